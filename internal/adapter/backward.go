@@ -1,0 +1,172 @@
+package adapter
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"gorgonia.org/gorgonia"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/native"
+	"github.com/fusegrad/fusegrad/internal/value"
+)
+
+// backward is the Gorgonia op of a Grad. Its children are the upstream
+// gradient, the forward output if it is read, and then the listed inputs.
+type backward struct {
+	base
+	fwd    *forward
+	grad   *Grad
+	listed []int
+	redone kernel.Buffer // the forward output, computed again
+}
+
+func newBackward(f *forward, g *Grad, inputs gorgonia.Nodes, output, upstream *Node) (*Node, error) {
+	b := &backward{fwd: f, grad: g, listed: g.Inputs}
+	b.base = base{
+		name: f.name, label: fmt.Sprintf("∂%s/∂%d", f.label, g.Of), overwrites: -1,
+		out: spec{value.SpecOf(inputs[g.Of]), inputs[g.Of].Type()},
+	}
+	children := gorgonia.Nodes{upstream}
+	if g.Output {
+		children = append(children, output)
+	}
+	if b.mayRedo() {
+		b.listed = nil
+		for i := range f.inputs {
+			b.listed = append(b.listed, i)
+		}
+	}
+	for _, i := range b.listed {
+		children = append(children, inputs[i])
+	}
+	switch g.Over {
+	case OverUpstream:
+		b.overwrites = 0
+	case OverInput:
+		b.overwrites = b.childOf(g.Of)
+	case OverNothing:
+	}
+	return b.attach(b, children)
+}
+
+// mayRedo reports whether the gradient reads an output that native ops can reach.
+func (b *backward) mayRedo() bool { return b.grad.Output && !b.fwd.def.packed }
+
+// childOf is the position of a listed forward input among the children.
+func (b *backward) childOf(input int) int {
+	if b.grad.Output {
+		return 2 + slices.Index(b.listed, input)
+	}
+	return 1 + slices.Index(b.listed, input)
+}
+
+// args arranges the children's buffers for the kernel.
+func (b *backward) args(children []kernel.Buffer) Args {
+	a := Args{In: make([]kernel.Buffer, b.fwd.inputs), Upstream: children[0]}
+	if b.grad.Output {
+		a.Out = children[1]
+	}
+	for _, i := range b.listed {
+		a.In[i] = children[b.childOf(i)]
+	}
+	return a
+}
+
+// reads reports whether the kernel itself reads child i.
+func (b *backward) reads(i int) bool {
+	return i < b.Arity()-len(b.listed) || slices.Contains(b.grad.Inputs, b.listed[i-b.Arity()+len(b.listed)])
+}
+
+func (b *backward) Do(values ...gorgonia.Value) (gorgonia.Value, error) {
+	return b.call(b.compute, nil, values)
+}
+
+func (b *backward) UsePreallocDo(prealloc gorgonia.Value, values ...gorgonia.Value) (gorgonia.Value, error) {
+	return b.call(b.compute, prealloc, values)
+}
+
+func (b *backward) compute(granted bool, values []gorgonia.Value) (out kernel.Buffer, err error) {
+	if done := b.collect(values); done.Present() {
+		return done, nil
+	}
+	home := b.atHome(values)
+	if home && b.learn().unwanted {
+		return b.output(true), nil
+	}
+	redo := b.mayRedo() && (!home || b.fwd.learn().exposed)
+	operands := make([]kernel.Buffer, len(values))
+	for i, v := range values {
+		if redo || b.reads(i) {
+			if operands[i], err = b.read(i, v, home); err != nil {
+				return out, err
+			}
+		}
+	}
+	a := b.args(operands)
+	if redo {
+		if a.Out, err = b.redo(a.In, home); err != nil {
+			return out, err
+		}
+	}
+	over := b.overwrites
+	if home && over >= 0 && alone(over, operands) &&
+		(granted && b.learn().mayOverwrite || b.grad.Over == OverInput && b.ownsInput(operands[over])) {
+		a.Grad = operands[over]
+	} else {
+		a.Grad = b.output(home)
+	}
+	return a.Grad, b.run(b.grad.Kernel(a))
+}
+
+// collect returns the gradient if the forward pass that made these values computed it.
+func (b *backward) collect(values []gorgonia.Value) (done kernel.Buffer) {
+	if f := b.fwd; f.early == b && value.Address(values[1]) == f.kept.Host {
+		done, f.done = f.done, kernel.Buffer{}
+	}
+	return done
+}
+
+// redo computes the forward output again, as a native op may have overwritten it.
+func (b *backward) redo(inputs []kernel.Buffer, home bool) (kernel.Buffer, error) {
+	out := b.redone
+	if !home || !out.Present() {
+		out = b.fwd.out.NewHost()
+	}
+	if home {
+		b.redone = out
+	}
+	return out, b.run(b.fwd.def.Forward(Args{In: inputs, Out: out}))
+}
+
+// ownsInput reports whether data, the value of the input that this is the
+// gradient of, is of no use to anything but this op's two passes.
+func (b *backward) ownsInput(data kernel.Buffer) bool {
+	x, facts := b.children[b.overwrites], b.learn()
+	if !x.IsVar() {
+		return facts.soleReader && facts.mayOverwrite
+	}
+	if !facts.soleReader || !b.fwd.armed || native.HasDualValue(x) {
+		return false
+	}
+	for _, other := range facts.otherLeaves {
+		if value.Storage(other.Value()).Overlaps(data) {
+			return false
+		}
+	}
+	return true
+}
+
+// DiffWRT claims the float children, so that a second derivative reaches SymDiff's error.
+func (b *backward) DiffWRT(inputs int) []bool {
+	wrt := make([]bool, inputs)
+	for i := range wrt {
+		wrt[i] = b.specs[i].Type().IsFloat()
+	}
+	return wrt
+}
+
+func (b *backward) SymDiff(gorgonia.Nodes, *Node, *Node) (gorgonia.Nodes, error) {
+	return nil, errors.New(b.name + ": second derivatives are not supported")
+}

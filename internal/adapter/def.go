@@ -1,0 +1,112 @@
+// Package adapter turns a description of an op into Gorgonia nodes. Hashing,
+// typing, views, buffers, aliasing, panics and both of Gorgonia's machines are
+// handled here, once; docs/architecture.md gives the reasons.
+package adapter
+
+import (
+	"fmt"
+
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// Node is a Gorgonia node.
+type Node = gorgonia.Node
+
+// Def describes an op.
+type Def struct {
+	Name   string // as errors give it
+	Params string // whatever else sets it apart: ops that agree on both are merged
+	Dtype  tensor.Dtype
+	Shape  tensor.Shape
+
+	Forward func(Args) kernel.Call
+	// InPlace says that Forward is right when Out is In[0].
+	InPlace bool
+	Grads   []Grad
+
+	packed     bool // only part nodes read the output
+	readsInput bool
+}
+
+// Grad describes the gradient of an op for one input.
+type Grad struct {
+	Of     int
+	Inputs []int // the forward inputs that Kernel reads
+	Output bool  // whether it reads the forward output
+	Over   Overwrite
+	Kernel func(Args) kernel.Call
+	// Early, if set, is the forward pass and this gradient in one call. It serves
+	// when the op's one differentiable part has a constant upstream gradient.
+	Early func(a Args, upstream float64) kernel.Call
+}
+
+// Overwrite names the operand whose memory a gradient may take.
+type Overwrite int
+
+// The operands that can be overwritten.
+const (
+	OverNothing Overwrite = iota
+	OverUpstream
+	// OverInput is input Of, which must be among Grad.Inputs. A leaf that
+	// nothing else reads is given up too, so only the user may ask for this.
+	OverInput
+)
+
+// Args are the buffers of one call. Those that it did not declare are absent.
+type Args struct {
+	In             []kernel.Buffer
+	Out            kernel.Buffer
+	Upstream, Grad kernel.Buffer
+}
+
+// Apply adds the op to the graph of its inputs.
+func Apply(def Def, inputs ...*Node) (*Node, error) {
+	def.readsInput = true
+	return apply(&def, inputs)
+}
+
+func apply(def *Def, inputs []*Node) (n *Node, err error) {
+	defer guard(def.Name, &err)
+	f := &forward{def: def, inputs: len(inputs)}
+	children := append(gorgonia.Nodes(nil), inputs...)
+	for _, g := range def.Grads {
+		if x := inputs[g.Of]; g.Over == OverInput && x.IsVar() && x.DataSize() > 1 {
+			if f.probe, err = marker(probeName, x); err != nil {
+				return nil, err
+			}
+			children = append(children, f.probe)
+		}
+	}
+	f.base = base{name: def.Name, label: def.Name + "{" + def.Params + "}", out: specFor(def.Dtype, def.Shape), overwrites: -1}
+	if def.InPlace {
+		f.overwrites = 0
+	}
+	return f.attach(f, children)
+}
+
+const (
+	probeName = "probe"
+	sinkName  = "sink"
+)
+
+// marker hangs a scalar zero on x, without reading x.
+func marker(name string, x *Node) (*Node, error) {
+	return apply(&Def{
+		Name: name, Dtype: x.Dtype(),
+		Forward: func(a Args) kernel.Call { return kernel.Fill{Dst: a.Out} },
+	}, []*Node{x})
+}
+
+// guard names the op in *err, and turns a panic into an error: ops run on the
+// machine's goroutine, where a panic would end the process.
+func guard(name string, err *error) {
+	if p := recover(); p != nil {
+		*err = fmt.Errorf("internal error: %v", p)
+	}
+	if *err != nil {
+		*err = fmt.Errorf("%s: %w", name, *err)
+	}
+}

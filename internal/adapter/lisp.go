@@ -1,0 +1,49 @@
+package adapter
+
+import (
+	"fmt"
+
+	"gorgonia.org/gorgonia"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/value"
+)
+
+// DoDiff serves the Lisp machine, which has no backward nodes: it wants each
+// input's gradient added to that input's dual value.
+func (f *forward) DoDiff(_ gorgonia.ExecutionContext, inputs gorgonia.Nodes, output *Node) (err error) {
+	defer guard(f.name, &err)
+	if len(f.def.Grads) == 0 {
+		return nil
+	}
+	upstream, err := output.Grad()
+	if err != nil {
+		return err
+	}
+	a := Args{In: make([]kernel.Buffer, f.inputs)}
+	if a.Upstream, err = f.out.Read(upstream, new(kernel.Buffer)); err != nil {
+		return fmt.Errorf("the upstream gradient %w", err)
+	}
+	if a.Out, err = f.out.Read(output.Value(), new(kernel.Buffer)); err != nil {
+		return fmt.Errorf("the output %w", err)
+	}
+	for i := range a.In {
+		if a.In[i], err = f.read(i, inputs[i].Value(), false); err != nil {
+			return err
+		}
+	}
+	for _, g := range f.def.Grads {
+		total, err := inputs[g.Of].Grad()
+		if err != nil {
+			return err
+		}
+		a.Grad = f.specs[g.Of].NewHost()
+		if err := f.run(g.Kernel(a)); err != nil {
+			return err
+		}
+		if err := value.AddTo(f.specs[g.Of], total, a.Grad); err != nil {
+			return fmt.Errorf("the gradient of %s %w", inputs[g.Of].Name(), err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,82 @@
+package adapter
+
+import (
+	"gorgonia.org/gorgonia"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/native"
+)
+
+// Step is a node's work, for a machine that manages memory itself.
+type Step struct {
+	Name          string
+	Reads, Writes gorgonia.Nodes
+	// Over is the node in Reads whose memory the last of Writes may take, if any.
+	Over *Node
+	Call func(reads, writes []kernel.Buffer) kernel.Call
+}
+
+// StepOf returns the work of n, if its op is one of ours. runs tells which
+// nodes the machine computes: a forward pass may take on its gradient's work.
+func StepOf(n *Node, runs func(*Node) bool) (Step, bool) {
+	switch op := n.Op().(type) {
+	case *forward:
+		return op.step(n, runs), true
+	case *backward:
+		return op.step(n), true
+	default:
+		return Step{}, false
+	}
+}
+
+// IsMarker reports whether n exists only for Gorgonia's own machines.
+func IsMarker(n *Node) bool {
+	f, ok := n.Op().(*forward)
+	return ok && !f.def.readsInput
+}
+
+func (f *forward) step(n *Node, runs func(*Node) bool) Step {
+	s := Step{Name: f.name, Reads: native.Children(n)[:f.inputs], Writes: gorgonia.Nodes{n}}
+	if f.def.InPlace {
+		s.Over = s.Reads[0]
+	}
+	if f.early == nil || n != f.node || !runs(f.early.node) {
+		s.Call = func(reads, writes []kernel.Buffer) kernel.Call {
+			return f.def.Forward(Args{In: reads, Out: writes[0]})
+		}
+		return s
+	}
+	g := f.early.grad
+	s.Writes, s.Over = append(s.Writes, f.early.node), nil
+	if g.Over == OverInput {
+		s.Over = s.Reads[g.Of]
+	}
+	s.Call = func(reads, writes []kernel.Buffer) kernel.Call {
+		return g.Early(Args{In: reads, Out: writes[0], Grad: writes[1]}, f.upstream)
+	}
+	return s
+}
+
+func (b *backward) step(n *Node) Step {
+	children := native.Children(n)
+	s := Step{Name: b.name, Writes: gorgonia.Nodes{n}}
+	var positions []int
+	for i, child := range children {
+		if b.reads(i) {
+			s.Reads, positions = append(s.Reads, child), append(positions, i)
+		}
+	}
+	if b.overwrites >= 0 {
+		s.Over = children[b.overwrites]
+	}
+	s.Call = func(reads, writes []kernel.Buffer) kernel.Call {
+		operands := make([]kernel.Buffer, len(children))
+		for i, at := range positions {
+			operands[at] = reads[i]
+		}
+		a := b.args(operands)
+		a.Grad = writes[0]
+		return b.grad.Kernel(a)
+	}
+	return s
+}

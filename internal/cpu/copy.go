@@ -1,0 +1,47 @@
+package cpu
+
+import (
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/parallel"
+)
+
+func copyBuffer(c kernel.Copy) {
+	if c.Src.Host == c.Dst.Host {
+		return
+	}
+	src, dst := kernel.Elements[byte](c.Src), kernel.Elements[byte](c.Dst)
+	parallel.Ranges(len(dst), 16*grain, func(lo, hi int) { copy(dst[lo:hi], src[lo:hi]) })
+}
+
+func stridedCopy(c kernel.StridedCopy) {
+	switch c.Dst.Type.Size() {
+	case 1:
+		stridedCopyOf[uint8](c)
+	case 4:
+		stridedCopyOf[uint32](c)
+	default:
+		stridedCopyOf[uint64](c)
+	}
+}
+
+func stridedCopyOf[E kernel.Element](c kernel.StridedCopy) {
+	src, dst := kernel.Elements[E](c.Src), kernel.Elements[E](c.Dst)
+	last := len(c.Shape) - 1
+	length, srcStep, dstStep := c.Shape[last], c.SrcStrides[last], c.DstStrides[last]
+	parallel.Ranges(kernel.Product(c.Shape[:last]), grain/length, func(lo, hi int) {
+		for row := lo; row < hi; row++ {
+			from, to := 0, 0
+			for axis, rest := last-1, row; axis >= 0; axis-- {
+				i := rest % c.Shape[axis]
+				from, to, rest = from+i*c.SrcStrides[axis], to+i*c.DstStrides[axis], rest/c.Shape[axis]
+			}
+			if srcStep == 1 && dstStep == 1 {
+				copy(dst[to:to+length], src[from:from+length])
+				continue
+			}
+			for i := range length {
+				dst[to+i*dstStep] = src[from+i*srcStep]
+			}
+		}
+	})
+}

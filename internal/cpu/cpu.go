@@ -1,0 +1,101 @@
+// Package cpu is the CPU back end. It plans each call, splits it among the
+// workers and runs the microkernels of package simd.
+package cpu
+
+import (
+	"sync/atomic"
+
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// Backend runs calls on host buffers. It is safe for concurrent use.
+type Backend struct{}
+
+var forced atomic.Pointer[simd.ISA]
+
+// Force makes every later call use isa, until restore is called. It is for tests.
+func Force(isa simd.ISA) (restore func()) {
+	previous := forced.Swap(&isa)
+	return func() { forced.Store(previous) }
+}
+
+// ISA is the instruction set in use.
+func ISA() (simd.ISA, error) {
+	if isa := forced.Load(); isa != nil {
+		return *isa, nil
+	}
+	return simd.Best()
+}
+
+// Run carries out c.
+func (b Backend) Run(op string, call kernel.Call) error {
+	switch c := call.(type) {
+	case kernel.Sequence:
+		return c.RunOn(b, op)
+	case kernel.Invalid:
+		return c.Err
+	case kernel.Copy:
+		copyBuffer(c)
+		return nil
+	case kernel.StridedCopy:
+		stridedCopy(c)
+		return nil
+	case kernel.Gather:
+		return gather(c)
+	}
+	isa, err := ISA()
+	if err != nil {
+		return err
+	}
+	if kernel.DataType(call) == kernel.Float64 {
+		return engine[float64]{isa.Float64, &doubleScratch}.run(call)
+	}
+	return engine[float32]{isa.Float32, &singleScratch}.run(call)
+}
+
+// engine runs the calls that compute in T.
+type engine[T simd.Float] struct {
+	*simd.Set[T]
+	scratch *scratchPool[T]
+}
+
+func (e engine[T]) run(call kernel.Call) error {
+	switch c := call.(type) {
+	case kernel.SoftMax:
+		e.softMax(c)
+	case kernel.SoftMaxGrad:
+		e.softMaxGrad(c)
+	case kernel.Stats:
+		e.stats(c)
+	case kernel.StatsGrad:
+		e.statsGrad(c)
+	case kernel.LogSumExp:
+		e.logSumExp(c)
+	case kernel.LogSumExpGrad:
+		e.logSumExpGrad(c)
+	case kernel.CrossEntropy:
+		return e.crossEntropy(c)
+	case kernel.CrossEntropyGrad:
+		return e.crossEntropyGrad(c)
+	case kernel.MatMul:
+		e.matMul(c)
+	case kernel.GatherGrad:
+		return e.gatherGrad(c)
+	case kernel.TanhGrad:
+		e.tanhGrad(c)
+	case kernel.AdamW:
+		e.adamW(c)
+	case kernel.Fill:
+		e.fill(c)
+	case kernel.Reduce:
+		return e.reduce(c)
+	case kernel.Unary:
+		return e.unary(c)
+	case kernel.Binary:
+		return e.binary(c)
+	default:
+		return kernel.Unsupported(c)
+	}
+	return nil
+}

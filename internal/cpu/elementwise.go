@@ -1,0 +1,81 @@
+package cpu
+
+import (
+	"math"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// The CPU has only the elementwise kernels and reductions that our own ops
+// need. Gorgonia runs its native ops itself.
+
+// tanhGain is the K at which the Tanh microkernel gives tanh(x).
+const tanhGain = 2 * math.Log2E
+
+func (e engine[T]) unary(c kernel.Unary) error {
+	if c.Func != kernel.Tanh {
+		return kernel.Unsupported(c)
+	}
+	e.sweepElements(c.Y.Len, func(g *group[T]) {
+		g.apply(pass[T]{kernel: &g.Tanh, x: g.of(c.X), out: g.of(c.Y), k: tanhGain})
+	})
+	return nil
+}
+
+func (e engine[T]) tanhGrad(c kernel.TanhGrad) {
+	e.sweepElements(c.DX.Len, func(g *group[T]) {
+		g.apply(pass[T]{kernel: &g.TanhGrad, x: g.of(c.DY), y: g.of(c.Y), out: g.of(c.DX)})
+	})
+}
+
+func (e engine[T]) binary(c kernel.Binary) error {
+	if c.Func != kernel.Add || c.A.Len != c.B.Len {
+		return kernel.Unsupported(c)
+	}
+	e.sweepElements(c.Y.Len, func(g *group[T]) {
+		one := g.constant(&g.a, 1)
+		g.apply(pass[T]{kernel: &g.Blend, x: g.of(c.A), y: g.of(c.B), out: g.of(c.Y), a: one, b: one})
+	})
+	return nil
+}
+
+func (e engine[T]) fill(c kernel.Fill) {
+	e.sweepElements(c.Dst.Len, func(g *group[T]) {
+		if dst := g.of(c.Dst)[:g.length]; c.Value == 0 {
+			clear(dst)
+		} else {
+			fill(dst, T(c.Value))
+		}
+	})
+}
+
+func (e engine[T]) reduce(c kernel.Reduce) error {
+	if c.Max {
+		return kernel.Unsupported(c)
+	}
+	e.sweep(c.Lines, func(g *group[T]) {
+		y := g.perLine(c.Y)
+		for i, sum := range g.sum(pass[T]{kernel: &g.Sum, x: g.of(c.X), a: g.zeros[:]}) {
+			y[i] = T(sum)
+		}
+	})
+	return nil
+}
+
+func (e engine[T]) adamW(c kernel.AdamW) {
+	e.sweepElements(c.W.Len, func(g *group[T]) {
+		w, grad, m, v := g.of(c.W), g.of(c.G), g.of(c.M), g.of(c.V)
+		g.apply(pass[T]{
+			kernel: &g.Blend, x: m, y: grad, out: m,
+			a: g.constant(&g.a, c.Beta1), b: g.constant(&g.b, (1-c.Beta1)*c.GradScale),
+		})
+		g.apply(pass[T]{
+			kernel: &g.BlendSquare, x: v, y: grad, out: v,
+			a: g.constant(&g.a, c.Beta2), b: g.constant(&g.b, (1-c.Beta2)*c.GradScale*c.GradScale),
+		})
+		g.apply(pass[T]{
+			kernel: &g.AdamStep, x: w, y: m, z: v, out: w, k: c.Epsilon,
+			a: g.constant(&g.a, c.Decay), b: g.constant(&g.b, c.StepSize), c: g.constant(&g.c, c.RootScale),
+		})
+	})
+}

@@ -1,0 +1,213 @@
+package main
+
+import (
+	"math"
+
+	"github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+// bundle emits one step of a kernel for several vectors side by side, so that
+// their dependency chains overlap.
+type bundle struct {
+	*assembler
+	width  int
+	mask   reg.Register // of the lanes in use, or nil for all
+	layout layout
+	bases  map[string]reg.Register
+	column reg.Register
+}
+
+// value yields the register of one vector of the bundle. Loads are emitted as
+// late as they can be, which keeps AVX2 within its sixteen registers.
+type value func(i int) reg.Register
+
+func (b *bundle) each(f func(i int) reg.Register) value {
+	regs := make([]reg.Register, b.width)
+	for i := range regs {
+		regs[i] = f(i)
+	}
+	return func(i int) reg.Register { return regs[i] }
+}
+
+func (b *bundle) shared(m operand.Mem) value {
+	var v reg.Register
+	return func(int) reg.Register {
+		if v == nil {
+			v = b.broadcast(m)
+		}
+		return v
+	}
+}
+
+func (b *bundle) number(v float64) value { return b.shared(b.constant(v)) }
+
+func (b *bundle) address(field string, i int) operand.Mem {
+	return operand.Mem{Base: b.bases[field], Index: b.column, Scale: uint8(b.elem.bytes), Disp: i * b.isa.bytes}
+}
+
+// in reads one of the tile's inputs X, Y and Z.
+func (b *bundle) in(field string) value {
+	return func(i int) reg.Register {
+		v, m := b.vector(), b.address(field, i)
+		switch {
+		case b.mask == nil:
+			b.VMOVUPS(m, v)
+		case b.isa == avx512:
+			pick(b.assembler, b.VMOVUPS_Z, b.VMOVUPD_Z)(m, b.mask, v)
+		default:
+			pick(b.assembler, b.VMASKMOVPS, b.VMASKMOVPD)(m, b.mask, v)
+		}
+		return v
+	}
+}
+
+// param reads one of the per-line parameters A, B and C.
+func (b *bundle) param(field string) value {
+	if b.layout == downColumns {
+		return b.in(field)
+	}
+	return b.shared(operand.Mem{Base: b.bases[field]})
+}
+
+func (b *bundle) k() value {
+	k, err := b.Param("t").Field("K").Resolve()
+	if err != nil {
+		panic(err)
+	}
+	return b.shared(k.Addr)
+}
+
+func (b *bundle) store(field string, v value) {
+	for i := range b.width {
+		m := b.address(field, i)
+		switch {
+		case b.mask != nil && b.isa == avx512:
+			pick(b.assembler, b.VMOVUPS, b.VMOVUPD)(v(i), b.mask, m)
+		case b.mask != nil:
+			pick(b.assembler, b.VMASKMOVPS, b.VMASKMOVPD)(v(i), b.mask, m)
+		case b.layout == streamRows:
+			b.VMOVNTPS(v(i), m)
+		default:
+			b.VMOVUPS(v(i), m)
+		}
+	}
+}
+
+func (b *bundle) binary(op instruction, x, y value) value {
+	return b.each(func(i int) reg.Register {
+		left, right, v := x(i), y(i), b.vector()
+		op(right, left, v)
+		return v
+	})
+}
+
+func (b *bundle) add(x, y value) value { return b.binary(pick(b.assembler, b.VADDPS, b.VADDPD), x, y) }
+func (b *bundle) sub(x, y value) value { return b.binary(pick(b.assembler, b.VSUBPS, b.VSUBPD), x, y) }
+func (b *bundle) mul(x, y value) value { return b.binary(pick(b.assembler, b.VMULPS, b.VMULPD), x, y) }
+func (b *bundle) div(x, y value) value { return b.binary(pick(b.assembler, b.VDIVPS, b.VDIVPD), x, y) }
+func (b *bundle) and(x, y value) value { return b.binary(b.VANDPS, x, y) }
+func (b *bundle) or(x, y value) value  { return b.binary(b.VORPS, x, y) }
+func (b *bundle) xor(x, y value) value { return b.binary(b.VXORPS, x, y) }
+
+// max gives y where either is NaN.
+func (b *bundle) max(x, y value) value { return b.binary(pick(b.assembler, b.VMAXPS, b.VMAXPD), x, y) }
+
+func (b *bundle) sqrt(x value) value {
+	return b.each(func(i int) reg.Register {
+		v := x(i)
+		pick(b.assembler, b.VSQRTPS, b.VSQRTPD)(v, v)
+		return v
+	})
+}
+
+func (b *bundle) fused(op instruction, x, y, z value) value {
+	return b.each(func(i int) reg.Register {
+		v := x(i)
+		op(z(i), y(i), v)
+		return v
+	})
+}
+
+// mulAdd gives x·y + z in x's registers.
+func (b *bundle) mulAdd(x, y, z value) value {
+	return b.fused(pick(b.assembler, b.VFMADD213PS, b.VFMADD213PD), x, y, z)
+}
+
+// mulFrom gives z − x·y in x's registers.
+func (b *bundle) mulFrom(x, y, z value) value {
+	return b.fused(pick(b.assembler, b.VFNMADD213PS, b.VFNMADD213PD), x, y, z)
+}
+
+// Predicates of VCMPPS.
+const (
+	equal    = 0
+	notEqual = 4
+)
+
+// where gives v where x and y satisfy the predicate, and 0 elsewhere.
+func (b *bundle) where(predicate uint64, x, y, v value) value {
+	compare := pick(b.assembler, b.VCMPPS, b.VCMPPD)
+	return b.each(func(i int) reg.Register {
+		r := b.vector()
+		if b.isa == avx512 {
+			k := b.K()
+			compare(operand.Imm(predicate), y(i), x(i), k)
+			pick(b.assembler, b.VMOVAPS_Z, b.VMOVAPD_Z)(v(i), k, r)
+		} else {
+			compare(operand.Imm(predicate), y(i), x(i), r)
+			b.VANDPS(v(i), r, r)
+		}
+		return r
+	})
+}
+
+// padded replaces the lanes that are not in use.
+func (b *bundle) padded(v value, pad float64) value {
+	if b.mask == nil {
+		return v
+	}
+	r := b.broadcast(b.constant(pad))
+	if b.isa == avx512 {
+		pick(b.assembler, b.VMOVAPS, b.VMOVAPD)(v(0), b.mask, r)
+	} else {
+		b.VBLENDVPS(b.mask, v(0), r, r)
+	}
+	return func(int) reg.Register { return r }
+}
+
+// split parts u ≤ bias into 2^round(u) and the rest, in [−½, ½]. Below the
+// smallest normal number the power is exactly 0. NaN stays in the rest.
+func (b *bundle) split(u value) (power, rest value) {
+	// Adding magic rounds to an integer and leaves the biased exponent in the low bits.
+	magic := b.number(math.Ldexp(1.5, b.elem.mantissa) + float64(b.elem.bias))
+	u = b.max(b.number(-float64(b.elem.bias)), u)
+	rounded := b.add(u, magic)
+	rest = b.sub(u, b.sub(rounded, magic))
+	shift := pick(b.assembler, b.VPSLLD, b.VPSLLQ)
+	return b.each(func(i int) reg.Register {
+		shift(operand.Imm(uint64(b.elem.mantissa)), rounded(i), rounded(i))
+		return rounded(i)
+	}), rest
+}
+
+func (b *bundle) polynomial(x value, coefficients []float64) value {
+	last := len(coefficients) - 1
+	p := b.each(func(int) reg.Register { return b.broadcast(b.constant(coefficients[last])) })
+	for i := last - 1; i >= 0; i-- {
+		p = b.mulAdd(p, x, b.number(coefficients[i]))
+	}
+	return p
+}
+
+func (b *bundle) exp2(u value) value {
+	power, f := b.split(u)
+	return b.mul(b.mulAdd(b.polynomial(f, b.elem.exp2), f, b.number(1)), power)
+}
+
+// exp2m1 is 2^u − 1, accurate near 0.
+func (b *bundle) exp2m1(u value) value {
+	power, f := b.split(u)
+	q := b.mul(b.polynomial(f, b.elem.exp2m1), f)
+	return b.mulAdd(q, power, b.sub(power, b.number(1)))
+}

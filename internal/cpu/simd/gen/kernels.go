@@ -1,0 +1,88 @@
+package main
+
+import (
+	"math"
+	"strings"
+)
+
+type reduction int
+
+const (
+	noReduction reduction = iota
+	sum
+	maximum
+	minimum
+)
+
+// lineKernel is one formula; simd.Set documents each. The loops around it are
+// generated for every layout, type and instruction set.
+type lineKernel struct {
+	name       string
+	fields     string // the slices of the tile that it uses, besides Acc
+	reduce     reduction
+	prefetches bool
+	streams    bool
+	formula    func(b *bundle) value
+}
+
+func (k lineKernel) uses(field string) bool {
+	return strings.Contains(" "+k.fields+" ", " "+field+" ")
+}
+
+func plain(b *bundle) value   { return b.in("X") }
+func shifted(b *bundle) value { return b.sub(b.in("X"), b.param("A")) }
+func exp(b *bundle) value     { return b.exp2(b.mul(shifted(b), b.k())) }
+
+var lineKernels = []lineKernel{
+	{name: "Max", fields: "X", reduce: maximum, formula: plain},
+	{name: "Min", fields: "X", reduce: minimum, formula: plain},
+	{name: "Sum", fields: "X A", reduce: sum, formula: shifted},
+	{name: "Dot", fields: "X Y", reduce: sum, formula: func(b *bundle) value {
+		return b.mul(b.in("X"), b.in("Y"))
+	}},
+	{name: "WeightedSum", fields: "X Y A", reduce: sum, formula: func(b *bundle) value {
+		return b.where(notEqual, b.in("Y"), b.number(0), b.mul(shifted(b), b.in("Y")))
+	}},
+	{name: "CountEqual", fields: "X A", reduce: sum, formula: func(b *bundle) value {
+		return b.where(equal, b.in("X"), b.param("A"), b.number(1))
+	}},
+	{name: "ExpSum", fields: "X A", reduce: sum, prefetches: true, formula: exp},
+	{name: "ExpStore", fields: "X Out A", reduce: sum, prefetches: true, formula: exp},
+	{name: "ExpAffine", fields: "X Out A B C", prefetches: true, streams: true, formula: func(b *bundle) value {
+		return b.mulAdd(exp(b), b.param("B"), b.param("C"))
+	}},
+	{name: "ExpAndTies", fields: "X Out A B C", formula: func(b *bundle) value {
+		e := exp(b)
+		return b.mulAdd(e, b.param("B"), b.where(equal, b.in("X"), b.param("A"), b.param("C")))
+	}},
+	{name: "Affine", fields: "X Out A B C", streams: true, formula: func(b *bundle) value {
+		return b.mulAdd(shifted(b), b.param("B"), b.param("C"))
+	}},
+	{name: "Product", fields: "X Y Out A", prefetches: true, streams: true, formula: func(b *bundle) value {
+		return b.mul(b.mul(shifted(b), b.in("Y")), b.k())
+	}},
+	{name: "MinusExp", fields: "X Y Out A", prefetches: true, streams: true, formula: func(b *bundle) value {
+		p := b.exp2(b.mul(b.in("Y"), b.number(math.Log2E)))
+		return b.mul(b.mulFrom(p, b.param("A"), b.in("X")), b.k())
+	}},
+	{name: "Blend", fields: "X Y Out A B", formula: func(b *bundle) value {
+		return b.mulAdd(b.in("X"), b.param("A"), b.mul(b.in("Y"), b.param("B")))
+	}},
+	{name: "BlendSquare", fields: "X Y Out A B", formula: func(b *bundle) value {
+		return b.mulAdd(b.in("X"), b.param("A"), b.mul(b.mul(b.in("Y"), b.param("B")), b.in("Y")))
+	}},
+	{name: "AdamStep", fields: "X Y Z Out A B C", formula: func(b *bundle) value {
+		direction := b.div(b.in("Y"), b.mulAdd(b.sqrt(b.in("Z")), b.param("C"), b.k()))
+		return b.mulFrom(direction, b.param("B"), b.mul(b.in("X"), b.param("A")))
+	}},
+	{name: "Tanh", fields: "X Out", formula: func(b *bundle) value {
+		// With e = exp(−2|v|) − 1, tanh|v| is −e/(2 + e), which cancels nowhere.
+		sign := func() value { return b.number(math.Copysign(0, -1)) }
+		e := b.exp2m1(b.or(b.mul(b.in("X"), b.k()), sign()))
+		magnitude := b.div(b.sub(b.number(0), e), b.add(e, b.number(2)))
+		return b.or(magnitude, b.and(b.xor(b.in("X"), b.k()), sign()))
+	}},
+	{name: "TanhGrad", fields: "X Y Out", formula: func(b *bundle) value {
+		return b.mul(b.mulFrom(b.in("Y"), b.in("Y"), b.number(1)), b.in("X"))
+	}},
+}

@@ -1,0 +1,200 @@
+package main
+
+import (
+	"math"
+
+	"github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+// layout says which way a tile's lines run, and how Out is written.
+type layout string
+
+const (
+	alongRows   layout = "Rows"
+	downColumns layout = "Columns"
+	streamRows  layout = "Stream"
+)
+
+const (
+	tileFields  = "X, Y, Z, Out, A, B, C, Acc []T; Rows, Cols, Stride, Ahead int; K T"
+	bundleWidth = 4
+	cacheLine   = 64
+)
+
+// lineLoop emits the loops of one kernel in one layout.
+type lineLoop struct {
+	bundle
+	kernel lineKernel
+	cols   reg.Register
+	acc    reg.VecVirtual // the current row's running result
+}
+
+func (a *assembler) lineKernel(k lineKernel, l layout) string {
+	name := a.function(k.name+string(l), "Tile", tileFields)
+	loop := lineLoop{kernel: k, bundle: bundle{assembler: a, layout: l, bases: map[string]reg.Register{}}}
+	var streams, params []string
+	for _, field := range []string{"X", "Y", "Z", "Out"} {
+		if k.uses(field) {
+			loop.bases[field] = a.pointer(field)
+			streams = append(streams, field)
+		}
+	}
+	for _, field := range []string{"A", "B", "C", "Acc"} {
+		if k.uses(field) || field == "Acc" && k.reduce != noReduction {
+			loop.bases[field] = a.pointer(field)
+			params = append(params, field)
+		}
+	}
+	for _, field := range []string{"X", "Y"} {
+		if k.prefetches && k.uses(field) {
+			ahead := a.byteCount("Ahead")
+			a.ADDQ(loop.bases[field], ahead)
+			loop.bases["next"+field] = ahead
+			streams = append(streams, "next"+field)
+		}
+	}
+	loop.cols = a.integer("Cols")
+
+	a.repeat(a.integer("Rows"), func() {
+		loop.row()
+		stride := a.byteCount("Stride")
+		for _, field := range streams {
+			a.ADDQ(stride, loop.bases[field])
+		}
+		if l != downColumns {
+			for _, field := range params {
+				a.ADDQ(operand.Imm(uint64(a.elem.bytes)), loop.bases[field])
+			}
+		}
+	})
+	a.finish()
+	return name
+}
+
+func (l *lineLoop) row() {
+	l.column = l.GP64()
+	l.XORQ(l.column, l.column)
+	perRow := l.kernel.reduce != noReduction && l.layout != downColumns
+	if perRow {
+		l.acc = l.broadcast(l.constant(l.neutral()))
+	}
+	if l.layout == streamRows {
+		l.partial(l.untilAligned())
+	}
+	l.whole(bundleWidth)
+	l.whole(1)
+	rest := l.GP64()
+	l.MOVQ(l.cols, rest)
+	l.SUBQ(l.column, rest)
+	l.partial(rest)
+	if perRow {
+		l.foldLanes()
+	}
+}
+
+// untilAligned counts the elements before Out's first vector boundary, which a
+// streaming store needs.
+func (l *lineLoop) untilAligned() reg.Register {
+	n := l.GP64()
+	l.MOVQ(l.bases["Out"], n)
+	l.NEGQ(n)
+	l.ANDQ(operand.Imm(uint64(l.isa.bytes-1)), n)
+	l.SHRQ(operand.Imm(pick[uint64](l.assembler, 2, 3)), n)
+	l.CMPQ(n, l.cols)
+	l.CMOVQGT(l.cols, n)
+	return n
+}
+
+// whole takes steps of width full vectors while they fit.
+func (l *lineLoop) whole(width int) {
+	top, done := l.label(), l.label()
+	step := operand.Imm(uint64(width * l.lanes()))
+	last := l.GP64()
+	l.MOVQ(l.cols, last)
+	l.SUBQ(step, last)
+	l.CMPQ(l.column, last)
+	l.JG(done)
+	l.Label(string(top))
+	l.step(width, nil)
+	l.ADDQ(step, l.column)
+	l.CMPQ(l.column, last)
+	l.JLE(top)
+	l.Label(string(done))
+}
+
+// partial takes one step of count lanes, which may be none.
+func (l *lineLoop) partial(count reg.Register) {
+	done := l.label()
+	l.TESTQ(count, count)
+	l.JZ(done)
+	mask := l.assembler.mask(count)
+	l.step(1, mask)
+	l.ADDQ(count, l.column)
+	l.Label(string(done))
+}
+
+func (l *lineLoop) step(width int, mask reg.Register) {
+	l.width, l.mask = width, mask
+	for _, field := range []string{"nextX", "nextY"} {
+		for at := 0; l.bases[field] != nil && at < width*l.isa.bytes; at += cacheLine {
+			l.PREFETCHT1(l.address(field, 0).Offset(at))
+		}
+	}
+	v := l.each(l.kernel.formula(&l.bundle))
+	if l.kernel.uses("Out") {
+		l.store("Out", v)
+	}
+	switch {
+	case l.kernel.reduce == noReduction:
+	case l.layout == downColumns:
+		l.store("Acc", l.binary(l.combine(), v, l.in("Acc")))
+	default:
+		v = l.padded(v, l.neutral())
+		for n := width / 2; n > 0; n /= 2 {
+			for i := range n {
+				l.combine()(v(i+n), v(i), v(i))
+			}
+		}
+		l.combine()(l.acc, v(0), l.acc)
+	}
+}
+
+func (l *lineLoop) neutral() float64 {
+	return map[reduction]float64{sum: 0, maximum: math.Inf(-1), minimum: math.Inf(1)}[l.kernel.reduce]
+}
+
+func (l *lineLoop) combine() instruction {
+	switch l.kernel.reduce {
+	case maximum:
+		return pick(l.assembler, l.VMAXPS, l.VMAXPD)
+	case minimum:
+		return pick(l.assembler, l.VMINPS, l.VMINPD)
+	default:
+		return pick(l.assembler, l.VADDPS, l.VADDPD)
+	}
+}
+
+// foldLanes combines the lanes of the row's result into its element of Acc.
+func (l *lineLoop) foldLanes() {
+	combine, other := l.combine(), l.vector()
+	if l.isa == avx512 {
+		l.VEXTRACTF64X4(operand.Imm(1), l.acc, other.AsY())
+		combine(other.AsY(), l.acc.AsY(), l.acc.AsY())
+		l.VEXTRACTF32X4(operand.Imm(1), l.acc.AsY(), other.AsX())
+	} else {
+		l.VEXTRACTF128(operand.Imm(1), l.acc, other.AsX())
+	}
+	acc, x := l.acc.AsX(), other.AsX()
+	combine(x, acc, acc)
+	l.VUNPCKHPD(acc, acc, x)
+	combine(x, acc, acc)
+	if l.elem.bytes == 4 {
+		l.VMOVSHDUP(acc, x)
+		combine(x, acc, acc)
+	}
+	move, at := pick(l.assembler, l.VMOVSS, l.VMOVSD), operand.Mem{Base: l.bases["Acc"]}
+	move(at, x)
+	combine(x, acc, acc)
+	move(acc, at)
+}

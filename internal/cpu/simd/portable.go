@@ -1,0 +1,85 @@
+package simd
+
+import "math"
+
+// point is what a formula sees of one element.
+type point struct{ x, y, z, a, b, c, k float64 }
+
+func (p point) exp() float64 { return math.Exp(p.k * math.Ln2 * (p.x - p.a)) }
+
+func indicator(holds bool, v float64) float64 {
+	if holds {
+		return v
+	}
+	return 0
+}
+
+func add(acc, v float64) float64 { return acc + v }
+
+func portableSet[T Float]() Set[T] {
+	type formula = func(point) float64
+	out := func(f formula) Kernel[T] { return portableKernel[T](f, nil, true) }
+	sum := func(f formula) Kernel[T] { return portableKernel[T](f, add, false) }
+	x := func(p point) float64 { return p.x }
+	return Set[T]{
+		Max:         portableKernel[T](x, func(acc, v float64) float64 { return max(acc, v) }, false),
+		Min:         portableKernel[T](x, func(acc, v float64) float64 { return min(acc, v) }, false),
+		Sum:         sum(func(p point) float64 { return p.x - p.a }),
+		Dot:         sum(func(p point) float64 { return p.x * p.y }),
+		WeightedSum: sum(func(p point) float64 { return indicator(p.y != 0, (p.x-p.a)*p.y) }),
+		CountEqual:  sum(func(p point) float64 { return indicator(p.x == p.a, 1) }),
+		ExpSum:      sum(point.exp),
+		ExpStore:    portableKernel[T](point.exp, add, true),
+		ExpAffine:   out(func(p point) float64 { return p.exp()*p.b + p.c }),
+		ExpAndTies:  out(func(p point) float64 { return p.exp()*p.b + indicator(p.x == p.a, p.c) }),
+		Affine:      out(func(p point) float64 { return (p.x-p.a)*p.b + p.c }),
+		Product:     out(func(p point) float64 { return (p.x - p.a) * p.y * p.k }),
+		MinusExp:    out(func(p point) float64 { return (p.x - p.a*math.Exp(p.y)) * p.k }),
+		Blend:       out(func(p point) float64 { return p.x*p.a + p.y*p.b }),
+		BlendSquare: out(func(p point) float64 { return p.x*p.a + p.y*p.y*p.b }),
+		AdamStep:    out(func(p point) float64 { return p.x*p.a - p.b*p.y/(math.Sqrt(p.z)*p.c+p.k) }),
+		Tanh:        out(func(p point) float64 { return math.Tanh(p.x * p.k * math.Ln2 / 2) }),
+		TanhGrad:    out(func(p point) float64 { return p.x * (1 - p.y*p.y) }),
+		GEMM:        portableGEMM[T](),
+	}
+}
+
+// at reads an operand that the kernel may not have been given.
+func at[T Float](s []T, i int) float64 {
+	if len(s) == 0 {
+		return 0
+	}
+	return float64(s[i])
+}
+
+func portableKernel[T Float](f func(point) float64, combine func(acc, v float64) float64, stores bool) Kernel[T] {
+	line := func(t *Tile[T], line, start, step, length int) {
+		p := point{a: at(t.A, line), b: at(t.B, line), c: at(t.C, line), k: float64(t.K)}
+		acc := at(t.Acc, line)
+		for i := start; length > 0; i, length = i+step, length-1 {
+			p.x, p.y, p.z = float64(t.X[i]), at(t.Y, i), at(t.Z, i)
+			v := f(p)
+			if stores {
+				t.Out[i] = T(v)
+			}
+			if combine != nil {
+				acc = combine(acc, v)
+			}
+		}
+		if combine != nil {
+			t.Acc[line] = T(acc)
+		}
+	}
+	return Kernel[T]{
+		Rows: func(t Tile[T]) {
+			for r := range t.Rows {
+				line(&t, r, r*t.Stride, 1, t.Cols)
+			}
+		},
+		Columns: func(t Tile[T]) {
+			for c := range t.Cols {
+				line(&t, c, c, t.Stride, t.Rows)
+			}
+		},
+	}
+}

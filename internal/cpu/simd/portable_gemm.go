@@ -1,0 +1,53 @@
+package simd
+
+const portableWidth = 8
+
+func portableGEMM[T Float]() GEMM[T] {
+	g := GEMM[T]{
+		Width:  portableWidth,
+		PackA:  func(p Pack[T]) { PackPanels(p, PanelRows, p.Panels*PanelRows, false) },
+		PackB:  func(p Pack[T]) { PackPanels(p, portableWidth, p.Panels*portableWidth, false) },
+		PackBT: func(p Pack[T]) { PackPanels(p, portableWidth, p.Panels*portableWidth, true) },
+	}
+	for i := range g.Multiply {
+		g.Multiply[i] = func(p Product[T]) {
+			for panel := range p.Panels {
+				for row := range i + 1 {
+					multiplyRow(&p, panel, row)
+				}
+			}
+		}
+	}
+	return g
+}
+
+// multiplyRow names its sums one by one, since Go keeps no array in registers.
+func multiplyRow[T Float](p *Product[T], panel, row int) {
+	var s0, s1, s2, s3, s4, s5, s6, s7 T
+	left, right := p.A[row*p.ARow:], p.B[panel*p.Depth*portableWidth:]
+	for k := range p.Depth {
+		a, b := left[k*p.ADepth], (*[portableWidth]T)(right[k*portableWidth:])
+		s0, s1, s2, s3 = s0+a*b[0], s1+a*b[1], s2+a*b[2], s3+a*b[3]
+		s4, s5, s6, s7 = s4+a*b[4], s5+a*b[5], s6+a*b[6], s7+a*b[7]
+	}
+	init, c := p.Init[row*p.InitRow+panel*portableWidth:], p.C[row*p.CRow+panel*portableWidth:]
+	for j, s := range [...]T{s0, s1, s2, s3, s4, s5, s6, s7} {
+		c[j] = init[j] + s
+	}
+}
+
+// PackPanels packs panels of any width from the first n columns of Src (or
+// rows, if transposed), and pads the rest with zeros.
+func PackPanels[T Float](p Pack[T], width, n int, transposed bool) {
+	across, down := 1, p.Stride
+	if transposed {
+		across, down = down, across
+	}
+	clear(p.Dst[:p.Panels*p.Depth*width])
+	for j := range n {
+		dst := p.Dst[j/width*p.Depth*width+j%width:]
+		for k := range p.Depth {
+			dst[k*width] = p.Src[j*across+k*down]
+		}
+	}
+}

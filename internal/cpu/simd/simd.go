@@ -1,0 +1,83 @@
+// Package simd holds the CPU microkernels. Each makes one pass over a tile and
+// knows nothing of shapes, threads or ops. The assembly comes from ./gen, and
+// portable.go gives the Go loop that each routine equals.
+package simd
+
+//go:generate go -C gen run .
+
+// Float is a type that kernels compute in.
+type Float interface{ float32 | float64 }
+
+// Tile is Rows × Cols elements of each of X, Y, Z and Out, with Stride between
+// rows. Out may be an input. A, B, C and Acc hold one number per line: per row
+// for Kernel.Rows and Kernel.Stream, per column for Kernel.Columns.
+type Tile[T Float] struct {
+	X, Y, Z, Out []T
+	A, B, C, Acc []T
+	Rows, Cols   int
+	Stride       int
+	Ahead        int // elements past X and Y to prefetch, for kernels that do
+	K            T
+}
+
+// Kernel is one formula in each layout. Its routines check no bounds.
+type Kernel[T Float] struct {
+	Rows, Columns func(Tile[T])
+	// Stream, if set, is Rows with stores that bypass the cache. Call Fence
+	// before another goroutine reads them.
+	Stream func(Tile[T])
+}
+
+// Set is every kernel for one element type and instruction set. Below, e is
+// 2^(K·(x − a)): exactly 0 where it would be subnormal, and undefined where it
+// would overflow.
+type Set[T Float] struct {
+	Max         Kernel[T] // acc = max(acc, x); on a line with NaN, anything
+	Min         Kernel[T] // acc = min(acc, x); likewise
+	Sum         Kernel[T] // acc += x − a
+	Dot         Kernel[T] // acc += x·y
+	WeightedSum Kernel[T] // acc += (x − a)·y where y ≠ 0
+	CountEqual  Kernel[T] // acc += [x = a]
+	ExpSum      Kernel[T] // acc += e
+	ExpStore    Kernel[T] // out = e; acc += e
+	ExpAffine   Kernel[T] // out = e·b + c
+	ExpAndTies  Kernel[T] // out = e·b + [x = a]·c
+	Affine      Kernel[T] // out = (x − a)·b + c
+	Product     Kernel[T] // out = (x − a)·y·K
+	MinusExp    Kernel[T] // out = (x − a·exp(y))·K
+	Blend       Kernel[T] // out = x·a + y·b
+	BlendSquare Kernel[T] // out = x·a + y²·b
+	AdamStep    Kernel[T] // out = x·a − b·y / (√z·c + K)
+	Tanh        Kernel[T] // out = tanh(x·K·ln2/2)
+	TanhGrad    Kernel[T] // out = x·(1 − y²)
+
+	GEMM GEMM[T]
+}
+
+// PanelRows is the most rows that one GEMM microkernel call computes.
+const PanelRows = 6
+
+// GEMM holds the microkernels of a matrix product. A panel is Depth rows of
+// PanelRows (for A) or Width (for B) elements, packed.
+type GEMM[T Float] struct {
+	Width int
+	// Multiply[n-1] computes n rows.
+	Multiply [PanelRows]func(Product[T])
+	// PackA and PackB cut Depth rows of Src into panels. PackBT does the same for
+	// the transpose of Src, so each panel comes from Width rows.
+	PackA, PackB, PackBT func(Pack[T])
+}
+
+// Product asks for C = Init + A·B over Panels panels of B. The other integers
+// are strides. Init may be C, and an InitRow of 0 repeats one row.
+type Product[T Float] struct {
+	A, B, C, Init               []T
+	Depth, Panels               int
+	ARow, ADepth, CRow, InitRow int
+}
+
+// Pack asks for Panels panels in Dst. Stride is between the rows of Src.
+type Pack[T Float] struct {
+	Dst, Src              []T
+	Depth, Panels, Stride int
+}

@@ -1,0 +1,97 @@
+package kernel
+
+// Reduction says how the rows' losses are combined.
+type Reduction int
+
+// The reductions.
+const (
+	ReduceMean Reduction = iota
+	ReduceSum
+	ReduceNone
+)
+
+// LossParams are the constants of a cross-entropy.
+type LossParams struct {
+	Rows, Classes int
+	Scale         float64
+	Cap           float64 // 0 for none
+	Smoothing     float64
+	ZLoss         float64
+	Ignore        int64
+	Reduction     Reduction
+}
+
+// Gain is the factor in the softmax of Gain·t, where t is the logit, or
+// tanh(Scale·logit/Cap) under a soft cap. It is applied after the shift, so
+// that its rounding error does not grow with the logits.
+func (p LossParams) Gain() float64 {
+	if p.Cap != 0 {
+		return p.Cap
+	}
+	return p.Scale
+}
+
+// Plane is one number per row of a loss's state.
+type Plane int
+
+// The planes, in storage order. An ignored row holds zeros.
+const (
+	RowLoss Plane = iota
+	RowZLoss
+	RowLSE
+	RowShift // the t at which Gain·t is largest
+	RowSum   // Σ exp(Gain·(t − shift))
+	RowMiss  // 1 − p[label], summed from the other classes so that it does not cancel
+	RowMass  // total weight of the smoothed or given target distribution
+	planes
+)
+
+// Total is one number of a loss's state, stored after the planes.
+type Total int
+
+// The totals, in storage order.
+const (
+	TotalLoss Total = iota
+	TotalZLoss
+	LossNorm  // what the reduction multiplies each row's cross-entropy by
+	ZLossNorm // likewise for its z-loss
+	totals
+)
+
+// StateLen is the length of the buffer that the forward pass fills.
+func (p LossParams) StateLen() int { return p.TotalAt(totals) }
+
+// PlaneAt is the offset of a plane in the state.
+func (p LossParams) PlaneAt(plane Plane) int { return int(plane) * p.Rows }
+
+// TotalAt is the offset of a total in the state.
+func (p LossParams) TotalAt(total Total) int { return p.PlaneAt(planes) + int(total) }
+
+// LossInputs are what both passes of a cross-entropy read.
+type LossInputs struct {
+	Logits  Buffer
+	Labels  Buffer // class indices, or probabilities of the logits' type and shape
+	Weights Buffer // optional, one per class
+	LSE     Buffer // optional, one per row
+}
+
+// CrossEntropy fills State. If DX is present it also receives the gradient for
+// the given Upstream, while each row is still in cache. DX may be Logits.
+type CrossEntropy struct {
+	LossParams
+	LossInputs
+	State    Buffer
+	Upstream float64
+	DX       Buffer
+}
+
+// CrossEntropyGrad is the backward pass of CrossEntropy. Upstream has one
+// element per row under ReduceNone, otherwise one. DX may be Logits.
+type CrossEntropyGrad struct {
+	LossParams
+	LossInputs
+	State, Upstream, DX Buffer
+}
+
+func (c CrossEntropy) dataType() Type     { return c.Logits.Type }
+func (c CrossEntropyGrad) dataType() Type { return c.Logits.Type }

@@ -1,0 +1,54 @@
+// Package kernel is the contract between ops and back ends. An op describes one
+// piece of work as a Call over Buffers, and a Backend carries it out. Nothing
+// here knows about Gorgonia or about any one device.
+package kernel
+
+import (
+	"errors"
+	"fmt"
+)
+
+// Call is a plain description of one piece of work.
+type Call interface{ dataType() Type }
+
+// DataType is the element type of the tensor that c works on, by which a back
+// end picks its kernels.
+func DataType(c Call) Type { return c.dataType() }
+
+// Backend carries out calls. op names the graph op in errors.
+type Backend interface {
+	Run(op string, c Call) error
+}
+
+// Device is a back end with memory of its own. Run, Upload and Free are ordered
+// with one another and may finish later; their faults then surface in Sync.
+type Device interface {
+	Backend
+	// Use runs f with the device to itself. Every other method is called inside it.
+	Use(f func() error) error
+	Alloc(t Type, n int) (Buffer, error)
+	Free(b Buffer) error
+	// Upload has finished with host when it returns, and Download has filled it.
+	Upload(dst, host Buffer) error
+	Download(host, src Buffer) error
+	Sync() error
+}
+
+// ErrClosed is the error of using a device after it is closed.
+var ErrClosed = errors.New("the device is closed")
+
+// Unsupported is the error of a back end that has no kernel for c.
+func Unsupported(c Call) error {
+	return fmt.Errorf("%w: no kernel for %T", errors.ErrUnsupported, c)
+}
+
+// IndexError reports a label or an id that selects nothing.
+type IndexError struct {
+	Noun         string
+	Value        int64
+	Row, Choices int
+}
+
+func (e IndexError) Error() string {
+	return fmt.Sprintf("%s %d in row %d is outside [0, %d)", e.Noun, e.Value, e.Row, e.Choices)
+}

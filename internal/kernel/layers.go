@@ -1,0 +1,39 @@
+package kernel
+
+// MatMul sets each of Batch packed M×N matrices C to A·B, plus Bias (optional,
+// N long) on every row. A is stored M×K, or K×M if TransA; B likewise K×N or N×K.
+type MatMul struct {
+	Batch, M, N, K int
+	TransA, TransB bool
+	A, B, Bias, C  Buffer
+}
+
+// Gather sets row i of Y to row IDs[i] of Table. Rows are Width long.
+type Gather struct {
+	Width         int
+	Table, IDs, Y Buffer
+}
+
+// GatherGrad is the backward pass of Gather. Repeated ids add up in order.
+type GatherGrad struct {
+	Width           int
+	IDs, DY, DTable Buffer
+}
+
+// TanhGrad sets DX to DY·(1 − Y²). DX may be DY.
+type TanhGrad struct{ Y, DY, DX Buffer }
+
+// AdamW advances the moments M and V by the gradient G·GradScale, and then sets
+//
+//	W = Decay·W − StepSize·M / (√V·RootScale + Epsilon)
+type AdamW struct {
+	Beta1, Beta2, GradScale             float64
+	Decay, StepSize, RootScale, Epsilon float64
+	W, G, M, V                          Buffer
+}
+
+func (c MatMul) dataType() Type     { return c.C.Type }
+func (c Gather) dataType() Type     { return c.Y.Type }
+func (c GatherGrad) dataType() Type { return c.DY.Type }
+func (c TanhGrad) dataType() Type   { return c.DX.Type }
+func (c AdamW) dataType() Type      { return c.W.Type }

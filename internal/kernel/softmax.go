@@ -1,0 +1,74 @@
+package kernel
+
+// Lines views a packed tensor as Outer × Length × Inner. A line is the Length
+// elements, Inner apart, that one softmax or reduction covers. Per-line results
+// are packed Outer × Inner.
+type Lines struct{ Outer, Length, Inner int }
+
+// Along returns the lines of shape that run along axis.
+func Along(shape []int, axis int) Lines {
+	return Lines{Outer: Product(shape[:axis]), Length: shape[axis], Inner: Product(shape[axis+1:])}
+}
+
+// Count is the number of lines.
+func (l Lines) Count() int { return l.Outer * l.Inner }
+
+// Size is the number of elements.
+func (l Lines) Size() int { return l.Outer * l.Length * l.Inner }
+
+// Product is the number of elements of a shape: 1 for a scalar.
+func Product(shape []int) int {
+	n := 1
+	for _, d := range shape {
+		n *= d
+	}
+	return n
+}
+
+// SoftMax sets Y to the softmax of Scale·X, or to its logarithm.
+type SoftMax struct {
+	Lines
+	Scale float64
+	Log   bool
+	X, Y  Buffer
+}
+
+// SoftMaxGrad is the backward pass of SoftMax. DX may be DY.
+type SoftMaxGrad struct {
+	Lines
+	Scale     float64
+	Log       bool
+	Y, DY, DX Buffer
+}
+
+// Stats sets each line's Max, and the Sum of exp(x − max).
+type Stats struct {
+	Lines
+	X, Max, Sum Buffer
+}
+
+// StatsGrad is the backward pass of Stats. Tied maxima share DMax equally.
+type StatsGrad struct {
+	Lines
+	X, Max, Sum, DMax, DSum, DX Buffer
+}
+
+// LogSumExp sets each line's Y to log Σ exp(x), and saves its statistics:
+// at large magnitudes Y alone has too few digits to give the gradient.
+type LogSumExp struct {
+	Lines
+	X, Y, Max, Sum Buffer
+}
+
+// LogSumExpGrad is the backward pass of LogSumExp.
+type LogSumExpGrad struct {
+	Lines
+	X, Max, Sum, DY, DX Buffer
+}
+
+func (c SoftMax) dataType() Type       { return c.X.Type }
+func (c SoftMaxGrad) dataType() Type   { return c.DX.Type }
+func (c Stats) dataType() Type         { return c.X.Type }
+func (c StatsGrad) dataType() Type     { return c.DX.Type }
+func (c LogSumExp) dataType() Type     { return c.X.Type }
+func (c LogSumExpGrad) dataType() Type { return c.DX.Type }

@@ -1,0 +1,135 @@
+// Package native tells what can be seen of Gorgonia's own nodes and ops. Their
+// types are unexported, so they are known by name, and their parameters are read
+// by reflection. The tests pin every name that is relied on.
+package native
+
+import (
+	"reflect"
+
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+)
+
+// Node is a Gorgonia node.
+type Node = gorgonia.Node
+
+var gorgoniaPath = reflect.TypeFor[Node]().PkgPath()
+
+// Kind is the name of the type of n's op, or "" if Gorgonia does not define it.
+func Kind(n *Node) string {
+	if n.Op() == nil {
+		return ""
+	}
+	t := reflect.Indirect(reflect.ValueOf(n.Op())).Type()
+	if t.PkgPath() != gorgoniaPath {
+		return ""
+	}
+	return t.Name()
+}
+
+// Children returns the operands of n, in order and with repeats.
+func Children(n *Node) gorgonia.Nodes {
+	var children gorgonia.Nodes
+	for it := n.Graph().From(n.ID()); it != nil && it.Next(); {
+		children = append(children, it.Node().(*Node))
+	}
+	return children
+}
+
+// Readers returns the nodes that have n as an operand.
+func Readers(n *Node) gorgonia.Nodes {
+	var readers gorgonia.Nodes
+	for it := n.Graph().To(n.ID()); it != nil && it.Next(); {
+		readers = append(readers, it.Node().(*Node))
+	}
+	return readers
+}
+
+// IsConstant reports whether n came from gorgonia.NewConstant.
+func IsConstant(n *Node) bool { return Kind(n) == "constantScalar" || Kind(n) == "constantTensor" }
+
+// IsReshape reports whether n is Gorgonia's Reshape, which returns its input's memory.
+func IsReshape(n *Node) bool { return Kind(n) == "reshapeOp" }
+
+// IsSet reports whether n is a gorgonia.Set statement.
+func IsSet(n *Node) bool { return Kind(n) == "letOp" }
+
+// ReadsShapeOnly reports whether n looks at no element of its operand.
+func ReadsShapeOnly(n *Node) bool { return Kind(n) == "sizeOp" }
+
+// ReturnsOwnMemory reports whether n is known to give a value in new memory,
+// unless the machine has granted it a dead input's.
+func ReturnsOwnMemory(n *Node) bool {
+	switch Kind(n) {
+	case "elemBinOp", "elemUnaryOp", "linAlgBinOp", "sumOp", "maxOp", "sizeOp", "repeatOp", "transposeOp",
+		"sliceOp", "sliceIncrOp", "softmaxOp", "softmaxDiffOp", "byIndicesOp", "byIndicesOpDiffOp", "readOp":
+		return true
+	case "concatOp":
+		return len(Children(n)) > 1
+	default:
+		return false
+	}
+}
+
+// Overwritable returns the child whose memory the tape machine may grant to n, or nil.
+func Overwritable(n *Node) *Node {
+	op := n.Op()
+	if op == nil || !op.ReturnsPtr() || op.CallsExtern() || op.OverwritesInput() < 0 {
+		return nil
+	}
+	switch Kind(n) {
+	case "readOp", "sumOp", "maxOp", "transposeOp": // they ask for it and never use it
+		return nil
+	default:
+		return Children(n)[op.OverwritesInput()]
+	}
+}
+
+// HasDualValue reports whether a machine has given leaf a gradient of its own to accumulate in.
+func HasDualValue(leaf *Node) bool {
+	grad, err := leaf.Grad()
+	return err == nil && (leaf.Deriv() == nil || grad != leaf.Deriv().Value())
+}
+
+// IsGradient reports whether gorgonia.Grad made n as the gradient of some node, wanted or not.
+func IsGradient(n *Node) bool {
+	group := reflect.ValueOf(n).Elem().FieldByName("group").String()
+	return group == "gradients" || group == "undifferentiated nodes"
+}
+
+// ReadTarget returns the variable that a gorgonia.Read statement fills, or nil for any other node.
+func ReadTarget(n *Node) *gorgonia.Value {
+	if Kind(n) != "readOp" {
+		return nil
+	}
+	return (*gorgonia.Value)(field(n, "into").UnsafePointer())
+}
+
+func field(n *Node, name string) reflect.Value {
+	return reflect.Indirect(reflect.ValueOf(n.Op())).FieldByName(name)
+}
+
+// Int returns an integer parameter of n's op.
+func Int(n *Node, name string) int { return int(field(n, name).Int()) }
+
+// Bool returns a boolean parameter of n's op.
+func Bool(n *Node, name string) bool { return field(n, name).Bool() }
+
+// Ints returns a parameter of n's op that is a list of integers.
+func Ints(n *Node, name string) []int {
+	list := field(n, name)
+	ints := make([]int, list.Len())
+	for i := range ints {
+		ints[i] = int(list.Index(i).Int())
+	}
+	return ints
+}
+
+// SliceOf returns what a Slice node, or its gradient, selects now: UnsafeLet can
+// change it between runs. It is nil if that is the whole axis.
+func SliceOf(n *Node) tensor.Slice {
+	if s, ok := n.Op().(tensor.Slice); ok && !field(n, "Slice").IsNil() && s.End() > s.Start() {
+		return s
+	}
+	return nil
+}

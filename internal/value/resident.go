@@ -1,0 +1,83 @@
+package value
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/chewxy/hm"
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// Resident is a gorgonia.Value in device memory. Reading its data copies it to the host.
+type Resident struct {
+	Spec   Spec
+	Device kernel.Device
+	// Buffer is absent once the memory is released. Use it inside Device.Use.
+	Buffer kernel.Buffer
+	// Home is the host value that it mirrors, if any, and Changed says that
+	// Home is out of date.
+	Home    gorgonia.Value
+	Changed bool
+}
+
+// ErrReleased is the error of using a value whose machine is gone.
+var ErrReleased = errors.New("its device memory was released when its machine was closed")
+
+// Fetch returns a copy of r in host memory.
+func (r *Resident) Fetch() (gorgonia.Value, error) {
+	host := r.Spec.NewHost()
+	err := r.Device.Use(func() error {
+		if !r.Buffer.Present() {
+			return ErrReleased
+		}
+		return r.Device.Download(host, r.Buffer)
+	})
+	return r.Spec.Wrap(host), err
+}
+
+// Data returns a copy of the elements, or the error if they cannot be had.
+func (r *Resident) Data() any {
+	v, err := r.Fetch()
+	if err != nil {
+		return err
+	}
+	return v.Data()
+}
+
+// Clone lets gorgonia.CloneValue make a host tensor of r.
+func (r *Resident) Clone() (any, error) { return r.Fetch() }
+
+// Format prints r as the host value that it equals.
+func (r *Resident) Format(s fmt.State, verb rune) {
+	if v, err := r.Fetch(); err != nil {
+		_, _ = fmt.Fprintf(s, "(%v)", err)
+	} else {
+		v.Format(s, verb)
+	}
+}
+
+// Shape implements gorgonia.Value.
+func (r *Resident) Shape() tensor.Shape { return r.Spec.Shape }
+
+// Size implements gorgonia.Value.
+func (r *Resident) Size() int { return r.Spec.Len() }
+
+// Dtype implements gorgonia.Value.
+func (r *Resident) Dtype() tensor.Dtype { return r.Spec.Dtype }
+
+// Uintptr is the device address.
+func (r *Resident) Uintptr() uintptr { return uintptr(r.Buffer.Device) }
+
+// MemSize implements gorgonia.Value.
+func (r *Resident) MemSize() uintptr { return uintptr(r.Size()) * r.Spec.Dtype.Size() }
+
+// Type implements gorgonia.Typer.
+func (r *Resident) Type() hm.Type {
+	if len(r.Spec.Shape) == 0 {
+		return r.Spec.Dtype
+	}
+	return gorgonia.TensorType{Dims: len(r.Spec.Shape), Of: r.Spec.Dtype}
+}

@@ -1,0 +1,222 @@
+// Package value converts between Gorgonia's values and kernel buffers.
+package value
+
+import (
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+	"unsafe"
+
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/internal/cpu"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// TypeOf is the buffer type that holds dt, or 0 if there is none.
+func TypeOf(dt tensor.Dtype) kernel.Type {
+	switch dt {
+	case tensor.Float32:
+		return kernel.Float32
+	case tensor.Float64:
+		return kernel.Float64
+	case tensor.Int, tensor.Int32, tensor.Int64:
+		if dt.Size() == 4 {
+			return kernel.Int32
+		}
+		return kernel.Int64
+	case tensor.Bool, tensor.Uint8:
+		return kernel.Uint8
+	default:
+		return 0
+	}
+}
+
+// Spec is the type and shape of a value. A scalar has an empty shape.
+type Spec struct {
+	Dtype tensor.Dtype
+	Shape tensor.Shape
+}
+
+// SpecOf is the spec of n's values.
+func SpecOf(n *gorgonia.Node) Spec { return Spec{n.Dtype(), n.Shape()} }
+
+// Type is the buffer type of the elements.
+func (s Spec) Type() kernel.Type { return TypeOf(s.Dtype) }
+
+// Len is the number of elements.
+func (s Spec) Len() int { return kernel.Product(s.Shape) }
+
+// NewHost allocates a buffer for one value.
+func (s Spec) NewHost() kernel.Buffer { return kernel.NewHost(s.Type(), s.Len()) }
+
+// SameLayout reports whether two shapes differ only in axes of size 1.
+func SameLayout(a, b []int) bool {
+	isOne := func(d int) bool { return d == 1 }
+	return slices.Equal(a, b) ||
+		slices.Equal(slices.DeleteFunc(slices.Clone(a), isOne), slices.DeleteFunc(slices.Clone(b), isOne))
+}
+
+// Wrap makes a value of host buffer b: a copy for a scalar, and otherwise a
+// tensor over the same memory. The header is always new, because Gorgonia
+// recycles the headers that it is given.
+func (s Spec) Wrap(b kernel.Buffer) gorgonia.Value {
+	if len(s.Shape) == 0 {
+		if v := scalar(s.Dtype, b.Host); v != nil {
+			return v
+		}
+	}
+	backing := reflect.SliceAt(s.Dtype.Type, b.Host, b.Len).Interface()
+	return tensor.New(tensor.WithShape(s.Shape...), tensor.WithBacking(backing))
+}
+
+func scalar(dt tensor.Dtype, p unsafe.Pointer) gorgonia.Value {
+	switch dt {
+	case tensor.Float32:
+		return gorgonia.NewF32(*(*float32)(p))
+	case tensor.Float64:
+		return gorgonia.NewF64(*(*float64)(p))
+	case tensor.Int:
+		return gorgonia.NewI(*(*int)(p))
+	case tensor.Int32:
+		return gorgonia.NewI32(*(*int32)(p))
+	case tensor.Int64:
+		return gorgonia.NewI64(*(*int64)(p))
+	case tensor.Uint8:
+		return gorgonia.NewU8(*(*uint8)(p))
+	case tensor.Bool:
+		return gorgonia.NewB(*(*bool)(p))
+	default:
+		return nil
+	}
+}
+
+// Storage is all the host memory behind v, gaps included. It is absent if v has none.
+func Storage(v gorgonia.Value) kernel.Buffer {
+	switch v := v.(type) {
+	case *tensor.Dense:
+		if v != nil && v.IsNativelyAccessible() {
+			return kernel.Buffer{Type: kernel.Uint8, Len: len(v.Raw), Host: unsafe.Pointer(unsafe.SliceData(v.Raw))}
+		}
+	case gorgonia.Scalar:
+		return kernel.Buffer{Type: kernel.Uint8, Len: int(v.MemSize()), Host: reflect.ValueOf(v).UnsafePointer()}
+	}
+	return kernel.Buffer{}
+}
+
+// Address is where the host memory of v begins, or nil.
+func Address(v gorgonia.Value) unsafe.Pointer { return Storage(v).Host }
+
+// layout checks v against s. It returns v's storage, and the copy that packs it
+// if v is not packed already. Errors are predicates, to follow the value's name.
+func (s Spec) layout(v gorgonia.Value) (storage kernel.Buffer, packing *kernel.StridedCopy, err error) {
+	if v == nil {
+		return storage, nil, errors.New("is missing; bind one with gorgonia.Let")
+	}
+	if _, onDevice := v.(*Resident); onDevice {
+		return storage, nil, errors.New("is on a device; close that device's machine first")
+	}
+	if storage = Storage(v); !storage.Present() {
+		return storage, nil, fmt.Errorf("is a %T, not a dense tensor in host memory", v)
+	}
+	if err := s.matches(v); err != nil {
+		return storage, nil, err
+	}
+	storage = storage.As(s.Type())
+	reach := s.Len()
+	if t, ok := v.(*tensor.Dense); ok && reach > 1 {
+		if t.IsMasked() {
+			return storage, nil, errors.New("is a masked tensor, which is not supported")
+		}
+		packing, reach = strided(t.Shape(), t.Strides())
+	}
+	if reach > storage.Len {
+		return storage, nil, fmt.Errorf("spans %d elements of a storage of %d", reach, storage.Len)
+	}
+	return storage.Slice(0, reach), packing, nil
+}
+
+// strided returns the copy that packs a layout, or nil if it is packed, and the
+// number of elements that the layout spans.
+func strided(shape, strides []int) (c *kernel.StridedCopy, reach int) {
+	c, reach = new(kernel.StridedCopy), 1
+	for axis, d := range shape {
+		if d > 1 {
+			stride := strides[min(axis, len(strides)-1)] // a vector may have one stride for two axes
+			c.Shape, c.SrcStrides = append(c.Shape, d), append(c.SrcStrides, stride)
+			reach += (d - 1) * stride
+		}
+	}
+	if c.DstStrides = kernel.PackedStrides(c.Shape); slices.Equal(c.SrcStrides, c.DstStrides) {
+		return nil, reach
+	}
+	return c, reach
+}
+
+// Read returns the elements of v, packed. They are v's own memory unless it is
+// a view with gaps or a lazy transpose; that is copied into *spare, which is
+// allocated if absent.
+func (s Spec) Read(v gorgonia.Value, spare *kernel.Buffer) (kernel.Buffer, error) {
+	storage, packing, err := s.layout(v)
+	if err != nil || packing == nil {
+		return storage, err
+	}
+	if !spare.Present() {
+		*spare = s.NewHost()
+	}
+	packing.Src, packing.Dst = storage, *spare
+	return *spare, cpu.Backend{}.Run("", *packing)
+}
+
+// Update lets change alter the packed elements of v, whatever v's layout.
+func (s Spec) Update(v gorgonia.Value, change func(kernel.Buffer) error) error {
+	packed, err := s.Read(v, new(kernel.Buffer))
+	if err == nil {
+		err = change(packed)
+	}
+	if err != nil {
+		return err
+	}
+	storage, c, err := s.layout(v)
+	if c == nil {
+		return err
+	}
+	return cpu.Backend{}.Run("", kernel.StridedCopy{
+		Shape: c.Shape, SrcStrides: c.DstStrides, DstStrides: c.SrcStrides, Src: packed, Dst: storage,
+	})
+}
+
+// AddTo adds the host buffer b to total.
+func AddTo(s Spec, total gorgonia.Value, b kernel.Buffer) error {
+	return s.Update(total, func(sum kernel.Buffer) error {
+		return cpu.Backend{}.Run("", kernel.Binary{Func: kernel.Add, A: sum, B: b, Y: sum})
+	})
+}
+
+// IsPacked reports whether v is a host value that fits s and that Read need not copy.
+func (s Spec) IsPacked(v gorgonia.Value) bool {
+	_, packing, err := s.layout(v)
+	return err == nil && packing == nil
+}
+
+func (s Spec) matches(v gorgonia.Value) error {
+	if v.Dtype() != s.Dtype || !SameLayout(v.Shape(), s.Shape) {
+		return fmt.Errorf("is %v %v; want %v %v", v.Dtype(), []int(v.Shape()), s.Dtype, []int(s.Shape))
+	}
+	return nil
+}
+
+// Check reports what is wrong with v as a value of spec s, on the host or a device.
+func (s Spec) Check(v gorgonia.Value) error {
+	r, onDevice := v.(*Resident)
+	if !onDevice {
+		_, _, err := s.layout(v)
+		return err
+	}
+	if !r.Buffer.Present() {
+		return fmt.Errorf("is gone: %w", ErrReleased)
+	}
+	return s.matches(v)
+}

@@ -1,0 +1,135 @@
+package nn
+
+import (
+	"errors"
+	"fmt"
+	"math"
+
+	"gorgonia.org/gorgonia"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/value"
+)
+
+// AdamW is Adam with decoupled weight decay, as PyTorch computes it. It updates
+// each weight where it lives, on the CPU or a GPU, and keeps its state there.
+// The fields may be changed between steps, for a schedule.
+type AdamW struct {
+	LearningRate float64
+	Beta1, Beta2 float64
+	Epsilon      float64
+	WeightDecay  float64
+
+	states map[stateKey]*moments
+}
+
+var _ gorgonia.Solver = (*AdamW)(nil)
+
+// NewAdamW returns a solver with PyTorch's defaults: betas 0.9 and 0.999, epsilon 1e-8 and decay 0.01.
+func NewAdamW(learningRate float64) *AdamW {
+	return &AdamW{LearningRate: learningRate, Beta1: 0.9, Beta2: 0.999, Epsilon: 1e-8, WeightDecay: 0.01}
+}
+
+// stateKey knows a parameter by name, so that graphs which share it share its state.
+type stateKey struct {
+	name       string
+	spec       string
+	occurrence int // among those that agree on the rest
+}
+
+// Step updates the weights, and then clears gradients that are in host memory,
+// as Gorgonia's solvers do. If any argument is bad, no weight changes.
+func (o *AdamW) Step(model []gorgonia.ValueGrad) error {
+	updates, err := o.prepare(model)
+	for i := 0; err == nil && i < len(updates); i++ {
+		err = o.apply(updates[i])
+	}
+	// Only now, because without dual values two parameters may share one gradient.
+	for i := 0; err == nil && i < len(updates); i++ {
+		err = updates[i].clearGradient()
+	}
+	if err != nil {
+		return fmt.Errorf("nn.AdamW: %w", err)
+	}
+	return nil
+}
+
+func (o *AdamW) check() error {
+	for _, f := range []struct {
+		name     string
+		v, limit float64
+	}{
+		{"LearningRate", o.LearningRate, math.Inf(1)}, {"Beta1", o.Beta1, 1}, {"Beta2", o.Beta2, 1},
+		{"Epsilon", o.Epsilon, math.Inf(1)}, {"WeightDecay", o.WeightDecay, math.Inf(1)},
+	} {
+		if !(f.v >= 0 && f.v < f.limit) {
+			return fmt.Errorf("%s is %v; want a number in [0, %v)", f.name, f.v, f.limit)
+		}
+	}
+	return nil
+}
+
+func (o *AdamW) prepare(model []gorgonia.ValueGrad) ([]update, error) {
+	if err := o.check(); err != nil {
+		return nil, err
+	}
+	updates, keys := make([]update, len(model)), map[stateKey]bool{}
+	for i, p := range model {
+		n, isNode := p.(*Node)
+		if p == nil || isNode && n == nil {
+			return nil, fmt.Errorf("parameter %d is nil", i)
+		}
+		var key stateKey
+		if named, ok := p.(gorgonia.Namer); ok {
+			key.name = named.Name()
+		}
+		u, err := newUpdate(p)
+		if err == nil && repeats(u, updates[:i]) {
+			err = errors.New("its weights are listed twice")
+		}
+		if err != nil {
+			return nil, fmt.Errorf("parameter %d (%s): %w", i, key.name, err)
+		}
+		for key.spec = fmt.Sprint(u.spec); keys[key]; {
+			key.occurrence++
+		}
+		u.key = key
+		keys[key], updates[i] = true, u
+	}
+	return updates, nil
+}
+
+func repeats(u update, earlier []update) bool {
+	for _, other := range earlier {
+		if u.weights == other.weights || value.Address(u.weights) != nil && value.Address(u.weights) == value.Address(other.weights) {
+			return true
+		}
+	}
+	return false
+}
+
+func (o *AdamW) apply(u update) error {
+	if o.states == nil {
+		o.states = map[stateKey]*moments{}
+	}
+	state := o.states[u.key]
+	if state == nil {
+		state = new(moments)
+		o.states[u.key] = state
+	}
+	step := float64(state.steps + 1)
+	err := u.run(state, func(w, g, m, v kernel.Buffer) kernel.Call {
+		return kernel.AdamW{
+			Beta1: o.Beta1, Beta2: o.Beta2, GradScale: 1, Epsilon: o.Epsilon,
+			Decay:     1 - o.LearningRate*o.WeightDecay,
+			StepSize:  o.LearningRate / (1 - math.Pow(o.Beta1, step)),
+			RootScale: 1 / math.Sqrt(1-math.Pow(o.Beta2, step)),
+			W:         w, G: g, M: m, V: v,
+		}
+	})
+	if err != nil {
+		return fmt.Errorf("%s: %w", u.key.name, err)
+	}
+	state.steps++
+	return nil
+}

@@ -1,0 +1,97 @@
+package nn
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+
+	"github.com/fusegrad/fusegrad/internal/adapter"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// Linear maps x of shape [..., in] to x·Weightᵀ + Bias, of shape [..., out].
+type Linear struct {
+	Weight *Param // [out, in]
+	Bias   *Param // [out], or nil for none
+}
+
+// NewLinear adds the parameters name.weight and name.bias, drawn uniformly from ±1/√in as in PyTorch.
+func NewLinear(params *Params, name string, in, out int) (*Linear, error) {
+	draw := func(r *rand.Rand) float64 { return (2*r.Float64() - 1) / math.Sqrt(float64(in)) }
+	var l Linear
+	var err error
+	if l.Weight, err = params.add(name+".weight", draw, out, in); err == nil {
+		l.Bias, err = params.add(name+".bias", draw, out)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("nn.NewLinear: %w", err)
+	}
+	return &l, nil
+}
+
+const linearName = "nn.Linear"
+
+// Forward implements [Layer].
+func (l *Linear) Forward(x *Node) (*Node, error) {
+	inputs, err := l.inputs(x)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", linearName, err)
+	}
+	shape, weights := x.Shape(), l.Weight.value.Shape()
+	out, in := weights[0], weights[1]
+	rows := kernel.Product(shape) / in
+	shape[len(shape)-1] = out
+	grads := []adapter.Grad{
+		{Of: 0, Inputs: []int{1}, Kernel: func(a adapter.Args) kernel.Call {
+			return kernel.MatMul{Batch: 1, M: rows, N: in, K: out, A: a.Upstream, B: a.In[1], C: a.Grad}
+		}},
+		{Of: 1, Inputs: []int{0}, Kernel: func(a adapter.Args) kernel.Call {
+			return kernel.MatMul{Batch: 1, M: out, N: in, K: rows, TransA: true, A: a.Upstream, B: a.In[0], C: a.Grad}
+		}},
+		{Of: 2, Kernel: func(a adapter.Args) kernel.Call {
+			return kernel.Reduce{Lines: kernel.Lines{Outer: 1, Length: rows, Inner: out}, X: a.Upstream, Y: a.Grad}
+		}},
+	}
+	return adapter.Apply(adapter.Def{
+		Name: linearName, Params: fmt.Sprint("bias ", l.Bias != nil), Dtype: x.Dtype(), Shape: shape, Grads: grads[:len(inputs)],
+		Forward: func(a adapter.Args) kernel.Call {
+			product := kernel.MatMul{Batch: 1, M: rows, N: out, K: in, TransB: true, A: a.In[0], B: a.In[1], C: a.Out}
+			if len(a.In) > 2 {
+				product.Bias = a.In[2]
+			}
+			return product
+		},
+	}, inputs...)
+}
+
+// inputs checks x against the parameters, and returns it with their nodes.
+func (l *Linear) inputs(x *Node) ([]*Node, error) {
+	if l == nil || !l.Weight.hasRank(2) {
+		return nil, errors.New("its Weight is not a matrix; make the layer with NewLinear")
+	}
+	in, err := adapter.DescribeFloat("x", x)
+	if err != nil {
+		return nil, err
+	}
+	w := l.Weight.value
+	if len(in.Shape) == 0 || in.Shape[len(in.Shape)-1] != w.Shape()[1] || in.Dtype != w.Dtype() {
+		return nil, fmt.Errorf("x is %v %v; %s wants %v [... %d]", in.Dtype, []int(in.Shape), l.Weight.name, w.Dtype(), w.Shape()[1])
+	}
+	params := []*Param{l.Weight}
+	if b := l.Bias; b != nil {
+		if !b.hasRank(1) || b.value.Size() != w.Shape()[0] || b.value.Dtype() != w.Dtype() {
+			return nil, fmt.Errorf("its Bias is not %v [%d], as %s wants", w.Dtype(), w.Shape()[0], l.Weight.name)
+		}
+		params = append(params, b)
+	}
+	inputs := []*Node{x}
+	for _, p := range params {
+		n, err := p.Node(x.Graph())
+		if err != nil {
+			return nil, err
+		}
+		inputs = append(inputs, n)
+	}
+	return inputs, nil
+}

@@ -1,0 +1,114 @@
+package nn
+
+import (
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"math/rand/v2"
+	"slices"
+
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/internal/value"
+)
+
+// Params holds the parameters of a model. Their first values depend only on
+// the seed and their names, not on the order in which they are made.
+type Params struct {
+	dtype tensor.Dtype
+	seed  uint64
+	all   []*Param
+}
+
+// NewParams returns an empty set of parameters of type dt, float32 or float64.
+func NewParams(dt tensor.Dtype, seed uint64) *Params { return &Params{dtype: dt, seed: seed} }
+
+// All lists the parameters, in the order in which they were made.
+func (p *Params) All() []*Param { return slices.Clone(p.all) }
+
+// Nodes returns the nodes of the parameters that g uses, for gorgonia.Grad and a solver.
+func (p *Params) Nodes(g *gorgonia.ExprGraph) (nodes gorgonia.Nodes) {
+	for _, param := range p.all {
+		if n := param.find(g); n != nil {
+			nodes = append(nodes, n)
+		}
+	}
+	return nodes
+}
+
+// maxElements keeps a parameter's size in bytes well within what Go can allocate.
+const maxElements = 1 << 40
+
+func (p *Params) add(name string, draw func(*rand.Rand) float64, shape ...int) (*Param, error) {
+	switch {
+	case p == nil:
+		return nil, errors.New("params is nil")
+	case p.dtype != tensor.Float32 && p.dtype != tensor.Float64:
+		return nil, fmt.Errorf("parameters have type %v; want float32 or float64", p.dtype)
+	case slices.ContainsFunc(p.all, func(other *Param) bool { return other.name == name }):
+		return nil, fmt.Errorf("the name %q is taken; Gorgonia would merge the two nodes", name)
+	}
+	size := 1.0
+	for _, d := range shape {
+		size *= float64(max(d, 0))
+	}
+	if size == 0 || size > maxElements {
+		return nil, fmt.Errorf("%s cannot have shape %v", name, shape)
+	}
+
+	stream := fnv.New64a()
+	_, _ = stream.Write([]byte(name))
+	random, spec := rand.New(rand.NewPCG(p.seed, stream.Sum64())), value.Spec{Dtype: p.dtype, Shape: shape}
+	data := spec.NewHost()
+	for i := range data.Len {
+		data.SetFloat(i, draw(random))
+	}
+	param := &Param{name, spec.Wrap(data).(*tensor.Dense)}
+	p.all = append(p.all, param)
+	return param, nil
+}
+
+// Param is one named tensor of weights.
+type Param struct {
+	name  string
+	value *tensor.Dense
+}
+
+// Name is the name of the parameter, and of its nodes.
+func (p *Param) Name() string { return p.name }
+
+// Value returns the weights themselves, which every graph shares. While they
+// are kept on a GPU it is as of the last copy to the host.
+func (p *Param) Value() *tensor.Dense { return p.value }
+
+// Node returns the parameter's node in g, adding it if need be.
+func (p *Param) Node(g *gorgonia.ExprGraph) (*Node, error) {
+	if g == nil {
+		return nil, fmt.Errorf("no graph to put %s in", p.name)
+	}
+	if n := p.find(g); n != nil {
+		return n, nil
+	}
+	if len(g.ByName(p.name)) > 0 {
+		return nil, fmt.Errorf("the graph has another node named %q", p.name)
+	}
+	// A header of its own, because Gorgonia's Mul transposes its operands' headers for a moment.
+	return gorgonia.NewTensor(g, p.value.Dtype(), p.value.Dims(), gorgonia.WithName(p.name),
+		gorgonia.WithShape(p.value.Shape()...), gorgonia.WithValue(p.value.ShallowClone())), nil
+}
+
+func (p *Param) find(g *gorgonia.ExprGraph) *Node {
+	for _, n := range g.ByName(p.name) {
+		v := n.Value()
+		if r, ok := v.(*value.Resident); ok {
+			v = r.Home
+		}
+		if n.IsVar() && value.Address(v) == value.Address(p.value) {
+			return n
+		}
+	}
+	return nil
+}
+
+func (p *Param) hasRank(rank int) bool { return p != nil && p.value != nil && p.value.Dims() == rank }

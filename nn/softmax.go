@@ -1,0 +1,43 @@
+package nn
+
+import (
+	"gorgonia.org/gorgonia"
+
+	"github.com/fusegrad/fusegrad/ops"
+)
+
+// SoftMax is [ops.SoftMax] as a layer. With no Axes it takes the last.
+type SoftMax struct{ Axes []int }
+
+// Forward implements [Layer].
+func (l SoftMax) Forward(x *Node) (*Node, error) { return ops.SoftMax(x, l.Axes...) }
+
+// LogSoftMax is [ops.LogSoftMax] as a layer. With no Axes it takes the last.
+type LogSoftMax struct{ Axes []int }
+
+// Forward implements [Layer].
+func (l LogSoftMax) Forward(x *Node) (*Node, error) { return ops.LogSoftMax(x, l.Axes...) }
+
+// SoftMin is [ops.SoftMin] as a layer. With no Axes it takes the last.
+type SoftMin struct{ Axes []int }
+
+// Forward implements [Layer].
+func (l SoftMin) Forward(x *Node) (*Node, error) { return ops.SoftMin(x, l.Axes...) }
+
+// LogSumExp is [ops.LogSumExp] as a layer.
+type LogSumExp struct{ Axis int }
+
+// Forward implements [Layer].
+func (l LogSumExp) Forward(x *Node) (*Node, error) { return ops.LogSumExp(x, l.Axis) }
+
+// SoftMaxStats is [ops.SoftMaxStats] as a layer.
+type SoftMaxStats struct{ Axis int }
+
+// Forward implements [Layer]. It returns the maximum and the sum side by side along the axis.
+func (l SoftMaxStats) Forward(x *Node) (*Node, error) {
+	maximum, sum, err := ops.SoftMaxStats(x, l.Axis)
+	if err != nil {
+		return nil, err
+	}
+	return gorgonia.Concat((l.Axis+x.Dims())%x.Dims(), maximum, sum)
+}

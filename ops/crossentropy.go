@@ -1,0 +1,169 @@
+package ops
+
+import (
+	"errors"
+	"fmt"
+
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/internal/adapter"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/value"
+)
+
+// CrossEntropy returns the softmax cross-entropy of logits, of shape [..., V],
+// averaged over the rows. With z the scaled logits, L their log-sum-exp, ε the
+// label smoothing and λ the z-loss weight, a row with label y has the loss
+//
+//	L − (1 − ε)·z[y] − (ε/V)·Σz + λ·L²
+//
+// labels are class indices of shape [...] (int, int32 or int64), or
+// probabilities with the logits' type and shape. They get no gradient. An index
+// outside [0, V), other than the ignored one, is an error when the graph runs.
+func CrossEntropy(logits, labels *Node, opts ...LossOption) (*Node, error) {
+	l, err := newCrossEntropy("ops.CrossEntropy", logits, labels, opts)
+	if err != nil {
+		return nil, err
+	}
+	return l.pack.Result(l.reduced(kernel.RowLoss, kernel.TotalLoss))
+}
+
+// LossParts are the results of [CrossEntropyParts].
+type LossParts struct {
+	// Loss is what [CrossEntropy] returns. It includes the z-loss.
+	Loss *Node
+	// ZLoss is the z-loss alone, reduced as Loss is. It has no gradient.
+	ZLoss *Node
+	// LSE is each row's log-sum-exp, or 0 if the row is ignored. It has no gradient.
+	LSE *Node
+}
+
+// CrossEntropyParts is [CrossEntropy] with two more results, for logging, from the same pass.
+func CrossEntropyParts(logits, labels *Node, opts ...LossOption) (LossParts, error) {
+	l, err := newCrossEntropy("ops.CrossEntropyParts", logits, labels, opts)
+	if err != nil {
+		return LossParts{}, err
+	}
+	var parts LossParts
+	var errs [3]error
+	parts.Loss, errs[0] = l.pack.Result(l.reduced(kernel.RowLoss, kernel.TotalLoss))
+	offset, shape := l.reduced(kernel.RowZLoss, kernel.TotalZLoss)
+	parts.ZLoss, errs[1] = l.pack.Part(offset, shape, false)
+	parts.LSE, errs[2] = l.pack.Part(l.PlaneAt(kernel.RowLSE), l.rows, false)
+	return parts, errors.Join(errs[:]...)
+}
+
+type crossEntropy struct {
+	lossOptions
+	rows tensor.Shape
+	pack adapter.Pack
+}
+
+// reduced locates a result in the op's state: per row, or in total.
+func (l *crossEntropy) reduced(plane kernel.Plane, total kernel.Total) (int, tensor.Shape) {
+	if l.Reduction == kernel.ReduceNone {
+		return l.PlaneAt(plane), l.rows
+	}
+	return l.TotalAt(total), nil
+}
+
+func newCrossEntropy(name string, logits, labels *Node, opts []LossOption) (*crossEntropy, error) {
+	l := new(crossEntropy)
+	if err := l.check(logits, labels, opts); err != nil {
+		return nil, invalid(name, err)
+	}
+	inputs, read := []*Node{logits, labels}, []int{0, 1}
+	for _, optional := range []*Node{l.weights, l.lse} {
+		if optional != nil {
+			inputs, read = append(inputs, optional), append(read, len(inputs))
+		}
+	}
+	forward := func(a adapter.Args, upstream float64) kernel.Call {
+		return kernel.CrossEntropy{LossParams: l.LossParams, LossInputs: l.inputs(a), State: a.Out, Upstream: upstream, DX: a.Grad}
+	}
+	grad := adapter.Grad{
+		Inputs: read, Output: true, Early: forward,
+		Kernel: func(a adapter.Args) kernel.Call {
+			offset, shape := l.reduced(kernel.RowLoss, kernel.TotalLoss)
+			return kernel.CrossEntropyGrad{
+				LossParams: l.LossParams, LossInputs: l.inputs(a), State: a.Out,
+				Upstream: a.Upstream.Slice(offset, kernel.Product(shape)), DX: a.Grad,
+			}
+		},
+	}
+	if l.inPlace {
+		grad.Over = adapter.OverInput
+	}
+	var err error
+	l.pack, err = adapter.ApplyPack(adapter.Def{
+		Name: name, Params: fmt.Sprint(l.LossParams, l.weights != nil, l.inPlace), Dtype: logits.Dtype(),
+		Forward: func(a adapter.Args) kernel.Call { return forward(a, 0) },
+		Grads:   []adapter.Grad{grad},
+	}, l.StateLen(), inputs...)
+	return l, err
+}
+
+func (l *crossEntropy) inputs(a adapter.Args) kernel.LossInputs {
+	in := kernel.LossInputs{Logits: a.In[0], Labels: a.In[1]}
+	if l.weights != nil {
+		in.Weights = a.In[2]
+	}
+	if l.lse != nil {
+		in.LSE = a.In[len(a.In)-1]
+	}
+	return in
+}
+
+func (l *crossEntropy) check(logits, labels *Node, opts []LossOption) (err error) {
+	if l.lossOptions, err = newLossOptions(opts); err != nil {
+		return err
+	}
+	x, err := adapter.DescribeFloat("logits", logits)
+	if err != nil {
+		return err
+	}
+	last, err := x.Axis(-1)
+	if err != nil {
+		return err
+	}
+	l.rows = x.Shape[:last]
+	l.Rows, l.Classes = kernel.Product(l.rows), x.Shape[last]
+	if err := l.checkLabels(x, labels); err != nil {
+		return err
+	}
+	if l.lse != nil && (l.Scale != 1 || l.Cap != 0) {
+		return fmt.Errorf("a precomputed LSE is of the raw logits, so it cannot go with logit scale %v and soft cap %v", l.Scale, l.Cap)
+	}
+	return errors.Join(
+		checkOptional("the LSE", l.lse, x.Dtype, l.rows),
+		checkOptional("the class weights node", l.weights, x.Dtype, tensor.Shape{l.Classes}),
+	)
+}
+
+func (l *crossEntropy) checkLabels(logits adapter.Operand, labels *Node) error {
+	y, err := adapter.Describe("labels", labels)
+	switch {
+	case err != nil:
+		return err
+	case y.IsIndex() && value.SameLayout(y.Shape, l.rows):
+		return nil
+	case y.Dtype != logits.Dtype || !value.SameLayout(y.Shape, logits.Shape):
+		return fmt.Errorf("labels are %v %v; for logits %v %v, want int, int32 or int64 %v, or probabilities like the logits",
+			y.Dtype, []int(y.Shape), logits.Dtype, []int(logits.Shape), []int(l.rows))
+	case l.ignoreGiven:
+		return fmt.Errorf("ignore index %d needs class labels, and labels are probabilities", l.Ignore)
+	default:
+		return nil
+	}
+}
+
+func checkOptional(name string, n *Node, dt tensor.Dtype, shape tensor.Shape) error {
+	if n == nil {
+		return nil
+	}
+	o, err := adapter.Describe(name, n)
+	if err != nil {
+		return err
+	}
+	return o.Expect(dt, shape)
+}

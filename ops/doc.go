@@ -1,0 +1,26 @@
+// Package ops provides fused, differentiable ops for Gorgonia graphs: the
+// softmax family and cross-entropy.
+//
+// The ops work on Gorgonia's own machines, among its own ops, with nothing to
+// register. Package cuda runs the same graph on a GPU. Inputs may have any rank
+// and may be views or lazy transposes.
+//
+// An op keeps its output's memory from run to run, so a value that is held
+// across runs changes: clone what must last. For the same reason a graph belongs
+// to one goroutine at a time.
+//
+// The environment variable FUSEGRAD_CPU (portable, avx2 or avx512) caps the
+// instruction set, and the build tag purego leaves out all assembly.
+package ops
+
+import (
+	"fmt"
+
+	"gorgonia.org/gorgonia"
+)
+
+// Node is a node of a Gorgonia graph.
+type Node = gorgonia.Node
+
+// invalid is the error of an op's arguments.
+func invalid(op string, err error) error { return fmt.Errorf("%s: %w", op, err) }

@@ -1,0 +1,145 @@
+package ops
+
+import (
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// Reduction says how the losses of the rows are combined.
+type Reduction int
+
+const (
+	// ReduceMean averages over the rows that are not ignored, and is 0 if there are none.
+	ReduceMean = Reduction(kernel.ReduceMean)
+	// ReduceSum adds the rows' losses.
+	ReduceSum = Reduction(kernel.ReduceSum)
+	// ReduceNone gives one loss per row.
+	ReduceNone = Reduction(kernel.ReduceNone)
+)
+
+// LossOption changes a loss from its default.
+type LossOption func(*lossOptions) error
+
+type lossOptions struct {
+	kernel.LossParams
+	lse, weights *Node
+	ignoreGiven  bool
+	inPlace      bool
+}
+
+const defaultIgnoreIndex = -100
+
+func newLossOptions(opts []LossOption) (lossOptions, error) {
+	o := lossOptions{LossParams: kernel.LossParams{Scale: 1, Ignore: defaultIgnoreIndex}}
+	for i, opt := range opts {
+		if opt == nil {
+			return o, fmt.Errorf("option %d is nil", i)
+		}
+		if err := opt(&o); err != nil {
+			return o, err
+		}
+	}
+	return o, nil
+}
+
+// within checks a number that must be finite and in [low, high].
+func within(what string, v, low, high float64, want string) error {
+	if !(v >= low && v <= high) {
+		return fmt.Errorf("%s is %v; want %s", what, v, want)
+	}
+	return nil
+}
+
+// WithLabelSmoothing moves a share ε of each target evenly onto all classes.
+func WithLabelSmoothing(epsilon float64) LossOption {
+	return func(o *lossOptions) error {
+		o.Smoothing = epsilon
+		return within("label smoothing", epsilon, 0, 1, "a number in [0, 1]")
+	}
+}
+
+// WithLogitScale multiplies the logits by scale before anything else.
+func WithLogitScale(scale float64) LossOption {
+	return func(o *lossOptions) error {
+		o.Scale = scale
+		return within("logit scale", scale, -math.MaxFloat32, math.MaxFloat32, "a finite number")
+	}
+}
+
+// WithZLoss adds weight·L² to each row's loss, where L is its log-sum-exp.
+// Class weights do not apply to this term.
+func WithZLoss(weight float64) LossOption {
+	return func(o *lossOptions) error {
+		o.ZLoss = weight
+		return within("z-loss weight", weight, 0, math.MaxFloat32, "a finite number, 0 or more")
+	}
+}
+
+// WithSoftCap replaces each scaled logit z by limit·tanh(z/limit). 0 means no cap.
+func WithSoftCap(limit float64) LossOption {
+	return func(o *lossOptions) error {
+		o.Cap = limit
+		return within("soft cap", limit, 0, math.MaxFloat32, "a finite number, 0 or more")
+	}
+}
+
+// WithIgnoreIndex sets the label, −100 by default, of rows that have no loss
+// and no gradient, whatever their logits hold.
+func WithIgnoreIndex(label int) LossOption {
+	return func(o *lossOptions) error {
+		o.Ignore, o.ignoreGiven = int64(label), true
+		return nil
+	}
+}
+
+// WithReduction replaces the default, [ReduceMean].
+func WithReduction(r Reduction) LossOption {
+	return func(o *lossOptions) error {
+		if r != ReduceMean && r != ReduceSum && r != ReduceNone {
+			return fmt.Errorf("reduction is %d; want ReduceMean, ReduceSum or ReduceNone", r)
+		}
+		o.Reduction = kernel.Reduction(r)
+		return nil
+	}
+}
+
+// WithLSE supplies each row's log-sum-exp of the raw logits, which spares the
+// forward pass from computing it. The logits still get their whole gradient,
+// and lse gets none. It cannot go with a logit scale or a soft cap.
+func WithLSE(lse *Node) LossOption {
+	return func(o *lossOptions) error {
+		if o.lse = lse; lse == nil {
+			return errors.New("the LSE is nil")
+		}
+		return nil
+	}
+}
+
+// WithClassWeights weighs each class's part of the target by an element of
+// weights, which gets no gradient. With class labels the mean then divides by
+// the total weight of the labels, and is 0 if that is 0.
+func WithClassWeights(weights *Node) LossOption {
+	return func(o *lossOptions) error {
+		if o.weights = weights; weights == nil {
+			return errors.New("the class weights are nil")
+		}
+		return nil
+	}
+}
+
+// WithInPlaceBackward writes the gradient over the logits, so that no second
+// buffer of their size exists. Where anything else still needs the logits, a
+// second buffer is used after all.
+//
+// If the logits are an input node that only the loss reads, the tensor bound to
+// it is given up: bind new logits with gorgonia.Let before every run. A
+// parameter with a dual value (gorgonia.BindDualValues) is never overwritten.
+func WithInPlaceBackward() LossOption {
+	return func(o *lossOptions) error {
+		o.inPlace = true
+		return nil
+	}
+}
