@@ -1,0 +1,57 @@
+package cuda
+
+import "github.com/fusegrad/fusegrad/internal/kernel"
+
+// lossArgs mirrors LossArgs in crossentropy.cu.
+type lossArgs struct {
+	sweep                                                sweepArgs
+	scale, cap, gain, smoothing, zLoss, constantUpstream float64
+	ignore, mean, perRowUpstream                         int64
+	logits, probabilities                                uint64
+	labels                                               indices
+	weights, lse, upstream, state, dx                    uint64
+	fault                                                faultArgs
+}
+
+func newLossArgs(p kernel.LossParams, in kernel.LossInputs, state, dx kernel.Buffer) lossArgs {
+	a := lossArgs{
+		sweep: sweepArgs{lines: int64(p.Rows), length: int64(p.Classes)},
+		scale: p.Scale, cap: p.Cap, gain: p.Gain(), smoothing: p.Smoothing, zLoss: p.ZLoss,
+		ignore: p.Ignore, mean: flag(p.Reduction == kernel.ReduceMean), perRowUpstream: flag(p.Reduction == kernel.ReduceNone),
+		logits: in.Logits.Device, weights: in.Weights.Device, lse: in.LSE.Device, state: state.Device, dx: dx.Device,
+	}
+	if in.Labels.Type.IsIndex() {
+		a.labels = indicesOf(in.Labels)
+	} else {
+		a.probabilities = in.Labels.Device
+	}
+	return a
+}
+
+// sweepRows runs the plain kernel, which needs fewer registers, where the options allow.
+func (a *lossArgs) sweepRows(d *Device, pass string, stored kernel.Type, gathers bool) error {
+	name := "plain"
+	if a.cap != 0 || a.smoothing != 0 || a.probabilities != 0 || gathers && a.lse != 0 {
+		name = "general"
+	}
+	k := sweepKernel{source: "crossentropy", name: name + pass, stored: stored, inputs: 1, gathers: gathers, emits: a.dx != 0}
+	return sweep(d, k, kernel.Lines{Outer: int(a.sweep.lines), Length: int(a.sweep.length), Inner: 1}, a, &a.sweep)
+}
+
+func (d *Device) crossEntropy(op string, c kernel.CrossEntropy) error {
+	a := newLossArgs(c.LossParams, c.LossInputs, c.State, c.DX)
+	a.constantUpstream, a.fault = c.Upstream, d.expect(op, "label", c.Classes)
+	if err := launch(d, kernelOf("crossentropy", "lossNorms", c.Logits.Type), oneBlock, a); err != nil {
+		return err
+	}
+	if err := a.sweepRows(d, "Loss", c.Logits.Type, true); err != nil {
+		return err
+	}
+	return launch(d, kernelOf("crossentropy", "lossTotals", c.Logits.Type), oneBlock, a)
+}
+
+func (d *Device) crossEntropyGrad(c kernel.CrossEntropyGrad) error {
+	a := newLossArgs(c.LossParams, c.LossInputs, c.State, c.DX)
+	a.upstream = c.Upstream.Device
+	return a.sweepRows(d, "LossGrad", c.Logits.Type, false)
+}

@@ -1,0 +1,124 @@
+package cuda
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"path/filepath"
+	"strings"
+	"unsafe"
+
+	"github.com/fusegrad/fusegrad/internal/dynlib"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+type cublas struct {
+	handle                           uintptr
+	create, destroy, setStream, gemm dynlib.Func
+	alpha, beta                      uint64 // in the compute type's bits
+}
+
+// Constants of cublas_api.h and library_types.h.
+const (
+	blasCompute32 = 68 // plain float32, not TF32
+	blasCompute64 = 70
+	blasAlgorithm = math.MaxUint32 // −1, the default
+)
+
+var blasTypes = map[kernel.Type]uintptr{kernel.Float32: 0, kernel.Float64: 1}
+
+//go:uintptrescapes
+func blasCall(f *dynlib.Func, args ...uintptr) error {
+	if status := f.Call(args...); status != 0 {
+		return fmt.Errorf("%s: cuBLAS status %d", f.Name, status)
+	}
+	return nil
+}
+
+// openCUBLAS takes the first candidate that loads and works with this driver.
+func openCUBLAS(stream uintptr, candidates []string) (*cublas, error) {
+	var failures []error
+	for _, path := range candidates {
+		b, err := tryCUBLAS(stream, path)
+		if err == nil {
+			return b, nil
+		}
+		if filepath.IsAbs(path) {
+			failures = append(failures, err)
+		}
+	}
+	return nil, errors.Join(append([]error{errNoCUBLAS}, failures...)...)
+}
+
+var errNoCUBLAS = errors.New("matrix products need cuBLAS, which does not come with the driver and was not found: " +
+	"install the CUDA toolkit, or run `conda install -c conda-forge libcublas` or `pip install nvidia-cublas-cu12`, " +
+	"or set " + cublasVariable + " to the path of libcublas.so")
+
+func tryCUBLAS(stream uintptr, path string) (*cublas, error) {
+	if dir, name := filepath.Split(path); dir != "" {
+		// Its companion may lie off the loader's path; if it is needed and missing, the next Open says so.
+		_, _ = dynlib.Open(dir + strings.Replace(name, "cublas", "cublasLt", 1))
+	}
+	lib, err := dynlib.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	b := &cublas{
+		create: dynlib.Func{Name: "cublasCreate_v2"}, destroy: dynlib.Func{Name: "cublasDestroy_v2"},
+		setStream: dynlib.Func{Name: "cublasSetStream_v2"}, gemm: dynlib.Func{Name: "cublasGemmStridedBatchedEx"},
+	}
+	if err := lib.Bind(&b.create, &b.destroy, &b.setStream, &b.gemm); err != nil {
+		return nil, err
+	}
+	if err := blasCall(&b.create, uintptr(unsafe.Pointer(&b.handle))); err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return b, blasCall(&b.setStream, b.handle, stream)
+}
+
+func (b *cublas) close() error {
+	if b == nil {
+		return nil
+	}
+	return blasCall(&b.destroy, b.handle)
+}
+
+func (d *Device) matMul(c kernel.MatMul) (err error) {
+	if max(c.Batch, c.M, c.N, c.K) > math.MaxInt32 {
+		return fmt.Errorf("a product of %d×%d by %d×%d has a side too long for cuBLAS", c.M, c.K, c.K, c.N)
+	}
+	if d.blas == nil {
+		if d.blas, err = openCUBLAS(d.stream, cublasCandidates()); err != nil {
+			return err
+		}
+	}
+	b, compute := d.blas, uintptr(blasCompute32)
+	b.alpha, b.beta = uint64(math.Float32bits(1)), 0
+	if c.C.Type == kernel.Float64 {
+		b.alpha, compute = math.Float64bits(1), blasCompute64
+	}
+	if c.Bias.Present() {
+		b.beta = b.alpha
+		err := d.stridedCopy(kernel.StridedCopy{
+			Shape: []int{c.Batch * c.M, c.N}, SrcStrides: []int{0, 1}, DstStrides: []int{c.N, 1}, Src: c.Bias, Dst: c.C,
+		})
+		if err != nil {
+			return err
+		}
+	}
+	lda, ldb := c.K, c.N
+	if c.TransA {
+		lda = c.M
+	}
+	if c.TransB {
+		ldb = c.K
+	}
+	// cuBLAS is column-major, so it is asked for Cᵀ = Bᵀ·Aᵀ.
+	return blasCall(&b.gemm, b.handle, uintptr(flag(c.TransB)), uintptr(flag(c.TransA)), uintptr(c.N), uintptr(c.M), uintptr(c.K),
+		uintptr(unsafe.Pointer(&b.alpha)),
+		uintptr(c.B.Device), blasTypes[c.B.Type], uintptr(ldb), uintptr(c.K*c.N),
+		uintptr(c.A.Device), blasTypes[c.A.Type], uintptr(lda), uintptr(c.M*c.K),
+		uintptr(unsafe.Pointer(&b.beta)),
+		uintptr(c.C.Device), blasTypes[c.C.Type], uintptr(c.N), uintptr(c.M*c.N),
+		uintptr(c.Batch), compute, blasAlgorithm)
+}

@@ -1,0 +1,211 @@
+// Package cuda is the NVIDIA back end. It reaches the driver and cuBLAS at run
+// time, and launches the kernels of ./kernels from embedded PTX.
+package cuda
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"sync"
+	"unsafe"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// Device is one GPU, with one stream. It implements kernel.Device.
+type Device struct {
+	Name string
+	limits
+
+	mu              sync.Mutex
+	handle          int32
+	context, stream uintptr
+	allocations     map[uint64]bool
+	modules         map[moduleKey]uintptr
+	functions       map[kernelName]uintptr
+	launchArgs      launchArgs
+	states          kernel.Buffer
+	blas            *cublas
+	faults
+}
+
+// limits are the properties of the card that launches are planned by.
+type limits struct {
+	multiprocessors             int
+	sharedPerSM, sharedPerBlock int
+}
+
+const oldestComputeMajor = 7
+
+// Open opens the GPU of the given index.
+func Open(index int) (*Device, error) {
+	if err := loadDriver(); err != nil {
+		return nil, err
+	}
+	var count int32
+	if err := call(cuDeviceGetCount, uintptr(unsafe.Pointer(&count))); err != nil {
+		return nil, err
+	}
+	if index < 0 || index >= int(count) {
+		return nil, fmt.Errorf("%w: index %d is outside [0, %d)", ErrNoDevice, index, count)
+	}
+	d := &Device{allocations: map[uint64]bool{}, modules: map[moduleKey]uintptr{}, functions: map[kernelName]uintptr{}}
+	if err := d.describe(index); err != nil {
+		return nil, err
+	}
+	if err := call(cuContextRetain, uintptr(unsafe.Pointer(&d.context)), uintptr(d.handle)); err != nil {
+		return nil, err
+	}
+	err := d.Use(func() error {
+		// A blocking stream, so that the plain copies are ordered with it.
+		if err := call(cuStreamCreate, uintptr(unsafe.Pointer(&d.stream)), 0); err != nil {
+			return err
+		}
+		return d.faults.open()
+	})
+	if err != nil {
+		return nil, errors.Join(err, call(cuContextRelease, uintptr(d.handle)))
+	}
+	return d, nil
+}
+
+func (d *Device) describe(index int) error {
+	name := new([256]byte)
+	err := errors.Join(
+		call(cuDeviceGet, uintptr(unsafe.Pointer(&d.handle)), uintptr(index)),
+		call(cuDeviceGetName, uintptr(unsafe.Pointer(name)), uintptr(len(name)-1), uintptr(d.handle)),
+	)
+	attribute := func(which uintptr) int {
+		var v int32
+		err = errors.Join(err, call(cuDeviceGetAttr, uintptr(unsafe.Pointer(&v)), which, uintptr(d.handle)))
+		return int(v)
+	}
+	d.Name = goString(&name[0])
+	d.limits = limits{attribute(attrMultiprocessors), attribute(attrSharedPerSM), attribute(attrSharedPerBlock)}
+	if major := attribute(attrComputeMajor); err == nil && major < oldestComputeMajor {
+		return fmt.Errorf("%w: %s has compute capability %d; want %d or later", ErrNoDevice, d.Name, major, oldestComputeMajor)
+	}
+	return err
+}
+
+// Use implements kernel.Device. A CUDA context belongs to a thread, so f is held to one.
+func (d *Device) Use(f func() error) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.context == 0 {
+		return kernel.ErrClosed
+	}
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := call(cuContextSetCurrent, d.context); err != nil {
+		return err
+	}
+	return f()
+}
+
+// Close frees all that was allocated on the device.
+func (d *Device) Close() error {
+	return d.Use(func() error {
+		errs := []error{call(cuStreamSynchronize, d.stream), d.blas.close(), d.faults.close()}
+		for address := range d.allocations {
+			errs = append(errs, call(cuMemFree, uintptr(address)))
+		}
+		for _, module := range d.modules {
+			errs = append(errs, call(cuModuleUnload, module))
+		}
+		d.context = 0
+		return errors.Join(append(errs, call(cuStreamDestroy, d.stream), call(cuContextRelease, uintptr(d.handle)))...)
+	})
+}
+
+// Alloc implements kernel.Device.
+func (d *Device) Alloc(t kernel.Type, n int) (kernel.Buffer, error) {
+	var address uint64
+	err := call(cuMemAlloc, uintptr(unsafe.Pointer(&address)), uintptr(n*t.Size()))
+	if failure := (driverError{}); errors.As(err, &failure) && failure.status == statusOutOfMemory {
+		var free, total uint64
+		err = errors.Join(call(cuMemGetInfo, uintptr(unsafe.Pointer(&free)), uintptr(unsafe.Pointer(&total))),
+			fmt.Errorf("out of memory on %s: %s wanted, %s free of %s", d.Name, size(uint64(n*t.Size())), size(free), size(total)))
+	}
+	if err != nil {
+		return kernel.Buffer{}, err
+	}
+	d.allocations[address] = true
+	return kernel.Buffer{Type: t, Len: n, Device: address}, nil
+}
+
+func size(bytes uint64) string { return fmt.Sprintf("%.1f MiB", float64(bytes)/(1<<20)) }
+
+// Free implements kernel.Device. The driver waits for the work that is under way.
+func (d *Device) Free(b kernel.Buffer) error {
+	delete(d.allocations, b.Device)
+	return call(cuMemFree, uintptr(b.Device))
+}
+
+// Upload implements kernel.Device.
+func (d *Device) Upload(dst, host kernel.Buffer) error {
+	return call(cuMemcpyHtoD, uintptr(dst.Device), uintptr(host.Host), uintptr(dst.Bytes()))
+}
+
+// Download implements kernel.Device.
+func (d *Device) Download(host, src kernel.Buffer) error {
+	return call(cuMemcpyDtoH, uintptr(host.Host), uintptr(src.Device), uintptr(src.Bytes()))
+}
+
+// Sync implements kernel.Device.
+func (d *Device) Sync() error {
+	if err := call(cuStreamSynchronize, d.stream); err != nil {
+		return err
+	}
+	return d.faults.take()
+}
+
+// Run implements kernel.Backend.
+func (d *Device) Run(op string, c kernel.Call) error {
+	switch c := c.(type) {
+	case kernel.Sequence:
+		return c.RunOn(d, op)
+	case kernel.Invalid:
+		return c.Err
+	case kernel.SoftMax:
+		return d.softMax(c)
+	case kernel.SoftMaxGrad:
+		return d.softMaxGrad(c)
+	case kernel.Stats:
+		return d.stats(c.Lines, c.X, c.Max, c.Sum, kernel.Buffer{})
+	case kernel.StatsGrad:
+		return d.statsGrad(c)
+	case kernel.LogSumExp:
+		return d.stats(c.Lines, c.X, c.Max, c.Sum, c.Y)
+	case kernel.LogSumExpGrad:
+		return d.logSumExpGrad(c)
+	case kernel.Reduce:
+		return d.reduce(c)
+	case kernel.CrossEntropy:
+		return d.crossEntropy(op, c)
+	case kernel.CrossEntropyGrad:
+		return d.crossEntropyGrad(c)
+	case kernel.MatMul:
+		return d.matMul(c)
+	case kernel.Gather:
+		return d.gather(op, c)
+	case kernel.GatherGrad:
+		return d.gatherGrad(c)
+	case kernel.Copy:
+		return d.copy(c)
+	case kernel.StridedCopy:
+		return d.stridedCopy(c)
+	case kernel.Fill:
+		return d.mapElements("fill", mapArgs{value: c.Value}, c.Dst)
+	case kernel.Unary:
+		return d.mapElements("unary", mapArgs{function: int64(c.Func)}, c.Y, c.X)
+	case kernel.Binary:
+		return d.mapElements("binary", mapArgs{function: int64(c.Func)}, c.Y, c.A, c.B)
+	case kernel.TanhGrad:
+		return d.mapElements("tanhGrad", mapArgs{}, c.DX, c.DY, c.Y)
+	case kernel.AdamW:
+		return d.adamW(c)
+	default:
+		return kernel.Unsupported(c)
+	}
+}

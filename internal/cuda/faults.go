@@ -1,0 +1,54 @@
+package cuda
+
+import (
+	"fmt"
+	"unsafe"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// fault mirrors Fault in common.cuh.
+type fault struct{ call, row, value int64 }
+
+// faults lets kernels report a bad index without a copy or a wait of its own:
+// they write to a record in pinned host memory, which Sync looks at.
+type faults struct {
+	record *fault
+	checks []indexCheck // since the last Sync
+}
+
+type indexCheck struct {
+	op, noun string
+	choices  int
+}
+
+// faultArgs are the last fields of a checking kernel's arguments.
+type faultArgs struct {
+	record uint64
+	call   int64
+}
+
+func (f *faults) open() error {
+	err := call(cuMemHostAlloc, uintptr(unsafe.Pointer(&f.record)), unsafe.Sizeof(fault{}), hostAllocDeviceMap)
+	if err == nil {
+		*f.record = fault{}
+	}
+	return err
+}
+
+func (f *faults) close() error { return call(cuMemFreeHost, uintptr(unsafe.Pointer(f.record))) }
+
+func (f *faults) expect(op, noun string, choices int) faultArgs {
+	f.checks = append(f.checks, indexCheck{op, noun, choices})
+	return faultArgs{uint64(uintptr(unsafe.Pointer(f.record))), int64(len(f.checks))}
+}
+
+func (f *faults) take() error {
+	found, checks := *f.record, f.checks
+	*f.record, f.checks = fault{}, f.checks[:0]
+	if found.call == 0 {
+		return nil
+	}
+	c := checks[found.call-1]
+	return fmt.Errorf("%s: %w", c.op, kernel.IndexError{Noun: c.noun, Value: found.value, Row: int(found.row), Choices: c.choices})
+}

@@ -1,0 +1,80 @@
+// What every kernel shares. Each kernel takes one struct of 8-byte fields,
+// which the Go side mirrors field for field.
+#pragma once
+
+#include <math_constants.h>
+
+typedef long long i64;
+
+// Compute<T> is the type that elements stored as T are computed in.
+template <class T> struct ComputeType { typedef T type; };
+template <class T> using Compute = typename ComputeType<T>::type;
+
+#define INLINE __device__ __forceinline__
+
+// Each source is compiled once per storage type, Stored, so that the driver
+// compiles only the types that a program uses.
+typedef float float32;
+typedef double float64;
+typedef STORED Stored;
+
+template <class A> INLINE A infinity() { return A(CUDART_INF_F); }
+template <class A> INLINE A notANumber() { return A(CUDART_NAN_F); }
+
+// pow2 is 2^x: in float32 the hardware's, good to two units in the last place.
+INLINE float pow2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+INLINE double pow2(double x) { return exp2(x); }
+
+// Indices are labels or ids, of four or eight bytes each.
+struct Indices {
+  const void *data;
+  i64 bytes;
+  INLINE i64 operator[](i64 i) const { return bytes == 4 ? ((const int *)data)[i] : ((const i64 *)data)[i]; }
+};
+
+// Fault lies in host memory, and records the first bad index since the last sync.
+struct Fault {
+  i64 call, row, value;
+};
+
+struct Add {
+  template <class A> INLINE A operator()(A a, A b) const { return a + b; }
+};
+struct Max { // drops NaN
+  template <class A> INLINE A operator()(A a, A b) const { return fmax(a, b); }
+};
+struct Min {
+  INLINE i64 operator()(i64 a, i64 b) const { return a < b ? a : b; }
+};
+
+// Reductions go in a fixed order and leave the same bits in every thread.
+
+template <class A, class F> INLINE A warpReduce(A v, int width, F f) {
+  for (int step = width / 2; step > 0; step /= 2) v = f(v, __shfl_xor_sync(~0u, v, step));
+  return v;
+}
+
+template <class A, class F> INLINE A blockReduce(A v, A neutral, F f) {
+  __shared__ A perWarp[32];
+  int lane = threadIdx.x % 32;
+  v = warpReduce(v, 32, f);
+  if (lane == 0) perWarp[threadIdx.x / 32] = v;
+  __syncthreads();
+  v = lane < blockDim.x / 32 ? perWarp[lane] : neutral;
+  __syncthreads();
+  return warpReduce(v, 32, f);
+}
+
+// reportFirst is for a grid of one block, whose threads each give their lowest bad row, or rows.
+INLINE void reportFirst(i64 bad, i64 rows, Indices indices, volatile Fault *fault, i64 call) {
+  bad = blockReduce(bad, rows, Min());
+  if (threadIdx.x == 0 && bad < rows && fault->call == 0) {
+    fault->row = bad;
+    fault->value = indices[bad];
+    fault->call = call;
+  }
+}

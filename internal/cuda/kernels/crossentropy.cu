@@ -1,0 +1,248 @@
+// Cross-entropy. A row's target puts weight h on its label and q[c] on each
+// class c, from smoothing or given probabilities:
+//
+//   loss = −h·log p[label] − Σ q[c]·log p[c]
+//   dz   = (h + Σq)·p − h·[c = label] − q
+#include "sweep.cuh"
+
+typedef Compute<Stored> A;
+
+// As in package kernel.
+enum Plane { rowLoss, rowZLoss, rowLSE, rowShift, rowSum, rowMiss, rowMass, planes };
+enum Total { totalLoss, totalZLoss, lossNorm, zLossNorm };
+
+struct LossArgs {
+  Sweep sweep;
+  double scale, cap, gain, smoothing, zLoss, constantUpstream;
+  i64 ignore, mean, perRowUpstream;
+  const Stored *logits, *probabilities;
+  Indices labels;
+  const A *weights, *lse, *upstream;
+  A *state;
+  Stored *dx;
+  Fault *fault;
+  i64 call;
+
+  INLINE A &at(Plane plane, i64 row) const { return state[plane * sweep.lines + row]; }
+  INLINE A &at(Total total) const { return state[planes * sweep.lines + total]; }
+  INLINE A weight(i64 c) const { return weights ? weights[c] : 1; }
+  INLINE bool inRange(i64 label) const { return label >= 0 && label < sweep.length; }
+};
+
+// weighted is w·v, where no weight cancels an infinite v but keeps NaN.
+template <class F> INLINE F weighted(F w, F v) { return w == 0 && isinf(v) ? 0 : w * v; }
+
+// lossNorms checks the labels and counts the rows, in one block.
+extern "C" __global__ void lossNorms(LossArgs a) {
+  i64 rows = a.sweep.lines, bad = rows;
+  double kept = 0, weight = 0;
+  for (i64 row = threadIdx.x; row < rows; row += blockDim.x) {
+    i64 label = a.probabilities ? 0 : a.labels[row];
+    if (a.probabilities) {
+      kept++, weight++;
+    } else if (label != a.ignore && a.inRange(label)) {
+      kept++, weight += a.weight(label);
+    } else if (label != a.ignore) {
+      bad = min(bad, row);
+    }
+  }
+  reportFirst(bad, rows, a.labels, a.fault, a.call);
+  kept = blockReduce(kept, 0.0, Add());
+  weight = blockReduce(weight, 0.0, Add());
+  if (threadIdx.x == 0) {
+    a.at(lossNorm) = !a.mean ? 1 : weight == 0 ? 0 : 1 / weight;
+    a.at(zLossNorm) = !a.mean ? 1 : kept == 0 ? 0 : 1 / kept;
+  }
+}
+
+// lossTotals reduces the rows, in one block, and adds each one's z-loss to its loss.
+extern "C" __global__ void lossTotals(LossArgs a) {
+  double sum = 0, zSum = 0;
+  for (i64 row = threadIdx.x; row < a.sweep.lines; row += blockDim.x) {
+    A loss = a.at(rowLoss, row), z = a.at(rowZLoss, row);
+    sum += loss, zSum += z;
+    a.at(rowLoss, row) = loss + z;
+  }
+  sum = blockReduce(sum, 0.0, Add());
+  zSum = blockReduce(zSum, 0.0, Add()) * a.at(zLossNorm);
+  if (threadIdx.x == 0) {
+    a.at(totalLoss) = weighted<double>(a.at(lossNorm), sum) + zSum;
+    a.at(totalZLoss) = zSum;
+  }
+}
+
+// LossRow is what both passes share. Without General there is no soft cap, no
+// q and no given log-sum-exp. Here t is the logit or its tanh, with the sign of the gain.
+template <bool General, bool Gathers> struct LossRow : SweepOp<Stored, 1, Gathers> {
+  const LossArgs &a;
+  A sign, rate, squeeze, spread;
+  bool kept = false;
+  int label = -1; // from the place's origin
+  int lo, hi;
+  A h = 0;
+  const Stored *probabilities;
+  const A *weights;
+  A shift, perP, perLoss, labelP, labelRest;
+
+  INLINE explicit LossRow(const LossArgs &a)
+      : a(a), sign(a.gain < 0 ? -1 : 1), rate(rateOf<A>(a.gain)), squeeze(capped() ? a.scale / a.cap : 0),
+        spread(General ? a.smoothing / a.sweep.length : 0) {
+    this->in[0] = a.logits, this->out = a.dx;
+  }
+
+  INLINE bool capped() const { return General && a.cap != 0; }
+  INLINE bool dense() const { return General && (a.probabilities || a.smoothing != 0); }
+  INLINE A pad(int) const { return -sign * infinity<A>(); }
+  INLINE A tOf(A x) const { return capped() ? tanh(x * squeeze) : sign * x; }
+  INLINE bool inside(int index) const { return index >= lo && index < hi; }
+
+  INLINE A q(int index) const {
+    A target = a.probabilities ? A(1 - a.smoothing) * A(probabilities[index]) + spread : spread;
+    return a.weights ? target * weights[index] : target;
+  }
+
+  INLINE void open(const Place &place) {
+    lo = place.lo, hi = place.hi;
+    probabilities = a.probabilities + place.line * a.sweep.length + place.origin;
+    weights = a.weights + place.origin;
+    if (!place.active) return;
+    kept = true;
+    if (General && a.probabilities) return;
+    i64 y = a.labels[place.line];
+    if (!(kept = y != a.ignore && a.inRange(y))) return;
+    h = A(1 - a.smoothing) * a.weight(y);
+    if (y >= place.origin + lo && y < place.origin + hi) label = y - place.origin;
+  }
+
+  INLINE void prepareGradient(A upstream, A max, A sum, A miss, A mass, A lse) {
+    A outer = upstream * A(a.scale);
+    perLoss = outer * a.at(lossNorm);
+    A rest = perLoss * mass + outer * a.at(zLossNorm) * weighted(A(2 * a.zLoss), lse);
+    shift = max, perP = (rest + perLoss * h) / sum;
+    labelP = rest / sum, labelRest = -perLoss * h * miss;
+  }
+
+  INLINE bool emitReads() const { return kept; }
+
+  INLINE A emit(A x, A, int index) const {
+    A t = tOf(x), e = pow2((t - shift) * rate);
+    A dz = index == label ? e * labelP + labelRest : e * perP;
+    if (dense() && inside(index)) dz -= perLoss * q(index);
+    if (capped()) dz *= 1 - t * t;
+    return kept ? dz : 0;
+  }
+};
+
+template <bool General> struct Loss : LossRow<General, true> {
+  struct State {
+    Online<A> others;             // of every class but the label
+    A own = 0;                    // the label's t
+    double mass = 0, targetT = 0; // Σq and Σq·t
+  } state;
+
+  INLINE explicit Loss(const LossArgs &a) : LossRow<General, true>(a) {}
+
+  INLINE bool given() const { return General && this->a.lse; }
+
+  INLINE bool begin(const Place &place) {
+    this->open(place);
+    // Through the state, so that it is read before any thread overwrites it.
+    if (this->label >= 0 && place.lane == 0 && !this->a.sweep.merges)
+      state.own = this->tOf(A(this->a.logits[place.line * this->a.sweep.length + place.origin + this->label]));
+    return this->kept && (!given() || this->dense());
+  }
+
+  template <class B> INLINE void gather(B &batch) {
+    A(&t)[B::size] = batch.at[0];
+#pragma unroll
+    for (int i = 0; i < B::size; i++) {
+      t[i] = this->tOf(t[i]);
+      if (this->capped() && !this->inside(batch.index(i))) t[i] = -infinity<A>();
+    }
+    if (this->dense()) gatherTargets(batch);
+    if (given()) return;
+    if (unsigned(this->label - batch.first) <= unsigned(batch.index(B::size - 1) - batch.first)) {
+#pragma unroll
+      for (int i = 0; i < B::size; i++)
+        if (batch.index(i) == this->label) t[i] = -infinity<A>();
+    }
+    state.others.add(t, this->rate);
+  }
+
+  // Sums are taken about the batch's maximum, so that large logits cost no digits.
+  template <class B> INLINE void gatherTargets(const B &batch) {
+    A top = -infinity<A>(), mass = 0, below = 0;
+#pragma unroll
+    for (int i = 0; i < B::size; i++) top = fmax(top, batch.at[0][i]);
+    if (isinf(top)) top = 0;
+#pragma unroll
+    for (int i = 0; i < B::size; i++) {
+      A q = this->inside(batch.index(i)) ? this->q(batch.index(i)) : 0;
+      mass += q, below += q != 0 ? q * (batch.at[0][i] - top) : 0;
+    }
+    state.mass += mass, state.targetT += double(below) + double(mass) * top;
+  }
+
+  INLINE void merge(State other) {
+    state.others.merge(other.others, this->rate);
+    state.own += other.own, state.mass += other.mass, state.targetT += other.targetT;
+  }
+
+  template <class Layout> INLINE void reduce(const Layout &place) {
+    state.others.reduce(place, this->rate);
+    state.own = place.reduce(state.own, A(0), Add());
+    if (this->dense()) {
+      state.mass = place.reduce(state.mass, 0.0, Add());
+      state.targetT = place.reduce(state.targetT, 0.0, Add());
+    }
+  }
+
+  INLINE void finish(const Place &place) {
+    const LossArgs &a = this->a;
+    if (!this->kept) {
+      for (int plane = 0; place.leads() && plane < planes; plane++) a.at(Plane(plane), place.line) = 0;
+      return;
+    }
+    const bool indexed = !(General && a.probabilities);
+    const A gain = fabs(a.gain), own = indexed ? state.own : -infinity<A>();
+    A max, sum = 1, logSum = 0, miss;
+    if (given()) {
+      max = a.lse[place.line], miss = -expm1(own - max);
+    } else {
+      state.others.raise(own, this->rate);
+      A others = state.others.total();
+      max = state.others.max;
+      A ownExp = own == max ? 1 : pow2((own - max) * this->rate);
+      sum = ownExp + others, logSum = log1p(ownExp - 1 + others), miss = others / sum;
+    }
+    const A lse = gain * max + logSum, mass = state.mass;
+    if (a.dx) this->prepareGradient(a.constantUpstream, max, sum, miss, mass, lse);
+    if (!place.leads()) return;
+    A loss = indexed ? weighted(this->h, logSum - gain * (own - max)) : 0;
+    if (this->dense()) loss += mass * logSum - gain * A(state.targetT - state.mass * max);
+    a.at(rowLoss, place.line) = loss;
+    a.at(rowZLoss, place.line) = weighted(A(a.zLoss), lse * lse);
+    a.at(rowLSE, place.line) = lse;
+    a.at(rowShift, place.line) = this->sign * max;
+    a.at(rowSum, place.line) = sum;
+    a.at(rowMiss, place.line) = miss;
+    a.at(rowMass, place.line) = mass;
+  }
+};
+
+template <bool General> struct LossGrad : LossRow<General, false> {
+  INLINE explicit LossGrad(const LossArgs &a) : LossRow<General, false>(a) {}
+
+  INLINE void finish(const Place &place) {
+    const LossArgs &a = this->a;
+    const i64 row = place.line;
+    this->open(place);
+    this->prepareGradient(a.upstream[a.perRowUpstream ? row : 0], this->sign * a.at(rowShift, row), a.at(rowSum, row),
+                          a.at(rowMiss, row), a.at(rowMass, row), a.at(rowLSE, row));
+  }
+};
+
+SWEEP_KERNEL(plainLossRows, Rows, LossArgs, Loss<false>)
+SWEEP_KERNEL(generalLossRows, Rows, LossArgs, Loss<true>)
+SWEEP_KERNEL(plainLossGradRows, Rows, LossArgs, LossGrad<false>)
+SWEEP_KERNEL(generalLossGradRows, Rows, LossArgs, LossGrad<true>)

@@ -1,0 +1,79 @@
+// Kernels that move elements: strided copies, and the rows of an embedding.
+#include "common.cuh"
+
+constexpr int maxAxes = 8;
+
+struct StridedArgs {
+  i64 n, axes, elementBytes;
+  i64 shape[maxAxes], srcStrides[maxAxes], dstStrides[maxAxes];
+  const void *src;
+  void *dst;
+};
+
+template <class Index> INLINE void copyElement(const StridedArgs &a, Index i) {
+  i64 from = 0, to = 0;
+  for (int axis = a.axes - 1; axis > 0; axis--) {
+    Index size = a.shape[axis], at = i % size;
+    from += at * a.srcStrides[axis], to += at * a.dstStrides[axis], i /= size;
+  }
+  from += i * a.srcStrides[0], to += i * a.dstStrides[0];
+  switch (a.elementBytes) {
+  case 1: ((char *)a.dst)[to] = ((const char *)a.src)[from]; break;
+  case 2: ((short *)a.dst)[to] = ((const short *)a.src)[from]; break;
+  case 4: ((int *)a.dst)[to] = ((const int *)a.src)[from]; break;
+  case 8: ((i64 *)a.dst)[to] = ((const i64 *)a.src)[from]; break;
+  default: ((int4 *)a.dst)[to] = ((const int4 *)a.src)[from];
+  }
+}
+
+extern "C" __global__ void stridedCopy(const __grid_constant__ StridedArgs a) {
+  const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (i >= a.n) return;
+  if (a.n >> 32) copyElement<i64>(a, i);
+  else copyElement<unsigned>(a, i); // divides several times faster
+}
+
+struct GatherArgs {
+  i64 count, choices, width;
+  Indices ids;
+  Stored *table, *rows;
+  Fault *fault;
+  i64 call;
+};
+
+// checkIDs runs in one block.
+extern "C" __global__ void checkIDs(GatherArgs a) {
+  i64 bad = a.count;
+  for (i64 row = threadIdx.x; row < a.count; row += blockDim.x)
+    if (a.ids[row] < 0 || a.ids[row] >= a.choices) bad = min(bad, row);
+  reportFirst(bad, a.count, a.ids, a.fault, a.call);
+}
+
+// gather gives a warp to each row.
+extern "C" __global__ void gather(GatherArgs a) {
+  const i64 row = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
+  if (row >= a.count) return;
+  const i64 id = a.ids[row];
+  const bool valid = id >= 0 && id < a.choices;
+#pragma unroll 4
+  for (i64 j = threadIdx.x % 32; j < a.width; j += 32)
+    a.rows[row * a.width + j] = valid ? a.table[id * a.width + j] : Stored(0.0f);
+}
+
+// gatherGrad adds rows into a cleared table. Each warp owns the ids that equal
+// its number modulo the number of warps, a power of two, and 32 columns. It adds
+// in the order of the rows, so there are no atomics and the sums are repeatable.
+extern "C" __global__ void gatherGrad(GatherArgs a) {
+  const int lane = threadIdx.x % 32;
+  const i64 warps = gridDim.y * blockDim.x / 32, warp = (blockIdx.y * blockDim.x + threadIdx.x) / 32;
+  const i64 column = i64(blockIdx.x) * 32 + lane;
+  for (i64 first = 0; first < a.count; first += 32) {
+    const i64 candidate = first + lane < a.count ? a.ids[first + lane] : -1;
+    unsigned mine = __ballot_sync(~0u, candidate >= 0 && candidate < a.choices && (candidate & (warps - 1)) == warp);
+    for (; mine; mine &= mine - 1) {
+      const int k = __ffs(mine) - 1;
+      const i64 id = __shfl_sync(~0u, candidate, k);
+      if (column < a.width) a.table[id * a.width + column] += a.rows[(first + k) * a.width + column];
+    }
+  }
+}

@@ -1,0 +1,97 @@
+package cuda
+
+import (
+	"fmt"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+const maxAxes = 8
+
+// stridedArgs mirrors StridedArgs in layout.cu.
+type stridedArgs struct {
+	n, axes, elementBytes         int64
+	shape, srcStrides, dstStrides [maxAxes]int64
+	src, dst                      uint64
+}
+
+func (d *Device) copy(c kernel.Copy) error {
+	if c.Src.Device == c.Dst.Device {
+		return nil
+	}
+	return call(cuMemcpyDtoDAsync, uintptr(c.Dst.Device), uintptr(c.Src.Device), uintptr(c.Dst.Bytes()), d.stream)
+}
+
+func (d *Device) stridedCopy(c kernel.StridedCopy) error {
+	a := stridedArgs{n: 1, elementBytes: int64(c.Dst.Type.Size()), src: c.Src.Device, dst: c.Dst.Device}
+	for axis, n := range c.Shape {
+		size, from, to, last := int64(n), int64(c.SrcStrides[axis]), int64(c.DstStrides[axis]), a.axes-1
+		switch a.n *= size; {
+		case size == 1:
+		case last >= 0 && a.srcStrides[last] == size*from && a.dstStrides[last] == size*to:
+			a.shape[last], a.srcStrides[last], a.dstStrides[last] = a.shape[last]*size, from, to
+		case a.axes == maxAxes:
+			return fmt.Errorf("a copy of shape %v has more than %d separate axes", c.Shape, maxAxes)
+		default:
+			a.shape[a.axes], a.srcStrides[a.axes], a.dstStrides[a.axes] = size, from, to
+			a.axes++
+		}
+	}
+	a.widen()
+	return launch(d, kernelOf("layout", "stridedCopy", kernel.Float32), oneEach(int(a.n)), a)
+}
+
+// widen moves whole vectors where every run of the last axis is made of them.
+func (a *stridedArgs) widen() {
+	last, width := a.axes-1, vectorBytes/a.elementBytes
+	if last < 0 || a.srcStrides[last] != 1 || a.dstStrides[last] != 1 || (a.src|a.dst)%vectorBytes != 0 {
+		return
+	}
+	all := a.shape[last]
+	for axis := range last {
+		all |= a.srcStrides[axis] | a.dstStrides[axis]
+	}
+	if all%width != 0 {
+		return
+	}
+	for axis := range last {
+		a.srcStrides[axis] /= width
+		a.dstStrides[axis] /= width
+	}
+	a.shape[last] /= width
+	a.n, a.elementBytes = a.n/width, vectorBytes
+}
+
+// gatherArgs mirrors GatherArgs in layout.cu.
+type gatherArgs struct {
+	count, choices, width int64
+	ids                   indices
+	table, rows           uint64
+	fault                 faultArgs
+}
+
+func newGatherArgs(width int, ids, table, rows kernel.Buffer) gatherArgs {
+	return gatherArgs{
+		count: int64(ids.Len), choices: int64(table.Len / width), width: int64(width),
+		ids: indicesOf(ids), table: table.Device, rows: rows.Device,
+	}
+}
+
+func (d *Device) gather(op string, c kernel.Gather) error {
+	a := newGatherArgs(c.Width, c.IDs, c.Table, c.Y)
+	a.fault = d.expect(op, "id", int(a.choices))
+	if err := launch(d, kernelOf("layout", "checkIDs", c.Y.Type), oneBlock, a); err != nil {
+		return err
+	}
+	return launch(d, kernelOf("layout", "gather", c.Y.Type), oneEach(c.IDs.Len*warp), a)
+}
+
+func (d *Device) gatherGrad(c kernel.GatherGrad) error {
+	if err := d.mapElements("fill", mapArgs{}, c.DTable); err != nil {
+		return err
+	}
+	// Every warp reads all the ids, so there are only enough of them to fill the card.
+	g := grid{blocks: ceilDiv(c.Width, warp), threads: defaultThreads}
+	g.blocksY = ceilPow2(ceilDiv(d.multiprocessors*residentThreads/defaultThreads, g.blocks))
+	return launch(d, kernelOf("layout", "gatherGrad", c.DY.Type), g, newGatherArgs(c.Width, c.IDs, c.DTable, c.DY))
+}

@@ -1,0 +1,57 @@
+package cuda
+
+import "github.com/fusegrad/fusegrad/internal/kernel"
+
+// linesArgs mirrors LinesArgs in lines.cu.
+type linesArgs struct {
+	sweep                        sweepArgs
+	scale                        float64
+	variant                      int64
+	x, y, out                    uint64
+	max, sum, result, dMax, dSum uint64
+}
+
+func (d *Device) alongLines(name string, lines kernel.Lines, x kernel.Buffer, gathers bool, a linesArgs) error {
+	a.x = x.Device
+	k := sweepKernel{source: "lines", name: name, stored: x.Type, inputs: 1, gathers: gathers, emits: a.out != 0}
+	if a.y != 0 {
+		k.inputs = 2
+	}
+	return sweep(d, k, lines, &a, &a.sweep)
+}
+
+func (d *Device) softMax(c kernel.SoftMax) error {
+	name := "softMax"
+	if c.Log {
+		name = "logSoftMax"
+	}
+	return d.alongLines(name, c.Lines, c.X, true, linesArgs{scale: c.Scale, out: c.Y.Device})
+}
+
+func (d *Device) softMaxGrad(c kernel.SoftMaxGrad) error {
+	name := "softMaxGrad"
+	if c.Log {
+		name = "logSoftMaxGrad"
+	}
+	return d.alongLines(name, c.Lines, c.DY, true, linesArgs{scale: c.Scale, y: c.Y.Device, out: c.DX.Device})
+}
+
+func (d *Device) stats(lines kernel.Lines, x, maxima, sums, lse kernel.Buffer) error {
+	return d.alongLines("stats", lines, x, true, linesArgs{scale: 1, max: maxima.Device, sum: sums.Device, result: lse.Device})
+}
+
+func (d *Device) statsGrad(c kernel.StatsGrad) error {
+	return d.alongLines("statsGrad", c.Lines, c.X, true, linesArgs{
+		out: c.DX.Device, max: c.Max.Device, sum: c.Sum.Device, dMax: c.DMax.Device, dSum: c.DSum.Device,
+	})
+}
+
+func (d *Device) logSumExpGrad(c kernel.LogSumExpGrad) error {
+	return d.alongLines("logSumExpGrad", c.Lines, c.X, false, linesArgs{
+		out: c.DX.Device, max: c.Max.Device, sum: c.Sum.Device, dSum: c.DY.Device,
+	})
+}
+
+func (d *Device) reduce(c kernel.Reduce) error {
+	return d.alongLines("reduce", c.Lines, c.X, true, linesArgs{variant: flag(c.Max), result: c.Y.Device})
+}

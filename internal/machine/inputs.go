@@ -1,0 +1,121 @@
+package machine
+
+import (
+	"errors"
+	"fmt"
+
+	"gorgonia.org/gorgonia"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/value"
+)
+
+// input is a leaf. Unless it is kept, its value is uploaded on every run, since
+// the user may have changed the tensor without a Let.
+type input struct {
+	node    *Node
+	slot    *slot
+	kept    bool
+	mirror  *mirror
+	staging kernel.Buffer // on the device
+	private kernel.Buffer // on the device, for a value that is some machine's result
+	packing kernel.Buffer // on the host, for a view
+	home    gorgonia.Value
+}
+
+// bind points the input's slot at its current value.
+func (in *input) bind(d *Device) (err error) {
+	v := in.node.Value()
+	switch r, resident := v.(*value.Resident); {
+	case resident:
+		err = in.bindResident(d, r)
+	case in.kept:
+		err = in.adopt(d, v)
+	default:
+		err = in.upload(d, v)
+	}
+	if err != nil {
+		return fmt.Errorf("the value of %s %w", in.node.Name(), err)
+	}
+	return nil
+}
+
+func (in *input) bindResident(d *Device, r *value.Resident) error {
+	if r.Device != d.Device {
+		return errors.New("is on another device")
+	}
+	if err := in.slot.spec.Check(r); err != nil {
+		return err
+	}
+	if in.kept && r.Home != nil && (in.mirror == nil || in.mirror.Resident != r) {
+		return in.adopt(d, r.Home)
+	}
+	if r.Home != nil {
+		in.slot.buffer = r.Buffer
+		return nil
+	}
+	// A result lies in memory that its machine, perhaps this one, reuses during a run.
+	if !in.private.Present() {
+		var err error
+		if in.private, err = d.Alloc(r.Buffer.Type, r.Buffer.Len); err != nil {
+			return fmt.Errorf("does not fit: %w", err)
+		}
+	}
+	in.slot.buffer = in.private
+	return d.Run(in.node.Name(), kernel.Copy{Src: r.Buffer, Dst: in.private})
+}
+
+// adopt makes host value v resident, and binds the node to its mirror.
+func (in *input) adopt(d *Device, v gorgonia.Value) error {
+	if m := in.mirror; m != nil && d.mirrorOf(in.slot.spec, v) == m {
+		// A Let of the same tensor: its contents are meant.
+		host, err := m.Spec.Read(v, new(kernel.Buffer))
+		if err == nil {
+			err = d.Upload(m.Buffer, host)
+		}
+		if err != nil {
+			return err
+		}
+		m.Changed = false
+	} else {
+		next, err := d.acquire(in.slot.spec, v)
+		if err != nil {
+			return err
+		}
+		if in.mirror = next; m != nil {
+			if err := d.release(m); err != nil {
+				return err
+			}
+		}
+	}
+	in.slot.buffer, in.home = in.mirror.Buffer, v
+	return gorgonia.Let(in.node, in.mirror.Resident)
+}
+
+func (in *input) upload(d *Device, v gorgonia.Value) error {
+	if m := d.mirrorOf(in.slot.spec, v); m != nil {
+		in.slot.buffer = m.Buffer
+		return nil
+	}
+	host, err := d.current(in.slot.spec, v, &in.packing)
+	if err != nil {
+		return err
+	}
+	in.slot.buffer = in.staging
+	return d.Upload(in.staging, host)
+}
+
+func (in *input) release(d *Device) (err error) {
+	if in.private.Present() {
+		err = d.Free(in.private)
+	}
+	m := in.mirror
+	if m == nil {
+		return err
+	}
+	in.mirror = nil
+	if in.node.Value() == gorgonia.Value(m.Resident) {
+		err = errors.Join(err, gorgonia.Let(in.node, in.home))
+	}
+	return errors.Join(err, d.release(m))
+}

@@ -1,0 +1,181 @@
+// Package machine runs a Gorgonia graph on a kernel.Device. It sees the whole
+// graph, so it drops the gradients that nobody asked for and shares memory
+// between values that are never needed at the same time.
+package machine
+
+import (
+	"errors"
+	"fmt"
+
+	"gorgonia.org/gorgonia"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/value"
+)
+
+// Node is a Gorgonia node.
+type Node = gorgonia.Node
+
+// Config adjusts a machine.
+type Config struct {
+	// Keep lists the nodes whose values stay on the device. So do their gradients.
+	Keep gorgonia.Nodes
+	// Unpooled gives every value an allocation of its own, so that a memory checker sees overruns.
+	Unpooled bool
+}
+
+// Machine is a gorgonia.VM.
+type Machine struct {
+	device *Device
+	*program
+	memory      []kernel.Buffer
+	scalarBlock kernel.Buffer
+	closed      bool
+}
+
+// New compiles g for d.
+func New(d *Device, g *gorgonia.ExprGraph, config Config) (*Machine, error) {
+	if g == nil {
+		return nil, errors.New("the graph is nil")
+	}
+	m := &Machine{device: d}
+	err := d.Use(func() (err error) {
+		defer recoverInto(&err)
+		if m.program, err = compile(d, g, config.Keep); err != nil {
+			return err
+		}
+		d.machines[m] = true
+		if err = m.load(config.Unpooled); err != nil {
+			err = errors.Join(err, m.release())
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+func (m *Machine) load(unpooled bool) error {
+	if err := m.allocate(unpooled); err != nil {
+		return err
+	}
+	for _, c := range m.constants {
+		host, err := c.slot.spec.Read(c.value, new(kernel.Buffer))
+		if err != nil {
+			return fmt.Errorf("a constant %w", err)
+		}
+		if err := m.device.Upload(c.slot.buffer, host); err != nil {
+			return err
+		}
+	}
+	for _, in := range m.inputs {
+		if in.kept && in.node.Value() != nil {
+			if err := in.bind(m.device); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func recoverInto(err *error) {
+	if p := recover(); p != nil {
+		*err = fmt.Errorf("internal error: %v", p)
+	}
+}
+
+// RunAll runs the graph once and waits for it.
+func (m *Machine) RunAll() error {
+	return m.device.Use(func() (err error) {
+		defer recoverInto(&err)
+		if m.closed {
+			return errors.New("the machine is closed")
+		}
+		// Sync comes even after an error, so that no fault is left for the next run.
+		if err := errors.Join(m.launch(), m.device.Sync()); err != nil {
+			return err
+		}
+		return m.publish()
+	})
+}
+
+func (m *Machine) launch() error {
+	for _, in := range m.inputs {
+		if err := in.bind(m.device); err != nil {
+			return err
+		}
+	}
+	for _, s := range m.steps {
+		if err := s.run(buffers(s.reads), buffers(s.writes)); err != nil {
+			return fmt.Errorf("%s: %w", s.name, err)
+		}
+	}
+	return nil
+}
+
+func buffers(slots []*slot) []kernel.Buffer {
+	b := make([]kernel.Buffer, len(slots))
+	for i, s := range slots {
+		b[i] = s.buffer
+	}
+	return b
+}
+
+// Reset does nothing: every RunAll starts from the beginning.
+func (m *Machine) Reset() {}
+
+// CopyToHost brings the host tensors of the kept inputs up to date.
+func (m *Machine) CopyToHost() error {
+	return m.device.Use(func() (err error) {
+		for _, in := range m.inputs {
+			if in.mirror != nil {
+				err = errors.Join(err, m.device.copyBack(in.mirror))
+			}
+		}
+		return err
+	})
+}
+
+// Close gives the kept inputs their host tensors back, up to date, and frees the rest.
+func (m *Machine) Close() error {
+	if m.closed {
+		return nil
+	}
+	return m.device.Use(m.release)
+}
+
+func (m *Machine) release() (err error) {
+	if m.closed {
+		return nil
+	}
+	m.closed = true
+	delete(m.device.machines, m)
+	for _, in := range m.inputs {
+		err = errors.Join(err, in.release(m.device))
+	}
+	for _, r := range m.results {
+		if r.resident != nil {
+			r.resident.Buffer = kernel.Buffer{}
+		}
+	}
+	for _, b := range m.memory {
+		err = errors.Join(err, m.device.Free(b))
+	}
+	return err
+}
+
+// Bytes is the device memory that the machine holds, apart from kept inputs.
+func (m *Machine) Bytes() (n int) {
+	for _, b := range m.memory {
+		n += b.Bytes()
+	}
+	return n
+}
+
+// download returns a slot's value in new host memory.
+func (d *Device) download(s value.Spec, b kernel.Buffer) (gorgonia.Value, error) {
+	host := s.NewHost()
+	err := d.Download(host, b)
+	return s.Wrap(host), err
+}

@@ -1,0 +1,110 @@
+// Package cuda runs a Gorgonia graph, unchanged, on an NVIDIA GPU. It needs no
+// cgo, build tag or compiler: only Linux with driver 525 or later, and cuBLAS
+// if the graph has a matrix product.
+//
+//	device, err := cuda.Open(0)
+//	...
+//	defer device.Close()
+//	vm, err := device.NewMachine(g, cuda.KeepOnDevice(weights...))
+//
+// The fused ops and Gorgonia's common ones have kernels. Any other op runs on
+// the host through a copy, with one warning through log/slog that names it.
+package cuda
+
+import (
+	"errors"
+	"fmt"
+
+	"gorgonia.org/gorgonia"
+
+	backend "github.com/fusegrad/fusegrad/internal/cuda"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/machine"
+)
+
+// ErrNoDevice is wrapped by the error of [Open] when there is no GPU to use.
+var ErrNoDevice = backend.ErrNoDevice
+
+// Device is an open GPU. It is safe for concurrent use: its machines take turns.
+type Device struct {
+	gpu      *backend.Device
+	machines *machine.Device
+}
+
+// Open opens the GPU of the given index, counting from 0.
+func Open(index int) (*Device, error) {
+	gpu, err := backend.Open(index)
+	if err != nil {
+		return nil, fmt.Errorf("cuda.Open: %w", err)
+	}
+	return &Device{gpu, machine.NewDevice(gpu)}, nil
+}
+
+// Name is the model of the GPU.
+func (d *Device) Name() string { return d.gpu.Name }
+
+// Close closes the device's machines and frees its memory, that of solvers
+// included. Closing it again does nothing.
+func (d *Device) Close() error {
+	err := d.machines.CloseMachines()
+	if errors.Is(err, kernel.ErrClosed) {
+		return nil
+	}
+	return errors.Join(err, d.gpu.Close())
+}
+
+// Option adjusts a machine.
+type Option func(*options)
+
+type options struct{ machine.Config }
+
+// KeepOnDevice names the nodes whose values, and gradients, stay on the GPU:
+// as a rule, the weights. Give them to a solver that works there, such as
+// nn.AdamW. Gorgonia's own solvers work only on nodes that are not kept.
+//
+// The Value of a kept node is not a tensor while the machine is open; its Data
+// method and gorgonia.CloneValue return copies. A kept input is uploaded once,
+// and again after a gorgonia.Let. Its host tensor is brought up to date by
+// [Machine.CopyToHost] and [Machine.Close]. Graphs that share that tensor share
+// the one copy on the device.
+func KeepOnDevice(nodes ...*gorgonia.Node) Option {
+	return func(o *options) { o.Keep = append(o.Keep, nodes...) }
+}
+
+// Machine runs one graph on a GPU. It is a [gorgonia.VM].
+//
+// Each run uploads the inputs that are not kept. Afterwards these have values:
+// every scalar, every node that nothing reads, the inputs' gradients, kept nodes
+// and the targets of gorgonia.Read. Other values share memory and are gone.
+// Gradients are those of the last run, as without gorgonia.BindDualValues.
+type Machine struct{ m *machine.Machine }
+
+var _ gorgonia.VM = (*Machine)(nil)
+
+// NewMachine compiles g and allocates its memory. Call gorgonia.Grad first.
+func (d *Device) NewMachine(g *gorgonia.ExprGraph, opts ...Option) (*Machine, error) {
+	var o options
+	for i, opt := range opts {
+		if opt == nil {
+			return nil, fmt.Errorf("cuda.NewMachine: option %d is nil", i)
+		}
+		opt(&o)
+	}
+	m, err := machine.New(d.machines, g, o.Config)
+	if err != nil {
+		return nil, fmt.Errorf("cuda.NewMachine: %w", err)
+	}
+	return &Machine{m}, nil
+}
+
+// RunAll runs the graph once and waits for it.
+func (m *Machine) RunAll() error { return m.m.RunAll() }
+
+// Reset does nothing, since every run starts from the beginning.
+func (m *Machine) Reset() {}
+
+// CopyToHost brings the host tensors of the kept inputs up to date.
+func (m *Machine) CopyToHost() error { return m.m.CopyToHost() }
+
+// Close binds the kept inputs to their host tensors again, up to date, and frees the machine's memory.
+func (m *Machine) Close() error { return m.m.Close() }

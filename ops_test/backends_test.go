@@ -1,0 +1,141 @@
+// Package ops_test holds black-box tests of the ops, the layers and the device
+// machine. Each runs on every back end that this computer has.
+package ops_test
+
+import (
+	"errors"
+	"flag"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"gorgonia.org/gorgonia"
+
+	"github.com/fusegrad/fusegrad/internal/cpu"
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
+	gpu "github.com/fusegrad/fusegrad/internal/cuda"
+	"github.com/fusegrad/fusegrad/internal/machine"
+	"github.com/fusegrad/fusegrad/ops/cuda"
+)
+
+var large = flag.Bool("large", false, "also run the cases that need minutes and many gigabytes")
+
+// backend is one way to run a graph.
+type backend struct {
+	name string
+	isa  *simd.ISA
+	lisp bool // it finds the gradients itself
+	// accumulates says that gradients add up from run to run.
+	accumulates bool
+	start       func(t *testing.T, g *gorgonia.ExprGraph, params gorgonia.Nodes) gorgonia.VM
+}
+
+func tape(name string, opts func(params gorgonia.Nodes) []gorgonia.VMOpt) backend {
+	return backend{name: name, start: func(_ *testing.T, g *gorgonia.ExprGraph, params gorgonia.Nodes) gorgonia.VM {
+		if opts == nil {
+			return gorgonia.NewTapeMachine(g)
+		}
+		return gorgonia.NewTapeMachine(g, opts(params)...)
+	}}
+}
+
+func dual(name string, bind func(params gorgonia.Nodes) gorgonia.VMOpt) backend {
+	b := tape(name, func(params gorgonia.Nodes) []gorgonia.VMOpt { return []gorgonia.VMOpt{bind(params)} })
+	b.accumulates = true
+	return b
+}
+
+var (
+	plainTape = tape("tape", nil)
+	dualTape  = dual("dual", func(params gorgonia.Nodes) gorgonia.VMOpt { return gorgonia.BindDualValues(params...) })
+	allDual   = dual("all-dual", func(gorgonia.Nodes) gorgonia.VMOpt { return gorgonia.BindDualValues() })
+	traced    = tape("traced", func(gorgonia.Nodes) []gorgonia.VMOpt { return []gorgonia.VMOpt{gorgonia.TraceExec()} })
+	lisp      = backend{name: "lisp", lisp: true, accumulates: true,
+		start: func(_ *testing.T, g *gorgonia.ExprGraph, _ gorgonia.Nodes) gorgonia.VM { return gorgonia.NewLispMachine(g) }}
+
+	simulated = backend{name: "simulated-device", start: func(t *testing.T, g *gorgonia.ExprGraph, _ gorgonia.Nodes) gorgonia.VM {
+		return newMachine(t, machine.NewDevice(newSimulator()), g, machine.Config{})
+	}}
+	onGPU = backend{name: "cuda", start: func(t *testing.T, g *gorgonia.ExprGraph, _ gorgonia.Nodes) gorgonia.VM {
+		vm, err := openGPU(t).NewMachine(g)
+		require.NoError(t, err)
+		return vm
+	}}
+	// Separate allocations let compute-sanitizer see a kernel leave its buffer.
+	onGPUUnpooled = backend{name: "cuda-unpooled", start: func(t *testing.T, g *gorgonia.ExprGraph, _ gorgonia.Nodes) gorgonia.VM {
+		return newMachine(t, rawGPU(t), g, machine.Config{Unpooled: true})
+	}}
+)
+
+func newMachine(t *testing.T, d *machine.Device, g *gorgonia.ExprGraph, config machine.Config) *machine.Machine {
+	t.Helper()
+	vm, err := machine.New(d, g, config)
+	require.NoError(t, err)
+	return vm
+}
+
+var (
+	publicGPU   = sync.OnceValues(func() (*cuda.Device, error) { return cuda.Open(0) })
+	internalGPU = sync.OnceValues(func() (*gpu.Device, error) { return gpu.Open(0) })
+)
+
+func skipWithoutGPU(t *testing.T, err error) {
+	t.Helper()
+	if errors.Is(err, cuda.ErrNoDevice) {
+		t.Skip("skipping a GPU test:", err)
+	}
+	require.NoError(t, err)
+}
+
+func openGPU(t *testing.T) *cuda.Device {
+	t.Helper()
+	d, err := publicGPU()
+	skipWithoutGPU(t, err)
+	return d
+}
+
+func rawGPU(t *testing.T) *machine.Device {
+	t.Helper()
+	d, err := internalGPU()
+	skipWithoutGPU(t, err)
+	return machine.NewDevice(d)
+}
+
+// kernelBackends has one back end for each set of kernels.
+func kernelBackends() (all []backend) {
+	for _, isa := range simd.Available() {
+		b := tape(isa.Name, nil)
+		b.isa = &isa
+		all = append(all, b)
+	}
+	return append(all, onGPUUnpooled)
+}
+
+// machineBackends has one back end for each way of running the same kernels.
+func machineBackends() []backend {
+	return []backend{plainTape, dualTape, allDual, traced, lisp, simulated, onGPU}
+}
+
+func allBackends() []backend { return append(kernelBackends(), machineBackends()[1:]...) }
+
+func onEach(t *testing.T, backends []backend, test func(t *testing.T, b backend)) {
+	t.Helper()
+	for _, b := range backends {
+		t.Run(b.name, func(t *testing.T) {
+			if b.name == onGPU.name || b.name == onGPUUnpooled.name {
+				openGPU(t)
+			}
+			if b.isa != nil {
+				defer cpu.Force(*b.isa)()
+			}
+			test(t, b)
+		})
+	}
+}
+
+// onEachDevice runs a test of the device machine on the simulator and the GPU.
+func onEachDevice(t *testing.T, test func(t *testing.T, d *machine.Device)) {
+	t.Helper()
+	t.Run(simulated.name, func(t *testing.T) { test(t, machine.NewDevice(newSimulator())) })
+	t.Run(onGPU.name, func(t *testing.T) { test(t, rawGPU(t)) })
+}

@@ -1,0 +1,381 @@
+package ops_test
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/grad/native"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/nn"
+	"github.com/fusegrad/fusegrad/ops"
+)
+
+// lossCase is a cross-entropy to run.
+type lossCase struct {
+	lossSpec
+	logits         gorgonia.Value
+	upstream       []float64 // nil makes the loss the cost itself
+	lse            []float64
+	parts, inPlace bool
+}
+
+func (s lossSpec) options() []ops.LossOption {
+	opts := []ops.LossOption{
+		ops.WithLabelSmoothing(s.smoothing), ops.WithLogitScale(s.scale), ops.WithZLoss(s.zLoss),
+		ops.WithSoftCap(s.cap), ops.WithReduction(s.reduction),
+	}
+	if s.labels != nil {
+		opts = append(opts, ops.WithIgnoreIndex(s.ignore))
+	}
+	return opts
+}
+
+func (c lossCase) classes() int { return c.logits.Shape()[c.logits.Shape().Dims()-1] }
+
+func (c lossCase) rowShape() []int { return c.logits.Shape()[:c.logits.Shape().Dims()-1] }
+
+func (c lossCase) build(in []*node) ([]*node, error) {
+	g, dt, opts := in[0].Graph(), in[0].Dtype(), c.options()
+	if c.weights != nil {
+		opts = append(opts, ops.WithClassWeights(leaf(g, "weights", valueOf(dt, c.weights, c.classes()))))
+	}
+	if c.lse != nil {
+		opts = append(opts, ops.WithLSE(leaf(g, "lse", valueOf(dt, c.lse, c.rowShape()...))))
+	}
+	if c.inPlace {
+		opts = append(opts, ops.WithInPlaceBackward())
+	}
+	if c.parts {
+		parts, err := ops.CrossEntropyParts(in[0], in[1], opts...)
+		return []*node{parts.Loss, parts.ZLoss, parts.LSE}, err
+	}
+	loss, err := nn.CrossEntropyLoss{Labels: in[1], Options: opts}.Forward(in[0])
+	return []*node{loss}, err
+}
+
+func (c lossCase) trial() trial {
+	logits, labels := c.logits, gorgonia.Value(nil)
+	if c.inPlace {
+		logits = clone(logits)
+	}
+	switch {
+	case c.labels == nil:
+		labels = valueOf(logits.Dtype(), c.probabilities, logits.Shape()...)
+	case len(c.rowShape()) == 0:
+		labels = gorgonia.NewI(c.labels[0])
+	default:
+		labels = labelsOf(c.labels, c.rowShape()...)
+	}
+	t := trial{inputs: []gorgonia.Value{logits, labels}, build: func(in []*node) []*node {
+		outputs, err := c.build(in)
+		must(outputs[0], err)
+		return outputs
+	}}
+	if c.upstream != nil {
+		t.upstream = [][]float64{c.upstream}
+	}
+	return t
+}
+
+func (c lossCase) want() lossResult {
+	upstream := c.upstream
+	if upstream == nil {
+		upstream = []float64{1}
+	}
+	return c.reference(floats(c.logits), c.classes(), upstream)
+}
+
+func (c lossCase) String() string {
+	return fmt.Sprintf("%v %v smoothing=%v scale=%v z=%v cap=%v reduction=%v weights=%v probabilities=%v lse=%v inPlace=%v direct=%v",
+		c.logits.Dtype(), c.logits.Shape(), c.smoothing, c.scale, c.zLoss, c.cap, c.reduction,
+		c.weights != nil, c.labels == nil, c.lse != nil, c.inPlace, c.upstream == nil)
+}
+
+func (c lossCase) verify(t *testing.T, b backend) outcome {
+	t.Helper()
+	got, want, dt := c.trial().run(t, b), c.want(), c.logits.Dtype()
+	for i, part := range [][]float64{want.loss, want.zLoss, want.lse}[:len(got.outputs)] {
+		requireClose(t, fmt.Sprint(c, ", output ", i), dt, floats(got.outputs[i]), part)
+	}
+	requireClose(t, fmt.Sprint(c, ", gradient"), dt, floats(got.grads[0]), want.dx)
+	return got
+}
+
+// exact draws numbers in [0, 1) that every float type holds.
+func exact(r *rand.Rand, n int) []float64 {
+	return mapped(make([]float64, n), func(int, float64) float64 { return float64(r.IntN(128)) / 128 })
+}
+
+func randomLoss(r *rand.Rand, dt tensor.Dtype, shape []int) lossCase {
+	choose := func(values ...float64) float64 { return values[r.IntN(len(values))] }
+	c := lossCase{logits: randomValue(r, dt, 3, shape...), parts: r.IntN(2) == 0, inPlace: r.IntN(2) == 0}
+	c.lossSpec = lossSpec{
+		smoothing: choose(0, 0, 0.1, 1), scale: choose(1, 1, 0.7, -2), zLoss: choose(0, 0.01), cap: choose(0, 0, 4, 30),
+		reduction: ops.Reduction(r.IntN(3)), ignore: int(choose(-100, 0)),
+	}
+	rows, classes := kernel.Product(c.rowShape()), c.classes()
+	if r.IntN(4) == 0 {
+		c.probabilities = exact(r, rows*classes)
+	} else {
+		for row := range rows {
+			if c.labels = append(c.labels, r.IntN(classes)); row%3 == 1 {
+				c.labels[row] = c.ignore
+			}
+		}
+	}
+	if r.IntN(2) == 0 {
+		c.weights = exact(r, classes)
+	}
+	if c.reduction == ops.ReduceNone {
+		c.upstream = floats(randomValue(r, dt, 1, rows))
+	} else if r.IntN(2) == 0 {
+		c.upstream = []float64{-1.5}
+	}
+	if c.scale == 1 && c.cap == 0 && r.IntN(2) == 0 {
+		c.lse = c.want().lse
+	}
+	return c
+}
+
+func TestCrossEntropyWithRandomOptions(t *testing.T) {
+	shapes := [][]int{{7}, {1, 3}, {5, 2}, {6, 10}, {2, 3, 37}, {4, 513}, {3, 4099}, {300, 70}}
+	onEach(t, allBackends(), func(t *testing.T, b backend) {
+		for seed := range 160 {
+			randomLoss(seeded(seed), floatTypes[seed%2], shapes[seed/2%len(shapes)]).verify(t, b)
+		}
+	})
+}
+
+func TestCrossEntropyOfLongRowsWithRandomOptions(t *testing.T) {
+	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
+		for seed := range 24 {
+			randomLoss(seeded(seed), floatTypes[seed%2], []int{1 + seed%3, 70001}).verify(t, b)
+		}
+	})
+}
+
+func TestCrossEntropyBeyondTheCache(t *testing.T) {
+	onEach(t, kernelBackends()[1:], func(t *testing.T, b backend) {
+		r := seeded(1)
+		c := lossCase{lossSpec: defaultLoss(r.Perm(140)...), logits: randomValue(r, tensor.Float32, 2, 140, 50257)}
+		c.verify(t, b)
+		c.inPlace = true
+		c.verify(t, b)
+		c.inPlace, c.smoothing, c.upstream = false, 0.1, []float64{3}
+		c.verify(t, b)
+	})
+}
+
+// gridCases are the options of the grid, without data.
+func gridCases() (cases []lossCase) {
+	for i := range 1 << 6 {
+		on := func(bit int) bool { return i>>bit&1 == 1 }
+		c := lossCase{lossSpec: defaultLoss(), parts: on(0), inPlace: on(1)}
+		c.reduction, c.smoothing, c.zLoss = ops.ReduceNone, 0.9*truth(on(3)), 1e-2*truth(on(4))
+		if on(2) {
+			c.lse = []float64{}
+		}
+		if on(5) {
+			c.scale = 0.7
+		}
+		cases = append(cases, c)
+	}
+	return cases
+}
+
+func TestCrossEntropyGrid(t *testing.T) {
+	rowCounts := []int{13}
+	if *large {
+		rowCounts = append(rowCounts, 1024, 4096)
+	}
+	for _, rows := range rowCounts {
+		for _, classes := range []int{50257, 128256} {
+			t.Run(fmt.Sprintf("%dx%d", rows, classes), func(t *testing.T) { testGrid(t, tensor.Float32, rows, classes) })
+		}
+	}
+}
+
+// testGrid repeats a few rows of logits, so that the reference costs the same
+// for any number of rows. Ten rows are ignored.
+func testGrid(t *testing.T, dt tensor.Dtype, rows, classes int) {
+	const distinct = 3
+	r := seeded(rows)
+	sample := randomValue(r, dt, 2, distinct, classes)
+	logits := tensor.New(tensor.Of(dt), tensor.WithShape(rows, classes))
+	rowOf := func(v gorgonia.Value, row int) kernel.Buffer { return packed(v).Slice(row*classes, classes) }
+	labels, upstream := make([]int, rows), floats(randomValue(r, dt, 1, rows))
+	for row := range rows {
+		copy(kernel.Elements[byte](rowOf(logits, row)), kernel.Elements[byte](rowOf(sample, row%distinct)))
+		labels[row] = r.IntN(classes)
+	}
+	ignored := r.Perm(rows - 1)[:10]
+	for _, row := range ignored {
+		labels[row] = -100
+	}
+	checked := append(r.Perm(rows)[:13], ignored[0], rows-1)
+	lse := lossCase{lossSpec: defaultLoss(0, 0, 0), logits: sample}.want().lse
+
+	backends := kernelBackends()
+	if rows > 100 && len(backends) > 2 {
+		backends = backends[len(backends)-2:]
+	}
+	onEach(t, backends, func(t *testing.T, b backend) {
+		for _, c := range gridCases() {
+			c.logits, c.labels, c.upstream = logits, labels, upstream
+			if c.lse != nil {
+				c.lse = mapped(upstream, func(row int, _ float64) float64 { return lse[row%distinct] })
+			}
+			if c.lse != nil && c.scale != 1 {
+				g := gorgonia.NewGraph()
+				_, err := c.build([]*node{leaf(g, "x", logits), leaf(g, "y", labelsOf(labels, rows))})
+				require.ErrorContains(t, err, "cannot go with logit scale 0.7")
+				continue
+			}
+			run := c.trial()
+			run.once = true
+			got := run.run(t, b)
+			for _, row := range checked {
+				spec := c.lossSpec
+				spec.labels = labels[row : row+1]
+				want, what := spec.reference(floatsIn(rowOf(logits, row)), classes, upstream[row:row+1]), fmt.Sprint(c, ", row ", row)
+				for i, part := range [][]float64{want.loss, want.zLoss, want.lse}[:len(got.outputs)] {
+					requireClose(t, what, dt, floatsIn(packed(got.outputs[i]).Slice(row, 1)), part)
+				}
+				requireClose(t, what+", gradient", dt, floatsIn(rowOf(got.grads[0], row)), want.dx)
+			}
+		}
+	})
+}
+
+func TestCrossEntropyAgainstNativeGraphAndFiniteDifferences(t *testing.T) {
+	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
+		for seed := range 60 {
+			dt := floatTypes[seed%2]
+			c := randomLoss(seeded(seed), dt, [][]int{{6, 10}, {2, 3, 37}}[seed/2%2])
+			c.lse, c.ignore = nil, -100
+			targets := c.probabilities
+			for _, y := range c.labels {
+				targets = append(targets, mapped(make([]float64, c.classes()), func(i int, _ float64) float64 { return truth(i == y) })...)
+			}
+			checkGradient(t, b, func(in ...*node) (*node, error) {
+				outputs, err := c.build(in)
+				return outputs[0], err
+			}, func(in ...*node) (*node, error) {
+				o := native.Loss{
+					LabelSmoothing: c.smoothing, ZLoss: c.zLoss, SoftCap: c.cap, LogitScale: c.scale,
+					Reduction: c.reduction, OneHot: c.labels != nil,
+				}
+				if c.weights != nil {
+					o.ClassWeights = leaf(in[0].Graph(), "weights", valueOf(tensor.Float64, c.weights, c.classes()))
+				}
+				return native.CrossEntropy(in[0], leaf(in[0].Graph(), "targets", valueOf(tensor.Float64, targets, c.logits.Shape()...)), o)
+			}, varied(c.logits), fixed(c.trial().inputs[1]))
+		}
+	})
+}
+
+func TestCrossEntropyOnHardInputs(t *testing.T) {
+	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
+		for _, upstream := range [][]float64{nil, {1}} {
+			run := func(spec lossSpec, logits []float64, rows int) (loss float64, dx []float64) {
+				got := lossCase{lossSpec: spec, logits: valueOf(tensor.Float32, logits, rows, len(logits)/rows), upstream: upstream}.verify(t, b)
+				return floats(got.outputs[0])[0], floats(got.grads[0])
+			}
+
+			loss, _ := run(defaultLoss(1), []float64{0, 0, 0}, 1)
+			require.InEpsilon(t, math.Log(3), loss, 1e-7)
+
+			_, dx := run(defaultLoss(0), []float64{8, 0, 0}, 1)
+			require.InEpsilon(t, -6.7047e-4, dx[0], 1e-4, "a confident row keeps its gradient")
+
+			lastOfMany := repeated(-inf, 100_000)
+			lastOfMany[len(lastOfMany)-1] = 5
+			loss, dx = run(defaultLoss(len(lastOfMany)-1), lastOfMany, 1)
+			require.Zero(t, loss)
+			require.Equal(t, []float64{0, 0}, []float64{slices.Min(dx), slices.Max(dx)})
+
+			loss, dx = run(defaultLoss(-100, 0, -100), []float64{nan, inf, 0, 0, -inf, -inf}, 3)
+			require.InEpsilon(t, math.Ln2, loss, 1e-7, "the mean counts only kept rows")
+			require.Equal(t, []float64{0, 0, -0.5, 0.5, 0, 0}, dx)
+
+			loss, dx = run(defaultLoss(-100, -100), []float64{1, 2, nan, 4}, 2)
+			require.Equal(t, repeated(0, 5), append(dx, loss))
+
+			weightless := defaultLoss(0, 0)
+			weightless.weights = []float64{0, 1}
+			loss, dx = run(weightless, []float64{1, 2, -inf, 4}, 2)
+			require.Equal(t, repeated(0, 5), append(dx, loss))
+
+			zeroTimesInf := lossSpec{scale: 1, probabilities: []float64{0.5, 0, 0.5}}
+			loss, _ = run(zeroTimesInf, []float64{1, -inf, 1}, 1)
+			require.InEpsilon(t, math.Ln2, loss, 1e-7)
+
+			together := defaultLoss(2, -100, 0)
+			together.weights, together.smoothing = []float64{0.25, 1, 2}, 0.25
+			run(together, []float64{1, 2, 3, 4, 5, 6, 0, -1, 1}, 3)
+
+			far := defaultLoss(0, 2)
+			far.smoothing = 0.5
+			run(far, []float64{-1e7, -1e7 + 1, -1e7 - 2, 1e7, 1e7 + 3, 1e7 + 1}, 2)
+
+			spoiled := defaultLoss(0, 1, 1, 0, 1)
+			spoiled.reduction = ops.ReduceSum
+			loss, dx = run(spoiled, []float64{1, nan, 0, 0, 1, nan, inf, 0, -inf, -inf}, 5)
+			require.True(t, math.IsNaN(loss))
+			require.Equal(t, []float64{0.5, -0.5}, dx[2:4], "NaN stays in its row")
+		}
+	})
+}
+
+func TestLabelsOfEveryTypeChangeBetweenRuns(t *testing.T) {
+	makers := []func(a, b int) gorgonia.Value{
+		func(a, b int) gorgonia.Value { return labelsOf([]int{a, b}, 2) },
+		func(a, b int) gorgonia.Value { return labelsOf([]int32{int32(a), int32(b)}, 2) },
+		func(a, b int) gorgonia.Value { return labelsOf([]int64{int64(a), int64(b)}, 2) },
+	}
+	onEach(t, []backend{plainTape, simulated, onGPU}, func(t *testing.T, b backend) {
+		for _, labels := range makers {
+			g := gorgonia.NewGraph()
+			logits := randomValue(seeded(1), tensor.Float64, 1, 2, 5)
+			x, y := leaf(g, "x", logits), leaf(g, "y", labels(0, 0))
+			loss := must(ops.CrossEntropy(x, y))
+			grads, err := gorgonia.Grad(loss, x)
+			require.NoError(t, err)
+			vm := b.start(t, g, nil)
+			for _, next := range [][]int{{4, 1}, {5, -1}, {0, -1}, {-100, 3}} {
+				require.NoError(t, gorgonia.Let(y, labels(next[0], next[1])))
+				err := vm.RunAll()
+				vm.Reset()
+				switch {
+				case next[0] == 5:
+					require.ErrorContains(t, err, "ops.CrossEntropy: label 5 in row 0 is outside [0, 5)")
+				case next[1] == -1:
+					require.ErrorContains(t, err, "ops.CrossEntropy: label -1 in row 1 is outside [0, 5)")
+				default:
+					require.NoError(t, err)
+					want := defaultLoss(next...).reference(floats(logits), 5, []float64{1})
+					requireClose(t, "loss", tensor.Float64, floats(loss.Value()), want.loss)
+					requireClose(t, "gradient", tensor.Float64, floats(grads[0].Value()), want.dx)
+				}
+			}
+			require.NoError(t, vm.Close())
+		}
+	})
+}
+
+func TestLoggedPartsHaveNoGradient(t *testing.T) {
+	onEach(t, machineBackends(), func(t *testing.T, b backend) {
+		c := lossCase{lossSpec: defaultLoss(1, 0), logits: randomValue(seeded(1), tensor.Float64, 1, 2, 3), upstream: []float64{2}, parts: true}
+		c.zLoss = 0.5
+		run := c.trial()
+		run.upstream = [][]float64{{2}, {3}, {4, 5}}
+		requireClose(t, "gradient", tensor.Float64, floats(run.run(t, b).grads[0]), c.want().dx)
+	})
+}
