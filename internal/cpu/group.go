@@ -13,7 +13,7 @@ import (
 // long line is then that of one block.
 const (
 	rowBlock    = 2048
-	columnBlock = 64
+	columnBlock = 16
 )
 
 // group is some adjacent lines that a kernel covers together: short rows, one
@@ -125,11 +125,13 @@ func (g *group[T]) sumOver(p pass[T], lo, hi int) []float64 {
 	if g.columns {
 		block = columnBlock
 	}
+	clear(acc)
 	for ; lo < hi; lo += block {
-		clear(acc)
 		g.run(&p, lo, min(lo+block, hi), acc)
-		for i, v := range acc {
-			totals[i] += float64(v)
+		if g.count == 1 { // a vector load would wait for the store of one element
+			totals[0], acc[0] = totals[0]+float64(acc[0]), 0
+		} else {
+			g.Drain(simd.Drain[T]{Totals: g.totals[:], Acc: g.acc[:], N: g.count})
 		}
 	}
 	return totals

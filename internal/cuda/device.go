@@ -20,7 +20,7 @@ type Device struct {
 	mu              sync.Mutex
 	handle          int32
 	context, stream uintptr
-	allocations     map[uint64]bool
+	allocations     map[uint64]int // sizes in bytes
 	modules         map[moduleKey]uintptr
 	functions       map[kernelName]uintptr
 	launchArgs      launchArgs
@@ -49,7 +49,7 @@ func Open(index int) (*Device, error) {
 	if index < 0 || index >= int(count) {
 		return nil, fmt.Errorf("%w: index %d is outside [0, %d)", ErrNoDevice, index, count)
 	}
-	d := &Device{allocations: map[uint64]bool{}, modules: map[moduleKey]uintptr{}, functions: map[kernelName]uintptr{}}
+	d := &Device{allocations: map[uint64]int{}, modules: map[moduleKey]uintptr{}, functions: map[kernelName]uintptr{}}
 	if err := d.describe(index); err != nil {
 		return nil, err
 	}
@@ -113,7 +113,7 @@ func (d *Device) Close() error {
 		for _, module := range d.modules {
 			errs = append(errs, call(cuModuleUnload, module))
 		}
-		d.context = 0
+		d.context, d.allocations = 0, nil
 		return errors.Join(append(errs, call(cuStreamDestroy, d.stream), call(cuContextRelease, uintptr(d.handle)))...)
 	})
 }
@@ -130,8 +130,18 @@ func (d *Device) Alloc(t kernel.Type, n int) (kernel.Buffer, error) {
 	if err != nil {
 		return kernel.Buffer{}, err
 	}
-	d.allocations[address] = true
+	d.allocations[address] = n * t.Size()
 	return kernel.Buffer{Type: t, Len: n, Device: address}, nil
+}
+
+// Allocated is the number of bytes that Alloc has given out and Free has not taken back.
+func (d *Device) Allocated() (bytes int) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, n := range d.allocations {
+		bytes += n
+	}
+	return bytes
 }
 
 func size(bytes uint64) string { return fmt.Sprintf("%.1f MiB", float64(bytes)/(1<<20)) }

@@ -43,6 +43,10 @@ func Open(index int) (*Device, error) {
 // Name is the model of the GPU.
 func (d *Device) Name() string { return d.gpu.Name }
 
+// Allocated is the number of bytes of GPU memory that machines, kept values and
+// solvers now hold. It leaves out what the driver and cuBLAS take for themselves.
+func (d *Device) Allocated() int { return d.gpu.Allocated() }
+
 // Close closes the device's machines and frees its memory, that of solvers
 // included. Closing it again does nothing.
 func (d *Device) Close() error {

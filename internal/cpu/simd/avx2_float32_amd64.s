@@ -5755,6 +5755,26 @@ l244:
 	VZEROUPPER
 	RET
 
+// func avx2Float32Drain(t struct{Totals []float64; Acc []float32; N int})
+// Requires: AVX
+TEXT ·avx2Float32Drain(SB), NOSPLIT, $0-56
+	MOVQ   t_Totals_base+0(FP), AX
+	MOVQ   t_Acc_base+24(FP), CX
+	MOVQ   t_N+48(FP), DX
+	VXORPS Y0, Y0, Y0
+
+l245:
+	VCVTPS2PD (CX), Y1
+	VADDPD    (AX), Y1, Y1
+	VMOVUPD   Y1, (AX)
+	VMOVUPS   X0, (CX)
+	ADDQ      $0x20, AX
+	ADDQ      $0x10, CX
+	SUBQ      $0x04, DX
+	JG        l245
+	VZEROUPPER
+	RET
+
 // func avx2Float32Multiply1(t struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Multiply1(SB), NOSPLIT, $0-144
@@ -5767,7 +5787,7 @@ TEXT ·avx2Float32Multiply1(SB), NOSPLIT, $0-144
 	SHLQ $0x02, SI
 	MOVQ t_Panels+104(FP), DI
 
-l245:
+l246:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
@@ -5782,9 +5802,9 @@ l245:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l247
+	JL         l248
 
-l246:
+l247:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -5816,13 +5836,13 @@ l246:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l246
-
-l247:
-	CMPQ R10, $0x01
-	JL   l249
+	JGE          l247
 
 l248:
+	CMPQ R10, $0x01
+	JL   l250
+
+l249:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -5833,9 +5853,9 @@ l248:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l248
+	JGE          l249
 
-l249:
+l250:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
@@ -5853,7 +5873,7 @@ l249:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l245
+	JG      l246
 	VZEROUPPER
 	RET
 
@@ -5869,7 +5889,7 @@ TEXT ·avx2Float32Multiply2(SB), NOSPLIT, $0-144
 	SHLQ $0x02, SI
 	MOVQ t_Panels+104(FP), DI
 
-l250:
+l251:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
@@ -5887,9 +5907,9 @@ l250:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l252
+	JL         l253
 
-l251:
+l252:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -5933,13 +5953,13 @@ l251:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l251
-
-l252:
-	CMPQ R10, $0x01
-	JL   l254
+	JGE          l252
 
 l253:
+	CMPQ R10, $0x01
+	JL   l255
+
+l254:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -5953,9 +5973,9 @@ l253:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l253
+	JGE          l254
 
-l254:
+l255:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
@@ -5977,7 +5997,7 @@ l254:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l250
+	JG      l251
 	VZEROUPPER
 	RET
 
@@ -5993,7 +6013,7 @@ TEXT ·avx2Float32Multiply3(SB), NOSPLIT, $0-144
 	SHLQ $0x02, SI
 	MOVQ t_Panels+104(FP), DI
 
-l255:
+l256:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
@@ -6014,9 +6034,9 @@ l255:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l257
+	JL         l258
 
-l256:
+l257:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -6072,13 +6092,13 @@ l256:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l256
-
-l257:
-	CMPQ R10, $0x01
-	JL   l259
+	JGE          l257
 
 l258:
+	CMPQ R10, $0x01
+	JL   l260
+
+l259:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -6095,9 +6115,9 @@ l258:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l258
+	JGE          l259
 
-l259:
+l260:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
@@ -6123,7 +6143,7 @@ l259:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l255
+	JG      l256
 	VZEROUPPER
 	RET
 
@@ -6139,7 +6159,7 @@ TEXT ·avx2Float32Multiply4(SB), NOSPLIT, $0-144
 	SHLQ $0x02, SI
 	MOVQ t_Panels+104(FP), DI
 
-l260:
+l261:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
@@ -6163,9 +6183,9 @@ l260:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l262
+	JL         l263
 
-l261:
+l262:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -6233,13 +6253,13 @@ l261:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l261
-
-l262:
-	CMPQ R10, $0x01
-	JL   l264
+	JGE          l262
 
 l263:
+	CMPQ R10, $0x01
+	JL   l265
+
+l264:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -6259,9 +6279,9 @@ l263:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l263
+	JGE          l264
 
-l264:
+l265:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
@@ -6291,7 +6311,7 @@ l264:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l260
+	JG      l261
 	VZEROUPPER
 	RET
 
@@ -6307,7 +6327,7 @@ TEXT ·avx2Float32Multiply5(SB), NOSPLIT, $0-144
 	SHLQ $0x02, SI
 	MOVQ t_Panels+104(FP), DI
 
-l265:
+l266:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
@@ -6334,9 +6354,9 @@ l265:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l267
+	JL         l268
 
-l266:
+l267:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -6416,13 +6436,13 @@ l266:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l266
-
-l267:
-	CMPQ R10, $0x01
-	JL   l269
+	JGE          l267
 
 l268:
+	CMPQ R10, $0x01
+	JL   l270
+
+l269:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -6445,9 +6465,9 @@ l268:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l268
+	JGE          l269
 
-l269:
+l270:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
@@ -6481,7 +6501,7 @@ l269:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l265
+	JG      l266
 	VZEROUPPER
 	RET
 
@@ -6497,7 +6517,7 @@ TEXT ·avx2Float32Multiply6(SB), NOSPLIT, $0-144
 	SHLQ $0x02, SI
 	MOVQ t_Panels+104(FP), DI
 
-l270:
+l271:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
@@ -6527,9 +6547,9 @@ l270:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l272
+	JL         l273
 
-l271:
+l272:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -6621,13 +6641,13 @@ l271:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l271
-
-l272:
-	CMPQ R10, $0x01
-	JL   l274
+	JGE          l272
 
 l273:
+	CMPQ R10, $0x01
+	JL   l275
+
+l274:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -6653,9 +6673,9 @@ l273:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l273
+	JGE          l274
 
-l274:
+l275:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
@@ -6693,7 +6713,7 @@ l274:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l270
+	JG      l271
 	VZEROUPPER
 	RET
 
@@ -6708,12 +6728,12 @@ TEXT ·avx2Float32PackA(SB), NOSPLIT, $0-72
 	IMUL3Q $0x00000018, BX, BX
 	MOVQ   t_Depth+48(FP), SI
 
-l275:
+l276:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t_Panels+56(FP), R9
 
-l276:
+l277:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -6722,11 +6742,11 @@ l276:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l276
+	JG         l277
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l275
+	JG         l276
 	VZEROUPPER
 	RET
 
@@ -6741,12 +6761,12 @@ TEXT ·avx2Float32PackB(SB), NOSPLIT, $0-72
 	IMUL3Q $0x00000040, BX, BX
 	MOVQ   t_Depth+48(FP), SI
 
-l277:
+l278:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t_Panels+56(FP), R9
 
-l278:
+l279:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -6755,11 +6775,11 @@ l278:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l278
+	JG         l279
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l277
+	JG         l278
 	VZEROUPPER
 	RET
 
@@ -6772,19 +6792,19 @@ TEXT ·avx2Float32PackBT(SB), NOSPLIT, $0-72
 	SHLQ $0x02, DX
 	MOVQ t_Panels+56(FP), BX
 
-l279:
+l280:
 	MOVQ $0x00000004, SI
 
-l280:
+l281:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
 	MOVQ t_Depth+48(FP), R10
 	MOVQ AX, DI
 
-l281:
+l282:
 	CMPQ      R10, $0x04
-	JL        l282
+	JL        l283
 	VMOVUPS   (R8), X0
 	VMOVUPS   (R8)(DX*1), X1
 	VUNPCKLPS X1, X0, X2
@@ -6805,12 +6825,12 @@ l281:
 	ADDQ      $0x00000010, R9
 	ADDQ      $0x00000100, DI
 	SUBQ      $0x04, R10
-	JMP       l281
+	JMP       l282
 
-l282:
 l283:
+l284:
 	CMPQ   R10, $0x01
-	JL     l284
+	JL     l285
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -6823,15 +6843,15 @@ l283:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l283
+	JMP    l284
 
-l284:
+l285:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l280
+	JG   l281
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l279
+	JG   l280
 	VZEROUPPER
 	RET

@@ -6767,6 +6767,26 @@ l244:
 	VZEROUPPER
 	RET
 
+// func avx2Float64Drain(t struct{Totals []float64; Acc []float64; N int})
+// Requires: AVX
+TEXT ·avx2Float64Drain(SB), NOSPLIT, $0-56
+	MOVQ   t_Totals_base+0(FP), AX
+	MOVQ   t_Acc_base+24(FP), CX
+	MOVQ   t_N+48(FP), DX
+	VXORPS Y0, Y0, Y0
+
+l245:
+	VMOVUPD (CX), Y1
+	VADDPD  (AX), Y1, Y1
+	VMOVUPD Y1, (AX)
+	VMOVUPS Y0, (CX)
+	ADDQ    $0x20, AX
+	ADDQ    $0x20, CX
+	SUBQ    $0x04, DX
+	JG      l245
+	VZEROUPPER
+	RET
+
 // func avx2Float64Multiply1(t struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Multiply1(SB), NOSPLIT, $0-144
@@ -6779,7 +6799,7 @@ TEXT ·avx2Float64Multiply1(SB), NOSPLIT, $0-144
 	SHLQ $0x03, SI
 	MOVQ t_Panels+104(FP), DI
 
-l245:
+l246:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
@@ -6794,9 +6814,9 @@ l245:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l247
+	JL         l248
 
-l246:
+l247:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -6828,13 +6848,13 @@ l246:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l246
-
-l247:
-	CMPQ R10, $0x01
-	JL   l249
+	JGE          l247
 
 l248:
+	CMPQ R10, $0x01
+	JL   l250
+
+l249:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -6845,9 +6865,9 @@ l248:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l248
+	JGE          l249
 
-l249:
+l250:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
@@ -6865,7 +6885,7 @@ l249:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l245
+	JG      l246
 	VZEROUPPER
 	RET
 
@@ -6881,7 +6901,7 @@ TEXT ·avx2Float64Multiply2(SB), NOSPLIT, $0-144
 	SHLQ $0x03, SI
 	MOVQ t_Panels+104(FP), DI
 
-l250:
+l251:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
@@ -6899,9 +6919,9 @@ l250:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l252
+	JL         l253
 
-l251:
+l252:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -6945,13 +6965,13 @@ l251:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l251
-
-l252:
-	CMPQ R10, $0x01
-	JL   l254
+	JGE          l252
 
 l253:
+	CMPQ R10, $0x01
+	JL   l255
+
+l254:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -6965,9 +6985,9 @@ l253:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l253
+	JGE          l254
 
-l254:
+l255:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
@@ -6989,7 +7009,7 @@ l254:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l250
+	JG      l251
 	VZEROUPPER
 	RET
 
@@ -7005,7 +7025,7 @@ TEXT ·avx2Float64Multiply3(SB), NOSPLIT, $0-144
 	SHLQ $0x03, SI
 	MOVQ t_Panels+104(FP), DI
 
-l255:
+l256:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
@@ -7026,9 +7046,9 @@ l255:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l257
+	JL         l258
 
-l256:
+l257:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -7084,13 +7104,13 @@ l256:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l256
-
-l257:
-	CMPQ R10, $0x01
-	JL   l259
+	JGE          l257
 
 l258:
+	CMPQ R10, $0x01
+	JL   l260
+
+l259:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -7107,9 +7127,9 @@ l258:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l258
+	JGE          l259
 
-l259:
+l260:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
@@ -7135,7 +7155,7 @@ l259:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l255
+	JG      l256
 	VZEROUPPER
 	RET
 
@@ -7151,7 +7171,7 @@ TEXT ·avx2Float64Multiply4(SB), NOSPLIT, $0-144
 	SHLQ $0x03, SI
 	MOVQ t_Panels+104(FP), DI
 
-l260:
+l261:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
@@ -7175,9 +7195,9 @@ l260:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l262
+	JL         l263
 
-l261:
+l262:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -7245,13 +7265,13 @@ l261:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l261
-
-l262:
-	CMPQ R10, $0x01
-	JL   l264
+	JGE          l262
 
 l263:
+	CMPQ R10, $0x01
+	JL   l265
+
+l264:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -7271,9 +7291,9 @@ l263:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l263
+	JGE          l264
 
-l264:
+l265:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
@@ -7303,7 +7323,7 @@ l264:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l260
+	JG      l261
 	VZEROUPPER
 	RET
 
@@ -7319,7 +7339,7 @@ TEXT ·avx2Float64Multiply5(SB), NOSPLIT, $0-144
 	SHLQ $0x03, SI
 	MOVQ t_Panels+104(FP), DI
 
-l265:
+l266:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
@@ -7346,9 +7366,9 @@ l265:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l267
+	JL         l268
 
-l266:
+l267:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -7428,13 +7448,13 @@ l266:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l266
-
-l267:
-	CMPQ R10, $0x01
-	JL   l269
+	JGE          l267
 
 l268:
+	CMPQ R10, $0x01
+	JL   l270
+
+l269:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -7457,9 +7477,9 @@ l268:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l268
+	JGE          l269
 
-l269:
+l270:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
@@ -7493,7 +7513,7 @@ l269:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l265
+	JG      l266
 	VZEROUPPER
 	RET
 
@@ -7509,7 +7529,7 @@ TEXT ·avx2Float64Multiply6(SB), NOSPLIT, $0-144
 	SHLQ $0x03, SI
 	MOVQ t_Panels+104(FP), DI
 
-l270:
+l271:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
@@ -7539,9 +7559,9 @@ l270:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l272
+	JL         l273
 
-l271:
+l272:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -7633,13 +7653,13 @@ l271:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l271
-
-l272:
-	CMPQ R10, $0x01
-	JL   l274
+	JGE          l272
 
 l273:
+	CMPQ R10, $0x01
+	JL   l275
+
+l274:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -7665,9 +7685,9 @@ l273:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l273
+	JGE          l274
 
-l274:
+l275:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
@@ -7705,7 +7725,7 @@ l274:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l270
+	JG      l271
 	VZEROUPPER
 	RET
 
@@ -7720,12 +7740,12 @@ TEXT ·avx2Float64PackA(SB), NOSPLIT, $0-72
 	IMUL3Q $0x00000030, BX, BX
 	MOVQ   t_Depth+48(FP), SI
 
-l275:
+l276:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t_Panels+56(FP), R9
 
-l276:
+l277:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -7734,11 +7754,11 @@ l276:
 	ADDQ       $0x00000030, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l276
+	JG         l277
 	ADDQ       DX, CX
 	ADDQ       $0x00000030, AX
 	DECQ       SI
-	JG         l275
+	JG         l276
 	VZEROUPPER
 	RET
 
@@ -7753,12 +7773,12 @@ TEXT ·avx2Float64PackB(SB), NOSPLIT, $0-72
 	IMUL3Q $0x00000040, BX, BX
 	MOVQ   t_Depth+48(FP), SI
 
-l277:
+l278:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t_Panels+56(FP), R9
 
-l278:
+l279:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -7767,11 +7787,11 @@ l278:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l278
+	JG         l279
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l277
+	JG         l278
 	VZEROUPPER
 	RET
 
@@ -7784,19 +7804,19 @@ TEXT ·avx2Float64PackBT(SB), NOSPLIT, $0-72
 	SHLQ $0x03, DX
 	MOVQ t_Panels+56(FP), BX
 
-l279:
+l280:
 	MOVQ $0x00000004, SI
 
-l280:
+l281:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
 	MOVQ t_Depth+48(FP), R10
 	MOVQ AX, DI
 
-l281:
+l282:
 	CMPQ      R10, $0x02
-	JL        l282
+	JL        l283
 	VMOVUPS   (R8), X0
 	VMOVUPS   (R8)(DX*1), X1
 	VUNPCKLPD X1, X0, X2
@@ -7807,12 +7827,12 @@ l281:
 	ADDQ      $0x00000010, R9
 	ADDQ      $0x00000080, DI
 	SUBQ      $0x02, R10
-	JMP       l281
+	JMP       l282
 
-l282:
 l283:
+l284:
 	CMPQ   R10, $0x01
-	JL     l284
+	JL     l285
 	VMOVSD (R8), X0
 	VMOVSD X0, (DI)
 	VMOVSD (R8)(DX*1), X0
@@ -7821,15 +7841,15 @@ l283:
 	ADDQ   $0x00000008, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l283
+	JMP    l284
 
-l284:
+l285:
 	LEAQ (CX)(DX*2), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l280
+	JG   l281
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l279
+	JG   l280
 	VZEROUPPER
 	RET

@@ -5755,6 +5755,26 @@ l244:
 	VZEROUPPER
 	RET
 
+// func avx512Float32Drain(t struct{Totals []float64; Acc []float32; N int})
+// Requires: AVX
+TEXT ·avx512Float32Drain(SB), NOSPLIT, $0-56
+	MOVQ   t_Totals_base+0(FP), AX
+	MOVQ   t_Acc_base+24(FP), CX
+	MOVQ   t_N+48(FP), DX
+	VXORPS Y0, Y0, Y0
+
+l245:
+	VCVTPS2PD (CX), Y1
+	VADDPD    (AX), Y1, Y1
+	VMOVUPD   Y1, (AX)
+	VMOVUPS   X0, (CX)
+	ADDQ      $0x20, AX
+	ADDQ      $0x10, CX
+	SUBQ      $0x04, DX
+	JG        l245
+	VZEROUPPER
+	RET
+
 // func avx512Float32Multiply1(t struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·avx512Float32Multiply1(SB), NOSPLIT, $0-144
@@ -5767,7 +5787,7 @@ TEXT ·avx512Float32Multiply1(SB), NOSPLIT, $0-144
 	SHLQ $0x02, SI
 	MOVQ t_Panels+104(FP), DI
 
-l245:
+l246:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
@@ -5787,9 +5807,9 @@ l245:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l247
+	JL         l248
 
-l246:
+l247:
 	VMOVUPS      (AX), Z4
 	VMOVUPS      64(AX), Z5
 	VMOVUPS      128(AX), Z6
@@ -5837,13 +5857,13 @@ l246:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l246
-
-l247:
-	CMPQ R10, $0x01
-	JL   l249
+	JGE          l247
 
 l248:
+	CMPQ R10, $0x01
+	JL   l250
+
+l249:
 	VMOVUPS      (AX), Z4
 	VMOVUPS      64(AX), Z5
 	VMOVUPS      128(AX), Z6
@@ -5858,9 +5878,9 @@ l248:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l248
+	JGE          l249
 
-l249:
+l250:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
@@ -5882,7 +5902,7 @@ l249:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l245
+	JG      l246
 	VZEROUPPER
 	RET
 
@@ -5898,7 +5918,7 @@ TEXT ·avx512Float32Multiply2(SB), NOSPLIT, $0-144
 	SHLQ $0x02, SI
 	MOVQ t_Panels+104(FP), DI
 
-l250:
+l251:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
@@ -5926,9 +5946,9 @@ l250:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l252
+	JL         l253
 
-l251:
+l252:
 	VMOVUPS      (AX), Z8
 	VMOVUPS      64(AX), Z9
 	VMOVUPS      128(AX), Z10
@@ -5996,13 +6016,13 @@ l251:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l251
-
-l252:
-	CMPQ R10, $0x01
-	JL   l254
+	JGE          l252
 
 l253:
+	CMPQ R10, $0x01
+	JL   l255
+
+l254:
 	VMOVUPS      (AX), Z8
 	VMOVUPS      64(AX), Z9
 	VMOVUPS      128(AX), Z10
@@ -6022,9 +6042,9 @@ l253:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l253
+	JGE          l254
 
-l254:
+l255:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
@@ -6054,7 +6074,7 @@ l254:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l250
+	JG      l251
 	VZEROUPPER
 	RET
 
@@ -6070,7 +6090,7 @@ TEXT ·avx512Float32Multiply3(SB), NOSPLIT, $0-144
 	SHLQ $0x02, SI
 	MOVQ t_Panels+104(FP), DI
 
-l255:
+l256:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
@@ -6106,9 +6126,9 @@ l255:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l257
+	JL         l258
 
-l256:
+l257:
 	VMOVUPS      (AX), Z12
 	VMOVUPS      64(AX), Z13
 	VMOVUPS      128(AX), Z14
@@ -6196,13 +6216,13 @@ l256:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l256
-
-l257:
-	CMPQ R10, $0x01
-	JL   l259
+	JGE          l257
 
 l258:
+	CMPQ R10, $0x01
+	JL   l260
+
+l259:
 	VMOVUPS      (AX), Z12
 	VMOVUPS      64(AX), Z13
 	VMOVUPS      128(AX), Z14
@@ -6227,9 +6247,9 @@ l258:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l258
+	JGE          l259
 
-l259:
+l260:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
@@ -6267,7 +6287,7 @@ l259:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l255
+	JG      l256
 	VZEROUPPER
 	RET
 
@@ -6283,7 +6303,7 @@ TEXT ·avx512Float32Multiply4(SB), NOSPLIT, $0-144
 	SHLQ $0x02, SI
 	MOVQ t_Panels+104(FP), DI
 
-l260:
+l261:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
@@ -6327,9 +6347,9 @@ l260:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l262
+	JL         l263
 
-l261:
+l262:
 	VMOVUPS      (AX), Z16
 	VMOVUPS      64(AX), Z17
 	VMOVUPS      128(AX), Z18
@@ -6437,13 +6457,13 @@ l261:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l261
-
-l262:
-	CMPQ R10, $0x01
-	JL   l264
+	JGE          l262
 
 l263:
+	CMPQ R10, $0x01
+	JL   l265
+
+l264:
 	VMOVUPS      (AX), Z16
 	VMOVUPS      64(AX), Z17
 	VMOVUPS      128(AX), Z18
@@ -6473,9 +6493,9 @@ l263:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l263
+	JGE          l264
 
-l264:
+l265:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
@@ -6521,7 +6541,7 @@ l264:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l260
+	JG      l261
 	VZEROUPPER
 	RET
 
@@ -6537,7 +6557,7 @@ TEXT ·avx512Float32Multiply5(SB), NOSPLIT, $0-144
 	SHLQ $0x02, SI
 	MOVQ t_Panels+104(FP), DI
 
-l265:
+l266:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
@@ -6589,9 +6609,9 @@ l265:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l267
+	JL         l268
 
-l266:
+l267:
 	VMOVUPS      (AX), Z20
 	VMOVUPS      64(AX), Z21
 	VMOVUPS      128(AX), Z22
@@ -6719,13 +6739,13 @@ l266:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l266
-
-l267:
-	CMPQ R10, $0x01
-	JL   l269
+	JGE          l267
 
 l268:
+	CMPQ R10, $0x01
+	JL   l270
+
+l269:
 	VMOVUPS      (AX), Z20
 	VMOVUPS      64(AX), Z21
 	VMOVUPS      128(AX), Z22
@@ -6760,9 +6780,9 @@ l268:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l268
+	JGE          l269
 
-l269:
+l270:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
@@ -6816,7 +6836,7 @@ l269:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l265
+	JG      l266
 	VZEROUPPER
 	RET
 
@@ -6832,7 +6852,7 @@ TEXT ·avx512Float32Multiply6(SB), NOSPLIT, $0-144
 	SHLQ $0x02, SI
 	MOVQ t_Panels+104(FP), DI
 
-l270:
+l271:
 	MOVQ       t_CRow+128(FP), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
@@ -6892,9 +6912,9 @@ l270:
 	ADDQ       BX, R8
 	MOVQ       t_Depth+96(FP), R10
 	CMPQ       R10, $0x04
-	JL         l272
+	JL         l273
 
-l271:
+l272:
 	VMOVUPS      (AX), Z24
 	VMOVUPS      64(AX), Z25
 	VMOVUPS      128(AX), Z26
@@ -7042,13 +7062,13 @@ l271:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l271
-
-l272:
-	CMPQ R10, $0x01
-	JL   l274
+	JGE          l272
 
 l273:
+	CMPQ R10, $0x01
+	JL   l275
+
+l274:
 	VMOVUPS      (AX), Z24
 	VMOVUPS      64(AX), Z25
 	VMOVUPS      128(AX), Z26
@@ -7088,9 +7108,9 @@ l273:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l273
+	JGE          l274
 
-l274:
+l275:
 	MOVQ    t_InitRow+136(FP), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
@@ -7152,7 +7172,7 @@ l274:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l270
+	JG      l271
 	VZEROUPPER
 	RET
 
@@ -7167,12 +7187,12 @@ TEXT ·avx512Float32PackA(SB), NOSPLIT, $0-72
 	IMUL3Q $0x00000018, BX, BX
 	MOVQ   t_Depth+48(FP), SI
 
-l275:
+l276:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t_Panels+56(FP), R9
 
-l276:
+l277:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -7181,11 +7201,11 @@ l276:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l276
+	JG         l277
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l275
+	JG         l276
 	VZEROUPPER
 	RET
 
@@ -7200,12 +7220,12 @@ TEXT ·avx512Float32PackB(SB), NOSPLIT, $0-72
 	IMUL3Q $0x00000100, BX, BX
 	MOVQ   t_Depth+48(FP), SI
 
-l277:
+l278:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t_Panels+56(FP), R9
 
-l278:
+l279:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Z0
 	VMOVUPS    Z0, (R8)
@@ -7218,11 +7238,11 @@ l278:
 	ADDQ       $0x00000100, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l278
+	JG         l279
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l277
+	JG         l278
 	VZEROUPPER
 	RET
 
@@ -7235,19 +7255,19 @@ TEXT ·avx512Float32PackBT(SB), NOSPLIT, $0-72
 	SHLQ $0x02, DX
 	MOVQ t_Panels+56(FP), BX
 
-l279:
+l280:
 	MOVQ $0x00000010, SI
 
-l280:
+l281:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
 	MOVQ t_Depth+48(FP), R10
 	MOVQ AX, DI
 
-l281:
+l282:
 	CMPQ      R10, $0x04
-	JL        l282
+	JL        l283
 	VMOVUPS   (R8), X0
 	VMOVUPS   (R8)(DX*1), X1
 	VUNPCKLPS X1, X0, X2
@@ -7268,12 +7288,12 @@ l281:
 	ADDQ      $0x00000010, R9
 	ADDQ      $0x00000400, DI
 	SUBQ      $0x04, R10
-	JMP       l281
+	JMP       l282
 
-l282:
 l283:
+l284:
 	CMPQ   R10, $0x01
-	JL     l284
+	JL     l285
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -7286,15 +7306,15 @@ l283:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000100, DI
 	SUBQ   $0x01, R10
-	JMP    l283
+	JMP    l284
 
-l284:
+l285:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l280
+	JG   l281
 	LEAQ -240(DI), AX
 	DECQ BX
-	JG   l279
+	JG   l280
 	VZEROUPPER
 	RET

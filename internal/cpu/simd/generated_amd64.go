@@ -125,6 +125,9 @@ func avx2Float32TanhGradRows(t Tile[float32])
 func avx2Float32TanhGradColumns(t Tile[float32])
 
 //go:noescape
+func avx2Float32Drain(t Drain[float32])
+
+//go:noescape
 func avx2Float32Multiply1(t Product[float32])
 
 //go:noescape
@@ -170,6 +173,7 @@ var avx2Float32 = Set[float32]{
 	AdamStep:    Kernel[float32]{Rows: avx2Float32AdamStepRows, Columns: avx2Float32AdamStepColumns},
 	Tanh:        Kernel[float32]{Rows: avx2Float32TanhRows, Columns: avx2Float32TanhColumns},
 	TanhGrad:    Kernel[float32]{Rows: avx2Float32TanhGradRows, Columns: avx2Float32TanhGradColumns},
+	Drain:       avx2Float32Drain,
 	GEMM: GEMM[float32]{
 		Width: 16,
 		Multiply: [PanelRows]func(Product[float32]){
@@ -307,6 +311,9 @@ func avx2Float64TanhGradRows(t Tile[float64])
 func avx2Float64TanhGradColumns(t Tile[float64])
 
 //go:noescape
+func avx2Float64Drain(t Drain[float64])
+
+//go:noescape
 func avx2Float64Multiply1(t Product[float64])
 
 //go:noescape
@@ -352,6 +359,7 @@ var avx2Float64 = Set[float64]{
 	AdamStep:    Kernel[float64]{Rows: avx2Float64AdamStepRows, Columns: avx2Float64AdamStepColumns},
 	Tanh:        Kernel[float64]{Rows: avx2Float64TanhRows, Columns: avx2Float64TanhColumns},
 	TanhGrad:    Kernel[float64]{Rows: avx2Float64TanhGradRows, Columns: avx2Float64TanhGradColumns},
+	Drain:       avx2Float64Drain,
 	GEMM: GEMM[float64]{
 		Width: 8,
 		Multiply: [PanelRows]func(Product[float64]){
@@ -489,6 +497,9 @@ func avx512Float32TanhGradRows(t Tile[float32])
 func avx512Float32TanhGradColumns(t Tile[float32])
 
 //go:noescape
+func avx512Float32Drain(t Drain[float32])
+
+//go:noescape
 func avx512Float32Multiply1(t Product[float32])
 
 //go:noescape
@@ -534,6 +545,7 @@ var avx512Float32 = Set[float32]{
 	AdamStep:    Kernel[float32]{Rows: avx512Float32AdamStepRows, Columns: avx512Float32AdamStepColumns},
 	Tanh:        Kernel[float32]{Rows: avx512Float32TanhRows, Columns: avx512Float32TanhColumns},
 	TanhGrad:    Kernel[float32]{Rows: avx512Float32TanhGradRows, Columns: avx512Float32TanhGradColumns},
+	Drain:       avx512Float32Drain,
 	GEMM: GEMM[float32]{
 		Width: 64,
 		Multiply: [PanelRows]func(Product[float32]){
@@ -671,6 +683,9 @@ func avx512Float64TanhGradRows(t Tile[float64])
 func avx512Float64TanhGradColumns(t Tile[float64])
 
 //go:noescape
+func avx512Float64Drain(t Drain[float64])
+
+//go:noescape
 func avx512Float64Multiply1(t Product[float64])
 
 //go:noescape
@@ -716,6 +731,7 @@ var avx512Float64 = Set[float64]{
 	AdamStep:    Kernel[float64]{Rows: avx512Float64AdamStepRows, Columns: avx512Float64AdamStepColumns},
 	Tanh:        Kernel[float64]{Rows: avx512Float64TanhRows, Columns: avx512Float64TanhColumns},
 	TanhGrad:    Kernel[float64]{Rows: avx512Float64TanhGradRows, Columns: avx512Float64TanhGradColumns},
+	Drain:       avx512Float64Drain,
 	GEMM: GEMM[float64]{
 		Width: 32,
 		Multiply: [PanelRows]func(Product[float64]){

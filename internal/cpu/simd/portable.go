@@ -40,7 +40,14 @@ func portableSet[T Float]() Set[T] {
 		AdamStep:    out(func(p point) float64 { return p.x*p.a - p.b*p.y/(math.Sqrt(p.z)*p.c+p.k) }),
 		Tanh:        out(func(p point) float64 { return math.Tanh(p.x * p.k * math.Ln2 / 2) }),
 		TanhGrad:    out(func(p point) float64 { return p.x * (1 - p.y*p.y) }),
+		Drain:       drain[T],
 		GEMM:        portableGEMM[T](),
+	}
+}
+
+func drain[T Float](d Drain[T]) {
+	for i, v := range d.Acc[:d.N] {
+		d.Totals[i], d.Acc[i] = d.Totals[i]+float64(v), 0
 	}
 }
 

@@ -51,7 +51,18 @@ type Set[T Float] struct {
 	Tanh        Kernel[T] // out = tanh(x·K·ln2/2)
 	TanhGrad    Kernel[T] // out = x·(1 − y²)
 
-	GEMM GEMM[T]
+	Drain func(Drain[T])
+	GEMM  GEMM[T]
+}
+
+// DrainStep is the multiple to which Drain may round N up.
+const DrainStep = 4
+
+// Drain asks for the first N of Acc to be added to Totals, and cleared.
+type Drain[T Float] struct {
+	Totals []float64
+	Acc    []T
+	N      int
 }
 
 // PanelRows is the most rows that one GEMM microkernel call computes.

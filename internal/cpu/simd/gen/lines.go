@@ -198,3 +198,22 @@ func (l *lineLoop) foldLanes() {
 	combine(x, acc, acc)
 	move(acc, at)
 }
+
+func (a *assembler) drain() string {
+	name := a.function("Drain", "Drain", "Totals []float64; Acc []T; N int")
+	totals, acc, n := operand.Mem{Base: a.pointer("Totals")}, operand.Mem{Base: a.pointer("Acc")}, a.integer("N")
+	const step = 4
+	zero, v, top := a.YMM(), a.YMM(), a.label()
+	a.VXORPS(zero, zero, zero)
+	a.Label(string(top))
+	pick(a, a.VCVTPS2PD, a.VMOVUPD)(acc, v)
+	a.VADDPD(totals, v, v)
+	a.VMOVUPD(v, totals)
+	a.VMOVUPS(pick(a, zero.AsX(), zero.AsY()), acc)
+	a.ADDQ(operand.Imm(step*8), totals.Base)
+	a.ADDQ(operand.Imm(uint64(step*a.elem.bytes)), acc.Base)
+	a.SUBQ(operand.Imm(step), n)
+	a.JG(top)
+	a.finish()
+	return name
+}

@@ -56,7 +56,7 @@ func generate(t target, dir string, decls *bytes.Buffer) error {
 		}
 		set.WriteString("},\n")
 	}
-	fmt.Fprintf(&set, "GEMM: %s,\n}\n", a.gemm())
+	fmt.Fprintf(&set, "Drain: %s,\nGEMM: %s,\n}\n", a.drain(), a.gemm())
 	decls.Write(set.Bytes())
 
 	file, err := a.Result()

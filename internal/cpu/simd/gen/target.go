@@ -4,7 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"math"
-	"strings"
+	"regexp"
 
 	"github.com/mmcloughlin/avo/attr"
 	"github.com/mmcloughlin/avo/build"
@@ -79,13 +79,15 @@ func pick[T any](a *assembler, forSingle, forDouble T) T {
 	return forDouble
 }
 
+var typeParameter = regexp.MustCompile(`\bT\b`)
+
 // function begins a function of one struct, whose fields must match the Go type
 // goType: go vet compares the offsets. T in fields stands for the element type.
 func (a *assembler) function(name, goType, fields string) string {
 	name = a.name() + name
 	a.Function(name)
 	a.Attributes(attr.NOSPLIT)
-	a.SignatureExpr(fmt.Sprintf("func(t struct{%s})", strings.ReplaceAll(fields, "T", a.elem.name)))
+	a.SignatureExpr(fmt.Sprintf("func(t struct{%s})", typeParameter.ReplaceAllString(fields, a.elem.name)))
 	fmt.Fprintf(a.decls, "\n//go:noescape\nfunc %s(t %s[%s])\n", name, goType, a.elem.name)
 	return name
 }

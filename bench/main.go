@@ -1,0 +1,86 @@
+// Command bench times the fused ops beside Gorgonia's own, PyTorch and a plain
+// copy, in one run at equal threads. docs/benchmarks.md gives the method.
+package main
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"log"
+	"os"
+	"regexp"
+	"runtime"
+	"runtime/debug"
+	"time"
+)
+
+type config struct {
+	device, python, filter string
+	native                 bool
+	budget                 time.Duration
+}
+
+func main() {
+	log.SetFlags(0)
+	var c config
+	flag.StringVar(&c.device, "device", "cpu", "cpu or cuda")
+	flag.StringVar(&c.python, "python", "", "a Python that has PyTorch, to time that too")
+	flag.StringVar(&c.filter, "run", "", "run only the cases whose names match this regular expression")
+	flag.BoolVar(&c.native, "native", true, "on the CPU, time Gorgonia's own ops too")
+	flag.DurationVar(&c.budget, "time", time.Second, "time to spend on each contender in each case")
+	flag.Parse()
+	if err := run(c, os.Stdout); err != nil {
+		log.Fatal("bench: ", err)
+	}
+}
+
+func run(c config, out io.Writer) (err error) {
+	filter, err := regexp.Compile(c.filter)
+	if err != nil {
+		return fmt.Errorf("-run: %w", err)
+	}
+	dev, err := openDevice(c.device)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, dev.close()) }()
+	s := session{config: c, dev: dev}
+	if c.python != "" {
+		if s.torch, err = startTorch(c.python, c.device); err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, s.torch.close()) }()
+	}
+	if s.bandwidth, err = s.copyBandwidth(); err != nil {
+		return err
+	}
+	s.printHeader(out)
+	found := false
+	for _, w := range dev.workloads {
+		if !filter.MatchString(w.String()) {
+			continue
+		}
+		found = true
+		r, err := s.compare(w)
+		if err != nil {
+			return fmt.Errorf("%v: %w", w, err)
+		}
+		s.printRow(out, w, r)
+		debug.FreeOSMemory()
+	}
+	if !found {
+		return fmt.Errorf("no %s case matches %q", c.device, c.filter)
+	}
+	return nil
+}
+
+// session is what the cases of one run share.
+type session struct {
+	config
+	dev       *device
+	torch     *torch
+	bandwidth float64 // of a copy, in bytes read and written a second
+}
+
+func threads() int { return runtime.GOMAXPROCS(0) }

@@ -1,0 +1,135 @@
+package main
+
+import (
+	"errors"
+	"slices"
+	"time"
+
+	"gorgonia.org/gorgonia"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/value"
+)
+
+// The contenders take turns, so that a slow spell of the machine falls on all of them.
+const rounds = 5
+
+// result is one contender's median seconds a step, and the bytes that it needs beyond its inputs.
+type result struct {
+	seconds float64
+	bytes   int
+}
+
+type comparison struct{ fused, native, eager, compiled result }
+
+// contender is a graph that is ready to be timed.
+type contender struct {
+	vm      gorgonia.VM
+	restore func()
+	bytes   int
+	samples []float64
+}
+
+func (s *session) prepare(w workload, build func(*graph) (*node, error)) (*contender, error) {
+	g, err := newGraph(w, build)
+	if err != nil {
+		return nil, err
+	}
+	c := &contender{restore: func() {}}
+	if g.usedUp != nil && s.dev.gpu == nil {
+		data := kernel.Elements[byte](value.Storage(g.usedUp.Value()))
+		saved := slices.Clone(data)
+		c.restore = func() { copy(data, saved) }
+	}
+	before := s.dev.allocated()
+	for _, n := range g.tensors {
+		if s.dev.gpu != nil && n.IsVar() {
+			before += value.Storage(n.Value()).Len
+		}
+	}
+	if c.vm, err = s.dev.machine(g); err != nil {
+		return nil, err
+	}
+	if err := c.vm.RunAll(); err != nil {
+		return nil, errors.Join(err, c.vm.Close())
+	}
+	c.bytes = s.dev.allocated() - before
+	return c, nil
+}
+
+// sample times steps for about the given time, and at least one.
+func (c *contender) sample(budget time.Duration) error {
+	for begun, first := time.Now(), true; first || time.Since(begun) < budget; first = false {
+		c.restore()
+		start := time.Now()
+		c.vm.Reset()
+		if err := c.vm.RunAll(); err != nil {
+			return err
+		}
+		c.samples = append(c.samples, time.Since(start).Seconds())
+	}
+	return nil
+}
+
+func median(samples []float64) float64 {
+	if len(samples) == 0 {
+		return 0
+	}
+	return slices.Sorted(slices.Values(samples))[len(samples)/2]
+}
+
+func (c *contender) result() result { return result{median(c.samples), c.bytes} }
+
+// alone times a graph with no turns to take.
+func (s *session) alone(w workload, build func(*graph) (*node, error)) (result, error) {
+	c, err := s.prepare(w, build)
+	if err != nil {
+		return result{}, err
+	}
+	err = errors.Join(c.sample(s.budget), c.vm.Close())
+	return c.result(), err
+}
+
+func (s *session) copyBandwidth() (float64, error) {
+	w := forward("copy", "float32", 1<<14, 1<<12)
+	if s.dev.gpu != nil {
+		w.Shape[0] *= 8
+	}
+	r, err := s.alone(w, recipes[w.Op].fused)
+	return w.traffic() / r.seconds, err
+}
+
+func (s *session) compare(w workload) (r comparison, err error) {
+	recipe := recipes[w.Op]
+	if r, err = s.takeTurns(w, recipe); err != nil {
+		return r, err
+	}
+	// Afterwards, because the garbage that it leaves would slow the others.
+	if s.native && s.dev.gpu == nil && recipe.native != nil && w.Dtype == "float32" {
+		r.native, err = s.alone(w, recipe.native)
+	}
+	return r, err
+}
+
+func (s *session) takeTurns(w workload, recipe recipe) (r comparison, err error) {
+	fused, err := s.prepare(w, recipe.fused)
+	if err != nil {
+		return r, err
+	}
+	defer func() { err = errors.Join(err, fused.vm.Close()) }()
+	var eager, compiled []float64
+	for range rounds {
+		if err := fused.sample(s.budget / rounds); err != nil {
+			return r, err
+		}
+		if s.torch == nil {
+			continue
+		}
+		reply, err := s.torch.sample(w, s.budget/rounds)
+		if err != nil {
+			return r, err
+		}
+		eager, compiled = append(eager, reply.Eager...), append(compiled, reply.Compiled...)
+	}
+	return comparison{fused: fused.result(), eager: result{seconds: median(eager)}, compiled: result{seconds: median(compiled)}}, nil
+}

@@ -1,0 +1,89 @@
+"""Times PyTorch for the Go benchmark: one JSON request a line in, one reply a line out."""
+
+import json
+import os
+import sys
+import time
+
+replies = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)  # whatever a compiler prints must not reach the replies
+
+import torch
+import torch.nn.functional as F
+
+device = sys.argv[1]
+torch.set_num_threads(int(sys.argv[2]))
+wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+
+
+def recipe(w):
+    """Returns the function of a workload, and its arguments."""
+    op, shape, axis = w["op"], w["shape"], w["axis"]
+
+    def variable(*shape):
+        return torch.randn(shape, dtype=getattr(torch, w["dtype"]), device=device, requires_grad=w["backward"])
+
+    if op == "linear":
+        return (lambda x, weight: F.linear(x, weight)), [variable(*shape[:2]), variable(shape[2], shape[1])]
+    if op == "cross-entropy":
+        labels = torch.randint(shape[1], shape[:1], device=device)
+        return (lambda x, y: F.cross_entropy(x, y)), [variable(*shape), labels]
+    along = {"softmax": torch.softmax, "log-softmax": torch.log_softmax, "log-sum-exp": torch.logsumexp}[op]
+    return (lambda x: along(x, axis)), [variable(*shape)]
+
+
+def stepper(f, args):
+    variables = [a for a in args if a.requires_grad]
+    y = f(*args)
+    upstream = torch.randn_like(y) if variables and y.dim() else None
+    del y
+
+    def step():
+        y = f(*args)
+        if variables:
+            torch.autograd.grad(y, variables, upstream)
+        wait()
+
+    step()
+    step()
+    return step
+
+
+def prepare(w):
+    f, args = recipe(w)
+    steps = {"eager": stepper(f, args)}
+    torch.compiler.reset()
+    try:
+        steps["compiled"] = stepper(torch.compile(f, dynamic=False), args)
+    except Exception as error:
+        print("torch.compile failed:", str(error).splitlines()[0], file=sys.stderr)
+    return steps
+
+
+def sample(step, seconds):
+    samples, begun = [], time.perf_counter()
+    while not samples or time.perf_counter() - begun < seconds:
+        start = time.perf_counter()
+        step()
+        samples.append(time.perf_counter() - start)
+    return samples
+
+
+def reply(value):
+    print(json.dumps(value), file=replies, flush=True)
+
+
+wait()
+reply(torch.__version__)
+current, steps = None, {}
+for line in sys.stdin:
+    request = json.loads(line)
+    if request["workload"] != current:
+        current, steps = request["workload"], {}
+        if device == "cuda":
+            torch.cuda.empty_cache()
+        steps = prepare(current)
+    samples = {name: sample(step, request["seconds"]) for name, step in steps.items()}
+    if device == "cpu":
+        time.sleep(0.25)  # until OpenMP's threads stop spinning
+    reply(samples)

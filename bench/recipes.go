@@ -1,0 +1,74 @@
+package main
+
+import (
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/grad/native"
+	"github.com/fusegrad/fusegrad/nn"
+	"github.com/fusegrad/fusegrad/ops"
+)
+
+type node = gorgonia.Node
+
+// recipe builds an op with the fused ops, and as a Gorgonia user would without them.
+type recipe struct {
+	fused, native func(g *graph) (*node, error)
+	// The fewest passes over the tensor, reads and writes together.
+	forwardPasses, trainingPasses float64
+}
+
+func alongAxis(op func(*node, ...int) (*node, error)) func(*graph) (*node, error) {
+	return func(g *graph) (*node, error) { return op(g.variable("x", g.Shape...), g.axis()) }
+}
+
+var recipes = map[string]recipe{
+	"copy": {
+		fused:         func(g *graph) (*node, error) { return ops.Reshape(g.variable("x", g.Shape...), tensor.Shape{-1}) },
+		forwardPasses: 2,
+	},
+	"softmax":     {alongAxis(ops.SoftMax), alongAxis(gorgonia.SoftMax), 2, 5},
+	"log-softmax": {alongAxis(ops.LogSoftMax), alongAxis(gorgonia.LogSoftMax), 2, 5},
+	"log-sum-exp": {
+		func(g *graph) (*node, error) { return ops.LogSumExp(g.variable("x", g.Shape...), g.axis()) },
+		func(g *graph) (*node, error) { return native.LogSumExp(g.variable("x", g.Shape...), g.axis()) },
+		1, 3,
+	},
+	"cross-entropy": {fusedCrossEntropy, nativeCrossEntropy, 1, 2},
+	"linear":        {fused: fusedLinear, native: nativeLinear},
+}
+
+func fusedCrossEntropy(g *graph) (*node, error) {
+	logits := g.variable("logits", g.Shape...)
+	g.usedUp = logits
+	return ops.CrossEntropy(logits, g.input("labels", tensor.New(tensor.WithBacking(g.labels()))), ops.WithInPlaceBackward())
+}
+
+func nativeCrossEntropy(g *graph) (*node, error) {
+	oneHot := tensor.New(tensor.Of(tensor.Float32), tensor.WithShape(g.Shape...))
+	for row, label := range g.labels() {
+		oneHot.Float32s()[row*g.Shape[1]+label] = 1
+	}
+	logP := gorgonia.Must(gorgonia.LogSoftMax(g.variable("logits", g.Shape...)))
+	picked := gorgonia.Must(gorgonia.HadamardProd(g.input("targets", oneHot), logP))
+	return gorgonia.Neg(gorgonia.Must(gorgonia.Mean(gorgonia.Must(gorgonia.Sum(picked, 1)))))
+}
+
+// The shape of a linear workload is rows, inputs, outputs.
+func fusedLinear(g *graph) (*node, error) {
+	layer, err := nn.NewLinear(nn.NewParams(g.dtype(), 1), "linear", g.Shape[1], g.Shape[2])
+	if err != nil {
+		return nil, err
+	}
+	layer.Bias = nil
+	weight, err := layer.Weight.Node(g.ExprGraph)
+	if err != nil {
+		return nil, err
+	}
+	g.variables, g.tensors = append(g.variables, weight), append(g.tensors, weight)
+	return layer.Forward(g.variable("x", g.Shape[:2]...))
+}
+
+func nativeLinear(g *graph) (*node, error) {
+	return gorgonia.Mul(g.variable("x", g.Shape[:2]...), g.variable("weight", g.Shape[1:]...))
+}

@@ -1,0 +1,100 @@
+// Command lm trains a small next-word model through the fused ops.
+package main
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"log"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/fusegrad/fusegrad/examples/internal/corpus"
+)
+
+type config struct {
+	text, device string
+	native       bool
+	steps        int
+	seed         uint64
+}
+
+func main() {
+	log.SetFlags(0)
+	var c config
+	flag.StringVar(&c.text, "text", "", "a plain text `file` to learn (default: Newton's Opticks, which ships with Go)")
+	flag.StringVar(&c.device, "device", "cpu", "cpu or cuda")
+	flag.BoolVar(&c.native, "native", false, "use Gorgonia's own ops, to compare the loss, time and memory")
+	flag.IntVar(&c.steps, "steps", 0, "training steps (default: three passes over the text, within 100 to 1000 steps)")
+	flag.Uint64Var(&c.seed, "seed", 1, "seed of the weights, the batches and the sample")
+	flag.Parse()
+	if flag.NArg() > 0 {
+		log.Fatalf("lm: unexpected argument %q; name a text with -text FILE", flag.Arg(0))
+	}
+	if _, err := run(c, os.Stdout); err != nil {
+		log.Fatal("lm: ", err)
+	}
+}
+
+// outcome is what a run measured.
+type outcome struct {
+	unigram, before, after float64 // held-out perplexities
+	losses                 []float64
+}
+
+func run(c config, out io.Writer) (o outcome, err error) {
+	say := log.New(out, "", 0).Printf
+	if c.steps < 0 {
+		return o, fmt.Errorf("-steps is %d; want a positive number", c.steps)
+	}
+	if c.text == "" {
+		if c.text, err = corpus.Opticks(); err != nil {
+			return o, err
+		}
+	}
+	data, err := load(c.text)
+	if err != nil {
+		return o, err
+	}
+	if c.steps == 0 {
+		c.steps = min(max(3*len(data.training)/batchSize, 100), 1000)
+	}
+	dev, err := openDevice(c.device)
+	if err != nil {
+		return o, err
+	}
+	defer func() { err = errors.Join(err, dev.close()) }()
+	t, err := newTrainer(c, dev, data)
+	if err != nil {
+		return o, err
+	}
+	say("%s: %d words, %d held out, vocabulary %d", filepath.Base(c.text), len(data.ids), len(data.heldOut), len(data.Words))
+	say("training on %s with %s ops", dev.name(), map[bool]string{false: "fused", true: "Gorgonia's own"}[c.native])
+
+	if o.before, err = t.perplexity(); err != nil {
+		return o, err
+	}
+	start := time.Now()
+	err = t.train(func(step int, loss float64) {
+		o.losses = append(o.losses, loss)
+		say("step %4d/%d  loss %.4f  %5.1f s", step, c.steps, loss, time.Since(start).Seconds())
+	})
+	if err != nil {
+		return o, err
+	}
+	say("%.0f words a second, in %s", float64(c.steps*batchSize)/time.Since(start).Seconds(), dev.memory())
+	if o.after, err = t.perplexity(); err != nil {
+		return o, err
+	}
+	o.unigram = data.unigramPerplexity()
+	say("held-out perplexity: %.1f before, %.1f after; a unigram model has %.1f", o.before, o.after, o.unigram)
+
+	sample, err := t.sample(60)
+	if err == nil {
+		say("sample: %s", strings.TrimSpace(corpus.Join(sample)))
+	}
+	return o, err
+}

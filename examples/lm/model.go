@@ -1,0 +1,68 @@
+package main
+
+import (
+	"errors"
+
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/nn"
+	"github.com/fusegrad/fusegrad/ops"
+)
+
+const (
+	contextWords   = 3
+	embeddingWidth = 32
+	hiddenWidth    = 128
+	// padding is the label of the rows that fill up a last batch. The loss ignores it.
+	padding = -100
+)
+
+// model predicts a word from the few before it.
+type model struct {
+	params         *nn.Params
+	embed          *nn.Embedding
+	hidden, output *nn.Linear
+}
+
+func newModel(vocabulary int, seed uint64) (*model, error) {
+	m := &model{params: nn.NewParams(tensor.Float32, seed)}
+	var errs [3]error
+	m.embed, errs[0] = nn.NewEmbedding(m.params, "embed", vocabulary, embeddingWidth)
+	m.hidden, errs[1] = nn.NewLinear(m.params, "hidden", contextWords*embeddingWidth, hiddenWidth)
+	m.output, errs[2] = nn.NewLinear(m.params, "output", hiddenWidth, vocabulary)
+	return m, errors.Join(errs[:]...)
+}
+
+func (m *model) logits() nn.Layer {
+	return nn.Sequential{
+		m.embed,
+		nn.Reshape{To: tensor.Shape{-1, contextWords * embeddingWidth}},
+		m.hidden,
+		nn.Tanh{},
+		m.output,
+	}
+}
+
+// objective is a batch's mean loss, with a function that sets the batch's labels.
+type objective struct {
+	loss      *gorgonia.Node
+	setLabels func(labels []int) error
+}
+
+func (m *model) fusedLoss(contexts *gorgonia.Node) (objective, error) {
+	labels := intVector(contexts.Graph(), "labels", batchSize)
+	loss, err := nn.Sequential{
+		m.logits(),
+		nn.CrossEntropyLoss{Labels: labels, Options: []ops.LossOption{ops.WithInPlaceBackward()}},
+	}.Forward(contexts)
+	return objective{loss, func(ids []int) error { return letInts(labels, ids) }}, err
+}
+
+func intVector(g *gorgonia.ExprGraph, name string, n int) *gorgonia.Node {
+	return gorgonia.NewVector(g, tensor.Int, gorgonia.WithShape(n), gorgonia.WithName(name))
+}
+
+func letInts(n *gorgonia.Node, ids []int) error {
+	return gorgonia.Let(n, tensor.New(tensor.WithShape(len(ids)), tensor.WithBacking(ids)))
+}

@@ -1,0 +1,48 @@
+package main
+
+import (
+	"slices"
+
+	"gorgonia.org/gorgonia"
+
+	"github.com/fusegrad/fusegrad/examples/internal/corpus"
+	"github.com/fusegrad/fusegrad/nn"
+)
+
+// sample continues a held-out passage, on a graph of batch size 1 with the same weights.
+func (t *trainer) sample(length int) (words []string, err error) {
+	g := gorgonia.NewGraph()
+	context := intVector(g, "context", contextWords)
+	next, err := nn.Sequential{t.logits(), nn.SoftMax{}}.Forward(context)
+	if err != nil {
+		return nil, err
+	}
+	vm, err := t.dev.machine(g, t.params.Nodes(g))
+	if err != nil {
+		return nil, err
+	}
+	ids := slices.Clone(t.data.ids[t.data.heldOut[0]:][:contextWords])
+	for range length {
+		if err := letInts(context, ids[len(ids)-contextWords:]); err != nil {
+			return nil, err
+		}
+		vm.Reset()
+		if err := vm.RunAll(); err != nil {
+			return nil, err
+		}
+		id := t.drawKnown(next.Value().Data().([]float32))
+		ids, words = append(ids, id), append(words, t.data.Words[id])
+	}
+	return words, vm.Close()
+}
+
+// drawKnown draws from the probabilities of all words but the unknown one.
+func (t *trainer) drawKnown(p []float32) int {
+	rest := t.random.Float32() * (1 - p[corpus.Unknown])
+	for id := len(p) - 1; id > corpus.Unknown+1; id-- {
+		if rest -= p[id]; rest < 0 {
+			return id
+		}
+	}
+	return corpus.Unknown + 1
+}

@@ -1,0 +1,127 @@
+package main
+
+import (
+	"math"
+	"math/rand/v2"
+	"slices"
+
+	"gorgonia.org/gorgonia"
+
+	"github.com/fusegrad/fusegrad/nn"
+)
+
+const (
+	batchSize    = 256
+	learningRate = 1e-2
+	weightDecay  = 0.3
+)
+
+type trainer struct {
+	config
+	*model
+	dev                  device
+	data                 *dataset
+	random               *rand.Rand
+	training, evaluation *lossGraph
+}
+
+// lossGraph computes the loss of one batch. Two of them share the model's weights.
+type lossGraph struct {
+	objective
+	contexts *gorgonia.Node
+	weights  gorgonia.Nodes
+	value    gorgonia.Value
+	vm       gorgonia.VM
+}
+
+func newTrainer(c config, dev device, data *dataset) (t *trainer, err error) {
+	t = &trainer{config: c, dev: dev, data: data, random: rand.New(rand.NewPCG(c.seed, 0))}
+	if t.model, err = newModel(len(data.Words), c.seed); err != nil {
+		return nil, err
+	}
+	if t.training, err = t.newLossGraph(true); err != nil {
+		return nil, err
+	}
+	t.evaluation, err = t.newLossGraph(false)
+	return t, err
+}
+
+func (t *trainer) newLossGraph(withGradients bool) (l *lossGraph, err error) {
+	g, build := gorgonia.NewGraph(), t.fusedLoss
+	if t.native {
+		build = t.nativeLoss
+	}
+	l = &lossGraph{contexts: intVector(g, "contexts", batchSize*contextWords)}
+	if l.objective, err = build(l.contexts); err != nil {
+		return nil, err
+	}
+	gorgonia.Read(l.loss, &l.value)
+	if l.weights = t.params.Nodes(g); withGradients {
+		if _, err := gorgonia.Grad(l.loss, l.weights...); err != nil {
+			return nil, err
+		}
+	}
+	l.vm, err = t.dev.machine(g, l.weights)
+	return l, err
+}
+
+// run returns the mean loss of predicting the words at up to batchSize positions.
+func (l *lossGraph) run(ids, positions []int) (float64, error) {
+	contexts, labels := make([]int, batchSize*contextWords), slices.Repeat([]int{padding}, batchSize)
+	for row, at := range positions {
+		copy(contexts[row*contextWords:], ids[at-contextWords:at])
+		labels[row] = ids[at]
+	}
+	if err := letInts(l.contexts, contexts); err != nil {
+		return 0, err
+	}
+	if err := l.setLabels(labels); err != nil {
+		return 0, err
+	}
+	l.vm.Reset()
+	if err := l.vm.RunAll(); err != nil {
+		return 0, err
+	}
+	return float64(l.value.Data().(float32)), nil
+}
+
+// train reports, ten times, the mean loss since the last report.
+func (t *trainer) train(report func(step int, loss float64)) error {
+	solver, weights := nn.NewAdamW(learningRate), gorgonia.NodesToValueGrads(t.training.weights)
+	solver.WeightDecay = weightDecay
+	var unseen []int
+	var sum, count float64
+	for step := 1; step <= t.steps; step++ {
+		if len(unseen) < batchSize {
+			unseen = slices.Clone(t.data.training)
+			t.random.Shuffle(len(unseen), func(i, j int) { unseen[i], unseen[j] = unseen[j], unseen[i] })
+		}
+		loss, err := t.training.run(t.data.ids, unseen[:batchSize])
+		if err != nil {
+			return err
+		}
+		solver.LearningRate = learningRate * (1 - float64(step-1)/float64(t.steps))
+		if err := solver.Step(weights); err != nil {
+			return err
+		}
+		unseen, sum, count = unseen[batchSize:], sum+loss, count+1
+		if step*10/t.steps > (step-1)*10/t.steps {
+			report(step, sum/count)
+			sum, count = 0, 0
+		}
+	}
+	return nil
+}
+
+// perplexity is measured on the held-out words.
+func (t *trainer) perplexity() (float64, error) {
+	var sum float64
+	for batch := range slices.Chunk(t.data.heldOut, batchSize) {
+		loss, err := t.evaluation.run(t.data.ids, batch)
+		if err != nil {
+			return 0, err
+		}
+		sum += loss * float64(len(batch))
+	}
+	return math.Exp(sum / float64(len(t.data.heldOut))), nil
+}
