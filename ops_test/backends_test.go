@@ -51,7 +51,9 @@ var (
 	allDual   = dual("all-dual", func(gorgonia.Nodes) gorgonia.VMOpt { return gorgonia.BindDualValues() })
 	traced    = tape("traced", func(gorgonia.Nodes) []gorgonia.VMOpt { return []gorgonia.VMOpt{gorgonia.TraceExec()} })
 	lisp      = backend{name: "lisp", lisp: true, accumulates: true,
-		start: func(_ *testing.T, g *gorgonia.ExprGraph, _ gorgonia.Nodes) gorgonia.VM { return gorgonia.NewLispMachine(g) }}
+		start: func(_ *testing.T, g *gorgonia.ExprGraph, _ gorgonia.Nodes) gorgonia.VM {
+			return gorgonia.NewLispMachine(g)
+		}}
 
 	simulated = backend{name: "simulated-device", start: func(t *testing.T, g *gorgonia.ExprGraph, _ gorgonia.Nodes) gorgonia.VM {
 		return newMachine(t, machine.NewDevice(newSimulator()), g, machine.Config{})

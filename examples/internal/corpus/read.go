@@ -100,7 +100,7 @@ func detect(data []byte) encoding.Encoding {
 	// Without a mark, UTF-16 shows in the zero halves of its spaces and line ends.
 	var zeros [2]int
 	for i := 0; i+1 < len(data); i += 2 {
-		if blank := data[i] | data[i+1]; (blank == ' ' || blank == '\n') && (data[i] == 0) != (data[i+1] == 0) {
+		if blank := data[i] | data[i+1]; (blank == ' ' || blank == '\n' || blank == '\r') && (data[i] == 0) != (data[i+1] == 0) {
 			zeros[min(data[i], 1)]++
 		}
 	}

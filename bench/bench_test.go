@@ -1,0 +1,40 @@
+package main
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestEveryRecipeRunsOnSmallShapes(t *testing.T) {
+	dev, err := openDevice("cpu")
+	require.NoError(t, err)
+	s := session{config: config{native: true}, dev: dev, bandwidth: 1}
+	for _, w := range append(cpuWorkloads(), gpuWorkloads()...) {
+		w.Shape = []int{6, 6, 6, 6, 6, 6}[:len(w.Shape)]
+		r, err := s.compare(w)
+		require.NoError(t, err, w)
+		require.Positive(t, r.fused.seconds, w)
+		var row strings.Builder
+		s.printRow(&row, w, r)
+		require.Equal(t, len(columns)+1, strings.Count(row.String(), "|"))
+	}
+}
+
+// BenchmarkOps is the CPU table's own column, for benchstat and the profiler.
+func BenchmarkOps(b *testing.B) {
+	dev, err := openDevice("cpu")
+	require.NoError(b, err)
+	s := session{dev: dev}
+	for _, w := range dev.workloads {
+		b.Run(w.String(), func(b *testing.B) {
+			c, err := s.prepare(w, recipes[w.Op].fused)
+			require.NoError(b, err)
+			for b.Loop() {
+				require.NoError(b, c.sample(0))
+			}
+			b.ReportMetric(median(c.samples)*1e9, "ns/op")
+		})
+	}
+}

@@ -1,0 +1,68 @@
+package nn_test
+
+import (
+	"fmt"
+	"log"
+
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/nn"
+)
+
+func must[T any](v T, err error) T {
+	check(err)
+	return v
+}
+
+func check(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func ids(g *gorgonia.ExprGraph, name string, values ...int) *gorgonia.Node {
+	return gorgonia.NodeFromAny(g, tensor.New(tensor.WithBacking(values)), gorgonia.WithName(name))
+}
+
+// A model learns which of three words follows which, and then answers on a graph of another batch size.
+func Example() {
+	params := nn.NewParams(tensor.Float32, 1)
+	model := nn.Sequential{
+		must(nn.NewEmbedding(params, "embed", 3, 8)),
+		nn.Tanh{},
+		must(nn.NewLinear(params, "output", 8, 3)),
+	}
+
+	g := gorgonia.NewGraph()
+	loss := must(nn.Sequential{model, nn.CrossEntropyLoss{Labels: ids(g, "next", 1, 2, 0)}}.Forward(ids(g, "words", 0, 1, 2)))
+	weights := params.Nodes(g)
+	must(gorgonia.Grad(loss, weights...))
+	vm, solver := gorgonia.NewTapeMachine(g), nn.NewAdamW(0.1)
+	for range 100 {
+		check(vm.RunAll())
+		check(solver.Step(gorgonia.NodesToValueGrads(weights)))
+		vm.Reset()
+	}
+
+	next := must(nn.Sequential{model, nn.SoftMax{}}.Forward(ids(gorgonia.NewGraph(), "words", 1, 2)))
+	check(gorgonia.NewTapeMachine(next.Graph()).RunAll())
+	fmt.Printf("%.2f\n", next.Value().Data())
+	// Output: [0.00 0.00 1.00 1.00 0.00 0.00]
+}
+
+func ExampleLinear() {
+	layer := must(nn.NewLinear(nn.NewParams(tensor.Float32, 1), "projection", 16, 4))
+	x := gorgonia.NewTensor(gorgonia.NewGraph(), tensor.Float32, 3, gorgonia.WithShape(2, 5, 16), gorgonia.WithName("x"))
+	fmt.Println(layer.Weight.Name(), layer.Weight.Value().Shape(), must(layer.Forward(x)).Shape())
+	// Output: projection.weight (4, 16) (2, 5, 4)
+}
+
+func ExampleEmbedding() {
+	layer := must(nn.NewEmbedding(nn.NewParams(tensor.Float32, 1), "words", 3, 2))
+	copy(layer.Weight.Value().Float32s(), []float32{0, 1, 10, 11, 20, 21})
+	y := must(layer.Forward(ids(gorgonia.NewGraph(), "ids", 2, 0)))
+	check(gorgonia.NewTapeMachine(y.Graph()).RunAll())
+	fmt.Println(y.Value().Data())
+	// Output: [20 21 0 1]
+}

@@ -1,0 +1,92 @@
+package ops_test
+
+import (
+	"fmt"
+	"log"
+
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/ops"
+)
+
+// matrix makes an input of two rows, in a graph of its own.
+func matrix(values ...float32) *gorgonia.Node {
+	t := tensor.New(tensor.WithShape(2, len(values)/2), tensor.WithBacking(values))
+	return gorgonia.NodeFromAny(gorgonia.NewGraph(), t, gorgonia.WithName("x"))
+}
+
+// show runs the nodes' graph and prints their values.
+func show(nodes ...*gorgonia.Node) {
+	if err := gorgonia.NewTapeMachine(nodes[0].Graph()).RunAll(); err != nil {
+		log.Fatal(err)
+	}
+	for _, n := range nodes {
+		fmt.Printf("%v %.3f\n", n.Shape(), n.Value().Data())
+	}
+}
+
+func ExampleSoftMax() {
+	x := matrix(200, 0, 0, 0) // gorgonia.SoftMax gives NaN
+	show(gorgonia.Must(ops.SoftMax(x)))
+	// Output: (2, 2) [1.000 0.000 0.500 0.500]
+}
+
+func ExampleLogSoftMax() {
+	show(gorgonia.Must(ops.LogSoftMax(matrix(200, 0, 0, 0), 0)))
+	// Output: (2, 2) [0.000 -0.693 -200.000 -0.693]
+}
+
+func ExampleSoftMin() {
+	show(gorgonia.Must(ops.SoftMin(matrix(0, 1, 5, 5))))
+	// Output: (2, 2) [0.731 0.269 0.500 0.500]
+}
+
+func ExampleLogSumExp() {
+	show(gorgonia.Must(ops.LogSumExp(matrix(1000, 1000, 0, 0), 1)))
+	// Output: (2) [1000.693 0.693]
+}
+
+func ExampleSoftMaxStats() {
+	maximum, sum, err := ops.SoftMaxStats(matrix(3, 3, 0, 1), 1)
+	if err != nil {
+		log.Fatal(err)
+	}
+	show(maximum, sum)
+	// Output:
+	// (2, 1) [3.000 1.000]
+	// (2, 1) [2.000 1.368]
+}
+
+func ExampleReshape() {
+	show(gorgonia.Must(ops.Reshape(matrix(1, 2, 3, 4, 5, 6), tensor.Shape{-1, 2})))
+	// Output: (3, 2) [1.000 2.000 3.000 4.000 5.000 6.000]
+}
+
+func ExampleCrossEntropy() {
+	logits := matrix(0, 0, 0, 1, 2, 3)
+	labels := gorgonia.NodeFromAny(logits.Graph(), tensor.New(tensor.WithBacking([]int{2, -100})), gorgonia.WithName("labels"))
+	loss := gorgonia.Must(ops.CrossEntropy(logits, labels))
+	grads, err := gorgonia.Grad(loss, logits)
+	if err != nil {
+		log.Fatal(err)
+	}
+	show(loss, grads[0])
+	// Output:
+	// () 1.099
+	// (2, 3) [0.333 0.333 -0.667 0.000 0.000 0.000]
+}
+
+func ExampleCrossEntropyParts() {
+	logits := matrix(0, 0, 0, 1, 2, 3)
+	labels := gorgonia.NodeFromAny(logits.Graph(), tensor.New(tensor.WithBacking([]int{2, 2})), gorgonia.WithName("labels"))
+	parts, err := ops.CrossEntropyParts(logits, labels, ops.WithZLoss(0.01), ops.WithReduction(ops.ReduceNone))
+	if err != nil {
+		log.Fatal(err)
+	}
+	show(parts.Loss, parts.ZLoss, parts.LSE)
+	// Output:
+	// (2) [1.111 0.524]
+	// (2) [0.012 0.116]
+	// (2) [1.099 3.408]
+}
