@@ -141,3 +141,11 @@ func onEachDevice(t *testing.T, test func(t *testing.T, d *machine.Device)) {
 	t.Run(simulated.name, func(t *testing.T) { test(t, machine.NewDevice(newSimulator())) })
 	t.Run(onGPU.name, func(t *testing.T) { test(t, rawGPU(t)) })
 }
+
+// heavy marks a test that -short leaves out, as under the race detector it would take minutes.
+func heavy(t *testing.T) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("skipping a long test")
+	}
+}

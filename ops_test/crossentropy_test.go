@@ -3,6 +3,7 @@ package ops_test
 import (
 	"fmt"
 	"math"
+	"math/bits"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -122,7 +123,8 @@ func randomLoss(r *rand.Rand, dt tensor.Dtype, shape []int) lossCase {
 	}
 	rows, classes := kernel.Product(c.rowShape()), c.classes()
 	if r.IntN(4) == 0 {
-		c.probabilities = exact(r, rows*classes)
+		// Each row adds up to about 1, and on purpose not exactly.
+		c.probabilities = mapped(exact(r, rows*classes), func(_ int, v float64) float64 { return math.Ldexp(v, 2-bits.Len(uint(classes))) })
 	} else {
 		for row := range rows {
 			if c.labels = append(c.labels, r.IntN(classes)); row%3 == 1 {
@@ -162,6 +164,7 @@ func TestCrossEntropyOfLongRowsWithRandomOptions(t *testing.T) {
 }
 
 func TestCrossEntropyBeyondTheCache(t *testing.T) {
+	heavy(t)
 	onEach(t, kernelBackends()[1:], func(t *testing.T, b backend) {
 		r := seeded(1)
 		c := lossCase{lossSpec: defaultLoss(r.Perm(140)...), logits: randomValue(r, tensor.Float32, 2, 140, 50257)}
@@ -191,6 +194,7 @@ func gridCases() (cases []lossCase) {
 }
 
 func TestCrossEntropyGrid(t *testing.T) {
+	heavy(t)
 	rowCounts := []int{13}
 	if *large {
 		rowCounts = append(rowCounts, 1024, 4096)

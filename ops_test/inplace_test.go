@@ -178,6 +178,7 @@ func allocatedBy(f func()) int {
 }
 
 func TestBuffersOfAStep(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(2)) // each worker adds a little
 	const rows, width, classes = 512, 4, 8192
 	const logitBytes = rows * classes * 4
 	for _, c := range []struct {

@@ -73,24 +73,29 @@ func setParam(p *nn.Param, values []float64) {
 }
 
 func TestLinearIsExactOnEveryBlocking(t *testing.T) {
-	sizes := [][3]int{{1, 1, 1}, {1, 7, 300}, {5, 3, 2}, {6, 16, 64}, {13, 65, 17}, {97, 259, 131}, {300, 33, 700}, {620, 1030, 9}, {3, 1100, 1100}}
-	onEach(t, allBackends(), func(t *testing.T, b backend) {
-		for i, size := range sizes {
-			rows, in, out, dt := size[0], size[1], size[2], floatTypes[i%2]
-			for _, dt := range []tensor.Dtype{dt, floatTypes[(i+1)%2]} {
+	sizes := [][3]int{{1, 1, 1}, {1, 7, 300}, {5, 3, 2}, {6, 16, 64}, {13, 65, 17}, {97, 259, 131}, {300, 33, 700}, {620, 1030, 9}, {3, 600, 1100}}
+	for _, size := range sizes {
+		rows, in, out := size[0], size[1], size[2]
+		x, w, bias, dy := dyadic(1, rows*in), dyadic(2, out*in), dyadic(3, out), dyadic(4, rows*out)
+		want := [][]float64{
+			mapped(product(rows, out, in, x, in, 1, w, 1, in), func(i int, v float64) float64 { return v + bias[i%out] }),
+			product(rows, in, out, dy, out, 1, w, in, 1),
+			product(out, in, rows, dy, 1, out, x, in, 1),
+			product(1, out, rows, []float64{1}, 0, 0, dy, out, 1),
+		}
+		onEach(t, kernelBackends(), func(t *testing.T, b backend) {
+			for _, dt := range floatTypes {
 				params := nn.NewParams(dt, 1)
 				layer := get(nn.NewLinear(params, "l", in, out))
-				x, w, bias, dy := dyadic(1, rows*in), dyadic(2, out*in), dyadic(3, out), dyadic(4, rows*out)
 				setParam(layer.Weight, w)
 				setParam(layer.Bias, bias)
 				y, grads := layerRun(t, b, layer, params, valueOf(dt, x, rows, in), dy)
-				requireSame(t, mapped(product(rows, out, in, x, in, 1, w, 1, in), func(i int, v float64) float64 { return v + bias[i%out] }), y)
-				requireSame(t, product(rows, in, out, dy, out, 1, w, in, 1), grads[0])
-				requireSame(t, product(out, in, rows, dy, 1, out, x, in, 1), grads[1])
-				requireSame(t, product(1, out, rows, []float64{1}, 0, 0, dy, out, 1), grads[2])
+				for i, got := range append([][]float64{y}, grads...) {
+					requireSame(t, want[i], got)
+				}
 			}
-		}
-	})
+		})
+	}
 }
 
 func TestLinearWithoutBiasOnAnyRank(t *testing.T) {

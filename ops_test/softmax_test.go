@@ -156,6 +156,7 @@ func TestSoftMaxFamilyOnEveryAxis(t *testing.T) {
 
 // These shapes reach each way in which the back ends cut up their work.
 func TestSoftMaxFamilyOnLargeShapes(t *testing.T) {
+	heavy(t)
 	cases := []struct {
 		shape []int
 		axis  int
@@ -174,6 +175,7 @@ func TestSoftMaxFamilyOnLargeShapes(t *testing.T) {
 
 // Outputs of this size are streamed past the CPU's cache, and rows of this length wait in the GPU's shared memory.
 func TestSoftMaxBeyondTheCache(t *testing.T) {
+	heavy(t)
 	onEach(t, kernelBackends()[1:], func(t *testing.T, b backend) {
 		for _, shape := range [][]int{{140, 50257}, {52000, 128}} {
 			x := randomValue(seeded(1), tensor.Float32, 2, shape...)
@@ -262,6 +264,7 @@ func TestMaximumIsExactAndTiesShareItsGradient(t *testing.T) {
 }
 
 func TestVeryLongRowLosesNoAccuracy(t *testing.T) {
+	heavy(t)
 	const n = 1 << 24
 	// A gentle ramp: equal-sized terms bias a running sum, and the maximum keeps moving.
 	values := make([]float64, n)

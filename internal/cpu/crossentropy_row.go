@@ -10,12 +10,13 @@ import (
 // lossRow is one kept row of a cross-entropy.
 type lossRow[T simd.Float] struct {
 	*loss[T]
-	g     *group[T]
-	t     []T // the logits, or their tanh under a soft cap
-	dx    []T
-	exps  []T // left by the forward pass, if the backward pass can use them
-	label int // −1 for probability targets
-	h     float64
+	g      *group[T]
+	t      []T // the logits, or their tanh under a soft cap
+	dx     []T
+	exps   []T // left by the forward pass, if the backward pass can use them
+	nextDX prefetch
+	label  int // −1 for probability targets
+	h      float64
 	// q[c] is spread·targets[c], or spread alone if there are no targets.
 	spread  float64
 	targets []T
@@ -23,9 +24,14 @@ type lossRow[T simd.Float] struct {
 
 // openRow prepares g's row. An ignored one only has its gradient cleared.
 func (l *loss[T]) openRow(g *group[T], dx kernel.Buffer) (r lossRow[T], kept bool) {
+	if !g.split && l.Classes*sizeOf[T]() <= prefetchedLossBytes {
+		g.ahead = l.Classes
+	}
 	r = lossRow[T]{loss: l, g: g, t: g.of(l.Logits), label: -1, spread: l.Smoothing / float64(l.Classes)}
 	if dx.Present() {
-		r.dx = g.of(dx)[:l.Classes]
+		if r.dx = g.of(dx)[:l.Classes]; dx.Host != l.Logits.Host {
+			r.nextDX = g.cached(g.upcoming(dx))
+		}
 	}
 	if l.ignores(g.first) {
 		clear(r.dx)
@@ -76,7 +82,7 @@ func (r *lossRow[T]) forward() {
 	if shift.Present() {
 		m = g.perLine(shift)
 	} else {
-		m = g.shift(r.t, gain)
+		m = g.shift(r.t, gain, g.firstRead(r.Logits))
 	}
 
 	// All that reads t comes before the exponentials, which may overwrite it.
@@ -114,7 +120,7 @@ func (r *lossRow[T]) forward() {
 // sumOthers sums the exponentials of every class but the label.
 func (r *lossRow[T]) sumOthers(m []T) float64 {
 	g := r.g
-	p := pass[T]{kernel: &g.ExpSum, x: r.t, a: m, k: r.Gain() * math.Log2E}
+	p := pass[T]{kernel: &g.ExpSum, x: r.t, a: m, k: r.Gain() * math.Log2E, next: g.upcoming(r.Logits)}
 	if r.dx != nil && r.targets == nil && r.Cap == 0 {
 		if r.exps = r.dx; &r.dx[0] != &r.t[0] {
 			r.exps = g.staging(r.dx)
@@ -145,11 +151,11 @@ func (r *lossRow[T]) backward(upstream float64) {
 	}
 
 	p := pass[T]{
-		kernel: &g.ExpAffine, x: r.t, out: r.dx, a: m, k: gain * math.Log2E,
+		kernel: &g.ExpAffine, x: r.t, out: r.dx, a: m, k: gain * math.Log2E, next: g.upcoming(r.Logits),
 		b: g.constant(&g.b, (perP+perLoss*r.h)/sum), c: g.constant(&g.c, uniform),
 	}
 	if r.exps != nil {
-		p.kernel, p.x, p.a = &g.Affine, r.exps, g.zeros[:]
+		p.kernel, p.x, p.a, p.next = &g.Affine, r.exps, g.zeros[:], r.nextDX
 	}
 	if r.targets == nil && r.Cap == 0 {
 		g.emit(p)

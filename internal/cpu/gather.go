@@ -38,10 +38,12 @@ func (e engine[T]) gatherGrad(c kernel.GatherGrad) error {
 	dTable, dy, one := kernel.Elements[T](c.DTable), kernel.Elements[T](c.DY), []T{1}
 	parallel.Ranges(rows, max(4*grain/c.Width, rows/parallel.Workers()), func(lo, hi int) {
 		clear(dTable[lo*c.Width : hi*c.Width])
+		t := &simd.Tile[T]{A: one, B: one, Rows: 1, Cols: c.Width}
 		for row := range c.IDs.Len {
 			if id := int(c.IDs.Index(row)); id >= lo && id < hi {
 				sum := dTable[id*c.Width:][:c.Width]
-				e.Blend.Rows(simd.Tile[T]{X: sum, Y: dy[row*c.Width:][:c.Width], Out: sum, A: one, B: one, Rows: 1, Cols: c.Width})
+				t.X, t.Y, t.Out = sum, dy[row*c.Width:][:c.Width], sum
+				e.Blend.Rows(t)
 			}
 		}
 	})

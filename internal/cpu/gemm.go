@@ -1,6 +1,8 @@
 package cpu
 
 import (
+	"unsafe"
+
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/parallel"
@@ -11,8 +13,7 @@ import (
 // at a time, from the first-level cache, along it. A row-major A is read where
 // it lies. The slabs are fixed, so the sums do not depend on how C is cut.
 const (
-	slabDepth    = 256
-	packedBBytes = 256 << 10
+	packedBRow   = 1 << 10 // bytes
 	packedARows  = 16 * simd.PanelRows
 	flopsPerTask = 1 << 20
 )
@@ -25,7 +26,7 @@ type gemm[T simd.Float] struct {
 }
 
 func (e engine[T]) matMul(c kernel.MatMul) {
-	height, width := blockOfC(c, e.GEMM.Width, packedBBytes/slabDepth/sizeOf[T]())
+	height, width := blockOfC(c, e.GEMM.Width, packedBRow/sizeOf[T]())
 	down, across := ceilDiv(c.M, height), ceilDiv(c.N, width)
 	task := func(i int) {
 		batch, row, column := i/(down*across), i/across%down*height, i%across*width
@@ -70,23 +71,25 @@ func blockOfC(c kernel.MatMul, panel, maxWidth int) (height, width int) {
 }
 
 func (g *gemm[T]) block(row, height, column, width int) {
-	for k := 0; k < g.K; k += slabDepth {
-		depth := min(slabDepth, g.K-k)
-		p := simd.Product[T]{B: g.packB(k, depth, column, width), Depth: depth, CRow: g.N}
+	for k := 0; k < g.K; k += g.Depth {
+		depth := min(g.Depth, g.K-k)
+		p := &g.product
+		p.B, p.Depth, p.CRow = g.packB(k, depth, column, width), depth, g.N
 		for top := row; top < row+height; top += packedARows {
 			rows := min(packedARows, row+height-top)
 			var packed []T
 			if g.TransA {
-				packed = g.area(1, packedARows*slabDepth)
-				pack(g.PackA, packed, g.a[k*g.M+top:], g.M, depth, simd.PanelRows, rows, false)
+				packed = g.area(1, packedARows*g.Depth)
+				g.pack(g.PackA, packed, g.a[k*g.M+top:], g.M, depth, simd.PanelRows, rows, false)
 			}
 			for i := 0; i < rows; i += simd.PanelRows {
 				n := min(simd.PanelRows, rows-i)
 				if g.TransA {
-					p.A, p.ARow, p.ADepth = packed[i*depth:], 1, simd.PanelRows
+					p.A = packed[i*depth:]
 				} else {
-					p.A, p.ARow, p.ADepth = g.a[(top+i)*g.K+k:][:(n-1)*g.K+depth], g.K, 1
+					p.A, p.ARow = g.a[(top+i)*g.K+k:][:(n-1)*g.K+depth], g.K
 				}
+				p.Next = uintptr(unsafe.Pointer(&p.A[0])) + uintptr(simd.PanelRows*p.ARow*sizeOf[T]())
 				p.C = g.c[(top+i)*g.N+column:][:(n-1)*g.N+width]
 				switch {
 				case k > 0:
@@ -103,18 +106,23 @@ func (g *gemm[T]) block(row, height, column, width int) {
 }
 
 // multiply runs the microkernel along whole panels, and through a spare tile for the last part of one.
-func (g *gemm[T]) multiply(p simd.Product[T], rows, width int) {
+func (g *gemm[T]) multiply(p *simd.Product[T], rows, width int) {
+	microkernel := g.Multiply[rows-1]
+	if g.TransA {
+		microkernel = g.MultiplyPacked[rows-1]
+	}
 	if p.Panels = width / g.Width; p.Panels > 0 {
-		g.Multiply[rows-1](p)
+		microkernel(p)
 	}
 	done := p.Panels * g.Width
 	if done == width {
 		return
 	}
-	edge := p
+	edge := &g.edge
+	*edge = *p
 	edge.B, edge.Panels = p.B[done*p.Depth:], 1
 	edge.C, edge.CRow, edge.Init, edge.InitRow = g.acc[:], g.Width, g.zeros[:], 0
-	g.Multiply[rows-1](edge)
+	microkernel(edge)
 	for i := range rows {
 		c, init := p.C[i*p.CRow:], p.Init[i*p.InitRow:]
 		for j := done; j < width; j++ {
@@ -124,20 +132,21 @@ func (g *gemm[T]) multiply(p simd.Product[T], rows, width int) {
 }
 
 func (g *gemm[T]) packB(k, depth, column, width int) []T {
-	packed := g.area(0, packedBBytes/sizeOf[T]())
+	packed := g.area(0, g.Depth*packedBRow/sizeOf[T]())
 	if g.TransB {
-		pack(g.PackBT, packed, g.b[column*g.K+k:], g.K, depth, g.Width, width, true)
+		g.pack(g.PackBT, packed, g.b[column*g.K+k:], g.K, depth, g.Width, width, true)
 	} else {
-		pack(g.PackB, packed, g.b[k*g.N+column:], g.N, depth, g.Width, width, false)
+		g.pack(g.PackB, packed, g.b[k*g.N+column:], g.N, depth, g.Width, width, false)
 	}
 	return packed
 }
 
 // pack packs n columns: whole panels with the microkernel, and the rest padded.
-func pack[T simd.Float](whole func(simd.Pack[T]), dst, src []T, stride, depth, panel, n int, transposed bool) {
+func (g *gemm[T]) pack(whole func(*simd.Pack[T]), dst, src []T, stride, depth, panel, n int, transposed bool) {
 	panels := n / panel
 	if panels > 0 {
-		whole(simd.Pack[T]{Dst: dst[:panels*panel*depth], Src: src, Depth: depth, Panels: panels, Stride: stride})
+		g.packing = simd.Pack[T]{Dst: dst[:panels*panel*depth], Src: src, Depth: depth, Panels: panels, Stride: stride}
+		whole(&g.packing)
 	}
 	if done := panels * panel; done < n {
 		skip := done
@@ -145,6 +154,6 @@ func pack[T simd.Float](whole func(simd.Pack[T]), dst, src []T, stride, depth, p
 			skip *= stride
 		}
 		rest := simd.Pack[T]{Dst: dst[done*depth:], Src: src[skip:], Depth: depth, Panels: 1, Stride: stride}
-		simd.PackPanels(rest, panel, n-done, transposed)
+		simd.PackPanels(&rest, panel, n-done, transposed)
 	}
 }

@@ -3,6 +3,7 @@ package cpu
 import (
 	"math"
 	"slices"
+	"unsafe"
 
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
@@ -27,7 +28,7 @@ type group[T simd.Float] struct {
 	offset       int // of its first element
 	length       int
 	stride       int
-	ahead        int
+	ahead        int // elements to the next group, or 0 if the cache cannot hold both
 	columns      bool
 	split        bool // each pass over its one row is shared among the workers
 	streams      bool
@@ -39,6 +40,54 @@ type pass[T simd.Float] struct {
 	x, y, z, out []T
 	a, b, c      []T
 	k            float64
+	// next is what to prefetch meanwhile, so that memory is busy in every pass.
+	next prefetch
+}
+
+// prefetch is one or two runs of memory, of elements of the given size.
+type prefetch struct {
+	first, second uintptr
+	size          int
+}
+
+// fetch prefetches the group's part of one or two tensors, or a part so many elements on.
+func (g *group[T]) fetch(ahead int, tensors ...kernel.Buffer) prefetch {
+	size := tensors[0].Type.Size()
+	skip := uintptr((g.offset + ahead) * size)
+	return prefetch{uintptr(tensors[0].Host) + skip, uintptr(tensors[len(tensors)-1].Host) + skip, size}
+}
+
+// upcoming prefetches what the next group will read, or failing that what this pass soon will.
+func (g *group[T]) upcoming(tensors ...kernel.Buffer) prefetch {
+	if g.ahead == 0 {
+		return g.soon(tensors...)
+	}
+	return g.fetch(g.ahead, tensors...)
+}
+
+// soon prefetches just ahead of the pass.
+func (g *group[T]) soon(tensors ...kernel.Buffer) prefetch {
+	const rows, elements = 4, 512
+	if g.columns {
+		return g.fetch(rows*g.stride, tensors...)
+	}
+	return g.fetch(elements, tensors...)
+}
+
+// firstRead is for the pass that is first to read tensors, which the last group may have fetched already.
+func (g *group[T]) firstRead(tensors ...kernel.Buffer) prefetch {
+	if g.ahead != 0 {
+		return prefetch{}
+	}
+	return g.soon(tensors...)
+}
+
+// cached gives p unless the output is streamed, and so not to be brought into the cache.
+func (g *group[T]) cached(p prefetch) prefetch {
+	if g.canStream() {
+		return prefetch{}
+	}
+	return p
 }
 
 // of returns the group's part of a tensor.
@@ -49,10 +98,10 @@ func (g *group[T]) perLine(b kernel.Buffer) []T {
 	return kernel.Elements[T](b)[g.first : g.first+g.count]
 }
 
-// tile is the part of p that lies in [lo, hi) along the lines. Slicing here is
+// tileOf is the part of p that lies in [lo, hi) along the lines. Slicing here is
 // the bounds check that the microkernels leave out.
-func (g *group[T]) tile(t *simd.Tile[T], p *pass[T], lo, hi int) {
-	start := lo
+func (g *group[T]) tileOf(p *pass[T], lo, hi int) *simd.Tile[T] {
+	t, start := &g.tile, lo
 	t.Rows, t.Cols = g.count, hi-lo
 	if g.columns {
 		start, t.Rows, t.Cols = lo*g.stride, hi-lo, g.count
@@ -66,13 +115,19 @@ func (g *group[T]) tile(t *simd.Tile[T], p *pass[T], lo, hi int) {
 	}
 	t.X, t.Y, t.Z, t.Out = cut(p.x, start, end), cut(p.y, start, end), cut(p.z, start, end), cut(p.out, start, end)
 	t.A, t.B, t.C = cut(p.a, 0, g.count), cut(p.b, 0, g.count), cut(p.c, 0, g.count)
-	t.Stride, t.Ahead, t.K = g.stride, g.ahead, T(p.k)
+	t.Stride, t.K, t.NextSize = g.stride, T(p.k), p.next.size
+	t.Next, t.NextToo = p.next.first+uintptr(start*p.next.size), p.next.second+uintptr(start*p.next.size)
+	if p.next.size == 0 { // an unmapped address would cost a page walk each time
+		t.Next = uintptr(unsafe.Pointer(g.scratch))
+		t.NextToo = t.Next
+	}
+	return t
 }
 
 // run makes pass p over [lo, hi), reducing into acc if the kernel reduces.
 func (g *group[T]) run(p *pass[T], lo, hi int, acc []T) {
-	t := simd.Tile[T]{Acc: acc}
-	g.tile(&t, p, lo, hi)
+	t := g.tileOf(p, lo, hi)
+	t.Acc = acc
 	if g.columns {
 		p.kernel.Columns(t)
 	} else {
@@ -80,22 +135,31 @@ func (g *group[T]) run(p *pass[T], lo, hi int, acc []T) {
 	}
 }
 
+// helper is g for another goroutine.
+func (g *group[T]) helper() *group[T] {
+	h := *g
+	h.scratch = g.pool.get()
+	return &h
+}
+
 // blocks runs a reducing pass over each block of a split row, and returns the blocks' results.
 func (g *group[T]) blocks(p pass[T], lo, hi int, neutral T) []T {
 	n := ceilDiv(hi-lo, rowBlock)
 	g.partials = slices.Grow(g.partials[:0], n)[:n]
 	parallel.Ranges(n, grain/rowBlock, func(first, last int) {
+		helper := g.helper()
+		defer helper.release()
 		for i := first; i < last; i++ {
 			g.partials[i] = neutral
-			g.run(&p, lo+i*rowBlock, min(lo+(i+1)*rowBlock, hi), g.partials[i:i+1])
+			helper.run(&p, lo+i*rowBlock, min(lo+(i+1)*rowBlock, hi), g.partials[i:i+1])
 		}
 	})
 	return g.partials
 }
 
 // shift returns, in g.a, the x of each line at which scale·x is largest.
-func (g *group[T]) shift(x []T, scale float64) []T {
-	p, neutral, best := pass[T]{kernel: &g.Max, x: x}, T(math.Inf(-1)), slices.Max[[]T]
+func (g *group[T]) shift(x []T, scale float64, next prefetch) []T {
+	p, neutral, best := pass[T]{kernel: &g.Max, x: x, next: next}, T(math.Inf(-1)), slices.Max[[]T]
 	if scale < 0 {
 		p.kernel, neutral, best = &g.Min, T(math.Inf(1)), slices.Min[[]T]
 	}
@@ -131,7 +195,8 @@ func (g *group[T]) sumOver(p pass[T], lo, hi int) []float64 {
 		if g.count == 1 { // a vector load would wait for the store of one element
 			totals[0], acc[0] = totals[0]+float64(acc[0]), 0
 		} else {
-			g.Drain(simd.Drain[T]{Totals: g.totals[:], Acc: g.acc[:], N: g.count})
+			g.drain.Totals, g.drain.Acc, g.drain.N = g.totals[:], g.acc[:], g.count
+			g.Drain(&g.drain)
 		}
 	}
 	return totals
@@ -147,7 +212,11 @@ func (g *group[T]) apply(p pass[T]) {
 }
 
 func (g *group[T]) applySplit(p pass[T]) {
-	parallel.Ranges(g.length, grain, func(lo, hi int) { g.run(&p, lo, hi, nil) })
+	parallel.Ranges(g.length, grain, func(lo, hi int) {
+		helper := g.helper()
+		defer helper.release()
+		helper.run(&p, lo, hi, nil)
+	})
 }
 
 // emit makes the pass that writes the op's result.
@@ -156,9 +225,7 @@ func (g *group[T]) emit(p pass[T]) {
 		g.apply(p)
 		return
 	}
-	var t simd.Tile[T]
-	g.tile(&t, &p, 0, g.length)
-	p.kernel.Stream(t)
+	p.kernel.Stream(g.tileOf(&p, 0, g.length))
 }
 
 // canStream excludes rows whose ragged ends would be a large part of their cache lines.

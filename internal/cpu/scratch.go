@@ -17,6 +17,15 @@ type scratch[T simd.Float] struct {
 	totals              [maxLines]float64
 	partials            []T
 	areas               [3][]T
+	arguments[T]
+}
+
+// arguments are those of the microkernels, kept here so that they are not allocated for each call.
+type arguments[T simd.Float] struct {
+	tile          simd.Tile[T]
+	drain         simd.Drain[T]
+	product, edge simd.Product[T]
+	packing       simd.Pack[T]
 }
 
 // area returns n elements of the i-th growable area, with stale contents.
@@ -53,6 +62,7 @@ func (p *scratchPool[T]) get() *scratch[T] {
 }
 
 func (p *scratchPool[T]) put(s *scratch[T]) {
+	s.arguments = arguments[T]{} // or they would keep tensors alive
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.free = append(p.free, s)

@@ -11,6 +11,9 @@ const (
 	grain = 1 << 14
 	// tileBytes of short rows are taken together, to stay in the first-level cache.
 	tileBytes = 8 << 10
+	// prefetchedBytes is the longest row that is fetched while the one before it is
+	// worked on. A loss has fewer rows in the cache at once, so its rows may be longer.
+	prefetchedBytes, prefetchedLossBytes = 64 << 10, 256 << 10
 	// stripBytes bounds a strip of columns, so that its later passes hit the cache.
 	stripBytes = 4 << 20
 	// streamBytes is the size from which an output cannot stay in cache, and is
@@ -54,7 +57,7 @@ func (e engine[T]) visitRows(lines kernel.Lines, lo, hi, perGroup int, split boo
 	g.stride, g.split = lines.Length, split
 	for g.first = lo; g.first < hi; g.first += perGroup {
 		g.count, g.offset = min(perGroup, hi-g.first), g.first*lines.Length
-		if !split {
+		if !split && lines.Length*sizeOf[T]() <= prefetchedBytes {
 			g.ahead = g.count * lines.Length
 		}
 		visit(g)
@@ -69,7 +72,7 @@ func (e engine[T]) sweepColumns(lines kernel.Lines, visit func(g *group[T])) {
 	parallel.Ranges(lines.Outer*strips, grain/(width*lines.Length), func(lo, hi int) {
 		g := e.newGroup(lines)
 		defer g.release()
-		g.columns, g.stride, g.ahead = true, lines.Inner, 4*lines.Inner
+		g.columns, g.stride = true, lines.Inner
 		for i := lo; i < hi; i++ {
 			outer, column := i/strips, i%strips*width
 			g.first, g.count = outer*lines.Inner+column, min(width, lines.Inner-column)
@@ -97,7 +100,7 @@ func (e engine[T]) sweepElements(n int, visit func(g *group[T])) {
 func (e engine[T]) newGroup(lines kernel.Lines) *group[T] {
 	return &group[T]{
 		Set: e.Set, scratch: e.scratch.get(), pool: e.scratch,
-		length: lines.Length, streams: lines.Size()*sizeOf[T]() >= streamBytes,
+		length: lines.Length, streams: lines.Size()*sizeOf[T]() >= streamBytes && simd.StreamingPays(parallel.Workers()),
 	}
 }
 

@@ -30,8 +30,10 @@ const (
 	maxBatches = 32
 	// residentThreads is how many threads of these kernels an SM holds, at 64 registers each.
 	residentThreads = 1024
-	columnTeam      = 16
-	columnThreads   = 512
+	// stashingTeam leaves room for two blocks on an SM, so that one loads while the other reduces.
+	stashingTeam  = 512
+	columnTeam    = 16
+	columnThreads = 512
 )
 
 // sweepKernel describes a kernel built on sweep.cuh.
@@ -91,13 +93,13 @@ func (l limits) planRows(lines kernel.Lines, k sweepKernel) sweepPlan {
 		}
 	}
 
-	limit := tuning.team
+	limit := stashingTeam
 	if !k.gathers || !k.emits || 2*lines.Outer <= l.multiprocessors {
 		limit = defaultThreads
 	}
 	parts, partLength := l.cut(lines, limit*rowDepth*width, l.multiprocessors*residentThreads/limit)
 	if !k.gathers { // nothing ties a row together, so no block need be slower than another
-		partLength = limit * rowDepth * width * tuning.emitBatches
+		partLength = limit * rowDepth * width
 		parts = ceilDiv(lines.Length, partLength)
 	}
 	vectors = ceilDiv(min(partLength, lines.Length)+slack, width)
@@ -111,17 +113,10 @@ func (l limits) planRows(lines kernel.Lines, k sweepKernel) sweepPlan {
 		const reserved = 1 << 10 // by the driver, for each block
 		budget := min(l.sharedPerBlock, l.sharedPerSM/(residentThreads/limit)-reserved) - staticShared
 		perBatch := team * rowDepth * vectorBytes * k.inputs
-		p.stashed = int64(min(batches-1, budget/perBatch, tuning.maxStash))
+		p.stashed = int64(min(batches-1, budget/perBatch))
 		p.shared = int(p.stashed) * perBatch
 	}
 	return p
-}
-
-var tuning = struct{ team, emitBatches, maxStash int }{512, 1, 100}
-
-// Tune is temporary.
-func Tune(team, emitBatches, maxStash int) {
-	tuning.team, tuning.emitBatches, tuning.maxStash = team, emitBatches, maxStash
 }
 
 // sweep launches k over lines. plan is the field of args that receives the plan.

@@ -4,62 +4,81 @@
 
 #include "textflag.h"
 
-// func avx2Float32MaxRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX
-TEXT ·avx2Float32MaxRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx2Float32MaxRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32MaxRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l1:
-	XORQ         SI, SI
+	XORQ         DI, DI
 	VBROADCASTSS cff800000<>+0(SB), Y0
-	MOVQ         DX, DI
-	SUBQ         $0x20, DI
-	CMPQ         SI, DI
+	MOVQ         BX, R8
+	SUBQ         $0x20, R8
+	CMPQ         DI, R8
 	JG           l3
 
 l2:
-	VMOVUPS (AX)(SI*4), Y1
-	VMOVUPS 32(AX)(SI*4), Y2
-	VMOVUPS 64(AX)(SI*4), Y3
-	VMOVUPS 96(AX)(SI*4), Y4
-	VMAXPS  Y3, Y1, Y1
-	VMAXPS  Y4, Y2, Y2
-	VMAXPS  Y2, Y1, Y1
-	VMAXPS  Y0, Y1, Y0
-	ADDQ    $0x20, SI
-	CMPQ    SI, DI
-	JLE     l2
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Y1
+	VMOVUPS    32(AX)(DI*4), Y2
+	VMOVUPS    64(AX)(DI*4), Y3
+	VMOVUPS    96(AX)(DI*4), Y4
+	VMAXPS     Y3, Y1, Y1
+	VMAXPS     Y4, Y2, Y2
+	VMAXPS     Y2, Y1, Y1
+	VMAXPS     Y0, Y1, Y0
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l2
 
 l3:
-	MOVQ DX, DI
-	SUBQ $0x08, DI
-	CMPQ SI, DI
+	MOVQ BX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
 	JG   l5
 
 l4:
-	VMOVUPS (AX)(SI*4), Y1
-	VMAXPS  Y0, Y1, Y0
-	ADDQ    $0x08, SI
-	CMPQ    SI, DI
-	JLE     l4
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Y1
+	VMAXPS     Y0, Y1, Y0
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l4
 
 l5:
-	MOVQ         DX, DI
-	SUBQ         SI, DI
-	TESTQ        DI, DI
+	MOVQ         BX, R8
+	SUBQ         DI, R8
+	TESTQ        R8, R8
 	JZ           l6
-	LEAQ         masks<>+32(SB), R8
-	NEGQ         DI
-	VMOVUPS      (R8)(DI*4), Y1
-	NEGQ         DI
-	VMASKMOVPS   (AX)(SI*4), Y1, Y2
+	LEAQ         masks<>+32(SB), R9
+	NEGQ         R8
+	VMOVUPS      (R9)(R8*4), Y1
+	NEGQ         R8
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        DI, R9
+	PREFETCHT1   (DX)(R9*1)
+	VMASKMOVPS   (AX)(DI*4), Y1, Y2
 	VBROADCASTSS cff800000<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VMAXPS       Y0, Y3, Y0
-	ADDQ         DI, SI
+	ADDQ         R8, DI
 
 l6:
 	VEXTRACTF128 $0x01, Y0, X1
@@ -71,11 +90,18 @@ l6:
 	VMOVSS       (CX), X1
 	VMAXPS       X1, X0, X0
 	VMOVSS       X0, (CX)
-	MOVQ         t_Stride+208(FP), SI
-	SHLQ         $0x02, SI
-	ADDQ         SI, AX
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
+	SHLQ         $0x02, DI
+	ADDQ         DI, AX
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
+	MOVQ         t+0(FP), R8
+	MOVQ         232(R8), R8
+	IMULQ        DI, R8
+	ADDQ         R8, DX
 	ADDQ         $0x04, CX
-	DECQ         BX
+	DECQ         SI
 	JG           l1
 	VZEROUPPER
 	RET
@@ -93,137 +119,182 @@ DATA masks<>+48(SB)/8, $0x0000000000000000
 DATA masks<>+56(SB)/8, $0x0000000000000000
 GLOBL masks<>(SB), RODATA|NOPTR, $64
 
-// func avx2Float32MaxColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX
-TEXT ·avx2Float32MaxColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx2Float32MaxColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32MaxColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l7:
-	XORQ SI, SI
-	MOVQ DX, DI
-	SUBQ $0x20, DI
-	CMPQ SI, DI
+	XORQ DI, DI
+	MOVQ BX, R8
+	SUBQ $0x20, R8
+	CMPQ DI, R8
 	JG   l9
 
 l8:
-	VMOVUPS (AX)(SI*4), Y0
-	VMOVUPS 32(AX)(SI*4), Y1
-	VMOVUPS 64(AX)(SI*4), Y2
-	VMOVUPS 96(AX)(SI*4), Y3
-	VMOVUPS (CX)(SI*4), Y4
-	VMAXPS  Y4, Y0, Y0
-	VMOVUPS 32(CX)(SI*4), Y4
-	VMAXPS  Y4, Y1, Y1
-	VMOVUPS 64(CX)(SI*4), Y4
-	VMAXPS  Y4, Y2, Y2
-	VMOVUPS 96(CX)(SI*4), Y4
-	VMAXPS  Y4, Y3, Y3
-	VMOVUPS Y0, (CX)(SI*4)
-	VMOVUPS Y1, 32(CX)(SI*4)
-	VMOVUPS Y2, 64(CX)(SI*4)
-	VMOVUPS Y3, 96(CX)(SI*4)
-	ADDQ    $0x20, SI
-	CMPQ    SI, DI
-	JLE     l8
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Y0
+	VMOVUPS    32(AX)(DI*4), Y1
+	VMOVUPS    64(AX)(DI*4), Y2
+	VMOVUPS    96(AX)(DI*4), Y3
+	VMOVUPS    (CX)(DI*4), Y4
+	VMAXPS     Y4, Y0, Y0
+	VMOVUPS    32(CX)(DI*4), Y4
+	VMAXPS     Y4, Y1, Y1
+	VMOVUPS    64(CX)(DI*4), Y4
+	VMAXPS     Y4, Y2, Y2
+	VMOVUPS    96(CX)(DI*4), Y4
+	VMAXPS     Y4, Y3, Y3
+	VMOVUPS    Y0, (CX)(DI*4)
+	VMOVUPS    Y1, 32(CX)(DI*4)
+	VMOVUPS    Y2, 64(CX)(DI*4)
+	VMOVUPS    Y3, 96(CX)(DI*4)
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l8
 
 l9:
-	MOVQ DX, DI
-	SUBQ $0x08, DI
-	CMPQ SI, DI
+	MOVQ BX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
 	JG   l11
 
 l10:
-	VMOVUPS (AX)(SI*4), Y0
-	VMOVUPS (CX)(SI*4), Y1
-	VMAXPS  Y1, Y0, Y0
-	VMOVUPS Y0, (CX)(SI*4)
-	ADDQ    $0x08, SI
-	CMPQ    SI, DI
-	JLE     l10
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Y0
+	VMOVUPS    (CX)(DI*4), Y1
+	VMAXPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (CX)(DI*4)
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l10
 
 l11:
-	MOVQ       DX, DI
-	SUBQ       SI, DI
-	TESTQ      DI, DI
+	MOVQ       BX, R8
+	SUBQ       DI, R8
+	TESTQ      R8, R8
 	JZ         l12
-	LEAQ       masks<>+32(SB), R8
-	NEGQ       DI
-	VMOVUPS    (R8)(DI*4), Y0
-	NEGQ       DI
-	VMASKMOVPS (AX)(SI*4), Y0, Y1
-	VMASKMOVPS (CX)(SI*4), Y0, Y2
+	LEAQ       masks<>+32(SB), R9
+	NEGQ       R8
+	VMOVUPS    (R9)(R8*4), Y0
+	NEGQ       R8
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMASKMOVPS (AX)(DI*4), Y0, Y1
+	VMASKMOVPS (CX)(DI*4), Y0, Y2
 	VMAXPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (CX)(SI*4)
-	ADDQ       DI, SI
+	VMASKMOVPS Y1, Y0, (CX)(DI*4)
+	ADDQ       R8, DI
 
 l12:
-	MOVQ t_Stride+208(FP), SI
-	SHLQ $0x02, SI
-	ADDQ SI, AX
-	DECQ BX
-	JG   l7
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	SHLQ  $0x02, DI
+	ADDQ  DI, AX
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	MOVQ  t+0(FP), R8
+	MOVQ  232(R8), R8
+	IMULQ DI, R8
+	ADDQ  R8, DX
+	DECQ  SI
+	JG    l7
 	VZEROUPPER
 	RET
 
-// func avx2Float32MinRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX
-TEXT ·avx2Float32MinRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx2Float32MinRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32MinRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l13:
-	XORQ         SI, SI
+	XORQ         DI, DI
 	VBROADCASTSS c7f800000<>+0(SB), Y0
-	MOVQ         DX, DI
-	SUBQ         $0x20, DI
-	CMPQ         SI, DI
+	MOVQ         BX, R8
+	SUBQ         $0x20, R8
+	CMPQ         DI, R8
 	JG           l15
 
 l14:
-	VMOVUPS (AX)(SI*4), Y1
-	VMOVUPS 32(AX)(SI*4), Y2
-	VMOVUPS 64(AX)(SI*4), Y3
-	VMOVUPS 96(AX)(SI*4), Y4
-	VMINPS  Y3, Y1, Y1
-	VMINPS  Y4, Y2, Y2
-	VMINPS  Y2, Y1, Y1
-	VMINPS  Y0, Y1, Y0
-	ADDQ    $0x20, SI
-	CMPQ    SI, DI
-	JLE     l14
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Y1
+	VMOVUPS    32(AX)(DI*4), Y2
+	VMOVUPS    64(AX)(DI*4), Y3
+	VMOVUPS    96(AX)(DI*4), Y4
+	VMINPS     Y3, Y1, Y1
+	VMINPS     Y4, Y2, Y2
+	VMINPS     Y2, Y1, Y1
+	VMINPS     Y0, Y1, Y0
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l14
 
 l15:
-	MOVQ DX, DI
-	SUBQ $0x08, DI
-	CMPQ SI, DI
+	MOVQ BX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
 	JG   l17
 
 l16:
-	VMOVUPS (AX)(SI*4), Y1
-	VMINPS  Y0, Y1, Y0
-	ADDQ    $0x08, SI
-	CMPQ    SI, DI
-	JLE     l16
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Y1
+	VMINPS     Y0, Y1, Y0
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l16
 
 l17:
-	MOVQ         DX, DI
-	SUBQ         SI, DI
-	TESTQ        DI, DI
+	MOVQ         BX, R8
+	SUBQ         DI, R8
+	TESTQ        R8, R8
 	JZ           l18
-	LEAQ         masks<>+32(SB), R8
-	NEGQ         DI
-	VMOVUPS      (R8)(DI*4), Y1
-	NEGQ         DI
-	VMASKMOVPS   (AX)(SI*4), Y1, Y2
+	LEAQ         masks<>+32(SB), R9
+	NEGQ         R8
+	VMOVUPS      (R9)(R8*4), Y1
+	NEGQ         R8
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        DI, R9
+	PREFETCHT1   (DX)(R9*1)
+	VMASKMOVPS   (AX)(DI*4), Y1, Y2
 	VBROADCASTSS c7f800000<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VMINPS       Y0, Y3, Y0
-	ADDQ         DI, SI
+	ADDQ         R8, DI
 
 l18:
 	VEXTRACTF128 $0x01, Y0, X1
@@ -235,11 +306,18 @@ l18:
 	VMOVSS       (CX), X1
 	VMINPS       X1, X0, X0
 	VMOVSS       X0, (CX)
-	MOVQ         t_Stride+208(FP), SI
-	SHLQ         $0x02, SI
-	ADDQ         SI, AX
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
+	SHLQ         $0x02, DI
+	ADDQ         DI, AX
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
+	MOVQ         t+0(FP), R8
+	MOVQ         232(R8), R8
+	IMULQ        DI, R8
+	ADDQ         R8, DX
 	ADDQ         $0x04, CX
-	DECQ         BX
+	DECQ         SI
 	JG           l13
 	VZEROUPPER
 	RET
@@ -247,164 +325,240 @@ l18:
 DATA c7f800000<>+0(SB)/8, $0x000000007f800000
 GLOBL c7f800000<>(SB), RODATA|NOPTR, $8
 
-// func avx2Float32MinColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX
-TEXT ·avx2Float32MinColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx2Float32MinColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32MinColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l19:
-	XORQ SI, SI
-	MOVQ DX, DI
-	SUBQ $0x20, DI
-	CMPQ SI, DI
+	XORQ DI, DI
+	MOVQ BX, R8
+	SUBQ $0x20, R8
+	CMPQ DI, R8
 	JG   l21
 
 l20:
-	VMOVUPS (AX)(SI*4), Y0
-	VMOVUPS 32(AX)(SI*4), Y1
-	VMOVUPS 64(AX)(SI*4), Y2
-	VMOVUPS 96(AX)(SI*4), Y3
-	VMOVUPS (CX)(SI*4), Y4
-	VMINPS  Y4, Y0, Y0
-	VMOVUPS 32(CX)(SI*4), Y4
-	VMINPS  Y4, Y1, Y1
-	VMOVUPS 64(CX)(SI*4), Y4
-	VMINPS  Y4, Y2, Y2
-	VMOVUPS 96(CX)(SI*4), Y4
-	VMINPS  Y4, Y3, Y3
-	VMOVUPS Y0, (CX)(SI*4)
-	VMOVUPS Y1, 32(CX)(SI*4)
-	VMOVUPS Y2, 64(CX)(SI*4)
-	VMOVUPS Y3, 96(CX)(SI*4)
-	ADDQ    $0x20, SI
-	CMPQ    SI, DI
-	JLE     l20
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Y0
+	VMOVUPS    32(AX)(DI*4), Y1
+	VMOVUPS    64(AX)(DI*4), Y2
+	VMOVUPS    96(AX)(DI*4), Y3
+	VMOVUPS    (CX)(DI*4), Y4
+	VMINPS     Y4, Y0, Y0
+	VMOVUPS    32(CX)(DI*4), Y4
+	VMINPS     Y4, Y1, Y1
+	VMOVUPS    64(CX)(DI*4), Y4
+	VMINPS     Y4, Y2, Y2
+	VMOVUPS    96(CX)(DI*4), Y4
+	VMINPS     Y4, Y3, Y3
+	VMOVUPS    Y0, (CX)(DI*4)
+	VMOVUPS    Y1, 32(CX)(DI*4)
+	VMOVUPS    Y2, 64(CX)(DI*4)
+	VMOVUPS    Y3, 96(CX)(DI*4)
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l20
 
 l21:
-	MOVQ DX, DI
-	SUBQ $0x08, DI
-	CMPQ SI, DI
-	JG   l23
-
-l22:
-	VMOVUPS (AX)(SI*4), Y0
-	VMOVUPS (CX)(SI*4), Y1
-	VMINPS  Y1, Y0, Y0
-	VMOVUPS Y0, (CX)(SI*4)
-	ADDQ    $0x08, SI
-	CMPQ    SI, DI
-	JLE     l22
-
-l23:
-	MOVQ       DX, DI
-	SUBQ       SI, DI
-	TESTQ      DI, DI
-	JZ         l24
-	LEAQ       masks<>+32(SB), R8
-	NEGQ       DI
-	VMOVUPS    (R8)(DI*4), Y0
-	NEGQ       DI
-	VMASKMOVPS (AX)(SI*4), Y0, Y1
-	VMASKMOVPS (CX)(SI*4), Y0, Y2
-	VMINPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (CX)(SI*4)
-	ADDQ       DI, SI
-
-l24:
-	MOVQ t_Stride+208(FP), SI
-	SHLQ $0x02, SI
-	ADDQ SI, AX
-	DECQ BX
-	JG   l19
-	VZEROUPPER
-	RET
-
-// func avx2Float32SumRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX
-TEXT ·avx2Float32SumRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
-
-l25:
-	XORQ         DI, DI
-	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         BX, R8
-	SUBQ         $0x20, R8
-	CMPQ         DI, R8
-	JG           l27
-
-l26:
-	VMOVUPS      (AX)(DI*4), Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      32(AX)(DI*4), Y3
-	VSUBPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(DI*4), Y4
-	VSUBPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(DI*4), Y5
-	VSUBPS       Y2, Y5, Y2
-	VADDPS       Y4, Y1, Y1
-	VADDPS       Y2, Y3, Y3
-	VADDPS       Y3, Y1, Y1
-	VADDPS       Y0, Y1, Y0
-	ADDQ         $0x20, DI
-	CMPQ         DI, R8
-	JLE          l26
-
-l27:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
+	JG   l23
+
+l22:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Y0
+	VMOVUPS    (CX)(DI*4), Y1
+	VMINPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (CX)(DI*4)
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l22
+
+l23:
+	MOVQ       BX, R8
+	SUBQ       DI, R8
+	TESTQ      R8, R8
+	JZ         l24
+	LEAQ       masks<>+32(SB), R9
+	NEGQ       R8
+	VMOVUPS    (R9)(R8*4), Y0
+	NEGQ       R8
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMASKMOVPS (AX)(DI*4), Y0, Y1
+	VMASKMOVPS (CX)(DI*4), Y0, Y2
+	VMINPS     Y2, Y1, Y1
+	VMASKMOVPS Y1, Y0, (CX)(DI*4)
+	ADDQ       R8, DI
+
+l24:
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	SHLQ  $0x02, DI
+	ADDQ  DI, AX
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	MOVQ  t+0(FP), R8
+	MOVQ  232(R8), R8
+	IMULQ DI, R8
+	ADDQ  R8, DX
+	DECQ  SI
+	JG    l19
+	VZEROUPPER
+	RET
+
+// func avx2Float32SumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32SumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l25:
+	XORQ         R8, R8
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
+	JG           l27
+
+l26:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y1
+	VBROADCASTSS (CX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R8*4), Y3
+	VSUBPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R8*4), Y4
+	VSUBPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R8*4), Y5
+	VSUBPS       Y2, Y5, Y2
+	VEXTRACTF128 $0x01, Y1, X5
+	VCVTPS2PD    X1, Y1
+	VCVTPS2PD    X5, Y5
+	VADDPD       Y5, Y1, Y1
+	VEXTRACTF128 $0x01, Y3, X5
+	VCVTPS2PD    X3, Y3
+	VCVTPS2PD    X5, Y5
+	VADDPD       Y5, Y3, Y3
+	VEXTRACTF128 $0x01, Y4, X5
+	VCVTPS2PD    X4, Y4
+	VCVTPS2PD    X5, Y5
+	VADDPD       Y5, Y4, Y4
+	VEXTRACTF128 $0x01, Y2, X5
+	VCVTPS2PD    X2, Y2
+	VCVTPS2PD    X5, Y5
+	VADDPD       Y5, Y2, Y2
+	VADDPD       Y4, Y1, Y1
+	VADDPD       Y2, Y3, Y3
+	VADDPD       Y3, Y1, Y1
+	VADDPD       Y0, Y1, Y0
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l26
+
+l27:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
 	JG   l29
 
 l28:
-	VMOVUPS      (AX)(DI*4), Y1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y1
 	VBROADCASTSS (CX), Y2
 	VSUBPS       Y2, Y1, Y1
-	VADDPS       Y0, Y1, Y0
-	ADDQ         $0x08, DI
-	CMPQ         DI, R8
+	VEXTRACTF128 $0x01, Y1, X2
+	VCVTPS2PD    X1, Y1
+	VCVTPS2PD    X2, Y2
+	VADDPD       Y2, Y1, Y1
+	VADDPD       Y0, Y1, Y0
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
 	JLE          l28
 
 l29:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
 	JZ           l30
-	LEAQ         masks<>+32(SB), R9
-	NEGQ         R8
-	VMOVUPS      (R9)(R8*4), Y1
-	NEGQ         R8
-	VMASKMOVPS   (AX)(DI*4), Y1, Y2
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y1
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPS   (AX)(R8*4), Y1, Y2
 	VBROADCASTSS (CX), Y3
 	VSUBPS       Y3, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
-	VADDPS       Y0, Y3, Y0
-	ADDQ         R8, DI
+	VEXTRACTF128 $0x01, Y3, X1
+	VCVTPS2PD    X3, Y2
+	VCVTPS2PD    X1, Y1
+	VADDPD       Y1, Y2, Y2
+	VADDPD       Y0, Y2, Y0
+	ADDQ         R9, R8
 
 l30:
 	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X1, X0, X0
+	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSHDUP    X0, X1
-	VADDPS       X1, X0, X0
+	VADDPD       X1, X0, X0
+	VCVTSD2SS    X0, X0, X0
 	VMOVSS       (DX), X1
-	VADDPS       X1, X0, X0
+	VADDSS       X1, X0, X0
 	VMOVSS       X0, (DX)
-	MOVQ         t_Stride+208(FP), DI
-	SHLQ         $0x02, DI
-	ADDQ         DI, AX
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
+	SHLQ         $0x02, R8
+	ADDQ         R8, AX
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        R8, R9
+	ADDQ         R9, BX
 	ADDQ         $0x04, CX
 	ADDQ         $0x04, DX
-	DECQ         SI
+	DECQ         DI
 	JG           l25
 	VZEROUPPER
 	RET
@@ -412,163 +566,216 @@ l30:
 DATA c0<>+0(SB)/8, $0x0000000000000000
 GLOBL c0<>(SB), RODATA|NOPTR, $8
 
-// func avx2Float32SumColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX
-TEXT ·avx2Float32SumColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+// func avx2Float32SumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32SumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l31:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x20, R8
-	CMPQ DI, R8
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
 	JG   l33
 
 l32:
-	VMOVUPS (AX)(DI*4), Y0
-	VMOVUPS (CX)(DI*4), Y1
-	VSUBPS  Y1, Y0, Y0
-	VMOVUPS 32(AX)(DI*4), Y1
-	VMOVUPS 32(CX)(DI*4), Y2
-	VSUBPS  Y2, Y1, Y1
-	VMOVUPS 64(AX)(DI*4), Y2
-	VMOVUPS 64(CX)(DI*4), Y3
-	VSUBPS  Y3, Y2, Y2
-	VMOVUPS 96(AX)(DI*4), Y3
-	VMOVUPS 96(CX)(DI*4), Y4
-	VSUBPS  Y4, Y3, Y3
-	VMOVUPS (DX)(DI*4), Y4
-	VADDPS  Y4, Y0, Y0
-	VMOVUPS 32(DX)(DI*4), Y4
-	VADDPS  Y4, Y1, Y1
-	VMOVUPS 64(DX)(DI*4), Y4
-	VADDPS  Y4, Y2, Y2
-	VMOVUPS 96(DX)(DI*4), Y4
-	VADDPS  Y4, Y3, Y3
-	VMOVUPS Y0, (DX)(DI*4)
-	VMOVUPS Y1, 32(DX)(DI*4)
-	VMOVUPS Y2, 64(DX)(DI*4)
-	VMOVUPS Y3, 96(DX)(DI*4)
-	ADDQ    $0x20, DI
-	CMPQ    DI, R8
-	JLE     l32
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Y0
+	VMOVUPS    (CX)(R8*4), Y1
+	VSUBPS     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R8*4), Y1
+	VMOVUPS    32(CX)(R8*4), Y2
+	VSUBPS     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R8*4), Y2
+	VMOVUPS    64(CX)(R8*4), Y3
+	VSUBPS     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R8*4), Y3
+	VMOVUPS    96(CX)(R8*4), Y4
+	VSUBPS     Y4, Y3, Y3
+	VMOVUPS    (DX)(R8*4), Y4
+	VADDPS     Y4, Y0, Y0
+	VMOVUPS    32(DX)(R8*4), Y4
+	VADDPS     Y4, Y1, Y1
+	VMOVUPS    64(DX)(R8*4), Y4
+	VADDPS     Y4, Y2, Y2
+	VMOVUPS    96(DX)(R8*4), Y4
+	VADDPS     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R8*4)
+	VMOVUPS    Y1, 32(DX)(R8*4)
+	VMOVUPS    Y2, 64(DX)(R8*4)
+	VMOVUPS    Y3, 96(DX)(R8*4)
+	ADDQ       $0x20, R8
+	CMPQ       R8, R9
+	JLE        l32
 
 l33:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
 	JG   l35
 
 l34:
-	VMOVUPS (AX)(DI*4), Y0
-	VMOVUPS (CX)(DI*4), Y1
-	VSUBPS  Y1, Y0, Y0
-	VMOVUPS (DX)(DI*4), Y1
-	VADDPS  Y1, Y0, Y0
-	VMOVUPS Y0, (DX)(DI*4)
-	ADDQ    $0x08, DI
-	CMPQ    DI, R8
-	JLE     l34
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Y0
+	VMOVUPS    (CX)(R8*4), Y1
+	VSUBPS     Y1, Y0, Y0
+	VMOVUPS    (DX)(R8*4), Y1
+	VADDPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R8*4)
+	ADDQ       $0x08, R8
+	CMPQ       R8, R9
+	JLE        l34
 
 l35:
-	MOVQ       BX, R8
-	SUBQ       DI, R8
-	TESTQ      R8, R8
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
 	JZ         l36
-	LEAQ       masks<>+32(SB), R9
-	NEGQ       R8
-	VMOVUPS    (R9)(R8*4), Y0
-	NEGQ       R8
-	VMASKMOVPS (AX)(DI*4), Y0, Y1
-	VMASKMOVPS (CX)(DI*4), Y0, Y2
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*4), Y0
+	NEGQ       R9
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMASKMOVPS (AX)(R8*4), Y0, Y1
+	VMASKMOVPS (CX)(R8*4), Y0, Y2
 	VSUBPS     Y2, Y1, Y1
-	VMASKMOVPS (DX)(DI*4), Y0, Y2
+	VMASKMOVPS (DX)(R8*4), Y0, Y2
 	VADDPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (DX)(DI*4)
-	ADDQ       R8, DI
+	VMASKMOVPS Y1, Y0, (DX)(R8*4)
+	ADDQ       R9, R8
 
 l36:
-	MOVQ t_Stride+208(FP), DI
-	SHLQ $0x02, DI
-	ADDQ DI, AX
-	DECQ SI
-	JG   l31
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	SHLQ  $0x02, R8
+	ADDQ  R8, AX
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l31
 	VZEROUPPER
 	RET
 
-// func avx2Float32DotRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX
-TEXT ·avx2Float32DotRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+// func avx2Float32DotRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32DotRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l37:
-	XORQ         DI, DI
+	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         BX, R8
-	SUBQ         $0x20, R8
-	CMPQ         DI, R8
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
 	JG           l39
 
 l38:
-	VMOVUPS (AX)(DI*4), Y1
-	VMOVUPS (CX)(DI*4), Y2
-	VMULPS  Y2, Y1, Y1
-	VMOVUPS 32(AX)(DI*4), Y2
-	VMOVUPS 32(CX)(DI*4), Y3
-	VMULPS  Y3, Y2, Y2
-	VMOVUPS 64(AX)(DI*4), Y3
-	VMOVUPS 64(CX)(DI*4), Y4
-	VMULPS  Y4, Y3, Y3
-	VMOVUPS 96(AX)(DI*4), Y4
-	VMOVUPS 96(CX)(DI*4), Y5
-	VMULPS  Y5, Y4, Y4
-	VADDPS  Y3, Y1, Y1
-	VADDPS  Y4, Y2, Y2
-	VADDPS  Y2, Y1, Y1
-	VADDPS  Y0, Y1, Y0
-	ADDQ    $0x20, DI
-	CMPQ    DI, R8
-	JLE     l38
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y1
+	VMOVUPS    (CX)(R9*4), Y2
+	VMULPS     Y2, Y1, Y1
+	VMOVUPS    32(AX)(R9*4), Y2
+	VMOVUPS    32(CX)(R9*4), Y3
+	VMULPS     Y3, Y2, Y2
+	VMOVUPS    64(AX)(R9*4), Y3
+	VMOVUPS    64(CX)(R9*4), Y4
+	VMULPS     Y4, Y3, Y3
+	VMOVUPS    96(AX)(R9*4), Y4
+	VMOVUPS    96(CX)(R9*4), Y5
+	VMULPS     Y5, Y4, Y4
+	VADDPS     Y3, Y1, Y1
+	VADDPS     Y4, Y2, Y2
+	VADDPS     Y2, Y1, Y1
+	VADDPS     Y0, Y1, Y0
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l38
 
 l39:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
 	JG   l41
 
 l40:
-	VMOVUPS (AX)(DI*4), Y1
-	VMOVUPS (CX)(DI*4), Y2
-	VMULPS  Y2, Y1, Y1
-	VADDPS  Y0, Y1, Y0
-	ADDQ    $0x08, DI
-	CMPQ    DI, R8
-	JLE     l40
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y1
+	VMOVUPS    (CX)(R9*4), Y2
+	VMULPS     Y2, Y1, Y1
+	VADDPS     Y0, Y1, Y0
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l40
 
 l41:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
 	JZ           l42
-	LEAQ         masks<>+32(SB), R9
-	NEGQ         R8
-	VMOVUPS      (R9)(R8*4), Y1
-	NEGQ         R8
-	VMASKMOVPS   (AX)(DI*4), Y1, Y2
-	VMASKMOVPS   (CX)(DI*4), Y1, Y3
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y1
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y1, Y2
+	VMASKMOVPS   (CX)(R9*4), Y1, Y3
 	VMULPS       Y3, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VADDPS       Y0, Y3, Y0
-	ADDQ         R8, DI
+	ADDQ         R10, R9
 
 l42:
 	VEXTRACTF128 $0x01, Y0, X1
@@ -580,114 +787,162 @@ l42:
 	VMOVSS       (DX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (DX)
-	MOVQ         t_Stride+208(FP), DI
-	SHLQ         $0x02, DI
-	ADDQ         DI, AX
-	ADDQ         DI, CX
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SHLQ         $0x02, R9
+	ADDQ         R9, AX
+	ADDQ         R9, CX
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R9, R10
+	ADDQ         R10, BX
+	ADDQ         R10, SI
 	ADDQ         $0x04, DX
-	DECQ         SI
+	DECQ         R8
 	JG           l37
 	VZEROUPPER
 	RET
 
-// func avx2Float32DotColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX
-TEXT ·avx2Float32DotColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+// func avx2Float32DotColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32DotColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l43:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x20, R8
-	CMPQ DI, R8
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
 	JG   l45
 
 l44:
-	VMOVUPS (AX)(DI*4), Y0
-	VMOVUPS (CX)(DI*4), Y1
-	VMULPS  Y1, Y0, Y0
-	VMOVUPS 32(AX)(DI*4), Y1
-	VMOVUPS 32(CX)(DI*4), Y2
-	VMULPS  Y2, Y1, Y1
-	VMOVUPS 64(AX)(DI*4), Y2
-	VMOVUPS 64(CX)(DI*4), Y3
-	VMULPS  Y3, Y2, Y2
-	VMOVUPS 96(AX)(DI*4), Y3
-	VMOVUPS 96(CX)(DI*4), Y4
-	VMULPS  Y4, Y3, Y3
-	VMOVUPS (DX)(DI*4), Y4
-	VADDPS  Y4, Y0, Y0
-	VMOVUPS 32(DX)(DI*4), Y4
-	VADDPS  Y4, Y1, Y1
-	VMOVUPS 64(DX)(DI*4), Y4
-	VADDPS  Y4, Y2, Y2
-	VMOVUPS 96(DX)(DI*4), Y4
-	VADDPS  Y4, Y3, Y3
-	VMOVUPS Y0, (DX)(DI*4)
-	VMOVUPS Y1, 32(DX)(DI*4)
-	VMOVUPS Y2, 64(DX)(DI*4)
-	VMOVUPS Y3, 96(DX)(DI*4)
-	ADDQ    $0x20, DI
-	CMPQ    DI, R8
-	JLE     l44
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*4), Y1
+	VMOVUPS    32(CX)(R9*4), Y2
+	VMULPS     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*4), Y2
+	VMOVUPS    64(CX)(R9*4), Y3
+	VMULPS     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*4), Y3
+	VMOVUPS    96(CX)(R9*4), Y4
+	VMULPS     Y4, Y3, Y3
+	VMOVUPS    (DX)(R9*4), Y4
+	VADDPS     Y4, Y0, Y0
+	VMOVUPS    32(DX)(R9*4), Y4
+	VADDPS     Y4, Y1, Y1
+	VMOVUPS    64(DX)(R9*4), Y4
+	VADDPS     Y4, Y2, Y2
+	VMOVUPS    96(DX)(R9*4), Y4
+	VADDPS     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*4)
+	VMOVUPS    Y1, 32(DX)(R9*4)
+	VMOVUPS    Y2, 64(DX)(R9*4)
+	VMOVUPS    Y3, 96(DX)(R9*4)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l44
 
 l45:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
 	JG   l47
 
 l46:
-	VMOVUPS (AX)(DI*4), Y0
-	VMOVUPS (CX)(DI*4), Y1
-	VMULPS  Y1, Y0, Y0
-	VMOVUPS (DX)(DI*4), Y1
-	VADDPS  Y1, Y0, Y0
-	VMOVUPS Y0, (DX)(DI*4)
-	ADDQ    $0x08, DI
-	CMPQ    DI, R8
-	JLE     l46
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    (DX)(R9*4), Y1
+	VADDPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*4)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l46
 
 l47:
-	MOVQ       BX, R8
-	SUBQ       DI, R8
-	TESTQ      R8, R8
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
 	JZ         l48
-	LEAQ       masks<>+32(SB), R9
-	NEGQ       R8
-	VMOVUPS    (R9)(R8*4), Y0
-	NEGQ       R8
-	VMASKMOVPS (AX)(DI*4), Y0, Y1
-	VMASKMOVPS (CX)(DI*4), Y0, Y2
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPS (AX)(R9*4), Y0, Y1
+	VMASKMOVPS (CX)(R9*4), Y0, Y2
 	VMULPS     Y2, Y1, Y1
-	VMASKMOVPS (DX)(DI*4), Y0, Y2
+	VMASKMOVPS (DX)(R9*4), Y0, Y2
 	VADDPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (DX)(DI*4)
-	ADDQ       R8, DI
+	VMASKMOVPS Y1, Y0, (DX)(R9*4)
+	ADDQ       R10, R9
 
 l48:
-	MOVQ t_Stride+208(FP), DI
-	SHLQ $0x02, DI
-	ADDQ DI, AX
-	ADDQ DI, CX
-	DECQ SI
-	JG   l43
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	SHLQ  $0x02, R9
+	ADDQ  R9, AX
+	ADDQ  R9, CX
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l43
 	VZEROUPPER
 	RET
 
-// func avx2Float32WeightedSumRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32WeightedSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX
-TEXT ·avx2Float32WeightedSumRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx2Float32WeightedSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l49:
 	XORQ         R8, R8
@@ -790,7 +1045,8 @@ l54:
 	VMOVSS       (BX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (BX)
-	MOVQ         t_Stride+208(FP), R8
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
 	SHLQ         $0x02, R8
 	ADDQ         R8, AX
 	ADDQ         R8, CX
@@ -801,15 +1057,21 @@ l54:
 	VZEROUPPER
 	RET
 
-// func avx2Float32WeightedSumColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32WeightedSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX
-TEXT ·avx2Float32WeightedSumColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx2Float32WeightedSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l55:
 	XORQ R8, R8
@@ -915,7 +1177,8 @@ l59:
 	ADDQ         R9, R8
 
 l60:
-	MOVQ t_Stride+208(FP), R8
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
 	SHLQ $0x02, R8
 	ADDQ R8, AX
 	ADDQ R8, CX
@@ -924,14 +1187,19 @@ l60:
 	VZEROUPPER
 	RET
 
-// func avx2Float32CountEqualRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32CountEqualRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX
-TEXT ·avx2Float32CountEqualRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx2Float32CountEqualRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l61:
 	XORQ         DI, DI
@@ -1010,7 +1278,8 @@ l66:
 	VMOVSS       (DX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (DX)
-	MOVQ         t_Stride+208(FP), DI
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
 	SHLQ         $0x02, DI
 	ADDQ         DI, AX
 	ADDQ         $0x04, CX
@@ -1023,14 +1292,19 @@ l66:
 DATA c3f800000<>+0(SB)/8, $0x000000003f800000
 GLOBL c3f800000<>(SB), RODATA|NOPTR, $8
 
-// func avx2Float32CountEqualColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32CountEqualColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX
-TEXT ·avx2Float32CountEqualColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx2Float32CountEqualColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l67:
 	XORQ DI, DI
@@ -1112,7 +1386,8 @@ l71:
 	ADDQ         R8, DI
 
 l72:
-	MOVQ t_Stride+208(FP), DI
+	MOVQ t+0(FP), DI
+	MOVQ 208(DI), DI
 	SHLQ $0x02, DI
 	ADDQ DI, AX
 	DECQ SI
@@ -1120,17 +1395,21 @@ l72:
 	VZEROUPPER
 	RET
 
-// func avx2Float32ExpSumRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32ExpSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32ExpSumRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Ahead+216(FP), BX
-	SHLQ $0x02, BX
-	ADDQ AX, BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx2Float32ExpSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l73:
 	XORQ         R8, R8
@@ -1141,8 +1420,11 @@ l73:
 	JG           l75
 
 l74:
-	PREFETCHT1   (BX)(R8*4)
-	PREFETCHT1   64(BX)(R8*4)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
 	VMOVUPS      (AX)(R8*4), Y1
 	VBROADCASTSS (CX), Y2
 	VSUBPS       Y2, Y1, Y1
@@ -1152,7 +1434,8 @@ l74:
 	VSUBPS       Y2, Y4, Y4
 	VMOVUPS      96(AX)(R8*4), Y5
 	VSUBPS       Y2, Y5, Y2
-	VBROADCASTSS t_K+224(FP), Y5
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS 240(R10), Y5
 	VMULPS       Y5, Y1, Y1
 	VMULPS       Y5, Y3, Y3
 	VMULPS       Y5, Y4, Y4
@@ -1227,11 +1510,15 @@ l75:
 	JG   l77
 
 l76:
-	PREFETCHT1   (BX)(R8*4)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMOVUPS      (AX)(R8*4), Y1
 	VBROADCASTSS (CX), Y2
 	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS 240(R10), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -1266,11 +1553,15 @@ l77:
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y1
 	NEGQ         R9
-	PREFETCHT1   (BX)(R8*4)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMASKMOVPS   (AX)(R8*4), Y1, Y2
 	VBROADCASTSS (CX), Y3
 	VSUBPS       Y3, Y2, Y2
-	VBROADCASTSS t_K+224(FP), Y3
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS 240(R10), Y3
 	VMULPS       Y3, Y2, Y2
 	VBROADCASTSS cc2fe0000<>+0(SB), Y3
 	VMAXPS       Y2, Y3, Y2
@@ -1306,10 +1597,16 @@ l78:
 	VMOVSS       (DX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (DX)
-	MOVQ         t_Stride+208(FP), R8
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
 	SHLQ         $0x02, R8
 	ADDQ         R8, AX
-	ADDQ         R8, BX
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        R8, R9
+	ADDQ         R9, BX
 	ADDQ         $0x04, CX
 	ADDQ         $0x04, DX
 	DECQ         DI
@@ -1338,17 +1635,21 @@ GLOBL c3e75fcde<>(SB), RODATA|NOPTR, $8
 DATA c3f317215<>+0(SB)/8, $0x000000003f317215
 GLOBL c3f317215<>(SB), RODATA|NOPTR, $8
 
-// func avx2Float32ExpSumColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32ExpSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32ExpSumColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Ahead+216(FP), BX
-	SHLQ $0x02, BX
-	ADDQ AX, BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx2Float32ExpSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l79:
 	XORQ R8, R8
@@ -1358,8 +1659,11 @@ l79:
 	JG   l81
 
 l80:
-	PREFETCHT1   (BX)(R8*4)
-	PREFETCHT1   64(BX)(R8*4)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
 	VMOVUPS      (AX)(R8*4), Y0
 	VMOVUPS      (CX)(R8*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -1372,7 +1676,8 @@ l80:
 	VMOVUPS      96(AX)(R8*4), Y3
 	VMOVUPS      96(CX)(R8*4), Y4
 	VSUBPS       Y4, Y3, Y3
-	VBROADCASTSS t_K+224(FP), Y4
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS 240(R10), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
@@ -1455,11 +1760,15 @@ l81:
 	JG   l83
 
 l82:
-	PREFETCHT1   (BX)(R8*4)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMOVUPS      (AX)(R8*4), Y0
 	VMOVUPS      (CX)(R8*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS 240(R10), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -1496,11 +1805,15 @@ l83:
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
 	NEGQ         R9
-	PREFETCHT1   (BX)(R8*4)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMASKMOVPS   (AX)(R8*4), Y0, Y1
 	VMASKMOVPS   (CX)(R8*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS 240(R10), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -1527,27 +1840,38 @@ l83:
 	ADDQ         R9, R8
 
 l84:
-	MOVQ t_Stride+208(FP), R8
-	SHLQ $0x02, R8
-	ADDQ R8, AX
-	ADDQ R8, BX
-	DECQ DI
-	JG   l79
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	SHLQ  $0x02, R8
+	ADDQ  R8, AX
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l79
 	VZEROUPPER
 	RET
 
-// func avx2Float32ExpStoreRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32ExpStoreRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32ExpStoreRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float32ExpStoreRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l85:
 	XORQ         R9, R9
@@ -1558,8 +1882,11 @@ l85:
 	JG           l87
 
 l86:
-	PREFETCHT1   (SI)(R9*4)
-	PREFETCHT1   64(SI)(R9*4)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
 	VMOVUPS      (AX)(R9*4), Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
@@ -1569,7 +1896,8 @@ l86:
 	VSUBPS       Y2, Y4, Y4
 	VMOVUPS      96(AX)(R9*4), Y5
 	VSUBPS       Y2, Y5, Y2
-	VBROADCASTSS t_K+224(FP), Y5
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y5
 	VMULPS       Y5, Y1, Y1
 	VMULPS       Y5, Y3, Y3
 	VMULPS       Y5, Y4, Y4
@@ -1648,11 +1976,15 @@ l87:
 	JG   l89
 
 l88:
-	PREFETCHT1   (SI)(R9*4)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMOVUPS      (AX)(R9*4), Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -1688,11 +2020,15 @@ l89:
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y1
 	NEGQ         R10
-	PREFETCHT1   (SI)(R9*4)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMASKMOVPS   (AX)(R9*4), Y1, Y2
 	VBROADCASTSS (DX), Y3
 	VSUBPS       Y3, Y2, Y2
-	VBROADCASTSS t_K+224(FP), Y3
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y3
 	VMULPS       Y3, Y2, Y2
 	VBROADCASTSS cc2fe0000<>+0(SB), Y3
 	VMAXPS       Y2, Y3, Y2
@@ -1729,11 +2065,17 @@ l90:
 	VMOVSS       (BX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (BX)
-	MOVQ         t_Stride+208(FP), R9
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
 	SHLQ         $0x02, R9
 	ADDQ         R9, AX
 	ADDQ         R9, CX
-	ADDQ         R9, SI
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R9, R10
+	ADDQ         R10, SI
 	ADDQ         $0x04, DX
 	ADDQ         $0x04, BX
 	DECQ         R8
@@ -1741,18 +2083,23 @@ l90:
 	VZEROUPPER
 	RET
 
-// func avx2Float32ExpStoreColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32ExpStoreColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32ExpStoreColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float32ExpStoreColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l91:
 	XORQ R9, R9
@@ -1762,8 +2109,11 @@ l91:
 	JG   l93
 
 l92:
-	PREFETCHT1   (SI)(R9*4)
-	PREFETCHT1   64(SI)(R9*4)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
 	VMOVUPS      (AX)(R9*4), Y0
 	VMOVUPS      (DX)(R9*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -1776,7 +2126,8 @@ l92:
 	VMOVUPS      96(AX)(R9*4), Y3
 	VMOVUPS      96(DX)(R9*4), Y4
 	VSUBPS       Y4, Y3, Y3
-	VBROADCASTSS t_K+224(FP), Y4
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
@@ -1863,11 +2214,15 @@ l93:
 	JG   l95
 
 l94:
-	PREFETCHT1   (SI)(R9*4)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMOVUPS      (AX)(R9*4), Y0
 	VMOVUPS      (DX)(R9*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -1905,11 +2260,15 @@ l95:
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
 	NEGQ         R10
-	PREFETCHT1   (SI)(R9*4)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VMASKMOVPS   (DX)(R9*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -1937,29 +2296,41 @@ l95:
 	ADDQ         R10, R9
 
 l96:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, SI
-	DECQ R8
-	JG   l91
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	SHLQ  $0x02, R9
+	ADDQ  R9, AX
+	ADDQ  R9, CX
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l91
 	VZEROUPPER
 	RET
 
-// func avx2Float32ExpAffineRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32ExpAffineRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32ExpAffineRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ AX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float32ExpAffineRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l97:
 	XORQ R10, R10
@@ -1969,8 +2340,11 @@ l97:
 	JG   l99
 
 l98:
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -1980,7 +2354,8 @@ l98:
 	VSUBPS       Y1, Y3, Y3
 	VMOVUPS      96(AX)(R10*4), Y4
 	VSUBPS       Y1, Y4, Y1
-	VBROADCASTSS t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
@@ -2061,11 +2436,15 @@ l99:
 	JG   l101
 
 l100:
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -2103,11 +2482,15 @@ l101:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
 	NEGQ         R11
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -2135,32 +2518,44 @@ l101:
 	ADDQ         R11, R10
 
 l102:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DI
-	ADDQ $0x04, DX
-	ADDQ $0x04, BX
-	ADDQ $0x04, SI
-	DECQ R9
-	JG   l97
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l97
 	VZEROUPPER
 	RET
 
-// func avx2Float32ExpAffineColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32ExpAffineColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32ExpAffineColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ AX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float32ExpAffineColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l103:
 	XORQ R10, R10
@@ -2170,8 +2565,11 @@ l103:
 	JG   l105
 
 l104:
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Y0
 	VMOVUPS      (DX)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -2184,7 +2582,8 @@ l104:
 	VMOVUPS      96(AX)(R10*4), Y3
 	VMOVUPS      96(DX)(R10*4), Y4
 	VSUBPS       Y4, Y3, Y3
-	VBROADCASTSS t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
@@ -2271,11 +2670,15 @@ l105:
 	JG   l107
 
 l106:
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Y0
 	VMOVUPS      (DX)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -2313,11 +2716,15 @@ l107:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
 	NEGQ         R11
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VMASKMOVPS   (DX)(R10*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -2345,29 +2752,41 @@ l107:
 	ADDQ         R11, R10
 
 l108:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DI
-	DECQ R9
-	JG   l103
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l103
 	VZEROUPPER
 	RET
 
-// func avx2Float32ExpAffineStream(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32ExpAffineStream(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·avx2Float32ExpAffineStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ AX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float32ExpAffineStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l109:
 	XORQ         R10, R10
@@ -2383,11 +2802,15 @@ l109:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
 	NEGQ         R11
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -2421,8 +2844,11 @@ l110:
 	JG   l112
 
 l111:
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -2432,7 +2858,8 @@ l111:
 	VSUBPS       Y1, Y3, Y3
 	VMOVUPS      96(AX)(R10*4), Y4
 	VSUBPS       Y1, Y4, Y1
-	VBROADCASTSS t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
@@ -2513,11 +2940,15 @@ l112:
 	JG   l114
 
 l113:
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -2555,11 +2986,15 @@ l114:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
 	NEGQ         R11
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -2587,29 +3022,42 @@ l114:
 	ADDQ         R11, R10
 
 l115:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DI
-	ADDQ $0x04, DX
-	ADDQ $0x04, BX
-	ADDQ $0x04, SI
-	DECQ R9
-	JG   l109
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l109
 	VZEROUPPER
 	RET
 
-// func avx2Float32ExpAndTiesRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32ExpAndTiesRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3
-TEXT ·avx2Float32ExpAndTiesRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float32ExpAndTiesRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l116:
 	XORQ R9, R9
@@ -2628,7 +3076,8 @@ l117:
 	VSUBPS       Y1, Y3, Y3
 	VMOVUPS      96(AX)(R9*4), Y4
 	VSUBPS       Y1, Y4, Y1
-	VBROADCASTSS t_K+224(FP), Y4
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
@@ -2725,7 +3174,8 @@ l119:
 	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -2770,7 +3220,8 @@ l120:
 	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -2802,7 +3253,8 @@ l120:
 	ADDQ         R10, R9
 
 l121:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -2814,16 +3266,23 @@ l121:
 	VZEROUPPER
 	RET
 
-// func avx2Float32ExpAndTiesColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32ExpAndTiesColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3
-TEXT ·avx2Float32ExpAndTiesColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float32ExpAndTiesColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l122:
 	XORQ R9, R9
@@ -2845,7 +3304,8 @@ l123:
 	VMOVUPS      96(AX)(R9*4), Y3
 	VMOVUPS      96(DX)(R9*4), Y4
 	VSUBPS       Y4, Y3, Y3
-	VBROADCASTSS t_K+224(FP), Y4
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
@@ -2951,7 +3411,8 @@ l125:
 	VMOVUPS      (AX)(R9*4), Y0
 	VMOVUPS      (DX)(R9*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -2996,7 +3457,8 @@ l126:
 	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VMASKMOVPS   (DX)(R9*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -3028,7 +3490,8 @@ l126:
 	ADDQ         R10, R9
 
 l127:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -3037,33 +3500,47 @@ l127:
 	VZEROUPPER
 	RET
 
-// func avx2Float32AffineRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX, FMA3
-TEXT ·avx2Float32AffineRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+// func avx2Float32AffineRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32AffineRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l128:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
 	JG   l130
 
 l129:
-	VMOVUPS      (AX)(R9*4), Y0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y2
 	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
+	VMOVUPS      64(AX)(R10*4), Y3
 	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
+	VMOVUPS      96(AX)(R10*4), Y4
 	VSUBPS       Y1, Y4, Y1
 	VBROADCASTSS (SI), Y4
 	VBROADCASTSS (BX), Y5
@@ -3071,209 +3548,271 @@ l129:
 	VFMADD213PS  Y4, Y5, Y2
 	VFMADD213PS  Y4, Y5, Y3
 	VFMADD213PS  Y4, Y5, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
+	VMOVUPS      Y0, (CX)(R10*4)
+	VMOVUPS      Y2, 32(CX)(R10*4)
+	VMOVUPS      Y3, 64(CX)(R10*4)
+	VMOVUPS      Y1, 96(CX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
 	JLE          l129
 
 l130:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
 	JG   l132
 
 l131:
-	VMOVUPS      (AX)(R9*4), Y0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
 	VBROADCASTSS (SI), Y1
 	VBROADCASTSS (BX), Y2
 	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
+	VMOVUPS      Y0, (CX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
 	JLE          l131
 
 l132:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l133
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
 	VBROADCASTSS (SI), Y2
 	VBROADCASTSS (BX), Y3
 	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
+	ADDQ         R11, R10
 
 l133:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ $0x04, DX
-	ADDQ $0x04, BX
-	ADDQ $0x04, SI
-	DECQ R8
-	JG   l128
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l128
 	VZEROUPPER
 	RET
 
-// func avx2Float32AffineColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX, FMA3
-TEXT ·avx2Float32AffineColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+// func avx2Float32AffineColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32AffineColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l134:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
 	JG   l136
 
 l135:
-	VMOVUPS     (AX)(R9*4), Y0
-	VMOVUPS     (DX)(R9*4), Y1
+	MOVQ        t+0(FP), R12
+	MOVQ        232(R12), R12
+	IMULQ       R10, R12
+	PREFETCHT1  (DI)(R12*1)
+	PREFETCHT1  64(DI)(R12*1)
+	VMOVUPS     (AX)(R10*4), Y0
+	VMOVUPS     (DX)(R10*4), Y1
 	VSUBPS      Y1, Y0, Y0
-	VMOVUPS     32(AX)(R9*4), Y1
-	VMOVUPS     32(DX)(R9*4), Y2
+	VMOVUPS     32(AX)(R10*4), Y1
+	VMOVUPS     32(DX)(R10*4), Y2
 	VSUBPS      Y2, Y1, Y1
-	VMOVUPS     64(AX)(R9*4), Y2
-	VMOVUPS     64(DX)(R9*4), Y3
+	VMOVUPS     64(AX)(R10*4), Y2
+	VMOVUPS     64(DX)(R10*4), Y3
 	VSUBPS      Y3, Y2, Y2
-	VMOVUPS     96(AX)(R9*4), Y3
-	VMOVUPS     96(DX)(R9*4), Y4
+	VMOVUPS     96(AX)(R10*4), Y3
+	VMOVUPS     96(DX)(R10*4), Y4
 	VSUBPS      Y4, Y3, Y3
-	VMOVUPS     (SI)(R9*4), Y4
-	VMOVUPS     (BX)(R9*4), Y5
+	VMOVUPS     (SI)(R10*4), Y4
+	VMOVUPS     (BX)(R10*4), Y5
 	VFMADD213PS Y4, Y5, Y0
-	VMOVUPS     32(SI)(R9*4), Y4
-	VMOVUPS     32(BX)(R9*4), Y5
+	VMOVUPS     32(SI)(R10*4), Y4
+	VMOVUPS     32(BX)(R10*4), Y5
 	VFMADD213PS Y4, Y5, Y1
-	VMOVUPS     64(SI)(R9*4), Y4
-	VMOVUPS     64(BX)(R9*4), Y5
+	VMOVUPS     64(SI)(R10*4), Y4
+	VMOVUPS     64(BX)(R10*4), Y5
 	VFMADD213PS Y4, Y5, Y2
-	VMOVUPS     96(SI)(R9*4), Y4
-	VMOVUPS     96(BX)(R9*4), Y5
+	VMOVUPS     96(SI)(R10*4), Y4
+	VMOVUPS     96(BX)(R10*4), Y5
 	VFMADD213PS Y4, Y5, Y3
-	VMOVUPS     Y0, (CX)(R9*4)
-	VMOVUPS     Y1, 32(CX)(R9*4)
-	VMOVUPS     Y2, 64(CX)(R9*4)
-	VMOVUPS     Y3, 96(CX)(R9*4)
-	ADDQ        $0x20, R9
-	CMPQ        R9, R10
+	VMOVUPS     Y0, (CX)(R10*4)
+	VMOVUPS     Y1, 32(CX)(R10*4)
+	VMOVUPS     Y2, 64(CX)(R10*4)
+	VMOVUPS     Y3, 96(CX)(R10*4)
+	ADDQ        $0x20, R10
+	CMPQ        R10, R11
 	JLE         l135
 
 l136:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
 	JG   l138
 
 l137:
-	VMOVUPS     (AX)(R9*4), Y0
-	VMOVUPS     (DX)(R9*4), Y1
+	MOVQ        t+0(FP), R12
+	MOVQ        232(R12), R12
+	IMULQ       R10, R12
+	PREFETCHT1  (DI)(R12*1)
+	VMOVUPS     (AX)(R10*4), Y0
+	VMOVUPS     (DX)(R10*4), Y1
 	VSUBPS      Y1, Y0, Y0
-	VMOVUPS     (SI)(R9*4), Y1
-	VMOVUPS     (BX)(R9*4), Y2
+	VMOVUPS     (SI)(R10*4), Y1
+	VMOVUPS     (BX)(R10*4), Y2
 	VFMADD213PS Y1, Y2, Y0
-	VMOVUPS     Y0, (CX)(R9*4)
-	ADDQ        $0x08, R9
-	CMPQ        R9, R10
+	VMOVUPS     Y0, (CX)(R10*4)
+	ADDQ        $0x08, R10
+	CMPQ        R10, R11
 	JLE         l137
 
 l138:
-	MOVQ        DI, R10
-	SUBQ        R9, R10
-	TESTQ       R10, R10
+	MOVQ        R8, R11
+	SUBQ        R10, R11
+	TESTQ       R11, R11
 	JZ          l139
-	LEAQ        masks<>+32(SB), R11
-	NEGQ        R10
-	VMOVUPS     (R11)(R10*4), Y0
-	NEGQ        R10
-	VMASKMOVPS  (AX)(R9*4), Y0, Y1
-	VMASKMOVPS  (DX)(R9*4), Y0, Y2
+	LEAQ        masks<>+32(SB), R12
+	NEGQ        R11
+	VMOVUPS     (R12)(R11*4), Y0
+	NEGQ        R11
+	MOVQ        t+0(FP), R12
+	MOVQ        232(R12), R12
+	IMULQ       R10, R12
+	PREFETCHT1  (DI)(R12*1)
+	VMASKMOVPS  (AX)(R10*4), Y0, Y1
+	VMASKMOVPS  (DX)(R10*4), Y0, Y2
 	VSUBPS      Y2, Y1, Y1
-	VMASKMOVPS  (SI)(R9*4), Y0, Y2
-	VMASKMOVPS  (BX)(R9*4), Y0, Y3
+	VMASKMOVPS  (SI)(R10*4), Y0, Y2
+	VMASKMOVPS  (BX)(R10*4), Y0, Y3
 	VFMADD213PS Y2, Y3, Y1
-	VMASKMOVPS  Y1, Y0, (CX)(R9*4)
-	ADDQ        R10, R9
+	VMASKMOVPS  Y1, Y0, (CX)(R10*4)
+	ADDQ        R11, R10
 
 l139:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	DECQ R8
-	JG   l134
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l134
 	VZEROUPPER
 	RET
 
-// func avx2Float32AffineStream(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX, CMOV, FMA3
-TEXT ·avx2Float32AffineStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+// func avx2Float32AffineStream(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, CMOV, FMA3, MMX+
+TEXT ·avx2Float32AffineStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l140:
-	XORQ         R9, R9
-	MOVQ         CX, R10
-	NEGQ         R10
-	ANDQ         $0x1f, R10
-	SHRQ         $0x02, R10
-	CMPQ         R10, DI
-	CMOVQGT      DI, R10
-	TESTQ        R10, R10
+	XORQ         R10, R10
+	MOVQ         CX, R11
+	NEGQ         R11
+	ANDQ         $0x1f, R11
+	SHRQ         $0x02, R11
+	CMPQ         R11, R8
+	CMOVQGT      R8, R11
+	TESTQ        R11, R11
 	JZ           l141
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
 	VBROADCASTSS (SI), Y2
 	VBROADCASTSS (BX), Y3
 	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
+	ADDQ         R11, R10
 
 l141:
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
 	JG   l143
 
 l142:
-	VMOVUPS      (AX)(R9*4), Y0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y2
 	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
+	VMOVUPS      64(AX)(R10*4), Y3
 	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
+	VMOVUPS      96(AX)(R10*4), Y4
 	VSUBPS       Y1, Y4, Y1
 	VBROADCASTSS (SI), Y4
 	VBROADCASTSS (BX), Y5
@@ -3281,78 +3820,97 @@ l142:
 	VFMADD213PS  Y4, Y5, Y2
 	VFMADD213PS  Y4, Y5, Y3
 	VFMADD213PS  Y4, Y5, Y1
-	VMOVNTPS     Y0, (CX)(R9*4)
-	VMOVNTPS     Y2, 32(CX)(R9*4)
-	VMOVNTPS     Y3, 64(CX)(R9*4)
-	VMOVNTPS     Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
+	VMOVNTPS     Y0, (CX)(R10*4)
+	VMOVNTPS     Y2, 32(CX)(R10*4)
+	VMOVNTPS     Y3, 64(CX)(R10*4)
+	VMOVNTPS     Y1, 96(CX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
 	JLE          l142
 
 l143:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
 	JG   l145
 
 l144:
-	VMOVUPS      (AX)(R9*4), Y0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
 	VBROADCASTSS (SI), Y1
 	VBROADCASTSS (BX), Y2
 	VFMADD213PS  Y1, Y2, Y0
-	VMOVNTPS     Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
+	VMOVNTPS     Y0, (CX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
 	JLE          l144
 
 l145:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l146
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
 	VBROADCASTSS (SI), Y2
 	VBROADCASTSS (BX), Y3
 	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
+	ADDQ         R11, R10
 
 l146:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ $0x04, DX
-	ADDQ $0x04, BX
-	ADDQ $0x04, SI
-	DECQ R8
-	JG   l140
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l140
 	VZEROUPPER
 	RET
 
-// func avx2Float32ProductRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32ProductRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, MMX+
-TEXT ·avx2Float32ProductRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float32ProductRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l147:
 	XORQ R10, R10
@@ -3362,10 +3920,13 @@ l147:
 	JG   l149
 
 l148:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   64(SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (BX), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -3383,7 +3944,8 @@ l148:
 	VMULPS       Y4, Y3, Y3
 	VMOVUPS      96(CX)(R10*4), Y4
 	VMULPS       Y4, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
@@ -3403,14 +3965,18 @@ l149:
 	JG   l151
 
 l150:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (BX), Y1
 	VSUBPS       Y1, Y0, Y0
 	VMOVUPS      (CX)(R10*4), Y1
 	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
 	VMULPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
@@ -3426,47 +3992,61 @@ l151:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VBROADCASTSS (BX), Y2
 	VSUBPS       Y2, Y1, Y1
 	VMASKMOVPS   (CX)(R10*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
 l152:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x04, BX
-	DECQ R9
-	JG   l147
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l147
 	VZEROUPPER
 	RET
 
-// func avx2Float32ProductColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32ProductColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, MMX+
-TEXT ·avx2Float32ProductColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float32ProductColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l153:
 	XORQ R10, R10
@@ -3476,10 +4056,13 @@ l153:
 	JG   l155
 
 l154:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   64(SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Y0
 	VMOVUPS      (BX)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -3500,7 +4083,8 @@ l154:
 	VMULPS       Y4, Y2, Y2
 	VMOVUPS      96(CX)(R10*4), Y4
 	VMULPS       Y4, Y3, Y3
-	VBROADCASTSS t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
@@ -3520,14 +4104,18 @@ l155:
 	JG   l157
 
 l156:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Y0
 	VMOVUPS      (BX)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
 	VMOVUPS      (CX)(R10*4), Y1
 	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
 	VMULPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
@@ -3543,46 +4131,60 @@ l157:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VMASKMOVPS   (BX)(R10*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
 	VMASKMOVPS   (CX)(R10*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
 l158:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	DECQ R9
-	JG   l153
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l153
 	VZEROUPPER
 	RET
 
-// func avx2Float32ProductStream(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32ProductStream(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, CMOV, MMX+
-TEXT ·avx2Float32ProductStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float32ProductStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l159:
 	XORQ         R10, R10
@@ -3598,14 +4200,18 @@ l159:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VBROADCASTSS (BX), Y2
 	VSUBPS       Y2, Y1, Y1
 	VMASKMOVPS   (CX)(R10*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
@@ -3617,10 +4223,13 @@ l160:
 	JG   l162
 
 l161:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   64(SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (BX), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -3638,7 +4247,8 @@ l161:
 	VMULPS       Y4, Y3, Y3
 	VMOVUPS      96(CX)(R10*4), Y4
 	VMULPS       Y4, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
@@ -3658,14 +4268,18 @@ l162:
 	JG   l164
 
 l163:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (BX), Y1
 	VSUBPS       Y1, Y0, Y0
 	VMOVUPS      (CX)(R10*4), Y1
 	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
 	VMULPS       Y1, Y0, Y0
 	VMOVNTPS     Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
@@ -3681,47 +4295,61 @@ l164:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VBROADCASTSS (BX), Y2
 	VSUBPS       Y2, Y1, Y1
 	VMASKMOVPS   (CX)(R10*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
 l165:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x04, BX
-	DECQ R9
-	JG   l159
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l159
 	VZEROUPPER
 	RET
 
-// func avx2Float32MinusExpRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32MinusExpRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32MinusExpRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float32MinusExpRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l166:
 	XORQ R10, R10
@@ -3731,10 +4359,13 @@ l166:
 	JG   l168
 
 l167:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   64(SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (CX)(R10*4), Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
@@ -3766,26 +4397,31 @@ l167:
 	VPSLLD       $0x17, Y6, Y6
 	VPSLLD       $0x17, Y7, Y7
 	VPSLLD       $0x17, Y8, Y8
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y4
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y9
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
-	VBROADCASTSS c3c1e7544<>+0(SB), Y12
+	VBROADCASTSS c3921847d<>+0(SB), Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y9
+	VBROADCASTSS c3921847d<>+0(SB), Y10
+	VBROADCASTSS c3921847d<>+0(SB), Y11
+	VBROADCASTSS c3aaf83da<>+0(SB), Y12
 	VFMADD213PS  Y12, Y0, Y4
 	VFMADD213PS  Y12, Y2, Y9
 	VFMADD213PS  Y12, Y3, Y10
 	VFMADD213PS  Y12, Y1, Y11
-	VBROADCASTSS c3d635ba9<>+0(SB), Y12
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y12
 	VFMADD213PS  Y12, Y0, Y4
 	VFMADD213PS  Y12, Y2, Y9
 	VFMADD213PS  Y12, Y3, Y10
 	VFMADD213PS  Y12, Y1, Y11
-	VBROADCASTSS c3e75fcde<>+0(SB), Y12
+	VBROADCASTSS c3d6357b7<>+0(SB), Y12
 	VFMADD213PS  Y12, Y0, Y4
 	VFMADD213PS  Y12, Y2, Y9
 	VFMADD213PS  Y12, Y3, Y10
 	VFMADD213PS  Y12, Y1, Y11
-	VBROADCASTSS c3f317215<>+0(SB), Y12
+	VBROADCASTSS c3e75fdef<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3f317218<>+0(SB), Y12
 	VFMADD213PS  Y12, Y0, Y4
 	VFMADD213PS  Y12, Y2, Y9
 	VFMADD213PS  Y12, Y3, Y10
@@ -3808,7 +4444,8 @@ l167:
 	VFNMADD213PS Y4, Y5, Y2
 	VMOVUPS      96(AX)(R10*4), Y4
 	VFNMADD213PS Y4, Y5, Y3
-	VBROADCASTSS t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
@@ -3828,8 +4465,11 @@ l168:
 	JG   l170
 
 l169:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (CX)(R10*4), Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
@@ -3840,14 +4480,16 @@ l169:
 	VSUBPS       Y1, Y2, Y1
 	VSUBPS       Y1, Y0, Y0
 	VPSLLD       $0x17, Y2, Y2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y1
-	VBROADCASTSS c3c1e7544<>+0(SB), Y3
+	VBROADCASTSS c3921847d<>+0(SB), Y1
+	VBROADCASTSS c3aaf83da<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3d635ba9<>+0(SB), Y3
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3e75fcde<>+0(SB), Y3
+	VBROADCASTSS c3d6357b7<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3f317215<>+0(SB), Y3
+	VBROADCASTSS c3e75fdef<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3f317218<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
@@ -3855,7 +4497,8 @@ l169:
 	VMOVUPS      (AX)(R10*4), Y1
 	VBROADCASTSS (BX), Y2
 	VFNMADD213PS Y1, Y2, Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
 	VMULPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
@@ -3871,8 +4514,11 @@ l170:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPS   (CX)(R10*4), Y0, Y1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
 	VMULPS       Y2, Y1, Y1
@@ -3883,14 +4529,16 @@ l170:
 	VSUBPS       Y2, Y3, Y2
 	VSUBPS       Y2, Y1, Y1
 	VPSLLD       $0x17, Y3, Y3
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
-	VBROADCASTSS c3c1e7544<>+0(SB), Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y2
+	VBROADCASTSS c3aaf83da<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3d635ba9<>+0(SB), Y4
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3e75fcde<>+0(SB), Y4
+	VBROADCASTSS c3d6357b7<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3f317215<>+0(SB), Y4
+	VBROADCASTSS c3e75fdef<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f317218<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
@@ -3898,43 +4546,72 @@ l170:
 	VMASKMOVPS   (AX)(R10*4), Y0, Y2
 	VBROADCASTSS (BX), Y3
 	VFNMADD213PS Y2, Y3, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
 l171:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x04, BX
-	DECQ R9
-	JG   l166
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l166
 	VZEROUPPER
 	RET
 
 DATA c3fb8aa3b<>+0(SB)/8, $0x000000003fb8aa3b
 GLOBL c3fb8aa3b<>(SB), RODATA|NOPTR, $8
 
-// func avx2Float32MinusExpColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+DATA c3921847d<>+0(SB)/8, $0x000000003921847d
+GLOBL c3921847d<>(SB), RODATA|NOPTR, $8
+
+DATA c3aaf83da<>+0(SB)/8, $0x000000003aaf83da
+GLOBL c3aaf83da<>(SB), RODATA|NOPTR, $8
+
+DATA c3c1d95d0<>+0(SB)/8, $0x000000003c1d95d0
+GLOBL c3c1d95d0<>(SB), RODATA|NOPTR, $8
+
+DATA c3d6357b7<>+0(SB)/8, $0x000000003d6357b7
+GLOBL c3d6357b7<>(SB), RODATA|NOPTR, $8
+
+DATA c3e75fdef<>+0(SB)/8, $0x000000003e75fdef
+GLOBL c3e75fdef<>(SB), RODATA|NOPTR, $8
+
+DATA c3f317218<>+0(SB)/8, $0x000000003f317218
+GLOBL c3f317218<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float32MinusExpColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32MinusExpColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float32MinusExpColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l172:
 	XORQ R10, R10
@@ -3944,10 +4621,13 @@ l172:
 	JG   l174
 
 l173:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   64(SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (CX)(R10*4), Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
@@ -3979,26 +4659,31 @@ l173:
 	VPSLLD       $0x17, Y6, Y6
 	VPSLLD       $0x17, Y7, Y7
 	VPSLLD       $0x17, Y8, Y8
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y4
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y9
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
-	VBROADCASTSS c3c1e7544<>+0(SB), Y12
+	VBROADCASTSS c3921847d<>+0(SB), Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y9
+	VBROADCASTSS c3921847d<>+0(SB), Y10
+	VBROADCASTSS c3921847d<>+0(SB), Y11
+	VBROADCASTSS c3aaf83da<>+0(SB), Y12
 	VFMADD213PS  Y12, Y0, Y4
 	VFMADD213PS  Y12, Y2, Y9
 	VFMADD213PS  Y12, Y3, Y10
 	VFMADD213PS  Y12, Y1, Y11
-	VBROADCASTSS c3d635ba9<>+0(SB), Y12
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y12
 	VFMADD213PS  Y12, Y0, Y4
 	VFMADD213PS  Y12, Y2, Y9
 	VFMADD213PS  Y12, Y3, Y10
 	VFMADD213PS  Y12, Y1, Y11
-	VBROADCASTSS c3e75fcde<>+0(SB), Y12
+	VBROADCASTSS c3d6357b7<>+0(SB), Y12
 	VFMADD213PS  Y12, Y0, Y4
 	VFMADD213PS  Y12, Y2, Y9
 	VFMADD213PS  Y12, Y3, Y10
 	VFMADD213PS  Y12, Y1, Y11
-	VBROADCASTSS c3f317215<>+0(SB), Y12
+	VBROADCASTSS c3e75fdef<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3f317218<>+0(SB), Y12
 	VFMADD213PS  Y12, Y0, Y4
 	VFMADD213PS  Y12, Y2, Y9
 	VFMADD213PS  Y12, Y3, Y10
@@ -4024,7 +4709,8 @@ l173:
 	VMOVUPS      96(AX)(R10*4), Y4
 	VMOVUPS      96(BX)(R10*4), Y5
 	VFNMADD213PS Y4, Y5, Y3
-	VBROADCASTSS t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
@@ -4044,8 +4730,11 @@ l174:
 	JG   l176
 
 l175:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (CX)(R10*4), Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
@@ -4056,14 +4745,16 @@ l175:
 	VSUBPS       Y1, Y2, Y1
 	VSUBPS       Y1, Y0, Y0
 	VPSLLD       $0x17, Y2, Y2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y1
-	VBROADCASTSS c3c1e7544<>+0(SB), Y3
+	VBROADCASTSS c3921847d<>+0(SB), Y1
+	VBROADCASTSS c3aaf83da<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3d635ba9<>+0(SB), Y3
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3e75fcde<>+0(SB), Y3
+	VBROADCASTSS c3d6357b7<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3f317215<>+0(SB), Y3
+	VBROADCASTSS c3e75fdef<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3f317218<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
@@ -4071,7 +4762,8 @@ l175:
 	VMOVUPS      (AX)(R10*4), Y1
 	VMOVUPS      (BX)(R10*4), Y2
 	VFNMADD213PS Y1, Y2, Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
 	VMULPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
@@ -4087,8 +4779,11 @@ l176:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPS   (CX)(R10*4), Y0, Y1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
 	VMULPS       Y2, Y1, Y1
@@ -4099,14 +4794,16 @@ l176:
 	VSUBPS       Y2, Y3, Y2
 	VSUBPS       Y2, Y1, Y1
 	VPSLLD       $0x17, Y3, Y3
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
-	VBROADCASTSS c3c1e7544<>+0(SB), Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y2
+	VBROADCASTSS c3aaf83da<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3d635ba9<>+0(SB), Y4
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3e75fcde<>+0(SB), Y4
+	VBROADCASTSS c3d6357b7<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3f317215<>+0(SB), Y4
+	VBROADCASTSS c3e75fdef<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f317218<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
@@ -4114,39 +4811,50 @@ l176:
 	VMASKMOVPS   (AX)(R10*4), Y0, Y2
 	VMASKMOVPS   (BX)(R10*4), Y0, Y3
 	VFNMADD213PS Y2, Y3, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
 l177:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	DECQ R9
-	JG   l172
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l172
 	VZEROUPPER
 	RET
 
-// func avx2Float32MinusExpStream(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32MinusExpStream(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·avx2Float32MinusExpStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float32MinusExpStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l178:
 	XORQ         R10, R10
@@ -4162,8 +4870,11 @@ l178:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPS   (CX)(R10*4), Y0, Y1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
 	VMULPS       Y2, Y1, Y1
@@ -4174,14 +4885,16 @@ l178:
 	VSUBPS       Y2, Y3, Y2
 	VSUBPS       Y2, Y1, Y1
 	VPSLLD       $0x17, Y3, Y3
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
-	VBROADCASTSS c3c1e7544<>+0(SB), Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y2
+	VBROADCASTSS c3aaf83da<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3d635ba9<>+0(SB), Y4
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3e75fcde<>+0(SB), Y4
+	VBROADCASTSS c3d6357b7<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3f317215<>+0(SB), Y4
+	VBROADCASTSS c3e75fdef<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f317218<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
@@ -4189,7 +4902,8 @@ l178:
 	VMASKMOVPS   (AX)(R10*4), Y0, Y2
 	VBROADCASTSS (BX), Y3
 	VFNMADD213PS Y2, Y3, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
@@ -4201,10 +4915,13 @@ l179:
 	JG   l181
 
 l180:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   64(SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (CX)(R10*4), Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
@@ -4236,26 +4953,31 @@ l180:
 	VPSLLD       $0x17, Y6, Y6
 	VPSLLD       $0x17, Y7, Y7
 	VPSLLD       $0x17, Y8, Y8
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y4
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y9
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
-	VBROADCASTSS c3c1e7544<>+0(SB), Y12
+	VBROADCASTSS c3921847d<>+0(SB), Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y9
+	VBROADCASTSS c3921847d<>+0(SB), Y10
+	VBROADCASTSS c3921847d<>+0(SB), Y11
+	VBROADCASTSS c3aaf83da<>+0(SB), Y12
 	VFMADD213PS  Y12, Y0, Y4
 	VFMADD213PS  Y12, Y2, Y9
 	VFMADD213PS  Y12, Y3, Y10
 	VFMADD213PS  Y12, Y1, Y11
-	VBROADCASTSS c3d635ba9<>+0(SB), Y12
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y12
 	VFMADD213PS  Y12, Y0, Y4
 	VFMADD213PS  Y12, Y2, Y9
 	VFMADD213PS  Y12, Y3, Y10
 	VFMADD213PS  Y12, Y1, Y11
-	VBROADCASTSS c3e75fcde<>+0(SB), Y12
+	VBROADCASTSS c3d6357b7<>+0(SB), Y12
 	VFMADD213PS  Y12, Y0, Y4
 	VFMADD213PS  Y12, Y2, Y9
 	VFMADD213PS  Y12, Y3, Y10
 	VFMADD213PS  Y12, Y1, Y11
-	VBROADCASTSS c3f317215<>+0(SB), Y12
+	VBROADCASTSS c3e75fdef<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3f317218<>+0(SB), Y12
 	VFMADD213PS  Y12, Y0, Y4
 	VFMADD213PS  Y12, Y2, Y9
 	VFMADD213PS  Y12, Y3, Y10
@@ -4278,7 +5000,8 @@ l180:
 	VFNMADD213PS Y4, Y5, Y2
 	VMOVUPS      96(AX)(R10*4), Y4
 	VFNMADD213PS Y4, Y5, Y3
-	VBROADCASTSS t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
@@ -4298,8 +5021,11 @@ l181:
 	JG   l183
 
 l182:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (CX)(R10*4), Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
@@ -4310,14 +5036,16 @@ l182:
 	VSUBPS       Y1, Y2, Y1
 	VSUBPS       Y1, Y0, Y0
 	VPSLLD       $0x17, Y2, Y2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y1
-	VBROADCASTSS c3c1e7544<>+0(SB), Y3
+	VBROADCASTSS c3921847d<>+0(SB), Y1
+	VBROADCASTSS c3aaf83da<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3d635ba9<>+0(SB), Y3
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3e75fcde<>+0(SB), Y3
+	VBROADCASTSS c3d6357b7<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3f317215<>+0(SB), Y3
+	VBROADCASTSS c3e75fdef<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3f317218<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
@@ -4325,7 +5053,8 @@ l182:
 	VMOVUPS      (AX)(R10*4), Y1
 	VBROADCASTSS (BX), Y2
 	VFNMADD213PS Y1, Y2, Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
 	VMULPS       Y1, Y0, Y0
 	VMOVNTPS     Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
@@ -4341,8 +5070,11 @@ l183:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPS   (CX)(R10*4), Y0, Y1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
 	VMULPS       Y2, Y1, Y1
@@ -4353,14 +5085,16 @@ l183:
 	VSUBPS       Y2, Y3, Y2
 	VSUBPS       Y2, Y1, Y1
 	VPSLLD       $0x17, Y3, Y3
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
-	VBROADCASTSS c3c1e7544<>+0(SB), Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y2
+	VBROADCASTSS c3aaf83da<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3d635ba9<>+0(SB), Y4
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3e75fcde<>+0(SB), Y4
+	VBROADCASTSS c3d6357b7<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3f317215<>+0(SB), Y4
+	VBROADCASTSS c3e75fdef<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f317218<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
@@ -4368,35 +5102,49 @@ l183:
 	VMASKMOVPS   (AX)(R10*4), Y0, Y2
 	VBROADCASTSS (BX), Y3
 	VFNMADD213PS Y2, Y3, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
 l184:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x04, BX
-	DECQ R9
-	JG   l178
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l178
 	VZEROUPPER
 	RET
 
-// func avx2Float32BlendRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32BlendRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, FMA3
-TEXT ·avx2Float32BlendRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float32BlendRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l185:
 	XORQ R9, R9
@@ -4469,7 +5217,8 @@ l189:
 	ADDQ         R10, R9
 
 l190:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -4481,16 +5230,23 @@ l190:
 	VZEROUPPER
 	RET
 
-// func avx2Float32BlendColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32BlendColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, FMA3
-TEXT ·avx2Float32BlendColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float32BlendColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l191:
 	XORQ R9, R9
@@ -4569,7 +5325,8 @@ l195:
 	ADDQ        R10, R9
 
 l196:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -4579,16 +5336,23 @@ l196:
 	VZEROUPPER
 	RET
 
-// func avx2Float32BlendSquareRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32BlendSquareRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, FMA3
-TEXT ·avx2Float32BlendSquareRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float32BlendSquareRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l197:
 	XORQ R9, R9
@@ -4673,7 +5437,8 @@ l201:
 	ADDQ         R10, R9
 
 l202:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -4685,16 +5450,23 @@ l202:
 	VZEROUPPER
 	RET
 
-// func avx2Float32BlendSquareColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32BlendSquareColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, FMA3
-TEXT ·avx2Float32BlendSquareColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float32BlendSquareColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l203:
 	XORQ R9, R9
@@ -4785,7 +5557,8 @@ l207:
 	ADDQ        R10, R9
 
 l208:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -4795,18 +5568,27 @@ l208:
 	VZEROUPPER
 	RET
 
-// func avx2Float32AdamStepRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32AdamStepRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, FMA3
-TEXT ·avx2Float32AdamStepRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Z_base+48(FP), DX
-	MOVQ t_Out_base+72(FP), BX
-	MOVQ t_A_base+96(FP), SI
-	MOVQ t_B_base+120(FP), DI
-	MOVQ t_C_base+144(FP), R8
-	MOVQ t_Cols+200(FP), R9
-	MOVQ t_Rows+192(FP), R10
+TEXT ·avx2Float32AdamStepRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
 l209:
 	XORQ R11, R11
@@ -4824,7 +5606,8 @@ l210:
 	VSQRTPS      Y2, Y2
 	VMOVUPS      96(DX)(R11*4), Y3
 	VSQRTPS      Y3, Y3
-	VBROADCASTSS t_K+224(FP), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y4
 	VBROADCASTSS (R8), Y5
 	VFMADD213PS  Y4, Y5, Y0
 	VFMADD213PS  Y4, Y5, Y1
@@ -4869,7 +5652,8 @@ l211:
 l212:
 	VMOVUPS      (DX)(R11*4), Y0
 	VSQRTPS      Y0, Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y1
 	VBROADCASTSS (R8), Y2
 	VFMADD213PS  Y1, Y2, Y0
 	VMOVUPS      (CX)(R11*4), Y1
@@ -4895,7 +5679,8 @@ l213:
 	NEGQ         R12
 	VMASKMOVPS   (DX)(R11*4), Y0, Y1
 	VSQRTPS      Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y2
 	VBROADCASTSS (R8), Y3
 	VFMADD213PS  Y2, Y3, Y1
 	VMASKMOVPS   (CX)(R11*4), Y0, Y2
@@ -4909,7 +5694,8 @@ l213:
 	ADDQ         R12, R11
 
 l214:
-	MOVQ t_Stride+208(FP), R11
+	MOVQ t+0(FP), R11
+	MOVQ 208(R11), R11
 	SHLQ $0x02, R11
 	ADDQ R11, AX
 	ADDQ R11, CX
@@ -4923,18 +5709,27 @@ l214:
 	VZEROUPPER
 	RET
 
-// func avx2Float32AdamStepColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32AdamStepColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, FMA3
-TEXT ·avx2Float32AdamStepColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Z_base+48(FP), DX
-	MOVQ t_Out_base+72(FP), BX
-	MOVQ t_A_base+96(FP), SI
-	MOVQ t_B_base+120(FP), DI
-	MOVQ t_C_base+144(FP), R8
-	MOVQ t_Cols+200(FP), R9
-	MOVQ t_Rows+192(FP), R10
+TEXT ·avx2Float32AdamStepColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
 l215:
 	XORQ R11, R11
@@ -4952,7 +5747,8 @@ l216:
 	VSQRTPS      Y2, Y2
 	VMOVUPS      96(DX)(R11*4), Y3
 	VSQRTPS      Y3, Y3
-	VBROADCASTSS t_K+224(FP), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y4
 	VMOVUPS      (R8)(R11*4), Y5
 	VFMADD213PS  Y4, Y5, Y0
 	VMOVUPS      32(R8)(R11*4), Y5
@@ -5006,7 +5802,8 @@ l217:
 l218:
 	VMOVUPS      (DX)(R11*4), Y0
 	VSQRTPS      Y0, Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y1
 	VMOVUPS      (R8)(R11*4), Y2
 	VFMADD213PS  Y1, Y2, Y0
 	VMOVUPS      (CX)(R11*4), Y1
@@ -5032,7 +5829,8 @@ l219:
 	NEGQ         R12
 	VMASKMOVPS   (DX)(R11*4), Y0, Y1
 	VSQRTPS      Y1, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y2
 	VMASKMOVPS   (R8)(R11*4), Y0, Y3
 	VFMADD213PS  Y2, Y3, Y1
 	VMASKMOVPS   (CX)(R11*4), Y0, Y2
@@ -5046,7 +5844,8 @@ l219:
 	ADDQ         R12, R11
 
 l220:
-	MOVQ t_Stride+208(FP), R11
+	MOVQ t+0(FP), R11
+	MOVQ 208(R11), R11
 	SHLQ $0x02, R11
 	ADDQ R11, AX
 	ADDQ R11, CX
@@ -5057,13 +5856,17 @@ l220:
 	VZEROUPPER
 	RET
 
-// func avx2Float32TanhRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32TanhRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3
-TEXT ·avx2Float32TanhRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+TEXT ·avx2Float32TanhRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 200(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 192(BX), BX
 
 l221:
 	XORQ SI, SI
@@ -5073,8 +5876,9 @@ l221:
 	JG   l223
 
 l222:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	VBROADCASTSS 240(R8), Y1
 	VMULPS       Y1, Y0, Y0
 	VMOVUPS      32(AX)(SI*4), Y2
 	VMULPS       Y1, Y2, Y2
@@ -5165,8 +5969,9 @@ l222:
 	VDIVPS       Y2, Y6, Y2
 	VDIVPS       Y3, Y7, Y3
 	VDIVPS       Y1, Y4, Y1
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y4
-	VBROADCASTSS t_K+224(FP), Y5
+	VBROADCASTSS 240(R8), Y5
 	VXORPS       Y5, Y4, Y4
 	VMOVUPS      32(AX)(SI*4), Y6
 	VXORPS       Y5, Y6, Y6
@@ -5198,8 +6003,9 @@ l223:
 	JG   l225
 
 l224:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	VBROADCASTSS 240(R8), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
@@ -5230,8 +6036,9 @@ l224:
 	VBROADCASTSS c40000000<>+0(SB), Y2
 	VADDPS       Y2, Y0, Y0
 	VDIVPS       Y0, Y1, Y0
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	VBROADCASTSS 240(R8), Y2
 	VXORPS       Y2, Y1, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
@@ -5250,8 +6057,9 @@ l225:
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*4), Y0
 	NEGQ         DI
+	MOVQ         t+0(FP), R8
 	VMASKMOVPS   (AX)(SI*4), Y0, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	VBROADCASTSS 240(R8), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
@@ -5282,8 +6090,9 @@ l225:
 	VBROADCASTSS c40000000<>+0(SB), Y3
 	VADDPS       Y3, Y1, Y1
 	VDIVPS       Y1, Y2, Y1
+	MOVQ         t+0(FP), R8
 	VMASKMOVPS   (AX)(SI*4), Y0, Y2
-	VBROADCASTSS t_K+224(FP), Y3
+	VBROADCASTSS 240(R8), Y3
 	VXORPS       Y3, Y2, Y2
 	VBROADCASTSS c80000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
@@ -5292,7 +6101,8 @@ l225:
 	ADDQ         DI, SI
 
 l226:
-	MOVQ t_Stride+208(FP), SI
+	MOVQ t+0(FP), SI
+	MOVQ 208(SI), SI
 	SHLQ $0x02, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
@@ -5304,34 +6114,20 @@ l226:
 DATA c80000000<>+0(SB)/8, $0x0000000080000000
 GLOBL c80000000<>(SB), RODATA|NOPTR, $8
 
-DATA c3921847d<>+0(SB)/8, $0x000000003921847d
-GLOBL c3921847d<>(SB), RODATA|NOPTR, $8
-
-DATA c3aaf83da<>+0(SB)/8, $0x000000003aaf83da
-GLOBL c3aaf83da<>(SB), RODATA|NOPTR, $8
-
-DATA c3c1d95d0<>+0(SB)/8, $0x000000003c1d95d0
-GLOBL c3c1d95d0<>(SB), RODATA|NOPTR, $8
-
-DATA c3d6357b7<>+0(SB)/8, $0x000000003d6357b7
-GLOBL c3d6357b7<>(SB), RODATA|NOPTR, $8
-
-DATA c3e75fdef<>+0(SB)/8, $0x000000003e75fdef
-GLOBL c3e75fdef<>(SB), RODATA|NOPTR, $8
-
-DATA c3f317218<>+0(SB)/8, $0x000000003f317218
-GLOBL c3f317218<>(SB), RODATA|NOPTR, $8
-
 DATA c40000000<>+0(SB)/8, $0x0000000040000000
 GLOBL c40000000<>(SB), RODATA|NOPTR, $8
 
-// func avx2Float32TanhColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32TanhColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3
-TEXT ·avx2Float32TanhColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+TEXT ·avx2Float32TanhColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 200(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 192(BX), BX
 
 l227:
 	XORQ SI, SI
@@ -5341,8 +6137,9 @@ l227:
 	JG   l229
 
 l228:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	VBROADCASTSS 240(R8), Y1
 	VMULPS       Y1, Y0, Y0
 	VMOVUPS      32(AX)(SI*4), Y2
 	VMULPS       Y1, Y2, Y2
@@ -5433,8 +6230,9 @@ l228:
 	VDIVPS       Y2, Y6, Y2
 	VDIVPS       Y3, Y7, Y3
 	VDIVPS       Y1, Y4, Y1
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y4
-	VBROADCASTSS t_K+224(FP), Y5
+	VBROADCASTSS 240(R8), Y5
 	VXORPS       Y5, Y4, Y4
 	VMOVUPS      32(AX)(SI*4), Y6
 	VXORPS       Y5, Y6, Y6
@@ -5466,8 +6264,9 @@ l229:
 	JG   l231
 
 l230:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
-	VBROADCASTSS t_K+224(FP), Y1
+	VBROADCASTSS 240(R8), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
@@ -5498,8 +6297,9 @@ l230:
 	VBROADCASTSS c40000000<>+0(SB), Y2
 	VADDPS       Y2, Y0, Y0
 	VDIVPS       Y0, Y1, Y0
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	VBROADCASTSS 240(R8), Y2
 	VXORPS       Y2, Y1, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
@@ -5518,8 +6318,9 @@ l231:
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*4), Y0
 	NEGQ         DI
+	MOVQ         t+0(FP), R8
 	VMASKMOVPS   (AX)(SI*4), Y0, Y1
-	VBROADCASTSS t_K+224(FP), Y2
+	VBROADCASTSS 240(R8), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
@@ -5550,8 +6351,9 @@ l231:
 	VBROADCASTSS c40000000<>+0(SB), Y3
 	VADDPS       Y3, Y1, Y1
 	VDIVPS       Y1, Y2, Y1
+	MOVQ         t+0(FP), R8
 	VMASKMOVPS   (AX)(SI*4), Y0, Y2
-	VBROADCASTSS t_K+224(FP), Y3
+	VBROADCASTSS 240(R8), Y3
 	VXORPS       Y3, Y2, Y2
 	VBROADCASTSS c80000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
@@ -5560,7 +6362,8 @@ l231:
 	ADDQ         DI, SI
 
 l232:
-	MOVQ t_Stride+208(FP), SI
+	MOVQ t+0(FP), SI
+	MOVQ 208(SI), SI
 	SHLQ $0x02, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
@@ -5569,14 +6372,19 @@ l232:
 	VZEROUPPER
 	RET
 
-// func avx2Float32TanhGradRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32TanhGradRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, FMA3
-TEXT ·avx2Float32TanhGradRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx2Float32TanhGradRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l233:
 	XORQ DI, DI
@@ -5652,7 +6460,8 @@ l237:
 	ADDQ         R8, DI
 
 l238:
-	MOVQ t_Stride+208(FP), DI
+	MOVQ t+0(FP), DI
+	MOVQ 208(DI), DI
 	SHLQ $0x02, DI
 	ADDQ DI, AX
 	ADDQ DI, CX
@@ -5662,14 +6471,19 @@ l238:
 	VZEROUPPER
 	RET
 
-// func avx2Float32TanhGradColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx2Float32TanhGradColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, FMA3
-TEXT ·avx2Float32TanhGradColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx2Float32TanhGradColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l239:
 	XORQ DI, DI
@@ -5745,7 +6559,8 @@ l243:
 	ADDQ         R8, DI
 
 l244:
-	MOVQ t_Stride+208(FP), DI
+	MOVQ t+0(FP), DI
+	MOVQ 208(DI), DI
 	SHLQ $0x02, DI
 	ADDQ DI, AX
 	ADDQ DI, CX
@@ -5755,12 +6570,15 @@ l244:
 	VZEROUPPER
 	RET
 
-// func avx2Float32Drain(t struct{Totals []float64; Acc []float32; N int})
+// func avx2Float32Drain(t *struct{Totals []float64; Acc []float32; N int})
 // Requires: AVX
-TEXT ·avx2Float32Drain(SB), NOSPLIT, $0-56
-	MOVQ   t_Totals_base+0(FP), AX
-	MOVQ   t_Acc_base+24(FP), CX
-	MOVQ   t_N+48(FP), DX
+TEXT ·avx2Float32Drain(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
 l245:
@@ -5775,20 +6593,25 @@ l245:
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply1(t struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx2Float32Multiply1(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32Multiply1(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx2Float32Multiply1(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x02, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x02, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l246:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -5796,72 +6619,80 @@ l246:
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 63(R9)
 	VXORPS     Y1, Y1, Y1
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l248
 
 l247:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
-	VBROADCASTSS (R9), Y4
+	VBROADCASTSS (R10), Y4
 	VFMADD231PS  Y2, Y4, Y0
 	VFMADD231PS  Y3, Y4, Y1
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      64(AX), Y2
 	VMOVUPS      96(AX), Y3
-	VBROADCASTSS (R9), Y4
+	VBROADCASTSS 4(R10), Y4
 	VFMADD231PS  Y2, Y4, Y0
 	VFMADD231PS  Y3, Y4, Y1
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      128(AX), Y2
 	VMOVUPS      160(AX), Y3
-	VBROADCASTSS (R9), Y4
+	VBROADCASTSS 8(R10), Y4
 	VFMADD231PS  Y2, Y4, Y0
 	VFMADD231PS  Y3, Y4, Y1
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      192(AX), Y2
 	VMOVUPS      224(AX), Y3
-	VBROADCASTSS (R9), Y4
+	VBROADCASTSS 12(R10), Y4
 	VFMADD231PS  Y2, Y4, Y0
 	VFMADD231PS  Y3, Y4, Y1
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000010, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x10, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l247
 
 l248:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l250
 
 l249:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
-	VBROADCASTSS (R9), Y4
+	VBROADCASTSS (R10), Y4
 	VFMADD231PS  Y2, Y4, Y0
 	VFMADD231PS  Y3, Y4, Y1
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000004, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x04, R8
 	ADDQ         $0x00000040, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l249
 
 l250:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    120(R8), R8
 	SHLQ    $0x02, R8
 	MOVQ    CX, R10
 	LEAQ    (CX)(R8*2), R11
@@ -5877,20 +6708,25 @@ l250:
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply2(t struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx2Float32Multiply2(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32Multiply2(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx2Float32Multiply2(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x02, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x02, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l251:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -5901,87 +6737,95 @@ l251:
 	VXORPS     Y2, Y2, Y2
 	PREFETCHT0 63(R9)(R8*1)
 	VXORPS     Y3, Y3, Y3
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l253
 
 l252:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
-	VBROADCASTSS (R9), Y6
+	VBROADCASTSS (R10), Y6
 	VFMADD231PS  Y4, Y6, Y0
 	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS (R9)(BX*1), Y6
+	VBROADCASTSS (R10)(BX*1), Y6
 	VFMADD231PS  Y4, Y6, Y2
 	VFMADD231PS  Y5, Y6, Y3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      64(AX), Y4
 	VMOVUPS      96(AX), Y5
-	VBROADCASTSS (R9), Y6
+	VBROADCASTSS 4(R10), Y6
 	VFMADD231PS  Y4, Y6, Y0
 	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS (R9)(BX*1), Y6
+	VBROADCASTSS 4(R10)(BX*1), Y6
 	VFMADD231PS  Y4, Y6, Y2
 	VFMADD231PS  Y5, Y6, Y3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      128(AX), Y4
 	VMOVUPS      160(AX), Y5
-	VBROADCASTSS (R9), Y6
+	VBROADCASTSS 8(R10), Y6
 	VFMADD231PS  Y4, Y6, Y0
 	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS (R9)(BX*1), Y6
+	VBROADCASTSS 8(R10)(BX*1), Y6
 	VFMADD231PS  Y4, Y6, Y2
 	VFMADD231PS  Y5, Y6, Y3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      192(AX), Y4
 	VMOVUPS      224(AX), Y5
-	VBROADCASTSS (R9), Y6
+	VBROADCASTSS 12(R10), Y6
 	VFMADD231PS  Y4, Y6, Y0
 	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS (R9)(BX*1), Y6
+	VBROADCASTSS 12(R10)(BX*1), Y6
 	VFMADD231PS  Y4, Y6, Y2
 	VFMADD231PS  Y5, Y6, Y3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000010, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x10, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l252
 
 l253:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l255
 
 l254:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
-	VBROADCASTSS (R9), Y6
+	VBROADCASTSS (R10), Y6
 	VFMADD231PS  Y4, Y6, Y0
 	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS (R9)(BX*1), Y6
+	VBROADCASTSS (R10)(BX*1), Y6
 	VFMADD231PS  Y4, Y6, Y2
 	VFMADD231PS  Y5, Y6, Y3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000004, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x04, R8
 	ADDQ         $0x00000040, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l254
 
 l255:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
 	SHLQ    $0x02, R10
 	MOVQ    CX, R11
 	LEAQ    (CX)(R10*2), R12
@@ -6001,20 +6845,25 @@ l255:
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply3(t struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx2Float32Multiply3(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32Multiply3(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx2Float32Multiply3(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x02, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x02, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l256:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -6028,102 +6877,110 @@ l256:
 	VXORPS     Y4, Y4, Y4
 	PREFETCHT0 63(R9)(R8*2)
 	VXORPS     Y5, Y5, Y5
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l258
 
 l257:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
-	VBROADCASTSS (R9), Y8
+	VBROADCASTSS (R10), Y8
 	VFMADD231PS  Y6, Y8, Y0
 	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS (R9)(BX*1), Y8
+	VBROADCASTSS (R10)(BX*1), Y8
 	VFMADD231PS  Y6, Y8, Y2
 	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS (R9)(BX*2), Y8
+	VBROADCASTSS (R10)(BX*2), Y8
 	VFMADD231PS  Y6, Y8, Y4
 	VFMADD231PS  Y7, Y8, Y5
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      64(AX), Y6
 	VMOVUPS      96(AX), Y7
-	VBROADCASTSS (R9), Y8
+	VBROADCASTSS 4(R10), Y8
 	VFMADD231PS  Y6, Y8, Y0
 	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS (R9)(BX*1), Y8
+	VBROADCASTSS 4(R10)(BX*1), Y8
 	VFMADD231PS  Y6, Y8, Y2
 	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS (R9)(BX*2), Y8
+	VBROADCASTSS 4(R10)(BX*2), Y8
 	VFMADD231PS  Y6, Y8, Y4
 	VFMADD231PS  Y7, Y8, Y5
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      128(AX), Y6
 	VMOVUPS      160(AX), Y7
-	VBROADCASTSS (R9), Y8
+	VBROADCASTSS 8(R10), Y8
 	VFMADD231PS  Y6, Y8, Y0
 	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS (R9)(BX*1), Y8
+	VBROADCASTSS 8(R10)(BX*1), Y8
 	VFMADD231PS  Y6, Y8, Y2
 	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS (R9)(BX*2), Y8
+	VBROADCASTSS 8(R10)(BX*2), Y8
 	VFMADD231PS  Y6, Y8, Y4
 	VFMADD231PS  Y7, Y8, Y5
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      192(AX), Y6
 	VMOVUPS      224(AX), Y7
-	VBROADCASTSS (R9), Y8
+	VBROADCASTSS 12(R10), Y8
 	VFMADD231PS  Y6, Y8, Y0
 	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS (R9)(BX*1), Y8
+	VBROADCASTSS 12(R10)(BX*1), Y8
 	VFMADD231PS  Y6, Y8, Y2
 	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS (R9)(BX*2), Y8
+	VBROADCASTSS 12(R10)(BX*2), Y8
 	VFMADD231PS  Y6, Y8, Y4
 	VFMADD231PS  Y7, Y8, Y5
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000010, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x10, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l257
 
 l258:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l260
 
 l259:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
-	VBROADCASTSS (R9), Y8
+	VBROADCASTSS (R10), Y8
 	VFMADD231PS  Y6, Y8, Y0
 	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS (R9)(BX*1), Y8
+	VBROADCASTSS (R10)(BX*1), Y8
 	VFMADD231PS  Y6, Y8, Y2
 	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS (R9)(BX*2), Y8
+	VBROADCASTSS (R10)(BX*2), Y8
 	VFMADD231PS  Y6, Y8, Y4
 	VFMADD231PS  Y7, Y8, Y5
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000004, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x04, R8
 	ADDQ         $0x00000040, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l259
 
 l260:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
 	SHLQ    $0x02, R10
 	MOVQ    CX, R11
 	LEAQ    (CX)(R10*2), R12
@@ -6147,20 +7004,25 @@ l260:
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply4(t struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx2Float32Multiply4(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32Multiply4(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx2Float32Multiply4(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x02, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x02, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l261:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -6177,117 +7039,125 @@ l261:
 	VXORPS     Y6, Y6, Y6
 	PREFETCHT0 63(R10)
 	VXORPS     Y7, Y7, Y7
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l263
 
 l262:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
-	VBROADCASTSS (R9), Y10
+	VBROADCASTSS (R10), Y10
 	VFMADD231PS  Y8, Y10, Y0
 	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS (R9)(BX*1), Y10
+	VBROADCASTSS (R10)(BX*1), Y10
 	VFMADD231PS  Y8, Y10, Y2
 	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS (R9)(BX*2), Y10
+	VBROADCASTSS (R10)(BX*2), Y10
 	VFMADD231PS  Y8, Y10, Y4
 	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS (R8), Y10
+	VBROADCASTSS (R9), Y10
 	VFMADD231PS  Y8, Y10, Y6
 	VFMADD231PS  Y9, Y10, Y7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      64(AX), Y8
 	VMOVUPS      96(AX), Y9
-	VBROADCASTSS (R9), Y10
+	VBROADCASTSS 4(R10), Y10
 	VFMADD231PS  Y8, Y10, Y0
 	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS (R9)(BX*1), Y10
+	VBROADCASTSS 4(R10)(BX*1), Y10
 	VFMADD231PS  Y8, Y10, Y2
 	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS (R9)(BX*2), Y10
+	VBROADCASTSS 4(R10)(BX*2), Y10
 	VFMADD231PS  Y8, Y10, Y4
 	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS (R8), Y10
+	VBROADCASTSS 4(R9), Y10
 	VFMADD231PS  Y8, Y10, Y6
 	VFMADD231PS  Y9, Y10, Y7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      128(AX), Y8
 	VMOVUPS      160(AX), Y9
-	VBROADCASTSS (R9), Y10
+	VBROADCASTSS 8(R10), Y10
 	VFMADD231PS  Y8, Y10, Y0
 	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS (R9)(BX*1), Y10
+	VBROADCASTSS 8(R10)(BX*1), Y10
 	VFMADD231PS  Y8, Y10, Y2
 	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS (R9)(BX*2), Y10
+	VBROADCASTSS 8(R10)(BX*2), Y10
 	VFMADD231PS  Y8, Y10, Y4
 	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS (R8), Y10
+	VBROADCASTSS 8(R9), Y10
 	VFMADD231PS  Y8, Y10, Y6
 	VFMADD231PS  Y9, Y10, Y7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      192(AX), Y8
 	VMOVUPS      224(AX), Y9
-	VBROADCASTSS (R9), Y10
+	VBROADCASTSS 12(R10), Y10
 	VFMADD231PS  Y8, Y10, Y0
 	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS (R9)(BX*1), Y10
+	VBROADCASTSS 12(R10)(BX*1), Y10
 	VFMADD231PS  Y8, Y10, Y2
 	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS (R9)(BX*2), Y10
+	VBROADCASTSS 12(R10)(BX*2), Y10
 	VFMADD231PS  Y8, Y10, Y4
 	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS (R8), Y10
+	VBROADCASTSS 12(R9), Y10
 	VFMADD231PS  Y8, Y10, Y6
 	VFMADD231PS  Y9, Y10, Y7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000010, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x10, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l262
 
 l263:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l265
 
 l264:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
-	VBROADCASTSS (R9), Y10
+	VBROADCASTSS (R10), Y10
 	VFMADD231PS  Y8, Y10, Y0
 	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS (R9)(BX*1), Y10
+	VBROADCASTSS (R10)(BX*1), Y10
 	VFMADD231PS  Y8, Y10, Y2
 	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS (R9)(BX*2), Y10
+	VBROADCASTSS (R10)(BX*2), Y10
 	VFMADD231PS  Y8, Y10, Y4
 	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS (R8), Y10
+	VBROADCASTSS (R9), Y10
 	VFMADD231PS  Y8, Y10, Y6
 	VFMADD231PS  Y9, Y10, Y7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000004, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x04, R8
 	ADDQ         $0x00000040, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l264
 
 l265:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R11
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
 	SHLQ    $0x02, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -6315,20 +7185,25 @@ l265:
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply5(t struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx2Float32Multiply5(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32Multiply5(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx2Float32Multiply5(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x02, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x02, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l266:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -6348,132 +7223,140 @@ l266:
 	VXORPS     Y8, Y8, Y8
 	PREFETCHT0 63(R10)(R8*1)
 	VXORPS     Y9, Y9, Y9
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l268
 
 l267:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
-	VBROADCASTSS (R9), Y12
+	VBROADCASTSS (R10), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS (R9)(BX*1), Y12
+	VBROADCASTSS (R10)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS (R9)(BX*2), Y12
+	VBROADCASTSS (R10)(BX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS (R8), Y12
+	VBROADCASTSS (R9), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS (R8)(BX*1), Y12
+	VBROADCASTSS (R9)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      64(AX), Y10
 	VMOVUPS      96(AX), Y11
-	VBROADCASTSS (R9), Y12
+	VBROADCASTSS 4(R10), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS (R9)(BX*1), Y12
+	VBROADCASTSS 4(R10)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS (R9)(BX*2), Y12
+	VBROADCASTSS 4(R10)(BX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS (R8), Y12
+	VBROADCASTSS 4(R9), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS (R8)(BX*1), Y12
+	VBROADCASTSS 4(R9)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      128(AX), Y10
 	VMOVUPS      160(AX), Y11
-	VBROADCASTSS (R9), Y12
+	VBROADCASTSS 8(R10), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS (R9)(BX*1), Y12
+	VBROADCASTSS 8(R10)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS (R9)(BX*2), Y12
+	VBROADCASTSS 8(R10)(BX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS (R8), Y12
+	VBROADCASTSS 8(R9), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS (R8)(BX*1), Y12
+	VBROADCASTSS 8(R9)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      192(AX), Y10
 	VMOVUPS      224(AX), Y11
-	VBROADCASTSS (R9), Y12
+	VBROADCASTSS 12(R10), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS (R9)(BX*1), Y12
+	VBROADCASTSS 12(R10)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS (R9)(BX*2), Y12
+	VBROADCASTSS 12(R10)(BX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS (R8), Y12
+	VBROADCASTSS 12(R9), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS (R8)(BX*1), Y12
+	VBROADCASTSS 12(R9)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000010, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x10, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l267
 
 l268:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l270
 
 l269:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
-	VBROADCASTSS (R9), Y12
+	VBROADCASTSS (R10), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS (R9)(BX*1), Y12
+	VBROADCASTSS (R10)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS (R9)(BX*2), Y12
+	VBROADCASTSS (R10)(BX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS (R8), Y12
+	VBROADCASTSS (R9), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS (R8)(BX*1), Y12
+	VBROADCASTSS (R9)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000004, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x04, R8
 	ADDQ         $0x00000040, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l269
 
 l270:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R11
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
 	SHLQ    $0x02, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -6505,20 +7388,25 @@ l270:
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply6(t struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx2Float32Multiply6(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32Multiply6(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx2Float32Multiply6(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x02, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x02, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l271:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -6541,147 +7429,155 @@ l271:
 	VXORPS     Y10, Y10, Y10
 	PREFETCHT0 63(R10)(R8*2)
 	VXORPS     Y11, Y11, Y11
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l273
 
 l272:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
-	VBROADCASTSS (R9), Y14
+	VBROADCASTSS (R10), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS (R9)(BX*1), Y14
+	VBROADCASTSS (R10)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS (R9)(BX*2), Y14
+	VBROADCASTSS (R10)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS (R8), Y14
+	VBROADCASTSS (R9), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS (R8)(BX*1), Y14
+	VBROADCASTSS (R9)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS (R8)(BX*2), Y14
+	VBROADCASTSS (R9)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      64(AX), Y12
 	VMOVUPS      96(AX), Y13
-	VBROADCASTSS (R9), Y14
+	VBROADCASTSS 4(R10), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS (R9)(BX*1), Y14
+	VBROADCASTSS 4(R10)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS (R9)(BX*2), Y14
+	VBROADCASTSS 4(R10)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS (R8), Y14
+	VBROADCASTSS 4(R9), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS (R8)(BX*1), Y14
+	VBROADCASTSS 4(R9)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS (R8)(BX*2), Y14
+	VBROADCASTSS 4(R9)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      128(AX), Y12
 	VMOVUPS      160(AX), Y13
-	VBROADCASTSS (R9), Y14
+	VBROADCASTSS 8(R10), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS (R9)(BX*1), Y14
+	VBROADCASTSS 8(R10)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS (R9)(BX*2), Y14
+	VBROADCASTSS 8(R10)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS (R8), Y14
+	VBROADCASTSS 8(R9), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS (R8)(BX*1), Y14
+	VBROADCASTSS 8(R9)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS (R8)(BX*2), Y14
+	VBROADCASTSS 8(R9)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      192(AX), Y12
 	VMOVUPS      224(AX), Y13
-	VBROADCASTSS (R9), Y14
+	VBROADCASTSS 12(R10), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS (R9)(BX*1), Y14
+	VBROADCASTSS 12(R10)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS (R9)(BX*2), Y14
+	VBROADCASTSS 12(R10)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS (R8), Y14
+	VBROADCASTSS 12(R9), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS (R8)(BX*1), Y14
+	VBROADCASTSS 12(R9)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS (R8)(BX*2), Y14
+	VBROADCASTSS 12(R9)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000010, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x10, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l272
 
 l273:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l275
 
 l274:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
-	VBROADCASTSS (R9), Y14
+	VBROADCASTSS (R10), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS (R9)(BX*1), Y14
+	VBROADCASTSS (R10)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS (R9)(BX*2), Y14
+	VBROADCASTSS (R10)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS (R8), Y14
+	VBROADCASTSS (R9), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS (R8)(BX*1), Y14
+	VBROADCASTSS (R9)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS (R8)(BX*2), Y14
+	VBROADCASTSS (R9)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000004, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x04, R8
 	ADDQ         $0x00000040, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l274
 
 l275:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R11
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
 	SHLQ    $0x02, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -6717,23 +7613,1001 @@ l275:
 	VZEROUPPER
 	RET
 
-// func avx2Float32PackA(t struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32PackA(SB), NOSPLIT, $0-72
-	MOVQ   t_Dst_base+0(FP), AX
-	MOVQ   t_Src_base+24(FP), CX
-	MOVQ   t_Stride+64(FP), DX
-	SHLQ   $0x02, DX
-	MOVQ   t_Depth+48(FP), BX
-	IMUL3Q $0x00000018, BX, BX
-	MOVQ   t_Depth+48(FP), SI
+// func avx2Float32MultiplyPacked1(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32MultiplyPacked1(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l276:
-	MOVQ CX, DI
-	MOVQ AX, R8
-	MOVQ t_Panels+56(FP), R9
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x02, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 63(R9)
+	VXORPS     Y1, Y1, Y1
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l278
 
 l277:
+	VMOVUPS      (AX), Y2
+	VMOVUPS      32(AX), Y3
+	VBROADCASTSS (R9), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	VMOVUPS      64(AX), Y2
+	VMOVUPS      96(AX), Y3
+	VBROADCASTSS 24(R9), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	VMOVUPS      128(AX), Y2
+	VMOVUPS      160(AX), Y3
+	VBROADCASTSS 48(R9), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	VMOVUPS      192(AX), Y2
+	VMOVUPS      224(AX), Y3
+	VBROADCASTSS 72(R9), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l277
+
+l278:
+	CMPQ R8, $0x01
+	JL   l280
+
+l279:
+	VMOVUPS      (AX), Y2
+	VMOVUPS      32(AX), Y3
+	VBROADCASTSS (R9), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l279
+
+l280:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R8
+	MOVQ    120(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    CX, R10
+	LEAQ    (CX)(R8*2), R11
+	ADDQ    R8, R11
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPS  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R10)
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	DECQ    DI
+	JG      l276
+	VZEROUPPER
+	RET
+
+// func avx2Float32MultiplyPacked2(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32MultiplyPacked2(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l281:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x02, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 63(R9)
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Y3, Y3, Y3
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l283
+
+l282:
+	VMOVUPS      (AX), Y4
+	VMOVUPS      32(AX), Y5
+	VBROADCASTSS (R9), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R9), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	VMOVUPS      64(AX), Y4
+	VMOVUPS      96(AX), Y5
+	VBROADCASTSS 24(R9), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 28(R9), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	VMOVUPS      128(AX), Y4
+	VMOVUPS      160(AX), Y5
+	VBROADCASTSS 48(R9), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 52(R9), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	VMOVUPS      192(AX), Y4
+	VMOVUPS      224(AX), Y5
+	VBROADCASTSS 72(R9), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 76(R9), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l282
+
+l283:
+	CMPQ R8, $0x01
+	JL   l285
+
+l284:
+	VMOVUPS      (AX), Y4
+	VMOVUPS      32(AX), Y5
+	VBROADCASTSS (R9), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R9), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l284
+
+l285:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    CX, R11
+	LEAQ    (CX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R11)
+	VADDPS  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*1)
+	VADDPS  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R11)(R10*1)
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	DECQ    DI
+	JG      l281
+	VZEROUPPER
+	RET
+
+// func avx2Float32MultiplyPacked3(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32MultiplyPacked3(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l286:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x02, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 63(R9)
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Y5, Y5, Y5
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l288
+
+l287:
+	VMOVUPS      (AX), Y6
+	VMOVUPS      32(AX), Y7
+	VBROADCASTSS (R9), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(R9), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 8(R9), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	VMOVUPS      64(AX), Y6
+	VMOVUPS      96(AX), Y7
+	VBROADCASTSS 24(R9), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 28(R9), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 32(R9), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	VMOVUPS      128(AX), Y6
+	VMOVUPS      160(AX), Y7
+	VBROADCASTSS 48(R9), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 52(R9), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 56(R9), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	VMOVUPS      192(AX), Y6
+	VMOVUPS      224(AX), Y7
+	VBROADCASTSS 72(R9), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 76(R9), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 80(R9), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l287
+
+l288:
+	CMPQ R8, $0x01
+	JL   l290
+
+l289:
+	VMOVUPS      (AX), Y6
+	VMOVUPS      32(AX), Y7
+	VBROADCASTSS (R9), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(R9), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 8(R9), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l289
+
+l290:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    CX, R11
+	LEAQ    (CX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R11)
+	VADDPS  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*1)
+	VADDPS  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Y4, Y4
+	VMOVUPS Y4, (R11)(R10*2)
+	VADDPS  32(R9)(R8*2), Y5, Y5
+	VMOVUPS Y5, 32(R11)(R10*2)
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	DECQ    DI
+	JG      l286
+	VZEROUPPER
+	RET
+
+// func avx2Float32MultiplyPacked4(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32MultiplyPacked4(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l291:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x02, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 63(R9)
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Y5, Y5, Y5
+	VXORPS     Y6, Y6, Y6
+	PREFETCHT0 63(R10)
+	VXORPS     Y7, Y7, Y7
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l293
+
+l292:
+	VMOVUPS      (AX), Y8
+	VMOVUPS      32(AX), Y9
+	VBROADCASTSS (R9), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 4(R9), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 8(R9), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 12(R9), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	VMOVUPS      64(AX), Y8
+	VMOVUPS      96(AX), Y9
+	VBROADCASTSS 24(R9), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 28(R9), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 32(R9), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 36(R9), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	VMOVUPS      128(AX), Y8
+	VMOVUPS      160(AX), Y9
+	VBROADCASTSS 48(R9), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 52(R9), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 56(R9), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 60(R9), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	VMOVUPS      192(AX), Y8
+	VMOVUPS      224(AX), Y9
+	VBROADCASTSS 72(R9), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 76(R9), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 80(R9), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 84(R9), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l292
+
+l293:
+	CMPQ R8, $0x01
+	JL   l295
+
+l294:
+	VMOVUPS      (AX), Y8
+	VMOVUPS      32(AX), Y9
+	VBROADCASTSS (R9), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 4(R9), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 8(R9), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 12(R9), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l294
+
+l295:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
+	SHLQ    $0x02, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R12)
+	VADDPS  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R12)
+	VADDPS  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R12)(R11*1)
+	VADDPS  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R12)(R11*1)
+	VADDPS  (R9)(R8*2), Y4, Y4
+	VMOVUPS Y4, (R12)(R11*2)
+	VADDPS  32(R9)(R8*2), Y5, Y5
+	VMOVUPS Y5, 32(R12)(R11*2)
+	VADDPS  (R10), Y6, Y6
+	VMOVUPS Y6, (R13)
+	VADDPS  32(R10), Y7, Y7
+	VMOVUPS Y7, 32(R13)
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	DECQ    DI
+	JG      l291
+	VZEROUPPER
+	RET
+
+// func avx2Float32MultiplyPacked5(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32MultiplyPacked5(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l296:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x02, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 63(R9)
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Y5, Y5, Y5
+	VXORPS     Y6, Y6, Y6
+	PREFETCHT0 63(R10)
+	VXORPS     Y7, Y7, Y7
+	VXORPS     Y8, Y8, Y8
+	PREFETCHT0 63(R10)(R8*1)
+	VXORPS     Y9, Y9, Y9
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l298
+
+l297:
+	VMOVUPS      (AX), Y10
+	VMOVUPS      32(AX), Y11
+	VBROADCASTSS (R9), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 4(R9), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 8(R9), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 12(R9), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 16(R9), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	VMOVUPS      64(AX), Y10
+	VMOVUPS      96(AX), Y11
+	VBROADCASTSS 24(R9), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 28(R9), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 32(R9), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 36(R9), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 40(R9), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	VMOVUPS      128(AX), Y10
+	VMOVUPS      160(AX), Y11
+	VBROADCASTSS 48(R9), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 52(R9), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 56(R9), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 60(R9), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 64(R9), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	VMOVUPS      192(AX), Y10
+	VMOVUPS      224(AX), Y11
+	VBROADCASTSS 72(R9), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 76(R9), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 80(R9), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 84(R9), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 88(R9), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l297
+
+l298:
+	CMPQ R8, $0x01
+	JL   l300
+
+l299:
+	VMOVUPS      (AX), Y10
+	VMOVUPS      32(AX), Y11
+	VBROADCASTSS (R9), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 4(R9), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 8(R9), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 12(R9), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 16(R9), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l299
+
+l300:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
+	SHLQ    $0x02, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R12)
+	VADDPS  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R12)
+	VADDPS  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R12)(R11*1)
+	VADDPS  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R12)(R11*1)
+	VADDPS  (R9)(R8*2), Y4, Y4
+	VMOVUPS Y4, (R12)(R11*2)
+	VADDPS  32(R9)(R8*2), Y5, Y5
+	VMOVUPS Y5, 32(R12)(R11*2)
+	VADDPS  (R10), Y6, Y6
+	VMOVUPS Y6, (R13)
+	VADDPS  32(R10), Y7, Y7
+	VMOVUPS Y7, 32(R13)
+	VADDPS  (R10)(R8*1), Y8, Y8
+	VMOVUPS Y8, (R13)(R11*1)
+	VADDPS  32(R10)(R8*1), Y9, Y9
+	VMOVUPS Y9, 32(R13)(R11*1)
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	DECQ    DI
+	JG      l296
+	VZEROUPPER
+	RET
+
+// func avx2Float32MultiplyPacked6(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32MultiplyPacked6(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l301:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x02, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 63(R9)
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Y5, Y5, Y5
+	VXORPS     Y6, Y6, Y6
+	PREFETCHT0 63(R10)
+	VXORPS     Y7, Y7, Y7
+	VXORPS     Y8, Y8, Y8
+	PREFETCHT0 63(R10)(R8*1)
+	VXORPS     Y9, Y9, Y9
+	VXORPS     Y10, Y10, Y10
+	PREFETCHT0 63(R10)(R8*2)
+	VXORPS     Y11, Y11, Y11
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l303
+
+l302:
+	VMOVUPS      (AX), Y12
+	VMOVUPS      32(AX), Y13
+	VBROADCASTSS (R9), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 4(R9), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 8(R9), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 12(R9), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 16(R9), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 20(R9), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	VMOVUPS      64(AX), Y12
+	VMOVUPS      96(AX), Y13
+	VBROADCASTSS 24(R9), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 28(R9), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 32(R9), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 36(R9), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 40(R9), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 44(R9), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	VMOVUPS      128(AX), Y12
+	VMOVUPS      160(AX), Y13
+	VBROADCASTSS 48(R9), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 52(R9), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 56(R9), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 60(R9), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 64(R9), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 68(R9), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	VMOVUPS      192(AX), Y12
+	VMOVUPS      224(AX), Y13
+	VBROADCASTSS 72(R9), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 76(R9), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 80(R9), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 84(R9), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 88(R9), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 92(R9), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l302
+
+l303:
+	CMPQ R8, $0x01
+	JL   l305
+
+l304:
+	VMOVUPS      (AX), Y12
+	VMOVUPS      32(AX), Y13
+	VBROADCASTSS (R9), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 4(R9), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 8(R9), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 12(R9), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 16(R9), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 20(R9), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l304
+
+l305:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
+	SHLQ    $0x02, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R12)
+	VADDPS  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R12)
+	VADDPS  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R12)(R11*1)
+	VADDPS  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R12)(R11*1)
+	VADDPS  (R9)(R8*2), Y4, Y4
+	VMOVUPS Y4, (R12)(R11*2)
+	VADDPS  32(R9)(R8*2), Y5, Y5
+	VMOVUPS Y5, 32(R12)(R11*2)
+	VADDPS  (R10), Y6, Y6
+	VMOVUPS Y6, (R13)
+	VADDPS  32(R10), Y7, Y7
+	VMOVUPS Y7, 32(R13)
+	VADDPS  (R10)(R8*1), Y8, Y8
+	VMOVUPS Y8, (R13)(R11*1)
+	VADDPS  32(R10)(R8*1), Y9, Y9
+	VMOVUPS Y9, 32(R13)(R11*1)
+	VADDPS  (R10)(R8*2), Y10, Y10
+	VMOVUPS Y10, (R13)(R11*2)
+	VADDPS  32(R10)(R8*2), Y11, Y11
+	VMOVUPS Y11, 32(R13)(R11*2)
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	DECQ    DI
+	JG      l301
+	VZEROUPPER
+	RET
+
+// func avx2Float32PackA(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32PackA(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   64(DX), DX
+	SHLQ   $0x02, DX
+	MOVQ   t+0(FP), BX
+	MOVQ   48(BX), BX
+	IMUL3Q $0x00000018, BX, BX
+	MOVQ   t+0(FP), SI
+	MOVQ   48(SI), SI
+
+l306:
+	MOVQ CX, DI
+	MOVQ AX, R8
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
+
+l307:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -6742,31 +8616,37 @@ l277:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l277
+	JG         l307
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l276
+	JG         l306
 	VZEROUPPER
 	RET
 
-// func avx2Float32PackB(t struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
+// func avx2Float32PackB(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
 // Requires: AVX, MMX+
-TEXT ·avx2Float32PackB(SB), NOSPLIT, $0-72
-	MOVQ   t_Dst_base+0(FP), AX
-	MOVQ   t_Src_base+24(FP), CX
-	MOVQ   t_Stride+64(FP), DX
+TEXT ·avx2Float32PackB(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   64(DX), DX
 	SHLQ   $0x02, DX
-	MOVQ   t_Depth+48(FP), BX
+	MOVQ   t+0(FP), BX
+	MOVQ   48(BX), BX
 	IMUL3Q $0x00000040, BX, BX
-	MOVQ   t_Depth+48(FP), SI
+	MOVQ   t+0(FP), SI
+	MOVQ   48(SI), SI
 
-l278:
+l308:
 	MOVQ CX, DI
 	MOVQ AX, R8
-	MOVQ t_Panels+56(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
 
-l279:
+l309:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -6775,36 +8655,41 @@ l279:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l279
+	JG         l309
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l278
+	JG         l308
 	VZEROUPPER
 	RET
 
-// func avx2Float32PackBT(t struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
+// func avx2Float32PackBT(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
 // Requires: AVX
-TEXT ·avx2Float32PackBT(SB), NOSPLIT, $0-72
-	MOVQ t_Dst_base+0(FP), AX
-	MOVQ t_Src_base+24(FP), CX
-	MOVQ t_Stride+64(FP), DX
+TEXT ·avx2Float32PackBT(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 64(DX), DX
 	SHLQ $0x02, DX
-	MOVQ t_Panels+56(FP), BX
+	MOVQ t+0(FP), BX
+	MOVQ 56(BX), BX
 
-l280:
+l310:
 	MOVQ $0x00000004, SI
 
-l281:
+l311:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
-	MOVQ t_Depth+48(FP), R10
+	MOVQ t+0(FP), DI
+	MOVQ 48(DI), R10
 	MOVQ AX, DI
 
-l282:
+l312:
 	CMPQ      R10, $0x04
-	JL        l283
+	JL        l313
 	VMOVUPS   (R8), X0
 	VMOVUPS   (R8)(DX*1), X1
 	VUNPCKLPS X1, X0, X2
@@ -6825,12 +8710,12 @@ l282:
 	ADDQ      $0x00000010, R9
 	ADDQ      $0x00000100, DI
 	SUBQ      $0x04, R10
-	JMP       l282
+	JMP       l312
 
-l283:
-l284:
+l313:
+l314:
 	CMPQ   R10, $0x01
-	JL     l285
+	JL     l315
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -6843,15 +8728,15 @@ l284:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l284
+	JMP    l314
 
-l285:
+l315:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l281
+	JG   l311
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l280
+	JG   l310
 	VZEROUPPER
 	RET

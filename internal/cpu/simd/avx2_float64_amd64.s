@@ -4,62 +4,81 @@
 
 #include "textflag.h"
 
-// func avx2Float64MaxRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX
-TEXT ·avx2Float64MaxRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx2Float64MaxRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64MaxRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l1:
-	XORQ         SI, SI
+	XORQ         DI, DI
 	VBROADCASTSD cfff0000000000000<>+0(SB), Y0
-	MOVQ         DX, DI
-	SUBQ         $0x10, DI
-	CMPQ         SI, DI
+	MOVQ         BX, R8
+	SUBQ         $0x10, R8
+	CMPQ         DI, R8
 	JG           l3
 
 l2:
-	VMOVUPS (AX)(SI*8), Y1
-	VMOVUPS 32(AX)(SI*8), Y2
-	VMOVUPS 64(AX)(SI*8), Y3
-	VMOVUPS 96(AX)(SI*8), Y4
-	VMAXPD  Y3, Y1, Y1
-	VMAXPD  Y4, Y2, Y2
-	VMAXPD  Y2, Y1, Y1
-	VMAXPD  Y0, Y1, Y0
-	ADDQ    $0x10, SI
-	CMPQ    SI, DI
-	JLE     l2
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Y1
+	VMOVUPS    32(AX)(DI*8), Y2
+	VMOVUPS    64(AX)(DI*8), Y3
+	VMOVUPS    96(AX)(DI*8), Y4
+	VMAXPD     Y3, Y1, Y1
+	VMAXPD     Y4, Y2, Y2
+	VMAXPD     Y2, Y1, Y1
+	VMAXPD     Y0, Y1, Y0
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l2
 
 l3:
-	MOVQ DX, DI
-	SUBQ $0x04, DI
-	CMPQ SI, DI
+	MOVQ BX, R8
+	SUBQ $0x04, R8
+	CMPQ DI, R8
 	JG   l5
 
 l4:
-	VMOVUPS (AX)(SI*8), Y1
-	VMAXPD  Y0, Y1, Y0
-	ADDQ    $0x04, SI
-	CMPQ    SI, DI
-	JLE     l4
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Y1
+	VMAXPD     Y0, Y1, Y0
+	ADDQ       $0x04, DI
+	CMPQ       DI, R8
+	JLE        l4
 
 l5:
-	MOVQ         DX, DI
-	SUBQ         SI, DI
-	TESTQ        DI, DI
+	MOVQ         BX, R8
+	SUBQ         DI, R8
+	TESTQ        R8, R8
 	JZ           l6
-	LEAQ         masks<>+32(SB), R8
-	NEGQ         DI
-	VMOVUPS      (R8)(DI*8), Y1
-	NEGQ         DI
-	VMASKMOVPD   (AX)(SI*8), Y1, Y2
+	LEAQ         masks<>+32(SB), R9
+	NEGQ         R8
+	VMOVUPS      (R9)(R8*8), Y1
+	NEGQ         R8
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        DI, R9
+	PREFETCHT1   (DX)(R9*1)
+	VMASKMOVPD   (AX)(DI*8), Y1, Y2
 	VBROADCASTSD cfff0000000000000<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VMAXPD       Y0, Y3, Y0
-	ADDQ         DI, SI
+	ADDQ         R8, DI
 
 l6:
 	VEXTRACTF128 $0x01, Y0, X1
@@ -69,11 +88,18 @@ l6:
 	VMOVSD       (CX), X1
 	VMAXPD       X1, X0, X0
 	VMOVSD       X0, (CX)
-	MOVQ         t_Stride+208(FP), SI
-	SHLQ         $0x03, SI
-	ADDQ         SI, AX
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
+	SHLQ         $0x03, DI
+	ADDQ         DI, AX
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
+	MOVQ         t+0(FP), R8
+	MOVQ         232(R8), R8
+	IMULQ        DI, R8
+	ADDQ         R8, DX
 	ADDQ         $0x08, CX
-	DECQ         BX
+	DECQ         SI
 	JG           l1
 	VZEROUPPER
 	RET
@@ -91,137 +117,182 @@ DATA masks<>+48(SB)/8, $0x0000000000000000
 DATA masks<>+56(SB)/8, $0x0000000000000000
 GLOBL masks<>(SB), RODATA|NOPTR, $64
 
-// func avx2Float64MaxColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX
-TEXT ·avx2Float64MaxColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx2Float64MaxColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64MaxColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l7:
-	XORQ SI, SI
-	MOVQ DX, DI
-	SUBQ $0x10, DI
-	CMPQ SI, DI
+	XORQ DI, DI
+	MOVQ BX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
 	JG   l9
 
 l8:
-	VMOVUPS (AX)(SI*8), Y0
-	VMOVUPS 32(AX)(SI*8), Y1
-	VMOVUPS 64(AX)(SI*8), Y2
-	VMOVUPS 96(AX)(SI*8), Y3
-	VMOVUPS (CX)(SI*8), Y4
-	VMAXPD  Y4, Y0, Y0
-	VMOVUPS 32(CX)(SI*8), Y4
-	VMAXPD  Y4, Y1, Y1
-	VMOVUPS 64(CX)(SI*8), Y4
-	VMAXPD  Y4, Y2, Y2
-	VMOVUPS 96(CX)(SI*8), Y4
-	VMAXPD  Y4, Y3, Y3
-	VMOVUPS Y0, (CX)(SI*8)
-	VMOVUPS Y1, 32(CX)(SI*8)
-	VMOVUPS Y2, 64(CX)(SI*8)
-	VMOVUPS Y3, 96(CX)(SI*8)
-	ADDQ    $0x10, SI
-	CMPQ    SI, DI
-	JLE     l8
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Y0
+	VMOVUPS    32(AX)(DI*8), Y1
+	VMOVUPS    64(AX)(DI*8), Y2
+	VMOVUPS    96(AX)(DI*8), Y3
+	VMOVUPS    (CX)(DI*8), Y4
+	VMAXPD     Y4, Y0, Y0
+	VMOVUPS    32(CX)(DI*8), Y4
+	VMAXPD     Y4, Y1, Y1
+	VMOVUPS    64(CX)(DI*8), Y4
+	VMAXPD     Y4, Y2, Y2
+	VMOVUPS    96(CX)(DI*8), Y4
+	VMAXPD     Y4, Y3, Y3
+	VMOVUPS    Y0, (CX)(DI*8)
+	VMOVUPS    Y1, 32(CX)(DI*8)
+	VMOVUPS    Y2, 64(CX)(DI*8)
+	VMOVUPS    Y3, 96(CX)(DI*8)
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l8
 
 l9:
-	MOVQ DX, DI
-	SUBQ $0x04, DI
-	CMPQ SI, DI
+	MOVQ BX, R8
+	SUBQ $0x04, R8
+	CMPQ DI, R8
 	JG   l11
 
 l10:
-	VMOVUPS (AX)(SI*8), Y0
-	VMOVUPS (CX)(SI*8), Y1
-	VMAXPD  Y1, Y0, Y0
-	VMOVUPS Y0, (CX)(SI*8)
-	ADDQ    $0x04, SI
-	CMPQ    SI, DI
-	JLE     l10
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Y0
+	VMOVUPS    (CX)(DI*8), Y1
+	VMAXPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (CX)(DI*8)
+	ADDQ       $0x04, DI
+	CMPQ       DI, R8
+	JLE        l10
 
 l11:
-	MOVQ       DX, DI
-	SUBQ       SI, DI
-	TESTQ      DI, DI
+	MOVQ       BX, R8
+	SUBQ       DI, R8
+	TESTQ      R8, R8
 	JZ         l12
-	LEAQ       masks<>+32(SB), R8
-	NEGQ       DI
-	VMOVUPS    (R8)(DI*8), Y0
-	NEGQ       DI
-	VMASKMOVPD (AX)(SI*8), Y0, Y1
-	VMASKMOVPD (CX)(SI*8), Y0, Y2
+	LEAQ       masks<>+32(SB), R9
+	NEGQ       R8
+	VMOVUPS    (R9)(R8*8), Y0
+	NEGQ       R8
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMASKMOVPD (AX)(DI*8), Y0, Y1
+	VMASKMOVPD (CX)(DI*8), Y0, Y2
 	VMAXPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (CX)(SI*8)
-	ADDQ       DI, SI
+	VMASKMOVPD Y1, Y0, (CX)(DI*8)
+	ADDQ       R8, DI
 
 l12:
-	MOVQ t_Stride+208(FP), SI
-	SHLQ $0x03, SI
-	ADDQ SI, AX
-	DECQ BX
-	JG   l7
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	SHLQ  $0x03, DI
+	ADDQ  DI, AX
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	MOVQ  t+0(FP), R8
+	MOVQ  232(R8), R8
+	IMULQ DI, R8
+	ADDQ  R8, DX
+	DECQ  SI
+	JG    l7
 	VZEROUPPER
 	RET
 
-// func avx2Float64MinRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX
-TEXT ·avx2Float64MinRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx2Float64MinRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64MinRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l13:
-	XORQ         SI, SI
+	XORQ         DI, DI
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Y0
-	MOVQ         DX, DI
-	SUBQ         $0x10, DI
-	CMPQ         SI, DI
+	MOVQ         BX, R8
+	SUBQ         $0x10, R8
+	CMPQ         DI, R8
 	JG           l15
 
 l14:
-	VMOVUPS (AX)(SI*8), Y1
-	VMOVUPS 32(AX)(SI*8), Y2
-	VMOVUPS 64(AX)(SI*8), Y3
-	VMOVUPS 96(AX)(SI*8), Y4
-	VMINPD  Y3, Y1, Y1
-	VMINPD  Y4, Y2, Y2
-	VMINPD  Y2, Y1, Y1
-	VMINPD  Y0, Y1, Y0
-	ADDQ    $0x10, SI
-	CMPQ    SI, DI
-	JLE     l14
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Y1
+	VMOVUPS    32(AX)(DI*8), Y2
+	VMOVUPS    64(AX)(DI*8), Y3
+	VMOVUPS    96(AX)(DI*8), Y4
+	VMINPD     Y3, Y1, Y1
+	VMINPD     Y4, Y2, Y2
+	VMINPD     Y2, Y1, Y1
+	VMINPD     Y0, Y1, Y0
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l14
 
 l15:
-	MOVQ DX, DI
-	SUBQ $0x04, DI
-	CMPQ SI, DI
+	MOVQ BX, R8
+	SUBQ $0x04, R8
+	CMPQ DI, R8
 	JG   l17
 
 l16:
-	VMOVUPS (AX)(SI*8), Y1
-	VMINPD  Y0, Y1, Y0
-	ADDQ    $0x04, SI
-	CMPQ    SI, DI
-	JLE     l16
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Y1
+	VMINPD     Y0, Y1, Y0
+	ADDQ       $0x04, DI
+	CMPQ       DI, R8
+	JLE        l16
 
 l17:
-	MOVQ         DX, DI
-	SUBQ         SI, DI
-	TESTQ        DI, DI
+	MOVQ         BX, R8
+	SUBQ         DI, R8
+	TESTQ        R8, R8
 	JZ           l18
-	LEAQ         masks<>+32(SB), R8
-	NEGQ         DI
-	VMOVUPS      (R8)(DI*8), Y1
-	NEGQ         DI
-	VMASKMOVPD   (AX)(SI*8), Y1, Y2
+	LEAQ         masks<>+32(SB), R9
+	NEGQ         R8
+	VMOVUPS      (R9)(R8*8), Y1
+	NEGQ         R8
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        DI, R9
+	PREFETCHT1   (DX)(R9*1)
+	VMASKMOVPD   (AX)(DI*8), Y1, Y2
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VMINPD       Y0, Y3, Y0
-	ADDQ         DI, SI
+	ADDQ         R8, DI
 
 l18:
 	VEXTRACTF128 $0x01, Y0, X1
@@ -231,11 +302,18 @@ l18:
 	VMOVSD       (CX), X1
 	VMINPD       X1, X0, X0
 	VMOVSD       X0, (CX)
-	MOVQ         t_Stride+208(FP), SI
-	SHLQ         $0x03, SI
-	ADDQ         SI, AX
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
+	SHLQ         $0x03, DI
+	ADDQ         DI, AX
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
+	MOVQ         t+0(FP), R8
+	MOVQ         232(R8), R8
+	IMULQ        DI, R8
+	ADDQ         R8, DX
 	ADDQ         $0x08, CX
-	DECQ         BX
+	DECQ         SI
 	JG           l13
 	VZEROUPPER
 	RET
@@ -243,147 +321,193 @@ l18:
 DATA c7ff0000000000000<>+0(SB)/8, $0x7ff0000000000000
 GLOBL c7ff0000000000000<>(SB), RODATA|NOPTR, $8
 
-// func avx2Float64MinColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX
-TEXT ·avx2Float64MinColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx2Float64MinColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64MinColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l19:
-	XORQ SI, SI
-	MOVQ DX, DI
-	SUBQ $0x10, DI
-	CMPQ SI, DI
+	XORQ DI, DI
+	MOVQ BX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
 	JG   l21
 
 l20:
-	VMOVUPS (AX)(SI*8), Y0
-	VMOVUPS 32(AX)(SI*8), Y1
-	VMOVUPS 64(AX)(SI*8), Y2
-	VMOVUPS 96(AX)(SI*8), Y3
-	VMOVUPS (CX)(SI*8), Y4
-	VMINPD  Y4, Y0, Y0
-	VMOVUPS 32(CX)(SI*8), Y4
-	VMINPD  Y4, Y1, Y1
-	VMOVUPS 64(CX)(SI*8), Y4
-	VMINPD  Y4, Y2, Y2
-	VMOVUPS 96(CX)(SI*8), Y4
-	VMINPD  Y4, Y3, Y3
-	VMOVUPS Y0, (CX)(SI*8)
-	VMOVUPS Y1, 32(CX)(SI*8)
-	VMOVUPS Y2, 64(CX)(SI*8)
-	VMOVUPS Y3, 96(CX)(SI*8)
-	ADDQ    $0x10, SI
-	CMPQ    SI, DI
-	JLE     l20
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Y0
+	VMOVUPS    32(AX)(DI*8), Y1
+	VMOVUPS    64(AX)(DI*8), Y2
+	VMOVUPS    96(AX)(DI*8), Y3
+	VMOVUPS    (CX)(DI*8), Y4
+	VMINPD     Y4, Y0, Y0
+	VMOVUPS    32(CX)(DI*8), Y4
+	VMINPD     Y4, Y1, Y1
+	VMOVUPS    64(CX)(DI*8), Y4
+	VMINPD     Y4, Y2, Y2
+	VMOVUPS    96(CX)(DI*8), Y4
+	VMINPD     Y4, Y3, Y3
+	VMOVUPS    Y0, (CX)(DI*8)
+	VMOVUPS    Y1, 32(CX)(DI*8)
+	VMOVUPS    Y2, 64(CX)(DI*8)
+	VMOVUPS    Y3, 96(CX)(DI*8)
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l20
 
 l21:
-	MOVQ DX, DI
-	SUBQ $0x04, DI
-	CMPQ SI, DI
+	MOVQ BX, R8
+	SUBQ $0x04, R8
+	CMPQ DI, R8
 	JG   l23
 
 l22:
-	VMOVUPS (AX)(SI*8), Y0
-	VMOVUPS (CX)(SI*8), Y1
-	VMINPD  Y1, Y0, Y0
-	VMOVUPS Y0, (CX)(SI*8)
-	ADDQ    $0x04, SI
-	CMPQ    SI, DI
-	JLE     l22
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Y0
+	VMOVUPS    (CX)(DI*8), Y1
+	VMINPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (CX)(DI*8)
+	ADDQ       $0x04, DI
+	CMPQ       DI, R8
+	JLE        l22
 
 l23:
-	MOVQ       DX, DI
-	SUBQ       SI, DI
-	TESTQ      DI, DI
+	MOVQ       BX, R8
+	SUBQ       DI, R8
+	TESTQ      R8, R8
 	JZ         l24
-	LEAQ       masks<>+32(SB), R8
-	NEGQ       DI
-	VMOVUPS    (R8)(DI*8), Y0
-	NEGQ       DI
-	VMASKMOVPD (AX)(SI*8), Y0, Y1
-	VMASKMOVPD (CX)(SI*8), Y0, Y2
+	LEAQ       masks<>+32(SB), R9
+	NEGQ       R8
+	VMOVUPS    (R9)(R8*8), Y0
+	NEGQ       R8
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMASKMOVPD (AX)(DI*8), Y0, Y1
+	VMASKMOVPD (CX)(DI*8), Y0, Y2
 	VMINPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (CX)(SI*8)
-	ADDQ       DI, SI
+	VMASKMOVPD Y1, Y0, (CX)(DI*8)
+	ADDQ       R8, DI
 
 l24:
-	MOVQ t_Stride+208(FP), SI
-	SHLQ $0x03, SI
-	ADDQ SI, AX
-	DECQ BX
-	JG   l19
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	SHLQ  $0x03, DI
+	ADDQ  DI, AX
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	MOVQ  t+0(FP), R8
+	MOVQ  232(R8), R8
+	IMULQ DI, R8
+	ADDQ  R8, DX
+	DECQ  SI
+	JG    l19
 	VZEROUPPER
 	RET
 
-// func avx2Float64SumRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX
-TEXT ·avx2Float64SumRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+// func avx2Float64SumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64SumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l25:
-	XORQ         DI, DI
+	XORQ         R8, R8
 	VBROADCASTSD c0<>+0(SB), Y0
-	MOVQ         BX, R8
-	SUBQ         $0x10, R8
-	CMPQ         DI, R8
+	MOVQ         SI, R9
+	SUBQ         $0x10, R9
+	CMPQ         R8, R9
 	JG           l27
 
 l26:
-	VMOVUPS      (AX)(DI*8), Y1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y1
 	VBROADCASTSD (CX), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      32(AX)(DI*8), Y3
+	VMOVUPS      32(AX)(R8*8), Y3
 	VSUBPD       Y2, Y3, Y3
-	VMOVUPS      64(AX)(DI*8), Y4
+	VMOVUPS      64(AX)(R8*8), Y4
 	VSUBPD       Y2, Y4, Y4
-	VMOVUPS      96(AX)(DI*8), Y5
+	VMOVUPS      96(AX)(R8*8), Y5
 	VSUBPD       Y2, Y5, Y2
 	VADDPD       Y4, Y1, Y1
 	VADDPD       Y2, Y3, Y3
 	VADDPD       Y3, Y1, Y1
 	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x10, DI
-	CMPQ         DI, R8
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
 	JLE          l26
 
 l27:
-	MOVQ BX, R8
-	SUBQ $0x04, R8
-	CMPQ DI, R8
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
 	JG   l29
 
 l28:
-	VMOVUPS      (AX)(DI*8), Y1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y1
 	VBROADCASTSD (CX), Y2
 	VSUBPD       Y2, Y1, Y1
 	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x04, DI
-	CMPQ         DI, R8
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
 	JLE          l28
 
 l29:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
 	JZ           l30
-	LEAQ         masks<>+32(SB), R9
-	NEGQ         R8
-	VMOVUPS      (R9)(R8*8), Y1
-	NEGQ         R8
-	VMASKMOVPD   (AX)(DI*8), Y1, Y2
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y1
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPD   (AX)(R8*8), Y1, Y2
 	VBROADCASTSD (CX), Y3
 	VSUBPD       Y3, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VADDPD       Y0, Y3, Y0
-	ADDQ         R8, DI
+	ADDQ         R9, R8
 
 l30:
 	VEXTRACTF128 $0x01, Y0, X1
@@ -393,12 +517,19 @@ l30:
 	VMOVSD       (DX), X1
 	VADDPD       X1, X0, X0
 	VMOVSD       X0, (DX)
-	MOVQ         t_Stride+208(FP), DI
-	SHLQ         $0x03, DI
-	ADDQ         DI, AX
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
+	SHLQ         $0x03, R8
+	ADDQ         R8, AX
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        R8, R9
+	ADDQ         R9, BX
 	ADDQ         $0x08, CX
 	ADDQ         $0x08, DX
-	DECQ         SI
+	DECQ         DI
 	JG           l25
 	VZEROUPPER
 	RET
@@ -406,163 +537,216 @@ l30:
 DATA c0<>+0(SB)/8, $0x0000000000000000
 GLOBL c0<>(SB), RODATA|NOPTR, $8
 
-// func avx2Float64SumColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX
-TEXT ·avx2Float64SumColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+// func avx2Float64SumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64SumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l31:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x10, R8
-	CMPQ DI, R8
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
 	JG   l33
 
 l32:
-	VMOVUPS (AX)(DI*8), Y0
-	VMOVUPS (CX)(DI*8), Y1
-	VSUBPD  Y1, Y0, Y0
-	VMOVUPS 32(AX)(DI*8), Y1
-	VMOVUPS 32(CX)(DI*8), Y2
-	VSUBPD  Y2, Y1, Y1
-	VMOVUPS 64(AX)(DI*8), Y2
-	VMOVUPS 64(CX)(DI*8), Y3
-	VSUBPD  Y3, Y2, Y2
-	VMOVUPS 96(AX)(DI*8), Y3
-	VMOVUPS 96(CX)(DI*8), Y4
-	VSUBPD  Y4, Y3, Y3
-	VMOVUPS (DX)(DI*8), Y4
-	VADDPD  Y4, Y0, Y0
-	VMOVUPS 32(DX)(DI*8), Y4
-	VADDPD  Y4, Y1, Y1
-	VMOVUPS 64(DX)(DI*8), Y4
-	VADDPD  Y4, Y2, Y2
-	VMOVUPS 96(DX)(DI*8), Y4
-	VADDPD  Y4, Y3, Y3
-	VMOVUPS Y0, (DX)(DI*8)
-	VMOVUPS Y1, 32(DX)(DI*8)
-	VMOVUPS Y2, 64(DX)(DI*8)
-	VMOVUPS Y3, 96(DX)(DI*8)
-	ADDQ    $0x10, DI
-	CMPQ    DI, R8
-	JLE     l32
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Y0
+	VMOVUPS    (CX)(R8*8), Y1
+	VSUBPD     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R8*8), Y1
+	VMOVUPS    32(CX)(R8*8), Y2
+	VSUBPD     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R8*8), Y2
+	VMOVUPS    64(CX)(R8*8), Y3
+	VSUBPD     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R8*8), Y3
+	VMOVUPS    96(CX)(R8*8), Y4
+	VSUBPD     Y4, Y3, Y3
+	VMOVUPS    (DX)(R8*8), Y4
+	VADDPD     Y4, Y0, Y0
+	VMOVUPS    32(DX)(R8*8), Y4
+	VADDPD     Y4, Y1, Y1
+	VMOVUPS    64(DX)(R8*8), Y4
+	VADDPD     Y4, Y2, Y2
+	VMOVUPS    96(DX)(R8*8), Y4
+	VADDPD     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R8*8)
+	VMOVUPS    Y1, 32(DX)(R8*8)
+	VMOVUPS    Y2, 64(DX)(R8*8)
+	VMOVUPS    Y3, 96(DX)(R8*8)
+	ADDQ       $0x10, R8
+	CMPQ       R8, R9
+	JLE        l32
 
 l33:
-	MOVQ BX, R8
-	SUBQ $0x04, R8
-	CMPQ DI, R8
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
 	JG   l35
 
 l34:
-	VMOVUPS (AX)(DI*8), Y0
-	VMOVUPS (CX)(DI*8), Y1
-	VSUBPD  Y1, Y0, Y0
-	VMOVUPS (DX)(DI*8), Y1
-	VADDPD  Y1, Y0, Y0
-	VMOVUPS Y0, (DX)(DI*8)
-	ADDQ    $0x04, DI
-	CMPQ    DI, R8
-	JLE     l34
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Y0
+	VMOVUPS    (CX)(R8*8), Y1
+	VSUBPD     Y1, Y0, Y0
+	VMOVUPS    (DX)(R8*8), Y1
+	VADDPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R8*8)
+	ADDQ       $0x04, R8
+	CMPQ       R8, R9
+	JLE        l34
 
 l35:
-	MOVQ       BX, R8
-	SUBQ       DI, R8
-	TESTQ      R8, R8
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
 	JZ         l36
-	LEAQ       masks<>+32(SB), R9
-	NEGQ       R8
-	VMOVUPS    (R9)(R8*8), Y0
-	NEGQ       R8
-	VMASKMOVPD (AX)(DI*8), Y0, Y1
-	VMASKMOVPD (CX)(DI*8), Y0, Y2
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*8), Y0
+	NEGQ       R9
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMASKMOVPD (AX)(R8*8), Y0, Y1
+	VMASKMOVPD (CX)(R8*8), Y0, Y2
 	VSUBPD     Y2, Y1, Y1
-	VMASKMOVPD (DX)(DI*8), Y0, Y2
+	VMASKMOVPD (DX)(R8*8), Y0, Y2
 	VADDPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (DX)(DI*8)
-	ADDQ       R8, DI
+	VMASKMOVPD Y1, Y0, (DX)(R8*8)
+	ADDQ       R9, R8
 
 l36:
-	MOVQ t_Stride+208(FP), DI
-	SHLQ $0x03, DI
-	ADDQ DI, AX
-	DECQ SI
-	JG   l31
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	SHLQ  $0x03, R8
+	ADDQ  R8, AX
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l31
 	VZEROUPPER
 	RET
 
-// func avx2Float64DotRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX
-TEXT ·avx2Float64DotRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+// func avx2Float64DotRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64DotRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l37:
-	XORQ         DI, DI
+	XORQ         R9, R9
 	VBROADCASTSD c0<>+0(SB), Y0
-	MOVQ         BX, R8
-	SUBQ         $0x10, R8
-	CMPQ         DI, R8
+	MOVQ         DI, R10
+	SUBQ         $0x10, R10
+	CMPQ         R9, R10
 	JG           l39
 
 l38:
-	VMOVUPS (AX)(DI*8), Y1
-	VMOVUPS (CX)(DI*8), Y2
-	VMULPD  Y2, Y1, Y1
-	VMOVUPS 32(AX)(DI*8), Y2
-	VMOVUPS 32(CX)(DI*8), Y3
-	VMULPD  Y3, Y2, Y2
-	VMOVUPS 64(AX)(DI*8), Y3
-	VMOVUPS 64(CX)(DI*8), Y4
-	VMULPD  Y4, Y3, Y3
-	VMOVUPS 96(AX)(DI*8), Y4
-	VMOVUPS 96(CX)(DI*8), Y5
-	VMULPD  Y5, Y4, Y4
-	VADDPD  Y3, Y1, Y1
-	VADDPD  Y4, Y2, Y2
-	VADDPD  Y2, Y1, Y1
-	VADDPD  Y0, Y1, Y0
-	ADDQ    $0x10, DI
-	CMPQ    DI, R8
-	JLE     l38
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y1
+	VMOVUPS    (CX)(R9*8), Y2
+	VMULPD     Y2, Y1, Y1
+	VMOVUPS    32(AX)(R9*8), Y2
+	VMOVUPS    32(CX)(R9*8), Y3
+	VMULPD     Y3, Y2, Y2
+	VMOVUPS    64(AX)(R9*8), Y3
+	VMOVUPS    64(CX)(R9*8), Y4
+	VMULPD     Y4, Y3, Y3
+	VMOVUPS    96(AX)(R9*8), Y4
+	VMOVUPS    96(CX)(R9*8), Y5
+	VMULPD     Y5, Y4, Y4
+	VADDPD     Y3, Y1, Y1
+	VADDPD     Y4, Y2, Y2
+	VADDPD     Y2, Y1, Y1
+	VADDPD     Y0, Y1, Y0
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l38
 
 l39:
-	MOVQ BX, R8
-	SUBQ $0x04, R8
-	CMPQ DI, R8
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
 	JG   l41
 
 l40:
-	VMOVUPS (AX)(DI*8), Y1
-	VMOVUPS (CX)(DI*8), Y2
-	VMULPD  Y2, Y1, Y1
-	VADDPD  Y0, Y1, Y0
-	ADDQ    $0x04, DI
-	CMPQ    DI, R8
-	JLE     l40
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y1
+	VMOVUPS    (CX)(R9*8), Y2
+	VMULPD     Y2, Y1, Y1
+	VADDPD     Y0, Y1, Y0
+	ADDQ       $0x04, R9
+	CMPQ       R9, R10
+	JLE        l40
 
 l41:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
 	JZ           l42
-	LEAQ         masks<>+32(SB), R9
-	NEGQ         R8
-	VMOVUPS      (R9)(R8*8), Y1
-	NEGQ         R8
-	VMASKMOVPD   (AX)(DI*8), Y1, Y2
-	VMASKMOVPD   (CX)(DI*8), Y1, Y3
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y1
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y1, Y2
+	VMASKMOVPD   (CX)(R9*8), Y1, Y3
 	VMULPD       Y3, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VADDPD       Y0, Y3, Y0
-	ADDQ         R8, DI
+	ADDQ         R10, R9
 
 l42:
 	VEXTRACTF128 $0x01, Y0, X1
@@ -572,114 +756,162 @@ l42:
 	VMOVSD       (DX), X1
 	VADDPD       X1, X0, X0
 	VMOVSD       X0, (DX)
-	MOVQ         t_Stride+208(FP), DI
-	SHLQ         $0x03, DI
-	ADDQ         DI, AX
-	ADDQ         DI, CX
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SHLQ         $0x03, R9
+	ADDQ         R9, AX
+	ADDQ         R9, CX
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R9, R10
+	ADDQ         R10, BX
+	ADDQ         R10, SI
 	ADDQ         $0x08, DX
-	DECQ         SI
+	DECQ         R8
 	JG           l37
 	VZEROUPPER
 	RET
 
-// func avx2Float64DotColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX
-TEXT ·avx2Float64DotColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+// func avx2Float64DotColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64DotColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l43:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x10, R8
-	CMPQ DI, R8
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
 	JG   l45
 
 l44:
-	VMOVUPS (AX)(DI*8), Y0
-	VMOVUPS (CX)(DI*8), Y1
-	VMULPD  Y1, Y0, Y0
-	VMOVUPS 32(AX)(DI*8), Y1
-	VMOVUPS 32(CX)(DI*8), Y2
-	VMULPD  Y2, Y1, Y1
-	VMOVUPS 64(AX)(DI*8), Y2
-	VMOVUPS 64(CX)(DI*8), Y3
-	VMULPD  Y3, Y2, Y2
-	VMOVUPS 96(AX)(DI*8), Y3
-	VMOVUPS 96(CX)(DI*8), Y4
-	VMULPD  Y4, Y3, Y3
-	VMOVUPS (DX)(DI*8), Y4
-	VADDPD  Y4, Y0, Y0
-	VMOVUPS 32(DX)(DI*8), Y4
-	VADDPD  Y4, Y1, Y1
-	VMOVUPS 64(DX)(DI*8), Y4
-	VADDPD  Y4, Y2, Y2
-	VMOVUPS 96(DX)(DI*8), Y4
-	VADDPD  Y4, Y3, Y3
-	VMOVUPS Y0, (DX)(DI*8)
-	VMOVUPS Y1, 32(DX)(DI*8)
-	VMOVUPS Y2, 64(DX)(DI*8)
-	VMOVUPS Y3, 96(DX)(DI*8)
-	ADDQ    $0x10, DI
-	CMPQ    DI, R8
-	JLE     l44
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*8), Y1
+	VMOVUPS    32(CX)(R9*8), Y2
+	VMULPD     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*8), Y2
+	VMOVUPS    64(CX)(R9*8), Y3
+	VMULPD     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*8), Y3
+	VMOVUPS    96(CX)(R9*8), Y4
+	VMULPD     Y4, Y3, Y3
+	VMOVUPS    (DX)(R9*8), Y4
+	VADDPD     Y4, Y0, Y0
+	VMOVUPS    32(DX)(R9*8), Y4
+	VADDPD     Y4, Y1, Y1
+	VMOVUPS    64(DX)(R9*8), Y4
+	VADDPD     Y4, Y2, Y2
+	VMOVUPS    96(DX)(R9*8), Y4
+	VADDPD     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*8)
+	VMOVUPS    Y1, 32(DX)(R9*8)
+	VMOVUPS    Y2, 64(DX)(R9*8)
+	VMOVUPS    Y3, 96(DX)(R9*8)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l44
 
 l45:
-	MOVQ BX, R8
-	SUBQ $0x04, R8
-	CMPQ DI, R8
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
 	JG   l47
 
 l46:
-	VMOVUPS (AX)(DI*8), Y0
-	VMOVUPS (CX)(DI*8), Y1
-	VMULPD  Y1, Y0, Y0
-	VMOVUPS (DX)(DI*8), Y1
-	VADDPD  Y1, Y0, Y0
-	VMOVUPS Y0, (DX)(DI*8)
-	ADDQ    $0x04, DI
-	CMPQ    DI, R8
-	JLE     l46
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    (DX)(R9*8), Y1
+	VADDPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*8)
+	ADDQ       $0x04, R9
+	CMPQ       R9, R10
+	JLE        l46
 
 l47:
-	MOVQ       BX, R8
-	SUBQ       DI, R8
-	TESTQ      R8, R8
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
 	JZ         l48
-	LEAQ       masks<>+32(SB), R9
-	NEGQ       R8
-	VMOVUPS    (R9)(R8*8), Y0
-	NEGQ       R8
-	VMASKMOVPD (AX)(DI*8), Y0, Y1
-	VMASKMOVPD (CX)(DI*8), Y0, Y2
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPD (AX)(R9*8), Y0, Y1
+	VMASKMOVPD (CX)(R9*8), Y0, Y2
 	VMULPD     Y2, Y1, Y1
-	VMASKMOVPD (DX)(DI*8), Y0, Y2
+	VMASKMOVPD (DX)(R9*8), Y0, Y2
 	VADDPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (DX)(DI*8)
-	ADDQ       R8, DI
+	VMASKMOVPD Y1, Y0, (DX)(R9*8)
+	ADDQ       R10, R9
 
 l48:
-	MOVQ t_Stride+208(FP), DI
-	SHLQ $0x03, DI
-	ADDQ DI, AX
-	ADDQ DI, CX
-	DECQ SI
-	JG   l43
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	SHLQ  $0x03, R9
+	ADDQ  R9, AX
+	ADDQ  R9, CX
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l43
 	VZEROUPPER
 	RET
 
-// func avx2Float64WeightedSumRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64WeightedSumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX
-TEXT ·avx2Float64WeightedSumRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx2Float64WeightedSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l49:
 	XORQ         R8, R8
@@ -780,7 +1012,8 @@ l54:
 	VMOVSD       (BX), X1
 	VADDPD       X1, X0, X0
 	VMOVSD       X0, (BX)
-	MOVQ         t_Stride+208(FP), R8
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
 	SHLQ         $0x03, R8
 	ADDQ         R8, AX
 	ADDQ         R8, CX
@@ -791,15 +1024,21 @@ l54:
 	VZEROUPPER
 	RET
 
-// func avx2Float64WeightedSumColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64WeightedSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX
-TEXT ·avx2Float64WeightedSumColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx2Float64WeightedSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l55:
 	XORQ R8, R8
@@ -905,7 +1144,8 @@ l59:
 	ADDQ         R9, R8
 
 l60:
-	MOVQ t_Stride+208(FP), R8
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
 	SHLQ $0x03, R8
 	ADDQ R8, AX
 	ADDQ R8, CX
@@ -914,14 +1154,19 @@ l60:
 	VZEROUPPER
 	RET
 
-// func avx2Float64CountEqualRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64CountEqualRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX
-TEXT ·avx2Float64CountEqualRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx2Float64CountEqualRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l61:
 	XORQ         DI, DI
@@ -998,7 +1243,8 @@ l66:
 	VMOVSD       (DX), X1
 	VADDPD       X1, X0, X0
 	VMOVSD       X0, (DX)
-	MOVQ         t_Stride+208(FP), DI
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
 	SHLQ         $0x03, DI
 	ADDQ         DI, AX
 	ADDQ         $0x08, CX
@@ -1011,14 +1257,19 @@ l66:
 DATA c3ff0000000000000<>+0(SB)/8, $0x3ff0000000000000
 GLOBL c3ff0000000000000<>(SB), RODATA|NOPTR, $8
 
-// func avx2Float64CountEqualColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64CountEqualColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX
-TEXT ·avx2Float64CountEqualColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx2Float64CountEqualColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l67:
 	XORQ DI, DI
@@ -1100,7 +1351,8 @@ l71:
 	ADDQ         R8, DI
 
 l72:
-	MOVQ t_Stride+208(FP), DI
+	MOVQ t+0(FP), DI
+	MOVQ 208(DI), DI
 	SHLQ $0x03, DI
 	ADDQ DI, AX
 	DECQ SI
@@ -1108,17 +1360,21 @@ l72:
 	VZEROUPPER
 	RET
 
-// func avx2Float64ExpSumRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64ExpSumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float64ExpSumRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Ahead+216(FP), BX
-	SHLQ $0x03, BX
-	ADDQ AX, BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx2Float64ExpSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l73:
 	XORQ         R8, R8
@@ -1129,8 +1385,11 @@ l73:
 	JG           l75
 
 l74:
-	PREFETCHT1   (BX)(R8*8)
-	PREFETCHT1   64(BX)(R8*8)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
 	VMOVUPS      (AX)(R8*8), Y1
 	VBROADCASTSD (CX), Y2
 	VSUBPD       Y2, Y1, Y1
@@ -1140,7 +1399,8 @@ l74:
 	VSUBPD       Y2, Y4, Y4
 	VMOVUPS      96(AX)(R8*8), Y5
 	VSUBPD       Y2, Y5, Y2
-	VBROADCASTSD t_K+224(FP), Y5
+	MOVQ         t+0(FP), R10
+	VBROADCASTSD 240(R10), Y5
 	VMULPD       Y5, Y1, Y1
 	VMULPD       Y5, Y3, Y3
 	VMULPD       Y5, Y4, Y4
@@ -1255,11 +1515,15 @@ l75:
 	JG   l77
 
 l76:
-	PREFETCHT1   (BX)(R8*8)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMOVUPS      (AX)(R8*8), Y1
 	VBROADCASTSD (CX), Y2
 	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R10
+	VBROADCASTSD 240(R10), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -1310,11 +1574,15 @@ l77:
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y1
 	NEGQ         R9
-	PREFETCHT1   (BX)(R8*8)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMASKMOVPD   (AX)(R8*8), Y1, Y2
 	VBROADCASTSD (CX), Y3
 	VSUBPD       Y3, Y2, Y2
-	VBROADCASTSD t_K+224(FP), Y3
+	MOVQ         t+0(FP), R10
+	VBROADCASTSD 240(R10), Y3
 	VMULPD       Y3, Y2, Y2
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y3
 	VMAXPD       Y2, Y3, Y2
@@ -1364,10 +1632,16 @@ l78:
 	VMOVSD       (DX), X1
 	VADDPD       X1, X0, X0
 	VMOVSD       X0, (DX)
-	MOVQ         t_Stride+208(FP), R8
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
 	SHLQ         $0x03, R8
 	ADDQ         R8, AX
-	ADDQ         R8, BX
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        R8, R9
+	ADDQ         R9, BX
 	ADDQ         $0x08, CX
 	ADDQ         $0x08, DX
 	DECQ         DI
@@ -1420,17 +1694,21 @@ GLOBL c3fcebfbdff82c58e<>(SB), RODATA|NOPTR, $8
 DATA c3fe62e42fefa39ef<>+0(SB)/8, $0x3fe62e42fefa39ef
 GLOBL c3fe62e42fefa39ef<>(SB), RODATA|NOPTR, $8
 
-// func avx2Float64ExpSumColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64ExpSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float64ExpSumColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Ahead+216(FP), BX
-	SHLQ $0x03, BX
-	ADDQ AX, BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx2Float64ExpSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l79:
 	XORQ R8, R8
@@ -1440,8 +1718,11 @@ l79:
 	JG   l81
 
 l80:
-	PREFETCHT1   (BX)(R8*8)
-	PREFETCHT1   64(BX)(R8*8)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
 	VMOVUPS      (AX)(R8*8), Y0
 	VMOVUPS      (CX)(R8*8), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -1454,7 +1735,8 @@ l80:
 	VMOVUPS      96(AX)(R8*8), Y3
 	VMOVUPS      96(CX)(R8*8), Y4
 	VSUBPD       Y4, Y3, Y3
-	VBROADCASTSD t_K+224(FP), Y4
+	MOVQ         t+0(FP), R10
+	VBROADCASTSD 240(R10), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y1, Y1
 	VMULPD       Y4, Y2, Y2
@@ -1577,11 +1859,15 @@ l81:
 	JG   l83
 
 l82:
-	PREFETCHT1   (BX)(R8*8)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMOVUPS      (AX)(R8*8), Y0
 	VMOVUPS      (CX)(R8*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	MOVQ         t+0(FP), R10
+	VBROADCASTSD 240(R10), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
@@ -1634,11 +1920,15 @@ l83:
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
 	NEGQ         R9
-	PREFETCHT1   (BX)(R8*8)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMASKMOVPD   (AX)(R8*8), Y0, Y1
 	VMASKMOVPD   (CX)(R8*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R10
+	VBROADCASTSD 240(R10), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -1681,27 +1971,38 @@ l83:
 	ADDQ         R9, R8
 
 l84:
-	MOVQ t_Stride+208(FP), R8
-	SHLQ $0x03, R8
-	ADDQ R8, AX
-	ADDQ R8, BX
-	DECQ DI
-	JG   l79
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	SHLQ  $0x03, R8
+	ADDQ  R8, AX
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l79
 	VZEROUPPER
 	RET
 
-// func avx2Float64ExpStoreRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64ExpStoreRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float64ExpStoreRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float64ExpStoreRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l85:
 	XORQ         R9, R9
@@ -1712,8 +2013,11 @@ l85:
 	JG           l87
 
 l86:
-	PREFETCHT1   (SI)(R9*8)
-	PREFETCHT1   64(SI)(R9*8)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
 	VMOVUPS      (AX)(R9*8), Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
@@ -1723,7 +2027,8 @@ l86:
 	VSUBPD       Y2, Y4, Y4
 	VMOVUPS      96(AX)(R9*8), Y5
 	VSUBPD       Y2, Y5, Y2
-	VBROADCASTSD t_K+224(FP), Y5
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD 240(R11), Y5
 	VMULPD       Y5, Y1, Y1
 	VMULPD       Y5, Y3, Y3
 	VMULPD       Y5, Y4, Y4
@@ -1842,11 +2147,15 @@ l87:
 	JG   l89
 
 l88:
-	PREFETCHT1   (SI)(R9*8)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMOVUPS      (AX)(R9*8), Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD 240(R11), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -1898,11 +2207,15 @@ l89:
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y1
 	NEGQ         R10
-	PREFETCHT1   (SI)(R9*8)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMASKMOVPD   (AX)(R9*8), Y1, Y2
 	VBROADCASTSD (DX), Y3
 	VSUBPD       Y3, Y2, Y2
-	VBROADCASTSD t_K+224(FP), Y3
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD 240(R11), Y3
 	VMULPD       Y3, Y2, Y2
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y3
 	VMAXPD       Y2, Y3, Y2
@@ -1953,11 +2266,17 @@ l90:
 	VMOVSD       (BX), X1
 	VADDPD       X1, X0, X0
 	VMOVSD       X0, (BX)
-	MOVQ         t_Stride+208(FP), R9
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
 	SHLQ         $0x03, R9
 	ADDQ         R9, AX
 	ADDQ         R9, CX
-	ADDQ         R9, SI
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R9, R10
+	ADDQ         R10, SI
 	ADDQ         $0x08, DX
 	ADDQ         $0x08, BX
 	DECQ         R8
@@ -1965,18 +2284,23 @@ l90:
 	VZEROUPPER
 	RET
 
-// func avx2Float64ExpStoreColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64ExpStoreColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float64ExpStoreColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float64ExpStoreColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l91:
 	XORQ R9, R9
@@ -1986,8 +2310,11 @@ l91:
 	JG   l93
 
 l92:
-	PREFETCHT1   (SI)(R9*8)
-	PREFETCHT1   64(SI)(R9*8)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
 	VMOVUPS      (AX)(R9*8), Y0
 	VMOVUPS      (DX)(R9*8), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -2000,7 +2327,8 @@ l92:
 	VMOVUPS      96(AX)(R9*8), Y3
 	VMOVUPS      96(DX)(R9*8), Y4
 	VSUBPD       Y4, Y3, Y3
-	VBROADCASTSD t_K+224(FP), Y4
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD 240(R11), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y1, Y1
 	VMULPD       Y4, Y2, Y2
@@ -2127,11 +2455,15 @@ l93:
 	JG   l95
 
 l94:
-	PREFETCHT1   (SI)(R9*8)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMOVUPS      (AX)(R9*8), Y0
 	VMOVUPS      (DX)(R9*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD 240(R11), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
@@ -2185,11 +2517,15 @@ l95:
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
 	NEGQ         R10
-	PREFETCHT1   (SI)(R9*8)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VMASKMOVPD   (DX)(R9*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD 240(R11), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -2233,29 +2569,41 @@ l95:
 	ADDQ         R10, R9
 
 l96:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x03, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, SI
-	DECQ R8
-	JG   l91
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	SHLQ  $0x03, R9
+	ADDQ  R9, AX
+	ADDQ  R9, CX
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l91
 	VZEROUPPER
 	RET
 
-// func avx2Float64ExpAffineRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64ExpAffineRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float64ExpAffineRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ AX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float64ExpAffineRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l97:
 	XORQ R10, R10
@@ -2265,8 +2613,11 @@ l97:
 	JG   l99
 
 l98:
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -2276,7 +2627,8 @@ l98:
 	VSUBPD       Y1, Y3, Y3
 	VMOVUPS      96(AX)(R10*8), Y4
 	VSUBPD       Y1, Y4, Y1
-	VBROADCASTSD t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y2, Y2
 	VMULPD       Y4, Y3, Y3
@@ -2397,11 +2749,15 @@ l99:
 	JG   l101
 
 l100:
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
@@ -2455,11 +2811,15 @@ l101:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
 	NEGQ         R11
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -2503,32 +2863,44 @@ l101:
 	ADDQ         R11, R10
 
 l102:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DI
-	ADDQ $0x08, DX
-	ADDQ $0x08, BX
-	ADDQ $0x08, SI
-	DECQ R9
-	JG   l97
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x08, DX
+	ADDQ  $0x08, BX
+	ADDQ  $0x08, SI
+	DECQ  R9
+	JG    l97
 	VZEROUPPER
 	RET
 
-// func avx2Float64ExpAffineColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64ExpAffineColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float64ExpAffineColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ AX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float64ExpAffineColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l103:
 	XORQ R10, R10
@@ -2538,8 +2910,11 @@ l103:
 	JG   l105
 
 l104:
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Y0
 	VMOVUPS      (DX)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -2552,7 +2927,8 @@ l104:
 	VMOVUPS      96(AX)(R10*8), Y3
 	VMOVUPS      96(DX)(R10*8), Y4
 	VSUBPD       Y4, Y3, Y3
-	VBROADCASTSD t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y1, Y1
 	VMULPD       Y4, Y2, Y2
@@ -2679,11 +3055,15 @@ l105:
 	JG   l107
 
 l106:
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Y0
 	VMOVUPS      (DX)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
@@ -2737,11 +3117,15 @@ l107:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
 	NEGQ         R11
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VMASKMOVPD   (DX)(R10*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -2785,29 +3169,41 @@ l107:
 	ADDQ         R11, R10
 
 l108:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DI
-	DECQ R9
-	JG   l103
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l103
 	VZEROUPPER
 	RET
 
-// func avx2Float64ExpAffineStream(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64ExpAffineStream(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·avx2Float64ExpAffineStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ AX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float64ExpAffineStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l109:
 	XORQ         R10, R10
@@ -2823,11 +3219,15 @@ l109:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
 	NEGQ         R11
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -2877,8 +3277,11 @@ l110:
 	JG   l112
 
 l111:
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -2888,7 +3291,8 @@ l111:
 	VSUBPD       Y1, Y3, Y3
 	VMOVUPS      96(AX)(R10*8), Y4
 	VSUBPD       Y1, Y4, Y1
-	VBROADCASTSD t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y2, Y2
 	VMULPD       Y4, Y3, Y3
@@ -3009,11 +3413,15 @@ l112:
 	JG   l114
 
 l113:
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
@@ -3067,11 +3475,15 @@ l114:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
 	NEGQ         R11
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -3115,29 +3527,42 @@ l114:
 	ADDQ         R11, R10
 
 l115:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DI
-	ADDQ $0x08, DX
-	ADDQ $0x08, BX
-	ADDQ $0x08, SI
-	DECQ R9
-	JG   l109
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x08, DX
+	ADDQ  $0x08, BX
+	ADDQ  $0x08, SI
+	DECQ  R9
+	JG    l109
 	VZEROUPPER
 	RET
 
-// func avx2Float64ExpAndTiesRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64ExpAndTiesRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3
-TEXT ·avx2Float64ExpAndTiesRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float64ExpAndTiesRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l116:
 	XORQ R9, R9
@@ -3156,7 +3581,8 @@ l117:
 	VSUBPD       Y1, Y3, Y3
 	VMOVUPS      96(AX)(R9*8), Y4
 	VSUBPD       Y1, Y4, Y1
-	VBROADCASTSD t_K+224(FP), Y4
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD 240(R11), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y2, Y2
 	VMULPD       Y4, Y3, Y3
@@ -3293,7 +3719,8 @@ l119:
 	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD 240(R11), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
@@ -3354,7 +3781,8 @@ l120:
 	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD 240(R11), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -3402,7 +3830,8 @@ l120:
 	ADDQ         R10, R9
 
 l121:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -3414,16 +3843,23 @@ l121:
 	VZEROUPPER
 	RET
 
-// func avx2Float64ExpAndTiesColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64ExpAndTiesColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3
-TEXT ·avx2Float64ExpAndTiesColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float64ExpAndTiesColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l122:
 	XORQ R9, R9
@@ -3445,7 +3881,8 @@ l123:
 	VMOVUPS      96(AX)(R9*8), Y3
 	VMOVUPS      96(DX)(R9*8), Y4
 	VSUBPD       Y4, Y3, Y3
-	VBROADCASTSD t_K+224(FP), Y4
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD 240(R11), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y1, Y1
 	VMULPD       Y4, Y2, Y2
@@ -3591,7 +4028,8 @@ l125:
 	VMOVUPS      (AX)(R9*8), Y0
 	VMOVUPS      (DX)(R9*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD 240(R11), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
@@ -3652,7 +4090,8 @@ l126:
 	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VMASKMOVPD   (DX)(R9*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD 240(R11), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -3700,7 +4139,8 @@ l126:
 	ADDQ         R10, R9
 
 l127:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -3709,33 +4149,47 @@ l127:
 	VZEROUPPER
 	RET
 
-// func avx2Float64AffineRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX, FMA3
-TEXT ·avx2Float64AffineRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+// func avx2Float64AffineRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64AffineRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l128:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
 	JG   l130
 
 l129:
-	VMOVUPS      (AX)(R9*8), Y0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y2
 	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
+	VMOVUPS      64(AX)(R10*8), Y3
 	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
+	VMOVUPS      96(AX)(R10*8), Y4
 	VSUBPD       Y1, Y4, Y1
 	VBROADCASTSD (SI), Y4
 	VBROADCASTSD (BX), Y5
@@ -3743,209 +4197,271 @@ l129:
 	VFMADD213PD  Y4, Y5, Y2
 	VFMADD213PD  Y4, Y5, Y3
 	VFMADD213PD  Y4, Y5, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
+	VMOVUPS      Y0, (CX)(R10*8)
+	VMOVUPS      Y2, 32(CX)(R10*8)
+	VMOVUPS      Y3, 64(CX)(R10*8)
+	VMOVUPS      Y1, 96(CX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
 	JLE          l129
 
 l130:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
 	JG   l132
 
 l131:
-	VMOVUPS      (AX)(R9*8), Y0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
 	VBROADCASTSD (SI), Y1
 	VBROADCASTSD (BX), Y2
 	VFMADD213PD  Y1, Y2, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
+	VMOVUPS      Y0, (CX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
 	JLE          l131
 
 l132:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l133
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
 	VBROADCASTSD (SI), Y2
 	VBROADCASTSD (BX), Y3
 	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
+	ADDQ         R11, R10
 
 l133:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x03, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ $0x08, DX
-	ADDQ $0x08, BX
-	ADDQ $0x08, SI
-	DECQ R8
-	JG   l128
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x08, DX
+	ADDQ  $0x08, BX
+	ADDQ  $0x08, SI
+	DECQ  R9
+	JG    l128
 	VZEROUPPER
 	RET
 
-// func avx2Float64AffineColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX, FMA3
-TEXT ·avx2Float64AffineColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+// func avx2Float64AffineColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64AffineColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l134:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
 	JG   l136
 
 l135:
-	VMOVUPS     (AX)(R9*8), Y0
-	VMOVUPS     (DX)(R9*8), Y1
+	MOVQ        t+0(FP), R12
+	MOVQ        232(R12), R12
+	IMULQ       R10, R12
+	PREFETCHT1  (DI)(R12*1)
+	PREFETCHT1  64(DI)(R12*1)
+	VMOVUPS     (AX)(R10*8), Y0
+	VMOVUPS     (DX)(R10*8), Y1
 	VSUBPD      Y1, Y0, Y0
-	VMOVUPS     32(AX)(R9*8), Y1
-	VMOVUPS     32(DX)(R9*8), Y2
+	VMOVUPS     32(AX)(R10*8), Y1
+	VMOVUPS     32(DX)(R10*8), Y2
 	VSUBPD      Y2, Y1, Y1
-	VMOVUPS     64(AX)(R9*8), Y2
-	VMOVUPS     64(DX)(R9*8), Y3
+	VMOVUPS     64(AX)(R10*8), Y2
+	VMOVUPS     64(DX)(R10*8), Y3
 	VSUBPD      Y3, Y2, Y2
-	VMOVUPS     96(AX)(R9*8), Y3
-	VMOVUPS     96(DX)(R9*8), Y4
+	VMOVUPS     96(AX)(R10*8), Y3
+	VMOVUPS     96(DX)(R10*8), Y4
 	VSUBPD      Y4, Y3, Y3
-	VMOVUPS     (SI)(R9*8), Y4
-	VMOVUPS     (BX)(R9*8), Y5
+	VMOVUPS     (SI)(R10*8), Y4
+	VMOVUPS     (BX)(R10*8), Y5
 	VFMADD213PD Y4, Y5, Y0
-	VMOVUPS     32(SI)(R9*8), Y4
-	VMOVUPS     32(BX)(R9*8), Y5
+	VMOVUPS     32(SI)(R10*8), Y4
+	VMOVUPS     32(BX)(R10*8), Y5
 	VFMADD213PD Y4, Y5, Y1
-	VMOVUPS     64(SI)(R9*8), Y4
-	VMOVUPS     64(BX)(R9*8), Y5
+	VMOVUPS     64(SI)(R10*8), Y4
+	VMOVUPS     64(BX)(R10*8), Y5
 	VFMADD213PD Y4, Y5, Y2
-	VMOVUPS     96(SI)(R9*8), Y4
-	VMOVUPS     96(BX)(R9*8), Y5
+	VMOVUPS     96(SI)(R10*8), Y4
+	VMOVUPS     96(BX)(R10*8), Y5
 	VFMADD213PD Y4, Y5, Y3
-	VMOVUPS     Y0, (CX)(R9*8)
-	VMOVUPS     Y1, 32(CX)(R9*8)
-	VMOVUPS     Y2, 64(CX)(R9*8)
-	VMOVUPS     Y3, 96(CX)(R9*8)
-	ADDQ        $0x10, R9
-	CMPQ        R9, R10
+	VMOVUPS     Y0, (CX)(R10*8)
+	VMOVUPS     Y1, 32(CX)(R10*8)
+	VMOVUPS     Y2, 64(CX)(R10*8)
+	VMOVUPS     Y3, 96(CX)(R10*8)
+	ADDQ        $0x10, R10
+	CMPQ        R10, R11
 	JLE         l135
 
 l136:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
 	JG   l138
 
 l137:
-	VMOVUPS     (AX)(R9*8), Y0
-	VMOVUPS     (DX)(R9*8), Y1
+	MOVQ        t+0(FP), R12
+	MOVQ        232(R12), R12
+	IMULQ       R10, R12
+	PREFETCHT1  (DI)(R12*1)
+	VMOVUPS     (AX)(R10*8), Y0
+	VMOVUPS     (DX)(R10*8), Y1
 	VSUBPD      Y1, Y0, Y0
-	VMOVUPS     (SI)(R9*8), Y1
-	VMOVUPS     (BX)(R9*8), Y2
+	VMOVUPS     (SI)(R10*8), Y1
+	VMOVUPS     (BX)(R10*8), Y2
 	VFMADD213PD Y1, Y2, Y0
-	VMOVUPS     Y0, (CX)(R9*8)
-	ADDQ        $0x04, R9
-	CMPQ        R9, R10
+	VMOVUPS     Y0, (CX)(R10*8)
+	ADDQ        $0x04, R10
+	CMPQ        R10, R11
 	JLE         l137
 
 l138:
-	MOVQ        DI, R10
-	SUBQ        R9, R10
-	TESTQ       R10, R10
+	MOVQ        R8, R11
+	SUBQ        R10, R11
+	TESTQ       R11, R11
 	JZ          l139
-	LEAQ        masks<>+32(SB), R11
-	NEGQ        R10
-	VMOVUPS     (R11)(R10*8), Y0
-	NEGQ        R10
-	VMASKMOVPD  (AX)(R9*8), Y0, Y1
-	VMASKMOVPD  (DX)(R9*8), Y0, Y2
+	LEAQ        masks<>+32(SB), R12
+	NEGQ        R11
+	VMOVUPS     (R12)(R11*8), Y0
+	NEGQ        R11
+	MOVQ        t+0(FP), R12
+	MOVQ        232(R12), R12
+	IMULQ       R10, R12
+	PREFETCHT1  (DI)(R12*1)
+	VMASKMOVPD  (AX)(R10*8), Y0, Y1
+	VMASKMOVPD  (DX)(R10*8), Y0, Y2
 	VSUBPD      Y2, Y1, Y1
-	VMASKMOVPD  (SI)(R9*8), Y0, Y2
-	VMASKMOVPD  (BX)(R9*8), Y0, Y3
+	VMASKMOVPD  (SI)(R10*8), Y0, Y2
+	VMASKMOVPD  (BX)(R10*8), Y0, Y3
 	VFMADD213PD Y2, Y3, Y1
-	VMASKMOVPD  Y1, Y0, (CX)(R9*8)
-	ADDQ        R10, R9
+	VMASKMOVPD  Y1, Y0, (CX)(R10*8)
+	ADDQ        R11, R10
 
 l139:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x03, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	DECQ R8
-	JG   l134
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l134
 	VZEROUPPER
 	RET
 
-// func avx2Float64AffineStream(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX, CMOV, FMA3
-TEXT ·avx2Float64AffineStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+// func avx2Float64AffineStream(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, CMOV, FMA3, MMX+
+TEXT ·avx2Float64AffineStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l140:
-	XORQ         R9, R9
-	MOVQ         CX, R10
-	NEGQ         R10
-	ANDQ         $0x1f, R10
-	SHRQ         $0x03, R10
-	CMPQ         R10, DI
-	CMOVQGT      DI, R10
-	TESTQ        R10, R10
+	XORQ         R10, R10
+	MOVQ         CX, R11
+	NEGQ         R11
+	ANDQ         $0x1f, R11
+	SHRQ         $0x03, R11
+	CMPQ         R11, R8
+	CMOVQGT      R8, R11
+	TESTQ        R11, R11
 	JZ           l141
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
 	VBROADCASTSD (SI), Y2
 	VBROADCASTSD (BX), Y3
 	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
+	ADDQ         R11, R10
 
 l141:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
 	JG   l143
 
 l142:
-	VMOVUPS      (AX)(R9*8), Y0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y2
 	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
+	VMOVUPS      64(AX)(R10*8), Y3
 	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
+	VMOVUPS      96(AX)(R10*8), Y4
 	VSUBPD       Y1, Y4, Y1
 	VBROADCASTSD (SI), Y4
 	VBROADCASTSD (BX), Y5
@@ -3953,78 +4469,97 @@ l142:
 	VFMADD213PD  Y4, Y5, Y2
 	VFMADD213PD  Y4, Y5, Y3
 	VFMADD213PD  Y4, Y5, Y1
-	VMOVNTPS     Y0, (CX)(R9*8)
-	VMOVNTPS     Y2, 32(CX)(R9*8)
-	VMOVNTPS     Y3, 64(CX)(R9*8)
-	VMOVNTPS     Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
+	VMOVNTPS     Y0, (CX)(R10*8)
+	VMOVNTPS     Y2, 32(CX)(R10*8)
+	VMOVNTPS     Y3, 64(CX)(R10*8)
+	VMOVNTPS     Y1, 96(CX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
 	JLE          l142
 
 l143:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
 	JG   l145
 
 l144:
-	VMOVUPS      (AX)(R9*8), Y0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
 	VBROADCASTSD (SI), Y1
 	VBROADCASTSD (BX), Y2
 	VFMADD213PD  Y1, Y2, Y0
-	VMOVNTPS     Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
+	VMOVNTPS     Y0, (CX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
 	JLE          l144
 
 l145:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l146
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
 	VBROADCASTSD (SI), Y2
 	VBROADCASTSD (BX), Y3
 	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
+	ADDQ         R11, R10
 
 l146:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x03, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ $0x08, DX
-	ADDQ $0x08, BX
-	ADDQ $0x08, SI
-	DECQ R8
-	JG   l140
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x08, DX
+	ADDQ  $0x08, BX
+	ADDQ  $0x08, SI
+	DECQ  R9
+	JG    l140
 	VZEROUPPER
 	RET
 
-// func avx2Float64ProductRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64ProductRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, MMX+
-TEXT ·avx2Float64ProductRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float64ProductRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l147:
 	XORQ R10, R10
@@ -4034,10 +4569,13 @@ l147:
 	JG   l149
 
 l148:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   64(SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (BX), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -4055,7 +4593,8 @@ l148:
 	VMULPD       Y4, Y3, Y3
 	VMOVUPS      96(CX)(R10*8), Y4
 	VMULPD       Y4, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y2, Y2
 	VMULPD       Y4, Y3, Y3
@@ -4075,14 +4614,18 @@ l149:
 	JG   l151
 
 l150:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (BX), Y1
 	VSUBPD       Y1, Y0, Y0
 	VMOVUPS      (CX)(R10*8), Y1
 	VMULPD       Y1, Y0, Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y1
 	VMULPD       Y1, Y0, Y0
 	VMOVUPS      Y0, (DX)(R10*8)
 	ADDQ         $0x04, R10
@@ -4098,47 +4641,61 @@ l151:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VBROADCASTSD (BX), Y2
 	VSUBPD       Y2, Y1, Y1
 	VMASKMOVPD   (CX)(R10*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
 	VMULPD       Y2, Y1, Y1
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
 l152:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x08, BX
-	DECQ R9
-	JG   l147
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l147
 	VZEROUPPER
 	RET
 
-// func avx2Float64ProductColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64ProductColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, MMX+
-TEXT ·avx2Float64ProductColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float64ProductColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l153:
 	XORQ R10, R10
@@ -4148,10 +4705,13 @@ l153:
 	JG   l155
 
 l154:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   64(SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Y0
 	VMOVUPS      (BX)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -4172,7 +4732,8 @@ l154:
 	VMULPD       Y4, Y2, Y2
 	VMOVUPS      96(CX)(R10*8), Y4
 	VMULPD       Y4, Y3, Y3
-	VBROADCASTSD t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y1, Y1
 	VMULPD       Y4, Y2, Y2
@@ -4192,14 +4753,18 @@ l155:
 	JG   l157
 
 l156:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Y0
 	VMOVUPS      (BX)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
 	VMOVUPS      (CX)(R10*8), Y1
 	VMULPD       Y1, Y0, Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y1
 	VMULPD       Y1, Y0, Y0
 	VMOVUPS      Y0, (DX)(R10*8)
 	ADDQ         $0x04, R10
@@ -4215,46 +4780,60 @@ l157:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VMASKMOVPD   (BX)(R10*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
 	VMASKMOVPD   (CX)(R10*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
 	VMULPD       Y2, Y1, Y1
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
 l158:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	DECQ R9
-	JG   l153
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l153
 	VZEROUPPER
 	RET
 
-// func avx2Float64ProductStream(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64ProductStream(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, CMOV, MMX+
-TEXT ·avx2Float64ProductStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float64ProductStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l159:
 	XORQ         R10, R10
@@ -4270,14 +4849,18 @@ l159:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VBROADCASTSD (BX), Y2
 	VSUBPD       Y2, Y1, Y1
 	VMASKMOVPD   (CX)(R10*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
 	VMULPD       Y2, Y1, Y1
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
@@ -4289,10 +4872,13 @@ l160:
 	JG   l162
 
 l161:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   64(SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (BX), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -4310,7 +4896,8 @@ l161:
 	VMULPD       Y4, Y3, Y3
 	VMOVUPS      96(CX)(R10*8), Y4
 	VMULPD       Y4, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y2, Y2
 	VMULPD       Y4, Y3, Y3
@@ -4330,14 +4917,18 @@ l162:
 	JG   l164
 
 l163:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (BX), Y1
 	VSUBPD       Y1, Y0, Y0
 	VMOVUPS      (CX)(R10*8), Y1
 	VMULPD       Y1, Y0, Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y1
 	VMULPD       Y1, Y0, Y0
 	VMOVNTPS     Y0, (DX)(R10*8)
 	ADDQ         $0x04, R10
@@ -4353,47 +4944,61 @@ l164:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VBROADCASTSD (BX), Y2
 	VSUBPD       Y2, Y1, Y1
 	VMASKMOVPD   (CX)(R10*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
 	VMULPD       Y2, Y1, Y1
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
 l165:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x08, BX
-	DECQ R9
-	JG   l159
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l159
 	VZEROUPPER
 	RET
 
-// func avx2Float64MinusExpRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64MinusExpRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float64MinusExpRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float64MinusExpRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l166:
 	XORQ R10, R10
@@ -4403,10 +5008,13 @@ l166:
 	JG   l168
 
 l167:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   64(SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (CX)(R10*8), Y0
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
 	VMULPD       Y1, Y0, Y0
@@ -4520,7 +5128,8 @@ l167:
 	VFNMADD213PD Y4, Y5, Y2
 	VMOVUPS      96(AX)(R10*8), Y4
 	VFNMADD213PD Y4, Y5, Y3
-	VBROADCASTSD t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y1, Y1
 	VMULPD       Y4, Y2, Y2
@@ -4540,8 +5149,11 @@ l168:
 	JG   l170
 
 l169:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (CX)(R10*8), Y0
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
 	VMULPD       Y1, Y0, Y0
@@ -4583,7 +5195,8 @@ l169:
 	VMOVUPS      (AX)(R10*8), Y1
 	VBROADCASTSD (BX), Y2
 	VFNMADD213PD Y1, Y2, Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y1
 	VMULPD       Y1, Y0, Y0
 	VMOVUPS      Y0, (DX)(R10*8)
 	ADDQ         $0x04, R10
@@ -4599,8 +5212,11 @@ l170:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPD   (CX)(R10*8), Y0, Y1
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
 	VMULPD       Y2, Y1, Y1
@@ -4642,43 +5258,54 @@ l170:
 	VMASKMOVPD   (AX)(R10*8), Y0, Y2
 	VBROADCASTSD (BX), Y3
 	VFNMADD213PD Y2, Y3, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
 	VMULPD       Y2, Y1, Y1
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
 l171:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x08, BX
-	DECQ R9
-	JG   l166
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l166
 	VZEROUPPER
 	RET
 
 DATA c3ff71547652b82fe<>+0(SB)/8, $0x3ff71547652b82fe
 GLOBL c3ff71547652b82fe<>(SB), RODATA|NOPTR, $8
 
-// func avx2Float64MinusExpColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64MinusExpColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float64MinusExpColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float64MinusExpColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l172:
 	XORQ R10, R10
@@ -4688,10 +5315,13 @@ l172:
 	JG   l174
 
 l173:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   64(SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (CX)(R10*8), Y0
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
 	VMULPD       Y1, Y0, Y0
@@ -4808,7 +5438,8 @@ l173:
 	VMOVUPS      96(AX)(R10*8), Y4
 	VMOVUPS      96(BX)(R10*8), Y5
 	VFNMADD213PD Y4, Y5, Y3
-	VBROADCASTSD t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y1, Y1
 	VMULPD       Y4, Y2, Y2
@@ -4828,8 +5459,11 @@ l174:
 	JG   l176
 
 l175:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (CX)(R10*8), Y0
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
 	VMULPD       Y1, Y0, Y0
@@ -4871,7 +5505,8 @@ l175:
 	VMOVUPS      (AX)(R10*8), Y1
 	VMOVUPS      (BX)(R10*8), Y2
 	VFNMADD213PD Y1, Y2, Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y1
 	VMULPD       Y1, Y0, Y0
 	VMOVUPS      Y0, (DX)(R10*8)
 	ADDQ         $0x04, R10
@@ -4887,8 +5522,11 @@ l176:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPD   (CX)(R10*8), Y0, Y1
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
 	VMULPD       Y2, Y1, Y1
@@ -4930,39 +5568,50 @@ l176:
 	VMASKMOVPD   (AX)(R10*8), Y0, Y2
 	VMASKMOVPD   (BX)(R10*8), Y0, Y3
 	VFNMADD213PD Y2, Y3, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
 	VMULPD       Y2, Y1, Y1
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
 l177:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	DECQ R9
-	JG   l172
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l172
 	VZEROUPPER
 	RET
 
-// func avx2Float64MinusExpStream(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64MinusExpStream(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·avx2Float64MinusExpStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx2Float64MinusExpStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l178:
 	XORQ         R10, R10
@@ -4978,8 +5627,11 @@ l178:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPD   (CX)(R10*8), Y0, Y1
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
 	VMULPD       Y2, Y1, Y1
@@ -5021,7 +5673,8 @@ l178:
 	VMASKMOVPD   (AX)(R10*8), Y0, Y2
 	VBROADCASTSD (BX), Y3
 	VFNMADD213PD Y2, Y3, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
 	VMULPD       Y2, Y1, Y1
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
@@ -5033,10 +5686,13 @@ l179:
 	JG   l181
 
 l180:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   64(SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
 	VMOVUPS      (CX)(R10*8), Y0
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
 	VMULPD       Y1, Y0, Y0
@@ -5150,7 +5806,8 @@ l180:
 	VFNMADD213PD Y4, Y5, Y2
 	VMOVUPS      96(AX)(R10*8), Y4
 	VFNMADD213PD Y4, Y5, Y3
-	VBROADCASTSD t_K+224(FP), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y1, Y1
 	VMULPD       Y4, Y2, Y2
@@ -5170,8 +5827,11 @@ l181:
 	JG   l183
 
 l182:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (CX)(R10*8), Y0
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
 	VMULPD       Y1, Y0, Y0
@@ -5213,7 +5873,8 @@ l182:
 	VMOVUPS      (AX)(R10*8), Y1
 	VBROADCASTSD (BX), Y2
 	VFNMADD213PD Y1, Y2, Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y1
 	VMULPD       Y1, Y0, Y0
 	VMOVNTPS     Y0, (DX)(R10*8)
 	ADDQ         $0x04, R10
@@ -5229,8 +5890,11 @@ l183:
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
 	NEGQ         R11
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMASKMOVPD   (CX)(R10*8), Y0, Y1
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
 	VMULPD       Y2, Y1, Y1
@@ -5272,35 +5936,49 @@ l183:
 	VMASKMOVPD   (AX)(R10*8), Y0, Y2
 	VBROADCASTSD (BX), Y3
 	VFNMADD213PD Y2, Y3, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
 	VMULPD       Y2, Y1, Y1
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
 l184:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x08, BX
-	DECQ R9
-	JG   l178
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l178
 	VZEROUPPER
 	RET
 
-// func avx2Float64BlendRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64BlendRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, FMA3
-TEXT ·avx2Float64BlendRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float64BlendRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l185:
 	XORQ R9, R9
@@ -5373,7 +6051,8 @@ l189:
 	ADDQ         R10, R9
 
 l190:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -5385,16 +6064,23 @@ l190:
 	VZEROUPPER
 	RET
 
-// func avx2Float64BlendColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64BlendColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, FMA3
-TEXT ·avx2Float64BlendColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float64BlendColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l191:
 	XORQ R9, R9
@@ -5473,7 +6159,8 @@ l195:
 	ADDQ        R10, R9
 
 l196:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -5483,16 +6170,23 @@ l196:
 	VZEROUPPER
 	RET
 
-// func avx2Float64BlendSquareRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64BlendSquareRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, FMA3
-TEXT ·avx2Float64BlendSquareRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float64BlendSquareRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l197:
 	XORQ R9, R9
@@ -5577,7 +6271,8 @@ l201:
 	ADDQ         R10, R9
 
 l202:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -5589,16 +6284,23 @@ l202:
 	VZEROUPPER
 	RET
 
-// func avx2Float64BlendSquareColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64BlendSquareColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, FMA3
-TEXT ·avx2Float64BlendSquareColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx2Float64BlendSquareColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l203:
 	XORQ R9, R9
@@ -5689,7 +6391,8 @@ l207:
 	ADDQ        R10, R9
 
 l208:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -5699,18 +6402,27 @@ l208:
 	VZEROUPPER
 	RET
 
-// func avx2Float64AdamStepRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64AdamStepRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, FMA3
-TEXT ·avx2Float64AdamStepRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Z_base+48(FP), DX
-	MOVQ t_Out_base+72(FP), BX
-	MOVQ t_A_base+96(FP), SI
-	MOVQ t_B_base+120(FP), DI
-	MOVQ t_C_base+144(FP), R8
-	MOVQ t_Cols+200(FP), R9
-	MOVQ t_Rows+192(FP), R10
+TEXT ·avx2Float64AdamStepRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
 l209:
 	XORQ R11, R11
@@ -5728,7 +6440,8 @@ l210:
 	VSQRTPD      Y2, Y2
 	VMOVUPS      96(DX)(R11*8), Y3
 	VSQRTPD      Y3, Y3
-	VBROADCASTSD t_K+224(FP), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y4
 	VBROADCASTSD (R8), Y5
 	VFMADD213PD  Y4, Y5, Y0
 	VFMADD213PD  Y4, Y5, Y1
@@ -5773,7 +6486,8 @@ l211:
 l212:
 	VMOVUPS      (DX)(R11*8), Y0
 	VSQRTPD      Y0, Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y1
 	VBROADCASTSD (R8), Y2
 	VFMADD213PD  Y1, Y2, Y0
 	VMOVUPS      (CX)(R11*8), Y1
@@ -5799,7 +6513,8 @@ l213:
 	NEGQ         R12
 	VMASKMOVPD   (DX)(R11*8), Y0, Y1
 	VSQRTPD      Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y2
 	VBROADCASTSD (R8), Y3
 	VFMADD213PD  Y2, Y3, Y1
 	VMASKMOVPD   (CX)(R11*8), Y0, Y2
@@ -5813,7 +6528,8 @@ l213:
 	ADDQ         R12, R11
 
 l214:
-	MOVQ t_Stride+208(FP), R11
+	MOVQ t+0(FP), R11
+	MOVQ 208(R11), R11
 	SHLQ $0x03, R11
 	ADDQ R11, AX
 	ADDQ R11, CX
@@ -5827,18 +6543,27 @@ l214:
 	VZEROUPPER
 	RET
 
-// func avx2Float64AdamStepColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64AdamStepColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, FMA3
-TEXT ·avx2Float64AdamStepColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Z_base+48(FP), DX
-	MOVQ t_Out_base+72(FP), BX
-	MOVQ t_A_base+96(FP), SI
-	MOVQ t_B_base+120(FP), DI
-	MOVQ t_C_base+144(FP), R8
-	MOVQ t_Cols+200(FP), R9
-	MOVQ t_Rows+192(FP), R10
+TEXT ·avx2Float64AdamStepColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
 l215:
 	XORQ R11, R11
@@ -5856,7 +6581,8 @@ l216:
 	VSQRTPD      Y2, Y2
 	VMOVUPS      96(DX)(R11*8), Y3
 	VSQRTPD      Y3, Y3
-	VBROADCASTSD t_K+224(FP), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y4
 	VMOVUPS      (R8)(R11*8), Y5
 	VFMADD213PD  Y4, Y5, Y0
 	VMOVUPS      32(R8)(R11*8), Y5
@@ -5910,7 +6636,8 @@ l217:
 l218:
 	VMOVUPS      (DX)(R11*8), Y0
 	VSQRTPD      Y0, Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y1
 	VMOVUPS      (R8)(R11*8), Y2
 	VFMADD213PD  Y1, Y2, Y0
 	VMOVUPS      (CX)(R11*8), Y1
@@ -5936,7 +6663,8 @@ l219:
 	NEGQ         R12
 	VMASKMOVPD   (DX)(R11*8), Y0, Y1
 	VSQRTPD      Y1, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y2
 	VMASKMOVPD   (R8)(R11*8), Y0, Y3
 	VFMADD213PD  Y2, Y3, Y1
 	VMASKMOVPD   (CX)(R11*8), Y0, Y2
@@ -5950,7 +6678,8 @@ l219:
 	ADDQ         R12, R11
 
 l220:
-	MOVQ t_Stride+208(FP), R11
+	MOVQ t+0(FP), R11
+	MOVQ 208(R11), R11
 	SHLQ $0x03, R11
 	ADDQ R11, AX
 	ADDQ R11, CX
@@ -5961,13 +6690,17 @@ l220:
 	VZEROUPPER
 	RET
 
-// func avx2Float64TanhRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64TanhRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3
-TEXT ·avx2Float64TanhRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+TEXT ·avx2Float64TanhRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 200(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 192(BX), BX
 
 l221:
 	XORQ SI, SI
@@ -5977,8 +6710,9 @@ l221:
 	JG   l223
 
 l222:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	VBROADCASTSD 240(R8), Y1
 	VMULPD       Y1, Y0, Y0
 	VMOVUPS      32(AX)(SI*8), Y2
 	VMULPD       Y1, Y2, Y2
@@ -6104,8 +6838,9 @@ l222:
 	VDIVPD       Y2, Y6, Y2
 	VDIVPD       Y3, Y7, Y3
 	VDIVPD       Y1, Y4, Y1
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y4
-	VBROADCASTSD t_K+224(FP), Y5
+	VBROADCASTSD 240(R8), Y5
 	VXORPS       Y5, Y4, Y4
 	VMOVUPS      32(AX)(SI*8), Y6
 	VXORPS       Y5, Y6, Y6
@@ -6137,8 +6872,9 @@ l223:
 	JG   l225
 
 l224:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	VBROADCASTSD 240(R8), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
@@ -6183,8 +6919,9 @@ l224:
 	VBROADCASTSD c4000000000000000<>+0(SB), Y2
 	VADDPD       Y2, Y0, Y0
 	VDIVPD       Y0, Y1, Y0
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	VBROADCASTSD 240(R8), Y2
 	VXORPS       Y2, Y1, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
@@ -6203,8 +6940,9 @@ l225:
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*8), Y0
 	NEGQ         DI
+	MOVQ         t+0(FP), R8
 	VMASKMOVPD   (AX)(SI*8), Y0, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	VBROADCASTSD 240(R8), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
@@ -6249,8 +6987,9 @@ l225:
 	VBROADCASTSD c4000000000000000<>+0(SB), Y3
 	VADDPD       Y3, Y1, Y1
 	VDIVPD       Y1, Y2, Y1
+	MOVQ         t+0(FP), R8
 	VMASKMOVPD   (AX)(SI*8), Y0, Y2
-	VBROADCASTSD t_K+224(FP), Y3
+	VBROADCASTSD 240(R8), Y3
 	VXORPS       Y3, Y2, Y2
 	VBROADCASTSD c8000000000000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
@@ -6259,7 +6998,8 @@ l225:
 	ADDQ         DI, SI
 
 l226:
-	MOVQ t_Stride+208(FP), SI
+	MOVQ t+0(FP), SI
+	MOVQ 208(SI), SI
 	SHLQ $0x03, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
@@ -6274,13 +7014,17 @@ GLOBL c8000000000000000<>(SB), RODATA|NOPTR, $8
 DATA c4000000000000000<>+0(SB)/8, $0x4000000000000000
 GLOBL c4000000000000000<>(SB), RODATA|NOPTR, $8
 
-// func avx2Float64TanhColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64TanhColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3
-TEXT ·avx2Float64TanhColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+TEXT ·avx2Float64TanhColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 200(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 192(BX), BX
 
 l227:
 	XORQ SI, SI
@@ -6290,8 +7034,9 @@ l227:
 	JG   l229
 
 l228:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	VBROADCASTSD 240(R8), Y1
 	VMULPD       Y1, Y0, Y0
 	VMOVUPS      32(AX)(SI*8), Y2
 	VMULPD       Y1, Y2, Y2
@@ -6417,8 +7162,9 @@ l228:
 	VDIVPD       Y2, Y6, Y2
 	VDIVPD       Y3, Y7, Y3
 	VDIVPD       Y1, Y4, Y1
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y4
-	VBROADCASTSD t_K+224(FP), Y5
+	VBROADCASTSD 240(R8), Y5
 	VXORPS       Y5, Y4, Y4
 	VMOVUPS      32(AX)(SI*8), Y6
 	VXORPS       Y5, Y6, Y6
@@ -6450,8 +7196,9 @@ l229:
 	JG   l231
 
 l230:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y0
-	VBROADCASTSD t_K+224(FP), Y1
+	VBROADCASTSD 240(R8), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
@@ -6496,8 +7243,9 @@ l230:
 	VBROADCASTSD c4000000000000000<>+0(SB), Y2
 	VADDPD       Y2, Y0, Y0
 	VDIVPD       Y0, Y1, Y0
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	VBROADCASTSD 240(R8), Y2
 	VXORPS       Y2, Y1, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
@@ -6516,8 +7264,9 @@ l231:
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*8), Y0
 	NEGQ         DI
+	MOVQ         t+0(FP), R8
 	VMASKMOVPD   (AX)(SI*8), Y0, Y1
-	VBROADCASTSD t_K+224(FP), Y2
+	VBROADCASTSD 240(R8), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
@@ -6562,8 +7311,9 @@ l231:
 	VBROADCASTSD c4000000000000000<>+0(SB), Y3
 	VADDPD       Y3, Y1, Y1
 	VDIVPD       Y1, Y2, Y1
+	MOVQ         t+0(FP), R8
 	VMASKMOVPD   (AX)(SI*8), Y0, Y2
-	VBROADCASTSD t_K+224(FP), Y3
+	VBROADCASTSD 240(R8), Y3
 	VXORPS       Y3, Y2, Y2
 	VBROADCASTSD c8000000000000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
@@ -6572,7 +7322,8 @@ l231:
 	ADDQ         DI, SI
 
 l232:
-	MOVQ t_Stride+208(FP), SI
+	MOVQ t+0(FP), SI
+	MOVQ 208(SI), SI
 	SHLQ $0x03, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
@@ -6581,14 +7332,19 @@ l232:
 	VZEROUPPER
 	RET
 
-// func avx2Float64TanhGradRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64TanhGradRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, FMA3
-TEXT ·avx2Float64TanhGradRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx2Float64TanhGradRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l233:
 	XORQ DI, DI
@@ -6664,7 +7420,8 @@ l237:
 	ADDQ         R8, DI
 
 l238:
-	MOVQ t_Stride+208(FP), DI
+	MOVQ t+0(FP), DI
+	MOVQ 208(DI), DI
 	SHLQ $0x03, DI
 	ADDQ DI, AX
 	ADDQ DI, CX
@@ -6674,14 +7431,19 @@ l238:
 	VZEROUPPER
 	RET
 
-// func avx2Float64TanhGradColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx2Float64TanhGradColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, FMA3
-TEXT ·avx2Float64TanhGradColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx2Float64TanhGradColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l239:
 	XORQ DI, DI
@@ -6757,7 +7519,8 @@ l243:
 	ADDQ         R8, DI
 
 l244:
-	MOVQ t_Stride+208(FP), DI
+	MOVQ t+0(FP), DI
+	MOVQ 208(DI), DI
 	SHLQ $0x03, DI
 	ADDQ DI, AX
 	ADDQ DI, CX
@@ -6767,12 +7530,15 @@ l244:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Drain(t struct{Totals []float64; Acc []float64; N int})
+// func avx2Float64Drain(t *struct{Totals []float64; Acc []float64; N int})
 // Requires: AVX
-TEXT ·avx2Float64Drain(SB), NOSPLIT, $0-56
-	MOVQ   t_Totals_base+0(FP), AX
-	MOVQ   t_Acc_base+24(FP), CX
-	MOVQ   t_N+48(FP), DX
+TEXT ·avx2Float64Drain(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
 l245:
@@ -6787,20 +7553,25 @@ l245:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply1(t struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx2Float64Multiply1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64Multiply1(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx2Float64Multiply1(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x03, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x03, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l246:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -6808,72 +7579,80 @@ l246:
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 63(R9)
 	VXORPS     Y1, Y1, Y1
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l248
 
 l247:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
-	VBROADCASTSD (R9), Y4
+	VBROADCASTSD (R10), Y4
 	VFMADD231PD  Y2, Y4, Y0
 	VFMADD231PD  Y3, Y4, Y1
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      64(AX), Y2
 	VMOVUPS      96(AX), Y3
-	VBROADCASTSD (R9), Y4
+	VBROADCASTSD 8(R10), Y4
 	VFMADD231PD  Y2, Y4, Y0
 	VFMADD231PD  Y3, Y4, Y1
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      128(AX), Y2
 	VMOVUPS      160(AX), Y3
-	VBROADCASTSD (R9), Y4
+	VBROADCASTSD 16(R10), Y4
 	VFMADD231PD  Y2, Y4, Y0
 	VFMADD231PD  Y3, Y4, Y1
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      192(AX), Y2
 	VMOVUPS      224(AX), Y3
-	VBROADCASTSD (R9), Y4
+	VBROADCASTSD 24(R10), Y4
 	VFMADD231PD  Y2, Y4, Y0
 	VFMADD231PD  Y3, Y4, Y1
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000020, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x20, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l247
 
 l248:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l250
 
 l249:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
-	VBROADCASTSD (R9), Y4
+	VBROADCASTSD (R10), Y4
 	VFMADD231PD  Y2, Y4, Y0
 	VFMADD231PD  Y3, Y4, Y1
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000008, R10
+	ADDQ         $0x00000008, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x08, R8
 	ADDQ         $0x00000040, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l249
 
 l250:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    120(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    CX, R10
 	LEAQ    (CX)(R8*2), R11
@@ -6889,20 +7668,25 @@ l250:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply2(t struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx2Float64Multiply2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64Multiply2(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx2Float64Multiply2(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x03, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x03, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l251:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -6913,87 +7697,95 @@ l251:
 	VXORPS     Y2, Y2, Y2
 	PREFETCHT0 63(R9)(R8*1)
 	VXORPS     Y3, Y3, Y3
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l253
 
 l252:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
-	VBROADCASTSD (R9), Y6
+	VBROADCASTSD (R10), Y6
 	VFMADD231PD  Y4, Y6, Y0
 	VFMADD231PD  Y5, Y6, Y1
-	VBROADCASTSD (R9)(BX*1), Y6
+	VBROADCASTSD (R10)(BX*1), Y6
 	VFMADD231PD  Y4, Y6, Y2
 	VFMADD231PD  Y5, Y6, Y3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      64(AX), Y4
 	VMOVUPS      96(AX), Y5
-	VBROADCASTSD (R9), Y6
+	VBROADCASTSD 8(R10), Y6
 	VFMADD231PD  Y4, Y6, Y0
 	VFMADD231PD  Y5, Y6, Y1
-	VBROADCASTSD (R9)(BX*1), Y6
+	VBROADCASTSD 8(R10)(BX*1), Y6
 	VFMADD231PD  Y4, Y6, Y2
 	VFMADD231PD  Y5, Y6, Y3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      128(AX), Y4
 	VMOVUPS      160(AX), Y5
-	VBROADCASTSD (R9), Y6
+	VBROADCASTSD 16(R10), Y6
 	VFMADD231PD  Y4, Y6, Y0
 	VFMADD231PD  Y5, Y6, Y1
-	VBROADCASTSD (R9)(BX*1), Y6
+	VBROADCASTSD 16(R10)(BX*1), Y6
 	VFMADD231PD  Y4, Y6, Y2
 	VFMADD231PD  Y5, Y6, Y3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      192(AX), Y4
 	VMOVUPS      224(AX), Y5
-	VBROADCASTSD (R9), Y6
+	VBROADCASTSD 24(R10), Y6
 	VFMADD231PD  Y4, Y6, Y0
 	VFMADD231PD  Y5, Y6, Y1
-	VBROADCASTSD (R9)(BX*1), Y6
+	VBROADCASTSD 24(R10)(BX*1), Y6
 	VFMADD231PD  Y4, Y6, Y2
 	VFMADD231PD  Y5, Y6, Y3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000020, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x20, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l252
 
 l253:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l255
 
 l254:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
-	VBROADCASTSD (R9), Y6
+	VBROADCASTSD (R10), Y6
 	VFMADD231PD  Y4, Y6, Y0
 	VFMADD231PD  Y5, Y6, Y1
-	VBROADCASTSD (R9)(BX*1), Y6
+	VBROADCASTSD (R10)(BX*1), Y6
 	VFMADD231PD  Y4, Y6, Y2
 	VFMADD231PD  Y5, Y6, Y3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000008, R10
+	ADDQ         $0x00000008, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x08, R8
 	ADDQ         $0x00000040, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l254
 
 l255:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
 	SHLQ    $0x03, R10
 	MOVQ    CX, R11
 	LEAQ    (CX)(R10*2), R12
@@ -7013,20 +7805,25 @@ l255:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply3(t struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx2Float64Multiply3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64Multiply3(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx2Float64Multiply3(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x03, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x03, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l256:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -7040,102 +7837,110 @@ l256:
 	VXORPS     Y4, Y4, Y4
 	PREFETCHT0 63(R9)(R8*2)
 	VXORPS     Y5, Y5, Y5
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l258
 
 l257:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
-	VBROADCASTSD (R9), Y8
+	VBROADCASTSD (R10), Y8
 	VFMADD231PD  Y6, Y8, Y0
 	VFMADD231PD  Y7, Y8, Y1
-	VBROADCASTSD (R9)(BX*1), Y8
+	VBROADCASTSD (R10)(BX*1), Y8
 	VFMADD231PD  Y6, Y8, Y2
 	VFMADD231PD  Y7, Y8, Y3
-	VBROADCASTSD (R9)(BX*2), Y8
+	VBROADCASTSD (R10)(BX*2), Y8
 	VFMADD231PD  Y6, Y8, Y4
 	VFMADD231PD  Y7, Y8, Y5
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      64(AX), Y6
 	VMOVUPS      96(AX), Y7
-	VBROADCASTSD (R9), Y8
+	VBROADCASTSD 8(R10), Y8
 	VFMADD231PD  Y6, Y8, Y0
 	VFMADD231PD  Y7, Y8, Y1
-	VBROADCASTSD (R9)(BX*1), Y8
+	VBROADCASTSD 8(R10)(BX*1), Y8
 	VFMADD231PD  Y6, Y8, Y2
 	VFMADD231PD  Y7, Y8, Y3
-	VBROADCASTSD (R9)(BX*2), Y8
+	VBROADCASTSD 8(R10)(BX*2), Y8
 	VFMADD231PD  Y6, Y8, Y4
 	VFMADD231PD  Y7, Y8, Y5
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      128(AX), Y6
 	VMOVUPS      160(AX), Y7
-	VBROADCASTSD (R9), Y8
+	VBROADCASTSD 16(R10), Y8
 	VFMADD231PD  Y6, Y8, Y0
 	VFMADD231PD  Y7, Y8, Y1
-	VBROADCASTSD (R9)(BX*1), Y8
+	VBROADCASTSD 16(R10)(BX*1), Y8
 	VFMADD231PD  Y6, Y8, Y2
 	VFMADD231PD  Y7, Y8, Y3
-	VBROADCASTSD (R9)(BX*2), Y8
+	VBROADCASTSD 16(R10)(BX*2), Y8
 	VFMADD231PD  Y6, Y8, Y4
 	VFMADD231PD  Y7, Y8, Y5
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      192(AX), Y6
 	VMOVUPS      224(AX), Y7
-	VBROADCASTSD (R9), Y8
+	VBROADCASTSD 24(R10), Y8
 	VFMADD231PD  Y6, Y8, Y0
 	VFMADD231PD  Y7, Y8, Y1
-	VBROADCASTSD (R9)(BX*1), Y8
+	VBROADCASTSD 24(R10)(BX*1), Y8
 	VFMADD231PD  Y6, Y8, Y2
 	VFMADD231PD  Y7, Y8, Y3
-	VBROADCASTSD (R9)(BX*2), Y8
+	VBROADCASTSD 24(R10)(BX*2), Y8
 	VFMADD231PD  Y6, Y8, Y4
 	VFMADD231PD  Y7, Y8, Y5
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000020, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x20, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l257
 
 l258:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l260
 
 l259:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
-	VBROADCASTSD (R9), Y8
+	VBROADCASTSD (R10), Y8
 	VFMADD231PD  Y6, Y8, Y0
 	VFMADD231PD  Y7, Y8, Y1
-	VBROADCASTSD (R9)(BX*1), Y8
+	VBROADCASTSD (R10)(BX*1), Y8
 	VFMADD231PD  Y6, Y8, Y2
 	VFMADD231PD  Y7, Y8, Y3
-	VBROADCASTSD (R9)(BX*2), Y8
+	VBROADCASTSD (R10)(BX*2), Y8
 	VFMADD231PD  Y6, Y8, Y4
 	VFMADD231PD  Y7, Y8, Y5
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000008, R10
+	ADDQ         $0x00000008, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x08, R8
 	ADDQ         $0x00000040, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l259
 
 l260:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
 	SHLQ    $0x03, R10
 	MOVQ    CX, R11
 	LEAQ    (CX)(R10*2), R12
@@ -7159,20 +7964,25 @@ l260:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply4(t struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx2Float64Multiply4(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64Multiply4(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx2Float64Multiply4(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x03, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x03, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l261:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -7189,117 +7999,125 @@ l261:
 	VXORPS     Y6, Y6, Y6
 	PREFETCHT0 63(R10)
 	VXORPS     Y7, Y7, Y7
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l263
 
 l262:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
-	VBROADCASTSD (R9), Y10
+	VBROADCASTSD (R10), Y10
 	VFMADD231PD  Y8, Y10, Y0
 	VFMADD231PD  Y9, Y10, Y1
-	VBROADCASTSD (R9)(BX*1), Y10
+	VBROADCASTSD (R10)(BX*1), Y10
 	VFMADD231PD  Y8, Y10, Y2
 	VFMADD231PD  Y9, Y10, Y3
-	VBROADCASTSD (R9)(BX*2), Y10
+	VBROADCASTSD (R10)(BX*2), Y10
 	VFMADD231PD  Y8, Y10, Y4
 	VFMADD231PD  Y9, Y10, Y5
-	VBROADCASTSD (R8), Y10
+	VBROADCASTSD (R9), Y10
 	VFMADD231PD  Y8, Y10, Y6
 	VFMADD231PD  Y9, Y10, Y7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      64(AX), Y8
 	VMOVUPS      96(AX), Y9
-	VBROADCASTSD (R9), Y10
+	VBROADCASTSD 8(R10), Y10
 	VFMADD231PD  Y8, Y10, Y0
 	VFMADD231PD  Y9, Y10, Y1
-	VBROADCASTSD (R9)(BX*1), Y10
+	VBROADCASTSD 8(R10)(BX*1), Y10
 	VFMADD231PD  Y8, Y10, Y2
 	VFMADD231PD  Y9, Y10, Y3
-	VBROADCASTSD (R9)(BX*2), Y10
+	VBROADCASTSD 8(R10)(BX*2), Y10
 	VFMADD231PD  Y8, Y10, Y4
 	VFMADD231PD  Y9, Y10, Y5
-	VBROADCASTSD (R8), Y10
+	VBROADCASTSD 8(R9), Y10
 	VFMADD231PD  Y8, Y10, Y6
 	VFMADD231PD  Y9, Y10, Y7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      128(AX), Y8
 	VMOVUPS      160(AX), Y9
-	VBROADCASTSD (R9), Y10
+	VBROADCASTSD 16(R10), Y10
 	VFMADD231PD  Y8, Y10, Y0
 	VFMADD231PD  Y9, Y10, Y1
-	VBROADCASTSD (R9)(BX*1), Y10
+	VBROADCASTSD 16(R10)(BX*1), Y10
 	VFMADD231PD  Y8, Y10, Y2
 	VFMADD231PD  Y9, Y10, Y3
-	VBROADCASTSD (R9)(BX*2), Y10
+	VBROADCASTSD 16(R10)(BX*2), Y10
 	VFMADD231PD  Y8, Y10, Y4
 	VFMADD231PD  Y9, Y10, Y5
-	VBROADCASTSD (R8), Y10
+	VBROADCASTSD 16(R9), Y10
 	VFMADD231PD  Y8, Y10, Y6
 	VFMADD231PD  Y9, Y10, Y7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      192(AX), Y8
 	VMOVUPS      224(AX), Y9
-	VBROADCASTSD (R9), Y10
+	VBROADCASTSD 24(R10), Y10
 	VFMADD231PD  Y8, Y10, Y0
 	VFMADD231PD  Y9, Y10, Y1
-	VBROADCASTSD (R9)(BX*1), Y10
+	VBROADCASTSD 24(R10)(BX*1), Y10
 	VFMADD231PD  Y8, Y10, Y2
 	VFMADD231PD  Y9, Y10, Y3
-	VBROADCASTSD (R9)(BX*2), Y10
+	VBROADCASTSD 24(R10)(BX*2), Y10
 	VFMADD231PD  Y8, Y10, Y4
 	VFMADD231PD  Y9, Y10, Y5
-	VBROADCASTSD (R8), Y10
+	VBROADCASTSD 24(R9), Y10
 	VFMADD231PD  Y8, Y10, Y6
 	VFMADD231PD  Y9, Y10, Y7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000020, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x20, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l262
 
 l263:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l265
 
 l264:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
-	VBROADCASTSD (R9), Y10
+	VBROADCASTSD (R10), Y10
 	VFMADD231PD  Y8, Y10, Y0
 	VFMADD231PD  Y9, Y10, Y1
-	VBROADCASTSD (R9)(BX*1), Y10
+	VBROADCASTSD (R10)(BX*1), Y10
 	VFMADD231PD  Y8, Y10, Y2
 	VFMADD231PD  Y9, Y10, Y3
-	VBROADCASTSD (R9)(BX*2), Y10
+	VBROADCASTSD (R10)(BX*2), Y10
 	VFMADD231PD  Y8, Y10, Y4
 	VFMADD231PD  Y9, Y10, Y5
-	VBROADCASTSD (R8), Y10
+	VBROADCASTSD (R9), Y10
 	VFMADD231PD  Y8, Y10, Y6
 	VFMADD231PD  Y9, Y10, Y7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000008, R10
+	ADDQ         $0x00000008, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x08, R8
 	ADDQ         $0x00000040, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l264
 
 l265:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R11
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
 	SHLQ    $0x03, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -7327,20 +8145,25 @@ l265:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply5(t struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx2Float64Multiply5(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64Multiply5(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx2Float64Multiply5(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x03, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x03, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l266:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -7360,132 +8183,140 @@ l266:
 	VXORPS     Y8, Y8, Y8
 	PREFETCHT0 63(R10)(R8*1)
 	VXORPS     Y9, Y9, Y9
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l268
 
 l267:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
-	VBROADCASTSD (R9), Y12
+	VBROADCASTSD (R10), Y12
 	VFMADD231PD  Y10, Y12, Y0
 	VFMADD231PD  Y11, Y12, Y1
-	VBROADCASTSD (R9)(BX*1), Y12
+	VBROADCASTSD (R10)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y2
 	VFMADD231PD  Y11, Y12, Y3
-	VBROADCASTSD (R9)(BX*2), Y12
+	VBROADCASTSD (R10)(BX*2), Y12
 	VFMADD231PD  Y10, Y12, Y4
 	VFMADD231PD  Y11, Y12, Y5
-	VBROADCASTSD (R8), Y12
+	VBROADCASTSD (R9), Y12
 	VFMADD231PD  Y10, Y12, Y6
 	VFMADD231PD  Y11, Y12, Y7
-	VBROADCASTSD (R8)(BX*1), Y12
+	VBROADCASTSD (R9)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y8
 	VFMADD231PD  Y11, Y12, Y9
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      64(AX), Y10
 	VMOVUPS      96(AX), Y11
-	VBROADCASTSD (R9), Y12
+	VBROADCASTSD 8(R10), Y12
 	VFMADD231PD  Y10, Y12, Y0
 	VFMADD231PD  Y11, Y12, Y1
-	VBROADCASTSD (R9)(BX*1), Y12
+	VBROADCASTSD 8(R10)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y2
 	VFMADD231PD  Y11, Y12, Y3
-	VBROADCASTSD (R9)(BX*2), Y12
+	VBROADCASTSD 8(R10)(BX*2), Y12
 	VFMADD231PD  Y10, Y12, Y4
 	VFMADD231PD  Y11, Y12, Y5
-	VBROADCASTSD (R8), Y12
+	VBROADCASTSD 8(R9), Y12
 	VFMADD231PD  Y10, Y12, Y6
 	VFMADD231PD  Y11, Y12, Y7
-	VBROADCASTSD (R8)(BX*1), Y12
+	VBROADCASTSD 8(R9)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y8
 	VFMADD231PD  Y11, Y12, Y9
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      128(AX), Y10
 	VMOVUPS      160(AX), Y11
-	VBROADCASTSD (R9), Y12
+	VBROADCASTSD 16(R10), Y12
 	VFMADD231PD  Y10, Y12, Y0
 	VFMADD231PD  Y11, Y12, Y1
-	VBROADCASTSD (R9)(BX*1), Y12
+	VBROADCASTSD 16(R10)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y2
 	VFMADD231PD  Y11, Y12, Y3
-	VBROADCASTSD (R9)(BX*2), Y12
+	VBROADCASTSD 16(R10)(BX*2), Y12
 	VFMADD231PD  Y10, Y12, Y4
 	VFMADD231PD  Y11, Y12, Y5
-	VBROADCASTSD (R8), Y12
+	VBROADCASTSD 16(R9), Y12
 	VFMADD231PD  Y10, Y12, Y6
 	VFMADD231PD  Y11, Y12, Y7
-	VBROADCASTSD (R8)(BX*1), Y12
+	VBROADCASTSD 16(R9)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y8
 	VFMADD231PD  Y11, Y12, Y9
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      192(AX), Y10
 	VMOVUPS      224(AX), Y11
-	VBROADCASTSD (R9), Y12
+	VBROADCASTSD 24(R10), Y12
 	VFMADD231PD  Y10, Y12, Y0
 	VFMADD231PD  Y11, Y12, Y1
-	VBROADCASTSD (R9)(BX*1), Y12
+	VBROADCASTSD 24(R10)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y2
 	VFMADD231PD  Y11, Y12, Y3
-	VBROADCASTSD (R9)(BX*2), Y12
+	VBROADCASTSD 24(R10)(BX*2), Y12
 	VFMADD231PD  Y10, Y12, Y4
 	VFMADD231PD  Y11, Y12, Y5
-	VBROADCASTSD (R8), Y12
+	VBROADCASTSD 24(R9), Y12
 	VFMADD231PD  Y10, Y12, Y6
 	VFMADD231PD  Y11, Y12, Y7
-	VBROADCASTSD (R8)(BX*1), Y12
+	VBROADCASTSD 24(R9)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y8
 	VFMADD231PD  Y11, Y12, Y9
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000020, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x20, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l267
 
 l268:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l270
 
 l269:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
-	VBROADCASTSD (R9), Y12
+	VBROADCASTSD (R10), Y12
 	VFMADD231PD  Y10, Y12, Y0
 	VFMADD231PD  Y11, Y12, Y1
-	VBROADCASTSD (R9)(BX*1), Y12
+	VBROADCASTSD (R10)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y2
 	VFMADD231PD  Y11, Y12, Y3
-	VBROADCASTSD (R9)(BX*2), Y12
+	VBROADCASTSD (R10)(BX*2), Y12
 	VFMADD231PD  Y10, Y12, Y4
 	VFMADD231PD  Y11, Y12, Y5
-	VBROADCASTSD (R8), Y12
+	VBROADCASTSD (R9), Y12
 	VFMADD231PD  Y10, Y12, Y6
 	VFMADD231PD  Y11, Y12, Y7
-	VBROADCASTSD (R8)(BX*1), Y12
+	VBROADCASTSD (R9)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y8
 	VFMADD231PD  Y11, Y12, Y9
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000008, R10
+	ADDQ         $0x00000008, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x08, R8
 	ADDQ         $0x00000040, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l269
 
 l270:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R11
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
 	SHLQ    $0x03, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -7517,20 +8348,25 @@ l270:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply6(t struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx2Float64Multiply6(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64Multiply6(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx2Float64Multiply6(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x03, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x03, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l271:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -7553,147 +8389,155 @@ l271:
 	VXORPS     Y10, Y10, Y10
 	PREFETCHT0 63(R10)(R8*2)
 	VXORPS     Y11, Y11, Y11
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l273
 
 l272:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
-	VBROADCASTSD (R9), Y14
+	VBROADCASTSD (R10), Y14
 	VFMADD231PD  Y12, Y14, Y0
 	VFMADD231PD  Y13, Y14, Y1
-	VBROADCASTSD (R9)(BX*1), Y14
+	VBROADCASTSD (R10)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y2
 	VFMADD231PD  Y13, Y14, Y3
-	VBROADCASTSD (R9)(BX*2), Y14
+	VBROADCASTSD (R10)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y4
 	VFMADD231PD  Y13, Y14, Y5
-	VBROADCASTSD (R8), Y14
+	VBROADCASTSD (R9), Y14
 	VFMADD231PD  Y12, Y14, Y6
 	VFMADD231PD  Y13, Y14, Y7
-	VBROADCASTSD (R8)(BX*1), Y14
+	VBROADCASTSD (R9)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y8
 	VFMADD231PD  Y13, Y14, Y9
-	VBROADCASTSD (R8)(BX*2), Y14
+	VBROADCASTSD (R9)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y10
 	VFMADD231PD  Y13, Y14, Y11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      64(AX), Y12
 	VMOVUPS      96(AX), Y13
-	VBROADCASTSD (R9), Y14
+	VBROADCASTSD 8(R10), Y14
 	VFMADD231PD  Y12, Y14, Y0
 	VFMADD231PD  Y13, Y14, Y1
-	VBROADCASTSD (R9)(BX*1), Y14
+	VBROADCASTSD 8(R10)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y2
 	VFMADD231PD  Y13, Y14, Y3
-	VBROADCASTSD (R9)(BX*2), Y14
+	VBROADCASTSD 8(R10)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y4
 	VFMADD231PD  Y13, Y14, Y5
-	VBROADCASTSD (R8), Y14
+	VBROADCASTSD 8(R9), Y14
 	VFMADD231PD  Y12, Y14, Y6
 	VFMADD231PD  Y13, Y14, Y7
-	VBROADCASTSD (R8)(BX*1), Y14
+	VBROADCASTSD 8(R9)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y8
 	VFMADD231PD  Y13, Y14, Y9
-	VBROADCASTSD (R8)(BX*2), Y14
+	VBROADCASTSD 8(R9)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y10
 	VFMADD231PD  Y13, Y14, Y11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      128(AX), Y12
 	VMOVUPS      160(AX), Y13
-	VBROADCASTSD (R9), Y14
+	VBROADCASTSD 16(R10), Y14
 	VFMADD231PD  Y12, Y14, Y0
 	VFMADD231PD  Y13, Y14, Y1
-	VBROADCASTSD (R9)(BX*1), Y14
+	VBROADCASTSD 16(R10)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y2
 	VFMADD231PD  Y13, Y14, Y3
-	VBROADCASTSD (R9)(BX*2), Y14
+	VBROADCASTSD 16(R10)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y4
 	VFMADD231PD  Y13, Y14, Y5
-	VBROADCASTSD (R8), Y14
+	VBROADCASTSD 16(R9), Y14
 	VFMADD231PD  Y12, Y14, Y6
 	VFMADD231PD  Y13, Y14, Y7
-	VBROADCASTSD (R8)(BX*1), Y14
+	VBROADCASTSD 16(R9)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y8
 	VFMADD231PD  Y13, Y14, Y9
-	VBROADCASTSD (R8)(BX*2), Y14
+	VBROADCASTSD 16(R9)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y10
 	VFMADD231PD  Y13, Y14, Y11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      192(AX), Y12
 	VMOVUPS      224(AX), Y13
-	VBROADCASTSD (R9), Y14
+	VBROADCASTSD 24(R10), Y14
 	VFMADD231PD  Y12, Y14, Y0
 	VFMADD231PD  Y13, Y14, Y1
-	VBROADCASTSD (R9)(BX*1), Y14
+	VBROADCASTSD 24(R10)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y2
 	VFMADD231PD  Y13, Y14, Y3
-	VBROADCASTSD (R9)(BX*2), Y14
+	VBROADCASTSD 24(R10)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y4
 	VFMADD231PD  Y13, Y14, Y5
-	VBROADCASTSD (R8), Y14
+	VBROADCASTSD 24(R9), Y14
 	VFMADD231PD  Y12, Y14, Y6
 	VFMADD231PD  Y13, Y14, Y7
-	VBROADCASTSD (R8)(BX*1), Y14
+	VBROADCASTSD 24(R9)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y8
 	VFMADD231PD  Y13, Y14, Y9
-	VBROADCASTSD (R8)(BX*2), Y14
+	VBROADCASTSD 24(R9)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y10
 	VFMADD231PD  Y13, Y14, Y11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000020, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x20, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l272
 
 l273:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l275
 
 l274:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
-	VBROADCASTSD (R9), Y14
+	VBROADCASTSD (R10), Y14
 	VFMADD231PD  Y12, Y14, Y0
 	VFMADD231PD  Y13, Y14, Y1
-	VBROADCASTSD (R9)(BX*1), Y14
+	VBROADCASTSD (R10)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y2
 	VFMADD231PD  Y13, Y14, Y3
-	VBROADCASTSD (R9)(BX*2), Y14
+	VBROADCASTSD (R10)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y4
 	VFMADD231PD  Y13, Y14, Y5
-	VBROADCASTSD (R8), Y14
+	VBROADCASTSD (R9), Y14
 	VFMADD231PD  Y12, Y14, Y6
 	VFMADD231PD  Y13, Y14, Y7
-	VBROADCASTSD (R8)(BX*1), Y14
+	VBROADCASTSD (R9)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y8
 	VFMADD231PD  Y13, Y14, Y9
-	VBROADCASTSD (R8)(BX*2), Y14
+	VBROADCASTSD (R9)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y10
 	VFMADD231PD  Y13, Y14, Y11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000008, R10
+	ADDQ         $0x00000008, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x08, R8
 	ADDQ         $0x00000040, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l274
 
 l275:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R11
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
 	SHLQ    $0x03, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -7729,23 +8573,1001 @@ l275:
 	VZEROUPPER
 	RET
 
-// func avx2Float64PackA(t struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64PackA(SB), NOSPLIT, $0-72
-	MOVQ   t_Dst_base+0(FP), AX
-	MOVQ   t_Src_base+24(FP), CX
-	MOVQ   t_Stride+64(FP), DX
-	SHLQ   $0x03, DX
-	MOVQ   t_Depth+48(FP), BX
-	IMUL3Q $0x00000030, BX, BX
-	MOVQ   t_Depth+48(FP), SI
+// func avx2Float64MultiplyPacked1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64MultiplyPacked1(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x03, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l276:
-	MOVQ CX, DI
-	MOVQ AX, R8
-	MOVQ t_Panels+56(FP), R9
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x03, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 63(R9)
+	VXORPS     Y1, Y1, Y1
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l278
 
 l277:
+	VMOVUPS      (AX), Y2
+	VMOVUPS      32(AX), Y3
+	VBROADCASTSD (R9), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	VMOVUPS      64(AX), Y2
+	VMOVUPS      96(AX), Y3
+	VBROADCASTSD 48(R9), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	VMOVUPS      128(AX), Y2
+	VMOVUPS      160(AX), Y3
+	VBROADCASTSD 96(R9), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	VMOVUPS      192(AX), Y2
+	VMOVUPS      224(AX), Y3
+	VBROADCASTSD 144(R9), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l277
+
+l278:
+	CMPQ R8, $0x01
+	JL   l280
+
+l279:
+	VMOVUPS      (AX), Y2
+	VMOVUPS      32(AX), Y3
+	VBROADCASTSD (R9), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	ADDQ         $0x00000030, R9
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l279
+
+l280:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R8
+	MOVQ    120(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    CX, R10
+	LEAQ    (CX)(R8*2), R11
+	ADDQ    R8, R11
+	VADDPD  (R9), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPD  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R10)
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	DECQ    DI
+	JG      l276
+	VZEROUPPER
+	RET
+
+// func avx2Float64MultiplyPacked2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64MultiplyPacked2(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x03, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l281:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x03, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 63(R9)
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Y3, Y3, Y3
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l283
+
+l282:
+	VMOVUPS      (AX), Y4
+	VMOVUPS      32(AX), Y5
+	VBROADCASTSD (R9), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 8(R9), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	VMOVUPS      64(AX), Y4
+	VMOVUPS      96(AX), Y5
+	VBROADCASTSD 48(R9), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 56(R9), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	VMOVUPS      128(AX), Y4
+	VMOVUPS      160(AX), Y5
+	VBROADCASTSD 96(R9), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 104(R9), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	VMOVUPS      192(AX), Y4
+	VMOVUPS      224(AX), Y5
+	VBROADCASTSD 144(R9), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 152(R9), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l282
+
+l283:
+	CMPQ R8, $0x01
+	JL   l285
+
+l284:
+	VMOVUPS      (AX), Y4
+	VMOVUPS      32(AX), Y5
+	VBROADCASTSD (R9), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 8(R9), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	ADDQ         $0x00000030, R9
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l284
+
+l285:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    CX, R11
+	LEAQ    (CX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R9), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPD  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R11)
+	VADDPD  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*1)
+	VADDPD  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R11)(R10*1)
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	DECQ    DI
+	JG      l281
+	VZEROUPPER
+	RET
+
+// func avx2Float64MultiplyPacked3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64MultiplyPacked3(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x03, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l286:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x03, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 63(R9)
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Y5, Y5, Y5
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l288
+
+l287:
+	VMOVUPS      (AX), Y6
+	VMOVUPS      32(AX), Y7
+	VBROADCASTSD (R9), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD 8(R9), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD 16(R9), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	VMOVUPS      64(AX), Y6
+	VMOVUPS      96(AX), Y7
+	VBROADCASTSD 48(R9), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD 56(R9), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD 64(R9), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	VMOVUPS      128(AX), Y6
+	VMOVUPS      160(AX), Y7
+	VBROADCASTSD 96(R9), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD 104(R9), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD 112(R9), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	VMOVUPS      192(AX), Y6
+	VMOVUPS      224(AX), Y7
+	VBROADCASTSD 144(R9), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD 152(R9), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD 160(R9), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l287
+
+l288:
+	CMPQ R8, $0x01
+	JL   l290
+
+l289:
+	VMOVUPS      (AX), Y6
+	VMOVUPS      32(AX), Y7
+	VBROADCASTSD (R9), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD 8(R9), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD 16(R9), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	ADDQ         $0x00000030, R9
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l289
+
+l290:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    CX, R11
+	LEAQ    (CX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R9), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPD  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R11)
+	VADDPD  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*1)
+	VADDPD  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R11)(R10*1)
+	VADDPD  (R9)(R8*2), Y4, Y4
+	VMOVUPS Y4, (R11)(R10*2)
+	VADDPD  32(R9)(R8*2), Y5, Y5
+	VMOVUPS Y5, 32(R11)(R10*2)
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	DECQ    DI
+	JG      l286
+	VZEROUPPER
+	RET
+
+// func avx2Float64MultiplyPacked4(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64MultiplyPacked4(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x03, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l291:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x03, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 63(R9)
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Y5, Y5, Y5
+	VXORPS     Y6, Y6, Y6
+	PREFETCHT0 63(R10)
+	VXORPS     Y7, Y7, Y7
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l293
+
+l292:
+	VMOVUPS      (AX), Y8
+	VMOVUPS      32(AX), Y9
+	VBROADCASTSD (R9), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 8(R9), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 16(R9), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 24(R9), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	VMOVUPS      64(AX), Y8
+	VMOVUPS      96(AX), Y9
+	VBROADCASTSD 48(R9), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 56(R9), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 64(R9), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 72(R9), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	VMOVUPS      128(AX), Y8
+	VMOVUPS      160(AX), Y9
+	VBROADCASTSD 96(R9), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 104(R9), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 112(R9), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 120(R9), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	VMOVUPS      192(AX), Y8
+	VMOVUPS      224(AX), Y9
+	VBROADCASTSD 144(R9), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 152(R9), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 160(R9), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 168(R9), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l292
+
+l293:
+	CMPQ R8, $0x01
+	JL   l295
+
+l294:
+	VMOVUPS      (AX), Y8
+	VMOVUPS      32(AX), Y9
+	VBROADCASTSD (R9), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 8(R9), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 16(R9), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 24(R9), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	ADDQ         $0x00000030, R9
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l294
+
+l295:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
+	SHLQ    $0x03, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPD  (R9), Y0, Y0
+	VMOVUPS Y0, (R12)
+	VADDPD  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R12)
+	VADDPD  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R12)(R11*1)
+	VADDPD  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R12)(R11*1)
+	VADDPD  (R9)(R8*2), Y4, Y4
+	VMOVUPS Y4, (R12)(R11*2)
+	VADDPD  32(R9)(R8*2), Y5, Y5
+	VMOVUPS Y5, 32(R12)(R11*2)
+	VADDPD  (R10), Y6, Y6
+	VMOVUPS Y6, (R13)
+	VADDPD  32(R10), Y7, Y7
+	VMOVUPS Y7, 32(R13)
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	DECQ    DI
+	JG      l291
+	VZEROUPPER
+	RET
+
+// func avx2Float64MultiplyPacked5(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64MultiplyPacked5(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x03, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l296:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x03, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 63(R9)
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Y5, Y5, Y5
+	VXORPS     Y6, Y6, Y6
+	PREFETCHT0 63(R10)
+	VXORPS     Y7, Y7, Y7
+	VXORPS     Y8, Y8, Y8
+	PREFETCHT0 63(R10)(R8*1)
+	VXORPS     Y9, Y9, Y9
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l298
+
+l297:
+	VMOVUPS      (AX), Y10
+	VMOVUPS      32(AX), Y11
+	VBROADCASTSD (R9), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 8(R9), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 16(R9), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 24(R9), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 32(R9), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	VMOVUPS      64(AX), Y10
+	VMOVUPS      96(AX), Y11
+	VBROADCASTSD 48(R9), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 56(R9), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 64(R9), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 72(R9), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 80(R9), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	VMOVUPS      128(AX), Y10
+	VMOVUPS      160(AX), Y11
+	VBROADCASTSD 96(R9), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 104(R9), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 112(R9), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 120(R9), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 128(R9), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	VMOVUPS      192(AX), Y10
+	VMOVUPS      224(AX), Y11
+	VBROADCASTSD 144(R9), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 152(R9), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 160(R9), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 168(R9), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 176(R9), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l297
+
+l298:
+	CMPQ R8, $0x01
+	JL   l300
+
+l299:
+	VMOVUPS      (AX), Y10
+	VMOVUPS      32(AX), Y11
+	VBROADCASTSD (R9), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 8(R9), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 16(R9), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 24(R9), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 32(R9), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	ADDQ         $0x00000030, R9
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l299
+
+l300:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
+	SHLQ    $0x03, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPD  (R9), Y0, Y0
+	VMOVUPS Y0, (R12)
+	VADDPD  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R12)
+	VADDPD  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R12)(R11*1)
+	VADDPD  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R12)(R11*1)
+	VADDPD  (R9)(R8*2), Y4, Y4
+	VMOVUPS Y4, (R12)(R11*2)
+	VADDPD  32(R9)(R8*2), Y5, Y5
+	VMOVUPS Y5, 32(R12)(R11*2)
+	VADDPD  (R10), Y6, Y6
+	VMOVUPS Y6, (R13)
+	VADDPD  32(R10), Y7, Y7
+	VMOVUPS Y7, 32(R13)
+	VADDPD  (R10)(R8*1), Y8, Y8
+	VMOVUPS Y8, (R13)(R11*1)
+	VADDPD  32(R10)(R8*1), Y9, Y9
+	VMOVUPS Y9, 32(R13)(R11*1)
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	DECQ    DI
+	JG      l296
+	VZEROUPPER
+	RET
+
+// func avx2Float64MultiplyPacked6(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64MultiplyPacked6(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x03, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l301:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x03, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 63(R9)
+	VXORPS     Y1, Y1, Y1
+	VXORPS     Y2, Y2, Y2
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Y3, Y3, Y3
+	VXORPS     Y4, Y4, Y4
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Y5, Y5, Y5
+	VXORPS     Y6, Y6, Y6
+	PREFETCHT0 63(R10)
+	VXORPS     Y7, Y7, Y7
+	VXORPS     Y8, Y8, Y8
+	PREFETCHT0 63(R10)(R8*1)
+	VXORPS     Y9, Y9, Y9
+	VXORPS     Y10, Y10, Y10
+	PREFETCHT0 63(R10)(R8*2)
+	VXORPS     Y11, Y11, Y11
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l303
+
+l302:
+	VMOVUPS      (AX), Y12
+	VMOVUPS      32(AX), Y13
+	VBROADCASTSD (R9), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 8(R9), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 16(R9), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 24(R9), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 32(R9), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 40(R9), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	VMOVUPS      64(AX), Y12
+	VMOVUPS      96(AX), Y13
+	VBROADCASTSD 48(R9), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 56(R9), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 64(R9), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 72(R9), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 80(R9), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 88(R9), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	VMOVUPS      128(AX), Y12
+	VMOVUPS      160(AX), Y13
+	VBROADCASTSD 96(R9), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 104(R9), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 112(R9), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 120(R9), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 128(R9), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 136(R9), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	VMOVUPS      192(AX), Y12
+	VMOVUPS      224(AX), Y13
+	VBROADCASTSD 144(R9), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 152(R9), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 160(R9), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 168(R9), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 176(R9), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 184(R9), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l302
+
+l303:
+	CMPQ R8, $0x01
+	JL   l305
+
+l304:
+	VMOVUPS      (AX), Y12
+	VMOVUPS      32(AX), Y13
+	VBROADCASTSD (R9), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 8(R9), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 16(R9), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 24(R9), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 32(R9), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 40(R9), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	ADDQ         $0x00000030, R9
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l304
+
+l305:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
+	SHLQ    $0x03, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPD  (R9), Y0, Y0
+	VMOVUPS Y0, (R12)
+	VADDPD  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R12)
+	VADDPD  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R12)(R11*1)
+	VADDPD  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R12)(R11*1)
+	VADDPD  (R9)(R8*2), Y4, Y4
+	VMOVUPS Y4, (R12)(R11*2)
+	VADDPD  32(R9)(R8*2), Y5, Y5
+	VMOVUPS Y5, 32(R12)(R11*2)
+	VADDPD  (R10), Y6, Y6
+	VMOVUPS Y6, (R13)
+	VADDPD  32(R10), Y7, Y7
+	VMOVUPS Y7, 32(R13)
+	VADDPD  (R10)(R8*1), Y8, Y8
+	VMOVUPS Y8, (R13)(R11*1)
+	VADDPD  32(R10)(R8*1), Y9, Y9
+	VMOVUPS Y9, 32(R13)(R11*1)
+	VADDPD  (R10)(R8*2), Y10, Y10
+	VMOVUPS Y10, (R13)(R11*2)
+	VADDPD  32(R10)(R8*2), Y11, Y11
+	VMOVUPS Y11, 32(R13)(R11*2)
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	DECQ    DI
+	JG      l301
+	VZEROUPPER
+	RET
+
+// func avx2Float64PackA(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64PackA(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   64(DX), DX
+	SHLQ   $0x03, DX
+	MOVQ   t+0(FP), BX
+	MOVQ   48(BX), BX
+	IMUL3Q $0x00000030, BX, BX
+	MOVQ   t+0(FP), SI
+	MOVQ   48(SI), SI
+
+l306:
+	MOVQ CX, DI
+	MOVQ AX, R8
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
+
+l307:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -7754,31 +9576,37 @@ l277:
 	ADDQ       $0x00000030, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l277
+	JG         l307
 	ADDQ       DX, CX
 	ADDQ       $0x00000030, AX
 	DECQ       SI
-	JG         l276
+	JG         l306
 	VZEROUPPER
 	RET
 
-// func avx2Float64PackB(t struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
+// func avx2Float64PackB(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
 // Requires: AVX, MMX+
-TEXT ·avx2Float64PackB(SB), NOSPLIT, $0-72
-	MOVQ   t_Dst_base+0(FP), AX
-	MOVQ   t_Src_base+24(FP), CX
-	MOVQ   t_Stride+64(FP), DX
+TEXT ·avx2Float64PackB(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   64(DX), DX
 	SHLQ   $0x03, DX
-	MOVQ   t_Depth+48(FP), BX
+	MOVQ   t+0(FP), BX
+	MOVQ   48(BX), BX
 	IMUL3Q $0x00000040, BX, BX
-	MOVQ   t_Depth+48(FP), SI
+	MOVQ   t+0(FP), SI
+	MOVQ   48(SI), SI
 
-l278:
+l308:
 	MOVQ CX, DI
 	MOVQ AX, R8
-	MOVQ t_Panels+56(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
 
-l279:
+l309:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -7787,36 +9615,41 @@ l279:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l279
+	JG         l309
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l278
+	JG         l308
 	VZEROUPPER
 	RET
 
-// func avx2Float64PackBT(t struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
+// func avx2Float64PackBT(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
 // Requires: AVX
-TEXT ·avx2Float64PackBT(SB), NOSPLIT, $0-72
-	MOVQ t_Dst_base+0(FP), AX
-	MOVQ t_Src_base+24(FP), CX
-	MOVQ t_Stride+64(FP), DX
+TEXT ·avx2Float64PackBT(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 64(DX), DX
 	SHLQ $0x03, DX
-	MOVQ t_Panels+56(FP), BX
+	MOVQ t+0(FP), BX
+	MOVQ 56(BX), BX
 
-l280:
+l310:
 	MOVQ $0x00000004, SI
 
-l281:
+l311:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
-	MOVQ t_Depth+48(FP), R10
+	MOVQ t+0(FP), DI
+	MOVQ 48(DI), R10
 	MOVQ AX, DI
 
-l282:
+l312:
 	CMPQ      R10, $0x02
-	JL        l283
+	JL        l313
 	VMOVUPS   (R8), X0
 	VMOVUPS   (R8)(DX*1), X1
 	VUNPCKLPD X1, X0, X2
@@ -7827,12 +9660,12 @@ l282:
 	ADDQ      $0x00000010, R9
 	ADDQ      $0x00000080, DI
 	SUBQ      $0x02, R10
-	JMP       l282
+	JMP       l312
 
-l283:
-l284:
+l313:
+l314:
 	CMPQ   R10, $0x01
-	JL     l285
+	JL     l315
 	VMOVSD (R8), X0
 	VMOVSD X0, (DI)
 	VMOVSD (R8)(DX*1), X0
@@ -7841,15 +9674,15 @@ l284:
 	ADDQ   $0x00000008, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l284
+	JMP    l314
 
-l285:
+l315:
 	LEAQ (CX)(DX*2), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l281
+	JG   l311
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l280
+	JG   l310
 	VZEROUPPER
 	RET

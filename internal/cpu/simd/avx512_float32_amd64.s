@@ -4,61 +4,82 @@
 
 #include "textflag.h"
 
-// func avx512Float32MaxRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX, AVX512F, AVX512VL, BMI2
-TEXT ·avx512Float32MaxRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx512Float32MaxRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float32MaxRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l1:
-	XORQ         SI, SI
+	XORQ         DI, DI
 	VBROADCASTSS cff800000<>+0(SB), Z0
-	MOVQ         DX, DI
-	SUBQ         $0x40, DI
-	CMPQ         SI, DI
+	MOVQ         BX, R8
+	SUBQ         $0x40, R8
+	CMPQ         DI, R8
 	JG           l3
 
 l2:
-	VMOVUPS (AX)(SI*4), Z1
-	VMOVUPS 64(AX)(SI*4), Z2
-	VMOVUPS 128(AX)(SI*4), Z3
-	VMOVUPS 192(AX)(SI*4), Z4
-	VMAXPS  Z3, Z1, Z1
-	VMAXPS  Z4, Z2, Z2
-	VMAXPS  Z2, Z1, Z1
-	VMAXPS  Z0, Z1, Z0
-	ADDQ    $0x40, SI
-	CMPQ    SI, DI
-	JLE     l2
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	PREFETCHT1 128(DX)(R9*1)
+	PREFETCHT1 192(DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Z1
+	VMOVUPS    64(AX)(DI*4), Z2
+	VMOVUPS    128(AX)(DI*4), Z3
+	VMOVUPS    192(AX)(DI*4), Z4
+	VMAXPS     Z3, Z1, Z1
+	VMAXPS     Z4, Z2, Z2
+	VMAXPS     Z2, Z1, Z1
+	VMAXPS     Z0, Z1, Z0
+	ADDQ       $0x40, DI
+	CMPQ       DI, R8
+	JLE        l2
 
 l3:
-	MOVQ DX, DI
-	SUBQ $0x10, DI
-	CMPQ SI, DI
+	MOVQ BX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
 	JG   l5
 
 l4:
-	VMOVUPS (AX)(SI*4), Z1
-	VMAXPS  Z0, Z1, Z0
-	ADDQ    $0x10, SI
-	CMPQ    SI, DI
-	JLE     l4
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Z1
+	VMAXPS     Z0, Z1, Z0
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l4
 
 l5:
-	MOVQ         DX, DI
-	SUBQ         SI, DI
-	TESTQ        DI, DI
+	MOVQ         BX, R8
+	SUBQ         DI, R8
+	TESTQ        R8, R8
 	JZ           l6
-	MOVQ         $-1, R8
-	BZHIQ        DI, R8, R8
-	KMOVW        R8, K1
-	VMOVUPS.Z    (AX)(SI*4), K1, Z1
+	MOVQ         $-1, R9
+	BZHIQ        R8, R9, R9
+	KMOVW        R9, K1
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        DI, R9
+	PREFETCHT1   (DX)(R9*1)
+	VMOVUPS.Z    (AX)(DI*4), K1, Z1
 	VBROADCASTSS cff800000<>+0(SB), Z2
 	VMOVAPS      Z1, K1, Z2
 	VMAXPS       Z0, Z2, Z0
-	ADDQ         DI, SI
+	ADDQ         R8, DI
 
 l6:
 	VEXTRACTF64X4 $0x01, Z0, Y1
@@ -72,11 +93,18 @@ l6:
 	VMOVSS        (CX), X1
 	VMAXPS        X1, X0, X0
 	VMOVSS        X0, (CX)
-	MOVQ          t_Stride+208(FP), SI
-	SHLQ          $0x02, SI
-	ADDQ          SI, AX
+	MOVQ          t+0(FP), DI
+	MOVQ          208(DI), DI
+	SHLQ          $0x02, DI
+	ADDQ          DI, AX
+	MOVQ          t+0(FP), DI
+	MOVQ          208(DI), DI
+	MOVQ          t+0(FP), R8
+	MOVQ          232(R8), R8
+	IMULQ         DI, R8
+	ADDQ          R8, DX
 	ADDQ          $0x04, CX
-	DECQ          BX
+	DECQ          SI
 	JG            l1
 	VZEROUPPER
 	RET
@@ -84,135 +112,184 @@ l6:
 DATA cff800000<>+0(SB)/8, $0x00000000ff800000
 GLOBL cff800000<>(SB), RODATA|NOPTR, $8
 
-// func avx512Float32MaxColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32MaxColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx512Float32MaxColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32MaxColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l7:
-	XORQ SI, SI
-	MOVQ DX, DI
-	SUBQ $0x40, DI
-	CMPQ SI, DI
+	XORQ DI, DI
+	MOVQ BX, R8
+	SUBQ $0x40, R8
+	CMPQ DI, R8
 	JG   l9
 
 l8:
-	VMOVUPS (AX)(SI*4), Z0
-	VMOVUPS 64(AX)(SI*4), Z1
-	VMOVUPS 128(AX)(SI*4), Z2
-	VMOVUPS 192(AX)(SI*4), Z3
-	VMOVUPS (CX)(SI*4), Z4
-	VMAXPS  Z4, Z0, Z0
-	VMOVUPS 64(CX)(SI*4), Z4
-	VMAXPS  Z4, Z1, Z1
-	VMOVUPS 128(CX)(SI*4), Z4
-	VMAXPS  Z4, Z2, Z2
-	VMOVUPS 192(CX)(SI*4), Z4
-	VMAXPS  Z4, Z3, Z3
-	VMOVUPS Z0, (CX)(SI*4)
-	VMOVUPS Z1, 64(CX)(SI*4)
-	VMOVUPS Z2, 128(CX)(SI*4)
-	VMOVUPS Z3, 192(CX)(SI*4)
-	ADDQ    $0x40, SI
-	CMPQ    SI, DI
-	JLE     l8
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	PREFETCHT1 128(DX)(R9*1)
+	PREFETCHT1 192(DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Z0
+	VMOVUPS    64(AX)(DI*4), Z1
+	VMOVUPS    128(AX)(DI*4), Z2
+	VMOVUPS    192(AX)(DI*4), Z3
+	VMOVUPS    (CX)(DI*4), Z4
+	VMAXPS     Z4, Z0, Z0
+	VMOVUPS    64(CX)(DI*4), Z4
+	VMAXPS     Z4, Z1, Z1
+	VMOVUPS    128(CX)(DI*4), Z4
+	VMAXPS     Z4, Z2, Z2
+	VMOVUPS    192(CX)(DI*4), Z4
+	VMAXPS     Z4, Z3, Z3
+	VMOVUPS    Z0, (CX)(DI*4)
+	VMOVUPS    Z1, 64(CX)(DI*4)
+	VMOVUPS    Z2, 128(CX)(DI*4)
+	VMOVUPS    Z3, 192(CX)(DI*4)
+	ADDQ       $0x40, DI
+	CMPQ       DI, R8
+	JLE        l8
 
 l9:
-	MOVQ DX, DI
-	SUBQ $0x10, DI
-	CMPQ SI, DI
+	MOVQ BX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
 	JG   l11
 
 l10:
-	VMOVUPS (AX)(SI*4), Z0
-	VMOVUPS (CX)(SI*4), Z1
-	VMAXPS  Z1, Z0, Z0
-	VMOVUPS Z0, (CX)(SI*4)
-	ADDQ    $0x10, SI
-	CMPQ    SI, DI
-	JLE     l10
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Z0
+	VMOVUPS    (CX)(DI*4), Z1
+	VMAXPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (CX)(DI*4)
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l10
 
 l11:
-	MOVQ      DX, DI
-	SUBQ      SI, DI
-	TESTQ     DI, DI
-	JZ        l12
-	MOVQ      $-1, R8
-	BZHIQ     DI, R8, R8
-	KMOVW     R8, K1
-	VMOVUPS.Z (AX)(SI*4), K1, Z0
-	VMOVUPS.Z (CX)(SI*4), K1, Z1
-	VMAXPS    Z1, Z0, Z0
-	VMOVUPS   Z0, K1, (CX)(SI*4)
-	ADDQ      DI, SI
+	MOVQ       BX, R8
+	SUBQ       DI, R8
+	TESTQ      R8, R8
+	JZ         l12
+	MOVQ       $-1, R9
+	BZHIQ      R8, R9, R9
+	KMOVW      R9, K1
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS.Z  (AX)(DI*4), K1, Z0
+	VMOVUPS.Z  (CX)(DI*4), K1, Z1
+	VMAXPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (CX)(DI*4)
+	ADDQ       R8, DI
 
 l12:
-	MOVQ t_Stride+208(FP), SI
-	SHLQ $0x02, SI
-	ADDQ SI, AX
-	DECQ BX
-	JG   l7
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	SHLQ  $0x02, DI
+	ADDQ  DI, AX
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	MOVQ  t+0(FP), R8
+	MOVQ  232(R8), R8
+	IMULQ DI, R8
+	ADDQ  R8, DX
+	DECQ  SI
+	JG    l7
 	VZEROUPPER
 	RET
 
-// func avx512Float32MinRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX, AVX512F, AVX512VL, BMI2
-TEXT ·avx512Float32MinRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx512Float32MinRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float32MinRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l13:
-	XORQ         SI, SI
+	XORQ         DI, DI
 	VBROADCASTSS c7f800000<>+0(SB), Z0
-	MOVQ         DX, DI
-	SUBQ         $0x40, DI
-	CMPQ         SI, DI
+	MOVQ         BX, R8
+	SUBQ         $0x40, R8
+	CMPQ         DI, R8
 	JG           l15
 
 l14:
-	VMOVUPS (AX)(SI*4), Z1
-	VMOVUPS 64(AX)(SI*4), Z2
-	VMOVUPS 128(AX)(SI*4), Z3
-	VMOVUPS 192(AX)(SI*4), Z4
-	VMINPS  Z3, Z1, Z1
-	VMINPS  Z4, Z2, Z2
-	VMINPS  Z2, Z1, Z1
-	VMINPS  Z0, Z1, Z0
-	ADDQ    $0x40, SI
-	CMPQ    SI, DI
-	JLE     l14
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	PREFETCHT1 128(DX)(R9*1)
+	PREFETCHT1 192(DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Z1
+	VMOVUPS    64(AX)(DI*4), Z2
+	VMOVUPS    128(AX)(DI*4), Z3
+	VMOVUPS    192(AX)(DI*4), Z4
+	VMINPS     Z3, Z1, Z1
+	VMINPS     Z4, Z2, Z2
+	VMINPS     Z2, Z1, Z1
+	VMINPS     Z0, Z1, Z0
+	ADDQ       $0x40, DI
+	CMPQ       DI, R8
+	JLE        l14
 
 l15:
-	MOVQ DX, DI
-	SUBQ $0x10, DI
-	CMPQ SI, DI
+	MOVQ BX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
 	JG   l17
 
 l16:
-	VMOVUPS (AX)(SI*4), Z1
-	VMINPS  Z0, Z1, Z0
-	ADDQ    $0x10, SI
-	CMPQ    SI, DI
-	JLE     l16
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Z1
+	VMINPS     Z0, Z1, Z0
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l16
 
 l17:
-	MOVQ         DX, DI
-	SUBQ         SI, DI
-	TESTQ        DI, DI
+	MOVQ         BX, R8
+	SUBQ         DI, R8
+	TESTQ        R8, R8
 	JZ           l18
-	MOVQ         $-1, R8
-	BZHIQ        DI, R8, R8
-	KMOVW        R8, K1
-	VMOVUPS.Z    (AX)(SI*4), K1, Z1
+	MOVQ         $-1, R9
+	BZHIQ        R8, R9, R9
+	KMOVW        R9, K1
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        DI, R9
+	PREFETCHT1   (DX)(R9*1)
+	VMOVUPS.Z    (AX)(DI*4), K1, Z1
 	VBROADCASTSS c7f800000<>+0(SB), Z2
 	VMOVAPS      Z1, K1, Z2
 	VMINPS       Z0, Z2, Z0
-	ADDQ         DI, SI
+	ADDQ         R8, DI
 
 l18:
 	VEXTRACTF64X4 $0x01, Z0, Y1
@@ -226,11 +303,18 @@ l18:
 	VMOVSS        (CX), X1
 	VMINPS        X1, X0, X0
 	VMOVSS        X0, (CX)
-	MOVQ          t_Stride+208(FP), SI
-	SHLQ          $0x02, SI
-	ADDQ          SI, AX
+	MOVQ          t+0(FP), DI
+	MOVQ          208(DI), DI
+	SHLQ          $0x02, DI
+	ADDQ          DI, AX
+	MOVQ          t+0(FP), DI
+	MOVQ          208(DI), DI
+	MOVQ          t+0(FP), R8
+	MOVQ          232(R8), R8
+	IMULQ         DI, R8
+	ADDQ          R8, DX
 	ADDQ          $0x04, CX
-	DECQ          BX
+	DECQ          SI
 	JG            l13
 	VZEROUPPER
 	RET
@@ -238,164 +322,244 @@ l18:
 DATA c7f800000<>+0(SB)/8, $0x000000007f800000
 GLOBL c7f800000<>(SB), RODATA|NOPTR, $8
 
-// func avx512Float32MinColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32MinColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx512Float32MinColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32MinColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l19:
-	XORQ SI, SI
-	MOVQ DX, DI
-	SUBQ $0x40, DI
-	CMPQ SI, DI
+	XORQ DI, DI
+	MOVQ BX, R8
+	SUBQ $0x40, R8
+	CMPQ DI, R8
 	JG   l21
 
 l20:
-	VMOVUPS (AX)(SI*4), Z0
-	VMOVUPS 64(AX)(SI*4), Z1
-	VMOVUPS 128(AX)(SI*4), Z2
-	VMOVUPS 192(AX)(SI*4), Z3
-	VMOVUPS (CX)(SI*4), Z4
-	VMINPS  Z4, Z0, Z0
-	VMOVUPS 64(CX)(SI*4), Z4
-	VMINPS  Z4, Z1, Z1
-	VMOVUPS 128(CX)(SI*4), Z4
-	VMINPS  Z4, Z2, Z2
-	VMOVUPS 192(CX)(SI*4), Z4
-	VMINPS  Z4, Z3, Z3
-	VMOVUPS Z0, (CX)(SI*4)
-	VMOVUPS Z1, 64(CX)(SI*4)
-	VMOVUPS Z2, 128(CX)(SI*4)
-	VMOVUPS Z3, 192(CX)(SI*4)
-	ADDQ    $0x40, SI
-	CMPQ    SI, DI
-	JLE     l20
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	PREFETCHT1 128(DX)(R9*1)
+	PREFETCHT1 192(DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Z0
+	VMOVUPS    64(AX)(DI*4), Z1
+	VMOVUPS    128(AX)(DI*4), Z2
+	VMOVUPS    192(AX)(DI*4), Z3
+	VMOVUPS    (CX)(DI*4), Z4
+	VMINPS     Z4, Z0, Z0
+	VMOVUPS    64(CX)(DI*4), Z4
+	VMINPS     Z4, Z1, Z1
+	VMOVUPS    128(CX)(DI*4), Z4
+	VMINPS     Z4, Z2, Z2
+	VMOVUPS    192(CX)(DI*4), Z4
+	VMINPS     Z4, Z3, Z3
+	VMOVUPS    Z0, (CX)(DI*4)
+	VMOVUPS    Z1, 64(CX)(DI*4)
+	VMOVUPS    Z2, 128(CX)(DI*4)
+	VMOVUPS    Z3, 192(CX)(DI*4)
+	ADDQ       $0x40, DI
+	CMPQ       DI, R8
+	JLE        l20
 
 l21:
-	MOVQ DX, DI
-	SUBQ $0x10, DI
-	CMPQ SI, DI
-	JG   l23
-
-l22:
-	VMOVUPS (AX)(SI*4), Z0
-	VMOVUPS (CX)(SI*4), Z1
-	VMINPS  Z1, Z0, Z0
-	VMOVUPS Z0, (CX)(SI*4)
-	ADDQ    $0x10, SI
-	CMPQ    SI, DI
-	JLE     l22
-
-l23:
-	MOVQ      DX, DI
-	SUBQ      SI, DI
-	TESTQ     DI, DI
-	JZ        l24
-	MOVQ      $-1, R8
-	BZHIQ     DI, R8, R8
-	KMOVW     R8, K1
-	VMOVUPS.Z (AX)(SI*4), K1, Z0
-	VMOVUPS.Z (CX)(SI*4), K1, Z1
-	VMINPS    Z1, Z0, Z0
-	VMOVUPS   Z0, K1, (CX)(SI*4)
-	ADDQ      DI, SI
-
-l24:
-	MOVQ t_Stride+208(FP), SI
-	SHLQ $0x02, SI
-	ADDQ SI, AX
-	DECQ BX
-	JG   l19
-	VZEROUPPER
-	RET
-
-// func avx512Float32SumRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX, AVX512F, AVX512VL, BMI2
-TEXT ·avx512Float32SumRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
-
-l25:
-	XORQ         DI, DI
-	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         BX, R8
-	SUBQ         $0x40, R8
-	CMPQ         DI, R8
-	JG           l27
-
-l26:
-	VMOVUPS      (AX)(DI*4), Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      64(AX)(DI*4), Z3
-	VSUBPS       Z2, Z3, Z3
-	VMOVUPS      128(AX)(DI*4), Z4
-	VSUBPS       Z2, Z4, Z4
-	VMOVUPS      192(AX)(DI*4), Z5
-	VSUBPS       Z2, Z5, Z2
-	VADDPS       Z4, Z1, Z1
-	VADDPS       Z2, Z3, Z3
-	VADDPS       Z3, Z1, Z1
-	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x40, DI
-	CMPQ         DI, R8
-	JLE          l26
-
-l27:
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
+	JG   l23
+
+l22:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*4), Z0
+	VMOVUPS    (CX)(DI*4), Z1
+	VMINPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (CX)(DI*4)
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l22
+
+l23:
+	MOVQ       BX, R8
+	SUBQ       DI, R8
+	TESTQ      R8, R8
+	JZ         l24
+	MOVQ       $-1, R9
+	BZHIQ      R8, R9, R9
+	KMOVW      R9, K1
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS.Z  (AX)(DI*4), K1, Z0
+	VMOVUPS.Z  (CX)(DI*4), K1, Z1
+	VMINPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (CX)(DI*4)
+	ADDQ       R8, DI
+
+l24:
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	SHLQ  $0x02, DI
+	ADDQ  DI, AX
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	MOVQ  t+0(FP), R8
+	MOVQ  232(R8), R8
+	IMULQ DI, R8
+	ADDQ  R8, DX
+	DECQ  SI
+	JG    l19
+	VZEROUPPER
+	RET
+
+// func avx512Float32SumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float32SumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l25:
+	XORQ         R8, R8
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         SI, R9
+	SUBQ         $0x40, R9
+	CMPQ         R8, R9
+	JG           l27
+
+l26:
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R8, R10
+	PREFETCHT1    (BX)(R10*1)
+	PREFETCHT1    64(BX)(R10*1)
+	PREFETCHT1    128(BX)(R10*1)
+	PREFETCHT1    192(BX)(R10*1)
+	VMOVUPS       (AX)(R8*4), Z1
+	VBROADCASTSS  (CX), Z2
+	VSUBPS        Z2, Z1, Z1
+	VMOVUPS       64(AX)(R8*4), Z3
+	VSUBPS        Z2, Z3, Z3
+	VMOVUPS       128(AX)(R8*4), Z4
+	VSUBPS        Z2, Z4, Z4
+	VMOVUPS       192(AX)(R8*4), Z5
+	VSUBPS        Z2, Z5, Z2
+	VEXTRACTF64X4 $0x01, Z1, Y5
+	VCVTPS2PD     Y1, Z1
+	VCVTPS2PD     Y5, Z5
+	VADDPD        Z5, Z1, Z1
+	VEXTRACTF64X4 $0x01, Z3, Y5
+	VCVTPS2PD     Y3, Z3
+	VCVTPS2PD     Y5, Z5
+	VADDPD        Z5, Z3, Z3
+	VEXTRACTF64X4 $0x01, Z4, Y5
+	VCVTPS2PD     Y4, Z4
+	VCVTPS2PD     Y5, Z5
+	VADDPD        Z5, Z4, Z4
+	VEXTRACTF64X4 $0x01, Z2, Y5
+	VCVTPS2PD     Y2, Z2
+	VCVTPS2PD     Y5, Z5
+	VADDPD        Z5, Z2, Z2
+	VADDPD        Z4, Z1, Z1
+	VADDPD        Z2, Z3, Z3
+	VADDPD        Z3, Z1, Z1
+	VADDPD        Z0, Z1, Z0
+	ADDQ          $0x40, R8
+	CMPQ          R8, R9
+	JLE           l26
+
+l27:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
 	JG   l29
 
 l28:
-	VMOVUPS      (AX)(DI*4), Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x10, DI
-	CMPQ         DI, R8
-	JLE          l28
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R8, R10
+	PREFETCHT1    (BX)(R10*1)
+	VMOVUPS       (AX)(R8*4), Z1
+	VBROADCASTSS  (CX), Z2
+	VSUBPS        Z2, Z1, Z1
+	VEXTRACTF64X4 $0x01, Z1, Y2
+	VCVTPS2PD     Y1, Z1
+	VCVTPS2PD     Y2, Z2
+	VADDPD        Z2, Z1, Z1
+	VADDPD        Z0, Z1, Z0
+	ADDQ          $0x10, R8
+	CMPQ          R8, R9
+	JLE           l28
 
 l29:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
-	JZ           l30
-	MOVQ         $-1, R9
-	BZHIQ        R8, R9, R9
-	KMOVW        R9, K1
-	VMOVUPS.Z    (AX)(DI*4), K1, Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVAPS      Z1, K1, Z2
-	VADDPS       Z0, Z2, Z0
-	ADDQ         R8, DI
+	MOVQ          SI, R9
+	SUBQ          R8, R9
+	TESTQ         R9, R9
+	JZ            l30
+	MOVQ          $-1, R10
+	BZHIQ         R9, R10, R10
+	KMOVW         R10, K1
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R8, R10
+	PREFETCHT1    (BX)(R10*1)
+	VMOVUPS.Z     (AX)(R8*4), K1, Z1
+	VBROADCASTSS  (CX), Z2
+	VSUBPS        Z2, Z1, Z1
+	VBROADCASTSS  c0<>+0(SB), Z2
+	VMOVAPS       Z1, K1, Z2
+	VEXTRACTF64X4 $0x01, Z2, Y1
+	VCVTPS2PD     Y2, Z2
+	VCVTPS2PD     Y1, Z1
+	VADDPD        Z1, Z2, Z2
+	VADDPD        Z0, Z2, Z0
+	ADDQ          R9, R8
 
 l30:
 	VEXTRACTF64X4 $0x01, Z0, Y1
-	VADDPS        Y1, Y0, Y0
+	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
-	VADDPS        X1, X0, X0
+	VADDPD        X1, X0, X0
 	VUNPCKHPD     X0, X0, X1
-	VADDPS        X1, X0, X0
-	VMOVSHDUP     X0, X1
-	VADDPS        X1, X0, X0
+	VADDPD        X1, X0, X0
+	VCVTSD2SS     X0, X0, X0
 	VMOVSS        (DX), X1
-	VADDPS        X1, X0, X0
+	VADDSS        X1, X0, X0
 	VMOVSS        X0, (DX)
-	MOVQ          t_Stride+208(FP), DI
-	SHLQ          $0x02, DI
-	ADDQ          DI, AX
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
+	SHLQ          $0x02, R8
+	ADDQ          R8, AX
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
+	MOVQ          t+0(FP), R9
+	MOVQ          232(R9), R9
+	IMULQ         R8, R9
+	ADDQ          R9, BX
 	ADDQ          $0x04, CX
 	ADDQ          $0x04, DX
-	DECQ          SI
+	DECQ          DI
 	JG            l25
 	VZEROUPPER
 	RET
@@ -403,161 +567,220 @@ l30:
 DATA c0<>+0(SB)/8, $0x0000000000000000
 GLOBL c0<>(SB), RODATA|NOPTR, $8
 
-// func avx512Float32SumColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32SumColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+// func avx512Float32SumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32SumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l31:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x40, R8
-	CMPQ DI, R8
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
 	JG   l33
 
 l32:
-	VMOVUPS (AX)(DI*4), Z0
-	VMOVUPS (CX)(DI*4), Z1
-	VSUBPS  Z1, Z0, Z0
-	VMOVUPS 64(AX)(DI*4), Z1
-	VMOVUPS 64(CX)(DI*4), Z2
-	VSUBPS  Z2, Z1, Z1
-	VMOVUPS 128(AX)(DI*4), Z2
-	VMOVUPS 128(CX)(DI*4), Z3
-	VSUBPS  Z3, Z2, Z2
-	VMOVUPS 192(AX)(DI*4), Z3
-	VMOVUPS 192(CX)(DI*4), Z4
-	VSUBPS  Z4, Z3, Z3
-	VMOVUPS (DX)(DI*4), Z4
-	VADDPS  Z4, Z0, Z0
-	VMOVUPS 64(DX)(DI*4), Z4
-	VADDPS  Z4, Z1, Z1
-	VMOVUPS 128(DX)(DI*4), Z4
-	VADDPS  Z4, Z2, Z2
-	VMOVUPS 192(DX)(DI*4), Z4
-	VADDPS  Z4, Z3, Z3
-	VMOVUPS Z0, (DX)(DI*4)
-	VMOVUPS Z1, 64(DX)(DI*4)
-	VMOVUPS Z2, 128(DX)(DI*4)
-	VMOVUPS Z3, 192(DX)(DI*4)
-	ADDQ    $0x40, DI
-	CMPQ    DI, R8
-	JLE     l32
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	PREFETCHT1 128(BX)(R10*1)
+	PREFETCHT1 192(BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Z0
+	VMOVUPS    (CX)(R8*4), Z1
+	VSUBPS     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R8*4), Z1
+	VMOVUPS    64(CX)(R8*4), Z2
+	VSUBPS     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R8*4), Z2
+	VMOVUPS    128(CX)(R8*4), Z3
+	VSUBPS     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R8*4), Z3
+	VMOVUPS    192(CX)(R8*4), Z4
+	VSUBPS     Z4, Z3, Z3
+	VMOVUPS    (DX)(R8*4), Z4
+	VADDPS     Z4, Z0, Z0
+	VMOVUPS    64(DX)(R8*4), Z4
+	VADDPS     Z4, Z1, Z1
+	VMOVUPS    128(DX)(R8*4), Z4
+	VADDPS     Z4, Z2, Z2
+	VMOVUPS    192(DX)(R8*4), Z4
+	VADDPS     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R8*4)
+	VMOVUPS    Z1, 64(DX)(R8*4)
+	VMOVUPS    Z2, 128(DX)(R8*4)
+	VMOVUPS    Z3, 192(DX)(R8*4)
+	ADDQ       $0x40, R8
+	CMPQ       R8, R9
+	JLE        l32
 
 l33:
-	MOVQ BX, R8
-	SUBQ $0x10, R8
-	CMPQ DI, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
 	JG   l35
 
 l34:
-	VMOVUPS (AX)(DI*4), Z0
-	VMOVUPS (CX)(DI*4), Z1
-	VSUBPS  Z1, Z0, Z0
-	VMOVUPS (DX)(DI*4), Z1
-	VADDPS  Z1, Z0, Z0
-	VMOVUPS Z0, (DX)(DI*4)
-	ADDQ    $0x10, DI
-	CMPQ    DI, R8
-	JLE     l34
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Z0
+	VMOVUPS    (CX)(R8*4), Z1
+	VSUBPS     Z1, Z0, Z0
+	VMOVUPS    (DX)(R8*4), Z1
+	VADDPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R8*4)
+	ADDQ       $0x10, R8
+	CMPQ       R8, R9
+	JLE        l34
 
 l35:
-	MOVQ      BX, R8
-	SUBQ      DI, R8
-	TESTQ     R8, R8
-	JZ        l36
-	MOVQ      $-1, R9
-	BZHIQ     R8, R9, R9
-	KMOVW     R9, K1
-	VMOVUPS.Z (AX)(DI*4), K1, Z0
-	VMOVUPS.Z (CX)(DI*4), K1, Z1
-	VSUBPS    Z1, Z0, Z0
-	VMOVUPS.Z (DX)(DI*4), K1, Z1
-	VADDPS    Z1, Z0, Z0
-	VMOVUPS   Z0, K1, (DX)(DI*4)
-	ADDQ      R8, DI
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l36
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS.Z  (AX)(R8*4), K1, Z0
+	VMOVUPS.Z  (CX)(R8*4), K1, Z1
+	VSUBPS     Z1, Z0, Z0
+	VMOVUPS.Z  (DX)(R8*4), K1, Z1
+	VADDPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (DX)(R8*4)
+	ADDQ       R9, R8
 
 l36:
-	MOVQ t_Stride+208(FP), DI
-	SHLQ $0x02, DI
-	ADDQ DI, AX
-	DECQ SI
-	JG   l31
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	SHLQ  $0x02, R8
+	ADDQ  R8, AX
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l31
 	VZEROUPPER
 	RET
 
-// func avx512Float32DotRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX, AVX512F, AVX512VL, BMI2
-TEXT ·avx512Float32DotRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+// func avx512Float32DotRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float32DotRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l37:
-	XORQ         DI, DI
+	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         BX, R8
-	SUBQ         $0x40, R8
-	CMPQ         DI, R8
+	MOVQ         DI, R10
+	SUBQ         $0x40, R10
+	CMPQ         R9, R10
 	JG           l39
 
 l38:
-	VMOVUPS (AX)(DI*4), Z1
-	VMOVUPS (CX)(DI*4), Z2
-	VMULPS  Z2, Z1, Z1
-	VMOVUPS 64(AX)(DI*4), Z2
-	VMOVUPS 64(CX)(DI*4), Z3
-	VMULPS  Z3, Z2, Z2
-	VMOVUPS 128(AX)(DI*4), Z3
-	VMOVUPS 128(CX)(DI*4), Z4
-	VMULPS  Z4, Z3, Z3
-	VMOVUPS 192(AX)(DI*4), Z4
-	VMOVUPS 192(CX)(DI*4), Z5
-	VMULPS  Z5, Z4, Z4
-	VADDPS  Z3, Z1, Z1
-	VADDPS  Z4, Z2, Z2
-	VADDPS  Z2, Z1, Z1
-	VADDPS  Z0, Z1, Z0
-	ADDQ    $0x40, DI
-	CMPQ    DI, R8
-	JLE     l38
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z1
+	VMOVUPS    (CX)(R9*4), Z2
+	VMULPS     Z2, Z1, Z1
+	VMOVUPS    64(AX)(R9*4), Z2
+	VMOVUPS    64(CX)(R9*4), Z3
+	VMULPS     Z3, Z2, Z2
+	VMOVUPS    128(AX)(R9*4), Z3
+	VMOVUPS    128(CX)(R9*4), Z4
+	VMULPS     Z4, Z3, Z3
+	VMOVUPS    192(AX)(R9*4), Z4
+	VMOVUPS    192(CX)(R9*4), Z5
+	VMULPS     Z5, Z4, Z4
+	VADDPS     Z3, Z1, Z1
+	VADDPS     Z4, Z2, Z2
+	VADDPS     Z2, Z1, Z1
+	VADDPS     Z0, Z1, Z0
+	ADDQ       $0x40, R9
+	CMPQ       R9, R10
+	JLE        l38
 
 l39:
-	MOVQ BX, R8
-	SUBQ $0x10, R8
-	CMPQ DI, R8
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
 	JG   l41
 
 l40:
-	VMOVUPS (AX)(DI*4), Z1
-	VMOVUPS (CX)(DI*4), Z2
-	VMULPS  Z2, Z1, Z1
-	VADDPS  Z0, Z1, Z0
-	ADDQ    $0x10, DI
-	CMPQ    DI, R8
-	JLE     l40
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z1
+	VMOVUPS    (CX)(R9*4), Z2
+	VMULPS     Z2, Z1, Z1
+	VADDPS     Z0, Z1, Z0
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l40
 
 l41:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
 	JZ           l42
-	MOVQ         $-1, R9
-	BZHIQ        R8, R9, R9
-	KMOVW        R9, K1
-	VMOVUPS.Z    (AX)(DI*4), K1, Z1
-	VMOVUPS.Z    (CX)(DI*4), K1, Z2
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VMOVUPS.Z    (CX)(R9*4), K1, Z2
 	VMULPS       Z2, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
 	VMOVAPS      Z1, K1, Z2
 	VADDPS       Z0, Z2, Z0
-	ADDQ         R8, DI
+	ADDQ         R10, R9
 
 l42:
 	VEXTRACTF64X4 $0x01, Z0, Y1
@@ -571,113 +794,165 @@ l42:
 	VMOVSS        (DX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (DX)
-	MOVQ          t_Stride+208(FP), DI
-	SHLQ          $0x02, DI
-	ADDQ          DI, AX
-	ADDQ          DI, CX
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
+	SHLQ          $0x02, R9
+	ADDQ          R9, AX
+	ADDQ          R9, CX
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R9, R10
+	ADDQ          R10, BX
+	ADDQ          R10, SI
 	ADDQ          $0x04, DX
-	DECQ          SI
+	DECQ          R8
 	JG            l37
 	VZEROUPPER
 	RET
 
-// func avx512Float32DotColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32DotColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+// func avx512Float32DotColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32DotColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l43:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x40, R8
-	CMPQ DI, R8
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
 	JG   l45
 
 l44:
-	VMOVUPS (AX)(DI*4), Z0
-	VMOVUPS (CX)(DI*4), Z1
-	VMULPS  Z1, Z0, Z0
-	VMOVUPS 64(AX)(DI*4), Z1
-	VMOVUPS 64(CX)(DI*4), Z2
-	VMULPS  Z2, Z1, Z1
-	VMOVUPS 128(AX)(DI*4), Z2
-	VMOVUPS 128(CX)(DI*4), Z3
-	VMULPS  Z3, Z2, Z2
-	VMOVUPS 192(AX)(DI*4), Z3
-	VMOVUPS 192(CX)(DI*4), Z4
-	VMULPS  Z4, Z3, Z3
-	VMOVUPS (DX)(DI*4), Z4
-	VADDPS  Z4, Z0, Z0
-	VMOVUPS 64(DX)(DI*4), Z4
-	VADDPS  Z4, Z1, Z1
-	VMOVUPS 128(DX)(DI*4), Z4
-	VADDPS  Z4, Z2, Z2
-	VMOVUPS 192(DX)(DI*4), Z4
-	VADDPS  Z4, Z3, Z3
-	VMOVUPS Z0, (DX)(DI*4)
-	VMOVUPS Z1, 64(DX)(DI*4)
-	VMOVUPS Z2, 128(DX)(DI*4)
-	VMOVUPS Z3, 192(DX)(DI*4)
-	ADDQ    $0x40, DI
-	CMPQ    DI, R8
-	JLE     l44
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*4), Z1
+	VMOVUPS    64(CX)(R9*4), Z2
+	VMULPS     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*4), Z2
+	VMOVUPS    128(CX)(R9*4), Z3
+	VMULPS     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*4), Z3
+	VMOVUPS    192(CX)(R9*4), Z4
+	VMULPS     Z4, Z3, Z3
+	VMOVUPS    (DX)(R9*4), Z4
+	VADDPS     Z4, Z0, Z0
+	VMOVUPS    64(DX)(R9*4), Z4
+	VADDPS     Z4, Z1, Z1
+	VMOVUPS    128(DX)(R9*4), Z4
+	VADDPS     Z4, Z2, Z2
+	VMOVUPS    192(DX)(R9*4), Z4
+	VADDPS     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*4)
+	VMOVUPS    Z1, 64(DX)(R9*4)
+	VMOVUPS    Z2, 128(DX)(R9*4)
+	VMOVUPS    Z3, 192(DX)(R9*4)
+	ADDQ       $0x40, R9
+	CMPQ       R9, R10
+	JLE        l44
 
 l45:
-	MOVQ BX, R8
-	SUBQ $0x10, R8
-	CMPQ DI, R8
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
 	JG   l47
 
 l46:
-	VMOVUPS (AX)(DI*4), Z0
-	VMOVUPS (CX)(DI*4), Z1
-	VMULPS  Z1, Z0, Z0
-	VMOVUPS (DX)(DI*4), Z1
-	VADDPS  Z1, Z0, Z0
-	VMOVUPS Z0, (DX)(DI*4)
-	ADDQ    $0x10, DI
-	CMPQ    DI, R8
-	JLE     l46
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    (DX)(R9*4), Z1
+	VADDPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*4)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l46
 
 l47:
-	MOVQ      BX, R8
-	SUBQ      DI, R8
-	TESTQ     R8, R8
-	JZ        l48
-	MOVQ      $-1, R9
-	BZHIQ     R8, R9, R9
-	KMOVW     R9, K1
-	VMOVUPS.Z (AX)(DI*4), K1, Z0
-	VMOVUPS.Z (CX)(DI*4), K1, Z1
-	VMULPS    Z1, Z0, Z0
-	VMOVUPS.Z (DX)(DI*4), K1, Z1
-	VADDPS    Z1, Z0, Z0
-	VMOVUPS   Z0, K1, (DX)(DI*4)
-	ADDQ      R8, DI
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l48
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS.Z  (AX)(R9*4), K1, Z0
+	VMOVUPS.Z  (CX)(R9*4), K1, Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS.Z  (DX)(R9*4), K1, Z1
+	VADDPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (DX)(R9*4)
+	ADDQ       R10, R9
 
 l48:
-	MOVQ t_Stride+208(FP), DI
-	SHLQ $0x02, DI
-	ADDQ DI, AX
-	ADDQ DI, CX
-	DECQ SI
-	JG   l43
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	SHLQ  $0x02, R9
+	ADDQ  R9, AX
+	ADDQ  R9, CX
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l43
 	VZEROUPPER
 	RET
 
-// func avx512Float32WeightedSumRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32WeightedSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, AVX512VL, BMI2
-TEXT ·avx512Float32WeightedSumRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx512Float32WeightedSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l49:
 	XORQ         R8, R8
@@ -781,7 +1056,8 @@ l54:
 	VMOVSS        (BX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (BX)
-	MOVQ          t_Stride+208(FP), R8
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
 	SHLQ          $0x02, R8
 	ADDQ          R8, AX
 	ADDQ          R8, CX
@@ -792,15 +1068,21 @@ l54:
 	VZEROUPPER
 	RET
 
-// func avx512Float32WeightedSumColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32WeightedSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32WeightedSumColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx512Float32WeightedSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l55:
 	XORQ R8, R8
@@ -905,7 +1187,8 @@ l59:
 	ADDQ         R9, R8
 
 l60:
-	MOVQ t_Stride+208(FP), R8
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
 	SHLQ $0x02, R8
 	ADDQ R8, AX
 	ADDQ R8, CX
@@ -914,14 +1197,19 @@ l60:
 	VZEROUPPER
 	RET
 
-// func avx512Float32CountEqualRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32CountEqualRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, AVX512VL, BMI2
-TEXT ·avx512Float32CountEqualRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx512Float32CountEqualRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l61:
 	XORQ         DI, DI
@@ -1001,7 +1289,8 @@ l66:
 	VMOVSS        (DX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (DX)
-	MOVQ          t_Stride+208(FP), DI
+	MOVQ          t+0(FP), DI
+	MOVQ          208(DI), DI
 	SHLQ          $0x02, DI
 	ADDQ          DI, AX
 	ADDQ          $0x04, CX
@@ -1014,14 +1303,19 @@ l66:
 DATA c3f800000<>+0(SB)/8, $0x000000003f800000
 GLOBL c3f800000<>(SB), RODATA|NOPTR, $8
 
-// func avx512Float32CountEqualColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32CountEqualColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32CountEqualColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx512Float32CountEqualColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l67:
 	XORQ DI, DI
@@ -1102,7 +1396,8 @@ l71:
 	ADDQ         R8, DI
 
 l72:
-	MOVQ t_Stride+208(FP), DI
+	MOVQ t+0(FP), DI
+	MOVQ 208(DI), DI
 	SHLQ $0x02, DI
 	ADDQ DI, AX
 	DECQ SI
@@ -1110,17 +1405,21 @@ l72:
 	VZEROUPPER
 	RET
 
-// func avx512Float32ExpSumRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32ExpSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·avx512Float32ExpSumRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Ahead+216(FP), BX
-	SHLQ $0x02, BX
-	ADDQ AX, BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx512Float32ExpSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l73:
 	XORQ         R8, R8
@@ -1131,10 +1430,13 @@ l73:
 	JG           l75
 
 l74:
-	PREFETCHT1   (BX)(R8*4)
-	PREFETCHT1   64(BX)(R8*4)
-	PREFETCHT1   128(BX)(R8*4)
-	PREFETCHT1   192(BX)(R8*4)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
 	VMOVUPS      (AX)(R8*4), Z1
 	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
@@ -1144,70 +1446,67 @@ l74:
 	VSUBPS       Z2, Z4, Z4
 	VMOVUPS      192(AX)(R8*4), Z5
 	VSUBPS       Z2, Z5, Z2
-	VBROADCASTSS t_K+224(FP), Z5
-	VMULPS       Z5, Z1, Z1
-	VMULPS       Z5, Z3, Z3
-	VMULPS       Z5, Z4, Z4
-	VMULPS       Z5, Z2, Z2
-	VBROADCASTSS cc2fe0000<>+0(SB), Z5
-	VMAXPS       Z1, Z5, Z1
-	VMAXPS       Z3, Z5, Z3
-	VMAXPS       Z4, Z5, Z4
-	VMAXPS       Z2, Z5, Z2
-	VBROADCASTSS c4b40007f<>+0(SB), Z5
-	VADDPS       Z5, Z1, Z6
-	VADDPS       Z5, Z3, Z7
-	VADDPS       Z5, Z4, Z8
-	VADDPS       Z5, Z2, Z9
-	VSUBPS       Z5, Z6, Z10
-	VSUBPS       Z5, Z7, Z11
-	VSUBPS       Z5, Z8, Z12
-	VSUBPS       Z5, Z9, Z5
-	VSUBPS       Z10, Z1, Z1
-	VSUBPS       Z11, Z3, Z3
-	VSUBPS       Z12, Z4, Z4
-	VSUBPS       Z5, Z2, Z2
-	VPSLLD       $0x17, Z6, Z6
-	VPSLLD       $0x17, Z7, Z7
-	VPSLLD       $0x17, Z8, Z8
-	VPSLLD       $0x17, Z9, Z9
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z5
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS c4b400000<>+0(SB), Z5
+	VBROADCASTSS 240(R10), Z6
+	VFMADD231PS  Z1, Z6, Z5
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z3, Z6, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z4, Z6, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VFMADD231PS  Z2, Z6, Z9
+	VBROADCASTSS c4b400000<>+0(SB), Z10
+	VSUBPS       Z10, Z5, Z5
+	VSUBPS       Z10, Z7, Z7
+	VSUBPS       Z10, Z8, Z8
+	VSUBPS       Z10, Z9, Z9
+	VFMSUB213PS  Z5, Z6, Z1
+	VFMSUB213PS  Z7, Z6, Z3
+	VFMSUB213PS  Z8, Z6, Z4
+	VFMSUB213PS  Z9, Z6, Z2
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z6
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z12
 	VBROADCASTSS c3c1e7544<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z5
+	VFMADD213PS  Z13, Z1, Z6
 	VFMADD213PS  Z13, Z3, Z10
 	VFMADD213PS  Z13, Z4, Z11
 	VFMADD213PS  Z13, Z2, Z12
 	VBROADCASTSS c3d635ba9<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z5
+	VFMADD213PS  Z13, Z1, Z6
 	VFMADD213PS  Z13, Z3, Z10
 	VFMADD213PS  Z13, Z4, Z11
 	VFMADD213PS  Z13, Z2, Z12
 	VBROADCASTSS c3e75fcde<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z5
+	VFMADD213PS  Z13, Z1, Z6
 	VFMADD213PS  Z13, Z3, Z10
 	VFMADD213PS  Z13, Z4, Z11
 	VFMADD213PS  Z13, Z2, Z12
 	VBROADCASTSS c3f317215<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z5
+	VFMADD213PS  Z13, Z1, Z6
 	VFMADD213PS  Z13, Z3, Z10
 	VFMADD213PS  Z13, Z4, Z11
 	VFMADD213PS  Z13, Z2, Z12
 	VBROADCASTSS c3f800000<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z5
+	VFMADD213PS  Z13, Z1, Z6
 	VFMADD213PS  Z13, Z3, Z10
 	VFMADD213PS  Z13, Z4, Z11
 	VFMADD213PS  Z13, Z2, Z12
-	VMULPS       Z6, Z5, Z1
-	VMULPS       Z7, Z10, Z2
-	VMULPS       Z8, Z11, Z3
-	VMULPS       Z9, Z12, Z4
-	VADDPS       Z3, Z1, Z1
-	VADDPS       Z4, Z2, Z2
-	VADDPS       Z2, Z1, Z1
-	VADDPS       Z0, Z1, Z0
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z5, K1
+	VSCALEFPS.Z  Z5, Z6, K1, Z6
+	VCMPPS       $0x06, Z1, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z1, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VCMPPS       $0x06, Z1, Z9, K1
+	VSCALEFPS.Z  Z9, Z12, K1, Z12
+	VADDPS       Z11, Z6, Z6
+	VADDPS       Z12, Z10, Z10
+	VADDPS       Z10, Z6, Z6
+	VADDPS       Z0, Z6, Z0
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
 	JLE          l74
@@ -1219,32 +1518,35 @@ l75:
 	JG   l77
 
 l76:
-	PREFETCHT1   (BX)(R8*4)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMOVUPS      (AX)(R8*4), Z1
 	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
-	VBROADCASTSS t_K+224(FP), Z2
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS cc2fe0000<>+0(SB), Z2
-	VMAXPS       Z1, Z2, Z1
-	VBROADCASTSS c4b40007f<>+0(SB), Z2
-	VADDPS       Z2, Z1, Z3
-	VSUBPS       Z2, Z3, Z2
-	VSUBPS       Z2, Z1, Z1
-	VPSLLD       $0x17, Z3, Z3
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VBROADCASTSS 240(R10), Z3
+	VFMADD231PS  Z1, Z3, Z2
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VSUBPS       Z4, Z2, Z2
+	VFMSUB213PS  Z2, Z3, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
 	VBROADCASTSS c3c1e7544<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3d635ba9<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3e75fcde<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3f317215<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3f800000<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
-	VMULPS       Z3, Z2, Z1
-	VADDPS       Z0, Z1, Z0
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z2, K1
+	VSCALEFPS.Z  Z2, Z3, K1, Z3
+	VADDPS       Z0, Z3, Z0
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
 	JLE          l76
@@ -1257,34 +1559,37 @@ l77:
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
-	PREFETCHT1   (BX)(R8*4)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMOVUPS.Z    (AX)(R8*4), K1, Z1
 	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
-	VBROADCASTSS t_K+224(FP), Z2
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS cc2fe0000<>+0(SB), Z2
-	VMAXPS       Z1, Z2, Z1
-	VBROADCASTSS c4b40007f<>+0(SB), Z2
-	VADDPS       Z2, Z1, Z3
-	VSUBPS       Z2, Z3, Z2
-	VSUBPS       Z2, Z1, Z1
-	VPSLLD       $0x17, Z3, Z3
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VBROADCASTSS 240(R10), Z3
+	VFMADD231PS  Z1, Z3, Z2
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VSUBPS       Z4, Z2, Z2
+	VFMSUB213PS  Z2, Z3, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
 	VBROADCASTSS c3c1e7544<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3d635ba9<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3e75fcde<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3f317215<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3f800000<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
-	VMULPS       Z3, Z2, Z1
-	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVAPS      Z1, K1, Z2
-	VADDPS       Z0, Z2, Z0
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z2, K2
+	VSCALEFPS.Z  Z2, Z3, K2, Z3
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVAPS      Z3, K1, Z1
+	VADDPS       Z0, Z1, Z0
 	ADDQ         R9, R8
 
 l78:
@@ -1299,10 +1604,16 @@ l78:
 	VMOVSS        (DX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (DX)
-	MOVQ          t_Stride+208(FP), R8
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
 	SHLQ          $0x02, R8
 	ADDQ          R8, AX
-	ADDQ          R8, BX
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
+	MOVQ          t+0(FP), R9
+	MOVQ          232(R9), R9
+	IMULQ         R8, R9
+	ADDQ          R9, BX
 	ADDQ          $0x04, CX
 	ADDQ          $0x04, DX
 	DECQ          DI
@@ -1310,11 +1621,8 @@ l78:
 	VZEROUPPER
 	RET
 
-DATA c4b40007f<>+0(SB)/8, $0x000000004b40007f
-GLOBL c4b40007f<>(SB), RODATA|NOPTR, $8
-
-DATA cc2fe0000<>+0(SB)/8, $0x00000000c2fe0000
-GLOBL cc2fe0000<>(SB), RODATA|NOPTR, $8
+DATA c4b400000<>+0(SB)/8, $0x000000004b400000
+GLOBL c4b400000<>(SB), RODATA|NOPTR, $8
 
 DATA c3aaddd0a<>+0(SB)/8, $0x000000003aaddd0a
 GLOBL c3aaddd0a<>(SB), RODATA|NOPTR, $8
@@ -1331,17 +1639,24 @@ GLOBL c3e75fcde<>(SB), RODATA|NOPTR, $8
 DATA c3f317215<>+0(SB)/8, $0x000000003f317215
 GLOBL c3f317215<>(SB), RODATA|NOPTR, $8
 
-// func avx512Float32ExpSumColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+DATA cc2fc0000<>+0(SB)/8, $0x00000000c2fc0000
+GLOBL cc2fc0000<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float32ExpSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32ExpSumColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Ahead+216(FP), BX
-	SHLQ $0x02, BX
-	ADDQ AX, BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx512Float32ExpSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l79:
 	XORQ R8, R8
@@ -1351,10 +1666,13 @@ l79:
 	JG   l81
 
 l80:
-	PREFETCHT1   (BX)(R8*4)
-	PREFETCHT1   64(BX)(R8*4)
-	PREFETCHT1   128(BX)(R8*4)
-	PREFETCHT1   192(BX)(R8*4)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
 	VMOVUPS      (AX)(R8*4), Z0
 	VMOVUPS      (CX)(R8*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -1367,74 +1685,71 @@ l80:
 	VMOVUPS      192(AX)(R8*4), Z3
 	VMOVUPS      192(CX)(R8*4), Z4
 	VSUBPS       Z4, Z3, Z3
-	VBROADCASTSS t_K+224(FP), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z1, Z1
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS cc2fe0000<>+0(SB), Z4
-	VMAXPS       Z0, Z4, Z0
-	VMAXPS       Z1, Z4, Z1
-	VMAXPS       Z2, Z4, Z2
-	VMAXPS       Z3, Z4, Z3
-	VBROADCASTSS c4b40007f<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z5
-	VADDPS       Z4, Z1, Z6
-	VADDPS       Z4, Z2, Z7
-	VADDPS       Z4, Z3, Z8
-	VSUBPS       Z4, Z5, Z9
-	VSUBPS       Z4, Z6, Z10
-	VSUBPS       Z4, Z7, Z11
-	VSUBPS       Z4, Z8, Z4
-	VSUBPS       Z9, Z0, Z0
-	VSUBPS       Z10, Z1, Z1
-	VSUBPS       Z11, Z2, Z2
-	VSUBPS       Z4, Z3, Z3
-	VPSLLD       $0x17, Z5, Z5
-	VPSLLD       $0x17, Z6, Z6
-	VPSLLD       $0x17, Z7, Z7
-	VPSLLD       $0x17, Z8, Z8
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z4
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS 240(R10), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z1, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z2, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z3, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z1
+	VFMSUB213PS  Z7, Z5, Z2
+	VFMSUB213PS  Z8, Z5, Z3
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z5
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
 	VBROADCASTSS c3c1e7544<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3d635ba9<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3e75fcde<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3f317215<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3f800000<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
-	VMULPS       Z5, Z4, Z0
-	VMULPS       Z6, Z9, Z1
-	VMULPS       Z7, Z10, Z2
-	VMULPS       Z8, Z11, Z3
-	VMOVUPS      (DX)(R8*4), Z4
-	VADDPS       Z4, Z0, Z0
-	VMOVUPS      64(DX)(R8*4), Z4
-	VADDPS       Z4, Z1, Z1
-	VMOVUPS      128(DX)(R8*4), Z4
-	VADDPS       Z4, Z2, Z2
-	VMOVUPS      192(DX)(R8*4), Z4
-	VADDPS       Z4, Z3, Z3
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VMOVUPS      (DX)(R8*4), Z0
+	VADDPS       Z0, Z5, Z0
+	VMOVUPS      64(DX)(R8*4), Z1
+	VADDPS       Z1, Z9, Z1
+	VMOVUPS      128(DX)(R8*4), Z2
+	VADDPS       Z2, Z10, Z2
+	VMOVUPS      192(DX)(R8*4), Z3
+	VADDPS       Z3, Z11, Z3
 	VMOVUPS      Z0, (DX)(R8*4)
 	VMOVUPS      Z1, 64(DX)(R8*4)
 	VMOVUPS      Z2, 128(DX)(R8*4)
@@ -1450,33 +1765,36 @@ l81:
 	JG   l83
 
 l82:
-	PREFETCHT1   (BX)(R8*4)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMOVUPS      (AX)(R8*4), Z0
 	VMOVUPS      (CX)(R8*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R10), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
 	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VMOVUPS      (DX)(R8*4), Z1
-	VADDPS       Z1, Z0, Z0
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VMOVUPS      (DX)(R8*4), Z0
+	VADDPS       Z0, Z2, Z0
 	VMOVUPS      Z0, (DX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
@@ -1490,58 +1808,72 @@ l83:
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
-	PREFETCHT1   (BX)(R8*4)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMOVUPS.Z    (AX)(R8*4), K1, Z0
 	VMOVUPS.Z    (CX)(R8*4), K1, Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R10), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
 	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VMOVUPS.Z    (DX)(R8*4), K1, Z1
-	VADDPS       Z1, Z0, Z0
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K2
+	VSCALEFPS.Z  Z1, Z2, K2, Z2
+	VMOVUPS.Z    (DX)(R8*4), K1, Z0
+	VADDPS       Z0, Z2, Z0
 	VMOVUPS      Z0, K1, (DX)(R8*4)
 	ADDQ         R9, R8
 
 l84:
-	MOVQ t_Stride+208(FP), R8
-	SHLQ $0x02, R8
-	ADDQ R8, AX
-	ADDQ R8, BX
-	DECQ DI
-	JG   l79
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	SHLQ  $0x02, R8
+	ADDQ  R8, AX
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l79
 	VZEROUPPER
 	RET
 
-// func avx512Float32ExpStoreRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32ExpStoreRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·avx512Float32ExpStoreRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float32ExpStoreRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l85:
 	XORQ         R9, R9
@@ -1552,10 +1884,13 @@ l85:
 	JG           l87
 
 l86:
-	PREFETCHT1   (SI)(R9*4)
-	PREFETCHT1   64(SI)(R9*4)
-	PREFETCHT1   128(SI)(R9*4)
-	PREFETCHT1   192(SI)(R9*4)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
 	VMOVUPS      (AX)(R9*4), Z1
 	VBROADCASTSS (DX), Z2
 	VSUBPS       Z2, Z1, Z1
@@ -1565,74 +1900,71 @@ l86:
 	VSUBPS       Z2, Z4, Z4
 	VMOVUPS      192(AX)(R9*4), Z5
 	VSUBPS       Z2, Z5, Z2
-	VBROADCASTSS t_K+224(FP), Z5
-	VMULPS       Z5, Z1, Z1
-	VMULPS       Z5, Z3, Z3
-	VMULPS       Z5, Z4, Z4
-	VMULPS       Z5, Z2, Z2
-	VBROADCASTSS cc2fe0000<>+0(SB), Z5
-	VMAXPS       Z1, Z5, Z1
-	VMAXPS       Z3, Z5, Z3
-	VMAXPS       Z4, Z5, Z4
-	VMAXPS       Z2, Z5, Z2
-	VBROADCASTSS c4b40007f<>+0(SB), Z5
-	VADDPS       Z5, Z1, Z6
-	VADDPS       Z5, Z3, Z7
-	VADDPS       Z5, Z4, Z8
-	VADDPS       Z5, Z2, Z9
-	VSUBPS       Z5, Z6, Z10
-	VSUBPS       Z5, Z7, Z11
-	VSUBPS       Z5, Z8, Z12
-	VSUBPS       Z5, Z9, Z5
-	VSUBPS       Z10, Z1, Z1
-	VSUBPS       Z11, Z3, Z3
-	VSUBPS       Z12, Z4, Z4
-	VSUBPS       Z5, Z2, Z2
-	VPSLLD       $0x17, Z6, Z6
-	VPSLLD       $0x17, Z7, Z7
-	VPSLLD       $0x17, Z8, Z8
-	VPSLLD       $0x17, Z9, Z9
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z5
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z5
+	VBROADCASTSS 240(R11), Z6
+	VFMADD231PS  Z1, Z6, Z5
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z3, Z6, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z4, Z6, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VFMADD231PS  Z2, Z6, Z9
+	VBROADCASTSS c4b400000<>+0(SB), Z10
+	VSUBPS       Z10, Z5, Z5
+	VSUBPS       Z10, Z7, Z7
+	VSUBPS       Z10, Z8, Z8
+	VSUBPS       Z10, Z9, Z9
+	VFMSUB213PS  Z5, Z6, Z1
+	VFMSUB213PS  Z7, Z6, Z3
+	VFMSUB213PS  Z8, Z6, Z4
+	VFMSUB213PS  Z9, Z6, Z2
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z6
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z12
 	VBROADCASTSS c3c1e7544<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z5
+	VFMADD213PS  Z13, Z1, Z6
 	VFMADD213PS  Z13, Z3, Z10
 	VFMADD213PS  Z13, Z4, Z11
 	VFMADD213PS  Z13, Z2, Z12
 	VBROADCASTSS c3d635ba9<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z5
+	VFMADD213PS  Z13, Z1, Z6
 	VFMADD213PS  Z13, Z3, Z10
 	VFMADD213PS  Z13, Z4, Z11
 	VFMADD213PS  Z13, Z2, Z12
 	VBROADCASTSS c3e75fcde<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z5
+	VFMADD213PS  Z13, Z1, Z6
 	VFMADD213PS  Z13, Z3, Z10
 	VFMADD213PS  Z13, Z4, Z11
 	VFMADD213PS  Z13, Z2, Z12
 	VBROADCASTSS c3f317215<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z5
+	VFMADD213PS  Z13, Z1, Z6
 	VFMADD213PS  Z13, Z3, Z10
 	VFMADD213PS  Z13, Z4, Z11
 	VFMADD213PS  Z13, Z2, Z12
 	VBROADCASTSS c3f800000<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z5
+	VFMADD213PS  Z13, Z1, Z6
 	VFMADD213PS  Z13, Z3, Z10
 	VFMADD213PS  Z13, Z4, Z11
 	VFMADD213PS  Z13, Z2, Z12
-	VMULPS       Z6, Z5, Z1
-	VMULPS       Z7, Z10, Z2
-	VMULPS       Z8, Z11, Z3
-	VMULPS       Z9, Z12, Z4
-	VMOVUPS      Z1, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z4, 192(CX)(R9*4)
-	VADDPS       Z3, Z1, Z1
-	VADDPS       Z4, Z2, Z2
-	VADDPS       Z2, Z1, Z1
-	VADDPS       Z0, Z1, Z0
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z5, K1
+	VSCALEFPS.Z  Z5, Z6, K1, Z6
+	VCMPPS       $0x06, Z1, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z1, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VCMPPS       $0x06, Z1, Z9, K1
+	VSCALEFPS.Z  Z9, Z12, K1, Z12
+	VMOVUPS      Z6, (CX)(R9*4)
+	VMOVUPS      Z10, 64(CX)(R9*4)
+	VMOVUPS      Z11, 128(CX)(R9*4)
+	VMOVUPS      Z12, 192(CX)(R9*4)
+	VADDPS       Z11, Z6, Z6
+	VADDPS       Z12, Z10, Z10
+	VADDPS       Z10, Z6, Z6
+	VADDPS       Z0, Z6, Z0
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
 	JLE          l86
@@ -1644,33 +1976,36 @@ l87:
 	JG   l89
 
 l88:
-	PREFETCHT1   (SI)(R9*4)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMOVUPS      (AX)(R9*4), Z1
 	VBROADCASTSS (DX), Z2
 	VSUBPS       Z2, Z1, Z1
-	VBROADCASTSS t_K+224(FP), Z2
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS cc2fe0000<>+0(SB), Z2
-	VMAXPS       Z1, Z2, Z1
-	VBROADCASTSS c4b40007f<>+0(SB), Z2
-	VADDPS       Z2, Z1, Z3
-	VSUBPS       Z2, Z3, Z2
-	VSUBPS       Z2, Z1, Z1
-	VPSLLD       $0x17, Z3, Z3
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VBROADCASTSS 240(R11), Z3
+	VFMADD231PS  Z1, Z3, Z2
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VSUBPS       Z4, Z2, Z2
+	VFMSUB213PS  Z2, Z3, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
 	VBROADCASTSS c3c1e7544<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3d635ba9<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3e75fcde<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3f317215<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3f800000<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
-	VMULPS       Z3, Z2, Z1
-	VMOVUPS      Z1, (CX)(R9*4)
-	VADDPS       Z0, Z1, Z0
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z2, K1
+	VSCALEFPS.Z  Z2, Z3, K1, Z3
+	VMOVUPS      Z3, (CX)(R9*4)
+	VADDPS       Z0, Z3, Z0
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
 	JLE          l88
@@ -1683,35 +2018,38 @@ l89:
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
-	PREFETCHT1   (SI)(R9*4)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMOVUPS.Z    (AX)(R9*4), K1, Z1
 	VBROADCASTSS (DX), Z2
 	VSUBPS       Z2, Z1, Z1
-	VBROADCASTSS t_K+224(FP), Z2
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS cc2fe0000<>+0(SB), Z2
-	VMAXPS       Z1, Z2, Z1
-	VBROADCASTSS c4b40007f<>+0(SB), Z2
-	VADDPS       Z2, Z1, Z3
-	VSUBPS       Z2, Z3, Z2
-	VSUBPS       Z2, Z1, Z1
-	VPSLLD       $0x17, Z3, Z3
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VBROADCASTSS 240(R11), Z3
+	VFMADD231PS  Z1, Z3, Z2
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VSUBPS       Z4, Z2, Z2
+	VFMSUB213PS  Z2, Z3, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
 	VBROADCASTSS c3c1e7544<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3d635ba9<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3e75fcde<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3f317215<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
+	VFMADD213PS  Z4, Z1, Z3
 	VBROADCASTSS c3f800000<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z2
-	VMULPS       Z3, Z2, Z1
-	VMOVUPS      Z1, K1, (CX)(R9*4)
-	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVAPS      Z1, K1, Z2
-	VADDPS       Z0, Z2, Z0
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z2, K2
+	VSCALEFPS.Z  Z2, Z3, K2, Z3
+	VMOVUPS      Z3, K1, (CX)(R9*4)
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVAPS      Z3, K1, Z1
+	VADDPS       Z0, Z1, Z0
 	ADDQ         R10, R9
 
 l90:
@@ -1726,11 +2064,17 @@ l90:
 	VMOVSS        (BX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (BX)
-	MOVQ          t_Stride+208(FP), R9
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
 	SHLQ          $0x02, R9
 	ADDQ          R9, AX
 	ADDQ          R9, CX
-	ADDQ          R9, SI
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R9, R10
+	ADDQ          R10, SI
 	ADDQ          $0x04, DX
 	ADDQ          $0x04, BX
 	DECQ          R8
@@ -1738,18 +2082,23 @@ l90:
 	VZEROUPPER
 	RET
 
-// func avx512Float32ExpStoreColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32ExpStoreColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32ExpStoreColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float32ExpStoreColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l91:
 	XORQ R9, R9
@@ -1759,10 +2108,13 @@ l91:
 	JG   l93
 
 l92:
-	PREFETCHT1   (SI)(R9*4)
-	PREFETCHT1   64(SI)(R9*4)
-	PREFETCHT1   128(SI)(R9*4)
-	PREFETCHT1   192(SI)(R9*4)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
 	VMOVUPS      (AX)(R9*4), Z0
 	VMOVUPS      (DX)(R9*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -1775,78 +2127,75 @@ l92:
 	VMOVUPS      192(AX)(R9*4), Z3
 	VMOVUPS      192(DX)(R9*4), Z4
 	VSUBPS       Z4, Z3, Z3
-	VBROADCASTSS t_K+224(FP), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z1, Z1
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS cc2fe0000<>+0(SB), Z4
-	VMAXPS       Z0, Z4, Z0
-	VMAXPS       Z1, Z4, Z1
-	VMAXPS       Z2, Z4, Z2
-	VMAXPS       Z3, Z4, Z3
-	VBROADCASTSS c4b40007f<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z5
-	VADDPS       Z4, Z1, Z6
-	VADDPS       Z4, Z2, Z7
-	VADDPS       Z4, Z3, Z8
-	VSUBPS       Z4, Z5, Z9
-	VSUBPS       Z4, Z6, Z10
-	VSUBPS       Z4, Z7, Z11
-	VSUBPS       Z4, Z8, Z4
-	VSUBPS       Z9, Z0, Z0
-	VSUBPS       Z10, Z1, Z1
-	VSUBPS       Z11, Z2, Z2
-	VSUBPS       Z4, Z3, Z3
-	VPSLLD       $0x17, Z5, Z5
-	VPSLLD       $0x17, Z6, Z6
-	VPSLLD       $0x17, Z7, Z7
-	VPSLLD       $0x17, Z8, Z8
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z4
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS 240(R11), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z1, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z2, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z3, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z1
+	VFMSUB213PS  Z7, Z5, Z2
+	VFMSUB213PS  Z8, Z5, Z3
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z5
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
 	VBROADCASTSS c3c1e7544<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3d635ba9<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3e75fcde<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3f317215<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3f800000<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
-	VMULPS       Z5, Z4, Z0
-	VMULPS       Z6, Z9, Z1
-	VMULPS       Z7, Z10, Z2
-	VMULPS       Z8, Z11, Z3
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z1, 64(CX)(R9*4)
-	VMOVUPS      Z2, 128(CX)(R9*4)
-	VMOVUPS      Z3, 192(CX)(R9*4)
-	VMOVUPS      (BX)(R9*4), Z4
-	VADDPS       Z4, Z0, Z0
-	VMOVUPS      64(BX)(R9*4), Z4
-	VADDPS       Z4, Z1, Z1
-	VMOVUPS      128(BX)(R9*4), Z4
-	VADDPS       Z4, Z2, Z2
-	VMOVUPS      192(BX)(R9*4), Z4
-	VADDPS       Z4, Z3, Z3
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VMOVUPS      Z5, (CX)(R9*4)
+	VMOVUPS      Z9, 64(CX)(R9*4)
+	VMOVUPS      Z10, 128(CX)(R9*4)
+	VMOVUPS      Z11, 192(CX)(R9*4)
+	VMOVUPS      (BX)(R9*4), Z0
+	VADDPS       Z0, Z5, Z0
+	VMOVUPS      64(BX)(R9*4), Z1
+	VADDPS       Z1, Z9, Z1
+	VMOVUPS      128(BX)(R9*4), Z2
+	VADDPS       Z2, Z10, Z2
+	VMOVUPS      192(BX)(R9*4), Z3
+	VADDPS       Z3, Z11, Z3
 	VMOVUPS      Z0, (BX)(R9*4)
 	VMOVUPS      Z1, 64(BX)(R9*4)
 	VMOVUPS      Z2, 128(BX)(R9*4)
@@ -1862,34 +2211,37 @@ l93:
 	JG   l95
 
 l94:
-	PREFETCHT1   (SI)(R9*4)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMOVUPS      (AX)(R9*4), Z0
 	VMOVUPS      (DX)(R9*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R11), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
 	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      (BX)(R9*4), Z1
-	VADDPS       Z1, Z0, Z0
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VMOVUPS      Z2, (CX)(R9*4)
+	VMOVUPS      (BX)(R9*4), Z0
+	VADDPS       Z0, Z2, Z0
 	VMOVUPS      Z0, (BX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
@@ -1903,61 +2255,76 @@ l95:
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
-	PREFETCHT1   (SI)(R9*4)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VMOVUPS.Z    (DX)(R9*4), K1, Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R11), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
 	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	VMOVUPS.Z    (BX)(R9*4), K1, Z1
-	VADDPS       Z1, Z0, Z0
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K2
+	VSCALEFPS.Z  Z1, Z2, K2, Z2
+	VMOVUPS      Z2, K1, (CX)(R9*4)
+	VMOVUPS.Z    (BX)(R9*4), K1, Z0
+	VADDPS       Z0, Z2, Z0
 	VMOVUPS      Z0, K1, (BX)(R9*4)
 	ADDQ         R10, R9
 
 l96:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, SI
-	DECQ R8
-	JG   l91
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	SHLQ  $0x02, R9
+	ADDQ  R9, AX
+	ADDQ  R9, CX
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l91
 	VZEROUPPER
 	RET
 
-// func avx512Float32ExpAffineRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32ExpAffineRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32ExpAffineRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ AX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float32ExpAffineRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l97:
 	XORQ R10, R10
@@ -1967,10 +2334,13 @@ l97:
 	JG   l99
 
 l98:
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
-	PREFETCHT1   128(DI)(R10*4)
-	PREFETCHT1   192(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -1980,76 +2350,73 @@ l98:
 	VSUBPS       Z1, Z3, Z3
 	VMOVUPS      192(AX)(R10*4), Z4
 	VSUBPS       Z1, Z4, Z1
-	VBROADCASTSS t_K+224(FP), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VMULPS       Z4, Z1, Z1
-	VBROADCASTSS cc2fe0000<>+0(SB), Z4
-	VMAXPS       Z0, Z4, Z0
-	VMAXPS       Z2, Z4, Z2
-	VMAXPS       Z3, Z4, Z3
-	VMAXPS       Z1, Z4, Z1
-	VBROADCASTSS c4b40007f<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z5
-	VADDPS       Z4, Z2, Z6
-	VADDPS       Z4, Z3, Z7
-	VADDPS       Z4, Z1, Z8
-	VSUBPS       Z4, Z5, Z9
-	VSUBPS       Z4, Z6, Z10
-	VSUBPS       Z4, Z7, Z11
-	VSUBPS       Z4, Z8, Z4
-	VSUBPS       Z9, Z0, Z0
-	VSUBPS       Z10, Z2, Z2
-	VSUBPS       Z11, Z3, Z3
-	VSUBPS       Z4, Z1, Z1
-	VPSLLD       $0x17, Z5, Z5
-	VPSLLD       $0x17, Z6, Z6
-	VPSLLD       $0x17, Z7, Z7
-	VPSLLD       $0x17, Z8, Z8
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS 240(R12), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z2, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z3, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z1, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z2
+	VFMSUB213PS  Z7, Z5, Z3
+	VFMSUB213PS  Z8, Z5, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z5
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
 	VBROADCASTSS c3c1e7544<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z2, Z9
 	VFMADD213PS  Z12, Z3, Z10
 	VFMADD213PS  Z12, Z1, Z11
 	VBROADCASTSS c3d635ba9<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z2, Z9
 	VFMADD213PS  Z12, Z3, Z10
 	VFMADD213PS  Z12, Z1, Z11
 	VBROADCASTSS c3e75fcde<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z2, Z9
 	VFMADD213PS  Z12, Z3, Z10
 	VFMADD213PS  Z12, Z1, Z11
 	VBROADCASTSS c3f317215<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z2, Z9
 	VFMADD213PS  Z12, Z3, Z10
 	VFMADD213PS  Z12, Z1, Z11
 	VBROADCASTSS c3f800000<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z2, Z9
 	VFMADD213PS  Z12, Z3, Z10
 	VFMADD213PS  Z12, Z1, Z11
-	VMULPS       Z5, Z4, Z0
-	VMULPS       Z6, Z9, Z1
-	VMULPS       Z7, Z10, Z2
-	VMULPS       Z8, Z11, Z3
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS (BX), Z5
-	VFMADD213PS  Z4, Z5, Z0
-	VFMADD213PS  Z4, Z5, Z1
-	VFMADD213PS  Z4, Z5, Z2
-	VFMADD213PS  Z4, Z5, Z3
-	VMOVUPS      Z0, (CX)(R10*4)
-	VMOVUPS      Z1, 64(CX)(R10*4)
-	VMOVUPS      Z2, 128(CX)(R10*4)
-	VMOVUPS      Z3, 192(CX)(R10*4)
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z5
+	VFMADD213PS  Z0, Z1, Z9
+	VFMADD213PS  Z0, Z1, Z10
+	VFMADD213PS  Z0, Z1, Z11
+	VMOVUPS      Z5, (CX)(R10*4)
+	VMOVUPS      Z9, 64(CX)(R10*4)
+	VMOVUPS      Z10, 128(CX)(R10*4)
+	VMOVUPS      Z11, 192(CX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
 	JLE          l98
@@ -2061,35 +2428,38 @@ l99:
 	JG   l101
 
 l100:
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R12), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
 	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VBROADCASTSS (SI), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, (CX)(R10*4)
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VMOVUPS      Z2, (CX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
 	JLE          l100
@@ -2102,64 +2472,79 @@ l101:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R12), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
 	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VBROADCASTSS (SI), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (CX)(R10*4)
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K2
+	VSCALEFPS.Z  Z1, Z2, K2, Z2
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VMOVUPS      Z2, K1, (CX)(R10*4)
 	ADDQ         R11, R10
 
 l102:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DI
-	ADDQ $0x04, DX
-	ADDQ $0x04, BX
-	ADDQ $0x04, SI
-	DECQ R9
-	JG   l97
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l97
 	VZEROUPPER
 	RET
 
-// func avx512Float32ExpAffineColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32ExpAffineColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32ExpAffineColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ AX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float32ExpAffineColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l103:
 	XORQ R10, R10
@@ -2169,10 +2554,13 @@ l103:
 	JG   l105
 
 l104:
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
-	PREFETCHT1   128(DI)(R10*4)
-	PREFETCHT1   192(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Z0
 	VMOVUPS      (DX)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -2185,82 +2573,79 @@ l104:
 	VMOVUPS      192(AX)(R10*4), Z3
 	VMOVUPS      192(DX)(R10*4), Z4
 	VSUBPS       Z4, Z3, Z3
-	VBROADCASTSS t_K+224(FP), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z1, Z1
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS cc2fe0000<>+0(SB), Z4
-	VMAXPS       Z0, Z4, Z0
-	VMAXPS       Z1, Z4, Z1
-	VMAXPS       Z2, Z4, Z2
-	VMAXPS       Z3, Z4, Z3
-	VBROADCASTSS c4b40007f<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z5
-	VADDPS       Z4, Z1, Z6
-	VADDPS       Z4, Z2, Z7
-	VADDPS       Z4, Z3, Z8
-	VSUBPS       Z4, Z5, Z9
-	VSUBPS       Z4, Z6, Z10
-	VSUBPS       Z4, Z7, Z11
-	VSUBPS       Z4, Z8, Z4
-	VSUBPS       Z9, Z0, Z0
-	VSUBPS       Z10, Z1, Z1
-	VSUBPS       Z11, Z2, Z2
-	VSUBPS       Z4, Z3, Z3
-	VPSLLD       $0x17, Z5, Z5
-	VPSLLD       $0x17, Z6, Z6
-	VPSLLD       $0x17, Z7, Z7
-	VPSLLD       $0x17, Z8, Z8
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS 240(R12), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z1, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z2, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z3, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z1
+	VFMSUB213PS  Z7, Z5, Z2
+	VFMSUB213PS  Z8, Z5, Z3
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z5
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
 	VBROADCASTSS c3c1e7544<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3d635ba9<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3e75fcde<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3f317215<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3f800000<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
-	VMULPS       Z5, Z4, Z0
-	VMULPS       Z6, Z9, Z1
-	VMULPS       Z7, Z10, Z2
-	VMULPS       Z8, Z11, Z3
-	VMOVUPS      (SI)(R10*4), Z4
-	VMOVUPS      (BX)(R10*4), Z5
-	VFMADD213PS  Z4, Z5, Z0
-	VMOVUPS      64(SI)(R10*4), Z4
-	VMOVUPS      64(BX)(R10*4), Z5
-	VFMADD213PS  Z4, Z5, Z1
-	VMOVUPS      128(SI)(R10*4), Z4
-	VMOVUPS      128(BX)(R10*4), Z5
-	VFMADD213PS  Z4, Z5, Z2
-	VMOVUPS      192(SI)(R10*4), Z4
-	VMOVUPS      192(BX)(R10*4), Z5
-	VFMADD213PS  Z4, Z5, Z3
-	VMOVUPS      Z0, (CX)(R10*4)
-	VMOVUPS      Z1, 64(CX)(R10*4)
-	VMOVUPS      Z2, 128(CX)(R10*4)
-	VMOVUPS      Z3, 192(CX)(R10*4)
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VMOVUPS      (SI)(R10*4), Z0
+	VMOVUPS      (BX)(R10*4), Z1
+	VFMADD213PS  Z0, Z1, Z5
+	VMOVUPS      64(SI)(R10*4), Z0
+	VMOVUPS      64(BX)(R10*4), Z1
+	VFMADD213PS  Z0, Z1, Z9
+	VMOVUPS      128(SI)(R10*4), Z0
+	VMOVUPS      128(BX)(R10*4), Z1
+	VFMADD213PS  Z0, Z1, Z10
+	VMOVUPS      192(SI)(R10*4), Z0
+	VMOVUPS      192(BX)(R10*4), Z1
+	VFMADD213PS  Z0, Z1, Z11
+	VMOVUPS      Z5, (CX)(R10*4)
+	VMOVUPS      Z9, 64(CX)(R10*4)
+	VMOVUPS      Z10, 128(CX)(R10*4)
+	VMOVUPS      Z11, 192(CX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
 	JLE          l104
@@ -2272,35 +2657,38 @@ l105:
 	JG   l107
 
 l106:
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Z0
 	VMOVUPS      (DX)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R12), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
 	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VMOVUPS      (SI)(R10*4), Z1
-	VMOVUPS      (BX)(R10*4), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, (CX)(R10*4)
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VMOVUPS      (SI)(R10*4), Z0
+	VMOVUPS      (BX)(R10*4), Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VMOVUPS      Z2, (CX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
 	JLE          l106
@@ -2313,61 +2701,76 @@ l107:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VMOVUPS.Z    (DX)(R10*4), K1, Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R12), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
 	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VMOVUPS.Z    (SI)(R10*4), K1, Z1
-	VMOVUPS.Z    (BX)(R10*4), K1, Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (CX)(R10*4)
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K2
+	VSCALEFPS.Z  Z1, Z2, K2, Z2
+	VMOVUPS.Z    (SI)(R10*4), K1, Z0
+	VMOVUPS.Z    (BX)(R10*4), K1, Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VMOVUPS      Z2, K1, (CX)(R10*4)
 	ADDQ         R11, R10
 
 l108:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DI
-	DECQ R9
-	JG   l103
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l103
 	VZEROUPPER
 	RET
 
-// func avx512Float32ExpAffineStream(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32ExpAffineStream(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, CMOV, MMX+
-TEXT ·avx512Float32ExpAffineStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ AX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float32ExpAffineStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l109:
 	XORQ         R10, R10
@@ -2382,35 +2785,38 @@ l109:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R12), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
 	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VBROADCASTSS (SI), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (CX)(R10*4)
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K2
+	VSCALEFPS.Z  Z1, Z2, K2, Z2
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VMOVUPS      Z2, K1, (CX)(R10*4)
 	ADDQ         R11, R10
 
 l110:
@@ -2420,10 +2826,13 @@ l110:
 	JG   l112
 
 l111:
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
-	PREFETCHT1   128(DI)(R10*4)
-	PREFETCHT1   192(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -2433,76 +2842,73 @@ l111:
 	VSUBPS       Z1, Z3, Z3
 	VMOVUPS      192(AX)(R10*4), Z4
 	VSUBPS       Z1, Z4, Z1
-	VBROADCASTSS t_K+224(FP), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VMULPS       Z4, Z1, Z1
-	VBROADCASTSS cc2fe0000<>+0(SB), Z4
-	VMAXPS       Z0, Z4, Z0
-	VMAXPS       Z2, Z4, Z2
-	VMAXPS       Z3, Z4, Z3
-	VMAXPS       Z1, Z4, Z1
-	VBROADCASTSS c4b40007f<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z5
-	VADDPS       Z4, Z2, Z6
-	VADDPS       Z4, Z3, Z7
-	VADDPS       Z4, Z1, Z8
-	VSUBPS       Z4, Z5, Z9
-	VSUBPS       Z4, Z6, Z10
-	VSUBPS       Z4, Z7, Z11
-	VSUBPS       Z4, Z8, Z4
-	VSUBPS       Z9, Z0, Z0
-	VSUBPS       Z10, Z2, Z2
-	VSUBPS       Z11, Z3, Z3
-	VSUBPS       Z4, Z1, Z1
-	VPSLLD       $0x17, Z5, Z5
-	VPSLLD       $0x17, Z6, Z6
-	VPSLLD       $0x17, Z7, Z7
-	VPSLLD       $0x17, Z8, Z8
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS 240(R12), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z2, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z3, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z1, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z2
+	VFMSUB213PS  Z7, Z5, Z3
+	VFMSUB213PS  Z8, Z5, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z5
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
 	VBROADCASTSS c3c1e7544<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z2, Z9
 	VFMADD213PS  Z12, Z3, Z10
 	VFMADD213PS  Z12, Z1, Z11
 	VBROADCASTSS c3d635ba9<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z2, Z9
 	VFMADD213PS  Z12, Z3, Z10
 	VFMADD213PS  Z12, Z1, Z11
 	VBROADCASTSS c3e75fcde<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z2, Z9
 	VFMADD213PS  Z12, Z3, Z10
 	VFMADD213PS  Z12, Z1, Z11
 	VBROADCASTSS c3f317215<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z2, Z9
 	VFMADD213PS  Z12, Z3, Z10
 	VFMADD213PS  Z12, Z1, Z11
 	VBROADCASTSS c3f800000<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z2, Z9
 	VFMADD213PS  Z12, Z3, Z10
 	VFMADD213PS  Z12, Z1, Z11
-	VMULPS       Z5, Z4, Z0
-	VMULPS       Z6, Z9, Z1
-	VMULPS       Z7, Z10, Z2
-	VMULPS       Z8, Z11, Z3
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS (BX), Z5
-	VFMADD213PS  Z4, Z5, Z0
-	VFMADD213PS  Z4, Z5, Z1
-	VFMADD213PS  Z4, Z5, Z2
-	VFMADD213PS  Z4, Z5, Z3
-	VMOVNTPS     Z0, (CX)(R10*4)
-	VMOVNTPS     Z1, 64(CX)(R10*4)
-	VMOVNTPS     Z2, 128(CX)(R10*4)
-	VMOVNTPS     Z3, 192(CX)(R10*4)
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z5
+	VFMADD213PS  Z0, Z1, Z9
+	VFMADD213PS  Z0, Z1, Z10
+	VFMADD213PS  Z0, Z1, Z11
+	VMOVNTPS     Z5, (CX)(R10*4)
+	VMOVNTPS     Z9, 64(CX)(R10*4)
+	VMOVNTPS     Z10, 128(CX)(R10*4)
+	VMOVNTPS     Z11, 192(CX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
 	JLE          l111
@@ -2514,35 +2920,38 @@ l112:
 	JG   l114
 
 l113:
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R12), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
 	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VBROADCASTSS (SI), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVNTPS     Z0, (CX)(R10*4)
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VMOVNTPS     Z2, (CX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
 	JLE          l113
@@ -2555,61 +2964,77 @@ l114:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R12), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
 	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VBROADCASTSS (SI), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (CX)(R10*4)
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K2
+	VSCALEFPS.Z  Z1, Z2, K2, Z2
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VMOVUPS      Z2, K1, (CX)(R10*4)
 	ADDQ         R11, R10
 
 l115:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DI
-	ADDQ $0x04, DX
-	ADDQ $0x04, BX
-	ADDQ $0x04, SI
-	DECQ R9
-	JG   l109
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l109
 	VZEROUPPER
 	RET
 
-// func avx512Float32ExpAndTiesRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32ExpAndTiesRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32ExpAndTiesRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float32ExpAndTiesRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l116:
 	XORQ R9, R9
@@ -2628,89 +3053,86 @@ l117:
 	VSUBPS       Z1, Z3, Z3
 	VMOVUPS      192(AX)(R9*4), Z4
 	VSUBPS       Z1, Z4, Z1
-	VBROADCASTSS t_K+224(FP), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VMULPS       Z4, Z1, Z1
-	VBROADCASTSS cc2fe0000<>+0(SB), Z4
-	VMAXPS       Z0, Z4, Z0
-	VMAXPS       Z2, Z4, Z2
-	VMAXPS       Z3, Z4, Z3
-	VMAXPS       Z1, Z4, Z1
-	VBROADCASTSS c4b40007f<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z5
-	VADDPS       Z4, Z2, Z6
-	VADDPS       Z4, Z3, Z7
-	VADDPS       Z4, Z1, Z8
-	VSUBPS       Z4, Z5, Z9
-	VSUBPS       Z4, Z6, Z10
-	VSUBPS       Z4, Z7, Z11
-	VSUBPS       Z4, Z8, Z4
-	VSUBPS       Z9, Z0, Z0
-	VSUBPS       Z10, Z2, Z2
-	VSUBPS       Z11, Z3, Z3
-	VSUBPS       Z4, Z1, Z1
-	VPSLLD       $0x17, Z5, Z5
-	VPSLLD       $0x17, Z6, Z6
-	VPSLLD       $0x17, Z7, Z7
-	VPSLLD       $0x17, Z8, Z8
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z4
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS 240(R11), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z2, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z3, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z1, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z2
+	VFMSUB213PS  Z7, Z5, Z3
+	VFMSUB213PS  Z8, Z5, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z5
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
 	VBROADCASTSS c3c1e7544<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z2, Z9
 	VFMADD213PS  Z12, Z3, Z10
 	VFMADD213PS  Z12, Z1, Z11
 	VBROADCASTSS c3d635ba9<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z2, Z9
 	VFMADD213PS  Z12, Z3, Z10
 	VFMADD213PS  Z12, Z1, Z11
 	VBROADCASTSS c3e75fcde<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z2, Z9
 	VFMADD213PS  Z12, Z3, Z10
 	VFMADD213PS  Z12, Z1, Z11
 	VBROADCASTSS c3f317215<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z2, Z9
 	VFMADD213PS  Z12, Z3, Z10
 	VFMADD213PS  Z12, Z1, Z11
 	VBROADCASTSS c3f800000<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z2, Z9
 	VFMADD213PS  Z12, Z3, Z10
 	VFMADD213PS  Z12, Z1, Z11
-	VMULPS       Z5, Z4, Z0
-	VMULPS       Z6, Z9, Z1
-	VMULPS       Z7, Z10, Z2
-	VMULPS       Z8, Z11, Z3
-	VBROADCASTSS (DX), Z5
-	VMOVUPS      (AX)(R9*4), Z4
-	VCMPPS       $0x00, Z5, Z4, K1
-	VBROADCASTSS (SI), Z6
-	VMOVAPS.Z    Z6, K1, Z4
-	VMOVUPS      64(AX)(R9*4), Z7
-	VCMPPS       $0x00, Z5, Z7, K1
-	VMOVAPS.Z    Z6, K1, Z7
-	VMOVUPS      128(AX)(R9*4), Z8
-	VCMPPS       $0x00, Z5, Z8, K1
-	VMOVAPS.Z    Z6, K1, Z8
-	VMOVUPS      192(AX)(R9*4), Z9
-	VCMPPS       $0x00, Z5, Z9, K1
-	VMOVAPS.Z    Z6, K1, Z5
-	VBROADCASTSS (BX), Z6
-	VFMADD213PS  Z4, Z6, Z0
-	VFMADD213PS  Z7, Z6, Z1
-	VFMADD213PS  Z8, Z6, Z2
-	VFMADD213PS  Z5, Z6, Z3
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z1, 64(CX)(R9*4)
-	VMOVUPS      Z2, 128(CX)(R9*4)
-	VMOVUPS      Z3, 192(CX)(R9*4)
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VBROADCASTSS (DX), Z1
+	VMOVUPS      (AX)(R9*4), Z0
+	VCMPPS       $0x00, Z1, Z0, K1
+	VBROADCASTSS (SI), Z2
+	VMOVAPS.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x00, Z1, Z3, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x00, Z1, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*4), Z6
+	VCMPPS       $0x00, Z1, Z6, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VBROADCASTSS (BX), Z2
+	VFMADD213PS  Z0, Z2, Z5
+	VFMADD213PS  Z3, Z2, Z9
+	VFMADD213PS  Z4, Z2, Z10
+	VFMADD213PS  Z1, Z2, Z11
+	VMOVUPS      Z5, (CX)(R9*4)
+	VMOVUPS      Z9, 64(CX)(R9*4)
+	VMOVUPS      Z10, 128(CX)(R9*4)
+	VMOVUPS      Z11, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
 	JLE          l117
@@ -2725,35 +3147,35 @@ l119:
 	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R11), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
 	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VBROADCASTSS (DX), Z1
-	VMOVUPS      (AX)(R9*4), Z2
-	VCMPPS       $0x00, Z1, Z2, K1
-	VBROADCASTSS (SI), Z1
-	VMOVAPS.Z    Z1, K1, Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x00, Z0, Z1, K1
+	VBROADCASTSS (SI), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VMOVUPS      Z2, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
 	JLE          l119
@@ -2769,39 +3191,40 @@ l120:
 	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R11), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
 	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VBROADCASTSS (DX), Z1
-	VMOVUPS.Z    (AX)(R9*4), K1, Z2
-	VCMPPS       $0x00, Z1, Z2, K2
-	VBROADCASTSS (SI), Z1
-	VMOVAPS.Z    Z1, K2, Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K2
+	VSCALEFPS.Z  Z1, Z2, K2, Z2
+	VBROADCASTSS (DX), Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x00, Z0, Z1, K2
+	VBROADCASTSS (SI), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VMOVUPS      Z2, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
 l121:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -2813,16 +3236,23 @@ l121:
 	VZEROUPPER
 	RET
 
-// func avx512Float32ExpAndTiesColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32ExpAndTiesColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32ExpAndTiesColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float32ExpAndTiesColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l122:
 	XORQ R9, R9
@@ -2844,98 +3274,95 @@ l123:
 	VMOVUPS      192(AX)(R9*4), Z3
 	VMOVUPS      192(DX)(R9*4), Z4
 	VSUBPS       Z4, Z3, Z3
-	VBROADCASTSS t_K+224(FP), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z1, Z1
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS cc2fe0000<>+0(SB), Z4
-	VMAXPS       Z0, Z4, Z0
-	VMAXPS       Z1, Z4, Z1
-	VMAXPS       Z2, Z4, Z2
-	VMAXPS       Z3, Z4, Z3
-	VBROADCASTSS c4b40007f<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z5
-	VADDPS       Z4, Z1, Z6
-	VADDPS       Z4, Z2, Z7
-	VADDPS       Z4, Z3, Z8
-	VSUBPS       Z4, Z5, Z9
-	VSUBPS       Z4, Z6, Z10
-	VSUBPS       Z4, Z7, Z11
-	VSUBPS       Z4, Z8, Z4
-	VSUBPS       Z9, Z0, Z0
-	VSUBPS       Z10, Z1, Z1
-	VSUBPS       Z11, Z2, Z2
-	VSUBPS       Z4, Z3, Z3
-	VPSLLD       $0x17, Z5, Z5
-	VPSLLD       $0x17, Z6, Z6
-	VPSLLD       $0x17, Z7, Z7
-	VPSLLD       $0x17, Z8, Z8
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z4
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS 240(R11), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z1, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z2, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z3, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z1
+	VFMSUB213PS  Z7, Z5, Z2
+	VFMSUB213PS  Z8, Z5, Z3
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z5
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
 	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
 	VBROADCASTSS c3c1e7544<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3d635ba9<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3e75fcde<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3f317215<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3f800000<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
+	VFMADD213PS  Z12, Z0, Z5
 	VFMADD213PS  Z12, Z1, Z9
 	VFMADD213PS  Z12, Z2, Z10
 	VFMADD213PS  Z12, Z3, Z11
-	VMULPS       Z5, Z4, Z0
-	VMULPS       Z6, Z9, Z1
-	VMULPS       Z7, Z10, Z2
-	VMULPS       Z8, Z11, Z3
-	VMOVUPS      (DX)(R9*4), Z4
-	VMOVUPS      (AX)(R9*4), Z5
-	VCMPPS       $0x00, Z4, Z5, K1
-	VMOVUPS      (SI)(R9*4), Z4
-	VMOVAPS.Z    Z4, K1, Z4
-	VMOVUPS      64(DX)(R9*4), Z5
-	VMOVUPS      64(AX)(R9*4), Z6
-	VCMPPS       $0x00, Z5, Z6, K1
-	VMOVUPS      64(SI)(R9*4), Z5
-	VMOVAPS.Z    Z5, K1, Z5
-	VMOVUPS      128(DX)(R9*4), Z6
-	VMOVUPS      128(AX)(R9*4), Z7
-	VCMPPS       $0x00, Z6, Z7, K1
-	VMOVUPS      128(SI)(R9*4), Z6
-	VMOVAPS.Z    Z6, K1, Z6
-	VMOVUPS      192(DX)(R9*4), Z7
-	VMOVUPS      192(AX)(R9*4), Z8
-	VCMPPS       $0x00, Z7, Z8, K1
-	VMOVUPS      192(SI)(R9*4), Z7
-	VMOVAPS.Z    Z7, K1, Z7
-	VMOVUPS      (BX)(R9*4), Z8
-	VFMADD213PS  Z4, Z8, Z0
-	VMOVUPS      64(BX)(R9*4), Z4
-	VFMADD213PS  Z5, Z4, Z1
-	VMOVUPS      128(BX)(R9*4), Z4
-	VFMADD213PS  Z6, Z4, Z2
-	VMOVUPS      192(BX)(R9*4), Z4
-	VFMADD213PS  Z7, Z4, Z3
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z1, 64(CX)(R9*4)
-	VMOVUPS      Z2, 128(CX)(R9*4)
-	VMOVUPS      Z3, 192(CX)(R9*4)
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VMOVUPS      (DX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x00, Z0, Z1, K1
+	VMOVUPS      (SI)(R9*4), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      64(DX)(R9*4), Z1
+	VMOVUPS      64(AX)(R9*4), Z2
+	VCMPPS       $0x00, Z1, Z2, K1
+	VMOVUPS      64(SI)(R9*4), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      128(DX)(R9*4), Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VCMPPS       $0x00, Z2, Z3, K1
+	VMOVUPS      128(SI)(R9*4), Z2
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      192(DX)(R9*4), Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VCMPPS       $0x00, Z3, Z4, K1
+	VMOVUPS      192(SI)(R9*4), Z3
+	VMOVAPS.Z    Z3, K1, Z3
+	VMOVUPS      (BX)(R9*4), Z4
+	VFMADD213PS  Z0, Z4, Z5
+	VMOVUPS      64(BX)(R9*4), Z0
+	VFMADD213PS  Z1, Z0, Z9
+	VMOVUPS      128(BX)(R9*4), Z0
+	VFMADD213PS  Z2, Z0, Z10
+	VMOVUPS      192(BX)(R9*4), Z0
+	VFMADD213PS  Z3, Z0, Z11
+	VMOVUPS      Z5, (CX)(R9*4)
+	VMOVUPS      Z9, 64(CX)(R9*4)
+	VMOVUPS      Z10, 128(CX)(R9*4)
+	VMOVUPS      Z11, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
 	JLE          l123
@@ -2950,35 +3377,35 @@ l125:
 	VMOVUPS      (AX)(R9*4), Z0
 	VMOVUPS      (DX)(R9*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R11), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
 	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VMOVUPS      (DX)(R9*4), Z1
-	VMOVUPS      (AX)(R9*4), Z2
-	VCMPPS       $0x00, Z1, Z2, K1
-	VMOVUPS      (SI)(R9*4), Z1
-	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      (BX)(R9*4), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VMOVUPS      (DX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x00, Z0, Z1, K1
+	VMOVUPS      (SI)(R9*4), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      (BX)(R9*4), Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VMOVUPS      Z2, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
 	JLE          l125
@@ -2994,39 +3421,40 @@ l126:
 	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VMOVUPS.Z    (DX)(R9*4), K1, Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R11), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
 	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VMOVUPS.Z    (DX)(R9*4), K1, Z1
-	VMOVUPS.Z    (AX)(R9*4), K1, Z2
-	VCMPPS       $0x00, Z1, Z2, K2
-	VMOVUPS.Z    (SI)(R9*4), K1, Z1
-	VMOVAPS.Z    Z1, K2, Z1
-	VMOVUPS.Z    (BX)(R9*4), K1, Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K2
+	VSCALEFPS.Z  Z1, Z2, K2, Z2
+	VMOVUPS.Z    (DX)(R9*4), K1, Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x00, Z0, Z1, K2
+	VMOVUPS.Z    (SI)(R9*4), K1, Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS.Z    (BX)(R9*4), K1, Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VMOVUPS      Z2, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
 l127:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -3035,33 +3463,49 @@ l127:
 	VZEROUPPER
 	RET
 
-// func avx512Float32AffineRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32AffineRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+// func avx512Float32AffineRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32AffineRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l128:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
 	JG   l130
 
 l129:
-	VMOVUPS      (AX)(R9*4), Z0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z2
 	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z3
 	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z4
 	VSUBPS       Z1, Z4, Z1
 	VBROADCASTSS (SI), Z4
 	VBROADCASTSS (BX), Z5
@@ -3069,206 +3513,272 @@ l129:
 	VFMADD213PS  Z4, Z5, Z2
 	VFMADD213PS  Z4, Z5, Z3
 	VFMADD213PS  Z4, Z5, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
+	VMOVUPS      Z0, (CX)(R10*4)
+	VMOVUPS      Z2, 64(CX)(R10*4)
+	VMOVUPS      Z3, 128(CX)(R10*4)
+	VMOVUPS      Z1, 192(CX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
 	JLE          l129
 
 l130:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
 	JG   l132
 
 l131:
-	VMOVUPS      (AX)(R9*4), Z0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
 	VBROADCASTSS (SI), Z1
 	VBROADCASTSS (BX), Z2
 	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
+	VMOVUPS      Z0, (CX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
 	JLE          l131
 
 l132:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l133
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
 	VBROADCASTSS (SI), Z1
 	VBROADCASTSS (BX), Z2
 	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (CX)(R10*4)
+	ADDQ         R11, R10
 
 l133:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ $0x04, DX
-	ADDQ $0x04, BX
-	ADDQ $0x04, SI
-	DECQ R8
-	JG   l128
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l128
 	VZEROUPPER
 	RET
 
-// func avx512Float32AffineColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32AffineColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+// func avx512Float32AffineColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32AffineColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l134:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
 	JG   l136
 
 l135:
-	VMOVUPS     (AX)(R9*4), Z0
-	VMOVUPS     (DX)(R9*4), Z1
+	MOVQ        t+0(FP), R12
+	MOVQ        232(R12), R12
+	IMULQ       R10, R12
+	PREFETCHT1  (DI)(R12*1)
+	PREFETCHT1  64(DI)(R12*1)
+	PREFETCHT1  128(DI)(R12*1)
+	PREFETCHT1  192(DI)(R12*1)
+	VMOVUPS     (AX)(R10*4), Z0
+	VMOVUPS     (DX)(R10*4), Z1
 	VSUBPS      Z1, Z0, Z0
-	VMOVUPS     64(AX)(R9*4), Z1
-	VMOVUPS     64(DX)(R9*4), Z2
+	VMOVUPS     64(AX)(R10*4), Z1
+	VMOVUPS     64(DX)(R10*4), Z2
 	VSUBPS      Z2, Z1, Z1
-	VMOVUPS     128(AX)(R9*4), Z2
-	VMOVUPS     128(DX)(R9*4), Z3
+	VMOVUPS     128(AX)(R10*4), Z2
+	VMOVUPS     128(DX)(R10*4), Z3
 	VSUBPS      Z3, Z2, Z2
-	VMOVUPS     192(AX)(R9*4), Z3
-	VMOVUPS     192(DX)(R9*4), Z4
+	VMOVUPS     192(AX)(R10*4), Z3
+	VMOVUPS     192(DX)(R10*4), Z4
 	VSUBPS      Z4, Z3, Z3
-	VMOVUPS     (SI)(R9*4), Z4
-	VMOVUPS     (BX)(R9*4), Z5
+	VMOVUPS     (SI)(R10*4), Z4
+	VMOVUPS     (BX)(R10*4), Z5
 	VFMADD213PS Z4, Z5, Z0
-	VMOVUPS     64(SI)(R9*4), Z4
-	VMOVUPS     64(BX)(R9*4), Z5
+	VMOVUPS     64(SI)(R10*4), Z4
+	VMOVUPS     64(BX)(R10*4), Z5
 	VFMADD213PS Z4, Z5, Z1
-	VMOVUPS     128(SI)(R9*4), Z4
-	VMOVUPS     128(BX)(R9*4), Z5
+	VMOVUPS     128(SI)(R10*4), Z4
+	VMOVUPS     128(BX)(R10*4), Z5
 	VFMADD213PS Z4, Z5, Z2
-	VMOVUPS     192(SI)(R9*4), Z4
-	VMOVUPS     192(BX)(R9*4), Z5
+	VMOVUPS     192(SI)(R10*4), Z4
+	VMOVUPS     192(BX)(R10*4), Z5
 	VFMADD213PS Z4, Z5, Z3
-	VMOVUPS     Z0, (CX)(R9*4)
-	VMOVUPS     Z1, 64(CX)(R9*4)
-	VMOVUPS     Z2, 128(CX)(R9*4)
-	VMOVUPS     Z3, 192(CX)(R9*4)
-	ADDQ        $0x40, R9
-	CMPQ        R9, R10
+	VMOVUPS     Z0, (CX)(R10*4)
+	VMOVUPS     Z1, 64(CX)(R10*4)
+	VMOVUPS     Z2, 128(CX)(R10*4)
+	VMOVUPS     Z3, 192(CX)(R10*4)
+	ADDQ        $0x40, R10
+	CMPQ        R10, R11
 	JLE         l135
 
 l136:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
 	JG   l138
 
 l137:
-	VMOVUPS     (AX)(R9*4), Z0
-	VMOVUPS     (DX)(R9*4), Z1
+	MOVQ        t+0(FP), R12
+	MOVQ        232(R12), R12
+	IMULQ       R10, R12
+	PREFETCHT1  (DI)(R12*1)
+	VMOVUPS     (AX)(R10*4), Z0
+	VMOVUPS     (DX)(R10*4), Z1
 	VSUBPS      Z1, Z0, Z0
-	VMOVUPS     (SI)(R9*4), Z1
-	VMOVUPS     (BX)(R9*4), Z2
+	VMOVUPS     (SI)(R10*4), Z1
+	VMOVUPS     (BX)(R10*4), Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS     Z0, (CX)(R9*4)
-	ADDQ        $0x10, R9
-	CMPQ        R9, R10
+	VMOVUPS     Z0, (CX)(R10*4)
+	ADDQ        $0x10, R10
+	CMPQ        R10, R11
 	JLE         l137
 
 l138:
-	MOVQ        DI, R10
-	SUBQ        R9, R10
-	TESTQ       R10, R10
+	MOVQ        R8, R11
+	SUBQ        R10, R11
+	TESTQ       R11, R11
 	JZ          l139
-	MOVQ        $-1, R11
-	BZHIQ       R10, R11, R11
-	KMOVW       R11, K1
-	VMOVUPS.Z   (AX)(R9*4), K1, Z0
-	VMOVUPS.Z   (DX)(R9*4), K1, Z1
+	MOVQ        $-1, R12
+	BZHIQ       R11, R12, R12
+	KMOVW       R12, K1
+	MOVQ        t+0(FP), R12
+	MOVQ        232(R12), R12
+	IMULQ       R10, R12
+	PREFETCHT1  (DI)(R12*1)
+	VMOVUPS.Z   (AX)(R10*4), K1, Z0
+	VMOVUPS.Z   (DX)(R10*4), K1, Z1
 	VSUBPS      Z1, Z0, Z0
-	VMOVUPS.Z   (SI)(R9*4), K1, Z1
-	VMOVUPS.Z   (BX)(R9*4), K1, Z2
+	VMOVUPS.Z   (SI)(R10*4), K1, Z1
+	VMOVUPS.Z   (BX)(R10*4), K1, Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS     Z0, K1, (CX)(R9*4)
-	ADDQ        R10, R9
+	VMOVUPS     Z0, K1, (CX)(R10*4)
+	ADDQ        R11, R10
 
 l139:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	DECQ R8
-	JG   l134
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l134
 	VZEROUPPER
 	RET
 
-// func avx512Float32AffineStream(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
-// Requires: AVX, AVX512F, BMI2, CMOV
-TEXT ·avx512Float32AffineStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+// func avx512Float32AffineStream(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, CMOV, MMX+
+TEXT ·avx512Float32AffineStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l140:
-	XORQ         R9, R9
-	MOVQ         CX, R10
-	NEGQ         R10
-	ANDQ         $0x3f, R10
-	SHRQ         $0x02, R10
-	CMPQ         R10, DI
-	CMOVQGT      DI, R10
-	TESTQ        R10, R10
+	XORQ         R10, R10
+	MOVQ         CX, R11
+	NEGQ         R11
+	ANDQ         $0x3f, R11
+	SHRQ         $0x02, R11
+	CMPQ         R11, R8
+	CMOVQGT      R8, R11
+	TESTQ        R11, R11
 	JZ           l141
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
 	VBROADCASTSS (SI), Z1
 	VBROADCASTSS (BX), Z2
 	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (CX)(R10*4)
+	ADDQ         R11, R10
 
 l141:
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
 	JG   l143
 
 l142:
-	VMOVUPS      (AX)(R9*4), Z0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z2
 	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z3
 	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z4
 	VSUBPS       Z1, Z4, Z1
 	VBROADCASTSS (SI), Z4
 	VBROADCASTSS (BX), Z5
@@ -3276,77 +3786,96 @@ l142:
 	VFMADD213PS  Z4, Z5, Z2
 	VFMADD213PS  Z4, Z5, Z3
 	VFMADD213PS  Z4, Z5, Z1
-	VMOVNTPS     Z0, (CX)(R9*4)
-	VMOVNTPS     Z2, 64(CX)(R9*4)
-	VMOVNTPS     Z3, 128(CX)(R9*4)
-	VMOVNTPS     Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
+	VMOVNTPS     Z0, (CX)(R10*4)
+	VMOVNTPS     Z2, 64(CX)(R10*4)
+	VMOVNTPS     Z3, 128(CX)(R10*4)
+	VMOVNTPS     Z1, 192(CX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
 	JLE          l142
 
 l143:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
 	JG   l145
 
 l144:
-	VMOVUPS      (AX)(R9*4), Z0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
 	VBROADCASTSS (SI), Z1
 	VBROADCASTSS (BX), Z2
 	VFMADD213PS  Z1, Z2, Z0
-	VMOVNTPS     Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
+	VMOVNTPS     Z0, (CX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
 	JLE          l144
 
 l145:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l146
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
 	VBROADCASTSS (SI), Z1
 	VBROADCASTSS (BX), Z2
 	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (CX)(R10*4)
+	ADDQ         R11, R10
 
 l146:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ $0x04, DX
-	ADDQ $0x04, BX
-	ADDQ $0x04, SI
-	DECQ R8
-	JG   l140
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l140
 	VZEROUPPER
 	RET
 
-// func avx512Float32ProductRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32ProductRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32ProductRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float32ProductRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l147:
 	XORQ R10, R10
@@ -3356,14 +3885,17 @@ l147:
 	JG   l149
 
 l148:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   64(SI)(R10*4)
-	PREFETCHT1   128(SI)(R10*4)
-	PREFETCHT1   192(SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
-	PREFETCHT1   128(DI)(R10*4)
-	PREFETCHT1   192(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (BX), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -3381,7 +3913,8 @@ l148:
 	VMULPS       Z4, Z3, Z3
 	VMOVUPS      192(CX)(R10*4), Z4
 	VMULPS       Z4, Z1, Z1
-	VBROADCASTSS t_K+224(FP), Z4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z4
 	VMULPS       Z4, Z0, Z0
 	VMULPS       Z4, Z2, Z2
 	VMULPS       Z4, Z3, Z3
@@ -3401,14 +3934,18 @@ l149:
 	JG   l151
 
 l150:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (BX), Z1
 	VSUBPS       Z1, Z0, Z0
 	VMOVUPS      (CX)(R10*4), Z1
 	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
 	VMULPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
@@ -3423,47 +3960,61 @@ l151:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VBROADCASTSS (BX), Z1
 	VSUBPS       Z1, Z0, Z0
 	VMOVUPS.Z    (CX)(R10*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
 	VMULPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
 l152:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x04, BX
-	DECQ R9
-	JG   l147
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l147
 	VZEROUPPER
 	RET
 
-// func avx512Float32ProductColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32ProductColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32ProductColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float32ProductColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l153:
 	XORQ R10, R10
@@ -3473,14 +4024,17 @@ l153:
 	JG   l155
 
 l154:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   64(SI)(R10*4)
-	PREFETCHT1   128(SI)(R10*4)
-	PREFETCHT1   192(SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
-	PREFETCHT1   128(DI)(R10*4)
-	PREFETCHT1   192(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Z0
 	VMOVUPS      (BX)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -3501,7 +4055,8 @@ l154:
 	VMULPS       Z4, Z2, Z2
 	VMOVUPS      192(CX)(R10*4), Z4
 	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS t_K+224(FP), Z4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z4
 	VMULPS       Z4, Z0, Z0
 	VMULPS       Z4, Z1, Z1
 	VMULPS       Z4, Z2, Z2
@@ -3521,14 +4076,18 @@ l155:
 	JG   l157
 
 l156:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Z0
 	VMOVUPS      (BX)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
 	VMOVUPS      (CX)(R10*4), Z1
 	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
 	VMULPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
@@ -3543,46 +4102,60 @@ l157:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VMOVUPS.Z    (BX)(R10*4), K1, Z1
 	VSUBPS       Z1, Z0, Z0
 	VMOVUPS.Z    (CX)(R10*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
 	VMULPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
 l158:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	DECQ R9
-	JG   l153
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l153
 	VZEROUPPER
 	RET
 
-// func avx512Float32ProductStream(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32ProductStream(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, CMOV, MMX+
-TEXT ·avx512Float32ProductStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float32ProductStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l159:
 	XORQ         R10, R10
@@ -3597,14 +4170,18 @@ l159:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VBROADCASTSS (BX), Z1
 	VSUBPS       Z1, Z0, Z0
 	VMOVUPS.Z    (CX)(R10*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
 	VMULPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
@@ -3616,14 +4193,17 @@ l160:
 	JG   l162
 
 l161:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   64(SI)(R10*4)
-	PREFETCHT1   128(SI)(R10*4)
-	PREFETCHT1   192(SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
-	PREFETCHT1   128(DI)(R10*4)
-	PREFETCHT1   192(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (BX), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -3641,7 +4221,8 @@ l161:
 	VMULPS       Z4, Z3, Z3
 	VMOVUPS      192(CX)(R10*4), Z4
 	VMULPS       Z4, Z1, Z1
-	VBROADCASTSS t_K+224(FP), Z4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z4
 	VMULPS       Z4, Z0, Z0
 	VMULPS       Z4, Z2, Z2
 	VMULPS       Z4, Z3, Z3
@@ -3661,14 +4242,18 @@ l162:
 	JG   l164
 
 l163:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (BX), Z1
 	VSUBPS       Z1, Z0, Z0
 	VMOVUPS      (CX)(R10*4), Z1
 	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
 	VMULPS       Z1, Z0, Z0
 	VMOVNTPS     Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
@@ -3683,47 +4268,61 @@ l164:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VBROADCASTSS (BX), Z1
 	VSUBPS       Z1, Z0, Z0
 	VMOVUPS.Z    (CX)(R10*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
 	VMULPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
 l165:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x04, BX
-	DECQ R9
-	JG   l159
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l159
 	VZEROUPPER
 	RET
 
-// func avx512Float32MinusExpRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32MinusExpRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32MinusExpRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float32MinusExpRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l166:
 	XORQ R10, R10
@@ -3733,96 +4332,101 @@ l166:
 	JG   l168
 
 l167:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   64(SI)(R10*4)
-	PREFETCHT1   128(SI)(R10*4)
-	PREFETCHT1   192(SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
-	PREFETCHT1   128(DI)(R10*4)
-	PREFETCHT1   192(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (CX)(R10*4), Z0
-	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      64(CX)(R10*4), Z2
-	VMULPS       Z1, Z2, Z2
-	VMOVUPS      128(CX)(R10*4), Z3
-	VMULPS       Z1, Z3, Z3
-	VMOVUPS      192(CX)(R10*4), Z4
-	VMULPS       Z1, Z4, Z1
-	VBROADCASTSS cc2fe0000<>+0(SB), Z4
-	VMAXPS       Z0, Z4, Z0
-	VMAXPS       Z2, Z4, Z2
-	VMAXPS       Z3, Z4, Z3
-	VMAXPS       Z1, Z4, Z1
-	VBROADCASTSS c4b40007f<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z5
-	VADDPS       Z4, Z2, Z6
-	VADDPS       Z4, Z3, Z7
-	VADDPS       Z4, Z1, Z8
-	VSUBPS       Z4, Z5, Z9
-	VSUBPS       Z4, Z6, Z10
-	VSUBPS       Z4, Z7, Z11
-	VSUBPS       Z4, Z8, Z4
-	VSUBPS       Z9, Z0, Z0
-	VSUBPS       Z10, Z2, Z2
-	VSUBPS       Z11, Z3, Z3
-	VSUBPS       Z4, Z1, Z1
-	VPSLLD       $0x17, Z5, Z5
-	VPSLLD       $0x17, Z6, Z6
-	VPSLLD       $0x17, Z7, Z7
-	VPSLLD       $0x17, Z8, Z8
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z4
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
-	VBROADCASTSS c3c1e7544<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VBROADCASTSS c3d635ba9<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VBROADCASTSS c3e75fcde<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VBROADCASTSS c3f317215<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
+	VMOVUPS      64(CX)(R10*4), Z1
+	VMOVUPS      128(CX)(R10*4), Z2
+	VMOVUPS      192(CX)(R10*4), Z3
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z1, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z2, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z3, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z1
+	VFMSUB213PS  Z7, Z5, Z2
+	VFMSUB213PS  Z8, Z5, Z3
+	VBROADCASTSS c3921847d<>+0(SB), Z5
+	VBROADCASTSS c3921847d<>+0(SB), Z9
+	VBROADCASTSS c3921847d<>+0(SB), Z10
+	VBROADCASTSS c3921847d<>+0(SB), Z11
+	VBROADCASTSS c3aaf83da<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3d6357b7<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3e75fdef<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3f317218<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3f800000<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VMULPS       Z5, Z4, Z0
-	VMULPS       Z6, Z9, Z1
-	VMULPS       Z7, Z10, Z2
-	VMULPS       Z8, Z11, Z3
-	VMOVUPS      (AX)(R10*4), Z4
-	VBROADCASTSS (BX), Z5
-	VFNMADD213PS Z4, Z5, Z0
-	VMOVUPS      64(AX)(R10*4), Z4
-	VFNMADD213PS Z4, Z5, Z1
-	VMOVUPS      128(AX)(R10*4), Z4
-	VFNMADD213PS Z4, Z5, Z2
-	VMOVUPS      192(AX)(R10*4), Z4
-	VFNMADD213PS Z4, Z5, Z3
-	VBROADCASTSS t_K+224(FP), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z1, Z1
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VMOVUPS      Z0, (DX)(R10*4)
-	VMOVUPS      Z1, 64(DX)(R10*4)
-	VMOVUPS      Z2, 128(DX)(R10*4)
-	VMOVUPS      Z3, 192(DX)(R10*4)
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (BX), Z1
+	VFNMADD213PS Z0, Z1, Z5
+	VMOVUPS      64(AX)(R10*4), Z0
+	VFNMADD213PS Z0, Z1, Z9
+	VMOVUPS      128(AX)(R10*4), Z0
+	VFNMADD213PS Z0, Z1, Z10
+	VMOVUPS      192(AX)(R10*4), Z0
+	VFNMADD213PS Z0, Z1, Z11
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z0
+	VMULPS       Z0, Z5, Z1
+	VMULPS       Z0, Z9, Z2
+	VMULPS       Z0, Z10, Z3
+	VMULPS       Z0, Z11, Z0
+	VMOVUPS      Z1, (DX)(R10*4)
+	VMOVUPS      Z2, 64(DX)(R10*4)
+	VMOVUPS      Z3, 128(DX)(R10*4)
+	VMOVUPS      Z0, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
 	JLE          l167
@@ -3834,35 +4438,40 @@ l168:
 	JG   l170
 
 l169:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (CX)(R10*4), Z0
-	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
-	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VMOVUPS      (AX)(R10*4), Z1
-	VBROADCASTSS (BX), Z2
-	VFNMADD213PS Z1, Z2, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (BX), Z1
+	VFNMADD213PS Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z0
+	VMULPS       Z0, Z2, Z0
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
@@ -3876,70 +4485,103 @@ l170:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS.Z    (CX)(R10*4), K1, Z0
-	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
-	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VMOVUPS.Z    (AX)(R10*4), K1, Z1
-	VBROADCASTSS (BX), Z2
-	VFNMADD213PS Z1, Z2, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K2
+	VSCALEFPS.Z  Z1, Z2, K2, Z2
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VBROADCASTSS (BX), Z1
+	VFNMADD213PS Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z0
+	VMULPS       Z0, Z2, Z0
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
 l171:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x04, BX
-	DECQ R9
-	JG   l166
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l166
 	VZEROUPPER
 	RET
 
 DATA c3fb8aa3b<>+0(SB)/8, $0x000000003fb8aa3b
 GLOBL c3fb8aa3b<>(SB), RODATA|NOPTR, $8
 
-// func avx512Float32MinusExpColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+DATA c3921847d<>+0(SB)/8, $0x000000003921847d
+GLOBL c3921847d<>(SB), RODATA|NOPTR, $8
+
+DATA c3aaf83da<>+0(SB)/8, $0x000000003aaf83da
+GLOBL c3aaf83da<>(SB), RODATA|NOPTR, $8
+
+DATA c3c1d95d0<>+0(SB)/8, $0x000000003c1d95d0
+GLOBL c3c1d95d0<>(SB), RODATA|NOPTR, $8
+
+DATA c3d6357b7<>+0(SB)/8, $0x000000003d6357b7
+GLOBL c3d6357b7<>(SB), RODATA|NOPTR, $8
+
+DATA c3e75fdef<>+0(SB)/8, $0x000000003e75fdef
+GLOBL c3e75fdef<>(SB), RODATA|NOPTR, $8
+
+DATA c3f317218<>+0(SB)/8, $0x000000003f317218
+GLOBL c3f317218<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float32MinusExpColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32MinusExpColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float32MinusExpColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l172:
 	XORQ R10, R10
@@ -3949,99 +4591,104 @@ l172:
 	JG   l174
 
 l173:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   64(SI)(R10*4)
-	PREFETCHT1   128(SI)(R10*4)
-	PREFETCHT1   192(SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
-	PREFETCHT1   128(DI)(R10*4)
-	PREFETCHT1   192(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (CX)(R10*4), Z0
-	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      64(CX)(R10*4), Z2
-	VMULPS       Z1, Z2, Z2
-	VMOVUPS      128(CX)(R10*4), Z3
-	VMULPS       Z1, Z3, Z3
-	VMOVUPS      192(CX)(R10*4), Z4
-	VMULPS       Z1, Z4, Z1
-	VBROADCASTSS cc2fe0000<>+0(SB), Z4
-	VMAXPS       Z0, Z4, Z0
-	VMAXPS       Z2, Z4, Z2
-	VMAXPS       Z3, Z4, Z3
-	VMAXPS       Z1, Z4, Z1
-	VBROADCASTSS c4b40007f<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z5
-	VADDPS       Z4, Z2, Z6
-	VADDPS       Z4, Z3, Z7
-	VADDPS       Z4, Z1, Z8
-	VSUBPS       Z4, Z5, Z9
-	VSUBPS       Z4, Z6, Z10
-	VSUBPS       Z4, Z7, Z11
-	VSUBPS       Z4, Z8, Z4
-	VSUBPS       Z9, Z0, Z0
-	VSUBPS       Z10, Z2, Z2
-	VSUBPS       Z11, Z3, Z3
-	VSUBPS       Z4, Z1, Z1
-	VPSLLD       $0x17, Z5, Z5
-	VPSLLD       $0x17, Z6, Z6
-	VPSLLD       $0x17, Z7, Z7
-	VPSLLD       $0x17, Z8, Z8
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z4
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
-	VBROADCASTSS c3c1e7544<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VBROADCASTSS c3d635ba9<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VBROADCASTSS c3e75fcde<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VBROADCASTSS c3f317215<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
+	VMOVUPS      64(CX)(R10*4), Z1
+	VMOVUPS      128(CX)(R10*4), Z2
+	VMOVUPS      192(CX)(R10*4), Z3
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z1, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z2, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z3, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z1
+	VFMSUB213PS  Z7, Z5, Z2
+	VFMSUB213PS  Z8, Z5, Z3
+	VBROADCASTSS c3921847d<>+0(SB), Z5
+	VBROADCASTSS c3921847d<>+0(SB), Z9
+	VBROADCASTSS c3921847d<>+0(SB), Z10
+	VBROADCASTSS c3921847d<>+0(SB), Z11
+	VBROADCASTSS c3aaf83da<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3d6357b7<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3e75fdef<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3f317218<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3f800000<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VMULPS       Z5, Z4, Z0
-	VMULPS       Z6, Z9, Z1
-	VMULPS       Z7, Z10, Z2
-	VMULPS       Z8, Z11, Z3
-	VMOVUPS      (AX)(R10*4), Z4
-	VMOVUPS      (BX)(R10*4), Z5
-	VFNMADD213PS Z4, Z5, Z0
-	VMOVUPS      64(AX)(R10*4), Z4
-	VMOVUPS      64(BX)(R10*4), Z5
-	VFNMADD213PS Z4, Z5, Z1
-	VMOVUPS      128(AX)(R10*4), Z4
-	VMOVUPS      128(BX)(R10*4), Z5
-	VFNMADD213PS Z4, Z5, Z2
-	VMOVUPS      192(AX)(R10*4), Z4
-	VMOVUPS      192(BX)(R10*4), Z5
-	VFNMADD213PS Z4, Z5, Z3
-	VBROADCASTSS t_K+224(FP), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z1, Z1
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VMOVUPS      Z0, (DX)(R10*4)
-	VMOVUPS      Z1, 64(DX)(R10*4)
-	VMOVUPS      Z2, 128(DX)(R10*4)
-	VMOVUPS      Z3, 192(DX)(R10*4)
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (BX)(R10*4), Z1
+	VFNMADD213PS Z0, Z1, Z5
+	VMOVUPS      64(AX)(R10*4), Z0
+	VMOVUPS      64(BX)(R10*4), Z1
+	VFNMADD213PS Z0, Z1, Z9
+	VMOVUPS      128(AX)(R10*4), Z0
+	VMOVUPS      128(BX)(R10*4), Z1
+	VFNMADD213PS Z0, Z1, Z10
+	VMOVUPS      192(AX)(R10*4), Z0
+	VMOVUPS      192(BX)(R10*4), Z1
+	VFNMADD213PS Z0, Z1, Z11
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z0
+	VMULPS       Z0, Z5, Z1
+	VMULPS       Z0, Z9, Z2
+	VMULPS       Z0, Z10, Z3
+	VMULPS       Z0, Z11, Z0
+	VMOVUPS      Z1, (DX)(R10*4)
+	VMOVUPS      Z2, 64(DX)(R10*4)
+	VMOVUPS      Z3, 128(DX)(R10*4)
+	VMOVUPS      Z0, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
 	JLE          l173
@@ -4053,35 +4700,40 @@ l174:
 	JG   l176
 
 l175:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (CX)(R10*4), Z0
-	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
-	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VMOVUPS      (AX)(R10*4), Z1
-	VMOVUPS      (BX)(R10*4), Z2
-	VFNMADD213PS Z1, Z2, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (BX)(R10*4), Z1
+	VFNMADD213PS Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z0
+	VMULPS       Z0, Z2, Z0
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
@@ -4095,66 +4747,81 @@ l176:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS.Z    (CX)(R10*4), K1, Z0
-	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
-	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VMOVUPS.Z    (AX)(R10*4), K1, Z1
-	VMOVUPS.Z    (BX)(R10*4), K1, Z2
-	VFNMADD213PS Z1, Z2, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K2
+	VSCALEFPS.Z  Z1, Z2, K2, Z2
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (BX)(R10*4), K1, Z1
+	VFNMADD213PS Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z0
+	VMULPS       Z0, Z2, Z0
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
 l177:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	DECQ R9
-	JG   l172
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l172
 	VZEROUPPER
 	RET
 
-// func avx512Float32MinusExpStream(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32MinusExpStream(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, CMOV, MMX+
-TEXT ·avx512Float32MinusExpStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x02, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x02, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float32MinusExpStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l178:
 	XORQ         R10, R10
@@ -4169,35 +4836,40 @@ l178:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS.Z    (CX)(R10*4), K1, Z0
-	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
-	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VMOVUPS.Z    (AX)(R10*4), K1, Z1
-	VBROADCASTSS (BX), Z2
-	VFNMADD213PS Z1, Z2, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K2
+	VSCALEFPS.Z  Z1, Z2, K2, Z2
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VBROADCASTSS (BX), Z1
+	VFNMADD213PS Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z0
+	VMULPS       Z0, Z2, Z0
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
@@ -4208,96 +4880,101 @@ l179:
 	JG   l181
 
 l180:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   64(SI)(R10*4)
-	PREFETCHT1   128(SI)(R10*4)
-	PREFETCHT1   192(SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
-	PREFETCHT1   64(DI)(R10*4)
-	PREFETCHT1   128(DI)(R10*4)
-	PREFETCHT1   192(DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (CX)(R10*4), Z0
-	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      64(CX)(R10*4), Z2
-	VMULPS       Z1, Z2, Z2
-	VMOVUPS      128(CX)(R10*4), Z3
-	VMULPS       Z1, Z3, Z3
-	VMOVUPS      192(CX)(R10*4), Z4
-	VMULPS       Z1, Z4, Z1
-	VBROADCASTSS cc2fe0000<>+0(SB), Z4
-	VMAXPS       Z0, Z4, Z0
-	VMAXPS       Z2, Z4, Z2
-	VMAXPS       Z3, Z4, Z3
-	VMAXPS       Z1, Z4, Z1
-	VBROADCASTSS c4b40007f<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z5
-	VADDPS       Z4, Z2, Z6
-	VADDPS       Z4, Z3, Z7
-	VADDPS       Z4, Z1, Z8
-	VSUBPS       Z4, Z5, Z9
-	VSUBPS       Z4, Z6, Z10
-	VSUBPS       Z4, Z7, Z11
-	VSUBPS       Z4, Z8, Z4
-	VSUBPS       Z9, Z0, Z0
-	VSUBPS       Z10, Z2, Z2
-	VSUBPS       Z11, Z3, Z3
-	VSUBPS       Z4, Z1, Z1
-	VPSLLD       $0x17, Z5, Z5
-	VPSLLD       $0x17, Z6, Z6
-	VPSLLD       $0x17, Z7, Z7
-	VPSLLD       $0x17, Z8, Z8
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z4
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
-	VBROADCASTSS c3c1e7544<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VBROADCASTSS c3d635ba9<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VBROADCASTSS c3e75fcde<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VBROADCASTSS c3f317215<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
+	VMOVUPS      64(CX)(R10*4), Z1
+	VMOVUPS      128(CX)(R10*4), Z2
+	VMOVUPS      192(CX)(R10*4), Z3
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z1, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z2, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z3, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z1
+	VFMSUB213PS  Z7, Z5, Z2
+	VFMSUB213PS  Z8, Z5, Z3
+	VBROADCASTSS c3921847d<>+0(SB), Z5
+	VBROADCASTSS c3921847d<>+0(SB), Z9
+	VBROADCASTSS c3921847d<>+0(SB), Z10
+	VBROADCASTSS c3921847d<>+0(SB), Z11
+	VBROADCASTSS c3aaf83da<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3d6357b7<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3e75fdef<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3f317218<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
 	VBROADCASTSS c3f800000<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z4
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VMULPS       Z5, Z4, Z0
-	VMULPS       Z6, Z9, Z1
-	VMULPS       Z7, Z10, Z2
-	VMULPS       Z8, Z11, Z3
-	VMOVUPS      (AX)(R10*4), Z4
-	VBROADCASTSS (BX), Z5
-	VFNMADD213PS Z4, Z5, Z0
-	VMOVUPS      64(AX)(R10*4), Z4
-	VFNMADD213PS Z4, Z5, Z1
-	VMOVUPS      128(AX)(R10*4), Z4
-	VFNMADD213PS Z4, Z5, Z2
-	VMOVUPS      192(AX)(R10*4), Z4
-	VFNMADD213PS Z4, Z5, Z3
-	VBROADCASTSS t_K+224(FP), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z1, Z1
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VMOVNTPS     Z0, (DX)(R10*4)
-	VMOVNTPS     Z1, 64(DX)(R10*4)
-	VMOVNTPS     Z2, 128(DX)(R10*4)
-	VMOVNTPS     Z3, 192(DX)(R10*4)
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (BX), Z1
+	VFNMADD213PS Z0, Z1, Z5
+	VMOVUPS      64(AX)(R10*4), Z0
+	VFNMADD213PS Z0, Z1, Z9
+	VMOVUPS      128(AX)(R10*4), Z0
+	VFNMADD213PS Z0, Z1, Z10
+	VMOVUPS      192(AX)(R10*4), Z0
+	VFNMADD213PS Z0, Z1, Z11
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z0
+	VMULPS       Z0, Z5, Z1
+	VMULPS       Z0, Z9, Z2
+	VMULPS       Z0, Z10, Z3
+	VMULPS       Z0, Z11, Z0
+	VMOVNTPS     Z1, (DX)(R10*4)
+	VMOVNTPS     Z2, 64(DX)(R10*4)
+	VMOVNTPS     Z3, 128(DX)(R10*4)
+	VMOVNTPS     Z0, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
 	JLE          l180
@@ -4309,35 +4986,40 @@ l181:
 	JG   l183
 
 l182:
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (CX)(R10*4), Z0
-	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
-	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VMOVUPS      (AX)(R10*4), Z1
-	VBROADCASTSS (BX), Z2
-	VFNMADD213PS Z1, Z2, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (BX), Z1
+	VFNMADD213PS Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z0
+	VMULPS       Z0, Z2, Z0
 	VMOVNTPS     Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
@@ -4351,62 +5033,80 @@ l183:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*4)
-	PREFETCHT1   (DI)(R10*4)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS.Z    (CX)(R10*4), K1, Z0
-	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS cc2fe0000<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VBROADCASTSS c4b40007f<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z1, Z2, Z1
-	VSUBPS       Z1, Z0, Z0
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z1
-	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z1
-	VMULPS       Z2, Z1, Z0
-	VMOVUPS.Z    (AX)(R10*4), K1, Z1
-	VBROADCASTSS (BX), Z2
-	VFNMADD213PS Z1, Z2, Z0
-	VBROADCASTSS t_K+224(FP), Z1
-	VMULPS       Z1, Z0, Z0
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K2
+	VSCALEFPS.Z  Z1, Z2, K2, Z2
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VBROADCASTSS (BX), Z1
+	VFNMADD213PS Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z0
+	VMULPS       Z0, Z2, Z0
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
 l184:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x02, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x04, BX
-	DECQ R9
-	JG   l178
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l178
 	VZEROUPPER
 	RET
 
-// func avx512Float32BlendRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32BlendRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32BlendRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float32BlendRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l185:
 	XORQ R9, R9
@@ -4478,7 +5178,8 @@ l189:
 	ADDQ         R10, R9
 
 l190:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -4490,16 +5191,23 @@ l190:
 	VZEROUPPER
 	RET
 
-// func avx512Float32BlendColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32BlendColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32BlendColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float32BlendColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l191:
 	XORQ R9, R9
@@ -4577,7 +5285,8 @@ l195:
 	ADDQ        R10, R9
 
 l196:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -4587,16 +5296,23 @@ l196:
 	VZEROUPPER
 	RET
 
-// func avx512Float32BlendSquareRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32BlendSquareRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32BlendSquareRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float32BlendSquareRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l197:
 	XORQ R9, R9
@@ -4680,7 +5396,8 @@ l201:
 	ADDQ         R10, R9
 
 l202:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -4692,16 +5409,23 @@ l202:
 	VZEROUPPER
 	RET
 
-// func avx512Float32BlendSquareColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32BlendSquareColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32BlendSquareColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float32BlendSquareColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l203:
 	XORQ R9, R9
@@ -4791,7 +5515,8 @@ l207:
 	ADDQ        R10, R9
 
 l208:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -4801,18 +5526,27 @@ l208:
 	VZEROUPPER
 	RET
 
-// func avx512Float32AdamStepRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32AdamStepRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32AdamStepRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Z_base+48(FP), DX
-	MOVQ t_Out_base+72(FP), BX
-	MOVQ t_A_base+96(FP), SI
-	MOVQ t_B_base+120(FP), DI
-	MOVQ t_C_base+144(FP), R8
-	MOVQ t_Cols+200(FP), R9
-	MOVQ t_Rows+192(FP), R10
+TEXT ·avx512Float32AdamStepRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
 l209:
 	XORQ R11, R11
@@ -4830,7 +5564,8 @@ l210:
 	VSQRTPS      Z2, Z2
 	VMOVUPS      192(DX)(R11*4), Z3
 	VSQRTPS      Z3, Z3
-	VBROADCASTSS t_K+224(FP), Z4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z4
 	VBROADCASTSS (R8), Z5
 	VFMADD213PS  Z4, Z5, Z0
 	VFMADD213PS  Z4, Z5, Z1
@@ -4875,7 +5610,8 @@ l211:
 l212:
 	VMOVUPS      (DX)(R11*4), Z0
 	VSQRTPS      Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z1
 	VBROADCASTSS (R8), Z2
 	VFMADD213PS  Z1, Z2, Z0
 	VMOVUPS      (CX)(R11*4), Z1
@@ -4900,7 +5636,8 @@ l213:
 	KMOVW        R13, K1
 	VMOVUPS.Z    (DX)(R11*4), K1, Z0
 	VSQRTPS      Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z1
 	VBROADCASTSS (R8), Z2
 	VFMADD213PS  Z1, Z2, Z0
 	VMOVUPS.Z    (CX)(R11*4), K1, Z1
@@ -4914,7 +5651,8 @@ l213:
 	ADDQ         R12, R11
 
 l214:
-	MOVQ t_Stride+208(FP), R11
+	MOVQ t+0(FP), R11
+	MOVQ 208(R11), R11
 	SHLQ $0x02, R11
 	ADDQ R11, AX
 	ADDQ R11, CX
@@ -4928,18 +5666,27 @@ l214:
 	VZEROUPPER
 	RET
 
-// func avx512Float32AdamStepColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32AdamStepColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32AdamStepColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Z_base+48(FP), DX
-	MOVQ t_Out_base+72(FP), BX
-	MOVQ t_A_base+96(FP), SI
-	MOVQ t_B_base+120(FP), DI
-	MOVQ t_C_base+144(FP), R8
-	MOVQ t_Cols+200(FP), R9
-	MOVQ t_Rows+192(FP), R10
+TEXT ·avx512Float32AdamStepColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
 l215:
 	XORQ R11, R11
@@ -4957,7 +5704,8 @@ l216:
 	VSQRTPS      Z2, Z2
 	VMOVUPS      192(DX)(R11*4), Z3
 	VSQRTPS      Z3, Z3
-	VBROADCASTSS t_K+224(FP), Z4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z4
 	VMOVUPS      (R8)(R11*4), Z5
 	VFMADD213PS  Z4, Z5, Z0
 	VMOVUPS      64(R8)(R11*4), Z5
@@ -5011,7 +5759,8 @@ l217:
 l218:
 	VMOVUPS      (DX)(R11*4), Z0
 	VSQRTPS      Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z1
 	VMOVUPS      (R8)(R11*4), Z2
 	VFMADD213PS  Z1, Z2, Z0
 	VMOVUPS      (CX)(R11*4), Z1
@@ -5036,7 +5785,8 @@ l219:
 	KMOVW        R13, K1
 	VMOVUPS.Z    (DX)(R11*4), K1, Z0
 	VSQRTPS      Z0, Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z1
 	VMOVUPS.Z    (R8)(R11*4), K1, Z2
 	VFMADD213PS  Z1, Z2, Z0
 	VMOVUPS.Z    (CX)(R11*4), K1, Z1
@@ -5050,7 +5800,8 @@ l219:
 	ADDQ         R12, R11
 
 l220:
-	MOVQ t_Stride+208(FP), R11
+	MOVQ t+0(FP), R11
+	MOVQ 208(R11), R11
 	SHLQ $0x02, R11
 	ADDQ R11, AX
 	ADDQ R11, CX
@@ -5061,13 +5812,17 @@ l220:
 	VZEROUPPER
 	RET
 
-// func avx512Float32TanhRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32TanhRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512DQ, AVX512F, BMI2
-TEXT ·avx512Float32TanhRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+TEXT ·avx512Float32TanhRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 200(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 192(BX), BX
 
 l221:
 	XORQ SI, SI
@@ -5077,8 +5832,9 @@ l221:
 	JG   l223
 
 l222:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	VBROADCASTSS 240(R8), Z1
 	VMULPS       Z1, Z0, Z0
 	VMOVUPS      64(AX)(SI*4), Z2
 	VMULPS       Z1, Z2, Z2
@@ -5169,8 +5925,9 @@ l222:
 	VDIVPS       Z2, Z6, Z2
 	VDIVPS       Z3, Z7, Z3
 	VDIVPS       Z1, Z4, Z1
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z4
-	VBROADCASTSS t_K+224(FP), Z5
+	VBROADCASTSS 240(R8), Z5
 	VXORPS       Z5, Z4, Z4
 	VMOVUPS      64(AX)(SI*4), Z6
 	VXORPS       Z5, Z6, Z6
@@ -5202,8 +5959,9 @@ l223:
 	JG   l225
 
 l224:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	VBROADCASTSS 240(R8), Z1
 	VMULPS       Z1, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
@@ -5234,8 +5992,9 @@ l224:
 	VBROADCASTSS c40000000<>+0(SB), Z2
 	VADDPS       Z2, Z0, Z0
 	VDIVPS       Z0, Z1, Z0
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z1
-	VBROADCASTSS t_K+224(FP), Z2
+	VBROADCASTSS 240(R8), Z2
 	VXORPS       Z2, Z1, Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
@@ -5253,8 +6012,9 @@ l225:
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
+	MOVQ         t+0(FP), R8
 	VMOVUPS.Z    (AX)(SI*4), K1, Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	VBROADCASTSS 240(R8), Z1
 	VMULPS       Z1, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
@@ -5285,8 +6045,9 @@ l225:
 	VBROADCASTSS c40000000<>+0(SB), Z2
 	VADDPS       Z2, Z0, Z0
 	VDIVPS       Z0, Z1, Z0
+	MOVQ         t+0(FP), R8
 	VMOVUPS.Z    (AX)(SI*4), K1, Z1
-	VBROADCASTSS t_K+224(FP), Z2
+	VBROADCASTSS 240(R8), Z2
 	VXORPS       Z2, Z1, Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
@@ -5295,7 +6056,8 @@ l225:
 	ADDQ         DI, SI
 
 l226:
-	MOVQ t_Stride+208(FP), SI
+	MOVQ t+0(FP), SI
+	MOVQ 208(SI), SI
 	SHLQ $0x02, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
@@ -5307,34 +6069,26 @@ l226:
 DATA c80000000<>+0(SB)/8, $0x0000000080000000
 GLOBL c80000000<>(SB), RODATA|NOPTR, $8
 
-DATA c3921847d<>+0(SB)/8, $0x000000003921847d
-GLOBL c3921847d<>(SB), RODATA|NOPTR, $8
+DATA c4b40007f<>+0(SB)/8, $0x000000004b40007f
+GLOBL c4b40007f<>(SB), RODATA|NOPTR, $8
 
-DATA c3aaf83da<>+0(SB)/8, $0x000000003aaf83da
-GLOBL c3aaf83da<>(SB), RODATA|NOPTR, $8
-
-DATA c3c1d95d0<>+0(SB)/8, $0x000000003c1d95d0
-GLOBL c3c1d95d0<>(SB), RODATA|NOPTR, $8
-
-DATA c3d6357b7<>+0(SB)/8, $0x000000003d6357b7
-GLOBL c3d6357b7<>(SB), RODATA|NOPTR, $8
-
-DATA c3e75fdef<>+0(SB)/8, $0x000000003e75fdef
-GLOBL c3e75fdef<>(SB), RODATA|NOPTR, $8
-
-DATA c3f317218<>+0(SB)/8, $0x000000003f317218
-GLOBL c3f317218<>(SB), RODATA|NOPTR, $8
+DATA cc2fe0000<>+0(SB)/8, $0x00000000c2fe0000
+GLOBL cc2fe0000<>(SB), RODATA|NOPTR, $8
 
 DATA c40000000<>+0(SB)/8, $0x0000000040000000
 GLOBL c40000000<>(SB), RODATA|NOPTR, $8
 
-// func avx512Float32TanhColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32TanhColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512DQ, AVX512F, BMI2
-TEXT ·avx512Float32TanhColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+TEXT ·avx512Float32TanhColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 200(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 192(BX), BX
 
 l227:
 	XORQ SI, SI
@@ -5344,8 +6098,9 @@ l227:
 	JG   l229
 
 l228:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	VBROADCASTSS 240(R8), Z1
 	VMULPS       Z1, Z0, Z0
 	VMOVUPS      64(AX)(SI*4), Z2
 	VMULPS       Z1, Z2, Z2
@@ -5436,8 +6191,9 @@ l228:
 	VDIVPS       Z2, Z6, Z2
 	VDIVPS       Z3, Z7, Z3
 	VDIVPS       Z1, Z4, Z1
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z4
-	VBROADCASTSS t_K+224(FP), Z5
+	VBROADCASTSS 240(R8), Z5
 	VXORPS       Z5, Z4, Z4
 	VMOVUPS      64(AX)(SI*4), Z6
 	VXORPS       Z5, Z6, Z6
@@ -5469,8 +6225,9 @@ l229:
 	JG   l231
 
 l230:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	VBROADCASTSS 240(R8), Z1
 	VMULPS       Z1, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
@@ -5501,8 +6258,9 @@ l230:
 	VBROADCASTSS c40000000<>+0(SB), Z2
 	VADDPS       Z2, Z0, Z0
 	VDIVPS       Z0, Z1, Z0
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z1
-	VBROADCASTSS t_K+224(FP), Z2
+	VBROADCASTSS 240(R8), Z2
 	VXORPS       Z2, Z1, Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
@@ -5520,8 +6278,9 @@ l231:
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
+	MOVQ         t+0(FP), R8
 	VMOVUPS.Z    (AX)(SI*4), K1, Z0
-	VBROADCASTSS t_K+224(FP), Z1
+	VBROADCASTSS 240(R8), Z1
 	VMULPS       Z1, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
@@ -5552,8 +6311,9 @@ l231:
 	VBROADCASTSS c40000000<>+0(SB), Z2
 	VADDPS       Z2, Z0, Z0
 	VDIVPS       Z0, Z1, Z0
+	MOVQ         t+0(FP), R8
 	VMOVUPS.Z    (AX)(SI*4), K1, Z1
-	VBROADCASTSS t_K+224(FP), Z2
+	VBROADCASTSS 240(R8), Z2
 	VXORPS       Z2, Z1, Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
@@ -5562,7 +6322,8 @@ l231:
 	ADDQ         DI, SI
 
 l232:
-	MOVQ t_Stride+208(FP), SI
+	MOVQ t+0(FP), SI
+	MOVQ 208(SI), SI
 	SHLQ $0x02, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
@@ -5571,14 +6332,19 @@ l232:
 	VZEROUPPER
 	RET
 
-// func avx512Float32TanhGradRows(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32TanhGradRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32TanhGradRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx512Float32TanhGradRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l233:
 	XORQ DI, DI
@@ -5653,7 +6419,8 @@ l237:
 	ADDQ         R8, DI
 
 l238:
-	MOVQ t_Stride+208(FP), DI
+	MOVQ t+0(FP), DI
+	MOVQ 208(DI), DI
 	SHLQ $0x02, DI
 	ADDQ DI, AX
 	ADDQ DI, CX
@@ -5663,14 +6430,19 @@ l238:
 	VZEROUPPER
 	RET
 
-// func avx512Float32TanhGradColumns(t struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Ahead int; K float32})
+// func avx512Float32TanhGradColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float32TanhGradColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx512Float32TanhGradColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l239:
 	XORQ DI, DI
@@ -5745,7 +6517,8 @@ l243:
 	ADDQ         R8, DI
 
 l244:
-	MOVQ t_Stride+208(FP), DI
+	MOVQ t+0(FP), DI
+	MOVQ 208(DI), DI
 	SHLQ $0x02, DI
 	ADDQ DI, AX
 	ADDQ DI, CX
@@ -5755,12 +6528,15 @@ l244:
 	VZEROUPPER
 	RET
 
-// func avx512Float32Drain(t struct{Totals []float64; Acc []float32; N int})
+// func avx512Float32Drain(t *struct{Totals []float64; Acc []float32; N int})
 // Requires: AVX
-TEXT ·avx512Float32Drain(SB), NOSPLIT, $0-56
-	MOVQ   t_Totals_base+0(FP), AX
-	MOVQ   t_Acc_base+24(FP), CX
-	MOVQ   t_N+48(FP), DX
+TEXT ·avx512Float32Drain(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
 l245:
@@ -5775,20 +6551,25 @@ l245:
 	VZEROUPPER
 	RET
 
-// func avx512Float32Multiply1(t struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx512Float32Multiply1(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32Multiply1(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx512Float32Multiply1(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x02, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x02, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l246:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -5801,92 +6582,120 @@ l246:
 	PREFETCHT0 191(R9)
 	VXORPS     Z3, Z3, Z3
 	PREFETCHT0 255(R9)
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l248
 
 l247:
 	VMOVUPS      (AX), Z4
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z6
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z7
-	VBROADCASTSS (R9), Z8
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R10), Z8
 	VFMADD231PS  Z4, Z8, Z0
 	VFMADD231PS  Z5, Z8, Z1
 	VFMADD231PS  Z6, Z8, Z2
 	VFMADD231PS  Z7, Z8, Z3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      256(AX), Z4
+	PREFETCHT0   768(AX)
 	VMOVUPS      320(AX), Z5
+	PREFETCHT0   832(AX)
 	VMOVUPS      384(AX), Z6
+	PREFETCHT0   896(AX)
 	VMOVUPS      448(AX), Z7
-	VBROADCASTSS (R9), Z8
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 4(R10), Z8
 	VFMADD231PS  Z4, Z8, Z0
 	VFMADD231PS  Z5, Z8, Z1
 	VFMADD231PS  Z6, Z8, Z2
 	VFMADD231PS  Z7, Z8, Z3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      512(AX), Z4
+	PREFETCHT0   1024(AX)
 	VMOVUPS      576(AX), Z5
+	PREFETCHT0   1088(AX)
 	VMOVUPS      640(AX), Z6
+	PREFETCHT0   1152(AX)
 	VMOVUPS      704(AX), Z7
-	VBROADCASTSS (R9), Z8
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 8(R10), Z8
 	VFMADD231PS  Z4, Z8, Z0
 	VFMADD231PS  Z5, Z8, Z1
 	VFMADD231PS  Z6, Z8, Z2
 	VFMADD231PS  Z7, Z8, Z3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      768(AX), Z4
+	PREFETCHT0   1280(AX)
 	VMOVUPS      832(AX), Z5
+	PREFETCHT0   1344(AX)
 	VMOVUPS      896(AX), Z6
+	PREFETCHT0   1408(AX)
 	VMOVUPS      960(AX), Z7
-	VBROADCASTSS (R9), Z8
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 12(R10), Z8
 	VFMADD231PS  Z4, Z8, Z0
 	VFMADD231PS  Z5, Z8, Z1
 	VFMADD231PS  Z6, Z8, Z2
 	VFMADD231PS  Z7, Z8, Z3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000010, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x10, R8
 	ADDQ         $0x00000400, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l247
 
 l248:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l250
 
 l249:
 	VMOVUPS      (AX), Z4
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z6
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z7
-	VBROADCASTSS (R9), Z8
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R10), Z8
 	VFMADD231PS  Z4, Z8, Z0
 	VFMADD231PS  Z5, Z8, Z1
 	VFMADD231PS  Z6, Z8, Z2
 	VFMADD231PS  Z7, Z8, Z3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000004, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x04, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l249
 
 l250:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    120(R8), R8
 	SHLQ    $0x02, R8
 	MOVQ    CX, R10
 	LEAQ    (CX)(R8*2), R11
@@ -5906,20 +6715,25 @@ l250:
 	VZEROUPPER
 	RET
 
-// func avx512Float32Multiply2(t struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx512Float32Multiply2(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32Multiply2(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx512Float32Multiply2(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x02, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x02, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l251:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -5940,117 +6754,145 @@ l251:
 	PREFETCHT0 191(R9)(R8*1)
 	VXORPS     Z7, Z7, Z7
 	PREFETCHT0 255(R9)(R8*1)
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l253
 
 l252:
 	VMOVUPS      (AX), Z8
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z10
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z11
-	VBROADCASTSS (R9), Z12
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R10), Z12
 	VFMADD231PS  Z8, Z12, Z0
 	VFMADD231PS  Z9, Z12, Z1
 	VFMADD231PS  Z10, Z12, Z2
 	VFMADD231PS  Z11, Z12, Z3
-	VBROADCASTSS (R9)(BX*1), Z12
+	VBROADCASTSS (R10)(BX*1), Z12
 	VFMADD231PS  Z8, Z12, Z4
 	VFMADD231PS  Z9, Z12, Z5
 	VFMADD231PS  Z10, Z12, Z6
 	VFMADD231PS  Z11, Z12, Z7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      256(AX), Z8
+	PREFETCHT0   768(AX)
 	VMOVUPS      320(AX), Z9
+	PREFETCHT0   832(AX)
 	VMOVUPS      384(AX), Z10
+	PREFETCHT0   896(AX)
 	VMOVUPS      448(AX), Z11
-	VBROADCASTSS (R9), Z12
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 4(R10), Z12
 	VFMADD231PS  Z8, Z12, Z0
 	VFMADD231PS  Z9, Z12, Z1
 	VFMADD231PS  Z10, Z12, Z2
 	VFMADD231PS  Z11, Z12, Z3
-	VBROADCASTSS (R9)(BX*1), Z12
+	VBROADCASTSS 4(R10)(BX*1), Z12
 	VFMADD231PS  Z8, Z12, Z4
 	VFMADD231PS  Z9, Z12, Z5
 	VFMADD231PS  Z10, Z12, Z6
 	VFMADD231PS  Z11, Z12, Z7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      512(AX), Z8
+	PREFETCHT0   1024(AX)
 	VMOVUPS      576(AX), Z9
+	PREFETCHT0   1088(AX)
 	VMOVUPS      640(AX), Z10
+	PREFETCHT0   1152(AX)
 	VMOVUPS      704(AX), Z11
-	VBROADCASTSS (R9), Z12
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 8(R10), Z12
 	VFMADD231PS  Z8, Z12, Z0
 	VFMADD231PS  Z9, Z12, Z1
 	VFMADD231PS  Z10, Z12, Z2
 	VFMADD231PS  Z11, Z12, Z3
-	VBROADCASTSS (R9)(BX*1), Z12
+	VBROADCASTSS 8(R10)(BX*1), Z12
 	VFMADD231PS  Z8, Z12, Z4
 	VFMADD231PS  Z9, Z12, Z5
 	VFMADD231PS  Z10, Z12, Z6
 	VFMADD231PS  Z11, Z12, Z7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      768(AX), Z8
+	PREFETCHT0   1280(AX)
 	VMOVUPS      832(AX), Z9
+	PREFETCHT0   1344(AX)
 	VMOVUPS      896(AX), Z10
+	PREFETCHT0   1408(AX)
 	VMOVUPS      960(AX), Z11
-	VBROADCASTSS (R9), Z12
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 12(R10), Z12
 	VFMADD231PS  Z8, Z12, Z0
 	VFMADD231PS  Z9, Z12, Z1
 	VFMADD231PS  Z10, Z12, Z2
 	VFMADD231PS  Z11, Z12, Z3
-	VBROADCASTSS (R9)(BX*1), Z12
+	VBROADCASTSS 12(R10)(BX*1), Z12
 	VFMADD231PS  Z8, Z12, Z4
 	VFMADD231PS  Z9, Z12, Z5
 	VFMADD231PS  Z10, Z12, Z6
 	VFMADD231PS  Z11, Z12, Z7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000010, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x10, R8
 	ADDQ         $0x00000400, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l252
 
 l253:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l255
 
 l254:
 	VMOVUPS      (AX), Z8
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z10
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z11
-	VBROADCASTSS (R9), Z12
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R10), Z12
 	VFMADD231PS  Z8, Z12, Z0
 	VFMADD231PS  Z9, Z12, Z1
 	VFMADD231PS  Z10, Z12, Z2
 	VFMADD231PS  Z11, Z12, Z3
-	VBROADCASTSS (R9)(BX*1), Z12
+	VBROADCASTSS (R10)(BX*1), Z12
 	VFMADD231PS  Z8, Z12, Z4
 	VFMADD231PS  Z9, Z12, Z5
 	VFMADD231PS  Z10, Z12, Z6
 	VFMADD231PS  Z11, Z12, Z7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000004, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x04, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l254
 
 l255:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
 	SHLQ    $0x02, R10
 	MOVQ    CX, R11
 	LEAQ    (CX)(R10*2), R12
@@ -6078,20 +6920,25 @@ l255:
 	VZEROUPPER
 	RET
 
-// func avx512Float32Multiply3(t struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx512Float32Multiply3(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32Multiply3(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx512Float32Multiply3(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x02, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x02, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l256:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -6120,142 +6967,170 @@ l256:
 	PREFETCHT0 191(R9)(R8*2)
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 255(R9)(R8*2)
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l258
 
 l257:
 	VMOVUPS      (AX), Z12
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z14
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z15
-	VBROADCASTSS (R9), Z16
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R10), Z16
 	VFMADD231PS  Z12, Z16, Z0
 	VFMADD231PS  Z13, Z16, Z1
 	VFMADD231PS  Z14, Z16, Z2
 	VFMADD231PS  Z15, Z16, Z3
-	VBROADCASTSS (R9)(BX*1), Z16
+	VBROADCASTSS (R10)(BX*1), Z16
 	VFMADD231PS  Z12, Z16, Z4
 	VFMADD231PS  Z13, Z16, Z5
 	VFMADD231PS  Z14, Z16, Z6
 	VFMADD231PS  Z15, Z16, Z7
-	VBROADCASTSS (R9)(BX*2), Z16
+	VBROADCASTSS (R10)(BX*2), Z16
 	VFMADD231PS  Z12, Z16, Z8
 	VFMADD231PS  Z13, Z16, Z9
 	VFMADD231PS  Z14, Z16, Z10
 	VFMADD231PS  Z15, Z16, Z11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      256(AX), Z12
+	PREFETCHT0   768(AX)
 	VMOVUPS      320(AX), Z13
+	PREFETCHT0   832(AX)
 	VMOVUPS      384(AX), Z14
+	PREFETCHT0   896(AX)
 	VMOVUPS      448(AX), Z15
-	VBROADCASTSS (R9), Z16
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 4(R10), Z16
 	VFMADD231PS  Z12, Z16, Z0
 	VFMADD231PS  Z13, Z16, Z1
 	VFMADD231PS  Z14, Z16, Z2
 	VFMADD231PS  Z15, Z16, Z3
-	VBROADCASTSS (R9)(BX*1), Z16
+	VBROADCASTSS 4(R10)(BX*1), Z16
 	VFMADD231PS  Z12, Z16, Z4
 	VFMADD231PS  Z13, Z16, Z5
 	VFMADD231PS  Z14, Z16, Z6
 	VFMADD231PS  Z15, Z16, Z7
-	VBROADCASTSS (R9)(BX*2), Z16
+	VBROADCASTSS 4(R10)(BX*2), Z16
 	VFMADD231PS  Z12, Z16, Z8
 	VFMADD231PS  Z13, Z16, Z9
 	VFMADD231PS  Z14, Z16, Z10
 	VFMADD231PS  Z15, Z16, Z11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      512(AX), Z12
+	PREFETCHT0   1024(AX)
 	VMOVUPS      576(AX), Z13
+	PREFETCHT0   1088(AX)
 	VMOVUPS      640(AX), Z14
+	PREFETCHT0   1152(AX)
 	VMOVUPS      704(AX), Z15
-	VBROADCASTSS (R9), Z16
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 8(R10), Z16
 	VFMADD231PS  Z12, Z16, Z0
 	VFMADD231PS  Z13, Z16, Z1
 	VFMADD231PS  Z14, Z16, Z2
 	VFMADD231PS  Z15, Z16, Z3
-	VBROADCASTSS (R9)(BX*1), Z16
+	VBROADCASTSS 8(R10)(BX*1), Z16
 	VFMADD231PS  Z12, Z16, Z4
 	VFMADD231PS  Z13, Z16, Z5
 	VFMADD231PS  Z14, Z16, Z6
 	VFMADD231PS  Z15, Z16, Z7
-	VBROADCASTSS (R9)(BX*2), Z16
+	VBROADCASTSS 8(R10)(BX*2), Z16
 	VFMADD231PS  Z12, Z16, Z8
 	VFMADD231PS  Z13, Z16, Z9
 	VFMADD231PS  Z14, Z16, Z10
 	VFMADD231PS  Z15, Z16, Z11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      768(AX), Z12
+	PREFETCHT0   1280(AX)
 	VMOVUPS      832(AX), Z13
+	PREFETCHT0   1344(AX)
 	VMOVUPS      896(AX), Z14
+	PREFETCHT0   1408(AX)
 	VMOVUPS      960(AX), Z15
-	VBROADCASTSS (R9), Z16
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 12(R10), Z16
 	VFMADD231PS  Z12, Z16, Z0
 	VFMADD231PS  Z13, Z16, Z1
 	VFMADD231PS  Z14, Z16, Z2
 	VFMADD231PS  Z15, Z16, Z3
-	VBROADCASTSS (R9)(BX*1), Z16
+	VBROADCASTSS 12(R10)(BX*1), Z16
 	VFMADD231PS  Z12, Z16, Z4
 	VFMADD231PS  Z13, Z16, Z5
 	VFMADD231PS  Z14, Z16, Z6
 	VFMADD231PS  Z15, Z16, Z7
-	VBROADCASTSS (R9)(BX*2), Z16
+	VBROADCASTSS 12(R10)(BX*2), Z16
 	VFMADD231PS  Z12, Z16, Z8
 	VFMADD231PS  Z13, Z16, Z9
 	VFMADD231PS  Z14, Z16, Z10
 	VFMADD231PS  Z15, Z16, Z11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000010, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x10, R8
 	ADDQ         $0x00000400, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l257
 
 l258:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l260
 
 l259:
 	VMOVUPS      (AX), Z12
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z14
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z15
-	VBROADCASTSS (R9), Z16
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R10), Z16
 	VFMADD231PS  Z12, Z16, Z0
 	VFMADD231PS  Z13, Z16, Z1
 	VFMADD231PS  Z14, Z16, Z2
 	VFMADD231PS  Z15, Z16, Z3
-	VBROADCASTSS (R9)(BX*1), Z16
+	VBROADCASTSS (R10)(BX*1), Z16
 	VFMADD231PS  Z12, Z16, Z4
 	VFMADD231PS  Z13, Z16, Z5
 	VFMADD231PS  Z14, Z16, Z6
 	VFMADD231PS  Z15, Z16, Z7
-	VBROADCASTSS (R9)(BX*2), Z16
+	VBROADCASTSS (R10)(BX*2), Z16
 	VFMADD231PS  Z12, Z16, Z8
 	VFMADD231PS  Z13, Z16, Z9
 	VFMADD231PS  Z14, Z16, Z10
 	VFMADD231PS  Z15, Z16, Z11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000004, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x04, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l259
 
 l260:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
 	SHLQ    $0x02, R10
 	MOVQ    CX, R11
 	LEAQ    (CX)(R10*2), R12
@@ -6291,20 +7166,25 @@ l260:
 	VZEROUPPER
 	RET
 
-// func avx512Float32Multiply4(t struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx512Float32Multiply4(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32Multiply4(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx512Float32Multiply4(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x02, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x02, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l261:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -6341,167 +7221,195 @@ l261:
 	PREFETCHT0 191(R10)
 	VXORPS     Z15, Z15, Z15
 	PREFETCHT0 255(R10)
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l263
 
 l262:
 	VMOVUPS      (AX), Z16
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z18
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z19
-	VBROADCASTSS (R9), Z20
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R10), Z20
 	VFMADD231PS  Z16, Z20, Z0
 	VFMADD231PS  Z17, Z20, Z1
 	VFMADD231PS  Z18, Z20, Z2
 	VFMADD231PS  Z19, Z20, Z3
-	VBROADCASTSS (R9)(BX*1), Z20
+	VBROADCASTSS (R10)(BX*1), Z20
 	VFMADD231PS  Z16, Z20, Z4
 	VFMADD231PS  Z17, Z20, Z5
 	VFMADD231PS  Z18, Z20, Z6
 	VFMADD231PS  Z19, Z20, Z7
-	VBROADCASTSS (R9)(BX*2), Z20
+	VBROADCASTSS (R10)(BX*2), Z20
 	VFMADD231PS  Z16, Z20, Z8
 	VFMADD231PS  Z17, Z20, Z9
 	VFMADD231PS  Z18, Z20, Z10
 	VFMADD231PS  Z19, Z20, Z11
-	VBROADCASTSS (R8), Z20
+	VBROADCASTSS (R9), Z20
 	VFMADD231PS  Z16, Z20, Z12
 	VFMADD231PS  Z17, Z20, Z13
 	VFMADD231PS  Z18, Z20, Z14
 	VFMADD231PS  Z19, Z20, Z15
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      256(AX), Z16
+	PREFETCHT0   768(AX)
 	VMOVUPS      320(AX), Z17
+	PREFETCHT0   832(AX)
 	VMOVUPS      384(AX), Z18
+	PREFETCHT0   896(AX)
 	VMOVUPS      448(AX), Z19
-	VBROADCASTSS (R9), Z20
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 4(R10), Z20
 	VFMADD231PS  Z16, Z20, Z0
 	VFMADD231PS  Z17, Z20, Z1
 	VFMADD231PS  Z18, Z20, Z2
 	VFMADD231PS  Z19, Z20, Z3
-	VBROADCASTSS (R9)(BX*1), Z20
+	VBROADCASTSS 4(R10)(BX*1), Z20
 	VFMADD231PS  Z16, Z20, Z4
 	VFMADD231PS  Z17, Z20, Z5
 	VFMADD231PS  Z18, Z20, Z6
 	VFMADD231PS  Z19, Z20, Z7
-	VBROADCASTSS (R9)(BX*2), Z20
+	VBROADCASTSS 4(R10)(BX*2), Z20
 	VFMADD231PS  Z16, Z20, Z8
 	VFMADD231PS  Z17, Z20, Z9
 	VFMADD231PS  Z18, Z20, Z10
 	VFMADD231PS  Z19, Z20, Z11
-	VBROADCASTSS (R8), Z20
+	VBROADCASTSS 4(R9), Z20
 	VFMADD231PS  Z16, Z20, Z12
 	VFMADD231PS  Z17, Z20, Z13
 	VFMADD231PS  Z18, Z20, Z14
 	VFMADD231PS  Z19, Z20, Z15
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      512(AX), Z16
+	PREFETCHT0   1024(AX)
 	VMOVUPS      576(AX), Z17
+	PREFETCHT0   1088(AX)
 	VMOVUPS      640(AX), Z18
+	PREFETCHT0   1152(AX)
 	VMOVUPS      704(AX), Z19
-	VBROADCASTSS (R9), Z20
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 8(R10), Z20
 	VFMADD231PS  Z16, Z20, Z0
 	VFMADD231PS  Z17, Z20, Z1
 	VFMADD231PS  Z18, Z20, Z2
 	VFMADD231PS  Z19, Z20, Z3
-	VBROADCASTSS (R9)(BX*1), Z20
+	VBROADCASTSS 8(R10)(BX*1), Z20
 	VFMADD231PS  Z16, Z20, Z4
 	VFMADD231PS  Z17, Z20, Z5
 	VFMADD231PS  Z18, Z20, Z6
 	VFMADD231PS  Z19, Z20, Z7
-	VBROADCASTSS (R9)(BX*2), Z20
+	VBROADCASTSS 8(R10)(BX*2), Z20
 	VFMADD231PS  Z16, Z20, Z8
 	VFMADD231PS  Z17, Z20, Z9
 	VFMADD231PS  Z18, Z20, Z10
 	VFMADD231PS  Z19, Z20, Z11
-	VBROADCASTSS (R8), Z20
+	VBROADCASTSS 8(R9), Z20
 	VFMADD231PS  Z16, Z20, Z12
 	VFMADD231PS  Z17, Z20, Z13
 	VFMADD231PS  Z18, Z20, Z14
 	VFMADD231PS  Z19, Z20, Z15
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      768(AX), Z16
+	PREFETCHT0   1280(AX)
 	VMOVUPS      832(AX), Z17
+	PREFETCHT0   1344(AX)
 	VMOVUPS      896(AX), Z18
+	PREFETCHT0   1408(AX)
 	VMOVUPS      960(AX), Z19
-	VBROADCASTSS (R9), Z20
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 12(R10), Z20
 	VFMADD231PS  Z16, Z20, Z0
 	VFMADD231PS  Z17, Z20, Z1
 	VFMADD231PS  Z18, Z20, Z2
 	VFMADD231PS  Z19, Z20, Z3
-	VBROADCASTSS (R9)(BX*1), Z20
+	VBROADCASTSS 12(R10)(BX*1), Z20
 	VFMADD231PS  Z16, Z20, Z4
 	VFMADD231PS  Z17, Z20, Z5
 	VFMADD231PS  Z18, Z20, Z6
 	VFMADD231PS  Z19, Z20, Z7
-	VBROADCASTSS (R9)(BX*2), Z20
+	VBROADCASTSS 12(R10)(BX*2), Z20
 	VFMADD231PS  Z16, Z20, Z8
 	VFMADD231PS  Z17, Z20, Z9
 	VFMADD231PS  Z18, Z20, Z10
 	VFMADD231PS  Z19, Z20, Z11
-	VBROADCASTSS (R8), Z20
+	VBROADCASTSS 12(R9), Z20
 	VFMADD231PS  Z16, Z20, Z12
 	VFMADD231PS  Z17, Z20, Z13
 	VFMADD231PS  Z18, Z20, Z14
 	VFMADD231PS  Z19, Z20, Z15
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000010, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x10, R8
 	ADDQ         $0x00000400, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l262
 
 l263:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l265
 
 l264:
 	VMOVUPS      (AX), Z16
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z18
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z19
-	VBROADCASTSS (R9), Z20
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R10), Z20
 	VFMADD231PS  Z16, Z20, Z0
 	VFMADD231PS  Z17, Z20, Z1
 	VFMADD231PS  Z18, Z20, Z2
 	VFMADD231PS  Z19, Z20, Z3
-	VBROADCASTSS (R9)(BX*1), Z20
+	VBROADCASTSS (R10)(BX*1), Z20
 	VFMADD231PS  Z16, Z20, Z4
 	VFMADD231PS  Z17, Z20, Z5
 	VFMADD231PS  Z18, Z20, Z6
 	VFMADD231PS  Z19, Z20, Z7
-	VBROADCASTSS (R9)(BX*2), Z20
+	VBROADCASTSS (R10)(BX*2), Z20
 	VFMADD231PS  Z16, Z20, Z8
 	VFMADD231PS  Z17, Z20, Z9
 	VFMADD231PS  Z18, Z20, Z10
 	VFMADD231PS  Z19, Z20, Z11
-	VBROADCASTSS (R8), Z20
+	VBROADCASTSS (R9), Z20
 	VFMADD231PS  Z16, Z20, Z12
 	VFMADD231PS  Z17, Z20, Z13
 	VFMADD231PS  Z18, Z20, Z14
 	VFMADD231PS  Z19, Z20, Z15
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000004, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x04, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l264
 
 l265:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R11
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
 	SHLQ    $0x02, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -6545,20 +7453,25 @@ l265:
 	VZEROUPPER
 	RET
 
-// func avx512Float32Multiply5(t struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx512Float32Multiply5(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32Multiply5(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx512Float32Multiply5(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x02, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x02, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l266:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -6603,192 +7516,220 @@ l266:
 	PREFETCHT0 191(R10)(R8*1)
 	VXORPS     Z19, Z19, Z19
 	PREFETCHT0 255(R10)(R8*1)
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l268
 
 l267:
 	VMOVUPS      (AX), Z20
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z22
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z23
-	VBROADCASTSS (R9), Z24
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R10), Z24
 	VFMADD231PS  Z20, Z24, Z0
 	VFMADD231PS  Z21, Z24, Z1
 	VFMADD231PS  Z22, Z24, Z2
 	VFMADD231PS  Z23, Z24, Z3
-	VBROADCASTSS (R9)(BX*1), Z24
+	VBROADCASTSS (R10)(BX*1), Z24
 	VFMADD231PS  Z20, Z24, Z4
 	VFMADD231PS  Z21, Z24, Z5
 	VFMADD231PS  Z22, Z24, Z6
 	VFMADD231PS  Z23, Z24, Z7
-	VBROADCASTSS (R9)(BX*2), Z24
+	VBROADCASTSS (R10)(BX*2), Z24
 	VFMADD231PS  Z20, Z24, Z8
 	VFMADD231PS  Z21, Z24, Z9
 	VFMADD231PS  Z22, Z24, Z10
 	VFMADD231PS  Z23, Z24, Z11
-	VBROADCASTSS (R8), Z24
+	VBROADCASTSS (R9), Z24
 	VFMADD231PS  Z20, Z24, Z12
 	VFMADD231PS  Z21, Z24, Z13
 	VFMADD231PS  Z22, Z24, Z14
 	VFMADD231PS  Z23, Z24, Z15
-	VBROADCASTSS (R8)(BX*1), Z24
+	VBROADCASTSS (R9)(BX*1), Z24
 	VFMADD231PS  Z20, Z24, Z16
 	VFMADD231PS  Z21, Z24, Z17
 	VFMADD231PS  Z22, Z24, Z18
 	VFMADD231PS  Z23, Z24, Z19
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      256(AX), Z20
+	PREFETCHT0   768(AX)
 	VMOVUPS      320(AX), Z21
+	PREFETCHT0   832(AX)
 	VMOVUPS      384(AX), Z22
+	PREFETCHT0   896(AX)
 	VMOVUPS      448(AX), Z23
-	VBROADCASTSS (R9), Z24
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 4(R10), Z24
 	VFMADD231PS  Z20, Z24, Z0
 	VFMADD231PS  Z21, Z24, Z1
 	VFMADD231PS  Z22, Z24, Z2
 	VFMADD231PS  Z23, Z24, Z3
-	VBROADCASTSS (R9)(BX*1), Z24
+	VBROADCASTSS 4(R10)(BX*1), Z24
 	VFMADD231PS  Z20, Z24, Z4
 	VFMADD231PS  Z21, Z24, Z5
 	VFMADD231PS  Z22, Z24, Z6
 	VFMADD231PS  Z23, Z24, Z7
-	VBROADCASTSS (R9)(BX*2), Z24
+	VBROADCASTSS 4(R10)(BX*2), Z24
 	VFMADD231PS  Z20, Z24, Z8
 	VFMADD231PS  Z21, Z24, Z9
 	VFMADD231PS  Z22, Z24, Z10
 	VFMADD231PS  Z23, Z24, Z11
-	VBROADCASTSS (R8), Z24
+	VBROADCASTSS 4(R9), Z24
 	VFMADD231PS  Z20, Z24, Z12
 	VFMADD231PS  Z21, Z24, Z13
 	VFMADD231PS  Z22, Z24, Z14
 	VFMADD231PS  Z23, Z24, Z15
-	VBROADCASTSS (R8)(BX*1), Z24
+	VBROADCASTSS 4(R9)(BX*1), Z24
 	VFMADD231PS  Z20, Z24, Z16
 	VFMADD231PS  Z21, Z24, Z17
 	VFMADD231PS  Z22, Z24, Z18
 	VFMADD231PS  Z23, Z24, Z19
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      512(AX), Z20
+	PREFETCHT0   1024(AX)
 	VMOVUPS      576(AX), Z21
+	PREFETCHT0   1088(AX)
 	VMOVUPS      640(AX), Z22
+	PREFETCHT0   1152(AX)
 	VMOVUPS      704(AX), Z23
-	VBROADCASTSS (R9), Z24
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 8(R10), Z24
 	VFMADD231PS  Z20, Z24, Z0
 	VFMADD231PS  Z21, Z24, Z1
 	VFMADD231PS  Z22, Z24, Z2
 	VFMADD231PS  Z23, Z24, Z3
-	VBROADCASTSS (R9)(BX*1), Z24
+	VBROADCASTSS 8(R10)(BX*1), Z24
 	VFMADD231PS  Z20, Z24, Z4
 	VFMADD231PS  Z21, Z24, Z5
 	VFMADD231PS  Z22, Z24, Z6
 	VFMADD231PS  Z23, Z24, Z7
-	VBROADCASTSS (R9)(BX*2), Z24
+	VBROADCASTSS 8(R10)(BX*2), Z24
 	VFMADD231PS  Z20, Z24, Z8
 	VFMADD231PS  Z21, Z24, Z9
 	VFMADD231PS  Z22, Z24, Z10
 	VFMADD231PS  Z23, Z24, Z11
-	VBROADCASTSS (R8), Z24
+	VBROADCASTSS 8(R9), Z24
 	VFMADD231PS  Z20, Z24, Z12
 	VFMADD231PS  Z21, Z24, Z13
 	VFMADD231PS  Z22, Z24, Z14
 	VFMADD231PS  Z23, Z24, Z15
-	VBROADCASTSS (R8)(BX*1), Z24
+	VBROADCASTSS 8(R9)(BX*1), Z24
 	VFMADD231PS  Z20, Z24, Z16
 	VFMADD231PS  Z21, Z24, Z17
 	VFMADD231PS  Z22, Z24, Z18
 	VFMADD231PS  Z23, Z24, Z19
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      768(AX), Z20
+	PREFETCHT0   1280(AX)
 	VMOVUPS      832(AX), Z21
+	PREFETCHT0   1344(AX)
 	VMOVUPS      896(AX), Z22
+	PREFETCHT0   1408(AX)
 	VMOVUPS      960(AX), Z23
-	VBROADCASTSS (R9), Z24
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 12(R10), Z24
 	VFMADD231PS  Z20, Z24, Z0
 	VFMADD231PS  Z21, Z24, Z1
 	VFMADD231PS  Z22, Z24, Z2
 	VFMADD231PS  Z23, Z24, Z3
-	VBROADCASTSS (R9)(BX*1), Z24
+	VBROADCASTSS 12(R10)(BX*1), Z24
 	VFMADD231PS  Z20, Z24, Z4
 	VFMADD231PS  Z21, Z24, Z5
 	VFMADD231PS  Z22, Z24, Z6
 	VFMADD231PS  Z23, Z24, Z7
-	VBROADCASTSS (R9)(BX*2), Z24
+	VBROADCASTSS 12(R10)(BX*2), Z24
 	VFMADD231PS  Z20, Z24, Z8
 	VFMADD231PS  Z21, Z24, Z9
 	VFMADD231PS  Z22, Z24, Z10
 	VFMADD231PS  Z23, Z24, Z11
-	VBROADCASTSS (R8), Z24
+	VBROADCASTSS 12(R9), Z24
 	VFMADD231PS  Z20, Z24, Z12
 	VFMADD231PS  Z21, Z24, Z13
 	VFMADD231PS  Z22, Z24, Z14
 	VFMADD231PS  Z23, Z24, Z15
-	VBROADCASTSS (R8)(BX*1), Z24
+	VBROADCASTSS 12(R9)(BX*1), Z24
 	VFMADD231PS  Z20, Z24, Z16
 	VFMADD231PS  Z21, Z24, Z17
 	VFMADD231PS  Z22, Z24, Z18
 	VFMADD231PS  Z23, Z24, Z19
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000010, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x10, R8
 	ADDQ         $0x00000400, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l267
 
 l268:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l270
 
 l269:
 	VMOVUPS      (AX), Z20
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z22
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z23
-	VBROADCASTSS (R9), Z24
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R10), Z24
 	VFMADD231PS  Z20, Z24, Z0
 	VFMADD231PS  Z21, Z24, Z1
 	VFMADD231PS  Z22, Z24, Z2
 	VFMADD231PS  Z23, Z24, Z3
-	VBROADCASTSS (R9)(BX*1), Z24
+	VBROADCASTSS (R10)(BX*1), Z24
 	VFMADD231PS  Z20, Z24, Z4
 	VFMADD231PS  Z21, Z24, Z5
 	VFMADD231PS  Z22, Z24, Z6
 	VFMADD231PS  Z23, Z24, Z7
-	VBROADCASTSS (R9)(BX*2), Z24
+	VBROADCASTSS (R10)(BX*2), Z24
 	VFMADD231PS  Z20, Z24, Z8
 	VFMADD231PS  Z21, Z24, Z9
 	VFMADD231PS  Z22, Z24, Z10
 	VFMADD231PS  Z23, Z24, Z11
-	VBROADCASTSS (R8), Z24
+	VBROADCASTSS (R9), Z24
 	VFMADD231PS  Z20, Z24, Z12
 	VFMADD231PS  Z21, Z24, Z13
 	VFMADD231PS  Z22, Z24, Z14
 	VFMADD231PS  Z23, Z24, Z15
-	VBROADCASTSS (R8)(BX*1), Z24
+	VBROADCASTSS (R9)(BX*1), Z24
 	VFMADD231PS  Z20, Z24, Z16
 	VFMADD231PS  Z21, Z24, Z17
 	VFMADD231PS  Z22, Z24, Z18
 	VFMADD231PS  Z23, Z24, Z19
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000004, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x04, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l269
 
 l270:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R11
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
 	SHLQ    $0x02, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -6840,20 +7781,25 @@ l270:
 	VZEROUPPER
 	RET
 
-// func avx512Float32Multiply6(t struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx512Float32Multiply6(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32Multiply6(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx512Float32Multiply6(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x02, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x02, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l271:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -6906,217 +7852,245 @@ l271:
 	PREFETCHT0 191(R10)(R8*2)
 	VXORPS     Z23, Z23, Z23
 	PREFETCHT0 255(R10)(R8*2)
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l273
 
 l272:
 	VMOVUPS      (AX), Z24
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z26
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z27
-	VBROADCASTSS (R9), Z28
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R10), Z28
 	VFMADD231PS  Z24, Z28, Z0
 	VFMADD231PS  Z25, Z28, Z1
 	VFMADD231PS  Z26, Z28, Z2
 	VFMADD231PS  Z27, Z28, Z3
-	VBROADCASTSS (R9)(BX*1), Z28
+	VBROADCASTSS (R10)(BX*1), Z28
 	VFMADD231PS  Z24, Z28, Z4
 	VFMADD231PS  Z25, Z28, Z5
 	VFMADD231PS  Z26, Z28, Z6
 	VFMADD231PS  Z27, Z28, Z7
-	VBROADCASTSS (R9)(BX*2), Z28
+	VBROADCASTSS (R10)(BX*2), Z28
 	VFMADD231PS  Z24, Z28, Z8
 	VFMADD231PS  Z25, Z28, Z9
 	VFMADD231PS  Z26, Z28, Z10
 	VFMADD231PS  Z27, Z28, Z11
-	VBROADCASTSS (R8), Z28
+	VBROADCASTSS (R9), Z28
 	VFMADD231PS  Z24, Z28, Z12
 	VFMADD231PS  Z25, Z28, Z13
 	VFMADD231PS  Z26, Z28, Z14
 	VFMADD231PS  Z27, Z28, Z15
-	VBROADCASTSS (R8)(BX*1), Z28
+	VBROADCASTSS (R9)(BX*1), Z28
 	VFMADD231PS  Z24, Z28, Z16
 	VFMADD231PS  Z25, Z28, Z17
 	VFMADD231PS  Z26, Z28, Z18
 	VFMADD231PS  Z27, Z28, Z19
-	VBROADCASTSS (R8)(BX*2), Z28
+	VBROADCASTSS (R9)(BX*2), Z28
 	VFMADD231PS  Z24, Z28, Z20
 	VFMADD231PS  Z25, Z28, Z21
 	VFMADD231PS  Z26, Z28, Z22
 	VFMADD231PS  Z27, Z28, Z23
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      256(AX), Z24
+	PREFETCHT0   768(AX)
 	VMOVUPS      320(AX), Z25
+	PREFETCHT0   832(AX)
 	VMOVUPS      384(AX), Z26
+	PREFETCHT0   896(AX)
 	VMOVUPS      448(AX), Z27
-	VBROADCASTSS (R9), Z28
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 4(R10), Z28
 	VFMADD231PS  Z24, Z28, Z0
 	VFMADD231PS  Z25, Z28, Z1
 	VFMADD231PS  Z26, Z28, Z2
 	VFMADD231PS  Z27, Z28, Z3
-	VBROADCASTSS (R9)(BX*1), Z28
+	VBROADCASTSS 4(R10)(BX*1), Z28
 	VFMADD231PS  Z24, Z28, Z4
 	VFMADD231PS  Z25, Z28, Z5
 	VFMADD231PS  Z26, Z28, Z6
 	VFMADD231PS  Z27, Z28, Z7
-	VBROADCASTSS (R9)(BX*2), Z28
+	VBROADCASTSS 4(R10)(BX*2), Z28
 	VFMADD231PS  Z24, Z28, Z8
 	VFMADD231PS  Z25, Z28, Z9
 	VFMADD231PS  Z26, Z28, Z10
 	VFMADD231PS  Z27, Z28, Z11
-	VBROADCASTSS (R8), Z28
+	VBROADCASTSS 4(R9), Z28
 	VFMADD231PS  Z24, Z28, Z12
 	VFMADD231PS  Z25, Z28, Z13
 	VFMADD231PS  Z26, Z28, Z14
 	VFMADD231PS  Z27, Z28, Z15
-	VBROADCASTSS (R8)(BX*1), Z28
+	VBROADCASTSS 4(R9)(BX*1), Z28
 	VFMADD231PS  Z24, Z28, Z16
 	VFMADD231PS  Z25, Z28, Z17
 	VFMADD231PS  Z26, Z28, Z18
 	VFMADD231PS  Z27, Z28, Z19
-	VBROADCASTSS (R8)(BX*2), Z28
+	VBROADCASTSS 4(R9)(BX*2), Z28
 	VFMADD231PS  Z24, Z28, Z20
 	VFMADD231PS  Z25, Z28, Z21
 	VFMADD231PS  Z26, Z28, Z22
 	VFMADD231PS  Z27, Z28, Z23
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      512(AX), Z24
+	PREFETCHT0   1024(AX)
 	VMOVUPS      576(AX), Z25
+	PREFETCHT0   1088(AX)
 	VMOVUPS      640(AX), Z26
+	PREFETCHT0   1152(AX)
 	VMOVUPS      704(AX), Z27
-	VBROADCASTSS (R9), Z28
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 8(R10), Z28
 	VFMADD231PS  Z24, Z28, Z0
 	VFMADD231PS  Z25, Z28, Z1
 	VFMADD231PS  Z26, Z28, Z2
 	VFMADD231PS  Z27, Z28, Z3
-	VBROADCASTSS (R9)(BX*1), Z28
+	VBROADCASTSS 8(R10)(BX*1), Z28
 	VFMADD231PS  Z24, Z28, Z4
 	VFMADD231PS  Z25, Z28, Z5
 	VFMADD231PS  Z26, Z28, Z6
 	VFMADD231PS  Z27, Z28, Z7
-	VBROADCASTSS (R9)(BX*2), Z28
+	VBROADCASTSS 8(R10)(BX*2), Z28
 	VFMADD231PS  Z24, Z28, Z8
 	VFMADD231PS  Z25, Z28, Z9
 	VFMADD231PS  Z26, Z28, Z10
 	VFMADD231PS  Z27, Z28, Z11
-	VBROADCASTSS (R8), Z28
+	VBROADCASTSS 8(R9), Z28
 	VFMADD231PS  Z24, Z28, Z12
 	VFMADD231PS  Z25, Z28, Z13
 	VFMADD231PS  Z26, Z28, Z14
 	VFMADD231PS  Z27, Z28, Z15
-	VBROADCASTSS (R8)(BX*1), Z28
+	VBROADCASTSS 8(R9)(BX*1), Z28
 	VFMADD231PS  Z24, Z28, Z16
 	VFMADD231PS  Z25, Z28, Z17
 	VFMADD231PS  Z26, Z28, Z18
 	VFMADD231PS  Z27, Z28, Z19
-	VBROADCASTSS (R8)(BX*2), Z28
+	VBROADCASTSS 8(R9)(BX*2), Z28
 	VFMADD231PS  Z24, Z28, Z20
 	VFMADD231PS  Z25, Z28, Z21
 	VFMADD231PS  Z26, Z28, Z22
 	VFMADD231PS  Z27, Z28, Z23
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      768(AX), Z24
+	PREFETCHT0   1280(AX)
 	VMOVUPS      832(AX), Z25
+	PREFETCHT0   1344(AX)
 	VMOVUPS      896(AX), Z26
+	PREFETCHT0   1408(AX)
 	VMOVUPS      960(AX), Z27
-	VBROADCASTSS (R9), Z28
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 12(R10), Z28
 	VFMADD231PS  Z24, Z28, Z0
 	VFMADD231PS  Z25, Z28, Z1
 	VFMADD231PS  Z26, Z28, Z2
 	VFMADD231PS  Z27, Z28, Z3
-	VBROADCASTSS (R9)(BX*1), Z28
+	VBROADCASTSS 12(R10)(BX*1), Z28
 	VFMADD231PS  Z24, Z28, Z4
 	VFMADD231PS  Z25, Z28, Z5
 	VFMADD231PS  Z26, Z28, Z6
 	VFMADD231PS  Z27, Z28, Z7
-	VBROADCASTSS (R9)(BX*2), Z28
+	VBROADCASTSS 12(R10)(BX*2), Z28
 	VFMADD231PS  Z24, Z28, Z8
 	VFMADD231PS  Z25, Z28, Z9
 	VFMADD231PS  Z26, Z28, Z10
 	VFMADD231PS  Z27, Z28, Z11
-	VBROADCASTSS (R8), Z28
+	VBROADCASTSS 12(R9), Z28
 	VFMADD231PS  Z24, Z28, Z12
 	VFMADD231PS  Z25, Z28, Z13
 	VFMADD231PS  Z26, Z28, Z14
 	VFMADD231PS  Z27, Z28, Z15
-	VBROADCASTSS (R8)(BX*1), Z28
+	VBROADCASTSS 12(R9)(BX*1), Z28
 	VFMADD231PS  Z24, Z28, Z16
 	VFMADD231PS  Z25, Z28, Z17
 	VFMADD231PS  Z26, Z28, Z18
 	VFMADD231PS  Z27, Z28, Z19
-	VBROADCASTSS (R8)(BX*2), Z28
+	VBROADCASTSS 12(R9)(BX*2), Z28
 	VFMADD231PS  Z24, Z28, Z20
 	VFMADD231PS  Z25, Z28, Z21
 	VFMADD231PS  Z26, Z28, Z22
 	VFMADD231PS  Z27, Z28, Z23
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000010, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x10, R8
 	ADDQ         $0x00000400, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l272
 
 l273:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l275
 
 l274:
 	VMOVUPS      (AX), Z24
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z26
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z27
-	VBROADCASTSS (R9), Z28
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R10), Z28
 	VFMADD231PS  Z24, Z28, Z0
 	VFMADD231PS  Z25, Z28, Z1
 	VFMADD231PS  Z26, Z28, Z2
 	VFMADD231PS  Z27, Z28, Z3
-	VBROADCASTSS (R9)(BX*1), Z28
+	VBROADCASTSS (R10)(BX*1), Z28
 	VFMADD231PS  Z24, Z28, Z4
 	VFMADD231PS  Z25, Z28, Z5
 	VFMADD231PS  Z26, Z28, Z6
 	VFMADD231PS  Z27, Z28, Z7
-	VBROADCASTSS (R9)(BX*2), Z28
+	VBROADCASTSS (R10)(BX*2), Z28
 	VFMADD231PS  Z24, Z28, Z8
 	VFMADD231PS  Z25, Z28, Z9
 	VFMADD231PS  Z26, Z28, Z10
 	VFMADD231PS  Z27, Z28, Z11
-	VBROADCASTSS (R8), Z28
+	VBROADCASTSS (R9), Z28
 	VFMADD231PS  Z24, Z28, Z12
 	VFMADD231PS  Z25, Z28, Z13
 	VFMADD231PS  Z26, Z28, Z14
 	VFMADD231PS  Z27, Z28, Z15
-	VBROADCASTSS (R8)(BX*1), Z28
+	VBROADCASTSS (R9)(BX*1), Z28
 	VFMADD231PS  Z24, Z28, Z16
 	VFMADD231PS  Z25, Z28, Z17
 	VFMADD231PS  Z26, Z28, Z18
 	VFMADD231PS  Z27, Z28, Z19
-	VBROADCASTSS (R8)(BX*2), Z28
+	VBROADCASTSS (R9)(BX*2), Z28
 	VFMADD231PS  Z24, Z28, Z20
 	VFMADD231PS  Z25, Z28, Z21
 	VFMADD231PS  Z26, Z28, Z22
 	VFMADD231PS  Z27, Z28, Z23
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000004, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x04, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l274
 
 l275:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R11
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
 	SHLQ    $0x02, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -7176,23 +8150,1580 @@ l275:
 	VZEROUPPER
 	RET
 
-// func avx512Float32PackA(t struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
-// Requires: AVX, MMX+
-TEXT ·avx512Float32PackA(SB), NOSPLIT, $0-72
-	MOVQ   t_Dst_base+0(FP), AX
-	MOVQ   t_Src_base+24(FP), CX
-	MOVQ   t_Stride+64(FP), DX
-	SHLQ   $0x02, DX
-	MOVQ   t_Depth+48(FP), BX
-	IMUL3Q $0x00000018, BX, BX
-	MOVQ   t_Depth+48(FP), SI
+// func avx512Float32MultiplyPacked1(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32MultiplyPacked1(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l276:
-	MOVQ CX, DI
-	MOVQ AX, R8
-	MOVQ t_Panels+56(FP), R9
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x02, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R9)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R9)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R9)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R9)
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l278
 
 l277:
+	VMOVUPS      (AX), Z4
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z5
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z6
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z7
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	VMOVUPS      256(AX), Z4
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z5
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z6
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z7
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 24(R9), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	VMOVUPS      512(AX), Z4
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z5
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z6
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z7
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 48(R9), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	VMOVUPS      768(AX), Z4
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z5
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z6
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z7
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 72(R9), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l277
+
+l278:
+	CMPQ R8, $0x01
+	JL   l280
+
+l279:
+	VMOVUPS      (AX), Z4
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z5
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z6
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z7
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l279
+
+l280:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R8
+	MOVQ    120(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    CX, R10
+	LEAQ    (CX)(R8*2), R11
+	ADDQ    R8, R11
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R10)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R10)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R10)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l276
+	VZEROUPPER
+	RET
+
+// func avx512Float32MultiplyPacked2(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32MultiplyPacked2(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l281:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x02, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R9)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R9)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R9)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R9)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 127(R9)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 191(R9)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 255(R9)(R8*1)
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l283
+
+l282:
+	VMOVUPS      (AX), Z8
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z9
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z10
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z11
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS 4(R9), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	VMOVUPS      256(AX), Z8
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z9
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z10
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z11
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 24(R9), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS 28(R9), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	VMOVUPS      512(AX), Z8
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z9
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z10
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z11
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 48(R9), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS 52(R9), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	VMOVUPS      768(AX), Z8
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z9
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z10
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z11
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 72(R9), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS 76(R9), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l282
+
+l283:
+	CMPQ R8, $0x01
+	JL   l285
+
+l284:
+	VMOVUPS      (AX), Z8
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z9
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z10
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z11
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS 4(R9), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l284
+
+l285:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    CX, R11
+	LEAQ    (CX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R11)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R11)
+	VADDPS  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*1)
+	VADDPS  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R11)(R10*1)
+	VADDPS  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R11)(R10*1)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l281
+	VZEROUPPER
+	RET
+
+// func avx512Float32MultiplyPacked3(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32MultiplyPacked3(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l286:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x02, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R9)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R9)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R9)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R9)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 127(R9)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 191(R9)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 255(R9)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 127(R9)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 191(R9)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 255(R9)(R8*2)
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l288
+
+l287:
+	VMOVUPS      (AX), Z12
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z13
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z14
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z15
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS 4(R9), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS 8(R9), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	VMOVUPS      256(AX), Z12
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z13
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z14
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z15
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 24(R9), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS 28(R9), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS 32(R9), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	VMOVUPS      512(AX), Z12
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z13
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z14
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z15
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 48(R9), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS 52(R9), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS 56(R9), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	VMOVUPS      768(AX), Z12
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z13
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z14
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z15
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 72(R9), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS 76(R9), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS 80(R9), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l287
+
+l288:
+	CMPQ R8, $0x01
+	JL   l290
+
+l289:
+	VMOVUPS      (AX), Z12
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z13
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z14
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z15
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS 4(R9), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS 8(R9), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l289
+
+l290:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    CX, R11
+	LEAQ    (CX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R11)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R11)
+	VADDPS  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*1)
+	VADDPS  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R11)(R10*1)
+	VADDPS  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R11)(R10*2)
+	VADDPS  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R11)(R10*2)
+	VADDPS  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R11)(R10*2)
+	VADDPS  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R11)(R10*2)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l286
+	VZEROUPPER
+	RET
+
+// func avx512Float32MultiplyPacked4(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32MultiplyPacked4(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l291:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x02, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R9)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R9)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R9)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R9)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 127(R9)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 191(R9)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 255(R9)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 127(R9)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 191(R9)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 255(R9)(R8*2)
+	VXORPS     Z12, Z12, Z12
+	PREFETCHT0 63(R10)
+	VXORPS     Z13, Z13, Z13
+	PREFETCHT0 127(R10)
+	VXORPS     Z14, Z14, Z14
+	PREFETCHT0 191(R10)
+	VXORPS     Z15, Z15, Z15
+	PREFETCHT0 255(R10)
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l293
+
+l292:
+	VMOVUPS      (AX), Z16
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z17
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z18
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z19
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS 4(R9), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS 8(R9), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS 12(R9), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	VMOVUPS      256(AX), Z16
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z17
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z18
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z19
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 24(R9), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS 28(R9), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS 32(R9), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS 36(R9), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	VMOVUPS      512(AX), Z16
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z17
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z18
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z19
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 48(R9), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS 52(R9), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS 56(R9), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS 60(R9), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	VMOVUPS      768(AX), Z16
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z17
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z18
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z19
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 72(R9), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS 76(R9), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS 80(R9), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS 84(R9), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l292
+
+l293:
+	CMPQ R8, $0x01
+	JL   l295
+
+l294:
+	VMOVUPS      (AX), Z16
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z17
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z18
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z19
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS 4(R9), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS 8(R9), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS 12(R9), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l294
+
+l295:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
+	SHLQ    $0x02, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R12)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R12)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R12)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R12)
+	VADDPS  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R11*1)
+	VADDPS  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R12)(R11*1)
+	VADDPS  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R12)(R11*1)
+	VADDPS  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R12)(R11*1)
+	VADDPS  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R12)(R11*2)
+	VADDPS  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R12)(R11*2)
+	VADDPS  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R12)(R11*2)
+	VADDPS  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R12)(R11*2)
+	VADDPS  (R10), Z12, Z12
+	VMOVUPS Z12, (R13)
+	VADDPS  64(R10), Z13, Z13
+	VMOVUPS Z13, 64(R13)
+	VADDPS  128(R10), Z14, Z14
+	VMOVUPS Z14, 128(R13)
+	VADDPS  192(R10), Z15, Z15
+	VMOVUPS Z15, 192(R13)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l291
+	VZEROUPPER
+	RET
+
+// func avx512Float32MultiplyPacked5(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32MultiplyPacked5(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l296:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x02, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R9)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R9)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R9)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R9)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 127(R9)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 191(R9)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 255(R9)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 127(R9)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 191(R9)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 255(R9)(R8*2)
+	VXORPS     Z12, Z12, Z12
+	PREFETCHT0 63(R10)
+	VXORPS     Z13, Z13, Z13
+	PREFETCHT0 127(R10)
+	VXORPS     Z14, Z14, Z14
+	PREFETCHT0 191(R10)
+	VXORPS     Z15, Z15, Z15
+	PREFETCHT0 255(R10)
+	VXORPS     Z16, Z16, Z16
+	PREFETCHT0 63(R10)(R8*1)
+	VXORPS     Z17, Z17, Z17
+	PREFETCHT0 127(R10)(R8*1)
+	VXORPS     Z18, Z18, Z18
+	PREFETCHT0 191(R10)(R8*1)
+	VXORPS     Z19, Z19, Z19
+	PREFETCHT0 255(R10)(R8*1)
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l298
+
+l297:
+	VMOVUPS      (AX), Z20
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z21
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z22
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z23
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS 4(R9), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS 8(R9), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS 12(R9), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS 16(R9), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	VMOVUPS      256(AX), Z20
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z21
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z22
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z23
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 24(R9), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS 28(R9), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS 32(R9), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS 36(R9), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS 40(R9), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	VMOVUPS      512(AX), Z20
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z21
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z22
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z23
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 48(R9), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS 52(R9), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS 56(R9), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS 60(R9), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS 64(R9), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	VMOVUPS      768(AX), Z20
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z21
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z22
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z23
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 72(R9), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS 76(R9), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS 80(R9), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS 84(R9), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS 88(R9), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l297
+
+l298:
+	CMPQ R8, $0x01
+	JL   l300
+
+l299:
+	VMOVUPS      (AX), Z20
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z21
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z22
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z23
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS 4(R9), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS 8(R9), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS 12(R9), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS 16(R9), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l299
+
+l300:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
+	SHLQ    $0x02, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R12)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R12)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R12)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R12)
+	VADDPS  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R11*1)
+	VADDPS  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R12)(R11*1)
+	VADDPS  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R12)(R11*1)
+	VADDPS  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R12)(R11*1)
+	VADDPS  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R12)(R11*2)
+	VADDPS  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R12)(R11*2)
+	VADDPS  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R12)(R11*2)
+	VADDPS  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R12)(R11*2)
+	VADDPS  (R10), Z12, Z12
+	VMOVUPS Z12, (R13)
+	VADDPS  64(R10), Z13, Z13
+	VMOVUPS Z13, 64(R13)
+	VADDPS  128(R10), Z14, Z14
+	VMOVUPS Z14, 128(R13)
+	VADDPS  192(R10), Z15, Z15
+	VMOVUPS Z15, 192(R13)
+	VADDPS  (R10)(R8*1), Z16, Z16
+	VMOVUPS Z16, (R13)(R11*1)
+	VADDPS  64(R10)(R8*1), Z17, Z17
+	VMOVUPS Z17, 64(R13)(R11*1)
+	VADDPS  128(R10)(R8*1), Z18, Z18
+	VMOVUPS Z18, 128(R13)(R11*1)
+	VADDPS  192(R10)(R8*1), Z19, Z19
+	VMOVUPS Z19, 192(R13)(R11*1)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l296
+	VZEROUPPER
+	RET
+
+// func avx512Float32MultiplyPacked6(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32MultiplyPacked6(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l301:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x02, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R9)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R9)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R9)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R9)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 127(R9)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 191(R9)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 255(R9)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 127(R9)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 191(R9)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 255(R9)(R8*2)
+	VXORPS     Z12, Z12, Z12
+	PREFETCHT0 63(R10)
+	VXORPS     Z13, Z13, Z13
+	PREFETCHT0 127(R10)
+	VXORPS     Z14, Z14, Z14
+	PREFETCHT0 191(R10)
+	VXORPS     Z15, Z15, Z15
+	PREFETCHT0 255(R10)
+	VXORPS     Z16, Z16, Z16
+	PREFETCHT0 63(R10)(R8*1)
+	VXORPS     Z17, Z17, Z17
+	PREFETCHT0 127(R10)(R8*1)
+	VXORPS     Z18, Z18, Z18
+	PREFETCHT0 191(R10)(R8*1)
+	VXORPS     Z19, Z19, Z19
+	PREFETCHT0 255(R10)(R8*1)
+	VXORPS     Z20, Z20, Z20
+	PREFETCHT0 63(R10)(R8*2)
+	VXORPS     Z21, Z21, Z21
+	PREFETCHT0 127(R10)(R8*2)
+	VXORPS     Z22, Z22, Z22
+	PREFETCHT0 191(R10)(R8*2)
+	VXORPS     Z23, Z23, Z23
+	PREFETCHT0 255(R10)(R8*2)
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l303
+
+l302:
+	VMOVUPS      (AX), Z24
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z25
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z26
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z27
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS 4(R9), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS 8(R9), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS 12(R9), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS 16(R9), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS 20(R9), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	VMOVUPS      256(AX), Z24
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z25
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z26
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z27
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 24(R9), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS 28(R9), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS 32(R9), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS 36(R9), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS 40(R9), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS 44(R9), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	VMOVUPS      512(AX), Z24
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z25
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z26
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z27
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 48(R9), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS 52(R9), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS 56(R9), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS 60(R9), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS 64(R9), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS 68(R9), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	VMOVUPS      768(AX), Z24
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z25
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z26
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z27
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 72(R9), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS 76(R9), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS 80(R9), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS 84(R9), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS 88(R9), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS 92(R9), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l302
+
+l303:
+	CMPQ R8, $0x01
+	JL   l305
+
+l304:
+	VMOVUPS      (AX), Z24
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z25
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z26
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z27
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS 4(R9), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS 8(R9), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS 12(R9), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS 16(R9), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS 20(R9), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l304
+
+l305:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
+	SHLQ    $0x02, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R12)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R12)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R12)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R12)
+	VADDPS  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R11*1)
+	VADDPS  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R12)(R11*1)
+	VADDPS  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R12)(R11*1)
+	VADDPS  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R12)(R11*1)
+	VADDPS  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R12)(R11*2)
+	VADDPS  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R12)(R11*2)
+	VADDPS  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R12)(R11*2)
+	VADDPS  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R12)(R11*2)
+	VADDPS  (R10), Z12, Z12
+	VMOVUPS Z12, (R13)
+	VADDPS  64(R10), Z13, Z13
+	VMOVUPS Z13, 64(R13)
+	VADDPS  128(R10), Z14, Z14
+	VMOVUPS Z14, 128(R13)
+	VADDPS  192(R10), Z15, Z15
+	VMOVUPS Z15, 192(R13)
+	VADDPS  (R10)(R8*1), Z16, Z16
+	VMOVUPS Z16, (R13)(R11*1)
+	VADDPS  64(R10)(R8*1), Z17, Z17
+	VMOVUPS Z17, 64(R13)(R11*1)
+	VADDPS  128(R10)(R8*1), Z18, Z18
+	VMOVUPS Z18, 128(R13)(R11*1)
+	VADDPS  192(R10)(R8*1), Z19, Z19
+	VMOVUPS Z19, 192(R13)(R11*1)
+	VADDPS  (R10)(R8*2), Z20, Z20
+	VMOVUPS Z20, (R13)(R11*2)
+	VADDPS  64(R10)(R8*2), Z21, Z21
+	VMOVUPS Z21, 64(R13)(R11*2)
+	VADDPS  128(R10)(R8*2), Z22, Z22
+	VMOVUPS Z22, 128(R13)(R11*2)
+	VADDPS  192(R10)(R8*2), Z23, Z23
+	VMOVUPS Z23, 192(R13)(R11*2)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l301
+	VZEROUPPER
+	RET
+
+// func avx512Float32PackA(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
+// Requires: AVX, MMX+
+TEXT ·avx512Float32PackA(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   64(DX), DX
+	SHLQ   $0x02, DX
+	MOVQ   t+0(FP), BX
+	MOVQ   48(BX), BX
+	IMUL3Q $0x00000018, BX, BX
+	MOVQ   t+0(FP), SI
+	MOVQ   48(SI), SI
+
+l306:
+	MOVQ CX, DI
+	MOVQ AX, R8
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
+
+l307:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -7201,31 +9732,37 @@ l277:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l277
+	JG         l307
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l276
+	JG         l306
 	VZEROUPPER
 	RET
 
-// func avx512Float32PackB(t struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
+// func avx512Float32PackB(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
 // Requires: AVX, AVX512F, MMX+
-TEXT ·avx512Float32PackB(SB), NOSPLIT, $0-72
-	MOVQ   t_Dst_base+0(FP), AX
-	MOVQ   t_Src_base+24(FP), CX
-	MOVQ   t_Stride+64(FP), DX
+TEXT ·avx512Float32PackB(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   64(DX), DX
 	SHLQ   $0x02, DX
-	MOVQ   t_Depth+48(FP), BX
+	MOVQ   t+0(FP), BX
+	MOVQ   48(BX), BX
 	IMUL3Q $0x00000100, BX, BX
-	MOVQ   t_Depth+48(FP), SI
+	MOVQ   t+0(FP), SI
+	MOVQ   48(SI), SI
 
-l278:
+l308:
 	MOVQ CX, DI
 	MOVQ AX, R8
-	MOVQ t_Panels+56(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
 
-l279:
+l309:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Z0
 	VMOVUPS    Z0, (R8)
@@ -7238,36 +9775,41 @@ l279:
 	ADDQ       $0x00000100, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l279
+	JG         l309
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l278
+	JG         l308
 	VZEROUPPER
 	RET
 
-// func avx512Float32PackBT(t struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
+// func avx512Float32PackBT(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
 // Requires: AVX
-TEXT ·avx512Float32PackBT(SB), NOSPLIT, $0-72
-	MOVQ t_Dst_base+0(FP), AX
-	MOVQ t_Src_base+24(FP), CX
-	MOVQ t_Stride+64(FP), DX
+TEXT ·avx512Float32PackBT(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 64(DX), DX
 	SHLQ $0x02, DX
-	MOVQ t_Panels+56(FP), BX
+	MOVQ t+0(FP), BX
+	MOVQ 56(BX), BX
 
-l280:
+l310:
 	MOVQ $0x00000010, SI
 
-l281:
+l311:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
-	MOVQ t_Depth+48(FP), R10
+	MOVQ t+0(FP), DI
+	MOVQ 48(DI), R10
 	MOVQ AX, DI
 
-l282:
+l312:
 	CMPQ      R10, $0x04
-	JL        l283
+	JL        l313
 	VMOVUPS   (R8), X0
 	VMOVUPS   (R8)(DX*1), X1
 	VUNPCKLPS X1, X0, X2
@@ -7288,12 +9830,12 @@ l282:
 	ADDQ      $0x00000010, R9
 	ADDQ      $0x00000400, DI
 	SUBQ      $0x04, R10
-	JMP       l282
+	JMP       l312
 
-l283:
-l284:
+l313:
+l314:
 	CMPQ   R10, $0x01
-	JL     l285
+	JL     l315
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -7306,15 +9848,15 @@ l284:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000100, DI
 	SUBQ   $0x01, R10
-	JMP    l284
+	JMP    l314
 
-l285:
+l315:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l281
+	JG   l311
 	LEAQ -240(DI), AX
 	DECQ BX
-	JG   l280
+	JG   l310
 	VZEROUPPER
 	RET

@@ -4,61 +4,82 @@
 
 #include "textflag.h"
 
-// func avx512Float64MaxRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX, AVX512F, AVX512VL, BMI2
-TEXT ·avx512Float64MaxRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx512Float64MaxRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float64MaxRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l1:
-	XORQ         SI, SI
+	XORQ         DI, DI
 	VBROADCASTSD cfff0000000000000<>+0(SB), Z0
-	MOVQ         DX, DI
-	SUBQ         $0x20, DI
-	CMPQ         SI, DI
+	MOVQ         BX, R8
+	SUBQ         $0x20, R8
+	CMPQ         DI, R8
 	JG           l3
 
 l2:
-	VMOVUPS (AX)(SI*8), Z1
-	VMOVUPS 64(AX)(SI*8), Z2
-	VMOVUPS 128(AX)(SI*8), Z3
-	VMOVUPS 192(AX)(SI*8), Z4
-	VMAXPD  Z3, Z1, Z1
-	VMAXPD  Z4, Z2, Z2
-	VMAXPD  Z2, Z1, Z1
-	VMAXPD  Z0, Z1, Z0
-	ADDQ    $0x20, SI
-	CMPQ    SI, DI
-	JLE     l2
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	PREFETCHT1 128(DX)(R9*1)
+	PREFETCHT1 192(DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Z1
+	VMOVUPS    64(AX)(DI*8), Z2
+	VMOVUPS    128(AX)(DI*8), Z3
+	VMOVUPS    192(AX)(DI*8), Z4
+	VMAXPD     Z3, Z1, Z1
+	VMAXPD     Z4, Z2, Z2
+	VMAXPD     Z2, Z1, Z1
+	VMAXPD     Z0, Z1, Z0
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l2
 
 l3:
-	MOVQ DX, DI
-	SUBQ $0x08, DI
-	CMPQ SI, DI
+	MOVQ BX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
 	JG   l5
 
 l4:
-	VMOVUPS (AX)(SI*8), Z1
-	VMAXPD  Z0, Z1, Z0
-	ADDQ    $0x08, SI
-	CMPQ    SI, DI
-	JLE     l4
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Z1
+	VMAXPD     Z0, Z1, Z0
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l4
 
 l5:
-	MOVQ         DX, DI
-	SUBQ         SI, DI
-	TESTQ        DI, DI
+	MOVQ         BX, R8
+	SUBQ         DI, R8
+	TESTQ        R8, R8
 	JZ           l6
-	MOVQ         $-1, R8
-	BZHIQ        DI, R8, R8
-	KMOVW        R8, K1
-	VMOVUPD.Z    (AX)(SI*8), K1, Z1
+	MOVQ         $-1, R9
+	BZHIQ        R8, R9, R9
+	KMOVW        R9, K1
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        DI, R9
+	PREFETCHT1   (DX)(R9*1)
+	VMOVUPD.Z    (AX)(DI*8), K1, Z1
 	VBROADCASTSD cfff0000000000000<>+0(SB), Z2
 	VMOVAPD      Z1, K1, Z2
 	VMAXPD       Z0, Z2, Z0
-	ADDQ         DI, SI
+	ADDQ         R8, DI
 
 l6:
 	VEXTRACTF64X4 $0x01, Z0, Y1
@@ -70,11 +91,18 @@ l6:
 	VMOVSD        (CX), X1
 	VMAXPD        X1, X0, X0
 	VMOVSD        X0, (CX)
-	MOVQ          t_Stride+208(FP), SI
-	SHLQ          $0x03, SI
-	ADDQ          SI, AX
+	MOVQ          t+0(FP), DI
+	MOVQ          208(DI), DI
+	SHLQ          $0x03, DI
+	ADDQ          DI, AX
+	MOVQ          t+0(FP), DI
+	MOVQ          208(DI), DI
+	MOVQ          t+0(FP), R8
+	MOVQ          232(R8), R8
+	IMULQ         DI, R8
+	ADDQ          R8, DX
 	ADDQ          $0x08, CX
-	DECQ          BX
+	DECQ          SI
 	JG            l1
 	VZEROUPPER
 	RET
@@ -82,135 +110,184 @@ l6:
 DATA cfff0000000000000<>+0(SB)/8, $0xfff0000000000000
 GLOBL cfff0000000000000<>(SB), RODATA|NOPTR, $8
 
-// func avx512Float64MaxColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64MaxColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx512Float64MaxColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64MaxColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l7:
-	XORQ SI, SI
-	MOVQ DX, DI
-	SUBQ $0x20, DI
-	CMPQ SI, DI
+	XORQ DI, DI
+	MOVQ BX, R8
+	SUBQ $0x20, R8
+	CMPQ DI, R8
 	JG   l9
 
 l8:
-	VMOVUPS (AX)(SI*8), Z0
-	VMOVUPS 64(AX)(SI*8), Z1
-	VMOVUPS 128(AX)(SI*8), Z2
-	VMOVUPS 192(AX)(SI*8), Z3
-	VMOVUPS (CX)(SI*8), Z4
-	VMAXPD  Z4, Z0, Z0
-	VMOVUPS 64(CX)(SI*8), Z4
-	VMAXPD  Z4, Z1, Z1
-	VMOVUPS 128(CX)(SI*8), Z4
-	VMAXPD  Z4, Z2, Z2
-	VMOVUPS 192(CX)(SI*8), Z4
-	VMAXPD  Z4, Z3, Z3
-	VMOVUPS Z0, (CX)(SI*8)
-	VMOVUPS Z1, 64(CX)(SI*8)
-	VMOVUPS Z2, 128(CX)(SI*8)
-	VMOVUPS Z3, 192(CX)(SI*8)
-	ADDQ    $0x20, SI
-	CMPQ    SI, DI
-	JLE     l8
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	PREFETCHT1 128(DX)(R9*1)
+	PREFETCHT1 192(DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Z0
+	VMOVUPS    64(AX)(DI*8), Z1
+	VMOVUPS    128(AX)(DI*8), Z2
+	VMOVUPS    192(AX)(DI*8), Z3
+	VMOVUPS    (CX)(DI*8), Z4
+	VMAXPD     Z4, Z0, Z0
+	VMOVUPS    64(CX)(DI*8), Z4
+	VMAXPD     Z4, Z1, Z1
+	VMOVUPS    128(CX)(DI*8), Z4
+	VMAXPD     Z4, Z2, Z2
+	VMOVUPS    192(CX)(DI*8), Z4
+	VMAXPD     Z4, Z3, Z3
+	VMOVUPS    Z0, (CX)(DI*8)
+	VMOVUPS    Z1, 64(CX)(DI*8)
+	VMOVUPS    Z2, 128(CX)(DI*8)
+	VMOVUPS    Z3, 192(CX)(DI*8)
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l8
 
 l9:
-	MOVQ DX, DI
-	SUBQ $0x08, DI
-	CMPQ SI, DI
+	MOVQ BX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
 	JG   l11
 
 l10:
-	VMOVUPS (AX)(SI*8), Z0
-	VMOVUPS (CX)(SI*8), Z1
-	VMAXPD  Z1, Z0, Z0
-	VMOVUPS Z0, (CX)(SI*8)
-	ADDQ    $0x08, SI
-	CMPQ    SI, DI
-	JLE     l10
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Z0
+	VMOVUPS    (CX)(DI*8), Z1
+	VMAXPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (CX)(DI*8)
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l10
 
 l11:
-	MOVQ      DX, DI
-	SUBQ      SI, DI
-	TESTQ     DI, DI
-	JZ        l12
-	MOVQ      $-1, R8
-	BZHIQ     DI, R8, R8
-	KMOVW     R8, K1
-	VMOVUPD.Z (AX)(SI*8), K1, Z0
-	VMOVUPD.Z (CX)(SI*8), K1, Z1
-	VMAXPD    Z1, Z0, Z0
-	VMOVUPD   Z0, K1, (CX)(SI*8)
-	ADDQ      DI, SI
+	MOVQ       BX, R8
+	SUBQ       DI, R8
+	TESTQ      R8, R8
+	JZ         l12
+	MOVQ       $-1, R9
+	BZHIQ      R8, R9, R9
+	KMOVW      R9, K1
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPD.Z  (AX)(DI*8), K1, Z0
+	VMOVUPD.Z  (CX)(DI*8), K1, Z1
+	VMAXPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (CX)(DI*8)
+	ADDQ       R8, DI
 
 l12:
-	MOVQ t_Stride+208(FP), SI
-	SHLQ $0x03, SI
-	ADDQ SI, AX
-	DECQ BX
-	JG   l7
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	SHLQ  $0x03, DI
+	ADDQ  DI, AX
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	MOVQ  t+0(FP), R8
+	MOVQ  232(R8), R8
+	IMULQ DI, R8
+	ADDQ  R8, DX
+	DECQ  SI
+	JG    l7
 	VZEROUPPER
 	RET
 
-// func avx512Float64MinRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX, AVX512F, AVX512VL, BMI2
-TEXT ·avx512Float64MinRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx512Float64MinRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float64MinRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l13:
-	XORQ         SI, SI
+	XORQ         DI, DI
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Z0
-	MOVQ         DX, DI
-	SUBQ         $0x20, DI
-	CMPQ         SI, DI
+	MOVQ         BX, R8
+	SUBQ         $0x20, R8
+	CMPQ         DI, R8
 	JG           l15
 
 l14:
-	VMOVUPS (AX)(SI*8), Z1
-	VMOVUPS 64(AX)(SI*8), Z2
-	VMOVUPS 128(AX)(SI*8), Z3
-	VMOVUPS 192(AX)(SI*8), Z4
-	VMINPD  Z3, Z1, Z1
-	VMINPD  Z4, Z2, Z2
-	VMINPD  Z2, Z1, Z1
-	VMINPD  Z0, Z1, Z0
-	ADDQ    $0x20, SI
-	CMPQ    SI, DI
-	JLE     l14
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	PREFETCHT1 128(DX)(R9*1)
+	PREFETCHT1 192(DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Z1
+	VMOVUPS    64(AX)(DI*8), Z2
+	VMOVUPS    128(AX)(DI*8), Z3
+	VMOVUPS    192(AX)(DI*8), Z4
+	VMINPD     Z3, Z1, Z1
+	VMINPD     Z4, Z2, Z2
+	VMINPD     Z2, Z1, Z1
+	VMINPD     Z0, Z1, Z0
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l14
 
 l15:
-	MOVQ DX, DI
-	SUBQ $0x08, DI
-	CMPQ SI, DI
+	MOVQ BX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
 	JG   l17
 
 l16:
-	VMOVUPS (AX)(SI*8), Z1
-	VMINPD  Z0, Z1, Z0
-	ADDQ    $0x08, SI
-	CMPQ    SI, DI
-	JLE     l16
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Z1
+	VMINPD     Z0, Z1, Z0
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l16
 
 l17:
-	MOVQ         DX, DI
-	SUBQ         SI, DI
-	TESTQ        DI, DI
+	MOVQ         BX, R8
+	SUBQ         DI, R8
+	TESTQ        R8, R8
 	JZ           l18
-	MOVQ         $-1, R8
-	BZHIQ        DI, R8, R8
-	KMOVW        R8, K1
-	VMOVUPD.Z    (AX)(SI*8), K1, Z1
+	MOVQ         $-1, R9
+	BZHIQ        R8, R9, R9
+	KMOVW        R9, K1
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        DI, R9
+	PREFETCHT1   (DX)(R9*1)
+	VMOVUPD.Z    (AX)(DI*8), K1, Z1
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Z2
 	VMOVAPD      Z1, K1, Z2
 	VMINPD       Z0, Z2, Z0
-	ADDQ         DI, SI
+	ADDQ         R8, DI
 
 l18:
 	VEXTRACTF64X4 $0x01, Z0, Y1
@@ -222,11 +299,18 @@ l18:
 	VMOVSD        (CX), X1
 	VMINPD        X1, X0, X0
 	VMOVSD        X0, (CX)
-	MOVQ          t_Stride+208(FP), SI
-	SHLQ          $0x03, SI
-	ADDQ          SI, AX
+	MOVQ          t+0(FP), DI
+	MOVQ          208(DI), DI
+	SHLQ          $0x03, DI
+	ADDQ          DI, AX
+	MOVQ          t+0(FP), DI
+	MOVQ          208(DI), DI
+	MOVQ          t+0(FP), R8
+	MOVQ          232(R8), R8
+	IMULQ         DI, R8
+	ADDQ          R8, DX
 	ADDQ          $0x08, CX
-	DECQ          BX
+	DECQ          SI
 	JG            l13
 	VZEROUPPER
 	RET
@@ -234,145 +318,195 @@ l18:
 DATA c7ff0000000000000<>+0(SB)/8, $0x7ff0000000000000
 GLOBL c7ff0000000000000<>(SB), RODATA|NOPTR, $8
 
-// func avx512Float64MinColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64MinColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Acc_base+168(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+// func avx512Float64MinColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64MinColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l19:
-	XORQ SI, SI
-	MOVQ DX, DI
-	SUBQ $0x20, DI
-	CMPQ SI, DI
+	XORQ DI, DI
+	MOVQ BX, R8
+	SUBQ $0x20, R8
+	CMPQ DI, R8
 	JG   l21
 
 l20:
-	VMOVUPS (AX)(SI*8), Z0
-	VMOVUPS 64(AX)(SI*8), Z1
-	VMOVUPS 128(AX)(SI*8), Z2
-	VMOVUPS 192(AX)(SI*8), Z3
-	VMOVUPS (CX)(SI*8), Z4
-	VMINPD  Z4, Z0, Z0
-	VMOVUPS 64(CX)(SI*8), Z4
-	VMINPD  Z4, Z1, Z1
-	VMOVUPS 128(CX)(SI*8), Z4
-	VMINPD  Z4, Z2, Z2
-	VMOVUPS 192(CX)(SI*8), Z4
-	VMINPD  Z4, Z3, Z3
-	VMOVUPS Z0, (CX)(SI*8)
-	VMOVUPS Z1, 64(CX)(SI*8)
-	VMOVUPS Z2, 128(CX)(SI*8)
-	VMOVUPS Z3, 192(CX)(SI*8)
-	ADDQ    $0x20, SI
-	CMPQ    SI, DI
-	JLE     l20
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	PREFETCHT1 128(DX)(R9*1)
+	PREFETCHT1 192(DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Z0
+	VMOVUPS    64(AX)(DI*8), Z1
+	VMOVUPS    128(AX)(DI*8), Z2
+	VMOVUPS    192(AX)(DI*8), Z3
+	VMOVUPS    (CX)(DI*8), Z4
+	VMINPD     Z4, Z0, Z0
+	VMOVUPS    64(CX)(DI*8), Z4
+	VMINPD     Z4, Z1, Z1
+	VMOVUPS    128(CX)(DI*8), Z4
+	VMINPD     Z4, Z2, Z2
+	VMOVUPS    192(CX)(DI*8), Z4
+	VMINPD     Z4, Z3, Z3
+	VMOVUPS    Z0, (CX)(DI*8)
+	VMOVUPS    Z1, 64(CX)(DI*8)
+	VMOVUPS    Z2, 128(CX)(DI*8)
+	VMOVUPS    Z3, 192(CX)(DI*8)
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l20
 
 l21:
-	MOVQ DX, DI
-	SUBQ $0x08, DI
-	CMPQ SI, DI
+	MOVQ BX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
 	JG   l23
 
 l22:
-	VMOVUPS (AX)(SI*8), Z0
-	VMOVUPS (CX)(SI*8), Z1
-	VMINPD  Z1, Z0, Z0
-	VMOVUPS Z0, (CX)(SI*8)
-	ADDQ    $0x08, SI
-	CMPQ    SI, DI
-	JLE     l22
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPS    (AX)(DI*8), Z0
+	VMOVUPS    (CX)(DI*8), Z1
+	VMINPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (CX)(DI*8)
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l22
 
 l23:
-	MOVQ      DX, DI
-	SUBQ      SI, DI
-	TESTQ     DI, DI
-	JZ        l24
-	MOVQ      $-1, R8
-	BZHIQ     DI, R8, R8
-	KMOVW     R8, K1
-	VMOVUPD.Z (AX)(SI*8), K1, Z0
-	VMOVUPD.Z (CX)(SI*8), K1, Z1
-	VMINPD    Z1, Z0, Z0
-	VMOVUPD   Z0, K1, (CX)(SI*8)
-	ADDQ      DI, SI
+	MOVQ       BX, R8
+	SUBQ       DI, R8
+	TESTQ      R8, R8
+	JZ         l24
+	MOVQ       $-1, R9
+	BZHIQ      R8, R9, R9
+	KMOVW      R9, K1
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VMOVUPD.Z  (AX)(DI*8), K1, Z0
+	VMOVUPD.Z  (CX)(DI*8), K1, Z1
+	VMINPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (CX)(DI*8)
+	ADDQ       R8, DI
 
 l24:
-	MOVQ t_Stride+208(FP), SI
-	SHLQ $0x03, SI
-	ADDQ SI, AX
-	DECQ BX
-	JG   l19
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	SHLQ  $0x03, DI
+	ADDQ  DI, AX
+	MOVQ  t+0(FP), DI
+	MOVQ  208(DI), DI
+	MOVQ  t+0(FP), R8
+	MOVQ  232(R8), R8
+	IMULQ DI, R8
+	ADDQ  R8, DX
+	DECQ  SI
+	JG    l19
 	VZEROUPPER
 	RET
 
-// func avx512Float64SumRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX, AVX512F, AVX512VL, BMI2
-TEXT ·avx512Float64SumRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+// func avx512Float64SumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float64SumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l25:
-	XORQ         DI, DI
+	XORQ         R8, R8
 	VBROADCASTSD c0<>+0(SB), Z0
-	MOVQ         BX, R8
-	SUBQ         $0x20, R8
-	CMPQ         DI, R8
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
 	JG           l27
 
 l26:
-	VMOVUPS      (AX)(DI*8), Z1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z1
 	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      64(AX)(DI*8), Z3
+	VMOVUPS      64(AX)(R8*8), Z3
 	VSUBPD       Z2, Z3, Z3
-	VMOVUPS      128(AX)(DI*8), Z4
+	VMOVUPS      128(AX)(R8*8), Z4
 	VSUBPD       Z2, Z4, Z4
-	VMOVUPS      192(AX)(DI*8), Z5
+	VMOVUPS      192(AX)(R8*8), Z5
 	VSUBPD       Z2, Z5, Z2
 	VADDPD       Z4, Z1, Z1
 	VADDPD       Z2, Z3, Z3
 	VADDPD       Z3, Z1, Z1
 	VADDPD       Z0, Z1, Z0
-	ADDQ         $0x20, DI
-	CMPQ         DI, R8
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
 	JLE          l26
 
 l27:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
 	JG   l29
 
 l28:
-	VMOVUPS      (AX)(DI*8), Z1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z1
 	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
 	VADDPD       Z0, Z1, Z0
-	ADDQ         $0x08, DI
-	CMPQ         DI, R8
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
 	JLE          l28
 
 l29:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
 	JZ           l30
-	MOVQ         $-1, R9
-	BZHIQ        R8, R9, R9
-	KMOVW        R9, K1
-	VMOVUPD.Z    (AX)(DI*8), K1, Z1
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
 	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VMOVAPD      Z1, K1, Z2
 	VADDPD       Z0, Z2, Z0
-	ADDQ         R8, DI
+	ADDQ         R9, R8
 
 l30:
 	VEXTRACTF64X4 $0x01, Z0, Y1
@@ -384,12 +518,19 @@ l30:
 	VMOVSD        (DX), X1
 	VADDPD        X1, X0, X0
 	VMOVSD        X0, (DX)
-	MOVQ          t_Stride+208(FP), DI
-	SHLQ          $0x03, DI
-	ADDQ          DI, AX
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
+	SHLQ          $0x03, R8
+	ADDQ          R8, AX
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
+	MOVQ          t+0(FP), R9
+	MOVQ          232(R9), R9
+	IMULQ         R8, R9
+	ADDQ          R9, BX
 	ADDQ          $0x08, CX
 	ADDQ          $0x08, DX
-	DECQ          SI
+	DECQ          DI
 	JG            l25
 	VZEROUPPER
 	RET
@@ -397,161 +538,220 @@ l30:
 DATA c0<>+0(SB)/8, $0x0000000000000000
 GLOBL c0<>(SB), RODATA|NOPTR, $8
 
-// func avx512Float64SumColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64SumColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+// func avx512Float64SumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64SumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l31:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x20, R8
-	CMPQ DI, R8
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
 	JG   l33
 
 l32:
-	VMOVUPS (AX)(DI*8), Z0
-	VMOVUPS (CX)(DI*8), Z1
-	VSUBPD  Z1, Z0, Z0
-	VMOVUPS 64(AX)(DI*8), Z1
-	VMOVUPS 64(CX)(DI*8), Z2
-	VSUBPD  Z2, Z1, Z1
-	VMOVUPS 128(AX)(DI*8), Z2
-	VMOVUPS 128(CX)(DI*8), Z3
-	VSUBPD  Z3, Z2, Z2
-	VMOVUPS 192(AX)(DI*8), Z3
-	VMOVUPS 192(CX)(DI*8), Z4
-	VSUBPD  Z4, Z3, Z3
-	VMOVUPS (DX)(DI*8), Z4
-	VADDPD  Z4, Z0, Z0
-	VMOVUPS 64(DX)(DI*8), Z4
-	VADDPD  Z4, Z1, Z1
-	VMOVUPS 128(DX)(DI*8), Z4
-	VADDPD  Z4, Z2, Z2
-	VMOVUPS 192(DX)(DI*8), Z4
-	VADDPD  Z4, Z3, Z3
-	VMOVUPS Z0, (DX)(DI*8)
-	VMOVUPS Z1, 64(DX)(DI*8)
-	VMOVUPS Z2, 128(DX)(DI*8)
-	VMOVUPS Z3, 192(DX)(DI*8)
-	ADDQ    $0x20, DI
-	CMPQ    DI, R8
-	JLE     l32
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	PREFETCHT1 128(BX)(R10*1)
+	PREFETCHT1 192(BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Z0
+	VMOVUPS    (CX)(R8*8), Z1
+	VSUBPD     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R8*8), Z1
+	VMOVUPS    64(CX)(R8*8), Z2
+	VSUBPD     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R8*8), Z2
+	VMOVUPS    128(CX)(R8*8), Z3
+	VSUBPD     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R8*8), Z3
+	VMOVUPS    192(CX)(R8*8), Z4
+	VSUBPD     Z4, Z3, Z3
+	VMOVUPS    (DX)(R8*8), Z4
+	VADDPD     Z4, Z0, Z0
+	VMOVUPS    64(DX)(R8*8), Z4
+	VADDPD     Z4, Z1, Z1
+	VMOVUPS    128(DX)(R8*8), Z4
+	VADDPD     Z4, Z2, Z2
+	VMOVUPS    192(DX)(R8*8), Z4
+	VADDPD     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R8*8)
+	VMOVUPS    Z1, 64(DX)(R8*8)
+	VMOVUPS    Z2, 128(DX)(R8*8)
+	VMOVUPS    Z3, 192(DX)(R8*8)
+	ADDQ       $0x20, R8
+	CMPQ       R8, R9
+	JLE        l32
 
 l33:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
 	JG   l35
 
 l34:
-	VMOVUPS (AX)(DI*8), Z0
-	VMOVUPS (CX)(DI*8), Z1
-	VSUBPD  Z1, Z0, Z0
-	VMOVUPS (DX)(DI*8), Z1
-	VADDPD  Z1, Z0, Z0
-	VMOVUPS Z0, (DX)(DI*8)
-	ADDQ    $0x08, DI
-	CMPQ    DI, R8
-	JLE     l34
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Z0
+	VMOVUPS    (CX)(R8*8), Z1
+	VSUBPD     Z1, Z0, Z0
+	VMOVUPS    (DX)(R8*8), Z1
+	VADDPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R8*8)
+	ADDQ       $0x08, R8
+	CMPQ       R8, R9
+	JLE        l34
 
 l35:
-	MOVQ      BX, R8
-	SUBQ      DI, R8
-	TESTQ     R8, R8
-	JZ        l36
-	MOVQ      $-1, R9
-	BZHIQ     R8, R9, R9
-	KMOVW     R9, K1
-	VMOVUPD.Z (AX)(DI*8), K1, Z0
-	VMOVUPD.Z (CX)(DI*8), K1, Z1
-	VSUBPD    Z1, Z0, Z0
-	VMOVUPD.Z (DX)(DI*8), K1, Z1
-	VADDPD    Z1, Z0, Z0
-	VMOVUPD   Z0, K1, (DX)(DI*8)
-	ADDQ      R8, DI
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l36
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPD.Z  (AX)(R8*8), K1, Z0
+	VMOVUPD.Z  (CX)(R8*8), K1, Z1
+	VSUBPD     Z1, Z0, Z0
+	VMOVUPD.Z  (DX)(R8*8), K1, Z1
+	VADDPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (DX)(R8*8)
+	ADDQ       R9, R8
 
 l36:
-	MOVQ t_Stride+208(FP), DI
-	SHLQ $0x03, DI
-	ADDQ DI, AX
-	DECQ SI
-	JG   l31
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	SHLQ  $0x03, R8
+	ADDQ  R8, AX
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l31
 	VZEROUPPER
 	RET
 
-// func avx512Float64DotRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX, AVX512F, AVX512VL, BMI2
-TEXT ·avx512Float64DotRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+// func avx512Float64DotRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float64DotRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l37:
-	XORQ         DI, DI
+	XORQ         R9, R9
 	VBROADCASTSD c0<>+0(SB), Z0
-	MOVQ         BX, R8
-	SUBQ         $0x20, R8
-	CMPQ         DI, R8
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
 	JG           l39
 
 l38:
-	VMOVUPS (AX)(DI*8), Z1
-	VMOVUPS (CX)(DI*8), Z2
-	VMULPD  Z2, Z1, Z1
-	VMOVUPS 64(AX)(DI*8), Z2
-	VMOVUPS 64(CX)(DI*8), Z3
-	VMULPD  Z3, Z2, Z2
-	VMOVUPS 128(AX)(DI*8), Z3
-	VMOVUPS 128(CX)(DI*8), Z4
-	VMULPD  Z4, Z3, Z3
-	VMOVUPS 192(AX)(DI*8), Z4
-	VMOVUPS 192(CX)(DI*8), Z5
-	VMULPD  Z5, Z4, Z4
-	VADDPD  Z3, Z1, Z1
-	VADDPD  Z4, Z2, Z2
-	VADDPD  Z2, Z1, Z1
-	VADDPD  Z0, Z1, Z0
-	ADDQ    $0x20, DI
-	CMPQ    DI, R8
-	JLE     l38
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z1
+	VMOVUPS    (CX)(R9*8), Z2
+	VMULPD     Z2, Z1, Z1
+	VMOVUPS    64(AX)(R9*8), Z2
+	VMOVUPS    64(CX)(R9*8), Z3
+	VMULPD     Z3, Z2, Z2
+	VMOVUPS    128(AX)(R9*8), Z3
+	VMOVUPS    128(CX)(R9*8), Z4
+	VMULPD     Z4, Z3, Z3
+	VMOVUPS    192(AX)(R9*8), Z4
+	VMOVUPS    192(CX)(R9*8), Z5
+	VMULPD     Z5, Z4, Z4
+	VADDPD     Z3, Z1, Z1
+	VADDPD     Z4, Z2, Z2
+	VADDPD     Z2, Z1, Z1
+	VADDPD     Z0, Z1, Z0
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l38
 
 l39:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
 	JG   l41
 
 l40:
-	VMOVUPS (AX)(DI*8), Z1
-	VMOVUPS (CX)(DI*8), Z2
-	VMULPD  Z2, Z1, Z1
-	VADDPD  Z0, Z1, Z0
-	ADDQ    $0x08, DI
-	CMPQ    DI, R8
-	JLE     l40
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z1
+	VMOVUPS    (CX)(R9*8), Z2
+	VMULPD     Z2, Z1, Z1
+	VADDPD     Z0, Z1, Z0
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l40
 
 l41:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
 	JZ           l42
-	MOVQ         $-1, R9
-	BZHIQ        R8, R9, R9
-	KMOVW        R9, K1
-	VMOVUPD.Z    (AX)(DI*8), K1, Z1
-	VMOVUPD.Z    (CX)(DI*8), K1, Z2
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VMOVUPD.Z    (CX)(R9*8), K1, Z2
 	VMULPD       Z2, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VMOVAPD      Z1, K1, Z2
 	VADDPD       Z0, Z2, Z0
-	ADDQ         R8, DI
+	ADDQ         R10, R9
 
 l42:
 	VEXTRACTF64X4 $0x01, Z0, Y1
@@ -563,113 +763,165 @@ l42:
 	VMOVSD        (DX), X1
 	VADDPD        X1, X0, X0
 	VMOVSD        X0, (DX)
-	MOVQ          t_Stride+208(FP), DI
-	SHLQ          $0x03, DI
-	ADDQ          DI, AX
-	ADDQ          DI, CX
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
+	SHLQ          $0x03, R9
+	ADDQ          R9, AX
+	ADDQ          R9, CX
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R9, R10
+	ADDQ          R10, BX
+	ADDQ          R10, SI
 	ADDQ          $0x08, DX
-	DECQ          SI
+	DECQ          R8
 	JG            l37
 	VZEROUPPER
 	RET
 
-// func avx512Float64DotColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64DotColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+// func avx512Float64DotColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64DotColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l43:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x20, R8
-	CMPQ DI, R8
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
 	JG   l45
 
 l44:
-	VMOVUPS (AX)(DI*8), Z0
-	VMOVUPS (CX)(DI*8), Z1
-	VMULPD  Z1, Z0, Z0
-	VMOVUPS 64(AX)(DI*8), Z1
-	VMOVUPS 64(CX)(DI*8), Z2
-	VMULPD  Z2, Z1, Z1
-	VMOVUPS 128(AX)(DI*8), Z2
-	VMOVUPS 128(CX)(DI*8), Z3
-	VMULPD  Z3, Z2, Z2
-	VMOVUPS 192(AX)(DI*8), Z3
-	VMOVUPS 192(CX)(DI*8), Z4
-	VMULPD  Z4, Z3, Z3
-	VMOVUPS (DX)(DI*8), Z4
-	VADDPD  Z4, Z0, Z0
-	VMOVUPS 64(DX)(DI*8), Z4
-	VADDPD  Z4, Z1, Z1
-	VMOVUPS 128(DX)(DI*8), Z4
-	VADDPD  Z4, Z2, Z2
-	VMOVUPS 192(DX)(DI*8), Z4
-	VADDPD  Z4, Z3, Z3
-	VMOVUPS Z0, (DX)(DI*8)
-	VMOVUPS Z1, 64(DX)(DI*8)
-	VMOVUPS Z2, 128(DX)(DI*8)
-	VMOVUPS Z3, 192(DX)(DI*8)
-	ADDQ    $0x20, DI
-	CMPQ    DI, R8
-	JLE     l44
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*8), Z1
+	VMOVUPS    64(CX)(R9*8), Z2
+	VMULPD     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*8), Z2
+	VMOVUPS    128(CX)(R9*8), Z3
+	VMULPD     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*8), Z3
+	VMOVUPS    192(CX)(R9*8), Z4
+	VMULPD     Z4, Z3, Z3
+	VMOVUPS    (DX)(R9*8), Z4
+	VADDPD     Z4, Z0, Z0
+	VMOVUPS    64(DX)(R9*8), Z4
+	VADDPD     Z4, Z1, Z1
+	VMOVUPS    128(DX)(R9*8), Z4
+	VADDPD     Z4, Z2, Z2
+	VMOVUPS    192(DX)(R9*8), Z4
+	VADDPD     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*8)
+	VMOVUPS    Z1, 64(DX)(R9*8)
+	VMOVUPS    Z2, 128(DX)(R9*8)
+	VMOVUPS    Z3, 192(DX)(R9*8)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l44
 
 l45:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
 	JG   l47
 
 l46:
-	VMOVUPS (AX)(DI*8), Z0
-	VMOVUPS (CX)(DI*8), Z1
-	VMULPD  Z1, Z0, Z0
-	VMOVUPS (DX)(DI*8), Z1
-	VADDPD  Z1, Z0, Z0
-	VMOVUPS Z0, (DX)(DI*8)
-	ADDQ    $0x08, DI
-	CMPQ    DI, R8
-	JLE     l46
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPS    (DX)(R9*8), Z1
+	VADDPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*8)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l46
 
 l47:
-	MOVQ      BX, R8
-	SUBQ      DI, R8
-	TESTQ     R8, R8
-	JZ        l48
-	MOVQ      $-1, R9
-	BZHIQ     R8, R9, R9
-	KMOVW     R9, K1
-	VMOVUPD.Z (AX)(DI*8), K1, Z0
-	VMOVUPD.Z (CX)(DI*8), K1, Z1
-	VMULPD    Z1, Z0, Z0
-	VMOVUPD.Z (DX)(DI*8), K1, Z1
-	VADDPD    Z1, Z0, Z0
-	VMOVUPD   Z0, K1, (DX)(DI*8)
-	ADDQ      R8, DI
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l48
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPD.Z  (AX)(R9*8), K1, Z0
+	VMOVUPD.Z  (CX)(R9*8), K1, Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPD.Z  (DX)(R9*8), K1, Z1
+	VADDPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (DX)(R9*8)
+	ADDQ       R10, R9
 
 l48:
-	MOVQ t_Stride+208(FP), DI
-	SHLQ $0x03, DI
-	ADDQ DI, AX
-	ADDQ DI, CX
-	DECQ SI
-	JG   l43
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	SHLQ  $0x03, R9
+	ADDQ  R9, AX
+	ADDQ  R9, CX
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l43
 	VZEROUPPER
 	RET
 
-// func avx512Float64WeightedSumRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64WeightedSumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, AVX512VL, BMI2
-TEXT ·avx512Float64WeightedSumRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx512Float64WeightedSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l49:
 	XORQ         R8, R8
@@ -771,7 +1023,8 @@ l54:
 	VMOVSD        (BX), X1
 	VADDPD        X1, X0, X0
 	VMOVSD        X0, (BX)
-	MOVQ          t_Stride+208(FP), R8
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
 	SHLQ          $0x03, R8
 	ADDQ          R8, AX
 	ADDQ          R8, CX
@@ -782,15 +1035,21 @@ l54:
 	VZEROUPPER
 	RET
 
-// func avx512Float64WeightedSumColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64WeightedSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64WeightedSumColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx512Float64WeightedSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l55:
 	XORQ R8, R8
@@ -895,7 +1154,8 @@ l59:
 	ADDQ         R9, R8
 
 l60:
-	MOVQ t_Stride+208(FP), R8
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
 	SHLQ $0x03, R8
 	ADDQ R8, AX
 	ADDQ R8, CX
@@ -904,14 +1164,19 @@ l60:
 	VZEROUPPER
 	RET
 
-// func avx512Float64CountEqualRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64CountEqualRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, AVX512VL, BMI2
-TEXT ·avx512Float64CountEqualRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx512Float64CountEqualRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l61:
 	XORQ         DI, DI
@@ -989,7 +1254,8 @@ l66:
 	VMOVSD        (DX), X1
 	VADDPD        X1, X0, X0
 	VMOVSD        X0, (DX)
-	MOVQ          t_Stride+208(FP), DI
+	MOVQ          t+0(FP), DI
+	MOVQ          208(DI), DI
 	SHLQ          $0x03, DI
 	ADDQ          DI, AX
 	ADDQ          $0x08, CX
@@ -1002,14 +1268,19 @@ l66:
 DATA c3ff0000000000000<>+0(SB)/8, $0x3ff0000000000000
 GLOBL c3ff0000000000000<>(SB), RODATA|NOPTR, $8
 
-// func avx512Float64CountEqualColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64CountEqualColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64CountEqualColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx512Float64CountEqualColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l67:
 	XORQ DI, DI
@@ -1090,7 +1361,8 @@ l71:
 	ADDQ         R8, DI
 
 l72:
-	MOVQ t_Stride+208(FP), DI
+	MOVQ t+0(FP), DI
+	MOVQ 208(DI), DI
 	SHLQ $0x03, DI
 	ADDQ DI, AX
 	DECQ SI
@@ -1098,17 +1370,21 @@ l72:
 	VZEROUPPER
 	RET
 
-// func avx512Float64ExpSumRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64ExpSumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·avx512Float64ExpSumRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Ahead+216(FP), BX
-	SHLQ $0x03, BX
-	ADDQ AX, BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx512Float64ExpSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l73:
 	XORQ         R8, R8
@@ -1119,10 +1395,13 @@ l73:
 	JG           l75
 
 l74:
-	PREFETCHT1   (BX)(R8*8)
-	PREFETCHT1   64(BX)(R8*8)
-	PREFETCHT1   128(BX)(R8*8)
-	PREFETCHT1   192(BX)(R8*8)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
 	VMOVUPS      (AX)(R8*8), Z1
 	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
@@ -1132,110 +1411,107 @@ l74:
 	VSUBPD       Z2, Z4, Z4
 	VMOVUPS      192(AX)(R8*8), Z5
 	VSUBPD       Z2, Z5, Z2
-	VBROADCASTSD t_K+224(FP), Z5
-	VMULPD       Z5, Z1, Z1
-	VMULPD       Z5, Z3, Z3
-	VMULPD       Z5, Z4, Z4
-	VMULPD       Z5, Z2, Z2
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z5
-	VMAXPD       Z1, Z5, Z1
-	VMAXPD       Z3, Z5, Z3
-	VMAXPD       Z4, Z5, Z4
-	VMAXPD       Z2, Z5, Z2
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z5
-	VADDPD       Z5, Z1, Z6
-	VADDPD       Z5, Z3, Z7
-	VADDPD       Z5, Z4, Z8
-	VADDPD       Z5, Z2, Z9
-	VSUBPD       Z5, Z6, Z10
-	VSUBPD       Z5, Z7, Z11
-	VSUBPD       Z5, Z8, Z12
-	VSUBPD       Z5, Z9, Z5
-	VSUBPD       Z10, Z1, Z1
-	VSUBPD       Z11, Z3, Z3
-	VSUBPD       Z12, Z4, Z4
-	VSUBPD       Z5, Z2, Z2
-	VPSLLQ       $0x34, Z6, Z6
-	VPSLLQ       $0x34, Z7, Z7
-	VPSLLQ       $0x34, Z8, Z8
-	VPSLLQ       $0x34, Z9, Z9
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
+	MOVQ         t+0(FP), R10
+	VBROADCASTSD c4338000000000000<>+0(SB), Z5
+	VBROADCASTSD 240(R10), Z6
+	VFMADD231PD  Z1, Z6, Z5
+	VBROADCASTSD c4338000000000000<>+0(SB), Z7
+	VFMADD231PD  Z3, Z6, Z7
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VFMADD231PD  Z4, Z6, Z8
+	VBROADCASTSD c4338000000000000<>+0(SB), Z9
+	VFMADD231PD  Z2, Z6, Z9
+	VBROADCASTSD c4338000000000000<>+0(SB), Z10
+	VSUBPD       Z10, Z5, Z5
+	VSUBPD       Z10, Z7, Z7
+	VSUBPD       Z10, Z8, Z8
+	VSUBPD       Z10, Z9, Z9
+	VFMSUB213PD  Z5, Z6, Z1
+	VFMSUB213PD  Z7, Z6, Z3
+	VFMSUB213PD  Z8, Z6, Z4
+	VFMSUB213PD  Z9, Z6, Z2
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z6
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z12
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
-	VMULPD       Z6, Z5, Z1
-	VMULPD       Z7, Z10, Z2
-	VMULPD       Z8, Z11, Z3
-	VMULPD       Z9, Z12, Z4
-	VADDPD       Z3, Z1, Z1
-	VADDPD       Z4, Z2, Z2
-	VADDPD       Z2, Z1, Z1
-	VADDPD       Z0, Z1, Z0
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z1
+	VCMPPD       $0x06, Z1, Z5, K1
+	VSCALEFPD.Z  Z5, Z6, K1, Z6
+	VCMPPD       $0x06, Z1, Z7, K1
+	VSCALEFPD.Z  Z7, Z10, K1, Z10
+	VCMPPD       $0x06, Z1, Z8, K1
+	VSCALEFPD.Z  Z8, Z11, K1, Z11
+	VCMPPD       $0x06, Z1, Z9, K1
+	VSCALEFPD.Z  Z9, Z12, K1, Z12
+	VADDPD       Z11, Z6, Z6
+	VADDPD       Z12, Z10, Z10
+	VADDPD       Z10, Z6, Z6
+	VADDPD       Z0, Z6, Z0
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
 	JLE          l74
@@ -1247,48 +1523,51 @@ l75:
 	JG   l77
 
 l76:
-	PREFETCHT1   (BX)(R8*8)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMOVUPS      (AX)(R8*8), Z1
 	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
-	VBROADCASTSD t_K+224(FP), Z2
-	VMULPD       Z2, Z1, Z1
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z2
-	VMAXPD       Z1, Z2, Z1
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z2
-	VADDPD       Z2, Z1, Z3
-	VSUBPD       Z2, Z3, Z2
-	VSUBPD       Z2, Z1, Z1
-	VPSLLQ       $0x34, Z3, Z3
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	MOVQ         t+0(FP), R10
+	VBROADCASTSD c4338000000000000<>+0(SB), Z2
+	VBROADCASTSD 240(R10), Z3
+	VFMADD231PD  Z1, Z3, Z2
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VSUBPD       Z4, Z2, Z2
+	VFMSUB213PD  Z2, Z3, Z1
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z3
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
-	VMULPD       Z3, Z2, Z1
-	VADDPD       Z0, Z1, Z0
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z1
+	VCMPPD       $0x06, Z1, Z2, K1
+	VSCALEFPD.Z  Z2, Z3, K1, Z3
+	VADDPD       Z0, Z3, Z0
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
 	JLE          l76
@@ -1301,50 +1580,53 @@ l77:
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
-	PREFETCHT1   (BX)(R8*8)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMOVUPD.Z    (AX)(R8*8), K1, Z1
 	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
-	VBROADCASTSD t_K+224(FP), Z2
-	VMULPD       Z2, Z1, Z1
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z2
-	VMAXPD       Z1, Z2, Z1
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z2
-	VADDPD       Z2, Z1, Z3
-	VSUBPD       Z2, Z3, Z2
-	VSUBPD       Z2, Z1, Z1
-	VPSLLQ       $0x34, Z3, Z3
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	MOVQ         t+0(FP), R10
+	VBROADCASTSD c4338000000000000<>+0(SB), Z2
+	VBROADCASTSD 240(R10), Z3
+	VFMADD231PD  Z1, Z3, Z2
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VSUBPD       Z4, Z2, Z2
+	VFMSUB213PD  Z2, Z3, Z1
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z3
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
-	VMULPD       Z3, Z2, Z1
-	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVAPD      Z1, K1, Z2
-	VADDPD       Z0, Z2, Z0
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z1
+	VCMPPD       $0x06, Z1, Z2, K2
+	VSCALEFPD.Z  Z2, Z3, K2, Z3
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVAPD      Z3, K1, Z1
+	VADDPD       Z0, Z1, Z0
 	ADDQ         R9, R8
 
 l78:
@@ -1357,10 +1639,16 @@ l78:
 	VMOVSD        (DX), X1
 	VADDPD        X1, X0, X0
 	VMOVSD        X0, (DX)
-	MOVQ          t_Stride+208(FP), R8
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
 	SHLQ          $0x03, R8
 	ADDQ          R8, AX
-	ADDQ          R8, BX
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
+	MOVQ          t+0(FP), R9
+	MOVQ          232(R9), R9
+	IMULQ         R8, R9
+	ADDQ          R9, BX
 	ADDQ          $0x08, CX
 	ADDQ          $0x08, DX
 	DECQ          DI
@@ -1368,11 +1656,8 @@ l78:
 	VZEROUPPER
 	RET
 
-DATA c43380000000003ff<>+0(SB)/8, $0x43380000000003ff
-GLOBL c43380000000003ff<>(SB), RODATA|NOPTR, $8
-
-DATA cc08ff80000000000<>+0(SB)/8, $0xc08ff80000000000
-GLOBL cc08ff80000000000<>(SB), RODATA|NOPTR, $8
+DATA c4338000000000000<>+0(SB)/8, $0x4338000000000000
+GLOBL c4338000000000000<>(SB), RODATA|NOPTR, $8
 
 DATA c3d7816193166d0f7<>+0(SB)/8, $0x3d7816193166d0f7
 GLOBL c3d7816193166d0f7<>(SB), RODATA|NOPTR, $8
@@ -1413,17 +1698,24 @@ GLOBL c3fcebfbdff82c58e<>(SB), RODATA|NOPTR, $8
 DATA c3fe62e42fefa39ef<>+0(SB)/8, $0x3fe62e42fefa39ef
 GLOBL c3fe62e42fefa39ef<>(SB), RODATA|NOPTR, $8
 
-// func avx512Float64ExpSumColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+DATA cc08ff00000000000<>+0(SB)/8, $0xc08ff00000000000
+GLOBL cc08ff00000000000<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float64ExpSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64ExpSumColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_A_base+96(FP), CX
-	MOVQ t_Acc_base+168(FP), DX
-	MOVQ t_Ahead+216(FP), BX
-	SHLQ $0x03, BX
-	ADDQ AX, BX
-	MOVQ t_Cols+200(FP), SI
-	MOVQ t_Rows+192(FP), DI
+TEXT ·avx512Float64ExpSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l79:
 	XORQ R8, R8
@@ -1433,10 +1725,13 @@ l79:
 	JG   l81
 
 l80:
-	PREFETCHT1   (BX)(R8*8)
-	PREFETCHT1   64(BX)(R8*8)
-	PREFETCHT1   128(BX)(R8*8)
-	PREFETCHT1   192(BX)(R8*8)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
 	VMOVUPS      (AX)(R8*8), Z0
 	VMOVUPS      (CX)(R8*8), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -1449,114 +1744,111 @@ l80:
 	VMOVUPS      192(AX)(R8*8), Z3
 	VMOVUPS      192(CX)(R8*8), Z4
 	VSUBPD       Z4, Z3, Z3
-	VBROADCASTSD t_K+224(FP), Z4
-	VMULPD       Z4, Z0, Z0
-	VMULPD       Z4, Z1, Z1
-	VMULPD       Z4, Z2, Z2
-	VMULPD       Z4, Z3, Z3
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z4
-	VMAXPD       Z0, Z4, Z0
-	VMAXPD       Z1, Z4, Z1
-	VMAXPD       Z2, Z4, Z2
-	VMAXPD       Z3, Z4, Z3
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
-	VADDPD       Z4, Z0, Z5
-	VADDPD       Z4, Z1, Z6
-	VADDPD       Z4, Z2, Z7
-	VADDPD       Z4, Z3, Z8
-	VSUBPD       Z4, Z5, Z9
-	VSUBPD       Z4, Z6, Z10
-	VSUBPD       Z4, Z7, Z11
-	VSUBPD       Z4, Z8, Z4
-	VSUBPD       Z9, Z0, Z0
-	VSUBPD       Z10, Z1, Z1
-	VSUBPD       Z11, Z2, Z2
-	VSUBPD       Z4, Z3, Z3
-	VPSLLQ       $0x34, Z5, Z5
-	VPSLLQ       $0x34, Z6, Z6
-	VPSLLQ       $0x34, Z7, Z7
-	VPSLLQ       $0x34, Z8, Z8
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z4
+	MOVQ         t+0(FP), R10
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VBROADCASTSD 240(R10), Z5
+	VFMADD231PD  Z0, Z5, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z6
+	VFMADD231PD  Z1, Z5, Z6
+	VBROADCASTSD c4338000000000000<>+0(SB), Z7
+	VFMADD231PD  Z2, Z5, Z7
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VFMADD231PD  Z3, Z5, Z8
+	VBROADCASTSD c4338000000000000<>+0(SB), Z9
+	VSUBPD       Z9, Z4, Z4
+	VSUBPD       Z9, Z6, Z6
+	VSUBPD       Z9, Z7, Z7
+	VSUBPD       Z9, Z8, Z8
+	VFMSUB213PD  Z4, Z5, Z0
+	VFMSUB213PD  Z6, Z5, Z1
+	VFMSUB213PD  Z7, Z5, Z2
+	VFMSUB213PD  Z8, Z5, Z3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
-	VMULPD       Z5, Z4, Z0
-	VMULPD       Z6, Z9, Z1
-	VMULPD       Z7, Z10, Z2
-	VMULPD       Z8, Z11, Z3
-	VMOVUPS      (DX)(R8*8), Z4
-	VADDPD       Z4, Z0, Z0
-	VMOVUPS      64(DX)(R8*8), Z4
-	VADDPD       Z4, Z1, Z1
-	VMOVUPS      128(DX)(R8*8), Z4
-	VADDPD       Z4, Z2, Z2
-	VMOVUPS      192(DX)(R8*8), Z4
-	VADDPD       Z4, Z3, Z3
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z4, K1
+	VSCALEFPD.Z  Z4, Z5, K1, Z5
+	VCMPPD       $0x06, Z0, Z6, K1
+	VSCALEFPD.Z  Z6, Z9, K1, Z9
+	VCMPPD       $0x06, Z0, Z7, K1
+	VSCALEFPD.Z  Z7, Z10, K1, Z10
+	VCMPPD       $0x06, Z0, Z8, K1
+	VSCALEFPD.Z  Z8, Z11, K1, Z11
+	VMOVUPS      (DX)(R8*8), Z0
+	VADDPD       Z0, Z5, Z0
+	VMOVUPS      64(DX)(R8*8), Z1
+	VADDPD       Z1, Z9, Z1
+	VMOVUPS      128(DX)(R8*8), Z2
+	VADDPD       Z2, Z10, Z2
+	VMOVUPS      192(DX)(R8*8), Z3
+	VADDPD       Z3, Z11, Z3
 	VMOVUPS      Z0, (DX)(R8*8)
 	VMOVUPS      Z1, 64(DX)(R8*8)
 	VMOVUPS      Z2, 128(DX)(R8*8)
@@ -1572,49 +1864,52 @@ l81:
 	JG   l83
 
 l82:
-	PREFETCHT1   (BX)(R8*8)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMOVUPS      (AX)(R8*8), Z0
 	VMOVUPS      (CX)(R8*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	MOVQ         t+0(FP), R10
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R10), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VMOVUPS      (DX)(R8*8), Z1
-	VADDPD       Z1, Z0, Z0
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K1
+	VSCALEFPD.Z  Z1, Z2, K1, Z2
+	VMOVUPS      (DX)(R8*8), Z0
+	VADDPD       Z0, Z2, Z0
 	VMOVUPS      Z0, (DX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
@@ -1628,74 +1923,88 @@ l83:
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
-	PREFETCHT1   (BX)(R8*8)
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
 	VMOVUPD.Z    (AX)(R8*8), K1, Z0
 	VMOVUPD.Z    (CX)(R8*8), K1, Z1
 	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	MOVQ         t+0(FP), R10
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R10), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VMOVUPD.Z    (DX)(R8*8), K1, Z1
-	VADDPD       Z1, Z0, Z0
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K2
+	VSCALEFPD.Z  Z1, Z2, K2, Z2
+	VMOVUPD.Z    (DX)(R8*8), K1, Z0
+	VADDPD       Z0, Z2, Z0
 	VMOVUPD      Z0, K1, (DX)(R8*8)
 	ADDQ         R9, R8
 
 l84:
-	MOVQ t_Stride+208(FP), R8
-	SHLQ $0x03, R8
-	ADDQ R8, AX
-	ADDQ R8, BX
-	DECQ DI
-	JG   l79
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	SHLQ  $0x03, R8
+	ADDQ  R8, AX
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l79
 	VZEROUPPER
 	RET
 
-// func avx512Float64ExpStoreRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64ExpStoreRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·avx512Float64ExpStoreRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float64ExpStoreRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l85:
 	XORQ         R9, R9
@@ -1706,10 +2015,13 @@ l85:
 	JG           l87
 
 l86:
-	PREFETCHT1   (SI)(R9*8)
-	PREFETCHT1   64(SI)(R9*8)
-	PREFETCHT1   128(SI)(R9*8)
-	PREFETCHT1   192(SI)(R9*8)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
 	VMOVUPS      (AX)(R9*8), Z1
 	VBROADCASTSD (DX), Z2
 	VSUBPD       Z2, Z1, Z1
@@ -1719,114 +2031,111 @@ l86:
 	VSUBPD       Z2, Z4, Z4
 	VMOVUPS      192(AX)(R9*8), Z5
 	VSUBPD       Z2, Z5, Z2
-	VBROADCASTSD t_K+224(FP), Z5
-	VMULPD       Z5, Z1, Z1
-	VMULPD       Z5, Z3, Z3
-	VMULPD       Z5, Z4, Z4
-	VMULPD       Z5, Z2, Z2
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z5
-	VMAXPD       Z1, Z5, Z1
-	VMAXPD       Z3, Z5, Z3
-	VMAXPD       Z4, Z5, Z4
-	VMAXPD       Z2, Z5, Z2
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z5
-	VADDPD       Z5, Z1, Z6
-	VADDPD       Z5, Z3, Z7
-	VADDPD       Z5, Z4, Z8
-	VADDPD       Z5, Z2, Z9
-	VSUBPD       Z5, Z6, Z10
-	VSUBPD       Z5, Z7, Z11
-	VSUBPD       Z5, Z8, Z12
-	VSUBPD       Z5, Z9, Z5
-	VSUBPD       Z10, Z1, Z1
-	VSUBPD       Z11, Z3, Z3
-	VSUBPD       Z12, Z4, Z4
-	VSUBPD       Z5, Z2, Z2
-	VPSLLQ       $0x34, Z6, Z6
-	VPSLLQ       $0x34, Z7, Z7
-	VPSLLQ       $0x34, Z8, Z8
-	VPSLLQ       $0x34, Z9, Z9
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD c4338000000000000<>+0(SB), Z5
+	VBROADCASTSD 240(R11), Z6
+	VFMADD231PD  Z1, Z6, Z5
+	VBROADCASTSD c4338000000000000<>+0(SB), Z7
+	VFMADD231PD  Z3, Z6, Z7
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VFMADD231PD  Z4, Z6, Z8
+	VBROADCASTSD c4338000000000000<>+0(SB), Z9
+	VFMADD231PD  Z2, Z6, Z9
+	VBROADCASTSD c4338000000000000<>+0(SB), Z10
+	VSUBPD       Z10, Z5, Z5
+	VSUBPD       Z10, Z7, Z7
+	VSUBPD       Z10, Z8, Z8
+	VSUBPD       Z10, Z9, Z9
+	VFMSUB213PD  Z5, Z6, Z1
+	VFMSUB213PD  Z7, Z6, Z3
+	VFMSUB213PD  Z8, Z6, Z4
+	VFMSUB213PD  Z9, Z6, Z2
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z6
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z12
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z5
+	VFMADD213PD  Z13, Z1, Z6
 	VFMADD213PD  Z13, Z3, Z10
 	VFMADD213PD  Z13, Z4, Z11
 	VFMADD213PD  Z13, Z2, Z12
-	VMULPD       Z6, Z5, Z1
-	VMULPD       Z7, Z10, Z2
-	VMULPD       Z8, Z11, Z3
-	VMULPD       Z9, Z12, Z4
-	VMOVUPS      Z1, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z4, 192(CX)(R9*8)
-	VADDPD       Z3, Z1, Z1
-	VADDPD       Z4, Z2, Z2
-	VADDPD       Z2, Z1, Z1
-	VADDPD       Z0, Z1, Z0
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z1
+	VCMPPD       $0x06, Z1, Z5, K1
+	VSCALEFPD.Z  Z5, Z6, K1, Z6
+	VCMPPD       $0x06, Z1, Z7, K1
+	VSCALEFPD.Z  Z7, Z10, K1, Z10
+	VCMPPD       $0x06, Z1, Z8, K1
+	VSCALEFPD.Z  Z8, Z11, K1, Z11
+	VCMPPD       $0x06, Z1, Z9, K1
+	VSCALEFPD.Z  Z9, Z12, K1, Z12
+	VMOVUPS      Z6, (CX)(R9*8)
+	VMOVUPS      Z10, 64(CX)(R9*8)
+	VMOVUPS      Z11, 128(CX)(R9*8)
+	VMOVUPS      Z12, 192(CX)(R9*8)
+	VADDPD       Z11, Z6, Z6
+	VADDPD       Z12, Z10, Z10
+	VADDPD       Z10, Z6, Z6
+	VADDPD       Z0, Z6, Z0
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
 	JLE          l86
@@ -1838,49 +2147,52 @@ l87:
 	JG   l89
 
 l88:
-	PREFETCHT1   (SI)(R9*8)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMOVUPS      (AX)(R9*8), Z1
 	VBROADCASTSD (DX), Z2
 	VSUBPD       Z2, Z1, Z1
-	VBROADCASTSD t_K+224(FP), Z2
-	VMULPD       Z2, Z1, Z1
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z2
-	VMAXPD       Z1, Z2, Z1
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z2
-	VADDPD       Z2, Z1, Z3
-	VSUBPD       Z2, Z3, Z2
-	VSUBPD       Z2, Z1, Z1
-	VPSLLQ       $0x34, Z3, Z3
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD c4338000000000000<>+0(SB), Z2
+	VBROADCASTSD 240(R11), Z3
+	VFMADD231PD  Z1, Z3, Z2
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VSUBPD       Z4, Z2, Z2
+	VFMSUB213PD  Z2, Z3, Z1
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z3
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
-	VMULPD       Z3, Z2, Z1
-	VMOVUPS      Z1, (CX)(R9*8)
-	VADDPD       Z0, Z1, Z0
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z1
+	VCMPPD       $0x06, Z1, Z2, K1
+	VSCALEFPD.Z  Z2, Z3, K1, Z3
+	VMOVUPS      Z3, (CX)(R9*8)
+	VADDPD       Z0, Z3, Z0
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
 	JLE          l88
@@ -1893,51 +2205,54 @@ l89:
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
-	PREFETCHT1   (SI)(R9*8)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMOVUPD.Z    (AX)(R9*8), K1, Z1
 	VBROADCASTSD (DX), Z2
 	VSUBPD       Z2, Z1, Z1
-	VBROADCASTSD t_K+224(FP), Z2
-	VMULPD       Z2, Z1, Z1
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z2
-	VMAXPD       Z1, Z2, Z1
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z2
-	VADDPD       Z2, Z1, Z3
-	VSUBPD       Z2, Z3, Z2
-	VSUBPD       Z2, Z1, Z1
-	VPSLLQ       $0x34, Z3, Z3
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD c4338000000000000<>+0(SB), Z2
+	VBROADCASTSD 240(R11), Z3
+	VFMADD231PD  Z1, Z3, Z2
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VSUBPD       Z4, Z2, Z2
+	VFMSUB213PD  Z2, Z3, Z1
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z3
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
+	VFMADD213PD  Z4, Z1, Z3
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z2
-	VMULPD       Z3, Z2, Z1
-	VMOVUPD      Z1, K1, (CX)(R9*8)
-	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVAPD      Z1, K1, Z2
-	VADDPD       Z0, Z2, Z0
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z1
+	VCMPPD       $0x06, Z1, Z2, K2
+	VSCALEFPD.Z  Z2, Z3, K2, Z3
+	VMOVUPD      Z3, K1, (CX)(R9*8)
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVAPD      Z3, K1, Z1
+	VADDPD       Z0, Z1, Z0
 	ADDQ         R10, R9
 
 l90:
@@ -1950,11 +2265,17 @@ l90:
 	VMOVSD        (BX), X1
 	VADDPD        X1, X0, X0
 	VMOVSD        X0, (BX)
-	MOVQ          t_Stride+208(FP), R9
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
 	SHLQ          $0x03, R9
 	ADDQ          R9, AX
 	ADDQ          R9, CX
-	ADDQ          R9, SI
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R9, R10
+	ADDQ          R10, SI
 	ADDQ          $0x08, DX
 	ADDQ          $0x08, BX
 	DECQ          R8
@@ -1962,18 +2283,23 @@ l90:
 	VZEROUPPER
 	RET
 
-// func avx512Float64ExpStoreColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64ExpStoreColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64ExpStoreColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_Acc_base+168(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float64ExpStoreColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l91:
 	XORQ R9, R9
@@ -1983,10 +2309,13 @@ l91:
 	JG   l93
 
 l92:
-	PREFETCHT1   (SI)(R9*8)
-	PREFETCHT1   64(SI)(R9*8)
-	PREFETCHT1   128(SI)(R9*8)
-	PREFETCHT1   192(SI)(R9*8)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
 	VMOVUPS      (AX)(R9*8), Z0
 	VMOVUPS      (DX)(R9*8), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -1999,118 +2328,115 @@ l92:
 	VMOVUPS      192(AX)(R9*8), Z3
 	VMOVUPS      192(DX)(R9*8), Z4
 	VSUBPD       Z4, Z3, Z3
-	VBROADCASTSD t_K+224(FP), Z4
-	VMULPD       Z4, Z0, Z0
-	VMULPD       Z4, Z1, Z1
-	VMULPD       Z4, Z2, Z2
-	VMULPD       Z4, Z3, Z3
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z4
-	VMAXPD       Z0, Z4, Z0
-	VMAXPD       Z1, Z4, Z1
-	VMAXPD       Z2, Z4, Z2
-	VMAXPD       Z3, Z4, Z3
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
-	VADDPD       Z4, Z0, Z5
-	VADDPD       Z4, Z1, Z6
-	VADDPD       Z4, Z2, Z7
-	VADDPD       Z4, Z3, Z8
-	VSUBPD       Z4, Z5, Z9
-	VSUBPD       Z4, Z6, Z10
-	VSUBPD       Z4, Z7, Z11
-	VSUBPD       Z4, Z8, Z4
-	VSUBPD       Z9, Z0, Z0
-	VSUBPD       Z10, Z1, Z1
-	VSUBPD       Z11, Z2, Z2
-	VSUBPD       Z4, Z3, Z3
-	VPSLLQ       $0x34, Z5, Z5
-	VPSLLQ       $0x34, Z6, Z6
-	VPSLLQ       $0x34, Z7, Z7
-	VPSLLQ       $0x34, Z8, Z8
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z4
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VBROADCASTSD 240(R11), Z5
+	VFMADD231PD  Z0, Z5, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z6
+	VFMADD231PD  Z1, Z5, Z6
+	VBROADCASTSD c4338000000000000<>+0(SB), Z7
+	VFMADD231PD  Z2, Z5, Z7
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VFMADD231PD  Z3, Z5, Z8
+	VBROADCASTSD c4338000000000000<>+0(SB), Z9
+	VSUBPD       Z9, Z4, Z4
+	VSUBPD       Z9, Z6, Z6
+	VSUBPD       Z9, Z7, Z7
+	VSUBPD       Z9, Z8, Z8
+	VFMSUB213PD  Z4, Z5, Z0
+	VFMSUB213PD  Z6, Z5, Z1
+	VFMSUB213PD  Z7, Z5, Z2
+	VFMSUB213PD  Z8, Z5, Z3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
-	VMULPD       Z5, Z4, Z0
-	VMULPD       Z6, Z9, Z1
-	VMULPD       Z7, Z10, Z2
-	VMULPD       Z8, Z11, Z3
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z1, 64(CX)(R9*8)
-	VMOVUPS      Z2, 128(CX)(R9*8)
-	VMOVUPS      Z3, 192(CX)(R9*8)
-	VMOVUPS      (BX)(R9*8), Z4
-	VADDPD       Z4, Z0, Z0
-	VMOVUPS      64(BX)(R9*8), Z4
-	VADDPD       Z4, Z1, Z1
-	VMOVUPS      128(BX)(R9*8), Z4
-	VADDPD       Z4, Z2, Z2
-	VMOVUPS      192(BX)(R9*8), Z4
-	VADDPD       Z4, Z3, Z3
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z4, K1
+	VSCALEFPD.Z  Z4, Z5, K1, Z5
+	VCMPPD       $0x06, Z0, Z6, K1
+	VSCALEFPD.Z  Z6, Z9, K1, Z9
+	VCMPPD       $0x06, Z0, Z7, K1
+	VSCALEFPD.Z  Z7, Z10, K1, Z10
+	VCMPPD       $0x06, Z0, Z8, K1
+	VSCALEFPD.Z  Z8, Z11, K1, Z11
+	VMOVUPS      Z5, (CX)(R9*8)
+	VMOVUPS      Z9, 64(CX)(R9*8)
+	VMOVUPS      Z10, 128(CX)(R9*8)
+	VMOVUPS      Z11, 192(CX)(R9*8)
+	VMOVUPS      (BX)(R9*8), Z0
+	VADDPD       Z0, Z5, Z0
+	VMOVUPS      64(BX)(R9*8), Z1
+	VADDPD       Z1, Z9, Z1
+	VMOVUPS      128(BX)(R9*8), Z2
+	VADDPD       Z2, Z10, Z2
+	VMOVUPS      192(BX)(R9*8), Z3
+	VADDPD       Z3, Z11, Z3
 	VMOVUPS      Z0, (BX)(R9*8)
 	VMOVUPS      Z1, 64(BX)(R9*8)
 	VMOVUPS      Z2, 128(BX)(R9*8)
@@ -2126,50 +2452,53 @@ l93:
 	JG   l95
 
 l94:
-	PREFETCHT1   (SI)(R9*8)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMOVUPS      (AX)(R9*8), Z0
 	VMOVUPS      (DX)(R9*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R11), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      (BX)(R9*8), Z1
-	VADDPD       Z1, Z0, Z0
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K1
+	VSCALEFPD.Z  Z1, Z2, K1, Z2
+	VMOVUPS      Z2, (CX)(R9*8)
+	VMOVUPS      (BX)(R9*8), Z0
+	VADDPD       Z0, Z2, Z0
 	VMOVUPS      Z0, (BX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
@@ -2183,77 +2512,92 @@ l95:
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
-	PREFETCHT1   (SI)(R9*8)
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
 	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VMOVUPD.Z    (DX)(R9*8), K1, Z1
 	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R11), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	VMOVUPD.Z    (BX)(R9*8), K1, Z1
-	VADDPD       Z1, Z0, Z0
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K2
+	VSCALEFPD.Z  Z1, Z2, K2, Z2
+	VMOVUPD      Z2, K1, (CX)(R9*8)
+	VMOVUPD.Z    (BX)(R9*8), K1, Z0
+	VADDPD       Z0, Z2, Z0
 	VMOVUPD      Z0, K1, (BX)(R9*8)
 	ADDQ         R10, R9
 
 l96:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x03, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, SI
-	DECQ R8
-	JG   l91
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	SHLQ  $0x03, R9
+	ADDQ  R9, AX
+	ADDQ  R9, CX
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l91
 	VZEROUPPER
 	RET
 
-// func avx512Float64ExpAffineRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64ExpAffineRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64ExpAffineRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ AX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float64ExpAffineRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l97:
 	XORQ R10, R10
@@ -2263,10 +2607,13 @@ l97:
 	JG   l99
 
 l98:
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
-	PREFETCHT1   128(DI)(R10*8)
-	PREFETCHT1   192(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -2276,116 +2623,113 @@ l98:
 	VSUBPD       Z1, Z3, Z3
 	VMOVUPS      192(AX)(R10*8), Z4
 	VSUBPD       Z1, Z4, Z1
-	VBROADCASTSD t_K+224(FP), Z4
-	VMULPD       Z4, Z0, Z0
-	VMULPD       Z4, Z2, Z2
-	VMULPD       Z4, Z3, Z3
-	VMULPD       Z4, Z1, Z1
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z4
-	VMAXPD       Z0, Z4, Z0
-	VMAXPD       Z2, Z4, Z2
-	VMAXPD       Z3, Z4, Z3
-	VMAXPD       Z1, Z4, Z1
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
-	VADDPD       Z4, Z0, Z5
-	VADDPD       Z4, Z2, Z6
-	VADDPD       Z4, Z3, Z7
-	VADDPD       Z4, Z1, Z8
-	VSUBPD       Z4, Z5, Z9
-	VSUBPD       Z4, Z6, Z10
-	VSUBPD       Z4, Z7, Z11
-	VSUBPD       Z4, Z8, Z4
-	VSUBPD       Z9, Z0, Z0
-	VSUBPD       Z10, Z2, Z2
-	VSUBPD       Z11, Z3, Z3
-	VSUBPD       Z4, Z1, Z1
-	VPSLLQ       $0x34, Z5, Z5
-	VPSLLQ       $0x34, Z6, Z6
-	VPSLLQ       $0x34, Z7, Z7
-	VPSLLQ       $0x34, Z8, Z8
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VBROADCASTSD 240(R12), Z5
+	VFMADD231PD  Z0, Z5, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z6
+	VFMADD231PD  Z2, Z5, Z6
+	VBROADCASTSD c4338000000000000<>+0(SB), Z7
+	VFMADD231PD  Z3, Z5, Z7
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VFMADD231PD  Z1, Z5, Z8
+	VBROADCASTSD c4338000000000000<>+0(SB), Z9
+	VSUBPD       Z9, Z4, Z4
+	VSUBPD       Z9, Z6, Z6
+	VSUBPD       Z9, Z7, Z7
+	VSUBPD       Z9, Z8, Z8
+	VFMSUB213PD  Z4, Z5, Z0
+	VFMSUB213PD  Z6, Z5, Z2
+	VFMSUB213PD  Z7, Z5, Z3
+	VFMSUB213PD  Z8, Z5, Z1
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
-	VMULPD       Z5, Z4, Z0
-	VMULPD       Z6, Z9, Z1
-	VMULPD       Z7, Z10, Z2
-	VMULPD       Z8, Z11, Z3
-	VBROADCASTSD (SI), Z4
-	VBROADCASTSD (BX), Z5
-	VFMADD213PD  Z4, Z5, Z0
-	VFMADD213PD  Z4, Z5, Z1
-	VFMADD213PD  Z4, Z5, Z2
-	VFMADD213PD  Z4, Z5, Z3
-	VMOVUPS      Z0, (CX)(R10*8)
-	VMOVUPS      Z1, 64(CX)(R10*8)
-	VMOVUPS      Z2, 128(CX)(R10*8)
-	VMOVUPS      Z3, 192(CX)(R10*8)
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z4, K1
+	VSCALEFPD.Z  Z4, Z5, K1, Z5
+	VCMPPD       $0x06, Z0, Z6, K1
+	VSCALEFPD.Z  Z6, Z9, K1, Z9
+	VCMPPD       $0x06, Z0, Z7, K1
+	VSCALEFPD.Z  Z7, Z10, K1, Z10
+	VCMPPD       $0x06, Z0, Z8, K1
+	VSCALEFPD.Z  Z8, Z11, K1, Z11
+	VBROADCASTSD (SI), Z0
+	VBROADCASTSD (BX), Z1
+	VFMADD213PD  Z0, Z1, Z5
+	VFMADD213PD  Z0, Z1, Z9
+	VFMADD213PD  Z0, Z1, Z10
+	VFMADD213PD  Z0, Z1, Z11
+	VMOVUPS      Z5, (CX)(R10*8)
+	VMOVUPS      Z9, 64(CX)(R10*8)
+	VMOVUPS      Z10, 128(CX)(R10*8)
+	VMOVUPS      Z11, 192(CX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
 	JLE          l98
@@ -2397,51 +2741,54 @@ l99:
 	JG   l101
 
 l100:
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R12), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VBROADCASTSD (SI), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPS      Z0, (CX)(R10*8)
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K1
+	VSCALEFPD.Z  Z1, Z2, K1, Z2
+	VBROADCASTSD (SI), Z0
+	VBROADCASTSD (BX), Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVUPS      Z2, (CX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
 	JLE          l100
@@ -2454,80 +2801,95 @@ l101:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R12), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VBROADCASTSD (SI), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (CX)(R10*8)
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K2
+	VSCALEFPD.Z  Z1, Z2, K2, Z2
+	VBROADCASTSD (SI), Z0
+	VBROADCASTSD (BX), Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVUPD      Z2, K1, (CX)(R10*8)
 	ADDQ         R11, R10
 
 l102:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DI
-	ADDQ $0x08, DX
-	ADDQ $0x08, BX
-	ADDQ $0x08, SI
-	DECQ R9
-	JG   l97
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x08, DX
+	ADDQ  $0x08, BX
+	ADDQ  $0x08, SI
+	DECQ  R9
+	JG    l97
 	VZEROUPPER
 	RET
 
-// func avx512Float64ExpAffineColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64ExpAffineColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64ExpAffineColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ AX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float64ExpAffineColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l103:
 	XORQ R10, R10
@@ -2537,10 +2899,13 @@ l103:
 	JG   l105
 
 l104:
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
-	PREFETCHT1   128(DI)(R10*8)
-	PREFETCHT1   192(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Z0
 	VMOVUPS      (DX)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -2553,122 +2918,119 @@ l104:
 	VMOVUPS      192(AX)(R10*8), Z3
 	VMOVUPS      192(DX)(R10*8), Z4
 	VSUBPD       Z4, Z3, Z3
-	VBROADCASTSD t_K+224(FP), Z4
-	VMULPD       Z4, Z0, Z0
-	VMULPD       Z4, Z1, Z1
-	VMULPD       Z4, Z2, Z2
-	VMULPD       Z4, Z3, Z3
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z4
-	VMAXPD       Z0, Z4, Z0
-	VMAXPD       Z1, Z4, Z1
-	VMAXPD       Z2, Z4, Z2
-	VMAXPD       Z3, Z4, Z3
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
-	VADDPD       Z4, Z0, Z5
-	VADDPD       Z4, Z1, Z6
-	VADDPD       Z4, Z2, Z7
-	VADDPD       Z4, Z3, Z8
-	VSUBPD       Z4, Z5, Z9
-	VSUBPD       Z4, Z6, Z10
-	VSUBPD       Z4, Z7, Z11
-	VSUBPD       Z4, Z8, Z4
-	VSUBPD       Z9, Z0, Z0
-	VSUBPD       Z10, Z1, Z1
-	VSUBPD       Z11, Z2, Z2
-	VSUBPD       Z4, Z3, Z3
-	VPSLLQ       $0x34, Z5, Z5
-	VPSLLQ       $0x34, Z6, Z6
-	VPSLLQ       $0x34, Z7, Z7
-	VPSLLQ       $0x34, Z8, Z8
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VBROADCASTSD 240(R12), Z5
+	VFMADD231PD  Z0, Z5, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z6
+	VFMADD231PD  Z1, Z5, Z6
+	VBROADCASTSD c4338000000000000<>+0(SB), Z7
+	VFMADD231PD  Z2, Z5, Z7
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VFMADD231PD  Z3, Z5, Z8
+	VBROADCASTSD c4338000000000000<>+0(SB), Z9
+	VSUBPD       Z9, Z4, Z4
+	VSUBPD       Z9, Z6, Z6
+	VSUBPD       Z9, Z7, Z7
+	VSUBPD       Z9, Z8, Z8
+	VFMSUB213PD  Z4, Z5, Z0
+	VFMSUB213PD  Z6, Z5, Z1
+	VFMSUB213PD  Z7, Z5, Z2
+	VFMSUB213PD  Z8, Z5, Z3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
-	VMULPD       Z5, Z4, Z0
-	VMULPD       Z6, Z9, Z1
-	VMULPD       Z7, Z10, Z2
-	VMULPD       Z8, Z11, Z3
-	VMOVUPS      (SI)(R10*8), Z4
-	VMOVUPS      (BX)(R10*8), Z5
-	VFMADD213PD  Z4, Z5, Z0
-	VMOVUPS      64(SI)(R10*8), Z4
-	VMOVUPS      64(BX)(R10*8), Z5
-	VFMADD213PD  Z4, Z5, Z1
-	VMOVUPS      128(SI)(R10*8), Z4
-	VMOVUPS      128(BX)(R10*8), Z5
-	VFMADD213PD  Z4, Z5, Z2
-	VMOVUPS      192(SI)(R10*8), Z4
-	VMOVUPS      192(BX)(R10*8), Z5
-	VFMADD213PD  Z4, Z5, Z3
-	VMOVUPS      Z0, (CX)(R10*8)
-	VMOVUPS      Z1, 64(CX)(R10*8)
-	VMOVUPS      Z2, 128(CX)(R10*8)
-	VMOVUPS      Z3, 192(CX)(R10*8)
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z4, K1
+	VSCALEFPD.Z  Z4, Z5, K1, Z5
+	VCMPPD       $0x06, Z0, Z6, K1
+	VSCALEFPD.Z  Z6, Z9, K1, Z9
+	VCMPPD       $0x06, Z0, Z7, K1
+	VSCALEFPD.Z  Z7, Z10, K1, Z10
+	VCMPPD       $0x06, Z0, Z8, K1
+	VSCALEFPD.Z  Z8, Z11, K1, Z11
+	VMOVUPS      (SI)(R10*8), Z0
+	VMOVUPS      (BX)(R10*8), Z1
+	VFMADD213PD  Z0, Z1, Z5
+	VMOVUPS      64(SI)(R10*8), Z0
+	VMOVUPS      64(BX)(R10*8), Z1
+	VFMADD213PD  Z0, Z1, Z9
+	VMOVUPS      128(SI)(R10*8), Z0
+	VMOVUPS      128(BX)(R10*8), Z1
+	VFMADD213PD  Z0, Z1, Z10
+	VMOVUPS      192(SI)(R10*8), Z0
+	VMOVUPS      192(BX)(R10*8), Z1
+	VFMADD213PD  Z0, Z1, Z11
+	VMOVUPS      Z5, (CX)(R10*8)
+	VMOVUPS      Z9, 64(CX)(R10*8)
+	VMOVUPS      Z10, 128(CX)(R10*8)
+	VMOVUPS      Z11, 192(CX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
 	JLE          l104
@@ -2680,51 +3042,54 @@ l105:
 	JG   l107
 
 l106:
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Z0
 	VMOVUPS      (DX)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R12), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VMOVUPS      (SI)(R10*8), Z1
-	VMOVUPS      (BX)(R10*8), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPS      Z0, (CX)(R10*8)
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K1
+	VSCALEFPD.Z  Z1, Z2, K1, Z2
+	VMOVUPS      (SI)(R10*8), Z0
+	VMOVUPS      (BX)(R10*8), Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVUPS      Z2, (CX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
 	JLE          l106
@@ -2737,77 +3102,92 @@ l107:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VMOVUPD.Z    (DX)(R10*8), K1, Z1
 	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R12), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VMOVUPD.Z    (SI)(R10*8), K1, Z1
-	VMOVUPD.Z    (BX)(R10*8), K1, Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (CX)(R10*8)
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K2
+	VSCALEFPD.Z  Z1, Z2, K2, Z2
+	VMOVUPD.Z    (SI)(R10*8), K1, Z0
+	VMOVUPD.Z    (BX)(R10*8), K1, Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVUPD      Z2, K1, (CX)(R10*8)
 	ADDQ         R11, R10
 
 l108:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DI
-	DECQ R9
-	JG   l103
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l103
 	VZEROUPPER
 	RET
 
-// func avx512Float64ExpAffineStream(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64ExpAffineStream(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, CMOV, MMX+
-TEXT ·avx512Float64ExpAffineStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ AX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float64ExpAffineStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l109:
 	XORQ         R10, R10
@@ -2822,51 +3202,54 @@ l109:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R12), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VBROADCASTSD (SI), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (CX)(R10*8)
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K2
+	VSCALEFPD.Z  Z1, Z2, K2, Z2
+	VBROADCASTSD (SI), Z0
+	VBROADCASTSD (BX), Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVUPD      Z2, K1, (CX)(R10*8)
 	ADDQ         R11, R10
 
 l110:
@@ -2876,10 +3259,13 @@ l110:
 	JG   l112
 
 l111:
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
-	PREFETCHT1   128(DI)(R10*8)
-	PREFETCHT1   192(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -2889,116 +3275,113 @@ l111:
 	VSUBPD       Z1, Z3, Z3
 	VMOVUPS      192(AX)(R10*8), Z4
 	VSUBPD       Z1, Z4, Z1
-	VBROADCASTSD t_K+224(FP), Z4
-	VMULPD       Z4, Z0, Z0
-	VMULPD       Z4, Z2, Z2
-	VMULPD       Z4, Z3, Z3
-	VMULPD       Z4, Z1, Z1
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z4
-	VMAXPD       Z0, Z4, Z0
-	VMAXPD       Z2, Z4, Z2
-	VMAXPD       Z3, Z4, Z3
-	VMAXPD       Z1, Z4, Z1
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
-	VADDPD       Z4, Z0, Z5
-	VADDPD       Z4, Z2, Z6
-	VADDPD       Z4, Z3, Z7
-	VADDPD       Z4, Z1, Z8
-	VSUBPD       Z4, Z5, Z9
-	VSUBPD       Z4, Z6, Z10
-	VSUBPD       Z4, Z7, Z11
-	VSUBPD       Z4, Z8, Z4
-	VSUBPD       Z9, Z0, Z0
-	VSUBPD       Z10, Z2, Z2
-	VSUBPD       Z11, Z3, Z3
-	VSUBPD       Z4, Z1, Z1
-	VPSLLQ       $0x34, Z5, Z5
-	VPSLLQ       $0x34, Z6, Z6
-	VPSLLQ       $0x34, Z7, Z7
-	VPSLLQ       $0x34, Z8, Z8
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VBROADCASTSD 240(R12), Z5
+	VFMADD231PD  Z0, Z5, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z6
+	VFMADD231PD  Z2, Z5, Z6
+	VBROADCASTSD c4338000000000000<>+0(SB), Z7
+	VFMADD231PD  Z3, Z5, Z7
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VFMADD231PD  Z1, Z5, Z8
+	VBROADCASTSD c4338000000000000<>+0(SB), Z9
+	VSUBPD       Z9, Z4, Z4
+	VSUBPD       Z9, Z6, Z6
+	VSUBPD       Z9, Z7, Z7
+	VSUBPD       Z9, Z8, Z8
+	VFMSUB213PD  Z4, Z5, Z0
+	VFMSUB213PD  Z6, Z5, Z2
+	VFMSUB213PD  Z7, Z5, Z3
+	VFMSUB213PD  Z8, Z5, Z1
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
-	VMULPD       Z5, Z4, Z0
-	VMULPD       Z6, Z9, Z1
-	VMULPD       Z7, Z10, Z2
-	VMULPD       Z8, Z11, Z3
-	VBROADCASTSD (SI), Z4
-	VBROADCASTSD (BX), Z5
-	VFMADD213PD  Z4, Z5, Z0
-	VFMADD213PD  Z4, Z5, Z1
-	VFMADD213PD  Z4, Z5, Z2
-	VFMADD213PD  Z4, Z5, Z3
-	VMOVNTPS     Z0, (CX)(R10*8)
-	VMOVNTPS     Z1, 64(CX)(R10*8)
-	VMOVNTPS     Z2, 128(CX)(R10*8)
-	VMOVNTPS     Z3, 192(CX)(R10*8)
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z4, K1
+	VSCALEFPD.Z  Z4, Z5, K1, Z5
+	VCMPPD       $0x06, Z0, Z6, K1
+	VSCALEFPD.Z  Z6, Z9, K1, Z9
+	VCMPPD       $0x06, Z0, Z7, K1
+	VSCALEFPD.Z  Z7, Z10, K1, Z10
+	VCMPPD       $0x06, Z0, Z8, K1
+	VSCALEFPD.Z  Z8, Z11, K1, Z11
+	VBROADCASTSD (SI), Z0
+	VBROADCASTSD (BX), Z1
+	VFMADD213PD  Z0, Z1, Z5
+	VFMADD213PD  Z0, Z1, Z9
+	VFMADD213PD  Z0, Z1, Z10
+	VFMADD213PD  Z0, Z1, Z11
+	VMOVNTPS     Z5, (CX)(R10*8)
+	VMOVNTPS     Z9, 64(CX)(R10*8)
+	VMOVNTPS     Z10, 128(CX)(R10*8)
+	VMOVNTPS     Z11, 192(CX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
 	JLE          l111
@@ -3010,51 +3393,54 @@ l112:
 	JG   l114
 
 l113:
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R12), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VBROADCASTSD (SI), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVNTPS     Z0, (CX)(R10*8)
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K1
+	VSCALEFPD.Z  Z1, Z2, K1, Z2
+	VBROADCASTSD (SI), Z0
+	VBROADCASTSD (BX), Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVNTPS     Z2, (CX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
 	JLE          l113
@@ -3067,77 +3453,93 @@ l114:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R12), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VBROADCASTSD (SI), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (CX)(R10*8)
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K2
+	VSCALEFPD.Z  Z1, Z2, K2, Z2
+	VBROADCASTSD (SI), Z0
+	VBROADCASTSD (BX), Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVUPD      Z2, K1, (CX)(R10*8)
 	ADDQ         R11, R10
 
 l115:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DI
-	ADDQ $0x08, DX
-	ADDQ $0x08, BX
-	ADDQ $0x08, SI
-	DECQ R9
-	JG   l109
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x08, DX
+	ADDQ  $0x08, BX
+	ADDQ  $0x08, SI
+	DECQ  R9
+	JG    l109
 	VZEROUPPER
 	RET
 
-// func avx512Float64ExpAndTiesRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64ExpAndTiesRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64ExpAndTiesRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float64ExpAndTiesRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l116:
 	XORQ R9, R9
@@ -3156,129 +3558,126 @@ l117:
 	VSUBPD       Z1, Z3, Z3
 	VMOVUPS      192(AX)(R9*8), Z4
 	VSUBPD       Z1, Z4, Z1
-	VBROADCASTSD t_K+224(FP), Z4
-	VMULPD       Z4, Z0, Z0
-	VMULPD       Z4, Z2, Z2
-	VMULPD       Z4, Z3, Z3
-	VMULPD       Z4, Z1, Z1
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z4
-	VMAXPD       Z0, Z4, Z0
-	VMAXPD       Z2, Z4, Z2
-	VMAXPD       Z3, Z4, Z3
-	VMAXPD       Z1, Z4, Z1
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
-	VADDPD       Z4, Z0, Z5
-	VADDPD       Z4, Z2, Z6
-	VADDPD       Z4, Z3, Z7
-	VADDPD       Z4, Z1, Z8
-	VSUBPD       Z4, Z5, Z9
-	VSUBPD       Z4, Z6, Z10
-	VSUBPD       Z4, Z7, Z11
-	VSUBPD       Z4, Z8, Z4
-	VSUBPD       Z9, Z0, Z0
-	VSUBPD       Z10, Z2, Z2
-	VSUBPD       Z11, Z3, Z3
-	VSUBPD       Z4, Z1, Z1
-	VPSLLQ       $0x34, Z5, Z5
-	VPSLLQ       $0x34, Z6, Z6
-	VPSLLQ       $0x34, Z7, Z7
-	VPSLLQ       $0x34, Z8, Z8
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z4
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VBROADCASTSD 240(R11), Z5
+	VFMADD231PD  Z0, Z5, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z6
+	VFMADD231PD  Z2, Z5, Z6
+	VBROADCASTSD c4338000000000000<>+0(SB), Z7
+	VFMADD231PD  Z3, Z5, Z7
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VFMADD231PD  Z1, Z5, Z8
+	VBROADCASTSD c4338000000000000<>+0(SB), Z9
+	VSUBPD       Z9, Z4, Z4
+	VSUBPD       Z9, Z6, Z6
+	VSUBPD       Z9, Z7, Z7
+	VSUBPD       Z9, Z8, Z8
+	VFMSUB213PD  Z4, Z5, Z0
+	VFMSUB213PD  Z6, Z5, Z2
+	VFMSUB213PD  Z7, Z5, Z3
+	VFMSUB213PD  Z8, Z5, Z1
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z2, Z9
 	VFMADD213PD  Z12, Z3, Z10
 	VFMADD213PD  Z12, Z1, Z11
-	VMULPD       Z5, Z4, Z0
-	VMULPD       Z6, Z9, Z1
-	VMULPD       Z7, Z10, Z2
-	VMULPD       Z8, Z11, Z3
-	VBROADCASTSD (DX), Z5
-	VMOVUPS      (AX)(R9*8), Z4
-	VCMPPD       $0x00, Z5, Z4, K1
-	VBROADCASTSD (SI), Z6
-	VMOVAPD.Z    Z6, K1, Z4
-	VMOVUPS      64(AX)(R9*8), Z7
-	VCMPPD       $0x00, Z5, Z7, K1
-	VMOVAPD.Z    Z6, K1, Z7
-	VMOVUPS      128(AX)(R9*8), Z8
-	VCMPPD       $0x00, Z5, Z8, K1
-	VMOVAPD.Z    Z6, K1, Z8
-	VMOVUPS      192(AX)(R9*8), Z9
-	VCMPPD       $0x00, Z5, Z9, K1
-	VMOVAPD.Z    Z6, K1, Z5
-	VBROADCASTSD (BX), Z6
-	VFMADD213PD  Z4, Z6, Z0
-	VFMADD213PD  Z7, Z6, Z1
-	VFMADD213PD  Z8, Z6, Z2
-	VFMADD213PD  Z5, Z6, Z3
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z1, 64(CX)(R9*8)
-	VMOVUPS      Z2, 128(CX)(R9*8)
-	VMOVUPS      Z3, 192(CX)(R9*8)
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z4, K1
+	VSCALEFPD.Z  Z4, Z5, K1, Z5
+	VCMPPD       $0x06, Z0, Z6, K1
+	VSCALEFPD.Z  Z6, Z9, K1, Z9
+	VCMPPD       $0x06, Z0, Z7, K1
+	VSCALEFPD.Z  Z7, Z10, K1, Z10
+	VCMPPD       $0x06, Z0, Z8, K1
+	VSCALEFPD.Z  Z8, Z11, K1, Z11
+	VBROADCASTSD (DX), Z1
+	VMOVUPS      (AX)(R9*8), Z0
+	VCMPPD       $0x00, Z1, Z0, K1
+	VBROADCASTSD (SI), Z2
+	VMOVAPD.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x00, Z1, Z3, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x00, Z1, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*8), Z6
+	VCMPPD       $0x00, Z1, Z6, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VBROADCASTSD (BX), Z2
+	VFMADD213PD  Z0, Z2, Z5
+	VFMADD213PD  Z3, Z2, Z9
+	VFMADD213PD  Z4, Z2, Z10
+	VFMADD213PD  Z1, Z2, Z11
+	VMOVUPS      Z5, (CX)(R9*8)
+	VMOVUPS      Z9, 64(CX)(R9*8)
+	VMOVUPS      Z10, 128(CX)(R9*8)
+	VMOVUPS      Z11, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
 	JLE          l117
@@ -3293,51 +3692,51 @@ l119:
 	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R11), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VBROADCASTSD (DX), Z1
-	VMOVUPS      (AX)(R9*8), Z2
-	VCMPPD       $0x00, Z1, Z2, K1
-	VBROADCASTSD (SI), Z1
-	VMOVAPD.Z    Z1, K1, Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K1
+	VSCALEFPD.Z  Z1, Z2, K1, Z2
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x00, Z0, Z1, K1
+	VBROADCASTSD (SI), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VBROADCASTSD (BX), Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVUPS      Z2, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
 	JLE          l119
@@ -3353,55 +3752,56 @@ l120:
 	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R11), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VBROADCASTSD (DX), Z1
-	VMOVUPD.Z    (AX)(R9*8), K1, Z2
-	VCMPPD       $0x00, Z1, Z2, K2
-	VBROADCASTSD (SI), Z1
-	VMOVAPD.Z    Z1, K2, Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K2
+	VSCALEFPD.Z  Z1, Z2, K2, Z2
+	VBROADCASTSD (DX), Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x00, Z0, Z1, K2
+	VBROADCASTSD (SI), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VBROADCASTSD (BX), Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVUPD      Z2, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
 l121:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -3413,16 +3813,23 @@ l121:
 	VZEROUPPER
 	RET
 
-// func avx512Float64ExpAndTiesColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64ExpAndTiesColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64ExpAndTiesColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float64ExpAndTiesColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l122:
 	XORQ R9, R9
@@ -3444,138 +3851,135 @@ l123:
 	VMOVUPS      192(AX)(R9*8), Z3
 	VMOVUPS      192(DX)(R9*8), Z4
 	VSUBPD       Z4, Z3, Z3
-	VBROADCASTSD t_K+224(FP), Z4
-	VMULPD       Z4, Z0, Z0
-	VMULPD       Z4, Z1, Z1
-	VMULPD       Z4, Z2, Z2
-	VMULPD       Z4, Z3, Z3
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z4
-	VMAXPD       Z0, Z4, Z0
-	VMAXPD       Z1, Z4, Z1
-	VMAXPD       Z2, Z4, Z2
-	VMAXPD       Z3, Z4, Z3
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
-	VADDPD       Z4, Z0, Z5
-	VADDPD       Z4, Z1, Z6
-	VADDPD       Z4, Z2, Z7
-	VADDPD       Z4, Z3, Z8
-	VSUBPD       Z4, Z5, Z9
-	VSUBPD       Z4, Z6, Z10
-	VSUBPD       Z4, Z7, Z11
-	VSUBPD       Z4, Z8, Z4
-	VSUBPD       Z9, Z0, Z0
-	VSUBPD       Z10, Z1, Z1
-	VSUBPD       Z11, Z2, Z2
-	VSUBPD       Z4, Z3, Z3
-	VPSLLQ       $0x34, Z5, Z5
-	VPSLLQ       $0x34, Z6, Z6
-	VPSLLQ       $0x34, Z7, Z7
-	VPSLLQ       $0x34, Z8, Z8
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z4
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VBROADCASTSD 240(R11), Z5
+	VFMADD231PD  Z0, Z5, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z6
+	VFMADD231PD  Z1, Z5, Z6
+	VBROADCASTSD c4338000000000000<>+0(SB), Z7
+	VFMADD231PD  Z2, Z5, Z7
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VFMADD231PD  Z3, Z5, Z8
+	VBROADCASTSD c4338000000000000<>+0(SB), Z9
+	VSUBPD       Z9, Z4, Z4
+	VSUBPD       Z9, Z6, Z6
+	VSUBPD       Z9, Z7, Z7
+	VSUBPD       Z9, Z8, Z8
+	VFMSUB213PD  Z4, Z5, Z0
+	VFMSUB213PD  Z6, Z5, Z1
+	VFMSUB213PD  Z7, Z5, Z2
+	VFMSUB213PD  Z8, Z5, Z3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
+	VFMADD213PD  Z12, Z0, Z5
 	VFMADD213PD  Z12, Z1, Z9
 	VFMADD213PD  Z12, Z2, Z10
 	VFMADD213PD  Z12, Z3, Z11
-	VMULPD       Z5, Z4, Z0
-	VMULPD       Z6, Z9, Z1
-	VMULPD       Z7, Z10, Z2
-	VMULPD       Z8, Z11, Z3
-	VMOVUPS      (DX)(R9*8), Z4
-	VMOVUPS      (AX)(R9*8), Z5
-	VCMPPD       $0x00, Z4, Z5, K1
-	VMOVUPS      (SI)(R9*8), Z4
-	VMOVAPD.Z    Z4, K1, Z4
-	VMOVUPS      64(DX)(R9*8), Z5
-	VMOVUPS      64(AX)(R9*8), Z6
-	VCMPPD       $0x00, Z5, Z6, K1
-	VMOVUPS      64(SI)(R9*8), Z5
-	VMOVAPD.Z    Z5, K1, Z5
-	VMOVUPS      128(DX)(R9*8), Z6
-	VMOVUPS      128(AX)(R9*8), Z7
-	VCMPPD       $0x00, Z6, Z7, K1
-	VMOVUPS      128(SI)(R9*8), Z6
-	VMOVAPD.Z    Z6, K1, Z6
-	VMOVUPS      192(DX)(R9*8), Z7
-	VMOVUPS      192(AX)(R9*8), Z8
-	VCMPPD       $0x00, Z7, Z8, K1
-	VMOVUPS      192(SI)(R9*8), Z7
-	VMOVAPD.Z    Z7, K1, Z7
-	VMOVUPS      (BX)(R9*8), Z8
-	VFMADD213PD  Z4, Z8, Z0
-	VMOVUPS      64(BX)(R9*8), Z4
-	VFMADD213PD  Z5, Z4, Z1
-	VMOVUPS      128(BX)(R9*8), Z4
-	VFMADD213PD  Z6, Z4, Z2
-	VMOVUPS      192(BX)(R9*8), Z4
-	VFMADD213PD  Z7, Z4, Z3
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z1, 64(CX)(R9*8)
-	VMOVUPS      Z2, 128(CX)(R9*8)
-	VMOVUPS      Z3, 192(CX)(R9*8)
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z4, K1
+	VSCALEFPD.Z  Z4, Z5, K1, Z5
+	VCMPPD       $0x06, Z0, Z6, K1
+	VSCALEFPD.Z  Z6, Z9, K1, Z9
+	VCMPPD       $0x06, Z0, Z7, K1
+	VSCALEFPD.Z  Z7, Z10, K1, Z10
+	VCMPPD       $0x06, Z0, Z8, K1
+	VSCALEFPD.Z  Z8, Z11, K1, Z11
+	VMOVUPS      (DX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x00, Z0, Z1, K1
+	VMOVUPS      (SI)(R9*8), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      64(DX)(R9*8), Z1
+	VMOVUPS      64(AX)(R9*8), Z2
+	VCMPPD       $0x00, Z1, Z2, K1
+	VMOVUPS      64(SI)(R9*8), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      128(DX)(R9*8), Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VCMPPD       $0x00, Z2, Z3, K1
+	VMOVUPS      128(SI)(R9*8), Z2
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      192(DX)(R9*8), Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VCMPPD       $0x00, Z3, Z4, K1
+	VMOVUPS      192(SI)(R9*8), Z3
+	VMOVAPD.Z    Z3, K1, Z3
+	VMOVUPS      (BX)(R9*8), Z4
+	VFMADD213PD  Z0, Z4, Z5
+	VMOVUPS      64(BX)(R9*8), Z0
+	VFMADD213PD  Z1, Z0, Z9
+	VMOVUPS      128(BX)(R9*8), Z0
+	VFMADD213PD  Z2, Z0, Z10
+	VMOVUPS      192(BX)(R9*8), Z0
+	VFMADD213PD  Z3, Z0, Z11
+	VMOVUPS      Z5, (CX)(R9*8)
+	VMOVUPS      Z9, 64(CX)(R9*8)
+	VMOVUPS      Z10, 128(CX)(R9*8)
+	VMOVUPS      Z11, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
 	JLE          l123
@@ -3590,51 +3994,51 @@ l125:
 	VMOVUPS      (AX)(R9*8), Z0
 	VMOVUPS      (DX)(R9*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R11), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VMOVUPS      (DX)(R9*8), Z1
-	VMOVUPS      (AX)(R9*8), Z2
-	VCMPPD       $0x00, Z1, Z2, K1
-	VMOVUPS      (SI)(R9*8), Z1
-	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      (BX)(R9*8), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K1
+	VSCALEFPD.Z  Z1, Z2, K1, Z2
+	VMOVUPS      (DX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x00, Z0, Z1, K1
+	VMOVUPS      (SI)(R9*8), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      (BX)(R9*8), Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVUPS      Z2, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
 	JLE          l125
@@ -3650,55 +4054,56 @@ l126:
 	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VMOVUPD.Z    (DX)(R9*8), K1, Z1
 	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R11), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VMOVUPD.Z    (DX)(R9*8), K1, Z1
-	VMOVUPD.Z    (AX)(R9*8), K1, Z2
-	VCMPPD       $0x00, Z1, Z2, K2
-	VMOVUPD.Z    (SI)(R9*8), K1, Z1
-	VMOVAPD.Z    Z1, K2, Z1
-	VMOVUPD.Z    (BX)(R9*8), K1, Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K2
+	VSCALEFPD.Z  Z1, Z2, K2, Z2
+	VMOVUPD.Z    (DX)(R9*8), K1, Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x00, Z0, Z1, K2
+	VMOVUPD.Z    (SI)(R9*8), K1, Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD.Z    (BX)(R9*8), K1, Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVUPD      Z2, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
 l127:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -3707,33 +4112,49 @@ l127:
 	VZEROUPPER
 	RET
 
-// func avx512Float64AffineRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64AffineRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+// func avx512Float64AffineRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64AffineRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l128:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
 	JG   l130
 
 l129:
-	VMOVUPS      (AX)(R9*8), Z0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z2
 	VSUBPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z3
 	VSUBPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z4
 	VSUBPD       Z1, Z4, Z1
 	VBROADCASTSD (SI), Z4
 	VBROADCASTSD (BX), Z5
@@ -3741,206 +4162,272 @@ l129:
 	VFMADD213PD  Z4, Z5, Z2
 	VFMADD213PD  Z4, Z5, Z3
 	VFMADD213PD  Z4, Z5, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
+	VMOVUPS      Z0, (CX)(R10*8)
+	VMOVUPS      Z2, 64(CX)(R10*8)
+	VMOVUPS      Z3, 128(CX)(R10*8)
+	VMOVUPS      Z1, 192(CX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
 	JLE          l129
 
 l130:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
 	JG   l132
 
 l131:
-	VMOVUPS      (AX)(R9*8), Z0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
 	VBROADCASTSD (SI), Z1
 	VBROADCASTSD (BX), Z2
 	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
+	VMOVUPS      Z0, (CX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
 	JLE          l131
 
 l132:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l133
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
 	VBROADCASTSD (SI), Z1
 	VBROADCASTSD (BX), Z2
 	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (CX)(R10*8)
+	ADDQ         R11, R10
 
 l133:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x03, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ $0x08, DX
-	ADDQ $0x08, BX
-	ADDQ $0x08, SI
-	DECQ R8
-	JG   l128
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x08, DX
+	ADDQ  $0x08, BX
+	ADDQ  $0x08, SI
+	DECQ  R9
+	JG    l128
 	VZEROUPPER
 	RET
 
-// func avx512Float64AffineColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64AffineColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+// func avx512Float64AffineColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64AffineColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l134:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
 	JG   l136
 
 l135:
-	VMOVUPS     (AX)(R9*8), Z0
-	VMOVUPS     (DX)(R9*8), Z1
+	MOVQ        t+0(FP), R12
+	MOVQ        232(R12), R12
+	IMULQ       R10, R12
+	PREFETCHT1  (DI)(R12*1)
+	PREFETCHT1  64(DI)(R12*1)
+	PREFETCHT1  128(DI)(R12*1)
+	PREFETCHT1  192(DI)(R12*1)
+	VMOVUPS     (AX)(R10*8), Z0
+	VMOVUPS     (DX)(R10*8), Z1
 	VSUBPD      Z1, Z0, Z0
-	VMOVUPS     64(AX)(R9*8), Z1
-	VMOVUPS     64(DX)(R9*8), Z2
+	VMOVUPS     64(AX)(R10*8), Z1
+	VMOVUPS     64(DX)(R10*8), Z2
 	VSUBPD      Z2, Z1, Z1
-	VMOVUPS     128(AX)(R9*8), Z2
-	VMOVUPS     128(DX)(R9*8), Z3
+	VMOVUPS     128(AX)(R10*8), Z2
+	VMOVUPS     128(DX)(R10*8), Z3
 	VSUBPD      Z3, Z2, Z2
-	VMOVUPS     192(AX)(R9*8), Z3
-	VMOVUPS     192(DX)(R9*8), Z4
+	VMOVUPS     192(AX)(R10*8), Z3
+	VMOVUPS     192(DX)(R10*8), Z4
 	VSUBPD      Z4, Z3, Z3
-	VMOVUPS     (SI)(R9*8), Z4
-	VMOVUPS     (BX)(R9*8), Z5
+	VMOVUPS     (SI)(R10*8), Z4
+	VMOVUPS     (BX)(R10*8), Z5
 	VFMADD213PD Z4, Z5, Z0
-	VMOVUPS     64(SI)(R9*8), Z4
-	VMOVUPS     64(BX)(R9*8), Z5
+	VMOVUPS     64(SI)(R10*8), Z4
+	VMOVUPS     64(BX)(R10*8), Z5
 	VFMADD213PD Z4, Z5, Z1
-	VMOVUPS     128(SI)(R9*8), Z4
-	VMOVUPS     128(BX)(R9*8), Z5
+	VMOVUPS     128(SI)(R10*8), Z4
+	VMOVUPS     128(BX)(R10*8), Z5
 	VFMADD213PD Z4, Z5, Z2
-	VMOVUPS     192(SI)(R9*8), Z4
-	VMOVUPS     192(BX)(R9*8), Z5
+	VMOVUPS     192(SI)(R10*8), Z4
+	VMOVUPS     192(BX)(R10*8), Z5
 	VFMADD213PD Z4, Z5, Z3
-	VMOVUPS     Z0, (CX)(R9*8)
-	VMOVUPS     Z1, 64(CX)(R9*8)
-	VMOVUPS     Z2, 128(CX)(R9*8)
-	VMOVUPS     Z3, 192(CX)(R9*8)
-	ADDQ        $0x20, R9
-	CMPQ        R9, R10
+	VMOVUPS     Z0, (CX)(R10*8)
+	VMOVUPS     Z1, 64(CX)(R10*8)
+	VMOVUPS     Z2, 128(CX)(R10*8)
+	VMOVUPS     Z3, 192(CX)(R10*8)
+	ADDQ        $0x20, R10
+	CMPQ        R10, R11
 	JLE         l135
 
 l136:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
 	JG   l138
 
 l137:
-	VMOVUPS     (AX)(R9*8), Z0
-	VMOVUPS     (DX)(R9*8), Z1
+	MOVQ        t+0(FP), R12
+	MOVQ        232(R12), R12
+	IMULQ       R10, R12
+	PREFETCHT1  (DI)(R12*1)
+	VMOVUPS     (AX)(R10*8), Z0
+	VMOVUPS     (DX)(R10*8), Z1
 	VSUBPD      Z1, Z0, Z0
-	VMOVUPS     (SI)(R9*8), Z1
-	VMOVUPS     (BX)(R9*8), Z2
+	VMOVUPS     (SI)(R10*8), Z1
+	VMOVUPS     (BX)(R10*8), Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPS     Z0, (CX)(R9*8)
-	ADDQ        $0x08, R9
-	CMPQ        R9, R10
+	VMOVUPS     Z0, (CX)(R10*8)
+	ADDQ        $0x08, R10
+	CMPQ        R10, R11
 	JLE         l137
 
 l138:
-	MOVQ        DI, R10
-	SUBQ        R9, R10
-	TESTQ       R10, R10
+	MOVQ        R8, R11
+	SUBQ        R10, R11
+	TESTQ       R11, R11
 	JZ          l139
-	MOVQ        $-1, R11
-	BZHIQ       R10, R11, R11
-	KMOVW       R11, K1
-	VMOVUPD.Z   (AX)(R9*8), K1, Z0
-	VMOVUPD.Z   (DX)(R9*8), K1, Z1
+	MOVQ        $-1, R12
+	BZHIQ       R11, R12, R12
+	KMOVW       R12, K1
+	MOVQ        t+0(FP), R12
+	MOVQ        232(R12), R12
+	IMULQ       R10, R12
+	PREFETCHT1  (DI)(R12*1)
+	VMOVUPD.Z   (AX)(R10*8), K1, Z0
+	VMOVUPD.Z   (DX)(R10*8), K1, Z1
 	VSUBPD      Z1, Z0, Z0
-	VMOVUPD.Z   (SI)(R9*8), K1, Z1
-	VMOVUPD.Z   (BX)(R9*8), K1, Z2
+	VMOVUPD.Z   (SI)(R10*8), K1, Z1
+	VMOVUPD.Z   (BX)(R10*8), K1, Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPD     Z0, K1, (CX)(R9*8)
-	ADDQ        R10, R9
+	VMOVUPD     Z0, K1, (CX)(R10*8)
+	ADDQ        R11, R10
 
 l139:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x03, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	DECQ R8
-	JG   l134
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l134
 	VZEROUPPER
 	RET
 
-// func avx512Float64AffineStream(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
-// Requires: AVX, AVX512F, BMI2, CMOV
-TEXT ·avx512Float64AffineStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_A_base+96(FP), DX
-	MOVQ t_B_base+120(FP), BX
-	MOVQ t_C_base+144(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+// func avx512Float64AffineStream(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, CMOV, MMX+
+TEXT ·avx512Float64AffineStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l140:
-	XORQ         R9, R9
-	MOVQ         CX, R10
-	NEGQ         R10
-	ANDQ         $0x3f, R10
-	SHRQ         $0x03, R10
-	CMPQ         R10, DI
-	CMOVQGT      DI, R10
-	TESTQ        R10, R10
+	XORQ         R10, R10
+	MOVQ         CX, R11
+	NEGQ         R11
+	ANDQ         $0x3f, R11
+	SHRQ         $0x03, R11
+	CMPQ         R11, R8
+	CMOVQGT      R8, R11
+	TESTQ        R11, R11
 	JZ           l141
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
 	VBROADCASTSD (SI), Z1
 	VBROADCASTSD (BX), Z2
 	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (CX)(R10*8)
+	ADDQ         R11, R10
 
 l141:
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
 	JG   l143
 
 l142:
-	VMOVUPS      (AX)(R9*8), Z0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z2
 	VSUBPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z3
 	VSUBPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z4
 	VSUBPD       Z1, Z4, Z1
 	VBROADCASTSD (SI), Z4
 	VBROADCASTSD (BX), Z5
@@ -3948,77 +4435,96 @@ l142:
 	VFMADD213PD  Z4, Z5, Z2
 	VFMADD213PD  Z4, Z5, Z3
 	VFMADD213PD  Z4, Z5, Z1
-	VMOVNTPS     Z0, (CX)(R9*8)
-	VMOVNTPS     Z2, 64(CX)(R9*8)
-	VMOVNTPS     Z3, 128(CX)(R9*8)
-	VMOVNTPS     Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
+	VMOVNTPS     Z0, (CX)(R10*8)
+	VMOVNTPS     Z2, 64(CX)(R10*8)
+	VMOVNTPS     Z3, 128(CX)(R10*8)
+	VMOVNTPS     Z1, 192(CX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
 	JLE          l142
 
 l143:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
 	JG   l145
 
 l144:
-	VMOVUPS      (AX)(R9*8), Z0
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
 	VBROADCASTSD (SI), Z1
 	VBROADCASTSD (BX), Z2
 	VFMADD213PD  Z1, Z2, Z0
-	VMOVNTPS     Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
+	VMOVNTPS     Z0, (CX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
 	JLE          l144
 
 l145:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l146
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
 	VBROADCASTSD (SI), Z1
 	VBROADCASTSD (BX), Z2
 	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (CX)(R10*8)
+	ADDQ         R11, R10
 
 l146:
-	MOVQ t_Stride+208(FP), R9
-	SHLQ $0x03, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ $0x08, DX
-	ADDQ $0x08, BX
-	ADDQ $0x08, SI
-	DECQ R8
-	JG   l140
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x08, DX
+	ADDQ  $0x08, BX
+	ADDQ  $0x08, SI
+	DECQ  R9
+	JG    l140
 	VZEROUPPER
 	RET
 
-// func avx512Float64ProductRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64ProductRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64ProductRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float64ProductRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l147:
 	XORQ R10, R10
@@ -4028,14 +4534,17 @@ l147:
 	JG   l149
 
 l148:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   64(SI)(R10*8)
-	PREFETCHT1   128(SI)(R10*8)
-	PREFETCHT1   192(SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
-	PREFETCHT1   128(DI)(R10*8)
-	PREFETCHT1   192(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (BX), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -4053,7 +4562,8 @@ l148:
 	VMULPD       Z4, Z3, Z3
 	VMOVUPS      192(CX)(R10*8), Z4
 	VMULPD       Z4, Z1, Z1
-	VBROADCASTSD t_K+224(FP), Z4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z4
 	VMULPD       Z4, Z0, Z0
 	VMULPD       Z4, Z2, Z2
 	VMULPD       Z4, Z3, Z3
@@ -4073,14 +4583,18 @@ l149:
 	JG   l151
 
 l150:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (BX), Z1
 	VSUBPD       Z1, Z0, Z0
 	VMOVUPS      (CX)(R10*8), Z1
 	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z1
 	VMULPD       Z1, Z0, Z0
 	VMOVUPS      Z0, (DX)(R10*8)
 	ADDQ         $0x08, R10
@@ -4095,47 +4609,61 @@ l151:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VBROADCASTSD (BX), Z1
 	VSUBPD       Z1, Z0, Z0
 	VMOVUPD.Z    (CX)(R10*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z1
 	VMULPD       Z1, Z0, Z0
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
 l152:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x08, BX
-	DECQ R9
-	JG   l147
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l147
 	VZEROUPPER
 	RET
 
-// func avx512Float64ProductColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64ProductColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64ProductColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float64ProductColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l153:
 	XORQ R10, R10
@@ -4145,14 +4673,17 @@ l153:
 	JG   l155
 
 l154:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   64(SI)(R10*8)
-	PREFETCHT1   128(SI)(R10*8)
-	PREFETCHT1   192(SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
-	PREFETCHT1   128(DI)(R10*8)
-	PREFETCHT1   192(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Z0
 	VMOVUPS      (BX)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -4173,7 +4704,8 @@ l154:
 	VMULPD       Z4, Z2, Z2
 	VMOVUPS      192(CX)(R10*8), Z4
 	VMULPD       Z4, Z3, Z3
-	VBROADCASTSD t_K+224(FP), Z4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z4
 	VMULPD       Z4, Z0, Z0
 	VMULPD       Z4, Z1, Z1
 	VMULPD       Z4, Z2, Z2
@@ -4193,14 +4725,18 @@ l155:
 	JG   l157
 
 l156:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Z0
 	VMOVUPS      (BX)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
 	VMOVUPS      (CX)(R10*8), Z1
 	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z1
 	VMULPD       Z1, Z0, Z0
 	VMOVUPS      Z0, (DX)(R10*8)
 	ADDQ         $0x08, R10
@@ -4215,46 +4751,60 @@ l157:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VMOVUPD.Z    (BX)(R10*8), K1, Z1
 	VSUBPD       Z1, Z0, Z0
 	VMOVUPD.Z    (CX)(R10*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z1
 	VMULPD       Z1, Z0, Z0
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
 l158:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	DECQ R9
-	JG   l153
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l153
 	VZEROUPPER
 	RET
 
-// func avx512Float64ProductStream(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64ProductStream(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, CMOV, MMX+
-TEXT ·avx512Float64ProductStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float64ProductStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l159:
 	XORQ         R10, R10
@@ -4269,14 +4819,18 @@ l159:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VBROADCASTSD (BX), Z1
 	VSUBPD       Z1, Z0, Z0
 	VMOVUPD.Z    (CX)(R10*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z1
 	VMULPD       Z1, Z0, Z0
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
@@ -4288,14 +4842,17 @@ l160:
 	JG   l162
 
 l161:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   64(SI)(R10*8)
-	PREFETCHT1   128(SI)(R10*8)
-	PREFETCHT1   192(SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
-	PREFETCHT1   128(DI)(R10*8)
-	PREFETCHT1   192(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (BX), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -4313,7 +4870,8 @@ l161:
 	VMULPD       Z4, Z3, Z3
 	VMOVUPS      192(CX)(R10*8), Z4
 	VMULPD       Z4, Z1, Z1
-	VBROADCASTSD t_K+224(FP), Z4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z4
 	VMULPD       Z4, Z0, Z0
 	VMULPD       Z4, Z2, Z2
 	VMULPD       Z4, Z3, Z3
@@ -4333,14 +4891,18 @@ l162:
 	JG   l164
 
 l163:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (BX), Z1
 	VSUBPD       Z1, Z0, Z0
 	VMOVUPS      (CX)(R10*8), Z1
 	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z1
 	VMULPD       Z1, Z0, Z0
 	VMOVNTPS     Z0, (DX)(R10*8)
 	ADDQ         $0x08, R10
@@ -4355,47 +4917,61 @@ l164:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VBROADCASTSD (BX), Z1
 	VSUBPD       Z1, Z0, Z0
 	VMOVUPD.Z    (CX)(R10*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z1
 	VMULPD       Z1, Z0, Z0
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
 l165:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x08, BX
-	DECQ R9
-	JG   l159
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l159
 	VZEROUPPER
 	RET
 
-// func avx512Float64MinusExpRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64MinusExpRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64MinusExpRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float64MinusExpRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l166:
 	XORQ R10, R10
@@ -4405,136 +4981,136 @@ l166:
 	JG   l168
 
 l167:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   64(SI)(R10*8)
-	PREFETCHT1   128(SI)(R10*8)
-	PREFETCHT1   192(SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
-	PREFETCHT1   128(DI)(R10*8)
-	PREFETCHT1   192(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (CX)(R10*8), Z0
-	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPS      64(CX)(R10*8), Z2
-	VMULPD       Z1, Z2, Z2
-	VMOVUPS      128(CX)(R10*8), Z3
-	VMULPD       Z1, Z3, Z3
-	VMOVUPS      192(CX)(R10*8), Z4
-	VMULPD       Z1, Z4, Z1
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z4
-	VMAXPD       Z0, Z4, Z0
-	VMAXPD       Z2, Z4, Z2
-	VMAXPD       Z3, Z4, Z3
-	VMAXPD       Z1, Z4, Z1
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
-	VADDPD       Z4, Z0, Z5
-	VADDPD       Z4, Z2, Z6
-	VADDPD       Z4, Z3, Z7
-	VADDPD       Z4, Z1, Z8
-	VSUBPD       Z4, Z5, Z9
-	VSUBPD       Z4, Z6, Z10
-	VSUBPD       Z4, Z7, Z11
-	VSUBPD       Z4, Z8, Z4
-	VSUBPD       Z9, Z0, Z0
-	VSUBPD       Z10, Z2, Z2
-	VSUBPD       Z11, Z3, Z3
-	VSUBPD       Z4, Z1, Z1
-	VPSLLQ       $0x34, Z5, Z5
-	VPSLLQ       $0x34, Z6, Z6
-	VPSLLQ       $0x34, Z7, Z7
-	VPSLLQ       $0x34, Z8, Z8
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z4
+	VMOVUPS      64(CX)(R10*8), Z1
+	VMOVUPS      128(CX)(R10*8), Z2
+	VMOVUPS      192(CX)(R10*8), Z3
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z5
+	VFMADD231PD  Z0, Z5, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z6
+	VFMADD231PD  Z1, Z5, Z6
+	VBROADCASTSD c4338000000000000<>+0(SB), Z7
+	VFMADD231PD  Z2, Z5, Z7
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VFMADD231PD  Z3, Z5, Z8
+	VBROADCASTSD c4338000000000000<>+0(SB), Z9
+	VSUBPD       Z9, Z4, Z4
+	VSUBPD       Z9, Z6, Z6
+	VSUBPD       Z9, Z7, Z7
+	VSUBPD       Z9, Z8, Z8
+	VFMSUB213PD  Z4, Z5, Z0
+	VFMSUB213PD  Z6, Z5, Z1
+	VFMSUB213PD  Z7, Z5, Z2
+	VFMSUB213PD  Z8, Z5, Z3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VMULPD       Z5, Z4, Z0
-	VMULPD       Z6, Z9, Z1
-	VMULPD       Z7, Z10, Z2
-	VMULPD       Z8, Z11, Z3
-	VMOVUPS      (AX)(R10*8), Z4
-	VBROADCASTSD (BX), Z5
-	VFNMADD213PD Z4, Z5, Z0
-	VMOVUPS      64(AX)(R10*8), Z4
-	VFNMADD213PD Z4, Z5, Z1
-	VMOVUPS      128(AX)(R10*8), Z4
-	VFNMADD213PD Z4, Z5, Z2
-	VMOVUPS      192(AX)(R10*8), Z4
-	VFNMADD213PD Z4, Z5, Z3
-	VBROADCASTSD t_K+224(FP), Z4
-	VMULPD       Z4, Z0, Z0
-	VMULPD       Z4, Z1, Z1
-	VMULPD       Z4, Z2, Z2
-	VMULPD       Z4, Z3, Z3
-	VMOVUPS      Z0, (DX)(R10*8)
-	VMOVUPS      Z1, 64(DX)(R10*8)
-	VMOVUPS      Z2, 128(DX)(R10*8)
-	VMOVUPS      Z3, 192(DX)(R10*8)
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z4, K1
+	VSCALEFPD.Z  Z4, Z5, K1, Z5
+	VCMPPD       $0x06, Z0, Z6, K1
+	VSCALEFPD.Z  Z6, Z9, K1, Z9
+	VCMPPD       $0x06, Z0, Z7, K1
+	VSCALEFPD.Z  Z7, Z10, K1, Z10
+	VCMPPD       $0x06, Z0, Z8, K1
+	VSCALEFPD.Z  Z8, Z11, K1, Z11
+	VMOVUPS      (AX)(R10*8), Z0
+	VBROADCASTSD (BX), Z1
+	VFNMADD213PD Z0, Z1, Z5
+	VMOVUPS      64(AX)(R10*8), Z0
+	VFNMADD213PD Z0, Z1, Z9
+	VMOVUPS      128(AX)(R10*8), Z0
+	VFNMADD213PD Z0, Z1, Z10
+	VMOVUPS      192(AX)(R10*8), Z0
+	VFNMADD213PD Z0, Z1, Z11
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z0
+	VMULPD       Z0, Z5, Z1
+	VMULPD       Z0, Z9, Z2
+	VMULPD       Z0, Z10, Z3
+	VMULPD       Z0, Z11, Z0
+	VMOVUPS      Z1, (DX)(R10*8)
+	VMOVUPS      Z2, 64(DX)(R10*8)
+	VMOVUPS      Z3, 128(DX)(R10*8)
+	VMOVUPS      Z0, 192(DX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
 	JLE          l167
@@ -4546,51 +5122,54 @@ l168:
 	JG   l170
 
 l169:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (CX)(R10*8), Z0
-	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VMOVUPS      (AX)(R10*8), Z1
-	VBROADCASTSD (BX), Z2
-	VFNMADD213PD Z1, Z2, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K1
+	VSCALEFPD.Z  Z1, Z2, K1, Z2
+	VMOVUPS      (AX)(R10*8), Z0
+	VBROADCASTSD (BX), Z1
+	VFNMADD213PD Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z0
+	VMULPD       Z0, Z2, Z0
 	VMOVUPS      Z0, (DX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
@@ -4604,86 +5183,99 @@ l170:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPD.Z    (CX)(R10*8), K1, Z0
-	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VMOVUPD.Z    (AX)(R10*8), K1, Z1
-	VBROADCASTSD (BX), Z2
-	VFNMADD213PD Z1, Z2, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K2
+	VSCALEFPD.Z  Z1, Z2, K2, Z2
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VBROADCASTSD (BX), Z1
+	VFNMADD213PD Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z0
+	VMULPD       Z0, Z2, Z0
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
 l171:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x08, BX
-	DECQ R9
-	JG   l166
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l166
 	VZEROUPPER
 	RET
 
 DATA c3ff71547652b82fe<>+0(SB)/8, $0x3ff71547652b82fe
 GLOBL c3ff71547652b82fe<>(SB), RODATA|NOPTR, $8
 
-// func avx512Float64MinusExpColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64MinusExpColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64MinusExpColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float64MinusExpColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l172:
 	XORQ R10, R10
@@ -4693,139 +5285,139 @@ l172:
 	JG   l174
 
 l173:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   64(SI)(R10*8)
-	PREFETCHT1   128(SI)(R10*8)
-	PREFETCHT1   192(SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
-	PREFETCHT1   128(DI)(R10*8)
-	PREFETCHT1   192(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (CX)(R10*8), Z0
-	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPS      64(CX)(R10*8), Z2
-	VMULPD       Z1, Z2, Z2
-	VMOVUPS      128(CX)(R10*8), Z3
-	VMULPD       Z1, Z3, Z3
-	VMOVUPS      192(CX)(R10*8), Z4
-	VMULPD       Z1, Z4, Z1
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z4
-	VMAXPD       Z0, Z4, Z0
-	VMAXPD       Z2, Z4, Z2
-	VMAXPD       Z3, Z4, Z3
-	VMAXPD       Z1, Z4, Z1
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
-	VADDPD       Z4, Z0, Z5
-	VADDPD       Z4, Z2, Z6
-	VADDPD       Z4, Z3, Z7
-	VADDPD       Z4, Z1, Z8
-	VSUBPD       Z4, Z5, Z9
-	VSUBPD       Z4, Z6, Z10
-	VSUBPD       Z4, Z7, Z11
-	VSUBPD       Z4, Z8, Z4
-	VSUBPD       Z9, Z0, Z0
-	VSUBPD       Z10, Z2, Z2
-	VSUBPD       Z11, Z3, Z3
-	VSUBPD       Z4, Z1, Z1
-	VPSLLQ       $0x34, Z5, Z5
-	VPSLLQ       $0x34, Z6, Z6
-	VPSLLQ       $0x34, Z7, Z7
-	VPSLLQ       $0x34, Z8, Z8
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z4
+	VMOVUPS      64(CX)(R10*8), Z1
+	VMOVUPS      128(CX)(R10*8), Z2
+	VMOVUPS      192(CX)(R10*8), Z3
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z5
+	VFMADD231PD  Z0, Z5, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z6
+	VFMADD231PD  Z1, Z5, Z6
+	VBROADCASTSD c4338000000000000<>+0(SB), Z7
+	VFMADD231PD  Z2, Z5, Z7
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VFMADD231PD  Z3, Z5, Z8
+	VBROADCASTSD c4338000000000000<>+0(SB), Z9
+	VSUBPD       Z9, Z4, Z4
+	VSUBPD       Z9, Z6, Z6
+	VSUBPD       Z9, Z7, Z7
+	VSUBPD       Z9, Z8, Z8
+	VFMSUB213PD  Z4, Z5, Z0
+	VFMSUB213PD  Z6, Z5, Z1
+	VFMSUB213PD  Z7, Z5, Z2
+	VFMSUB213PD  Z8, Z5, Z3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VMULPD       Z5, Z4, Z0
-	VMULPD       Z6, Z9, Z1
-	VMULPD       Z7, Z10, Z2
-	VMULPD       Z8, Z11, Z3
-	VMOVUPS      (AX)(R10*8), Z4
-	VMOVUPS      (BX)(R10*8), Z5
-	VFNMADD213PD Z4, Z5, Z0
-	VMOVUPS      64(AX)(R10*8), Z4
-	VMOVUPS      64(BX)(R10*8), Z5
-	VFNMADD213PD Z4, Z5, Z1
-	VMOVUPS      128(AX)(R10*8), Z4
-	VMOVUPS      128(BX)(R10*8), Z5
-	VFNMADD213PD Z4, Z5, Z2
-	VMOVUPS      192(AX)(R10*8), Z4
-	VMOVUPS      192(BX)(R10*8), Z5
-	VFNMADD213PD Z4, Z5, Z3
-	VBROADCASTSD t_K+224(FP), Z4
-	VMULPD       Z4, Z0, Z0
-	VMULPD       Z4, Z1, Z1
-	VMULPD       Z4, Z2, Z2
-	VMULPD       Z4, Z3, Z3
-	VMOVUPS      Z0, (DX)(R10*8)
-	VMOVUPS      Z1, 64(DX)(R10*8)
-	VMOVUPS      Z2, 128(DX)(R10*8)
-	VMOVUPS      Z3, 192(DX)(R10*8)
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z4, K1
+	VSCALEFPD.Z  Z4, Z5, K1, Z5
+	VCMPPD       $0x06, Z0, Z6, K1
+	VSCALEFPD.Z  Z6, Z9, K1, Z9
+	VCMPPD       $0x06, Z0, Z7, K1
+	VSCALEFPD.Z  Z7, Z10, K1, Z10
+	VCMPPD       $0x06, Z0, Z8, K1
+	VSCALEFPD.Z  Z8, Z11, K1, Z11
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (BX)(R10*8), Z1
+	VFNMADD213PD Z0, Z1, Z5
+	VMOVUPS      64(AX)(R10*8), Z0
+	VMOVUPS      64(BX)(R10*8), Z1
+	VFNMADD213PD Z0, Z1, Z9
+	VMOVUPS      128(AX)(R10*8), Z0
+	VMOVUPS      128(BX)(R10*8), Z1
+	VFNMADD213PD Z0, Z1, Z10
+	VMOVUPS      192(AX)(R10*8), Z0
+	VMOVUPS      192(BX)(R10*8), Z1
+	VFNMADD213PD Z0, Z1, Z11
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z0
+	VMULPD       Z0, Z5, Z1
+	VMULPD       Z0, Z9, Z2
+	VMULPD       Z0, Z10, Z3
+	VMULPD       Z0, Z11, Z0
+	VMOVUPS      Z1, (DX)(R10*8)
+	VMOVUPS      Z2, 64(DX)(R10*8)
+	VMOVUPS      Z3, 128(DX)(R10*8)
+	VMOVUPS      Z0, 192(DX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
 	JLE          l173
@@ -4837,51 +5429,54 @@ l174:
 	JG   l176
 
 l175:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (CX)(R10*8), Z0
-	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VMOVUPS      (AX)(R10*8), Z1
-	VMOVUPS      (BX)(R10*8), Z2
-	VFNMADD213PD Z1, Z2, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K1
+	VSCALEFPD.Z  Z1, Z2, K1, Z2
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (BX)(R10*8), Z1
+	VFNMADD213PD Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z0
+	VMULPD       Z0, Z2, Z0
 	VMOVUPS      Z0, (DX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
@@ -4895,82 +5490,95 @@ l176:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPD.Z    (CX)(R10*8), K1, Z0
-	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VMOVUPD.Z    (AX)(R10*8), K1, Z1
-	VMOVUPD.Z    (BX)(R10*8), K1, Z2
-	VFNMADD213PD Z1, Z2, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K2
+	VSCALEFPD.Z  Z1, Z2, K2, Z2
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VMOVUPD.Z    (BX)(R10*8), K1, Z1
+	VFNMADD213PD Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z0
+	VMULPD       Z0, Z2, Z0
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
 l177:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	DECQ R9
-	JG   l172
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l172
 	VZEROUPPER
 	RET
 
-// func avx512Float64MinusExpStream(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64MinusExpStream(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, CMOV, MMX+
-TEXT ·avx512Float64MinusExpStream(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_Ahead+216(FP), SI
-	SHLQ $0x03, SI
-	ADDQ AX, SI
-	MOVQ t_Ahead+216(FP), DI
-	SHLQ $0x03, DI
-	ADDQ CX, DI
-	MOVQ t_Cols+200(FP), R8
-	MOVQ t_Rows+192(FP), R9
+TEXT ·avx512Float64MinusExpStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l178:
 	XORQ         R10, R10
@@ -4985,51 +5593,54 @@ l178:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPD.Z    (CX)(R10*8), K1, Z0
-	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VMOVUPD.Z    (AX)(R10*8), K1, Z1
-	VBROADCASTSD (BX), Z2
-	VFNMADD213PD Z1, Z2, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K2
+	VSCALEFPD.Z  Z1, Z2, K2, Z2
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VBROADCASTSD (BX), Z1
+	VFNMADD213PD Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z0
+	VMULPD       Z0, Z2, Z0
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
@@ -5040,136 +5651,136 @@ l179:
 	JG   l181
 
 l180:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   64(SI)(R10*8)
-	PREFETCHT1   128(SI)(R10*8)
-	PREFETCHT1   192(SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
-	PREFETCHT1   64(DI)(R10*8)
-	PREFETCHT1   128(DI)(R10*8)
-	PREFETCHT1   192(DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
 	VMOVUPS      (CX)(R10*8), Z0
-	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPS      64(CX)(R10*8), Z2
-	VMULPD       Z1, Z2, Z2
-	VMOVUPS      128(CX)(R10*8), Z3
-	VMULPD       Z1, Z3, Z3
-	VMOVUPS      192(CX)(R10*8), Z4
-	VMULPD       Z1, Z4, Z1
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z4
-	VMAXPD       Z0, Z4, Z0
-	VMAXPD       Z2, Z4, Z2
-	VMAXPD       Z3, Z4, Z3
-	VMAXPD       Z1, Z4, Z1
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
-	VADDPD       Z4, Z0, Z5
-	VADDPD       Z4, Z2, Z6
-	VADDPD       Z4, Z3, Z7
-	VADDPD       Z4, Z1, Z8
-	VSUBPD       Z4, Z5, Z9
-	VSUBPD       Z4, Z6, Z10
-	VSUBPD       Z4, Z7, Z11
-	VSUBPD       Z4, Z8, Z4
-	VSUBPD       Z9, Z0, Z0
-	VSUBPD       Z10, Z2, Z2
-	VSUBPD       Z11, Z3, Z3
-	VSUBPD       Z4, Z1, Z1
-	VPSLLQ       $0x34, Z5, Z5
-	VPSLLQ       $0x34, Z6, Z6
-	VPSLLQ       $0x34, Z7, Z7
-	VPSLLQ       $0x34, Z8, Z8
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z4
+	VMOVUPS      64(CX)(R10*8), Z1
+	VMOVUPS      128(CX)(R10*8), Z2
+	VMOVUPS      192(CX)(R10*8), Z3
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z5
+	VFMADD231PD  Z0, Z5, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z6
+	VFMADD231PD  Z1, Z5, Z6
+	VBROADCASTSD c4338000000000000<>+0(SB), Z7
+	VFMADD231PD  Z2, Z5, Z7
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VFMADD231PD  Z3, Z5, Z8
+	VBROADCASTSD c4338000000000000<>+0(SB), Z9
+	VSUBPD       Z9, Z4, Z4
+	VSUBPD       Z9, Z6, Z6
+	VSUBPD       Z9, Z7, Z7
+	VSUBPD       Z9, Z8, Z8
+	VFMSUB213PD  Z4, Z5, Z0
+	VFMSUB213PD  Z6, Z5, Z1
+	VFMSUB213PD  Z7, Z5, Z2
+	VFMSUB213PD  Z8, Z5, Z3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z4
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VMULPD       Z5, Z4, Z0
-	VMULPD       Z6, Z9, Z1
-	VMULPD       Z7, Z10, Z2
-	VMULPD       Z8, Z11, Z3
-	VMOVUPS      (AX)(R10*8), Z4
-	VBROADCASTSD (BX), Z5
-	VFNMADD213PD Z4, Z5, Z0
-	VMOVUPS      64(AX)(R10*8), Z4
-	VFNMADD213PD Z4, Z5, Z1
-	VMOVUPS      128(AX)(R10*8), Z4
-	VFNMADD213PD Z4, Z5, Z2
-	VMOVUPS      192(AX)(R10*8), Z4
-	VFNMADD213PD Z4, Z5, Z3
-	VBROADCASTSD t_K+224(FP), Z4
-	VMULPD       Z4, Z0, Z0
-	VMULPD       Z4, Z1, Z1
-	VMULPD       Z4, Z2, Z2
-	VMULPD       Z4, Z3, Z3
-	VMOVNTPS     Z0, (DX)(R10*8)
-	VMOVNTPS     Z1, 64(DX)(R10*8)
-	VMOVNTPS     Z2, 128(DX)(R10*8)
-	VMOVNTPS     Z3, 192(DX)(R10*8)
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z4, K1
+	VSCALEFPD.Z  Z4, Z5, K1, Z5
+	VCMPPD       $0x06, Z0, Z6, K1
+	VSCALEFPD.Z  Z6, Z9, K1, Z9
+	VCMPPD       $0x06, Z0, Z7, K1
+	VSCALEFPD.Z  Z7, Z10, K1, Z10
+	VCMPPD       $0x06, Z0, Z8, K1
+	VSCALEFPD.Z  Z8, Z11, K1, Z11
+	VMOVUPS      (AX)(R10*8), Z0
+	VBROADCASTSD (BX), Z1
+	VFNMADD213PD Z0, Z1, Z5
+	VMOVUPS      64(AX)(R10*8), Z0
+	VFNMADD213PD Z0, Z1, Z9
+	VMOVUPS      128(AX)(R10*8), Z0
+	VFNMADD213PD Z0, Z1, Z10
+	VMOVUPS      192(AX)(R10*8), Z0
+	VFNMADD213PD Z0, Z1, Z11
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z0
+	VMULPD       Z0, Z5, Z1
+	VMULPD       Z0, Z9, Z2
+	VMULPD       Z0, Z10, Z3
+	VMULPD       Z0, Z11, Z0
+	VMOVNTPS     Z1, (DX)(R10*8)
+	VMOVNTPS     Z2, 64(DX)(R10*8)
+	VMOVNTPS     Z3, 128(DX)(R10*8)
+	VMOVNTPS     Z0, 192(DX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
 	JLE          l180
@@ -5181,51 +5792,54 @@ l181:
 	JG   l183
 
 l182:
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPS      (CX)(R10*8), Z0
-	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VMOVUPS      (AX)(R10*8), Z1
-	VBROADCASTSD (BX), Z2
-	VFNMADD213PD Z1, Z2, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K1
+	VSCALEFPD.Z  Z1, Z2, K1, Z2
+	VMOVUPS      (AX)(R10*8), Z0
+	VBROADCASTSD (BX), Z1
+	VFNMADD213PD Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z0
+	VMULPD       Z0, Z2, Z0
 	VMOVNTPS     Z0, (DX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
@@ -5239,78 +5853,94 @@ l183:
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
-	PREFETCHT1   (SI)(R10*8)
-	PREFETCHT1   (DI)(R10*8)
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
 	VMOVUPD.Z    (CX)(R10*8), K1, Z0
-	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
-	VADDPD       Z1, Z0, Z2
-	VSUBPD       Z1, Z2, Z1
-	VSUBPD       Z1, Z0, Z0
-	VPSLLQ       $0x34, Z2, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
 	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
+	VFMADD213PD  Z3, Z0, Z2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z1
-	VMULPD       Z2, Z1, Z0
-	VMOVUPD.Z    (AX)(R10*8), K1, Z1
-	VBROADCASTSD (BX), Z2
-	VFNMADD213PD Z1, Z2, Z0
-	VBROADCASTSD t_K+224(FP), Z1
-	VMULPD       Z1, Z0, Z0
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K2
+	VSCALEFPD.Z  Z1, Z2, K2, Z2
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VBROADCASTSD (BX), Z1
+	VFNMADD213PD Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z0
+	VMULPD       Z0, Z2, Z0
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
 l184:
-	MOVQ t_Stride+208(FP), R10
-	SHLQ $0x03, R10
-	ADDQ R10, AX
-	ADDQ R10, CX
-	ADDQ R10, DX
-	ADDQ R10, SI
-	ADDQ R10, DI
-	ADDQ $0x08, BX
-	DECQ R9
-	JG   l178
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l178
 	VZEROUPPER
 	RET
 
-// func avx512Float64BlendRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64BlendRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64BlendRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float64BlendRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l185:
 	XORQ R9, R9
@@ -5382,7 +6012,8 @@ l189:
 	ADDQ         R10, R9
 
 l190:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -5394,16 +6025,23 @@ l190:
 	VZEROUPPER
 	RET
 
-// func avx512Float64BlendColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64BlendColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64BlendColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float64BlendColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l191:
 	XORQ R9, R9
@@ -5481,7 +6119,8 @@ l195:
 	ADDQ        R10, R9
 
 l196:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -5491,16 +6130,23 @@ l196:
 	VZEROUPPER
 	RET
 
-// func avx512Float64BlendSquareRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64BlendSquareRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64BlendSquareRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float64BlendSquareRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l197:
 	XORQ R9, R9
@@ -5584,7 +6230,8 @@ l201:
 	ADDQ         R10, R9
 
 l202:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -5596,16 +6243,23 @@ l202:
 	VZEROUPPER
 	RET
 
-// func avx512Float64BlendSquareColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64BlendSquareColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64BlendSquareColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_A_base+96(FP), BX
-	MOVQ t_B_base+120(FP), SI
-	MOVQ t_Cols+200(FP), DI
-	MOVQ t_Rows+192(FP), R8
+TEXT ·avx512Float64BlendSquareColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l203:
 	XORQ R9, R9
@@ -5695,7 +6349,8 @@ l207:
 	ADDQ        R10, R9
 
 l208:
-	MOVQ t_Stride+208(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
 	ADDQ R9, AX
 	ADDQ R9, CX
@@ -5705,18 +6360,27 @@ l208:
 	VZEROUPPER
 	RET
 
-// func avx512Float64AdamStepRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64AdamStepRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64AdamStepRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Z_base+48(FP), DX
-	MOVQ t_Out_base+72(FP), BX
-	MOVQ t_A_base+96(FP), SI
-	MOVQ t_B_base+120(FP), DI
-	MOVQ t_C_base+144(FP), R8
-	MOVQ t_Cols+200(FP), R9
-	MOVQ t_Rows+192(FP), R10
+TEXT ·avx512Float64AdamStepRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
 l209:
 	XORQ R11, R11
@@ -5734,7 +6398,8 @@ l210:
 	VSQRTPD      Z2, Z2
 	VMOVUPS      192(DX)(R11*8), Z3
 	VSQRTPD      Z3, Z3
-	VBROADCASTSD t_K+224(FP), Z4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z4
 	VBROADCASTSD (R8), Z5
 	VFMADD213PD  Z4, Z5, Z0
 	VFMADD213PD  Z4, Z5, Z1
@@ -5779,7 +6444,8 @@ l211:
 l212:
 	VMOVUPS      (DX)(R11*8), Z0
 	VSQRTPD      Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z1
 	VBROADCASTSD (R8), Z2
 	VFMADD213PD  Z1, Z2, Z0
 	VMOVUPS      (CX)(R11*8), Z1
@@ -5804,7 +6470,8 @@ l213:
 	KMOVW        R13, K1
 	VMOVUPD.Z    (DX)(R11*8), K1, Z0
 	VSQRTPD      Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z1
 	VBROADCASTSD (R8), Z2
 	VFMADD213PD  Z1, Z2, Z0
 	VMOVUPD.Z    (CX)(R11*8), K1, Z1
@@ -5818,7 +6485,8 @@ l213:
 	ADDQ         R12, R11
 
 l214:
-	MOVQ t_Stride+208(FP), R11
+	MOVQ t+0(FP), R11
+	MOVQ 208(R11), R11
 	SHLQ $0x03, R11
 	ADDQ R11, AX
 	ADDQ R11, CX
@@ -5832,18 +6500,27 @@ l214:
 	VZEROUPPER
 	RET
 
-// func avx512Float64AdamStepColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64AdamStepColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64AdamStepColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Z_base+48(FP), DX
-	MOVQ t_Out_base+72(FP), BX
-	MOVQ t_A_base+96(FP), SI
-	MOVQ t_B_base+120(FP), DI
-	MOVQ t_C_base+144(FP), R8
-	MOVQ t_Cols+200(FP), R9
-	MOVQ t_Rows+192(FP), R10
+TEXT ·avx512Float64AdamStepColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
 l215:
 	XORQ R11, R11
@@ -5861,7 +6538,8 @@ l216:
 	VSQRTPD      Z2, Z2
 	VMOVUPS      192(DX)(R11*8), Z3
 	VSQRTPD      Z3, Z3
-	VBROADCASTSD t_K+224(FP), Z4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z4
 	VMOVUPS      (R8)(R11*8), Z5
 	VFMADD213PD  Z4, Z5, Z0
 	VMOVUPS      64(R8)(R11*8), Z5
@@ -5915,7 +6593,8 @@ l217:
 l218:
 	VMOVUPS      (DX)(R11*8), Z0
 	VSQRTPD      Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z1
 	VMOVUPS      (R8)(R11*8), Z2
 	VFMADD213PD  Z1, Z2, Z0
 	VMOVUPS      (CX)(R11*8), Z1
@@ -5940,7 +6619,8 @@ l219:
 	KMOVW        R13, K1
 	VMOVUPD.Z    (DX)(R11*8), K1, Z0
 	VSQRTPD      Z0, Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z1
 	VMOVUPD.Z    (R8)(R11*8), K1, Z2
 	VFMADD213PD  Z1, Z2, Z0
 	VMOVUPD.Z    (CX)(R11*8), K1, Z1
@@ -5954,7 +6634,8 @@ l219:
 	ADDQ         R12, R11
 
 l220:
-	MOVQ t_Stride+208(FP), R11
+	MOVQ t+0(FP), R11
+	MOVQ 208(R11), R11
 	SHLQ $0x03, R11
 	ADDQ R11, AX
 	ADDQ R11, CX
@@ -5965,13 +6646,17 @@ l220:
 	VZEROUPPER
 	RET
 
-// func avx512Float64TanhRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64TanhRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512DQ, AVX512F, BMI2
-TEXT ·avx512Float64TanhRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+TEXT ·avx512Float64TanhRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 200(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 192(BX), BX
 
 l221:
 	XORQ SI, SI
@@ -5981,8 +6666,9 @@ l221:
 	JG   l223
 
 l222:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	VBROADCASTSD 240(R8), Z1
 	VMULPD       Z1, Z0, Z0
 	VMOVUPS      64(AX)(SI*8), Z2
 	VMULPD       Z1, Z2, Z2
@@ -6108,8 +6794,9 @@ l222:
 	VDIVPD       Z2, Z6, Z2
 	VDIVPD       Z3, Z7, Z3
 	VDIVPD       Z1, Z4, Z1
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z4
-	VBROADCASTSD t_K+224(FP), Z5
+	VBROADCASTSD 240(R8), Z5
 	VXORPS       Z5, Z4, Z4
 	VMOVUPS      64(AX)(SI*8), Z6
 	VXORPS       Z5, Z6, Z6
@@ -6141,8 +6828,9 @@ l223:
 	JG   l225
 
 l224:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	VBROADCASTSD 240(R8), Z1
 	VMULPD       Z1, Z0, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
@@ -6187,8 +6875,9 @@ l224:
 	VBROADCASTSD c4000000000000000<>+0(SB), Z2
 	VADDPD       Z2, Z0, Z0
 	VDIVPD       Z0, Z1, Z0
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z1
-	VBROADCASTSD t_K+224(FP), Z2
+	VBROADCASTSD 240(R8), Z2
 	VXORPS       Z2, Z1, Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
@@ -6206,8 +6895,9 @@ l225:
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
+	MOVQ         t+0(FP), R8
 	VMOVUPD.Z    (AX)(SI*8), K1, Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	VBROADCASTSD 240(R8), Z1
 	VMULPD       Z1, Z0, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
@@ -6252,8 +6942,9 @@ l225:
 	VBROADCASTSD c4000000000000000<>+0(SB), Z2
 	VADDPD       Z2, Z0, Z0
 	VDIVPD       Z0, Z1, Z0
+	MOVQ         t+0(FP), R8
 	VMOVUPD.Z    (AX)(SI*8), K1, Z1
-	VBROADCASTSD t_K+224(FP), Z2
+	VBROADCASTSD 240(R8), Z2
 	VXORPS       Z2, Z1, Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
@@ -6262,7 +6953,8 @@ l225:
 	ADDQ         DI, SI
 
 l226:
-	MOVQ t_Stride+208(FP), SI
+	MOVQ t+0(FP), SI
+	MOVQ 208(SI), SI
 	SHLQ $0x03, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
@@ -6274,16 +6966,26 @@ l226:
 DATA c8000000000000000<>+0(SB)/8, $0x8000000000000000
 GLOBL c8000000000000000<>(SB), RODATA|NOPTR, $8
 
+DATA c43380000000003ff<>+0(SB)/8, $0x43380000000003ff
+GLOBL c43380000000003ff<>(SB), RODATA|NOPTR, $8
+
+DATA cc08ff80000000000<>+0(SB)/8, $0xc08ff80000000000
+GLOBL cc08ff80000000000<>(SB), RODATA|NOPTR, $8
+
 DATA c4000000000000000<>+0(SB)/8, $0x4000000000000000
 GLOBL c4000000000000000<>(SB), RODATA|NOPTR, $8
 
-// func avx512Float64TanhColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64TanhColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512DQ, AVX512F, BMI2
-TEXT ·avx512Float64TanhColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Out_base+72(FP), CX
-	MOVQ t_Cols+200(FP), DX
-	MOVQ t_Rows+192(FP), BX
+TEXT ·avx512Float64TanhColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 200(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 192(BX), BX
 
 l227:
 	XORQ SI, SI
@@ -6293,8 +6995,9 @@ l227:
 	JG   l229
 
 l228:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	VBROADCASTSD 240(R8), Z1
 	VMULPD       Z1, Z0, Z0
 	VMOVUPS      64(AX)(SI*8), Z2
 	VMULPD       Z1, Z2, Z2
@@ -6420,8 +7123,9 @@ l228:
 	VDIVPD       Z2, Z6, Z2
 	VDIVPD       Z3, Z7, Z3
 	VDIVPD       Z1, Z4, Z1
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z4
-	VBROADCASTSD t_K+224(FP), Z5
+	VBROADCASTSD 240(R8), Z5
 	VXORPS       Z5, Z4, Z4
 	VMOVUPS      64(AX)(SI*8), Z6
 	VXORPS       Z5, Z6, Z6
@@ -6453,8 +7157,9 @@ l229:
 	JG   l231
 
 l230:
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	VBROADCASTSD 240(R8), Z1
 	VMULPD       Z1, Z0, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
@@ -6499,8 +7204,9 @@ l230:
 	VBROADCASTSD c4000000000000000<>+0(SB), Z2
 	VADDPD       Z2, Z0, Z0
 	VDIVPD       Z0, Z1, Z0
+	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z1
-	VBROADCASTSD t_K+224(FP), Z2
+	VBROADCASTSD 240(R8), Z2
 	VXORPS       Z2, Z1, Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
@@ -6518,8 +7224,9 @@ l231:
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
+	MOVQ         t+0(FP), R8
 	VMOVUPD.Z    (AX)(SI*8), K1, Z0
-	VBROADCASTSD t_K+224(FP), Z1
+	VBROADCASTSD 240(R8), Z1
 	VMULPD       Z1, Z0, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
@@ -6564,8 +7271,9 @@ l231:
 	VBROADCASTSD c4000000000000000<>+0(SB), Z2
 	VADDPD       Z2, Z0, Z0
 	VDIVPD       Z0, Z1, Z0
+	MOVQ         t+0(FP), R8
 	VMOVUPD.Z    (AX)(SI*8), K1, Z1
-	VBROADCASTSD t_K+224(FP), Z2
+	VBROADCASTSD 240(R8), Z2
 	VXORPS       Z2, Z1, Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
@@ -6574,7 +7282,8 @@ l231:
 	ADDQ         DI, SI
 
 l232:
-	MOVQ t_Stride+208(FP), SI
+	MOVQ t+0(FP), SI
+	MOVQ 208(SI), SI
 	SHLQ $0x03, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
@@ -6583,14 +7292,19 @@ l232:
 	VZEROUPPER
 	RET
 
-// func avx512Float64TanhGradRows(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64TanhGradRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64TanhGradRows(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx512Float64TanhGradRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l233:
 	XORQ DI, DI
@@ -6665,7 +7379,8 @@ l237:
 	ADDQ         R8, DI
 
 l238:
-	MOVQ t_Stride+208(FP), DI
+	MOVQ t+0(FP), DI
+	MOVQ 208(DI), DI
 	SHLQ $0x03, DI
 	ADDQ DI, AX
 	ADDQ DI, CX
@@ -6675,14 +7390,19 @@ l238:
 	VZEROUPPER
 	RET
 
-// func avx512Float64TanhGradColumns(t struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Ahead int; K float64})
+// func avx512Float64TanhGradColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64TanhGradColumns(SB), NOSPLIT, $0-232
-	MOVQ t_X_base+0(FP), AX
-	MOVQ t_Y_base+24(FP), CX
-	MOVQ t_Out_base+72(FP), DX
-	MOVQ t_Cols+200(FP), BX
-	MOVQ t_Rows+192(FP), SI
+TEXT ·avx512Float64TanhGradColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
 
 l239:
 	XORQ DI, DI
@@ -6757,7 +7477,8 @@ l243:
 	ADDQ         R8, DI
 
 l244:
-	MOVQ t_Stride+208(FP), DI
+	MOVQ t+0(FP), DI
+	MOVQ 208(DI), DI
 	SHLQ $0x03, DI
 	ADDQ DI, AX
 	ADDQ DI, CX
@@ -6767,12 +7488,15 @@ l244:
 	VZEROUPPER
 	RET
 
-// func avx512Float64Drain(t struct{Totals []float64; Acc []float64; N int})
+// func avx512Float64Drain(t *struct{Totals []float64; Acc []float64; N int})
 // Requires: AVX
-TEXT ·avx512Float64Drain(SB), NOSPLIT, $0-56
-	MOVQ   t_Totals_base+0(FP), AX
-	MOVQ   t_Acc_base+24(FP), CX
-	MOVQ   t_N+48(FP), DX
+TEXT ·avx512Float64Drain(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
 l245:
@@ -6787,20 +7511,25 @@ l245:
 	VZEROUPPER
 	RET
 
-// func avx512Float64Multiply1(t struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx512Float64Multiply1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64Multiply1(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx512Float64Multiply1(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x03, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x03, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l246:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -6813,92 +7542,120 @@ l246:
 	PREFETCHT0 191(R9)
 	VXORPS     Z3, Z3, Z3
 	PREFETCHT0 255(R9)
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l248
 
 l247:
 	VMOVUPS      (AX), Z4
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z6
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z7
-	VBROADCASTSD (R9), Z8
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R10), Z8
 	VFMADD231PD  Z4, Z8, Z0
 	VFMADD231PD  Z5, Z8, Z1
 	VFMADD231PD  Z6, Z8, Z2
 	VFMADD231PD  Z7, Z8, Z3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      256(AX), Z4
+	PREFETCHT0   768(AX)
 	VMOVUPS      320(AX), Z5
+	PREFETCHT0   832(AX)
 	VMOVUPS      384(AX), Z6
+	PREFETCHT0   896(AX)
 	VMOVUPS      448(AX), Z7
-	VBROADCASTSD (R9), Z8
+	PREFETCHT0   960(AX)
+	VBROADCASTSD 8(R10), Z8
 	VFMADD231PD  Z4, Z8, Z0
 	VFMADD231PD  Z5, Z8, Z1
 	VFMADD231PD  Z6, Z8, Z2
 	VFMADD231PD  Z7, Z8, Z3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      512(AX), Z4
+	PREFETCHT0   1024(AX)
 	VMOVUPS      576(AX), Z5
+	PREFETCHT0   1088(AX)
 	VMOVUPS      640(AX), Z6
+	PREFETCHT0   1152(AX)
 	VMOVUPS      704(AX), Z7
-	VBROADCASTSD (R9), Z8
+	PREFETCHT0   1216(AX)
+	VBROADCASTSD 16(R10), Z8
 	VFMADD231PD  Z4, Z8, Z0
 	VFMADD231PD  Z5, Z8, Z1
 	VFMADD231PD  Z6, Z8, Z2
 	VFMADD231PD  Z7, Z8, Z3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      768(AX), Z4
+	PREFETCHT0   1280(AX)
 	VMOVUPS      832(AX), Z5
+	PREFETCHT0   1344(AX)
 	VMOVUPS      896(AX), Z6
+	PREFETCHT0   1408(AX)
 	VMOVUPS      960(AX), Z7
-	VBROADCASTSD (R9), Z8
+	PREFETCHT0   1472(AX)
+	VBROADCASTSD 24(R10), Z8
 	VFMADD231PD  Z4, Z8, Z0
 	VFMADD231PD  Z5, Z8, Z1
 	VFMADD231PD  Z6, Z8, Z2
 	VFMADD231PD  Z7, Z8, Z3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000020, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x20, R8
 	ADDQ         $0x00000400, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l247
 
 l248:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l250
 
 l249:
 	VMOVUPS      (AX), Z4
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z6
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z7
-	VBROADCASTSD (R9), Z8
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R10), Z8
 	VFMADD231PD  Z4, Z8, Z0
 	VFMADD231PD  Z5, Z8, Z1
 	VFMADD231PD  Z6, Z8, Z2
 	VFMADD231PD  Z7, Z8, Z3
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000008, R10
+	ADDQ         $0x00000008, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x08, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l249
 
 l250:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    120(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    CX, R10
 	LEAQ    (CX)(R8*2), R11
@@ -6918,20 +7675,25 @@ l250:
 	VZEROUPPER
 	RET
 
-// func avx512Float64Multiply2(t struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx512Float64Multiply2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64Multiply2(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx512Float64Multiply2(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x03, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x03, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l251:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -6952,117 +7714,145 @@ l251:
 	PREFETCHT0 191(R9)(R8*1)
 	VXORPS     Z7, Z7, Z7
 	PREFETCHT0 255(R9)(R8*1)
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l253
 
 l252:
 	VMOVUPS      (AX), Z8
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z10
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z11
-	VBROADCASTSD (R9), Z12
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R10), Z12
 	VFMADD231PD  Z8, Z12, Z0
 	VFMADD231PD  Z9, Z12, Z1
 	VFMADD231PD  Z10, Z12, Z2
 	VFMADD231PD  Z11, Z12, Z3
-	VBROADCASTSD (R9)(BX*1), Z12
+	VBROADCASTSD (R10)(BX*1), Z12
 	VFMADD231PD  Z8, Z12, Z4
 	VFMADD231PD  Z9, Z12, Z5
 	VFMADD231PD  Z10, Z12, Z6
 	VFMADD231PD  Z11, Z12, Z7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      256(AX), Z8
+	PREFETCHT0   768(AX)
 	VMOVUPS      320(AX), Z9
+	PREFETCHT0   832(AX)
 	VMOVUPS      384(AX), Z10
+	PREFETCHT0   896(AX)
 	VMOVUPS      448(AX), Z11
-	VBROADCASTSD (R9), Z12
+	PREFETCHT0   960(AX)
+	VBROADCASTSD 8(R10), Z12
 	VFMADD231PD  Z8, Z12, Z0
 	VFMADD231PD  Z9, Z12, Z1
 	VFMADD231PD  Z10, Z12, Z2
 	VFMADD231PD  Z11, Z12, Z3
-	VBROADCASTSD (R9)(BX*1), Z12
+	VBROADCASTSD 8(R10)(BX*1), Z12
 	VFMADD231PD  Z8, Z12, Z4
 	VFMADD231PD  Z9, Z12, Z5
 	VFMADD231PD  Z10, Z12, Z6
 	VFMADD231PD  Z11, Z12, Z7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      512(AX), Z8
+	PREFETCHT0   1024(AX)
 	VMOVUPS      576(AX), Z9
+	PREFETCHT0   1088(AX)
 	VMOVUPS      640(AX), Z10
+	PREFETCHT0   1152(AX)
 	VMOVUPS      704(AX), Z11
-	VBROADCASTSD (R9), Z12
+	PREFETCHT0   1216(AX)
+	VBROADCASTSD 16(R10), Z12
 	VFMADD231PD  Z8, Z12, Z0
 	VFMADD231PD  Z9, Z12, Z1
 	VFMADD231PD  Z10, Z12, Z2
 	VFMADD231PD  Z11, Z12, Z3
-	VBROADCASTSD (R9)(BX*1), Z12
+	VBROADCASTSD 16(R10)(BX*1), Z12
 	VFMADD231PD  Z8, Z12, Z4
 	VFMADD231PD  Z9, Z12, Z5
 	VFMADD231PD  Z10, Z12, Z6
 	VFMADD231PD  Z11, Z12, Z7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      768(AX), Z8
+	PREFETCHT0   1280(AX)
 	VMOVUPS      832(AX), Z9
+	PREFETCHT0   1344(AX)
 	VMOVUPS      896(AX), Z10
+	PREFETCHT0   1408(AX)
 	VMOVUPS      960(AX), Z11
-	VBROADCASTSD (R9), Z12
+	PREFETCHT0   1472(AX)
+	VBROADCASTSD 24(R10), Z12
 	VFMADD231PD  Z8, Z12, Z0
 	VFMADD231PD  Z9, Z12, Z1
 	VFMADD231PD  Z10, Z12, Z2
 	VFMADD231PD  Z11, Z12, Z3
-	VBROADCASTSD (R9)(BX*1), Z12
+	VBROADCASTSD 24(R10)(BX*1), Z12
 	VFMADD231PD  Z8, Z12, Z4
 	VFMADD231PD  Z9, Z12, Z5
 	VFMADD231PD  Z10, Z12, Z6
 	VFMADD231PD  Z11, Z12, Z7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000020, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x20, R8
 	ADDQ         $0x00000400, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l252
 
 l253:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l255
 
 l254:
 	VMOVUPS      (AX), Z8
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z10
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z11
-	VBROADCASTSD (R9), Z12
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R10), Z12
 	VFMADD231PD  Z8, Z12, Z0
 	VFMADD231PD  Z9, Z12, Z1
 	VFMADD231PD  Z10, Z12, Z2
 	VFMADD231PD  Z11, Z12, Z3
-	VBROADCASTSD (R9)(BX*1), Z12
+	VBROADCASTSD (R10)(BX*1), Z12
 	VFMADD231PD  Z8, Z12, Z4
 	VFMADD231PD  Z9, Z12, Z5
 	VFMADD231PD  Z10, Z12, Z6
 	VFMADD231PD  Z11, Z12, Z7
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000008, R10
+	ADDQ         $0x00000008, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x08, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l254
 
 l255:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
 	SHLQ    $0x03, R10
 	MOVQ    CX, R11
 	LEAQ    (CX)(R10*2), R12
@@ -7090,20 +7880,25 @@ l255:
 	VZEROUPPER
 	RET
 
-// func avx512Float64Multiply3(t struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx512Float64Multiply3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64Multiply3(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx512Float64Multiply3(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x03, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x03, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l256:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -7132,142 +7927,170 @@ l256:
 	PREFETCHT0 191(R9)(R8*2)
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 255(R9)(R8*2)
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l258
 
 l257:
 	VMOVUPS      (AX), Z12
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z14
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z15
-	VBROADCASTSD (R9), Z16
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R10), Z16
 	VFMADD231PD  Z12, Z16, Z0
 	VFMADD231PD  Z13, Z16, Z1
 	VFMADD231PD  Z14, Z16, Z2
 	VFMADD231PD  Z15, Z16, Z3
-	VBROADCASTSD (R9)(BX*1), Z16
+	VBROADCASTSD (R10)(BX*1), Z16
 	VFMADD231PD  Z12, Z16, Z4
 	VFMADD231PD  Z13, Z16, Z5
 	VFMADD231PD  Z14, Z16, Z6
 	VFMADD231PD  Z15, Z16, Z7
-	VBROADCASTSD (R9)(BX*2), Z16
+	VBROADCASTSD (R10)(BX*2), Z16
 	VFMADD231PD  Z12, Z16, Z8
 	VFMADD231PD  Z13, Z16, Z9
 	VFMADD231PD  Z14, Z16, Z10
 	VFMADD231PD  Z15, Z16, Z11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      256(AX), Z12
+	PREFETCHT0   768(AX)
 	VMOVUPS      320(AX), Z13
+	PREFETCHT0   832(AX)
 	VMOVUPS      384(AX), Z14
+	PREFETCHT0   896(AX)
 	VMOVUPS      448(AX), Z15
-	VBROADCASTSD (R9), Z16
+	PREFETCHT0   960(AX)
+	VBROADCASTSD 8(R10), Z16
 	VFMADD231PD  Z12, Z16, Z0
 	VFMADD231PD  Z13, Z16, Z1
 	VFMADD231PD  Z14, Z16, Z2
 	VFMADD231PD  Z15, Z16, Z3
-	VBROADCASTSD (R9)(BX*1), Z16
+	VBROADCASTSD 8(R10)(BX*1), Z16
 	VFMADD231PD  Z12, Z16, Z4
 	VFMADD231PD  Z13, Z16, Z5
 	VFMADD231PD  Z14, Z16, Z6
 	VFMADD231PD  Z15, Z16, Z7
-	VBROADCASTSD (R9)(BX*2), Z16
+	VBROADCASTSD 8(R10)(BX*2), Z16
 	VFMADD231PD  Z12, Z16, Z8
 	VFMADD231PD  Z13, Z16, Z9
 	VFMADD231PD  Z14, Z16, Z10
 	VFMADD231PD  Z15, Z16, Z11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      512(AX), Z12
+	PREFETCHT0   1024(AX)
 	VMOVUPS      576(AX), Z13
+	PREFETCHT0   1088(AX)
 	VMOVUPS      640(AX), Z14
+	PREFETCHT0   1152(AX)
 	VMOVUPS      704(AX), Z15
-	VBROADCASTSD (R9), Z16
+	PREFETCHT0   1216(AX)
+	VBROADCASTSD 16(R10), Z16
 	VFMADD231PD  Z12, Z16, Z0
 	VFMADD231PD  Z13, Z16, Z1
 	VFMADD231PD  Z14, Z16, Z2
 	VFMADD231PD  Z15, Z16, Z3
-	VBROADCASTSD (R9)(BX*1), Z16
+	VBROADCASTSD 16(R10)(BX*1), Z16
 	VFMADD231PD  Z12, Z16, Z4
 	VFMADD231PD  Z13, Z16, Z5
 	VFMADD231PD  Z14, Z16, Z6
 	VFMADD231PD  Z15, Z16, Z7
-	VBROADCASTSD (R9)(BX*2), Z16
+	VBROADCASTSD 16(R10)(BX*2), Z16
 	VFMADD231PD  Z12, Z16, Z8
 	VFMADD231PD  Z13, Z16, Z9
 	VFMADD231PD  Z14, Z16, Z10
 	VFMADD231PD  Z15, Z16, Z11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      768(AX), Z12
+	PREFETCHT0   1280(AX)
 	VMOVUPS      832(AX), Z13
+	PREFETCHT0   1344(AX)
 	VMOVUPS      896(AX), Z14
+	PREFETCHT0   1408(AX)
 	VMOVUPS      960(AX), Z15
-	VBROADCASTSD (R9), Z16
+	PREFETCHT0   1472(AX)
+	VBROADCASTSD 24(R10), Z16
 	VFMADD231PD  Z12, Z16, Z0
 	VFMADD231PD  Z13, Z16, Z1
 	VFMADD231PD  Z14, Z16, Z2
 	VFMADD231PD  Z15, Z16, Z3
-	VBROADCASTSD (R9)(BX*1), Z16
+	VBROADCASTSD 24(R10)(BX*1), Z16
 	VFMADD231PD  Z12, Z16, Z4
 	VFMADD231PD  Z13, Z16, Z5
 	VFMADD231PD  Z14, Z16, Z6
 	VFMADD231PD  Z15, Z16, Z7
-	VBROADCASTSD (R9)(BX*2), Z16
+	VBROADCASTSD 24(R10)(BX*2), Z16
 	VFMADD231PD  Z12, Z16, Z8
 	VFMADD231PD  Z13, Z16, Z9
 	VFMADD231PD  Z14, Z16, Z10
 	VFMADD231PD  Z15, Z16, Z11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000020, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x20, R8
 	ADDQ         $0x00000400, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l257
 
 l258:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l260
 
 l259:
 	VMOVUPS      (AX), Z12
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z14
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z15
-	VBROADCASTSD (R9), Z16
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R10), Z16
 	VFMADD231PD  Z12, Z16, Z0
 	VFMADD231PD  Z13, Z16, Z1
 	VFMADD231PD  Z14, Z16, Z2
 	VFMADD231PD  Z15, Z16, Z3
-	VBROADCASTSD (R9)(BX*1), Z16
+	VBROADCASTSD (R10)(BX*1), Z16
 	VFMADD231PD  Z12, Z16, Z4
 	VFMADD231PD  Z13, Z16, Z5
 	VFMADD231PD  Z14, Z16, Z6
 	VFMADD231PD  Z15, Z16, Z7
-	VBROADCASTSD (R9)(BX*2), Z16
+	VBROADCASTSD (R10)(BX*2), Z16
 	VFMADD231PD  Z12, Z16, Z8
 	VFMADD231PD  Z13, Z16, Z9
 	VFMADD231PD  Z14, Z16, Z10
 	VFMADD231PD  Z15, Z16, Z11
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000008, R10
+	ADDQ         $0x00000008, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x08, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l259
 
 l260:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
 	SHLQ    $0x03, R10
 	MOVQ    CX, R11
 	LEAQ    (CX)(R10*2), R12
@@ -7303,20 +8126,25 @@ l260:
 	VZEROUPPER
 	RET
 
-// func avx512Float64Multiply4(t struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx512Float64Multiply4(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64Multiply4(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx512Float64Multiply4(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x03, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x03, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l261:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -7353,167 +8181,195 @@ l261:
 	PREFETCHT0 191(R10)
 	VXORPS     Z15, Z15, Z15
 	PREFETCHT0 255(R10)
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l263
 
 l262:
 	VMOVUPS      (AX), Z16
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z18
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z19
-	VBROADCASTSD (R9), Z20
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R10), Z20
 	VFMADD231PD  Z16, Z20, Z0
 	VFMADD231PD  Z17, Z20, Z1
 	VFMADD231PD  Z18, Z20, Z2
 	VFMADD231PD  Z19, Z20, Z3
-	VBROADCASTSD (R9)(BX*1), Z20
+	VBROADCASTSD (R10)(BX*1), Z20
 	VFMADD231PD  Z16, Z20, Z4
 	VFMADD231PD  Z17, Z20, Z5
 	VFMADD231PD  Z18, Z20, Z6
 	VFMADD231PD  Z19, Z20, Z7
-	VBROADCASTSD (R9)(BX*2), Z20
+	VBROADCASTSD (R10)(BX*2), Z20
 	VFMADD231PD  Z16, Z20, Z8
 	VFMADD231PD  Z17, Z20, Z9
 	VFMADD231PD  Z18, Z20, Z10
 	VFMADD231PD  Z19, Z20, Z11
-	VBROADCASTSD (R8), Z20
+	VBROADCASTSD (R9), Z20
 	VFMADD231PD  Z16, Z20, Z12
 	VFMADD231PD  Z17, Z20, Z13
 	VFMADD231PD  Z18, Z20, Z14
 	VFMADD231PD  Z19, Z20, Z15
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      256(AX), Z16
+	PREFETCHT0   768(AX)
 	VMOVUPS      320(AX), Z17
+	PREFETCHT0   832(AX)
 	VMOVUPS      384(AX), Z18
+	PREFETCHT0   896(AX)
 	VMOVUPS      448(AX), Z19
-	VBROADCASTSD (R9), Z20
+	PREFETCHT0   960(AX)
+	VBROADCASTSD 8(R10), Z20
 	VFMADD231PD  Z16, Z20, Z0
 	VFMADD231PD  Z17, Z20, Z1
 	VFMADD231PD  Z18, Z20, Z2
 	VFMADD231PD  Z19, Z20, Z3
-	VBROADCASTSD (R9)(BX*1), Z20
+	VBROADCASTSD 8(R10)(BX*1), Z20
 	VFMADD231PD  Z16, Z20, Z4
 	VFMADD231PD  Z17, Z20, Z5
 	VFMADD231PD  Z18, Z20, Z6
 	VFMADD231PD  Z19, Z20, Z7
-	VBROADCASTSD (R9)(BX*2), Z20
+	VBROADCASTSD 8(R10)(BX*2), Z20
 	VFMADD231PD  Z16, Z20, Z8
 	VFMADD231PD  Z17, Z20, Z9
 	VFMADD231PD  Z18, Z20, Z10
 	VFMADD231PD  Z19, Z20, Z11
-	VBROADCASTSD (R8), Z20
+	VBROADCASTSD 8(R9), Z20
 	VFMADD231PD  Z16, Z20, Z12
 	VFMADD231PD  Z17, Z20, Z13
 	VFMADD231PD  Z18, Z20, Z14
 	VFMADD231PD  Z19, Z20, Z15
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      512(AX), Z16
+	PREFETCHT0   1024(AX)
 	VMOVUPS      576(AX), Z17
+	PREFETCHT0   1088(AX)
 	VMOVUPS      640(AX), Z18
+	PREFETCHT0   1152(AX)
 	VMOVUPS      704(AX), Z19
-	VBROADCASTSD (R9), Z20
+	PREFETCHT0   1216(AX)
+	VBROADCASTSD 16(R10), Z20
 	VFMADD231PD  Z16, Z20, Z0
 	VFMADD231PD  Z17, Z20, Z1
 	VFMADD231PD  Z18, Z20, Z2
 	VFMADD231PD  Z19, Z20, Z3
-	VBROADCASTSD (R9)(BX*1), Z20
+	VBROADCASTSD 16(R10)(BX*1), Z20
 	VFMADD231PD  Z16, Z20, Z4
 	VFMADD231PD  Z17, Z20, Z5
 	VFMADD231PD  Z18, Z20, Z6
 	VFMADD231PD  Z19, Z20, Z7
-	VBROADCASTSD (R9)(BX*2), Z20
+	VBROADCASTSD 16(R10)(BX*2), Z20
 	VFMADD231PD  Z16, Z20, Z8
 	VFMADD231PD  Z17, Z20, Z9
 	VFMADD231PD  Z18, Z20, Z10
 	VFMADD231PD  Z19, Z20, Z11
-	VBROADCASTSD (R8), Z20
+	VBROADCASTSD 16(R9), Z20
 	VFMADD231PD  Z16, Z20, Z12
 	VFMADD231PD  Z17, Z20, Z13
 	VFMADD231PD  Z18, Z20, Z14
 	VFMADD231PD  Z19, Z20, Z15
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      768(AX), Z16
+	PREFETCHT0   1280(AX)
 	VMOVUPS      832(AX), Z17
+	PREFETCHT0   1344(AX)
 	VMOVUPS      896(AX), Z18
+	PREFETCHT0   1408(AX)
 	VMOVUPS      960(AX), Z19
-	VBROADCASTSD (R9), Z20
+	PREFETCHT0   1472(AX)
+	VBROADCASTSD 24(R10), Z20
 	VFMADD231PD  Z16, Z20, Z0
 	VFMADD231PD  Z17, Z20, Z1
 	VFMADD231PD  Z18, Z20, Z2
 	VFMADD231PD  Z19, Z20, Z3
-	VBROADCASTSD (R9)(BX*1), Z20
+	VBROADCASTSD 24(R10)(BX*1), Z20
 	VFMADD231PD  Z16, Z20, Z4
 	VFMADD231PD  Z17, Z20, Z5
 	VFMADD231PD  Z18, Z20, Z6
 	VFMADD231PD  Z19, Z20, Z7
-	VBROADCASTSD (R9)(BX*2), Z20
+	VBROADCASTSD 24(R10)(BX*2), Z20
 	VFMADD231PD  Z16, Z20, Z8
 	VFMADD231PD  Z17, Z20, Z9
 	VFMADD231PD  Z18, Z20, Z10
 	VFMADD231PD  Z19, Z20, Z11
-	VBROADCASTSD (R8), Z20
+	VBROADCASTSD 24(R9), Z20
 	VFMADD231PD  Z16, Z20, Z12
 	VFMADD231PD  Z17, Z20, Z13
 	VFMADD231PD  Z18, Z20, Z14
 	VFMADD231PD  Z19, Z20, Z15
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000020, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x20, R8
 	ADDQ         $0x00000400, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l262
 
 l263:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l265
 
 l264:
 	VMOVUPS      (AX), Z16
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z18
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z19
-	VBROADCASTSD (R9), Z20
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R10), Z20
 	VFMADD231PD  Z16, Z20, Z0
 	VFMADD231PD  Z17, Z20, Z1
 	VFMADD231PD  Z18, Z20, Z2
 	VFMADD231PD  Z19, Z20, Z3
-	VBROADCASTSD (R9)(BX*1), Z20
+	VBROADCASTSD (R10)(BX*1), Z20
 	VFMADD231PD  Z16, Z20, Z4
 	VFMADD231PD  Z17, Z20, Z5
 	VFMADD231PD  Z18, Z20, Z6
 	VFMADD231PD  Z19, Z20, Z7
-	VBROADCASTSD (R9)(BX*2), Z20
+	VBROADCASTSD (R10)(BX*2), Z20
 	VFMADD231PD  Z16, Z20, Z8
 	VFMADD231PD  Z17, Z20, Z9
 	VFMADD231PD  Z18, Z20, Z10
 	VFMADD231PD  Z19, Z20, Z11
-	VBROADCASTSD (R8), Z20
+	VBROADCASTSD (R9), Z20
 	VFMADD231PD  Z16, Z20, Z12
 	VFMADD231PD  Z17, Z20, Z13
 	VFMADD231PD  Z18, Z20, Z14
 	VFMADD231PD  Z19, Z20, Z15
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000008, R10
+	ADDQ         $0x00000008, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x08, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l264
 
 l265:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R11
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
 	SHLQ    $0x03, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -7557,20 +8413,25 @@ l265:
 	VZEROUPPER
 	RET
 
-// func avx512Float64Multiply5(t struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx512Float64Multiply5(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64Multiply5(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx512Float64Multiply5(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x03, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x03, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l266:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -7615,192 +8476,220 @@ l266:
 	PREFETCHT0 191(R10)(R8*1)
 	VXORPS     Z19, Z19, Z19
 	PREFETCHT0 255(R10)(R8*1)
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l268
 
 l267:
 	VMOVUPS      (AX), Z20
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z22
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z23
-	VBROADCASTSD (R9), Z24
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R10), Z24
 	VFMADD231PD  Z20, Z24, Z0
 	VFMADD231PD  Z21, Z24, Z1
 	VFMADD231PD  Z22, Z24, Z2
 	VFMADD231PD  Z23, Z24, Z3
-	VBROADCASTSD (R9)(BX*1), Z24
+	VBROADCASTSD (R10)(BX*1), Z24
 	VFMADD231PD  Z20, Z24, Z4
 	VFMADD231PD  Z21, Z24, Z5
 	VFMADD231PD  Z22, Z24, Z6
 	VFMADD231PD  Z23, Z24, Z7
-	VBROADCASTSD (R9)(BX*2), Z24
+	VBROADCASTSD (R10)(BX*2), Z24
 	VFMADD231PD  Z20, Z24, Z8
 	VFMADD231PD  Z21, Z24, Z9
 	VFMADD231PD  Z22, Z24, Z10
 	VFMADD231PD  Z23, Z24, Z11
-	VBROADCASTSD (R8), Z24
+	VBROADCASTSD (R9), Z24
 	VFMADD231PD  Z20, Z24, Z12
 	VFMADD231PD  Z21, Z24, Z13
 	VFMADD231PD  Z22, Z24, Z14
 	VFMADD231PD  Z23, Z24, Z15
-	VBROADCASTSD (R8)(BX*1), Z24
+	VBROADCASTSD (R9)(BX*1), Z24
 	VFMADD231PD  Z20, Z24, Z16
 	VFMADD231PD  Z21, Z24, Z17
 	VFMADD231PD  Z22, Z24, Z18
 	VFMADD231PD  Z23, Z24, Z19
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      256(AX), Z20
+	PREFETCHT0   768(AX)
 	VMOVUPS      320(AX), Z21
+	PREFETCHT0   832(AX)
 	VMOVUPS      384(AX), Z22
+	PREFETCHT0   896(AX)
 	VMOVUPS      448(AX), Z23
-	VBROADCASTSD (R9), Z24
+	PREFETCHT0   960(AX)
+	VBROADCASTSD 8(R10), Z24
 	VFMADD231PD  Z20, Z24, Z0
 	VFMADD231PD  Z21, Z24, Z1
 	VFMADD231PD  Z22, Z24, Z2
 	VFMADD231PD  Z23, Z24, Z3
-	VBROADCASTSD (R9)(BX*1), Z24
+	VBROADCASTSD 8(R10)(BX*1), Z24
 	VFMADD231PD  Z20, Z24, Z4
 	VFMADD231PD  Z21, Z24, Z5
 	VFMADD231PD  Z22, Z24, Z6
 	VFMADD231PD  Z23, Z24, Z7
-	VBROADCASTSD (R9)(BX*2), Z24
+	VBROADCASTSD 8(R10)(BX*2), Z24
 	VFMADD231PD  Z20, Z24, Z8
 	VFMADD231PD  Z21, Z24, Z9
 	VFMADD231PD  Z22, Z24, Z10
 	VFMADD231PD  Z23, Z24, Z11
-	VBROADCASTSD (R8), Z24
+	VBROADCASTSD 8(R9), Z24
 	VFMADD231PD  Z20, Z24, Z12
 	VFMADD231PD  Z21, Z24, Z13
 	VFMADD231PD  Z22, Z24, Z14
 	VFMADD231PD  Z23, Z24, Z15
-	VBROADCASTSD (R8)(BX*1), Z24
+	VBROADCASTSD 8(R9)(BX*1), Z24
 	VFMADD231PD  Z20, Z24, Z16
 	VFMADD231PD  Z21, Z24, Z17
 	VFMADD231PD  Z22, Z24, Z18
 	VFMADD231PD  Z23, Z24, Z19
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      512(AX), Z20
+	PREFETCHT0   1024(AX)
 	VMOVUPS      576(AX), Z21
+	PREFETCHT0   1088(AX)
 	VMOVUPS      640(AX), Z22
+	PREFETCHT0   1152(AX)
 	VMOVUPS      704(AX), Z23
-	VBROADCASTSD (R9), Z24
+	PREFETCHT0   1216(AX)
+	VBROADCASTSD 16(R10), Z24
 	VFMADD231PD  Z20, Z24, Z0
 	VFMADD231PD  Z21, Z24, Z1
 	VFMADD231PD  Z22, Z24, Z2
 	VFMADD231PD  Z23, Z24, Z3
-	VBROADCASTSD (R9)(BX*1), Z24
+	VBROADCASTSD 16(R10)(BX*1), Z24
 	VFMADD231PD  Z20, Z24, Z4
 	VFMADD231PD  Z21, Z24, Z5
 	VFMADD231PD  Z22, Z24, Z6
 	VFMADD231PD  Z23, Z24, Z7
-	VBROADCASTSD (R9)(BX*2), Z24
+	VBROADCASTSD 16(R10)(BX*2), Z24
 	VFMADD231PD  Z20, Z24, Z8
 	VFMADD231PD  Z21, Z24, Z9
 	VFMADD231PD  Z22, Z24, Z10
 	VFMADD231PD  Z23, Z24, Z11
-	VBROADCASTSD (R8), Z24
+	VBROADCASTSD 16(R9), Z24
 	VFMADD231PD  Z20, Z24, Z12
 	VFMADD231PD  Z21, Z24, Z13
 	VFMADD231PD  Z22, Z24, Z14
 	VFMADD231PD  Z23, Z24, Z15
-	VBROADCASTSD (R8)(BX*1), Z24
+	VBROADCASTSD 16(R9)(BX*1), Z24
 	VFMADD231PD  Z20, Z24, Z16
 	VFMADD231PD  Z21, Z24, Z17
 	VFMADD231PD  Z22, Z24, Z18
 	VFMADD231PD  Z23, Z24, Z19
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      768(AX), Z20
+	PREFETCHT0   1280(AX)
 	VMOVUPS      832(AX), Z21
+	PREFETCHT0   1344(AX)
 	VMOVUPS      896(AX), Z22
+	PREFETCHT0   1408(AX)
 	VMOVUPS      960(AX), Z23
-	VBROADCASTSD (R9), Z24
+	PREFETCHT0   1472(AX)
+	VBROADCASTSD 24(R10), Z24
 	VFMADD231PD  Z20, Z24, Z0
 	VFMADD231PD  Z21, Z24, Z1
 	VFMADD231PD  Z22, Z24, Z2
 	VFMADD231PD  Z23, Z24, Z3
-	VBROADCASTSD (R9)(BX*1), Z24
+	VBROADCASTSD 24(R10)(BX*1), Z24
 	VFMADD231PD  Z20, Z24, Z4
 	VFMADD231PD  Z21, Z24, Z5
 	VFMADD231PD  Z22, Z24, Z6
 	VFMADD231PD  Z23, Z24, Z7
-	VBROADCASTSD (R9)(BX*2), Z24
+	VBROADCASTSD 24(R10)(BX*2), Z24
 	VFMADD231PD  Z20, Z24, Z8
 	VFMADD231PD  Z21, Z24, Z9
 	VFMADD231PD  Z22, Z24, Z10
 	VFMADD231PD  Z23, Z24, Z11
-	VBROADCASTSD (R8), Z24
+	VBROADCASTSD 24(R9), Z24
 	VFMADD231PD  Z20, Z24, Z12
 	VFMADD231PD  Z21, Z24, Z13
 	VFMADD231PD  Z22, Z24, Z14
 	VFMADD231PD  Z23, Z24, Z15
-	VBROADCASTSD (R8)(BX*1), Z24
+	VBROADCASTSD 24(R9)(BX*1), Z24
 	VFMADD231PD  Z20, Z24, Z16
 	VFMADD231PD  Z21, Z24, Z17
 	VFMADD231PD  Z22, Z24, Z18
 	VFMADD231PD  Z23, Z24, Z19
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000020, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x20, R8
 	ADDQ         $0x00000400, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l267
 
 l268:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l270
 
 l269:
 	VMOVUPS      (AX), Z20
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z22
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z23
-	VBROADCASTSD (R9), Z24
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R10), Z24
 	VFMADD231PD  Z20, Z24, Z0
 	VFMADD231PD  Z21, Z24, Z1
 	VFMADD231PD  Z22, Z24, Z2
 	VFMADD231PD  Z23, Z24, Z3
-	VBROADCASTSD (R9)(BX*1), Z24
+	VBROADCASTSD (R10)(BX*1), Z24
 	VFMADD231PD  Z20, Z24, Z4
 	VFMADD231PD  Z21, Z24, Z5
 	VFMADD231PD  Z22, Z24, Z6
 	VFMADD231PD  Z23, Z24, Z7
-	VBROADCASTSD (R9)(BX*2), Z24
+	VBROADCASTSD (R10)(BX*2), Z24
 	VFMADD231PD  Z20, Z24, Z8
 	VFMADD231PD  Z21, Z24, Z9
 	VFMADD231PD  Z22, Z24, Z10
 	VFMADD231PD  Z23, Z24, Z11
-	VBROADCASTSD (R8), Z24
+	VBROADCASTSD (R9), Z24
 	VFMADD231PD  Z20, Z24, Z12
 	VFMADD231PD  Z21, Z24, Z13
 	VFMADD231PD  Z22, Z24, Z14
 	VFMADD231PD  Z23, Z24, Z15
-	VBROADCASTSD (R8)(BX*1), Z24
+	VBROADCASTSD (R9)(BX*1), Z24
 	VFMADD231PD  Z20, Z24, Z16
 	VFMADD231PD  Z21, Z24, Z17
 	VFMADD231PD  Z22, Z24, Z18
 	VFMADD231PD  Z23, Z24, Z19
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000008, R10
+	ADDQ         $0x00000008, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x08, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l269
 
 l270:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R11
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
 	SHLQ    $0x03, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -7852,20 +8741,25 @@ l270:
 	VZEROUPPER
 	RET
 
-// func avx512Float64Multiply6(t struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; ADepth int; CRow int; InitRow int})
+// func avx512Float64Multiply6(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64Multiply6(SB), NOSPLIT, $0-144
-	MOVQ t_B_base+24(FP), AX
-	MOVQ t_C_base+48(FP), CX
-	MOVQ t_Init_base+72(FP), DX
-	MOVQ t_ARow+112(FP), BX
+TEXT ·avx512Float64Multiply6(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
 	SHLQ $0x03, BX
-	MOVQ t_ADepth+120(FP), SI
-	SHLQ $0x03, SI
-	MOVQ t_Panels+104(FP), DI
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l271:
-	MOVQ       t_CRow+128(FP), R8
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
 	MOVQ       CX, R9
 	LEAQ       (CX)(R8*2), R10
@@ -7918,217 +8812,245 @@ l271:
 	PREFETCHT0 191(R10)(R8*2)
 	VXORPS     Z23, Z23, Z23
 	PREFETCHT0 255(R10)(R8*2)
-	MOVQ       t_A_base+0(FP), R8
-	MOVQ       R8, R9
-	LEAQ       (R8)(BX*2), R8
-	ADDQ       BX, R8
-	MOVQ       t_Depth+96(FP), R10
-	CMPQ       R10, $0x04
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R9
+	MOVQ       (R9), R9
+	MOVQ       R9, R10
+	LEAQ       (R9)(BX*2), R9
+	ADDQ       BX, R9
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
 	JL         l273
 
 l272:
 	VMOVUPS      (AX), Z24
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z26
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z27
-	VBROADCASTSD (R9), Z28
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R10), Z28
 	VFMADD231PD  Z24, Z28, Z0
 	VFMADD231PD  Z25, Z28, Z1
 	VFMADD231PD  Z26, Z28, Z2
 	VFMADD231PD  Z27, Z28, Z3
-	VBROADCASTSD (R9)(BX*1), Z28
+	VBROADCASTSD (R10)(BX*1), Z28
 	VFMADD231PD  Z24, Z28, Z4
 	VFMADD231PD  Z25, Z28, Z5
 	VFMADD231PD  Z26, Z28, Z6
 	VFMADD231PD  Z27, Z28, Z7
-	VBROADCASTSD (R9)(BX*2), Z28
+	VBROADCASTSD (R10)(BX*2), Z28
 	VFMADD231PD  Z24, Z28, Z8
 	VFMADD231PD  Z25, Z28, Z9
 	VFMADD231PD  Z26, Z28, Z10
 	VFMADD231PD  Z27, Z28, Z11
-	VBROADCASTSD (R8), Z28
+	VBROADCASTSD (R9), Z28
 	VFMADD231PD  Z24, Z28, Z12
 	VFMADD231PD  Z25, Z28, Z13
 	VFMADD231PD  Z26, Z28, Z14
 	VFMADD231PD  Z27, Z28, Z15
-	VBROADCASTSD (R8)(BX*1), Z28
+	VBROADCASTSD (R9)(BX*1), Z28
 	VFMADD231PD  Z24, Z28, Z16
 	VFMADD231PD  Z25, Z28, Z17
 	VFMADD231PD  Z26, Z28, Z18
 	VFMADD231PD  Z27, Z28, Z19
-	VBROADCASTSD (R8)(BX*2), Z28
+	VBROADCASTSD (R9)(BX*2), Z28
 	VFMADD231PD  Z24, Z28, Z20
 	VFMADD231PD  Z25, Z28, Z21
 	VFMADD231PD  Z26, Z28, Z22
 	VFMADD231PD  Z27, Z28, Z23
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      256(AX), Z24
+	PREFETCHT0   768(AX)
 	VMOVUPS      320(AX), Z25
+	PREFETCHT0   832(AX)
 	VMOVUPS      384(AX), Z26
+	PREFETCHT0   896(AX)
 	VMOVUPS      448(AX), Z27
-	VBROADCASTSD (R9), Z28
+	PREFETCHT0   960(AX)
+	VBROADCASTSD 8(R10), Z28
 	VFMADD231PD  Z24, Z28, Z0
 	VFMADD231PD  Z25, Z28, Z1
 	VFMADD231PD  Z26, Z28, Z2
 	VFMADD231PD  Z27, Z28, Z3
-	VBROADCASTSD (R9)(BX*1), Z28
+	VBROADCASTSD 8(R10)(BX*1), Z28
 	VFMADD231PD  Z24, Z28, Z4
 	VFMADD231PD  Z25, Z28, Z5
 	VFMADD231PD  Z26, Z28, Z6
 	VFMADD231PD  Z27, Z28, Z7
-	VBROADCASTSD (R9)(BX*2), Z28
+	VBROADCASTSD 8(R10)(BX*2), Z28
 	VFMADD231PD  Z24, Z28, Z8
 	VFMADD231PD  Z25, Z28, Z9
 	VFMADD231PD  Z26, Z28, Z10
 	VFMADD231PD  Z27, Z28, Z11
-	VBROADCASTSD (R8), Z28
+	VBROADCASTSD 8(R9), Z28
 	VFMADD231PD  Z24, Z28, Z12
 	VFMADD231PD  Z25, Z28, Z13
 	VFMADD231PD  Z26, Z28, Z14
 	VFMADD231PD  Z27, Z28, Z15
-	VBROADCASTSD (R8)(BX*1), Z28
+	VBROADCASTSD 8(R9)(BX*1), Z28
 	VFMADD231PD  Z24, Z28, Z16
 	VFMADD231PD  Z25, Z28, Z17
 	VFMADD231PD  Z26, Z28, Z18
 	VFMADD231PD  Z27, Z28, Z19
-	VBROADCASTSD (R8)(BX*2), Z28
+	VBROADCASTSD 8(R9)(BX*2), Z28
 	VFMADD231PD  Z24, Z28, Z20
 	VFMADD231PD  Z25, Z28, Z21
 	VFMADD231PD  Z26, Z28, Z22
 	VFMADD231PD  Z27, Z28, Z23
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      512(AX), Z24
+	PREFETCHT0   1024(AX)
 	VMOVUPS      576(AX), Z25
+	PREFETCHT0   1088(AX)
 	VMOVUPS      640(AX), Z26
+	PREFETCHT0   1152(AX)
 	VMOVUPS      704(AX), Z27
-	VBROADCASTSD (R9), Z28
+	PREFETCHT0   1216(AX)
+	VBROADCASTSD 16(R10), Z28
 	VFMADD231PD  Z24, Z28, Z0
 	VFMADD231PD  Z25, Z28, Z1
 	VFMADD231PD  Z26, Z28, Z2
 	VFMADD231PD  Z27, Z28, Z3
-	VBROADCASTSD (R9)(BX*1), Z28
+	VBROADCASTSD 16(R10)(BX*1), Z28
 	VFMADD231PD  Z24, Z28, Z4
 	VFMADD231PD  Z25, Z28, Z5
 	VFMADD231PD  Z26, Z28, Z6
 	VFMADD231PD  Z27, Z28, Z7
-	VBROADCASTSD (R9)(BX*2), Z28
+	VBROADCASTSD 16(R10)(BX*2), Z28
 	VFMADD231PD  Z24, Z28, Z8
 	VFMADD231PD  Z25, Z28, Z9
 	VFMADD231PD  Z26, Z28, Z10
 	VFMADD231PD  Z27, Z28, Z11
-	VBROADCASTSD (R8), Z28
+	VBROADCASTSD 16(R9), Z28
 	VFMADD231PD  Z24, Z28, Z12
 	VFMADD231PD  Z25, Z28, Z13
 	VFMADD231PD  Z26, Z28, Z14
 	VFMADD231PD  Z27, Z28, Z15
-	VBROADCASTSD (R8)(BX*1), Z28
+	VBROADCASTSD 16(R9)(BX*1), Z28
 	VFMADD231PD  Z24, Z28, Z16
 	VFMADD231PD  Z25, Z28, Z17
 	VFMADD231PD  Z26, Z28, Z18
 	VFMADD231PD  Z27, Z28, Z19
-	VBROADCASTSD (R8)(BX*2), Z28
+	VBROADCASTSD 16(R9)(BX*2), Z28
 	VFMADD231PD  Z24, Z28, Z20
 	VFMADD231PD  Z25, Z28, Z21
 	VFMADD231PD  Z26, Z28, Z22
 	VFMADD231PD  Z27, Z28, Z23
-	ADDQ         SI, R9
-	ADDQ         SI, R8
 	VMOVUPS      768(AX), Z24
+	PREFETCHT0   1280(AX)
 	VMOVUPS      832(AX), Z25
+	PREFETCHT0   1344(AX)
 	VMOVUPS      896(AX), Z26
+	PREFETCHT0   1408(AX)
 	VMOVUPS      960(AX), Z27
-	VBROADCASTSD (R9), Z28
+	PREFETCHT0   1472(AX)
+	VBROADCASTSD 24(R10), Z28
 	VFMADD231PD  Z24, Z28, Z0
 	VFMADD231PD  Z25, Z28, Z1
 	VFMADD231PD  Z26, Z28, Z2
 	VFMADD231PD  Z27, Z28, Z3
-	VBROADCASTSD (R9)(BX*1), Z28
+	VBROADCASTSD 24(R10)(BX*1), Z28
 	VFMADD231PD  Z24, Z28, Z4
 	VFMADD231PD  Z25, Z28, Z5
 	VFMADD231PD  Z26, Z28, Z6
 	VFMADD231PD  Z27, Z28, Z7
-	VBROADCASTSD (R9)(BX*2), Z28
+	VBROADCASTSD 24(R10)(BX*2), Z28
 	VFMADD231PD  Z24, Z28, Z8
 	VFMADD231PD  Z25, Z28, Z9
 	VFMADD231PD  Z26, Z28, Z10
 	VFMADD231PD  Z27, Z28, Z11
-	VBROADCASTSD (R8), Z28
+	VBROADCASTSD 24(R9), Z28
 	VFMADD231PD  Z24, Z28, Z12
 	VFMADD231PD  Z25, Z28, Z13
 	VFMADD231PD  Z26, Z28, Z14
 	VFMADD231PD  Z27, Z28, Z15
-	VBROADCASTSD (R8)(BX*1), Z28
+	VBROADCASTSD 24(R9)(BX*1), Z28
 	VFMADD231PD  Z24, Z28, Z16
 	VFMADD231PD  Z25, Z28, Z17
 	VFMADD231PD  Z26, Z28, Z18
 	VFMADD231PD  Z27, Z28, Z19
-	VBROADCASTSD (R8)(BX*2), Z28
+	VBROADCASTSD 24(R9)(BX*2), Z28
 	VFMADD231PD  Z24, Z28, Z20
 	VFMADD231PD  Z25, Z28, Z21
 	VFMADD231PD  Z26, Z28, Z22
 	VFMADD231PD  Z27, Z28, Z23
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000020, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x20, R8
 	ADDQ         $0x00000400, AX
-	SUBQ         $0x04, R10
-	CMPQ         R10, $0x04
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
 	JGE          l272
 
 l273:
-	CMPQ R10, $0x01
+	CMPQ R11, $0x01
 	JL   l275
 
 l274:
 	VMOVUPS      (AX), Z24
+	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
+	PREFETCHT0   576(AX)
 	VMOVUPS      128(AX), Z26
+	PREFETCHT0   640(AX)
 	VMOVUPS      192(AX), Z27
-	VBROADCASTSD (R9), Z28
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R10), Z28
 	VFMADD231PD  Z24, Z28, Z0
 	VFMADD231PD  Z25, Z28, Z1
 	VFMADD231PD  Z26, Z28, Z2
 	VFMADD231PD  Z27, Z28, Z3
-	VBROADCASTSD (R9)(BX*1), Z28
+	VBROADCASTSD (R10)(BX*1), Z28
 	VFMADD231PD  Z24, Z28, Z4
 	VFMADD231PD  Z25, Z28, Z5
 	VFMADD231PD  Z26, Z28, Z6
 	VFMADD231PD  Z27, Z28, Z7
-	VBROADCASTSD (R9)(BX*2), Z28
+	VBROADCASTSD (R10)(BX*2), Z28
 	VFMADD231PD  Z24, Z28, Z8
 	VFMADD231PD  Z25, Z28, Z9
 	VFMADD231PD  Z26, Z28, Z10
 	VFMADD231PD  Z27, Z28, Z11
-	VBROADCASTSD (R8), Z28
+	VBROADCASTSD (R9), Z28
 	VFMADD231PD  Z24, Z28, Z12
 	VFMADD231PD  Z25, Z28, Z13
 	VFMADD231PD  Z26, Z28, Z14
 	VFMADD231PD  Z27, Z28, Z15
-	VBROADCASTSD (R8)(BX*1), Z28
+	VBROADCASTSD (R9)(BX*1), Z28
 	VFMADD231PD  Z24, Z28, Z16
 	VFMADD231PD  Z25, Z28, Z17
 	VFMADD231PD  Z26, Z28, Z18
 	VFMADD231PD  Z27, Z28, Z19
-	VBROADCASTSD (R8)(BX*2), Z28
+	VBROADCASTSD (R9)(BX*2), Z28
 	VFMADD231PD  Z24, Z28, Z20
 	VFMADD231PD  Z25, Z28, Z21
 	VFMADD231PD  Z26, Z28, Z22
 	VFMADD231PD  Z27, Z28, Z23
-	ADDQ         SI, R9
-	ADDQ         SI, R8
+	ADDQ         $0x00000008, R10
+	ADDQ         $0x00000008, R9
+	PREFETCHT1   (R8)
+	PREFETCHT1   (R8)(BX*1)
+	ADDQ         $0x08, R8
 	ADDQ         $0x00000100, AX
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
 	JGE          l274
 
 l275:
-	MOVQ    t_InitRow+136(FP), R8
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
-	MOVQ    t_CRow+128(FP), R11
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
 	SHLQ    $0x03, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -8188,23 +9110,1580 @@ l275:
 	VZEROUPPER
 	RET
 
-// func avx512Float64PackA(t struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
-// Requires: AVX, MMX+
-TEXT ·avx512Float64PackA(SB), NOSPLIT, $0-72
-	MOVQ   t_Dst_base+0(FP), AX
-	MOVQ   t_Src_base+24(FP), CX
-	MOVQ   t_Stride+64(FP), DX
-	SHLQ   $0x03, DX
-	MOVQ   t_Depth+48(FP), BX
-	IMUL3Q $0x00000030, BX, BX
-	MOVQ   t_Depth+48(FP), SI
+// func avx512Float64MultiplyPacked1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64MultiplyPacked1(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x03, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
 
 l276:
-	MOVQ CX, DI
-	MOVQ AX, R8
-	MOVQ t_Panels+56(FP), R9
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x03, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R9)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R9)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R9)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R9)
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l278
 
 l277:
+	VMOVUPS      (AX), Z4
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z5
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z6
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z7
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R9), Z8
+	VFMADD231PD  Z4, Z8, Z0
+	VFMADD231PD  Z5, Z8, Z1
+	VFMADD231PD  Z6, Z8, Z2
+	VFMADD231PD  Z7, Z8, Z3
+	VMOVUPS      256(AX), Z4
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z5
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z6
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z7
+	PREFETCHT0   960(AX)
+	VBROADCASTSD 48(R9), Z8
+	VFMADD231PD  Z4, Z8, Z0
+	VFMADD231PD  Z5, Z8, Z1
+	VFMADD231PD  Z6, Z8, Z2
+	VFMADD231PD  Z7, Z8, Z3
+	VMOVUPS      512(AX), Z4
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z5
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z6
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z7
+	PREFETCHT0   1216(AX)
+	VBROADCASTSD 96(R9), Z8
+	VFMADD231PD  Z4, Z8, Z0
+	VFMADD231PD  Z5, Z8, Z1
+	VFMADD231PD  Z6, Z8, Z2
+	VFMADD231PD  Z7, Z8, Z3
+	VMOVUPS      768(AX), Z4
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z5
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z6
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z7
+	PREFETCHT0   1472(AX)
+	VBROADCASTSD 144(R9), Z8
+	VFMADD231PD  Z4, Z8, Z0
+	VFMADD231PD  Z5, Z8, Z1
+	VFMADD231PD  Z6, Z8, Z2
+	VFMADD231PD  Z7, Z8, Z3
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l277
+
+l278:
+	CMPQ R8, $0x01
+	JL   l280
+
+l279:
+	VMOVUPS      (AX), Z4
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z5
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z6
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z7
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R9), Z8
+	VFMADD231PD  Z4, Z8, Z0
+	VFMADD231PD  Z5, Z8, Z1
+	VFMADD231PD  Z6, Z8, Z2
+	VFMADD231PD  Z7, Z8, Z3
+	ADDQ         $0x00000030, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l279
+
+l280:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R8
+	MOVQ    120(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    CX, R10
+	LEAQ    (CX)(R8*2), R11
+	ADDQ    R8, R11
+	VADDPD  (R9), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPD  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R10)
+	VADDPD  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R10)
+	VADDPD  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R10)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l276
+	VZEROUPPER
+	RET
+
+// func avx512Float64MultiplyPacked2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64MultiplyPacked2(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x03, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l281:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x03, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R9)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R9)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R9)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R9)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 127(R9)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 191(R9)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 255(R9)(R8*1)
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l283
+
+l282:
+	VMOVUPS      (AX), Z8
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z9
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z10
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z11
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R9), Z12
+	VFMADD231PD  Z8, Z12, Z0
+	VFMADD231PD  Z9, Z12, Z1
+	VFMADD231PD  Z10, Z12, Z2
+	VFMADD231PD  Z11, Z12, Z3
+	VBROADCASTSD 8(R9), Z12
+	VFMADD231PD  Z8, Z12, Z4
+	VFMADD231PD  Z9, Z12, Z5
+	VFMADD231PD  Z10, Z12, Z6
+	VFMADD231PD  Z11, Z12, Z7
+	VMOVUPS      256(AX), Z8
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z9
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z10
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z11
+	PREFETCHT0   960(AX)
+	VBROADCASTSD 48(R9), Z12
+	VFMADD231PD  Z8, Z12, Z0
+	VFMADD231PD  Z9, Z12, Z1
+	VFMADD231PD  Z10, Z12, Z2
+	VFMADD231PD  Z11, Z12, Z3
+	VBROADCASTSD 56(R9), Z12
+	VFMADD231PD  Z8, Z12, Z4
+	VFMADD231PD  Z9, Z12, Z5
+	VFMADD231PD  Z10, Z12, Z6
+	VFMADD231PD  Z11, Z12, Z7
+	VMOVUPS      512(AX), Z8
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z9
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z10
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z11
+	PREFETCHT0   1216(AX)
+	VBROADCASTSD 96(R9), Z12
+	VFMADD231PD  Z8, Z12, Z0
+	VFMADD231PD  Z9, Z12, Z1
+	VFMADD231PD  Z10, Z12, Z2
+	VFMADD231PD  Z11, Z12, Z3
+	VBROADCASTSD 104(R9), Z12
+	VFMADD231PD  Z8, Z12, Z4
+	VFMADD231PD  Z9, Z12, Z5
+	VFMADD231PD  Z10, Z12, Z6
+	VFMADD231PD  Z11, Z12, Z7
+	VMOVUPS      768(AX), Z8
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z9
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z10
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z11
+	PREFETCHT0   1472(AX)
+	VBROADCASTSD 144(R9), Z12
+	VFMADD231PD  Z8, Z12, Z0
+	VFMADD231PD  Z9, Z12, Z1
+	VFMADD231PD  Z10, Z12, Z2
+	VFMADD231PD  Z11, Z12, Z3
+	VBROADCASTSD 152(R9), Z12
+	VFMADD231PD  Z8, Z12, Z4
+	VFMADD231PD  Z9, Z12, Z5
+	VFMADD231PD  Z10, Z12, Z6
+	VFMADD231PD  Z11, Z12, Z7
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l282
+
+l283:
+	CMPQ R8, $0x01
+	JL   l285
+
+l284:
+	VMOVUPS      (AX), Z8
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z9
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z10
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z11
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R9), Z12
+	VFMADD231PD  Z8, Z12, Z0
+	VFMADD231PD  Z9, Z12, Z1
+	VFMADD231PD  Z10, Z12, Z2
+	VFMADD231PD  Z11, Z12, Z3
+	VBROADCASTSD 8(R9), Z12
+	VFMADD231PD  Z8, Z12, Z4
+	VFMADD231PD  Z9, Z12, Z5
+	VFMADD231PD  Z10, Z12, Z6
+	VFMADD231PD  Z11, Z12, Z7
+	ADDQ         $0x00000030, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l284
+
+l285:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    CX, R11
+	LEAQ    (CX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPD  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPD  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R11)
+	VADDPD  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R11)
+	VADDPD  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*1)
+	VADDPD  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*1)
+	VADDPD  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R11)(R10*1)
+	VADDPD  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R11)(R10*1)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l281
+	VZEROUPPER
+	RET
+
+// func avx512Float64MultiplyPacked3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64MultiplyPacked3(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x03, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l286:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x03, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R9)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R9)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R9)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R9)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 127(R9)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 191(R9)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 255(R9)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 127(R9)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 191(R9)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 255(R9)(R8*2)
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l288
+
+l287:
+	VMOVUPS      (AX), Z12
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z13
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z14
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z15
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R9), Z16
+	VFMADD231PD  Z12, Z16, Z0
+	VFMADD231PD  Z13, Z16, Z1
+	VFMADD231PD  Z14, Z16, Z2
+	VFMADD231PD  Z15, Z16, Z3
+	VBROADCASTSD 8(R9), Z16
+	VFMADD231PD  Z12, Z16, Z4
+	VFMADD231PD  Z13, Z16, Z5
+	VFMADD231PD  Z14, Z16, Z6
+	VFMADD231PD  Z15, Z16, Z7
+	VBROADCASTSD 16(R9), Z16
+	VFMADD231PD  Z12, Z16, Z8
+	VFMADD231PD  Z13, Z16, Z9
+	VFMADD231PD  Z14, Z16, Z10
+	VFMADD231PD  Z15, Z16, Z11
+	VMOVUPS      256(AX), Z12
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z13
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z14
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z15
+	PREFETCHT0   960(AX)
+	VBROADCASTSD 48(R9), Z16
+	VFMADD231PD  Z12, Z16, Z0
+	VFMADD231PD  Z13, Z16, Z1
+	VFMADD231PD  Z14, Z16, Z2
+	VFMADD231PD  Z15, Z16, Z3
+	VBROADCASTSD 56(R9), Z16
+	VFMADD231PD  Z12, Z16, Z4
+	VFMADD231PD  Z13, Z16, Z5
+	VFMADD231PD  Z14, Z16, Z6
+	VFMADD231PD  Z15, Z16, Z7
+	VBROADCASTSD 64(R9), Z16
+	VFMADD231PD  Z12, Z16, Z8
+	VFMADD231PD  Z13, Z16, Z9
+	VFMADD231PD  Z14, Z16, Z10
+	VFMADD231PD  Z15, Z16, Z11
+	VMOVUPS      512(AX), Z12
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z13
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z14
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z15
+	PREFETCHT0   1216(AX)
+	VBROADCASTSD 96(R9), Z16
+	VFMADD231PD  Z12, Z16, Z0
+	VFMADD231PD  Z13, Z16, Z1
+	VFMADD231PD  Z14, Z16, Z2
+	VFMADD231PD  Z15, Z16, Z3
+	VBROADCASTSD 104(R9), Z16
+	VFMADD231PD  Z12, Z16, Z4
+	VFMADD231PD  Z13, Z16, Z5
+	VFMADD231PD  Z14, Z16, Z6
+	VFMADD231PD  Z15, Z16, Z7
+	VBROADCASTSD 112(R9), Z16
+	VFMADD231PD  Z12, Z16, Z8
+	VFMADD231PD  Z13, Z16, Z9
+	VFMADD231PD  Z14, Z16, Z10
+	VFMADD231PD  Z15, Z16, Z11
+	VMOVUPS      768(AX), Z12
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z13
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z14
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z15
+	PREFETCHT0   1472(AX)
+	VBROADCASTSD 144(R9), Z16
+	VFMADD231PD  Z12, Z16, Z0
+	VFMADD231PD  Z13, Z16, Z1
+	VFMADD231PD  Z14, Z16, Z2
+	VFMADD231PD  Z15, Z16, Z3
+	VBROADCASTSD 152(R9), Z16
+	VFMADD231PD  Z12, Z16, Z4
+	VFMADD231PD  Z13, Z16, Z5
+	VFMADD231PD  Z14, Z16, Z6
+	VFMADD231PD  Z15, Z16, Z7
+	VBROADCASTSD 160(R9), Z16
+	VFMADD231PD  Z12, Z16, Z8
+	VFMADD231PD  Z13, Z16, Z9
+	VFMADD231PD  Z14, Z16, Z10
+	VFMADD231PD  Z15, Z16, Z11
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l287
+
+l288:
+	CMPQ R8, $0x01
+	JL   l290
+
+l289:
+	VMOVUPS      (AX), Z12
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z13
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z14
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z15
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R9), Z16
+	VFMADD231PD  Z12, Z16, Z0
+	VFMADD231PD  Z13, Z16, Z1
+	VFMADD231PD  Z14, Z16, Z2
+	VFMADD231PD  Z15, Z16, Z3
+	VBROADCASTSD 8(R9), Z16
+	VFMADD231PD  Z12, Z16, Z4
+	VFMADD231PD  Z13, Z16, Z5
+	VFMADD231PD  Z14, Z16, Z6
+	VFMADD231PD  Z15, Z16, Z7
+	VBROADCASTSD 16(R9), Z16
+	VFMADD231PD  Z12, Z16, Z8
+	VFMADD231PD  Z13, Z16, Z9
+	VFMADD231PD  Z14, Z16, Z10
+	VFMADD231PD  Z15, Z16, Z11
+	ADDQ         $0x00000030, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l289
+
+l290:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R10
+	MOVQ    120(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    CX, R11
+	LEAQ    (CX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPD  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPD  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R11)
+	VADDPD  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R11)
+	VADDPD  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*1)
+	VADDPD  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*1)
+	VADDPD  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R11)(R10*1)
+	VADDPD  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R11)(R10*1)
+	VADDPD  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R11)(R10*2)
+	VADDPD  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R11)(R10*2)
+	VADDPD  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R11)(R10*2)
+	VADDPD  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R11)(R10*2)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l286
+	VZEROUPPER
+	RET
+
+// func avx512Float64MultiplyPacked4(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64MultiplyPacked4(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x03, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l291:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x03, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R9)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R9)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R9)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R9)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 127(R9)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 191(R9)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 255(R9)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 127(R9)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 191(R9)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 255(R9)(R8*2)
+	VXORPS     Z12, Z12, Z12
+	PREFETCHT0 63(R10)
+	VXORPS     Z13, Z13, Z13
+	PREFETCHT0 127(R10)
+	VXORPS     Z14, Z14, Z14
+	PREFETCHT0 191(R10)
+	VXORPS     Z15, Z15, Z15
+	PREFETCHT0 255(R10)
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l293
+
+l292:
+	VMOVUPS      (AX), Z16
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z17
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z18
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z19
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R9), Z20
+	VFMADD231PD  Z16, Z20, Z0
+	VFMADD231PD  Z17, Z20, Z1
+	VFMADD231PD  Z18, Z20, Z2
+	VFMADD231PD  Z19, Z20, Z3
+	VBROADCASTSD 8(R9), Z20
+	VFMADD231PD  Z16, Z20, Z4
+	VFMADD231PD  Z17, Z20, Z5
+	VFMADD231PD  Z18, Z20, Z6
+	VFMADD231PD  Z19, Z20, Z7
+	VBROADCASTSD 16(R9), Z20
+	VFMADD231PD  Z16, Z20, Z8
+	VFMADD231PD  Z17, Z20, Z9
+	VFMADD231PD  Z18, Z20, Z10
+	VFMADD231PD  Z19, Z20, Z11
+	VBROADCASTSD 24(R9), Z20
+	VFMADD231PD  Z16, Z20, Z12
+	VFMADD231PD  Z17, Z20, Z13
+	VFMADD231PD  Z18, Z20, Z14
+	VFMADD231PD  Z19, Z20, Z15
+	VMOVUPS      256(AX), Z16
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z17
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z18
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z19
+	PREFETCHT0   960(AX)
+	VBROADCASTSD 48(R9), Z20
+	VFMADD231PD  Z16, Z20, Z0
+	VFMADD231PD  Z17, Z20, Z1
+	VFMADD231PD  Z18, Z20, Z2
+	VFMADD231PD  Z19, Z20, Z3
+	VBROADCASTSD 56(R9), Z20
+	VFMADD231PD  Z16, Z20, Z4
+	VFMADD231PD  Z17, Z20, Z5
+	VFMADD231PD  Z18, Z20, Z6
+	VFMADD231PD  Z19, Z20, Z7
+	VBROADCASTSD 64(R9), Z20
+	VFMADD231PD  Z16, Z20, Z8
+	VFMADD231PD  Z17, Z20, Z9
+	VFMADD231PD  Z18, Z20, Z10
+	VFMADD231PD  Z19, Z20, Z11
+	VBROADCASTSD 72(R9), Z20
+	VFMADD231PD  Z16, Z20, Z12
+	VFMADD231PD  Z17, Z20, Z13
+	VFMADD231PD  Z18, Z20, Z14
+	VFMADD231PD  Z19, Z20, Z15
+	VMOVUPS      512(AX), Z16
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z17
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z18
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z19
+	PREFETCHT0   1216(AX)
+	VBROADCASTSD 96(R9), Z20
+	VFMADD231PD  Z16, Z20, Z0
+	VFMADD231PD  Z17, Z20, Z1
+	VFMADD231PD  Z18, Z20, Z2
+	VFMADD231PD  Z19, Z20, Z3
+	VBROADCASTSD 104(R9), Z20
+	VFMADD231PD  Z16, Z20, Z4
+	VFMADD231PD  Z17, Z20, Z5
+	VFMADD231PD  Z18, Z20, Z6
+	VFMADD231PD  Z19, Z20, Z7
+	VBROADCASTSD 112(R9), Z20
+	VFMADD231PD  Z16, Z20, Z8
+	VFMADD231PD  Z17, Z20, Z9
+	VFMADD231PD  Z18, Z20, Z10
+	VFMADD231PD  Z19, Z20, Z11
+	VBROADCASTSD 120(R9), Z20
+	VFMADD231PD  Z16, Z20, Z12
+	VFMADD231PD  Z17, Z20, Z13
+	VFMADD231PD  Z18, Z20, Z14
+	VFMADD231PD  Z19, Z20, Z15
+	VMOVUPS      768(AX), Z16
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z17
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z18
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z19
+	PREFETCHT0   1472(AX)
+	VBROADCASTSD 144(R9), Z20
+	VFMADD231PD  Z16, Z20, Z0
+	VFMADD231PD  Z17, Z20, Z1
+	VFMADD231PD  Z18, Z20, Z2
+	VFMADD231PD  Z19, Z20, Z3
+	VBROADCASTSD 152(R9), Z20
+	VFMADD231PD  Z16, Z20, Z4
+	VFMADD231PD  Z17, Z20, Z5
+	VFMADD231PD  Z18, Z20, Z6
+	VFMADD231PD  Z19, Z20, Z7
+	VBROADCASTSD 160(R9), Z20
+	VFMADD231PD  Z16, Z20, Z8
+	VFMADD231PD  Z17, Z20, Z9
+	VFMADD231PD  Z18, Z20, Z10
+	VFMADD231PD  Z19, Z20, Z11
+	VBROADCASTSD 168(R9), Z20
+	VFMADD231PD  Z16, Z20, Z12
+	VFMADD231PD  Z17, Z20, Z13
+	VFMADD231PD  Z18, Z20, Z14
+	VFMADD231PD  Z19, Z20, Z15
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l292
+
+l293:
+	CMPQ R8, $0x01
+	JL   l295
+
+l294:
+	VMOVUPS      (AX), Z16
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z17
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z18
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z19
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R9), Z20
+	VFMADD231PD  Z16, Z20, Z0
+	VFMADD231PD  Z17, Z20, Z1
+	VFMADD231PD  Z18, Z20, Z2
+	VFMADD231PD  Z19, Z20, Z3
+	VBROADCASTSD 8(R9), Z20
+	VFMADD231PD  Z16, Z20, Z4
+	VFMADD231PD  Z17, Z20, Z5
+	VFMADD231PD  Z18, Z20, Z6
+	VFMADD231PD  Z19, Z20, Z7
+	VBROADCASTSD 16(R9), Z20
+	VFMADD231PD  Z16, Z20, Z8
+	VFMADD231PD  Z17, Z20, Z9
+	VFMADD231PD  Z18, Z20, Z10
+	VFMADD231PD  Z19, Z20, Z11
+	VBROADCASTSD 24(R9), Z20
+	VFMADD231PD  Z16, Z20, Z12
+	VFMADD231PD  Z17, Z20, Z13
+	VFMADD231PD  Z18, Z20, Z14
+	VFMADD231PD  Z19, Z20, Z15
+	ADDQ         $0x00000030, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l294
+
+l295:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
+	SHLQ    $0x03, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPD  (R9), Z0, Z0
+	VMOVUPS Z0, (R12)
+	VADDPD  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R12)
+	VADDPD  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R12)
+	VADDPD  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R12)
+	VADDPD  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R11*1)
+	VADDPD  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R12)(R11*1)
+	VADDPD  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R12)(R11*1)
+	VADDPD  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R12)(R11*1)
+	VADDPD  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R12)(R11*2)
+	VADDPD  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R12)(R11*2)
+	VADDPD  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R12)(R11*2)
+	VADDPD  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R12)(R11*2)
+	VADDPD  (R10), Z12, Z12
+	VMOVUPS Z12, (R13)
+	VADDPD  64(R10), Z13, Z13
+	VMOVUPS Z13, 64(R13)
+	VADDPD  128(R10), Z14, Z14
+	VMOVUPS Z14, 128(R13)
+	VADDPD  192(R10), Z15, Z15
+	VMOVUPS Z15, 192(R13)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l291
+	VZEROUPPER
+	RET
+
+// func avx512Float64MultiplyPacked5(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64MultiplyPacked5(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x03, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l296:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x03, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R9)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R9)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R9)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R9)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 127(R9)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 191(R9)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 255(R9)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 127(R9)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 191(R9)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 255(R9)(R8*2)
+	VXORPS     Z12, Z12, Z12
+	PREFETCHT0 63(R10)
+	VXORPS     Z13, Z13, Z13
+	PREFETCHT0 127(R10)
+	VXORPS     Z14, Z14, Z14
+	PREFETCHT0 191(R10)
+	VXORPS     Z15, Z15, Z15
+	PREFETCHT0 255(R10)
+	VXORPS     Z16, Z16, Z16
+	PREFETCHT0 63(R10)(R8*1)
+	VXORPS     Z17, Z17, Z17
+	PREFETCHT0 127(R10)(R8*1)
+	VXORPS     Z18, Z18, Z18
+	PREFETCHT0 191(R10)(R8*1)
+	VXORPS     Z19, Z19, Z19
+	PREFETCHT0 255(R10)(R8*1)
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l298
+
+l297:
+	VMOVUPS      (AX), Z20
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z21
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z22
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z23
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R9), Z24
+	VFMADD231PD  Z20, Z24, Z0
+	VFMADD231PD  Z21, Z24, Z1
+	VFMADD231PD  Z22, Z24, Z2
+	VFMADD231PD  Z23, Z24, Z3
+	VBROADCASTSD 8(R9), Z24
+	VFMADD231PD  Z20, Z24, Z4
+	VFMADD231PD  Z21, Z24, Z5
+	VFMADD231PD  Z22, Z24, Z6
+	VFMADD231PD  Z23, Z24, Z7
+	VBROADCASTSD 16(R9), Z24
+	VFMADD231PD  Z20, Z24, Z8
+	VFMADD231PD  Z21, Z24, Z9
+	VFMADD231PD  Z22, Z24, Z10
+	VFMADD231PD  Z23, Z24, Z11
+	VBROADCASTSD 24(R9), Z24
+	VFMADD231PD  Z20, Z24, Z12
+	VFMADD231PD  Z21, Z24, Z13
+	VFMADD231PD  Z22, Z24, Z14
+	VFMADD231PD  Z23, Z24, Z15
+	VBROADCASTSD 32(R9), Z24
+	VFMADD231PD  Z20, Z24, Z16
+	VFMADD231PD  Z21, Z24, Z17
+	VFMADD231PD  Z22, Z24, Z18
+	VFMADD231PD  Z23, Z24, Z19
+	VMOVUPS      256(AX), Z20
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z21
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z22
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z23
+	PREFETCHT0   960(AX)
+	VBROADCASTSD 48(R9), Z24
+	VFMADD231PD  Z20, Z24, Z0
+	VFMADD231PD  Z21, Z24, Z1
+	VFMADD231PD  Z22, Z24, Z2
+	VFMADD231PD  Z23, Z24, Z3
+	VBROADCASTSD 56(R9), Z24
+	VFMADD231PD  Z20, Z24, Z4
+	VFMADD231PD  Z21, Z24, Z5
+	VFMADD231PD  Z22, Z24, Z6
+	VFMADD231PD  Z23, Z24, Z7
+	VBROADCASTSD 64(R9), Z24
+	VFMADD231PD  Z20, Z24, Z8
+	VFMADD231PD  Z21, Z24, Z9
+	VFMADD231PD  Z22, Z24, Z10
+	VFMADD231PD  Z23, Z24, Z11
+	VBROADCASTSD 72(R9), Z24
+	VFMADD231PD  Z20, Z24, Z12
+	VFMADD231PD  Z21, Z24, Z13
+	VFMADD231PD  Z22, Z24, Z14
+	VFMADD231PD  Z23, Z24, Z15
+	VBROADCASTSD 80(R9), Z24
+	VFMADD231PD  Z20, Z24, Z16
+	VFMADD231PD  Z21, Z24, Z17
+	VFMADD231PD  Z22, Z24, Z18
+	VFMADD231PD  Z23, Z24, Z19
+	VMOVUPS      512(AX), Z20
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z21
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z22
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z23
+	PREFETCHT0   1216(AX)
+	VBROADCASTSD 96(R9), Z24
+	VFMADD231PD  Z20, Z24, Z0
+	VFMADD231PD  Z21, Z24, Z1
+	VFMADD231PD  Z22, Z24, Z2
+	VFMADD231PD  Z23, Z24, Z3
+	VBROADCASTSD 104(R9), Z24
+	VFMADD231PD  Z20, Z24, Z4
+	VFMADD231PD  Z21, Z24, Z5
+	VFMADD231PD  Z22, Z24, Z6
+	VFMADD231PD  Z23, Z24, Z7
+	VBROADCASTSD 112(R9), Z24
+	VFMADD231PD  Z20, Z24, Z8
+	VFMADD231PD  Z21, Z24, Z9
+	VFMADD231PD  Z22, Z24, Z10
+	VFMADD231PD  Z23, Z24, Z11
+	VBROADCASTSD 120(R9), Z24
+	VFMADD231PD  Z20, Z24, Z12
+	VFMADD231PD  Z21, Z24, Z13
+	VFMADD231PD  Z22, Z24, Z14
+	VFMADD231PD  Z23, Z24, Z15
+	VBROADCASTSD 128(R9), Z24
+	VFMADD231PD  Z20, Z24, Z16
+	VFMADD231PD  Z21, Z24, Z17
+	VFMADD231PD  Z22, Z24, Z18
+	VFMADD231PD  Z23, Z24, Z19
+	VMOVUPS      768(AX), Z20
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z21
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z22
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z23
+	PREFETCHT0   1472(AX)
+	VBROADCASTSD 144(R9), Z24
+	VFMADD231PD  Z20, Z24, Z0
+	VFMADD231PD  Z21, Z24, Z1
+	VFMADD231PD  Z22, Z24, Z2
+	VFMADD231PD  Z23, Z24, Z3
+	VBROADCASTSD 152(R9), Z24
+	VFMADD231PD  Z20, Z24, Z4
+	VFMADD231PD  Z21, Z24, Z5
+	VFMADD231PD  Z22, Z24, Z6
+	VFMADD231PD  Z23, Z24, Z7
+	VBROADCASTSD 160(R9), Z24
+	VFMADD231PD  Z20, Z24, Z8
+	VFMADD231PD  Z21, Z24, Z9
+	VFMADD231PD  Z22, Z24, Z10
+	VFMADD231PD  Z23, Z24, Z11
+	VBROADCASTSD 168(R9), Z24
+	VFMADD231PD  Z20, Z24, Z12
+	VFMADD231PD  Z21, Z24, Z13
+	VFMADD231PD  Z22, Z24, Z14
+	VFMADD231PD  Z23, Z24, Z15
+	VBROADCASTSD 176(R9), Z24
+	VFMADD231PD  Z20, Z24, Z16
+	VFMADD231PD  Z21, Z24, Z17
+	VFMADD231PD  Z22, Z24, Z18
+	VFMADD231PD  Z23, Z24, Z19
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l297
+
+l298:
+	CMPQ R8, $0x01
+	JL   l300
+
+l299:
+	VMOVUPS      (AX), Z20
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z21
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z22
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z23
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R9), Z24
+	VFMADD231PD  Z20, Z24, Z0
+	VFMADD231PD  Z21, Z24, Z1
+	VFMADD231PD  Z22, Z24, Z2
+	VFMADD231PD  Z23, Z24, Z3
+	VBROADCASTSD 8(R9), Z24
+	VFMADD231PD  Z20, Z24, Z4
+	VFMADD231PD  Z21, Z24, Z5
+	VFMADD231PD  Z22, Z24, Z6
+	VFMADD231PD  Z23, Z24, Z7
+	VBROADCASTSD 16(R9), Z24
+	VFMADD231PD  Z20, Z24, Z8
+	VFMADD231PD  Z21, Z24, Z9
+	VFMADD231PD  Z22, Z24, Z10
+	VFMADD231PD  Z23, Z24, Z11
+	VBROADCASTSD 24(R9), Z24
+	VFMADD231PD  Z20, Z24, Z12
+	VFMADD231PD  Z21, Z24, Z13
+	VFMADD231PD  Z22, Z24, Z14
+	VFMADD231PD  Z23, Z24, Z15
+	VBROADCASTSD 32(R9), Z24
+	VFMADD231PD  Z20, Z24, Z16
+	VFMADD231PD  Z21, Z24, Z17
+	VFMADD231PD  Z22, Z24, Z18
+	VFMADD231PD  Z23, Z24, Z19
+	ADDQ         $0x00000030, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l299
+
+l300:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
+	SHLQ    $0x03, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPD  (R9), Z0, Z0
+	VMOVUPS Z0, (R12)
+	VADDPD  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R12)
+	VADDPD  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R12)
+	VADDPD  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R12)
+	VADDPD  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R11*1)
+	VADDPD  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R12)(R11*1)
+	VADDPD  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R12)(R11*1)
+	VADDPD  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R12)(R11*1)
+	VADDPD  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R12)(R11*2)
+	VADDPD  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R12)(R11*2)
+	VADDPD  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R12)(R11*2)
+	VADDPD  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R12)(R11*2)
+	VADDPD  (R10), Z12, Z12
+	VMOVUPS Z12, (R13)
+	VADDPD  64(R10), Z13, Z13
+	VMOVUPS Z13, 64(R13)
+	VADDPD  128(R10), Z14, Z14
+	VMOVUPS Z14, 128(R13)
+	VADDPD  192(R10), Z15, Z15
+	VMOVUPS Z15, 192(R13)
+	VADDPD  (R10)(R8*1), Z16, Z16
+	VMOVUPS Z16, (R13)(R11*1)
+	VADDPD  64(R10)(R8*1), Z17, Z17
+	VMOVUPS Z17, 64(R13)(R11*1)
+	VADDPD  128(R10)(R8*1), Z18, Z18
+	VMOVUPS Z18, 128(R13)(R11*1)
+	VADDPD  192(R10)(R8*1), Z19, Z19
+	VMOVUPS Z19, 192(R13)(R11*1)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l296
+	VZEROUPPER
+	RET
+
+// func avx512Float64MultiplyPacked6(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64MultiplyPacked6(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x03, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l301:
+	MOVQ       t+0(FP), R8
+	MOVQ       120(R8), R8
+	SHLQ       $0x03, R8
+	MOVQ       CX, R9
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R9)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R9)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R9)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R9)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 63(R9)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 127(R9)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 191(R9)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 255(R9)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 63(R9)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 127(R9)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 191(R9)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 255(R9)(R8*2)
+	VXORPS     Z12, Z12, Z12
+	PREFETCHT0 63(R10)
+	VXORPS     Z13, Z13, Z13
+	PREFETCHT0 127(R10)
+	VXORPS     Z14, Z14, Z14
+	PREFETCHT0 191(R10)
+	VXORPS     Z15, Z15, Z15
+	PREFETCHT0 255(R10)
+	VXORPS     Z16, Z16, Z16
+	PREFETCHT0 63(R10)(R8*1)
+	VXORPS     Z17, Z17, Z17
+	PREFETCHT0 127(R10)(R8*1)
+	VXORPS     Z18, Z18, Z18
+	PREFETCHT0 191(R10)(R8*1)
+	VXORPS     Z19, Z19, Z19
+	PREFETCHT0 255(R10)(R8*1)
+	VXORPS     Z20, Z20, Z20
+	PREFETCHT0 63(R10)(R8*2)
+	VXORPS     Z21, Z21, Z21
+	PREFETCHT0 127(R10)(R8*2)
+	VXORPS     Z22, Z22, Z22
+	PREFETCHT0 191(R10)(R8*2)
+	VXORPS     Z23, Z23, Z23
+	PREFETCHT0 255(R10)(R8*2)
+	MOVQ       t+0(FP), R8
+	MOVQ       136(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l303
+
+l302:
+	VMOVUPS      (AX), Z24
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z25
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z26
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z27
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R9), Z28
+	VFMADD231PD  Z24, Z28, Z0
+	VFMADD231PD  Z25, Z28, Z1
+	VFMADD231PD  Z26, Z28, Z2
+	VFMADD231PD  Z27, Z28, Z3
+	VBROADCASTSD 8(R9), Z28
+	VFMADD231PD  Z24, Z28, Z4
+	VFMADD231PD  Z25, Z28, Z5
+	VFMADD231PD  Z26, Z28, Z6
+	VFMADD231PD  Z27, Z28, Z7
+	VBROADCASTSD 16(R9), Z28
+	VFMADD231PD  Z24, Z28, Z8
+	VFMADD231PD  Z25, Z28, Z9
+	VFMADD231PD  Z26, Z28, Z10
+	VFMADD231PD  Z27, Z28, Z11
+	VBROADCASTSD 24(R9), Z28
+	VFMADD231PD  Z24, Z28, Z12
+	VFMADD231PD  Z25, Z28, Z13
+	VFMADD231PD  Z26, Z28, Z14
+	VFMADD231PD  Z27, Z28, Z15
+	VBROADCASTSD 32(R9), Z28
+	VFMADD231PD  Z24, Z28, Z16
+	VFMADD231PD  Z25, Z28, Z17
+	VFMADD231PD  Z26, Z28, Z18
+	VFMADD231PD  Z27, Z28, Z19
+	VBROADCASTSD 40(R9), Z28
+	VFMADD231PD  Z24, Z28, Z20
+	VFMADD231PD  Z25, Z28, Z21
+	VFMADD231PD  Z26, Z28, Z22
+	VFMADD231PD  Z27, Z28, Z23
+	VMOVUPS      256(AX), Z24
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z25
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z26
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z27
+	PREFETCHT0   960(AX)
+	VBROADCASTSD 48(R9), Z28
+	VFMADD231PD  Z24, Z28, Z0
+	VFMADD231PD  Z25, Z28, Z1
+	VFMADD231PD  Z26, Z28, Z2
+	VFMADD231PD  Z27, Z28, Z3
+	VBROADCASTSD 56(R9), Z28
+	VFMADD231PD  Z24, Z28, Z4
+	VFMADD231PD  Z25, Z28, Z5
+	VFMADD231PD  Z26, Z28, Z6
+	VFMADD231PD  Z27, Z28, Z7
+	VBROADCASTSD 64(R9), Z28
+	VFMADD231PD  Z24, Z28, Z8
+	VFMADD231PD  Z25, Z28, Z9
+	VFMADD231PD  Z26, Z28, Z10
+	VFMADD231PD  Z27, Z28, Z11
+	VBROADCASTSD 72(R9), Z28
+	VFMADD231PD  Z24, Z28, Z12
+	VFMADD231PD  Z25, Z28, Z13
+	VFMADD231PD  Z26, Z28, Z14
+	VFMADD231PD  Z27, Z28, Z15
+	VBROADCASTSD 80(R9), Z28
+	VFMADD231PD  Z24, Z28, Z16
+	VFMADD231PD  Z25, Z28, Z17
+	VFMADD231PD  Z26, Z28, Z18
+	VFMADD231PD  Z27, Z28, Z19
+	VBROADCASTSD 88(R9), Z28
+	VFMADD231PD  Z24, Z28, Z20
+	VFMADD231PD  Z25, Z28, Z21
+	VFMADD231PD  Z26, Z28, Z22
+	VFMADD231PD  Z27, Z28, Z23
+	VMOVUPS      512(AX), Z24
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z25
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z26
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z27
+	PREFETCHT0   1216(AX)
+	VBROADCASTSD 96(R9), Z28
+	VFMADD231PD  Z24, Z28, Z0
+	VFMADD231PD  Z25, Z28, Z1
+	VFMADD231PD  Z26, Z28, Z2
+	VFMADD231PD  Z27, Z28, Z3
+	VBROADCASTSD 104(R9), Z28
+	VFMADD231PD  Z24, Z28, Z4
+	VFMADD231PD  Z25, Z28, Z5
+	VFMADD231PD  Z26, Z28, Z6
+	VFMADD231PD  Z27, Z28, Z7
+	VBROADCASTSD 112(R9), Z28
+	VFMADD231PD  Z24, Z28, Z8
+	VFMADD231PD  Z25, Z28, Z9
+	VFMADD231PD  Z26, Z28, Z10
+	VFMADD231PD  Z27, Z28, Z11
+	VBROADCASTSD 120(R9), Z28
+	VFMADD231PD  Z24, Z28, Z12
+	VFMADD231PD  Z25, Z28, Z13
+	VFMADD231PD  Z26, Z28, Z14
+	VFMADD231PD  Z27, Z28, Z15
+	VBROADCASTSD 128(R9), Z28
+	VFMADD231PD  Z24, Z28, Z16
+	VFMADD231PD  Z25, Z28, Z17
+	VFMADD231PD  Z26, Z28, Z18
+	VFMADD231PD  Z27, Z28, Z19
+	VBROADCASTSD 136(R9), Z28
+	VFMADD231PD  Z24, Z28, Z20
+	VFMADD231PD  Z25, Z28, Z21
+	VFMADD231PD  Z26, Z28, Z22
+	VFMADD231PD  Z27, Z28, Z23
+	VMOVUPS      768(AX), Z24
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z25
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z26
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z27
+	PREFETCHT0   1472(AX)
+	VBROADCASTSD 144(R9), Z28
+	VFMADD231PD  Z24, Z28, Z0
+	VFMADD231PD  Z25, Z28, Z1
+	VFMADD231PD  Z26, Z28, Z2
+	VFMADD231PD  Z27, Z28, Z3
+	VBROADCASTSD 152(R9), Z28
+	VFMADD231PD  Z24, Z28, Z4
+	VFMADD231PD  Z25, Z28, Z5
+	VFMADD231PD  Z26, Z28, Z6
+	VFMADD231PD  Z27, Z28, Z7
+	VBROADCASTSD 160(R9), Z28
+	VFMADD231PD  Z24, Z28, Z8
+	VFMADD231PD  Z25, Z28, Z9
+	VFMADD231PD  Z26, Z28, Z10
+	VFMADD231PD  Z27, Z28, Z11
+	VBROADCASTSD 168(R9), Z28
+	VFMADD231PD  Z24, Z28, Z12
+	VFMADD231PD  Z25, Z28, Z13
+	VFMADD231PD  Z26, Z28, Z14
+	VFMADD231PD  Z27, Z28, Z15
+	VBROADCASTSD 176(R9), Z28
+	VFMADD231PD  Z24, Z28, Z16
+	VFMADD231PD  Z25, Z28, Z17
+	VFMADD231PD  Z26, Z28, Z18
+	VFMADD231PD  Z27, Z28, Z19
+	VBROADCASTSD 184(R9), Z28
+	VFMADD231PD  Z24, Z28, Z20
+	VFMADD231PD  Z25, Z28, Z21
+	VFMADD231PD  Z26, Z28, Z22
+	VFMADD231PD  Z27, Z28, Z23
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l302
+
+l303:
+	CMPQ R8, $0x01
+	JL   l305
+
+l304:
+	VMOVUPS      (AX), Z24
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z25
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z26
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z27
+	PREFETCHT0   704(AX)
+	VBROADCASTSD (R9), Z28
+	VFMADD231PD  Z24, Z28, Z0
+	VFMADD231PD  Z25, Z28, Z1
+	VFMADD231PD  Z26, Z28, Z2
+	VFMADD231PD  Z27, Z28, Z3
+	VBROADCASTSD 8(R9), Z28
+	VFMADD231PD  Z24, Z28, Z4
+	VFMADD231PD  Z25, Z28, Z5
+	VFMADD231PD  Z26, Z28, Z6
+	VFMADD231PD  Z27, Z28, Z7
+	VBROADCASTSD 16(R9), Z28
+	VFMADD231PD  Z24, Z28, Z8
+	VFMADD231PD  Z25, Z28, Z9
+	VFMADD231PD  Z26, Z28, Z10
+	VFMADD231PD  Z27, Z28, Z11
+	VBROADCASTSD 24(R9), Z28
+	VFMADD231PD  Z24, Z28, Z12
+	VFMADD231PD  Z25, Z28, Z13
+	VFMADD231PD  Z26, Z28, Z14
+	VFMADD231PD  Z27, Z28, Z15
+	VBROADCASTSD 32(R9), Z28
+	VFMADD231PD  Z24, Z28, Z16
+	VFMADD231PD  Z25, Z28, Z17
+	VFMADD231PD  Z26, Z28, Z18
+	VFMADD231PD  Z27, Z28, Z19
+	VBROADCASTSD 40(R9), Z28
+	VFMADD231PD  Z24, Z28, Z20
+	VFMADD231PD  Z25, Z28, Z21
+	VFMADD231PD  Z26, Z28, Z22
+	VFMADD231PD  Z27, Z28, Z23
+	ADDQ         $0x00000030, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l304
+
+l305:
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    120(R11), R11
+	SHLQ    $0x03, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPD  (R9), Z0, Z0
+	VMOVUPS Z0, (R12)
+	VADDPD  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R12)
+	VADDPD  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R12)
+	VADDPD  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R12)
+	VADDPD  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R11*1)
+	VADDPD  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R12)(R11*1)
+	VADDPD  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R12)(R11*1)
+	VADDPD  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R12)(R11*1)
+	VADDPD  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R12)(R11*2)
+	VADDPD  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R12)(R11*2)
+	VADDPD  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R12)(R11*2)
+	VADDPD  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R12)(R11*2)
+	VADDPD  (R10), Z12, Z12
+	VMOVUPS Z12, (R13)
+	VADDPD  64(R10), Z13, Z13
+	VMOVUPS Z13, 64(R13)
+	VADDPD  128(R10), Z14, Z14
+	VMOVUPS Z14, 128(R13)
+	VADDPD  192(R10), Z15, Z15
+	VMOVUPS Z15, 192(R13)
+	VADDPD  (R10)(R8*1), Z16, Z16
+	VMOVUPS Z16, (R13)(R11*1)
+	VADDPD  64(R10)(R8*1), Z17, Z17
+	VMOVUPS Z17, 64(R13)(R11*1)
+	VADDPD  128(R10)(R8*1), Z18, Z18
+	VMOVUPS Z18, 128(R13)(R11*1)
+	VADDPD  192(R10)(R8*1), Z19, Z19
+	VMOVUPS Z19, 192(R13)(R11*1)
+	VADDPD  (R10)(R8*2), Z20, Z20
+	VMOVUPS Z20, (R13)(R11*2)
+	VADDPD  64(R10)(R8*2), Z21, Z21
+	VMOVUPS Z21, 64(R13)(R11*2)
+	VADDPD  128(R10)(R8*2), Z22, Z22
+	VMOVUPS Z22, 128(R13)(R11*2)
+	VADDPD  192(R10)(R8*2), Z23, Z23
+	VMOVUPS Z23, 192(R13)(R11*2)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l301
+	VZEROUPPER
+	RET
+
+// func avx512Float64PackA(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
+// Requires: AVX, MMX+
+TEXT ·avx512Float64PackA(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   64(DX), DX
+	SHLQ   $0x03, DX
+	MOVQ   t+0(FP), BX
+	MOVQ   48(BX), BX
+	IMUL3Q $0x00000030, BX, BX
+	MOVQ   t+0(FP), SI
+	MOVQ   48(SI), SI
+
+l306:
+	MOVQ CX, DI
+	MOVQ AX, R8
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
+
+l307:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -8215,31 +10694,37 @@ l277:
 	ADDQ       $0x00000030, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l277
+	JG         l307
 	ADDQ       DX, CX
 	ADDQ       $0x00000030, AX
 	DECQ       SI
-	JG         l276
+	JG         l306
 	VZEROUPPER
 	RET
 
-// func avx512Float64PackB(t struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
+// func avx512Float64PackB(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
 // Requires: AVX, AVX512F, MMX+
-TEXT ·avx512Float64PackB(SB), NOSPLIT, $0-72
-	MOVQ   t_Dst_base+0(FP), AX
-	MOVQ   t_Src_base+24(FP), CX
-	MOVQ   t_Stride+64(FP), DX
+TEXT ·avx512Float64PackB(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   64(DX), DX
 	SHLQ   $0x03, DX
-	MOVQ   t_Depth+48(FP), BX
+	MOVQ   t+0(FP), BX
+	MOVQ   48(BX), BX
 	IMUL3Q $0x00000100, BX, BX
-	MOVQ   t_Depth+48(FP), SI
+	MOVQ   t+0(FP), SI
+	MOVQ   48(SI), SI
 
-l278:
+l308:
 	MOVQ CX, DI
 	MOVQ AX, R8
-	MOVQ t_Panels+56(FP), R9
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
 
-l279:
+l309:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Z0
 	VMOVUPS    Z0, (R8)
@@ -8252,36 +10737,41 @@ l279:
 	ADDQ       $0x00000100, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l279
+	JG         l309
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l278
+	JG         l308
 	VZEROUPPER
 	RET
 
-// func avx512Float64PackBT(t struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
+// func avx512Float64PackBT(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
 // Requires: AVX
-TEXT ·avx512Float64PackBT(SB), NOSPLIT, $0-72
-	MOVQ t_Dst_base+0(FP), AX
-	MOVQ t_Src_base+24(FP), CX
-	MOVQ t_Stride+64(FP), DX
+TEXT ·avx512Float64PackBT(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 64(DX), DX
 	SHLQ $0x03, DX
-	MOVQ t_Panels+56(FP), BX
+	MOVQ t+0(FP), BX
+	MOVQ 56(BX), BX
 
-l280:
+l310:
 	MOVQ $0x00000010, SI
 
-l281:
+l311:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
-	MOVQ t_Depth+48(FP), R10
+	MOVQ t+0(FP), DI
+	MOVQ 48(DI), R10
 	MOVQ AX, DI
 
-l282:
+l312:
 	CMPQ      R10, $0x02
-	JL        l283
+	JL        l313
 	VMOVUPS   (R8), X0
 	VMOVUPS   (R8)(DX*1), X1
 	VUNPCKLPD X1, X0, X2
@@ -8292,12 +10782,12 @@ l282:
 	ADDQ      $0x00000010, R9
 	ADDQ      $0x00000200, DI
 	SUBQ      $0x02, R10
-	JMP       l282
+	JMP       l312
 
-l283:
-l284:
+l313:
+l314:
 	CMPQ   R10, $0x01
-	JL     l285
+	JL     l315
 	VMOVSD (R8), X0
 	VMOVSD X0, (DI)
 	VMOVSD (R8)(DX*1), X0
@@ -8306,15 +10796,15 @@ l284:
 	ADDQ   $0x00000008, R9
 	ADDQ   $0x00000100, DI
 	SUBQ   $0x01, R10
-	JMP    l284
+	JMP    l314
 
-l285:
+l315:
 	LEAQ (CX)(DX*2), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l281
+	JG   l311
 	LEAQ -240(DI), AX
 	DECQ BX
-	JG   l280
+	JG   l310
 	VZEROUPPER
 	RET

@@ -21,24 +21,25 @@ func testMultiply[T Float](t *testing.T, set *Set[T]) {
 		for depth := 1; depth <= 40; depth++ {
 			panels := 1 + depth%3
 			n := panels * width
-			p := Product[T]{Depth: depth, Panels: panels, ARow: depth + 1, ADepth: 1, CRow: n + 2, InitRow: depth % 2 * n}
+			p := Product[T]{Depth: depth, Panels: panels, ARow: depth + 1, CRow: n + 2, InitRow: depth % 2 * n}
+			kernels, aDepth := set.GEMM.Multiply, 1
 			if depth%4 < 2 {
-				p.ARow, p.ADepth = 1, PanelRows
+				kernels, p.ARow, aDepth = set.GEMM.MultiplyPacked, 1, PanelRows
 			}
-			a, b := draw[T](r, (rows-1)*p.ARow+(depth-1)*p.ADepth+1, -1), draw[T](r, depth*n, -1)
+			a, b := draw[T](r, (rows-1)*p.ARow+(depth-1)*aDepth+1, -1), draw[T](r, depth*n, -1)
 			c, init := draw[T](r, (rows-1)*p.CRow+n, -1), draw[T](r, (rows-1)*p.InitRow+n, -1)
 			want := slices.Clone(c)
 			for i := range rows {
 				for j := range n {
 					want[i*p.CRow+j] = init[i*p.InitRow+j]
 					for k := range depth {
-						want[i*p.CRow+j] += a[i*p.ARow+k*p.ADepth] * b[(j/width*depth+k)*width+j%width]
+						want[i*p.CRow+j] += a[i*p.ARow+k*aDepth] * b[(j/width*depth+k)*width+j%width]
 					}
 				}
 			}
 			for _, at := range bothGuards {
 				p.A, p.B, p.C, p.Init = place(regions[0], at, a), place(regions[1], at, b), place(regions[2], at, c), place(regions[3], at, init)
-				set.GEMM.Multiply[rows-1](p)
+				kernels[rows-1](&p)
 				require.Equal(t, want, p.C, "%d rows, depth %d", rows, depth)
 			}
 		}
@@ -50,7 +51,7 @@ func TestPacking(t *testing.T) { eachAccelerated(t, testPacking[float32], testPa
 func testPacking[T Float](t *testing.T, set *Set[T]) {
 	r, from, to := rand.New(rand.NewPCG(1, 2)), newGuarded(t, 128<<10), newGuarded(t, 128<<10)
 	for _, c := range []struct {
-		pack       func(Pack[T])
+		pack       func(*Pack[T])
 		width      int
 		transposed bool
 	}{{set.GEMM.PackA, PanelRows, false}, {set.GEMM.PackB, set.GEMM.Width, false}, {set.GEMM.PackBT, set.GEMM.Width, true}} {
@@ -61,11 +62,11 @@ func testPacking[T Float](t *testing.T, set *Set[T]) {
 				rows, cols = cols, rows
 			}
 			want := Pack[T]{Dst: make([]T, rows*cols), Src: draw[T](r, (rows-1)*(cols+1)+cols, 1), Depth: depth, Panels: panels, Stride: cols + 1}
-			PackPanels(want, c.width, panels*c.width, c.transposed)
+			PackPanels(&want, c.width, panels*c.width, c.transposed)
 			for _, at := range bothGuards {
 				got := want
 				got.Src, got.Dst = place(from, at, want.Src), place(to, at, make([]T, rows*cols))
-				c.pack(got)
+				c.pack(&got)
 				require.Equal(t, want.Dst, got.Dst, "width %d, depth %d, transposed %v", c.width, depth, c.transposed)
 			}
 		}

@@ -5,154 +5,172 @@
 package simd
 
 //go:noescape
-func avx2Float32MaxRows(t Tile[float32])
+func avx2Float32MaxRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32MaxColumns(t Tile[float32])
+func avx2Float32MaxColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32MinRows(t Tile[float32])
+func avx2Float32MinRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32MinColumns(t Tile[float32])
+func avx2Float32MinColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32SumRows(t Tile[float32])
+func avx2Float32SumRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32SumColumns(t Tile[float32])
+func avx2Float32SumColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32DotRows(t Tile[float32])
+func avx2Float32DotRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32DotColumns(t Tile[float32])
+func avx2Float32DotColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32WeightedSumRows(t Tile[float32])
+func avx2Float32WeightedSumRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32WeightedSumColumns(t Tile[float32])
+func avx2Float32WeightedSumColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32CountEqualRows(t Tile[float32])
+func avx2Float32CountEqualRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32CountEqualColumns(t Tile[float32])
+func avx2Float32CountEqualColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32ExpSumRows(t Tile[float32])
+func avx2Float32ExpSumRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32ExpSumColumns(t Tile[float32])
+func avx2Float32ExpSumColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32ExpStoreRows(t Tile[float32])
+func avx2Float32ExpStoreRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32ExpStoreColumns(t Tile[float32])
+func avx2Float32ExpStoreColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32ExpAffineRows(t Tile[float32])
+func avx2Float32ExpAffineRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32ExpAffineColumns(t Tile[float32])
+func avx2Float32ExpAffineColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32ExpAffineStream(t Tile[float32])
+func avx2Float32ExpAffineStream(t *Tile[float32])
 
 //go:noescape
-func avx2Float32ExpAndTiesRows(t Tile[float32])
+func avx2Float32ExpAndTiesRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32ExpAndTiesColumns(t Tile[float32])
+func avx2Float32ExpAndTiesColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32AffineRows(t Tile[float32])
+func avx2Float32AffineRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32AffineColumns(t Tile[float32])
+func avx2Float32AffineColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32AffineStream(t Tile[float32])
+func avx2Float32AffineStream(t *Tile[float32])
 
 //go:noescape
-func avx2Float32ProductRows(t Tile[float32])
+func avx2Float32ProductRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32ProductColumns(t Tile[float32])
+func avx2Float32ProductColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32ProductStream(t Tile[float32])
+func avx2Float32ProductStream(t *Tile[float32])
 
 //go:noescape
-func avx2Float32MinusExpRows(t Tile[float32])
+func avx2Float32MinusExpRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32MinusExpColumns(t Tile[float32])
+func avx2Float32MinusExpColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32MinusExpStream(t Tile[float32])
+func avx2Float32MinusExpStream(t *Tile[float32])
 
 //go:noescape
-func avx2Float32BlendRows(t Tile[float32])
+func avx2Float32BlendRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32BlendColumns(t Tile[float32])
+func avx2Float32BlendColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32BlendSquareRows(t Tile[float32])
+func avx2Float32BlendSquareRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32BlendSquareColumns(t Tile[float32])
+func avx2Float32BlendSquareColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32AdamStepRows(t Tile[float32])
+func avx2Float32AdamStepRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32AdamStepColumns(t Tile[float32])
+func avx2Float32AdamStepColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32TanhRows(t Tile[float32])
+func avx2Float32TanhRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32TanhColumns(t Tile[float32])
+func avx2Float32TanhColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32TanhGradRows(t Tile[float32])
+func avx2Float32TanhGradRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32TanhGradColumns(t Tile[float32])
+func avx2Float32TanhGradColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32Drain(t Drain[float32])
+func avx2Float32Drain(t *Drain[float32])
 
 //go:noescape
-func avx2Float32Multiply1(t Product[float32])
+func avx2Float32Multiply1(t *Product[float32])
 
 //go:noescape
-func avx2Float32Multiply2(t Product[float32])
+func avx2Float32Multiply2(t *Product[float32])
 
 //go:noescape
-func avx2Float32Multiply3(t Product[float32])
+func avx2Float32Multiply3(t *Product[float32])
 
 //go:noescape
-func avx2Float32Multiply4(t Product[float32])
+func avx2Float32Multiply4(t *Product[float32])
 
 //go:noescape
-func avx2Float32Multiply5(t Product[float32])
+func avx2Float32Multiply5(t *Product[float32])
 
 //go:noescape
-func avx2Float32Multiply6(t Product[float32])
+func avx2Float32Multiply6(t *Product[float32])
 
 //go:noescape
-func avx2Float32PackA(t Pack[float32])
+func avx2Float32MultiplyPacked1(t *Product[float32])
 
 //go:noescape
-func avx2Float32PackB(t Pack[float32])
+func avx2Float32MultiplyPacked2(t *Product[float32])
 
 //go:noescape
-func avx2Float32PackBT(t Pack[float32])
+func avx2Float32MultiplyPacked3(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyPacked4(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyPacked5(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyPacked6(t *Product[float32])
+
+//go:noescape
+func avx2Float32PackA(t *Pack[float32])
+
+//go:noescape
+func avx2Float32PackB(t *Pack[float32])
+
+//go:noescape
+func avx2Float32PackBT(t *Pack[float32])
 
 var avx2Float32 = Set[float32]{
 	Max:         Kernel[float32]{Rows: avx2Float32MaxRows, Columns: avx2Float32MaxColumns},
@@ -176,13 +194,22 @@ var avx2Float32 = Set[float32]{
 	Drain:       avx2Float32Drain,
 	GEMM: GEMM[float32]{
 		Width: 16,
-		Multiply: [PanelRows]func(Product[float32]){
+		Depth: 256,
+		Multiply: [PanelRows]func(*Product[float32]){
 			avx2Float32Multiply1,
 			avx2Float32Multiply2,
 			avx2Float32Multiply3,
 			avx2Float32Multiply4,
 			avx2Float32Multiply5,
 			avx2Float32Multiply6,
+		},
+		MultiplyPacked: [PanelRows]func(*Product[float32]){
+			avx2Float32MultiplyPacked1,
+			avx2Float32MultiplyPacked2,
+			avx2Float32MultiplyPacked3,
+			avx2Float32MultiplyPacked4,
+			avx2Float32MultiplyPacked5,
+			avx2Float32MultiplyPacked6,
 		},
 		PackA:  avx2Float32PackA,
 		PackB:  avx2Float32PackB,
@@ -191,154 +218,172 @@ var avx2Float32 = Set[float32]{
 }
 
 //go:noescape
-func avx2Float64MaxRows(t Tile[float64])
+func avx2Float64MaxRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64MaxColumns(t Tile[float64])
+func avx2Float64MaxColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64MinRows(t Tile[float64])
+func avx2Float64MinRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64MinColumns(t Tile[float64])
+func avx2Float64MinColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64SumRows(t Tile[float64])
+func avx2Float64SumRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64SumColumns(t Tile[float64])
+func avx2Float64SumColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64DotRows(t Tile[float64])
+func avx2Float64DotRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64DotColumns(t Tile[float64])
+func avx2Float64DotColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64WeightedSumRows(t Tile[float64])
+func avx2Float64WeightedSumRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64WeightedSumColumns(t Tile[float64])
+func avx2Float64WeightedSumColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64CountEqualRows(t Tile[float64])
+func avx2Float64CountEqualRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64CountEqualColumns(t Tile[float64])
+func avx2Float64CountEqualColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64ExpSumRows(t Tile[float64])
+func avx2Float64ExpSumRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64ExpSumColumns(t Tile[float64])
+func avx2Float64ExpSumColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64ExpStoreRows(t Tile[float64])
+func avx2Float64ExpStoreRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64ExpStoreColumns(t Tile[float64])
+func avx2Float64ExpStoreColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64ExpAffineRows(t Tile[float64])
+func avx2Float64ExpAffineRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64ExpAffineColumns(t Tile[float64])
+func avx2Float64ExpAffineColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64ExpAffineStream(t Tile[float64])
+func avx2Float64ExpAffineStream(t *Tile[float64])
 
 //go:noescape
-func avx2Float64ExpAndTiesRows(t Tile[float64])
+func avx2Float64ExpAndTiesRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64ExpAndTiesColumns(t Tile[float64])
+func avx2Float64ExpAndTiesColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64AffineRows(t Tile[float64])
+func avx2Float64AffineRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64AffineColumns(t Tile[float64])
+func avx2Float64AffineColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64AffineStream(t Tile[float64])
+func avx2Float64AffineStream(t *Tile[float64])
 
 //go:noescape
-func avx2Float64ProductRows(t Tile[float64])
+func avx2Float64ProductRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64ProductColumns(t Tile[float64])
+func avx2Float64ProductColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64ProductStream(t Tile[float64])
+func avx2Float64ProductStream(t *Tile[float64])
 
 //go:noescape
-func avx2Float64MinusExpRows(t Tile[float64])
+func avx2Float64MinusExpRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64MinusExpColumns(t Tile[float64])
+func avx2Float64MinusExpColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64MinusExpStream(t Tile[float64])
+func avx2Float64MinusExpStream(t *Tile[float64])
 
 //go:noescape
-func avx2Float64BlendRows(t Tile[float64])
+func avx2Float64BlendRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64BlendColumns(t Tile[float64])
+func avx2Float64BlendColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64BlendSquareRows(t Tile[float64])
+func avx2Float64BlendSquareRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64BlendSquareColumns(t Tile[float64])
+func avx2Float64BlendSquareColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64AdamStepRows(t Tile[float64])
+func avx2Float64AdamStepRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64AdamStepColumns(t Tile[float64])
+func avx2Float64AdamStepColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64TanhRows(t Tile[float64])
+func avx2Float64TanhRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64TanhColumns(t Tile[float64])
+func avx2Float64TanhColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64TanhGradRows(t Tile[float64])
+func avx2Float64TanhGradRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64TanhGradColumns(t Tile[float64])
+func avx2Float64TanhGradColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64Drain(t Drain[float64])
+func avx2Float64Drain(t *Drain[float64])
 
 //go:noescape
-func avx2Float64Multiply1(t Product[float64])
+func avx2Float64Multiply1(t *Product[float64])
 
 //go:noescape
-func avx2Float64Multiply2(t Product[float64])
+func avx2Float64Multiply2(t *Product[float64])
 
 //go:noescape
-func avx2Float64Multiply3(t Product[float64])
+func avx2Float64Multiply3(t *Product[float64])
 
 //go:noescape
-func avx2Float64Multiply4(t Product[float64])
+func avx2Float64Multiply4(t *Product[float64])
 
 //go:noescape
-func avx2Float64Multiply5(t Product[float64])
+func avx2Float64Multiply5(t *Product[float64])
 
 //go:noescape
-func avx2Float64Multiply6(t Product[float64])
+func avx2Float64Multiply6(t *Product[float64])
 
 //go:noescape
-func avx2Float64PackA(t Pack[float64])
+func avx2Float64MultiplyPacked1(t *Product[float64])
 
 //go:noescape
-func avx2Float64PackB(t Pack[float64])
+func avx2Float64MultiplyPacked2(t *Product[float64])
 
 //go:noescape
-func avx2Float64PackBT(t Pack[float64])
+func avx2Float64MultiplyPacked3(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyPacked4(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyPacked5(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyPacked6(t *Product[float64])
+
+//go:noescape
+func avx2Float64PackA(t *Pack[float64])
+
+//go:noescape
+func avx2Float64PackB(t *Pack[float64])
+
+//go:noescape
+func avx2Float64PackBT(t *Pack[float64])
 
 var avx2Float64 = Set[float64]{
 	Max:         Kernel[float64]{Rows: avx2Float64MaxRows, Columns: avx2Float64MaxColumns},
@@ -362,13 +407,22 @@ var avx2Float64 = Set[float64]{
 	Drain:       avx2Float64Drain,
 	GEMM: GEMM[float64]{
 		Width: 8,
-		Multiply: [PanelRows]func(Product[float64]){
+		Depth: 256,
+		Multiply: [PanelRows]func(*Product[float64]){
 			avx2Float64Multiply1,
 			avx2Float64Multiply2,
 			avx2Float64Multiply3,
 			avx2Float64Multiply4,
 			avx2Float64Multiply5,
 			avx2Float64Multiply6,
+		},
+		MultiplyPacked: [PanelRows]func(*Product[float64]){
+			avx2Float64MultiplyPacked1,
+			avx2Float64MultiplyPacked2,
+			avx2Float64MultiplyPacked3,
+			avx2Float64MultiplyPacked4,
+			avx2Float64MultiplyPacked5,
+			avx2Float64MultiplyPacked6,
 		},
 		PackA:  avx2Float64PackA,
 		PackB:  avx2Float64PackB,
@@ -377,154 +431,172 @@ var avx2Float64 = Set[float64]{
 }
 
 //go:noescape
-func avx512Float32MaxRows(t Tile[float32])
+func avx512Float32MaxRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32MaxColumns(t Tile[float32])
+func avx512Float32MaxColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32MinRows(t Tile[float32])
+func avx512Float32MinRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32MinColumns(t Tile[float32])
+func avx512Float32MinColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32SumRows(t Tile[float32])
+func avx512Float32SumRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32SumColumns(t Tile[float32])
+func avx512Float32SumColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32DotRows(t Tile[float32])
+func avx512Float32DotRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32DotColumns(t Tile[float32])
+func avx512Float32DotColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32WeightedSumRows(t Tile[float32])
+func avx512Float32WeightedSumRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32WeightedSumColumns(t Tile[float32])
+func avx512Float32WeightedSumColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32CountEqualRows(t Tile[float32])
+func avx512Float32CountEqualRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32CountEqualColumns(t Tile[float32])
+func avx512Float32CountEqualColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32ExpSumRows(t Tile[float32])
+func avx512Float32ExpSumRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32ExpSumColumns(t Tile[float32])
+func avx512Float32ExpSumColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32ExpStoreRows(t Tile[float32])
+func avx512Float32ExpStoreRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32ExpStoreColumns(t Tile[float32])
+func avx512Float32ExpStoreColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32ExpAffineRows(t Tile[float32])
+func avx512Float32ExpAffineRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32ExpAffineColumns(t Tile[float32])
+func avx512Float32ExpAffineColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32ExpAffineStream(t Tile[float32])
+func avx512Float32ExpAffineStream(t *Tile[float32])
 
 //go:noescape
-func avx512Float32ExpAndTiesRows(t Tile[float32])
+func avx512Float32ExpAndTiesRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32ExpAndTiesColumns(t Tile[float32])
+func avx512Float32ExpAndTiesColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32AffineRows(t Tile[float32])
+func avx512Float32AffineRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32AffineColumns(t Tile[float32])
+func avx512Float32AffineColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32AffineStream(t Tile[float32])
+func avx512Float32AffineStream(t *Tile[float32])
 
 //go:noescape
-func avx512Float32ProductRows(t Tile[float32])
+func avx512Float32ProductRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32ProductColumns(t Tile[float32])
+func avx512Float32ProductColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32ProductStream(t Tile[float32])
+func avx512Float32ProductStream(t *Tile[float32])
 
 //go:noescape
-func avx512Float32MinusExpRows(t Tile[float32])
+func avx512Float32MinusExpRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32MinusExpColumns(t Tile[float32])
+func avx512Float32MinusExpColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32MinusExpStream(t Tile[float32])
+func avx512Float32MinusExpStream(t *Tile[float32])
 
 //go:noescape
-func avx512Float32BlendRows(t Tile[float32])
+func avx512Float32BlendRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32BlendColumns(t Tile[float32])
+func avx512Float32BlendColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32BlendSquareRows(t Tile[float32])
+func avx512Float32BlendSquareRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32BlendSquareColumns(t Tile[float32])
+func avx512Float32BlendSquareColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32AdamStepRows(t Tile[float32])
+func avx512Float32AdamStepRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32AdamStepColumns(t Tile[float32])
+func avx512Float32AdamStepColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32TanhRows(t Tile[float32])
+func avx512Float32TanhRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32TanhColumns(t Tile[float32])
+func avx512Float32TanhColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32TanhGradRows(t Tile[float32])
+func avx512Float32TanhGradRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32TanhGradColumns(t Tile[float32])
+func avx512Float32TanhGradColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32Drain(t Drain[float32])
+func avx512Float32Drain(t *Drain[float32])
 
 //go:noescape
-func avx512Float32Multiply1(t Product[float32])
+func avx512Float32Multiply1(t *Product[float32])
 
 //go:noescape
-func avx512Float32Multiply2(t Product[float32])
+func avx512Float32Multiply2(t *Product[float32])
 
 //go:noescape
-func avx512Float32Multiply3(t Product[float32])
+func avx512Float32Multiply3(t *Product[float32])
 
 //go:noescape
-func avx512Float32Multiply4(t Product[float32])
+func avx512Float32Multiply4(t *Product[float32])
 
 //go:noescape
-func avx512Float32Multiply5(t Product[float32])
+func avx512Float32Multiply5(t *Product[float32])
 
 //go:noescape
-func avx512Float32Multiply6(t Product[float32])
+func avx512Float32Multiply6(t *Product[float32])
 
 //go:noescape
-func avx512Float32PackA(t Pack[float32])
+func avx512Float32MultiplyPacked1(t *Product[float32])
 
 //go:noescape
-func avx512Float32PackB(t Pack[float32])
+func avx512Float32MultiplyPacked2(t *Product[float32])
 
 //go:noescape
-func avx512Float32PackBT(t Pack[float32])
+func avx512Float32MultiplyPacked3(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyPacked4(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyPacked5(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyPacked6(t *Product[float32])
+
+//go:noescape
+func avx512Float32PackA(t *Pack[float32])
+
+//go:noescape
+func avx512Float32PackB(t *Pack[float32])
+
+//go:noescape
+func avx512Float32PackBT(t *Pack[float32])
 
 var avx512Float32 = Set[float32]{
 	Max:         Kernel[float32]{Rows: avx512Float32MaxRows, Columns: avx512Float32MaxColumns},
@@ -548,13 +620,22 @@ var avx512Float32 = Set[float32]{
 	Drain:       avx512Float32Drain,
 	GEMM: GEMM[float32]{
 		Width: 64,
-		Multiply: [PanelRows]func(Product[float32]){
+		Depth: 512,
+		Multiply: [PanelRows]func(*Product[float32]){
 			avx512Float32Multiply1,
 			avx512Float32Multiply2,
 			avx512Float32Multiply3,
 			avx512Float32Multiply4,
 			avx512Float32Multiply5,
 			avx512Float32Multiply6,
+		},
+		MultiplyPacked: [PanelRows]func(*Product[float32]){
+			avx512Float32MultiplyPacked1,
+			avx512Float32MultiplyPacked2,
+			avx512Float32MultiplyPacked3,
+			avx512Float32MultiplyPacked4,
+			avx512Float32MultiplyPacked5,
+			avx512Float32MultiplyPacked6,
 		},
 		PackA:  avx512Float32PackA,
 		PackB:  avx512Float32PackB,
@@ -563,154 +644,172 @@ var avx512Float32 = Set[float32]{
 }
 
 //go:noescape
-func avx512Float64MaxRows(t Tile[float64])
+func avx512Float64MaxRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64MaxColumns(t Tile[float64])
+func avx512Float64MaxColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64MinRows(t Tile[float64])
+func avx512Float64MinRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64MinColumns(t Tile[float64])
+func avx512Float64MinColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64SumRows(t Tile[float64])
+func avx512Float64SumRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64SumColumns(t Tile[float64])
+func avx512Float64SumColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64DotRows(t Tile[float64])
+func avx512Float64DotRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64DotColumns(t Tile[float64])
+func avx512Float64DotColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64WeightedSumRows(t Tile[float64])
+func avx512Float64WeightedSumRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64WeightedSumColumns(t Tile[float64])
+func avx512Float64WeightedSumColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64CountEqualRows(t Tile[float64])
+func avx512Float64CountEqualRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64CountEqualColumns(t Tile[float64])
+func avx512Float64CountEqualColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64ExpSumRows(t Tile[float64])
+func avx512Float64ExpSumRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64ExpSumColumns(t Tile[float64])
+func avx512Float64ExpSumColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64ExpStoreRows(t Tile[float64])
+func avx512Float64ExpStoreRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64ExpStoreColumns(t Tile[float64])
+func avx512Float64ExpStoreColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64ExpAffineRows(t Tile[float64])
+func avx512Float64ExpAffineRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64ExpAffineColumns(t Tile[float64])
+func avx512Float64ExpAffineColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64ExpAffineStream(t Tile[float64])
+func avx512Float64ExpAffineStream(t *Tile[float64])
 
 //go:noescape
-func avx512Float64ExpAndTiesRows(t Tile[float64])
+func avx512Float64ExpAndTiesRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64ExpAndTiesColumns(t Tile[float64])
+func avx512Float64ExpAndTiesColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64AffineRows(t Tile[float64])
+func avx512Float64AffineRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64AffineColumns(t Tile[float64])
+func avx512Float64AffineColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64AffineStream(t Tile[float64])
+func avx512Float64AffineStream(t *Tile[float64])
 
 //go:noescape
-func avx512Float64ProductRows(t Tile[float64])
+func avx512Float64ProductRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64ProductColumns(t Tile[float64])
+func avx512Float64ProductColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64ProductStream(t Tile[float64])
+func avx512Float64ProductStream(t *Tile[float64])
 
 //go:noescape
-func avx512Float64MinusExpRows(t Tile[float64])
+func avx512Float64MinusExpRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64MinusExpColumns(t Tile[float64])
+func avx512Float64MinusExpColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64MinusExpStream(t Tile[float64])
+func avx512Float64MinusExpStream(t *Tile[float64])
 
 //go:noescape
-func avx512Float64BlendRows(t Tile[float64])
+func avx512Float64BlendRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64BlendColumns(t Tile[float64])
+func avx512Float64BlendColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64BlendSquareRows(t Tile[float64])
+func avx512Float64BlendSquareRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64BlendSquareColumns(t Tile[float64])
+func avx512Float64BlendSquareColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64AdamStepRows(t Tile[float64])
+func avx512Float64AdamStepRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64AdamStepColumns(t Tile[float64])
+func avx512Float64AdamStepColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64TanhRows(t Tile[float64])
+func avx512Float64TanhRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64TanhColumns(t Tile[float64])
+func avx512Float64TanhColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64TanhGradRows(t Tile[float64])
+func avx512Float64TanhGradRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64TanhGradColumns(t Tile[float64])
+func avx512Float64TanhGradColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64Drain(t Drain[float64])
+func avx512Float64Drain(t *Drain[float64])
 
 //go:noescape
-func avx512Float64Multiply1(t Product[float64])
+func avx512Float64Multiply1(t *Product[float64])
 
 //go:noescape
-func avx512Float64Multiply2(t Product[float64])
+func avx512Float64Multiply2(t *Product[float64])
 
 //go:noescape
-func avx512Float64Multiply3(t Product[float64])
+func avx512Float64Multiply3(t *Product[float64])
 
 //go:noescape
-func avx512Float64Multiply4(t Product[float64])
+func avx512Float64Multiply4(t *Product[float64])
 
 //go:noescape
-func avx512Float64Multiply5(t Product[float64])
+func avx512Float64Multiply5(t *Product[float64])
 
 //go:noescape
-func avx512Float64Multiply6(t Product[float64])
+func avx512Float64Multiply6(t *Product[float64])
 
 //go:noescape
-func avx512Float64PackA(t Pack[float64])
+func avx512Float64MultiplyPacked1(t *Product[float64])
 
 //go:noescape
-func avx512Float64PackB(t Pack[float64])
+func avx512Float64MultiplyPacked2(t *Product[float64])
 
 //go:noescape
-func avx512Float64PackBT(t Pack[float64])
+func avx512Float64MultiplyPacked3(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyPacked4(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyPacked5(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyPacked6(t *Product[float64])
+
+//go:noescape
+func avx512Float64PackA(t *Pack[float64])
+
+//go:noescape
+func avx512Float64PackB(t *Pack[float64])
+
+//go:noescape
+func avx512Float64PackBT(t *Pack[float64])
 
 var avx512Float64 = Set[float64]{
 	Max:         Kernel[float64]{Rows: avx512Float64MaxRows, Columns: avx512Float64MaxColumns},
@@ -734,13 +833,22 @@ var avx512Float64 = Set[float64]{
 	Drain:       avx512Float64Drain,
 	GEMM: GEMM[float64]{
 		Width: 32,
-		Multiply: [PanelRows]func(Product[float64]){
+		Depth: 512,
+		Multiply: [PanelRows]func(*Product[float64]){
 			avx512Float64Multiply1,
 			avx512Float64Multiply2,
 			avx512Float64Multiply3,
 			avx512Float64Multiply4,
 			avx512Float64Multiply5,
 			avx512Float64Multiply6,
+		},
+		MultiplyPacked: [PanelRows]func(*Product[float64]){
+			avx512Float64MultiplyPacked1,
+			avx512Float64MultiplyPacked2,
+			avx512Float64MultiplyPacked3,
+			avx512Float64MultiplyPacked4,
+			avx512Float64MultiplyPacked5,
+			avx512Float64MultiplyPacked6,
 		},
 		PackA:  avx512Float64PackA,
 		PackB:  avx512Float64PackB,

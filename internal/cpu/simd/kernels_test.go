@@ -72,7 +72,7 @@ func testLineKernels[T Float](t *testing.T, set *Set[T]) {
 	}
 }
 
-func compareKernel[T Float](t *testing.T, name string, regions *[8]guarded, reference, kernel func(Tile[T])) {
+func compareKernel[T Float](t *testing.T, name string, regions *[8]guarded, reference, kernel func(*Tile[T])) {
 	t.Helper()
 	r := rand.New(rand.NewPCG(1, 2))
 	for cols := 1; cols <= 150; cols++ {
@@ -84,17 +84,17 @@ func compareKernel[T Float](t *testing.T, name string, regions *[8]guarded, refe
 		before := Tile[T]{
 			X: draw[T](r, size, -1), Y: draw[T](r, size, -1), Z: draw[T](r, size, 0), Out: draw[T](r, size, 5),
 			A: draw[T](r, lines, -1), B: draw[T](r, lines, -1), C: draw[T](r, lines, 0), Acc: draw[T](r, lines, -1),
-			Rows: rows, Cols: cols, Stride: stride, Ahead: size, K: 0.75,
+			Rows: rows, Cols: cols, Stride: stride, NextSize: 4, K: 0.75,
 		}
 		want := before
 		want.Out, want.Acc = slices.Clone(before.Out), slices.Clone(before.Acc)
-		reference(want)
+		reference(&want)
 		for _, p := range placements() {
 			got := before
 			for i, operand := range []*[]T{&got.X, &got.Y, &got.Z, &got.Out, &got.A, &got.B, &got.C, &got.Acc} {
 				*operand = place(regions[i], p, *operand)
 			}
-			kernel(got)
+			kernel(&got)
 			if !near(want.Out, got.Out, 1) || !near(want.Acc, got.Acc, size/lines) || !slices.Equal(before.X, got.X) {
 				require.Failf(t, "wrong result", "%s, %d×%d at %+v:\nout %v\nwant %v\nacc %v\nwant %v",
 					name, rows, cols, p, got.Out, want.Out, got.Acc, want.Acc)
@@ -114,7 +114,7 @@ func testExponential[T Float](t *testing.T, set *Set[T]) {
 		x = append(x, T(lowest*float64(i)/100_000))
 	}
 	out := make([]T, len(x))
-	set.ExpStore.Rows(Tile[T]{X: x, Out: out, A: []T{0}, Acc: []T{0}, Rows: 1, Cols: len(x), K: 1})
+	set.ExpStore.Rows(&Tile[T]{X: x, Out: out, A: []T{0}, Acc: []T{0}, Rows: 1, Cols: len(x), K: 1})
 	require.Equal(t, "[NaN 0 0 1]", fmt.Sprint(out[:4]))
 	for i := 4; i < len(x); i++ {
 		if want := math.Exp2(float64(x[i])); math.Abs(float64(out[i])/want-1) > 2*epsilon[T]() {
@@ -131,8 +131,8 @@ func testDrain[T Float](t *testing.T, set *Set[T]) {
 		padded := (n + DrainStep - 1) / DrainStep * DrainStep
 		want := Drain[T]{draw[float64](r, padded, 1e10), draw[T](r, padded, -1), n}
 		got := Drain[T]{place(totals, placement{atEnd: true}, want.Totals), place(acc, placement{atEnd: true}, want.Acc), n}
-		drain(want)
-		set.Drain(got)
+		drain(&want)
+		set.Drain(&got)
 		require.Equal(t, want.Totals[:n], got.Totals[:n])
 		require.Equal(t, make([]T, n), got.Acc[:n])
 	}

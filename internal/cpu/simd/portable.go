@@ -45,7 +45,7 @@ func portableSet[T Float]() Set[T] {
 	}
 }
 
-func drain[T Float](d Drain[T]) {
+func drain[T Float](d *Drain[T]) {
 	for i, v := range d.Acc[:d.N] {
 		d.Totals[i], d.Acc[i] = d.Totals[i]+float64(v), 0
 	}
@@ -78,14 +78,14 @@ func portableKernel[T Float](f func(point) float64, combine func(acc, v float64)
 		}
 	}
 	return Kernel[T]{
-		Rows: func(t Tile[T]) {
+		Rows: func(t *Tile[T]) {
 			for r := range t.Rows {
-				line(&t, r, r*t.Stride, 1, t.Cols)
+				line(t, r, r*t.Stride, 1, t.Cols)
 			}
 		},
-		Columns: func(t Tile[T]) {
+		Columns: func(t *Tile[T]) {
 			for c := range t.Cols {
-				line(&t, c, c, t.Stride, t.Rows)
+				line(t, c, c, t.Stride, t.Rows)
 			}
 		},
 	}

@@ -5,28 +5,32 @@ const portableWidth = 8
 func portableGEMM[T Float]() GEMM[T] {
 	g := GEMM[T]{
 		Width:  portableWidth,
-		PackA:  func(p Pack[T]) { PackPanels(p, PanelRows, p.Panels*PanelRows, false) },
-		PackB:  func(p Pack[T]) { PackPanels(p, portableWidth, p.Panels*portableWidth, false) },
-		PackBT: func(p Pack[T]) { PackPanels(p, portableWidth, p.Panels*portableWidth, true) },
+		Depth:  256,
+		PackA:  func(p *Pack[T]) { PackPanels(p, PanelRows, p.Panels*PanelRows, false) },
+		PackB:  func(p *Pack[T]) { PackPanels(p, portableWidth, p.Panels*portableWidth, false) },
+		PackBT: func(p *Pack[T]) { PackPanels(p, portableWidth, p.Panels*portableWidth, true) },
 	}
 	for i := range g.Multiply {
-		g.Multiply[i] = func(p Product[T]) {
-			for panel := range p.Panels {
-				for row := range i + 1 {
-					multiplyRow(&p, panel, row)
-				}
-			}
-		}
+		g.Multiply[i] = func(p *Product[T]) { multiply(p, i+1, p.ARow, 1) }
+		g.MultiplyPacked[i] = func(p *Product[T]) { multiply(p, i+1, 1, PanelRows) }
 	}
 	return g
 }
 
+func multiply[T Float](p *Product[T], rows, aRow, aDepth int) {
+	for panel := range p.Panels {
+		for row := range rows {
+			multiplyRow(p, p.A[row*aRow:], aDepth, panel, row)
+		}
+	}
+}
+
 // multiplyRow names its sums one by one, since Go keeps no array in registers.
-func multiplyRow[T Float](p *Product[T], panel, row int) {
+func multiplyRow[T Float](p *Product[T], left []T, aDepth, panel, row int) {
 	var s0, s1, s2, s3, s4, s5, s6, s7 T
-	left, right := p.A[row*p.ARow:], p.B[panel*p.Depth*portableWidth:]
+	right := p.B[panel*p.Depth*portableWidth:]
 	for k := range p.Depth {
-		a, b := left[k*p.ADepth], (*[portableWidth]T)(right[k*portableWidth:])
+		a, b := left[k*aDepth], (*[portableWidth]T)(right[k*portableWidth:])
 		s0, s1, s2, s3 = s0+a*b[0], s1+a*b[1], s2+a*b[2], s3+a*b[3]
 		s4, s5, s6, s7 = s4+a*b[4], s5+a*b[5], s6+a*b[6], s7+a*b[7]
 	}
@@ -38,7 +42,7 @@ func multiplyRow[T Float](p *Product[T], panel, row int) {
 
 // PackPanels packs panels of any width from the first n columns of Src (or
 // rows, if transposed), and pads the rest with zeros.
-func PackPanels[T Float](p Pack[T], width, n int, transposed bool) {
+func PackPanels[T Float](p *Pack[T], width, n int, transposed bool) {
 	across, down := 1, p.Stride
 	if transposed {
 		across, down = down, across

@@ -18,3 +18,10 @@ func accelerated() []ISA {
 
 // Fence orders the stores of Kernel.Stream before all later ones.
 func Fence()
+
+// StreamingPays reports whether so many workers gain from Kernel.Stream. A Skylake or
+// Cascade Lake server core streams at two thirds of the speed at which it writes
+// prefetched lines, so there it pays only once the cores fill the memory bus.
+func StreamingPays(workers int) bool {
+	return workers > 8 || !cpu.X86.HasAVX512F || cpu.X86.HasAVX512VBMI
+}

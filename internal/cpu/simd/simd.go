@@ -16,16 +16,19 @@ type Tile[T Float] struct {
 	A, B, C, Acc []T
 	Rows, Cols   int
 	Stride       int
-	Ahead        int // elements past X and Y to prefetch, for kernels that do
-	K            T
+	// Kernels that have time to spare prefetch a tile like this one at Next, and
+	// those with two inputs another at NextToo. Its elements have NextSize bytes.
+	Next, NextToo uintptr
+	NextSize      int
+	K             T
 }
 
 // Kernel is one formula in each layout. Its routines check no bounds.
 type Kernel[T Float] struct {
-	Rows, Columns func(Tile[T])
+	Rows, Columns func(*Tile[T])
 	// Stream, if set, is Rows with stores that bypass the cache. Call Fence
 	// before another goroutine reads them.
-	Stream func(Tile[T])
+	Stream func(*Tile[T])
 }
 
 // Set is every kernel for one element type and instruction set. Below, e is
@@ -34,7 +37,7 @@ type Kernel[T Float] struct {
 type Set[T Float] struct {
 	Max         Kernel[T] // acc = max(acc, x); on a line with NaN, anything
 	Min         Kernel[T] // acc = min(acc, x); likewise
-	Sum         Kernel[T] // acc += x − a
+	Sum         Kernel[T] // acc += x − a, along a row in float64
 	Dot         Kernel[T] // acc += x·y
 	WeightedSum Kernel[T] // acc += (x − a)·y where y ≠ 0
 	CountEqual  Kernel[T] // acc += [x = a]
@@ -51,7 +54,7 @@ type Set[T Float] struct {
 	Tanh        Kernel[T] // out = tanh(x·K·ln2/2)
 	TanhGrad    Kernel[T] // out = x·(1 − y²)
 
-	Drain func(Drain[T])
+	Drain func(*Drain[T])
 	GEMM  GEMM[T]
 }
 
@@ -72,19 +75,22 @@ const PanelRows = 6
 // PanelRows (for A) or Width (for B) elements, packed.
 type GEMM[T Float] struct {
 	Width int
-	// Multiply[n-1] computes n rows.
-	Multiply [PanelRows]func(Product[T])
+	Depth int // at which Depth KiB of packed B stay in the second-level cache
+	// Multiply[n-1] computes n rows from a row-major A, and MultiplyPacked[n-1] from a panel.
+	Multiply, MultiplyPacked [PanelRows]func(*Product[T])
 	// PackA and PackB cut Depth rows of Src into panels. PackBT does the same for
 	// the transpose of Src, so each panel comes from Width rows.
-	PackA, PackB, PackBT func(Pack[T])
+	PackA, PackB, PackBT func(*Pack[T])
 }
 
 // Product asks for C = Init + A·B over Panels panels of B. The other integers
 // are strides. Init may be C, and an InitRow of 0 repeats one row.
 type Product[T Float] struct {
-	A, B, C, Init               []T
-	Depth, Panels               int
-	ARow, ADepth, CRow, InitRow int
+	A, B, C, Init       []T
+	Depth, Panels       int
+	ARow, CRow, InitRow int
+	// Next is the A of the next call. Multiply prefetches two of its rows with each panel.
+	Next uintptr
 }
 
 // Pack asks for Panels panels in Dst. Stride is between the rows of Src.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <math_constants.h>
+#include <type_traits>
 
 typedef long long i64;
 

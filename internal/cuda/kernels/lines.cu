@@ -40,23 +40,24 @@ template <class T, bool Log> struct SoftMax : OnlineOp<T> {
   }
 };
 
+// A log-softmax's gradient cancels against Σdy, which grows with the line, so float32 sums that in float64.
+template <class T, bool Log> using GradSum = std::conditional_t<Log && sizeof(T) == 4, double, Compute<T>>;
+
 // x is the upstream gradient and y the forward output.
-template <class T, bool Log> struct SoftMaxGrad : SummingOp<T, 2> {
+template <class T, bool Log> struct SoftMaxGrad : SummingOp<T, 2, GradSum<T, Log>> {
   typedef Compute<T> A;
-  A scale;
+  A scale, sum;
   INLINE explicit SoftMaxGrad(const LinesArgs &a) : scale(a.scale) {
     this->in[0] = (const T *)a.x, this->in[1] = (const T *)a.y, this->out = (T *)a.out;
   }
   template <class B> INLINE void gather(B &batch) {
-    A part = 0;
+    GradSum<T, Log> part = 0;
 #pragma unroll
     for (int i = 0; i < B::size; i++) part += Log ? batch.at[0][i] : batch.at[0][i] * batch.at[1][i];
     this->state += part;
   }
-  INLINE void finish(const Place &) {}
-  INLINE A emit(A dy, A y, int) const {
-    return scale * (Log ? dy - pow2(y * A(CUDART_L2E)) * this->state : y * (dy - this->state));
-  }
+  INLINE void finish(const Place &) { sum = this->state; }
+  INLINE A emit(A dy, A y, int) const { return scale * (Log ? dy - pow2(y * A(CUDART_L2E)) * sum : y * (dy - sum)); }
 };
 
 // Stats also gives the log-sum-exp, if there is a result to put it in.

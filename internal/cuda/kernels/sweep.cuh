@@ -238,11 +238,10 @@ template <class T, int Inputs, bool Gathers> struct SweepOp {
 };
 
 // SummingOp gathers one sum.
-template <class T, int Inputs> struct SummingOp : SweepOp<T, Inputs, true> {
-  typedef Compute<T> A;
-  A state = 0;
-  INLINE void merge(A other) { state += other; }
-  template <class Layout> INLINE void reduce(const Layout &place) { state = place.reduce(state, A(0), Add()); }
+template <class T, int Inputs, class Sum = Compute<T>> struct SummingOp : SweepOp<T, Inputs, true> {
+  Sum state = 0;
+  INLINE void merge(Sum other) { state += other; }
+  template <class Layout> INLINE void reduce(const Layout &place) { state = place.reduce(state, Sum(0), Add()); }
 };
 
 // Online is a running maximum with the sum of 2^(rate·(t − max)). While the

@@ -71,7 +71,7 @@ func (b *bundle) param(field string) value {
 }
 
 func (b *bundle) k() value {
-	k, err := b.Param("t").Field("K").Resolve()
+	k, err := b.field("K").Resolve()
 	if err != nil {
 		panic(err)
 	}
@@ -141,8 +141,9 @@ func (b *bundle) mulFrom(x, y, z value) value {
 
 // Predicates of VCMPPS.
 const (
-	equal    = 0
-	notEqual = 4
+	equal     = 0
+	notEqual  = 4
+	notAtMost = 6
 )
 
 // where gives v where x and y satisfy the predicate, and 0 elsewhere.
@@ -200,9 +201,29 @@ func (b *bundle) polynomial(x value, coefficients []float64) value {
 	return p
 }
 
-func (b *bundle) exp2(u value) value {
-	power, f := b.split(u)
-	return b.mul(b.mulAdd(b.polynomial(f, b.elem.exp2), f, b.number(1)), power)
+// exp2 is 2^(x·k), for x·k ≤ bias. Subnormal results would be slow, and are 0. NaN stays NaN.
+func (b *bundle) exp2(x, k value, coefficients []float64) value {
+	if b.isa == avx2 {
+		power, f := b.split(b.mul(x, k))
+		return b.mul(b.mulAdd(b.polynomial(f, coefficients), f, b.number(1)), power)
+	}
+	// AVX-512 has a cheaper way, in which the product is not even rounded.
+	magic := math.Ldexp(1.5, b.elem.mantissa)
+	x = b.each(x)
+	n := b.each(func(i int) reg.Register {
+		v := b.broadcast(b.constant(magic))
+		pick(b.assembler, b.VFMADD231PS, b.VFMADD231PD)(x(i), k(i), v)
+		return v
+	})
+	n = b.sub(n, b.number(magic))
+	f := b.fused(pick(b.assembler, b.VFMSUB213PS, b.VFMSUB213PD), x, k, n)
+	p, lowest := b.mulAdd(b.polynomial(f, coefficients), f, b.number(1)), b.number(float64(1-b.elem.bias))
+	return b.each(func(i int) reg.Register {
+		normal := b.K()
+		pick(b.assembler, b.VCMPPS, b.VCMPPD)(operand.Imm(notAtMost), lowest(i), n(i), normal)
+		pick(b.assembler, b.VSCALEFPS_Z, b.VSCALEFPD_Z)(n(i), p(i), normal, p(i))
+		return p(i)
+	})
 }
 
 // exp2m1 is 2^u − 1, accurate near 0.

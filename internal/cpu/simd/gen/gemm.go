@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	productFields = "A, B, C, Init []T; Depth, Panels, ARow, ADepth, CRow, InitRow int"
+	productFields = "A, B, C, Init []T; Depth, Panels, ARow, CRow, InitRow int; Next uintptr"
 	packFields    = "Dst, Src []T; Depth, Panels, Stride int"
 	gemmRows      = 6
 	gemmUnroll    = 4
@@ -18,12 +18,15 @@ const (
 // gemm emits the GEMM kernels and returns their simd.GEMM literal.
 func (a *assembler) gemm() string {
 	width := a.isa.gemmVectors * a.lanes()
-	var products []string
-	for rows := 1; rows <= gemmRows; rows++ {
-		products = append(products, a.product(rows))
+	products := func(packed bool) string {
+		var names []string
+		for rows := 1; rows <= gemmRows; rows++ {
+			names = append(names, a.product(rows, packed))
+		}
+		return fmt.Sprintf("[PanelRows]func(*Product[%s]){\n%s,\n}", a.elem.name, strings.Join(names, ",\n"))
 	}
-	return fmt.Sprintf("GEMM[%s]{\nWidth: %d,\nMultiply: [PanelRows]func(Product[%[1]s]){\n%[3]s,\n},\nPackA: %s,\nPackB: %s,\nPackBT: %s,\n}",
-		a.elem.name, width, strings.Join(products, ",\n"),
+	return fmt.Sprintf("GEMM[%s]{\nWidth: %d,\nDepth: %d,\nMultiply: %s,\nMultiplyPacked: %s,\nPackA: %s,\nPackB: %s,\nPackBT: %s,\n}",
+		a.elem.name, width, a.isa.gemmDepth, products(false), products(true),
 		a.pack("PackA", gemmRows), a.pack("PackB", width), a.packTransposed(width))
 }
 
@@ -49,12 +52,17 @@ func (r rowsAt) row(i int) operand.Mem {
 	return operand.Mem{Base: base, Index: r.stride, Scale: uint8(i % 3)}
 }
 
-func (a *assembler) product(rows int) string {
-	name := a.function(fmt.Sprint("Multiply", rows), "Product", productFields)
+func (a *assembler) product(rows int, packed bool) string {
+	name := a.function(fmt.Sprint(map[bool]string{false: "Multiply", true: "MultiplyPacked"}[packed], rows), "Product", productFields)
 	vectors := a.isa.gemmVectors
 	panelBytes := vectors * a.isa.bytes
 	b, c, init := a.pointer("B"), a.pointer("C"), a.pointer("Init")
-	aRow, aDepth := a.byteCount("ARow"), a.byteCount("ADepth")
+	aRow, aDepth := a.byteCount("ARow"), a.elem.bytes
+	if packed {
+		aDepth *= gemmRows
+	}
+	skip := a.GP64()
+	a.XORQ(skip, skip)
 
 	a.repeat(a.integer("Panels"), func() {
 		acc := make([][]reg.VecVirtual, rows)
@@ -69,21 +77,30 @@ func (a *assembler) product(rows int) string {
 				}
 			}
 		}
+		next := a.integer("Next")
+		a.ADDQ(skip, next)
+		a.LEAQ(operand.Mem{Base: skip, Index: aRow, Scale: 2}, skip)
 		left := a.rowsAt(a.pointer("A"), aRow)
 		step := func(k int) {
 			var right []reg.VecVirtual
 			for j := range vectors {
 				right = append(right, a.vector())
-				a.VMOVUPS(operand.Mem{Base: b, Disp: k*panelBytes + j*a.isa.bytes}, right[j])
+				at := operand.Mem{Base: b, Disp: k*panelBytes + j*a.isa.bytes}
+				a.VMOVUPS(at, right[j])
+				if at.Disp%cacheLine == 0 && a.isa == avx512 { // it takes B faster than the hardware fetches it
+					a.PREFETCHT0(at.Offset(2 * panelBytes))
+				}
 			}
 			for i := range acc {
-				x := a.broadcast(left.row(i))
+				at := left.row(i)
+				if packed {
+					at = left.row(0).Offset(i * a.elem.bytes)
+				}
+				x := a.broadcast(at.Offset(k * aDepth))
 				for j := range vectors {
 					pick(a, a.VFMADD231PS, a.VFMADD231PD)(right[j], x, acc[i][j])
 				}
 			}
-			a.ADDQ(aDepth, left.first)
-			a.ADDQ(aDepth, left.fourth)
 		}
 		depth := a.integer("Depth")
 		for _, unroll := range []int{gemmUnroll, 1} {
@@ -93,6 +110,13 @@ func (a *assembler) product(rows int) string {
 			a.Label(string(top))
 			for k := range unroll {
 				step(k)
+			}
+			a.ADDQ(operand.U32(unroll*aDepth), left.first)
+			if !packed {
+				a.ADDQ(operand.U32(unroll*aDepth), left.fourth)
+				a.PREFETCHT1(operand.Mem{Base: next})
+				a.PREFETCHT1(operand.Mem{Base: next, Index: aRow, Scale: 1})
+				a.ADDQ(operand.Imm(uint64(unroll*a.elem.bytes)), next)
 			}
 			a.ADDQ(operand.U32(unroll*panelBytes), b)
 			a.SUBQ(operand.Imm(uint64(unroll)), depth)

@@ -10,6 +10,7 @@ type reduction int
 const (
 	noReduction reduction = iota
 	sum
+	wideSum // along a row, in float64
 	maximum
 	minimum
 )
@@ -20,7 +21,7 @@ type lineKernel struct {
 	name       string
 	fields     string // the slices of the tile that it uses, besides Acc
 	reduce     reduction
-	prefetches bool
+	prefetches int // how many of Next and NextToo
 	streams    bool
 	formula    func(b *bundle) value
 }
@@ -31,13 +32,13 @@ func (k lineKernel) uses(field string) bool {
 
 func plain(b *bundle) value   { return b.in("X") }
 func shifted(b *bundle) value { return b.sub(b.in("X"), b.param("A")) }
-func exp(b *bundle) value     { return b.exp2(b.mul(shifted(b), b.k())) }
+func exp(b *bundle) value     { return b.exp2(shifted(b), b.k(), b.elem.exp2) }
 
 var lineKernels = []lineKernel{
-	{name: "Max", fields: "X", reduce: maximum, formula: plain},
-	{name: "Min", fields: "X", reduce: minimum, formula: plain},
-	{name: "Sum", fields: "X A", reduce: sum, formula: shifted},
-	{name: "Dot", fields: "X Y", reduce: sum, formula: func(b *bundle) value {
+	{name: "Max", fields: "X", reduce: maximum, prefetches: 1, formula: plain},
+	{name: "Min", fields: "X", reduce: minimum, prefetches: 1, formula: plain},
+	{name: "Sum", fields: "X A", reduce: wideSum, prefetches: 1, formula: shifted},
+	{name: "Dot", fields: "X Y", reduce: sum, prefetches: 2, formula: func(b *bundle) value {
 		return b.mul(b.in("X"), b.in("Y"))
 	}},
 	{name: "WeightedSum", fields: "X Y A", reduce: sum, formula: func(b *bundle) value {
@@ -46,23 +47,24 @@ var lineKernels = []lineKernel{
 	{name: "CountEqual", fields: "X A", reduce: sum, formula: func(b *bundle) value {
 		return b.where(equal, b.in("X"), b.param("A"), b.number(1))
 	}},
-	{name: "ExpSum", fields: "X A", reduce: sum, prefetches: true, formula: exp},
-	{name: "ExpStore", fields: "X Out A", reduce: sum, prefetches: true, formula: exp},
-	{name: "ExpAffine", fields: "X Out A B C", prefetches: true, streams: true, formula: func(b *bundle) value {
+	{name: "ExpSum", fields: "X A", reduce: sum, prefetches: 1, formula: exp},
+	{name: "ExpStore", fields: "X Out A", reduce: sum, prefetches: 1, formula: exp},
+	{name: "ExpAffine", fields: "X Out A B C", prefetches: 1, streams: true, formula: func(b *bundle) value {
 		return b.mulAdd(exp(b), b.param("B"), b.param("C"))
 	}},
 	{name: "ExpAndTies", fields: "X Out A B C", formula: func(b *bundle) value {
 		e := exp(b)
 		return b.mulAdd(e, b.param("B"), b.where(equal, b.in("X"), b.param("A"), b.param("C")))
 	}},
-	{name: "Affine", fields: "X Out A B C", streams: true, formula: func(b *bundle) value {
+	{name: "Affine", fields: "X Out A B C", prefetches: 1, streams: true, formula: func(b *bundle) value {
 		return b.mulAdd(shifted(b), b.param("B"), b.param("C"))
 	}},
-	{name: "Product", fields: "X Y Out A", prefetches: true, streams: true, formula: func(b *bundle) value {
+	{name: "Product", fields: "X Y Out A", prefetches: 2, streams: true, formula: func(b *bundle) value {
 		return b.mul(b.mul(shifted(b), b.in("Y")), b.k())
 	}},
-	{name: "MinusExp", fields: "X Y Out A", prefetches: true, streams: true, formula: func(b *bundle) value {
-		p := b.exp2(b.mul(b.in("Y"), b.number(math.Log2E)))
+	{name: "MinusExp", fields: "X Y Out A", prefetches: 2, streams: true, formula: func(b *bundle) value {
+		// The difference may cancel, so this takes the longer polynomial.
+		p := b.exp2(b.in("Y"), b.number(math.Log2E), b.elem.exp2m1)
 		return b.mul(b.mulFrom(p, b.param("A"), b.in("X")), b.k())
 	}},
 	{name: "Blend", fields: "X Y Out A B", formula: func(b *bundle) value {

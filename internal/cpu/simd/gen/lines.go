@@ -17,7 +17,7 @@ const (
 )
 
 const (
-	tileFields  = "X, Y, Z, Out, A, B, C, Acc []T; Rows, Cols, Stride, Ahead int; K T"
+	tileFields  = "X, Y, Z, Out, A, B, C, Acc []T; Rows, Cols, Stride int; Next, NextToo uintptr; NextSize int; K T"
 	bundleWidth = 4
 	cacheLine   = 64
 )
@@ -27,6 +27,7 @@ type lineLoop struct {
 	bundle
 	kernel lineKernel
 	cols   reg.Register
+	next   []reg.Register
 	acc    reg.VecVirtual // the current row's running result
 }
 
@@ -46,13 +47,8 @@ func (a *assembler) lineKernel(k lineKernel, l layout) string {
 			params = append(params, field)
 		}
 	}
-	for _, field := range []string{"X", "Y"} {
-		if k.prefetches && k.uses(field) {
-			ahead := a.byteCount("Ahead")
-			a.ADDQ(loop.bases[field], ahead)
-			loop.bases["next"+field] = ahead
-			streams = append(streams, "next"+field)
-		}
+	for _, field := range []string{"Next", "NextToo"}[:k.prefetches] {
+		loop.next = append(loop.next, a.integer(field))
 	}
 	loop.cols = a.integer("Cols")
 
@@ -61,6 +57,12 @@ func (a *assembler) lineKernel(k lineKernel, l layout) string {
 		stride := a.byteCount("Stride")
 		for _, field := range streams {
 			a.ADDQ(stride, loop.bases[field])
+		}
+		if len(loop.next) > 0 {
+			stride = loop.nextBytes(a.integer("Stride"))
+		}
+		for _, next := range loop.next {
+			a.ADDQ(stride, next)
 		}
 		if l != downColumns {
 			for _, field := range params {
@@ -136,11 +138,7 @@ func (l *lineLoop) partial(count reg.Register) {
 
 func (l *lineLoop) step(width int, mask reg.Register) {
 	l.width, l.mask = width, mask
-	for _, field := range []string{"nextX", "nextY"} {
-		for at := 0; l.bases[field] != nil && at < width*l.isa.bytes; at += cacheLine {
-			l.PREFETCHT1(l.address(field, 0).Offset(at))
-		}
-	}
+	l.prefetch()
 	v := l.each(l.kernel.formula(&l.bundle))
 	if l.kernel.uses("Out") {
 		l.store("Out", v)
@@ -150,7 +148,9 @@ func (l *lineLoop) step(width int, mask reg.Register) {
 	case l.layout == downColumns:
 		l.store("Acc", l.binary(l.combine(), v, l.in("Acc")))
 	default:
-		v = l.padded(v, l.neutral())
+		if v = l.padded(v, l.neutral()); l.widens() {
+			v = l.widened(v)
+		}
 		for n := width / 2; n > 0; n /= 2 {
 			for i := range n {
 				l.combine()(v(i+n), v(i), v(i))
@@ -158,6 +158,45 @@ func (l *lineLoop) step(width int, mask reg.Register) {
 		}
 		l.combine()(l.acc, v(0), l.acc)
 	}
+}
+
+// nextBytes is the size of n elements of what is prefetched.
+func (l *lineLoop) nextBytes(n reg.Register) reg.Register {
+	bytes := l.integer("NextSize")
+	l.IMULQ(n, bytes)
+	return bytes
+}
+
+func (l *lineLoop) prefetch() {
+	if len(l.next) == 0 {
+		return
+	}
+	offset := l.nextBytes(l.column)
+	for _, next := range l.next {
+		for at := 0; at < l.width*l.isa.bytes; at += cacheLine {
+			l.PREFETCHT1(operand.Mem{Base: next, Index: offset, Scale: 1, Disp: at})
+		}
+	}
+}
+
+func (l *lineLoop) widens() bool { return l.kernel.reduce == wideSum && l.elem.bytes == 4 }
+
+// widened adds the two halves of each vector in float64.
+func (l *lineLoop) widened(v value) value {
+	return l.each(func(i int) reg.Register {
+		x, low, high := v(i).(reg.VecVirtual), l.vector(), l.vector()
+		if l.isa == avx512 {
+			l.VEXTRACTF64X4(operand.Imm(1), x, high.AsY())
+			l.VCVTPS2PD(x.AsY(), low)
+			l.VCVTPS2PD(high.AsY(), high)
+		} else {
+			l.VEXTRACTF128(operand.Imm(1), x, high.AsX())
+			l.VCVTPS2PD(x.AsX(), low)
+			l.VCVTPS2PD(high.AsX(), high)
+		}
+		l.VADDPD(high, low, low)
+		return low
+	})
 }
 
 func (l *lineLoop) neutral() float64 {
@@ -171,6 +210,9 @@ func (l *lineLoop) combine() instruction {
 	case minimum:
 		return pick(l.assembler, l.VMINPS, l.VMINPD)
 	default:
+		if l.widens() && l.layout != downColumns {
+			return l.VADDPD
+		}
 		return pick(l.assembler, l.VADDPS, l.VADDPD)
 	}
 }
@@ -189,7 +231,10 @@ func (l *lineLoop) foldLanes() {
 	combine(x, acc, acc)
 	l.VUNPCKHPD(acc, acc, x)
 	combine(x, acc, acc)
-	if l.elem.bytes == 4 {
+	if l.widens() {
+		l.VCVTSD2SS(acc, acc, acc)
+		combine = l.VADDSS
+	} else if l.elem.bytes == 4 {
 		l.VMOVSHDUP(acc, x)
 		combine(x, acc, acc)
 	}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/mmcloughlin/avo/attr"
 	"github.com/mmcloughlin/avo/build"
+	"github.com/mmcloughlin/avo/gotypes"
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
 )
@@ -16,6 +17,7 @@ type isa struct {
 	name        string
 	bytes       int // of a vector
 	gemmVectors int // across a GEMM tile
+	gemmDepth   int // suits the second-level caches that come with it
 }
 
 type element struct {
@@ -28,8 +30,8 @@ type element struct {
 }
 
 var (
-	avx2   = isa{"avx2", 32, 2}
-	avx512 = isa{"avx512", 64, 4}
+	avx2   = isa{"avx2", 32, 2, 256}
+	avx512 = isa{"avx512", 64, 4, 512}
 
 	single = element{
 		name: "float32", bytes: 4, mantissa: 23, bias: 127,
@@ -81,23 +83,29 @@ func pick[T any](a *assembler, forSingle, forDouble T) T {
 
 var typeParameter = regexp.MustCompile(`\bT\b`)
 
-// function begins a function of one struct, whose fields must match the Go type
-// goType: go vet compares the offsets. T in fields stands for the element type.
+// function begins a function of a pointer to a struct, whose fields must match
+// the Go type goType. A copy of the struct would wait for every pending store.
+// T in fields stands for the element type.
 func (a *assembler) function(name, goType, fields string) string {
 	name = a.name() + name
 	a.Function(name)
 	a.Attributes(attr.NOSPLIT)
-	a.SignatureExpr(fmt.Sprintf("func(t struct{%s})", typeParameter.ReplaceAllString(fields, a.elem.name)))
-	fmt.Fprintf(a.decls, "\n//go:noescape\nfunc %s(t %s[%s])\n", name, goType, a.elem.name)
+	a.SignatureExpr(fmt.Sprintf("func(t *struct{%s})", typeParameter.ReplaceAllString(fields, a.elem.name)))
+	fmt.Fprintf(a.decls, "\n//go:noescape\nfunc %s(t *%s[%s])\n", name, goType, a.elem.name)
 	return name
 }
 
+// field loads the struct's address anew, which saves keeping a register for it.
+func (a *assembler) field(name string) gotypes.Component {
+	return a.Dereference(a.Param("t")).Field(name)
+}
+
 func (a *assembler) pointer(field string) reg.Register {
-	return a.Load(a.Param("t").Field(field).Base(), a.GP64())
+	return a.Load(a.field(field).Base(), a.GP64())
 }
 
 func (a *assembler) integer(field string) reg.Register {
-	return a.Load(a.Param("t").Field(field), a.GP64())
+	return a.Load(a.field(field), a.GP64())
 }
 
 // byteCount loads a count of elements as a count of bytes.
