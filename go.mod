@@ -6,6 +6,7 @@ require (
 	github.com/chewxy/hm v1.0.0
 	github.com/ebitengine/purego v0.11.3
 	github.com/stretchr/testify v1.11.1
+	github.com/x448/float16 v0.8.4
 	golang.org/x/sys v0.51.0
 	golang.org/x/text v0.45.0
 	gorgonia.org/gorgonia v0.9.18

@@ -9,6 +9,7 @@ import (
 	"gorgonia.org/gorgonia"
 
 	"github.com/fusegrad/fusegrad/internal/cpu"
+	"github.com/fusegrad/fusegrad/ops"
 	"github.com/fusegrad/fusegrad/ops/cuda"
 )
 
@@ -49,6 +50,13 @@ func (d *device) machine(g *graph) (gorgonia.VM, error) {
 		return gorgonia.NewTapeMachine(g.ExprGraph), nil
 	}
 	return d.gpu.NewMachine(g.ExprGraph, cuda.KeepOnDevice(g.tensors...))
+}
+
+func (d *device) planOf(y *node) (ops.Plan, error) {
+	if d.gpu == nil {
+		return ops.PlanOf(y)
+	}
+	return d.gpu.PlanOf(y)
 }
 
 // allocated counts bytes: those ever allocated on the CPU, or those now held on a GPU.

@@ -18,7 +18,8 @@ type graph struct {
 	random    *rand.Rand
 	variables gorgonia.Nodes // the inputs that get gradients
 	tensors   gorgonia.Nodes // the inputs, and the output unless it is a scalar
-	usedUp    *node          // an input that each run overwrites
+	output    *node
+	usedUp    *node // an input that each run overwrites
 }
 
 func newGraph(w workload, build func(*graph) (*node, error)) (*graph, error) {
@@ -27,7 +28,7 @@ func newGraph(w workload, build func(*graph) (*node, error)) (*graph, error) {
 	if err != nil {
 		return nil, err
 	}
-	if !y.IsScalar() {
+	if g.output = y; !y.IsScalar() {
 		g.tensors = append(g.tensors, y)
 	}
 	switch {

@@ -17,7 +17,7 @@ import (
 
 type config struct {
 	device, python, filter string
-	native                 bool
+	native, plans          bool
 	budget                 time.Duration
 }
 
@@ -28,6 +28,7 @@ func main() {
 	flag.StringVar(&c.python, "python", "", "a Python that has PyTorch, to time that too")
 	flag.StringVar(&c.filter, "run", "", "run only the cases whose names match this regular expression")
 	flag.BoolVar(&c.native, "native", true, "on the CPU, time Gorgonia's own ops too")
+	flag.BoolVar(&c.plans, "plans", false, "instead, time a softmax under every plan, at many row lengths")
 	flag.DurationVar(&c.budget, "time", time.Second, "time to spend on each contender in each case")
 	flag.Parse()
 	if err := run(c, os.Stdout); err != nil {
@@ -46,6 +47,9 @@ func run(c config, out io.Writer) (err error) {
 	}
 	defer func() { err = errors.Join(err, dev.close()) }()
 	s := session{config: c, dev: dev}
+	if c.plans {
+		return s.comparePlans(out, filter)
+	}
 	if c.python != "" {
 		if s.torch, err = startTorch(c.python, c.device); err != nil {
 			return err

@@ -25,6 +25,7 @@ type comparison struct{ fused, native, eager, compiled result }
 // contender is a graph that is ready to be timed.
 type contender struct {
 	vm      gorgonia.VM
+	output  *node
 	restore func()
 	bytes   int
 	samples []float64
@@ -35,7 +36,7 @@ func (s *session) prepare(w workload, build func(*graph) (*node, error)) (*conte
 	if err != nil {
 		return nil, err
 	}
-	c := &contender{restore: func() {}}
+	c := &contender{output: g.output, restore: func() {}}
 	if g.usedUp != nil && s.dev.gpu == nil {
 		data := kernel.Elements[byte](value.Storage(g.usedUp.Value()))
 		saved := slices.Clone(data)

@@ -28,6 +28,14 @@ def recipe(w):
     if op == "cross-entropy":
         labels = torch.randint(shape[1], shape[:1], device=device)
         return (lambda x, y: F.cross_entropy(x, y)), [variable(*shape), labels]
+    if op == "cast":
+        return (lambda x: x.bfloat16()), [variable(*shape)]
+    if op == "masked":
+        hidden = torch.rand(shape[0], 1, *shape[2:], device=device) < 0.1
+    if op == "causal":
+        hidden = torch.ones(shape[2:], dtype=torch.bool, device=device).triu(1)
+    if op in ("masked", "causal"):
+        return (lambda x, hidden: torch.softmax((x * 0.125).masked_fill(hidden, -torch.inf), -1)), [variable(*shape), hidden]
     along = {"softmax": torch.softmax, "log-softmax": torch.log_softmax, "log-sum-exp": torch.logsumexp}[op]
     return (lambda x: along(x, axis)), [variable(*shape)]
 

@@ -7,6 +7,7 @@ import (
 	"github.com/fusegrad/fusegrad/grad/native"
 	"github.com/fusegrad/fusegrad/nn"
 	"github.com/fusegrad/fusegrad/ops"
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 type node = gorgonia.Node
@@ -34,8 +35,36 @@ var recipes = map[string]recipe{
 		func(g *graph) (*node, error) { return native.LogSumExp(g.variable("x", g.Shape...), g.axis()) },
 		1, 3,
 	},
+	"causal": {
+		func(g *graph) (*node, error) {
+			return ops.ScaledSoftMax(g.variable("x", g.Shape...), scoreScale, ops.WithCausal())
+		},
+		nativeMasked, 1.5, 3.5,
+	},
+	"masked": {fusedMasked, nativeMasked, 2, 5},
+	"cast": {
+		fused:         func(g *graph) (*node, error) { return ops.Cast(g.variable("x", g.Shape...), half.BFloat16) },
+		forwardPasses: 1.5, trainingPasses: 3,
+	},
 	"cross-entropy": {fusedCrossEntropy, nativeCrossEntropy, 1, 2},
 	"linear":        {fused: fusedLinear, native: nativeLinear},
+}
+
+const scoreScale = 0.125
+
+// fusedMasked hides a tenth of the scores, the same in every head.
+func fusedMasked(g *graph) (*node, error) {
+	mask := tensor.New(tensor.Of(tensor.Bool), tensor.WithShape(g.Shape[0], 1, g.Shape[2], g.Shape[3]))
+	for i := range mask.Bools() {
+		mask.Bools()[i] = g.random.IntN(10) == 0
+	}
+	return ops.ScaledSoftMax(g.variable("x", g.Shape...), scoreScale, ops.WithMask(g.input("mask", mask)))
+}
+
+// nativeMasked adds a mask as large as the scores. What it holds makes no difference to the time.
+func nativeMasked(g *graph) (*node, error) {
+	scaled := gorgonia.Must(gorgonia.HadamardProd(g.variable("x", g.Shape...), gorgonia.NewConstant(float32(scoreScale))))
+	return gorgonia.SoftMax(gorgonia.Must(gorgonia.Add(scaled, g.input("mask", g.normal(g.dtype(), g.Shape)))))
 }
 
 func fusedCrossEntropy(g *graph) (*node, error) {

@@ -5,6 +5,8 @@ import (
 	"strings"
 
 	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 // workload is one row of the table. peer.py receives it as JSON.
@@ -16,7 +18,7 @@ type workload struct {
 	Backward bool   `json:"backward"`
 }
 
-var dtypes = map[string]tensor.Dtype{"float32": tensor.Float32, "float64": tensor.Float64}
+var dtypes = map[string]tensor.Dtype{"float32": tensor.Float32, "float16": half.Float16, "bfloat16": half.BFloat16}
 
 func forward(op, dtype string, shape ...int) workload {
 	return workload{Op: op, Dtype: dtype, Shape: shape, Axis: -1}
@@ -34,20 +36,42 @@ func cpuWorkloads() []workload {
 		training("softmax", "float32", 512, 50304),
 		training("softmax", "float32", 16384, 128),
 		training("softmax", "float32", 1, 1<<20),
+		training("softmax", "bfloat16", 512, 50304),
+		training("softmax", "float16", 512, 50304),
+		training("softmax", "float32", 2048, 2048),
+		training("softmax", "float32", 2048, 2048).along(0),
+		training("causal", "float32", 32, 12, 128, 128),
+		training("causal", "bfloat16", 32, 12, 128, 128),
+		training("masked", "float32", 32, 12, 128, 128),
 		training("log-softmax", "float32", 1024, 2048),
 		training("log-sum-exp", "float32", 1024, 2048),
 		training("cross-entropy", "float32", 1024, 50257),
+		training("cross-entropy", "bfloat16", 1024, 50257),
+		training("cast", "float32", 2048, 2048),
 		forward("linear", "float32", 1536, 1536, 1536),
 		training("linear", "float32", 1536, 1536, 1536),
 	}
 }
 
-func gpuWorkloads() []workload {
-	return []workload{
+func gpuWorkloads() (all []workload) {
+	for _, w := range []workload{
 		forward("softmax", "float32", 32768, 4096),
-		training("softmax", "float32", 32768, 4096),
-		training("cross-entropy", "float32", 4096, 50257),
+		forward("cross-entropy", "float32", 4096, 50257),
+		forward("softmax", "bfloat16", 32768, 50304),
+		forward("log-softmax", "bfloat16", 32768, 50304),
+		forward("softmax", "bfloat16", 32768, 4096),
+		forward("softmax", "bfloat16", 1, 1<<20),
+		forward("cross-entropy", "bfloat16", 16384, 128256),
+		forward("causal", "bfloat16", 64, 16, 1024, 1024),
+	} {
+		all = append(all, w, training(w.Op, w.Dtype, w.Shape...))
 	}
+	return all
+}
+
+func (w workload) along(axis int) workload {
+	w.Axis = axis
+	return w
 }
 
 func (w workload) String() string {

@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 // Tolerance bounds the error of each element in two ways, and both must hold:
@@ -20,10 +22,16 @@ type Tolerance struct{ Absolute, Relative, OfLargest float64 }
 
 // ToleranceFor is what this library holds its ops of type dt to.
 func ToleranceFor(dt tensor.Dtype) Tolerance {
-	if dt == tensor.Float64 {
+	switch dt {
+	case tensor.Float64:
 		return Tolerance{Absolute: 1e-12, Relative: 1e-10, OfLargest: 1e-10}
+	case half.Float16: // two units in the last place
+		return Tolerance{Absolute: 0x1p-9, Relative: 0x1p-9, OfLargest: 0x1p-9}
+	case half.BFloat16:
+		return Tolerance{Absolute: 0x1p-6, Relative: 0x1p-6, OfLargest: 0x1p-6}
+	default:
+		return Tolerance{Absolute: 1e-6, Relative: 1e-5, OfLargest: 1e-5}
 	}
-	return Tolerance{Absolute: 1e-6, Relative: 1e-5, OfLargest: 1e-5}
 }
 
 // Finding is the worst element of one comparison.

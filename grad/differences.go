@@ -63,8 +63,7 @@ func (p *prober) probe(i int, grad []float64, random *rand.Rand) (findings Repor
 			largest, at = math.Abs(g), j
 		}
 	}
-	elements := append(random.Perm(len(grad))[:min(len(grad), probesPerInput)], at, -1)
-	for _, element := range elements {
+	for _, element := range append(random.Perm(len(grad))[:min(len(grad), probesPerInput)], at, -1) {
 		direction := make([]float64, len(grad))
 		if element >= 0 {
 			direction[element] = 1

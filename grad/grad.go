@@ -12,6 +12,8 @@ import (
 
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/internal/value"
 )
 
 // Func builds an op, or a reference for it, on the nodes of a case's inputs.
@@ -47,7 +49,8 @@ var ErrMismatch = errors.New("mismatch")
 //
 // Finite differences are taken of the op itself if its inputs are float64. For
 // float32 they are taken of Reference, or failing that of the op, with a
-// tolerance of about 1%.
+// tolerance of about 1%. For half types they are taken of Reference, or failing
+// that of the op on float64 inputs.
 func Check(c Case) (report Report, err error) {
 	defer func() {
 		if p := recover(); p != nil { // Gorgonia panics on much that it does not like
@@ -79,6 +82,9 @@ func (c Case) run() (report Report, err error) {
 	}
 
 	probed := op
+	if value.TypeOf(op.precision()).IsHalf() { // whose differences would be all rounding
+		probed.inputs = widened(inputs)
+	}
 	if c.Reference != nil {
 		reference := subject{build: c.Reference, inputs: widened(inputs)}
 		want, err := reference.differentiate(nil, got.upstream)

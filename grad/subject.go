@@ -10,6 +10,7 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/value"
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 // input is a packed copy of an Input.
@@ -86,11 +87,11 @@ func (s subject) differentiable() (indices []int) {
 	return indices
 }
 
-// precision is the narrowest type among the inputs that have gradients.
+// precision is the coarsest type among the inputs that have gradients.
 func (s subject) precision() tensor.Dtype {
 	dt := tensor.Float64
 	for _, i := range s.differentiable() {
-		if s.inputs[i].Dtype.Size() < dt.Size() {
+		if ToleranceFor(s.inputs[i].Dtype).Relative > ToleranceFor(dt).Relative {
 			dt = s.inputs[i].Dtype
 		}
 	}
@@ -118,7 +119,7 @@ func (s subject) machine(g *gorgonia.ExprGraph) (gorgonia.VM, error) {
 	if s.newMachine != nil {
 		return s.newMachine(g)
 	}
-	return gorgonia.NewTapeMachine(g), nil
+	return half.NewTapeMachine(g)
 }
 
 // evaluation is a subject's output and gradients under one upstream gradient.

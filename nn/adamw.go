@@ -8,7 +8,6 @@ import (
 	"gorgonia.org/gorgonia"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
-	"github.com/fusegrad/fusegrad/internal/value"
 )
 
 // AdamW is Adam with decoupled weight decay, as PyTorch computes it. It updates
@@ -40,13 +39,13 @@ type stateKey struct {
 // Step updates the weights, and then clears gradients that are in host memory,
 // as Gorgonia's solvers do. If any argument is bad, no weight changes.
 func (o *AdamW) Step(model []gorgonia.ValueGrad) error {
-	updates, err := o.prepare(model)
+	updates, err := newUpdates(model)
+	err = errors.Join(o.check(), err)
 	for i := 0; err == nil && i < len(updates); i++ {
 		err = o.apply(updates[i])
 	}
-	// Only now, because without dual values two parameters may share one gradient.
-	for i := 0; err == nil && i < len(updates); i++ {
-		err = updates[i].clearGradient()
+	if err == nil { // only now, because without dual values two parameters may share one gradient
+		err = clearGradients(updates)
 	}
 	if err != nil {
 		return fmt.Errorf("nn.AdamW: %w", err)
@@ -67,45 +66,6 @@ func (o *AdamW) check() error {
 		}
 	}
 	return nil
-}
-
-func (o *AdamW) prepare(model []gorgonia.ValueGrad) ([]update, error) {
-	if err := o.check(); err != nil {
-		return nil, err
-	}
-	updates, keys := make([]update, len(model)), map[stateKey]bool{}
-	for i, p := range model {
-		n, isNode := p.(*Node)
-		if p == nil || isNode && n == nil {
-			return nil, fmt.Errorf("parameter %d is nil", i)
-		}
-		var key stateKey
-		if named, ok := p.(gorgonia.Namer); ok {
-			key.name = named.Name()
-		}
-		u, err := newUpdate(p)
-		if err == nil && repeats(u, updates[:i]) {
-			err = errors.New("its weights are listed twice")
-		}
-		if err != nil {
-			return nil, fmt.Errorf("parameter %d (%s): %w", i, key.name, err)
-		}
-		for key.spec = fmt.Sprint(u.spec); keys[key]; {
-			key.occurrence++
-		}
-		u.key = key
-		keys[key], updates[i] = true, u
-	}
-	return updates, nil
-}
-
-func repeats(u update, earlier []update) bool {
-	for _, other := range earlier {
-		if u.weights == other.weights || value.Address(u.weights) != nil && value.Address(u.weights) == value.Address(other.weights) {
-			return true
-		}
-	}
-	return false
 }
 
 func (o *AdamW) apply(u update) error {

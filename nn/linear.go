@@ -8,9 +8,11 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/ops"
 )
 
 // Linear maps x of shape [..., in] to x·Weightᵀ + Bias, of shape [..., out].
+// If x is of a half type, float32 parameters are cast to that type on the way.
 type Linear struct {
 	Weight *Param // [out, in]
 	Bias   *Param // [out], or nil for none
@@ -75,7 +77,7 @@ func (l *Linear) inputs(x *Node) ([]*Node, error) {
 		return nil, err
 	}
 	w := l.Weight.value
-	if len(in.Shape) == 0 || in.Shape[len(in.Shape)-1] != w.Shape()[1] || in.Dtype != w.Dtype() {
+	if len(in.Shape) == 0 || in.Shape[len(in.Shape)-1] != w.Shape()[1] || !in.GoesWith(w.Dtype()) {
 		return nil, fmt.Errorf("x is %v %v; %s wants %v [... %d]", in.Dtype, []int(in.Shape), l.Weight.name, w.Dtype(), w.Shape()[1])
 	}
 	params := []*Param{l.Weight}
@@ -88,6 +90,9 @@ func (l *Linear) inputs(x *Node) ([]*Node, error) {
 	inputs := []*Node{x}
 	for _, p := range params {
 		n, err := p.Node(x.Graph())
+		if err == nil {
+			n, err = ops.Cast(n, in.Dtype)
+		}
 		if err != nil {
 			return nil, err
 		}

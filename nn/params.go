@@ -21,7 +21,8 @@ type Params struct {
 	all   []*Param
 }
 
-// NewParams returns an empty set of parameters of type dt, float32 or float64.
+// NewParams returns an empty set of parameters of a floating-point type.
+// Those of a half type serve for inference; to train, keep float32 ones and use [Cast].
 func NewParams(dt tensor.Dtype, seed uint64) *Params { return &Params{dtype: dt, seed: seed} }
 
 // All lists the parameters, in the order in which they were made.
@@ -44,8 +45,8 @@ func (p *Params) add(name string, draw func(*rand.Rand) float64, shape ...int) (
 	switch {
 	case p == nil:
 		return nil, errors.New("params is nil")
-	case p.dtype != tensor.Float32 && p.dtype != tensor.Float64:
-		return nil, fmt.Errorf("parameters have type %v; want float32 or float64", p.dtype)
+	case !value.TypeOf(p.dtype).IsFloat():
+		return nil, fmt.Errorf("parameters have type %s; want %s", value.Name(p.dtype), value.FloatNames)
 	case slices.ContainsFunc(p.all, func(other *Param) bool { return other.name == name }):
 		return nil, fmt.Errorf("the name %q is taken; Gorgonia would merge the two nodes", name)
 	}
@@ -64,7 +65,7 @@ func (p *Params) add(name string, draw func(*rand.Rand) float64, shape ...int) (
 	for i := range data.Len {
 		data.SetFloat(i, draw(random))
 	}
-	param := &Param{name, spec.Wrap(data).(*tensor.Dense)}
+	param := &Param{name, spec.Dense(data)}
 	p.all = append(p.all, param)
 	return param, nil
 }

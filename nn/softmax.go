@@ -1,6 +1,8 @@
 package nn
 
 import (
+	"cmp"
+
 	"gorgonia.org/gorgonia"
 
 	"github.com/fusegrad/fusegrad/ops"
@@ -40,4 +42,15 @@ func (l SoftMaxStats) Forward(x *Node) (*Node, error) {
 		return nil, err
 	}
 	return gorgonia.Concat((l.Axis+x.Dims())%x.Dims(), maximum, sum)
+}
+
+// ScaledSoftMax is [ops.ScaledSoftMax] as a layer. A Scale of 0 stands for 1. A mask among its Options ties it to one graph.
+type ScaledSoftMax struct {
+	Scale   float64
+	Options []ops.MaskOption
+}
+
+// Forward implements [Layer].
+func (l ScaledSoftMax) Forward(x *Node) (*Node, error) {
+	return ops.ScaledSoftMax(x, cmp.Or(l.Scale, 1), l.Options...)
 }

@@ -21,6 +21,42 @@ type update struct {
 	borrowedGrad  bool
 }
 
+func newUpdates(model []gorgonia.ValueGrad) ([]update, error) {
+	updates, keys := make([]update, len(model)), map[stateKey]bool{}
+	for i, p := range model {
+		n, isNode := p.(*Node)
+		if p == nil || isNode && n == nil {
+			return nil, fmt.Errorf("parameter %d is nil", i)
+		}
+		var key stateKey
+		if named, ok := p.(gorgonia.Namer); ok {
+			key.name = named.Name()
+		}
+		u, err := newUpdate(p)
+		if err == nil && repeats(u, updates[:i]) {
+			err = errors.New("its weights are listed twice")
+		}
+		if err != nil {
+			return nil, fmt.Errorf("parameter %d (%s): %w", i, key.name, err)
+		}
+		for key.spec = fmt.Sprint(u.spec); keys[key]; {
+			key.occurrence++
+		}
+		u.key = key
+		keys[key], updates[i] = true, u
+	}
+	return updates, nil
+}
+
+func repeats(u update, earlier []update) bool {
+	for _, other := range earlier {
+		if u.weights == other.weights || value.Address(u.weights) != nil && value.Address(u.weights) == value.Address(other.weights) {
+			return true
+		}
+	}
+	return false
+}
+
 func newUpdate(p gorgonia.ValueGrad) (u update, err error) {
 	if u.weights = p.Value(); u.weights == nil {
 		return u, errors.New("it has no value")
@@ -30,6 +66,9 @@ func newUpdate(p gorgonia.ValueGrad) (u update, err error) {
 	}
 	if u.spec = (value.Spec{Dtype: u.weights.Dtype(), Shape: u.weights.Shape()}); !u.spec.Type().IsFloat() {
 		return u, fmt.Errorf("it has type %v; want float32 or float64", u.spec.Dtype)
+	}
+	if u.spec.Type().IsHalf() {
+		return u, fmt.Errorf("it has type %v, in which small steps are lost; keep float32 weights and cast them", u.spec.Dtype)
 	}
 	if n, ok := p.(*Node); ok && n.Deriv() != nil && n.Deriv().Value() == u.grad {
 		// The gradient node may be an input or a constant, whose value is not ours to clear.
@@ -63,7 +102,7 @@ func (u update) run(state *moments, call updateFunc) error {
 		})
 	}
 
-	grad, err := u.hostGradient()
+	grad, err := u.spec.Fetch(u.grad)
 	if err != nil {
 		return err
 	}
@@ -85,21 +124,14 @@ func (u update) run(state *moments, call updateFunc) error {
 	})
 }
 
-func (u update) hostGradient() (_ kernel.Buffer, err error) {
-	grad := u.grad
-	if r, ok := grad.(*value.Resident); ok {
-		if grad, err = r.Fetch(); err != nil {
-			return kernel.Buffer{}, err
+// clearGradients clears those in host memory, where they may be accumulating.
+func clearGradients(updates []update) (err error) {
+	for _, u := range updates {
+		if _, onDevice := u.grad.(*value.Resident); !onDevice && !u.borrowedGrad {
+			err = errors.Join(err, u.spec.Update(u.grad, func(g kernel.Buffer) error { return cpu.Backend{}.Run("", kernel.Fill{Dst: g}) }))
 		}
 	}
-	return u.spec.Read(grad, new(kernel.Buffer))
-}
-
-func (u update) clearGradient() error {
-	if _, onDevice := u.grad.(*value.Resident); onDevice || u.borrowedGrad {
-		return nil
-	}
-	return u.spec.Update(u.grad, func(g kernel.Buffer) error { return cpu.Backend{}.Run("nn.AdamW", kernel.Fill{Dst: g}) })
+	return err
 }
 
 // moments is the solver's state for one parameter.

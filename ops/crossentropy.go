@@ -18,7 +18,8 @@ import (
 //	L − (1 − ε)·z[y] − (ε/V)·Σz + λ·L²
 //
 // labels are class indices of shape [...] (int, int32 or int64), or
-// probabilities with the logits' type and shape. They get no gradient. An index
+// probabilities with the logits' type and shape. They get no gradient. For half
+// logits the loss is float32, and probabilities and class weights may be. An index
 // outside [0, V), other than the ignored one, is an error when the graph runs.
 func CrossEntropy(logits, labels *Node, opts ...LossOption) (*Node, error) {
 	l, err := newCrossEntropy("ops.CrossEntropy", logits, labels, opts)
@@ -55,8 +56,9 @@ func CrossEntropyParts(logits, labels *Node, opts ...LossOption) (LossParts, err
 
 type crossEntropy struct {
 	lossOptions
-	rows tensor.Shape
-	pack adapter.Pack
+	rows  tensor.Shape
+	pack  adapter.Pack
+	sweep kernel.Sweep
 }
 
 // reduced locates a result in the op's state: per row, or in total.
@@ -79,14 +81,14 @@ func newCrossEntropy(name string, logits, labels *Node, opts []LossOption) (*cro
 		}
 	}
 	forward := func(a adapter.Args, upstream float64) kernel.Call {
-		return kernel.CrossEntropy{LossParams: l.LossParams, LossInputs: l.inputs(a), State: a.Out, Upstream: upstream, DX: a.Grad}
+		return kernel.CrossEntropy{LossParams: l.params(), LossInputs: l.inputs(a), State: a.Out, Upstream: upstream, DX: a.Grad}
 	}
 	grad := adapter.Grad{
 		Inputs: read, Output: true, Early: forward,
 		Kernel: func(a adapter.Args) kernel.Call {
 			offset, shape := l.reduced(kernel.RowLoss, kernel.TotalLoss)
 			return kernel.CrossEntropyGrad{
-				LossParams: l.LossParams, LossInputs: l.inputs(a), State: a.Out,
+				LossParams: l.params(), LossInputs: l.inputs(a), State: a.Out,
 				Upstream: a.Upstream.Slice(offset, kernel.Product(shape)), DX: a.Grad,
 			}
 		},
@@ -96,11 +98,17 @@ func newCrossEntropy(name string, logits, labels *Node, opts []LossOption) (*cro
 	}
 	var err error
 	l.pack, err = adapter.ApplyPack(adapter.Def{
-		Name: name, Params: fmt.Sprint(l.LossParams, l.weights != nil, l.inPlace), Dtype: logits.Dtype(),
+		Name: name, Params: fmt.Sprint(l.LossParams, l.weights != nil, l.inPlace), Dtype: value.Compute(logits.Dtype()), Sweep: &l.sweep,
 		Forward: func(a adapter.Args) kernel.Call { return forward(a, 0) },
 		Grads:   []adapter.Grad{grad},
 	}, l.StateLen(), inputs...)
 	return l, err
+}
+
+func (l *crossEntropy) params() kernel.LossParams {
+	p := l.LossParams
+	p.Planning = l.sweep.Planning
+	return p
 }
 
 func (l *crossEntropy) inputs(a adapter.Args) kernel.LossInputs {
@@ -134,9 +142,16 @@ func (l *crossEntropy) check(logits, labels *Node, opts []LossOption) (err error
 	if l.lse != nil && (l.Scale != 1 || l.Cap != 0) {
 		return fmt.Errorf("a precomputed LSE is of the raw logits, so it cannot go with logit scale %v and soft cap %v", l.Scale, l.Cap)
 	}
+	l.sweep = *x.Sweep(last)
+	l.sweep.Writes, l.sweep.Loss = true, true
+	if w, err := adapter.Describe("", l.weights); err == nil && w.Dtype == x.Dtype {
+		if l.weights, err = Cast(l.weights, x.Wide()); err != nil {
+			return err
+		}
+	}
 	return errors.Join(
-		checkOptional("the LSE", l.lse, x.Dtype, l.rows),
-		checkOptional("the class weights node", l.weights, x.Dtype, tensor.Shape{l.Classes}),
+		checkOptional("the LSE", l.lse, x.Wide(), l.rows),
+		checkOptional("the class weights node", l.weights, x.Wide(), tensor.Shape{l.Classes}),
 	)
 }
 
@@ -147,7 +162,7 @@ func (l *crossEntropy) checkLabels(logits adapter.Operand, labels *Node) error {
 		return err
 	case y.IsIndex() && value.SameLayout(y.Shape, l.rows):
 		return nil
-	case y.Dtype != logits.Dtype || !value.SameLayout(y.Shape, logits.Shape):
+	case !logits.GoesWith(y.Dtype) || !value.SameLayout(y.Shape, logits.Shape):
 		return fmt.Errorf("labels are %v %v; for logits %v %v, want int, int32 or int64 %v, or probabilities like the logits",
 			y.Dtype, []int(y.Shape), logits.Dtype, []int(logits.Shape), []int(l.rows))
 	case l.ignoreGiven:

@@ -1,5 +1,5 @@
 // Package ops provides fused, differentiable ops for Gorgonia graphs: the
-// softmax family and cross-entropy.
+// softmax family and cross-entropy, in float32, float64 and the types of package half.
 //
 // The ops work on Gorgonia's own machines, among its own ops, with nothing to
 // register. Package cuda runs the same graph on a GPU. Inputs may have any rank
@@ -13,14 +13,7 @@
 // instruction set, and the build tag purego leaves out all assembly.
 package ops
 
-import (
-	"fmt"
-
-	"gorgonia.org/gorgonia"
-)
+import "gorgonia.org/gorgonia"
 
 // Node is a node of a Gorgonia graph.
 type Node = gorgonia.Node
-
-// invalid is the error of an op's arguments.
-func invalid(op string, err error) error { return fmt.Errorf("%s: %w", op, err) }

@@ -34,23 +34,8 @@ const defaultIgnoreIndex = -100
 
 func newLossOptions(opts []LossOption) (lossOptions, error) {
 	o := lossOptions{LossParams: kernel.LossParams{Scale: 1, Ignore: defaultIgnoreIndex}}
-	for i, opt := range opts {
-		if opt == nil {
-			return o, fmt.Errorf("option %d is nil", i)
-		}
-		if err := opt(&o); err != nil {
-			return o, err
-		}
-	}
-	return o, nil
-}
-
-// within checks a number that must be finite and in [low, high].
-func within(what string, v, low, high float64, want string) error {
-	if !(v >= low && v <= high) {
-		return fmt.Errorf("%s is %v; want %s", what, v, want)
-	}
-	return nil
+	err := applyOptions(&o, opts)
+	return o, err
 }
 
 // WithLabelSmoothing moves a share ε of each target evenly onto all classes.
@@ -65,7 +50,7 @@ func WithLabelSmoothing(epsilon float64) LossOption {
 func WithLogitScale(scale float64) LossOption {
 	return func(o *lossOptions) error {
 		o.Scale = scale
-		return within("logit scale", scale, -math.MaxFloat32, math.MaxFloat32, "a finite number")
+		return finite("logit scale", scale)
 	}
 }
 
@@ -108,7 +93,7 @@ func WithReduction(r Reduction) LossOption {
 
 // WithLSE supplies each row's log-sum-exp of the raw logits, which spares the
 // forward pass from computing it. The logits still get their whole gradient,
-// and lse gets none. It cannot go with a logit scale or a soft cap.
+// and lse gets none. It is float32 if the logits are of a half type. It cannot go with a logit scale or a soft cap.
 func WithLSE(lse *Node) LossOption {
 	return func(o *lossOptions) error {
 		if o.lse = lse; lse == nil {

@@ -37,16 +37,17 @@ func softMax(name string, x *Node, axes []int, scale float64, log bool) (*Node, 
 	if err != nil {
 		return nil, err
 	}
-	lines := kernel.Along(in.Shape, axis)
+	sweep := in.Sweep(axis)
+	sweep.Writes = true
 	return adapter.Apply(adapter.Def{
-		Name: name, Params: fmt.Sprint("axis ", axis), Dtype: in.Dtype, Shape: in.Shape,
+		Name: name, Params: fmt.Sprint("axis ", axis), Dtype: in.Dtype, Shape: in.Shape, Sweep: sweep,
 		Forward: func(a adapter.Args) kernel.Call {
-			return kernel.SoftMax{Lines: lines, Scale: scale, Log: log, X: a.In[0], Y: a.Out}
+			return kernel.SoftMax{Lines: sweep.Lines, Scale: scale, Log: log, X: a.In[0], Y: a.Out}
 		},
 		Grads: []adapter.Grad{{
 			Output: true, Over: adapter.OverUpstream,
 			Kernel: func(a adapter.Args) kernel.Call {
-				return kernel.SoftMaxGrad{Lines: lines, Scale: scale, Log: log, Y: a.Out, DY: a.Upstream, DX: a.Grad}
+				return kernel.SoftMaxGrad{Lines: sweep.Lines, Scale: scale, Log: log, Y: a.Out, DY: a.Upstream, DX: a.Grad}
 			},
 		}},
 	}, x)

@@ -223,7 +223,7 @@ func testGrid(t *testing.T, dt tensor.Dtype, rows, classes int) {
 	for _, row := range ignored {
 		labels[row] = -100
 	}
-	checked := append(r.Perm(rows)[:13], ignored[0], rows-1)
+	checked := slices.Concat(r.Perm(rows)[:13], []int{ignored[0], rows - 1})
 	lse := lossCase{lossSpec: defaultLoss(0, 0, 0), logits: sample}.want().lse
 
 	backends := kernelBackends()

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"math/rand/v2"
@@ -36,7 +37,7 @@ func sentences(t *testing.T) string {
 }
 
 func TestEveryWayOfTrainingFollowsOneCurve(t *testing.T) {
-	base := config{text: sentences(t), device: "cpu", steps: 30, seed: 1}
+	base := config{text: sentences(t), device: "cpu", dtype: "f32", steps: 30, seed: 1}
 	var printed strings.Builder
 	want, err := run(base, &printed)
 	require.NoError(t, err)
@@ -47,6 +48,10 @@ func TestEveryWayOfTrainingFollowsOneCurve(t *testing.T) {
 	for name, change := range map[string]func(*config){
 		"native":      func(c *config) { c.native = true },
 		"cuda":        func(c *config) { c.device = "cuda" },
+		"bf16":        func(c *config) { c.dtype = "bf16" },
+		"f16":         func(c *config) { c.dtype = "f16" },
+		"bf16 cuda":   func(c *config) { c.dtype, c.device = "bf16", "cuda" },
+		"f16 cuda":    func(c *config) { c.dtype, c.device = "f16", "cuda" },
 		"native cuda": func(c *config) { c.native, c.device = true, "cuda" },
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -57,8 +62,9 @@ func TestEveryWayOfTrainingFollowsOneCurve(t *testing.T) {
 				t.Skip("skipping a GPU test:", err)
 			}
 			require.NoError(t, err)
-			require.InEpsilonSlice(t, want.losses, got.losses, 1e-4)
-			require.InEpsilon(t, want.after, got.after, 1e-4)
+			tolerance := map[bool]float64{true: 1e-4, false: 0.02}[c.dtype == "f32"]
+			require.InEpsilonSlice(t, want.losses, got.losses, tolerance)
+			require.InEpsilon(t, want.after, got.after, tolerance)
 		})
 	}
 }
@@ -69,8 +75,11 @@ func TestBadInputGetsAMessage(t *testing.T) {
 		"it has 3 of the 1000 words needed": {text: textFile(t, "a tiny text")},
 		"missing.txt":                       {text: filepath.Join(t.TempDir(), "missing.txt")},
 		`-device is "tpu"`:                  {text: sentences(t), device: "tpu"},
+		`-dtype is "f8"`:                    {dtype: "f8"},
+		"-native cannot go with":            {dtype: "f16", native: true},
 		"-steps is -1":                      {steps: -1},
 	} {
+		c.dtype = cmp.Or(c.dtype, "f32")
 		_, err := run(c, io.Discard)
 		require.ErrorContains(t, err, message)
 	}

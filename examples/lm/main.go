@@ -12,14 +12,32 @@ import (
 	"strings"
 	"time"
 
+	"gorgonia.org/tensor"
+
 	"github.com/fusegrad/fusegrad/examples/internal/corpus"
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 type config struct {
-	text, device string
-	native       bool
-	steps        int
-	seed         uint64
+	text, device, dtype string
+	native              bool
+	steps               int
+	seed                uint64
+}
+
+var dtypes = map[string]tensor.Dtype{"f32": tensor.Float32, "bf16": half.BFloat16, "f16": half.Float16}
+
+func (c config) check() error {
+	switch _, known := dtypes[c.dtype]; {
+	case c.steps < 0:
+		return fmt.Errorf("-steps is %d; want a positive number", c.steps)
+	case !known:
+		return fmt.Errorf("-dtype is %q; want f32, bf16 or f16", c.dtype)
+	case c.native && c.dtype != "f32":
+		return fmt.Errorf("-native cannot go with -dtype %s: Gorgonia's own ops have no half types", c.dtype)
+	default:
+		return nil
+	}
 }
 
 func main() {
@@ -27,6 +45,7 @@ func main() {
 	var c config
 	flag.StringVar(&c.text, "text", "", "a plain text `file` to learn (default: Newton's Opticks, which ships with Go)")
 	flag.StringVar(&c.device, "device", "cpu", "cpu or cuda")
+	flag.StringVar(&c.dtype, "dtype", "f32", "type of the activations: f32, bf16 or f16; the weights stay float32")
 	flag.BoolVar(&c.native, "native", false, "use Gorgonia's own ops, to compare the loss, time and memory")
 	flag.IntVar(&c.steps, "steps", 0, "training steps (default: three passes over the text, within 100 to 1000 steps)")
 	flag.Uint64Var(&c.seed, "seed", 1, "seed of the weights, the batches and the sample")
@@ -47,8 +66,8 @@ type outcome struct {
 
 func run(c config, out io.Writer) (o outcome, err error) {
 	say := log.New(out, "", 0).Printf
-	if c.steps < 0 {
-		return o, fmt.Errorf("-steps is %d; want a positive number", c.steps)
+	if err := c.check(); err != nil {
+		return o, err
 	}
 	if c.text == "" {
 		if c.text, err = corpus.Opticks(); err != nil {
@@ -72,7 +91,7 @@ func run(c config, out io.Writer) (o outcome, err error) {
 		return o, err
 	}
 	say("%s: %d words, %d held out, vocabulary %d", filepath.Base(c.text), len(data.ids), len(data.heldOut), len(data.Words))
-	say("training on %s with %s ops", dev.name(), map[bool]string{false: "fused", true: "Gorgonia's own"}[c.native])
+	say("training on %s in %s with %s ops", dev.name(), c.dtype, map[bool]string{false: "fused", true: "Gorgonia's own"}[c.native])
 
 	if o.before, err = t.perplexity(); err != nil {
 		return o, err

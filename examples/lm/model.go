@@ -21,12 +21,13 @@ const (
 // model predicts a word from the few before it.
 type model struct {
 	params         *nn.Params
+	activations    tensor.Dtype
 	embed          *nn.Embedding
 	hidden, output *nn.Linear
 }
 
-func newModel(vocabulary int, seed uint64) (*model, error) {
-	m := &model{params: nn.NewParams(tensor.Float32, seed)}
+func newModel(vocabulary int, activations tensor.Dtype, seed uint64) (*model, error) {
+	m := &model{params: nn.NewParams(tensor.Float32, seed), activations: activations}
 	var errs [3]error
 	m.embed, errs[0] = nn.NewEmbedding(m.params, "embed", vocabulary, embeddingWidth)
 	m.hidden, errs[1] = nn.NewLinear(m.params, "hidden", contextWords*embeddingWidth, hiddenWidth)
@@ -37,6 +38,7 @@ func newModel(vocabulary int, seed uint64) (*model, error) {
 func (m *model) logits() nn.Layer {
 	return nn.Sequential{
 		m.embed,
+		nn.Cast{To: m.activations},
 		nn.Reshape{To: tensor.Shape{-1, contextWords * embeddingWidth}},
 		m.hidden,
 		nn.Tanh{},

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/examples/internal/corpus"
 	"github.com/fusegrad/fusegrad/nn"
@@ -13,7 +14,7 @@ import (
 func (t *trainer) sample(length int) (words []string, err error) {
 	g := gorgonia.NewGraph()
 	context := intVector(g, "context", contextWords)
-	next, err := nn.Sequential{t.logits(), nn.SoftMax{}}.Forward(context)
+	next, err := nn.Sequential{t.logits(), nn.Cast{To: tensor.Float32}, nn.SoftMax{}}.Forward(context)
 	if err != nil {
 		return nil, err
 	}

@@ -8,6 +8,7 @@ import (
 	"gorgonia.org/gorgonia"
 
 	"github.com/fusegrad/fusegrad/nn"
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 const (
@@ -23,6 +24,8 @@ type trainer struct {
 	data                 *dataset
 	random               *rand.Rand
 	training, evaluation *lossGraph
+	adamW                *nn.AdamW
+	solver               gorgonia.Solver // adamW, behind a loss scaler for float16
 }
 
 // lossGraph computes the loss of one batch. Two of them share the model's weights.
@@ -36,9 +39,11 @@ type lossGraph struct {
 
 func newTrainer(c config, dev device, data *dataset) (t *trainer, err error) {
 	t = &trainer{config: c, dev: dev, data: data, random: rand.New(rand.NewPCG(c.seed, 0))}
-	if t.model, err = newModel(len(data.Words), c.seed); err != nil {
+	if t.model, err = newModel(len(data.Words), dtypes[c.dtype], c.seed); err != nil {
 		return nil, err
 	}
+	t.adamW = nn.NewAdamW(learningRate)
+	t.adamW.WeightDecay = weightDecay
 	if t.training, err = t.newLossGraph(true); err != nil {
 		return nil, err
 	}
@@ -57,12 +62,24 @@ func (t *trainer) newLossGraph(withGradients bool) (l *lossGraph, err error) {
 	}
 	gorgonia.Read(l.loss, &l.value)
 	if l.weights = t.params.Nodes(g); withGradients {
-		if _, err := gorgonia.Grad(l.loss, l.weights...); err != nil {
+		if err := t.differentiate(l.loss, l.weights); err != nil {
 			return nil, err
 		}
 	}
 	l.vm, err = t.dev.machine(g, l.weights)
 	return l, err
+}
+
+func (t *trainer) differentiate(cost *gorgonia.Node, weights gorgonia.Nodes) (err error) {
+	if t.solver = t.adamW; t.activations == half.Float16 {
+		scaler := nn.NewLossScaler(t.adamW)
+		if cost, err = scaler.Scale(cost); err != nil {
+			return err
+		}
+		t.solver = scaler
+	}
+	_, err = gorgonia.Grad(cost, weights...)
+	return err
 }
 
 // run returns the mean loss of predicting the words at up to batchSize positions.
@@ -87,8 +104,7 @@ func (l *lossGraph) run(ids, positions []int) (float64, error) {
 
 // train reports, ten times, the mean loss since the last report.
 func (t *trainer) train(report func(step int, loss float64)) error {
-	solver, weights := nn.NewAdamW(learningRate), gorgonia.NodesToValueGrads(t.training.weights)
-	solver.WeightDecay = weightDecay
+	weights := gorgonia.NodesToValueGrads(t.training.weights)
 	var unseen []int
 	var sum, count float64
 	for step := 1; step <= t.steps; step++ {
@@ -100,8 +116,8 @@ func (t *trainer) train(report func(step int, loss float64)) error {
 		if err != nil {
 			return err
 		}
-		solver.LearningRate = learningRate * (1 - float64(step-1)/float64(t.steps))
-		if err := solver.Step(weights); err != nil {
+		t.adamW.LearningRate = learningRate * (1 - float64(step-1)/float64(t.steps))
+		if err := t.solver.Step(weights); err != nil {
 			return err
 		}
 		unseen, sum, count = unseen[batchSize:], sum+loss, count+1

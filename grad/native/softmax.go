@@ -59,3 +59,13 @@ func SoftMaxStats(x *Node, axis int) (max, sum *Node, err error) {
 	s, shape := statisticsOf(r.Node), slices.Insert(r.others(), r.axis, 1)
 	return reshape(s.max, shape...), reshape(s.sum, shape...), nil
 }
+
+// ScaledSoftMax is the reference for ops.ScaledSoftMax. mask has the shape of x
+// and is added after scaling, so −Inf hides. Each row needs a place that is visible.
+func ScaledSoftMax(x *Node, scale float64, mask *Node) (y *Node, err error) {
+	defer caught("ScaledSoftMax", &err)
+	if x = scaled(x, scale); mask != nil {
+		x = add(x, mask)
+	}
+	return SoftMax(x, -1)
+}

@@ -178,10 +178,23 @@ func (b *base) read(i int, v gorgonia.Value, home bool) (kernel.Buffer, error) {
 		packing = &b.packings[i]
 	}
 	buf, err := b.specs[i].Read(v, packing)
+	if err == nil && buf.Type.IsHalf() {
+		err = checkHalfSource(b.children[i], v)
+	}
 	if err != nil {
 		err = fmt.Errorf("the value of %s %w", b.children[i].Name(), err)
 	}
 	return buf, err
+}
+
+// checkHalfSource refuses the gradient of a Slice that Gorgonia's own engine has silently left at zero.
+func checkHalfSource(n *Node, v gorgonia.Value) error {
+	if t, ok := v.(*tensor.Dense); ok && native.Kind(n) == "sliceIncrOp" {
+		if _, ok := t.Engine().(value.HalfEngine); !ok {
+			return errors.New("is the gradient of a slice of half values, which needs half.NewTapeMachine")
+		}
+	}
+	return nil
 }
 
 // output returns the op's own buffer.

@@ -4,6 +4,7 @@
 package adapter
 
 import (
+	"errors"
 	"fmt"
 
 	"gorgonia.org/gorgonia"
@@ -26,6 +27,8 @@ type Def struct {
 	// InPlace says that Forward is right when Out is In[0].
 	InPlace bool
 	Grads   []Grad
+	// Sweep, if the op has a plan, is what its kernels take their lines from.
+	Sweep *kernel.Sweep
 
 	packed     bool // only part nodes read the output
 	readsInput bool
@@ -85,6 +88,17 @@ func apply(def *Def, inputs []*Node) (n *Node, err error) {
 		f.overwrites = 0
 	}
 	return f.attach(f, children)
+}
+
+// SweepOf returns the Sweep of the op whose result, or one of whose results, n is.
+func SweepOf(n *Node) (*kernel.Sweep, error) {
+	if n == nil {
+		return nil, errors.New("the node is nil")
+	}
+	if f, ok := n.Op().(*forward); ok && f.def.Sweep != nil {
+		return f.def.Sweep, nil
+	}
+	return nil, fmt.Errorf("%s is not the result of a fused softmax or loss", n.Name())
 }
 
 const (

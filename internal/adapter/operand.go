@@ -5,6 +5,7 @@ import (
 
 	"gorgonia.org/tensor"
 
+	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/value"
 )
 
@@ -39,7 +40,7 @@ func Describe(name string, n *Node) (Operand, error) {
 func DescribeFloat(name string, n *Node) (Operand, error) {
 	o, err := Describe(name, n)
 	if err == nil && !o.IsFloat() {
-		err = fmt.Errorf("%s has type %v; want float32 or float64", name, o.Dtype)
+		err = fmt.Errorf("%s has type %v; want %s", name, o.Dtype, value.FloatNames)
 	}
 	return o, err
 }
@@ -49,6 +50,25 @@ func (o Operand) IsFloat() bool { return value.TypeOf(o.Dtype).IsFloat() }
 
 // IsIndex reports whether o can hold labels or ids.
 func (o Operand) IsIndex() bool { return value.TypeOf(o.Dtype).IsIndex() }
+
+// Wide is the type that o is computed in, and that its statistics have.
+func (o Operand) Wide() tensor.Dtype { return value.Compute(o.Dtype) }
+
+// GoesWith reports whether kernels can read a value of type dt alongside o.
+func (o Operand) GoesWith(dt tensor.Dtype) bool { return dt == o.Dtype || dt == o.Wide() }
+
+// Companions names the types that go with o.
+func (o Operand) Companions() string {
+	if o.Wide() == o.Dtype {
+		return o.Dtype.String()
+	}
+	return fmt.Sprint(o.Dtype, " or ", o.Wide())
+}
+
+// Sweep describes the lines of o along a resolved axis.
+func (o Operand) Sweep(axis int) *kernel.Sweep {
+	return &kernel.Sweep{Lines: kernel.Along(o.Shape, axis), Type: value.TypeOf(o.Dtype)}
+}
 
 // Axis resolves an axis of o, counting a negative one from the end.
 func (o Operand) Axis(axis int) (int, error) {

@@ -42,6 +42,7 @@ func (p Pack) part(offset int, shape tensor.Shape, differentiable bool) (*Node, 
 	size := kernel.Product(shape)
 	def := Def{
 		Name: p.name, Params: fmt.Sprint("part ", offset, differentiable), Dtype: p.node.Dtype(), Shape: shape,
+		Sweep:   p.node.Op().(*forward).def.Sweep,
 		Forward: func(a Args) kernel.Call { return kernel.Copy{Src: a.In[0].Slice(offset, size), Dst: a.Out} },
 	}
 	if differentiable {

@@ -17,6 +17,8 @@ func stridedCopy(c kernel.StridedCopy) {
 	switch c.Dst.Type.Size() {
 	case 1:
 		stridedCopyOf[uint8](c)
+	case 2:
+		stridedCopyOf[uint16](c)
 	case 4:
 		stridedCopyOf[uint32](c)
 	default:

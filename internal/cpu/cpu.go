@@ -48,17 +48,25 @@ func (b Backend) Run(op string, call kernel.Call) error {
 	if err != nil {
 		return err
 	}
-	if kernel.DataType(call) == kernel.Float64 {
-		return engine[float64]{isa.Float64, &doubleScratch}.run(call)
+	if c, ok := call.(kernel.Cast); ok {
+		cast(isa.Codecs, c)
+		return nil
 	}
-	return engine[float32]{isa.Float32, &singleScratch}.run(call)
+	if kernel.DataType(call) == kernel.Float64 {
+		return engine[float64]{isa.Float64, isa.Codecs, &doubleScratch}.run(call)
+	}
+	return engine[float32]{isa.Float32, isa.Codecs, &singleScratch}.run(call)
 }
 
 // engine runs the calls that compute in T.
 type engine[T simd.Float] struct {
 	*simd.Set[T]
+	codecs  *simd.Codecs
 	scratch *scratchPool[T]
 }
+
+// converter takes scratch memory, which the caller must put back.
+func (e engine[T]) converter() converter[T] { return converter[T]{e.codecs, e.scratch.get()} }
 
 func (e engine[T]) run(call kernel.Call) error {
 	switch c := call.(type) {
@@ -66,6 +74,12 @@ func (e engine[T]) run(call kernel.Call) error {
 		e.softMax(c)
 	case kernel.SoftMaxGrad:
 		e.softMaxGrad(c)
+	case kernel.MaskedSoftMax:
+		e.maskedSoftMax(c)
+	case kernel.MaskedSoftMaxGrad:
+		e.maskedSoftMaxGrad(c)
+	case kernel.Rescale:
+		e.rescale(c)
 	case kernel.Stats:
 		e.stats(c)
 	case kernel.StatsGrad:

@@ -25,6 +25,10 @@ func newLoss[T simd.Float](p kernel.LossParams, in kernel.LossInputs, state kern
 	return &loss[T]{p, in, kernel.Elements[T](state), kernel.Elements[T](in.Weights)}
 }
 
+func (l *loss[T]) sweep() kernel.Sweep {
+	return kernel.Sweep{Lines: l.Lines(), Type: l.Logits.Type, Writes: true, Loss: true}
+}
+
 func (l *loss[T]) plane(p kernel.Plane) []T { return l.state[l.PlaneAt(p):][:l.Rows] }
 
 func (l *loss[T]) total(t kernel.Total) *T { return &l.state[l.TotalAt(t)] }
@@ -80,13 +84,13 @@ func (e engine[T]) crossEntropy(c kernel.CrossEntropy) error {
 	lossNorm, zNorm := l.norm(weight), l.norm(rows)
 	*l.total(kernel.LossNorm), *l.total(kernel.ZLossNorm) = T(lossNorm), T(zNorm)
 
-	e.sweepEachRow(c.Rows, c.Classes, func(g *group[T]) {
+	e.sweep(l.sweep(), func(g *group[T]) {
 		r, kept := l.openRow(g, c.DX)
 		if !kept {
 			return
 		}
 		r.forward()
-		if r.dx != nil {
+		if r.dx.Present() {
 			r.backward(c.Upstream)
 		}
 	})
@@ -108,7 +112,8 @@ func (e engine[T]) crossEntropyGrad(c kernel.CrossEntropyGrad) error {
 		return err
 	}
 	upstream := kernel.Elements[T](c.Upstream)
-	e.sweepEachRow(c.Rows, c.Classes, func(g *group[T]) {
+	e.sweep(l.sweep(), func(g *group[T]) {
+		g.resident = false // it has but one pass
 		if r, kept := l.openRow(g, c.DX); kept {
 			r.backward(float64(upstream[g.first%len(upstream)]))
 		}

@@ -7,40 +7,48 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
+// The areas of scratch memory that a row may use, besides the first for its logits or exponentials.
+const (
+	cappedArea = iota + 1
+	targetsArea
+	gradientArea
+)
+
 // lossRow is one kept row of a cross-entropy.
 type lossRow[T simd.Float] struct {
 	*loss[T]
 	g      *group[T]
-	t      []T // the logits, or their tanh under a soft cap
-	dx     []T
-	exps   []T // left by the forward pass, if the backward pass can use them
+	t      operand // the logits, or their tanh under a soft cap
+	dx     operand
+	exps   operand // left by the forward pass, if the backward pass can use them
 	nextDX prefetch
 	label  int // −1 for probability targets
 	h      float64
 	// q[c] is spread·targets[c], or spread alone if there are no targets.
 	spread  float64
-	targets []T
+	targets operand
 }
 
 // openRow prepares g's row. An ignored one only has its gradient cleared.
 func (l *loss[T]) openRow(g *group[T], dx kernel.Buffer) (r lossRow[T], kept bool) {
-	if !g.split && l.Classes*sizeOf[T]() <= prefetchedLossBytes {
-		g.ahead = l.Classes
-	}
 	r = lossRow[T]{loss: l, g: g, t: g.of(l.Logits), label: -1, spread: l.Smoothing / float64(l.Classes)}
 	if dx.Present() {
-		if r.dx = g.of(dx)[:l.Classes]; dx.Host != l.Logits.Host {
+		if r.dx = g.of(dx); dx.Host != l.Logits.Host {
 			r.nextDX = g.cached(g.upcoming(dx))
 		}
 	}
 	if l.ignores(g.first) {
-		clear(r.dx)
+		if dx.Present() {
+			clear(kernel.Elements[byte](r.dx.Slice(0, l.Classes)))
+		}
 		return r, false
 	}
 	if l.Cap != 0 {
-		capped := g.area(1, l.Classes)
+		capped := g.spare(cappedArea)
 		g.apply(pass[T]{kernel: &g.Tanh, x: r.t, out: capped, k: tanhGain * l.Scale / l.Cap})
 		r.t = capped
+	} else if !l.LSE.Present() {
+		r.t = g.hold(0, r.t)
 	}
 	if !l.indexed() {
 		r.targets, r.spread = l.probabilities(g), 1
@@ -49,48 +57,54 @@ func (l *loss[T]) openRow(g *group[T], dx kernel.Buffer) (r lossRow[T], kept boo
 	r.label = int(l.Labels.Index(g.first))
 	r.h = (1 - l.Smoothing) * l.weight(r.label)
 	if l.Smoothing != 0 {
-		r.targets = l.weights
+		r.targets = operand{Buffer: l.Weights}
 	}
 	return r, true
 }
 
 // probabilities returns the row's targets, smoothed and weighted.
-func (l *loss[T]) probabilities(g *group[T]) []T {
+func (l *loss[T]) probabilities(g *group[T]) operand {
 	q := g.of(l.Labels)
 	if l.Smoothing != 0 {
-		smoothed := g.area(2, l.Classes)
+		smoothed := g.spare(targetsArea)
 		g.apply(pass[T]{
 			kernel: &g.Affine, x: q, out: smoothed, a: g.zeros[:],
 			b: g.constant(&g.b, 1-l.Smoothing), c: g.constant(&g.c, l.Smoothing/float64(l.Classes)),
 		})
 		q = smoothed
 	}
-	if l.weights != nil {
-		scaled := g.area(2, l.Classes)
-		g.apply(pass[T]{kernel: &g.Product, x: q, y: l.weights, out: scaled, a: g.zeros[:], k: 1})
+	if l.Weights.Present() {
+		scaled := g.spare(targetsArea)
+		g.apply(pass[T]{kernel: &g.Product, x: q, y: operand{Buffer: l.Weights}, out: scaled, a: g.zeros[:], k: 1})
 		q = scaled
 	}
 	return q
 }
 
+// plain reports whether the gradient takes one pass.
+func (r *lossRow[T]) plain() bool { return !r.targets.Present() && r.Cap == 0 }
+
 func (r *lossRow[T]) saved(p kernel.Plane) *T { return &r.state[r.PlaneAt(p)+r.g.first] }
 
 func (r *lossRow[T]) forward() {
 	g, gain := r.g, r.Gain()
-	shift := r.LSE
 	var m []T
-	if shift.Present() {
-		m = g.perLine(shift)
-	} else {
+	var others float64
+	switch {
+	case r.LSE.Present():
+		m = g.perLine(r.LSE)
+	case g.online:
+		m, others = r.gatherOnline()
+	default:
 		m = g.shift(r.t, gain, g.firstRead(r.Logits))
 	}
 
 	// All that reads t comes before the exponentials, which may overwrite it.
 	var z, mass, targetZ float64
 	if r.label >= 0 {
-		z = gain * (float64(r.t[r.label]) - float64(m[0]))
+		z = gain * (r.t.Float(r.label) - float64(m[0]))
 	}
-	if r.targets != nil {
+	if r.targets.Present() {
 		mass = r.spread * g.sum(pass[T]{kernel: &g.Sum, x: r.targets, a: g.zeros[:]})[0]
 		targetZ = r.spread * gain * g.sum(pass[T]{kernel: &g.WeightedSum, x: r.t, y: r.targets, a: m})[0]
 	} else if r.spread != 0 {
@@ -99,10 +113,13 @@ func (r *lossRow[T]) forward() {
 	}
 
 	sum, logSum, miss := 1.0, 0.0, 0.0
-	if shift.Present() {
+	if r.LSE.Present() {
 		miss = -math.Expm1(z)
 	} else {
-		others, own := r.sumOthers(m), 0.0
+		if !g.online {
+			others = r.sumOthers(m)
+		}
+		own := 0.0
 		if r.label >= 0 {
 			own = math.Exp(z)
 		}
@@ -121,14 +138,28 @@ func (r *lossRow[T]) forward() {
 func (r *lossRow[T]) sumOthers(m []T) float64 {
 	g := r.g
 	p := pass[T]{kernel: &g.ExpSum, x: r.t, a: m, k: r.Gain() * math.Log2E, next: g.upcoming(r.Logits)}
-	if r.dx != nil && r.targets == nil && r.Cap == 0 {
-		if r.exps = r.dx; &r.dx[0] != &r.t[0] {
-			r.exps = g.staging(r.dx)
+	if r.dx.Present() && r.plain() {
+		if r.exps = g.keeping(r.t, r.dx); r.exps.Present() {
+			p.kernel, p.out = &g.ExpStore, r.exps
 		}
-		p.kernel, p.out = &g.ExpStore, r.exps
 	}
-	before := g.sumOver(p, 0, r.label)[0]
-	return before + g.sumOver(p, r.label+1, r.Classes)[0]
+	before := g.sumOver(&p, 0, r.label)[0]
+	return before + g.sumOver(&p, r.label+1, r.Classes)[0]
+}
+
+// gatherOnline finds the shift and sumOthers together.
+func (r *lossRow[T]) gatherOnline() (m []T, others float64) {
+	g := r.g
+	s := running{scale: r.Gain(), shift: lowest(r.Gain())}
+	g.gatherOnline(&s, r.t, 0, r.label, g.soon(r.Logits))
+	g.gatherOnline(&s, r.t, r.label+1, r.Classes, g.soon(r.Logits))
+	if r.label >= 0 {
+		s.merge(r.t.Float(r.label), 0)
+	}
+	if math.IsInf(s.shift, 0) {
+		s.sum = math.NaN()
+	}
+	return g.constant(&g.a, s.shift), s.sum
 }
 
 func (r *lossRow[T]) backward(upstream float64) {
@@ -142,11 +173,11 @@ func (r *lossRow[T]) backward(upstream float64) {
 
 	var atLabel float64
 	if r.label >= 0 {
-		p := math.Exp(gain*(float64(r.t[r.label])-float64(m[0]))) / sum
+		p := math.Exp(gain*(r.t.Float(r.label)-float64(m[0]))) / sum
 		atLabel = perP*p - perLoss*r.h*float64(*r.saved(kernel.RowMiss))
 	}
 	uniform := -perLoss * r.spread
-	if r.targets != nil {
+	if r.targets.Present() {
 		uniform = 0
 	}
 
@@ -154,24 +185,29 @@ func (r *lossRow[T]) backward(upstream float64) {
 		kernel: &g.ExpAffine, x: r.t, out: r.dx, a: m, k: gain * math.Log2E, next: g.upcoming(r.Logits),
 		b: g.constant(&g.b, (perP+perLoss*r.h)/sum), c: g.constant(&g.c, uniform),
 	}
-	if r.exps != nil {
+	if r.exps.Present() {
 		p.kernel, p.x, p.a, p.next = &g.Affine, r.exps, g.zeros[:], r.nextDX
 	}
-	if r.targets == nil && r.Cap == 0 {
+	if r.plain() {
 		g.emit(p)
 	} else {
+		if r.dx.staged { // so that the gradient is rounded once
+			p.out = g.spare(gradientArea)
+		}
 		g.apply(p)
 	}
+	dz := p.out
 	if r.label >= 0 {
-		r.dx[r.label] = T(atLabel + uniform)
+		dz.SetFloat(r.label, atLabel+uniform)
 	}
-	if r.targets != nil {
-		g.apply(pass[T]{
-			kernel: &g.Blend, x: r.dx, y: r.targets, out: r.dx,
-			a: g.constant(&g.a, 1), b: g.constant(&g.b, -perLoss*r.spread),
-		})
+	if r.targets.Present() {
+		blend := pass[T]{kernel: &g.Blend, x: dz, y: r.targets, out: r.dx, a: g.constant(&g.a, 1), b: g.constant(&g.b, -perLoss*r.spread)}
+		if r.Cap != 0 {
+			blend.out = dz
+		}
+		g.apply(blend)
 	}
 	if r.Cap != 0 {
-		g.apply(pass[T]{kernel: &g.TanhGrad, x: r.dx, y: r.t, out: r.dx})
+		g.apply(pass[T]{kernel: &g.TanhGrad, x: dz, y: r.t, out: r.dx})
 	}
 }

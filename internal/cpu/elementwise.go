@@ -2,6 +2,7 @@ package cpu
 
 import (
 	"math"
+	"sync/atomic"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
@@ -41,10 +42,17 @@ func (e engine[T]) binary(c kernel.Binary) error {
 
 func (e engine[T]) fill(c kernel.Fill) {
 	e.sweepElements(c.Dst.Len, func(g *group[T]) {
-		if dst := g.of(c.Dst)[:g.length]; c.Value == 0 {
-			clear(dst)
+		dst := c.Dst.Slice(g.offset, g.length)
+		if c.Value == 0 {
+			clear(kernel.Elements[byte](dst))
+			return
+		}
+		dst.SetFloat(0, c.Value)
+		if dst.Type.IsHalf() {
+			bits := kernel.Elements[uint16](dst)
+			fill(bits, bits[0])
 		} else {
-			fill(dst, T(c.Value))
+			fill(kernel.Elements[T](dst), T(c.Value))
 		}
 	})
 }
@@ -53,13 +61,22 @@ func (e engine[T]) reduce(c kernel.Reduce) error {
 	if c.Max {
 		return kernel.Unsupported(c)
 	}
-	e.sweep(c.Lines, func(g *group[T]) {
-		y := g.perLine(c.Y)
-		for i, sum := range g.sum(pass[T]{kernel: &g.Sum, x: g.of(c.X), a: g.zeros[:]}) {
-			y[i] = T(sum)
+	e.sweep(kernel.Sweep{Lines: c.Lines, Type: c.X.Type}, func(g *group[T]) {
+		for i, sum := range g.sum(pass[T]{kernel: &g.Sum, x: g.of(c.X), a: g.zeros[:], next: g.soon(c.X)}) {
+			c.Y.SetFloat(g.first+i, sum)
 		}
 	})
 	return nil
+}
+
+func (e engine[T]) rescale(c kernel.Rescale) {
+	e.sweepElements(c.X.Len, func(g *group[T]) {
+		x := g.of(c.X)
+		g.apply(pass[T]{kernel: &g.Affine, x: x, out: x, a: g.zeros[:], b: g.constant(&g.b, c.Factor), c: g.zeros[:], next: g.soon(c.X)})
+		if sum := g.sum(pass[T]{kernel: &g.Sum, x: x, a: g.zeros[:]})[0]; math.IsNaN(sum) || math.IsInf(sum, 0) {
+			atomic.StoreInt32(&kernel.Elements[int32](c.NonFinite)[0], 1)
+		}
+	})
 }
 
 func (e engine[T]) adamW(c kernel.AdamW) {

@@ -1,7 +1,6 @@
 package cpu
 
 import (
-	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/parallel"
 )
@@ -35,17 +34,36 @@ func (e engine[T]) gatherGrad(c kernel.GatherGrad) error {
 	if err := checkIDs(c.IDs, rows); err != nil {
 		return err
 	}
-	dTable, dy, one := kernel.Elements[T](c.DTable), kernel.Elements[T](c.DY), []T{1}
 	parallel.Ranges(rows, max(4*grain/c.Width, rows/parallel.Workers()), func(lo, hi int) {
-		clear(dTable[lo*c.Width : hi*c.Width])
-		t := &simd.Tile[T]{A: one, B: one, Rows: 1, Cols: c.Width}
-		for row := range c.IDs.Len {
-			if id := int(c.IDs.Index(row)); id >= lo && id < hi {
-				sum := dTable[id*c.Width:][:c.Width]
-				t.X, t.Y, t.Out = sum, dy[row*c.Width:][:c.Width], sum
-				e.Blend.Rows(t)
-			}
+		v := e.converter()
+		defer e.scratch.put(v.scratch)
+		if c.DTable.Type == typeOf[T]() {
+			e.addRows(v, kernel.Elements[T](c.DTable)[lo*c.Width:hi*c.Width], c, lo)
+			return
+		}
+		// A slab of the table at a time, so that each sum is rounded once.
+		for step := max(slabElements/c.Width, 1); lo < hi; lo += step {
+			sums := v.area(0, min(step, hi-lo)*c.Width)
+			e.addRows(v, sums, c, lo)
+			v.narrow(c.DTable, sums, span(lo*c.Width, len(sums)))
 		}
 	})
 	return nil
+}
+
+const slabElements = 1 << 18
+
+// addRows sets sums to the gradient of the table's rows from first on.
+func (e engine[T]) addRows(v converter[T], sums []T, c kernel.GatherGrad, first int) {
+	clear(sums)
+	t, dy := &v.tile, v.area(1, c.Width)
+	v.a[0] = 1
+	t.Y, t.A, t.B, t.Rows, t.Cols = dy, v.a[:], v.a[:], 1, c.Width
+	for row := range c.IDs.Len {
+		if at := (int(c.IDs.Index(row)) - first) * c.Width; at >= 0 && at < len(sums) {
+			v.widen(dy, c.DY, span(row*c.Width, c.Width))
+			t.X, t.Out = sums[at:][:c.Width], sums[at:][:c.Width]
+			e.Blend.Rows(t)
+		}
+	}
 }

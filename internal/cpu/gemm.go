@@ -12,17 +12,44 @@ import (
 // packs its part of B to stay in the second-level cache, and runs six rows of A
 // at a time, from the first-level cache, along it. A row-major A is read where
 // it lies. The slabs are fixed, so the sums do not depend on how C is cut.
+// Half types are widened as they are packed, and C is rounded once, at the end.
 const (
 	packedBRow   = 1 << 10 // bytes
 	packedARows  = 16 * simd.PanelRows
+	wideCRows    = 8 * packedARows
 	flopsPerTask = 1 << 20
 )
 
+// The areas of scratch memory that a product uses.
+const (
+	packedB = iota
+	packedA
+	widened
+	wideC
+)
+
+// matrix is a row-major matrix, or its transpose, within a buffer.
+type matrix struct {
+	kernel.Buffer
+	stride     int
+	transposed bool
+}
+
+// packedMatrix is the i-th of a batch of matrices that are rows × cols after any transposition.
+func packedMatrix(b kernel.Buffer, i, rows, cols int, transposed bool) matrix {
+	if transposed {
+		rows, cols = cols, rows
+	}
+	return matrix{b.Slice(i*rows*cols, rows*cols), cols, transposed}
+}
+
+// gemm computes c = a·b + bias, where the inner size is depth.
 type gemm[T simd.Float] struct {
-	kernel.MatMul
 	*simd.GEMM[T]
-	*scratch[T]
-	a, b, c, bias []T
+	converter[T]
+	a, b, c matrix
+	bias    kernel.Buffer
+	depth   int
 }
 
 func (e engine[T]) matMul(c kernel.MatMul) {
@@ -31,10 +58,10 @@ func (e engine[T]) matMul(c kernel.MatMul) {
 	task := func(i int) {
 		batch, row, column := i/(down*across), i/across%down*height, i%across*width
 		g := gemm[T]{
-			MatMul: c, GEMM: &e.GEMM, scratch: e.scratch.get(), bias: kernel.Elements[T](c.Bias),
-			a: kernel.Elements[T](c.A.Slice(batch*c.M*c.K, c.M*c.K)),
-			b: kernel.Elements[T](c.B.Slice(batch*c.K*c.N, c.K*c.N)),
-			c: kernel.Elements[T](c.C.Slice(batch*c.M*c.N, c.M*c.N)),
+			GEMM: &e.GEMM, converter: e.converter(), bias: c.Bias, depth: c.K,
+			a: packedMatrix(c.A, batch, c.M, c.K, c.TransA),
+			b: packedMatrix(c.B, batch, c.K, c.N, c.TransB),
+			c: packedMatrix(c.C, batch, c.M, c.N, false),
 		}
 		defer e.scratch.put(g.scratch)
 		g.block(row, min(height, c.M-row), column, min(width, c.N-column))
@@ -71,33 +98,39 @@ func blockOfC(c kernel.MatMul, panel, maxWidth int) (height, width int) {
 }
 
 func (g *gemm[T]) block(row, height, column, width int) {
-	for k := 0; k < g.K; k += g.Depth {
-		depth := min(g.Depth, g.K-k)
-		p := &g.product
-		p.B, p.Depth, p.CRow = g.packB(k, depth, column, width), depth, g.N
-		for top := row; top < row+height; top += packedARows {
-			rows := min(packedARows, row+height-top)
-			var packed []T
-			if g.TransA {
-				packed = g.area(1, packedARows*g.Depth)
-				g.pack(g.PackA, packed, g.a[k*g.M+top:], g.M, depth, simd.PanelRows, rows, false)
-			}
+	if g.c.Type == typeOf[T]() {
+		g.sumInto(kernel.Elements[T](g.c.Buffer)[row*g.c.stride+column:], g.c.stride, row, height, column, width)
+		return
+	}
+	for top := row; top < row+height; top += wideCRows {
+		rows := min(wideCRows, row+height-top)
+		c := g.area(wideC, rows*width)
+		g.sumInto(c, width, top, rows, column, width)
+		g.narrow(g.c.Buffer, c, rectangle{top*g.c.stride + column, rows, width, g.c.stride, width})
+	}
+}
+
+// sumInto computes a block of the product in c, whose rows are stride apart.
+func (g *gemm[T]) sumInto(c []T, stride, row, height, column, width int) {
+	first := g.zeros[:width]
+	if g.bias.Present() {
+		first = g.chunks[0][:width]
+		g.widen(first, g.bias, span(column, width))
+	}
+	p := &g.product
+	for k := 0; k < g.depth; k += g.Depth {
+		p.Depth = min(g.Depth, g.depth-k)
+		p.B, p.CRow = g.packB(k, p.Depth, column, width), stride
+		for top := 0; top < height; top += packedARows {
+			rows := min(packedARows, height-top)
+			a, aRow := g.readA(row+top, rows, k, p.Depth)
 			for i := 0; i < rows; i += simd.PanelRows {
 				n := min(simd.PanelRows, rows-i)
-				if g.TransA {
-					p.A = packed[i*depth:]
-				} else {
-					p.A, p.ARow = g.a[(top+i)*g.K+k:][:(n-1)*g.K+depth], g.K
-				}
-				p.Next = uintptr(unsafe.Pointer(&p.A[0])) + uintptr(simd.PanelRows*p.ARow*sizeOf[T]())
-				p.C = g.c[(top+i)*g.N+column:][:(n-1)*g.N+width]
-				switch {
-				case k > 0:
-					p.Init, p.InitRow = p.C, g.N
-				case g.bias != nil:
-					p.Init, p.InitRow = g.bias[column:column+width], 0
-				default:
-					p.Init, p.InitRow = g.zeros[:width], 0
+				p.A, p.ARow = a[i*aRow:], aRow
+				p.Next = uintptr(unsafe.Pointer(&p.A[0])) + uintptr(simd.PanelRows*aRow*sizeOf[T]())
+				p.C = c[(top+i)*stride:][:(n-1)*stride+width]
+				if p.Init, p.InitRow = first, 0; k > 0 {
+					p.Init, p.InitRow = p.C, stride
 				}
 				g.multiply(p, n, width)
 			}
@@ -108,7 +141,7 @@ func (g *gemm[T]) block(row, height, column, width int) {
 // multiply runs the microkernel along whole panels, and through a spare tile for the last part of one.
 func (g *gemm[T]) multiply(p *simd.Product[T], rows, width int) {
 	microkernel := g.Multiply[rows-1]
-	if g.TransA {
+	if g.a.transposed {
 		microkernel = g.MultiplyPacked[rows-1]
 	}
 	if p.Panels = width / g.Width; p.Panels > 0 {
@@ -131,12 +164,42 @@ func (g *gemm[T]) multiply(p *simd.Product[T], rows, width int) {
 	}
 }
 
+// read returns a part of m as it is stored, in T, with its stride.
+func (g *gemm[T]) read(m matrix, row, rows, column, cols int) (values []T, stride int) {
+	if m.transposed {
+		row, rows, column, cols = column, cols, row, rows
+	}
+	start := row*m.stride + column
+	if m.Type == typeOf[T]() {
+		return kernel.Elements[T](m.Buffer)[start:][:(rows-1)*m.stride+cols], m.stride
+	}
+	values = g.area(widened, rows*cols)
+	g.widen(values, m.Buffer, rectangle{start, rows, cols, m.stride, cols})
+	return values, cols
+}
+
+// readA returns rows of A, each of which begins stride elements after the last: row-major, or else in panels.
+func (g *gemm[T]) readA(row, rows, k, depth int) (a []T, stride int) {
+	if a, stride = g.read(g.a, row, rows, k, depth); !g.a.transposed {
+		return a, stride
+	}
+	packed := g.area(packedA, packedARows*g.Depth)
+	g.pack(g.PackA, packed, a, stride, depth, simd.PanelRows, rows, false)
+	return packed, depth
+}
+
 func (g *gemm[T]) packB(k, depth, column, width int) []T {
-	packed := g.area(0, g.Depth*packedBRow/sizeOf[T]())
-	if g.TransB {
-		g.pack(g.PackBT, packed, g.b[column*g.K+k:], g.K, depth, g.Width, width, true)
-	} else {
-		g.pack(g.PackB, packed, g.b[k*g.N+column:], g.N, depth, g.Width, width, false)
+	packed, whole, step := g.area(packedB, g.Depth*packedBRow/sizeOf[T]()), g.PackB, width
+	if g.b.transposed {
+		whole = g.PackBT
+	}
+	if g.b.Type != typeOf[T]() { // a panel at a time, so that the widened copy stays small
+		step = g.Width
+	}
+	for j := 0; j < width; j += step {
+		n := min(step, width-j)
+		src, stride := g.read(g.b, k, depth, column+j, n)
+		g.pack(whole, packed[j*depth:], src, stride, depth, g.Width, n, g.b.transposed)
 	}
 	return packed
 }

@@ -3,58 +3,85 @@ package cpu
 import (
 	"math"
 
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// A line that holds NaN or +Inf, or only −Inf, has NaN among its x − max. That
-// reaches its sum, and from there every result, with no test in any loop.
+func writing(lines kernel.Lines, t kernel.Buffer) kernel.Sweep {
+	return kernel.Sweep{Lines: lines, Type: t.Type, Writes: true}
+}
 
 func (e engine[T]) softMax(c kernel.SoftMax) {
-	e.sweep(c.Lines, func(g *group[T]) {
-		x, y := g.of(c.X), g.of(c.Y)
-		exp := pass[T]{kernel: &g.ExpSum, x: x, a: g.shift(x, c.Scale, g.firstRead(c.X)), k: c.Scale * math.Log2E, next: g.upcoming(c.X)}
-		if c.Log {
-			for i, sum := range g.sum(exp) {
-				g.b[i], g.c[i] = T(c.Scale), T(-math.Log(sum))
-			}
-			g.emit(pass[T]{kernel: &g.Affine, x: x, out: y, a: exp.a, b: g.b[:], c: g.c[:], next: g.cached(g.soon(c.Y))})
+	e.sweep(writing(c.Lines, c.X), func(g *group[T]) {
+		x := g.hold(0, g.of(c.X))
+		if !c.Log {
+			g.normalize(c.X, x, c.Y, c.Scale)
 			return
 		}
-		if exp.kernel, exp.out = &g.ExpStore, g.staging(y); g.ahead == 0 {
-			exp.next = g.soon(c.Y)
+		shifts, sums := g.exponentials(c.X, x, operand{}, c.Scale, g.upcoming(c.X))
+		for i, sum := range sums {
+			g.b[i], g.c[i] = T(c.Scale), T(-math.Log(sum))
 		}
-		for i, sum := range g.sum(exp) {
+		g.emit(pass[T]{kernel: &g.Affine, x: x, out: g.of(c.Y), a: shifts, b: g.b[:], c: g.c[:], next: g.cached(g.soon(c.Y))})
+	})
+}
+
+// normalize writes the softmax of scale·x, the group's part of tensor, and returns the lines' sums.
+func (g *group[T]) normalize(tensor kernel.Buffer, x operand, y kernel.Buffer, scale float64) []float64 {
+	last := pass[T]{kernel: &g.Affine, out: g.of(y), a: g.zeros[:], b: g.b[:], c: g.zeros[:], next: g.cached(g.upcoming(y))}
+	last.x = g.keeping(x, last.out)
+	next := g.upcoming(tensor)
+	if g.ahead == 0 && last.x.Host == last.out.Host {
+		next = g.soon(y)
+	} else if g.ahead == 0 && g.resident {
+		next = g.fetch(g.count*g.stride, []kernel.Buffer{tensor})
+	}
+	shifts, sums := g.exponentials(tensor, x, last.x, scale, next)
+	for i, sum := range sums {
+		if g.b[i] = 0; sum != 0 {
 			g.b[i] = T(1 / sum)
 		}
-		g.emit(pass[T]{kernel: &g.Affine, x: exp.out, out: y, a: g.zeros[:], b: g.b[:], c: g.zeros[:], next: g.cached(g.upcoming(c.Y))})
-	})
+	}
+	if !last.x.Present() {
+		last.kernel, last.x, last.a, last.k = &g.ExpAffine, x, shifts, scale*math.Log2E
+	}
+	g.emit(last)
+	return sums
 }
 
 func (e engine[T]) softMaxGrad(c kernel.SoftMaxGrad) {
-	e.sweep(c.Lines, func(g *group[T]) {
-		p := pass[T]{kernel: &g.Dot, x: g.of(c.DY), y: g.of(c.Y), a: g.zeros[:], k: c.Scale}
-		combine, last := &g.Product, g.upcoming(c.DY, c.Y)
-		if p.next = g.cached(g.soon(c.DX)); g.ahead == 0 {
-			p.next, last = g.soon(c.DY, c.Y), g.cached(g.soon(c.DX))
-		}
-		if c.Log {
-			p.kernel, combine = &g.Sum, &g.MinusExp
-		}
-		for i, sum := range g.sum(p) {
-			g.a[i] = T(sum)
-		}
-		p.kernel, p.a, p.out, p.next = combine, g.a[:], g.of(c.DX), last
-		g.emit(p)
-	})
+	total, combine := &e.Dot, &e.Product
+	if c.Log {
+		total, combine = &e.Sum, &e.MinusExp
+	}
+	e.sweep(writing(c.Lines, c.DX), func(g *group[T]) { g.gradient(total, combine, c) })
+}
+
+// gradient takes a total of each line, and then combines it with dy and y.
+func (g *group[T]) gradient(total, combine *simd.Kernel[T], c kernel.SoftMaxGrad) {
+	dy, y := g.of(c.DY), g.of(c.Y)
+	if g.columns || g.count*g.stride <= chunk { // a long row is quicker to convert twice than to hold
+		dy, y = g.hold(0, dy), g.hold(1, y)
+	}
+	p, last := pass[T]{kernel: total, x: dy, y: y, a: g.zeros[:], k: c.Scale}, g.upcoming(c.DY, c.Y)
+	if p.next = g.cached(g.soon(c.DX)); g.ahead == 0 {
+		p.next, last = g.soon(c.DY, c.Y), p.next
+	}
+	if c.Log {
+		p.y = operand{}
+	}
+	for i, sum := range g.sum(p) {
+		g.a[i] = T(sum)
+	}
+	g.emit(pass[T]{kernel: combine, x: dy, y: y, out: g.of(c.DX), a: g.a[:], k: c.Scale, next: last})
 }
 
 // statistics stores each line's maximum and sum, and returns the sums unrounded.
-func (g *group[T]) statistics(xs, maxima, sums kernel.Buffer) []float64 {
-	x, m, s := g.of(xs), g.perLine(maxima), g.perLine(sums)
-	copy(m, g.shift(x, 1, g.firstRead(xs)))
-	totals := g.sum(pass[T]{kernel: &g.ExpSum, x: x, a: m, k: math.Log2E, next: g.upcoming(xs)})
+func (g *group[T]) statistics(x, maxima, sums kernel.Buffer) []float64 {
+	m, s := g.perLine(maxima), g.perLine(sums)
+	shifts, totals := g.exponentials(x, g.hold(0, g.of(x)), operand{}, 1, g.upcoming(x))
 	for i, sum := range totals {
-		s[i] = T(sum)
+		m[i], s[i] = shifts[i], T(sum)
 		if math.IsNaN(sum) && g.hasNaN(x, i) { // the hardware's maximum drops NaN
 			m[i] = s[i]
 		}
@@ -63,12 +90,12 @@ func (g *group[T]) statistics(xs, maxima, sums kernel.Buffer) []float64 {
 }
 
 func (e engine[T]) stats(c kernel.Stats) {
-	e.sweep(c.Lines, func(g *group[T]) { g.statistics(c.X, c.Max, c.Sum) })
+	e.sweep(kernel.Sweep{Lines: c.Lines, Type: c.X.Type}, func(g *group[T]) { g.statistics(c.X, c.Max, c.Sum) })
 }
 
 func (e engine[T]) statsGrad(c kernel.StatsGrad) {
-	e.sweep(c.Lines, func(g *group[T]) {
-		x, m, sum := g.of(c.X), g.perLine(c.Max), g.perLine(c.Sum)
+	e.sweep(writing(c.Lines, c.X), func(g *group[T]) {
+		x, m, sum := g.hold(0, g.of(c.X)), g.perLine(c.Max), g.perLine(c.Sum)
 		dMax, dSum := g.perLine(c.DMax), g.perLine(c.DSum)
 		for i, ties := range g.sum(pass[T]{kernel: &g.CountEqual, x: x, a: m}) {
 			g.c[i] = T((float64(dMax[i]) - float64(dSum[i])*float64(sum[i])) / ties)
@@ -78,7 +105,7 @@ func (e engine[T]) statsGrad(c kernel.StatsGrad) {
 }
 
 func (e engine[T]) logSumExp(c kernel.LogSumExp) {
-	e.sweep(c.Lines, func(g *group[T]) {
+	e.sweep(kernel.Sweep{Lines: c.Lines, Type: c.X.Type}, func(g *group[T]) {
 		m, y := g.perLine(c.Max), g.perLine(c.Y)
 		for i, sum := range g.statistics(c.X, c.Max, c.Sum) {
 			if y[i] = m[i]; !math.IsInf(float64(m[i]), 0) {
@@ -89,7 +116,7 @@ func (e engine[T]) logSumExp(c kernel.LogSumExp) {
 }
 
 func (e engine[T]) logSumExpGrad(c kernel.LogSumExpGrad) {
-	e.sweep(c.Lines, func(g *group[T]) {
+	e.sweep(writing(c.Lines, c.X), func(g *group[T]) {
 		dy := g.perLine(c.DY)
 		for i, sum := range g.perLine(c.Sum) {
 			g.b[i] = dy[i] / sum

@@ -9,8 +9,8 @@ import (
 const (
 	// grain is the fewest elements worth handing to another goroutine.
 	grain = 1 << 14
-	// tileBytes of short rows are taken together, to stay in the first-level cache.
-	tileBytes = 8 << 10
+	// chunk is the most elements of an operand that are taken together, to stay in the first-level cache.
+	chunk = 2048
 	// prefetchedBytes is the longest row that is fetched while the one before it is
 	// worked on. A loss has fewer rows in the cache at once, so its rows may be longer.
 	prefetchedBytes, prefetchedLossBytes = 64 << 10, 256 << 10
@@ -19,64 +19,79 @@ const (
 	// streamBytes is the size from which an output cannot stay in cache, and is
 	// written past it to save reading each line first.
 	streamBytes = 24 << 20
+	// stripAlign is a bundle of the widest vectors.
+	stripAlign = 64
 )
 
-// sweep cuts lines into groups and calls visit on each, in parallel. The
-// arithmetic of a line does not depend on its group, so neither does it depend
-// on the number of workers.
-func (e engine[T]) sweep(lines kernel.Lines, visit func(g *group[T])) {
-	switch {
-	case lines.Inner > 1:
-		e.sweepColumns(lines, visit)
-	case lines.Outer < 2*parallel.Workers() && lines.Length >= 4*grain && parallel.Workers() > 1:
-		e.visitRows(lines, 0, lines.Outer, 1, true, visit)
+// sweep cuts lines into groups and calls visit on each, in parallel. No line's
+// arithmetic depends on the number of workers.
+func (e engine[T]) sweep(s kernel.Sweep, visit func(g *group[T])) {
+	switch p := planFor(s); {
+	case p.transposed:
+		e.sweepTransposed(s, p, visit)
+	case p.columns:
+		e.sweepColumns(s, p, visit)
 	default:
-		e.sweepRows(lines, min(max(tileBytes/sizeOf[T]()/lines.Length, 1), maxLines), visit)
+		e.sweepRows(s, p, visit)
 	}
 }
 
-// sweepEachRow is sweep with one row to a group.
-func (e engine[T]) sweepEachRow(rows, length int, visit func(g *group[T])) {
-	lines := kernel.Lines{Outer: rows, Length: length, Inner: 1}
-	if length*sizeOf[T]() >= tileBytes {
-		e.sweep(lines, visit)
+func (e engine[T]) sweepRows(s kernel.Sweep, p plan, visit func(g *group[T])) {
+	perGroup, prefetched := min(max(chunk/s.Length, 1), maxLines), prefetchedBytes
+	if s.Loss {
+		prefetched = prefetchedLossBytes
+	}
+	if s.Loss || p.split || p.online {
+		perGroup = 1
+	}
+	groups := func(lo, hi int) {
+		g := e.newGroup(s, p)
+		defer g.release()
+		g.stride, g.tensorStride = s.Length, s.Length
+		for i := lo; i < hi; i++ {
+			g.first, g.length = i*perGroup, s.Length
+			g.count, g.offset = min(perGroup, s.Outer-g.first), g.first*s.Length
+			if !p.split && !p.online && s.Length*s.Type.Size() <= prefetched {
+				g.ahead = g.count * s.Length
+			}
+			visit(g)
+		}
+	}
+	if p.split {
+		groups(0, s.Outer)
 		return
 	}
-	e.sweepRows(lines, 1, visit)
+	parallel.Ranges(ceilDiv(s.Outer, perGroup), grain/(perGroup*s.Length), groups)
 }
 
-func (e engine[T]) sweepRows(lines kernel.Lines, perGroup int, visit func(g *group[T])) {
-	parallel.Ranges(lines.Outer, grain/lines.Length, func(lo, hi int) {
-		e.visitRows(lines, lo, hi, perGroup, false, visit)
+func (e engine[T]) sweepTransposed(s kernel.Sweep, p plan, visit func(g *group[T])) {
+	width := min(max(chunk/s.Length/stripAlign, 1)*stripAlign, maxLines)
+	parallel.Ranges(ceilDiv(s.Outer, width), grain/(width*s.Length), func(lo, hi int) {
+		g := e.newGroup(s, p)
+		defer g.release()
+		g.packs, g.tensorStride = true, s.Length
+		for i := lo; i < hi; i++ {
+			g.first, g.count = i*width, min(width, s.Outer-i*width)
+			g.offset, g.stride = g.first*s.Length, g.count
+			visit(g)
+		}
 	})
 }
 
-func (e engine[T]) visitRows(lines kernel.Lines, lo, hi, perGroup int, split bool, visit func(g *group[T])) {
-	g := e.newGroup(lines)
-	defer g.release()
-	g.stride, g.split = lines.Length, split
-	for g.first = lo; g.first < hi; g.first += perGroup {
-		g.count, g.offset = min(perGroup, hi-g.first), g.first*lines.Length
-		if !split && lines.Length*sizeOf[T]() <= prefetchedBytes {
-			g.ahead = g.count * lines.Length
-		}
-		visit(g)
-	}
-}
-
-func (e engine[T]) sweepColumns(lines kernel.Lines, visit func(g *group[T])) {
-	const align = 64 // a bundle of the widest vectors
-	width := min(maxLines, stripBytes/sizeOf[T]()/lines.Length, ceilDiv(lines.Count(), parallel.Workers()))
-	width = min(max(width/align, 1)*align, lines.Inner)
-	strips := ceilDiv(lines.Inner, width)
-	parallel.Ranges(lines.Outer*strips, grain/(width*lines.Length), func(lo, hi int) {
-		g := e.newGroup(lines)
+func (e engine[T]) sweepColumns(s kernel.Sweep, p plan, visit func(g *group[T])) {
+	width := min(maxLines, stripBytes/sizeOf[T]()/s.Length, ceilDiv(s.Count(), parallel.Workers()))
+	width = min(max(width/stripAlign, 1)*stripAlign, s.Inner)
+	strips := ceilDiv(s.Inner, width)
+	parallel.Ranges(s.Outer*strips, grain/(width*s.Length), func(lo, hi int) {
+		g := e.newGroup(s, p)
 		defer g.release()
-		g.columns, g.stride = true, lines.Inner
+		g.packs, g.stride, g.tensorStride = p.resident || s.Type.IsHalf(), s.Inner, s.Inner
 		for i := lo; i < hi; i++ {
 			outer, column := i/strips, i%strips*width
-			g.first, g.count = outer*lines.Inner+column, min(width, lines.Inner-column)
-			g.offset = outer*lines.Length*lines.Inner + column
+			g.first, g.count = outer*s.Inner+column, min(width, s.Inner-column)
+			if g.offset = outer*s.Length*s.Inner + column; g.packs {
+				g.stride = g.count
+			}
 			visit(g)
 		}
 	})
@@ -84,23 +99,22 @@ func (e engine[T]) sweepColumns(lines kernel.Lines, visit func(g *group[T])) {
 
 // sweepElements covers n elements with rows of one group each, for elementwise work.
 func (e engine[T]) sweepElements(n int, visit func(g *group[T])) {
-	block := tileBytes / sizeOf[T]()
-	parallel.Ranges(ceilDiv(n, block), grain/block, func(lo, hi int) {
-		g := e.newGroup(kernel.Lines{})
+	parallel.Ranges(ceilDiv(n, chunk), grain/chunk, func(lo, hi int) {
+		g := e.newGroup(kernel.Sweep{}, plan{})
 		defer g.release()
 		g.count = 1
 		for i := lo; i < hi; i++ {
-			g.offset = i * block
-			g.length = min(block, n-g.offset)
+			g.offset = i * chunk
+			g.length = min(chunk, n-g.offset)
 			visit(g)
 		}
 	})
 }
 
-func (e engine[T]) newGroup(lines kernel.Lines) *group[T] {
+func (e engine[T]) newGroup(s kernel.Sweep, p plan) *group[T] {
 	return &group[T]{
-		Set: e.Set, scratch: e.scratch.get(), pool: e.scratch,
-		length: lines.Length, streams: lines.Size()*sizeOf[T]() >= streamBytes && simd.StreamingPays(parallel.Workers()),
+		Set: e.Set, converter: e.converter(), pool: e.scratch, plan: p, length: s.Length,
+		streams: !s.Type.IsHalf() && s.Size()*sizeOf[T]() >= streamBytes && simd.StreamingPays(parallel.Workers()),
 	}
 }
 

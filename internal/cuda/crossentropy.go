@@ -8,6 +8,7 @@ type lossArgs struct {
 	scale, cap, gain, smoothing, zLoss, constantUpstream float64
 	ignore, mean, perRowUpstream                         int64
 	logits, probabilities                                uint64
+	probabilityType                                      int64
 	labels                                               indices
 	weights, lse, upstream, state, dx                    uint64
 	fault                                                faultArgs
@@ -23,28 +24,28 @@ func newLossArgs(p kernel.LossParams, in kernel.LossInputs, state, dx kernel.Buf
 	if in.Labels.Type.IsIndex() {
 		a.labels = indicesOf(in.Labels)
 	} else {
-		a.probabilities = in.Labels.Device
+		a.probabilities, a.probabilityType = in.Labels.Device, int64(in.Labels.Type)
 	}
 	return a
 }
 
 // sweepRows runs the plain kernel, which needs fewer registers, where the options allow.
-func (a *lossArgs) sweepRows(d *Device, pass string, stored kernel.Type, gathers bool) error {
+func (a *lossArgs) sweepRows(d *Device, pass string, rows kernel.Lines, stored kernel.Type, gathers bool) error {
 	name := "plain"
 	if a.cap != 0 || a.smoothing != 0 || a.probabilities != 0 || gathers && a.lse != 0 {
 		name = "general"
 	}
-	k := sweepKernel{source: "crossentropy", name: name + pass, stored: stored, inputs: 1, gathers: gathers, emits: a.dx != 0}
-	return sweep(d, k, kernel.Lines{Outer: int(a.sweep.lines), Length: int(a.sweep.length), Inner: 1}, a, &a.sweep)
+	k := sweepKernel{source: "crossentropy", name: name + pass, stored: stored, inputs: 1, gathers: gathers, shifts: gathers, emits: a.dx != 0}
+	return sweep(d, k, rows, a, &a.sweep)
 }
 
 func (d *Device) crossEntropy(op string, c kernel.CrossEntropy) error {
 	a := newLossArgs(c.LossParams, c.LossInputs, c.State, c.DX)
-	a.constantUpstream, a.fault = c.Upstream, d.expect(op, "label", c.Classes)
+	a.constantUpstream, a.fault = c.Upstream, d.faults.expect(op, "label", c.Classes)
 	if err := launch(d, kernelOf("crossentropy", "lossNorms", c.Logits.Type), oneBlock, a); err != nil {
 		return err
 	}
-	if err := a.sweepRows(d, "Loss", c.Logits.Type, true); err != nil {
+	if err := a.sweepRows(d, "Loss", c.Lines(), c.Logits.Type, true); err != nil {
 		return err
 	}
 	return launch(d, kernelOf("crossentropy", "lossTotals", c.Logits.Type), oneBlock, a)
@@ -53,5 +54,5 @@ func (d *Device) crossEntropy(op string, c kernel.CrossEntropy) error {
 func (d *Device) crossEntropyGrad(c kernel.CrossEntropyGrad) error {
 	a := newLossArgs(c.LossParams, c.LossInputs, c.State, c.DX)
 	a.upstream = c.Upstream.Device
-	return a.sweepRows(d, "LossGrad", c.Logits.Type, false)
+	return a.sweepRows(d, "LossGrad", c.Lines(), c.Logits.Type, false)
 }

@@ -13,19 +13,20 @@ import (
 )
 
 type cublas struct {
-	handle                           uintptr
-	create, destroy, setStream, gemm dynlib.Func
-	alpha, beta                      uint64 // in the compute type's bits
+	handle                                    uintptr
+	create, destroy, setStream, setMath, gemm dynlib.Func
+	alpha, beta                               uint64 // in the compute type's bits
 }
 
 // Constants of cublas_api.h and library_types.h.
 const (
 	blasCompute32 = 68 // plain float32, not TF32
 	blasCompute64 = 70
+	blasSumInFull = 16             // never add partial sums in a half type
 	blasAlgorithm = math.MaxUint32 // −1, the default
 )
 
-var blasTypes = map[kernel.Type]uintptr{kernel.Float32: 0, kernel.Float64: 1}
+var blasTypes = map[kernel.Type]uintptr{kernel.Float32: 0, kernel.Float64: 1, kernel.Float16: 2, kernel.BFloat16: 14}
 
 //go:uintptrescapes
 func blasCall(f *dynlib.Func, args ...uintptr) error {
@@ -65,15 +66,16 @@ func tryCUBLAS(stream uintptr, path string) (*cublas, error) {
 	}
 	b := &cublas{
 		create: dynlib.Func{Name: "cublasCreate_v2"}, destroy: dynlib.Func{Name: "cublasDestroy_v2"},
-		setStream: dynlib.Func{Name: "cublasSetStream_v2"}, gemm: dynlib.Func{Name: "cublasGemmStridedBatchedEx"},
+		setStream: dynlib.Func{Name: "cublasSetStream_v2"}, setMath: dynlib.Func{Name: "cublasSetMathMode"},
+		gemm: dynlib.Func{Name: "cublasGemmStridedBatchedEx"},
 	}
-	if err := lib.Bind(&b.create, &b.destroy, &b.setStream, &b.gemm); err != nil {
+	if err := lib.Bind(&b.create, &b.destroy, &b.setStream, &b.setMath, &b.gemm); err != nil {
 		return nil, err
 	}
 	if err := blasCall(&b.create, uintptr(unsafe.Pointer(&b.handle))); err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
-	return b, blasCall(&b.setStream, b.handle, stream)
+	return b, errors.Join(blasCall(&b.setStream, b.handle, stream), blasCall(&b.setMath, b.handle, blasSumInFull))
 }
 
 func (b *cublas) close() error {

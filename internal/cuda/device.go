@@ -24,15 +24,15 @@ type Device struct {
 	modules         map[moduleKey]uintptr
 	functions       map[kernelName]uintptr
 	launchArgs      launchArgs
-	states          kernel.Buffer
+	work            kernel.Buffer
 	blas            *cublas
-	faults
+	faults          faults
 }
 
 // limits are the properties of the card that launches are planned by.
 type limits struct {
-	multiprocessors             int
-	sharedPerSM, sharedPerBlock int
+	multiprocessors, computeMajor int
+	sharedPerSM, sharedPerBlock   int
 }
 
 const oldestComputeMajor = 7
@@ -81,8 +81,8 @@ func (d *Device) describe(index int) error {
 		return int(v)
 	}
 	d.Name = goString(&name[0])
-	d.limits = limits{attribute(attrMultiprocessors), attribute(attrSharedPerSM), attribute(attrSharedPerBlock)}
-	if major := attribute(attrComputeMajor); err == nil && major < oldestComputeMajor {
+	d.limits = limits{attribute(attrMultiprocessors), attribute(attrComputeMajor), attribute(attrSharedPerSM), attribute(attrSharedPerBlock)}
+	if major := d.computeMajor; err == nil && major < oldestComputeMajor {
 		return fmt.Errorf("%w: %s has compute capability %d; want %d or later", ErrNoDevice, d.Name, major, oldestComputeMajor)
 	}
 	return err
@@ -134,6 +134,20 @@ func (d *Device) Alloc(t kernel.Type, n int) (kernel.Buffer, error) {
 	return kernel.Buffer{Type: t, Len: n, Device: address}, nil
 }
 
+// workspace returns memory that is the caller's until the next call.
+func (d *Device) workspace(bytes int) (_ kernel.Buffer, err error) {
+	if d.work.Len >= bytes {
+		return d.work.Slice(0, bytes), nil
+	}
+	if d.work.Present() {
+		if err := d.Free(d.work); err != nil {
+			return kernel.Buffer{}, err
+		}
+	}
+	d.work, err = d.Alloc(kernel.Uint8, bytes)
+	return d.work, err
+}
+
 // Allocated is the number of bytes that Alloc has given out and Free has not taken back.
 func (d *Device) Allocated() (bytes int) {
 	d.mu.Lock()
@@ -181,6 +195,10 @@ func (d *Device) Run(op string, c kernel.Call) error {
 		return d.softMax(c)
 	case kernel.SoftMaxGrad:
 		return d.softMaxGrad(c)
+	case kernel.MaskedSoftMax:
+		return d.maskedSoftMax(c)
+	case kernel.MaskedSoftMaxGrad:
+		return d.maskedSoftMaxGrad(c)
 	case kernel.Stats:
 		return d.stats(c.Lines, c.X, c.Max, c.Sum, kernel.Buffer{})
 	case kernel.StatsGrad:
@@ -207,6 +225,10 @@ func (d *Device) Run(op string, c kernel.Call) error {
 		return d.stridedCopy(c)
 	case kernel.Fill:
 		return d.mapElements("fill", mapArgs{value: c.Value}, c.Dst)
+	case kernel.Cast:
+		return d.cast(c)
+	case kernel.Rescale:
+		return d.mapElements("rescale", mapArgs{value: c.Factor, flag: c.NonFinite.Device}, c.X, c.X)
 	case kernel.Unary:
 		return d.mapElements("unary", mapArgs{function: int64(c.Func)}, c.Y, c.X)
 	case kernel.Binary:

@@ -9,16 +9,20 @@ type mapArgs struct {
 	steps       [2]int64
 	out         uint64
 	value       float64
+	flag        uint64
 }
 
-const mapPerThread = 4
+func (d *Device) cast(c kernel.Cast) error {
+	return d.mapElements("cast", mapArgs{function: int64(c.Src.Type)}, c.Dst, c.Src)
+}
 
 func (d *Device) mapElements(name string, a mapArgs, out kernel.Buffer, in ...kernel.Buffer) error {
 	a.n, a.out = int64(out.Len), out.Device
 	for i, b := range in {
 		a.in[i], a.steps[i] = b.Device, flag(b.Len > 1)
 	}
-	return launch(d, kernelOf("elementwise", name, out.Type), oneEach(ceilDiv(out.Len, mapPerThread)), a)
+	perThread := max(vectorBytes/out.Type.Size(), 4)
+	return launch(d, kernelOf("elementwise", name, out.Type), oneEach(ceilDiv(out.Len, perThread)), a)
 }
 
 // adamWArgs mirrors AdamWArgs in elementwise.cu.

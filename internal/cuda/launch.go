@@ -38,6 +38,9 @@ func (d *Device) function(k kernelName, dynamicShared bool) (uintptr, error) {
 	}
 	module, ok := d.modules[k.moduleKey]
 	if !ok {
+		if k.stored == kernel.BFloat16 && d.computeMajor < 8 {
+			return 0, fmt.Errorf("bfloat16 needs compute capability 8, and %s has %d; use float16", d.Name, d.computeMajor)
+		}
 		text, err := ptx.ReadFile(k.path())
 		if err != nil {
 			return 0, err

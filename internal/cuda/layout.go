@@ -79,7 +79,7 @@ func newGatherArgs(width int, ids, table, rows kernel.Buffer) gatherArgs {
 
 func (d *Device) gather(op string, c kernel.Gather) error {
 	a := newGatherArgs(c.Width, c.IDs, c.Table, c.Y)
-	a.fault = d.expect(op, "id", int(a.choices))
+	a.fault = d.faults.expect(op, "id", int(a.choices))
 	if err := launch(d, kernelOf("layout", "checkIDs", c.Y.Type), oneBlock, a); err != nil {
 		return err
 	}
@@ -87,11 +87,23 @@ func (d *Device) gather(op string, c kernel.Gather) error {
 }
 
 func (d *Device) gatherGrad(c kernel.GatherGrad) error {
-	if err := d.mapElements("fill", mapArgs{}, c.DTable); err != nil {
+	sums := c.DTable
+	if sums.Type.IsHalf() { // so that each sum is rounded once
+		work, err := d.workspace(sums.Len * kernel.Float32.Size())
+		if err != nil {
+			return err
+		}
+		sums = work.As(kernel.Float32)
+	}
+	if err := d.mapElements("fill", mapArgs{}, sums); err != nil {
 		return err
 	}
 	// Every warp reads all the ids, so there are only enough of them to fill the card.
 	g := grid{blocks: ceilDiv(c.Width, warp), threads: defaultThreads}
 	g.blocksY = ceilPow2(ceilDiv(d.multiprocessors*residentThreads/defaultThreads, g.blocks))
-	return launch(d, kernelOf("layout", "gatherGrad", c.DY.Type), g, newGatherArgs(c.Width, c.IDs, c.DTable, c.DY))
+	err := launch(d, kernelOf("layout", "gatherGrad", c.DY.Type), g, newGatherArgs(c.Width, c.IDs, sums, c.DY))
+	if err != nil || sums == c.DTable {
+		return err
+	}
+	return d.cast(kernel.Cast{Src: sums, Dst: c.DTable})
 }

@@ -32,7 +32,7 @@ func TestArgumentsAreAsLargeAsTheKernelsExpect(t *testing.T) {
 	byKernel := map[string]uintptr{"adamW": unsafe.Sizeof(adamWArgs{}), "stridedCopy": unsafe.Sizeof(stridedArgs{})}
 	bySource := map[string]uintptr{
 		"lines": unsafe.Sizeof(linesArgs{}), "crossentropy": unsafe.Sizeof(lossArgs{}),
-		"elementwise": unsafe.Sizeof(mapArgs{}), "layout": unsafe.Sizeof(gatherArgs{}),
+		"masked": unsafe.Sizeof(maskedArgs{}), "elementwise": unsafe.Sizeof(mapArgs{}), "layout": unsafe.Sizeof(gatherArgs{}),
 	}
 	entry := regexp.MustCompile(`\.entry (\w+)\(\s*\.param \.align \d+ \.b8 \w+\[(\d+)\]`)
 	files, err := ptx.ReadDir("kernels/ptx")

@@ -14,6 +14,7 @@ type linesArgs struct {
 func (d *Device) alongLines(name string, lines kernel.Lines, x kernel.Buffer, gathers bool, a linesArgs) error {
 	a.x = x.Device
 	k := sweepKernel{source: "lines", name: name, stored: x.Type, inputs: 1, gathers: gathers, emits: a.out != 0}
+	k.shifts = name == "softMax" || name == "logSoftMax" || name == "stats"
 	if a.y != 0 {
 		k.inputs = 2
 	}

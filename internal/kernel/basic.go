@@ -19,6 +19,9 @@ type Invalid struct{ Err error }
 // Copy copies Src to Dst, which is as long. It does nothing if they are one buffer.
 type Copy struct{ Src, Dst Buffer }
 
+// Cast rounds Src into Dst, of the same length. Both are floating-point.
+type Cast struct{ Src, Dst Buffer }
+
 // Fill sets every element of Dst, a floating-point buffer, to Value.
 type Fill struct {
 	Value float64
@@ -114,3 +117,4 @@ func (c Reduce) dataType() Type      { return c.X.Type }
 func (c Unary) dataType() Type       { return c.X.Type }
 func (c Binary) dataType() Type      { return c.Y.Type }
 func (Invalid) dataType() Type       { return 0 }
+func (c Cast) dataType() Type        { return c.Dst.Type }

@@ -1,14 +1,23 @@
 package kernel
 
-import "unsafe"
+import (
+	"math"
+	"unsafe"
+
+	"github.com/x448/float16"
+
+	"github.com/fusegrad/fusegrad/internal/bfloat"
+)
 
 // Type is the element type of a Buffer.
 type Type uint8
 
-// The element types. The zero Type marks an absent buffer.
+// The element types. The zero Type marks an absent buffer. The CUDA sources list them in the same order.
 const (
 	Float32 Type = iota + 1
 	Float64
+	Float16
+	BFloat16
 	Int32
 	Int64
 	Uint8
@@ -18,11 +27,13 @@ var typeInfo = [...]struct {
 	name string
 	size int
 }{
-	Float32: {"float32", 4},
-	Float64: {"float64", 8},
-	Int32:   {"int32", 4},
-	Int64:   {"int64", 8},
-	Uint8:   {"uint8", 1},
+	Float32:  {"float32", 4},
+	Float64:  {"float64", 8},
+	Float16:  {"float16", 2},
+	BFloat16: {"bfloat16", 2},
+	Int32:    {"int32", 4},
+	Int64:    {"int64", 8},
+	Uint8:    {"uint8", 1},
 }
 
 // Size is the size of an element in bytes.
@@ -31,7 +42,18 @@ func (t Type) Size() int { return typeInfo[t].size }
 func (t Type) String() string { return typeInfo[t].name }
 
 // IsFloat reports whether t is a floating-point type.
-func (t Type) IsFloat() bool { return t == Float32 || t == Float64 }
+func (t Type) IsFloat() bool { return t == Float32 || t == Float64 || t.IsHalf() }
+
+// IsHalf reports whether t is a floating-point type of two bytes.
+func (t Type) IsHalf() bool { return t == Float16 || t == BFloat16 }
+
+// Compute is the type that elements of type t are computed in, and that their statistics have.
+func (t Type) Compute() Type {
+	if t.IsHalf() {
+		return Float32
+	}
+	return t
+}
 
 // IsIndex reports whether t can hold labels and ids.
 func (t Type) IsIndex() bool { return t == Int32 || t == Int64 }
@@ -108,17 +130,42 @@ func (b Buffer) Index(i int) int64 {
 
 // Float returns element i of a host buffer of a floating-point type.
 func (b Buffer) Float(i int) float64 {
-	if b.Type == Float32 {
+	switch b.Type {
+	case Float32:
 		return float64(Elements[float32](b)[i])
+	case Float16:
+		return float64(Elements[float16.Float16](b)[i].Float32())
+	case BFloat16:
+		return float64(Elements[bfloat.BFloat16](b)[i].Float32())
+	default:
+		return Elements[float64](b)[i]
 	}
-	return Elements[float64](b)[i]
 }
 
 // SetFloat rounds v into element i of a host buffer of a floating-point type.
 func (b Buffer) SetFloat(i int, v float64) {
-	if b.Type == Float32 {
+	switch b.Type {
+	case Float32:
 		Elements[float32](b)[i] = float32(v)
-		return
+	case Float16:
+		Elements[float16.Float16](b)[i] = float16.Fromfloat32(RoundToOdd(v))
+	case BFloat16:
+		Elements[bfloat.BFloat16](b)[i] = bfloat.From(RoundToOdd(v))
+	default:
+		Elements[float64](b)[i] = v
 	}
-	Elements[float64](b)[i] = v
+}
+
+// RoundToOdd returns a float32 that rounds to a half type as v itself does. The
+// nearest float32 will not do, since it may be a tie where v is none.
+func RoundToOdd(v float64) float32 {
+	nearest := float32(v)
+	if float64(nearest) == v || v != v {
+		return nearest
+	}
+	bits := math.Float32bits(nearest)
+	if math.Abs(float64(nearest)) > math.Abs(v) {
+		bits--
+	}
+	return math.Float32frombits(bits | 1)
 }

@@ -19,6 +19,12 @@ type LossParams struct {
 	ZLoss         float64
 	Ignore        int64
 	Reduction     Reduction
+	Planning
+}
+
+// Lines are the rows of the logits.
+func (p LossParams) Lines() Lines {
+	return Lines{Outer: p.Rows, Length: p.Classes, Inner: 1, Planning: p.Planning}
 }
 
 // Gain is the factor in the softmax of Gain·t, where t is the logit, or
@@ -70,7 +76,7 @@ func (p LossParams) TotalAt(total Total) int { return p.PlaneAt(planes) + int(to
 // LossInputs are what both passes of a cross-entropy read.
 type LossInputs struct {
 	Logits  Buffer
-	Labels  Buffer // class indices, or probabilities of the logits' type and shape
+	Labels  Buffer // class indices, or probabilities of the logits' shape, in their type or that of State
 	Weights Buffer // optional, one per class
 	LSE     Buffer // optional, one per row
 }

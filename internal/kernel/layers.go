@@ -32,6 +32,14 @@ type AdamW struct {
 	W, G, M, V                          Buffer
 }
 
+// Rescale multiplies X by Factor, and sets the one element of NonFinite, an
+// Int32, to 1 if X holds NaN or an infinity. Otherwise it leaves that alone.
+type Rescale struct {
+	Factor       float64
+	X, NonFinite Buffer
+}
+
+func (c Rescale) dataType() Type    { return c.X.Type }
 func (c MatMul) dataType() Type     { return c.C.Type }
 func (c Gather) dataType() Type     { return c.Y.Type }
 func (c GatherGrad) dataType() Type { return c.DY.Type }

@@ -2,8 +2,11 @@ package kernel
 
 // Lines views a packed tensor as Outer × Length × Inner. A line is the Length
 // elements, Inner apart, that one softmax or reduction covers. Per-line results
-// are packed Outer × Inner.
-type Lines struct{ Outer, Length, Inner int }
+// are packed Outer × Inner, and statistics have the type that the line is computed in.
+type Lines struct {
+	Outer, Length, Inner int
+	Planning
+}
 
 // Along returns the lines of shape that run along axis.
 func Along(shape []int, axis int) Lines {

@@ -186,6 +186,9 @@ func (c *compiler) emit(n *Node) error {
 		return c.device.Run(work.Name, work.Call(reads, writes))
 	}}
 	if work.Call == nil {
+		if native.FailsOnHalf(n) {
+			return native.NeedsCast(n)
+		}
 		s.run = c.onHost(n)
 	}
 	for _, read := range work.Reads {

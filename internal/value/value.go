@@ -15,25 +15,6 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// TypeOf is the buffer type that holds dt, or 0 if there is none.
-func TypeOf(dt tensor.Dtype) kernel.Type {
-	switch dt {
-	case tensor.Float32:
-		return kernel.Float32
-	case tensor.Float64:
-		return kernel.Float64
-	case tensor.Int, tensor.Int32, tensor.Int64:
-		if dt.Size() == 4 {
-			return kernel.Int32
-		}
-		return kernel.Int64
-	case tensor.Bool, tensor.Uint8:
-		return kernel.Uint8
-	default:
-		return 0
-	}
-}
-
 // Spec is the type and shape of a value. A scalar has an empty shape.
 type Spec struct {
 	Dtype tensor.Dtype
@@ -68,6 +49,11 @@ func (s Spec) Wrap(b kernel.Buffer) gorgonia.Value {
 			return v
 		}
 	}
+	return s.Dense(b)
+}
+
+// Dense is a tensor over host buffer b, even for a scalar.
+func (s Spec) Dense(b kernel.Buffer) *tensor.Dense {
 	backing := reflect.SliceAt(s.Dtype.Type, b.Host, b.Len).Interface()
 	return tensor.New(tensor.WithShape(s.Shape...), tensor.WithBacking(backing))
 }
@@ -168,6 +154,16 @@ func (s Spec) Read(v gorgonia.Value, spare *kernel.Buffer) (kernel.Buffer, error
 	}
 	packing.Src, packing.Dst = storage, *spare
 	return *spare, cpu.Backend{}.Run("", *packing)
+}
+
+// Fetch is Read for a value that may be on a device.
+func (s Spec) Fetch(v gorgonia.Value) (_ kernel.Buffer, err error) {
+	if r, onDevice := v.(*Resident); onDevice {
+		if v, err = r.Fetch(); err != nil {
+			return kernel.Buffer{}, fmt.Errorf("is gone: %w", err)
+		}
+	}
+	return s.Read(v, new(kernel.Buffer))
 }
 
 // Update lets change alter the packed elements of v, whatever v's layout.

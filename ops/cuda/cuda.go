@@ -17,9 +17,11 @@ import (
 
 	"gorgonia.org/gorgonia"
 
+	"github.com/fusegrad/fusegrad/internal/adapter"
 	backend "github.com/fusegrad/fusegrad/internal/cuda"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/machine"
+	"github.com/fusegrad/fusegrad/ops"
 )
 
 // ErrNoDevice is wrapped by the error of [Open] when there is no GPU to use.
@@ -46,6 +48,19 @@ func (d *Device) Name() string { return d.gpu.Name }
 // Allocated is the number of bytes of GPU memory that machines, kept values and
 // solvers now hold. It leaves out what the driver and cuBLAS take for themselves.
 func (d *Device) Allocated() int { return d.gpu.Allocated() }
+
+// PlanOf tells which plan the op that made y takes on this GPU. See [ops.Plan].
+func (d *Device) PlanOf(y *gorgonia.Node) (ops.Plan, error) {
+	plan := kernel.Auto
+	sweep, err := adapter.SweepOf(y)
+	if err == nil {
+		plan, err = d.gpu.PlanFor(*sweep)
+	}
+	if err != nil {
+		return ops.PlanAuto, fmt.Errorf("cuda.PlanOf: %w", err)
+	}
+	return ops.Plan(plan), nil
+}
 
 // Close closes the device's machines and frees its memory, that of solvers
 // included. Closing it again does nothing.

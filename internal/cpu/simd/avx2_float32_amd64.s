@@ -929,7 +929,7 @@ l48:
 	RET
 
 // func avx2Float32WeightedSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·avx2Float32WeightedSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
@@ -940,100 +940,121 @@ TEXT ·avx2Float32WeightedSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 168(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l49:
-	XORQ         R8, R8
+	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         SI, R9
-	SUBQ         $0x20, R9
-	CMPQ         R8, R9
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
 	JG           l51
 
 l50:
-	VMOVUPS      (AX)(R8*4), Y1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R8*4), Y3
+	VMOVUPS      32(AX)(R10*4), Y3
 	VSUBPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R8*4), Y4
+	VMOVUPS      64(AX)(R10*4), Y4
 	VSUBPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R8*4), Y5
+	VMOVUPS      96(AX)(R10*4), Y5
 	VSUBPS       Y2, Y5, Y2
-	VMOVUPS      (CX)(R8*4), Y5
+	VMOVUPS      (CX)(R10*4), Y5
 	VMULPS       Y5, Y1, Y1
-	VMOVUPS      32(CX)(R8*4), Y5
+	VMOVUPS      32(CX)(R10*4), Y5
 	VMULPS       Y5, Y3, Y3
-	VMOVUPS      64(CX)(R8*4), Y5
+	VMOVUPS      64(CX)(R10*4), Y5
 	VMULPS       Y5, Y4, Y4
-	VMOVUPS      96(CX)(R8*4), Y5
+	VMOVUPS      96(CX)(R10*4), Y5
 	VMULPS       Y5, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y6
-	VMOVUPS      (CX)(R8*4), Y5
+	VMOVUPS      (CX)(R10*4), Y5
 	VCMPPS       $0x04, Y6, Y5, Y5
 	VANDPS       Y1, Y5, Y5
-	VMOVUPS      32(CX)(R8*4), Y1
+	VMOVUPS      32(CX)(R10*4), Y1
 	VCMPPS       $0x04, Y6, Y1, Y1
 	VANDPS       Y3, Y1, Y1
-	VMOVUPS      64(CX)(R8*4), Y3
+	VMOVUPS      64(CX)(R10*4), Y3
 	VCMPPS       $0x04, Y6, Y3, Y3
 	VANDPS       Y4, Y3, Y3
-	VMOVUPS      96(CX)(R8*4), Y4
+	VMOVUPS      96(CX)(R10*4), Y4
 	VCMPPS       $0x04, Y6, Y4, Y4
 	VANDPS       Y2, Y4, Y4
 	VADDPS       Y3, Y5, Y5
 	VADDPS       Y4, Y1, Y1
 	VADDPS       Y1, Y5, Y5
 	VADDPS       Y0, Y5, Y0
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
 	JLE          l50
 
 l51:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
 	JG   l53
 
 l52:
-	VMOVUPS      (AX)(R8*4), Y1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      (CX)(R8*4), Y2
+	VMOVUPS      (CX)(R10*4), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMOVUPS      (CX)(R8*4), Y3
+	VMOVUPS      (CX)(R10*4), Y3
 	VCMPPS       $0x04, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
 	VADDPS       Y0, Y2, Y0
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
 	JLE          l52
 
 l53:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l54
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y1
-	NEGQ         R9
-	VMASKMOVPS   (AX)(R8*4), Y1, Y2
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y1
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPS   (AX)(R10*4), Y1, Y2
 	VBROADCASTSS (DX), Y3
 	VSUBPS       Y3, Y2, Y2
-	VMASKMOVPS   (CX)(R8*4), Y1, Y3
+	VMASKMOVPS   (CX)(R10*4), Y1, Y3
 	VMULPS       Y3, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
-	VMASKMOVPS   (CX)(R8*4), Y1, Y4
+	VMASKMOVPS   (CX)(R10*4), Y1, Y4
 	VCMPPS       $0x04, Y3, Y4, Y3
 	VANDPS       Y2, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y2
 	VBLENDVPS    Y1, Y3, Y2, Y2
 	VADDPS       Y0, Y2, Y0
-	ADDQ         R9, R8
+	ADDQ         R11, R10
 
 l54:
 	VEXTRACTF128 $0x01, Y0, X1
@@ -1045,20 +1066,27 @@ l54:
 	VMOVSS       (BX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (BX)
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
-	SHLQ         $0x02, R8
-	ADDQ         R8, AX
-	ADDQ         R8, CX
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x02, R10
+	ADDQ         R10, AX
+	ADDQ         R10, CX
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R10, R11
+	ADDQ         R11, SI
+	ADDQ         R11, DI
 	ADDQ         $0x04, DX
 	ADDQ         $0x04, BX
-	DECQ         DI
+	DECQ         R9
 	JG           l49
 	VZEROUPPER
 	RET
 
 // func avx2Float32WeightedSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·avx2Float32WeightedSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
@@ -1069,121 +1097,149 @@ TEXT ·avx2Float32WeightedSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 168(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l55:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
 	JG   l57
 
 l56:
-	VMOVUPS      (AX)(R8*4), Y0
-	VMOVUPS      (DX)(R8*4), Y1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (DX)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y1
-	VMOVUPS      32(DX)(R8*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y1
+	VMOVUPS      32(DX)(R10*4), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R8*4), Y2
-	VMOVUPS      64(DX)(R8*4), Y3
+	VMOVUPS      64(AX)(R10*4), Y2
+	VMOVUPS      64(DX)(R10*4), Y3
 	VSUBPS       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R8*4), Y3
-	VMOVUPS      96(DX)(R8*4), Y4
+	VMOVUPS      96(AX)(R10*4), Y3
+	VMOVUPS      96(DX)(R10*4), Y4
 	VSUBPS       Y4, Y3, Y3
-	VMOVUPS      (CX)(R8*4), Y4
+	VMOVUPS      (CX)(R10*4), Y4
 	VMULPS       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R8*4), Y4
+	VMOVUPS      32(CX)(R10*4), Y4
 	VMULPS       Y4, Y1, Y1
-	VMOVUPS      64(CX)(R8*4), Y4
+	VMOVUPS      64(CX)(R10*4), Y4
 	VMULPS       Y4, Y2, Y2
-	VMOVUPS      96(CX)(R8*4), Y4
+	VMOVUPS      96(CX)(R10*4), Y4
 	VMULPS       Y4, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y5
-	VMOVUPS      (CX)(R8*4), Y4
+	VMOVUPS      (CX)(R10*4), Y4
 	VCMPPS       $0x04, Y5, Y4, Y4
 	VANDPS       Y0, Y4, Y4
-	VMOVUPS      32(CX)(R8*4), Y0
+	VMOVUPS      32(CX)(R10*4), Y0
 	VCMPPS       $0x04, Y5, Y0, Y0
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      64(CX)(R8*4), Y1
+	VMOVUPS      64(CX)(R10*4), Y1
 	VCMPPS       $0x04, Y5, Y1, Y1
 	VANDPS       Y2, Y1, Y1
-	VMOVUPS      96(CX)(R8*4), Y2
+	VMOVUPS      96(CX)(R10*4), Y2
 	VCMPPS       $0x04, Y5, Y2, Y2
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      (BX)(R8*4), Y3
+	VMOVUPS      (BX)(R10*4), Y3
 	VADDPS       Y3, Y4, Y3
-	VMOVUPS      32(BX)(R8*4), Y4
+	VMOVUPS      32(BX)(R10*4), Y4
 	VADDPS       Y4, Y0, Y0
-	VMOVUPS      64(BX)(R8*4), Y4
+	VMOVUPS      64(BX)(R10*4), Y4
 	VADDPS       Y4, Y1, Y1
-	VMOVUPS      96(BX)(R8*4), Y4
+	VMOVUPS      96(BX)(R10*4), Y4
 	VADDPS       Y4, Y2, Y2
-	VMOVUPS      Y3, (BX)(R8*4)
-	VMOVUPS      Y0, 32(BX)(R8*4)
-	VMOVUPS      Y1, 64(BX)(R8*4)
-	VMOVUPS      Y2, 96(BX)(R8*4)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
+	VMOVUPS      Y3, (BX)(R10*4)
+	VMOVUPS      Y0, 32(BX)(R10*4)
+	VMOVUPS      Y1, 64(BX)(R10*4)
+	VMOVUPS      Y2, 96(BX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
 	JLE          l56
 
 l57:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
 	JG   l59
 
 l58:
-	VMOVUPS      (AX)(R8*4), Y0
-	VMOVUPS      (DX)(R8*4), Y1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (DX)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      (CX)(R8*4), Y1
+	VMOVUPS      (CX)(R10*4), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R8*4), Y2
+	VMOVUPS      (CX)(R10*4), Y2
 	VCMPPS       $0x04, Y1, Y2, Y1
 	VANDPS       Y0, Y1, Y1
-	VMOVUPS      (BX)(R8*4), Y0
+	VMOVUPS      (BX)(R10*4), Y0
 	VADDPS       Y0, Y1, Y0
-	VMOVUPS      Y0, (BX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
+	VMOVUPS      Y0, (BX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
 	JLE          l58
 
 l59:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l60
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
-	VMASKMOVPS   (DX)(R8*4), Y0, Y2
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VMASKMOVPS   (DX)(R10*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R8*4), Y0, Y2
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMASKMOVPS   (CX)(R8*4), Y0, Y3
+	VMASKMOVPS   (CX)(R10*4), Y0, Y3
 	VCMPPS       $0x04, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
-	VMASKMOVPS   (BX)(R8*4), Y0, Y1
+	VMASKMOVPS   (BX)(R10*4), Y0, Y1
 	VADDPS       Y1, Y2, Y1
-	VMASKMOVPS   Y1, Y0, (BX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
+	ADDQ         R11, R10
 
 l60:
-	MOVQ t+0(FP), R8
-	MOVQ 208(R8), R8
-	SHLQ $0x02, R8
-	ADDQ R8, AX
-	ADDQ R8, CX
-	DECQ DI
-	JG   l55
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l55
 	VZEROUPPER
 	RET
 
@@ -4331,9 +4387,9 @@ l165:
 	VZEROUPPER
 	RET
 
-// func avx2Float32MinusExpRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32MinusExpRows(SB), NOSPLIT, $0-8
+// func avx2Float32KeptProductRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32KeptProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -4359,6 +4415,712 @@ l166:
 	JG   l168
 
 l167:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VBROADCASTSS (BX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R10*4), Y3
+	VSUBPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R10*4), Y4
+	VSUBPS       Y1, Y4, Y1
+	VMOVUPS      (CX)(R10*4), Y4
+	VMULPS       Y4, Y0, Y0
+	VMOVUPS      32(CX)(R10*4), Y4
+	VMULPS       Y4, Y2, Y2
+	VMOVUPS      64(CX)(R10*4), Y4
+	VMULPS       Y4, Y3, Y3
+	VMOVUPS      96(CX)(R10*4), Y4
+	VMULPS       Y4, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VMULPS       Y4, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y5
+	VMOVUPS      (CX)(R10*4), Y4
+	VCMPPS       $0x04, Y5, Y4, Y4
+	VANDPS       Y0, Y4, Y4
+	VMOVUPS      32(CX)(R10*4), Y0
+	VCMPPS       $0x04, Y5, Y0, Y0
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      64(CX)(R10*4), Y2
+	VCMPPS       $0x04, Y5, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      96(CX)(R10*4), Y3
+	VCMPPS       $0x04, Y5, Y3, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      Y4, (DX)(R10*4)
+	VMOVUPS      Y0, 32(DX)(R10*4)
+	VMOVUPS      Y2, 64(DX)(R10*4)
+	VMOVUPS      Y3, 96(DX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l167
+
+l168:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l170
+
+l169:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VBROADCASTSS (BX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*4), Y1
+	VMULPS       Y1, Y0, Y0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (CX)(R10*4), Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VANDPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l169
+
+l170:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l171
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VBROADCASTSS (BX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMULPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (CX)(R10*4), Y0, Y3
+	VCMPPS       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMASKMOVPS   Y2, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l171:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l166
+	VZEROUPPER
+	RET
+
+// func avx2Float32KeptProductColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32KeptProductColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l172:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l174
+
+l173:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (BX)(R10*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y1
+	VMOVUPS      32(BX)(R10*4), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      64(AX)(R10*4), Y2
+	VMOVUPS      64(BX)(R10*4), Y3
+	VSUBPS       Y3, Y2, Y2
+	VMOVUPS      96(AX)(R10*4), Y3
+	VMOVUPS      96(BX)(R10*4), Y4
+	VSUBPS       Y4, Y3, Y3
+	VMOVUPS      (CX)(R10*4), Y4
+	VMULPS       Y4, Y0, Y0
+	VMOVUPS      32(CX)(R10*4), Y4
+	VMULPS       Y4, Y1, Y1
+	VMOVUPS      64(CX)(R10*4), Y4
+	VMULPS       Y4, Y2, Y2
+	VMOVUPS      96(CX)(R10*4), Y4
+	VMULPS       Y4, Y3, Y3
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y4, Y1, Y1
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS c0<>+0(SB), Y5
+	VMOVUPS      (CX)(R10*4), Y4
+	VCMPPS       $0x04, Y5, Y4, Y4
+	VANDPS       Y0, Y4, Y4
+	VMOVUPS      32(CX)(R10*4), Y0
+	VCMPPS       $0x04, Y5, Y0, Y0
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      64(CX)(R10*4), Y1
+	VCMPPS       $0x04, Y5, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      96(CX)(R10*4), Y2
+	VCMPPS       $0x04, Y5, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      Y4, (DX)(R10*4)
+	VMOVUPS      Y0, 32(DX)(R10*4)
+	VMOVUPS      Y1, 64(DX)(R10*4)
+	VMOVUPS      Y2, 96(DX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l173
+
+l174:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l176
+
+l175:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (BX)(R10*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*4), Y1
+	VMULPS       Y1, Y0, Y0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (CX)(R10*4), Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VANDPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l175
+
+l176:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l177
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VMASKMOVPS   (BX)(R10*4), Y0, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMULPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (CX)(R10*4), Y0, Y3
+	VCMPPS       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMASKMOVPS   Y2, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l177:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l172
+	VZEROUPPER
+	RET
+
+// func avx2Float32KeptProductStream(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, CMOV, MMX+
+TEXT ·avx2Float32KeptProductStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l178:
+	XORQ         R10, R10
+	MOVQ         DX, R11
+	NEGQ         R11
+	ANDQ         $0x1f, R11
+	SHRQ         $0x02, R11
+	CMPQ         R11, R8
+	CMOVQGT      R8, R11
+	TESTQ        R11, R11
+	JZ           l179
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VBROADCASTSS (BX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMULPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (CX)(R10*4), Y0, Y3
+	VCMPPS       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMASKMOVPS   Y2, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l179:
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l181
+
+l180:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VBROADCASTSS (BX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R10*4), Y3
+	VSUBPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R10*4), Y4
+	VSUBPS       Y1, Y4, Y1
+	VMOVUPS      (CX)(R10*4), Y4
+	VMULPS       Y4, Y0, Y0
+	VMOVUPS      32(CX)(R10*4), Y4
+	VMULPS       Y4, Y2, Y2
+	VMOVUPS      64(CX)(R10*4), Y4
+	VMULPS       Y4, Y3, Y3
+	VMOVUPS      96(CX)(R10*4), Y4
+	VMULPS       Y4, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VMULPS       Y4, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y5
+	VMOVUPS      (CX)(R10*4), Y4
+	VCMPPS       $0x04, Y5, Y4, Y4
+	VANDPS       Y0, Y4, Y4
+	VMOVUPS      32(CX)(R10*4), Y0
+	VCMPPS       $0x04, Y5, Y0, Y0
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      64(CX)(R10*4), Y2
+	VCMPPS       $0x04, Y5, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      96(CX)(R10*4), Y3
+	VCMPPS       $0x04, Y5, Y3, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVNTPS     Y4, (DX)(R10*4)
+	VMOVNTPS     Y0, 32(DX)(R10*4)
+	VMOVNTPS     Y2, 64(DX)(R10*4)
+	VMOVNTPS     Y3, 96(DX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l180
+
+l181:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l183
+
+l182:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VBROADCASTSS (BX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*4), Y1
+	VMULPS       Y1, Y0, Y0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (CX)(R10*4), Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VANDPS       Y0, Y1, Y1
+	VMOVNTPS     Y1, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l182
+
+l183:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l184
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VBROADCASTSS (BX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMULPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (CX)(R10*4), Y0, Y3
+	VCMPPS       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMASKMOVPS   Y2, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l184:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l178
+	VZEROUPPER
+	RET
+
+// func avx2Float32HideRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX
+TEXT ·avx2Float32HideRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l185:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l187
+
+l186:
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMOVUPS      (CX)(R8*4), Y1
+	VCMPPS       $0x0e, Y2, Y1, Y1
+	VBROADCASTSS (BX), Y3
+	VBLENDVPS    Y1, Y3, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y1
+	VMOVUPS      32(CX)(R8*4), Y4
+	VCMPPS       $0x0e, Y2, Y4, Y4
+	VBLENDVPS    Y4, Y3, Y1, Y1
+	VMOVUPS      64(AX)(R8*4), Y4
+	VMOVUPS      64(CX)(R8*4), Y5
+	VCMPPS       $0x0e, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y3, Y4, Y4
+	VMOVUPS      96(AX)(R8*4), Y5
+	VMOVUPS      96(CX)(R8*4), Y6
+	VCMPPS       $0x0e, Y2, Y6, Y2
+	VBLENDVPS    Y2, Y3, Y5, Y5
+	VMOVUPS      Y0, (DX)(R8*4)
+	VMOVUPS      Y1, 32(DX)(R8*4)
+	VMOVUPS      Y4, 64(DX)(R8*4)
+	VMOVUPS      Y5, 96(DX)(R8*4)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l186
+
+l187:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l189
+
+l188:
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (CX)(R8*4), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS (BX), Y2
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, (DX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l188
+
+l189:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l190
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (CX)(R8*4), Y0, Y3
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VBROADCASTSS (BX), Y3
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(R8*4)
+	ADDQ         R9, R8
+
+l190:
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
+	SHLQ $0x02, R8
+	ADDQ R8, AX
+	ADDQ R8, CX
+	ADDQ R8, DX
+	ADDQ $0x04, BX
+	DECQ DI
+	JG   l185
+	VZEROUPPER
+	RET
+
+// func avx2Float32HideColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX
+TEXT ·avx2Float32HideColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l191:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l193
+
+l192:
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMOVUPS      (CX)(R8*4), Y1
+	VCMPPS       $0x0e, Y2, Y1, Y1
+	VMOVUPS      (BX)(R8*4), Y3
+	VBLENDVPS    Y1, Y3, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y1
+	VMOVUPS      32(CX)(R8*4), Y3
+	VCMPPS       $0x0e, Y2, Y3, Y3
+	VMOVUPS      32(BX)(R8*4), Y4
+	VBLENDVPS    Y3, Y4, Y1, Y1
+	VMOVUPS      64(AX)(R8*4), Y3
+	VMOVUPS      64(CX)(R8*4), Y4
+	VCMPPS       $0x0e, Y2, Y4, Y4
+	VMOVUPS      64(BX)(R8*4), Y5
+	VBLENDVPS    Y4, Y5, Y3, Y3
+	VMOVUPS      96(AX)(R8*4), Y4
+	VMOVUPS      96(CX)(R8*4), Y5
+	VCMPPS       $0x0e, Y2, Y5, Y2
+	VMOVUPS      96(BX)(R8*4), Y5
+	VBLENDVPS    Y2, Y5, Y4, Y4
+	VMOVUPS      Y0, (DX)(R8*4)
+	VMOVUPS      Y1, 32(DX)(R8*4)
+	VMOVUPS      Y3, 64(DX)(R8*4)
+	VMOVUPS      Y4, 96(DX)(R8*4)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l192
+
+l193:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l195
+
+l194:
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (CX)(R8*4), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VMOVUPS      (BX)(R8*4), Y2
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, (DX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l194
+
+l195:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l196
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (CX)(R8*4), Y0, Y3
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VMASKMOVPS   (BX)(R8*4), Y0, Y3
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(R8*4)
+	ADDQ         R9, R8
+
+l196:
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
+	SHLQ $0x02, R8
+	ADDQ R8, AX
+	ADDQ R8, CX
+	ADDQ R8, DX
+	DECQ DI
+	JG   l191
+	VZEROUPPER
+	RET
+
+// func avx2Float32MinusExpRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32MinusExpRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l197:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l199
+
+l198:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4456,15 +5218,15 @@ l167:
 	VMOVUPS      Y3, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l167
+	JLE          l198
 
-l168:
+l199:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l170
+	JG   l201
 
-l169:
+l200:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4503,13 +5265,13 @@ l169:
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l169
+	JLE          l200
 
-l170:
+l201:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l171
+	JZ           l202
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -4552,7 +5314,7 @@ l170:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l171:
+l202:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	SHLQ  $0x02, R10
@@ -4568,7 +5330,7 @@ l171:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l166
+	JG    l197
 	VZEROUPPER
 	RET
 
@@ -4613,14 +5375,14 @@ TEXT ·avx2Float32MinusExpColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l172:
+l203:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l174
+	JG   l205
 
-l173:
+l204:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4721,15 +5483,15 @@ l173:
 	VMOVUPS      Y3, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l173
+	JLE          l204
 
-l174:
+l205:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l176
+	JG   l207
 
-l175:
+l206:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4768,13 +5530,13 @@ l175:
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l175
+	JLE          l206
 
-l176:
+l207:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l177
+	JZ           l208
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -4817,7 +5579,7 @@ l176:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l177:
+l208:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	SHLQ  $0x02, R10
@@ -4832,7 +5594,7 @@ l177:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l172
+	JG    l203
 	VZEROUPPER
 	RET
 
@@ -4856,7 +5618,7 @@ TEXT ·avx2Float32MinusExpStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l178:
+l209:
 	XORQ         R10, R10
 	MOVQ         DX, R11
 	NEGQ         R11
@@ -4865,7 +5627,7 @@ l178:
 	CMPQ         R11, R8
 	CMOVQGT      R8, R11
 	TESTQ        R11, R11
-	JZ           l179
+	JZ           l210
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -4908,13 +5670,13 @@ l178:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l179:
+l210:
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l181
+	JG   l212
 
-l180:
+l211:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5012,15 +5774,15 @@ l180:
 	VMOVNTPS     Y3, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l180
+	JLE          l211
 
-l181:
+l212:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l183
+	JG   l214
 
-l182:
+l213:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5059,13 +5821,13 @@ l182:
 	VMOVNTPS     Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l182
+	JLE          l213
 
-l183:
+l214:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l184
+	JZ           l215
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -5108,7 +5870,7 @@ l183:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l184:
+l215:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	SHLQ  $0x02, R10
@@ -5124,7 +5886,7 @@ l184:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l178
+	JG    l209
 	VZEROUPPER
 	RET
 
@@ -5146,14 +5908,14 @@ TEXT ·avx2Float32BlendRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l185:
+l216:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l187
+	JG   l218
 
-l186:
+l217:
 	VMOVUPS      (CX)(R9*4), Y0
 	VBROADCASTSS (SI), Y1
 	VMULPS       Y1, Y0, Y0
@@ -5178,15 +5940,15 @@ l186:
 	VMOVUPS      Y3, 96(DX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l186
+	JLE          l217
 
-l187:
+l218:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l189
+	JG   l220
 
-l188:
+l219:
 	VMOVUPS      (CX)(R9*4), Y0
 	VBROADCASTSS (SI), Y1
 	VMULPS       Y1, Y0, Y0
@@ -5196,13 +5958,13 @@ l188:
 	VMOVUPS      Y1, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l188
+	JLE          l219
 
-l189:
+l220:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l190
+	JZ           l221
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -5216,7 +5978,7 @@ l189:
 	VMASKMOVPS   Y2, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l190:
+l221:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
@@ -5226,7 +5988,7 @@ l190:
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l185
+	JG   l216
 	VZEROUPPER
 	RET
 
@@ -5248,14 +6010,14 @@ TEXT ·avx2Float32BlendColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l191:
+l222:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l193
+	JG   l224
 
-l192:
+l223:
 	VMOVUPS     (CX)(R9*4), Y0
 	VMOVUPS     (SI)(R9*4), Y1
 	VMULPS      Y1, Y0, Y0
@@ -5286,15 +6048,15 @@ l192:
 	VMOVUPS     Y2, 96(DX)(R9*4)
 	ADDQ        $0x20, R9
 	CMPQ        R9, R10
-	JLE         l192
+	JLE         l223
 
-l193:
+l224:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l195
+	JG   l226
 
-l194:
+l225:
 	VMOVUPS     (CX)(R9*4), Y0
 	VMOVUPS     (SI)(R9*4), Y1
 	VMULPS      Y1, Y0, Y0
@@ -5304,13 +6066,13 @@ l194:
 	VMOVUPS     Y1, (DX)(R9*4)
 	ADDQ        $0x08, R9
 	CMPQ        R9, R10
-	JLE         l194
+	JLE         l225
 
-l195:
+l226:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l196
+	JZ          l227
 	LEAQ        masks<>+32(SB), R11
 	NEGQ        R10
 	VMOVUPS     (R11)(R10*4), Y0
@@ -5324,7 +6086,7 @@ l195:
 	VMASKMOVPS  Y2, Y0, (DX)(R9*4)
 	ADDQ        R10, R9
 
-l196:
+l227:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
@@ -5332,7 +6094,7 @@ l196:
 	ADDQ R9, CX
 	ADDQ R9, DX
 	DECQ R8
-	JG   l191
+	JG   l222
 	VZEROUPPER
 	RET
 
@@ -5354,14 +6116,14 @@ TEXT ·avx2Float32BlendSquareRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l197:
+l228:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l199
+	JG   l230
 
-l198:
+l229:
 	VMOVUPS      (CX)(R9*4), Y0
 	VBROADCASTSS (SI), Y1
 	VMULPS       Y1, Y0, Y0
@@ -5394,15 +6156,15 @@ l198:
 	VMOVUPS      Y3, 96(DX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l198
+	JLE          l229
 
-l199:
+l230:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l201
+	JG   l232
 
-l200:
+l231:
 	VMOVUPS      (CX)(R9*4), Y0
 	VBROADCASTSS (SI), Y1
 	VMULPS       Y1, Y0, Y0
@@ -5414,13 +6176,13 @@ l200:
 	VMOVUPS      Y1, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l200
+	JLE          l231
 
-l201:
+l232:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l202
+	JZ           l233
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -5436,7 +6198,7 @@ l201:
 	VMASKMOVPS   Y2, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l202:
+l233:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
@@ -5446,7 +6208,7 @@ l202:
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l197
+	JG   l228
 	VZEROUPPER
 	RET
 
@@ -5468,14 +6230,14 @@ TEXT ·avx2Float32BlendSquareColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l203:
+l234:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l205
+	JG   l236
 
-l204:
+l235:
 	VMOVUPS     (CX)(R9*4), Y0
 	VMOVUPS     (SI)(R9*4), Y1
 	VMULPS      Y1, Y0, Y0
@@ -5514,15 +6276,15 @@ l204:
 	VMOVUPS     Y2, 96(DX)(R9*4)
 	ADDQ        $0x20, R9
 	CMPQ        R9, R10
-	JLE         l204
+	JLE         l235
 
-l205:
+l236:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l207
+	JG   l238
 
-l206:
+l237:
 	VMOVUPS     (CX)(R9*4), Y0
 	VMOVUPS     (SI)(R9*4), Y1
 	VMULPS      Y1, Y0, Y0
@@ -5534,13 +6296,13 @@ l206:
 	VMOVUPS     Y1, (DX)(R9*4)
 	ADDQ        $0x08, R9
 	CMPQ        R9, R10
-	JLE         l206
+	JLE         l237
 
-l207:
+l238:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l208
+	JZ          l239
 	LEAQ        masks<>+32(SB), R11
 	NEGQ        R10
 	VMOVUPS     (R11)(R10*4), Y0
@@ -5556,7 +6318,7 @@ l207:
 	VMASKMOVPS  Y2, Y0, (DX)(R9*4)
 	ADDQ        R10, R9
 
-l208:
+l239:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
@@ -5564,7 +6326,7 @@ l208:
 	ADDQ R9, CX
 	ADDQ R9, DX
 	DECQ R8
-	JG   l203
+	JG   l234
 	VZEROUPPER
 	RET
 
@@ -5590,14 +6352,14 @@ TEXT ·avx2Float32AdamStepRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 192(R10), R10
 
-l209:
+l240:
 	XORQ R11, R11
 	MOVQ R9, R12
 	SUBQ $0x20, R12
 	CMPQ R11, R12
-	JG   l211
+	JG   l242
 
-l210:
+l241:
 	VMOVUPS      (DX)(R11*4), Y0
 	VSQRTPS      Y0, Y0
 	VMOVUPS      32(DX)(R11*4), Y1
@@ -5641,15 +6403,15 @@ l210:
 	VMOVUPS      Y3, 96(BX)(R11*4)
 	ADDQ         $0x20, R11
 	CMPQ         R11, R12
-	JLE          l210
+	JLE          l241
 
-l211:
+l242:
 	MOVQ R9, R12
 	SUBQ $0x08, R12
 	CMPQ R11, R12
-	JG   l213
+	JG   l244
 
-l212:
+l243:
 	VMOVUPS      (DX)(R11*4), Y0
 	VSQRTPS      Y0, Y0
 	MOVQ         t+0(FP), R13
@@ -5666,13 +6428,13 @@ l212:
 	VMOVUPS      Y0, (BX)(R11*4)
 	ADDQ         $0x08, R11
 	CMPQ         R11, R12
-	JLE          l212
+	JLE          l243
 
-l213:
+l244:
 	MOVQ         R9, R12
 	SUBQ         R11, R12
 	TESTQ        R12, R12
-	JZ           l214
+	JZ           l245
 	LEAQ         masks<>+32(SB), R13
 	NEGQ         R12
 	VMOVUPS      (R13)(R12*4), Y0
@@ -5693,7 +6455,7 @@ l213:
 	VMASKMOVPS   Y1, Y0, (BX)(R11*4)
 	ADDQ         R12, R11
 
-l214:
+l245:
 	MOVQ t+0(FP), R11
 	MOVQ 208(R11), R11
 	SHLQ $0x02, R11
@@ -5705,7 +6467,7 @@ l214:
 	ADDQ $0x04, DI
 	ADDQ $0x04, R8
 	DECQ R10
-	JG   l209
+	JG   l240
 	VZEROUPPER
 	RET
 
@@ -5731,14 +6493,14 @@ TEXT ·avx2Float32AdamStepColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 192(R10), R10
 
-l215:
+l246:
 	XORQ R11, R11
 	MOVQ R9, R12
 	SUBQ $0x20, R12
 	CMPQ R11, R12
-	JG   l217
+	JG   l248
 
-l216:
+l247:
 	VMOVUPS      (DX)(R11*4), Y0
 	VSQRTPS      Y0, Y0
 	VMOVUPS      32(DX)(R11*4), Y1
@@ -5791,15 +6553,15 @@ l216:
 	VMOVUPS      Y3, 96(BX)(R11*4)
 	ADDQ         $0x20, R11
 	CMPQ         R11, R12
-	JLE          l216
+	JLE          l247
 
-l217:
+l248:
 	MOVQ R9, R12
 	SUBQ $0x08, R12
 	CMPQ R11, R12
-	JG   l219
+	JG   l250
 
-l218:
+l249:
 	VMOVUPS      (DX)(R11*4), Y0
 	VSQRTPS      Y0, Y0
 	MOVQ         t+0(FP), R13
@@ -5816,13 +6578,13 @@ l218:
 	VMOVUPS      Y0, (BX)(R11*4)
 	ADDQ         $0x08, R11
 	CMPQ         R11, R12
-	JLE          l218
+	JLE          l249
 
-l219:
+l250:
 	MOVQ         R9, R12
 	SUBQ         R11, R12
 	TESTQ        R12, R12
-	JZ           l220
+	JZ           l251
 	LEAQ         masks<>+32(SB), R13
 	NEGQ         R12
 	VMOVUPS      (R13)(R12*4), Y0
@@ -5843,7 +6605,7 @@ l219:
 	VMASKMOVPS   Y1, Y0, (BX)(R11*4)
 	ADDQ         R12, R11
 
-l220:
+l251:
 	MOVQ t+0(FP), R11
 	MOVQ 208(R11), R11
 	SHLQ $0x02, R11
@@ -5852,7 +6614,7 @@ l220:
 	ADDQ R11, DX
 	ADDQ R11, BX
 	DECQ R10
-	JG   l215
+	JG   l246
 	VZEROUPPER
 	RET
 
@@ -5868,14 +6630,14 @@ TEXT ·avx2Float32TanhRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l221:
+l252:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x20, DI
 	CMPQ SI, DI
-	JG   l223
+	JG   l254
 
-l222:
+l253:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
 	VBROADCASTSS 240(R8), Y1
@@ -5994,15 +6756,15 @@ l222:
 	VMOVUPS      Y1, 96(CX)(SI*4)
 	ADDQ         $0x20, SI
 	CMPQ         SI, DI
-	JLE          l222
+	JLE          l253
 
-l223:
+l254:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l225
+	JG   l256
 
-l224:
+l255:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
 	VBROADCASTSS 240(R8), Y1
@@ -6046,13 +6808,13 @@ l224:
 	VMOVUPS      Y0, (CX)(SI*4)
 	ADDQ         $0x08, SI
 	CMPQ         SI, DI
-	JLE          l224
+	JLE          l255
 
-l225:
+l256:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l226
+	JZ           l257
 	LEAQ         masks<>+32(SB), R8
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*4), Y0
@@ -6100,14 +6862,14 @@ l225:
 	VMASKMOVPS   Y1, Y0, (CX)(SI*4)
 	ADDQ         DI, SI
 
-l226:
+l257:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	SHLQ $0x02, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
 	DECQ BX
-	JG   l221
+	JG   l252
 	VZEROUPPER
 	RET
 
@@ -6129,14 +6891,14 @@ TEXT ·avx2Float32TanhColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l227:
+l258:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x20, DI
 	CMPQ SI, DI
-	JG   l229
+	JG   l260
 
-l228:
+l259:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
 	VBROADCASTSS 240(R8), Y1
@@ -6255,15 +7017,15 @@ l228:
 	VMOVUPS      Y1, 96(CX)(SI*4)
 	ADDQ         $0x20, SI
 	CMPQ         SI, DI
-	JLE          l228
+	JLE          l259
 
-l229:
+l260:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l231
+	JG   l262
 
-l230:
+l261:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
 	VBROADCASTSS 240(R8), Y1
@@ -6307,13 +7069,13 @@ l230:
 	VMOVUPS      Y0, (CX)(SI*4)
 	ADDQ         $0x08, SI
 	CMPQ         SI, DI
-	JLE          l230
+	JLE          l261
 
-l231:
+l262:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l232
+	JZ           l263
 	LEAQ         masks<>+32(SB), R8
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*4), Y0
@@ -6361,14 +7123,14 @@ l231:
 	VMASKMOVPS   Y1, Y0, (CX)(SI*4)
 	ADDQ         DI, SI
 
-l232:
+l263:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	SHLQ $0x02, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
 	DECQ BX
-	JG   l227
+	JG   l258
 	VZEROUPPER
 	RET
 
@@ -6386,14 +7148,14 @@ TEXT ·avx2Float32TanhGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l233:
+l264:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l235
+	JG   l266
 
-l234:
+l265:
 	VMOVUPS      (CX)(DI*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*4), Y2
@@ -6421,15 +7183,15 @@ l234:
 	VMOVUPS      Y3, 96(DX)(DI*4)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l234
+	JLE          l265
 
-l235:
+l266:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l237
+	JG   l268
 
-l236:
+l267:
 	VMOVUPS      (CX)(DI*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*4), Y2
@@ -6439,13 +7201,13 @@ l236:
 	VMOVUPS      Y0, (DX)(DI*4)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l236
+	JLE          l267
 
-l237:
+l268:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l238
+	JZ           l269
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
 	VMOVUPS      (R9)(R8*4), Y0
@@ -6459,7 +7221,7 @@ l237:
 	VMASKMOVPS   Y1, Y0, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l238:
+l269:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	SHLQ $0x02, DI
@@ -6467,7 +7229,7 @@ l238:
 	ADDQ DI, CX
 	ADDQ DI, DX
 	DECQ SI
-	JG   l233
+	JG   l264
 	VZEROUPPER
 	RET
 
@@ -6485,14 +7247,14 @@ TEXT ·avx2Float32TanhGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l239:
+l270:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l241
+	JG   l272
 
-l240:
+l271:
 	VMOVUPS      (CX)(DI*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*4), Y2
@@ -6520,15 +7282,15 @@ l240:
 	VMOVUPS      Y3, 96(DX)(DI*4)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l240
+	JLE          l271
 
-l241:
+l272:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l243
+	JG   l274
 
-l242:
+l273:
 	VMOVUPS      (CX)(DI*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*4), Y2
@@ -6538,13 +7300,13 @@ l242:
 	VMOVUPS      Y0, (DX)(DI*4)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l242
+	JLE          l273
 
-l243:
+l274:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l244
+	JZ           l275
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
 	VMOVUPS      (R9)(R8*4), Y0
@@ -6558,7 +7320,7 @@ l243:
 	VMASKMOVPS   Y1, Y0, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l244:
+l275:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	SHLQ $0x02, DI
@@ -6566,7 +7328,7 @@ l244:
 	ADDQ DI, CX
 	ADDQ DI, DX
 	DECQ SI
-	JG   l239
+	JG   l270
 	VZEROUPPER
 	RET
 
@@ -6581,7 +7343,7 @@ TEXT ·avx2Float32Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l245:
+l276:
 	VCVTPS2PD (CX), Y1
 	VADDPD    (AX), Y1, Y1
 	VMOVUPD   Y1, (AX)
@@ -6589,7 +7351,7 @@ l245:
 	ADDQ      $0x20, AX
 	ADDQ      $0x10, CX
 	SUBQ      $0x04, DX
-	JG        l245
+	JG        l276
 	VZEROUPPER
 	RET
 
@@ -6609,7 +7371,7 @@ TEXT ·avx2Float32Multiply1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l246:
+l277:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -6631,9 +7393,9 @@ l246:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l248
+	JL         l279
 
-l247:
+l278:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R10), Y4
@@ -6662,13 +7424,13 @@ l247:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l247
+	JGE          l278
 
-l248:
+l279:
 	CMPQ R11, $0x01
-	JL   l250
+	JL   l281
 
-l249:
+l280:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R10), Y4
@@ -6682,9 +7444,9 @@ l249:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l249
+	JGE          l280
 
-l250:
+l281:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -6704,7 +7466,7 @@ l250:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l246
+	JG      l277
 	VZEROUPPER
 	RET
 
@@ -6724,7 +7486,7 @@ TEXT ·avx2Float32Multiply2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l251:
+l282:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -6749,9 +7511,9 @@ l251:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l253
+	JL         l284
 
-l252:
+l283:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R10), Y6
@@ -6792,13 +7554,13 @@ l252:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l252
+	JGE          l283
 
-l253:
+l284:
 	CMPQ R11, $0x01
-	JL   l255
+	JL   l286
 
-l254:
+l285:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R10), Y6
@@ -6815,9 +7577,9 @@ l254:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l254
+	JGE          l285
 
-l255:
+l286:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -6841,7 +7603,7 @@ l255:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l251
+	JG      l282
 	VZEROUPPER
 	RET
 
@@ -6861,7 +7623,7 @@ TEXT ·avx2Float32Multiply3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l256:
+l287:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -6889,9 +7651,9 @@ l256:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l258
+	JL         l289
 
-l257:
+l288:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R10), Y8
@@ -6944,13 +7706,13 @@ l257:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l257
+	JGE          l288
 
-l258:
+l289:
 	CMPQ R11, $0x01
-	JL   l260
+	JL   l291
 
-l259:
+l290:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R10), Y8
@@ -6970,9 +7732,9 @@ l259:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l259
+	JGE          l290
 
-l260:
+l291:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7000,7 +7762,7 @@ l260:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l256
+	JG      l287
 	VZEROUPPER
 	RET
 
@@ -7020,7 +7782,7 @@ TEXT ·avx2Float32Multiply4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l261:
+l292:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7051,9 +7813,9 @@ l261:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l263
+	JL         l294
 
-l262:
+l293:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R10), Y10
@@ -7118,13 +7880,13 @@ l262:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l262
+	JGE          l293
 
-l263:
+l294:
 	CMPQ R11, $0x01
-	JL   l265
+	JL   l296
 
-l264:
+l295:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R10), Y10
@@ -7147,9 +7909,9 @@ l264:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l264
+	JGE          l295
 
-l265:
+l296:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7181,7 +7943,7 @@ l265:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l261
+	JG      l292
 	VZEROUPPER
 	RET
 
@@ -7201,7 +7963,7 @@ TEXT ·avx2Float32Multiply5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l266:
+l297:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7235,9 +7997,9 @@ l266:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l268
+	JL         l299
 
-l267:
+l298:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R10), Y12
@@ -7314,13 +8076,13 @@ l267:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l267
+	JGE          l298
 
-l268:
+l299:
 	CMPQ R11, $0x01
-	JL   l270
+	JL   l301
 
-l269:
+l300:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R10), Y12
@@ -7346,9 +8108,9 @@ l269:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l269
+	JGE          l300
 
-l270:
+l301:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7384,7 +8146,7 @@ l270:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l266
+	JG      l297
 	VZEROUPPER
 	RET
 
@@ -7404,7 +8166,7 @@ TEXT ·avx2Float32Multiply6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l271:
+l302:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7441,9 +8203,9 @@ l271:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l273
+	JL         l304
 
-l272:
+l303:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R10), Y14
@@ -7532,13 +8294,13 @@ l272:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l272
+	JGE          l303
 
-l273:
+l304:
 	CMPQ R11, $0x01
-	JL   l275
+	JL   l306
 
-l274:
+l305:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R10), Y14
@@ -7567,9 +8329,9 @@ l274:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l274
+	JGE          l305
 
-l275:
+l306:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7609,7 +8371,7 @@ l275:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l271
+	JG      l302
 	VZEROUPPER
 	RET
 
@@ -7629,7 +8391,7 @@ TEXT ·avx2Float32MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l276:
+l307:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7651,9 +8413,9 @@ l276:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l278
+	JL         l309
 
-l277:
+l308:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -7678,13 +8440,13 @@ l277:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l277
+	JGE          l308
 
-l278:
+l309:
 	CMPQ R8, $0x01
-	JL   l280
+	JL   l311
 
-l279:
+l310:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -7694,9 +8456,9 @@ l279:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l279
+	JGE          l310
 
-l280:
+l311:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7716,7 +8478,7 @@ l280:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l276
+	JG      l307
 	VZEROUPPER
 	RET
 
@@ -7736,7 +8498,7 @@ TEXT ·avx2Float32MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l281:
+l312:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7761,9 +8523,9 @@ l281:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l283
+	JL         l314
 
-l282:
+l313:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -7800,13 +8562,13 @@ l282:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l282
+	JGE          l313
 
-l283:
+l314:
 	CMPQ R8, $0x01
-	JL   l285
+	JL   l316
 
-l284:
+l315:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -7819,9 +8581,9 @@ l284:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l284
+	JGE          l315
 
-l285:
+l316:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7845,7 +8607,7 @@ l285:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l281
+	JG      l312
 	VZEROUPPER
 	RET
 
@@ -7865,7 +8627,7 @@ TEXT ·avx2Float32MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l286:
+l317:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7893,9 +8655,9 @@ l286:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l288
+	JL         l319
 
-l287:
+l318:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -7944,13 +8706,13 @@ l287:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l287
+	JGE          l318
 
-l288:
+l319:
 	CMPQ R8, $0x01
-	JL   l290
+	JL   l321
 
-l289:
+l320:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -7966,9 +8728,9 @@ l289:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l289
+	JGE          l320
 
-l290:
+l321:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7996,7 +8758,7 @@ l290:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l286
+	JG      l317
 	VZEROUPPER
 	RET
 
@@ -8016,7 +8778,7 @@ TEXT ·avx2Float32MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l291:
+l322:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8047,9 +8809,9 @@ l291:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l293
+	JL         l324
 
-l292:
+l323:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -8110,13 +8872,13 @@ l292:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l292
+	JGE          l323
 
-l293:
+l324:
 	CMPQ R8, $0x01
-	JL   l295
+	JL   l326
 
-l294:
+l325:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -8135,9 +8897,9 @@ l294:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l294
+	JGE          l325
 
-l295:
+l326:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8169,7 +8931,7 @@ l295:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l291
+	JG      l322
 	VZEROUPPER
 	RET
 
@@ -8189,7 +8951,7 @@ TEXT ·avx2Float32MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l296:
+l327:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8223,9 +8985,9 @@ l296:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l298
+	JL         l329
 
-l297:
+l328:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -8298,13 +9060,13 @@ l297:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l297
+	JGE          l328
 
-l298:
+l329:
 	CMPQ R8, $0x01
-	JL   l300
+	JL   l331
 
-l299:
+l330:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -8326,9 +9088,9 @@ l299:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l299
+	JGE          l330
 
-l300:
+l331:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8364,7 +9126,7 @@ l300:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l296
+	JG      l327
 	VZEROUPPER
 	RET
 
@@ -8384,7 +9146,7 @@ TEXT ·avx2Float32MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l301:
+l332:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8421,9 +9183,9 @@ l301:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l303
+	JL         l334
 
-l302:
+l333:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -8508,13 +9270,13 @@ l302:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l302
+	JGE          l333
 
-l303:
+l334:
 	CMPQ R8, $0x01
-	JL   l305
+	JL   l336
 
-l304:
+l335:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -8539,9 +9301,9 @@ l304:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l304
+	JGE          l335
 
-l305:
+l336:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8581,7 +9343,7 @@ l305:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l301
+	JG      l332
 	VZEROUPPER
 	RET
 
@@ -8601,13 +9363,13 @@ TEXT ·avx2Float32PackA(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l306:
+l337:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l307:
+l338:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -8616,11 +9378,11 @@ l307:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l307
+	JG         l338
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l306
+	JG         l337
 	VZEROUPPER
 	RET
 
@@ -8640,13 +9402,13 @@ TEXT ·avx2Float32PackB(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l308:
+l339:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l309:
+l340:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -8655,11 +9417,11 @@ l309:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l309
+	JG         l340
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l308
+	JG         l339
 	VZEROUPPER
 	RET
 
@@ -8676,10 +9438,10 @@ TEXT ·avx2Float32PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l310:
+l341:
 	MOVQ $0x00000004, SI
 
-l311:
+l342:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -8687,9 +9449,9 @@ l311:
 	MOVQ 48(DI), R10
 	MOVQ AX, DI
 
-l312:
+l343:
 	CMPQ      R10, $0x04
-	JL        l313
+	JL        l344
 	VMOVUPS   (R8), X0
 	VMOVUPS   (R8)(DX*1), X1
 	VUNPCKLPS X1, X0, X2
@@ -8710,12 +9472,12 @@ l312:
 	ADDQ      $0x00000010, R9
 	ADDQ      $0x00000100, DI
 	SUBQ      $0x04, R10
-	JMP       l312
+	JMP       l343
 
-l313:
-l314:
+l344:
+l345:
 	CMPQ   R10, $0x01
-	JL     l315
+	JL     l346
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -8728,15 +9490,815 @@ l314:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l314
+	JMP    l345
 
-l315:
+l346:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l311
+	JG   l342
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l310
+	JG   l341
+	VZEROUPPER
+	RET
+
+// func avx2Float32FromFloat16(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, F16C, MMX+
+TEXT ·avx2Float32FromFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l347:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x20, R8
+	CMPQ DI, R8
+	JG   l349
+
+l348:
+	PREFETCHT1 (BX)(DI*2)
+	VCVTPH2PS  (CX)(DI*2), Y0
+	VMOVUPS    Y0, (AX)(DI*4)
+	VCVTPH2PS  16(CX)(DI*2), Y0
+	VMOVUPS    Y0, 32(AX)(DI*4)
+	VCVTPH2PS  32(CX)(DI*2), Y0
+	VMOVUPS    Y0, 64(AX)(DI*4)
+	VCVTPH2PS  48(CX)(DI*2), Y0
+	VMOVUPS    Y0, 96(AX)(DI*4)
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l348
+
+l349:
+	MOVQ DX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
+	JG   l351
+
+l350:
+	PREFETCHT1 (BX)(DI*2)
+	VCVTPH2PS  (CX)(DI*2), Y0
+	VMOVUPS    Y0, (AX)(DI*4)
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l350
+
+l351:
+	CMPQ       DI, DX
+	JE         l352
+	LEAQ       -8(DX), DI
+	PREFETCHT1 (BX)(DI*2)
+	VCVTPH2PS  (CX)(DI*2), Y0
+	VMOVUPS    Y0, (AX)(DI*4)
+
+l352:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000002, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l347
+	VZEROUPPER
+	RET
+
+// func avx2Float32ToFloat16(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, F16C, MMX+
+TEXT ·avx2Float32ToFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l353:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x20, R8
+	CMPQ DI, R8
+	JG   l355
+
+l354:
+	PREFETCHT1 (BX)(DI*2)
+	VMOVUPS    (AX)(DI*4), Y0
+	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
+	VMOVUPS    32(AX)(DI*4), Y0
+	VCVTPS2PH  $0x00, Y0, 16(CX)(DI*2)
+	VMOVUPS    64(AX)(DI*4), Y0
+	VCVTPS2PH  $0x00, Y0, 32(CX)(DI*2)
+	VMOVUPS    96(AX)(DI*4), Y0
+	VCVTPS2PH  $0x00, Y0, 48(CX)(DI*2)
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l354
+
+l355:
+	MOVQ DX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
+	JG   l357
+
+l356:
+	PREFETCHT1 (BX)(DI*2)
+	VMOVUPS    (AX)(DI*4), Y0
+	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l356
+
+l357:
+	CMPQ       DI, DX
+	JE         l358
+	LEAQ       -8(DX), DI
+	PREFETCHT1 (BX)(DI*2)
+	VMOVUPS    (AX)(DI*4), Y0
+	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
+
+l358:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000002, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l353
+	VZEROUPPER
+	RET
+
+// func avx2Float32FromBFloat16(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, AVX2, MMX+
+TEXT ·avx2Float32FromBFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l359:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x20, R8
+	CMPQ DI, R8
+	JG   l361
+
+l360:
+	PREFETCHT1 (BX)(DI*2)
+	VPMOVZXWD  (CX)(DI*2), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, (AX)(DI*4)
+	VPMOVZXWD  16(CX)(DI*2), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, 32(AX)(DI*4)
+	VPMOVZXWD  32(CX)(DI*2), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, 64(AX)(DI*4)
+	VPMOVZXWD  48(CX)(DI*2), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, 96(AX)(DI*4)
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l360
+
+l361:
+	MOVQ DX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
+	JG   l363
+
+l362:
+	PREFETCHT1 (BX)(DI*2)
+	VPMOVZXWD  (CX)(DI*2), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, (AX)(DI*4)
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l362
+
+l363:
+	CMPQ       DI, DX
+	JE         l364
+	LEAQ       -8(DX), DI
+	PREFETCHT1 (BX)(DI*2)
+	VPMOVZXWD  (CX)(DI*2), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, (AX)(DI*4)
+
+l364:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000002, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l359
+	VZEROUPPER
+	RET
+
+// func avx2Float32ToBFloat16(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, AVX2, MMX+
+TEXT ·avx2Float32ToBFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l365:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x20, R8
+	CMPQ DI, R8
+	JG   l367
+
+l366:
+	PREFETCHT1   (BX)(DI*2)
+	VMOVUPS      (AX)(DI*4), Y0
+	VPSRLD       $0x10, Y0, Y1
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y0, Y0, Y3
+	VORPS        Y2, Y0, Y0
+	VBLENDVPS    Y3, Y0, Y1, Y1
+	VPSRLD       $0x10, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X0
+	VPACKUSDW    X0, X1, X1
+	VMOVUPS      X1, (CX)(DI*2)
+	VMOVUPS      32(AX)(DI*4), Y0
+	VPSRLD       $0x10, Y0, Y1
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y0, Y0, Y3
+	VORPS        Y2, Y0, Y0
+	VBLENDVPS    Y3, Y0, Y1, Y1
+	VPSRLD       $0x10, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X0
+	VPACKUSDW    X0, X1, X1
+	VMOVUPS      X1, 16(CX)(DI*2)
+	VMOVUPS      64(AX)(DI*4), Y0
+	VPSRLD       $0x10, Y0, Y1
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y0, Y0, Y3
+	VORPS        Y2, Y0, Y0
+	VBLENDVPS    Y3, Y0, Y1, Y1
+	VPSRLD       $0x10, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X0
+	VPACKUSDW    X0, X1, X1
+	VMOVUPS      X1, 32(CX)(DI*2)
+	VMOVUPS      96(AX)(DI*4), Y0
+	VPSRLD       $0x10, Y0, Y1
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y0, Y0, Y3
+	VORPS        Y2, Y0, Y0
+	VBLENDVPS    Y3, Y0, Y1, Y1
+	VPSRLD       $0x10, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X0
+	VPACKUSDW    X0, X1, X1
+	VMOVUPS      X1, 48(CX)(DI*2)
+	ADDQ         $0x20, DI
+	CMPQ         DI, R8
+	JLE          l366
+
+l367:
+	MOVQ DX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
+	JG   l369
+
+l368:
+	PREFETCHT1   (BX)(DI*2)
+	VMOVUPS      (AX)(DI*4), Y0
+	VPSRLD       $0x10, Y0, Y1
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y0, Y0, Y3
+	VORPS        Y2, Y0, Y0
+	VBLENDVPS    Y3, Y0, Y1, Y1
+	VPSRLD       $0x10, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X0
+	VPACKUSDW    X0, X1, X1
+	VMOVUPS      X1, (CX)(DI*2)
+	ADDQ         $0x08, DI
+	CMPQ         DI, R8
+	JLE          l368
+
+l369:
+	CMPQ         DI, DX
+	JE           l370
+	LEAQ         -8(DX), DI
+	PREFETCHT1   (BX)(DI*2)
+	VMOVUPS      (AX)(DI*4), Y0
+	VPSRLD       $0x10, Y0, Y1
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y0, Y0, Y3
+	VORPS        Y2, Y0, Y0
+	VBLENDVPS    Y3, Y0, Y1, Y1
+	VPSRLD       $0x10, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X0
+	VPACKUSDW    X0, X1, X1
+	VMOVUPS      X1, (CX)(DI*2)
+
+l370:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000002, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l365
+	VZEROUPPER
+	RET
+
+DATA c1<>+0(SB)/8, $0x0000000000000001
+GLOBL c1<>(SB), RODATA|NOPTR, $8
+
+DATA c7fff<>+0(SB)/8, $0x0000000000007fff
+GLOBL c7fff<>(SB), RODATA|NOPTR, $8
+
+DATA c400000<>+0(SB)/8, $0x0000000000400000
+GLOBL c400000<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float32FromFloat32(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FromFloat32(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l371:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x20, R8
+	CMPQ DI, R8
+	JG   l373
+
+l372:
+	PREFETCHT1 (BX)(DI*4)
+	PREFETCHT1 64(BX)(DI*4)
+	VMOVUPS    (CX)(DI*4), Y0
+	VMOVUPS    Y0, (AX)(DI*4)
+	VMOVUPS    32(CX)(DI*4), Y0
+	VMOVUPS    Y0, 32(AX)(DI*4)
+	VMOVUPS    64(CX)(DI*4), Y0
+	VMOVUPS    Y0, 64(AX)(DI*4)
+	VMOVUPS    96(CX)(DI*4), Y0
+	VMOVUPS    Y0, 96(AX)(DI*4)
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l372
+
+l373:
+	MOVQ DX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
+	JG   l375
+
+l374:
+	PREFETCHT1 (BX)(DI*4)
+	VMOVUPS    (CX)(DI*4), Y0
+	VMOVUPS    Y0, (AX)(DI*4)
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l374
+
+l375:
+	CMPQ       DI, DX
+	JE         l376
+	LEAQ       -8(DX), DI
+	PREFETCHT1 (BX)(DI*4)
+	VMOVUPS    (CX)(DI*4), Y0
+	VMOVUPS    Y0, (AX)(DI*4)
+
+l376:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000004, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l371
+	VZEROUPPER
+	RET
+
+// func avx2Float32ToFloat32(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32ToFloat32(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l377:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x20, R8
+	CMPQ DI, R8
+	JG   l379
+
+l378:
+	PREFETCHT1 (BX)(DI*4)
+	PREFETCHT1 64(BX)(DI*4)
+	VMOVUPS    (AX)(DI*4), Y0
+	VMOVUPS    Y0, (CX)(DI*4)
+	VMOVUPS    32(AX)(DI*4), Y0
+	VMOVUPS    Y0, 32(CX)(DI*4)
+	VMOVUPS    64(AX)(DI*4), Y0
+	VMOVUPS    Y0, 64(CX)(DI*4)
+	VMOVUPS    96(AX)(DI*4), Y0
+	VMOVUPS    Y0, 96(CX)(DI*4)
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l378
+
+l379:
+	MOVQ DX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
+	JG   l381
+
+l380:
+	PREFETCHT1 (BX)(DI*4)
+	VMOVUPS    (AX)(DI*4), Y0
+	VMOVUPS    Y0, (CX)(DI*4)
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l380
+
+l381:
+	CMPQ       DI, DX
+	JE         l382
+	LEAQ       -8(DX), DI
+	PREFETCHT1 (BX)(DI*4)
+	VMOVUPS    (AX)(DI*4), Y0
+	VMOVUPS    Y0, (CX)(DI*4)
+
+l382:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000004, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l377
+	VZEROUPPER
+	RET
+
+// func avx2Float32FromFloat64(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FromFloat64(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l383:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x20, R8
+	CMPQ DI, R8
+	JG   l385
+
+l384:
+	PREFETCHT1  (BX)(DI*8)
+	PREFETCHT1  64(BX)(DI*8)
+	PREFETCHT1  128(BX)(DI*8)
+	PREFETCHT1  192(BX)(DI*8)
+	VCVTPD2PSY  (CX)(DI*8), X0
+	VCVTPD2PSY  32(CX)(DI*8), X1
+	VINSERTF128 $0x01, X1, Y0, Y0
+	VMOVUPS     Y0, (AX)(DI*4)
+	VCVTPD2PSY  64(CX)(DI*8), X1
+	VCVTPD2PSY  96(CX)(DI*8), X0
+	VINSERTF128 $0x01, X0, Y1, Y1
+	VMOVUPS     Y1, 32(AX)(DI*4)
+	VCVTPD2PSY  128(CX)(DI*8), X2
+	VCVTPD2PSY  160(CX)(DI*8), X0
+	VINSERTF128 $0x01, X0, Y2, Y2
+	VMOVUPS     Y2, 64(AX)(DI*4)
+	VCVTPD2PSY  192(CX)(DI*8), X3
+	VCVTPD2PSY  224(CX)(DI*8), X0
+	VINSERTF128 $0x01, X0, Y3, Y3
+	VMOVUPS     Y3, 96(AX)(DI*4)
+	ADDQ        $0x20, DI
+	CMPQ        DI, R8
+	JLE         l384
+
+l385:
+	MOVQ DX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
+	JG   l387
+
+l386:
+	PREFETCHT1  (BX)(DI*8)
+	VCVTPD2PSY  (CX)(DI*8), X4
+	VCVTPD2PSY  32(CX)(DI*8), X0
+	VINSERTF128 $0x01, X0, Y4, Y4
+	VMOVUPS     Y4, (AX)(DI*4)
+	ADDQ        $0x08, DI
+	CMPQ        DI, R8
+	JLE         l386
+
+l387:
+	CMPQ        DI, DX
+	JE          l388
+	LEAQ        -8(DX), DI
+	PREFETCHT1  (BX)(DI*8)
+	VCVTPD2PSY  (CX)(DI*8), X5
+	VCVTPD2PSY  32(CX)(DI*8), X0
+	VINSERTF128 $0x01, X0, Y5, Y5
+	VMOVUPS     Y5, (AX)(DI*4)
+
+l388:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000008, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l383
+	VZEROUPPER
+	RET
+
+// func avx2Float32ToFloat64(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32ToFloat64(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l389:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x20, R8
+	CMPQ DI, R8
+	JG   l391
+
+l390:
+	PREFETCHT1   (BX)(DI*8)
+	PREFETCHT1   64(BX)(DI*8)
+	PREFETCHT1   128(BX)(DI*8)
+	PREFETCHT1   192(BX)(DI*8)
+	VMOVUPS      (AX)(DI*4), Y0
+	VEXTRACTF128 $0x01, Y0, X1
+	VCVTPS2PD    X0, Y0
+	VCVTPS2PD    X1, Y1
+	VMOVUPS      Y0, (CX)(DI*8)
+	VMOVUPS      Y1, 32(CX)(DI*8)
+	VMOVUPS      32(AX)(DI*4), Y0
+	VEXTRACTF128 $0x01, Y0, X1
+	VCVTPS2PD    X0, Y0
+	VCVTPS2PD    X1, Y1
+	VMOVUPS      Y0, 64(CX)(DI*8)
+	VMOVUPS      Y1, 96(CX)(DI*8)
+	VMOVUPS      64(AX)(DI*4), Y0
+	VEXTRACTF128 $0x01, Y0, X1
+	VCVTPS2PD    X0, Y0
+	VCVTPS2PD    X1, Y1
+	VMOVUPS      Y0, 128(CX)(DI*8)
+	VMOVUPS      Y1, 160(CX)(DI*8)
+	VMOVUPS      96(AX)(DI*4), Y0
+	VEXTRACTF128 $0x01, Y0, X1
+	VCVTPS2PD    X0, Y0
+	VCVTPS2PD    X1, Y1
+	VMOVUPS      Y0, 192(CX)(DI*8)
+	VMOVUPS      Y1, 224(CX)(DI*8)
+	ADDQ         $0x20, DI
+	CMPQ         DI, R8
+	JLE          l390
+
+l391:
+	MOVQ DX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
+	JG   l393
+
+l392:
+	PREFETCHT1   (BX)(DI*8)
+	VMOVUPS      (AX)(DI*4), Y0
+	VEXTRACTF128 $0x01, Y0, X1
+	VCVTPS2PD    X0, Y0
+	VCVTPS2PD    X1, Y1
+	VMOVUPS      Y0, (CX)(DI*8)
+	VMOVUPS      Y1, 32(CX)(DI*8)
+	ADDQ         $0x08, DI
+	CMPQ         DI, R8
+	JLE          l392
+
+l393:
+	CMPQ         DI, DX
+	JE           l394
+	LEAQ         -8(DX), DI
+	PREFETCHT1   (BX)(DI*8)
+	VMOVUPS      (AX)(DI*4), Y0
+	VEXTRACTF128 $0x01, Y0, X1
+	VCVTPS2PD    X0, Y0
+	VCVTPS2PD    X1, Y1
+	VMOVUPS      Y0, (CX)(DI*8)
+	VMOVUPS      Y1, 32(CX)(DI*8)
+
+l394:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000008, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l389
+	VZEROUPPER
+	RET
+
+// func avx2Float32FromUint8(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, AVX2, MMX+
+TEXT ·avx2Float32FromUint8(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l395:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x20, R8
+	CMPQ DI, R8
+	JG   l397
+
+l396:
+	PREFETCHT1 (BX)(DI*1)
+	VPMOVZXBD  (CX)(DI*1), Y0
+	VCVTDQ2PS  Y0, Y0
+	VMOVUPS    Y0, (AX)(DI*4)
+	VPMOVZXBD  8(CX)(DI*1), Y0
+	VCVTDQ2PS  Y0, Y0
+	VMOVUPS    Y0, 32(AX)(DI*4)
+	VPMOVZXBD  16(CX)(DI*1), Y0
+	VCVTDQ2PS  Y0, Y0
+	VMOVUPS    Y0, 64(AX)(DI*4)
+	VPMOVZXBD  24(CX)(DI*1), Y0
+	VCVTDQ2PS  Y0, Y0
+	VMOVUPS    Y0, 96(AX)(DI*4)
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l396
+
+l397:
+	MOVQ DX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
+	JG   l399
+
+l398:
+	PREFETCHT1 (BX)(DI*1)
+	VPMOVZXBD  (CX)(DI*1), Y0
+	VCVTDQ2PS  Y0, Y0
+	VMOVUPS    Y0, (AX)(DI*4)
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l398
+
+l399:
+	CMPQ       DI, DX
+	JE         l400
+	LEAQ       -8(DX), DI
+	PREFETCHT1 (BX)(DI*1)
+	VPMOVZXBD  (CX)(DI*1), Y0
+	VCVTDQ2PS  Y0, Y0
+	VMOVUPS    Y0, (AX)(DI*4)
+
+l400:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000001, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l395
 	VZEROUPPER
 	RET

@@ -898,7 +898,7 @@ l48:
 	RET
 
 // func avx2Float64WeightedSumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·avx2Float64WeightedSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
@@ -909,100 +909,121 @@ TEXT ·avx2Float64WeightedSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 168(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l49:
-	XORQ         R8, R8
+	XORQ         R10, R10
 	VBROADCASTSD c0<>+0(SB), Y0
-	MOVQ         SI, R9
-	SUBQ         $0x10, R9
-	CMPQ         R8, R9
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
 	JG           l51
 
 l50:
-	VMOVUPS      (AX)(R8*8), Y1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R8*8), Y3
+	VMOVUPS      32(AX)(R10*8), Y3
 	VSUBPD       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R8*8), Y4
+	VMOVUPS      64(AX)(R10*8), Y4
 	VSUBPD       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R8*8), Y5
+	VMOVUPS      96(AX)(R10*8), Y5
 	VSUBPD       Y2, Y5, Y2
-	VMOVUPS      (CX)(R8*8), Y5
+	VMOVUPS      (CX)(R10*8), Y5
 	VMULPD       Y5, Y1, Y1
-	VMOVUPS      32(CX)(R8*8), Y5
+	VMOVUPS      32(CX)(R10*8), Y5
 	VMULPD       Y5, Y3, Y3
-	VMOVUPS      64(CX)(R8*8), Y5
+	VMOVUPS      64(CX)(R10*8), Y5
 	VMULPD       Y5, Y4, Y4
-	VMOVUPS      96(CX)(R8*8), Y5
+	VMOVUPS      96(CX)(R10*8), Y5
 	VMULPD       Y5, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y6
-	VMOVUPS      (CX)(R8*8), Y5
+	VMOVUPS      (CX)(R10*8), Y5
 	VCMPPD       $0x04, Y6, Y5, Y5
 	VANDPS       Y1, Y5, Y5
-	VMOVUPS      32(CX)(R8*8), Y1
+	VMOVUPS      32(CX)(R10*8), Y1
 	VCMPPD       $0x04, Y6, Y1, Y1
 	VANDPS       Y3, Y1, Y1
-	VMOVUPS      64(CX)(R8*8), Y3
+	VMOVUPS      64(CX)(R10*8), Y3
 	VCMPPD       $0x04, Y6, Y3, Y3
 	VANDPS       Y4, Y3, Y3
-	VMOVUPS      96(CX)(R8*8), Y4
+	VMOVUPS      96(CX)(R10*8), Y4
 	VCMPPD       $0x04, Y6, Y4, Y4
 	VANDPS       Y2, Y4, Y4
 	VADDPD       Y3, Y5, Y5
 	VADDPD       Y4, Y1, Y1
 	VADDPD       Y1, Y5, Y5
 	VADDPD       Y0, Y5, Y0
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
 	JLE          l50
 
 l51:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
 	JG   l53
 
 l52:
-	VMOVUPS      (AX)(R8*8), Y1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      (CX)(R8*8), Y2
+	VMOVUPS      (CX)(R10*8), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMOVUPS      (CX)(R8*8), Y3
+	VMOVUPS      (CX)(R10*8), Y3
 	VCMPPD       $0x04, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
 	VADDPD       Y0, Y2, Y0
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
 	JLE          l52
 
 l53:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l54
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y1
-	NEGQ         R9
-	VMASKMOVPD   (AX)(R8*8), Y1, Y2
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y1
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPD   (AX)(R10*8), Y1, Y2
 	VBROADCASTSD (DX), Y3
 	VSUBPD       Y3, Y2, Y2
-	VMASKMOVPD   (CX)(R8*8), Y1, Y3
+	VMASKMOVPD   (CX)(R10*8), Y1, Y3
 	VMULPD       Y3, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
-	VMASKMOVPD   (CX)(R8*8), Y1, Y4
+	VMASKMOVPD   (CX)(R10*8), Y1, Y4
 	VCMPPD       $0x04, Y3, Y4, Y3
 	VANDPS       Y2, Y3, Y3
 	VBROADCASTSD c0<>+0(SB), Y2
 	VBLENDVPS    Y1, Y3, Y2, Y2
 	VADDPD       Y0, Y2, Y0
-	ADDQ         R9, R8
+	ADDQ         R11, R10
 
 l54:
 	VEXTRACTF128 $0x01, Y0, X1
@@ -1012,20 +1033,27 @@ l54:
 	VMOVSD       (BX), X1
 	VADDPD       X1, X0, X0
 	VMOVSD       X0, (BX)
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
-	SHLQ         $0x03, R8
-	ADDQ         R8, AX
-	ADDQ         R8, CX
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x03, R10
+	ADDQ         R10, AX
+	ADDQ         R10, CX
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R10, R11
+	ADDQ         R11, SI
+	ADDQ         R11, DI
 	ADDQ         $0x08, DX
 	ADDQ         $0x08, BX
-	DECQ         DI
+	DECQ         R9
 	JG           l49
 	VZEROUPPER
 	RET
 
 // func avx2Float64WeightedSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·avx2Float64WeightedSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
@@ -1036,121 +1064,149 @@ TEXT ·avx2Float64WeightedSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 168(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l55:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
 	JG   l57
 
 l56:
-	VMOVUPS      (AX)(R8*8), Y0
-	VMOVUPS      (DX)(R8*8), Y1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (DX)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y1
-	VMOVUPS      32(DX)(R8*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y1
+	VMOVUPS      32(DX)(R10*8), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R8*8), Y2
-	VMOVUPS      64(DX)(R8*8), Y3
+	VMOVUPS      64(AX)(R10*8), Y2
+	VMOVUPS      64(DX)(R10*8), Y3
 	VSUBPD       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R8*8), Y3
-	VMOVUPS      96(DX)(R8*8), Y4
+	VMOVUPS      96(AX)(R10*8), Y3
+	VMOVUPS      96(DX)(R10*8), Y4
 	VSUBPD       Y4, Y3, Y3
-	VMOVUPS      (CX)(R8*8), Y4
+	VMOVUPS      (CX)(R10*8), Y4
 	VMULPD       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R8*8), Y4
+	VMOVUPS      32(CX)(R10*8), Y4
 	VMULPD       Y4, Y1, Y1
-	VMOVUPS      64(CX)(R8*8), Y4
+	VMOVUPS      64(CX)(R10*8), Y4
 	VMULPD       Y4, Y2, Y2
-	VMOVUPS      96(CX)(R8*8), Y4
+	VMOVUPS      96(CX)(R10*8), Y4
 	VMULPD       Y4, Y3, Y3
 	VBROADCASTSD c0<>+0(SB), Y5
-	VMOVUPS      (CX)(R8*8), Y4
+	VMOVUPS      (CX)(R10*8), Y4
 	VCMPPD       $0x04, Y5, Y4, Y4
 	VANDPS       Y0, Y4, Y4
-	VMOVUPS      32(CX)(R8*8), Y0
+	VMOVUPS      32(CX)(R10*8), Y0
 	VCMPPD       $0x04, Y5, Y0, Y0
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      64(CX)(R8*8), Y1
+	VMOVUPS      64(CX)(R10*8), Y1
 	VCMPPD       $0x04, Y5, Y1, Y1
 	VANDPS       Y2, Y1, Y1
-	VMOVUPS      96(CX)(R8*8), Y2
+	VMOVUPS      96(CX)(R10*8), Y2
 	VCMPPD       $0x04, Y5, Y2, Y2
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      (BX)(R8*8), Y3
+	VMOVUPS      (BX)(R10*8), Y3
 	VADDPD       Y3, Y4, Y3
-	VMOVUPS      32(BX)(R8*8), Y4
+	VMOVUPS      32(BX)(R10*8), Y4
 	VADDPD       Y4, Y0, Y0
-	VMOVUPS      64(BX)(R8*8), Y4
+	VMOVUPS      64(BX)(R10*8), Y4
 	VADDPD       Y4, Y1, Y1
-	VMOVUPS      96(BX)(R8*8), Y4
+	VMOVUPS      96(BX)(R10*8), Y4
 	VADDPD       Y4, Y2, Y2
-	VMOVUPS      Y3, (BX)(R8*8)
-	VMOVUPS      Y0, 32(BX)(R8*8)
-	VMOVUPS      Y1, 64(BX)(R8*8)
-	VMOVUPS      Y2, 96(BX)(R8*8)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
+	VMOVUPS      Y3, (BX)(R10*8)
+	VMOVUPS      Y0, 32(BX)(R10*8)
+	VMOVUPS      Y1, 64(BX)(R10*8)
+	VMOVUPS      Y2, 96(BX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
 	JLE          l56
 
 l57:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
 	JG   l59
 
 l58:
-	VMOVUPS      (AX)(R8*8), Y0
-	VMOVUPS      (DX)(R8*8), Y1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (DX)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      (CX)(R8*8), Y1
+	VMOVUPS      (CX)(R10*8), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R8*8), Y2
+	VMOVUPS      (CX)(R10*8), Y2
 	VCMPPD       $0x04, Y1, Y2, Y1
 	VANDPS       Y0, Y1, Y1
-	VMOVUPS      (BX)(R8*8), Y0
+	VMOVUPS      (BX)(R10*8), Y0
 	VADDPD       Y0, Y1, Y0
-	VMOVUPS      Y0, (BX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
+	VMOVUPS      Y0, (BX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
 	JLE          l58
 
 l59:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l60
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
-	VMASKMOVPD   (DX)(R8*8), Y0, Y2
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+	VMASKMOVPD   (DX)(R10*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R8*8), Y0, Y2
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMASKMOVPD   (CX)(R8*8), Y0, Y3
+	VMASKMOVPD   (CX)(R10*8), Y0, Y3
 	VCMPPD       $0x04, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
-	VMASKMOVPD   (BX)(R8*8), Y0, Y1
+	VMASKMOVPD   (BX)(R10*8), Y0, Y1
 	VADDPD       Y1, Y2, Y1
-	VMASKMOVPD   Y1, Y0, (BX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
+	ADDQ         R11, R10
 
 l60:
-	MOVQ t+0(FP), R8
-	MOVQ 208(R8), R8
-	SHLQ $0x03, R8
-	ADDQ R8, AX
-	ADDQ R8, CX
-	DECQ DI
-	JG   l55
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l55
 	VZEROUPPER
 	RET
 
@@ -4980,9 +5036,9 @@ l165:
 	VZEROUPPER
 	RET
 
-// func avx2Float64MinusExpRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float64MinusExpRows(SB), NOSPLIT, $0-8
+// func avx2Float64KeptProductRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64KeptProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -5008,6 +5064,712 @@ l166:
 	JG   l168
 
 l167:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
+	VBROADCASTSD (BX), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*8), Y2
+	VSUBPD       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R10*8), Y3
+	VSUBPD       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R10*8), Y4
+	VSUBPD       Y1, Y4, Y1
+	VMOVUPS      (CX)(R10*8), Y4
+	VMULPD       Y4, Y0, Y0
+	VMOVUPS      32(CX)(R10*8), Y4
+	VMULPD       Y4, Y2, Y2
+	VMOVUPS      64(CX)(R10*8), Y4
+	VMULPD       Y4, Y3, Y3
+	VMOVUPS      96(CX)(R10*8), Y4
+	VMULPD       Y4, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y4
+	VMULPD       Y4, Y0, Y0
+	VMULPD       Y4, Y2, Y2
+	VMULPD       Y4, Y3, Y3
+	VMULPD       Y4, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y5
+	VMOVUPS      (CX)(R10*8), Y4
+	VCMPPD       $0x04, Y5, Y4, Y4
+	VANDPS       Y0, Y4, Y4
+	VMOVUPS      32(CX)(R10*8), Y0
+	VCMPPD       $0x04, Y5, Y0, Y0
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      64(CX)(R10*8), Y2
+	VCMPPD       $0x04, Y5, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      96(CX)(R10*8), Y3
+	VCMPPD       $0x04, Y5, Y3, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      Y4, (DX)(R10*8)
+	VMOVUPS      Y0, 32(DX)(R10*8)
+	VMOVUPS      Y2, 64(DX)(R10*8)
+	VMOVUPS      Y3, 96(DX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l167
+
+l168:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l170
+
+l169:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
+	VBROADCASTSD (BX), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*8), Y1
+	VMULPD       Y1, Y0, Y0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y1
+	VMULPD       Y1, Y0, Y0
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (CX)(R10*8), Y2
+	VCMPPD       $0x04, Y1, Y2, Y1
+	VANDPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l169
+
+l170:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l171
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+	VBROADCASTSD (BX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMULPD       Y2, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
+	VMULPD       Y2, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMASKMOVPD   (CX)(R10*8), Y0, Y3
+	VCMPPD       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMASKMOVPD   Y2, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l171:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l166
+	VZEROUPPER
+	RET
+
+// func avx2Float64KeptProductColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64KeptProductColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l172:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l174
+
+l173:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (BX)(R10*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*8), Y1
+	VMOVUPS      32(BX)(R10*8), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMOVUPS      64(AX)(R10*8), Y2
+	VMOVUPS      64(BX)(R10*8), Y3
+	VSUBPD       Y3, Y2, Y2
+	VMOVUPS      96(AX)(R10*8), Y3
+	VMOVUPS      96(BX)(R10*8), Y4
+	VSUBPD       Y4, Y3, Y3
+	VMOVUPS      (CX)(R10*8), Y4
+	VMULPD       Y4, Y0, Y0
+	VMOVUPS      32(CX)(R10*8), Y4
+	VMULPD       Y4, Y1, Y1
+	VMOVUPS      64(CX)(R10*8), Y4
+	VMULPD       Y4, Y2, Y2
+	VMOVUPS      96(CX)(R10*8), Y4
+	VMULPD       Y4, Y3, Y3
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y4
+	VMULPD       Y4, Y0, Y0
+	VMULPD       Y4, Y1, Y1
+	VMULPD       Y4, Y2, Y2
+	VMULPD       Y4, Y3, Y3
+	VBROADCASTSD c0<>+0(SB), Y5
+	VMOVUPS      (CX)(R10*8), Y4
+	VCMPPD       $0x04, Y5, Y4, Y4
+	VANDPS       Y0, Y4, Y4
+	VMOVUPS      32(CX)(R10*8), Y0
+	VCMPPD       $0x04, Y5, Y0, Y0
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      64(CX)(R10*8), Y1
+	VCMPPD       $0x04, Y5, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      96(CX)(R10*8), Y2
+	VCMPPD       $0x04, Y5, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      Y4, (DX)(R10*8)
+	VMOVUPS      Y0, 32(DX)(R10*8)
+	VMOVUPS      Y1, 64(DX)(R10*8)
+	VMOVUPS      Y2, 96(DX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l173
+
+l174:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l176
+
+l175:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (BX)(R10*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*8), Y1
+	VMULPD       Y1, Y0, Y0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y1
+	VMULPD       Y1, Y0, Y0
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (CX)(R10*8), Y2
+	VCMPPD       $0x04, Y1, Y2, Y1
+	VANDPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l175
+
+l176:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l177
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+	VMASKMOVPD   (BX)(R10*8), Y0, Y2
+	VSUBPD       Y2, Y1, Y1
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMULPD       Y2, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
+	VMULPD       Y2, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMASKMOVPD   (CX)(R10*8), Y0, Y3
+	VCMPPD       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMASKMOVPD   Y2, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l177:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l172
+	VZEROUPPER
+	RET
+
+// func avx2Float64KeptProductStream(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, CMOV, MMX+
+TEXT ·avx2Float64KeptProductStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l178:
+	XORQ         R10, R10
+	MOVQ         DX, R11
+	NEGQ         R11
+	ANDQ         $0x1f, R11
+	SHRQ         $0x03, R11
+	CMPQ         R11, R8
+	CMOVQGT      R8, R11
+	TESTQ        R11, R11
+	JZ           l179
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+	VBROADCASTSD (BX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMULPD       Y2, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
+	VMULPD       Y2, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMASKMOVPD   (CX)(R10*8), Y0, Y3
+	VCMPPD       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMASKMOVPD   Y2, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l179:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l181
+
+l180:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
+	VBROADCASTSD (BX), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*8), Y2
+	VSUBPD       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R10*8), Y3
+	VSUBPD       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R10*8), Y4
+	VSUBPD       Y1, Y4, Y1
+	VMOVUPS      (CX)(R10*8), Y4
+	VMULPD       Y4, Y0, Y0
+	VMOVUPS      32(CX)(R10*8), Y4
+	VMULPD       Y4, Y2, Y2
+	VMOVUPS      64(CX)(R10*8), Y4
+	VMULPD       Y4, Y3, Y3
+	VMOVUPS      96(CX)(R10*8), Y4
+	VMULPD       Y4, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y4
+	VMULPD       Y4, Y0, Y0
+	VMULPD       Y4, Y2, Y2
+	VMULPD       Y4, Y3, Y3
+	VMULPD       Y4, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y5
+	VMOVUPS      (CX)(R10*8), Y4
+	VCMPPD       $0x04, Y5, Y4, Y4
+	VANDPS       Y0, Y4, Y4
+	VMOVUPS      32(CX)(R10*8), Y0
+	VCMPPD       $0x04, Y5, Y0, Y0
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      64(CX)(R10*8), Y2
+	VCMPPD       $0x04, Y5, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      96(CX)(R10*8), Y3
+	VCMPPD       $0x04, Y5, Y3, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVNTPS     Y4, (DX)(R10*8)
+	VMOVNTPS     Y0, 32(DX)(R10*8)
+	VMOVNTPS     Y2, 64(DX)(R10*8)
+	VMOVNTPS     Y3, 96(DX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l180
+
+l181:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l183
+
+l182:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
+	VBROADCASTSD (BX), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*8), Y1
+	VMULPD       Y1, Y0, Y0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y1
+	VMULPD       Y1, Y0, Y0
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (CX)(R10*8), Y2
+	VCMPPD       $0x04, Y1, Y2, Y1
+	VANDPS       Y0, Y1, Y1
+	VMOVNTPS     Y1, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l182
+
+l183:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l184
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+	VBROADCASTSD (BX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMULPD       Y2, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
+	VMULPD       Y2, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMASKMOVPD   (CX)(R10*8), Y0, Y3
+	VCMPPD       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMASKMOVPD   Y2, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l184:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l178
+	VZEROUPPER
+	RET
+
+// func avx2Float64HideRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX
+TEXT ·avx2Float64HideRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l185:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l187
+
+l186:
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMOVUPS      (CX)(R8*8), Y1
+	VCMPPD       $0x0e, Y2, Y1, Y1
+	VBROADCASTSD (BX), Y3
+	VBLENDVPS    Y1, Y3, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y1
+	VMOVUPS      32(CX)(R8*8), Y4
+	VCMPPD       $0x0e, Y2, Y4, Y4
+	VBLENDVPS    Y4, Y3, Y1, Y1
+	VMOVUPS      64(AX)(R8*8), Y4
+	VMOVUPS      64(CX)(R8*8), Y5
+	VCMPPD       $0x0e, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y3, Y4, Y4
+	VMOVUPS      96(AX)(R8*8), Y5
+	VMOVUPS      96(CX)(R8*8), Y6
+	VCMPPD       $0x0e, Y2, Y6, Y2
+	VBLENDVPS    Y2, Y3, Y5, Y5
+	VMOVUPS      Y0, (DX)(R8*8)
+	VMOVUPS      Y1, 32(DX)(R8*8)
+	VMOVUPS      Y4, 64(DX)(R8*8)
+	VMOVUPS      Y5, 96(DX)(R8*8)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l186
+
+l187:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l189
+
+l188:
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (CX)(R8*8), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD (BX), Y2
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, (DX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l188
+
+l189:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l190
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMASKMOVPD   (CX)(R8*8), Y0, Y3
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VBROADCASTSD (BX), Y3
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (DX)(R8*8)
+	ADDQ         R9, R8
+
+l190:
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
+	SHLQ $0x03, R8
+	ADDQ R8, AX
+	ADDQ R8, CX
+	ADDQ R8, DX
+	ADDQ $0x08, BX
+	DECQ DI
+	JG   l185
+	VZEROUPPER
+	RET
+
+// func avx2Float64HideColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX
+TEXT ·avx2Float64HideColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l191:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l193
+
+l192:
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMOVUPS      (CX)(R8*8), Y1
+	VCMPPD       $0x0e, Y2, Y1, Y1
+	VMOVUPS      (BX)(R8*8), Y3
+	VBLENDVPS    Y1, Y3, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y1
+	VMOVUPS      32(CX)(R8*8), Y3
+	VCMPPD       $0x0e, Y2, Y3, Y3
+	VMOVUPS      32(BX)(R8*8), Y4
+	VBLENDVPS    Y3, Y4, Y1, Y1
+	VMOVUPS      64(AX)(R8*8), Y3
+	VMOVUPS      64(CX)(R8*8), Y4
+	VCMPPD       $0x0e, Y2, Y4, Y4
+	VMOVUPS      64(BX)(R8*8), Y5
+	VBLENDVPS    Y4, Y5, Y3, Y3
+	VMOVUPS      96(AX)(R8*8), Y4
+	VMOVUPS      96(CX)(R8*8), Y5
+	VCMPPD       $0x0e, Y2, Y5, Y2
+	VMOVUPS      96(BX)(R8*8), Y5
+	VBLENDVPS    Y2, Y5, Y4, Y4
+	VMOVUPS      Y0, (DX)(R8*8)
+	VMOVUPS      Y1, 32(DX)(R8*8)
+	VMOVUPS      Y3, 64(DX)(R8*8)
+	VMOVUPS      Y4, 96(DX)(R8*8)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l192
+
+l193:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l195
+
+l194:
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (CX)(R8*8), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VMOVUPS      (BX)(R8*8), Y2
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, (DX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l194
+
+l195:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l196
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMASKMOVPD   (CX)(R8*8), Y0, Y3
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VMASKMOVPD   (BX)(R8*8), Y0, Y3
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (DX)(R8*8)
+	ADDQ         R9, R8
+
+l196:
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
+	SHLQ $0x03, R8
+	ADDQ R8, AX
+	ADDQ R8, CX
+	ADDQ R8, DX
+	DECQ DI
+	JG   l191
+	VZEROUPPER
+	RET
+
+// func avx2Float64MinusExpRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float64MinusExpRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l197:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l199
+
+l198:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5140,15 +5902,15 @@ l167:
 	VMOVUPS      Y3, 96(DX)(R10*8)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l167
+	JLE          l198
 
-l168:
+l199:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l170
+	JG   l201
 
-l169:
+l200:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5201,13 +5963,13 @@ l169:
 	VMOVUPS      Y0, (DX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l169
+	JLE          l200
 
-l170:
+l201:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l171
+	JZ           l202
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -5264,7 +6026,7 @@ l170:
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l171:
+l202:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	SHLQ  $0x03, R10
@@ -5280,7 +6042,7 @@ l171:
 	ADDQ  R11, DI
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l166
+	JG    l197
 	VZEROUPPER
 	RET
 
@@ -5307,14 +6069,14 @@ TEXT ·avx2Float64MinusExpColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l172:
+l203:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l174
+	JG   l205
 
-l173:
+l204:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5450,15 +6212,15 @@ l173:
 	VMOVUPS      Y3, 96(DX)(R10*8)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l173
+	JLE          l204
 
-l174:
+l205:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l176
+	JG   l207
 
-l175:
+l206:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5511,13 +6273,13 @@ l175:
 	VMOVUPS      Y0, (DX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l175
+	JLE          l206
 
-l176:
+l207:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l177
+	JZ           l208
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -5574,7 +6336,7 @@ l176:
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l177:
+l208:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	SHLQ  $0x03, R10
@@ -5589,7 +6351,7 @@ l177:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l172
+	JG    l203
 	VZEROUPPER
 	RET
 
@@ -5613,7 +6375,7 @@ TEXT ·avx2Float64MinusExpStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l178:
+l209:
 	XORQ         R10, R10
 	MOVQ         DX, R11
 	NEGQ         R11
@@ -5622,7 +6384,7 @@ l178:
 	CMPQ         R11, R8
 	CMOVQGT      R8, R11
 	TESTQ        R11, R11
-	JZ           l179
+	JZ           l210
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -5679,13 +6441,13 @@ l178:
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l179:
+l210:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l181
+	JG   l212
 
-l180:
+l211:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5818,15 +6580,15 @@ l180:
 	VMOVNTPS     Y3, 96(DX)(R10*8)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l180
+	JLE          l211
 
-l181:
+l212:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l183
+	JG   l214
 
-l182:
+l213:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5879,13 +6641,13 @@ l182:
 	VMOVNTPS     Y0, (DX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l182
+	JLE          l213
 
-l183:
+l214:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l184
+	JZ           l215
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -5942,7 +6704,7 @@ l183:
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l184:
+l215:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	SHLQ  $0x03, R10
@@ -5958,7 +6720,7 @@ l184:
 	ADDQ  R11, DI
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l178
+	JG    l209
 	VZEROUPPER
 	RET
 
@@ -5980,14 +6742,14 @@ TEXT ·avx2Float64BlendRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l185:
+l216:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l187
+	JG   l218
 
-l186:
+l217:
 	VMOVUPS      (CX)(R9*8), Y0
 	VBROADCASTSD (SI), Y1
 	VMULPD       Y1, Y0, Y0
@@ -6012,15 +6774,15 @@ l186:
 	VMOVUPS      Y3, 96(DX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l186
+	JLE          l217
 
-l187:
+l218:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l189
+	JG   l220
 
-l188:
+l219:
 	VMOVUPS      (CX)(R9*8), Y0
 	VBROADCASTSD (SI), Y1
 	VMULPD       Y1, Y0, Y0
@@ -6030,13 +6792,13 @@ l188:
 	VMOVUPS      Y1, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l188
+	JLE          l219
 
-l189:
+l220:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l190
+	JZ           l221
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -6050,7 +6812,7 @@ l189:
 	VMASKMOVPD   Y2, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l190:
+l221:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
@@ -6060,7 +6822,7 @@ l190:
 	ADDQ $0x08, BX
 	ADDQ $0x08, SI
 	DECQ R8
-	JG   l185
+	JG   l216
 	VZEROUPPER
 	RET
 
@@ -6082,14 +6844,14 @@ TEXT ·avx2Float64BlendColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l191:
+l222:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l193
+	JG   l224
 
-l192:
+l223:
 	VMOVUPS     (CX)(R9*8), Y0
 	VMOVUPS     (SI)(R9*8), Y1
 	VMULPD      Y1, Y0, Y0
@@ -6120,15 +6882,15 @@ l192:
 	VMOVUPS     Y2, 96(DX)(R9*8)
 	ADDQ        $0x10, R9
 	CMPQ        R9, R10
-	JLE         l192
+	JLE         l223
 
-l193:
+l224:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l195
+	JG   l226
 
-l194:
+l225:
 	VMOVUPS     (CX)(R9*8), Y0
 	VMOVUPS     (SI)(R9*8), Y1
 	VMULPD      Y1, Y0, Y0
@@ -6138,13 +6900,13 @@ l194:
 	VMOVUPS     Y1, (DX)(R9*8)
 	ADDQ        $0x04, R9
 	CMPQ        R9, R10
-	JLE         l194
+	JLE         l225
 
-l195:
+l226:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l196
+	JZ          l227
 	LEAQ        masks<>+32(SB), R11
 	NEGQ        R10
 	VMOVUPS     (R11)(R10*8), Y0
@@ -6158,7 +6920,7 @@ l195:
 	VMASKMOVPD  Y2, Y0, (DX)(R9*8)
 	ADDQ        R10, R9
 
-l196:
+l227:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
@@ -6166,7 +6928,7 @@ l196:
 	ADDQ R9, CX
 	ADDQ R9, DX
 	DECQ R8
-	JG   l191
+	JG   l222
 	VZEROUPPER
 	RET
 
@@ -6188,14 +6950,14 @@ TEXT ·avx2Float64BlendSquareRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l197:
+l228:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l199
+	JG   l230
 
-l198:
+l229:
 	VMOVUPS      (CX)(R9*8), Y0
 	VBROADCASTSD (SI), Y1
 	VMULPD       Y1, Y0, Y0
@@ -6228,15 +6990,15 @@ l198:
 	VMOVUPS      Y3, 96(DX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l198
+	JLE          l229
 
-l199:
+l230:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l201
+	JG   l232
 
-l200:
+l231:
 	VMOVUPS      (CX)(R9*8), Y0
 	VBROADCASTSD (SI), Y1
 	VMULPD       Y1, Y0, Y0
@@ -6248,13 +7010,13 @@ l200:
 	VMOVUPS      Y1, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l200
+	JLE          l231
 
-l201:
+l232:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l202
+	JZ           l233
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -6270,7 +7032,7 @@ l201:
 	VMASKMOVPD   Y2, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l202:
+l233:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
@@ -6280,7 +7042,7 @@ l202:
 	ADDQ $0x08, BX
 	ADDQ $0x08, SI
 	DECQ R8
-	JG   l197
+	JG   l228
 	VZEROUPPER
 	RET
 
@@ -6302,14 +7064,14 @@ TEXT ·avx2Float64BlendSquareColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l203:
+l234:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l205
+	JG   l236
 
-l204:
+l235:
 	VMOVUPS     (CX)(R9*8), Y0
 	VMOVUPS     (SI)(R9*8), Y1
 	VMULPD      Y1, Y0, Y0
@@ -6348,15 +7110,15 @@ l204:
 	VMOVUPS     Y2, 96(DX)(R9*8)
 	ADDQ        $0x10, R9
 	CMPQ        R9, R10
-	JLE         l204
+	JLE         l235
 
-l205:
+l236:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l207
+	JG   l238
 
-l206:
+l237:
 	VMOVUPS     (CX)(R9*8), Y0
 	VMOVUPS     (SI)(R9*8), Y1
 	VMULPD      Y1, Y0, Y0
@@ -6368,13 +7130,13 @@ l206:
 	VMOVUPS     Y1, (DX)(R9*8)
 	ADDQ        $0x04, R9
 	CMPQ        R9, R10
-	JLE         l206
+	JLE         l237
 
-l207:
+l238:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l208
+	JZ          l239
 	LEAQ        masks<>+32(SB), R11
 	NEGQ        R10
 	VMOVUPS     (R11)(R10*8), Y0
@@ -6390,7 +7152,7 @@ l207:
 	VMASKMOVPD  Y2, Y0, (DX)(R9*8)
 	ADDQ        R10, R9
 
-l208:
+l239:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
@@ -6398,7 +7160,7 @@ l208:
 	ADDQ R9, CX
 	ADDQ R9, DX
 	DECQ R8
-	JG   l203
+	JG   l234
 	VZEROUPPER
 	RET
 
@@ -6424,14 +7186,14 @@ TEXT ·avx2Float64AdamStepRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 192(R10), R10
 
-l209:
+l240:
 	XORQ R11, R11
 	MOVQ R9, R12
 	SUBQ $0x10, R12
 	CMPQ R11, R12
-	JG   l211
+	JG   l242
 
-l210:
+l241:
 	VMOVUPS      (DX)(R11*8), Y0
 	VSQRTPD      Y0, Y0
 	VMOVUPS      32(DX)(R11*8), Y1
@@ -6475,15 +7237,15 @@ l210:
 	VMOVUPS      Y3, 96(BX)(R11*8)
 	ADDQ         $0x10, R11
 	CMPQ         R11, R12
-	JLE          l210
+	JLE          l241
 
-l211:
+l242:
 	MOVQ R9, R12
 	SUBQ $0x04, R12
 	CMPQ R11, R12
-	JG   l213
+	JG   l244
 
-l212:
+l243:
 	VMOVUPS      (DX)(R11*8), Y0
 	VSQRTPD      Y0, Y0
 	MOVQ         t+0(FP), R13
@@ -6500,13 +7262,13 @@ l212:
 	VMOVUPS      Y0, (BX)(R11*8)
 	ADDQ         $0x04, R11
 	CMPQ         R11, R12
-	JLE          l212
+	JLE          l243
 
-l213:
+l244:
 	MOVQ         R9, R12
 	SUBQ         R11, R12
 	TESTQ        R12, R12
-	JZ           l214
+	JZ           l245
 	LEAQ         masks<>+32(SB), R13
 	NEGQ         R12
 	VMOVUPS      (R13)(R12*8), Y0
@@ -6527,7 +7289,7 @@ l213:
 	VMASKMOVPD   Y1, Y0, (BX)(R11*8)
 	ADDQ         R12, R11
 
-l214:
+l245:
 	MOVQ t+0(FP), R11
 	MOVQ 208(R11), R11
 	SHLQ $0x03, R11
@@ -6539,7 +7301,7 @@ l214:
 	ADDQ $0x08, DI
 	ADDQ $0x08, R8
 	DECQ R10
-	JG   l209
+	JG   l240
 	VZEROUPPER
 	RET
 
@@ -6565,14 +7327,14 @@ TEXT ·avx2Float64AdamStepColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 192(R10), R10
 
-l215:
+l246:
 	XORQ R11, R11
 	MOVQ R9, R12
 	SUBQ $0x10, R12
 	CMPQ R11, R12
-	JG   l217
+	JG   l248
 
-l216:
+l247:
 	VMOVUPS      (DX)(R11*8), Y0
 	VSQRTPD      Y0, Y0
 	VMOVUPS      32(DX)(R11*8), Y1
@@ -6625,15 +7387,15 @@ l216:
 	VMOVUPS      Y3, 96(BX)(R11*8)
 	ADDQ         $0x10, R11
 	CMPQ         R11, R12
-	JLE          l216
+	JLE          l247
 
-l217:
+l248:
 	MOVQ R9, R12
 	SUBQ $0x04, R12
 	CMPQ R11, R12
-	JG   l219
+	JG   l250
 
-l218:
+l249:
 	VMOVUPS      (DX)(R11*8), Y0
 	VSQRTPD      Y0, Y0
 	MOVQ         t+0(FP), R13
@@ -6650,13 +7412,13 @@ l218:
 	VMOVUPS      Y0, (BX)(R11*8)
 	ADDQ         $0x04, R11
 	CMPQ         R11, R12
-	JLE          l218
+	JLE          l249
 
-l219:
+l250:
 	MOVQ         R9, R12
 	SUBQ         R11, R12
 	TESTQ        R12, R12
-	JZ           l220
+	JZ           l251
 	LEAQ         masks<>+32(SB), R13
 	NEGQ         R12
 	VMOVUPS      (R13)(R12*8), Y0
@@ -6677,7 +7439,7 @@ l219:
 	VMASKMOVPD   Y1, Y0, (BX)(R11*8)
 	ADDQ         R12, R11
 
-l220:
+l251:
 	MOVQ t+0(FP), R11
 	MOVQ 208(R11), R11
 	SHLQ $0x03, R11
@@ -6686,7 +7448,7 @@ l220:
 	ADDQ R11, DX
 	ADDQ R11, BX
 	DECQ R10
-	JG   l215
+	JG   l246
 	VZEROUPPER
 	RET
 
@@ -6702,14 +7464,14 @@ TEXT ·avx2Float64TanhRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l221:
+l252:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l223
+	JG   l254
 
-l222:
+l253:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y0
 	VBROADCASTSD 240(R8), Y1
@@ -6863,15 +7625,15 @@ l222:
 	VMOVUPS      Y1, 96(CX)(SI*8)
 	ADDQ         $0x10, SI
 	CMPQ         SI, DI
-	JLE          l222
+	JLE          l253
 
-l223:
+l254:
 	MOVQ DX, DI
 	SUBQ $0x04, DI
 	CMPQ SI, DI
-	JG   l225
+	JG   l256
 
-l224:
+l255:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y0
 	VBROADCASTSD 240(R8), Y1
@@ -6929,13 +7691,13 @@ l224:
 	VMOVUPS      Y0, (CX)(SI*8)
 	ADDQ         $0x04, SI
 	CMPQ         SI, DI
-	JLE          l224
+	JLE          l255
 
-l225:
+l256:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l226
+	JZ           l257
 	LEAQ         masks<>+32(SB), R8
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*8), Y0
@@ -6997,14 +7759,14 @@ l225:
 	VMASKMOVPD   Y1, Y0, (CX)(SI*8)
 	ADDQ         DI, SI
 
-l226:
+l257:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	SHLQ $0x03, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
 	DECQ BX
-	JG   l221
+	JG   l252
 	VZEROUPPER
 	RET
 
@@ -7026,14 +7788,14 @@ TEXT ·avx2Float64TanhColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l227:
+l258:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l229
+	JG   l260
 
-l228:
+l259:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y0
 	VBROADCASTSD 240(R8), Y1
@@ -7187,15 +7949,15 @@ l228:
 	VMOVUPS      Y1, 96(CX)(SI*8)
 	ADDQ         $0x10, SI
 	CMPQ         SI, DI
-	JLE          l228
+	JLE          l259
 
-l229:
+l260:
 	MOVQ DX, DI
 	SUBQ $0x04, DI
 	CMPQ SI, DI
-	JG   l231
+	JG   l262
 
-l230:
+l261:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y0
 	VBROADCASTSD 240(R8), Y1
@@ -7253,13 +8015,13 @@ l230:
 	VMOVUPS      Y0, (CX)(SI*8)
 	ADDQ         $0x04, SI
 	CMPQ         SI, DI
-	JLE          l230
+	JLE          l261
 
-l231:
+l262:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l232
+	JZ           l263
 	LEAQ         masks<>+32(SB), R8
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*8), Y0
@@ -7321,14 +8083,14 @@ l231:
 	VMASKMOVPD   Y1, Y0, (CX)(SI*8)
 	ADDQ         DI, SI
 
-l232:
+l263:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	SHLQ $0x03, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
 	DECQ BX
-	JG   l227
+	JG   l258
 	VZEROUPPER
 	RET
 
@@ -7346,14 +8108,14 @@ TEXT ·avx2Float64TanhGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l233:
+l264:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l235
+	JG   l266
 
-l234:
+l265:
 	VMOVUPS      (CX)(DI*8), Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*8), Y2
@@ -7381,15 +8143,15 @@ l234:
 	VMOVUPS      Y3, 96(DX)(DI*8)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l234
+	JLE          l265
 
-l235:
+l266:
 	MOVQ BX, R8
 	SUBQ $0x04, R8
 	CMPQ DI, R8
-	JG   l237
+	JG   l268
 
-l236:
+l267:
 	VMOVUPS      (CX)(DI*8), Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*8), Y2
@@ -7399,13 +8161,13 @@ l236:
 	VMOVUPS      Y0, (DX)(DI*8)
 	ADDQ         $0x04, DI
 	CMPQ         DI, R8
-	JLE          l236
+	JLE          l267
 
-l237:
+l268:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l238
+	JZ           l269
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
 	VMOVUPS      (R9)(R8*8), Y0
@@ -7419,7 +8181,7 @@ l237:
 	VMASKMOVPD   Y1, Y0, (DX)(DI*8)
 	ADDQ         R8, DI
 
-l238:
+l269:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	SHLQ $0x03, DI
@@ -7427,7 +8189,7 @@ l238:
 	ADDQ DI, CX
 	ADDQ DI, DX
 	DECQ SI
-	JG   l233
+	JG   l264
 	VZEROUPPER
 	RET
 
@@ -7445,14 +8207,14 @@ TEXT ·avx2Float64TanhGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l239:
+l270:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l241
+	JG   l272
 
-l240:
+l271:
 	VMOVUPS      (CX)(DI*8), Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*8), Y2
@@ -7480,15 +8242,15 @@ l240:
 	VMOVUPS      Y3, 96(DX)(DI*8)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l240
+	JLE          l271
 
-l241:
+l272:
 	MOVQ BX, R8
 	SUBQ $0x04, R8
 	CMPQ DI, R8
-	JG   l243
+	JG   l274
 
-l242:
+l273:
 	VMOVUPS      (CX)(DI*8), Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*8), Y2
@@ -7498,13 +8260,13 @@ l242:
 	VMOVUPS      Y0, (DX)(DI*8)
 	ADDQ         $0x04, DI
 	CMPQ         DI, R8
-	JLE          l242
+	JLE          l273
 
-l243:
+l274:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l244
+	JZ           l275
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
 	VMOVUPS      (R9)(R8*8), Y0
@@ -7518,7 +8280,7 @@ l243:
 	VMASKMOVPD   Y1, Y0, (DX)(DI*8)
 	ADDQ         R8, DI
 
-l244:
+l275:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	SHLQ $0x03, DI
@@ -7526,7 +8288,7 @@ l244:
 	ADDQ DI, CX
 	ADDQ DI, DX
 	DECQ SI
-	JG   l239
+	JG   l270
 	VZEROUPPER
 	RET
 
@@ -7541,7 +8303,7 @@ TEXT ·avx2Float64Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l245:
+l276:
 	VMOVUPD (CX), Y1
 	VADDPD  (AX), Y1, Y1
 	VMOVUPD Y1, (AX)
@@ -7549,7 +8311,7 @@ l245:
 	ADDQ    $0x20, AX
 	ADDQ    $0x20, CX
 	SUBQ    $0x04, DX
-	JG      l245
+	JG      l276
 	VZEROUPPER
 	RET
 
@@ -7569,7 +8331,7 @@ TEXT ·avx2Float64Multiply1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l246:
+l277:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -7591,9 +8353,9 @@ l246:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l248
+	JL         l279
 
-l247:
+l278:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R10), Y4
@@ -7622,13 +8384,13 @@ l247:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l247
+	JGE          l278
 
-l248:
+l279:
 	CMPQ R11, $0x01
-	JL   l250
+	JL   l281
 
-l249:
+l280:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R10), Y4
@@ -7642,9 +8404,9 @@ l249:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l249
+	JGE          l280
 
-l250:
+l281:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -7664,7 +8426,7 @@ l250:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l246
+	JG      l277
 	VZEROUPPER
 	RET
 
@@ -7684,7 +8446,7 @@ TEXT ·avx2Float64Multiply2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l251:
+l282:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -7709,9 +8471,9 @@ l251:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l253
+	JL         l284
 
-l252:
+l283:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R10), Y6
@@ -7752,13 +8514,13 @@ l252:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l252
+	JGE          l283
 
-l253:
+l284:
 	CMPQ R11, $0x01
-	JL   l255
+	JL   l286
 
-l254:
+l285:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R10), Y6
@@ -7775,9 +8537,9 @@ l254:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l254
+	JGE          l285
 
-l255:
+l286:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -7801,7 +8563,7 @@ l255:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l251
+	JG      l282
 	VZEROUPPER
 	RET
 
@@ -7821,7 +8583,7 @@ TEXT ·avx2Float64Multiply3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l256:
+l287:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -7849,9 +8611,9 @@ l256:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l258
+	JL         l289
 
-l257:
+l288:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R10), Y8
@@ -7904,13 +8666,13 @@ l257:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l257
+	JGE          l288
 
-l258:
+l289:
 	CMPQ R11, $0x01
-	JL   l260
+	JL   l291
 
-l259:
+l290:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R10), Y8
@@ -7930,9 +8692,9 @@ l259:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l259
+	JGE          l290
 
-l260:
+l291:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -7960,7 +8722,7 @@ l260:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l256
+	JG      l287
 	VZEROUPPER
 	RET
 
@@ -7980,7 +8742,7 @@ TEXT ·avx2Float64Multiply4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l261:
+l292:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -8011,9 +8773,9 @@ l261:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l263
+	JL         l294
 
-l262:
+l293:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R10), Y10
@@ -8078,13 +8840,13 @@ l262:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l262
+	JGE          l293
 
-l263:
+l294:
 	CMPQ R11, $0x01
-	JL   l265
+	JL   l296
 
-l264:
+l295:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R10), Y10
@@ -8107,9 +8869,9 @@ l264:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l264
+	JGE          l295
 
-l265:
+l296:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -8141,7 +8903,7 @@ l265:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l261
+	JG      l292
 	VZEROUPPER
 	RET
 
@@ -8161,7 +8923,7 @@ TEXT ·avx2Float64Multiply5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l266:
+l297:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -8195,9 +8957,9 @@ l266:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l268
+	JL         l299
 
-l267:
+l298:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R10), Y12
@@ -8274,13 +9036,13 @@ l267:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l267
+	JGE          l298
 
-l268:
+l299:
 	CMPQ R11, $0x01
-	JL   l270
+	JL   l301
 
-l269:
+l300:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R10), Y12
@@ -8306,9 +9068,9 @@ l269:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l269
+	JGE          l300
 
-l270:
+l301:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -8344,7 +9106,7 @@ l270:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l266
+	JG      l297
 	VZEROUPPER
 	RET
 
@@ -8364,7 +9126,7 @@ TEXT ·avx2Float64Multiply6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l271:
+l302:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -8401,9 +9163,9 @@ l271:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l273
+	JL         l304
 
-l272:
+l303:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R10), Y14
@@ -8492,13 +9254,13 @@ l272:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l272
+	JGE          l303
 
-l273:
+l304:
 	CMPQ R11, $0x01
-	JL   l275
+	JL   l306
 
-l274:
+l305:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R10), Y14
@@ -8527,9 +9289,9 @@ l274:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l274
+	JGE          l305
 
-l275:
+l306:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -8569,7 +9331,7 @@ l275:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l271
+	JG      l302
 	VZEROUPPER
 	RET
 
@@ -8589,7 +9351,7 @@ TEXT ·avx2Float64MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l276:
+l307:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -8611,9 +9373,9 @@ l276:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l278
+	JL         l309
 
-l277:
+l308:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -8638,13 +9400,13 @@ l277:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l277
+	JGE          l308
 
-l278:
+l309:
 	CMPQ R8, $0x01
-	JL   l280
+	JL   l311
 
-l279:
+l310:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -8654,9 +9416,9 @@ l279:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l279
+	JGE          l310
 
-l280:
+l311:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -8676,7 +9438,7 @@ l280:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l276
+	JG      l307
 	VZEROUPPER
 	RET
 
@@ -8696,7 +9458,7 @@ TEXT ·avx2Float64MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l281:
+l312:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -8721,9 +9483,9 @@ l281:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l283
+	JL         l314
 
-l282:
+l313:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -8760,13 +9522,13 @@ l282:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l282
+	JGE          l313
 
-l283:
+l314:
 	CMPQ R8, $0x01
-	JL   l285
+	JL   l316
 
-l284:
+l315:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -8779,9 +9541,9 @@ l284:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l284
+	JGE          l315
 
-l285:
+l316:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -8805,7 +9567,7 @@ l285:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l281
+	JG      l312
 	VZEROUPPER
 	RET
 
@@ -8825,7 +9587,7 @@ TEXT ·avx2Float64MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l286:
+l317:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -8853,9 +9615,9 @@ l286:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l288
+	JL         l319
 
-l287:
+l318:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -8904,13 +9666,13 @@ l287:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l287
+	JGE          l318
 
-l288:
+l319:
 	CMPQ R8, $0x01
-	JL   l290
+	JL   l321
 
-l289:
+l320:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -8926,9 +9688,9 @@ l289:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l289
+	JGE          l320
 
-l290:
+l321:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -8956,7 +9718,7 @@ l290:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l286
+	JG      l317
 	VZEROUPPER
 	RET
 
@@ -8976,7 +9738,7 @@ TEXT ·avx2Float64MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l291:
+l322:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -9007,9 +9769,9 @@ l291:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l293
+	JL         l324
 
-l292:
+l323:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -9070,13 +9832,13 @@ l292:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l292
+	JGE          l323
 
-l293:
+l324:
 	CMPQ R8, $0x01
-	JL   l295
+	JL   l326
 
-l294:
+l325:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -9095,9 +9857,9 @@ l294:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l294
+	JGE          l325
 
-l295:
+l326:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -9129,7 +9891,7 @@ l295:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l291
+	JG      l322
 	VZEROUPPER
 	RET
 
@@ -9149,7 +9911,7 @@ TEXT ·avx2Float64MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l296:
+l327:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -9183,9 +9945,9 @@ l296:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l298
+	JL         l329
 
-l297:
+l328:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -9258,13 +10020,13 @@ l297:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l297
+	JGE          l328
 
-l298:
+l329:
 	CMPQ R8, $0x01
-	JL   l300
+	JL   l331
 
-l299:
+l330:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -9286,9 +10048,9 @@ l299:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l299
+	JGE          l330
 
-l300:
+l331:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -9324,7 +10086,7 @@ l300:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l296
+	JG      l327
 	VZEROUPPER
 	RET
 
@@ -9344,7 +10106,7 @@ TEXT ·avx2Float64MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l301:
+l332:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -9381,9 +10143,9 @@ l301:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l303
+	JL         l334
 
-l302:
+l333:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -9468,13 +10230,13 @@ l302:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l302
+	JGE          l333
 
-l303:
+l334:
 	CMPQ R8, $0x01
-	JL   l305
+	JL   l336
 
-l304:
+l335:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -9499,9 +10261,9 @@ l304:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l304
+	JGE          l335
 
-l305:
+l336:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -9541,7 +10303,7 @@ l305:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l301
+	JG      l332
 	VZEROUPPER
 	RET
 
@@ -9561,13 +10323,13 @@ TEXT ·avx2Float64PackA(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l306:
+l337:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l307:
+l338:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -9576,11 +10338,11 @@ l307:
 	ADDQ       $0x00000030, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l307
+	JG         l338
 	ADDQ       DX, CX
 	ADDQ       $0x00000030, AX
 	DECQ       SI
-	JG         l306
+	JG         l337
 	VZEROUPPER
 	RET
 
@@ -9600,13 +10362,13 @@ TEXT ·avx2Float64PackB(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l308:
+l339:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l309:
+l340:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -9615,11 +10377,11 @@ l309:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l309
+	JG         l340
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l308
+	JG         l339
 	VZEROUPPER
 	RET
 
@@ -9636,10 +10398,10 @@ TEXT ·avx2Float64PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l310:
+l341:
 	MOVQ $0x00000004, SI
 
-l311:
+l342:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -9647,9 +10409,9 @@ l311:
 	MOVQ 48(DI), R10
 	MOVQ AX, DI
 
-l312:
+l343:
 	CMPQ      R10, $0x02
-	JL        l313
+	JL        l344
 	VMOVUPS   (R8), X0
 	VMOVUPS   (R8)(DX*1), X1
 	VUNPCKLPD X1, X0, X2
@@ -9660,12 +10422,12 @@ l312:
 	ADDQ      $0x00000010, R9
 	ADDQ      $0x00000080, DI
 	SUBQ      $0x02, R10
-	JMP       l312
+	JMP       l343
 
-l313:
-l314:
+l344:
+l345:
 	CMPQ   R10, $0x01
-	JL     l315
+	JL     l346
 	VMOVSD (R8), X0
 	VMOVSD X0, (DI)
 	VMOVSD (R8)(DX*1), X0
@@ -9674,15 +10436,15 @@ l314:
 	ADDQ   $0x00000008, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l314
+	JMP    l345
 
-l315:
+l346:
 	LEAQ (CX)(DX*2), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l311
+	JG   l342
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l310
+	JG   l341
 	VZEROUPPER
 	RET

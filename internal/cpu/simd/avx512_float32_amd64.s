@@ -939,7 +939,7 @@ l48:
 	RET
 
 // func avx512Float32WeightedSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, AVX512VL, BMI2
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
 TEXT ·avx512Float32WeightedSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
@@ -950,99 +950,124 @@ TEXT ·avx512Float32WeightedSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 168(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l49:
-	XORQ         R8, R8
+	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         SI, R9
-	SUBQ         $0x40, R9
-	CMPQ         R8, R9
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
 	JG           l51
 
 l50:
-	VMOVUPS      (AX)(R8*4), Z1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z1
 	VBROADCASTSS (DX), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      64(AX)(R8*4), Z3
+	VMOVUPS      64(AX)(R10*4), Z3
 	VSUBPS       Z2, Z3, Z3
-	VMOVUPS      128(AX)(R8*4), Z4
+	VMOVUPS      128(AX)(R10*4), Z4
 	VSUBPS       Z2, Z4, Z4
-	VMOVUPS      192(AX)(R8*4), Z5
+	VMOVUPS      192(AX)(R10*4), Z5
 	VSUBPS       Z2, Z5, Z2
-	VMOVUPS      (CX)(R8*4), Z5
+	VMOVUPS      (CX)(R10*4), Z5
 	VMULPS       Z5, Z1, Z1
-	VMOVUPS      64(CX)(R8*4), Z5
+	VMOVUPS      64(CX)(R10*4), Z5
 	VMULPS       Z5, Z3, Z3
-	VMOVUPS      128(CX)(R8*4), Z5
+	VMOVUPS      128(CX)(R10*4), Z5
 	VMULPS       Z5, Z4, Z4
-	VMOVUPS      192(CX)(R8*4), Z5
+	VMOVUPS      192(CX)(R10*4), Z5
 	VMULPS       Z5, Z2, Z2
 	VBROADCASTSS c0<>+0(SB), Z5
-	VMOVUPS      (CX)(R8*4), Z6
+	VMOVUPS      (CX)(R10*4), Z6
 	VCMPPS       $0x04, Z5, Z6, K1
 	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      64(CX)(R8*4), Z6
+	VMOVUPS      64(CX)(R10*4), Z6
 	VCMPPS       $0x04, Z5, Z6, K1
 	VMOVAPS.Z    Z3, K1, Z3
-	VMOVUPS      128(CX)(R8*4), Z6
+	VMOVUPS      128(CX)(R10*4), Z6
 	VCMPPS       $0x04, Z5, Z6, K1
 	VMOVAPS.Z    Z4, K1, Z4
-	VMOVUPS      192(CX)(R8*4), Z6
+	VMOVUPS      192(CX)(R10*4), Z6
 	VCMPPS       $0x04, Z5, Z6, K1
 	VMOVAPS.Z    Z2, K1, Z2
 	VADDPS       Z4, Z1, Z1
 	VADDPS       Z2, Z3, Z3
 	VADDPS       Z3, Z1, Z1
 	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
 	JLE          l50
 
 l51:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
 	JG   l53
 
 l52:
-	VMOVUPS      (AX)(R8*4), Z1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z1
 	VBROADCASTSS (DX), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      (CX)(R8*4), Z2
+	VMOVUPS      (CX)(R10*4), Z2
 	VMULPS       Z2, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS      (CX)(R8*4), Z3
+	VMOVUPS      (CX)(R10*4), Z3
 	VCMPPS       $0x04, Z2, Z3, K1
 	VMOVAPS.Z    Z1, K1, Z1
 	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
 	JLE          l52
 
 l53:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l54
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
 	VBROADCASTSS (DX), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS.Z    (CX)(R8*4), K1, Z2
+	VMOVUPS.Z    (CX)(R10*4), K1, Z2
 	VMULPS       Z2, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS.Z    (CX)(R8*4), K1, Z3
+	VMOVUPS.Z    (CX)(R10*4), K1, Z3
 	VCMPPS       $0x04, Z2, Z3, K2
 	VMOVAPS.Z    Z1, K2, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
 	VMOVAPS      Z1, K1, Z2
 	VADDPS       Z0, Z2, Z0
-	ADDQ         R9, R8
+	ADDQ         R11, R10
 
 l54:
 	VEXTRACTF64X4 $0x01, Z0, Y1
@@ -1056,20 +1081,27 @@ l54:
 	VMOVSS        (BX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (BX)
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
-	SHLQ          $0x02, R8
-	ADDQ          R8, AX
-	ADDQ          R8, CX
+	MOVQ          t+0(FP), R10
+	MOVQ          208(R10), R10
+	SHLQ          $0x02, R10
+	ADDQ          R10, AX
+	ADDQ          R10, CX
+	MOVQ          t+0(FP), R10
+	MOVQ          208(R10), R10
+	MOVQ          t+0(FP), R11
+	MOVQ          232(R11), R11
+	IMULQ         R10, R11
+	ADDQ          R11, SI
+	ADDQ          R11, DI
 	ADDQ          $0x04, DX
 	ADDQ          $0x04, BX
-	DECQ          DI
+	DECQ          R9
 	JG            l49
 	VZEROUPPER
 	RET
 
 // func avx512Float32WeightedSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2
+// Requires: AVX, AVX512F, BMI2, MMX+
 TEXT ·avx512Float32WeightedSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
@@ -1080,120 +1112,152 @@ TEXT ·avx512Float32WeightedSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 168(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l55:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
 	JG   l57
 
 l56:
-	VMOVUPS      (AX)(R8*4), Z0
-	VMOVUPS      (DX)(R8*4), Z1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (DX)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*4), Z1
-	VMOVUPS      64(DX)(R8*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z1
+	VMOVUPS      64(DX)(R10*4), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R8*4), Z2
-	VMOVUPS      128(DX)(R8*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z2
+	VMOVUPS      128(DX)(R10*4), Z3
 	VSUBPS       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R8*4), Z3
-	VMOVUPS      192(DX)(R8*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z3
+	VMOVUPS      192(DX)(R10*4), Z4
 	VSUBPS       Z4, Z3, Z3
-	VMOVUPS      (CX)(R8*4), Z4
+	VMOVUPS      (CX)(R10*4), Z4
 	VMULPS       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R8*4), Z4
+	VMOVUPS      64(CX)(R10*4), Z4
 	VMULPS       Z4, Z1, Z1
-	VMOVUPS      128(CX)(R8*4), Z4
+	VMOVUPS      128(CX)(R10*4), Z4
 	VMULPS       Z4, Z2, Z2
-	VMOVUPS      192(CX)(R8*4), Z4
+	VMOVUPS      192(CX)(R10*4), Z4
 	VMULPS       Z4, Z3, Z3
 	VBROADCASTSS c0<>+0(SB), Z4
-	VMOVUPS      (CX)(R8*4), Z5
+	VMOVUPS      (CX)(R10*4), Z5
 	VCMPPS       $0x04, Z4, Z5, K1
 	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      64(CX)(R8*4), Z5
+	VMOVUPS      64(CX)(R10*4), Z5
 	VCMPPS       $0x04, Z4, Z5, K1
 	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      128(CX)(R8*4), Z5
+	VMOVUPS      128(CX)(R10*4), Z5
 	VCMPPS       $0x04, Z4, Z5, K1
 	VMOVAPS.Z    Z2, K1, Z2
-	VMOVUPS      192(CX)(R8*4), Z5
+	VMOVUPS      192(CX)(R10*4), Z5
 	VCMPPS       $0x04, Z4, Z5, K1
 	VMOVAPS.Z    Z3, K1, Z3
-	VMOVUPS      (BX)(R8*4), Z4
+	VMOVUPS      (BX)(R10*4), Z4
 	VADDPS       Z4, Z0, Z0
-	VMOVUPS      64(BX)(R8*4), Z4
+	VMOVUPS      64(BX)(R10*4), Z4
 	VADDPS       Z4, Z1, Z1
-	VMOVUPS      128(BX)(R8*4), Z4
+	VMOVUPS      128(BX)(R10*4), Z4
 	VADDPS       Z4, Z2, Z2
-	VMOVUPS      192(BX)(R8*4), Z4
+	VMOVUPS      192(BX)(R10*4), Z4
 	VADDPS       Z4, Z3, Z3
-	VMOVUPS      Z0, (BX)(R8*4)
-	VMOVUPS      Z1, 64(BX)(R8*4)
-	VMOVUPS      Z2, 128(BX)(R8*4)
-	VMOVUPS      Z3, 192(BX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
+	VMOVUPS      Z0, (BX)(R10*4)
+	VMOVUPS      Z1, 64(BX)(R10*4)
+	VMOVUPS      Z2, 128(BX)(R10*4)
+	VMOVUPS      Z3, 192(BX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
 	JLE          l56
 
 l57:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
 	JG   l59
 
 l58:
-	VMOVUPS      (AX)(R8*4), Z0
-	VMOVUPS      (DX)(R8*4), Z1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (DX)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      (CX)(R8*4), Z1
+	VMOVUPS      (CX)(R10*4), Z1
 	VMULPS       Z1, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R8*4), Z2
+	VMOVUPS      (CX)(R10*4), Z2
 	VCMPPS       $0x04, Z1, Z2, K1
 	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      (BX)(R8*4), Z1
+	VMOVUPS      (BX)(R10*4), Z1
 	VADDPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (BX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
+	VMOVUPS      Z0, (BX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
 	JLE          l58
 
 l59:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l60
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
-	VMOVUPS.Z    (DX)(R8*4), K1, Z1
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (DX)(R10*4), K1, Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS.Z    (CX)(R8*4), K1, Z1
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS.Z    (CX)(R8*4), K1, Z2
+	VMOVUPS.Z    (CX)(R10*4), K1, Z2
 	VCMPPS       $0x04, Z1, Z2, K2
 	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS.Z    (BX)(R8*4), K1, Z1
+	VMOVUPS.Z    (BX)(R10*4), K1, Z1
 	VADDPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (BX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (BX)(R10*4)
+	ADDQ         R11, R10
 
 l60:
-	MOVQ t+0(FP), R8
-	MOVQ 208(R8), R8
-	SHLQ $0x02, R8
-	ADDQ R8, AX
-	ADDQ R8, CX
-	DECQ DI
-	JG   l55
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l55
 	VZEROUPPER
 	RET
 
@@ -4304,9 +4368,9 @@ l165:
 	VZEROUPPER
 	RET
 
-// func avx512Float32MinusExpRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// func avx512Float32KeptProductRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32MinusExpRows(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32KeptProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -4332,6 +4396,718 @@ l166:
 	JG   l168
 
 l167:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*4), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R10*4), Z3
+	VSUBPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R10*4), Z4
+	VSUBPS       Z1, Z4, Z1
+	VMOVUPS      (CX)(R10*4), Z4
+	VMULPS       Z4, Z0, Z0
+	VMOVUPS      64(CX)(R10*4), Z4
+	VMULPS       Z4, Z2, Z2
+	VMOVUPS      128(CX)(R10*4), Z4
+	VMULPS       Z4, Z3, Z3
+	VMOVUPS      192(CX)(R10*4), Z4
+	VMULPS       Z4, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z4
+	VMULPS       Z4, Z0, Z0
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z4, Z3, Z3
+	VMULPS       Z4, Z1, Z1
+	VBROADCASTSS c0<>+0(SB), Z4
+	VMOVUPS      (CX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      64(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      128(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VMOVUPS      192(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      Z0, (DX)(R10*4)
+	VMOVUPS      Z2, 64(DX)(R10*4)
+	VMOVUPS      Z3, 128(DX)(R10*4)
+	VMOVUPS      Z1, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l167
+
+l168:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l170
+
+l169:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      (CX)(R10*4), Z1
+	VMULPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R10*4), Z2
+	VCMPPS       $0x04, Z1, Z2, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l169
+
+l170:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l171
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMULPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VCMPPS       $0x04, Z1, Z2, K2
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l171:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l166
+	VZEROUPPER
+	RET
+
+// func avx512Float32KeptProductColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32KeptProductColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l172:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l174
+
+l173:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (BX)(R10*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*4), Z1
+	VMOVUPS      64(BX)(R10*4), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R10*4), Z2
+	VMOVUPS      128(BX)(R10*4), Z3
+	VSUBPS       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R10*4), Z3
+	VMOVUPS      192(BX)(R10*4), Z4
+	VSUBPS       Z4, Z3, Z3
+	VMOVUPS      (CX)(R10*4), Z4
+	VMULPS       Z4, Z0, Z0
+	VMOVUPS      64(CX)(R10*4), Z4
+	VMULPS       Z4, Z1, Z1
+	VMOVUPS      128(CX)(R10*4), Z4
+	VMULPS       Z4, Z2, Z2
+	VMOVUPS      192(CX)(R10*4), Z4
+	VMULPS       Z4, Z3, Z3
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z4
+	VMULPS       Z4, Z0, Z0
+	VMULPS       Z4, Z1, Z1
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS c0<>+0(SB), Z4
+	VMOVUPS      (CX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      64(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      128(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      192(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VMOVUPS      Z0, (DX)(R10*4)
+	VMOVUPS      Z1, 64(DX)(R10*4)
+	VMOVUPS      Z2, 128(DX)(R10*4)
+	VMOVUPS      Z3, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l173
+
+l174:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l176
+
+l175:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (BX)(R10*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      (CX)(R10*4), Z1
+	VMULPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R10*4), Z2
+	VCMPPS       $0x04, Z1, Z2, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l175
+
+l176:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l177
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (BX)(R10*4), K1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMULPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VCMPPS       $0x04, Z1, Z2, K2
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l177:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l172
+	VZEROUPPER
+	RET
+
+// func avx512Float32KeptProductStream(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, CMOV, MMX+
+TEXT ·avx512Float32KeptProductStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l178:
+	XORQ         R10, R10
+	MOVQ         DX, R11
+	NEGQ         R11
+	ANDQ         $0x3f, R11
+	SHRQ         $0x02, R11
+	CMPQ         R11, R8
+	CMOVQGT      R8, R11
+	TESTQ        R11, R11
+	JZ           l179
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMULPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VCMPPS       $0x04, Z1, Z2, K2
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l179:
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l181
+
+l180:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*4), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R10*4), Z3
+	VSUBPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R10*4), Z4
+	VSUBPS       Z1, Z4, Z1
+	VMOVUPS      (CX)(R10*4), Z4
+	VMULPS       Z4, Z0, Z0
+	VMOVUPS      64(CX)(R10*4), Z4
+	VMULPS       Z4, Z2, Z2
+	VMOVUPS      128(CX)(R10*4), Z4
+	VMULPS       Z4, Z3, Z3
+	VMOVUPS      192(CX)(R10*4), Z4
+	VMULPS       Z4, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z4
+	VMULPS       Z4, Z0, Z0
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z4, Z3, Z3
+	VMULPS       Z4, Z1, Z1
+	VBROADCASTSS c0<>+0(SB), Z4
+	VMOVUPS      (CX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      64(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      128(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VMOVUPS      192(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVNTPS     Z0, (DX)(R10*4)
+	VMOVNTPS     Z2, 64(DX)(R10*4)
+	VMOVNTPS     Z3, 128(DX)(R10*4)
+	VMOVNTPS     Z1, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l180
+
+l181:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l183
+
+l182:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      (CX)(R10*4), Z1
+	VMULPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R10*4), Z2
+	VCMPPS       $0x04, Z1, Z2, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVNTPS     Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l182
+
+l183:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l184
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMULPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VCMPPS       $0x04, Z1, Z2, K2
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l184:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x02, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l178
+	VZEROUPPER
+	RET
+
+// func avx512Float32HideRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2
+TEXT ·avx512Float32HideRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l185:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l187
+
+l186:
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R8*4), Z2
+	VCMPPS       $0x0e, Z1, Z2, K1
+	VBROADCASTSS (BX), Z2
+	VMOVAPS      Z2, K1, Z0
+	VMOVUPS      64(AX)(R8*4), Z3
+	VMOVUPS      64(CX)(R8*4), Z4
+	VCMPPS       $0x0e, Z1, Z4, K1
+	VMOVAPS      Z2, K1, Z3
+	VMOVUPS      128(AX)(R8*4), Z4
+	VMOVUPS      128(CX)(R8*4), Z5
+	VCMPPS       $0x0e, Z1, Z5, K1
+	VMOVAPS      Z2, K1, Z4
+	VMOVUPS      192(AX)(R8*4), Z5
+	VMOVUPS      192(CX)(R8*4), Z6
+	VCMPPS       $0x0e, Z1, Z6, K1
+	VMOVAPS      Z2, K1, Z5
+	VMOVUPS      Z0, (DX)(R8*4)
+	VMOVUPS      Z3, 64(DX)(R8*4)
+	VMOVUPS      Z4, 128(DX)(R8*4)
+	VMOVUPS      Z5, 192(DX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l186
+
+l187:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l189
+
+l188:
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R8*4), Z2
+	VCMPPS       $0x0e, Z1, Z2, K1
+	VBROADCASTSS (BX), Z1
+	VMOVAPS      Z1, K1, Z0
+	VMOVUPS      Z0, (DX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l188
+
+l189:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l190
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (CX)(R8*4), K1, Z2
+	VCMPPS       $0x0e, Z1, Z2, K2
+	VBROADCASTSS (BX), Z1
+	VMOVAPS      Z1, K2, Z0
+	VMOVUPS      Z0, K1, (DX)(R8*4)
+	ADDQ         R9, R8
+
+l190:
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
+	SHLQ $0x02, R8
+	ADDQ R8, AX
+	ADDQ R8, CX
+	ADDQ R8, DX
+	ADDQ $0x04, BX
+	DECQ DI
+	JG   l185
+	VZEROUPPER
+	RET
+
+// func avx512Float32HideColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2
+TEXT ·avx512Float32HideColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l191:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l193
+
+l192:
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R8*4), Z2
+	VCMPPS       $0x0e, Z1, Z2, K1
+	VMOVUPS      (BX)(R8*4), Z2
+	VMOVAPS      Z2, K1, Z0
+	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(CX)(R8*4), Z3
+	VCMPPS       $0x0e, Z1, Z3, K1
+	VMOVUPS      64(BX)(R8*4), Z3
+	VMOVAPS      Z3, K1, Z2
+	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(CX)(R8*4), Z4
+	VCMPPS       $0x0e, Z1, Z4, K1
+	VMOVUPS      128(BX)(R8*4), Z4
+	VMOVAPS      Z4, K1, Z3
+	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(CX)(R8*4), Z5
+	VCMPPS       $0x0e, Z1, Z5, K1
+	VMOVUPS      192(BX)(R8*4), Z1
+	VMOVAPS      Z1, K1, Z4
+	VMOVUPS      Z0, (DX)(R8*4)
+	VMOVUPS      Z2, 64(DX)(R8*4)
+	VMOVUPS      Z3, 128(DX)(R8*4)
+	VMOVUPS      Z4, 192(DX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l192
+
+l193:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l195
+
+l194:
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R8*4), Z2
+	VCMPPS       $0x0e, Z1, Z2, K1
+	VMOVUPS      (BX)(R8*4), Z1
+	VMOVAPS      Z1, K1, Z0
+	VMOVUPS      Z0, (DX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l194
+
+l195:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l196
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (CX)(R8*4), K1, Z2
+	VCMPPS       $0x0e, Z1, Z2, K2
+	VMOVUPS.Z    (BX)(R8*4), K1, Z1
+	VMOVAPS      Z1, K2, Z0
+	VMOVUPS      Z0, K1, (DX)(R8*4)
+	ADDQ         R9, R8
+
+l196:
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
+	SHLQ $0x02, R8
+	ADDQ R8, AX
+	ADDQ R8, CX
+	ADDQ R8, DX
+	DECQ DI
+	JG   l191
+	VZEROUPPER
+	RET
+
+// func avx512Float32MinusExpRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32MinusExpRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l197:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l199
+
+l198:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4429,15 +5205,15 @@ l167:
 	VMOVUPS      Z0, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l167
+	JLE          l198
 
-l168:
+l199:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l170
+	JG   l201
 
-l169:
+l200:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4475,13 +5251,13 @@ l169:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l169
+	JLE          l200
 
-l170:
+l201:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l171
+	JZ           l202
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -4522,7 +5298,7 @@ l170:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l171:
+l202:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	SHLQ  $0x02, R10
@@ -4538,7 +5314,7 @@ l171:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l166
+	JG    l197
 	VZEROUPPER
 	RET
 
@@ -4583,14 +5359,14 @@ TEXT ·avx512Float32MinusExpColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l172:
+l203:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l174
+	JG   l205
 
-l173:
+l204:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4691,15 +5467,15 @@ l173:
 	VMOVUPS      Z0, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l173
+	JLE          l204
 
-l174:
+l205:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l176
+	JG   l207
 
-l175:
+l206:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4737,13 +5513,13 @@ l175:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l175
+	JLE          l206
 
-l176:
+l207:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l177
+	JZ           l208
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -4784,7 +5560,7 @@ l176:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l177:
+l208:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	SHLQ  $0x02, R10
@@ -4799,7 +5575,7 @@ l177:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l172
+	JG    l203
 	VZEROUPPER
 	RET
 
@@ -4823,7 +5599,7 @@ TEXT ·avx512Float32MinusExpStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l178:
+l209:
 	XORQ         R10, R10
 	MOVQ         DX, R11
 	NEGQ         R11
@@ -4832,7 +5608,7 @@ l178:
 	CMPQ         R11, R8
 	CMOVQGT      R8, R11
 	TESTQ        R11, R11
-	JZ           l179
+	JZ           l210
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -4873,13 +5649,13 @@ l178:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l179:
+l210:
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l181
+	JG   l212
 
-l180:
+l211:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4977,15 +5753,15 @@ l180:
 	VMOVNTPS     Z0, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l180
+	JLE          l211
 
-l181:
+l212:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l183
+	JG   l214
 
-l182:
+l213:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5023,13 +5799,13 @@ l182:
 	VMOVNTPS     Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l182
+	JLE          l213
 
-l183:
+l214:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l184
+	JZ           l215
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -5070,7 +5846,7 @@ l183:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l184:
+l215:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	SHLQ  $0x02, R10
@@ -5086,7 +5862,7 @@ l184:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l178
+	JG    l209
 	VZEROUPPER
 	RET
 
@@ -5108,14 +5884,14 @@ TEXT ·avx512Float32BlendRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l185:
+l216:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l187
+	JG   l218
 
-l186:
+l217:
 	VMOVUPS      (CX)(R9*4), Z0
 	VBROADCASTSS (SI), Z1
 	VMULPS       Z1, Z0, Z0
@@ -5140,15 +5916,15 @@ l186:
 	VMOVUPS      Z3, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l186
+	JLE          l217
 
-l187:
+l218:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l189
+	JG   l220
 
-l188:
+l219:
 	VMOVUPS      (CX)(R9*4), Z0
 	VBROADCASTSS (SI), Z1
 	VMULPS       Z1, Z0, Z0
@@ -5158,13 +5934,13 @@ l188:
 	VMOVUPS      Z1, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l188
+	JLE          l219
 
-l189:
+l220:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l190
+	JZ           l221
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -5177,7 +5953,7 @@ l189:
 	VMOVUPS      Z1, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l190:
+l221:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
@@ -5187,7 +5963,7 @@ l190:
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l185
+	JG   l216
 	VZEROUPPER
 	RET
 
@@ -5209,14 +5985,14 @@ TEXT ·avx512Float32BlendColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l191:
+l222:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l193
+	JG   l224
 
-l192:
+l223:
 	VMOVUPS     (CX)(R9*4), Z0
 	VMOVUPS     (SI)(R9*4), Z1
 	VMULPS      Z1, Z0, Z0
@@ -5247,15 +6023,15 @@ l192:
 	VMOVUPS     Z2, 192(DX)(R9*4)
 	ADDQ        $0x40, R9
 	CMPQ        R9, R10
-	JLE         l192
+	JLE         l223
 
-l193:
+l224:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l195
+	JG   l226
 
-l194:
+l225:
 	VMOVUPS     (CX)(R9*4), Z0
 	VMOVUPS     (SI)(R9*4), Z1
 	VMULPS      Z1, Z0, Z0
@@ -5265,13 +6041,13 @@ l194:
 	VMOVUPS     Z1, (DX)(R9*4)
 	ADDQ        $0x10, R9
 	CMPQ        R9, R10
-	JLE         l194
+	JLE         l225
 
-l195:
+l226:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l196
+	JZ          l227
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -5284,7 +6060,7 @@ l195:
 	VMOVUPS     Z1, K1, (DX)(R9*4)
 	ADDQ        R10, R9
 
-l196:
+l227:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
@@ -5292,7 +6068,7 @@ l196:
 	ADDQ R9, CX
 	ADDQ R9, DX
 	DECQ R8
-	JG   l191
+	JG   l222
 	VZEROUPPER
 	RET
 
@@ -5314,14 +6090,14 @@ TEXT ·avx512Float32BlendSquareRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l197:
+l228:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l199
+	JG   l230
 
-l198:
+l229:
 	VMOVUPS      (CX)(R9*4), Z0
 	VBROADCASTSS (SI), Z1
 	VMULPS       Z1, Z0, Z0
@@ -5354,15 +6130,15 @@ l198:
 	VMOVUPS      Z3, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l198
+	JLE          l229
 
-l199:
+l230:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l201
+	JG   l232
 
-l200:
+l231:
 	VMOVUPS      (CX)(R9*4), Z0
 	VBROADCASTSS (SI), Z1
 	VMULPS       Z1, Z0, Z0
@@ -5374,13 +6150,13 @@ l200:
 	VMOVUPS      Z1, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l200
+	JLE          l231
 
-l201:
+l232:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l202
+	JZ           l233
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -5395,7 +6171,7 @@ l201:
 	VMOVUPS      Z1, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l202:
+l233:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
@@ -5405,7 +6181,7 @@ l202:
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l197
+	JG   l228
 	VZEROUPPER
 	RET
 
@@ -5427,14 +6203,14 @@ TEXT ·avx512Float32BlendSquareColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l203:
+l234:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l205
+	JG   l236
 
-l204:
+l235:
 	VMOVUPS     (CX)(R9*4), Z0
 	VMOVUPS     (SI)(R9*4), Z1
 	VMULPS      Z1, Z0, Z0
@@ -5473,15 +6249,15 @@ l204:
 	VMOVUPS     Z2, 192(DX)(R9*4)
 	ADDQ        $0x40, R9
 	CMPQ        R9, R10
-	JLE         l204
+	JLE         l235
 
-l205:
+l236:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l207
+	JG   l238
 
-l206:
+l237:
 	VMOVUPS     (CX)(R9*4), Z0
 	VMOVUPS     (SI)(R9*4), Z1
 	VMULPS      Z1, Z0, Z0
@@ -5493,13 +6269,13 @@ l206:
 	VMOVUPS     Z1, (DX)(R9*4)
 	ADDQ        $0x10, R9
 	CMPQ        R9, R10
-	JLE         l206
+	JLE         l237
 
-l207:
+l238:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l208
+	JZ          l239
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -5514,7 +6290,7 @@ l207:
 	VMOVUPS     Z1, K1, (DX)(R9*4)
 	ADDQ        R10, R9
 
-l208:
+l239:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x02, R9
@@ -5522,7 +6298,7 @@ l208:
 	ADDQ R9, CX
 	ADDQ R9, DX
 	DECQ R8
-	JG   l203
+	JG   l234
 	VZEROUPPER
 	RET
 
@@ -5548,14 +6324,14 @@ TEXT ·avx512Float32AdamStepRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 192(R10), R10
 
-l209:
+l240:
 	XORQ R11, R11
 	MOVQ R9, R12
 	SUBQ $0x40, R12
 	CMPQ R11, R12
-	JG   l211
+	JG   l242
 
-l210:
+l241:
 	VMOVUPS      (DX)(R11*4), Z0
 	VSQRTPS      Z0, Z0
 	VMOVUPS      64(DX)(R11*4), Z1
@@ -5599,15 +6375,15 @@ l210:
 	VMOVUPS      Z3, 192(BX)(R11*4)
 	ADDQ         $0x40, R11
 	CMPQ         R11, R12
-	JLE          l210
+	JLE          l241
 
-l211:
+l242:
 	MOVQ R9, R12
 	SUBQ $0x10, R12
 	CMPQ R11, R12
-	JG   l213
+	JG   l244
 
-l212:
+l243:
 	VMOVUPS      (DX)(R11*4), Z0
 	VSQRTPS      Z0, Z0
 	MOVQ         t+0(FP), R13
@@ -5624,13 +6400,13 @@ l212:
 	VMOVUPS      Z0, (BX)(R11*4)
 	ADDQ         $0x10, R11
 	CMPQ         R11, R12
-	JLE          l212
+	JLE          l243
 
-l213:
+l244:
 	MOVQ         R9, R12
 	SUBQ         R11, R12
 	TESTQ        R12, R12
-	JZ           l214
+	JZ           l245
 	MOVQ         $-1, R13
 	BZHIQ        R12, R13, R13
 	KMOVW        R13, K1
@@ -5650,7 +6426,7 @@ l213:
 	VMOVUPS      Z0, K1, (BX)(R11*4)
 	ADDQ         R12, R11
 
-l214:
+l245:
 	MOVQ t+0(FP), R11
 	MOVQ 208(R11), R11
 	SHLQ $0x02, R11
@@ -5662,7 +6438,7 @@ l214:
 	ADDQ $0x04, DI
 	ADDQ $0x04, R8
 	DECQ R10
-	JG   l209
+	JG   l240
 	VZEROUPPER
 	RET
 
@@ -5688,14 +6464,14 @@ TEXT ·avx512Float32AdamStepColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 192(R10), R10
 
-l215:
+l246:
 	XORQ R11, R11
 	MOVQ R9, R12
 	SUBQ $0x40, R12
 	CMPQ R11, R12
-	JG   l217
+	JG   l248
 
-l216:
+l247:
 	VMOVUPS      (DX)(R11*4), Z0
 	VSQRTPS      Z0, Z0
 	VMOVUPS      64(DX)(R11*4), Z1
@@ -5748,15 +6524,15 @@ l216:
 	VMOVUPS      Z3, 192(BX)(R11*4)
 	ADDQ         $0x40, R11
 	CMPQ         R11, R12
-	JLE          l216
+	JLE          l247
 
-l217:
+l248:
 	MOVQ R9, R12
 	SUBQ $0x10, R12
 	CMPQ R11, R12
-	JG   l219
+	JG   l250
 
-l218:
+l249:
 	VMOVUPS      (DX)(R11*4), Z0
 	VSQRTPS      Z0, Z0
 	MOVQ         t+0(FP), R13
@@ -5773,13 +6549,13 @@ l218:
 	VMOVUPS      Z0, (BX)(R11*4)
 	ADDQ         $0x10, R11
 	CMPQ         R11, R12
-	JLE          l218
+	JLE          l249
 
-l219:
+l250:
 	MOVQ         R9, R12
 	SUBQ         R11, R12
 	TESTQ        R12, R12
-	JZ           l220
+	JZ           l251
 	MOVQ         $-1, R13
 	BZHIQ        R12, R13, R13
 	KMOVW        R13, K1
@@ -5799,7 +6575,7 @@ l219:
 	VMOVUPS      Z0, K1, (BX)(R11*4)
 	ADDQ         R12, R11
 
-l220:
+l251:
 	MOVQ t+0(FP), R11
 	MOVQ 208(R11), R11
 	SHLQ $0x02, R11
@@ -5808,7 +6584,7 @@ l220:
 	ADDQ R11, DX
 	ADDQ R11, BX
 	DECQ R10
-	JG   l215
+	JG   l246
 	VZEROUPPER
 	RET
 
@@ -5824,14 +6600,14 @@ TEXT ·avx512Float32TanhRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l221:
+l252:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x40, DI
 	CMPQ SI, DI
-	JG   l223
+	JG   l254
 
-l222:
+l253:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
 	VBROADCASTSS 240(R8), Z1
@@ -5950,15 +6726,15 @@ l222:
 	VMOVUPS      Z1, 192(CX)(SI*4)
 	ADDQ         $0x40, SI
 	CMPQ         SI, DI
-	JLE          l222
+	JLE          l253
 
-l223:
+l254:
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l225
+	JG   l256
 
-l224:
+l255:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
 	VBROADCASTSS 240(R8), Z1
@@ -6002,13 +6778,13 @@ l224:
 	VMOVUPS      Z0, (CX)(SI*4)
 	ADDQ         $0x10, SI
 	CMPQ         SI, DI
-	JLE          l224
+	JLE          l255
 
-l225:
+l256:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l226
+	JZ           l257
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
@@ -6055,14 +6831,14 @@ l225:
 	VMOVUPS      Z0, K1, (CX)(SI*4)
 	ADDQ         DI, SI
 
-l226:
+l257:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	SHLQ $0x02, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
 	DECQ BX
-	JG   l221
+	JG   l252
 	VZEROUPPER
 	RET
 
@@ -6090,14 +6866,14 @@ TEXT ·avx512Float32TanhColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l227:
+l258:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x40, DI
 	CMPQ SI, DI
-	JG   l229
+	JG   l260
 
-l228:
+l259:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
 	VBROADCASTSS 240(R8), Z1
@@ -6216,15 +6992,15 @@ l228:
 	VMOVUPS      Z1, 192(CX)(SI*4)
 	ADDQ         $0x40, SI
 	CMPQ         SI, DI
-	JLE          l228
+	JLE          l259
 
-l229:
+l260:
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l231
+	JG   l262
 
-l230:
+l261:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
 	VBROADCASTSS 240(R8), Z1
@@ -6268,13 +7044,13 @@ l230:
 	VMOVUPS      Z0, (CX)(SI*4)
 	ADDQ         $0x10, SI
 	CMPQ         SI, DI
-	JLE          l230
+	JLE          l261
 
-l231:
+l262:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l232
+	JZ           l263
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
@@ -6321,14 +7097,14 @@ l231:
 	VMOVUPS      Z0, K1, (CX)(SI*4)
 	ADDQ         DI, SI
 
-l232:
+l263:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	SHLQ $0x02, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
 	DECQ BX
-	JG   l227
+	JG   l258
 	VZEROUPPER
 	RET
 
@@ -6346,14 +7122,14 @@ TEXT ·avx512Float32TanhGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l233:
+l264:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l235
+	JG   l266
 
-l234:
+l265:
 	VMOVUPS      (CX)(DI*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*4), Z2
@@ -6381,15 +7157,15 @@ l234:
 	VMOVUPS      Z3, 192(DX)(DI*4)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l234
+	JLE          l265
 
-l235:
+l266:
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l237
+	JG   l268
 
-l236:
+l267:
 	VMOVUPS      (CX)(DI*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*4), Z2
@@ -6399,13 +7175,13 @@ l236:
 	VMOVUPS      Z0, (DX)(DI*4)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l236
+	JLE          l267
 
-l237:
+l268:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l238
+	JZ           l269
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
@@ -6418,7 +7194,7 @@ l237:
 	VMOVUPS      Z0, K1, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l238:
+l269:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	SHLQ $0x02, DI
@@ -6426,7 +7202,7 @@ l238:
 	ADDQ DI, CX
 	ADDQ DI, DX
 	DECQ SI
-	JG   l233
+	JG   l264
 	VZEROUPPER
 	RET
 
@@ -6444,14 +7220,14 @@ TEXT ·avx512Float32TanhGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l239:
+l270:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l241
+	JG   l272
 
-l240:
+l271:
 	VMOVUPS      (CX)(DI*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*4), Z2
@@ -6479,15 +7255,15 @@ l240:
 	VMOVUPS      Z3, 192(DX)(DI*4)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l240
+	JLE          l271
 
-l241:
+l272:
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l243
+	JG   l274
 
-l242:
+l273:
 	VMOVUPS      (CX)(DI*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*4), Z2
@@ -6497,13 +7273,13 @@ l242:
 	VMOVUPS      Z0, (DX)(DI*4)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l242
+	JLE          l273
 
-l243:
+l274:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l244
+	JZ           l275
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
@@ -6516,7 +7292,7 @@ l243:
 	VMOVUPS      Z0, K1, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l244:
+l275:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	SHLQ $0x02, DI
@@ -6524,7 +7300,7 @@ l244:
 	ADDQ DI, CX
 	ADDQ DI, DX
 	DECQ SI
-	JG   l239
+	JG   l270
 	VZEROUPPER
 	RET
 
@@ -6539,7 +7315,7 @@ TEXT ·avx512Float32Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l245:
+l276:
 	VCVTPS2PD (CX), Y1
 	VADDPD    (AX), Y1, Y1
 	VMOVUPD   Y1, (AX)
@@ -6547,7 +7323,7 @@ l245:
 	ADDQ      $0x20, AX
 	ADDQ      $0x10, CX
 	SUBQ      $0x04, DX
-	JG        l245
+	JG        l276
 	VZEROUPPER
 	RET
 
@@ -6567,7 +7343,7 @@ TEXT ·avx512Float32Multiply1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l246:
+l277:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -6594,9 +7370,9 @@ l246:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l248
+	JL         l279
 
-l247:
+l278:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -6657,13 +7433,13 @@ l247:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l247
+	JGE          l278
 
-l248:
+l279:
 	CMPQ R11, $0x01
-	JL   l250
+	JL   l281
 
-l249:
+l280:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -6685,9 +7461,9 @@ l249:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l249
+	JGE          l280
 
-l250:
+l281:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -6711,7 +7487,7 @@ l250:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l246
+	JG      l277
 	VZEROUPPER
 	RET
 
@@ -6731,7 +7507,7 @@ TEXT ·avx512Float32Multiply2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l251:
+l282:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -6766,9 +7542,9 @@ l251:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l253
+	JL         l284
 
-l252:
+l283:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -6849,13 +7625,13 @@ l252:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l252
+	JGE          l283
 
-l253:
+l284:
 	CMPQ R11, $0x01
-	JL   l255
+	JL   l286
 
-l254:
+l285:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -6882,9 +7658,9 @@ l254:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l254
+	JGE          l285
 
-l255:
+l286:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -6916,7 +7692,7 @@ l255:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l251
+	JG      l282
 	VZEROUPPER
 	RET
 
@@ -6936,7 +7712,7 @@ TEXT ·avx512Float32Multiply3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l256:
+l287:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -6979,9 +7755,9 @@ l256:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l258
+	JL         l289
 
-l257:
+l288:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -7082,13 +7858,13 @@ l257:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l257
+	JGE          l288
 
-l258:
+l289:
 	CMPQ R11, $0x01
-	JL   l260
+	JL   l291
 
-l259:
+l290:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -7120,9 +7896,9 @@ l259:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l259
+	JGE          l290
 
-l260:
+l291:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7162,7 +7938,7 @@ l260:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l256
+	JG      l287
 	VZEROUPPER
 	RET
 
@@ -7182,7 +7958,7 @@ TEXT ·avx512Float32Multiply4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l261:
+l292:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7233,9 +8009,9 @@ l261:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l263
+	JL         l294
 
-l262:
+l293:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -7356,13 +8132,13 @@ l262:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l262
+	JGE          l293
 
-l263:
+l294:
 	CMPQ R11, $0x01
-	JL   l265
+	JL   l296
 
-l264:
+l295:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -7399,9 +8175,9 @@ l264:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l264
+	JGE          l295
 
-l265:
+l296:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7449,7 +8225,7 @@ l265:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l261
+	JG      l292
 	VZEROUPPER
 	RET
 
@@ -7469,7 +8245,7 @@ TEXT ·avx512Float32Multiply5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l266:
+l297:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7528,9 +8304,9 @@ l266:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l268
+	JL         l299
 
-l267:
+l298:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -7671,13 +8447,13 @@ l267:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l267
+	JGE          l298
 
-l268:
+l299:
 	CMPQ R11, $0x01
-	JL   l270
+	JL   l301
 
-l269:
+l300:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -7719,9 +8495,9 @@ l269:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l269
+	JGE          l300
 
-l270:
+l301:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7777,7 +8553,7 @@ l270:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l266
+	JG      l297
 	VZEROUPPER
 	RET
 
@@ -7797,7 +8573,7 @@ TEXT ·avx512Float32Multiply6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l271:
+l302:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7864,9 +8640,9 @@ l271:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l273
+	JL         l304
 
-l272:
+l303:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -8027,13 +8803,13 @@ l272:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l272
+	JGE          l303
 
-l273:
+l304:
 	CMPQ R11, $0x01
-	JL   l275
+	JL   l306
 
-l274:
+l305:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -8080,9 +8856,9 @@ l274:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l274
+	JGE          l305
 
-l275:
+l306:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8146,7 +8922,7 @@ l275:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l271
+	JG      l302
 	VZEROUPPER
 	RET
 
@@ -8166,7 +8942,7 @@ TEXT ·avx512Float32MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l276:
+l307:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8193,9 +8969,9 @@ l276:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l278
+	JL         l309
 
-l277:
+l308:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -8252,13 +9028,13 @@ l277:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l277
+	JGE          l308
 
-l278:
+l309:
 	CMPQ R8, $0x01
-	JL   l280
+	JL   l311
 
-l279:
+l310:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -8276,9 +9052,9 @@ l279:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l279
+	JGE          l310
 
-l280:
+l311:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8302,7 +9078,7 @@ l280:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l276
+	JG      l307
 	VZEROUPPER
 	RET
 
@@ -8322,7 +9098,7 @@ TEXT ·avx512Float32MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l281:
+l312:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8357,9 +9133,9 @@ l281:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l283
+	JL         l314
 
-l282:
+l313:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -8436,13 +9212,13 @@ l282:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l282
+	JGE          l313
 
-l283:
+l314:
 	CMPQ R8, $0x01
-	JL   l285
+	JL   l316
 
-l284:
+l315:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -8465,9 +9241,9 @@ l284:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l284
+	JGE          l315
 
-l285:
+l316:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8499,7 +9275,7 @@ l285:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l281
+	JG      l312
 	VZEROUPPER
 	RET
 
@@ -8519,7 +9295,7 @@ TEXT ·avx512Float32MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l286:
+l317:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8562,9 +9338,9 @@ l286:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l288
+	JL         l319
 
-l287:
+l318:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -8661,13 +9437,13 @@ l287:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l287
+	JGE          l318
 
-l288:
+l319:
 	CMPQ R8, $0x01
-	JL   l290
+	JL   l321
 
-l289:
+l320:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -8695,9 +9471,9 @@ l289:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l289
+	JGE          l320
 
-l290:
+l321:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8737,7 +9513,7 @@ l290:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l286
+	JG      l317
 	VZEROUPPER
 	RET
 
@@ -8757,7 +9533,7 @@ TEXT ·avx512Float32MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l291:
+l322:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8808,9 +9584,9 @@ l291:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l293
+	JL         l324
 
-l292:
+l323:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -8927,13 +9703,13 @@ l292:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l292
+	JGE          l323
 
-l293:
+l324:
 	CMPQ R8, $0x01
-	JL   l295
+	JL   l326
 
-l294:
+l325:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -8966,9 +9742,9 @@ l294:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l294
+	JGE          l325
 
-l295:
+l326:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -9016,7 +9792,7 @@ l295:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l291
+	JG      l322
 	VZEROUPPER
 	RET
 
@@ -9036,7 +9812,7 @@ TEXT ·avx512Float32MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l296:
+l327:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -9095,9 +9871,9 @@ l296:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l298
+	JL         l329
 
-l297:
+l328:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -9234,13 +10010,13 @@ l297:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l297
+	JGE          l328
 
-l298:
+l329:
 	CMPQ R8, $0x01
-	JL   l300
+	JL   l331
 
-l299:
+l330:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -9278,9 +10054,9 @@ l299:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l299
+	JGE          l330
 
-l300:
+l331:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -9336,7 +10112,7 @@ l300:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l296
+	JG      l327
 	VZEROUPPER
 	RET
 
@@ -9356,7 +10132,7 @@ TEXT ·avx512Float32MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l301:
+l332:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -9423,9 +10199,9 @@ l301:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l303
+	JL         l334
 
-l302:
+l333:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -9582,13 +10358,13 @@ l302:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l302
+	JGE          l333
 
-l303:
+l334:
 	CMPQ R8, $0x01
-	JL   l305
+	JL   l336
 
-l304:
+l335:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -9631,9 +10407,9 @@ l304:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l304
+	JGE          l335
 
-l305:
+l336:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -9697,7 +10473,7 @@ l305:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l301
+	JG      l332
 	VZEROUPPER
 	RET
 
@@ -9717,13 +10493,13 @@ TEXT ·avx512Float32PackA(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l306:
+l337:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l307:
+l338:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -9732,11 +10508,11 @@ l307:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l307
+	JG         l338
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l306
+	JG         l337
 	VZEROUPPER
 	RET
 
@@ -9756,13 +10532,13 @@ TEXT ·avx512Float32PackB(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l308:
+l339:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l309:
+l340:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Z0
 	VMOVUPS    Z0, (R8)
@@ -9775,11 +10551,11 @@ l309:
 	ADDQ       $0x00000100, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l309
+	JG         l340
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l308
+	JG         l339
 	VZEROUPPER
 	RET
 
@@ -9796,10 +10572,10 @@ TEXT ·avx512Float32PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l310:
+l341:
 	MOVQ $0x00000010, SI
 
-l311:
+l342:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -9807,9 +10583,9 @@ l311:
 	MOVQ 48(DI), R10
 	MOVQ AX, DI
 
-l312:
+l343:
 	CMPQ      R10, $0x04
-	JL        l313
+	JL        l344
 	VMOVUPS   (R8), X0
 	VMOVUPS   (R8)(DX*1), X1
 	VUNPCKLPS X1, X0, X2
@@ -9830,12 +10606,12 @@ l312:
 	ADDQ      $0x00000010, R9
 	ADDQ      $0x00000400, DI
 	SUBQ      $0x04, R10
-	JMP       l312
+	JMP       l343
 
-l313:
-l314:
+l344:
+l345:
 	CMPQ   R10, $0x01
-	JL     l315
+	JL     l346
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -9848,15 +10624,817 @@ l314:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000100, DI
 	SUBQ   $0x01, R10
-	JMP    l314
+	JMP    l345
 
-l315:
+l346:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l311
+	JG   l342
 	LEAQ -240(DI), AX
 	DECQ BX
-	JG   l310
+	JG   l341
+	VZEROUPPER
+	RET
+
+// func avx512Float32FromFloat16(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32FromFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l347:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x40, R8
+	CMPQ DI, R8
+	JG   l349
+
+l348:
+	PREFETCHT1 (BX)(DI*2)
+	PREFETCHT1 64(BX)(DI*2)
+	VCVTPH2PS  (CX)(DI*2), Z0
+	VMOVUPS    Z0, (AX)(DI*4)
+	VCVTPH2PS  32(CX)(DI*2), Z0
+	VMOVUPS    Z0, 64(AX)(DI*4)
+	VCVTPH2PS  64(CX)(DI*2), Z0
+	VMOVUPS    Z0, 128(AX)(DI*4)
+	VCVTPH2PS  96(CX)(DI*2), Z0
+	VMOVUPS    Z0, 192(AX)(DI*4)
+	ADDQ       $0x40, DI
+	CMPQ       DI, R8
+	JLE        l348
+
+l349:
+	MOVQ DX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
+	JG   l351
+
+l350:
+	PREFETCHT1 (BX)(DI*2)
+	VCVTPH2PS  (CX)(DI*2), Z0
+	VMOVUPS    Z0, (AX)(DI*4)
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l350
+
+l351:
+	CMPQ       DI, DX
+	JE         l352
+	LEAQ       -16(DX), DI
+	PREFETCHT1 (BX)(DI*2)
+	VCVTPH2PS  (CX)(DI*2), Z0
+	VMOVUPS    Z0, (AX)(DI*4)
+
+l352:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000002, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l347
+	VZEROUPPER
+	RET
+
+// func avx512Float32ToFloat16(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32ToFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l353:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x40, R8
+	CMPQ DI, R8
+	JG   l355
+
+l354:
+	PREFETCHT1 (BX)(DI*2)
+	PREFETCHT1 64(BX)(DI*2)
+	VMOVUPS    (AX)(DI*4), Z0
+	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
+	VMOVUPS    64(AX)(DI*4), Z0
+	VCVTPS2PH  $0x00, Z0, 32(CX)(DI*2)
+	VMOVUPS    128(AX)(DI*4), Z0
+	VCVTPS2PH  $0x00, Z0, 64(CX)(DI*2)
+	VMOVUPS    192(AX)(DI*4), Z0
+	VCVTPS2PH  $0x00, Z0, 96(CX)(DI*2)
+	ADDQ       $0x40, DI
+	CMPQ       DI, R8
+	JLE        l354
+
+l355:
+	MOVQ DX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
+	JG   l357
+
+l356:
+	PREFETCHT1 (BX)(DI*2)
+	VMOVUPS    (AX)(DI*4), Z0
+	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l356
+
+l357:
+	CMPQ       DI, DX
+	JE         l358
+	LEAQ       -16(DX), DI
+	PREFETCHT1 (BX)(DI*2)
+	VMOVUPS    (AX)(DI*4), Z0
+	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
+
+l358:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000002, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l353
+	VZEROUPPER
+	RET
+
+// func avx512Float32FromBFloat16(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32FromBFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l359:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x40, R8
+	CMPQ DI, R8
+	JG   l361
+
+l360:
+	PREFETCHT1 (BX)(DI*2)
+	PREFETCHT1 64(BX)(DI*2)
+	VPMOVZXWD  (CX)(DI*2), Z0
+	VPSLLD     $0x10, Z0, Z0
+	VMOVUPS    Z0, (AX)(DI*4)
+	VPMOVZXWD  32(CX)(DI*2), Z0
+	VPSLLD     $0x10, Z0, Z0
+	VMOVUPS    Z0, 64(AX)(DI*4)
+	VPMOVZXWD  64(CX)(DI*2), Z0
+	VPSLLD     $0x10, Z0, Z0
+	VMOVUPS    Z0, 128(AX)(DI*4)
+	VPMOVZXWD  96(CX)(DI*2), Z0
+	VPSLLD     $0x10, Z0, Z0
+	VMOVUPS    Z0, 192(AX)(DI*4)
+	ADDQ       $0x40, DI
+	CMPQ       DI, R8
+	JLE        l360
+
+l361:
+	MOVQ DX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
+	JG   l363
+
+l362:
+	PREFETCHT1 (BX)(DI*2)
+	VPMOVZXWD  (CX)(DI*2), Z0
+	VPSLLD     $0x10, Z0, Z0
+	VMOVUPS    Z0, (AX)(DI*4)
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l362
+
+l363:
+	CMPQ       DI, DX
+	JE         l364
+	LEAQ       -16(DX), DI
+	PREFETCHT1 (BX)(DI*2)
+	VPMOVZXWD  (CX)(DI*2), Z0
+	VPSLLD     $0x10, Z0, Z0
+	VMOVUPS    Z0, (AX)(DI*4)
+
+l364:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000002, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l359
+	VZEROUPPER
+	RET
+
+// func avx512Float32ToBFloat16(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32ToBFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l365:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x40, R8
+	CMPQ DI, R8
+	JG   l367
+
+l366:
+	PREFETCHT1   (BX)(DI*2)
+	PREFETCHT1   64(BX)(DI*2)
+	VMOVUPS      (AX)(DI*4), Z0
+	VPSRLD       $0x10, Z0, Z1
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z2, Z0, K1, Z1
+	VPSRLD       $0x10, Z1, Z1
+	VPMOVDW      Z1, (CX)(DI*2)
+	VMOVUPS      64(AX)(DI*4), Z0
+	VPSRLD       $0x10, Z0, Z1
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z2, Z0, K1, Z1
+	VPSRLD       $0x10, Z1, Z1
+	VPMOVDW      Z1, 32(CX)(DI*2)
+	VMOVUPS      128(AX)(DI*4), Z0
+	VPSRLD       $0x10, Z0, Z1
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z2, Z0, K1, Z1
+	VPSRLD       $0x10, Z1, Z1
+	VPMOVDW      Z1, 64(CX)(DI*2)
+	VMOVUPS      192(AX)(DI*4), Z0
+	VPSRLD       $0x10, Z0, Z1
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z2, Z0, K1, Z1
+	VPSRLD       $0x10, Z1, Z1
+	VPMOVDW      Z1, 96(CX)(DI*2)
+	ADDQ         $0x40, DI
+	CMPQ         DI, R8
+	JLE          l366
+
+l367:
+	MOVQ DX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
+	JG   l369
+
+l368:
+	PREFETCHT1   (BX)(DI*2)
+	VMOVUPS      (AX)(DI*4), Z0
+	VPSRLD       $0x10, Z0, Z1
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z2, Z0, K1, Z1
+	VPSRLD       $0x10, Z1, Z1
+	VPMOVDW      Z1, (CX)(DI*2)
+	ADDQ         $0x10, DI
+	CMPQ         DI, R8
+	JLE          l368
+
+l369:
+	CMPQ         DI, DX
+	JE           l370
+	LEAQ         -16(DX), DI
+	PREFETCHT1   (BX)(DI*2)
+	VMOVUPS      (AX)(DI*4), Z0
+	VPSRLD       $0x10, Z0, Z1
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z2, Z0, K1, Z1
+	VPSRLD       $0x10, Z1, Z1
+	VPMOVDW      Z1, (CX)(DI*2)
+
+l370:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000002, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l365
+	VZEROUPPER
+	RET
+
+DATA c1<>+0(SB)/8, $0x0000000000000001
+GLOBL c1<>(SB), RODATA|NOPTR, $8
+
+DATA c7fff<>+0(SB)/8, $0x0000000000007fff
+GLOBL c7fff<>(SB), RODATA|NOPTR, $8
+
+DATA c400000<>+0(SB)/8, $0x0000000000400000
+GLOBL c400000<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float32FromFloat32(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32FromFloat32(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l371:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x40, R8
+	CMPQ DI, R8
+	JG   l373
+
+l372:
+	PREFETCHT1 (BX)(DI*4)
+	PREFETCHT1 64(BX)(DI*4)
+	PREFETCHT1 128(BX)(DI*4)
+	PREFETCHT1 192(BX)(DI*4)
+	VMOVUPS    (CX)(DI*4), Z0
+	VMOVUPS    Z0, (AX)(DI*4)
+	VMOVUPS    64(CX)(DI*4), Z0
+	VMOVUPS    Z0, 64(AX)(DI*4)
+	VMOVUPS    128(CX)(DI*4), Z0
+	VMOVUPS    Z0, 128(AX)(DI*4)
+	VMOVUPS    192(CX)(DI*4), Z0
+	VMOVUPS    Z0, 192(AX)(DI*4)
+	ADDQ       $0x40, DI
+	CMPQ       DI, R8
+	JLE        l372
+
+l373:
+	MOVQ DX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
+	JG   l375
+
+l374:
+	PREFETCHT1 (BX)(DI*4)
+	VMOVUPS    (CX)(DI*4), Z0
+	VMOVUPS    Z0, (AX)(DI*4)
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l374
+
+l375:
+	CMPQ       DI, DX
+	JE         l376
+	LEAQ       -16(DX), DI
+	PREFETCHT1 (BX)(DI*4)
+	VMOVUPS    (CX)(DI*4), Z0
+	VMOVUPS    Z0, (AX)(DI*4)
+
+l376:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000004, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l371
+	VZEROUPPER
+	RET
+
+// func avx512Float32ToFloat32(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32ToFloat32(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l377:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x40, R8
+	CMPQ DI, R8
+	JG   l379
+
+l378:
+	PREFETCHT1 (BX)(DI*4)
+	PREFETCHT1 64(BX)(DI*4)
+	PREFETCHT1 128(BX)(DI*4)
+	PREFETCHT1 192(BX)(DI*4)
+	VMOVUPS    (AX)(DI*4), Z0
+	VMOVUPS    Z0, (CX)(DI*4)
+	VMOVUPS    64(AX)(DI*4), Z0
+	VMOVUPS    Z0, 64(CX)(DI*4)
+	VMOVUPS    128(AX)(DI*4), Z0
+	VMOVUPS    Z0, 128(CX)(DI*4)
+	VMOVUPS    192(AX)(DI*4), Z0
+	VMOVUPS    Z0, 192(CX)(DI*4)
+	ADDQ       $0x40, DI
+	CMPQ       DI, R8
+	JLE        l378
+
+l379:
+	MOVQ DX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
+	JG   l381
+
+l380:
+	PREFETCHT1 (BX)(DI*4)
+	VMOVUPS    (AX)(DI*4), Z0
+	VMOVUPS    Z0, (CX)(DI*4)
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l380
+
+l381:
+	CMPQ       DI, DX
+	JE         l382
+	LEAQ       -16(DX), DI
+	PREFETCHT1 (BX)(DI*4)
+	VMOVUPS    (AX)(DI*4), Z0
+	VMOVUPS    Z0, (CX)(DI*4)
+
+l382:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000004, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l377
+	VZEROUPPER
+	RET
+
+// func avx512Float32FromFloat64(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32FromFloat64(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l383:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x40, R8
+	CMPQ DI, R8
+	JG   l385
+
+l384:
+	PREFETCHT1   (BX)(DI*8)
+	PREFETCHT1   64(BX)(DI*8)
+	PREFETCHT1   128(BX)(DI*8)
+	PREFETCHT1   192(BX)(DI*8)
+	PREFETCHT1   256(BX)(DI*8)
+	PREFETCHT1   320(BX)(DI*8)
+	PREFETCHT1   384(BX)(DI*8)
+	PREFETCHT1   448(BX)(DI*8)
+	VCVTPD2PS    (CX)(DI*8), Y0
+	VCVTPD2PS    64(CX)(DI*8), Y1
+	VINSERTF64X4 $0x01, Y1, Z0, Z0
+	VMOVUPS      Z0, (AX)(DI*4)
+	VCVTPD2PS    128(CX)(DI*8), Y1
+	VCVTPD2PS    192(CX)(DI*8), Y0
+	VINSERTF64X4 $0x01, Y0, Z1, Z1
+	VMOVUPS      Z1, 64(AX)(DI*4)
+	VCVTPD2PS    256(CX)(DI*8), Y2
+	VCVTPD2PS    320(CX)(DI*8), Y0
+	VINSERTF64X4 $0x01, Y0, Z2, Z2
+	VMOVUPS      Z2, 128(AX)(DI*4)
+	VCVTPD2PS    384(CX)(DI*8), Y3
+	VCVTPD2PS    448(CX)(DI*8), Y0
+	VINSERTF64X4 $0x01, Y0, Z3, Z3
+	VMOVUPS      Z3, 192(AX)(DI*4)
+	ADDQ         $0x40, DI
+	CMPQ         DI, R8
+	JLE          l384
+
+l385:
+	MOVQ DX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
+	JG   l387
+
+l386:
+	PREFETCHT1   (BX)(DI*8)
+	PREFETCHT1   64(BX)(DI*8)
+	VCVTPD2PS    (CX)(DI*8), Y4
+	VCVTPD2PS    64(CX)(DI*8), Y0
+	VINSERTF64X4 $0x01, Y0, Z4, Z4
+	VMOVUPS      Z4, (AX)(DI*4)
+	ADDQ         $0x10, DI
+	CMPQ         DI, R8
+	JLE          l386
+
+l387:
+	CMPQ         DI, DX
+	JE           l388
+	LEAQ         -16(DX), DI
+	PREFETCHT1   (BX)(DI*8)
+	PREFETCHT1   64(BX)(DI*8)
+	VCVTPD2PS    (CX)(DI*8), Y5
+	VCVTPD2PS    64(CX)(DI*8), Y0
+	VINSERTF64X4 $0x01, Y0, Z5, Z5
+	VMOVUPS      Z5, (AX)(DI*4)
+
+l388:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000008, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l383
+	VZEROUPPER
+	RET
+
+// func avx512Float32ToFloat64(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32ToFloat64(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l389:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x40, R8
+	CMPQ DI, R8
+	JG   l391
+
+l390:
+	PREFETCHT1    (BX)(DI*8)
+	PREFETCHT1    64(BX)(DI*8)
+	PREFETCHT1    128(BX)(DI*8)
+	PREFETCHT1    192(BX)(DI*8)
+	PREFETCHT1    256(BX)(DI*8)
+	PREFETCHT1    320(BX)(DI*8)
+	PREFETCHT1    384(BX)(DI*8)
+	PREFETCHT1    448(BX)(DI*8)
+	VMOVUPS       (AX)(DI*4), Z0
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VCVTPS2PD     Y0, Z0
+	VCVTPS2PD     Y1, Z1
+	VMOVUPS       Z0, (CX)(DI*8)
+	VMOVUPS       Z1, 64(CX)(DI*8)
+	VMOVUPS       64(AX)(DI*4), Z0
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VCVTPS2PD     Y0, Z0
+	VCVTPS2PD     Y1, Z1
+	VMOVUPS       Z0, 128(CX)(DI*8)
+	VMOVUPS       Z1, 192(CX)(DI*8)
+	VMOVUPS       128(AX)(DI*4), Z0
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VCVTPS2PD     Y0, Z0
+	VCVTPS2PD     Y1, Z1
+	VMOVUPS       Z0, 256(CX)(DI*8)
+	VMOVUPS       Z1, 320(CX)(DI*8)
+	VMOVUPS       192(AX)(DI*4), Z0
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VCVTPS2PD     Y0, Z0
+	VCVTPS2PD     Y1, Z1
+	VMOVUPS       Z0, 384(CX)(DI*8)
+	VMOVUPS       Z1, 448(CX)(DI*8)
+	ADDQ          $0x40, DI
+	CMPQ          DI, R8
+	JLE           l390
+
+l391:
+	MOVQ DX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
+	JG   l393
+
+l392:
+	PREFETCHT1    (BX)(DI*8)
+	PREFETCHT1    64(BX)(DI*8)
+	VMOVUPS       (AX)(DI*4), Z0
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VCVTPS2PD     Y0, Z0
+	VCVTPS2PD     Y1, Z1
+	VMOVUPS       Z0, (CX)(DI*8)
+	VMOVUPS       Z1, 64(CX)(DI*8)
+	ADDQ          $0x10, DI
+	CMPQ          DI, R8
+	JLE           l392
+
+l393:
+	CMPQ          DI, DX
+	JE            l394
+	LEAQ          -16(DX), DI
+	PREFETCHT1    (BX)(DI*8)
+	PREFETCHT1    64(BX)(DI*8)
+	VMOVUPS       (AX)(DI*4), Z0
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VCVTPS2PD     Y0, Z0
+	VCVTPS2PD     Y1, Z1
+	VMOVUPS       Z0, (CX)(DI*8)
+	VMOVUPS       Z1, 64(CX)(DI*8)
+
+l394:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000008, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l389
+	VZEROUPPER
+	RET
+
+// func avx512Float32FromUint8(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32FromUint8(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 56(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 80(BX), BX
+	ADDQ CX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l395:
+	XORQ DI, DI
+	MOVQ DX, R8
+	SUBQ $0x40, R8
+	CMPQ DI, R8
+	JG   l397
+
+l396:
+	PREFETCHT1 (BX)(DI*1)
+	VPMOVZXBD  (CX)(DI*1), Z0
+	VCVTDQ2PS  Z0, Z0
+	VMOVUPS    Z0, (AX)(DI*4)
+	VPMOVZXBD  16(CX)(DI*1), Z0
+	VCVTDQ2PS  Z0, Z0
+	VMOVUPS    Z0, 64(AX)(DI*4)
+	VPMOVZXBD  32(CX)(DI*1), Z0
+	VCVTDQ2PS  Z0, Z0
+	VMOVUPS    Z0, 128(AX)(DI*4)
+	VPMOVZXBD  48(CX)(DI*1), Z0
+	VCVTDQ2PS  Z0, Z0
+	VMOVUPS    Z0, 192(AX)(DI*4)
+	ADDQ       $0x40, DI
+	CMPQ       DI, R8
+	JLE        l396
+
+l397:
+	MOVQ DX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
+	JG   l399
+
+l398:
+	PREFETCHT1 (BX)(DI*1)
+	VPMOVZXBD  (CX)(DI*1), Z0
+	VCVTDQ2PS  Z0, Z0
+	VMOVUPS    Z0, (AX)(DI*4)
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l398
+
+l399:
+	CMPQ       DI, DX
+	JE         l400
+	LEAQ       -16(DX), DI
+	PREFETCHT1 (BX)(DI*1)
+	VPMOVZXBD  (CX)(DI*1), Z0
+	VCVTDQ2PS  Z0, Z0
+	VMOVUPS    Z0, (AX)(DI*4)
+
+l400:
+	MOVQ   t+0(FP), DI
+	MOVQ   64(DI), DI
+	SHLQ   $0x02, DI
+	ADDQ   DI, AX
+	MOVQ   t+0(FP), DI
+	MOVQ   72(DI), DI
+	IMUL3Q $0x00000001, DI, DI
+	ADDQ   DI, CX
+	ADDQ   DI, BX
+	DECQ   SI
+	JG     l395
 	VZEROUPPER
 	RET

@@ -908,7 +908,7 @@ l48:
 	RET
 
 // func avx512Float64WeightedSumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, AVX512VL, BMI2
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
 TEXT ·avx512Float64WeightedSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
@@ -919,99 +919,124 @@ TEXT ·avx512Float64WeightedSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 168(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l49:
-	XORQ         R8, R8
+	XORQ         R10, R10
 	VBROADCASTSD c0<>+0(SB), Z0
-	MOVQ         SI, R9
-	SUBQ         $0x20, R9
-	CMPQ         R8, R9
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
 	JG           l51
 
 l50:
-	VMOVUPS      (AX)(R8*8), Z1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z1
 	VBROADCASTSD (DX), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      64(AX)(R8*8), Z3
+	VMOVUPS      64(AX)(R10*8), Z3
 	VSUBPD       Z2, Z3, Z3
-	VMOVUPS      128(AX)(R8*8), Z4
+	VMOVUPS      128(AX)(R10*8), Z4
 	VSUBPD       Z2, Z4, Z4
-	VMOVUPS      192(AX)(R8*8), Z5
+	VMOVUPS      192(AX)(R10*8), Z5
 	VSUBPD       Z2, Z5, Z2
-	VMOVUPS      (CX)(R8*8), Z5
+	VMOVUPS      (CX)(R10*8), Z5
 	VMULPD       Z5, Z1, Z1
-	VMOVUPS      64(CX)(R8*8), Z5
+	VMOVUPS      64(CX)(R10*8), Z5
 	VMULPD       Z5, Z3, Z3
-	VMOVUPS      128(CX)(R8*8), Z5
+	VMOVUPS      128(CX)(R10*8), Z5
 	VMULPD       Z5, Z4, Z4
-	VMOVUPS      192(CX)(R8*8), Z5
+	VMOVUPS      192(CX)(R10*8), Z5
 	VMULPD       Z5, Z2, Z2
 	VBROADCASTSD c0<>+0(SB), Z5
-	VMOVUPS      (CX)(R8*8), Z6
+	VMOVUPS      (CX)(R10*8), Z6
 	VCMPPD       $0x04, Z5, Z6, K1
 	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      64(CX)(R8*8), Z6
+	VMOVUPS      64(CX)(R10*8), Z6
 	VCMPPD       $0x04, Z5, Z6, K1
 	VMOVAPD.Z    Z3, K1, Z3
-	VMOVUPS      128(CX)(R8*8), Z6
+	VMOVUPS      128(CX)(R10*8), Z6
 	VCMPPD       $0x04, Z5, Z6, K1
 	VMOVAPD.Z    Z4, K1, Z4
-	VMOVUPS      192(CX)(R8*8), Z6
+	VMOVUPS      192(CX)(R10*8), Z6
 	VCMPPD       $0x04, Z5, Z6, K1
 	VMOVAPD.Z    Z2, K1, Z2
 	VADDPD       Z4, Z1, Z1
 	VADDPD       Z2, Z3, Z3
 	VADDPD       Z3, Z1, Z1
 	VADDPD       Z0, Z1, Z0
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
 	JLE          l50
 
 l51:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
 	JG   l53
 
 l52:
-	VMOVUPS      (AX)(R8*8), Z1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z1
 	VBROADCASTSD (DX), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      (CX)(R8*8), Z2
+	VMOVUPS      (CX)(R10*8), Z2
 	VMULPD       Z2, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPS      (CX)(R8*8), Z3
+	VMOVUPS      (CX)(R10*8), Z3
 	VCMPPD       $0x04, Z2, Z3, K1
 	VMOVAPD.Z    Z1, K1, Z1
 	VADDPD       Z0, Z1, Z0
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
 	JLE          l52
 
 l53:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l54
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
 	VBROADCASTSD (DX), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPD.Z    (CX)(R8*8), K1, Z2
+	VMOVUPD.Z    (CX)(R10*8), K1, Z2
 	VMULPD       Z2, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPD.Z    (CX)(R8*8), K1, Z3
+	VMOVUPD.Z    (CX)(R10*8), K1, Z3
 	VCMPPD       $0x04, Z2, Z3, K2
 	VMOVAPD.Z    Z1, K2, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VMOVAPD      Z1, K1, Z2
 	VADDPD       Z0, Z2, Z0
-	ADDQ         R9, R8
+	ADDQ         R11, R10
 
 l54:
 	VEXTRACTF64X4 $0x01, Z0, Y1
@@ -1023,20 +1048,27 @@ l54:
 	VMOVSD        (BX), X1
 	VADDPD        X1, X0, X0
 	VMOVSD        X0, (BX)
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
-	SHLQ          $0x03, R8
-	ADDQ          R8, AX
-	ADDQ          R8, CX
+	MOVQ          t+0(FP), R10
+	MOVQ          208(R10), R10
+	SHLQ          $0x03, R10
+	ADDQ          R10, AX
+	ADDQ          R10, CX
+	MOVQ          t+0(FP), R10
+	MOVQ          208(R10), R10
+	MOVQ          t+0(FP), R11
+	MOVQ          232(R11), R11
+	IMULQ         R10, R11
+	ADDQ          R11, SI
+	ADDQ          R11, DI
 	ADDQ          $0x08, DX
 	ADDQ          $0x08, BX
-	DECQ          DI
+	DECQ          R9
 	JG            l49
 	VZEROUPPER
 	RET
 
 // func avx512Float64WeightedSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2
+// Requires: AVX, AVX512F, BMI2, MMX+
 TEXT ·avx512Float64WeightedSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
@@ -1047,120 +1079,152 @@ TEXT ·avx512Float64WeightedSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 168(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
 l55:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
 	JG   l57
 
 l56:
-	VMOVUPS      (AX)(R8*8), Z0
-	VMOVUPS      (DX)(R8*8), Z1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (DX)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*8), Z1
-	VMOVUPS      64(DX)(R8*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z1
+	VMOVUPS      64(DX)(R10*8), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R8*8), Z2
-	VMOVUPS      128(DX)(R8*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z2
+	VMOVUPS      128(DX)(R10*8), Z3
 	VSUBPD       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R8*8), Z3
-	VMOVUPS      192(DX)(R8*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z3
+	VMOVUPS      192(DX)(R10*8), Z4
 	VSUBPD       Z4, Z3, Z3
-	VMOVUPS      (CX)(R8*8), Z4
+	VMOVUPS      (CX)(R10*8), Z4
 	VMULPD       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R8*8), Z4
+	VMOVUPS      64(CX)(R10*8), Z4
 	VMULPD       Z4, Z1, Z1
-	VMOVUPS      128(CX)(R8*8), Z4
+	VMOVUPS      128(CX)(R10*8), Z4
 	VMULPD       Z4, Z2, Z2
-	VMOVUPS      192(CX)(R8*8), Z4
+	VMOVUPS      192(CX)(R10*8), Z4
 	VMULPD       Z4, Z3, Z3
 	VBROADCASTSD c0<>+0(SB), Z4
-	VMOVUPS      (CX)(R8*8), Z5
+	VMOVUPS      (CX)(R10*8), Z5
 	VCMPPD       $0x04, Z4, Z5, K1
 	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      64(CX)(R8*8), Z5
+	VMOVUPS      64(CX)(R10*8), Z5
 	VCMPPD       $0x04, Z4, Z5, K1
 	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      128(CX)(R8*8), Z5
+	VMOVUPS      128(CX)(R10*8), Z5
 	VCMPPD       $0x04, Z4, Z5, K1
 	VMOVAPD.Z    Z2, K1, Z2
-	VMOVUPS      192(CX)(R8*8), Z5
+	VMOVUPS      192(CX)(R10*8), Z5
 	VCMPPD       $0x04, Z4, Z5, K1
 	VMOVAPD.Z    Z3, K1, Z3
-	VMOVUPS      (BX)(R8*8), Z4
+	VMOVUPS      (BX)(R10*8), Z4
 	VADDPD       Z4, Z0, Z0
-	VMOVUPS      64(BX)(R8*8), Z4
+	VMOVUPS      64(BX)(R10*8), Z4
 	VADDPD       Z4, Z1, Z1
-	VMOVUPS      128(BX)(R8*8), Z4
+	VMOVUPS      128(BX)(R10*8), Z4
 	VADDPD       Z4, Z2, Z2
-	VMOVUPS      192(BX)(R8*8), Z4
+	VMOVUPS      192(BX)(R10*8), Z4
 	VADDPD       Z4, Z3, Z3
-	VMOVUPS      Z0, (BX)(R8*8)
-	VMOVUPS      Z1, 64(BX)(R8*8)
-	VMOVUPS      Z2, 128(BX)(R8*8)
-	VMOVUPS      Z3, 192(BX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
+	VMOVUPS      Z0, (BX)(R10*8)
+	VMOVUPS      Z1, 64(BX)(R10*8)
+	VMOVUPS      Z2, 128(BX)(R10*8)
+	VMOVUPS      Z3, 192(BX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
 	JLE          l56
 
 l57:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
 	JG   l59
 
 l58:
-	VMOVUPS      (AX)(R8*8), Z0
-	VMOVUPS      (DX)(R8*8), Z1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (DX)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      (CX)(R8*8), Z1
+	VMOVUPS      (CX)(R10*8), Z1
 	VMULPD       Z1, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R8*8), Z2
+	VMOVUPS      (CX)(R10*8), Z2
 	VCMPPD       $0x04, Z1, Z2, K1
 	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      (BX)(R8*8), Z1
+	VMOVUPS      (BX)(R10*8), Z1
 	VADDPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (BX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
+	VMOVUPS      Z0, (BX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
 	JLE          l58
 
 l59:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
 	JZ           l60
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
-	VMOVUPD.Z    (DX)(R8*8), K1, Z1
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VMOVUPD.Z    (DX)(R10*8), K1, Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPD.Z    (CX)(R8*8), K1, Z1
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPD.Z    (CX)(R8*8), K1, Z2
+	VMOVUPD.Z    (CX)(R10*8), K1, Z2
 	VCMPPD       $0x04, Z1, Z2, K2
 	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD.Z    (BX)(R8*8), K1, Z1
+	VMOVUPD.Z    (BX)(R10*8), K1, Z1
 	VADDPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (BX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z0, K1, (BX)(R10*8)
+	ADDQ         R11, R10
 
 l60:
-	MOVQ t+0(FP), R8
-	MOVQ 208(R8), R8
-	SHLQ $0x03, R8
-	ADDQ R8, AX
-	ADDQ R8, CX
-	DECQ DI
-	JG   l55
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l55
 	VZEROUPPER
 	RET
 
@@ -4953,9 +5017,9 @@ l165:
 	VZEROUPPER
 	RET
 
-// func avx512Float64MinusExpRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx512Float64KeptProductRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64MinusExpRows(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64KeptProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -4981,6 +5045,718 @@ l166:
 	JG   l168
 
 l167:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
+	VBROADCASTSD (BX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*8), Z2
+	VSUBPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R10*8), Z3
+	VSUBPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R10*8), Z4
+	VSUBPD       Z1, Z4, Z1
+	VMOVUPS      (CX)(R10*8), Z4
+	VMULPD       Z4, Z0, Z0
+	VMOVUPS      64(CX)(R10*8), Z4
+	VMULPD       Z4, Z2, Z2
+	VMOVUPS      128(CX)(R10*8), Z4
+	VMULPD       Z4, Z3, Z3
+	VMOVUPS      192(CX)(R10*8), Z4
+	VMULPD       Z4, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z4
+	VMULPD       Z4, Z0, Z0
+	VMULPD       Z4, Z2, Z2
+	VMULPD       Z4, Z3, Z3
+	VMULPD       Z4, Z1, Z1
+	VBROADCASTSD c0<>+0(SB), Z4
+	VMOVUPS      (CX)(R10*8), Z5
+	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      64(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      128(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVAPD.Z    Z3, K1, Z3
+	VMOVUPS      192(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      Z0, (DX)(R10*8)
+	VMOVUPS      Z2, 64(DX)(R10*8)
+	VMOVUPS      Z3, 128(DX)(R10*8)
+	VMOVUPS      Z1, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l167
+
+l168:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l170
+
+l169:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
+	VBROADCASTSD (BX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      (CX)(R10*8), Z1
+	VMULPD       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z1
+	VMULPD       Z1, Z0, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R10*8), Z2
+	VCMPPD       $0x04, Z1, Z2, K1
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l169
+
+l170:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l171
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VBROADCASTSD (BX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMULPD       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z1
+	VMULPD       Z1, Z0, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VCMPPD       $0x04, Z1, Z2, K2
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l171:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l166
+	VZEROUPPER
+	RET
+
+// func avx512Float64KeptProductColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64KeptProductColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l172:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l174
+
+l173:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (BX)(R10*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*8), Z1
+	VMOVUPS      64(BX)(R10*8), Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R10*8), Z2
+	VMOVUPS      128(BX)(R10*8), Z3
+	VSUBPD       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R10*8), Z3
+	VMOVUPS      192(BX)(R10*8), Z4
+	VSUBPD       Z4, Z3, Z3
+	VMOVUPS      (CX)(R10*8), Z4
+	VMULPD       Z4, Z0, Z0
+	VMOVUPS      64(CX)(R10*8), Z4
+	VMULPD       Z4, Z1, Z1
+	VMOVUPS      128(CX)(R10*8), Z4
+	VMULPD       Z4, Z2, Z2
+	VMOVUPS      192(CX)(R10*8), Z4
+	VMULPD       Z4, Z3, Z3
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z4
+	VMULPD       Z4, Z0, Z0
+	VMULPD       Z4, Z1, Z1
+	VMULPD       Z4, Z2, Z2
+	VMULPD       Z4, Z3, Z3
+	VBROADCASTSD c0<>+0(SB), Z4
+	VMOVUPS      (CX)(R10*8), Z5
+	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      64(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      128(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      192(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVAPD.Z    Z3, K1, Z3
+	VMOVUPS      Z0, (DX)(R10*8)
+	VMOVUPS      Z1, 64(DX)(R10*8)
+	VMOVUPS      Z2, 128(DX)(R10*8)
+	VMOVUPS      Z3, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l173
+
+l174:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l176
+
+l175:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (BX)(R10*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      (CX)(R10*8), Z1
+	VMULPD       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z1
+	VMULPD       Z1, Z0, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R10*8), Z2
+	VCMPPD       $0x04, Z1, Z2, K1
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l175
+
+l176:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l177
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VMOVUPD.Z    (BX)(R10*8), K1, Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMULPD       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z1
+	VMULPD       Z1, Z0, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VCMPPD       $0x04, Z1, Z2, K2
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l177:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l172
+	VZEROUPPER
+	RET
+
+// func avx512Float64KeptProductStream(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, CMOV, MMX+
+TEXT ·avx512Float64KeptProductStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l178:
+	XORQ         R10, R10
+	MOVQ         DX, R11
+	NEGQ         R11
+	ANDQ         $0x3f, R11
+	SHRQ         $0x03, R11
+	CMPQ         R11, R8
+	CMOVQGT      R8, R11
+	TESTQ        R11, R11
+	JZ           l179
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VBROADCASTSD (BX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMULPD       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z1
+	VMULPD       Z1, Z0, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VCMPPD       $0x04, Z1, Z2, K2
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l179:
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l181
+
+l180:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
+	VBROADCASTSD (BX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*8), Z2
+	VSUBPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R10*8), Z3
+	VSUBPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R10*8), Z4
+	VSUBPD       Z1, Z4, Z1
+	VMOVUPS      (CX)(R10*8), Z4
+	VMULPD       Z4, Z0, Z0
+	VMOVUPS      64(CX)(R10*8), Z4
+	VMULPD       Z4, Z2, Z2
+	VMOVUPS      128(CX)(R10*8), Z4
+	VMULPD       Z4, Z3, Z3
+	VMOVUPS      192(CX)(R10*8), Z4
+	VMULPD       Z4, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z4
+	VMULPD       Z4, Z0, Z0
+	VMULPD       Z4, Z2, Z2
+	VMULPD       Z4, Z3, Z3
+	VMULPD       Z4, Z1, Z1
+	VBROADCASTSD c0<>+0(SB), Z4
+	VMOVUPS      (CX)(R10*8), Z5
+	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      64(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      128(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVAPD.Z    Z3, K1, Z3
+	VMOVUPS      192(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVNTPS     Z0, (DX)(R10*8)
+	VMOVNTPS     Z2, 64(DX)(R10*8)
+	VMOVNTPS     Z3, 128(DX)(R10*8)
+	VMOVNTPS     Z1, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l180
+
+l181:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l183
+
+l182:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
+	VBROADCASTSD (BX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      (CX)(R10*8), Z1
+	VMULPD       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z1
+	VMULPD       Z1, Z0, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R10*8), Z2
+	VCMPPD       $0x04, Z1, Z2, K1
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVNTPS     Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l182
+
+l183:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l184
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VBROADCASTSD (BX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMULPD       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z1
+	VMULPD       Z1, Z0, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VCMPPD       $0x04, Z1, Z2, K2
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l184:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	SHLQ  $0x03, R10
+	ADDQ  R10, AX
+	ADDQ  R10, CX
+	ADDQ  R10, DX
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l178
+	VZEROUPPER
+	RET
+
+// func avx512Float64HideRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2
+TEXT ·avx512Float64HideRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l185:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l187
+
+l186:
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R8*8), Z2
+	VCMPPD       $0x0e, Z1, Z2, K1
+	VBROADCASTSD (BX), Z2
+	VMOVAPD      Z2, K1, Z0
+	VMOVUPS      64(AX)(R8*8), Z3
+	VMOVUPS      64(CX)(R8*8), Z4
+	VCMPPD       $0x0e, Z1, Z4, K1
+	VMOVAPD      Z2, K1, Z3
+	VMOVUPS      128(AX)(R8*8), Z4
+	VMOVUPS      128(CX)(R8*8), Z5
+	VCMPPD       $0x0e, Z1, Z5, K1
+	VMOVAPD      Z2, K1, Z4
+	VMOVUPS      192(AX)(R8*8), Z5
+	VMOVUPS      192(CX)(R8*8), Z6
+	VCMPPD       $0x0e, Z1, Z6, K1
+	VMOVAPD      Z2, K1, Z5
+	VMOVUPS      Z0, (DX)(R8*8)
+	VMOVUPS      Z3, 64(DX)(R8*8)
+	VMOVUPS      Z4, 128(DX)(R8*8)
+	VMOVUPS      Z5, 192(DX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l186
+
+l187:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l189
+
+l188:
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R8*8), Z2
+	VCMPPD       $0x0e, Z1, Z2, K1
+	VBROADCASTSD (BX), Z1
+	VMOVAPD      Z1, K1, Z0
+	VMOVUPS      Z0, (DX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l188
+
+l189:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l190
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPD.Z    (CX)(R8*8), K1, Z2
+	VCMPPD       $0x0e, Z1, Z2, K2
+	VBROADCASTSD (BX), Z1
+	VMOVAPD      Z1, K2, Z0
+	VMOVUPD      Z0, K1, (DX)(R8*8)
+	ADDQ         R9, R8
+
+l190:
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
+	SHLQ $0x03, R8
+	ADDQ R8, AX
+	ADDQ R8, CX
+	ADDQ R8, DX
+	ADDQ $0x08, BX
+	DECQ DI
+	JG   l185
+	VZEROUPPER
+	RET
+
+// func avx512Float64HideColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2
+TEXT ·avx512Float64HideColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l191:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l193
+
+l192:
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R8*8), Z2
+	VCMPPD       $0x0e, Z1, Z2, K1
+	VMOVUPS      (BX)(R8*8), Z2
+	VMOVAPD      Z2, K1, Z0
+	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(CX)(R8*8), Z3
+	VCMPPD       $0x0e, Z1, Z3, K1
+	VMOVUPS      64(BX)(R8*8), Z3
+	VMOVAPD      Z3, K1, Z2
+	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(CX)(R8*8), Z4
+	VCMPPD       $0x0e, Z1, Z4, K1
+	VMOVUPS      128(BX)(R8*8), Z4
+	VMOVAPD      Z4, K1, Z3
+	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(CX)(R8*8), Z5
+	VCMPPD       $0x0e, Z1, Z5, K1
+	VMOVUPS      192(BX)(R8*8), Z1
+	VMOVAPD      Z1, K1, Z4
+	VMOVUPS      Z0, (DX)(R8*8)
+	VMOVUPS      Z2, 64(DX)(R8*8)
+	VMOVUPS      Z3, 128(DX)(R8*8)
+	VMOVUPS      Z4, 192(DX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l192
+
+l193:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l195
+
+l194:
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R8*8), Z2
+	VCMPPD       $0x0e, Z1, Z2, K1
+	VMOVUPS      (BX)(R8*8), Z1
+	VMOVAPD      Z1, K1, Z0
+	VMOVUPS      Z0, (DX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l194
+
+l195:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l196
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPD.Z    (CX)(R8*8), K1, Z2
+	VCMPPD       $0x0e, Z1, Z2, K2
+	VMOVUPD.Z    (BX)(R8*8), K1, Z1
+	VMOVAPD      Z1, K2, Z0
+	VMOVUPD      Z0, K1, (DX)(R8*8)
+	ADDQ         R9, R8
+
+l196:
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
+	SHLQ $0x03, R8
+	ADDQ R8, AX
+	ADDQ R8, CX
+	ADDQ R8, DX
+	DECQ DI
+	JG   l191
+	VZEROUPPER
+	RET
+
+// func avx512Float64MinusExpRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64MinusExpRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l197:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l199
+
+l198:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5113,15 +5889,15 @@ l167:
 	VMOVUPS      Z0, 192(DX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l167
+	JLE          l198
 
-l168:
+l199:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l170
+	JG   l201
 
-l169:
+l200:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5173,13 +5949,13 @@ l169:
 	VMOVUPS      Z0, (DX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l169
+	JLE          l200
 
-l170:
+l201:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l171
+	JZ           l202
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -5234,7 +6010,7 @@ l170:
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l171:
+l202:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	SHLQ  $0x03, R10
@@ -5250,7 +6026,7 @@ l171:
 	ADDQ  R11, DI
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l166
+	JG    l197
 	VZEROUPPER
 	RET
 
@@ -5277,14 +6053,14 @@ TEXT ·avx512Float64MinusExpColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l172:
+l203:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l174
+	JG   l205
 
-l173:
+l204:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5420,15 +6196,15 @@ l173:
 	VMOVUPS      Z0, 192(DX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l173
+	JLE          l204
 
-l174:
+l205:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l176
+	JG   l207
 
-l175:
+l206:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5480,13 +6256,13 @@ l175:
 	VMOVUPS      Z0, (DX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l175
+	JLE          l206
 
-l176:
+l207:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l177
+	JZ           l208
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -5541,7 +6317,7 @@ l176:
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l177:
+l208:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	SHLQ  $0x03, R10
@@ -5556,7 +6332,7 @@ l177:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l172
+	JG    l203
 	VZEROUPPER
 	RET
 
@@ -5580,7 +6356,7 @@ TEXT ·avx512Float64MinusExpStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l178:
+l209:
 	XORQ         R10, R10
 	MOVQ         DX, R11
 	NEGQ         R11
@@ -5589,7 +6365,7 @@ l178:
 	CMPQ         R11, R8
 	CMOVQGT      R8, R11
 	TESTQ        R11, R11
-	JZ           l179
+	JZ           l210
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -5644,13 +6420,13 @@ l178:
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l179:
+l210:
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l181
+	JG   l212
 
-l180:
+l211:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5783,15 +6559,15 @@ l180:
 	VMOVNTPS     Z0, 192(DX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l180
+	JLE          l211
 
-l181:
+l212:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l183
+	JG   l214
 
-l182:
+l213:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5843,13 +6619,13 @@ l182:
 	VMOVNTPS     Z0, (DX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l182
+	JLE          l213
 
-l183:
+l214:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l184
+	JZ           l215
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -5904,7 +6680,7 @@ l183:
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l184:
+l215:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	SHLQ  $0x03, R10
@@ -5920,7 +6696,7 @@ l184:
 	ADDQ  R11, DI
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l178
+	JG    l209
 	VZEROUPPER
 	RET
 
@@ -5942,14 +6718,14 @@ TEXT ·avx512Float64BlendRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l185:
+l216:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l187
+	JG   l218
 
-l186:
+l217:
 	VMOVUPS      (CX)(R9*8), Z0
 	VBROADCASTSD (SI), Z1
 	VMULPD       Z1, Z0, Z0
@@ -5974,15 +6750,15 @@ l186:
 	VMOVUPS      Z3, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l186
+	JLE          l217
 
-l187:
+l218:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l189
+	JG   l220
 
-l188:
+l219:
 	VMOVUPS      (CX)(R9*8), Z0
 	VBROADCASTSD (SI), Z1
 	VMULPD       Z1, Z0, Z0
@@ -5992,13 +6768,13 @@ l188:
 	VMOVUPS      Z1, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l188
+	JLE          l219
 
-l189:
+l220:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l190
+	JZ           l221
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -6011,7 +6787,7 @@ l189:
 	VMOVUPD      Z1, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l190:
+l221:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
@@ -6021,7 +6797,7 @@ l190:
 	ADDQ $0x08, BX
 	ADDQ $0x08, SI
 	DECQ R8
-	JG   l185
+	JG   l216
 	VZEROUPPER
 	RET
 
@@ -6043,14 +6819,14 @@ TEXT ·avx512Float64BlendColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l191:
+l222:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l193
+	JG   l224
 
-l192:
+l223:
 	VMOVUPS     (CX)(R9*8), Z0
 	VMOVUPS     (SI)(R9*8), Z1
 	VMULPD      Z1, Z0, Z0
@@ -6081,15 +6857,15 @@ l192:
 	VMOVUPS     Z2, 192(DX)(R9*8)
 	ADDQ        $0x20, R9
 	CMPQ        R9, R10
-	JLE         l192
+	JLE         l223
 
-l193:
+l224:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l195
+	JG   l226
 
-l194:
+l225:
 	VMOVUPS     (CX)(R9*8), Z0
 	VMOVUPS     (SI)(R9*8), Z1
 	VMULPD      Z1, Z0, Z0
@@ -6099,13 +6875,13 @@ l194:
 	VMOVUPS     Z1, (DX)(R9*8)
 	ADDQ        $0x08, R9
 	CMPQ        R9, R10
-	JLE         l194
+	JLE         l225
 
-l195:
+l226:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l196
+	JZ          l227
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -6118,7 +6894,7 @@ l195:
 	VMOVUPD     Z1, K1, (DX)(R9*8)
 	ADDQ        R10, R9
 
-l196:
+l227:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
@@ -6126,7 +6902,7 @@ l196:
 	ADDQ R9, CX
 	ADDQ R9, DX
 	DECQ R8
-	JG   l191
+	JG   l222
 	VZEROUPPER
 	RET
 
@@ -6148,14 +6924,14 @@ TEXT ·avx512Float64BlendSquareRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l197:
+l228:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l199
+	JG   l230
 
-l198:
+l229:
 	VMOVUPS      (CX)(R9*8), Z0
 	VBROADCASTSD (SI), Z1
 	VMULPD       Z1, Z0, Z0
@@ -6188,15 +6964,15 @@ l198:
 	VMOVUPS      Z3, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l198
+	JLE          l229
 
-l199:
+l230:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l201
+	JG   l232
 
-l200:
+l231:
 	VMOVUPS      (CX)(R9*8), Z0
 	VBROADCASTSD (SI), Z1
 	VMULPD       Z1, Z0, Z0
@@ -6208,13 +6984,13 @@ l200:
 	VMOVUPS      Z1, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l200
+	JLE          l231
 
-l201:
+l232:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l202
+	JZ           l233
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -6229,7 +7005,7 @@ l201:
 	VMOVUPD      Z1, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l202:
+l233:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
@@ -6239,7 +7015,7 @@ l202:
 	ADDQ $0x08, BX
 	ADDQ $0x08, SI
 	DECQ R8
-	JG   l197
+	JG   l228
 	VZEROUPPER
 	RET
 
@@ -6261,14 +7037,14 @@ TEXT ·avx512Float64BlendSquareColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l203:
+l234:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l205
+	JG   l236
 
-l204:
+l235:
 	VMOVUPS     (CX)(R9*8), Z0
 	VMOVUPS     (SI)(R9*8), Z1
 	VMULPD      Z1, Z0, Z0
@@ -6307,15 +7083,15 @@ l204:
 	VMOVUPS     Z2, 192(DX)(R9*8)
 	ADDQ        $0x20, R9
 	CMPQ        R9, R10
-	JLE         l204
+	JLE         l235
 
-l205:
+l236:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l207
+	JG   l238
 
-l206:
+l237:
 	VMOVUPS     (CX)(R9*8), Z0
 	VMOVUPS     (SI)(R9*8), Z1
 	VMULPD      Z1, Z0, Z0
@@ -6327,13 +7103,13 @@ l206:
 	VMOVUPS     Z1, (DX)(R9*8)
 	ADDQ        $0x08, R9
 	CMPQ        R9, R10
-	JLE         l206
+	JLE         l237
 
-l207:
+l238:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l208
+	JZ          l239
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -6348,7 +7124,7 @@ l207:
 	VMOVUPD     Z1, K1, (DX)(R9*8)
 	ADDQ        R10, R9
 
-l208:
+l239:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	SHLQ $0x03, R9
@@ -6356,7 +7132,7 @@ l208:
 	ADDQ R9, CX
 	ADDQ R9, DX
 	DECQ R8
-	JG   l203
+	JG   l234
 	VZEROUPPER
 	RET
 
@@ -6382,14 +7158,14 @@ TEXT ·avx512Float64AdamStepRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 192(R10), R10
 
-l209:
+l240:
 	XORQ R11, R11
 	MOVQ R9, R12
 	SUBQ $0x20, R12
 	CMPQ R11, R12
-	JG   l211
+	JG   l242
 
-l210:
+l241:
 	VMOVUPS      (DX)(R11*8), Z0
 	VSQRTPD      Z0, Z0
 	VMOVUPS      64(DX)(R11*8), Z1
@@ -6433,15 +7209,15 @@ l210:
 	VMOVUPS      Z3, 192(BX)(R11*8)
 	ADDQ         $0x20, R11
 	CMPQ         R11, R12
-	JLE          l210
+	JLE          l241
 
-l211:
+l242:
 	MOVQ R9, R12
 	SUBQ $0x08, R12
 	CMPQ R11, R12
-	JG   l213
+	JG   l244
 
-l212:
+l243:
 	VMOVUPS      (DX)(R11*8), Z0
 	VSQRTPD      Z0, Z0
 	MOVQ         t+0(FP), R13
@@ -6458,13 +7234,13 @@ l212:
 	VMOVUPS      Z0, (BX)(R11*8)
 	ADDQ         $0x08, R11
 	CMPQ         R11, R12
-	JLE          l212
+	JLE          l243
 
-l213:
+l244:
 	MOVQ         R9, R12
 	SUBQ         R11, R12
 	TESTQ        R12, R12
-	JZ           l214
+	JZ           l245
 	MOVQ         $-1, R13
 	BZHIQ        R12, R13, R13
 	KMOVW        R13, K1
@@ -6484,7 +7260,7 @@ l213:
 	VMOVUPD      Z0, K1, (BX)(R11*8)
 	ADDQ         R12, R11
 
-l214:
+l245:
 	MOVQ t+0(FP), R11
 	MOVQ 208(R11), R11
 	SHLQ $0x03, R11
@@ -6496,7 +7272,7 @@ l214:
 	ADDQ $0x08, DI
 	ADDQ $0x08, R8
 	DECQ R10
-	JG   l209
+	JG   l240
 	VZEROUPPER
 	RET
 
@@ -6522,14 +7298,14 @@ TEXT ·avx512Float64AdamStepColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 192(R10), R10
 
-l215:
+l246:
 	XORQ R11, R11
 	MOVQ R9, R12
 	SUBQ $0x20, R12
 	CMPQ R11, R12
-	JG   l217
+	JG   l248
 
-l216:
+l247:
 	VMOVUPS      (DX)(R11*8), Z0
 	VSQRTPD      Z0, Z0
 	VMOVUPS      64(DX)(R11*8), Z1
@@ -6582,15 +7358,15 @@ l216:
 	VMOVUPS      Z3, 192(BX)(R11*8)
 	ADDQ         $0x20, R11
 	CMPQ         R11, R12
-	JLE          l216
+	JLE          l247
 
-l217:
+l248:
 	MOVQ R9, R12
 	SUBQ $0x08, R12
 	CMPQ R11, R12
-	JG   l219
+	JG   l250
 
-l218:
+l249:
 	VMOVUPS      (DX)(R11*8), Z0
 	VSQRTPD      Z0, Z0
 	MOVQ         t+0(FP), R13
@@ -6607,13 +7383,13 @@ l218:
 	VMOVUPS      Z0, (BX)(R11*8)
 	ADDQ         $0x08, R11
 	CMPQ         R11, R12
-	JLE          l218
+	JLE          l249
 
-l219:
+l250:
 	MOVQ         R9, R12
 	SUBQ         R11, R12
 	TESTQ        R12, R12
-	JZ           l220
+	JZ           l251
 	MOVQ         $-1, R13
 	BZHIQ        R12, R13, R13
 	KMOVW        R13, K1
@@ -6633,7 +7409,7 @@ l219:
 	VMOVUPD      Z0, K1, (BX)(R11*8)
 	ADDQ         R12, R11
 
-l220:
+l251:
 	MOVQ t+0(FP), R11
 	MOVQ 208(R11), R11
 	SHLQ $0x03, R11
@@ -6642,7 +7418,7 @@ l220:
 	ADDQ R11, DX
 	ADDQ R11, BX
 	DECQ R10
-	JG   l215
+	JG   l246
 	VZEROUPPER
 	RET
 
@@ -6658,14 +7434,14 @@ TEXT ·avx512Float64TanhRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l221:
+l252:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x20, DI
 	CMPQ SI, DI
-	JG   l223
+	JG   l254
 
-l222:
+l253:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z0
 	VBROADCASTSD 240(R8), Z1
@@ -6819,15 +7595,15 @@ l222:
 	VMOVUPS      Z1, 192(CX)(SI*8)
 	ADDQ         $0x20, SI
 	CMPQ         SI, DI
-	JLE          l222
+	JLE          l253
 
-l223:
+l254:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l225
+	JG   l256
 
-l224:
+l255:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z0
 	VBROADCASTSD 240(R8), Z1
@@ -6885,13 +7661,13 @@ l224:
 	VMOVUPS      Z0, (CX)(SI*8)
 	ADDQ         $0x08, SI
 	CMPQ         SI, DI
-	JLE          l224
+	JLE          l255
 
-l225:
+l256:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l226
+	JZ           l257
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
@@ -6952,14 +7728,14 @@ l225:
 	VMOVUPD      Z0, K1, (CX)(SI*8)
 	ADDQ         DI, SI
 
-l226:
+l257:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	SHLQ $0x03, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
 	DECQ BX
-	JG   l221
+	JG   l252
 	VZEROUPPER
 	RET
 
@@ -6987,14 +7763,14 @@ TEXT ·avx512Float64TanhColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l227:
+l258:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x20, DI
 	CMPQ SI, DI
-	JG   l229
+	JG   l260
 
-l228:
+l259:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z0
 	VBROADCASTSD 240(R8), Z1
@@ -7148,15 +7924,15 @@ l228:
 	VMOVUPS      Z1, 192(CX)(SI*8)
 	ADDQ         $0x20, SI
 	CMPQ         SI, DI
-	JLE          l228
+	JLE          l259
 
-l229:
+l260:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l231
+	JG   l262
 
-l230:
+l261:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z0
 	VBROADCASTSD 240(R8), Z1
@@ -7214,13 +7990,13 @@ l230:
 	VMOVUPS      Z0, (CX)(SI*8)
 	ADDQ         $0x08, SI
 	CMPQ         SI, DI
-	JLE          l230
+	JLE          l261
 
-l231:
+l262:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l232
+	JZ           l263
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
@@ -7281,14 +8057,14 @@ l231:
 	VMOVUPD      Z0, K1, (CX)(SI*8)
 	ADDQ         DI, SI
 
-l232:
+l263:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	SHLQ $0x03, SI
 	ADDQ SI, AX
 	ADDQ SI, CX
 	DECQ BX
-	JG   l227
+	JG   l258
 	VZEROUPPER
 	RET
 
@@ -7306,14 +8082,14 @@ TEXT ·avx512Float64TanhGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l233:
+l264:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l235
+	JG   l266
 
-l234:
+l265:
 	VMOVUPS      (CX)(DI*8), Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*8), Z2
@@ -7341,15 +8117,15 @@ l234:
 	VMOVUPS      Z3, 192(DX)(DI*8)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l234
+	JLE          l265
 
-l235:
+l266:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l237
+	JG   l268
 
-l236:
+l267:
 	VMOVUPS      (CX)(DI*8), Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*8), Z2
@@ -7359,13 +8135,13 @@ l236:
 	VMOVUPS      Z0, (DX)(DI*8)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l236
+	JLE          l267
 
-l237:
+l268:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l238
+	JZ           l269
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
@@ -7378,7 +8154,7 @@ l237:
 	VMOVUPD      Z0, K1, (DX)(DI*8)
 	ADDQ         R8, DI
 
-l238:
+l269:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	SHLQ $0x03, DI
@@ -7386,7 +8162,7 @@ l238:
 	ADDQ DI, CX
 	ADDQ DI, DX
 	DECQ SI
-	JG   l233
+	JG   l264
 	VZEROUPPER
 	RET
 
@@ -7404,14 +8180,14 @@ TEXT ·avx512Float64TanhGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l239:
+l270:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l241
+	JG   l272
 
-l240:
+l271:
 	VMOVUPS      (CX)(DI*8), Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*8), Z2
@@ -7439,15 +8215,15 @@ l240:
 	VMOVUPS      Z3, 192(DX)(DI*8)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l240
+	JLE          l271
 
-l241:
+l272:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l243
+	JG   l274
 
-l242:
+l273:
 	VMOVUPS      (CX)(DI*8), Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*8), Z2
@@ -7457,13 +8233,13 @@ l242:
 	VMOVUPS      Z0, (DX)(DI*8)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l242
+	JLE          l273
 
-l243:
+l274:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l244
+	JZ           l275
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
@@ -7476,7 +8252,7 @@ l243:
 	VMOVUPD      Z0, K1, (DX)(DI*8)
 	ADDQ         R8, DI
 
-l244:
+l275:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	SHLQ $0x03, DI
@@ -7484,7 +8260,7 @@ l244:
 	ADDQ DI, CX
 	ADDQ DI, DX
 	DECQ SI
-	JG   l239
+	JG   l270
 	VZEROUPPER
 	RET
 
@@ -7499,7 +8275,7 @@ TEXT ·avx512Float64Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l245:
+l276:
 	VMOVUPD (CX), Y1
 	VADDPD  (AX), Y1, Y1
 	VMOVUPD Y1, (AX)
@@ -7507,7 +8283,7 @@ l245:
 	ADDQ    $0x20, AX
 	ADDQ    $0x20, CX
 	SUBQ    $0x04, DX
-	JG      l245
+	JG      l276
 	VZEROUPPER
 	RET
 
@@ -7527,7 +8303,7 @@ TEXT ·avx512Float64Multiply1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l246:
+l277:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -7554,9 +8330,9 @@ l246:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l248
+	JL         l279
 
-l247:
+l278:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -7617,13 +8393,13 @@ l247:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l247
+	JGE          l278
 
-l248:
+l279:
 	CMPQ R11, $0x01
-	JL   l250
+	JL   l281
 
-l249:
+l280:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -7645,9 +8421,9 @@ l249:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l249
+	JGE          l280
 
-l250:
+l281:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -7671,7 +8447,7 @@ l250:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l246
+	JG      l277
 	VZEROUPPER
 	RET
 
@@ -7691,7 +8467,7 @@ TEXT ·avx512Float64Multiply2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l251:
+l282:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -7726,9 +8502,9 @@ l251:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l253
+	JL         l284
 
-l252:
+l283:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -7809,13 +8585,13 @@ l252:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l252
+	JGE          l283
 
-l253:
+l284:
 	CMPQ R11, $0x01
-	JL   l255
+	JL   l286
 
-l254:
+l285:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -7842,9 +8618,9 @@ l254:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l254
+	JGE          l285
 
-l255:
+l286:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -7876,7 +8652,7 @@ l255:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l251
+	JG      l282
 	VZEROUPPER
 	RET
 
@@ -7896,7 +8672,7 @@ TEXT ·avx512Float64Multiply3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l256:
+l287:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -7939,9 +8715,9 @@ l256:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l258
+	JL         l289
 
-l257:
+l288:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -8042,13 +8818,13 @@ l257:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l257
+	JGE          l288
 
-l258:
+l289:
 	CMPQ R11, $0x01
-	JL   l260
+	JL   l291
 
-l259:
+l290:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -8080,9 +8856,9 @@ l259:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l259
+	JGE          l290
 
-l260:
+l291:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -8122,7 +8898,7 @@ l260:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l256
+	JG      l287
 	VZEROUPPER
 	RET
 
@@ -8142,7 +8918,7 @@ TEXT ·avx512Float64Multiply4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l261:
+l292:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -8193,9 +8969,9 @@ l261:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l263
+	JL         l294
 
-l262:
+l293:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -8316,13 +9092,13 @@ l262:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l262
+	JGE          l293
 
-l263:
+l294:
 	CMPQ R11, $0x01
-	JL   l265
+	JL   l296
 
-l264:
+l295:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -8359,9 +9135,9 @@ l264:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l264
+	JGE          l295
 
-l265:
+l296:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -8409,7 +9185,7 @@ l265:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l261
+	JG      l292
 	VZEROUPPER
 	RET
 
@@ -8429,7 +9205,7 @@ TEXT ·avx512Float64Multiply5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l266:
+l297:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -8488,9 +9264,9 @@ l266:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l268
+	JL         l299
 
-l267:
+l298:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -8631,13 +9407,13 @@ l267:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l267
+	JGE          l298
 
-l268:
+l299:
 	CMPQ R11, $0x01
-	JL   l270
+	JL   l301
 
-l269:
+l300:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -8679,9 +9455,9 @@ l269:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l269
+	JGE          l300
 
-l270:
+l301:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -8737,7 +9513,7 @@ l270:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l266
+	JG      l297
 	VZEROUPPER
 	RET
 
@@ -8757,7 +9533,7 @@ TEXT ·avx512Float64Multiply6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l271:
+l302:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -8824,9 +9600,9 @@ l271:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l273
+	JL         l304
 
-l272:
+l303:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -8987,13 +9763,13 @@ l272:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l272
+	JGE          l303
 
-l273:
+l304:
 	CMPQ R11, $0x01
-	JL   l275
+	JL   l306
 
-l274:
+l305:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -9040,9 +9816,9 @@ l274:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l274
+	JGE          l305
 
-l275:
+l306:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -9106,7 +9882,7 @@ l275:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l271
+	JG      l302
 	VZEROUPPER
 	RET
 
@@ -9126,7 +9902,7 @@ TEXT ·avx512Float64MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l276:
+l307:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -9153,9 +9929,9 @@ l276:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l278
+	JL         l309
 
-l277:
+l308:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -9212,13 +9988,13 @@ l277:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l277
+	JGE          l308
 
-l278:
+l309:
 	CMPQ R8, $0x01
-	JL   l280
+	JL   l311
 
-l279:
+l310:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -9236,9 +10012,9 @@ l279:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l279
+	JGE          l310
 
-l280:
+l311:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -9262,7 +10038,7 @@ l280:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l276
+	JG      l307
 	VZEROUPPER
 	RET
 
@@ -9282,7 +10058,7 @@ TEXT ·avx512Float64MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l281:
+l312:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -9317,9 +10093,9 @@ l281:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l283
+	JL         l314
 
-l282:
+l313:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -9396,13 +10172,13 @@ l282:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l282
+	JGE          l313
 
-l283:
+l314:
 	CMPQ R8, $0x01
-	JL   l285
+	JL   l316
 
-l284:
+l315:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -9425,9 +10201,9 @@ l284:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l284
+	JGE          l315
 
-l285:
+l316:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -9459,7 +10235,7 @@ l285:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l281
+	JG      l312
 	VZEROUPPER
 	RET
 
@@ -9479,7 +10255,7 @@ TEXT ·avx512Float64MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l286:
+l317:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -9522,9 +10298,9 @@ l286:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l288
+	JL         l319
 
-l287:
+l318:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -9621,13 +10397,13 @@ l287:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l287
+	JGE          l318
 
-l288:
+l319:
 	CMPQ R8, $0x01
-	JL   l290
+	JL   l321
 
-l289:
+l320:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -9655,9 +10431,9 @@ l289:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l289
+	JGE          l320
 
-l290:
+l321:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -9697,7 +10473,7 @@ l290:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l286
+	JG      l317
 	VZEROUPPER
 	RET
 
@@ -9717,7 +10493,7 @@ TEXT ·avx512Float64MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l291:
+l322:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -9768,9 +10544,9 @@ l291:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l293
+	JL         l324
 
-l292:
+l323:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -9887,13 +10663,13 @@ l292:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l292
+	JGE          l323
 
-l293:
+l324:
 	CMPQ R8, $0x01
-	JL   l295
+	JL   l326
 
-l294:
+l325:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -9926,9 +10702,9 @@ l294:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l294
+	JGE          l325
 
-l295:
+l326:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -9976,7 +10752,7 @@ l295:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l291
+	JG      l322
 	VZEROUPPER
 	RET
 
@@ -9996,7 +10772,7 @@ TEXT ·avx512Float64MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l296:
+l327:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -10055,9 +10831,9 @@ l296:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l298
+	JL         l329
 
-l297:
+l328:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -10194,13 +10970,13 @@ l297:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l297
+	JGE          l328
 
-l298:
+l329:
 	CMPQ R8, $0x01
-	JL   l300
+	JL   l331
 
-l299:
+l330:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -10238,9 +11014,9 @@ l299:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l299
+	JGE          l330
 
-l300:
+l331:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -10296,7 +11072,7 @@ l300:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l296
+	JG      l327
 	VZEROUPPER
 	RET
 
@@ -10316,7 +11092,7 @@ TEXT ·avx512Float64MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l301:
+l332:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x03, R8
@@ -10383,9 +11159,9 @@ l301:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l303
+	JL         l334
 
-l302:
+l333:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -10542,13 +11318,13 @@ l302:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l302
+	JGE          l333
 
-l303:
+l334:
 	CMPQ R8, $0x01
-	JL   l305
+	JL   l336
 
-l304:
+l335:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -10591,9 +11367,9 @@ l304:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l304
+	JGE          l335
 
-l305:
+l336:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
@@ -10657,7 +11433,7 @@ l305:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l301
+	JG      l332
 	VZEROUPPER
 	RET
 
@@ -10677,13 +11453,13 @@ TEXT ·avx512Float64PackA(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l306:
+l337:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l307:
+l338:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -10694,11 +11470,11 @@ l307:
 	ADDQ       $0x00000030, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l307
+	JG         l338
 	ADDQ       DX, CX
 	ADDQ       $0x00000030, AX
 	DECQ       SI
-	JG         l306
+	JG         l337
 	VZEROUPPER
 	RET
 
@@ -10718,13 +11494,13 @@ TEXT ·avx512Float64PackB(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l308:
+l339:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l309:
+l340:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Z0
 	VMOVUPS    Z0, (R8)
@@ -10737,11 +11513,11 @@ l309:
 	ADDQ       $0x00000100, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l309
+	JG         l340
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l308
+	JG         l339
 	VZEROUPPER
 	RET
 
@@ -10758,10 +11534,10 @@ TEXT ·avx512Float64PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l310:
+l341:
 	MOVQ $0x00000010, SI
 
-l311:
+l342:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -10769,9 +11545,9 @@ l311:
 	MOVQ 48(DI), R10
 	MOVQ AX, DI
 
-l312:
+l343:
 	CMPQ      R10, $0x02
-	JL        l313
+	JL        l344
 	VMOVUPS   (R8), X0
 	VMOVUPS   (R8)(DX*1), X1
 	VUNPCKLPD X1, X0, X2
@@ -10782,12 +11558,12 @@ l312:
 	ADDQ      $0x00000010, R9
 	ADDQ      $0x00000200, DI
 	SUBQ      $0x02, R10
-	JMP       l312
+	JMP       l343
 
-l313:
-l314:
+l344:
+l345:
 	CMPQ   R10, $0x01
-	JL     l315
+	JL     l346
 	VMOVSD (R8), X0
 	VMOVSD X0, (DI)
 	VMOVSD (R8)(DX*1), X0
@@ -10796,15 +11572,15 @@ l314:
 	ADDQ   $0x00000008, R9
 	ADDQ   $0x00000100, DI
 	SUBQ   $0x01, R10
-	JMP    l314
+	JMP    l345
 
-l315:
+l346:
 	LEAQ (CX)(DX*2), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l311
+	JG   l342
 	LEAQ -240(DI), AX
 	DECQ BX
-	JG   l310
+	JG   l341
 	VZEROUPPER
 	RET

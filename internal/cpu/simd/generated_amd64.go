@@ -86,6 +86,21 @@ func avx2Float32ProductColumns(t *Tile[float32])
 func avx2Float32ProductStream(t *Tile[float32])
 
 //go:noescape
+func avx2Float32KeptProductRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32KeptProductColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32KeptProductStream(t *Tile[float32])
+
+//go:noescape
+func avx2Float32HideRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32HideColumns(t *Tile[float32])
+
+//go:noescape
 func avx2Float32MinusExpRows(t *Tile[float32])
 
 //go:noescape
@@ -172,6 +187,33 @@ func avx2Float32PackB(t *Pack[float32])
 //go:noescape
 func avx2Float32PackBT(t *Pack[float32])
 
+//go:noescape
+func avx2Float32FromFloat16(t *Convert)
+
+//go:noescape
+func avx2Float32ToFloat16(t *Convert)
+
+//go:noescape
+func avx2Float32FromBFloat16(t *Convert)
+
+//go:noescape
+func avx2Float32ToBFloat16(t *Convert)
+
+//go:noescape
+func avx2Float32FromFloat32(t *Convert)
+
+//go:noescape
+func avx2Float32ToFloat32(t *Convert)
+
+//go:noescape
+func avx2Float32FromFloat64(t *Convert)
+
+//go:noescape
+func avx2Float32ToFloat64(t *Convert)
+
+//go:noescape
+func avx2Float32FromUint8(t *Convert)
+
 var avx2Float32 = Set[float32]{
 	Max:         Kernel[float32]{Rows: avx2Float32MaxRows, Columns: avx2Float32MaxColumns},
 	Min:         Kernel[float32]{Rows: avx2Float32MinRows, Columns: avx2Float32MinColumns},
@@ -185,6 +227,8 @@ var avx2Float32 = Set[float32]{
 	ExpAndTies:  Kernel[float32]{Rows: avx2Float32ExpAndTiesRows, Columns: avx2Float32ExpAndTiesColumns},
 	Affine:      Kernel[float32]{Rows: avx2Float32AffineRows, Columns: avx2Float32AffineColumns, Stream: avx2Float32AffineStream},
 	Product:     Kernel[float32]{Rows: avx2Float32ProductRows, Columns: avx2Float32ProductColumns, Stream: avx2Float32ProductStream},
+	KeptProduct: Kernel[float32]{Rows: avx2Float32KeptProductRows, Columns: avx2Float32KeptProductColumns, Stream: avx2Float32KeptProductStream},
+	Hide:        Kernel[float32]{Rows: avx2Float32HideRows, Columns: avx2Float32HideColumns},
 	MinusExp:    Kernel[float32]{Rows: avx2Float32MinusExpRows, Columns: avx2Float32MinusExpColumns, Stream: avx2Float32MinusExpStream},
 	Blend:       Kernel[float32]{Rows: avx2Float32BlendRows, Columns: avx2Float32BlendColumns},
 	BlendSquare: Kernel[float32]{Rows: avx2Float32BlendSquareRows, Columns: avx2Float32BlendSquareColumns},
@@ -215,6 +259,15 @@ var avx2Float32 = Set[float32]{
 		PackB:  avx2Float32PackB,
 		PackBT: avx2Float32PackBT,
 	},
+}
+
+var avx2Codecs = Codecs{
+	Shortest: 8,
+	Float16:  Codec{Load: avx2Float32FromFloat16, Store: avx2Float32ToFloat16},
+	BFloat16: Codec{Load: avx2Float32FromBFloat16, Store: avx2Float32ToBFloat16},
+	Float32:  Codec{Load: avx2Float32FromFloat32, Store: avx2Float32ToFloat32},
+	Float64:  Codec{Load: avx2Float32FromFloat64, Store: avx2Float32ToFloat64},
+	Uint8:    Codec{Load: avx2Float32FromUint8},
 }
 
 //go:noescape
@@ -297,6 +350,21 @@ func avx2Float64ProductColumns(t *Tile[float64])
 
 //go:noescape
 func avx2Float64ProductStream(t *Tile[float64])
+
+//go:noescape
+func avx2Float64KeptProductRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64KeptProductColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64KeptProductStream(t *Tile[float64])
+
+//go:noescape
+func avx2Float64HideRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64HideColumns(t *Tile[float64])
 
 //go:noescape
 func avx2Float64MinusExpRows(t *Tile[float64])
@@ -398,6 +466,8 @@ var avx2Float64 = Set[float64]{
 	ExpAndTies:  Kernel[float64]{Rows: avx2Float64ExpAndTiesRows, Columns: avx2Float64ExpAndTiesColumns},
 	Affine:      Kernel[float64]{Rows: avx2Float64AffineRows, Columns: avx2Float64AffineColumns, Stream: avx2Float64AffineStream},
 	Product:     Kernel[float64]{Rows: avx2Float64ProductRows, Columns: avx2Float64ProductColumns, Stream: avx2Float64ProductStream},
+	KeptProduct: Kernel[float64]{Rows: avx2Float64KeptProductRows, Columns: avx2Float64KeptProductColumns, Stream: avx2Float64KeptProductStream},
+	Hide:        Kernel[float64]{Rows: avx2Float64HideRows, Columns: avx2Float64HideColumns},
 	MinusExp:    Kernel[float64]{Rows: avx2Float64MinusExpRows, Columns: avx2Float64MinusExpColumns, Stream: avx2Float64MinusExpStream},
 	Blend:       Kernel[float64]{Rows: avx2Float64BlendRows, Columns: avx2Float64BlendColumns},
 	BlendSquare: Kernel[float64]{Rows: avx2Float64BlendSquareRows, Columns: avx2Float64BlendSquareColumns},
@@ -512,6 +582,21 @@ func avx512Float32ProductColumns(t *Tile[float32])
 func avx512Float32ProductStream(t *Tile[float32])
 
 //go:noescape
+func avx512Float32KeptProductRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32KeptProductColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32KeptProductStream(t *Tile[float32])
+
+//go:noescape
+func avx512Float32HideRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32HideColumns(t *Tile[float32])
+
+//go:noescape
 func avx512Float32MinusExpRows(t *Tile[float32])
 
 //go:noescape
@@ -598,6 +683,33 @@ func avx512Float32PackB(t *Pack[float32])
 //go:noescape
 func avx512Float32PackBT(t *Pack[float32])
 
+//go:noescape
+func avx512Float32FromFloat16(t *Convert)
+
+//go:noescape
+func avx512Float32ToFloat16(t *Convert)
+
+//go:noescape
+func avx512Float32FromBFloat16(t *Convert)
+
+//go:noescape
+func avx512Float32ToBFloat16(t *Convert)
+
+//go:noescape
+func avx512Float32FromFloat32(t *Convert)
+
+//go:noescape
+func avx512Float32ToFloat32(t *Convert)
+
+//go:noescape
+func avx512Float32FromFloat64(t *Convert)
+
+//go:noescape
+func avx512Float32ToFloat64(t *Convert)
+
+//go:noescape
+func avx512Float32FromUint8(t *Convert)
+
 var avx512Float32 = Set[float32]{
 	Max:         Kernel[float32]{Rows: avx512Float32MaxRows, Columns: avx512Float32MaxColumns},
 	Min:         Kernel[float32]{Rows: avx512Float32MinRows, Columns: avx512Float32MinColumns},
@@ -611,6 +723,8 @@ var avx512Float32 = Set[float32]{
 	ExpAndTies:  Kernel[float32]{Rows: avx512Float32ExpAndTiesRows, Columns: avx512Float32ExpAndTiesColumns},
 	Affine:      Kernel[float32]{Rows: avx512Float32AffineRows, Columns: avx512Float32AffineColumns, Stream: avx512Float32AffineStream},
 	Product:     Kernel[float32]{Rows: avx512Float32ProductRows, Columns: avx512Float32ProductColumns, Stream: avx512Float32ProductStream},
+	KeptProduct: Kernel[float32]{Rows: avx512Float32KeptProductRows, Columns: avx512Float32KeptProductColumns, Stream: avx512Float32KeptProductStream},
+	Hide:        Kernel[float32]{Rows: avx512Float32HideRows, Columns: avx512Float32HideColumns},
 	MinusExp:    Kernel[float32]{Rows: avx512Float32MinusExpRows, Columns: avx512Float32MinusExpColumns, Stream: avx512Float32MinusExpStream},
 	Blend:       Kernel[float32]{Rows: avx512Float32BlendRows, Columns: avx512Float32BlendColumns},
 	BlendSquare: Kernel[float32]{Rows: avx512Float32BlendSquareRows, Columns: avx512Float32BlendSquareColumns},
@@ -641,6 +755,15 @@ var avx512Float32 = Set[float32]{
 		PackB:  avx512Float32PackB,
 		PackBT: avx512Float32PackBT,
 	},
+}
+
+var avx512Codecs = Codecs{
+	Shortest: 16,
+	Float16:  Codec{Load: avx512Float32FromFloat16, Store: avx512Float32ToFloat16},
+	BFloat16: Codec{Load: avx512Float32FromBFloat16, Store: avx512Float32ToBFloat16},
+	Float32:  Codec{Load: avx512Float32FromFloat32, Store: avx512Float32ToFloat32},
+	Float64:  Codec{Load: avx512Float32FromFloat64, Store: avx512Float32ToFloat64},
+	Uint8:    Codec{Load: avx512Float32FromUint8},
 }
 
 //go:noescape
@@ -723,6 +846,21 @@ func avx512Float64ProductColumns(t *Tile[float64])
 
 //go:noescape
 func avx512Float64ProductStream(t *Tile[float64])
+
+//go:noescape
+func avx512Float64KeptProductRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64KeptProductColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64KeptProductStream(t *Tile[float64])
+
+//go:noescape
+func avx512Float64HideRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64HideColumns(t *Tile[float64])
 
 //go:noescape
 func avx512Float64MinusExpRows(t *Tile[float64])
@@ -824,6 +962,8 @@ var avx512Float64 = Set[float64]{
 	ExpAndTies:  Kernel[float64]{Rows: avx512Float64ExpAndTiesRows, Columns: avx512Float64ExpAndTiesColumns},
 	Affine:      Kernel[float64]{Rows: avx512Float64AffineRows, Columns: avx512Float64AffineColumns, Stream: avx512Float64AffineStream},
 	Product:     Kernel[float64]{Rows: avx512Float64ProductRows, Columns: avx512Float64ProductColumns, Stream: avx512Float64ProductStream},
+	KeptProduct: Kernel[float64]{Rows: avx512Float64KeptProductRows, Columns: avx512Float64KeptProductColumns, Stream: avx512Float64KeptProductStream},
+	Hide:        Kernel[float64]{Rows: avx512Float64HideRows, Columns: avx512Float64HideColumns},
 	MinusExp:    Kernel[float64]{Rows: avx512Float64MinusExpRows, Columns: avx512Float64MinusExpColumns, Stream: avx512Float64MinusExpStream},
 	Blend:       Kernel[float64]{Rows: avx512Float64BlendRows, Columns: avx512Float64BlendColumns},
 	BlendSquare: Kernel[float64]{Rows: avx512Float64BlendSquareRows, Columns: avx512Float64BlendSquareColumns},

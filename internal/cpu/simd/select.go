@@ -19,12 +19,13 @@ type ISA struct {
 	Name    string
 	Float32 *Set[float32]
 	Float64 *Set[float64]
+	Codecs  *Codecs
 }
 
 // Available lists the instruction sets that this CPU and build can run, slowest first.
 var Available = sync.OnceValue(func() []ISA {
 	single, double := portableSet[float32](), portableSet[float64]()
-	return append([]ISA{{ranking[0], &single, &double}}, accelerated()...)
+	return append([]ISA{{ranking[0], &single, &double, &PortableCodecs}}, accelerated()...)
 })
 
 // Best is the fastest available instruction set that CapVariable allows.

@@ -6,12 +6,12 @@ import "golang.org/x/sys/cpu"
 
 func accelerated() []ISA {
 	x := cpu.X86
-	if !x.HasAVX2 || !x.HasFMA {
+	if !x.HasAVX2 || !x.HasFMA { // every CPU with both has F16C
 		return nil
 	}
-	sets := []ISA{{"avx2", &avx2Float32, &avx2Float64}}
+	sets := []ISA{{"avx2", &avx2Float32, &avx2Float64, &avx2Codecs}}
 	if x.HasAVX512F && x.HasAVX512DQ && x.HasAVX512VL && x.HasAVX512BW && x.HasBMI2 {
-		sets = append(sets, ISA{"avx512", &avx512Float32, &avx512Float64})
+		sets = append(sets, ISA{"avx512", &avx512Float32, &avx512Float64, &avx512Codecs})
 	}
 	return sets
 }

@@ -47,6 +47,8 @@ type Set[T Float] struct {
 	ExpAndTies  Kernel[T] // out = e·b + [x = a]·c
 	Affine      Kernel[T] // out = (x − a)·b + c
 	Product     Kernel[T] // out = (x − a)·y·K
+	KeptProduct Kernel[T] // the same, but 0 where y = 0
+	Hide        Kernel[T] // out = c where y > 0, and x elsewhere
 	MinusExp    Kernel[T] // out = (x − a·exp(y))·K
 	Blend       Kernel[T] // out = x·a + y·b
 	BlendSquare Kernel[T] // out = x·a + y²·b

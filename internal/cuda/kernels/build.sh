@@ -6,9 +6,10 @@ set -euo pipefail
 cd "$(dirname "$0")"
 mkdir -p ptx
 for source in *.cu; do
-  for type in float32 float64; do
-    echo "$source" -DSTORED="$type" -o "ptx/${source%.cu}_$type.ptx"
+  # Only from compute capability 8.0 does the hardware round to bfloat16.
+  for target in float32:70 float64:70 float16:70 bfloat16:80; do
+    echo "$source" -DSTORED="${target%:*}" -arch="compute_${target#*:}" -o "ptx/${source%.cu}_${target%:*}.ptx"
   done
-done | xargs -L1 -P"$(nproc)" "${NVCC:-nvcc}" -ptx -std=c++17 -arch=compute_70 -Werror all-warnings
+done | xargs -L1 -P"$(nproc)" "${NVCC:-nvcc}" -ptx -std=c++17 -Werror all-warnings
 # The tests compare this with the sources, to catch stale PTX without a compiler.
 sha256sum -- *.cu *.cuh >ptx/sources.sha256

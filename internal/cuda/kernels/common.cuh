@@ -2,14 +2,15 @@
 // which the Go side mirrors field for field.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <math_constants.h>
 #include <type_traits>
 
 typedef long long i64;
 
 // Compute<T> is the type that elements stored as T are computed in.
-template <class T> struct ComputeType { typedef T type; };
-template <class T> using Compute = typename ComputeType<T>::type;
+template <class T> using Compute = std::conditional_t<sizeof(T) == 2, float, T>;
 
 #define INLINE __device__ __forceinline__
 
@@ -17,7 +18,24 @@ template <class T> using Compute = typename ComputeType<T>::type;
 // compiles only the types that a program uses.
 typedef float float32;
 typedef double float64;
+typedef __half float16;
+typedef __nv_bfloat16 bfloat16;
 typedef STORED Stored;
+
+// As kernel.Type.
+enum Type { float32Type = 1, float64Type, float16Type, bfloat16Type, int32Type, int64Type, uint8Type };
+
+// either reads an array whose type is T or Compute<T>.
+template <class T> INLINE Compute<T> either(const void *data, int type, i64 i) {
+  return sizeof(T) == 2 && type == float32Type ? ((const Compute<T> *)data)[i] : Compute<T>(((const T *)data)[i]);
+}
+
+// takeRemainder divides n by d, in 32 bits where it can, which is several times faster.
+INLINE i64 takeRemainder(i64 &n, i64 d) {
+  const i64 quotient = (n | d) >> 32 ? n / d : unsigned(n) / unsigned(d), remainder = n - quotient * d;
+  n = quotient;
+  return remainder;
+}
 
 template <class A> INLINE A infinity() { return A(CUDART_INF_F); }
 template <class A> INLINE A notANumber() { return A(CUDART_NAN_F); }

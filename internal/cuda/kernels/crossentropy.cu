@@ -15,7 +15,9 @@ struct LossArgs {
   Sweep sweep;
   double scale, cap, gain, smoothing, zLoss, constantUpstream;
   i64 ignore, mean, perRowUpstream;
-  const Stored *logits, *probabilities;
+  const Stored *logits;
+  const void *probabilities;
+  i64 probabilityType;
   Indices labels;
   const A *weights, *lse, *upstream;
   A *state;
@@ -80,7 +82,7 @@ template <bool General, bool Gathers> struct LossRow : SweepOp<Stored, 1, Gather
   int label = -1; // from the place's origin
   int lo, hi;
   A h = 0;
-  const Stored *probabilities;
+  i64 start; // of the place, in the tensor
   const A *weights;
   A shift, perP, perLoss, labelP, labelRest;
 
@@ -97,13 +99,13 @@ template <bool General, bool Gathers> struct LossRow : SweepOp<Stored, 1, Gather
   INLINE bool inside(int index) const { return index >= lo && index < hi; }
 
   INLINE A q(int index) const {
-    A target = a.probabilities ? A(1 - a.smoothing) * A(probabilities[index]) + spread : spread;
+    A target = a.probabilities ? A(1 - a.smoothing) * either<Stored>(a.probabilities, a.probabilityType, start + index) + spread : spread;
     return a.weights ? target * weights[index] : target;
   }
 
   INLINE void open(const Place &place) {
     lo = place.lo, hi = place.hi;
-    probabilities = a.probabilities + place.line * a.sweep.length + place.origin;
+    start = place.line * a.sweep.length + place.origin;
     weights = a.weights + place.origin;
     if (!place.active) return;
     kept = true;
@@ -134,6 +136,7 @@ template <bool General, bool Gathers> struct LossRow : SweepOp<Stored, 1, Gather
 };
 
 template <bool General> struct Loss : LossRow<General, true> {
+  static constexpr bool shifts = true;
   struct State {
     Online<A> others;             // of every class but the label
     A own = 0;                    // the label's t
@@ -146,10 +149,14 @@ template <bool General> struct Loss : LossRow<General, true> {
 
   INLINE bool begin(const Place &place) {
     this->open(place);
-    // Through the state, so that it is read before any thread overwrites it.
-    if (this->label >= 0 && place.lane == 0 && !this->a.sweep.merges)
-      state.own = this->tOf(A(this->a.logits[place.line * this->a.sweep.length + place.origin + this->label]));
+    if (!this->a.sweep.merges) restart(place);
     return this->kept && (!given() || this->dense());
+  }
+
+  INLINE void restart(const Place &place) {
+    state.others.sum = 0, state.mass = state.targetT = 0;
+    // Through the state, so that it is read before any thread overwrites it.
+    state.own = this->label >= 0 && place.lane == 0 ? this->tOf(A(this->a.logits[this->start + this->label])) : 0;
   }
 
   template <class B> INLINE void gather(B &batch) {

@@ -1,9 +1,9 @@
-// Elementwise kernels. A thread takes several elements, so that enough loads are in flight.
-#include "common.cuh"
+// Elementwise kernels. A thread takes several adjacent elements, so that enough bytes are in flight.
+#include "pack.cuh"
 
 typedef Compute<Stored> A;
 
-constexpr int perThread = 4;
+constexpr int perThread = sizeof(Stored) == 2 ? 8 : 4;
 
 struct MapArgs {
   i64 n, function;
@@ -11,22 +11,47 @@ struct MapArgs {
   i64 aStep, bStep; // 0 repeats one element
   Stored *out;
   double value;
+  int *flag;
 };
 
-template <int Inputs, class F> INLINE void map(const MapArgs &m, F f) {
-  const i64 first = i64(blockIdx.x) * blockDim.x * perThread + threadIdx.x;
-  A a[perThread] = {}, b[perThread] = {};
+// read takes a thread's elements, in one load if they are whole and aligned.
+template <class T> INLINE void read(Compute<T> (&values)[perThread], const T *p, i64 first, i64 step, i64 n) {
+  typedef Pack<T, perThread> Vector;
+  if (step && first + perThread <= n && size_t(p) % sizeof(Vector) == 0) {
+    const Vector v = *(const Vector *)(p + first);
 #pragma unroll
-  for (int k = 0; k < perThread; k++) {
-    i64 i = first + k * blockDim.x;
-    if (i < m.n && Inputs > 0) a[k] = A(m.a[i * m.aStep]);
-    if (i < m.n && Inputs > 1) b[k] = A(m.b[i * m.bStep]);
-  }
+    for (int k = 0; k < perThread; k++) values[k] = v.get(k);
+  } else {
 #pragma unroll
-  for (int k = 0; k < perThread; k++) {
-    i64 i = first + k * blockDim.x;
-    if (i < m.n) m.out[i] = Stored(f(a[k], b[k]));
+    for (int k = 0; k < perThread; k++) values[k] = first + k < n ? Compute<T>(p[(first + k) * step]) : 0;
   }
+}
+
+template <int Inputs, class T = Stored, class F> INLINE void map(const MapArgs &m, F f) {
+  typedef Pack<Stored, perThread> Vector;
+  const i64 first = (i64(blockIdx.x) * blockDim.x + threadIdx.x) * perThread;
+  Compute<T> a[perThread] = {}, b[perThread] = {};
+  if (Inputs > 0) read(a, (const T *)m.a, first, m.aStep, m.n);
+  if (Inputs > 1) read(b, (const T *)m.b, first, m.bStep, m.n);
+  A results[perThread];
+#pragma unroll
+  for (int k = 0; k < perThread; k++) results[k] = f(a[k], b[k]);
+  const Vector v = Vector::of(results);
+  if (first + perThread <= m.n && size_t(m.out) % sizeof(Vector) == 0) {
+    *(Vector *)(m.out + first) = v;
+  } else {
+#pragma unroll
+    for (int k = 0; k < perThread; k++)
+      if (first + k < m.n) m.out[first + k] = v.stored(k);
+  }
+}
+
+// narrowed is v as an A that rounds to Stored as v itself would. For a half type
+// that means rounding to odd, since the nearest float may be a tie where v is none.
+INLINE A narrowed(double v) {
+  if (sizeof(Stored) > 2) return A(v);
+  const float truncated = __double2float_rz(v);
+  return __uint_as_float(__float_as_uint(truncated) | (truncated != v));
 }
 
 // The cases are in the order of kernel.UnaryFunc.
@@ -73,7 +98,24 @@ INLINE A binaryFunction(int function, A a, A b) {
 }
 
 extern "C" __global__ void fill(MapArgs m) {
-  map<0>(m, [&](A, A) { return A(m.value); });
+  map<0>(m, [&](A, A) { return narrowed(m.value); });
+}
+
+// Here function is the Type of a.
+extern "C" __global__ void cast(MapArgs m) {
+  switch (m.function) {
+  case float32Type: return map<1, float32>(m, [](float x, float) { return A(x); });
+  case float64Type: return map<1, float64>(m, [](double x, double) { return narrowed(x); });
+  case float16Type: return map<1, float16>(m, [](float x, float) { return A(x); });
+  default: return map<1, bfloat16>(m, [](float x, float) { return A(x); });
+  }
+}
+
+extern "C" __global__ void rescale(MapArgs m) {
+  map<1>(m, [&](A x, A) {
+    if (!isfinite(x)) *m.flag = 1;
+    return x * A(m.value);
+  });
 }
 
 extern "C" __global__ void unary(MapArgs m) {

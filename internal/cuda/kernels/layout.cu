@@ -60,7 +60,7 @@ extern "C" __global__ void gather(GatherArgs a) {
     a.rows[row * a.width + j] = valid ? a.table[id * a.width + j] : Stored(0.0f);
 }
 
-// gatherGrad adds rows into a cleared table. Each warp owns the ids that equal
+// gatherGrad adds rows into a cleared table of Compute<Stored>. Each warp owns the ids that equal
 // its number modulo the number of warps, a power of two, and 32 columns. It adds
 // in the order of the rows, so there are no atomics and the sums are repeatable.
 extern "C" __global__ void gatherGrad(GatherArgs a) {
@@ -73,7 +73,7 @@ extern "C" __global__ void gatherGrad(GatherArgs a) {
     for (; mine; mine &= mine - 1) {
       const int k = __ffs(mine) - 1;
       const i64 id = __shfl_sync(~0u, candidate, k);
-      if (column < a.width) a.table[id * a.width + column] += a.rows[(first + k) * a.width + column];
+      if (column < a.width) ((Compute<Stored> *)a.table)[id * a.width + column] += Compute<Stored>(a.rows[(first + k) * a.width + column]);
     }
   }
 }

@@ -12,30 +12,13 @@ struct LinesArgs {
   const void *dMax, *dSum;
 };
 
-template <class T> struct OnlineOp : SweepOp<T, 1, true> {
-  typedef Compute<T> A;
-  Online<A> state;
-  A sign, rate;
-  INLINE explicit OnlineOp(const LinesArgs &a) : sign(a.scale < 0 ? -1 : 1), rate(rateOf<A>(a.scale)) {
-    this->in[0] = (const T *)a.x;
-  }
-  INLINE A pad(int) const { return -sign * infinity<A>(); }
-  template <class B> INLINE void gather(B &batch) {
-#pragma unroll
-    for (int i = 0; i < B::size; i++) batch.at[0][i] *= sign;
-    state.add(batch.at[0], rate);
-  }
-  INLINE void merge(Online<A> other) { state.merge(other, rate); }
-  template <class Layout> INLINE void reduce(const Layout &place) { state.reduce(place, rate); }
-};
-
 template <class T, bool Log> struct SoftMax : OnlineOp<T> {
   typedef Compute<T> A;
   A gain, norm;
-  INLINE explicit SoftMax(const LinesArgs &a) : OnlineOp<T>(a), gain(fabs(a.scale)) { this->out = (T *)a.out; }
+  INLINE explicit SoftMax(const LinesArgs &a) : OnlineOp<T>(a.x, a.scale), gain(fabs(a.scale)) { this->out = (T *)a.out; }
   INLINE void finish(const Place &) { norm = Log ? -log(this->state.total()) : 1 / this->state.total(); }
-  INLINE A emit(A x, A, int) const {
-    A shifted = this->sign * x - this->state.max;
+  INLINE A emit(A t, A, int) const {
+    A shifted = t - this->state.max;
     return Log ? shifted * gain + norm : pow2(shifted * this->rate) * norm;
   }
 };
@@ -64,7 +47,7 @@ template <class T, bool Log> struct SoftMaxGrad : SummingOp<T, 2, GradSum<T, Log
 template <class T> struct Stats : OnlineOp<T> {
   typedef Compute<T> A;
   A *max, *sum, *result;
-  INLINE explicit Stats(const LinesArgs &a) : OnlineOp<T>(a), max((A *)a.max), sum((A *)a.sum), result((A *)a.result) {}
+  INLINE explicit Stats(const LinesArgs &a) : OnlineOp<T>(a.x, a.scale), max((A *)a.max), sum((A *)a.sum), result((A *)a.result) {}
   INLINE void finish(const Place &place) {
     if (!place.leads()) return;
     A m = isnan(this->state.sum) ? this->state.sum : this->state.max;

@@ -6,137 +6,22 @@
 // An op supplies:
 //   inputs, in[], out     the tensors that are swept; out is null if nothing is emitted
 //   gathers, State state  whether it gathers, and what
+//   trims, visible(line)  whether a line's end is hidden: neither read nor emitted, but set to 0
 //   begin(place)          sets up the line, and says whether gather must read it
 //   pad(input)            a value for the places outside the line
+//   prepare(x, place, i)  changes a vector of the first input, before gather and before emit
 //   gather(batch)         adds a batch to the state
+//   restart(place)        clears all of the reduced state but its maximum
 //   finish(place)         turns the reduced state into what emit needs
 //   emitReads()           false if emit ignores its inputs
 //   emit(x, y, index)     one result
 #pragma once
 
-#include "common.cuh"
-
-// Sweep is the host's plan. A line may be cut into parts, one per team: then
-// one launch saves the parts' states, and a second merges them and emits.
-struct Sweep {
-  i64 lines, length, inner;
-  i64 team;
-  i64 parts, partLength;
-  i64 stashed; // batches that shared memory holds
-  i64 saves, merges;
-  char *states;
-};
+#include "places.cuh"
 
 constexpr int stateBytes = 48;
 
-// Place is the part of a line that one team covers. Indices count from origin,
-// which lies up to a vector before the part so that vectors are aligned.
-struct Place {
-  i64 line, part;
-  i64 origin; // within the line
-  int lo, hi;
-  int lane;
-  bool active;
-  INLINE bool leads() const { return active && part == 0 && lane == 0; }
-};
-
-template <class T, int N> struct alignas(sizeof(T) * N) Vector {
-  T at[N];
-};
-
-// Rows are contiguous lines, read in 16-byte vectors. A team is a whole block or a part of a warp.
-template <class T> struct Rows : Place {
-  static constexpr int width = 16 / sizeof(T), depth = 4;
-  typedef Vector<T, width> Pack;
-  i64 offset;
-  int team;
-
-  INLINE explicit Rows(const Sweep &s) : team(s.team) {
-    i64 unit = blockIdx.x;
-    lane = threadIdx.x;
-    if (team <= 32) {
-      unit = unit * (blockDim.x / team) + threadIdx.x / team;
-      lane = threadIdx.x & (team - 1);
-    }
-    line = unit, part = 0;
-    if (s.parts > 1) line = unit / s.parts, part = unit % s.parts;
-    active = line < s.lines;
-    i64 start = part * s.partLength;
-    lo = (line * s.length + start) & (width - 1);
-    hi = active ? lo + min(s.partLength, s.length - start) : 0;
-    origin = start - lo;
-    offset = line * s.length + origin;
-  }
-
-  INLINE Pack load(const T *tensor, int index, T pad, bool last) const {
-    const T *p = tensor + offset + index;
-    Pack v;
-    if (index >= lo && index + width <= hi) {
-      *(int4 *)&v = last ? __ldcs((const int4 *)p) : __ldcg((const int4 *)p);
-    } else {
-#pragma unroll
-      for (int e = 0; e < width; e++) v.at[e] = index + e >= lo && index + e < hi ? p[e] : pad;
-    }
-    return v;
-  }
-
-  INLINE void store(T *tensor, int index, Pack v) const {
-    T *p = tensor + offset + index;
-    if (index >= lo && index + width <= hi) {
-      __stcs((int4 *)p, *(int4 *)&v);
-    } else {
-#pragma unroll
-      for (int e = 0; e < width; e++)
-        if (index + e >= lo && index + e < hi) p[e] = v.at[e];
-    }
-  }
-
-  template <class A, class F> INLINE A reduce(A v, A neutral, F f) const {
-    return team <= 32 ? warpReduce(v, team, f) : blockReduce(v, neutral, f);
-  }
-};
-
-// Columns are strided lines. Neighbouring threads take neighbouring lines, which coalesces.
-template <class T> struct Columns : Place {
-  static constexpr int width = 1, depth = 8;
-  typedef Vector<T, 1> Pack;
-  i64 offset, stride;
-  int team;
-
-  INLINE explicit Columns(const Sweep &s) : stride(s.inner), team(s.team) {
-    int across = blockDim.x / team;
-    lane = threadIdx.x / across;
-    part = blockIdx.x % s.parts;
-    line = blockIdx.x / s.parts * across + threadIdx.x % across;
-    active = line < s.lines;
-    origin = part * s.partLength;
-    lo = 0;
-    hi = active ? min(s.partLength, s.length - origin) : 0;
-    offset = (line / s.inner * s.length + origin) * s.inner + line % s.inner;
-  }
-
-  INLINE Pack load(const T *tensor, int index, T pad, bool) const {
-    return Pack{index < hi ? tensor[offset + index * stride] : pad};
-  }
-
-  INLINE void store(T *tensor, int index, Pack v) const { tensor[offset + index * stride] = v.at[0]; }
-
-  template <class A, class F> INLINE A reduce(A v, A, F f) const {
-    __shared__ A all[1024];
-    int across = blockDim.x / team;
-    all[threadIdx.x] = v;
-    __syncthreads();
-    for (int step = team / 2; step > 0; step /= 2) {
-      if (lane < step) all[threadIdx.x] = f(all[threadIdx.x], all[threadIdx.x + step * across]);
-      __syncthreads();
-    }
-    v = all[threadIdx.x % across];
-    __syncthreads();
-    return v;
-  }
-};
-
-// Batch is what one thread holds at a time: depth vectors of each input.
+// Batch is what one thread gathers at a time: depth vectors of each input.
 template <class A, int Inputs, int Width, int Depth> struct Batch {
   static constexpr int size = Width * Depth;
   A at[Inputs][size];
@@ -146,53 +31,80 @@ template <class A, int Inputs, int Width, int Depth> struct Batch {
 
 template <class T, class Layout, class Op> INLINE void sweep(const Sweep &s, Op op) {
   typedef Compute<T> A;
-  typedef typename Layout::Pack Pack;
+  typedef typename Layout::Vector Vector;
   constexpr int inputs = Op::inputs, width = Layout::width, depth = Layout::depth;
   extern __shared__ int4 dynamicShared[];
 
-  const Layout place(s);
+  Layout place(s);
+  if constexpr (Op::trims) place.readOnly(op.visible(place.line));
   const int step = place.team * width, span = step * depth;
-  const int batches = (place.hi + span - 1) / span;
-  const int stashed = s.stashed;
-  Pack held[inputs][depth];
+  const int batches = place.hi <= span ? place.hi > 0 : (place.hi + span - 1) / span;
+  const int stashed = Layout::stashes ? max(min(int(s.stashed), batches - 1), 0) : 0;
+  Vector held[inputs][depth];
 
+  auto indexOf = [&](int batch, int d) { return batch * span + d * step + place.lane * width; };
+  auto stash = [&](int batch, int i, int d) -> Vector & {
+    return ((Vector *)dynamicShared)[((batch * inputs + i) * depth + d) * blockDim.x + threadIdx.x];
+  };
   auto fetch = [&](int batch, bool last) {
 #pragma unroll
     for (int d = 0; d < depth; d++)
 #pragma unroll
-      for (int i = 0; i < inputs; i++)
-        held[i][d] = place.load(op.in[i], batch * span + d * step + place.lane * width, T(op.pad(i)), last);
+      for (int i = 0; i < inputs; i++) held[i][d] = place.load(op.in[i], indexOf(batch, d), T(op.pad(i)), last);
   };
-  auto stash = [&](int batch, int i, int d) -> Pack & {
-    return ((Pack *)dynamicShared)[((batch * inputs + i) * depth + d) * blockDim.x + threadIdx.x];
+  auto unpack = [&](A(&values)[width], Vector v, int input, int index) {
+#pragma unroll
+    for (int e = 0; e < width; e++) values[e] = v.get(e);
+    if (input == 0) op.prepare(values, place, index);
   };
 
-  const bool reads = op.begin(place) && !s.merges;
+  const bool reads = op.begin(place) && (!s.merges || s.rounds > 1);
   if constexpr (Op::gathers) {
     typedef decltype(op.state) State;
     static_assert(sizeof(State) <= stateBytes);
-    for (int b = 0; reads && b < batches; b++) {
-      fetch(b, !s.saves && (!op.out || b < stashed || b == batches - 1));
-      Batch<A, inputs, width, depth> batch;
-      batch.first = b * span + place.lane * width, batch.step = step;
+    auto gather = [&](int batch, auto vectorAt) {
+      constexpr int taken = width * depth > 16 ? 16 / width / inputs : depth; // at a time, to stay within the registers
 #pragma unroll
-      for (int i = 0; i < inputs; i++)
+      for (int first = 0; first < depth; first += taken) {
+        Batch<A, inputs, width, taken> values;
+        values.first = indexOf(batch, first), values.step = step;
+        if (Op::trims && values.first >= place.hi) break;
 #pragma unroll
-        for (int d = 0; d < depth; d++) {
-          if (b < stashed) stash(b, i, d) = held[i][d];
+        for (int i = 0; i < inputs; i++)
 #pragma unroll
-          for (int e = 0; e < width; e++) batch.at[i][d * width + e] = A(held[i][d].at[e]);
+          for (int d = 0; d < taken; d++)
+            unpack(*(A(*)[width])(values.at[i] + d * width), vectorAt(i, first + d), i, indexOf(batch, first + d));
+        op.gather(values);
+      }
+    };
+    for (int round = 0;; round++) {
+      if (round == 0 && s.merges) {
+        op.state = State();
+        for (i64 p = place.lane; place.active && p < s.merges; p += place.team)
+          op.merge(*(const State *)(s.merged + (place.line * s.merges + p) * stateBytes));
+      } else if (reads) {
+        if constexpr (Layout::stashes) {
+          for (int b = 0; b < stashed; b++)
+#pragma unroll
+            for (int d = 0; d < depth; d++)
+#pragma unroll
+              for (int i = 0; i < inputs; i++) place.stash(stash(b, i, d), op.in[i], indexOf(b, d), T(op.pad(i)));
         }
-      op.gather(batch);
+        for (int b = stashed; b < batches; b++) {
+          fetch(b, !s.saved && s.rounds == 1 && (!op.out || b == batches - 1));
+          gather(b, [&](int i, int d) { return held[i][d]; });
+        }
+        if constexpr (Layout::stashes) {
+          place.awaitStash();
+          for (int b = 0; b < stashed; b++) gather(b, [&](int i, int d) { return stash(b, i, d); });
+        }
+      }
+      op.reduce(place);
+      if (!Op::shifts || round == s.rounds - 1) break;
+      op.restart(place);
     }
-    if (s.merges) {
-      op.state = State();
-      for (i64 p = place.lane; place.active && p < s.merges; p += place.team)
-        op.merge(*(const State *)(s.states + (place.line * s.merges + p) * stateBytes));
-    }
-    op.reduce(place);
-    if (s.saves) {
-      if (place.active && place.lane == 0) *(State *)(s.states + (place.line * s.parts + place.part) * stateBytes) = op.state;
+    if (s.saved) {
+      if (place.active && place.lane == 0) *(State *)(s.saved + (place.line * s.parts + place.part) * stateBytes) = op.state;
       return;
     }
   }
@@ -200,6 +112,10 @@ template <class T, class Layout, class Op> INLINE void sweep(const Sweep &s, Op 
   op.finish(place);
   if (!op.out) return;
 
+  if constexpr (Op::trims) {
+    const A zeros[width] = {};
+    for (int index = indexOf(batches, 0); index < place.end; index += step) place.store(op.out, index, Vector::of(zeros));
+  }
   // Backwards, since the latest batches are the likeliest to be in cache.
   const bool gathered = Op::gathers && reads;
   for (int b = batches - 1; b >= 0; b--) {
@@ -213,13 +129,16 @@ template <class T, class Layout, class Op> INLINE void sweep(const Sweep &s, Op 
     }
 #pragma unroll
     for (int d = 0; d < depth; d++) {
-      int index = b * span + d * step + place.lane * width;
-      if (index >= place.hi) break;
-      Pack result;
+      const int index = indexOf(b, d);
+      if (index >= place.end) break;
+      A values[inputs][width], results[width] = {};
+      if (!Op::trims || index < place.hi) {
 #pragma unroll
-      for (int e = 0; e < width; e++)
-        result.at[e] = T(op.emit(A(held[0][d].at[e]), A(held[inputs - 1][d].at[e]), index + e));
-      place.store(op.out, index, result);
+        for (int i = 0; i < inputs; i++) unpack(values[i], held[i][d], i, index);
+#pragma unroll
+        for (int e = 0; e < width; e++) results[e] = op.emit(values[0][e], values[inputs - 1][e], index + e);
+      }
+      place.store(op.out, index, Vector::of(results));
     }
   }
 }
@@ -228,11 +147,13 @@ template <class T, class Layout, class Op> INLINE void sweep(const Sweep &s, Op 
 template <class T, int Inputs, bool Gathers> struct SweepOp {
   typedef Compute<T> A;
   static constexpr int inputs = Inputs;
-  static constexpr bool gathers = Gathers;
+  static constexpr bool gathers = Gathers, shifts = false, trims = false;
   const T *in[Inputs];
   T *out = nullptr;
   INLINE bool begin(const Place &) { return true; }
   INLINE A pad(int) const { return 0; }
+  template <int N> INLINE void prepare(A (&)[N], const Place &, int) const {}
+  INLINE void restart(const Place &) {}
   INLINE bool emitReads() const { return true; }
   INLINE A emit(A, A, int) const { return 0; }
 };
@@ -286,6 +207,24 @@ template <class A> struct Online {
 
 // rateOf is the base-2 rate of a softmax of scale·x. It is never 0, which would make NaN of the padding.
 template <class A> INLINE A rateOf(double scale) { return fmax(A(fabs(scale) * CUDART_L2E), A(1e-30)); }
+
+// OnlineOp gathers the statistics of a softmax of scale·x. Its t is x with the sign of the scale.
+template <class T> struct OnlineOp : SweepOp<T, 1, true> {
+  typedef Compute<T> A;
+  static constexpr bool shifts = true;
+  Online<A> state;
+  A sign, rate;
+  INLINE OnlineOp(const void *x, double scale) : sign(scale < 0 ? -1 : 1), rate(rateOf<A>(scale)) { this->in[0] = (const T *)x; }
+  INLINE A pad(int) const { return -sign * infinity<A>(); }
+  template <int N> INLINE void prepare(A (&x)[N], const Place &, int) const {
+#pragma unroll
+    for (int e = 0; e < N; e++) x[e] *= sign;
+  }
+  template <class B> INLINE void gather(B &batch) { state.add(batch.at[0], rate); }
+  INLINE void merge(Online<A> other) { state.merge(other, rate); }
+  INLINE void restart(const Place &) { state.sum = 0; }
+  template <class Layout> INLINE void reduce(const Layout &place) { state.reduce(place, rate); }
+};
 
 #define SWEEP_KERNEL(name, Layout, Args, ...)                                                                          \
   extern "C" __global__ void __launch_bounds__(1024) name(const __grid_constant__ Args a) {                            \

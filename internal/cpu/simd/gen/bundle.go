@@ -142,7 +142,9 @@ func (b *bundle) mulFrom(x, y, z value) value {
 // Predicates of VCMPPS.
 const (
 	equal     = 0
+	unordered = 3
 	notEqual  = 4
+	above     = 14
 	notAtMost = 6
 )
 
@@ -158,6 +160,24 @@ func (b *bundle) where(predicate uint64, x, y, v value) value {
 		} else {
 			compare(operand.Imm(predicate), y(i), x(i), r)
 			b.VANDPS(v(i), r, r)
+		}
+		return r
+	})
+}
+
+// choose gives then where x and y satisfy the predicate, and otherwise elsewhere, in otherwise's registers.
+func (b *bundle) choose(predicate uint64, x, y, then, otherwise value) value {
+	compare := pick(b.assembler, b.VCMPPS, b.VCMPPD)
+	return b.each(func(i int) reg.Register {
+		r := otherwise(i)
+		if b.isa == avx512 {
+			k := b.K()
+			compare(operand.Imm(predicate), y(i), x(i), k)
+			pick(b.assembler, b.VMOVAPS, b.VMOVAPD)(then(i), k, r)
+		} else {
+			holds := b.vector()
+			compare(operand.Imm(predicate), y(i), x(i), holds)
+			b.VBLENDVPS(holds, then(i), r, r)
 		}
 		return r
 	})

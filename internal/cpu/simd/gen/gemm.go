@@ -53,7 +53,7 @@ func (r rowsAt) row(i int) operand.Mem {
 }
 
 func (a *assembler) product(rows int, packed bool) string {
-	name := a.function(fmt.Sprint(map[bool]string{false: "Multiply", true: "MultiplyPacked"}[packed], rows), "Product", productFields)
+	name := a.function(fmt.Sprint(map[bool]string{false: "Multiply", true: "MultiplyPacked"}[packed], rows), "Product[T]", productFields)
 	vectors := a.isa.gemmVectors
 	panelBytes := vectors * a.isa.bytes
 	b, c, init := a.pointer("B"), a.pointer("C"), a.pointer("Init")
@@ -141,7 +141,7 @@ func (a *assembler) product(rows int, packed bool) string {
 
 // pack reads Src row by row, which is the order that the hardware prefetches.
 func (a *assembler) pack(name string, width int) string {
-	name = a.function(name, "Pack", packFields)
+	name = a.function(name, "Pack[T]", packFields)
 	bytes := width * a.elem.bytes
 	dst, src, stride := a.pointer("Dst"), a.pointer("Src"), a.byteCount("Stride")
 	panel := a.GP64()
@@ -180,7 +180,7 @@ func (a *assembler) copyBytes(from, to operand.Mem, n int) {
 
 // packTransposed transposes squares of 16 bytes a side, then the last columns singly.
 func (a *assembler) packTransposed(width int) string {
-	name := a.function("PackBT", "Pack", packFields)
+	name := a.function("PackBT", "Pack[T]", packFields)
 	side, pitch := 16/a.elem.bytes, width*a.elem.bytes
 	dst, src, stride := a.pointer("Dst"), a.pointer("Src"), a.byteCount("Stride")
 	a.repeat(a.integer("Panels"), func() {

@@ -41,7 +41,7 @@ var lineKernels = []lineKernel{
 	{name: "Dot", fields: "X Y", reduce: sum, prefetches: 2, formula: func(b *bundle) value {
 		return b.mul(b.in("X"), b.in("Y"))
 	}},
-	{name: "WeightedSum", fields: "X Y A", reduce: sum, formula: func(b *bundle) value {
+	{name: "WeightedSum", fields: "X Y A", reduce: sum, prefetches: 2, formula: func(b *bundle) value {
 		return b.where(notEqual, b.in("Y"), b.number(0), b.mul(shifted(b), b.in("Y")))
 	}},
 	{name: "CountEqual", fields: "X A", reduce: sum, formula: func(b *bundle) value {
@@ -61,6 +61,12 @@ var lineKernels = []lineKernel{
 	}},
 	{name: "Product", fields: "X Y Out A", prefetches: 2, streams: true, formula: func(b *bundle) value {
 		return b.mul(b.mul(shifted(b), b.in("Y")), b.k())
+	}},
+	{name: "KeptProduct", fields: "X Y Out A", prefetches: 2, streams: true, formula: func(b *bundle) value {
+		return b.where(notEqual, b.in("Y"), b.number(0), b.mul(b.mul(shifted(b), b.in("Y")), b.k()))
+	}},
+	{name: "Hide", fields: "X Y Out C", formula: func(b *bundle) value {
+		return b.choose(above, b.in("Y"), b.number(0), b.param("C"), b.in("X"))
 	}},
 	{name: "MinusExp", fields: "X Y Out A", prefetches: 2, streams: true, formula: func(b *bundle) value {
 		// The difference may cancel, so this takes the longer polynomial.

@@ -32,7 +32,7 @@ type lineLoop struct {
 }
 
 func (a *assembler) lineKernel(k lineKernel, l layout) string {
-	name := a.function(k.name+string(l), "Tile", tileFields)
+	name := a.function(k.name+string(l), "Tile[T]", tileFields)
 	loop := lineLoop{kernel: k, bundle: bundle{assembler: a, layout: l, bases: map[string]reg.Register{}}}
 	var streams, params []string
 	for _, field := range []string{"X", "Y", "Z", "Out"} {
@@ -84,8 +84,9 @@ func (l *lineLoop) row() {
 	if l.layout == streamRows {
 		l.partial(l.untilAligned())
 	}
-	l.whole(bundleWidth)
-	l.whole(1)
+	for _, width := range []int{bundleWidth, 1} {
+		l.wholeSteps(l.column, l.cols, width, func(width int) { l.step(width, nil) })
+	}
 	rest := l.GP64()
 	l.MOVQ(l.cols, rest)
 	l.SUBQ(l.column, rest)
@@ -108,21 +109,21 @@ func (l *lineLoop) untilAligned() reg.Register {
 	return n
 }
 
-// whole takes steps of width full vectors while they fit.
-func (l *lineLoop) whole(width int) {
-	top, done := l.label(), l.label()
-	step := operand.Imm(uint64(width * l.lanes()))
-	last := l.GP64()
-	l.MOVQ(l.cols, last)
-	l.SUBQ(step, last)
-	l.CMPQ(l.column, last)
-	l.JG(done)
-	l.Label(string(top))
-	l.step(width, nil)
-	l.ADDQ(step, l.column)
-	l.CMPQ(l.column, last)
-	l.JLE(top)
-	l.Label(string(done))
+// wholeSteps advances column by width full vectors at a time, while they fit in cols.
+func (a *assembler) wholeSteps(column, cols reg.Register, width int, body func(width int)) {
+	top, done := a.label(), a.label()
+	step := operand.Imm(uint64(width * a.lanes()))
+	last := a.GP64()
+	a.MOVQ(cols, last)
+	a.SUBQ(step, last)
+	a.CMPQ(column, last)
+	a.JG(done)
+	a.Label(string(top))
+	body(width)
+	a.ADDQ(step, column)
+	a.CMPQ(column, last)
+	a.JLE(top)
+	a.Label(string(done))
 }
 
 // partial takes one step of count lanes, which may be none.
@@ -184,16 +185,7 @@ func (l *lineLoop) widens() bool { return l.kernel.reduce == wideSum && l.elem.b
 // widened adds the two halves of each vector in float64.
 func (l *lineLoop) widened(v value) value {
 	return l.each(func(i int) reg.Register {
-		x, low, high := v(i).(reg.VecVirtual), l.vector(), l.vector()
-		if l.isa == avx512 {
-			l.VEXTRACTF64X4(operand.Imm(1), x, high.AsY())
-			l.VCVTPS2PD(x.AsY(), low)
-			l.VCVTPS2PD(high.AsY(), high)
-		} else {
-			l.VEXTRACTF128(operand.Imm(1), x, high.AsX())
-			l.VCVTPS2PD(x.AsX(), low)
-			l.VCVTPS2PD(high.AsX(), high)
-		}
+		low, high := l.toFloat64(v(i).(reg.VecVirtual))
 		l.VADDPD(high, low, low)
 		return low
 	})
@@ -245,7 +237,7 @@ func (l *lineLoop) foldLanes() {
 }
 
 func (a *assembler) drain() string {
-	name := a.function("Drain", "Drain", "Totals []float64; Acc []T; N int")
+	name := a.function("Drain", "Drain[T]", "Totals []float64; Acc []T; N int")
 	totals, acc, n := operand.Mem{Base: a.pointer("Totals")}, operand.Mem{Base: a.pointer("Acc")}, a.integer("N")
 	const step = 4
 	zero, v, top := a.YMM(), a.YMM(), a.label()

@@ -57,6 +57,9 @@ func generate(t target, dir string, decls *bytes.Buffer) error {
 		set.WriteString("},\n")
 	}
 	fmt.Fprintf(&set, "Drain: %s,\nGEMM: %s,\n}\n", a.drain(), a.gemm())
+	if t.elem.bytes == 4 {
+		fmt.Fprintf(&set, "\nvar %sCodecs = %s\n", t.isa.name, a.codecs())
+	}
 	decls.Write(set.Bytes())
 
 	file, err := a.Result()

@@ -85,13 +85,13 @@ var typeParameter = regexp.MustCompile(`\bT\b`)
 
 // function begins a function of a pointer to a struct, whose fields must match
 // the Go type goType. A copy of the struct would wait for every pending store.
-// T in fields stands for the element type.
+// T in either stands for the element type.
 func (a *assembler) function(name, goType, fields string) string {
 	name = a.name() + name
 	a.Function(name)
 	a.Attributes(attr.NOSPLIT)
 	a.SignatureExpr(fmt.Sprintf("func(t *struct{%s})", typeParameter.ReplaceAllString(fields, a.elem.name)))
-	fmt.Fprintf(a.decls, "\n//go:noescape\nfunc %s(t *%s[%s])\n", name, goType, a.elem.name)
+	fmt.Fprintf(a.decls, "\n//go:noescape\nfunc %s(t *%s)\n", name, typeParameter.ReplaceAllString(goType, a.elem.name))
 	return name
 }
 

@@ -1,0 +1,58 @@
+package cpu
+
+import "github.com/fusegrad/fusegrad/internal/kernel"
+
+// One core cannot keep memory busy unless it asks for lines early, and in every
+// pass. So each pass names what to prefetch while it computes.
+
+// prefetch is one or two runs of memory, of elements of the given size. The zero prefetch is none.
+type prefetch struct {
+	first, second uintptr
+	size          int
+}
+
+func (g *group[T]) fetch(ahead int, tensors []kernel.Buffer) prefetch {
+	if g.packs { // the conversions prefetch for themselves
+		return prefetch{}
+	}
+	size := tensors[0].Type.Size()
+	skip := uintptr((g.offset + ahead) * size)
+	return prefetch{uintptr(tensors[0].Host) + skip, uintptr(tensors[len(tensors)-1].Host) + skip, size}
+}
+
+// upcoming prefetches the next group's part of one or two tensors, or failing that is soon.
+func (g *group[T]) upcoming(tensors ...kernel.Buffer) prefetch {
+	if g.ahead == 0 {
+		return g.soon(tensors...)
+	}
+	return g.fetch(g.ahead, tensors)
+}
+
+// soon prefetches just ahead of the pass.
+func (g *group[T]) soon(tensors ...kernel.Buffer) prefetch {
+	const rows, elements = 4, 512
+	switch {
+	case g.columns:
+		return g.fetch(rows*g.stride, tensors)
+	case g.online || tensors[0].Type.IsHalf(): // the chunk in hand has been read already
+		return g.fetch(chunk, tensors)
+	default:
+		return g.fetch(elements, tensors)
+	}
+}
+
+// firstRead is for the pass that is first to read x, which the last group may have fetched already.
+func (g *group[T]) firstRead(x kernel.Buffer) prefetch {
+	if g.ahead != 0 || g.resident {
+		return prefetch{}
+	}
+	return g.soon(x)
+}
+
+// cached gives p unless the output is streamed, and so not to be brought into the cache.
+func (g *group[T]) cached(p prefetch) prefetch {
+	if g.canStream() {
+		return prefetch{}
+	}
+	return p
+}

@@ -1,0 +1,107 @@
+package cpu
+
+import (
+	"math"
+	"slices"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// lowest is the x at which scale·x is −Inf.
+func lowest(scale float64) float64 {
+	if scale < 0 {
+		return math.Inf(1)
+	}
+	return math.Inf(-1)
+}
+
+// peakPass finds the x at which scale·x is largest.
+func (g *group[T]) peakPass(x operand, scale float64) pass[T] {
+	if scale < 0 {
+		return pass[T]{kernel: &g.Min, x: x}
+	}
+	return pass[T]{kernel: &g.Max, x: x}
+}
+
+// shift returns, in g.a, the x of each line at which scale·x is largest.
+func (g *group[T]) shift(x operand, scale float64, next prefetch) []T {
+	p, m := g.peakPass(x, scale), g.constant(&g.a, lowest(scale))
+	p.next = next
+	switch {
+	case !g.split:
+		g.run(&p, 0, g.length, m)
+	case scale < 0:
+		m[0] = slices.Min(g.reduceSplit(p, 0, g.length, m[0]))
+	default:
+		m[0] = slices.Max(g.reduceSplit(p, 0, g.length, m[0]))
+	}
+	return m
+}
+
+// running is a shift with the sum of exp(scale·(x − shift)) so far. While all is −Inf, the sum is 0.
+type running struct{ scale, shift, sum float64 }
+
+func (r *running) merge(shift, sum float64) {
+	switch gap := r.scale * (shift - r.shift); {
+	case shift == lowest(r.scale):
+		r.sum += sum
+	case r.shift == lowest(r.scale):
+		r.shift, r.sum = shift, r.sum+sum
+	case gap > 0:
+		r.shift, r.sum = shift, r.sum*math.Exp(-gap)+sum
+	default:
+		r.sum += sum * math.Exp(gap)
+	}
+}
+
+// gatherOnline merges [lo, hi) of the group's one row into r. It reads each block once, and twice more from the cache.
+func (g *group[T]) gatherOnline(r *running, x operand, lo, hi int, next prefetch) {
+	scale := r.scale
+	results := g.blocks(lo, hi, 2, func(g *group[T], lo, hi int, result []T) {
+		p := g.peakPass(x, scale)
+		p.k, p.next = scale*math.Log2E, next
+		t := g.tileOf(&p, lo, hi)
+		size := t.NextSize
+		result[0], result[1] = T(lowest(scale)), 0
+		t.Acc, t.NextSize = result[:1], 0
+		p.kernel.Rows(t)
+		if t.A, t.Acc, t.NextSize = result[:1], result[1:], size; result[0] == T(lowest(scale)) {
+			t.A = g.zeros[:]
+		}
+		g.ExpSum.Rows(t)
+	})
+	for i := 0; i < len(results); i += 2 {
+		r.merge(float64(results[i]), float64(results[i+1]))
+	}
+}
+
+// exponentials returns each line's shift, in g.a, and its sum of exp(scale·(x − shift)).
+// It stores the terms in kept, if that is present. x is the group's part of tensor.
+//
+// A line that holds NaN or +Inf, or only −Inf, has NaN among its x − shift. That
+// reaches its sum, with no test in any loop. Under masks a line of −Inf gets 0 for both.
+func (g *group[T]) exponentials(tensor kernel.Buffer, x, kept operand, scale float64, next prefetch) (shifts []T, sums []float64) {
+	if g.online {
+		r := running{scale: scale, shift: lowest(scale)}
+		g.gatherOnline(&r, x, 0, g.length, g.soon(tensor))
+		if r.shift == lowest(scale) && g.masking == nil {
+			r.sum = math.NaN()
+		}
+		g.a[0], g.totals[0] = T(r.shift), r.sum
+		g.zeroEmptyShifts(scale)
+		return g.a[:1], g.totals[:1]
+	}
+	p := pass[T]{kernel: &g.ExpSum, x: x, a: g.shift(x, scale, g.firstRead(tensor)), k: scale * math.Log2E, next: next}
+	if g.zeroEmptyShifts(scale); kept.Present() {
+		p.kernel, p.out = &g.ExpStore, kept
+	}
+	return p.a, g.sumOver(&p, 0, g.length)
+}
+
+func (g *group[T]) zeroEmptyShifts(scale float64) {
+	for i, empty := 0, T(lowest(scale)); g.masking != nil && i < g.count; i++ {
+		if g.a[i] == empty {
+			g.a[i] = 0
+		}
+	}
+}

@@ -1,0 +1,111 @@
+// Scaled softmax under masks. Here t is the scaled x, over the gain, or −Inf where it is hidden.
+#include "sweep.cuh"
+
+typedef Compute<Stored> A;
+
+constexpr int maxMaskAxes = 6;
+
+// Mask mirrors kernel.Mask.
+struct Mask {
+  const void *data;
+  i64 type, step, axes;
+  i64 sizes[maxMaskAxes], strides[maxMaskAxes];
+
+  INLINE i64 offset(i64 row) const {
+    i64 at = 0;
+    for (int axis = 0; axis < axes; axis++) at += takeRemainder(row, sizes[axis]) * strides[axis];
+    return at;
+  }
+};
+
+struct MaskedArgs {
+  Sweep sweep;
+  double scale;
+  i64 queries, diagonal;
+  const Stored *x, *y;
+  Stored *out;
+  Mask hide, add;
+
+  INLINE i64 visible(i64 row) const { return queries ? takeRemainder(row, queries) + diagonal + 1 : sweep.length; }
+};
+
+// hiddenBits has bit e set, for e in [from, to), if element at + e·step of a mask is above 0.
+__device__ __noinline__ unsigned hiddenBits(const void *mask, int type, i64 at, int step, int from, int to) {
+  unsigned bits = 0;
+  if (type == uint8Type && step == 1 && from == 0 && to % 4 == 0 && at % 4 == 0) {
+    for (int e = 0; e < to; e += 4) {
+      unsigned bytes = __vcmpne4(__ldg((const unsigned *)((const char *)mask + at + e)), 0) & 0x08040201;
+      bits |= bytes * 0x01010101 >> 24 << e;
+    }
+    return bits;
+  }
+  for (int e = from; e < to; e++) {
+    const i64 i = at + e * step;
+    const bool above = type == uint8Type      ? ((const unsigned char *)mask)[i] > 0
+                       : type == float32Type  ? ((const float *)mask)[i] > 0
+                       : type == float64Type  ? ((const double *)mask)[i] > 0
+                       : type == float16Type  ? float(((const float16 *)mask)[i]) > 0
+                                              : float(((const bfloat16 *)mask)[i]) > 0;
+    bits |= unsigned(above) << e;
+  }
+  return bits;
+}
+
+// Without Masks there is only the causal limit.
+template <bool Masks> struct MaskedSoftMax : OnlineOp<Stored> {
+  static constexpr bool trims = true;
+  const MaskedArgs &a;
+  i64 hideAt, addAt;
+  A norm;
+
+  INLINE explicit MaskedSoftMax(const MaskedArgs &a) : OnlineOp(a.x, Masks && a.add.data ? 1 : a.scale), a(a) { out = a.out; }
+  INLINE i64 visible(i64 row) const { return a.visible(row); }
+
+  INLINE bool begin(const Place &place) {
+    if (Masks) {
+      hideAt = a.hide.offset(place.line) + place.origin * a.hide.step;
+      addAt = a.add.offset(place.line) + place.origin * a.add.step;
+    }
+    return true;
+  }
+
+  template <int N> INLINE void prepare(A (&t)[N], const Place &place, int index) const {
+    if (!Masks) return OnlineOp::prepare(t, place, index);
+    const int from = min(max(place.lo - index, 0), N), to = min(max(place.hi - index, 0), N);
+    unsigned hidden = ~((1u << to) - 1) | ((1u << from) - 1);
+    if (a.hide.data) hidden |= hiddenBits(a.hide.data, a.hide.type, hideAt + index * a.hide.step, a.hide.step, from, to);
+#pragma unroll
+    for (int e = 0; e < N; e++) {
+      if (hidden >> e & 1) t[e] = -infinity<A>();
+      else if (a.add.data) t[e] = fma(t[e], A(a.scale), either<Stored>(a.add.data, a.add.type, addAt + (index + e) * a.add.step));
+      else t[e] *= sign;
+    }
+  }
+
+  INLINE void finish(const Place &) { norm = 1 / state.total(); }
+  INLINE A emit(A t, A, int) const { return t == -infinity<A>() ? 0 : pow2((t - state.max) * rate) * norm; }
+};
+
+// x is the upstream gradient and y the forward output.
+struct MaskedSoftMaxGrad : SummingOp<Stored, 2> {
+  static constexpr bool trims = true;
+  const MaskedArgs &a;
+  A scale;
+
+  INLINE explicit MaskedSoftMaxGrad(const MaskedArgs &a) : a(a), scale(a.scale) { in[0] = a.x, in[1] = a.y, out = a.out; }
+  INLINE i64 visible(i64 row) const { return a.visible(row); }
+
+  template <class B> INLINE void gather(B &batch) {
+    A part = 0;
+#pragma unroll
+    for (int i = 0; i < B::size; i++)
+      if (batch.at[1][i] != 0) part += batch.at[0][i] * batch.at[1][i];
+    state += part;
+  }
+  INLINE void finish(const Place &) {}
+  INLINE A emit(A dy, A y, int) const { return y == 0 ? 0 : scale * y * (dy - state); }
+};
+
+SWEEP_KERNEL(causalRows, Rows, MaskedArgs, MaskedSoftMax<false>)
+SWEEP_KERNEL(maskedRows, Rows, MaskedArgs, MaskedSoftMax<true>)
+SWEEP_KERNEL(maskedGradRows, Rows, MaskedArgs, MaskedSoftMaxGrad)

@@ -1,0 +1,148 @@
+// How the threads of a launch lie over the lines of a tensor.
+#pragma once
+
+#include "pack.cuh"
+
+// Sweep is the host's plan. A line may be cut into parts, one per team: then
+// one launch saves the parts' states, and a later one merges them and emits.
+struct Sweep {
+  i64 lines, length, inner;
+  i64 team;
+  i64 parts, partLength;
+  i64 stashed; // batches that shared memory holds
+  i64 rounds;  // 2 to find the maximum first, and then gather again under it
+  i64 merges;  // states per line in merged, which stand for the first round
+  const char *merged;
+  char *saved;
+};
+
+// Place is the part of a line that one team covers. Indices count from origin,
+// which lies up to a vector before the part so that vectors are aligned.
+struct Place {
+  i64 line, part;
+  i64 origin;      // within the line
+  int lo, hi, end; // [lo, hi) is read, and [lo, end) is written
+  int lane;
+  bool active;
+  INLINE bool leads() const { return active && part == 0 && lane == 0; }
+  INLINE bool reads(int index) const { return index >= lo && index < hi; }
+  INLINE void readOnly(i64 visible) { hi = max(min(i64(hi), visible - origin), i64(0)); }
+};
+
+// Rows are contiguous lines, read in 16-byte vectors. A team is a whole block or a part of a warp.
+template <class T> struct Rows : Place {
+  static constexpr int width = 16 / sizeof(T), depth = 4;
+  static constexpr bool stashes = true;
+  typedef Pack<T, width> Vector;
+  i64 offset;
+  int team;
+
+  INLINE explicit Rows(const Sweep &s) : team(s.team) {
+    i64 unit = blockIdx.x;
+    lane = threadIdx.x;
+    if (team <= 32) {
+      int shift = __ffs(team) - 1;
+      unit = unit * (blockDim.x >> shift) + (threadIdx.x >> shift);
+      lane = threadIdx.x & (team - 1);
+    }
+    line = unit, part = 0;
+    if (s.parts > 1) line = unit / s.parts, part = unit % s.parts;
+    active = line < s.lines;
+    i64 start = part * s.partLength;
+    lo = (line * s.length + start) & (width - 1);
+    hi = end = active ? lo + min(s.partLength, s.length - start) : 0;
+    origin = start - lo;
+    offset = line * s.length + origin;
+  }
+
+  INLINE bool whole(int index) const { return index >= lo && index + width <= hi; }
+
+  INLINE Vector load(const T *tensor, int index, T pad, bool last) const {
+    const T *p = tensor + offset + index;
+    Vector v;
+    if (whole(index)) {
+      *(int4 *)&v = last ? __ldcs((const int4 *)p) : __ldcg((const int4 *)p);
+    } else if (index >= hi) {
+#pragma unroll
+      for (int e = 0; e < width; e += 2) v.setPair(e, pad, pad);
+    } else {
+#pragma unroll
+      for (int e = 0; e < width; e += 2) v.setPair(e, reads(index + e) ? p[e] : pad, reads(index + e + 1) ? p[e + 1] : pad);
+    }
+    return v;
+  }
+
+  // stash starts a copy to shared memory, which awaitStash waits for.
+  INLINE void stash(Vector &to, const T *tensor, int index, T pad) const {
+#if __CUDA_ARCH__ >= 800
+    if (whole(index)) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(unsigned(__cvta_generic_to_shared(&to))),
+                   "l"(tensor + offset + index));
+      return;
+    }
+#endif
+    to = load(tensor, index, pad, true);
+  }
+
+  INLINE void awaitStash() const {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+  }
+
+  INLINE void store(T *tensor, int index, Vector v) const {
+    T *p = tensor + offset + index;
+    if (index >= lo && index + width <= end) {
+      __stcs((int4 *)p, *(int4 *)&v);
+    } else {
+#pragma unroll
+      for (int e = 0; e < width; e++)
+        if (index + e >= lo && index + e < end) p[e] = v.stored(e);
+    }
+  }
+
+  template <class A, class F> INLINE A reduce(A v, A neutral, F f) const {
+    return team <= 32 ? warpReduce(v, team, f) : blockReduce(v, neutral, f);
+  }
+};
+
+// Columns are strided lines. Neighbouring threads take neighbouring lines, which coalesces.
+template <class T> struct Columns : Place {
+  static constexpr int width = 1, depth = 8;
+  static constexpr bool stashes = false;
+  typedef Pack<T, 1> Vector;
+  i64 offset, stride;
+  int team;
+
+  INLINE explicit Columns(const Sweep &s) : stride(s.inner), team(s.team) {
+    int across = blockDim.x / team;
+    lane = threadIdx.x / across;
+    part = blockIdx.x % s.parts;
+    line = blockIdx.x / s.parts * across + threadIdx.x % across;
+    active = line < s.lines;
+    origin = part * s.partLength;
+    lo = 0;
+    hi = end = active ? min(s.partLength, s.length - origin) : 0;
+    offset = (line / s.inner * s.length + origin) * s.inner + line % s.inner;
+  }
+
+  INLINE Vector load(const T *tensor, int index, T pad, bool) const {
+    return Vector{index < hi ? tensor[offset + index * stride] : pad};
+  }
+
+  INLINE void store(T *tensor, int index, Vector v) const { tensor[offset + index * stride] = v.at[0]; }
+
+  template <class A, class F> INLINE A reduce(A v, A, F f) const {
+    __shared__ A all[1024];
+    int across = blockDim.x / team;
+    all[threadIdx.x] = v;
+    __syncthreads();
+    for (int step = team / 2; step > 0; step /= 2) {
+      if (lane < step) all[threadIdx.x] = f(all[threadIdx.x], all[threadIdx.x + step * across]);
+      __syncthreads();
+    }
+    v = all[threadIdx.x % across];
+    __syncthreads();
+    return v;
+  }
+};

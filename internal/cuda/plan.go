@@ -1,0 +1,179 @@
+package cuda
+
+import (
+	"fmt"
+	"math/bits"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// As in places.cuh.
+const (
+	vectorBytes  = 16
+	rowDepth     = 4
+	columnDepth  = 8
+	staticShared = 1 << 10 // bounds what a row kernel declares for its reductions
+)
+
+const (
+	// maxBatches bounds a thread's running sum, and so its error; longer lines are cut into parts.
+	maxBatches = 32
+	// residentThreads is how many threads of these kernels an SM holds, at 64 registers each.
+	residentThreads = 1024
+	columnTeam      = 16
+	columnThreads   = 512
+	sector          = 8 // threads, whose vectors fill a cache line
+)
+
+var Tuning = struct{ Team, MaxStash, All, Small, SplitTeam int }{512, 100, 0, 128, 256}
+
+// sweepKernel describes a kernel built on sweep.cuh.
+type sweepKernel struct {
+	source, name   string
+	stored         kernel.Type
+	inputs         int
+	gathers, emits bool
+	shifts         bool // what it gathers includes a running maximum
+}
+
+func (k sweepKernel) width() int { return vectorBytes / k.stored.Size() }
+
+type sweepPlan struct {
+	name kernel.Plan
+	sweepArgs
+	grid
+}
+
+// PlanFor names the plan that a sweep takes.
+func (l limits) PlanFor(s kernel.Sweep) (kernel.Plan, error) {
+	p, err := l.plan(s.Lines, sweepKernel{stored: s.Type, inputs: 1, gathers: true, shifts: true, emits: s.Writes})
+	return p.name, err
+}
+
+func (l limits) plan(lines kernel.Lines, k sweepKernel) (p sweepPlan, err error) {
+	if !k.shifts && lines.Force != kernel.Split && lines.Force != kernel.Across {
+		lines.Force = kernel.Auto
+	}
+	switch vectors := vectorsOf(lines, lines.Length, k); {
+	case lines.Inner > 1:
+		p = l.planColumns(lines)
+	case lines.Force == kernel.Across || vectors <= warp*rowDepth && lines.Force != kernel.Split:
+		p = planShortRows(lines, k)
+	default:
+		if p = l.planRows(lines, k, Tuning.Team); lines.Force == kernel.OnePass && p.name != kernel.OnePass {
+			p = l.planRows(lines, k, maxThreads)
+		}
+	}
+	if lines.Force == kernel.OnePass && k.emits && (p.name == kernel.Online || p.name == kernel.Split) {
+		return p, fmt.Errorf("a row of %d %v does not fit on chip, as the one-pass plan needs", lines.Length, k.stored)
+	}
+	if lines.Force != kernel.Auto {
+		p.name = lines.Force
+	} else if lines.Offline && p.name == kernel.Online {
+		p.name = kernel.ThreePass
+	}
+	p.lines, p.length, p.inner, p.rounds = int64(lines.Count()), int64(lines.Length), int64(lines.Inner), 1
+	if k.shifts && (p.name == kernel.ThreePass || lines.Offline && p.name != kernel.OnePass && p.name != kernel.Online) {
+		p.rounds = 2
+	}
+	if k.shifts && (lines.Force == kernel.Online || p.rounds == 2) {
+		p.stashed, p.shared = 0, 0
+	}
+	return p, nil
+}
+
+func ceilPow2(n int) int { return 1 << bits.Len(uint(n-1)) }
+
+// vectorsOf counts the vectors that length elements of a row may touch.
+func vectorsOf(lines kernel.Lines, length int, k sweepKernel) int {
+	if lines.Length%k.width() != 0 { // rows then begin within a vector
+		length += k.width() - 1
+	}
+	return ceilDiv(length, k.width())
+}
+
+// cut divides lines into parts of at least one batch each: enough to keep each
+// part within maxBatches, and to make up linesAtOnce.
+func cut(lines kernel.Lines, batchLength, linesAtOnce int) (parts, partLength int) {
+	batches := ceilDiv(lines.Length, batchLength)
+	parts = ceilDiv(batches, maxBatches)
+	if spare := linesAtOnce / lines.Count(); spare > 1 && batches > 2 {
+		parts = max(parts, min(batches, spare))
+	}
+	partLength = ceilDiv(batches, parts) * batchLength
+	return ceilDiv(lines.Length, partLength), partLength
+}
+
+func (l limits) planColumns(lines kernel.Lines) sweepPlan {
+	team := min(columnTeam, ceilPow2(ceilDiv(lines.Length, columnDepth)))
+	if lines.Count() < warp { // too few lines for a warp to lie across
+		team = min(columnThreads/ceilPow2(lines.Count()), ceilPow2(ceilDiv(lines.Length, columnDepth)))
+	}
+	across := columnThreads / team
+	parts, partLength := cut(lines, team*columnDepth, l.multiprocessors*residentThreads/team)
+	return sweepPlan{
+		kernel.Across,
+		sweepArgs{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
+		grid{blocks: ceilDiv(lines.Count(), across) * parts, threads: columnThreads},
+	}
+}
+
+// planShortRows gives each row a warp, or a part of one.
+func planShortRows(lines kernel.Lines, k sweepKernel) sweepPlan {
+	threads := Tuning.Small
+	vectors, name := vectorsOf(lines, lines.Length, k), kernel.OnePass
+	team := max(ceilPow2(ceilDiv(vectors, rowDepth)), min(ceilPow2(vectors), sector))
+	if team < warp || lines.Force == kernel.Across {
+		team, name = min(team, warp/2), kernel.Across
+	}
+	parts, partLength := cut(lines, team*rowDepth*k.width(), 0)
+	return sweepPlan{
+		name,
+		sweepArgs{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
+		grid{blocks: ceilDiv(lines.Outer*parts*team, threads), threads: threads, mayShare: true},
+	}
+}
+
+// planRows gives each row, or part of a row, a block of up to limit threads.
+func (l limits) planRows(lines kernel.Lines, k sweepKernel, limit int) sweepPlan {
+	mayStash, maySplit := k.gathers && k.emits, lines.Force == kernel.Auto || lines.Force == kernel.Split
+	if !mayStash {
+		limit = defaultThreads
+	} else if maySplit && 2*lines.Outer <= l.multiprocessors {
+		limit = Tuning.SplitTeam
+	}
+	linesAtOnce, batchLength := 0, limit*rowDepth*k.width()
+	if maySplit {
+		linesAtOnce = l.multiprocessors * residentThreads / limit
+	}
+	parts, partLength := cut(lines, batchLength, linesAtOnce)
+	switch {
+	case !k.gathers: // nothing ties a row together, so no block need be slower than another
+		partLength = batchLength
+	case lines.Force == kernel.Split && parts == 1:
+		partLength = ceilDiv(lines.Length, 2*k.width()) * k.width()
+	}
+	parts = ceilDiv(lines.Length, partLength)
+	vectors := vectorsOf(lines, min(partLength, lines.Length), k)
+	batches := ceilDiv(vectors, limit*rowDepth)
+	team := ceilDiv(vectors, batches*rowDepth*warp) * warp
+	p := sweepPlan{
+		kernel.Split,
+		sweepArgs{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
+		grid{blocks: lines.Outer * parts, threads: team, mayShare: true},
+	}
+	if parts > 1 {
+		return p
+	}
+	if mayStash {
+		const reserved = 1 << 10 // by the driver, for each block
+		budget := min(l.sharedPerBlock, l.sharedPerSM/(residentThreads/limit)-reserved) - staticShared
+		perBatch := team * rowDepth * vectorBytes * k.inputs
+		p.stashed = int64(min(batches-1, budget/perBatch, Tuning.MaxStash))
+		p.shared = int(p.stashed) * perBatch
+	}
+	if p.name = kernel.Online; int(p.stashed) == batches-1 {
+		p.name = kernel.OnePass
+	}
+	return p
+}

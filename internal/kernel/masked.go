@@ -1,0 +1,86 @@
+package kernel
+
+// Causal hides, in each matrix of Queries rows, the columns j > i + Diagonal of
+// row i. The zero Causal hides nothing.
+type Causal struct{ Queries, Diagonal int }
+
+// Visible is the number of columns that a row of the given length begins with and that are not hidden.
+func (c Causal) Visible(row, length int) int {
+	if c.Queries == 0 {
+		return length
+	}
+	return min(max(row%c.Queries+c.Diagonal+1, 0), length)
+}
+
+// MaxMaskAxes bounds Broadcast.Axes.
+const MaxMaskAxes = 6
+
+// Broadcast lays a mask over rows without expanding it.
+type Broadcast struct {
+	Axes           int
+	Sizes, Strides [MaxMaskAxes]int // of the axes that number the rows, the fastest first
+	Step           int              // along a row: 1, or 0 to repeat one element
+}
+
+// NewBroadcast lays a mask over a tensor of the same rank, where each size of
+// the mask is the tensor's or 1. It fails if there are too many separate axes.
+func NewBroadcast(mask, shape []int) (b Broadcast, ok bool) {
+	last, strides := len(shape)-1, PackedStrides(mask)
+	b.Step = min(mask[last]-1, 1)
+	for axis := last - 1; axis >= 0; axis-- {
+		stride, top := strides[axis]*min(mask[axis]-1, 1), b.Axes-1
+		switch {
+		case shape[axis] == 1:
+		case top >= 0 && stride == b.Strides[top]*b.Sizes[top]:
+			b.Sizes[top] *= shape[axis]
+		case b.Axes == MaxMaskAxes:
+			return b, false
+		default:
+			b.Sizes[b.Axes], b.Strides[b.Axes] = shape[axis], stride
+			b.Axes++
+		}
+	}
+	return b, true
+}
+
+// Offset is where the mask of a row begins.
+func (b *Broadcast) Offset(row int) (offset int) {
+	for axis, size := range b.Sizes[:b.Axes] {
+		offset, row = offset+row%size*b.Strides[axis], row/size
+	}
+	return offset
+}
+
+// Mask is an optional mask over rows.
+type Mask struct {
+	Buffer
+	Broadcast
+}
+
+// Masks are what a masked softmax hides and adds.
+type Masks struct {
+	Causal
+	Hide Mask // of any type but an index; it hides where it is above 0
+	Add  Mask // of the rows' type, or the type that they are computed in
+}
+
+// MaskedSoftMax sets each row of Y to the softmax of Scale·X + Add over what is
+// not hidden. Hidden places, and rows with nothing above −Inf, are 0.
+type MaskedSoftMax struct {
+	Lines
+	Masks
+	Scale float64
+	X, Y  Buffer
+}
+
+// MaskedSoftMaxGrad is the backward pass of MaskedSoftMax. It needs no mask: where
+// Y is 0, DY counts for nothing and DX is 0. DX may be DY.
+type MaskedSoftMaxGrad struct {
+	Lines
+	Causal
+	Scale     float64
+	Y, DY, DX Buffer
+}
+
+func (c MaskedSoftMax) dataType() Type     { return c.X.Type }
+func (c MaskedSoftMaxGrad) dataType() Type { return c.DX.Type }
