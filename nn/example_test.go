@@ -8,6 +8,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/nn"
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 func must[T any](v T, err error) T {
@@ -65,4 +66,28 @@ func ExampleEmbedding() {
 	check(gorgonia.NewTapeMachine(y.Graph()).RunAll())
 	fmt.Println(y.Value().Data())
 	// Output: [20 21 0 1]
+}
+
+// The weights stay float32, and the layers after the cast compute on float16.
+func ExampleLossScaler() {
+	params, g := nn.NewParams(tensor.Float32, 1), gorgonia.NewGraph()
+	loss := must(nn.Sequential{
+		must(nn.NewEmbedding(params, "embed", 3, 8)),
+		nn.Cast{To: half.Float16},
+		must(nn.NewLinear(params, "output", 8, 3)),
+		nn.CrossEntropyLoss{Labels: ids(g, "next", 1, 2, 0)},
+	}.Forward(ids(g, "words", 0, 1, 2)))
+	var value gorgonia.Value
+	gorgonia.Read(loss, &value)
+
+	solver, weights := nn.NewLossScaler(nn.NewAdamW(0.1)), params.Nodes(g)
+	must(gorgonia.Grad(must(solver.Scale(loss)), weights...))
+	vm := must(half.NewTapeMachine(g))
+	for range 100 {
+		check(vm.RunAll())
+		check(solver.Step(gorgonia.NodesToValueGrads(weights)))
+		vm.Reset()
+	}
+	fmt.Printf("%.2f\n", value.Data())
+	// Output: 0.00
 }

@@ -8,6 +8,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/ops"
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 // matrix makes an input of two rows, in a graph of its own.
@@ -89,4 +90,35 @@ func ExampleCrossEntropyParts() {
 	// (2) [1.111 0.524]
 	// (2) [0.012 0.116]
 	// (2) [1.099 3.408]
+}
+
+func ExampleCast() {
+	x := gorgonia.Must(ops.Cast(matrix(1.001, 257, 1e-3, 3.14159), half.BFloat16))
+	show(gorgonia.Must(ops.Cast(x, tensor.Float32)))
+	// Output: (2, 2) [1.000 256.000 0.001 3.141]
+}
+
+func ExampleScaledSoftMax() {
+	scores := matrix(4, 9, 9, 0, 2, 9)
+	show(gorgonia.Must(ops.ScaledSoftMax(scores, 0.5, ops.WithCausal())))
+	// Output: (2, 3) [1.000 0.000 0.000 0.269 0.731 0.000]
+}
+
+func ExampleWithMask() {
+	scores := matrix(0, 0, 9, 0, 1, 9)
+	padding := gorgonia.NodeFromAny(scores.Graph(), tensor.New(tensor.WithBacking([]bool{false, false, true})), gorgonia.WithName("padding"))
+	show(gorgonia.Must(ops.ScaledSoftMax(scores, 1, ops.WithMask(padding))))
+	// Output: (2, 3) [0.500 0.500 0.000 0.269 0.731 0.000]
+}
+
+func ExampleForcePlan() {
+	y := gorgonia.Must(ops.SoftMax(matrix(0, 1, 5, 5)))
+	fmt.Println(ops.PlanOf(y))
+	if err := ops.ForcePlan(y, ops.PlanOnline); err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(ops.PlanOf(y))
+	// Output:
+	// three-pass <nil>
+	// online <nil>
 }

@@ -5,6 +5,7 @@ package ops_test
 import (
 	"errors"
 	"flag"
+	"slices"
 	"sync"
 	"testing"
 
@@ -16,6 +17,7 @@ import (
 	gpu "github.com/fusegrad/fusegrad/internal/cuda"
 	"github.com/fusegrad/fusegrad/internal/machine"
 	"github.com/fusegrad/fusegrad/ops/cuda"
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 var large = flag.Bool("large", false, "also run the cases that need minutes and many gigabytes")
@@ -35,6 +37,9 @@ func tape(name string, opts func(params gorgonia.Nodes) []gorgonia.VMOpt) backen
 		if opts == nil {
 			return gorgonia.NewTapeMachine(g)
 		}
+		if slices.ContainsFunc(g.AllNodes(), func(n *node) bool { return n.Type() != nil && isHalf(n.Dtype()) }) {
+			return get(half.NewTapeMachine(g, opts(params)...))
+		}
 		return gorgonia.NewTapeMachine(g, opts(params)...)
 	}}
 }
@@ -49,6 +54,7 @@ var (
 	plainTape = tape("tape", nil)
 	dualTape  = dual("dual", func(params gorgonia.Nodes) gorgonia.VMOpt { return gorgonia.BindDualValues(params...) })
 	allDual   = dual("all-dual", func(gorgonia.Nodes) gorgonia.VMOpt { return gorgonia.BindDualValues() })
+	halfTape  = tape("half-tape", func(gorgonia.Nodes) []gorgonia.VMOpt { return nil })
 	traced    = tape("traced", func(gorgonia.Nodes) []gorgonia.VMOpt { return []gorgonia.VMOpt{gorgonia.TraceExec()} })
 	lisp      = backend{name: "lisp", lisp: true, accumulates: true,
 		start: func(_ *testing.T, g *gorgonia.ExprGraph, _ gorgonia.Nodes) gorgonia.VM {
@@ -118,6 +124,12 @@ func machineBackends() []backend {
 	return []backend{plainTape, dualTape, allDual, traced, lisp, simulated, onGPU}
 }
 
+// fastest has the best CPU kernels and the GPU, for cases that are too large to run on all.
+func fastest() []backend {
+	all := kernelBackends()
+	return all[len(all)-2:]
+}
+
 func allBackends() []backend { return append(kernelBackends(), machineBackends()[1:]...) }
 
 func onEach(t *testing.T, backends []backend, test func(t *testing.T, b backend)) {
@@ -148,4 +160,13 @@ func heavy(t *testing.T) {
 	if testing.Short() {
 		t.Skip("skipping a long test")
 	}
+}
+
+// startKeeping is start, but on a GPU it leaves the values of some nodes there.
+func (b backend) startKeeping(t *testing.T, g *gorgonia.ExprGraph, keep ...*node) gorgonia.VM {
+	t.Helper()
+	if b.name == onGPUUnpooled.name {
+		return newMachine(t, rawGPU(t), g, machine.Config{Unpooled: true, Keep: keep})
+	}
+	return b.start(t, g, nil)
 }

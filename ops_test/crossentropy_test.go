@@ -14,8 +14,10 @@ import (
 
 	"github.com/fusegrad/fusegrad/grad/native"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/value"
 	"github.com/fusegrad/fusegrad/nn"
 	"github.com/fusegrad/fusegrad/ops"
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 // lossCase is a cross-entropy to run.
@@ -25,6 +27,7 @@ type lossCase struct {
 	upstream       []float64 // nil makes the loss the cost itself
 	lse            []float64
 	parts, inPlace bool
+	wideLabels     bool // probabilities are float32 where the logits are half
 }
 
 func (s lossSpec) options() []ops.LossOption {
@@ -48,7 +51,7 @@ func (c lossCase) build(in []*node) ([]*node, error) {
 		opts = append(opts, ops.WithClassWeights(leaf(g, "weights", valueOf(dt, c.weights, c.classes()))))
 	}
 	if c.lse != nil {
-		opts = append(opts, ops.WithLSE(leaf(g, "lse", valueOf(dt, c.lse, c.rowShape()...))))
+		opts = append(opts, ops.WithLSE(leaf(g, "lse", valueOf(value.Compute(dt), c.lse, c.rowShape()...))))
 	}
 	if c.inPlace {
 		opts = append(opts, ops.WithInPlaceBackward())
@@ -62,11 +65,17 @@ func (c lossCase) build(in []*node) ([]*node, error) {
 }
 
 func (c lossCase) trial() trial {
-	logits, labels := c.logits, gorgonia.Value(nil)
 	if c.inPlace {
-		logits = clone(logits)
+		return c.trialOf(clone(c.logits))
 	}
+	return c.trialOf(c.logits)
+}
+
+func (c lossCase) trialOf(logits gorgonia.Value) trial {
+	var labels gorgonia.Value
 	switch {
+	case c.labels == nil && c.wideLabels:
+		labels = valueOf(value.Compute(logits.Dtype()), c.probabilities, logits.Shape()...)
 	case c.labels == nil:
 		labels = valueOf(logits.Dtype(), c.probabilities, logits.Shape()...)
 	case len(c.rowShape()) == 0:
@@ -99,14 +108,33 @@ func (c lossCase) String() string {
 		c.weights != nil, c.labels == nil, c.lse != nil, c.inPlace, c.upstream == nil)
 }
 
-func (c lossCase) verify(t *testing.T, b backend) outcome {
+func (c lossCase) verify(t *testing.T, b backend, adjust ...func(*trial)) outcome {
 	t.Helper()
-	got, want, dt := c.trial().run(t, b), c.want(), c.logits.Dtype()
-	for i, part := range [][]float64{want.loss, want.zLoss, want.lse}[:len(got.outputs)] {
-		requireClose(t, fmt.Sprint(c, ", output ", i), dt, floats(got.outputs[i]), part)
+	run := c.trial()
+	for _, change := range adjust {
+		change(&run)
 	}
-	requireClose(t, fmt.Sprint(c, ", gradient"), dt, floats(got.grads[0]), want.dx)
+	got, want, dt := run.run(t, b), c.want(), c.logits.Dtype()
+	what := fmt.Sprintf("%v, plan %v, offline %v", c, run.plan, run.offline)
+	for i, part := range [][]float64{want.loss, want.zLoss, want.lse}[:len(got.outputs)] {
+		require.Equal(t, value.Compute(dt), got.outputs[i].Dtype())
+		requireClose(t, fmt.Sprint(what, ", output ", i), value.Compute(dt), floats(got.outputs[i]), part)
+	}
+	requireLossGradient(t, what, dt, floats(got.grads[0]), want.dx)
 	return got
+}
+
+func requireLossGradient(t *testing.T, what string, dt tensor.Dtype, got, want []float64) {
+	t.Helper()
+	if !isHalf(dt) {
+		requireClose(t, what+", gradient", dt, got, want)
+		return
+	}
+	relative, twoUnits := map[tensor.Dtype]float64{half.Float16: 1e-3, half.BFloat16: 8e-3}[dt], 2*ulp(dt, largest(want))
+	if largest(want) < 1e-14 { // all is zero, so there is no scale; grad.Compare has the same rule
+		twoUnits = 1e-6
+	}
+	requireWithin(t, what+", gradient", got, want, func(i int) float64 { return min(1e-4+relative*math.Abs(want[i]), twoUnits) })
 }
 
 // exact draws numbers in [0, 1) that every float type holds.
@@ -125,6 +153,9 @@ func randomLoss(r *rand.Rand, dt tensor.Dtype, shape []int) lossCase {
 	if r.IntN(4) == 0 {
 		// Each row adds up to about 1, and on purpose not exactly.
 		c.probabilities = mapped(exact(r, rows*classes), func(_ int, v float64) float64 { return math.Ldexp(v, 2-bits.Len(uint(classes))) })
+		if c.wideLabels = r.IntN(2) == 0; !c.wideLabels {
+			c.probabilities = rounded(dt, c.probabilities)
+		}
 	} else {
 		for row := range rows {
 			if c.labels = append(c.labels, r.IntN(classes)); row%3 == 1 {
@@ -149,16 +180,16 @@ func randomLoss(r *rand.Rand, dt tensor.Dtype, shape []int) lossCase {
 func TestCrossEntropyWithRandomOptions(t *testing.T) {
 	shapes := [][]int{{7}, {1, 3}, {5, 2}, {6, 10}, {2, 3, 37}, {4, 513}, {3, 4099}, {300, 70}}
 	onEach(t, allBackends(), func(t *testing.T, b backend) {
-		for seed := range 160 {
-			randomLoss(seeded(seed), floatTypes[seed%2], shapes[seed/2%len(shapes)]).verify(t, b)
+		for seed := range 320 {
+			randomLoss(seeded(seed), allTypes[seed%4], shapes[seed/4%len(shapes)]).verify(t, b)
 		}
 	})
 }
 
 func TestCrossEntropyOfLongRowsWithRandomOptions(t *testing.T) {
 	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
-		for seed := range 24 {
-			randomLoss(seeded(seed), floatTypes[seed%2], []int{1 + seed%3, 70001}).verify(t, b)
+		for seed := range 48 {
+			randomLoss(seeded(seed), allTypes[seed%4], []int{1 + seed%3, 70001}).verify(t, b)
 		}
 	})
 }
@@ -195,13 +226,17 @@ func gridCases() (cases []lossCase) {
 
 func TestCrossEntropyGrid(t *testing.T) {
 	heavy(t)
-	rowCounts := []int{13}
-	if *large {
-		rowCounts = append(rowCounts, 1024, 4096)
-	}
-	for _, rows := range rowCounts {
-		for _, classes := range []int{50257, 128256} {
-			t.Run(fmt.Sprintf("%dx%d", rows, classes), func(t *testing.T) { testGrid(t, tensor.Float32, rows, classes) })
+	for _, dt := range append([]tensor.Dtype{tensor.Float32}, halfTypes...) {
+		rowCounts := []int{13}
+		if *large && isHalf(dt) {
+			rowCounts = append(rowCounts, 4*1024, 4*4096)
+		} else if *large {
+			rowCounts = append(rowCounts, 1024, 4096)
+		}
+		for _, rows := range rowCounts {
+			for _, classes := range []int{50257, 128256} {
+				t.Run(fmt.Sprintf("%v-%dx%d", dt, rows, classes), func(t *testing.T) { testGrid(t, dt, rows, classes) })
+			}
 		}
 	}
 }
@@ -213,7 +248,7 @@ func testGrid(t *testing.T, dt tensor.Dtype, rows, classes int) {
 	r := seeded(rows)
 	sample := randomValue(r, dt, 2, distinct, classes)
 	logits := tensor.New(tensor.Of(dt), tensor.WithShape(rows, classes))
-	rowOf := func(v gorgonia.Value, row int) kernel.Buffer { return packed(v).Slice(row*classes, classes) }
+	rowOf := func(v gorgonia.Value, row int) kernel.Buffer { return section(v, row*classes, classes) }
 	labels, upstream := make([]int, rows), floats(randomValue(r, dt, 1, rows))
 	for row := range rows {
 		copy(kernel.Elements[byte](rowOf(logits, row)), kernel.Elements[byte](rowOf(sample, row%distinct)))
@@ -227,8 +262,21 @@ func testGrid(t *testing.T, dt tensor.Dtype, rows, classes int) {
 	lse := lossCase{lossSpec: defaultLoss(0, 0, 0), logits: sample}.want().lse
 
 	backends := kernelBackends()
-	if rows > 100 && len(backends) > 2 {
-		backends = backends[len(backends)-2:]
+	if rows > 100 || isHalf(dt) {
+		backends = fastest()
+	}
+	type key struct {
+		row                     int
+		smoothing, scale, zLoss float64
+	}
+	references := map[key]lossResult{}
+	reference := func(spec lossSpec, row int) lossResult {
+		k := key{row, spec.smoothing, spec.scale, spec.zLoss}
+		if _, known := references[k]; !known {
+			spec.labels = labels[row : row+1]
+			references[k] = spec.reference(floatsIn(rowOf(logits, row)), classes, upstream[row:row+1])
+		}
+		return references[k]
 	}
 	onEach(t, backends, func(t *testing.T, b backend) {
 		for _, c := range gridCases() {
@@ -242,18 +290,21 @@ func testGrid(t *testing.T, dt tensor.Dtype, rows, classes int) {
 				require.ErrorContains(t, err, "cannot go with logit scale 0.7")
 				continue
 			}
-			run := c.trial()
-			run.once = true
-			got := run.run(t, b)
-			for _, row := range checked {
-				spec := c.lossSpec
-				spec.labels = labels[row : row+1]
-				want, what := spec.reference(floatsIn(rowOf(logits, row)), classes, upstream[row:row+1]), fmt.Sprint(c, ", row ", row)
-				for i, part := range [][]float64{want.loss, want.zLoss, want.lse}[:len(got.outputs)] {
-					requireClose(t, what, dt, floatsIn(packed(got.outputs[i]).Slice(row, 1)), part)
-				}
-				requireClose(t, what+", gradient", dt, floatsIn(rowOf(got.grads[0], row)), want.dx)
+			run := c.trialOf(logits)
+			if c.inPlace && b.isa != nil { // a device overwrites only its own copy
+				run.inputs[0] = clone(logits)
 			}
+			run.once = true
+			run.inspect = func(got outcome) {
+				for _, row := range checked {
+					want, what := reference(c.lossSpec, row), fmt.Sprint(c, ", row ", row)
+					for i, part := range [][]float64{want.loss, want.zLoss, want.lse}[:len(got.outputs)] {
+						requireClose(t, what, tensor.Float32, floatsIn(packed(got.outputs[i]).Slice(row, 1)), part)
+					}
+					requireLossGradient(t, what, dt, floatsIn(rowOf(got.grads[0], row)), want.dx)
+				}
+			}
+			run.run(t, b)
 		}
 	})
 }
@@ -261,8 +312,8 @@ func testGrid(t *testing.T, dt tensor.Dtype, rows, classes int) {
 func TestCrossEntropyAgainstNativeGraphAndFiniteDifferences(t *testing.T) {
 	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
 		for seed := range 60 {
-			dt := floatTypes[seed%2]
-			c := randomLoss(seeded(seed), dt, [][]int{{6, 10}, {2, 3, 37}}[seed/2%2])
+			dt := allTypes[seed%4]
+			c := randomLoss(seeded(seed), dt, [][]int{{6, 10}, {2, 3, 37}}[seed/4%2])
 			c.lse, c.ignore = nil, -100
 			targets := c.probabilities
 			for _, y := range c.labels {
@@ -287,9 +338,10 @@ func TestCrossEntropyAgainstNativeGraphAndFiniteDifferences(t *testing.T) {
 
 func TestCrossEntropyOnHardInputs(t *testing.T) {
 	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
-		for _, upstream := range [][]float64{nil, {1}} {
+		for i, upstream := range slices.Repeat([][]float64{nil, {1}}, 2) {
+			dt := []tensor.Dtype{tensor.Float32, half.BFloat16}[i/2]
 			run := func(spec lossSpec, logits []float64, rows int) (loss float64, dx []float64) {
-				got := lossCase{lossSpec: spec, logits: valueOf(tensor.Float32, logits, rows, len(logits)/rows), upstream: upstream}.verify(t, b)
+				got := lossCase{lossSpec: spec, logits: valueOf(dt, logits, rows, len(logits)/rows), upstream: upstream}.verify(t, b)
 				return floats(got.outputs[0])[0], floats(got.grads[0])
 			}
 
@@ -297,7 +349,7 @@ func TestCrossEntropyOnHardInputs(t *testing.T) {
 			require.InEpsilon(t, math.Log(3), loss, 1e-7)
 
 			_, dx := run(defaultLoss(0), []float64{8, 0, 0}, 1)
-			require.InEpsilon(t, -6.7047e-4, dx[0], 1e-4, "a confident row keeps its gradient")
+			require.InEpsilon(t, rounded(dt, []float64{-6.7047e-4})[0], dx[0], 1e-4, "a confident row keeps its gradient")
 
 			lastOfMany := repeated(-inf, 100_000)
 			lastOfMany[len(lastOfMany)-1] = 5

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -14,6 +15,7 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/value"
 	"github.com/fusegrad/fusegrad/ops"
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 type node = gorgonia.Node
@@ -22,6 +24,8 @@ var (
 	must       = func(n *node, err error) *node { return gorgonia.Must(n, err) }
 	inf, nan   = math.Inf(1), math.NaN()
 	floatTypes = []tensor.Dtype{tensor.Float32, tensor.Float64}
+	halfTypes  = []tensor.Dtype{half.Float16, half.BFloat16}
+	allTypes   = slices.Concat(floatTypes, halfTypes)
 )
 
 func seeded(seed int) *rand.Rand { return rand.New(rand.NewPCG(uint64(seed), 7)) }
@@ -61,18 +65,56 @@ func labelsOf[I int | int32 | int64](labels []I, shape ...int) gorgonia.Value {
 }
 
 func packed(v gorgonia.Value) kernel.Buffer {
-	if r, ok := v.(*value.Resident); ok {
-		host, err := r.Fetch()
-		if err != nil {
-			panic(err)
+	return get(value.Spec{Dtype: v.Dtype(), Shape: v.Shape()}.Fetch(v))
+}
+
+// section is some elements of v, which may be too large to fetch whole.
+func section(v gorgonia.Value, start, n int) kernel.Buffer {
+	r, onDevice := v.(*value.Resident)
+	if !onDevice {
+		return packed(v).Slice(start, n)
+	}
+	return packed(&value.Resident{Spec: value.Spec{Dtype: v.Dtype(), Shape: tensor.Shape{n}}, Device: r.Device, Buffer: r.Buffer.Slice(start, n)})
+}
+
+func isHalf(dt tensor.Dtype) bool { return value.TypeOf(dt).IsHalf() }
+
+// rounded is values as type dt holds them.
+func rounded(dt tensor.Dtype, values []float64) []float64 {
+	return floats(valueOf(dt, values, len(values)))
+}
+
+// ulp is the gap between the values of half type dt around v.
+func ulp(dt tensor.Dtype, v float64) float64 {
+	digits, leastExponent := 11, -13
+	if dt == half.BFloat16 {
+		digits, leastExponent = 8, -125
+	}
+	_, exponent := math.Frexp(v)
+	if v == 0 {
+		exponent = leastExponent
+	}
+	return math.Ldexp(1, max(exponent, leastExponent)-digits)
+}
+
+func largest(values []float64) (top float64) {
+	for _, v := range values {
+		if a := math.Abs(v); a > top && a < inf {
+			top = a
 		}
-		v = host
 	}
-	b, err := value.Spec{Dtype: v.Dtype(), Shape: v.Shape()}.Read(v, new(kernel.Buffer))
-	if err != nil {
-		panic(err)
+	return top
+}
+
+// requireWithin holds each element to an error of its own.
+func requireWithin(t *testing.T, what string, got, want []float64, allowed func(i int) float64) {
+	t.Helper()
+	require.Len(t, got, len(want))
+	for i, w := range want {
+		if g := got[i]; g != w && !(math.IsNaN(g) && math.IsNaN(w)) && !(math.Abs(g-w) <= allowed(i) && !math.IsInf(w, 0)) {
+			require.Failf(t, "out of tolerance", "%s, element %d: got %v, want %v within %v", what, i, g, w, allowed(i))
+		}
 	}
-	return b
 }
 
 func floatsIn(b kernel.Buffer) []float64 {
@@ -110,7 +152,11 @@ type trial struct {
 	build  func(in []*node) []*node
 	// upstream has the gradient of each output that has one. If it is nil, the first output is the cost.
 	upstream [][]float64
-	once     bool // skip the run that checks that nothing is left over from an earlier one
+	plan     ops.Plan // forced on the first output
+	offline  bool
+	// inspect, if set, sees the outcome while the machine is open, and gradients then stay on a GPU.
+	inspect func(outcome)
+	once    bool // skip the run that checks that nothing is left over from an earlier one
 }
 
 type outcome struct{ outputs, grads []gorgonia.Value }
@@ -124,7 +170,7 @@ func (c trial) cost(outputs []*node) (cost *node) {
 		return outputs[0]
 	}
 	for i, u := range c.upstream {
-		y, shape := outputs[i], []int(nil)
+		y, shape := must(ops.Cast(outputs[i], value.Compute(outputs[i].Dtype()))), []int(nil)
 		if !y.IsScalar() {
 			shape = []int{len(u)}
 			y = must(ops.Reshape(y, shape))
@@ -155,6 +201,12 @@ func (c trial) try(t *testing.T, b backend) (o outcome, err error) {
 		in = append(in, leaf(g, fmt.Sprint("input ", i), v))
 	}
 	outputs, params := c.build(in), in[:max(c.wrt, 1)]
+	if c.plan != ops.PlanAuto {
+		require.NoError(t, ops.ForcePlan(outputs[0], c.plan))
+	}
+	if c.offline {
+		require.NoError(t, ops.DisableOnline(g))
+	}
 	cost := c.cost(outputs)
 	o.outputs = make([]gorgonia.Value, len(outputs))
 	for i, y := range outputs {
@@ -165,7 +217,12 @@ func (c trial) try(t *testing.T, b backend) (o outcome, err error) {
 		require.NoError(t, err)
 	}
 	require.NoError(t, grad.CheckHashes(g))
-	vm := b.start(t, g, params)
+	var vm gorgonia.VM
+	if c.inspect != nil {
+		vm = b.startKeeping(t, g, params[0].Deriv())
+	} else {
+		vm = b.start(t, g, params)
+	}
 	defer func() { require.NoError(t, vm.Close()) }()
 
 	if !c.once && !b.lisp {
@@ -192,6 +249,9 @@ func (c trial) try(t *testing.T, b backend) (o outcome, err error) {
 		v, err := p.Grad()
 		require.NoError(t, err)
 		o.grads = append(o.grads, v)
+	}
+	if c.inspect != nil {
+		c.inspect(o)
 	}
 	return o, nil
 }

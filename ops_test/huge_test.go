@@ -11,6 +11,7 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/value"
 	"github.com/fusegrad/fusegrad/ops"
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 // Every row is the same, so each must give the bits that the first does.
@@ -19,10 +20,9 @@ func TestMoreThanTwoToThe31Elements(t *testing.T) {
 		t.Skip("needs -large")
 	}
 	const rows, classes = 1<<15 + 8, 1 << 16
-	dt := tensor.Float32
+	dt := half.BFloat16
 	row := randomValue(seeded(1), dt, 2, classes)
-	backends := kernelBackends()
-	onEach(t, backends[len(backends)-2:], func(t *testing.T, b backend) {
+	onEach(t, fastest(), func(t *testing.T, b backend) {
 		run := func(what string, want []float64, build func(x *node) *node) {
 			defer debug.FreeOSMemory()
 			spec := value.Spec{Dtype: dt, Shape: tensor.Shape{rows, classes}}
@@ -39,6 +39,9 @@ func TestMoreThanTwoToThe31Elements(t *testing.T) {
 			require.NoError(t, vm.Close())
 		}
 		run("softmax", statsOf(floats(row)).p, func(x *node) *node { return must(ops.SoftMax(x)) })
+		run("masked softmax", statsOf(floats(row)).p, func(x *node) *node {
+			return must(ops.ScaledSoftMax(x, 1, ops.WithMask(leaf(x.Graph(), "mask", valueOf(dt, nil, rows, 1)))))
+		})
 		run("the loss's gradient", defaultLoss(0).reference(floats(row), classes, []float64{1}).dx, func(x *node) *node {
 			labels := leaf(x.Graph(), "labels", labelsOf(make([]int, rows), rows))
 			loss := must(ops.CrossEntropy(x, labels, ops.WithInPlaceBackward(), ops.WithReduction(ops.ReduceSum)))

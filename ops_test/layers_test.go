@@ -13,6 +13,7 @@ import (
 	"github.com/fusegrad/fusegrad/grad/native"
 	"github.com/fusegrad/fusegrad/nn"
 	"github.com/fusegrad/fusegrad/ops"
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 func get[T any](v T, err error) T {
@@ -72,8 +73,8 @@ func setParam(p *nn.Param, values []float64) {
 	}
 }
 
-func TestLinearIsExactOnEveryBlocking(t *testing.T) {
-	sizes := [][3]int{{1, 1, 1}, {1, 7, 300}, {5, 3, 2}, {6, 16, 64}, {13, 65, 17}, {97, 259, 131}, {300, 33, 700}, {620, 1030, 9}, {3, 600, 1100}}
+func TestLinearRoundsOnceOnEveryBlocking(t *testing.T) {
+	sizes := [][3]int{{1, 1, 1}, {1, 7, 300}, {5, 3, 2}, {6, 16, 64}, {13, 65, 17}, {97, 259, 131}, {300, 33, 700}, {820, 1030, 9}, {3, 600, 1100}}
 	for _, size := range sizes {
 		rows, in, out := size[0], size[1], size[2]
 		x, w, bias, dy := dyadic(1, rows*in), dyadic(2, out*in), dyadic(3, out), dyadic(4, rows*out)
@@ -84,14 +85,14 @@ func TestLinearIsExactOnEveryBlocking(t *testing.T) {
 			product(1, out, rows, []float64{1}, 0, 0, dy, out, 1),
 		}
 		onEach(t, kernelBackends(), func(t *testing.T, b backend) {
-			for _, dt := range floatTypes {
+			for _, dt := range allTypes {
 				params := nn.NewParams(dt, 1)
 				layer := get(nn.NewLinear(params, "l", in, out))
 				setParam(layer.Weight, w)
 				setParam(layer.Bias, bias)
 				y, grads := layerRun(t, b, layer, params, valueOf(dt, x, rows, in), dy)
 				for i, got := range append([][]float64{y}, grads...) {
-					requireSame(t, want[i], got)
+					requireSame(t, rounded(dt, want[i]), got)
 				}
 			}
 		})
@@ -116,9 +117,10 @@ func TestLinearWithoutBiasOnAnyRank(t *testing.T) {
 
 func TestEmbeddingAddsRepeatedIDsAndClearsUnusedRows(t *testing.T) {
 	onEach(t, allBackends(), func(t *testing.T, b backend) {
-		for _, size := range [][3]int{{6, 5, 1}, {6, 5, 3}, {4000, 900, 70}} {
+		for i, size := range [][3]int{{6, 5, 1}, {6, 5, 3}, {4000, 900, 70}, {4000, 3, 5}, {900, 9000, 70}} {
+			dt := []tensor.Dtype{tensor.Float32, tensor.Float64, tensor.Float32, half.BFloat16, half.Float16}[i]
 			count, choices, width, r := size[0], size[1], size[2], seeded(1)
-			params := nn.NewParams(tensor.Float32, 1)
+			params := nn.NewParams(dt, 1)
 			layer := get(nn.NewEmbedding(params, "e", choices, width))
 			table, dy := floats(layer.Weight.Value()), dyadic(2, count*width)
 			ids, want, wantGrad := make([]int32, count), []float64(nil), make([]float64, len(table))
@@ -131,7 +133,7 @@ func TestEmbeddingAddsRepeatedIDsAndClearsUnusedRows(t *testing.T) {
 			}
 			y, grads := layerRun(t, b, layer, params, labelsOf(ids, 2, count/2), dy)
 			requireSame(t, want, y)
-			requireSame(t, wantGrad, grads[0])
+			requireSame(t, rounded(dt, wantGrad), grads[0])
 		}
 	})
 }
@@ -151,13 +153,13 @@ func TestEmbeddingNamesABadID(t *testing.T) {
 
 func TestTanh(t *testing.T) {
 	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
-		for _, dt := range floatTypes {
+		for _, dt := range allTypes {
 			x := valueOf(dt, append(normals(seeded(1), 40000, 2), 0, 1e-20, -1e-5, 100, -inf, inf, nan), 40007)
 			dy := floats(randomValue(seeded(2), dt, 1, 40007))
 			y, grads := layerRun(t, b, nn.Tanh{}, nn.NewParams(dt, 1), x, dy)
 			want := mapped(floats(x), func(_ int, v float64) float64 { return math.Tanh(v) })
 			requireClose(t, "tanh", dt, y, want)
-			require.InEpsilon(t, 1e-20, y[40001], 1e-6, "small values keep their digits")
+			require.InDelta(t, floats(x)[40001], y[40001], 1e-26, "small values keep their digits")
 			requireClose(t, "gradient", dt, grads[0], mapped(want, func(i int, v float64) float64 { return dy[i] * (1 - v*v) }))
 			checkGradient(t, b, func(in ...*node) (*node, error) { return nn.Tanh{}.Forward(in[0]) },
 				func(in ...*node) (*node, error) { return gorgonia.Tanh(in[0]) }, varied(randomValue(seeded(1), dt, 1, 3, 9)))

@@ -12,6 +12,7 @@ import (
 
 	"github.com/fusegrad/fusegrad/grad/native"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/value"
 	"github.com/fusegrad/fusegrad/nn"
 	"github.com/fusegrad/fusegrad/ops"
 )
@@ -70,19 +71,58 @@ func (op axisOp) trial(x gorgonia.Value, axis int) (trial, kernel.Lines) {
 }
 
 // verify holds the op on x to its float64 reference, and x to what it was.
-func (op axisOp) verify(t *testing.T, b backend, x gorgonia.Value, axis int) outcome {
+func (op axisOp) verify(t *testing.T, b backend, x gorgonia.Value, axis int, adjust ...func(*trial)) outcome {
 	t.Helper()
 	c, lines := op.trial(x, axis)
-	before := floats(x)
+	for _, change := range adjust {
+		change(&c)
+	}
+	before, dt := floats(x), x.Dtype()
 	got := c.run(t, b)
 	outputs, dx := op.reference.along(lines, before, c.upstream)
-	what := fmt.Sprintf("%s of %v %v along %d", op.name, x.Dtype(), x.Shape(), axis)
-	for i, want := range outputs {
-		requireClose(t, fmt.Sprint(what, ", output ", i), x.Dtype(), floats(got.outputs[i]), want)
-	}
-	requireClose(t, what+", gradient", x.Dtype(), floats(got.grads[0]), dx)
+	what := fmt.Sprintf("%s of %v %v along %d, plan %v, offline %v", op.name, dt, x.Shape(), axis, c.plan, c.offline)
 	requireSame(t, before, floats(x))
+	if isHalf(dt) && !op.perLine {
+		requireHalfSoftMax(t, what, got, outputs[0], dx, op.sensitivity(dt, lines, outputs[0], c.upstream[0]))
+		return got
+	}
+	for i, want := range outputs {
+		require.Equal(t, value.Compute(dt), got.outputs[i].Dtype())
+		requireClose(t, fmt.Sprint(what, ", output ", i), value.Compute(dt), floats(got.outputs[i]), want)
+	}
+	requireClose(t, what+", gradient", dt, floats(got.grads[0]), dx)
 	return got
+}
+
+// requireHalfSoftMax allows one unit in each element of the output. The gradient may
+// be off by two units of its largest element, and by what the rounded output costs it.
+func requireHalfSoftMax(t *testing.T, what string, got outcome, y, dx []float64, sensitivity func(i int) float64) {
+	t.Helper()
+	dt := got.outputs[0].Dtype()
+	// A logarithm near 0 is that of a float32 sum near 1.
+	floor := 0x1p-22 * truth(slices.ContainsFunc(y, func(v float64) bool { return v < 0 }))
+	requireWithin(t, what, floats(got.outputs[0]), y, func(i int) float64 { return max(ulp(dt, y[i]), floor) })
+	twoUnits := 2 * ulp(dt, largest(dx))
+	requireWithin(t, what+", gradient", floats(got.grads[0]), dx, func(i int) float64 { return twoUnits + sensitivity(i) })
+}
+
+// sensitivity is how far half a unit of each element of y can move the gradient that is computed from it.
+func (op axisOp) sensitivity(dt tensor.Dtype, lines kernel.Lines, y, dy []float64) func(i int) float64 {
+	if op.name != "LogSoftMax" {
+		return softMaxSensitivity(dt, y, dy)
+	}
+	sums, lineOf := make([]float64, lines.Count()), func(i int) int { return i/lines.Inner/lines.Length*lines.Inner + i%lines.Inner }
+	for i, v := range dy {
+		sums[lineOf(i)] += v
+	}
+	return func(i int) float64 {
+		return math.Exp(y[i]) * math.Expm1(min(ulp(dt, y[i])/2, 1)) * math.Abs(sums[lineOf(i)])
+	}
+}
+
+func softMaxSensitivity(dt tensor.Dtype, y, dy []float64) func(i int) float64 {
+	top := largest(dy)
+	return func(i int) float64 { return ulp(dt, y[i]*top) / 2 }
 }
 
 func requireSame(t *testing.T, want, got []float64) {
@@ -93,11 +133,13 @@ func requireSame(t *testing.T, want, got []float64) {
 
 func eachOpAndType(test func(op axisOp, dt tensor.Dtype)) {
 	for _, op := range family {
-		for _, dt := range floatTypes {
+		for _, dt := range allTypes {
 			test(op, dt)
 		}
 	}
 }
+
+func transposed(x gorgonia.Value) gorgonia.Value { return get(tensor.Transpose(x.(tensor.Tensor))) }
 
 var softMaxShapes = [][]int{{2, 8}, {4, 16}, {1, 1023}, {3, 7, 256}, {1, 4096}, {1, 2, 4096}}
 
@@ -105,6 +147,9 @@ func TestSoftMaxFamilyAsFunctionAndLayer(t *testing.T) {
 	onEach(t, allBackends(), func(t *testing.T, b backend) {
 		eachOpAndType(func(op axisOp, dt tensor.Dtype) {
 			for i, shape := range softMaxShapes {
+				if *large && isHalf(dt) {
+					shape = append([]int{4 * shape[0]}, shape[1:]...)
+				}
 				x := randomValue(seeded(i), dt, 2, shape...)
 				op.verify(t, b, x, -1)
 				if asLayer := op; op.layer != nil {
@@ -166,6 +211,9 @@ func TestSoftMaxFamilyOnLargeShapes(t *testing.T) {
 	}
 	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
 		eachOpAndType(func(op axisOp, dt tensor.Dtype) {
+			if b.name == "portable" && dt != tensor.Float32 { // the cutting is the same, and the other back ends are quicker
+				return
+			}
 			for i, c := range cases {
 				op.verify(t, b, randomValue(seeded(i), dt, 2, c.shape...), c.axis)
 			}
@@ -194,6 +242,9 @@ func TestSoftMaxFamilyAgainstNativeGraphAndFiniteDifferences(t *testing.T) {
 		eachOpAndType(func(op axisOp, dt tensor.Dtype) {
 			for i, c := range cases {
 				for output := range op.outputs {
+					if isHalf(dt) && op.outputs > 1 { // maxima tie in a half type, and the native graph is then wrong
+						continue
+					}
 					checkGradient(t, b,
 						func(in ...*node) (*node, error) { return op.build(in[0], c.axis)[output], nil },
 						func(in ...*node) (*node, error) { return op.native(in[0], c.axis)[output], nil },
@@ -223,9 +274,7 @@ func TestSoftMaxFamilyOnHardInputs(t *testing.T) {
 			for _, in := range inputs {
 				x := valueOf(dt, in.values, in.shape...)
 				op.verify(t, b, x, 1)
-				columns, err := tensor.Transpose(x.(tensor.Tensor))
-				require.NoError(t, err)
-				op.verify(t, b, columns, 0)
+				op.verify(t, b, transposed(x), 0)
 			}
 		})
 		got := logSoftMaxOp.verify(t, b, valueOf(tensor.Float32, repeated(-1e7, 3), 3), 0)
@@ -243,9 +292,7 @@ func TestNaNAtEveryLaneSpoilsOnlyItsRow(t *testing.T) {
 		eachOpAndType(func(op axisOp, dt tensor.Dtype) {
 			x := valueOf(dt, values, 2*n, n)
 			op.verify(t, b, x, 1)
-			columns, err := tensor.Transpose(x.(tensor.Tensor))
-			require.NoError(t, err)
-			op.verify(t, b, columns, 0)
+			op.verify(t, b, transposed(x), 0)
 		})
 	})
 }

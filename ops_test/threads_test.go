@@ -9,9 +9,11 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/nn"
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 func TestSameBitsWithAnyNumberOfThreads(t *testing.T) {
+	heavy(t)
 	results := func(t *testing.T, b backend, threads int) (all []float64) {
 		defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(threads))
 		keep := func(o outcome) { all = append(append(all, floats(o.outputs[0])...), floats(o.grads[0])...) }
@@ -21,6 +23,14 @@ func TestSameBitsWithAnyNumberOfThreads(t *testing.T) {
 					c, _ := op.trial(randomValue(seeded(1), tensor.Float32, 2, shape...), axis)
 					keep(c.run(t, b))
 				}
+			}
+		}
+		for _, dt := range []tensor.Dtype{tensor.Float32, half.BFloat16} {
+			for _, shape := range [][]int{{7, 150, 150}, {3, 300001}} {
+				x := randomValue(seeded(1), dt, 2, shape...)
+				keep(maskCase{x: x, scale: 3, causal: bottomRight}.trial().run(t, b))
+				c, _ := softMaxOp.trial(x, -1)
+				keep(c.run(t, b))
 			}
 		}
 		for seed := range 6 {

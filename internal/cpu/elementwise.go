@@ -30,11 +30,15 @@ func (e engine[T]) tanhGrad(c kernel.TanhGrad) {
 }
 
 func (e engine[T]) binary(c kernel.Binary) error {
-	if c.Func != kernel.Add || c.A.Len != c.B.Len {
+	if c.Func != kernel.Add || c.A.Len != c.Y.Len {
 		return kernel.Unsupported(c)
 	}
 	e.sweepElements(c.Y.Len, func(g *group[T]) {
 		one := g.constant(&g.a, 1)
+		if c.B.Len == 1 {
+			g.apply(pass[T]{kernel: &g.Affine, x: g.of(c.A), out: g.of(c.Y), a: g.zeros[:], b: one, c: g.constant(&g.c, c.B.Float(0))})
+			return
+		}
 		g.apply(pass[T]{kernel: &g.Blend, x: g.of(c.A), y: g.of(c.B), out: g.of(c.Y), a: one, b: one})
 	})
 	return nil

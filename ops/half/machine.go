@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/internal/native"
 	"github.com/fusegrad/fusegrad/internal/value"
@@ -15,6 +16,7 @@ import (
 // a half node may have several consumers and a dual value, and may go through
 // Gorgonia's Add, Slice, Concat, Transpose and Reshape. The error names each
 // other op of Gorgonia's that meets a half value, since those panic or give zeros.
+// (Its unary ops, such as Exp, panic already when they are added to the graph.)
 //
 // Call gorgonia.Grad first, so that the backward pass is checked too.
 func NewTapeMachine(g *gorgonia.ExprGraph, opts ...gorgonia.VMOpt) (gorgonia.VM, error) {
@@ -33,5 +35,23 @@ func NewTapeMachine(g *gorgonia.ExprGraph, opts ...gorgonia.VMOpt) (gorgonia.VM,
 	if err := errors.Join(errs...); err != nil {
 		return nil, fmt.Errorf("half.NewTapeMachine: %w", err)
 	}
-	return gorgonia.NewTapeMachine(g, append(slices.Clone(opts), gorgonia.WithEngine(value.HalfEngine{}))...), nil
+	return &machine{
+		VM:     gorgonia.NewTapeMachine(g, append(slices.Clone(opts), gorgonia.WithEngine(value.HalfEngine{}))...),
+		inputs: slices.DeleteFunc(slices.Clone(g.AllNodes()), func(n *gorgonia.Node) bool { return !n.IsVar() || !value.TypeOf(n.Dtype()).IsHalf() }),
+	}, nil
+}
+
+type machine struct {
+	gorgonia.VM
+	inputs gorgonia.Nodes // of the half types
+}
+
+// RunAll first gives the inputs the engine, which Gorgonia does only for those bound before the machine was made.
+func (m *machine) RunAll() error {
+	for _, n := range m.inputs {
+		if t, ok := n.Value().(*tensor.Dense); ok && t.Engine() != (value.HalfEngine{}) {
+			tensor.WithEngine(value.HalfEngine{})(t)
+		}
+	}
+	return m.VM.RunAll()
 }
