@@ -170,3 +170,6 @@ func (b backend) startKeeping(t *testing.T, g *gorgonia.ExprGraph, keep ...*node
 	}
 	return b.start(t, g, nil)
 }
+
+// streamingWorkers is enough for every x86 CPU to write large outputs past its cache.
+const streamingWorkers = 9

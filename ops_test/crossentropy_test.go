@@ -5,6 +5,7 @@ import (
 	"math"
 	"math/bits"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"testing"
 
@@ -196,6 +197,7 @@ func TestCrossEntropyOfLongRowsWithRandomOptions(t *testing.T) {
 
 func TestCrossEntropyBeyondTheCache(t *testing.T) {
 	heavy(t)
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(streamingWorkers))
 	onEach(t, kernelBackends()[1:], func(t *testing.T, b backend) {
 		r := seeded(1)
 		c := lossCase{lossSpec: defaultLoss(r.Perm(140)...), logits: randomValue(r, tensor.Float32, 2, 140, 50257)}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 
@@ -64,6 +65,9 @@ func TestEveryPlanOnBlocksOfMinusInfinity(t *testing.T) {
 			x := valueOf(dt, values, len(values)/n, n)
 			for _, op := range family {
 				eachPlan(t, true, func(adjust func(*trial)) { op.verify(t, b, x, -1, adjust) })
+				if !testing.Short() && b.name != "portable" { // enough columns for a strip to go online
+					op.verify(t, b, transposed(valueOf(dt, slices.Repeat(values, 20), 120, n)), 0, func(c *trial) { c.once = true })
+				}
 			}
 			loss := lossCase{lossSpec: defaultLoss(n-1, 0, 7, 0, 1, 0), logits: x, upstream: repeated(1, 6)}
 			loss.reduction = ops.ReduceNone
@@ -143,7 +147,7 @@ func TestTheChoiceOfPlan(t *testing.T) {
 		{softMax(1), tensor.Float32, 4096, 8, "across across across"},
 		{softMax(0), tensor.Float32, 2048, 2048, "across across across"},
 		{softMax(1), tensor.Float32, 1024, 2048, "three-pass three-pass one-pass"},
-		{softMax(1), half.BFloat16, 1024, 50304, "one-pass one-pass one-pass"},
+		{softMax(1), half.BFloat16, 1024, 50304, "three-pass three-pass one-pass"},
 		{softMax(1), tensor.Float32, 1024, 50304, "three-pass online online"},
 		{softMax(1), tensor.Float32, 1024, 1 << 18, "online online online"},
 		{softMax(1), half.Float16, 1, 1 << 20, "split split split"},

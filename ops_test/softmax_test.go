@@ -3,6 +3,7 @@ package ops_test
 import (
 	"fmt"
 	"math"
+	"runtime"
 	"slices"
 	"testing"
 
@@ -224,11 +225,13 @@ func TestSoftMaxFamilyOnLargeShapes(t *testing.T) {
 // Outputs of this size are streamed past the CPU's cache, and rows of this length wait in the GPU's shared memory.
 func TestSoftMaxBeyondTheCache(t *testing.T) {
 	heavy(t)
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(streamingWorkers))
 	onEach(t, kernelBackends()[1:], func(t *testing.T, b backend) {
 		for _, shape := range [][]int{{140, 50257}, {52000, 128}} {
 			x := randomValue(seeded(1), tensor.Float32, 2, shape...)
 			softMaxOp.verify(t, b, x, -1)
-			logSoftMaxOp.verify(t, b, x, -1)
+			logSoftMaxOp.verify(t, b, x, -1, func(c *trial) { c.once, c.offline = true, true })
+			maskCase{x: x, scale: 2, causal: bottomRight}.verify(t, b, func(c *trial) { c.once = true })
 		}
 	})
 }

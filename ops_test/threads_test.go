@@ -13,7 +13,6 @@ import (
 )
 
 func TestSameBitsWithAnyNumberOfThreads(t *testing.T) {
-	heavy(t)
 	results := func(t *testing.T, b backend, threads int) (all []float64) {
 		defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(threads))
 		keep := func(o outcome) { all = append(append(all, floats(o.outputs[0])...), floats(o.grads[0])...) }
@@ -46,7 +45,11 @@ func TestSameBitsWithAnyNumberOfThreads(t *testing.T) {
 		}
 		return all
 	}
-	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
+	backends := kernelBackends()
+	if testing.Short() {
+		backends = fastest()
+	}
+	onEach(t, backends, func(t *testing.T, b backend) {
 		want := results(t, b, 1)
 		for _, threads := range []int{2, 7} {
 			requireSame(t, want, results(t, b, threads))

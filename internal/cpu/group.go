@@ -60,8 +60,14 @@ func (g *group[T]) tileOf(p *pass[T], lo, hi int) *simd.Tile[T] {
 		return g.chunks[i][:end-start]
 	}
 	x, y, z := cut(0, &p.x), cut(1, &p.y), cut(2, &p.z)
-	t := &g.tile // only now, since staging may use it
+	t := g.describe(p, start, lo, hi)
 	t.X, t.Y, t.Z, t.Out = x, y, z, cut(0, &p.out)
+	return t
+}
+
+// describe fills in a tile, all but its operands.
+func (g *group[T]) describe(p *pass[T], start, lo, hi int) *simd.Tile[T] {
+	t := &g.tile
 	if t.Rows, t.Cols = g.count, hi-lo; g.columns {
 		t.Rows, t.Cols = t.Cols, t.Rows
 	}
@@ -86,7 +92,9 @@ func (g *group[T]) lineParameter(s []T) []T {
 func (g *group[T]) run(p *pass[T], lo, hi int, acc []T) {
 	step, microkernel := hi-lo, p.kernel.Rows
 	if p.x.staged || p.y.staged || p.z.staged || p.out.staged {
-		step = g.chunkLength()
+		if lo = g.runOnHalves(p, lo, hi, acc); lo < hi {
+			step = g.chunkLength()
+		}
 	}
 	if g.columns {
 		microkernel = p.kernel.Columns
@@ -99,6 +107,40 @@ func (g *group[T]) run(p *pass[T], lo, hi int, acc []T) {
 			g.store(p.out, t.Out, lo, end)
 		}
 	}
+}
+
+// runOnHalves takes the whole vectors of a pass that has a variant for its half
+// operands, which then need no staging. It returns where the rest begins.
+func (g *group[T]) runOnHalves(p *pass[T], lo, hi int, acc []T) int {
+	hi -= (hi - lo) % simd.HalfStep
+	if g.columns || p.x.masked || p.z.Present() || hi <= lo {
+		return lo
+	}
+	variants, index := &p.kernel.Float16, 0
+	for bit, o := range [...]*operand{&p.x, &p.y, &p.out} {
+		if o.staged {
+			index |= 1 << bit
+		}
+		if o.Type == kernel.BFloat16 {
+			variants = &p.kernel.BFloat16
+		}
+	}
+	if variants[index] == nil {
+		return lo
+	}
+	start, end := g.extent(lo, hi)
+	t := g.describe(p, start, lo, hi)
+	t.X, t.Y, t.Out, t.Acc = inPlace[T](&p.x, start, end), inPlace[T](&p.y, start, end), inPlace[T](&p.out, start, end), acc
+	variants[index](t)
+	return hi
+}
+
+// inPlace is the memory of elements [start, end) of o, whatever their type.
+func inPlace[T simd.Float](o *operand, start, end int) []T {
+	if !o.Present() {
+		return nil
+	}
+	return kernel.Elements[T](o.Slice(start, end-start))
 }
 
 // share cuts [0, n) among the workers if the group is split, each with a group of its own.
@@ -154,14 +196,19 @@ func (g *group[T]) sumOver(p *pass[T], lo, hi int) []float64 {
 	clear(acc)
 	for ; lo < hi; lo += block {
 		g.run(p, lo, min(lo+block, hi), acc)
-		if g.count == 1 { // a vector load would wait for the store of one element
-			totals[0], acc[0] = totals[0]+float64(acc[0]), 0
-		} else {
-			g.drain.Totals, g.drain.Acc, g.drain.N = g.totals[:], g.acc[:], g.count
-			g.Drain(&g.drain)
-		}
+		g.drainSums()
 	}
 	return totals
+}
+
+// drainSums moves a block's sums from g.acc into g.totals.
+func (g *group[T]) drainSums() {
+	if g.count == 1 { // a vector load would wait for the store of one element
+		g.totals[0], g.acc[0] = g.totals[0]+float64(g.acc[0]), 0
+		return
+	}
+	g.drain.Totals, g.drain.Acc, g.drain.N = g.totals[:], g.acc[:], g.count
+	g.Drain(&g.drain)
 }
 
 // apply makes a pass that writes p.out, to be read again soon.
@@ -174,7 +221,7 @@ func (g *group[T]) apply(p pass[T]) {
 }
 
 func (g *group[T]) applySplit(p pass[T]) {
-	g.share(g.length, grain, func(g *group[T], lo, hi int) { g.run(&p, lo, hi, nil) })
+	g.share(ceilDiv(g.length, chunk), grain/chunk, func(g *group[T], lo, hi int) { g.run(&p, lo*chunk, min(hi*chunk, g.length), nil) })
 }
 
 // emit makes the pass that writes the op's result.
@@ -198,10 +245,12 @@ func (g *group[T]) keeping(x, out operand) operand {
 	switch {
 	case g.resident:
 		return x
-	case g.online || out.staged:
+	case g.online:
 		return operand{}
-	case g.canStream() && x.Host != out.Host && g.count*g.length*sizeOf[T]() <= onlineBytes:
+	case (out.staged || g.canStream() && x.Host != out.Host) && !g.columns && !g.split && g.count*g.length*sizeOf[T]() <= onlineBytes:
 		return g.spare(0)
+	case out.staged:
+		return operand{}
 	default:
 		return out
 	}

@@ -2,7 +2,9 @@ package cpu
 
 import (
 	"math"
+	"slices"
 
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
@@ -34,17 +36,15 @@ func (e engine[T]) maskedSoftMax(c kernel.MaskedSoftMax) {
 		}
 		x := g.of(c.X)
 		x.staged, x.masked = true, true
-		for i, sum := range g.normalize(c.X, g.hold(0, x), c.Y, m.gain) {
-			if math.IsNaN(sum) {
-				g.clearHidden(x, g.of(c.Y), i)
-			}
+		if slices.ContainsFunc(g.normalize(c.X, g.hold(0, x), c.Y, m.gain), math.IsNaN) {
+			g.clearHidden(x, g.of(c.Y))
 		}
 	})
 }
 
 func (e engine[T]) maskedSoftMaxGrad(c kernel.MaskedSoftMaxGrad) {
 	e.sweep(kernel.Sweep{Lines: c.Lines, Type: c.DX.Type, Writes: true, Masked: true}, func(g *group[T]) {
-		if g.resident = g.resident && c.DX.Type.IsHalf(); g.trim(c.Causal, c.DX) {
+		if g.trim(c.Causal, c.DX) {
 			g.gradient(&g.WeightedSum, &g.KeptProduct, kernel.SoftMaxGrad{Scale: c.Scale, Y: c.Y, DY: c.DY, DX: c.DX})
 		}
 	})
@@ -56,83 +56,126 @@ func (g *group[T]) trim(causal kernel.Causal, out kernel.Buffer) bool {
 	if causal.Queries == 0 {
 		return true
 	}
-	const wholeVectors = 16
 	longest := min(g.first%causal.Queries+g.count, causal.Queries) - 1
-	g.length = min(ceilDiv(causal.Visible(longest, g.stride), wholeVectors)*wholeVectors, g.stride)
-	bytes, size := kernel.Elements[byte](g.of(out).Buffer), out.Type.Size()
-	for i := range g.count {
-		clear(bytes[(i*g.stride+g.length)*size : (i+1)*g.stride*size])
+	g.length = min(ceilDiv(causal.VisibleTo(longest, g.stride), simd.HalfStep)*simd.HalfStep, g.stride)
+	if y := g.of(out); g.count > 1 && !y.staged { // one call that prefetches is quicker than one for each row
+		zeros := g.zeros[:]
+		g.run(&pass[T]{kernel: &g.Affine, x: operand{Buffer: bufferOf(zeros)}, out: y, a: zeros, b: zeros, c: zeros, next: g.upcoming(out)}, g.length, g.stride, nil)
+	} else {
+		bytes, size := kernel.Elements[byte](y.Buffer), out.Type.Size()
+		for i := range g.count {
+			clear(bytes[(i*g.stride+g.length)*size : (i+1)*g.stride*size])
+		}
 	}
 	return g.length > 0
 }
 
-func (g *group[T]) loadMasked(dst []T, x kernel.Buffer, lo, hi int) {
-	for i := range g.count {
-		g.loadMaskedRow(dst[i*g.stride:][:hi-lo], x, i, lo)
-	}
+// maskScratch is the working memory of loadMasked.
+type maskScratch[T simd.Float] struct {
+	a, b [maxLines]T
+	// columns numbers the places of each row of a tile, whose rows are columnStride apart.
+	columns      [chunk]T
+	columnStride int
 }
 
-// loadMaskedRow fills dst from row i of the group, from column lo on.
-func (g *group[T]) loadMaskedRow(dst []T, x kernel.Buffer, i, lo int) {
-	m, row, hidden := g.masking, g.first+i, T(lowest(g.masking.gain))
-	visible := min(max(m.Visible(row, g.stride)-lo, 0), len(dst))
-	if fill(dst[visible:], hidden); visible == 0 {
-		return
-	}
-	dst, src := dst[:visible], dst[:visible]
-	if start := i*g.stride + lo; x.Type == typeOf[T]() {
-		src = kernel.Elements[T](x)[start:][:visible]
+// loadMasked fills dst from columns [lo, hi) of the group's rows.
+func (g *group[T]) loadMasked(dst []T, x kernel.Buffer, lo, hi int) {
+	m, s := g.masking, &g.masks
+	start, end := g.extent(lo, hi)
+	dst, src := dst[:end-start], dst[:end-start]
+	loaded := x.Type != typeOf[T]()
+	if loaded {
+		g.widen(dst, x, g.inTensor(lo, hi))
 	} else {
-		g.widen(dst, x, span(start, visible))
+		src = kernel.Elements[T](x)[start:end]
 	}
-	t, numbers := &g.maskTile, g.maskNumbers[:]
-	numbers[0], numbers[1], numbers[2] = T(m.scale), 1, hidden
-	t.Out, t.A, t.B, t.C, t.Rows, t.Cols = dst, numbers[0:], numbers[1:], numbers[2:], 1, visible
+	combine := func(k *simd.Kernel[T], y []T, b float64) {
+		t := &g.tile
+		t.X, t.Y, t.Out, t.Rows, t.Cols, t.Stride = src, y[:len(dst)], dst, g.count, hi-lo, g.stride
+		t.A, t.B, t.C = s.a[:], g.constant(&s.b, b), s.b[:]
+		k.Rows(t)
+		src, loaded = dst, true
+	}
 	if m.Add.Present() {
-		t.X, t.Y = src, g.readMask(&m.Add, row, lo, visible)
-		g.Blend.Rows(t)
-		src = dst
+		g.constant(&s.a, m.scale)
+		combine(&g.Blend, g.readMask(&m.Add, lo, hi), 1)
 	}
 	if m.Hide.Present() {
-		t.X, t.Y = src, g.readMask(&m.Hide, row, lo, visible)
-		g.Hide.Rows(t)
-	} else if &src[0] != &dst[0] {
-		copy(dst, src)
+		g.constant(&s.a, 0)
+		combine(&g.Hide, g.readMask(&m.Hide, lo, hi), lowest(m.gain))
+	}
+	if m.Queries > 0 && g.setLastVisible(s.a[:g.count], lo, hi) {
+		combine(&g.Hide, s.numberedColumns(min(g.stride, chunk)), lowest(m.gain))
+	}
+	if !loaded {
+		g.widen(dst, x, g.inTensor(lo, hi))
 	}
 }
 
-// readMask returns n elements of a row's mask. Of one that is wider than T, it keeps only whether they are above 0.
-func (g *group[T]) readMask(m *kernel.Mask, row, lo, n int) []T {
-	start, values := m.Offset(row)+lo*m.Step, g.temporary[:n]
-	read := values[:1+(n-1)*m.Step]
-	switch {
-	case m.Type == typeOf[T]() && m.Step == 1:
-		return kernel.Elements[T](m.Buffer)[start:][:n]
-	case m.Type == typeOf[T]() || sizeOf[T]() == 4 && m.Type != kernel.Float64:
-		g.widen(read, m.Buffer, span(start, len(read)))
-	case m.Type == kernel.Uint8:
-		for j, v := range kernel.Elements[uint8](m.Buffer)[start:][:len(read)] {
+// setLastVisible counts from column lo, and reports whether any row ends before column hi.
+func (g *group[T]) setLastVisible(last []T, lo, hi int) (anyHidden bool) {
+	m := g.masking
+	for i, query := 0, g.first%m.Queries; i < len(last); i++ {
+		visible := m.VisibleTo(query, hi)
+		last[i], anyHidden = T(visible-1-lo), anyHidden || visible < hi
+		if query++; query == m.Queries {
+			query = 0
+		}
+	}
+	return anyHidden
+}
+
+func (s *maskScratch[T]) numberedColumns(stride int) []T {
+	for i := 0; s.columnStride != stride && i < chunk; i++ {
+		s.columns[i] = T(i % stride)
+	}
+	s.columnStride = stride
+	return s.columns[:]
+}
+
+// readMask lays out columns [lo, hi) of the group's rows of a mask as a tile.
+func (g *group[T]) readMask(m *kernel.Mask, lo, hi int) []T {
+	converts := m.Type == typeOf[T]() || sizeOf[T]() == 4 && m.Type != kernel.Float64
+	for i := 0; i < g.count; {
+		r := rectangle{m.Offset(g.first+i) + lo*m.Step, 1, hi - lo, m.Strides[0], g.stride}
+		tile := g.temporary[i*g.stride:]
+		if m.Step == 1 && converts {
+			if m.Axes > 0 && g.count > 1 { // as many rows as lie evenly apart
+				r.rows = min(g.count-i, m.Sizes[0]-(g.first+i)%m.Sizes[0])
+			}
+			g.widen(tile, m.Buffer, r)
+		} else {
+			readSlowly(tile[:r.cols], m, r.start)
+		}
+		i += r.rows
+	}
+	return g.temporary[:]
+}
+
+func readSlowly[T simd.Float](row []T, m *kernel.Mask, start int) {
+	read := row[:1+(len(row)-1)*m.Step]
+	for j := range read {
+		if m.Type == kernel.Uint8 {
+			read[j] = T(kernel.Elements[uint8](m.Buffer)[start+j])
+		} else if v := m.Float(start + j); v > 0 && T(v) == 0 { // a float64 mask on float32 scores
+			read[j] = 1
+		} else {
 			read[j] = T(v)
 		}
-	default:
-		for j := range read {
-			if read[j] = 0; m.Float(start+j) > 0 {
-				read[j] = 1
-			}
-		}
 	}
-	fill(values[len(read):], read[0])
-	return values
+	fill(row[len(read):], read[0])
 }
 
-// clearHidden puts zeros back in a row that NaN has spoiled.
-func (g *group[T]) clearHidden(x, y operand, i int) {
-	for lo := 0; lo < g.length; lo += chunk {
-		values := g.chunks[0][:min(chunk, g.length-lo)]
-		g.loadMaskedRow(values, x.Buffer, i, lo)
-		for j, v := range values {
-			if v == T(lowest(g.masking.gain)) {
-				y.SetFloat(i*g.stride+lo+j, 0)
+// clearHidden puts zeros back in the rows that NaN has spoiled.
+func (g *group[T]) clearHidden(x, y operand) {
+	for lo, step := 0, g.chunkLength(); lo < g.length; lo += step {
+		hi, tile := min(lo+step, g.length), g.chunks[0][:]
+		g.loadMasked(tile, x.Buffer, lo, hi)
+		for i := range g.count {
+			for j, v := range tile[i*g.stride:][:hi-lo] {
+				if v == T(lowest(g.masking.gain)) {
+					y.SetFloat(i*g.stride+lo+j, 0)
+				}
 			}
 		}
 	}

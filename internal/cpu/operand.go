@@ -38,7 +38,7 @@ func (g *group[T]) extent(lo, hi int) (start, end int) {
 }
 
 // chunkLength is how much of the lines one chunk holds. Rows that share a group fit whole.
-func (g *group[T]) chunkLength() int { return max(chunk/g.count, 1) }
+func (g *group[T]) chunkLength() int { return int(chunk / uint32(g.count)) }
 
 // hold reads a tensor into the i-th area if the plan is to read it once, and otherwise leaves it.
 func (g *group[T]) hold(i int, o operand) operand {

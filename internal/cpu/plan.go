@@ -29,7 +29,7 @@ type plan struct {
 func planFor(s kernel.Sweep, isa simd.ISA) (p plan) {
 	auto := s.Force == kernel.Auto
 	if s.Inner > 1 {
-		return plan{columns: true}
+		return plan{columns: true, online: !s.Offline && s.Length*min(s.Inner, maxLines)*s.Type.Size() >= 2*onlineBytes}
 	}
 	if s.Force == kernel.Across || auto && s.Allows(kernel.Across) && s.Length <= acrossLength && s.Outer >= acrossRows {
 		return plan{columns: true, transposed: true, resident: s.Length <= chunk}
@@ -40,7 +40,7 @@ func planFor(s kernel.Sweep, isa simd.ISA) (p plan) {
 	}
 	p.online = s.Force == kernel.Online || (auto || s.Force == kernel.Split) && long && !s.Offline
 	p.split = s.Force == kernel.Split || auto && s.Length >= splitLength && parallel.Workers() > 1 && s.Outer < 2*parallel.Workers()
-	p.resident = s.Force == kernel.OnePass || auto && !long && !p.split && (s.Masked || s.Type.IsHalf())
+	p.resident = s.Force == kernel.OnePass || auto && !long && !p.split && s.Masked
 	return p
 }
 

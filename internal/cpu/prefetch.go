@@ -30,14 +30,14 @@ func (g *group[T]) upcoming(tensors ...kernel.Buffer) prefetch {
 
 // soon prefetches just ahead of the pass.
 func (g *group[T]) soon(tensors ...kernel.Buffer) prefetch {
-	const rows, elements = 4, 512
+	const bytes = 2048
 	switch {
 	case g.columns:
-		return g.fetch(rows*g.stride, tensors)
-	case g.online || tensors[0].Type.IsHalf(): // the chunk in hand has been read already
+		return g.fetch(ceilDiv(bytes, g.count*sizeOf[T]())*g.stride, tensors)
+	case g.online: // the block in hand has been read already
 		return g.fetch(chunk, tensors)
 	default:
-		return g.fetch(elements, tensors)
+		return g.fetch(bytes/tensors[0].Type.Size(), tensors)
 	}
 }
 

@@ -13,23 +13,24 @@ const maxLines = 1024
 
 // scratch is the working memory of one task.
 type scratch[T simd.Float] struct {
-	a, b, c, acc, zeros [maxLines]T // one number per line; zeros is never written
-	totals              [maxLines]float64
-	partials            []T
-	areas               [4][]T
-	chunks              [3][chunk]T // staged operands
-	temporary           [chunk]T    // used in staging
-	maskNumbers         [3]T
+	a, b, c, acc [maxLines]T // one number per line
+	zeros        [chunk]T    // never written
+	totals       [maxLines]float64
+	partials     []T
+	areas        [4][]T
+	chunks       [3][chunk]T // staged operands
+	temporary    [chunk]T    // used in staging
+	masks        maskScratch[T]
 	arguments[T]
 }
 
 // arguments are those of the microkernels, kept here so that they are not allocated for each call.
 type arguments[T simd.Float] struct {
-	conversion     simd.Convert
-	tile, maskTile simd.Tile[T]
-	drain          simd.Drain[T]
-	product, edge  simd.Product[T]
-	packing        simd.Pack[T]
+	conversion    simd.Convert
+	tile          simd.Tile[T]
+	drain         simd.Drain[T]
+	product, edge simd.Product[T]
+	packing       simd.Pack[T]
 }
 
 // area returns n elements of the i-th growable area, with stale contents.

@@ -31,10 +31,8 @@ func (g *group[T]) normalize(tensor kernel.Buffer, x operand, y kernel.Buffer, s
 	last := pass[T]{kernel: &g.Affine, out: g.of(y), a: g.zeros[:], b: g.b[:], c: g.zeros[:], next: g.cached(g.upcoming(y))}
 	last.x = g.keeping(x, last.out)
 	next := g.upcoming(tensor)
-	if g.ahead == 0 && last.x.Host == last.out.Host {
-		next = g.soon(y)
-	} else if g.ahead == 0 && g.resident {
-		next = g.fetch(g.count*g.stride, []kernel.Buffer{tensor})
+	if g.ahead == 0 && last.x.Present() { // the first pass has read x, so memory is free for y
+		next, last.next = g.cached(g.soon(y)), prefetch{}
 	}
 	shifts, sums := g.exponentials(tensor, x, last.x, scale, next)
 	for i, sum := range sums {
@@ -44,6 +42,9 @@ func (g *group[T]) normalize(tensor kernel.Buffer, x operand, y kernel.Buffer, s
 	}
 	if !last.x.Present() {
 		last.kernel, last.x, last.a, last.k = &g.ExpAffine, x, shifts, scale*math.Log2E
+		if !g.canStream() {
+			last.next = g.soon(tensor, y)
+		}
 	}
 	g.emit(last)
 	return sums
@@ -60,12 +61,15 @@ func (e engine[T]) softMaxGrad(c kernel.SoftMaxGrad) {
 // gradient takes a total of each line, and then combines it with dy and y.
 func (g *group[T]) gradient(total, combine *simd.Kernel[T], c kernel.SoftMaxGrad) {
 	dy, y := g.of(c.DY), g.of(c.Y)
-	if g.columns || g.count*g.stride <= chunk { // a long row is quicker to convert twice than to hold
+	if g.columns {
 		dy, y = g.hold(0, dy), g.hold(1, y)
 	}
 	p, last := pass[T]{kernel: total, x: dy, y: y, a: g.zeros[:], k: c.Scale}, g.upcoming(c.DY, c.Y)
 	if p.next = g.cached(g.soon(c.DX)); g.ahead == 0 {
 		p.next, last = g.soon(c.DY, c.Y), p.next
+	}
+	if g.columns { // the strip has left the cache again
+		last = g.soon(c.DX, c.Y)
 	}
 	if c.Log {
 		p.y = operand{}

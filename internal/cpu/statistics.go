@@ -59,20 +59,44 @@ func (g *group[T]) gatherOnline(r *running, x operand, lo, hi int, next prefetch
 	scale := r.scale
 	results := g.blocks(lo, hi, 2, func(g *group[T], lo, hi int, result []T) {
 		p := g.peakPass(x, scale)
-		p.k, p.next = scale*math.Log2E, next
-		t := g.tileOf(&p, lo, hi)
-		size := t.NextSize
 		result[0], result[1] = T(lowest(scale)), 0
-		t.Acc, t.NextSize = result[:1], 0
-		p.kernel.Rows(t)
-		if t.A, t.Acc, t.NextSize = result[:1], result[1:], size; result[0] == T(lowest(scale)) {
-			t.A = g.zeros[:]
+		g.run(&p, lo, hi, result[:1])
+		if p.kernel, p.a, p.k, p.next = &g.ExpSum, result[:1], scale*math.Log2E, next; result[0] == T(lowest(scale)) {
+			p.a = g.zeros[:]
 		}
-		g.ExpSum.Rows(t)
+		g.run(&p, lo, hi, result[1:])
 	})
 	for i := 0; i < len(results); i += 2 {
 		r.merge(float64(results[i]), float64(results[i+1]))
 	}
+}
+
+// gatherColumns is gatherOnline for a strip of columns.
+func (g *group[T]) gatherColumns(x operand, scale float64, next prefetch) (shifts []T, sums []float64) {
+	empty := T(lowest(scale))
+	peak, exp := g.peakPass(x, scale), pass[T]{kernel: &g.ExpSum, x: x, a: g.constant(&g.c, 0), k: scale * math.Log2E, next: next}
+	peaks, shifts, sums := g.constant(&g.b, lowest(scale)), g.constant(&g.a, lowest(scale)), g.totals[:g.count]
+	clear(sums)
+	clear(g.acc[:g.count])
+	for lo := 0; lo < g.length; lo += columnBlock {
+		hi := min(lo+columnBlock, g.length)
+		g.run(&peak, lo, hi, peaks)
+		for i, v := range peaks {
+			if v != shifts[i] {
+				r := running{scale, float64(shifts[i]), sums[i]}
+				r.merge(float64(v), 0)
+				shifts[i], sums[i], exp.a[i] = v, r.sum, v
+			}
+		}
+		g.run(&exp, lo, hi, g.acc[:g.count])
+		g.drainSums()
+	}
+	for i, v := range shifts {
+		if v == empty {
+			sums[i] = math.NaN()
+		}
+	}
+	return shifts, sums
 }
 
 // exponentials returns each line's shift, in g.a, and its sum of exp(scale·(x − shift)).
@@ -81,6 +105,9 @@ func (g *group[T]) gatherOnline(r *running, x operand, lo, hi int, next prefetch
 // A line that holds NaN or +Inf, or only −Inf, has NaN among its x − shift. That
 // reaches its sum, with no test in any loop. Under masks a line of −Inf gets 0 for both.
 func (g *group[T]) exponentials(tensor kernel.Buffer, x, kept operand, scale float64, next prefetch) (shifts []T, sums []float64) {
+	if g.online && g.columns {
+		return g.gatherColumns(x, scale, g.fetch(columnBlock*g.stride, []kernel.Buffer{tensor}))
+	}
 	if g.online {
 		r := running{scale: scale, shift: lowest(scale)}
 		g.gatherOnline(&r, x, 0, g.length, g.soon(tensor))

@@ -14,8 +14,6 @@ const (
 	// prefetchedBytes is the longest row that is fetched while the one before it is
 	// worked on. A loss has fewer rows in the cache at once, so its rows may be longer.
 	prefetchedBytes, prefetchedLossBytes = 64 << 10, 256 << 10
-	// stripBytes bounds a strip of columns, so that its later passes hit the cache.
-	stripBytes = 4 << 20
 	// streamBytes is the size from which an output cannot stay in cache, and is
 	// written past it to save reading each line first.
 	streamBytes = 24 << 20
@@ -79,13 +77,14 @@ func (e engine[T]) sweepTransposed(s kernel.Sweep, p plan, visit func(g *group[T
 }
 
 func (e engine[T]) sweepColumns(s kernel.Sweep, p plan, visit func(g *group[T])) {
-	width := min(maxLines, stripBytes/sizeOf[T]()/s.Length, ceilDiv(s.Count(), parallel.Workers()))
+	// Wide strips, since memory gives long runs far faster than a narrow strip gains from the cache.
+	width := min(maxLines, ceilDiv(s.Count(), parallel.Workers()))
 	width = min(max(width/stripAlign, 1)*stripAlign, s.Inner)
 	strips := ceilDiv(s.Inner, width)
 	parallel.Ranges(s.Outer*strips, grain/(width*s.Length), func(lo, hi int) {
 		g := e.newGroup(s, p)
 		defer g.release()
-		g.packs, g.stride, g.tensorStride = p.resident || s.Type.IsHalf(), s.Inner, s.Inner
+		g.packs, g.stride, g.tensorStride = s.Type.IsHalf(), s.Inner, s.Inner
 		for i := lo; i < hi; i++ {
 			outer, column := i/strips, i%strips*width
 			g.first, g.count = outer*s.Inner+column, min(width, s.Inner-column)

@@ -31,15 +31,15 @@ func (d *Device) maskedSoftMax(c kernel.MaskedSoftMax) error {
 		scale: c.Scale, queries: int64(c.Queries), diagonal: int64(c.Diagonal),
 		x: c.X.Device, out: c.Y.Device, hide: maskOf(c.Hide), add: maskOf(c.Add),
 	}
-	k := sweepKernel{source: "masked", name: "causal", stored: c.X.Type, inputs: 1, gathers: true, shifts: true, emits: true}
+	k := sweepKernel{source: "masked", name: "causal", stored: c.X.Type, inputs: 1, gathers: true, shifts: true, emits: true, brief: true}
 	if c.Hide.Present() || c.Add.Present() {
-		k.name = "masked"
+		k.name, k.brief = "masked", false
 	}
 	return sweep(d, k, c.Lines, &a, &a.sweep)
 }
 
 func (d *Device) maskedSoftMaxGrad(c kernel.MaskedSoftMaxGrad) error {
 	a := maskedArgs{scale: c.Scale, queries: int64(c.Queries), diagonal: int64(c.Diagonal), x: c.DY.Device, y: c.Y.Device, out: c.DX.Device}
-	k := sweepKernel{source: "masked", name: "maskedGrad", stored: c.DX.Type, inputs: 2, gathers: true, emits: true}
+	k := sweepKernel{source: "masked", name: "maskedGrad", stored: c.DX.Type, inputs: 2, gathers: true, emits: true, brief: true}
 	return sweep(d, k, c.Lines, &a, &a.sweep)
 }

@@ -22,10 +22,11 @@ const (
 	residentThreads = 1024
 	columnTeam      = 16
 	columnThreads   = 512
-	sector          = 8 // threads, whose vectors fill a cache line
+	shortRowThreads = 128
+	// stashingTeam leaves room for two blocks on an SM, so that one loads while the other reduces.
+	stashingTeam = 512
+	sector       = 8 // threads, whose vectors fill a cache line
 )
-
-var Tuning = struct{ Team, MaxStash, All, Small, SplitTeam int }{512, 100, 0, 128, 256}
 
 // sweepKernel describes a kernel built on sweep.cuh.
 type sweepKernel struct {
@@ -33,6 +34,7 @@ type sweepKernel struct {
 	stored         kernel.Type
 	inputs         int
 	gathers, emits bool
+	brief          bool // it has a variant for BriefRows
 	shifts         bool // what it gathers includes a running maximum
 }
 
@@ -42,6 +44,7 @@ type sweepPlan struct {
 	name kernel.Plan
 	sweepArgs
 	grid
+	brief bool
 }
 
 // PlanFor names the plan that a sweep takes.
@@ -60,7 +63,10 @@ func (l limits) plan(lines kernel.Lines, k sweepKernel) (p sweepPlan, err error)
 	case lines.Force == kernel.Across || vectors <= warp*rowDepth && lines.Force != kernel.Split:
 		p = planShortRows(lines, k)
 	default:
-		if p = l.planRows(lines, k, Tuning.Team); lines.Force == kernel.OnePass && p.name != kernel.OnePass {
+		// One block to an SM holds more of the row, but keeps memory busy only with the
+		// asynchronous copies of compute capability 8, which bfloat16 is compiled for.
+		p = l.planRows(lines, k, stashingTeam)
+		if p.name == kernel.Online && k.stored == kernel.BFloat16 || lines.Force == kernel.OnePass && p.name != kernel.OnePass {
 			p = l.planRows(lines, k, maxThreads)
 		}
 	}
@@ -115,12 +121,12 @@ func (l limits) planColumns(lines kernel.Lines) sweepPlan {
 		kernel.Across,
 		sweepArgs{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
 		grid{blocks: ceilDiv(lines.Count(), across) * parts, threads: columnThreads},
+		false,
 	}
 }
 
 // planShortRows gives each row a warp, or a part of one.
 func planShortRows(lines kernel.Lines, k sweepKernel) sweepPlan {
-	threads := Tuning.Small
 	vectors, name := vectorsOf(lines, lines.Length, k), kernel.OnePass
 	team := max(ceilPow2(ceilDiv(vectors, rowDepth)), min(ceilPow2(vectors), sector))
 	if team < warp || lines.Force == kernel.Across {
@@ -130,17 +136,16 @@ func planShortRows(lines kernel.Lines, k sweepKernel) sweepPlan {
 	return sweepPlan{
 		name,
 		sweepArgs{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
-		grid{blocks: ceilDiv(lines.Outer*parts*team, threads), threads: threads, mayShare: true},
+		grid{blocks: ceilDiv(lines.Outer*parts*team, shortRowThreads), threads: shortRowThreads, mayShare: true},
+		vectors <= team*rowDepth,
 	}
 }
 
 // planRows gives each row, or part of a row, a block of up to limit threads.
 func (l limits) planRows(lines kernel.Lines, k sweepKernel, limit int) sweepPlan {
 	mayStash, maySplit := k.gathers && k.emits, lines.Force == kernel.Auto || lines.Force == kernel.Split
-	if !mayStash {
+	if !mayStash || maySplit && 2*lines.Outer <= l.multiprocessors {
 		limit = defaultThreads
-	} else if maySplit && 2*lines.Outer <= l.multiprocessors {
-		limit = Tuning.SplitTeam
 	}
 	linesAtOnce, batchLength := 0, limit*rowDepth*k.width()
 	if maySplit {
@@ -161,6 +166,7 @@ func (l limits) planRows(lines kernel.Lines, k sweepKernel, limit int) sweepPlan
 		kernel.Split,
 		sweepArgs{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
 		grid{blocks: lines.Outer * parts, threads: team, mayShare: true},
+		false,
 	}
 	if parts > 1 {
 		return p
@@ -169,7 +175,7 @@ func (l limits) planRows(lines kernel.Lines, k sweepKernel, limit int) sweepPlan
 		const reserved = 1 << 10 // by the driver, for each block
 		budget := min(l.sharedPerBlock, l.sharedPerSM/(residentThreads/limit)-reserved) - staticShared
 		perBatch := team * rowDepth * vectorBytes * k.inputs
-		p.stashed = int64(min(batches-1, budget/perBatch, Tuning.MaxStash))
+		p.stashed = int64(min(batches-1, budget/perBatch))
 		p.shared = int(p.stashed) * perBatch
 	}
 	if p.name = kernel.Online; int(p.stashed) == batches-1 {

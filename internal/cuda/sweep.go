@@ -23,6 +23,8 @@ func sweep[Args any](d *Device, k sweepKernel, lines kernel.Lines, args *Args, p
 	function := kernelOf(k.source, k.name+"Rows", k.stored)
 	if lines.Inner > 1 {
 		function.name = k.name + "Columns"
+	} else if k.brief && p.brief && p.rounds == 1 {
+		function.name = k.name + "BriefRows"
 	}
 	if *plan = p.sweepArgs; k.gathers && p.parts > 1 {
 		// Each round ends in a launch that saves the parts' states for the next to merge.

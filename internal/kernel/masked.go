@@ -4,13 +4,8 @@ package kernel
 // row i. The zero Causal hides nothing.
 type Causal struct{ Queries, Diagonal int }
 
-// Visible is the number of columns that a row of the given length begins with and that are not hidden.
-func (c Causal) Visible(row, length int) int {
-	if c.Queries == 0 {
-		return length
-	}
-	return min(max(row%c.Queries+c.Diagonal+1, 0), length)
-}
+// VisibleTo is how many of the first length columns a query sees.
+func (c Causal) VisibleTo(query, length int) int { return min(max(query+c.Diagonal+1, 0), length) }
 
 // MaxMaskAxes bounds Broadcast.Axes.
 const MaxMaskAxes = 6

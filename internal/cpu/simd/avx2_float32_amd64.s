@@ -92,10 +92,7 @@ l6:
 	VMOVSS       X0, (CX)
 	MOVQ         t+0(FP), DI
 	MOVQ         208(DI), DI
-	SHLQ         $0x02, DI
-	ADDQ         DI, AX
-	MOVQ         t+0(FP), DI
-	MOVQ         208(DI), DI
+	LEAQ         (AX)(DI*4), AX
 	MOVQ         t+0(FP), R8
 	MOVQ         232(R8), R8
 	IMULQ        DI, R8
@@ -207,16 +204,176 @@ l11:
 l12:
 	MOVQ  t+0(FP), DI
 	MOVQ  208(DI), DI
-	SHLQ  $0x02, DI
-	ADDQ  DI, AX
-	MOVQ  t+0(FP), DI
-	MOVQ  208(DI), DI
+	LEAQ  (AX)(DI*4), AX
 	MOVQ  t+0(FP), R8
 	MOVQ  232(R8), R8
 	IMULQ DI, R8
 	ADDQ  R8, DX
 	DECQ  SI
 	JG    l7
+	VZEROUPPER
+	RET
+
+// func avx2Float32MaxRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, F16C, MMX+
+TEXT ·avx2Float32MaxRowsFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
+
+l13:
+	XORQ         DI, DI
+	VBROADCASTSS cff800000<>+0(SB), Y0
+	MOVQ         BX, R8
+	SUBQ         $0x20, R8
+	CMPQ         DI, R8
+	JG           l15
+
+l14:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VCVTPH2PS  (AX)(DI*2), Y1
+	VCVTPH2PS  16(AX)(DI*2), Y2
+	VCVTPH2PS  32(AX)(DI*2), Y3
+	VCVTPH2PS  48(AX)(DI*2), Y4
+	VMAXPS     Y3, Y1, Y1
+	VMAXPS     Y4, Y2, Y2
+	VMAXPS     Y2, Y1, Y1
+	VMAXPS     Y0, Y1, Y0
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l14
+
+l15:
+	MOVQ BX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
+	JG   l17
+
+l16:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VCVTPH2PS  (AX)(DI*2), Y1
+	VMAXPS     Y0, Y1, Y0
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l16
+
+l17:
+	VEXTRACTF128 $0x01, Y0, X1
+	VMAXPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VMAXPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VMAXPS       X1, X0, X0
+	VMOVSS       (CX), X1
+	VMAXPS       X1, X0, X0
+	VMOVSS       X0, (CX)
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
+	LEAQ         (AX)(DI*2), AX
+	MOVQ         t+0(FP), R8
+	MOVQ         232(R8), R8
+	IMULQ        DI, R8
+	ADDQ         R8, DX
+	ADDQ         $0x04, CX
+	DECQ         SI
+	JG           l13
+	VZEROUPPER
+	RET
+
+// func avx2Float32MaxRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, MMX+
+TEXT ·avx2Float32MaxRowsBFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
+
+l18:
+	XORQ         DI, DI
+	VBROADCASTSS cff800000<>+0(SB), Y0
+	MOVQ         BX, R8
+	SUBQ         $0x20, R8
+	CMPQ         DI, R8
+	JG           l20
+
+l19:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VPMOVZXWD  (AX)(DI*2), Y1
+	VPSLLD     $0x10, Y1, Y1
+	VPMOVZXWD  16(AX)(DI*2), Y2
+	VPSLLD     $0x10, Y2, Y2
+	VPMOVZXWD  32(AX)(DI*2), Y3
+	VPSLLD     $0x10, Y3, Y3
+	VPMOVZXWD  48(AX)(DI*2), Y4
+	VPSLLD     $0x10, Y4, Y4
+	VMAXPS     Y3, Y1, Y1
+	VMAXPS     Y4, Y2, Y2
+	VMAXPS     Y2, Y1, Y1
+	VMAXPS     Y0, Y1, Y0
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l19
+
+l20:
+	MOVQ BX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
+	JG   l22
+
+l21:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VPMOVZXWD  (AX)(DI*2), Y1
+	VPSLLD     $0x10, Y1, Y1
+	VMAXPS     Y0, Y1, Y0
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l21
+
+l22:
+	VEXTRACTF128 $0x01, Y0, X1
+	VMAXPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VMAXPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VMAXPS       X1, X0, X0
+	VMOVSS       (CX), X1
+	VMAXPS       X1, X0, X0
+	VMOVSS       X0, (CX)
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
+	LEAQ         (AX)(DI*2), AX
+	MOVQ         t+0(FP), R8
+	MOVQ         232(R8), R8
+	IMULQ        DI, R8
+	ADDQ         R8, DX
+	ADDQ         $0x04, CX
+	DECQ         SI
+	JG           l18
 	VZEROUPPER
 	RET
 
@@ -234,15 +391,15 @@ TEXT ·avx2Float32MinRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l13:
+l23:
 	XORQ         DI, DI
 	VBROADCASTSS c7f800000<>+0(SB), Y0
 	MOVQ         BX, R8
 	SUBQ         $0x20, R8
 	CMPQ         DI, R8
-	JG           l15
+	JG           l25
 
-l14:
+l24:
 	MOVQ       t+0(FP), R9
 	MOVQ       232(R9), R9
 	IMULQ      DI, R9
@@ -258,15 +415,15 @@ l14:
 	VMINPS     Y0, Y1, Y0
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l14
+	JLE        l24
 
-l15:
+l25:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l17
+	JG   l27
 
-l16:
+l26:
 	MOVQ       t+0(FP), R9
 	MOVQ       232(R9), R9
 	IMULQ      DI, R9
@@ -275,13 +432,13 @@ l16:
 	VMINPS     Y0, Y1, Y0
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l16
+	JLE        l26
 
-l17:
+l27:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l18
+	JZ           l28
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
 	VMOVUPS      (R9)(R8*4), Y1
@@ -296,7 +453,7 @@ l17:
 	VMINPS       Y0, Y3, Y0
 	ADDQ         R8, DI
 
-l18:
+l28:
 	VEXTRACTF128 $0x01, Y0, X1
 	VMINPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -308,17 +465,14 @@ l18:
 	VMOVSS       X0, (CX)
 	MOVQ         t+0(FP), DI
 	MOVQ         208(DI), DI
-	SHLQ         $0x02, DI
-	ADDQ         DI, AX
-	MOVQ         t+0(FP), DI
-	MOVQ         208(DI), DI
+	LEAQ         (AX)(DI*4), AX
 	MOVQ         t+0(FP), R8
 	MOVQ         232(R8), R8
 	IMULQ        DI, R8
 	ADDQ         R8, DX
 	ADDQ         $0x04, CX
 	DECQ         SI
-	JG           l13
+	JG           l23
 	VZEROUPPER
 	RET
 
@@ -339,14 +493,14 @@ TEXT ·avx2Float32MinColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l19:
+l29:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l21
+	JG   l31
 
-l20:
+l30:
 	MOVQ       t+0(FP), R9
 	MOVQ       232(R9), R9
 	IMULQ      DI, R9
@@ -370,15 +524,15 @@ l20:
 	VMOVUPS    Y3, 96(CX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l20
+	JLE        l30
 
-l21:
+l31:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l23
+	JG   l33
 
-l22:
+l32:
 	MOVQ       t+0(FP), R9
 	MOVQ       232(R9), R9
 	IMULQ      DI, R9
@@ -389,13 +543,13 @@ l22:
 	VMOVUPS    Y0, (CX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l22
+	JLE        l32
 
-l23:
+l33:
 	MOVQ       BX, R8
 	SUBQ       DI, R8
 	TESTQ      R8, R8
-	JZ         l24
+	JZ         l34
 	LEAQ       masks<>+32(SB), R9
 	NEGQ       R8
 	VMOVUPS    (R9)(R8*4), Y0
@@ -410,19 +564,179 @@ l23:
 	VMASKMOVPS Y1, Y0, (CX)(DI*4)
 	ADDQ       R8, DI
 
-l24:
+l34:
 	MOVQ  t+0(FP), DI
 	MOVQ  208(DI), DI
-	SHLQ  $0x02, DI
-	ADDQ  DI, AX
-	MOVQ  t+0(FP), DI
-	MOVQ  208(DI), DI
+	LEAQ  (AX)(DI*4), AX
 	MOVQ  t+0(FP), R8
 	MOVQ  232(R8), R8
 	IMULQ DI, R8
 	ADDQ  R8, DX
 	DECQ  SI
-	JG    l19
+	JG    l29
+	VZEROUPPER
+	RET
+
+// func avx2Float32MinRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, F16C, MMX+
+TEXT ·avx2Float32MinRowsFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
+
+l35:
+	XORQ         DI, DI
+	VBROADCASTSS c7f800000<>+0(SB), Y0
+	MOVQ         BX, R8
+	SUBQ         $0x20, R8
+	CMPQ         DI, R8
+	JG           l37
+
+l36:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VCVTPH2PS  (AX)(DI*2), Y1
+	VCVTPH2PS  16(AX)(DI*2), Y2
+	VCVTPH2PS  32(AX)(DI*2), Y3
+	VCVTPH2PS  48(AX)(DI*2), Y4
+	VMINPS     Y3, Y1, Y1
+	VMINPS     Y4, Y2, Y2
+	VMINPS     Y2, Y1, Y1
+	VMINPS     Y0, Y1, Y0
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l36
+
+l37:
+	MOVQ BX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
+	JG   l39
+
+l38:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VCVTPH2PS  (AX)(DI*2), Y1
+	VMINPS     Y0, Y1, Y0
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l38
+
+l39:
+	VEXTRACTF128 $0x01, Y0, X1
+	VMINPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VMINPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VMINPS       X1, X0, X0
+	VMOVSS       (CX), X1
+	VMINPS       X1, X0, X0
+	VMOVSS       X0, (CX)
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
+	LEAQ         (AX)(DI*2), AX
+	MOVQ         t+0(FP), R8
+	MOVQ         232(R8), R8
+	IMULQ        DI, R8
+	ADDQ         R8, DX
+	ADDQ         $0x04, CX
+	DECQ         SI
+	JG           l35
+	VZEROUPPER
+	RET
+
+// func avx2Float32MinRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, MMX+
+TEXT ·avx2Float32MinRowsBFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
+
+l40:
+	XORQ         DI, DI
+	VBROADCASTSS c7f800000<>+0(SB), Y0
+	MOVQ         BX, R8
+	SUBQ         $0x20, R8
+	CMPQ         DI, R8
+	JG           l42
+
+l41:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VPMOVZXWD  (AX)(DI*2), Y1
+	VPSLLD     $0x10, Y1, Y1
+	VPMOVZXWD  16(AX)(DI*2), Y2
+	VPSLLD     $0x10, Y2, Y2
+	VPMOVZXWD  32(AX)(DI*2), Y3
+	VPSLLD     $0x10, Y3, Y3
+	VPMOVZXWD  48(AX)(DI*2), Y4
+	VPSLLD     $0x10, Y4, Y4
+	VMINPS     Y3, Y1, Y1
+	VMINPS     Y4, Y2, Y2
+	VMINPS     Y2, Y1, Y1
+	VMINPS     Y0, Y1, Y0
+	ADDQ       $0x20, DI
+	CMPQ       DI, R8
+	JLE        l41
+
+l42:
+	MOVQ BX, R8
+	SUBQ $0x08, R8
+	CMPQ DI, R8
+	JG   l44
+
+l43:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VPMOVZXWD  (AX)(DI*2), Y1
+	VPSLLD     $0x10, Y1, Y1
+	VMINPS     Y0, Y1, Y0
+	ADDQ       $0x08, DI
+	CMPQ       DI, R8
+	JLE        l43
+
+l44:
+	VEXTRACTF128 $0x01, Y0, X1
+	VMINPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VMINPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VMINPS       X1, X0, X0
+	VMOVSS       (CX), X1
+	VMINPS       X1, X0, X0
+	VMOVSS       X0, (CX)
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
+	LEAQ         (AX)(DI*2), AX
+	MOVQ         t+0(FP), R8
+	MOVQ         232(R8), R8
+	IMULQ        DI, R8
+	ADDQ         R8, DX
+	ADDQ         $0x04, CX
+	DECQ         SI
+	JG           l40
 	VZEROUPPER
 	RET
 
@@ -442,15 +756,15 @@ TEXT ·avx2Float32SumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l25:
+l45:
 	XORQ         R8, R8
 	VBROADCASTSS c0<>+0(SB), Y0
 	MOVQ         SI, R9
 	SUBQ         $0x20, R9
 	CMPQ         R8, R9
-	JG           l27
+	JG           l47
 
-l26:
+l46:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -487,15 +801,15 @@ l26:
 	VADDPD       Y0, Y1, Y0
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l26
+	JLE          l46
 
-l27:
+l47:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l29
+	JG   l49
 
-l28:
+l48:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -510,13 +824,13 @@ l28:
 	VADDPD       Y0, Y1, Y0
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l28
+	JLE          l48
 
-l29:
+l49:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l30
+	JZ           l50
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y1
@@ -537,7 +851,7 @@ l29:
 	VADDPD       Y0, Y2, Y0
 	ADDQ         R9, R8
 
-l30:
+l50:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -548,10 +862,7 @@ l30:
 	VMOVSS       X0, (DX)
 	MOVQ         t+0(FP), R8
 	MOVQ         208(R8), R8
-	SHLQ         $0x02, R8
-	ADDQ         R8, AX
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*4), AX
 	MOVQ         t+0(FP), R9
 	MOVQ         232(R9), R9
 	IMULQ        R8, R9
@@ -559,7 +870,7 @@ l30:
 	ADDQ         $0x04, CX
 	ADDQ         $0x04, DX
 	DECQ         DI
-	JG           l25
+	JG           l45
 	VZEROUPPER
 	RET
 
@@ -582,14 +893,14 @@ TEXT ·avx2Float32SumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l31:
+l51:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l33
+	JG   l53
 
-l32:
+l52:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -621,15 +932,15 @@ l32:
 	VMOVUPS    Y3, 96(DX)(R8*4)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l32
+	JLE        l52
 
-l33:
+l53:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l35
+	JG   l55
 
-l34:
+l54:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -642,13 +953,13 @@ l34:
 	VMOVUPS    Y0, (DX)(R8*4)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l34
+	JLE        l54
 
-l35:
+l55:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l36
+	JZ         l56
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*4), Y0
@@ -665,19 +976,237 @@ l35:
 	VMASKMOVPS Y1, Y0, (DX)(R8*4)
 	ADDQ       R9, R8
 
-l36:
+l56:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
-	SHLQ  $0x02, R8
-	ADDQ  R8, AX
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
 	MOVQ  t+0(FP), R9
 	MOVQ  232(R9), R9
 	IMULQ R8, R9
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l31
+	JG    l51
+	VZEROUPPER
+	RET
+
+// func avx2Float32SumRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, F16C, MMX+
+TEXT ·avx2Float32SumRowsFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l57:
+	XORQ         R8, R8
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
+	JG           l59
+
+l58:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VCVTPH2PS    (AX)(R8*2), Y1
+	VBROADCASTSS (CX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VCVTPH2PS    16(AX)(R8*2), Y3
+	VSUBPS       Y2, Y3, Y3
+	VCVTPH2PS    32(AX)(R8*2), Y4
+	VSUBPS       Y2, Y4, Y4
+	VCVTPH2PS    48(AX)(R8*2), Y5
+	VSUBPS       Y2, Y5, Y2
+	VEXTRACTF128 $0x01, Y1, X5
+	VCVTPS2PD    X1, Y1
+	VCVTPS2PD    X5, Y5
+	VADDPD       Y5, Y1, Y1
+	VEXTRACTF128 $0x01, Y3, X5
+	VCVTPS2PD    X3, Y3
+	VCVTPS2PD    X5, Y5
+	VADDPD       Y5, Y3, Y3
+	VEXTRACTF128 $0x01, Y4, X5
+	VCVTPS2PD    X4, Y4
+	VCVTPS2PD    X5, Y5
+	VADDPD       Y5, Y4, Y4
+	VEXTRACTF128 $0x01, Y2, X5
+	VCVTPS2PD    X2, Y2
+	VCVTPS2PD    X5, Y5
+	VADDPD       Y5, Y2, Y2
+	VADDPD       Y4, Y1, Y1
+	VADDPD       Y2, Y3, Y3
+	VADDPD       Y3, Y1, Y1
+	VADDPD       Y0, Y1, Y0
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l58
+
+l59:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l61
+
+l60:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VCVTPH2PS    (AX)(R8*2), Y1
+	VBROADCASTSS (CX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VEXTRACTF128 $0x01, Y1, X2
+	VCVTPS2PD    X1, Y1
+	VCVTPS2PD    X2, Y2
+	VADDPD       Y2, Y1, Y1
+	VADDPD       Y0, Y1, Y0
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l60
+
+l61:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPD       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPD       X1, X0, X0
+	VCVTSD2SS    X0, X0, X0
+	VMOVSS       (DX), X1
+	VADDSS       X1, X0, X0
+	VMOVSS       X0, (DX)
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*2), AX
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        R8, R9
+	ADDQ         R9, BX
+	ADDQ         $0x04, CX
+	ADDQ         $0x04, DX
+	DECQ         DI
+	JG           l57
+	VZEROUPPER
+	RET
+
+// func avx2Float32SumRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, MMX+
+TEXT ·avx2Float32SumRowsBFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l62:
+	XORQ         R8, R8
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
+	JG           l64
+
+l63:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VPMOVZXWD    (AX)(R8*2), Y1
+	VPSLLD       $0x10, Y1, Y1
+	VBROADCASTSS (CX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VPMOVZXWD    16(AX)(R8*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VSUBPS       Y2, Y3, Y3
+	VPMOVZXWD    32(AX)(R8*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VSUBPS       Y2, Y4, Y4
+	VPMOVZXWD    48(AX)(R8*2), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VSUBPS       Y2, Y5, Y2
+	VEXTRACTF128 $0x01, Y1, X5
+	VCVTPS2PD    X1, Y1
+	VCVTPS2PD    X5, Y5
+	VADDPD       Y5, Y1, Y1
+	VEXTRACTF128 $0x01, Y3, X5
+	VCVTPS2PD    X3, Y3
+	VCVTPS2PD    X5, Y5
+	VADDPD       Y5, Y3, Y3
+	VEXTRACTF128 $0x01, Y4, X5
+	VCVTPS2PD    X4, Y4
+	VCVTPS2PD    X5, Y5
+	VADDPD       Y5, Y4, Y4
+	VEXTRACTF128 $0x01, Y2, X5
+	VCVTPS2PD    X2, Y2
+	VCVTPS2PD    X5, Y5
+	VADDPD       Y5, Y2, Y2
+	VADDPD       Y4, Y1, Y1
+	VADDPD       Y2, Y3, Y3
+	VADDPD       Y3, Y1, Y1
+	VADDPD       Y0, Y1, Y0
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l63
+
+l64:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l66
+
+l65:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VPMOVZXWD    (AX)(R8*2), Y1
+	VPSLLD       $0x10, Y1, Y1
+	VBROADCASTSS (CX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VEXTRACTF128 $0x01, Y1, X2
+	VCVTPS2PD    X1, Y1
+	VCVTPS2PD    X2, Y2
+	VADDPD       Y2, Y1, Y1
+	VADDPD       Y0, Y1, Y0
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l65
+
+l66:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPD       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPD       X1, X0, X0
+	VCVTSD2SS    X0, X0, X0
+	VMOVSS       (DX), X1
+	VADDSS       X1, X0, X0
+	VMOVSS       X0, (DX)
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*2), AX
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        R8, R9
+	ADDQ         R9, BX
+	ADDQ         $0x04, CX
+	ADDQ         $0x04, DX
+	DECQ         DI
+	JG           l62
 	VZEROUPPER
 	RET
 
@@ -699,15 +1228,15 @@ TEXT ·avx2Float32DotRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l37:
+l67:
 	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Y0
 	MOVQ         DI, R10
 	SUBQ         $0x20, R10
 	CMPQ         R9, R10
-	JG           l39
+	JG           l69
 
-l38:
+l68:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -733,15 +1262,15 @@ l38:
 	VADDPS     Y0, Y1, Y0
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l38
+	JLE        l68
 
-l39:
+l69:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l41
+	JG   l71
 
-l40:
+l70:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -753,13 +1282,13 @@ l40:
 	VADDPS     Y0, Y1, Y0
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l40
+	JLE        l70
 
-l41:
+l71:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l42
+	JZ           l72
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y1
@@ -777,7 +1306,7 @@ l41:
 	VADDPS       Y0, Y3, Y0
 	ADDQ         R10, R9
 
-l42:
+l72:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -789,11 +1318,8 @@ l42:
 	VMOVSS       X0, (DX)
 	MOVQ         t+0(FP), R9
 	MOVQ         208(R9), R9
-	SHLQ         $0x02, R9
-	ADDQ         R9, AX
-	ADDQ         R9, CX
-	MOVQ         t+0(FP), R9
-	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*4), AX
+	LEAQ         (CX)(R9*4), CX
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R9, R10
@@ -801,7 +1327,7 @@ l42:
 	ADDQ         R10, SI
 	ADDQ         $0x04, DX
 	DECQ         R8
-	JG           l37
+	JG           l67
 	VZEROUPPER
 	RET
 
@@ -823,14 +1349,14 @@ TEXT ·avx2Float32DotColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l43:
+l73:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l45
+	JG   l75
 
-l44:
+l74:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -864,15 +1390,15 @@ l44:
 	VMOVUPS    Y3, 96(DX)(R9*4)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l44
+	JLE        l74
 
-l45:
+l75:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l47
+	JG   l77
 
-l46:
+l76:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -886,13 +1412,13 @@ l46:
 	VMOVUPS    Y0, (DX)(R9*4)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l46
+	JLE        l76
 
-l47:
+l77:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l48
+	JZ         l78
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
@@ -910,21 +1436,222 @@ l47:
 	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l48:
+l78:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
-	SHLQ  $0x02, R9
-	ADDQ  R9, AX
-	ADDQ  R9, CX
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
 	MOVQ  t+0(FP), R10
 	MOVQ  232(R10), R10
 	IMULQ R9, R10
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l43
+	JG    l73
+	VZEROUPPER
+	RET
+
+// func avx2Float32DotRowsFloat16XY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, F16C, MMX+
+TEXT ·avx2Float32DotRowsFloat16XY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l79:
+	XORQ         R9, R9
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
+	JG           l81
+
+l80:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VCVTPH2PS  (AX)(R9*2), Y1
+	VCVTPH2PS  (CX)(R9*2), Y2
+	VMULPS     Y2, Y1, Y1
+	VCVTPH2PS  16(AX)(R9*2), Y2
+	VCVTPH2PS  16(CX)(R9*2), Y3
+	VMULPS     Y3, Y2, Y2
+	VCVTPH2PS  32(AX)(R9*2), Y3
+	VCVTPH2PS  32(CX)(R9*2), Y4
+	VMULPS     Y4, Y3, Y3
+	VCVTPH2PS  48(AX)(R9*2), Y4
+	VCVTPH2PS  48(CX)(R9*2), Y5
+	VMULPS     Y5, Y4, Y4
+	VADDPS     Y3, Y1, Y1
+	VADDPS     Y4, Y2, Y2
+	VADDPS     Y2, Y1, Y1
+	VADDPS     Y0, Y1, Y0
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l80
+
+l81:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l83
+
+l82:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VCVTPH2PS  (AX)(R9*2), Y1
+	VCVTPH2PS  (CX)(R9*2), Y2
+	VMULPS     Y2, Y1, Y1
+	VADDPS     Y0, Y1, Y0
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l82
+
+l83:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (DX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (DX)
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*2), AX
+	LEAQ         (CX)(R9*2), CX
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R9, R10
+	ADDQ         R10, BX
+	ADDQ         R10, SI
+	ADDQ         $0x04, DX
+	DECQ         R8
+	JG           l79
+	VZEROUPPER
+	RET
+
+// func avx2Float32DotRowsBFloat16XY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, MMX+
+TEXT ·avx2Float32DotRowsBFloat16XY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l84:
+	XORQ         R9, R9
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
+	JG           l86
+
+l85:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VPMOVZXWD  (AX)(R9*2), Y1
+	VPSLLD     $0x10, Y1, Y1
+	VPMOVZXWD  (CX)(R9*2), Y2
+	VPSLLD     $0x10, Y2, Y2
+	VMULPS     Y2, Y1, Y1
+	VPMOVZXWD  16(AX)(R9*2), Y2
+	VPSLLD     $0x10, Y2, Y2
+	VPMOVZXWD  16(CX)(R9*2), Y3
+	VPSLLD     $0x10, Y3, Y3
+	VMULPS     Y3, Y2, Y2
+	VPMOVZXWD  32(AX)(R9*2), Y3
+	VPSLLD     $0x10, Y3, Y3
+	VPMOVZXWD  32(CX)(R9*2), Y4
+	VPSLLD     $0x10, Y4, Y4
+	VMULPS     Y4, Y3, Y3
+	VPMOVZXWD  48(AX)(R9*2), Y4
+	VPSLLD     $0x10, Y4, Y4
+	VPMOVZXWD  48(CX)(R9*2), Y5
+	VPSLLD     $0x10, Y5, Y5
+	VMULPS     Y5, Y4, Y4
+	VADDPS     Y3, Y1, Y1
+	VADDPS     Y4, Y2, Y2
+	VADDPS     Y2, Y1, Y1
+	VADDPS     Y0, Y1, Y0
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l85
+
+l86:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l88
+
+l87:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VPMOVZXWD  (AX)(R9*2), Y1
+	VPSLLD     $0x10, Y1, Y1
+	VPMOVZXWD  (CX)(R9*2), Y2
+	VPSLLD     $0x10, Y2, Y2
+	VMULPS     Y2, Y1, Y1
+	VADDPS     Y0, Y1, Y0
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l87
+
+l88:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (DX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (DX)
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*2), AX
+	LEAQ         (CX)(R9*2), CX
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R9, R10
+	ADDQ         R10, BX
+	ADDQ         R10, SI
+	ADDQ         $0x04, DX
+	DECQ         R8
+	JG           l84
 	VZEROUPPER
 	RET
 
@@ -948,15 +1675,15 @@ TEXT ·avx2Float32WeightedSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l49:
+l89:
 	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Y0
 	MOVQ         R8, R11
 	SUBQ         $0x20, R11
 	CMPQ         R10, R11
-	JG           l51
+	JG           l91
 
-l50:
+l90:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -1000,15 +1727,15 @@ l50:
 	VADDPS       Y0, Y5, Y0
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l50
+	JLE          l90
 
-l51:
+l91:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l53
+	JG   l93
 
-l52:
+l92:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -1026,13 +1753,13 @@ l52:
 	VADDPS       Y0, Y2, Y0
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l52
+	JLE          l92
 
-l53:
+l93:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l54
+	JZ           l94
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y1
@@ -1056,7 +1783,7 @@ l53:
 	VADDPS       Y0, Y2, Y0
 	ADDQ         R11, R10
 
-l54:
+l94:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -1068,11 +1795,8 @@ l54:
 	VMOVSS       X0, (BX)
 	MOVQ         t+0(FP), R10
 	MOVQ         208(R10), R10
-	SHLQ         $0x02, R10
-	ADDQ         R10, AX
-	ADDQ         R10, CX
-	MOVQ         t+0(FP), R10
-	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*4), AX
+	LEAQ         (CX)(R10*4), CX
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R10, R11
@@ -1081,7 +1805,7 @@ l54:
 	ADDQ         $0x04, DX
 	ADDQ         $0x04, BX
 	DECQ         R9
-	JG           l49
+	JG           l89
 	VZEROUPPER
 	RET
 
@@ -1105,14 +1829,14 @@ TEXT ·avx2Float32WeightedSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l55:
+l95:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l57
+	JG   l97
 
-l56:
+l96:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -1167,15 +1891,15 @@ l56:
 	VMOVUPS      Y2, 96(BX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l56
+	JLE          l96
 
-l57:
+l97:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l59
+	JG   l99
 
-l58:
+l98:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -1195,13 +1919,13 @@ l58:
 	VMOVUPS      Y0, (BX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l58
+	JLE          l98
 
-l59:
+l99:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l60
+	JZ           l100
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -1225,21 +1949,281 @@ l59:
 	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l60:
+l100:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l55
+	JG    l95
+	VZEROUPPER
+	RET
+
+// func avx2Float32WeightedSumRowsFloat16XY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, F16C, MMX+
+TEXT ·avx2Float32WeightedSumRowsFloat16XY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l101:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l103
+
+l102:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VCVTPH2PS    16(AX)(R10*2), Y3
+	VSUBPS       Y2, Y3, Y3
+	VCVTPH2PS    32(AX)(R10*2), Y4
+	VSUBPS       Y2, Y4, Y4
+	VCVTPH2PS    48(AX)(R10*2), Y5
+	VSUBPS       Y2, Y5, Y2
+	VCVTPH2PS    (CX)(R10*2), Y5
+	VMULPS       Y5, Y1, Y1
+	VCVTPH2PS    16(CX)(R10*2), Y5
+	VMULPS       Y5, Y3, Y3
+	VCVTPH2PS    32(CX)(R10*2), Y5
+	VMULPS       Y5, Y4, Y4
+	VCVTPH2PS    48(CX)(R10*2), Y5
+	VMULPS       Y5, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y6
+	VCVTPH2PS    (CX)(R10*2), Y5
+	VCMPPS       $0x04, Y6, Y5, Y5
+	VANDPS       Y1, Y5, Y5
+	VCVTPH2PS    16(CX)(R10*2), Y1
+	VCMPPS       $0x04, Y6, Y1, Y1
+	VANDPS       Y3, Y1, Y1
+	VCVTPH2PS    32(CX)(R10*2), Y3
+	VCMPPS       $0x04, Y6, Y3, Y3
+	VANDPS       Y4, Y3, Y3
+	VCVTPH2PS    48(CX)(R10*2), Y4
+	VCMPPS       $0x04, Y6, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VADDPS       Y3, Y5, Y5
+	VADDPS       Y4, Y1, Y1
+	VADDPS       Y1, Y5, Y5
+	VADDPS       Y0, Y5, Y0
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l102
+
+l103:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l105
+
+l104:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VCVTPH2PS    (CX)(R10*2), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VCVTPH2PS    (CX)(R10*2), Y3
+	VCMPPS       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VADDPS       Y0, Y2, Y0
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l104
+
+l105:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (BX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (BX)
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*2), AX
+	LEAQ         (CX)(R10*2), CX
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R10, R11
+	ADDQ         R11, SI
+	ADDQ         R11, DI
+	ADDQ         $0x04, DX
+	ADDQ         $0x04, BX
+	DECQ         R9
+	JG           l101
+	VZEROUPPER
+	RET
+
+// func avx2Float32WeightedSumRowsBFloat16XY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, MMX+
+TEXT ·avx2Float32WeightedSumRowsBFloat16XY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l106:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l108
+
+l107:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Y1
+	VPSLLD       $0x10, Y1, Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VPMOVZXWD    16(AX)(R10*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VSUBPS       Y2, Y3, Y3
+	VPMOVZXWD    32(AX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VSUBPS       Y2, Y4, Y4
+	VPMOVZXWD    48(AX)(R10*2), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VSUBPS       Y2, Y5, Y2
+	VPMOVZXWD    (CX)(R10*2), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VMULPS       Y5, Y1, Y1
+	VPMOVZXWD    16(CX)(R10*2), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VMULPS       Y5, Y3, Y3
+	VPMOVZXWD    32(CX)(R10*2), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VMULPS       Y5, Y4, Y4
+	VPMOVZXWD    48(CX)(R10*2), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VMULPS       Y5, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y6
+	VPMOVZXWD    (CX)(R10*2), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VCMPPS       $0x04, Y6, Y5, Y5
+	VANDPS       Y1, Y5, Y5
+	VPMOVZXWD    16(CX)(R10*2), Y1
+	VPSLLD       $0x10, Y1, Y1
+	VCMPPS       $0x04, Y6, Y1, Y1
+	VANDPS       Y3, Y1, Y1
+	VPMOVZXWD    32(CX)(R10*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VCMPPS       $0x04, Y6, Y3, Y3
+	VANDPS       Y4, Y3, Y3
+	VPMOVZXWD    48(CX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VCMPPS       $0x04, Y6, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VADDPS       Y3, Y5, Y5
+	VADDPS       Y4, Y1, Y1
+	VADDPS       Y1, Y5, Y5
+	VADDPS       Y0, Y5, Y0
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l107
+
+l108:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l110
+
+l109:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Y1
+	VPSLLD       $0x10, Y1, Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VPMOVZXWD    (CX)(R10*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VPMOVZXWD    (CX)(R10*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VCMPPS       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VADDPS       Y0, Y2, Y0
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l109
+
+l110:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (BX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (BX)
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*2), AX
+	LEAQ         (CX)(R10*2), CX
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R10, R11
+	ADDQ         R11, SI
+	ADDQ         R11, DI
+	ADDQ         $0x04, DX
+	ADDQ         $0x04, BX
+	DECQ         R9
+	JG           l106
 	VZEROUPPER
 	RET
 
@@ -1257,15 +2241,15 @@ TEXT ·avx2Float32CountEqualRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l61:
+l111:
 	XORQ         DI, DI
 	VBROADCASTSS c0<>+0(SB), Y0
 	MOVQ         BX, R8
 	SUBQ         $0x20, R8
 	CMPQ         DI, R8
-	JG           l63
+	JG           l113
 
-l62:
+l112:
 	VBROADCASTSS (CX), Y2
 	VMOVUPS      (AX)(DI*4), Y1
 	VCMPPS       $0x00, Y2, Y1, Y1
@@ -1286,15 +2270,15 @@ l62:
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l62
+	JLE          l112
 
-l63:
+l113:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l65
+	JG   l115
 
-l64:
+l114:
 	VBROADCASTSS (CX), Y1
 	VMOVUPS      (AX)(DI*4), Y2
 	VCMPPS       $0x00, Y1, Y2, Y1
@@ -1303,13 +2287,13 @@ l64:
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l64
+	JLE          l114
 
-l65:
+l115:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l66
+	JZ           l116
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
 	VMOVUPS      (R9)(R8*4), Y1
@@ -1324,7 +2308,7 @@ l65:
 	VADDPS       Y0, Y3, Y0
 	ADDQ         R8, DI
 
-l66:
+l116:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -1336,12 +2320,11 @@ l66:
 	VMOVSS       X0, (DX)
 	MOVQ         t+0(FP), DI
 	MOVQ         208(DI), DI
-	SHLQ         $0x02, DI
-	ADDQ         DI, AX
+	LEAQ         (AX)(DI*4), AX
 	ADDQ         $0x04, CX
 	ADDQ         $0x04, DX
 	DECQ         SI
-	JG           l61
+	JG           l111
 	VZEROUPPER
 	RET
 
@@ -1362,14 +2345,14 @@ TEXT ·avx2Float32CountEqualColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l67:
+l117:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l69
+	JG   l119
 
-l68:
+l118:
 	VMOVUPS      (CX)(DI*4), Y0
 	VMOVUPS      (AX)(DI*4), Y1
 	VCMPPS       $0x00, Y0, Y1, Y0
@@ -1401,15 +2384,15 @@ l68:
 	VMOVUPS      Y3, 96(DX)(DI*4)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l68
+	JLE          l118
 
-l69:
+l119:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l71
+	JG   l121
 
-l70:
+l120:
 	VMOVUPS      (CX)(DI*4), Y0
 	VMOVUPS      (AX)(DI*4), Y1
 	VCMPPS       $0x00, Y0, Y1, Y0
@@ -1420,13 +2403,13 @@ l70:
 	VMOVUPS      Y0, (DX)(DI*4)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l70
+	JLE          l120
 
-l71:
+l121:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l72
+	JZ           l122
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
 	VMOVUPS      (R9)(R8*4), Y0
@@ -1441,13 +2424,12 @@ l71:
 	VMASKMOVPS   Y1, Y0, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l72:
+l122:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
-	SHLQ $0x02, DI
-	ADDQ DI, AX
+	LEAQ (AX)(DI*4), AX
 	DECQ SI
-	JG   l67
+	JG   l117
 	VZEROUPPER
 	RET
 
@@ -1467,15 +2449,15 @@ TEXT ·avx2Float32ExpSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l73:
+l123:
 	XORQ         R8, R8
 	VBROADCASTSS c0<>+0(SB), Y0
 	MOVQ         SI, R9
 	SUBQ         $0x20, R9
 	CMPQ         R8, R9
-	JG           l75
+	JG           l125
 
-l74:
+l124:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -1557,15 +2539,15 @@ l74:
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l74
+	JLE          l124
 
-l75:
+l125:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l77
+	JG   l127
 
-l76:
+l126:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -1598,13 +2580,13 @@ l76:
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l76
+	JLE          l126
 
-l77:
+l127:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l78
+	JZ           l128
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y1
@@ -1643,7 +2625,7 @@ l77:
 	VADDPS       Y0, Y3, Y0
 	ADDQ         R9, R8
 
-l78:
+l128:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -1655,10 +2637,7 @@ l78:
 	VMOVSS       X0, (DX)
 	MOVQ         t+0(FP), R8
 	MOVQ         208(R8), R8
-	SHLQ         $0x02, R8
-	ADDQ         R8, AX
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*4), AX
 	MOVQ         t+0(FP), R9
 	MOVQ         232(R9), R9
 	IMULQ        R8, R9
@@ -1666,7 +2645,7 @@ l78:
 	ADDQ         $0x04, CX
 	ADDQ         $0x04, DX
 	DECQ         DI
-	JG           l73
+	JG           l123
 	VZEROUPPER
 	RET
 
@@ -1707,14 +2686,14 @@ TEXT ·avx2Float32ExpSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l79:
+l129:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l81
+	JG   l131
 
-l80:
+l130:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -1807,15 +2786,15 @@ l80:
 	VMOVUPS      Y3, 96(DX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l80
+	JLE          l130
 
-l81:
+l131:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l83
+	JG   l133
 
-l82:
+l132:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -1850,13 +2829,13 @@ l82:
 	VMOVUPS      Y0, (DX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l82
+	JLE          l132
 
-l83:
+l133:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l84
+	JZ           l134
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -1895,19 +2874,365 @@ l83:
 	VMASKMOVPS   Y1, Y0, (DX)(R8*4)
 	ADDQ         R9, R8
 
-l84:
+l134:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
-	SHLQ  $0x02, R8
-	ADDQ  R8, AX
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
 	MOVQ  t+0(FP), R9
 	MOVQ  232(R9), R9
 	IMULQ R8, R9
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l79
+	JG    l129
+	VZEROUPPER
+	RET
+
+// func avx2Float32ExpSumRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·avx2Float32ExpSumRowsFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l135:
+	XORQ         R8, R8
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
+	JG           l137
+
+l136:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VCVTPH2PS    (AX)(R8*2), Y1
+	VBROADCASTSS (CX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VCVTPH2PS    16(AX)(R8*2), Y3
+	VSUBPS       Y2, Y3, Y3
+	VCVTPH2PS    32(AX)(R8*2), Y4
+	VSUBPS       Y2, Y4, Y4
+	VCVTPH2PS    48(AX)(R8*2), Y5
+	VSUBPS       Y2, Y5, Y2
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS 240(R10), Y5
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y5, Y4, Y4
+	VMULPS       Y5, Y2, Y2
+	VBROADCASTSS cc2fe0000<>+0(SB), Y5
+	VMAXPS       Y1, Y5, Y1
+	VMAXPS       Y3, Y5, Y3
+	VMAXPS       Y4, Y5, Y4
+	VMAXPS       Y2, Y5, Y2
+	VBROADCASTSS c4b40007f<>+0(SB), Y5
+	VADDPS       Y5, Y1, Y6
+	VADDPS       Y5, Y3, Y7
+	VADDPS       Y5, Y4, Y8
+	VADDPS       Y5, Y2, Y9
+	VSUBPS       Y5, Y6, Y10
+	VSUBPS       Y5, Y7, Y11
+	VSUBPS       Y5, Y8, Y12
+	VSUBPS       Y5, Y9, Y5
+	VSUBPS       Y10, Y1, Y1
+	VSUBPS       Y11, Y3, Y3
+	VSUBPS       Y12, Y4, Y4
+	VSUBPS       Y5, Y2, Y2
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y8, Y8
+	VPSLLD       $0x17, Y9, Y9
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y5
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y12
+	VBROADCASTSS c3c1e7544<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3d635ba9<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3e75fcde<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3f317215<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3f800000<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VMULPS       Y6, Y5, Y1
+	VMULPS       Y7, Y10, Y2
+	VMULPS       Y8, Y11, Y3
+	VMULPS       Y9, Y12, Y4
+	VADDPS       Y3, Y1, Y1
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l136
+
+l137:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l139
+
+l138:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VCVTPH2PS    (AX)(R8*2), Y1
+	VBROADCASTSS (CX), Y2
+	VSUBPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS 240(R10), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS cc2fe0000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y2, Y3, Y2
+	VSUBPS       Y2, Y1, Y1
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
+	VBROADCASTSS c3c1e7544<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3d635ba9<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3e75fcde<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f317215<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VMULPS       Y3, Y2, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l138
+
+l139:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (DX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (DX)
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*2), AX
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        R8, R9
+	ADDQ         R9, BX
+	ADDQ         $0x04, CX
+	ADDQ         $0x04, DX
+	DECQ         DI
+	JG           l135
+	VZEROUPPER
+	RET
+
+// func avx2Float32ExpSumRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32ExpSumRowsBFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l140:
+	XORQ         R8, R8
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
+	JG           l142
+
+l141:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VPMOVZXWD    (AX)(R8*2), Y1
+	VPSLLD       $0x10, Y1, Y1
+	VBROADCASTSS (CX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VPMOVZXWD    16(AX)(R8*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VSUBPS       Y2, Y3, Y3
+	VPMOVZXWD    32(AX)(R8*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VSUBPS       Y2, Y4, Y4
+	VPMOVZXWD    48(AX)(R8*2), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VSUBPS       Y2, Y5, Y2
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS 240(R10), Y5
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y5, Y4, Y4
+	VMULPS       Y5, Y2, Y2
+	VBROADCASTSS cc2fe0000<>+0(SB), Y5
+	VMAXPS       Y1, Y5, Y1
+	VMAXPS       Y3, Y5, Y3
+	VMAXPS       Y4, Y5, Y4
+	VMAXPS       Y2, Y5, Y2
+	VBROADCASTSS c4b40007f<>+0(SB), Y5
+	VADDPS       Y5, Y1, Y6
+	VADDPS       Y5, Y3, Y7
+	VADDPS       Y5, Y4, Y8
+	VADDPS       Y5, Y2, Y9
+	VSUBPS       Y5, Y6, Y10
+	VSUBPS       Y5, Y7, Y11
+	VSUBPS       Y5, Y8, Y12
+	VSUBPS       Y5, Y9, Y5
+	VSUBPS       Y10, Y1, Y1
+	VSUBPS       Y11, Y3, Y3
+	VSUBPS       Y12, Y4, Y4
+	VSUBPS       Y5, Y2, Y2
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y8, Y8
+	VPSLLD       $0x17, Y9, Y9
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y5
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y12
+	VBROADCASTSS c3c1e7544<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3d635ba9<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3e75fcde<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3f317215<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3f800000<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VMULPS       Y6, Y5, Y1
+	VMULPS       Y7, Y10, Y2
+	VMULPS       Y8, Y11, Y3
+	VMULPS       Y9, Y12, Y4
+	VADDPS       Y3, Y1, Y1
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l141
+
+l142:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l144
+
+l143:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VPMOVZXWD    (AX)(R8*2), Y1
+	VPSLLD       $0x10, Y1, Y1
+	VBROADCASTSS (CX), Y2
+	VSUBPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS 240(R10), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS cc2fe0000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y2, Y3, Y2
+	VSUBPS       Y2, Y1, Y1
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
+	VBROADCASTSS c3c1e7544<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3d635ba9<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3e75fcde<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f317215<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VMULPS       Y3, Y2, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l143
+
+l144:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (DX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (DX)
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*2), AX
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        R8, R9
+	ADDQ         R9, BX
+	ADDQ         $0x04, CX
+	ADDQ         $0x04, DX
+	DECQ         DI
+	JG           l140
 	VZEROUPPER
 	RET
 
@@ -1929,15 +3254,15 @@ TEXT ·avx2Float32ExpStoreRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l85:
+l145:
 	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Y0
 	MOVQ         DI, R10
 	SUBQ         $0x20, R10
 	CMPQ         R9, R10
-	JG           l87
+	JG           l147
 
-l86:
+l146:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -2023,15 +3348,15 @@ l86:
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l86
+	JLE          l146
 
-l87:
+l147:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l89
+	JG   l149
 
-l88:
+l148:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -2065,13 +3390,13 @@ l88:
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l88
+	JLE          l148
 
-l89:
+l149:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l90
+	JZ           l150
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y1
@@ -2111,7 +3436,7 @@ l89:
 	VADDPS       Y0, Y3, Y0
 	ADDQ         R10, R9
 
-l90:
+l150:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -2123,11 +3448,8 @@ l90:
 	VMOVSS       X0, (BX)
 	MOVQ         t+0(FP), R9
 	MOVQ         208(R9), R9
-	SHLQ         $0x02, R9
-	ADDQ         R9, AX
-	ADDQ         R9, CX
-	MOVQ         t+0(FP), R9
-	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*4), AX
+	LEAQ         (CX)(R9*4), CX
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R9, R10
@@ -2135,7 +3457,7 @@ l90:
 	ADDQ         $0x04, DX
 	ADDQ         $0x04, BX
 	DECQ         R8
-	JG           l85
+	JG           l145
 	VZEROUPPER
 	RET
 
@@ -2157,14 +3479,14 @@ TEXT ·avx2Float32ExpStoreColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l91:
+l151:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l93
+	JG   l153
 
-l92:
+l152:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -2261,15 +3583,15 @@ l92:
 	VMOVUPS      Y3, 96(BX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l92
+	JLE          l152
 
-l93:
+l153:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l95
+	JG   l155
 
-l94:
+l154:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -2305,13 +3627,13 @@ l94:
 	VMOVUPS      Y0, (BX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l94
+	JLE          l154
 
-l95:
+l155:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l96
+	JZ           l156
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -2351,20 +3673,382 @@ l95:
 	VMASKMOVPS   Y1, Y0, (BX)(R9*4)
 	ADDQ         R10, R9
 
-l96:
+l156:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
-	SHLQ  $0x02, R9
-	ADDQ  R9, AX
-	ADDQ  R9, CX
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
 	MOVQ  t+0(FP), R10
 	MOVQ  232(R10), R10
 	IMULQ R9, R10
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l91
+	JG    l151
+	VZEROUPPER
+	RET
+
+// func avx2Float32ExpStoreRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·avx2Float32ExpStoreRowsFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l157:
+	XORQ         R9, R9
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
+	JG           l159
+
+l158:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VCVTPH2PS    (AX)(R9*2), Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VCVTPH2PS    16(AX)(R9*2), Y3
+	VSUBPS       Y2, Y3, Y3
+	VCVTPH2PS    32(AX)(R9*2), Y4
+	VSUBPS       Y2, Y4, Y4
+	VCVTPH2PS    48(AX)(R9*2), Y5
+	VSUBPS       Y2, Y5, Y2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y5
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y5, Y4, Y4
+	VMULPS       Y5, Y2, Y2
+	VBROADCASTSS cc2fe0000<>+0(SB), Y5
+	VMAXPS       Y1, Y5, Y1
+	VMAXPS       Y3, Y5, Y3
+	VMAXPS       Y4, Y5, Y4
+	VMAXPS       Y2, Y5, Y2
+	VBROADCASTSS c4b40007f<>+0(SB), Y5
+	VADDPS       Y5, Y1, Y6
+	VADDPS       Y5, Y3, Y7
+	VADDPS       Y5, Y4, Y8
+	VADDPS       Y5, Y2, Y9
+	VSUBPS       Y5, Y6, Y10
+	VSUBPS       Y5, Y7, Y11
+	VSUBPS       Y5, Y8, Y12
+	VSUBPS       Y5, Y9, Y5
+	VSUBPS       Y10, Y1, Y1
+	VSUBPS       Y11, Y3, Y3
+	VSUBPS       Y12, Y4, Y4
+	VSUBPS       Y5, Y2, Y2
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y8, Y8
+	VPSLLD       $0x17, Y9, Y9
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y5
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y12
+	VBROADCASTSS c3c1e7544<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3d635ba9<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3e75fcde<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3f317215<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3f800000<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VMULPS       Y6, Y5, Y1
+	VMULPS       Y7, Y10, Y2
+	VMULPS       Y8, Y11, Y3
+	VMULPS       Y9, Y12, Y4
+	VMOVUPS      Y1, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y4, 96(CX)(R9*4)
+	VADDPS       Y3, Y1, Y1
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l158
+
+l159:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l161
+
+l160:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VCVTPH2PS    (AX)(R9*2), Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS cc2fe0000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y2, Y3, Y2
+	VSUBPS       Y2, Y1, Y1
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
+	VBROADCASTSS c3c1e7544<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3d635ba9<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3e75fcde<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f317215<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VMULPS       Y3, Y2, Y1
+	VMOVUPS      Y1, (CX)(R9*4)
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l160
+
+l161:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (BX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (BX)
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*2), AX
+	LEAQ         (CX)(R9*4), CX
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R9, R10
+	ADDQ         R10, SI
+	ADDQ         $0x04, DX
+	ADDQ         $0x04, BX
+	DECQ         R8
+	JG           l157
+	VZEROUPPER
+	RET
+
+// func avx2Float32ExpStoreRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32ExpStoreRowsBFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l162:
+	XORQ         R9, R9
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
+	JG           l164
+
+l163:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VPMOVZXWD    (AX)(R9*2), Y1
+	VPSLLD       $0x10, Y1, Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VPMOVZXWD    16(AX)(R9*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VSUBPS       Y2, Y3, Y3
+	VPMOVZXWD    32(AX)(R9*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VSUBPS       Y2, Y4, Y4
+	VPMOVZXWD    48(AX)(R9*2), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VSUBPS       Y2, Y5, Y2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y5
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y5, Y4, Y4
+	VMULPS       Y5, Y2, Y2
+	VBROADCASTSS cc2fe0000<>+0(SB), Y5
+	VMAXPS       Y1, Y5, Y1
+	VMAXPS       Y3, Y5, Y3
+	VMAXPS       Y4, Y5, Y4
+	VMAXPS       Y2, Y5, Y2
+	VBROADCASTSS c4b40007f<>+0(SB), Y5
+	VADDPS       Y5, Y1, Y6
+	VADDPS       Y5, Y3, Y7
+	VADDPS       Y5, Y4, Y8
+	VADDPS       Y5, Y2, Y9
+	VSUBPS       Y5, Y6, Y10
+	VSUBPS       Y5, Y7, Y11
+	VSUBPS       Y5, Y8, Y12
+	VSUBPS       Y5, Y9, Y5
+	VSUBPS       Y10, Y1, Y1
+	VSUBPS       Y11, Y3, Y3
+	VSUBPS       Y12, Y4, Y4
+	VSUBPS       Y5, Y2, Y2
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y8, Y8
+	VPSLLD       $0x17, Y9, Y9
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y5
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y12
+	VBROADCASTSS c3c1e7544<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3d635ba9<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3e75fcde<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3f317215<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3f800000<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VMULPS       Y6, Y5, Y1
+	VMULPS       Y7, Y10, Y2
+	VMULPS       Y8, Y11, Y3
+	VMULPS       Y9, Y12, Y4
+	VMOVUPS      Y1, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y4, 96(CX)(R9*4)
+	VADDPS       Y3, Y1, Y1
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l163
+
+l164:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l166
+
+l165:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VPMOVZXWD    (AX)(R9*2), Y1
+	VPSLLD       $0x10, Y1, Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS 240(R11), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS cc2fe0000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y2, Y3, Y2
+	VSUBPS       Y2, Y1, Y1
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
+	VBROADCASTSS c3c1e7544<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3d635ba9<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3e75fcde<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f317215<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VMULPS       Y3, Y2, Y1
+	VMOVUPS      Y1, (CX)(R9*4)
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l165
+
+l166:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (BX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (BX)
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*2), AX
+	LEAQ         (CX)(R9*4), CX
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R9, R10
+	ADDQ         R10, SI
+	ADDQ         $0x04, DX
+	ADDQ         $0x04, BX
+	DECQ         R8
+	JG           l162
 	VZEROUPPER
 	RET
 
@@ -2384,34 +4068,38 @@ TEXT ·avx2Float32ExpAffineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l97:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l99
+l167:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l169
 
-l98:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
+l168:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   64(DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	PREFETCHT1   64(R8)(R13*1)
+	VMOVUPS      (AX)(R11*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y2
+	VMOVUPS      32(AX)(R11*4), Y2
 	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*4), Y3
+	VMOVUPS      64(AX)(R11*4), Y3
 	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*4), Y4
+	VMOVUPS      96(AX)(R11*4), Y4
 	VSUBPS       Y1, Y4, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
@@ -2477,30 +4165,31 @@ l98:
 	VFMADD213PS  Y4, Y5, Y1
 	VFMADD213PS  Y4, Y5, Y2
 	VFMADD213PS  Y4, Y5, Y3
-	VMOVUPS      Y0, (CX)(R10*4)
-	VMOVUPS      Y1, 32(CX)(R10*4)
-	VMOVUPS      Y2, 64(CX)(R10*4)
-	VMOVUPS      Y3, 96(CX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l98
+	VMOVUPS      Y0, (CX)(R11*4)
+	VMOVUPS      Y1, 32(CX)(R11*4)
+	VMOVUPS      Y2, 64(CX)(R11*4)
+	VMOVUPS      Y3, 96(CX)(R11*4)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l168
 
-l99:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l101
+l169:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l171
 
-l100:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
+l170:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMOVUPS      (AX)(R11*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -2524,29 +4213,30 @@ l100:
 	VBROADCASTSS (SI), Y1
 	VBROADCASTSS (BX), Y2
 	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      Y0, (CX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l100
+	VMOVUPS      Y0, (CX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l170
 
-l101:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l102
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+l171:
+	MOVQ         R9, R12
+	SUBQ         R11, R12
+	TESTQ        R12, R12
+	JZ           l172
+	LEAQ         masks<>+32(SB), R13
+	NEGQ         R12
+	VMOVUPS      (R13)(R12*4), Y0
+	NEGQ         R12
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMASKMOVPS   (AX)(R11*4), Y0, Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -2570,26 +4260,24 @@ l101:
 	VBROADCASTSS (SI), Y2
 	VBROADCASTSS (BX), Y3
 	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (CX)(R11*4)
+	ADDQ         R12, R11
 
-l102:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+l172:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  t+0(FP), R12
+	MOVQ  232(R12), R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	ADDQ  R12, R8
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l97
+	DECQ  R10
+	JG    l167
 	VZEROUPPER
 	RET
 
@@ -2609,37 +4297,41 @@ TEXT ·avx2Float32ExpAffineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l103:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l105
+l173:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l175
 
-l104:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VMOVUPS      (DX)(R10*4), Y1
+l174:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   64(DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	PREFETCHT1   64(R8)(R13*1)
+	VMOVUPS      (AX)(R11*4), Y0
+	VMOVUPS      (DX)(R11*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y1
-	VMOVUPS      32(DX)(R10*4), Y2
+	VMOVUPS      32(AX)(R11*4), Y1
+	VMOVUPS      32(DX)(R11*4), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R10*4), Y2
-	VMOVUPS      64(DX)(R10*4), Y3
+	VMOVUPS      64(AX)(R11*4), Y2
+	VMOVUPS      64(DX)(R11*4), Y3
 	VSUBPS       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R10*4), Y3
-	VMOVUPS      96(DX)(R10*4), Y4
+	VMOVUPS      96(AX)(R11*4), Y3
+	VMOVUPS      96(DX)(R11*4), Y4
 	VSUBPS       Y4, Y3, Y3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
@@ -2699,42 +4391,43 @@ l104:
 	VMULPS       Y6, Y9, Y1
 	VMULPS       Y7, Y10, Y2
 	VMULPS       Y8, Y11, Y3
-	VMOVUPS      (SI)(R10*4), Y4
-	VMOVUPS      (BX)(R10*4), Y5
+	VMOVUPS      (SI)(R11*4), Y4
+	VMOVUPS      (BX)(R11*4), Y5
 	VFMADD213PS  Y4, Y5, Y0
-	VMOVUPS      32(SI)(R10*4), Y4
-	VMOVUPS      32(BX)(R10*4), Y5
+	VMOVUPS      32(SI)(R11*4), Y4
+	VMOVUPS      32(BX)(R11*4), Y5
 	VFMADD213PS  Y4, Y5, Y1
-	VMOVUPS      64(SI)(R10*4), Y4
-	VMOVUPS      64(BX)(R10*4), Y5
+	VMOVUPS      64(SI)(R11*4), Y4
+	VMOVUPS      64(BX)(R11*4), Y5
 	VFMADD213PS  Y4, Y5, Y2
-	VMOVUPS      96(SI)(R10*4), Y4
-	VMOVUPS      96(BX)(R10*4), Y5
+	VMOVUPS      96(SI)(R11*4), Y4
+	VMOVUPS      96(BX)(R11*4), Y5
 	VFMADD213PS  Y4, Y5, Y3
-	VMOVUPS      Y0, (CX)(R10*4)
-	VMOVUPS      Y1, 32(CX)(R10*4)
-	VMOVUPS      Y2, 64(CX)(R10*4)
-	VMOVUPS      Y3, 96(CX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l104
+	VMOVUPS      Y0, (CX)(R11*4)
+	VMOVUPS      Y1, 32(CX)(R11*4)
+	VMOVUPS      Y2, 64(CX)(R11*4)
+	VMOVUPS      Y3, 96(CX)(R11*4)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l174
 
-l105:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l107
+l175:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l177
 
-l106:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VMOVUPS      (DX)(R10*4), Y1
+l176:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMOVUPS      (AX)(R11*4), Y0
+	VMOVUPS      (DX)(R11*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -2755,32 +4448,33 @@ l106:
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
 	VMULPS       Y2, Y1, Y0
-	VMOVUPS      (SI)(R10*4), Y1
-	VMOVUPS      (BX)(R10*4), Y2
+	VMOVUPS      (SI)(R11*4), Y1
+	VMOVUPS      (BX)(R11*4), Y2
 	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      Y0, (CX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l106
+	VMOVUPS      Y0, (CX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l176
 
-l107:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l108
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
-	VMASKMOVPS   (DX)(R10*4), Y0, Y2
+l177:
+	MOVQ         R9, R12
+	SUBQ         R11, R12
+	TESTQ        R12, R12
+	JZ           l178
+	LEAQ         masks<>+32(SB), R13
+	NEGQ         R12
+	VMOVUPS      (R13)(R12*4), Y0
+	NEGQ         R12
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMASKMOVPS   (AX)(R11*4), Y0, Y1
+	VMASKMOVPS   (DX)(R11*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -2801,26 +4495,24 @@ l107:
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VMULPS       Y3, Y2, Y1
-	VMASKMOVPS   (SI)(R10*4), Y0, Y2
-	VMASKMOVPS   (BX)(R10*4), Y0, Y3
+	VMASKMOVPS   (SI)(R11*4), Y0, Y2
+	VMASKMOVPS   (BX)(R11*4), Y0, Y3
 	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (CX)(R11*4)
+	ADDQ         R12, R11
 
-l108:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+l178:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l103
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  t+0(FP), R12
+	MOVQ  232(R12), R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	ADDQ  R12, R8
+	DECQ  R10
+	JG    l173
 	VZEROUPPER
 	RET
 
@@ -2840,33 +4532,36 @@ TEXT ·avx2Float32ExpAffineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l109:
-	XORQ         R10, R10
-	MOVQ         CX, R11
-	NEGQ         R11
-	ANDQ         $0x1f, R11
-	SHRQ         $0x02, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l110
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+l179:
+	XORQ         R11, R11
+	MOVQ         CX, R12
+	NEGQ         R12
+	ANDQ         $0x1f, R12
+	SHRQ         $0x02, R12
+	CMPQ         R12, R9
+	CMOVQGT      R9, R12
+	TESTQ        R12, R12
+	JZ           l180
+	LEAQ         masks<>+32(SB), R13
+	NEGQ         R12
+	VMOVUPS      (R13)(R12*4), Y0
+	NEGQ         R12
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMASKMOVPS   (AX)(R11*4), Y0, Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -2890,32 +4585,34 @@ l109:
 	VBROADCASTSS (SI), Y2
 	VBROADCASTSS (BX), Y3
 	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (CX)(R11*4)
+	ADDQ         R12, R11
 
-l110:
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l112
+l180:
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l182
 
-l111:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
+l181:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   64(DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	PREFETCHT1   64(R8)(R13*1)
+	VMOVUPS      (AX)(R11*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y2
+	VMOVUPS      32(AX)(R11*4), Y2
 	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*4), Y3
+	VMOVUPS      64(AX)(R11*4), Y3
 	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*4), Y4
+	VMOVUPS      96(AX)(R11*4), Y4
 	VSUBPS       Y1, Y4, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
@@ -2981,30 +4678,31 @@ l111:
 	VFMADD213PS  Y4, Y5, Y1
 	VFMADD213PS  Y4, Y5, Y2
 	VFMADD213PS  Y4, Y5, Y3
-	VMOVNTPS     Y0, (CX)(R10*4)
-	VMOVNTPS     Y1, 32(CX)(R10*4)
-	VMOVNTPS     Y2, 64(CX)(R10*4)
-	VMOVNTPS     Y3, 96(CX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l111
+	VMOVNTPS     Y0, (CX)(R11*4)
+	VMOVNTPS     Y1, 32(CX)(R11*4)
+	VMOVNTPS     Y2, 64(CX)(R11*4)
+	VMOVNTPS     Y3, 96(CX)(R11*4)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l181
 
-l112:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l114
+l182:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l184
 
-l113:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
+l183:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMOVUPS      (AX)(R11*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -3028,29 +4726,30 @@ l113:
 	VBROADCASTSS (SI), Y1
 	VBROADCASTSS (BX), Y2
 	VFMADD213PS  Y1, Y2, Y0
-	VMOVNTPS     Y0, (CX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l113
+	VMOVNTPS     Y0, (CX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l183
 
-l114:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l115
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+l184:
+	MOVQ         R9, R12
+	SUBQ         R11, R12
+	TESTQ        R12, R12
+	JZ           l185
+	LEAQ         masks<>+32(SB), R13
+	NEGQ         R12
+	VMOVUPS      (R13)(R12*4), Y0
+	NEGQ         R12
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMASKMOVPS   (AX)(R11*4), Y0, Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -3074,28 +4773,469 @@ l114:
 	VBROADCASTSS (SI), Y2
 	VBROADCASTSS (BX), Y3
 	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (CX)(R11*4)
+	ADDQ         R12, R11
 
-l115:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+l185:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  t+0(FP), R12
+	MOVQ  232(R12), R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	ADDQ  R12, R8
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l109
+	DECQ  R10
+	JG    l179
 	VZEROUPPER
 	RET
+
+// func avx2Float32ExpAffineRowsFloat16XOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·avx2Float32ExpAffineRowsFloat16XOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 224(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
+
+l186:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l188
+
+l187:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VCVTPH2PS    (AX)(R11*2), Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VCVTPH2PS    16(AX)(R11*2), Y2
+	VSUBPS       Y1, Y2, Y2
+	VCVTPH2PS    32(AX)(R11*2), Y3
+	VSUBPS       Y1, Y3, Y3
+	VCVTPH2PS    48(AX)(R11*2), Y4
+	VSUBPS       Y1, Y4, Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y4
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VMULPS       Y4, Y1, Y1
+	VBROADCASTSS cc2fe0000<>+0(SB), Y4
+	VMAXPS       Y0, Y4, Y0
+	VMAXPS       Y2, Y4, Y2
+	VMAXPS       Y3, Y4, Y3
+	VMAXPS       Y1, Y4, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y5
+	VADDPS       Y4, Y2, Y6
+	VADDPS       Y4, Y3, Y7
+	VADDPS       Y4, Y1, Y8
+	VSUBPS       Y4, Y5, Y9
+	VSUBPS       Y4, Y6, Y10
+	VSUBPS       Y4, Y7, Y11
+	VSUBPS       Y4, Y8, Y4
+	VSUBPS       Y9, Y0, Y0
+	VSUBPS       Y10, Y2, Y2
+	VSUBPS       Y11, Y3, Y3
+	VSUBPS       Y4, Y1, Y1
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y8, Y8
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y4
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y9
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
+	VBROADCASTSS c3c1e7544<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3d635ba9<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3e75fcde<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3f317215<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3f800000<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VMULPS       Y5, Y4, Y0
+	VMULPS       Y6, Y9, Y1
+	VMULPS       Y7, Y10, Y2
+	VMULPS       Y8, Y11, Y3
+	VBROADCASTSS (SI), Y4
+	VBROADCASTSS (BX), Y5
+	VFMADD213PS  Y4, Y5, Y0
+	VFMADD213PS  Y4, Y5, Y1
+	VFMADD213PS  Y4, Y5, Y2
+	VFMADD213PS  Y4, Y5, Y3
+	VCVTPS2PH    $0x00, Y0, (CX)(R11*2)
+	VCVTPS2PH    $0x00, Y1, 16(CX)(R11*2)
+	VCVTPS2PH    $0x00, Y2, 32(CX)(R11*2)
+	VCVTPS2PH    $0x00, Y3, 48(CX)(R11*2)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l187
+
+l188:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l190
+
+l189:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VCVTPH2PS    (AX)(R11*2), Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS cc2fe0000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS c4b40007f<>+0(SB), Y1
+	VADDPS       Y1, Y0, Y2
+	VSUBPS       Y1, Y2, Y1
+	VSUBPS       Y1, Y0, Y0
+	VPSLLD       $0x17, Y2, Y2
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y1
+	VBROADCASTSS c3c1e7544<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3d635ba9<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3e75fcde<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3f317215<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VMULPS       Y2, Y1, Y0
+	VBROADCASTSS (SI), Y1
+	VBROADCASTSS (BX), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VCVTPS2PH    $0x00, Y0, (CX)(R11*2)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l189
+
+l190:
+	MOVQ  t+0(FP), R11
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	MOVQ  t+0(FP), R12
+	MOVQ  232(R12), R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	ADDQ  R12, R8
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R10
+	JG    l186
+	VZEROUPPER
+	RET
+
+// func avx2Float32ExpAffineRowsBFloat16XOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32ExpAffineRowsBFloat16XOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 224(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
+
+l191:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l193
+
+l192:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VPMOVZXWD    (AX)(R11*2), Y0
+	VPSLLD       $0x10, Y0, Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VPMOVZXWD    16(AX)(R11*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VSUBPS       Y1, Y2, Y2
+	VPMOVZXWD    32(AX)(R11*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VSUBPS       Y1, Y3, Y3
+	VPMOVZXWD    48(AX)(R11*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VSUBPS       Y1, Y4, Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y4
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VMULPS       Y4, Y1, Y1
+	VBROADCASTSS cc2fe0000<>+0(SB), Y4
+	VMAXPS       Y0, Y4, Y0
+	VMAXPS       Y2, Y4, Y2
+	VMAXPS       Y3, Y4, Y3
+	VMAXPS       Y1, Y4, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y5
+	VADDPS       Y4, Y2, Y6
+	VADDPS       Y4, Y3, Y7
+	VADDPS       Y4, Y1, Y8
+	VSUBPS       Y4, Y5, Y9
+	VSUBPS       Y4, Y6, Y10
+	VSUBPS       Y4, Y7, Y11
+	VSUBPS       Y4, Y8, Y4
+	VSUBPS       Y9, Y0, Y0
+	VSUBPS       Y10, Y2, Y2
+	VSUBPS       Y11, Y3, Y3
+	VSUBPS       Y4, Y1, Y1
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y8, Y8
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y4
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y9
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
+	VBROADCASTSS c3c1e7544<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3d635ba9<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3e75fcde<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3f317215<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3f800000<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VMULPS       Y5, Y4, Y0
+	VMULPS       Y6, Y9, Y1
+	VMULPS       Y7, Y10, Y2
+	VMULPS       Y8, Y11, Y3
+	VBROADCASTSS (SI), Y4
+	VBROADCASTSS (BX), Y5
+	VFMADD213PS  Y4, Y5, Y0
+	VFMADD213PS  Y4, Y5, Y1
+	VFMADD213PS  Y4, Y5, Y2
+	VFMADD213PS  Y4, Y5, Y3
+	VPSRLD       $0x10, Y0, Y4
+	VBROADCASTSS c1<>+0(SB), Y5
+	VANDPS       Y5, Y4, Y4
+	VBROADCASTSS c7fff<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VPADDD       Y0, Y4, Y4
+	VBROADCASTSS c400000<>+0(SB), Y5
+	VCMPPS       $0x03, Y0, Y0, Y6
+	VORPS        Y5, Y0, Y0
+	VBLENDVPS    Y6, Y0, Y4, Y4
+	VPSRLD       $0x10, Y4, Y4
+	VEXTRACTI128 $0x01, Y4, X0
+	VPACKUSDW    X0, X4, X4
+	VMOVUPS      X4, (CX)(R11*2)
+	VPSRLD       $0x10, Y1, Y0
+	VBROADCASTSS c1<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y4
+	VPADDD       Y4, Y0, Y0
+	VPADDD       Y1, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y4
+	VCMPPS       $0x03, Y1, Y1, Y5
+	VORPS        Y4, Y1, Y1
+	VBLENDVPS    Y5, Y1, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X1
+	VPACKUSDW    X1, X0, X0
+	VMOVUPS      X0, 16(CX)(R11*2)
+	VPSRLD       $0x10, Y2, Y0
+	VBROADCASTSS c1<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y1
+	VPADDD       Y1, Y0, Y0
+	VPADDD       Y2, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y1
+	VCMPPS       $0x03, Y2, Y2, Y4
+	VORPS        Y1, Y2, Y2
+	VBLENDVPS    Y4, Y2, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X2
+	VPACKUSDW    X2, X0, X0
+	VMOVUPS      X0, 32(CX)(R11*2)
+	VPSRLD       $0x10, Y3, Y0
+	VBROADCASTSS c1<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y1
+	VPADDD       Y1, Y0, Y0
+	VPADDD       Y3, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y1
+	VCMPPS       $0x03, Y3, Y3, Y2
+	VORPS        Y1, Y3, Y3
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X3
+	VPACKUSDW    X3, X0, X0
+	VMOVUPS      X0, 48(CX)(R11*2)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l192
+
+l193:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l195
+
+l194:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VPMOVZXWD    (AX)(R11*2), Y0
+	VPSLLD       $0x10, Y0, Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS cc2fe0000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS c4b40007f<>+0(SB), Y1
+	VADDPS       Y1, Y0, Y2
+	VSUBPS       Y1, Y2, Y1
+	VSUBPS       Y1, Y0, Y0
+	VPSLLD       $0x17, Y2, Y2
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y1
+	VBROADCASTSS c3c1e7544<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3d635ba9<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3e75fcde<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3f317215<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VMULPS       Y2, Y1, Y0
+	VBROADCASTSS (SI), Y1
+	VBROADCASTSS (BX), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VPSRLD       $0x10, Y0, Y1
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y0, Y0, Y3
+	VORPS        Y2, Y0, Y0
+	VBLENDVPS    Y3, Y0, Y1, Y1
+	VPSRLD       $0x10, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X0
+	VPACKUSDW    X0, X1, X1
+	VMOVUPS      X1, (CX)(R11*2)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l194
+
+l195:
+	MOVQ  t+0(FP), R11
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	MOVQ  t+0(FP), R12
+	MOVQ  232(R12), R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	ADDQ  R12, R8
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R10
+	JG    l191
+	VZEROUPPER
+	RET
+
+DATA c1<>+0(SB)/8, $0x0000000000000001
+GLOBL c1<>(SB), RODATA|NOPTR, $8
+
+DATA c7fff<>+0(SB)/8, $0x0000000000007fff
+GLOBL c7fff<>(SB), RODATA|NOPTR, $8
+
+DATA c400000<>+0(SB)/8, $0x0000000000400000
+GLOBL c400000<>(SB), RODATA|NOPTR, $8
 
 // func avx2Float32ExpAndTiesRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3
@@ -3115,14 +5255,14 @@ TEXT ·avx2Float32ExpAndTiesRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l116:
+l196:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l118
+	JG   l198
 
-l117:
+l197:
 	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -3218,15 +5358,15 @@ l117:
 	VMOVUPS      Y3, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l117
+	JLE          l197
 
-l118:
+l198:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l120
+	JG   l200
 
-l119:
+l199:
 	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -3262,13 +5402,13 @@ l119:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l119
+	JLE          l199
 
-l120:
+l200:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l121
+	JZ           l201
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -3308,17 +5448,16 @@ l120:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l121:
+l201:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
 	ADDQ $0x04, DX
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l116
+	JG   l196
 	VZEROUPPER
 	RET
 
@@ -3340,14 +5479,14 @@ TEXT ·avx2Float32ExpAndTiesColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l122:
+l202:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l124
+	JG   l204
 
-l123:
+l203:
 	VMOVUPS      (AX)(R9*4), Y0
 	VMOVUPS      (DX)(R9*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -3455,15 +5594,15 @@ l123:
 	VMOVUPS      Y3, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l123
+	JLE          l203
 
-l124:
+l204:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l126
+	JG   l206
 
-l125:
+l205:
 	VMOVUPS      (AX)(R9*4), Y0
 	VMOVUPS      (DX)(R9*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -3499,13 +5638,13 @@ l125:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l125
+	JLE          l205
 
-l126:
+l206:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l127
+	JZ           l207
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -3545,14 +5684,13 @@ l126:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l127:
+l207:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
 	DECQ R8
-	JG   l122
+	JG   l202
 	VZEROUPPER
 	RET
 
@@ -3576,14 +5714,14 @@ TEXT ·avx2Float32AffineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l128:
+l208:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l130
+	JG   l210
 
-l129:
+l209:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -3610,15 +5748,15 @@ l129:
 	VMOVUPS      Y1, 96(CX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l129
+	JLE          l209
 
-l130:
+l210:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l132
+	JG   l212
 
-l131:
+l211:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -3632,13 +5770,13 @@ l131:
 	VMOVUPS      Y0, (CX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l131
+	JLE          l211
 
-l132:
+l212:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l133
+	JZ           l213
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -3656,14 +5794,11 @@ l132:
 	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
 	ADDQ         R11, R10
 
-l133:
+l213:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -3672,7 +5807,7 @@ l133:
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
 	DECQ  R9
-	JG    l128
+	JG    l208
 	VZEROUPPER
 	RET
 
@@ -3696,14 +5831,14 @@ TEXT ·avx2Float32AffineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l134:
+l214:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l136
+	JG   l216
 
-l135:
+l215:
 	MOVQ        t+0(FP), R12
 	MOVQ        232(R12), R12
 	IMULQ       R10, R12
@@ -3739,15 +5874,15 @@ l135:
 	VMOVUPS     Y3, 96(CX)(R10*4)
 	ADDQ        $0x20, R10
 	CMPQ        R10, R11
-	JLE         l135
+	JLE         l215
 
-l136:
+l216:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l138
+	JG   l218
 
-l137:
+l217:
 	MOVQ        t+0(FP), R12
 	MOVQ        232(R12), R12
 	IMULQ       R10, R12
@@ -3761,13 +5896,13 @@ l137:
 	VMOVUPS     Y0, (CX)(R10*4)
 	ADDQ        $0x08, R10
 	CMPQ        R10, R11
-	JLE         l137
+	JLE         l217
 
-l138:
+l218:
 	MOVQ        R8, R11
 	SUBQ        R10, R11
 	TESTQ       R11, R11
-	JZ          l139
+	JZ          l219
 	LEAQ        masks<>+32(SB), R12
 	NEGQ        R11
 	VMOVUPS     (R12)(R11*4), Y0
@@ -3785,20 +5920,17 @@ l138:
 	VMASKMOVPS  Y1, Y0, (CX)(R10*4)
 	ADDQ        R11, R10
 
-l139:
+l219:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l134
+	JG    l214
 	VZEROUPPER
 	RET
 
@@ -3822,7 +5954,7 @@ TEXT ·avx2Float32AffineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l140:
+l220:
 	XORQ         R10, R10
 	MOVQ         CX, R11
 	NEGQ         R11
@@ -3831,7 +5963,7 @@ l140:
 	CMPQ         R11, R8
 	CMOVQGT      R8, R11
 	TESTQ        R11, R11
-	JZ           l141
+	JZ           l221
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -3849,13 +5981,13 @@ l140:
 	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
 	ADDQ         R11, R10
 
-l141:
+l221:
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l143
+	JG   l223
 
-l142:
+l222:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -3882,15 +6014,15 @@ l142:
 	VMOVNTPS     Y1, 96(CX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l142
+	JLE          l222
 
-l143:
+l223:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l145
+	JG   l225
 
-l144:
+l224:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -3904,13 +6036,13 @@ l144:
 	VMOVNTPS     Y0, (CX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l144
+	JLE          l224
 
-l145:
+l225:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l146
+	JZ           l226
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -3928,14 +6060,11 @@ l145:
 	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
 	ADDQ         R11, R10
 
-l146:
+l226:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -3944,7 +6073,518 @@ l146:
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
 	DECQ  R9
-	JG    l140
+	JG    l220
+	VZEROUPPER
+	RET
+
+// func avx2Float32AffineRowsFloat16Out(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32AffineRowsFloat16Out(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l227:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l229
+
+l228:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R10*4), Y3
+	VSUBPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R10*4), Y4
+	VSUBPS       Y1, Y4, Y1
+	VBROADCASTSS (SI), Y4
+	VBROADCASTSS (BX), Y5
+	VFMADD213PS  Y4, Y5, Y0
+	VFMADD213PS  Y4, Y5, Y2
+	VFMADD213PS  Y4, Y5, Y3
+	VFMADD213PS  Y4, Y5, Y1
+	VCVTPS2PH    $0x00, Y0, (CX)(R10*2)
+	VCVTPS2PH    $0x00, Y2, 16(CX)(R10*2)
+	VCVTPS2PH    $0x00, Y3, 32(CX)(R10*2)
+	VCVTPS2PH    $0x00, Y1, 48(CX)(R10*2)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l228
+
+l229:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l231
+
+l230:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VBROADCASTSS (SI), Y1
+	VBROADCASTSS (BX), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VCVTPS2PH    $0x00, Y0, (CX)(R10*2)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l230
+
+l231:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*2), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l227
+	VZEROUPPER
+	RET
+
+// func avx2Float32AffineRowsFloat16XOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32AffineRowsFloat16XOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l232:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l234
+
+l233:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VCVTPH2PS    16(AX)(R10*2), Y2
+	VSUBPS       Y1, Y2, Y2
+	VCVTPH2PS    32(AX)(R10*2), Y3
+	VSUBPS       Y1, Y3, Y3
+	VCVTPH2PS    48(AX)(R10*2), Y4
+	VSUBPS       Y1, Y4, Y1
+	VBROADCASTSS (SI), Y4
+	VBROADCASTSS (BX), Y5
+	VFMADD213PS  Y4, Y5, Y0
+	VFMADD213PS  Y4, Y5, Y2
+	VFMADD213PS  Y4, Y5, Y3
+	VFMADD213PS  Y4, Y5, Y1
+	VCVTPS2PH    $0x00, Y0, (CX)(R10*2)
+	VCVTPS2PH    $0x00, Y2, 16(CX)(R10*2)
+	VCVTPS2PH    $0x00, Y3, 32(CX)(R10*2)
+	VCVTPS2PH    $0x00, Y1, 48(CX)(R10*2)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l233
+
+l234:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l236
+
+l235:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VBROADCASTSS (SI), Y1
+	VBROADCASTSS (BX), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VCVTPS2PH    $0x00, Y0, (CX)(R10*2)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l235
+
+l236:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l232
+	VZEROUPPER
+	RET
+
+// func avx2Float32AffineRowsBFloat16Out(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32AffineRowsBFloat16Out(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l237:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l239
+
+l238:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R10*4), Y3
+	VSUBPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R10*4), Y4
+	VSUBPS       Y1, Y4, Y1
+	VBROADCASTSS (SI), Y4
+	VBROADCASTSS (BX), Y5
+	VFMADD213PS  Y4, Y5, Y0
+	VFMADD213PS  Y4, Y5, Y2
+	VFMADD213PS  Y4, Y5, Y3
+	VFMADD213PS  Y4, Y5, Y1
+	VPSRLD       $0x10, Y0, Y4
+	VBROADCASTSS c1<>+0(SB), Y5
+	VANDPS       Y5, Y4, Y4
+	VBROADCASTSS c7fff<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VPADDD       Y0, Y4, Y4
+	VBROADCASTSS c400000<>+0(SB), Y5
+	VCMPPS       $0x03, Y0, Y0, Y6
+	VORPS        Y5, Y0, Y0
+	VBLENDVPS    Y6, Y0, Y4, Y4
+	VPSRLD       $0x10, Y4, Y4
+	VEXTRACTI128 $0x01, Y4, X0
+	VPACKUSDW    X0, X4, X4
+	VMOVUPS      X4, (CX)(R10*2)
+	VPSRLD       $0x10, Y2, Y0
+	VBROADCASTSS c1<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y4
+	VPADDD       Y4, Y0, Y0
+	VPADDD       Y2, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y4
+	VCMPPS       $0x03, Y2, Y2, Y5
+	VORPS        Y4, Y2, Y2
+	VBLENDVPS    Y5, Y2, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X2
+	VPACKUSDW    X2, X0, X0
+	VMOVUPS      X0, 16(CX)(R10*2)
+	VPSRLD       $0x10, Y3, Y0
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y3, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VORPS        Y2, Y3, Y3
+	VBLENDVPS    Y4, Y3, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X3
+	VPACKUSDW    X3, X0, X0
+	VMOVUPS      X0, 32(CX)(R10*2)
+	VPSRLD       $0x10, Y1, Y0
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y1, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y1, Y1, Y3
+	VORPS        Y2, Y1, Y1
+	VBLENDVPS    Y3, Y1, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X1
+	VPACKUSDW    X1, X0, X0
+	VMOVUPS      X0, 48(CX)(R10*2)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l238
+
+l239:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l241
+
+l240:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VBROADCASTSS (SI), Y1
+	VBROADCASTSS (BX), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VPSRLD       $0x10, Y0, Y1
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y0, Y0, Y3
+	VORPS        Y2, Y0, Y0
+	VBLENDVPS    Y3, Y0, Y1, Y1
+	VPSRLD       $0x10, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X0
+	VPACKUSDW    X0, X1, X1
+	VMOVUPS      X1, (CX)(R10*2)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l240
+
+l241:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*2), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l237
+	VZEROUPPER
+	RET
+
+// func avx2Float32AffineRowsBFloat16XOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32AffineRowsBFloat16XOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l242:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l244
+
+l243:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Y0
+	VPSLLD       $0x10, Y0, Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VPMOVZXWD    16(AX)(R10*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VSUBPS       Y1, Y2, Y2
+	VPMOVZXWD    32(AX)(R10*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VSUBPS       Y1, Y3, Y3
+	VPMOVZXWD    48(AX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VSUBPS       Y1, Y4, Y1
+	VBROADCASTSS (SI), Y4
+	VBROADCASTSS (BX), Y5
+	VFMADD213PS  Y4, Y5, Y0
+	VFMADD213PS  Y4, Y5, Y2
+	VFMADD213PS  Y4, Y5, Y3
+	VFMADD213PS  Y4, Y5, Y1
+	VPSRLD       $0x10, Y0, Y4
+	VBROADCASTSS c1<>+0(SB), Y5
+	VANDPS       Y5, Y4, Y4
+	VBROADCASTSS c7fff<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VPADDD       Y0, Y4, Y4
+	VBROADCASTSS c400000<>+0(SB), Y5
+	VCMPPS       $0x03, Y0, Y0, Y6
+	VORPS        Y5, Y0, Y0
+	VBLENDVPS    Y6, Y0, Y4, Y4
+	VPSRLD       $0x10, Y4, Y4
+	VEXTRACTI128 $0x01, Y4, X0
+	VPACKUSDW    X0, X4, X4
+	VMOVUPS      X4, (CX)(R10*2)
+	VPSRLD       $0x10, Y2, Y0
+	VBROADCASTSS c1<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y4
+	VPADDD       Y4, Y0, Y0
+	VPADDD       Y2, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y4
+	VCMPPS       $0x03, Y2, Y2, Y5
+	VORPS        Y4, Y2, Y2
+	VBLENDVPS    Y5, Y2, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X2
+	VPACKUSDW    X2, X0, X0
+	VMOVUPS      X0, 16(CX)(R10*2)
+	VPSRLD       $0x10, Y3, Y0
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y3, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VORPS        Y2, Y3, Y3
+	VBLENDVPS    Y4, Y3, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X3
+	VPACKUSDW    X3, X0, X0
+	VMOVUPS      X0, 32(CX)(R10*2)
+	VPSRLD       $0x10, Y1, Y0
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y1, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y1, Y1, Y3
+	VORPS        Y2, Y1, Y1
+	VBLENDVPS    Y3, Y1, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X1
+	VPACKUSDW    X1, X0, X0
+	VMOVUPS      X0, 48(CX)(R10*2)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l243
+
+l244:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l246
+
+l245:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Y0
+	VPSLLD       $0x10, Y0, Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VBROADCASTSS (SI), Y1
+	VBROADCASTSS (BX), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VPSRLD       $0x10, Y0, Y1
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y0, Y0, Y3
+	VORPS        Y2, Y0, Y0
+	VBLENDVPS    Y3, Y0, Y1, Y1
+	VPSRLD       $0x10, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X0
+	VPACKUSDW    X0, X1, X1
+	VMOVUPS      X1, (CX)(R10*2)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l245
+
+l246:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l242
 	VZEROUPPER
 	RET
 
@@ -3968,14 +6608,14 @@ TEXT ·avx2Float32ProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l147:
+l247:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l149
+	JG   l249
 
-l148:
+l248:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4012,15 +6652,15 @@ l148:
 	VMOVUPS      Y1, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l148
+	JLE          l248
 
-l149:
+l249:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l151
+	JG   l251
 
-l150:
+l250:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4037,13 +6677,13 @@ l150:
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l150
+	JLE          l250
 
-l151:
+l251:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l152
+	JZ           l252
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -4064,15 +6704,12 @@ l151:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l152:
+l252:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -4080,7 +6717,7 @@ l152:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l147
+	JG    l247
 	VZEROUPPER
 	RET
 
@@ -4104,14 +6741,14 @@ TEXT ·avx2Float32ProductColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l153:
+l253:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l155
+	JG   l255
 
-l154:
+l254:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4151,15 +6788,15 @@ l154:
 	VMOVUPS      Y3, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l154
+	JLE          l254
 
-l155:
+l255:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l157
+	JG   l257
 
-l156:
+l256:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4176,13 +6813,13 @@ l156:
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l156
+	JLE          l256
 
-l157:
+l257:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l158
+	JZ           l258
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -4203,22 +6840,19 @@ l157:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l158:
+l258:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l153
+	JG    l253
 	VZEROUPPER
 	RET
 
@@ -4242,7 +6876,7 @@ TEXT ·avx2Float32ProductStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l159:
+l259:
 	XORQ         R10, R10
 	MOVQ         DX, R11
 	NEGQ         R11
@@ -4251,7 +6885,7 @@ l159:
 	CMPQ         R11, R8
 	CMOVQGT      R8, R11
 	TESTQ        R11, R11
-	JZ           l160
+	JZ           l260
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -4272,13 +6906,13 @@ l159:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l160:
+l260:
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l162
+	JG   l262
 
-l161:
+l261:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4315,15 +6949,15 @@ l161:
 	VMOVNTPS     Y1, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l161
+	JLE          l261
 
-l162:
+l262:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l164
+	JG   l264
 
-l163:
+l263:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4340,13 +6974,13 @@ l163:
 	VMOVNTPS     Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l163
+	JLE          l263
 
-l164:
+l264:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l165
+	JZ           l265
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -4367,15 +7001,12 @@ l164:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l165:
+l265:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -4383,7 +7014,294 @@ l165:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l159
+	JG    l259
+	VZEROUPPER
+	RET
+
+// func avx2Float32ProductRowsFloat16XYOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, F16C, MMX+
+TEXT ·avx2Float32ProductRowsFloat16XYOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l266:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l268
+
+l267:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Y0
+	VBROADCASTSS (BX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VCVTPH2PS    16(AX)(R10*2), Y2
+	VSUBPS       Y1, Y2, Y2
+	VCVTPH2PS    32(AX)(R10*2), Y3
+	VSUBPS       Y1, Y3, Y3
+	VCVTPH2PS    48(AX)(R10*2), Y4
+	VSUBPS       Y1, Y4, Y1
+	VCVTPH2PS    (CX)(R10*2), Y4
+	VMULPS       Y4, Y0, Y0
+	VCVTPH2PS    16(CX)(R10*2), Y4
+	VMULPS       Y4, Y2, Y2
+	VCVTPH2PS    32(CX)(R10*2), Y4
+	VMULPS       Y4, Y3, Y3
+	VCVTPH2PS    48(CX)(R10*2), Y4
+	VMULPS       Y4, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VMULPS       Y4, Y1, Y1
+	VCVTPS2PH    $0x00, Y0, (DX)(R10*2)
+	VCVTPS2PH    $0x00, Y2, 16(DX)(R10*2)
+	VCVTPS2PH    $0x00, Y3, 32(DX)(R10*2)
+	VCVTPS2PH    $0x00, Y1, 48(DX)(R10*2)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l267
+
+l268:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l270
+
+l269:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Y0
+	VBROADCASTSS (BX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VCVTPH2PS    (CX)(R10*2), Y1
+	VMULPS       Y1, Y0, Y0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
+	VMULPS       Y1, Y0, Y0
+	VCVTPS2PH    $0x00, Y0, (DX)(R10*2)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l269
+
+l270:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l266
+	VZEROUPPER
+	RET
+
+// func avx2Float32ProductRowsBFloat16XYOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, MMX+
+TEXT ·avx2Float32ProductRowsBFloat16XYOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l271:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l273
+
+l272:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Y0
+	VPSLLD       $0x10, Y0, Y0
+	VBROADCASTSS (BX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VPMOVZXWD    16(AX)(R10*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VSUBPS       Y1, Y2, Y2
+	VPMOVZXWD    32(AX)(R10*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VSUBPS       Y1, Y3, Y3
+	VPMOVZXWD    48(AX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VSUBPS       Y1, Y4, Y1
+	VPMOVZXWD    (CX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VMULPS       Y4, Y0, Y0
+	VPMOVZXWD    16(CX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VMULPS       Y4, Y2, Y2
+	VPMOVZXWD    32(CX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VMULPS       Y4, Y3, Y3
+	VPMOVZXWD    48(CX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VMULPS       Y4, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VMULPS       Y4, Y1, Y1
+	VPSRLD       $0x10, Y0, Y4
+	VBROADCASTSS c1<>+0(SB), Y5
+	VANDPS       Y5, Y4, Y4
+	VBROADCASTSS c7fff<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VPADDD       Y0, Y4, Y4
+	VBROADCASTSS c400000<>+0(SB), Y5
+	VCMPPS       $0x03, Y0, Y0, Y6
+	VORPS        Y5, Y0, Y0
+	VBLENDVPS    Y6, Y0, Y4, Y4
+	VPSRLD       $0x10, Y4, Y4
+	VEXTRACTI128 $0x01, Y4, X0
+	VPACKUSDW    X0, X4, X4
+	VMOVUPS      X4, (DX)(R10*2)
+	VPSRLD       $0x10, Y2, Y0
+	VBROADCASTSS c1<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y4
+	VPADDD       Y4, Y0, Y0
+	VPADDD       Y2, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y4
+	VCMPPS       $0x03, Y2, Y2, Y5
+	VORPS        Y4, Y2, Y2
+	VBLENDVPS    Y5, Y2, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X2
+	VPACKUSDW    X2, X0, X0
+	VMOVUPS      X0, 16(DX)(R10*2)
+	VPSRLD       $0x10, Y3, Y0
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y3, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VORPS        Y2, Y3, Y3
+	VBLENDVPS    Y4, Y3, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X3
+	VPACKUSDW    X3, X0, X0
+	VMOVUPS      X0, 32(DX)(R10*2)
+	VPSRLD       $0x10, Y1, Y0
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y1, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y1, Y1, Y3
+	VORPS        Y2, Y1, Y1
+	VBLENDVPS    Y3, Y1, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X1
+	VPACKUSDW    X1, X0, X0
+	VMOVUPS      X0, 48(DX)(R10*2)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l272
+
+l273:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l275
+
+l274:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Y0
+	VPSLLD       $0x10, Y0, Y0
+	VBROADCASTSS (BX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VPMOVZXWD    (CX)(R10*2), Y1
+	VPSLLD       $0x10, Y1, Y1
+	VMULPS       Y1, Y0, Y0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
+	VMULPS       Y1, Y0, Y0
+	VPSRLD       $0x10, Y0, Y1
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y0, Y0, Y3
+	VORPS        Y2, Y0, Y0
+	VBLENDVPS    Y3, Y0, Y1, Y1
+	VPSRLD       $0x10, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X0
+	VPACKUSDW    X0, X1, X1
+	VMOVUPS      X1, (DX)(R10*2)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l274
+
+l275:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l271
 	VZEROUPPER
 	RET
 
@@ -4407,14 +7325,14 @@ TEXT ·avx2Float32KeptProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l166:
+l276:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l168
+	JG   l278
 
-l167:
+l277:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4464,15 +7382,15 @@ l167:
 	VMOVUPS      Y3, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l167
+	JLE          l277
 
-l168:
+l278:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l170
+	JG   l280
 
-l169:
+l279:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4493,13 +7411,13 @@ l169:
 	VMOVUPS      Y1, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l169
+	JLE          l279
 
-l170:
+l280:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l171
+	JZ           l281
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -4524,15 +7442,12 @@ l170:
 	VMASKMOVPS   Y2, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l171:
+l281:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -4540,7 +7455,7 @@ l171:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l166
+	JG    l276
 	VZEROUPPER
 	RET
 
@@ -4564,14 +7479,14 @@ TEXT ·avx2Float32KeptProductColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l172:
+l282:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l174
+	JG   l284
 
-l173:
+l283:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4624,15 +7539,15 @@ l173:
 	VMOVUPS      Y2, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l173
+	JLE          l283
 
-l174:
+l284:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l176
+	JG   l286
 
-l175:
+l285:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4653,13 +7568,13 @@ l175:
 	VMOVUPS      Y1, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l175
+	JLE          l285
 
-l176:
+l286:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l177
+	JZ           l287
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -4684,22 +7599,19 @@ l176:
 	VMASKMOVPS   Y2, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l177:
+l287:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l172
+	JG    l282
 	VZEROUPPER
 	RET
 
@@ -4723,7 +7635,7 @@ TEXT ·avx2Float32KeptProductStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l178:
+l288:
 	XORQ         R10, R10
 	MOVQ         DX, R11
 	NEGQ         R11
@@ -4732,7 +7644,7 @@ l178:
 	CMPQ         R11, R8
 	CMOVQGT      R8, R11
 	TESTQ        R11, R11
-	JZ           l179
+	JZ           l289
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -4757,13 +7669,13 @@ l178:
 	VMASKMOVPS   Y2, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l179:
+l289:
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l181
+	JG   l291
 
-l180:
+l290:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4813,15 +7725,15 @@ l180:
 	VMOVNTPS     Y3, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l180
+	JLE          l290
 
-l181:
+l291:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l183
+	JG   l293
 
-l182:
+l292:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4842,13 +7754,13 @@ l182:
 	VMOVNTPS     Y1, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l182
+	JLE          l292
 
-l183:
+l293:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l184
+	JZ           l294
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -4873,15 +7785,12 @@ l183:
 	VMASKMOVPS   Y2, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l184:
+l294:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -4889,7 +7798,333 @@ l184:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l178
+	JG    l288
+	VZEROUPPER
+	RET
+
+// func avx2Float32KeptProductRowsFloat16XYOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, F16C, MMX+
+TEXT ·avx2Float32KeptProductRowsFloat16XYOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l295:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l297
+
+l296:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Y0
+	VBROADCASTSS (BX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VCVTPH2PS    16(AX)(R10*2), Y2
+	VSUBPS       Y1, Y2, Y2
+	VCVTPH2PS    32(AX)(R10*2), Y3
+	VSUBPS       Y1, Y3, Y3
+	VCVTPH2PS    48(AX)(R10*2), Y4
+	VSUBPS       Y1, Y4, Y1
+	VCVTPH2PS    (CX)(R10*2), Y4
+	VMULPS       Y4, Y0, Y0
+	VCVTPH2PS    16(CX)(R10*2), Y4
+	VMULPS       Y4, Y2, Y2
+	VCVTPH2PS    32(CX)(R10*2), Y4
+	VMULPS       Y4, Y3, Y3
+	VCVTPH2PS    48(CX)(R10*2), Y4
+	VMULPS       Y4, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VMULPS       Y4, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y5
+	VCVTPH2PS    (CX)(R10*2), Y4
+	VCMPPS       $0x04, Y5, Y4, Y4
+	VANDPS       Y0, Y4, Y4
+	VCVTPH2PS    16(CX)(R10*2), Y0
+	VCMPPS       $0x04, Y5, Y0, Y0
+	VANDPS       Y2, Y0, Y0
+	VCVTPH2PS    32(CX)(R10*2), Y2
+	VCMPPS       $0x04, Y5, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VCVTPH2PS    48(CX)(R10*2), Y3
+	VCMPPS       $0x04, Y5, Y3, Y3
+	VANDPS       Y1, Y3, Y3
+	VCVTPS2PH    $0x00, Y4, (DX)(R10*2)
+	VCVTPS2PH    $0x00, Y0, 16(DX)(R10*2)
+	VCVTPS2PH    $0x00, Y2, 32(DX)(R10*2)
+	VCVTPS2PH    $0x00, Y3, 48(DX)(R10*2)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l296
+
+l297:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l299
+
+l298:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Y0
+	VBROADCASTSS (BX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VCVTPH2PS    (CX)(R10*2), Y1
+	VMULPS       Y1, Y0, Y0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VCVTPH2PS    (CX)(R10*2), Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VANDPS       Y0, Y1, Y1
+	VCVTPS2PH    $0x00, Y1, (DX)(R10*2)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l298
+
+l299:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l295
+	VZEROUPPER
+	RET
+
+// func avx2Float32KeptProductRowsBFloat16XYOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, MMX+
+TEXT ·avx2Float32KeptProductRowsBFloat16XYOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l300:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l302
+
+l301:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Y0
+	VPSLLD       $0x10, Y0, Y0
+	VBROADCASTSS (BX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VPMOVZXWD    16(AX)(R10*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VSUBPS       Y1, Y2, Y2
+	VPMOVZXWD    32(AX)(R10*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VSUBPS       Y1, Y3, Y3
+	VPMOVZXWD    48(AX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VSUBPS       Y1, Y4, Y1
+	VPMOVZXWD    (CX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VMULPS       Y4, Y0, Y0
+	VPMOVZXWD    16(CX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VMULPS       Y4, Y2, Y2
+	VPMOVZXWD    32(CX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VMULPS       Y4, Y3, Y3
+	VPMOVZXWD    48(CX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VMULPS       Y4, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VMULPS       Y4, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y5
+	VPMOVZXWD    (CX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VCMPPS       $0x04, Y5, Y4, Y4
+	VANDPS       Y0, Y4, Y4
+	VPMOVZXWD    16(CX)(R10*2), Y0
+	VPSLLD       $0x10, Y0, Y0
+	VCMPPS       $0x04, Y5, Y0, Y0
+	VANDPS       Y2, Y0, Y0
+	VPMOVZXWD    32(CX)(R10*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VCMPPS       $0x04, Y5, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VPMOVZXWD    48(CX)(R10*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VCMPPS       $0x04, Y5, Y3, Y3
+	VANDPS       Y1, Y3, Y3
+	VPSRLD       $0x10, Y4, Y1
+	VBROADCASTSS c1<>+0(SB), Y5
+	VANDPS       Y5, Y1, Y1
+	VBROADCASTSS c7fff<>+0(SB), Y5
+	VPADDD       Y5, Y1, Y1
+	VPADDD       Y4, Y1, Y1
+	VBROADCASTSS c400000<>+0(SB), Y5
+	VCMPPS       $0x03, Y4, Y4, Y6
+	VORPS        Y5, Y4, Y4
+	VBLENDVPS    Y6, Y4, Y1, Y1
+	VPSRLD       $0x10, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X4
+	VPACKUSDW    X4, X1, X1
+	VMOVUPS      X1, (DX)(R10*2)
+	VPSRLD       $0x10, Y0, Y1
+	VBROADCASTSS c1<>+0(SB), Y4
+	VANDPS       Y4, Y1, Y1
+	VBROADCASTSS c7fff<>+0(SB), Y4
+	VPADDD       Y4, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VBROADCASTSS c400000<>+0(SB), Y4
+	VCMPPS       $0x03, Y0, Y0, Y5
+	VORPS        Y4, Y0, Y0
+	VBLENDVPS    Y5, Y0, Y1, Y1
+	VPSRLD       $0x10, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X0
+	VPACKUSDW    X0, X1, X1
+	VMOVUPS      X1, 16(DX)(R10*2)
+	VPSRLD       $0x10, Y2, Y0
+	VBROADCASTSS c1<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y1
+	VPADDD       Y1, Y0, Y0
+	VPADDD       Y2, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y1
+	VCMPPS       $0x03, Y2, Y2, Y4
+	VORPS        Y1, Y2, Y2
+	VBLENDVPS    Y4, Y2, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X2
+	VPACKUSDW    X2, X0, X0
+	VMOVUPS      X0, 32(DX)(R10*2)
+	VPSRLD       $0x10, Y3, Y0
+	VBROADCASTSS c1<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y1
+	VPADDD       Y1, Y0, Y0
+	VPADDD       Y3, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y1
+	VCMPPS       $0x03, Y3, Y3, Y2
+	VORPS        Y1, Y3, Y3
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X3
+	VPACKUSDW    X3, X0, X0
+	VMOVUPS      X0, 48(DX)(R10*2)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l301
+
+l302:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l304
+
+l303:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Y0
+	VPSLLD       $0x10, Y0, Y0
+	VBROADCASTSS (BX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VPMOVZXWD    (CX)(R10*2), Y1
+	VPSLLD       $0x10, Y1, Y1
+	VMULPS       Y1, Y0, Y0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VPMOVZXWD    (CX)(R10*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VANDPS       Y0, Y1, Y1
+	VPSRLD       $0x10, Y1, Y0
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y1, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y1, Y1, Y3
+	VORPS        Y2, Y1, Y1
+	VBLENDVPS    Y3, Y1, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X1
+	VPACKUSDW    X1, X0, X0
+	VMOVUPS      X0, (DX)(R10*2)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l303
+
+l304:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l300
 	VZEROUPPER
 	RET
 
@@ -4903,92 +8138,94 @@ TEXT ·avx2Float32HideRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 72(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 144(BX), BX
+	MOVQ 96(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 144(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l185:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l187
+l305:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l307
 
-l186:
-	VMOVUPS      (AX)(R8*4), Y0
-	VBROADCASTSS c0<>+0(SB), Y2
-	VMOVUPS      (CX)(R8*4), Y1
+l306:
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (BX), Y2
+	VMOVUPS      (CX)(R9*4), Y1
 	VCMPPS       $0x0e, Y2, Y1, Y1
-	VBROADCASTSS (BX), Y3
+	VBROADCASTSS (SI), Y3
 	VBLENDVPS    Y1, Y3, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y1
-	VMOVUPS      32(CX)(R8*4), Y4
+	VMOVUPS      32(AX)(R9*4), Y1
+	VMOVUPS      32(CX)(R9*4), Y4
 	VCMPPS       $0x0e, Y2, Y4, Y4
 	VBLENDVPS    Y4, Y3, Y1, Y1
-	VMOVUPS      64(AX)(R8*4), Y4
-	VMOVUPS      64(CX)(R8*4), Y5
+	VMOVUPS      64(AX)(R9*4), Y4
+	VMOVUPS      64(CX)(R9*4), Y5
 	VCMPPS       $0x0e, Y2, Y5, Y5
 	VBLENDVPS    Y5, Y3, Y4, Y4
-	VMOVUPS      96(AX)(R8*4), Y5
-	VMOVUPS      96(CX)(R8*4), Y6
+	VMOVUPS      96(AX)(R9*4), Y5
+	VMOVUPS      96(CX)(R9*4), Y6
 	VCMPPS       $0x0e, Y2, Y6, Y2
 	VBLENDVPS    Y2, Y3, Y5, Y5
-	VMOVUPS      Y0, (DX)(R8*4)
-	VMOVUPS      Y1, 32(DX)(R8*4)
-	VMOVUPS      Y4, 64(DX)(R8*4)
-	VMOVUPS      Y5, 96(DX)(R8*4)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l186
+	VMOVUPS      Y0, (DX)(R9*4)
+	VMOVUPS      Y1, 32(DX)(R9*4)
+	VMOVUPS      Y4, 64(DX)(R9*4)
+	VMOVUPS      Y5, 96(DX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l306
 
-l187:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l189
+l307:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l309
 
-l188:
-	VMOVUPS      (AX)(R8*4), Y0
-	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R8*4), Y2
+l308:
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (BX), Y1
+	VMOVUPS      (CX)(R9*4), Y2
 	VCMPPS       $0x0e, Y1, Y2, Y1
-	VBROADCASTSS (BX), Y2
+	VBROADCASTSS (SI), Y2
 	VBLENDVPS    Y1, Y2, Y0, Y0
-	VMOVUPS      Y0, (DX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l188
+	VMOVUPS      Y0, (DX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l308
 
-l189:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l190
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
-	VBROADCASTSS c0<>+0(SB), Y2
-	VMASKMOVPS   (CX)(R8*4), Y0, Y3
+l309:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l310
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VBROADCASTSS (BX), Y2
+	VMASKMOVPS   (CX)(R9*4), Y0, Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
-	VBROADCASTSS (BX), Y3
+	VBROADCASTSS (SI), Y3
 	VBLENDVPS    Y2, Y3, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
+	ADDQ         R10, R9
 
-l190:
-	MOVQ t+0(FP), R8
-	MOVQ 208(R8), R8
-	SHLQ $0x02, R8
-	ADDQ R8, AX
-	ADDQ R8, CX
-	ADDQ R8, DX
+l310:
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
+	LEAQ (DX)(R9*4), DX
 	ADDQ $0x04, BX
-	DECQ DI
-	JG   l185
+	ADDQ $0x04, SI
+	DECQ R8
+	JG   l305
 	VZEROUPPER
 	RET
 
@@ -5002,94 +8239,98 @@ TEXT ·avx2Float32HideColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 72(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 144(BX), BX
+	MOVQ 96(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 144(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l191:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l193
-
-l192:
-	VMOVUPS      (AX)(R8*4), Y0
-	VBROADCASTSS c0<>+0(SB), Y2
-	VMOVUPS      (CX)(R8*4), Y1
-	VCMPPS       $0x0e, Y2, Y1, Y1
-	VMOVUPS      (BX)(R8*4), Y3
-	VBLENDVPS    Y1, Y3, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y1
-	VMOVUPS      32(CX)(R8*4), Y3
-	VCMPPS       $0x0e, Y2, Y3, Y3
-	VMOVUPS      32(BX)(R8*4), Y4
-	VBLENDVPS    Y3, Y4, Y1, Y1
-	VMOVUPS      64(AX)(R8*4), Y3
-	VMOVUPS      64(CX)(R8*4), Y4
-	VCMPPS       $0x0e, Y2, Y4, Y4
-	VMOVUPS      64(BX)(R8*4), Y5
-	VBLENDVPS    Y4, Y5, Y3, Y3
-	VMOVUPS      96(AX)(R8*4), Y4
-	VMOVUPS      96(CX)(R8*4), Y5
-	VCMPPS       $0x0e, Y2, Y5, Y2
-	VMOVUPS      96(BX)(R8*4), Y5
-	VBLENDVPS    Y2, Y5, Y4, Y4
-	VMOVUPS      Y0, (DX)(R8*4)
-	VMOVUPS      Y1, 32(DX)(R8*4)
-	VMOVUPS      Y3, 64(DX)(R8*4)
-	VMOVUPS      Y4, 96(DX)(R8*4)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l192
-
-l193:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l195
-
-l194:
-	VMOVUPS      (AX)(R8*4), Y0
-	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R8*4), Y2
-	VCMPPS       $0x0e, Y1, Y2, Y1
-	VMOVUPS      (BX)(R8*4), Y2
-	VBLENDVPS    Y1, Y2, Y0, Y0
-	VMOVUPS      Y0, (DX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l194
-
-l195:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l196
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
-	VBROADCASTSS c0<>+0(SB), Y2
-	VMASKMOVPS   (CX)(R8*4), Y0, Y3
-	VCMPPS       $0x0e, Y2, Y3, Y2
-	VMASKMOVPS   (BX)(R8*4), Y0, Y3
-	VBLENDVPS    Y2, Y3, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R8*4)
-	ADDQ         R9, R8
-
-l196:
+	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 208(R8), R8
-	SHLQ $0x02, R8
-	ADDQ R8, AX
-	ADDQ R8, CX
-	ADDQ R8, DX
-	DECQ DI
-	JG   l191
+	MOVQ 192(R8), R8
+
+l311:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l313
+
+l312:
+	VMOVUPS   (AX)(R9*4), Y0
+	VMOVUPS   (BX)(R9*4), Y1
+	VMOVUPS   (CX)(R9*4), Y2
+	VCMPPS    $0x0e, Y1, Y2, Y1
+	VMOVUPS   (SI)(R9*4), Y2
+	VBLENDVPS Y1, Y2, Y0, Y0
+	VMOVUPS   32(AX)(R9*4), Y1
+	VMOVUPS   32(BX)(R9*4), Y2
+	VMOVUPS   32(CX)(R9*4), Y3
+	VCMPPS    $0x0e, Y2, Y3, Y2
+	VMOVUPS   32(SI)(R9*4), Y3
+	VBLENDVPS Y2, Y3, Y1, Y1
+	VMOVUPS   64(AX)(R9*4), Y2
+	VMOVUPS   64(BX)(R9*4), Y3
+	VMOVUPS   64(CX)(R9*4), Y4
+	VCMPPS    $0x0e, Y3, Y4, Y3
+	VMOVUPS   64(SI)(R9*4), Y4
+	VBLENDVPS Y3, Y4, Y2, Y2
+	VMOVUPS   96(AX)(R9*4), Y3
+	VMOVUPS   96(BX)(R9*4), Y4
+	VMOVUPS   96(CX)(R9*4), Y5
+	VCMPPS    $0x0e, Y4, Y5, Y4
+	VMOVUPS   96(SI)(R9*4), Y5
+	VBLENDVPS Y4, Y5, Y3, Y3
+	VMOVUPS   Y0, (DX)(R9*4)
+	VMOVUPS   Y1, 32(DX)(R9*4)
+	VMOVUPS   Y2, 64(DX)(R9*4)
+	VMOVUPS   Y3, 96(DX)(R9*4)
+	ADDQ      $0x20, R9
+	CMPQ      R9, R10
+	JLE       l312
+
+l313:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l315
+
+l314:
+	VMOVUPS   (AX)(R9*4), Y0
+	VMOVUPS   (BX)(R9*4), Y1
+	VMOVUPS   (CX)(R9*4), Y2
+	VCMPPS    $0x0e, Y1, Y2, Y1
+	VMOVUPS   (SI)(R9*4), Y2
+	VBLENDVPS Y1, Y2, Y0, Y0
+	VMOVUPS   Y0, (DX)(R9*4)
+	ADDQ      $0x08, R9
+	CMPQ      R9, R10
+	JLE       l314
+
+l315:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l316
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	VMASKMOVPS (AX)(R9*4), Y0, Y1
+	VMASKMOVPS (BX)(R9*4), Y0, Y2
+	VMASKMOVPS (CX)(R9*4), Y0, Y3
+	VCMPPS     $0x0e, Y2, Y3, Y2
+	VMASKMOVPS (SI)(R9*4), Y0, Y3
+	VBLENDVPS  Y2, Y3, Y1, Y1
+	VMASKMOVPS Y1, Y0, (DX)(R9*4)
+	ADDQ       R10, R9
+
+l316:
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
+	LEAQ (DX)(R9*4), DX
+	DECQ R8
+	JG   l311
 	VZEROUPPER
 	RET
 
@@ -5113,14 +8354,14 @@ TEXT ·avx2Float32MinusExpRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l197:
+l317:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l199
+	JG   l319
 
-l198:
+l318:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5218,15 +8459,15 @@ l198:
 	VMOVUPS      Y3, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l198
+	JLE          l318
 
-l199:
+l319:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l201
+	JG   l321
 
-l200:
+l320:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5265,13 +8506,13 @@ l200:
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l200
+	JLE          l320
 
-l201:
+l321:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l202
+	JZ           l322
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -5314,15 +8555,12 @@ l201:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l202:
+l322:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -5330,7 +8568,7 @@ l202:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l197
+	JG    l317
 	VZEROUPPER
 	RET
 
@@ -5375,14 +8613,14 @@ TEXT ·avx2Float32MinusExpColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l203:
+l323:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l205
+	JG   l325
 
-l204:
+l324:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5483,15 +8721,15 @@ l204:
 	VMOVUPS      Y3, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l204
+	JLE          l324
 
-l205:
+l325:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l207
+	JG   l327
 
-l206:
+l326:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5530,13 +8768,13 @@ l206:
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l206
+	JLE          l326
 
-l207:
+l327:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l208
+	JZ           l328
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -5579,22 +8817,19 @@ l207:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l208:
+l328:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l203
+	JG    l323
 	VZEROUPPER
 	RET
 
@@ -5618,7 +8853,7 @@ TEXT ·avx2Float32MinusExpStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l209:
+l329:
 	XORQ         R10, R10
 	MOVQ         DX, R11
 	NEGQ         R11
@@ -5627,7 +8862,7 @@ l209:
 	CMPQ         R11, R8
 	CMOVQGT      R8, R11
 	TESTQ        R11, R11
-	JZ           l210
+	JZ           l330
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -5670,13 +8905,13 @@ l209:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l210:
+l330:
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l212
+	JG   l332
 
-l211:
+l331:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5774,15 +9009,15 @@ l211:
 	VMOVNTPS     Y3, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l211
+	JLE          l331
 
-l212:
+l332:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l214
+	JG   l334
 
-l213:
+l333:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5821,13 +9056,13 @@ l213:
 	VMOVNTPS     Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l213
+	JLE          l333
 
-l214:
+l334:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l215
+	JZ           l335
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -5870,15 +9105,12 @@ l214:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l215:
+l335:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -5886,7 +9118,460 @@ l215:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l209
+	JG    l329
+	VZEROUPPER
+	RET
+
+// func avx2Float32MinusExpRowsFloat16XYOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·avx2Float32MinusExpRowsFloat16XYOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l336:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l338
+
+l337:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VCVTPH2PS    (CX)(R10*2), Y0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y0
+	VCVTPH2PS    16(CX)(R10*2), Y2
+	VMULPS       Y1, Y2, Y2
+	VCVTPH2PS    32(CX)(R10*2), Y3
+	VMULPS       Y1, Y3, Y3
+	VCVTPH2PS    48(CX)(R10*2), Y4
+	VMULPS       Y1, Y4, Y1
+	VBROADCASTSS cc2fe0000<>+0(SB), Y4
+	VMAXPS       Y0, Y4, Y0
+	VMAXPS       Y2, Y4, Y2
+	VMAXPS       Y3, Y4, Y3
+	VMAXPS       Y1, Y4, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y5
+	VADDPS       Y4, Y2, Y6
+	VADDPS       Y4, Y3, Y7
+	VADDPS       Y4, Y1, Y8
+	VSUBPS       Y4, Y5, Y9
+	VSUBPS       Y4, Y6, Y10
+	VSUBPS       Y4, Y7, Y11
+	VSUBPS       Y4, Y8, Y4
+	VSUBPS       Y9, Y0, Y0
+	VSUBPS       Y10, Y2, Y2
+	VSUBPS       Y11, Y3, Y3
+	VSUBPS       Y4, Y1, Y1
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y8, Y8
+	VBROADCASTSS c3921847d<>+0(SB), Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y9
+	VBROADCASTSS c3921847d<>+0(SB), Y10
+	VBROADCASTSS c3921847d<>+0(SB), Y11
+	VBROADCASTSS c3aaf83da<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3d6357b7<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3e75fdef<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3f317218<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3f800000<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VMULPS       Y5, Y4, Y0
+	VMULPS       Y6, Y9, Y1
+	VMULPS       Y7, Y10, Y2
+	VMULPS       Y8, Y11, Y3
+	VCVTPH2PS    (AX)(R10*2), Y4
+	VBROADCASTSS (BX), Y5
+	VFNMADD213PS Y4, Y5, Y0
+	VCVTPH2PS    16(AX)(R10*2), Y4
+	VFNMADD213PS Y4, Y5, Y1
+	VCVTPH2PS    32(AX)(R10*2), Y4
+	VFNMADD213PS Y4, Y5, Y2
+	VCVTPH2PS    48(AX)(R10*2), Y4
+	VFNMADD213PS Y4, Y5, Y3
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y4, Y1, Y1
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VCVTPS2PH    $0x00, Y0, (DX)(R10*2)
+	VCVTPS2PH    $0x00, Y1, 16(DX)(R10*2)
+	VCVTPS2PH    $0x00, Y2, 32(DX)(R10*2)
+	VCVTPS2PH    $0x00, Y3, 48(DX)(R10*2)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l337
+
+l338:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l340
+
+l339:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VCVTPH2PS    (CX)(R10*2), Y0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS cc2fe0000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS c4b40007f<>+0(SB), Y1
+	VADDPS       Y1, Y0, Y2
+	VSUBPS       Y1, Y2, Y1
+	VSUBPS       Y1, Y0, Y0
+	VPSLLD       $0x17, Y2, Y2
+	VBROADCASTSS c3921847d<>+0(SB), Y1
+	VBROADCASTSS c3aaf83da<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3d6357b7<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3e75fdef<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3f317218<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VMULPS       Y2, Y1, Y0
+	VCVTPH2PS    (AX)(R10*2), Y1
+	VBROADCASTSS (BX), Y2
+	VFNMADD213PS Y1, Y2, Y0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
+	VMULPS       Y1, Y0, Y0
+	VCVTPS2PH    $0x00, Y0, (DX)(R10*2)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l339
+
+l340:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l336
+	VZEROUPPER
+	RET
+
+// func avx2Float32MinusExpRowsBFloat16XYOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32MinusExpRowsBFloat16XYOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l341:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l343
+
+l342:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VPMOVZXWD    (CX)(R10*2), Y0
+	VPSLLD       $0x10, Y0, Y0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y0
+	VPMOVZXWD    16(CX)(R10*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VPMOVZXWD    32(CX)(R10*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VPMOVZXWD    48(CX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VMULPS       Y1, Y4, Y1
+	VBROADCASTSS cc2fe0000<>+0(SB), Y4
+	VMAXPS       Y0, Y4, Y0
+	VMAXPS       Y2, Y4, Y2
+	VMAXPS       Y3, Y4, Y3
+	VMAXPS       Y1, Y4, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y5
+	VADDPS       Y4, Y2, Y6
+	VADDPS       Y4, Y3, Y7
+	VADDPS       Y4, Y1, Y8
+	VSUBPS       Y4, Y5, Y9
+	VSUBPS       Y4, Y6, Y10
+	VSUBPS       Y4, Y7, Y11
+	VSUBPS       Y4, Y8, Y4
+	VSUBPS       Y9, Y0, Y0
+	VSUBPS       Y10, Y2, Y2
+	VSUBPS       Y11, Y3, Y3
+	VSUBPS       Y4, Y1, Y1
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y8, Y8
+	VBROADCASTSS c3921847d<>+0(SB), Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y9
+	VBROADCASTSS c3921847d<>+0(SB), Y10
+	VBROADCASTSS c3921847d<>+0(SB), Y11
+	VBROADCASTSS c3aaf83da<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3d6357b7<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3e75fdef<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3f317218<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3f800000<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VMULPS       Y5, Y4, Y0
+	VMULPS       Y6, Y9, Y1
+	VMULPS       Y7, Y10, Y2
+	VMULPS       Y8, Y11, Y3
+	VPMOVZXWD    (AX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VBROADCASTSS (BX), Y5
+	VFNMADD213PS Y4, Y5, Y0
+	VPMOVZXWD    16(AX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VFNMADD213PS Y4, Y5, Y1
+	VPMOVZXWD    32(AX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VFNMADD213PS Y4, Y5, Y2
+	VPMOVZXWD    48(AX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VFNMADD213PS Y4, Y5, Y3
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y4, Y1, Y1
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VPSRLD       $0x10, Y0, Y4
+	VBROADCASTSS c1<>+0(SB), Y5
+	VANDPS       Y5, Y4, Y4
+	VBROADCASTSS c7fff<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VPADDD       Y0, Y4, Y4
+	VBROADCASTSS c400000<>+0(SB), Y5
+	VCMPPS       $0x03, Y0, Y0, Y6
+	VORPS        Y5, Y0, Y0
+	VBLENDVPS    Y6, Y0, Y4, Y4
+	VPSRLD       $0x10, Y4, Y4
+	VEXTRACTI128 $0x01, Y4, X0
+	VPACKUSDW    X0, X4, X4
+	VMOVUPS      X4, (DX)(R10*2)
+	VPSRLD       $0x10, Y1, Y0
+	VBROADCASTSS c1<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y4
+	VPADDD       Y4, Y0, Y0
+	VPADDD       Y1, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y4
+	VCMPPS       $0x03, Y1, Y1, Y5
+	VORPS        Y4, Y1, Y1
+	VBLENDVPS    Y5, Y1, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X1
+	VPACKUSDW    X1, X0, X0
+	VMOVUPS      X0, 16(DX)(R10*2)
+	VPSRLD       $0x10, Y2, Y0
+	VBROADCASTSS c1<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y1
+	VPADDD       Y1, Y0, Y0
+	VPADDD       Y2, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y1
+	VCMPPS       $0x03, Y2, Y2, Y4
+	VORPS        Y1, Y2, Y2
+	VBLENDVPS    Y4, Y2, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X2
+	VPACKUSDW    X2, X0, X0
+	VMOVUPS      X0, 32(DX)(R10*2)
+	VPSRLD       $0x10, Y3, Y0
+	VBROADCASTSS c1<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y1
+	VPADDD       Y1, Y0, Y0
+	VPADDD       Y3, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y1
+	VCMPPS       $0x03, Y3, Y3, Y2
+	VORPS        Y1, Y3, Y3
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X3
+	VPACKUSDW    X3, X0, X0
+	VMOVUPS      X0, 48(DX)(R10*2)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l342
+
+l343:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l345
+
+l344:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VPMOVZXWD    (CX)(R10*2), Y0
+	VPSLLD       $0x10, Y0, Y0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS cc2fe0000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS c4b40007f<>+0(SB), Y1
+	VADDPS       Y1, Y0, Y2
+	VSUBPS       Y1, Y2, Y1
+	VSUBPS       Y1, Y0, Y0
+	VPSLLD       $0x17, Y2, Y2
+	VBROADCASTSS c3921847d<>+0(SB), Y1
+	VBROADCASTSS c3aaf83da<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3d6357b7<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3e75fdef<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3f317218<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VMULPS       Y2, Y1, Y0
+	VPMOVZXWD    (AX)(R10*2), Y1
+	VPSLLD       $0x10, Y1, Y1
+	VBROADCASTSS (BX), Y2
+	VFNMADD213PS Y1, Y2, Y0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
+	VMULPS       Y1, Y0, Y0
+	VPSRLD       $0x10, Y0, Y1
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y0, Y0, Y3
+	VORPS        Y2, Y0, Y0
+	VBLENDVPS    Y3, Y0, Y1, Y1
+	VPSRLD       $0x10, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X0
+	VPACKUSDW    X0, X1, X1
+	VMOVUPS      X1, (DX)(R10*2)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l344
+
+l345:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l341
 	VZEROUPPER
 	RET
 
@@ -5908,14 +9593,14 @@ TEXT ·avx2Float32BlendRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l216:
+l346:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l218
+	JG   l348
 
-l217:
+l347:
 	VMOVUPS      (CX)(R9*4), Y0
 	VBROADCASTSS (SI), Y1
 	VMULPS       Y1, Y0, Y0
@@ -5940,15 +9625,15 @@ l217:
 	VMOVUPS      Y3, 96(DX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l217
+	JLE          l347
 
-l218:
+l348:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l220
+	JG   l350
 
-l219:
+l349:
 	VMOVUPS      (CX)(R9*4), Y0
 	VBROADCASTSS (SI), Y1
 	VMULPS       Y1, Y0, Y0
@@ -5958,13 +9643,13 @@ l219:
 	VMOVUPS      Y1, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l219
+	JLE          l349
 
-l220:
+l350:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l221
+	JZ           l351
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -5978,17 +9663,16 @@ l220:
 	VMASKMOVPS   Y2, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l221:
+l351:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, DX
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
+	LEAQ (DX)(R9*4), DX
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l216
+	JG   l346
 	VZEROUPPER
 	RET
 
@@ -6010,14 +9694,14 @@ TEXT ·avx2Float32BlendColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l222:
+l352:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l224
+	JG   l354
 
-l223:
+l353:
 	VMOVUPS     (CX)(R9*4), Y0
 	VMOVUPS     (SI)(R9*4), Y1
 	VMULPS      Y1, Y0, Y0
@@ -6048,15 +9732,15 @@ l223:
 	VMOVUPS     Y2, 96(DX)(R9*4)
 	ADDQ        $0x20, R9
 	CMPQ        R9, R10
-	JLE         l223
+	JLE         l353
 
-l224:
+l354:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l226
+	JG   l356
 
-l225:
+l355:
 	VMOVUPS     (CX)(R9*4), Y0
 	VMOVUPS     (SI)(R9*4), Y1
 	VMULPS      Y1, Y0, Y0
@@ -6066,13 +9750,13 @@ l225:
 	VMOVUPS     Y1, (DX)(R9*4)
 	ADDQ        $0x08, R9
 	CMPQ        R9, R10
-	JLE         l225
+	JLE         l355
 
-l226:
+l356:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l227
+	JZ          l357
 	LEAQ        masks<>+32(SB), R11
 	NEGQ        R10
 	VMOVUPS     (R11)(R10*4), Y0
@@ -6086,15 +9770,14 @@ l226:
 	VMASKMOVPS  Y2, Y0, (DX)(R9*4)
 	ADDQ        R10, R9
 
-l227:
+l357:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, DX
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
+	LEAQ (DX)(R9*4), DX
 	DECQ R8
-	JG   l222
+	JG   l352
 	VZEROUPPER
 	RET
 
@@ -6116,14 +9799,14 @@ TEXT ·avx2Float32BlendSquareRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l228:
+l358:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l230
+	JG   l360
 
-l229:
+l359:
 	VMOVUPS      (CX)(R9*4), Y0
 	VBROADCASTSS (SI), Y1
 	VMULPS       Y1, Y0, Y0
@@ -6156,15 +9839,15 @@ l229:
 	VMOVUPS      Y3, 96(DX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l229
+	JLE          l359
 
-l230:
+l360:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l232
+	JG   l362
 
-l231:
+l361:
 	VMOVUPS      (CX)(R9*4), Y0
 	VBROADCASTSS (SI), Y1
 	VMULPS       Y1, Y0, Y0
@@ -6176,13 +9859,13 @@ l231:
 	VMOVUPS      Y1, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l231
+	JLE          l361
 
-l232:
+l362:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l233
+	JZ           l363
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -6198,17 +9881,16 @@ l232:
 	VMASKMOVPS   Y2, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l233:
+l363:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, DX
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
+	LEAQ (DX)(R9*4), DX
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l228
+	JG   l358
 	VZEROUPPER
 	RET
 
@@ -6230,14 +9912,14 @@ TEXT ·avx2Float32BlendSquareColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l234:
+l364:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l236
+	JG   l366
 
-l235:
+l365:
 	VMOVUPS     (CX)(R9*4), Y0
 	VMOVUPS     (SI)(R9*4), Y1
 	VMULPS      Y1, Y0, Y0
@@ -6276,15 +9958,15 @@ l235:
 	VMOVUPS     Y2, 96(DX)(R9*4)
 	ADDQ        $0x20, R9
 	CMPQ        R9, R10
-	JLE         l235
+	JLE         l365
 
-l236:
+l366:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l238
+	JG   l368
 
-l237:
+l367:
 	VMOVUPS     (CX)(R9*4), Y0
 	VMOVUPS     (SI)(R9*4), Y1
 	VMULPS      Y1, Y0, Y0
@@ -6296,13 +9978,13 @@ l237:
 	VMOVUPS     Y1, (DX)(R9*4)
 	ADDQ        $0x08, R9
 	CMPQ        R9, R10
-	JLE         l237
+	JLE         l367
 
-l238:
+l368:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l239
+	JZ          l369
 	LEAQ        masks<>+32(SB), R11
 	NEGQ        R10
 	VMOVUPS     (R11)(R10*4), Y0
@@ -6318,15 +10000,14 @@ l238:
 	VMASKMOVPS  Y2, Y0, (DX)(R9*4)
 	ADDQ        R10, R9
 
-l239:
+l369:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, DX
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
+	LEAQ (DX)(R9*4), DX
 	DECQ R8
-	JG   l234
+	JG   l364
 	VZEROUPPER
 	RET
 
@@ -6352,14 +10033,14 @@ TEXT ·avx2Float32AdamStepRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 192(R10), R10
 
-l240:
+l370:
 	XORQ R11, R11
 	MOVQ R9, R12
 	SUBQ $0x20, R12
 	CMPQ R11, R12
-	JG   l242
+	JG   l372
 
-l241:
+l371:
 	VMOVUPS      (DX)(R11*4), Y0
 	VSQRTPS      Y0, Y0
 	VMOVUPS      32(DX)(R11*4), Y1
@@ -6403,15 +10084,15 @@ l241:
 	VMOVUPS      Y3, 96(BX)(R11*4)
 	ADDQ         $0x20, R11
 	CMPQ         R11, R12
-	JLE          l241
+	JLE          l371
 
-l242:
+l372:
 	MOVQ R9, R12
 	SUBQ $0x08, R12
 	CMPQ R11, R12
-	JG   l244
+	JG   l374
 
-l243:
+l373:
 	VMOVUPS      (DX)(R11*4), Y0
 	VSQRTPS      Y0, Y0
 	MOVQ         t+0(FP), R13
@@ -6428,13 +10109,13 @@ l243:
 	VMOVUPS      Y0, (BX)(R11*4)
 	ADDQ         $0x08, R11
 	CMPQ         R11, R12
-	JLE          l243
+	JLE          l373
 
-l244:
+l374:
 	MOVQ         R9, R12
 	SUBQ         R11, R12
 	TESTQ        R12, R12
-	JZ           l245
+	JZ           l375
 	LEAQ         masks<>+32(SB), R13
 	NEGQ         R12
 	VMOVUPS      (R13)(R12*4), Y0
@@ -6455,19 +10136,18 @@ l244:
 	VMASKMOVPS   Y1, Y0, (BX)(R11*4)
 	ADDQ         R12, R11
 
-l245:
+l375:
 	MOVQ t+0(FP), R11
 	MOVQ 208(R11), R11
-	SHLQ $0x02, R11
-	ADDQ R11, AX
-	ADDQ R11, CX
-	ADDQ R11, DX
-	ADDQ R11, BX
+	LEAQ (AX)(R11*4), AX
+	LEAQ (CX)(R11*4), CX
+	LEAQ (DX)(R11*4), DX
+	LEAQ (BX)(R11*4), BX
 	ADDQ $0x04, SI
 	ADDQ $0x04, DI
 	ADDQ $0x04, R8
 	DECQ R10
-	JG   l240
+	JG   l370
 	VZEROUPPER
 	RET
 
@@ -6493,14 +10173,14 @@ TEXT ·avx2Float32AdamStepColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 192(R10), R10
 
-l246:
+l376:
 	XORQ R11, R11
 	MOVQ R9, R12
 	SUBQ $0x20, R12
 	CMPQ R11, R12
-	JG   l248
+	JG   l378
 
-l247:
+l377:
 	VMOVUPS      (DX)(R11*4), Y0
 	VSQRTPS      Y0, Y0
 	VMOVUPS      32(DX)(R11*4), Y1
@@ -6553,15 +10233,15 @@ l247:
 	VMOVUPS      Y3, 96(BX)(R11*4)
 	ADDQ         $0x20, R11
 	CMPQ         R11, R12
-	JLE          l247
+	JLE          l377
 
-l248:
+l378:
 	MOVQ R9, R12
 	SUBQ $0x08, R12
 	CMPQ R11, R12
-	JG   l250
+	JG   l380
 
-l249:
+l379:
 	VMOVUPS      (DX)(R11*4), Y0
 	VSQRTPS      Y0, Y0
 	MOVQ         t+0(FP), R13
@@ -6578,13 +10258,13 @@ l249:
 	VMOVUPS      Y0, (BX)(R11*4)
 	ADDQ         $0x08, R11
 	CMPQ         R11, R12
-	JLE          l249
+	JLE          l379
 
-l250:
+l380:
 	MOVQ         R9, R12
 	SUBQ         R11, R12
 	TESTQ        R12, R12
-	JZ           l251
+	JZ           l381
 	LEAQ         masks<>+32(SB), R13
 	NEGQ         R12
 	VMOVUPS      (R13)(R12*4), Y0
@@ -6605,16 +10285,15 @@ l250:
 	VMASKMOVPS   Y1, Y0, (BX)(R11*4)
 	ADDQ         R12, R11
 
-l251:
+l381:
 	MOVQ t+0(FP), R11
 	MOVQ 208(R11), R11
-	SHLQ $0x02, R11
-	ADDQ R11, AX
-	ADDQ R11, CX
-	ADDQ R11, DX
-	ADDQ R11, BX
+	LEAQ (AX)(R11*4), AX
+	LEAQ (CX)(R11*4), CX
+	LEAQ (DX)(R11*4), DX
+	LEAQ (BX)(R11*4), BX
 	DECQ R10
-	JG   l246
+	JG   l376
 	VZEROUPPER
 	RET
 
@@ -6630,14 +10309,14 @@ TEXT ·avx2Float32TanhRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l252:
+l382:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x20, DI
 	CMPQ SI, DI
-	JG   l254
+	JG   l384
 
-l253:
+l383:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
 	VBROADCASTSS 240(R8), Y1
@@ -6756,15 +10435,15 @@ l253:
 	VMOVUPS      Y1, 96(CX)(SI*4)
 	ADDQ         $0x20, SI
 	CMPQ         SI, DI
-	JLE          l253
+	JLE          l383
 
-l254:
+l384:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l256
+	JG   l386
 
-l255:
+l385:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
 	VBROADCASTSS 240(R8), Y1
@@ -6808,13 +10487,13 @@ l255:
 	VMOVUPS      Y0, (CX)(SI*4)
 	ADDQ         $0x08, SI
 	CMPQ         SI, DI
-	JLE          l255
+	JLE          l385
 
-l256:
+l386:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l257
+	JZ           l387
 	LEAQ         masks<>+32(SB), R8
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*4), Y0
@@ -6862,14 +10541,13 @@ l256:
 	VMASKMOVPS   Y1, Y0, (CX)(SI*4)
 	ADDQ         DI, SI
 
-l257:
+l387:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
-	SHLQ $0x02, SI
-	ADDQ SI, AX
-	ADDQ SI, CX
+	LEAQ (AX)(SI*4), AX
+	LEAQ (CX)(SI*4), CX
 	DECQ BX
-	JG   l252
+	JG   l382
 	VZEROUPPER
 	RET
 
@@ -6891,14 +10569,14 @@ TEXT ·avx2Float32TanhColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l258:
+l388:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x20, DI
 	CMPQ SI, DI
-	JG   l260
+	JG   l390
 
-l259:
+l389:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
 	VBROADCASTSS 240(R8), Y1
@@ -7017,15 +10695,15 @@ l259:
 	VMOVUPS      Y1, 96(CX)(SI*4)
 	ADDQ         $0x20, SI
 	CMPQ         SI, DI
-	JLE          l259
+	JLE          l389
 
-l260:
+l390:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l262
+	JG   l392
 
-l261:
+l391:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
 	VBROADCASTSS 240(R8), Y1
@@ -7069,13 +10747,13 @@ l261:
 	VMOVUPS      Y0, (CX)(SI*4)
 	ADDQ         $0x08, SI
 	CMPQ         SI, DI
-	JLE          l261
+	JLE          l391
 
-l262:
+l392:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l263
+	JZ           l393
 	LEAQ         masks<>+32(SB), R8
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*4), Y0
@@ -7123,14 +10801,13 @@ l262:
 	VMASKMOVPS   Y1, Y0, (CX)(SI*4)
 	ADDQ         DI, SI
 
-l263:
+l393:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
-	SHLQ $0x02, SI
-	ADDQ SI, AX
-	ADDQ SI, CX
+	LEAQ (AX)(SI*4), AX
+	LEAQ (CX)(SI*4), CX
 	DECQ BX
-	JG   l258
+	JG   l388
 	VZEROUPPER
 	RET
 
@@ -7148,14 +10825,14 @@ TEXT ·avx2Float32TanhGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l264:
+l394:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l266
+	JG   l396
 
-l265:
+l395:
 	VMOVUPS      (CX)(DI*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*4), Y2
@@ -7183,15 +10860,15 @@ l265:
 	VMOVUPS      Y3, 96(DX)(DI*4)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l265
+	JLE          l395
 
-l266:
+l396:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l268
+	JG   l398
 
-l267:
+l397:
 	VMOVUPS      (CX)(DI*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*4), Y2
@@ -7201,13 +10878,13 @@ l267:
 	VMOVUPS      Y0, (DX)(DI*4)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l267
+	JLE          l397
 
-l268:
+l398:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l269
+	JZ           l399
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
 	VMOVUPS      (R9)(R8*4), Y0
@@ -7221,15 +10898,14 @@ l268:
 	VMASKMOVPS   Y1, Y0, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l269:
+l399:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
-	SHLQ $0x02, DI
-	ADDQ DI, AX
-	ADDQ DI, CX
-	ADDQ DI, DX
+	LEAQ (AX)(DI*4), AX
+	LEAQ (CX)(DI*4), CX
+	LEAQ (DX)(DI*4), DX
 	DECQ SI
-	JG   l264
+	JG   l394
 	VZEROUPPER
 	RET
 
@@ -7247,14 +10923,14 @@ TEXT ·avx2Float32TanhGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l270:
+l400:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l272
+	JG   l402
 
-l271:
+l401:
 	VMOVUPS      (CX)(DI*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*4), Y2
@@ -7282,15 +10958,15 @@ l271:
 	VMOVUPS      Y3, 96(DX)(DI*4)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l271
+	JLE          l401
 
-l272:
+l402:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l274
+	JG   l404
 
-l273:
+l403:
 	VMOVUPS      (CX)(DI*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*4), Y2
@@ -7300,13 +10976,13 @@ l273:
 	VMOVUPS      Y0, (DX)(DI*4)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l273
+	JLE          l403
 
-l274:
+l404:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l275
+	JZ           l405
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
 	VMOVUPS      (R9)(R8*4), Y0
@@ -7320,15 +10996,14 @@ l274:
 	VMASKMOVPS   Y1, Y0, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l275:
+l405:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
-	SHLQ $0x02, DI
-	ADDQ DI, AX
-	ADDQ DI, CX
-	ADDQ DI, DX
+	LEAQ (AX)(DI*4), AX
+	LEAQ (CX)(DI*4), CX
+	LEAQ (DX)(DI*4), DX
 	DECQ SI
-	JG   l270
+	JG   l400
 	VZEROUPPER
 	RET
 
@@ -7343,7 +11018,7 @@ TEXT ·avx2Float32Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l276:
+l406:
 	VCVTPS2PD (CX), Y1
 	VADDPD    (AX), Y1, Y1
 	VMOVUPD   Y1, (AX)
@@ -7351,7 +11026,7 @@ l276:
 	ADDQ      $0x20, AX
 	ADDQ      $0x10, CX
 	SUBQ      $0x04, DX
-	JG        l276
+	JG        l406
 	VZEROUPPER
 	RET
 
@@ -7371,7 +11046,7 @@ TEXT ·avx2Float32Multiply1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l277:
+l407:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7393,9 +11068,9 @@ l277:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l279
+	JL         l409
 
-l278:
+l408:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R10), Y4
@@ -7424,13 +11099,13 @@ l278:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l278
+	JGE          l408
 
-l279:
+l409:
 	CMPQ R11, $0x01
-	JL   l281
+	JL   l411
 
-l280:
+l410:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R10), Y4
@@ -7444,9 +11119,9 @@ l280:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l280
+	JGE          l410
 
-l281:
+l411:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7466,7 +11141,7 @@ l281:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l277
+	JG      l407
 	VZEROUPPER
 	RET
 
@@ -7486,7 +11161,7 @@ TEXT ·avx2Float32Multiply2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l282:
+l412:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7511,9 +11186,9 @@ l282:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l284
+	JL         l414
 
-l283:
+l413:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R10), Y6
@@ -7554,13 +11229,13 @@ l283:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l283
+	JGE          l413
 
-l284:
+l414:
 	CMPQ R11, $0x01
-	JL   l286
+	JL   l416
 
-l285:
+l415:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R10), Y6
@@ -7577,9 +11252,9 @@ l285:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l285
+	JGE          l415
 
-l286:
+l416:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7603,7 +11278,7 @@ l286:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l282
+	JG      l412
 	VZEROUPPER
 	RET
 
@@ -7623,7 +11298,7 @@ TEXT ·avx2Float32Multiply3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l287:
+l417:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7651,9 +11326,9 @@ l287:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l289
+	JL         l419
 
-l288:
+l418:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R10), Y8
@@ -7706,13 +11381,13 @@ l288:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l288
+	JGE          l418
 
-l289:
+l419:
 	CMPQ R11, $0x01
-	JL   l291
+	JL   l421
 
-l290:
+l420:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R10), Y8
@@ -7732,9 +11407,9 @@ l290:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l290
+	JGE          l420
 
-l291:
+l421:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7762,7 +11437,7 @@ l291:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l287
+	JG      l417
 	VZEROUPPER
 	RET
 
@@ -7782,7 +11457,7 @@ TEXT ·avx2Float32Multiply4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l292:
+l422:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7813,9 +11488,9 @@ l292:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l294
+	JL         l424
 
-l293:
+l423:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R10), Y10
@@ -7880,13 +11555,13 @@ l293:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l293
+	JGE          l423
 
-l294:
+l424:
 	CMPQ R11, $0x01
-	JL   l296
+	JL   l426
 
-l295:
+l425:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R10), Y10
@@ -7909,9 +11584,9 @@ l295:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l295
+	JGE          l425
 
-l296:
+l426:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7943,7 +11618,7 @@ l296:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l292
+	JG      l422
 	VZEROUPPER
 	RET
 
@@ -7963,7 +11638,7 @@ TEXT ·avx2Float32Multiply5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l297:
+l427:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7997,9 +11672,9 @@ l297:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l299
+	JL         l429
 
-l298:
+l428:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R10), Y12
@@ -8076,13 +11751,13 @@ l298:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l298
+	JGE          l428
 
-l299:
+l429:
 	CMPQ R11, $0x01
-	JL   l301
+	JL   l431
 
-l300:
+l430:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R10), Y12
@@ -8108,9 +11783,9 @@ l300:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l300
+	JGE          l430
 
-l301:
+l431:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8146,7 +11821,7 @@ l301:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l297
+	JG      l427
 	VZEROUPPER
 	RET
 
@@ -8166,7 +11841,7 @@ TEXT ·avx2Float32Multiply6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l302:
+l432:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8203,9 +11878,9 @@ l302:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l304
+	JL         l434
 
-l303:
+l433:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R10), Y14
@@ -8294,13 +11969,13 @@ l303:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l303
+	JGE          l433
 
-l304:
+l434:
 	CMPQ R11, $0x01
-	JL   l306
+	JL   l436
 
-l305:
+l435:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R10), Y14
@@ -8329,9 +12004,9 @@ l305:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l305
+	JGE          l435
 
-l306:
+l436:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8371,7 +12046,7 @@ l306:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l302
+	JG      l432
 	VZEROUPPER
 	RET
 
@@ -8391,7 +12066,7 @@ TEXT ·avx2Float32MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l307:
+l437:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8413,9 +12088,9 @@ l307:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l309
+	JL         l439
 
-l308:
+l438:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -8440,13 +12115,13 @@ l308:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l308
+	JGE          l438
 
-l309:
+l439:
 	CMPQ R8, $0x01
-	JL   l311
+	JL   l441
 
-l310:
+l440:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -8456,9 +12131,9 @@ l310:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l310
+	JGE          l440
 
-l311:
+l441:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8478,7 +12153,7 @@ l311:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l307
+	JG      l437
 	VZEROUPPER
 	RET
 
@@ -8498,7 +12173,7 @@ TEXT ·avx2Float32MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l312:
+l442:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8523,9 +12198,9 @@ l312:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l314
+	JL         l444
 
-l313:
+l443:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -8562,13 +12237,13 @@ l313:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l313
+	JGE          l443
 
-l314:
+l444:
 	CMPQ R8, $0x01
-	JL   l316
+	JL   l446
 
-l315:
+l445:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -8581,9 +12256,9 @@ l315:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l315
+	JGE          l445
 
-l316:
+l446:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8607,7 +12282,7 @@ l316:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l312
+	JG      l442
 	VZEROUPPER
 	RET
 
@@ -8627,7 +12302,7 @@ TEXT ·avx2Float32MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l317:
+l447:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8655,9 +12330,9 @@ l317:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l319
+	JL         l449
 
-l318:
+l448:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -8706,13 +12381,13 @@ l318:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l318
+	JGE          l448
 
-l319:
+l449:
 	CMPQ R8, $0x01
-	JL   l321
+	JL   l451
 
-l320:
+l450:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -8728,9 +12403,9 @@ l320:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l320
+	JGE          l450
 
-l321:
+l451:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8758,7 +12433,7 @@ l321:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l317
+	JG      l447
 	VZEROUPPER
 	RET
 
@@ -8778,7 +12453,7 @@ TEXT ·avx2Float32MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l322:
+l452:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8809,9 +12484,9 @@ l322:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l324
+	JL         l454
 
-l323:
+l453:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -8872,13 +12547,13 @@ l323:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l323
+	JGE          l453
 
-l324:
+l454:
 	CMPQ R8, $0x01
-	JL   l326
+	JL   l456
 
-l325:
+l455:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -8897,9 +12572,9 @@ l325:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l325
+	JGE          l455
 
-l326:
+l456:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8931,7 +12606,7 @@ l326:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l322
+	JG      l452
 	VZEROUPPER
 	RET
 
@@ -8951,7 +12626,7 @@ TEXT ·avx2Float32MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l327:
+l457:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8985,9 +12660,9 @@ l327:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l329
+	JL         l459
 
-l328:
+l458:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -9060,13 +12735,13 @@ l328:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l328
+	JGE          l458
 
-l329:
+l459:
 	CMPQ R8, $0x01
-	JL   l331
+	JL   l461
 
-l330:
+l460:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -9088,9 +12763,9 @@ l330:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l330
+	JGE          l460
 
-l331:
+l461:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -9126,7 +12801,7 @@ l331:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l327
+	JG      l457
 	VZEROUPPER
 	RET
 
@@ -9146,7 +12821,7 @@ TEXT ·avx2Float32MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l332:
+l462:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -9183,9 +12858,9 @@ l332:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l334
+	JL         l464
 
-l333:
+l463:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -9270,13 +12945,13 @@ l333:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l333
+	JGE          l463
 
-l334:
+l464:
 	CMPQ R8, $0x01
-	JL   l336
+	JL   l466
 
-l335:
+l465:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -9301,9 +12976,9 @@ l335:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l335
+	JGE          l465
 
-l336:
+l466:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -9343,7 +13018,7 @@ l336:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l332
+	JG      l462
 	VZEROUPPER
 	RET
 
@@ -9363,13 +13038,13 @@ TEXT ·avx2Float32PackA(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l337:
+l467:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l338:
+l468:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -9378,11 +13053,11 @@ l338:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l338
+	JG         l468
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l337
+	JG         l467
 	VZEROUPPER
 	RET
 
@@ -9402,13 +13077,13 @@ TEXT ·avx2Float32PackB(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l339:
+l469:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l340:
+l470:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -9417,11 +13092,11 @@ l340:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l340
+	JG         l470
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l339
+	JG         l469
 	VZEROUPPER
 	RET
 
@@ -9438,10 +13113,10 @@ TEXT ·avx2Float32PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l341:
+l471:
 	MOVQ $0x00000004, SI
 
-l342:
+l472:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -9449,9 +13124,9 @@ l342:
 	MOVQ 48(DI), R10
 	MOVQ AX, DI
 
-l343:
+l473:
 	CMPQ      R10, $0x04
-	JL        l344
+	JL        l474
 	VMOVUPS   (R8), X0
 	VMOVUPS   (R8)(DX*1), X1
 	VUNPCKLPS X1, X0, X2
@@ -9472,12 +13147,12 @@ l343:
 	ADDQ      $0x00000010, R9
 	ADDQ      $0x00000100, DI
 	SUBQ      $0x04, R10
-	JMP       l343
+	JMP       l473
 
-l344:
-l345:
+l474:
+l475:
 	CMPQ   R10, $0x01
-	JL     l346
+	JL     l476
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -9490,16 +13165,16 @@ l345:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l345
+	JMP    l475
 
-l346:
+l476:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l342
+	JG   l472
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l341
+	JG   l471
 	VZEROUPPER
 	RET
 
@@ -9518,14 +13193,14 @@ TEXT ·avx2Float32FromFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l347:
+l477:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l349
+	JG   l479
 
-l348:
+l478:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
@@ -9537,31 +13212,31 @@ l348:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l348
+	JLE        l478
 
-l349:
+l479:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l351
+	JG   l481
 
-l350:
+l480:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l350
+	JLE        l480
 
-l351:
+l481:
 	CMPQ       DI, DX
-	JE         l352
+	JE         l482
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l352:
+l482:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -9572,7 +13247,7 @@ l352:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l347
+	JG     l477
 	VZEROUPPER
 	RET
 
@@ -9591,14 +13266,14 @@ TEXT ·avx2Float32ToFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l353:
+l483:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l355
+	JG   l485
 
-l354:
+l484:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
@@ -9610,31 +13285,31 @@ l354:
 	VCVTPS2PH  $0x00, Y0, 48(CX)(DI*2)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l354
+	JLE        l484
 
-l355:
+l485:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l357
+	JG   l487
 
-l356:
+l486:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l356
+	JLE        l486
 
-l357:
+l487:
 	CMPQ       DI, DX
-	JE         l358
+	JE         l488
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 
-l358:
+l488:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -9645,7 +13320,7 @@ l358:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l353
+	JG     l483
 	VZEROUPPER
 	RET
 
@@ -9664,14 +13339,14 @@ TEXT ·avx2Float32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l359:
+l489:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l361
+	JG   l491
 
-l360:
+l490:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
@@ -9687,33 +13362,33 @@ l360:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l360
+	JLE        l490
 
-l361:
+l491:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l363
+	JG   l493
 
-l362:
+l492:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l362
+	JLE        l492
 
-l363:
+l493:
 	CMPQ       DI, DX
-	JE         l364
+	JE         l494
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l364:
+l494:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -9724,7 +13399,7 @@ l364:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l359
+	JG     l489
 	VZEROUPPER
 	RET
 
@@ -9743,14 +13418,14 @@ TEXT ·avx2Float32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l365:
+l495:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l367
+	JG   l497
 
-l366:
+l496:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -9814,15 +13489,15 @@ l366:
 	VMOVUPS      X1, 48(CX)(DI*2)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l366
+	JLE          l496
 
-l367:
+l497:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l369
+	JG   l499
 
-l368:
+l498:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -9841,11 +13516,11 @@ l368:
 	VMOVUPS      X1, (CX)(DI*2)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l368
+	JLE          l498
 
-l369:
+l499:
 	CMPQ         DI, DX
-	JE           l370
+	JE           l500
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -9864,7 +13539,7 @@ l369:
 	VPACKUSDW    X0, X1, X1
 	VMOVUPS      X1, (CX)(DI*2)
 
-l370:
+l500:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -9875,18 +13550,9 @@ l370:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l365
+	JG     l495
 	VZEROUPPER
 	RET
-
-DATA c1<>+0(SB)/8, $0x0000000000000001
-GLOBL c1<>(SB), RODATA|NOPTR, $8
-
-DATA c7fff<>+0(SB)/8, $0x0000000000007fff
-GLOBL c7fff<>(SB), RODATA|NOPTR, $8
-
-DATA c400000<>+0(SB)/8, $0x0000000000400000
-GLOBL c400000<>(SB), RODATA|NOPTR, $8
 
 // func avx2Float32FromFloat32(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
 // Requires: AVX, MMX+
@@ -9903,14 +13569,14 @@ TEXT ·avx2Float32FromFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l371:
+l501:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l373
+	JG   l503
 
-l372:
+l502:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
@@ -9923,31 +13589,31 @@ l372:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l372
+	JLE        l502
 
-l373:
+l503:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l375
+	JG   l505
 
-l374:
+l504:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l374
+	JLE        l504
 
-l375:
+l505:
 	CMPQ       DI, DX
-	JE         l376
+	JE         l506
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l376:
+l506:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -9958,7 +13624,7 @@ l376:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l371
+	JG     l501
 	VZEROUPPER
 	RET
 
@@ -9977,14 +13643,14 @@ TEXT ·avx2Float32ToFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l377:
+l507:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l379
+	JG   l509
 
-l378:
+l508:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
@@ -9997,31 +13663,31 @@ l378:
 	VMOVUPS    Y0, 96(CX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l378
+	JLE        l508
 
-l379:
+l509:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l381
+	JG   l511
 
-l380:
+l510:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l380
+	JLE        l510
 
-l381:
+l511:
 	CMPQ       DI, DX
-	JE         l382
+	JE         l512
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 
-l382:
+l512:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -10032,7 +13698,7 @@ l382:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l377
+	JG     l507
 	VZEROUPPER
 	RET
 
@@ -10051,14 +13717,14 @@ TEXT ·avx2Float32FromFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l383:
+l513:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l385
+	JG   l515
 
-l384:
+l514:
 	PREFETCHT1  (BX)(DI*8)
 	PREFETCHT1  64(BX)(DI*8)
 	PREFETCHT1  128(BX)(DI*8)
@@ -10081,15 +13747,15 @@ l384:
 	VMOVUPS     Y3, 96(AX)(DI*4)
 	ADDQ        $0x20, DI
 	CMPQ        DI, R8
-	JLE         l384
+	JLE         l514
 
-l385:
+l515:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l387
+	JG   l517
 
-l386:
+l516:
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X4
 	VCVTPD2PSY  32(CX)(DI*8), X0
@@ -10097,11 +13763,11 @@ l386:
 	VMOVUPS     Y4, (AX)(DI*4)
 	ADDQ        $0x08, DI
 	CMPQ        DI, R8
-	JLE         l386
+	JLE         l516
 
-l387:
+l517:
 	CMPQ        DI, DX
-	JE          l388
+	JE          l518
 	LEAQ        -8(DX), DI
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X5
@@ -10109,7 +13775,7 @@ l387:
 	VINSERTF128 $0x01, X0, Y5, Y5
 	VMOVUPS     Y5, (AX)(DI*4)
 
-l388:
+l518:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -10120,7 +13786,7 @@ l388:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l383
+	JG     l513
 	VZEROUPPER
 	RET
 
@@ -10139,14 +13805,14 @@ TEXT ·avx2Float32ToFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l389:
+l519:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l391
+	JG   l521
 
-l390:
+l520:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	PREFETCHT1   128(BX)(DI*8)
@@ -10177,15 +13843,15 @@ l390:
 	VMOVUPS      Y1, 224(CX)(DI*8)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l390
+	JLE          l520
 
-l391:
+l521:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l393
+	JG   l523
 
-l392:
+l522:
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
 	VEXTRACTF128 $0x01, Y0, X1
@@ -10195,11 +13861,11 @@ l392:
 	VMOVUPS      Y1, 32(CX)(DI*8)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l392
+	JLE          l522
 
-l393:
+l523:
 	CMPQ         DI, DX
-	JE           l394
+	JE           l524
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -10209,7 +13875,7 @@ l393:
 	VMOVUPS      Y0, (CX)(DI*8)
 	VMOVUPS      Y1, 32(CX)(DI*8)
 
-l394:
+l524:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -10220,7 +13886,7 @@ l394:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l389
+	JG     l519
 	VZEROUPPER
 	RET
 
@@ -10239,14 +13905,14 @@ TEXT ·avx2Float32FromUint8(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l395:
+l525:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l397
+	JG   l527
 
-l396:
+l526:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
@@ -10262,33 +13928,33 @@ l396:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l396
+	JLE        l526
 
-l397:
+l527:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l399
+	JG   l529
 
-l398:
+l528:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l398
+	JLE        l528
 
-l399:
+l529:
 	CMPQ       DI, DX
-	JE         l400
+	JE         l530
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l400:
+l530:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -10299,6 +13965,6 @@ l400:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l395
+	JG     l525
 	VZEROUPPER
 	RET

@@ -90,10 +90,7 @@ l6:
 	VMOVSD       X0, (CX)
 	MOVQ         t+0(FP), DI
 	MOVQ         208(DI), DI
-	SHLQ         $0x03, DI
-	ADDQ         DI, AX
-	MOVQ         t+0(FP), DI
-	MOVQ         208(DI), DI
+	LEAQ         (AX)(DI*8), AX
 	MOVQ         t+0(FP), R8
 	MOVQ         232(R8), R8
 	IMULQ        DI, R8
@@ -205,10 +202,7 @@ l11:
 l12:
 	MOVQ  t+0(FP), DI
 	MOVQ  208(DI), DI
-	SHLQ  $0x03, DI
-	ADDQ  DI, AX
-	MOVQ  t+0(FP), DI
-	MOVQ  208(DI), DI
+	LEAQ  (AX)(DI*8), AX
 	MOVQ  t+0(FP), R8
 	MOVQ  232(R8), R8
 	IMULQ DI, R8
@@ -304,10 +298,7 @@ l18:
 	VMOVSD       X0, (CX)
 	MOVQ         t+0(FP), DI
 	MOVQ         208(DI), DI
-	SHLQ         $0x03, DI
-	ADDQ         DI, AX
-	MOVQ         t+0(FP), DI
-	MOVQ         208(DI), DI
+	LEAQ         (AX)(DI*8), AX
 	MOVQ         t+0(FP), R8
 	MOVQ         232(R8), R8
 	IMULQ        DI, R8
@@ -409,10 +400,7 @@ l23:
 l24:
 	MOVQ  t+0(FP), DI
 	MOVQ  208(DI), DI
-	SHLQ  $0x03, DI
-	ADDQ  DI, AX
-	MOVQ  t+0(FP), DI
-	MOVQ  208(DI), DI
+	LEAQ  (AX)(DI*8), AX
 	MOVQ  t+0(FP), R8
 	MOVQ  232(R8), R8
 	IMULQ DI, R8
@@ -519,10 +507,7 @@ l30:
 	VMOVSD       X0, (DX)
 	MOVQ         t+0(FP), R8
 	MOVQ         208(R8), R8
-	SHLQ         $0x03, R8
-	ADDQ         R8, AX
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*8), AX
 	MOVQ         t+0(FP), R9
 	MOVQ         232(R9), R9
 	IMULQ        R8, R9
@@ -639,10 +624,7 @@ l35:
 l36:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
-	SHLQ  $0x03, R8
-	ADDQ  R8, AX
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
 	MOVQ  t+0(FP), R9
 	MOVQ  232(R9), R9
 	IMULQ R8, R9
@@ -758,11 +740,8 @@ l42:
 	VMOVSD       X0, (DX)
 	MOVQ         t+0(FP), R9
 	MOVQ         208(R9), R9
-	SHLQ         $0x03, R9
-	ADDQ         R9, AX
-	ADDQ         R9, CX
-	MOVQ         t+0(FP), R9
-	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*8), AX
+	LEAQ         (CX)(R9*8), CX
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R9, R10
@@ -882,11 +861,8 @@ l47:
 l48:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
-	SHLQ  $0x03, R9
-	ADDQ  R9, AX
-	ADDQ  R9, CX
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
 	MOVQ  t+0(FP), R10
 	MOVQ  232(R10), R10
 	IMULQ R9, R10
@@ -1035,11 +1011,8 @@ l54:
 	VMOVSD       X0, (BX)
 	MOVQ         t+0(FP), R10
 	MOVQ         208(R10), R10
-	SHLQ         $0x03, R10
-	ADDQ         R10, AX
-	ADDQ         R10, CX
-	MOVQ         t+0(FP), R10
-	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*8), AX
+	LEAQ         (CX)(R10*8), CX
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R10, R11
@@ -1195,11 +1168,8 @@ l59:
 l60:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -1301,8 +1271,7 @@ l66:
 	VMOVSD       X0, (DX)
 	MOVQ         t+0(FP), DI
 	MOVQ         208(DI), DI
-	SHLQ         $0x03, DI
-	ADDQ         DI, AX
+	LEAQ         (AX)(DI*8), AX
 	ADDQ         $0x08, CX
 	ADDQ         $0x08, DX
 	DECQ         SI
@@ -1409,8 +1378,7 @@ l71:
 l72:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
-	SHLQ $0x03, DI
-	ADDQ DI, AX
+	LEAQ (AX)(DI*8), AX
 	DECQ SI
 	JG   l67
 	VZEROUPPER
@@ -1690,10 +1658,7 @@ l78:
 	VMOVSD       X0, (DX)
 	MOVQ         t+0(FP), R8
 	MOVQ         208(R8), R8
-	SHLQ         $0x03, R8
-	ADDQ         R8, AX
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*8), AX
 	MOVQ         t+0(FP), R9
 	MOVQ         232(R9), R9
 	IMULQ        R8, R9
@@ -2029,10 +1994,7 @@ l83:
 l84:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
-	SHLQ  $0x03, R8
-	ADDQ  R8, AX
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
 	MOVQ  t+0(FP), R9
 	MOVQ  232(R9), R9
 	IMULQ R8, R9
@@ -2324,11 +2286,8 @@ l90:
 	VMOVSD       X0, (BX)
 	MOVQ         t+0(FP), R9
 	MOVQ         208(R9), R9
-	SHLQ         $0x03, R9
-	ADDQ         R9, AX
-	ADDQ         R9, CX
-	MOVQ         t+0(FP), R9
-	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*8), AX
+	LEAQ         (CX)(R9*8), CX
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R9, R10
@@ -2627,11 +2586,8 @@ l95:
 l96:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
-	SHLQ  $0x03, R9
-	ADDQ  R9, AX
-	ADDQ  R9, CX
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
 	MOVQ  t+0(FP), R10
 	MOVQ  232(R10), R10
 	IMULQ R9, R10
@@ -2657,34 +2613,38 @@ TEXT ·avx2Float64ExpAffineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
 l97:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
 	JG   l99
 
 l98:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   64(DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	PREFETCHT1   64(R8)(R13*1)
+	VMOVUPS      (AX)(R11*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y2
+	VMOVUPS      32(AX)(R11*8), Y2
 	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*8), Y3
+	VMOVUPS      64(AX)(R11*8), Y3
 	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*8), Y4
+	VMOVUPS      96(AX)(R11*8), Y4
 	VSUBPD       Y1, Y4, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y2, Y2
 	VMULPD       Y4, Y3, Y3
@@ -2790,30 +2750,31 @@ l98:
 	VFMADD213PD  Y4, Y5, Y1
 	VFMADD213PD  Y4, Y5, Y2
 	VFMADD213PD  Y4, Y5, Y3
-	VMOVUPS      Y0, (CX)(R10*8)
-	VMOVUPS      Y1, 32(CX)(R10*8)
-	VMOVUPS      Y2, 64(CX)(R10*8)
-	VMOVUPS      Y3, 96(CX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
+	VMOVUPS      Y0, (CX)(R11*8)
+	VMOVUPS      Y1, 32(CX)(R11*8)
+	VMOVUPS      Y2, 64(CX)(R11*8)
+	VMOVUPS      Y3, 96(CX)(R11*8)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
 	JLE          l98
 
 l99:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
 	JG   l101
 
 l100:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMOVUPS      (AX)(R11*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
@@ -2853,29 +2814,30 @@ l100:
 	VBROADCASTSD (SI), Y1
 	VBROADCASTSD (BX), Y2
 	VFMADD213PD  Y1, Y2, Y0
-	VMOVUPS      Y0, (CX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
+	VMOVUPS      Y0, (CX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
 	JLE          l100
 
 l101:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
+	MOVQ         R9, R12
+	SUBQ         R11, R12
+	TESTQ        R12, R12
 	JZ           l102
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+	LEAQ         masks<>+32(SB), R13
+	NEGQ         R12
+	VMOVUPS      (R13)(R12*8), Y0
+	NEGQ         R12
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMASKMOVPD   (AX)(R11*8), Y0, Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -2915,25 +2877,23 @@ l101:
 	VBROADCASTSD (SI), Y2
 	VBROADCASTSD (BX), Y3
 	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (CX)(R11*8)
+	ADDQ         R12, R11
 
 l102:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	MOVQ  t+0(FP), R12
+	MOVQ  232(R12), R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	ADDQ  R12, R8
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
 	ADDQ  $0x08, SI
-	DECQ  R9
+	DECQ  R10
 	JG    l97
 	VZEROUPPER
 	RET
@@ -2954,37 +2914,41 @@ TEXT ·avx2Float64ExpAffineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
 l103:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
 	JG   l105
 
 l104:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VMOVUPS      (DX)(R10*8), Y1
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   64(DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	PREFETCHT1   64(R8)(R13*1)
+	VMOVUPS      (AX)(R11*8), Y0
+	VMOVUPS      (DX)(R11*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y1
-	VMOVUPS      32(DX)(R10*8), Y2
+	VMOVUPS      32(AX)(R11*8), Y1
+	VMOVUPS      32(DX)(R11*8), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R10*8), Y2
-	VMOVUPS      64(DX)(R10*8), Y3
+	VMOVUPS      64(AX)(R11*8), Y2
+	VMOVUPS      64(DX)(R11*8), Y3
 	VSUBPD       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R10*8), Y3
-	VMOVUPS      96(DX)(R10*8), Y4
+	VMOVUPS      96(AX)(R11*8), Y3
+	VMOVUPS      96(DX)(R11*8), Y4
 	VSUBPD       Y4, Y3, Y3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y1, Y1
 	VMULPD       Y4, Y2, Y2
@@ -3084,42 +3048,43 @@ l104:
 	VMULPD       Y6, Y9, Y1
 	VMULPD       Y7, Y10, Y2
 	VMULPD       Y8, Y11, Y3
-	VMOVUPS      (SI)(R10*8), Y4
-	VMOVUPS      (BX)(R10*8), Y5
+	VMOVUPS      (SI)(R11*8), Y4
+	VMOVUPS      (BX)(R11*8), Y5
 	VFMADD213PD  Y4, Y5, Y0
-	VMOVUPS      32(SI)(R10*8), Y4
-	VMOVUPS      32(BX)(R10*8), Y5
+	VMOVUPS      32(SI)(R11*8), Y4
+	VMOVUPS      32(BX)(R11*8), Y5
 	VFMADD213PD  Y4, Y5, Y1
-	VMOVUPS      64(SI)(R10*8), Y4
-	VMOVUPS      64(BX)(R10*8), Y5
+	VMOVUPS      64(SI)(R11*8), Y4
+	VMOVUPS      64(BX)(R11*8), Y5
 	VFMADD213PD  Y4, Y5, Y2
-	VMOVUPS      96(SI)(R10*8), Y4
-	VMOVUPS      96(BX)(R10*8), Y5
+	VMOVUPS      96(SI)(R11*8), Y4
+	VMOVUPS      96(BX)(R11*8), Y5
 	VFMADD213PD  Y4, Y5, Y3
-	VMOVUPS      Y0, (CX)(R10*8)
-	VMOVUPS      Y1, 32(CX)(R10*8)
-	VMOVUPS      Y2, 64(CX)(R10*8)
-	VMOVUPS      Y3, 96(CX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
+	VMOVUPS      Y0, (CX)(R11*8)
+	VMOVUPS      Y1, 32(CX)(R11*8)
+	VMOVUPS      Y2, 64(CX)(R11*8)
+	VMOVUPS      Y3, 96(CX)(R11*8)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
 	JLE          l104
 
 l105:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
 	JG   l107
 
 l106:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VMOVUPS      (DX)(R10*8), Y1
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMOVUPS      (AX)(R11*8), Y0
+	VMOVUPS      (DX)(R11*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
@@ -3156,32 +3121,33 @@ l106:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
 	VFMADD213PD  Y3, Y0, Y1
 	VMULPD       Y2, Y1, Y0
-	VMOVUPS      (SI)(R10*8), Y1
-	VMOVUPS      (BX)(R10*8), Y2
+	VMOVUPS      (SI)(R11*8), Y1
+	VMOVUPS      (BX)(R11*8), Y2
 	VFMADD213PD  Y1, Y2, Y0
-	VMOVUPS      Y0, (CX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
+	VMOVUPS      Y0, (CX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
 	JLE          l106
 
 l107:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
+	MOVQ         R9, R12
+	SUBQ         R11, R12
+	TESTQ        R12, R12
 	JZ           l108
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
-	VMASKMOVPD   (DX)(R10*8), Y0, Y2
+	LEAQ         masks<>+32(SB), R13
+	NEGQ         R12
+	VMOVUPS      (R13)(R12*8), Y0
+	NEGQ         R12
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMASKMOVPD   (AX)(R11*8), Y0, Y1
+	VMASKMOVPD   (DX)(R11*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -3218,25 +3184,23 @@ l107:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
 	VFMADD213PD  Y4, Y1, Y2
 	VMULPD       Y3, Y2, Y1
-	VMASKMOVPD   (SI)(R10*8), Y0, Y2
-	VMASKMOVPD   (BX)(R10*8), Y0, Y3
+	VMASKMOVPD   (SI)(R11*8), Y0, Y2
+	VMASKMOVPD   (BX)(R11*8), Y0, Y3
 	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (CX)(R11*8)
+	ADDQ         R12, R11
 
 l108:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
-	DECQ  R9
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	MOVQ  t+0(FP), R12
+	MOVQ  232(R12), R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	ADDQ  R12, R8
+	DECQ  R10
 	JG    l103
 	VZEROUPPER
 	RET
@@ -3257,33 +3221,36 @@ TEXT ·avx2Float64ExpAffineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
 l109:
-	XORQ         R10, R10
-	MOVQ         CX, R11
-	NEGQ         R11
-	ANDQ         $0x1f, R11
-	SHRQ         $0x03, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
+	XORQ         R11, R11
+	MOVQ         CX, R12
+	NEGQ         R12
+	ANDQ         $0x1f, R12
+	SHRQ         $0x03, R12
+	CMPQ         R12, R9
+	CMOVQGT      R9, R12
+	TESTQ        R12, R12
 	JZ           l110
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+	LEAQ         masks<>+32(SB), R13
+	NEGQ         R12
+	VMOVUPS      (R13)(R12*8), Y0
+	NEGQ         R12
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMASKMOVPD   (AX)(R11*8), Y0, Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -3323,32 +3290,34 @@ l109:
 	VBROADCASTSD (SI), Y2
 	VBROADCASTSD (BX), Y3
 	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (CX)(R11*8)
+	ADDQ         R12, R11
 
 l110:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
 	JG   l112
 
 l111:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   64(DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	PREFETCHT1   64(R8)(R13*1)
+	VMOVUPS      (AX)(R11*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y2
+	VMOVUPS      32(AX)(R11*8), Y2
 	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*8), Y3
+	VMOVUPS      64(AX)(R11*8), Y3
 	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*8), Y4
+	VMOVUPS      96(AX)(R11*8), Y4
 	VSUBPD       Y1, Y4, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y2, Y2
 	VMULPD       Y4, Y3, Y3
@@ -3454,30 +3423,31 @@ l111:
 	VFMADD213PD  Y4, Y5, Y1
 	VFMADD213PD  Y4, Y5, Y2
 	VFMADD213PD  Y4, Y5, Y3
-	VMOVNTPS     Y0, (CX)(R10*8)
-	VMOVNTPS     Y1, 32(CX)(R10*8)
-	VMOVNTPS     Y2, 64(CX)(R10*8)
-	VMOVNTPS     Y3, 96(CX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
+	VMOVNTPS     Y0, (CX)(R11*8)
+	VMOVNTPS     Y1, 32(CX)(R11*8)
+	VMOVNTPS     Y2, 64(CX)(R11*8)
+	VMOVNTPS     Y3, 96(CX)(R11*8)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
 	JLE          l111
 
 l112:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
 	JG   l114
 
 l113:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMOVUPS      (AX)(R11*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
@@ -3517,29 +3487,30 @@ l113:
 	VBROADCASTSD (SI), Y1
 	VBROADCASTSD (BX), Y2
 	VFMADD213PD  Y1, Y2, Y0
-	VMOVNTPS     Y0, (CX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
+	VMOVNTPS     Y0, (CX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
 	JLE          l113
 
 l114:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
+	MOVQ         R9, R12
+	SUBQ         R11, R12
+	TESTQ        R12, R12
 	JZ           l115
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+	LEAQ         masks<>+32(SB), R13
+	NEGQ         R12
+	VMOVUPS      (R13)(R12*8), Y0
+	NEGQ         R12
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMASKMOVPD   (AX)(R11*8), Y0, Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -3579,25 +3550,23 @@ l114:
 	VBROADCASTSD (SI), Y2
 	VBROADCASTSD (BX), Y3
 	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (CX)(R11*8)
+	ADDQ         R12, R11
 
 l115:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	MOVQ  t+0(FP), R12
+	MOVQ  232(R12), R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	ADDQ  R12, R8
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
 	ADDQ  $0x08, SI
-	DECQ  R9
+	DECQ  R10
 	JG    l109
 	VZEROUPPER
 	RET
@@ -3888,9 +3857,8 @@ l120:
 l121:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x03, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
+	LEAQ (AX)(R9*8), AX
+	LEAQ (CX)(R9*8), CX
 	ADDQ $0x08, DX
 	ADDQ $0x08, BX
 	ADDQ $0x08, SI
@@ -4197,9 +4165,8 @@ l126:
 l127:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x03, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
+	LEAQ (AX)(R9*8), AX
+	LEAQ (CX)(R9*8), CX
 	DECQ R8
 	JG   l122
 	VZEROUPPER
@@ -4308,11 +4275,8 @@ l132:
 l133:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -4437,11 +4401,8 @@ l138:
 l139:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -4580,11 +4541,8 @@ l145:
 l146:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -4716,12 +4674,9 @@ l151:
 l152:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -4855,12 +4810,9 @@ l157:
 l158:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -5019,12 +4971,9 @@ l164:
 l165:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -5176,12 +5125,9 @@ l170:
 l171:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -5336,12 +5282,9 @@ l176:
 l177:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -5525,12 +5468,9 @@ l183:
 l184:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -5552,91 +5492,93 @@ TEXT ·avx2Float64HideRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 72(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 144(BX), BX
+	MOVQ 96(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 144(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l185:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
 	JG   l187
 
 l186:
-	VMOVUPS      (AX)(R8*8), Y0
-	VBROADCASTSD c0<>+0(SB), Y2
-	VMOVUPS      (CX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (BX), Y2
+	VMOVUPS      (CX)(R9*8), Y1
 	VCMPPD       $0x0e, Y2, Y1, Y1
-	VBROADCASTSD (BX), Y3
+	VBROADCASTSD (SI), Y3
 	VBLENDVPS    Y1, Y3, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y1
-	VMOVUPS      32(CX)(R8*8), Y4
+	VMOVUPS      32(AX)(R9*8), Y1
+	VMOVUPS      32(CX)(R9*8), Y4
 	VCMPPD       $0x0e, Y2, Y4, Y4
 	VBLENDVPS    Y4, Y3, Y1, Y1
-	VMOVUPS      64(AX)(R8*8), Y4
-	VMOVUPS      64(CX)(R8*8), Y5
+	VMOVUPS      64(AX)(R9*8), Y4
+	VMOVUPS      64(CX)(R9*8), Y5
 	VCMPPD       $0x0e, Y2, Y5, Y5
 	VBLENDVPS    Y5, Y3, Y4, Y4
-	VMOVUPS      96(AX)(R8*8), Y5
-	VMOVUPS      96(CX)(R8*8), Y6
+	VMOVUPS      96(AX)(R9*8), Y5
+	VMOVUPS      96(CX)(R9*8), Y6
 	VCMPPD       $0x0e, Y2, Y6, Y2
 	VBLENDVPS    Y2, Y3, Y5, Y5
-	VMOVUPS      Y0, (DX)(R8*8)
-	VMOVUPS      Y1, 32(DX)(R8*8)
-	VMOVUPS      Y4, 64(DX)(R8*8)
-	VMOVUPS      Y5, 96(DX)(R8*8)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
+	VMOVUPS      Y0, (DX)(R9*8)
+	VMOVUPS      Y1, 32(DX)(R9*8)
+	VMOVUPS      Y4, 64(DX)(R9*8)
+	VMOVUPS      Y5, 96(DX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
 	JLE          l186
 
 l187:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
 	JG   l189
 
 l188:
-	VMOVUPS      (AX)(R8*8), Y0
-	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (BX), Y1
+	VMOVUPS      (CX)(R9*8), Y2
 	VCMPPD       $0x0e, Y1, Y2, Y1
-	VBROADCASTSD (BX), Y2
+	VBROADCASTSD (SI), Y2
 	VBLENDVPS    Y1, Y2, Y0, Y0
-	VMOVUPS      Y0, (DX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
+	VMOVUPS      Y0, (DX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
 	JLE          l188
 
 l189:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
 	JZ           l190
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
-	VBROADCASTSD c0<>+0(SB), Y2
-	VMASKMOVPD   (CX)(R8*8), Y0, Y3
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VBROADCASTSD (BX), Y2
+	VMASKMOVPD   (CX)(R9*8), Y0, Y3
 	VCMPPD       $0x0e, Y2, Y3, Y2
-	VBROADCASTSD (BX), Y3
+	VBROADCASTSD (SI), Y3
 	VBLENDVPS    Y2, Y3, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
+	ADDQ         R10, R9
 
 l190:
-	MOVQ t+0(FP), R8
-	MOVQ 208(R8), R8
-	SHLQ $0x03, R8
-	ADDQ R8, AX
-	ADDQ R8, CX
-	ADDQ R8, DX
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
+	LEAQ (AX)(R9*8), AX
+	LEAQ (CX)(R9*8), CX
+	LEAQ (DX)(R9*8), DX
 	ADDQ $0x08, BX
-	DECQ DI
+	ADDQ $0x08, SI
+	DECQ R8
 	JG   l185
 	VZEROUPPER
 	RET
@@ -5651,93 +5593,97 @@ TEXT ·avx2Float64HideColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 72(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 144(BX), BX
+	MOVQ 96(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 144(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
 l191:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
 	JG   l193
 
 l192:
-	VMOVUPS      (AX)(R8*8), Y0
-	VBROADCASTSD c0<>+0(SB), Y2
-	VMOVUPS      (CX)(R8*8), Y1
-	VCMPPD       $0x0e, Y2, Y1, Y1
-	VMOVUPS      (BX)(R8*8), Y3
-	VBLENDVPS    Y1, Y3, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y1
-	VMOVUPS      32(CX)(R8*8), Y3
-	VCMPPD       $0x0e, Y2, Y3, Y3
-	VMOVUPS      32(BX)(R8*8), Y4
-	VBLENDVPS    Y3, Y4, Y1, Y1
-	VMOVUPS      64(AX)(R8*8), Y3
-	VMOVUPS      64(CX)(R8*8), Y4
-	VCMPPD       $0x0e, Y2, Y4, Y4
-	VMOVUPS      64(BX)(R8*8), Y5
-	VBLENDVPS    Y4, Y5, Y3, Y3
-	VMOVUPS      96(AX)(R8*8), Y4
-	VMOVUPS      96(CX)(R8*8), Y5
-	VCMPPD       $0x0e, Y2, Y5, Y2
-	VMOVUPS      96(BX)(R8*8), Y5
-	VBLENDVPS    Y2, Y5, Y4, Y4
-	VMOVUPS      Y0, (DX)(R8*8)
-	VMOVUPS      Y1, 32(DX)(R8*8)
-	VMOVUPS      Y3, 64(DX)(R8*8)
-	VMOVUPS      Y4, 96(DX)(R8*8)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l192
+	VMOVUPS   (AX)(R9*8), Y0
+	VMOVUPS   (BX)(R9*8), Y1
+	VMOVUPS   (CX)(R9*8), Y2
+	VCMPPD    $0x0e, Y1, Y2, Y1
+	VMOVUPS   (SI)(R9*8), Y2
+	VBLENDVPS Y1, Y2, Y0, Y0
+	VMOVUPS   32(AX)(R9*8), Y1
+	VMOVUPS   32(BX)(R9*8), Y2
+	VMOVUPS   32(CX)(R9*8), Y3
+	VCMPPD    $0x0e, Y2, Y3, Y2
+	VMOVUPS   32(SI)(R9*8), Y3
+	VBLENDVPS Y2, Y3, Y1, Y1
+	VMOVUPS   64(AX)(R9*8), Y2
+	VMOVUPS   64(BX)(R9*8), Y3
+	VMOVUPS   64(CX)(R9*8), Y4
+	VCMPPD    $0x0e, Y3, Y4, Y3
+	VMOVUPS   64(SI)(R9*8), Y4
+	VBLENDVPS Y3, Y4, Y2, Y2
+	VMOVUPS   96(AX)(R9*8), Y3
+	VMOVUPS   96(BX)(R9*8), Y4
+	VMOVUPS   96(CX)(R9*8), Y5
+	VCMPPD    $0x0e, Y4, Y5, Y4
+	VMOVUPS   96(SI)(R9*8), Y5
+	VBLENDVPS Y4, Y5, Y3, Y3
+	VMOVUPS   Y0, (DX)(R9*8)
+	VMOVUPS   Y1, 32(DX)(R9*8)
+	VMOVUPS   Y2, 64(DX)(R9*8)
+	VMOVUPS   Y3, 96(DX)(R9*8)
+	ADDQ      $0x10, R9
+	CMPQ      R9, R10
+	JLE       l192
 
 l193:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
 	JG   l195
 
 l194:
-	VMOVUPS      (AX)(R8*8), Y0
-	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R8*8), Y2
-	VCMPPD       $0x0e, Y1, Y2, Y1
-	VMOVUPS      (BX)(R8*8), Y2
-	VBLENDVPS    Y1, Y2, Y0, Y0
-	VMOVUPS      Y0, (DX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l194
+	VMOVUPS   (AX)(R9*8), Y0
+	VMOVUPS   (BX)(R9*8), Y1
+	VMOVUPS   (CX)(R9*8), Y2
+	VCMPPD    $0x0e, Y1, Y2, Y1
+	VMOVUPS   (SI)(R9*8), Y2
+	VBLENDVPS Y1, Y2, Y0, Y0
+	VMOVUPS   Y0, (DX)(R9*8)
+	ADDQ      $0x04, R9
+	CMPQ      R9, R10
+	JLE       l194
 
 l195:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l196
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
-	VBROADCASTSD c0<>+0(SB), Y2
-	VMASKMOVPD   (CX)(R8*8), Y0, Y3
-	VCMPPD       $0x0e, Y2, Y3, Y2
-	VMASKMOVPD   (BX)(R8*8), Y0, Y3
-	VBLENDVPS    Y2, Y3, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R8*8)
-	ADDQ         R9, R8
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l196
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	VMASKMOVPD (AX)(R9*8), Y0, Y1
+	VMASKMOVPD (BX)(R9*8), Y0, Y2
+	VMASKMOVPD (CX)(R9*8), Y0, Y3
+	VCMPPD     $0x0e, Y2, Y3, Y2
+	VMASKMOVPD (SI)(R9*8), Y0, Y3
+	VBLENDVPS  Y2, Y3, Y1, Y1
+	VMASKMOVPD Y1, Y0, (DX)(R9*8)
+	ADDQ       R10, R9
 
 l196:
-	MOVQ t+0(FP), R8
-	MOVQ 208(R8), R8
-	SHLQ $0x03, R8
-	ADDQ R8, AX
-	ADDQ R8, CX
-	ADDQ R8, DX
-	DECQ DI
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
+	LEAQ (AX)(R9*8), AX
+	LEAQ (CX)(R9*8), CX
+	LEAQ (DX)(R9*8), DX
+	DECQ R8
 	JG   l191
 	VZEROUPPER
 	RET
@@ -6029,12 +5975,9 @@ l201:
 l202:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -6339,12 +6282,9 @@ l207:
 l208:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -6707,12 +6647,9 @@ l214:
 l215:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x03, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -6815,10 +6752,9 @@ l220:
 l221:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x03, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, DX
+	LEAQ (AX)(R9*8), AX
+	LEAQ (CX)(R9*8), CX
+	LEAQ (DX)(R9*8), DX
 	ADDQ $0x08, BX
 	ADDQ $0x08, SI
 	DECQ R8
@@ -6923,10 +6859,9 @@ l226:
 l227:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x03, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, DX
+	LEAQ (AX)(R9*8), AX
+	LEAQ (CX)(R9*8), CX
+	LEAQ (DX)(R9*8), DX
 	DECQ R8
 	JG   l222
 	VZEROUPPER
@@ -7035,10 +6970,9 @@ l232:
 l233:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x03, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, DX
+	LEAQ (AX)(R9*8), AX
+	LEAQ (CX)(R9*8), CX
+	LEAQ (DX)(R9*8), DX
 	ADDQ $0x08, BX
 	ADDQ $0x08, SI
 	DECQ R8
@@ -7155,10 +7089,9 @@ l238:
 l239:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x03, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, DX
+	LEAQ (AX)(R9*8), AX
+	LEAQ (CX)(R9*8), CX
+	LEAQ (DX)(R9*8), DX
 	DECQ R8
 	JG   l234
 	VZEROUPPER
@@ -7292,11 +7225,10 @@ l244:
 l245:
 	MOVQ t+0(FP), R11
 	MOVQ 208(R11), R11
-	SHLQ $0x03, R11
-	ADDQ R11, AX
-	ADDQ R11, CX
-	ADDQ R11, DX
-	ADDQ R11, BX
+	LEAQ (AX)(R11*8), AX
+	LEAQ (CX)(R11*8), CX
+	LEAQ (DX)(R11*8), DX
+	LEAQ (BX)(R11*8), BX
 	ADDQ $0x08, SI
 	ADDQ $0x08, DI
 	ADDQ $0x08, R8
@@ -7442,11 +7374,10 @@ l250:
 l251:
 	MOVQ t+0(FP), R11
 	MOVQ 208(R11), R11
-	SHLQ $0x03, R11
-	ADDQ R11, AX
-	ADDQ R11, CX
-	ADDQ R11, DX
-	ADDQ R11, BX
+	LEAQ (AX)(R11*8), AX
+	LEAQ (CX)(R11*8), CX
+	LEAQ (DX)(R11*8), DX
+	LEAQ (BX)(R11*8), BX
 	DECQ R10
 	JG   l246
 	VZEROUPPER
@@ -7762,9 +7693,8 @@ l256:
 l257:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
-	SHLQ $0x03, SI
-	ADDQ SI, AX
-	ADDQ SI, CX
+	LEAQ (AX)(SI*8), AX
+	LEAQ (CX)(SI*8), CX
 	DECQ BX
 	JG   l252
 	VZEROUPPER
@@ -8086,9 +8016,8 @@ l262:
 l263:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
-	SHLQ $0x03, SI
-	ADDQ SI, AX
-	ADDQ SI, CX
+	LEAQ (AX)(SI*8), AX
+	LEAQ (CX)(SI*8), CX
 	DECQ BX
 	JG   l258
 	VZEROUPPER
@@ -8184,10 +8113,9 @@ l268:
 l269:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
-	SHLQ $0x03, DI
-	ADDQ DI, AX
-	ADDQ DI, CX
-	ADDQ DI, DX
+	LEAQ (AX)(DI*8), AX
+	LEAQ (CX)(DI*8), CX
+	LEAQ (DX)(DI*8), DX
 	DECQ SI
 	JG   l264
 	VZEROUPPER
@@ -8283,10 +8211,9 @@ l274:
 l275:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
-	SHLQ $0x03, DI
-	ADDQ DI, AX
-	ADDQ DI, CX
-	ADDQ DI, DX
+	LEAQ (AX)(DI*8), AX
+	LEAQ (CX)(DI*8), CX
+	LEAQ (DX)(DI*8), DX
 	DECQ SI
 	JG   l270
 	VZEROUPPER

@@ -95,10 +95,7 @@ l6:
 	VMOVSS        X0, (CX)
 	MOVQ          t+0(FP), DI
 	MOVQ          208(DI), DI
-	SHLQ          $0x02, DI
-	ADDQ          DI, AX
-	MOVQ          t+0(FP), DI
-	MOVQ          208(DI), DI
+	LEAQ          (AX)(DI*4), AX
 	MOVQ          t+0(FP), R8
 	MOVQ          232(R8), R8
 	IMULQ         DI, R8
@@ -201,16 +198,182 @@ l11:
 l12:
 	MOVQ  t+0(FP), DI
 	MOVQ  208(DI), DI
-	SHLQ  $0x02, DI
-	ADDQ  DI, AX
-	MOVQ  t+0(FP), DI
-	MOVQ  208(DI), DI
+	LEAQ  (AX)(DI*4), AX
 	MOVQ  t+0(FP), R8
 	MOVQ  232(R8), R8
 	IMULQ DI, R8
 	ADDQ  R8, DX
 	DECQ  SI
 	JG    l7
+	VZEROUPPER
+	RET
+
+// func avx512Float32MaxRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32MaxRowsFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
+
+l13:
+	XORQ         DI, DI
+	VBROADCASTSS cff800000<>+0(SB), Z0
+	MOVQ         BX, R8
+	SUBQ         $0x40, R8
+	CMPQ         DI, R8
+	JG           l15
+
+l14:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	VCVTPH2PS  (AX)(DI*2), Z1
+	VCVTPH2PS  32(AX)(DI*2), Z2
+	VCVTPH2PS  64(AX)(DI*2), Z3
+	VCVTPH2PS  96(AX)(DI*2), Z4
+	VMAXPS     Z3, Z1, Z1
+	VMAXPS     Z4, Z2, Z2
+	VMAXPS     Z2, Z1, Z1
+	VMAXPS     Z0, Z1, Z0
+	ADDQ       $0x40, DI
+	CMPQ       DI, R8
+	JLE        l14
+
+l15:
+	MOVQ BX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
+	JG   l17
+
+l16:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VCVTPH2PS  (AX)(DI*2), Z1
+	VMAXPS     Z0, Z1, Z0
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l16
+
+l17:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VMAXPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VMAXPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VMAXPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VMAXPS        X1, X0, X0
+	VMOVSS        (CX), X1
+	VMAXPS        X1, X0, X0
+	VMOVSS        X0, (CX)
+	MOVQ          t+0(FP), DI
+	MOVQ          208(DI), DI
+	LEAQ          (AX)(DI*2), AX
+	MOVQ          t+0(FP), R8
+	MOVQ          232(R8), R8
+	IMULQ         DI, R8
+	ADDQ          R8, DX
+	ADDQ          $0x04, CX
+	DECQ          SI
+	JG            l13
+	VZEROUPPER
+	RET
+
+// func avx512Float32MaxRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32MaxRowsBFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
+
+l18:
+	XORQ         DI, DI
+	VBROADCASTSS cff800000<>+0(SB), Z0
+	MOVQ         BX, R8
+	SUBQ         $0x40, R8
+	CMPQ         DI, R8
+	JG           l20
+
+l19:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	VPMOVZXWD  (AX)(DI*2), Z1
+	VPSLLD     $0x10, Z1, Z1
+	VPMOVZXWD  32(AX)(DI*2), Z2
+	VPSLLD     $0x10, Z2, Z2
+	VPMOVZXWD  64(AX)(DI*2), Z3
+	VPSLLD     $0x10, Z3, Z3
+	VPMOVZXWD  96(AX)(DI*2), Z4
+	VPSLLD     $0x10, Z4, Z4
+	VMAXPS     Z3, Z1, Z1
+	VMAXPS     Z4, Z2, Z2
+	VMAXPS     Z2, Z1, Z1
+	VMAXPS     Z0, Z1, Z0
+	ADDQ       $0x40, DI
+	CMPQ       DI, R8
+	JLE        l19
+
+l20:
+	MOVQ BX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
+	JG   l22
+
+l21:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VPMOVZXWD  (AX)(DI*2), Z1
+	VPSLLD     $0x10, Z1, Z1
+	VMAXPS     Z0, Z1, Z0
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l21
+
+l22:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VMAXPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VMAXPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VMAXPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VMAXPS        X1, X0, X0
+	VMOVSS        (CX), X1
+	VMAXPS        X1, X0, X0
+	VMOVSS        X0, (CX)
+	MOVQ          t+0(FP), DI
+	MOVQ          208(DI), DI
+	LEAQ          (AX)(DI*2), AX
+	MOVQ          t+0(FP), R8
+	MOVQ          232(R8), R8
+	IMULQ         DI, R8
+	ADDQ          R8, DX
+	ADDQ          $0x04, CX
+	DECQ          SI
+	JG            l18
 	VZEROUPPER
 	RET
 
@@ -228,15 +391,15 @@ TEXT ·avx512Float32MinRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l13:
+l23:
 	XORQ         DI, DI
 	VBROADCASTSS c7f800000<>+0(SB), Z0
 	MOVQ         BX, R8
 	SUBQ         $0x40, R8
 	CMPQ         DI, R8
-	JG           l15
+	JG           l25
 
-l14:
+l24:
 	MOVQ       t+0(FP), R9
 	MOVQ       232(R9), R9
 	IMULQ      DI, R9
@@ -254,15 +417,15 @@ l14:
 	VMINPS     Z0, Z1, Z0
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l14
+	JLE        l24
 
-l15:
+l25:
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l17
+	JG   l27
 
-l16:
+l26:
 	MOVQ       t+0(FP), R9
 	MOVQ       232(R9), R9
 	IMULQ      DI, R9
@@ -271,13 +434,13 @@ l16:
 	VMINPS     Z0, Z1, Z0
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l16
+	JLE        l26
 
-l17:
+l27:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l18
+	JZ           l28
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
@@ -291,7 +454,7 @@ l17:
 	VMINPS       Z0, Z2, Z0
 	ADDQ         R8, DI
 
-l18:
+l28:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VMINPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -305,17 +468,14 @@ l18:
 	VMOVSS        X0, (CX)
 	MOVQ          t+0(FP), DI
 	MOVQ          208(DI), DI
-	SHLQ          $0x02, DI
-	ADDQ          DI, AX
-	MOVQ          t+0(FP), DI
-	MOVQ          208(DI), DI
+	LEAQ          (AX)(DI*4), AX
 	MOVQ          t+0(FP), R8
 	MOVQ          232(R8), R8
 	IMULQ         DI, R8
 	ADDQ          R8, DX
 	ADDQ          $0x04, CX
 	DECQ          SI
-	JG            l13
+	JG            l23
 	VZEROUPPER
 	RET
 
@@ -336,14 +496,14 @@ TEXT ·avx512Float32MinColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l19:
+l29:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l21
+	JG   l31
 
-l20:
+l30:
 	MOVQ       t+0(FP), R9
 	MOVQ       232(R9), R9
 	IMULQ      DI, R9
@@ -369,15 +529,15 @@ l20:
 	VMOVUPS    Z3, 192(CX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l20
+	JLE        l30
 
-l21:
+l31:
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l23
+	JG   l33
 
-l22:
+l32:
 	MOVQ       t+0(FP), R9
 	MOVQ       232(R9), R9
 	IMULQ      DI, R9
@@ -388,13 +548,13 @@ l22:
 	VMOVUPS    Z0, (CX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l22
+	JLE        l32
 
-l23:
+l33:
 	MOVQ       BX, R8
 	SUBQ       DI, R8
 	TESTQ      R8, R8
-	JZ         l24
+	JZ         l34
 	MOVQ       $-1, R9
 	BZHIQ      R8, R9, R9
 	KMOVW      R9, K1
@@ -408,19 +568,185 @@ l23:
 	VMOVUPS    Z0, K1, (CX)(DI*4)
 	ADDQ       R8, DI
 
-l24:
+l34:
 	MOVQ  t+0(FP), DI
 	MOVQ  208(DI), DI
-	SHLQ  $0x02, DI
-	ADDQ  DI, AX
-	MOVQ  t+0(FP), DI
-	MOVQ  208(DI), DI
+	LEAQ  (AX)(DI*4), AX
 	MOVQ  t+0(FP), R8
 	MOVQ  232(R8), R8
 	IMULQ DI, R8
 	ADDQ  R8, DX
 	DECQ  SI
-	JG    l19
+	JG    l29
+	VZEROUPPER
+	RET
+
+// func avx512Float32MinRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32MinRowsFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
+
+l35:
+	XORQ         DI, DI
+	VBROADCASTSS c7f800000<>+0(SB), Z0
+	MOVQ         BX, R8
+	SUBQ         $0x40, R8
+	CMPQ         DI, R8
+	JG           l37
+
+l36:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	VCVTPH2PS  (AX)(DI*2), Z1
+	VCVTPH2PS  32(AX)(DI*2), Z2
+	VCVTPH2PS  64(AX)(DI*2), Z3
+	VCVTPH2PS  96(AX)(DI*2), Z4
+	VMINPS     Z3, Z1, Z1
+	VMINPS     Z4, Z2, Z2
+	VMINPS     Z2, Z1, Z1
+	VMINPS     Z0, Z1, Z0
+	ADDQ       $0x40, DI
+	CMPQ       DI, R8
+	JLE        l36
+
+l37:
+	MOVQ BX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
+	JG   l39
+
+l38:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VCVTPH2PS  (AX)(DI*2), Z1
+	VMINPS     Z0, Z1, Z0
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l38
+
+l39:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VMINPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VMINPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VMINPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VMINPS        X1, X0, X0
+	VMOVSS        (CX), X1
+	VMINPS        X1, X0, X0
+	VMOVSS        X0, (CX)
+	MOVQ          t+0(FP), DI
+	MOVQ          208(DI), DI
+	LEAQ          (AX)(DI*2), AX
+	MOVQ          t+0(FP), R8
+	MOVQ          232(R8), R8
+	IMULQ         DI, R8
+	ADDQ          R8, DX
+	ADDQ          $0x04, CX
+	DECQ          SI
+	JG            l35
+	VZEROUPPER
+	RET
+
+// func avx512Float32MinRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32MinRowsBFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 168(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 200(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 192(SI), SI
+
+l40:
+	XORQ         DI, DI
+	VBROADCASTSS c7f800000<>+0(SB), Z0
+	MOVQ         BX, R8
+	SUBQ         $0x40, R8
+	CMPQ         DI, R8
+	JG           l42
+
+l41:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	PREFETCHT1 64(DX)(R9*1)
+	VPMOVZXWD  (AX)(DI*2), Z1
+	VPSLLD     $0x10, Z1, Z1
+	VPMOVZXWD  32(AX)(DI*2), Z2
+	VPSLLD     $0x10, Z2, Z2
+	VPMOVZXWD  64(AX)(DI*2), Z3
+	VPSLLD     $0x10, Z3, Z3
+	VPMOVZXWD  96(AX)(DI*2), Z4
+	VPSLLD     $0x10, Z4, Z4
+	VMINPS     Z3, Z1, Z1
+	VMINPS     Z4, Z2, Z2
+	VMINPS     Z2, Z1, Z1
+	VMINPS     Z0, Z1, Z0
+	ADDQ       $0x40, DI
+	CMPQ       DI, R8
+	JLE        l41
+
+l42:
+	MOVQ BX, R8
+	SUBQ $0x10, R8
+	CMPQ DI, R8
+	JG   l44
+
+l43:
+	MOVQ       t+0(FP), R9
+	MOVQ       232(R9), R9
+	IMULQ      DI, R9
+	PREFETCHT1 (DX)(R9*1)
+	VPMOVZXWD  (AX)(DI*2), Z1
+	VPSLLD     $0x10, Z1, Z1
+	VMINPS     Z0, Z1, Z0
+	ADDQ       $0x10, DI
+	CMPQ       DI, R8
+	JLE        l43
+
+l44:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VMINPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VMINPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VMINPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VMINPS        X1, X0, X0
+	VMOVSS        (CX), X1
+	VMINPS        X1, X0, X0
+	VMOVSS        X0, (CX)
+	MOVQ          t+0(FP), DI
+	MOVQ          208(DI), DI
+	LEAQ          (AX)(DI*2), AX
+	MOVQ          t+0(FP), R8
+	MOVQ          232(R8), R8
+	IMULQ         DI, R8
+	ADDQ          R8, DX
+	ADDQ          $0x04, CX
+	DECQ          SI
+	JG            l40
 	VZEROUPPER
 	RET
 
@@ -440,15 +766,15 @@ TEXT ·avx512Float32SumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l25:
+l45:
 	XORQ         R8, R8
 	VBROADCASTSS c0<>+0(SB), Z0
 	MOVQ         SI, R9
 	SUBQ         $0x40, R9
 	CMPQ         R8, R9
-	JG           l27
+	JG           l47
 
-l26:
+l46:
 	MOVQ          t+0(FP), R10
 	MOVQ          232(R10), R10
 	IMULQ         R8, R10
@@ -487,15 +813,15 @@ l26:
 	VADDPD        Z0, Z1, Z0
 	ADDQ          $0x40, R8
 	CMPQ          R8, R9
-	JLE           l26
+	JLE           l46
 
-l27:
+l47:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l29
+	JG   l49
 
-l28:
+l48:
 	MOVQ          t+0(FP), R10
 	MOVQ          232(R10), R10
 	IMULQ         R8, R10
@@ -510,13 +836,13 @@ l28:
 	VADDPD        Z0, Z1, Z0
 	ADDQ          $0x10, R8
 	CMPQ          R8, R9
-	JLE           l28
+	JLE           l48
 
-l29:
+l49:
 	MOVQ          SI, R9
 	SUBQ          R8, R9
 	TESTQ         R9, R9
-	JZ            l30
+	JZ            l50
 	MOVQ          $-1, R10
 	BZHIQ         R9, R10, R10
 	KMOVW         R10, K1
@@ -536,7 +862,7 @@ l29:
 	VADDPD        Z0, Z2, Z0
 	ADDQ          R9, R8
 
-l30:
+l50:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -549,10 +875,7 @@ l30:
 	VMOVSS        X0, (DX)
 	MOVQ          t+0(FP), R8
 	MOVQ          208(R8), R8
-	SHLQ          $0x02, R8
-	ADDQ          R8, AX
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*4), AX
 	MOVQ          t+0(FP), R9
 	MOVQ          232(R9), R9
 	IMULQ         R8, R9
@@ -560,7 +883,7 @@ l30:
 	ADDQ          $0x04, CX
 	ADDQ          $0x04, DX
 	DECQ          DI
-	JG            l25
+	JG            l45
 	VZEROUPPER
 	RET
 
@@ -583,14 +906,14 @@ TEXT ·avx512Float32SumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l31:
+l51:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l33
+	JG   l53
 
-l32:
+l52:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -624,15 +947,15 @@ l32:
 	VMOVUPS    Z3, 192(DX)(R8*4)
 	ADDQ       $0x40, R8
 	CMPQ       R8, R9
-	JLE        l32
+	JLE        l52
 
-l33:
+l53:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l35
+	JG   l55
 
-l34:
+l54:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -645,13 +968,13 @@ l34:
 	VMOVUPS    Z0, (DX)(R8*4)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l34
+	JLE        l54
 
-l35:
+l55:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l36
+	JZ         l56
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -667,19 +990,243 @@ l35:
 	VMOVUPS    Z0, K1, (DX)(R8*4)
 	ADDQ       R9, R8
 
-l36:
+l56:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
-	SHLQ  $0x02, R8
-	ADDQ  R8, AX
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
 	MOVQ  t+0(FP), R9
 	MOVQ  232(R9), R9
 	IMULQ R8, R9
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l31
+	JG    l51
+	VZEROUPPER
+	RET
+
+// func avx512Float32SumRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32SumRowsFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l57:
+	XORQ         R8, R8
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         SI, R9
+	SUBQ         $0x40, R9
+	CMPQ         R8, R9
+	JG           l59
+
+l58:
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R8, R10
+	PREFETCHT1    (BX)(R10*1)
+	PREFETCHT1    64(BX)(R10*1)
+	VCVTPH2PS     (AX)(R8*2), Z1
+	VBROADCASTSS  (CX), Z2
+	VSUBPS        Z2, Z1, Z1
+	VCVTPH2PS     32(AX)(R8*2), Z3
+	VSUBPS        Z2, Z3, Z3
+	VCVTPH2PS     64(AX)(R8*2), Z4
+	VSUBPS        Z2, Z4, Z4
+	VCVTPH2PS     96(AX)(R8*2), Z5
+	VSUBPS        Z2, Z5, Z2
+	VEXTRACTF64X4 $0x01, Z1, Y5
+	VCVTPS2PD     Y1, Z1
+	VCVTPS2PD     Y5, Z5
+	VADDPD        Z5, Z1, Z1
+	VEXTRACTF64X4 $0x01, Z3, Y5
+	VCVTPS2PD     Y3, Z3
+	VCVTPS2PD     Y5, Z5
+	VADDPD        Z5, Z3, Z3
+	VEXTRACTF64X4 $0x01, Z4, Y5
+	VCVTPS2PD     Y4, Z4
+	VCVTPS2PD     Y5, Z5
+	VADDPD        Z5, Z4, Z4
+	VEXTRACTF64X4 $0x01, Z2, Y5
+	VCVTPS2PD     Y2, Z2
+	VCVTPS2PD     Y5, Z5
+	VADDPD        Z5, Z2, Z2
+	VADDPD        Z4, Z1, Z1
+	VADDPD        Z2, Z3, Z3
+	VADDPD        Z3, Z1, Z1
+	VADDPD        Z0, Z1, Z0
+	ADDQ          $0x40, R8
+	CMPQ          R8, R9
+	JLE           l58
+
+l59:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l61
+
+l60:
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R8, R10
+	PREFETCHT1    (BX)(R10*1)
+	VCVTPH2PS     (AX)(R8*2), Z1
+	VBROADCASTSS  (CX), Z2
+	VSUBPS        Z2, Z1, Z1
+	VEXTRACTF64X4 $0x01, Z1, Y2
+	VCVTPS2PD     Y1, Z1
+	VCVTPS2PD     Y2, Z2
+	VADDPD        Z2, Z1, Z1
+	VADDPD        Z0, Z1, Z0
+	ADDQ          $0x10, R8
+	CMPQ          R8, R9
+	JLE           l60
+
+l61:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPD        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPD        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPD        X1, X0, X0
+	VCVTSD2SS     X0, X0, X0
+	VMOVSS        (DX), X1
+	VADDSS        X1, X0, X0
+	VMOVSS        X0, (DX)
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*2), AX
+	MOVQ          t+0(FP), R9
+	MOVQ          232(R9), R9
+	IMULQ         R8, R9
+	ADDQ          R9, BX
+	ADDQ          $0x04, CX
+	ADDQ          $0x04, DX
+	DECQ          DI
+	JG            l57
+	VZEROUPPER
+	RET
+
+// func avx512Float32SumRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32SumRowsBFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l62:
+	XORQ         R8, R8
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         SI, R9
+	SUBQ         $0x40, R9
+	CMPQ         R8, R9
+	JG           l64
+
+l63:
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R8, R10
+	PREFETCHT1    (BX)(R10*1)
+	PREFETCHT1    64(BX)(R10*1)
+	VPMOVZXWD     (AX)(R8*2), Z1
+	VPSLLD        $0x10, Z1, Z1
+	VBROADCASTSS  (CX), Z2
+	VSUBPS        Z2, Z1, Z1
+	VPMOVZXWD     32(AX)(R8*2), Z3
+	VPSLLD        $0x10, Z3, Z3
+	VSUBPS        Z2, Z3, Z3
+	VPMOVZXWD     64(AX)(R8*2), Z4
+	VPSLLD        $0x10, Z4, Z4
+	VSUBPS        Z2, Z4, Z4
+	VPMOVZXWD     96(AX)(R8*2), Z5
+	VPSLLD        $0x10, Z5, Z5
+	VSUBPS        Z2, Z5, Z2
+	VEXTRACTF64X4 $0x01, Z1, Y5
+	VCVTPS2PD     Y1, Z1
+	VCVTPS2PD     Y5, Z5
+	VADDPD        Z5, Z1, Z1
+	VEXTRACTF64X4 $0x01, Z3, Y5
+	VCVTPS2PD     Y3, Z3
+	VCVTPS2PD     Y5, Z5
+	VADDPD        Z5, Z3, Z3
+	VEXTRACTF64X4 $0x01, Z4, Y5
+	VCVTPS2PD     Y4, Z4
+	VCVTPS2PD     Y5, Z5
+	VADDPD        Z5, Z4, Z4
+	VEXTRACTF64X4 $0x01, Z2, Y5
+	VCVTPS2PD     Y2, Z2
+	VCVTPS2PD     Y5, Z5
+	VADDPD        Z5, Z2, Z2
+	VADDPD        Z4, Z1, Z1
+	VADDPD        Z2, Z3, Z3
+	VADDPD        Z3, Z1, Z1
+	VADDPD        Z0, Z1, Z0
+	ADDQ          $0x40, R8
+	CMPQ          R8, R9
+	JLE           l63
+
+l64:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l66
+
+l65:
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R8, R10
+	PREFETCHT1    (BX)(R10*1)
+	VPMOVZXWD     (AX)(R8*2), Z1
+	VPSLLD        $0x10, Z1, Z1
+	VBROADCASTSS  (CX), Z2
+	VSUBPS        Z2, Z1, Z1
+	VEXTRACTF64X4 $0x01, Z1, Y2
+	VCVTPS2PD     Y1, Z1
+	VCVTPS2PD     Y2, Z2
+	VADDPD        Z2, Z1, Z1
+	VADDPD        Z0, Z1, Z0
+	ADDQ          $0x10, R8
+	CMPQ          R8, R9
+	JLE           l65
+
+l66:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPD        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPD        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPD        X1, X0, X0
+	VCVTSD2SS     X0, X0, X0
+	VMOVSS        (DX), X1
+	VADDSS        X1, X0, X0
+	VMOVSS        X0, (DX)
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*2), AX
+	MOVQ          t+0(FP), R9
+	MOVQ          232(R9), R9
+	IMULQ         R8, R9
+	ADDQ          R9, BX
+	ADDQ          $0x04, CX
+	ADDQ          $0x04, DX
+	DECQ          DI
+	JG            l62
 	VZEROUPPER
 	RET
 
@@ -701,15 +1248,15 @@ TEXT ·avx512Float32DotRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l37:
+l67:
 	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Z0
 	MOVQ         DI, R10
 	SUBQ         $0x40, R10
 	CMPQ         R9, R10
-	JG           l39
+	JG           l69
 
-l38:
+l68:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -739,15 +1286,15 @@ l38:
 	VADDPS     Z0, Z1, Z0
 	ADDQ       $0x40, R9
 	CMPQ       R9, R10
-	JLE        l38
+	JLE        l68
 
-l39:
+l69:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l41
+	JG   l71
 
-l40:
+l70:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -759,13 +1306,13 @@ l40:
 	VADDPS     Z0, Z1, Z0
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l40
+	JLE        l70
 
-l41:
+l71:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l42
+	JZ           l72
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -782,7 +1329,7 @@ l41:
 	VADDPS       Z0, Z2, Z0
 	ADDQ         R10, R9
 
-l42:
+l72:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -796,11 +1343,8 @@ l42:
 	VMOVSS        X0, (DX)
 	MOVQ          t+0(FP), R9
 	MOVQ          208(R9), R9
-	SHLQ          $0x02, R9
-	ADDQ          R9, AX
-	ADDQ          R9, CX
-	MOVQ          t+0(FP), R9
-	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*4), AX
+	LEAQ          (CX)(R9*4), CX
 	MOVQ          t+0(FP), R10
 	MOVQ          232(R10), R10
 	IMULQ         R9, R10
@@ -808,7 +1352,7 @@ l42:
 	ADDQ          R10, SI
 	ADDQ          $0x04, DX
 	DECQ          R8
-	JG            l37
+	JG            l67
 	VZEROUPPER
 	RET
 
@@ -830,14 +1374,14 @@ TEXT ·avx512Float32DotColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l43:
+l73:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l45
+	JG   l75
 
-l44:
+l74:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -875,15 +1419,15 @@ l44:
 	VMOVUPS    Z3, 192(DX)(R9*4)
 	ADDQ       $0x40, R9
 	CMPQ       R9, R10
-	JLE        l44
+	JLE        l74
 
-l45:
+l75:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l47
+	JG   l77
 
-l46:
+l76:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -897,13 +1441,13 @@ l46:
 	VMOVUPS    Z0, (DX)(R9*4)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l46
+	JLE        l76
 
-l47:
+l77:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l48
+	JZ         l78
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -920,21 +1464,230 @@ l47:
 	VMOVUPS    Z0, K1, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l48:
+l78:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
-	SHLQ  $0x02, R9
-	ADDQ  R9, AX
-	ADDQ  R9, CX
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
 	MOVQ  t+0(FP), R10
 	MOVQ  232(R10), R10
 	IMULQ R9, R10
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l43
+	JG    l73
+	VZEROUPPER
+	RET
+
+// func avx512Float32DotRowsFloat16XY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32DotRowsFloat16XY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l79:
+	XORQ         R9, R9
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         DI, R10
+	SUBQ         $0x40, R10
+	CMPQ         R9, R10
+	JG           l81
+
+l80:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VCVTPH2PS  (AX)(R9*2), Z1
+	VCVTPH2PS  (CX)(R9*2), Z2
+	VMULPS     Z2, Z1, Z1
+	VCVTPH2PS  32(AX)(R9*2), Z2
+	VCVTPH2PS  32(CX)(R9*2), Z3
+	VMULPS     Z3, Z2, Z2
+	VCVTPH2PS  64(AX)(R9*2), Z3
+	VCVTPH2PS  64(CX)(R9*2), Z4
+	VMULPS     Z4, Z3, Z3
+	VCVTPH2PS  96(AX)(R9*2), Z4
+	VCVTPH2PS  96(CX)(R9*2), Z5
+	VMULPS     Z5, Z4, Z4
+	VADDPS     Z3, Z1, Z1
+	VADDPS     Z4, Z2, Z2
+	VADDPS     Z2, Z1, Z1
+	VADDPS     Z0, Z1, Z0
+	ADDQ       $0x40, R9
+	CMPQ       R9, R10
+	JLE        l80
+
+l81:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l83
+
+l82:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VCVTPH2PS  (AX)(R9*2), Z1
+	VCVTPH2PS  (CX)(R9*2), Z2
+	VMULPS     Z2, Z1, Z1
+	VADDPS     Z0, Z1, Z0
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l82
+
+l83:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (DX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (DX)
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*2), AX
+	LEAQ          (CX)(R9*2), CX
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R9, R10
+	ADDQ          R10, BX
+	ADDQ          R10, SI
+	ADDQ          $0x04, DX
+	DECQ          R8
+	JG            l79
+	VZEROUPPER
+	RET
+
+// func avx512Float32DotRowsBFloat16XY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32DotRowsBFloat16XY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l84:
+	XORQ         R9, R9
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         DI, R10
+	SUBQ         $0x40, R10
+	CMPQ         R9, R10
+	JG           l86
+
+l85:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VPMOVZXWD  (AX)(R9*2), Z1
+	VPSLLD     $0x10, Z1, Z1
+	VPMOVZXWD  (CX)(R9*2), Z2
+	VPSLLD     $0x10, Z2, Z2
+	VMULPS     Z2, Z1, Z1
+	VPMOVZXWD  32(AX)(R9*2), Z2
+	VPSLLD     $0x10, Z2, Z2
+	VPMOVZXWD  32(CX)(R9*2), Z3
+	VPSLLD     $0x10, Z3, Z3
+	VMULPS     Z3, Z2, Z2
+	VPMOVZXWD  64(AX)(R9*2), Z3
+	VPSLLD     $0x10, Z3, Z3
+	VPMOVZXWD  64(CX)(R9*2), Z4
+	VPSLLD     $0x10, Z4, Z4
+	VMULPS     Z4, Z3, Z3
+	VPMOVZXWD  96(AX)(R9*2), Z4
+	VPSLLD     $0x10, Z4, Z4
+	VPMOVZXWD  96(CX)(R9*2), Z5
+	VPSLLD     $0x10, Z5, Z5
+	VMULPS     Z5, Z4, Z4
+	VADDPS     Z3, Z1, Z1
+	VADDPS     Z4, Z2, Z2
+	VADDPS     Z2, Z1, Z1
+	VADDPS     Z0, Z1, Z0
+	ADDQ       $0x40, R9
+	CMPQ       R9, R10
+	JLE        l85
+
+l86:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l88
+
+l87:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VPMOVZXWD  (AX)(R9*2), Z1
+	VPSLLD     $0x10, Z1, Z1
+	VPMOVZXWD  (CX)(R9*2), Z2
+	VPSLLD     $0x10, Z2, Z2
+	VMULPS     Z2, Z1, Z1
+	VADDPS     Z0, Z1, Z0
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l87
+
+l88:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (DX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (DX)
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*2), AX
+	LEAQ          (CX)(R9*2), CX
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R9, R10
+	ADDQ          R10, BX
+	ADDQ          R10, SI
+	ADDQ          $0x04, DX
+	DECQ          R8
+	JG            l84
 	VZEROUPPER
 	RET
 
@@ -958,15 +1711,15 @@ TEXT ·avx512Float32WeightedSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l49:
+l89:
 	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Z0
 	MOVQ         R8, R11
 	SUBQ         $0x40, R11
 	CMPQ         R10, R11
-	JG           l51
+	JG           l91
 
-l50:
+l90:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -1014,15 +1767,15 @@ l50:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l50
+	JLE          l90
 
-l51:
+l91:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l53
+	JG   l93
 
-l52:
+l92:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -1040,13 +1793,13 @@ l52:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l52
+	JLE          l92
 
-l53:
+l93:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l54
+	JZ           l94
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -1069,7 +1822,7 @@ l53:
 	VADDPS       Z0, Z2, Z0
 	ADDQ         R11, R10
 
-l54:
+l94:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -1083,11 +1836,8 @@ l54:
 	VMOVSS        X0, (BX)
 	MOVQ          t+0(FP), R10
 	MOVQ          208(R10), R10
-	SHLQ          $0x02, R10
-	ADDQ          R10, AX
-	ADDQ          R10, CX
-	MOVQ          t+0(FP), R10
-	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*4), AX
+	LEAQ          (CX)(R10*4), CX
 	MOVQ          t+0(FP), R11
 	MOVQ          232(R11), R11
 	IMULQ         R10, R11
@@ -1096,7 +1846,7 @@ l54:
 	ADDQ          $0x04, DX
 	ADDQ          $0x04, BX
 	DECQ          R9
-	JG            l49
+	JG            l89
 	VZEROUPPER
 	RET
 
@@ -1120,14 +1870,14 @@ TEXT ·avx512Float32WeightedSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l55:
+l95:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l57
+	JG   l97
 
-l56:
+l96:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -1186,15 +1936,15 @@ l56:
 	VMOVUPS      Z3, 192(BX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l56
+	JLE          l96
 
-l57:
+l97:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l59
+	JG   l99
 
-l58:
+l98:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -1214,13 +1964,13 @@ l58:
 	VMOVUPS      Z0, (BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l58
+	JLE          l98
 
-l59:
+l99:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l60
+	JZ           l100
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -1243,21 +1993,289 @@ l59:
 	VMOVUPS      Z0, K1, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l60:
+l100:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l55
+	JG    l95
+	VZEROUPPER
+	RET
+
+// func avx512Float32WeightedSumRowsFloat16XY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32WeightedSumRowsFloat16XY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l101:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l103
+
+l102:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VCVTPH2PS    32(AX)(R10*2), Z3
+	VSUBPS       Z2, Z3, Z3
+	VCVTPH2PS    64(AX)(R10*2), Z4
+	VSUBPS       Z2, Z4, Z4
+	VCVTPH2PS    96(AX)(R10*2), Z5
+	VSUBPS       Z2, Z5, Z2
+	VCVTPH2PS    (CX)(R10*2), Z5
+	VMULPS       Z5, Z1, Z1
+	VCVTPH2PS    32(CX)(R10*2), Z5
+	VMULPS       Z5, Z3, Z3
+	VCVTPH2PS    64(CX)(R10*2), Z5
+	VMULPS       Z5, Z4, Z4
+	VCVTPH2PS    96(CX)(R10*2), Z5
+	VMULPS       Z5, Z2, Z2
+	VBROADCASTSS c0<>+0(SB), Z5
+	VCVTPH2PS    (CX)(R10*2), Z6
+	VCMPPS       $0x04, Z5, Z6, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VCVTPH2PS    32(CX)(R10*2), Z6
+	VCMPPS       $0x04, Z5, Z6, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VCVTPH2PS    64(CX)(R10*2), Z6
+	VCMPPS       $0x04, Z5, Z6, K1
+	VMOVAPS.Z    Z4, K1, Z4
+	VCVTPH2PS    96(CX)(R10*2), Z6
+	VCMPPS       $0x04, Z5, Z6, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VADDPS       Z4, Z1, Z1
+	VADDPS       Z2, Z3, Z3
+	VADDPS       Z3, Z1, Z1
+	VADDPS       Z0, Z1, Z0
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l102
+
+l103:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l105
+
+l104:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VCVTPH2PS    (CX)(R10*2), Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VCVTPH2PS    (CX)(R10*2), Z3
+	VCMPPS       $0x04, Z2, Z3, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VADDPS       Z0, Z1, Z0
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l104
+
+l105:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (BX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (BX)
+	MOVQ          t+0(FP), R10
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*2), AX
+	LEAQ          (CX)(R10*2), CX
+	MOVQ          t+0(FP), R11
+	MOVQ          232(R11), R11
+	IMULQ         R10, R11
+	ADDQ          R11, SI
+	ADDQ          R11, DI
+	ADDQ          $0x04, DX
+	ADDQ          $0x04, BX
+	DECQ          R9
+	JG            l101
+	VZEROUPPER
+	RET
+
+// func avx512Float32WeightedSumRowsBFloat16XY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32WeightedSumRowsBFloat16XY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l106:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l108
+
+l107:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Z1
+	VPSLLD       $0x10, Z1, Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VPMOVZXWD    32(AX)(R10*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VSUBPS       Z2, Z3, Z3
+	VPMOVZXWD    64(AX)(R10*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VSUBPS       Z2, Z4, Z4
+	VPMOVZXWD    96(AX)(R10*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VSUBPS       Z2, Z5, Z2
+	VPMOVZXWD    (CX)(R10*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VMULPS       Z5, Z1, Z1
+	VPMOVZXWD    32(CX)(R10*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VMULPS       Z5, Z3, Z3
+	VPMOVZXWD    64(CX)(R10*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VMULPS       Z5, Z4, Z4
+	VPMOVZXWD    96(CX)(R10*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VMULPS       Z5, Z2, Z2
+	VBROADCASTSS c0<>+0(SB), Z5
+	VPMOVZXWD    (CX)(R10*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VCMPPS       $0x04, Z5, Z6, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VPMOVZXWD    32(CX)(R10*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VCMPPS       $0x04, Z5, Z6, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VPMOVZXWD    64(CX)(R10*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VCMPPS       $0x04, Z5, Z6, K1
+	VMOVAPS.Z    Z4, K1, Z4
+	VPMOVZXWD    96(CX)(R10*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VCMPPS       $0x04, Z5, Z6, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VADDPS       Z4, Z1, Z1
+	VADDPS       Z2, Z3, Z3
+	VADDPS       Z3, Z1, Z1
+	VADDPS       Z0, Z1, Z0
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l107
+
+l108:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l110
+
+l109:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Z1
+	VPSLLD       $0x10, Z1, Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VPMOVZXWD    (CX)(R10*2), Z2
+	VPSLLD       $0x10, Z2, Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VPMOVZXWD    (CX)(R10*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VCMPPS       $0x04, Z2, Z3, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VADDPS       Z0, Z1, Z0
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l109
+
+l110:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (BX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (BX)
+	MOVQ          t+0(FP), R10
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*2), AX
+	LEAQ          (CX)(R10*2), CX
+	MOVQ          t+0(FP), R11
+	MOVQ          232(R11), R11
+	IMULQ         R10, R11
+	ADDQ          R11, SI
+	ADDQ          R11, DI
+	ADDQ          $0x04, DX
+	ADDQ          $0x04, BX
+	DECQ          R9
+	JG            l106
 	VZEROUPPER
 	RET
 
@@ -1275,15 +2293,15 @@ TEXT ·avx512Float32CountEqualRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l61:
+l111:
 	XORQ         DI, DI
 	VBROADCASTSS c0<>+0(SB), Z0
 	MOVQ         BX, R8
 	SUBQ         $0x40, R8
 	CMPQ         DI, R8
-	JG           l63
+	JG           l113
 
-l62:
+l112:
 	VBROADCASTSS (CX), Z2
 	VMOVUPS      (AX)(DI*4), Z1
 	VCMPPS       $0x00, Z2, Z1, K1
@@ -1304,15 +2322,15 @@ l62:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l62
+	JLE          l112
 
-l63:
+l113:
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l65
+	JG   l115
 
-l64:
+l114:
 	VBROADCASTSS (CX), Z1
 	VMOVUPS      (AX)(DI*4), Z2
 	VCMPPS       $0x00, Z1, Z2, K1
@@ -1321,13 +2339,13 @@ l64:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l64
+	JLE          l114
 
-l65:
+l115:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l66
+	JZ           l116
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
@@ -1341,7 +2359,7 @@ l65:
 	VADDPS       Z0, Z2, Z0
 	ADDQ         R8, DI
 
-l66:
+l116:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -1355,12 +2373,11 @@ l66:
 	VMOVSS        X0, (DX)
 	MOVQ          t+0(FP), DI
 	MOVQ          208(DI), DI
-	SHLQ          $0x02, DI
-	ADDQ          DI, AX
+	LEAQ          (AX)(DI*4), AX
 	ADDQ          $0x04, CX
 	ADDQ          $0x04, DX
 	DECQ          SI
-	JG            l61
+	JG            l111
 	VZEROUPPER
 	RET
 
@@ -1381,14 +2398,14 @@ TEXT ·avx512Float32CountEqualColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l67:
+l117:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l69
+	JG   l119
 
-l68:
+l118:
 	VMOVUPS      (CX)(DI*4), Z0
 	VMOVUPS      (AX)(DI*4), Z1
 	VCMPPS       $0x00, Z0, Z1, K1
@@ -1420,15 +2437,15 @@ l68:
 	VMOVUPS      Z1, 192(DX)(DI*4)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l68
+	JLE          l118
 
-l69:
+l119:
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l71
+	JG   l121
 
-l70:
+l120:
 	VMOVUPS      (CX)(DI*4), Z0
 	VMOVUPS      (AX)(DI*4), Z1
 	VCMPPS       $0x00, Z0, Z1, K1
@@ -1439,13 +2456,13 @@ l70:
 	VMOVUPS      Z0, (DX)(DI*4)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l70
+	JLE          l120
 
-l71:
+l121:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l72
+	JZ           l122
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
@@ -1459,13 +2476,12 @@ l71:
 	VMOVUPS      Z0, K1, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l72:
+l122:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
-	SHLQ $0x02, DI
-	ADDQ DI, AX
+	LEAQ (AX)(DI*4), AX
 	DECQ SI
-	JG   l67
+	JG   l117
 	VZEROUPPER
 	RET
 
@@ -1485,15 +2501,15 @@ TEXT ·avx512Float32ExpSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l73:
+l123:
 	XORQ         R8, R8
 	VBROADCASTSS c0<>+0(SB), Z0
 	MOVQ         SI, R9
 	SUBQ         $0x40, R9
 	CMPQ         R8, R9
-	JG           l75
+	JG           l125
 
-l74:
+l124:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -1573,15 +2589,15 @@ l74:
 	VADDPS       Z0, Z6, Z0
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l74
+	JLE          l124
 
-l75:
+l125:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l77
+	JG   l127
 
-l76:
+l126:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -1613,13 +2629,13 @@ l76:
 	VADDPS       Z0, Z3, Z0
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l76
+	JLE          l126
 
-l77:
+l127:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l78
+	JZ           l128
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -1656,7 +2672,7 @@ l77:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         R9, R8
 
-l78:
+l128:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -1670,10 +2686,7 @@ l78:
 	VMOVSS        X0, (DX)
 	MOVQ          t+0(FP), R8
 	MOVQ          208(R8), R8
-	SHLQ          $0x02, R8
-	ADDQ          R8, AX
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*4), AX
 	MOVQ          t+0(FP), R9
 	MOVQ          232(R9), R9
 	IMULQ         R8, R9
@@ -1681,7 +2694,7 @@ l78:
 	ADDQ          $0x04, CX
 	ADDQ          $0x04, DX
 	DECQ          DI
-	JG            l73
+	JG            l123
 	VZEROUPPER
 	RET
 
@@ -1722,14 +2735,14 @@ TEXT ·avx512Float32ExpSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l79:
+l129:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l81
+	JG   l131
 
-l80:
+l130:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -1820,15 +2833,15 @@ l80:
 	VMOVUPS      Z3, 192(DX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l80
+	JLE          l130
 
-l81:
+l131:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l83
+	JG   l133
 
-l82:
+l132:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -1862,13 +2875,13 @@ l82:
 	VMOVUPS      Z0, (DX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l82
+	JLE          l132
 
-l83:
+l133:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l84
+	JZ           l134
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -1905,19 +2918,361 @@ l83:
 	VMOVUPS      Z0, K1, (DX)(R8*4)
 	ADDQ         R9, R8
 
-l84:
+l134:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
-	SHLQ  $0x02, R8
-	ADDQ  R8, AX
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
 	MOVQ  t+0(FP), R9
 	MOVQ  232(R9), R9
 	IMULQ R8, R9
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l79
+	JG    l129
+	VZEROUPPER
+	RET
+
+// func avx512Float32ExpSumRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32ExpSumRowsFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l135:
+	XORQ         R8, R8
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         SI, R9
+	SUBQ         $0x40, R9
+	CMPQ         R8, R9
+	JG           l137
+
+l136:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VCVTPH2PS    (AX)(R8*2), Z1
+	VBROADCASTSS (CX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VCVTPH2PS    32(AX)(R8*2), Z3
+	VSUBPS       Z2, Z3, Z3
+	VCVTPH2PS    64(AX)(R8*2), Z4
+	VSUBPS       Z2, Z4, Z4
+	VCVTPH2PS    96(AX)(R8*2), Z5
+	VSUBPS       Z2, Z5, Z2
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS c4b400000<>+0(SB), Z5
+	VBROADCASTSS 240(R10), Z6
+	VFMADD231PS  Z1, Z6, Z5
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z3, Z6, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z4, Z6, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VFMADD231PS  Z2, Z6, Z9
+	VBROADCASTSS c4b400000<>+0(SB), Z10
+	VSUBPS       Z10, Z5, Z5
+	VSUBPS       Z10, Z7, Z7
+	VSUBPS       Z10, Z8, Z8
+	VSUBPS       Z10, Z9, Z9
+	VFMSUB213PS  Z5, Z6, Z1
+	VFMSUB213PS  Z7, Z6, Z3
+	VFMSUB213PS  Z8, Z6, Z4
+	VFMSUB213PS  Z9, Z6, Z2
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z6
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z12
+	VBROADCASTSS c3c1e7544<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3d635ba9<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3e75fcde<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3f317215<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3f800000<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z5, K1
+	VSCALEFPS.Z  Z5, Z6, K1, Z6
+	VCMPPS       $0x06, Z1, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z1, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VCMPPS       $0x06, Z1, Z9, K1
+	VSCALEFPS.Z  Z9, Z12, K1, Z12
+	VADDPS       Z11, Z6, Z6
+	VADDPS       Z12, Z10, Z10
+	VADDPS       Z10, Z6, Z6
+	VADDPS       Z0, Z6, Z0
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l136
+
+l137:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l139
+
+l138:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VCVTPH2PS    (AX)(R8*2), Z1
+	VBROADCASTSS (CX), Z2
+	VSUBPS       Z2, Z1, Z1
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VBROADCASTSS 240(R10), Z3
+	VFMADD231PS  Z1, Z3, Z2
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VSUBPS       Z4, Z2, Z2
+	VFMSUB213PS  Z2, Z3, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
+	VBROADCASTSS c3c1e7544<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3d635ba9<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3e75fcde<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f317215<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f800000<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z2, K1
+	VSCALEFPS.Z  Z2, Z3, K1, Z3
+	VADDPS       Z0, Z3, Z0
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l138
+
+l139:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (DX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (DX)
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*2), AX
+	MOVQ          t+0(FP), R9
+	MOVQ          232(R9), R9
+	IMULQ         R8, R9
+	ADDQ          R9, BX
+	ADDQ          $0x04, CX
+	ADDQ          $0x04, DX
+	DECQ          DI
+	JG            l135
+	VZEROUPPER
+	RET
+
+// func avx512Float32ExpSumRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32ExpSumRowsBFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l140:
+	XORQ         R8, R8
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         SI, R9
+	SUBQ         $0x40, R9
+	CMPQ         R8, R9
+	JG           l142
+
+l141:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VPMOVZXWD    (AX)(R8*2), Z1
+	VPSLLD       $0x10, Z1, Z1
+	VBROADCASTSS (CX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VPMOVZXWD    32(AX)(R8*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VSUBPS       Z2, Z3, Z3
+	VPMOVZXWD    64(AX)(R8*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VSUBPS       Z2, Z4, Z4
+	VPMOVZXWD    96(AX)(R8*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VSUBPS       Z2, Z5, Z2
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS c4b400000<>+0(SB), Z5
+	VBROADCASTSS 240(R10), Z6
+	VFMADD231PS  Z1, Z6, Z5
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z3, Z6, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z4, Z6, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VFMADD231PS  Z2, Z6, Z9
+	VBROADCASTSS c4b400000<>+0(SB), Z10
+	VSUBPS       Z10, Z5, Z5
+	VSUBPS       Z10, Z7, Z7
+	VSUBPS       Z10, Z8, Z8
+	VSUBPS       Z10, Z9, Z9
+	VFMSUB213PS  Z5, Z6, Z1
+	VFMSUB213PS  Z7, Z6, Z3
+	VFMSUB213PS  Z8, Z6, Z4
+	VFMSUB213PS  Z9, Z6, Z2
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z6
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z12
+	VBROADCASTSS c3c1e7544<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3d635ba9<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3e75fcde<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3f317215<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3f800000<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z5, K1
+	VSCALEFPS.Z  Z5, Z6, K1, Z6
+	VCMPPS       $0x06, Z1, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z1, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VCMPPS       $0x06, Z1, Z9, K1
+	VSCALEFPS.Z  Z9, Z12, K1, Z12
+	VADDPS       Z11, Z6, Z6
+	VADDPS       Z12, Z10, Z10
+	VADDPS       Z10, Z6, Z6
+	VADDPS       Z0, Z6, Z0
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l141
+
+l142:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l144
+
+l143:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VPMOVZXWD    (AX)(R8*2), Z1
+	VPSLLD       $0x10, Z1, Z1
+	VBROADCASTSS (CX), Z2
+	VSUBPS       Z2, Z1, Z1
+	MOVQ         t+0(FP), R10
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VBROADCASTSS 240(R10), Z3
+	VFMADD231PS  Z1, Z3, Z2
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VSUBPS       Z4, Z2, Z2
+	VFMSUB213PS  Z2, Z3, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
+	VBROADCASTSS c3c1e7544<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3d635ba9<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3e75fcde<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f317215<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f800000<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z2, K1
+	VSCALEFPS.Z  Z2, Z3, K1, Z3
+	VADDPS       Z0, Z3, Z0
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l143
+
+l144:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (DX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (DX)
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*2), AX
+	MOVQ          t+0(FP), R9
+	MOVQ          232(R9), R9
+	IMULQ         R8, R9
+	ADDQ          R9, BX
+	ADDQ          $0x04, CX
+	ADDQ          $0x04, DX
+	DECQ          DI
+	JG            l140
 	VZEROUPPER
 	RET
 
@@ -1939,15 +3294,15 @@ TEXT ·avx512Float32ExpStoreRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l85:
+l145:
 	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Z0
 	MOVQ         DI, R10
 	SUBQ         $0x40, R10
 	CMPQ         R9, R10
-	JG           l87
+	JG           l147
 
-l86:
+l146:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -2031,15 +3386,15 @@ l86:
 	VADDPS       Z0, Z6, Z0
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l86
+	JLE          l146
 
-l87:
+l147:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l89
+	JG   l149
 
-l88:
+l148:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -2072,13 +3427,13 @@ l88:
 	VADDPS       Z0, Z3, Z0
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l88
+	JLE          l148
 
-l89:
+l149:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l90
+	JZ           l150
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -2116,7 +3471,7 @@ l89:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         R10, R9
 
-l90:
+l150:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -2130,11 +3485,8 @@ l90:
 	VMOVSS        X0, (BX)
 	MOVQ          t+0(FP), R9
 	MOVQ          208(R9), R9
-	SHLQ          $0x02, R9
-	ADDQ          R9, AX
-	ADDQ          R9, CX
-	MOVQ          t+0(FP), R9
-	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*4), AX
+	LEAQ          (CX)(R9*4), CX
 	MOVQ          t+0(FP), R10
 	MOVQ          232(R10), R10
 	IMULQ         R9, R10
@@ -2142,7 +3494,7 @@ l90:
 	ADDQ          $0x04, DX
 	ADDQ          $0x04, BX
 	DECQ          R8
-	JG            l85
+	JG            l145
 	VZEROUPPER
 	RET
 
@@ -2164,14 +3516,14 @@ TEXT ·avx512Float32ExpStoreColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l91:
+l151:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l93
+	JG   l153
 
-l92:
+l152:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -2266,15 +3618,15 @@ l92:
 	VMOVUPS      Z3, 192(BX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l92
+	JLE          l152
 
-l93:
+l153:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l95
+	JG   l155
 
-l94:
+l154:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -2309,13 +3661,13 @@ l94:
 	VMOVUPS      Z0, (BX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l94
+	JLE          l154
 
-l95:
+l155:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l96
+	JZ           l156
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -2353,20 +3705,378 @@ l95:
 	VMOVUPS      Z0, K1, (BX)(R9*4)
 	ADDQ         R10, R9
 
-l96:
+l156:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
-	SHLQ  $0x02, R9
-	ADDQ  R9, AX
-	ADDQ  R9, CX
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
 	MOVQ  t+0(FP), R10
 	MOVQ  232(R10), R10
 	IMULQ R9, R10
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l91
+	JG    l151
+	VZEROUPPER
+	RET
+
+// func avx512Float32ExpStoreRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32ExpStoreRowsFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l157:
+	XORQ         R9, R9
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         DI, R10
+	SUBQ         $0x40, R10
+	CMPQ         R9, R10
+	JG           l159
+
+l158:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VCVTPH2PS    (AX)(R9*2), Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VCVTPH2PS    32(AX)(R9*2), Z3
+	VSUBPS       Z2, Z3, Z3
+	VCVTPH2PS    64(AX)(R9*2), Z4
+	VSUBPS       Z2, Z4, Z4
+	VCVTPH2PS    96(AX)(R9*2), Z5
+	VSUBPS       Z2, Z5, Z2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z5
+	VBROADCASTSS 240(R11), Z6
+	VFMADD231PS  Z1, Z6, Z5
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z3, Z6, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z4, Z6, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VFMADD231PS  Z2, Z6, Z9
+	VBROADCASTSS c4b400000<>+0(SB), Z10
+	VSUBPS       Z10, Z5, Z5
+	VSUBPS       Z10, Z7, Z7
+	VSUBPS       Z10, Z8, Z8
+	VSUBPS       Z10, Z9, Z9
+	VFMSUB213PS  Z5, Z6, Z1
+	VFMSUB213PS  Z7, Z6, Z3
+	VFMSUB213PS  Z8, Z6, Z4
+	VFMSUB213PS  Z9, Z6, Z2
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z6
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z12
+	VBROADCASTSS c3c1e7544<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3d635ba9<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3e75fcde<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3f317215<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3f800000<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z5, K1
+	VSCALEFPS.Z  Z5, Z6, K1, Z6
+	VCMPPS       $0x06, Z1, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z1, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VCMPPS       $0x06, Z1, Z9, K1
+	VSCALEFPS.Z  Z9, Z12, K1, Z12
+	VMOVUPS      Z6, (CX)(R9*4)
+	VMOVUPS      Z10, 64(CX)(R9*4)
+	VMOVUPS      Z11, 128(CX)(R9*4)
+	VMOVUPS      Z12, 192(CX)(R9*4)
+	VADDPS       Z11, Z6, Z6
+	VADDPS       Z12, Z10, Z10
+	VADDPS       Z10, Z6, Z6
+	VADDPS       Z0, Z6, Z0
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l158
+
+l159:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l161
+
+l160:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VCVTPH2PS    (AX)(R9*2), Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VBROADCASTSS 240(R11), Z3
+	VFMADD231PS  Z1, Z3, Z2
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VSUBPS       Z4, Z2, Z2
+	VFMSUB213PS  Z2, Z3, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
+	VBROADCASTSS c3c1e7544<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3d635ba9<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3e75fcde<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f317215<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f800000<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z2, K1
+	VSCALEFPS.Z  Z2, Z3, K1, Z3
+	VMOVUPS      Z3, (CX)(R9*4)
+	VADDPS       Z0, Z3, Z0
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l160
+
+l161:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (BX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (BX)
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*2), AX
+	LEAQ          (CX)(R9*4), CX
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R9, R10
+	ADDQ          R10, SI
+	ADDQ          $0x04, DX
+	ADDQ          $0x04, BX
+	DECQ          R8
+	JG            l157
+	VZEROUPPER
+	RET
+
+// func avx512Float32ExpStoreRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32ExpStoreRowsBFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l162:
+	XORQ         R9, R9
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         DI, R10
+	SUBQ         $0x40, R10
+	CMPQ         R9, R10
+	JG           l164
+
+l163:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VPMOVZXWD    (AX)(R9*2), Z1
+	VPSLLD       $0x10, Z1, Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VPMOVZXWD    32(AX)(R9*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VSUBPS       Z2, Z3, Z3
+	VPMOVZXWD    64(AX)(R9*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VSUBPS       Z2, Z4, Z4
+	VPMOVZXWD    96(AX)(R9*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VSUBPS       Z2, Z5, Z2
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z5
+	VBROADCASTSS 240(R11), Z6
+	VFMADD231PS  Z1, Z6, Z5
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z3, Z6, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z4, Z6, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VFMADD231PS  Z2, Z6, Z9
+	VBROADCASTSS c4b400000<>+0(SB), Z10
+	VSUBPS       Z10, Z5, Z5
+	VSUBPS       Z10, Z7, Z7
+	VSUBPS       Z10, Z8, Z8
+	VSUBPS       Z10, Z9, Z9
+	VFMSUB213PS  Z5, Z6, Z1
+	VFMSUB213PS  Z7, Z6, Z3
+	VFMSUB213PS  Z8, Z6, Z4
+	VFMSUB213PS  Z9, Z6, Z2
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z6
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z12
+	VBROADCASTSS c3c1e7544<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3d635ba9<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3e75fcde<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3f317215<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3f800000<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z5, K1
+	VSCALEFPS.Z  Z5, Z6, K1, Z6
+	VCMPPS       $0x06, Z1, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z1, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VCMPPS       $0x06, Z1, Z9, K1
+	VSCALEFPS.Z  Z9, Z12, K1, Z12
+	VMOVUPS      Z6, (CX)(R9*4)
+	VMOVUPS      Z10, 64(CX)(R9*4)
+	VMOVUPS      Z11, 128(CX)(R9*4)
+	VMOVUPS      Z12, 192(CX)(R9*4)
+	VADDPS       Z11, Z6, Z6
+	VADDPS       Z12, Z10, Z10
+	VADDPS       Z10, Z6, Z6
+	VADDPS       Z0, Z6, Z0
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l163
+
+l164:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l166
+
+l165:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VPMOVZXWD    (AX)(R9*2), Z1
+	VPSLLD       $0x10, Z1, Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	MOVQ         t+0(FP), R11
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VBROADCASTSS 240(R11), Z3
+	VFMADD231PS  Z1, Z3, Z2
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VSUBPS       Z4, Z2, Z2
+	VFMSUB213PS  Z2, Z3, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
+	VBROADCASTSS c3c1e7544<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3d635ba9<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3e75fcde<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f317215<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f800000<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z2, K1
+	VSCALEFPS.Z  Z2, Z3, K1, Z3
+	VMOVUPS      Z3, (CX)(R9*4)
+	VADDPS       Z0, Z3, Z0
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l165
+
+l166:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (BX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (BX)
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*2), AX
+	LEAQ          (CX)(R9*4), CX
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R9, R10
+	ADDQ          R10, SI
+	ADDQ          $0x04, DX
+	ADDQ          $0x04, BX
+	DECQ          R8
+	JG            l162
 	VZEROUPPER
 	RET
 
@@ -2386,37 +4096,43 @@ TEXT ·avx512Float32ExpAffineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l97:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l99
+l167:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l169
 
-l98:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
+l168:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   64(DI)(R13*1)
+	PREFETCHT1   128(DI)(R13*1)
+	PREFETCHT1   192(DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	PREFETCHT1   64(R8)(R13*1)
+	PREFETCHT1   128(R8)(R13*1)
+	PREFETCHT1   192(R8)(R13*1)
+	VMOVUPS      (AX)(R11*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z2
+	VMOVUPS      64(AX)(R11*4), Z2
 	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*4), Z3
+	VMOVUPS      128(AX)(R11*4), Z3
 	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*4), Z4
+	VMOVUPS      192(AX)(R11*4), Z4
 	VSUBPS       Z1, Z4, Z1
-	MOVQ         t+0(FP), R12
+	MOVQ         t+0(FP), R13
 	VBROADCASTSS c4b400000<>+0(SB), Z4
-	VBROADCASTSS 240(R12), Z5
+	VBROADCASTSS 240(R13), Z5
 	VFMADD231PS  Z0, Z5, Z4
 	VBROADCASTSS c4b400000<>+0(SB), Z6
 	VFMADD231PS  Z2, Z5, Z6
@@ -2477,31 +4193,32 @@ l98:
 	VFMADD213PS  Z0, Z1, Z9
 	VFMADD213PS  Z0, Z1, Z10
 	VFMADD213PS  Z0, Z1, Z11
-	VMOVUPS      Z5, (CX)(R10*4)
-	VMOVUPS      Z9, 64(CX)(R10*4)
-	VMOVUPS      Z10, 128(CX)(R10*4)
-	VMOVUPS      Z11, 192(CX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l98
+	VMOVUPS      Z5, (CX)(R11*4)
+	VMOVUPS      Z9, 64(CX)(R11*4)
+	VMOVUPS      Z10, 128(CX)(R11*4)
+	VMOVUPS      Z11, 192(CX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l168
 
-l99:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l101
+l169:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l171
 
-l100:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
+l170:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMOVUPS      (AX)(R11*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
+	MOVQ         t+0(FP), R13
 	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R12), Z2
+	VBROADCASTSS 240(R13), Z2
 	VFMADD231PS  Z0, Z2, Z1
 	VBROADCASTSS c4b400000<>+0(SB), Z3
 	VSUBPS       Z3, Z1, Z1
@@ -2523,29 +4240,30 @@ l100:
 	VBROADCASTSS (SI), Z0
 	VBROADCASTSS (BX), Z1
 	VFMADD213PS  Z0, Z1, Z2
-	VMOVUPS      Z2, (CX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l100
+	VMOVUPS      Z2, (CX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l170
 
-l101:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l102
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+l171:
+	MOVQ         R9, R12
+	SUBQ         R11, R12
+	TESTQ        R12, R12
+	JZ           l172
+	MOVQ         $-1, R13
+	BZHIQ        R12, R13, R13
+	KMOVW        R13, K1
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
+	MOVQ         t+0(FP), R13
 	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R12), Z2
+	VBROADCASTSS 240(R13), Z2
 	VFMADD231PS  Z0, Z2, Z1
 	VBROADCASTSS c4b400000<>+0(SB), Z3
 	VSUBPS       Z3, Z1, Z1
@@ -2567,26 +4285,24 @@ l101:
 	VBROADCASTSS (SI), Z0
 	VBROADCASTSS (BX), Z1
 	VFMADD213PS  Z0, Z1, Z2
-	VMOVUPS      Z2, K1, (CX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z2, K1, (CX)(R11*4)
+	ADDQ         R12, R11
 
-l102:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+l172:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  t+0(FP), R12
+	MOVQ  232(R12), R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	ADDQ  R12, R8
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l97
+	DECQ  R10
+	JG    l167
 	VZEROUPPER
 	RET
 
@@ -2606,40 +4322,46 @@ TEXT ·avx512Float32ExpAffineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l103:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l105
+l173:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l175
 
-l104:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VMOVUPS      (DX)(R10*4), Z1
+l174:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   64(DI)(R13*1)
+	PREFETCHT1   128(DI)(R13*1)
+	PREFETCHT1   192(DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	PREFETCHT1   64(R8)(R13*1)
+	PREFETCHT1   128(R8)(R13*1)
+	PREFETCHT1   192(R8)(R13*1)
+	VMOVUPS      (AX)(R11*4), Z0
+	VMOVUPS      (DX)(R11*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z1
-	VMOVUPS      64(DX)(R10*4), Z2
+	VMOVUPS      64(AX)(R11*4), Z1
+	VMOVUPS      64(DX)(R11*4), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R10*4), Z2
-	VMOVUPS      128(DX)(R10*4), Z3
+	VMOVUPS      128(AX)(R11*4), Z2
+	VMOVUPS      128(DX)(R11*4), Z3
 	VSUBPS       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R10*4), Z3
-	VMOVUPS      192(DX)(R10*4), Z4
+	VMOVUPS      192(AX)(R11*4), Z3
+	VMOVUPS      192(DX)(R11*4), Z4
 	VSUBPS       Z4, Z3, Z3
-	MOVQ         t+0(FP), R12
+	MOVQ         t+0(FP), R13
 	VBROADCASTSS c4b400000<>+0(SB), Z4
-	VBROADCASTSS 240(R12), Z5
+	VBROADCASTSS 240(R13), Z5
 	VFMADD231PS  Z0, Z5, Z4
 	VBROADCASTSS c4b400000<>+0(SB), Z6
 	VFMADD231PS  Z1, Z5, Z6
@@ -2694,43 +4416,44 @@ l104:
 	VSCALEFPS.Z  Z7, Z10, K1, Z10
 	VCMPPS       $0x06, Z0, Z8, K1
 	VSCALEFPS.Z  Z8, Z11, K1, Z11
-	VMOVUPS      (SI)(R10*4), Z0
-	VMOVUPS      (BX)(R10*4), Z1
+	VMOVUPS      (SI)(R11*4), Z0
+	VMOVUPS      (BX)(R11*4), Z1
 	VFMADD213PS  Z0, Z1, Z5
-	VMOVUPS      64(SI)(R10*4), Z0
-	VMOVUPS      64(BX)(R10*4), Z1
+	VMOVUPS      64(SI)(R11*4), Z0
+	VMOVUPS      64(BX)(R11*4), Z1
 	VFMADD213PS  Z0, Z1, Z9
-	VMOVUPS      128(SI)(R10*4), Z0
-	VMOVUPS      128(BX)(R10*4), Z1
+	VMOVUPS      128(SI)(R11*4), Z0
+	VMOVUPS      128(BX)(R11*4), Z1
 	VFMADD213PS  Z0, Z1, Z10
-	VMOVUPS      192(SI)(R10*4), Z0
-	VMOVUPS      192(BX)(R10*4), Z1
+	VMOVUPS      192(SI)(R11*4), Z0
+	VMOVUPS      192(BX)(R11*4), Z1
 	VFMADD213PS  Z0, Z1, Z11
-	VMOVUPS      Z5, (CX)(R10*4)
-	VMOVUPS      Z9, 64(CX)(R10*4)
-	VMOVUPS      Z10, 128(CX)(R10*4)
-	VMOVUPS      Z11, 192(CX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l104
+	VMOVUPS      Z5, (CX)(R11*4)
+	VMOVUPS      Z9, 64(CX)(R11*4)
+	VMOVUPS      Z10, 128(CX)(R11*4)
+	VMOVUPS      Z11, 192(CX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l174
 
-l105:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l107
+l175:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l177
 
-l106:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VMOVUPS      (DX)(R10*4), Z1
+l176:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMOVUPS      (AX)(R11*4), Z0
+	VMOVUPS      (DX)(R11*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
+	MOVQ         t+0(FP), R13
 	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R12), Z2
+	VBROADCASTSS 240(R13), Z2
 	VFMADD231PS  Z0, Z2, Z1
 	VBROADCASTSS c4b400000<>+0(SB), Z3
 	VSUBPS       Z3, Z1, Z1
@@ -2749,32 +4472,33 @@ l106:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z0
 	VCMPPS       $0x06, Z0, Z1, K1
 	VSCALEFPS.Z  Z1, Z2, K1, Z2
-	VMOVUPS      (SI)(R10*4), Z0
-	VMOVUPS      (BX)(R10*4), Z1
+	VMOVUPS      (SI)(R11*4), Z0
+	VMOVUPS      (BX)(R11*4), Z1
 	VFMADD213PS  Z0, Z1, Z2
-	VMOVUPS      Z2, (CX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l106
+	VMOVUPS      Z2, (CX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l176
 
-l107:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l108
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VMOVUPS.Z    (DX)(R10*4), K1, Z1
+l177:
+	MOVQ         R9, R12
+	SUBQ         R11, R12
+	TESTQ        R12, R12
+	JZ           l178
+	MOVQ         $-1, R13
+	BZHIQ        R12, R13, R13
+	KMOVW        R13, K1
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
+	VMOVUPS.Z    (DX)(R11*4), K1, Z1
 	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
+	MOVQ         t+0(FP), R13
 	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R12), Z2
+	VBROADCASTSS 240(R13), Z2
 	VFMADD231PS  Z0, Z2, Z1
 	VBROADCASTSS c4b400000<>+0(SB), Z3
 	VSUBPS       Z3, Z1, Z1
@@ -2793,26 +4517,24 @@ l107:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z0
 	VCMPPS       $0x06, Z0, Z1, K2
 	VSCALEFPS.Z  Z1, Z2, K2, Z2
-	VMOVUPS.Z    (SI)(R10*4), K1, Z0
-	VMOVUPS.Z    (BX)(R10*4), K1, Z1
+	VMOVUPS.Z    (SI)(R11*4), K1, Z0
+	VMOVUPS.Z    (BX)(R11*4), K1, Z1
 	VFMADD213PS  Z0, Z1, Z2
-	VMOVUPS      Z2, K1, (CX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z2, K1, (CX)(R11*4)
+	ADDQ         R12, R11
 
-l108:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+l178:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l103
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  t+0(FP), R12
+	MOVQ  232(R12), R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	ADDQ  R12, R8
+	DECQ  R10
+	JG    l173
 	VZEROUPPER
 	RET
 
@@ -2832,33 +4554,36 @@ TEXT ·avx512Float32ExpAffineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l109:
-	XORQ         R10, R10
-	MOVQ         CX, R11
-	NEGQ         R11
-	ANDQ         $0x3f, R11
-	SHRQ         $0x02, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l110
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+l179:
+	XORQ         R11, R11
+	MOVQ         CX, R12
+	NEGQ         R12
+	ANDQ         $0x3f, R12
+	SHRQ         $0x02, R12
+	CMPQ         R12, R9
+	CMOVQGT      R9, R12
+	TESTQ        R12, R12
+	JZ           l180
+	MOVQ         $-1, R13
+	BZHIQ        R12, R13, R13
+	KMOVW        R13, K1
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
+	MOVQ         t+0(FP), R13
 	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R12), Z2
+	VBROADCASTSS 240(R13), Z2
 	VFMADD231PS  Z0, Z2, Z1
 	VBROADCASTSS c4b400000<>+0(SB), Z3
 	VSUBPS       Z3, Z1, Z1
@@ -2880,35 +4605,39 @@ l109:
 	VBROADCASTSS (SI), Z0
 	VBROADCASTSS (BX), Z1
 	VFMADD213PS  Z0, Z1, Z2
-	VMOVUPS      Z2, K1, (CX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z2, K1, (CX)(R11*4)
+	ADDQ         R12, R11
 
-l110:
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l112
+l180:
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l182
 
-l111:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
+l181:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   64(DI)(R13*1)
+	PREFETCHT1   128(DI)(R13*1)
+	PREFETCHT1   192(DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	PREFETCHT1   64(R8)(R13*1)
+	PREFETCHT1   128(R8)(R13*1)
+	PREFETCHT1   192(R8)(R13*1)
+	VMOVUPS      (AX)(R11*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z2
+	VMOVUPS      64(AX)(R11*4), Z2
 	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*4), Z3
+	VMOVUPS      128(AX)(R11*4), Z3
 	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*4), Z4
+	VMOVUPS      192(AX)(R11*4), Z4
 	VSUBPS       Z1, Z4, Z1
-	MOVQ         t+0(FP), R12
+	MOVQ         t+0(FP), R13
 	VBROADCASTSS c4b400000<>+0(SB), Z4
-	VBROADCASTSS 240(R12), Z5
+	VBROADCASTSS 240(R13), Z5
 	VFMADD231PS  Z0, Z5, Z4
 	VBROADCASTSS c4b400000<>+0(SB), Z6
 	VFMADD231PS  Z2, Z5, Z6
@@ -2969,31 +4698,32 @@ l111:
 	VFMADD213PS  Z0, Z1, Z9
 	VFMADD213PS  Z0, Z1, Z10
 	VFMADD213PS  Z0, Z1, Z11
-	VMOVNTPS     Z5, (CX)(R10*4)
-	VMOVNTPS     Z9, 64(CX)(R10*4)
-	VMOVNTPS     Z10, 128(CX)(R10*4)
-	VMOVNTPS     Z11, 192(CX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l111
+	VMOVNTPS     Z5, (CX)(R11*4)
+	VMOVNTPS     Z9, 64(CX)(R11*4)
+	VMOVNTPS     Z10, 128(CX)(R11*4)
+	VMOVNTPS     Z11, 192(CX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l181
 
-l112:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l114
+l182:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l184
 
-l113:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
+l183:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMOVUPS      (AX)(R11*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
+	MOVQ         t+0(FP), R13
 	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R12), Z2
+	VBROADCASTSS 240(R13), Z2
 	VFMADD231PS  Z0, Z2, Z1
 	VBROADCASTSS c4b400000<>+0(SB), Z3
 	VSUBPS       Z3, Z1, Z1
@@ -3015,29 +4745,30 @@ l113:
 	VBROADCASTSS (SI), Z0
 	VBROADCASTSS (BX), Z1
 	VFMADD213PS  Z0, Z1, Z2
-	VMOVNTPS     Z2, (CX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l113
+	VMOVNTPS     Z2, (CX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l183
 
-l114:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l115
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+l184:
+	MOVQ         R9, R12
+	SUBQ         R11, R12
+	TESTQ        R12, R12
+	JZ           l185
+	MOVQ         $-1, R13
+	BZHIQ        R12, R13, R13
+	KMOVW        R13, K1
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
+	MOVQ         t+0(FP), R13
 	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R12), Z2
+	VBROADCASTSS 240(R13), Z2
 	VFMADD231PS  Z0, Z2, Z1
 	VBROADCASTSS c4b400000<>+0(SB), Z3
 	VSUBPS       Z3, Z1, Z1
@@ -3059,28 +4790,448 @@ l114:
 	VBROADCASTSS (SI), Z0
 	VBROADCASTSS (BX), Z1
 	VFMADD213PS  Z0, Z1, Z2
-	VMOVUPS      Z2, K1, (CX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z2, K1, (CX)(R11*4)
+	ADDQ         R12, R11
 
-l115:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+l185:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  t+0(FP), R12
+	MOVQ  232(R12), R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	ADDQ  R12, R8
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l109
+	DECQ  R10
+	JG    l179
 	VZEROUPPER
 	RET
+
+// func avx512Float32ExpAffineRowsFloat16XOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32ExpAffineRowsFloat16XOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 224(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
+
+l186:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l188
+
+l187:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   64(DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	PREFETCHT1   64(R8)(R13*1)
+	VCVTPH2PS    (AX)(R11*2), Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VCVTPH2PS    32(AX)(R11*2), Z2
+	VSUBPS       Z1, Z2, Z2
+	VCVTPH2PS    64(AX)(R11*2), Z3
+	VSUBPS       Z1, Z3, Z3
+	VCVTPH2PS    96(AX)(R11*2), Z4
+	VSUBPS       Z1, Z4, Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS 240(R13), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z2, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z3, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z1, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z2
+	VFMSUB213PS  Z7, Z5, Z3
+	VFMSUB213PS  Z8, Z5, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z5
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
+	VBROADCASTSS c3c1e7544<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z1, Z11
+	VBROADCASTSS c3d635ba9<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z1, Z11
+	VBROADCASTSS c3e75fcde<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z1, Z11
+	VBROADCASTSS c3f317215<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z1, Z11
+	VBROADCASTSS c3f800000<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z1, Z11
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z5
+	VFMADD213PS  Z0, Z1, Z9
+	VFMADD213PS  Z0, Z1, Z10
+	VFMADD213PS  Z0, Z1, Z11
+	VCVTPS2PH    $0x00, Z5, (CX)(R11*2)
+	VCVTPS2PH    $0x00, Z9, 32(CX)(R11*2)
+	VCVTPS2PH    $0x00, Z10, 64(CX)(R11*2)
+	VCVTPS2PH    $0x00, Z11, 96(CX)(R11*2)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l187
+
+l188:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l190
+
+l189:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VCVTPH2PS    (AX)(R11*2), Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R13), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
+	VBROADCASTSS c3c1e7544<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d635ba9<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fcde<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317215<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VCVTPS2PH    $0x00, Z2, (CX)(R11*2)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l189
+
+l190:
+	MOVQ  t+0(FP), R11
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	MOVQ  t+0(FP), R12
+	MOVQ  232(R12), R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	ADDQ  R12, R8
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R10
+	JG    l186
+	VZEROUPPER
+	RET
+
+// func avx512Float32ExpAffineRowsBFloat16XOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32ExpAffineRowsBFloat16XOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 224(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
+
+l191:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l193
+
+l192:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   64(DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	PREFETCHT1   64(R8)(R13*1)
+	VPMOVZXWD    (AX)(R11*2), Z0
+	VPSLLD       $0x10, Z0, Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VPMOVZXWD    32(AX)(R11*2), Z2
+	VPSLLD       $0x10, Z2, Z2
+	VSUBPS       Z1, Z2, Z2
+	VPMOVZXWD    64(AX)(R11*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VSUBPS       Z1, Z3, Z3
+	VPMOVZXWD    96(AX)(R11*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VSUBPS       Z1, Z4, Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS 240(R13), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z2, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z3, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z1, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z2
+	VFMSUB213PS  Z7, Z5, Z3
+	VFMSUB213PS  Z8, Z5, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z5
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
+	VBROADCASTSS c3c1e7544<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z1, Z11
+	VBROADCASTSS c3d635ba9<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z1, Z11
+	VBROADCASTSS c3e75fcde<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z1, Z11
+	VBROADCASTSS c3f317215<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z1, Z11
+	VBROADCASTSS c3f800000<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z1, Z11
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z5
+	VFMADD213PS  Z0, Z1, Z9
+	VFMADD213PS  Z0, Z1, Z10
+	VFMADD213PS  Z0, Z1, Z11
+	VPSRLD       $0x10, Z5, Z0
+	VBROADCASTSS c1<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z1
+	VPADDD       Z1, Z0, Z0
+	VPADDD       Z5, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z1
+	VCMPPS       $0x03, Z5, Z5, K1
+	VORPS        Z1, Z5, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, (CX)(R11*2)
+	VPSRLD       $0x10, Z9, Z0
+	VBROADCASTSS c1<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z1
+	VPADDD       Z1, Z0, Z0
+	VPADDD       Z9, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z1
+	VCMPPS       $0x03, Z9, Z9, K1
+	VORPS        Z1, Z9, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 32(CX)(R11*2)
+	VPSRLD       $0x10, Z10, Z0
+	VBROADCASTSS c1<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z1
+	VPADDD       Z1, Z0, Z0
+	VPADDD       Z10, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z1
+	VCMPPS       $0x03, Z10, Z10, K1
+	VORPS        Z1, Z10, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 64(CX)(R11*2)
+	VPSRLD       $0x10, Z11, Z0
+	VBROADCASTSS c1<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z1
+	VPADDD       Z1, Z0, Z0
+	VPADDD       Z11, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z1
+	VCMPPS       $0x03, Z11, Z11, K1
+	VORPS        Z1, Z11, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 96(CX)(R11*2)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l192
+
+l193:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l195
+
+l194:
+	MOVQ         t+0(FP), R13
+	MOVQ         232(R13), R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
+	PREFETCHT1   (R8)(R13*1)
+	VPMOVZXWD    (AX)(R11*2), Z0
+	VPSLLD       $0x10, Z0, Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R13), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
+	VBROADCASTSS c3c1e7544<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d635ba9<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fcde<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317215<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VPSRLD       $0x10, Z2, Z0
+	VBROADCASTSS c1<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z1
+	VPADDD       Z1, Z0, Z0
+	VPADDD       Z2, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z1
+	VCMPPS       $0x03, Z2, Z2, K1
+	VORPS        Z1, Z2, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, (CX)(R11*2)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l194
+
+l195:
+	MOVQ  t+0(FP), R11
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	MOVQ  t+0(FP), R12
+	MOVQ  232(R12), R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	ADDQ  R12, R8
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R10
+	JG    l191
+	VZEROUPPER
+	RET
+
+DATA c1<>+0(SB)/8, $0x0000000000000001
+GLOBL c1<>(SB), RODATA|NOPTR, $8
+
+DATA c7fff<>+0(SB)/8, $0x0000000000007fff
+GLOBL c7fff<>(SB), RODATA|NOPTR, $8
+
+DATA c400000<>+0(SB)/8, $0x0000000000400000
+GLOBL c400000<>(SB), RODATA|NOPTR, $8
 
 // func avx512Float32ExpAndTiesRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2
@@ -3100,14 +5251,14 @@ TEXT ·avx512Float32ExpAndTiesRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l116:
+l196:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l118
+	JG   l198
 
-l117:
+l197:
 	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -3199,15 +5350,15 @@ l117:
 	VMOVUPS      Z11, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l117
+	JLE          l197
 
-l118:
+l198:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l120
+	JG   l200
 
-l119:
+l199:
 	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -3242,13 +5393,13 @@ l119:
 	VMOVUPS      Z2, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l119
+	JLE          l199
 
-l120:
+l200:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l121
+	JZ           l201
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -3286,17 +5437,16 @@ l120:
 	VMOVUPS      Z2, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l121:
+l201:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
 	ADDQ $0x04, DX
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l116
+	JG   l196
 	VZEROUPPER
 	RET
 
@@ -3318,14 +5468,14 @@ TEXT ·avx512Float32ExpAndTiesColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l122:
+l202:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l124
+	JG   l204
 
-l123:
+l203:
 	VMOVUPS      (AX)(R9*4), Z0
 	VMOVUPS      (DX)(R9*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -3429,15 +5579,15 @@ l123:
 	VMOVUPS      Z11, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l123
+	JLE          l203
 
-l124:
+l204:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l126
+	JG   l206
 
-l125:
+l205:
 	VMOVUPS      (AX)(R9*4), Z0
 	VMOVUPS      (DX)(R9*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -3472,13 +5622,13 @@ l125:
 	VMOVUPS      Z2, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l125
+	JLE          l205
 
-l126:
+l206:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l127
+	JZ           l207
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -3516,14 +5666,13 @@ l126:
 	VMOVUPS      Z2, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l127:
+l207:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
 	DECQ R8
-	JG   l122
+	JG   l202
 	VZEROUPPER
 	RET
 
@@ -3547,14 +5696,14 @@ TEXT ·avx512Float32AffineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l128:
+l208:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l130
+	JG   l210
 
-l129:
+l209:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -3583,15 +5732,15 @@ l129:
 	VMOVUPS      Z1, 192(CX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l129
+	JLE          l209
 
-l130:
+l210:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l132
+	JG   l212
 
-l131:
+l211:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -3605,13 +5754,13 @@ l131:
 	VMOVUPS      Z0, (CX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l131
+	JLE          l211
 
-l132:
+l212:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l133
+	JZ           l213
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -3628,14 +5777,11 @@ l132:
 	VMOVUPS      Z0, K1, (CX)(R10*4)
 	ADDQ         R11, R10
 
-l133:
+l213:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -3644,7 +5790,7 @@ l133:
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
 	DECQ  R9
-	JG    l128
+	JG    l208
 	VZEROUPPER
 	RET
 
@@ -3668,14 +5814,14 @@ TEXT ·avx512Float32AffineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l134:
+l214:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l136
+	JG   l216
 
-l135:
+l215:
 	MOVQ        t+0(FP), R12
 	MOVQ        232(R12), R12
 	IMULQ       R10, R12
@@ -3713,15 +5859,15 @@ l135:
 	VMOVUPS     Z3, 192(CX)(R10*4)
 	ADDQ        $0x40, R10
 	CMPQ        R10, R11
-	JLE         l135
+	JLE         l215
 
-l136:
+l216:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l138
+	JG   l218
 
-l137:
+l217:
 	MOVQ        t+0(FP), R12
 	MOVQ        232(R12), R12
 	IMULQ       R10, R12
@@ -3735,13 +5881,13 @@ l137:
 	VMOVUPS     Z0, (CX)(R10*4)
 	ADDQ        $0x10, R10
 	CMPQ        R10, R11
-	JLE         l137
+	JLE         l217
 
-l138:
+l218:
 	MOVQ        R8, R11
 	SUBQ        R10, R11
 	TESTQ       R11, R11
-	JZ          l139
+	JZ          l219
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -3758,20 +5904,17 @@ l138:
 	VMOVUPS     Z0, K1, (CX)(R10*4)
 	ADDQ        R11, R10
 
-l139:
+l219:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l134
+	JG    l214
 	VZEROUPPER
 	RET
 
@@ -3795,7 +5938,7 @@ TEXT ·avx512Float32AffineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l140:
+l220:
 	XORQ         R10, R10
 	MOVQ         CX, R11
 	NEGQ         R11
@@ -3804,7 +5947,7 @@ l140:
 	CMPQ         R11, R8
 	CMOVQGT      R8, R11
 	TESTQ        R11, R11
-	JZ           l141
+	JZ           l221
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -3821,13 +5964,13 @@ l140:
 	VMOVUPS      Z0, K1, (CX)(R10*4)
 	ADDQ         R11, R10
 
-l141:
+l221:
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l143
+	JG   l223
 
-l142:
+l222:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -3856,15 +5999,15 @@ l142:
 	VMOVNTPS     Z1, 192(CX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l142
+	JLE          l222
 
-l143:
+l223:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l145
+	JG   l225
 
-l144:
+l224:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -3878,13 +6021,13 @@ l144:
 	VMOVNTPS     Z0, (CX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l144
+	JLE          l224
 
-l145:
+l225:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l146
+	JZ           l226
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -3901,14 +6044,11 @@ l145:
 	VMOVUPS      Z0, K1, (CX)(R10*4)
 	ADDQ         R11, R10
 
-l146:
+l226:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -3917,7 +6057,492 @@ l146:
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
 	DECQ  R9
-	JG    l140
+	JG    l220
+	VZEROUPPER
+	RET
+
+// func avx512Float32AffineRowsFloat16Out(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32AffineRowsFloat16Out(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l227:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l229
+
+l228:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*4), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R10*4), Z3
+	VSUBPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R10*4), Z4
+	VSUBPS       Z1, Z4, Z1
+	VBROADCASTSS (SI), Z4
+	VBROADCASTSS (BX), Z5
+	VFMADD213PS  Z4, Z5, Z0
+	VFMADD213PS  Z4, Z5, Z2
+	VFMADD213PS  Z4, Z5, Z3
+	VFMADD213PS  Z4, Z5, Z1
+	VCVTPS2PH    $0x00, Z0, (CX)(R10*2)
+	VCVTPS2PH    $0x00, Z2, 32(CX)(R10*2)
+	VCVTPS2PH    $0x00, Z3, 64(CX)(R10*2)
+	VCVTPS2PH    $0x00, Z1, 96(CX)(R10*2)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l228
+
+l229:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l231
+
+l230:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS (SI), Z1
+	VBROADCASTSS (BX), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VCVTPS2PH    $0x00, Z0, (CX)(R10*2)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l230
+
+l231:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*2), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l227
+	VZEROUPPER
+	RET
+
+// func avx512Float32AffineRowsFloat16XOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32AffineRowsFloat16XOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l232:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l234
+
+l233:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VCVTPH2PS    32(AX)(R10*2), Z2
+	VSUBPS       Z1, Z2, Z2
+	VCVTPH2PS    64(AX)(R10*2), Z3
+	VSUBPS       Z1, Z3, Z3
+	VCVTPH2PS    96(AX)(R10*2), Z4
+	VSUBPS       Z1, Z4, Z1
+	VBROADCASTSS (SI), Z4
+	VBROADCASTSS (BX), Z5
+	VFMADD213PS  Z4, Z5, Z0
+	VFMADD213PS  Z4, Z5, Z2
+	VFMADD213PS  Z4, Z5, Z3
+	VFMADD213PS  Z4, Z5, Z1
+	VCVTPS2PH    $0x00, Z0, (CX)(R10*2)
+	VCVTPS2PH    $0x00, Z2, 32(CX)(R10*2)
+	VCVTPS2PH    $0x00, Z3, 64(CX)(R10*2)
+	VCVTPS2PH    $0x00, Z1, 96(CX)(R10*2)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l233
+
+l234:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l236
+
+l235:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS (SI), Z1
+	VBROADCASTSS (BX), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VCVTPS2PH    $0x00, Z0, (CX)(R10*2)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l235
+
+l236:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l232
+	VZEROUPPER
+	RET
+
+// func avx512Float32AffineRowsBFloat16Out(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32AffineRowsBFloat16Out(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l237:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l239
+
+l238:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*4), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R10*4), Z3
+	VSUBPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R10*4), Z4
+	VSUBPS       Z1, Z4, Z1
+	VBROADCASTSS (SI), Z4
+	VBROADCASTSS (BX), Z5
+	VFMADD213PS  Z4, Z5, Z0
+	VFMADD213PS  Z4, Z5, Z2
+	VFMADD213PS  Z4, Z5, Z3
+	VFMADD213PS  Z4, Z5, Z1
+	VPSRLD       $0x10, Z0, Z4
+	VBROADCASTSS c1<>+0(SB), Z5
+	VANDPS       Z5, Z4, Z4
+	VBROADCASTSS c7fff<>+0(SB), Z5
+	VPADDD       Z5, Z4, Z4
+	VPADDD       Z0, Z4, Z4
+	VBROADCASTSS c400000<>+0(SB), Z5
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z5, Z0, K1, Z4
+	VPSRLD       $0x10, Z4, Z4
+	VPMOVDW      Z4, (CX)(R10*2)
+	VPSRLD       $0x10, Z2, Z0
+	VBROADCASTSS c1<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z4
+	VPADDD       Z4, Z0, Z0
+	VPADDD       Z2, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z4
+	VCMPPS       $0x03, Z2, Z2, K1
+	VORPS        Z4, Z2, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 32(CX)(R10*2)
+	VPSRLD       $0x10, Z3, Z0
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z0, Z0
+	VPADDD       Z3, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z3, Z3, K1
+	VORPS        Z2, Z3, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 64(CX)(R10*2)
+	VPSRLD       $0x10, Z1, Z0
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z0, Z0
+	VPADDD       Z1, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z1, Z1, K1
+	VORPS        Z2, Z1, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 96(CX)(R10*2)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l238
+
+l239:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l241
+
+l240:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS (SI), Z1
+	VBROADCASTSS (BX), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VPSRLD       $0x10, Z0, Z1
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z2, Z0, K1, Z1
+	VPSRLD       $0x10, Z1, Z1
+	VPMOVDW      Z1, (CX)(R10*2)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l240
+
+l241:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*2), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l237
+	VZEROUPPER
+	RET
+
+// func avx512Float32AffineRowsBFloat16XOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32AffineRowsBFloat16XOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l242:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l244
+
+l243:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Z0
+	VPSLLD       $0x10, Z0, Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VPMOVZXWD    32(AX)(R10*2), Z2
+	VPSLLD       $0x10, Z2, Z2
+	VSUBPS       Z1, Z2, Z2
+	VPMOVZXWD    64(AX)(R10*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VSUBPS       Z1, Z3, Z3
+	VPMOVZXWD    96(AX)(R10*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VSUBPS       Z1, Z4, Z1
+	VBROADCASTSS (SI), Z4
+	VBROADCASTSS (BX), Z5
+	VFMADD213PS  Z4, Z5, Z0
+	VFMADD213PS  Z4, Z5, Z2
+	VFMADD213PS  Z4, Z5, Z3
+	VFMADD213PS  Z4, Z5, Z1
+	VPSRLD       $0x10, Z0, Z4
+	VBROADCASTSS c1<>+0(SB), Z5
+	VANDPS       Z5, Z4, Z4
+	VBROADCASTSS c7fff<>+0(SB), Z5
+	VPADDD       Z5, Z4, Z4
+	VPADDD       Z0, Z4, Z4
+	VBROADCASTSS c400000<>+0(SB), Z5
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z5, Z0, K1, Z4
+	VPSRLD       $0x10, Z4, Z4
+	VPMOVDW      Z4, (CX)(R10*2)
+	VPSRLD       $0x10, Z2, Z0
+	VBROADCASTSS c1<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z4
+	VPADDD       Z4, Z0, Z0
+	VPADDD       Z2, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z4
+	VCMPPS       $0x03, Z2, Z2, K1
+	VORPS        Z4, Z2, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 32(CX)(R10*2)
+	VPSRLD       $0x10, Z3, Z0
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z0, Z0
+	VPADDD       Z3, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z3, Z3, K1
+	VORPS        Z2, Z3, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 64(CX)(R10*2)
+	VPSRLD       $0x10, Z1, Z0
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z0, Z0
+	VPADDD       Z1, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z1, Z1, K1
+	VORPS        Z2, Z1, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 96(CX)(R10*2)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l243
+
+l244:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l246
+
+l245:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Z0
+	VPSLLD       $0x10, Z0, Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS (SI), Z1
+	VBROADCASTSS (BX), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VPSRLD       $0x10, Z0, Z1
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z2, Z0, K1, Z1
+	VPSRLD       $0x10, Z1, Z1
+	VPMOVDW      Z1, (CX)(R10*2)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l245
+
+l246:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R9
+	JG    l242
 	VZEROUPPER
 	RET
 
@@ -3941,14 +6566,14 @@ TEXT ·avx512Float32ProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l147:
+l247:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l149
+	JG   l249
 
-l148:
+l248:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -3989,15 +6614,15 @@ l148:
 	VMOVUPS      Z1, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l148
+	JLE          l248
 
-l149:
+l249:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l151
+	JG   l251
 
-l150:
+l250:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4014,13 +6639,13 @@ l150:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l150
+	JLE          l250
 
-l151:
+l251:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l152
+	JZ           l252
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -4040,15 +6665,12 @@ l151:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l152:
+l252:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -4056,7 +6678,7 @@ l152:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l147
+	JG    l247
 	VZEROUPPER
 	RET
 
@@ -4080,14 +6702,14 @@ TEXT ·avx512Float32ProductColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l153:
+l253:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l155
+	JG   l255
 
-l154:
+l254:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4131,15 +6753,15 @@ l154:
 	VMOVUPS      Z3, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l154
+	JLE          l254
 
-l155:
+l255:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l157
+	JG   l257
 
-l156:
+l256:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4156,13 +6778,13 @@ l156:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l156
+	JLE          l256
 
-l157:
+l257:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l158
+	JZ           l258
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -4182,22 +6804,19 @@ l157:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l158:
+l258:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l153
+	JG    l253
 	VZEROUPPER
 	RET
 
@@ -4221,7 +6840,7 @@ TEXT ·avx512Float32ProductStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l159:
+l259:
 	XORQ         R10, R10
 	MOVQ         DX, R11
 	NEGQ         R11
@@ -4230,7 +6849,7 @@ l159:
 	CMPQ         R11, R8
 	CMOVQGT      R8, R11
 	TESTQ        R11, R11
-	JZ           l160
+	JZ           l260
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -4250,13 +6869,13 @@ l159:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l160:
+l260:
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l162
+	JG   l262
 
-l161:
+l261:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4297,15 +6916,15 @@ l161:
 	VMOVNTPS     Z1, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l161
+	JLE          l261
 
-l162:
+l262:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l164
+	JG   l264
 
-l163:
+l263:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4322,13 +6941,13 @@ l163:
 	VMOVNTPS     Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l163
+	JLE          l263
 
-l164:
+l264:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l165
+	JZ           l265
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -4348,15 +6967,12 @@ l164:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l165:
+l265:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -4364,7 +6980,283 @@ l165:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l159
+	JG    l259
+	VZEROUPPER
+	RET
+
+// func avx512Float32ProductRowsFloat16XYOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32ProductRowsFloat16XYOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l266:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l268
+
+l267:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VCVTPH2PS    32(AX)(R10*2), Z2
+	VSUBPS       Z1, Z2, Z2
+	VCVTPH2PS    64(AX)(R10*2), Z3
+	VSUBPS       Z1, Z3, Z3
+	VCVTPH2PS    96(AX)(R10*2), Z4
+	VSUBPS       Z1, Z4, Z1
+	VCVTPH2PS    (CX)(R10*2), Z4
+	VMULPS       Z4, Z0, Z0
+	VCVTPH2PS    32(CX)(R10*2), Z4
+	VMULPS       Z4, Z2, Z2
+	VCVTPH2PS    64(CX)(R10*2), Z4
+	VMULPS       Z4, Z3, Z3
+	VCVTPH2PS    96(CX)(R10*2), Z4
+	VMULPS       Z4, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z4
+	VMULPS       Z4, Z0, Z0
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z4, Z3, Z3
+	VMULPS       Z4, Z1, Z1
+	VCVTPS2PH    $0x00, Z0, (DX)(R10*2)
+	VCVTPS2PH    $0x00, Z2, 32(DX)(R10*2)
+	VCVTPS2PH    $0x00, Z3, 64(DX)(R10*2)
+	VCVTPS2PH    $0x00, Z1, 96(DX)(R10*2)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l267
+
+l268:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l270
+
+l269:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VCVTPH2PS    (CX)(R10*2), Z1
+	VMULPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
+	VMULPS       Z1, Z0, Z0
+	VCVTPS2PH    $0x00, Z0, (DX)(R10*2)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l269
+
+l270:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l266
+	VZEROUPPER
+	RET
+
+// func avx512Float32ProductRowsBFloat16XYOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32ProductRowsBFloat16XYOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l271:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l273
+
+l272:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Z0
+	VPSLLD       $0x10, Z0, Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VPMOVZXWD    32(AX)(R10*2), Z2
+	VPSLLD       $0x10, Z2, Z2
+	VSUBPS       Z1, Z2, Z2
+	VPMOVZXWD    64(AX)(R10*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VSUBPS       Z1, Z3, Z3
+	VPMOVZXWD    96(AX)(R10*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VSUBPS       Z1, Z4, Z1
+	VPMOVZXWD    (CX)(R10*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VMULPS       Z4, Z0, Z0
+	VPMOVZXWD    32(CX)(R10*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VMULPS       Z4, Z2, Z2
+	VPMOVZXWD    64(CX)(R10*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VMULPS       Z4, Z3, Z3
+	VPMOVZXWD    96(CX)(R10*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VMULPS       Z4, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z4
+	VMULPS       Z4, Z0, Z0
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z4, Z3, Z3
+	VMULPS       Z4, Z1, Z1
+	VPSRLD       $0x10, Z0, Z4
+	VBROADCASTSS c1<>+0(SB), Z5
+	VANDPS       Z5, Z4, Z4
+	VBROADCASTSS c7fff<>+0(SB), Z5
+	VPADDD       Z5, Z4, Z4
+	VPADDD       Z0, Z4, Z4
+	VBROADCASTSS c400000<>+0(SB), Z5
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z5, Z0, K1, Z4
+	VPSRLD       $0x10, Z4, Z4
+	VPMOVDW      Z4, (DX)(R10*2)
+	VPSRLD       $0x10, Z2, Z0
+	VBROADCASTSS c1<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z4
+	VPADDD       Z4, Z0, Z0
+	VPADDD       Z2, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z4
+	VCMPPS       $0x03, Z2, Z2, K1
+	VORPS        Z4, Z2, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 32(DX)(R10*2)
+	VPSRLD       $0x10, Z3, Z0
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z0, Z0
+	VPADDD       Z3, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z3, Z3, K1
+	VORPS        Z2, Z3, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 64(DX)(R10*2)
+	VPSRLD       $0x10, Z1, Z0
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z0, Z0
+	VPADDD       Z1, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z1, Z1, K1
+	VORPS        Z2, Z1, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 96(DX)(R10*2)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l272
+
+l273:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l275
+
+l274:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Z0
+	VPSLLD       $0x10, Z0, Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VPMOVZXWD    (CX)(R10*2), Z1
+	VPSLLD       $0x10, Z1, Z1
+	VMULPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
+	VMULPS       Z1, Z0, Z0
+	VPSRLD       $0x10, Z0, Z1
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z2, Z0, K1, Z1
+	VPSRLD       $0x10, Z1, Z1
+	VPMOVDW      Z1, (DX)(R10*2)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l274
+
+l275:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l271
 	VZEROUPPER
 	RET
 
@@ -4388,14 +7280,14 @@ TEXT ·avx512Float32KeptProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l166:
+l276:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l168
+	JG   l278
 
-l167:
+l277:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4449,15 +7341,15 @@ l167:
 	VMOVUPS      Z1, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l167
+	JLE          l277
 
-l168:
+l278:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l170
+	JG   l280
 
-l169:
+l279:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4478,13 +7370,13 @@ l169:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l169
+	JLE          l279
 
-l170:
+l280:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l171
+	JZ           l281
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -4508,15 +7400,12 @@ l170:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l171:
+l281:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -4524,7 +7413,7 @@ l171:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l166
+	JG    l276
 	VZEROUPPER
 	RET
 
@@ -4548,14 +7437,14 @@ TEXT ·avx512Float32KeptProductColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l172:
+l282:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l174
+	JG   l284
 
-l173:
+l283:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4612,15 +7501,15 @@ l173:
 	VMOVUPS      Z3, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l173
+	JLE          l283
 
-l174:
+l284:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l176
+	JG   l286
 
-l175:
+l285:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4641,13 +7530,13 @@ l175:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l175
+	JLE          l285
 
-l176:
+l286:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l177
+	JZ           l287
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -4671,22 +7560,19 @@ l176:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l177:
+l287:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l172
+	JG    l282
 	VZEROUPPER
 	RET
 
@@ -4710,7 +7596,7 @@ TEXT ·avx512Float32KeptProductStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l178:
+l288:
 	XORQ         R10, R10
 	MOVQ         DX, R11
 	NEGQ         R11
@@ -4719,7 +7605,7 @@ l178:
 	CMPQ         R11, R8
 	CMOVQGT      R8, R11
 	TESTQ        R11, R11
-	JZ           l179
+	JZ           l289
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -4743,13 +7629,13 @@ l178:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l179:
+l289:
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l181
+	JG   l291
 
-l180:
+l290:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4803,15 +7689,15 @@ l180:
 	VMOVNTPS     Z1, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l180
+	JLE          l290
 
-l181:
+l291:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l183
+	JG   l293
 
-l182:
+l292:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -4832,13 +7718,13 @@ l182:
 	VMOVNTPS     Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l182
+	JLE          l292
 
-l183:
+l293:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l184
+	JZ           l294
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -4862,15 +7748,12 @@ l183:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l184:
+l294:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -4878,7 +7761,322 @@ l184:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l178
+	JG    l288
+	VZEROUPPER
+	RET
+
+// func avx512Float32KeptProductRowsFloat16XYOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32KeptProductRowsFloat16XYOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l295:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l297
+
+l296:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VCVTPH2PS    32(AX)(R10*2), Z2
+	VSUBPS       Z1, Z2, Z2
+	VCVTPH2PS    64(AX)(R10*2), Z3
+	VSUBPS       Z1, Z3, Z3
+	VCVTPH2PS    96(AX)(R10*2), Z4
+	VSUBPS       Z1, Z4, Z1
+	VCVTPH2PS    (CX)(R10*2), Z4
+	VMULPS       Z4, Z0, Z0
+	VCVTPH2PS    32(CX)(R10*2), Z4
+	VMULPS       Z4, Z2, Z2
+	VCVTPH2PS    64(CX)(R10*2), Z4
+	VMULPS       Z4, Z3, Z3
+	VCVTPH2PS    96(CX)(R10*2), Z4
+	VMULPS       Z4, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z4
+	VMULPS       Z4, Z0, Z0
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z4, Z3, Z3
+	VMULPS       Z4, Z1, Z1
+	VBROADCASTSS c0<>+0(SB), Z4
+	VCVTPH2PS    (CX)(R10*2), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VCVTPH2PS    32(CX)(R10*2), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VCVTPH2PS    64(CX)(R10*2), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VCVTPH2PS    96(CX)(R10*2), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VCVTPS2PH    $0x00, Z0, (DX)(R10*2)
+	VCVTPS2PH    $0x00, Z2, 32(DX)(R10*2)
+	VCVTPS2PH    $0x00, Z3, 64(DX)(R10*2)
+	VCVTPS2PH    $0x00, Z1, 96(DX)(R10*2)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l296
+
+l297:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l299
+
+l298:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VCVTPH2PS    (AX)(R10*2), Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VCVTPH2PS    (CX)(R10*2), Z1
+	VMULPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VCVTPH2PS    (CX)(R10*2), Z2
+	VCMPPS       $0x04, Z1, Z2, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VCVTPS2PH    $0x00, Z0, (DX)(R10*2)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l298
+
+l299:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l295
+	VZEROUPPER
+	RET
+
+// func avx512Float32KeptProductRowsBFloat16XYOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32KeptProductRowsBFloat16XYOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l300:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l302
+
+l301:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Z0
+	VPSLLD       $0x10, Z0, Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VPMOVZXWD    32(AX)(R10*2), Z2
+	VPSLLD       $0x10, Z2, Z2
+	VSUBPS       Z1, Z2, Z2
+	VPMOVZXWD    64(AX)(R10*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VSUBPS       Z1, Z3, Z3
+	VPMOVZXWD    96(AX)(R10*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VSUBPS       Z1, Z4, Z1
+	VPMOVZXWD    (CX)(R10*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VMULPS       Z4, Z0, Z0
+	VPMOVZXWD    32(CX)(R10*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VMULPS       Z4, Z2, Z2
+	VPMOVZXWD    64(CX)(R10*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VMULPS       Z4, Z3, Z3
+	VPMOVZXWD    96(CX)(R10*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VMULPS       Z4, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z4
+	VMULPS       Z4, Z0, Z0
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z4, Z3, Z3
+	VMULPS       Z4, Z1, Z1
+	VBROADCASTSS c0<>+0(SB), Z4
+	VPMOVZXWD    (CX)(R10*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VPMOVZXWD    32(CX)(R10*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VPMOVZXWD    64(CX)(R10*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VPMOVZXWD    96(CX)(R10*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VPSRLD       $0x10, Z0, Z4
+	VBROADCASTSS c1<>+0(SB), Z5
+	VANDPS       Z5, Z4, Z4
+	VBROADCASTSS c7fff<>+0(SB), Z5
+	VPADDD       Z5, Z4, Z4
+	VPADDD       Z0, Z4, Z4
+	VBROADCASTSS c400000<>+0(SB), Z5
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z5, Z0, K1, Z4
+	VPSRLD       $0x10, Z4, Z4
+	VPMOVDW      Z4, (DX)(R10*2)
+	VPSRLD       $0x10, Z2, Z0
+	VBROADCASTSS c1<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z4
+	VPADDD       Z4, Z0, Z0
+	VPADDD       Z2, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z4
+	VCMPPS       $0x03, Z2, Z2, K1
+	VORPS        Z4, Z2, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 32(DX)(R10*2)
+	VPSRLD       $0x10, Z3, Z0
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z0, Z0
+	VPADDD       Z3, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z3, Z3, K1
+	VORPS        Z2, Z3, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 64(DX)(R10*2)
+	VPSRLD       $0x10, Z1, Z0
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z0, Z0
+	VPADDD       Z1, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z1, Z1, K1
+	VORPS        Z2, Z1, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 96(DX)(R10*2)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l301
+
+l302:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l304
+
+l303:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VPMOVZXWD    (AX)(R10*2), Z0
+	VPSLLD       $0x10, Z0, Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VPMOVZXWD    (CX)(R10*2), Z1
+	VPSLLD       $0x10, Z1, Z1
+	VMULPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VPMOVZXWD    (CX)(R10*2), Z2
+	VPSLLD       $0x10, Z2, Z2
+	VCMPPS       $0x04, Z1, Z2, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VPSRLD       $0x10, Z0, Z1
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z2, Z0, K1, Z1
+	VPSRLD       $0x10, Z1, Z1
+	VPMOVDW      Z1, (DX)(R10*2)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l303
+
+l304:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l300
 	VZEROUPPER
 	RET
 
@@ -4892,91 +8090,93 @@ TEXT ·avx512Float32HideRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 72(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 144(BX), BX
+	MOVQ 96(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 144(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l185:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l187
+l305:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l307
 
-l186:
-	VMOVUPS      (AX)(R8*4), Z0
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R8*4), Z2
+l306:
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (BX), Z1
+	VMOVUPS      (CX)(R9*4), Z2
 	VCMPPS       $0x0e, Z1, Z2, K1
-	VBROADCASTSS (BX), Z2
+	VBROADCASTSS (SI), Z2
 	VMOVAPS      Z2, K1, Z0
-	VMOVUPS      64(AX)(R8*4), Z3
-	VMOVUPS      64(CX)(R8*4), Z4
+	VMOVUPS      64(AX)(R9*4), Z3
+	VMOVUPS      64(CX)(R9*4), Z4
 	VCMPPS       $0x0e, Z1, Z4, K1
 	VMOVAPS      Z2, K1, Z3
-	VMOVUPS      128(AX)(R8*4), Z4
-	VMOVUPS      128(CX)(R8*4), Z5
+	VMOVUPS      128(AX)(R9*4), Z4
+	VMOVUPS      128(CX)(R9*4), Z5
 	VCMPPS       $0x0e, Z1, Z5, K1
 	VMOVAPS      Z2, K1, Z4
-	VMOVUPS      192(AX)(R8*4), Z5
-	VMOVUPS      192(CX)(R8*4), Z6
+	VMOVUPS      192(AX)(R9*4), Z5
+	VMOVUPS      192(CX)(R9*4), Z6
 	VCMPPS       $0x0e, Z1, Z6, K1
 	VMOVAPS      Z2, K1, Z5
-	VMOVUPS      Z0, (DX)(R8*4)
-	VMOVUPS      Z3, 64(DX)(R8*4)
-	VMOVUPS      Z4, 128(DX)(R8*4)
-	VMOVUPS      Z5, 192(DX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l186
+	VMOVUPS      Z0, (DX)(R9*4)
+	VMOVUPS      Z3, 64(DX)(R9*4)
+	VMOVUPS      Z4, 128(DX)(R9*4)
+	VMOVUPS      Z5, 192(DX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l306
 
-l187:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l189
+l307:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l309
 
-l188:
-	VMOVUPS      (AX)(R8*4), Z0
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R8*4), Z2
+l308:
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (BX), Z1
+	VMOVUPS      (CX)(R9*4), Z2
 	VCMPPS       $0x0e, Z1, Z2, K1
-	VBROADCASTSS (BX), Z1
+	VBROADCASTSS (SI), Z1
 	VMOVAPS      Z1, K1, Z0
-	VMOVUPS      Z0, (DX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l188
+	VMOVUPS      Z0, (DX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l308
 
-l189:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l190
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS.Z    (CX)(R8*4), K1, Z2
-	VCMPPS       $0x0e, Z1, Z2, K2
+l309:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l310
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS (BX), Z1
+	VMOVUPS.Z    (CX)(R9*4), K1, Z2
+	VCMPPS       $0x0e, Z1, Z2, K2
+	VBROADCASTSS (SI), Z1
 	VMOVAPS      Z1, K2, Z0
-	VMOVUPS      Z0, K1, (DX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (DX)(R9*4)
+	ADDQ         R10, R9
 
-l190:
-	MOVQ t+0(FP), R8
-	MOVQ 208(R8), R8
-	SHLQ $0x02, R8
-	ADDQ R8, AX
-	ADDQ R8, CX
-	ADDQ R8, DX
+l310:
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
+	LEAQ (DX)(R9*4), DX
 	ADDQ $0x04, BX
-	DECQ DI
-	JG   l185
+	ADDQ $0x04, SI
+	DECQ R8
+	JG   l305
 	VZEROUPPER
 	RET
 
@@ -4990,93 +8190,97 @@ TEXT ·avx512Float32HideColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 72(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 144(BX), BX
+	MOVQ 96(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 144(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l191:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l193
-
-l192:
-	VMOVUPS      (AX)(R8*4), Z0
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R8*4), Z2
-	VCMPPS       $0x0e, Z1, Z2, K1
-	VMOVUPS      (BX)(R8*4), Z2
-	VMOVAPS      Z2, K1, Z0
-	VMOVUPS      64(AX)(R8*4), Z2
-	VMOVUPS      64(CX)(R8*4), Z3
-	VCMPPS       $0x0e, Z1, Z3, K1
-	VMOVUPS      64(BX)(R8*4), Z3
-	VMOVAPS      Z3, K1, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
-	VMOVUPS      128(CX)(R8*4), Z4
-	VCMPPS       $0x0e, Z1, Z4, K1
-	VMOVUPS      128(BX)(R8*4), Z4
-	VMOVAPS      Z4, K1, Z3
-	VMOVUPS      192(AX)(R8*4), Z4
-	VMOVUPS      192(CX)(R8*4), Z5
-	VCMPPS       $0x0e, Z1, Z5, K1
-	VMOVUPS      192(BX)(R8*4), Z1
-	VMOVAPS      Z1, K1, Z4
-	VMOVUPS      Z0, (DX)(R8*4)
-	VMOVUPS      Z2, 64(DX)(R8*4)
-	VMOVUPS      Z3, 128(DX)(R8*4)
-	VMOVUPS      Z4, 192(DX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l192
-
-l193:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l195
-
-l194:
-	VMOVUPS      (AX)(R8*4), Z0
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R8*4), Z2
-	VCMPPS       $0x0e, Z1, Z2, K1
-	VMOVUPS      (BX)(R8*4), Z1
-	VMOVAPS      Z1, K1, Z0
-	VMOVUPS      Z0, (DX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l194
-
-l195:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l196
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS.Z    (CX)(R8*4), K1, Z2
-	VCMPPS       $0x0e, Z1, Z2, K2
-	VMOVUPS.Z    (BX)(R8*4), K1, Z1
-	VMOVAPS      Z1, K2, Z0
-	VMOVUPS      Z0, K1, (DX)(R8*4)
-	ADDQ         R9, R8
-
-l196:
+	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 208(R8), R8
-	SHLQ $0x02, R8
-	ADDQ R8, AX
-	ADDQ R8, CX
-	ADDQ R8, DX
-	DECQ DI
-	JG   l191
+	MOVQ 192(R8), R8
+
+l311:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l313
+
+l312:
+	VMOVUPS (AX)(R9*4), Z0
+	VMOVUPS (BX)(R9*4), Z1
+	VMOVUPS (CX)(R9*4), Z2
+	VCMPPS  $0x0e, Z1, Z2, K1
+	VMOVUPS (SI)(R9*4), Z1
+	VMOVAPS Z1, K1, Z0
+	VMOVUPS 64(AX)(R9*4), Z1
+	VMOVUPS 64(BX)(R9*4), Z2
+	VMOVUPS 64(CX)(R9*4), Z3
+	VCMPPS  $0x0e, Z2, Z3, K1
+	VMOVUPS 64(SI)(R9*4), Z2
+	VMOVAPS Z2, K1, Z1
+	VMOVUPS 128(AX)(R9*4), Z2
+	VMOVUPS 128(BX)(R9*4), Z3
+	VMOVUPS 128(CX)(R9*4), Z4
+	VCMPPS  $0x0e, Z3, Z4, K1
+	VMOVUPS 128(SI)(R9*4), Z3
+	VMOVAPS Z3, K1, Z2
+	VMOVUPS 192(AX)(R9*4), Z3
+	VMOVUPS 192(BX)(R9*4), Z4
+	VMOVUPS 192(CX)(R9*4), Z5
+	VCMPPS  $0x0e, Z4, Z5, K1
+	VMOVUPS 192(SI)(R9*4), Z4
+	VMOVAPS Z4, K1, Z3
+	VMOVUPS Z0, (DX)(R9*4)
+	VMOVUPS Z1, 64(DX)(R9*4)
+	VMOVUPS Z2, 128(DX)(R9*4)
+	VMOVUPS Z3, 192(DX)(R9*4)
+	ADDQ    $0x40, R9
+	CMPQ    R9, R10
+	JLE     l312
+
+l313:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l315
+
+l314:
+	VMOVUPS (AX)(R9*4), Z0
+	VMOVUPS (BX)(R9*4), Z1
+	VMOVUPS (CX)(R9*4), Z2
+	VCMPPS  $0x0e, Z1, Z2, K1
+	VMOVUPS (SI)(R9*4), Z1
+	VMOVAPS Z1, K1, Z0
+	VMOVUPS Z0, (DX)(R9*4)
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l314
+
+l315:
+	MOVQ      DI, R10
+	SUBQ      R9, R10
+	TESTQ     R10, R10
+	JZ        l316
+	MOVQ      $-1, R11
+	BZHIQ     R10, R11, R11
+	KMOVW     R11, K1
+	VMOVUPS.Z (AX)(R9*4), K1, Z0
+	VMOVUPS.Z (BX)(R9*4), K1, Z1
+	VMOVUPS.Z (CX)(R9*4), K1, Z2
+	VCMPPS    $0x0e, Z1, Z2, K2
+	VMOVUPS.Z (SI)(R9*4), K1, Z1
+	VMOVAPS   Z1, K2, Z0
+	VMOVUPS   Z0, K1, (DX)(R9*4)
+	ADDQ      R10, R9
+
+l316:
+	MOVQ t+0(FP), R9
+	MOVQ 208(R9), R9
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
+	LEAQ (DX)(R9*4), DX
+	DECQ R8
+	JG   l311
 	VZEROUPPER
 	RET
 
@@ -5100,14 +8304,14 @@ TEXT ·avx512Float32MinusExpRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l197:
+l317:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l199
+	JG   l319
 
-l198:
+l318:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5205,15 +8409,15 @@ l198:
 	VMOVUPS      Z0, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l198
+	JLE          l318
 
-l199:
+l319:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l201
+	JG   l321
 
-l200:
+l320:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5251,13 +8455,13 @@ l200:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l200
+	JLE          l320
 
-l201:
+l321:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l202
+	JZ           l322
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -5298,15 +8502,12 @@ l201:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l202:
+l322:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -5314,7 +8515,7 @@ l202:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l197
+	JG    l317
 	VZEROUPPER
 	RET
 
@@ -5359,14 +8560,14 @@ TEXT ·avx512Float32MinusExpColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l203:
+l323:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l205
+	JG   l325
 
-l204:
+l324:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5467,15 +8668,15 @@ l204:
 	VMOVUPS      Z0, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l204
+	JLE          l324
 
-l205:
+l325:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l207
+	JG   l327
 
-l206:
+l326:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5513,13 +8714,13 @@ l206:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l206
+	JLE          l326
 
-l207:
+l327:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l208
+	JZ           l328
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -5560,22 +8761,19 @@ l207:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l208:
+l328:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l203
+	JG    l323
 	VZEROUPPER
 	RET
 
@@ -5599,7 +8797,7 @@ TEXT ·avx512Float32MinusExpStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l209:
+l329:
 	XORQ         R10, R10
 	MOVQ         DX, R11
 	NEGQ         R11
@@ -5608,7 +8806,7 @@ l209:
 	CMPQ         R11, R8
 	CMOVQGT      R8, R11
 	TESTQ        R11, R11
-	JZ           l210
+	JZ           l330
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -5649,13 +8847,13 @@ l209:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l210:
+l330:
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l212
+	JG   l332
 
-l211:
+l331:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5753,15 +8951,15 @@ l211:
 	VMOVNTPS     Z0, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l211
+	JLE          l331
 
-l212:
+l332:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l214
+	JG   l334
 
-l213:
+l333:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -5799,13 +8997,13 @@ l213:
 	VMOVNTPS     Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l213
+	JLE          l333
 
-l214:
+l334:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l215
+	JZ           l335
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -5846,15 +9044,12 @@ l214:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l215:
+l335:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
-	SHLQ  $0x02, R10
-	ADDQ  R10, AX
-	ADDQ  R10, CX
-	ADDQ  R10, DX
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
 	MOVQ  t+0(FP), R11
 	MOVQ  232(R11), R11
 	IMULQ R10, R11
@@ -5862,7 +9057,439 @@ l215:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l209
+	JG    l329
+	VZEROUPPER
+	RET
+
+// func avx512Float32MinusExpRowsFloat16XYOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32MinusExpRowsFloat16XYOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l336:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l338
+
+l337:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VCVTPH2PS    (CX)(R10*2), Z0
+	VCVTPH2PS    32(CX)(R10*2), Z1
+	VCVTPH2PS    64(CX)(R10*2), Z2
+	VCVTPH2PS    96(CX)(R10*2), Z3
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z1, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z2, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z3, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z1
+	VFMSUB213PS  Z7, Z5, Z2
+	VFMSUB213PS  Z8, Z5, Z3
+	VBROADCASTSS c3921847d<>+0(SB), Z5
+	VBROADCASTSS c3921847d<>+0(SB), Z9
+	VBROADCASTSS c3921847d<>+0(SB), Z10
+	VBROADCASTSS c3921847d<>+0(SB), Z11
+	VBROADCASTSS c3aaf83da<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3d6357b7<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3e75fdef<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3f317218<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3f800000<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VCVTPH2PS    (AX)(R10*2), Z0
+	VBROADCASTSS (BX), Z1
+	VFNMADD213PS Z0, Z1, Z5
+	VCVTPH2PS    32(AX)(R10*2), Z0
+	VFNMADD213PS Z0, Z1, Z9
+	VCVTPH2PS    64(AX)(R10*2), Z0
+	VFNMADD213PS Z0, Z1, Z10
+	VCVTPH2PS    96(AX)(R10*2), Z0
+	VFNMADD213PS Z0, Z1, Z11
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z0
+	VMULPS       Z0, Z5, Z1
+	VMULPS       Z0, Z9, Z2
+	VMULPS       Z0, Z10, Z3
+	VMULPS       Z0, Z11, Z0
+	VCVTPS2PH    $0x00, Z1, (DX)(R10*2)
+	VCVTPS2PH    $0x00, Z2, 32(DX)(R10*2)
+	VCVTPS2PH    $0x00, Z3, 64(DX)(R10*2)
+	VCVTPS2PH    $0x00, Z0, 96(DX)(R10*2)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l337
+
+l338:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l340
+
+l339:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VCVTPH2PS    (CX)(R10*2), Z0
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VCVTPH2PS    (AX)(R10*2), Z0
+	VBROADCASTSS (BX), Z1
+	VFNMADD213PS Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z0
+	VMULPS       Z0, Z2, Z0
+	VCVTPS2PH    $0x00, Z0, (DX)(R10*2)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l339
+
+l340:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l336
+	VZEROUPPER
+	RET
+
+// func avx512Float32MinusExpRowsBFloat16XYOut(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32MinusExpRowsBFloat16XYOut(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l341:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l343
+
+l342:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VPMOVZXWD    (CX)(R10*2), Z0
+	VPSLLD       $0x10, Z0, Z0
+	VPMOVZXWD    32(CX)(R10*2), Z1
+	VPSLLD       $0x10, Z1, Z1
+	VPMOVZXWD    64(CX)(R10*2), Z2
+	VPSLLD       $0x10, Z2, Z2
+	VPMOVZXWD    96(CX)(R10*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z1, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z2, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z3, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z1
+	VFMSUB213PS  Z7, Z5, Z2
+	VFMSUB213PS  Z8, Z5, Z3
+	VBROADCASTSS c3921847d<>+0(SB), Z5
+	VBROADCASTSS c3921847d<>+0(SB), Z9
+	VBROADCASTSS c3921847d<>+0(SB), Z10
+	VBROADCASTSS c3921847d<>+0(SB), Z11
+	VBROADCASTSS c3aaf83da<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3d6357b7<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3e75fdef<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3f317218<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3f800000<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VPMOVZXWD    (AX)(R10*2), Z0
+	VPSLLD       $0x10, Z0, Z0
+	VBROADCASTSS (BX), Z1
+	VFNMADD213PS Z0, Z1, Z5
+	VPMOVZXWD    32(AX)(R10*2), Z0
+	VPSLLD       $0x10, Z0, Z0
+	VFNMADD213PS Z0, Z1, Z9
+	VPMOVZXWD    64(AX)(R10*2), Z0
+	VPSLLD       $0x10, Z0, Z0
+	VFNMADD213PS Z0, Z1, Z10
+	VPMOVZXWD    96(AX)(R10*2), Z0
+	VPSLLD       $0x10, Z0, Z0
+	VFNMADD213PS Z0, Z1, Z11
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z0
+	VMULPS       Z0, Z5, Z1
+	VMULPS       Z0, Z9, Z2
+	VMULPS       Z0, Z10, Z3
+	VMULPS       Z0, Z11, Z0
+	VPSRLD       $0x10, Z1, Z4
+	VBROADCASTSS c1<>+0(SB), Z5
+	VANDPS       Z5, Z4, Z4
+	VBROADCASTSS c7fff<>+0(SB), Z5
+	VPADDD       Z5, Z4, Z4
+	VPADDD       Z1, Z4, Z4
+	VBROADCASTSS c400000<>+0(SB), Z5
+	VCMPPS       $0x03, Z1, Z1, K1
+	VORPS        Z5, Z1, K1, Z4
+	VPSRLD       $0x10, Z4, Z4
+	VPMOVDW      Z4, (DX)(R10*2)
+	VPSRLD       $0x10, Z2, Z1
+	VBROADCASTSS c1<>+0(SB), Z4
+	VANDPS       Z4, Z1, Z1
+	VBROADCASTSS c7fff<>+0(SB), Z4
+	VPADDD       Z4, Z1, Z1
+	VPADDD       Z2, Z1, Z1
+	VBROADCASTSS c400000<>+0(SB), Z4
+	VCMPPS       $0x03, Z2, Z2, K1
+	VORPS        Z4, Z2, K1, Z1
+	VPSRLD       $0x10, Z1, Z1
+	VPMOVDW      Z1, 32(DX)(R10*2)
+	VPSRLD       $0x10, Z3, Z1
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VPADDD       Z3, Z1, Z1
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z3, Z3, K1
+	VORPS        Z2, Z3, K1, Z1
+	VPSRLD       $0x10, Z1, Z1
+	VPMOVDW      Z1, 64(DX)(R10*2)
+	VPSRLD       $0x10, Z0, Z1
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z2, Z0, K1, Z1
+	VPSRLD       $0x10, Z1, Z1
+	VPMOVDW      Z1, 96(DX)(R10*2)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l342
+
+l343:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l345
+
+l344:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VPMOVZXWD    (CX)(R10*2), Z0
+	VPSLLD       $0x10, Z0, Z0
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VPMOVZXWD    (AX)(R10*2), Z0
+	VPSLLD       $0x10, Z0, Z0
+	VBROADCASTSS (BX), Z1
+	VFNMADD213PS Z0, Z1, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z0
+	VMULPS       Z0, Z2, Z0
+	VPSRLD       $0x10, Z0, Z1
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z2, Z0, K1, Z1
+	VPSRLD       $0x10, Z1, Z1
+	VPMOVDW      Z1, (DX)(R10*2)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l344
+
+l345:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l341
 	VZEROUPPER
 	RET
 
@@ -5884,14 +9511,14 @@ TEXT ·avx512Float32BlendRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l216:
+l346:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l218
+	JG   l348
 
-l217:
+l347:
 	VMOVUPS      (CX)(R9*4), Z0
 	VBROADCASTSS (SI), Z1
 	VMULPS       Z1, Z0, Z0
@@ -5916,15 +9543,15 @@ l217:
 	VMOVUPS      Z3, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l217
+	JLE          l347
 
-l218:
+l348:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l220
+	JG   l350
 
-l219:
+l349:
 	VMOVUPS      (CX)(R9*4), Z0
 	VBROADCASTSS (SI), Z1
 	VMULPS       Z1, Z0, Z0
@@ -5934,13 +9561,13 @@ l219:
 	VMOVUPS      Z1, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l219
+	JLE          l349
 
-l220:
+l350:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l221
+	JZ           l351
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -5953,17 +9580,16 @@ l220:
 	VMOVUPS      Z1, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l221:
+l351:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, DX
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
+	LEAQ (DX)(R9*4), DX
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l216
+	JG   l346
 	VZEROUPPER
 	RET
 
@@ -5985,14 +9611,14 @@ TEXT ·avx512Float32BlendColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l222:
+l352:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l224
+	JG   l354
 
-l223:
+l353:
 	VMOVUPS     (CX)(R9*4), Z0
 	VMOVUPS     (SI)(R9*4), Z1
 	VMULPS      Z1, Z0, Z0
@@ -6023,15 +9649,15 @@ l223:
 	VMOVUPS     Z2, 192(DX)(R9*4)
 	ADDQ        $0x40, R9
 	CMPQ        R9, R10
-	JLE         l223
+	JLE         l353
 
-l224:
+l354:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l226
+	JG   l356
 
-l225:
+l355:
 	VMOVUPS     (CX)(R9*4), Z0
 	VMOVUPS     (SI)(R9*4), Z1
 	VMULPS      Z1, Z0, Z0
@@ -6041,13 +9667,13 @@ l225:
 	VMOVUPS     Z1, (DX)(R9*4)
 	ADDQ        $0x10, R9
 	CMPQ        R9, R10
-	JLE         l225
+	JLE         l355
 
-l226:
+l356:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l227
+	JZ          l357
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -6060,15 +9686,14 @@ l226:
 	VMOVUPS     Z1, K1, (DX)(R9*4)
 	ADDQ        R10, R9
 
-l227:
+l357:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, DX
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
+	LEAQ (DX)(R9*4), DX
 	DECQ R8
-	JG   l222
+	JG   l352
 	VZEROUPPER
 	RET
 
@@ -6090,14 +9715,14 @@ TEXT ·avx512Float32BlendSquareRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l228:
+l358:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l230
+	JG   l360
 
-l229:
+l359:
 	VMOVUPS      (CX)(R9*4), Z0
 	VBROADCASTSS (SI), Z1
 	VMULPS       Z1, Z0, Z0
@@ -6130,15 +9755,15 @@ l229:
 	VMOVUPS      Z3, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l229
+	JLE          l359
 
-l230:
+l360:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l232
+	JG   l362
 
-l231:
+l361:
 	VMOVUPS      (CX)(R9*4), Z0
 	VBROADCASTSS (SI), Z1
 	VMULPS       Z1, Z0, Z0
@@ -6150,13 +9775,13 @@ l231:
 	VMOVUPS      Z1, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l231
+	JLE          l361
 
-l232:
+l362:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l233
+	JZ           l363
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -6171,17 +9796,16 @@ l232:
 	VMOVUPS      Z1, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l233:
+l363:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, DX
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
+	LEAQ (DX)(R9*4), DX
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l228
+	JG   l358
 	VZEROUPPER
 	RET
 
@@ -6203,14 +9827,14 @@ TEXT ·avx512Float32BlendSquareColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l234:
+l364:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l236
+	JG   l366
 
-l235:
+l365:
 	VMOVUPS     (CX)(R9*4), Z0
 	VMOVUPS     (SI)(R9*4), Z1
 	VMULPS      Z1, Z0, Z0
@@ -6249,15 +9873,15 @@ l235:
 	VMOVUPS     Z2, 192(DX)(R9*4)
 	ADDQ        $0x40, R9
 	CMPQ        R9, R10
-	JLE         l235
+	JLE         l365
 
-l236:
+l366:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l238
+	JG   l368
 
-l237:
+l367:
 	VMOVUPS     (CX)(R9*4), Z0
 	VMOVUPS     (SI)(R9*4), Z1
 	VMULPS      Z1, Z0, Z0
@@ -6269,13 +9893,13 @@ l237:
 	VMOVUPS     Z1, (DX)(R9*4)
 	ADDQ        $0x10, R9
 	CMPQ        R9, R10
-	JLE         l237
+	JLE         l367
 
-l238:
+l368:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l239
+	JZ          l369
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -6290,15 +9914,14 @@ l238:
 	VMOVUPS     Z1, K1, (DX)(R9*4)
 	ADDQ        R10, R9
 
-l239:
+l369:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
-	SHLQ $0x02, R9
-	ADDQ R9, AX
-	ADDQ R9, CX
-	ADDQ R9, DX
+	LEAQ (AX)(R9*4), AX
+	LEAQ (CX)(R9*4), CX
+	LEAQ (DX)(R9*4), DX
 	DECQ R8
-	JG   l234
+	JG   l364
 	VZEROUPPER
 	RET
 
@@ -6324,14 +9947,14 @@ TEXT ·avx512Float32AdamStepRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 192(R10), R10
 
-l240:
+l370:
 	XORQ R11, R11
 	MOVQ R9, R12
 	SUBQ $0x40, R12
 	CMPQ R11, R12
-	JG   l242
+	JG   l372
 
-l241:
+l371:
 	VMOVUPS      (DX)(R11*4), Z0
 	VSQRTPS      Z0, Z0
 	VMOVUPS      64(DX)(R11*4), Z1
@@ -6375,15 +9998,15 @@ l241:
 	VMOVUPS      Z3, 192(BX)(R11*4)
 	ADDQ         $0x40, R11
 	CMPQ         R11, R12
-	JLE          l241
+	JLE          l371
 
-l242:
+l372:
 	MOVQ R9, R12
 	SUBQ $0x10, R12
 	CMPQ R11, R12
-	JG   l244
+	JG   l374
 
-l243:
+l373:
 	VMOVUPS      (DX)(R11*4), Z0
 	VSQRTPS      Z0, Z0
 	MOVQ         t+0(FP), R13
@@ -6400,13 +10023,13 @@ l243:
 	VMOVUPS      Z0, (BX)(R11*4)
 	ADDQ         $0x10, R11
 	CMPQ         R11, R12
-	JLE          l243
+	JLE          l373
 
-l244:
+l374:
 	MOVQ         R9, R12
 	SUBQ         R11, R12
 	TESTQ        R12, R12
-	JZ           l245
+	JZ           l375
 	MOVQ         $-1, R13
 	BZHIQ        R12, R13, R13
 	KMOVW        R13, K1
@@ -6426,19 +10049,18 @@ l244:
 	VMOVUPS      Z0, K1, (BX)(R11*4)
 	ADDQ         R12, R11
 
-l245:
+l375:
 	MOVQ t+0(FP), R11
 	MOVQ 208(R11), R11
-	SHLQ $0x02, R11
-	ADDQ R11, AX
-	ADDQ R11, CX
-	ADDQ R11, DX
-	ADDQ R11, BX
+	LEAQ (AX)(R11*4), AX
+	LEAQ (CX)(R11*4), CX
+	LEAQ (DX)(R11*4), DX
+	LEAQ (BX)(R11*4), BX
 	ADDQ $0x04, SI
 	ADDQ $0x04, DI
 	ADDQ $0x04, R8
 	DECQ R10
-	JG   l240
+	JG   l370
 	VZEROUPPER
 	RET
 
@@ -6464,14 +10086,14 @@ TEXT ·avx512Float32AdamStepColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 192(R10), R10
 
-l246:
+l376:
 	XORQ R11, R11
 	MOVQ R9, R12
 	SUBQ $0x40, R12
 	CMPQ R11, R12
-	JG   l248
+	JG   l378
 
-l247:
+l377:
 	VMOVUPS      (DX)(R11*4), Z0
 	VSQRTPS      Z0, Z0
 	VMOVUPS      64(DX)(R11*4), Z1
@@ -6524,15 +10146,15 @@ l247:
 	VMOVUPS      Z3, 192(BX)(R11*4)
 	ADDQ         $0x40, R11
 	CMPQ         R11, R12
-	JLE          l247
+	JLE          l377
 
-l248:
+l378:
 	MOVQ R9, R12
 	SUBQ $0x10, R12
 	CMPQ R11, R12
-	JG   l250
+	JG   l380
 
-l249:
+l379:
 	VMOVUPS      (DX)(R11*4), Z0
 	VSQRTPS      Z0, Z0
 	MOVQ         t+0(FP), R13
@@ -6549,13 +10171,13 @@ l249:
 	VMOVUPS      Z0, (BX)(R11*4)
 	ADDQ         $0x10, R11
 	CMPQ         R11, R12
-	JLE          l249
+	JLE          l379
 
-l250:
+l380:
 	MOVQ         R9, R12
 	SUBQ         R11, R12
 	TESTQ        R12, R12
-	JZ           l251
+	JZ           l381
 	MOVQ         $-1, R13
 	BZHIQ        R12, R13, R13
 	KMOVW        R13, K1
@@ -6575,16 +10197,15 @@ l250:
 	VMOVUPS      Z0, K1, (BX)(R11*4)
 	ADDQ         R12, R11
 
-l251:
+l381:
 	MOVQ t+0(FP), R11
 	MOVQ 208(R11), R11
-	SHLQ $0x02, R11
-	ADDQ R11, AX
-	ADDQ R11, CX
-	ADDQ R11, DX
-	ADDQ R11, BX
+	LEAQ (AX)(R11*4), AX
+	LEAQ (CX)(R11*4), CX
+	LEAQ (DX)(R11*4), DX
+	LEAQ (BX)(R11*4), BX
 	DECQ R10
-	JG   l246
+	JG   l376
 	VZEROUPPER
 	RET
 
@@ -6600,14 +10221,14 @@ TEXT ·avx512Float32TanhRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l252:
+l382:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x40, DI
 	CMPQ SI, DI
-	JG   l254
+	JG   l384
 
-l253:
+l383:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
 	VBROADCASTSS 240(R8), Z1
@@ -6726,15 +10347,15 @@ l253:
 	VMOVUPS      Z1, 192(CX)(SI*4)
 	ADDQ         $0x40, SI
 	CMPQ         SI, DI
-	JLE          l253
+	JLE          l383
 
-l254:
+l384:
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l256
+	JG   l386
 
-l255:
+l385:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
 	VBROADCASTSS 240(R8), Z1
@@ -6778,13 +10399,13 @@ l255:
 	VMOVUPS      Z0, (CX)(SI*4)
 	ADDQ         $0x10, SI
 	CMPQ         SI, DI
-	JLE          l255
+	JLE          l385
 
-l256:
+l386:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l257
+	JZ           l387
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
@@ -6831,14 +10452,13 @@ l256:
 	VMOVUPS      Z0, K1, (CX)(SI*4)
 	ADDQ         DI, SI
 
-l257:
+l387:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
-	SHLQ $0x02, SI
-	ADDQ SI, AX
-	ADDQ SI, CX
+	LEAQ (AX)(SI*4), AX
+	LEAQ (CX)(SI*4), CX
 	DECQ BX
-	JG   l252
+	JG   l382
 	VZEROUPPER
 	RET
 
@@ -6866,14 +10486,14 @@ TEXT ·avx512Float32TanhColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l258:
+l388:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x40, DI
 	CMPQ SI, DI
-	JG   l260
+	JG   l390
 
-l259:
+l389:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
 	VBROADCASTSS 240(R8), Z1
@@ -6992,15 +10612,15 @@ l259:
 	VMOVUPS      Z1, 192(CX)(SI*4)
 	ADDQ         $0x40, SI
 	CMPQ         SI, DI
-	JLE          l259
+	JLE          l389
 
-l260:
+l390:
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l262
+	JG   l392
 
-l261:
+l391:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
 	VBROADCASTSS 240(R8), Z1
@@ -7044,13 +10664,13 @@ l261:
 	VMOVUPS      Z0, (CX)(SI*4)
 	ADDQ         $0x10, SI
 	CMPQ         SI, DI
-	JLE          l261
+	JLE          l391
 
-l262:
+l392:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l263
+	JZ           l393
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
@@ -7097,14 +10717,13 @@ l262:
 	VMOVUPS      Z0, K1, (CX)(SI*4)
 	ADDQ         DI, SI
 
-l263:
+l393:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
-	SHLQ $0x02, SI
-	ADDQ SI, AX
-	ADDQ SI, CX
+	LEAQ (AX)(SI*4), AX
+	LEAQ (CX)(SI*4), CX
 	DECQ BX
-	JG   l258
+	JG   l388
 	VZEROUPPER
 	RET
 
@@ -7122,14 +10741,14 @@ TEXT ·avx512Float32TanhGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l264:
+l394:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l266
+	JG   l396
 
-l265:
+l395:
 	VMOVUPS      (CX)(DI*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*4), Z2
@@ -7157,15 +10776,15 @@ l265:
 	VMOVUPS      Z3, 192(DX)(DI*4)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l265
+	JLE          l395
 
-l266:
+l396:
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l268
+	JG   l398
 
-l267:
+l397:
 	VMOVUPS      (CX)(DI*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*4), Z2
@@ -7175,13 +10794,13 @@ l267:
 	VMOVUPS      Z0, (DX)(DI*4)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l267
+	JLE          l397
 
-l268:
+l398:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l269
+	JZ           l399
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
@@ -7194,15 +10813,14 @@ l268:
 	VMOVUPS      Z0, K1, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l269:
+l399:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
-	SHLQ $0x02, DI
-	ADDQ DI, AX
-	ADDQ DI, CX
-	ADDQ DI, DX
+	LEAQ (AX)(DI*4), AX
+	LEAQ (CX)(DI*4), CX
+	LEAQ (DX)(DI*4), DX
 	DECQ SI
-	JG   l264
+	JG   l394
 	VZEROUPPER
 	RET
 
@@ -7220,14 +10838,14 @@ TEXT ·avx512Float32TanhGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l270:
+l400:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l272
+	JG   l402
 
-l271:
+l401:
 	VMOVUPS      (CX)(DI*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*4), Z2
@@ -7255,15 +10873,15 @@ l271:
 	VMOVUPS      Z3, 192(DX)(DI*4)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l271
+	JLE          l401
 
-l272:
+l402:
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l274
+	JG   l404
 
-l273:
+l403:
 	VMOVUPS      (CX)(DI*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*4), Z2
@@ -7273,13 +10891,13 @@ l273:
 	VMOVUPS      Z0, (DX)(DI*4)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l273
+	JLE          l403
 
-l274:
+l404:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l275
+	JZ           l405
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
@@ -7292,15 +10910,14 @@ l274:
 	VMOVUPS      Z0, K1, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l275:
+l405:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
-	SHLQ $0x02, DI
-	ADDQ DI, AX
-	ADDQ DI, CX
-	ADDQ DI, DX
+	LEAQ (AX)(DI*4), AX
+	LEAQ (CX)(DI*4), CX
+	LEAQ (DX)(DI*4), DX
 	DECQ SI
-	JG   l270
+	JG   l400
 	VZEROUPPER
 	RET
 
@@ -7315,7 +10932,7 @@ TEXT ·avx512Float32Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l276:
+l406:
 	VCVTPS2PD (CX), Y1
 	VADDPD    (AX), Y1, Y1
 	VMOVUPD   Y1, (AX)
@@ -7323,7 +10940,7 @@ l276:
 	ADDQ      $0x20, AX
 	ADDQ      $0x10, CX
 	SUBQ      $0x04, DX
-	JG        l276
+	JG        l406
 	VZEROUPPER
 	RET
 
@@ -7343,7 +10960,7 @@ TEXT ·avx512Float32Multiply1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l277:
+l407:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7370,9 +10987,9 @@ l277:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l279
+	JL         l409
 
-l278:
+l408:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -7433,13 +11050,13 @@ l278:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l278
+	JGE          l408
 
-l279:
+l409:
 	CMPQ R11, $0x01
-	JL   l281
+	JL   l411
 
-l280:
+l410:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -7461,9 +11078,9 @@ l280:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l280
+	JGE          l410
 
-l281:
+l411:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7487,7 +11104,7 @@ l281:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l277
+	JG      l407
 	VZEROUPPER
 	RET
 
@@ -7507,7 +11124,7 @@ TEXT ·avx512Float32Multiply2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l282:
+l412:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7542,9 +11159,9 @@ l282:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l284
+	JL         l414
 
-l283:
+l413:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -7625,13 +11242,13 @@ l283:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l283
+	JGE          l413
 
-l284:
+l414:
 	CMPQ R11, $0x01
-	JL   l286
+	JL   l416
 
-l285:
+l415:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -7658,9 +11275,9 @@ l285:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l285
+	JGE          l415
 
-l286:
+l416:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7692,7 +11309,7 @@ l286:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l282
+	JG      l412
 	VZEROUPPER
 	RET
 
@@ -7712,7 +11329,7 @@ TEXT ·avx512Float32Multiply3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l287:
+l417:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -7755,9 +11372,9 @@ l287:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l289
+	JL         l419
 
-l288:
+l418:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -7858,13 +11475,13 @@ l288:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l288
+	JGE          l418
 
-l289:
+l419:
 	CMPQ R11, $0x01
-	JL   l291
+	JL   l421
 
-l290:
+l420:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -7896,9 +11513,9 @@ l290:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l290
+	JGE          l420
 
-l291:
+l421:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -7938,7 +11555,7 @@ l291:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l287
+	JG      l417
 	VZEROUPPER
 	RET
 
@@ -7958,7 +11575,7 @@ TEXT ·avx512Float32Multiply4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l292:
+l422:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8009,9 +11626,9 @@ l292:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l294
+	JL         l424
 
-l293:
+l423:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -8132,13 +11749,13 @@ l293:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l293
+	JGE          l423
 
-l294:
+l424:
 	CMPQ R11, $0x01
-	JL   l296
+	JL   l426
 
-l295:
+l425:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -8175,9 +11792,9 @@ l295:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l295
+	JGE          l425
 
-l296:
+l426:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8225,7 +11842,7 @@ l296:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l292
+	JG      l422
 	VZEROUPPER
 	RET
 
@@ -8245,7 +11862,7 @@ TEXT ·avx512Float32Multiply5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l297:
+l427:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8304,9 +11921,9 @@ l297:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l299
+	JL         l429
 
-l298:
+l428:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -8447,13 +12064,13 @@ l298:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l298
+	JGE          l428
 
-l299:
+l429:
 	CMPQ R11, $0x01
-	JL   l301
+	JL   l431
 
-l300:
+l430:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -8495,9 +12112,9 @@ l300:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l300
+	JGE          l430
 
-l301:
+l431:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8553,7 +12170,7 @@ l301:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l297
+	JG      l427
 	VZEROUPPER
 	RET
 
@@ -8573,7 +12190,7 @@ TEXT ·avx512Float32Multiply6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l302:
+l432:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8640,9 +12257,9 @@ l302:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l304
+	JL         l434
 
-l303:
+l433:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -8803,13 +12420,13 @@ l303:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l303
+	JGE          l433
 
-l304:
+l434:
 	CMPQ R11, $0x01
-	JL   l306
+	JL   l436
 
-l305:
+l435:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -8856,9 +12473,9 @@ l305:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l305
+	JGE          l435
 
-l306:
+l436:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -8922,7 +12539,7 @@ l306:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l302
+	JG      l432
 	VZEROUPPER
 	RET
 
@@ -8942,7 +12559,7 @@ TEXT ·avx512Float32MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l307:
+l437:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -8969,9 +12586,9 @@ l307:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l309
+	JL         l439
 
-l308:
+l438:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -9028,13 +12645,13 @@ l308:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l308
+	JGE          l438
 
-l309:
+l439:
 	CMPQ R8, $0x01
-	JL   l311
+	JL   l441
 
-l310:
+l440:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -9052,9 +12669,9 @@ l310:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l310
+	JGE          l440
 
-l311:
+l441:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -9078,7 +12695,7 @@ l311:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l307
+	JG      l437
 	VZEROUPPER
 	RET
 
@@ -9098,7 +12715,7 @@ TEXT ·avx512Float32MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l312:
+l442:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -9133,9 +12750,9 @@ l312:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l314
+	JL         l444
 
-l313:
+l443:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -9212,13 +12829,13 @@ l313:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l313
+	JGE          l443
 
-l314:
+l444:
 	CMPQ R8, $0x01
-	JL   l316
+	JL   l446
 
-l315:
+l445:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -9241,9 +12858,9 @@ l315:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l315
+	JGE          l445
 
-l316:
+l446:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -9275,7 +12892,7 @@ l316:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l312
+	JG      l442
 	VZEROUPPER
 	RET
 
@@ -9295,7 +12912,7 @@ TEXT ·avx512Float32MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l317:
+l447:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -9338,9 +12955,9 @@ l317:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l319
+	JL         l449
 
-l318:
+l448:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -9437,13 +13054,13 @@ l318:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l318
+	JGE          l448
 
-l319:
+l449:
 	CMPQ R8, $0x01
-	JL   l321
+	JL   l451
 
-l320:
+l450:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -9471,9 +13088,9 @@ l320:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l320
+	JGE          l450
 
-l321:
+l451:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -9513,7 +13130,7 @@ l321:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l317
+	JG      l447
 	VZEROUPPER
 	RET
 
@@ -9533,7 +13150,7 @@ TEXT ·avx512Float32MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l322:
+l452:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -9584,9 +13201,9 @@ l322:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l324
+	JL         l454
 
-l323:
+l453:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -9703,13 +13320,13 @@ l323:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l323
+	JGE          l453
 
-l324:
+l454:
 	CMPQ R8, $0x01
-	JL   l326
+	JL   l456
 
-l325:
+l455:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -9742,9 +13359,9 @@ l325:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l325
+	JGE          l455
 
-l326:
+l456:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -9792,7 +13409,7 @@ l326:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l322
+	JG      l452
 	VZEROUPPER
 	RET
 
@@ -9812,7 +13429,7 @@ TEXT ·avx512Float32MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l327:
+l457:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -9871,9 +13488,9 @@ l327:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l329
+	JL         l459
 
-l328:
+l458:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -10010,13 +13627,13 @@ l328:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l328
+	JGE          l458
 
-l329:
+l459:
 	CMPQ R8, $0x01
-	JL   l331
+	JL   l461
 
-l330:
+l460:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -10054,9 +13671,9 @@ l330:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l330
+	JGE          l460
 
-l331:
+l461:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -10112,7 +13729,7 @@ l331:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l327
+	JG      l457
 	VZEROUPPER
 	RET
 
@@ -10132,7 +13749,7 @@ TEXT ·avx512Float32MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l332:
+l462:
 	MOVQ       t+0(FP), R8
 	MOVQ       120(R8), R8
 	SHLQ       $0x02, R8
@@ -10199,9 +13816,9 @@ l332:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l334
+	JL         l464
 
-l333:
+l463:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -10358,13 +13975,13 @@ l333:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l333
+	JGE          l463
 
-l334:
+l464:
 	CMPQ R8, $0x01
-	JL   l336
+	JL   l466
 
-l335:
+l465:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -10407,9 +14024,9 @@ l335:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l335
+	JGE          l465
 
-l336:
+l466:
 	MOVQ    t+0(FP), R8
 	MOVQ    128(R8), R8
 	SHLQ    $0x02, R8
@@ -10473,7 +14090,7 @@ l336:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l332
+	JG      l462
 	VZEROUPPER
 	RET
 
@@ -10493,13 +14110,13 @@ TEXT ·avx512Float32PackA(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l337:
+l467:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l338:
+l468:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -10508,11 +14125,11 @@ l338:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l338
+	JG         l468
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l337
+	JG         l467
 	VZEROUPPER
 	RET
 
@@ -10532,13 +14149,13 @@ TEXT ·avx512Float32PackB(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l339:
+l469:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l340:
+l470:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Z0
 	VMOVUPS    Z0, (R8)
@@ -10551,11 +14168,11 @@ l340:
 	ADDQ       $0x00000100, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l340
+	JG         l470
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l339
+	JG         l469
 	VZEROUPPER
 	RET
 
@@ -10572,10 +14189,10 @@ TEXT ·avx512Float32PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l341:
+l471:
 	MOVQ $0x00000010, SI
 
-l342:
+l472:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -10583,9 +14200,9 @@ l342:
 	MOVQ 48(DI), R10
 	MOVQ AX, DI
 
-l343:
+l473:
 	CMPQ      R10, $0x04
-	JL        l344
+	JL        l474
 	VMOVUPS   (R8), X0
 	VMOVUPS   (R8)(DX*1), X1
 	VUNPCKLPS X1, X0, X2
@@ -10606,12 +14223,12 @@ l343:
 	ADDQ      $0x00000010, R9
 	ADDQ      $0x00000400, DI
 	SUBQ      $0x04, R10
-	JMP       l343
+	JMP       l473
 
-l344:
-l345:
+l474:
+l475:
 	CMPQ   R10, $0x01
-	JL     l346
+	JL     l476
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -10624,16 +14241,16 @@ l345:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000100, DI
 	SUBQ   $0x01, R10
-	JMP    l345
+	JMP    l475
 
-l346:
+l476:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l342
+	JG   l472
 	LEAQ -240(DI), AX
 	DECQ BX
-	JG   l341
+	JG   l471
 	VZEROUPPER
 	RET
 
@@ -10652,14 +14269,14 @@ TEXT ·avx512Float32FromFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l347:
+l477:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l349
+	JG   l479
 
-l348:
+l478:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
@@ -10672,31 +14289,31 @@ l348:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l348
+	JLE        l478
 
-l349:
+l479:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l351
+	JG   l481
 
-l350:
+l480:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l350
+	JLE        l480
 
-l351:
+l481:
 	CMPQ       DI, DX
-	JE         l352
+	JE         l482
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l352:
+l482:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -10707,7 +14324,7 @@ l352:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l347
+	JG     l477
 	VZEROUPPER
 	RET
 
@@ -10726,14 +14343,14 @@ TEXT ·avx512Float32ToFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l353:
+l483:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l355
+	JG   l485
 
-l354:
+l484:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
@@ -10746,31 +14363,31 @@ l354:
 	VCVTPS2PH  $0x00, Z0, 96(CX)(DI*2)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l354
+	JLE        l484
 
-l355:
+l485:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l357
+	JG   l487
 
-l356:
+l486:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
 	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l356
+	JLE        l486
 
-l357:
+l487:
 	CMPQ       DI, DX
-	JE         l358
+	JE         l488
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
 	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
 
-l358:
+l488:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -10781,7 +14398,7 @@ l358:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l353
+	JG     l483
 	VZEROUPPER
 	RET
 
@@ -10800,14 +14417,14 @@ TEXT ·avx512Float32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l359:
+l489:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l361
+	JG   l491
 
-l360:
+l490:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
@@ -10824,33 +14441,33 @@ l360:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l360
+	JLE        l490
 
-l361:
+l491:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l363
+	JG   l493
 
-l362:
+l492:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
 	VPSLLD     $0x10, Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l362
+	JLE        l492
 
-l363:
+l493:
 	CMPQ       DI, DX
-	JE         l364
+	JE         l494
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
 	VPSLLD     $0x10, Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l364:
+l494:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -10861,7 +14478,7 @@ l364:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l359
+	JG     l489
 	VZEROUPPER
 	RET
 
@@ -10880,14 +14497,14 @@ TEXT ·avx512Float32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l365:
+l495:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l367
+	JG   l497
 
-l366:
+l496:
 	PREFETCHT1   (BX)(DI*2)
 	PREFETCHT1   64(BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
@@ -10940,15 +14557,15 @@ l366:
 	VPMOVDW      Z1, 96(CX)(DI*2)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l366
+	JLE          l496
 
-l367:
+l497:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l369
+	JG   l499
 
-l368:
+l498:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
 	VPSRLD       $0x10, Z0, Z1
@@ -10964,11 +14581,11 @@ l368:
 	VPMOVDW      Z1, (CX)(DI*2)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l368
+	JLE          l498
 
-l369:
+l499:
 	CMPQ         DI, DX
-	JE           l370
+	JE           l500
 	LEAQ         -16(DX), DI
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
@@ -10984,7 +14601,7 @@ l369:
 	VPSRLD       $0x10, Z1, Z1
 	VPMOVDW      Z1, (CX)(DI*2)
 
-l370:
+l500:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -10995,18 +14612,9 @@ l370:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l365
+	JG     l495
 	VZEROUPPER
 	RET
-
-DATA c1<>+0(SB)/8, $0x0000000000000001
-GLOBL c1<>(SB), RODATA|NOPTR, $8
-
-DATA c7fff<>+0(SB)/8, $0x0000000000007fff
-GLOBL c7fff<>(SB), RODATA|NOPTR, $8
-
-DATA c400000<>+0(SB)/8, $0x0000000000400000
-GLOBL c400000<>(SB), RODATA|NOPTR, $8
 
 // func avx512Float32FromFloat32(t *struct{Wide []float32; Stored []byte; Rows int; Cols int; WideStride int; StoredStride int; Ahead int})
 // Requires: AVX, AVX512F, MMX+
@@ -11023,14 +14631,14 @@ TEXT ·avx512Float32FromFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l371:
+l501:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l373
+	JG   l503
 
-l372:
+l502:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	PREFETCHT1 128(BX)(DI*4)
@@ -11045,31 +14653,31 @@ l372:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l372
+	JLE        l502
 
-l373:
+l503:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l375
+	JG   l505
 
-l374:
+l504:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l374
+	JLE        l504
 
-l375:
+l505:
 	CMPQ       DI, DX
-	JE         l376
+	JE         l506
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l376:
+l506:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -11080,7 +14688,7 @@ l376:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l371
+	JG     l501
 	VZEROUPPER
 	RET
 
@@ -11099,14 +14707,14 @@ TEXT ·avx512Float32ToFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l377:
+l507:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l379
+	JG   l509
 
-l378:
+l508:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	PREFETCHT1 128(BX)(DI*4)
@@ -11121,31 +14729,31 @@ l378:
 	VMOVUPS    Z0, 192(CX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l378
+	JLE        l508
 
-l379:
+l509:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l381
+	JG   l511
 
-l380:
+l510:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Z0
 	VMOVUPS    Z0, (CX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l380
+	JLE        l510
 
-l381:
+l511:
 	CMPQ       DI, DX
-	JE         l382
+	JE         l512
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Z0
 	VMOVUPS    Z0, (CX)(DI*4)
 
-l382:
+l512:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -11156,7 +14764,7 @@ l382:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l377
+	JG     l507
 	VZEROUPPER
 	RET
 
@@ -11175,14 +14783,14 @@ TEXT ·avx512Float32FromFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l383:
+l513:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l385
+	JG   l515
 
-l384:
+l514:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	PREFETCHT1   128(BX)(DI*8)
@@ -11209,15 +14817,15 @@ l384:
 	VMOVUPS      Z3, 192(AX)(DI*4)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l384
+	JLE          l514
 
-l385:
+l515:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l387
+	JG   l517
 
-l386:
+l516:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	VCVTPD2PS    (CX)(DI*8), Y4
@@ -11226,11 +14834,11 @@ l386:
 	VMOVUPS      Z4, (AX)(DI*4)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l386
+	JLE          l516
 
-l387:
+l517:
 	CMPQ         DI, DX
-	JE           l388
+	JE           l518
 	LEAQ         -16(DX), DI
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
@@ -11239,7 +14847,7 @@ l387:
 	VINSERTF64X4 $0x01, Y0, Z5, Z5
 	VMOVUPS      Z5, (AX)(DI*4)
 
-l388:
+l518:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -11250,7 +14858,7 @@ l388:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l383
+	JG     l513
 	VZEROUPPER
 	RET
 
@@ -11269,14 +14877,14 @@ TEXT ·avx512Float32ToFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l389:
+l519:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l391
+	JG   l521
 
-l390:
+l520:
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
 	PREFETCHT1    128(BX)(DI*8)
@@ -11311,15 +14919,15 @@ l390:
 	VMOVUPS       Z1, 448(CX)(DI*8)
 	ADDQ          $0x40, DI
 	CMPQ          DI, R8
-	JLE           l390
+	JLE           l520
 
-l391:
+l521:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l393
+	JG   l523
 
-l392:
+l522:
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
 	VMOVUPS       (AX)(DI*4), Z0
@@ -11330,11 +14938,11 @@ l392:
 	VMOVUPS       Z1, 64(CX)(DI*8)
 	ADDQ          $0x10, DI
 	CMPQ          DI, R8
-	JLE           l392
+	JLE           l522
 
-l393:
+l523:
 	CMPQ          DI, DX
-	JE            l394
+	JE            l524
 	LEAQ          -16(DX), DI
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
@@ -11345,7 +14953,7 @@ l393:
 	VMOVUPS       Z0, (CX)(DI*8)
 	VMOVUPS       Z1, 64(CX)(DI*8)
 
-l394:
+l524:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -11356,7 +14964,7 @@ l394:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l389
+	JG     l519
 	VZEROUPPER
 	RET
 
@@ -11375,14 +14983,14 @@ TEXT ·avx512Float32FromUint8(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l395:
+l525:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l397
+	JG   l527
 
-l396:
+l526:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
@@ -11398,33 +15006,33 @@ l396:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l396
+	JLE        l526
 
-l397:
+l527:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l399
+	JG   l529
 
-l398:
+l528:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l398
+	JLE        l528
 
-l399:
+l529:
 	CMPQ       DI, DX
-	JE         l400
+	JE         l530
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l400:
+l530:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -11435,6 +15043,6 @@ l400:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l395
+	JG     l525
 	VZEROUPPER
 	RET

@@ -11,10 +11,22 @@ func avx2Float32MaxRows(t *Tile[float32])
 func avx2Float32MaxColumns(t *Tile[float32])
 
 //go:noescape
+func avx2Float32MaxRowsFloat16X(t *Tile[float32])
+
+//go:noescape
+func avx2Float32MaxRowsBFloat16X(t *Tile[float32])
+
+//go:noescape
 func avx2Float32MinRows(t *Tile[float32])
 
 //go:noescape
 func avx2Float32MinColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32MinRowsFloat16X(t *Tile[float32])
+
+//go:noescape
+func avx2Float32MinRowsBFloat16X(t *Tile[float32])
 
 //go:noescape
 func avx2Float32SumRows(t *Tile[float32])
@@ -23,16 +35,34 @@ func avx2Float32SumRows(t *Tile[float32])
 func avx2Float32SumColumns(t *Tile[float32])
 
 //go:noescape
+func avx2Float32SumRowsFloat16X(t *Tile[float32])
+
+//go:noescape
+func avx2Float32SumRowsBFloat16X(t *Tile[float32])
+
+//go:noescape
 func avx2Float32DotRows(t *Tile[float32])
 
 //go:noescape
 func avx2Float32DotColumns(t *Tile[float32])
 
 //go:noescape
+func avx2Float32DotRowsFloat16XY(t *Tile[float32])
+
+//go:noescape
+func avx2Float32DotRowsBFloat16XY(t *Tile[float32])
+
+//go:noescape
 func avx2Float32WeightedSumRows(t *Tile[float32])
 
 //go:noescape
 func avx2Float32WeightedSumColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32WeightedSumRowsFloat16XY(t *Tile[float32])
+
+//go:noescape
+func avx2Float32WeightedSumRowsBFloat16XY(t *Tile[float32])
 
 //go:noescape
 func avx2Float32CountEqualRows(t *Tile[float32])
@@ -47,10 +77,22 @@ func avx2Float32ExpSumRows(t *Tile[float32])
 func avx2Float32ExpSumColumns(t *Tile[float32])
 
 //go:noescape
+func avx2Float32ExpSumRowsFloat16X(t *Tile[float32])
+
+//go:noescape
+func avx2Float32ExpSumRowsBFloat16X(t *Tile[float32])
+
+//go:noescape
 func avx2Float32ExpStoreRows(t *Tile[float32])
 
 //go:noescape
 func avx2Float32ExpStoreColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32ExpStoreRowsFloat16X(t *Tile[float32])
+
+//go:noescape
+func avx2Float32ExpStoreRowsBFloat16X(t *Tile[float32])
 
 //go:noescape
 func avx2Float32ExpAffineRows(t *Tile[float32])
@@ -60,6 +102,12 @@ func avx2Float32ExpAffineColumns(t *Tile[float32])
 
 //go:noescape
 func avx2Float32ExpAffineStream(t *Tile[float32])
+
+//go:noescape
+func avx2Float32ExpAffineRowsFloat16XOut(t *Tile[float32])
+
+//go:noescape
+func avx2Float32ExpAffineRowsBFloat16XOut(t *Tile[float32])
 
 //go:noescape
 func avx2Float32ExpAndTiesRows(t *Tile[float32])
@@ -77,6 +125,18 @@ func avx2Float32AffineColumns(t *Tile[float32])
 func avx2Float32AffineStream(t *Tile[float32])
 
 //go:noescape
+func avx2Float32AffineRowsFloat16Out(t *Tile[float32])
+
+//go:noescape
+func avx2Float32AffineRowsFloat16XOut(t *Tile[float32])
+
+//go:noescape
+func avx2Float32AffineRowsBFloat16Out(t *Tile[float32])
+
+//go:noescape
+func avx2Float32AffineRowsBFloat16XOut(t *Tile[float32])
+
+//go:noescape
 func avx2Float32ProductRows(t *Tile[float32])
 
 //go:noescape
@@ -86,6 +146,12 @@ func avx2Float32ProductColumns(t *Tile[float32])
 func avx2Float32ProductStream(t *Tile[float32])
 
 //go:noescape
+func avx2Float32ProductRowsFloat16XYOut(t *Tile[float32])
+
+//go:noescape
+func avx2Float32ProductRowsBFloat16XYOut(t *Tile[float32])
+
+//go:noescape
 func avx2Float32KeptProductRows(t *Tile[float32])
 
 //go:noescape
@@ -93,6 +159,12 @@ func avx2Float32KeptProductColumns(t *Tile[float32])
 
 //go:noescape
 func avx2Float32KeptProductStream(t *Tile[float32])
+
+//go:noescape
+func avx2Float32KeptProductRowsFloat16XYOut(t *Tile[float32])
+
+//go:noescape
+func avx2Float32KeptProductRowsBFloat16XYOut(t *Tile[float32])
 
 //go:noescape
 func avx2Float32HideRows(t *Tile[float32])
@@ -108,6 +180,12 @@ func avx2Float32MinusExpColumns(t *Tile[float32])
 
 //go:noescape
 func avx2Float32MinusExpStream(t *Tile[float32])
+
+//go:noescape
+func avx2Float32MinusExpRowsFloat16XYOut(t *Tile[float32])
+
+//go:noescape
+func avx2Float32MinusExpRowsBFloat16XYOut(t *Tile[float32])
 
 //go:noescape
 func avx2Float32BlendRows(t *Tile[float32])
@@ -215,21 +293,45 @@ func avx2Float32ToFloat64(t *Convert)
 func avx2Float32FromUint8(t *Convert)
 
 var avx2Float32 = Set[float32]{
-	Max:         Kernel[float32]{Rows: avx2Float32MaxRows, Columns: avx2Float32MaxColumns},
-	Min:         Kernel[float32]{Rows: avx2Float32MinRows, Columns: avx2Float32MinColumns},
-	Sum:         Kernel[float32]{Rows: avx2Float32SumRows, Columns: avx2Float32SumColumns},
-	Dot:         Kernel[float32]{Rows: avx2Float32DotRows, Columns: avx2Float32DotColumns},
-	WeightedSum: Kernel[float32]{Rows: avx2Float32WeightedSumRows, Columns: avx2Float32WeightedSumColumns},
-	CountEqual:  Kernel[float32]{Rows: avx2Float32CountEqualRows, Columns: avx2Float32CountEqualColumns},
-	ExpSum:      Kernel[float32]{Rows: avx2Float32ExpSumRows, Columns: avx2Float32ExpSumColumns},
-	ExpStore:    Kernel[float32]{Rows: avx2Float32ExpStoreRows, Columns: avx2Float32ExpStoreColumns},
-	ExpAffine:   Kernel[float32]{Rows: avx2Float32ExpAffineRows, Columns: avx2Float32ExpAffineColumns, Stream: avx2Float32ExpAffineStream},
-	ExpAndTies:  Kernel[float32]{Rows: avx2Float32ExpAndTiesRows, Columns: avx2Float32ExpAndTiesColumns},
-	Affine:      Kernel[float32]{Rows: avx2Float32AffineRows, Columns: avx2Float32AffineColumns, Stream: avx2Float32AffineStream},
-	Product:     Kernel[float32]{Rows: avx2Float32ProductRows, Columns: avx2Float32ProductColumns, Stream: avx2Float32ProductStream},
-	KeptProduct: Kernel[float32]{Rows: avx2Float32KeptProductRows, Columns: avx2Float32KeptProductColumns, Stream: avx2Float32KeptProductStream},
-	Hide:        Kernel[float32]{Rows: avx2Float32HideRows, Columns: avx2Float32HideColumns},
-	MinusExp:    Kernel[float32]{Rows: avx2Float32MinusExpRows, Columns: avx2Float32MinusExpColumns, Stream: avx2Float32MinusExpStream},
+	Max: Kernel[float32]{Rows: avx2Float32MaxRows, Columns: avx2Float32MaxColumns,
+		Float16:  HalfKernels[float32]{HalfX: avx2Float32MaxRowsFloat16X},
+		BFloat16: HalfKernels[float32]{HalfX: avx2Float32MaxRowsBFloat16X}},
+	Min: Kernel[float32]{Rows: avx2Float32MinRows, Columns: avx2Float32MinColumns,
+		Float16:  HalfKernels[float32]{HalfX: avx2Float32MinRowsFloat16X},
+		BFloat16: HalfKernels[float32]{HalfX: avx2Float32MinRowsBFloat16X}},
+	Sum: Kernel[float32]{Rows: avx2Float32SumRows, Columns: avx2Float32SumColumns,
+		Float16:  HalfKernels[float32]{HalfX: avx2Float32SumRowsFloat16X},
+		BFloat16: HalfKernels[float32]{HalfX: avx2Float32SumRowsBFloat16X}},
+	Dot: Kernel[float32]{Rows: avx2Float32DotRows, Columns: avx2Float32DotColumns,
+		Float16:  HalfKernels[float32]{HalfX | HalfY: avx2Float32DotRowsFloat16XY},
+		BFloat16: HalfKernels[float32]{HalfX | HalfY: avx2Float32DotRowsBFloat16XY}},
+	WeightedSum: Kernel[float32]{Rows: avx2Float32WeightedSumRows, Columns: avx2Float32WeightedSumColumns,
+		Float16:  HalfKernels[float32]{HalfX | HalfY: avx2Float32WeightedSumRowsFloat16XY},
+		BFloat16: HalfKernels[float32]{HalfX | HalfY: avx2Float32WeightedSumRowsBFloat16XY}},
+	CountEqual: Kernel[float32]{Rows: avx2Float32CountEqualRows, Columns: avx2Float32CountEqualColumns},
+	ExpSum: Kernel[float32]{Rows: avx2Float32ExpSumRows, Columns: avx2Float32ExpSumColumns,
+		Float16:  HalfKernels[float32]{HalfX: avx2Float32ExpSumRowsFloat16X},
+		BFloat16: HalfKernels[float32]{HalfX: avx2Float32ExpSumRowsBFloat16X}},
+	ExpStore: Kernel[float32]{Rows: avx2Float32ExpStoreRows, Columns: avx2Float32ExpStoreColumns,
+		Float16:  HalfKernels[float32]{HalfX: avx2Float32ExpStoreRowsFloat16X},
+		BFloat16: HalfKernels[float32]{HalfX: avx2Float32ExpStoreRowsBFloat16X}},
+	ExpAffine: Kernel[float32]{Rows: avx2Float32ExpAffineRows, Columns: avx2Float32ExpAffineColumns, Stream: avx2Float32ExpAffineStream,
+		Float16:  HalfKernels[float32]{HalfX | HalfOut: avx2Float32ExpAffineRowsFloat16XOut},
+		BFloat16: HalfKernels[float32]{HalfX | HalfOut: avx2Float32ExpAffineRowsBFloat16XOut}},
+	ExpAndTies: Kernel[float32]{Rows: avx2Float32ExpAndTiesRows, Columns: avx2Float32ExpAndTiesColumns},
+	Affine: Kernel[float32]{Rows: avx2Float32AffineRows, Columns: avx2Float32AffineColumns, Stream: avx2Float32AffineStream,
+		Float16:  HalfKernels[float32]{HalfOut: avx2Float32AffineRowsFloat16Out, HalfX | HalfOut: avx2Float32AffineRowsFloat16XOut},
+		BFloat16: HalfKernels[float32]{HalfOut: avx2Float32AffineRowsBFloat16Out, HalfX | HalfOut: avx2Float32AffineRowsBFloat16XOut}},
+	Product: Kernel[float32]{Rows: avx2Float32ProductRows, Columns: avx2Float32ProductColumns, Stream: avx2Float32ProductStream,
+		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: avx2Float32ProductRowsFloat16XYOut},
+		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: avx2Float32ProductRowsBFloat16XYOut}},
+	KeptProduct: Kernel[float32]{Rows: avx2Float32KeptProductRows, Columns: avx2Float32KeptProductColumns, Stream: avx2Float32KeptProductStream,
+		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: avx2Float32KeptProductRowsFloat16XYOut},
+		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: avx2Float32KeptProductRowsBFloat16XYOut}},
+	Hide: Kernel[float32]{Rows: avx2Float32HideRows, Columns: avx2Float32HideColumns},
+	MinusExp: Kernel[float32]{Rows: avx2Float32MinusExpRows, Columns: avx2Float32MinusExpColumns, Stream: avx2Float32MinusExpStream,
+		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: avx2Float32MinusExpRowsFloat16XYOut},
+		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: avx2Float32MinusExpRowsBFloat16XYOut}},
 	Blend:       Kernel[float32]{Rows: avx2Float32BlendRows, Columns: avx2Float32BlendColumns},
 	BlendSquare: Kernel[float32]{Rows: avx2Float32BlendSquareRows, Columns: avx2Float32BlendSquareColumns},
 	AdamStep:    Kernel[float32]{Rows: avx2Float32AdamStepRows, Columns: avx2Float32AdamStepColumns},
@@ -507,10 +609,22 @@ func avx512Float32MaxRows(t *Tile[float32])
 func avx512Float32MaxColumns(t *Tile[float32])
 
 //go:noescape
+func avx512Float32MaxRowsFloat16X(t *Tile[float32])
+
+//go:noescape
+func avx512Float32MaxRowsBFloat16X(t *Tile[float32])
+
+//go:noescape
 func avx512Float32MinRows(t *Tile[float32])
 
 //go:noescape
 func avx512Float32MinColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32MinRowsFloat16X(t *Tile[float32])
+
+//go:noescape
+func avx512Float32MinRowsBFloat16X(t *Tile[float32])
 
 //go:noescape
 func avx512Float32SumRows(t *Tile[float32])
@@ -519,16 +633,34 @@ func avx512Float32SumRows(t *Tile[float32])
 func avx512Float32SumColumns(t *Tile[float32])
 
 //go:noescape
+func avx512Float32SumRowsFloat16X(t *Tile[float32])
+
+//go:noescape
+func avx512Float32SumRowsBFloat16X(t *Tile[float32])
+
+//go:noescape
 func avx512Float32DotRows(t *Tile[float32])
 
 //go:noescape
 func avx512Float32DotColumns(t *Tile[float32])
 
 //go:noescape
+func avx512Float32DotRowsFloat16XY(t *Tile[float32])
+
+//go:noescape
+func avx512Float32DotRowsBFloat16XY(t *Tile[float32])
+
+//go:noescape
 func avx512Float32WeightedSumRows(t *Tile[float32])
 
 //go:noescape
 func avx512Float32WeightedSumColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32WeightedSumRowsFloat16XY(t *Tile[float32])
+
+//go:noescape
+func avx512Float32WeightedSumRowsBFloat16XY(t *Tile[float32])
 
 //go:noescape
 func avx512Float32CountEqualRows(t *Tile[float32])
@@ -543,10 +675,22 @@ func avx512Float32ExpSumRows(t *Tile[float32])
 func avx512Float32ExpSumColumns(t *Tile[float32])
 
 //go:noescape
+func avx512Float32ExpSumRowsFloat16X(t *Tile[float32])
+
+//go:noescape
+func avx512Float32ExpSumRowsBFloat16X(t *Tile[float32])
+
+//go:noescape
 func avx512Float32ExpStoreRows(t *Tile[float32])
 
 //go:noescape
 func avx512Float32ExpStoreColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32ExpStoreRowsFloat16X(t *Tile[float32])
+
+//go:noescape
+func avx512Float32ExpStoreRowsBFloat16X(t *Tile[float32])
 
 //go:noescape
 func avx512Float32ExpAffineRows(t *Tile[float32])
@@ -556,6 +700,12 @@ func avx512Float32ExpAffineColumns(t *Tile[float32])
 
 //go:noescape
 func avx512Float32ExpAffineStream(t *Tile[float32])
+
+//go:noescape
+func avx512Float32ExpAffineRowsFloat16XOut(t *Tile[float32])
+
+//go:noescape
+func avx512Float32ExpAffineRowsBFloat16XOut(t *Tile[float32])
 
 //go:noescape
 func avx512Float32ExpAndTiesRows(t *Tile[float32])
@@ -573,6 +723,18 @@ func avx512Float32AffineColumns(t *Tile[float32])
 func avx512Float32AffineStream(t *Tile[float32])
 
 //go:noescape
+func avx512Float32AffineRowsFloat16Out(t *Tile[float32])
+
+//go:noescape
+func avx512Float32AffineRowsFloat16XOut(t *Tile[float32])
+
+//go:noescape
+func avx512Float32AffineRowsBFloat16Out(t *Tile[float32])
+
+//go:noescape
+func avx512Float32AffineRowsBFloat16XOut(t *Tile[float32])
+
+//go:noescape
 func avx512Float32ProductRows(t *Tile[float32])
 
 //go:noescape
@@ -582,6 +744,12 @@ func avx512Float32ProductColumns(t *Tile[float32])
 func avx512Float32ProductStream(t *Tile[float32])
 
 //go:noescape
+func avx512Float32ProductRowsFloat16XYOut(t *Tile[float32])
+
+//go:noescape
+func avx512Float32ProductRowsBFloat16XYOut(t *Tile[float32])
+
+//go:noescape
 func avx512Float32KeptProductRows(t *Tile[float32])
 
 //go:noescape
@@ -589,6 +757,12 @@ func avx512Float32KeptProductColumns(t *Tile[float32])
 
 //go:noescape
 func avx512Float32KeptProductStream(t *Tile[float32])
+
+//go:noescape
+func avx512Float32KeptProductRowsFloat16XYOut(t *Tile[float32])
+
+//go:noescape
+func avx512Float32KeptProductRowsBFloat16XYOut(t *Tile[float32])
 
 //go:noescape
 func avx512Float32HideRows(t *Tile[float32])
@@ -604,6 +778,12 @@ func avx512Float32MinusExpColumns(t *Tile[float32])
 
 //go:noescape
 func avx512Float32MinusExpStream(t *Tile[float32])
+
+//go:noescape
+func avx512Float32MinusExpRowsFloat16XYOut(t *Tile[float32])
+
+//go:noescape
+func avx512Float32MinusExpRowsBFloat16XYOut(t *Tile[float32])
 
 //go:noescape
 func avx512Float32BlendRows(t *Tile[float32])
@@ -711,21 +891,45 @@ func avx512Float32ToFloat64(t *Convert)
 func avx512Float32FromUint8(t *Convert)
 
 var avx512Float32 = Set[float32]{
-	Max:         Kernel[float32]{Rows: avx512Float32MaxRows, Columns: avx512Float32MaxColumns},
-	Min:         Kernel[float32]{Rows: avx512Float32MinRows, Columns: avx512Float32MinColumns},
-	Sum:         Kernel[float32]{Rows: avx512Float32SumRows, Columns: avx512Float32SumColumns},
-	Dot:         Kernel[float32]{Rows: avx512Float32DotRows, Columns: avx512Float32DotColumns},
-	WeightedSum: Kernel[float32]{Rows: avx512Float32WeightedSumRows, Columns: avx512Float32WeightedSumColumns},
-	CountEqual:  Kernel[float32]{Rows: avx512Float32CountEqualRows, Columns: avx512Float32CountEqualColumns},
-	ExpSum:      Kernel[float32]{Rows: avx512Float32ExpSumRows, Columns: avx512Float32ExpSumColumns},
-	ExpStore:    Kernel[float32]{Rows: avx512Float32ExpStoreRows, Columns: avx512Float32ExpStoreColumns},
-	ExpAffine:   Kernel[float32]{Rows: avx512Float32ExpAffineRows, Columns: avx512Float32ExpAffineColumns, Stream: avx512Float32ExpAffineStream},
-	ExpAndTies:  Kernel[float32]{Rows: avx512Float32ExpAndTiesRows, Columns: avx512Float32ExpAndTiesColumns},
-	Affine:      Kernel[float32]{Rows: avx512Float32AffineRows, Columns: avx512Float32AffineColumns, Stream: avx512Float32AffineStream},
-	Product:     Kernel[float32]{Rows: avx512Float32ProductRows, Columns: avx512Float32ProductColumns, Stream: avx512Float32ProductStream},
-	KeptProduct: Kernel[float32]{Rows: avx512Float32KeptProductRows, Columns: avx512Float32KeptProductColumns, Stream: avx512Float32KeptProductStream},
-	Hide:        Kernel[float32]{Rows: avx512Float32HideRows, Columns: avx512Float32HideColumns},
-	MinusExp:    Kernel[float32]{Rows: avx512Float32MinusExpRows, Columns: avx512Float32MinusExpColumns, Stream: avx512Float32MinusExpStream},
+	Max: Kernel[float32]{Rows: avx512Float32MaxRows, Columns: avx512Float32MaxColumns,
+		Float16:  HalfKernels[float32]{HalfX: avx512Float32MaxRowsFloat16X},
+		BFloat16: HalfKernels[float32]{HalfX: avx512Float32MaxRowsBFloat16X}},
+	Min: Kernel[float32]{Rows: avx512Float32MinRows, Columns: avx512Float32MinColumns,
+		Float16:  HalfKernels[float32]{HalfX: avx512Float32MinRowsFloat16X},
+		BFloat16: HalfKernels[float32]{HalfX: avx512Float32MinRowsBFloat16X}},
+	Sum: Kernel[float32]{Rows: avx512Float32SumRows, Columns: avx512Float32SumColumns,
+		Float16:  HalfKernels[float32]{HalfX: avx512Float32SumRowsFloat16X},
+		BFloat16: HalfKernels[float32]{HalfX: avx512Float32SumRowsBFloat16X}},
+	Dot: Kernel[float32]{Rows: avx512Float32DotRows, Columns: avx512Float32DotColumns,
+		Float16:  HalfKernels[float32]{HalfX | HalfY: avx512Float32DotRowsFloat16XY},
+		BFloat16: HalfKernels[float32]{HalfX | HalfY: avx512Float32DotRowsBFloat16XY}},
+	WeightedSum: Kernel[float32]{Rows: avx512Float32WeightedSumRows, Columns: avx512Float32WeightedSumColumns,
+		Float16:  HalfKernels[float32]{HalfX | HalfY: avx512Float32WeightedSumRowsFloat16XY},
+		BFloat16: HalfKernels[float32]{HalfX | HalfY: avx512Float32WeightedSumRowsBFloat16XY}},
+	CountEqual: Kernel[float32]{Rows: avx512Float32CountEqualRows, Columns: avx512Float32CountEqualColumns},
+	ExpSum: Kernel[float32]{Rows: avx512Float32ExpSumRows, Columns: avx512Float32ExpSumColumns,
+		Float16:  HalfKernels[float32]{HalfX: avx512Float32ExpSumRowsFloat16X},
+		BFloat16: HalfKernels[float32]{HalfX: avx512Float32ExpSumRowsBFloat16X}},
+	ExpStore: Kernel[float32]{Rows: avx512Float32ExpStoreRows, Columns: avx512Float32ExpStoreColumns,
+		Float16:  HalfKernels[float32]{HalfX: avx512Float32ExpStoreRowsFloat16X},
+		BFloat16: HalfKernels[float32]{HalfX: avx512Float32ExpStoreRowsBFloat16X}},
+	ExpAffine: Kernel[float32]{Rows: avx512Float32ExpAffineRows, Columns: avx512Float32ExpAffineColumns, Stream: avx512Float32ExpAffineStream,
+		Float16:  HalfKernels[float32]{HalfX | HalfOut: avx512Float32ExpAffineRowsFloat16XOut},
+		BFloat16: HalfKernels[float32]{HalfX | HalfOut: avx512Float32ExpAffineRowsBFloat16XOut}},
+	ExpAndTies: Kernel[float32]{Rows: avx512Float32ExpAndTiesRows, Columns: avx512Float32ExpAndTiesColumns},
+	Affine: Kernel[float32]{Rows: avx512Float32AffineRows, Columns: avx512Float32AffineColumns, Stream: avx512Float32AffineStream,
+		Float16:  HalfKernels[float32]{HalfOut: avx512Float32AffineRowsFloat16Out, HalfX | HalfOut: avx512Float32AffineRowsFloat16XOut},
+		BFloat16: HalfKernels[float32]{HalfOut: avx512Float32AffineRowsBFloat16Out, HalfX | HalfOut: avx512Float32AffineRowsBFloat16XOut}},
+	Product: Kernel[float32]{Rows: avx512Float32ProductRows, Columns: avx512Float32ProductColumns, Stream: avx512Float32ProductStream,
+		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: avx512Float32ProductRowsFloat16XYOut},
+		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: avx512Float32ProductRowsBFloat16XYOut}},
+	KeptProduct: Kernel[float32]{Rows: avx512Float32KeptProductRows, Columns: avx512Float32KeptProductColumns, Stream: avx512Float32KeptProductStream,
+		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: avx512Float32KeptProductRowsFloat16XYOut},
+		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: avx512Float32KeptProductRowsBFloat16XYOut}},
+	Hide: Kernel[float32]{Rows: avx512Float32HideRows, Columns: avx512Float32HideColumns},
+	MinusExp: Kernel[float32]{Rows: avx512Float32MinusExpRows, Columns: avx512Float32MinusExpColumns, Stream: avx512Float32MinusExpStream,
+		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: avx512Float32MinusExpRowsFloat16XYOut},
+		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: avx512Float32MinusExpRowsBFloat16XYOut}},
 	Blend:       Kernel[float32]{Rows: avx512Float32BlendRows, Columns: avx512Float32BlendColumns},
 	BlendSquare: Kernel[float32]{Rows: avx512Float32BlendSquareRows, Columns: avx512Float32BlendSquareColumns},
 	AdamStep:    Kernel[float32]{Rows: avx512Float32AdamStepRows, Columns: avx512Float32AdamStepColumns},

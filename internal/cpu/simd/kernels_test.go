@@ -66,6 +66,7 @@ func testLineKernels[T Float](t *testing.T, set *Set[T]) {
 		want := portable.FieldByName(field.Name).Interface().(Kernel[T])
 		compareKernel(t, field.Name+" along rows", &regions, want.Rows, k.Rows)
 		compareKernel(t, field.Name+" down columns", &regions, want.Columns, k.Columns)
+		compareHalfKernels(t, field.Name, &regions, k)
 		if k.Stream != nil {
 			compareKernel(t, field.Name+" streaming", &regions, want.Rows, k.Stream)
 		}
@@ -98,6 +99,49 @@ func compareKernel[T Float](t *testing.T, name string, regions *[8]guarded, refe
 			if !near(want.Out, got.Out, 1) || !near(want.Acc, got.Acc, size/lines) || !slices.Equal(before.X, got.X) {
 				require.Failf(t, "wrong result", "%s, %d×%d at %+v:\nout %v\nwant %v\nacc %v\nwant %v",
 					name, rows, cols, p, got.Out, want.Out, got.Acc, want.Acc)
+			}
+		}
+	}
+}
+
+// compareHalfKernels holds each variant to the bits that Rows gives between two conversions.
+func compareHalfKernels[T Float](t *testing.T, name string, regions *[8]guarded, k Kernel[T]) {
+	t.Helper()
+	r := rand.New(rand.NewPCG(1, 2))
+	for i, variants := range []HalfKernels[T]{k.Float16, k.BFloat16} {
+		codec := []Codec{PortableCodecs.Float16, PortableCodecs.BFloat16}[i]
+		narrow := func(values []T) []byte {
+			c := Convert{Wide: any(values).([]float32), Stored: make([]byte, 2*len(values)), Rows: 1, Cols: len(values)}
+			codec.Store(&c)
+			return c.Stored
+		}
+		for index, variant := range variants {
+			for cols := HalfStep; variant != nil && cols <= 10*HalfStep; cols += HalfStep {
+				const rows = 2
+				size := 2*cols + 3
+				before := Tile[T]{
+					X: draw[T](r, size, -1), Y: draw[T](r, size, -1), Out: draw[T](r, size, 5),
+					A: draw[T](r, rows, -1), B: draw[T](r, rows, -1), C: draw[T](r, rows, 0), Acc: draw[T](r, rows, -1),
+					Rows: rows, Cols: cols, Stride: cols + 3, K: 0.75,
+				}
+				want := before
+				want.Out, want.Acc = slices.Clone(before.Out), slices.Clone(before.Acc)
+				k.Rows(&want)
+				for _, p := range placements() {
+					got, out := before, []byte(nil)
+					got.Acc = slices.Clone(before.Acc)
+					for bit, operand := range []*[]T{&got.X, &got.Y, &got.Out} {
+						if index>>bit&1 == 0 {
+							*operand, out = place(regions[bit], p, *operand), nil
+							continue
+						}
+						out = place(regions[bit], placement{p.atEnd, 2 * p.gap}, narrow(*operand))
+						*operand = unsafe.Slice((*T)(unsafe.Pointer(&out[0])), size/2)
+					}
+					variant(&got)
+					require.Equal(t, want.Acc, got.Acc, name)
+					require.True(t, out == nil && slices.Equal(want.Out, got.Out) || slices.Equal(narrow(want.Out), out), "%s, variant %d", name, index)
+				}
 			}
 		}
 	}

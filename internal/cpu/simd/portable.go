@@ -35,7 +35,7 @@ func portableSet[T Float]() Set[T] {
 		Affine:      out(func(p point) float64 { return (p.x-p.a)*p.b + p.c }),
 		Product:     out(func(p point) float64 { return (p.x - p.a) * p.y * p.k }),
 		KeptProduct: out(func(p point) float64 { return indicator(p.y != 0, (p.x-p.a)*p.y*p.k) }),
-		Hide:        out(func(p point) float64 { return indicator(p.y > 0, p.c) + indicator(!(p.y > 0), p.x) }),
+		Hide:        out(func(p point) float64 { return indicator(p.y > p.a, p.c) + indicator(!(p.y > p.a), p.x) }),
 		MinusExp:    out(func(p point) float64 { return (p.x - p.a*math.Exp(p.y)) * p.k }),
 		Blend:       out(func(p point) float64 { return p.x*p.a + p.y*p.b }),
 		BlendSquare: out(func(p point) float64 { return p.x*p.a + p.y*p.y*p.b }),

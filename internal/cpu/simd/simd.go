@@ -29,7 +29,24 @@ type Kernel[T Float] struct {
 	// Stream, if set, is Rows with stores that bypass the cache. Call Fence
 	// before another goroutine reads them.
 	Stream func(*Tile[T])
+
+	Float16, BFloat16 HalfKernels[T]
 }
+
+// HalfKernels are variants of Rows for the passes that need the speed. In each,
+// the slices that its index names hold two-byte elements, and Cols is a multiple
+// of HalfStep. Most are nil.
+type HalfKernels[T Float] [HalfOut << 1]func(*Tile[T])
+
+// The bits of an index into HalfKernels.
+const (
+	HalfX = 1 << iota
+	HalfY
+	HalfOut
+)
+
+// HalfStep is the number of lanes of the widest vector.
+const HalfStep = 16
 
 // Set is every kernel for one element type and instruction set. Below, e is
 // 2^(K·(x − a)): exactly 0 where it would be subnormal, and undefined where it
@@ -48,7 +65,7 @@ type Set[T Float] struct {
 	Affine      Kernel[T] // out = (x − a)·b + c
 	Product     Kernel[T] // out = (x − a)·y·K
 	KeptProduct Kernel[T] // the same, but 0 where y = 0
-	Hide        Kernel[T] // out = c where y > 0, and x elsewhere
+	Hide        Kernel[T] // out = c where y > a, and x elsewhere
 	MinusExp    Kernel[T] // out = (x − a·exp(y))·K
 	Blend       Kernel[T] // out = x·a + y·b
 	BlendSquare Kernel[T] // out = x·a + y²·b

@@ -107,5 +107,7 @@ struct MaskedSoftMaxGrad : SummingOp<Stored, 2> {
 };
 
 SWEEP_KERNEL(causalRows, Rows, MaskedArgs, MaskedSoftMax<false>)
+SWEEP_KERNEL(causalBriefRows, BriefRows, MaskedArgs, MaskedSoftMax<false>)
 SWEEP_KERNEL(maskedRows, Rows, MaskedArgs, MaskedSoftMax<true>)
 SWEEP_KERNEL(maskedGradRows, Rows, MaskedArgs, MaskedSoftMaxGrad)
+SWEEP_KERNEL(maskedGradBriefRows, BriefRows, MaskedArgs, MaskedSoftMaxGrad)

@@ -23,7 +23,9 @@ struct Place {
   i64 origin;      // within the line
   int lo, hi, end; // [lo, hi) is read, and [lo, end) is written
   int lane;
-  bool active;
+  bool active, merging = false;
+  static constexpr bool brief = false;
+  static constexpr int maxThreads = 1024, minBlocks = 1;
   INLINE bool leads() const { return active && part == 0 && lane == 0; }
   INLINE bool reads(int index) const { return index >= lo && index < hi; }
   INLINE void readOnly(i64 visible) { hi = max(min(i64(hi), visible - origin), i64(0)); }
@@ -37,16 +39,16 @@ template <class T> struct Rows : Place {
   i64 offset;
   int team;
 
-  INLINE explicit Rows(const Sweep &s) : team(s.team) {
+  INLINE explicit Rows(const Sweep &s, bool brief = false) : team(s.team) {
     i64 unit = blockIdx.x;
     lane = threadIdx.x;
-    if (team <= 32) {
+    if (brief || team <= 32) {
       int shift = __ffs(team) - 1;
       unit = unit * (blockDim.x >> shift) + (threadIdx.x >> shift);
       lane = threadIdx.x & (team - 1);
     }
     line = unit, part = 0;
-    if (s.parts > 1) line = unit / s.parts, part = unit % s.parts;
+    if (!brief && s.parts > 1) line = unit / s.parts, part = unit % s.parts;
     active = line < s.lines;
     i64 start = part * s.partLength;
     lo = (line * s.length + start) & (width - 1);
@@ -104,6 +106,15 @@ template <class T> struct Rows : Place {
   template <class A, class F> INLINE A reduce(A v, A neutral, F f) const {
     return team <= 32 ? warpReduce(v, team, f) : blockReduce(v, neutral, f);
   }
+};
+
+// BriefRows are rows that a warp, or a part of one, takes in one batch and one round.
+// Knowing that saves registers, so that more rows are in flight.
+template <class T> struct BriefRows : Rows<T> {
+  static constexpr bool brief = true, stashes = false;
+  static constexpr int maxThreads = 128, minBlocks = 1;
+  INLINE explicit BriefRows(const Sweep &s) : Rows<T>(s, true) {}
+  template <class A, class F> INLINE A reduce(A v, A, F f) const { return warpReduce(v, this->team, f); }
 };
 
 // Columns are strided lines. Neighbouring threads take neighbouring lines, which coalesces.

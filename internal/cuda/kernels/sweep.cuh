@@ -38,7 +38,9 @@ template <class T, class Layout, class Op> INLINE void sweep(const Sweep &s, Op 
   Layout place(s);
   if constexpr (Op::trims) place.readOnly(op.visible(place.line));
   const int step = place.team * width, span = step * depth;
-  const int batches = place.hi <= span ? place.hi > 0 : (place.hi + span - 1) / span;
+  const bool merges = !Layout::brief && s.merges, saves = !Layout::brief && s.saved;
+  const int rounds = Layout::brief ? 1 : s.rounds;
+  const int batches = Layout::brief || place.hi <= span ? place.hi > 0 : (place.hi + span - 1) / span;
   const int stashed = Layout::stashes ? max(min(int(s.stashed), batches - 1), 0) : 0;
   Vector held[inputs][depth];
 
@@ -58,7 +60,7 @@ template <class T, class Layout, class Op> INLINE void sweep(const Sweep &s, Op 
     if (input == 0) op.prepare(values, place, index);
   };
 
-  const bool reads = op.begin(place) && (!s.merges || s.rounds > 1);
+  const bool reads = op.begin(place) && (!merges || rounds > 1);
   if constexpr (Op::gathers) {
     typedef decltype(op.state) State;
     static_assert(sizeof(State) <= stateBytes);
@@ -78,7 +80,7 @@ template <class T, class Layout, class Op> INLINE void sweep(const Sweep &s, Op 
       }
     };
     for (int round = 0;; round++) {
-      if (round == 0 && s.merges) {
+      if ((place.merging = round == 0 && merges)) {
         op.state = State();
         for (i64 p = place.lane; place.active && p < s.merges; p += place.team)
           op.merge(*(const State *)(s.merged + (place.line * s.merges + p) * stateBytes));
@@ -91,7 +93,7 @@ template <class T, class Layout, class Op> INLINE void sweep(const Sweep &s, Op 
               for (int i = 0; i < inputs; i++) place.stash(stash(b, i, d), op.in[i], indexOf(b, d), T(op.pad(i)));
         }
         for (int b = stashed; b < batches; b++) {
-          fetch(b, !s.saved && s.rounds == 1 && (!op.out || b == batches - 1));
+          fetch(b, !saves && rounds == 1 && (!op.out || b == batches - 1));
           gather(b, [&](int i, int d) { return held[i][d]; });
         }
         if constexpr (Layout::stashes) {
@@ -100,10 +102,10 @@ template <class T, class Layout, class Op> INLINE void sweep(const Sweep &s, Op 
         }
       }
       op.reduce(place);
-      if (!Op::shifts || round == s.rounds - 1) break;
+      if (!Op::shifts || round == rounds - 1) break;
       op.restart(place);
     }
-    if (s.saved) {
+    if (saves) {
       if (place.active && place.lane == 0) *(State *)(s.saved + (place.line * s.parts + place.part) * stateBytes) = op.state;
       return;
     }
@@ -165,6 +167,8 @@ template <class T, int Inputs, class Sum = Compute<T>> struct SummingOp : SweepO
   template <class Layout> INLINE void reduce(const Layout &place) { state = place.reduce(state, Sum(0), Add()); }
 };
 
+__device__ __noinline__ double rescaled(double sum, double power) { return sum * exp2(power); }
+
 // Online is a running maximum with the sum of 2^(rate·(t − max)). While the
 // maximum is infinite the shift is 0, so that the sum is NaN only if a t was.
 template <class A> struct Online {
@@ -190,14 +194,24 @@ template <class A> struct Online {
     sum += part;
   }
 
+  // raiseExactly is for the sums of whole parts, whose errors would not average out.
+  INLINE void raiseExactly(A to, A rate) {
+    if (to > max) {
+      if (sum != 0) sum = rescaled(sum, (double(max) - to) * rate);
+      max = to;
+    }
+  }
+
   INLINE void merge(Online other, A rate) {
-    raise(other.max, rate);
-    other.raise(max, rate);
+    raiseExactly(other.max, rate);
+    other.raiseExactly(max, rate);
     sum += other.sum;
   }
 
   template <class Layout> INLINE void reduce(const Layout &place, A rate) {
-    raise(place.reduce(max, -infinity<A>(), Max()), rate);
+    const A top = place.reduce(max, -infinity<A>(), Max());
+    if (place.merging) raiseExactly(top, rate);
+    else raise(top, rate);
     sum = place.reduce(sum, A(0), Add());
   }
 
@@ -227,6 +241,7 @@ template <class T> struct OnlineOp : SweepOp<T, 1, true> {
 };
 
 #define SWEEP_KERNEL(name, Layout, Args, ...)                                                                          \
-  extern "C" __global__ void __launch_bounds__(1024) name(const __grid_constant__ Args a) {                            \
+  extern "C" __global__ void __launch_bounds__(Layout<Stored>::maxThreads, Layout<Stored>::minBlocks)                  \
+      name(const __grid_constant__ Args a) {                                                                           \
     sweep<Stored, Layout<Stored>>(a.sweep, __VA_ARGS__(a));                                                            \
   }

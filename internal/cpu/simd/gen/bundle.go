@@ -2,6 +2,7 @@ package main
 
 import (
 	"math"
+	"slices"
 
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
@@ -16,6 +17,20 @@ type bundle struct {
 	layout layout
 	bases  map[string]reg.Register
 	column reg.Register
+	half   halfFields
+}
+
+// halfFields are the fields of a tile that are stored in a half type, if any.
+type halfFields struct {
+	names []string
+	codec codec
+}
+
+func (b *bundle) elementBytes(field string) int {
+	if slices.Contains(b.half.names, field) {
+		return b.half.codec.bytes
+	}
+	return b.elem.bytes
 }
 
 // value yields the register of one vector of the bundle. Loads are emitted as
@@ -43,7 +58,8 @@ func (b *bundle) shared(m operand.Mem) value {
 func (b *bundle) number(v float64) value { return b.shared(b.constant(v)) }
 
 func (b *bundle) address(field string, i int) operand.Mem {
-	return operand.Mem{Base: b.bases[field], Index: b.column, Scale: uint8(b.elem.bytes), Disp: i * b.isa.bytes}
+	bytes := b.elementBytes(field)
+	return operand.Mem{Base: b.bases[field], Index: b.column, Scale: uint8(bytes), Disp: i * b.lanes() * bytes}
 }
 
 // in reads one of the tile's inputs X, Y and Z.
@@ -51,6 +67,8 @@ func (b *bundle) in(field string) value {
 	return func(i int) reg.Register {
 		v, m := b.vector(), b.address(field, i)
 		switch {
+		case b.elementBytes(field) != b.elem.bytes:
+			b.half.codec.load(b.assembler, m, v)
 		case b.mask == nil:
 			b.VMOVUPS(m, v)
 		case b.isa == avx512:
@@ -82,6 +100,8 @@ func (b *bundle) store(field string, v value) {
 	for i := range b.width {
 		m := b.address(field, i)
 		switch {
+		case b.elementBytes(field) != b.elem.bytes:
+			b.half.codec.store(b.assembler, v(i).(reg.VecVirtual), m)
 		case b.mask != nil && b.isa == avx512:
 			pick(b.assembler, b.VMOVUPS, b.VMOVUPD)(v(i), b.mask, m)
 		case b.mask != nil:

@@ -23,6 +23,7 @@ type lineKernel struct {
 	reduce     reduction
 	prefetches int // how many of Next and NextToo
 	streams    bool
+	halves     []string // each is the fields that one variant takes in a half type
 	formula    func(b *bundle) value
 }
 
@@ -35,40 +36,40 @@ func shifted(b *bundle) value { return b.sub(b.in("X"), b.param("A")) }
 func exp(b *bundle) value     { return b.exp2(shifted(b), b.k(), b.elem.exp2) }
 
 var lineKernels = []lineKernel{
-	{name: "Max", fields: "X", reduce: maximum, prefetches: 1, formula: plain},
-	{name: "Min", fields: "X", reduce: minimum, prefetches: 1, formula: plain},
-	{name: "Sum", fields: "X A", reduce: wideSum, prefetches: 1, formula: shifted},
-	{name: "Dot", fields: "X Y", reduce: sum, prefetches: 2, formula: func(b *bundle) value {
+	{name: "Max", fields: "X", reduce: maximum, prefetches: 1, halves: []string{"X"}, formula: plain},
+	{name: "Min", fields: "X", reduce: minimum, prefetches: 1, halves: []string{"X"}, formula: plain},
+	{name: "Sum", fields: "X A", reduce: wideSum, prefetches: 1, halves: []string{"X"}, formula: shifted},
+	{name: "Dot", fields: "X Y", reduce: sum, prefetches: 2, halves: []string{"X Y"}, formula: func(b *bundle) value {
 		return b.mul(b.in("X"), b.in("Y"))
 	}},
-	{name: "WeightedSum", fields: "X Y A", reduce: sum, prefetches: 2, formula: func(b *bundle) value {
+	{name: "WeightedSum", fields: "X Y A", reduce: sum, prefetches: 2, halves: []string{"X Y"}, formula: func(b *bundle) value {
 		return b.where(notEqual, b.in("Y"), b.number(0), b.mul(shifted(b), b.in("Y")))
 	}},
 	{name: "CountEqual", fields: "X A", reduce: sum, formula: func(b *bundle) value {
 		return b.where(equal, b.in("X"), b.param("A"), b.number(1))
 	}},
-	{name: "ExpSum", fields: "X A", reduce: sum, prefetches: 1, formula: exp},
-	{name: "ExpStore", fields: "X Out A", reduce: sum, prefetches: 1, formula: exp},
-	{name: "ExpAffine", fields: "X Out A B C", prefetches: 1, streams: true, formula: func(b *bundle) value {
+	{name: "ExpSum", fields: "X A", reduce: sum, prefetches: 1, halves: []string{"X"}, formula: exp},
+	{name: "ExpStore", fields: "X Out A", reduce: sum, prefetches: 1, halves: []string{"X"}, formula: exp},
+	{name: "ExpAffine", fields: "X Out A B C", prefetches: 2, streams: true, halves: []string{"X Out"}, formula: func(b *bundle) value {
 		return b.mulAdd(exp(b), b.param("B"), b.param("C"))
 	}},
 	{name: "ExpAndTies", fields: "X Out A B C", formula: func(b *bundle) value {
 		e := exp(b)
 		return b.mulAdd(e, b.param("B"), b.where(equal, b.in("X"), b.param("A"), b.param("C")))
 	}},
-	{name: "Affine", fields: "X Out A B C", prefetches: 1, streams: true, formula: func(b *bundle) value {
+	{name: "Affine", fields: "X Out A B C", prefetches: 1, streams: true, halves: []string{"Out", "X Out"}, formula: func(b *bundle) value {
 		return b.mulAdd(shifted(b), b.param("B"), b.param("C"))
 	}},
-	{name: "Product", fields: "X Y Out A", prefetches: 2, streams: true, formula: func(b *bundle) value {
+	{name: "Product", fields: "X Y Out A", prefetches: 2, streams: true, halves: []string{"X Y Out"}, formula: func(b *bundle) value {
 		return b.mul(b.mul(shifted(b), b.in("Y")), b.k())
 	}},
-	{name: "KeptProduct", fields: "X Y Out A", prefetches: 2, streams: true, formula: func(b *bundle) value {
+	{name: "KeptProduct", fields: "X Y Out A", prefetches: 2, streams: true, halves: []string{"X Y Out"}, formula: func(b *bundle) value {
 		return b.where(notEqual, b.in("Y"), b.number(0), b.mul(b.mul(shifted(b), b.in("Y")), b.k()))
 	}},
-	{name: "Hide", fields: "X Y Out C", formula: func(b *bundle) value {
-		return b.choose(above, b.in("Y"), b.number(0), b.param("C"), b.in("X"))
+	{name: "Hide", fields: "X Y Out A C", formula: func(b *bundle) value {
+		return b.choose(above, b.in("Y"), b.param("A"), b.param("C"), b.in("X"))
 	}},
-	{name: "MinusExp", fields: "X Y Out A", prefetches: 2, streams: true, formula: func(b *bundle) value {
+	{name: "MinusExp", fields: "X Y Out A", prefetches: 2, streams: true, halves: []string{"X Y Out"}, formula: func(b *bundle) value {
 		// The difference may cancel, so this takes the longer polynomial.
 		p := b.exp2(b.in("Y"), b.number(math.Log2E), b.elem.exp2m1)
 		return b.mul(b.mulFrom(p, b.param("A"), b.in("X")), b.k())

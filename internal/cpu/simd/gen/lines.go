@@ -2,6 +2,7 @@ package main
 
 import (
 	"math"
+	"strings"
 
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
@@ -31,9 +32,9 @@ type lineLoop struct {
 	acc    reg.VecVirtual // the current row's running result
 }
 
-func (a *assembler) lineKernel(k lineKernel, l layout) string {
-	name := a.function(k.name+string(l), "Tile[T]", tileFields)
-	loop := lineLoop{kernel: k, bundle: bundle{assembler: a, layout: l, bases: map[string]reg.Register{}}}
+func (a *assembler) lineKernel(k lineKernel, l layout, half halfFields) string {
+	name := a.function(k.name+string(l)+half.codec.name+strings.Join(half.names, ""), "Tile[T]", tileFields)
+	loop := lineLoop{kernel: k, bundle: bundle{assembler: a, layout: l, half: half, bases: map[string]reg.Register{}}}
 	var streams, params []string
 	for _, field := range []string{"X", "Y", "Z", "Out"} {
 		if k.uses(field) {
@@ -54,12 +55,12 @@ func (a *assembler) lineKernel(k lineKernel, l layout) string {
 
 	a.repeat(a.integer("Rows"), func() {
 		loop.row()
-		stride := a.byteCount("Stride")
+		stride := a.integer("Stride")
 		for _, field := range streams {
-			a.ADDQ(stride, loop.bases[field])
+			a.LEAQ(operand.Mem{Base: loop.bases[field], Index: stride, Scale: uint8(loop.elementBytes(field))}, loop.bases[field])
 		}
 		if len(loop.next) > 0 {
-			stride = loop.nextBytes(a.integer("Stride"))
+			stride = loop.nextBytes(stride)
 		}
 		for _, next := range loop.next {
 			a.ADDQ(stride, next)
@@ -87,10 +88,12 @@ func (l *lineLoop) row() {
 	for _, width := range []int{bundleWidth, 1} {
 		l.wholeSteps(l.column, l.cols, width, func(width int) { l.step(width, nil) })
 	}
-	rest := l.GP64()
-	l.MOVQ(l.cols, rest)
-	l.SUBQ(l.column, rest)
-	l.partial(rest)
+	if l.half.names == nil {
+		rest := l.GP64()
+		l.MOVQ(l.cols, rest)
+		l.SUBQ(l.column, rest)
+		l.partial(rest)
+	}
 	if perRow {
 		l.foldLanes()
 	}
@@ -172,9 +175,9 @@ func (l *lineLoop) prefetch() {
 	if len(l.next) == 0 {
 		return
 	}
-	offset := l.nextBytes(l.column)
+	offset, bytes := l.nextBytes(l.column), min(l.elementBytes("X"), l.elementBytes("Out"))
 	for _, next := range l.next {
-		for at := 0; at < l.width*l.isa.bytes; at += cacheLine {
+		for at := 0; at < l.width*l.lanes()*bytes; at += cacheLine {
 			l.PREFETCHT1(operand.Mem{Base: next, Index: offset, Scale: 1, Disp: at})
 		}
 	}
@@ -253,4 +256,14 @@ func (a *assembler) drain() string {
 	a.JG(top)
 	a.finish()
 	return name
+}
+
+// halfKernels emits the variants of k for one half type, and returns their simd.HalfKernels literal.
+func (a *assembler) halfKernels(k lineKernel, c codec) string {
+	var variants []string
+	for _, fields := range k.halves {
+		names := strings.Fields(fields)
+		variants = append(variants, "Half"+strings.Join(names, "|Half")+": "+a.lineKernel(k, alongRows, halfFields{names, c}))
+	}
+	return "HalfKernels[float32]{" + strings.Join(variants, ", ") + "}"
 }

@@ -50,9 +50,12 @@ func generate(t target, dir string, decls *bytes.Buffer) error {
 	fmt.Fprintf(&set, "\nvar %s = Set[%s]{\n", t.name(), t.elem.name)
 	for _, k := range lineKernels {
 		fmt.Fprintf(&set, "%s: Kernel[%s]{Rows: %s, Columns: %s", k.name, t.elem.name,
-			a.lineKernel(k, alongRows), a.lineKernel(k, downColumns))
+			a.lineKernel(k, alongRows, halfFields{}), a.lineKernel(k, downColumns, halfFields{}))
 		if k.streams {
-			fmt.Fprintf(&set, ", Stream: %s", a.lineKernel(k, streamRows))
+			fmt.Fprintf(&set, ", Stream: %s", a.lineKernel(k, streamRows, halfFields{}))
+		}
+		if k.halves != nil && t.elem.bytes == 4 {
+			fmt.Fprintf(&set, ",\nFloat16: %s,\nBFloat16: %s", a.halfKernels(k, codecs[0]), a.halfKernels(k, codecs[1]))
 		}
 		set.WriteString("},\n")
 	}
