@@ -45,15 +45,11 @@ func (p Plan) String() string {
 // PlanOf tells which plan the op that made y takes on the CPU, at the present
 // GOMAXPROCS. A GPU has a method of the same name.
 func PlanOf(y *Node) (Plan, error) {
-	plan := kernel.Auto
 	sweep, err := adapter.SweepOf(y)
-	if err == nil {
-		plan, err = cpu.PlanFor(*sweep)
-	}
 	if err != nil {
 		return PlanAuto, invalid("ops.PlanOf", err)
 	}
-	return Plan(plan), nil
+	return Plan(cpu.PlanFor(*sweep)), nil
 }
 
 // ForcePlan makes the op that made y take plan p from its next run on, on any

@@ -140,24 +140,24 @@ func TestTheChoiceOfPlan(t *testing.T) {
 		build        func(*node) *node
 		dt           tensor.Dtype
 		rows, length int
-		// The plans under AVX2 or portable Go, under AVX-512, and on a GPU with an H100's limits.
+		// The plans on the CPU, and on a GPU with an H100's limits.
 		want string
 	}{
-		{softMax(1), tensor.Float32, 2, 8, "three-pass three-pass across"},
-		{softMax(1), tensor.Float32, 4096, 8, "across across across"},
-		{softMax(0), tensor.Float32, 2048, 2048, "across across across"},
-		{softMax(1), tensor.Float32, 1024, 2048, "three-pass three-pass one-pass"},
-		{softMax(1), half.BFloat16, 1024, 50304, "three-pass three-pass one-pass"},
-		{softMax(1), tensor.Float32, 1024, 50304, "three-pass online online"},
-		{softMax(1), tensor.Float32, 1024, 1 << 18, "online online online"},
-		{softMax(1), half.Float16, 1, 1 << 20, "split split split"},
-		{causal, tensor.Float32, 1024, 1024, "one-pass one-pass one-pass"},
-		{loss, tensor.Float32, 1024, 50257, "three-pass three-pass online"},
+		{softMax(1), tensor.Float32, 2, 8, "three-pass across"},
+		{softMax(1), tensor.Float32, 4096, 8, "across across"},
+		{softMax(0), tensor.Float32, 2048, 2048, "across across"},
+		{softMax(1), tensor.Float32, 1024, 2048, "three-pass one-pass"},
+		{softMax(1), half.BFloat16, 1024, 50304, "three-pass one-pass"},
+		{softMax(1), tensor.Float32, 1024, 50304, "three-pass online"},
+		{softMax(1), tensor.Float32, 1024, 1 << 18, "online online"},
+		{softMax(1), half.Float16, 1, 1 << 20, "split split"},
+		{causal, tensor.Float32, 1024, 1024, "one-pass one-pass"},
+		{loss, tensor.Float32, 1024, 50257, "three-pass online"},
 	}
 	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
-		planOf, column := ops.PlanOf, int(truth(b.name == "avx512"))
+		planOf, column := ops.PlanOf, 0
 		if b.isa == nil {
-			if planOf, column = openGPU(t).PlanOf, 2; !strings.Contains(openGPU(t).Name(), "H100") && !strings.Contains(openGPU(t).Name(), "H200") {
+			if planOf, column = openGPU(t).PlanOf, 1; !strings.Contains(openGPU(t).Name(), "H100") && !strings.Contains(openGPU(t).Name(), "H200") {
 				t.Skip("the thresholds follow the card's shared memory")
 			}
 		}

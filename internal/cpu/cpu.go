@@ -53,20 +53,20 @@ func (b Backend) Run(op string, call kernel.Call) error {
 		return nil
 	}
 	if kernel.DataType(call) == kernel.Float64 {
-		return engine[float64]{isa.Float64, isa, &doubleScratch}.run(call)
+		return engine[float64]{isa.Float64, isa.Codecs, &doubleScratch}.run(call)
 	}
-	return engine[float32]{isa.Float32, isa, &singleScratch}.run(call)
+	return engine[float32]{isa.Float32, isa.Codecs, &singleScratch}.run(call)
 }
 
 // engine runs the calls that compute in T.
 type engine[T simd.Float] struct {
 	*simd.Set[T]
-	isa     simd.ISA
+	codecs  *simd.Codecs
 	scratch *scratchPool[T]
 }
 
 // converter takes scratch memory, which the caller must put back.
-func (e engine[T]) converter() converter[T] { return converter[T]{e.isa.Codecs, e.scratch.get()} }
+func (e engine[T]) converter() converter[T] { return converter[T]{e.codecs, e.scratch.get()} }
 
 func (e engine[T]) run(call kernel.Call) error {
 	switch c := call.(type) {

@@ -1,7 +1,6 @@
 package cpu
 
 import (
-	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/parallel"
 )
@@ -10,8 +9,6 @@ import (
 const (
 	// onlineBytes is the size of a row, as it is computed, from which a pass over it misses the cache.
 	onlineBytes = 1 << 20
-	// With AVX-512 a second exponential costs less than a third pass, from a shorter row on.
-	wideOnlineBytes = 128 << 10
 	// acrossLength is the longest row that is faster transposed, among at least acrossRows.
 	acrossLength, acrossRows = 8, 64
 	splitLength              = 4 * grain
@@ -26,7 +23,7 @@ type plan struct {
 	split      bool // each pass over a row is shared among the workers
 }
 
-func planFor(s kernel.Sweep, isa simd.ISA) (p plan) {
+func planFor(s kernel.Sweep) (p plan) {
 	auto := s.Force == kernel.Auto
 	if s.Inner > 1 {
 		return plan{columns: true, online: !s.Offline && s.Length*min(s.Inner, maxLines)*s.Type.Size() >= 2*onlineBytes}
@@ -35,9 +32,6 @@ func planFor(s kernel.Sweep, isa simd.ISA) (p plan) {
 		return plan{columns: true, transposed: true, resident: s.Length <= chunk}
 	}
 	long := s.Length*s.Type.Compute().Size() >= onlineBytes
-	if isa.Name == "avx512" && !s.Type.IsHalf() && !s.Loss && !s.Masked {
-		long = s.Length*s.Type.Size() >= wideOnlineBytes
-	}
 	p.online = s.Force == kernel.Online || (auto || s.Force == kernel.Split) && long && !s.Offline
 	p.split = s.Force == kernel.Split || auto && s.Length >= splitLength && parallel.Workers() > 1 && s.Outer < 2*parallel.Workers()
 	p.resident = s.Force == kernel.OnePass || auto && !long && !p.split && s.Masked
@@ -45,13 +39,8 @@ func planFor(s kernel.Sweep, isa simd.ISA) (p plan) {
 }
 
 // PlanFor names the plan that a sweep takes.
-func PlanFor(s kernel.Sweep) (kernel.Plan, error) {
-	isa, err := ISA()
-	return planFor(s, isa).name(), err
-}
-
-func (p plan) name() kernel.Plan {
-	switch {
+func PlanFor(s kernel.Sweep) kernel.Plan {
+	switch p := planFor(s); {
 	case p.columns:
 		return kernel.Across
 	case p.split:

@@ -24,7 +24,7 @@ const (
 // sweep cuts lines into groups and calls visit on each, in parallel. No line's
 // arithmetic depends on the number of workers.
 func (e engine[T]) sweep(s kernel.Sweep, visit func(g *group[T])) {
-	switch p := planFor(s, e.isa); {
+	switch p := planFor(s); {
 	case p.transposed:
 		e.sweepTransposed(s, p, visit)
 	case p.columns:
