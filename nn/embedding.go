@@ -32,9 +32,14 @@ func (l *Embedding) Forward(ids *Node) (*Node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", embeddingName, err)
 	}
+	return gather(embeddingName, table, ids)
+}
+
+// gather picks rows of a matrix.
+func gather(name string, table, ids *Node) (*Node, error) {
 	width := table.Shape()[1]
 	return adapter.Apply(adapter.Def{
-		Name: embeddingName, Dtype: table.Dtype(), Shape: append(ids.Shape(), width),
+		Name: name, Dtype: table.Dtype(), Shape: append(ids.Shape(), width),
 		Forward: func(a adapter.Args) kernel.Call {
 			return kernel.Gather{Width: width, Table: a.In[0], IDs: a.In[1], Y: a.Out}
 		},

@@ -8,7 +8,6 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/kernel"
-	"github.com/fusegrad/fusegrad/ops"
 )
 
 // Linear maps x of shape [..., in] to x·Weightᵀ + Bias, of shape [..., out].
@@ -20,7 +19,7 @@ type Linear struct {
 
 // NewLinear adds the parameters name.weight and name.bias, drawn uniformly from ±1/√in as in PyTorch.
 func NewLinear(params *Params, name string, in, out int) (*Linear, error) {
-	draw := func(r *rand.Rand) float64 { return (2*r.Float64() - 1) / math.Sqrt(float64(in)) }
+	draw := uniformFor(in)
 	var l Linear
 	var err error
 	if l.Weight, err = params.add(name+".weight", draw, out, in); err == nil {
@@ -30,6 +29,10 @@ func NewLinear(params *Params, name string, in, out int) (*Linear, error) {
 		return nil, fmt.Errorf("nn.NewLinear: %w", err)
 	}
 	return &l, nil
+}
+
+func uniformFor(in int) func(*rand.Rand) float64 {
+	return func(r *rand.Rand) float64 { return (2*r.Float64() - 1) / math.Sqrt(float64(in)) }
 }
 
 const linearName = "nn.Linear"
@@ -89,10 +92,7 @@ func (l *Linear) inputs(x *Node) ([]*Node, error) {
 	}
 	inputs := []*Node{x}
 	for _, p := range params {
-		n, err := p.Node(x.Graph())
-		if err == nil {
-			n, err = ops.Cast(n, in.Dtype)
-		}
+		n, err := p.nodeFor(x)
 		if err != nil {
 			return nil, err
 		}

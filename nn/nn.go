@@ -19,6 +19,10 @@ type Layer interface {
 	Forward(x *Node) (*Node, error)
 }
 
+type layerFunc func(x *Node) (*Node, error)
+
+func (f layerFunc) Forward(x *Node) (*Node, error) { return f(x) }
+
 // Sequential applies its layers in order.
 type Sequential []Layer
 

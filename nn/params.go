@@ -10,7 +10,9 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
+	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/value"
+	"github.com/fusegrad/fusegrad/ops"
 )
 
 // Params holds the parameters of a model. Their first values depend only on
@@ -97,6 +99,19 @@ func (p *Param) Node(g *gorgonia.ExprGraph) (*Node, error) {
 	// A header of its own, because Gorgonia's Mul transposes its operands' headers for a moment.
 	return gorgonia.NewTensor(g, p.value.Dtype(), p.value.Dims(), gorgonia.WithName(p.name),
 		gorgonia.WithShape(p.value.Shape()...), gorgonia.WithValue(p.value.ShallowClone())), nil
+}
+
+// nodeFor is the parameter's node in the graph of x, cast if x is of a half type and the parameter is float32.
+func (p *Param) nodeFor(x *Node) (*Node, error) {
+	in, err := adapter.DescribeFloat("x", x)
+	if err != nil {
+		return nil, err
+	}
+	n, err := p.Node(x.Graph())
+	if err != nil || !in.GoesWith(n.Dtype()) {
+		return n, err
+	}
+	return ops.Cast(n, in.Dtype)
 }
 
 func (p *Param) find(g *gorgonia.ExprGraph) *Node {

@@ -5,6 +5,8 @@ import (
 	"math"
 )
 
+const defaultScratchLimit = 32 << 20
+
 // invalid is the error of an op's arguments.
 func invalid(op string, err error) error { return fmt.Errorf("%s: %w", op, err) }
 

@@ -86,11 +86,7 @@ func newCrossEntropy(name string, logits, labels *Node, opts []LossOption) (*cro
 	grad := adapter.Grad{
 		Inputs: read, Output: true, Early: forward,
 		Kernel: func(a adapter.Args) kernel.Call {
-			offset, shape := l.reduced(kernel.RowLoss, kernel.TotalLoss)
-			return kernel.CrossEntropyGrad{
-				LossParams: l.params(), LossInputs: l.inputs(a), State: a.Out,
-				Upstream: a.Upstream.Slice(offset, kernel.Product(shape)), DX: a.Grad,
-			}
+			return kernel.CrossEntropyGrad{LossParams: l.params(), LossInputs: l.inputs(a), State: a.Out, Upstream: l.upstream(a), DX: a.Grad}
 		},
 	}
 	if l.inPlace {
@@ -113,23 +109,37 @@ func (l *crossEntropy) params() kernel.LossParams {
 
 func (l *crossEntropy) inputs(a adapter.Args) kernel.LossInputs {
 	in := kernel.LossInputs{Logits: a.In[0], Labels: a.In[1]}
+	rest := a.In[2:]
 	if l.weights != nil {
-		in.Weights = a.In[2]
+		in.Weights, rest = rest[0], rest[1:]
 	}
 	if l.lse != nil {
-		in.LSE = a.In[len(a.In)-1]
+		in.LSE = rest[0]
 	}
 	return in
+}
+
+// upstream is the loss's part of the gradient of the state.
+func (l *crossEntropy) upstream(a adapter.Args) kernel.Buffer {
+	offset, shape := l.reduced(kernel.RowLoss, kernel.TotalLoss)
+	return a.Upstream.Slice(offset, kernel.Product(shape))
 }
 
 func (l *crossEntropy) check(logits, labels *Node, opts []LossOption) (err error) {
 	if l.lossOptions, err = newLossOptions(opts); err != nil {
 		return err
 	}
+	if l.bias != nil || l.scratchLimit != 0 {
+		return errors.New("WithBias and WithScratchLimit apply only to LinearCrossEntropy")
+	}
 	x, err := adapter.DescribeFloat("logits", logits)
 	if err != nil {
 		return err
 	}
+	return l.checkOperands(x, labels)
+}
+
+func (l *crossEntropy) checkOperands(x adapter.Operand, labels *Node) error {
 	last, err := x.Axis(-1)
 	if err != nil {
 		return err

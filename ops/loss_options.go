@@ -25,9 +25,10 @@ type LossOption func(*lossOptions) error
 
 type lossOptions struct {
 	kernel.LossParams
-	lse, weights *Node
-	ignoreGiven  bool
-	inPlace      bool
+	scratchLimit       int // 0 unless it is given
+	lse, weights, bias *Node
+	ignoreGiven        bool
+	inPlace            bool
 }
 
 const defaultIgnoreIndex = -100
@@ -125,6 +126,27 @@ func WithClassWeights(weights *Node) LossOption {
 func WithInPlaceBackward() LossOption {
 	return func(o *lossOptions) error {
 		o.inPlace = true
+		return nil
+	}
+}
+
+// WithBias adds bias, one element for each class, to the logits of [LinearCrossEntropy].
+func WithBias(bias *Node) LossOption {
+	return func(o *lossOptions) error {
+		if o.bias = bias; bias == nil {
+			return errors.New("the bias is nil")
+		}
+		return nil
+	}
+}
+
+// WithScratchLimit bounds the working memory of [LinearCrossEntropy], in bytes. The
+// default is 32 MiB, which suits a CPU. A GPU wants larger tiles: give it 512 MiB or more.
+func WithScratchLimit(bytes int) LossOption {
+	return func(o *lossOptions) error {
+		if o.scratchLimit = bytes; bytes <= 0 {
+			return fmt.Errorf("the scratch limit is %d bytes; want more than 0", bytes)
+		}
 		return nil
 	}
 }

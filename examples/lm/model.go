@@ -7,7 +7,6 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/nn"
-	"github.com/fusegrad/fusegrad/ops"
 )
 
 const (
@@ -35,14 +34,14 @@ func newModel(vocabulary int, activations tensor.Dtype, seed uint64) (*model, er
 	return m, errors.Join(errs[:]...)
 }
 
-func (m *model) logits() nn.Layer {
+// features are what the output layer turns into logits.
+func (m *model) features() nn.Layer {
 	return nn.Sequential{
 		m.embed,
 		nn.Cast{To: m.activations},
 		nn.Reshape{To: tensor.Shape{-1, contextWords * embeddingWidth}},
 		m.hidden,
 		nn.Tanh{},
-		m.output,
 	}
 }
 
@@ -55,8 +54,8 @@ type objective struct {
 func (m *model) fusedLoss(contexts *gorgonia.Node) (objective, error) {
 	labels := intVector(contexts.Graph(), "labels", batchSize)
 	loss, err := nn.Sequential{
-		m.logits(),
-		nn.CrossEntropyLoss{Labels: labels, Options: []ops.LossOption{ops.WithInPlaceBackward()}},
+		m.features(),
+		nn.LinearCrossEntropyLoss{Output: m.output, Labels: labels},
 	}.Forward(contexts)
 	return objective{loss, func(ids []int) error { return letInts(labels, ids) }}, err
 }

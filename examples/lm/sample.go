@@ -14,7 +14,7 @@ import (
 func (t *trainer) sample(length int) (words []string, err error) {
 	g := gorgonia.NewGraph()
 	context := intVector(g, "context", contextWords)
-	next, err := nn.Sequential{t.logits(), nn.Cast{To: tensor.Float32}, nn.SoftMax{}}.Forward(context)
+	next, err := nn.Sequential{t.features(), t.output, nn.Cast{To: tensor.Float32}, nn.SoftMax{}}.Forward(context)
 	if err != nil {
 		return nil, err
 	}

@@ -18,3 +18,22 @@ func Embedding(table, ids *Node) (y *Node, err error) {
 	defer caught("Embedding", &err)
 	return must(gorgonia.ByIndices(table, ids, 0)), nil
 }
+
+// SegmentMatMul is the reference for ops.SegmentMatMul, from slices and products.
+// weights is [n, in, out], and run i has lengths[i] rows and matrix indices[i]. Gorgonia
+// drops the axis of a slice of one, so n, in and out must be 2 or more, and no length 1.
+func SegmentMatMul(x, weights *Node, lengths, indices []int) (y *Node, err error) {
+	defer caught("SegmentMatMul", &err)
+	var runs gorgonia.Nodes
+	start := 0
+	for i, length := range lengths {
+		if length > 0 {
+			rows, matrix := must(gorgonia.Slice(x, gorgonia.S(start, start+length))), must(gorgonia.Slice(weights, gorgonia.S(indices[i])))
+			runs, start = append(runs, must(gorgonia.Mul(rows, matrix))), start+length
+		}
+	}
+	if len(runs) == 1 {
+		return runs[0], nil
+	}
+	return gorgonia.Concat(0, runs...)
+}

@@ -16,14 +16,17 @@ import (
 // gradient, the forward output if it is read, and then the listed inputs.
 type backward struct {
 	base
-	fwd    *forward
-	grad   *Grad
-	listed []int
-	redone kernel.Buffer // the forward output, computed again
+	fwd      *forward
+	grad     *Grad
+	position int // of grad in the Def
+	listed   []int
+	done     kernel.Buffer // the gradient, if another node has computed it
+	redone   kernel.Buffer // the forward output, computed again
 }
 
-func newBackward(f *forward, g *Grad, inputs gorgonia.Nodes, output, upstream *Node) (*Node, error) {
-	b := &backward{fwd: f, grad: g, listed: g.Inputs}
+func newBackward(f *forward, position int, inputs gorgonia.Nodes, output, upstream *Node) (*Node, error) {
+	g := &f.def.Grads[position]
+	b := &backward{fwd: f, grad: g, position: position, listed: g.Inputs}
 	b.base = base{
 		name: f.name, label: fmt.Sprintf("∂%s/∂%d", f.label, g.Of), overwrites: -1,
 		out: spec{value.SpecOf(inputs[g.Of]), inputs[g.Of].Type()},
@@ -117,13 +120,26 @@ func (b *backward) compute(granted bool, values []gorgonia.Value) (out kernel.Bu
 	} else {
 		a.Grad = b.output(home)
 	}
-	return a.Grad, b.run(b.grad.Kernel(a))
+	if !home {
+		return a.Grad, b.run(b.grad.Kernel(a.writing([]*backward{b}, []kernel.Buffer{a.Grad})))
+	}
+	err = b.fwd.computeFor(b.with(b.fwd.sureToRun), a, b.grad.Kernel)
+	b.done = kernel.Buffer{}
+	return a.Grad, err
 }
 
-// collect returns the gradient if the forward pass that made these values computed it.
+// with lists b, and then those of some other gradients that share its work.
+func (b *backward) with(others func() []*backward) []*backward {
+	if !b.fwd.def.Joint || !slices.Contains(b.fwd.family, b) {
+		return []*backward{b}
+	}
+	return append([]*backward{b}, slices.DeleteFunc(others(), func(other *backward) bool { return other == b })...)
+}
+
+// collect returns the gradient if it was computed since the forward pass that made these values.
 func (b *backward) collect(values []gorgonia.Value) (done kernel.Buffer) {
-	if f := b.fwd; f.early == b && value.Address(values[1]) == f.kept.Host {
-		done, f.done = f.done, kernel.Buffer{}
+	if b.done.Present() && value.Address(values[1]) == b.fwd.kept.Host {
+		done, b.done = b.done, kernel.Buffer{}
 	}
 	return done
 }

@@ -11,6 +11,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/value"
 )
 
 // Node is a Gorgonia node.
@@ -27,6 +28,9 @@ type Def struct {
 	// InPlace says that Forward is right when Out is In[0].
 	InPlace bool
 	Grads   []Grad
+	// Joint says that the Grads share their work. They differ only in Of, and
+	// overwrite nothing; one call of Kernel or Early fills all that are wanted.
+	Joint bool
 	// Sweep, if the op has a plan, is what its kernels take their lines from.
 	Sweep *kernel.Sweep
 
@@ -63,6 +67,7 @@ type Args struct {
 	In             []kernel.Buffer
 	Out            kernel.Buffer
 	Upstream, Grad kernel.Buffer
+	Grads          []kernel.Buffer // in place of Grad for a Joint op, in the order of Def.Grads
 }
 
 // Apply adds the op to the graph of its inputs.
@@ -108,8 +113,12 @@ const (
 
 // marker hangs a scalar zero on x, without reading x.
 func marker(name string, x *Node) (*Node, error) {
+	dt := x.Dtype()
+	if !value.TypeOf(dt).IsFloat() {
+		dt = tensor.Float32
+	}
 	return apply(&Def{
-		Name: name, Dtype: x.Dtype(),
+		Name: name, Dtype: dt,
 		Forward: func(a Args) kernel.Call { return kernel.Fill{Dst: a.Out} },
 	}, []*Node{x})
 }

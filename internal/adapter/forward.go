@@ -1,6 +1,8 @@
 package adapter
 
 import (
+	"slices"
+
 	"gorgonia.org/gorgonia"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
@@ -17,10 +19,11 @@ type forward struct {
 	probe *Node
 	armed bool
 
-	// early is the gradient that this pass can compute along with its output.
-	early    *backward
+	// family has the backward op of each of the Def's gradients.
+	family []*backward
+	// early says that this pass can compute them along with its output, for upstream.
+	early    bool
 	upstream float64
-	done     kernel.Buffer // that gradient, until early collects it
 }
 
 func (f *forward) Do(values ...gorgonia.Value) (gorgonia.Value, error) {
@@ -47,28 +50,56 @@ func (f *forward) compute(granted bool, values []gorgonia.Value) (out kernel.Buf
 	if !home {
 		return a.Out, f.run(f.def.Forward(a))
 	}
-	f.done = kernel.Buffer{}
-	if !f.runsEarly() {
+	for _, b := range f.family {
+		b.done = kernel.Buffer{}
+	}
+	var sure []*backward
+	if f.early {
+		sure = f.sureToRun()
+	}
+	if len(sure) == 0 {
 		return a.Out, f.run(f.def.Forward(a))
 	}
-
-	g := f.early.grad
-	if g.Over == OverInput && alone(g.Of, a.In) && f.early.ownsInput(a.In[g.Of]) {
+	first := sure[0]
+	if g := first.grad; g.Over == OverInput && alone(g.Of, a.In) && first.ownsInput(a.In[g.Of]) {
 		a.Grad = a.In[g.Of]
 	} else {
-		a.Grad = f.early.output(true)
+		a.Grad = first.output(true)
 	}
-	if err = f.run(g.Early(a, f.upstream)); err == nil {
-		f.done = a.Grad
-	}
-	return a.Out, err
+	return a.Out, f.computeFor(sure, a, func(a Args) kernel.Call { return first.grad.Early(a, f.upstream) })
 }
 
-// runsEarly reports whether the backward pass is sure to follow: it is in every
-// machine that has this pass, so none is an evaluation of part of the graph.
-func (f *forward) runsEarly() bool {
+// sureToRun lists the wanted gradients that are in every machine that has this
+// pass, so that none of those is an evaluation of part of the graph.
+func (f *forward) sureToRun() []*backward {
 	machines := f.machines.Load()
-	return f.early != nil && machines > 0 && machines == f.early.machines.Load()
+	return slices.DeleteFunc(slices.Clone(f.family), func(b *backward) bool {
+		return machines == 0 || machines != b.machines.Load() || b.learn().unwanted
+	})
+}
+
+// computeFor computes gradients, the first of them in a.Grad, for their nodes to collect.
+func (f *forward) computeFor(gradients []*backward, a Args, call func(Args) kernel.Call) error {
+	buffers := []kernel.Buffer{a.Grad}
+	for _, b := range gradients[1:] {
+		buffers = append(buffers, b.output(true))
+	}
+	if err := f.run(call(a.writing(gradients, buffers))); err != nil {
+		return err
+	}
+	for i, b := range gradients {
+		b.done = buffers[i]
+	}
+	return nil
+}
+
+// writing gives each of some gradients its buffer.
+func (a Args) writing(gradients []*backward, buffers []kernel.Buffer) Args {
+	a.Grad, a.Grads = buffers[0], make([]kernel.Buffer, len(gradients[0].fwd.def.Grads))
+	for i, b := range gradients {
+		a.Grads[b.position] = buffers[i]
+	}
+	return a
 }
 
 func (f *forward) DiffWRT(inputs int) []bool {
@@ -84,16 +115,21 @@ func (f *forward) SymDiff(inputs gorgonia.Nodes, output, upstream *Node) (grads 
 	grads = make(gorgonia.Nodes, len(inputs))
 	for i := range f.def.Grads {
 		g := &f.def.Grads[i]
-		if grads[g.Of], err = newBackward(f, g, inputs, output, upstream); err != nil {
+		if grads[g.Of], err = newBackward(f, i, inputs, output, upstream); err != nil {
 			return nil, err
 		}
 		b, isOurs := grads[g.Of].Op().(*backward)
 		if !isOurs || output != f.node {
 			continue
 		}
-		if v, constant := constantUpstream(upstream); constant && g.Early != nil {
-			f.early, f.upstream = b, v
+		if len(f.family) > 0 && f.family[0].children[0] != upstream { // the newest differentiation takes over
+			f.family = nil
 		}
+		if !slices.Contains(f.family, b) {
+			f.family = append(f.family, b)
+		}
+		f.upstream, f.early = constantUpstream(upstream)
+		f.early = f.early && g.Early != nil
 		if g.Over == OverInput {
 			f.armProbe(inputs[g.Of], b)
 		}

@@ -33,12 +33,14 @@ func (f *forward) DoDiff(_ gorgonia.ExecutionContext, inputs gorgonia.Nodes, out
 		}
 	}
 	for _, g := range f.def.Grads {
+		a.Grads = append(a.Grads, f.specs[g.Of].NewHost())
+	}
+	for i, g := range f.def.Grads {
 		total, err := inputs[g.Of].Grad()
-		if err != nil {
-			return err
+		if a.Grad = a.Grads[i]; err == nil && (i == 0 || !f.def.Joint) {
+			err = f.run(g.Kernel(a))
 		}
-		a.Grad = f.specs[g.Of].NewHost()
-		if err := f.run(g.Kernel(a)); err != nil {
+		if err != nil {
 			return err
 		}
 		if err := value.AddTo(f.specs[g.Of], total, a.Grad); err != nil {

@@ -1,6 +1,8 @@
 package adapter
 
 import (
+	"slices"
+
 	"gorgonia.org/gorgonia"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
@@ -23,7 +25,7 @@ func StepOf(n *Node, runs func(*Node) bool) (Step, bool) {
 	case *forward:
 		return op.step(n, runs), true
 	case *backward:
-		return op.step(n), true
+		return op.step(n, runs), true
 	default:
 		return Step{}, false
 	}
@@ -40,26 +42,37 @@ func (f *forward) step(n *Node, runs func(*Node) bool) Step {
 	if f.def.InPlace {
 		s.Over = s.Reads[0]
 	}
-	if f.early == nil || n != f.node || !runs(f.early.node) {
+	gradients := f.running(runs)
+	if !f.early || n != f.node || len(gradients) == 0 {
 		s.Call = func(reads, writes []kernel.Buffer) kernel.Call {
 			return f.def.Forward(Args{In: reads, Out: writes[0]})
 		}
 		return s
 	}
-	g := f.early.grad
-	s.Writes, s.Over = append(s.Writes, f.early.node), nil
-	if g.Over == OverInput {
+	for _, b := range gradients {
+		s.Writes = append(s.Writes, b.node)
+	}
+	g := gradients[0].grad
+	if s.Over = nil; g.Over == OverInput {
 		s.Over = s.Reads[g.Of]
 	}
 	s.Call = func(reads, writes []kernel.Buffer) kernel.Call {
-		return g.Early(Args{In: reads, Out: writes[0], Grad: writes[1]}, f.upstream)
+		return g.Early(Args{In: reads, Out: writes[0]}.writing(gradients, writes[1:]), f.upstream)
 	}
 	return s
 }
 
-func (b *backward) step(n *Node) Step {
+func (f *forward) running(runs func(*Node) bool) []*backward {
+	return slices.DeleteFunc(slices.Clone(f.family), func(b *backward) bool { return !runs(b.node) })
+}
+
+func (b *backward) step(n *Node, runs func(*Node) bool) Step {
 	children := native.Children(n)
 	s := Step{Name: b.name, Writes: gorgonia.Nodes{n}}
+	gradients := b.with(func() []*backward { return b.fwd.running(func(other *Node) bool { return n == b.node && runs(other) }) })
+	for _, other := range gradients[1:] {
+		s.Writes = append(s.Writes, other.node)
+	}
 	var positions []int
 	for i, child := range children {
 		if b.reads(i) {
@@ -74,9 +87,7 @@ func (b *backward) step(n *Node) Step {
 		for i, at := range positions {
 			operands[at] = reads[i]
 		}
-		a := b.args(operands)
-		a.Grad = writes[0]
-		return b.grad.Kernel(a)
+		return b.grad.Kernel(b.args(operands).writing(gradients, writes))
 	}
 	return s
 }

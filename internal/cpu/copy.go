@@ -47,3 +47,12 @@ func stridedCopyOf[E kernel.Element](c kernel.StridedCopy) {
 		}
 	})
 }
+
+// Upload implements kernel.Workshop.
+func (b Backend) Upload(dst, host kernel.Buffer) error { return b.Download(dst, host) }
+
+// Download implements kernel.Workshop.
+func (Backend) Download(host, src kernel.Buffer) error {
+	copyBuffer(kernel.Copy{Src: src, Dst: host})
+	return nil
+}

@@ -41,6 +41,11 @@ func (b Backend) Run(op string, call kernel.Call) error {
 	case kernel.StridedCopy:
 		stridedCopy(c)
 		return nil
+	case kernel.Procedure:
+		return c.Run(b, op)
+	case kernel.Scatter:
+		scatter(c)
+		return nil
 	case kernel.Gather:
 		return gather(c)
 	}
@@ -91,9 +96,17 @@ func (e engine[T]) run(call kernel.Call) error {
 	case kernel.CrossEntropy:
 		return e.crossEntropy(c)
 	case kernel.CrossEntropyGrad:
-		return e.crossEntropyGrad(c)
+		e.crossEntropyGrad(c)
 	case kernel.MatMul:
 		e.matMul(c)
+	case kernel.SegmentMatMul:
+		return e.segmentMatMul(c)
+	case kernel.SegmentWeightGrad:
+		return e.segmentWeightGrad(c)
+	case kernel.Route:
+		e.route(c)
+	case kernel.Blend:
+		e.blend(c)
 	case kernel.GatherGrad:
 		return e.gatherGrad(c)
 	case kernel.TanhGrad:

@@ -76,49 +76,54 @@ func (l *loss[T]) norm(count float64) float64 {
 
 func (e engine[T]) crossEntropy(c kernel.CrossEntropy) error {
 	l := newLoss[T](c.LossParams, c.LossInputs, c.State)
-	rows, weight, err := l.countKept()
-	if err != nil {
-		return err
+	if c.Does(kernel.LossBegin) {
+		rows, weight, err := l.countKept()
+		if err != nil {
+			return err
+		}
+		clear(l.state)
+		*l.total(kernel.LossNorm), *l.total(kernel.ZLossNorm) = T(l.norm(weight)), T(l.norm(rows))
 	}
-	clear(l.state)
-	lossNorm, zNorm := l.norm(weight), l.norm(rows)
-	*l.total(kernel.LossNorm), *l.total(kernel.ZLossNorm) = T(lossNorm), T(zNorm)
+	if c.Does(kernel.LossRows) {
+		e.sweep(l.sweep(), func(g *group[T]) {
+			if r, kept := l.openRow(g, c.DX); kept {
+				if r.forward(); r.dx.Present() {
+					r.backward(c.Upstream)
+				}
+			}
+		})
+	}
+	if c.Does(kernel.LossEnd) {
+		l.reduce()
+	}
+	return nil
+}
 
-	e.sweep(l.sweep(), func(g *group[T]) {
-		r, kept := l.openRow(g, c.DX)
-		if !kept {
-			return
-		}
-		r.forward()
-		if r.dx.Present() {
-			r.backward(c.Upstream)
-		}
-	})
+// lossNorm is the state's, before it was rounded.
+func (l *loss[T]) lossNorm() float64 {
+	_, weight, _ := l.countKept() // the labels have passed
+	return l.norm(weight)
+}
 
+func (l *loss[T]) reduce() {
 	var sum, zSum float64
 	losses := l.plane(kernel.RowLoss)
 	for row, z := range l.plane(kernel.RowZLoss) {
 		sum, zSum = sum+float64(losses[row]), zSum+float64(z)
 		losses[row] += z
 	}
-	*l.total(kernel.TotalLoss) = T(weighted(lossNorm, sum) + zSum*zNorm)
-	*l.total(kernel.TotalZLoss) = T(zSum * zNorm)
-	return nil
+	zSum *= float64(*l.total(kernel.ZLossNorm))
+	*l.total(kernel.TotalLoss), *l.total(kernel.TotalZLoss) = T(weighted(l.lossNorm(), sum)+zSum), T(zSum)
 }
 
-func (e engine[T]) crossEntropyGrad(c kernel.CrossEntropyGrad) error {
-	l := newLoss[T](c.LossParams, c.LossInputs, c.State)
-	if _, _, err := l.countKept(); err != nil {
-		return err
-	}
-	upstream := kernel.Elements[T](c.Upstream)
+func (e engine[T]) crossEntropyGrad(c kernel.CrossEntropyGrad) {
+	l, upstream := newLoss[T](c.LossParams, c.LossInputs, c.State), kernel.Elements[T](c.Upstream)
 	e.sweep(l.sweep(), func(g *group[T]) {
 		g.resident = false // it has but one pass
 		if r, kept := l.openRow(g, c.DX); kept {
-			r.backward(float64(upstream[g.first%len(upstream)]))
+			r.backward(float64(upstream[r.row%len(upstream)]))
 		}
 	})
-	return nil
 }
 
 // weighted is w·v, where no weight cancels an infinite v but keeps NaN.

@@ -22,7 +22,8 @@ type lossRow[T simd.Float] struct {
 	dx     operand
 	exps   operand // left by the forward pass, if the backward pass can use them
 	nextDX prefetch
-	label  int // −1 for probability targets
+	row    int // of the batch
+	label  int // within the tile, or −1
 	h      float64
 	// q[c] is spread·targets[c], or spread alone if there are no targets.
 	spread  float64
@@ -31,15 +32,15 @@ type lossRow[T simd.Float] struct {
 
 // openRow prepares g's row. An ignored one only has its gradient cleared.
 func (l *loss[T]) openRow(g *group[T], dx kernel.Buffer) (r lossRow[T], kept bool) {
-	r = lossRow[T]{loss: l, g: g, t: g.of(l.Logits), label: -1, spread: l.Smoothing / float64(l.Classes)}
+	r = lossRow[T]{loss: l, g: g, t: g.of(l.Logits), row: l.Tile.Row(g.first), label: -1, spread: l.Smoothing / float64(l.Classes)}
 	if dx.Present() {
 		if r.dx = g.of(dx); dx.Host != l.Logits.Host {
 			r.nextDX = g.cached(g.upcoming(dx))
 		}
 	}
-	if l.ignores(g.first) {
+	if l.ignores(r.row) {
 		if dx.Present() {
-			clear(kernel.Elements[byte](r.dx.Slice(0, l.Classes)))
+			clear(kernel.Elements[byte](r.dx.Slice(0, g.length)))
 		}
 		return r, false
 	}
@@ -54,10 +55,12 @@ func (l *loss[T]) openRow(g *group[T], dx kernel.Buffer) (r lossRow[T], kept boo
 		r.targets, r.spread = l.probabilities(g), 1
 		return r, true
 	}
-	r.label = int(l.Labels.Index(g.first))
-	r.h = (1 - l.Smoothing) * l.weight(r.label)
-	if l.Smoothing != 0 {
-		r.targets = operand{Buffer: l.Weights}
+	label := int(l.Labels.Index(r.row))
+	if r.h = (1 - l.Smoothing) * l.weight(label); label >= l.Tile.FirstClass && label < l.Tile.FirstClass+g.length {
+		r.label = label - l.Tile.FirstClass
+	}
+	if l.Smoothing != 0 && l.Weights.Present() {
+		r.targets = operand{Buffer: l.Weights.Slice(l.Tile.FirstClass, g.length)}
 	}
 	return r, true
 }
@@ -84,7 +87,7 @@ func (l *loss[T]) probabilities(g *group[T]) operand {
 // plain reports whether the gradient takes one pass.
 func (r *lossRow[T]) plain() bool { return !r.targets.Present() && r.Cap == 0 }
 
-func (r *lossRow[T]) saved(p kernel.Plane) *T { return &r.state[r.PlaneAt(p)+r.g.first] }
+func (r *lossRow[T]) saved(p kernel.Plane) *T { return &r.state[r.PlaneAt(p)+r.row] }
 
 func (r *lossRow[T]) forward() {
 	g, gain := r.g, r.Gain()
@@ -92,7 +95,7 @@ func (r *lossRow[T]) forward() {
 	var others float64
 	switch {
 	case r.LSE.Present():
-		m = g.perLine(r.LSE)
+		m = kernel.Elements[T](r.LSE)[r.row:]
 	case g.online:
 		m, others = r.gatherOnline()
 	default:

@@ -33,15 +33,28 @@ func (e engine[T]) binary(c kernel.Binary) error {
 	if c.Func != kernel.Add || c.A.Len != c.Y.Len {
 		return kernel.Unsupported(c)
 	}
-	e.sweepElements(c.Y.Len, func(g *group[T]) {
-		one := g.constant(&g.a, 1)
-		if c.B.Len == 1 {
-			g.apply(pass[T]{kernel: &g.Affine, x: g.of(c.A), out: g.of(c.Y), a: g.zeros[:], b: one, c: g.constant(&g.c, c.B.Float(0))})
-			return
-		}
-		g.apply(pass[T]{kernel: &g.Blend, x: g.of(c.A), y: g.of(c.B), out: g.of(c.Y), a: one, b: one})
-	})
+	if c.B.Len > 1 {
+		e.blend(kernel.Blend{A: 1, B: 1, X: c.A, Y: c.B, Out: c.Y})
+	} else {
+		e.affine(c.Y, c.A, 1, c.B.Float(0))
+	}
 	return nil
+}
+
+func (e engine[T]) affine(out, x kernel.Buffer, factor, term float64) {
+	e.sweepElements(out.Len, func(g *group[T]) {
+		g.apply(pass[T]{kernel: &g.Affine, x: g.of(x), out: g.of(out), a: g.zeros[:], b: g.constant(&g.b, factor), c: g.constant(&g.c, term)})
+	})
+}
+
+func (e engine[T]) blend(c kernel.Blend) {
+	if !c.Y.Present() {
+		e.affine(c.Out, c.X, c.A, 0)
+		return
+	}
+	e.sweepElements(c.Out.Len, func(g *group[T]) {
+		g.apply(pass[T]{kernel: &g.Blend, x: g.of(c.X), y: g.of(c.Y), out: g.of(c.Out), a: g.constant(&g.a, c.A), b: g.constant(&g.b, c.B)})
+	})
 }
 
 func (e engine[T]) fill(c kernel.Fill) {

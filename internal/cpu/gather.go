@@ -27,6 +27,15 @@ func gather(c kernel.Gather) error {
 	return nil
 }
 
+func scatter(c kernel.Scatter) {
+	table, y, width := kernel.Elements[byte](c.Table), kernel.Elements[byte](c.Y), c.Width*c.Y.Type.Size()
+	parallel.Ranges(c.IDs.Len, 4*grain/c.Width, func(lo, hi int) {
+		for row := lo; row < hi; row++ {
+			copy(table[int(c.IDs.Index(row))*width:], y[row*width:][:width])
+		}
+	})
+}
+
 // gatherGrad gives each worker its own rows of the table, so that repeated ids
 // add up in one order whatever the number of workers.
 func (e engine[T]) gatherGrad(c kernel.GatherGrad) error {

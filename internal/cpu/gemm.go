@@ -14,10 +14,10 @@ import (
 // it lies. The slabs are fixed, so the sums do not depend on how C is cut.
 // Half types are widened as they are packed, and C is rounded once, at the end.
 const (
-	packedBRow   = 1 << 10 // bytes
-	packedARows  = 16 * simd.PanelRows
-	wideCRows    = 8 * packedARows
-	flopsPerTask = 1 << 20
+	packedBRow    = 1 << 10 // bytes
+	packedARows   = 16 * simd.PanelRows
+	wideCElements = 3 << 16
+	flopsPerTask  = 1 << 20
 )
 
 // The areas of scratch memory that a product uses.
@@ -35,6 +35,16 @@ type matrix struct {
 	transposed bool
 }
 
+// ahead is what to prefetch while part is in use: the element at offset, unless part is a widened copy.
+func (m matrix) ahead(part unsafe.Pointer, offset int) uintptr {
+	if m.Type.IsHalf() {
+		return uintptr(part)
+	}
+	return uintptr(m.Host) + uintptr(offset*m.Type.Size())
+}
+
+func address[T simd.Float](s []T) unsafe.Pointer { return unsafe.Pointer(&s[0]) }
+
 // packedMatrix is the i-th of a batch of matrices that are rows × cols after any transposition.
 func packedMatrix(b kernel.Buffer, i, rows, cols int, transposed bool) matrix {
 	if transposed {
@@ -43,50 +53,63 @@ func packedMatrix(b kernel.Buffer, i, rows, cols int, transposed bool) matrix {
 	return matrix{b.Slice(i*rows*cols, rows*cols), cols, transposed}
 }
 
-// gemm computes c = a·b + bias, where the inner size is depth.
+// gemm computes blocks of c = a·b + bias. The inner index runs to depth, or over runs if there are any.
 type gemm[T simd.Float] struct {
 	*simd.GEMM[T]
 	converter[T]
-	a, b, c matrix
-	bias    kernel.Buffer
-	depth   int
+	a, b, c    matrix
+	bias       kernel.Buffer
+	accumulate bool
+	depth      int
+	runs       []segment
 }
 
 func (e engine[T]) matMul(c kernel.MatMul) {
-	height, width := blockOfC(c, e.GEMM.Width, packedBRow/sizeOf[T]())
+	height, width := e.blockOfC(c, parallel.Workers())
 	down, across := ceilDiv(c.M, height), ceilDiv(c.N, width)
-	task := func(i int) {
+	strideA, strideB, strideC := c.Strides()
+	from := func(b kernel.Buffer, start int) kernel.Buffer { return b.Slice(start, b.Len-start) }
+	e.runProducts(c.Batch*down*across, c.Batch*c.M*c.N*c.K, func(g *gemm[T], i int) {
 		batch, row, column := i/(down*across), i/across%down*height, i%across*width
-		g := gemm[T]{
-			GEMM: &e.GEMM, converter: e.converter(), bias: c.Bias, depth: c.K,
-			a: packedMatrix(c.A, batch, c.M, c.K, c.TransA),
-			b: packedMatrix(c.B, batch, c.K, c.N, c.TransB),
-			c: packedMatrix(c.C, batch, c.M, c.N, false),
-		}
+		g.a, g.b = matrix{from(c.A, batch*c.M*c.K), strideA, c.TransA}, matrix{from(c.B, batch*c.K*c.N), strideB, c.TransB}
+		g.c, g.bias, g.accumulate, g.depth = matrix{from(c.C, batch*c.M*c.N), strideC, false}, c.Bias, c.Accumulate, c.K
+		g.block(row, min(height, c.M-row), column, min(width, c.N-column), streamed(c))
+	})
+}
+
+func streamed(c kernel.MatMul) bool { return c.M <= fewRows && !c.TransA }
+
+// runProducts runs tasks that come to so many multiplications in all.
+func (e engine[T]) runProducts(tasks, flops int, task func(g *gemm[T], i int)) {
+	const smallest = 1 << 16 // multiplications that are worth taking on their own
+	bunch := ceilDiv(smallest*tasks, flops)
+	if flops < flopsPerTask/4 {
+		bunch = tasks
+	}
+	parallel.For(ceilDiv(tasks, bunch), func(first int) {
+		g := &gemm[T]{GEMM: &e.GEMM, converter: e.converter()}
 		defer e.scratch.put(g.scratch)
-		g.block(row, min(height, c.M-row), column, min(width, c.N-column))
-	}
-	tasks := c.Batch * down * across
-	if c.Batch*c.M*c.N*c.K < flopsPerTask {
-		for i := range tasks {
-			task(i)
+		for i := first * bunch; i < min((first+1)*bunch, tasks); i++ {
+			task(g, i)
 		}
-		return
-	}
-	parallel.For(tasks, task)
+	})
 }
 
 // blockOfC sizes the tasks. Cutting the rows repeats the packing of B, so it is
 // done only as far as it takes to keep the workers evenly busy.
-func blockOfC(c kernel.MatMul, panel, maxWidth int) (height, width int) {
-	const tasksPerWorker, minHeight = 3, 8 * simd.PanelRows
+func (e engine[T]) blockOfC(c kernel.MatMul, workers int) (height, width int) {
+	const tasksPerWorker, minHeight = 6, 8 * simd.PanelRows
+	panel, widest := e.GEMM.Width, widestBlock[T](c.K)
+	if streamed(c) {
+		widest = streamedWidth
+	}
 	panels := ceilDiv(c.N, panel)
-	across := ceilDiv(panels, maxWidth/panel)
+	across := ceilDiv(panels, widest/panel)
 	width = ceilDiv(panels, across) * panel
-	workers := min(parallel.Workers(), c.Batch*c.M*c.N*c.K/flopsPerTask)
+	workers = min(workers, c.Batch*max(c.M, fewRows)*c.N*c.K/flopsPerTask)
 	down := 1
 	for workers > 1 && c.M/(down+1) >= minHeight {
-		if tasks := c.Batch * across * down; tasks%workers == 0 || tasks >= tasksPerWorker*workers*2 {
+		if tasks := c.Batch * across * down; tasks%workers == 0 || tasks >= tasksPerWorker*workers {
 			break
 		}
 		down++
@@ -97,43 +120,72 @@ func blockOfC(c kernel.MatMul, panel, maxWidth int) (height, width int) {
 	return ceilDiv(ceilDiv(c.M, down), simd.PanelRows) * simd.PanelRows, width
 }
 
-func (g *gemm[T]) block(row, height, column, width int) {
+// widestBlock is wider for a shallow product, whose B is small and whose time goes to writing C.
+func widestBlock[T simd.Float](depth int) int {
+	const shallow = 128
+	if depth <= shallow {
+		return 4 * packedBRow / sizeOf[T]()
+	}
+	return packedBRow / sizeOf[T]()
+}
+
+func (g *gemm[T]) block(row, height, column, width int, streams bool) {
 	if g.c.Type == typeOf[T]() {
-		g.sumInto(kernel.Elements[T](g.c.Buffer)[row*g.c.stride+column:], g.c.stride, row, height, column, width)
+		g.sumInto(kernel.Elements[T](g.c.Buffer)[row*g.c.stride+column:], g.c.stride, row, height, column, width, streams)
 		return
 	}
-	for top := row; top < row+height; top += wideCRows {
-		rows := min(wideCRows, row+height-top)
+	step := max(wideCElements/width/packedARows, 1) * packedARows
+	for top := row; top < row+height; top += step {
+		rows := min(step, row+height-top)
 		c := g.area(wideC, rows*width)
-		g.sumInto(c, width, top, rows, column, width)
+		g.sumInto(c, width, top, rows, column, width, streams)
 		g.narrow(g.c.Buffer, c, rectangle{top*g.c.stride + column, rows, width, g.c.stride, width})
 	}
 }
 
 // sumInto computes a block of the product in c, whose rows are stride apart.
-func (g *gemm[T]) sumInto(c []T, stride, row, height, column, width int) {
+func (g *gemm[T]) sumInto(c []T, stride, row, height, column, width int, streams bool) {
 	first := g.zeros[:width]
-	if g.bias.Present() {
+	if g.accumulate {
+		first = nil
+	} else if g.bias.Present() {
 		first = g.chunks[0][:width]
 		g.widen(first, g.bias, span(column, width))
 	}
+	if streams {
+		for i := range height {
+			copy(c[i*stride:], first)
+		}
+		g.stream(c, stride, row, height, column, width)
+		return
+	}
+	runs := g.runs
+	if runs == nil {
+		runs = []segment{{rows: g.depth}}
+	}
+	for _, run := range runs {
+		for k := 0; k < run.rows; k, first = k+g.Depth, nil {
+			g.sumSlab(c, stride, first, row, height, column, width, run.start+k, min(g.Depth, run.rows-k))
+		}
+	}
+}
+
+// sumSlab sets each row of c to first, or to itself if first is nil, plus the product over a slab of depth.
+func (g *gemm[T]) sumSlab(c []T, stride int, first []T, row, height, column, width, k, depth int) {
 	p := &g.product
-	for k := 0; k < g.depth; k += g.Depth {
-		p.Depth = min(g.Depth, g.depth-k)
-		p.B, p.CRow = g.packB(k, p.Depth, column, width), stride
-		for top := 0; top < height; top += packedARows {
-			rows := min(packedARows, height-top)
-			a, aRow := g.readA(row+top, rows, k, p.Depth)
-			for i := 0; i < rows; i += simd.PanelRows {
-				n := min(simd.PanelRows, rows-i)
-				p.A, p.ARow = a[i*aRow:], aRow
-				p.Next = uintptr(unsafe.Pointer(&p.A[0])) + uintptr(simd.PanelRows*aRow*sizeOf[T]())
-				p.C = c[(top+i)*stride:][:(n-1)*stride+width]
-				if p.Init, p.InitRow = first, 0; k > 0 {
-					p.Init, p.InitRow = p.C, stride
-				}
-				g.multiply(p, n, width)
+	p.B, p.Depth, p.CRow = g.packB(k, depth, column, width), depth, stride
+	for top := 0; top < height; top += packedARows {
+		rows := min(packedARows, height-top)
+		a, aRow := g.readA(row+top, rows, k, depth)
+		for i := 0; i < rows; i += simd.PanelRows {
+			n := min(simd.PanelRows, rows-i)
+			p.A, p.ARow = a[i*aRow:], aRow
+			p.Next = uintptr(address(p.A)) + uintptr(simd.PanelRows*aRow*sizeOf[T]())
+			p.C = c[(top+i)*stride:][:(n-1)*stride+width]
+			if p.Init, p.InitRow = first, 0; first == nil {
+				p.Init, p.InitRow = p.C, stride
 			}
+			g.multiply(p, n, width)
 		}
 	}
 }
@@ -164,8 +216,8 @@ func (g *gemm[T]) multiply(p *simd.Product[T], rows, width int) {
 	}
 }
 
-// read returns a part of m as it is stored, in T, with its stride.
-func (g *gemm[T]) read(m matrix, row, rows, column, cols int) (values []T, stride int) {
+// read returns a part of m as it is stored, in T, with its stride. If it must be widened, that is done in the given area.
+func (g *gemm[T]) read(m matrix, area, row, rows, column, cols int) (values []T, stride int) {
 	if m.transposed {
 		row, rows, column, cols = column, cols, row, rows
 	}
@@ -173,23 +225,23 @@ func (g *gemm[T]) read(m matrix, row, rows, column, cols int) (values []T, strid
 	if m.Type == typeOf[T]() {
 		return kernel.Elements[T](m.Buffer)[start:][:(rows-1)*m.stride+cols], m.stride
 	}
-	values = g.area(widened, rows*cols)
+	values = g.area(area, rows*cols)
 	g.widen(values, m.Buffer, rectangle{start, rows, cols, m.stride, cols})
 	return values, cols
 }
 
 // readA returns rows of A, each of which begins stride elements after the last: row-major, or else in panels.
 func (g *gemm[T]) readA(row, rows, k, depth int) (a []T, stride int) {
-	if a, stride = g.read(g.a, row, rows, k, depth); !g.a.transposed {
+	if a, stride = g.read(g.a, widened, row, rows, k, depth); !g.a.transposed {
 		return a, stride
 	}
-	packed := g.area(packedA, packedARows*g.Depth)
+	packed := g.area(packedA, packedARows*depth)
 	g.pack(g.PackA, packed, a, stride, depth, simd.PanelRows, rows, false)
 	return packed, depth
 }
 
 func (g *gemm[T]) packB(k, depth, column, width int) []T {
-	packed, whole, step := g.area(packedB, g.Depth*packedBRow/sizeOf[T]()), g.PackB, width
+	packed, whole, step := g.area(packedB, depth*(width+g.Width)), g.PackB, width
 	if g.b.transposed {
 		whole = g.PackBT
 	}
@@ -198,7 +250,7 @@ func (g *gemm[T]) packB(k, depth, column, width int) []T {
 	}
 	for j := 0; j < width; j += step {
 		n := min(step, width-j)
-		src, stride := g.read(g.b, k, depth, column+j, n)
+		src, stride := g.read(g.b, widened, k, depth, column+j, n)
 		g.pack(whole, packed[j*depth:], src, stride, depth, g.Width, n, g.b.transposed)
 	}
 	return packed

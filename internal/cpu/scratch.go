@@ -43,32 +43,49 @@ func (s *scratch[T]) area(i, n int) []T {
 
 func sizeOf[T simd.Float]() int { return int(unsafe.Sizeof(T(0))) }
 
-// scratchPool is a free list. Unlike a sync.Pool it outlasts collections, so a
-// warm step never allocates; it holds one scratch per task that ever ran at once.
-type scratchPool[T simd.Float] struct {
+// freeList keeps scratch memory. Unlike a sync.Pool it outlasts collections, so a
+// warm step never allocates; it holds one item for each task that ever ran at once.
+type freeList[E any] struct {
 	mu   sync.Mutex
-	free []*scratch[T]
+	free []*E
 }
+
+func (l *freeList[E]) get() *E {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if len(l.free) == 0 {
+		return new(E)
+	}
+	item := l.free[len(l.free)-1]
+	l.free = l.free[:len(l.free)-1]
+	return item
+}
+
+func (l *freeList[E]) put(item *E) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.free = append(l.free, item)
+}
+
+type scratchPool[T simd.Float] struct{ freeList[scratch[T]] }
 
 var (
 	singleScratch scratchPool[float32]
 	doubleScratch scratchPool[float64]
+	lentScratch   freeList[kernel.Buffer]
 )
-
-func (p *scratchPool[T]) get() *scratch[T] {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if len(p.free) == 0 {
-		return new(scratch[T])
-	}
-	s := p.free[len(p.free)-1]
-	p.free = p.free[:len(p.free)-1]
-	return s
-}
 
 func (p *scratchPool[T]) put(s *scratch[T]) {
 	s.arguments = arguments[T]{} // or they would keep tensors alive
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.free = append(p.free, s)
+	p.freeList.put(s)
+}
+
+// WithScratch implements kernel.Workshop.
+func (Backend) WithScratch(bytes int, use func(kernel.Buffer) error) error {
+	b := lentScratch.get()
+	defer lentScratch.put(b)
+	if b.Len < bytes {
+		*b = kernel.NewHost(kernel.Uint8, bytes)
+	}
+	return use(b.Slice(0, bytes))
 }

@@ -7,6 +7,8 @@ type lossArgs struct {
 	sweep                                                sweepArgs
 	scale, cap, gain, smoothing, zLoss, constantUpstream float64
 	ignore, mean, perRowUpstream                         int64
+	rows, classes, firstRow, firstClass                  int64
+	rowIDs                                               uint64
 	logits, probabilities                                uint64
 	probabilityType                                      int64
 	labels                                               indices
@@ -16,7 +18,7 @@ type lossArgs struct {
 
 func newLossArgs(p kernel.LossParams, in kernel.LossInputs, state, dx kernel.Buffer) lossArgs {
 	a := lossArgs{
-		sweep: sweepArgs{lines: int64(p.Rows), length: int64(p.Classes)},
+		rows: int64(p.Rows), classes: int64(p.Classes), firstRow: int64(p.Tile.FirstRow), firstClass: int64(p.Tile.FirstClass), rowIDs: p.Tile.RowIDs.Device,
 		scale: p.Scale, cap: p.Cap, gain: p.Gain(), smoothing: p.Smoothing, zLoss: p.ZLoss,
 		ignore: p.Ignore, mean: flag(p.Reduction == kernel.ReduceMean), perRowUpstream: flag(p.Reduction == kernel.ReduceNone),
 		logits: in.Logits.Device, weights: in.Weights.Device, lse: in.LSE.Device, state: state.Device, dx: dx.Device,
@@ -41,12 +43,20 @@ func (a *lossArgs) sweepRows(d *Device, pass string, rows kernel.Lines, stored k
 
 func (d *Device) crossEntropy(op string, c kernel.CrossEntropy) error {
 	a := newLossArgs(c.LossParams, c.LossInputs, c.State, c.DX)
-	a.constantUpstream, a.fault = c.Upstream, d.faults.expect(op, "label", c.Classes)
-	if err := launch(d, kernelOf("crossentropy", "lossNorms", c.Logits.Type), oneBlock, a); err != nil {
-		return err
+	a.constantUpstream = c.Upstream
+	if c.Does(kernel.LossBegin) {
+		a.fault = d.faults.expectIndex(op, "label", c.Classes)
+		if err := launch(d, kernelOf("crossentropy", "lossNorms", c.Logits.Type), oneBlock, a); err != nil {
+			return err
+		}
 	}
-	if err := a.sweepRows(d, "Loss", c.Lines(), c.Logits.Type, true); err != nil {
-		return err
+	if c.Does(kernel.LossRows) {
+		if err := a.sweepRows(d, "Loss", c.Lines(), c.Logits.Type, true); err != nil {
+			return err
+		}
+	}
+	if !c.Does(kernel.LossEnd) {
+		return nil
 	}
 	return launch(d, kernelOf("crossentropy", "lossTotals", c.Logits.Type), oneBlock, a)
 }

@@ -99,21 +99,17 @@ func (d *Device) matMul(c kernel.MatMul) (err error) {
 	if c.C.Type == kernel.Float64 {
 		b.alpha, compute = math.Float64bits(1), blasCompute64
 	}
-	if c.Bias.Present() {
+	lda, ldb, ldc := c.Strides()
+	if c.Accumulate || c.Bias.Present() {
 		b.beta = b.alpha
+	}
+	if c.Bias.Present() {
 		err := d.stridedCopy(kernel.StridedCopy{
-			Shape: []int{c.Batch * c.M, c.N}, SrcStrides: []int{0, 1}, DstStrides: []int{c.N, 1}, Src: c.Bias, Dst: c.C,
+			Shape: []int{c.Batch * c.M, c.N}, SrcStrides: []int{0, 1}, DstStrides: []int{ldc, 1}, Src: c.Bias, Dst: c.C,
 		})
 		if err != nil {
 			return err
 		}
-	}
-	lda, ldb := c.K, c.N
-	if c.TransA {
-		lda = c.M
-	}
-	if c.TransB {
-		ldb = c.K
 	}
 	// cuBLAS is column-major, so it is asked for Cᵀ = Bᵀ·Aᵀ.
 	return blasCall(&b.gemm, b.handle, uintptr(flag(c.TransB)), uintptr(flag(c.TransA)), uintptr(c.N), uintptr(c.M), uintptr(c.K),
@@ -121,6 +117,6 @@ func (d *Device) matMul(c kernel.MatMul) (err error) {
 		uintptr(c.B.Device), blasTypes[c.B.Type], uintptr(ldb), uintptr(c.K*c.N),
 		uintptr(c.A.Device), blasTypes[c.A.Type], uintptr(lda), uintptr(c.M*c.K),
 		uintptr(unsafe.Pointer(&b.beta)),
-		uintptr(c.C.Device), blasTypes[c.C.Type], uintptr(c.N), uintptr(c.M*c.N),
+		uintptr(c.C.Device), blasTypes[c.C.Type], uintptr(ldc), uintptr(c.M*c.N),
 		uintptr(c.Batch), compute, blasAlgorithm)
 }

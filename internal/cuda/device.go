@@ -24,7 +24,7 @@ type Device struct {
 	modules         map[moduleKey]uintptr
 	functions       map[kernelName]uintptr
 	launchArgs      launchArgs
-	work            kernel.Buffer
+	work, scratch   kernel.Buffer
 	blas            *cublas
 	faults          faults
 }
@@ -134,18 +134,29 @@ func (d *Device) Alloc(t kernel.Type, n int) (kernel.Buffer, error) {
 	return kernel.Buffer{Type: t, Len: n, Device: address}, nil
 }
 
-// workspace returns memory that is the caller's until the next call.
-func (d *Device) workspace(bytes int) (_ kernel.Buffer, err error) {
-	if d.work.Len >= bytes {
-		return d.work.Slice(0, bytes), nil
+// workspace returns memory that is the caller's until the next kernel call.
+func (d *Device) workspace(bytes int) (kernel.Buffer, error) { return d.grow(&d.work, bytes) }
+
+// WithScratch implements kernel.Workshop.
+func (d *Device) WithScratch(bytes int, use func(kernel.Buffer) error) error {
+	scratch, err := d.grow(&d.scratch, bytes)
+	if err != nil {
+		return err
 	}
-	if d.work.Present() {
-		if err := d.Free(d.work); err != nil {
+	return use(scratch)
+}
+
+func (d *Device) grow(b *kernel.Buffer, bytes int) (_ kernel.Buffer, err error) {
+	if b.Len >= bytes {
+		return b.Slice(0, bytes), nil
+	}
+	if b.Present() {
+		if err := d.Free(*b); err != nil {
 			return kernel.Buffer{}, err
 		}
 	}
-	d.work, err = d.Alloc(kernel.Uint8, bytes)
-	return d.work, err
+	*b, err = d.Alloc(kernel.Uint8, bytes)
+	return *b, err
 }
 
 // Allocated is the number of bytes that Alloc has given out and Free has not taken back.
@@ -215,6 +226,18 @@ func (d *Device) Run(op string, c kernel.Call) error {
 		return d.crossEntropyGrad(c)
 	case kernel.MatMul:
 		return d.matMul(c)
+	case kernel.SegmentMatMul:
+		return d.segmentMatMul(op, c)
+	case kernel.SegmentWeightGrad:
+		return d.segmentWeightGrad(op, c)
+	case kernel.Route:
+		return d.route(c)
+	case kernel.Procedure:
+		return c.Run(d, op)
+	case kernel.Blend:
+		return d.mapElements("blend", mapArgs{value: c.A, otherValue: c.B}, c.Out, c.X, c.Y)
+	case kernel.Scatter:
+		return d.scatter(c)
 	case kernel.Gather:
 		return d.gather(op, c)
 	case kernel.GatherGrad:

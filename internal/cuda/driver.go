@@ -49,6 +49,7 @@ var (
 	cuModuleUnload      = driverFunc("cuModuleUnload")
 	cuModuleGetFunction = driverFunc("cuModuleGetFunction")
 	cuFuncSetAttribute  = driverFunc("cuFuncSetAttribute")
+	cuTensorMapEncode   = driverFunc("cuTensorMapEncodeTiled")
 	cuLaunchKernel      = driverFunc("cuLaunchKernel")
 )
 

@@ -4,12 +4,12 @@ import "github.com/fusegrad/fusegrad/internal/kernel"
 
 // mapArgs mirrors MapArgs in elementwise.cu.
 type mapArgs struct {
-	n, function int64
-	in          [2]uint64
-	steps       [2]int64
-	out         uint64
-	value       float64
-	flag        uint64
+	n, function       int64
+	in                [2]uint64
+	steps             [2]int64
+	out               uint64
+	value, otherValue float64
+	flag              uint64
 }
 
 func (d *Device) cast(c kernel.Cast) error {

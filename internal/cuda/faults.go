@@ -18,8 +18,8 @@ type faults struct {
 }
 
 type indexCheck struct {
-	op, noun string
-	choices  int
+	op       string
+	describe func(row, value int64) error
 }
 
 // faultArgs are the last fields of a checking kernel's arguments.
@@ -38,8 +38,14 @@ func (f *faults) open() error {
 
 func (f *faults) close() error { return call(cuMemFreeHost, uintptr(unsafe.Pointer(f.record))) }
 
-func (f *faults) expect(op, noun string, choices int) faultArgs {
-	f.checks = append(f.checks, indexCheck{op, noun, choices})
+func (f *faults) expectIndex(op, noun string, choices int) faultArgs {
+	return f.expect(op, func(row, value int64) error {
+		return kernel.IndexError{Noun: noun, Value: value, Row: int(row), Choices: choices}
+	})
+}
+
+func (f *faults) expect(op string, describe func(row, value int64) error) faultArgs {
+	f.checks = append(f.checks, indexCheck{op, describe})
 	return faultArgs{uint64(uintptr(unsafe.Pointer(f.record))), int64(len(f.checks))}
 }
 
@@ -50,5 +56,5 @@ func (f *faults) take() error {
 		return nil
 	}
 	c := checks[found.call-1]
-	return fmt.Errorf("%s: %w", c.op, kernel.IndexError{Noun: c.noun, Value: found.value, Row: int(found.row), Choices: c.choices})
+	return fmt.Errorf("%s: %w", c.op, c.describe(found.row, found.value))
 }

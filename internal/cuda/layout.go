@@ -79,11 +79,15 @@ func newGatherArgs(width int, ids, table, rows kernel.Buffer) gatherArgs {
 
 func (d *Device) gather(op string, c kernel.Gather) error {
 	a := newGatherArgs(c.Width, c.IDs, c.Table, c.Y)
-	a.fault = d.faults.expect(op, "id", int(a.choices))
+	a.fault = d.faults.expectIndex(op, "id", int(a.choices))
 	if err := launch(d, kernelOf("layout", "checkIDs", c.Y.Type), oneBlock, a); err != nil {
 		return err
 	}
 	return launch(d, kernelOf("layout", "gather", c.Y.Type), oneEach(c.IDs.Len*warp), a)
+}
+
+func (d *Device) scatter(c kernel.Scatter) error {
+	return launch(d, kernelOf("layout", "scatter", c.Y.Type), oneEach(c.IDs.Len*warp), newGatherArgs(c.Width, c.IDs, c.Table, c.Y))
 }
 
 func (d *Device) gatherGrad(c kernel.GatherGrad) error {

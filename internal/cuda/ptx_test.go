@@ -12,6 +12,8 @@ import (
 	"unsafe"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
 func TestThePTXIsOfTheseSources(t *testing.T) {
@@ -29,9 +31,10 @@ func TestThePTXIsOfTheseSources(t *testing.T) {
 }
 
 func TestArgumentsAreAsLargeAsTheKernelsExpect(t *testing.T) {
-	byKernel := map[string]uintptr{"adamW": unsafe.Sizeof(adamWArgs{}), "stridedCopy": unsafe.Sizeof(stridedArgs{})}
+	byKernel := map[string]uintptr{"adamW": unsafe.Sizeof(adamWArgs{}), "schedule": unsafe.Sizeof(scheduleArgs{}), "stridedCopy": unsafe.Sizeof(stridedArgs{})}
 	bySource := map[string]uintptr{
 		"lines": unsafe.Sizeof(linesArgs{}), "crossentropy": unsafe.Sizeof(lossArgs{}),
+		"segments": unsafe.Sizeof(segmentArgs{}), "sm80": unsafe.Sizeof(segmentArgs{}), "sm90": unsafe.Sizeof(hopperArgs{}), "route": unsafe.Sizeof(routeArgs{}),
 		"masked": unsafe.Sizeof(maskedArgs{}), "elementwise": unsafe.Sizeof(mapArgs{}), "layout": unsafe.Sizeof(gatherArgs{}),
 	}
 	entry := regexp.MustCompile(`\.entry (\w+)\(\s*\.param \.align \d+ \.b8 \w+\[(\d+)\]`)
@@ -49,6 +52,20 @@ func TestArgumentsAreAsLargeAsTheKernelsExpect(t *testing.T) {
 			}
 			require.Equal(t, k[2], strconv.Itoa(int(want)), "%s in %s", k[1], file.Name())
 			require.LessOrEqual(t, want, unsafe.Sizeof(launchArgs{}.words))
+		}
+	}
+}
+
+func TestASegmentBackEndThatTheCardLacksIsAnError(t *testing.T) {
+	product := segmentProduct{k: 64, n: 64, c: kernel.Buffer{Type: kernel.Float16}}
+	for major, want := range map[int][3]string{7: {"segments"}, 8: {"sm80", "sm80"}, 9: {"sm90", "sm80", "sm90"}, 10: {"sm80", "sm80"}} {
+		for i, generation := range []int{0, 8, 9} {
+			product.Generation = generation
+			got, err := limits{computeMajor: major}.tilingFor(product)
+			require.Equal(t, want[i], got.source)
+			if want[i] == "" {
+				require.EqualError(t, err, fmt.Sprintf("the sm%d0 back end cannot run on a GPU of compute capability %d", generation, major))
+			}
 		}
 	}
 }

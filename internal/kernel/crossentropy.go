@@ -1,5 +1,7 @@
 package kernel
 
+import "cmp"
+
 // Reduction says how the rows' losses are combined.
 type Reduction int
 
@@ -20,12 +22,43 @@ type LossParams struct {
 	Ignore        int64
 	Reduction     Reduction
 	Planning
+	Tile LossTile
 }
 
-// Lines are the rows of the logits.
-func (p LossParams) Lines() Lines {
-	return Lines{Outer: p.Rows, Length: p.Classes, Inner: 1, Planning: p.Planning}
+// LossTile is the part of the logits that a call is given, and of their gradient.
+// Its other operands are whole. The zero LossTile is all of them. A tile needs class
+// labels, and in the forward pass all classes.
+type LossTile struct {
+	Rows, Classes        int
+	FirstRow, FirstClass int
+	RowIDs               Buffer // optional, Int32: the rows, in place of FirstRow
 }
+
+// Row is the row of the batch that the i-th of the tile is.
+func (t *LossTile) Row(i int) int {
+	if t.RowIDs.Present() {
+		return int(t.RowIDs.Index(i))
+	}
+	return t.FirstRow + i
+}
+
+// Lines are the rows of the tile.
+func (p LossParams) Lines() Lines {
+	return Lines{Outer: cmp.Or(p.Tile.Rows, p.Rows), Length: cmp.Or(p.Tile.Classes, p.Classes), Inner: 1, Planning: p.Planning}
+}
+
+// LossStage is a step of the forward pass, for a loss that goes tile by tile.
+type LossStage int
+
+// The stages, in order. The state must start as zeros if a row is in no tile.
+const (
+	LossBegin LossStage = iota + 1 // check the labels, and count them
+	LossRows
+	LossEnd // reduce the rows
+)
+
+// Does reports whether the call includes a stage.
+func (c CrossEntropy) Does(s LossStage) bool { return c.Only == 0 || c.Only == s }
 
 // Gain is the factor in the softmax of Gain·t, where t is the logit, or
 // tanh(Scale·logit/Cap) under a soft cap. It is applied after the shift, so
@@ -89,6 +122,7 @@ type CrossEntropy struct {
 	State    Buffer
 	Upstream float64
 	DX       Buffer
+	Only     LossStage // or 0 for all
 }
 
 // CrossEntropyGrad is the backward pass of CrossEntropy. Upstream has one

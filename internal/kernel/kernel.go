@@ -20,6 +20,22 @@ type Backend interface {
 	Run(op string, c Call) error
 }
 
+// Workshop is a back end that a Procedure can work in.
+type Workshop interface {
+	Backend
+	// WithScratch lends memory with stale contents, which is kept for the next time.
+	WithScratch(bytes int, use func(Buffer) error) error
+	Upload(dst, host Buffer) error
+	Download(host, src Buffer) error
+}
+
+// Procedure is work that is made of other calls, and that depends on its data.
+type Procedure struct {
+	Run func(w Workshop, op string) error
+}
+
+func (Procedure) dataType() Type { return 0 }
+
 // Device is a back end with memory of its own. Run, Upload and Free are ordered
 // with one another and may finish later; their faults then surface in Sync.
 type Device interface {

@@ -1,11 +1,38 @@
 package kernel
 
-// MatMul sets each of Batch packed M×N matrices C to A·B, plus Bias (optional,
-// N long) on every row. A is stored M×K, or K×M if TransA; B likewise K×N or N×K.
+import "cmp"
+
+// MatMul sets each of Batch M×N matrices C to A·B, plus Bias (optional, N long) on
+// every row. A is stored M×K, or K×M if TransA; B likewise K×N or N×K. C has
+// their type, or without a bias may have the one that they are computed in.
 type MatMul struct {
 	Batch, M, N, K int
 	TransA, TransB bool
 	A, B, Bias, C  Buffer
+	// Accumulate adds to C, which must then have no bias and not be of a half type.
+	Accumulate bool
+	// The strides between stored rows, for a Batch of 1. They are 0 for a packed matrix.
+	StrideA, StrideB, StrideC int
+}
+
+// Strides fills in those of packed matrices.
+func (c MatMul) Strides() (a, b, out int) {
+	if a = c.K; c.TransA {
+		a = c.M
+	}
+	if b = c.N; c.TransB {
+		b = c.K
+	}
+	return cmp.Or(c.StrideA, a), cmp.Or(c.StrideB, b), cmp.Or(c.StrideC, c.N)
+}
+
+// Scatter sets row IDs[i] of Table to row i of Y. The ids are valid, and none repeats.
+type Scatter Gather
+
+// Blend sets Out to A·X + B·Y, or to A·X if Y is absent. Out may be either.
+type Blend struct {
+	A, B      float64
+	X, Y, Out Buffer
 }
 
 // Gather sets row i of Y to row IDs[i] of Table. Rows are Width long.
@@ -45,3 +72,5 @@ func (c Gather) dataType() Type     { return c.Y.Type }
 func (c GatherGrad) dataType() Type { return c.DY.Type }
 func (c TanhGrad) dataType() Type   { return c.DX.Type }
 func (c AdamW) dataType() Type      { return c.W.Type }
+func (c Scatter) dataType() Type    { return c.Y.Type }
+func (c Blend) dataType() Type      { return c.Out.Type }

@@ -8242,7 +8242,7 @@ l276:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64Multiply1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Multiply1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -8260,23 +8260,28 @@ TEXT ·avx2Float64Multiply1(SB), NOSPLIT, $0-8
 
 l277:
 	MOVQ       t+0(FP), R8
-	MOVQ       120(R8), R8
+	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
-	MOVQ       CX, R9
-	LEAQ       (CX)(R8*2), R10
-	ADDQ       R8, R10
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R11
+	ADDQ       R8, R11
+	MOVQ       R9, R11
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
 	VXORPS     Y0, Y0, Y0
-	PREFETCHT0 63(R9)
+	PREFETCHT0 63(R10)
 	VXORPS     Y1, Y1, Y1
 	MOVQ       t+0(FP), R8
-	MOVQ       136(R8), R8
-	ADDQ       SI, R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R10
+	MOVQ       144(R10), R10
+	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
-	MOVQ       t+0(FP), R9
-	MOVQ       (R9), R9
-	MOVQ       R9, R10
-	LEAQ       (R9)(BX*2), R9
-	ADDQ       BX, R9
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
@@ -8285,29 +8290,29 @@ l277:
 l278:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
-	VBROADCASTSD (R10), Y4
+	VBROADCASTSD (R9), Y4
 	VFMADD231PD  Y2, Y4, Y0
 	VFMADD231PD  Y3, Y4, Y1
 	VMOVUPS      64(AX), Y2
 	VMOVUPS      96(AX), Y3
-	VBROADCASTSD 8(R10), Y4
+	VBROADCASTSD 8(R9), Y4
 	VFMADD231PD  Y2, Y4, Y0
 	VFMADD231PD  Y3, Y4, Y1
 	VMOVUPS      128(AX), Y2
 	VMOVUPS      160(AX), Y3
-	VBROADCASTSD 16(R10), Y4
+	VBROADCASTSD 16(R9), Y4
 	VFMADD231PD  Y2, Y4, Y0
 	VFMADD231PD  Y3, Y4, Y1
 	VMOVUPS      192(AX), Y2
 	VMOVUPS      224(AX), Y3
-	VBROADCASTSD 24(R10), Y4
+	VBROADCASTSD 24(R9), Y4
 	VFMADD231PD  Y2, Y4, Y0
 	VFMADD231PD  Y3, Y4, Y1
-	ADDQ         $0x00000020, R10
 	ADDQ         $0x00000020, R9
-	PREFETCHT1   (R8)
-	PREFETCHT1   (R8)(BX*1)
-	ADDQ         $0x20, R8
+	ADDQ         $0x00000020, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000020, R10
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
@@ -8320,14 +8325,14 @@ l279:
 l280:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
-	VBROADCASTSD (R10), Y4
+	VBROADCASTSD (R9), Y4
 	VFMADD231PD  Y2, Y4, Y0
 	VFMADD231PD  Y3, Y4, Y1
-	ADDQ         $0x00000008, R10
 	ADDQ         $0x00000008, R9
-	PREFETCHT1   (R8)
-	PREFETCHT1   (R8)(BX*1)
-	ADDQ         $0x08, R8
+	ADDQ         $0x00000008, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000008, R10
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
@@ -8335,13 +8340,13 @@ l280:
 
 l281:
 	MOVQ    t+0(FP), R8
-	MOVQ    128(R8), R8
+	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
 	MOVQ    t+0(FP), R8
-	MOVQ    120(R8), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    CX, R10
 	LEAQ    (CX)(R8*2), R11
@@ -8357,7 +8362,7 @@ l281:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64Multiply2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Multiply2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -8375,26 +8380,31 @@ TEXT ·avx2Float64Multiply2(SB), NOSPLIT, $0-8
 
 l282:
 	MOVQ       t+0(FP), R8
-	MOVQ       120(R8), R8
+	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
-	MOVQ       CX, R9
-	LEAQ       (CX)(R8*2), R10
-	ADDQ       R8, R10
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R11
+	ADDQ       R8, R11
+	MOVQ       R9, R11
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
 	VXORPS     Y0, Y0, Y0
-	PREFETCHT0 63(R9)
+	PREFETCHT0 63(R10)
 	VXORPS     Y1, Y1, Y1
 	VXORPS     Y2, Y2, Y2
-	PREFETCHT0 63(R9)(R8*1)
+	PREFETCHT0 63(R10)(R8*1)
 	VXORPS     Y3, Y3, Y3
 	MOVQ       t+0(FP), R8
-	MOVQ       136(R8), R8
-	ADDQ       SI, R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R10
+	MOVQ       144(R10), R10
+	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
-	MOVQ       t+0(FP), R9
-	MOVQ       (R9), R9
-	MOVQ       R9, R10
-	LEAQ       (R9)(BX*2), R9
-	ADDQ       BX, R9
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
@@ -8403,41 +8413,41 @@ l282:
 l283:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
-	VBROADCASTSD (R10), Y6
+	VBROADCASTSD (R9), Y6
 	VFMADD231PD  Y4, Y6, Y0
 	VFMADD231PD  Y5, Y6, Y1
-	VBROADCASTSD (R10)(BX*1), Y6
+	VBROADCASTSD (R9)(BX*1), Y6
 	VFMADD231PD  Y4, Y6, Y2
 	VFMADD231PD  Y5, Y6, Y3
 	VMOVUPS      64(AX), Y4
 	VMOVUPS      96(AX), Y5
-	VBROADCASTSD 8(R10), Y6
+	VBROADCASTSD 8(R9), Y6
 	VFMADD231PD  Y4, Y6, Y0
 	VFMADD231PD  Y5, Y6, Y1
-	VBROADCASTSD 8(R10)(BX*1), Y6
+	VBROADCASTSD 8(R9)(BX*1), Y6
 	VFMADD231PD  Y4, Y6, Y2
 	VFMADD231PD  Y5, Y6, Y3
 	VMOVUPS      128(AX), Y4
 	VMOVUPS      160(AX), Y5
-	VBROADCASTSD 16(R10), Y6
+	VBROADCASTSD 16(R9), Y6
 	VFMADD231PD  Y4, Y6, Y0
 	VFMADD231PD  Y5, Y6, Y1
-	VBROADCASTSD 16(R10)(BX*1), Y6
+	VBROADCASTSD 16(R9)(BX*1), Y6
 	VFMADD231PD  Y4, Y6, Y2
 	VFMADD231PD  Y5, Y6, Y3
 	VMOVUPS      192(AX), Y4
 	VMOVUPS      224(AX), Y5
-	VBROADCASTSD 24(R10), Y6
+	VBROADCASTSD 24(R9), Y6
 	VFMADD231PD  Y4, Y6, Y0
 	VFMADD231PD  Y5, Y6, Y1
-	VBROADCASTSD 24(R10)(BX*1), Y6
+	VBROADCASTSD 24(R9)(BX*1), Y6
 	VFMADD231PD  Y4, Y6, Y2
 	VFMADD231PD  Y5, Y6, Y3
-	ADDQ         $0x00000020, R10
 	ADDQ         $0x00000020, R9
-	PREFETCHT1   (R8)
-	PREFETCHT1   (R8)(BX*1)
-	ADDQ         $0x20, R8
+	ADDQ         $0x00000020, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000020, R10
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
@@ -8450,17 +8460,17 @@ l284:
 l285:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
-	VBROADCASTSD (R10), Y6
+	VBROADCASTSD (R9), Y6
 	VFMADD231PD  Y4, Y6, Y0
 	VFMADD231PD  Y5, Y6, Y1
-	VBROADCASTSD (R10)(BX*1), Y6
+	VBROADCASTSD (R9)(BX*1), Y6
 	VFMADD231PD  Y4, Y6, Y2
 	VFMADD231PD  Y5, Y6, Y3
-	ADDQ         $0x00000008, R10
 	ADDQ         $0x00000008, R9
-	PREFETCHT1   (R8)
-	PREFETCHT1   (R8)(BX*1)
-	ADDQ         $0x08, R8
+	ADDQ         $0x00000008, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000008, R10
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
@@ -8468,13 +8478,13 @@ l285:
 
 l286:
 	MOVQ    t+0(FP), R8
-	MOVQ    128(R8), R8
+	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
 	MOVQ    t+0(FP), R10
-	MOVQ    120(R10), R10
+	MOVQ    128(R10), R10
 	SHLQ    $0x03, R10
 	MOVQ    CX, R11
 	LEAQ    (CX)(R10*2), R12
@@ -8494,7 +8504,7 @@ l286:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64Multiply3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Multiply3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -8512,29 +8522,34 @@ TEXT ·avx2Float64Multiply3(SB), NOSPLIT, $0-8
 
 l287:
 	MOVQ       t+0(FP), R8
-	MOVQ       120(R8), R8
+	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
-	MOVQ       CX, R9
-	LEAQ       (CX)(R8*2), R10
-	ADDQ       R8, R10
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R11
+	ADDQ       R8, R11
+	MOVQ       R9, R11
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
 	VXORPS     Y0, Y0, Y0
-	PREFETCHT0 63(R9)
+	PREFETCHT0 63(R10)
 	VXORPS     Y1, Y1, Y1
 	VXORPS     Y2, Y2, Y2
-	PREFETCHT0 63(R9)(R8*1)
+	PREFETCHT0 63(R10)(R8*1)
 	VXORPS     Y3, Y3, Y3
 	VXORPS     Y4, Y4, Y4
-	PREFETCHT0 63(R9)(R8*2)
+	PREFETCHT0 63(R10)(R8*2)
 	VXORPS     Y5, Y5, Y5
 	MOVQ       t+0(FP), R8
-	MOVQ       136(R8), R8
-	ADDQ       SI, R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R10
+	MOVQ       144(R10), R10
+	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
-	MOVQ       t+0(FP), R9
-	MOVQ       (R9), R9
-	MOVQ       R9, R10
-	LEAQ       (R9)(BX*2), R9
-	ADDQ       BX, R9
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
@@ -8543,53 +8558,53 @@ l287:
 l288:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
-	VBROADCASTSD (R10), Y8
+	VBROADCASTSD (R9), Y8
 	VFMADD231PD  Y6, Y8, Y0
 	VFMADD231PD  Y7, Y8, Y1
-	VBROADCASTSD (R10)(BX*1), Y8
+	VBROADCASTSD (R9)(BX*1), Y8
 	VFMADD231PD  Y6, Y8, Y2
 	VFMADD231PD  Y7, Y8, Y3
-	VBROADCASTSD (R10)(BX*2), Y8
+	VBROADCASTSD (R9)(BX*2), Y8
 	VFMADD231PD  Y6, Y8, Y4
 	VFMADD231PD  Y7, Y8, Y5
 	VMOVUPS      64(AX), Y6
 	VMOVUPS      96(AX), Y7
-	VBROADCASTSD 8(R10), Y8
+	VBROADCASTSD 8(R9), Y8
 	VFMADD231PD  Y6, Y8, Y0
 	VFMADD231PD  Y7, Y8, Y1
-	VBROADCASTSD 8(R10)(BX*1), Y8
+	VBROADCASTSD 8(R9)(BX*1), Y8
 	VFMADD231PD  Y6, Y8, Y2
 	VFMADD231PD  Y7, Y8, Y3
-	VBROADCASTSD 8(R10)(BX*2), Y8
+	VBROADCASTSD 8(R9)(BX*2), Y8
 	VFMADD231PD  Y6, Y8, Y4
 	VFMADD231PD  Y7, Y8, Y5
 	VMOVUPS      128(AX), Y6
 	VMOVUPS      160(AX), Y7
-	VBROADCASTSD 16(R10), Y8
+	VBROADCASTSD 16(R9), Y8
 	VFMADD231PD  Y6, Y8, Y0
 	VFMADD231PD  Y7, Y8, Y1
-	VBROADCASTSD 16(R10)(BX*1), Y8
+	VBROADCASTSD 16(R9)(BX*1), Y8
 	VFMADD231PD  Y6, Y8, Y2
 	VFMADD231PD  Y7, Y8, Y3
-	VBROADCASTSD 16(R10)(BX*2), Y8
+	VBROADCASTSD 16(R9)(BX*2), Y8
 	VFMADD231PD  Y6, Y8, Y4
 	VFMADD231PD  Y7, Y8, Y5
 	VMOVUPS      192(AX), Y6
 	VMOVUPS      224(AX), Y7
-	VBROADCASTSD 24(R10), Y8
+	VBROADCASTSD 24(R9), Y8
 	VFMADD231PD  Y6, Y8, Y0
 	VFMADD231PD  Y7, Y8, Y1
-	VBROADCASTSD 24(R10)(BX*1), Y8
+	VBROADCASTSD 24(R9)(BX*1), Y8
 	VFMADD231PD  Y6, Y8, Y2
 	VFMADD231PD  Y7, Y8, Y3
-	VBROADCASTSD 24(R10)(BX*2), Y8
+	VBROADCASTSD 24(R9)(BX*2), Y8
 	VFMADD231PD  Y6, Y8, Y4
 	VFMADD231PD  Y7, Y8, Y5
-	ADDQ         $0x00000020, R10
 	ADDQ         $0x00000020, R9
-	PREFETCHT1   (R8)
-	PREFETCHT1   (R8)(BX*1)
-	ADDQ         $0x20, R8
+	ADDQ         $0x00000020, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000020, R10
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
@@ -8602,20 +8617,20 @@ l289:
 l290:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
-	VBROADCASTSD (R10), Y8
+	VBROADCASTSD (R9), Y8
 	VFMADD231PD  Y6, Y8, Y0
 	VFMADD231PD  Y7, Y8, Y1
-	VBROADCASTSD (R10)(BX*1), Y8
+	VBROADCASTSD (R9)(BX*1), Y8
 	VFMADD231PD  Y6, Y8, Y2
 	VFMADD231PD  Y7, Y8, Y3
-	VBROADCASTSD (R10)(BX*2), Y8
+	VBROADCASTSD (R9)(BX*2), Y8
 	VFMADD231PD  Y6, Y8, Y4
 	VFMADD231PD  Y7, Y8, Y5
-	ADDQ         $0x00000008, R10
 	ADDQ         $0x00000008, R9
-	PREFETCHT1   (R8)
-	PREFETCHT1   (R8)(BX*1)
-	ADDQ         $0x08, R8
+	ADDQ         $0x00000008, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000008, R10
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
@@ -8623,13 +8638,13 @@ l290:
 
 l291:
 	MOVQ    t+0(FP), R8
-	MOVQ    128(R8), R8
+	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
 	MOVQ    t+0(FP), R10
-	MOVQ    120(R10), R10
+	MOVQ    128(R10), R10
 	SHLQ    $0x03, R10
 	MOVQ    CX, R11
 	LEAQ    (CX)(R10*2), R12
@@ -8653,7 +8668,7 @@ l291:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply4(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64Multiply4(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Multiply4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -8671,32 +8686,37 @@ TEXT ·avx2Float64Multiply4(SB), NOSPLIT, $0-8
 
 l292:
 	MOVQ       t+0(FP), R8
-	MOVQ       120(R8), R8
+	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
-	MOVQ       CX, R9
-	LEAQ       (CX)(R8*2), R10
-	ADDQ       R8, R10
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R11
+	ADDQ       R8, R11
+	MOVQ       R9, R12
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
 	VXORPS     Y0, Y0, Y0
-	PREFETCHT0 63(R9)
+	PREFETCHT0 63(R10)
 	VXORPS     Y1, Y1, Y1
 	VXORPS     Y2, Y2, Y2
-	PREFETCHT0 63(R9)(R8*1)
+	PREFETCHT0 63(R10)(R8*1)
 	VXORPS     Y3, Y3, Y3
 	VXORPS     Y4, Y4, Y4
-	PREFETCHT0 63(R9)(R8*2)
+	PREFETCHT0 63(R10)(R8*2)
 	VXORPS     Y5, Y5, Y5
 	VXORPS     Y6, Y6, Y6
-	PREFETCHT0 63(R10)
+	PREFETCHT0 63(R11)
 	VXORPS     Y7, Y7, Y7
 	MOVQ       t+0(FP), R8
-	MOVQ       136(R8), R8
-	ADDQ       SI, R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R10
+	MOVQ       144(R10), R10
+	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
-	MOVQ       t+0(FP), R9
-	MOVQ       (R9), R9
-	MOVQ       R9, R10
-	LEAQ       (R9)(BX*2), R9
-	ADDQ       BX, R9
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
@@ -8705,65 +8725,65 @@ l292:
 l293:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
-	VBROADCASTSD (R10), Y10
+	VBROADCASTSD (R9), Y10
 	VFMADD231PD  Y8, Y10, Y0
 	VFMADD231PD  Y9, Y10, Y1
-	VBROADCASTSD (R10)(BX*1), Y10
+	VBROADCASTSD (R9)(BX*1), Y10
 	VFMADD231PD  Y8, Y10, Y2
 	VFMADD231PD  Y9, Y10, Y3
-	VBROADCASTSD (R10)(BX*2), Y10
+	VBROADCASTSD (R9)(BX*2), Y10
 	VFMADD231PD  Y8, Y10, Y4
 	VFMADD231PD  Y9, Y10, Y5
-	VBROADCASTSD (R9), Y10
+	VBROADCASTSD (R8), Y10
 	VFMADD231PD  Y8, Y10, Y6
 	VFMADD231PD  Y9, Y10, Y7
 	VMOVUPS      64(AX), Y8
 	VMOVUPS      96(AX), Y9
-	VBROADCASTSD 8(R10), Y10
+	VBROADCASTSD 8(R9), Y10
 	VFMADD231PD  Y8, Y10, Y0
 	VFMADD231PD  Y9, Y10, Y1
-	VBROADCASTSD 8(R10)(BX*1), Y10
+	VBROADCASTSD 8(R9)(BX*1), Y10
 	VFMADD231PD  Y8, Y10, Y2
 	VFMADD231PD  Y9, Y10, Y3
-	VBROADCASTSD 8(R10)(BX*2), Y10
+	VBROADCASTSD 8(R9)(BX*2), Y10
 	VFMADD231PD  Y8, Y10, Y4
 	VFMADD231PD  Y9, Y10, Y5
-	VBROADCASTSD 8(R9), Y10
+	VBROADCASTSD 8(R8), Y10
 	VFMADD231PD  Y8, Y10, Y6
 	VFMADD231PD  Y9, Y10, Y7
 	VMOVUPS      128(AX), Y8
 	VMOVUPS      160(AX), Y9
-	VBROADCASTSD 16(R10), Y10
+	VBROADCASTSD 16(R9), Y10
 	VFMADD231PD  Y8, Y10, Y0
 	VFMADD231PD  Y9, Y10, Y1
-	VBROADCASTSD 16(R10)(BX*1), Y10
+	VBROADCASTSD 16(R9)(BX*1), Y10
 	VFMADD231PD  Y8, Y10, Y2
 	VFMADD231PD  Y9, Y10, Y3
-	VBROADCASTSD 16(R10)(BX*2), Y10
+	VBROADCASTSD 16(R9)(BX*2), Y10
 	VFMADD231PD  Y8, Y10, Y4
 	VFMADD231PD  Y9, Y10, Y5
-	VBROADCASTSD 16(R9), Y10
+	VBROADCASTSD 16(R8), Y10
 	VFMADD231PD  Y8, Y10, Y6
 	VFMADD231PD  Y9, Y10, Y7
 	VMOVUPS      192(AX), Y8
 	VMOVUPS      224(AX), Y9
-	VBROADCASTSD 24(R10), Y10
+	VBROADCASTSD 24(R9), Y10
 	VFMADD231PD  Y8, Y10, Y0
 	VFMADD231PD  Y9, Y10, Y1
-	VBROADCASTSD 24(R10)(BX*1), Y10
+	VBROADCASTSD 24(R9)(BX*1), Y10
 	VFMADD231PD  Y8, Y10, Y2
 	VFMADD231PD  Y9, Y10, Y3
-	VBROADCASTSD 24(R10)(BX*2), Y10
+	VBROADCASTSD 24(R9)(BX*2), Y10
 	VFMADD231PD  Y8, Y10, Y4
 	VFMADD231PD  Y9, Y10, Y5
-	VBROADCASTSD 24(R9), Y10
+	VBROADCASTSD 24(R8), Y10
 	VFMADD231PD  Y8, Y10, Y6
 	VFMADD231PD  Y9, Y10, Y7
-	ADDQ         $0x00000020, R10
 	ADDQ         $0x00000020, R9
-	PREFETCHT1   (R8)
-	PREFETCHT1   (R8)(BX*1)
-	ADDQ         $0x20, R8
+	ADDQ         $0x00000020, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000020, R10
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
@@ -8776,23 +8796,23 @@ l294:
 l295:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
-	VBROADCASTSD (R10), Y10
+	VBROADCASTSD (R9), Y10
 	VFMADD231PD  Y8, Y10, Y0
 	VFMADD231PD  Y9, Y10, Y1
-	VBROADCASTSD (R10)(BX*1), Y10
+	VBROADCASTSD (R9)(BX*1), Y10
 	VFMADD231PD  Y8, Y10, Y2
 	VFMADD231PD  Y9, Y10, Y3
-	VBROADCASTSD (R10)(BX*2), Y10
+	VBROADCASTSD (R9)(BX*2), Y10
 	VFMADD231PD  Y8, Y10, Y4
 	VFMADD231PD  Y9, Y10, Y5
-	VBROADCASTSD (R9), Y10
+	VBROADCASTSD (R8), Y10
 	VFMADD231PD  Y8, Y10, Y6
 	VFMADD231PD  Y9, Y10, Y7
-	ADDQ         $0x00000008, R10
 	ADDQ         $0x00000008, R9
-	PREFETCHT1   (R8)
-	PREFETCHT1   (R8)(BX*1)
-	ADDQ         $0x08, R8
+	ADDQ         $0x00000008, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000008, R10
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
@@ -8800,13 +8820,13 @@ l295:
 
 l296:
 	MOVQ    t+0(FP), R8
-	MOVQ    128(R8), R8
+	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
 	MOVQ    t+0(FP), R11
-	MOVQ    120(R11), R11
+	MOVQ    128(R11), R11
 	SHLQ    $0x03, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -8834,7 +8854,7 @@ l296:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply5(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64Multiply5(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Multiply5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -8852,35 +8872,40 @@ TEXT ·avx2Float64Multiply5(SB), NOSPLIT, $0-8
 
 l297:
 	MOVQ       t+0(FP), R8
-	MOVQ       120(R8), R8
+	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
-	MOVQ       CX, R9
-	LEAQ       (CX)(R8*2), R10
-	ADDQ       R8, R10
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R11
+	ADDQ       R8, R11
+	MOVQ       R9, R12
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
 	VXORPS     Y0, Y0, Y0
-	PREFETCHT0 63(R9)
+	PREFETCHT0 63(R10)
 	VXORPS     Y1, Y1, Y1
 	VXORPS     Y2, Y2, Y2
-	PREFETCHT0 63(R9)(R8*1)
+	PREFETCHT0 63(R10)(R8*1)
 	VXORPS     Y3, Y3, Y3
 	VXORPS     Y4, Y4, Y4
-	PREFETCHT0 63(R9)(R8*2)
+	PREFETCHT0 63(R10)(R8*2)
 	VXORPS     Y5, Y5, Y5
 	VXORPS     Y6, Y6, Y6
-	PREFETCHT0 63(R10)
+	PREFETCHT0 63(R11)
 	VXORPS     Y7, Y7, Y7
 	VXORPS     Y8, Y8, Y8
-	PREFETCHT0 63(R10)(R8*1)
+	PREFETCHT0 63(R11)(R8*1)
 	VXORPS     Y9, Y9, Y9
 	MOVQ       t+0(FP), R8
-	MOVQ       136(R8), R8
-	ADDQ       SI, R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R10
+	MOVQ       144(R10), R10
+	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
-	MOVQ       t+0(FP), R9
-	MOVQ       (R9), R9
-	MOVQ       R9, R10
-	LEAQ       (R9)(BX*2), R9
-	ADDQ       BX, R9
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
@@ -8889,77 +8914,77 @@ l297:
 l298:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
-	VBROADCASTSD (R10), Y12
+	VBROADCASTSD (R9), Y12
 	VFMADD231PD  Y10, Y12, Y0
 	VFMADD231PD  Y11, Y12, Y1
-	VBROADCASTSD (R10)(BX*1), Y12
+	VBROADCASTSD (R9)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y2
 	VFMADD231PD  Y11, Y12, Y3
-	VBROADCASTSD (R10)(BX*2), Y12
+	VBROADCASTSD (R9)(BX*2), Y12
 	VFMADD231PD  Y10, Y12, Y4
 	VFMADD231PD  Y11, Y12, Y5
-	VBROADCASTSD (R9), Y12
+	VBROADCASTSD (R8), Y12
 	VFMADD231PD  Y10, Y12, Y6
 	VFMADD231PD  Y11, Y12, Y7
-	VBROADCASTSD (R9)(BX*1), Y12
+	VBROADCASTSD (R8)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y8
 	VFMADD231PD  Y11, Y12, Y9
 	VMOVUPS      64(AX), Y10
 	VMOVUPS      96(AX), Y11
-	VBROADCASTSD 8(R10), Y12
+	VBROADCASTSD 8(R9), Y12
 	VFMADD231PD  Y10, Y12, Y0
 	VFMADD231PD  Y11, Y12, Y1
-	VBROADCASTSD 8(R10)(BX*1), Y12
+	VBROADCASTSD 8(R9)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y2
 	VFMADD231PD  Y11, Y12, Y3
-	VBROADCASTSD 8(R10)(BX*2), Y12
+	VBROADCASTSD 8(R9)(BX*2), Y12
 	VFMADD231PD  Y10, Y12, Y4
 	VFMADD231PD  Y11, Y12, Y5
-	VBROADCASTSD 8(R9), Y12
+	VBROADCASTSD 8(R8), Y12
 	VFMADD231PD  Y10, Y12, Y6
 	VFMADD231PD  Y11, Y12, Y7
-	VBROADCASTSD 8(R9)(BX*1), Y12
+	VBROADCASTSD 8(R8)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y8
 	VFMADD231PD  Y11, Y12, Y9
 	VMOVUPS      128(AX), Y10
 	VMOVUPS      160(AX), Y11
-	VBROADCASTSD 16(R10), Y12
+	VBROADCASTSD 16(R9), Y12
 	VFMADD231PD  Y10, Y12, Y0
 	VFMADD231PD  Y11, Y12, Y1
-	VBROADCASTSD 16(R10)(BX*1), Y12
+	VBROADCASTSD 16(R9)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y2
 	VFMADD231PD  Y11, Y12, Y3
-	VBROADCASTSD 16(R10)(BX*2), Y12
+	VBROADCASTSD 16(R9)(BX*2), Y12
 	VFMADD231PD  Y10, Y12, Y4
 	VFMADD231PD  Y11, Y12, Y5
-	VBROADCASTSD 16(R9), Y12
+	VBROADCASTSD 16(R8), Y12
 	VFMADD231PD  Y10, Y12, Y6
 	VFMADD231PD  Y11, Y12, Y7
-	VBROADCASTSD 16(R9)(BX*1), Y12
+	VBROADCASTSD 16(R8)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y8
 	VFMADD231PD  Y11, Y12, Y9
 	VMOVUPS      192(AX), Y10
 	VMOVUPS      224(AX), Y11
-	VBROADCASTSD 24(R10), Y12
+	VBROADCASTSD 24(R9), Y12
 	VFMADD231PD  Y10, Y12, Y0
 	VFMADD231PD  Y11, Y12, Y1
-	VBROADCASTSD 24(R10)(BX*1), Y12
+	VBROADCASTSD 24(R9)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y2
 	VFMADD231PD  Y11, Y12, Y3
-	VBROADCASTSD 24(R10)(BX*2), Y12
+	VBROADCASTSD 24(R9)(BX*2), Y12
 	VFMADD231PD  Y10, Y12, Y4
 	VFMADD231PD  Y11, Y12, Y5
-	VBROADCASTSD 24(R9), Y12
+	VBROADCASTSD 24(R8), Y12
 	VFMADD231PD  Y10, Y12, Y6
 	VFMADD231PD  Y11, Y12, Y7
-	VBROADCASTSD 24(R9)(BX*1), Y12
+	VBROADCASTSD 24(R8)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y8
 	VFMADD231PD  Y11, Y12, Y9
-	ADDQ         $0x00000020, R10
 	ADDQ         $0x00000020, R9
-	PREFETCHT1   (R8)
-	PREFETCHT1   (R8)(BX*1)
-	ADDQ         $0x20, R8
+	ADDQ         $0x00000020, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000020, R10
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
@@ -8972,26 +8997,26 @@ l299:
 l300:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
-	VBROADCASTSD (R10), Y12
+	VBROADCASTSD (R9), Y12
 	VFMADD231PD  Y10, Y12, Y0
 	VFMADD231PD  Y11, Y12, Y1
-	VBROADCASTSD (R10)(BX*1), Y12
+	VBROADCASTSD (R9)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y2
 	VFMADD231PD  Y11, Y12, Y3
-	VBROADCASTSD (R10)(BX*2), Y12
+	VBROADCASTSD (R9)(BX*2), Y12
 	VFMADD231PD  Y10, Y12, Y4
 	VFMADD231PD  Y11, Y12, Y5
-	VBROADCASTSD (R9), Y12
+	VBROADCASTSD (R8), Y12
 	VFMADD231PD  Y10, Y12, Y6
 	VFMADD231PD  Y11, Y12, Y7
-	VBROADCASTSD (R9)(BX*1), Y12
+	VBROADCASTSD (R8)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y8
 	VFMADD231PD  Y11, Y12, Y9
-	ADDQ         $0x00000008, R10
 	ADDQ         $0x00000008, R9
-	PREFETCHT1   (R8)
-	PREFETCHT1   (R8)(BX*1)
-	ADDQ         $0x08, R8
+	ADDQ         $0x00000008, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000008, R10
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
@@ -8999,13 +9024,13 @@ l300:
 
 l301:
 	MOVQ    t+0(FP), R8
-	MOVQ    128(R8), R8
+	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
 	MOVQ    t+0(FP), R11
-	MOVQ    120(R11), R11
+	MOVQ    128(R11), R11
 	SHLQ    $0x03, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -9037,7 +9062,7 @@ l301:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply6(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64Multiply6(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Multiply6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -9055,38 +9080,43 @@ TEXT ·avx2Float64Multiply6(SB), NOSPLIT, $0-8
 
 l302:
 	MOVQ       t+0(FP), R8
-	MOVQ       120(R8), R8
+	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
-	MOVQ       CX, R9
-	LEAQ       (CX)(R8*2), R10
-	ADDQ       R8, R10
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R11
+	ADDQ       R8, R11
+	MOVQ       R9, R12
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
 	VXORPS     Y0, Y0, Y0
-	PREFETCHT0 63(R9)
+	PREFETCHT0 63(R10)
 	VXORPS     Y1, Y1, Y1
 	VXORPS     Y2, Y2, Y2
-	PREFETCHT0 63(R9)(R8*1)
+	PREFETCHT0 63(R10)(R8*1)
 	VXORPS     Y3, Y3, Y3
 	VXORPS     Y4, Y4, Y4
-	PREFETCHT0 63(R9)(R8*2)
+	PREFETCHT0 63(R10)(R8*2)
 	VXORPS     Y5, Y5, Y5
 	VXORPS     Y6, Y6, Y6
-	PREFETCHT0 63(R10)
+	PREFETCHT0 63(R11)
 	VXORPS     Y7, Y7, Y7
 	VXORPS     Y8, Y8, Y8
-	PREFETCHT0 63(R10)(R8*1)
+	PREFETCHT0 63(R11)(R8*1)
 	VXORPS     Y9, Y9, Y9
 	VXORPS     Y10, Y10, Y10
-	PREFETCHT0 63(R10)(R8*2)
+	PREFETCHT0 63(R11)(R8*2)
 	VXORPS     Y11, Y11, Y11
 	MOVQ       t+0(FP), R8
-	MOVQ       136(R8), R8
-	ADDQ       SI, R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R10
+	MOVQ       144(R10), R10
+	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
-	MOVQ       t+0(FP), R9
-	MOVQ       (R9), R9
-	MOVQ       R9, R10
-	LEAQ       (R9)(BX*2), R9
-	ADDQ       BX, R9
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
@@ -9095,89 +9125,89 @@ l302:
 l303:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
-	VBROADCASTSD (R10), Y14
+	VBROADCASTSD (R9), Y14
 	VFMADD231PD  Y12, Y14, Y0
 	VFMADD231PD  Y13, Y14, Y1
-	VBROADCASTSD (R10)(BX*1), Y14
+	VBROADCASTSD (R9)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y2
 	VFMADD231PD  Y13, Y14, Y3
-	VBROADCASTSD (R10)(BX*2), Y14
+	VBROADCASTSD (R9)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y4
 	VFMADD231PD  Y13, Y14, Y5
-	VBROADCASTSD (R9), Y14
+	VBROADCASTSD (R8), Y14
 	VFMADD231PD  Y12, Y14, Y6
 	VFMADD231PD  Y13, Y14, Y7
-	VBROADCASTSD (R9)(BX*1), Y14
+	VBROADCASTSD (R8)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y8
 	VFMADD231PD  Y13, Y14, Y9
-	VBROADCASTSD (R9)(BX*2), Y14
+	VBROADCASTSD (R8)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y10
 	VFMADD231PD  Y13, Y14, Y11
 	VMOVUPS      64(AX), Y12
 	VMOVUPS      96(AX), Y13
-	VBROADCASTSD 8(R10), Y14
+	VBROADCASTSD 8(R9), Y14
 	VFMADD231PD  Y12, Y14, Y0
 	VFMADD231PD  Y13, Y14, Y1
-	VBROADCASTSD 8(R10)(BX*1), Y14
+	VBROADCASTSD 8(R9)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y2
 	VFMADD231PD  Y13, Y14, Y3
-	VBROADCASTSD 8(R10)(BX*2), Y14
+	VBROADCASTSD 8(R9)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y4
 	VFMADD231PD  Y13, Y14, Y5
-	VBROADCASTSD 8(R9), Y14
+	VBROADCASTSD 8(R8), Y14
 	VFMADD231PD  Y12, Y14, Y6
 	VFMADD231PD  Y13, Y14, Y7
-	VBROADCASTSD 8(R9)(BX*1), Y14
+	VBROADCASTSD 8(R8)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y8
 	VFMADD231PD  Y13, Y14, Y9
-	VBROADCASTSD 8(R9)(BX*2), Y14
+	VBROADCASTSD 8(R8)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y10
 	VFMADD231PD  Y13, Y14, Y11
 	VMOVUPS      128(AX), Y12
 	VMOVUPS      160(AX), Y13
-	VBROADCASTSD 16(R10), Y14
+	VBROADCASTSD 16(R9), Y14
 	VFMADD231PD  Y12, Y14, Y0
 	VFMADD231PD  Y13, Y14, Y1
-	VBROADCASTSD 16(R10)(BX*1), Y14
+	VBROADCASTSD 16(R9)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y2
 	VFMADD231PD  Y13, Y14, Y3
-	VBROADCASTSD 16(R10)(BX*2), Y14
+	VBROADCASTSD 16(R9)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y4
 	VFMADD231PD  Y13, Y14, Y5
-	VBROADCASTSD 16(R9), Y14
+	VBROADCASTSD 16(R8), Y14
 	VFMADD231PD  Y12, Y14, Y6
 	VFMADD231PD  Y13, Y14, Y7
-	VBROADCASTSD 16(R9)(BX*1), Y14
+	VBROADCASTSD 16(R8)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y8
 	VFMADD231PD  Y13, Y14, Y9
-	VBROADCASTSD 16(R9)(BX*2), Y14
+	VBROADCASTSD 16(R8)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y10
 	VFMADD231PD  Y13, Y14, Y11
 	VMOVUPS      192(AX), Y12
 	VMOVUPS      224(AX), Y13
-	VBROADCASTSD 24(R10), Y14
+	VBROADCASTSD 24(R9), Y14
 	VFMADD231PD  Y12, Y14, Y0
 	VFMADD231PD  Y13, Y14, Y1
-	VBROADCASTSD 24(R10)(BX*1), Y14
+	VBROADCASTSD 24(R9)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y2
 	VFMADD231PD  Y13, Y14, Y3
-	VBROADCASTSD 24(R10)(BX*2), Y14
+	VBROADCASTSD 24(R9)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y4
 	VFMADD231PD  Y13, Y14, Y5
-	VBROADCASTSD 24(R9), Y14
+	VBROADCASTSD 24(R8), Y14
 	VFMADD231PD  Y12, Y14, Y6
 	VFMADD231PD  Y13, Y14, Y7
-	VBROADCASTSD 24(R9)(BX*1), Y14
+	VBROADCASTSD 24(R8)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y8
 	VFMADD231PD  Y13, Y14, Y9
-	VBROADCASTSD 24(R9)(BX*2), Y14
+	VBROADCASTSD 24(R8)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y10
 	VFMADD231PD  Y13, Y14, Y11
-	ADDQ         $0x00000020, R10
 	ADDQ         $0x00000020, R9
-	PREFETCHT1   (R8)
-	PREFETCHT1   (R8)(BX*1)
-	ADDQ         $0x20, R8
+	ADDQ         $0x00000020, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000020, R10
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
@@ -9190,29 +9220,29 @@ l304:
 l305:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
-	VBROADCASTSD (R10), Y14
+	VBROADCASTSD (R9), Y14
 	VFMADD231PD  Y12, Y14, Y0
 	VFMADD231PD  Y13, Y14, Y1
-	VBROADCASTSD (R10)(BX*1), Y14
+	VBROADCASTSD (R9)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y2
 	VFMADD231PD  Y13, Y14, Y3
-	VBROADCASTSD (R10)(BX*2), Y14
+	VBROADCASTSD (R9)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y4
 	VFMADD231PD  Y13, Y14, Y5
-	VBROADCASTSD (R9), Y14
+	VBROADCASTSD (R8), Y14
 	VFMADD231PD  Y12, Y14, Y6
 	VFMADD231PD  Y13, Y14, Y7
-	VBROADCASTSD (R9)(BX*1), Y14
+	VBROADCASTSD (R8)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y8
 	VFMADD231PD  Y13, Y14, Y9
-	VBROADCASTSD (R9)(BX*2), Y14
+	VBROADCASTSD (R8)(BX*2), Y14
 	VFMADD231PD  Y12, Y14, Y10
 	VFMADD231PD  Y13, Y14, Y11
-	ADDQ         $0x00000008, R10
 	ADDQ         $0x00000008, R9
-	PREFETCHT1   (R8)
-	PREFETCHT1   (R8)(BX*1)
-	ADDQ         $0x08, R8
+	ADDQ         $0x00000008, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000008, R10
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
@@ -9220,13 +9250,13 @@ l305:
 
 l306:
 	MOVQ    t+0(FP), R8
-	MOVQ    128(R8), R8
+	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
 	MOVQ    t+0(FP), R11
-	MOVQ    120(R11), R11
+	MOVQ    128(R11), R11
 	SHLQ    $0x03, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -9262,7 +9292,7 @@ l306:
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyPacked1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -9280,23 +9310,28 @@ TEXT ·avx2Float64MultiplyPacked1(SB), NOSPLIT, $0-8
 
 l307:
 	MOVQ       t+0(FP), R8
-	MOVQ       120(R8), R8
+	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
-	MOVQ       CX, R9
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
 	LEAQ       (CX)(R8*2), R10
 	ADDQ       R8, R10
+	MOVQ       R9, R10
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
 	VXORPS     Y0, Y0, Y0
-	PREFETCHT0 63(R9)
+	PREFETCHT1 63(R10)
 	VXORPS     Y1, Y1, Y1
-	MOVQ       t+0(FP), R8
-	MOVQ       136(R8), R8
-	ADDQ       SI, R8
-	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       (R8), R8
 	MOVQ       R8, R9
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       144(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
@@ -9347,13 +9382,13 @@ l310:
 
 l311:
 	MOVQ    t+0(FP), R8
-	MOVQ    128(R8), R8
+	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
 	MOVQ    t+0(FP), R8
-	MOVQ    120(R8), R8
+	MOVQ    128(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    CX, R10
 	LEAQ    (CX)(R8*2), R11
@@ -9369,7 +9404,7 @@ l311:
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyPacked2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -9387,26 +9422,31 @@ TEXT ·avx2Float64MultiplyPacked2(SB), NOSPLIT, $0-8
 
 l312:
 	MOVQ       t+0(FP), R8
-	MOVQ       120(R8), R8
+	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
-	MOVQ       CX, R9
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
 	LEAQ       (CX)(R8*2), R10
 	ADDQ       R8, R10
+	MOVQ       R9, R10
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
 	VXORPS     Y0, Y0, Y0
-	PREFETCHT0 63(R9)
+	PREFETCHT1 63(R10)
 	VXORPS     Y1, Y1, Y1
 	VXORPS     Y2, Y2, Y2
-	PREFETCHT0 63(R9)(R8*1)
+	PREFETCHT1 63(R10)(R8*1)
 	VXORPS     Y3, Y3, Y3
-	MOVQ       t+0(FP), R8
-	MOVQ       136(R8), R8
-	ADDQ       SI, R8
-	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       (R8), R8
 	MOVQ       R8, R9
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       144(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
@@ -9472,13 +9512,13 @@ l315:
 
 l316:
 	MOVQ    t+0(FP), R8
-	MOVQ    128(R8), R8
+	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
 	MOVQ    t+0(FP), R10
-	MOVQ    120(R10), R10
+	MOVQ    128(R10), R10
 	SHLQ    $0x03, R10
 	MOVQ    CX, R11
 	LEAQ    (CX)(R10*2), R12
@@ -9498,7 +9538,7 @@ l316:
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyPacked3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -9516,29 +9556,34 @@ TEXT ·avx2Float64MultiplyPacked3(SB), NOSPLIT, $0-8
 
 l317:
 	MOVQ       t+0(FP), R8
-	MOVQ       120(R8), R8
+	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
-	MOVQ       CX, R9
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
 	LEAQ       (CX)(R8*2), R10
 	ADDQ       R8, R10
+	MOVQ       R9, R10
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
 	VXORPS     Y0, Y0, Y0
-	PREFETCHT0 63(R9)
+	PREFETCHT1 63(R10)
 	VXORPS     Y1, Y1, Y1
 	VXORPS     Y2, Y2, Y2
-	PREFETCHT0 63(R9)(R8*1)
+	PREFETCHT1 63(R10)(R8*1)
 	VXORPS     Y3, Y3, Y3
 	VXORPS     Y4, Y4, Y4
-	PREFETCHT0 63(R9)(R8*2)
+	PREFETCHT1 63(R10)(R8*2)
 	VXORPS     Y5, Y5, Y5
-	MOVQ       t+0(FP), R8
-	MOVQ       136(R8), R8
-	ADDQ       SI, R8
-	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       (R8), R8
 	MOVQ       R8, R9
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       144(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
@@ -9619,13 +9664,13 @@ l320:
 
 l321:
 	MOVQ    t+0(FP), R8
-	MOVQ    128(R8), R8
+	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
 	MOVQ    t+0(FP), R10
-	MOVQ    120(R10), R10
+	MOVQ    128(R10), R10
 	SHLQ    $0x03, R10
 	MOVQ    CX, R11
 	LEAQ    (CX)(R10*2), R12
@@ -9649,7 +9694,7 @@ l321:
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked4(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyPacked4(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -9667,32 +9712,37 @@ TEXT ·avx2Float64MultiplyPacked4(SB), NOSPLIT, $0-8
 
 l322:
 	MOVQ       t+0(FP), R8
-	MOVQ       120(R8), R8
+	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
-	MOVQ       CX, R9
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
 	LEAQ       (CX)(R8*2), R10
 	ADDQ       R8, R10
+	MOVQ       R9, R10
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
 	VXORPS     Y0, Y0, Y0
-	PREFETCHT0 63(R9)
+	PREFETCHT1 63(R10)
 	VXORPS     Y1, Y1, Y1
 	VXORPS     Y2, Y2, Y2
-	PREFETCHT0 63(R9)(R8*1)
+	PREFETCHT1 63(R10)(R8*1)
 	VXORPS     Y3, Y3, Y3
 	VXORPS     Y4, Y4, Y4
-	PREFETCHT0 63(R9)(R8*2)
+	PREFETCHT1 63(R10)(R8*2)
 	VXORPS     Y5, Y5, Y5
 	VXORPS     Y6, Y6, Y6
-	PREFETCHT0 63(R10)
+	PREFETCHT1 63(R9)
 	VXORPS     Y7, Y7, Y7
-	MOVQ       t+0(FP), R8
-	MOVQ       136(R8), R8
-	ADDQ       SI, R8
-	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       (R8), R8
 	MOVQ       R8, R9
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       144(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
@@ -9788,13 +9838,13 @@ l325:
 
 l326:
 	MOVQ    t+0(FP), R8
-	MOVQ    128(R8), R8
+	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
 	MOVQ    t+0(FP), R11
-	MOVQ    120(R11), R11
+	MOVQ    128(R11), R11
 	SHLQ    $0x03, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -9822,7 +9872,7 @@ l326:
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked5(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyPacked5(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -9840,35 +9890,40 @@ TEXT ·avx2Float64MultiplyPacked5(SB), NOSPLIT, $0-8
 
 l327:
 	MOVQ       t+0(FP), R8
-	MOVQ       120(R8), R8
+	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
-	MOVQ       CX, R9
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
 	LEAQ       (CX)(R8*2), R10
 	ADDQ       R8, R10
+	MOVQ       R9, R10
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
 	VXORPS     Y0, Y0, Y0
-	PREFETCHT0 63(R9)
+	PREFETCHT1 63(R10)
 	VXORPS     Y1, Y1, Y1
 	VXORPS     Y2, Y2, Y2
-	PREFETCHT0 63(R9)(R8*1)
+	PREFETCHT1 63(R10)(R8*1)
 	VXORPS     Y3, Y3, Y3
 	VXORPS     Y4, Y4, Y4
-	PREFETCHT0 63(R9)(R8*2)
+	PREFETCHT1 63(R10)(R8*2)
 	VXORPS     Y5, Y5, Y5
 	VXORPS     Y6, Y6, Y6
-	PREFETCHT0 63(R10)
+	PREFETCHT1 63(R9)
 	VXORPS     Y7, Y7, Y7
 	VXORPS     Y8, Y8, Y8
-	PREFETCHT0 63(R10)(R8*1)
+	PREFETCHT1 63(R9)(R8*1)
 	VXORPS     Y9, Y9, Y9
-	MOVQ       t+0(FP), R8
-	MOVQ       136(R8), R8
-	ADDQ       SI, R8
-	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       (R8), R8
 	MOVQ       R8, R9
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       144(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
@@ -9979,13 +10034,13 @@ l330:
 
 l331:
 	MOVQ    t+0(FP), R8
-	MOVQ    128(R8), R8
+	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
 	MOVQ    t+0(FP), R11
-	MOVQ    120(R11), R11
+	MOVQ    128(R11), R11
 	SHLQ    $0x03, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -10017,7 +10072,7 @@ l331:
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked6(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyPacked6(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -10035,38 +10090,43 @@ TEXT ·avx2Float64MultiplyPacked6(SB), NOSPLIT, $0-8
 
 l332:
 	MOVQ       t+0(FP), R8
-	MOVQ       120(R8), R8
+	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
-	MOVQ       CX, R9
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
 	LEAQ       (CX)(R8*2), R10
 	ADDQ       R8, R10
+	MOVQ       R9, R10
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
 	VXORPS     Y0, Y0, Y0
-	PREFETCHT0 63(R9)
+	PREFETCHT1 63(R10)
 	VXORPS     Y1, Y1, Y1
 	VXORPS     Y2, Y2, Y2
-	PREFETCHT0 63(R9)(R8*1)
+	PREFETCHT1 63(R10)(R8*1)
 	VXORPS     Y3, Y3, Y3
 	VXORPS     Y4, Y4, Y4
-	PREFETCHT0 63(R9)(R8*2)
+	PREFETCHT1 63(R10)(R8*2)
 	VXORPS     Y5, Y5, Y5
 	VXORPS     Y6, Y6, Y6
-	PREFETCHT0 63(R10)
+	PREFETCHT1 63(R9)
 	VXORPS     Y7, Y7, Y7
 	VXORPS     Y8, Y8, Y8
-	PREFETCHT0 63(R10)(R8*1)
+	PREFETCHT1 63(R9)(R8*1)
 	VXORPS     Y9, Y9, Y9
 	VXORPS     Y10, Y10, Y10
-	PREFETCHT0 63(R10)(R8*2)
+	PREFETCHT1 63(R9)(R8*2)
 	VXORPS     Y11, Y11, Y11
-	MOVQ       t+0(FP), R8
-	MOVQ       136(R8), R8
-	ADDQ       SI, R8
-	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       (R8), R8
 	MOVQ       R8, R9
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       144(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
@@ -10192,13 +10252,13 @@ l335:
 
 l336:
 	MOVQ    t+0(FP), R8
-	MOVQ    128(R8), R8
+	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
 	MOVQ    DX, R9
 	LEAQ    (DX)(R8*2), R10
 	ADDQ    R8, R10
 	MOVQ    t+0(FP), R11
-	MOVQ    120(R11), R11
+	MOVQ    128(R11), R11
 	SHLQ    $0x03, R11
 	MOVQ    CX, R12
 	LEAQ    (CX)(R11*2), R13
@@ -10234,6 +10294,1419 @@ l336:
 	VZEROUPPER
 	RET
 
+// func avx2Float64MultiplyInPlace1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64MultiplyInPlace1(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l337:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   144(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	SUBQ   R10, R9
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x04
+	JL     l339
+
+l338:
+	VMOVUPS      (R10), Y2
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	VMOVUPS      (R10), Y2
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	VMOVUPS      (R10), Y2
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	VMOVUPS      (R10), Y2
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x04, R12
+	CMPQ         R12, $0x04
+	JGE          l338
+
+l339:
+	CMPQ R12, $0x01
+	JL   l341
+
+l340:
+	VMOVUPS      (R10), Y2
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l340
+
+l341:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R9
+	LEAQ    (AX)(DI*2), R10
+	ADDQ    DI, R10
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R9)
+	VADDPD  32(R8), Y1, Y1
+	VMOVUPS Y1, 32(R9)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l337
+	VZEROUPPER
+	RET
+
+// func avx2Float64MultiplyInPlace2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64MultiplyInPlace2(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l342:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   144(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	SUBQ   R10, R9
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x04
+	JL     l344
+
+l343:
+	VMOVUPS      (R10), Y4
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD (R8)(DX*1), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	VMOVUPS      (R10), Y4
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 8(R8)(DX*1), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	VMOVUPS      (R10), Y4
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 16(R8)(DX*1), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	VMOVUPS      (R10), Y4
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 24(R8)(DX*1), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x04, R12
+	CMPQ         R12, $0x04
+	JGE          l343
+
+l344:
+	CMPQ R12, $0x01
+	JL   l346
+
+l345:
+	VMOVUPS      (R10), Y4
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD (R8)(DX*1), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l345
+
+l346:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x03, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPD  32(R8), Y1, Y1
+	VMOVUPS Y1, 32(R10)
+	VADDPD  (R8)(DI*1), Y2, Y2
+	VMOVUPS Y2, (R10)(R9*1)
+	VADDPD  32(R8)(DI*1), Y3, Y3
+	VMOVUPS Y3, 32(R10)(R9*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l342
+	VZEROUPPER
+	RET
+
+// func avx2Float64MultiplyInPlace3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64MultiplyInPlace3(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l347:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   144(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	SUBQ   R10, R9
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x04
+	JL     l349
+
+l348:
+	VMOVUPS      (R10), Y6
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y7
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD (R8)(DX*1), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD (R8)(DX*2), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	VMOVUPS      (R10), Y6
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y7
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD 8(R8)(DX*1), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD 8(R8)(DX*2), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	VMOVUPS      (R10), Y6
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y7
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD 16(R8)(DX*1), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD 16(R8)(DX*2), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	VMOVUPS      (R10), Y6
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y7
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD 24(R8)(DX*1), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD 24(R8)(DX*2), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x04, R12
+	CMPQ         R12, $0x04
+	JGE          l348
+
+l349:
+	CMPQ R12, $0x01
+	JL   l351
+
+l350:
+	VMOVUPS      (R10), Y6
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y7
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD (R8)(DX*1), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD (R8)(DX*2), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l350
+
+l351:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x03, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPD  32(R8), Y1, Y1
+	VMOVUPS Y1, 32(R10)
+	VADDPD  (R8)(DI*1), Y2, Y2
+	VMOVUPS Y2, (R10)(R9*1)
+	VADDPD  32(R8)(DI*1), Y3, Y3
+	VMOVUPS Y3, 32(R10)(R9*1)
+	VADDPD  (R8)(DI*2), Y4, Y4
+	VMOVUPS Y4, (R10)(R9*2)
+	VADDPD  32(R8)(DI*2), Y5, Y5
+	VMOVUPS Y5, 32(R10)(R9*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l347
+	VZEROUPPER
+	RET
+
+// func avx2Float64MultiplyInPlace4(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64MultiplyInPlace4(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l352:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   144(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	SUBQ   R10, R9
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x04
+	JL     l354
+
+l353:
+	VMOVUPS      (R10), Y8
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y9
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD (R8)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD (R8)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD (DI), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	VMOVUPS      (R10), Y8
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y9
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 8(R8)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 8(R8)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 8(DI), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	VMOVUPS      (R10), Y8
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y9
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 16(R8)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 16(R8)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 16(DI), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	VMOVUPS      (R10), Y8
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y9
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 24(R8)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 24(R8)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 24(DI), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x04, R12
+	CMPQ         R12, $0x04
+	JGE          l353
+
+l354:
+	CMPQ R12, $0x01
+	JL   l356
+
+l355:
+	VMOVUPS      (R10), Y8
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y9
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD (R8)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD (R8)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD (DI), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l355
+
+l356:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPD  32(R8), Y1, Y1
+	VMOVUPS Y1, 32(R11)
+	VADDPD  (R8)(DI*1), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*1)
+	VADDPD  32(R8)(DI*1), Y3, Y3
+	VMOVUPS Y3, 32(R11)(R10*1)
+	VADDPD  (R8)(DI*2), Y4, Y4
+	VMOVUPS Y4, (R11)(R10*2)
+	VADDPD  32(R8)(DI*2), Y5, Y5
+	VMOVUPS Y5, 32(R11)(R10*2)
+	VADDPD  (R9), Y6, Y6
+	VMOVUPS Y6, (R12)
+	VADDPD  32(R9), Y7, Y7
+	VMOVUPS Y7, 32(R12)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l352
+	VZEROUPPER
+	RET
+
+// func avx2Float64MultiplyInPlace5(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64MultiplyInPlace5(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l357:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	VXORPS Y8, Y8, Y8
+	VXORPS Y9, Y9, Y9
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   144(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	SUBQ   R10, R9
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x04
+	JL     l359
+
+l358:
+	VMOVUPS      (R10), Y10
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y11
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD (R8)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD (R8)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD (DI), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD (DI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	VMOVUPS      (R10), Y10
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y11
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 8(R8)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 8(R8)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 8(DI), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 8(DI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	VMOVUPS      (R10), Y10
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y11
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 16(R8)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 16(R8)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 16(DI), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 16(DI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	VMOVUPS      (R10), Y10
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y11
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 24(R8)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 24(R8)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 24(DI), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 24(DI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x04, R12
+	CMPQ         R12, $0x04
+	JGE          l358
+
+l359:
+	CMPQ R12, $0x01
+	JL   l361
+
+l360:
+	VMOVUPS      (R10), Y10
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y11
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD (R8)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD (R8)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD (DI), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD (DI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l360
+
+l361:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPD  32(R8), Y1, Y1
+	VMOVUPS Y1, 32(R11)
+	VADDPD  (R8)(DI*1), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*1)
+	VADDPD  32(R8)(DI*1), Y3, Y3
+	VMOVUPS Y3, 32(R11)(R10*1)
+	VADDPD  (R8)(DI*2), Y4, Y4
+	VMOVUPS Y4, (R11)(R10*2)
+	VADDPD  32(R8)(DI*2), Y5, Y5
+	VMOVUPS Y5, 32(R11)(R10*2)
+	VADDPD  (R9), Y6, Y6
+	VMOVUPS Y6, (R12)
+	VADDPD  32(R9), Y7, Y7
+	VMOVUPS Y7, 32(R12)
+	VADDPD  (R9)(DI*1), Y8, Y8
+	VMOVUPS Y8, (R12)(R10*1)
+	VADDPD  32(R9)(DI*1), Y9, Y9
+	VMOVUPS Y9, 32(R12)(R10*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l357
+	VZEROUPPER
+	RET
+
+// func avx2Float64MultiplyInPlace6(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64MultiplyInPlace6(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l362:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	VXORPS Y8, Y8, Y8
+	VXORPS Y9, Y9, Y9
+	VXORPS Y10, Y10, Y10
+	VXORPS Y11, Y11, Y11
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   144(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	SUBQ   R10, R9
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x04
+	JL     l364
+
+l363:
+	VMOVUPS      (R10), Y12
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y13
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD (R8)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD (R8)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD (DI), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD (DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD (DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	VMOVUPS      (R10), Y12
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y13
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 8(R8)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 8(R8)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 8(DI), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 8(DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 8(DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	VMOVUPS      (R10), Y12
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y13
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 16(R8)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 16(R8)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 16(DI), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 16(DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 16(DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	VMOVUPS      (R10), Y12
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y13
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 24(R8)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 24(R8)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 24(DI), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 24(DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 24(DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x04, R12
+	CMPQ         R12, $0x04
+	JGE          l363
+
+l364:
+	CMPQ R12, $0x01
+	JL   l366
+
+l365:
+	VMOVUPS      (R10), Y12
+	PREFETCHT1   (R10)(R9*1)
+	VMOVUPS      32(R10), Y13
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD (R8)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD (R8)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD (DI), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD (DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD (DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l365
+
+l366:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPD  32(R8), Y1, Y1
+	VMOVUPS Y1, 32(R11)
+	VADDPD  (R8)(DI*1), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*1)
+	VADDPD  32(R8)(DI*1), Y3, Y3
+	VMOVUPS Y3, 32(R11)(R10*1)
+	VADDPD  (R8)(DI*2), Y4, Y4
+	VMOVUPS Y4, (R11)(R10*2)
+	VADDPD  32(R8)(DI*2), Y5, Y5
+	VMOVUPS Y5, 32(R11)(R10*2)
+	VADDPD  (R9), Y6, Y6
+	VMOVUPS Y6, (R12)
+	VADDPD  32(R9), Y7, Y7
+	VMOVUPS Y7, 32(R12)
+	VADDPD  (R9)(DI*1), Y8, Y8
+	VMOVUPS Y8, (R12)(R10*1)
+	VADDPD  32(R9)(DI*1), Y9, Y9
+	VMOVUPS Y9, 32(R12)(R10*1)
+	VADDPD  (R9)(DI*2), Y10, Y10
+	VMOVUPS Y10, (R12)(R10*2)
+	VADDPD  32(R9)(DI*2), Y11, Y11
+	VMOVUPS Y11, 32(R12)(R10*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l362
+	VZEROUPPER
+	RET
+
+// func avx2Float64Dots1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Dots1(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	SHLQ $0x03, DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	SUBQ AX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l367:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   AX, R8
+	LEAQ   (AX)(DX*2), R9
+	ADDQ   DX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	SHLQ   $0x03, R10
+	SHRQ   $0x05, R10
+
+l368:
+	VMOVUPS      (DI), Y4
+	LEAQ         (R8), R11
+	VMOVUPS      (R11), Y5
+	PREFETCHT1   (R11)(BX*1)
+	VFMADD231PD  Y4, Y5, Y0
+	LEAQ         (R8)(DX*1), R11
+	VMOVUPS      (R11), Y5
+	PREFETCHT1   (R11)(BX*1)
+	VFMADD231PD  Y4, Y5, Y1
+	LEAQ         (R8)(DX*2), R11
+	VMOVUPS      (R11), Y5
+	PREFETCHT1   (R11)(BX*1)
+	VFMADD231PD  Y4, Y5, Y2
+	LEAQ         (R9), R11
+	VMOVUPS      (R11), Y5
+	PREFETCHT1   (R11)(BX*1)
+	VFMADD231PD  Y4, Y5, Y3
+	ADDQ         $0x20, DI
+	ADDQ         $0x20, R8
+	ADDQ         $0x20, R9
+	DECQ         R10
+	JG           l368
+	MOVQ         t+0(FP), DI
+	MOVQ         128(DI), DI
+	SHLQ         $0x03, DI
+	VEXTRACTF128 $0x01, Y0, X4
+	VADDPD       X4, X0, X0
+	VEXTRACTF128 $0x01, Y1, X4
+	VADDPD       X4, X1, X1
+	VEXTRACTF128 $0x01, Y2, X4
+	VADDPD       X4, X2, X2
+	VEXTRACTF128 $0x01, Y3, X4
+	VADDPD       X4, X3, X3
+	VUNPCKHPD    X1, X0, X4
+	VUNPCKLPD    X1, X0, X0
+	VADDPD       X4, X0, X0
+	VUNPCKHPD    X3, X2, X4
+	VUNPCKLPD    X3, X2, X2
+	VADDPD       X4, X2, X2
+	VADDPD       (CX), X0, X0
+	VMOVUPS      X0, (CX)
+	VADDPD       16(CX), X2, X2
+	VMOVUPS      X2, 16(CX)
+	LEAQ         (AX)(DX*4), AX
+	ADDQ         $0x20, CX
+	DECQ         SI
+	JG           l367
+	VZEROUPPER
+	RET
+
+// func avx2Float64Dots2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Dots2(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	SHLQ $0x03, BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	SUBQ AX, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l369:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	MOVQ   t+0(FP), R8
+	MOVQ   (R8), R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(BX*2), R10
+	ADDQ   BX, R10
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	SHLQ   $0x03, R11
+	SHRQ   $0x05, R11
+
+l370:
+	VMOVUPS      (R8), Y8
+	VMOVUPS      (R8)(DX*1), Y9
+	LEAQ         (R9), R12
+	VMOVUPS      (R12), Y10
+	PREFETCHT1   (R12)(SI*1)
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y4
+	LEAQ         (R9)(BX*1), R12
+	VMOVUPS      (R12), Y10
+	PREFETCHT1   (R12)(SI*1)
+	VFMADD231PD  Y8, Y10, Y1
+	VFMADD231PD  Y9, Y10, Y5
+	LEAQ         (R9)(BX*2), R12
+	VMOVUPS      (R12), Y10
+	PREFETCHT1   (R12)(SI*1)
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y6
+	LEAQ         (R10), R12
+	VMOVUPS      (R12), Y10
+	PREFETCHT1   (R12)(SI*1)
+	VFMADD231PD  Y8, Y10, Y3
+	VFMADD231PD  Y9, Y10, Y7
+	ADDQ         $0x20, R8
+	ADDQ         $0x20, R9
+	ADDQ         $0x20, R10
+	DECQ         R11
+	JG           l370
+	MOVQ         t+0(FP), R8
+	MOVQ         128(R8), R8
+	SHLQ         $0x03, R8
+	VEXTRACTF128 $0x01, Y0, X8
+	VADDPD       X8, X0, X0
+	VEXTRACTF128 $0x01, Y1, X8
+	VADDPD       X8, X1, X1
+	VEXTRACTF128 $0x01, Y2, X8
+	VADDPD       X8, X2, X2
+	VEXTRACTF128 $0x01, Y3, X8
+	VADDPD       X8, X3, X3
+	VUNPCKHPD    X1, X0, X8
+	VUNPCKLPD    X1, X0, X0
+	VADDPD       X8, X0, X0
+	VUNPCKHPD    X3, X2, X8
+	VUNPCKLPD    X3, X2, X2
+	VADDPD       X8, X2, X2
+	VADDPD       (CX), X0, X0
+	VMOVUPS      X0, (CX)
+	VADDPD       16(CX), X2, X2
+	VMOVUPS      X2, 16(CX)
+	VEXTRACTF128 $0x01, Y4, X0
+	VADDPD       X0, X4, X4
+	VEXTRACTF128 $0x01, Y5, X0
+	VADDPD       X0, X5, X5
+	VEXTRACTF128 $0x01, Y6, X0
+	VADDPD       X0, X6, X6
+	VEXTRACTF128 $0x01, Y7, X0
+	VADDPD       X0, X7, X7
+	VUNPCKHPD    X5, X4, X0
+	VUNPCKLPD    X5, X4, X4
+	VADDPD       X0, X4, X4
+	VUNPCKHPD    X7, X6, X0
+	VUNPCKLPD    X7, X6, X6
+	VADDPD       X0, X6, X6
+	VADDPD       (CX)(R8*1), X4, X4
+	VMOVUPS      X4, (CX)(R8*1)
+	VADDPD       16(CX)(R8*1), X6, X6
+	VMOVUPS      X6, 16(CX)(R8*1)
+	LEAQ         (AX)(BX*4), AX
+	ADDQ         $0x20, CX
+	DECQ         DI
+	JG           l369
+	VZEROUPPER
+	RET
+
+// func avx2Float64Dots3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Dots3(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	SHLQ $0x03, BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	SUBQ AX, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l371:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	VXORPS Y8, Y8, Y8
+	VXORPS Y9, Y9, Y9
+	VXORPS Y10, Y10, Y10
+	VXORPS Y11, Y11, Y11
+	MOVQ   t+0(FP), R8
+	MOVQ   (R8), R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(BX*2), R10
+	ADDQ   BX, R10
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	SHLQ   $0x03, R11
+	SHRQ   $0x05, R11
+
+l372:
+	VMOVUPS      (R8), Y12
+	VMOVUPS      (R8)(DX*1), Y13
+	VMOVUPS      (R8)(DX*2), Y14
+	LEAQ         (R9), R12
+	VMOVUPS      (R12), Y15
+	PREFETCHT1   (R12)(SI*1)
+	VFMADD231PD  Y12, Y15, Y0
+	VFMADD231PD  Y13, Y15, Y4
+	VFMADD231PD  Y14, Y15, Y8
+	LEAQ         (R9)(BX*1), R12
+	VMOVUPS      (R12), Y15
+	PREFETCHT1   (R12)(SI*1)
+	VFMADD231PD  Y12, Y15, Y1
+	VFMADD231PD  Y13, Y15, Y5
+	VFMADD231PD  Y14, Y15, Y9
+	LEAQ         (R9)(BX*2), R12
+	VMOVUPS      (R12), Y15
+	PREFETCHT1   (R12)(SI*1)
+	VFMADD231PD  Y12, Y15, Y2
+	VFMADD231PD  Y13, Y15, Y6
+	VFMADD231PD  Y14, Y15, Y10
+	LEAQ         (R10), R12
+	VMOVUPS      (R12), Y15
+	PREFETCHT1   (R12)(SI*1)
+	VFMADD231PD  Y12, Y15, Y3
+	VFMADD231PD  Y13, Y15, Y7
+	VFMADD231PD  Y14, Y15, Y11
+	ADDQ         $0x20, R8
+	ADDQ         $0x20, R9
+	ADDQ         $0x20, R10
+	DECQ         R11
+	JG           l372
+	MOVQ         t+0(FP), R8
+	MOVQ         128(R8), R8
+	SHLQ         $0x03, R8
+	VEXTRACTF128 $0x01, Y0, X12
+	VADDPD       X12, X0, X0
+	VEXTRACTF128 $0x01, Y1, X12
+	VADDPD       X12, X1, X1
+	VEXTRACTF128 $0x01, Y2, X12
+	VADDPD       X12, X2, X2
+	VEXTRACTF128 $0x01, Y3, X12
+	VADDPD       X12, X3, X3
+	VUNPCKHPD    X1, X0, X12
+	VUNPCKLPD    X1, X0, X0
+	VADDPD       X12, X0, X0
+	VUNPCKHPD    X3, X2, X12
+	VUNPCKLPD    X3, X2, X2
+	VADDPD       X12, X2, X2
+	VADDPD       (CX), X0, X0
+	VMOVUPS      X0, (CX)
+	VADDPD       16(CX), X2, X2
+	VMOVUPS      X2, 16(CX)
+	VEXTRACTF128 $0x01, Y4, X0
+	VADDPD       X0, X4, X4
+	VEXTRACTF128 $0x01, Y5, X0
+	VADDPD       X0, X5, X5
+	VEXTRACTF128 $0x01, Y6, X0
+	VADDPD       X0, X6, X6
+	VEXTRACTF128 $0x01, Y7, X0
+	VADDPD       X0, X7, X7
+	VUNPCKHPD    X5, X4, X0
+	VUNPCKLPD    X5, X4, X4
+	VADDPD       X0, X4, X4
+	VUNPCKHPD    X7, X6, X0
+	VUNPCKLPD    X7, X6, X6
+	VADDPD       X0, X6, X6
+	VADDPD       (CX)(R8*1), X4, X4
+	VMOVUPS      X4, (CX)(R8*1)
+	VADDPD       16(CX)(R8*1), X6, X6
+	VMOVUPS      X6, 16(CX)(R8*1)
+	VEXTRACTF128 $0x01, Y8, X0
+	VADDPD       X0, X8, X8
+	VEXTRACTF128 $0x01, Y9, X0
+	VADDPD       X0, X9, X9
+	VEXTRACTF128 $0x01, Y10, X0
+	VADDPD       X0, X10, X10
+	VEXTRACTF128 $0x01, Y11, X0
+	VADDPD       X0, X11, X11
+	VUNPCKHPD    X9, X8, X0
+	VUNPCKLPD    X9, X8, X8
+	VADDPD       X0, X8, X8
+	VUNPCKHPD    X11, X10, X0
+	VUNPCKLPD    X11, X10, X10
+	VADDPD       X0, X10, X10
+	VADDPD       (CX)(R8*2), X8, X8
+	VMOVUPS      X8, (CX)(R8*2)
+	VADDPD       16(CX)(R8*2), X10, X10
+	VMOVUPS      X10, 16(CX)(R8*2)
+	LEAQ         (AX)(BX*4), AX
+	ADDQ         $0x20, CX
+	DECQ         DI
+	JG           l371
+	VZEROUPPER
+	RET
+
 // func avx2Float64PackA(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
 // Requires: AVX, MMX+
 TEXT ·avx2Float64PackA(SB), NOSPLIT, $0-8
@@ -10250,13 +11723,13 @@ TEXT ·avx2Float64PackA(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l337:
+l373:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l338:
+l374:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -10265,11 +11738,11 @@ l338:
 	ADDQ       $0x00000030, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l338
+	JG         l374
 	ADDQ       DX, CX
 	ADDQ       $0x00000030, AX
 	DECQ       SI
-	JG         l337
+	JG         l373
 	VZEROUPPER
 	RET
 
@@ -10289,13 +11762,13 @@ TEXT ·avx2Float64PackB(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l339:
+l375:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l340:
+l376:
 	PREFETCHT0 (DI)(DX*4)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -10304,11 +11777,11 @@ l340:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l340
+	JG         l376
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l339
+	JG         l375
 	VZEROUPPER
 	RET
 
@@ -10325,10 +11798,10 @@ TEXT ·avx2Float64PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l341:
+l377:
 	MOVQ $0x00000004, SI
 
-l342:
+l378:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -10336,9 +11809,9 @@ l342:
 	MOVQ 48(DI), R10
 	MOVQ AX, DI
 
-l343:
+l379:
 	CMPQ      R10, $0x02
-	JL        l344
+	JL        l380
 	VMOVUPS   (R8), X0
 	VMOVUPS   (R8)(DX*1), X1
 	VUNPCKLPD X1, X0, X2
@@ -10349,12 +11822,12 @@ l343:
 	ADDQ      $0x00000010, R9
 	ADDQ      $0x00000080, DI
 	SUBQ      $0x02, R10
-	JMP       l343
+	JMP       l379
 
-l344:
-l345:
+l380:
+l381:
 	CMPQ   R10, $0x01
-	JL     l346
+	JL     l382
 	VMOVSD (R8), X0
 	VMOVSD X0, (DI)
 	VMOVSD (R8)(DX*1), X0
@@ -10363,15 +11836,15 @@ l345:
 	ADDQ   $0x00000008, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l345
+	JMP    l381
 
-l346:
+l382:
 	LEAQ (CX)(DX*2), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l342
+	JG   l378
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l341
+	JG   l377
 	VZEROUPPER
 	RET

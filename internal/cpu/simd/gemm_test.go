@@ -72,3 +72,36 @@ func testPacking[T Float](t *testing.T, set *Set[T]) {
 		}
 	}
 }
+
+func TestProductsThatDoNotPack(t *testing.T) {
+	eachAccelerated(t, testUnpacked[float32], testUnpacked[float64])
+}
+
+func testUnpacked[T Float](t *testing.T, set *Set[T]) {
+	r := rand.New(rand.NewPCG(1, 2))
+	regions := []guarded{newGuarded(t, 64<<10), newGuarded(t, 64<<10), newGuarded(t, 64<<10)}
+	for i, kernel := range slices.Concat(set.GEMM.MultiplyInPlace[:], set.GEMM.Dots[:]) {
+		for size := 1; size <= 11; size++ {
+			rows, panels := i%PanelRows+1, 1+size%3
+			n, depth := panels*set.GEMM.Width, size
+			down, across := n+1, 1
+			if i >= PanelRows {
+				n, depth = panels*DotColumns, size*HalfStep
+				down, across = 1, depth+1
+			}
+			p := Product[T]{Depth: depth, Panels: panels, ARow: depth + 1, BRow: down * across, CRow: n + 2, InitRow: n + 2}
+			a, b, c := draw[T](r, (rows-1)*p.ARow+depth, -1), draw[T](r, (depth-1)*down+(n-1)*across+1, -1), draw[T](r, (rows-1)*p.CRow+n, -1)
+			want := slices.Clone(c)
+			for at := range rows * n * depth {
+				row, j, k := at/depth/n, at/depth%n, at%depth
+				want[row*p.CRow+j] += a[row*p.ARow+k] * b[k*down+j*across]
+			}
+			for _, at := range bothGuards {
+				p.A, p.B, p.C = place(regions[0], at, a), place(regions[1], at, b), place(regions[2], at, c)
+				p.Init = p.C
+				kernel(&p)
+				require.Equal(t, want, p.C, "kernel %d, depth %d", i, depth)
+			}
+		}
+	}
+}

@@ -257,6 +257,33 @@ func avx2Float32MultiplyPacked5(t *Product[float32])
 func avx2Float32MultiplyPacked6(t *Product[float32])
 
 //go:noescape
+func avx2Float32MultiplyInPlace1(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyInPlace2(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyInPlace3(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyInPlace4(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyInPlace5(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyInPlace6(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots1(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots2(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots3(t *Product[float32])
+
+//go:noescape
 func avx2Float32PackA(t *Pack[float32])
 
 //go:noescape
@@ -341,7 +368,7 @@ var avx2Float32 = Set[float32]{
 	GEMM: GEMM[float32]{
 		Width: 16,
 		Depth: 256,
-		Multiply: [PanelRows]func(*Product[float32]){
+		Multiply: [...]func(*Product[float32]){
 			avx2Float32Multiply1,
 			avx2Float32Multiply2,
 			avx2Float32Multiply3,
@@ -349,13 +376,26 @@ var avx2Float32 = Set[float32]{
 			avx2Float32Multiply5,
 			avx2Float32Multiply6,
 		},
-		MultiplyPacked: [PanelRows]func(*Product[float32]){
+		MultiplyPacked: [...]func(*Product[float32]){
 			avx2Float32MultiplyPacked1,
 			avx2Float32MultiplyPacked2,
 			avx2Float32MultiplyPacked3,
 			avx2Float32MultiplyPacked4,
 			avx2Float32MultiplyPacked5,
 			avx2Float32MultiplyPacked6,
+		},
+		MultiplyInPlace: [...]func(*Product[float32]){
+			avx2Float32MultiplyInPlace1,
+			avx2Float32MultiplyInPlace2,
+			avx2Float32MultiplyInPlace3,
+			avx2Float32MultiplyInPlace4,
+			avx2Float32MultiplyInPlace5,
+			avx2Float32MultiplyInPlace6,
+		},
+		Dots: [...]func(*Product[float32]){
+			avx2Float32Dots1,
+			avx2Float32Dots2,
+			avx2Float32Dots3,
 		},
 		PackA:  avx2Float32PackA,
 		PackB:  avx2Float32PackB,
@@ -547,6 +587,33 @@ func avx2Float64MultiplyPacked5(t *Product[float64])
 func avx2Float64MultiplyPacked6(t *Product[float64])
 
 //go:noescape
+func avx2Float64MultiplyInPlace1(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyInPlace2(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyInPlace3(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyInPlace4(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyInPlace5(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyInPlace6(t *Product[float64])
+
+//go:noescape
+func avx2Float64Dots1(t *Product[float64])
+
+//go:noescape
+func avx2Float64Dots2(t *Product[float64])
+
+//go:noescape
+func avx2Float64Dots3(t *Product[float64])
+
+//go:noescape
 func avx2Float64PackA(t *Pack[float64])
 
 //go:noescape
@@ -580,7 +647,7 @@ var avx2Float64 = Set[float64]{
 	GEMM: GEMM[float64]{
 		Width: 8,
 		Depth: 256,
-		Multiply: [PanelRows]func(*Product[float64]){
+		Multiply: [...]func(*Product[float64]){
 			avx2Float64Multiply1,
 			avx2Float64Multiply2,
 			avx2Float64Multiply3,
@@ -588,13 +655,26 @@ var avx2Float64 = Set[float64]{
 			avx2Float64Multiply5,
 			avx2Float64Multiply6,
 		},
-		MultiplyPacked: [PanelRows]func(*Product[float64]){
+		MultiplyPacked: [...]func(*Product[float64]){
 			avx2Float64MultiplyPacked1,
 			avx2Float64MultiplyPacked2,
 			avx2Float64MultiplyPacked3,
 			avx2Float64MultiplyPacked4,
 			avx2Float64MultiplyPacked5,
 			avx2Float64MultiplyPacked6,
+		},
+		MultiplyInPlace: [...]func(*Product[float64]){
+			avx2Float64MultiplyInPlace1,
+			avx2Float64MultiplyInPlace2,
+			avx2Float64MultiplyInPlace3,
+			avx2Float64MultiplyInPlace4,
+			avx2Float64MultiplyInPlace5,
+			avx2Float64MultiplyInPlace6,
+		},
+		Dots: [...]func(*Product[float64]){
+			avx2Float64Dots1,
+			avx2Float64Dots2,
+			avx2Float64Dots3,
 		},
 		PackA:  avx2Float64PackA,
 		PackB:  avx2Float64PackB,
@@ -855,6 +935,33 @@ func avx512Float32MultiplyPacked5(t *Product[float32])
 func avx512Float32MultiplyPacked6(t *Product[float32])
 
 //go:noescape
+func avx512Float32MultiplyInPlace1(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyInPlace2(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyInPlace3(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyInPlace4(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyInPlace5(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyInPlace6(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots1(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots2(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots3(t *Product[float32])
+
+//go:noescape
 func avx512Float32PackA(t *Pack[float32])
 
 //go:noescape
@@ -939,7 +1046,7 @@ var avx512Float32 = Set[float32]{
 	GEMM: GEMM[float32]{
 		Width: 64,
 		Depth: 512,
-		Multiply: [PanelRows]func(*Product[float32]){
+		Multiply: [...]func(*Product[float32]){
 			avx512Float32Multiply1,
 			avx512Float32Multiply2,
 			avx512Float32Multiply3,
@@ -947,13 +1054,26 @@ var avx512Float32 = Set[float32]{
 			avx512Float32Multiply5,
 			avx512Float32Multiply6,
 		},
-		MultiplyPacked: [PanelRows]func(*Product[float32]){
+		MultiplyPacked: [...]func(*Product[float32]){
 			avx512Float32MultiplyPacked1,
 			avx512Float32MultiplyPacked2,
 			avx512Float32MultiplyPacked3,
 			avx512Float32MultiplyPacked4,
 			avx512Float32MultiplyPacked5,
 			avx512Float32MultiplyPacked6,
+		},
+		MultiplyInPlace: [...]func(*Product[float32]){
+			avx512Float32MultiplyInPlace1,
+			avx512Float32MultiplyInPlace2,
+			avx512Float32MultiplyInPlace3,
+			avx512Float32MultiplyInPlace4,
+			avx512Float32MultiplyInPlace5,
+			avx512Float32MultiplyInPlace6,
+		},
+		Dots: [...]func(*Product[float32]){
+			avx512Float32Dots1,
+			avx512Float32Dots2,
+			avx512Float32Dots3,
 		},
 		PackA:  avx512Float32PackA,
 		PackB:  avx512Float32PackB,
@@ -1145,6 +1265,33 @@ func avx512Float64MultiplyPacked5(t *Product[float64])
 func avx512Float64MultiplyPacked6(t *Product[float64])
 
 //go:noescape
+func avx512Float64MultiplyInPlace1(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyInPlace2(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyInPlace3(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyInPlace4(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyInPlace5(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyInPlace6(t *Product[float64])
+
+//go:noescape
+func avx512Float64Dots1(t *Product[float64])
+
+//go:noescape
+func avx512Float64Dots2(t *Product[float64])
+
+//go:noescape
+func avx512Float64Dots3(t *Product[float64])
+
+//go:noescape
 func avx512Float64PackA(t *Pack[float64])
 
 //go:noescape
@@ -1178,7 +1325,7 @@ var avx512Float64 = Set[float64]{
 	GEMM: GEMM[float64]{
 		Width: 32,
 		Depth: 512,
-		Multiply: [PanelRows]func(*Product[float64]){
+		Multiply: [...]func(*Product[float64]){
 			avx512Float64Multiply1,
 			avx512Float64Multiply2,
 			avx512Float64Multiply3,
@@ -1186,13 +1333,26 @@ var avx512Float64 = Set[float64]{
 			avx512Float64Multiply5,
 			avx512Float64Multiply6,
 		},
-		MultiplyPacked: [PanelRows]func(*Product[float64]){
+		MultiplyPacked: [...]func(*Product[float64]){
 			avx512Float64MultiplyPacked1,
 			avx512Float64MultiplyPacked2,
 			avx512Float64MultiplyPacked3,
 			avx512Float64MultiplyPacked4,
 			avx512Float64MultiplyPacked5,
 			avx512Float64MultiplyPacked6,
+		},
+		MultiplyInPlace: [...]func(*Product[float64]){
+			avx512Float64MultiplyInPlace1,
+			avx512Float64MultiplyInPlace2,
+			avx512Float64MultiplyInPlace3,
+			avx512Float64MultiplyInPlace4,
+			avx512Float64MultiplyInPlace5,
+			avx512Float64MultiplyInPlace6,
+		},
+		Dots: [...]func(*Product[float64]){
+			avx512Float64Dots1,
+			avx512Float64Dots2,
+			avx512Float64Dots3,
 		},
 		PackA:  avx512Float64PackA,
 		PackB:  avx512Float64PackB,

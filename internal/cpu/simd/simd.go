@@ -90,6 +90,9 @@ type Drain[T Float] struct {
 // PanelRows is the most rows that one GEMM microkernel call computes.
 const PanelRows = 6
 
+// The tile of GEMM.Dots.
+const DotRows, DotColumns = 3, 4
+
 // GEMM holds the microkernels of a matrix product. A panel is Depth rows of
 // PanelRows (for A) or Width (for B) elements, packed.
 type GEMM[T Float] struct {
@@ -97,6 +100,11 @@ type GEMM[T Float] struct {
 	Depth int // at which Depth KiB of packed B stay in the second-level cache
 	// Multiply[n-1] computes n rows from a row-major A, and MultiplyPacked[n-1] from a panel.
 	Multiply, MultiplyPacked [PanelRows]func(*Product[T])
+	// MultiplyInPlace is Multiply with a row-major B that is not packed.
+	MultiplyInPlace [PanelRows]func(*Product[T])
+	// Dots[n-1] adds to n rows of C, and ignores Init. B is transposed and not packed: a
+	// panel is DotColumns of its rows. Depth is a multiple of HalfStep.
+	Dots [DotRows]func(*Product[T])
 	// PackA and PackB cut Depth rows of Src into panels. PackBT does the same for
 	// the transpose of Src, so each panel comes from Width rows.
 	PackA, PackB, PackBT func(*Pack[T])
@@ -105,10 +113,11 @@ type GEMM[T Float] struct {
 // Product asks for C = Init + A·B over Panels panels of B. The other integers
 // are strides. Init may be C, and an InitRow of 0 repeats one row.
 type Product[T Float] struct {
-	A, B, C, Init       []T
-	Depth, Panels       int
-	ARow, CRow, InitRow int
+	A, B, C, Init             []T
+	Depth, Panels             int
+	ARow, BRow, CRow, InitRow int
 	// Next is the A of the next call. Multiply prefetches two of its rows with each panel.
+	// Where B is not packed, it is instead the next B, all of which is prefetched.
 	Next uintptr
 }
 

@@ -1,13 +1,16 @@
 #!/usr/bin/env bash
 # Compiles each CUDA source to PTX, once per storage type. The committed PTX
 # comes from CUDA 12.0, the oldest toolkit that serves, because a driver refuses
-# PTX newer than itself. NVCC names the compiler.
+# PTX newer than itself. NVCC names the compiler; arguments name the sources.
 set -euo pipefail
 cd "$(dirname "$0")"
 mkdir -p ptx
-for source in *.cu; do
-  # Only from compute capability 8.0 does the hardware round to bfloat16.
-  for target in float32:70 float64:70 float16:70 bfloat16:80; do
+# Only from compute capability 8.0 does the hardware round to bfloat16.
+readonly usual="float32:70 float64:70 float16:70 bfloat16:80"
+(($#)) || set -- *.cu
+for source; do
+  targets=$(sed -n 's|^// targets: ||p' "$source")
+  for target in ${targets:-$usual}; do
     echo "$source" -DSTORED="${target%:*}" -arch="compute_${target#*:}" -o "ptx/${source%.cu}_${target%:*}.ptx"
   done
 done | xargs -L1 -P"$(nproc)" "${NVCC:-nvcc}" -ptx -std=c++17 -Werror all-warnings

@@ -88,12 +88,31 @@ template <class A, class F> INLINE A blockReduce(A v, A neutral, F f) {
   return warpReduce(v, 32, f);
 }
 
-// reportFirst is for a grid of one block, whose threads each give their lowest bad row, or rows.
-INLINE void reportFirst(i64 bad, i64 rows, Indices indices, volatile Fault *fault, i64 call) {
-  bad = blockReduce(bad, rows, Min());
-  if (threadIdx.x == 0 && bad < rows && fault->call == 0) {
-    fault->row = bad;
-    fault->value = indices[bad];
-    fault->call = call;
+// blockScan returns total plus the sum of v over the earlier threads, and adds that over all threads to total.
+INLINE i64 blockScan(i64 v, i64 &total) {
+  __shared__ i64 perWarp[32];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  i64 through = v;
+  for (int step = 1; step < 32; step *= 2) {
+    const i64 earlier = __shfl_up_sync(~0u, through, step);
+    if (lane >= step) through += earlier;
   }
+  if (lane == 31) perWarp[warp] = through;
+  __syncthreads();
+  const i64 ofWarp = lane < blockDim.x / 32 ? perWarp[lane] : 0;
+  const i64 before = total + warpReduce(lane < warp ? ofWarp : 0, 32, Add()) + through - v;
+  total += warpReduce(ofWarp, 32, Add());
+  __syncthreads();
+  return before;
+}
+
+// report is for a grid of one block.
+INLINE void report(volatile Fault *fault, i64 call, i64 row, i64 value) {
+  if (threadIdx.x == 0 && fault->call == 0) fault->row = row, fault->value = value, fault->call = call;
+}
+
+// reportFirst is for a grid of one block, whose threads each give their lowest bad row, or rows.
+INLINE void reportFirst(i64 bad, i64 rows, Indices indices, Fault *fault, i64 call) {
+  bad = blockReduce(bad, rows, Min());
+  if (bad < rows) report(fault, call, bad, indices[bad]);
 }

@@ -15,6 +15,8 @@ struct LossArgs {
   Sweep sweep;
   double scale, cap, gain, smoothing, zLoss, constantUpstream;
   i64 ignore, mean, perRowUpstream;
+  i64 rows, classes, firstRow, firstClass; // the sweep may cover only a tile of these
+  const int *rowIDs;
   const Stored *logits;
   const void *probabilities;
   i64 probabilityType;
@@ -25,10 +27,11 @@ struct LossArgs {
   Fault *fault;
   i64 call;
 
-  INLINE A &at(Plane plane, i64 row) const { return state[plane * sweep.lines + row]; }
-  INLINE A &at(Total total) const { return state[planes * sweep.lines + total]; }
+  INLINE A &at(Plane plane, i64 row) const { return state[plane * rows + row]; }
+  INLINE A &at(Total total) const { return state[planes * rows + total]; }
+  INLINE i64 rowOf(i64 line) const { return rowIDs ? rowIDs[line] : firstRow + line; }
   INLINE A weight(i64 c) const { return weights ? weights[c] : 1; }
-  INLINE bool inRange(i64 label) const { return label >= 0 && label < sweep.length; }
+  INLINE bool inRange(i64 label) const { return label >= 0 && label < classes; }
 };
 
 // weighted is w·v, where no weight cancels an infinite v but keeps NaN.
@@ -36,7 +39,7 @@ template <class F> INLINE F weighted(F w, F v) { return w == 0 && isinf(v) ? 0 :
 
 // lossNorms checks the labels and counts the rows, in one block.
 extern "C" __global__ void lossNorms(LossArgs a) {
-  i64 rows = a.sweep.lines, bad = rows;
+  i64 rows = a.rows, bad = rows;
   double kept = 0, weight = 0;
   for (i64 row = threadIdx.x; row < rows; row += blockDim.x) {
     i64 label = a.probabilities ? 0 : a.labels[row];
@@ -60,7 +63,7 @@ extern "C" __global__ void lossNorms(LossArgs a) {
 // lossTotals reduces the rows, in one block, and adds each one's z-loss to its loss.
 extern "C" __global__ void lossTotals(LossArgs a) {
   double sum = 0, zSum = 0;
-  for (i64 row = threadIdx.x; row < a.sweep.lines; row += blockDim.x) {
+  for (i64 row = threadIdx.x; row < a.rows; row += blockDim.x) {
     A loss = a.at(rowLoss, row), z = a.at(rowZLoss, row);
     sum += loss, zSum += z;
     a.at(rowLoss, row) = loss + z;
@@ -88,7 +91,7 @@ template <bool General, bool Gathers> struct LossRow : SweepOp<Stored, 1, Gather
 
   INLINE explicit LossRow(const LossArgs &a)
       : a(a), sign(a.gain < 0 ? -1 : 1), rate(rateOf<A>(a.gain)), squeeze(capped() ? a.scale / a.cap : 0),
-        spread(General ? a.smoothing / a.sweep.length : 0) {
+        spread(General ? a.smoothing / a.classes : 0) {
     this->in[0] = a.logits, this->out = a.dx;
   }
 
@@ -106,14 +109,15 @@ template <bool General, bool Gathers> struct LossRow : SweepOp<Stored, 1, Gather
   INLINE void open(const Place &place) {
     lo = place.lo, hi = place.hi;
     start = place.line * a.sweep.length + place.origin;
-    weights = a.weights + place.origin;
+    weights = a.weights + a.firstClass + place.origin;
     if (!place.active) return;
     kept = true;
     if (General && a.probabilities) return;
-    i64 y = a.labels[place.line];
+    i64 y = a.labels[a.rowOf(place.line)];
     if (!(kept = y != a.ignore && a.inRange(y))) return;
     h = A(1 - a.smoothing) * a.weight(y);
-    if (y >= place.origin + lo && y < place.origin + hi) label = y - place.origin;
+    y -= a.firstClass + place.origin;
+    if (y >= lo && y < hi) label = y;
   }
 
   INLINE void prepareGradient(A upstream, A max, A sum, A miss, A mass, A lse) {
@@ -206,15 +210,16 @@ template <bool General> struct Loss : LossRow<General, true> {
 
   INLINE void finish(const Place &place) {
     const LossArgs &a = this->a;
+    const i64 row = a.rowOf(place.line);
     if (!this->kept) {
-      for (int plane = 0; place.leads() && plane < planes; plane++) a.at(Plane(plane), place.line) = 0;
+      for (int plane = 0; place.leads() && plane < planes; plane++) a.at(Plane(plane), row) = 0;
       return;
     }
     const bool indexed = !(General && a.probabilities);
     const A gain = fabs(a.gain), own = indexed ? state.own : -infinity<A>();
     A max, sum = 1, logSum = 0, miss;
     if (given()) {
-      max = a.lse[place.line], miss = -expm1(own - max);
+      max = a.lse[row], miss = -expm1(own - max);
     } else {
       state.others.raise(own, this->rate);
       A others = state.others.total();
@@ -227,13 +232,13 @@ template <bool General> struct Loss : LossRow<General, true> {
     if (!place.leads()) return;
     A loss = indexed ? weighted(this->h, logSum - gain * (own - max)) : 0;
     if (this->dense()) loss += mass * logSum - gain * A(state.targetT - state.mass * max);
-    a.at(rowLoss, place.line) = loss;
-    a.at(rowZLoss, place.line) = weighted(A(a.zLoss), lse * lse);
-    a.at(rowLSE, place.line) = lse;
-    a.at(rowShift, place.line) = this->sign * max;
-    a.at(rowSum, place.line) = sum;
-    a.at(rowMiss, place.line) = miss;
-    a.at(rowMass, place.line) = mass;
+    a.at(rowLoss, row) = loss;
+    a.at(rowZLoss, row) = weighted(A(a.zLoss), lse * lse);
+    a.at(rowLSE, row) = lse;
+    a.at(rowShift, row) = this->sign * max;
+    a.at(rowSum, row) = sum;
+    a.at(rowMiss, row) = miss;
+    a.at(rowMass, row) = mass;
   }
 };
 
@@ -242,7 +247,7 @@ template <bool General> struct LossGrad : LossRow<General, false> {
 
   INLINE void finish(const Place &place) {
     const LossArgs &a = this->a;
-    const i64 row = place.line;
+    const i64 row = a.rowOf(place.line);
     this->open(place);
     this->prepareGradient(a.upstream[a.perRowUpstream ? row : 0], this->sign * a.at(rowShift, row), a.at(rowSum, row),
                           a.at(rowMiss, row), a.at(rowMass, row), a.at(rowLSE, row));

@@ -10,7 +10,7 @@ struct MapArgs {
   const Stored *a, *b;
   i64 aStep, bStep; // 0 repeats one element
   Stored *out;
-  double value;
+  double value, otherValue;
   int *flag;
 };
 
@@ -124,6 +124,11 @@ extern "C" __global__ void unary(MapArgs m) {
 
 extern "C" __global__ void binary(MapArgs m) {
   map<2>(m, [&](A a, A b) { return binaryFunction(m.function, a, b); });
+}
+
+extern "C" __global__ void blend(MapArgs m) {
+  if (m.b) map<2>(m, [&](A a, A b) { return a * A(m.value) + b * A(m.otherValue); });
+  else map<1>(m, [&](A a, A) { return a * A(m.value); });
 }
 
 extern "C" __global__ void tanhGrad(MapArgs m) {

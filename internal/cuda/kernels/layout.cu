@@ -60,6 +60,15 @@ extern "C" __global__ void gather(GatherArgs a) {
     a.rows[row * a.width + j] = valid ? a.table[id * a.width + j] : Stored(0.0f);
 }
 
+// scatter gives a warp to each row.
+extern "C" __global__ void scatter(GatherArgs a) {
+  const i64 row = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
+  if (row >= a.count) return;
+  const i64 id = a.ids[row];
+#pragma unroll 4
+  for (i64 j = threadIdx.x % 32; j < a.width; j += 32) a.table[id * a.width + j] = a.rows[row * a.width + j];
+}
+
 // gatherGrad adds rows into a cleared table of Compute<Stored>. Each warp owns the ids that equal
 // its number modulo the number of warps, a power of two, and 32 columns. It adds
 // in the order of the rows, so there are no atomics and the sums are repeatable.

@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	productFields = "A, B, C, Init []T; Depth, Panels, ARow, CRow, InitRow int; Next uintptr"
+	productFields = "A, B, C, Init []T; Depth, Panels, ARow, BRow, CRow, InitRow int; Next uintptr"
 	packFields    = "Dst, Src []T; Depth, Panels, Stride int"
 	gemmRows      = 6
 	gemmUnroll    = 4
@@ -18,17 +18,30 @@ const (
 // gemm emits the GEMM kernels and returns their simd.GEMM literal.
 func (a *assembler) gemm() string {
 	width := a.isa.gemmVectors * a.lanes()
-	products := func(packed bool) string {
+	family := func(most int, emit func(rows int) string) string {
 		var names []string
-		for rows := 1; rows <= gemmRows; rows++ {
-			names = append(names, a.product(rows, packed))
+		for rows := 1; rows <= most; rows++ {
+			names = append(names, emit(rows))
 		}
-		return fmt.Sprintf("[PanelRows]func(*Product[%s]){\n%s,\n}", a.elem.name, strings.Join(names, ",\n"))
+		return fmt.Sprintf("[...]func(*Product[%s]){\n%s,\n}", a.elem.name, strings.Join(names, ",\n"))
 	}
-	return fmt.Sprintf("GEMM[%s]{\nWidth: %d,\nDepth: %d,\nMultiply: %s,\nMultiplyPacked: %s,\nPackA: %s,\nPackB: %s,\nPackBT: %s,\n}",
-		a.elem.name, width, a.isa.gemmDepth, products(false), products(true),
+	var fields strings.Builder
+	for _, form := range []productForm{plainProduct, packedProduct, inPlaceProduct} {
+		fmt.Fprintf(&fields, "%s: %s,\n", form, family(gemmRows, func(rows int) string { return a.product(rows, form) }))
+	}
+	return fmt.Sprintf("GEMM[%s]{\nWidth: %d,\nDepth: %d,\n%sDots: %s,\nPackA: %s,\nPackB: %s,\nPackBT: %s,\n}",
+		a.elem.name, width, a.isa.gemmDepth, &fields, family(dotRows, a.dots),
 		a.pack("PackA", gemmRows), a.pack("PackB", width), a.packTransposed(width))
 }
+
+// productForm names a field of simd.GEMM.
+type productForm string
+
+const (
+	plainProduct   productForm = "Multiply"
+	packedProduct  productForm = "MultiplyPacked"
+	inPlaceProduct productForm = "MultiplyInPlace"
+)
 
 // rowsAt addresses up to six rows through two registers.
 type rowsAt struct{ first, fourth, stride reg.Register }
@@ -52,55 +65,33 @@ func (r rowsAt) row(i int) operand.Mem {
 	return operand.Mem{Base: base, Index: r.stride, Scale: uint8(i % 3)}
 }
 
-func (a *assembler) product(rows int, packed bool) string {
-	name := a.function(fmt.Sprint(map[bool]string{false: "Multiply", true: "MultiplyPacked"}[packed], rows), "Product[T]", productFields)
-	vectors := a.isa.gemmVectors
-	panelBytes := vectors * a.isa.bytes
-	b, c, init := a.pointer("B"), a.pointer("C"), a.pointer("Init")
-	aRow, aDepth := a.byteCount("ARow"), a.elem.bytes
-	if packed {
-		aDepth *= gemmRows
-	}
-	skip := a.GP64()
-	a.XORQ(skip, skip)
+// productLoop emits one form of the GEMM microkernel.
+type productLoop struct {
+	*assembler
+	form productForm
+	acc  [][]reg.VecVirtual
+	left rowsAt
+	// right is in B. In place, next is how far past it to prefetch; otherwise it is in the next A.
+	right, bRow, next reg.Register
+}
 
+func (a *assembler) product(rows int, form productForm) string {
+	name := a.function(fmt.Sprint(form, rows), "Product[T]", productFields)
+	panelBytes := a.isa.gemmVectors * a.isa.bytes
+	l := productLoop{assembler: a, form: form, right: a.pointer("B")}
+	c, init, aRow, skip := a.pointer("C"), a.pointer("Init"), a.byteCount("ARow"), a.GP64()
+	a.XORQ(skip, skip)
 	a.repeat(a.integer("Panels"), func() {
-		acc := make([][]reg.VecVirtual, rows)
-		upcoming := a.rowsAt(c, a.byteCount("CRow"))
-		for i := range acc {
-			for j := range vectors {
-				v := a.vector()
-				a.VXORPS(v, v, v)
-				acc[i] = append(acc[i], v)
-				if j*a.isa.bytes%cacheLine == 0 {
-					a.PREFETCHT0(upcoming.row(i).Offset(j*a.isa.bytes + cacheLine - 1))
-				}
-			}
-		}
-		next := a.integer("Next")
-		a.ADDQ(skip, next)
-		a.LEAQ(operand.Mem{Base: skip, Index: aRow, Scale: 2}, skip)
-		left := a.rowsAt(a.pointer("A"), aRow)
-		step := func(k int) {
-			var right []reg.VecVirtual
-			for j := range vectors {
-				right = append(right, a.vector())
-				at := operand.Mem{Base: b, Disp: k*panelBytes + j*a.isa.bytes}
-				a.VMOVUPS(at, right[j])
-				if at.Disp%cacheLine == 0 && a.isa == avx512 { // it takes B faster than the hardware fetches it
-					a.PREFETCHT0(at.Offset(2 * panelBytes))
-				}
-			}
-			for i := range acc {
-				at := left.row(i)
-				if packed {
-					at = left.row(0).Offset(i * a.elem.bytes)
-				}
-				x := a.broadcast(at.Offset(k * aDepth))
-				for j := range vectors {
-					pick(a, a.VFMADD231PS, a.VFMADD231PD)(right[j], x, acc[i][j])
-				}
-			}
+		l.clearSums(rows, c)
+		l.left, l.next = a.rowsAt(a.pointer("A"), aRow), a.integer("Next")
+		if form == inPlaceProduct {
+			l.right, l.bRow = a.pointer("B"), a.byteCount("BRow")
+			a.SUBQ(l.right, l.next)
+			a.ADDQ(skip, l.right)
+			a.ADDQ(operand.U32(panelBytes), skip)
+		} else {
+			a.ADDQ(skip, l.next)
+			a.LEAQ(operand.Mem{Base: skip, Index: aRow, Scale: 2}, skip)
 		}
 		depth := a.integer("Depth")
 		for _, unroll := range []int{gemmUnroll, 1} {
@@ -108,26 +99,15 @@ func (a *assembler) product(rows int, packed bool) string {
 			a.CMPQ(depth, operand.Imm(uint64(unroll)))
 			a.JL(done)
 			a.Label(string(top))
-			for k := range unroll {
-				step(k)
-			}
-			a.ADDQ(operand.U32(unroll*aDepth), left.first)
-			if !packed {
-				a.ADDQ(operand.U32(unroll*aDepth), left.fourth)
-				a.PREFETCHT1(operand.Mem{Base: next})
-				a.PREFETCHT1(operand.Mem{Base: next, Index: aRow, Scale: 1})
-				a.ADDQ(operand.Imm(uint64(unroll*a.elem.bytes)), next)
-			}
-			a.ADDQ(operand.U32(unroll*panelBytes), b)
+			l.steps(unroll)
 			a.SUBQ(operand.Imm(uint64(unroll)), depth)
 			a.CMPQ(depth, operand.Imm(uint64(unroll)))
 			a.JGE(top)
 			a.Label(string(done))
 		}
-
 		from, to := a.rowsAt(init, a.byteCount("InitRow")), a.rowsAt(c, a.byteCount("CRow"))
-		for i := range acc {
-			for j, v := range acc[i] {
+		for i := range l.acc {
+			for j, v := range l.acc[i] {
 				pick(a, a.VADDPS, a.VADDPD)(from.row(i).Offset(j*a.isa.bytes), v, v)
 				a.VMOVUPS(v, to.row(i).Offset(j*a.isa.bytes))
 			}
@@ -137,6 +117,79 @@ func (a *assembler) product(rows int, packed bool) string {
 	})
 	a.finish()
 	return name
+}
+
+// clearSums also prefetches C: this tile's, and for a shallow product, which soon gets there, the one below.
+func (l *productLoop) clearSums(rows int, c reg.Register) {
+	stride, below := l.byteCount("CRow"), l.GP64()
+	l.IMUL3Q(operand.U32(gemmRows), stride, below)
+	l.ADDQ(c, below)
+	tile, next := l.rowsAt(c, stride), l.rowsAt(below, stride)
+	l.acc = make([][]reg.VecVirtual, rows)
+	for i := range l.acc {
+		for j := range l.isa.gemmVectors {
+			v := l.vector()
+			l.VXORPS(v, v, v)
+			l.acc[i] = append(l.acc[i], v)
+			if at := j*l.isa.bytes + cacheLine - 1; j*l.isa.bytes%cacheLine == 0 && l.form == packedProduct {
+				l.PREFETCHT1(next.row(i).Offset(at))
+			} else if j*l.isa.bytes%cacheLine == 0 && l.form == plainProduct {
+				l.PREFETCHT0(tile.row(i).Offset(at))
+			}
+		}
+	}
+}
+
+func (l *productLoop) steps(n int) {
+	aDepth, panelBytes := l.elem.bytes, l.isa.gemmVectors*l.isa.bytes
+	if l.form == packedProduct {
+		aDepth *= gemmRows
+	}
+	for k := range n {
+		right := l.loadB(k * panelBytes)
+		for i := range l.acc {
+			at := l.left.row(i)
+			if l.form == packedProduct {
+				at = l.left.row(0).Offset(i * l.elem.bytes)
+			}
+			x := l.broadcast(at.Offset(k * aDepth))
+			for j, y := range right {
+				pick(l.assembler, l.VFMADD231PS, l.VFMADD231PD)(y, x, l.acc[i][j])
+			}
+		}
+	}
+	l.ADDQ(operand.U32(n*aDepth), l.left.first)
+	if l.form != packedProduct {
+		l.ADDQ(operand.U32(n*aDepth), l.left.fourth)
+	}
+	if l.form == plainProduct {
+		l.PREFETCHT1(operand.Mem{Base: l.next})
+		l.PREFETCHT1(operand.Mem{Base: l.next, Index: l.left.stride, Scale: 1})
+		l.ADDQ(operand.U32(n*aDepth), l.next)
+	}
+	if l.form != inPlaceProduct {
+		l.ADDQ(operand.U32(n*panelBytes), l.right)
+	}
+}
+
+// loadB reads a row of B: at offset in a panel, or else the next in place.
+func (l *productLoop) loadB(offset int) (row []reg.VecVirtual) {
+	if l.form == inPlaceProduct {
+		offset = 0
+		defer l.ADDQ(l.bRow, l.right)
+	}
+	for j := range l.isa.gemmVectors {
+		at := operand.Mem{Base: l.right, Disp: offset + j*l.isa.bytes}
+		row = append(row, l.vector())
+		switch l.VMOVUPS(at, row[j]); {
+		case at.Disp%cacheLine != 0:
+		case l.form == inPlaceProduct:
+			l.PREFETCHT1(at.Idx(l.next, 1))
+		case l.isa == avx512: // it takes B faster than the hardware fetches it
+			l.PREFETCHT0(at.Offset(2 * l.isa.gemmVectors * l.isa.bytes))
+		}
+	}
+	return row
 }
 
 // pack reads Src row by row, which is the order that the hardware prefetches.

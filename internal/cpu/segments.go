@@ -1,0 +1,128 @@
+package cpu
+
+import (
+	"cmp"
+	"math"
+	"slices"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/parallel"
+)
+
+// segment is a run of rows that is not empty.
+type segment struct{ start, rows, weight int }
+
+// schedule is the scratch memory of one segment GEMM.
+type schedule struct {
+	segments []segment
+	jobs     []job
+}
+
+var schedules freeList[schedule]
+
+// job is one product, or for a weight's gradient a sum of them, cut into tasks.
+type job struct {
+	segments      []segment
+	firstTask     int
+	height, width int
+}
+
+func (s *schedule) read(c kernel.Segments) error {
+	s.segments, s.jobs = s.segments[:0], s.jobs[:0]
+	var from int64
+	if c.Offsets {
+		from = c.Bounds.Index(0)
+	}
+	to := from
+	var badIndex error
+	for i := range c.Count() {
+		length, weight := c.Bounds.Index(i), int64(i)
+		if c.Offsets {
+			length = c.Bounds.Index(i+1) - length
+		}
+		if c.Indices.Present() {
+			weight = c.Indices.Index(i)
+		}
+		if length < 0 || length > int64(c.Rows) {
+			return c.LengthError(int64(i), length)
+		}
+		if badIndex == nil && (weight < 0 || weight >= int64(c.Weights)) {
+			badIndex = c.WeightError(int64(i), weight)
+		}
+		if length > 0 {
+			s.segments = append(s.segments, segment{int(to), int(length), int(weight)})
+		}
+		to += length
+	}
+	if badIndex == nil && (from != 0 || to != int64(c.Rows)) {
+		return c.CoverError(from, to)
+	}
+	return badIndex
+}
+
+// add cuts a job for as many workers as its share of all the work calls for, and returns the tasks so far.
+func (s *schedule) add(tasks int, segments []segment, product kernel.MatMul, share float64, cut func(kernel.MatMul, int) (int, int)) int {
+	const sharesPerWorker = 4
+	workers := min(int(math.Ceil(share*sharesPerWorker*float64(parallel.Workers()))), parallel.Workers())
+	height, width := cut(product, workers)
+	s.jobs = append(s.jobs, job{segments, tasks, height, width})
+	return tasks + ceilDiv(product.M, height)*ceilDiv(product.N, width)
+}
+
+// find returns a task's job, and the corner of its block.
+func (s *schedule) find(task, columns int) (j job, row, column int) {
+	at, _ := slices.BinarySearchFunc(s.jobs, task+1, func(j job, task int) int { return cmp.Compare(j.firstTask, task) })
+	j = s.jobs[at-1]
+	across := ceilDiv(columns, j.width)
+	return j, (task - j.firstTask) / across * j.height, (task - j.firstTask) % across * j.width
+}
+
+func (e engine[T]) segmentMatMul(c kernel.SegmentMatMul) error {
+	s := schedules.get()
+	defer schedules.put(s)
+	if err := s.read(c.Segments); err != nil {
+		return err
+	}
+	tasks := 0
+	for i, run := range s.segments {
+		product := kernel.MatMul{Batch: 1, M: run.rows, N: c.N, K: c.K, TransB: c.TransW}
+		tasks = s.add(tasks, s.segments[i:i+1], product, max(float64(run.rows)/float64(c.Rows), 1/float64(len(s.segments))), e.blockOfC)
+	}
+	e.runProducts(tasks, c.Rows*c.K*c.N, func(g *gemm[T], task int) {
+		j, row, column := s.find(task, c.N)
+		run := j.segments[0]
+		g.a, g.c = matrix{c.X, c.K, false}, matrix{c.Y, c.N, false}
+		g.b, g.depth = packedMatrix(c.W, run.weight, c.K, c.N, c.TransW), c.K
+		g.block(run.start+row, min(j.height, run.rows-row), column, min(j.width, c.N-column), run.rows <= fewRows)
+	})
+	return nil
+}
+
+func (e engine[T]) segmentWeightGrad(c kernel.SegmentWeightGrad) error {
+	s := schedules.get()
+	defer schedules.put(s)
+	if err := s.read(c.Segments); err != nil {
+		return err
+	}
+	slices.SortStableFunc(s.segments, func(a, b segment) int { return cmp.Compare(a.weight, b.weight) })
+	tasks, rest := 0, s.segments
+	for weight := range c.Weights {
+		n, rows := 0, 0
+		for ; n < len(rest) && rest[n].weight == weight; n++ {
+			rows += rest[n].rows
+		}
+		if n == 0 {
+			e.fill(kernel.Fill{Dst: c.DW.Slice(weight*c.K*c.N, c.K*c.N)})
+			continue
+		}
+		product := kernel.MatMul{Batch: 1, M: c.K, N: c.N, K: rows, TransA: true}
+		tasks, rest = s.add(tasks, rest[:n], product, float64(rows)/float64(c.Rows), e.blockOfC), rest[n:]
+	}
+	e.runProducts(tasks, c.Rows*c.K*c.N, func(g *gemm[T], task int) {
+		j, row, column := s.find(task, c.N)
+		g.a, g.b = matrix{c.A, c.K, true}, matrix{c.B, c.N, false}
+		g.c, g.runs = packedMatrix(c.DW, j.segments[0].weight, c.K, c.N, false), j.segments
+		g.block(row, min(j.height, c.K-row), column, min(j.width, c.N-column), false)
+	})
+	return nil
+}

@@ -1,0 +1,62 @@
+package cuda
+
+import (
+	"errors"
+	"unsafe"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// tensorMap is the driver's description of a tensor for TMA.
+type tensorMap [16]uint64
+
+// hopperArgs mirrors HopperArgs in sm90.cu, whose size is a multiple of 64.
+type hopperArgs struct {
+	a, b, c tensorMap
+	product segmentArgs
+	_       [(64 - unsafe.Sizeof(segmentArgs{})%64) % 64]byte
+}
+
+const boxSide = 64
+
+// Constants of cuda.h.
+const (
+	mapUint16     = 1
+	mapSwizzle128 = 3
+	mapPromote256 = 3
+)
+
+func newHopperArgs(p segmentProduct, product segmentArgs) (h hopperArgs, err error) {
+	h.product = product
+	switch p.form {
+	case byRowMajor:
+		err = errors.Join(h.b.stack(p.b, p.Weights, p.k, p.n), h.c.windows(p.c, p.Rows, p.n))
+	case byColumnMajor:
+		err = errors.Join(h.b.stack(p.b, p.Weights, p.n, p.k), h.c.windows(p.c, p.Rows, p.n))
+	default:
+		err = errors.Join(h.b.windows(p.b, p.Rows, p.n), h.c.stack(p.c, p.Weights, p.k, p.n))
+	}
+	err = errors.Join(err, h.a.windows(p.a, p.Rows, p.k))
+	return h, err
+}
+
+// stack describes count matrices of half elements.
+func (m *tensorMap) stack(b kernel.Buffer, count, rows, columns int) error {
+	return m.encode(b.Device, [3]int{columns, rows, count}, 2*columns, 2*columns*rows)
+}
+
+// windows describes a matrix for inWindow in sm90.cu. Its origin lies before the matrix, and is never touched.
+func (m *tensorMap) windows(b kernel.Buffer, rows, columns int) error {
+	pitch := 2 * columns
+	return m.encode(b.Device-uint64(sm90Tiling.rows*pitch), [3]int{columns, sm90Tiling.rows, rows + 1}, pitch, pitch)
+}
+
+func (m *tensorMap) encode(origin uint64, sizes [3]int, rowBytes, outerBytes int) error {
+	aligned := kernel.NewHost(kernel.Uint8, int(unsafe.Sizeof(*m)))
+	strides, box, steps := [2]int{rowBytes, outerBytes}, [3]uint32{boxSide, boxSide, 1}, [3]uint32{1, 1, 1}
+	err := call(cuTensorMapEncode, uintptr(aligned.Host), mapUint16, uintptr(len(sizes)), uintptr(origin),
+		uintptr(unsafe.Pointer(&sizes)), uintptr(unsafe.Pointer(&strides)), uintptr(unsafe.Pointer(&box)), uintptr(unsafe.Pointer(&steps)),
+		0, mapSwizzle128, mapPromote256, 0)
+	*m = *(*tensorMap)(aligned.Host)
+	return err
+}

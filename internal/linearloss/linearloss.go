@@ -1,0 +1,195 @@
+// Package linearloss is the cross-entropy of x·Wᵀ + b, made of a back end's
+// products and its loss, on tiles of the logits that fit a limit.
+package linearloss
+
+import (
+	"cmp"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// Call is a forward pass, a backward pass, or both. The gradients that are present are computed.
+type Call struct {
+	kernel.LossParams
+	kernel.LossInputs // without the logits
+	Sizes             Sizes
+	X, W, Bias, State kernel.Buffer
+	// Upstream is as for kernel.CrossEntropyGrad. If it is absent, the call
+	// fills State, and any gradients are those for Constant.
+	Upstream      kernel.Buffer
+	Constant      float64
+	DX, DW, DBias kernel.Buffer
+}
+
+// Procedure is c as a kernel call.
+func (c Call) Procedure() kernel.Call {
+	return kernel.Procedure{Run: func(w kernel.Workshop, op string) error { return (&run{Call: c, shop: w, op: op}).all() }}
+}
+
+// run is a Call under way. After an error it does nothing more.
+type run struct {
+	Call
+	shop kernel.Workshop
+	op   string
+	err  error
+	ids  kernel.Buffer // of the kept rows, on the host; absent if those are all rows or none
+	kept int
+	sweep
+	scratch
+}
+
+func (r *run) do(c kernel.Call) {
+	if r.err == nil {
+		r.err = r.shop.Run(r.op, c)
+	}
+}
+
+func (r *run) all() error {
+	if err := r.findKeptRows(); err != nil {
+		return err
+	}
+	want := sweep{loss: !r.Upstream.Present(), dx: r.DX.Present(), dw: r.DW.Present() || r.DBias.Present()}
+	if want.loss {
+		r.do(kernel.Fill{Dst: r.State})
+		r.do(r.stage(kernel.LossBegin))
+	}
+	r.clear(r.DX, r.kept < r.Rows)
+	r.clear(r.DW, r.kept == 0)
+	r.clear(r.DBias, r.kept == 0)
+	if r.kept > 0 {
+		for _, r.sweep = range r.Sizes.plan(want, r.kept, r.ids.Present()) {
+			r.err = cmp.Or(r.shop.WithScratch(r.Sizes.bytes(r.sweep, r.kept, r.ids.Present()), r.runSweep), r.err)
+		}
+	}
+	if want.loss {
+		r.do(r.stage(kernel.LossEnd))
+	}
+	return r.err
+}
+
+func (r *run) clear(b kernel.Buffer, needed bool) {
+	if needed && b.Present() {
+		r.do(kernel.Fill{Dst: b})
+	}
+}
+
+// findKeptRows reads the labels on the host, because the sizes of the products depend on them.
+func (r *run) findKeptRows() error {
+	labels := r.Labels
+	if labels.Host == nil {
+		labels = kernel.NewHost(labels.Type, labels.Len)
+		if err := r.shop.Download(labels, r.Labels); err != nil {
+			return err
+		}
+	}
+	for row := range r.Rows {
+		if label := labels.Index(row); label != r.Ignore {
+			if r.kept++; label < 0 || label >= int64(r.Classes) {
+				return kernel.IndexError{Noun: "label", Value: label, Row: row, Choices: r.Classes}
+			}
+		}
+	}
+	if r.kept == 0 || r.kept == r.Rows {
+		return nil
+	}
+	r.ids = kernel.NewHost(kernel.Int32, r.kept)
+	ids := kernel.Elements[int32](r.ids)[:0]
+	for row := range r.Rows {
+		if labels.Index(row) != r.Ignore {
+			ids = append(ids, int32(row))
+		}
+	}
+	return nil
+}
+
+func (r *run) stage(s kernel.LossStage) kernel.CrossEntropy {
+	c := kernel.CrossEntropy{LossParams: r.LossParams, LossInputs: r.LossInputs, State: r.State, Upstream: r.Constant, Only: s}
+	c.Logits.Type = r.X.Type
+	return c
+}
+
+func (r *run) runSweep(memory kernel.Buffer) error {
+	r.scratch = r.Sizes.layOut(&arena{memory: memory}, r.sweep, r.kept, r.ids.Present())
+	if r.ids.Present() && r.err == nil {
+		r.err = r.shop.Upload(r.scratch.ids, r.ids)
+	}
+	if r.sweep.dw && r.DBias.Present() {
+		r.do(kernel.Fill{Dst: r.ones, Value: 1})
+	}
+	if r.Upstream.Present() {
+		r.upstream = r.Upstream
+	} else if !r.loss {
+		r.do(kernel.Fill{Dst: r.upstream, Value: r.Constant})
+	}
+	for class := 0; class < r.Classes; class += r.classes {
+		tile := kernel.LossTile{FirstClass: class, Classes: min(r.classes, r.Classes-class)}
+		for tile.FirstRow = 0; tile.FirstRow < r.kept; tile.FirstRow += r.rows {
+			if tile.Rows = min(r.rows, r.kept-tile.FirstRow); r.ids.Present() {
+				tile.RowIDs = r.scratch.ids.Slice(tile.FirstRow, tile.Rows)
+			}
+			r.runTile(tile)
+		}
+	}
+	return r.err
+}
+
+// rowsOf is count rows of an optional matrix.
+func rowsOf(b kernel.Buffer, width, first, count int) kernel.Buffer {
+	if !b.Present() {
+		return b
+	}
+	return b.Slice(first*width, count*width)
+}
+
+func (r *run) runTile(t kernel.LossTile) {
+	hidden := r.Sizes.Hidden
+	x, w, logits := rowsOf(r.X, hidden, t.FirstRow, t.Rows), rowsOf(r.W, hidden, t.FirstClass, t.Classes), r.logits.Slice(0, t.Rows*t.Classes)
+	if t.RowIDs.Present() {
+		if x = r.x.Slice(0, x.Len); t.FirstClass == 0 || t.Rows < r.kept {
+			r.do(kernel.Gather{Width: hidden, Table: r.X, IDs: t.RowIDs, Y: x})
+		}
+	}
+	r.do(kernel.MatMul{Batch: 1, M: t.Rows, N: t.Classes, K: hidden, TransB: true, A: x, B: w, Bias: rowsOf(r.Bias, 1, t.FirstClass, t.Classes), C: logits})
+
+	loss := r.stage(kernel.LossRows)
+	if loss.Tile, loss.Logits = t, logits; r.sweep.dx || r.sweep.dw {
+		loss.DX = logits
+	}
+	if r.loss {
+		r.do(loss)
+	} else {
+		r.do(kernel.CrossEntropyGrad{LossParams: loss.LossParams, LossInputs: loss.LossInputs, State: r.State, Upstream: r.upstream, DX: logits})
+	}
+
+	first, last := t.FirstRow == 0, t.FirstRow+t.Rows == r.kept
+	if r.sweep.dw && r.DW.Present() {
+		product := kernel.MatMul{M: t.Classes, N: hidden, K: t.Rows, TransA: true, A: logits, B: x}
+		r.sum(product, r.scratch.dw, rowsOf(r.DW, hidden, t.FirstClass, t.Classes), first, last)
+	}
+	if r.sweep.dw && r.DBias.Present() {
+		product := kernel.MatMul{M: 1, N: t.Classes, K: t.Rows, A: r.ones.Slice(0, t.Rows), B: logits}
+		r.sum(product, r.dBias, rowsOf(r.DBias, 1, t.FirstClass, t.Classes), first, last)
+	}
+	if !r.sweep.dx {
+		return
+	}
+	dx := rowsOf(r.DX, hidden, t.FirstRow, t.Rows)
+	if t.RowIDs.Present() {
+		dx = x // which no later tile reads, by the time it is written
+	}
+	last = t.FirstClass+t.Classes == r.Classes
+	r.sum(kernel.MatMul{M: t.Rows, N: hidden, K: t.Classes, A: logits, B: w}, r.scratch.dx, dx, t.FirstClass == 0, last)
+	if last && t.RowIDs.Present() {
+		r.do(kernel.Scatter{Width: hidden, Table: r.DX, IDs: t.RowIDs, Y: dx})
+	}
+}
+
+// sum adds a product to result, or if there are sums, to those, which are rounded into result at the last.
+func (r *run) sum(product kernel.MatMul, sums, result kernel.Buffer, first, last bool) {
+	if product.Batch, product.Accumulate, product.C = 1, !first, result; sums.Present() {
+		product.C = sums.Slice(0, result.Len)
+	}
+	if r.do(product); last && sums.Present() {
+		r.do(kernel.Cast{Src: product.C, Dst: result})
+	}
+}

@@ -1,0 +1,107 @@
+package ops
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/internal/adapter"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/linearloss"
+	"github.com/fusegrad/fusegrad/internal/value"
+)
+
+// LinearCrossEntropy is the [CrossEntropy] of the logits x·weightᵀ, where x is
+// [..., H] and weight is [V, H]. It never holds all the logits, but works through
+// them in tiles, under [WithScratchLimit]. Ignored rows cost no product.
+//
+// labels are class indices. Every option of CrossEntropy applies, apart from
+// WithInPlaceBackward. The logits are rounded to the type of x, as a linear layer's
+// would be; the gradients of x, weight and any bias are each rounded once.
+func LinearCrossEntropy(x, weight, labels *Node, opts ...LossOption) (*Node, error) {
+	const name = "ops.LinearCrossEntropy"
+	l := new(linearLoss)
+	if err := l.check(x, weight, labels, opts); err != nil {
+		return nil, invalid(name, err)
+	}
+	inputs := slices.DeleteFunc([]*Node{x, labels, l.weights, l.lse, weight, l.bias}, func(n *Node) bool { return n == nil })
+	if l.weightAt = len(inputs) - 1; l.bias != nil {
+		l.weightAt--
+	}
+	grad := adapter.Grad{Output: true, Early: l.call, Kernel: func(a adapter.Args) kernel.Call { return l.call(a, 0) }}
+	for i := range inputs {
+		grad.Inputs = append(grad.Inputs, i)
+	}
+	def := adapter.Def{
+		Name: name, Params: fmt.Sprint(l.LossParams, l.weights != nil, l.bias != nil, l.scratchLimit), Dtype: value.Compute(x.Dtype()),
+		Forward: grad.Kernel, Joint: true, Sweep: &l.sweep,
+	}
+	for _, grad.Of = range append([]int{0}, grad.Inputs[l.weightAt:]...) {
+		def.Grads = append(def.Grads, grad)
+	}
+	pack, err := adapter.ApplyPack(def, l.StateLen(), inputs...)
+	if err != nil {
+		return nil, err
+	}
+	return pack.Result(l.reduced(kernel.RowLoss, kernel.TotalLoss))
+}
+
+type linearLoss struct {
+	crossEntropy
+	sizes    linearloss.Sizes
+	weightAt int // among the inputs; any bias follows
+}
+
+func (l *linearLoss) call(a adapter.Args, constant float64) kernel.Call {
+	c := linearloss.Call{
+		LossParams: l.params(), LossInputs: l.inputs(a), Sizes: l.sizes,
+		X: a.In[0], W: a.In[l.weightAt], State: a.Out, Constant: constant,
+	}
+	if a.Upstream.Present() {
+		c.Upstream = l.upstream(a)
+	}
+	if a.Grads != nil {
+		c.DX, c.DW = a.Grads[0], a.Grads[1]
+	}
+	if l.bias != nil {
+		if c.Bias = a.In[l.weightAt+1]; a.Grads != nil {
+			c.DBias = a.Grads[2]
+		}
+	}
+	return c.Procedure()
+}
+
+func (l *linearLoss) check(x, weight, labels *Node, opts []LossOption) (err error) {
+	if l.lossOptions, err = newLossOptions(opts); err != nil {
+		return err
+	}
+	if l.inPlace {
+		return errors.New("WithInPlaceBackward does not apply, since the logits are never held")
+	}
+	in, err := adapter.DescribeFloat("x", x)
+	if err != nil {
+		return err
+	}
+	w, err := adapter.DescribeFloat("weight", weight)
+	if err != nil {
+		return err
+	}
+	last := len(in.Shape) - 1
+	if last < 0 || len(w.Shape) != 2 || w.Shape[1] != in.Shape[last] || w.Dtype != in.Dtype {
+		return fmt.Errorf("x is %v %v and weight is %v %v; want [... H] and [V H], of one type", in.Dtype, []int(in.Shape), w.Dtype, []int(w.Shape))
+	}
+	if y, err := adapter.Describe("labels", labels); err == nil && !y.IsIndex() {
+		return fmt.Errorf("labels have type %v; want int, int32 or int64, since probabilities would be as large as the logits", y.Dtype)
+	}
+	logits := adapter.Operand{Name: "logits", Dtype: in.Dtype, Shape: append(in.Shape[:last:last], w.Shape[0])}
+	if err := l.checkOperands(logits, labels); err != nil {
+		return err
+	}
+	if l.scratchLimit == 0 {
+		l.scratchLimit = defaultScratchLimit
+	}
+	l.sizes = linearloss.Sizes{Rows: l.Rows, Hidden: w.Shape[1], Classes: l.Classes, Type: l.sweep.Type, Limit: l.scratchLimit}
+	return errors.Join(checkOptional("the bias", l.bias, in.Dtype, tensor.Shape{l.Classes}), l.sizes.Check())
+}
