@@ -13,6 +13,9 @@ func TestEveryRecipeRunsOnSmallShapes(t *testing.T) {
 	s := session{config: config{native: true}, dev: dev, bandwidth: 1}
 	for _, w := range append(cpuWorkloads(), gpuWorkloads()...) {
 		w.Shape = []int{6, 6, 6, 6, 6, 6}[:len(w.Shape)]
+		if w.Lengths != nil {
+			w = w.ragged()
+		}
 		r, err := s.compare(w)
 		require.NoError(t, err, w)
 		require.Positive(t, r.fused.seconds, w)

@@ -3,6 +3,7 @@ package main
 import (
 	"math/rand/v2"
 
+	"gonum.org/v1/gonum/blas/gonum"
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
@@ -18,12 +19,14 @@ type graph struct {
 	random    *rand.Rand
 	variables gorgonia.Nodes // the inputs that get gradients
 	tensors   gorgonia.Nodes // the inputs, and the output unless it is a scalar
+	deviation float64        // of the next variable
+	blas      gorgonia.BLAS
 	output    *node
 	usedUp    *node // an input that each run overwrites
 }
 
 func newGraph(w workload, build func(*graph) (*node, error)) (*graph, error) {
-	g := &graph{ExprGraph: gorgonia.NewGraph(), workload: w, random: rand.New(rand.NewPCG(1, 2))}
+	g := &graph{ExprGraph: gorgonia.NewGraph(), workload: w, deviation: 1, blas: gonum.Implementation{}, random: rand.New(rand.NewPCG(1, 2))}
 	y, err := build(g)
 	if err != nil {
 		return nil, err
@@ -65,7 +68,7 @@ func (g *graph) normal(dt tensor.Dtype, shape tensor.Shape) gorgonia.Value {
 	spec := value.Spec{Dtype: dt, Shape: shape}
 	data := spec.NewHost()
 	for i := range min(draws, data.Len) {
-		data.SetFloat(i, g.random.NormFloat64())
+		data.SetFloat(i, g.deviation*g.random.NormFloat64())
 	}
 	bytes, period := kernel.Elements[byte](data), draws*data.Type.Size()
 	parallel.For((len(bytes)-1)/period, func(i int) { copy(bytes[(i+1)*period:], bytes[:period]) })

@@ -36,6 +36,7 @@ func (s *session) prepare(w workload, build func(*graph) (*node, error)) (*conte
 	if err != nil {
 		return nil, err
 	}
+	gorgonia.Use(g.blas)
 	c := &contender{output: g.output, restore: func() {}}
 	if g.usedUp != nil && s.dev.gpu == nil {
 		data := kernel.Elements[byte](value.Storage(g.usedUp.Value()))

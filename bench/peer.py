@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+import warnings
 
 replies = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)  # whatever a compiler prints must not reach the replies
@@ -11,6 +12,7 @@ os.dup2(2, 1)  # whatever a compiler prints must not reach the replies
 import torch
 import torch.nn.functional as F
 
+warnings.simplefilter("ignore")
 device = sys.argv[1]
 torch.set_num_threads(int(sys.argv[2]))
 wait = torch.cuda.synchronize if device == "cuda" else lambda: None
@@ -23,7 +25,13 @@ def recipe(w):
     def variable(*shape):
         return torch.randn(shape, dtype=getattr(torch, w["dtype"]), device=device, requires_grad=w["backward"])
 
-    if op == "linear":
+    if op == "segments":
+        return (lambda x, weights: torch.bmm(x, weights)), [variable(*shape[:3]), variable(shape[0], *shape[2:])]
+    if op == "linear-loss":
+        weight = (variable(shape[2], shape[1]).detach() * shape[1] ** -0.5).requires_grad_(w["backward"])
+        labels = torch.randint(shape[2], shape[:1], device=device)
+        return (lambda x, weight, y: F.cross_entropy(F.linear(x, weight), y)), [variable(*shape[:2]), weight, labels]
+    if op in ("linear", "blas"):
         return (lambda x, weight: F.linear(x, weight)), [variable(*shape[:2]), variable(shape[2], shape[1])]
     if op == "cross-entropy":
         labels = torch.randint(shape[1], shape[:1], device=device)
@@ -38,6 +46,24 @@ def recipe(w):
         return (lambda x, hidden: torch.softmax((x * 0.125).masked_fill(hidden, -torch.inf), -1)), [variable(*shape), hidden]
     along = {"softmax": torch.softmax, "log-softmax": torch.log_softmax, "log-sum-exp": torch.logsumexp}[op]
     return (lambda x: along(x, axis)), [variable(*shape)]
+
+
+def ragged(w):
+    """Returns two ways to multiply ragged segments, which stand for eager and compiled."""
+    (count, rows, k, n), lengths, indices = w["shape"], w["lengths"], w["indices"]
+    like = dict(dtype=getattr(torch, w["dtype"]), device=device, requires_grad=w["backward"])
+    args = [torch.randn(count * rows, k, **like), torch.randn(count, k, n, **like)]
+    chosen = torch.tensor(indices, device=device)
+    ends = torch.tensor(lengths, device=device).cumsum(0).int()
+
+    def loop(x, weights):
+        matrices = weights.unbind()
+        return torch.cat([part @ matrices[i] for part, i in zip(x.split(lengths), indices)])
+
+    def grouped(x, weights):
+        return torch._grouped_mm(x, weights.index_select(0, chosen), ends)
+
+    return loop, grouped, args
 
 
 def stepper(f, args):
@@ -58,13 +84,17 @@ def stepper(f, args):
 
 
 def prepare(w):
-    f, args = recipe(w)
-    steps = {"eager": stepper(f, args)}
     torch.compiler.reset()
+    if w["op"] == "ragged":
+        f, other, args = ragged(w)
+    else:
+        f, args = recipe(w)
+        other = torch.compile(f, dynamic=False)
+    steps = {"eager": stepper(f, args)}
     try:
-        steps["compiled"] = stepper(torch.compile(f, dynamic=False), args)
+        steps["compiled"] = stepper(other, args)
     except Exception as error:
-        print("torch.compile failed:", str(error).splitlines()[0], file=sys.stderr)
+        print("PyTorch's second way failed:", str(error).splitlines()[0], file=sys.stderr)
     return steps
 
 

@@ -1,12 +1,17 @@
 package main
 
 import (
+	"cmp"
+	"math"
+	"slices"
+
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/grad/native"
 	"github.com/fusegrad/fusegrad/nn"
 	"github.com/fusegrad/fusegrad/ops"
+	"github.com/fusegrad/fusegrad/ops/blas"
 	"github.com/fusegrad/fusegrad/ops/half"
 )
 
@@ -47,6 +52,10 @@ var recipes = map[string]recipe{
 		forwardPasses: 1.5, trainingPasses: 3,
 	},
 	"cross-entropy": {fusedCrossEntropy, nativeCrossEntropy, 1, 2},
+	"blas":          {fused: func(g *graph) (*node, error) { g.blas = blas.Implementation{}; return nativeLinear(g) }, native: nativeLinear},
+	"segments":      {fused: fusedSegments},
+	"ragged":        {fused: fusedSegments},
+	"linear-loss":   {fused: fusedLinearLoss},
 	"linear":        {fused: fusedLinear, native: nativeLinear},
 }
 
@@ -100,4 +109,22 @@ func fusedLinear(g *graph) (*node, error) {
 
 func nativeLinear(g *graph) (*node, error) {
 	return gorgonia.Mul(g.variable("x", g.Shape[:2]...), g.variable("weight", g.Shape[1:]...))
+}
+
+// The shape of a segments workload is segments, rows of each, inputs, outputs.
+func fusedSegments(g *graph) (*node, error) {
+	count, rows, in, out := g.Shape[0], g.Shape[1], g.Shape[2], g.Shape[3]
+	lengths, opts := slices.Repeat([]int{rows}, count), []ops.SegmentOption{ops.WithGPUBackend(cmp.Or(g.backend, "auto"))}
+	if g.Lengths != nil {
+		lengths, opts = g.Lengths, append(opts, ops.WithWeightIndices(g.input("indices", tensor.New(tensor.WithBacking(g.Indices)))))
+	}
+	return ops.SegmentMatMul(g.variable("x", count*rows, in), g.variable("weights", count, in, out), g.input("lengths", tensor.New(tensor.WithBacking(lengths))), opts...)
+}
+
+// The shape of a linear loss is rows, inputs, classes. The weights are scaled to give logits of about 1.
+func fusedLinearLoss(g *graph) (*node, error) {
+	x := g.variable("x", g.Shape[:2]...)
+	g.deviation = 1 / math.Sqrt(float64(g.Shape[1]))
+	return ops.LinearCrossEntropy(x, g.variable("weight", g.Shape[2], g.Shape[1]),
+		g.input("labels", tensor.New(tensor.WithBacking(g.labels()))), ops.WithScratchLimit(cmp.Or(g.scratchMiB, 32)<<20))
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"strings"
 
 	"gorgonia.org/tensor"
@@ -16,6 +17,11 @@ type workload struct {
 	Shape    []int  `json:"shape"`
 	Axis     int    `json:"axis"`
 	Backward bool   `json:"backward"`
+	// The lengths and weight indices of ragged segments, so that both sides get the same.
+	Lengths    []int `json:"lengths"`
+	Indices    []int `json:"indices"`
+	backend    string
+	scratchMiB int
 }
 
 var dtypes = map[string]tensor.Dtype{"float32": tensor.Float32, "float16": half.Float16, "bfloat16": half.BFloat16}
@@ -50,6 +56,13 @@ func cpuWorkloads() []workload {
 		training("cast", "float32", 2048, 2048),
 		forward("linear", "float32", 1536, 1536, 1536),
 		training("linear", "float32", 1536, 1536, 1536),
+		training("blas", "float32", 1536, 1536, 1536),
+		training("segments", "float32", 77, 99, 1024, 1024),
+		training("segments", "float32", 199, 3, 1024, 1024),
+		training("segments", "float32", 77, 10, 128, 128),
+		training("segments", "float32", 77, 30, 512, 512).ragged(),
+		training("linear-loss", "float32", 512, 256, 50257),
+		training("linear-loss", "float32", 5120, 256, 50257),
 	}
 }
 
@@ -63,10 +76,40 @@ func gpuWorkloads() (all []workload) {
 		forward("softmax", "bfloat16", 1, 1<<20),
 		forward("cross-entropy", "bfloat16", 16384, 128256),
 		forward("causal", "bfloat16", 64, 16, 1024, 1024),
+		forward("segments", "float16", 77, 99, 4096, 4096),
+		forward("segments", "float16", 199, 10, 1024, 1024),
+		forward("segments", "float16", 199, 3, 4096, 4096),
+		forward("segments", "float16", 8, 1024, 4096, 4096),
+		forward("segments", "bfloat16", 77, 99, 4096, 4096).ragged(),
 	} {
-		all = append(all, w, training(w.Op, w.Dtype, w.Shape...))
+		both := w
+		both.Backward = true
+		all = append(all, w, both)
+	}
+	for _, shape := range [][]int{{77, 99, 4096, 4096}, {8, 1024, 4096, 4096}} {
+		older := training("segments", "float16", shape...)
+		older.backend = "sm80"
+		all = append(all, older)
+	}
+	loss := training("linear-loss", "bfloat16", 8192, 4096, 128256)
+	for _, loss.scratchMiB = range []int{512, 2304} {
+		all = append(all, loss)
 	}
 	return all
+}
+
+// ragged deals the rows out unevenly, and draws each segment's matrix from as many as there are segments.
+func (w workload) ragged() workload {
+	r, count := rand.New(rand.NewPCG(1, 2)), w.Shape[0]
+	w.Op, w.Lengths, w.Indices = "ragged", make([]int, count), nil
+	for range count * w.Shape[1] {
+		u := r.Float64()
+		w.Lengths[int(u*u*u*float64(count))]++
+	}
+	for range count {
+		w.Indices = append(w.Indices, r.IntN(count))
+	}
+	return w
 }
 
 func (w workload) along(axis int) workload {
@@ -78,6 +121,12 @@ func (w workload) String() string {
 	name := fmt.Sprintf("%s %s %s", w.Op, w.Dtype, strings.ReplaceAll(strings.Trim(fmt.Sprint(w.Shape), "[]"), " ", "×"))
 	if w.Axis != -1 {
 		name += fmt.Sprint(" axis ", w.Axis)
+	}
+	if w.backend != "" {
+		name += " " + w.backend
+	}
+	if w.scratchMiB != 0 {
+		name += fmt.Sprintf(" in %d MiB", w.scratchMiB)
 	}
 	if !w.Backward {
 		name += " forward"

@@ -8,6 +8,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/nn"
+	"github.com/fusegrad/fusegrad/ops"
 	"github.com/fusegrad/fusegrad/ops/half"
 )
 
@@ -90,4 +91,22 @@ func ExampleLossScaler() {
 	}
 	fmt.Printf("%.2f\n", value.Data())
 	// Output: 0.00
+}
+
+func ExampleMoE() {
+	layer := must(nn.NewMoE(nn.NewParams(tensor.Float32, 1), "moe", 16, 32, 4, 2))
+	x := gorgonia.NewTensor(gorgonia.NewGraph(), tensor.Float32, 3, gorgonia.WithShape(2, 5, 16), gorgonia.WithName("x"))
+	parts := must(layer.ForwardParts(x))
+	fmt.Println(parts.Output.Shape(), parts.BalanceLoss.Shape(), parts.Load.Shape())
+	// Output: (2, 5, 16) () (4)
+}
+
+// Three rows take adapter 2, and the next two take adapter 0.
+func ExampleMultiLoRA() {
+	params, g := nn.NewParams(tensor.Float32, 1), gorgonia.NewGraph()
+	layer := must(nn.NewMultiLoRA(params, "lora", must(nn.NewLinear(params, "base", 16, 8)), 3, 4))
+	x := gorgonia.NewMatrix(g, tensor.Float32, gorgonia.WithShape(5, 16), gorgonia.WithName("x"))
+	y := must(layer.Over(ids(g, "lengths", 3, 2), ops.WithWeightIndices(ids(g, "adapters", 2, 0))).Forward(x))
+	fmt.Println(y.Shape(), layer.Down.Weight.Value().Shape())
+	// Output: (5, 8) (3, 16, 4)
 }

@@ -122,3 +122,22 @@ func ExampleForcePlan() {
 	// three-pass <nil>
 	// online <nil>
 }
+
+func ExampleSegmentMatMul() {
+	g := gorgonia.NewGraph()
+	input := func(name string, values any, shape ...int) *gorgonia.Node {
+		return gorgonia.NodeFromAny(g, tensor.New(tensor.WithShape(shape...), tensor.WithBacking(values)), gorgonia.WithName(name))
+	}
+	x := input("x", []float32{1, 2, 3, 4, 5, 6}, 3, 2)
+	doubleAndSwap := input("weights", []float32{2, 0, 0, 2, 0, 1, 1, 0}, 2, 2, 2)
+	show(gorgonia.Must(ops.SegmentMatMul(x, doubleAndSwap, input("lengths", []int{1, 2}, 2))))
+	// Output: (3, 2) [2.000 4.000 4.000 3.000 6.000 5.000]
+}
+
+func ExampleLinearCrossEntropy() {
+	x := matrix(0, 0, 1, 2)
+	weight := gorgonia.NodeFromAny(x.Graph(), tensor.New(tensor.WithShape(3, 2), tensor.WithBacking([]float32{1, 0, 0, 1, 1, 1})), gorgonia.WithName("weight"))
+	labels := gorgonia.NodeFromAny(x.Graph(), tensor.New(tensor.WithBacking([]int{0, 2})), gorgonia.WithName("labels"))
+	show(gorgonia.Must(ops.LinearCrossEntropy(x, weight, labels, ops.WithReduction(ops.ReduceNone))))
+	// Output: (2) [1.099 0.408]
+}

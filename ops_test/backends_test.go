@@ -6,6 +6,7 @@ import (
 	"errors"
 	"flag"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 
@@ -173,3 +174,10 @@ func (b backend) startKeeping(t *testing.T, g *gorgonia.ExprGraph, keep ...*node
 
 // streamingWorkers is enough for every x86 CPU to write large outputs past its cache.
 const streamingWorkers = 9
+
+// isHopper reports whether the GPU is of the generation whose limits some tests pin.
+func isHopper(t *testing.T) bool {
+	t.Helper()
+	name := openGPU(t).Name()
+	return strings.Contains(name, "H100") || strings.Contains(name, "H200")
+}

@@ -269,3 +269,10 @@ func checkGradient(t *testing.T, b backend, op, reference grad.Func, inputs ...g
 func varied(v gorgonia.Value) grad.Input { return grad.Input{Value: v.(tensor.Tensor)} }
 
 func fixed(v gorgonia.Value) grad.Input { return grad.Input{Value: v.(tensor.Tensor), Fixed: true} }
+
+func allVaried(values []gorgonia.Value) (inputs []grad.Input) {
+	for _, v := range values {
+		inputs = append(inputs, varied(v))
+	}
+	return inputs
+}

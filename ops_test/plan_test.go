@@ -157,7 +157,7 @@ func TestTheChoiceOfPlan(t *testing.T) {
 	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
 		planOf, column := ops.PlanOf, 0
 		if b.isa == nil {
-			if planOf, column = openGPU(t).PlanOf, 1; !strings.Contains(openGPU(t).Name(), "H100") && !strings.Contains(openGPU(t).Name(), "H200") {
+			if planOf, column = openGPU(t).PlanOf, 1; !isHopper(t) {
 				t.Skip("the thresholds follow the card's shared memory")
 			}
 		}

@@ -58,6 +58,12 @@ func (*simulator) Download(host, src kernel.Buffer) error {
 	return nil
 }
 
+func (*simulator) WithScratch(bytes int, use func(kernel.Buffer) error) error {
+	b := kernel.NewHost(kernel.Uint8, bytes)
+	poison(b)
+	return use(b)
+}
+
 func (*simulator) Sync() error { return nil }
 
 func truth(b bool) float64 {
@@ -94,6 +100,8 @@ func (s *simulator) Run(op string, call kernel.Call) error {
 	switch c := call.(type) {
 	case kernel.Sequence:
 		return c.RunOn(s, op)
+	case kernel.Procedure:
+		return c.Run(s, op)
 	case kernel.Unary:
 		for i := range c.Y.Len {
 			c.Y.SetFloat(i, unaryFuncs[c.Func](c.X.Float(i)))

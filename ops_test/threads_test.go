@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/nn"
@@ -35,7 +36,15 @@ func TestSameBitsWithAnyNumberOfThreads(t *testing.T) {
 		for seed := range 6 {
 			keep(randomLoss(seeded(seed), tensor.Float32, [][]int{{3, 70001}, {900, 100}}[seed%2]).trial().run(t, b))
 		}
-		for _, size := range [][3]int{{300, 600, 150}, {40, 300, 333}} {
+		segments := segmentCase{lengths: []int{3, 400, 0, 9}, indices: []int{1, 1, 0, 0}, weights: 2, in: 300, out: 333}
+		got := trial{
+			inputs: []gorgonia.Value{randomValue(seeded(1), tensor.Float32, 1, 412, 300), randomValue(seeded(2), tensor.Float32, 1, 2, 300, 333)},
+			wrt:    2, upstream: [][]float64{normals(seeded(3), 412*333, 1)}, build: func(in []*node) []*node { return []*node{must(segments.build(in[0], in[1]))} },
+		}.run(t, b)
+		keep(got)
+		keep(outcome{got.grads, got.grads[1:]})
+		keep(randomLinearLoss(seeded(1), tensor.Float32, 40, 100, 3000).trial().run(t, b))
+		for _, size := range [][3]int{{300, 600, 150}, {40, 300, 333}, {5, 1100, 1300}} {
 			params := nn.NewParams(tensor.Float32, 1)
 			y, grads := layerRun(t, b, get(nn.NewLinear(params, "l", size[1], size[2])), params,
 				randomValue(seeded(1), tensor.Float32, 1, size[0], size[1]), normals(seeded(2), size[0]*size[2], 1))

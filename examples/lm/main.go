@@ -15,6 +15,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/examples/internal/corpus"
+	"github.com/fusegrad/fusegrad/examples/internal/device"
 	"github.com/fusegrad/fusegrad/ops/half"
 )
 
@@ -81,17 +82,17 @@ func run(c config, out io.Writer) (o outcome, err error) {
 	if c.steps == 0 {
 		c.steps = min(max(3*len(data.training)/batchSize, 100), 1000)
 	}
-	dev, err := openDevice(c.device)
+	dev, err := device.Open(c.device)
 	if err != nil {
 		return o, err
 	}
-	defer func() { err = errors.Join(err, dev.close()) }()
+	defer func() { err = errors.Join(err, dev.Close()) }()
 	t, err := newTrainer(c, dev, data)
 	if err != nil {
 		return o, err
 	}
 	say("%s: %d words, %d held out, vocabulary %d", filepath.Base(c.text), len(data.ids), len(data.heldOut), len(data.Words))
-	say("training on %s in %s with %s ops", dev.name(), c.dtype, map[bool]string{false: "fused", true: "Gorgonia's own"}[c.native])
+	say("training on %s in %s with %s ops", dev.Name(), c.dtype, map[bool]string{false: "fused", true: "Gorgonia's own"}[c.native])
 
 	if o.before, err = t.perplexity(); err != nil {
 		return o, err
@@ -104,7 +105,7 @@ func run(c config, out io.Writer) (o outcome, err error) {
 	if err != nil {
 		return o, err
 	}
-	say("%.0f words a second, in %s", float64(c.steps*batchSize)/time.Since(start).Seconds(), dev.memory())
+	say("%.0f words a second, in %s", float64(c.steps*batchSize)/time.Since(start).Seconds(), dev.Memory())
 	if o.after, err = t.perplexity(); err != nil {
 		return o, err
 	}

@@ -18,7 +18,7 @@ func (t *trainer) sample(length int) (words []string, err error) {
 	if err != nil {
 		return nil, err
 	}
-	vm, err := t.dev.machine(g, t.params.Nodes(g))
+	vm, err := t.dev.Machine(g, t.params.Nodes(g))
 	if err != nil {
 		return nil, err
 	}

@@ -7,6 +7,7 @@ import (
 
 	"gorgonia.org/gorgonia"
 
+	"github.com/fusegrad/fusegrad/examples/internal/device"
 	"github.com/fusegrad/fusegrad/nn"
 	"github.com/fusegrad/fusegrad/ops/half"
 )
@@ -20,7 +21,7 @@ const (
 type trainer struct {
 	config
 	*model
-	dev                  device
+	dev                  device.Device
 	data                 *dataset
 	random               *rand.Rand
 	training, evaluation *lossGraph
@@ -37,7 +38,7 @@ type lossGraph struct {
 	vm       gorgonia.VM
 }
 
-func newTrainer(c config, dev device, data *dataset) (t *trainer, err error) {
+func newTrainer(c config, dev device.Device, data *dataset) (t *trainer, err error) {
 	t = &trainer{config: c, dev: dev, data: data, random: rand.New(rand.NewPCG(c.seed, 0))}
 	if t.model, err = newModel(len(data.Words), dtypes[c.dtype], c.seed); err != nil {
 		return nil, err
@@ -66,7 +67,7 @@ func (t *trainer) newLossGraph(withGradients bool) (l *lossGraph, err error) {
 			return nil, err
 		}
 	}
-	l.vm, err = t.dev.machine(g, l.weights)
+	l.vm, err = t.dev.Machine(g, l.weights)
 	return l, err
 }
 

@@ -57,7 +57,7 @@ func (r *run) all() error {
 	r.clear(r.DW, r.kept == 0)
 	r.clear(r.DBias, r.kept == 0)
 	if r.kept > 0 {
-		for _, r.sweep = range r.Sizes.plan(want, r.kept, r.ids.Present()) {
+		for _, r.sweep = range r.Sizes.plan(want, r.kept, r.ids.Present(), r.X.Host == nil) {
 			r.err = cmp.Or(r.shop.WithScratch(r.Sizes.bytes(r.sweep, r.kept, r.ids.Present()), r.runSweep), r.err)
 		}
 	}

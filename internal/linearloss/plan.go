@@ -10,6 +10,8 @@ const (
 	alignment = 256
 	// classStep keeps a tile's rows, and its part of the weights, aligned.
 	classStep = 8
+	// thinnest is the side of a tile below which a GEMM waits for memory.
+	thinnest = 64
 	// widestAligned is the width from which a tile is cut to suit a GEMM's own tiles.
 	widestAligned = 256
 )
@@ -91,11 +93,11 @@ func (s Sizes) byClasses(w sweep, rows, kept int, gathers bool) sweep {
 }
 
 // plan lists the sweeps that give what is wanted, with as few products as the limit allows.
-func (s Sizes) plan(want sweep, kept int, gathers bool) []sweep {
-	// Thinner tiles than this leave a GEMM waiting for memory.
-	const thinnest = 64
+func (s Sizes) plan(want sweep, kept int, gathers, onGPU bool) []sweep {
+	// With fewer rows than this, adding to float32 sums takes longer than another product.
+	fewestRows := map[bool]int{false: thinnest, true: 1024}[onGPU]
 	all := s.byRows(want, kept, gathers)
-	if !want.dw || all.rows >= min(kept, thinnest) || all.rows > 0 && !s.Type.IsHalf() {
+	if !want.dw || all.rows >= min(kept, fewestRows) || all.rows > 0 && !s.Type.IsHalf() {
 		return []sweep{all}
 	}
 	rest := s.byClasses(sweep{dx: want.dx, dw: true}, kept, kept, gathers)

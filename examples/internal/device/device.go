@@ -1,4 +1,5 @@
-package main
+// Package device is all that differs, in the examples, between the CPU and a GPU.
+package device
 
 import (
 	"fmt"
@@ -9,12 +10,13 @@ import (
 	"github.com/fusegrad/fusegrad/ops/cuda"
 )
 
-// device is all that differs between the CPU and a GPU.
-type device struct {
+// Device is the one or the other.
+type Device struct {
 	gpu *cuda.Device // nil for the CPU
 }
 
-func openDevice(kind string) (d device, err error) {
+// Open takes the value of a -device flag.
+func Open(kind string) (d Device, err error) {
 	switch kind {
 	case "cpu":
 	case "cuda":
@@ -25,21 +27,24 @@ func openDevice(kind string) (d device, err error) {
 	return d, err
 }
 
-func (d device) machine(g *gorgonia.ExprGraph, weights gorgonia.Nodes) (gorgonia.VM, error) {
+// Machine compiles g. On a GPU, the weights stay there.
+func (d Device) Machine(g *gorgonia.ExprGraph, weights gorgonia.Nodes) (gorgonia.VM, error) {
 	if d.gpu != nil {
 		return d.gpu.NewMachine(g, cuda.KeepOnDevice(weights...))
 	}
 	return gorgonia.NewTapeMachine(g), nil
 }
 
-func (d device) name() string {
+// Name describes the device.
+func (d Device) Name() string {
 	if d.gpu != nil {
 		return d.gpu.Name()
 	}
 	return fmt.Sprintf("the CPU (%d threads)", runtime.GOMAXPROCS(0))
 }
 
-func (d device) memory() string {
+// Memory describes how much the program has used.
+func (d Device) Memory() string {
 	if d.gpu != nil {
 		return fmt.Sprintf("%d MiB of GPU memory", d.gpu.Allocated()>>20)
 	}
@@ -48,8 +53,8 @@ func (d device) memory() string {
 	return fmt.Sprintf("%d MiB of heap at most", m.HeapSys>>20)
 }
 
-// close also closes the GPU's machines. A tape machine holds nothing to release.
-func (d device) close() error {
+// Close also closes the GPU's machines. A tape machine holds nothing to release.
+func (d Device) Close() error {
 	if d.gpu != nil {
 		return d.gpu.Close()
 	}
