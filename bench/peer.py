@@ -63,6 +63,11 @@ def ragged(w):
     def grouped(x, weights):
         return torch._grouped_mm(x, weights.index_select(0, chosen), ends)
 
+    def gathered_already(x, weights):
+        return torch._grouped_mm(x, weights, ends)
+
+    if w["op"] == "grouped":
+        return gathered_already, torch.compile(gathered_already, dynamic=False), args
     return loop, grouped, args
 
 
@@ -85,7 +90,7 @@ def stepper(f, args):
 
 def prepare(w):
     torch.compiler.reset()
-    if w["op"] == "ragged":
+    if w["op"] in ("ragged", "grouped"):
         f, other, args = ragged(w)
     else:
         f, args = recipe(w)

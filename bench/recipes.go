@@ -54,6 +54,7 @@ var recipes = map[string]recipe{
 	"cross-entropy": {fusedCrossEntropy, nativeCrossEntropy, 1, 2},
 	"blas":          {fused: func(g *graph) (*node, error) { g.blas = blas.Implementation{}; return nativeLinear(g) }, native: nativeLinear},
 	"segments":      {fused: fusedSegments},
+	"grouped":       {fused: fusedSegments},
 	"ragged":        {fused: fusedSegments},
 	"linear-loss":   {fused: fusedLinearLoss},
 	"linear":        {fused: fusedLinear, native: nativeLinear},

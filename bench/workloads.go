@@ -91,6 +91,11 @@ func gpuWorkloads() (all []workload) {
 		older.backend = "sm80"
 		all = append(all, older)
 	}
+	grouped := forward("segments", "bfloat16", 77, 99, 4096, 4096).ragged()
+	for _, grouped.Backward = range []bool{false, true} {
+		grouped.Op = "grouped"
+		all = append(all, grouped)
+	}
 	loss := training("linear-loss", "bfloat16", 8192, 4096, 128256)
 	for _, loss.scratchMiB = range []int{512, 2304} {
 		all = append(all, loss)

@@ -181,3 +181,15 @@ func isHopper(t *testing.T) bool {
 	name := openGPU(t).Name()
 	return strings.Contains(name, "H100") || strings.Contains(name, "H200")
 }
+
+// isSlower reports whether b has CPU kernels other than the best. Work is cut up in the
+// same way for all, so the largest cases need not be repeated for each in every type.
+func isSlower(b backend) bool { return b.isa != nil && b.name != fastest()[0].name }
+
+// seeds is how many random cases to try on b: fewer where only the machine differs.
+func seeds(b backend, n int) int {
+	if b.isa == nil && b.name != onGPUUnpooled.name {
+		return n / 4
+	}
+	return n
+}

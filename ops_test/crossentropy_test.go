@@ -181,7 +181,7 @@ func randomLoss(r *rand.Rand, dt tensor.Dtype, shape []int) lossCase {
 func TestCrossEntropyWithRandomOptions(t *testing.T) {
 	shapes := [][]int{{7}, {1, 3}, {5, 2}, {6, 10}, {2, 3, 37}, {4, 513}, {3, 4099}, {300, 70}}
 	onEach(t, allBackends(), func(t *testing.T, b backend) {
-		for seed := range 320 {
+		for seed := range seeds(b, 320) {
 			randomLoss(seeded(seed), allTypes[seed%4], shapes[seed/4%len(shapes)]).verify(t, b)
 		}
 	})

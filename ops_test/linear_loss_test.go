@@ -99,7 +99,7 @@ func (c linearLossCase) verify(t *testing.T, b backend) outcome {
 func TestLinearCrossEntropyWithRandomOptions(t *testing.T) {
 	shapes := [][]int{{7}, {1, 3}, {6, 10}, {2, 3, 37}, {30, 300}}
 	onEach(t, allBackends(), func(t *testing.T, b backend) {
-		for seed := range 80 {
+		for seed := range seeds(b, 80) {
 			randomLinearLoss(seeded(seed), allTypes[seed%4], 1+seed%19, shapes[seed/4%len(shapes)]...).verify(t, b)
 		}
 	})

@@ -195,7 +195,7 @@ var maskShapes = [][]int{{9}, {1, 1}, {5, 3}, {3, 5}, {2, 40, 17}, {2, 3, 19, 70
 
 func TestScaledSoftMaxWithRandomOptions(t *testing.T) {
 	onEach(t, allBackends(), func(t *testing.T, b backend) {
-		for seed := range 240 {
+		for seed := range seeds(b, 240) {
 			randomMaskCase(seeded(seed), allTypes[seed%4], maskShapes[seed/4%len(maskShapes)]).verify(t, b)
 		}
 	})

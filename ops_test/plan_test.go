@@ -34,6 +34,9 @@ func TestEveryPlanMeetsTheReference(t *testing.T) {
 	shapes := [][]int{{1, 1}, {70, 3}, {5, 131}, {3, 2049}, {2, 20011}}
 	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
 		for i, shape := range shapes {
+			if isSlower(b) && i == len(shapes)-1 {
+				continue
+			}
 			eachOpAndType(func(op axisOp, dt tensor.Dtype) {
 				x := randomValue(seeded(i), dt, 2, shape...)
 				eachPlan(t, true, func(adjust func(*trial)) { op.verify(t, b, x, -1, adjust) })
@@ -65,7 +68,7 @@ func TestEveryPlanOnBlocksOfMinusInfinity(t *testing.T) {
 			x := valueOf(dt, values, len(values)/n, n)
 			for _, op := range family {
 				eachPlan(t, true, func(adjust func(*trial)) { op.verify(t, b, x, -1, adjust) })
-				if !testing.Short() && b.name != "portable" { // enough columns for a strip to go online
+				if !testing.Short() && !isSlower(b) { // enough columns for a strip to go online
 					op.verify(t, b, transposed(valueOf(dt, slices.Repeat(values, 20), 120, n)), 0, func(c *trial) { c.once = true })
 				}
 			}

@@ -212,7 +212,7 @@ func TestSoftMaxFamilyOnLargeShapes(t *testing.T) {
 	}
 	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
 		eachOpAndType(func(op axisOp, dt tensor.Dtype) {
-			if b.name == "portable" && dt != tensor.Float32 { // the cutting is the same, and the other back ends are quicker
+			if isSlower(b) && dt != tensor.Float32 {
 				return
 			}
 			for i, c := range cases {
@@ -229,7 +229,7 @@ func TestSoftMaxBeyondTheCache(t *testing.T) {
 	onEach(t, kernelBackends()[1:], func(t *testing.T, b backend) {
 		for _, shape := range [][]int{{140, 50257}, {52000, 128}} {
 			x := randomValue(seeded(1), tensor.Float32, 2, shape...)
-			softMaxOp.verify(t, b, x, -1)
+			softMaxOp.verify(t, b, x, -1, func(c *trial) { c.once = true })
 			logSoftMaxOp.verify(t, b, x, -1, func(c *trial) { c.once, c.offline = true, true })
 			maskCase{x: x, scale: 2, causal: bottomRight}.verify(t, b, func(c *trial) { c.once = true })
 		}

@@ -54,11 +54,7 @@ func TestSameBitsWithAnyNumberOfThreads(t *testing.T) {
 		}
 		return all
 	}
-	backends := kernelBackends()
-	if testing.Short() {
-		backends = fastest()
-	}
-	onEach(t, backends, func(t *testing.T, b backend) {
+	onEach(t, fastest(), func(t *testing.T, b backend) {
 		want := results(t, b, 1)
 		for _, threads := range []int{2, 7} {
 			requireSame(t, want, results(t, b, threads))

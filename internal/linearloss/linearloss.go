@@ -5,6 +5,7 @@ package linearloss
 import (
 	"cmp"
 
+	"github.com/fusegrad/fusegrad/internal/cpu"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
@@ -23,7 +24,9 @@ type Call struct {
 
 // Procedure is c as a kernel call.
 func (c Call) Procedure() kernel.Call {
-	return kernel.Procedure{Run: func(w kernel.Workshop, op string) error { return (&run{Call: c, shop: w, op: op}).all() }}
+	return kernel.Procedure{Run: func(w kernel.Workshop, op string) error {
+		return cpu.Backend{}.WithScratch(c.Labels.Bytes()+c.Rows*kernel.Int32.Size(), (&run{Call: c, shop: w, op: op}).all)
+	}}
 }
 
 // run is a Call under way. After an error it does nothing more.
@@ -44,8 +47,8 @@ func (r *run) do(c kernel.Call) {
 	}
 }
 
-func (r *run) all() error {
-	if err := r.findKeptRows(); err != nil {
+func (r *run) all(host kernel.Buffer) error {
+	if err := r.findKeptRows(host); err != nil {
 		return err
 	}
 	want := sweep{loss: !r.Upstream.Present(), dx: r.DX.Present(), dw: r.DW.Present() || r.DBias.Present()}
@@ -74,30 +77,24 @@ func (r *run) clear(b kernel.Buffer, needed bool) {
 }
 
 // findKeptRows reads the labels on the host, because the sizes of the products depend on them.
-func (r *run) findKeptRows() error {
-	labels := r.Labels
-	if labels.Host == nil {
-		labels = kernel.NewHost(labels.Type, labels.Len)
-		if err := r.shop.Download(labels, r.Labels); err != nil {
-			return err
-		}
+func (r *run) findKeptRows(host kernel.Buffer) error {
+	labels, ids := host.Slice(0, r.Labels.Bytes()).As(r.Labels.Type), host.Slice(r.Labels.Bytes(), host.Len-r.Labels.Bytes()).As(kernel.Int32)
+	if err := r.shop.Download(labels, r.Labels); err != nil {
+		return err
 	}
 	for row := range r.Rows {
-		if label := labels.Index(row); label != r.Ignore {
-			if r.kept++; label < 0 || label >= int64(r.Classes) {
-				return kernel.IndexError{Noun: "label", Value: label, Row: row, Choices: r.Classes}
-			}
+		label := labels.Index(row)
+		if label == r.Ignore {
+			continue
 		}
-	}
-	if r.kept == 0 || r.kept == r.Rows {
-		return nil
-	}
-	r.ids = kernel.NewHost(kernel.Int32, r.kept)
-	ids := kernel.Elements[int32](r.ids)[:0]
-	for row := range r.Rows {
-		if labels.Index(row) != r.Ignore {
-			ids = append(ids, int32(row))
+		if label < 0 || label >= int64(r.Classes) {
+			return kernel.IndexError{Noun: "label", Value: label, Row: row, Choices: r.Classes}
 		}
+		kernel.Elements[int32](ids)[r.kept] = int32(row)
+		r.kept++
+	}
+	if r.kept > 0 && r.kept < r.Rows {
+		r.ids = ids.Slice(0, r.kept)
 	}
 	return nil
 }

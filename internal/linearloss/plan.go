@@ -2,6 +2,7 @@ package linearloss
 
 import (
 	"fmt"
+	"math"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
@@ -35,7 +36,10 @@ type sweep struct {
 
 // Check reports a limit that leaves no room for some sweep.
 func (s Sizes) Check() error {
-	least := max(s.bytes(sweep{rows: 1, classes: s.Classes, dx: true}, s.Rows, true),
+	if s.Rows > math.MaxInt32 {
+		return fmt.Errorf("x has %d rows; want at most %d", s.Rows, math.MaxInt32)
+	}
+	least := max(s.bytes(sweep{rows: 1, classes: s.Classes, dx: true, dw: !s.Type.IsHalf()}, s.Rows, true),
 		s.bytes(sweep{byClasses: true, rows: 1, classes: classStep, dw: true}, s.Rows, true))
 	if least > s.budget() {
 		return fmt.Errorf("the scratch limit is %d bytes; %d rows of %d classes need %d or more", s.Limit, s.Rows, s.Classes, least*16/15+16)

@@ -11730,7 +11730,7 @@ l373:
 	MOVQ 56(R9), R9
 
 l374:
-	PREFETCHT0 (DI)(DX*4)
+	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
 	VMOVUPS    32(DI), X0
@@ -11769,7 +11769,7 @@ l375:
 	MOVQ 56(R9), R9
 
 l376:
-	PREFETCHT0 (DI)(DX*4)
+	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
 	VMOVUPS    32(DI), Y0
@@ -11786,7 +11786,7 @@ l376:
 	RET
 
 // func avx2Float64PackBT(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·avx2Float64PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
@@ -11808,21 +11808,24 @@ l378:
 	MOVQ t+0(FP), DI
 	MOVQ 48(DI), R10
 	MOVQ AX, DI
+	LEAQ (CX)(DX*4), R11
 
 l379:
-	CMPQ      R10, $0x02
-	JL        l380
-	VMOVUPS   (R8), X0
-	VMOVUPS   (R8)(DX*1), X1
-	VUNPCKLPD X1, X0, X2
-	VUNPCKHPD X1, X0, X0
-	VMOVUPS   X2, (DI)
-	VMOVUPS   X0, 64(DI)
-	ADDQ      $0x00000010, R8
-	ADDQ      $0x00000010, R9
-	ADDQ      $0x00000080, DI
-	SUBQ      $0x02, R10
-	JMP       l379
+	CMPQ       R10, $0x02
+	JL         l380
+	PREFETCHT1 (R11)
+	ADDQ       $0x20, R11
+	VMOVUPS    (R8), X0
+	VMOVUPS    (R8)(DX*1), X1
+	VUNPCKLPD  X1, X0, X2
+	VUNPCKHPD  X1, X0, X0
+	VMOVUPS    X2, (DI)
+	VMOVUPS    X0, 64(DI)
+	ADDQ       $0x00000010, R8
+	ADDQ       $0x00000010, R9
+	ADDQ       $0x00000080, DI
+	SUBQ       $0x02, R10
+	JMP        l379
 
 l380:
 l381:

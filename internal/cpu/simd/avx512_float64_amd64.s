@@ -13400,7 +13400,7 @@ l373:
 	MOVQ 56(R9), R9
 
 l374:
-	PREFETCHT0 (DI)(DX*4)
+	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
 	VMOVUPS    16(DI), X0
@@ -13441,7 +13441,10 @@ l375:
 	MOVQ 56(R9), R9
 
 l376:
-	PREFETCHT0 (DI)(DX*4)
+	PREFETCHT1 (DI)(DX*8)
+	PREFETCHT1 64(DI)(DX*8)
+	PREFETCHT1 128(DI)(DX*8)
+	PREFETCHT1 192(DI)(DX*8)
 	VMOVUPS    (DI), Z0
 	VMOVUPS    Z0, (R8)
 	VMOVUPS    64(DI), Z0
@@ -13462,7 +13465,7 @@ l376:
 	RET
 
 // func avx512Float64PackBT(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·avx512Float64PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
@@ -13484,21 +13487,24 @@ l378:
 	MOVQ t+0(FP), DI
 	MOVQ 48(DI), R10
 	MOVQ AX, DI
+	LEAQ (CX)(DX*4), R11
 
 l379:
-	CMPQ      R10, $0x02
-	JL        l380
-	VMOVUPS   (R8), X0
-	VMOVUPS   (R8)(DX*1), X1
-	VUNPCKLPD X1, X0, X2
-	VUNPCKHPD X1, X0, X0
-	VMOVUPS   X2, (DI)
-	VMOVUPS   X0, 256(DI)
-	ADDQ      $0x00000010, R8
-	ADDQ      $0x00000010, R9
-	ADDQ      $0x00000200, DI
-	SUBQ      $0x02, R10
-	JMP       l379
+	CMPQ       R10, $0x02
+	JL         l380
+	PREFETCHT1 (R11)
+	ADDQ       $0x20, R11
+	VMOVUPS    (R8), X0
+	VMOVUPS    (R8)(DX*1), X1
+	VUNPCKLPD  X1, X0, X2
+	VUNPCKHPD  X1, X0, X0
+	VMOVUPS    X2, (DI)
+	VMOVUPS    X0, 256(DI)
+	ADDQ       $0x00000010, R8
+	ADDQ       $0x00000010, R9
+	ADDQ       $0x00000200, DI
+	SUBQ       $0x02, R10
+	JMP        l379
 
 l380:
 l381:

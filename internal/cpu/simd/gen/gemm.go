@@ -204,7 +204,9 @@ func (a *assembler) pack(name string, width int) string {
 		a.MOVQ(src, from)
 		a.MOVQ(dst, to)
 		a.repeat(a.integer("Panels"), func() {
-			a.PREFETCHT0(operand.Mem{Base: from, Index: stride, Scale: 4})
+			for at := 0; at < bytes; at += cacheLine {
+				a.PREFETCHT1(operand.Mem{Base: from, Index: stride, Scale: 8, Disp: at})
+			}
 			a.copyBytes(operand.Mem{Base: from}, operand.Mem{Base: to}, bytes)
 			a.ADDQ(operand.U32(bytes), from)
 			a.ADDQ(panel, to)
@@ -242,12 +244,17 @@ func (a *assembler) packTransposed(width int) string {
 		a.repeat(strips, func() {
 			from, depth := a.rowsAt(src, stride), a.integer("Depth")
 			a.MOVQ(dst, to)
+			// Two strips on. That is right where the rows are adjacent, as those of a thin matrix are.
+			next := a.GP64()
+			a.LEAQ(operand.Mem{Base: src, Index: stride, Scale: uint8(2 * side)}, next)
 			for _, columns := range []int{side, 1} {
 				top, done := a.label(), a.label()
 				a.Label(string(top))
 				a.CMPQ(depth, operand.Imm(uint64(columns)))
 				a.JL(done)
 				if columns == side {
+					a.PREFETCHT1(operand.Mem{Base: next})
+					a.ADDQ(operand.Imm(uint64(16*side)), next)
 					for i, v := range a.transposeSquare(from) {
 						a.VMOVUPS(v, operand.Mem{Base: to, Disp: i * pitch})
 					}
