@@ -9,7 +9,6 @@ import (
 	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/charmap"
 	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/encoding/unicode/utf32"
 	"golang.org/x/text/unicode/norm"
 )
 
@@ -22,9 +21,8 @@ func encoded(t *testing.T, enc encoding.Encoding, text string) []byte {
 
 func TestTextReadsTheSameHoweverItWasSaved(t *testing.T) {
 	unicodeForms := []encoding.Encoding{
-		unicode.UTF8, unicode.UTF8BOM, littleEndian16, bigEndian16,
+		unicode.UTF8, unicode.UTF8BOM,
 		unicode.UTF16(unicode.LittleEndian, unicode.UseBOM), unicode.UTF16(unicode.BigEndian, unicode.UseBOM),
-		utf32.UTF32(utf32.LittleEndian, utf32.UseBOM), utf32.UTF32(utf32.BigEndian, utf32.UseBOM),
 	}
 	const french = "Le café est très chaud, dit-elle.\nIl y en a “pour tous”.\n"
 	for _, text := range []string{french, "Свет идёт прямо.\nИ всё.\n", "一束光是直线传播的。\n是的。\n"} {
@@ -36,15 +34,16 @@ func TestTextReadsTheSameHoweverItWasSaved(t *testing.T) {
 			}
 		}
 	}
-	got, err := decode(encoded(t, charmap.Windows1252, french))
-	require.NoError(t, err)
-	require.Equal(t, french, got)
 }
 
 func TestWhatIsNotTextIsRefused(t *testing.T) {
 	noise := make([]byte, 4096)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(noise)
-	for _, data := range [][]byte{noise, make([]byte, 100), encoded(t, charmap.Windows1251, "Свет идёт прямо.")} {
+	for _, data := range [][]byte{
+		noise, make([]byte, 100),
+		encoded(t, charmap.Windows1251, "Свет идёт прямо."), encoded(t, charmap.Windows1252, "Le café est chaud."),
+		encoded(t, unicode.UTF16(unicode.LittleEndian, unicode.IgnoreBOM), "No mark."),
+	} {
 		_, err := decode(data)
 		require.ErrorIs(t, err, errNotText)
 	}

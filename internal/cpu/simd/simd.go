@@ -91,7 +91,10 @@ type Drain[T Float] struct {
 const PanelRows = 6
 
 // The tile of GEMM.Dots.
-const DotRows, DotColumns = 3, 4
+const (
+	DotRows    = 3
+	DotColumns = 4
+)
 
 // GEMM holds the microkernels of a matrix product. A panel is Depth rows of
 // PanelRows (for A) or Width (for B) elements, packed.
