@@ -24,9 +24,12 @@ struct Barrier {
   }
 };
 
-INLINE void loadBox(unsigned to, const TensorMap &map, int3 at, Barrier &full) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2,%3,%4}], [%5];"
-               ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(sharedAddress(&full)) : "memory");
+// The L2 cache's policies, as createpolicy encodes them.
+constexpr i64 evictNormally = 0x1000000000000000, evictFirst = 0x12f0000000000000;
+
+INLINE void loadBox(unsigned to, const TensorMap &map, int3 at, Barrier &full, i64 policy = evictNormally) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2,%3,%4}], [%5], %6;"
+               ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(sharedAddress(&full)), "l"(policy) : "memory");
 }
 
 INLINE void storeBox(const TensorMap &map, int3 at, unsigned from) {

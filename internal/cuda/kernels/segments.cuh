@@ -35,6 +35,7 @@ struct SegmentArgs {
 // Tile is a block of c. Its sum runs over steps of depth, which advance walks through.
 struct Tile {
   bool computed;
+  bool alone; // no other tile of its segment reads the same columns of b
   int weight, part; // part is −1 unless the tile goes into the partial sums
   int row, rows, column, columns;
   int segment, at, left; // at is the next k, or the next row of a and b
@@ -82,7 +83,7 @@ template <int Height, int Width> INLINE Tile findTile(const SegmentArgs &a, int 
   constexpr int band = 16;
   const int inBand = takeRemainder(index, band * across), first = index * band;
   const int down = min(band, ceilDiv(height, Height) - first), offset = (first + inBand % down) * Height;
-  t.row = top + offset, t.rows = min(Height, height - offset);
+  t.alone = height <= Height, t.row = top + offset, t.rows = min(Height, height - offset);
   t.column = inBand / down * Width, t.columns = min(Width, int(a.n) - t.column);
   return t;
 }

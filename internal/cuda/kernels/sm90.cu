@@ -42,7 +42,7 @@ template <Form form> INLINE void feed(const HopperArgs &h, Tile t, Shared &s, un
               form == weightGrad   ? inWindow(column, t.at, depth)
               : form == byRowMajor ? int3{column, t.at, t.weight}
                                    : int3{t.at, column, t.weight},
-              full);
+              full, form != weightGrad && t.alone ? evictFirst : evictNormally);
     }
     for (int i = 0; i < down; i++)
       loadBox(left + i * boxBytes, h.a, form == weightGrad ? inWindow(t.row + i * box, t.at, depth) : inWindow(t.at, t.row, t.rows, i * box), full);
