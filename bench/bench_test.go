@@ -10,7 +10,7 @@ import (
 func TestEveryRecipeRunsOnSmallShapes(t *testing.T) {
 	dev, err := openDevice("cpu")
 	require.NoError(t, err)
-	s := session{config: config{native: true}, dev: dev, bandwidth: 1}
+	s := suite{config: config{native: true}, dev: dev, bandwidth: 1}
 	for _, w := range append(cpuWorkloads(), gpuWorkloads()...) {
 		w.Shape = []int{6, 6, 6, 6, 6, 6}[:len(w.Shape)]
 		if w.Lengths != nil {
@@ -29,7 +29,7 @@ func TestEveryRecipeRunsOnSmallShapes(t *testing.T) {
 func BenchmarkOps(b *testing.B) {
 	dev, err := openDevice("cpu")
 	require.NoError(b, err)
-	s := session{dev: dev}
+	s := suite{dev: dev}
 	for _, w := range dev.workloads {
 		b.Run(w.String(), func(b *testing.B) {
 			c, err := s.prepare(w, recipes[w.Op].fused)

@@ -46,7 +46,7 @@ func run(c config, out io.Writer) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, dev.close()) }()
-	s := session{config: c, dev: dev}
+	s := suite{config: c, dev: dev}
 	if c.plans {
 		return s.comparePlans(out, filter)
 	}
@@ -79,8 +79,8 @@ func run(c config, out io.Writer) (err error) {
 	return nil
 }
 
-// session is what the cases of one run share.
-type session struct {
+// suite is what the cases of one run share.
+type suite struct {
 	config
 	dev       *device
 	torch     *torch

@@ -31,7 +31,7 @@ type contender struct {
 	samples []float64
 }
 
-func (s *session) prepare(w workload, build func(*graph) (*node, error)) (*contender, error) {
+func (s *suite) prepare(w workload, build func(*graph) (*node, error)) (*contender, error) {
 	g, err := newGraph(w, build)
 	if err != nil {
 		return nil, err
@@ -83,7 +83,7 @@ func median(samples []float64) float64 {
 func (c *contender) result() result { return result{median(c.samples), c.bytes} }
 
 // alone times a graph with no turns to take.
-func (s *session) alone(w workload, build func(*graph) (*node, error)) (result, error) {
+func (s *suite) alone(w workload, build func(*graph) (*node, error)) (result, error) {
 	c, err := s.prepare(w, build)
 	if err != nil {
 		return result{}, err
@@ -92,7 +92,7 @@ func (s *session) alone(w workload, build func(*graph) (*node, error)) (result, 
 	return c.result(), err
 }
 
-func (s *session) copyBandwidth() (float64, error) {
+func (s *suite) copyBandwidth() (float64, error) {
 	w := forward("copy", "float32", 1<<14, 1<<12)
 	if s.dev.gpu != nil {
 		w.Shape[0] *= 8
@@ -101,7 +101,7 @@ func (s *session) copyBandwidth() (float64, error) {
 	return w.traffic() / r.seconds, err
 }
 
-func (s *session) compare(w workload) (r comparison, err error) {
+func (s *suite) compare(w workload) (r comparison, err error) {
 	recipe := recipes[w.Op]
 	if r, err = s.takeTurns(w, recipe); err != nil {
 		return r, err
@@ -113,7 +113,7 @@ func (s *session) compare(w workload) (r comparison, err error) {
 	return r, err
 }
 
-func (s *session) takeTurns(w workload, recipe recipe) (r comparison, err error) {
+func (s *suite) takeTurns(w workload, recipe recipe) (r comparison, err error) {
 	fused, err := s.prepare(w, recipe.fused)
 	if err != nil {
 		return r, err

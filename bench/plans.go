@@ -13,7 +13,7 @@ import (
 var plans = []ops.Plan{ops.PlanAuto, ops.PlanOnePass, ops.PlanOnline, ops.PlanThreePass, ops.PlanSplit, ops.PlanAcross}
 
 // comparePlans times a forward softmax of one size, cut into rows of many lengths.
-func (s *session) comparePlans(out io.Writer, filter *regexp.Regexp) error {
+func (s *suite) comparePlans(out io.Writer, filter *regexp.Regexp) error {
 	elements := 1 << 24
 	if s.dev.gpu != nil {
 		elements <<= 3
@@ -39,7 +39,7 @@ func (s *session) comparePlans(out io.Writer, filter *regexp.Regexp) error {
 	return nil
 }
 
-func (s *session) timePlans(w workload) (cells []string, err error) {
+func (s *suite) timePlans(w workload) (cells []string, err error) {
 	c, err := s.prepare(w, recipes[w.Op].fused)
 	if err != nil {
 		return nil, err

@@ -11,7 +11,7 @@ var columns = []string{
 	"PyTorch eager ms", "compiled ms", "speed-up over the better",
 }
 
-func (s *session) printHeader(out io.Writer) {
+func (s *suite) printHeader(out io.Writer) {
 	_, _ = fmt.Fprintf(out, "%s; a copy moves %.1f GB/s", s.dev.name, s.bandwidth/1e9)
 	if s.torch != nil {
 		_, _ = fmt.Fprint(out, "; PyTorch ", s.torch.version)
@@ -19,7 +19,7 @@ func (s *session) printHeader(out io.Writer) {
 	_, _ = fmt.Fprintf(out, "\n\n| %s |\n|%s\n", strings.Join(columns, " | "), strings.Repeat("---|", len(columns)))
 }
 
-func (s *session) printRow(out io.Writer, w workload, r comparison) {
+func (s *suite) printRow(out io.Writer, w workload, r comparison) {
 	best := r.eager.seconds
 	if r.compiled.seconds > 0 {
 		best = min(best, r.compiled.seconds)

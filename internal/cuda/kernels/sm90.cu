@@ -4,8 +4,13 @@
 // targets: float16:90a bfloat16:90a
 #include "hopper.cuh"
 
-constexpr int height = 2 * box, width = 4 * box, stages = 4, groups = height / box;
+constexpr int height = 2 * box, width = 4 * box, mostStages = 4, groups = height / box;
 constexpr int stageBytes = (height + width) / box * boxBytes;
+
+// A weight's gradient is often shallow, and its time then goes to writing. So it
+// trades a stage for room to hold a whole tile while that is on its way out.
+template <Form form> constexpr int stages = form == weightGrad ? 3 : mostStages;
+template <Form form> constexpr int outgoingBoxes = form == weightGrad ? 4 : 2; // of each warp group
 
 struct HopperArgs {
   TensorMap a, b, c;
@@ -17,18 +22,18 @@ struct HopperArgs {
 // read zeros, and write nothing, past the end of a segment.
 INLINE int3 inWindow(int column, int row, int rows, int skipped = 0) { return {column, height - rows + skipped, row + rows}; }
 
-struct Ring {
+template <Form form> struct Ring {
   int stage = 0, parity = 0;
   INLINE void next() {
-    if (++stage == stages) stage = 0, parity ^= 1;
+    if (++stage == stages<form>) stage = 0, parity ^= 1;
   }
 };
 
 struct Shared {
-  Barrier full[stages], empty[stages];
+  Barrier full[mostStages], empty[mostStages];
 };
 
-template <Form form> INLINE void feed(const HopperArgs &h, Tile t, Shared &s, unsigned memory, Ring &ring) {
+template <Form form> INLINE void feed(const HopperArgs &h, Tile t, Shared &s, unsigned memory, Ring<form> &ring) {
   const int down = ceilDiv(t.rows, box), across = ceilDiv(t.columns, box);
   for (; t.more(); t.advance(h.product.schedule, box), ring.next()) {
     const unsigned left = memory + ring.stage * stageBytes, right = left + groups * boxBytes;
@@ -49,7 +54,7 @@ template <Form form> INLINE void feed(const HopperArgs &h, Tile t, Shared &s, un
   }
 }
 
-template <Form form> INLINE void sum(Sums &d, const Schedule &schedule, Tile t, Shared &s, unsigned memory, Ring &ring, int group) {
+template <Form form> INLINE void sum(Sums &d, const Schedule &schedule, Tile t, Shared &s, unsigned memory, Ring<form> &ring, int group) {
   constexpr bool leftAlongK = form != weightGrad, rightAlongK = form == byColumnMajor;
   const bool signals = threadIdx.x % 32 == 0;
   int previous = -1;
@@ -71,7 +76,7 @@ template <Form form> INLINE void sum(Sums &d, const Schedule &schedule, Tile t, 
 }
 
 // idle passes on the stages of a tile that has no rows for this warp group.
-INLINE void idle(const Schedule &schedule, Tile t, Shared &s, Ring &ring) {
+template <Form form> INLINE void idle(const Schedule &schedule, Tile t, Shared &s, Ring<form> &ring) {
   for (; t.more(); t.advance(schedule, box), ring.next()) {
     s.full[ring.stage].wait(ring.parity);
     __syncwarp();
@@ -79,7 +84,7 @@ INLINE void idle(const Schedule &schedule, Tile t, Shared &s, Ring &ring) {
   }
 }
 
-// store writes the sums a box at a time, through two boxes of shared memory by turns.
+// store writes the sums a box at a time, through its boxes of shared memory by turns.
 template <Form form> INLINE void store(const Sums &d, const HopperArgs &h, const Tile &t, unsigned boxes, int &turn, int group) {
   const int thread = threadIdx.x % 128, lane = thread % 32, top = thread / 32 * 16;
   if (form == weightGrad && t.part >= 0) {
@@ -91,8 +96,8 @@ template <Form form> INLINE void store(const Sums &d, const HopperArgs &h, const
 #pragma unroll
   for (int j = 0; j < width / box; j++) {
     if (j * box >= t.columns) break;
-    const unsigned staging = boxes + (turn ^= 1) * boxBytes;
-    if (thread == 0) awaitStores<1>();
+    const unsigned staging = boxes + (turn = (turn + 1) % outgoingBoxes<form>) * boxBytes;
+    if (thread == 0) awaitStores<outgoingBoxes<form> - 1>();
     syncWarpGroup(group);
 #pragma unroll
     for (int pair = 0; pair < box / 16; pair++) {
@@ -112,13 +117,13 @@ template <Form form> INLINE void multiply(const HopperArgs &h) {
   __shared__ Shared s;
   const unsigned memory = (sharedAddress(dynamicShared) + 1023) & ~1023u; // as the swizzle needs
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
-  if (threadIdx.x < stages) s.full[threadIdx.x].init(1), s.empty[threadIdx.x].init(groups * 4);
+  if (threadIdx.x < mostStages) s.full[threadIdx.x].init(1), s.empty[threadIdx.x].init(groups * 4);
   fenceForCopies();
   __syncthreads();
 
   const SegmentArgs &a = h.product;
   const i64 tiles = tileCount<height, width>(a, form);
-  Ring ring;
+  Ring<form> ring;
   if (group == groups) {
     for (i64 i = blockIdx.x; threadIdx.x % 32 == 0 && i < tiles; i += gridDim.x)
       feed<form>(h, findTile<height, width>(a, form, i), s, memory, ring);
@@ -133,7 +138,7 @@ template <Form form> INLINE void multiply(const HopperArgs &h) {
     }
     Sums d = {};
     if (form != weightGrad || t.more()) sum<form>(d, a.schedule, t, s, memory, ring, group);
-    store<form>(d, h, t, memory + stages * stageBytes + group * 2 * boxBytes, turn, group);
+    store<form>(d, h, t, memory + stages<form> * stageBytes + group * outgoingBoxes<form> * boxBytes, turn, group);
   }
   awaitStores<0>();
 }
