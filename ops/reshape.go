@@ -42,21 +42,11 @@ func Reshape(x *Node, to tensor.Shape) (*Node, error) {
 
 func resolveShape(from, to []int) ([]int, error) {
 	shape, free := slices.Clone(to), slices.Index(to, -1)
-	rest := kernel.Product(from)
-	for axis, d := range to {
-		if axis == free {
-			continue
-		}
-		if d <= 0 || rest%d != 0 { // dividing cannot overflow, as multiplying could
-			rest = 0
-			break
-		}
-		rest /= d
+	if free >= 0 {
+		shape[free] = 1
+		shape[free] = kernel.Quotient(kernel.Product(from), shape)
 	}
-	if free >= 0 && rest > 0 {
-		shape[free], rest = rest, 1
-	}
-	if rest != 1 {
+	if kernel.Quotient(kernel.Product(from), shape) != 1 {
 		return nil, fmt.Errorf("x of shape %v cannot take shape %v", from, to)
 	}
 	return shape, nil

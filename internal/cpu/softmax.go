@@ -32,7 +32,8 @@ func (g *group[T]) normalize(tensor kernel.Buffer, x operand, y kernel.Buffer, s
 	last.x = g.keeping(x, last.out)
 	next := g.upcoming(tensor)
 	if g.ahead == 0 && last.x.Present() { // the first pass has read x, so memory is free for y
-		if next, last.next = g.cached(g.soon(y)), (prefetch{}); !g.columns && !g.split {
+		next, last.next = g.cached(g.soon(y)), prefetch{}
+		if !g.columns && !g.split {
 			// The last pass is short, so it takes on only the first half of the next row.
 			last.next = g.fetch(g.stride, []kernel.Buffer{tensor})
 			last.next.size /= 2

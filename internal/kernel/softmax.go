@@ -28,6 +28,18 @@ func Product(shape []int) int {
 	return n
 }
 
+// Quotient is how many tensors of a shape n elements make, or 0 if they make no
+// whole number or a size is not positive. Dividing cannot overflow, as Product could.
+func Quotient(n int, shape []int) int {
+	for _, d := range shape {
+		if d <= 0 || n%d != 0 {
+			return 0
+		}
+		n /= d
+	}
+	return n
+}
+
 // SoftMax sets Y to the softmax of Scale·X, or to its logarithm.
 type SoftMax struct {
 	Lines

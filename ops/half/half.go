@@ -40,15 +40,7 @@ func New(dt tensor.Dtype, values []float32, shape ...int) (*tensor.Dense, error)
 	if len(shape) == 0 {
 		shape = []int{len(values)}
 	}
-	rest := len(values)
-	for _, d := range shape {
-		if d <= 0 || rest%d != 0 {
-			rest = 0
-			break
-		}
-		rest /= d
-	}
-	if rest != 1 {
+	if kernel.Quotient(len(values), shape) != 1 {
 		return nil, fmt.Errorf("half.New: %d values do not fill shape %v", len(values), shape)
 	}
 	return convert("half.New", tensor.New(tensor.WithShape(shape...), tensor.WithBacking(values)), dt)
