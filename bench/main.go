@@ -17,7 +17,7 @@ import (
 
 type config struct {
 	device, python, filter string
-	native, plans          bool
+	native, plans, ranks   bool
 	budget                 time.Duration
 }
 
@@ -29,6 +29,7 @@ func main() {
 	flag.StringVar(&c.filter, "run", "", "run only the cases whose names match this regular expression")
 	flag.BoolVar(&c.native, "native", true, "on the CPU, time Gorgonia's own ops too")
 	flag.BoolVar(&c.plans, "plans", false, "instead, time a softmax under every plan, at many row lengths")
+	flag.BoolVar(&c.ranks, "ranks", false, "instead, under mpirun, time the sharded ops on all the ranks and on one")
 	flag.DurationVar(&c.budget, "time", time.Second, "time to spend on each contender in each case")
 	flag.Parse()
 	if err := run(c, os.Stdout); err != nil {
@@ -47,6 +48,9 @@ func run(c config, out io.Writer) (err error) {
 	}
 	defer func() { err = errors.Join(err, dev.close()) }()
 	s := suite{config: c, dev: dev}
+	if c.ranks {
+		return s.compareRanks(out)
+	}
 	if c.plans {
 		return s.comparePlans(out, filter)
 	}

@@ -8,6 +8,7 @@ import (
 	"gorgonia.org/gorgonia"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/param"
 )
 
 // AdamW is Adam with decoupled weight decay, as PyTorch computes it. It updates
@@ -19,7 +20,7 @@ type AdamW struct {
 	Epsilon      float64
 	WeightDecay  float64
 
-	states map[stateKey]*moments
+	states map[param.Key]*moments
 }
 
 var _ gorgonia.Solver = (*AdamW)(nil)
@@ -29,23 +30,16 @@ func NewAdamW(learningRate float64) *AdamW {
 	return &AdamW{LearningRate: learningRate, Beta1: 0.9, Beta2: 0.999, Epsilon: 1e-8, WeightDecay: 0.01}
 }
 
-// stateKey knows a parameter by name, so that graphs which share it share its state.
-type stateKey struct {
-	name       string
-	spec       string
-	occurrence int // among those that agree on the rest
-}
-
 // Step updates the weights, and then clears gradients that are in host memory,
 // as Gorgonia's solvers do. If any argument is bad, no weight changes.
 func (o *AdamW) Step(model []gorgonia.ValueGrad) error {
-	updates, err := newUpdates(model)
+	updates, err := param.List(model)
 	err = errors.Join(o.check(), err)
 	for i := 0; err == nil && i < len(updates); i++ {
 		err = o.apply(updates[i])
 	}
 	if err == nil { // only now, because without dual values two parameters may share one gradient
-		err = clearGradients(updates)
+		err = param.ClearGradients(updates)
 	}
 	if err != nil {
 		return fmt.Errorf("nn.AdamW: %w", err)
@@ -68,17 +62,17 @@ func (o *AdamW) check() error {
 	return nil
 }
 
-func (o *AdamW) apply(u update) error {
+func (o *AdamW) apply(u param.Param) error {
 	if o.states == nil {
-		o.states = map[stateKey]*moments{}
+		o.states = map[param.Key]*moments{}
 	}
-	state := o.states[u.key]
+	state := o.states[u.Key]
 	if state == nil {
 		state = new(moments)
-		o.states[u.key] = state
+		o.states[u.Key] = state
 	}
 	step := float64(state.steps + 1)
-	err := u.run(state, func(w, g, m, v kernel.Buffer) kernel.Call {
+	err := update(u, state, func(w, g, m, v kernel.Buffer) kernel.Call {
 		return kernel.AdamW{
 			Beta1: o.Beta1, Beta2: o.Beta2, GradScale: 1, Epsilon: o.Epsilon,
 			Decay:     1 - o.LearningRate*o.WeightDecay,
@@ -88,7 +82,7 @@ func (o *AdamW) apply(u update) error {
 		}
 	})
 	if err != nil {
-		return fmt.Errorf("%s: %w", u.key.name, err)
+		return fmt.Errorf("%s: %w", u.Name, err)
 	}
 	state.steps++
 	return nil

@@ -112,7 +112,7 @@ func (l *MoE) forward(x *Node, balanced bool) (parts MoEParts, err error) {
 }
 
 func picking(ids *Node) Layer {
-	return layerFunc(func(table *Node) (*Node, error) { return gather(moeName, table, ids) })
+	return Func(func(table *Node) (*Node, error) { return gather(moeName, table, ids) })
 }
 
 // routing is the results of kernel.Route.

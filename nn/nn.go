@@ -19,9 +19,11 @@ type Layer interface {
 	Forward(x *Node) (*Node, error)
 }
 
-type layerFunc func(x *Node) (*Node, error)
+// Func makes a layer of a function.
+type Func func(x *Node) (*Node, error)
 
-func (f layerFunc) Forward(x *Node) (*Node, error) { return f(x) }
+// Forward implements [Layer].
+func (f Func) Forward(x *Node) (*Node, error) { return f(x) }
 
 // Sequential applies its layers in order.
 type Sequential []Layer

@@ -9,8 +9,8 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
-	"github.com/fusegrad/fusegrad/internal/cpu"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/param"
 	"github.com/fusegrad/fusegrad/internal/value"
 )
 
@@ -106,7 +106,7 @@ func (s *LossScaler) step(model []gorgonia.ValueGrad) error {
 	if len(s.nodes) == 0 {
 		return errors.New("no loss was scaled; differentiate the result of Scale")
 	}
-	updates, err := newUpdates(model)
+	updates, err := param.List(model)
 	if err != nil {
 		return err
 	}
@@ -116,7 +116,7 @@ func (s *LossScaler) step(model []gorgonia.ValueGrad) error {
 	}
 	if !finite {
 		s.good, s.skipped = 0, s.skipped+1
-		return errors.Join(clearGradients(updates), s.setFactor(s.factor/2))
+		return errors.Join(param.ClearGradients(updates), s.setFactor(s.factor/2))
 	}
 	if err := s.solver.Step(model); err != nil {
 		return err
@@ -129,41 +129,20 @@ func (s *LossScaler) step(model []gorgonia.ValueGrad) error {
 }
 
 // rescale multiplies each gradient by factor where it lives, once even if it is shared, and reports whether all are finite.
-func rescale(updates []update, factor float64) (finite bool, err error) {
-	for _, u := range updates {
-		if u.borrowedGrad {
-			return false, fmt.Errorf("the gradient of %s is not that of a scaled loss", u.key.name)
+func rescale(params []param.Param, factor float64) (finite bool, err error) {
+	nonFinite := kernel.NewHost(kernel.Int32, 1)
+	err = param.Change(params, func(all []param.Gradients) (err error) {
+		for _, g := range all {
+			err = errors.Join(err, g.Run("nn.LossScaler", kernel.WithScratch(nonFinite.Bytes(), func(scratch kernel.Buffer) kernel.Call {
+				flag := scratch.As(kernel.Int32)
+				calls := kernel.Sequence{kernel.Upload(flag, nonFinite)}
+				for _, b := range g.Buffers {
+					calls = append(calls, kernel.Rescale{Factor: factor, X: b, NonFinite: flag})
+				}
+				return append(calls, kernel.Download(nonFinite, flag))
+			})))
 		}
-	}
-	nonFinite, seen := kernel.NewHost(kernel.Int32, 1), map[uintptr]bool{}
-	onDevices := map[kernel.Device][]kernel.Buffer{}
-	for _, u := range updates {
-		if seen[u.grad.Uintptr()] {
-			continue
-		}
-		seen[u.grad.Uintptr()] = true
-		if r, ok := u.grad.(*value.Resident); ok {
-			onDevices[r.Device] = append(onDevices[r.Device], r.Buffer)
-			continue
-		}
-		err = errors.Join(err, u.spec.Update(u.grad, func(g kernel.Buffer) error {
-			return cpu.Backend{}.Run("", kernel.Rescale{Factor: factor, X: g, NonFinite: nonFinite})
-		}))
-	}
-	for d, grads := range onDevices {
-		err = errors.Join(err, d.Use(func() error { return rescaleOn(d, grads, factor, nonFinite) }))
-	}
-	return nonFinite.Index(0) == 0, err
-}
-
-func rescaleOn(d kernel.Device, grads []kernel.Buffer, factor float64, nonFinite kernel.Buffer) error {
-	flag, err := d.Alloc(kernel.Int32, 1)
-	if err != nil {
 		return err
-	}
-	err = d.Upload(flag, nonFinite)
-	for _, g := range grads {
-		err = errors.Join(err, d.Run("nn.LossScaler", kernel.Rescale{Factor: factor, X: g, NonFinite: flag}))
-	}
-	return errors.Join(err, d.Download(nonFinite, flag), d.Free(flag))
+	})
+	return nonFinite.Index(0) == 0, err
 }

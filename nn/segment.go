@@ -28,7 +28,7 @@ func NewSegmentLinear(params *Params, name string, count, in, out int) (*Segment
 
 // Over returns the layer for inputs whose rows segments cuts up, which ties it to one graph.
 func (l *SegmentLinear) Over(segments *Node, opts ...ops.SegmentOption) Layer {
-	return layerFunc(func(x *Node) (*Node, error) {
+	return Func(func(x *Node) (*Node, error) {
 		weight, err := l.weightFor(x)
 		if err != nil {
 			return nil, fmt.Errorf("nn.SegmentLinear: %w", err)
@@ -76,7 +76,7 @@ func NewMultiLoRA(params *Params, name string, base *Linear, adapters, rank int)
 // Over returns the layer for inputs whose rows segments cuts up, which ties it to
 // one graph. ops.WithWeightIndices chooses each run's adapter.
 func (l *MultiLoRA) Over(segments *Node, opts ...ops.SegmentOption) Layer {
-	return layerFunc(func(x *Node) (*Node, error) {
+	return Func(func(x *Node) (*Node, error) {
 		if l == nil {
 			return nil, errors.New("nn.MultiLoRA: the layer is nil")
 		}

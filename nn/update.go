@@ -5,96 +5,25 @@ import (
 	"fmt"
 	"runtime"
 
-	"gorgonia.org/gorgonia"
-
 	"github.com/fusegrad/fusegrad/internal/cpu"
 	"github.com/fusegrad/fusegrad/internal/kernel"
-	"github.com/fusegrad/fusegrad/internal/native"
+	"github.com/fusegrad/fusegrad/internal/param"
 	"github.com/fusegrad/fusegrad/internal/value"
 )
 
-// update is one parameter's part of a solver step, wherever its weights and gradient live.
-type update struct {
-	key           stateKey
-	spec          value.Spec
-	weights, grad gorgonia.Value
-	borrowedGrad  bool
-}
-
-func newUpdates(model []gorgonia.ValueGrad) ([]update, error) {
-	updates, keys := make([]update, len(model)), map[stateKey]bool{}
-	for i, p := range model {
-		n, isNode := p.(*Node)
-		if p == nil || isNode && n == nil {
-			return nil, fmt.Errorf("parameter %d is nil", i)
-		}
-		var key stateKey
-		if named, ok := p.(gorgonia.Namer); ok {
-			key.name = named.Name()
-		}
-		u, err := newUpdate(p)
-		if err == nil && repeats(u, updates[:i]) {
-			err = errors.New("its weights are listed twice")
-		}
-		if err != nil {
-			return nil, fmt.Errorf("parameter %d (%s): %w", i, key.name, err)
-		}
-		for key.spec = fmt.Sprint(u.spec); keys[key]; {
-			key.occurrence++
-		}
-		u.key = key
-		keys[key], updates[i] = true, u
-	}
-	return updates, nil
-}
-
-func repeats(u update, earlier []update) bool {
-	for _, other := range earlier {
-		if u.weights == other.weights || value.Address(u.weights) != nil && value.Address(u.weights) == value.Address(other.weights) {
-			return true
-		}
-	}
-	return false
-}
-
-func newUpdate(p gorgonia.ValueGrad) (u update, err error) {
-	if u.weights = p.Value(); u.weights == nil {
-		return u, errors.New("it has no value")
-	}
-	if u.grad, err = p.Grad(); err != nil || u.grad == nil {
-		return u, errors.New("it has no gradient; call gorgonia.Grad and run the machine first")
-	}
-	if u.spec = (value.Spec{Dtype: u.weights.Dtype(), Shape: u.weights.Shape()}); !u.spec.Type().IsFloat() {
-		return u, fmt.Errorf("it has type %v; want float32 or float64", u.spec.Dtype)
-	}
-	if u.spec.Type().IsHalf() {
-		return u, fmt.Errorf("it has type %v, in which small steps are lost; keep float32 weights and cast them", u.spec.Dtype)
-	}
-	if n, ok := p.(*Node); ok && n.Deriv() != nil && n.Deriv().Value() == u.grad {
-		// The gradient node may be an input or a constant, whose value is not ours to clear.
-		u.borrowedGrad = n.Deriv().IsVar() || native.IsConstant(n.Deriv())
-	}
-	if err := u.spec.Check(u.weights); err != nil {
-		return u, fmt.Errorf("its value %w", err)
-	}
-	if err := u.spec.Check(u.grad); err != nil {
-		return u, fmt.Errorf("its gradient %w", err)
-	}
-	return u, nil
-}
-
 type updateFunc func(w, g, m, v kernel.Buffer) kernel.Call
 
-func (u update) run(state *moments, call updateFunc) error {
-	w, onDevice := u.weights.(*value.Resident)
+// update runs a solver's kernel where the weights live.
+func update(u param.Param, state *moments, call updateFunc) error {
+	w, onDevice := u.Weights.(*value.Resident)
 	var device kernel.Device
 	if onDevice {
 		device = w.Device
 	}
-	if err := state.moveTo(device, u.spec); err != nil {
+	if err := state.moveTo(device, u.Spec); err != nil {
 		return err
 	}
-	g, gradOnDevice := u.grad.(*value.Resident)
+	g, gradOnDevice := u.Grad.(*value.Resident)
 	if onDevice && gradOnDevice && g.Device == device {
 		return device.Use(func() error {
 			w.Changed = true
@@ -102,12 +31,12 @@ func (u update) run(state *moments, call updateFunc) error {
 		})
 	}
 
-	grad, err := u.spec.Fetch(u.grad)
+	grad, err := u.Spec.Fetch(u.Grad)
 	if err != nil {
 		return err
 	}
 	if !onDevice {
-		return u.spec.Update(u.weights, func(w kernel.Buffer) error {
+		return u.Spec.Update(u.Weights, func(w kernel.Buffer) error {
 			return cpu.Backend{}.Run("nn.AdamW", call(w, grad, state.m, state.v))
 		})
 	}
@@ -122,16 +51,6 @@ func (u update) run(state *moments, call updateFunc) error {
 		}
 		return errors.Join(err, device.Free(staged))
 	})
-}
-
-// clearGradients clears those in host memory, where they may be accumulating.
-func clearGradients(updates []update) (err error) {
-	for _, u := range updates {
-		if _, onDevice := u.grad.(*value.Resident); !onDevice && !u.borrowedGrad {
-			err = errors.Join(err, u.spec.Update(u.grad, func(g kernel.Buffer) error { return cpu.Backend{}.Run("", kernel.Fill{Dst: g}) }))
-		}
-	}
-	return err
 }
 
 // moments is the solver's state for one parameter.

@@ -10,18 +10,6 @@ const defaultScratchLimit = 32 << 20
 // invalid is the error of an op's arguments.
 func invalid(op string, err error) error { return fmt.Errorf("%s: %w", op, err) }
 
-func applyOptions[Settings any, Option ~func(*Settings) error](s *Settings, opts []Option) error {
-	for i, opt := range opts {
-		if opt == nil {
-			return fmt.Errorf("option %d is nil", i)
-		}
-		if err := opt(s); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // within checks a number that must be in [low, high].
 func within(what string, v, low, high float64, want string) error {
 	if !(v >= low && v <= high) {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/option"
 	"github.com/fusegrad/fusegrad/internal/value"
 )
 
@@ -55,7 +56,7 @@ func CrossEntropyParts(logits, labels *Node, opts ...LossOption) (LossParts, err
 }
 
 type crossEntropy struct {
-	lossOptions
+	option.Loss
 	rows  tensor.Shape
 	pack  adapter.Pack
 	sweep kernel.Sweep
@@ -71,34 +72,43 @@ func (l *crossEntropy) reduced(plane kernel.Plane, total kernel.Total) (int, ten
 
 func newCrossEntropy(name string, logits, labels *Node, opts []LossOption) (*crossEntropy, error) {
 	l := new(crossEntropy)
-	if err := l.check(logits, labels, opts); err != nil {
+	err := l.check(logits, labels, opts)
+	if name = l.Shard.Name(name); err != nil {
 		return nil, invalid(name, err)
 	}
 	inputs, read := []*Node{logits, labels}, []int{0, 1}
-	for _, optional := range []*Node{l.weights, l.lse} {
+	for _, optional := range []*Node{l.Weights, l.LSE} {
 		if optional != nil {
 			inputs, read = append(inputs, optional), append(read, len(inputs))
 		}
 	}
 	forward := func(a adapter.Args, upstream float64) kernel.Call {
-		return kernel.CrossEntropy{LossParams: l.params(), LossInputs: l.inputs(a), State: a.Out, Upstream: upstream, DX: a.Grad}
+		return l.Shard.CrossEntropy(kernel.CrossEntropy{LossParams: l.params(), LossInputs: l.inputs(a), State: a.Out, Upstream: upstream, DX: a.Grad})
 	}
 	grad := adapter.Grad{
-		Inputs: read, Output: true, Early: forward,
+		Inputs: read, Output: true, Early: l.early(forward),
 		Kernel: func(a adapter.Args) kernel.Call {
 			return kernel.CrossEntropyGrad{LossParams: l.params(), LossInputs: l.inputs(a), State: a.Out, Upstream: l.upstream(a), DX: a.Grad}
 		},
 	}
-	if l.inPlace {
+	if l.InPlace {
 		grad.Over = adapter.OverInput
 	}
-	var err error
 	l.pack, err = adapter.ApplyPack(adapter.Def{
-		Name: name, Params: fmt.Sprint(l.LossParams, l.weights != nil, l.inPlace), Dtype: value.Compute(logits.Dtype()), Sweep: &l.sweep,
-		Forward: func(a adapter.Args) kernel.Call { return forward(a, 0) },
-		Grads:   []adapter.Grad{grad},
+		Name: name, Params: fmt.Sprint(l.LossParams, l.Weights != nil, l.InPlace), Dtype: value.Compute(logits.Dtype()), Sweep: &l.sweep,
+		Collective: l.Shard.Collective,
+		Forward:    func(a adapter.Args) kernel.Call { return forward(a, 0) },
+		Grads:      []adapter.Grad{grad},
 	}, l.StateLen(), inputs...)
 	return l, err
+}
+
+// early rules out a gradient in the forward pass where that sees only a part of each row.
+func (l *crossEntropy) early(call func(adapter.Args, float64) kernel.Call) func(adapter.Args, float64) kernel.Call {
+	if l.SharesClasses {
+		return nil
+	}
+	return call
 }
 
 func (l *crossEntropy) params() kernel.LossParams {
@@ -110,10 +120,10 @@ func (l *crossEntropy) params() kernel.LossParams {
 func (l *crossEntropy) inputs(a adapter.Args) kernel.LossInputs {
 	in := kernel.LossInputs{Logits: a.In[0], Labels: a.In[1]}
 	rest := a.In[2:]
-	if l.weights != nil {
+	if l.Weights != nil {
 		in.Weights, rest = rest[0], rest[1:]
 	}
-	if l.lse != nil {
+	if l.LSE != nil {
 		in.LSE = rest[0]
 	}
 	return in
@@ -126,10 +136,10 @@ func (l *crossEntropy) upstream(a adapter.Args) kernel.Buffer {
 }
 
 func (l *crossEntropy) check(logits, labels *Node, opts []LossOption) (err error) {
-	if l.lossOptions, err = newLossOptions(opts); err != nil {
+	if l.Loss, err = newLossOptions(opts); err != nil {
 		return err
 	}
-	if l.bias != nil || l.scratchLimit != 0 {
+	if l.Bias != nil || l.ScratchLimit != 0 {
 		return errors.New("WithBias and WithScratchLimit apply only to LinearCrossEntropy")
 	}
 	x, err := adapter.DescribeFloat("logits", logits)
@@ -145,23 +155,26 @@ func (l *crossEntropy) checkOperands(x adapter.Operand, labels *Node) error {
 		return err
 	}
 	l.rows = x.Shape[:last]
-	l.Rows, l.Classes = kernel.Product(l.rows), x.Shape[last]
+	whole, start := l.Shard.Locate(x.Shape)
+	l.Rows, l.Classes = kernel.Product(l.rows), whole[last]
+	l.Tile.FirstClass, l.Tile.Classes = start[last], x.Shape[last]
+	l.SharesClasses, l.SharesRows = l.Shard.SameRows != nil, l.Shard.OtherRows != nil && l.Reduction == kernel.ReduceMean
 	if err := l.checkLabels(x, labels); err != nil {
 		return err
 	}
-	if l.lse != nil && (l.Scale != 1 || l.Cap != 0) {
+	if l.LSE != nil && (l.Scale != 1 || l.Cap != 0) {
 		return fmt.Errorf("a precomputed LSE is of the raw logits, so it cannot go with logit scale %v and soft cap %v", l.Scale, l.Cap)
 	}
 	l.sweep = *x.Sweep(last)
 	l.sweep.Writes, l.sweep.Loss = true, true
-	if w, err := adapter.Describe("", l.weights); err == nil && w.Dtype == x.Dtype {
-		if l.weights, err = Cast(l.weights, x.Wide()); err != nil {
+	if w, err := adapter.Describe("", l.Weights); err == nil && w.Dtype == x.Dtype {
+		if l.Weights, err = Cast(l.Weights, x.Wide()); err != nil {
 			return err
 		}
 	}
 	return errors.Join(
-		checkOptional("the LSE", l.lse, x.Wide(), l.rows),
-		checkOptional("the class weights node", l.weights, x.Wide(), tensor.Shape{l.Classes}),
+		checkOptional("the LSE", l.LSE, x.Wide(), l.rows),
+		checkOptional("the class weights node", l.Weights, x.Wide(), tensor.Shape{l.Classes}),
 	)
 }
 
@@ -175,7 +188,7 @@ func (l *crossEntropy) checkLabels(logits adapter.Operand, labels *Node) error {
 	case !logits.GoesWith(y.Dtype) || !value.SameLayout(y.Shape, logits.Shape):
 		return fmt.Errorf("labels are %v %v; for logits %v %v, want int, int32 or int64 %v, or probabilities like the logits",
 			y.Dtype, []int(y.Shape), logits.Dtype, []int(logits.Shape), []int(l.rows))
-	case l.ignoreGiven:
+	case l.IgnoreGiven:
 		return fmt.Errorf("ignore index %d needs class labels, and labels are probabilities", l.Ignore)
 	default:
 		return nil

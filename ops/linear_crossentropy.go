@@ -21,22 +21,23 @@ import (
 // WithInPlaceBackward. The logits are rounded to the type of x, as a linear layer's
 // would be; the gradients of x, weight and any bias are each rounded once.
 func LinearCrossEntropy(x, weight, labels *Node, opts ...LossOption) (*Node, error) {
-	const name = "ops.LinearCrossEntropy"
 	l := new(linearLoss)
-	if err := l.check(x, weight, labels, opts); err != nil {
+	err := l.check(x, weight, labels, opts)
+	name := l.Shard.Name("ops.LinearCrossEntropy")
+	if err != nil {
 		return nil, invalid(name, err)
 	}
-	inputs := slices.DeleteFunc([]*Node{x, labels, l.weights, l.lse, weight, l.bias}, func(n *Node) bool { return n == nil })
-	if l.weightAt = len(inputs) - 1; l.bias != nil {
+	inputs := slices.DeleteFunc([]*Node{x, labels, l.Weights, l.LSE, weight, l.Bias}, func(n *Node) bool { return n == nil })
+	if l.weightAt = len(inputs) - 1; l.Bias != nil {
 		l.weightAt--
 	}
-	grad := adapter.Grad{Output: true, Early: l.call, Kernel: func(a adapter.Args) kernel.Call { return l.call(a, 0) }}
+	grad := adapter.Grad{Output: true, Early: l.early(l.call), Kernel: func(a adapter.Args) kernel.Call { return l.call(a, 0) }}
 	for i := range inputs {
 		grad.Inputs = append(grad.Inputs, i)
 	}
 	def := adapter.Def{
-		Name: name, Params: fmt.Sprint(l.LossParams, l.weights != nil, l.bias != nil, l.scratchLimit), Dtype: value.Compute(x.Dtype()),
-		Forward: grad.Kernel, Joint: true, Sweep: &l.sweep,
+		Name: name, Params: fmt.Sprint(l.LossParams, l.Weights != nil, l.Bias != nil, l.ScratchLimit), Dtype: value.Compute(x.Dtype()),
+		Forward: grad.Kernel, Joint: true, Sweep: &l.sweep, Collective: l.Shard.Collective,
 	}
 	for _, grad.Of = range append([]int{0}, grad.Inputs[l.weightAt:]...) {
 		def.Grads = append(def.Grads, grad)
@@ -56,7 +57,7 @@ type linearLoss struct {
 
 func (l *linearLoss) call(a adapter.Args, constant float64) kernel.Call {
 	c := linearloss.Call{
-		LossParams: l.params(), LossInputs: l.inputs(a), Sizes: l.sizes,
+		LossParams: l.params(), LossInputs: l.inputs(a), Sizes: l.sizes, Sharding: l.Shard.Sharding,
 		X: a.In[0], W: a.In[l.weightAt], State: a.Out, Constant: constant,
 	}
 	if a.Upstream.Present() {
@@ -65,7 +66,7 @@ func (l *linearLoss) call(a adapter.Args, constant float64) kernel.Call {
 	if a.Grads != nil {
 		c.DX, c.DW = a.Grads[0], a.Grads[1]
 	}
-	if l.bias != nil {
+	if l.Bias != nil {
 		if c.Bias = a.In[l.weightAt+1]; a.Grads != nil {
 			c.DBias = a.Grads[2]
 		}
@@ -74,10 +75,10 @@ func (l *linearLoss) call(a adapter.Args, constant float64) kernel.Call {
 }
 
 func (l *linearLoss) check(x, weight, labels *Node, opts []LossOption) (err error) {
-	if l.lossOptions, err = newLossOptions(opts); err != nil {
+	if l.Loss, err = newLossOptions(opts); err != nil {
 		return err
 	}
-	if l.inPlace {
+	if l.InPlace {
 		return errors.New("WithInPlaceBackward does not apply, since the logits are never held")
 	}
 	in, err := adapter.DescribeFloat("x", x)
@@ -99,9 +100,9 @@ func (l *linearLoss) check(x, weight, labels *Node, opts []LossOption) (err erro
 	if err := l.checkOperands(logits, labels); err != nil {
 		return err
 	}
-	if l.scratchLimit == 0 {
-		l.scratchLimit = defaultScratchLimit
+	if l.ScratchLimit == 0 {
+		l.ScratchLimit = defaultScratchLimit
 	}
-	l.sizes = linearloss.Sizes{Rows: l.Rows, Hidden: w.Shape[1], Classes: l.Classes, Type: l.sweep.Type, Limit: l.scratchLimit}
-	return errors.Join(checkOptional("the bias", l.bias, in.Dtype, tensor.Shape{l.Classes}), l.sizes.Check())
+	l.sizes = linearloss.Sizes{Rows: l.Rows, Hidden: w.Shape[1], Classes: w.Shape[0], Type: l.sweep.Type, Limit: l.ScratchLimit}
+	return errors.Join(checkOptional("the bias", l.Bias, in.Dtype, tensor.Shape{w.Shape[0]}), l.sizes.Check())
 }

@@ -6,6 +6,7 @@ import (
 	"math"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/option"
 )
 
 // Reduction says how the losses of the rows are combined.
@@ -21,27 +22,19 @@ const (
 )
 
 // LossOption changes a loss from its default.
-type LossOption func(*lossOptions) error
-
-type lossOptions struct {
-	kernel.LossParams
-	scratchLimit       int // 0 unless it is given
-	lse, weights, bias *Node
-	ignoreGiven        bool
-	inPlace            bool
-}
+type LossOption func(*option.Loss) error
 
 const defaultIgnoreIndex = -100
 
-func newLossOptions(opts []LossOption) (lossOptions, error) {
-	o := lossOptions{LossParams: kernel.LossParams{Scale: 1, Ignore: defaultIgnoreIndex}}
-	err := applyOptions(&o, opts)
+func newLossOptions(opts []LossOption) (option.Loss, error) {
+	o := option.Loss{LossParams: kernel.LossParams{Scale: 1, Ignore: defaultIgnoreIndex}}
+	err := option.Apply(&o, opts)
 	return o, err
 }
 
 // WithLabelSmoothing moves a share ε of each target evenly onto all classes.
 func WithLabelSmoothing(epsilon float64) LossOption {
-	return func(o *lossOptions) error {
+	return func(o *option.Loss) error {
 		o.Smoothing = epsilon
 		return within("label smoothing", epsilon, 0, 1, "a number in [0, 1]")
 	}
@@ -49,7 +42,7 @@ func WithLabelSmoothing(epsilon float64) LossOption {
 
 // WithLogitScale multiplies the logits by scale before anything else.
 func WithLogitScale(scale float64) LossOption {
-	return func(o *lossOptions) error {
+	return func(o *option.Loss) error {
 		o.Scale = scale
 		return finite("logit scale", scale)
 	}
@@ -58,7 +51,7 @@ func WithLogitScale(scale float64) LossOption {
 // WithZLoss adds weight·L² to each row's loss, where L is its log-sum-exp.
 // Class weights do not apply to this term.
 func WithZLoss(weight float64) LossOption {
-	return func(o *lossOptions) error {
+	return func(o *option.Loss) error {
 		o.ZLoss = weight
 		return within("z-loss weight", weight, 0, math.MaxFloat32, "a finite number, 0 or more")
 	}
@@ -66,7 +59,7 @@ func WithZLoss(weight float64) LossOption {
 
 // WithSoftCap replaces each scaled logit z by limit·tanh(z/limit). 0 means no cap.
 func WithSoftCap(limit float64) LossOption {
-	return func(o *lossOptions) error {
+	return func(o *option.Loss) error {
 		o.Cap = limit
 		return within("soft cap", limit, 0, math.MaxFloat32, "a finite number, 0 or more")
 	}
@@ -75,15 +68,15 @@ func WithSoftCap(limit float64) LossOption {
 // WithIgnoreIndex sets the label, −100 by default, of rows that have no loss
 // and no gradient, whatever their logits hold.
 func WithIgnoreIndex(label int) LossOption {
-	return func(o *lossOptions) error {
-		o.Ignore, o.ignoreGiven = int64(label), true
+	return func(o *option.Loss) error {
+		o.Ignore, o.IgnoreGiven = int64(label), true
 		return nil
 	}
 }
 
 // WithReduction replaces the default, [ReduceMean].
 func WithReduction(r Reduction) LossOption {
-	return func(o *lossOptions) error {
+	return func(o *option.Loss) error {
 		if r != ReduceMean && r != ReduceSum && r != ReduceNone {
 			return fmt.Errorf("reduction is %d; want ReduceMean, ReduceSum or ReduceNone", r)
 		}
@@ -96,8 +89,8 @@ func WithReduction(r Reduction) LossOption {
 // forward pass from computing it. The logits still get their whole gradient,
 // and lse gets none. It is float32 if the logits are of a half type. It cannot go with a logit scale or a soft cap.
 func WithLSE(lse *Node) LossOption {
-	return func(o *lossOptions) error {
-		if o.lse = lse; lse == nil {
+	return func(o *option.Loss) error {
+		if o.LSE = lse; lse == nil {
 			return errors.New("the LSE is nil")
 		}
 		return nil
@@ -108,8 +101,8 @@ func WithLSE(lse *Node) LossOption {
 // weights, which gets no gradient. With class labels the mean then divides by
 // the total weight of the labels, and is 0 if that is 0.
 func WithClassWeights(weights *Node) LossOption {
-	return func(o *lossOptions) error {
-		if o.weights = weights; weights == nil {
+	return func(o *option.Loss) error {
+		if o.Weights = weights; weights == nil {
 			return errors.New("the class weights are nil")
 		}
 		return nil
@@ -124,16 +117,16 @@ func WithClassWeights(weights *Node) LossOption {
 // it is given up: bind new logits with gorgonia.Let before every run. A
 // parameter with a dual value (gorgonia.BindDualValues) is never overwritten.
 func WithInPlaceBackward() LossOption {
-	return func(o *lossOptions) error {
-		o.inPlace = true
+	return func(o *option.Loss) error {
+		o.InPlace = true
 		return nil
 	}
 }
 
 // WithBias adds bias, one element for each class, to the logits of [LinearCrossEntropy].
 func WithBias(bias *Node) LossOption {
-	return func(o *lossOptions) error {
-		if o.bias = bias; bias == nil {
+	return func(o *option.Loss) error {
+		if o.Bias = bias; bias == nil {
 			return errors.New("the bias is nil")
 		}
 		return nil
@@ -143,8 +136,8 @@ func WithBias(bias *Node) LossOption {
 // WithScratchLimit bounds the working memory of [LinearCrossEntropy], in bytes. The
 // default is 32 MiB, which suits a CPU. A GPU wants larger tiles: give it 512 MiB or more.
 func WithScratchLimit(bytes int) LossOption {
-	return func(o *lossOptions) error {
-		if o.scratchLimit = bytes; bytes <= 0 {
+	return func(o *option.Loss) error {
+		if o.ScratchLimit = bytes; bytes <= 0 {
 			return fmt.Errorf("the scratch limit is %d bytes; want more than 0", bytes)
 		}
 		return nil

@@ -1,10 +1,12 @@
 package ops
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/option"
 )
 
 // ScaledSoftMax returns the softmax of scale·x along the last axis, without the
@@ -14,30 +16,52 @@ import (
 // whatever its upstream gradient is. A row with nothing visible, or with only
 // −Inf, is all zeros.
 func ScaledSoftMax(x *Node, scale float64, opts ...MaskOption) (*Node, error) {
-	const name = "ops.ScaledSoftMax"
+	m := new(masking)
+	err := option.Apply(&m.Mask, opts)
+	name := m.Shard.Name("ops.ScaledSoftMax")
+	if err = errors.Join(err, finite("scale", scale)); err != nil {
+		return nil, invalid(name, err)
+	}
 	in, axis, err := alongAxis(name, x, -1)
 	if err != nil {
 		return nil, err
 	}
-	if err := finite("scale", scale); err != nil {
-		return nil, invalid(name, err)
-	}
-	m, err := newMasking(in, opts)
-	if err != nil {
+	if err := m.layOut(in); err != nil {
 		return nil, invalid(name, err)
 	}
 	sweep := in.Sweep(axis)
 	sweep.Writes, sweep.Masked = true, true
+	inputs, rows := append([]*Node{x}, m.nodes()...), sweep.Outer
+	params := fmt.Sprint("scale ", scale, " ", m)
+	call := func(a adapter.Args, y, stats kernel.Buffer) kernel.MaskedSoftMax {
+		c := kernel.MaskedSoftMax{Lines: sweep.Lines, Masks: m.with(a.In[1:]), Scale: scale, X: a.In[0], Y: y}
+		if stats.Present() {
+			c.Peak, c.Sum = stats.Slice(0, rows), stats.Slice(rows, rows)
+		}
+		return c
+	}
+	forward := func(a adapter.Args) kernel.Call { return call(a, a.Out, kernel.Buffer{}) }
+	if m.Shard.SameRows != nil {
+		// The exchange has a node of its own, so that computing the result again needs no other process.
+		stats, err := adapter.Apply(adapter.Def{
+			Name: name, Params: "statistics " + params, Dtype: in.Wide(), Shape: []int{3, rows}, Collective: m.Shard.Collective,
+			Forward: func(a adapter.Args) kernel.Call {
+				return m.Shard.MaskedSoftMaxStats(call(a, kernel.Buffer{}, a.Out), a.Out.Slice(2*rows, rows))
+			},
+		}, inputs...)
+		if err != nil {
+			return nil, err
+		}
+		inputs = append(inputs, stats)
+		forward = func(a adapter.Args) kernel.Call { return call(a, a.Out, a.In[len(inputs)-1]) }
+	}
 	return adapter.Apply(adapter.Def{
-		Name: name, Params: fmt.Sprint("scale ", scale, " ", m), Dtype: in.Dtype, Shape: in.Shape, Sweep: sweep,
-		Forward: func(a adapter.Args) kernel.Call {
-			return kernel.MaskedSoftMax{Lines: sweep.Lines, Masks: m.with(a.In[1:]), Scale: scale, X: a.In[0], Y: a.Out}
-		},
+		Name: name, Params: params, Dtype: in.Dtype, Shape: in.Shape, Sweep: sweep, Collective: m.Shard.Collective, Forward: forward,
 		Grads: []adapter.Grad{{
 			Output: true, Over: adapter.OverUpstream,
 			Kernel: func(a adapter.Args) kernel.Call {
-				return kernel.MaskedSoftMaxGrad{Lines: sweep.Lines, Causal: m.Causal, Scale: scale, Y: a.Out, DY: a.Upstream, DX: a.Grad}
+				return m.Shard.MaskedSoftMaxGrad(kernel.MaskedSoftMaxGrad{Lines: sweep.Lines, Causal: m.Causal, Scale: scale, Y: a.Out, DY: a.Upstream, DX: a.Grad})
 			},
 		}},
-	}, append([]*Node{x}, m.nodes()...)...)
+	}, inputs...)
 }

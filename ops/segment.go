@@ -8,6 +8,7 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/option"
 )
 
 // SegmentMatMul multiplies each run of rows of x, which is [rows, in], by its own
@@ -20,7 +21,7 @@ import (
 func SegmentMatMul(x, weights, segments *Node, opts ...SegmentOption) (*Node, error) {
 	const name = "ops.SegmentMatMul"
 	s := &segmentProduct{Segments: kernel.Segments{SegmentTuning: kernel.SegmentTuning{ScratchLimit: defaultScratchLimit}}}
-	err := applyOptions(s, opts)
+	err := option.Apply(s, opts)
 	if err == nil {
 		err = s.checkMatrices(x, weights)
 	}

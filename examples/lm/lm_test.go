@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"io"
 	"math/rand/v2"
@@ -9,9 +10,12 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/fusegrad/fusegrad/internal/mpi"
+	"github.com/fusegrad/fusegrad/internal/mpitest"
 	"github.com/fusegrad/fusegrad/ops/cuda"
 )
 
@@ -66,6 +70,30 @@ func TestEveryWayOfTrainingFollowsOneCurve(t *testing.T) {
 			require.InEpsilonSlice(t, want.losses, got.losses, tolerance)
 			require.InEpsilon(t, want.after, got.after, tolerance)
 		})
+	}
+}
+
+func TestRanksFollowTheCurveOfOneProcess(t *testing.T) {
+	const wantVariable = "FUSEGRAD_TEST_LOSSES"
+	c := config{text: sentences(t), device: "cpu", dtype: "f32", steps: 30, seed: 1}
+	if cuda.Count() > 0 {
+		c.device = "cuda"
+	}
+	o, err := run(c, io.Discard)
+	require.NoError(t, err)
+	losses := append(o.losses, o.after)
+	if mpi.Launched() {
+		var want []float64
+		require.NoError(t, json.Unmarshal([]byte(os.Getenv(wantVariable)), &want))
+		require.InEpsilonSlice(t, want, losses, 1e-4)
+		return
+	}
+	want, err := json.Marshal(losses)
+	require.NoError(t, err)
+	for _, ranks := range []int{3, 4} {
+		output, err := mpitest.Launch(t, ranks, time.Minute, []string{wantVariable + "=" + string(want)})
+		require.NoError(t, err, output)
+		require.Equal(t, ranks, strings.Count(output, "PASS"), output)
 	}
 }
 

@@ -1,4 +1,4 @@
-// Command lm trains a small next-word model through the fused ops.
+// Command lm trains a small next-word model through the fused ops. Under mpirun, the ranks share each batch.
 package main
 
 import (
@@ -16,6 +16,7 @@ import (
 
 	"github.com/fusegrad/fusegrad/examples/internal/corpus"
 	"github.com/fusegrad/fusegrad/examples/internal/device"
+	"github.com/fusegrad/fusegrad/ops/dist"
 	"github.com/fusegrad/fusegrad/ops/half"
 )
 
@@ -28,7 +29,7 @@ type config struct {
 
 var dtypes = map[string]tensor.Dtype{"f32": tensor.Float32, "bf16": half.BFloat16, "f16": half.Float16}
 
-func (c config) check() error {
+func (c config) check(ranks int) error {
 	switch _, known := dtypes[c.dtype]; {
 	case c.steps < 0:
 		return fmt.Errorf("-steps is %d; want a positive number", c.steps)
@@ -36,6 +37,8 @@ func (c config) check() error {
 		return fmt.Errorf("-dtype is %q; want f32, bf16 or f16", c.dtype)
 	case c.native && c.dtype != "f32":
 		return fmt.Errorf("-native cannot go with -dtype %s: Gorgonia's own ops have no half types", c.dtype)
+	case c.native && ranks > 1:
+		return errors.New("-native cannot go with mpirun")
 	default:
 		return nil
 	}
@@ -66,8 +69,19 @@ type outcome struct {
 }
 
 func run(c config, out io.Writer) (o outcome, err error) {
+	err = dist.Run(func(w *dist.World) (err error) {
+		if w.Rank() > 0 {
+			out = io.Discard
+		}
+		o, err = runRank(c, w, out)
+		return err
+	})
+	return o, err
+}
+
+func runRank(c config, w *dist.World, out io.Writer) (o outcome, err error) {
 	say := log.New(out, "", 0).Printf
-	if err := c.check(); err != nil {
+	if err := c.check(w.Size()); err != nil {
 		return o, err
 	}
 	if c.text == "" {
@@ -82,17 +96,20 @@ func run(c config, out io.Writer) (o outcome, err error) {
 	if c.steps == 0 {
 		c.steps = min(max(3*len(data.training)/batchSize, 100), 1000)
 	}
-	dev, err := device.Open(c.device)
+	dev, err := device.Open(c.device, w.LocalRank())
 	if err != nil {
 		return o, err
 	}
 	defer func() { err = errors.Join(err, dev.Close()) }()
-	t, err := newTrainer(c, dev, data)
+	t, err := newTrainer(c, w, dev, data)
 	if err != nil {
 		return o, err
 	}
 	say("%s: %d words, %d held out, vocabulary %d", filepath.Base(c.text), len(data.ids), len(data.heldOut), len(data.Words))
 	say("training on %s in %s with %s ops", dev.Name(), c.dtype, map[bool]string{false: "fused", true: "Gorgonia's own"}[c.native])
+	if w.Size() > 1 {
+		say("%d ranks share each batch of %d words", w.Size(), batchSize)
+	}
 
 	if o.before, err = t.perplexity(); err != nil {
 		return o, err

@@ -7,6 +7,8 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/nn"
+	"github.com/fusegrad/fusegrad/ops"
+	"github.com/fusegrad/fusegrad/ops/dist"
 )
 
 const (
@@ -51,12 +53,16 @@ type objective struct {
 	setLabels func(labels []int) error
 }
 
-func (m *model) fusedLoss(contexts *gorgonia.Node) (objective, error) {
-	labels := intVector(contexts.Graph(), "labels", batchSize)
-	loss, err := nn.Sequential{
-		m.features(),
-		nn.LinearCrossEntropyLoss{Output: m.output, Labels: labels},
-	}.Forward(contexts)
+// fusedLoss is the mean over the rows of all ranks.
+func (m *model) fusedLoss(contexts *gorgonia.Node, logits dist.Partition) (objective, error) {
+	g, must := contexts.Graph(), gorgonia.Must
+	labels := intVector(g, "labels", logits.Shape()[0])
+	x, err := m.features().Forward(contexts)
+	if err != nil {
+		return objective{}, err
+	}
+	cast := func(p *nn.Param) *gorgonia.Node { return must(ops.Cast(must(p.Node(g)), m.activations)) }
+	loss, err := logits.LinearCrossEntropy(x, cast(m.output.Weight), labels, ops.WithBias(cast(m.output.Bias)))
 	return objective{loss, func(ids []int) error { return letInts(labels, ids) }}, err
 }
 

@@ -6,10 +6,11 @@ import (
 
 	"github.com/fusegrad/fusegrad/grad/native"
 	"github.com/fusegrad/fusegrad/nn"
+	"github.com/fusegrad/fusegrad/ops/dist"
 )
 
 // nativeLoss is fusedLoss in Gorgonia's own ops, on the same weights. It needs one-hot labels.
-func (m *model) nativeLoss(contexts *gorgonia.Node) (objective, error) {
+func (m *model) nativeLoss(contexts *gorgonia.Node, _ dist.Partition) (objective, error) {
 	g, must := contexts.Graph(), gorgonia.Must
 	linear := func(l *nn.Linear, x *gorgonia.Node) *gorgonia.Node {
 		return must(native.Linear(x, must(l.Weight.Node(g)), must(l.Bias.Node(g))))

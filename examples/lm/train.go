@@ -6,9 +6,11 @@ import (
 	"slices"
 
 	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/examples/internal/device"
 	"github.com/fusegrad/fusegrad/nn"
+	"github.com/fusegrad/fusegrad/ops/dist"
 	"github.com/fusegrad/fusegrad/ops/half"
 )
 
@@ -23,24 +25,33 @@ type trainer struct {
 	*model
 	dev                  device.Device
 	data                 *dataset
+	mesh                 *dist.Mesh
+	logits               dist.Partition
 	random               *rand.Rand
 	training, evaluation *lossGraph
 	adamW                *nn.AdamW
-	solver               gorgonia.Solver // adamW, behind a loss scaler for float16
+	solver               gorgonia.Solver // adamW, behind the sum over the ranks, and a loss scaler for float16
 }
 
 // lossGraph computes the loss of one batch. Two of them share the model's weights.
 type lossGraph struct {
 	objective
-	contexts *gorgonia.Node
-	weights  gorgonia.Nodes
-	value    gorgonia.Value
-	vm       gorgonia.VM
+	first, rows int // this rank's part of the batch
+	contexts    *gorgonia.Node
+	weights     gorgonia.Nodes
+	value       gorgonia.Value
+	vm          gorgonia.VM
 }
 
-func newTrainer(c config, dev device.Device, data *dataset) (t *trainer, err error) {
+func newTrainer(c config, w *dist.World, dev device.Device, data *dataset) (t *trainer, err error) {
 	t = &trainer{config: c, dev: dev, data: data, random: rand.New(rand.NewPCG(c.seed, 0))}
 	if t.model, err = newModel(len(data.Words), dtypes[c.dtype], c.seed); err != nil {
+		return nil, err
+	}
+	if t.mesh, err = w.Mesh(dist.Axis{Name: "data", Size: -1}); err != nil {
+		return nil, err
+	}
+	if t.logits, err = t.mesh.Partition(tensor.Shape{batchSize, len(data.Words)}, dist.Spec{"data"}); err != nil {
 		return nil, err
 	}
 	t.adamW = nn.NewAdamW(learningRate)
@@ -57,8 +68,9 @@ func (t *trainer) newLossGraph(withGradients bool) (l *lossGraph, err error) {
 	if t.native {
 		build = t.nativeLoss
 	}
-	l = &lossGraph{contexts: intVector(g, "contexts", batchSize*contextWords)}
-	if l.objective, err = build(l.contexts); err != nil {
+	l = &lossGraph{first: t.logits.Start()[0], rows: t.logits.Shape()[0]}
+	l.contexts = intVector(g, "contexts", l.rows*contextWords)
+	if l.objective, err = build(l.contexts, t.logits); err != nil {
 		return nil, err
 	}
 	gorgonia.Read(l.loss, &l.value)
@@ -79,6 +91,9 @@ func (t *trainer) differentiate(cost *gorgonia.Node, weights gorgonia.Nodes) (er
 		}
 		t.solver = scaler
 	}
+	if t.solver, err = t.mesh.DataParallel(t.solver, "data"); err != nil {
+		return err
+	}
 	_, err = gorgonia.Grad(cost, weights...)
 	return err
 }
@@ -90,10 +105,10 @@ func (l *lossGraph) run(ids, positions []int) (float64, error) {
 		copy(contexts[row*contextWords:], ids[at-contextWords:at])
 		labels[row] = ids[at]
 	}
-	if err := letInts(l.contexts, contexts); err != nil {
+	if err := letInts(l.contexts, contexts[l.first*contextWords:][:l.rows*contextWords]); err != nil {
 		return 0, err
 	}
-	if err := l.setLabels(labels); err != nil {
+	if err := l.setLabels(labels[l.first:][:l.rows]); err != nil {
 		return 0, err
 	}
 	l.vm.Reset()

@@ -84,7 +84,7 @@ func run(c config, out io.Writer) (s step, err error) {
 	if err := build(c, params, points, labels, &s); err != nil {
 		return s, err
 	}
-	dev, err := device.Open(c.device)
+	dev, err := device.Open(c.device, 0)
 	if err != nil {
 		return s, err
 	}

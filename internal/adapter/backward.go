@@ -29,7 +29,8 @@ func newBackward(f *forward, position int, inputs gorgonia.Nodes, output, upstre
 	b := &backward{fwd: f, grad: g, position: position, listed: g.Inputs}
 	b.base = base{
 		name: f.name, label: fmt.Sprintf("∂%s/∂%d", f.label, g.Of), overwrites: -1,
-		out: spec{value.SpecOf(inputs[g.Of]), inputs[g.Of].Type()},
+		ordered: f.ordered && f.def.Collective.Backward,
+		out:     spec{value.SpecOf(inputs[g.Of]), inputs[g.Of].Type()},
 	}
 	children := gorgonia.Nodes{upstream}
 	if g.Output {
@@ -79,7 +80,7 @@ func (b *backward) args(children []kernel.Buffer) Args {
 
 // reads reports whether the kernel itself reads child i.
 func (b *backward) reads(i int) bool {
-	return i < b.Arity()-len(b.listed) || slices.Contains(b.grad.Inputs, b.listed[i-b.Arity()+len(b.listed)])
+	return i == 0 || i == 1 && b.grad.Output || slices.ContainsFunc(b.grad.Inputs, func(input int) bool { return b.childOf(input) == i })
 }
 
 func (b *backward) Do(values ...gorgonia.Value) (gorgonia.Value, error) {

@@ -35,7 +35,8 @@ func specFor(dt tensor.Dtype, shape tensor.Shape) spec {
 type base struct {
 	name, label string
 	out         spec
-	overwrites  int // the child whose memory the output may take, or −1
+	overwrites  int  // the child whose memory the output may take, or −1
+	ordered     bool // see Collective
 
 	node     *Node
 	children gorgonia.Nodes
@@ -63,6 +64,12 @@ func (b *base) attach(op gorgonia.Op, children gorgonia.Nodes) (*Node, error) {
 	}
 	if g == nil {
 		return nil, errors.New("every argument is a constant outside any graph; add one with gorgonia.In")
+	}
+	if b.ordered {
+		var err error
+		if children, err = afterLastCollective(g, children); err != nil {
+			return nil, err
+		}
 	}
 	for _, child := range children {
 		b.specs = append(b.specs, value.SpecOf(child))

@@ -32,7 +32,8 @@ type Def struct {
 	// overwrite nothing; one call of Kernel or Early fills all that are wanted.
 	Joint bool
 	// Sweep, if the op has a plan, is what its kernels take their lines from.
-	Sweep *kernel.Sweep
+	Sweep      *kernel.Sweep
+	Collective *Collective
 
 	packed     bool // only part nodes read the output
 	readsInput bool
@@ -89,6 +90,9 @@ func apply(def *Def, inputs []*Node) (n *Node, err error) {
 		}
 	}
 	f.base = base{name: def.Name, label: def.Name + "{" + def.Params + "}", out: specFor(def.Dtype, def.Shape), overwrites: -1}
+	if f.ordered = def.Collective != nil; f.ordered {
+		def.Collective.watchAll(def)
+	}
 	if def.InPlace {
 		f.overwrites = 0
 	}
@@ -109,6 +113,7 @@ func SweepOf(n *Node) (*kernel.Sweep, error) {
 const (
 	probeName = "probe"
 	sinkName  = "sink"
+	turnName  = "turn"
 )
 
 // marker hangs a scalar zero on x, without reading x.

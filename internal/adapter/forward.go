@@ -9,7 +9,7 @@ import (
 	"github.com/fusegrad/fusegrad/internal/native"
 )
 
-// forward is the Gorgonia op of a Def. Its children are the inputs, then any probe.
+// forward is the Gorgonia op of a Def. Its children are the inputs, then any markers.
 type forward struct {
 	base
 	def    *Def

@@ -41,6 +41,10 @@ func stridedCopyOf[E kernel.Element](c kernel.StridedCopy) {
 				copy(dst[to:to+length], src[from:from+length])
 				continue
 			}
+			if srcStep == 0 && dstStep == 1 {
+				fill(dst[to:to+length], src[from])
+				continue
+			}
 			for i := range length {
 				dst[to+i*dstStep] = src[from+i*srcStep]
 			}

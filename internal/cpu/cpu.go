@@ -83,6 +83,8 @@ func (e engine[T]) run(call kernel.Call) error {
 		e.maskedSoftMax(c)
 	case kernel.MaskedSoftMaxGrad:
 		e.maskedSoftMaxGrad(c)
+	case kernel.Rebase:
+		rebase[T](c)
 	case kernel.Rescale:
 		e.rescale(c)
 	case kernel.Stats:

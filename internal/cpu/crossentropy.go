@@ -82,7 +82,12 @@ func (e engine[T]) crossEntropy(c kernel.CrossEntropy) error {
 			return err
 		}
 		clear(l.state)
-		*l.total(kernel.LossNorm), *l.total(kernel.ZLossNorm) = T(l.norm(weight)), T(l.norm(rows))
+		if !l.SharesRows {
+			weight, rows = l.norm(weight), l.norm(rows)
+		}
+		if *l.total(kernel.LossNorm), *l.total(kernel.ZLossNorm) = T(weight), T(rows); l.SharesClasses {
+			*l.total(kernel.SmoothedMass) = T(l.smoothedMass())
+		}
 	}
 	if c.Does(kernel.LossRows) {
 		e.sweep(l.sweep(), func(g *group[T]) {
@@ -96,11 +101,24 @@ func (e engine[T]) crossEntropy(c kernel.CrossEntropy) error {
 	if c.Does(kernel.LossEnd) {
 		l.reduce()
 	}
+	switch c.Only {
+	case kernel.LossInvert:
+		for _, count := range []*T{l.total(kernel.LossNorm), l.total(kernel.ZLossNorm)} {
+			*count = T(l.norm(float64(*count)))
+		}
+	case kernel.LossRebase:
+		l.rebaseRows()
+	case kernel.LossMerge:
+		l.mergeRows()
+	}
 	return nil
 }
 
 // lossNorm is the state's, before it was rounded.
 func (l *loss[T]) lossNorm() float64 {
+	if l.SharesRows {
+		return float64(*l.total(kernel.LossNorm))
+	}
 	_, weight, _ := l.countKept() // the labels have passed
 	return l.norm(weight)
 }

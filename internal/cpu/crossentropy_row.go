@@ -78,7 +78,7 @@ func (l *loss[T]) probabilities(g *group[T]) operand {
 	}
 	if l.Weights.Present() {
 		scaled := g.spare(targetsArea)
-		g.apply(pass[T]{kernel: &g.Product, x: q, y: operand{Buffer: l.Weights}, out: scaled, a: g.zeros[:], k: 1})
+		g.apply(pass[T]{kernel: &g.Product, x: q, y: operand{Buffer: l.Weights.Slice(l.Tile.FirstClass, g.length)}, out: scaled, a: g.zeros[:], k: 1})
 		q = scaled
 	}
 	return q
@@ -89,52 +89,67 @@ func (r *lossRow[T]) plain() bool { return !r.targets.Present() && r.Cap == 0 }
 
 func (r *lossRow[T]) saved(p kernel.Plane) *T { return &r.state[r.PlaneAt(p)+r.row] }
 
+// rowSums are what the forward pass gathers, about the row's shift.
+type rowSums struct {
+	own                   float64 // the label's t
+	others, mass, targetZ float64
+}
+
 func (r *lossRow[T]) forward() {
 	g, gain := r.g, r.Gain()
 	var m []T
-	var others float64
+	var s rowSums
 	switch {
 	case r.LSE.Present():
 		m = kernel.Elements[T](r.LSE)[r.row:]
 	case g.online:
-		m, others = r.gatherOnline()
+		m, s.others = r.gatherOnline()
 	default:
 		m = g.shift(r.t, gain, g.firstRead(r.Logits))
 	}
+	peak := m[0]
+	if r.SharesClasses && peak == T(lowest(gain)) {
+		m = g.zeros[:]
+	}
 
 	// All that reads t comes before the exponentials, which may overwrite it.
-	var z, mass, targetZ float64
 	if r.label >= 0 {
-		z = gain * (r.t.Float(r.label) - float64(m[0]))
+		s.own = r.t.Float(r.label)
 	}
 	if r.targets.Present() {
-		mass = r.spread * g.sum(pass[T]{kernel: &g.Sum, x: r.targets, a: g.zeros[:]})[0]
-		targetZ = r.spread * gain * g.sum(pass[T]{kernel: &g.WeightedSum, x: r.t, y: r.targets, a: m})[0]
+		s.mass = r.spread * g.sum(pass[T]{kernel: &g.Sum, x: r.targets, a: g.zeros[:]})[0]
+		s.targetZ = r.spread * gain * g.sum(pass[T]{kernel: &g.WeightedSum, x: r.t, y: r.targets, a: m})[0]
 	} else if r.spread != 0 {
-		mass = r.Smoothing
-		targetZ = r.spread * gain * g.sum(pass[T]{kernel: &g.Sum, x: r.t, a: m})[0]
+		s.mass = r.Smoothing * (float64(g.length) / float64(r.Classes))
+		s.targetZ = r.spread * gain * g.sum(pass[T]{kernel: &g.Sum, x: r.t, a: m})[0]
 	}
-
-	sum, logSum, miss := 1.0, 0.0, 0.0
-	if r.LSE.Present() {
-		miss = -math.Expm1(z)
+	if !r.LSE.Present() && !g.online {
+		s.others = r.sumOthers(m)
+	}
+	if r.SharesClasses {
+		r.saveShard(peak, s)
 	} else {
-		if !g.online {
-			others = r.sumOthers(m)
-		}
-		own := 0.0
-		if r.label >= 0 {
-			own = math.Exp(z)
-		}
-		sum = own + others
-		logSum, miss = math.Log1p(own-1+others), others/sum
+		r.save(peak, s)
 	}
+}
 
-	lse := gain*float64(m[0]) + logSum
-	*r.saved(kernel.RowLoss) = T(weighted(r.h, logSum-z) + mass*logSum - targetZ)
+// save fills the planes from the sums of a whole row.
+func (r *lossRow[T]) save(shift T, s rowSums) {
+	var z, own float64
+	if r.indexed() {
+		z = r.Gain() * (s.own - float64(shift))
+		own = math.Exp(z)
+	}
+	sum, logSum, miss := 1.0, 0.0, -math.Expm1(z)
+	if !r.LSE.Present() {
+		sum = own + s.others
+		logSum, miss = math.Log1p(own-1+s.others), s.others/sum
+	}
+	lse := r.Gain()*float64(shift) + logSum
+	*r.saved(kernel.RowLoss) = T(weighted(r.h, logSum-z) + s.mass*logSum - s.targetZ)
 	*r.saved(kernel.RowZLoss) = T(weighted(r.ZLoss, lse*lse))
-	*r.saved(kernel.RowLSE), *r.saved(kernel.RowShift), *r.saved(kernel.RowSum) = T(lse), m[0], T(sum)
-	*r.saved(kernel.RowMiss), *r.saved(kernel.RowMass) = T(miss), T(mass)
+	*r.saved(kernel.RowLSE), *r.saved(kernel.RowShift), *r.saved(kernel.RowSum) = T(lse), shift, T(sum)
+	*r.saved(kernel.RowMiss), *r.saved(kernel.RowMass) = T(miss), T(s.mass)
 }
 
 // sumOthers sums the exponentials of every class but the label.
@@ -147,7 +162,7 @@ func (r *lossRow[T]) sumOthers(m []T) float64 {
 		}
 	}
 	before := g.sumOver(&p, 0, r.label)[0]
-	return before + g.sumOver(&p, r.label+1, r.Classes)[0]
+	return before + g.sumOver(&p, r.label+1, g.length)[0]
 }
 
 // gatherOnline finds the shift and sumOthers together.
@@ -155,11 +170,11 @@ func (r *lossRow[T]) gatherOnline() (m []T, others float64) {
 	g := r.g
 	s := running{scale: r.Gain(), shift: lowest(r.Gain())}
 	g.gatherOnline(&s, r.t, 0, r.label, g.soon(r.Logits))
-	g.gatherOnline(&s, r.t, r.label+1, r.Classes, g.soon(r.Logits))
+	g.gatherOnline(&s, r.t, r.label+1, g.length, g.soon(r.Logits))
 	if r.label >= 0 {
 		s.merge(r.t.Float(r.label), 0)
 	}
-	if math.IsInf(s.shift, 0) {
+	if math.IsInf(s.shift, 0) && !r.SharesClasses {
 		s.sum = math.NaN()
 	}
 	return g.constant(&g.a, s.shift), s.sum

@@ -263,7 +263,11 @@ func (g *group[T]) constant(dst *[maxLines]T, v float64) []T {
 }
 
 func fill[T kernel.Element](s []T, v T) {
-	for i := range s {
+	const byHand, mostCopied = 32, 1024
+	for i := range s[:min(len(s), byHand)] {
 		s[i] = v
+	}
+	for done := byHand; done < len(s); {
+		done += copy(s[done:], s[:min(done, mostCopied)])
 	}
 }

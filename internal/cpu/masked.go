@@ -31,33 +31,46 @@ const leastGain = 1e-30
 func (e engine[T]) maskedSoftMax(c kernel.MaskedSoftMax) {
 	m := newMasking(c)
 	e.sweep(kernel.Sweep{Lines: c.Lines, Type: c.X.Type, Writes: true, Masked: true}, func(g *group[T]) {
-		if g.masking = m; !g.trim(c.Causal, c.Y) {
-			return
-		}
+		g.masking = m
 		x := g.of(c.X)
 		x.staged, x.masked = true, true
-		if slices.ContainsFunc(g.normalize(c.X, g.hold(0, x), c.Y, m.gain), math.IsNaN) {
+		var sums []float64
+		switch visible := g.trim(c.Causal, c.Y); {
+		case !c.Y.Present():
+			g.shardStats(c, x, visible)
+		case !visible:
+		case c.Sum.Present():
+			sums = g.normalizeShard(c, x)
+		default:
+			sums = g.normalize(c.X, g.hold(0, x), c.Y, m.gain)
+		}
+		if slices.ContainsFunc(sums, math.IsNaN) {
 			g.clearHidden(x, g.of(c.Y))
 		}
 	})
 }
 
 func (e engine[T]) maskedSoftMaxGrad(c kernel.MaskedSoftMaxGrad) {
-	e.sweep(kernel.Sweep{Lines: c.Lines, Type: c.DX.Type, Writes: true, Masked: true}, func(g *group[T]) {
-		if g.trim(c.Causal, c.DX) {
+	e.sweep(kernel.Sweep{Lines: c.Lines, Type: c.DY.Type, Writes: true, Masked: true}, func(g *group[T]) {
+		if visible := g.trim(c.Causal, c.DX); c.Dot.Present() {
+			g.shardGradient(c, visible)
+		} else if visible {
 			g.gradient(&g.WeightedSum, &g.KeptProduct, kernel.SoftMaxGrad{Scale: c.Scale, Y: c.Y, DY: c.DY, DX: c.DX})
 		}
 	})
 }
 
 // trim shortens the group to the columns that any of its rows sees, and clears
-// the rest of out. It reports whether any are left.
+// the rest of any out. It reports whether any are left.
 func (g *group[T]) trim(causal kernel.Causal, out kernel.Buffer) bool {
 	if causal.Queries == 0 {
 		return true
 	}
 	longest := min(g.first%causal.Queries+g.count, causal.Queries) - 1
 	g.length = min(ceilDiv(causal.VisibleTo(longest, g.stride), simd.HalfStep)*simd.HalfStep, g.stride)
+	if !out.Present() {
+		return g.length > 0
+	}
 	if y := g.of(out); g.count > 1 && !y.staged { // one call that prefetches is quicker than one for each row
 		zeros := g.zeros[:]
 		g.run(&pass[T]{kernel: &g.Affine, x: operand{Buffer: bufferOf(zeros)}, out: y, a: zeros, b: zeros, c: zeros, next: g.upcoming(out)}, g.length, g.stride, nil)

@@ -4,16 +4,16 @@ import "github.com/fusegrad/fusegrad/internal/kernel"
 
 // lossArgs mirrors LossArgs in crossentropy.cu.
 type lossArgs struct {
-	sweep                                                sweepArgs
-	scale, cap, gain, smoothing, zLoss, constantUpstream float64
-	ignore, mean, perRowUpstream                         int64
-	rows, classes, firstRow, firstClass                  int64
-	rowIDs                                               uint64
-	logits, probabilities                                uint64
-	probabilityType                                      int64
-	labels                                               indices
-	weights, lse, upstream, state, dx                    uint64
-	fault                                                faultArgs
+	sweep                                                   sweepArgs
+	scale, cap, gain, smoothing, zLoss, constantUpstream    float64
+	ignore, mean, perRowUpstream, sharesRows, sharesClasses int64
+	rows, classes, firstRow, firstClass                     int64
+	rowIDs                                                  uint64
+	logits, probabilities                                   uint64
+	probabilityType                                         int64
+	labels                                                  indices
+	weights, lse, upstream, state, dx                       uint64
+	fault                                                   faultArgs
 }
 
 func newLossArgs(p kernel.LossParams, in kernel.LossInputs, state, dx kernel.Buffer) lossArgs {
@@ -21,6 +21,7 @@ func newLossArgs(p kernel.LossParams, in kernel.LossInputs, state, dx kernel.Buf
 		rows: int64(p.Rows), classes: int64(p.Classes), firstRow: int64(p.Tile.FirstRow), firstClass: int64(p.Tile.FirstClass), rowIDs: p.Tile.RowIDs.Device,
 		scale: p.Scale, cap: p.Cap, gain: p.Gain(), smoothing: p.Smoothing, zLoss: p.ZLoss,
 		ignore: p.Ignore, mean: flag(p.Reduction == kernel.ReduceMean), perRowUpstream: flag(p.Reduction == kernel.ReduceNone),
+		sharesRows: flag(p.SharesRows), sharesClasses: flag(p.SharesClasses),
 		logits: in.Logits.Device, weights: in.Weights.Device, lse: in.LSE.Device, state: state.Device, dx: dx.Device,
 	}
 	if in.Labels.Type.IsIndex() {
@@ -34,7 +35,7 @@ func newLossArgs(p kernel.LossParams, in kernel.LossInputs, state, dx kernel.Buf
 // sweepRows runs the plain kernel, which needs fewer registers, where the options allow.
 func (a *lossArgs) sweepRows(d *Device, pass string, rows kernel.Lines, stored kernel.Type, gathers bool) error {
 	name := "plain"
-	if a.cap != 0 || a.smoothing != 0 || a.probabilities != 0 || gathers && a.lse != 0 {
+	if a.cap != 0 || a.smoothing != 0 || a.probabilities != 0 || gathers && (a.lse != 0 || a.sharesClasses != 0) {
 		name = "general"
 	}
 	k := sweepKernel{source: "crossentropy", name: name + pass, stored: stored, inputs: 1, gathers: gathers, shifts: gathers, emits: a.dx != 0}
@@ -44,6 +45,14 @@ func (a *lossArgs) sweepRows(d *Device, pass string, rows kernel.Lines, stored k
 func (d *Device) crossEntropy(op string, c kernel.CrossEntropy) error {
 	a := newLossArgs(c.LossParams, c.LossInputs, c.State, c.DX)
 	a.constantUpstream = c.Upstream
+	switch c.Only {
+	case kernel.LossInvert:
+		return launch(d, kernelOf("crossentropy", "lossInvert", c.Logits.Type), oneEach(1), a)
+	case kernel.LossRebase:
+		return launch(d, kernelOf("crossentropy", "lossRebase", c.Logits.Type), oneEach(c.Rows), a)
+	case kernel.LossMerge:
+		return launch(d, kernelOf("crossentropy", "lossMerge", c.Logits.Type), oneEach(c.Rows), a)
+	}
 	if c.Does(kernel.LossBegin) {
 		a.fault = d.faults.expectIndex(op, "label", c.Classes)
 		if err := launch(d, kernelOf("crossentropy", "lossNorms", c.Logits.Type), oneBlock, a); err != nil {

@@ -53,7 +53,7 @@ func openCUBLAS(stream uintptr, candidates []string) (*cublas, error) {
 
 var errNoCUBLAS = errors.New("matrix products need cuBLAS, which does not come with the driver and was not found: " +
 	"install the CUDA toolkit, or run `conda install -c conda-forge libcublas` or `pip install nvidia-cublas-cu12`, " +
-	"or set " + cublasVariable + " to the path of libcublas.so")
+	"or set " + cublasLibrary.variable + " to the path of libcublas.so")
 
 func tryCUBLAS(stream uintptr, path string) (*cublas, error) {
 	if dir, name := filepath.Split(path); dir != "" {
@@ -90,7 +90,7 @@ func (d *Device) matMul(c kernel.MatMul) (err error) {
 		return fmt.Errorf("a product of %d×%d by %d×%d has a side too long for cuBLAS", c.M, c.K, c.K, c.N)
 	}
 	if d.blas == nil {
-		if d.blas, err = openCUBLAS(d.stream, cublasCandidates()); err != nil {
+		if d.blas, err = openCUBLAS(d.stream, cublasLibrary.candidates()); err != nil {
 			return err
 		}
 	}

@@ -9,7 +9,7 @@ import (
 )
 
 func TestCUBLASIsLookedForWhereInstallersPutIt(t *testing.T) {
-	t.Setenv(cublasVariable, "")
+	t.Setenv(cublasLibrary.variable, "")
 	for _, c := range [][2]string{
 		{"CUDA_HOME", "lib64/libcublas.so.12"},
 		{"CUDA_PATH", "targets/x86_64-linux/lib/libcublas.so.13"},
@@ -22,14 +22,14 @@ func TestCUBLASIsLookedForWhereInstallersPutIt(t *testing.T) {
 		require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o755))
 		require.NoError(t, os.WriteFile(path, nil, 0o644))
 		t.Setenv(c[0], prefix)
-		require.Contains(t, cublasCandidates(), path)
+		require.Contains(t, cublasLibrary.candidates(), path)
 	}
 }
 
 func TestMissingCUBLASSaysHowToGetIt(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "libcublas.so.12")
-	t.Setenv(cublasVariable, path)
-	require.Equal(t, []string{path}, cublasCandidates())
-	_, err := openCUBLAS(0, cublasCandidates())
+	t.Setenv(cublasLibrary.variable, path)
+	require.Equal(t, []string{path}, cublasLibrary.candidates())
+	_, err := openCUBLAS(0, cublasLibrary.candidates())
 	require.ErrorContains(t, err, "pip install nvidia-cublas")
 }

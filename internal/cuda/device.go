@@ -27,6 +27,8 @@ type Device struct {
 	work, scratch   kernel.Buffer
 	blas            *cublas
 	faults          faults
+	links           []*link
+	uuid            [16]byte
 }
 
 // limits are the properties of the card that launches are planned by.
@@ -37,16 +39,23 @@ type limits struct {
 
 const oldestComputeMajor = 7
 
+// Count is the number of GPUs.
+func Count() (int, error) {
+	var count int32
+	err := loadDriver()
+	if err == nil {
+		err = call(cuDeviceGetCount, uintptr(unsafe.Pointer(&count)))
+	}
+	return int(count), err
+}
+
 // Open opens the GPU of the given index.
 func Open(index int) (*Device, error) {
-	if err := loadDriver(); err != nil {
+	count, err := Count()
+	if err != nil {
 		return nil, err
 	}
-	var count int32
-	if err := call(cuDeviceGetCount, uintptr(unsafe.Pointer(&count))); err != nil {
-		return nil, err
-	}
-	if index < 0 || index >= int(count) {
+	if index < 0 || index >= count {
 		return nil, fmt.Errorf("%w: index %d is outside [0, %d)", ErrNoDevice, index, count)
 	}
 	d := &Device{allocations: map[uint64]int{}, modules: map[moduleKey]uintptr{}, functions: map[kernelName]uintptr{}}
@@ -56,7 +65,7 @@ func Open(index int) (*Device, error) {
 	if err := call(cuContextRetain, uintptr(unsafe.Pointer(&d.context)), uintptr(d.handle)); err != nil {
 		return nil, err
 	}
-	err := d.Use(func() error {
+	err = d.Use(func() error {
 		// A blocking stream, so that the plain copies are ordered with it.
 		if err := call(cuStreamCreate, uintptr(unsafe.Pointer(&d.stream)), 0); err != nil {
 			return err
@@ -74,6 +83,7 @@ func (d *Device) describe(index int) error {
 	err := errors.Join(
 		call(cuDeviceGet, uintptr(unsafe.Pointer(&d.handle)), uintptr(index)),
 		call(cuDeviceGetName, uintptr(unsafe.Pointer(name)), uintptr(len(name)-1), uintptr(d.handle)),
+		call(cuDeviceGetUUID, uintptr(unsafe.Pointer(&d.uuid)), uintptr(d.handle)),
 	)
 	attribute := func(which uintptr) int {
 		var v int32
@@ -107,6 +117,9 @@ func (d *Device) Use(f func() error) error {
 func (d *Device) Close() error {
 	return d.Use(func() error {
 		errs := []error{call(cuStreamSynchronize, d.stream), d.blas.close(), d.faults.close()}
+		for _, l := range d.links {
+			errs = append(errs, l.close())
+		}
 		for address := range d.allocations {
 			errs = append(errs, call(cuMemFree, uintptr(address)))
 		}
@@ -210,6 +223,8 @@ func (d *Device) Run(op string, c kernel.Call) error {
 		return d.maskedSoftMax(c)
 	case kernel.MaskedSoftMaxGrad:
 		return d.maskedSoftMaxGrad(c)
+	case kernel.Rebase:
+		return d.rebase(c)
 	case kernel.Stats:
 		return d.stats(c.Lines, c.X, c.Max, c.Sum, kernel.Buffer{})
 	case kernel.StatsGrad:

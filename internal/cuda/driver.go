@@ -30,6 +30,7 @@ var (
 	cuDeviceGetCount    = driverFunc("cuDeviceGetCount")
 	cuDeviceGet         = driverFunc("cuDeviceGet")
 	cuDeviceGetName     = driverFunc("cuDeviceGetName")
+	cuDeviceGetUUID     = driverFunc("cuDeviceGetUuid_v2")
 	cuDeviceGetAttr     = driverFunc("cuDeviceGetAttribute")
 	cuContextRetain     = driverFunc("cuDevicePrimaryCtxRetain")
 	cuContextRelease    = driverFunc("cuDevicePrimaryCtxRelease_v2")

@@ -15,6 +15,15 @@ func Open(path string) (Library, error) {
 	return Library{path, handle}, err
 }
 
+// Address is where a variable of the library lies.
+func (l Library) Address(name string) (uintptr, error) {
+	address, err := symbol(l.handle, name)
+	if err != nil {
+		err = fmt.Errorf("%s has no %s: %w", l.path, name, err)
+	}
+	return address, err
+}
+
 // Func is a C function whose arguments are integers or pointers and whose result is a status.
 type Func struct {
 	Name    string
@@ -24,8 +33,8 @@ type Func struct {
 // Bind looks up each function by its name.
 func (l Library) Bind(funcs ...*Func) (err error) {
 	for _, f := range funcs {
-		if f.address, err = symbol(l.handle, f.Name); err != nil {
-			return fmt.Errorf("%s has no %s: %w", l.path, f.Name, err)
+		if f.address, err = l.Address(f.Name); err != nil {
+			return err
 		}
 	}
 	return nil

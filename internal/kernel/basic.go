@@ -45,7 +45,7 @@ func PackedStrides(shape []int) []int {
 	return strides
 }
 
-// Reduce sets each line's Y to its sum, or to its maximum.
+// Reduce sets each line's Y to its sum, or to its maximum. Y has the type of X, or the one that X is computed in.
 type Reduce struct {
 	Lines
 	Max  bool

@@ -23,11 +23,13 @@ type LossParams struct {
 	Reduction     Reduction
 	Planning
 	Tile LossTile
+	// The mean is over other processes' rows too; other processes hold more classes. See [Sharding].
+	SharesRows, SharesClasses bool
 }
 
 // LossTile is the part of the logits that a call is given, and of their gradient.
-// Its other operands are whole. The zero LossTile is all of them. A tile needs class
-// labels, and in the forward pass all classes.
+// So are any probabilities; its other operands are whole. The zero LossTile is all of
+// them. In the forward pass a tile has all the classes that this process holds.
 type LossTile struct {
 	Rows, Classes        int
 	FirstRow, FirstClass int
@@ -55,10 +57,16 @@ const (
 	LossBegin LossStage = iota + 1 // check the labels, and count them
 	LossRows
 	LossEnd // reduce the rows
+
+	// These run only by themselves, between the exchanges of a sharded loss.
+
+	LossInvert // turn the counts that LossBegin left into norms
+	LossRebase // move each row's sums from its own peak to that of the whole row
+	LossMerge  // turn the sums of the whole row into the planes
 )
 
 // Does reports whether the call includes a stage.
-func (c CrossEntropy) Does(s LossStage) bool { return c.Only == 0 || c.Only == s }
+func (c CrossEntropy) Does(s LossStage) bool { return c.Only == s || c.Only == 0 && s <= LossEnd }
 
 // Gain is the factor in the softmax of Gain·t, where t is the logit, or
 // tanh(Scale·logit/Cap) under a soft cap. It is applied after the shift, so
@@ -85,6 +93,17 @@ const (
 	planes
 )
 
+// Under SharesClasses the planes hold these until LossMerge. Here t has the sign of
+// Gain, and sums are about the peak, or about 0 if that is infinite.
+const (
+	ShardMass    = RowLoss  // Σq
+	WholePeak    = RowLSE   // starts as ShardPeak
+	ShardPeak    = RowShift // the largest t
+	ShardOthers  = RowSum   // Σ exp(|Gain|·(t − peak)), without the label
+	ShardOwn     = RowMiss  // the label's t, or 0 if it lies elsewhere; under probabilities, Σq
+	ShardTargetZ = RowMass  // Σ q·|Gain|·(t − peak)
+)
+
 // Total is one number of a loss's state, stored after the planes.
 type Total int
 
@@ -92,8 +111,9 @@ type Total int
 const (
 	TotalLoss Total = iota
 	TotalZLoss
-	LossNorm  // what the reduction multiplies each row's cross-entropy by
-	ZLossNorm // likewise for its z-loss
+	LossNorm     // what the reduction multiplies each row's cross-entropy by
+	ZLossNorm    // likewise for its z-loss
+	SmoothedMass // RowMass under class labels, if SharesClasses
 	totals
 )
 

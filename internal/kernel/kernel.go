@@ -36,6 +36,23 @@ type Procedure struct {
 
 func (Procedure) dataType() Type { return 0 }
 
+// WithScratch is a call that has working memory. It must not borrow any more.
+func WithScratch(bytes int, call func(scratch Buffer) Call) Call {
+	return Procedure{func(w Workshop, op string) error {
+		return w.WithScratch(bytes, func(scratch Buffer) error { return w.Run(op, call(scratch)) })
+	}}
+}
+
+// Upload is Workshop.Upload as a call.
+func Upload(dst, host Buffer) Call {
+	return Procedure{func(w Workshop, _ string) error { return w.Upload(dst, host) }}
+}
+
+// Download is Workshop.Download as a call.
+func Download(host, src Buffer) Call {
+	return Procedure{func(w Workshop, _ string) error { return w.Download(host, src) }}
+}
+
 // Device is a back end with memory of its own. Run, Upload and Free are ordered
 // with one another and may finish later; their faults then surface in Sync.
 type Device interface {

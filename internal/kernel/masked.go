@@ -1,5 +1,7 @@
 package kernel
 
+import "math"
+
 // Causal hides, in each matrix of Queries rows, the columns j > i + Diagonal of
 // row i. The zero Causal hides nothing.
 type Causal struct{ Queries, Diagonal int }
@@ -15,10 +17,11 @@ type Broadcast struct {
 	Axes           int
 	Sizes, Strides [MaxMaskAxes]int // of the axes that number the rows, the fastest first
 	Step           int              // along a row: 1, or 0 to repeat one element
+	Start          int
 }
 
 // NewBroadcast lays a mask over a tensor of the same rank, where each size of
-// the mask is the tensor's or 1. It fails if there are too many separate axes.
+// the mask is 1, or at least the tensor's. It fails if there are too many separate axes.
 func NewBroadcast(mask, shape []int) (b Broadcast, ok bool) {
 	last, strides := len(shape)-1, PackedStrides(mask)
 	b.Step = min(mask[last]-1, 1)
@@ -40,6 +43,7 @@ func NewBroadcast(mask, shape []int) (b Broadcast, ok bool) {
 
 // Offset is where the mask of a row begins.
 func (b *Broadcast) Offset(row int) (offset int) {
+	offset = b.Start
 	for axis, size := range b.Sizes[:b.Axes] {
 		offset, row = offset+row%size*b.Strides[axis], row/size
 	}
@@ -66,6 +70,24 @@ type MaskedSoftMax struct {
 	Masks
 	Scale float64
 	X, Y  Buffer
+	// Peak and Sum, one number per row, serve rows that are a shard of longer ones.
+	// Without Y the call writes them: the largest score over Gain, and the sum of
+	// exp(score − Gain·Peak). With Y it takes them to be those of the whole rows.
+	Peak, Sum Buffer
+}
+
+// Gain is the factor that Peak leaves out.
+func (c MaskedSoftMax) Gain() float64 {
+	if c.Add.Present() {
+		return 1
+	}
+	return math.Abs(c.Scale)
+}
+
+// Rebase multiplies each Sum by exp(Gain·(From − To)), unless From is infinite.
+type Rebase struct {
+	Gain          float64
+	From, To, Sum Buffer
 }
 
 // MaskedSoftMaxGrad is the backward pass of MaskedSoftMax. It needs no mask: where
@@ -75,7 +97,10 @@ type MaskedSoftMaxGrad struct {
 	Causal
 	Scale     float64
 	Y, DY, DX Buffer
+	// Dot is each row's Σ Y·DY, and is to DX as MaskedSoftMax.Sum is to Y.
+	Dot Buffer
 }
 
 func (c MaskedSoftMax) dataType() Type     { return c.X.Type }
-func (c MaskedSoftMaxGrad) dataType() Type { return c.DX.Type }
+func (c MaskedSoftMaxGrad) dataType() Type { return c.DY.Type }
+func (c Rebase) dataType() Type            { return c.Sum.Type }

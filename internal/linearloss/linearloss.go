@@ -14,6 +14,7 @@ type Call struct {
 	kernel.LossParams
 	kernel.LossInputs // without the logits
 	Sizes             Sizes
+	Sharding          kernel.Sharding
 	X, W, Bias, State kernel.Buffer
 	// Upstream is as for kernel.CrossEntropyGrad. If it is absent, the call
 	// fills State, and any gradients are those for Constant.
@@ -54,7 +55,7 @@ func (r *run) all(host kernel.Buffer) error {
 	want := sweep{loss: !r.Upstream.Present(), dx: r.DX.Present(), dw: r.DW.Present() || r.DBias.Present()}
 	if want.loss {
 		r.do(kernel.Fill{Dst: r.State})
-		r.do(r.stage(kernel.LossBegin))
+		r.do(r.Sharding.BeginLoss(r.rowsCall()))
 	}
 	r.clear(r.DX, r.kept < r.Rows)
 	r.clear(r.DW, r.kept == 0)
@@ -65,7 +66,7 @@ func (r *run) all(host kernel.Buffer) error {
 		}
 	}
 	if want.loss {
-		r.do(r.stage(kernel.LossEnd))
+		r.do(r.Sharding.EndLoss(r.rowsCall()))
 	}
 	return r.err
 }
@@ -99,8 +100,8 @@ func (r *run) findKeptRows(host kernel.Buffer) error {
 	return nil
 }
 
-func (r *run) stage(s kernel.LossStage) kernel.CrossEntropy {
-	c := kernel.CrossEntropy{LossParams: r.LossParams, LossInputs: r.LossInputs, State: r.State, Upstream: r.Constant, Only: s}
+func (r *run) rowsCall() kernel.CrossEntropy {
+	c := kernel.CrossEntropy{LossParams: r.LossParams, LossInputs: r.LossInputs, State: r.State, Upstream: r.Constant, Only: kernel.LossRows}
 	c.Logits.Type = r.X.Type
 	return c
 }
@@ -118,8 +119,8 @@ func (r *run) runSweep(memory kernel.Buffer) error {
 	} else if !r.loss {
 		r.do(kernel.Fill{Dst: r.upstream, Value: r.Constant})
 	}
-	for class := 0; class < r.Classes; class += r.classes {
-		tile := kernel.LossTile{FirstClass: class, Classes: min(r.classes, r.Classes-class)}
+	for class := 0; class < r.Sizes.Classes; class += r.classes {
+		tile := kernel.LossTile{FirstClass: class, Classes: min(r.classes, r.Sizes.Classes-class)}
 		for tile.FirstRow = 0; tile.FirstRow < r.kept; tile.FirstRow += r.rows {
 			if tile.Rows = min(r.rows, r.kept-tile.FirstRow); r.ids.Present() {
 				tile.RowIDs = r.scratch.ids.Slice(tile.FirstRow, tile.Rows)
@@ -148,10 +149,11 @@ func (r *run) runTile(t kernel.LossTile) {
 	}
 	r.do(kernel.MatMul{Batch: 1, M: t.Rows, N: t.Classes, K: hidden, TransB: true, A: x, B: w, Bias: rowsOf(r.Bias, 1, t.FirstClass, t.Classes), C: logits})
 
-	loss := r.stage(kernel.LossRows)
+	loss := r.rowsCall()
 	if loss.Tile, loss.Logits = t, logits; r.sweep.dx || r.sweep.dw {
 		loss.DX = logits
 	}
+	loss.Tile.FirstClass += r.Tile.FirstClass
 	if r.loss {
 		r.do(loss)
 	} else {
@@ -174,7 +176,7 @@ func (r *run) runTile(t kernel.LossTile) {
 	if t.RowIDs.Present() {
 		dx = x // which no later tile reads, by the time it is written
 	}
-	last = t.FirstClass+t.Classes == r.Classes
+	last = t.FirstClass+t.Classes == r.Sizes.Classes
 	r.sum(kernel.MatMul{M: t.Rows, N: hidden, K: t.Classes, A: logits, B: w}, r.scratch.dx, dx, t.FirstClass == 0, last)
 	if last && t.RowIDs.Present() {
 		r.do(kernel.Scatter{Width: hidden, Table: r.DX, IDs: t.RowIDs, Y: dx})

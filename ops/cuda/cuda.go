@@ -33,6 +33,12 @@ type Device struct {
 	machines *machine.Device
 }
 
+// Count is the number of GPUs, which is 0 if there is no driver.
+func Count() int {
+	n, _ := backend.Count()
+	return n
+}
+
 // Open opens the GPU of the given index, counting from 0.
 func Open(index int) (*Device, error) {
 	gpu, err := backend.Open(index)

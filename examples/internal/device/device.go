@@ -15,12 +15,12 @@ type Device struct {
 	gpu *cuda.Device // nil for the CPU
 }
 
-// Open takes the value of a -device flag.
-func Open(kind string) (d Device, err error) {
+// Open takes the value of a -device flag. The ranks on one computer take its GPUs by turns.
+func Open(kind string, localRank int) (d Device, err error) {
 	switch kind {
 	case "cpu":
 	case "cuda":
-		d.gpu, err = cuda.Open(0)
+		d.gpu, err = cuda.Open(localRank % max(cuda.Count(), 1))
 	default:
 		err = fmt.Errorf("-device is %q; want cpu or cuda", kind)
 	}

@@ -9,12 +9,13 @@ typedef Compute<Stored> A;
 
 // As in package kernel.
 enum Plane { rowLoss, rowZLoss, rowLSE, rowShift, rowSum, rowMiss, rowMass, planes };
-enum Total { totalLoss, totalZLoss, lossNorm, zLossNorm };
+constexpr Plane shardMass = rowLoss, wholePeak = rowLSE, shardPeak = rowShift, shardOthers = rowSum, shardOwn = rowMiss, shardTargetZ = rowMass;
+enum Total { totalLoss, totalZLoss, lossNorm, zLossNorm, smoothedMass };
 
 struct LossArgs {
   Sweep sweep;
   double scale, cap, gain, smoothing, zLoss, constantUpstream;
-  i64 ignore, mean, perRowUpstream;
+  i64 ignore, mean, perRowUpstream, sharesRows, sharesClasses;
   i64 rows, classes, firstRow, firstClass; // the sweep may cover only a tile of these
   const int *rowIDs;
   const Stored *logits;
@@ -32,6 +33,7 @@ struct LossArgs {
   INLINE i64 rowOf(i64 line) const { return rowIDs ? rowIDs[line] : firstRow + line; }
   INLINE A weight(i64 c) const { return weights ? weights[c] : 1; }
   INLINE bool inRange(i64 label) const { return label >= 0 && label < classes; }
+  INLINE double norm(double count) const { return !mean ? 1 : count == 0 ? 0 : 1 / count; }
 };
 
 // weighted is w·v, where no weight cancels an infinite v but keeps NaN.
@@ -54,10 +56,68 @@ extern "C" __global__ void lossNorms(LossArgs a) {
   reportFirst(bad, rows, a.labels, a.fault, a.call);
   kept = blockReduce(kept, 0.0, Add());
   weight = blockReduce(weight, 0.0, Add());
+  double classWeights = 0;
+  for (i64 c = threadIdx.x; a.sharesClasses && c < a.classes; c += blockDim.x) classWeights += a.weight(c);
+  classWeights = blockReduce(classWeights, 0.0, Add());
   if (threadIdx.x == 0) {
-    a.at(lossNorm) = !a.mean ? 1 : weight == 0 ? 0 : 1 / weight;
-    a.at(zLossNorm) = !a.mean ? 1 : kept == 0 ? 0 : 1 / kept;
+    a.at(lossNorm) = a.sharesRows ? weight : a.norm(weight);
+    a.at(zLossNorm) = a.sharesRows ? kept : a.norm(kept);
+    a.at(smoothedMass) = a.smoothing * classWeights / a.classes;
   }
+}
+
+extern "C" __global__ void lossInvert(LossArgs a) {
+  if (threadIdx.x == 0) a.at(lossNorm) = a.norm(a.at(lossNorm)), a.at(zLossNorm) = a.norm(a.at(zLossNorm));
+}
+
+// WholeRow is what follows from the sums over all of a row's classes. Its t has the sign of the gain.
+struct WholeRow {
+  A max, own, sum = 1, logSum = 0, miss, lse;
+
+  // given says that max is the log-sum-exp. own is −Inf under probabilities.
+  INLINE WholeRow(const LossArgs &a, bool given, A max, A own, A others) : max(max), own(own) {
+    if (given) {
+      miss = -expm1(own - max);
+    } else {
+      const A ownExp = own == max ? 1 : pow2((own - max) * rateOf<A>(a.gain));
+      sum = ownExp + others, logSum = log1p(ownExp - 1 + others), miss = others / sum;
+    }
+    lse = A(fabs(a.gain)) * max + logSum;
+  }
+
+  INLINE void save(const LossArgs &a, i64 row, A h, bool dense, A mass, A targetZ) const {
+    A loss = a.probabilities ? 0 : weighted(h, logSum - A(fabs(a.gain)) * (own - max));
+    if (dense) loss += mass * logSum - targetZ;
+    a.at(rowLoss, row) = loss;
+    a.at(rowZLoss, row) = weighted(A(a.zLoss), lse * lse);
+    a.at(rowLSE, row) = lse;
+    a.at(rowShift, row) = a.gain < 0 ? -max : max;
+    a.at(rowSum, row) = sum;
+    a.at(rowMiss, row) = miss;
+    a.at(rowMass, row) = mass;
+  }
+};
+
+extern "C" __global__ void lossRebase(LossArgs a) {
+  const i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (row >= a.rows) return;
+  const A peak = a.at(shardPeak, row), whole = a.at(wholePeak, row);
+  a.at(shardOthers, row) = rebased(a.at(shardOthers, row), peak, whole, fabs(a.gain));
+  a.at(shardTargetZ, row) += weighted<double>(a.at(shardMass, row), fabs(a.gain) * (double(isinf(peak) ? 0 : peak) - whole));
+}
+
+extern "C" __global__ void lossMerge(LossArgs a) {
+  const i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (row >= a.rows) return;
+  A own = -infinity<A>(), mass = a.at(shardOwn, row), h = 0;
+  if (!a.probabilities) {
+    const i64 label = a.labels[row];
+    if (label == a.ignore || !a.inRange(label)) return;
+    own = a.at(shardOwn, row), mass = a.at(smoothedMass), h = A(1 - a.smoothing) * a.weight(label);
+  }
+  const A peak = a.at(wholePeak, row);
+  WholeRow(a, a.lse, peak, own, isinf(peak) ? notANumber<A>() : a.at(shardOthers, row))
+      .save(a, row, h, a.probabilities || a.smoothing != 0, mass, a.at(shardTargetZ, row));
 }
 
 // lossTotals reduces the rows, in one block, and adds each one's z-loss to its loss.
@@ -77,7 +137,7 @@ extern "C" __global__ void lossTotals(LossArgs a) {
 }
 
 // LossRow is what both passes share. Without General there is no soft cap, no
-// q and no given log-sum-exp. Here t is the logit or its tanh, with the sign of the gain.
+// q, no given log-sum-exp and no shard of a row. Here t is the logit or its tanh, with the sign of the gain.
 template <bool General, bool Gathers> struct LossRow : SweepOp<Stored, 1, Gathers> {
   const LossArgs &a;
   A sign, rate, squeeze, spread;
@@ -215,30 +275,23 @@ template <bool General> struct Loss : LossRow<General, true> {
       for (int plane = 0; place.leads() && plane < planes; plane++) a.at(Plane(plane), row) = 0;
       return;
     }
-    const bool indexed = !(General && a.probabilities);
-    const A gain = fabs(a.gain), own = indexed ? state.own : -infinity<A>();
-    A max, sum = 1, logSum = 0, miss;
-    if (given()) {
-      max = a.lse[row], miss = -expm1(own - max);
-    } else {
-      state.others.raise(own, this->rate);
-      A others = state.others.total();
-      max = state.others.max;
-      A ownExp = own == max ? 1 : pow2((own - max) * this->rate);
-      sum = ownExp + others, logSum = log1p(ownExp - 1 + others), miss = others / sum;
+    const bool indexed = !(General && a.probabilities), shard = General && a.sharesClasses;
+    const bool owns = indexed && (!shard || size_t(a.labels[row] - a.firstClass) < a.sweep.length);
+    const A own = owns ? state.own : -infinity<A>();
+    if (given()) state.others.max = a.lse[row];
+    else state.others.raise(own, this->rate);
+    const A max = state.others.max, mass = state.mass;
+    const A targetZ = this->dense() ? A(fabs(a.gain)) * A(state.targetT - state.mass * (shard ? state.others.shift() : max)) : 0;
+    if (shard) {
+      if (!place.leads()) return;
+      a.at(shardPeak, row) = a.at(wholePeak, row) = max;
+      a.at(shardOthers, row) = state.others.sum, a.at(shardMass, row) = mass, a.at(shardTargetZ, row) = targetZ;
+      a.at(shardOwn, row) = indexed ? state.own : mass;
+      return;
     }
-    const A lse = gain * max + logSum, mass = state.mass;
-    if (a.dx) this->prepareGradient(a.constantUpstream, max, sum, miss, mass, lse);
-    if (!place.leads()) return;
-    A loss = indexed ? weighted(this->h, logSum - gain * (own - max)) : 0;
-    if (this->dense()) loss += mass * logSum - gain * A(state.targetT - state.mass * max);
-    a.at(rowLoss, row) = loss;
-    a.at(rowZLoss, row) = weighted(A(a.zLoss), lse * lse);
-    a.at(rowLSE, row) = lse;
-    a.at(rowShift, row) = this->sign * max;
-    a.at(rowSum, row) = sum;
-    a.at(rowMiss, row) = miss;
-    a.at(rowMass, row) = mass;
+    const WholeRow whole(a, given(), max, own, state.others.total());
+    if (a.dx) this->prepareGradient(a.constantUpstream, max, whole.sum, whole.miss, mass, whole.lse);
+    if (place.leads()) whole.save(a, row, this->h, this->dense(), mass, targetZ);
   }
 };
 

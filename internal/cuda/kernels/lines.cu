@@ -97,9 +97,9 @@ template <class T> struct Reduce : SweepOp<T, 1, true> {
   struct State {
     A sum = 0, max = -infinity<A>();
   } state;
-  bool wantsMax;
-  T *result;
-  INLINE explicit Reduce(const LinesArgs &a) : wantsMax(a.variant), result((T *)a.result) { this->in[0] = (const T *)a.x; }
+  bool wantsMax, wide;
+  void *result;
+  INLINE explicit Reduce(const LinesArgs &a) : wantsMax(a.variant & 1), wide(a.variant & 2), result(a.result) { this->in[0] = (const T *)a.x; }
   INLINE A pad(int) const { return wantsMax ? -infinity<A>() : 0; }
   // For a maximum, the sum only collects NaN.
   template <class B> INLINE void gather(B &batch) {
@@ -117,7 +117,10 @@ template <class T> struct Reduce : SweepOp<T, 1, true> {
     if (wantsMax) state.max = place.reduce(state.max, -infinity<A>(), Max());
   }
   INLINE void finish(const Place &place) {
-    if (place.leads()) result[place.line] = T(wantsMax ? state.max + state.sum : state.sum);
+    if (!place.leads()) return;
+    const A total = wantsMax ? state.max + state.sum : state.sum;
+    if (wide) ((A *)result)[place.line] = total;
+    else ((T *)result)[place.line] = T(total);
   }
 };
 

@@ -8,11 +8,11 @@ constexpr int maxMaskAxes = 6;
 // Mask mirrors kernel.Mask.
 struct Mask {
   const void *data;
-  i64 type, step, axes;
+  i64 type, step, axes, start;
   i64 sizes[maxMaskAxes], strides[maxMaskAxes];
 
   INLINE i64 offset(i64 row) const {
-    i64 at = 0;
+    i64 at = start;
     for (int axis = 0; axis < axes; axis++) at += takeRemainder(row, sizes[axis]) * strides[axis];
     return at;
   }
@@ -24,6 +24,7 @@ struct MaskedArgs {
   i64 queries, diagonal;
   const Stored *x, *y;
   Stored *out;
+  A *from, *peak, *sum; // of shards of rows; for the gradient, sum is Σ y·dy
   Mask hide, add;
 
   INLINE i64 visible(i64 row) const { return queries ? takeRemainder(row, queries) + diagonal + 1 : sweep.length; }
@@ -86,6 +87,28 @@ template <bool Masks> struct MaskedSoftMax : OnlineOp<Stored> {
   INLINE A emit(A t, A, int) const { return t == -infinity<A>() ? 0 : pow2((t - state.max) * rate) * norm; }
 };
 
+struct ShardStats : MaskedSoftMax<true> {
+  using MaskedSoftMax::MaskedSoftMax;
+  INLINE void finish(const Place &place) {
+    if (place.leads()) a.peak[place.line] = state.max, a.sum[place.line] = state.sum;
+  }
+};
+
+struct ShardSoftMax : MaskedSoftMax<true> {
+  static constexpr bool gathers = false;
+  using MaskedSoftMax::MaskedSoftMax;
+  INLINE void finish(const Place &place) {
+    state.max = a.peak[place.line], state.sum = a.sum[place.line];
+    MaskedSoftMax::finish(place);
+  }
+};
+
+// Here scale is the gain.
+extern "C" __global__ void rebase(const __grid_constant__ MaskedArgs a) {
+  const i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (row < a.sweep.lines) a.sum[row] = rebased(a.sum[row], a.from[row], a.peak[row], a.scale);
+}
+
 // x is the upstream gradient and y the forward output.
 struct MaskedSoftMaxGrad : SummingOp<Stored, 2> {
   static constexpr bool trims = true;
@@ -102,10 +125,21 @@ struct MaskedSoftMaxGrad : SummingOp<Stored, 2> {
       if (batch.at[1][i] != 0) part += batch.at[0][i] * batch.at[1][i];
     state += part;
   }
-  INLINE void finish(const Place &) {}
+  INLINE void finish(const Place &place) {
+    if (!out && place.leads()) a.sum[place.line] = state;
+  }
   INLINE A emit(A dy, A y, int) const { return y == 0 ? 0 : scale * y * (dy - state); }
 };
 
+struct ShardGrad : MaskedSoftMaxGrad {
+  static constexpr bool gathers = false;
+  using MaskedSoftMaxGrad::MaskedSoftMaxGrad;
+  INLINE void finish(const Place &place) { state = a.sum[place.line]; }
+};
+
+SWEEP_KERNEL(shardStatsRows, Rows, MaskedArgs, ShardStats)
+SWEEP_KERNEL(shardRows, Rows, MaskedArgs, ShardSoftMax)
+SWEEP_KERNEL(shardGradRows, Rows, MaskedArgs, ShardGrad)
 SWEEP_KERNEL(causalRows, Rows, MaskedArgs, MaskedSoftMax<false>)
 SWEEP_KERNEL(causalBriefRows, BriefRows, MaskedArgs, MaskedSoftMax<false>)
 SWEEP_KERNEL(maskedRows, Rows, MaskedArgs, MaskedSoftMax<true>)

@@ -169,6 +169,11 @@ template <class T, int Inputs, class Sum = Compute<T>> struct SummingOp : SweepO
 
 __device__ __noinline__ double rescaled(double sum, double power) { return sum * exp2(power); }
 
+// rebased is as kernel.Rebase.
+template <class A> INLINE A rebased(A sum, A from, A to, double gain) {
+  return isinf(from) ? sum : A(rescaled(sum, (double(from) - to) * gain * CUDART_L2E));
+}
+
 // Online is a running maximum with the sum of 2^(rate·(t − max)). While the
 // maximum is infinite the shift is 0, so that the sum is NaN only if a t was.
 template <class A> struct Online {

@@ -7,28 +7,33 @@ import (
 	"slices"
 )
 
-const cublasVariable = "FUSEGRAD_CUBLAS"
-
-var cublasNames = []string{"libcublas.so.13", "libcublas.so.12"}
-
-// Where, below an installation's prefix, the toolkit, conda and NVIDIA's wheels put the library.
-var cublasFolders = []string{
-	"lib64", "lib", "targets/*/lib",
-	"lib/python3*/*-packages/nvidia/cublas/lib", "lib/python3*/*-packages/nvidia/cu1*/lib",
+// library is one of NVIDIA's that does not come with the driver.
+type library struct {
+	variable string // by which the user may give its path
+	wheel    string
+	names    []string
 }
 
-// cublasCandidates lists what to try loading, the user's choice alone if there is one.
-func cublasCandidates() []string {
-	if path := os.Getenv(cublasVariable); path != "" {
+var (
+	cublasLibrary = library{"FUSEGRAD_CUBLAS", "cublas", []string{"libcublas.so.13", "libcublas.so.12"}}
+	ncclLibrary   = library{"FUSEGRAD_NCCL", "nccl", []string{"libnccl.so.2"}}
+)
+
+// candidates lists what to try loading, the user's choice alone if there is one.
+func (l library) candidates() []string {
+	if path := os.Getenv(l.variable); path != "" {
 		if absolute, err := filepath.Abs(path); err == nil {
 			path = absolute
 		}
 		return []string{path}
 	}
-	candidates := slices.Clone(cublasNames)
+	// Where, below an installation's prefix, the toolkit, conda and NVIDIA's wheels put it.
+	const wheels = "lib/python3*/*-packages/nvidia/"
+	folders := []string{"lib64", "lib", "targets/*/lib", wheels + l.wheel + "/lib", wheels + "cu1*/lib"}
+	candidates := slices.Clone(l.names)
 	for _, prefix := range installPrefixes() {
-		for _, folder := range cublasFolders {
-			for _, name := range cublasNames {
+		for _, folder := range folders {
+			for _, name := range l.names {
 				found, _ := filepath.Glob(filepath.Join(prefix, folder, name)) // a malformed prefix holds nothing
 				candidates = append(candidates, found...)
 			}

@@ -1,0 +1,114 @@
+package dist
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"unsafe"
+
+	"github.com/fusegrad/fusegrad/internal/cpu"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+const (
+	gpuLinkVariable  = "FUSEGRAD_GPU_LINK"
+	viaNCCL, viaHost = "nccl", "host"
+)
+
+func (g *group) linkFor(shop kernel.Workshop, b kernel.Buffer) (_ kernel.Link, err error) {
+	if b.Host != nil {
+		return g.comm, nil
+	}
+	if shop != g.device {
+		if g.gpuLink, err = g.connect(shop); err != nil {
+			return nil, err
+		}
+		g.device = shop
+	}
+	return g.gpuLink, nil
+}
+
+// offer is what a rank tells the others of its GPU. It is sent as it lies in memory.
+type offer struct {
+	identity [16]byte
+	id       kernel.LinkID
+	canLink  bool
+}
+
+// connect links the ranks' GPUs through NCCL if every rank can.
+func (g *group) connect(shop kernel.Workshop) (_ kernel.Link, err error) {
+	offers := make([]offer, g.comm.Size)
+	mine, obstacle := &offers[g.comm.Rank], errors.New("another rank cannot use it")
+	linker, ok := shop.(kernel.Linker)
+	if ok && g.world.gpuLink != viaHost {
+		if mine.identity, err = linker.Identity(), linker.CanLink(); err == nil && g.comm.Rank == 0 {
+			mine.id, err = linker.NewLinkID()
+		}
+		if mine.canLink = err == nil; err != nil {
+			obstacle = err
+		}
+	}
+	if size := int(unsafe.Sizeof(*mine)); len(offers) > 1 {
+		all := kernel.Buffer{Type: kernel.Uint8, Len: size * len(offers), Host: unsafe.Pointer(&offers[0])}
+		g.world.count(&g.world.traffic.Checks, size)
+		if err := g.comm.AllGather(all, all.Slice(g.comm.Rank*size, size)); err != nil {
+			return nil, err
+		}
+	}
+	seen := map[[16]byte]bool{}
+	for _, o := range offers {
+		if seen[o.identity] {
+			obstacle = errors.New("two ranks share a GPU")
+		}
+		if o.canLink {
+			seen[o.identity] = true
+		}
+	}
+	switch {
+	case len(seen) == len(offers):
+		return linker.Join(offers[0].id, g.comm.Rank, g.comm.Size)
+	case g.world.gpuLink == viaNCCL:
+		return nil, fmt.Errorf("%s asks for NCCL: %w", gpuLinkVariable, obstacle)
+	case g.world.gpuLink != viaHost:
+		g.world.warnOnce("fusegrad: GPU collectives go through host memory, and not NCCL", slog.Any("reason", obstacle))
+	}
+	return staged{shop, g.comm}, nil
+}
+
+// staged is a link for device buffers, by way of copies on the host.
+type staged struct {
+	shop kernel.Workshop
+	host kernel.Link
+}
+
+// through copies in, a part of all, to the host, and after the exchange copies out back.
+func (s staged) through(all, in, out kernel.Buffer, exchange func(onHost func(kernel.Buffer) kernel.Buffer) error) error {
+	return cpu.Backend{}.WithScratch(all.Bytes(), func(scratch kernel.Buffer) error {
+		onHost := func(b kernel.Buffer) kernel.Buffer {
+			return scratch.Slice(int(b.Device-all.Device), b.Bytes()).As(b.Type)
+		}
+		if err := s.shop.Download(onHost(in), in); err != nil {
+			return err
+		}
+		if err := exchange(onHost); err != nil {
+			return err
+		}
+		return s.shop.Upload(out, onHost(out))
+	})
+}
+
+func (s staged) AllReduce(b kernel.Buffer, takeMax bool) error {
+	return s.through(b, b, b, func(onHost func(kernel.Buffer) kernel.Buffer) error { return s.host.AllReduce(onHost(b), takeMax) })
+}
+
+func (s staged) AllGather(all, mine kernel.Buffer) error {
+	return s.through(all, mine, all, func(onHost func(kernel.Buffer) kernel.Buffer) error {
+		return s.host.AllGather(onHost(all), onHost(mine))
+	})
+}
+
+func (s staged) ReduceScatter(all, mine kernel.Buffer) error {
+	return s.through(all, all, mine, func(onHost func(kernel.Buffer) kernel.Buffer) error {
+		return s.host.ReduceScatter(onHost(all), onHost(mine))
+	})
+}

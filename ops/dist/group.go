@@ -1,0 +1,149 @@
+package dist
+
+import (
+	"fmt"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/mpi"
+)
+
+// group is some ranks of a mesh, as one op uses them. It is a kernel.Group.
+type group struct {
+	*members
+	site int64 // the event at which the op was made
+	comm mpi.Comm
+}
+
+// lanes is how many communicators a group deals out to its ops. If ranks reach different
+// ops, they then wait on different lanes and the watchdog names both. On one, MPI would mix their data.
+const lanes = 32
+
+type members struct {
+	world *World
+	name  string
+	lanes []mpi.Comm
+	dealt int
+	// The link for the buffers of the device that was last used.
+	device  kernel.Workshop
+	gpuLink kernel.Link
+}
+
+// silent reports whether the group's collectives do nothing.
+func (g *group) silent() bool { return g.comm.Size == 1 && g.world.gpuLink != viaNCCL }
+
+// orNil is the group as package kernel wants it.
+func (g *group) orNil() kernel.Group {
+	if g.silent() {
+		return nil
+	}
+	return g
+}
+
+// exchange is one collective on b. sent is how many bytes of it are this rank's to give.
+func (g *group) exchange(kind string, tally *Tally, b kernel.Buffer, sent int, run func(kernel.Link) error) kernel.Call {
+	return kernel.Procedure{Run: func(shop kernel.Workshop, op string) error {
+		w := g.world
+		if err := w.usable(); err != nil || g.comm.Size == 1 && (b.Host != nil || g.silent()) {
+			return err
+		}
+		w.record(fmt.Sprintf("the %s of %s (call %d)", kind, op, g.site))
+		link, err := g.linkFor(shop, b)
+		if err == nil {
+			w.count(tally, sent)
+			err = run(link)
+		}
+		if err != nil {
+			w.fail(fmt.Errorf("%s: the %s of %d bytes failed: %w", op, kind, b.Bytes(), err))
+		}
+		return err
+	}}
+}
+
+// Sum implements kernel.Group. b is not of a half type.
+func (g *group) Sum(b kernel.Buffer) kernel.Call { return g.reduce(b, false) }
+
+// Max implements kernel.Group.
+func (g *group) Max(b kernel.Buffer) kernel.Call { return g.reduce(b, true) }
+
+func (g *group) reduce(b kernel.Buffer, takeMax bool) kernel.Call {
+	return g.exchange("all-reduce", &g.world.traffic.AllReduce, b, b.Bytes(), func(l kernel.Link) error { return l.AllReduce(b, takeMax) })
+}
+
+// sumInto adds half values in float32, so that the sum is rounded once.
+func (g *group) sumInto(dst, src kernel.Buffer) kernel.Call {
+	if !src.Type.IsHalf() || g.silent() {
+		return kernel.Sequence{kernel.Copy{Src: src, Dst: dst}, g.Sum(dst)}
+	}
+	return kernel.WithScratch(2*src.Bytes(), func(scratch kernel.Buffer) kernel.Call {
+		wide := scratch.As(kernel.Float32)
+		return kernel.Sequence{kernel.Cast{Src: src, Dst: wide}, g.Sum(wide), kernel.Cast{Src: wide, Dst: dst}}
+	})
+}
+
+// split is a tensor, cut along its lines among a group. For a collective the parts lie one after another, padded to one size.
+type split struct {
+	*group
+	kernel.Lines
+}
+
+// share is where the i-th of some nearly equal parts of n begins, and its size. The larger ones come first.
+func share(n, parts, i int) (start, size int) {
+	return i*(n/parts) + min(i, n%parts), (n + parts - 1 - i) / parts
+}
+
+func (s split) padded() int {
+	_, largest := share(s.Length, s.comm.Size, 0)
+	return s.Outer * largest * s.Inner
+}
+
+func (s split) part(all kernel.Buffer, i int) kernel.Buffer {
+	_, size := share(s.Length, s.comm.Size, i)
+	return all.Slice(i*s.padded(), s.Outer*size*s.Inner)
+}
+
+// cut copies the i-th part out of the whole.
+func (s split) cut(whole, part kernel.Buffer, i int) kernel.StridedCopy {
+	start, size := share(s.Length, s.comm.Size, i)
+	return kernel.StridedCopy{
+		Shape: []int{s.Outer, size * s.Inner}, SrcStrides: []int{s.Length * s.Inner, 1}, DstStrides: []int{size * s.Inner, 1},
+		Src: whole.Slice(start*s.Inner, whole.Len-start*s.Inner), Dst: part,
+	}
+}
+
+func (s split) gather(whole, part kernel.Buffer) kernel.Call {
+	return kernel.WithScratch(s.comm.Size*s.padded()*part.Type.Size(), func(scratch kernel.Buffer) kernel.Call {
+		all := scratch.As(part.Type)
+		mine := all.Slice(s.comm.Rank*s.padded(), s.padded())
+		calls := kernel.Sequence{
+			kernel.Copy{Src: part, Dst: s.part(all, s.comm.Rank)},
+			s.exchange("all-gather", &s.world.traffic.AllGather, all, mine.Bytes(), func(l kernel.Link) error { return l.AllGather(all, mine) }),
+		}
+		for i := range s.comm.Size {
+			c := s.cut(whole, s.part(all, i), i)
+			calls = append(calls, kernel.StridedCopy{Shape: c.Shape, SrcStrides: c.DstStrides, DstStrides: c.SrcStrides, Src: c.Dst, Dst: c.Src})
+		}
+		return calls
+	})
+}
+
+func (s split) reduceScatter(part, whole kernel.Buffer) kernel.Call {
+	wide, n := whole.Type.Compute(), s.comm.Size*s.padded()
+	bytes := n * wide.Size()
+	if wide != whole.Type {
+		bytes += n * whole.Type.Size()
+	}
+	return kernel.WithScratch(bytes, func(scratch kernel.Buffer) kernel.Call {
+		all := scratch.Slice(0, n*wide.Size()).As(wide)
+		stored, mine := scratch.Slice(bytes-n*whole.Type.Size(), n*whole.Type.Size()).As(whole.Type), all.Slice(s.comm.Rank*s.padded(), s.padded())
+		var calls kernel.Sequence
+		for i := range s.comm.Size {
+			calls = append(calls, s.cut(whole, s.part(stored, i), i))
+		}
+		if wide != whole.Type {
+			calls = append(calls, kernel.Cast{Src: stored, Dst: all})
+		}
+		return append(calls,
+			s.exchange("reduce-scatter", &s.world.traffic.ReduceScatter, all, all.Bytes(), func(l kernel.Link) error { return l.ReduceScatter(all, mine) }),
+			kernel.Cast{Src: s.part(all, s.comm.Rank), Dst: part})
+	})
+}
