@@ -213,7 +213,11 @@ func trainClassifier(t *testing.T, b backend, m *dist.Mesh, globalLoss bool, sol
 func TestDataParallelFollowsOneProcess(t *testing.T) {
 	onRanks(t, []int{4}, func(w *dist.World) {
 		m := get(w.Mesh(dist.Axis{Name: "dp", Size: -1}))
-		onEach(t, rankBackends(fastest()), func(t *testing.T, b backend) {
+		backends := fastest()
+		if forcesNCCL() { // only this one keeps the gradients on the GPU
+			backends = []backend{onGPUUnpooled}
+		}
+		onEach(t, backends, func(t *testing.T, b backend) {
 			// Adam would hide a wrong scale of the gradients, unless its epsilon is large.
 			solver := func() gorgonia.Solver { return &nn.AdamW{LearningRate: 1e-3, Epsilon: 10} }
 			if b.isa != nil {
