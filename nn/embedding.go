@@ -24,6 +24,9 @@ func NewEmbedding(params *Params, name string, count, width int) (*Embedding, er
 	return &Embedding{weight}, nil
 }
 
+// Tied returns an output layer, without a bias, whose weights are the embedding's own.
+func (l *Embedding) Tied() *Linear { return &Linear{Weight: l.Weight} }
+
 const embeddingName = "nn.Embedding"
 
 // Forward implements [Layer].

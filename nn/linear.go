@@ -19,16 +19,19 @@ type Linear struct {
 
 // NewLinear adds the parameters name.weight and name.bias, drawn uniformly from ±1/√in as in PyTorch.
 func NewLinear(params *Params, name string, in, out int) (*Linear, error) {
-	draw := uniformFor(in)
-	var l Linear
-	var err error
-	if l.Weight, err = params.add(name+".weight", draw, out, in); err == nil {
-		l.Bias, err = params.add(name+".bias", draw, out)
-	}
+	l, err := newLinear(params, name, in, out, true)
 	if err != nil {
 		return nil, fmt.Errorf("nn.NewLinear: %w", err)
 	}
-	return &l, nil
+	return l, nil
+}
+
+func newLinear(params *Params, name string, in, out int, bias bool) (l *Linear, err error) {
+	l = new(Linear)
+	if l.Weight, err = params.add(name+".weight", uniformFor(in), out, in); err == nil && bias {
+		l.Bias, err = params.add(name+".bias", uniformFor(in), out)
+	}
+	return l, err
 }
 
 func uniformFor(in int) func(*rand.Rand) float64 {

@@ -6,11 +6,15 @@ import (
 	"hash/fnv"
 	"math/rand/v2"
 	"slices"
+	"sync"
+	"weak"
 
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
+	"github.com/fusegrad/fusegrad/internal/cpu"
+	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/value"
 	"github.com/fusegrad/fusegrad/ops"
 )
@@ -67,7 +71,7 @@ func (p *Params) add(name string, draw func(*rand.Rand) float64, shape ...int) (
 	for i := range data.Len {
 		data.SetFloat(i, draw(random))
 	}
-	param := &Param{name, spec.Dense(data)}
+	param := &Param{name: name, value: spec.Dense(data)}
 	p.all = append(p.all, param)
 	return param, nil
 }
@@ -76,6 +80,9 @@ func (p *Params) add(name string, draw func(*rand.Rand) float64, shape ...int) (
 type Param struct {
 	name  string
 	value *tensor.Dense
+
+	mu    sync.Mutex
+	nodes []weak.Pointer[Node] // in the graphs that are still in use
 }
 
 // Name is the name of the parameter, and of its nodes.
@@ -97,8 +104,50 @@ func (p *Param) Node(g *gorgonia.ExprGraph) (*Node, error) {
 		return nil, fmt.Errorf("the graph has another node named %q", p.name)
 	}
 	// A header of its own, because Gorgonia's Mul transposes its operands' headers for a moment.
-	return gorgonia.NewTensor(g, p.value.Dtype(), p.value.Dims(), gorgonia.WithName(p.name),
-		gorgonia.WithShape(p.value.Shape()...), gorgonia.WithValue(p.value.ShallowClone())), nil
+	n := gorgonia.NewTensor(g, p.value.Dtype(), p.value.Dims(), gorgonia.WithName(p.name),
+		gorgonia.WithShape(p.value.Shape()...), gorgonia.WithValue(p.value.ShallowClone()))
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.nodes = append(slices.DeleteFunc(p.nodes, func(n weak.Pointer[Node]) bool { return n.Value() == nil }), weak.Make(n))
+	return n, nil
+}
+
+// residents are the copies of the weights that devices keep.
+func (p *Param) residents() (all []*value.Resident) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, pointer := range p.nodes {
+		if n := pointer.Value(); n != nil {
+			if r, ok := n.Value().(*value.Resident); ok && value.Address(r.Home) == value.Address(p.value) && !slices.Contains(all, r) {
+				all = append(all, r)
+			}
+		}
+	}
+	return all
+}
+
+func (p *Param) spec() value.Spec { return value.Spec{Dtype: p.value.Dtype(), Shape: p.value.Shape()} }
+
+// fetch returns the weights as they now are, wherever that is.
+func (p *Param) fetch() (kernel.Buffer, error) {
+	for _, r := range p.residents() {
+		if r.Changed {
+			return p.spec().Fetch(r)
+		}
+	}
+	return p.spec().Fetch(p.value)
+}
+
+// set replaces the weights, on the host and on every device.
+func (p *Param) set(weights kernel.Buffer) error {
+	err := p.spec().Update(p.value, func(b kernel.Buffer) error { return cpu.Backend{}.Upload(b, weights) })
+	for _, r := range p.residents() {
+		err = errors.Join(err, r.Device.Use(func() error {
+			r.Changed = false
+			return r.Device.Upload(r.Buffer, weights)
+		}))
+	}
+	return err
 }
 
 // nodeFor is the parameter's node in the graph of x, cast if x is of a half type and the parameter is float32.

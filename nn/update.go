@@ -99,3 +99,21 @@ func (s *moments) moveTo(device kernel.Device, spec value.Spec) error {
 		return errors.Join(device.Upload(dm, m), device.Upload(dv, v))
 	})
 }
+
+// fetch returns the moments in host memory.
+func (s *moments) fetch() (m, v kernel.Buffer, err error) {
+	if s.device == nil {
+		return s.m, s.v, nil
+	}
+	m, v = kernel.NewHost(s.m.Type, s.m.Len), kernel.NewHost(s.v.Type, s.v.Len)
+	err = s.device.Use(func() error { return errors.Join(s.device.Download(m, s.m), s.device.Download(v, s.v)) })
+	return m, v, err
+}
+
+// release frees any device memory now, and not when the collector gets to it.
+func (s *moments) release() {
+	if d := s.device; d != nil {
+		s.cleanup.Stop()
+		_ = d.Use(func() error { return errors.Join(d.Free(s.m), d.Free(s.v)) }) // a closed device has freed them
+	}
+}

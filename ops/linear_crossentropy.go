@@ -31,10 +31,7 @@ func LinearCrossEntropy(x, weight, labels *Node, opts ...LossOption) (*Node, err
 	if l.weightAt = len(inputs) - 1; l.Bias != nil {
 		l.weightAt--
 	}
-	grad := adapter.Grad{Output: true, Early: l.early(l.call), Kernel: func(a adapter.Args) kernel.Call { return l.call(a, 0) }}
-	for i := range inputs {
-		grad.Inputs = append(grad.Inputs, i)
-	}
+	grad := adapter.Grad{Inputs: upTo(len(inputs)), Output: true, Early: l.early(l.call), Kernel: func(a adapter.Args) kernel.Call { return l.call(a, 0) }}
 	def := adapter.Def{
 		Name: name, Params: fmt.Sprint(l.LossParams, l.Weights != nil, l.Bias != nil, l.ScratchLimit), Dtype: value.Compute(x.Dtype()),
 		Forward: grad.Kernel, Joint: true, Sweep: &l.sweep, Collective: l.Shard.Collective,

@@ -57,6 +57,14 @@ func WithCausal() MaskOption { return causal(option.TopLeft) }
 // that the last query sees all keys, as when earlier keys come from a cache.
 func WithCausalBottomRight() MaskOption { return causal(option.BottomRight) }
 
+// WithScale replaces the factor of the scores in [Attention], which is 1/√dim by default.
+func WithScale(scale float64) MaskOption {
+	return func(m *option.Mask) error {
+		m.Scale = &scale
+		return finite("scale", scale)
+	}
+}
+
 func causal(a option.Alignment) MaskOption {
 	return func(m *option.Mask) error {
 		if m.Alignment != option.NotCausal && m.Alignment != a {

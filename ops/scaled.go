@@ -19,6 +19,9 @@ func ScaledSoftMax(x *Node, scale float64, opts ...MaskOption) (*Node, error) {
 	m := new(masking)
 	err := option.Apply(&m.Mask, opts)
 	name := m.Shard.Name("ops.ScaledSoftMax")
+	if m.Scale != nil {
+		err = errors.Join(err, errors.New("WithScale applies only to Attention; the scale is an argument here"))
+	}
 	if err = errors.Join(err, finite("scale", scale)); err != nil {
 		return nil, invalid(name, err)
 	}

@@ -12,12 +12,9 @@ import (
 	"strings"
 	"time"
 
-	"gorgonia.org/tensor"
-
 	"github.com/fusegrad/fusegrad/examples/internal/corpus"
 	"github.com/fusegrad/fusegrad/examples/internal/device"
 	"github.com/fusegrad/fusegrad/ops/dist"
-	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 type config struct {
@@ -27,14 +24,12 @@ type config struct {
 	seed                uint64
 }
 
-var dtypes = map[string]tensor.Dtype{"f32": tensor.Float32, "bf16": half.BFloat16, "f16": half.Float16}
-
 func (c config) check(ranks int) error {
-	switch _, known := dtypes[c.dtype]; {
+	switch _, err := device.Dtype(c.dtype); {
 	case c.steps < 0:
 		return fmt.Errorf("-steps is %d; want a positive number", c.steps)
-	case !known:
-		return fmt.Errorf("-dtype is %q; want f32, bf16 or f16", c.dtype)
+	case err != nil:
+		return err
 	case c.native && c.dtype != "f32":
 		return fmt.Errorf("-native cannot go with -dtype %s: Gorgonia's own ops have no half types", c.dtype)
 	case c.native && ranks > 1:

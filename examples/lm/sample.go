@@ -31,19 +31,8 @@ func (t *trainer) sample(length int) (words []string, err error) {
 		if err := vm.RunAll(); err != nil {
 			return nil, err
 		}
-		id := t.drawKnown(next.Value().Data().([]float32))
+		id := corpus.DrawKnown(t.random, next.Value().Data().([]float32))
 		ids, words = append(ids, id), append(words, t.data.Words[id])
 	}
 	return words, vm.Close()
-}
-
-// drawKnown draws from the probabilities of all words but the unknown one.
-func (t *trainer) drawKnown(p []float32) int {
-	rest := t.random.Float32() * (1 - p[corpus.Unknown])
-	for id := len(p) - 1; id > corpus.Unknown+1; id-- {
-		if rest -= p[id]; rest < 0 {
-			return id
-		}
-	}
-	return corpus.Unknown + 1
 }

@@ -45,7 +45,11 @@ type lossGraph struct {
 
 func newTrainer(c config, w *dist.World, dev device.Device, data *dataset) (t *trainer, err error) {
 	t = &trainer{config: c, dev: dev, data: data, random: rand.New(rand.NewPCG(c.seed, 0))}
-	if t.model, err = newModel(len(data.Words), dtypes[c.dtype], c.seed); err != nil {
+	activations, err := device.Dtype(c.dtype)
+	if err != nil {
+		return nil, err
+	}
+	if t.model, err = newModel(len(data.Words), activations, c.seed); err != nil {
 		return nil, err
 	}
 	if t.mesh, err = w.Mesh(dist.Axis{Name: "data", Size: -1}); err != nil {
@@ -78,6 +82,10 @@ func (t *trainer) newLossGraph(withGradients bool) (l *lossGraph, err error) {
 		if err := t.differentiate(l.loss, l.weights); err != nil {
 			return nil, err
 		}
+	}
+	if t.native && t.device == "cpu" {
+		l.vm = gorgonia.NewTapeMachine(g)
+		return l, nil
 	}
 	l.vm, err = t.dev.Machine(g, l.weights)
 	return l, err

@@ -92,14 +92,14 @@ func (b *backward) UsePreallocDo(prealloc gorgonia.Value, values ...gorgonia.Val
 }
 
 func (b *backward) compute(granted bool, values []gorgonia.Value) (out kernel.Buffer, err error) {
-	if done := b.collect(values); done.Present() {
+	home := b.atHome(values)
+	if done := b.collect(values, home); done.Present() {
 		return done, nil
 	}
-	home := b.atHome(values)
 	if home && b.learn().unwanted {
 		return b.output(true), nil
 	}
-	redo := b.mayRedo() && (!home || b.fwd.learn().exposed)
+	redo := b.mayRedo() && (!home || b.fwd.learn().exposed || b.fwd.def.Saves > 0 && value.Address(values[1]) != b.fwd.kept.Host)
 	operands := make([]kernel.Buffer, len(values))
 	for i, v := range values {
 		if redo || b.reads(i) {
@@ -109,8 +109,8 @@ func (b *backward) compute(granted bool, values []gorgonia.Value) (out kernel.Bu
 		}
 	}
 	a := b.args(operands)
-	if redo {
-		if a.Out, err = b.redo(a.In, home); err != nil {
+	if a.Saved = b.fwd.saved; redo {
+		if a.Out, a.Saved, err = b.redo(a.In, home); err != nil {
 			return out, err
 		}
 	}
@@ -138,23 +138,25 @@ func (b *backward) with(others func() []*backward) []*backward {
 }
 
 // collect returns the gradient if it was computed since the forward pass that made these values.
-func (b *backward) collect(values []gorgonia.Value) (done kernel.Buffer) {
-	if b.done.Present() && value.Address(values[1]) == b.fwd.kept.Host {
+func (b *backward) collect(values []gorgonia.Value, home bool) (done kernel.Buffer) {
+	if b.done.Present() && (home && !b.grad.Output || b.grad.Output && value.Address(values[1]) == b.fwd.kept.Host) {
 		done, b.done = b.done, kernel.Buffer{}
 	}
 	return done
 }
 
 // redo computes the forward output again, as a native op may have overwritten it.
-func (b *backward) redo(inputs []kernel.Buffer, home bool) (kernel.Buffer, error) {
-	out := b.redone
-	if !home || !out.Present() {
+func (b *backward) redo(inputs []kernel.Buffer, home bool) (out, saved kernel.Buffer, err error) {
+	if out, saved = b.redone, b.fwd.saved; !home || !out.Present() {
 		out = b.fwd.out.NewHost()
+	}
+	if !home || !saved.Present() {
+		saved = b.fwd.def.newSaved()
 	}
 	if home {
 		b.redone = out
 	}
-	return out, b.run(b.fwd.def.Forward(Args{In: inputs, Out: out}))
+	return out, saved, b.run(b.fwd.def.Forward(Args{In: inputs, Out: out, Saved: saved}))
 }
 
 // ownsInput reports whether data, the value of the input that this is the

@@ -31,6 +31,9 @@ type Def struct {
 	// Joint says that the Grads share their work. They differ only in Of, and
 	// overwrite nothing; one call of Kernel or Early fills all that are wanted.
 	Joint bool
+	// Saves is how many numbers, of the type that Dtype is computed in, Forward leaves for
+	// the gradients. Those must read the output.
+	Saves int
 	// Sweep, if the op has a plan, is what its kernels take their lines from.
 	Sweep      *kernel.Sweep
 	Collective *Collective
@@ -45,7 +48,9 @@ type Grad struct {
 	Inputs []int // the forward inputs that Kernel reads
 	Output bool  // whether it reads the forward output
 	Over   Overwrite
-	Kernel func(Args) kernel.Call
+	// Identity says that Kernel only copies the upstream gradient, which may then stand for it.
+	Identity bool
+	Kernel   func(Args) kernel.Call
 	// Early, if set, is the forward pass and this gradient in one call. It serves
 	// when the op's one differentiable part has a constant upstream gradient.
 	Early func(a Args, upstream float64) kernel.Call
@@ -66,9 +71,30 @@ const (
 // Args are the buffers of one call. Those that it did not declare are absent.
 type Args struct {
 	In             []kernel.Buffer
-	Out            kernel.Buffer
+	Out, Saved     kernel.Buffer
 	Upstream, Grad kernel.Buffer
 	Grads          []kernel.Buffer // in place of Grad for a Joint op, in the order of Def.Grads
+}
+
+func (d *Def) saved() value.Spec {
+	return value.Spec{Dtype: value.Compute(d.Dtype), Shape: tensor.Shape{d.Saves}}
+}
+
+func (d *Def) newSaved() kernel.Buffer {
+	if d.Saves == 0 {
+		return kernel.Buffer{}
+	}
+	return d.saved().NewHost()
+}
+
+// Count is how many ops of some name g has.
+func Count(g *gorgonia.ExprGraph, name string) (n int) {
+	for _, node := range g.AllNodes() {
+		if f, ok := node.Op().(*forward); ok && f.name == name {
+			n++
+		}
+	}
+	return n
 }
 
 // Apply adds the op to the graph of its inputs.

@@ -14,6 +14,7 @@ type forward struct {
 	base
 	def    *Def
 	inputs int
+	saved  kernel.Buffer // by the last run at home
 
 	// probe finds out whether the machine gives a leaf a dual value; see armProbe.
 	probe *Node
@@ -48,8 +49,13 @@ func (f *forward) compute(granted bool, values []gorgonia.Value) (out kernel.Buf
 		a.Out = f.output(home)
 	}
 	if !home {
+		a.Saved = f.def.newSaved()
 		return a.Out, f.run(f.def.Forward(a))
 	}
+	if !f.saved.Present() {
+		f.saved = f.def.newSaved()
+	}
+	a.Saved = f.saved
 	for _, b := range f.family {
 		b.done = kernel.Buffer{}
 	}
@@ -115,6 +121,11 @@ func (f *forward) SymDiff(inputs gorgonia.Nodes, output, upstream *Node) (grads 
 	grads = make(gorgonia.Nodes, len(inputs))
 	for i := range f.def.Grads {
 		g := &f.def.Grads[i]
+		// An input's gradient needs memory of its own, since solvers change it.
+		if g.Identity && !inputs[g.Of].IsVar() && !upstream.IsScalar() {
+			grads[g.Of] = upstream
+			continue
+		}
 		if grads[g.Of], err = newBackward(f, i, inputs, output, upstream); err != nil {
 			return nil, err
 		}

@@ -32,6 +32,12 @@ func (f *forward) DoDiff(_ gorgonia.ExecutionContext, inputs gorgonia.Nodes, out
 			return err
 		}
 	}
+	if f.def.Saves > 0 {
+		a.Out, a.Saved = f.out.NewHost(), f.def.newSaved()
+		if err := f.run(f.def.Forward(a)); err != nil {
+			return err
+		}
+	}
 	for _, g := range f.def.Grads {
 		a.Grads = append(a.Grads, f.specs[g.Of].NewHost())
 	}

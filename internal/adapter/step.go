@@ -7,6 +7,7 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/native"
+	"github.com/fusegrad/fusegrad/internal/value"
 )
 
 // Step is a node's work, for a machine that manages memory itself.
@@ -15,7 +16,11 @@ type Step struct {
 	Reads, Writes gorgonia.Nodes
 	// Over is the node in Reads whose memory the last of Writes may take, if any.
 	Over *Node
-	Call func(reads, writes []kernel.Buffer) kernel.Call
+	// Saves, if it has a shape, is one more write, before the others. Recalls, if set,
+	// is the node whose such write is one more read, after the others.
+	Saves   value.Spec
+	Recalls *Node
+	Call    func(reads, writes []kernel.Buffer) kernel.Call
 }
 
 // StepOf returns the work of n, if its op is one of ours. runs tells which
@@ -42,10 +47,17 @@ func (f *forward) step(n *Node, runs func(*Node) bool) Step {
 	if f.def.InPlace {
 		s.Over = s.Reads[0]
 	}
+	if f.def.Saves > 0 {
+		s.Saves = f.def.saved()
+	}
 	gradients := f.running(runs)
 	if !f.early || n != f.node || len(gradients) == 0 {
 		s.Call = func(reads, writes []kernel.Buffer) kernel.Call {
-			return f.def.Forward(Args{In: reads, Out: writes[0]})
+			a := Args{In: reads, Out: writes[len(writes)-1]}
+			if f.def.Saves > 0 {
+				a.Saved = writes[0]
+			}
+			return f.def.Forward(a)
 		}
 		return s
 	}
@@ -79,6 +91,9 @@ func (b *backward) step(n *Node, runs func(*Node) bool) Step {
 			s.Reads, positions = append(s.Reads, child), append(positions, i)
 		}
 	}
+	if b.fwd.def.Saves > 0 {
+		s.Recalls = children[1]
+	}
 	if b.overwrites >= 0 {
 		s.Over = children[b.overwrites]
 	}
@@ -87,7 +102,11 @@ func (b *backward) step(n *Node, runs func(*Node) bool) Step {
 		for i, at := range positions {
 			operands[at] = reads[i]
 		}
-		return b.grad.Kernel(b.args(operands).writing(gradients, writes))
+		a := b.args(operands).writing(gradients, writes)
+		if s.Recalls != nil {
+			a.Saved = reads[len(reads)-1]
+		}
+		return b.grad.Kernel(a)
 	}
 	return s
 }

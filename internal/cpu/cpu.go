@@ -105,6 +105,22 @@ func (e engine[T]) run(call kernel.Call) error {
 		return e.segmentMatMul(c)
 	case kernel.SegmentWeightGrad:
 		return e.segmentWeightGrad(c)
+	case kernel.Attention:
+		e.attention(c)
+	case kernel.AttentionGrad:
+		e.attentionGrad(c)
+	case kernel.Norm:
+		e.norm(c)
+	case kernel.NormGrad:
+		return e.normGrad(c)
+	case kernel.Activate:
+		e.activate(c)
+	case kernel.Rotate:
+		e.rotate(c)
+	case kernel.Dropout:
+		e.dropout(c)
+	case kernel.SumSquares:
+		e.sumSquares(c)
 	case kernel.Route:
 		e.route(c)
 	case kernel.Blend:

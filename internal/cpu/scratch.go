@@ -17,7 +17,7 @@ type scratch[T simd.Float] struct {
 	zeros        [chunk]T    // never written
 	totals       [maxLines]float64
 	partials     []T
-	areas        [4][]T
+	areas        [12][]T
 	chunks       [3][chunk]T // staged operands
 	temporary    [chunk]T    // used in staging
 	masks        maskScratch[T]

@@ -48,9 +48,9 @@ func (e engine[T]) sweepRows(s kernel.Sweep, p plan, visit func(g *group[T])) {
 		g.stride, g.tensorStride = s.Length, s.Length
 		for i := lo; i < hi; i++ {
 			g.first, g.length = i*perGroup, s.Length
-			g.count, g.offset = min(perGroup, s.Outer-g.first), g.first*s.Length
+			g.count, g.offset = min(perGroup, s.Outer-g.first), g.first*max(s.Length, s.Pitch)
 			if !p.split && !p.online && s.Length*s.Type.Size() <= prefetched {
-				g.ahead = g.count * s.Length
+				g.ahead = g.count * max(s.Length, s.Pitch)
 			}
 			visit(g)
 		}

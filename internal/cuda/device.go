@@ -98,6 +98,13 @@ func (d *Device) describe(index int) error {
 	return err
 }
 
+// Pretend makes d choose the kernels of an older card, until restore is called. It is for tests.
+func (d *Device) Pretend(computeMajor int) (restore func()) {
+	actual := d.computeMajor
+	d.computeMajor = min(computeMajor, actual)
+	return func() { d.computeMajor = actual }
+}
+
 // Use implements kernel.Device. A CUDA context belongs to a thread, so f is held to one.
 func (d *Device) Use(f func() error) error {
 	d.mu.Lock()
@@ -245,6 +252,22 @@ func (d *Device) Run(op string, c kernel.Call) error {
 		return d.segmentMatMul(op, c)
 	case kernel.SegmentWeightGrad:
 		return d.segmentWeightGrad(op, c)
+	case kernel.Attention:
+		return d.attention(kernel.AttentionGrad{Attention: c})
+	case kernel.AttentionGrad:
+		return d.attention(c)
+	case kernel.Norm:
+		return d.norm(c)
+	case kernel.NormGrad:
+		return d.normGrad(c)
+	case kernel.Activate:
+		return d.mapElements("activate", mapArgs{function: int64(c.Func)}, c.Out, c.X, c.Y, c.Z)
+	case kernel.Rotate:
+		return d.rotate(c)
+	case kernel.Dropout:
+		return d.mapElements("dropout", mapArgs{function: int64(c.Stream), value: 1 / (1 - c.Rate), otherValue: c.Least(), seed: indicesOf(c.Seed)}, c.Y, c.X)
+	case kernel.SumSquares:
+		return d.sumSquares(c)
 	case kernel.Route:
 		return d.route(c)
 	case kernel.Procedure:

@@ -5,11 +5,12 @@ import "github.com/fusegrad/fusegrad/internal/kernel"
 // mapArgs mirrors MapArgs in elementwise.cu.
 type mapArgs struct {
 	n, function       int64
-	in                [2]uint64
-	steps             [2]int64
+	in                [3]uint64
+	steps             [3]int64
 	out               uint64
 	value, otherValue float64
 	flag              uint64
+	seed              indices
 }
 
 func (d *Device) cast(c kernel.Cast) error {

@@ -79,6 +79,7 @@ func (l limits) plan(lines kernel.Lines, k sweepKernel) (p sweepPlan, err error)
 		p.name = kernel.ThreePass
 	}
 	p.lines, p.length, p.inner, p.rounds = int64(lines.Count()), int64(lines.Length), int64(lines.Inner), 1
+	p.pitch = int64(max(lines.Length, lines.Pitch))
 	// A part of a warp would raise its maximum many times along a long row, each with an error.
 	manyBatches := lines.Force == kernel.Across && lines.Inner == 1 && !p.brief
 	if k.shifts && (p.name == kernel.ThreePass || manyBatches || lines.Offline && p.name != kernel.OnePass && p.name != kernel.Online) {

@@ -3,6 +3,7 @@ package cuda
 import (
 	"crypto/sha256"
 	"fmt"
+	"math/bits"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -31,10 +32,14 @@ func TestThePTXIsOfTheseSources(t *testing.T) {
 }
 
 func TestArgumentsAreAsLargeAsTheKernelsExpect(t *testing.T) {
-	byKernel := map[string]uintptr{"adamW": unsafe.Sizeof(adamWArgs{}), "schedule": unsafe.Sizeof(scheduleArgs{}), "stridedCopy": unsafe.Sizeof(stridedArgs{})}
+	byKernel := map[string]uintptr{
+		"adamW": unsafe.Sizeof(adamWArgs{}), "schedule": unsafe.Sizeof(scheduleArgs{}), "stridedCopy": unsafe.Sizeof(stridedArgs{}),
+		"rotateSingly": unsafe.Sizeof(rotateArgs{}), "rotateVectors": unsafe.Sizeof(rotateArgs{}), "sumSquares": unsafe.Sizeof(squaresArgs{}),
+	}
 	bySource := map[string]uintptr{
 		"lines": unsafe.Sizeof(linesArgs{}), "crossentropy": unsafe.Sizeof(lossArgs{}),
 		"segments": unsafe.Sizeof(segmentArgs{}), "sm80": unsafe.Sizeof(segmentArgs{}), "sm90": unsafe.Sizeof(hopperArgs{}), "route": unsafe.Sizeof(routeArgs{}),
+		"attention": unsafe.Sizeof(attentionArgs{}), "flash80": unsafe.Sizeof(flashArgs{}), "flash90": unsafe.Sizeof(flashArgs{}), "block": unsafe.Sizeof(normArgs{}),
 		"masked": unsafe.Sizeof(maskedArgs{}), "elementwise": unsafe.Sizeof(mapArgs{}), "layout": unsafe.Sizeof(gatherArgs{}),
 	}
 	entry := regexp.MustCompile(`\.entry (\w+)\(\s*\.param \.align \d+ \.b8 \w+\[(\d+)\]`)
@@ -47,7 +52,7 @@ func TestArgumentsAreAsLargeAsTheKernelsExpect(t *testing.T) {
 		require.Len(t, kernels, strings.Count(string(text), ".entry "))
 		for _, k := range kernels {
 			want, ok := byKernel[k[1]]
-			if source, _, _ := strings.Cut(file.Name(), "_"); !ok {
+			if source, _, _ := strings.Cut(strings.ReplaceAll(file.Name(), "-", "_"), "_"); !ok {
 				want = bySource[source]
 			}
 			require.Equal(t, k[2], strconv.Itoa(int(want)), "%s in %s", k[1], file.Name())
@@ -66,6 +71,18 @@ func TestASegmentBackEndThatTheCardLacksIsAnError(t *testing.T) {
 			if want[i] == "" {
 				require.EqualError(t, err, fmt.Sprintf("the sm%d0 back end cannot run on a GPU of compute capability %d", generation, major))
 			}
+		}
+	}
+}
+
+func TestFlashPlansAreThoseOfTheSources(t *testing.T) {
+	for _, p := range flashPlans {
+		text, err := os.ReadFile(fmt.Sprintf("kernels/flash%d0.cu", p.generation))
+		require.NoError(t, err)
+		sections := regexp.MustCompile(`(?m)^#(if|elif|else).*$`).Split(string(text), -1)
+		section := sections[min(bits.Len(uint(p.width/64)), len(sections)-1)]
+		for _, s := range append(p.keyGrads, p.forward, p.queryGrad) {
+			require.Regexp(t, fmt.Sprintf(`FLASH\(%s, [a-zA-Z |]+, %d, %d, %d,`, s.name, s.groups, s.step, s.stages), section)
 		}
 	}
 }

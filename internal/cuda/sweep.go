@@ -4,12 +4,12 @@ import "github.com/fusegrad/fusegrad/internal/kernel"
 
 // sweepArgs mirrors Sweep in places.cuh.
 type sweepArgs struct {
-	lines, length, inner int64
-	team                 int64
-	parts, partLength    int64
-	stashed              int64
-	rounds, merges       int64
-	merged, saved        uint64
+	lines, length, inner, pitch int64
+	team                        int64
+	parts, partLength           int64
+	stashed                     int64
+	rounds, merges              int64
+	merged, saved               uint64
 }
 
 const stateBytes = 48 // as in sweep.cuh

@@ -33,6 +33,7 @@ type LossParams struct {
 type LossTile struct {
 	Rows, Classes        int
 	FirstRow, FirstClass int
+	Pitch                int    // between the rows, or 0 if they are packed
 	RowIDs               Buffer // optional, Int32: the rows, in place of FirstRow
 }
 
@@ -46,7 +47,7 @@ func (t *LossTile) Row(i int) int {
 
 // Lines are the rows of the tile.
 func (p LossParams) Lines() Lines {
-	return Lines{Outer: cmp.Or(p.Tile.Rows, p.Rows), Length: cmp.Or(p.Tile.Classes, p.Classes), Inner: 1, Planning: p.Planning}
+	return Lines{Outer: cmp.Or(p.Tile.Rows, p.Rows), Length: cmp.Or(p.Tile.Classes, p.Classes), Inner: 1, Pitch: p.Tile.Pitch, Planning: p.Planning}
 }
 
 // LossStage is a step of the forward pass, for a loss that goes tile by tile.

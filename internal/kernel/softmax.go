@@ -5,6 +5,7 @@ package kernel
 // are packed Outer × Inner, and statistics have the type that the line is computed in.
 type Lines struct {
 	Outer, Length, Inner int
+	Pitch                int // between the rows of a loss's tile, if they are not packed
 	Planning
 }
 

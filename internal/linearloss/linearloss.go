@@ -141,13 +141,14 @@ func rowsOf(b kernel.Buffer, width, first, count int) kernel.Buffer {
 
 func (r *run) runTile(t kernel.LossTile) {
 	hidden := r.Sizes.Hidden
-	x, w, logits := rowsOf(r.X, hidden, t.FirstRow, t.Rows), rowsOf(r.W, hidden, t.FirstClass, t.Classes), r.logits.Slice(0, t.Rows*t.Classes)
+	t.Pitch = pitchOf(t.Classes)
+	x, w, logits := rowsOf(r.X, hidden, t.FirstRow, t.Rows), rowsOf(r.W, hidden, t.FirstClass, t.Classes), r.logits.Slice(0, t.Rows*t.Pitch)
 	if t.RowIDs.Present() {
 		if x = r.x.Slice(0, x.Len); t.FirstClass == 0 || t.Rows < r.kept {
 			r.do(kernel.Gather{Width: hidden, Table: r.X, IDs: t.RowIDs, Y: x})
 		}
 	}
-	r.do(kernel.MatMul{Batch: 1, M: t.Rows, N: t.Classes, K: hidden, TransB: true, A: x, B: w, Bias: rowsOf(r.Bias, 1, t.FirstClass, t.Classes), C: logits})
+	r.do(kernel.MatMul{Batch: 1, M: t.Rows, N: t.Classes, K: hidden, TransB: true, A: x, B: w, Bias: rowsOf(r.Bias, 1, t.FirstClass, t.Classes), C: logits, StrideC: t.Pitch})
 
 	loss := r.rowsCall()
 	if loss.Tile, loss.Logits = t, logits; r.sweep.dx || r.sweep.dw {
@@ -162,11 +163,11 @@ func (r *run) runTile(t kernel.LossTile) {
 
 	first, last := t.FirstRow == 0, t.FirstRow+t.Rows == r.kept
 	if r.sweep.dw && r.DW.Present() {
-		product := kernel.MatMul{M: t.Classes, N: hidden, K: t.Rows, TransA: true, A: logits, B: x}
+		product := kernel.MatMul{M: t.Classes, N: hidden, K: t.Rows, TransA: true, A: logits, StrideA: t.Pitch, B: x}
 		r.sum(product, r.scratch.dw, rowsOf(r.DW, hidden, t.FirstClass, t.Classes), first, last)
 	}
 	if r.sweep.dw && r.DBias.Present() {
-		product := kernel.MatMul{M: 1, N: t.Classes, K: t.Rows, A: r.ones.Slice(0, t.Rows), B: logits}
+		product := kernel.MatMul{M: 1, N: t.Classes, K: t.Rows, A: r.ones.Slice(0, t.Rows), B: logits, StrideB: t.Pitch}
 		r.sum(product, r.dBias, rowsOf(r.DBias, 1, t.FirstClass, t.Classes), first, last)
 	}
 	if !r.sweep.dx {
@@ -177,7 +178,7 @@ func (r *run) runTile(t kernel.LossTile) {
 		dx = x // which no later tile reads, by the time it is written
 	}
 	last = t.FirstClass+t.Classes == r.Sizes.Classes
-	r.sum(kernel.MatMul{M: t.Rows, N: hidden, K: t.Classes, A: logits, B: w}, r.scratch.dx, dx, t.FirstClass == 0, last)
+	r.sum(kernel.MatMul{M: t.Rows, N: hidden, K: t.Classes, A: logits, StrideA: t.Pitch, B: w}, r.scratch.dx, dx, t.FirstClass == 0, last)
 	if last && t.RowIDs.Present() {
 		r.do(kernel.Scatter{Width: hidden, Table: r.DX, IDs: t.RowIDs, Y: dx})
 	}

@@ -74,6 +74,15 @@ func largest(most int, fits func(n int) bool) int {
 
 func ceilDiv(a, b int) int { return (a + b - 1) / b }
 
+// pitchOf aligns the rows of a wide tile, without which a GPU cannot use its best products.
+func pitchOf(classes int) int {
+	const step = 64
+	if classes < widestAligned {
+		return classes
+	}
+	return ceilDiv(classes, step) * step
+}
+
 // evenly is the size, a multiple of step if it can be, of as few equal parts of n as are at most most.
 func evenly(n, most, step int) int {
 	if most == 0 || most >= n || most < step {
@@ -143,7 +152,7 @@ type scratch struct {
 func (s Sizes) layOut(a *arena, w sweep, kept int, gathers bool) (m scratch) {
 	wide := s.Type.Compute()
 	m.upstream, m.ids = a.take(true, wide, 1), a.take(gathers, kernel.Int32, kept)
-	m.ones, m.logits = a.take(w.dw, s.Type, w.rows), a.take(true, s.Type, w.rows*w.classes)
+	m.ones, m.logits = a.take(w.dw, s.Type, w.rows), a.take(true, s.Type, w.rows*pitchOf(w.classes))
 	m.x = a.take(gathers, s.Type, w.rows*s.Hidden)
 	m.dx = a.take(w.dx && w.byClasses && w.classes < s.Classes, wide, w.rows*s.Hidden)
 	sums := w.dw && w.rows < kept && s.Type.IsHalf()

@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"errors"
 	"fmt"
 	"log/slog"
 
@@ -14,7 +15,7 @@ import (
 // onHost runs an op that has no device kernel on copies of its operands.
 func (c *compiler) onHost(n *Node) func(reads, writes []kernel.Buffer) error {
 	op, children := n.Op(), native.Children(n)
-	if kind := fmt.Sprintf("%T", op); !c.warned[kind] {
+	if kind := fmt.Sprintf("%T", op); !c.warned[kind] && !c.device.isHost() {
 		c.warned[kind] = true
 		slog.Warn("fusegrad: an op has no device kernel, so it runs on the host through a copy", "op", op.String(), "type", kind)
 	}
@@ -37,6 +38,22 @@ func (c *compiler) onHost(n *Node) func(reads, writes []kernel.Buffer) error {
 			return fmt.Errorf("the result %w", err)
 		}
 		return c.device.Upload(writes[0], host)
+	}
+}
+
+// orNatively leaves a native op to Gorgonia if the CPU back end has no kernel for it.
+func (c *compiler) orNatively(n *Node, run func(reads, writes []kernel.Buffer) error) func(reads, writes []kernel.Buffer) error {
+	natively := c.onHost(n)
+	return func(reads, writes []kernel.Buffer) error {
+		err := run(reads, writes)
+		switch {
+		case !errors.Is(err, errors.ErrUnsupported):
+			return err
+		case native.FailsOnHalf(n):
+			return native.NeedsCast(n)
+		default:
+			return natively(reads, writes[len(writes)-1:])
+		}
 	}
 }
 

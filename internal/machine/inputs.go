@@ -27,6 +27,8 @@ type input struct {
 func (in *input) bind(d *Device) (err error) {
 	v := in.node.Value()
 	switch r, resident := v.(*value.Resident); {
+	case d.isHost():
+		in.slot.buffer, err = in.slot.spec.Read(v, &in.packing)
 	case resident:
 		err = in.bindResident(d, r)
 	case in.kept:

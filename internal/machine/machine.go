@@ -162,6 +162,7 @@ func (m *Machine) release() (err error) {
 	for _, b := range m.memory {
 		err = errors.Join(err, m.device.Free(b))
 	}
+	m.program, m.memory = new(program), nil
 	return err
 }
 

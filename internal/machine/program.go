@@ -45,18 +45,20 @@ type compiler struct {
 	needed  map[*Node]bool
 	kept    map[*Node]bool
 	warned  map[string]bool
+	saved   map[*Node]*slot
 }
 
 func compile(d *Device, g *gorgonia.ExprGraph, keep gorgonia.Nodes) (*program, error) {
 	c := &compiler{
 		program: &program{slots: map[*Node]*slot{}}, device: d,
 		members: map[*Node]bool{}, needed: map[*Node]bool{}, kept: map[*Node]bool{}, warned: map[string]bool{},
+		saved: map[*Node]*slot{},
 	}
 	// The order of creation is one that works, and ends each value's life soon.
 	nodes := slices.SortedFunc(slices.Values(g.AllNodes()), func(a, b *Node) int { return cmp.Compare(a.ID(), b.ID()) })
 	for _, n := range nodes {
 		if native.IsSet(n) {
-			return nil, errors.New("gorgonia.Set is not supported on a device")
+			return nil, errors.New("gorgonia.Set is not supported on a device, or by this machine")
 		}
 		c.members[n] = true
 	}
@@ -190,12 +192,21 @@ func (c *compiler) emit(n *Node) error {
 			return native.NeedsCast(n)
 		}
 		s.run = c.onHost(n)
+	} else if c.device.isHost() && native.Kind(n) != "" {
+		s.run = c.orNatively(n, s.run)
 	}
 	for _, read := range work.Reads {
 		if err := c.emit(read); err != nil {
 			return err
 		}
 		s.reads = append(s.reads, c.slots[read])
+	}
+	if work.Recalls != nil {
+		s.reads = append(s.reads, c.saved[work.Recalls])
+	}
+	if work.Saves.Shape != nil {
+		c.saved[n] = c.newSlot(work.Saves)
+		s.writes = append(s.writes, c.saved[n])
 	}
 	for _, length := range scratch {
 		s.writes = append(s.writes, c.newSlot(value.Spec{Dtype: n.Dtype(), Shape: []int{length}}))
@@ -221,7 +232,7 @@ func (c *compiler) emitLeaf(n *Node) error {
 		return err
 	}
 	if n.IsVar() {
-		s.external = c.kept[n]
+		s.external = c.kept[n] || c.device.isHost()
 		c.inputs = append(c.inputs, &input{node: n, slot: s, kept: c.kept[n]})
 	} else {
 		v := n.Value()

@@ -35,6 +35,8 @@ func (m *Machine) publish() error {
 			r.resident.Buffer, v = r.slot.buffer, r.resident
 		case r.slot.scalar >= 0:
 			v = spec.Wrap(scalarAt(scalars, r.slot))
+		case m.device.isHost() && !r.slot.external:
+			v = spec.Wrap(r.slot.buffer)
 		default:
 			if !r.host.Present() {
 				r.host = spec.NewHost()
@@ -91,5 +93,5 @@ func (notKept) Data() any             { return nil }
 func (notKept) Uintptr() uintptr      { return 0 }
 func (notKept) MemSize() uintptr      { return 0 }
 func (notKept) Format(s fmt.State, _ rune) {
-	_, _ = fmt.Fprint(s, "(not kept on the device; use gorgonia.Read)")
+	_, _ = fmt.Fprint(s, "(not kept by the machine; use gorgonia.Read)")
 }

@@ -36,6 +36,7 @@ const (
 type Mask struct {
 	HideNode, AddNode *adapter.Node
 	Alignment         Alignment
+	Scale             *float64
 	Shard             Shard
 }
 

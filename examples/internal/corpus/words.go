@@ -3,6 +3,7 @@ package corpus
 import (
 	"cmp"
 	"maps"
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"unicode"
@@ -73,7 +74,12 @@ func NewVocabulary(words []string, size int) Vocabulary {
 	common := slices.SortedFunc(maps.Keys(counts), func(a, b string) int {
 		return cmp.Or(cmp.Compare(counts[b], counts[a]), cmp.Compare(a, b))
 	})
-	v := Vocabulary{Words: append([]string{"<unknown>"}, common[:min(len(common), size-1)]...), ids: map[string]int{}}
+	return VocabularyOf(append([]string{"<unknown>"}, common[:min(len(common), size-1)]...))
+}
+
+// VocabularyOf numbers words as they are listed.
+func VocabularyOf(words []string) Vocabulary {
+	v := Vocabulary{Words: words, ids: map[string]int{}}
 	for id, w := range v.Words {
 		v.ids[w] = id
 	}
@@ -82,3 +88,14 @@ func NewVocabulary(words []string, size int) Vocabulary {
 
 // ID is the number of a word.
 func (v Vocabulary) ID(word string) int { return v.ids[word] }
+
+// DrawKnown draws from the probabilities of all words but the unknown one.
+func DrawKnown(random *rand.Rand, p []float32) int {
+	rest := random.Float32() * (1 - p[Unknown])
+	for id := len(p) - 1; id > Unknown+1; id-- {
+		if rest -= p[id]; rest < 0 {
+			return id
+		}
+	}
+	return Unknown + 1
+}

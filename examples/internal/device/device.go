@@ -6,13 +6,25 @@ import (
 	"runtime"
 
 	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
 
+	"github.com/fusegrad/fusegrad/ops"
 	"github.com/fusegrad/fusegrad/ops/cuda"
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 // Device is the one or the other.
 type Device struct {
 	gpu *cuda.Device // nil for the CPU
+}
+
+// Dtype takes the value of a -dtype flag.
+func Dtype(name string) (tensor.Dtype, error) {
+	dt, known := map[string]tensor.Dtype{"f32": tensor.Float32, "bf16": half.BFloat16, "f16": half.Float16}[name]
+	if !known {
+		return dt, fmt.Errorf("-dtype is %q; want f32, bf16 or f16", name)
+	}
+	return dt, nil
 }
 
 // Open takes the value of a -device flag. The ranks on one computer take its GPUs by turns.
@@ -32,7 +44,7 @@ func (d Device) Machine(g *gorgonia.ExprGraph, weights gorgonia.Nodes) (gorgonia
 	if d.gpu != nil {
 		return d.gpu.NewMachine(g, cuda.KeepOnDevice(weights...))
 	}
-	return gorgonia.NewTapeMachine(g), nil
+	return ops.NewMachine(g)
 }
 
 // Name describes the device.
@@ -53,7 +65,7 @@ func (d Device) Memory() string {
 	return fmt.Sprintf("%d MiB of heap at most", m.HeapSys>>20)
 }
 
-// Close also closes the GPU's machines. A tape machine holds nothing to release.
+// Close also closes the GPU's machines. One for the CPU holds nothing to release.
 func (d Device) Close() error {
 	if d.gpu != nil {
 		return d.gpu.Close()

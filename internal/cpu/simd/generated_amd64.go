@@ -218,6 +218,66 @@ func avx2Float32TanhGradRows(t *Tile[float32])
 func avx2Float32TanhGradColumns(t *Tile[float32])
 
 //go:noescape
+func avx2Float32SquareSumRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32SquareSumColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32MulAddRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32MulAddColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32CombineRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32CombineColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32GELURows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32GELUColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32GELURowsFloat16XOut(t *Tile[float32])
+
+//go:noescape
+func avx2Float32GELURowsBFloat16XOut(t *Tile[float32])
+
+//go:noescape
+func avx2Float32GELUGradRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32GELUGradColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32GELUGradRowsFloat16XYOut(t *Tile[float32])
+
+//go:noescape
+func avx2Float32GELUGradRowsBFloat16XYOut(t *Tile[float32])
+
+//go:noescape
+func avx2Float32SwiGLURows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32SwiGLUColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32SwiGLURowsFloat16XYOut(t *Tile[float32])
+
+//go:noescape
+func avx2Float32SwiGLURowsBFloat16XYOut(t *Tile[float32])
+
+//go:noescape
+func avx2Float32SwiGLUGradRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32SwiGLUGradColumns(t *Tile[float32])
+
+//go:noescape
 func avx2Float32Drain(t *Drain[float32])
 
 //go:noescape
@@ -364,7 +424,20 @@ var avx2Float32 = Set[float32]{
 	AdamStep:    Kernel[float32]{Rows: avx2Float32AdamStepRows, Columns: avx2Float32AdamStepColumns},
 	Tanh:        Kernel[float32]{Rows: avx2Float32TanhRows, Columns: avx2Float32TanhColumns},
 	TanhGrad:    Kernel[float32]{Rows: avx2Float32TanhGradRows, Columns: avx2Float32TanhGradColumns},
-	Drain:       avx2Float32Drain,
+	SquareSum:   Kernel[float32]{Rows: avx2Float32SquareSumRows, Columns: avx2Float32SquareSumColumns},
+	MulAdd:      Kernel[float32]{Rows: avx2Float32MulAddRows, Columns: avx2Float32MulAddColumns},
+	Combine:     Kernel[float32]{Rows: avx2Float32CombineRows, Columns: avx2Float32CombineColumns},
+	GELU: Kernel[float32]{Rows: avx2Float32GELURows, Columns: avx2Float32GELUColumns,
+		Float16:  HalfKernels[float32]{HalfX | HalfOut: avx2Float32GELURowsFloat16XOut},
+		BFloat16: HalfKernels[float32]{HalfX | HalfOut: avx2Float32GELURowsBFloat16XOut}},
+	GELUGrad: Kernel[float32]{Rows: avx2Float32GELUGradRows, Columns: avx2Float32GELUGradColumns,
+		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: avx2Float32GELUGradRowsFloat16XYOut},
+		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: avx2Float32GELUGradRowsBFloat16XYOut}},
+	SwiGLU: Kernel[float32]{Rows: avx2Float32SwiGLURows, Columns: avx2Float32SwiGLUColumns,
+		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: avx2Float32SwiGLURowsFloat16XYOut},
+		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: avx2Float32SwiGLURowsBFloat16XYOut}},
+	SwiGLUGrad: Kernel[float32]{Rows: avx2Float32SwiGLUGradRows, Columns: avx2Float32SwiGLUGradColumns},
+	Drain:      avx2Float32Drain,
 	GEMM: GEMM[float32]{
 		Width: 16,
 		Depth: 256,
@@ -548,6 +621,48 @@ func avx2Float64TanhGradRows(t *Tile[float64])
 func avx2Float64TanhGradColumns(t *Tile[float64])
 
 //go:noescape
+func avx2Float64SquareSumRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64SquareSumColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64MulAddRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64MulAddColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64CombineRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64CombineColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64GELURows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64GELUColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64GELUGradRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64GELUGradColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64SwiGLURows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64SwiGLUColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64SwiGLUGradRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64SwiGLUGradColumns(t *Tile[float64])
+
+//go:noescape
 func avx2Float64Drain(t *Drain[float64])
 
 //go:noescape
@@ -643,6 +758,13 @@ var avx2Float64 = Set[float64]{
 	AdamStep:    Kernel[float64]{Rows: avx2Float64AdamStepRows, Columns: avx2Float64AdamStepColumns},
 	Tanh:        Kernel[float64]{Rows: avx2Float64TanhRows, Columns: avx2Float64TanhColumns},
 	TanhGrad:    Kernel[float64]{Rows: avx2Float64TanhGradRows, Columns: avx2Float64TanhGradColumns},
+	SquareSum:   Kernel[float64]{Rows: avx2Float64SquareSumRows, Columns: avx2Float64SquareSumColumns},
+	MulAdd:      Kernel[float64]{Rows: avx2Float64MulAddRows, Columns: avx2Float64MulAddColumns},
+	Combine:     Kernel[float64]{Rows: avx2Float64CombineRows, Columns: avx2Float64CombineColumns},
+	GELU:        Kernel[float64]{Rows: avx2Float64GELURows, Columns: avx2Float64GELUColumns},
+	GELUGrad:    Kernel[float64]{Rows: avx2Float64GELUGradRows, Columns: avx2Float64GELUGradColumns},
+	SwiGLU:      Kernel[float64]{Rows: avx2Float64SwiGLURows, Columns: avx2Float64SwiGLUColumns},
+	SwiGLUGrad:  Kernel[float64]{Rows: avx2Float64SwiGLUGradRows, Columns: avx2Float64SwiGLUGradColumns},
 	Drain:       avx2Float64Drain,
 	GEMM: GEMM[float64]{
 		Width: 8,
@@ -896,6 +1018,66 @@ func avx512Float32TanhGradRows(t *Tile[float32])
 func avx512Float32TanhGradColumns(t *Tile[float32])
 
 //go:noescape
+func avx512Float32SquareSumRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32SquareSumColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32MulAddRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32MulAddColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32CombineRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32CombineColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32GELURows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32GELUColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32GELURowsFloat16XOut(t *Tile[float32])
+
+//go:noescape
+func avx512Float32GELURowsBFloat16XOut(t *Tile[float32])
+
+//go:noescape
+func avx512Float32GELUGradRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32GELUGradColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32GELUGradRowsFloat16XYOut(t *Tile[float32])
+
+//go:noescape
+func avx512Float32GELUGradRowsBFloat16XYOut(t *Tile[float32])
+
+//go:noescape
+func avx512Float32SwiGLURows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32SwiGLUColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32SwiGLURowsFloat16XYOut(t *Tile[float32])
+
+//go:noescape
+func avx512Float32SwiGLURowsBFloat16XYOut(t *Tile[float32])
+
+//go:noescape
+func avx512Float32SwiGLUGradRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32SwiGLUGradColumns(t *Tile[float32])
+
+//go:noescape
 func avx512Float32Drain(t *Drain[float32])
 
 //go:noescape
@@ -1042,7 +1224,20 @@ var avx512Float32 = Set[float32]{
 	AdamStep:    Kernel[float32]{Rows: avx512Float32AdamStepRows, Columns: avx512Float32AdamStepColumns},
 	Tanh:        Kernel[float32]{Rows: avx512Float32TanhRows, Columns: avx512Float32TanhColumns},
 	TanhGrad:    Kernel[float32]{Rows: avx512Float32TanhGradRows, Columns: avx512Float32TanhGradColumns},
-	Drain:       avx512Float32Drain,
+	SquareSum:   Kernel[float32]{Rows: avx512Float32SquareSumRows, Columns: avx512Float32SquareSumColumns},
+	MulAdd:      Kernel[float32]{Rows: avx512Float32MulAddRows, Columns: avx512Float32MulAddColumns},
+	Combine:     Kernel[float32]{Rows: avx512Float32CombineRows, Columns: avx512Float32CombineColumns},
+	GELU: Kernel[float32]{Rows: avx512Float32GELURows, Columns: avx512Float32GELUColumns,
+		Float16:  HalfKernels[float32]{HalfX | HalfOut: avx512Float32GELURowsFloat16XOut},
+		BFloat16: HalfKernels[float32]{HalfX | HalfOut: avx512Float32GELURowsBFloat16XOut}},
+	GELUGrad: Kernel[float32]{Rows: avx512Float32GELUGradRows, Columns: avx512Float32GELUGradColumns,
+		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: avx512Float32GELUGradRowsFloat16XYOut},
+		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: avx512Float32GELUGradRowsBFloat16XYOut}},
+	SwiGLU: Kernel[float32]{Rows: avx512Float32SwiGLURows, Columns: avx512Float32SwiGLUColumns,
+		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: avx512Float32SwiGLURowsFloat16XYOut},
+		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: avx512Float32SwiGLURowsBFloat16XYOut}},
+	SwiGLUGrad: Kernel[float32]{Rows: avx512Float32SwiGLUGradRows, Columns: avx512Float32SwiGLUGradColumns},
+	Drain:      avx512Float32Drain,
 	GEMM: GEMM[float32]{
 		Width: 64,
 		Depth: 512,
@@ -1226,6 +1421,48 @@ func avx512Float64TanhGradRows(t *Tile[float64])
 func avx512Float64TanhGradColumns(t *Tile[float64])
 
 //go:noescape
+func avx512Float64SquareSumRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64SquareSumColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64MulAddRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64MulAddColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64CombineRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64CombineColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64GELURows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64GELUColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64GELUGradRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64GELUGradColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64SwiGLURows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64SwiGLUColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64SwiGLUGradRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64SwiGLUGradColumns(t *Tile[float64])
+
+//go:noescape
 func avx512Float64Drain(t *Drain[float64])
 
 //go:noescape
@@ -1321,6 +1558,13 @@ var avx512Float64 = Set[float64]{
 	AdamStep:    Kernel[float64]{Rows: avx512Float64AdamStepRows, Columns: avx512Float64AdamStepColumns},
 	Tanh:        Kernel[float64]{Rows: avx512Float64TanhRows, Columns: avx512Float64TanhColumns},
 	TanhGrad:    Kernel[float64]{Rows: avx512Float64TanhGradRows, Columns: avx512Float64TanhGradColumns},
+	SquareSum:   Kernel[float64]{Rows: avx512Float64SquareSumRows, Columns: avx512Float64SquareSumColumns},
+	MulAdd:      Kernel[float64]{Rows: avx512Float64MulAddRows, Columns: avx512Float64MulAddColumns},
+	Combine:     Kernel[float64]{Rows: avx512Float64CombineRows, Columns: avx512Float64CombineColumns},
+	GELU:        Kernel[float64]{Rows: avx512Float64GELURows, Columns: avx512Float64GELUColumns},
+	GELUGrad:    Kernel[float64]{Rows: avx512Float64GELUGradRows, Columns: avx512Float64GELUGradColumns},
+	SwiGLU:      Kernel[float64]{Rows: avx512Float64SwiGLURows, Columns: avx512Float64SwiGLUColumns},
+	SwiGLUGrad:  Kernel[float64]{Rows: avx512Float64SwiGLUGradRows, Columns: avx512Float64SwiGLUGradColumns},
 	Drain:       avx512Float64Drain,
 	GEMM: GEMM[float64]{
 		Width: 32,

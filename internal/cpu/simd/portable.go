@@ -14,6 +14,10 @@ func indicator(holds bool, v float64) float64 {
 	return 0
 }
 
+func normalBelow(x float64) float64 { return math.Erfc(-x/math.Sqrt2) / 2 }
+
+func logistic(x float64) float64 { return 1 / (1 + math.Exp(-x)) }
+
 func add(acc, v float64) float64 { return acc + v }
 
 func portableSet[T Float]() Set[T] {
@@ -42,6 +46,13 @@ func portableSet[T Float]() Set[T] {
 		AdamStep:    out(func(p point) float64 { return p.x*p.a - p.b*p.y/(math.Sqrt(p.z)*p.c+p.k) }),
 		Tanh:        out(func(p point) float64 { return math.Tanh(p.x * p.k * math.Ln2 / 2) }),
 		TanhGrad:    out(func(p point) float64 { return p.x * (1 - p.y*p.y) }),
+		SquareSum:   sum(func(p point) float64 { return (p.x - p.a) * (p.x - p.a) }),
+		MulAdd:      out(func(p point) float64 { return p.x*p.y + p.z }),
+		Combine:     out(func(p point) float64 { return p.x*p.a + p.y*p.b + p.c }),
+		GELU:        out(func(p point) float64 { return p.x * normalBelow(p.x) }),
+		GELUGrad:    out(func(p point) float64 { return p.y * (normalBelow(p.x) + p.x*math.Exp(-p.x*p.x/2)/math.Sqrt(2*math.Pi)) }),
+		SwiGLU:      out(func(p point) float64 { return p.x * logistic(p.x) * p.y }),
+		SwiGLUGrad:  out(func(p point) float64 { return p.y * p.z * logistic(p.x) * (1 + p.x*logistic(-p.x)) }),
 		Drain:       drain[T],
 		GEMM:        portableGEMM[T](),
 	}

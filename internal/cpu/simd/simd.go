@@ -72,6 +72,11 @@ type Set[T Float] struct {
 	AdamStep    Kernel[T] // out = x·a − b·y / (√z·c + K)
 	Tanh        Kernel[T] // out = tanh(x·K·ln2/2)
 	TanhGrad    Kernel[T] // out = x·(1 − y²)
+	SquareSum   Kernel[T] // acc += (x − a)²
+	MulAdd      Kernel[T] // out = x·y + z
+	Combine     Kernel[T] // out = x·a + y·b + c
+	// These are as in kernel.Activation.
+	GELU, GELUGrad, SwiGLU, SwiGLUGrad Kernel[T]
 
 	Drain func(*Drain[T])
 	GEMM  GEMM[T]

@@ -10,8 +10,11 @@ readonly usual="float32:70 float64:70 float16:70 bfloat16:80"
 (($#)) || set -- *.cu
 for source; do
   targets=$(sed -n 's|^// targets: ||p' "$source")
+  variants=$(sed -n 's|^// variants: ||p' "$source")
   for target in ${targets:-$usual}; do
-    echo "$source" -DSTORED="${target%:*}" -arch="compute_${target#*:}" -o "ptx/${source%.cu}_${target%:*}.ptx"
+    for variant in ${variants:-""}; do
+      echo "$source" -DSTORED="${target%:*}" -DVARIANT="$variant" -arch="compute_${target#*:}" -o "ptx/${source%.cu}${variant:+-$variant}_${target%:*}.ptx"
+    done
   done
 done | xargs -L1 -P"$(nproc)" "${NVCC:-nvcc}" -ptx -std=c++17 -Werror all-warnings
 # The tests compare this with the sources, to catch stale PTX without a compiler.

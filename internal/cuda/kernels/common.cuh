@@ -30,6 +30,19 @@ template <class T> INLINE Compute<T> either(const void *data, int type, i64 i) {
   return sizeof(T) == 2 && type == float32Type ? ((const Compute<T> *)data)[i] : Compute<T>(((const T *)data)[i]);
 }
 
+// isAbove reports whether an element of a mask, of any type but an index, is above 0.
+INLINE bool isAbove(const void *mask, int type, i64 i) {
+  return type == uint8Type     ? ((const unsigned char *)mask)[i] > 0
+         : type == float32Type ? ((const float *)mask)[i] > 0
+         : type == float64Type ? ((const double *)mask)[i] > 0
+         : type == float16Type ? float(((const float16 *)mask)[i]) > 0
+                               : float(((const bfloat16 *)mask)[i]) > 0;
+}
+
+INLINE int ceilDiv(int a, int b) { return (a + b - 1) / b; }
+
+INLINE unsigned sharedAddress(const void *p) { return __cvta_generic_to_shared(p); }
+
 // takeRemainder divides n by d, in 32 bits where it can, which is several times faster.
 INLINE i64 takeRemainder(i64 &n, i64 d) {
   const i64 quotient = (n | d) >> 32 ? n / d : unsigned(n) / unsigned(d), remainder = n - quotient * d;
@@ -116,3 +129,8 @@ INLINE void reportFirst(i64 bad, i64 rows, Indices indices, Fault *fault, i64 ca
   bad = blockReduce(bad, rows, Min());
   if (bad < rows) report(fault, call, bad, indices[bad]);
 }
+
+// TensorMap is the driver's description of a tensor for TMA.
+struct alignas(64) TensorMap {
+  i64 opaque[16];
+};

@@ -168,7 +168,7 @@ template <bool General, bool Gathers> struct LossRow : SweepOp<Stored, 1, Gather
 
   INLINE void open(const Place &place) {
     lo = place.lo, hi = place.hi;
-    start = place.line * a.sweep.length + place.origin;
+    start = place.line * a.sweep.pitch + place.origin;
     weights = a.weights + a.firstClass + place.origin;
     if (!place.active) return;
     kept = true;

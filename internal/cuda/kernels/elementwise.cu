@@ -7,11 +7,12 @@ constexpr int perThread = sizeof(Stored) == 2 ? 8 : 4;
 
 struct MapArgs {
   i64 n, function;
-  const Stored *a, *b;
-  i64 aStep, bStep; // 0 repeats one element
+  const Stored *a, *b, *c;
+  i64 aStep, bStep, cStep; // 0 repeats one element
   Stored *out;
   double value, otherValue;
   int *flag;
+  Indices seed;
 };
 
 // read takes a thread's elements, in one load if they are whole and aligned.
@@ -30,12 +31,16 @@ template <class T> INLINE void read(Compute<T> (&values)[perThread], const T *p,
 template <int Inputs, class T = Stored, class F> INLINE void map(const MapArgs &m, F f) {
   typedef Pack<Stored, perThread> Vector;
   const i64 first = (i64(blockIdx.x) * blockDim.x + threadIdx.x) * perThread;
-  Compute<T> a[perThread] = {}, b[perThread] = {};
+  Compute<T> a[perThread] = {}, b[perThread] = {}, c[perThread] = {};
   if (Inputs > 0) read(a, (const T *)m.a, first, m.aStep, m.n);
   if (Inputs > 1) read(b, (const T *)m.b, first, m.bStep, m.n);
+  if (Inputs > 2) read(c, (const T *)m.c, first, m.cStep, m.n);
   A results[perThread];
 #pragma unroll
-  for (int k = 0; k < perThread; k++) results[k] = f(a[k], b[k]);
+  for (int k = 0; k < perThread; k++) {
+    if constexpr (Inputs > 2) results[k] = f(a[k], b[k], c[k]);
+    else results[k] = f(a[k], b[k]);
+  }
   const Vector v = Vector::of(results);
   if (first + perThread <= m.n && size_t(m.out) % sizeof(Vector) == 0) {
     *(Vector *)(m.out + first) = v;
@@ -123,6 +128,7 @@ extern "C" __global__ void unary(MapArgs m) {
 }
 
 extern "C" __global__ void binary(MapArgs m) {
+  if (m.function == 0) return map<2>(m, Add());
   map<2>(m, [&](A a, A b) { return binaryFunction(m.function, a, b); });
 }
 
@@ -133,6 +139,60 @@ extern "C" __global__ void blend(MapArgs m) {
 
 extern "C" __global__ void tanhGrad(MapArgs m) {
   map<2>(m, [](A dy, A y) { return dy * (1 - y * y); });
+}
+
+// Normal is the standard normal distribution at x. Half types take a short fit of its tail, good to 1e-5.
+struct Normal {
+  A below, density;
+  INLINE explicit Normal(A x) {
+    const A e = pow2(x * x * A(-0.5 * CUDART_L2E));
+    density = e * A(0.3989422804014327);
+    if constexpr (sizeof(Stored) == 2) {
+      const float t = __fdividef(1, fmaf(fabsf(x), 0.3f, 1));
+      const float tail = e * t * (0.119982973f + t * (0.115103901f + t * (0.136272664f + t * (0.00604858254f + t * (0.180824741f + t * (-0.049998294f + t * (-0.00823554591f)))))));
+      below = x > 0 ? 1 - tail : tail;
+    } else {
+      below = normcdf(x);
+    }
+  }
+};
+
+// Logistic is σ(x), with 1 − σ(x) apart, since that would cancel.
+struct Logistic {
+  A value, rest;
+  INLINE explicit Logistic(A x) {
+    const A e = pow2(fabs(x) * A(-CUDART_L2E)), r = 1 / (1 + e);
+    value = x > 0 ? r : e * r, rest = x > 0 ? e * r : r;
+  }
+};
+
+// The cases are in the order of kernel.Activation.
+extern "C" __global__ void activate(MapArgs m) {
+  switch (m.function) {
+  case 0: return map<1>(m, [](A x, A) { return x * Normal(x).below; });
+  case 1: return map<2>(m, [](A x, A y) { const Normal n(x); return y * (n.below + x * n.density); });
+  case 2: return map<2>(m, [](A x, A y) { return x * Logistic(x).value * y; });
+  default: return map<3>(m, [](A x, A y, A z) { const Logistic s(x); return y * z * s.value * (1 + x * s.rest); });
+  }
+}
+
+// scramble is kernel.Scramble.
+INLINE size_t scramble(size_t x) {
+  x *= 0x9e3779b97f4a7c15;
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+// Here function is the stream, value the factor, and otherValue the least draw that is kept.
+extern "C" __global__ void dropout(MapArgs m) {
+  const size_t base = scramble(scramble(m.seed[0]) + m.function) + (size_t(blockIdx.x) * blockDim.x + threadIdx.x) * perThread / 2;
+  const unsigned least = m.otherValue;
+  int k = 0;
+  map<1>(m, [&](A x, A) {
+    const unsigned draw = scramble(base + k / 2) >> k % 2 * 32 & 0xffffff;
+    return k++, draw >= least ? x * A(m.value) : 0;
+  });
 }
 
 struct AdamWArgs {

@@ -1,14 +1,10 @@
-// The instructions of compute capability 9.0 that sm90.cu uses.
+// The instructions of compute capability 9.0.
 #pragma once
 
-#include "segments.cuh"
+#include "pack.cuh"
 
 // A box is 64×64 elements, in rows of 128 bytes, swizzled.
 constexpr int box = 64, boxBytes = box * box * 2;
-
-struct alignas(64) TensorMap {
-  i64 opaque[16];
-};
 
 struct Barrier {
   i64 word;
@@ -50,9 +46,9 @@ INLINE void storeSquares(unsigned to, const unsigned (&r)[4]) {
 }
 
 // describe gives wgmma the step-th 16 of the depth of adjacent boxes, whose rows run along k or across it.
-template <bool AlongK> INLINE i64 describe(unsigned boxes, int step) {
-  constexpr i64 swizzle128 = 1, eightRows = 8 * 128, nextBox = AlongK ? 16 : boxBytes;
-  const unsigned address = boxes + step * (AlongK ? 32 : 16 * 128);
+template <bool AlongK, int Apart = boxBytes> INLINE i64 describe(unsigned boxes, int step) {
+  constexpr i64 swizzle128 = 1, eightRows = 8 * 128, nextBox = AlongK ? 16 : Apart;
+  const unsigned address = boxes + (AlongK ? step / 4 * Apart + step % 4 * 32 : step * 16 * 128);
   return swizzle128 << 62 | eightRows >> 4 << 32 | nextBox >> 4 << 16 | (address & 0x3ffff) >> 4;
 }
 
@@ -61,23 +57,27 @@ typedef float Sums[128];
 #define EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define THIRTY_TWO(i) EIGHT(i), EIGHT(i + 8), EIGHT(i + 16), EIGHT(i + 24)
 #define SUMS THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64), THIRTY_TWO(96)
-#define SUM_NAMES \
+#define NAMES_32 \
   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31," \
+  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define NAMES_64 NAMES_32 "," \
   "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
-  "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63," \
+  "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define SUM_NAMES NAMES_64 "," \
   "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
   "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95," \
   "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
   "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
+// WGMMA starts a product of 64×16 by 16×n.
+#define WGMMA_OF(type, n, operands, ...) asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " " operands ";" : __VA_ARGS__)
+#define WGMMA(...)                                                                                                     \
+  if constexpr (std::is_same_v<Stored, bfloat16>) WGMMA_OF("bf16", __VA_ARGS__);                                       \
+  else WGMMA_OF("f16", __VA_ARGS__)
+
 // multiplyAsync starts d += a·b, which is 64×16 by 16×256.
 template <bool AAlongK, bool BAlongK> INLINE void multiplyAsync(Sums &d, i64 a, i64 b) {
-#define WGMMA(type)                                                                                                    \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {" SUM_NAMES "}, %128, %129, 1, 1, 1, %130, %131;" \
-               : SUMS : "l"(a), "l"(b), "n"(int(!AAlongK)), "n"(int(!BAlongK)))
-  if constexpr (std::is_same_v<Stored, bfloat16>) WGMMA("bf16");
-  else WGMMA("f16");
+  WGMMA(256, "{" SUM_NAMES "}, %128, %129, 1, 1, 1, %130, %131", SUMS : "l"(a), "l"(b), "n"(int(!AAlongK)), "n"(int(!BAlongK)));
 }
 
 INLINE void beginProducts(Sums &d) { asm volatile("wgmma.fence.sync.aligned;" : SUMS::"memory"); }

@@ -40,15 +40,7 @@ __device__ __noinline__ unsigned hiddenBits(const void *mask, int type, i64 at, 
     }
     return bits;
   }
-  for (int e = from; e < to; e++) {
-    const i64 i = at + e * step;
-    const bool above = type == uint8Type      ? ((const unsigned char *)mask)[i] > 0
-                       : type == float32Type  ? ((const float *)mask)[i] > 0
-                       : type == float64Type  ? ((const double *)mask)[i] > 0
-                       : type == float16Type  ? float(((const float16 *)mask)[i]) > 0
-                                              : float(((const bfloat16 *)mask)[i]) > 0;
-    bits |= unsigned(above) << e;
-  }
+  for (int e = from; e < to; e++) bits |= unsigned(isAbove(mask, type, at + e * step)) << e;
   return bits;
 }
 

@@ -6,7 +6,7 @@
 // Sweep is the host's plan. A line may be cut into parts, one per team: then
 // one launch saves the parts' states, and a later one merges them and emits.
 struct Sweep {
-  i64 lines, length, inner;
+  i64 lines, length, inner, pitch;
   i64 team;
   i64 parts, partLength;
   i64 stashed; // batches that shared memory holds
@@ -51,10 +51,10 @@ template <class T> struct Rows : Place {
     if (!brief && s.parts > 1) line = unit / s.parts, part = unit % s.parts;
     active = line < s.lines;
     i64 start = part * s.partLength;
-    lo = (line * s.length + start) & (width - 1);
+    lo = (line * s.pitch + start) & (width - 1);
     hi = end = active ? lo + min(s.partLength, s.length - start) : 0;
     origin = start - lo;
-    offset = line * s.length + origin;
+    offset = line * s.pitch + origin;
   }
 
   INLINE bool whole(int index) const { return index >= lo && index + width <= hi; }

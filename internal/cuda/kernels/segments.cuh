@@ -53,8 +53,6 @@ struct Tile {
   }
 };
 
-INLINE int ceilDiv(int a, int b) { return (a + b - 1) / b; }
-
 template <int Height, int Width> INLINE i64 tileCount(const SegmentArgs &a, int form) {
   const Schedule &s = a.schedule;
   return ceilDiv(a.n, Width) * (form == weightGrad ? (s.parts + s.weights) * ceilDiv(a.k, Height) : s.tilesBefore[s.segments]);
@@ -113,4 +111,6 @@ INLINE void put(const SegmentArgs &a, int form, const Tile &t, int i, int j, Com
   else a.c[(form == weightGrad ? t.weight * a.k * a.n : 0) + at] = Stored(v);
 }
 
-INLINE unsigned sharedAddress(const void *p) { return __cvta_generic_to_shared(p); }
+#define PRODUCT_KERNEL(form, Args, ...)                                                                                \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) form##Product(const __grid_constant__ Args a) { multiply<form>(a); }
+#define PRODUCT_KERNELS(...) PRODUCT_KERNEL(byRowMajor, __VA_ARGS__) PRODUCT_KERNEL(byColumnMajor, __VA_ARGS__) PRODUCT_KERNEL(weightGrad, __VA_ARGS__)

@@ -1,6 +1,7 @@
 // Segment GEMM on the tensor cores of compute capability 8: cp.async fills one
 // stage of shared memory while mma.sync works on the other.
 // targets: float16:80 bfloat16:80
+#include "ampere.cuh"
 #include "segments.cuh"
 
 constexpr int side = 128, depth = 64, threads = 256, vector = 8;
@@ -35,21 +36,7 @@ template <bool AlongK> INLINE void loadPanel(Stored *panel, Operand from, int co
 template <bool AlongK, bool IFirst> INLINE void loadSquares(unsigned (&r)[4], const Stored *panel, int i, int k) {
   const int lane = threadIdx.x % 32, low = lane / 8 % 2 * 8, high = lane / 16 * 8;
   i += (IFirst ? low : high) + (AlongK ? lane % 8 : 0), k += (IFirst ? high : low) + (AlongK ? 0 : lane % 8);
-  const unsigned address = sharedAddress(panel + panelIndex<AlongK>(i, k));
-  if (AlongK)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
-}
-
-INLINE void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-#define MMA(type)                                                                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<Stored, bfloat16>) MMA("bf16");
-  else MMA("f16");
+  loadSquares<!AlongK>(r, sharedAddress(panel + panelIndex<AlongK>(i, k)));
 }
 
 template <Form form> INLINE void multiply(const SegmentArgs &a) {
@@ -111,9 +98,4 @@ template <Form form> INLINE void multiply(const SegmentArgs &a) {
   }
 }
 
-#define KERNEL(form)                                                                                                   \
-  extern "C" __global__ void __launch_bounds__(threads, 2) form##Product(const __grid_constant__ SegmentArgs a) { multiply<form>(a); }
-
-KERNEL(byRowMajor)
-KERNEL(byColumnMajor)
-KERNEL(weightGrad)
+PRODUCT_KERNELS(SegmentArgs, threads, 2)

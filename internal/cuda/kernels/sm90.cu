@@ -3,6 +3,7 @@
 // half of a tile with wgmma.
 // targets: float16:90a bfloat16:90a
 #include "hopper.cuh"
+#include "segments.cuh"
 
 constexpr int height = 2 * box, width = 4 * box, mostStages = 4, groups = height / box;
 constexpr int stageBytes = (height + width) / box * boxBytes;
@@ -143,9 +144,4 @@ template <Form form> INLINE void multiply(const HopperArgs &h) {
   awaitStores<0>();
 }
 
-#define KERNEL(form)                                                                                                   \
-  extern "C" __global__ void __launch_bounds__(groups * 128 + 32, 1) form##Product(const __grid_constant__ HopperArgs h) { multiply<form>(h); }
-
-KERNEL(byRowMajor)
-KERNEL(byColumnMajor)
-KERNEL(weightGrad)
+PRODUCT_KERNELS(HopperArgs, groups * 128 + 32, 1)

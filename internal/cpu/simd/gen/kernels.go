@@ -23,6 +23,7 @@ type lineKernel struct {
 	reduce     reduction
 	prefetches int // how many of Next and NextToo
 	streams    bool
+	narrow     bool     // it needs so many registers that AVX2 can take only two vectors at a time
 	halves     []string // each is the fields that one variant takes in a half type
 	formula    func(b *bundle) value
 }
@@ -94,4 +95,48 @@ var lineKernels = []lineKernel{
 	{name: "TanhGrad", fields: "X Y Out", formula: func(b *bundle) value {
 		return b.mul(b.mulFrom(b.in("Y"), b.in("Y"), b.number(1)), b.in("X"))
 	}},
+	{name: "SquareSum", fields: "X A", reduce: sum, prefetches: 1, formula: func(b *bundle) value {
+		d := shifted(b)
+		return b.mul(d, d)
+	}},
+	{name: "MulAdd", fields: "X Y Z Out", prefetches: 1, formula: func(b *bundle) value { return b.mulAdd(b.in("X"), b.in("Y"), b.in("Z")) }},
+	{name: "Combine", fields: "X Y Out A B C", prefetches: 2, formula: func(b *bundle) value {
+		return b.mulAdd(b.in("X"), b.param("A"), b.mulAdd(b.in("Y"), b.param("B"), b.param("C")))
+	}},
+	{name: "GELU", fields: "X Out", narrow: true, prefetches: 2, halves: []string{"X Out"}, formula: func(b *bundle) value {
+		below, _ := normal(b)
+		return b.mul(below, b.in("X"))
+	}},
+	{name: "GELUGrad", fields: "X Y Out", narrow: true, prefetches: 2, halves: []string{"X Y Out"}, formula: func(b *bundle) value {
+		below, e := normal(b)
+		return b.mul(b.mulAdd(b.mul(e, b.number(1/math.Sqrt(2*math.Pi))), b.in("X"), below), b.in("Y"))
+	}},
+	{name: "SwiGLU", fields: "X Y Out", narrow: true, prefetches: 2, halves: []string{"X Y Out"}, formula: func(b *bundle) value {
+		larger, smaller := logistic(b)
+		return b.mul(b.mul(b.choose(above, b.in("X"), b.number(0), larger, smaller), b.in("X")), b.in("Y"))
+	}},
+	{name: "SwiGLUGrad", fields: "X Y Z Out", narrow: true, prefetches: 2, formula: func(b *bundle) value {
+		larger, smaller := logistic(b)
+		both := b.mul(larger, smaller)
+		slope := b.mulAdd(both, b.in("X"), b.choose(above, b.in("X"), b.number(0), larger, smaller))
+		return b.mul(b.mul(slope, b.in("Y")), b.in("Z"))
+	}},
+}
+
+func negativeMagnitude(b *bundle) value { return b.or(b.in("X"), b.number(math.Copysign(0, -1))) }
+
+// normal gives Φ(x) and exp(−x²/2).
+func normal(b *bundle) (below, e value) {
+	t := b.div(b.number(1), b.mulAdd(negativeMagnitude(b), b.number(-0.25), b.number(1)))
+	tail := b.mul(b.polynomial(b.sub(t, b.number(0.5)), b.elem.normalTail), t)
+	e = b.exp2(b.mul(b.in("X"), b.in("X")), b.number(-math.Log2E/2), b.elem.exp2)
+	tail = b.mul(tail, e)
+	return b.choose(above, b.in("X"), b.number(0), b.sub(b.number(1), tail), tail), e
+}
+
+// logistic gives σ(|x|) and σ(−|x|).
+func logistic(b *bundle) (larger, smaller value) {
+	e := b.exp2(negativeMagnitude(b), b.number(math.Log2E), b.elem.exp2)
+	larger = b.div(b.number(1), b.add(e, b.number(1)))
+	return larger, b.mul(larger, e)
 }

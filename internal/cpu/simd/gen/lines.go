@@ -85,7 +85,11 @@ func (l *lineLoop) row() {
 	if l.layout == streamRows {
 		l.partial(l.untilAligned())
 	}
-	for _, width := range []int{bundleWidth, 1} {
+	widest := bundleWidth
+	if l.kernel.narrow && l.isa == avx2 {
+		widest /= 2
+	}
+	for _, width := range []int{widest, 1} {
 		l.wholeSteps(l.column, l.cols, width, func(width int) { l.step(width, nil) })
 	}
 	if l.half.names == nil {

@@ -1,0 +1,102 @@
+package cpu
+
+import (
+	"math"
+
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// headGrad is a head with the sums of its keys' and values' gradients. Each is transposed, a block of keys at a time.
+type headGrad[T simd.Float] struct {
+	*head[T]
+	values, dKeys, dValues []T
+}
+
+// attentionGrad gives each head of keys to one task, so that its sums go in one order.
+func (e engine[T]) attentionGrad(c kernel.AttentionGrad) {
+	e.forHeads(c.Attending, c.Batch*c.KeyHeads, func(h *head[T], index int) {
+		seen, size := h.visible(c.Queries-1), ceilDiv(c.Keys, keyBlock)*scorePitch*c.Dim
+		g := headGrad[T]{h, h.packAcross(valuesAcross, c.V, index, seen), h.area(keyGradSums, size), h.area(valueGradSums, size)}
+		h.keys, h.mixed = h.packAcross(keysAcross, c.K, index, seen), h.packAlong(c.K, index, seen)
+		h.makeKeysFinite(seen)
+		clear(g.dKeys)
+		clear(g.dValues)
+		h.strips(index, 0, c.Queries, func(seen int) { g.backward(&c, seen) })
+		g.storeTransposed(c.DK, g.dKeys, index, c.Scale)
+		g.storeTransposed(c.DV, g.dValues, index, 1)
+	})
+}
+
+// makeKeysFinite keeps a hidden key from reaching the queries' gradient as 0·NaN.
+func (h *head[T]) makeKeysFinite(seen int) {
+	for lo := 0; lo < seen; lo += keyBlock {
+		for j := 0; j < h.Dim; j += h.panel {
+			keys := h.mixed[lo*h.paddedDim+j*keyBlock:][:min(keyBlock, seen-lo)*h.panel]
+			if h.sum(&h.Dot, keys, keys, 0) < math.Inf(1) {
+				continue
+			}
+			for i, k := range keys {
+				if !(math.Abs(float64(k)) < math.Inf(1)) {
+					keys[i] = 0
+				}
+			}
+		}
+	}
+}
+
+func (g headGrad[T]) backward(c *kernel.AttentionGrad, seen int) {
+	at, size, saved := g.row*g.Dim, g.count*g.Dim, kernel.Elements[T](c.Saved)
+	shifts, norms, deltas := saved[g.row:][:g.count], saved[len(saved)/2+g.row:][:g.count], g.c[:g.count]
+	upstream := g.read(widenedUpstream, c.DOut, at, size)
+	clear(deltas)
+	g.run(&g.Dot, simd.Tile[T]{X: upstream, Y: g.read(widenedRows, c.Out, at, size), Acc: deltas, Rows: g.count, Cols: g.Dim, Stride: g.Dim})
+	queries, sums, transposed := g.read(widenedRows, c.Q, at, size), g.area(stripSums, g.count*g.paddedDim), g.area(transposedStrips, 2*size)
+	transpose(transposed, queries, g.count, g.Dim)
+	transpose(transposed[size:], upstream, g.count, g.Dim)
+	clear(sums)
+	for lo := 0; lo < seen; lo += keyBlock {
+		n := min(keyBlock, seen-lo)
+		p := g.scores(queries, lo, n)
+		g.over(&g.ExpAffine, n, simd.Tile[T]{X: p, Out: p, A: shifts, B: norms, C: g.zeros[:], K: T(g.gain * math.Log2E)})
+		if c.DV.Present() {
+			g.addTransposed(g.dValues, transposed[size:], p, lo, n)
+		}
+		dScores := g.dots(scoreGradTile, upstream, g.values, lo, n)
+		g.over(&g.KeptProduct, n, simd.Tile[T]{X: dScores, Y: p, Out: dScores, A: deltas, K: 1})
+		if c.DK.Present() {
+			g.addTransposed(g.dKeys, transposed, dScores, lo, n)
+		}
+		if c.DQ.Present() {
+			g.mix(sums, dScores, lo, n)
+		}
+	}
+	if fill(g.b[:g.count], T(g.Scale)); c.DQ.Present() {
+		g.storeStrip(c.DQ, sums, g.b[:])
+	}
+}
+
+// addTransposed adds strip·tile, where strip is Dim × count, to the block of sums that begins at key lo.
+func (g headGrad[T]) addTransposed(sums, strip, tile []T, lo, n int) {
+	for i := 0; n < g.padded(n) && i < g.count; i++ {
+		clear(tile[i*scorePitch:][n:g.padded(n)])
+	}
+	g.multiply(&g.GEMM.MultiplyInPlace, simd.Product[T]{
+		A: strip, ARow: g.count, B: tile, BRow: scorePitch, Depth: g.count, Panels: g.padded(n) / g.panel,
+		C: sums[lo/keyBlock*scorePitch*g.Dim:], Init: sums, CRow: scorePitch,
+	}, g.Dim)
+}
+
+func (g headGrad[T]) storeTransposed(to kernel.Buffer, sums []T, index int, factor float64) {
+	for lo := 0; to.Present() && lo < g.Keys; lo += keyBlock {
+		at, n := (index*g.Keys+lo)*g.Dim, min(keyBlock, g.Keys-lo)
+		block, out := sums[lo/keyBlock*scorePitch*g.Dim:], g.target(widenedRows, to, at, n*g.Dim)
+		for key := range n {
+			row := out[key*g.Dim:][:g.Dim]
+			for j := range row {
+				row[j] = block[j*scorePitch+key] * T(factor)
+			}
+		}
+		g.write(to, at, out)
+	}
+}

@@ -1,0 +1,133 @@
+package cuda
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// scoreMask mirrors ScoreMask in attention.cuh.
+type scoreMask struct {
+	data                                     uint64
+	typ, perBatch, perHead, perQuery, perKey int64
+}
+
+func scoreMaskOf(m kernel.Mask, c kernel.Attending) scoreMask {
+	stride := func(rows int) int64 { return int64(m.Offset(rows) - m.Start) }
+	s := scoreMask{data: m.Device, typ: int64(m.Type), perKey: int64(m.Step)}
+	s.perBatch, s.perHead, s.perQuery = stride(c.Heads*c.Queries), stride(c.Queries), stride(1)
+	return s
+}
+
+// attentionArgs mirrors AttentionArgs in attention.cuh.
+type attentionArgs struct {
+	batch, heads, keyHeads, queries, keys, dim int64
+	paddedQueries                              int64
+	scale                                      float64
+	diagonal, general                          int64
+	q, k, v, dOut, out, dq, dk, dv             uint64
+	saved, offsets                             uint64
+	hide, add                                  scoreMask
+}
+
+// attentionSide is how many rows a warp group owns, or a block without tensor cores.
+const attentionSide = 64
+
+func newAttentionArgs(c kernel.AttentionGrad) attentionArgs {
+	a := attentionArgs{
+		batch: int64(c.Batch), heads: int64(c.Heads), keyHeads: int64(c.KeyHeads), queries: int64(c.Queries), keys: int64(c.Keys), dim: int64(c.Dim),
+		paddedQueries: int64(ceilDiv(c.Queries, attentionSide) * attentionSide), scale: c.Scale, diagonal: int64(c.Keys),
+		general: flag(c.Masks.Hide.Present() || c.Masks.Add.Present() || c.Scale < 1e-30),
+		q:       c.Q.Device, k: c.K.Device, v: c.V.Device, dOut: c.DOut.Device, out: c.Out.Device, dq: c.DQ.Device, dk: c.DK.Device, dv: c.DV.Device,
+		saved: c.Saved.Device, hide: scoreMaskOf(c.Masks.Hide, c.Attending), add: scoreMaskOf(c.Masks.Add, c.Attending),
+	}
+	if c.Masks.Queries > 0 {
+		a.diagonal = int64(c.Masks.Diagonal)
+	}
+	return a
+}
+
+// blocks is how many it takes to own all the queries, or all the keys.
+func (a *attentionArgs) blocks(ofKeys bool, rows int) int {
+	if ofKeys {
+		return int(a.batch*a.keyHeads) * ceilDiv(int(a.keys), rows)
+	}
+	return int(a.batch*a.heads) * ceilDiv(int(a.queries), rows)
+}
+
+// attention is the backward pass if c has DOut, and otherwise the forward pass.
+func (d *Device) attention(c kernel.AttentionGrad) error {
+	if most := math.MaxInt32 / 4; max(c.Queries, c.Keys, c.Batch*c.Heads) > most {
+		return fmt.Errorf("there are %d queries, %d keys and %d heads in all; a GPU takes at most %d of each", c.Queries, c.Keys, c.Batch*c.Heads, most)
+	}
+	plan := d.flashPlanFor(c.Attending)
+	if plan != nil && c.Dim%flashDimStep != 0 {
+		return d.attendPadded(c)
+	}
+	a := newAttentionArgs(c)
+	var finiteKeys kernel.Buffer
+	if c.DOut.Present() {
+		rows := int(a.batch * a.heads * a.paddedQueries)
+		offsets := 2 * rows * c.Saved.Type.Size()
+		work, err := d.workspace(offsets + c.K.Bytes()*int(flag(plan != nil)))
+		if err != nil {
+			return err
+		}
+		a.offsets = work.Device
+		finiteKeys.Device = work.Device + uint64(offsets)
+		if err := launch(d, kernelOf("attention", "prepareRows", c.Q.Type), oneEach(8*rows), a); err != nil {
+			return err
+		}
+	}
+	if plan != nil {
+		return plan.run(d, c, a, finiteKeys.Device)
+	}
+	for _, pass := range []struct {
+		name           string
+		wanted, ofKeys bool
+	}{
+		{"forward", !c.DOut.Present(), false}, {"queryGrad", c.DQ.Present(), false}, {"keyGrad", c.DK.Present(), true}, {"valueGrad", c.DV.Present(), true},
+	} {
+		if !pass.wanted {
+			continue
+		}
+		g := grid{blocks: a.blocks(pass.ofKeys, attentionSide), blocksY: ceilDiv(c.Dim, attentionSide), threads: defaultThreads}
+		if err := launch(d, kernelOf("attention", pass.name, c.Q.Type), g, a); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// attendPadded works on copies whose rows are whole vectors.
+func (d *Device) attendPadded(c kernel.AttentionGrad) error {
+	dim, padded := c.Dim, ceilDiv(c.Dim, flashDimStep)*flashDimStep
+	inputs, outputs := []*kernel.Buffer{&c.Q, &c.K, &c.V}, []*kernel.Buffer{&c.Out}
+	if c.DOut.Present() {
+		inputs, outputs = append(inputs, &c.Out, &c.DOut), []*kernel.Buffer{&c.DQ, &c.DK, &c.DV}
+	}
+	all, bytes := append(inputs, outputs...), 0
+	for _, b := range all {
+		bytes += b.Bytes() / dim * padded
+	}
+	return d.WithScratch(bytes, func(scratch kernel.Buffer) error {
+		scratch = scratch.As(c.Q.Type)
+		before, after, used := kernel.Sequence{kernel.Fill{Dst: scratch}}, kernel.Sequence{}, 0
+		for i, b := range all {
+			if !b.Present() {
+				continue
+			}
+			shape, narrow, wide := []int{b.Len / dim, dim}, []int{dim, 1}, []int{padded, 1}
+			copied := scratch.Slice(used, shape[0]*padded)
+			if used += copied.Len; i < len(inputs) {
+				before = append(before, kernel.StridedCopy{Shape: shape, SrcStrides: narrow, DstStrides: wide, Src: *b, Dst: copied})
+			} else {
+				after = append(after, kernel.StridedCopy{Shape: shape, SrcStrides: wide, DstStrides: narrow, Src: copied, Dst: *b})
+			}
+			*b = copied
+		}
+		c.Dim = padded
+		return d.Run("", kernel.Sequence{before, c, after})
+	})
+}

@@ -1,0 +1,124 @@
+package cuda
+
+import (
+	"slices"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// normArgs mirrors NormArgs in block.cu.
+type normArgs struct {
+	rows, width, centred, team, rowsPerPart int64
+	epsilon                                 float64
+	x, dy, gain, bias, out                  uint64
+	statistics, partials                    uint64
+}
+
+// widthFor picks a kernel that takes whole vectors if it can, and tells how many elements it takes at a time.
+func widthFor(name string, length int, operands ...kernel.Buffer) (kernelName, int) {
+	stored := operands[0].Type
+	n := vectorBytes / stored.Size()
+	if length%n != 0 || slices.ContainsFunc(operands, func(b kernel.Buffer) bool { return b.Device%vectorBytes != 0 }) {
+		return kernelOf("block", name+"Singly", stored), 1
+	}
+	return kernelOf("block", name+"Vectors", stored), n
+}
+
+func newNormArgs(c kernel.Norm) (normArgs, grid) {
+	const widestForAWarp = 2048
+	a := normArgs{
+		rows: int64(c.Rows()), width: int64(c.Width), centred: flag(c.Centred), team: warp, epsilon: c.Epsilon,
+		x: c.X.Device, gain: c.Gain.Device, bias: c.Bias.Device, out: c.Y.Device,
+	}
+	if c.Width <= widestForAWarp {
+		return a, oneEach(c.Rows() * warp)
+	}
+	a.team = defaultThreads
+	return a, grid{blocks: c.Rows(), threads: defaultThreads}
+}
+
+func (d *Device) norm(c kernel.Norm) error {
+	a, g := newNormArgs(c)
+	k, _ := widthFor("normalise", c.Width, c.X, c.Y, c.Gain, c.Bias)
+	return launch(d, k, g, a)
+}
+
+func (d *Device) normGrad(c kernel.NormGrad) error {
+	const momentsPerRow, fewestRowsPerPart = 4, 32
+	a, g := newNormArgs(c.Norm)
+	k, _ := widthFor("normaliseGrad", c.Width, c.X, c.DY, c.DX, c.Gain)
+	partials, n := widthFor("normalisePartials", c.Width, c.X, c.DY)
+	columns := grid{blocks: ceilDiv(c.Width, n*warp), threads: defaultThreads}
+	perPart := max(ceilDiv(c.Rows(), ceilDiv(4*d.multiprocessors, columns.blocks)), fewestRowsPerPart)
+	columns.blocksY = ceilDiv(c.Rows(), perPart)
+	moments, sums, wide := momentsPerRow*c.Rows(), columns.blocksY*c.Width, c.Gain.Type
+	return d.WithScratch((moments+2*sums)*wide.Size(), func(scratch kernel.Buffer) error {
+		scratch = scratch.As(wide)
+		a.dy, a.out, a.rowsPerPart = c.DY.Device, c.DX.Device, int64(perPart)
+		a.statistics, a.partials = scratch.Device, scratch.Slice(moments, sums).Device
+		err := launch(d, k, g, a)
+		if err == nil && (c.DGain.Present() || c.DBias.Present()) {
+			err = launch(d, partials, columns, a)
+		}
+		for i, total := range []kernel.Buffer{c.DGain, c.DBias} {
+			if err == nil && total.Present() {
+				err = d.sumParts(total, scratch.Slice(moments+i*sums, sums))
+			}
+		}
+		return err
+	})
+}
+
+// sumParts adds up the rows of parts, which need not be aligned.
+func (d *Device) sumParts(total, parts kernel.Buffer) error {
+	return launch(d, kernelOf("block", "sumParts", total.Type), grid{blocks: ceilDiv(total.Len, warp), threads: maxThreads},
+		normArgs{rows: int64(parts.Len / total.Len), width: int64(total.Len), partials: parts.Device, out: total.Device})
+}
+
+// rotateArgs mirrors RotateArgs in block.cu.
+type rotateArgs struct {
+	pairs, half, positions, back int64
+	x, cosines, sines, y         uint64
+}
+
+func (d *Device) rotate(c kernel.Rotate) error {
+	k, n := widthFor("rotate", c.Width/2, c.X, c.Y, c.Cosines, c.Sines)
+	return launch(d, k, oneEach(c.X.Len/2/n), rotateArgs{
+		int64(c.X.Len / 2), int64(c.Width / 2), int64(c.Cosines.Len / c.Width), flag(c.Back), c.X.Device, c.Cosines.Device, c.Sines.Device, c.Y.Device,
+	})
+}
+
+const mostTensors = 60
+
+// squaresArgs mirrors SquaresArgs in block.cu.
+type squaresArgs struct {
+	count    int64
+	partials uint64
+	tensors  [mostTensors]uint64
+	lengths  [mostTensors]int64
+}
+
+func (d *Device) sumSquares(c kernel.SumSquares) error {
+	g := grid{blocks: 2 * d.multiprocessors, threads: maxThreads}
+	sums := kernel.NewHost(kernel.Float64, ceilDiv(len(c.X), mostTensors)*g.blocks)
+	partials, err := d.workspace(sums.Bytes())
+	if err != nil {
+		return err
+	}
+	next := partials.Device
+	for tensors := range slices.Chunk(c.X, mostTensors) {
+		a := squaresArgs{count: int64(len(tensors)), partials: next}
+		for i, x := range tensors {
+			a.tensors[i], a.lengths[i] = x.Device, int64(x.Len)
+		}
+		if err := launch(d, kernelOf("block", "sumSquares", c.X[0].Type), g, a); err != nil {
+			return err
+		}
+		next += uint64(g.blocks * kernel.Float64.Size())
+	}
+	err = d.Download(sums, partials)
+	for _, sum := range kernel.Elements[float64](sums) {
+		*c.Total += sum
+	}
+	return err
+}

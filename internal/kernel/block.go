@@ -1,0 +1,79 @@
+package kernel
+
+// Norm scales each row of X, less its mean if Centred, to a mean square of 1, and then
+// sets Y to that times Gain, plus any Bias. Those two are in the type that X is computed in.
+type Norm struct {
+	Width            int
+	Centred          bool
+	Epsilon          float64
+	X, Gain, Bias, Y Buffer
+}
+
+// Rows is the number of rows.
+func (c Norm) Rows() int { return c.X.Len / c.Width }
+
+// NormGrad is the backward pass of Norm, whose Y it does not read. It computes the gradients that are present.
+type NormGrad struct {
+	Norm
+	DY, DX, DGain, DBias Buffer
+}
+
+// Activation is a formula of the elements x, y and z.
+type Activation int
+
+// The activations. The CUDA sources list them in the same order.
+const (
+	GELU       Activation = iota // x·Φ(x)
+	GELUGrad                     // y·GELU′(x)
+	SwiGLU                       // y·silu(x)
+	SwiGLUGrad                   // y·z·silu′(x)
+)
+
+// Activate sets Out, which may be any of the inputs, to Func.
+type Activate struct {
+	Func         Activation
+	X, Y, Z, Out Buffer
+}
+
+// Rotate turns element j of each row of X with element j + Width/2, into Y. The tables have one
+// row for each position, and serve the rows of X by turns. A row of Cosines has the cosines twice;
+// one of Sines has the sines negated, and then the sines. Back turns the other way.
+type Rotate struct {
+	Width                int
+	Back                 bool
+	X, Cosines, Sines, Y Buffer
+}
+
+// Dropout sets Y, which may be X, to X/(1 − Rate), or to 0 where the element's draw is below Least.
+// Elements 2i and 2i + 1 draw the low DrawBits of each half of Scramble(Scramble(Scramble(seed) + Stream) + i).
+type Dropout struct {
+	Rate       float64
+	Stream     uint64
+	Seed, X, Y Buffer // Seed is one element of an index type
+}
+
+// DrawBits is the size of a draw of Dropout, all of which a float32 holds.
+const DrawBits = 24
+
+// Least is the smallest draw that keeps an element.
+func (c Dropout) Least() float64 { return float64(int(c.Rate*(1<<DrawBits) + 0.5)) }
+
+// Scramble is the x-th number of the generator SplitMix64.
+func Scramble(x uint64) uint64 {
+	x *= 0x9e3779b97f4a7c15
+	x = (x ^ x>>30) * 0xbf58476d1ce4e5b9
+	x = (x ^ x>>27) * 0x94d049bb133111eb
+	return x ^ x>>31
+}
+
+// SumSquares adds the squares of all elements of X, which are of one type, to *Total. It waits for the result.
+type SumSquares struct {
+	X     []Buffer
+	Total *float64
+}
+
+func (c Norm) dataType() Type       { return c.X.Type }
+func (c Activate) dataType() Type   { return c.X.Type }
+func (c Rotate) dataType() Type     { return c.X.Type }
+func (c Dropout) dataType() Type    { return c.X.Type }
+func (c SumSquares) dataType() Type { return c.X[0].Type }

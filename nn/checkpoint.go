@@ -1,0 +1,226 @@
+package nn
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/param"
+	"github.com/fusegrad/fusegrad/internal/tensorfile"
+)
+
+// Checkpoint is the state of a training run, as a safetensors file. docs/training.md gives the format.
+type Checkpoint struct {
+	Params *Params
+	Solver *AdamW      // optional; its state, but not its settings
+	Scaler *LossScaler // optional
+	// Step and Metadata are the caller's own. Load replaces them.
+	Step     int
+	Metadata map[string]string
+}
+
+const formatVersion = 1
+
+// The keys of the metadata, and the names of the tensors, that are not the caller's.
+const (
+	ownPrefix  = "fusegrad."
+	versionKey = ownPrefix + "version"
+	stepKey    = ownPrefix + "step"
+
+	solverPrefix = ownPrefix + "adamw."
+	solverSteps  = solverPrefix + "steps"
+	scalerState  = ownPrefix + "scaler"
+)
+
+func momentNames(p *Param) (steps, m, v string) {
+	return solverPrefix + p.name + ".step", solverPrefix + p.name + ".exp_avg", solverPrefix + p.name + ".exp_avg_sq"
+}
+
+func (p *Param) key() param.Key { return param.Key{Name: p.name, Spec: fmt.Sprint(p.spec())} }
+
+func (c *Checkpoint) check() error {
+	if c == nil || c.Params == nil {
+		return errors.New("the checkpoint has no Params")
+	}
+	return nil
+}
+
+// Save writes the file, with the weights as they now are, on a GPU too. If the
+// program is killed meanwhile, path still holds what it held before.
+func (c *Checkpoint) Save(path string) error {
+	err := c.check()
+	if err == nil {
+		err = c.save(path)
+	}
+	if err != nil {
+		return fmt.Errorf("nn.Checkpoint: saving %s: %w", path, err)
+	}
+	return nil
+}
+
+func count(n int) tensorfile.Tensor {
+	b := kernel.NewHost(kernel.Int64, 1)
+	kernel.Elements[int64](b)[0] = int64(n)
+	return tensorfile.Tensor{Buffer: b}
+}
+
+func (c *Checkpoint) save(path string) error {
+	metadata := map[string]string{versionKey: strconv.Itoa(formatVersion), stepKey: strconv.Itoa(c.Step)}
+	for key, v := range c.Metadata {
+		if strings.HasPrefix(key, ownPrefix) || !utf8.ValidString(key) || !utf8.ValidString(v) {
+			return fmt.Errorf("the metadata %q must be UTF-8, and its key must not begin with %q", key, ownPrefix)
+		}
+		metadata[key] = v
+	}
+	tensors := map[string]tensorfile.Tensor{}
+	for _, p := range c.Params.all {
+		weights, err := p.fetch()
+		if err == nil && (strings.HasPrefix(p.name, ownPrefix) || !utf8.ValidString(p.name)) {
+			err = fmt.Errorf("its name must be UTF-8, and not begin with %q", ownPrefix)
+		}
+		if tensors[p.name] = (tensorfile.Tensor{Buffer: weights, Sizes: p.value.Shape()}); err == nil && c.Solver != nil {
+			err = c.Solver.saveMoments(tensors, p)
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %w", p.name, err)
+		}
+	}
+	if c.Solver != nil {
+		tensors[solverSteps] = count(c.Solver.steps)
+	}
+	if s := c.Scaler; s != nil {
+		state := kernel.NewHost(kernel.Float64, 3)
+		copy(kernel.Elements[float64](state), []float64{s.factor, float64(s.good), float64(s.skipped)})
+		tensors[scalerState] = tensorfile.Tensor{Buffer: state, Sizes: []int{3}}
+	}
+	return tensorfile.Write(path, tensors, metadata)
+}
+
+func (o *AdamW) saveMoments(tensors map[string]tensorfile.Tensor, p *Param) error {
+	stepsName, mName, vName := momentNames(p)
+	state := o.states[p.key()]
+	if tensors[stepsName] = count(0); state == nil || state.steps == 0 {
+		return nil
+	}
+	m, v, err := state.fetch()
+	tensors[stepsName] = count(state.steps)
+	tensors[mName], tensors[vName] = tensorfile.Tensor{Buffer: m, Sizes: p.value.Shape()}, tensorfile.Tensor{Buffer: v, Sizes: p.value.Shape()}
+	return err
+}
+
+// Load reads what the checkpoint has fields for, and ignores the rest of the file. With
+// Params alone, that may be any safetensors file with their names and shapes; other
+// floating-point types are converted. If anything is missing or wrong, nothing changes.
+func (c *Checkpoint) Load(path string) error {
+	err := c.check()
+	if err == nil {
+		err = c.load(path)
+	}
+	if err != nil {
+		return fmt.Errorf("nn.Checkpoint: loading %s: %w", path, err)
+	}
+	return nil
+}
+
+// ReadMetadata returns a file's Metadata, such as the sizes of the model to load it into.
+func ReadMetadata(path string) (map[string]string, error) {
+	file, _, err := open(path)
+	if err != nil {
+		return nil, fmt.Errorf("nn.ReadMetadata: %s: %w", path, err)
+	}
+	return file.Metadata, nil
+}
+
+// open leaves only the caller's metadata in the file.
+func open(path string) (file *tensorfile.File, step int, err error) {
+	if file, err = tensorfile.Read(path); err != nil {
+		return nil, 0, err
+	}
+	if version, ours := file.Metadata[versionKey]; ours {
+		if version != strconv.Itoa(formatVersion) {
+			return nil, 0, fmt.Errorf("it has format version %q, and this release reads version %d", version, formatVersion)
+		}
+		if step, err = strconv.Atoi(file.Metadata[stepKey]); err != nil {
+			return nil, 0, fmt.Errorf("its %s is %q; want a number", stepKey, file.Metadata[stepKey])
+		}
+	}
+	maps.DeleteFunc(file.Metadata, func(key, _ string) bool { return strings.HasPrefix(key, ownPrefix) })
+	return file, step, nil
+}
+
+// reader takes tensors from a file until one fails.
+type reader struct {
+	file *tensorfile.File
+	err  error
+}
+
+func (r *reader) tensor(name string, t kernel.Type, shape ...int) (b kernel.Buffer) {
+	if r.err == nil {
+		b, r.err = r.file.Tensor(name, t, shape)
+	}
+	return b
+}
+
+func (r *reader) count(name string) int {
+	b := r.tensor(name, kernel.Int64)
+	if r.err == nil && b.Index(0) < 0 {
+		r.err = fmt.Errorf("tensor %q is %d; want 0 or more", name, b.Index(0))
+	}
+	if r.err != nil {
+		return 0
+	}
+	return int(b.Index(0))
+}
+
+func (r *reader) solver(params []*Param) (steps int, states map[param.Key]*moments) {
+	steps, states = r.count(solverSteps), map[param.Key]*moments{}
+	for _, p := range params {
+		stepsName, mName, vName := momentNames(p)
+		if n, t, shape := r.count(stepsName), p.spec().Type(), p.value.Shape(); n > 0 {
+			states[p.key()] = &moments{steps: n, m: r.tensor(mName, t, shape...), v: r.tensor(vName, t, shape...)}
+		}
+	}
+	return steps, states
+}
+
+func (c *Checkpoint) load(path string) error {
+	file, step, err := open(path)
+	r := reader{file, err}
+	var weights []kernel.Buffer
+	for _, p := range c.Params.all {
+		weights = append(weights, r.tensor(p.name, p.spec().Type(), p.value.Shape()...))
+	}
+	var solver AdamW
+	if c.Solver != nil {
+		solver.steps, solver.states = r.solver(c.Params.all)
+	}
+	var scaler []float64
+	if c.Scaler != nil {
+		if scaler = kernel.Elements[float64](r.tensor(scalerState, kernel.Float64, 3)); r.err == nil && !(scaler[0] >= leastFactor && scaler[0] <= mostFactor) {
+			r.err = fmt.Errorf("tensor %q has a factor of %v", scalerState, scaler[0])
+		}
+	}
+	if r.err != nil {
+		return r.err
+	}
+
+	for i, p := range c.Params.all {
+		err = errors.Join(err, p.set(weights[i]))
+	}
+	if o := c.Solver; o != nil {
+		for _, state := range o.states {
+			state.release()
+		}
+		o.steps, o.states = solver.steps, solver.states
+	}
+	if s := c.Scaler; s != nil {
+		s.good, s.skipped = int(scaler[1]), int(scaler[2])
+		err = errors.Join(err, s.setFactor(scaler[0]))
+	}
+	c.Step, c.Metadata = step, file.Metadata
+	return err
+}
