@@ -18,6 +18,8 @@ import (
 type config struct {
 	device, python, filter string
 	native, plans, ranks   bool
+	gpt, parity            bool
+	vocabulary             int
 	budget                 time.Duration
 }
 
@@ -30,6 +32,9 @@ func main() {
 	flag.BoolVar(&c.native, "native", true, "on the CPU, time Gorgonia's own ops too")
 	flag.BoolVar(&c.plans, "plans", false, "instead, time a softmax under every plan, at many row lengths")
 	flag.BoolVar(&c.ranks, "ranks", false, "instead, under mpirun, time the sharded ops on all the ranks and on one")
+	flag.BoolVar(&c.gpt, "gpt", false, "instead, time the training steps of a GPT")
+	flag.IntVar(&c.vocabulary, "vocabulary", 50257, "of that GPT")
+	flag.BoolVar(&c.parity, "parity", false, "instead, check that a GPT's losses follow PyTorch's")
 	flag.DurationVar(&c.budget, "time", time.Second, "time to spend on each contender in each case")
 	flag.Parse()
 	if err := run(c, os.Stdout); err != nil {
@@ -48,11 +53,15 @@ func run(c config, out io.Writer) (err error) {
 	}
 	defer func() { err = errors.Join(err, dev.close()) }()
 	s := suite{config: c, dev: dev}
-	if c.ranks {
+	switch {
+	case c.ranks:
 		return s.compareRanks(out)
-	}
-	if c.plans {
+	case c.plans:
 		return s.comparePlans(out, filter)
+	case c.gpt:
+		return withWeightsFile(func(path string) error { return s.compareGPT(out, path) })
+	case c.parity:
+		return withWeightsFile(func(path string) error { return s.checkParity(out, path) })
 	}
 	if c.python != "" {
 		if s.torch, err = startTorch(c.python, c.device); err != nil {

@@ -11,6 +11,7 @@ os.dup2(2, 1)  # whatever a compiler prints must not reach the replies
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 warnings.simplefilter("ignore")
 device = sys.argv[1]
@@ -36,6 +37,23 @@ def recipe(w):
     if op == "cross-entropy":
         labels = torch.randint(shape[1], shape[:1], device=device)
         return (lambda x, y: F.cross_entropy(x, y)), [variable(*shape), labels]
+    if op == "rms-norm":
+        return (lambda x, gain: F.rms_norm(x, shape[1:], gain, 1e-5)), [variable(*shape), variable(shape[1])]
+    if op == "layer-norm":
+        return (lambda x, gain, bias: F.layer_norm(x, shape[1:], gain, bias)), [variable(*shape), variable(shape[1]), variable(shape[1])]
+    if op in ("swiglu", "add"):
+        return (lambda a, b: F.silu(a) * b if op == "swiglu" else a + b), [variable(*shape), variable(*shape)]
+    if op == "rotary":
+        tables = [variable(*shape[2:]).detach() for _ in range(2)]
+        return (lambda x, cos, sin: x * cos + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin), [variable(*shape), *tables]
+    of_one = {
+        "gelu": lambda x: F.gelu(x),
+        "dropout": lambda x: F.dropout(x, 0.1),
+        "split-heads": lambda x: x.unflatten(-1, (-1, 64)).transpose(1, 2).contiguous(),
+        "merge-heads": lambda x: x.transpose(1, 2).flatten(2),
+    }
+    if op in of_one:
+        return of_one[op], [variable(*shape)]
     if op == "cast":
         return (lambda x: x.bfloat16()), [variable(*shape)]
     if op == "masked":
@@ -71,6 +89,23 @@ def ragged(w):
     return loop, grouped, args
 
 
+def attention(w):
+    """Returns the FlashAttention back end and cuDNN's, where there is a choice."""
+    like = dict(dtype=getattr(torch, w["dtype"]), device=device, requires_grad=w["backward"])
+
+    def default(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def on(backend):
+        def attend(*args):
+            with sdpa_kernel(backend):
+                return default(*args)
+
+        return attend if device == "cuda" and w["dtype"] != "float32" else default
+
+    return on(SDPBackend.FLASH_ATTENTION), on(SDPBackend.CUDNN_ATTENTION), [torch.randn(w["shape"], **like) for _ in range(3)]
+
+
 def stepper(f, args):
     variables = [a for a in args if a.requires_grad]
     y = f(*args)
@@ -92,6 +127,8 @@ def prepare(w):
     torch.compiler.reset()
     if w["op"] in ("ragged", "grouped"):
         f, other, args = ragged(w)
+    elif w["op"] == "attention":
+        f, other, args = attention(w)
     else:
         f, args = recipe(w)
         other = torch.compile(f, dynamic=False)

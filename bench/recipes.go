@@ -57,7 +57,28 @@ var recipes = map[string]recipe{
 	"grouped":       {fused: fusedSegments},
 	"ragged":        {fused: fusedSegments},
 	"linear-loss":   {fused: fusedLinearLoss},
-	"linear":        {fused: fusedLinear, native: nativeLinear},
+	"attention": {fused: func(g *graph) (*node, error) {
+		return ops.Attention(g.variable("q", g.Shape...), g.variable("k", g.Shape...), g.variable("v", g.Shape...), ops.WithCausal())
+	}},
+	"rms-norm": ofOne(5, func(g *graph, x *node) (*node, error) { return ops.RMSNorm(x, g.variable("gain", g.Shape[1]), 1e-5) }),
+	"layer-norm": ofOne(5, func(g *graph, x *node) (*node, error) {
+		return ops.LayerNorm(x, g.variable("gain", g.Shape[1]), g.variable("bias", g.Shape[1]), 1e-5)
+	}),
+	"gelu":        ofOne(5, func(_ *graph, x *node) (*node, error) { return ops.GELU(x) }),
+	"swiglu":      ofOne(8, func(g *graph, x *node) (*node, error) { return ops.SwiGLU(x, g.variable("up", g.Shape...)) }),
+	"add":         ofOne(3, func(g *graph, x *node) (*node, error) { return ops.Add(x, g.variable("other", g.Shape...)) }),
+	"rotary":      ofOne(4, func(_ *graph, x *node) (*node, error) { return ops.Rotary(x, 10000, 0) }),
+	"split-heads": ofOne(4, func(g *graph, x *node) (*node, error) { return ops.SplitHeads(x, g.Shape[2]/64) }),
+	"merge-heads": ofOne(4, func(_ *graph, x *node) (*node, error) { return ops.MergeHeads(x) }),
+	"dropout": ofOne(4, func(g *graph, x *node) (*node, error) {
+		return ops.Dropout(x, 0.1, g.input("seed", tensor.New(tensor.WithBacking([]int{1}))))
+	}),
+	"linear": {fused: fusedLinear, native: nativeLinear},
+}
+
+// ofOne is a recipe of an op on x of the workload's shape. passes is for the one direction in which it is timed.
+func ofOne(passes float64, op func(g *graph, x *node) (*node, error)) recipe {
+	return recipe{fused: func(g *graph) (*node, error) { return op(g, g.variable("x", g.Shape...)) }, forwardPasses: passes, trainingPasses: passes}
 }
 
 const scoreScale = 0.125

@@ -15,6 +15,9 @@ import (
 //go:embed peer.py
 var peerScript string
 
+// warmMemory is as ours is: by default glibc returns each large tensor to the system.
+var warmMemory = []string{"MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=100000000000"}
+
 // torch is a Python process that times PyTorch on request.
 type torch struct {
 	version  string
@@ -26,8 +29,7 @@ type torch struct {
 func startTorch(python, device string) (*torch, error) {
 	t := &torch{process: exec.Command(python, "-c", peerScript, device, strconv.Itoa(threads()))}
 	t.process.Stderr = os.Stderr
-	// Warm memory, as ours is: by default glibc returns each large tensor to the system.
-	t.process.Env = append(os.Environ(), "MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=100000000000")
+	t.process.Env = append(os.Environ(), warmMemory...)
 	stdout, err := t.process.StdoutPipe()
 	if err != nil {
 		return nil, err

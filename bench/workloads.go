@@ -36,8 +36,17 @@ func training(op, dtype string, shape ...int) workload {
 	return w
 }
 
+// blockWorkloads are the small ops of a transformer, on some sequences of 1,024 tokens.
+func blockWorkloads(dtype string, batch int) (all []workload) {
+	for _, op := range []string{"rms-norm", "layer-norm", "gelu", "swiglu", "dropout"} {
+		all = append(all, training(op, dtype, batch*1024, 1024))
+	}
+	return append(all, forward("add", dtype, batch*1024, 1024), training("rotary", dtype, batch, 16, 1024, 64),
+		training("split-heads", dtype, batch, 1024, 1024), training("merge-heads", dtype, batch, 16, 1024, 64))
+}
+
 func cpuWorkloads() []workload {
-	return []workload{
+	return append([]workload{
 		training("softmax", "float32", 1024, 2048),
 		training("softmax", "float32", 512, 50304),
 		training("softmax", "float32", 16384, 128),
@@ -63,7 +72,8 @@ func cpuWorkloads() []workload {
 		training("segments", "float32", 77, 30, 512, 512).ragged(),
 		training("linear-loss", "float32", 512, 256, 50257),
 		training("linear-loss", "float32", 5120, 256, 50257),
-	}
+		training("attention", "float32", 4, 8, 1024, 64),
+	}, blockWorkloads("float32", 2)...)
 }
 
 func gpuWorkloads() (all []workload) {
@@ -81,6 +91,8 @@ func gpuWorkloads() (all []workload) {
 		forward("segments", "float16", 199, 3, 4096, 4096),
 		forward("segments", "float16", 8, 1024, 4096, 4096),
 		forward("segments", "bfloat16", 77, 99, 4096, 4096).ragged(),
+		forward("attention", "bfloat16", 16, 12, 1024, 64),
+		forward("attention", "bfloat16", 4, 16, 4096, 128),
 	} {
 		both := w
 		both.Backward = true
@@ -100,7 +112,7 @@ func gpuWorkloads() (all []workload) {
 	for _, loss.scratchMiB = range []int{512, 2304} {
 		all = append(all, loss)
 	}
-	return all
+	return append(append(all, training("attention", "float32", 16, 12, 1024, 64)), blockWorkloads("bfloat16", 64)...)
 }
 
 // ragged deals the rows out unevenly, and draws each segment's matrix from as many as there are segments.

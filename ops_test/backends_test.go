@@ -17,6 +17,7 @@ import (
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	gpu "github.com/fusegrad/fusegrad/internal/cuda"
 	"github.com/fusegrad/fusegrad/internal/machine"
+	"github.com/fusegrad/fusegrad/ops"
 	"github.com/fusegrad/fusegrad/ops/cuda"
 	"github.com/fusegrad/fusegrad/ops/half"
 )
@@ -62,6 +63,9 @@ var (
 			return gorgonia.NewLispMachine(g)
 		}}
 
+	planned = backend{name: "planned", start: func(_ *testing.T, g *gorgonia.ExprGraph, _ gorgonia.Nodes) gorgonia.VM {
+		return get(ops.NewMachine(g))
+	}}
 	simulated = backend{name: "simulated-device", start: func(t *testing.T, g *gorgonia.ExprGraph, _ gorgonia.Nodes) gorgonia.VM {
 		return newMachine(t, machine.NewDevice(newSimulator()), g, machine.Config{})
 	}}
@@ -122,7 +126,7 @@ func kernelBackends() (all []backend) {
 
 // machineBackends has one back end for each way of running the same kernels.
 func machineBackends() []backend {
-	return []backend{plainTape, dualTape, allDual, traced, lisp, simulated, onGPU}
+	return []backend{plainTape, dualTape, allDual, traced, lisp, planned, simulated, onGPU}
 }
 
 // fastest has the best CPU kernels and the GPU, for cases that are too large to run on all.

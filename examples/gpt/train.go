@@ -85,7 +85,10 @@ func (s *session) train(ctx context.Context) error {
 	s.say("%s: %d words to learn, %d held out, vocabulary %d", s.data.name, len(s.data.training), len(s.data.heldOut), s.Vocabulary)
 	s.say("%d parameters; %d × %s in %s; from step %d", size, s.world.Size(), s.dev.Name(), s.Dtype, s.saved.Step)
 	// Now, so that a path that cannot be written is found before any time is spent.
-	if err := errors.Join(s.drawLoss(), s.save()); err != nil {
+	if err = s.drawLoss(); err == nil {
+		err = s.save()
+	}
+	if err != nil {
 		return err
 	}
 	for s.saved.Step < s.Steps {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"unsafe"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
@@ -13,7 +12,6 @@ import (
 type flashArgs struct {
 	q, k, v, dOut tensorMap
 	attention     attentionArgs
-	_             [(64 - unsafe.Sizeof(attentionArgs{})%64) % 64]byte
 }
 
 // flashShape is as in the sources' FLASH lines.
