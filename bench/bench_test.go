@@ -13,6 +13,9 @@ func TestEveryRecipeRunsOnSmallShapes(t *testing.T) {
 	s := suite{config: config{native: true}, dev: dev, bandwidth: 1}
 	for _, w := range append(cpuWorkloads(), gpuWorkloads()...) {
 		w.Shape = []int{6, 6, 6, 6, 6, 6}[:len(w.Shape)]
+		if w.Op == "split-heads" {
+			w.Shape[2] = 64
+		}
 		if w.Lengths != nil {
 			w = w.ragged()
 		}

@@ -261,3 +261,30 @@ func TestLinearCrossEntropyLayerTrainsAsTheUnfusedOneDoes(t *testing.T) {
 		requireClose(t, "loss and gradients", tensor.Float64, append(grads, loss), append(slices.Clone(want), wantLoss))
 	})
 }
+
+// A GPU cuts such products in two, and the logits' rows are padded.
+func TestLinearLossOfAnOddNumberOfClasses(t *testing.T) {
+	const rows, hidden, classes = 5, 16, 1029
+	onEach(t, fastest(), func(t *testing.T, b backend) {
+		for _, dt := range allTypes {
+			r := seeded(1)
+			inputs := []gorgonia.Value{
+				randomValue(r, dt, 1, rows, hidden), randomValue(r, dt, 0.25, classes, hidden), randomValue(r, dt, 0.25, classes),
+				labelsOf([]int{0, 1023, 1024, classes - 1, 7}, rows),
+			}
+			got := trial{inputs: inputs, wrt: 3, build: func(in []*node) []*node {
+				return []*node{must(ops.LinearCrossEntropy(in[0], in[1], in[3], ops.WithBias(in[2]), ops.WithLabelSmoothing(0.1)))}
+			}}.run(t, b)
+			for i, v := range inputs[:3] {
+				inputs[i] = valueOf(tensor.Float64, floats(v), v.Shape()...)
+			}
+			want := trial{inputs: inputs, wrt: 3, build: func(in []*node) []*node {
+				return []*node{must(ops.CrossEntropy(must(native.Linear(in[0], in[1], in[2])), in[3], ops.WithLabelSmoothing(0.1)))}
+			}}.run(t, plainTape)
+			requireNear(t, "the loss", dt, floats(got.outputs[0]), floats(want.outputs[0]), 0)
+			for i, g := range got.grads {
+				requireNear(t, fmt.Sprint(dt, " gradient ", i), dt, floats(g), floats(want.grads[i]), 0)
+			}
+		}
+	})
+}

@@ -31,22 +31,28 @@ func stridedCopyOf[E kernel.Element](c kernel.StridedCopy) {
 	last := len(c.Shape) - 1
 	length, srcStep, dstStep := c.Shape[last], c.SrcStrides[last], c.DstStrides[last]
 	parallel.Ranges(kernel.Product(c.Shape[:last]), grain/length, func(lo, hi int) {
-		for row := lo; row < hi; row++ {
-			from, to := 0, 0
-			for axis, rest := last-1, row; axis >= 0; axis-- {
-				i := rest % c.Shape[axis]
-				from, to, rest = from+i*c.SrcStrides[axis], to+i*c.DstStrides[axis], rest/c.Shape[axis]
-			}
-			if srcStep == 1 && dstStep == 1 {
+		from, to, index := 0, 0, make([]int, last)
+		for axis, rest := last-1, lo; axis >= 0; axis-- {
+			index[axis], rest = rest%c.Shape[axis], rest/c.Shape[axis]
+			from, to = from+index[axis]*c.SrcStrides[axis], to+index[axis]*c.DstStrides[axis]
+		}
+		for range hi - lo {
+			switch {
+			case srcStep == 1 && dstStep == 1:
 				copy(dst[to:to+length], src[from:from+length])
-				continue
-			}
-			if srcStep == 0 && dstStep == 1 {
+			case srcStep == 0 && dstStep == 1:
 				fill(dst[to:to+length], src[from])
-				continue
+			default:
+				for i := range length {
+					dst[to+i*dstStep] = src[from+i*srcStep]
+				}
 			}
-			for i := range length {
-				dst[to+i*dstStep] = src[from+i*srcStep]
+			for axis := last - 1; axis >= 0; axis-- {
+				from, to = from+c.SrcStrides[axis], to+c.DstStrides[axis]
+				if index[axis]++; index[axis] < c.Shape[axis] {
+					break
+				}
+				from, to, index[axis] = from-c.Shape[axis]*c.SrcStrides[axis], to-c.Shape[axis]*c.DstStrides[axis], 0
 			}
 		}
 	})

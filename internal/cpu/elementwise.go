@@ -53,7 +53,10 @@ func (e engine[T]) blend(c kernel.Blend) {
 		return
 	}
 	e.sweepElements(c.Out.Len, func(g *group[T]) {
-		g.apply(pass[T]{kernel: &g.Blend, x: g.of(c.X), y: g.of(c.Y), out: g.of(c.Out), a: g.constant(&g.a, c.A), b: g.constant(&g.b, c.B)})
+		g.apply(pass[T]{
+			kernel: &g.Combine, x: g.of(c.X), y: g.of(c.Y), out: g.of(c.Out), next: g.soon(c.X, c.Y),
+			a: g.constant(&g.a, c.A), b: g.constant(&g.b, c.B), c: g.constant(&g.c, math.Copysign(0, -1)),
+		})
 	})
 }
 

@@ -85,7 +85,7 @@ func (b *cublas) close() error {
 	return blasCall(&b.destroy, b.handle)
 }
 
-func (d *Device) matMul(c kernel.MatMul) (err error) {
+func (d *Device) multiply(c kernel.MatMul) (err error) {
 	if max(c.Batch, c.M, c.N, c.K) > math.MaxInt32 {
 		return fmt.Errorf("a product of %d×%d by %d×%d has a side too long for cuBLAS", c.M, c.K, c.K, c.N)
 	}

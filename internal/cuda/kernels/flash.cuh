@@ -99,14 +99,15 @@ template <int Wants, int Groups, int Step, int Stages> struct Block : Work<Wants
       }
     }
     if (ownsKeys ? a.sees(at.y, groupFirst + 63) : a.sees(groupFirst, at.y + Step - 1)) return;
-    // Keys past the end are owned by no one, so only streamed ones need hiding.
+    // Own rows past the end are never stored, so only streamed ones need hiding.
     const int other = at.y + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int lower = 0; lower < 2; lower++) {
       const int own = row + lower * 8, limit = (ownsKeys ? own - int(a.diagonal) : min(own + int(a.diagonal), int(a.keys) - 1)) - other;
 #pragma unroll
       for (int j = 0; j < Step / 4; j++)
-        if (ownsKeys ? j / 2 * 8 + j % 2 < limit : j / 2 * 8 + j % 2 > limit) s[j / 2 * 4 + lower * 2 + j % 2] = -infinity<A>();
+        if (const int at = j / 2 * 8 + j % 2; ownsKeys ? at < limit || at >= int(a.queries) - other : at > limit)
+          s[j / 2 * 4 + lower * 2 + j % 2] = -infinity<A>();
     }
   }
 

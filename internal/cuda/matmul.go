@@ -1,0 +1,60 @@
+package cuda
+
+import "github.com/fusegrad/fusegrad/internal/kernel"
+
+func from(b kernel.Buffer, start int) kernel.Buffer {
+	if !b.Present() {
+		return b
+	}
+	return b.Slice(start, b.Len-start)
+}
+
+// matMul cuts the last few elements off a long side that lies along memory, and multiplies
+// them apart. cuBLAS is several times slower unless such a side is whole vectors.
+func (d *Device) matMul(c kernel.MatMul) error {
+	const vector, long = 8, 1024
+	c.StrideA, c.StrideB, c.StrideC = c.Strides()
+	if c.Batch > 1 || !c.A.Type.IsHalf() || (c.StrideA|c.StrideB|c.StrideC)%vector != 0 {
+		return d.multiply(c)
+	}
+	step := func(across bool, stride int) int {
+		if across {
+			return stride
+		}
+		return 1
+	}
+	rest := c
+	switch {
+	case c.N > long && c.N%vector != 0:
+		c.N, rest.N = c.N/vector*vector, c.N%vector
+		rest.B, rest.C, rest.Bias = from(c.B, c.N*step(c.TransB, c.StrideB)), from(c.C, c.N), from(c.Bias, c.N)
+	case c.M > long && c.M%vector != 0 && c.TransA:
+		c.M, rest.M = c.M/vector*vector, c.M%vector
+		rest.A, rest.C = from(c.A, c.M), from(c.C, c.M*c.StrideC)
+	case c.K > long && c.K%vector != 0 && (!c.TransA || c.TransB) && !c.Bias.Present() && c.StrideC == c.N:
+		if c.C.Type.IsHalf() {
+			return d.throughFloat32(c)
+		}
+		c.K, rest.K, rest.Accumulate = c.K/vector*vector, c.K%vector, true
+		rest.A, rest.B = from(c.A, c.K*step(c.TransA, c.StrideA)), from(c.B, c.K*step(!c.TransB, c.StrideB))
+	default:
+		return d.multiply(c)
+	}
+	if err := d.matMul(c); err != nil {
+		return err
+	}
+	return d.multiply(rest)
+}
+
+// throughFloat32 lets a product in two parts be rounded once.
+func (d *Device) throughFloat32(c kernel.MatMul) error {
+	result := c.C.Slice(0, c.M*c.N)
+	sums, err := d.workspace(2 * result.Bytes())
+	if c.C = sums.As(kernel.Float32); err == nil {
+		err = d.matMul(c)
+	}
+	if err != nil {
+		return err
+	}
+	return d.cast(kernel.Cast{Src: c.C, Dst: result})
+}
