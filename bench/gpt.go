@@ -75,10 +75,11 @@ func (s *suite) newGPTTrainer(j gptJob) (*gptTrainer, error) {
 	input := func(name string, ids []int) *node {
 		return gorgonia.NodeFromAny(g, tensor.New(tensor.WithShape(batch, context), tensor.WithBacking(ids)), gorgonia.WithName(name))
 	}
-	loss := nn.LinearCrossEntropyLoss{Output: gpt.Tokens.Tied(), Labels: input("labels", t.labels)}
+	scratch := 224 << 20
 	if s.dev.gpu != nil {
-		loss.Options = []ops.LossOption{ops.WithScratchLimit(640 << 20)}
+		scratch = 640 << 20
 	}
+	loss := nn.LinearCrossEntropyLoss{Output: gpt.Tokens.Tied(), Labels: input("labels", t.labels), Options: []ops.LossOption{ops.WithScratchLimit(scratch)}}
 	if t.loss, err = (nn.Sequential{gpt.Features(dtypes[j.Dtype], nil), loss}).Forward(input("ids", t.ids)); err != nil {
 		return nil, err
 	}

@@ -3,6 +3,8 @@ package nn_test
 import (
 	"fmt"
 	"log"
+	"os"
+	"path/filepath"
 
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
@@ -109,4 +111,35 @@ func ExampleMultiLoRA() {
 	y := must(layer.Over(ids(g, "lengths", 3, 2), ops.WithWeightIndices(ids(g, "adapters", 2, 0))).Forward(x))
 	fmt.Println(y.Shape(), layer.Down.Weight.Value().Shape())
 	// Output: (5, 8) (3, 16, 4)
+}
+
+func ExampleResidual() {
+	params := nn.NewParams(tensor.Float32, 1)
+	attention := nn.AttentionConfig{Width: 32, Heads: 4, KeyHeads: 2, Position: nn.Rotary{}, Options: []ops.MaskOption{ops.WithCausal()}}
+	block := nn.Sequential{
+		nn.Residual{must(nn.NewRMSNorm(params, "norm1", 32)), must(nn.NewSelfAttention(params, "attention", attention))},
+		nn.Residual{must(nn.NewRMSNorm(params, "norm2", 32)), must(nn.NewSwiGLU(params, "swiglu", 32, 96))},
+	}
+	x := gorgonia.NewTensor(gorgonia.NewGraph(), tensor.Float32, 3, gorgonia.WithShape(8, 100, 32), gorgonia.WithName("x"))
+	fmt.Println(must(block.Forward(x)).Shape(), len(params.All()))
+	// Output: (8, 100, 32) 9
+}
+
+func ExampleCheckpoint() {
+	folder := must(os.MkdirTemp("", "example"))
+	defer func() { check(os.RemoveAll(folder)) }()
+	path := filepath.Join(folder, "run.safetensors")
+	newRun := func(seed uint64) (*nn.Checkpoint, *nn.Linear) {
+		run := &nn.Checkpoint{Params: nn.NewParams(tensor.Float32, seed), Solver: nn.NewAdamW(1e-3)}
+		return run, must(nn.NewLinear(run.Params, "line", 4, 2))
+	}
+
+	run, saved := newRun(1)
+	run.Step = 100
+	check(run.Save(path))
+
+	resumed, loaded := newRun(2)
+	check(resumed.Load(path))
+	fmt.Println(resumed.Step, loaded.Weight.Value().Eq(saved.Weight.Value()))
+	// Output: 100 true
 }

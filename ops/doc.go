@@ -1,6 +1,6 @@
 // Package ops provides fused, differentiable ops for Gorgonia graphs: the
-// softmax family, cross-entropy and segment GEMM, in float32, float64 and the
-// types of package half.
+// softmax family, cross-entropy, segment GEMM, attention and the rest of a
+// transformer, in float32, float64 and the types of package half.
 //
 // The ops work on Gorgonia's own machines, among its own ops, with nothing to
 // register. Package cuda runs the same graph on a GPU. Inputs may have any rank
