@@ -11,6 +11,7 @@ import (
 	"github.com/fusegrad/fusegrad/internal/cpu"
 	"github.com/fusegrad/fusegrad/ops"
 	"github.com/fusegrad/fusegrad/ops/cuda"
+	"github.com/fusegrad/fusegrad/ops/fuse"
 )
 
 // device is where the graphs run.
@@ -46,10 +47,14 @@ func processor() string {
 
 // machine compiles a graph. On a GPU all its tensors stay there.
 func (d *device) machine(g *graph) (gorgonia.VM, error) {
-	if d.gpu == nil {
-		return gorgonia.NewTapeMachine(g.ExprGraph), nil
+	part := g.ExprGraph
+	if g.rewritten {
+		part = fuse.Prune(part)
 	}
-	return d.gpu.NewMachine(g.ExprGraph, cuda.KeepOnDevice(g.tensors...))
+	if d.gpu == nil {
+		return gorgonia.NewTapeMachine(part), nil
+	}
+	return d.gpu.NewMachine(part, cuda.KeepOnDevice(g.tensors...))
 }
 
 func (d *device) planOf(y *node) (ops.Plan, error) {

@@ -22,6 +22,7 @@ type graph struct {
 	deviation float64        // of the next variable
 	blas      gorgonia.BLAS
 	output    *node
+	rewritten bool
 	usedUp    *node // an input that each run overwrites
 }
 

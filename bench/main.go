@@ -18,7 +18,7 @@ import (
 type config struct {
 	device, python, filter string
 	native, plans, ranks   bool
-	gpt, parity            bool
+	gpt, parity, rewritten bool
 	vocabulary             int
 	budget                 time.Duration
 }
@@ -35,6 +35,7 @@ func main() {
 	flag.BoolVar(&c.gpt, "gpt", false, "instead, time the training steps of a GPT")
 	flag.IntVar(&c.vocabulary, "vocabulary", 50257, "of that GPT")
 	flag.BoolVar(&c.parity, "parity", false, "instead, check that a GPT's losses follow PyTorch's")
+	flag.BoolVar(&c.rewritten, "rewritten", false, "instead, time native graphs after fuse.Rewrite, beside the same in the fused ops")
 	flag.DurationVar(&c.budget, "time", time.Second, "time to spend on each contender in each case")
 	flag.Parse()
 	if err := run(c, os.Stdout); err != nil {
@@ -58,6 +59,8 @@ func run(c config, out io.Writer) (err error) {
 		return s.compareRanks(out)
 	case c.plans:
 		return s.comparePlans(out, filter)
+	case c.rewritten:
+		return s.compareRewritten(out)
 	case c.gpt:
 		return withWeightsFile(func(path string) error { return s.compareGPT(out, path) })
 	case c.parity:

@@ -105,13 +105,7 @@ func fusedCrossEntropy(g *graph) (*node, error) {
 }
 
 func nativeCrossEntropy(g *graph) (*node, error) {
-	oneHot := tensor.New(tensor.Of(tensor.Float32), tensor.WithShape(g.Shape...))
-	for row, label := range g.labels() {
-		oneHot.Float32s()[row*g.Shape[1]+label] = 1
-	}
-	logP := gorgonia.Must(gorgonia.LogSoftMax(g.variable("logits", g.Shape...)))
-	picked := gorgonia.Must(gorgonia.HadamardProd(g.input("targets", oneHot), logP))
-	return gorgonia.Neg(gorgonia.Must(gorgonia.Mean(gorgonia.Must(gorgonia.Sum(picked, 1)))))
+	return nativeLoss(g, g.variable("logits", g.Shape...))
 }
 
 // The shape of a linear workload is rows, inputs, outputs.

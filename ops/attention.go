@@ -31,12 +31,20 @@ func Attention(q, k, v *Node, opts ...MaskOption) (*Node, error) {
 		c.Q, c.K, c.V, c.Masks = a.In[0], a.In[1], a.In[2], m.with(a.In[3:])
 		return c
 	}
+	differentiable := 3
+	if m.Rewritten {
+		differentiable = len(inputs)
+	}
 	return adapter.Apply(adapter.Def{
 		Name: name, Params: fmt.Sprint("scale ", sizes.Scale, " ", m), Dtype: q.Dtype(), Shape: q.Shape(),
 		Saves: 2 * sizes.Batch * sizes.Heads * sizes.Queries, Joint: true,
 		Forward: func(a adapter.Args) kernel.Call { return forward(a) },
-		Grads: gradsOfFirst(3, adapter.Grad{Inputs: upTo(len(inputs)), Output: true, Kernel: func(a adapter.Args) kernel.Call {
-			return kernel.AttentionGrad{Attention: forward(a), DOut: a.Upstream, DQ: a.Grads[0], DK: a.Grads[1], DV: a.Grads[2]}
+		Grads: gradsOfFirst(differentiable, adapter.Grad{Inputs: upTo(len(inputs)), Output: true, Kernel: func(a adapter.Args) kernel.Call {
+			c := kernel.AttentionGrad{Attention: forward(a), DOut: a.Upstream, DQ: a.Grads[0], DK: a.Grads[1], DV: a.Grads[2]}
+			if len(a.Grads) > 3 && a.Grads[3].Present() {
+				return kernel.Sequence{c, m.attentionMaskGrad(c, a.Grads[3])}
+			}
+			return c
 		}}),
 	}, inputs...)
 }

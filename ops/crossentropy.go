@@ -27,7 +27,7 @@ func CrossEntropy(logits, labels *Node, opts ...LossOption) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	return l.pack.Result(l.reduced(kernel.RowLoss, kernel.TotalLoss))
+	return l.pack.Times(l.Factor).Result(l.reduced(kernel.RowLoss, kernel.TotalLoss))
 }
 
 // LossParts are the results of [CrossEntropyParts].
@@ -94,11 +94,17 @@ func newCrossEntropy(name string, logits, labels *Node, opts []LossOption) (*cro
 	if l.InPlace {
 		grad.Over = adapter.OverInput
 	}
+	grads := []adapter.Grad{grad}
+	if l.Rewritten {
+		grads = append(grads, adapter.Grad{Of: 1, Inputs: []int{0}, Kernel: func(a adapter.Args) kernel.Call {
+			return l.targetsGrad(a.In[0], l.upstream(a), 0, a.Grad)
+		}})
+	}
 	l.pack, err = adapter.ApplyPack(adapter.Def{
-		Name: name, Params: fmt.Sprint(l.LossParams, l.Weights != nil, l.InPlace), Dtype: value.Compute(logits.Dtype()), Sweep: &l.sweep,
+		Name: name, Params: fmt.Sprint(l.LossParams, l.Weights != nil, l.InPlace, l.Rewritten), Dtype: value.Compute(logits.Dtype()), Sweep: &l.sweep,
 		Collective: l.Shard.Collective,
 		Forward:    func(a adapter.Args) kernel.Call { return forward(a, 0) },
-		Grads:      []adapter.Grad{grad},
+		Grads:      grads,
 	}, l.StateLen(), inputs...)
 	return l, err
 }

@@ -33,17 +33,20 @@ func LinearCrossEntropy(x, weight, labels *Node, opts ...LossOption) (*Node, err
 	}
 	grad := adapter.Grad{Inputs: upTo(len(inputs)), Output: true, Early: l.early(l.call), Kernel: func(a adapter.Args) kernel.Call { return l.call(a, 0) }}
 	def := adapter.Def{
-		Name: name, Params: fmt.Sprint(l.LossParams, l.Weights != nil, l.Bias != nil, l.ScratchLimit), Dtype: value.Compute(x.Dtype()),
+		Name: name, Params: fmt.Sprint(l.LossParams, l.Weights != nil, l.Bias != nil, l.ScratchLimit, l.ColumnWeights), Dtype: value.Compute(x.Dtype()),
 		Forward: grad.Kernel, Joint: true, Sweep: &l.sweep, Collective: l.Shard.Collective,
 	}
 	for _, grad.Of = range append([]int{0}, grad.Inputs[l.weightAt:]...) {
+		def.Grads = append(def.Grads, grad)
+	}
+	if grad.Of = 1; l.Rewritten {
 		def.Grads = append(def.Grads, grad)
 	}
 	pack, err := adapter.ApplyPack(def, l.StateLen(), inputs...)
 	if err != nil {
 		return nil, err
 	}
-	return pack.Result(l.reduced(kernel.RowLoss, kernel.TotalLoss))
+	return pack.Times(l.Factor).Result(l.reduced(kernel.RowLoss, kernel.TotalLoss))
 }
 
 type linearLoss struct {
@@ -68,6 +71,10 @@ func (l *linearLoss) call(a adapter.Args, constant float64) kernel.Call {
 			c.DBias = a.Grads[2]
 		}
 	}
+	if last := len(a.Grads) - 1; l.Rewritten && last > 0 && a.Grads[last].Present() {
+		logits := a.Grads[last]
+		return kernel.Sequence{c.Procedure(), c.AllLogits(logits), l.targetsGrad(logits, c.Upstream, constant, logits)}
+	}
 	return c.Procedure()
 }
 
@@ -86,11 +93,14 @@ func (l *linearLoss) check(x, weight, labels *Node, opts []LossOption) (err erro
 	if err != nil {
 		return err
 	}
+	if l.ColumnWeights {
+		slices.Reverse(w.Shape)
+	}
 	last := len(in.Shape) - 1
 	if last < 0 || len(w.Shape) != 2 || w.Shape[1] != in.Shape[last] || w.Dtype != in.Dtype {
 		return fmt.Errorf("x is %v %v and weight is %v %v; want [... H] and [V H], of one type", in.Dtype, []int(in.Shape), w.Dtype, []int(w.Shape))
 	}
-	if y, err := adapter.Describe("labels", labels); err == nil && !y.IsIndex() {
+	if y, err := adapter.Describe("labels", labels); err == nil && !y.IsIndex() && !l.Rewritten {
 		return fmt.Errorf("labels have type %v; want int, int32 or int64, since probabilities would be as large as the logits", y.Dtype)
 	}
 	logits := adapter.Operand{Name: "logits", Dtype: in.Dtype, Shape: append(in.Shape[:last:last], w.Shape[0])}
@@ -100,6 +110,6 @@ func (l *linearLoss) check(x, weight, labels *Node, opts []LossOption) (err erro
 	if l.ScratchLimit == 0 {
 		l.ScratchLimit = defaultScratchLimit
 	}
-	l.sizes = linearloss.Sizes{Rows: l.Rows, Hidden: w.Shape[1], Classes: w.Shape[0], Type: l.sweep.Type, Limit: l.ScratchLimit}
+	l.sizes = linearloss.Sizes{Rows: l.Rows, Hidden: w.Shape[1], Classes: w.Shape[0], Type: l.sweep.Type, Limit: l.ScratchLimit, ColumnWeights: l.ColumnWeights}
 	return errors.Join(checkOptional("the bias", l.Bias, in.Dtype, tensor.Shape{w.Shape[0]}), l.sizes.Check())
 }

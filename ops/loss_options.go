@@ -27,7 +27,7 @@ type LossOption func(*option.Loss) error
 const defaultIgnoreIndex = -100
 
 func newLossOptions(opts []LossOption) (option.Loss, error) {
-	o := option.Loss{LossParams: kernel.LossParams{Scale: 1, Ignore: defaultIgnoreIndex}}
+	o := option.Loss{Factor: 1, LossParams: kernel.LossParams{Scale: 1, Ignore: defaultIgnoreIndex}}
 	err := option.Apply(&o, opts)
 	return o, err
 }

@@ -144,5 +144,5 @@ func (m *masking) with(values []kernel.Buffer) kernel.Masks {
 
 // String is what sets an op apart from one on the same inputs.
 func (m *masking) String() string {
-	return fmt.Sprint("causal ", m.Causal, " mask ", m.HideNode != nil, " additive ", m.AddNode != nil) + m.Shard.String()
+	return fmt.Sprint("causal ", m.Causal, " mask ", m.HideNode != nil, " additive ", m.AddNode != nil, m.Rewritten) + m.Shard.String()
 }

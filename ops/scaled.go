@@ -58,7 +58,7 @@ func ScaledSoftMax(x *Node, scale float64, opts ...MaskOption) (*Node, error) {
 		inputs = append(inputs, stats)
 		forward = func(a adapter.Args) kernel.Call { return call(a, a.Out, a.In[len(inputs)-1]) }
 	}
-	return adapter.Apply(adapter.Def{
+	def := adapter.Def{
 		Name: name, Params: params, Dtype: in.Dtype, Shape: in.Shape, Sweep: sweep, Collective: m.Shard.Collective, Forward: forward,
 		Grads: []adapter.Grad{{
 			Output: true, Over: adapter.OverUpstream,
@@ -66,5 +66,9 @@ func ScaledSoftMax(x *Node, scale float64, opts ...MaskOption) (*Node, error) {
 				return m.Shard.MaskedSoftMaxGrad(kernel.MaskedSoftMaxGrad{Lines: sweep.Lines, Causal: m.Causal, Scale: scale, Y: a.Out, DY: a.Upstream, DX: a.Grad})
 			},
 		}},
-	}, inputs...)
+	}
+	if m.Rewritten && m.AddNode != nil {
+		def.Grads = append(def.Grads, m.softMaxMaskGrad(in.Shape))
+	}
+	return adapter.Apply(def, inputs...)
 }

@@ -249,7 +249,11 @@ func TestDropout(t *testing.T) {
 			}
 			x, dy := rounded(dt, normals(seeded(1), n, 1)), rounded(dt, normals(seeded(2), n, 1))
 			x[slices.Index(first, 0)] = nan
-			o := trial{inputs: []gorgonia.Value{valueOf(dt, x, n), gorgonia.NewI(7)}, upstream: [][]float64{dy}, build: func(in []*node) []*node {
+			upstream := [][]float64{dy}
+			if b.lisp { // it wants every result in the cost
+				upstream = append(upstream, repeated(0, n))
+			}
+			o := trial{inputs: []gorgonia.Value{valueOf(dt, x, n), gorgonia.NewI(7)}, upstream: upstream, build: func(in []*node) []*node {
 				return []*node{must(ops.Dropout(in[0], rate, in[1])), must(nn.Dropout{Rate: rate, Seed: in[1]}.Forward(in[0]))}
 			}}.run(t, b)
 			times := func(values, factors []float64) (products []float64) {

@@ -32,7 +32,7 @@ func (b *base) learn() *facts {
 	f := &facts{
 		graphSize: len(g.AllNodes()),
 		exposed:   exposed(b.node),
-		unwanted:  len(readers) == 0 && len(b.node.DerivOf()) == 0,
+		unwanted:  isIdle(b.node),
 	}
 	if b.overwrites >= 0 {
 		child := b.children[b.overwrites]
@@ -61,7 +61,7 @@ func mayWriteOver(n, child *Node) bool {
 // readOnlyBy reports whether no node but these reads the elements of n.
 func readOnlyBy(n *Node, these ...*Node) bool {
 	return !slices.ContainsFunc(native.Readers(n), func(r *Node) bool {
-		return !slices.Contains(these, r) && !native.ReadsShapeOnly(r)
+		return !slices.Contains(these, r) && !native.ReadsShapeOnly(r) && !isIdle(r)
 	})
 }
 

@@ -38,7 +38,11 @@ type Def struct {
 	Sweep      *kernel.Sweep
 	Collective *Collective
 
-	packed     bool // only part nodes read the output
+	// SetTraining, if set, is told the mode of each of Gorgonia's machines that is built.
+	SetTraining func(bool)
+
+	factor     float64 // of a part
+	packed     bool    // only part nodes read the output
 	readsInput bool
 }
 

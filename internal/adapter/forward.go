@@ -20,7 +20,7 @@ type forward struct {
 	probe *Node
 	armed bool
 
-	// family has the backward op of each of the Def's gradients.
+	// family has the backward op of the Def's first gradient, and of those that are joint with it.
 	family []*backward
 	// early says that this pass can compute them along with its output, for upstream.
 	early    bool
@@ -108,6 +108,13 @@ func (a Args) writing(gradients []*backward, buffers []kernel.Buffer) Args {
 	return a
 }
 
+func (f *forward) SetTraining(training bool) error {
+	if f.def.SetTraining != nil {
+		f.def.SetTraining(training)
+	}
+	return f.base.SetTraining(training)
+}
+
 func (f *forward) DiffWRT(inputs int) []bool {
 	wrt := make([]bool, inputs)
 	for _, g := range f.def.Grads {
@@ -130,7 +137,7 @@ func (f *forward) SymDiff(inputs gorgonia.Nodes, output, upstream *Node) (grads 
 			return nil, err
 		}
 		b, isOurs := grads[g.Of].Op().(*backward)
-		if !isOurs || output != f.node {
+		if !isOurs || output != f.node || i > 0 && !f.def.Joint {
 			continue
 		}
 		if len(f.family) > 0 && f.family[0].children[0] != upstream { // the newest differentiation takes over
@@ -156,9 +163,9 @@ func constantUpstream(packGrad *Node) (float64, bool) {
 	}
 	switch v := b.children[0].Value().(type) {
 	case *gorgonia.F32:
-		return float64(*v), true
+		return b.fwd.def.factor * float64(*v), true
 	case *gorgonia.F64:
-		return float64(*v), true
+		return b.fwd.def.factor * float64(*v), true
 	default:
 		return 0, false
 	}

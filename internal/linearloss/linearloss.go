@@ -26,8 +26,13 @@ type Call struct {
 // Procedure is c as a kernel call.
 func (c Call) Procedure() kernel.Call {
 	return kernel.Procedure{Run: func(w kernel.Workshop, op string) error {
-		return cpu.Backend{}.WithScratch(c.Labels.Bytes()+c.Rows*kernel.Int32.Size(), (&run{Call: c, shop: w, op: op}).all)
+		return cpu.Backend{}.WithScratch(c.Rows*(kernel.Int64.Size()+kernel.Int32.Size()), (&run{Call: c, shop: w, op: op}).all)
 	}}
+}
+
+// AllLogits computes them, in out.
+func (c Call) AllLogits(out kernel.Buffer) kernel.Call {
+	return kernel.MatMul{Batch: 1, M: c.Rows, N: c.Sizes.Classes, K: c.Sizes.Hidden, TransB: !c.Sizes.ColumnWeights, A: c.X, B: c.W, Bias: c.Bias, C: out}
 }
 
 // run is a Call under way. After an error it does nothing more.
@@ -79,6 +84,10 @@ func (r *run) clear(b kernel.Buffer, needed bool) {
 
 // findKeptRows reads the labels on the host, because the sizes of the products depend on them.
 func (r *run) findKeptRows(host kernel.Buffer) error {
+	if !r.Labels.Type.IsIndex() {
+		r.kept = r.Rows
+		return nil
+	}
 	labels, ids := host.Slice(0, r.Labels.Bytes()).As(r.Labels.Type), host.Slice(r.Labels.Bytes(), host.Len-r.Labels.Bytes()).As(kernel.Int32)
 	if err := r.shop.Download(labels, r.Labels); err != nil {
 		return err
@@ -141,20 +150,24 @@ func rowsOf(b kernel.Buffer, width, first, count int) kernel.Buffer {
 
 func (r *run) runTile(t kernel.LossTile) {
 	hidden := r.Sizes.Hidden
-	t.Pitch = pitchOf(t.Classes)
+	if t.Pitch = t.Classes; r.Labels.Type.IsIndex() { // probabilities are packed, and the logits must lie like them
+		t.Pitch = pitchOf(t.Classes)
+	}
 	x, w, logits := rowsOf(r.X, hidden, t.FirstRow, t.Rows), rowsOf(r.W, hidden, t.FirstClass, t.Classes), r.logits.Slice(0, t.Rows*t.Pitch)
 	if t.RowIDs.Present() {
 		if x = r.x.Slice(0, x.Len); t.FirstClass == 0 || t.Rows < r.kept {
 			r.do(kernel.Gather{Width: hidden, Table: r.X, IDs: t.RowIDs, Y: x})
 		}
 	}
-	r.do(kernel.MatMul{Batch: 1, M: t.Rows, N: t.Classes, K: hidden, TransB: true, A: x, B: w, Bias: rowsOf(r.Bias, 1, t.FirstClass, t.Classes), C: logits, StrideC: t.Pitch})
+	r.do(kernel.MatMul{Batch: 1, M: t.Rows, N: t.Classes, K: hidden, TransB: !r.Sizes.ColumnWeights, A: x, B: w, Bias: rowsOf(r.Bias, 1, t.FirstClass, t.Classes), C: logits, StrideC: t.Pitch})
 
 	loss := r.rowsCall()
 	if loss.Tile, loss.Logits = t, logits; r.sweep.dx || r.sweep.dw {
 		loss.DX = logits
 	}
-	loss.Tile.FirstClass += r.Tile.FirstClass
+	if loss.Tile.FirstClass += r.Tile.FirstClass; !r.Labels.Type.IsIndex() {
+		loss.Labels = rowsOf(r.Labels, t.Classes, t.FirstRow, t.Rows)
+	}
 	if r.loss {
 		r.do(loss)
 	} else {
@@ -164,6 +177,9 @@ func (r *run) runTile(t kernel.LossTile) {
 	first, last := t.FirstRow == 0, t.FirstRow+t.Rows == r.kept
 	if r.sweep.dw && r.DW.Present() {
 		product := kernel.MatMul{M: t.Classes, N: hidden, K: t.Rows, TransA: true, A: logits, StrideA: t.Pitch, B: x}
+		if r.Sizes.ColumnWeights {
+			product = kernel.MatMul{M: hidden, N: t.Classes, K: t.Rows, TransA: true, A: x, B: logits, StrideB: t.Pitch}
+		}
 		r.sum(product, r.scratch.dw, rowsOf(r.DW, hidden, t.FirstClass, t.Classes), first, last)
 	}
 	if r.sweep.dw && r.DBias.Present() {
@@ -178,7 +194,7 @@ func (r *run) runTile(t kernel.LossTile) {
 		dx = x // which no later tile reads, by the time it is written
 	}
 	last = t.FirstClass+t.Classes == r.Sizes.Classes
-	r.sum(kernel.MatMul{M: t.Rows, N: hidden, K: t.Classes, A: logits, StrideA: t.Pitch, B: w}, r.scratch.dx, dx, t.FirstClass == 0, last)
+	r.sum(kernel.MatMul{M: t.Rows, N: hidden, K: t.Classes, TransB: r.Sizes.ColumnWeights, A: logits, StrideA: t.Pitch, B: w}, r.scratch.dx, dx, t.FirstClass == 0, last)
 	if last && t.RowIDs.Present() {
 		r.do(kernel.Scatter{Width: hidden, Table: r.DX, IDs: t.RowIDs, Y: dx})
 	}

@@ -22,6 +22,8 @@ type Sizes struct {
 	Rows, Hidden, Classes int
 	Type                  kernel.Type
 	Limit                 int // bytes of scratch memory
+	// ColumnWeights says that they are Hidden × Classes. Like probabilities, that is not for half types.
+	ColumnWeights bool
 }
 
 // A sweep goes over the logits tile by tile. By rows, each tile has all classes, so it can

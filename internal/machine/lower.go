@@ -107,21 +107,7 @@ func lowerBinary(l *lowering) {
 }
 
 func lowerProduct(l *lowering) {
-	a, b := l.reads[0], l.reads[1]
-	p := kernel.MatMul{Batch: 1, M: 1, N: 1, K: 1, TransA: native.Bool(l.node, "transA"), TransB: native.Bool(l.node, "transB")}
-	switch name, shape := l.node.Op().String(), a.Shape(); {
-	case strings.Contains(name, "⋅"):
-		p.K = size(a)
-	case strings.Contains(name, "⊗"):
-		p.M, p.N = size(a), size(b)
-	case len(shape) >= 2:
-		rows := len(shape) - 2
-		if p.Batch, p.M, p.K = kernel.Product(shape[:rows]), shape[rows], shape[rows+1]; p.TransA {
-			p.M, p.K = p.K, p.M
-		}
-		p.N = size(b) / (p.Batch * p.K)
-	}
-	if l.floats(a, b) && p.Batch*p.M*p.K == size(a) && p.Batch*p.K*p.N == size(b) && p.Batch*p.M*p.N == size(l.node) {
+	if p, ok := native.Product(l.node); ok && l.floats(l.reads...) {
 		l.call = func(in []kernel.Buffer, out kernel.Buffer) kernel.Call {
 			p.A, p.B, p.C = in[0], in[1], out
 			return p

@@ -112,6 +112,9 @@ func field(n *Node, name string) reflect.Value {
 // Int returns an integer parameter of n's op.
 func Int(n *Node, name string) int { return int(field(n, name).Int()) }
 
+// Float returns a floating-point parameter of n's op.
+func Float(n *Node, name string) float64 { return field(n, name).Float() }
+
 // Bool returns a boolean parameter of n's op.
 func Bool(n *Node, name string) bool { return field(n, name).Bool() }
 

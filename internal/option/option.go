@@ -38,6 +38,8 @@ type Mask struct {
 	Alignment         Alignment
 	Scale             *float64
 	Shard             Shard
+	// Rewritten gives the additive mask a gradient, as it had in the native graph.
+	Rewritten bool
 }
 
 // Loss is the settings of a cross-entropy.
@@ -48,6 +50,10 @@ type Loss struct {
 	IgnoreGiven        bool
 	InPlace            bool
 	Shard              Shard
+	// Rewritten gives the probabilities a gradient, as they had in the native graph, and lets the linear form take them.
+	Rewritten     bool
+	Factor        float64 // of the result
+	ColumnWeights bool    // the linear form's are [H, V]
 }
 
 // Shard says that an op's scores or logits are part of a larger tensor. The zero Shard does not.

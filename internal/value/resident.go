@@ -68,8 +68,8 @@ func (r *Resident) Size() int { return r.Spec.Len() }
 // Dtype implements gorgonia.Value.
 func (r *Resident) Dtype() tensor.Dtype { return r.Spec.Dtype }
 
-// Uintptr is the device address.
-func (r *Resident) Uintptr() uintptr { return uintptr(r.Buffer.Device) }
+// Uintptr is the address on the device.
+func (r *Resident) Uintptr() uintptr { return uintptr(r.Buffer.Device) | uintptr(r.Buffer.Host) }
 
 // MemSize implements gorgonia.Value.
 func (r *Resident) MemSize() uintptr { return uintptr(r.Size()) * r.Spec.Dtype.Size() }

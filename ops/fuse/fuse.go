@@ -1,0 +1,118 @@
+// Package fuse finds, in a graph of Gorgonia's own ops, what the fused ops compute, and replaces it.
+//
+//	outputs, report, err := fuse.Rewrite(cost)
+//	_, err = gorgonia.Grad(outputs[0], weights...)
+//	vm := fuse.NewTapeMachine(g, gorgonia.BindDualValues(weights...))
+//
+// The new nodes lie in the same graph and read the same inputs and weights, so calls of Let,
+// the solver and the targets of gorgonia.Read go on working.
+package fuse
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"gorgonia.org/gorgonia"
+)
+
+// Node is a node of a Gorgonia graph.
+type Node = gorgonia.Node
+
+// Rule names one kind of replacement.
+type Rule string
+
+// The rules. docs/fuse.md gives the patterns of each.
+const (
+	Attention          Rule = "Attention"
+	LinearCrossEntropy Rule = "LinearCrossEntropy"
+	CrossEntropy       Rule = "CrossEntropy"
+	ScaledSoftMax      Rule = "ScaledSoftMax"
+	SoftMin            Rule = "SoftMin"
+	SoftMax            Rule = "SoftMax"
+	LogSoftMax         Rule = "LogSoftMax"
+	LogSumExp          Rule = "LogSumExp"
+	SoftMaxStats       Rule = "SoftMaxStats"
+	Product            Rule = "Product"
+	Reshape            Rule = "Reshape"
+	InverseSqrt        Rule = "InverseSqrt"
+	Dropout            Rule = "Dropout"
+)
+
+// A rule's apply returns the replacement of n, or nil if n is nothing like its pattern,
+// or an error that says why a near miss is left. It takes its operands through r.get.
+type rule struct {
+	name  Rule
+	apply func(r *rewriter, n *Node) (*Node, error)
+}
+
+// rules are tried in order on each node, from the outputs down, so the largest pattern wins.
+func rules() []rule {
+	return []rule{
+		{Attention, attention},
+		{LinearCrossEntropy, linearCrossEntropy},
+		{CrossEntropy, crossEntropy},
+		{SoftMin, softMin},
+		{ScaledSoftMax, scaledSoftMax},
+		{SoftMax, softMax},
+		{LogSoftMax, logSoftMax},
+		{LogSumExp, logSumExp},
+		{SoftMaxStats, softMaxStats},
+		{Product, product},
+		{Reshape, reshape},
+		{InverseSqrt, inverseSqrt},
+		{Dropout, dropout},
+	}
+}
+
+// Rewrite returns, for each output, a node that computes the same through the fused ops, or
+// the right value where Gorgonia's op is wrong. Call it before gorgonia.Grad, and give it every
+// node whose Value you read. Then build the machine with [NewTapeMachine], or on [Prune].
+func Rewrite(outputs ...*gorgonia.Node) (gorgonia.Nodes, Report, error) {
+	return Rewriter{}.Rewrite(outputs...)
+}
+
+// Rewriter is [Rewrite] with some rules switched off.
+type Rewriter struct{ Without []Rule }
+
+// Rewrite is like the function of that name.
+func (w Rewriter) Rewrite(outputs ...*gorgonia.Node) (results gorgonia.Nodes, report Report, err error) {
+	defer func() {
+		if p := recover(); p != nil { // Gorgonia panics on much that it does not like
+			err = fmt.Errorf("%v", p)
+		}
+		if err != nil {
+			results, err = nil, fmt.Errorf("fuse.Rewrite: %w", err)
+		}
+	}()
+	if err := w.check(outputs); err != nil {
+		return nil, report, err
+	}
+	r := newRewriter(outputs, slices.DeleteFunc(rules(), func(r rule) bool { return slices.Contains(w.Without, r.name) }))
+	results, err = r.run()
+	return results, r.report, err
+}
+
+func (w Rewriter) check(outputs gorgonia.Nodes) error {
+	for _, name := range w.Without {
+		if !slices.ContainsFunc(rules(), func(r rule) bool { return r.name == name }) {
+			return fmt.Errorf("there is no rule %q", name)
+		}
+	}
+	if len(outputs) == 0 {
+		return errors.New("there are no outputs")
+	}
+	for i, n := range outputs {
+		switch {
+		case n == nil:
+			return fmt.Errorf("output %d is nil", i)
+		case n.Graph() == nil || n.Graph() != outputs[0].Graph():
+			return fmt.Errorf("output %d (%s) is in no graph, or in another than the first", i, n.Name())
+		case n.Type() == nil:
+			return fmt.Errorf("output %d is a statement, which has no value", i)
+		case n.Deriv() != nil:
+			return fmt.Errorf("output %d (%s) has been differentiated; rewrite before gorgonia.Grad", i, n.Name())
+		}
+	}
+	return nil
+}

@@ -1,0 +1,105 @@
+package fuse
+
+import (
+	"cmp"
+	"maps"
+	"runtime"
+	"slices"
+	"sync"
+	"weak"
+
+	"gorgonia.org/gorgonia"
+
+	"github.com/fusegrad/fusegrad/internal/adapter"
+	"github.com/fusegrad/fusegrad/internal/native"
+)
+
+// retired has the ids of each graph's replaced nodes. Gorgonia can neither remove a node safely nor keep a note on one.
+var retired = struct {
+	sync.Mutex
+	of map[weak.Pointer[gorgonia.ExprGraph]]map[int64]bool
+}{of: map[weak.Pointer[gorgonia.ExprGraph]]map[int64]bool{}}
+
+func retiredOf(g *gorgonia.ExprGraph) map[int64]bool {
+	retired.Lock()
+	defer retired.Unlock()
+	key := weak.Make(g)
+	if retired.of[key] == nil {
+		retired.of[key] = map[int64]bool{}
+		runtime.AddCleanup(g, func(key weak.Pointer[gorgonia.ExprGraph]) {
+			retired.Lock()
+			defer retired.Unlock()
+			delete(retired.of, key)
+		}, key)
+	}
+	return retired.of[key]
+}
+
+func retire(g *gorgonia.ExprGraph, dead gorgonia.Nodes, live map[*Node]bool) {
+	ids := retiredOf(g)
+	for _, n := range dead {
+		ids[n.ID()] = true
+	}
+	for n := range live {
+		delete(ids, n.ID())
+	}
+}
+
+// ancestors are the nodes, and all that they depend on.
+func ancestors(nodes gorgonia.Nodes) map[*Node]bool {
+	found := map[*Node]bool{}
+	for stack := slices.Clone(nodes); len(stack) > 0; {
+		n := stack[len(stack)-1]
+		if stack = stack[:len(stack)-1]; !found[n] {
+			found[n], stack = true, append(stack, native.Children(n)...)
+		}
+	}
+	return found
+}
+
+func inOrder(set map[*Node]bool) gorgonia.Nodes {
+	return slices.SortedFunc(maps.Keys(set), func(a, b *Node) int { return cmp.Compare(a.ID(), b.ID()) })
+}
+
+// needed is what still has to run.
+func needed(g *gorgonia.ExprGraph) map[*Node]bool {
+	var roots, markers gorgonia.Nodes
+	for _, n := range g.AllNodes() {
+		switch gone := retiredOf(n.Graph())[n.ID()]; {
+		case slices.ContainsFunc(n.DerivOf(), (*Node).IsVar):
+			roots = append(roots, n)
+		case adapter.IsMarker(n):
+			markers = append(markers, n)
+		case !gone && !isUnwanted(n):
+			roots = append(roots, n)
+		}
+	}
+	set := ancestors(roots)
+	for _, n := range markers {
+		if set[operand(n, 0)] {
+			set[n] = true
+		}
+	}
+	return set
+}
+
+// isUnwanted reports whether n is a gradient that Gorgonia made, though it leads to none that was asked for.
+func isUnwanted(n *Node) bool { return native.IsGradient(n) && len(n.DerivOf()) == 0 }
+
+// Prune returns the part of g that is still needed, for any machine to be built on: no replaced
+// node, unless a node that was not rewritten reads it. Call it after gorgonia.Grad.
+func Prune(g *gorgonia.ExprGraph) *gorgonia.ExprGraph {
+	set := needed(g)
+	roots := maps.Clone(set)
+	for n := range set {
+		for _, child := range native.Children(n) {
+			delete(roots, child)
+		}
+	}
+	return g.ExactSubgraphRoots(inOrder(roots)...)
+}
+
+// NewTapeMachine is gorgonia.NewTapeMachine on [Prune] of g.
+func NewTapeMachine(g *gorgonia.ExprGraph, opts ...gorgonia.VMOpt) gorgonia.VM {
+	return gorgonia.NewTapeMachine(Prune(g), opts...)
+}
