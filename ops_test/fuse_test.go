@@ -158,7 +158,7 @@ func TestEveryKindOfNativeProductIsRewritten(t *testing.T) {
 		op   func(a, b *node) (*node, error)
 		a, b []int
 	}{
-		{gorgonia.Mul, []int{3, 5}, []int{5}}, {gorgonia.Mul, []int{5}, []int{5}}, {gorgonia.OuterProd, []int{3}, []int{5}},
+		{gorgonia.Mul, []int{3, 5}, []int{5}}, {gorgonia.Mul, []int{5}, []int{5}},
 		{gorgonia.Mul, []int{1, 3}, []int{3, 5}}, {batched(), []int{2, 3, 4}, []int{2, 4, 5}}, {batched(true, true), []int{2, 2, 4, 3}, []int{2, 2, 5, 4}},
 	} {
 		checkGradient(t, plainTape,
@@ -168,13 +168,34 @@ func TestEveryKindOfNativeProductIsRewritten(t *testing.T) {
 			func(in ...*node) (*node, error) { return c.op(in[0], in[1]) },
 			varied(randomValue(r, tensor.Float64, 1, c.a...)), varied(randomValue(r, tensor.Float64, 1, c.b...)))
 	}
-	// The native gradient of a vector times a matrix fails to run, so the reference takes the vector as a row.
-	checkGradient(t, plainTape,
-		func(in ...*node) (*node, error) { return rewritten(t, must(gorgonia.Mul(in[0], in[1])), nil), nil },
-		func(in ...*node) (*node, error) {
-			return ops.Reshape(must(gorgonia.Mul(must(ops.Reshape(in[0], []int{1, 3})), in[1])), []int{5})
-		},
-		varied(randomValue(r, tensor.Float64, 1, 3)), varied(randomValue(r, tensor.Float64, 1, 3, 5)))
+	// The native gradients of these fail to run, so the references take the vectors as matrices.
+	for _, c := range []struct {
+		op                   func(a, b *node) (*node, error)
+		b, left, right, both []int
+	}{
+		{gorgonia.Mul, []int{3, 5}, []int{1, 3}, []int{3, 5}, []int{5}},
+		{gorgonia.OuterProd, []int{5}, []int{3, 1}, []int{1, 5}, []int{3, 5}},
+	} {
+		checkGradient(t, plainTape,
+			func(in ...*node) (*node, error) {
+				return rewritten(t, must(c.op(in[0], in[1])), map[fuse.Rule]int{fuse.Product: 1}), nil
+			},
+			func(in ...*node) (*node, error) {
+				return ops.Reshape(must(gorgonia.Mul(must(ops.Reshape(in[0], c.left)), must(ops.Reshape(in[1], c.right)))), c.both)
+			},
+			varied(randomValue(r, tensor.Float64, 1, 3)), varied(randomValue(r, tensor.Float64, 1, c.b...)))
+	}
+}
+
+// Gorgonia turns log(p·y) into log p + log y, and leaves the product in the graph.
+func TestTheProductThatGorgoniaLeavesBehindIsPruned(t *testing.T) {
+	g, r := gorgonia.NewGraph(), seeded(1)
+	x, y := leaf(g, "x", randomValue(r, tensor.Float64, 1, 3, 4)), leaf(g, "y", valueOf(tensor.Float64, repeated(0.5, 12), 3, 4))
+	product := must(gorgonia.HadamardProd(must(gorgonia.SoftMax(must(gorgonia.Tanh(x)))), y))
+	_, report, err := fuse.Rewrite(must(gorgonia.Mean(must(gorgonia.Log(product)))))
+	require.NoError(t, err)
+	require.NotContains(t, report.String(), fuse.Warning)
+	require.False(t, fuse.Prune(g).AllNodes().Contains(product))
 }
 
 func TestARewriteCorrectsTheNativeOps(t *testing.T) {

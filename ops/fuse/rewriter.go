@@ -169,7 +169,7 @@ func (r *rewriter) run() (results gorgonia.Nodes, err error) {
 	live := ancestors(results)
 	var dead gorgonia.Nodes
 	for i, n := range r.graph.AllNodes() {
-		if _, old := r.uses[n]; !live[n] && !n.IsVar() && (old || i >= r.known) {
+		if _, old := r.uses[n]; !live[n] && !n.IsVar() && (old || i >= r.known || isLeftBehind(n)) {
 			dead = append(dead, n)
 		}
 	}
@@ -187,4 +187,20 @@ func (r *rewriter) run() (results gorgonia.Nodes, err error) {
 
 func isRoot(n *Node) bool {
 	return !slices.ContainsFunc(native.Readers(n), func(r *Node) bool { return r.Type() != nil })
+}
+
+// isLeftBehind reports whether n is the p·y of a log(p·y), which Gorgonia builds as log p + log y.
+// It turns the softmax itself into log p, so n no longer means anything.
+func isLeftBehind(n *Node) bool {
+	for _, factors := range eitherWay(n, "⊙") {
+		if _, ok := asNative(factors[0], true); !ok || len(native.Readers(n)) > 0 {
+			continue
+		}
+		for _, sum := range native.Readers(factors[0]) {
+			if slices.ContainsFunc(eitherWay(sum, "+"), func(terms [2]*Node) bool { return unary(terms[1], "ln") == factors[1] }) {
+				return true
+			}
+		}
+	}
+	return false
 }
