@@ -19,5 +19,5 @@ func TestTheEnvironmentCapsTheInstructionSet(t *testing.T) {
 		require.Equal(t, available[len(available)-1].Name, got.Name)
 	}
 	_, err := bestUpTo("sse")
-	require.EqualError(t, err, `FUSEGRAD_CPU is "sse"; want one of portable, avx2, avx512`)
+	require.EqualError(t, err, `FUSEGRAD_CPU is "sse"; want one of portable, neon, avx2, avx512`)
 }

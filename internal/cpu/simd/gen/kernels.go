@@ -2,6 +2,7 @@ package main
 
 import (
 	"math"
+	"slices"
 	"strings"
 )
 
@@ -17,7 +18,7 @@ const (
 
 // lineKernel is one formula; simd.Set documents each. The loops around it are
 // generated for every layout, type and instruction set.
-type lineKernel struct {
+type lineKernel[V any] struct {
 	name       string
 	fields     string // the slices of the tile that it uses, besides Acc
 	reduce     reduction
@@ -25,118 +26,129 @@ type lineKernel struct {
 	streams    bool
 	narrow     bool     // it needs so many registers that AVX2 can take only two vectors at a time
 	halves     []string // each is the fields that one variant takes in a half type
-	formula    func(b *bundle) value
+	formula    func(b algebra[V]) V
 }
 
-func (k lineKernel) uses(field string) bool {
+func (k lineKernel[V]) uses(field string) bool {
 	return strings.Contains(" "+k.fields+" ", " "+field+" ")
 }
 
-func plain(b *bundle) value   { return b.in("X") }
-func shifted(b *bundle) value { return b.sub(b.in("X"), b.param("A")) }
-func exp(b *bundle) value     { return b.exp2(shifted(b), b.k(), b.elem.exp2) }
-
-var lineKernels = []lineKernel{
-	{name: "Max", fields: "X", reduce: maximum, prefetches: 1, halves: []string{"X"}, formula: plain},
-	{name: "Min", fields: "X", reduce: minimum, prefetches: 1, halves: []string{"X"}, formula: plain},
-	{name: "Sum", fields: "X A", reduce: wideSum, prefetches: 1, halves: []string{"X"}, formula: shifted},
-	{name: "Dot", fields: "X Y", reduce: sum, prefetches: 2, halves: []string{"X Y"}, formula: func(b *bundle) value {
-		return b.mul(b.in("X"), b.in("Y"))
-	}},
-	{name: "WeightedSum", fields: "X Y A", reduce: sum, prefetches: 2, halves: []string{"X Y"}, formula: func(b *bundle) value {
-		return b.where(notEqual, b.in("Y"), b.number(0), b.mul(shifted(b), b.in("Y")))
-	}},
-	{name: "CountEqual", fields: "X A", reduce: sum, formula: func(b *bundle) value {
-		return b.where(equal, b.in("X"), b.param("A"), b.number(1))
-	}},
-	{name: "ExpSum", fields: "X A", reduce: sum, prefetches: 1, halves: []string{"X"}, formula: exp},
-	{name: "ExpStore", fields: "X Out A", reduce: sum, prefetches: 1, halves: []string{"X"}, formula: exp},
-	{name: "ExpAffine", fields: "X Out A B C", prefetches: 2, streams: true, halves: []string{"X Out"}, formula: func(b *bundle) value {
-		return b.mulAdd(exp(b), b.param("B"), b.param("C"))
-	}},
-	{name: "ExpAndTies", fields: "X Out A B C", formula: func(b *bundle) value {
-		e := exp(b)
-		return b.mulAdd(e, b.param("B"), b.where(equal, b.in("X"), b.param("A"), b.param("C")))
-	}},
-	{name: "Affine", fields: "X Out A B C", prefetches: 1, streams: true, halves: []string{"Out", "X Out"}, formula: func(b *bundle) value {
-		return b.mulAdd(shifted(b), b.param("B"), b.param("C"))
-	}},
-	{name: "Product", fields: "X Y Out A", prefetches: 2, streams: true, halves: []string{"X Y Out"}, formula: func(b *bundle) value {
-		return b.mul(b.mul(shifted(b), b.in("Y")), b.k())
-	}},
-	{name: "KeptProduct", fields: "X Y Out A", prefetches: 2, streams: true, halves: []string{"X Y Out"}, formula: func(b *bundle) value {
-		return b.where(notEqual, b.in("Y"), b.number(0), b.mul(b.mul(shifted(b), b.in("Y")), b.k()))
-	}},
-	{name: "Hide", fields: "X Y Out A C", formula: func(b *bundle) value {
-		return b.choose(above, b.in("Y"), b.param("A"), b.param("C"), b.in("X"))
-	}},
-	{name: "MinusExp", fields: "X Y Out A", prefetches: 2, streams: true, halves: []string{"X Y Out"}, formula: func(b *bundle) value {
-		// The difference may cancel, so this takes the longer polynomial.
-		p := b.exp2(b.in("Y"), b.number(math.Log2E), b.elem.exp2m1)
-		return b.mul(b.mulFrom(p, b.param("A"), b.in("X")), b.k())
-	}},
-	{name: "Blend", fields: "X Y Out A B", formula: func(b *bundle) value {
-		return b.mulAdd(b.in("X"), b.param("A"), b.mul(b.in("Y"), b.param("B")))
-	}},
-	{name: "BlendSquare", fields: "X Y Out A B", formula: func(b *bundle) value {
-		return b.mulAdd(b.in("X"), b.param("A"), b.mul(b.mul(b.in("Y"), b.param("B")), b.in("Y")))
-	}},
-	{name: "AdamStep", fields: "X Y Z Out A B C", formula: func(b *bundle) value {
-		direction := b.div(b.in("Y"), b.mulAdd(b.sqrt(b.in("Z")), b.param("C"), b.k()))
-		return b.mulFrom(direction, b.param("B"), b.mul(b.in("X"), b.param("A")))
-	}},
-	{name: "Tanh", fields: "X Out", formula: func(b *bundle) value {
-		// With e = exp(−2|v|) − 1, tanh|v| is −e/(2 + e), which cancels nowhere.
-		sign := func() value { return b.number(math.Copysign(0, -1)) }
-		e := b.exp2m1(b.or(b.mul(b.in("X"), b.k()), sign()))
-		magnitude := b.div(b.sub(b.number(0), e), b.add(e, b.number(2)))
-		return b.or(magnitude, b.and(b.xor(b.in("X"), b.k()), sign()))
-	}},
-	{name: "TanhGrad", fields: "X Y Out", formula: func(b *bundle) value {
-		return b.mul(b.mulFrom(b.in("Y"), b.in("Y"), b.number(1)), b.in("X"))
-	}},
-	{name: "SquareSum", fields: "X A", reduce: sum, prefetches: 1, formula: func(b *bundle) value {
-		d := shifted(b)
-		return b.mul(d, d)
-	}},
-	{name: "MulAdd", fields: "X Y Z Out", prefetches: 1, formula: func(b *bundle) value { return b.mulAdd(b.in("X"), b.in("Y"), b.in("Z")) }},
-	{name: "Combine", fields: "X Y Out A B C", prefetches: 2, formula: func(b *bundle) value {
-		return b.mulAdd(b.in("X"), b.param("A"), b.mulAdd(b.in("Y"), b.param("B"), b.param("C")))
-	}},
-	{name: "GELU", fields: "X Out", narrow: true, prefetches: 2, halves: []string{"X Out"}, formula: func(b *bundle) value {
-		below, _ := normal(b)
-		return b.mul(below, b.in("X"))
-	}},
-	{name: "GELUGrad", fields: "X Y Out", narrow: true, prefetches: 2, halves: []string{"X Y Out"}, formula: func(b *bundle) value {
-		below, e := normal(b)
-		return b.mul(b.mulAdd(b.mul(e, b.number(1/math.Sqrt(2*math.Pi))), b.in("X"), below), b.in("Y"))
-	}},
-	{name: "SwiGLU", fields: "X Y Out", narrow: true, prefetches: 2, halves: []string{"X Y Out"}, formula: func(b *bundle) value {
-		larger, smaller := logistic(b)
-		return b.mul(b.mul(b.choose(above, b.in("X"), b.number(0), larger, smaller), b.in("X")), b.in("Y"))
-	}},
-	{name: "SwiGLUGrad", fields: "X Y Z Out", narrow: true, prefetches: 2, formula: func(b *bundle) value {
-		larger, smaller := logistic(b)
-		both := b.mul(larger, smaller)
-		slope := b.mulAdd(both, b.in("X"), b.choose(above, b.in("X"), b.number(0), larger, smaller))
-		return b.mul(b.mul(slope, b.in("Y")), b.in("Z"))
-	}},
+// used lists those of some fields that k uses.
+func (k lineKernel[V]) used(fields ...string) []string {
+	return slices.DeleteFunc(fields, func(field string) bool { return !k.uses(field) && (field != "Acc" || k.reduce == noReduction) })
 }
 
-func negativeMagnitude(b *bundle) value { return b.or(b.in("X"), b.number(math.Copysign(0, -1))) }
+func (r reduction) neutral() float64 {
+	return map[reduction]float64{maximum: math.Inf(-1), minimum: math.Inf(1)}[r]
+}
+
+func plain[V any](b algebra[V]) V   { return b.in("X") }
+func shifted[V any](b algebra[V]) V { return b.sub(b.in("X"), b.param("A")) }
+func exp[V any](b algebra[V]) V     { return b.exp2(shifted(b), b.k(), b.precision().exp2) }
+
+func lineKernels[V any]() []lineKernel[V] {
+	return []lineKernel[V]{
+		{name: "Max", fields: "X", reduce: maximum, prefetches: 1, halves: []string{"X"}, formula: plain[V]},
+		{name: "Min", fields: "X", reduce: minimum, prefetches: 1, halves: []string{"X"}, formula: plain[V]},
+		{name: "Sum", fields: "X A", reduce: wideSum, prefetches: 1, halves: []string{"X"}, formula: shifted[V]},
+		{name: "Dot", fields: "X Y", reduce: sum, prefetches: 2, halves: []string{"X Y"}, formula: func(b algebra[V]) V {
+			return b.mul(b.in("X"), b.in("Y"))
+		}},
+		{name: "WeightedSum", fields: "X Y A", reduce: sum, prefetches: 2, halves: []string{"X Y"}, formula: func(b algebra[V]) V {
+			return b.where(notEqual, b.in("Y"), b.number(0), b.mul(shifted(b), b.in("Y")))
+		}},
+		{name: "CountEqual", fields: "X A", reduce: sum, formula: func(b algebra[V]) V {
+			return b.where(equal, b.in("X"), b.param("A"), b.number(1))
+		}},
+		{name: "ExpSum", fields: "X A", reduce: sum, prefetches: 1, halves: []string{"X"}, formula: exp[V]},
+		{name: "ExpStore", fields: "X Out A", reduce: sum, prefetches: 1, halves: []string{"X"}, formula: exp[V]},
+		{name: "ExpAffine", fields: "X Out A B C", prefetches: 2, streams: true, halves: []string{"X Out"}, formula: func(b algebra[V]) V {
+			return b.mulAdd(exp(b), b.param("B"), b.param("C"))
+		}},
+		{name: "ExpAndTies", fields: "X Out A B C", formula: func(b algebra[V]) V {
+			e := exp(b)
+			return b.mulAdd(e, b.param("B"), b.where(equal, b.in("X"), b.param("A"), b.param("C")))
+		}},
+		{name: "Affine", fields: "X Out A B C", prefetches: 1, streams: true, halves: []string{"Out", "X Out"}, formula: func(b algebra[V]) V {
+			return b.mulAdd(shifted(b), b.param("B"), b.param("C"))
+		}},
+		{name: "Product", fields: "X Y Out A", prefetches: 2, streams: true, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
+			return b.mul(b.mul(shifted(b), b.in("Y")), b.k())
+		}},
+		{name: "KeptProduct", fields: "X Y Out A", prefetches: 2, streams: true, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
+			return b.where(notEqual, b.in("Y"), b.number(0), b.mul(b.mul(shifted(b), b.in("Y")), b.k()))
+		}},
+		{name: "Hide", fields: "X Y Out A C", formula: func(b algebra[V]) V {
+			return b.choose(above, b.in("Y"), b.param("A"), b.param("C"), b.in("X"))
+		}},
+		{name: "MinusExp", fields: "X Y Out A", prefetches: 2, streams: true, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
+			// The difference may cancel, so this takes the longer polynomial.
+			p := b.exp2(b.in("Y"), b.number(math.Log2E), b.precision().exp2m1)
+			return b.mul(b.mulFrom(p, b.param("A"), b.in("X")), b.k())
+		}},
+		{name: "Blend", fields: "X Y Out A B", formula: func(b algebra[V]) V {
+			return b.mulAdd(b.in("X"), b.param("A"), b.mul(b.in("Y"), b.param("B")))
+		}},
+		{name: "BlendSquare", fields: "X Y Out A B", formula: func(b algebra[V]) V {
+			return b.mulAdd(b.in("X"), b.param("A"), b.mul(b.mul(b.in("Y"), b.param("B")), b.in("Y")))
+		}},
+		{name: "AdamStep", fields: "X Y Z Out A B C", formula: func(b algebra[V]) V {
+			direction := b.div(b.in("Y"), b.mulAdd(b.sqrt(b.in("Z")), b.param("C"), b.k()))
+			return b.mulFrom(direction, b.param("B"), b.mul(b.in("X"), b.param("A")))
+		}},
+		{name: "Tanh", fields: "X Out", formula: func(b algebra[V]) V {
+			// With e = exp(−2|v|) − 1, tanh|v| is −e/(2 + e), which cancels nowhere.
+			sign := func() V { return b.number(math.Copysign(0, -1)) }
+			e := exp2m1(b, b.or(b.mul(b.in("X"), b.k()), sign()))
+			magnitude := b.div(b.sub(b.number(0), e), b.add(e, b.number(2)))
+			return b.or(magnitude, b.and(b.xor(b.in("X"), b.k()), sign()))
+		}},
+		{name: "TanhGrad", fields: "X Y Out", formula: func(b algebra[V]) V {
+			return b.mul(b.mulFrom(b.in("Y"), b.in("Y"), b.number(1)), b.in("X"))
+		}},
+		{name: "SquareSum", fields: "X A", reduce: sum, prefetches: 1, formula: func(b algebra[V]) V {
+			d := shifted(b)
+			return b.mul(d, d)
+		}},
+		{name: "MulAdd", fields: "X Y Z Out", prefetches: 1, formula: func(b algebra[V]) V { return b.mulAdd(b.in("X"), b.in("Y"), b.in("Z")) }},
+		{name: "Combine", fields: "X Y Out A B C", prefetches: 2, formula: func(b algebra[V]) V {
+			return b.mulAdd(b.in("X"), b.param("A"), b.mulAdd(b.in("Y"), b.param("B"), b.param("C")))
+		}},
+		{name: "GELU", fields: "X Out", narrow: true, prefetches: 2, halves: []string{"X Out"}, formula: func(b algebra[V]) V {
+			below, _ := normal(b)
+			return b.mul(below, b.in("X"))
+		}},
+		{name: "GELUGrad", fields: "X Y Out", narrow: true, prefetches: 2, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
+			below, e := normal(b)
+			return b.mul(b.mulAdd(b.mul(e, b.number(1/math.Sqrt(2*math.Pi))), b.in("X"), below), b.in("Y"))
+		}},
+		{name: "SwiGLU", fields: "X Y Out", narrow: true, prefetches: 2, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
+			larger, smaller := logistic(b)
+			return b.mul(b.mul(b.choose(above, b.in("X"), b.number(0), larger, smaller), b.in("X")), b.in("Y"))
+		}},
+		{name: "SwiGLUGrad", fields: "X Y Z Out", narrow: true, prefetches: 2, formula: func(b algebra[V]) V {
+			larger, smaller := logistic(b)
+			both := b.mul(larger, smaller)
+			slope := b.mulAdd(both, b.in("X"), b.choose(above, b.in("X"), b.number(0), larger, smaller))
+			return b.mul(b.mul(slope, b.in("Y")), b.in("Z"))
+		}},
+	}
+}
+
+func negativeMagnitude[V any](b algebra[V]) V { return b.or(b.in("X"), b.number(math.Copysign(0, -1))) }
 
 // normal gives Φ(x) and exp(−x²/2).
-func normal(b *bundle) (below, e value) {
+func normal[V any](b algebra[V]) (below, e V) {
 	t := b.div(b.number(1), b.mulAdd(negativeMagnitude(b), b.number(-0.25), b.number(1)))
-	tail := b.mul(b.polynomial(b.sub(t, b.number(0.5)), b.elem.normalTail), t)
-	e = b.exp2(b.mul(b.in("X"), b.in("X")), b.number(-math.Log2E/2), b.elem.exp2)
+	tail := b.mul(b.polynomial(b.sub(t, b.number(0.5)), b.precision().normalTail), t)
+	e = b.exp2(b.mul(b.in("X"), b.in("X")), b.number(-math.Log2E/2), b.precision().exp2)
 	tail = b.mul(tail, e)
 	return b.choose(above, b.in("X"), b.number(0), b.sub(b.number(1), tail), tail), e
 }
 
 // logistic gives σ(|x|) and σ(−|x|).
-func logistic(b *bundle) (larger, smaller value) {
-	e := b.exp2(negativeMagnitude(b), b.number(math.Log2E), b.elem.exp2)
+func logistic[V any](b algebra[V]) (larger, smaller V) {
+	e := b.exp2(negativeMagnitude(b), b.number(math.Log2E), b.precision().exp2)
 	larger = b.div(b.number(1), b.add(e, b.number(1)))
 	return larger, b.mul(larger, e)
 }

@@ -2,7 +2,6 @@ package main
 
 import (
 	"math"
-	"slices"
 
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
@@ -20,15 +19,9 @@ type bundle struct {
 	half   halfFields
 }
 
-// halfFields are the fields of a tile that are stored in a half type, if any.
-type halfFields struct {
-	names []string
-	codec codec
-}
-
 func (b *bundle) elementBytes(field string) int {
-	if slices.Contains(b.half.names, field) {
-		return b.half.codec.bytes
+	if b.half.has(field) {
+		return b.half.bytes
 	}
 	return b.elem.bytes
 }
@@ -62,13 +55,12 @@ func (b *bundle) address(field string, i int) operand.Mem {
 	return operand.Mem{Base: b.bases[field], Index: b.column, Scale: uint8(bytes), Disp: i * b.lanes() * bytes}
 }
 
-// in reads one of the tile's inputs X, Y and Z.
 func (b *bundle) in(field string) value {
 	return func(i int) reg.Register {
 		v, m := b.vector(), b.address(field, i)
 		switch {
 		case b.elementBytes(field) != b.elem.bytes:
-			b.half.codec.load(b.assembler, m, v)
+			b.widen(b.half.storage, m, v)
 		case b.mask == nil:
 			b.VMOVUPS(m, v)
 		case b.isa == avx512:
@@ -80,7 +72,6 @@ func (b *bundle) in(field string) value {
 	}
 }
 
-// param reads one of the per-line parameters A, B and C.
 func (b *bundle) param(field string) value {
 	if b.layout == downColumns {
 		return b.in(field)
@@ -101,7 +92,7 @@ func (b *bundle) store(field string, v value) {
 		m := b.address(field, i)
 		switch {
 		case b.elementBytes(field) != b.elem.bytes:
-			b.half.codec.store(b.assembler, v(i).(reg.VecVirtual), m)
+			b.narrow(b.half.storage, v(i).(reg.VecVirtual), m)
 		case b.mask != nil && b.isa == avx512:
 			pick(b.assembler, b.VMOVUPS, b.VMOVUPD)(v(i), b.mask, m)
 		case b.mask != nil:
@@ -130,7 +121,6 @@ func (b *bundle) and(x, y value) value { return b.binary(b.VANDPS, x, y) }
 func (b *bundle) or(x, y value) value  { return b.binary(b.VORPS, x, y) }
 func (b *bundle) xor(x, y value) value { return b.binary(b.VXORPS, x, y) }
 
-// max gives y where either is NaN.
 func (b *bundle) max(x, y value) value { return b.binary(pick(b.assembler, b.VMAXPS, b.VMAXPD), x, y) }
 
 func (b *bundle) sqrt(x value) value {
@@ -149,54 +139,48 @@ func (b *bundle) fused(op instruction, x, y, z value) value {
 	})
 }
 
-// mulAdd gives x·y + z in x's registers.
 func (b *bundle) mulAdd(x, y, z value) value {
 	return b.fused(pick(b.assembler, b.VFMADD213PS, b.VFMADD213PD), x, y, z)
 }
 
-// mulFrom gives z − x·y in x's registers.
 func (b *bundle) mulFrom(x, y, z value) value {
 	return b.fused(pick(b.assembler, b.VFNMADD213PS, b.VFNMADD213PD), x, y, z)
 }
 
 // Predicates of VCMPPS.
-const (
-	equal     = 0
-	unordered = 3
-	notEqual  = 4
-	above     = 14
-	notAtMost = 6
-)
+const unordered, notAtMost = 3, 6
 
-// where gives v where x and y satisfy the predicate, and 0 elsewhere.
-func (b *bundle) where(predicate uint64, x, y, v value) value {
+func (p predicate) x86() operand.Op {
+	return operand.Imm([]uint64{equal: 0, notEqual: 4, above: 14}[p])
+}
+
+func (b *bundle) where(p predicate, x, y, v value) value {
 	compare := pick(b.assembler, b.VCMPPS, b.VCMPPD)
 	return b.each(func(i int) reg.Register {
 		r := b.vector()
 		if b.isa == avx512 {
 			k := b.K()
-			compare(operand.Imm(predicate), y(i), x(i), k)
+			compare(p.x86(), y(i), x(i), k)
 			pick(b.assembler, b.VMOVAPS_Z, b.VMOVAPD_Z)(v(i), k, r)
 		} else {
-			compare(operand.Imm(predicate), y(i), x(i), r)
+			compare(p.x86(), y(i), x(i), r)
 			b.VANDPS(v(i), r, r)
 		}
 		return r
 	})
 }
 
-// choose gives then where x and y satisfy the predicate, and otherwise elsewhere, in otherwise's registers.
-func (b *bundle) choose(predicate uint64, x, y, then, otherwise value) value {
+func (b *bundle) choose(p predicate, x, y, then, otherwise value) value {
 	compare := pick(b.assembler, b.VCMPPS, b.VCMPPD)
 	return b.each(func(i int) reg.Register {
 		r := otherwise(i)
 		if b.isa == avx512 {
 			k := b.K()
-			compare(operand.Imm(predicate), y(i), x(i), k)
+			compare(p.x86(), y(i), x(i), k)
 			pick(b.assembler, b.VMOVAPS, b.VMOVAPD)(then(i), k, r)
 		} else {
 			holds := b.vector()
-			compare(operand.Imm(predicate), y(i), x(i), holds)
+			compare(p.x86(), y(i), x(i), holds)
 			b.VBLENDVPS(holds, then(i), r, r)
 		}
 		return r
@@ -217,19 +201,11 @@ func (b *bundle) padded(v value, pad float64) value {
 	return func(int) reg.Register { return r }
 }
 
-// split parts u ≤ bias into 2^round(u) and the rest, in [−½, ½]. Below the
-// smallest normal number the power is exactly 0. NaN stays in the rest.
-func (b *bundle) split(u value) (power, rest value) {
-	// Adding magic rounds to an integer and leaves the biased exponent in the low bits.
-	magic := b.number(math.Ldexp(1.5, b.elem.mantissa) + float64(b.elem.bias))
-	u = b.max(b.number(-float64(b.elem.bias)), u)
-	rounded := b.add(u, magic)
-	rest = b.sub(u, b.sub(rounded, magic))
-	shift := pick(b.assembler, b.VPSLLD, b.VPSLLQ)
+func (b *bundle) toExponent(x value) value {
 	return b.each(func(i int) reg.Register {
-		shift(operand.Imm(uint64(b.elem.mantissa)), rounded(i), rounded(i))
-		return rounded(i)
-	}), rest
+		pick(b.assembler, b.VPSLLD, b.VPSLLQ)(operand.Imm(uint64(b.elem.mantissa)), x(i), x(i))
+		return x(i)
+	})
 }
 
 func (b *bundle) polynomial(x value, coefficients []float64) value {
@@ -241,11 +217,9 @@ func (b *bundle) polynomial(x value, coefficients []float64) value {
 	return p
 }
 
-// exp2 is 2^(x·k), for x·k ≤ bias. Subnormal results would be slow, and are 0. NaN stays NaN.
 func (b *bundle) exp2(x, k value, coefficients []float64) value {
 	if b.isa == avx2 {
-		power, f := b.split(b.mul(x, k))
-		return b.mul(b.mulAdd(b.polynomial(f, coefficients), f, b.number(1)), power)
+		return exp2BySplit(b, x, k, coefficients)
 	}
 	// AVX-512 has a cheaper way, in which the product is not even rounded.
 	magic := math.Ldexp(1.5, b.elem.mantissa)
@@ -264,11 +238,4 @@ func (b *bundle) exp2(x, k value, coefficients []float64) value {
 		pick(b.assembler, b.VSCALEFPS_Z, b.VSCALEFPD_Z)(n(i), p(i), normal, p(i))
 		return p(i)
 	})
-}
-
-// exp2m1 is 2^u − 1, accurate near 0.
-func (b *bundle) exp2m1(u value) value {
-	power, f := b.split(u)
-	q := b.mul(b.polynomial(f, b.elem.exp2m1), f)
-	return b.mulAdd(q, power, b.sub(power, b.number(1)))
 }

@@ -1,44 +1,41 @@
 package main
 
 import (
-	"fmt"
 	"math"
-	"strings"
 
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
 )
 
-const convertFields = "Wide []float32; Stored []byte; Rows, Cols, WideStride, StoredStride, Ahead int"
-
-// codec moves one vector of float32 from and to a storage format.
-type codec struct {
-	name  string
-	bytes int
-	load  func(a *assembler, from operand.Mem, to reg.VecVirtual)
-	store func(a *assembler, from reg.VecVirtual, to operand.Mem) // nil if it only loads
+// widen loads one vector of float32 from a storage format.
+func (a *assembler) widen(s storage, m operand.Mem, v reg.VecVirtual) {
+	switch s {
+	case asFloat16:
+		a.VCVTPH2PS(m, v)
+	case asBFloat16:
+		a.VPMOVZXWD(m, v)
+		a.VPSLLD(operand.Imm(16), v, v)
+	case asFloat32:
+		a.VMOVUPS(m, v)
+	case asFloat64:
+		a.loadFloat64(m, v)
+	case asUint8:
+		a.VPMOVZXBD(m, v)
+		a.VCVTDQ2PS(v, v)
+	}
 }
 
-var codecs = []codec{
-	{"Float16", 2,
-		func(a *assembler, m operand.Mem, v reg.VecVirtual) { a.VCVTPH2PS(m, v) },
-		func(a *assembler, v reg.VecVirtual, m operand.Mem) { a.VCVTPS2PH(operand.Imm(nearestEven), v, m) }},
-	{"BFloat16", 2,
-		func(a *assembler, m operand.Mem, v reg.VecVirtual) {
-			a.VPMOVZXWD(m, v)
-			a.VPSLLD(operand.Imm(16), v, v)
-		},
-		(*assembler).storeBFloat16},
-	{"Float32", 4,
-		func(a *assembler, m operand.Mem, v reg.VecVirtual) { a.VMOVUPS(m, v) },
-		func(a *assembler, v reg.VecVirtual, m operand.Mem) { a.VMOVUPS(v, m) }},
-	{"Float64", 8, (*assembler).loadFloat64, (*assembler).storeFloat64},
-	{"Uint8", 1,
-		func(a *assembler, m operand.Mem, v reg.VecVirtual) {
-			a.VPMOVZXBD(m, v)
-			a.VCVTDQ2PS(v, v)
-		},
-		nil},
+func (a *assembler) narrow(s storage, v reg.VecVirtual, m operand.Mem) {
+	switch s {
+	case asFloat16:
+		a.VCVTPS2PH(operand.Imm(nearestEven), v, m)
+	case asBFloat16:
+		a.storeBFloat16(v, m)
+	case asFloat32:
+		a.VMOVUPS(v, m)
+	case asFloat64:
+		a.storeFloat64(v, m)
+	}
 }
 
 const nearestEven = 0
@@ -106,22 +103,8 @@ func (a *assembler) toFloat64(v reg.VecVirtual) (low, high reg.VecVirtual) {
 	return low, high
 }
 
-// codecs emits the conversions and returns their simd.Codecs literal.
-func (a *assembler) codecs() string {
-	var literal strings.Builder
-	for _, c := range codecs {
-		fmt.Fprintf(&literal, "%s: Codec{Load: %s", c.name, a.convert(c, true))
-		if c.store != nil {
-			fmt.Fprintf(&literal, ", Store: %s", a.convert(c, false))
-		}
-		literal.WriteString("},\n")
-	}
-	return fmt.Sprintf("Codecs{\nShortest: %d,\n%s}", a.lanes(), &literal)
-}
-
 // convert ends each row with a vector that may overlap the one before, and so needs no masks.
-func (a *assembler) convert(c codec, loads bool) string {
-	name := a.function(map[bool]string{true: "From", false: "To"}[loads]+c.name, "Convert", convertFields)
+func (a *assembler) convert(c storage, loads bool) {
 	wide, stored, cols, next := a.pointer("Wide"), a.pointer("Stored"), a.integer("Cols"), a.integer("Ahead")
 	a.ADDQ(stored, next)
 	a.repeat(a.integer("Rows"), func() {
@@ -136,11 +119,11 @@ func (a *assembler) convert(c codec, loads bool) string {
 				inWide := operand.Mem{Base: wide, Index: column, Scale: 4, Disp: i * a.isa.bytes}
 				inStored := operand.Mem{Base: stored, Index: column, Scale: uint8(c.bytes), Disp: i * a.lanes() * c.bytes}
 				if loads {
-					c.load(a, inStored, v)
+					a.widen(c, inStored, v)
 					a.VMOVUPS(v, inWide)
 				} else {
 					a.VMOVUPS(inWide, v)
-					c.store(a, v, inStored)
+					a.narrow(c, v, inStored)
 				}
 			}
 		}
@@ -159,6 +142,4 @@ func (a *assembler) convert(c codec, loads bool) string {
 		a.ADDQ(stride, stored)
 		a.ADDQ(stride, next)
 	})
-	a.finish()
-	return name
 }

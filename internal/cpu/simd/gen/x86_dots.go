@@ -1,17 +1,11 @@
 package main
 
 import (
-	"fmt"
-
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
 )
 
-// Twelve sums, three rows and a column fill the registers of AVX2.
-const dotRows, dotColumns = 3, 4
-
-func (a *assembler) dots(rows int) string {
-	name := a.function(fmt.Sprint("Dots", rows), "Product[T]", productFields)
+func (a *assembler) dots(rows int) {
 	b, c, aRow, bRow := a.pointer("B"), a.pointer("C"), a.byteCount("ARow"), a.byteCount("BRow")
 	ahead := a.integer("Next")
 	a.SUBQ(b, ahead)
@@ -52,8 +46,6 @@ func (a *assembler) dots(rows int) string {
 		a.LEAQ(operand.Mem{Base: b, Index: bRow, Scale: dotColumns}, b)
 		a.ADDQ(operand.Imm(uint64(dotColumns*a.elem.bytes)), c)
 	})
-	a.finish()
-	return name
 }
 
 // addAcross adds the total of each of four vectors to an element at m.

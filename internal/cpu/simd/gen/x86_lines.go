@@ -1,52 +1,28 @@
 package main
 
 import (
-	"math"
-	"strings"
+	"slices"
 
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
 )
 
-// layout says which way a tile's lines run, and how Out is written.
-type layout string
-
-const (
-	alongRows   layout = "Rows"
-	downColumns layout = "Columns"
-	streamRows  layout = "Stream"
-)
-
-const (
-	tileFields  = "X, Y, Z, Out, A, B, C, Acc []T; Rows, Cols, Stride int; Next, NextToo uintptr; NextSize int; K T"
-	bundleWidth = 4
-	cacheLine   = 64
-)
+const cacheLine = 64
 
 // lineLoop emits the loops of one kernel in one layout.
 type lineLoop struct {
 	bundle
-	kernel lineKernel
+	kernel lineKernel[value]
 	cols   reg.Register
 	next   []reg.Register
 	acc    reg.VecVirtual // the current row's running result
 }
 
-func (a *assembler) lineKernel(k lineKernel, l layout, half halfFields) string {
-	name := a.function(k.name+string(l)+half.codec.name+strings.Join(half.names, ""), "Tile[T]", tileFields)
+func (a *assembler) line(k lineKernel[value], l layout, half halfFields) {
 	loop := lineLoop{kernel: k, bundle: bundle{assembler: a, layout: l, half: half, bases: map[string]reg.Register{}}}
-	var streams, params []string
-	for _, field := range []string{"X", "Y", "Z", "Out"} {
-		if k.uses(field) {
-			loop.bases[field] = a.pointer(field)
-			streams = append(streams, field)
-		}
-	}
-	for _, field := range []string{"A", "B", "C", "Acc"} {
-		if k.uses(field) || field == "Acc" && k.reduce != noReduction {
-			loop.bases[field] = a.pointer(field)
-			params = append(params, field)
-		}
+	streams, params := k.used("X", "Y", "Z", "Out"), k.used("A", "B", "C", "Acc")
+	for _, field := range slices.Concat(streams, params) {
+		loop.bases[field] = a.pointer(field)
 	}
 	for _, field := range []string{"Next", "NextToo"}[:k.prefetches] {
 		loop.next = append(loop.next, a.integer(field))
@@ -71,8 +47,6 @@ func (a *assembler) lineKernel(k lineKernel, l layout, half halfFields) string {
 			}
 		}
 	})
-	a.finish()
-	return name
 }
 
 func (l *lineLoop) row() {
@@ -80,7 +54,7 @@ func (l *lineLoop) row() {
 	l.XORQ(l.column, l.column)
 	perRow := l.kernel.reduce != noReduction && l.layout != downColumns
 	if perRow {
-		l.acc = l.broadcast(l.constant(l.neutral()))
+		l.acc = l.broadcast(l.constant(l.kernel.reduce.neutral()))
 	}
 	if l.layout == streamRows {
 		l.partial(l.untilAligned())
@@ -156,7 +130,7 @@ func (l *lineLoop) step(width int, mask reg.Register) {
 	case l.layout == downColumns:
 		l.store("Acc", l.binary(l.combine(), v, l.in("Acc")))
 	default:
-		if v = l.padded(v, l.neutral()); l.widens() {
+		if v = l.padded(v, l.kernel.reduce.neutral()); l.widens() {
 			v = l.widened(v)
 		}
 		for n := width / 2; n > 0; n /= 2 {
@@ -196,10 +170,6 @@ func (l *lineLoop) widened(v value) value {
 		l.VADDPD(high, low, low)
 		return low
 	})
-}
-
-func (l *lineLoop) neutral() float64 {
-	return map[reduction]float64{sum: 0, maximum: math.Inf(-1), minimum: math.Inf(1)}[l.kernel.reduce]
 }
 
 func (l *lineLoop) combine() instruction {
@@ -243,10 +213,8 @@ func (l *lineLoop) foldLanes() {
 	move(acc, at)
 }
 
-func (a *assembler) drain() string {
-	name := a.function("Drain", "Drain[T]", "Totals []float64; Acc []T; N int")
+func (a *assembler) drain() {
 	totals, acc, n := operand.Mem{Base: a.pointer("Totals")}, operand.Mem{Base: a.pointer("Acc")}, a.integer("N")
-	const step = 4
 	zero, v, top := a.YMM(), a.YMM(), a.label()
 	a.VXORPS(zero, zero, zero)
 	a.Label(string(top))
@@ -254,20 +222,8 @@ func (a *assembler) drain() string {
 	a.VADDPD(totals, v, v)
 	a.VMOVUPD(v, totals)
 	a.VMOVUPS(pick(a, zero.AsX(), zero.AsY()), acc)
-	a.ADDQ(operand.Imm(step*8), totals.Base)
-	a.ADDQ(operand.Imm(uint64(step*a.elem.bytes)), acc.Base)
-	a.SUBQ(operand.Imm(step), n)
+	a.ADDQ(operand.Imm(drainStep*8), totals.Base)
+	a.ADDQ(operand.Imm(uint64(drainStep*a.elem.bytes)), acc.Base)
+	a.SUBQ(operand.Imm(drainStep), n)
 	a.JG(top)
-	a.finish()
-	return name
-}
-
-// halfKernels emits the variants of k for one half type, and returns their simd.HalfKernels literal.
-func (a *assembler) halfKernels(k lineKernel, c codec) string {
-	var variants []string
-	for _, fields := range k.halves {
-		names := strings.Fields(fields)
-		variants = append(variants, "Half"+strings.Join(names, "|Half")+": "+a.lineKernel(k, alongRows, halfFields{names, c}))
-	}
-	return "HalfKernels[float32]{" + strings.Join(variants, ", ") + "}"
 }

@@ -1,46 +1,8 @@
 package main
 
 import (
-	"fmt"
-	"strings"
-
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
-)
-
-const (
-	productFields = "A, B, C, Init []T; Depth, Panels, ARow, BRow, CRow, InitRow int; Next uintptr"
-	packFields    = "Dst, Src []T; Depth, Panels, Stride int"
-	gemmRows      = 6
-	gemmUnroll    = 4
-)
-
-// gemm emits the GEMM kernels and returns their simd.GEMM literal.
-func (a *assembler) gemm() string {
-	width := a.isa.gemmVectors * a.lanes()
-	family := func(most int, emit func(rows int) string) string {
-		var names []string
-		for rows := 1; rows <= most; rows++ {
-			names = append(names, emit(rows))
-		}
-		return fmt.Sprintf("[...]func(*Product[%s]){\n%s,\n}", a.elem.name, strings.Join(names, ",\n"))
-	}
-	var fields strings.Builder
-	for _, form := range []productForm{plainProduct, packedProduct, inPlaceProduct} {
-		fmt.Fprintf(&fields, "%s: %s,\n", form, family(gemmRows, func(rows int) string { return a.product(rows, form) }))
-	}
-	return fmt.Sprintf("GEMM[%s]{\nWidth: %d,\nDepth: %d,\n%sDots: %s,\nPackA: %s,\nPackB: %s,\nPackBT: %s,\n}",
-		a.elem.name, width, a.isa.gemmDepth, &fields, family(dotRows, a.dots),
-		a.pack("PackA", gemmRows), a.pack("PackB", width), a.packTransposed(width))
-}
-
-// productForm names a field of simd.GEMM.
-type productForm string
-
-const (
-	plainProduct   productForm = "Multiply"
-	packedProduct  productForm = "MultiplyPacked"
-	inPlaceProduct productForm = "MultiplyInPlace"
 )
 
 // rowsAt addresses up to six rows through two registers.
@@ -75,8 +37,7 @@ type productLoop struct {
 	right, bRow, next reg.Register
 }
 
-func (a *assembler) product(rows int, form productForm) string {
-	name := a.function(fmt.Sprint(form, rows), "Product[T]", productFields)
+func (a *assembler) product(rows int, form productForm) {
 	panelBytes := a.isa.gemmVectors * a.isa.bytes
 	l := productLoop{assembler: a, form: form, right: a.pointer("B")}
 	c, init, aRow, skip := a.pointer("C"), a.pointer("Init"), a.byteCount("ARow"), a.GP64()
@@ -115,8 +76,6 @@ func (a *assembler) product(rows int, form productForm) string {
 		a.ADDQ(operand.U32(panelBytes), c)
 		a.ADDQ(operand.U32(panelBytes), init)
 	})
-	a.finish()
-	return name
 }
 
 // clearSums also prefetches C: this tile's, and for a shallow product, which soon gets there, the one below.
@@ -193,8 +152,7 @@ func (l *productLoop) loadB(offset int) (row []reg.VecVirtual) {
 }
 
 // pack reads Src row by row, which is the order that the hardware prefetches.
-func (a *assembler) pack(name string, width int) string {
-	name = a.function(name, "Pack[T]", packFields)
+func (a *assembler) pack(width int) {
 	bytes := width * a.elem.bytes
 	dst, src, stride := a.pointer("Dst"), a.pointer("Src"), a.byteCount("Stride")
 	panel := a.GP64()
@@ -214,8 +172,6 @@ func (a *assembler) pack(name string, width int) string {
 		a.ADDQ(stride, src)
 		a.ADDQ(operand.U32(bytes), dst)
 	})
-	a.finish()
-	return name
 }
 
 func (a *assembler) copyBytes(from, to operand.Mem, n int) {
@@ -234,8 +190,7 @@ func (a *assembler) copyBytes(from, to operand.Mem, n int) {
 }
 
 // packTransposed transposes squares of 16 bytes a side, then the last columns singly.
-func (a *assembler) packTransposed(width int) string {
-	name := a.function("PackBT", "Pack[T]", packFields)
+func (a *assembler) packTransposed(width int) {
 	side, pitch := 16/a.elem.bytes, width*a.elem.bytes
 	dst, src, stride := a.pointer("Dst"), a.pointer("Src"), a.byteCount("Stride")
 	a.repeat(a.integer("Panels"), func() {
@@ -278,8 +233,6 @@ func (a *assembler) packTransposed(width int) string {
 		// to ended in the last strip of the row after this panel.
 		a.LEAQ(operand.Mem{Base: to, Disp: 16 - pitch}, dst)
 	})
-	a.finish()
-	return name
 }
 
 func (a *assembler) transposeSquare(from rowsAt) []reg.Register {
