@@ -10,7 +10,7 @@ import (
 func TestEveryRecipeRunsOnSmallShapes(t *testing.T) {
 	dev, err := openDevice("cpu")
 	require.NoError(t, err)
-	s := suite{config: config{native: true}, dev: dev, bandwidth: 1}
+	s := suite{config: config{native: true}, dev: dev, limits: limits{1, 1, 1}}
 	for _, w := range append(cpuWorkloads(), gpuWorkloads()...) {
 		w.Shape = []int{6, 6, 6, 6, 6, 6}[:len(w.Shape)]
 		if w.Op == "split-heads" {
@@ -22,9 +22,10 @@ func TestEveryRecipeRunsOnSmallShapes(t *testing.T) {
 		r, err := s.compare(w)
 		require.NoError(t, err, w)
 		require.Positive(t, r.fused.seconds, w)
-		var row strings.Builder
-		s.printRow(&row, w, r)
-		require.Equal(t, len(columns)+1, strings.Count(row.String(), "|"))
+		var table strings.Builder
+		s.printHeader(&table)
+		s.printRow(&table, w, r)
+		require.Equal(t, 3*(strings.Count(table.String(), "---")+1), strings.Count(table.String(), "|"))
 	}
 }
 

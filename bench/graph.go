@@ -83,3 +83,5 @@ func (g *graph) labels() []int {
 	}
 	return labels
 }
+
+func (g *graph) teacher() *node { return g.input("teacher", g.normal(g.dtype(), g.Shape)) }

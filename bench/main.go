@@ -1,5 +1,5 @@
-// Command bench times the fused ops beside Gorgonia's own, PyTorch and a plain
-// copy, in one run at equal threads. docs/benchmarks.md gives the method.
+// Command bench times the fused ops beside Gorgonia's own, other libraries and the
+// hardware's limits, in one run at equal threads. docs/benchmarks.md gives the method.
 package main
 
 import (
@@ -16,18 +16,21 @@ import (
 )
 
 type config struct {
-	device, python, filter string
-	native, plans, ranks   bool
-	gpt, parity, rewritten bool
-	vocabulary             int
-	budget                 time.Duration
+	device, python, filter       string
+	gomlx                        string
+	native, plans, ranks, sweeps bool
+	gpt, parity, rewritten       bool
+	vocabulary                   int
+	budget                       time.Duration
 }
 
 func main() {
 	log.SetFlags(0)
 	var c config
 	flag.StringVar(&c.device, "device", "cpu", "cpu or cuda")
-	flag.StringVar(&c.python, "python", "", "a Python that has PyTorch, to time that too")
+	flag.StringVar(&c.python, "python", "", "a Python that has PyTorch, to time that too, and Liger Kernel if it has that")
+	flag.StringVar(&c.gomlx, "gomlx", "", "the program built from bench/gomlx, to time GoMLX too")
+	flag.BoolVar(&c.sweeps, "sweeps", false, "instead, sweep row lengths and segment sizes, and try ten times the usual sizes")
 	flag.StringVar(&c.filter, "run", "", "run only the cases whose names match this regular expression")
 	flag.BoolVar(&c.native, "native", true, "on the CPU, time Gorgonia's own ops too")
 	flag.BoolVar(&c.plans, "plans", false, "instead, time a softmax under every plan, at many row lengths")
@@ -66,13 +69,18 @@ func run(c config, out io.Writer) (err error) {
 	case c.parity:
 		return withWeightsFile(func(path string) error { return s.checkParity(out, path) })
 	}
-	if c.python != "" {
-		if s.torch, err = startTorch(c.python, c.device); err != nil {
-			return err
-		}
-		defer func() { err = errors.Join(err, s.torch.close()) }()
+	if s.limits, err = s.measureLimits(); err != nil {
+		return err
 	}
-	if s.bandwidth, err = s.copyBandwidth(); err != nil {
+	if c.sweeps {
+		return s.sweep(out, filter)
+	}
+	defer func() {
+		for _, p := range s.peers {
+			err = errors.Join(err, p.close())
+		}
+	}()
+	if err := s.startPeers(); err != nil {
 		return err
 	}
 	s.printHeader(out)
@@ -98,9 +106,9 @@ func run(c config, out io.Writer) (err error) {
 // suite is what the cases of one run share.
 type suite struct {
 	config
-	dev       *device
-	torch     *torch
-	bandwidth float64 // of a copy, in bytes read and written a second
+	dev    *device
+	peers  []*peer
+	limits limits
 }
 
 func threads() int { return runtime.GOMAXPROCS(0) }

@@ -20,7 +20,10 @@ type result struct {
 	bytes   int
 }
 
-type comparison struct{ fused, native, eager, compiled result }
+type comparison struct {
+	fused, native result
+	peers         map[string][]float64 // the samples of each way
+}
 
 // contender is a graph that is ready to be timed.
 type contender struct {
@@ -92,22 +95,13 @@ func (s *suite) alone(w workload, build func(*graph) (*node, error)) (result, er
 	return c.result(), err
 }
 
-func (s *suite) copyBandwidth() (float64, error) {
-	w := forward("copy", "float32", 1<<14, 1<<12)
-	if s.dev.gpu != nil {
-		w.Shape[0] *= 8
-	}
-	r, err := s.alone(w, recipes[w.Op].fused)
-	return w.traffic() / r.seconds, err
-}
-
 func (s *suite) compare(w workload) (r comparison, err error) {
 	recipe := recipes[w.Op]
 	if r, err = s.takeTurns(w, recipe); err != nil {
 		return r, err
 	}
 	// Afterwards, because the garbage that it leaves would slow the others.
-	if s.native && s.dev.gpu == nil && recipe.native != nil && w.Dtype == "float32" {
+	if s.timesNative() && recipe.native != nil && w.Dtype == "float32" {
 		r.native, err = s.alone(w, recipe.native)
 	}
 	return r, err
@@ -119,19 +113,21 @@ func (s *suite) takeTurns(w workload, recipe recipe) (r comparison, err error) {
 		return r, err
 	}
 	defer func() { err = errors.Join(err, fused.vm.Close()) }()
-	var eager, compiled []float64
+	r.peers = map[string][]float64{}
 	for range rounds {
 		if err := fused.sample(s.budget / rounds); err != nil {
 			return r, err
 		}
-		if s.torch == nil {
-			continue
+		for _, p := range s.peers {
+			reply, err := p.sample(w, s.budget/rounds)
+			if err != nil {
+				return r, err
+			}
+			for way, samples := range reply {
+				r.peers[way] = append(r.peers[way], samples...)
+			}
 		}
-		reply, err := s.torch.sample(w, s.budget/rounds)
-		if err != nil {
-			return r, err
-		}
-		eager, compiled = append(eager, reply.Eager...), append(compiled, reply.Compiled...)
 	}
-	return comparison{fused: fused.result(), eager: result{seconds: median(eager)}, compiled: result{seconds: median(compiled)}}, nil
+	r.fused = fused.result()
+	return r, nil
 }

@@ -1,5 +1,6 @@
-"""Times PyTorch for the Go benchmark: one JSON request a line in, one reply a line out."""
+"""Times PyTorch, and Liger Kernel if it is installed, for the Go benchmark: one JSON request a line in, one reply a line out."""
 
+import importlib.util
 import json
 import os
 import sys
@@ -17,6 +18,9 @@ warnings.simplefilter("ignore")
 device = sys.argv[1]
 torch.set_num_threads(int(sys.argv[2]))
 wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+liger = None
+if device == "cuda" and importlib.util.find_spec("liger_kernel"):
+    import liger_kernel.transformers.functional as liger
 
 
 def recipe(w):
@@ -37,6 +41,8 @@ def recipe(w):
     if op == "cross-entropy":
         labels = torch.randint(shape[1], shape[:1], device=device)
         return (lambda x, y: F.cross_entropy(x, y)), [variable(*shape), labels]
+    if op == "divergence":
+        return (lambda x, teacher: F.kl_div(x.log_softmax(-1), teacher.log_softmax(-1), reduction="batchmean", log_target=True)), [variable(*shape), variable(*shape).detach()]
     if op == "rms-norm":
         return (lambda x, gain: F.rms_norm(x, shape[1:], gain, 1e-5)), [variable(*shape), variable(shape[1])]
     if op == "layer-norm":
@@ -64,6 +70,19 @@ def recipe(w):
         return (lambda x, hidden: torch.softmax((x * 0.125).masked_fill(hidden, -torch.inf), -1)), [variable(*shape), hidden]
     along = {"softmax": torch.softmax, "log-softmax": torch.log_softmax, "log-sum-exp": torch.logsumexp}[op]
     return (lambda x: along(x, axis)), [variable(*shape)]
+
+
+def in_liger(op):
+    """Returns Liger's function of the same arguments, or None."""
+    return liger and {
+        "softmax": liger.liger_softmax,
+        "cross-entropy": liger.liger_cross_entropy,
+        "linear-loss": liger.liger_fused_linear_cross_entropy,
+        "divergence": lambda x, teacher: liger.liger_kl_div(x.log_softmax(-1), teacher.log_softmax(-1), reduction="batchmean", log_target=True),
+        "rms-norm": lambda x, gain: liger.liger_rms_norm(x, gain, 1e-5),
+        "layer-norm": lambda x, gain, bias: liger.liger_layer_norm(x, gain, bias, 1e-5),
+        "swiglu": liger.liger_swiglu,
+    }.get(op)
 
 
 def ragged(w):
@@ -132,11 +151,13 @@ def prepare(w):
     else:
         f, args = recipe(w)
         other = torch.compile(f, dynamic=False)
-    steps = {"eager": stepper(f, args)}
-    try:
-        steps["compiled"] = stepper(other, args)
-    except Exception as error:
-        print("PyTorch's second way failed:", str(error).splitlines()[0], file=sys.stderr)
+    steps = {}
+    for way, function in zip(ways, [f, other, in_liger(w["op"])]):
+        try:
+            if function:
+                steps[way] = stepper(function, args)
+        except Exception as error:
+            print(way, "cannot run", w["op"], w["shape"], str(error).splitlines()[0], file=sys.stderr)
     return steps
 
 
@@ -154,7 +175,8 @@ def reply(value):
 
 
 wait()
-reply(torch.__version__)
+ways = ["PyTorch", "compiled"] + ["Liger"] * bool(liger)
+reply({"Version": "PyTorch " + torch.__version__, "Ways": ways})
 current, steps = None, {}
 for line in sys.stdin:
     request = json.loads(line)

@@ -52,11 +52,18 @@ var recipes = map[string]recipe{
 		forwardPasses: 1.5, trainingPasses: 3,
 	},
 	"cross-entropy": {fusedCrossEntropy, nativeCrossEntropy, 1, 2},
-	"blas":          {fused: func(g *graph) (*node, error) { g.blas = blas.Implementation{}; return nativeLinear(g) }, native: nativeLinear},
-	"segments":      {fused: fusedSegments},
-	"grouped":       {fused: fusedSegments},
-	"ragged":        {fused: fusedSegments},
-	"linear-loss":   {fused: fusedLinearLoss},
+	"divergence": {
+		func(g *graph) (*node, error) { return ops.KLDivergence(g.variable("student", g.Shape...), g.teacher()) },
+		func(g *graph) (*node, error) {
+			return gorgonia.Mean(gorgonia.Must(native.KLDivergence(g.variable("student", g.Shape...), g.teacher(), 1)))
+		},
+		2, 3,
+	},
+	"blas":        {fused: func(g *graph) (*node, error) { g.blas = blas.Implementation{}; return nativeLinear(g) }, native: nativeLinear},
+	"segments":    {fused: fusedSegments},
+	"grouped":     {fused: fusedSegments},
+	"ragged":      {fused: fusedSegments},
+	"linear-loss": {fused: fusedLinearLoss},
 	"attention": {fused: func(g *graph) (*node, error) {
 		return ops.Attention(g.variable("q", g.Shape...), g.variable("k", g.Shape...), g.variable("v", g.Shape...), ops.WithCausal())
 	}},

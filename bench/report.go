@@ -6,30 +6,52 @@ import (
 	"strings"
 )
 
-var columns = []string{
-	"case", "fusegrad ms", "of copy speed", "extra MiB", "Gorgonia ms", "its extra MiB",
-	"PyTorch eager ms", "compiled ms", "speed-up over the better",
+func printCells(out io.Writer, cells ...string) {
+	_, _ = fmt.Fprintf(out, "| %s |\n", strings.Join(cells, " | "))
 }
 
+func printColumns(out io.Writer, columns ...string) {
+	printCells(out, columns...)
+	_, _ = fmt.Fprintf(out, "|%s\n", strings.Repeat("---|", len(columns)))
+}
+
+func (s *suite) timesNative() bool { return s.native && s.dev.gpu == nil }
+
 func (s *suite) printHeader(out io.Writer) {
-	_, _ = fmt.Fprintf(out, "%s; a copy moves %.1f GB/s", s.dev.name, s.bandwidth/1e9)
-	if s.torch != nil {
-		_, _ = fmt.Fprint(out, "; PyTorch ", s.torch.version)
+	about, columns := []string{s.dev.name, s.limits.String()}, []string{"case", "ms", "of the limit", "extra MiB"}
+	if s.timesNative() {
+		columns = append(columns, "Gorgonia's extra MiB", "Gorgonia")
 	}
-	_, _ = fmt.Fprintf(out, "\n\n| %s |\n|%s\n", strings.Join(columns, " | "), strings.Repeat("---|", len(columns)))
+	for _, p := range s.peers {
+		about, columns = append(about, p.Version), append(columns, p.Ways...)
+	}
+	_, _ = fmt.Fprintf(out, "%s.\n\n", strings.Join(about, "; "))
+	printColumns(out, columns...)
 }
 
 func (s *suite) printRow(out io.Writer, w workload, r comparison) {
-	best := r.eager.seconds
-	if r.compiled.seconds > 0 {
-		best = min(best, r.compiled.seconds)
+	cells := []string{w.String(), milliseconds(r.fused), cell("%.0f%%", 100*s.limits.share(w, r.fused)), mebibytes(r.fused)}
+	if s.timesNative() {
+		cells = append(cells, mebibytes(r.native), speedUp(r.native.seconds/r.fused.seconds))
 	}
-	cells := []string{
-		w.String(), milliseconds(r.fused), cell("%.0f%%", 100*w.traffic()/r.fused.seconds/s.bandwidth), mebibytes(r.fused),
-		milliseconds(r.native), mebibytes(r.native),
-		milliseconds(r.eager), milliseconds(r.compiled), cell("%.2f×", best/r.fused.seconds),
+	for _, p := range s.peers {
+		for _, way := range p.Ways {
+			cells = append(cells, speedUp(median(r.peers[way])/r.fused.seconds))
+		}
 	}
-	_, _ = fmt.Fprintf(out, "| %s |\n", strings.Join(cells, " | "))
+	printCells(out, cells...)
+}
+
+// speedUp makes a loss stand out.
+func speedUp(ratio float64) string {
+	switch {
+	case ratio >= 10:
+		return cell("%.0f×", ratio)
+	case ratio > 0 && ratio < 0.995:
+		return cell("**%.2f×**", ratio)
+	default:
+		return cell("%.2f×", ratio)
+	}
 }
 
 // cell shows a dash for what was not measured.

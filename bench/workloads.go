@@ -47,6 +47,7 @@ func blockWorkloads(dtype string, batch int) (all []workload) {
 
 func cpuWorkloads() []workload {
 	return append([]workload{
+		training("softmax", "float32", 2, 8),
 		training("softmax", "float32", 1024, 2048),
 		training("softmax", "float32", 512, 50304),
 		training("softmax", "float32", 16384, 128),
@@ -62,6 +63,7 @@ func cpuWorkloads() []workload {
 		training("log-sum-exp", "float32", 1024, 2048),
 		training("cross-entropy", "float32", 1024, 50257),
 		training("cross-entropy", "bfloat16", 1024, 50257),
+		training("divergence", "float32", 512, 50257),
 		training("cast", "float32", 2048, 2048),
 		forward("linear", "float32", 1536, 1536, 1536),
 		training("linear", "float32", 1536, 1536, 1536),
@@ -85,6 +87,7 @@ func gpuWorkloads() (all []workload) {
 		forward("softmax", "bfloat16", 32768, 4096),
 		forward("softmax", "bfloat16", 1, 1<<20),
 		forward("cross-entropy", "bfloat16", 16384, 128256),
+		forward("divergence", "bfloat16", 16384, 50304),
 		forward("causal", "bfloat16", 64, 16, 1024, 1024),
 		forward("segments", "float16", 77, 99, 4096, 4096),
 		forward("segments", "float16", 199, 10, 1024, 1024),
@@ -149,14 +152,4 @@ func (w workload) String() string {
 		name += " forward"
 	}
 	return name
-}
-
-// traffic is the fewest bytes that the workload can move, or 0 if arithmetic bounds it.
-func (w workload) traffic() float64 {
-	r := recipes[w.Op]
-	passes := r.forwardPasses
-	if w.Backward {
-		passes = r.trainingPasses
-	}
-	return passes * float64(tensor.Shape(w.Shape).TotalSize()) * float64(dtypes[w.Dtype].Size())
 }

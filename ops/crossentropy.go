@@ -3,6 +3,7 @@ package ops
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"gorgonia.org/tensor"
 
@@ -194,7 +195,7 @@ func (l *crossEntropy) checkLabels(logits adapter.Operand, labels *Node) error {
 	case !logits.GoesWith(y.Dtype) || !value.SameLayout(y.Shape, logits.Shape):
 		return fmt.Errorf("labels are %v %v; for logits %v %v, want int, int32 or int64 %v, or probabilities like the logits",
 			y.Dtype, []int(y.Shape), logits.Dtype, []int(logits.Shape), []int(l.rows))
-	case l.IgnoreGiven:
+	case slices.Contains(l.Given, "WithIgnoreIndex"):
 		return fmt.Errorf("ignore index %d needs class labels, and labels are probabilities", l.Ignore)
 	default:
 		return nil

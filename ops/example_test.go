@@ -141,3 +141,10 @@ func ExampleLinearCrossEntropy() {
 	show(gorgonia.Must(ops.LinearCrossEntropy(x, weight, labels, ops.WithReduction(ops.ReduceNone))))
 	// Output: (2) [1.099 0.408]
 }
+
+func ExampleKLDivergence() {
+	student := matrix(0, 0, 1, 3)
+	teacher := gorgonia.NodeFromAny(student.Graph(), tensor.New(tensor.WithShape(2, 2), tensor.WithBacking([]float32{200, 0, 2, 4})), gorgonia.WithName("teacher"))
+	show(gorgonia.Must(ops.KLDivergence(student, teacher, ops.WithReduction(ops.ReduceNone))))
+	// Output: (2) [0.693 0.000]
+}

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
+	"strings"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/option"
@@ -26,87 +28,100 @@ type LossOption func(*option.Loss) error
 
 const defaultIgnoreIndex = -100
 
-func newLossOptions(opts []LossOption) (option.Loss, error) {
+// newLossOptions refuses any option that is not among only, unless that is empty.
+func newLossOptions(opts []LossOption, only ...string) (option.Loss, error) {
 	o := option.Loss{Factor: 1, LossParams: kernel.LossParams{Scale: 1, Ignore: defaultIgnoreIndex}}
 	err := option.Apply(&o, opts)
+	for _, name := range o.Given {
+		if err == nil && only != nil && !slices.Contains(only, name) {
+			err = fmt.Errorf("%s does not apply; it takes only %s", name, strings.Join(only, ", "))
+		}
+	}
 	return o, err
+}
+
+func lossOption(name string, set LossOption) LossOption {
+	return func(o *option.Loss) error {
+		o.Given = append(o.Given, name)
+		return set(o)
+	}
 }
 
 // WithLabelSmoothing moves a share ε of each target evenly onto all classes.
 func WithLabelSmoothing(epsilon float64) LossOption {
-	return func(o *option.Loss) error {
+	return lossOption("WithLabelSmoothing", func(o *option.Loss) error {
 		o.Smoothing = epsilon
 		return within("label smoothing", epsilon, 0, 1, "a number in [0, 1]")
-	}
+	})
 }
 
 // WithLogitScale multiplies the logits by scale before anything else.
 func WithLogitScale(scale float64) LossOption {
-	return func(o *option.Loss) error {
+	return lossOption("WithLogitScale", func(o *option.Loss) error {
 		o.Scale = scale
 		return finite("logit scale", scale)
-	}
+	})
 }
 
 // WithZLoss adds weight·L² to each row's loss, where L is its log-sum-exp.
 // Class weights do not apply to this term.
 func WithZLoss(weight float64) LossOption {
-	return func(o *option.Loss) error {
+	return lossOption("WithZLoss", func(o *option.Loss) error {
 		o.ZLoss = weight
 		return within("z-loss weight", weight, 0, math.MaxFloat32, "a finite number, 0 or more")
-	}
+	})
 }
 
 // WithSoftCap replaces each scaled logit z by limit·tanh(z/limit). 0 means no cap.
 func WithSoftCap(limit float64) LossOption {
-	return func(o *option.Loss) error {
+	return lossOption("WithSoftCap", func(o *option.Loss) error {
 		o.Cap = limit
 		return within("soft cap", limit, 0, math.MaxFloat32, "a finite number, 0 or more")
-	}
+	})
 }
 
 // WithIgnoreIndex sets the label, −100 by default, of rows that have no loss
 // and no gradient, whatever their logits hold.
 func WithIgnoreIndex(label int) LossOption {
-	return func(o *option.Loss) error {
-		o.Ignore, o.IgnoreGiven = int64(label), true
+	return lossOption("WithIgnoreIndex", func(o *option.Loss) error {
+		o.Ignore = int64(label)
 		return nil
-	}
+	})
 }
 
 // WithReduction replaces the default, [ReduceMean].
 func WithReduction(r Reduction) LossOption {
-	return func(o *option.Loss) error {
+	return lossOption("WithReduction", func(o *option.Loss) error {
 		if r != ReduceMean && r != ReduceSum && r != ReduceNone {
 			return fmt.Errorf("reduction is %d; want ReduceMean, ReduceSum or ReduceNone", r)
 		}
 		o.Reduction = kernel.Reduction(r)
 		return nil
-	}
+	})
 }
 
 // WithLSE supplies each row's log-sum-exp of the raw logits, which spares the
 // forward pass from computing it. The logits still get their whole gradient,
 // and lse gets none. It is float32 if the logits are of a half type. It cannot go with a logit scale or a soft cap.
 func WithLSE(lse *Node) LossOption {
-	return func(o *option.Loss) error {
+	return lossOption("WithLSE", func(o *option.Loss) error {
 		if o.LSE = lse; lse == nil {
 			return errors.New("the LSE is nil")
 		}
 		return nil
-	}
+	})
 }
 
 // WithClassWeights weighs each class's part of the target by an element of
 // weights, which gets no gradient. With class labels the mean then divides by
 // the total weight of the labels, and is 0 if that is 0.
 func WithClassWeights(weights *Node) LossOption {
-	return func(o *option.Loss) error {
+	return lossOption("WithClassWeights", func(o *option.Loss) error {
 		if o.Weights = weights; weights == nil {
 			return errors.New("the class weights are nil")
 		}
 		return nil
-	}
+	})
 }
 
 // WithInPlaceBackward writes the gradient over the logits, so that no second
@@ -117,29 +132,29 @@ func WithClassWeights(weights *Node) LossOption {
 // it is given up: bind new logits with gorgonia.Let before every run. A
 // parameter with a dual value (gorgonia.BindDualValues) is never overwritten.
 func WithInPlaceBackward() LossOption {
-	return func(o *option.Loss) error {
+	return lossOption("WithInPlaceBackward", func(o *option.Loss) error {
 		o.InPlace = true
 		return nil
-	}
+	})
 }
 
 // WithBias adds bias, one element for each class, to the logits of [LinearCrossEntropy].
 func WithBias(bias *Node) LossOption {
-	return func(o *option.Loss) error {
+	return lossOption("WithBias", func(o *option.Loss) error {
 		if o.Bias = bias; bias == nil {
 			return errors.New("the bias is nil")
 		}
 		return nil
-	}
+	})
 }
 
 // WithScratchLimit bounds the working memory of [LinearCrossEntropy], in bytes. The
 // default is 32 MiB, which suits a CPU. A GPU wants larger tiles: give it 512 MiB or more.
 func WithScratchLimit(bytes int) LossOption {
-	return func(o *option.Loss) error {
+	return lossOption("WithScratchLimit", func(o *option.Loss) error {
 		if o.ScratchLimit = bytes; bytes <= 0 {
 			return fmt.Errorf("the scratch limit is %d bytes; want more than 0", bytes)
 		}
 		return nil
-	}
+	})
 }

@@ -65,3 +65,11 @@ func CrossEntropy(logits, targets *Node, o Loss) (loss *Node, err error) {
 	}
 	return loss, nil
 }
+
+// KLDivergence is the reference for ops.KLDivergence under ops.ReduceNone. The logits must be finite.
+func KLDivergence(student, teacher *Node, scale float64) (loss *Node, err error) {
+	defer caught("KLDivergence", &err)
+	r := asRows(student, -1)
+	logP, logQ := statisticsOf(scaled(asRows(teacher, -1).Node, scale)).logSoftMax(), statisticsOf(scaled(r.Node, scale)).logSoftMax()
+	return reshape(rowSum(mul(must(gorgonia.Exp(logP)), sub(logP, logQ))), r.others()...), nil
+}

@@ -56,7 +56,7 @@ func (e engine[T]) newHead(c kernel.Attending) *head[T] {
 	return h
 }
 
-func (h *head[T]) padded(n int) int { return ceilDiv(n, h.panel) * h.panel }
+func (h *head[T]) padded(n int) int { return kernel.CeilDiv(n, h.panel) * h.panel }
 
 // visible is how many keys a query sees.
 func (h *head[T]) visible(query int) int {
@@ -78,7 +78,7 @@ func (h *head[T]) packAcross(area int, b kernel.Buffer, index, n int) []T {
 
 // packAlong packs the first n rows of a head, with room for a whole block in each panel.
 func (h *head[T]) packAlong(b kernel.Buffer, index, n int) []T {
-	packed, g := h.area(alongDim, ceilDiv(h.Keys, keyBlock)*keyBlock*h.paddedDim), gemm[T]{converter: h.converter}
+	packed, g := h.area(alongDim, kernel.CeilDiv(h.Keys, keyBlock)*keyBlock*h.paddedDim), gemm[T]{converter: h.converter}
 	for lo := 0; lo < n; lo += keyBlock {
 		size := min(keyBlock, n-lo)
 		src := h.read(widenedRows, b, (index*h.Keys+lo)*h.Dim, size*h.Dim)
@@ -167,8 +167,8 @@ func (h *head[T]) storeStrip(to kernel.Buffer, sums, factors []T) {
 
 // forHeads runs tasks of about so many multiplications each.
 func (e engine[T]) forHeads(c kernel.Attending, tasks int, task func(h *head[T], i int)) {
-	bunch := ceilDiv(flopsPerTask/4, max(c.Batch*c.Heads*c.Queries*c.Keys*c.Dim/tasks, 1))
-	parallel.For(ceilDiv(tasks, bunch), func(first int) {
+	bunch := kernel.CeilDiv(flopsPerTask/4, max(c.Batch*c.Heads*c.Queries*c.Keys*c.Dim/tasks, 1))
+	parallel.For(kernel.CeilDiv(tasks, bunch), func(first int) {
 		h := e.newHead(c)
 		defer h.release()
 		for i := first * bunch; i < min((first+1)*bunch, tasks); i++ {
@@ -179,9 +179,9 @@ func (e engine[T]) forHeads(c kernel.Attending, tasks int, task func(h *head[T],
 
 func (e engine[T]) attention(c kernel.Attention) {
 	// Cutting a head's queries repeats its packing, so it is done only to keep the workers busy.
-	heads, strips := c.Batch*c.KeyHeads, ceilDiv(c.Queries, stripRows)
-	perPart := ceilDiv(strips, ceilDiv(4*parallel.Workers(), heads)) * stripRows
-	parts := ceilDiv(c.Queries, perPart)
+	heads, strips := c.Batch*c.KeyHeads, kernel.CeilDiv(c.Queries, stripRows)
+	perPart := kernel.CeilDiv(strips, kernel.CeilDiv(4*parallel.Workers(), heads)) * stripRows
+	parts := kernel.CeilDiv(c.Queries, perPart)
 	e.forHeads(c.Attending, heads*parts, func(h *head[T], task int) {
 		index, lo := task/parts, (parts-1-task%parts)*perPart
 		hi := min(lo+perPart, c.Queries)

@@ -16,7 +16,7 @@ type headGrad[T simd.Float] struct {
 // attentionGrad gives each head of keys to one task, so that its sums go in one order.
 func (e engine[T]) attentionGrad(c kernel.AttentionGrad) {
 	e.forHeads(c.Attending, c.Batch*c.KeyHeads, func(h *head[T], index int) {
-		seen, size := h.visible(c.Queries-1), ceilDiv(c.Keys, keyBlock)*scorePitch*c.Dim
+		seen, size := h.visible(c.Queries-1), kernel.CeilDiv(c.Keys, keyBlock)*scorePitch*c.Dim
 		g := headGrad[T]{h, h.packAcross(valuesAcross, c.V, index, seen), h.area(keyGradSums, size), h.area(valueGradSums, size)}
 		h.keys, h.mixed = h.packAcross(keysAcross, c.K, index, seen), h.packAlong(c.K, index, seen)
 		h.makeKeysFinite(seen)

@@ -24,7 +24,7 @@ func (e engine[T]) activate(c kernel.Activate) {
 
 func (e engine[T]) rotate(c kernel.Rotate) {
 	positions, half, perTile := c.Cosines.Len/c.Width, c.Width/2, min(max(chunk/c.Width, 1), maxLines)
-	tiles := ceilDiv(positions, perTile)
+	tiles := kernel.CeilDiv(positions, perTile)
 	parallel.Ranges(c.X.Len/c.Cosines.Len*tiles, grain/(min(perTile, positions)*c.Width), func(lo, hi int) {
 		r := e.newRows()
 		defer r.release()
@@ -63,7 +63,7 @@ func (e engine[T]) dropout(c kernel.Dropout) {
 
 func (e engine[T]) sumSquares(c kernel.SumSquares) {
 	for _, x := range c.X {
-		sums := make([]float64, ceilDiv(x.Len, chunk))
+		sums := make([]float64, kernel.CeilDiv(x.Len, chunk))
 		e.sweepElements(x.Len, func(g *group[T]) {
 			sum := g.sum(pass[T]{kernel: &g.SquareSum, x: g.of(x), a: g.zeros[:], next: g.soon(x)})[0]
 			if math.IsInf(sum, 0) { // perhaps only the squares are too large for T

@@ -54,7 +54,7 @@ func (c converter[T]) prepare(wide []T, stored kernel.Buffer, r rectangle) simd.
 	const bytesAhead = 2048
 	if v.Ahead = bytesAhead; r.rows > 1 {
 		size := stored.Type.Size()
-		v.Ahead = ceilDiv(bytesAhead, max(r.cols*size, kernel.Alignment)) * r.stride * size
+		v.Ahead = kernel.CeilDiv(bytesAhead, max(r.cols*size, kernel.Alignment)) * r.stride * size
 	}
 	codecs := c.codecs
 	if v.Cols < codecs.Shortest {

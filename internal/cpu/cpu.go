@@ -99,6 +99,8 @@ func (e engine[T]) run(call kernel.Call) error {
 		return e.crossEntropy(c)
 	case kernel.CrossEntropyGrad:
 		e.crossEntropyGrad(c)
+	case kernel.Divergence:
+		e.divergence(c)
 	case kernel.MatMul:
 		e.matMul(c)
 	case kernel.SegmentMatMul:

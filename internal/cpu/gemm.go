@@ -66,7 +66,7 @@ type gemm[T simd.Float] struct {
 
 func (e engine[T]) matMul(c kernel.MatMul) {
 	height, width := e.blockOfC(c, parallel.Workers())
-	down, across := ceilDiv(c.M, height), ceilDiv(c.N, width)
+	down, across := kernel.CeilDiv(c.M, height), kernel.CeilDiv(c.N, width)
 	strideA, strideB, strideC := c.Strides()
 	from := func(b kernel.Buffer, start int) kernel.Buffer { return b.Slice(start, b.Len-start) }
 	e.runProducts(c.Batch*down*across, c.Batch*c.M*c.N*c.K, func(g *gemm[T], i int) {
@@ -82,11 +82,11 @@ func streamed(c kernel.MatMul) bool { return c.M <= fewRows && !c.TransA }
 // runProducts runs tasks that come to so many multiplications in all.
 func (e engine[T]) runProducts(tasks, flops int, task func(g *gemm[T], i int)) {
 	const smallest = 1 << 16 // multiplications that are worth taking on their own
-	bunch := ceilDiv(smallest*tasks, flops)
+	bunch := kernel.CeilDiv(smallest*tasks, flops)
 	if flops < flopsPerTask/4 {
 		bunch = tasks
 	}
-	parallel.For(ceilDiv(tasks, bunch), func(first int) {
+	parallel.For(kernel.CeilDiv(tasks, bunch), func(first int) {
 		g := &gemm[T]{GEMM: &e.GEMM, converter: e.converter()}
 		defer e.scratch.put(g.scratch)
 		for i := first * bunch; i < min((first+1)*bunch, tasks); i++ {
@@ -103,9 +103,9 @@ func (e engine[T]) blockOfC(c kernel.MatMul, workers int) (height, width int) {
 	if streamed(c) {
 		widest = streamedWidth
 	}
-	panels := ceilDiv(c.N, panel)
-	across := ceilDiv(panels, widest/panel)
-	width = ceilDiv(panels, across) * panel
+	panels := kernel.CeilDiv(c.N, panel)
+	across := kernel.CeilDiv(panels, widest/panel)
+	width = kernel.CeilDiv(panels, across) * panel
 	workers = min(workers, c.Batch*max(c.M, fewRows)*c.N*c.K/flopsPerTask)
 	down := 1
 	for workers > 1 && c.M/(down+1) >= minHeight {
@@ -115,9 +115,9 @@ func (e engine[T]) blockOfC(c kernel.MatMul, workers int) (height, width int) {
 		down++
 	}
 	if spare := workers / (c.Batch * across * down); spare > 1 {
-		width = ceilDiv(width/panel, spare) * panel
+		width = kernel.CeilDiv(width/panel, spare) * panel
 	}
-	return ceilDiv(ceilDiv(c.M, down), simd.PanelRows) * simd.PanelRows, width
+	return kernel.CeilDiv(kernel.CeilDiv(c.M, down), simd.PanelRows) * simd.PanelRows, width
 }
 
 // widestBlock is wider for a shallow product, whose B is small and whose time goes to writing C.

@@ -159,7 +159,7 @@ func (g *group[T]) share(n, grain int, work func(g *group[T], lo, hi int)) {
 
 // blocks returns width numbers for each block of [lo, hi) of the group's one row.
 func (g *group[T]) blocks(lo, hi, width int, reduce func(g *group[T], lo, hi int, results []T)) []T {
-	n := ceilDiv(max(hi-lo, 0), rowBlock)
+	n := kernel.CeilDiv(max(hi-lo, 0), rowBlock)
 	g.partials = slices.Grow(g.partials[:0], n*width)[:n*width]
 	g.share(n, grain/rowBlock, func(helper *group[T], first, last int) {
 		for i := first; i < last; i++ {
@@ -221,7 +221,7 @@ func (g *group[T]) apply(p pass[T]) {
 }
 
 func (g *group[T]) applySplit(p pass[T]) {
-	g.share(ceilDiv(g.length, chunk), grain/chunk, func(g *group[T], lo, hi int) { g.run(&p, lo*chunk, min(hi*chunk, g.length), nil) })
+	g.share(kernel.CeilDiv(g.length, chunk), grain/chunk, func(g *group[T], lo, hi int) { g.run(&p, lo*chunk, min(hi*chunk, g.length), nil) })
 }
 
 // emit makes the pass that writes the op's result.

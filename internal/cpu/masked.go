@@ -67,7 +67,7 @@ func (g *group[T]) trim(causal kernel.Causal, out kernel.Buffer) bool {
 		return true
 	}
 	longest := min(g.first%causal.Queries+g.count, causal.Queries) - 1
-	g.length = min(ceilDiv(causal.VisibleTo(longest, g.stride), simd.HalfStep)*simd.HalfStep, g.stride)
+	g.length = min(kernel.CeilDiv(causal.VisibleTo(longest, g.stride), simd.HalfStep)*simd.HalfStep, g.stride)
 	if !out.Present() {
 		return g.length > 0
 	}

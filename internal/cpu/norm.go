@@ -51,7 +51,7 @@ func (e engine[T]) norm(c kernel.Norm) {
 // normGrad sums the gradients of the gain and the bias in fixed parts, so that the number of workers does not matter.
 func (e engine[T]) normGrad(c kernel.NormGrad) error {
 	perPart := max(grain/c.Width, int(math.Sqrt(float64(c.Rows()))), 1)
-	parts := ceilDiv(c.Rows(), perPart)
+	parts := kernel.CeilDiv(c.Rows(), perPart)
 	return Backend{}.WithScratch(2*parts*c.Width*sizeOf[T](), func(scratch kernel.Buffer) error {
 		partials := kernel.Elements[T](scratch)
 		parallel.For(parts, func(part int) {

@@ -33,7 +33,7 @@ func (g *group[T]) soon(tensors ...kernel.Buffer) prefetch {
 	const bytes = 2048
 	switch {
 	case g.columns:
-		return g.fetch(ceilDiv(bytes, g.count*sizeOf[T]())*g.stride, tensors)
+		return g.fetch(kernel.CeilDiv(bytes, g.count*sizeOf[T]())*g.stride, tensors)
 	case g.online: // the block in hand has been read already
 		return g.fetch(chunk, tensors)
 	default:

@@ -16,6 +16,7 @@ type scratch[T simd.Float] struct {
 	a, b, c, acc [maxLines]T // one number per line
 	zeros        [chunk]T    // never written
 	totals       [maxLines]float64
+	keptTotals   [3][maxLines]float64
 	partials     []T
 	areas        [12][]T
 	chunks       [3][chunk]T // staged operands

@@ -66,14 +66,14 @@ func (s *schedule) add(tasks int, segments []segment, product kernel.MatMul, sha
 	workers := min(int(math.Ceil(share*sharesPerWorker*float64(parallel.Workers()))), parallel.Workers())
 	height, width := cut(product, workers)
 	s.jobs = append(s.jobs, job{segments, tasks, height, width})
-	return tasks + ceilDiv(product.M, height)*ceilDiv(product.N, width)
+	return tasks + kernel.CeilDiv(product.M, height)*kernel.CeilDiv(product.N, width)
 }
 
 // find returns a task's job, and the corner of its block.
 func (s *schedule) find(task, columns int) (j job, row, column int) {
 	at, _ := slices.BinarySearchFunc(s.jobs, task+1, func(j job, task int) int { return cmp.Compare(j.firstTask, task) })
 	j = s.jobs[at-1]
-	across := ceilDiv(columns, j.width)
+	across := kernel.CeilDiv(columns, j.width)
 	return j, (task - j.firstTask) / across * j.height, (task - j.firstTask) % across * j.width
 }
 

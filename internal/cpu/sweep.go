@@ -59,12 +59,12 @@ func (e engine[T]) sweepRows(s kernel.Sweep, p plan, visit func(g *group[T])) {
 		groups(0, s.Outer)
 		return
 	}
-	parallel.Ranges(ceilDiv(s.Outer, perGroup), grain/(perGroup*s.Length), groups)
+	parallel.Ranges(kernel.CeilDiv(s.Outer, perGroup), grain/(perGroup*s.Length), groups)
 }
 
 func (e engine[T]) sweepTransposed(s kernel.Sweep, p plan, visit func(g *group[T])) {
 	width := min(max(chunk/s.Length/stripAlign, 1)*stripAlign, maxLines)
-	parallel.Ranges(ceilDiv(s.Outer, width), grain/(width*s.Length), func(lo, hi int) {
+	parallel.Ranges(kernel.CeilDiv(s.Outer, width), grain/(width*s.Length), func(lo, hi int) {
 		g := e.newGroup(s, p)
 		defer g.release()
 		g.packs, g.tensorStride = true, s.Length
@@ -78,9 +78,9 @@ func (e engine[T]) sweepTransposed(s kernel.Sweep, p plan, visit func(g *group[T
 
 func (e engine[T]) sweepColumns(s kernel.Sweep, p plan, visit func(g *group[T])) {
 	// Wide strips, since memory gives long runs far faster than a narrow strip gains from the cache.
-	width := min(maxLines, ceilDiv(s.Count(), parallel.Workers()))
+	width := min(maxLines, kernel.CeilDiv(s.Count(), parallel.Workers()))
 	width = min(max(width/stripAlign, 1)*stripAlign, s.Inner)
-	strips := ceilDiv(s.Inner, width)
+	strips := kernel.CeilDiv(s.Inner, width)
 	parallel.Ranges(s.Outer*strips, grain/(width*s.Length), func(lo, hi int) {
 		g := e.newGroup(s, p)
 		defer g.release()
@@ -98,7 +98,7 @@ func (e engine[T]) sweepColumns(s kernel.Sweep, p plan, visit func(g *group[T]))
 
 // sweepElements covers n elements with rows of one group each, for elementwise work.
 func (e engine[T]) sweepElements(n int, visit func(g *group[T])) {
-	parallel.Ranges(ceilDiv(n, chunk), grain/chunk, func(lo, hi int) {
+	parallel.Ranges(kernel.CeilDiv(n, chunk), grain/chunk, func(lo, hi int) {
 		g := e.newGroup(kernel.Sweep{}, plan{})
 		defer g.release()
 		g.count = 1
@@ -123,5 +123,3 @@ func (g *group[T]) release() {
 	}
 	g.pool.put(g.scratch)
 }
-
-func ceilDiv(a, b int) int { return (a + b - 1) / b }

@@ -37,7 +37,7 @@ const attentionSide = 64
 func newAttentionArgs(c kernel.AttentionGrad) attentionArgs {
 	a := attentionArgs{
 		batch: int64(c.Batch), heads: int64(c.Heads), keyHeads: int64(c.KeyHeads), queries: int64(c.Queries), keys: int64(c.Keys), dim: int64(c.Dim),
-		paddedQueries: int64(ceilDiv(c.Queries, attentionSide) * attentionSide), scale: c.Scale, diagonal: int64(c.Keys),
+		paddedQueries: int64(kernel.CeilDiv(c.Queries, attentionSide) * attentionSide), scale: c.Scale, diagonal: int64(c.Keys),
 		general: flag(c.Masks.Hide.Present() || c.Masks.Add.Present() || c.Scale < 1e-30),
 		q:       c.Q.Device, k: c.K.Device, v: c.V.Device, dOut: c.DOut.Device, out: c.Out.Device, dq: c.DQ.Device, dk: c.DK.Device, dv: c.DV.Device,
 		saved: c.Saved.Device, hide: scoreMaskOf(c.Masks.Hide, c.Attending), add: scoreMaskOf(c.Masks.Add, c.Attending),
@@ -51,9 +51,9 @@ func newAttentionArgs(c kernel.AttentionGrad) attentionArgs {
 // blocks is how many it takes to own all the queries, or all the keys.
 func (a *attentionArgs) blocks(ofKeys bool, rows int) int {
 	if ofKeys {
-		return int(a.batch*a.keyHeads) * ceilDiv(int(a.keys), rows)
+		return int(a.batch*a.keyHeads) * kernel.CeilDiv(int(a.keys), rows)
 	}
-	return int(a.batch*a.heads) * ceilDiv(int(a.queries), rows)
+	return int(a.batch*a.heads) * kernel.CeilDiv(int(a.queries), rows)
 }
 
 // attention is the backward pass if c has DOut, and otherwise the forward pass.
@@ -92,7 +92,7 @@ func (d *Device) attention(c kernel.AttentionGrad) error {
 		if !pass.wanted {
 			continue
 		}
-		g := grid{blocks: a.blocks(pass.ofKeys, attentionSide), blocksY: ceilDiv(c.Dim, attentionSide), threads: defaultThreads}
+		g := grid{blocks: a.blocks(pass.ofKeys, attentionSide), blocksY: kernel.CeilDiv(c.Dim, attentionSide), threads: defaultThreads}
 		if err := launch(d, kernelOf("attention", pass.name, c.Q.Type), g, a); err != nil {
 			return err
 		}
@@ -102,7 +102,7 @@ func (d *Device) attention(c kernel.AttentionGrad) error {
 
 // attendPadded works on copies whose rows are whole vectors.
 func (d *Device) attendPadded(c kernel.AttentionGrad) error {
-	dim, padded := c.Dim, ceilDiv(c.Dim, flashDimStep)*flashDimStep
+	dim, padded := c.Dim, kernel.CeilDiv(c.Dim, flashDimStep)*flashDimStep
 	inputs, outputs := []*kernel.Buffer{&c.Q, &c.K, &c.V}, []*kernel.Buffer{&c.Out}
 	if c.DOut.Present() {
 		inputs, outputs = append(inputs, &c.Out, &c.DOut), []*kernel.Buffer{&c.DQ, &c.DK, &c.DV}

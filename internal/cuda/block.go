@@ -44,13 +44,11 @@ func (d *Device) norm(c kernel.Norm) error {
 }
 
 func (d *Device) normGrad(c kernel.NormGrad) error {
-	const momentsPerRow, fewestRowsPerPart = 4, 32
+	const momentsPerRow = 4
 	a, g := newNormArgs(c.Norm)
 	k, _ := widthFor("normaliseGrad", c.Width, c.X, c.DY, c.DX, c.Gain)
 	partials, n := widthFor("normalisePartials", c.Width, c.X, c.DY)
-	columns := grid{blocks: ceilDiv(c.Width, n*warp), threads: defaultThreads}
-	perPart := max(ceilDiv(c.Rows(), ceilDiv(4*d.multiprocessors, columns.blocks)), fewestRowsPerPart)
-	columns.blocksY = ceilDiv(c.Rows(), perPart)
+	columns, perPart := d.cutColumns(c.Rows(), c.Width/n)
 	moments, sums, wide := momentsPerRow*c.Rows(), columns.blocksY*c.Width, c.Gain.Type
 	return d.WithScratch((moments+2*sums)*wide.Size(), func(scratch kernel.Buffer) error {
 		scratch = scratch.As(wide)
@@ -69,9 +67,32 @@ func (d *Device) normGrad(c kernel.NormGrad) error {
 	})
 }
 
+// cutColumns plans sumColumns.
+func (l limits) cutColumns(rows, vectors int) (g grid, rowsPerPart int) {
+	const fewestRowsPerPart = 32
+	g = grid{blocks: kernel.CeilDiv(vectors, warp), threads: defaultThreads}
+	rowsPerPart = max(kernel.CeilDiv(rows, kernel.CeilDiv(4*l.multiprocessors, g.blocks)), fewestRowsPerPart)
+	g.blocksY = kernel.CeilDiv(rows, rowsPerPart)
+	return g, rowsPerPart
+}
+
+// sumRows adds up the rows of a large matrix.
+func (d *Device) sumRows(total, x kernel.Buffer) error {
+	k, n := widthFor("plainPartials", total.Len, x)
+	g, perPart := d.cutColumns(x.Len/total.Len, total.Len/n)
+	parts, err := d.workspace(g.blocksY * total.Len * x.Type.Compute().Size())
+	if err == nil {
+		err = launch(d, k, g, normArgs{rows: int64(x.Len / total.Len), width: int64(total.Len), rowsPerPart: int64(perPart), dy: x.Device, partials: parts.Device})
+	}
+	if err != nil {
+		return err
+	}
+	return d.sumParts(total, parts.As(x.Type.Compute()))
+}
+
 // sumParts adds up the rows of parts, which need not be aligned.
 func (d *Device) sumParts(total, parts kernel.Buffer) error {
-	return launch(d, kernelOf("block", "sumParts", total.Type), grid{blocks: ceilDiv(total.Len, warp), threads: maxThreads},
+	return launch(d, kernelOf("block", "sumParts", total.Type), grid{blocks: kernel.CeilDiv(total.Len, warp), threads: maxThreads},
 		normArgs{rows: int64(parts.Len / total.Len), width: int64(total.Len), partials: parts.Device, out: total.Device})
 }
 
@@ -100,7 +121,7 @@ type squaresArgs struct {
 
 func (d *Device) sumSquares(c kernel.SumSquares) error {
 	g := grid{blocks: 2 * d.multiprocessors, threads: maxThreads}
-	sums := kernel.NewHost(kernel.Float64, ceilDiv(len(c.X), mostTensors)*g.blocks)
+	sums := kernel.NewHost(kernel.Float64, kernel.CeilDiv(len(c.X), mostTensors)*g.blocks)
 	partials, err := d.workspace(sums.Bytes())
 	if err != nil {
 		return err

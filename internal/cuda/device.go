@@ -246,6 +246,8 @@ func (d *Device) Run(op string, c kernel.Call) error {
 		return d.crossEntropy(op, c)
 	case kernel.CrossEntropyGrad:
 		return d.crossEntropyGrad(c)
+	case kernel.Divergence:
+		return d.divergence(c)
 	case kernel.MatMul:
 		return d.matMul(c)
 	case kernel.SegmentMatMul:

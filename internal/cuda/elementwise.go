@@ -23,7 +23,7 @@ func (d *Device) mapElements(name string, a mapArgs, out kernel.Buffer, in ...ke
 		a.in[i], a.steps[i] = b.Device, flag(b.Len > 1)
 	}
 	perThread := max(vectorBytes/out.Type.Size(), 4)
-	return launch(d, kernelOf("elementwise", name, out.Type), oneEach(ceilDiv(out.Len, perThread)), a)
+	return launch(d, kernelOf("elementwise", name, out.Type), oneEach(kernel.CeilDiv(out.Len, perThread)), a)
 }
 
 // adamWArgs mirrors AdamWArgs in elementwise.cu.

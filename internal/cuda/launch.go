@@ -77,7 +77,9 @@ const (
 )
 
 // oneEach is a grid with a thread for each of n things.
-func oneEach(n int) grid { return grid{blocks: ceilDiv(n, defaultThreads), threads: defaultThreads} }
+func oneEach(n int) grid {
+	return grid{blocks: kernel.CeilDiv(n, defaultThreads), threads: defaultThreads}
+}
 
 var oneBlock = grid{blocks: 1, threads: maxThreads}
 
@@ -109,8 +111,6 @@ type indices struct {
 }
 
 func indicesOf(b kernel.Buffer) indices { return indices{b.Device, int64(b.Type.Size())} }
-
-func ceilDiv(a, b int) int { return (a + b - 1) / b }
 
 func flag(b bool) int64 {
 	if b {

@@ -103,8 +103,8 @@ func (d *Device) gatherGrad(c kernel.GatherGrad) error {
 		return err
 	}
 	// Every warp reads all the ids, so there are only enough of them to fill the card.
-	g := grid{blocks: ceilDiv(c.Width, warp), threads: defaultThreads}
-	g.blocksY = ceilPow2(ceilDiv(d.multiprocessors*residentThreads/defaultThreads, g.blocks))
+	g := grid{blocks: kernel.CeilDiv(c.Width, warp), threads: defaultThreads}
+	g.blocksY = ceilPow2(kernel.CeilDiv(d.multiprocessors*residentThreads/defaultThreads, g.blocks))
 	err := launch(d, kernelOf("layout", "gatherGrad", c.DY.Type), g, newGatherArgs(c.Width, c.IDs, sums, c.DY))
 	if err != nil || sums == c.DTable {
 		return err

@@ -35,6 +35,7 @@ type sweepKernel struct {
 	inputs         int
 	gathers, emits bool
 	brief          bool // it has a variant for BriefRows
+	tiny           bool // and variants for TinyRows
 	shifts         bool // what it gathers includes a running maximum
 }
 
@@ -98,32 +99,32 @@ func vectorsOf(lines kernel.Lines, length int, k sweepKernel) int {
 	if lines.Length%k.width() != 0 { // rows then begin within a vector
 		length += k.width() - 1
 	}
-	return ceilDiv(length, k.width())
+	return kernel.CeilDiv(length, k.width())
 }
 
 // cut divides lines into parts of at least one batch each: enough to keep each
 // part within maxBatches, and to make up linesAtOnce.
 func cut(lines kernel.Lines, batchLength, linesAtOnce int) (parts, partLength int) {
-	batches := ceilDiv(lines.Length, batchLength)
-	parts = ceilDiv(batches, maxBatches)
+	batches := kernel.CeilDiv(lines.Length, batchLength)
+	parts = kernel.CeilDiv(batches, maxBatches)
 	if spare := linesAtOnce / lines.Count(); spare > 1 && batches > 2 {
 		parts = max(parts, min(batches, spare))
 	}
-	partLength = ceilDiv(batches, parts) * batchLength
-	return ceilDiv(lines.Length, partLength), partLength
+	partLength = kernel.CeilDiv(batches, parts) * batchLength
+	return kernel.CeilDiv(lines.Length, partLength), partLength
 }
 
 func (l limits) planColumns(lines kernel.Lines) sweepPlan {
-	team := min(columnTeam, ceilPow2(ceilDiv(lines.Length, columnDepth)))
+	team := min(columnTeam, ceilPow2(kernel.CeilDiv(lines.Length, columnDepth)))
 	if lines.Count() < warp { // too few lines for a warp to lie across
-		team = min(columnThreads/ceilPow2(lines.Count()), ceilPow2(ceilDiv(lines.Length, columnDepth)))
+		team = min(columnThreads/ceilPow2(lines.Count()), ceilPow2(kernel.CeilDiv(lines.Length, columnDepth)))
 	}
 	across := columnThreads / team
 	parts, partLength := cut(lines, team*columnDepth, l.multiprocessors*residentThreads/team)
 	return sweepPlan{
 		kernel.Across,
 		sweepArgs{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
-		grid{blocks: ceilDiv(lines.Count(), across) * parts, threads: columnThreads},
+		grid{blocks: kernel.CeilDiv(lines.Count(), across) * parts, threads: columnThreads},
 		false,
 	}
 }
@@ -131,7 +132,7 @@ func (l limits) planColumns(lines kernel.Lines) sweepPlan {
 // planShortRows gives each row a warp, or a part of one.
 func planShortRows(lines kernel.Lines, k sweepKernel) sweepPlan {
 	vectors, name := vectorsOf(lines, lines.Length, k), kernel.OnePass
-	team := max(ceilPow2(ceilDiv(vectors, rowDepth)), min(ceilPow2(vectors), sector))
+	team := max(ceilPow2(kernel.CeilDiv(vectors, rowDepth)), min(ceilPow2(vectors), sector))
 	if team < warp || lines.Force == kernel.Across {
 		team, name = min(team, warp/2), kernel.Across
 	}
@@ -139,8 +140,28 @@ func planShortRows(lines kernel.Lines, k sweepKernel) sweepPlan {
 	return sweepPlan{
 		name,
 		sweepArgs{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
-		grid{blocks: ceilDiv(lines.Outer*parts*team, shortRowThreads), threads: shortRowThreads, mayShare: true},
+		grid{blocks: kernel.CeilDiv(lines.Outer*parts*team, shortRowThreads), threads: shortRowThreads, mayShare: true},
 		vectors <= team*rowDepth,
+	}
+}
+
+// tinyLayout names the variant of TinyRows that suits, if one does, and gives its team.
+func tinyLayout(lines kernel.Lines, k sweepKernel) (name string, team int) {
+	switch vectors, whole := lines.Length/k.width(), lines.Length%k.width() == 0; {
+	case !k.tiny || lines.Inner > 1 || lines.Force != kernel.Auto:
+		return "", 0
+	case whole && vectors == 1:
+		return "OneVector", 1
+	case whole && vectors <= 2*sector:
+		return "TwoVectors", ceilPow2(kernel.CeilDiv(vectors, 2))
+	case whole || lines.Length > 8*warp:
+		return "", 0
+	case lines.Length <= 2:
+		return "TwoElements", 1
+	case lines.Length <= 4:
+		return "FourElements", 1
+	default:
+		return "EightElements", ceilPow2(kernel.CeilDiv(lines.Length, 8))
 	}
 }
 
@@ -159,12 +180,12 @@ func (l limits) planRows(lines kernel.Lines, k sweepKernel, limit int) sweepPlan
 	case !k.gathers: // nothing ties a row together, so no block need be slower than another
 		partLength = batchLength
 	case lines.Force == kernel.Split && parts == 1:
-		partLength = ceilDiv(lines.Length, 2*k.width()) * k.width()
+		partLength = kernel.CeilDiv(lines.Length, 2*k.width()) * k.width()
 	}
-	parts = ceilDiv(lines.Length, partLength)
+	parts = kernel.CeilDiv(lines.Length, partLength)
 	vectors := vectorsOf(lines, min(partLength, lines.Length), k)
-	batches := ceilDiv(vectors, limit*rowDepth)
-	team := ceilDiv(vectors, batches*rowDepth*warp) * warp
+	batches := kernel.CeilDiv(vectors, limit*rowDepth)
+	team := kernel.CeilDiv(vectors, batches*rowDepth*warp) * warp
 	p := sweepPlan{
 		kernel.Split,
 		sweepArgs{team: int64(team), parts: int64(parts), partLength: int64(partLength)},

@@ -92,7 +92,7 @@ func (l limits) parts(p segmentProduct, t tiling) int {
 		return 0
 	}
 	spare := p.ScratchLimit - kernel.ScheduleBytes(p.Count(), p.Weights)
-	tiles := ceilDiv(p.k, t.rows) * ceilDiv(p.n, t.columns)
+	tiles := kernel.CeilDiv(p.k, t.rows) * kernel.CeilDiv(p.n, t.columns)
 	parts := min(l.multiprocessors*t.blocksPerSM/tiles, spare/(p.k*p.n*p.c.Type.Compute().Size()), p.Rows/most, most)
 	if parts < 2 {
 		return 0
@@ -115,9 +115,9 @@ func (d *Device) multiplySegments(op string, p segmentProduct) error {
 	// The most tiles that any lengths could give. A block without one returns at once.
 	down := p.Rows/t.rows + min(p.Count(), p.Rows)
 	if p.form == weightGrad {
-		down = (int(a.parts) + p.Weights) * ceilDiv(p.k, t.rows)
+		down = (int(a.parts) + p.Weights) * kernel.CeilDiv(p.k, t.rows)
 	}
-	t.blocks = down * ceilDiv(p.n, t.columns)
+	t.blocks = down * kernel.CeilDiv(p.n, t.columns)
 	switch name := kernelOf(t.source, formKernels[p.form], p.c.Type); t.source {
 	case plainTiling.source:
 		err = launch(d, kernelOf(t.source, "multiply", p.c.Type), t.grid, a)
@@ -153,7 +153,7 @@ func (d *Device) scheduleSegments(op string, p segmentProduct, t tiling) (segmen
 		int64(n), int64(p.Weights), int64(parts),
 		ints(n + parts), ints(n + parts), ints(n + parts), ints(n), ints(n + 1), ints(parts + p.Weights), ints(1),
 	}
-	err = launch(d, kernelOf("segments", "schedule", kernel.Float32), grid{blocks: 1, threads: min(ceilDiv(n, warp)*warp, maxThreads)}, scheduleArgs{
+	err = launch(d, kernelOf("segments", "schedule", kernel.Float32), grid{blocks: 1, threads: min(kernel.CeilDiv(n, warp)*warp, maxThreads)}, scheduleArgs{
 		schedule: s, bounds: indicesOf(p.Bounds), indices: indicesOf(p.Indices),
 		offsets: flag(p.Offsets), rows: int64(p.Rows), tileRows: int64(t.rows), lists: flag(p.form == weightGrad),
 		length: d.faults.expect(op, p.LengthError), coverCall: d.faults.expect(op, p.CoverError).call, indexCall: d.faults.expect(op, p.WeightError).call,

@@ -1,6 +1,10 @@
 package cuda
 
-import "github.com/fusegrad/fusegrad/internal/kernel"
+import (
+	"strings"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
 
 // linesArgs mirrors LinesArgs in lines.cu.
 type linesArgs struct {
@@ -23,6 +27,7 @@ const (
 func (d *Device) alongLines(name string, lines kernel.Lines, x kernel.Buffer, gathers gathering, a linesArgs) error {
 	a.x = x.Device
 	k := sweepKernel{source: "lines", name: name, stored: x.Type, inputs: 1, gathers: gathers != nothing, shifts: gathers == aShiftedSum, emits: a.out != 0}
+	k.tiny = strings.Contains(strings.ToLower(name), "softmax")
 	if a.y != 0 {
 		k.inputs = 2
 	}
@@ -62,5 +67,9 @@ func (d *Device) logSumExpGrad(c kernel.LogSumExpGrad) error {
 }
 
 func (d *Device) reduce(c kernel.Reduce) error {
+	const wide, tall = 128, 256
+	if !c.Max && c.Outer == 1 && c.Inner >= wide && c.Length >= tall {
+		return d.sumRows(c.Y, c.X)
+	}
 	return d.alongLines("reduce", c.Lines, c.X, aSum, linesArgs{variant: flag(c.Max) + 2*flag(c.Y.Type != c.X.Type), result: c.Y.Device})
 }

@@ -26,6 +26,9 @@ func sweep[Args any](d *Device, k sweepKernel, lines kernel.Lines, args *Args, p
 	} else if k.brief && p.brief && p.rounds == 1 {
 		function.name = k.name + "BriefRows"
 	}
+	if layout, team := tinyLayout(lines, k); team > 0 && p.rounds == 1 {
+		function.name, p.team, p.grid = k.name+layout, int64(team), oneEach(lines.Outer*team)
+	}
 	if *plan = p.sweepArgs; k.gathers && p.parts > 1 {
 		// Each round ends in a launch that saves the parts' states for the next to merge.
 		bytes := lines.Count() * int(p.parts) * stateBytes
@@ -41,7 +44,7 @@ func sweep[Args any](d *Device, k sweepKernel, lines kernel.Lines, args *Args, p
 			plan.merged, plan.merges = plan.saved, p.parts
 		}
 		if plan.rounds, plan.saved = 1, 0; !k.emits {
-			p.blocks, plan.parts = ceilDiv(lines.Count(), p.threads/int(p.team)), 1
+			p.blocks, plan.parts = kernel.CeilDiv(lines.Count(), p.threads/int(p.team)), 1
 		}
 	}
 	return launch(d, function, p.grid, *args)

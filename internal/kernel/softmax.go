@@ -29,6 +29,9 @@ func Product(shape []int) int {
 	return n
 }
 
+// CeilDiv is a/b, rounded up.
+func CeilDiv(a, b int) int { return (a + b - 1) / b }
+
 // Quotient is how many tensors of a shape n elements make, or 0 if they make no
 // whole number or a size is not positive. Dividing cannot overflow, as Product could.
 func Quotient(n int, shape []int) int {

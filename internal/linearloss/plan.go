@@ -74,15 +74,13 @@ func largest(most int, fits func(n int) bool) int {
 	return lo
 }
 
-func ceilDiv(a, b int) int { return (a + b - 1) / b }
-
 // pitchOf aligns the rows of a wide tile, without which a GPU cannot use its best products.
 func pitchOf(classes int) int {
 	const step = 64
 	if classes < widestAligned {
 		return classes
 	}
-	return ceilDiv(classes, step) * step
+	return kernel.CeilDiv(classes, step) * step
 }
 
 // evenly is the size, a multiple of step if it can be, of as few equal parts of n as are at most most.
@@ -90,7 +88,7 @@ func evenly(n, most, step int) int {
 	if most == 0 || most >= n || most < step {
 		return min(most, n)
 	}
-	return ceilDiv(ceilDiv(n, ceilDiv(n, most/step*step)), step) * step
+	return kernel.CeilDiv(kernel.CeilDiv(n, kernel.CeilDiv(n, most/step*step)), step) * step
 }
 
 func (s Sizes) byRows(w sweep, kept int, gathers bool) sweep {
@@ -116,7 +114,7 @@ func (s Sizes) plan(want sweep, kept int, gathers, onGPU bool) []sweep {
 		return []sweep{all}
 	}
 	rest := s.byClasses(sweep{dx: want.dx, dw: true}, kept, kept, gathers)
-	for rows := kept; rest.classes < min(s.Classes, thinnest); rows = ceilDiv(rows, 2) {
+	for rows := kept; rest.classes < min(s.Classes, thinnest); rows = kernel.CeilDiv(rows, 2) {
 		if rest = s.byClasses(sweep{dw: true}, rows, kept, gathers); rows == 1 {
 			break
 		}
@@ -140,7 +138,7 @@ func (a *arena) take(needed bool, t kernel.Type, n int) (b kernel.Buffer) {
 	if a.memory.Present() {
 		b = a.memory.Slice(a.used, n*t.Size()).As(t)
 	}
-	a.used += ceilDiv(n*t.Size(), alignment) * alignment
+	a.used += kernel.CeilDiv(n*t.Size(), alignment) * alignment
 	return b
 }
 

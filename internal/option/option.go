@@ -47,7 +47,7 @@ type Loss struct {
 	kernel.LossParams
 	ScratchLimit       int // 0 unless it is given
 	LSE, Weights, Bias *adapter.Node
-	IgnoreGiven        bool
+	Given              []string // the names of the options
 	InPlace            bool
 	Shard              Shard
 	// Rewritten gives the probabilities a gradient, as they had in the native graph, and lets the linear form take them.

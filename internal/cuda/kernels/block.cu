@@ -102,28 +102,37 @@ template <int N> INLINE void normaliseGrad(const NormArgs &a) {
   });
 }
 
-// normalisePartials gives a block 32 vectors of columns, and one part of the rows.
-template <int N> INLINE void normalisePartials(const NormArgs &a) {
-  __shared__ A all[2 * N][8][32];
+// sumColumns gives a block 32 vectors of columns, and one part of the rows. For a norm it sums dy·n, and then dy.
+template <int N, bool OfNorm> INLINE void sumColumns(const NormArgs &a) {
+  constexpr int count = OfNorm ? 2 * N : N;
+  __shared__ A all[count][8][32];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const i64 j = (i64(blockIdx.x) * 32 + lane) * N, end = min(a.rows, (blockIdx.y + 1) * a.rowsPerPart);
-  A sums[2 * N] = {};
+  A sums[count] = {};
 #pragma unroll 4
   for (i64 row = blockIdx.y * a.rowsPerPart + warp; row < end && j < a.width; row += 8) {
-    const Moments m = ((const Moments *)a.statistics)[row];
-    const auto x = read<N>(a.x + row * a.width + j), dy = read<N>(a.dy + row * a.width + j);
+    const auto dy = read<N>(a.dy + row * a.width + j);
 #pragma unroll
-    for (int e = 0; e < N; e++) sums[e] += dy.get(e) * m.normalised(x.get(e)), sums[N + e] += dy.get(e);
+    for (int e = 0; e < N; e++) sums[count - N + e] += dy.get(e);
+    if constexpr (OfNorm) {
+      const Moments m = ((const Moments *)a.statistics)[row];
+      const auto x = read<N>(a.x + row * a.width + j);
+#pragma unroll
+      for (int e = 0; e < N; e++) sums[e] += dy.get(e) * m.normalised(x.get(e));
+    }
   }
 #pragma unroll
-  for (int e = 0; e < 2 * N; e++) all[e][warp][lane] = sums[e];
+  for (int e = 0; e < count; e++) all[e][warp][lane] = sums[e];
   __syncthreads();
-  for (int e = warp; e < 2 * N && j < a.width; e += 8) {
+  for (int e = warp; e < count && j < a.width; e += 8) {
     A sum = 0;
     for (int i = 0; i < 8; i++) sum += all[e][i][lane];
     a.partials[(e / N * gridDim.y + blockIdx.y) * a.width + j + e % N] = sum;
   }
 }
+
+template <int N> INLINE void normalisePartials(const NormArgs &a) { sumColumns<N, true>(a); }
+template <int N> INLINE void plainPartials(const NormArgs &a) { sumColumns<N, false>(a); }
 
 // sumParts adds rows of partials into out, a block to 32 columns.
 extern "C" __global__ void sumParts(const __grid_constant__ NormArgs a) {
@@ -145,6 +154,7 @@ extern "C" __global__ void sumParts(const __grid_constant__ NormArgs a) {
 BOTH_WIDTHS(normalise, NormArgs)
 BOTH_WIDTHS(normaliseGrad, NormArgs)
 BOTH_WIDTHS(normalisePartials, NormArgs)
+BOTH_WIDTHS(plainPartials, NormArgs)
 
 // The tables are as in kernel.Rotate.
 struct RotateArgs {

@@ -117,6 +117,40 @@ template <class T> struct BriefRows : Rows<T> {
   template <class A, class F> INLINE A reduce(A v, A, F f) const { return warpReduce(v, this->team, f); }
 };
 
+// TinyRows fill no more than Depth loads of Width elements for each thread of a team, and begin at
+// a whole load. Rows would spend most of its instructions on their padding.
+template <class T, int Width, int Depth> struct TinyRows : Place {
+  static constexpr int width = Width, depth = Depth, maxThreads = 256;
+  static constexpr bool brief = true, stashes = false;
+  typedef Pack<T, width> Vector;
+  i64 offset;
+  int team;
+
+  INLINE explicit TinyRows(const Sweep &s) : team(s.team) {
+    line = (i64(blockIdx.x) * blockDim.x + threadIdx.x) >> (__ffs(team) - 1), lane = threadIdx.x & (team - 1);
+    active = line < s.lines, part = origin = lo = 0, hi = end = active ? s.length : 0, offset = line * s.length;
+  }
+
+  INLINE Vector load(const T *tensor, int index, T pad, bool) const {
+    Compute<T> pads[width];
+#pragma unroll
+    for (int e = 0; e < width; e++) pads[e] = pad;
+    Vector v = Vector::of(pads);
+    if (index < hi) v = *(const Vector *)(tensor + offset + index);
+    return v;
+  }
+
+  INLINE void store(T *tensor, int index, Vector v) const { *(Vector *)(tensor + offset + index) = v; }
+  template <class A, class F> INLINE A reduce(A v, A, F f) const { return warpReduce(v, team, f); }
+};
+
+// plan.go lists the same.
+template <class T> using OneVector = TinyRows<T, 16 / sizeof(T), 1>;
+template <class T> using TwoVectors = TinyRows<T, 16 / sizeof(T), 2>;
+template <class T> using TwoElements = TinyRows<T, 1, 2>;
+template <class T> using FourElements = TinyRows<T, 1, 4>;
+template <class T> using EightElements = TinyRows<T, 1, 8>;
+
 // Columns are strided lines. Neighbouring threads take neighbouring lines, which coalesces.
 template <class T> struct Columns : Place {
   static constexpr int width = 1, depth = 8;

@@ -38,3 +38,14 @@ func (l LinearCrossEntropyLoss) Forward(x *Node) (*Node, error) {
 	}
 	return ops.LinearCrossEntropy(x, inputs[1], l.Labels, opts...)
 }
+
+// KLDivergenceLoss is [ops.KLDivergence] as a layer. Its Teacher, which is logits, ties it to one graph.
+type KLDivergenceLoss struct {
+	Teacher *Node
+	Options []ops.LossOption
+}
+
+// Forward implements [Layer].
+func (l KLDivergenceLoss) Forward(student *Node) (*Node, error) {
+	return ops.KLDivergence(student, l.Teacher, l.Options...)
+}

@@ -1,0 +1,115 @@
+package main
+
+import (
+	"fmt"
+	"time"
+
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/internal/cpu"
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/parallel"
+)
+
+// limits are what the hardware does in a second.
+type limits struct {
+	bytes            float64 // that a copy reads and writes
+	flops, halfFlops float64
+}
+
+func (l limits) String() string {
+	text := fmt.Sprintf("a copy moves %.1f GB/s; the peak is %.0f GFLOP/s", l.bytes/1e9, l.flops/1e9)
+	if l.halfFlops != l.flops {
+		text += fmt.Sprintf(", or %.0f in half types", l.halfFlops/1e9)
+	}
+	return text
+}
+
+// share is the time that moving w's data or doing its arithmetic must take, whichever is longer, over the time that it took.
+func (l limits) share(w workload, r result) float64 {
+	flops := l.flops
+	if w.Dtype != "float32" {
+		flops = l.halfFlops
+	}
+	return max(w.traffic()/l.bytes, w.flops()/flops) / r.seconds
+}
+
+func (s *suite) measureLimits() (l limits, err error) {
+	rate := func(w workload, of func(workload) float64) float64 {
+		var r result
+		if err == nil {
+			r, err = s.alone(w, recipes[w.Op].fused)
+		}
+		return of(w) / r.seconds
+	}
+	if s.dev.gpu != nil {
+		l.bytes = rate(forward("copy", "float32", 1<<17, 1<<12), workload.traffic)
+		l.flops = rate(forward("linear", "float32", 8192, 4096, 4096), workload.flops)
+		l.halfFlops = rate(forward("linear", "bfloat16", 16384, 4096, 8192), workload.flops)
+		return l, err
+	}
+	if l.bytes = rate(forward("copy", "float32", 1<<14, 1<<12), workload.traffic); err == nil {
+		l.flops, err = peakOfCPU()
+	}
+	l.halfFlops = l.flops
+	return l, err
+}
+
+// peakOfCPU runs the product's microkernel on every core, on operands that stay in the first-level cache.
+func peakOfCPU() (best float64, err error) {
+	const depth, calls = 80, 20000
+	isa, err := cpu.ISA()
+	if err != nil {
+		return 0, err
+	}
+	gemm := &isa.Float32.GEMM
+	zeros := func(n int) []float32 { return kernel.Elements[float32](kernel.NewHost(kernel.Float32, n)) }
+	for range rounds {
+		start := time.Now()
+		parallel.For(threads(), func(int) {
+			p := simd.Product[float32]{A: zeros(simd.PanelRows * depth), B: zeros(depth * gemm.Width), C: zeros(2 * simd.PanelRows * gemm.Width), Depth: depth, Panels: 1, CRow: gemm.Width}
+			p.Init = zeros(gemm.Width)
+			for range calls {
+				gemm.MultiplyPacked[simd.PanelRows-1](&p)
+			}
+		})
+		best = max(best, float64(threads()*calls*2*simd.PanelRows*depth*gemm.Width)/time.Since(start).Seconds())
+	}
+	return best, nil
+}
+
+// products is how many a workload takes for each of its forward pass.
+func (w workload) products() float64 {
+	if w.Backward {
+		return 3
+	}
+	return 1
+}
+
+// traffic is the fewest bytes that the workload can move, where that may bound it.
+func (w workload) traffic() float64 {
+	r, size, s := recipes[w.Op], float64(dtypes[w.Dtype].Size()), w.Shape
+	switch {
+	case w.Op == "segments":
+		return w.products() * size * float64(s[0]*(s[1]*(s[2]+s[3])+s[2]*s[3]))
+	case w.Backward:
+		size *= r.trainingPasses
+	default:
+		size *= r.forwardPasses
+	}
+	return size * float64(tensor.Shape(s).TotalSize())
+}
+
+// flops counts those of the matrix products.
+func (w workload) flops() float64 {
+	size := float64(tensor.Shape(w.Shape).TotalSize())
+	switch w.Op {
+	case "linear", "blas", "linear-loss", "segments":
+		return 2 * size * w.products()
+	case "attention": // two products of half the scores, and five more backward
+		return size * float64(w.Shape[2]) * (2 + 2.5*(w.products()-1))
+	default:
+		return 0
+	}
+}

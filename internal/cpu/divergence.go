@@ -1,0 +1,68 @@
+package cpu
+
+import (
+	"math"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// distribution is a softmax whose terms are kept, not yet divided by their sums.
+type distribution[T any] struct {
+	logits, terms operand
+	shifts        []T
+	sums          []float64
+}
+
+func (g *group[T]) distribution(i int, logits kernel.Buffer, scale float64) distribution[T] {
+	d := distribution[T]{logits: g.hold(i, g.of(logits)), terms: g.spare(2 + i), shifts: g.area(4+i, g.count), sums: g.keptTotals[i][:g.count]}
+	shifts, sums := g.exponentials(logits, d.logits, d.terms, scale, g.upcoming(logits))
+	copy(d.shifts, shifts)
+	copy(d.sums, sums)
+	return d
+}
+
+func (e engine[T]) divergence(c kernel.Divergence) {
+	sweep := writing(c.Lines, c.Student)
+	if sweep.Offline = true; sweep.Force == kernel.Online { // the terms are kept, which needs the maximum first
+		sweep.Force = kernel.Auto
+	}
+	e.sweep(sweep, func(g *group[T]) {
+		q, p := g.distribution(0, c.Student, c.Scale), g.distribution(1, c.Teacher, c.Scale)
+		// A row's gap is the teacher's mean of the difference between the shifted logits.
+		gaps := g.keptTotals[2][:g.count]
+		if c.Loss.Present() || c.OfTeacher {
+			copy(gaps, g.sum(pass[T]{kernel: &g.WeightedSum, x: p.logits, y: p.terms, a: p.shifts, next: g.upcoming(c.Teacher)}))
+			for i, sum := range g.sum(pass[T]{kernel: &g.WeightedSum, x: q.logits, y: p.terms, a: q.shifts, next: g.upcoming(c.Student)}) {
+				gaps[i] = (gaps[i]-sum)/p.sums[i] + 0*q.sums[i] // which passes on NaN
+			}
+		}
+		for i := 0; i < g.count && c.Loss.Present(); i++ {
+			g.perLine(c.Loss)[i] = T(c.Scale*gaps[i] + math.Log(q.sums[i]/p.sums[i]))
+		}
+		if c.Grad.Present() {
+			g.divergenceGrad(c, p, q, gaps)
+		}
+	})
+}
+
+func (g *group[T]) divergenceGrad(c kernel.Divergence, p, q distribution[T], gaps []float64) {
+	for i := range g.count {
+		factor := c.Scale * c.Factor
+		if c.Upstream.Present() {
+			factor *= c.Upstream.Float((g.first + i) % c.Upstream.Len)
+		}
+		if g.a[i], g.b[i] = T(factor/q.sums[i]), T(-factor/p.sums[i]); c.OfTeacher {
+			g.a[i] = T(c.Scale * factor / p.sums[i])
+			g.b[i], g.c[i] = -g.a[i], T(gaps[i])
+		}
+	}
+	if !c.OfTeacher {
+		g.emit(pass[T]{kernel: &g.Combine, x: q.terms, y: p.terms, out: g.of(c.Grad), a: g.a[:], b: g.b[:], c: g.zeros[:], next: g.cached(g.soon(c.Grad))})
+		return
+	}
+	ones, difference, shifted := g.constant(&g.acc, 1), q.terms, g.spare(6)
+	g.apply(pass[T]{kernel: &g.Affine, x: q.logits, out: difference, a: q.shifts, b: ones, c: g.c[:]})
+	g.apply(pass[T]{kernel: &g.Affine, x: p.logits, out: shifted, a: p.shifts, b: ones, c: g.zeros[:]})
+	g.apply(pass[T]{kernel: &g.Blend, x: shifted, y: difference, out: difference, a: g.a[:], b: g.b[:]})
+	g.emit(pass[T]{kernel: &g.KeptProduct, x: difference, y: p.terms, out: g.of(c.Grad), a: g.zeros[:], k: 1})
+}
