@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"time"
+	"unsafe"
 
 	"gorgonia.org/tensor"
 
@@ -58,7 +59,7 @@ func (s *suite) measureLimits() (l limits, err error) {
 
 // peakOfCPU runs the product's microkernel on every core, on operands that stay in the first-level cache.
 func peakOfCPU() (best float64, err error) {
-	const depth, calls = 80, 20000
+	const depth, calls = 2048, 2000
 	isa, err := cpu.ISA()
 	if err != nil {
 		return 0, err
@@ -68,10 +69,11 @@ func peakOfCPU() (best float64, err error) {
 	for range rounds {
 		start := time.Now()
 		parallel.For(threads(), func(int) {
-			p := simd.Product[float32]{A: zeros(simd.PanelRows * depth), B: zeros(depth * gemm.Width), C: zeros(2 * simd.PanelRows * gemm.Width), Depth: depth, Panels: 1, CRow: gemm.Width}
-			p.Init = zeros(gemm.Width)
+			// Strides of 0 repeat one row of each operand.
+			p := simd.Product[float32]{A: zeros(depth), B: zeros(gemm.Width), C: zeros(gemm.Width), Init: zeros(gemm.Width), Depth: depth, Panels: 1}
+			p.Next = uintptr(unsafe.Pointer(&p.B[0]))
 			for range calls {
-				gemm.MultiplyPacked[simd.PanelRows-1](&p)
+				gemm.MultiplyInPlace[simd.PanelRows-1](&p)
 			}
 		})
 		best = max(best, float64(threads()*calls*2*simd.PanelRows*depth*gemm.Width)/time.Since(start).Seconds())

@@ -78,7 +78,7 @@ def in_liger(op):
         "softmax": liger.liger_softmax,
         "cross-entropy": liger.liger_cross_entropy,
         "linear-loss": liger.liger_fused_linear_cross_entropy,
-        "divergence": lambda x, teacher: liger.liger_kl_div(x.log_softmax(-1), teacher.log_softmax(-1), reduction="batchmean", log_target=True),
+        "divergence": lambda x, teacher: liger.liger_kl_div(x.log_softmax(-1, torch.float32), teacher.log_softmax(-1, torch.float32), reduction="batchmean", log_target=True),
         "rms-norm": lambda x, gain: liger.liger_rms_norm(x, gain, 1e-5),
         "layer-norm": lambda x, gain, bias: liger.liger_layer_norm(x, gain, bias, 1e-5),
         "swiglu": liger.liger_swiglu,

@@ -1,6 +1,6 @@
 // Package ops provides fused, differentiable ops for Gorgonia graphs: the
-// softmax family, cross-entropy, segment GEMM, attention and the rest of a
-// transformer, in float32, float64 and the types of package half.
+// softmax family, cross-entropy, KL divergence, segment GEMM, attention and the rest
+// of a transformer, in float32, float64 and the types of package half.
 //
 // The ops work on Gorgonia's own machines, among its own ops, with nothing to
 // register. Package cuda runs the same graph on a GPU. Inputs may have any rank
@@ -10,7 +10,7 @@
 // across runs changes: clone what must last. For the same reason a graph belongs
 // to one goroutine at a time.
 //
-// The environment variable FUSEGRAD_CPU (portable, avx2 or avx512) caps the
+// The environment variable FUSEGRAD_CPU (portable, neon, avx2 or avx512) caps the
 // instruction set, and the build tag purego leaves out all assembly.
 package ops
 

@@ -31,7 +31,9 @@ type backend struct {
 	lisp bool // it finds the gradients itself
 	// accumulates says that gradients add up from run to run.
 	accumulates bool
-	start       func(t *testing.T, g *gorgonia.ExprGraph, params gorgonia.Nodes) gorgonia.VM
+	// disguise, if set, replaces each input by an equal value.
+	disguise func(gorgonia.Value) gorgonia.Value
+	start    func(t *testing.T, g *gorgonia.ExprGraph, params gorgonia.Nodes) gorgonia.VM
 }
 
 func tape(name string, opts func(params gorgonia.Nodes) []gorgonia.VMOpt) backend {

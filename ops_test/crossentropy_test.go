@@ -437,3 +437,18 @@ func TestLoggedPartsHaveNoGradient(t *testing.T) {
 		requireClose(t, "gradient", tensor.Float64, floats(run.run(t, b).grads[0]), c.want().dx)
 	})
 }
+
+func TestCrossEntropyOfVeryManyShortRows(t *testing.T) {
+	onEach(t, fastest(), func(t *testing.T, b backend) {
+		for seed, classes := range []int{2, 7, 8, 10, 100} {
+			c := randomLoss(seeded(seed), allTypes[seed%4], []int{9001, classes})
+			c.verify(t, b)
+			c.lossSpec, c.upstream, c.lse = defaultLoss(mappedInts(9001, func(i int) int { return i % classes })...), nil, nil
+			c.reduction = ops.ReduceSum
+			c.verify(t, b)
+			c.labels[8999], c.labels[5000] = -1, classes
+			_, err := c.trial().try(t, b)
+			require.ErrorContains(t, err, fmt.Sprintf("label %d in row 5000 is outside", classes))
+		}
+	})
+}

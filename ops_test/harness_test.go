@@ -197,7 +197,12 @@ func (c trial) try(t *testing.T, b backend) (o outcome, err error) {
 	t.Helper()
 	g := gorgonia.NewGraph()
 	var in gorgonia.Nodes
+	c.inputs = slices.Clone(c.inputs)
 	for i, v := range c.inputs {
+		if b.disguise != nil {
+			v = b.disguise(v)
+			c.inputs[i] = v
+		}
 		in = append(in, leaf(g, fmt.Sprint("input ", i), v))
 	}
 	outputs, params := c.build(in), in[:max(c.wrt, 1)]

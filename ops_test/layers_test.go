@@ -74,7 +74,7 @@ func setParam(p *nn.Param, values []float64) {
 }
 
 func TestLinearRoundsOnceOnEveryBlocking(t *testing.T) {
-	sizes := [][3]int{{1, 1, 1}, {1, 7, 300}, {5, 3, 2}, {6, 16, 64}, {13, 65, 17}, {97, 259, 131}, {300, 33, 700}, {820, 1030, 9}, {3, 600, 1100}}
+	sizes := [][3]int{{1, 1, 1}, {1, 7, 300}, {5, 3, 2}, {6, 16, 64}, {13, 65, 17}, {97, 259, 131}, {300, 33, 700}, {820, 1030, 9}, {3, 600, 1100}, {300, 64, 136}}
 	for _, size := range sizes {
 		rows, in, out := size[0], size[1], size[2]
 		x, w, bias, dy := dyadic(1, rows*in), dyadic(2, out*in), dyadic(3, out), dyadic(4, rows*out)

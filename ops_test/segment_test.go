@@ -138,7 +138,7 @@ func randomSegments(r *rand.Rand, dt tensor.Dtype, lengths, sizes []int) segment
 }
 
 func TestSegmentMatMulOnRaggedEmptyAndOddSizes(t *testing.T) {
-	lengths := []int{0, 0, 1, 3, 7, 12, 13, 64, 65, 130}
+	lengths := []int{0, 0, 1, 3, 7, 18, 19, 64, 65, 130}
 	for seed := range 64 {
 		sizes := [][]int{{1, 3, 17, 67, 130, 259}, {8, 24, 64, 136, 264}}[seed/4%2]
 		randomSegments(seeded(seed), allTypes[seed%4], lengths, sizes).verify(t, kernelBackends())

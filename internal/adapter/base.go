@@ -154,6 +154,7 @@ func (b *base) do(run func(granted bool, values []gorgonia.Value) (kernel.Buffer
 // passing that input as prealloc. If that call fails it tries Do, which must
 // not compute from what may be half overwritten.
 func (b *base) call(run func(bool, []gorgonia.Value) (kernel.Buffer, error), prealloc gorgonia.Value, values []gorgonia.Value) (gorgonia.Value, error) {
+	growStack(0)
 	if err := b.failed; prealloc == nil && err != nil {
 		b.failed = nil
 		return nil, err
@@ -164,6 +165,15 @@ func (b *base) call(run func(bool, []gorgonia.Value) (kernel.Buffer, error), pre
 		b.failed = err
 	}
 	return v, err
+}
+
+// growStack makes room for an op while the stack is shallow. The tape machine starts a goroutine for
+// each run, and doubling its stack again and again from deep inside would cost more than a small op.
+//
+//go:noinline
+func growStack(i int) byte {
+	var frame [12 << 10]byte
+	return frame[i]
 }
 
 // atHome reports whether values are those of the nodes that the op was built

@@ -33,7 +33,7 @@ func (h *head[T]) makeKeysFinite(seen int) {
 	for lo := 0; lo < seen; lo += keyBlock {
 		for j := 0; j < h.Dim; j += h.panel {
 			keys := h.mixed[lo*h.paddedDim+j*keyBlock:][:min(keyBlock, seen-lo)*h.panel]
-			if h.sum(&h.Dot, keys, keys, 0) < math.Inf(1) {
+			if float64(h.dot(keys, keys)) < math.Inf(1) {
 				continue
 			}
 			for i, k := range keys {

@@ -17,12 +17,15 @@ import (
 type loss[T simd.Float] struct {
 	kernel.LossParams
 	kernel.LossInputs
-	state   []T
-	weights []T
+	state, totals, weights []T
+	exactNorm              float64 // if this call has counted the rows
+	gain                   float64 // since Gain would copy the parameters for each row
 }
 
 func newLoss[T simd.Float](p kernel.LossParams, in kernel.LossInputs, state kernel.Buffer) *loss[T] {
-	return &loss[T]{p, in, kernel.Elements[T](state), kernel.Elements[T](in.Weights)}
+	l := &loss[T]{LossParams: p, LossInputs: in, state: kernel.Elements[T](state), weights: kernel.Elements[T](in.Weights), gain: p.Gain()}
+	l.totals = l.state[p.TotalAt(0):]
+	return l
 }
 
 func (l *loss[T]) sweep() kernel.Sweep {
@@ -31,7 +34,9 @@ func (l *loss[T]) sweep() kernel.Sweep {
 
 func (l *loss[T]) plane(p kernel.Plane) []T { return l.state[l.PlaneAt(p):][:l.Rows] }
 
-func (l *loss[T]) total(t kernel.Total) *T { return &l.state[l.TotalAt(t)] }
+func (l *loss[T]) at(p kernel.Plane, row int) *T { return &l.state[int(p)*l.Rows+row] }
+
+func (l *loss[T]) total(t kernel.Total) *T { return &l.totals[t] }
 
 func (l *loss[T]) indexed() bool { return l.Labels.Type.IsIndex() }
 
@@ -84,12 +89,19 @@ func (e engine[T]) crossEntropy(c kernel.CrossEntropy) error {
 		clear(l.state)
 		if !l.SharesRows {
 			weight, rows = l.norm(weight), l.norm(rows)
+			l.exactNorm = weight
 		}
 		if *l.total(kernel.LossNorm), *l.total(kernel.ZLossNorm) = T(weight), T(rows); l.SharesClasses {
 			*l.total(kernel.SmoothedMass) = T(l.smoothedMass())
 		}
 	}
-	if c.Does(kernel.LossRows) {
+	if c.Does(kernel.LossRows) && l.goesInGroups() {
+		e.sweepGroups(l, func(s shortRows[T]) {
+			if exps := s.forward(); c.DX.Present() {
+				s.backward(exps, c.DX, func(int) float64 { return c.Upstream })
+			}
+		})
+	} else if c.Does(kernel.LossRows) {
 		e.sweep(l.sweep(), func(g *group[T]) {
 			if r, kept := l.openRow(g, c.DX); kept {
 				if r.forward(); r.dx.Present() {
@@ -119,6 +131,9 @@ func (l *loss[T]) lossNorm() float64 {
 	if l.SharesRows {
 		return float64(*l.total(kernel.LossNorm))
 	}
+	if l.exactNorm != 0 {
+		return l.exactNorm
+	}
 	_, weight, _ := l.countKept() // the labels have passed
 	return l.norm(weight)
 }
@@ -136,12 +151,45 @@ func (l *loss[T]) reduce() {
 
 func (e engine[T]) crossEntropyGrad(c kernel.CrossEntropyGrad) {
 	l, upstream := newLoss[T](c.LossParams, c.LossInputs, c.State), kernel.Elements[T](c.Upstream)
+	if l.goesInGroups() {
+		e.sweepGroups(l, func(s shortRows[T]) {
+			s.backward(s.exponentials(), c.DX, func(row int) float64 { return float64(upstream[min(row, len(upstream)-1)]) })
+		})
+		return
+	}
 	e.sweep(l.sweep(), func(g *group[T]) {
 		g.resident = false // it has but one pass
 		if r, kept := l.openRow(g, c.DX); kept {
 			r.backward(float64(upstream[r.row%len(upstream)]))
 		}
 	})
+}
+
+// saveRow fills a row's planes. z is the label's shifted logit, and own its exponential.
+func (l *loss[T]) saveRow(row int, shift T, h, z, own float64, s rowSums) {
+	var sum, logSum, miss float64
+	if l.LSE.Present() {
+		sum, miss = 1, -math.Expm1(z)
+	} else {
+		sum = own + s.others
+		// Log is much faster, and has digits to spare for float32 unless the sum is very near 1.
+		if logSum, miss = math.Log(sum), s.others/sum; sizeOf[T]() == 8 || sum < 1+1e-6 {
+			logSum = math.Log1p(own - 1 + s.others)
+		}
+	}
+	lse := l.gain*float64(shift) + logSum
+	*l.at(kernel.RowLoss, row) = T(weighted(h, logSum-z) + s.mass*logSum - s.targetZ)
+	*l.at(kernel.RowZLoss, row) = T(weighted(l.ZLoss, lse*lse))
+	*l.at(kernel.RowLSE, row), *l.at(kernel.RowShift, row), *l.at(kernel.RowSum, row) = T(lse), shift, T(sum)
+	*l.at(kernel.RowMiss, row), *l.at(kernel.RowMass, row) = T(miss), T(s.mass)
+}
+
+// factors gives what multiplies a row's target, and what multiplies p apart from the label's weight.
+func (l *loss[T]) factors(row int, upstream float64) (perLoss, perP float64) {
+	outer := upstream * l.Scale
+	perLoss = outer * float64(*l.total(kernel.LossNorm))
+	return perLoss, perLoss*float64(*l.at(kernel.RowMass, row)) +
+		outer*float64(*l.total(kernel.ZLossNorm))*weighted(2*l.ZLoss, float64(*l.at(kernel.RowLSE, row)))
 }
 
 // weighted is w·v, where no weight cancels an infinite v but keeps NaN.

@@ -87,7 +87,7 @@ func (l *loss[T]) probabilities(g *group[T]) operand {
 // plain reports whether the gradient takes one pass.
 func (r *lossRow[T]) plain() bool { return !r.targets.Present() && r.Cap == 0 }
 
-func (r *lossRow[T]) saved(p kernel.Plane) *T { return &r.state[r.PlaneAt(p)+r.row] }
+func (r *lossRow[T]) saved(p kernel.Plane) *T { return r.at(p, r.row) }
 
 // rowSums are what the forward pass gathers, about the row's shift.
 type rowSums struct {
@@ -96,7 +96,7 @@ type rowSums struct {
 }
 
 func (r *lossRow[T]) forward() {
-	g, gain := r.g, r.Gain()
+	g, gain := r.g, r.gain
 	var m []T
 	var s rowSums
 	switch {
@@ -137,25 +137,16 @@ func (r *lossRow[T]) forward() {
 func (r *lossRow[T]) save(shift T, s rowSums) {
 	var z, own float64
 	if r.indexed() {
-		z = r.Gain() * (s.own - float64(shift))
+		z = r.gain * (s.own - float64(shift))
 		own = math.Exp(z)
 	}
-	sum, logSum, miss := 1.0, 0.0, -math.Expm1(z)
-	if !r.LSE.Present() {
-		sum = own + s.others
-		logSum, miss = math.Log1p(own-1+s.others), s.others/sum
-	}
-	lse := r.Gain()*float64(shift) + logSum
-	*r.saved(kernel.RowLoss) = T(weighted(r.h, logSum-z) + s.mass*logSum - s.targetZ)
-	*r.saved(kernel.RowZLoss) = T(weighted(r.ZLoss, lse*lse))
-	*r.saved(kernel.RowLSE), *r.saved(kernel.RowShift), *r.saved(kernel.RowSum) = T(lse), shift, T(sum)
-	*r.saved(kernel.RowMiss), *r.saved(kernel.RowMass) = T(miss), T(s.mass)
+	r.saveRow(r.row, shift, r.h, z, own, s)
 }
 
 // sumOthers sums the exponentials of every class but the label.
 func (r *lossRow[T]) sumOthers(m []T) float64 {
 	g := r.g
-	p := pass[T]{kernel: &g.ExpSum, x: r.t, a: m, k: r.Gain() * math.Log2E, next: g.upcoming(r.Logits)}
+	p := pass[T]{kernel: &g.ExpSum, x: r.t, a: m, k: r.gain * math.Log2E, next: g.upcoming(r.Logits)}
 	if r.dx.Present() && r.plain() {
 		if r.exps = g.keeping(r.t, r.dx); r.exps.Present() {
 			p.kernel, p.out = &g.ExpStore, r.exps
@@ -168,7 +159,7 @@ func (r *lossRow[T]) sumOthers(m []T) float64 {
 // gatherOnline finds the shift and sumOthers together.
 func (r *lossRow[T]) gatherOnline() (m []T, others float64) {
 	g := r.g
-	s := running{scale: r.Gain(), shift: lowest(r.Gain())}
+	s := running{scale: r.gain, shift: lowest(r.gain)}
 	g.gatherOnline(&s, r.t, 0, r.label, g.soon(r.Logits))
 	g.gatherOnline(&s, r.t, r.label+1, g.length, g.soon(r.Logits))
 	if r.label >= 0 {
@@ -181,13 +172,9 @@ func (r *lossRow[T]) gatherOnline() (m []T, others float64) {
 }
 
 func (r *lossRow[T]) backward(upstream float64) {
-	g, gain := r.g, r.Gain()
+	g, gain := r.g, r.gain
 	m, sum := g.constant(&g.a, float64(*r.saved(kernel.RowShift))), float64(*r.saved(kernel.RowSum))
-	outer := upstream * r.Scale
-	perLoss := outer * float64(*r.total(kernel.LossNorm))
-	// What multiplies p, apart from the label's weight.
-	perP := perLoss*float64(*r.saved(kernel.RowMass)) +
-		outer*float64(*r.total(kernel.ZLossNorm))*weighted(2*r.ZLoss, float64(*r.saved(kernel.RowLSE)))
+	perLoss, perP := r.factors(r.row, upstream)
 
 	var atLabel float64
 	if r.label >= 0 {

@@ -52,8 +52,7 @@ func (g *group[T]) divergenceGrad(c kernel.Divergence, p, q distribution[T], gap
 			factor *= c.Upstream.Float((g.first + i) % c.Upstream.Len)
 		}
 		if g.a[i], g.b[i] = T(factor/q.sums[i]), T(-factor/p.sums[i]); c.OfTeacher {
-			g.a[i] = T(c.Scale * factor / p.sums[i])
-			g.b[i], g.c[i] = -g.a[i], T(gaps[i])
+			g.b[i], g.c[i] = T(c.Scale*factor/p.sums[i]), T(-gaps[i])
 		}
 	}
 	if !c.OfTeacher {
@@ -61,8 +60,9 @@ func (g *group[T]) divergenceGrad(c kernel.Divergence, p, q distribution[T], gap
 		return
 	}
 	ones, difference, shifted := g.constant(&g.acc, 1), q.terms, g.spare(6)
-	g.apply(pass[T]{kernel: &g.Affine, x: q.logits, out: difference, a: q.shifts, b: ones, c: g.c[:]})
+	g.apply(pass[T]{kernel: &g.Affine, x: q.logits, out: difference, a: q.shifts, b: g.constant(&g.a, -1), c: g.c[:]})
 	g.apply(pass[T]{kernel: &g.Affine, x: p.logits, out: shifted, a: p.shifts, b: ones, c: g.zeros[:]})
-	g.apply(pass[T]{kernel: &g.Blend, x: shifted, y: difference, out: difference, a: g.a[:], b: g.b[:]})
-	g.emit(pass[T]{kernel: &g.KeptProduct, x: difference, y: p.terms, out: g.of(c.Grad), a: g.zeros[:], k: 1})
+	g.apply(pass[T]{kernel: &g.Blend, x: shifted, y: difference, out: difference, a: ones, b: ones})
+	g.apply(pass[T]{kernel: &g.KeptProduct, x: difference, y: p.terms, out: difference, a: g.zeros[:], k: 1})
+	g.emit(pass[T]{kernel: &g.Affine, x: difference, out: g.of(c.Grad), a: g.zeros[:], b: g.b[:], c: g.zeros[:]})
 }

@@ -5,7 +5,7 @@ import "github.com/fusegrad/fusegrad/internal/cpu/simd"
 // A product of a few rows uses each element of B only a few times, so packing
 // would cost more than it saves. These read B once, in the order in which it lies.
 const (
-	fewRows = 2 * simd.PanelRows
+	fewRows = 3 * simd.PanelRows
 	// streamedElements of B are taken at a time, to stay in the first-level cache for a second group of rows.
 	streamedElements = 4096
 	// streamedWidth is the most columns of a task. They must fit a chunk.

@@ -17,17 +17,62 @@ const (
 	normResult
 )
 
-// normalise returns a row with a mean square of 1, and what it was multiplied by. It prefetches the next row of next.
-func (r rows[T]) normalise(c *kernel.Norm, row int, next kernel.Buffer) (n []T, rate float64) {
-	x, width := r.read(normInput, c.X, row*c.Width, c.Width), float64(c.Width)
+// normRows makes a norm's many short passes. It changes one tile in place, since a copy would cost as much as some of them.
+type normRows[T simd.Float] struct {
+	rows[T]
+	*kernel.Norm
+	ones []T
+}
+
+func (e engine[T]) newNormRows(c *kernel.Norm) *normRows[T] {
+	r := &normRows[T]{rows: e.newRows(), Norm: c}
+	r.tile = simd.Tile[T]{A: r.a[:], B: r.b[:], C: r.c[:], Acc: r.acc[:], Rows: 1, K: 1}
+	r.ones = r.temporary[:min(c.Width, rowBlock)]
+	fill(r.ones, 1)
+	return r
+}
+
+// fetch has the passes that follow prefetch a row of b.
+func (r *normRows[T]) fetch(b *kernel.Buffer, row int) {
+	t := &r.tile
+	t.NextSize = b.Type.Size()
+	t.Next = uintptr(b.Host) + uintptr(row*r.Width*t.NextSize)
+	t.NextToo = t.Next
+}
+
+func (r *normRows[T]) pass(k *simd.Kernel[T], out, x, y, z []T, a, b, c float64) {
+	t := &r.tile
+	t.Out, t.X, t.Y, t.Z, t.Cols = out, x, y, z, len(out)
+	r.a[0], r.b[0], r.c[0] = T(a), T(b), T(c)
+	k.Rows(t)
+}
+
+// mean goes in blocks. If y is nil, it is all ones.
+func (r *normRows[T]) mean(k *simd.Kernel[T], x, y []T, a T) (total float64) {
+	t := &r.tile
+	r.a[0] = a
+	for lo := 0; lo < len(x); lo += rowBlock {
+		if t.X, t.Y, t.Cols, r.acc[0] = x[lo:], r.ones, min(rowBlock, len(x)-lo), 0; y != nil {
+			t.Y = y[lo:]
+		}
+		k.Rows(t)
+		total += float64(r.acc[0])
+	}
+	return total / float64(len(x))
+}
+
+// normalise returns a row with a mean square of 1, and what it was multiplied by.
+func (r *normRows[T]) normalise(row int) (n []T, rate float64) {
+	x := r.read(normInput, r.X, row*r.Width, r.Width)
+	r.fetch(&r.X, row+1)
 	var mean float64
-	if c.Centred { // about the first element, so that a large mean costs no digits
-		mean = float64(x[0]) + r.sum(&r.Sum, x, nil, x[0])/width
+	if r.Centred { // about the first element, so that a large mean costs no digits
+		mean = float64(x[0]) + r.mean(&r.WeightedSum, x, nil, x[0])
 	}
 	rest := mean - float64(T(mean))
-	rate = 1 / math.Sqrt(max(r.sum(&r.SquareSum, x, nil, T(mean))/width-rest*rest, 0)+c.Epsilon)
-	n = r.area(normalised, c.Width)
-	r.line(&r.Affine, fetching(simd.Tile[T]{X: x, Out: n}, next, next, (row+1)*c.Width), mean, rate, -rest*rate)
+	rate = 1 / math.Sqrt(max(r.mean(&r.SquareSum, x, nil, T(mean))-rest*rest, 0)+r.Epsilon)
+	n = r.area(normalised, r.Width)
+	r.pass(&r.Affine, n, x, nil, nil, mean, rate, -rest*rate)
 	return n, rate
 }
 
@@ -37,12 +82,13 @@ func (e engine[T]) norm(c kernel.Norm) {
 		last = &e.MulAdd
 	}
 	parallel.Ranges(c.Rows(), grain/c.Width, func(lo, hi int) {
-		r := e.newRows()
+		r := e.newNormRows(&c)
 		defer r.release()
 		for row := lo; row < hi; row++ {
-			n, _ := r.normalise(&c, row, c.X)
+			n, _ := r.normalise(row)
 			y := r.target(normResult, c.Y, row*c.Width, c.Width)
-			r.line(last, fetching(simd.Tile[T]{X: n, Y: gain, Z: bias, Out: y}, c.Y, c.Y, (row+1)*c.Width), 0, 0, 0)
+			r.fetch(&c.Y, row+1)
+			r.pass(last, y, n, gain, bias, 0, 0, 0)
 			r.write(c.Y, row*c.Width, y)
 		}
 	})
@@ -55,7 +101,7 @@ func (e engine[T]) normGrad(c kernel.NormGrad) error {
 	return Backend{}.WithScratch(2*parts*c.Width*sizeOf[T](), func(scratch kernel.Buffer) error {
 		partials := kernel.Elements[T](scratch)
 		parallel.For(parts, func(part int) {
-			r := e.newRows()
+			r := e.newNormRows(&c.Norm)
 			defer r.release()
 			dGain, dBias := partials[part*c.Width:][:c.Width], partials[(parts+part)*c.Width:][:c.Width]
 			clear(dGain)
@@ -78,23 +124,25 @@ func (e engine[T]) normGrad(c kernel.NormGrad) error {
 }
 
 // With g = dy·gain and n the normalised x, dx = (g − mean g − n·mean(g·n))·rate.
-func (r rows[T]) normGradRow(c *kernel.NormGrad, row int, dGain, dBias []T) {
+func (r *normRows[T]) normGradRow(c *kernel.NormGrad, row int, dGain, dBias []T) {
 	at := row * c.Width
-	n, rate := r.normalise(&c.Norm, row, c.X)
+	n, rate := r.normalise(row)
 	dy := r.read(normUpstream, c.DY, at, c.Width)
-	r.line(&r.MulAdd, fetching(simd.Tile[T]{X: dy, Y: n, Z: dGain, Out: dGain}, c.DY, c.DY, at+c.Width), 0, 0, 0)
+	r.fetch(&c.DY, row+1)
+	r.pass(&r.MulAdd, dGain, dy, n, dGain, 0, 0, 0)
 	if c.DBias.Present() {
-		r.line(&r.Blend, simd.Tile[T]{X: dy, Y: dBias, Out: dBias}, 1, 1, 0)
+		r.pass(&r.Blend, dBias, dy, dBias, nil, 1, 1, 0)
 	}
 	if !c.DX.Present() {
 		return
 	}
-	g, dx, perElement := r.area(normGained, c.Width), r.target(normResult, c.DX, at, c.Width), -rate/float64(c.Width)
-	r.line(&r.Product, fetching(simd.Tile[T]{X: dy, Y: kernel.Elements[T](c.Gain), Out: g}, c.DX, c.DX, at+c.Width), 0, 0, 0)
-	var sum float64
+	g, dx := r.area(normGained, c.Width), r.target(normResult, c.DX, at, c.Width)
+	r.fetch(&c.DX, row+1)
+	r.pass(&r.Product, g, dy, kernel.Elements[T](c.Gain), nil, 0, 0, 0)
+	var mean float64
 	if c.Centred {
-		sum = r.sum(&r.Sum, g, nil, 0)
+		mean = r.mean(&r.Dot, g, nil, 0)
 	}
-	r.line(&r.Combine, simd.Tile[T]{X: g, Y: n, Out: dx}, rate, perElement*r.sum(&r.Dot, g, n, 0), perElement*sum)
+	r.pass(&r.Combine, dx, g, n, nil, rate, -rate*r.mean(&r.Dot, g, n, 0), -rate*mean)
 	r.write(c.DX, at, dx)
 }

@@ -48,27 +48,8 @@ func (r rows[T]) run(k *simd.Kernel[T], t simd.Tile[T]) {
 	k.Rows(&r.tile)
 }
 
-// sum totals a pass over one row, in blocks.
-func (r rows[T]) sum(k *simd.Kernel[T], x, y []T, a T) (total float64) {
-	r.a[0] = a
-	for lo := 0; lo < len(x); lo += rowBlock {
-		r.acc[0] = 0
-		r.run(k, simd.Tile[T]{X: x[lo:], Y: y[min(lo, len(y)):], A: r.a[:], Acc: r.acc[:], Rows: 1, Cols: min(rowBlock, len(x)-lo)})
-		total += float64(r.acc[0])
-	}
-	return total
-}
-
-// line makes a pass over one row.
-func (r rows[T]) line(k *simd.Kernel[T], t simd.Tile[T], a, b, c float64) {
-	r.a[0], r.b[0], r.c[0] = T(a), T(b), T(c)
-	t.A, t.B, t.C, t.K, t.Rows, t.Cols = r.a[:], r.b[:], r.c[:], 1, 1, len(t.Out)
-	r.run(k, t)
-}
-
-// fetching has t prefetch the elements of two buffers from at on.
-func fetching[T simd.Float](t simd.Tile[T], first, second kernel.Buffer, at int) simd.Tile[T] {
-	t.NextSize = first.Type.Size()
-	t.Next, t.NextToo = uintptr(first.Host)+uintptr(at*t.NextSize), uintptr(second.Host)+uintptr(at*t.NextSize)
-	return t
+func (r rows[T]) dot(x, y []T) T {
+	r.acc[0] = 0
+	r.run(&r.Dot, simd.Tile[T]{X: x, Y: y, Acc: r.acc[:], Rows: 1, Cols: len(x)})
+	return r.acc[0]
 }

@@ -17,6 +17,7 @@ type scratch[T simd.Float] struct {
 	zeros        [chunk]T    // never written
 	totals       [maxLines]float64
 	keptTotals   [3][maxLines]float64
+	labels       [maxLines]int32
 	partials     []T
 	areas        [12][]T
 	chunks       [3][chunk]T // staged operands

@@ -12,7 +12,9 @@ type lossArgs struct {
 	logits, probabilities                                   uint64
 	probabilityType                                         int64
 	labels                                                  indices
-	weights, lse, upstream, state, dx                       uint64
+	weights, lse, upstream, state, partials                 uint64
+	parts                                                   int64
+	dx                                                      uint64
 	fault                                                   faultArgs
 }
 
@@ -39,7 +41,24 @@ func (a *lossArgs) sweepRows(d *Device, pass string, rows kernel.Lines, stored k
 		name = "general"
 	}
 	k := sweepKernel{source: "crossentropy", name: name + pass, stored: stored, inputs: 1, gathers: gathers, shifts: gathers, emits: a.dx != 0}
+	k.brief, k.tiny = name == "plain", name == "plain"
 	return sweep(d, k, rows, a, &a.sweep)
+}
+
+// sumRows launches a kernel that is built on the function of that name.
+func (a *lossArgs) sumRows(d *Device, name string, stored kernel.Type) error {
+	const rowsPerPart, partialBytes = 4 * maxThreads, 3 * 8
+	k, parts := kernelOf("crossentropy", name, stored), min(int(a.rows)/rowsPerPart, 2*d.multiprocessors)
+	if a.parts = int64(parts); parts > 1 {
+		partials, err := d.workspace(parts * partialBytes)
+		if a.partials = partials.Device; err == nil {
+			err = launch(d, k, grid{blocks: parts, threads: maxThreads}, *a)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return launch(d, k, oneBlock, *a)
 }
 
 func (d *Device) crossEntropy(op string, c kernel.CrossEntropy) error {
@@ -55,7 +74,7 @@ func (d *Device) crossEntropy(op string, c kernel.CrossEntropy) error {
 	}
 	if c.Does(kernel.LossBegin) {
 		a.fault = d.faults.expectIndex(op, "label", c.Classes)
-		if err := launch(d, kernelOf("crossentropy", "lossNorms", c.Logits.Type), oneBlock, a); err != nil {
+		if err := a.sumRows(d, "lossNorms", c.Logits.Type); err != nil {
 			return err
 		}
 	}
@@ -67,7 +86,7 @@ func (d *Device) crossEntropy(op string, c kernel.CrossEntropy) error {
 	if !c.Does(kernel.LossEnd) {
 		return nil
 	}
-	return launch(d, kernelOf("crossentropy", "lossTotals", c.Logits.Type), oneBlock, a)
+	return a.sumRows(d, "lossTotals", c.Logits.Type)
 }
 
 func (d *Device) crossEntropyGrad(c kernel.CrossEntropyGrad) error {

@@ -15,7 +15,8 @@ import (
 type cublas struct {
 	handle                                    uintptr
 	create, destroy, setStream, setMath, gemm dynlib.Func
-	alpha, beta                               uint64 // in the compute type's bits
+	alpha, beta                               uint64    // in the compute type's bits
+	lt                                        *cublasLt // or nil
 }
 
 // Constants of cublas_api.h and library_types.h.
@@ -67,7 +68,7 @@ func tryCUBLAS(stream uintptr, path string) (*cublas, error) {
 	b := &cublas{
 		create: dynlib.Func{Name: "cublasCreate_v2"}, destroy: dynlib.Func{Name: "cublasDestroy_v2"},
 		setStream: dynlib.Func{Name: "cublasSetStream_v2"}, setMath: dynlib.Func{Name: "cublasSetMathMode"},
-		gemm: dynlib.Func{Name: "cublasGemmStridedBatchedEx"},
+		gemm: dynlib.Func{Name: "cublasGemmStridedBatchedEx"}, lt: bindCUBLASLt(lib),
 	}
 	if err := lib.Bind(&b.create, &b.destroy, &b.setStream, &b.setMath, &b.gemm); err != nil {
 		return nil, err
@@ -100,16 +101,19 @@ func (d *Device) multiply(c kernel.MatMul) (err error) {
 		b.alpha, compute = math.Float64bits(1), blasCompute64
 	}
 	lda, ldb, ldc := c.Strides()
-	if c.Accumulate || c.Bias.Present() {
-		b.beta = b.alpha
-	}
 	if c.Bias.Present() {
+		if done, err := d.multiplyWithBias(c); done || err != nil {
+			return err
+		}
 		err := d.stridedCopy(kernel.StridedCopy{
 			Shape: []int{c.Batch * c.M, c.N}, SrcStrides: []int{0, 1}, DstStrides: []int{ldc, 1}, Src: c.Bias, Dst: c.C,
 		})
 		if err != nil {
 			return err
 		}
+	}
+	if c.Accumulate || c.Bias.Present() {
+		b.beta = b.alpha
 	}
 	// cuBLAS is column-major, so it is asked for Cᵀ = Bᵀ·Aᵀ.
 	return blasCall(&b.gemm, b.handle, uintptr(flag(c.TransB)), uintptr(flag(c.TransA)), uintptr(c.N), uintptr(c.M), uintptr(c.K),

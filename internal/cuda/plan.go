@@ -148,7 +148,7 @@ func planShortRows(lines kernel.Lines, k sweepKernel) sweepPlan {
 // tinyLayout names the variant of TinyRows that suits, if one does, and gives its team.
 func tinyLayout(lines kernel.Lines, k sweepKernel) (name string, team int) {
 	switch vectors, whole := lines.Length/k.width(), lines.Length%k.width() == 0; {
-	case !k.tiny || lines.Inner > 1 || lines.Force != kernel.Auto:
+	case !k.tiny || lines.Inner > 1 || lines.Pitch > lines.Length || lines.Force != kernel.Auto:
 		return "", 0
 	case whole && vectors == 1:
 		return "OneVector", 1
@@ -156,10 +156,10 @@ func tinyLayout(lines kernel.Lines, k sweepKernel) (name string, team int) {
 		return "TwoVectors", ceilPow2(kernel.CeilDiv(vectors, 2))
 	case whole || lines.Length > 8*warp:
 		return "", 0
-	case lines.Length <= 2:
-		return "TwoElements", 1
-	case lines.Length <= 4:
-		return "FourElements", 1
+	case lines.Length <= 8 && lines.Length != 3:
+		return "TwoElements", ceilPow2(kernel.CeilDiv(lines.Length, 2))
+	case lines.Length <= 2*warp:
+		return "FourElements", ceilPow2(kernel.CeilDiv(lines.Length, 4))
 	default:
 		return "EightElements", ceilPow2(kernel.CeilDiv(lines.Length, 8))
 	}

@@ -47,7 +47,7 @@ type tiling struct {
 }
 
 var (
-	plainTiling = tiling{"segments", 64, 64, 4, grid{threads: 256}}
+	plainTiling = tiling{"segments", 64, 128, 3, grid{threads: 128}}
 	sm80Tiling  = tiling{"sm80", 128, 128, 2, grid{threads: 256, shared: 4 * 128 * 72 * 2, mayShare: true}}
 	sm90Tiling  = tiling{"sm90", 128, 256, 1, grid{threads: 288, shared: 28*boxSide*boxSide*2 + 1024, mayShare: true}}
 )
@@ -118,12 +118,9 @@ func (d *Device) multiplySegments(op string, p segmentProduct) error {
 		down = (int(a.parts) + p.Weights) * kernel.CeilDiv(p.k, t.rows)
 	}
 	t.blocks = down * kernel.CeilDiv(p.n, t.columns)
-	switch name := kernelOf(t.source, formKernels[p.form], p.c.Type); t.source {
-	case plainTiling.source:
-		err = launch(d, kernelOf(t.source, "multiply", p.c.Type), t.grid, a)
-	case sm80Tiling.source:
+	if name := kernelOf(t.source, formKernels[p.form], p.c.Type); t.source != sm90Tiling.source {
 		err = launch(d, name, t.grid, a)
-	default:
+	} else {
 		t.blocks = min(t.blocks, d.multiprocessors)
 		h, mapErr := newHopperArgs(p, a)
 		if err = mapErr; err == nil {

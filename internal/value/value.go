@@ -116,12 +116,28 @@ func (s Spec) layout(v gorgonia.Value) (storage kernel.Buffer, packing *kernel.S
 		if t.IsMasked() {
 			return storage, nil, errors.New("is a masked tensor, which is not supported")
 		}
-		packing, reach = strided(t.Shape(), t.Strides())
+		if !isRowMajor(t.Shape(), t.Strides()) {
+			packing, reach = strided(t.Shape(), t.Strides())
+		}
 	}
 	if reach > storage.Len {
 		return storage, nil, fmt.Errorf("spans %d elements of a storage of %d", reach, storage.Len)
 	}
 	return storage.Slice(0, reach), packing, nil
+}
+
+// isRowMajor spares the usual tensor the allocations of strided.
+func isRowMajor(shape, strides []int) bool {
+	if len(shape) != len(strides) {
+		return false
+	}
+	for axis, want := len(shape)-1, 1; axis >= 0; axis-- {
+		if strides[axis] != want {
+			return false
+		}
+		want *= shape[axis]
+	}
+	return true
 }
 
 // strided returns the copy that packs a layout, or nil if it is packed, and the

@@ -92,6 +92,25 @@ func ExampleMesh_AllReduce() {
 	// Output: 10.000
 }
 
+// Each rank uses the same weight on its own columns, so its gradient is summed over the ranks.
+func ExampleMesh_Fork() {
+	onMesh(func(m *dist.Mesh, g *gorgonia.ExprGraph) (*dist.Node, error) {
+		p, columns := shard(m, g, 1, 2, 3, 4)
+		weight := gorgonia.NewScalar(g, tensor.Float32, gorgonia.WithValue(float32(1)))
+		grads, err := gorgonia.Grad(must(p.Mean(must(gorgonia.Mul(must(m.Fork(weight)), columns)))), weight)
+		return must(grads, err)[0], nil
+	})
+	// Output: 2.500
+}
+
+func ExamplePartition_AllGather() {
+	onMesh(func(m *dist.Mesh, g *gorgonia.ExprGraph) (*dist.Node, error) {
+		p, columns := shard(m, g, 1, 2, 3, 4)
+		return p.AllGather(columns, "model")
+	})
+	// Output: [1.000 2.000 3.000 4.000]
+}
+
 func ExamplePartition_ReduceScatter() {
 	onMesh(func(m *dist.Mesh, g *gorgonia.ExprGraph) (*dist.Node, error) {
 		p := must(m.Partition(tensor.Shape{4}, dist.Spec{"model"}))

@@ -10,7 +10,7 @@ import (
 	"github.com/fusegrad/fusegrad/ops"
 )
 
-func attention(r *rewriter, n *Node) (*Node, error) {
+func attention(r *rewriter, n *node) (*node, error) {
 	mix, ok := asProduct(n)
 	if !ok || mix.bias != nil {
 		return nil, nil
@@ -45,7 +45,7 @@ func attention(r *rewriter, n *Node) (*Node, error) {
 	if s.of.Dims() == 4 {
 		heads = s.of.Shape()[:2]
 	}
-	inHeads := func(x *Node, length int) (*Node, error) {
+	inHeads := func(x *node, length int) (*node, error) {
 		return reshaped(r.get(x), slices.Concat(heads, []int{length, dots.K}))
 	}
 	q, qErr := inHeads(dots.a, dots.M)

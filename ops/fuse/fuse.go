@@ -16,8 +16,7 @@ import (
 	"gorgonia.org/gorgonia"
 )
 
-// Node is a node of a Gorgonia graph.
-type Node = gorgonia.Node
+type node = gorgonia.Node
 
 // Rule names one kind of replacement.
 type Rule string
@@ -43,7 +42,7 @@ const (
 // or an error that says why a near miss is left. It takes its operands through r.get.
 type rule struct {
 	name  Rule
-	apply func(r *rewriter, n *Node) (*Node, error)
+	apply func(r *rewriter, n *node) (*node, error)
 }
 
 // rules are tried in order on each node, from the outputs down, so the largest pattern wins.

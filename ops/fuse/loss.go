@@ -13,17 +13,17 @@ import (
 // loss is factor times the cross-entropy of some logits, summed over the rows or not.
 type loss struct {
 	along
-	targets   *Node
+	targets   *node
 	factor    float64
 	reduction ops.Reduction
-	logs      []*Node // the log-probabilities, and what is made of them on the way to the product
+	logs      []*node // the log-probabilities, and what is made of them on the way to the product
 }
 
 // asLoss takes in the signs and the user's denominator, so that the loss's upstream gradient can be a constant.
 // A near miss is an error only at its innermost sum, so that it is reported once.
-func asLoss(n *Node) (l loss, ok bool, err error) {
+func asLoss(n *node) (l loss, ok bool, err error) {
 	s, sums := unscaled(n, keepsOrder), 0
-	var last *Node
+	var last *node
 	for l.factor = -s.factor; is(s.of, "sumOp") && sums < 4; sums, l.factor = sums+1, l.factor*s.factor {
 		last, s = s.of, unscaled(operand(s.of, 0), keepsOrder)
 	}
@@ -49,7 +49,7 @@ func asLoss(n *Node) (l loss, ok bool, err error) {
 }
 
 // settle finds the reduction of a loss n, whose innermost sum is last.
-func (l *loss) settle(n, last *Node, sums int) error {
+func (l *loss) settle(n, last *node, sums int) error {
 	summed, axis := reduction(last, "sumOp")
 	switch {
 	case !l.isLast():
@@ -71,14 +71,14 @@ func (l loss) options(more ...ops.LossOption) []ops.LossOption {
 	})
 }
 
-func crossEntropy(r *rewriter, n *Node) (*Node, error) {
+func crossEntropy(r *rewriter, n *node) (*node, error) {
 	l, ok, err := asLoss(n)
 	if !ok {
 		return nil, err
 	}
 	logits, opts := r.get(l.x), l.options()
 	// The op checks for itself that no other node needs the memory, but it cannot know of the user.
-	if !logits.IsVar() && r.sharedInput("", l.along, []*Node{l.x}) == nil {
+	if !logits.IsVar() && r.sharedInput("", l.along, []*node{l.x}) == nil {
 		opts = append(opts, ops.WithInPlaceBackward())
 	}
 	targets, err := reshaped(r.get(l.targets), l.x.Shape())
@@ -88,7 +88,7 @@ func crossEntropy(r *rewriter, n *Node) (*Node, error) {
 	return ops.CrossEntropy(logits, targets, opts...)
 }
 
-func linearCrossEntropy(r *rewriter, n *Node) (*Node, error) {
+func linearCrossEntropy(r *rewriter, n *node) (*node, error) {
 	l, ok, _ := asLoss(n)
 	if !ok {
 		return nil, nil

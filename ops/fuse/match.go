@@ -12,14 +12,14 @@ import (
 
 // The pieces that patterns are made of. Each takes a nil node for one that does not match.
 
-func operand(n *Node, i int) *Node { return native.Children(n)[i] }
+func operand(n *node, i int) *node { return native.Children(n)[i] }
 
-func is(n *Node, kind string) bool { return n != nil && native.Kind(n) == kind }
+func is(n *node, kind string) bool { return n != nil && native.Kind(n) == kind }
 
-func isUnary(n *Node, name string) bool { return is(n, "elemUnaryOp") && n.Op().String() == name }
+func isUnary(n *node, name string) bool { return is(n, "elemUnaryOp") && n.Op().String() == name }
 
 // unary returns the operand of a function such as exp, ln or neg.
-func unary(n *Node, name string) *Node {
+func unary(n *node, name string) *node {
 	if !isUnary(n, name) {
 		return nil
 	}
@@ -27,7 +27,7 @@ func unary(n *Node, name string) *Node {
 }
 
 // binary returns the operands of +, -, ⊙ or ÷.
-func binary(n *Node, symbol string) (a, b *Node) {
+func binary(n *node, symbol string) (a, b *node) {
 	if !is(n, "elemBinOp") || !strings.HasPrefix(n.Op().String(), symbol+" ") {
 		return nil, nil
 	}
@@ -35,30 +35,30 @@ func binary(n *Node, symbol string) (a, b *Node) {
 }
 
 // eitherWay lists the operands of + or ⊙ in both orders.
-func eitherWay(n *Node, symbol string) [][2]*Node {
+func eitherWay(n *node, symbol string) [][2]*node {
 	if a, b := binary(n, symbol); a != nil {
-		return [][2]*Node{{a, b}, {b, a}}
+		return [][2]*node{{a, b}, {b, a}}
 	}
 	return nil
 }
 
-func isAlias(n *Node) bool {
+func isAlias(n *node) bool {
 	return is(n, "reshapeOp") || is(n, "concatOp") && len(native.Children(n)) == 1
 }
 
-func sameShape(a, b *Node) bool { return slices.Equal(a.Shape(), b.Shape()) }
+func sameShape(a, b *node) bool { return slices.Equal(a.Shape(), b.Shape()) }
 
-func size(n *Node) int { return kernel.Product(n.Shape()) }
+func size(n *node) int { return kernel.Product(n.Shape()) }
 
-func isFloat(n *Node) bool {
+func isFloat(n *node) bool {
 	t := value.TypeOf(n.Dtype())
 	return t.IsFloat() && !t.IsHalf()
 }
 
 // constant evaluates a scalar that no run can change.
-func constant(n *Node) (float64, bool) { return constantWithin(n, 8) }
+func constant(n *node) (float64, bool) { return constantWithin(n, 8) }
 
-func constantWithin(n *Node, depth int) (v float64, ok bool) {
+func constantWithin(n *node, depth int) (v float64, ok bool) {
 	switch {
 	case n == nil || depth == 0 || !n.IsScalar() || !isFloat(n):
 		return 0, false
@@ -86,17 +86,17 @@ func constantWithin(n *Node, depth int) (v float64, ok bool) {
 
 // scaled is a node seen as a constant times another.
 type scaled struct {
-	of     *Node
+	of     *node
 	factor float64
-	path   []*Node // from the node down to of, both included
+	path   []*node // from the node down to of, both included
 }
 
 // longestPath keeps matching linear in a graph that is one long chain.
 const longestPath = 16
 
 // unscaled looks through negation and constant factors, and through the reshapes that keeps accepts.
-func unscaled(n *Node, keeps func(from, to *Node) bool) scaled {
-	s := scaled{n, 1, []*Node{n}}
+func unscaled(n *node, keeps func(from, to *node) bool) scaled {
+	s := scaled{n, 1, []*node{n}}
 	for len(s.path) < longestPath {
 		next, factor := unary(s.of, "neg"), -1.0
 		if is(s.of, "reshapeOp") && keeps(operand(s.of, 0), s.of) {
@@ -120,14 +120,14 @@ func unscaled(n *Node, keeps func(from, to *Node) bool) scaled {
 	return s
 }
 
-func keepsOrder(_, _ *Node) bool { return true }
+func keepsOrder(_, _ *node) bool { return true }
 
-func keepsRows(from, to *Node) bool {
+func keepsRows(from, to *node) bool {
 	return from.Dims() > 0 && to.Dims() > 0 && from.Shape()[from.Dims()-1] == to.Shape()[to.Dims()-1]
 }
 
 // bare looks through reshapes, and the factors of 1 that make them safe.
-func bare(n *Node) *Node {
+func bare(n *node) *node {
 	if s := unscaled(n, keepsOrder); s.factor == 1 {
 		return s.of
 	}
@@ -135,7 +135,7 @@ func bare(n *Node) *Node {
 }
 
 // reduction returns the operand of a sumOp or a maxOp, and the one axis that it reduces.
-func reduction(n *Node, kind string) (x *Node, axis int) {
+func reduction(n *node, kind string) (x *node, axis int) {
 	if !is(n, kind) {
 		return nil, 0
 	}
@@ -151,7 +151,7 @@ func reduction(n *Node, kind string) (x *Node, axis int) {
 }
 
 // unbroadcast returns what n repeats: a node of n's rank, with size 1 where it is repeated.
-func unbroadcast(n *Node) *Node {
+func unbroadcast(n *node) *node {
 	for is(n, "repeatOp") && operand(n, 0).Dims() == n.Dims() && operand(n, 0).Shape()[native.Int(n, "along")] == 1 {
 		n = operand(n, 0)
 	}
@@ -159,7 +159,7 @@ func unbroadcast(n *Node) *Node {
 }
 
 // perLine returns what n gives each line of x along an axis, if it is one number for each line.
-func perLine(n, x *Node, axis int) *Node {
+func perLine(n, x *node, axis int) *node {
 	source, want := unbroadcast(n), x.Shape()
 	if want[axis] = 1; slices.Equal(source.Shape(), want) || source.IsScalar() && kernel.Product(want) == 1 {
 		return bare(source)

@@ -13,18 +13,18 @@ import (
 // matMul is a product, with any transposes of its factors and any bias taken in.
 type matMul struct {
 	kernel.MatMul
-	a, b, bias *Node
-	path       []*Node // the node, and the product itself if a bias is added to that
+	a, b, bias *node
+	path       []*node // the node, and the product itself if a bias is added to that
 }
 
-func asProduct(n *Node) (m matMul, ok bool) {
+func asProduct(n *node) (m matMul, ok bool) {
 	for _, pair := range eitherWay(n, "+") {
 		bias := unbroadcast(pair[1])
 		if !is(pair[0], "linAlgBinOp") || n.Dims() != 2 || !sameShape(pair[0], pair[1]) || !slices.Equal(bias.Shape(), []int{1, n.Shape()[1]}) {
 			continue
 		}
 		if m, ok = asProduct(pair[0]); ok && m.N == size(bias) {
-			if m.bias, m.path = bias, []*Node{n, pair[0]}; value.SameLayout(bare(bias).Shape(), bias.Shape()) {
+			if m.bias, m.path = bias, []*node{n, pair[0]}; value.SameLayout(bare(bias).Shape(), bias.Shape()) {
 				m.bias = bare(bias)
 			}
 			return m, true
@@ -33,7 +33,7 @@ func asProduct(n *Node) (m matMul, ok bool) {
 	if m.MatMul, ok = native.Product(n); !ok || !isFloat(n) {
 		return m, false
 	}
-	m.a, m.b, m.path = operand(n, 0), operand(n, 1), []*Node{n}
+	m.a, m.b, m.path = operand(n, 0), operand(n, 1), []*node{n}
 	if isTransposed(m.a, m.M*m.K) {
 		m.a, m.TransA = operand(m.a, 0), !m.TransA
 	}
@@ -44,7 +44,7 @@ func asProduct(n *Node) (m matMul, ok bool) {
 }
 
 // isTransposed reports whether n exchanges just the last two axes, those of matrices of some size.
-func isTransposed(n *Node, size int) bool {
+func isTransposed(n *node, size int) bool {
 	if !is(n, "transposeOp") {
 		return false
 	}
@@ -53,12 +53,12 @@ func isTransposed(n *Node, size int) bool {
 	return slices.IsSorted(pattern) && kernel.Product(n.Shape()[last-1:]) == size
 }
 
-func product(r *rewriter, n *Node) (*Node, error) {
+func product(r *rewriter, n *node) (*node, error) {
 	m, ok := asProduct(n)
 	if !ok || r.shared("", m.path[1:]...) != nil {
 		return nil, nil
 	}
-	inputs := []*Node{r.get(m.a), r.get(m.b)}
+	inputs := []*node{r.get(m.a), r.get(m.b)}
 	if m.bias != nil {
 		inputs = append(inputs, r.get(m.bias))
 	}

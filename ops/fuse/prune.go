@@ -35,7 +35,7 @@ func retiredOf(g *gorgonia.ExprGraph) map[int64]bool {
 	return retired.of[key]
 }
 
-func retire(g *gorgonia.ExprGraph, dead gorgonia.Nodes, live map[*Node]bool) {
+func retire(g *gorgonia.ExprGraph, dead gorgonia.Nodes, live map[*node]bool) {
 	ids := retiredOf(g)
 	for _, n := range dead {
 		ids[n.ID()] = true
@@ -46,8 +46,8 @@ func retire(g *gorgonia.ExprGraph, dead gorgonia.Nodes, live map[*Node]bool) {
 }
 
 // ancestors are the nodes, and all that they depend on.
-func ancestors(nodes gorgonia.Nodes) map[*Node]bool {
-	found := map[*Node]bool{}
+func ancestors(nodes gorgonia.Nodes) map[*node]bool {
+	found := map[*node]bool{}
 	for stack := slices.Clone(nodes); len(stack) > 0; {
 		n := stack[len(stack)-1]
 		if stack = stack[:len(stack)-1]; !found[n] {
@@ -57,16 +57,16 @@ func ancestors(nodes gorgonia.Nodes) map[*Node]bool {
 	return found
 }
 
-func inOrder(set map[*Node]bool) gorgonia.Nodes {
-	return slices.SortedFunc(maps.Keys(set), func(a, b *Node) int { return cmp.Compare(a.ID(), b.ID()) })
+func inOrder(set map[*node]bool) gorgonia.Nodes {
+	return slices.SortedFunc(maps.Keys(set), func(a, b *node) int { return cmp.Compare(a.ID(), b.ID()) })
 }
 
 // needed is what still has to run.
-func needed(g *gorgonia.ExprGraph) map[*Node]bool {
+func needed(g *gorgonia.ExprGraph) map[*node]bool {
 	var roots, markers gorgonia.Nodes
 	for _, n := range g.AllNodes() {
 		switch gone := retiredOf(n.Graph())[n.ID()]; {
-		case slices.ContainsFunc(n.DerivOf(), (*Node).IsVar):
+		case slices.ContainsFunc(n.DerivOf(), (*node).IsVar):
 			roots = append(roots, n)
 		case adapter.IsMarker(n):
 			markers = append(markers, n)
@@ -84,7 +84,7 @@ func needed(g *gorgonia.ExprGraph) map[*Node]bool {
 }
 
 // isUnwanted reports whether n is a gradient that Gorgonia made, though it leads to none that was asked for.
-func isUnwanted(n *Node) bool { return native.IsGradient(n) && len(n.DerivOf()) == 0 }
+func isUnwanted(n *node) bool { return native.IsGradient(n) && len(n.DerivOf()) == 0 }
 
 // Prune returns the part of g that is still needed, for any machine to be built on: no replaced
 // node, unless a node that was not rewritten reads it. Call it after gorgonia.Grad.

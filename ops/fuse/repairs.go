@@ -15,14 +15,14 @@ import (
 
 // The rules for native ops that are silently wrong.
 
-func reshape(r *rewriter, n *Node) (*Node, error) {
+func reshape(r *rewriter, n *node) (*node, error) {
 	if !isAlias(n) {
 		return nil, nil
 	}
 	return ops.Reshape(r.get(operand(n, 0)), n.Shape())
 }
 
-func inverseSqrt(r *rewriter, n *Node) (*Node, error) {
+func inverseSqrt(r *rewriter, n *node) (*node, error) {
 	if !isUnary(n, "invSqrt") {
 		return nil, nil
 	}
@@ -34,7 +34,7 @@ func inverseSqrt(r *rewriter, n *Node) (*Node, error) {
 }
 
 // dropout behaves as the native op is meant to: it draws anew on each run, and does nothing after gorgonia.EvalMode.
-func dropout(r *rewriter, n *Node) (*Node, error) {
+func dropout(r *rewriter, n *node) (*node, error) {
 	if !is(n, "dropoutOp") {
 		return nil, nil
 	}

@@ -23,15 +23,15 @@ const (
 // Entry is one line of a report.
 type Entry struct {
 	Outcome Outcome
-	Rule    Rule  // if one is concerned
-	Node    *Node // of the graph as it was: the last of its pattern
+	Rule    Rule           // if one is concerned
+	Node    *gorgonia.Node // of the graph as it was: the last of its pattern
 	Reason  string
 }
 
 // Report tells what a rewrite did. Print it.
 type Report []Entry
 
-func (r *Report) note(o Outcome, rule Rule, n *Node, reason string) {
+func (r *Report) note(o Outcome, rule Rule, n *node, reason string) {
 	*r = append(*r, Entry{o, rule, n, reason})
 }
 
@@ -45,7 +45,7 @@ func (r Report) Count(rule Rule) (n int) {
 	return n
 }
 
-func label(n *Node) string { return fmt.Sprint(n.Name(), " ", []int(n.Shape())) }
+func label(n *node) string { return fmt.Sprint(n.Name(), " ", []int(n.Shape())) }
 
 // String gives one line to the entries that differ only in their nodes, and names the first.
 func (r Report) String() string {
@@ -77,7 +77,7 @@ func (r Report) String() string {
 }
 
 // faultOf tells what is wrong with a native op, if anything.
-func faultOf(n *Node) string {
+func faultOf(n *node) string {
 	alongThirdOfFour := func(axes ...int) bool { return operand(n, 0).Dims() == 4 && slices.Contains(axes, 2) && len(axes) < 4 }
 	switch kind := native.Kind(n); {
 	case isAlias(n):
@@ -97,7 +97,7 @@ func faultOf(n *Node) string {
 	}
 }
 
-func (r *rewriter) warn(live map[*Node]bool, dead gorgonia.Nodes) {
+func (r *rewriter) warn(live map[*node]bool, dead gorgonia.Nodes) {
 	for _, n := range inOrder(live) {
 		if fault := faultOf(n); fault != "" {
 			r.report.note(Warning, "", n, "this native op is left, and "+fault)
@@ -105,7 +105,7 @@ func (r *rewriter) warn(live map[*Node]bool, dead gorgonia.Nodes) {
 	}
 	still := needed(r.graph)
 	for _, n := range dead {
-		outsider := slices.IndexFunc(native.Readers(n), func(reader *Node) bool { _, old := r.uses[reader]; return still[reader] && !old })
+		outsider := slices.IndexFunc(native.Readers(n), func(reader *node) bool { _, old := r.uses[reader]; return still[reader] && !old })
 		switch {
 		case still[n] && outsider >= 0 && !native.IsConstant(n):
 			r.report.note(Warning, "", native.Readers(n)[outsider], "it was not rewritten, so the native nodes that it reads still run; give Rewrite its result too")

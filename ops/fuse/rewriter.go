@@ -19,10 +19,10 @@ type rewriter struct {
 	outputs, reads gorgonia.Nodes
 	known          int // how many nodes the graph had before
 	// uses counts, for each node that the outputs and reads need, those that read its elements.
-	uses     map[*Node]int
-	frozen   map[*Node]bool
-	paired   map[*Node]bool // the maxima that some Σ exp(x − max) goes with
-	replaced map[*Node]*Node
+	uses     map[*node]int
+	frozen   map[*node]bool
+	paired   map[*node]bool // the maxima that some Σ exp(x − max) goes with
+	replaced map[*node]*node
 	report   Report
 }
 
@@ -30,7 +30,7 @@ func newRewriter(outputs gorgonia.Nodes, rules []rule) *rewriter {
 	g := outputs[0].Graph()
 	r := &rewriter{
 		graph: g, rules: rules, outputs: outputs, known: len(g.AllNodes()),
-		uses: map[*Node]int{}, paired: map[*Node]bool{}, replaced: map[*Node]*Node{},
+		uses: map[*node]int{}, paired: map[*node]bool{}, replaced: map[*node]*node{},
 	}
 	gone := retiredOf(g)
 	for _, n := range g.AllNodes() {
@@ -63,7 +63,7 @@ func newRewriter(outputs gorgonia.Nodes, rules []rule) *rewriter {
 }
 
 // hasState reports whether a second node with n's op might disturb the first.
-func hasState(n *Node) bool {
+func hasState(n *node) bool {
 	if _, ours := adapter.Inputs(n, native.Children(n)); ours || len(native.Children(n)) == 0 {
 		return false
 	}
@@ -72,14 +72,14 @@ func hasState(n *Node) bool {
 }
 
 // get returns the node that stands for n from now on.
-func (r *rewriter) get(n *Node) *Node {
+func (r *rewriter) get(n *node) *node {
 	if r.replaced[n] == nil {
 		r.replaced[n] = r.replace(n)
 	}
 	return r.replaced[n]
 }
 
-func (r *rewriter) replace(n *Node) *Node {
+func (r *rewriter) replace(n *node) *node {
 	if n.Op() == nil || r.frozen[n] {
 		return n
 	}
@@ -102,7 +102,7 @@ func (r *rewriter) replace(n *Node) *Node {
 	return rebuilt
 }
 
-func reshaped(n *Node, to tensor.Shape) (*Node, error) {
+func reshaped(n *node, to tensor.Shape) (*node, error) {
 	if slices.Equal(n.Shape(), to) {
 		return n, nil
 	}
@@ -110,7 +110,7 @@ func reshaped(n *Node, to tensor.Shape) (*Node, error) {
 }
 
 // rebuild applies n's op to what stands for its operands.
-func (r *rewriter) rebuild(n *Node) (*Node, error) {
+func (r *rewriter) rebuild(n *node) (*node, error) {
 	old := native.Children(n)
 	inputs, ours := adapter.Inputs(n, old)
 	if ours {
@@ -145,7 +145,7 @@ func (r *rewriter) rebuild(n *Node) (*Node, error) {
 }
 
 // shared is the error of a pattern that would not compute one of these nodes, which something else reads.
-func (r *rewriter) shared(what string, nodes ...*Node) error {
+func (r *rewriter) shared(what string, nodes ...*node) error {
 	for _, n := range nodes {
 		if r.uses[n] > 1 {
 			return fmt.Errorf("something else reads %s (%s)", what, label(n))
@@ -155,7 +155,7 @@ func (r *rewriter) shared(what string, nodes ...*Node) error {
 }
 
 // sharedInput is shared for a path that begins at the input of a softmax.
-func (r *rewriter) sharedInput(what string, softMax along, path []*Node) error {
+func (r *rewriter) sharedInput(what string, softMax along, path []*node) error {
 	if r.uses[softMax.x] <= 1+softMax.rereads {
 		path = path[1:]
 	}
@@ -185,19 +185,19 @@ func (r *rewriter) run() (results gorgonia.Nodes, err error) {
 	return results[:len(r.outputs):len(r.outputs)], nil
 }
 
-func isRoot(n *Node) bool {
-	return !slices.ContainsFunc(native.Readers(n), func(r *Node) bool { return r.Type() != nil })
+func isRoot(n *node) bool {
+	return !slices.ContainsFunc(native.Readers(n), func(r *node) bool { return r.Type() != nil })
 }
 
 // isLeftBehind reports whether n is the p·y of a log(p·y), which Gorgonia builds as log p + log y.
 // It turns the softmax itself into log p, so n no longer means anything.
-func isLeftBehind(n *Node) bool {
+func isLeftBehind(n *node) bool {
 	for _, factors := range eitherWay(n, "⊙") {
 		if _, ok := asNative(factors[0], true); !ok || len(native.Readers(n)) > 0 {
 			continue
 		}
 		for _, sum := range native.Readers(factors[0]) {
-			if slices.ContainsFunc(eitherWay(sum, "+"), func(terms [2]*Node) bool { return unary(terms[1], "ln") == factors[1] }) {
+			if slices.ContainsFunc(eitherWay(sum, "+"), func(terms [2]*node) bool { return unary(terms[1], "ln") == factors[1] }) {
 				return true
 			}
 		}

@@ -12,7 +12,7 @@ import (
 
 // along is a function of the lines of x.
 type along struct {
-	x    *Node
+	x    *node
 	axis int
 	// rereads is how many more times than once the pattern reads x.
 	rereads int
@@ -23,10 +23,10 @@ func (a along) isLast() bool { return a.axis == a.x.Dims()-1 }
 // expSum is Σ exp(shifted) along an axis, where shifted is x − max if max is set, and otherwise x.
 type expSum struct {
 	along
-	exps, shifted, max *Node
+	exps, shifted, max *node
 }
 
-func asExpSum(n *Node) (s expSum, ok bool) {
+func asExpSum(n *node) (s expSum, ok bool) {
 	s.exps, s.axis = reduction(n, "sumOp")
 	if s.shifted = unary(s.exps, "exp"); s.shifted == nil {
 		return s, false
@@ -42,12 +42,12 @@ func asExpSum(n *Node) (s expSum, ok bool) {
 }
 
 // spreadOver finds what n gives each line of x, if match accepts that and names the same axis.
-func spreadOver(n, x *Node, match func(*Node) (expSum, bool)) (expSum, bool) {
+func spreadOver(n, x *node, match func(*node) (expSum, bool)) (expSum, bool) {
 	s, ok := match(bare(unbroadcast(n)))
 	return s, ok && sameShape(s.x, x) && perLine(n, x, s.axis) != nil
 }
 
-func asNative(n *Node, log bool) (a along, ok bool) {
+func asNative(n *node, log bool) (a along, ok bool) {
 	if !is(n, "softmaxOp") || native.Bool(n, "isLog") != log {
 		return a, false
 	}
@@ -58,7 +58,7 @@ func asNative(n *Node, log bool) (a along, ok bool) {
 }
 
 // asSoftMax has an error for a near miss.
-func asSoftMax(n *Node) (_ along, ok bool, _ error) {
+func asSoftMax(n *node) (_ along, ok bool, _ error) {
 	if a, ok := asNative(n, false); ok {
 		return a, true, nil
 	}
@@ -66,7 +66,7 @@ func asSoftMax(n *Node) (_ along, ok bool, _ error) {
 	match := asExpSum
 	for _, pair := range eitherWay(n, "⊙") {
 		if isUnary(pair[0], "exp") && isUnary(bare(unbroadcast(pair[1])), "inv") {
-			exps, divisor, match = pair[0], pair[1], func(n *Node) (expSum, bool) { return asExpSum(operand(n, 0)) }
+			exps, divisor, match = pair[0], pair[1], func(n *node) (expSum, bool) { return asExpSum(operand(n, 0)) }
 		}
 	}
 	if !isUnary(exps, "exp") {
@@ -84,14 +84,14 @@ func asSoftMax(n *Node) (_ along, ok bool, _ error) {
 	}
 }
 
-func asLogOfExpSum(n *Node) (expSum, bool) {
+func asLogOfExpSum(n *node) (expSum, bool) {
 	if sum := unary(n, "ln"); sum != nil {
 		return asExpSum(bare(sum))
 	}
 	return expSum{}, false
 }
 
-func asLogSoftMax(n *Node) (along, bool) {
+func asLogSoftMax(n *node) (along, bool) {
 	if a, ok := asNative(n, true); ok {
 		return a, true
 	}
@@ -112,7 +112,7 @@ func asLogSoftMax(n *Node) (along, bool) {
 	return s.along, ok && s.x == z
 }
 
-func asLogSumExp(n *Node) (expSum, bool) {
+func asLogSumExp(n *node) (expSum, bool) {
 	if s, ok := asLogOfExpSum(n); ok {
 		return s, s.max == nil
 	}
@@ -129,7 +129,7 @@ func asLogSumExp(n *Node) (expSum, bool) {
 	return expSum{}, false
 }
 
-func softMax(r *rewriter, n *Node) (*Node, error) {
+func softMax(r *rewriter, n *node) (*node, error) {
 	a, ok, err := asSoftMax(n)
 	if !ok {
 		return nil, err
@@ -137,28 +137,28 @@ func softMax(r *rewriter, n *Node) (*Node, error) {
 	return ops.SoftMax(r.get(a.x), a.axis)
 }
 
-func softMin(r *rewriter, n *Node) (*Node, error) {
+func softMin(r *rewriter, n *node) (*node, error) {
 	if a, ok, _ := asSoftMax(n); ok && isUnary(a.x, "neg") {
 		return ops.SoftMin(r.get(operand(a.x, 0)), a.axis)
 	}
 	return nil, nil
 }
 
-func logSoftMax(r *rewriter, n *Node) (*Node, error) {
+func logSoftMax(r *rewriter, n *node) (*node, error) {
 	if a, ok := asLogSoftMax(n); ok {
 		return ops.LogSoftMax(r.get(a.x), a.axis)
 	}
 	return nil, nil
 }
 
-func logSumExp(r *rewriter, n *Node) (*Node, error) {
+func logSumExp(r *rewriter, n *node) (*node, error) {
 	if s, ok := asLogSumExp(n); ok {
 		return ops.LogSumExp(r.get(s.x), s.axis)
 	}
 	return nil, nil
 }
 
-func softMaxStats(r *rewriter, n *Node) (*Node, error) {
+func softMaxStats(r *rewriter, n *node) (*node, error) {
 	if s, ok := asExpSum(n); ok && s.max != nil {
 		_, sum, err := ops.SoftMaxStats(r.get(s.x), s.axis)
 		return sum, err
@@ -174,10 +174,10 @@ func softMaxStats(r *rewriter, n *Node) (*Node, error) {
 // scores are what a softmax is taken of: factor·of + mask.
 type scores struct {
 	scaled
-	mask *Node // or nil
+	mask *node // or nil
 }
 
-func asScores(x *Node) scores {
+func asScores(x *node) scores {
 	outer := unscaled(x, keepsRows)
 	if outer.factor != 1 {
 		return scores{scaled: outer}
@@ -203,7 +203,7 @@ func (s scores) options(r *rewriter, shape []int) ([]ops.MaskOption, error) {
 	if s.mask == nil {
 		return nil, nil
 	}
-	var mask *Node
+	var mask *node
 	var err error
 	if own := s.mask.Shape(); len(own) <= len(shape) && slices.Equal(own, shape[len(shape)-len(own):]) {
 		mask = r.get(unbroadcast(s.mask))
@@ -213,7 +213,7 @@ func (s scores) options(r *rewriter, shape []int) ([]ops.MaskOption, error) {
 	return []ops.MaskOption{ops.WithAdditiveMask(mask), func(m *option.Mask) error { m.Rewritten = true; return nil }}, err
 }
 
-func scaledSoftMax(r *rewriter, n *Node) (*Node, error) {
+func scaledSoftMax(r *rewriter, n *node) (*node, error) {
 	a, ok, _ := asSoftMax(n)
 	if !ok {
 		return nil, nil
@@ -232,7 +232,7 @@ func scaledSoftMax(r *rewriter, n *Node) (*Node, error) {
 	return ops.ScaledSoftMax(r.get(s.of), s.factor, opts...)
 }
 
-func variableScale(n *Node) error {
+func variableScale(n *node) error {
 	if a, b := binary(n, "⊙"); a != nil && (a.IsScalar() || b.IsScalar()) {
 		return errScale
 	}

@@ -24,6 +24,8 @@ struct LossArgs {
   Indices labels;
   const A *weights, *lse, *upstream;
   A *state;
+  double *partials; // three for each part of the rows
+  i64 parts;
   Stored *dx;
   Fault *fault;
   i64 call;
@@ -39,23 +41,33 @@ struct LossArgs {
 // weighted is w·v, where no weight cancels an infinite v but keeps NaN.
 template <class F> INLINE F weighted(F w, F v) { return w == 0 && isinf(v) ? 0 : w * v; }
 
-// lossNorms checks the labels and counts the rows, in one block.
-extern "C" __global__ void lossNorms(LossArgs a) {
-  i64 rows = a.rows, bad = rows;
-  double kept = 0, weight = 0;
-  for (i64 row = threadIdx.x; row < rows; row += blockDim.x) {
-    i64 label = a.probabilities ? 0 : a.labels[row];
-    if (a.probabilities) {
-      kept++, weight++;
-    } else if (label != a.ignore && a.inRange(label)) {
-      kept++, weight += a.weight(label);
-    } else if (label != a.ignore) {
-      bad = min(bad, row);
-    }
+// Many rows are summed in two launches: a block for each part of them, and then one block for the parts.
+// sumRows returns true in the launch that has the totals. least is the lowest of its values.
+template <class F> INLINE bool sumRows(const LossArgs &a, double &first, double &second, double &least, F addRow) {
+  if (gridDim.x == 1 && a.parts > 1) {
+    for (i64 i = threadIdx.x; i < a.parts; i += blockDim.x) first += a.partials[3 * i], second += a.partials[3 * i + 1], least = fmin(least, a.partials[3 * i + 2]);
+  } else {
+#pragma unroll 4
+    for (i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x; row < a.rows; row += gridDim.x * blockDim.x) addRow(row);
   }
-  reportFirst(bad, rows, a.labels, a.fault, a.call);
-  kept = blockReduce(kept, 0.0, Add());
-  weight = blockReduce(weight, 0.0, Add());
+  first = blockReduce(first, 0.0, Add()), second = blockReduce(second, 0.0, Add()), least = -blockReduce(-least, -CUDART_INF, Max());
+  if (gridDim.x == 1) return true;
+  double *own = a.partials + 3 * blockIdx.x;
+  if (threadIdx.x == 0) own[0] = first, own[1] = second, own[2] = least;
+  return false;
+}
+
+// lossNorms checks the labels and counts the rows.
+extern "C" __global__ void __launch_bounds__(1024) lossNorms(const __grid_constant__ LossArgs a) {
+  double kept = 0, weight = 0, bad = a.rows;
+  if (!sumRows(a, kept, weight, bad, [&](i64 row) {
+        const i64 label = a.probabilities ? 0 : a.labels[row];
+        if (a.probabilities) kept++, weight++;
+        else if (label != a.ignore && a.inRange(label)) kept++, weight += a.weight(label);
+        else if (label != a.ignore) bad = fmin(bad, double(row));
+      }))
+    return;
+  if (bad < a.rows) report(a.fault, a.call, bad, a.labels[i64(bad)]);
   double classWeights = 0;
   for (i64 c = threadIdx.x; a.sharesClasses && c < a.classes; c += blockDim.x) classWeights += a.weight(c);
   classWeights = blockReduce(classWeights, 0.0, Add());
@@ -120,16 +132,16 @@ extern "C" __global__ void lossMerge(LossArgs a) {
       .save(a, row, h, a.probabilities || a.smoothing != 0, mass, a.at(shardTargetZ, row));
 }
 
-// lossTotals reduces the rows, in one block, and adds each one's z-loss to its loss.
-extern "C" __global__ void lossTotals(LossArgs a) {
-  double sum = 0, zSum = 0;
-  for (i64 row = threadIdx.x; row < a.rows; row += blockDim.x) {
-    A loss = a.at(rowLoss, row), z = a.at(rowZLoss, row);
-    sum += loss, zSum += z;
-    a.at(rowLoss, row) = loss + z;
-  }
-  sum = blockReduce(sum, 0.0, Add());
-  zSum = blockReduce(zSum, 0.0, Add()) * a.at(zLossNorm);
+// lossTotals reduces the rows, and adds each one's z-loss to its loss.
+extern "C" __global__ void __launch_bounds__(1024) lossTotals(const __grid_constant__ LossArgs a) {
+  double sum = 0, zSum = 0, unused = 0;
+  if (!sumRows(a, sum, zSum, unused, [&](i64 row) {
+        const A loss = a.at(rowLoss, row), z = a.at(rowZLoss, row);
+        sum += loss, zSum += z;
+        if (z != 0) a.at(rowLoss, row) = loss + z;
+      }))
+    return;
+  zSum *= a.at(zLossNorm);
   if (threadIdx.x == 0) {
     a.at(totalLoss) = weighted<double>(a.at(lossNorm), sum) + zSum;
     a.at(totalZLoss) = zSum;
@@ -311,3 +323,7 @@ SWEEP_KERNEL(plainLossRows, Rows, LossArgs, Loss<false>)
 SWEEP_KERNEL(generalLossRows, Rows, LossArgs, Loss<true>)
 SWEEP_KERNEL(plainLossGradRows, Rows, LossArgs, LossGrad<false>)
 SWEEP_KERNEL(generalLossGradRows, Rows, LossArgs, LossGrad<true>)
+SWEEP_KERNEL(plainLossBriefRows, BriefRows, LossArgs, Loss<false>)
+SWEEP_KERNEL(plainLossGradBriefRows, BriefRows, LossArgs, LossGrad<false>)
+TINY_KERNELS(plainLoss, LossArgs, Loss<false>)
+TINY_KERNELS(plainLossGrad, LossArgs, LossGrad<false>)

@@ -70,7 +70,7 @@ struct Divergence : SweepOp<Stored, 2, true> {
   INLINE A emit(A x, A t, int) const {
     x -= state.q.max, t -= state.p.max;
     const A term = pow2(t * rate);
-    if (a.ofTeacher) return term == 0 ? 0 : term * teacherNorm * (t - x - meanGap);
+    if (a.ofTeacher) return (term == 0 ? 0 : term * (t - x - meanGap)) * teacherNorm;
     return pow2(x * rate) * studentNorm - term * teacherNorm;
   }
 };

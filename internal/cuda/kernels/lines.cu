@@ -128,13 +128,7 @@ template <class T> struct Reduce : SweepOp<T, 1, true> {
   SWEEP_KERNEL(name##Rows, Rows, LinesArgs, __VA_ARGS__)                                                               \
   SWEEP_KERNEL(name##Columns, Columns, LinesArgs, __VA_ARGS__)
 
-#define ALL_LAYOUTS(name, ...)                                                                                         \
-  BOTH_LAYOUTS(name, __VA_ARGS__)                                                                                      \
-  SWEEP_KERNEL(name##OneVector, OneVector, LinesArgs, __VA_ARGS__)                                                     \
-  SWEEP_KERNEL(name##TwoVectors, TwoVectors, LinesArgs, __VA_ARGS__)                                                   \
-  SWEEP_KERNEL(name##TwoElements, TwoElements, LinesArgs, __VA_ARGS__)                                                 \
-  SWEEP_KERNEL(name##FourElements, FourElements, LinesArgs, __VA_ARGS__)                                               \
-  SWEEP_KERNEL(name##EightElements, EightElements, LinesArgs, __VA_ARGS__)
+#define ALL_LAYOUTS(name, ...) BOTH_LAYOUTS(name, __VA_ARGS__) TINY_KERNELS(name, LinesArgs, __VA_ARGS__)
 
 ALL_LAYOUTS(softMax, SoftMax<Stored, false>)
 ALL_LAYOUTS(logSoftMax, SoftMax<Stored, true>)

@@ -250,3 +250,10 @@ template <class T> struct OnlineOp : SweepOp<T, 1, true> {
       name(const __grid_constant__ Args a) {                                                                           \
     sweep<Stored, Layout<Stored>>(a.sweep, __VA_ARGS__(a));                                                            \
   }
+
+#define TINY_KERNELS(name, ...)                                                                                        \
+  SWEEP_KERNEL(name##OneVector, OneVector, __VA_ARGS__)                                                                \
+  SWEEP_KERNEL(name##TwoVectors, TwoVectors, __VA_ARGS__)                                                              \
+  SWEEP_KERNEL(name##TwoElements, TwoElements, __VA_ARGS__)                                                            \
+  SWEEP_KERNEL(name##FourElements, FourElements, __VA_ARGS__)                                                          \
+  SWEEP_KERNEL(name##EightElements, EightElements, __VA_ARGS__)

@@ -1,0 +1,205 @@
+package ops_test
+
+import (
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/value"
+	"github.com/fusegrad/fusegrad/ops"
+)
+
+var draws = flag.Int("draws", 40, "how many random cases of each op to try; of some hundreds, one may cancel so far that rounding exceeds its tolerance")
+
+// dice draws the parts of a case.
+type dice struct {
+	*rand.Rand
+	dt tensor.Dtype
+}
+
+func oneOf[T any](d dice, choices ...T) T { return choices[d.IntN(len(choices))] }
+
+// size is small, or near the length of a vector or a tile.
+func (d dice) size(most int) int {
+	return min(max(oneOf(d, 1, 2, 4, 8, 16, 32, 64, 128, 256, 2048)+d.IntN(3)-1, 1), 1+d.IntN(2*most), most)
+}
+
+func (d dice) shape(leastRank int) []int {
+	shape := mappedInts(leastRank+d.IntN(5-leastRank), func(int) int { return 1 + d.IntN(4) })
+	shape[len(shape)-1] = d.size(300)
+	if long := d.IntN(len(shape)); d.IntN(3) == 0 || kernel.Product(shape) == 1 {
+		shape[long] = 1 + d.size(70)
+	}
+	return shape
+}
+
+// spoil now and then replaces a few elements of v by special values.
+func (d dice) spoil(v gorgonia.Value, specials ...float64) gorgonia.Value {
+	b := value.Storage(v).As(value.TypeOf(v.Dtype()))
+	for range oneOf(d, 0, 1, 3) {
+		b.SetFloat(d.IntN(b.Len), oneOf(d, specials...))
+	}
+	return v
+}
+
+// disguise gives v as it is, as a lazy transpose, or as some columns of a wider tensor.
+func (d dice) disguise(v gorgonia.Value) gorgonia.Value {
+	shape := v.Shape()
+	if _, isTensor := v.(*tensor.Dense); !isTensor || slices.Contains(shape, 1) || d.IntN(3) == 0 {
+		return v
+	}
+	last, elements := len(shape)-1, kernel.Elements[byte](packed(v))
+	size, transposed := len(elements)/v.Size(), last > 0 && d.IntN(2) == 0
+	stored, place := shape.Clone(), func(i int) int { return i/shape[last]*(shape[last]+3) + 1 + i%shape[last] }
+	if stored[last] += 3; transposed {
+		stored, place = slices.Concat(shape[last:], shape[:last]), func(i int) int { return i%shape[last]*(v.Size()/shape[last]) + i/shape[last] }
+	}
+	spec := value.Spec{Dtype: v.Dtype(), Shape: stored}
+	memory := spec.NewHost()
+	poison(memory)
+	for i := range v.Size() {
+		copy(kernel.Elements[byte](memory)[place(i)*size:], elements[i*size:][:size])
+	}
+	whole := spec.Wrap(memory).(*tensor.Dense)
+	if transposed {
+		return get(whole, whole.T(append(mappedInts(last, func(i int) int { return i + 1 }), 0)...))
+	}
+	return get(whole.Slice(append(make([]tensor.Slice, last), gorgonia.S(1, 1+shape[last]))...)).(*tensor.Dense)
+}
+
+var properties = map[string]func(t *testing.T, b backend, d dice){
+	"softmax family": func(t *testing.T, b backend, d dice) {
+		shape := d.shape(1)
+		oneOf(d, family...).verify(t, b, d.spoil(randomValue(d.Rand, d.dt, 2, shape...), nan, inf, -inf, 6e4, -6e4), d.IntN(2*len(shape))-len(shape))
+	},
+	"scaled softmax": func(t *testing.T, b backend, d dice) {
+		c := randomMaskCase(d.Rand, d.dt, d.shape(2))
+		d.spoil(c.x, nan, 1e3, -1e3)
+		c.verify(t, b)
+	},
+	"cross-entropy": func(t *testing.T, b backend, d dice) {
+		c := randomLoss(d.Rand, d.dt, d.shape(1))
+		if c.inPlace = d.IntN(2) == 0; c.lse == nil && c.cap == 0 {
+			d.spoil(c.logits, nan, 64, -64)
+		}
+		c.verify(t, b)
+	},
+	"linear cross-entropy": func(t *testing.T, b backend, d dice) {
+		randomLinearLoss(d.Rand, d.dt, d.size(20), d.shape(2)...).verify(t, b)
+	},
+	"divergence": func(t *testing.T, b backend, d dice) {
+		shape := d.shape(2)
+		student, teacher := d.spoil(randomValue(d.Rand, d.dt, 2, shape...), 20, -20), d.spoil(randomValue(d.Rand, d.dt, 2, shape...), nan, -inf, 20)
+		weights, scale := rounded(value.Compute(d.dt), normals(d.Rand, kernel.Product(shape[:len(shape)-1]), 1)), oneOf(d, 1, 0.5)
+		o := trial{inputs: []gorgonia.Value{student, teacher}, wrt: 2, upstream: [][]float64{weights}, build: divergenceOf(ops.WithReduction(ops.ReduceNone), ops.WithLogitScale(scale))}.run(t, b)
+		losses, dStudent, dTeacher := divergenceReference(floats(student), floats(teacher), weights, scale)
+		for i, got := range append(o.outputs, o.grads...) {
+			requireNear(t, fmt.Sprint("result ", i), got.Dtype(), floats(got), [][]float64{losses, dStudent, dTeacher}[i], 1)
+		}
+	},
+	"segments": func(t *testing.T, b backend, d dice) {
+		randomSegments(d.Rand, d.dt, []int{0, d.size(70), d.size(70)}, []int{d.size(140), 1 + d.size(140)}).verify(t, []backend{b})
+	},
+	"attention": func(t *testing.T, b backend, d dice) {
+		c := attentionCase{
+			dt: d.dt, batch: 1 + d.IntN(2), keyHeads: 1 + d.IntN(2), queries: d.size(70), keys: d.size(140), dim: 1 + d.size(70),
+			scale: oneOf(d, 0, 0.125), causal: oneOf(d, "", "top left", "bottom right"),
+		}
+		if c.heads = c.keyHeads * (1 + d.IntN(2)); c.causal == "bottom right" {
+			c.keys = max(c.keys, c.queries)
+		}
+		c.hideShape, c.addShape = oneOf(d, nil, []int{c.batch, 1, 1, c.keys}), oneOf(d, nil, []int{1, c.heads, c.queries, c.keys})
+		c.drawn(d.Int()).check(t, b)
+	},
+	"block": func(t *testing.T, b backend, d dice) {
+		op := oneOf(d, blockOps...)
+		inputs := op.inputs(d.Int(), d.dt, d.size(40), 2+2*d.size(300))
+		d.spoil(inputs[0], nan, 30, -30)
+		op.check(t, b, inputs)
+	},
+	"cast and reshape": func(t *testing.T, b backend, d dice) {
+		x, to := d.spoil(randomValue(d.Rand, d.dt, 100, d.shape(1)...), nan, inf, -inf, 1e-7, 7e4), oneOf(d, allTypes...)
+		dy := dyadic(1, x.Size())
+		o := trial{inputs: []gorgonia.Value{x}, upstream: [][]float64{dy}, build: one(func(x *node) (*node, error) {
+			return ops.Cast(must(ops.Reshape(x, []int{-1, 1})), to)
+		})}.run(t, b)
+		requireSame(t, rounded(to, floats(x)), floats(o.outputs[0]))
+		requireSame(t, dy, floats(o.grads[0]))
+	},
+	"dropout": func(t *testing.T, b backend, d dice) {
+		x, seed, rate := d.spoil(randomValue(d.Rand, d.dt, 1, d.shape(1)...), nan, inf), d.Int(), oneOf(d, 0.5, 0.75)
+		o := trial{inputs: []gorgonia.Value{x, gorgonia.NewI(seed)}, upstream: [][]float64{repeated(1, x.Size())}, build: func(in []*node) []*node {
+			return []*node{must(ops.Dropout(in[0], rate, in[1]))}
+		}}.run(t, b)
+		factors := keptByDropout(x.Size(), rate, uint64(seed), 0)
+		requireSame(t, factors, floats(o.grads[0]))
+		requireSame(t, mapped(floats(x), func(i int, v float64) float64 { return map[bool]float64{true: v * factors[i]}[factors[i] != 0] }), floats(o.outputs[0]))
+	},
+}
+
+func TestEveryOpOnRandomShapesViewsTypesOptionsAndSpecialValues(t *testing.T) {
+	onEach(t, append(kernelBackends(), planned, simulated), func(t *testing.T, b backend) {
+		for name, property := range properties {
+			for seed := range seeds(b, *draws) {
+				t.Run(fmt.Sprint(name, " ", seed), func(t *testing.T) {
+					d := dice{seeded(seed), allTypes[seed%4]}
+					b.disguise = dice{Rand: seeded(-seed)}.disguise
+					property(t, b, d)
+				})
+			}
+		}
+	})
+}
+
+// Arguments that are drawn apart seldom fit. Then the op must say so by name, and otherwise it must run.
+func TestEveryOpRunsOrRefusesAnyArguments(t *testing.T) {
+	calls := map[string]func(a, b, c *node, n int) (*node, error){
+		"SoftMax":            func(a, _, _ *node, n int) (*node, error) { return ops.SoftMax(a, n) },
+		"LogSumExp":          func(a, _, _ *node, n int) (*node, error) { return ops.LogSumExp(a, n) },
+		"ScaledSoftMax":      func(a, b, _ *node, n int) (*node, error) { return ops.ScaledSoftMax(a, float64(n), ops.WithMask(b)) },
+		"CrossEntropy":       func(a, b, _ *node, _ int) (*node, error) { return ops.CrossEntropy(a, b) },
+		"KLDivergence":       func(a, b, _ *node, _ int) (*node, error) { return ops.KLDivergence(a, b) },
+		"LinearCrossEntropy": func(a, b, c *node, _ int) (*node, error) { return ops.LinearCrossEntropy(a, b, c) },
+		"SegmentMatMul":      func(a, b, c *node, _ int) (*node, error) { return ops.SegmentMatMul(a, b, c) },
+		"Attention":          func(a, b, c *node, _ int) (*node, error) { return ops.Attention(a, b, c) },
+		"LayerNorm":          func(a, b, c *node, n int) (*node, error) { return ops.LayerNorm(a, b, c, float64(n)) },
+		"SwiGLU":             func(a, b, _ *node, _ int) (*node, error) { return ops.SwiGLU(a, b) },
+		"Add":                func(a, b, _ *node, _ int) (*node, error) { return ops.Add(a, b) },
+		"GELU":               func(a, _, _ *node, _ int) (*node, error) { return ops.GELU(a) },
+		"Dropout":            func(a, b, _ *node, n int) (*node, error) { return ops.Dropout(a, float64(n)/2, b) },
+		"Rotary":             func(a, _, _ *node, n int) (*node, error) { return ops.Rotary(a, 100, n) },
+		"SplitHeads":         func(a, _, _ *node, n int) (*node, error) { return ops.SplitHeads(a, n) },
+		"MergeHeads":         func(a, _, _ *node, _ int) (*node, error) { return ops.MergeHeads(a) },
+		"Reshape":            func(a, _, _ *node, n int) (*node, error) { return ops.Reshape(a, []int{n, -1}) },
+		"Cast":               func(a, b, _ *node, _ int) (*node, error) { return ops.Cast(a, b.Dtype()) },
+	}
+	for name, call := range calls {
+		built := 0
+		for seed := range 50 * *draws {
+			d, g := dice{seeded(seed), allTypes[seed%4]}, gorgonia.NewGraph()
+			side, rank := 1+d.IntN(2), d.IntN(5)
+			ranks := oneOf(d, []int{rank, rank, rank}, []int{2, 1, 1}, []int{2, 2, 1}, []int{2, 3, 1}, []int{rank, d.IntN(4), d.IntN(4)})
+			argument := func(i int) *node {
+				spec := value.Spec{Dtype: oneOf(d, d.dt, d.dt, d.dt, tensor.Int, tensor.Int, tensor.Float32, tensor.Bool)}
+				spec.Shape = mappedInts(ranks[i], func(int) int { return oneOf(d, side, side, side, side, side, 3) })
+				return leaf(g, fmt.Sprint(i), spec.Wrap(spec.NewHost()))
+			}
+			_, err := call(argument(0), argument(1), argument(2), d.IntN(5)-2)
+			if err == nil {
+				built, err = built+1, gorgonia.NewTapeMachine(g).RunAll()
+			}
+			if err != nil {
+				require.ErrorContains(t, err, "ops."+name+": ", "seed %d", seed)
+				require.NotContains(t, err.Error(), "internal error", "seed %d", seed)
+			}
+		}
+		require.Positive(t, built, name)
+	}
+}
