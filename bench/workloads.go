@@ -115,7 +115,7 @@ func gpuWorkloads() (all []workload) {
 	for _, loss.scratchMiB = range []int{512, 2304} {
 		all = append(all, loss)
 	}
-	return append(append(all, training("attention", "float32", 16, 12, 1024, 64)), blockWorkloads("bfloat16", 64)...)
+	return append(append(all, training("segments", "float32", 77, 99, 1024, 1024), training("attention", "float32", 16, 12, 1024, 64)), blockWorkloads("bfloat16", 64)...)
 }
 
 // ragged deals the rows out unevenly, and draws each segment's matrix from as many as there are segments.

@@ -32,9 +32,6 @@ func loss(logits, labels *node) *node {
 	return graph.ReduceAllMean(losses.SparseCategoricalCrossEntropyLogits([]*node{labels}, []*node{logits}))
 }
 
-// product avoids graph.MatMul, whose gradient holds every term of every sum.
-func product(a, b *node) *node { return graph.Einsum("ik,kj->ij", a, b) }
-
 func causal(scores *node) *node {
 	sizes := scores.Shape().Dimensions
 	visible := graph.BroadcastToDims(graph.ExpandLeftToRank(graph.LowerTriangular(scores.Graph(), sizes[3]), 4), sizes...)
@@ -64,17 +61,10 @@ func recipeFor(w workload) recipe {
 	case "cross-entropy":
 		return recipe{[][]int{s}, labels(s[0], s[1]), nil, func(in []*node) *node { return loss(in[0], in[1]) }}
 	case "linear":
-		return recipe{[][]int{s[:2], s[1:]}, nil, []int{s[0], s[2]}, func(in []*node) *node { return product(in[0], in[1]) }}
-	case "segments":
-		return recipe{[][]int{s[:3], {s[0], s[2], s[3]}}, nil, []int{s[0], s[1], s[3]}, func(in []*node) *node { return graph.Einsum("bik,bkj->bij", in[0], in[1]) }}
-	case "linear-loss":
-		return recipe{[][]int{s[:2], s[1:]}, labels(s[0], s[2]), nil, func(in []*node) *node {
-			return loss(product(graph.MulScalar(in[0], 1.0/16), in[1]), in[2])
-		}}
-	case "attention":
-		return recipe{[][]int{s, s, s}, nil, s, func(in []*node) *node {
-			return graph.Einsum("bhqk,bhkd->bhqd", causal(graph.Einsum("bhqd,bhkd->bhqk", in[0], in[1])), in[2])
-		}}
+		if w.Backward { // GoMLX's gradient of a product holds every term of every sum, which would not fit
+			return recipe{}
+		}
+		return recipe{[][]int{s[:2], s[1:]}, nil, []int{s[0], s[2]}, func(in []*node) *node { return graph.MatMul(in[0], in[1]) }}
 	default:
 		return recipe{}
 	}

@@ -83,21 +83,33 @@ func (d *Device) attention(c kernel.AttentionGrad) error {
 	if plan != nil {
 		return plan.run(d, c, a, finiteKeys.Device)
 	}
-	for _, pass := range []struct {
-		name           string
-		wanted, ofKeys bool
-	}{
-		{"forward", !c.DOut.Present(), false}, {"queryGrad", c.DQ.Present(), false}, {"keyGrad", c.DK.Present(), true}, {"valueGrad", c.DV.Present(), true},
-	} {
-		if !pass.wanted {
-			continue
-		}
-		g := grid{blocks: a.blocks(pass.ofKeys, attentionSide), blocksY: kernel.CeilDiv(c.Dim, attentionSide), threads: defaultThreads}
-		if err := launch(d, kernelOf("attention", pass.name, c.Q.Type), g, a); err != nil {
+	if !c.DOut.Present() {
+		return d.attendPlainly("forward", c.Q.Type, a, 1, false)
+	}
+	if c.DQ.Present() {
+		if err := d.attendPlainly("queryGrad", c.Q.Type, a, 2, false); err != nil {
 			return err
 		}
 	}
-	return nil
+	if !c.DK.Present() && !c.DV.Present() {
+		return nil
+	}
+	return d.attendPlainly("keyValueGrad", c.Q.Type, a, 2, true)
+}
+
+// attendPlainly launches a kernel without tensor cores, which holds so many tiles of its own rows.
+func (d *Device) attendPlainly(name string, stored kernel.Type, a attentionArgs, owned int, ofKeys bool) error {
+	const sliceBytes, threads = 256, 128
+	size := stored.Compute().Size()
+	step := sliceBytes / size
+	shared := func() int {
+		return attentionSide*(step*size+vectorBytes) + (2*step+owned*attentionSide)*(sliceBytes+vectorBytes)
+	}
+	if d.computeMajor < 9 || 2*shared() > d.sharedPerSM {
+		name, step = name+"InShortSteps", step/2
+	}
+	g := grid{blocks: a.blocks(ofKeys, attentionSide), blocksY: kernel.CeilDiv(int(a.dim)*size, sliceBytes), threads: threads, shared: shared(), mayShare: true}
+	return launch(d, kernelOf("attention", name, stored), g, a)
 }
 
 // attendPadded works on copies whose rows are whole vectors.

@@ -1,7 +1,6 @@
 // Attention without tensor cores, for any type, and the steps that come before any backward pass.
 #include "attention.cuh"
 
-constexpr int side = 64, patch = 4, across = side / patch, depth = 64 / sizeof(A), threads = across * across;
 constexpr int vector = 16 / sizeof(Stored);
 
 // prepareRows gives eight threads to each padded query.
@@ -36,125 +35,203 @@ extern "C" __global__ void finiteKeys(const __grid_constant__ AttentionArgs a) {
   ((Vector *)a.dk)[i] = Vector::of(values);
 }
 
+// A block owns side rows, and takes their columns in slices of width. A thread has some adjacent rows:
+// of their scores, every across-th, and of a slice, one run.
+constexpr int side = 64, rows = 8, across = 16, run = 16 / sizeof(A), width = across * run, threads = side / rows * across;
+
+typedef Pack<A, run> Run;
+typedef A Line[width + run];
+
+INLINE const Run &runAt(const A *p) { return *(const Run *)p; }
+
 // Matrix is one head of a tensor, from some row on.
 struct Matrix {
   const Stored *data;
-  int rows, dim;
-  INLINE Matrix(const Stored *tensor, i64 length, i64 dim, int head, int first) : data(tensor + (head * length + first) * dim), rows(length - first), dim(dim) {}
-  INLINE A at(int row, int column) const { return row < rows && column < dim ? A(data[row * dim + column]) : A(0); }
-};
+  int length, dim;
+  INLINE Matrix(const Stored *tensor, i64 length, i64 dim, int2 at) : data(tensor + (at.x * length + at.y) * dim), length(length - at.y), dim(dim) {}
 
-typedef A Patch[patch][patch];
-typedef A Line[side + patch];
-
-struct Shared {
-  alignas(16) Line left[depth], right[depth], weights[side];
-};
-
-INLINE void multiplyLines(Patch &sums, const Line *left, const Line *right) {
-#pragma unroll
-  for (int k = 0; k < depth; k++) {
-    const Pack<A, 2> *l = (const Pack<A, 2> *)(left[k] + threadIdx.x / across * patch), *r = (const Pack<A, 2> *)(right[k] + threadIdx.x % across * patch);
-#pragma unroll
-    for (int e = 0; e < patch * patch; e++) sums[e / patch][e % patch] += l[e / patch / 2].at[e / patch % 2] * r[e % patch / 2].at[e % 2];
-  }
-}
-
-// dots adds to a thread's patch of own·streamedᵀ.
-INLINE void dots(Patch &sums, Shared &s, Matrix own, Matrix streamed) {
-  for (int k = 0; k < own.dim; k += depth) {
-    __syncthreads();
-    for (int e = threadIdx.x; e < side * depth; e += threads)
-      s.left[e % depth][e / depth] = own.at(e / depth, k + e % depth), s.right[e % depth][e / depth] = streamed.at(e / depth, k + e % depth);
-    __syncthreads();
-    multiplyLines(sums, s.left, s.right);
-  }
-}
-
-// mix adds weights·streamed, in the columns that are this block's.
-template <bool OfKeys> INLINE void mix(Patch &sums, Shared &s, const Patch &weights, Matrix streamed) {
-#pragma unroll
-  for (int e = 0; e < patch * patch; e++) s.weights[threadIdx.x % across * patch + e % patch][threadIdx.x / across * patch + e / patch] = weights[e / patch][e % patch];
-  Patch part = {};
+  // copyTo pads with zeros. It returns whether this thread met a number that is not finite.
+  template <int Count> INLINE bool copyTo(Line (&tile)[Count], int slice, bool makeFinite = false) const {
+    typedef Pack<Stored, run> Vector;
+    constexpr int apart = threads / across;
+    const int first = threadIdx.x / across, column = slice * width + threadIdx.x % across * run;
+    bool infinite = false;
+    if (makeFinite || dim % run != 0 || size_t(data) % sizeof(Vector) != 0) {
 #pragma unroll 1
-  for (int k = 0; k < side; k += depth) {
-    __syncthreads();
-    for (int e = threadIdx.x; e < side * depth; e += threads) {
-      const A v = streamed.at(k + e / side, blockIdx.y * side + e % side);
-      s.right[e / side][e % side] = OfKeys ? madeFinite(v) : v;
+      for (int e = 0; e < Count / apart * run; e++) {
+        const int row = first + e / run * apart, j = column + e % run;
+        const A v = row < length && j < dim ? A(data[row * dim + j]) : A(0);
+        tile[row][j - slice * width] = makeFinite ? madeFinite(v) : v, infinite |= !isfinite(v);
+      }
+      return infinite;
     }
-    __syncthreads();
-    multiplyLines(part, s.weights + k, s.right);
+    Vector held[Count / apart] = {};
+#pragma unroll
+    for (int i = 0; i < Count / apart; i++)
+      if (first + i * apart < length && column < dim) held[i] = *(const Vector *)(data + (first + i * apart) * dim + column);
+#pragma unroll
+    for (int i = 0; i < Count / apart; i++) {
+      Run wide;
+#pragma unroll
+      for (int e = 0; e < run; e++) wide.at[e] = held[i].get(e), infinite |= !isfinite(wide.at[e]);
+      *(Run *)&tile[first + i * apart][column - slice * width] = wide;
+    }
+    return infinite;
+  }
+};
+
+// attention.go knows the size of this. The forward pass does without the last own tile.
+template <int Step> struct alignas(16) Shared {
+  A weights[side][Step + run];
+  Line streamed[2][Step], own[2][side];
+};
+
+// addDots adds a slice's part of own·streamedᵀ.
+template <int N> INLINE void addDots(A (&sums)[rows][N], const Line *own, const Line *streamed, int columns) {
+  own += threadIdx.x / across * rows, streamed += threadIdx.x % across;
+#pragma unroll 2
+  for (int k = 0; k < columns; k += run) {
+    Run y[N];
+#pragma unroll
+    for (int j = 0; j < N; j++) y[j] = runAt(streamed[j * across] + k);
+#pragma unroll
+    for (int i = 0; i < rows; i++) {
+      const Run x = runAt(own[i] + k);
+#pragma unroll
+      for (int e = 0; e < run * N; e++) sums[i][e % N] += x.at[e / N] * y[e % N].at[e / N];
+    }
+  }
+}
+
+// mix adds weights·streamed. The weights of a row pass between the threads of one warp only.
+template <int N, int Pitch> INLINE void mix(A (&sums)[rows][run], const A (&own)[rows][N], A (*weights)[Pitch], const Line *streamed) {
+  const int lane = threadIdx.x % across;
+  __syncwarp();
+#pragma unroll
+  for (int e = 0; e < rows * N; e++) weights[e / N][lane + e % N * across] = own[e / N][e % N];
+  __syncwarp();
+  A part[rows][run] = {}; // summed apart, which keeps the error of a long sequence down
+#pragma unroll 2
+  for (int k = 0; k < N * across; k += run) {
+    Run y[run];
+#pragma unroll
+    for (int e = 0; e < run; e++) y[e] = runAt(streamed[k + e] + lane * run);
+#pragma unroll
+    for (int i = 0; i < rows; i++) {
+      const Run x = runAt(weights[i] + k);
+#pragma unroll
+      for (int e = 0; e < run * run; e++) part[i][e % run] += x.at[e / run] * y[e / run].at[e % run];
+    }
   }
 #pragma unroll
-  for (int e = 0; e < patch * patch; e++) sums[e / patch][e % patch] += part[e / patch][e % patch];
+  for (int e = 0; e < rows * run; e++) sums[e / run][e % run] += part[e / run][e % run];
 }
 
-__device__ __noinline__ A scoreOf(const AttentionArgs &a, A dot, int head, int query, int key) {
-  if (a.hide.data && a.hides(head, query, key)) return -infinity<A>();
-  return inBase2(a.add.data ? fma(dot, A(a.scale), a.added(head, query, key)) : dot * A(a.scale));
+INLINE A scoreOf(const AttentionArgs &a, A dot, int head, int2 at) {
+  if (a.hide.data && a.hides(head, at.x, at.y)) return -infinity<A>();
+  return inBase2(a.add.data ? fma(dot, A(a.scale), a.added(head, at.x, at.y)) : dot * A(a.scale));
 }
 
-// A block computes 64 columns of its rows' result, so wider heads repeat the scores.
-template <int Wants> INLINE void attend(const AttentionArgs &a) {
-  __shared__ Shared s;
-  const Work<Wants, side, side> work(a);
-  constexpr bool ownsKeys = work.ownsKeys;
-  const int row = threadIdx.x / across * patch, column = threadIdx.x % across * patch;
+// A block computes one slice of its rows' result, so wider heads repeat the scores.
+template <int Wants, int Step> INLINE void attend(const AttentionArgs &a) {
+  extern __shared__ int4 dynamicShared[];
+  Shared<Step> &s = *(Shared<Step> *)dynamicShared;
+  const Work<Wants, side, Step> work(a);
+  constexpr bool ownsKeys = work.ownsKeys, forward = Wants == outputs;
+  constexpr int columns = Step / across;
+  const int row = threadIdx.x / across * rows, lane = threadIdx.x % across, slices = gridDim.y;
   const A rate = a.scale * CUDART_L2E;
-  Patch sums = {};
-  A top[patch], total[patch] = {};
+  auto matrix = [&](bool ofKeys, int which, int2 at) { return Matrix(ofKeys ? (which ? a.v : a.k) : (which ? a.dOut : a.q), ofKeys ? a.keys : a.queries, a.dim, at); };
+  A sums[rows][run] = {}, dValues[rows][run] = {}, top[rows], total[rows] = {};
 #pragma unroll
-  for (int i = 0; i < patch; i++) top[i] = -infinity<A>();
+  for (int i = 0; i < rows; i++) top[i] = -infinity<A>();
 
   for (int step = 0; step < work.steps; step++) {
-    const int2 own = {work.head, work.first}, queries = ownsKeys ? work.at(step) : own, keys = ownsKeys ? own : work.at(step);
-    const Matrix q(a.q, a.queries, a.dim, queries.x, queries.y), dOut(a.dOut, a.queries, a.dim, queries.x, queries.y);
-    const Matrix k(a.k, a.keys, a.dim, keys.x, keys.y), v(a.v, a.keys, a.dim, keys.x, keys.y);
-    Patch p = {}, dP = {};
-    dots(p, s, ownsKeys ? k : q, ownsKeys ? q : k);
-    if (Wants & (queryGrads | keyGrads)) dots(dP, s, ownsKeys ? v : dOut, ownsKeys ? dOut : v);
+    const int2 at = work.at(step);
+    const int queryHead = ownsKeys ? at.x : work.head;
+    auto positionOf = [&](int e) { // the query and the key
+      const int own = work.first + row + e / columns, other = at.y + lane + e % columns * across;
+      return ownsKeys ? int2{other, own} : int2{own, other};
+    };
+    A p[rows][columns] = {}, dP[rows][columns] = {};
+    bool infinite = false;
+    // The block's own slice comes last, so that it is there to be mixed.
+    for (int left = slices - 1; left >= 0; left--) {
+      const int slice = (blockIdx.y + left) % slices, depth = min(width, int(a.dim) - slice * width);
+      __syncthreads();
+      for (int which = 0; which < (forward ? 1 : 2) && (step == 0 || slices > 1); which++) matrix(ownsKeys, which, {work.head, work.first}).copyTo(s.own[which], slice);
+      infinite = matrix(!ownsKeys, 0, at).copyTo(s.streamed[0], slice);
+      if (!forward || left == 0) matrix(!ownsKeys, 1, at).copyTo(s.streamed[1], slice);
+      infinite = __syncthreads_or(Wants == queryGrads && infinite);
+      addDots(p, s.own[0], s.streamed[0], depth);
+      if (!forward) addDots(dP, s.own[1], s.streamed[1], depth);
+    }
+    if (Wants == queryGrads && infinite) {
+      __syncthreads();
+      matrix(true, 0, at).copyTo(s.streamed[0], blockIdx.y, true);
+      __syncthreads();
+    }
+
+    if (a.general) { // through memory, so that there is one copy of the masks' code
+      auto parked = [&](int e) -> A & { return s.weights[row + e / columns][lane + e % columns * across]; };
 #pragma unroll
-    for (int e = 0; e < patch * patch; e++) {
-      const int i = row + e / patch, j = column + e % patch, query = queries.y + (ownsKeys ? j : i), key = keys.y + (ownsKeys ? i : j);
-      A &x = p[e / patch][e % patch];
-      const bool seen = a.sees(query, key) && query < a.queries;
-      x = !seen ? -infinity<A>() : a.general ? scoreOf(a, x, queries.x, query, key) : sizeof(A) == 4 ? __fmul_rn(x, rate) : __dmul_rn(x, rate);
-      if (Wants == outputs) continue;
-      const Pair saved = a.saved[queries.x * a.queries + min(query, int(a.queries) - 1)];
-      x = seen ? pow2(x - saved.first - saved.second) : 0;
-      if (Wants != valueGrads && seen) x *= dP[e / patch][e % patch] - a.offsets[queries.x * a.paddedQueries + query].second;
+      for (int e = 0; e < rows * columns; e++) parked(e) = p[e / columns][e % columns];
+#pragma unroll 1
+      for (int e = 0; e < rows * columns; e++) parked(e) = scoreOf(a, parked(e), queryHead, positionOf(e));
+#pragma unroll
+      for (int e = 0; e < rows * columns; e++) p[e / columns][e % columns] = parked(e);
+    }
+    const A factor = a.general ? 1 : rate;
+#pragma unroll
+    for (int e = 0; e < rows * columns; e++) {
+      const int query = positionOf(e).x, clamped = min(query, int(a.queries) - 1);
+      const bool seen = a.sees(query, positionOf(e).y) && query == clamped;
+      A &x = p[e / columns][e % columns], &dScore = dP[e / columns][e % columns];
+      x = !seen ? -infinity<A>() : sizeof(A) == 4 ? __fmul_rn(x, factor) : __dmul_rn(x, factor);
+      if (forward) continue;
+      const Pair saved = a.saved[queryHead * a.queries + clamped];
+      const A delta = a.offsets[queryHead * a.paddedQueries + clamped].second, term = pow2(x - saved.first - saved.second);
+      x = seen ? term : 0, dScore = seen ? term * (dScore - delta) : 0;
     }
 #pragma unroll
-    for (int i = 0; i < patch && Wants == outputs; i++) {
-      const A next = fmax(top[i], warpReduce(fmax(fmax(p[i][0], p[i][1]), fmax(p[i][2], p[i][3])), across, Max()));
-      const A shift = next == -infinity<A>() ? 0 : next, decay = pow2(top[i] - shift);
-      A part = 0;
+    for (int i = 0; i < rows && forward; i++) {
+      A next = top[i], part = 0;
 #pragma unroll
-      for (int j = 0; j < patch; j++) part += p[i][j] = pow2(p[i][j] - shift), sums[i][j] *= decay;
+      for (int j = 0; j < columns; j++) next = fmax(next, p[i][j]);
+      next = warpReduce(next, across, Max());
+      const A shift = next == -infinity<A>() ? 0 : next, decay = pow2(top[i] - shift);
+#pragma unroll
+      for (int j = 0; j < columns; j++) part += p[i][j] = pow2(p[i][j] - shift);
+#pragma unroll
+      for (int j = 0; j < run; j++) sums[i][j] *= decay;
       top[i] = next, total[i] = total[i] * decay + part;
     }
-    mix<Wants == queryGrads>(sums, s, p, Wants == outputs ? v : Wants == queryGrads ? k : Wants == keyGrads ? q : dOut);
+    if (Wants != queryGrads) mix(forward ? sums : dValues, p, s.weights + row, s.streamed[1]);
+    if (!forward) mix(sums, dP, s.weights + row, s.streamed[0]);
   }
 
-  Stored *result = Wants == outputs ? a.out : Wants == queryGrads ? a.dq : Wants == keyGrads ? a.dk : a.dv;
+  Stored *result = forward ? a.out : ownsKeys ? a.dk : a.dq;
   const i64 length = ownsKeys ? a.keys : a.queries;
 #pragma unroll
-  for (int i = 0; i < patch; i++) {
-    const A sum = Wants == outputs ? warpReduce(total[i], across, Add()) : 0;
-    const A factor = Wants == outputs ? (sum == 0 ? 0 : 1 / sum) : Wants == valueGrads ? 1 : a.scale;
+  for (int i = 0; i < rows; i++) {
+    const A sum = forward ? warpReduce(total[i], across, Add()) : 0, factor = !forward ? A(a.scale) : sum == 0 ? 0 : 1 / sum;
     if (work.first + row + i >= length) continue;
-    const i64 at = work.head * length + work.first + row + i;
-    if (Wants == outputs && column == 0 && blockIdx.y == 0) a.saved[at] = savedFor(top[i], sum);
+    const i64 line = work.head * length + work.first + row + i;
+    if (forward && lane == 0 && blockIdx.y == 0) a.saved[line] = savedFor(top[i], sum);
 #pragma unroll
-    for (int j = 0; j < patch; j++)
-      if (blockIdx.y * side + column + j < a.dim) result[at * a.dim + blockIdx.y * side + column + j] = Stored(sums[i][j] * factor);
+    for (int j = 0; j < run; j++) {
+      const int column = blockIdx.y * width + lane * run + j;
+      if (column < a.dim && result) result[line * a.dim + column] = Stored(sums[i][j] * factor);
+      if (column < a.dim && ownsKeys && a.dv) a.dv[line * a.dim + column] = Stored(dValues[i][j]);
+    }
   }
 }
 
-#define ATTEND(name, wants) extern "C" __global__ void __launch_bounds__(threads) name(const __grid_constant__ AttentionArgs a) { attend<wants>(a); }
+// The short steps are for cards with little shared memory.
+#define ATTEND(name, wants)                                                                                            \
+  extern "C" __global__ void __launch_bounds__(threads, 2) name(const __grid_constant__ AttentionArgs a) { attend<wants, width>(a); } \
+  extern "C" __global__ void __launch_bounds__(threads, 2) name##InShortSteps(const __grid_constant__ AttentionArgs a) { attend<wants, width / 2>(a); }
 
 ATTEND(forward, outputs)
 ATTEND(queryGrad, queryGrads)
-ATTEND(keyGrad, keyGrads)
-ATTEND(valueGrad, valueGrads)
+ATTEND(keyValueGrad, keyGrads | valueGrads)
