@@ -45,7 +45,7 @@ func parse(args []string, usage io.Writer) (o options, err error) {
 	f.BoolVar(&o.sampleOnly, "sample", false, "only sample from the checkpoint")
 	f.StringVar(&o.prompt, "prompt", "", "the text that the sample begins with")
 	f.IntVar(&o.words, "words", 80, "length of the sample")
-	o.recipe.flags(f)
+	o.flags(f)
 	if err := f.Parse(args); err != nil {
 		return o, err
 	}

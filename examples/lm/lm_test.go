@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -81,7 +82,7 @@ func TestRanksFollowTheCurveOfOneProcess(t *testing.T) {
 	}
 	o, err := run(c, io.Discard)
 	require.NoError(t, err)
-	losses := append(o.losses, o.after)
+	losses := slices.Concat(o.losses, []float64{o.after})
 	if mpi.Launched() {
 		var want []float64
 		require.NoError(t, json.Unmarshal([]byte(os.Getenv(wantVariable)), &want))

@@ -3,6 +3,7 @@ package cuda
 import (
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
@@ -119,7 +120,7 @@ func (d *Device) attendPadded(c kernel.AttentionGrad) error {
 	if c.DOut.Present() {
 		inputs, outputs = append(inputs, &c.Out, &c.DOut), []*kernel.Buffer{&c.DQ, &c.DK, &c.DV}
 	}
-	all, bytes := append(inputs, outputs...), 0
+	all, bytes := slices.Concat(inputs, outputs), 0
 	for _, b := range all {
 		bytes += b.Bytes() / dim * padded
 	}

@@ -55,7 +55,7 @@ func isTransposed(n *node, size int) bool {
 
 func product(r *rewriter, n *node) (*node, error) {
 	m, ok := asProduct(n)
-	if !ok || r.shared("", m.path[1:]...) != nil {
+	if !ok || len(m.path) > 1 && r.uses[m.path[1]] > 1 {
 		return nil, nil
 	}
 	inputs := []*node{r.get(m.a), r.get(m.b)}

@@ -1,8 +1,8 @@
 package main
 
 import (
+	"bytes"
 	"fmt"
-	"io"
 	"regexp"
 	"slices"
 	"strings"
@@ -86,7 +86,7 @@ type emitter[V any] interface {
 type catalogue[V any] struct {
 	target
 	emitter[V]
-	decls io.Writer
+	decls *bytes.Buffer
 }
 
 var typeParameter = regexp.MustCompile(`\bT\b`)
