@@ -59,14 +59,14 @@ func (s *suite) measureLimits() (l limits, err error) {
 
 // peakOfCPU runs the product's microkernel on every core, on operands that stay in the first-level cache.
 func peakOfCPU() (best float64, err error) {
-	const depth, calls = 2048, 2000
+	const depth, calls, turns = 2048, 2000, 100 // many, as a shared machine is seldom at its best
 	isa, err := cpu.ISA()
 	if err != nil {
 		return 0, err
 	}
 	gemm := &isa.Float32.GEMM
 	zeros := func(n int) []float32 { return kernel.Elements[float32](kernel.NewHost(kernel.Float32, n)) }
-	for range rounds {
+	for range turns {
 		start := time.Now()
 		parallel.For(threads(), func(int) {
 			// Strides of 0 repeat one row of each operand.

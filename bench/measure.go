@@ -96,26 +96,45 @@ func (s *suite) alone(w workload, build func(*graph) (*node, error)) (result, er
 }
 
 func (s *suite) compare(w workload) (r comparison, err error) {
+	const tiny = 1 << 10
 	recipe := recipes[w.Op]
-	if r, err = s.takeTurns(w, recipe); err != nil {
-		return r, err
+	if !s.timesNative() || recipe.native == nil || w.Dtype != "float32" {
+		return s.takeTurns(w, recipe.fused, nil)
+	}
+	if kernel.Product(w.Shape) <= tiny {
+		return s.takeTurns(w, recipe.fused, recipe.native)
 	}
 	// Afterwards, because the garbage that it leaves would slow the others.
-	if s.timesNative() && recipe.native != nil && w.Dtype == "float32" {
+	if r, err = s.takeTurns(w, recipe.fused, nil); err == nil {
 		r.native, err = s.alone(w, recipe.native)
 	}
 	return r, err
 }
 
-func (s *suite) takeTurns(w workload, recipe recipe) (r comparison, err error) {
-	fused, err := s.prepare(w, recipe.fused)
+// takeTurns leaves out native if it is nil.
+func (s *suite) takeTurns(w workload, build, native func(*graph) (*node, error)) (r comparison, err error) {
+	fused, err := s.prepare(w, build)
 	if err != nil {
 		return r, err
 	}
 	defer func() { err = errors.Join(err, fused.vm.Close()) }()
+	sample := func() error { return fused.sample(s.budget / rounds) }
+	if native != nil {
+		other, err := s.prepare(w, native)
+		if err != nil {
+			return r, err
+		}
+		defer func() { r.native = other.result() }()
+		sample = func() (err error) { // step by step, since the time to wake a thread drifts
+			for begun, first := time.Now(), true; err == nil && (first || time.Since(begun) < s.budget/rounds); first = false {
+				err = errors.Join(fused.sample(0), other.sample(0))
+			}
+			return err
+		}
+	}
 	r.peers = map[string][]float64{}
 	for range rounds {
-		if err := fused.sample(s.budget / rounds); err != nil {
+		if err := sample(); err != nil {
 			return r, err
 		}
 		for _, p := range s.peers {

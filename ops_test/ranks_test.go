@@ -32,7 +32,7 @@ func onRanks(t *testing.T, sizes []int, test func(w *dist.World)) {
 	}
 	for _, ranks := range sizes {
 		// Verbose, so that a failure is printed before the job is ended.
-		output, err := mpitest.Launch(t, ranks, 9*time.Minute, nil, "-test.v", fmt.Sprint("-large=", *large), "-test.skip", flag.Lookup("test.skip").Value.String())
+		output, err := mpitest.Launch(t, ranks, map[bool]time.Duration{false: 9 * time.Minute, true: 3 * time.Hour}[*large], nil, "-test.v", fmt.Sprint("-large=", *large), "-test.skip", flag.Lookup("test.skip").Value.String())
 		require.NoError(t, err, "on %d ranks:\n%s", ranks, output)
 		require.Equal(t, ranks, strings.Count(output, "--- PASS: "+t.Name()+" "), output)
 	}

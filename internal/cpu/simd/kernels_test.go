@@ -87,6 +87,10 @@ func compareKernel[T Float](t *testing.T, name string, regions *[8]guarded, refe
 			A: draw[T](r, lines, -1), B: draw[T](r, lines, -1), C: draw[T](r, lines, 0), Acc: draw[T](r, lines, -1),
 			Rows: rows, Cols: cols, Stride: stride, NextSize: 4, K: 0.75,
 		}
+		// All on one side of 0, so that padding with 0 would show.
+		if low, isExtreme := map[string]float64{"Max ": -3, "Min ": 1}[name[:4]]; isExtreme {
+			before.X, before.Acc = draw[T](r, size, low), draw[T](r, lines, low)
+		}
 		want := before
 		want.Out, want.Acc = slices.Clone(before.Out), slices.Clone(before.Acc)
 		reference(&want)
