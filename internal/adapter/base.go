@@ -172,6 +172,9 @@ func (b *base) call(run func(bool, []gorgonia.Value) (kernel.Buffer, error), pre
 //
 //go:noinline
 func growStack(i int) byte {
+	if i == 0 { // so that the frame is not cleared
+		return 0
+	}
 	var frame [12 << 10]byte
 	return frame[i]
 }
