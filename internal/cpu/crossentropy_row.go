@@ -147,7 +147,7 @@ func (r *lossRow[T]) save(shift T, s rowSums) {
 func (r *lossRow[T]) sumOthers(m []T) float64 {
 	g := r.g
 	p := pass[T]{kernel: &g.ExpSum, x: r.t, a: m, k: r.gain * math.Log2E, next: g.upcoming(r.Logits)}
-	if r.dx.Present() && r.plain() {
+	if r.dx.Present() && (r.plain() || r.Cap == 0 && !r.indexed()) {
 		if r.exps = g.keeping(r.t, r.dx); r.exps.Present() {
 			p.kernel, p.out = &g.ExpStore, r.exps
 		}
@@ -189,6 +189,10 @@ func (r *lossRow[T]) backward(upstream float64) {
 	p := pass[T]{
 		kernel: &g.ExpAffine, x: r.t, out: r.dx, a: m, k: gain * math.Log2E, next: g.upcoming(r.Logits),
 		b: g.constant(&g.b, (perP+perLoss*r.h)/sum), c: g.constant(&g.c, uniform),
+	}
+	if r.exps.Present() && !r.indexed() {
+		g.emit(pass[T]{kernel: &g.Combine, x: r.exps, y: r.targets, out: r.dx, a: p.b, b: g.constant(&g.a, -perLoss), c: p.c, next: g.upcoming(r.Labels)})
+		return
 	}
 	if r.exps.Present() {
 		p.kernel, p.x, p.a, p.next = &g.Affine, r.exps, g.zeros[:], r.nextDX
