@@ -14,7 +14,8 @@ type forward struct {
 	base
 	def    *Def
 	inputs int
-	saved  kernel.Buffer // by the last run at home
+	saved  kernel.Buffer   // by the last run at home
+	terms  []kernel.Buffer // for the Lisp machine to add to the gradients
 
 	// probe finds out whether the machine gives a leaf a dual value; see armProbe.
 	probe *Node

@@ -38,9 +38,7 @@ func (f *forward) DoDiff(_ gorgonia.ExecutionContext, inputs gorgonia.Nodes, out
 			return err
 		}
 	}
-	for _, g := range f.def.Grads {
-		a.Grads = append(a.Grads, f.specs[g.Of].NewHost())
-	}
+	a.Grads = f.termsFor(output)
 	for i, g := range f.def.Grads {
 		total, err := inputs[g.Of].Grad()
 		if a.Grad = a.Grads[i]; err == nil && (i == 0 || !f.def.Joint) {
@@ -54,4 +52,18 @@ func (f *forward) DoDiff(_ gorgonia.ExecutionContext, inputs gorgonia.Nodes, out
 		}
 	}
 	return nil
+}
+
+// termsFor gives the buffers of DoDiff, which are kept unless output is in a cloned graph.
+func (f *forward) termsFor(output *Node) (terms []kernel.Buffer) {
+	if output == f.node && f.terms != nil {
+		return f.terms
+	}
+	for _, g := range f.def.Grads {
+		terms = append(terms, f.specs[g.Of].NewHost())
+	}
+	if output == f.node {
+		f.terms = terms
+	}
+	return terms
 }
