@@ -1,5 +1,5 @@
 // Command draw plots the tables of a Markdown page. An image link, such as
-// ![title](name.svg), gets a plot of the next table, in a file beside the page.
+// ![title](name.png), gets a plot of the next table, in a file beside the page.
 package main
 
 import (
@@ -30,7 +30,7 @@ func main() {
 	}
 }
 
-var figure = regexp.MustCompile(`(?m)^!\[(.*)\]\(([\w-]+\.svg)\)\n\n(?:[^|\n].*\n|\n)*?((?:\|.*\n)+)`)
+var figure = regexp.MustCompile(`(?m)^!\[(.*)\]\(([\w-]+\.(?:png|svg))\)\n\n(?:[^|\n].*\n|\n)*?((?:\|.*\n)+)`)
 
 func drawPage(path string) error {
 	page, err := os.ReadFile(path)
@@ -45,7 +45,7 @@ func drawPage(path string) error {
 			fill, height = t.plotSpeedUps, vg.Inch+vg.Length(len(t.rows))*vg.Inch/5
 		}
 		if err = fill(p); err == nil {
-			err = p.Save(9*vg.Inch, height, filepath.Join(filepath.Dir(path), match[2]))
+			err = p.Save(10*vg.Inch, height, filepath.Join(filepath.Dir(path), match[2]))
 		}
 		if err != nil {
 			return fmt.Errorf("%s: %w", match[2], err)
@@ -119,7 +119,7 @@ func (t table) plotSpeedUps(p *plot.Plot) error {
 	}
 	p.NominalY(names...)
 	p.X.Scale, p.X.Tick.Marker, p.X.Label.Text = plot.LogScale{}, powers(2, "%g×"), "the peer's time over ours; left of the line, we lose"
-	p.X.Max *= 1.2
+	p.X.Min, p.X.Max = p.X.Min/1.2, p.X.Max*1.2
 	return nil
 }
 

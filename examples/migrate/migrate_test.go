@@ -12,7 +12,7 @@ import (
 func TestBothWaysLearnAlike(t *testing.T) {
 	var out strings.Builder
 	picture := filepath.Join(t.TempDir(), "graphs.svg")
-	losses, err := run(&out, 30, picture)
+	losses, err := run(&out, 50, picture)
 	require.NoError(t, err)
 	require.Less(t, losses[0], float32(5), "guessing gives 6.2")
 	require.InEpsilon(t, losses[0], losses[1], 1e-4)
