@@ -27,6 +27,12 @@ func lossOf(gpt *model.GPT, ids []int) *node {
 	return must(nn.Sequential{gpt.Features(tensor.Float32, nil), nn.LinearCrossEntropyLoss{Output: gpt.Tokens.Tied(), Labels: in}}.Forward(in))
 }
 
+// oneWorker keeps a second from taking its scratch memory, which is kept for good, only after the warm-up.
+func oneWorker(t *testing.T) {
+	before := runtime.GOMAXPROCS(1)
+	t.Cleanup(func() { runtime.GOMAXPROCS(before) })
+}
+
 // held is the bytes in use, on the heap and on any GPU.
 func held(t *testing.T, b backend) int {
 	var m runtime.MemStats
@@ -41,6 +47,7 @@ func held(t *testing.T, b backend) int {
 
 func TestMemoryIsFlatOverTenThousandSteps(t *testing.T) {
 	heavy(t)
+	oneWorker(t)
 	onEach(t, []backend{plainTape, planned, onGPU}, func(t *testing.T, b backend) {
 		gpt, ids, r := smallGPT(8), make([]int, 16), seeded(1)
 		loss := lossOf(gpt, ids)
@@ -71,6 +78,7 @@ func TestMemoryIsFlatOverTenThousandSteps(t *testing.T) {
 
 func TestDroppedGraphsGiveTheirMemoryBack(t *testing.T) {
 	heavy(t)
+	oneWorker(t)
 	onEach(t, []backend{plainTape, lisp, planned, onGPU}, func(t *testing.T, b backend) {
 		const graphs, warmUp = 60, 10
 		gpt, warm := smallGPT(64), 0 // which outlives the graphs, each of some megabytes
