@@ -85,11 +85,12 @@ func (s *suite) compareGPT(out io.Writer, weights string) error {
 			sides[i].Seconds = append(sides[i].Seconds, run.Seconds[warmUp:]...)
 		}
 	}
-	_, _ = fmt.Fprintf(out, "%s; %d layers, width %d, context %d, batch %d, vocabulary %d, %s.\n\n| | step ms | tokens a second | peak MiB | last loss |\n|---|---|---|---|---|\n",
+	_, _ = fmt.Fprintf(out, "%s; %d layers, width %d, context %d, batch %d, vocabulary %d, %s.\n\n",
 		s.dev.name, c.Layers, c.Width, c.Context, batch, c.Vocabulary, j.Dtype)
+	printColumns(out, "", "step ms", "tokens a second", "peak MiB", "last loss")
 	for _, side := range sides {
 		r := result{median(side.Seconds), side.Peak}
-		_, _ = fmt.Fprintf(out, "| %s | %s | %.0f | %s | %.3f |\n", side.name, milliseconds(r), float64(batch*c.Context)/r.seconds, mebibytes(r), side.Losses[len(side.Losses)-1])
+		printCells(out, side.name, milliseconds(r), cell("%.0f", float64(batch*c.Context)/r.seconds), mebibytes(r), cell("%.3f", side.Losses[len(side.Losses)-1]))
 	}
 	return nil
 }

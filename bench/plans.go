@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"regexp"
-	"strings"
 
 	"github.com/fusegrad/fusegrad/ops"
 )
@@ -18,11 +17,12 @@ func (s *suite) comparePlans(out io.Writer, filter *regexp.Regexp) error {
 	if s.dev.gpu != nil {
 		elements <<= 3
 	}
-	_, _ = fmt.Fprintf(out, "%s; ms\n\n| case | chosen |", s.dev.name)
+	columns := []string{"case", "chosen"}
 	for _, p := range plans {
-		_, _ = fmt.Fprintf(out, " %v |", p)
+		columns = append(columns, p.String())
 	}
-	_, _ = fmt.Fprintf(out, "\n|%s\n", strings.Repeat("---|", 2+len(plans)))
+	_, _ = fmt.Fprintf(out, "%s; ms\n\n", s.dev.name)
+	printColumns(out, columns...)
 	for _, dtype := range []string{"float32", "bfloat16"} {
 		for _, length := range []int{2, 8, 16, 128, 2048, 1 << 15, 1 << 17, 1 << 19, 1 << 22, elements} {
 			w := forward("softmax", dtype, elements/length, length)
@@ -33,7 +33,7 @@ func (s *suite) comparePlans(out io.Writer, filter *regexp.Regexp) error {
 			if err != nil {
 				return fmt.Errorf("%v: %w", w, err)
 			}
-			_, _ = fmt.Fprintf(out, "| %v | %s |\n", w, strings.Join(cells, " | "))
+			printCells(out, append([]string{w.String()}, cells...)...)
 		}
 	}
 	return nil

@@ -57,8 +57,8 @@ func (s *suite) compareRanks(out io.Writer) error {
 		if err != nil {
 			return err
 		}
-		_, _ = fmt.Fprintf(out, "%s each; %d ranks\n\n| case | axis cut | one rank ms | all ms | speed-up | one rank MiB | each of all MiB | all-reduces | their bytes |\n|%s\n",
-			s.dev.name, w.Size(), "---|---|---|---|---|---|---|---|---|")
+		_, _ = fmt.Fprintf(out, "%s each; %d ranks\n\n", s.dev.name, w.Size())
+		printColumns(out, "case", "axis cut", "one rank ms", "all ms", "speed-up", "one rank MiB", "each of all MiB", "all-reduces", "their bytes")
 		for _, c := range shardedCases() {
 			if err := s.compareSharded(out, w, mesh, c); err != nil {
 				return fmt.Errorf("%v: %w", c.workload, err)
@@ -102,7 +102,7 @@ func (s *suite) compareSharded(out io.Writer, w *dist.World, mesh *dist.Mesh, c 
 		}
 	}
 	sent, one, all := w.Traffic().AllReduce, alone.result(), together.result()
-	_, _ = fmt.Fprintf(out, "| %v | %d | %s | %s | %.2f× | %s | %s | %d | %d |\n", c.workload, len(c.spec)-1, milliseconds(one), milliseconds(all),
-		one.seconds/all.seconds, mebibytes(one), mebibytes(all), sent.Calls/stepsPerTurn, sent.Bytes/stepsPerTurn)
+	printCells(out, c.String(), fmt.Sprint(len(c.spec)-1), milliseconds(one), milliseconds(all), cell("%.2f×", one.seconds/all.seconds),
+		mebibytes(one), mebibytes(all), fmt.Sprint(sent.Calls/stepsPerTurn), fmt.Sprint(sent.Bytes/stepsPerTurn))
 	return errors.Join(alone.vm.Close(), together.vm.Close())
 }

@@ -35,7 +35,8 @@ func nativeAttention(g *graph) (*node, error) {
 
 // compareRewritten times each model as fuse.Rewrite leaves it, and as written with the fused ops.
 func (s *suite) compareRewritten(out io.Writer) error {
-	_, _ = fmt.Fprintf(out, "%s.\n\n| case | rewritten ms | written with ops ms | ratio |\n|---|---|---|---|\n", s.dev.name)
+	_, _ = fmt.Fprintf(out, "%s.\n\n", s.dev.name)
+	printColumns(out, "case", "rewritten ms", "written with ops ms", "ratio")
 	for _, c := range []struct {
 		workload
 		recipe
@@ -73,7 +74,7 @@ func (s *suite) compareRewritten(out io.Writer) error {
 			return err
 		}
 		a, b := rewritten.result(), written.result()
-		_, _ = fmt.Fprintf(out, "| %v | %s | %s | %.2f |\n", c.workload, milliseconds(a), milliseconds(b), a.seconds/b.seconds)
+		printCells(out, c.String(), milliseconds(a), milliseconds(b), cell("%.2f", a.seconds/b.seconds))
 	}
 	return nil
 }

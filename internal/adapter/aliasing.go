@@ -58,6 +58,12 @@ func mayWriteOver(n, child *Node) bool {
 	return ours(n) == nil && native.Overwritable(n) == child
 }
 
+// isIdle reports whether n is a gradient of ours that nobody wants, and so is never computed.
+func isIdle(n *Node) bool {
+	_, ok := n.Op().(*backward)
+	return ok && len(n.DerivOf()) == 0 && len(native.Readers(n)) == 0
+}
+
 // readOnlyBy reports whether no node but these reads the elements of n.
 func readOnlyBy(n *Node, these ...*Node) bool {
 	return !slices.ContainsFunc(native.Readers(n), func(r *Node) bool {

@@ -1,10 +1,6 @@
 package adapter
 
-import (
-	"gorgonia.org/gorgonia"
-
-	"github.com/fusegrad/fusegrad/internal/native"
-)
+import "gorgonia.org/gorgonia"
 
 // Inputs returns the operands of n, if it is an op of ours that can be made again on others.
 func Inputs(n *Node, children gorgonia.Nodes) (gorgonia.Nodes, bool) {
@@ -22,9 +18,3 @@ func Rebuild(n *Node, inputs gorgonia.Nodes) (*Node, error) {
 
 // Sink keeps n from being a root of its graph, which the Lisp machine would take for a cost.
 func Sink(n *Node) (*Node, error) { return marker(sinkName, n) }
-
-// isIdle reports whether n is a gradient of ours that nobody wants, and so is never computed.
-func isIdle(n *Node) bool {
-	_, ok := n.Op().(*backward)
-	return ok && len(n.DerivOf()) == 0 && len(native.Readers(n)) == 0
-}

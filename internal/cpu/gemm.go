@@ -68,11 +68,10 @@ func (e engine[T]) matMul(c kernel.MatMul) {
 	height, width := e.blockOfC(c, parallel.Workers())
 	down, across := kernel.CeilDiv(c.M, height), kernel.CeilDiv(c.N, width)
 	strideA, strideB, strideC := c.Strides()
-	from := func(b kernel.Buffer, start int) kernel.Buffer { return b.Slice(start, b.Len-start) }
 	e.runProducts(c.Batch*down*across, c.Batch*c.M*c.N*c.K, func(g *gemm[T], i int) {
 		batch, row, column := i/(down*across), i/across%down*height, i%across*width
-		g.a, g.b = matrix{from(c.A, batch*c.M*c.K), strideA, c.TransA}, matrix{from(c.B, batch*c.K*c.N), strideB, c.TransB}
-		g.c, g.bias, g.accumulate, g.depth = matrix{from(c.C, batch*c.M*c.N), strideC, false}, c.Bias, c.Accumulate, c.K
+		g.a, g.b = matrix{c.A.From(batch * c.M * c.K), strideA, c.TransA}, matrix{c.B.From(batch * c.K * c.N), strideB, c.TransB}
+		g.c, g.bias, g.accumulate, g.depth = matrix{c.C.From(batch * c.M * c.N), strideC, false}, c.Bias, c.Accumulate, c.K
 		g.block(row, min(height, c.M-row), column, min(width, c.N-column), streamed(c))
 	})
 }

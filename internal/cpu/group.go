@@ -113,11 +113,12 @@ func (g *group[T]) run(p *pass[T], lo, hi int, acc []T) {
 // operands, which then need no staging. It returns where the rest begins.
 func (g *group[T]) runOnHalves(p *pass[T], lo, hi int, acc []T) int {
 	rest := (hi - lo) % simd.HalfStep
+	// Short rows with ragged ends are better converted all at once.
+	shortAndRagged := rest > 0 && g.count > 1 && hi-lo == g.stride
 	if rest > 0 { // the conversions need a whole vector too
 		hi -= rest + simd.HalfStep
 	}
-	// Short rows with ragged ends are better converted all at once.
-	if g.columns || p.x.masked || p.z.Present() || hi <= lo || rest > 0 && g.count > 1 && hi-lo+rest+simd.HalfStep == g.stride {
+	if g.columns || p.x.masked || p.z.Present() || hi <= lo || shortAndRagged {
 		return lo
 	}
 	variants, index := &p.kernel.Float16, 0

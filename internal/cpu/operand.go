@@ -15,7 +15,7 @@ type operand struct {
 
 // of returns the group's part of a tensor.
 func (g *group[T]) of(b kernel.Buffer) operand {
-	return operand{Buffer: b.Slice(g.offset, b.Len-g.offset), staged: g.packs || b.Type != typeOf[T]()}
+	return operand{Buffer: b.From(g.offset), staged: g.packs || b.Type != typeOf[T]()}
 }
 
 // perLine returns the group's part of a buffer with one T per line.

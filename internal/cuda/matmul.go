@@ -2,13 +2,6 @@ package cuda
 
 import "github.com/fusegrad/fusegrad/internal/kernel"
 
-func from(b kernel.Buffer, start int) kernel.Buffer {
-	if !b.Present() {
-		return b
-	}
-	return b.Slice(start, b.Len-start)
-}
-
 // matMul cuts the last few elements off a long side that lies along memory, and multiplies
 // them apart. cuBLAS is several times slower unless such a side is whole vectors.
 func (d *Device) matMul(c kernel.MatMul) error {
@@ -27,16 +20,16 @@ func (d *Device) matMul(c kernel.MatMul) error {
 	switch {
 	case c.N > long && c.N%vector != 0:
 		c.N, rest.N = c.N/vector*vector, c.N%vector
-		rest.B, rest.C, rest.Bias = from(c.B, c.N*step(c.TransB, c.StrideB)), from(c.C, c.N), from(c.Bias, c.N)
+		rest.B, rest.C, rest.Bias = c.B.From(c.N*step(c.TransB, c.StrideB)), c.C.From(c.N), c.Bias.From(c.N)
 	case c.M > long && c.M%vector != 0 && c.TransA:
 		c.M, rest.M = c.M/vector*vector, c.M%vector
-		rest.A, rest.C = from(c.A, c.M), from(c.C, c.M*c.StrideC)
+		rest.A, rest.C = c.A.From(c.M), c.C.From(c.M*c.StrideC)
 	case c.K > long && c.K%vector != 0 && (!c.TransA || c.TransB) && !c.Bias.Present() && c.StrideC == c.N:
 		if c.C.Type.IsHalf() {
 			return d.throughFloat32(c)
 		}
 		c.K, rest.K, rest.Accumulate = c.K/vector*vector, c.K%vector, true
-		rest.A, rest.B = from(c.A, c.K*step(c.TransA, c.StrideA)), from(c.B, c.K*step(!c.TransB, c.StrideB))
+		rest.A, rest.B = c.A.From(c.K*step(c.TransA, c.StrideA)), c.B.From(c.K*step(!c.TransB, c.StrideB))
 	default:
 		return d.multiply(c)
 	}

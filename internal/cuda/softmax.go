@@ -1,10 +1,6 @@
 package cuda
 
-import (
-	"strings"
-
-	"github.com/fusegrad/fusegrad/internal/kernel"
-)
+import "github.com/fusegrad/fusegrad/internal/kernel"
 
 // linesArgs mirrors LinesArgs in lines.cu.
 type linesArgs struct {
@@ -15,19 +11,9 @@ type linesArgs struct {
 	max, sum, result, dMax, dSum uint64
 }
 
-// gathering is what a kernel takes from a line before it emits.
-type gathering int
-
-const (
-	nothing gathering = iota
-	aSum
-	aShiftedSum
-)
-
-func (d *Device) alongLines(name string, lines kernel.Lines, x kernel.Buffer, gathers gathering, a linesArgs) error {
+func (d *Device) alongLines(k sweepKernel, lines kernel.Lines, x kernel.Buffer, a linesArgs) error {
 	a.x = x.Device
-	k := sweepKernel{source: "lines", name: name, stored: x.Type, inputs: 1, gathers: gathers != nothing, shifts: gathers == aShiftedSum, emits: a.out != 0}
-	k.tiny = strings.Contains(strings.ToLower(name), "softmax")
+	k.source, k.stored, k.inputs, k.emits = "lines", x.Type, 1, a.out != 0
 	if a.y != 0 {
 		k.inputs = 2
 	}
@@ -35,33 +21,34 @@ func (d *Device) alongLines(name string, lines kernel.Lines, x kernel.Buffer, ga
 }
 
 func (d *Device) softMax(c kernel.SoftMax) error {
-	name := "softMax"
+	k := sweepKernel{name: "softMax", gathers: true, shifts: true, tiny: true}
 	if c.Log {
-		name = "logSoftMax"
+		k.name = "logSoftMax"
 	}
-	return d.alongLines(name, c.Lines, c.X, aShiftedSum, linesArgs{scale: c.Scale, out: c.Y.Device})
+	return d.alongLines(k, c.Lines, c.X, linesArgs{scale: c.Scale, out: c.Y.Device})
 }
 
 func (d *Device) softMaxGrad(c kernel.SoftMaxGrad) error {
-	name := "softMaxGrad"
+	k := sweepKernel{name: "softMaxGrad", gathers: true, tiny: true}
 	if c.Log {
-		name = "logSoftMaxGrad"
+		k.name = "logSoftMaxGrad"
 	}
-	return d.alongLines(name, c.Lines, c.DY, aSum, linesArgs{scale: c.Scale, y: c.Y.Device, out: c.DX.Device})
+	return d.alongLines(k, c.Lines, c.DY, linesArgs{scale: c.Scale, y: c.Y.Device, out: c.DX.Device})
 }
 
 func (d *Device) stats(lines kernel.Lines, x, maxima, sums, lse kernel.Buffer) error {
-	return d.alongLines("stats", lines, x, aShiftedSum, linesArgs{scale: 1, max: maxima.Device, sum: sums.Device, result: lse.Device})
+	k := sweepKernel{name: "stats", gathers: true, shifts: true}
+	return d.alongLines(k, lines, x, linesArgs{scale: 1, max: maxima.Device, sum: sums.Device, result: lse.Device})
 }
 
 func (d *Device) statsGrad(c kernel.StatsGrad) error {
-	return d.alongLines("statsGrad", c.Lines, c.X, aSum, linesArgs{
+	return d.alongLines(sweepKernel{name: "statsGrad", gathers: true}, c.Lines, c.X, linesArgs{
 		out: c.DX.Device, max: c.Max.Device, sum: c.Sum.Device, dMax: c.DMax.Device, dSum: c.DSum.Device,
 	})
 }
 
 func (d *Device) logSumExpGrad(c kernel.LogSumExpGrad) error {
-	return d.alongLines("logSumExpGrad", c.Lines, c.X, nothing, linesArgs{
+	return d.alongLines(sweepKernel{name: "logSumExpGrad"}, c.Lines, c.X, linesArgs{
 		out: c.DX.Device, max: c.Max.Device, sum: c.Sum.Device, dSum: c.DY.Device,
 	})
 }
@@ -71,5 +58,6 @@ func (d *Device) reduce(c kernel.Reduce) error {
 	if !c.Max && c.Outer == 1 && c.Inner >= wide && c.Length >= tall {
 		return d.sumRows(c.Y, c.X)
 	}
-	return d.alongLines("reduce", c.Lines, c.X, aSum, linesArgs{variant: flag(c.Max) + 2*flag(c.Y.Type != c.X.Type), result: c.Y.Device})
+	k := sweepKernel{name: "reduce", gathers: true}
+	return d.alongLines(k, c.Lines, c.X, linesArgs{variant: flag(c.Max) + 2*flag(c.Y.Type != c.X.Type), result: c.Y.Device})
 }

@@ -98,6 +98,14 @@ func (b Buffer) Slice(start, n int) Buffer {
 	return b
 }
 
+// From returns the elements of b from start on. An absent buffer stays absent.
+func (b Buffer) From(start int) Buffer {
+	if !b.Present() {
+		return b
+	}
+	return b.Slice(start, b.Len-start)
+}
+
 // As views the bytes of b as elements of type t.
 func (b Buffer) As(t Type) Buffer {
 	b.Len, b.Type = b.Bytes()/t.Size(), t

@@ -88,7 +88,7 @@ func (r *run) findKeptRows(host kernel.Buffer) error {
 		r.kept = r.Rows
 		return nil
 	}
-	labels, ids := host.Slice(0, r.Labels.Bytes()).As(r.Labels.Type), host.Slice(r.Labels.Bytes(), host.Len-r.Labels.Bytes()).As(kernel.Int32)
+	labels, ids := host.Slice(0, r.Labels.Bytes()).As(r.Labels.Type), host.From(r.Labels.Bytes()).As(kernel.Int32)
 	if err := r.shop.Download(labels, r.Labels); err != nil {
 		return err
 	}

@@ -48,7 +48,7 @@ func section(lines kernel.Lines, whole, packed kernel.Buffer, start, step, count
 	shape, skip := []int{lines.Outer, count, lines.Inner}, start*lines.Inner
 	return kernel.StridedCopy{
 		Shape: shape, SrcStrides: []int{lines.Length * lines.Inner, step * lines.Inner, 1}, DstStrides: kernel.PackedStrides(shape),
-		Src: whole.Slice(skip, whole.Len-skip), Dst: packed,
+		Src: whole.From(skip), Dst: packed,
 	}
 }
 

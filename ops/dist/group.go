@@ -106,7 +106,7 @@ func (s split) cut(whole, part kernel.Buffer, i int) kernel.StridedCopy {
 	start, size := share(s.Length, s.comm.Size, i)
 	return kernel.StridedCopy{
 		Shape: []int{s.Outer, size * s.Inner}, SrcStrides: []int{s.Length * s.Inner, 1}, DstStrides: []int{size * s.Inner, 1},
-		Src: whole.Slice(start*s.Inner, whole.Len-start*s.Inner), Dst: part,
+		Src: whole.From(start * s.Inner), Dst: part,
 	}
 }
 

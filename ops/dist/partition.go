@@ -82,7 +82,7 @@ func (p Partition) Shard(whole gorgonia.Value) (_ *tensor.Dense, err error) {
 	}
 	dst := spec.NewHost()
 	return spec.Dense(dst), cpu.Backend{}.Run("", kernel.StridedCopy{
-		Shape: p.shard, SrcStrides: strides, DstStrides: kernel.PackedStrides(p.shard), Src: src.Slice(offset, src.Len-offset), Dst: dst,
+		Shape: p.shard, SrcStrides: strides, DstStrides: kernel.PackedStrides(p.shard), Src: src.From(offset), Dst: dst,
 	})
 }
 
