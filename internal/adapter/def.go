@@ -162,7 +162,7 @@ func marker(name string, x *Node) (*Node, error) {
 // machine's goroutine, where a panic would end the process.
 func guard(name string, err *error) {
 	if p := recover(); p != nil {
-		*err = fmt.Errorf("internal error: %v", p)
+		*err = kernel.Recovered(p)
 	}
 	if *err != nil {
 		*err = fmt.Errorf("%s: %w", name, *err)

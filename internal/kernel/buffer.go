@@ -69,8 +69,18 @@ type Buffer struct {
 // Alignment is that of every buffer the library allocates on the host: a cache line.
 const Alignment = 64
 
-// NewHost allocates a zeroed host buffer.
+// NewHost allocates a zeroed host buffer. If that cannot fit it panics, which ops and
+// machines turn into an error; elsewhere use AllocHost.
 func NewHost(t Type, n int) Buffer {
+	if n > smallAllocation/8 {
+		if err := FitsHost(t, n); err != nil {
+			panic(err)
+		}
+	}
+	return allocate(t, n)
+}
+
+func allocate(t Type, n int) Buffer {
 	raw := make([]byte, n*t.Size()+Alignment)
 	skip := int(-uintptr(unsafe.Pointer(&raw[0])) % Alignment)
 	adviseHugePages(raw)

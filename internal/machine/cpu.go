@@ -16,7 +16,7 @@ func (d *Device) isHost() bool { return d.Device == hostDevice{} }
 func (hostDevice) Use(f func() error) error { return f() }
 
 func (hostDevice) Alloc(t kernel.Type, n int) (kernel.Buffer, error) {
-	return kernel.NewHost(t, n), nil
+	return kernel.AllocHost(t, n)
 }
 
 func (hostDevice) Free(kernel.Buffer) error { return nil }

@@ -81,7 +81,7 @@ func (m *Machine) load(unpooled bool) error {
 
 func recoverInto(err *error) {
 	if p := recover(); p != nil {
-		*err = fmt.Errorf("internal error: %v", p)
+		*err = kernel.Recovered(p)
 	}
 }
 

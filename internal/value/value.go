@@ -33,6 +33,9 @@ func (s Spec) Len() int { return kernel.Product(s.Shape) }
 // NewHost allocates a buffer for one value.
 func (s Spec) NewHost() kernel.Buffer { return kernel.NewHost(s.Type(), s.Len()) }
 
+// AllocHost is NewHost for a shape that may overflow, or be too large for memory.
+func (s Spec) AllocHost() (kernel.Buffer, error) { return kernel.AllocHost(s.Type(), s.Shape...) }
+
 // SameLayout reports whether two shapes differ only in axes of size 1.
 func SameLayout(a, b []int) bool {
 	isOne := func(d int) bool { return d == 1 }
