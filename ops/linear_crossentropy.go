@@ -107,9 +107,6 @@ func (l *linearLoss) check(x, weight, labels *Node, opts []LossOption) (err erro
 	if err := l.checkOperands(logits, labels); err != nil {
 		return err
 	}
-	if l.ScratchLimit == 0 {
-		l.ScratchLimit = defaultScratchLimit
-	}
 	l.sizes = linearloss.Sizes{Rows: l.Rows, Hidden: w.Shape[1], Classes: w.Shape[0], Type: l.sweep.Type, Limit: l.ScratchLimit, ColumnWeights: l.ColumnWeights}
 	return errors.Join(checkOptional("the bias", l.Bias, in.Dtype, tensor.Shape{w.Shape[0]}), l.sizes.Check())
 }

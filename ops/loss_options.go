@@ -149,7 +149,7 @@ func WithBias(bias *Node) LossOption {
 }
 
 // WithScratchLimit bounds the working memory of [LinearCrossEntropy], in bytes. The
-// default is 32 MiB, which suits a CPU. A GPU wants larger tiles: give it 512 MiB or more.
+// default is 32 MiB on the CPU, and 512 MiB on a GPU, whose products want larger tiles.
 func WithScratchLimit(bytes int) LossOption {
 	return lossOption("WithScratchLimit", func(o *option.Loss) error {
 		if o.ScratchLimit = bytes; bytes <= 0 {

@@ -1,6 +1,7 @@
 package linearloss
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 
@@ -17,11 +18,17 @@ const (
 	widestAligned = 256
 )
 
+// The default limits. A GPU's products reach their speed only on far larger tiles than a CPU's.
+const (
+	cpuLimit = 32 << 20
+	gpuLimit = 512 << 20
+)
+
 // Sizes is all that a plan depends on, besides what is wanted of it.
 type Sizes struct {
 	Rows, Hidden, Classes int
 	Type                  kernel.Type
-	Limit                 int // bytes of scratch memory
+	Limit                 int // bytes of scratch memory, or 0 for the default of the device
 	// ColumnWeights says that they are Hidden × Classes. Like probabilities, that is not for half types.
 	ColumnWeights bool
 }
@@ -36,8 +43,19 @@ type sweep struct {
 	loss, dx, dw  bool
 }
 
-// Check reports a limit that leaves no room for some sweep.
+// on settles the limit.
+func (s Sizes) on(gpu bool) Sizes {
+	if gpu {
+		s.Limit = cmp.Or(s.Limit, gpuLimit)
+	} else {
+		s.Limit = cmp.Or(s.Limit, cpuLimit)
+	}
+	return s
+}
+
+// Check reports a limit that leaves no room for some sweep, on any device.
 func (s Sizes) Check() error {
+	s = s.on(false)
 	if s.Rows > math.MaxInt32 {
 		return fmt.Errorf("x has %d rows; want at most %d", s.Rows, math.MaxInt32)
 	}
@@ -107,6 +125,7 @@ func (s Sizes) byClasses(w sweep, rows, kept int, gathers bool) sweep {
 
 // plan lists the sweeps that give what is wanted, with as few products as the limit allows.
 func (s Sizes) plan(want sweep, kept int, gathers, onGPU bool) []sweep {
+	s = s.on(onGPU)
 	// With fewer rows than this, adding to float32 sums takes longer than another product.
 	fewestRows := map[bool]int{false: thinnest, true: 1024}[onGPU]
 	all := s.byRows(want, kept, gathers)
