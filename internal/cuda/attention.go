@@ -8,28 +8,11 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// scoreMask mirrors ScoreMask in attention.cuh.
-type scoreMask struct {
-	data                                     uint64
-	typ, perBatch, perHead, perQuery, perKey int64
-}
-
 func scoreMaskOf(m kernel.Mask, c kernel.Attending) scoreMask {
 	stride := func(rows int) int64 { return int64(m.Offset(rows) - m.Start) }
 	s := scoreMask{data: m.Device, typ: int64(m.Type), perKey: int64(m.Step)}
 	s.perBatch, s.perHead, s.perQuery = stride(c.Heads*c.Queries), stride(c.Queries), stride(1)
 	return s
-}
-
-// attentionArgs mirrors AttentionArgs in attention.cuh.
-type attentionArgs struct {
-	batch, heads, keyHeads, queries, keys, dim int64
-	paddedQueries                              int64
-	scale                                      float64
-	diagonal, general                          int64
-	q, k, v, dOut, out, dq, dk, dv             uint64
-	saved, offsets                             uint64
-	hide, add                                  scoreMask
 }
 
 // attentionSide is how many rows a warp group owns, or a block without tensor cores.

@@ -6,14 +6,6 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// normArgs mirrors NormArgs in block.cu.
-type normArgs struct {
-	rows, width, centred, team, rowsPerPart int64
-	epsilon                                 float64
-	x, dy, gain, bias, out                  uint64
-	statistics, partials                    uint64
-}
-
 // widthFor picks a kernel that takes whole vectors if it can, and tells how many elements it takes at a time.
 func widthFor(name string, length int, operands ...kernel.Buffer) (kernelName, int) {
 	stored := operands[0].Type
@@ -96,27 +88,12 @@ func (d *Device) sumParts(total, parts kernel.Buffer) error {
 		normArgs{rows: int64(parts.Len / total.Len), width: int64(total.Len), partials: parts.Device, out: total.Device})
 }
 
-// rotateArgs mirrors RotateArgs in block.cu.
-type rotateArgs struct {
-	pairs, half, positions, back int64
-	x, cosines, sines, y         uint64
-}
-
 func (d *Device) rotate(c kernel.Rotate) error {
 	k, n := widthFor("rotate", c.Width/2, c.X, c.Y, c.Cosines, c.Sines)
 	return launch(d, k, oneEach(c.X.Len/2/n), rotateArgs{
-		int64(c.X.Len / 2), int64(c.Width / 2), int64(c.Cosines.Len / c.Width), flag(c.Back), c.X.Device, c.Cosines.Device, c.Sines.Device, c.Y.Device,
+		pairs: int64(c.X.Len / 2), half: int64(c.Width / 2), positions: int64(c.Cosines.Len / c.Width), back: flag(c.Back),
+		x: c.X.Device, cosines: c.Cosines.Device, sines: c.Sines.Device, y: c.Y.Device,
 	})
-}
-
-const mostTensors = 60
-
-// squaresArgs mirrors SquaresArgs in block.cu.
-type squaresArgs struct {
-	count    int64
-	partials uint64
-	tensors  [mostTensors]uint64
-	lengths  [mostTensors]int64
 }
 
 func (d *Device) sumSquares(c kernel.SumSquares) error {

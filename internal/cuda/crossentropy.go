@@ -2,22 +2,6 @@ package cuda
 
 import "github.com/fusegrad/fusegrad/internal/kernel"
 
-// lossArgs mirrors LossArgs in crossentropy.cu.
-type lossArgs struct {
-	sweep                                                   sweepArgs
-	scale, cap, gain, smoothing, zLoss, constantUpstream    float64
-	ignore, mean, perRowUpstream, sharesRows, sharesClasses int64
-	rows, classes, firstRow, firstClass                     int64
-	rowIDs                                                  uint64
-	logits, probabilities                                   uint64
-	probabilityType                                         int64
-	labels                                                  indices
-	weights, lse, upstream, state, partials                 uint64
-	parts                                                   int64
-	dx                                                      uint64
-	fault                                                   faultArgs
-}
-
 func newLossArgs(p kernel.LossParams, in kernel.LossInputs, state, dx kernel.Buffer) lossArgs {
 	a := lossArgs{
 		rows: int64(p.Rows), classes: int64(p.Classes), firstRow: int64(p.Tile.FirstRow), firstClass: int64(p.Tile.FirstClass), rowIDs: p.Tile.RowIDs.Device,
@@ -42,7 +26,7 @@ func (a *lossArgs) sweepRows(d *Device, pass string, rows kernel.Lines, stored k
 	}
 	k := sweepKernel{source: "crossentropy", name: name + pass, stored: stored, inputs: 1, gathers: gathers, shifts: gathers, emits: a.dx != 0}
 	k.brief, k.tiny = name == "plain", name == "plain"
-	return sweep(d, k, rows, a, &a.sweep)
+	return launchSweep(d, k, rows, a, &a.sweep)
 }
 
 // sumRows launches a kernel that is built on the function of that name.
@@ -73,7 +57,7 @@ func (d *Device) crossEntropy(op string, c kernel.CrossEntropy) error {
 		return launch(d, kernelOf("crossentropy", "lossMerge", c.Logits.Type), oneEach(c.Rows), a)
 	}
 	if c.Does(kernel.LossBegin) {
-		a.fault = d.faults.expectIndex(op, "label", c.Classes)
+		a.fault, a.call = d.faults.expectIndex(op, "label", c.Classes)
 		if err := a.sumRows(d, "lossNorms", c.Logits.Type); err != nil {
 			return err
 		}

@@ -21,7 +21,7 @@ type Device struct {
 	handle          int32
 	context, stream uintptr
 	allocations     map[uint64]int // sizes in bytes
-	modules         map[moduleKey]uintptr
+	modules         []uintptr
 	functions       map[kernelName]uintptr
 	launchArgs      launchArgs
 	work, scratch   kernel.Buffer
@@ -58,7 +58,7 @@ func Open(index int) (*Device, error) {
 	if index < 0 || index >= count {
 		return nil, fmt.Errorf("%w: index %d is outside [0, %d)", ErrNoDevice, index, count)
 	}
-	d := &Device{allocations: map[uint64]int{}, modules: map[moduleKey]uintptr{}, functions: map[kernelName]uintptr{}}
+	d := &Device{allocations: map[uint64]int{}, functions: map[kernelName]uintptr{}}
 	if err := d.describe(index); err != nil {
 		return nil, err
 	}

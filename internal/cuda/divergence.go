@@ -2,19 +2,11 @@ package cuda
 
 import "github.com/fusegrad/fusegrad/internal/kernel"
 
-// divergenceArgs mirrors DivergenceArgs in divergence.cu.
-type divergenceArgs struct {
-	sweep                                  sweepArgs
-	scale, factor                          float64
-	ofTeacher, upstreamStep                int64
-	student, teacher, upstream, loss, grad uint64
-}
-
 func (d *Device) divergence(c kernel.Divergence) error {
 	a := divergenceArgs{
 		scale: c.Scale, factor: c.Factor, ofTeacher: flag(c.OfTeacher), upstreamStep: flag(c.Upstream.Len > 1),
 		student: c.Student.Device, teacher: c.Teacher.Device, upstream: c.Upstream.Device, loss: c.Loss.Device, grad: c.Grad.Device,
 	}
 	k := sweepKernel{source: "divergence", name: "divergence", stored: c.Student.Type, inputs: 2, gathers: true, shifts: true, emits: c.Grad.Present()}
-	return sweep(d, k, c.Lines, &a, &a.sweep)
+	return launchSweep(d, k, c.Lines, &a, &a.sweep)
 }

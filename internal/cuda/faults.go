@@ -7,9 +7,6 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// fault mirrors Fault in common.cuh.
-type fault struct{ call, row, value int64 }
-
 // faults lets kernels report a bad index without a copy or a wait of its own:
 // they write to a record in pinned host memory, which Sync looks at.
 type faults struct {
@@ -22,12 +19,6 @@ type indexCheck struct {
 	describe func(row, value int64) error
 }
 
-// faultArgs are the last fields of a checking kernel's arguments.
-type faultArgs struct {
-	record uint64
-	call   int64
-}
-
 func (f *faults) open() error {
 	err := call(cuMemHostAlloc, uintptr(unsafe.Pointer(&f.record)), unsafe.Sizeof(fault{}), hostAllocDeviceMap)
 	if err == nil {
@@ -38,15 +29,18 @@ func (f *faults) open() error {
 
 func (f *faults) close() error { return call(cuMemFreeHost, uintptr(unsafe.Pointer(f.record))) }
 
-func (f *faults) expectIndex(op, noun string, choices int) faultArgs {
-	return f.expect(op, func(row, value int64) error {
+func (f *faults) expectIndex(op, noun string, choices int) (record uint64, call int64) {
+	return f.address(), f.expect(op, func(row, value int64) error {
 		return kernel.IndexError{Noun: noun, Value: value, Row: int(row), Choices: choices}
 	})
 }
 
-func (f *faults) expect(op string, describe func(row, value int64) error) faultArgs {
+func (f *faults) address() uint64 { return uint64(uintptr(unsafe.Pointer(f.record))) }
+
+// expect returns the number under which a kernel reports the fault.
+func (f *faults) expect(op string, describe func(row, value int64) error) int64 {
 	f.checks = append(f.checks, indexCheck{op, describe})
-	return faultArgs{uint64(uintptr(unsafe.Pointer(f.record))), int64(len(f.checks))}
+	return int64(len(f.checks))
 }
 
 func (f *faults) take() error {

@@ -8,12 +8,6 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// flashArgs mirrors FlashArgs in flash.cuh, whose size is a multiple of 64.
-type flashArgs struct {
-	q, k, v, dOut tensorMap
-	attention     attentionArgs
-}
-
 // flashShape is as in the sources' FLASH lines.
 type flashShape struct {
 	name                 string

@@ -1,66 +1,12 @@
 package cuda
 
 import (
-	"embed"
 	"fmt"
 	"math"
 	"unsafe"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
-
-//go:generate bash kernels/build.sh
-
-//go:embed kernels/ptx/*.ptx
-var ptx embed.FS
-
-// moduleKey names the PTX of one source file for one storage type.
-type moduleKey struct {
-	source string
-	stored kernel.Type
-}
-
-func (k moduleKey) path() string { return fmt.Sprintf("kernels/ptx/%s_%v.ptx", k.source, k.stored) }
-
-type kernelName struct {
-	moduleKey
-	name string
-}
-
-func kernelOf(source, name string, stored kernel.Type) kernelName {
-	return kernelName{moduleKey{source, stored}, name}
-}
-
-// function loads a kernel, and its module, when it is first wanted.
-func (d *Device) function(k kernelName, dynamicShared bool) (uintptr, error) {
-	if f, ok := d.functions[k]; ok {
-		return f, nil
-	}
-	module, ok := d.modules[k.moduleKey]
-	if !ok {
-		if k.stored == kernel.BFloat16 && d.computeMajor < 8 {
-			return 0, fmt.Errorf("bfloat16 needs compute capability 8, and %s has %d; use float16", d.Name, d.computeMajor)
-		}
-		text, err := ptx.ReadFile(k.path())
-		if err != nil {
-			return 0, err
-		}
-		if err := call(cuModuleLoadData, uintptr(unsafe.Pointer(&module)), uintptr(unsafe.Pointer(cString(string(text))))); err != nil {
-			return 0, err
-		}
-		d.modules[k.moduleKey] = module
-	}
-	var f uintptr
-	err := call(cuModuleGetFunction, uintptr(unsafe.Pointer(&f)), module, uintptr(unsafe.Pointer(cString(k.name))))
-	if err == nil && dynamicShared {
-		err = call(cuFuncSetAttribute, f, funcMaxDynamicShared, uintptr(d.sharedPerBlock-staticShared))
-	}
-	if err != nil {
-		return 0, fmt.Errorf("kernel %s: %w", k.name, err)
-	}
-	d.functions[k] = f
-	return f, nil
-}
 
 // grid is the shape of a launch.
 type grid struct {
@@ -104,13 +50,7 @@ func launch[Args any](d *Device, k kernelName, g grid, args Args) error {
 		uintptr(g.shared), d.stream, uintptr(unsafe.Pointer(&a.list)), 0)
 }
 
-// indices mirrors Indices in common.cuh.
-type indices struct {
-	data  uint64
-	bytes int64
-}
-
-func indicesOf(b kernel.Buffer) indices { return indices{b.Device, int64(b.Type.Size())} }
+func indicesOf(b kernel.Buffer) indices { return indices{data: b.Device, bytes: int64(b.Type.Size())} }
 
 func flag(b bool) int64 {
 	if b {

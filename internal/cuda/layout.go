@@ -6,15 +6,6 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-const maxAxes = 8
-
-// stridedArgs mirrors StridedArgs in layout.cu.
-type stridedArgs struct {
-	n, axes, elementBytes         int64
-	shape, srcStrides, dstStrides [maxAxes]int64
-	src, dst                      uint64
-}
-
 func (d *Device) copy(c kernel.Copy) error {
 	if c.Src.Device == c.Dst.Device {
 		return nil
@@ -62,14 +53,6 @@ func (a *stridedArgs) widen() {
 	a.n, a.elementBytes = a.n/width, vectorBytes
 }
 
-// gatherArgs mirrors GatherArgs in layout.cu.
-type gatherArgs struct {
-	count, choices, width int64
-	ids                   indices
-	table, rows           uint64
-	fault                 faultArgs
-}
-
 func newGatherArgs(width int, ids, table, rows kernel.Buffer) gatherArgs {
 	return gatherArgs{
 		count: int64(ids.Len), choices: int64(table.Len / width), width: int64(width),
@@ -79,7 +62,7 @@ func newGatherArgs(width int, ids, table, rows kernel.Buffer) gatherArgs {
 
 func (d *Device) gather(op string, c kernel.Gather) error {
 	a := newGatherArgs(c.Width, c.IDs, c.Table, c.Y)
-	a.fault = d.faults.expectIndex(op, "id", int(a.choices))
+	a.fault, a.call = d.faults.expectIndex(op, "id", int(a.choices))
 	if err := launch(d, kernelOf("layout", "checkIDs", c.Y.Type), oneBlock, a); err != nil {
 		return err
 	}

@@ -2,29 +2,15 @@ package cuda
 
 import "github.com/fusegrad/fusegrad/internal/kernel"
 
-// maskArgs mirrors Mask in masked.cu.
-type maskArgs struct {
-	data                   uint64
-	typ, step, axes, start int64
-	sizes, strides         [kernel.MaxMaskAxes]int64
-}
+// This does not compile unless the kernels have room for every axis.
+var _ [kernel.MaxMaskAxes]int64 = mask{}.sizes
 
-func maskOf(m kernel.Mask) maskArgs {
-	a := maskArgs{data: m.Device, typ: int64(m.Type), step: int64(m.Step), axes: int64(m.Axes), start: int64(m.Start)}
+func maskOf(m kernel.Mask) mask {
+	a := mask{data: m.Device, typ: int64(m.Type), step: int64(m.Step), axes: int64(m.Axes), start: int64(m.Start)}
 	for i := range m.Axes {
 		a.sizes[i], a.strides[i] = int64(m.Sizes[i]), int64(m.Strides[i])
 	}
 	return a
-}
-
-// maskedArgs mirrors MaskedArgs in masked.cu.
-type maskedArgs struct {
-	sweep             sweepArgs
-	scale             float64
-	queries, diagonal int64
-	x, y, out         uint64
-	from, peak, sum   uint64
-	hide, add         maskArgs
 }
 
 func (d *Device) maskedSoftMax(c kernel.MaskedSoftMax) error {
@@ -41,7 +27,7 @@ func (d *Device) maskedSoftMax(c kernel.MaskedSoftMax) error {
 	case c.Hide.Present() || c.Add.Present():
 		k.name, k.brief = "masked", false
 	}
-	return sweep(d, k, c.Lines, &a, &a.sweep)
+	return launchSweep(d, k, c.Lines, &a, &a.sweep)
 }
 
 func (d *Device) maskedSoftMaxGrad(c kernel.MaskedSoftMaxGrad) error {
@@ -50,10 +36,10 @@ func (d *Device) maskedSoftMaxGrad(c kernel.MaskedSoftMaxGrad) error {
 	if k.emits && c.Dot.Present() {
 		k.name, k.brief, k.gathers = "shardGrad", false, false
 	}
-	return sweep(d, k, c.Lines, &a, &a.sweep)
+	return launchSweep(d, k, c.Lines, &a, &a.sweep)
 }
 
 func (d *Device) rebase(c kernel.Rebase) error {
-	a := maskedArgs{sweep: sweepArgs{lines: int64(c.Sum.Len)}, scale: c.Gain, from: c.From.Device, peak: c.To.Device, sum: c.Sum.Device}
+	a := maskedArgs{sweep: sweep{lines: int64(c.Sum.Len)}, scale: c.Gain, from: c.From.Device, peak: c.To.Device, sum: c.Sum.Device}
 	return launch(d, kernelOf("masked", "rebase", c.Sum.Type), oneEach(c.Sum.Len), a)
 }

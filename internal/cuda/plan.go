@@ -43,7 +43,7 @@ func (k sweepKernel) width() int { return vectorBytes / k.stored.Size() }
 
 type sweepPlan struct {
 	name kernel.Plan
-	sweepArgs
+	sweep
 	grid
 	brief bool
 }
@@ -123,7 +123,7 @@ func (l limits) planColumns(lines kernel.Lines) sweepPlan {
 	parts, partLength := cut(lines, team*columnDepth, l.multiprocessors*residentThreads/team)
 	return sweepPlan{
 		kernel.Across,
-		sweepArgs{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
+		sweep{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
 		grid{blocks: kernel.CeilDiv(lines.Count(), across) * parts, threads: columnThreads},
 		false,
 	}
@@ -139,7 +139,7 @@ func planShortRows(lines kernel.Lines, k sweepKernel) sweepPlan {
 	parts, partLength := cut(lines, team*rowDepth*k.width(), 0)
 	return sweepPlan{
 		name,
-		sweepArgs{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
+		sweep{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
 		grid{blocks: kernel.CeilDiv(lines.Outer*parts*team, shortRowThreads), threads: shortRowThreads, mayShare: true},
 		vectors <= team*rowDepth,
 	}
@@ -188,7 +188,7 @@ func (l limits) planRows(lines kernel.Lines, k sweepKernel, limit int) sweepPlan
 	team := kernel.CeilDiv(vectors, batches*rowDepth*warp) * warp
 	p := sweepPlan{
 		kernel.Split,
-		sweepArgs{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
+		sweep{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
 		grid{blocks: lines.Outer * parts, threads: team, mayShare: true},
 		false,
 	}

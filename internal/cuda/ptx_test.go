@@ -1,12 +1,15 @@
 package cuda
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"fmt"
+	"maps"
 	"math/bits"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -17,18 +20,59 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-func TestThePTXIsOfTheseSources(t *testing.T) {
-	recorded, err := os.ReadFile("kernels/ptx/sources.sha256")
+// eachPTX visits every file of PTX, with the name of its source.
+func eachPTX(t *testing.T, visit func(file, source, text string)) {
+	files, err := ptx.ReadDir("kernels/ptx")
 	require.NoError(t, err)
-	sources, err := filepath.Glob("kernels/*.cu*")
-	require.NoError(t, err)
-	var sums []string
-	for _, path := range sources {
-		text, err := os.ReadFile(path)
+	for _, file := range files {
+		text, err := readPTX(file.Name())
 		require.NoError(t, err)
-		sums = append(sums, fmt.Sprintf("%x  %s", sha256.Sum256(text), filepath.Base(path)))
+		visit(file.Name(), file.Name()[:strings.IndexAny(file.Name(), "-_")], string(text))
 	}
-	require.ElementsMatch(t, sums, strings.Split(strings.TrimSpace(string(recorded)), "\n"), "run kernels/build.sh")
+}
+
+// readWithIncludes adds a source to texts, and every file of ours that it includes.
+func readWithIncludes(t *testing.T, name string, texts map[string]string) {
+	text, err := os.ReadFile(filepath.Join("kernels", name))
+	require.NoError(t, err)
+	texts[name] = string(text)
+	for _, include := range regexp.MustCompile(`(?m)^#include "(.*)"`).FindAllStringSubmatch(string(text), -1) {
+		readWithIncludes(t, include[1], texts)
+	}
+}
+
+func TestThePTXIsOfTheseSources(t *testing.T) {
+	compiled := map[string]bool{}
+	eachPTX(t, func(file, source, text string) {
+		texts := map[string]string{}
+		readWithIncludes(t, source+".cu", texts)
+		hash := sha256.New()
+		for _, name := range slices.Sorted(maps.Keys(texts)) {
+			hash.Write([]byte(texts[name]))
+		}
+		recorded, _, _ := strings.Cut(text, "\n")
+		require.Equal(t, fmt.Sprintf("// sources %x", hash.Sum(nil)), recorded, "%s is stale: run go generate ./internal/cuda", file)
+		compiled[filepath.Join("kernels", source+".cu")] = true
+	})
+	sources, err := filepath.Glob("kernels/*.cu")
+	require.NoError(t, err)
+	require.ElementsMatch(t, sources, slices.Collect(maps.Keys(compiled)))
+}
+
+func TestAKernelIsLoadedAloneAndWhole(t *testing.T) {
+	entry := regexp.MustCompile(`\.entry (\w+)\(`)
+	eachPTX(t, func(file, _, text string) {
+		if !strings.Contains(file, "_float16") && !strings.Contains(file, "_float64") {
+			return
+		}
+		for _, k := range entry.FindAllStringSubmatch(text, -1) {
+			alone := string(onlyKernel([]byte(text), k[1]))
+			require.Equal(t, 1, strings.Count(alone, ".entry "), "%s in %s", k[1], file)
+			require.Equal(t, 1, strings.Count(alone, k[0]), "%s in %s", k[1], file)
+			require.Equal(t, strings.Count(alone, "{"), strings.Count(alone, "}"), "%s in %s", k[1], file)
+			require.Equal(t, strings.Count(text, "\n.func "), strings.Count(alone, "\n.func "), "%s in %s", k[1], file)
+		}
+	})
 }
 
 func TestArgumentsAreAsLargeAsTheKernelsExpect(t *testing.T) {
@@ -42,23 +86,18 @@ func TestArgumentsAreAsLargeAsTheKernelsExpect(t *testing.T) {
 		"attention": unsafe.Sizeof(attentionArgs{}), "flash80": unsafe.Sizeof(flashArgs{}), "flash90": unsafe.Sizeof(flashArgs{}), "block": unsafe.Sizeof(normArgs{}),
 		"masked": unsafe.Sizeof(maskedArgs{}), "elementwise": unsafe.Sizeof(mapArgs{}), "layout": unsafe.Sizeof(gatherArgs{}),
 	}
-	entry := regexp.MustCompile(`\.entry (\w+)\(\s*\.param \.align \d+ \.b8 \w+\[(\d+)\]`)
-	files, err := ptx.ReadDir("kernels/ptx")
-	require.NoError(t, err)
-	for _, file := range files {
-		text, err := ptx.ReadFile("kernels/ptx/" + file.Name())
-		require.NoError(t, err)
-		kernels := entry.FindAllStringSubmatch(string(text), -1)
-		require.Len(t, kernels, strings.Count(string(text), ".entry "))
+	entry := regexp.MustCompile(`\.entry (\w+)\(\s*\.param \.align (\d+) \.b8 \w+\[(\d+)\]`)
+	eachPTX(t, func(file, source, text string) {
+		kernels := entry.FindAllStringSubmatch(text, -1)
+		require.Len(t, kernels, strings.Count(text, ".entry "))
 		for _, k := range kernels {
-			want, ok := byKernel[k[1]]
-			if source, _, _ := strings.Cut(strings.ReplaceAll(file.Name(), "-", "_"), "_"); !ok {
-				want = bySource[source]
-			}
-			require.Equal(t, k[2], strconv.Itoa(int(want)), "%s in %s", k[1], file.Name())
+			want := cmp.Or(byKernel[k[1]], bySource[source])
+			alignment, err := strconv.Atoi(k[2])
+			require.NoError(t, err)
+			require.Equal(t, k[3], strconv.Itoa(kernel.CeilDiv(int(want), alignment)*alignment), "%s in %s", k[1], file)
 			require.LessOrEqual(t, want, unsafe.Sizeof(launchArgs{}.words))
 		}
-	}
+	})
 }
 
 func TestASegmentBackEndThatTheCardLacksIsAnError(t *testing.T) {

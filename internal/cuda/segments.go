@@ -8,36 +8,7 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// schedule mirrors Schedule in segments.cuh.
-type schedule struct {
-	segments, weights, parts                                     int64
-	start, length, next, weight, tilesBefore, first, splitWeight uint64
-}
-
-// scheduleArgs mirrors ScheduleArgs in segments.cu.
-type scheduleArgs struct {
-	schedule
-	bounds, indices                indices
-	offsets, rows, tileRows, lists int64
-	length                         faultArgs
-	coverCall, indexCall           int64
-}
-
-// segmentArgs mirrors SegmentArgs in segments.cuh.
-type segmentArgs struct {
-	schedule
-	form, k, n        int64
-	a, b, c, partials uint64
-}
-
-// As Form in segments.cuh.
-const (
-	byRowMajor = iota
-	byColumnMajor
-	weightGrad
-)
-
-var formKernels = [...]string{"byRowMajorProduct", "byColumnMajorProduct", "weightGradProduct"}
+var formKernels = [...]string{byRowMajor: "byRowMajorProduct", byColumnMajor: "byColumnMajorProduct", weightGrad: "weightGradProduct"}
 
 // tiling is one of the three sources of the product, with the shape of its tiles.
 type tiling struct {
@@ -60,7 +31,11 @@ type segmentProduct struct {
 }
 
 func (d *Device) segmentMatMul(op string, c kernel.SegmentMatMul) error {
-	return d.multiplySegments(op, segmentProduct{c.Segments, int(flag(c.TransW)), c.K, c.N, c.X, c.W, c.Y})
+	form := byRowMajor
+	if c.TransW {
+		form = byColumnMajor
+	}
+	return d.multiplySegments(op, segmentProduct{c.Segments, form, c.K, c.N, c.X, c.W, c.Y})
 }
 
 func (d *Device) segmentWeightGrad(op string, c kernel.SegmentWeightGrad) error {
@@ -115,7 +90,7 @@ func (d *Device) multiplySegments(op string, p segmentProduct) error {
 	// The most tiles that any lengths could give. A block without one returns at once.
 	down := p.Rows/t.rows + min(p.Count(), p.Rows)
 	if p.form == weightGrad {
-		down = (int(a.parts) + p.Weights) * kernel.CeilDiv(p.k, t.rows)
+		down = (int(a.schedule.parts) + p.Weights) * kernel.CeilDiv(p.k, t.rows)
 	}
 	t.blocks = down * kernel.CeilDiv(p.n, t.columns)
 	if name := kernelOf(t.source, formKernels[p.form], p.c.Type); t.source != sm90Tiling.source {
@@ -127,7 +102,7 @@ func (d *Device) multiplySegments(op string, p segmentProduct) error {
 			err = launch(d, name, t.grid, h)
 		}
 	}
-	if err != nil || a.parts == 0 {
+	if err != nil || a.schedule.parts == 0 {
 		return err
 	}
 	return launch(d, kernelOf("segments", "sumPartials", p.c.Type), oneEach(p.k*p.n), a)
@@ -147,27 +122,26 @@ func (d *Device) scheduleSegments(op string, p segmentProduct, t tiling) (segmen
 		return free - uint64(4*count)
 	}
 	s := schedule{
-		int64(n), int64(p.Weights), int64(parts),
-		ints(n + parts), ints(n + parts), ints(n + parts), ints(n), ints(n + 1), ints(parts + p.Weights), ints(1),
+		segments: int64(n), weights: int64(p.Weights), parts: int64(parts),
+		start: ints(n + parts), length: ints(n + parts), next: ints(n + parts),
+		weight: ints(n), tilesBefore: ints(n + 1), first: ints(parts + p.Weights), splitWeight: ints(1),
 	}
 	err = launch(d, kernelOf("segments", "schedule", kernel.Float32), grid{blocks: 1, threads: min(kernel.CeilDiv(n, warp)*warp, maxThreads)}, scheduleArgs{
 		schedule: s, bounds: indicesOf(p.Bounds), indices: indicesOf(p.Indices),
 		offsets: flag(p.Offsets), rows: int64(p.Rows), tileRows: int64(t.rows), lists: flag(p.form == weightGrad),
-		length: d.faults.expect(op, p.LengthError), coverCall: d.faults.expect(op, p.CoverError).call, indexCall: d.faults.expect(op, p.WeightError).call,
+		fault: d.faults.address(), lengthCall: d.faults.expect(op, p.LengthError),
+		coverCall: d.faults.expect(op, p.CoverError), indexCall: d.faults.expect(op, p.WeightError),
 	})
-	return segmentArgs{s, int64(p.form), int64(p.k), int64(p.n), p.a.Device, p.b.Device, p.c.Device, work.Device}, err
-}
-
-// routeArgs mirrors RouteArgs in route.cu.
-type routeArgs struct {
-	tokens, experts, k                        int64
-	scores, expert, choice, slot, token, load uint64
+	return segmentArgs{
+		schedule: s, form: int64(p.form), k: int64(p.k), n: int64(p.n),
+		a: p.a.Device, b: p.b.Device, c: p.c.Device, partials: work.Device,
+	}, err
 }
 
 func (d *Device) route(c kernel.Route) error {
 	a := routeArgs{
-		int64(c.Tokens), int64(c.Experts), int64(c.K),
-		c.Scores.Device, c.Expert.Device, c.Choice.Device, c.Slot.Device, c.Token.Device, c.Load.Device,
+		tokens: int64(c.Tokens), experts: int64(c.Experts), k: int64(c.K), scores: c.Scores.Device,
+		expert: c.Expert.Device, choice: c.Choice.Device, slot: c.Slot.Device, token: c.Token.Device, load: c.Load.Device,
 	}
 	return errors.Join(
 		launch(d, kernelOf("route", "choose", c.Scores.Type), oneEach(c.Tokens), a),

@@ -2,22 +2,13 @@ package cuda
 
 import "github.com/fusegrad/fusegrad/internal/kernel"
 
-// linesArgs mirrors LinesArgs in lines.cu.
-type linesArgs struct {
-	sweep                        sweepArgs
-	scale                        float64
-	variant                      int64
-	x, y, out                    uint64
-	max, sum, result, dMax, dSum uint64
-}
-
 func (d *Device) alongLines(k sweepKernel, lines kernel.Lines, x kernel.Buffer, a linesArgs) error {
 	a.x = x.Device
 	k.source, k.stored, k.inputs, k.emits = "lines", x.Type, 1, a.out != 0
 	if a.y != 0 {
 		k.inputs = 2
 	}
-	return sweep(d, k, lines, &a, &a.sweep)
+	return launchSweep(d, k, lines, &a, &a.sweep)
 }
 
 func (d *Device) softMax(c kernel.SoftMax) error {
@@ -59,5 +50,5 @@ func (d *Device) reduce(c kernel.Reduce) error {
 		return d.sumRows(c.Y, c.X)
 	}
 	k := sweepKernel{name: "reduce", gathers: true}
-	return d.alongLines(k, c.Lines, c.X, linesArgs{variant: flag(c.Max) + 2*flag(c.Y.Type != c.X.Type), result: c.Y.Device})
+	return d.alongLines(k, c.Lines, c.X, linesArgs{takesMax: flag(c.Max), wideResult: flag(c.Y.Type != c.X.Type), result: c.Y.Device})
 }

@@ -2,20 +2,8 @@ package cuda
 
 import "github.com/fusegrad/fusegrad/internal/kernel"
 
-// sweepArgs mirrors Sweep in places.cuh.
-type sweepArgs struct {
-	lines, length, inner, pitch int64
-	team                        int64
-	parts, partLength           int64
-	stashed                     int64
-	rounds, merges              int64
-	merged, saved               uint64
-}
-
-const stateBytes = 48 // as in sweep.cuh
-
-// sweep launches k over lines. plan is the field of args that receives the plan.
-func sweep[Args any](d *Device, k sweepKernel, lines kernel.Lines, args *Args, plan *sweepArgs) error {
+// launchSweep launches k over lines. plan is the field of args that receives the plan.
+func launchSweep[Args any](d *Device, k sweepKernel, lines kernel.Lines, args *Args, plan *sweep) error {
 	p, err := d.plan(lines, k)
 	if err != nil {
 		return err
@@ -29,7 +17,7 @@ func sweep[Args any](d *Device, k sweepKernel, lines kernel.Lines, args *Args, p
 	if layout, team := tinyLayout(lines, k); team > 0 && p.rounds == 1 {
 		function.name, p.team, p.grid = k.name+layout, int64(team), oneEach(lines.Outer*team)
 	}
-	if *plan = p.sweepArgs; k.gathers && p.parts > 1 {
+	if *plan = p.sweep; k.gathers && p.parts > 1 {
 		// Each round ends in a launch that saves the parts' states for the next to merge.
 		bytes := lines.Count() * int(p.parts) * stateBytes
 		states, err := d.workspace(int(p.rounds) * bytes)

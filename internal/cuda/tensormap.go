@@ -7,16 +7,6 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// tensorMap is the driver's description of a tensor for TMA.
-type tensorMap [16]uint64
-
-// hopperArgs mirrors HopperArgs in sm90.cu, whose size is a multiple of 64.
-type hopperArgs struct {
-	a, b, c tensorMap
-	product segmentArgs
-	_       [(64 - unsafe.Sizeof(segmentArgs{})%64) % 64]byte
-}
-
 const boxSide = 64
 
 // Constants of cuda.h.

@@ -55,7 +55,7 @@ type Reduce struct {
 // UnaryFunc is a function applied to each element.
 type UnaryFunc int
 
-// The unary functions. The CUDA sources list them in the same order.
+// The unary functions.
 const (
 	Abs UnaryFunc = iota
 	Sign
@@ -88,7 +88,7 @@ type Unary struct {
 // BinaryFunc is a function applied to each pair of elements. Comparisons give 1 or 0.
 type BinaryFunc int
 
-// The binary functions. The CUDA sources list them in the same order.
+// The binary functions.
 const (
 	Add BinaryFunc = iota
 	Sub

@@ -21,7 +21,7 @@ type NormGrad struct {
 // Activation is a formula of the elements x, y and z.
 type Activation int
 
-// The activations. The CUDA sources list them in the same order.
+// The activations.
 const (
 	GELU       Activation = iota // x·Φ(x)
 	GELUGrad                     // y·GELU′(x)

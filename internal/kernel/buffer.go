@@ -12,7 +12,7 @@ import (
 // Type is the element type of a Buffer.
 type Type uint8
 
-// The element types. The zero Type marks an absent buffer. The CUDA sources list them in the same order.
+// The element types. The zero Type marks an absent buffer.
 const (
 	Float32 Type = iota + 1
 	Float64

@@ -11,7 +11,7 @@
 
 typedef Compute<Stored> A;
 
-struct ScoreMask {
+MIRRORED struct ScoreMask {
   const void *data;
   i64 type, perBatch, perHead, perQuery, perKey;
 };
@@ -20,7 +20,7 @@ struct alignas(2 * sizeof(A)) Pair {
   A first, second;
 };
 
-struct AttentionArgs {
+MIRRORED struct AttentionArgs {
   i64 batch, heads, keyHeads, queries, keys, dim;
   i64 paddedQueries;
   double scale;

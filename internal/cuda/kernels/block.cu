@@ -5,7 +5,7 @@ typedef Compute<Stored> A;
 
 constexpr int vector = 16 / sizeof(Stored);
 
-struct NormArgs {
+MIRRORED struct NormArgs {
   i64 rows, width, centred, team, rowsPerPart;
   double epsilon;
   const Stored *x, *dy;
@@ -157,7 +157,7 @@ BOTH_WIDTHS(normalisePartials, NormArgs)
 BOTH_WIDTHS(plainPartials, NormArgs)
 
 // The tables are as in kernel.Rotate.
-struct RotateArgs {
+MIRRORED struct RotateArgs {
   i64 pairs, half, positions, back;
   const Stored *x;
   const A *cosines, *sines;
@@ -178,9 +178,9 @@ template <int N> INLINE void rotate(const RotateArgs &a) {
 
 BOTH_WIDTHS(rotate, RotateArgs)
 
-constexpr int mostTensors = 60;
+MIRRORED constexpr int mostTensors = 60;
 
-struct SquaresArgs {
+MIRRORED struct SquaresArgs {
   i64 count;
   double *partials; // one for each block
   const Stored *tensors[mostTensors];

@@ -1,11 +1,15 @@
-// What every kernel shares. Each kernel takes one struct of 8-byte fields,
-// which the Go side mirrors field for field.
+// What every kernel shares. Each kernel takes one struct of 8-byte fields.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <math_constants.h>
 #include <type_traits>
+
+#include "enums/Type.cuh"
+
+// MIRRORED marks a struct, an enum or a constant that ../mirror declares in Go too.
+#define MIRRORED
 
 typedef long long i64;
 
@@ -22,20 +26,17 @@ typedef __half float16;
 typedef __nv_bfloat16 bfloat16;
 typedef STORED Stored;
 
-// As kernel.Type.
-enum Type { float32Type = 1, float64Type, float16Type, bfloat16Type, int32Type, int64Type, uint8Type };
-
 // either reads an array whose type is T or Compute<T>.
 template <class T> INLINE Compute<T> either(const void *data, int type, i64 i) {
-  return sizeof(T) == 2 && type == float32Type ? ((const Compute<T> *)data)[i] : Compute<T>(((const T *)data)[i]);
+  return sizeof(T) == 2 && type == kernel::Float32 ? ((const Compute<T> *)data)[i] : Compute<T>(((const T *)data)[i]);
 }
 
 // isAbove reports whether an element of a mask, of any type but an index, is above 0.
 INLINE bool isAbove(const void *mask, int type, i64 i) {
-  return type == uint8Type     ? ((const unsigned char *)mask)[i] > 0
-         : type == float32Type ? ((const float *)mask)[i] > 0
-         : type == float64Type ? ((const double *)mask)[i] > 0
-         : type == float16Type ? float(((const float16 *)mask)[i]) > 0
+  return type == kernel::Uint8     ? ((const unsigned char *)mask)[i] > 0
+         : type == kernel::Float32 ? ((const float *)mask)[i] > 0
+         : type == kernel::Float64 ? ((const double *)mask)[i] > 0
+         : type == kernel::Float16 ? float(((const float16 *)mask)[i]) > 0
                                : float(((const bfloat16 *)mask)[i]) > 0;
 }
 
@@ -62,14 +63,14 @@ INLINE float pow2(float x) {
 INLINE double pow2(double x) { return exp2(x); }
 
 // Indices are labels or ids, of four or eight bytes each.
-struct Indices {
+MIRRORED struct Indices {
   const void *data;
   i64 bytes;
   INLINE i64 operator[](i64 i) const { return bytes == 4 ? ((const int *)data)[i] : ((const i64 *)data)[i]; }
 };
 
 // Fault lies in host memory, and records the first bad index since the last sync.
-struct Fault {
+MIRRORED struct Fault {
   i64 call, row, value;
 };
 
@@ -131,6 +132,6 @@ INLINE void reportFirst(i64 bad, i64 rows, Indices indices, Fault *fault, i64 ca
 }
 
 // TensorMap is the driver's description of a tensor for TMA.
-struct alignas(64) TensorMap {
+MIRRORED struct alignas(64) TensorMap {
   i64 opaque[16];
 };

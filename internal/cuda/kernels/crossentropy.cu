@@ -3,16 +3,15 @@
 //
 //   loss = −h·log p[label] − Σ q[c]·log p[c]
 //   dz   = (h + Σq)·p − h·[c = label] − q
+#include "enums/Plane.cuh"
+#include "enums/Total.cuh"
 #include "sweep.cuh"
 
 typedef Compute<Stored> A;
 
-// As in package kernel.
-enum Plane { rowLoss, rowZLoss, rowLSE, rowShift, rowSum, rowMiss, rowMass, planes };
-constexpr Plane shardMass = rowLoss, wholePeak = rowLSE, shardPeak = rowShift, shardOthers = rowSum, shardOwn = rowMiss, shardTargetZ = rowMass;
-enum Total { totalLoss, totalZLoss, lossNorm, zLossNorm, smoothedMass };
+using namespace kernel;
 
-struct LossArgs {
+MIRRORED struct LossArgs {
   Sweep sweep;
   double scale, cap, gain, smoothing, zLoss, constantUpstream;
   i64 ignore, mean, perRowUpstream, sharesRows, sharesClasses;
@@ -72,14 +71,14 @@ extern "C" __global__ void __launch_bounds__(1024) lossNorms(const __grid_consta
   for (i64 c = threadIdx.x; a.sharesClasses && c < a.classes; c += blockDim.x) classWeights += a.weight(c);
   classWeights = blockReduce(classWeights, 0.0, Add());
   if (threadIdx.x == 0) {
-    a.at(lossNorm) = a.sharesRows ? weight : a.norm(weight);
-    a.at(zLossNorm) = a.sharesRows ? kept : a.norm(kept);
-    a.at(smoothedMass) = a.smoothing * classWeights / a.classes;
+    a.at(LossNorm) = a.sharesRows ? weight : a.norm(weight);
+    a.at(ZLossNorm) = a.sharesRows ? kept : a.norm(kept);
+    a.at(SmoothedMass) = a.smoothing * classWeights / a.classes;
   }
 }
 
 extern "C" __global__ void lossInvert(LossArgs a) {
-  if (threadIdx.x == 0) a.at(lossNorm) = a.norm(a.at(lossNorm)), a.at(zLossNorm) = a.norm(a.at(zLossNorm));
+  if (threadIdx.x == 0) a.at(LossNorm) = a.norm(a.at(LossNorm)), a.at(ZLossNorm) = a.norm(a.at(ZLossNorm));
 }
 
 // WholeRow is what follows from the sums over all of a row's classes. Its t has the sign of the gain.
@@ -100,51 +99,51 @@ struct WholeRow {
   INLINE void save(const LossArgs &a, i64 row, A h, bool dense, A mass, A targetZ) const {
     A loss = a.probabilities ? 0 : weighted(h, logSum - A(fabs(a.gain)) * (own - max));
     if (dense) loss += mass * logSum - targetZ;
-    a.at(rowLoss, row) = loss;
-    a.at(rowZLoss, row) = weighted(A(a.zLoss), lse * lse);
-    a.at(rowLSE, row) = lse;
-    a.at(rowShift, row) = a.gain < 0 ? -max : max;
-    a.at(rowSum, row) = sum;
-    a.at(rowMiss, row) = miss;
-    a.at(rowMass, row) = mass;
+    a.at(RowLoss, row) = loss;
+    a.at(RowZLoss, row) = weighted(A(a.zLoss), lse * lse);
+    a.at(RowLSE, row) = lse;
+    a.at(RowShift, row) = a.gain < 0 ? -max : max;
+    a.at(RowSum, row) = sum;
+    a.at(RowMiss, row) = miss;
+    a.at(RowMass, row) = mass;
   }
 };
 
 extern "C" __global__ void lossRebase(LossArgs a) {
   const i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (row >= a.rows) return;
-  const A peak = a.at(shardPeak, row), whole = a.at(wholePeak, row);
-  a.at(shardOthers, row) = rebased(a.at(shardOthers, row), peak, whole, fabs(a.gain));
-  a.at(shardTargetZ, row) += weighted<double>(a.at(shardMass, row), fabs(a.gain) * (double(isinf(peak) ? 0 : peak) - whole));
+  const A peak = a.at(ShardPeak, row), whole = a.at(WholePeak, row);
+  a.at(ShardOthers, row) = rebased(a.at(ShardOthers, row), peak, whole, fabs(a.gain));
+  a.at(ShardTargetZ, row) += weighted<double>(a.at(ShardMass, row), fabs(a.gain) * (double(isinf(peak) ? 0 : peak) - whole));
 }
 
 extern "C" __global__ void lossMerge(LossArgs a) {
   const i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (row >= a.rows) return;
-  A own = -infinity<A>(), mass = a.at(shardOwn, row), h = 0;
+  A own = -infinity<A>(), mass = a.at(ShardOwn, row), h = 0;
   if (!a.probabilities) {
     const i64 label = a.labels[row];
     if (label == a.ignore || !a.inRange(label)) return;
-    own = a.at(shardOwn, row), mass = a.at(smoothedMass), h = A(1 - a.smoothing) * a.weight(label);
+    own = a.at(ShardOwn, row), mass = a.at(SmoothedMass), h = A(1 - a.smoothing) * a.weight(label);
   }
-  const A peak = a.at(wholePeak, row);
-  WholeRow(a, a.lse, peak, own, isinf(peak) ? notANumber<A>() : a.at(shardOthers, row))
-      .save(a, row, h, a.probabilities || a.smoothing != 0, mass, a.at(shardTargetZ, row));
+  const A peak = a.at(WholePeak, row);
+  WholeRow(a, a.lse, peak, own, isinf(peak) ? notANumber<A>() : a.at(ShardOthers, row))
+      .save(a, row, h, a.probabilities || a.smoothing != 0, mass, a.at(ShardTargetZ, row));
 }
 
 // lossTotals reduces the rows, and adds each one's z-loss to its loss.
 extern "C" __global__ void __launch_bounds__(1024) lossTotals(const __grid_constant__ LossArgs a) {
   double sum = 0, zSum = 0, unused = 0;
   if (!sumRows(a, sum, zSum, unused, [&](i64 row) {
-        const A loss = a.at(rowLoss, row), z = a.at(rowZLoss, row);
+        const A loss = a.at(RowLoss, row), z = a.at(RowZLoss, row);
         sum += loss, zSum += z;
-        if (z != 0) a.at(rowLoss, row) = loss + z;
+        if (z != 0) a.at(RowLoss, row) = loss + z;
       }))
     return;
-  zSum *= a.at(zLossNorm);
+  zSum *= a.at(ZLossNorm);
   if (threadIdx.x == 0) {
-    a.at(totalLoss) = weighted<double>(a.at(lossNorm), sum) + zSum;
-    a.at(totalZLoss) = zSum;
+    a.at(TotalLoss) = weighted<double>(a.at(LossNorm), sum) + zSum;
+    a.at(TotalZLoss) = zSum;
   }
 }
 
@@ -194,8 +193,8 @@ template <bool General, bool Gathers> struct LossRow : SweepOp<Stored, 1, Gather
 
   INLINE void prepareGradient(A upstream, A max, A sum, A miss, A mass, A lse) {
     A outer = upstream * A(a.scale);
-    perLoss = outer * a.at(lossNorm);
-    A rest = perLoss * mass + outer * a.at(zLossNorm) * weighted(A(2 * a.zLoss), lse);
+    perLoss = outer * a.at(LossNorm);
+    A rest = perLoss * mass + outer * a.at(ZLossNorm) * weighted(A(2 * a.zLoss), lse);
     shift = max, perP = (rest + perLoss * h) / sum;
     labelP = rest / sum, labelRest = -perLoss * h * miss;
   }
@@ -296,9 +295,9 @@ template <bool General> struct Loss : LossRow<General, true> {
     const A targetZ = this->dense() ? A(fabs(a.gain)) * A(state.targetT - state.mass * (shard ? state.others.shift() : max)) : 0;
     if (shard) {
       if (!place.leads()) return;
-      a.at(shardPeak, row) = a.at(wholePeak, row) = max;
-      a.at(shardOthers, row) = state.others.sum, a.at(shardMass, row) = mass, a.at(shardTargetZ, row) = targetZ;
-      a.at(shardOwn, row) = indexed ? state.own : mass;
+      a.at(ShardPeak, row) = a.at(WholePeak, row) = max;
+      a.at(ShardOthers, row) = state.others.sum, a.at(ShardMass, row) = mass, a.at(ShardTargetZ, row) = targetZ;
+      a.at(ShardOwn, row) = indexed ? state.own : mass;
       return;
     }
     const WholeRow whole(a, given(), max, own, state.others.total());
@@ -314,8 +313,8 @@ template <bool General> struct LossGrad : LossRow<General, false> {
     const LossArgs &a = this->a;
     const i64 row = a.rowOf(place.line);
     this->open(place);
-    this->prepareGradient(a.upstream[a.perRowUpstream ? row : 0], this->sign * a.at(rowShift, row), a.at(rowSum, row),
-                          a.at(rowMiss, row), a.at(rowMass, row), a.at(rowLSE, row));
+    this->prepareGradient(a.upstream[a.perRowUpstream ? row : 0], this->sign * a.at(RowShift, row), a.at(RowSum, row),
+                          a.at(RowMiss, row), a.at(RowMass, row), a.at(RowLSE, row));
   }
 };
 

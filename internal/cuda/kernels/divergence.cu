@@ -1,7 +1,7 @@
 // The KL divergence of two softmaxes, and either gradient, from one read of both.
 #include "sweep.cuh"
 
-struct DivergenceArgs {
+MIRRORED struct DivergenceArgs {
   Sweep sweep;
   double scale, factor;
   i64 ofTeacher, upstreamStep;

@@ -1,11 +1,14 @@
 // Elementwise kernels. A thread takes several adjacent elements, so that enough bytes are in flight.
+#include "enums/Activation.cuh"
+#include "enums/BinaryFunc.cuh"
+#include "enums/UnaryFunc.cuh"
 #include "pack.cuh"
 
 typedef Compute<Stored> A;
 
 constexpr int perThread = sizeof(Stored) == 2 ? 8 : 4;
 
-struct MapArgs {
+MIRRORED struct MapArgs {
   i64 n, function;
   const Stored *a, *b, *c;
   i64 aStep, bStep, cStep; // 0 repeats one element
@@ -59,45 +62,45 @@ INLINE A narrowed(double v) {
   return __uint_as_float(__float_as_uint(truncated) | (truncated != v));
 }
 
-// The cases are in the order of kernel.UnaryFunc.
 __device__ __noinline__ A unaryFunction(int function, A x) {
   switch (function) {
-  case 0: return fabs(x);
-  case 1: return signbit(x) ? -1 : 1; // as Gorgonia has it
-  case 2: return ceil(x);
-  case 3: return floor(x);
-  case 4: return sin(x);
-  case 5: return cos(x);
-  case 6: return exp(x);
-  case 7: return log(x);
-  case 8: return log2(x);
-  case 9: return -x;
-  case 10: return x * x;
-  case 11: return sqrt(x);
-  case 12: return 1 / x;
-  case 13: return 1 / sqrt(x);
-  case 14: return x * x * x;
-  case 15: return tanh(x);
-  case 16: return 1 / (1 + exp(-x));
-  case 17: return log1p(x);
-  case 18: return expm1(x);
+  case kernel::Abs: return fabs(x);
+  case kernel::Sign: return signbit(x) ? -1 : 1; // as Gorgonia has it
+  case kernel::Ceil: return ceil(x);
+  case kernel::Floor: return floor(x);
+  case kernel::Sin: return sin(x);
+  case kernel::Cos: return cos(x);
+  case kernel::Exp: return exp(x);
+  case kernel::Log: return log(x);
+  case kernel::Log2: return log2(x);
+  case kernel::Neg: return -x;
+  case kernel::Square: return x * x;
+  case kernel::Sqrt: return sqrt(x);
+  case kernel::Inverse: return 1 / x;
+  case kernel::InverseSqrt: return 1 / sqrt(x);
+  case kernel::Cube: return x * x * x;
+  case kernel::Tanh: return tanh(x);
+  case kernel::Sigmoid: return 1 / (1 + exp(-x));
+  case kernel::Log1p: return log1p(x);
+  case kernel::Expm1: return expm1(x);
+  case kernel::Softplus:
   default: return (x > 0 ? x : 0) + log1p(exp(-fabs(x)));
   }
 }
 
-// The cases are in the order of kernel.BinaryFunc.
 INLINE A binaryFunction(int function, A a, A b) {
   switch (function) {
-  case 0: return a + b;
-  case 1: return a - b;
-  case 2: return a * b;
-  case 3: return a / b;
-  case 4: return pow(a, b);
-  case 5: return a < b;
-  case 6: return a > b;
-  case 7: return a <= b;
-  case 8: return a >= b;
-  case 9: return a == b;
+  case kernel::Add: return a + b;
+  case kernel::Sub: return a - b;
+  case kernel::Mul: return a * b;
+  case kernel::Div: return a / b;
+  case kernel::Pow: return pow(a, b);
+  case kernel::Less: return a < b;
+  case kernel::Greater: return a > b;
+  case kernel::LessEqual: return a <= b;
+  case kernel::GreaterEqual: return a >= b;
+  case kernel::Equal: return a == b;
+  case kernel::NotEqual:
   default: return a != b;
   }
 }
@@ -109,10 +112,10 @@ extern "C" __global__ void fill(MapArgs m) {
 // Here function is the Type of a.
 extern "C" __global__ void cast(MapArgs m) {
   switch (m.function) {
-  case float32Type: return map<1, float32>(m, [](float x, float) { return A(x); });
-  case float64Type: return map<1, float64>(m, [](double x, double) { return narrowed(x); });
-  case float16Type: return map<1, float16>(m, [](float x, float) { return A(x); });
-  default: return map<1, bfloat16>(m, [](float x, float) { return A(x); });
+  case kernel::Float32: return map<1, float32>(m, [](float x, float) { return A(x); });
+  case kernel::Float64: return map<1, float64>(m, [](double x, double) { return narrowed(x); });
+  case kernel::Float16: return map<1, float16>(m, [](float x, float) { return A(x); });
+  case kernel::BFloat16: return map<1, bfloat16>(m, [](float x, float) { return A(x); });
   }
 }
 
@@ -128,7 +131,7 @@ extern "C" __global__ void unary(MapArgs m) {
 }
 
 extern "C" __global__ void binary(MapArgs m) {
-  if (m.function == 0) return map<2>(m, Add());
+  if (m.function == kernel::Add) return map<2>(m, Add());
   map<2>(m, [&](A a, A b) { return binaryFunction(m.function, a, b); });
 }
 
@@ -166,13 +169,12 @@ struct Logistic {
   }
 };
 
-// The cases are in the order of kernel.Activation.
 extern "C" __global__ void activate(MapArgs m) {
   switch (m.function) {
-  case 0: return map<1>(m, [](A x, A) { return x * Normal(x).below; });
-  case 1: return map<2>(m, [](A x, A y) { const Normal n(x); return y * (n.below + x * n.density); });
-  case 2: return map<2>(m, [](A x, A y) { return x * Logistic(x).value * y; });
-  default: return map<3>(m, [](A x, A y, A z) { const Logistic s(x); return y * z * s.value * (1 + x * s.rest); });
+  case kernel::GELU: return map<1>(m, [](A x, A) { return x * Normal(x).below; });
+  case kernel::GELUGrad: return map<2>(m, [](A x, A y) { const Normal n(x); return y * (n.below + x * n.density); });
+  case kernel::SwiGLU: return map<2>(m, [](A x, A y) { return x * Logistic(x).value * y; });
+  case kernel::SwiGLUGrad: return map<3>(m, [](A x, A y, A z) { const Logistic s(x); return y * z * s.value * (1 + x * s.rest); });
   }
 }
 
@@ -195,7 +197,7 @@ extern "C" __global__ void dropout(MapArgs m) {
   });
 }
 
-struct AdamWArgs {
+MIRRORED struct AdamWArgs {
   i64 n;
   double beta1, beta2, gain1, gain2, decay, stepSize, rootScale, epsilon;
   A *w;

@@ -6,7 +6,7 @@
 
 constexpr int width = VARIANT;
 
-struct FlashArgs {
+MIRRORED struct FlashArgs {
   TensorMap q, k, v, dOut;
   AttentionArgs attention;
 };

@@ -1,9 +1,9 @@
 // Kernels that move elements: strided copies, and the rows of an embedding.
 #include "common.cuh"
 
-constexpr int maxAxes = 8;
+MIRRORED constexpr int maxAxes = 8;
 
-struct StridedArgs {
+MIRRORED struct StridedArgs {
   i64 n, axes, elementBytes;
   i64 shape[maxAxes], srcStrides[maxAxes], dstStrides[maxAxes];
   const void *src;
@@ -33,7 +33,7 @@ extern "C" __global__ void stridedCopy(const __grid_constant__ StridedArgs a) {
   else copyElement<unsigned>(a, i); // divides several times faster
 }
 
-struct GatherArgs {
+MIRRORED struct GatherArgs {
   i64 count, choices, width;
   Indices ids;
   Stored *table, *rows;

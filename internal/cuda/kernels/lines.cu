@@ -1,10 +1,10 @@
 // The softmax family, and sums and maxima along an axis.
 #include "sweep.cuh"
 
-struct LinesArgs {
+MIRRORED struct LinesArgs {
   Sweep sweep;
   double scale;
-  i64 variant; // 1 if a reduction takes the maximum
+  i64 takesMax, wideResult; // of a reduction
   const void *x, *y;
   void *out;
   void *max, *sum; // per line, as are the rest
@@ -99,7 +99,7 @@ template <class T> struct Reduce : SweepOp<T, 1, true> {
   } state;
   bool wantsMax, wide;
   void *result;
-  INLINE explicit Reduce(const LinesArgs &a) : wantsMax(a.variant & 1), wide(a.variant & 2), result(a.result) { this->in[0] = (const T *)a.x; }
+  INLINE explicit Reduce(const LinesArgs &a) : wantsMax(a.takesMax), wide(a.wideResult), result(a.result) { this->in[0] = (const T *)a.x; }
   INLINE A pad(int) const { return wantsMax ? -infinity<A>() : 0; }
   // For a maximum, the sum only collects NaN.
   template <class B> INLINE void gather(B &batch) {

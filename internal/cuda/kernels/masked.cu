@@ -3,10 +3,10 @@
 
 typedef Compute<Stored> A;
 
-constexpr int maxMaskAxes = 6;
+MIRRORED constexpr int maxMaskAxes = 6;
 
-// Mask mirrors kernel.Mask.
-struct Mask {
+// Mask is a kernel.Mask.
+MIRRORED struct Mask {
   const void *data;
   i64 type, step, axes, start;
   i64 sizes[maxMaskAxes], strides[maxMaskAxes];
@@ -18,7 +18,7 @@ struct Mask {
   }
 };
 
-struct MaskedArgs {
+MIRRORED struct MaskedArgs {
   Sweep sweep;
   double scale;
   i64 queries, diagonal;
@@ -33,7 +33,7 @@ struct MaskedArgs {
 // hiddenBits has bit e set, for e in [from, to), if element at + e·step of a mask is above 0.
 __device__ __noinline__ unsigned hiddenBits(const void *mask, int type, i64 at, int step, int from, int to) {
   unsigned bits = 0;
-  if (type == uint8Type && step == 1 && from == 0 && to % 4 == 0 && at % 4 == 0) {
+  if (type == kernel::Uint8 && step == 1 && from == 0 && to % 4 == 0 && at % 4 == 0) {
     for (int e = 0; e < to; e += 4) {
       unsigned bytes = __vcmpne4(__ldg((const unsigned *)((const char *)mask + at + e)), 0) & 0x08040201;
       bits |= bytes * 0x01010101 >> 24 << e;

@@ -5,7 +5,7 @@
 
 // Sweep is the host's plan. A line may be cut into parts, one per team: then
 // one launch saves the parts' states, and a later one merges them and emits.
-struct Sweep {
+MIRRORED struct Sweep {
   i64 lines, length, inner, pitch;
   i64 team;
   i64 parts, partLength;

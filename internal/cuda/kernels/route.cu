@@ -2,7 +2,7 @@
 // targets: float32:70 float64:70
 #include "common.cuh"
 
-struct RouteArgs {
+MIRRORED struct RouteArgs {
   i64 tokens, experts, k;
   const Stored *scores;
   int *expert, *choice, *slot, *token, *load;

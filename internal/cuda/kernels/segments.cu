@@ -4,7 +4,7 @@
 
 typedef Compute<Stored> A;
 
-struct ScheduleArgs {
+MIRRORED struct ScheduleArgs {
   Schedule schedule;
   Indices bounds, indices;
   i64 offsets, rows, tileRows, lists;

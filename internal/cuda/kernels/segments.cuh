@@ -9,7 +9,7 @@ constexpr int endOfList = -1, notComputed = -2;
 // A weight's gradient is summed over a list of segments, in order. If one segment
 // is so long that its weight's tiles would leave most of the card idle, it is cut
 // up, and parts extra lists go into partial sums in place of that weight's own.
-struct Schedule {
+MIRRORED struct Schedule {
   i64 segments, weights, parts;
   int *start, *length, *next; // per segment, and then per part
   int *weight, *tilesBefore;  // per segment; tilesBefore ends with the total
@@ -18,13 +18,13 @@ struct Schedule {
 };
 
 // The three products. Rows of a and c belong to segments in the first two.
-enum Form {
+MIRRORED enum Form {
   byRowMajor,    // c[r, n] = Σ a[r, k]·b[w, k, n]
   byColumnMajor, // c[r, n] = Σ a[r, k]·b[w, n, k]
   weightGrad,    // c[w, k, n] = Σ a[r, k]·b[r, n]
 };
 
-struct SegmentArgs {
+MIRRORED struct SegmentArgs {
   Schedule schedule;
   i64 form, k, n;
   const Stored *a, *b;

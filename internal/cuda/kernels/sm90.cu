@@ -13,7 +13,7 @@ constexpr int stageBytes = (height + width) / box * boxBytes;
 template <Form form> constexpr int stages = form == weightGrad ? 3 : mostStages;
 template <Form form> constexpr int outgoingBoxes = form == weightGrad ? 4 : 2; // of each warp group
 
-struct HopperArgs {
+MIRRORED struct HopperArgs {
   TensorMap a, b, c;
   SegmentArgs product;
 };

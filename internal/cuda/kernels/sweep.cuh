@@ -19,7 +19,7 @@
 
 #include "places.cuh"
 
-constexpr int stateBytes = 48;
+MIRRORED constexpr int stateBytes = 48;
 
 // Batch is what one thread gathers at a time: depth vectors of each input.
 template <class A, int Inputs, int Width, int Depth> struct Batch {
