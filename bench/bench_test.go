@@ -5,6 +5,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
 func TestEveryRecipeRunsOnSmallShapes(t *testing.T) {
@@ -26,6 +28,40 @@ func TestEveryRecipeRunsOnSmallShapes(t *testing.T) {
 		s.printHeader(&table)
 		s.printRow(&table, w, r)
 		require.Equal(t, 3*(strings.Count(table.String(), "---")+1), strings.Count(table.String(), "|"))
+	}
+}
+
+func TestARowHasOneRatioAgainstTheFastestPeer(t *testing.T) {
+	s := suite{limits: limits{1, 1, 1}}
+	var row strings.Builder
+	s.printRow(&row, training("dropout", "float32", 1), comparison{
+		fused: result{seconds: 0.002}, native: result{seconds: 0.08},
+		peers: map[string][]float64{"eager": {0.004}, "compiled": {0.009, 0.001, 0.001}},
+	})
+	require.Contains(t, row.String(), "| compiled 1.00 | **0.50×** | eager 4.00; Gorgonia 80.0 |")
+}
+
+func TestAMissingBLASIsNamed(t *testing.T) {
+	require.Contains(t, missingBLAS([]string{"", "MKL"}), "OpenBLAS")
+	require.Empty(t, missingBLAS([]string{"OpenBLAS", "MKL"}))
+	require.Empty(t, missingBLAS(nil))
+}
+
+func TestNoGPUCaseFitsTheCache(t *testing.T) {
+	const cacheOfAnH100 = 50 << 20
+	for _, w := range gpuWorkloads() {
+		s := w.Shape
+		elements := kernel.Product(s)
+		switch {
+		case w.Op == "attention":
+			elements *= 3
+		case w.hasProducts(): // the weights alone
+			elements = s[len(s)-2] * s[len(s)-1]
+			if len(s) == 4 {
+				elements *= s[0]
+			}
+		}
+		require.Greater(t, elements*int(dtypes[w.Dtype].Size()), cacheOfAnH100, w)
 	}
 }
 

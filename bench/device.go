@@ -5,12 +5,15 @@ import (
 	"os"
 	"regexp"
 	"runtime"
+	"time"
 
 	"gorgonia.org/gorgonia"
 
+	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/cpu"
+	"github.com/fusegrad/fusegrad/internal/cuda"
+	"github.com/fusegrad/fusegrad/internal/machine"
 	"github.com/fusegrad/fusegrad/ops"
-	"github.com/fusegrad/fusegrad/ops/cuda"
 	"github.com/fusegrad/fusegrad/ops/fuse"
 )
 
@@ -18,20 +21,24 @@ import (
 type device struct {
 	name      string
 	workloads []workload
-	gpu       *cuda.Device // nil for the CPU
+	isa       string // of the CPU's kernels; empty for a GPU
+	// A GPU's machines are those of package ops/cuda, on a device that keeps time.
+	gpu      *cuda.Stopwatch // nil for the CPU
+	machines *machine.Device
 }
 
 func openDevice(kind string) (*device, error) {
 	switch kind {
 	case "cpu":
 		isa, err := cpu.ISA()
-		return &device{name: fmt.Sprintf("%s, %s, %d threads", processor(), isa.Name, threads()), workloads: cpuWorkloads()}, err
+		return &device{name: fmt.Sprintf("%s, %s, %d threads", processor(), isa.Name, threads()), workloads: cpuWorkloads(), isa: isa.Name}, err
 	case "cuda":
 		gpu, err := cuda.Open(0)
 		if err != nil {
 			return nil, err
 		}
-		return &device{name: gpu.Name(), workloads: gpuWorkloads(), gpu: gpu}, nil
+		timed, err := cuda.NewStopwatch(gpu)
+		return &device{name: gpu.Name, workloads: gpuWorkloads(), gpu: timed, machines: machine.NewDevice(timed)}, err
 	default:
 		return nil, fmt.Errorf("-device is %q; want cpu or cuda", kind)
 	}
@@ -39,8 +46,8 @@ func openDevice(kind string) (*device, error) {
 
 func processor() string {
 	info, _ := os.ReadFile("/proc/cpuinfo") // only Linux has it
-	if m := regexp.MustCompile(`model name\s*: (.*)`).FindSubmatch(info); m != nil {
-		return string(m[1])
+	if m := regexp.MustCompile(`cpu family\s*: (.*)\nmodel\s*: (.*)\nmodel name\s*: (.*)`).FindSubmatch(info); m != nil {
+		return fmt.Sprintf("%s (family %s, model %s)", m[3], m[1], m[2])
 	}
 	return runtime.GOARCH
 }
@@ -54,14 +61,29 @@ func (d *device) machine(g *graph) (gorgonia.VM, error) {
 	if d.gpu == nil {
 		return gorgonia.NewTapeMachine(part), nil
 	}
-	return d.gpu.NewMachine(part, cuda.KeepOnDevice(g.tensors...))
+	return machine.New(d.machines, part, machine.Config{Keep: g.tensors})
+}
+
+// time runs a step, and gives its wall time on the CPU, or its time on the GPU.
+func (d *device) time(step func() error) (time.Duration, error) {
+	if d.gpu != nil {
+		return d.gpu.Time(step)
+	}
+	start := time.Now()
+	err := step()
+	return time.Since(start), err
 }
 
 func (d *device) planOf(y *node) (ops.Plan, error) {
 	if d.gpu == nil {
 		return ops.PlanOf(y)
 	}
-	return d.gpu.PlanOf(y)
+	sweep, err := adapter.SweepOf(y)
+	if err != nil {
+		return ops.PlanAuto, err
+	}
+	plan, err := d.gpu.PlanFor(*sweep)
+	return ops.Plan(plan), err
 }
 
 // allocated counts bytes: those ever allocated on the CPU, or those now held on a GPU.

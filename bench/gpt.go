@@ -2,13 +2,13 @@ package main
 
 import (
 	"bytes"
-	_ "embed"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"os/exec"
+	"path/filepath"
+	"slices"
 	"time"
 
 	"gorgonia.org/gorgonia"
@@ -20,28 +20,30 @@ import (
 	"github.com/fusegrad/fusegrad/ops/cuda"
 )
 
-//go:embed gpt.py
-var gptScript string
-
-// gptJob is some training steps. gpt.py receives it as JSON.
+// gptJob is some training steps. peer/gpt.py receives it as JSON.
 type gptJob struct {
-	Config        model.Config
-	Dtype, Device string
-	Threads       int
-	Weights       string // the file of the first weights
-	Compiled      bool
-	Batches       [][]int // passages of Context + 1 tokens
-	Rates         []float64
+	Config             model.Config
+	Dtype, Device, ISA string
+	Threads            int
+	Weights            string // the file of the first weights
+	// How PyTorch is tuned. A padded vocabulary changes its loss a little.
+	Compiled, Padded bool
+	Batches          [][]int // passages of Context + 1 tokens
+	Rates            []float64
+	WarmUp           int // the steps that are not timed
 }
 
 type gptRun struct {
-	Losses, Seconds []float64
-	Peak            int
+	Losses  []float64
+	Seconds float64 // of a step, when they run back to back
+	Peak    int
+	BLAS    string
 }
 
 // newGPTJob draws passages in which each token depends on the one before, so that the loss falls.
-func (s *suite) newGPTJob(c model.Config, dtype string, batch, steps int, weights string) gptJob {
-	j, r := gptJob{Config: c, Dtype: dtype, Device: s.device, Threads: threads(), Weights: weights}, rand.New(rand.NewPCG(1, 2))
+func (s *suite) newGPTJob(c model.Config, dtype string, batch, steps int) gptJob {
+	j := gptJob{Config: c, Dtype: dtype, Device: s.device, ISA: s.dev.isa, Threads: threads(), Weights: filepath.Join(s.folder, "weights.safetensors"), WarmUp: 2}
+	r := rand.New(rand.NewPCG(1, 2))
 	for step := range steps {
 		tokens := make([]int, batch*(c.Context+1))
 		for i := 1; i < len(tokens); i++ {
@@ -60,8 +62,8 @@ type gptTrainer struct {
 	vm          gorgonia.VM
 }
 
-// newGPTTrainer also writes the first weights.
-func (s *suite) newGPTTrainer(j gptJob) (*gptTrainer, error) {
+// newGPTTrainer also writes the first weights. gpu is nil for the CPU.
+func newGPTTrainer(j gptJob, gpu *cuda.Device) (*gptTrainer, error) {
 	gpt, err := model.New(j.Config, tensor.Float32, 1)
 	if err == nil {
 		err = (&nn.Checkpoint{Params: gpt.Params}).Save(j.Weights)
@@ -75,11 +77,7 @@ func (s *suite) newGPTTrainer(j gptJob) (*gptTrainer, error) {
 	input := func(name string, ids []int) *node {
 		return gorgonia.NodeFromAny(g, tensor.New(tensor.WithShape(batch, context), tensor.WithBacking(ids)), gorgonia.WithName(name))
 	}
-	scratch := 224 << 20
-	if s.dev.gpu != nil {
-		scratch = 640 << 20
-	}
-	loss := nn.LinearCrossEntropyLoss{Output: gpt.Tokens.Tied(), Labels: input("labels", t.labels), Options: []ops.LossOption{ops.WithScratchLimit(scratch)}}
+	loss := nn.LinearCrossEntropyLoss{Output: gpt.Tokens.Tied(), Labels: input("labels", t.labels)}
 	if t.loss, err = (nn.Sequential{gpt.Features(dtypes[j.Dtype], nil), loss}).Forward(input("ids", t.ids)); err != nil {
 		return nil, err
 	}
@@ -87,24 +85,40 @@ func (s *suite) newGPTTrainer(j gptJob) (*gptTrainer, error) {
 	if _, err := gorgonia.Grad(t.loss, t.weights...); err != nil {
 		return nil, err
 	}
-	if s.dev.gpu != nil {
-		t.vm, err = s.dev.gpu.NewMachine(g, cuda.KeepOnDevice(t.weights...))
+	if gpu != nil {
+		t.vm, err = gpu.NewMachine(g, cuda.KeepOnDevice(t.weights...))
 	} else {
 		t.vm, err = ops.NewMachine(g)
 	}
 	return t, err
 }
 
+// wait returns once a GPU has finished the last update, by reading a small weight back.
+func (t *gptTrainer) wait() {
+	slices.MinFunc(t.weights, func(a, b *node) int { return a.DataSize() - b.DataSize() }).Value().Data()
+}
+
 func (s *suite) trainGPT(j gptJob) (run gptRun, err error) {
-	before := s.dev.allocated()
-	t, err := s.newGPTTrainer(j)
+	var gpu *cuda.Device
+	if s.dev.gpu != nil {
+		if gpu, err = cuda.Open(0); err != nil {
+			return run, err
+		}
+		defer func() { err = errors.Join(err, gpu.Close()) }()
+	}
+	t, err := newGPTTrainer(j, gpu)
 	if err != nil {
 		return run, err
 	}
 	defer func() { err = errors.Join(err, t.vm.Close()) }()
 	solver := &nn.AdamW{Beta1: 0.9, Beta2: 0.95, Epsilon: 1e-8, WeightDecay: 0.1, DecayGroups: nn.DecayMatrices, ClipNorm: 1}
+	var start time.Time
+	context := j.Config.Context
 	for step, tokens := range j.Batches {
-		start, context := time.Now(), j.Config.Context
+		if step == j.WarmUp {
+			t.wait()
+			start = time.Now()
+		}
 		for row := range len(t.ids) / context {
 			passage := tokens[row*(context+1):][:context+1]
 			copy(t.ids[row*context:], passage[:context])
@@ -117,11 +131,13 @@ func (s *suite) trainGPT(j gptJob) (run gptRun, err error) {
 		if err := solver.Step(gorgonia.NodesToValueGrads(t.weights)); err != nil {
 			return run, err
 		}
-		// On a GPU the update is still under way, and the next step waits for it.
-		run.Losses, run.Seconds = append(run.Losses, float64(t.loss.Value().Data().(float32))), append(run.Seconds, time.Since(start).Seconds())
+		run.Losses = append(run.Losses, float64(t.loss.Value().Data().(float32)))
 	}
-	if run.Peak = s.dev.allocated() - before; s.dev.gpu == nil {
-		run.Peak = peakResident()
+	t.wait()
+	run.Seconds = time.Since(start).Seconds() / float64(len(j.Batches)-j.WarmUp)
+	run.Peak = peakResident()
+	if gpu != nil {
+		run.Peak = gpu.Allocated()
 	}
 	return run, nil
 }
@@ -135,16 +151,17 @@ func peakResident() int {
 	return kibibytes << 10
 }
 
-func (s *suite) trainGPTInTorch(j gptJob, env ...string) (run gptRun, err error) {
+func (s *suite) trainGPTInTorch(python string, j gptJob, env ...string) (run gptRun, err error) {
 	request, err := json.Marshal(j)
 	if err != nil {
 		return run, err
 	}
-	peer := exec.Command(s.python, "-c", gptScript)
-	peer.Stdin, peer.Stderr, peer.Env = bytes.NewReader(request), os.Stderr, append(os.Environ(), env...)
+	peer := s.script(python, "gpt.py")
+	peer.Stdin = bytes.NewReader(request)
+	peer.Env = append(peer.Env, env...)
 	reply, err := peer.Output()
 	if err != nil {
-		return run, fmt.Errorf("-python: %s cannot train the model; it needs PyTorch and safetensors: %w", s.python, err)
+		return run, fmt.Errorf("-python: %s cannot train the model; it needs PyTorch and safetensors: %w", python, err)
 	}
 	return run, json.Unmarshal(reply, &run)
 }

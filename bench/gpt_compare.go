@@ -5,33 +5,24 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"os"
-	"path/filepath"
+	"slices"
 
 	"github.com/fusegrad/fusegrad/examples/gpt/model"
 )
 
-func withWeightsFile(use func(path string) error) error {
-	folder, err := os.MkdirTemp("", "bench")
-	if err != nil {
-		return err
-	}
-	return errors.Join(use(filepath.Join(folder, "weights.safetensors")), os.RemoveAll(folder))
-}
-
 // checkParity fails unless both kinds of GPT follow PyTorch from the same weights and batches.
-func (s *suite) checkParity(out io.Writer, weights string) error {
+func (s *suite) checkParity(out io.Writer) error {
 	const steps, tolerance = 32, 1e-4
-	if s.python == "" {
+	if len(s.pythons) == 0 {
 		return errors.New("-parity needs -python")
 	}
 	for _, classic := range []bool{false, true} {
-		j := s.newGPTJob(model.Config{Vocabulary: 5003, Context: 128, Width: 128, Heads: 4, Layers: 3, Classic: classic}, "float32", 8, steps, weights)
+		j := s.newGPTJob(model.Config{Vocabulary: 5003, Context: 128, Width: 128, Heads: 4, Layers: 3, Classic: classic}, "float32", 8, steps)
 		ours, err := s.trainGPT(j)
 		if err != nil {
 			return err
 		}
-		theirs, err := s.trainGPTInTorch(j)
+		theirs, err := s.trainGPTInTorch(s.pythons[0], j)
 		if err != nil {
 			return err
 		}
@@ -47,50 +38,75 @@ func (s *suite) checkParity(out io.Writer, weights string) error {
 	return nil
 }
 
+// gptSide is one way to train, with what its turns gave.
+type gptSide struct {
+	name    string
+	train   func() (gptRun, error)
+	first   gptRun
+	samples []float64
+}
+
+func (s *suite) gptSides(j gptJob) []*gptSide {
+	sides := []*gptSide{{name: "fusegrad", train: func() (gptRun, error) { return s.trainGPT(j) }}}
+	add := func(name, python string, compiled bool, env ...string) {
+		tuned := j
+		tuned.Compiled, tuned.Padded = compiled, true
+		sides = append(sides, &gptSide{name: name, train: func() (gptRun, error) { return s.trainGPTInTorch(python, tuned, env...) }})
+	}
+	for i, python := range s.pythons {
+		add("PyTorch compiled", python, true, warmMemory...)
+		add("PyTorch eager", python, false, warmMemory...)
+		if i == 0 && s.dev.gpu == nil { // since warm memory is fast, but raises the peak
+			add("PyTorch compiled, default malloc", python, true)
+		}
+	}
+	return sides
+}
+
 // compareGPT times whole training steps.
-func (s *suite) compareGPT(out io.Writer, weights string) error {
-	c, batch, turns := model.Config{Vocabulary: s.vocabulary, Context: 256, Width: 256, Heads: 4, Layers: 4, Classic: true}, 8, 2
-	j := s.newGPTJob(c, "float32", batch, 6, weights)
+func (s *suite) compareGPT(out io.Writer) error {
+	const turns = 2
+	c := model.Config{Vocabulary: s.vocabulary, Context: 256, Width: 256, Heads: 4, Layers: 4, Classic: true}
+	dtype, batch, steps := "float32", 8, 5
 	if s.dev.gpu != nil {
-		c, batch, turns = model.Config{Vocabulary: s.vocabulary, Context: 1024, Width: 768, Heads: 12, Layers: 12, Classic: true}, 16, 1
-		j = s.newGPTJob(c, "bfloat16", batch, 30, weights)
+		c = model.Config{Vocabulary: s.vocabulary, Context: 1024, Width: 768, Heads: 12, Layers: 12, Classic: true}
+		dtype, batch, steps = "bfloat16", 16, 32
 	}
-	compiled := j
-	compiled.Compiled = true
-	sides := []struct {
-		name  string
-		train func() (gptRun, error)
-		gptRun
-	}{
-		{name: "fusegrad", train: func() (gptRun, error) { return s.trainGPT(j) }},
-		{name: "PyTorch eager", train: func() (gptRun, error) { return s.trainGPTInTorch(j) }},
-		{name: "PyTorch compiled", train: func() (gptRun, error) { return s.trainGPTInTorch(compiled, warmMemory...) }},
-		{name: "PyTorch eager, warm memory", train: func() (gptRun, error) { return s.trainGPTInTorch(j, warmMemory...) }},
-	}
-	if s.python == "" {
-		sides = sides[:1]
-	} else if s.dev.gpu != nil {
-		sides = sides[:3]
-	}
+	sides := s.gptSides(s.newGPTJob(c, dtype, batch, steps))
 	for turn := range turns {
-		for i := range sides {
-			run, err := sides[i].train()
+		for _, side := range sides {
+			run, err := side.train()
 			if err != nil {
 				return err
 			}
-			const warmUp = 2
-			if side := &sides[i]; turn == 0 {
-				side.Losses, side.Peak = run.Losses, run.Peak
+			if turn == 0 {
+				side.first = run
 			}
-			sides[i].Seconds = append(sides[i].Seconds, run.Seconds[warmUp:]...)
+			side.samples = append(side.samples, run.Seconds)
 		}
 	}
 	_, _ = fmt.Fprintf(out, "%s; %d layers, width %d, context %d, batch %d, vocabulary %d, %s.\n\n",
-		s.dev.name, c.Layers, c.Width, c.Context, batch, c.Vocabulary, j.Dtype)
-	printColumns(out, "", "step ms", "tokens a second", "peak MiB", "last loss")
-	for _, side := range sides {
-		r := result{median(side.Seconds), side.Peak}
-		printCells(out, side.name, milliseconds(r), cell("%.0f", float64(batch*c.Context)/r.seconds), mebibytes(r), cell("%.3f", side.Losses[len(side.Losses)-1]))
-	}
+		s.dev.name, c.Layers, c.Width, c.Context, batch, c.Vocabulary, dtype)
+	printGPT(out, sides, batch*c.Context)
 	return nil
+}
+
+// printGPT gives each side's better turn, and one ratio, against the fastest peer.
+func printGPT(out io.Writer, sides []*gptSide, tokens int) {
+	printColumns(out, "", "step ms", "tokens a second", "peak MiB", "last loss")
+	var seconds []float64
+	var libraries []string
+	for _, side := range sides {
+		r := result{slices.Min(side.samples), side.first.Peak}
+		name := side.name
+		if side.first.BLAS != "" {
+			name += ", on " + side.first.BLAS
+		}
+		printCells(out, name, milliseconds(r), cell("%.0f", float64(tokens)/r.seconds), mebibytes(r), cell("%.3f", side.first.Losses[len(side.first.Losses)-1]))
+		seconds = append(seconds, r.seconds)
+		libraries = append(libraries, side.first.BLAS)
+	}
+	if len(seconds) > 1 {
+		_, _ = fmt.Fprintf(out, "\nAgainst the best peer: %s.%s\n", speedUp(slices.Min(seconds[1:])/seconds[0]), missingBLAS(libraries))
+	}
 }

@@ -103,6 +103,8 @@ func (w workload) traffic() float64 {
 	return size * float64(tensor.Shape(s).TotalSize())
 }
 
+func (w workload) hasProducts() bool { return w.flops() > 0 || w.Lengths != nil }
+
 // flops counts those of the matrix products.
 func (w workload) flops() float64 {
 	size := float64(tensor.Shape(w.Shape).TotalSize())

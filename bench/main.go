@@ -16,8 +16,8 @@ import (
 )
 
 type config struct {
-	device, python, filter       string
-	gomlx                        string
+	device, filter, gomlx        string
+	pythons                      []string
 	native, plans, ranks, sweeps bool
 	gpt, parity, rewritten       bool
 	vocabulary                   int
@@ -28,7 +28,12 @@ func main() {
 	log.SetFlags(0)
 	var c config
 	flag.StringVar(&c.device, "device", "cpu", "cpu or cuda")
-	flag.StringVar(&c.python, "python", "", "a Python that has PyTorch, to time that too, and Liger Kernel if it has that")
+	flag.Func("python", "a Python that has PyTorch, to time that too, and Liger Kernel if it has that; give it again for a PyTorch on another BLAS", func(path string) error {
+		if path != "" {
+			c.pythons = append(c.pythons, path)
+		}
+		return nil
+	})
 	flag.StringVar(&c.gomlx, "gomlx", "", "the program built from bench/gomlx, to time GoMLX too")
 	flag.BoolVar(&c.sweeps, "sweeps", false, "instead, sweep row lengths and segment sizes, and try ten times the usual sizes")
 	flag.StringVar(&c.filter, "run", "", "run only the cases whose names match this regular expression")
@@ -57,22 +62,26 @@ func run(c config, out io.Writer) (err error) {
 	}
 	defer func() { err = errors.Join(err, dev.close()) }()
 	s := suite{config: c, dev: dev}
+	return s.withFolder(func() error { return s.run(out, filter) })
+}
+
+func (s *suite) run(out io.Writer, filter *regexp.Regexp) (err error) {
 	switch {
-	case c.ranks:
+	case s.ranks:
 		return s.compareRanks(out)
-	case c.plans:
+	case s.plans:
 		return s.comparePlans(out, filter)
-	case c.rewritten:
+	case s.rewritten:
 		return s.compareRewritten(out)
-	case c.gpt:
-		return withWeightsFile(func(path string) error { return s.compareGPT(out, path) })
-	case c.parity:
-		return withWeightsFile(func(path string) error { return s.checkParity(out, path) })
+	case s.gpt:
+		return s.compareGPT(out)
+	case s.parity:
+		return s.checkParity(out)
 	}
 	if s.limits, err = s.measureLimits(); err != nil {
 		return err
 	}
-	if c.sweeps {
+	if s.sweeps {
 		return s.sweep(out, filter)
 	}
 	defer func() {
@@ -85,7 +94,7 @@ func run(c config, out io.Writer) (err error) {
 	}
 	s.printHeader(out)
 	found := false
-	for _, w := range dev.workloads {
+	for _, w := range s.dev.workloads {
 		if !filter.MatchString(w.String()) {
 			continue
 		}
@@ -98,7 +107,7 @@ func run(c config, out io.Writer) (err error) {
 		debug.FreeOSMemory()
 	}
 	if !found {
-		return fmt.Errorf("no %s case matches %q", c.device, c.filter)
+		return fmt.Errorf("no %s case matches %q", s.device, s.filter)
 	}
 	return nil
 }
@@ -109,6 +118,7 @@ type suite struct {
 	dev    *device
 	peers  []*peer
 	limits limits
+	folder string // temporary
 }
 
 func threads() int { return runtime.GOMAXPROCS(0) }

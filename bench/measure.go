@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"time"
@@ -25,8 +26,27 @@ type comparison struct {
 	peers         map[string][]float64 // the samples of each way
 }
 
+// timing is how long one way of a peer takes.
+type timing struct {
+	way     string
+	seconds float64
+}
+
+// ranking lists the peers that ran, the fastest first.
+func (r comparison) ranking() (peers []timing) {
+	if r.native.seconds > 0 {
+		peers = append(peers, timing{"Gorgonia", r.native.seconds})
+	}
+	for way, samples := range r.peers {
+		peers = append(peers, timing{way, median(samples)})
+	}
+	slices.SortFunc(peers, func(a, b timing) int { return cmp.Compare(a.seconds, b.seconds) })
+	return peers
+}
+
 // contender is a graph that is ready to be timed.
 type contender struct {
+	dev     *device
 	vm      gorgonia.VM
 	output  *node
 	restore func()
@@ -40,7 +60,7 @@ func (s *suite) prepare(w workload, build func(*graph) (*node, error)) (*contend
 		return nil, err
 	}
 	gorgonia.Use(g.blas)
-	c := &contender{output: g.output, restore: func() {}}
+	c := &contender{dev: s.dev, output: g.output, restore: func() {}}
 	if g.usedUp != nil && s.dev.gpu == nil {
 		data := kernel.Elements[byte](value.Storage(g.usedUp.Value()))
 		saved := slices.Clone(data)
@@ -66,12 +86,14 @@ func (s *suite) prepare(w workload, build func(*graph) (*node, error)) (*contend
 func (c *contender) sample(budget time.Duration) error {
 	for begun, first := time.Now(), true; first || time.Since(begun) < budget; first = false {
 		c.restore()
-		start := time.Now()
-		c.vm.Reset()
-		if err := c.vm.RunAll(); err != nil {
+		took, err := c.dev.time(func() error {
+			c.vm.Reset()
+			return c.vm.RunAll()
+		})
+		if err != nil {
 			return err
 		}
-		c.samples = append(c.samples, time.Since(start).Seconds())
+		c.samples = append(c.samples, took.Seconds())
 	}
 	return nil
 }
@@ -138,11 +160,17 @@ func (s *suite) takeTurns(w workload, build, native func(*graph) (*node, error))
 			return r, err
 		}
 		for _, p := range s.peers {
+			if p.productsOnly && !w.hasProducts() {
+				continue
+			}
 			reply, err := p.sample(w, s.budget/rounds)
 			if err != nil {
 				return r, err
 			}
 			for way, samples := range reply {
+				if p.BLAS != "" && w.hasProducts() {
+					way += " on " + p.BLAS
+				}
 				r.peers[way] = append(r.peers[way], samples...)
 			}
 		}

@@ -1,7 +1,6 @@
 package main
 
 import (
-	_ "embed"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -12,53 +11,57 @@ import (
 	"time"
 )
 
-//go:embed peer.py
-var peerScript string
-
-// warmMemory is as ours is: by default glibc returns each large tensor to the system.
-var warmMemory = []string{"MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=100000000000"}
-
 // peer is a process that times another library on request, in one or more ways.
 type peer struct {
-	Version  string
-	Ways     []string
-	process  *exec.Cmd
-	requests io.WriteCloser
-	replies  *json.Decoder
+	Version, BLAS string
+	productsOnly  bool // it is a second PyTorch, there for its BLAS
+	process       *exec.Cmd
+	requests      io.WriteCloser
+	replies       *json.Decoder
 }
 
 func (s *suite) startPeers() error {
-	for _, command := range [][]string{{s.gomlx}, {s.python, "-c", peerScript, s.device, strconv.Itoa(threads())}} {
-		if command[0] == "" {
-			continue
+	if s.gomlx != "" {
+		if err := s.startPeer(exec.Command(s.gomlx), false); err != nil {
+			return err
 		}
-		p, err := startPeer(exec.Command(command[0], command[1:]...))
-		if err != nil {
-			return fmt.Errorf("%s cannot time its library on %s: %w", command[0], s.device, err)
+	}
+	for i, python := range s.pythons {
+		process := s.script(python, "serve.py", s.device, strconv.Itoa(threads()), s.dev.isa)
+		process.Env = append(process.Env, warmMemory...)
+		if err := s.startPeer(process, i > 0); err != nil {
+			return err
 		}
-		s.peers = append(s.peers, p)
 	}
 	return nil
 }
 
-func startPeer(process *exec.Cmd) (*peer, error) {
-	p := &peer{process: process}
-	process.Stderr, process.Env = os.Stderr, append(os.Environ(), warmMemory...)
-	stdout, err := process.StdoutPipe()
+func (s *suite) startPeer(process *exec.Cmd, productsOnly bool) error {
+	p := &peer{process: process, productsOnly: productsOnly}
+	if err := p.start(); err != nil {
+		return fmt.Errorf("%s cannot time its library on %s: %w", process.Path, s.device, err)
+	}
+	s.peers = append(s.peers, p)
+	return nil
+}
+
+func (p *peer) start() error {
+	p.process.Stderr = os.Stderr
+	stdout, err := p.process.StdoutPipe()
 	if err != nil {
-		return nil, err
+		return err
 	}
-	if p.requests, err = process.StdinPipe(); err != nil {
-		return nil, err
+	if p.requests, err = p.process.StdinPipe(); err != nil {
+		return err
 	}
-	if err := process.Start(); err != nil {
-		return nil, err
+	if err := p.process.Start(); err != nil {
+		return err
 	}
 	p.replies = json.NewDecoder(stdout)
 	if err := p.replies.Decode(p); err != nil {
-		return nil, errors.Join(err, p.close())
+		return errors.Join(err, p.close())
 	}
-	return p, nil
+	return nil
 }
 
 // sample gives the seconds that each step took, for those ways that can run w.

@@ -148,6 +148,9 @@ func fusedSegments(g *graph) (*node, error) {
 func fusedLinearLoss(g *graph) (*node, error) {
 	x := g.variable("x", g.Shape[:2]...)
 	g.deviation = 1 / math.Sqrt(float64(g.Shape[1]))
-	return ops.LinearCrossEntropy(x, g.variable("weight", g.Shape[2], g.Shape[1]),
-		g.input("labels", tensor.New(tensor.WithBacking(g.labels()))), ops.WithScratchLimit(cmp.Or(g.scratchMiB, 32)<<20))
+	var opts []ops.LossOption
+	if g.scratchMiB != 0 {
+		opts = append(opts, ops.WithScratchLimit(g.scratchMiB<<20))
+	}
+	return ops.LinearCrossEntropy(x, g.variable("weight", g.Shape[2], g.Shape[1]), g.input("labels", tensor.New(tensor.WithBacking(g.labels()))), opts...)
 }

@@ -1,8 +1,10 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 )
 
@@ -18,28 +20,38 @@ func printColumns(out io.Writer, columns ...string) {
 func (s *suite) timesNative() bool { return s.native && s.dev.gpu == nil }
 
 func (s *suite) printHeader(out io.Writer) {
-	about, columns := []string{s.dev.name, s.limits.String()}, []string{"case", "ms", "of the limit", "extra MiB"}
-	if s.timesNative() {
-		columns = append(columns, "Gorgonia's extra MiB", "Gorgonia")
-	}
+	about := []string{s.dev.name, s.limits.String()}
+	var libraries []string
 	for _, p := range s.peers {
-		about, columns = append(about, p.Version), append(columns, p.Ways...)
+		about = append(about, p.Version)
+		libraries = append(libraries, p.BLAS)
 	}
-	_, _ = fmt.Fprintf(out, "%s.\n\n", strings.Join(about, "; "))
-	printColumns(out, columns...)
+	_, _ = fmt.Fprintf(out, "%s.%s\n\n", strings.Join(about, "; "), missingBLAS(libraries))
+	printColumns(out, "case", "ms", "of the limit", "extra MiB", "best peer, ms", "speed-up", "other peers, ms")
 }
 
-func (s *suite) printRow(out io.Writer, w workload, r comparison) {
-	cells := []string{w.String(), milliseconds(r.fused), cell("%.0f%%", 100*s.limits.share(w, r.fused)), mebibytes(r.fused)}
-	if s.timesNative() {
-		cells = append(cells, mebibytes(r.native), speedUp(r.native.seconds/r.fused.seconds))
+// missingBLAS warns if PyTorch ran on only one of the libraries, since each is far the faster on some CPUs.
+func missingBLAS(libraries []string) string {
+	if slices.Contains(libraries, "MKL") == slices.Contains(libraries, "OpenBLAS") {
+		return ""
 	}
-	for _, p := range s.peers {
-		for _, way := range p.Ways {
-			cells = append(cells, speedUp(median(r.peers[way])/r.fused.seconds))
+	return " **Products may lack their best peer:** give -python twice, for a PyTorch on MKL and one on OpenBLAS."
+}
+
+// printRow gives one ratio, against the fastest peer.
+func (s *suite) printRow(out io.Writer, w workload, r comparison) {
+	best, ratio := "–", 0.0
+	var others []string
+	for i, p := range r.ranking() {
+		text := p.way + " " + threeDigits(p.seconds*1e3)
+		if i == 0 {
+			best, ratio = text, p.seconds/r.fused.seconds
+		} else {
+			others = append(others, text)
 		}
 	}
-	printCells(out, cells...)
+	share := cell("%.0f%%", 100*s.limits.share(w, r.fused))
+	printCells(out, w.String(), milliseconds(r.fused), share, mebibytes(r.fused), best, speedUp(ratio), cmp.Or(strings.Join(others, "; "), "–"))
 }
 
 // speedUp makes a loss stand out.

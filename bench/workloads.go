@@ -10,7 +10,7 @@ import (
 	"github.com/fusegrad/fusegrad/ops/half"
 )
 
-// workload is one row of the table. peer.py receives it as JSON.
+// workload is one row of the table. The peers receive it as JSON.
 type workload struct {
 	Op       string `json:"op"`
 	Dtype    string `json:"dtype"`
@@ -21,7 +21,7 @@ type workload struct {
 	Lengths    []int `json:"lengths"`
 	Indices    []int `json:"indices"`
 	backend    string
-	scratchMiB int
+	scratchMiB int // or 0 for the default
 }
 
 var dtypes = map[string]tensor.Dtype{"float32": tensor.Float32, "float16": half.Float16, "bfloat16": half.BFloat16}
@@ -78,6 +78,7 @@ func cpuWorkloads() []workload {
 	}, blockWorkloads("float32", 2)...)
 }
 
+// gpuWorkloads have inputs that do not fit the second-level cache.
 func gpuWorkloads() (all []workload) {
 	for _, w := range []workload{
 		forward("softmax", "float32", 32768, 4096),
@@ -85,7 +86,7 @@ func gpuWorkloads() (all []workload) {
 		forward("softmax", "bfloat16", 32768, 50304),
 		forward("log-softmax", "bfloat16", 32768, 50304),
 		forward("softmax", "bfloat16", 32768, 4096),
-		forward("softmax", "bfloat16", 1, 1<<20),
+		forward("softmax", "bfloat16", 64, 1<<20),
 		forward("cross-entropy", "bfloat16", 16384, 128256),
 		forward("divergence", "bfloat16", 16384, 50304),
 		forward("causal", "bfloat16", 64, 16, 1024, 1024),
@@ -112,7 +113,7 @@ func gpuWorkloads() (all []workload) {
 		all = append(all, grouped)
 	}
 	loss := training("linear-loss", "bfloat16", 8192, 4096, 128256)
-	for _, loss.scratchMiB = range []int{512, 2304} {
+	for _, loss.scratchMiB = range []int{0, 2304} {
 		all = append(all, loss)
 	}
 	return append(append(all, training("segments", "float32", 77, 99, 1024, 1024), training("attention", "float32", 16, 12, 1024, 64)), blockWorkloads("bfloat16", 64)...)

@@ -44,10 +44,7 @@ func version() string {
 }
 
 func serve(requests *json.Decoder, replies *json.Encoder) error {
-	err := replies.Encode(struct {
-		Version string
-		Ways    []string
-	}{version(), []string{"GoMLX"}})
+	err := replies.Encode(struct{ Version string }{version() + " on its pure-Go back end, not XLA"})
 	var current workload
 	var step func()
 	for err == nil {
@@ -68,7 +65,7 @@ func serve(requests *json.Decoder, replies *json.Encoder) error {
 			step()
 			samples = append(samples, time.Since(start).Seconds())
 		}
-		err = replies.Encode(map[string][]float64{"GoMLX": samples})
+		err = replies.Encode(map[string][]float64{"GoMLX in Go": samples})
 	}
 	return err
 }

@@ -1,0 +1,61 @@
+package cuda
+
+import (
+	"errors"
+	"time"
+	"unsafe"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+var (
+	cuEventCreate      = driverFunc("cuEventCreate")
+	cuEventDestroy     = driverFunc("cuEventDestroy_v2")
+	cuEventRecord      = driverFunc("cuEventRecord")
+	cuEventElapsedTime = driverFunc("cuEventElapsedTime")
+)
+
+// Stopwatch is a Device that times its work by the GPU's own clock, for benchmarks.
+type Stopwatch struct {
+	*Device
+	start, stop uintptr
+	filler      kernel.Buffer
+}
+
+// NewStopwatch wraps d. Closing the stopwatch closes d.
+func NewStopwatch(d *Device) (*Stopwatch, error) {
+	const fillerBytes = 1 << 30
+	s := &Stopwatch{Device: d}
+	return s, d.Use(func() (err error) {
+		s.filler, err = d.Alloc(kernel.Float32, fillerBytes/kernel.Float32.Size())
+		return errors.Join(err, call(cuEventCreate, uintptr(unsafe.Pointer(&s.start)), 0), call(cuEventCreate, uintptr(unsafe.Pointer(&s.stop)), 0))
+	})
+}
+
+// Time gives the time that the GPU spent on run, which must end with a Sync. A large fill goes
+// first: it empties the cache, and keeps the GPU busy while the host queues the work.
+func (s *Stopwatch) Time(run func() error) (time.Duration, error) {
+	err := s.Use(func() error {
+		return errors.Join(s.Run("", kernel.Fill{Dst: s.filler, Value: 1}), call(cuEventRecord, s.start, s.stream))
+	})
+	if err != nil {
+		return 0, err
+	}
+	if err := run(); err != nil {
+		return 0, err
+	}
+	var milliseconds float32
+	err = s.Use(func() error { return call(cuEventElapsedTime, uintptr(unsafe.Pointer(&milliseconds)), s.start, s.stop) })
+	return time.Duration(float64(milliseconds) * float64(time.Millisecond)), err
+}
+
+// Sync implements kernel.Device.
+func (s *Stopwatch) Sync() error {
+	return errors.Join(call(cuEventRecord, s.stop, s.stream), s.Device.Sync())
+}
+
+// Close implements io.Closer.
+func (s *Stopwatch) Close() error {
+	err := s.Use(func() error { return errors.Join(call(cuEventDestroy, s.start), call(cuEventDestroy, s.stop)) })
+	return errors.Join(err, s.Device.Close())
+}
