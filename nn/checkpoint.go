@@ -114,11 +114,12 @@ func (o *AdamW) saveMoments(tensors map[string]tensorfile.Tensor, p *Param) erro
 
 // Load reads what the checkpoint has fields for, and ignores the rest of the file. With
 // Params alone, that may be any safetensors file with their names and shapes; other
-// floating-point types are converted. If anything is missing or wrong, nothing changes.
+// floating-point types are converted, unless a number is too large for its new type.
+// If anything is missing or wrong, nothing changes.
 func (c *Checkpoint) Load(path string) error {
 	err := c.check()
 	if err == nil {
-		err = c.load(path)
+		err = tensorfile.Read(path, c.load)
 	}
 	if err != nil {
 		return fmt.Errorf("nn.Checkpoint: loading %s: %w", path, err)
@@ -126,30 +127,30 @@ func (c *Checkpoint) Load(path string) error {
 	return nil
 }
 
-// ReadMetadata returns a file's Metadata, such as the sizes of the model to load it into.
+// ReadMetadata returns a file's Metadata, such as the sizes of the model to load it into. It reads only the header.
 func ReadMetadata(path string) (map[string]string, error) {
-	file, _, err := open(path)
+	metadata, err := tensorfile.ReadMetadata(path)
+	if err == nil {
+		_, err = takeStep(metadata)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("nn.ReadMetadata: %s: %w", path, err)
 	}
-	return file.Metadata, nil
+	return metadata, nil
 }
 
-// open leaves only the caller's metadata in the file.
-func open(path string) (file *tensorfile.File, step int, err error) {
-	if file, err = tensorfile.Read(path); err != nil {
-		return nil, 0, err
-	}
-	if version, ours := file.Metadata[versionKey]; ours {
+// takeStep checks the version, and leaves only the caller's keys in metadata.
+func takeStep(metadata map[string]string) (step int, err error) {
+	if version, ours := metadata[versionKey]; ours {
 		if version != strconv.Itoa(formatVersion) {
-			return nil, 0, fmt.Errorf("it has format version %q, and this release reads version %d", version, formatVersion)
+			return 0, fmt.Errorf("it has format version %q, and this release reads version %d", version, formatVersion)
 		}
-		if step, err = strconv.Atoi(file.Metadata[stepKey]); err != nil {
-			return nil, 0, fmt.Errorf("its %s is %q; want a number", stepKey, file.Metadata[stepKey])
+		if step, err = strconv.Atoi(metadata[stepKey]); err != nil {
+			return 0, fmt.Errorf("its %s is %q; want a number", stepKey, metadata[stepKey])
 		}
 	}
-	maps.DeleteFunc(file.Metadata, func(key, _ string) bool { return strings.HasPrefix(key, ownPrefix) })
-	return file, step, nil
+	maps.DeleteFunc(metadata, func(key, _ string) bool { return strings.HasPrefix(key, ownPrefix) })
+	return step, nil
 }
 
 // reader takes tensors from a file until one fails.
@@ -187,8 +188,8 @@ func (r *reader) solver(params []*Param) (steps int, states map[param.Key]*momen
 	return steps, states
 }
 
-func (c *Checkpoint) load(path string) error {
-	file, step, err := open(path)
+func (c *Checkpoint) load(file *tensorfile.File) error {
+	step, err := takeStep(file.Metadata)
 	r := reader{file, err}
 	var weights []kernel.Buffer
 	for _, p := range c.Params.all {

@@ -34,6 +34,21 @@ func NewParams(dt tensor.Dtype, seed uint64) *Params { return &Params{dtype: dt,
 // All lists the parameters, in the order in which they were made.
 func (p *Params) All() []*Param { return slices.Clone(p.all) }
 
+// Remove takes a parameter out of the set, so that it is no longer listed, saved or loaded, and its
+// name is free. It is for one that no layer uses any more, such as a Bias that is then set to nil.
+func (p *Params) Remove(param *Param) error {
+	switch {
+	case p == nil:
+		return errors.New("nn.Params.Remove: params is nil")
+	case param == nil:
+		return errors.New("nn.Params.Remove: the parameter is nil; remove it before you set its field to nil")
+	case !slices.Contains(p.all, param):
+		return fmt.Errorf("nn.Params.Remove: %s is not one of these parameters", param.name)
+	}
+	p.all = slices.DeleteFunc(p.all, func(other *Param) bool { return other == param })
+	return nil
+}
+
 // Nodes returns the nodes of the parameters that g uses, for gorgonia.Grad and a solver.
 func (p *Params) Nodes(g *gorgonia.ExprGraph) (nodes gorgonia.Nodes) {
 	for _, param := range p.all {
@@ -44,9 +59,6 @@ func (p *Params) Nodes(g *gorgonia.ExprGraph) (nodes gorgonia.Nodes) {
 	return nodes
 }
 
-// maxElements keeps a parameter's size in bytes well within what Go can allocate.
-const maxElements = 1 << 40
-
 func (p *Params) add(name string, draw func(*rand.Rand) float64, shape ...int) (*Param, error) {
 	switch {
 	case p == nil:
@@ -56,18 +68,18 @@ func (p *Params) add(name string, draw func(*rand.Rand) float64, shape ...int) (
 	case slices.ContainsFunc(p.all, func(other *Param) bool { return other.name == name }):
 		return nil, fmt.Errorf("the name %q is taken; Gorgonia would merge the two nodes", name)
 	}
-	size := 1.0
-	for _, d := range shape {
-		size *= float64(max(d, 0))
-	}
-	if size == 0 || size > maxElements {
+	if slices.ContainsFunc(shape, func(d int) bool { return d < 1 }) {
 		return nil, fmt.Errorf("%s cannot have shape %v", name, shape)
+	}
+	spec := value.Spec{Dtype: p.dtype, Shape: shape}
+	data, err := spec.AllocHost()
+	if err != nil {
+		return nil, fmt.Errorf("%s cannot have shape %v: %w", name, shape, err)
 	}
 
 	stream := fnv.New64a()
 	_, _ = stream.Write([]byte(name))
-	random, spec := rand.New(rand.NewPCG(p.seed, stream.Sum64())), value.Spec{Dtype: p.dtype, Shape: shape}
-	data := spec.NewHost()
+	random := rand.New(rand.NewPCG(p.seed, stream.Sum64()))
 	for i := range data.Len {
 		data.SetFloat(i, draw(random))
 	}

@@ -4,11 +4,10 @@ package tensorfile
 import (
 	"bufio"
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
-	"maps"
+	"math"
 	"os"
 	"slices"
 
@@ -57,31 +56,49 @@ func Write(path string, tensors map[string]Tensor, metadata map[string]string) e
 	})
 }
 
-// File is a whole file that has passed the format's checks.
+// File has passed the format's checks. Its tensors are read as they are asked for.
 type File struct {
-	Metadata map[string]string
-	tensors  map[string]*safetensors.TensorInfo
-	data     []byte
+	header
+	data io.ReaderAt
 }
 
-// Read reads the file at path. It looks at the header's size first, so that a large file of another kind is refused at once.
-func Read(path string) (*File, error) {
+// ReadMetadata reads the header alone.
+func ReadMetadata(path string) (map[string]string, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = file.Close() }() // it is only read
-	start := make([]byte, prefix+1)
-	n, err := io.ReadFull(file, start)
-	if err != nil && !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF) {
+	h, err := readHeader(file)
+	return h.Metadata, err
+}
+
+// Read opens the file at path for as long as use runs.
+func Read(path string, use func(*File) error) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = file.Close() }() // it is only read
+	f, err := open(file)
+	if err != nil {
+		return err
+	}
+	return use(f)
+}
+
+func open(file *os.File) (*File, error) {
+	info, err := file.Stat()
+	if err != nil {
 		return nil, err
 	}
-	if _, err := headerSize(start[:n]); err != nil {
-		return nil, err
+	if info.Mode().IsRegular() {
+		return newFile(file, info.Size())
 	}
-	data := bytes.NewBuffer(start)
-	if info, err := file.Stat(); err == nil {
-		data.Grow(int(info.Size()) + bytes.MinRead)
+	// A pipe cannot be read out of order. Its header comes first, so that a stream of another kind is refused at once.
+	var data bytes.Buffer
+	if _, err := readHeader(io.TeeReader(file, &data)); err != nil {
+		return nil, err
 	}
 	if _, err := data.ReadFrom(file); err != nil {
 		return nil, err
@@ -89,67 +106,67 @@ func Read(path string) (*File, error) {
 	return Parse(data.Bytes())
 }
 
-const (
-	prefix        = 8 // bytes, which hold the header's size
-	largestHeader = 100_000_000
-)
-
-func headerSize(data []byte) (int, error) {
-	if len(data) <= prefix {
-		return 0, fmt.Errorf("it is cut short: it has %d bytes", len(data))
-	}
-	size := binary.LittleEndian.Uint64(data)
-	if size > largestHeader {
-		return 0, fmt.Errorf("it is not in the safetensors format: its header claims %d bytes", size)
-	}
-	return int(size), nil
-}
-
 // Parse checks the bytes of a file, and keeps them.
-func Parse(data []byte) (*File, error) {
-	size, err := headerSize(data)
+func Parse(data []byte) (*File, error) { return newFile(bytes.NewReader(data), int64(len(data))) }
+
+func newFile(data io.ReaderAt, size int64) (*File, error) {
+	h, err := readHeader(io.NewSectionReader(data, 0, size))
 	if err != nil {
 		return nil, err
 	}
-	if prefix+size > len(data) {
-		return nil, fmt.Errorf("it is cut short, within its header of %d bytes", size)
+	if err := h.checkData(size); err != nil {
+		return nil, err
 	}
-	var header safetensors.Metadata
-	if err := header.UnmarshalJSON(data[prefix : prefix+size]); err != nil {
-		return nil, fmt.Errorf("its header is damaged: %w", err)
-	}
-	f := &File{header.Metadata(), header.Tensors(), data[prefix+size:]}
-	// The library's own check would not say which tensor.
-	for _, name := range slices.Sorted(maps.Keys(f.tensors)) {
-		if end := f.tensors[name].DataOffsets[1]; end > uint64(len(f.data)) {
-			return nil, fmt.Errorf("it is cut short: tensor %q ends at byte %d of the data, which has %d", name, end, len(f.data))
-		}
-	}
-	if _, _, err := safetensors.ReadMetadata(data); err != nil {
-		return nil, fmt.Errorf("it is damaged: %w", err)
-	}
-	return f, nil
+	return &File{h, data}, nil
 }
 
-// Tensor returns a copy of a tensor that must have some shape. Floating-point types are converted.
+// Tensor reads a tensor that must have some shape. Floating-point types are converted.
 func (f *File) Tensor(name string, want kernel.Type, shape []int) (b kernel.Buffer, err error) {
-	info := f.tensors[name]
-	if info == nil {
+	e, found := f.tensors[name]
+	if !found {
 		return b, fmt.Errorf("it has no tensor %q", name)
 	}
-	if !slices.Equal(info.Shape, unsigned(shape)) {
-		return b, fmt.Errorf("tensor %q has shape %v; want %v", name, info.Shape, shape)
+	stored, known := typeNamed(e.Dtype)
+	if !known || stored.IsFloat() != want.IsFloat() {
+		return b, fmt.Errorf("tensor %q has type %s, which cannot be read as %v", name, e.Dtype, dtypes[want])
 	}
-	for stored, dtype := range dtypes {
-		if dtype != info.DType || stored.IsFloat() != want.IsFloat() {
-			continue
-		}
-		b = kernel.NewHost(stored, kernel.Product(shape))
-		if copy(kernel.Elements[byte](b), f.data[info.DataOffsets[0]:info.DataOffsets[1]]); stored == want {
-			return b, nil
-		}
-		converted := kernel.NewHost(want, b.Len)
-		return converted, cpu.Backend{}.Run("", kernel.Cast{Src: b, Dst: converted})
+	if !slices.Equal(e.Shape, unsigned(shape)) {
+		return b, fmt.Errorf("tensor %q has shape %v; want %v", name, e.Shape, shape)
 	}
-	return b, fmt.Errorf("tensor %q has type %v; want %v", name, info.DType, dtypes[want])
+	if b, err = kernel.AllocHost(stored, shape...); err == nil {
+		_, err = f.data.ReadAt(kernel.Elements[byte](b), f.dataStart+int64(e.Offsets[0]))
+	}
+	if err == nil && stored != want {
+		b, err = convert(b, want)
+	}
+	if err != nil {
+		return b, fmt.Errorf("tensor %q: %w", name, err)
+	}
+	return b, nil
+}
+
+func typeNamed(name string) (kernel.Type, bool) {
+	for t, dtype := range dtypes {
+		if dtype.String() == name {
+			return t, true
+		}
+	}
+	return 0, false
+}
+
+// convert rounds src to another type, but no finite number to an infinity.
+func convert(src kernel.Buffer, to kernel.Type) (kernel.Buffer, error) {
+	dst, err := kernel.AllocHost(to, src.Len)
+	if err == nil {
+		err = cpu.Backend{}.Run("", kernel.Cast{Src: src, Dst: dst})
+	}
+	if err != nil || to.Size() > src.Type.Size() {
+		return dst, err
+	}
+	for i := range dst.Len {
+		if math.IsInf(dst.Float(i), 0) && !math.IsInf(src.Float(i), 0) {
+			return dst, fmt.Errorf("element %d is %v, which is too large for %v", i, src.Float(i), to)
+		}
+	}
+	return dst, nil
 }
