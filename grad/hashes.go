@@ -1,6 +1,7 @@
 package grad
 
 import (
+	"errors"
 	"fmt"
 
 	"gorgonia.org/gorgonia"
@@ -8,9 +9,12 @@ import (
 
 // CheckHashes returns an error if two nodes of g have one hash. Gorgonia's tape
 // machine would silently compute one and use it for both. The hash has 32 bits,
-// so about one graph of 10,000 nodes in a hundred is hit; renaming an input that
-// either node depends on cures it.
+// so about one graph of 10,000 nodes in a hundred is hit. The fused ops never
+// take a hash that is in use, and this library's machines are right in any case.
 func CheckHashes(g *gorgonia.ExprGraph) error {
+	if g == nil {
+		return errors.New("grad.CheckHashes: the graph is nil")
+	}
 	seen := map[uint32]*gorgonia.Node{}
 	for _, n := range g.AllNodes() {
 		if other, ok := seen[n.Hashcode()]; ok && other != n {

@@ -9,6 +9,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/native"
 	"github.com/fusegrad/fusegrad/internal/value"
 	"github.com/fusegrad/fusegrad/ops/half"
 )
@@ -113,9 +114,7 @@ func (s subject) graph() (nodes gorgonia.Nodes, output *gorgonia.Node, err error
 }
 
 func (s subject) machine(g *gorgonia.ExprGraph) (gorgonia.VM, error) {
-	if err := CheckHashes(g); err != nil {
-		return nil, err
-	}
+	native.SeparateHashes(g)
 	if s.newMachine != nil {
 		return s.newMachine(g)
 	}
@@ -135,6 +134,9 @@ func (s subject) differentiate(random *rand.Rand, upstream []float64) (e evaluat
 		return e, err
 	}
 	spec := value.SpecOf(output)
+	if err := kernel.FitsHost(kernel.Float64, spec.Shape...); err != nil {
+		return e, fmt.Errorf("its output: %w", err)
+	}
 	if upstream == nil {
 		for range spec.Len() {
 			upstream = append(upstream, random.NormFloat64())

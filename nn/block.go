@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
 
 	"github.com/fusegrad/fusegrad/ops"
 )
@@ -34,7 +35,7 @@ type Dropout struct {
 
 // Forward implements [Layer].
 func (l Dropout) Forward(x *Node) (*Node, error) {
-	if l.Seed == nil {
+	if l.Seed == nil && !math.IsNaN(l.Rate) && !math.IsInf(l.Rate, 0) {
 		l.Rate = 0
 	}
 	return ops.Dropout(x, l.Rate, l.Seed)

@@ -25,7 +25,12 @@ func NewEmbedding(params *Params, name string, count, width int) (*Embedding, er
 }
 
 // Tied returns an output layer, without a bias, whose weights are the embedding's own.
-func (l *Embedding) Tied() *Linear { return &Linear{Weight: l.Weight} }
+func (l *Embedding) Tied() *Linear {
+	if l == nil {
+		return nil // whose Forward gives an error
+	}
+	return &Linear{Weight: l.Weight}
+}
 
 const embeddingName = "nn.Embedding"
 

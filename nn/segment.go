@@ -3,6 +3,7 @@ package nn
 import (
 	"errors"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"slices"
 
@@ -79,6 +80,9 @@ func (l *MultiLoRA) Over(segments *Node, opts ...ops.SegmentOption) Layer {
 	return Func(func(x *Node) (*Node, error) {
 		if l == nil {
 			return nil, errors.New("nn.MultiLoRA: the layer is nil")
+		}
+		if !(math.Abs(l.Scale) <= math.MaxFloat32) {
+			return nil, fmt.Errorf("nn.MultiLoRA: Scale is %v; want a finite number", l.Scale)
 		}
 		base, err := l.Base.Forward(x)
 		if err != nil {

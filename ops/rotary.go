@@ -27,11 +27,16 @@ func Rotary(x *Node, base float64, first int) (*Node, error) {
 		return nil, invalid(name, err)
 	}
 	table := value.Spec{Dtype: in.Wide(), Shape: []int{2, in.Shape[last-1], in.Shape[last]}}
+	elements, err := table.AllocHost()
+	if err != nil {
+		return nil, invalid(name, fmt.Errorf("the table of angles: %w", err))
+	}
+	fillRotaryTable(elements, table.Shape[1], table.Shape[2], base, first)
 	size := table.Len() / 2
 	turn := func(back bool, x, table, y kernel.Buffer) kernel.Call {
 		return kernel.Rotate{Width: in.Shape[last], Back: back, X: x, Cosines: table.Slice(0, size), Sines: table.Slice(size, size), Y: y}
 	}
-	angles := gorgonia.NewConstant(table.Dense(rotaryTable(table, base, first)), gorgonia.WithName(fmt.Sprint("rotary table ", base, first, table)))
+	angles := gorgonia.NewConstant(table.Dense(elements), gorgonia.WithName(fmt.Sprint("rotary table ", base, first, table)))
 	return adapter.Apply(adapter.Def{
 		Name: name, Params: fmt.Sprint("base ", base, " from ", first), Dtype: in.Dtype, Shape: in.Shape,
 		Forward: func(a adapter.Args) kernel.Call { return turn(false, a.In[0], a.In[1], a.Out) },
@@ -39,9 +44,8 @@ func Rotary(x *Node, base float64, first int) (*Node, error) {
 	}, x, angles)
 }
 
-// rotaryTable takes the angles in float64, since at late positions they have too many digits for float32.
-func rotaryTable(spec value.Spec, base float64, first int) kernel.Buffer {
-	table, positions, width := spec.NewHost(), spec.Shape[1], spec.Shape[2]
+// fillRotaryTable takes the angles in float64, since at late positions they have too many digits for float32.
+func fillRotaryTable(table kernel.Buffer, positions, width int, base float64, first int) {
 	for j := range width / 2 {
 		frequency := math.Pow(base, -2*float64(j)/float64(width))
 		for p := range positions {
@@ -51,5 +55,4 @@ func rotaryTable(spec value.Spec, base float64, first int) kernel.Buffer {
 			}
 		}
 	}
-	return table
 }

@@ -70,5 +70,9 @@ func ScaledSoftMax(x *Node, scale float64, opts ...MaskOption) (*Node, error) {
 	if m.Rewritten && m.AddNode != nil {
 		def.Grads = append(def.Grads, m.softMaxMaskGrad(in.Shape))
 	}
+	def.SoftMax = &adapter.SoftMax{Axis: axis}
+	if m.Shard.Collective == nil && m.Shard.SameRows == nil && in.Dtype == in.Wide() {
+		def.SoftMax.Log = m.logDef(def, scale)
+	}
 	return adapter.Apply(def, inputs...)
 }

@@ -11,6 +11,7 @@ import (
 // counted from the end if negative. It replaces gorgonia.SoftMax.
 //
 // A row that holds NaN or +Inf, or only −Inf, becomes NaN and affects no other.
+// For its logarithm use [LogSoftMax]: on Gorgonia's machines, gorgonia.Log of it can be −Inf.
 func SoftMax(x *Node, axes ...int) (*Node, error) {
 	return softMax("ops.SoftMax", x, axes, 1, false)
 }
@@ -39,7 +40,17 @@ func softMax(name string, x *Node, axes []int, scale float64, log bool) (*Node, 
 	}
 	sweep := in.Sweep(axis)
 	sweep.Writes = true
-	return adapter.Apply(adapter.Def{
+	def := softMaxDef(name, in, axis, sweep, scale, log)
+	if !log {
+		logDef := softMaxDef(name, in, axis, sweep, scale, true)
+		logDef.Params += " log"
+		def.SoftMax = &adapter.SoftMax{Axis: axis, Plain: scale == 1, Log: &logDef}
+	}
+	return adapter.Apply(def, x)
+}
+
+func softMaxDef(name string, in adapter.Operand, axis int, sweep *kernel.Sweep, scale float64, log bool) adapter.Def {
+	return adapter.Def{
 		Name: name, Params: fmt.Sprint("axis ", axis), Dtype: in.Dtype, Shape: in.Shape, Sweep: sweep,
 		Forward: func(a adapter.Args) kernel.Call {
 			return kernel.SoftMax{Lines: sweep.Lines, Scale: scale, Log: log, X: a.In[0], Y: a.Out}
@@ -50,7 +61,7 @@ func softMax(name string, x *Node, axes []int, scale float64, log bool) (*Node, 
 				return kernel.SoftMaxGrad{Lines: sweep.Lines, Scale: scale, Log: log, Y: a.Out, DY: a.Upstream, DX: a.Grad}
 			},
 		}},
-	}, x)
+	}
 }
 
 // alongAxis checks the arguments of an op that works along one axis of x, and resolves the axis.

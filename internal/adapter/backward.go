@@ -30,7 +30,9 @@ func newBackward(f *forward, position int, inputs gorgonia.Nodes, output, upstre
 	b.base = base{
 		name: f.name, label: fmt.Sprintf("∂%s/∂%d", f.label, g.Of), overwrites: -1,
 		ordered: f.ordered && f.def.Collective.Backward,
-		out:     spec{value.SpecOf(inputs[g.Of]), inputs[g.Of].Type()},
+		// Were it merged with the like gradient of another node, two parameters could share its memory.
+		owner: output.ID(),
+		out:   spec{value.SpecOf(inputs[g.Of]), inputs[g.Of].Type()},
 	}
 	children := gorgonia.Nodes{upstream}
 	if g.Output {
@@ -93,6 +95,9 @@ func (b *backward) UsePreallocDo(prealloc gorgonia.Value, values ...gorgonia.Val
 
 func (b *backward) compute(granted bool, values []gorgonia.Value) (out kernel.Buffer, err error) {
 	home := b.atHome(values)
+	if err := b.begin(home); err != nil {
+		return out, err
+	}
 	if done := b.collect(values, home); done.Present() {
 		return done, nil
 	}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"hash"
 	"hash/fnv"
+	"slices"
 	"sync/atomic"
 
 	"github.com/chewxy/hm"
@@ -38,6 +39,13 @@ type base struct {
 	overwrites  int  // the child whose memory the output may take, or −1
 	ordered     bool // see Collective
 
+	// These set apart the hashes of ops with one label.
+	owner int64 // the ID of the node that a gradient belongs to
+	salt  int
+
+	graph      *graphState
+	neverFirst atomic.Bool // it depends on another of our ops
+
 	node     *Node
 	children gorgonia.Nodes
 	specs    []value.Spec // of the children
@@ -65,14 +73,24 @@ func (b *base) attach(op gorgonia.Op, children gorgonia.Nodes) (*Node, error) {
 	if g == nil {
 		return nil, errors.New("every argument is a constant outside any graph; add one with gorgonia.In")
 	}
+	var err error
 	if b.ordered {
-		var err error
 		if children, err = afterLastCollective(g, children); err != nil {
 			return nil, err
 		}
 	}
-	for _, child := range children {
+	for i, child := range children {
+		if native.IsLooseConstant(child) {
+			if children[i], err = native.AddConstant(g, child); err != nil {
+				return nil, err
+			}
+		}
 		b.specs = append(b.specs, value.SpecOf(child))
+	}
+	b.graph = stateOf(g)
+	native.SeparateHashes(g)
+	for b.collides(op, children) {
+		b.salt++
 	}
 	n, err := gorgonia.ApplyOp(op, children...)
 	if err != nil {
@@ -81,6 +99,17 @@ func (b *base) attach(op gorgonia.Op, children gorgonia.Nodes) (*Node, error) {
 	b.node, b.children = n, native.Children(n)
 	b.packings = make([]kernel.Buffer, len(children))
 	return n, nil
+}
+
+// collides reports whether op's node would have the hash of one that is not equal to it.
+func (b *base) collides(op gorgonia.Op, children gorgonia.Nodes) bool {
+	holder, taken := native.HashHolder(b.graph.g, op, b.out.nodeType, b.out.Shape, children)
+	if holder == nil {
+		return taken
+	}
+	other := ours(holder)
+	return other == nil || other.label != b.label || other.owner != b.owner || other.salt != b.salt ||
+		other.out.Dtype != b.out.Dtype || !slices.Equal(other.out.Shape, b.out.Shape) || !slices.Equal(native.Children(holder), children)
 }
 
 func (b *base) core() *base { return b }
@@ -113,15 +142,16 @@ func (b *base) ReturnsPtr() bool { return true }
 // CallsExtern would make the tape machine allocate the output on every run.
 func (b *base) CallsExtern() bool { return false }
 
-// OverwritesInput is asked when a machine is compiled, so the graph is whole.
+// OverwritesInput is asked when a tape machine is compiled, so the graph is whole.
 func (b *base) OverwritesInput() int {
+	b.graph.noteCollision()
 	if b.overwrites >= 0 && b.learn().mayOverwrite {
 		return b.overwrites
 	}
 	return -1
 }
 
-func (b *base) WriteHash(h hash.Hash) { _, _ = fmt.Fprint(h, "fusegrad:", b.label) }
+func (b *base) WriteHash(h hash.Hash) { _, _ = fmt.Fprint(h, "fusegrad:", b.label, b.owner, b.salt) }
 
 func (b *base) Hashcode() uint32 {
 	h := fnv.New32a()

@@ -37,6 +37,7 @@ type Def struct {
 	// Sweep, if the op has a plan, is what its kernels take their lines from.
 	Sweep      *kernel.Sweep
 	Collective *Collective
+	SoftMax    *SoftMax
 
 	// SetTraining, if set, is told the mode of each of Gorgonia's machines that is built.
 	SetTraining func(bool)
@@ -109,6 +110,9 @@ func Apply(def Def, inputs ...*Node) (*Node, error) {
 
 func apply(def *Def, inputs []*Node) (n *Node, err error) {
 	defer guard(def.Name, &err)
+	if _, err := kernel.SizeOf(value.TypeOf(def.Dtype), def.Shape...); err != nil {
+		return nil, fmt.Errorf("the result's %w", err)
+	}
 	f := &forward{def: def, inputs: len(inputs)}
 	children := append(gorgonia.Nodes(nil), inputs...)
 	for _, g := range def.Grads {

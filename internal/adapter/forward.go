@@ -26,6 +26,8 @@ type forward struct {
 	// early says that this pass can compute them along with its output, for upstream.
 	early    bool
 	upstream float64
+
+	logReplaced bool // see NoteReplaced
 }
 
 func (f *forward) Do(values ...gorgonia.Value) (gorgonia.Value, error) {
@@ -38,6 +40,9 @@ func (f *forward) UsePreallocDo(prealloc gorgonia.Value, values ...gorgonia.Valu
 
 func (f *forward) compute(granted bool, values []gorgonia.Value) (out kernel.Buffer, err error) {
 	home := f.atHome(values)
+	if err := f.begin(home); err != nil {
+		return out, err
+	}
 	a := Args{In: make([]kernel.Buffer, f.inputs)}
 	for i := 0; i < f.inputs && f.def.readsInput; i++ {
 		if a.In[i], err = f.read(i, values[i], home); err != nil {
@@ -113,6 +118,7 @@ func (f *forward) SetTraining(training bool) error {
 	if f.def.SetTraining != nil {
 		f.def.SetTraining(training)
 	}
+	f.warnOfLog()
 	return f.base.SetTraining(training)
 }
 
@@ -126,11 +132,20 @@ func (f *forward) DiffWRT(inputs int) []bool {
 
 func (f *forward) SymDiff(inputs gorgonia.Nodes, output, upstream *Node) (grads gorgonia.Nodes, err error) {
 	defer guard(f.name, &err)
+	if s := f.def.SoftMax; s != nil && s.Log != nil {
+		if ofLog, others := splitUpstream(output, upstream); ofLog != nil {
+			return f.diffThroughLog(inputs, output, ofLog, others)
+		}
+	}
+	return f.diff(inputs, output, upstream)
+}
+
+func (f *forward) diff(inputs gorgonia.Nodes, output, upstream *Node) (grads gorgonia.Nodes, err error) {
 	grads = make(gorgonia.Nodes, len(inputs))
 	for i := range f.def.Grads {
 		g := &f.def.Grads[i]
-		// An input's gradient needs memory of its own, since solvers change it.
-		if g.Identity && !inputs[g.Of].IsVar() && !upstream.IsScalar() {
+		// A leaf's gradient needs memory of its own, since solvers change it, and a native op may pass this one on to a leaf.
+		if g.Identity && ours(inputs[g.Of]) != nil && !upstream.IsScalar() {
 			grads[g.Of] = upstream
 			continue
 		}

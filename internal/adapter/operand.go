@@ -33,6 +33,9 @@ func Describe(name string, n *Node) (Operand, error) {
 			return o, fmt.Errorf("%s has shape %v, which holds no elements", name, []int(o.Shape))
 		}
 	}
+	if _, err := kernel.SizeOf(value.TypeOf(o.Dtype), o.Shape...); err != nil {
+		return o, fmt.Errorf("%s: %w", name, err)
+	}
 	return o, nil
 }
 

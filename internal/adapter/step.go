@@ -23,8 +23,8 @@ type Step struct {
 	Call    func(reads, writes []kernel.Buffer) kernel.Call
 }
 
-// StepOf returns the work of n, if its op is one of ours. runs tells which
-// nodes the machine computes: a forward pass may take on its gradient's work.
+// StepOf returns the work of n, if its op is one of ours or the Log of our softmax. runs
+// tells which nodes the machine computes: a forward pass may take on its gradient's work.
 func StepOf(n *Node, runs func(*Node) bool) (Step, bool) {
 	switch op := n.Op().(type) {
 	case *forward:
@@ -32,7 +32,7 @@ func StepOf(n *Node, runs func(*Node) bool) (Step, bool) {
 	case *backward:
 		return op.step(n, runs), true
 	default:
-		return Step{}, false
+		return logStep(n)
 	}
 }
 
@@ -96,6 +96,8 @@ func (b *backward) step(n *Node, runs func(*Node) bool) Step {
 	}
 	if b.overwrites >= 0 {
 		s.Over = children[b.overwrites]
+	} else if b.grad.Identity {
+		s.Over = children[0]
 	}
 	s.Call = func(reads, writes []kernel.Buffer) kernel.Call {
 		operands := make([]kernel.Buffer, len(children))

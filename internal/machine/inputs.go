@@ -18,12 +18,29 @@ type input struct {
 	kept    bool
 	mirror  *mirror
 	staging kernel.Buffer // on the device
-	private kernel.Buffer // on the device, for a value that is some machine's result
+	private kernel.Buffer // on the device, for a value that is another machine's result
 	packing kernel.Buffer // on the host, for a view
 	home    gorgonia.Value
+
+	harmless kernel.Buffer      // the host memory that was last found to be none of the machine's
+	copies   [2]*value.Resident // of this machine's results, the newest first
 }
 
 // bind points the input's slot at its current value.
+func (m *Machine) bind(in *input) error {
+	err := m.detach(in)
+	if err == nil {
+		err = in.bind(m.device)
+	}
+	if err == nil {
+		err = m.shieldFromReads(in)
+	}
+	if err != nil {
+		return fmt.Errorf("the value of %s %w", in.node.Name(), err)
+	}
+	return nil
+}
+
 func (in *input) bind(d *Device) (err error) {
 	v := in.node.Value()
 	switch r, resident := v.(*value.Resident); {
@@ -36,10 +53,7 @@ func (in *input) bind(d *Device) (err error) {
 	default:
 		err = in.upload(d, v)
 	}
-	if err != nil {
-		return fmt.Errorf("the value of %s %w", in.node.Name(), err)
-	}
-	return nil
+	return err
 }
 
 func (in *input) bindResident(d *Device, r *value.Resident) error {
@@ -52,11 +66,11 @@ func (in *input) bindResident(d *Device, r *value.Resident) error {
 	if in.kept && r.Home != nil && (in.mirror == nil || in.mirror.Resident != r) {
 		return in.adopt(d, r.Home)
 	}
-	if r.Home != nil {
+	if r.Home != nil || r == in.copies[0] {
 		in.slot.buffer = r.Buffer
 		return nil
 	}
-	// A result lies in memory that its machine, perhaps this one, reuses during a run.
+	// Another machine's result may be freed, or change, while this one's results still point at it.
 	if !in.private.Present() {
 		var err error
 		if in.private, err = d.Alloc(r.Buffer.Type, r.Buffer.Len); err != nil {

@@ -71,7 +71,7 @@ func (m *Machine) load(unpooled bool) error {
 	}
 	for _, in := range m.inputs {
 		if in.kept && in.node.Value() != nil {
-			if err := in.bind(m.device); err != nil {
+			if err := m.bind(in); err != nil {
 				return err
 			}
 		}
@@ -102,7 +102,7 @@ func (m *Machine) RunAll() error {
 
 func (m *Machine) launch() error {
 	for _, in := range m.inputs {
-		if err := in.bind(m.device); err != nil {
+		if err := m.bind(in); err != nil {
 			return err
 		}
 	}
@@ -154,11 +154,10 @@ func (m *Machine) release() (err error) {
 	for _, in := range m.inputs {
 		err = errors.Join(err, in.release(m.device))
 	}
-	for _, r := range m.results {
-		if r.resident != nil {
-			r.resident.Buffer = kernel.Buffer{}
-		}
+	for r := range m.residents {
+		r.Buffer = kernel.Buffer{}
 	}
+	m.gradients.Detach()
 	for _, b := range m.memory {
 		err = errors.Join(err, m.device.Free(b))
 	}

@@ -24,6 +24,10 @@ type program struct {
 	results   []*result
 	dropped   gorgonia.Nodes // nodes without a value after a run
 	scalars   int
+
+	gradients   adapter.GradientCopies
+	residents   map[*value.Resident]bool // the values that lie in the machine's own memory
+	readTargets []*gorgonia.Value
 }
 
 type step struct {
@@ -49,13 +53,21 @@ type compiler struct {
 }
 
 func compile(d *Device, g *gorgonia.ExprGraph, keep gorgonia.Nodes) (*program, error) {
+	gradients, err := adapter.CopySharedGradients(g.AllNodes())
+	if err != nil {
+		return nil, err
+	}
+	gradients.Attach()
+	defer gradients.Detach() // until they have values
 	c := &compiler{
-		program: &program{slots: map[*Node]*slot{}}, device: d,
+		program: &program{slots: map[*Node]*slot{}, gradients: gradients, residents: map[*value.Resident]bool{}}, device: d,
 		members: map[*Node]bool{}, needed: map[*Node]bool{}, kept: map[*Node]bool{}, warned: map[string]bool{},
 		saved: map[*Node]*slot{},
 	}
 	// The order of creation is one that works, and ends each value's life soon.
-	nodes := slices.SortedFunc(slices.Values(g.AllNodes()), func(a, b *Node) int { return cmp.Compare(a.ID(), b.ID()) })
+	nodes := slices.Concat(g.AllNodes(), gradients.Nodes())
+	slices.SortFunc(nodes, func(a, b *Node) int { return cmp.Compare(a.ID(), b.ID()) })
+	nodes = slices.Compact(nodes)
 	for _, n := range nodes {
 		if native.IsSet(n) {
 			return nil, errors.New("gorgonia.Set is not supported on a device, or by this machine")
@@ -127,7 +139,7 @@ func (c *compiler) need(n *Node) {
 		return
 	}
 	c.needed[n] = true
-	for _, child := range native.Children(n) {
+	for _, child := range adapter.Needs(n) {
 		if !adapter.IsMarker(child) && !native.ReadsShapeOnly(n) {
 			c.need(child)
 		}
@@ -139,6 +151,7 @@ func (c *compiler) listResults(nodes, results gorgonia.Nodes) {
 		r := &result{node: n, slot: c.slots[n]}
 		if c.kept[n] {
 			r.resident = &value.Resident{Spec: r.slot.spec, Device: c.device.Device}
+			c.residents[r.resident] = true
 		}
 		r.slot.outlives = true
 		c.results = append(c.results, r)
@@ -179,6 +192,9 @@ func (c *compiler) define(n *Node) (*slot, error) {
 func (c *compiler) emit(n *Node) error {
 	if c.slots[n] != nil {
 		return nil
+	}
+	if _, err := kernel.SizeOf(value.SpecOf(n).Type(), n.Shape()...); err != nil {
+		return fmt.Errorf("%s: %w", n.Name(), err)
 	}
 	if n.Op() == nil || native.IsConstant(n) || native.ReadsShapeOnly(n) {
 		return c.emitLeaf(n)
@@ -255,6 +271,7 @@ func (c *compiler) emitReads(n *Node) {
 		if into == nil || !c.members[r] {
 			continue
 		}
+		c.readTargets = append(c.readTargets, into)
 		c.steps = append(c.steps, &step{name: "Read", reads: []*slot{s}, run: func(reads, _ []kernel.Buffer) error {
 			if *into != nil && s.spec.IsPacked(*into) {
 				return s.spec.Update(*into, func(host kernel.Buffer) error { return c.device.Download(host, reads[0]) })

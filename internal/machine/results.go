@@ -57,6 +57,7 @@ func (m *Machine) publish() error {
 			}
 		}
 	}
+	m.gradients.Attach()
 	return m.accumulate()
 }
 

@@ -28,8 +28,11 @@ var ErrReleased = errors.New("its device memory was released when its machine wa
 
 // Fetch returns a copy of r in host memory.
 func (r *Resident) Fetch() (gorgonia.Value, error) {
-	host := r.Spec.NewHost()
-	err := r.Device.Use(func() error {
+	host, err := r.Spec.AllocHost()
+	if err != nil {
+		return nil, err
+	}
+	err = r.Device.Use(func() error {
 		if !r.Buffer.Present() {
 			return ErrReleased
 		}

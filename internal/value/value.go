@@ -169,7 +169,9 @@ func (s Spec) Read(v gorgonia.Value, spare *kernel.Buffer) (kernel.Buffer, error
 		return storage, err
 	}
 	if !spare.Present() {
-		*spare = s.NewHost()
+		if *spare, err = s.AllocHost(); err != nil {
+			return *spare, fmt.Errorf("cannot be packed: %w", err)
+		}
 	}
 	packing.Src, packing.Dst = storage, *spare
 	return *spare, cpu.Backend{}.Run("", *packing)

@@ -11,6 +11,7 @@ import (
 	"gorgonia.org/gorgonia"
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
+	"github.com/fusegrad/fusegrad/internal/machine"
 	"github.com/fusegrad/fusegrad/internal/native"
 )
 
@@ -101,5 +102,9 @@ func Prune(g *gorgonia.ExprGraph) *gorgonia.ExprGraph {
 
 // NewTapeMachine is gorgonia.NewTapeMachine on [Prune] of g.
 func NewTapeMachine(g *gorgonia.ExprGraph, opts ...gorgonia.VMOpt) gorgonia.VM {
-	return gorgonia.NewTapeMachine(Prune(g), opts...)
+	vm, err := machine.NewTape(Prune(g), opts...)
+	if err != nil {
+		return machine.Failed{Op: "fuse.NewTapeMachine", Err: err}
+	}
+	return vm
 }

@@ -102,8 +102,11 @@ func convert(name string, v gorgonia.Value, to tensor.Dtype) (*tensor.Dense, err
 		return nil, fmt.Errorf("%s: the value %w", name, err)
 	}
 	spec.Dtype = to
-	dst := spec.NewHost()
-	if err := (cpu.Backend{}).Run(name, kernel.Cast{Src: src, Dst: dst}); err != nil {
+	dst, err := spec.AllocHost()
+	if err == nil {
+		err = cpu.Backend{}.Run(name, kernel.Cast{Src: src, Dst: dst})
+	}
+	if err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
 	return spec.Dense(dst), nil

@@ -8,6 +8,7 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
+	"github.com/fusegrad/fusegrad/internal/machine"
 	"github.com/fusegrad/fusegrad/internal/native"
 	"github.com/fusegrad/fusegrad/internal/value"
 )
@@ -35,19 +36,23 @@ func NewTapeMachine(g *gorgonia.ExprGraph, opts ...gorgonia.VMOpt) (gorgonia.VM,
 	if err := errors.Join(errs...); err != nil {
 		return nil, fmt.Errorf("half.NewTapeMachine: %w", err)
 	}
-	return &machine{
-		VM:     gorgonia.NewTapeMachine(g, append(slices.Clone(opts), gorgonia.WithEngine(value.HalfEngine{}))...),
+	vm, err := machine.NewTape(g, append(slices.Clone(opts), gorgonia.WithEngine(value.HalfEngine{}))...)
+	if err != nil {
+		return nil, fmt.Errorf("half.NewTapeMachine: %w", err)
+	}
+	return &tapeMachine{
+		VM:     vm,
 		inputs: slices.DeleteFunc(slices.Clone(g.AllNodes()), func(n *gorgonia.Node) bool { return !n.IsVar() || !value.TypeOf(n.Dtype()).IsHalf() }),
 	}, nil
 }
 
-type machine struct {
+type tapeMachine struct {
 	gorgonia.VM
 	inputs gorgonia.Nodes // of the half types
 }
 
 // RunAll first gives the inputs the engine, which Gorgonia does only for those bound before the machine was made.
-func (m *machine) RunAll() error {
+func (m *tapeMachine) RunAll() error {
 	for _, n := range m.inputs {
 		if t, ok := n.Value().(*tensor.Dense); ok && t.Engine() != (value.HalfEngine{}) {
 			tensor.WithEngine(value.HalfEngine{})(t)
