@@ -45,7 +45,7 @@ func (d *Device) attention(c kernel.AttentionGrad) error {
 	if most := math.MaxInt32 / 4; max(c.Queries, c.Keys, c.Batch*c.Heads) > most {
 		return fmt.Errorf("there are %d queries, %d keys and %d heads in all; a GPU takes at most %d of each", c.Queries, c.Keys, c.Batch*c.Heads, most)
 	}
-	plan := d.flashPlanFor(c.Attending)
+	plan := d.flashPlanFor(c.Attending, true)
 	if plan != nil && c.Dim%flashDimStep != 0 {
 		return d.attendPadded(c)
 	}
@@ -64,8 +64,12 @@ func (d *Device) attention(c kernel.AttentionGrad) error {
 			return err
 		}
 	}
+	var maps flashMaps
+	if plan != nil && plan.generation == 9 && d.refusesTMA(maps.describe(c, finiteKeys)) {
+		plan = d.flashPlanFor(c.Attending, false)
+	}
 	if plan != nil {
-		return plan.run(d, c, a, finiteKeys.Device)
+		return plan.run(d, c, a, maps, finiteKeys.Device)
 	}
 	if !c.DOut.Present() {
 		return d.attendPlainly("forward", c.Q.Type, a, 1, false)

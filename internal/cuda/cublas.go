@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"path/filepath"
+	"slices"
 	"strings"
 	"unsafe"
 
@@ -37,6 +38,40 @@ func blasCall(f *dynlib.Func, args ...uintptr) error {
 	return nil
 }
 
+// findCUBLAS passes over version 13 where it cannot serve. That it loads says nothing of the card.
+func (d *Device) findCUBLAS() (*cublas, error) {
+	driver, err := driverVersion()
+	if err != nil {
+		return nil, err
+	}
+	candidates, obstacle := cublasLibrary.candidates(), d.obstacleToCUBLAS13(driver)
+	if obstacle == nil {
+		return openCUBLAS(d.stream, candidates)
+	}
+	b, err := openCUBLAS(d.stream, slices.DeleteFunc(candidates, isCUBLAS13))
+	if err != nil {
+		return nil, errors.Join(obstacle, err)
+	}
+	return b, nil
+}
+
+func (l limits) obstacleToCUBLAS13(driver int) error {
+	switch {
+	case l.computeMajor == 7 && l.computeMinor < 5:
+		return fmt.Errorf("a GPU of compute capability 7.%d needs cuBLAS 12, since 13 begins at 7.5", l.computeMinor)
+	case driver < 13000:
+		return errors.New("this driver needs cuBLAS 12, since 13 begins at driver 580")
+	}
+	return nil
+}
+
+func isCUBLAS13(path string) bool {
+	if target, err := filepath.EvalSymlinks(path); err == nil && filepath.IsAbs(path) {
+		path = target
+	}
+	return strings.Contains(filepath.Base(path), ".so.13")
+}
+
 // openCUBLAS takes the first candidate that loads and works with this driver.
 func openCUBLAS(stream uintptr, candidates []string) (*cublas, error) {
 	var failures []error
@@ -45,15 +80,17 @@ func openCUBLAS(stream uintptr, candidates []string) (*cublas, error) {
 		if err == nil {
 			return b, nil
 		}
-		if filepath.IsAbs(path) {
+		if filepath.IsAbs(path) || errors.Is(err, errCUBLASStart) {
 			failures = append(failures, err)
 		}
 	}
 	return nil, errors.Join(append([]error{errNoCUBLAS}, failures...)...)
 }
 
+var errCUBLASStart = errors.New("was loaded, but does not start")
+
 var errNoCUBLAS = errors.New("matrix products need cuBLAS, which does not come with the driver and was not found: " +
-	"install the CUDA toolkit, or run `conda install -c conda-forge libcublas` or `pip install nvidia-cublas-cu12`, " +
+	"install the CUDA toolkit, or run `conda install -c conda-forge libcublas=12` or `pip install nvidia-cublas-cu12`, " +
 	"or set " + cublasLibrary.variable + " to the path of libcublas.so")
 
 func tryCUBLAS(stream uintptr, path string) (*cublas, error) {
@@ -74,7 +111,7 @@ func tryCUBLAS(stream uintptr, path string) (*cublas, error) {
 		return nil, err
 	}
 	if err := blasCall(&b.create, uintptr(unsafe.Pointer(&b.handle))); err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
+		return nil, fmt.Errorf("%s %w: %w", path, errCUBLASStart, err)
 	}
 	return b, errors.Join(blasCall(&b.setStream, b.handle, stream), blasCall(&b.setMath, b.handle, blasSumInFull))
 }
@@ -91,7 +128,7 @@ func (d *Device) multiply(c kernel.MatMul) (err error) {
 		return fmt.Errorf("a product of %d×%d by %d×%d has a side too long for cuBLAS", c.M, c.K, c.K, c.N)
 	}
 	if d.blas == nil {
-		if d.blas, err = openCUBLAS(d.stream, cublasLibrary.candidates()); err != nil {
+		if d.blas, err = d.findCUBLAS(); err != nil {
 			return err
 		}
 	}

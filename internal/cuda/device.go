@@ -27,14 +27,18 @@ type Device struct {
 	work, scratch   kernel.Buffer
 	blas            *cublas
 	faults          faults
-	links           []*link
+	links           links
 	uuid            [16]byte
+
+	warnOfTMA        sync.Once
+	pretendedRefusal error
 }
 
 // limits are the properties of the card that launches are planned by.
 type limits struct {
-	multiprocessors, computeMajor int
-	sharedPerSM, sharedPerBlock   int
+	multiprocessors             int
+	computeMajor, computeMinor  int
+	sharedPerSM, sharedPerBlock int
 }
 
 const oldestComputeMajor = 7
@@ -58,6 +62,10 @@ func Open(index int) (*Device, error) {
 	if index < 0 || index >= count {
 		return nil, fmt.Errorf("%w: index %d is outside [0, %d)", ErrNoDevice, index, count)
 	}
+	return open(index)
+}
+
+func open(index int) (*Device, error) {
 	d := &Device{allocations: map[uint64]int{}, functions: map[kernelName]uintptr{}}
 	if err := d.describe(index); err != nil {
 		return nil, err
@@ -65,7 +73,7 @@ func Open(index int) (*Device, error) {
 	if err := call(cuContextRetain, uintptr(unsafe.Pointer(&d.context)), uintptr(d.handle)); err != nil {
 		return nil, err
 	}
-	err = d.Use(func() error {
+	err := d.Use(func() error {
 		// A blocking stream, so that the plain copies are ordered with it.
 		if err := call(cuStreamCreate, uintptr(unsafe.Pointer(&d.stream)), 0); err != nil {
 			return err
@@ -91,18 +99,14 @@ func (d *Device) describe(index int) error {
 		return int(v)
 	}
 	d.Name = goString(&name[0])
-	d.limits = limits{attribute(attrMultiprocessors), attribute(attrComputeMajor), attribute(attrSharedPerSM), attribute(attrSharedPerBlock)}
+	d.limits = limits{
+		multiprocessors: attribute(attrMultiprocessors), computeMajor: attribute(attrComputeMajor), computeMinor: attribute(attrComputeMinor),
+		sharedPerSM: attribute(attrSharedPerSM), sharedPerBlock: attribute(attrSharedPerBlock),
+	}
 	if major := d.computeMajor; err == nil && major < oldestComputeMajor {
 		return fmt.Errorf("%w: %s has compute capability %d; want %d or later", ErrNoDevice, d.Name, major, oldestComputeMajor)
 	}
 	return err
-}
-
-// Pretend makes d choose the kernels of an older card, until restore is called. It is for tests.
-func (d *Device) Pretend(computeMajor int) (restore func()) {
-	actual := d.computeMajor
-	d.computeMajor = min(computeMajor, actual)
-	return func() { d.computeMajor = actual }
 }
 
 // Use implements kernel.Device. A CUDA context belongs to a thread, so f is held to one.
@@ -123,18 +127,18 @@ func (d *Device) Use(f func() error) error {
 // Close frees all that was allocated on the device.
 func (d *Device) Close() error {
 	return d.Use(func() error {
-		errs := []error{call(cuStreamSynchronize, d.stream), d.blas.close(), d.faults.close()}
-		for _, l := range d.links {
-			errs = append(errs, l.close())
-		}
+		errs := []error{d.links.await(d.stream), call(cuStreamSynchronize, d.stream), d.blas.close(), d.faults.close()}
 		for address := range d.allocations {
 			errs = append(errs, call(cuMemFree, uintptr(address)))
 		}
 		for _, module := range d.modules {
 			errs = append(errs, call(cuModuleUnload, module))
 		}
+		errs = append(errs, d.links.close(d.context, func() error {
+			return errors.Join(call(cuStreamDestroy, d.stream), call(cuContextRelease, uintptr(d.handle)))
+		}))
 		d.context, d.allocations = 0, nil
-		return errors.Join(append(errs, call(cuStreamDestroy, d.stream), call(cuContextRelease, uintptr(d.handle)))...)
+		return errors.Join(errs...)
 	})
 }
 
@@ -193,6 +197,7 @@ func size(bytes uint64) string { return fmt.Sprintf("%.1f MiB", float64(bytes)/(
 
 // Free implements kernel.Device. The driver waits for the work that is under way.
 func (d *Device) Free(b kernel.Buffer) error {
+	_ = d.links.await(d.stream) // the memory is freed all the same, and Sync reports the failure
 	delete(d.allocations, b.Device)
 	return call(cuMemFree, uintptr(b.Device))
 }
@@ -204,11 +209,17 @@ func (d *Device) Upload(dst, host kernel.Buffer) error {
 
 // Download implements kernel.Device.
 func (d *Device) Download(host, src kernel.Buffer) error {
+	if err := d.links.await(d.stream); err != nil {
+		return err
+	}
 	return call(cuMemcpyDtoH, uintptr(host.Host), uintptr(src.Device), uintptr(src.Bytes()))
 }
 
 // Sync implements kernel.Device.
 func (d *Device) Sync() error {
+	if err := d.links.await(d.stream); err != nil {
+		return err
+	}
 	if err := call(cuStreamSynchronize, d.stream); err != nil {
 		return err
 	}

@@ -38,6 +38,7 @@ var (
 	cuStreamCreate      = driverFunc("cuStreamCreate")
 	cuStreamDestroy     = driverFunc("cuStreamDestroy_v2")
 	cuStreamSynchronize = driverFunc("cuStreamSynchronize")
+	cuStreamQuery       = driverFunc("cuStreamQuery")
 	cuMemGetInfo        = driverFunc("cuMemGetInfo_v2")
 	cuMemAlloc          = driverFunc("cuMemAlloc_v2")
 	cuMemFree           = driverFunc("cuMemFree_v2")
@@ -57,9 +58,11 @@ var (
 // Constants of cuda.h.
 const (
 	statusOutOfMemory = 2
+	statusNotReady    = 600
 
 	attrMultiprocessors  = 16
 	attrComputeMajor     = 75
+	attrComputeMinor     = 76
 	attrSharedPerSM      = 81
 	attrSharedPerBlock   = 97
 	funcMaxDynamicShared = 8
@@ -71,21 +74,36 @@ var loadDriver = sync.OnceValue(func() error {
 	if err != nil {
 		return fmt.Errorf("%w: the NVIDIA driver cannot be loaded: %w", ErrNoDevice, err)
 	}
-	if err := lib.Bind(driverFuncs...); err != nil {
+	if err := startDriver(lib.Bind); err != nil {
 		return fmt.Errorf("%w: %w", ErrNoDevice, err)
-	}
-	if err := call(cuInit, 0); err != nil {
-		return fmt.Errorf("%w: %w", ErrNoDevice, err)
-	}
-	var version int32
-	if err := call(cuDriverGetVersion, uintptr(unsafe.Pointer(&version))); err != nil {
-		return err
-	}
-	if version < oldestDriver {
-		return fmt.Errorf("%w: the driver supports CUDA %d.%d; want 12.0 (driver 525) or later", ErrNoDevice, version/1000, version%1000/10)
 	}
 	return nil
 })
+
+// startDriver asks for the version first, since an old driver lacks some of the other functions.
+func startDriver(bind func(...*dynlib.Func) error) error {
+	if err := bind(cuDriverGetVersion, cuGetErrorString); err != nil {
+		return err
+	}
+	version, err := driverVersion()
+	if err != nil {
+		return err
+	}
+	if version < oldestDriver {
+		return fmt.Errorf("the driver supports CUDA %d.%d; want 12.0 (driver 525) or later", version/1000, version%1000/10)
+	}
+	if err := bind(driverFuncs...); err != nil {
+		return err
+	}
+	return call(cuInit, 0)
+}
+
+// driverVersion is the newest CUDA that the driver supports, as 1000·major + 10·minor.
+func driverVersion() (int, error) {
+	var version int32
+	err := call(cuDriverGetVersion, uintptr(unsafe.Pointer(&version)))
+	return int(version), err
+}
 
 type driverError struct {
 	function string

@@ -2,7 +2,6 @@ package cuda
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
@@ -31,19 +30,62 @@ var flashPlans = []flashPlan{
 	{8, 128, flashShape{"forward", 2, 64, 2}, flashShape{"queryGrad", 1, 64, 2}, []flashShape{{"keyValueGrad", 1, 64, 2}}},
 }
 
-// flashPlanFor is nil if no tensor cores serve. The kernels for 9.0 run on nothing newer.
-func (l limits) flashPlanFor(c kernel.Attending) *flashPlan {
-	for i, p := range flashPlans {
-		if c.Q.Type.IsHalf() && c.Dim <= p.width && (l.computeMajor == p.generation || p.generation == 8 && l.computeMajor > 8) {
-			return &flashPlans[i]
+// flashPlanFor is nil if no tensor cores serve. The kernels for 9.0 need TMA, and run on nothing newer.
+func (l limits) flashPlanFor(c kernel.Attending, withTMA bool) *flashPlan {
+	for i := range flashPlans {
+		p := &flashPlans[i]
+		runs := p.generation == 9 && l.computeMajor == 9 && withTMA || p.generation == 8 && l.computeMajor >= 8
+		if runs && c.Q.Type.IsHalf() && c.Dim <= p.width && p.mostShared() <= l.sharedPerBlock-staticShared {
+			return p
 		}
 	}
 	return nil
 }
 
-func (p *flashPlan) run(d *Device, c kernel.AttentionGrad, a attentionArgs, finiteKeys uint64) error {
+// ownsKeys reports whether a block of s holds keys and streams the queries.
+func (p *flashPlan) ownsKeys(s flashShape) bool { return s != p.forward && s != p.queryGrad }
+
+// shared is the dynamic shared memory of s, as Block in flash.cuh lays it out, for a step of so many rows.
+func (p *flashPlan) shared(s flashShape, step int) int {
+	const alignment, offsetBytes = 1024, 8
+	owned := 2
+	if s == p.forward {
+		owned = 1
+	}
+	bytes := alignment + (owned*s.groups*attentionSide+2*s.stages*step)*p.width*2
+	if p.ownsKeys(s) {
+		bytes += s.stages * step * offsetBytes
+	}
+	return bytes
+}
+
+// mostShared covers both passes, so that they take the same plan. At width 128
+// on 8.0 it is 98 KiB, all that a card of 99 KiB has beside staticShared.
+func (p *flashPlan) mostShared() int {
+	most := max(p.shared(p.forward, p.forward.step), p.shared(p.queryGrad, p.queryGrad.step))
+	for _, s := range p.keyGrads {
+		most = max(most, p.shared(s, s.step))
+	}
+	return most
+}
+
+// flashMaps describe the operands to the kernels for 9.0. The others ignore them.
+type flashMaps struct{ q, k, v, dOut, finiteKeys tensorMap }
+
+// describe encodes every map of a pass before its first launch, so that a refusal leaves nothing half done.
+func (m *flashMaps) describe(c kernel.AttentionGrad, finiteKeys kernel.Buffer) error {
+	queries := func(to *tensorMap, b kernel.Buffer) error { return to.stack(b, c.Batch*c.Heads, c.Queries, c.Dim) }
+	keys := func(to *tensorMap, b kernel.Buffer) error { return to.stack(b, c.Batch*c.KeyHeads, c.Keys, c.Dim) }
+	err := cmp.Or(queries(&m.q, c.Q), keys(&m.k, c.K), keys(&m.v, c.V))
+	if err == nil && c.DOut.Present() {
+		err = cmp.Or(queries(&m.dOut, c.DOut), keys(&m.finiteKeys, finiteKeys))
+	}
+	return err
+}
+
+func (p *flashPlan) run(d *Device, c kernel.AttentionGrad, a attentionArgs, maps flashMaps, finiteKeys uint64) error {
 	if !c.DOut.Present() {
-		return p.launch(d, p.forward, c.Q.Type, a)
+		return p.launch(d, p.forward, c.Q.Type, a, maps)
 	}
 	for _, shape := range p.keyGrads {
 		if !c.DK.Present() && !c.DV.Present() {
@@ -52,7 +94,7 @@ func (p *flashPlan) run(d *Device, c kernel.AttentionGrad, a attentionArgs, fini
 		// The kernels write both, so one that is not wanted goes where the finite keys will.
 		both := a
 		both.dk, both.dv = cmp.Or(a.dk, finiteKeys), cmp.Or(a.dv, finiteKeys)
-		if err := p.launch(d, shape, c.Q.Type, both); err != nil {
+		if err := p.launch(d, shape, c.Q.Type, both, maps); err != nil {
 			return err
 		}
 	}
@@ -63,33 +105,16 @@ func (p *flashPlan) run(d *Device, c kernel.AttentionGrad, a attentionArgs, fini
 	if err := launch(d, kernelOf("attention", "finiteKeys", c.Q.Type), oneEach(c.K.Bytes()/vectorBytes), a); err != nil {
 		return err
 	}
-	a.k = finiteKeys
-	return p.launch(d, p.queryGrad, c.Q.Type, a)
+	a.k, maps.k = finiteKeys, maps.finiteKeys
+	return p.launch(d, p.queryGrad, c.Q.Type, a, maps)
 }
 
-func (p *flashPlan) launch(d *Device, s flashShape, stored kernel.Type, a attentionArgs) error {
-	const alignment, offsetBytes = 1024, 8
-	f, rows := flashArgs{attention: a}, s.groups*attentionSide
-	owned, ofKeys := 2, s != p.queryGrad
-	if s == p.forward {
-		owned, ofKeys = 1, false
-	}
+func (p *flashPlan) launch(d *Device, s flashShape, stored kernel.Type, a attentionArgs, maps flashMaps) error {
+	name, step, rows := s.name, s.step, s.groups*attentionSide
 	if a.general != 0 {
-		s.name, s.step = s.name+"General", attentionSide
+		name, step = name+"General", attentionSide
 	}
-	if p.generation == 9 {
-		describe := func(m *tensorMap, address uint64, heads, length int64) error {
-			return m.stack(kernel.Buffer{Device: address}, int(a.batch*heads), int(length), int(a.dim))
-		}
-		err := errors.Join(describe(&f.q, a.q, a.heads, a.queries), describe(&f.k, a.k, a.keyHeads, a.keys), describe(&f.v, a.v, a.keyHeads, a.keys))
-		if err == nil && owned > 1 {
-			err = describe(&f.dOut, a.dOut, a.heads, a.queries)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	shared := alignment + (owned*rows+2*s.stages*s.step)*p.width*2 + int(flag(ofKeys))*s.stages*s.step*offsetBytes
-	g := grid{blocks: a.blocks(ofKeys, rows), threads: 2 * rows, shared: shared, mayShare: true}
-	return launch(d, kernelOf(fmt.Sprintf("flash%d0-%d", p.generation, p.width), s.name, stored), g, f)
+	g := grid{blocks: a.blocks(p.ownsKeys(s), rows), threads: 2 * rows, shared: p.shared(s, step), mayShare: true}
+	f := flashArgs{q: maps.q, k: maps.k, v: maps.v, dOut: maps.dOut, attention: a}
+	return launch(d, kernelOf(fmt.Sprintf("flash%d0-%d", p.generation, p.width), name, stored), g, f)
 }

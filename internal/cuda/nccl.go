@@ -15,16 +15,28 @@ var (
 	ncclGetUniqueID = &dynlib.Func{Name: "ncclGetUniqueId"}
 	// Unlike ncclCommInitRank, this takes the id by its address.
 	ncclCommInit      = &dynlib.Func{Name: "ncclCommInitRankScalable"}
+	ncclCommFinalize  = &dynlib.Func{Name: "ncclCommFinalize"}
+	ncclCommDestroy   = &dynlib.Func{Name: "ncclCommDestroy"}
 	ncclCommAbort     = &dynlib.Func{Name: "ncclCommAbort"}
+	ncclAsyncError    = &dynlib.Func{Name: "ncclCommGetAsyncError"}
+	ncclGroupStart    = &dynlib.Func{Name: "ncclGroupStart"}
+	ncclGroupEnd      = &dynlib.Func{Name: "ncclGroupEnd"}
 	ncclAllReduce     = &dynlib.Func{Name: "ncclAllReduce"}
 	ncclAllGather     = &dynlib.Func{Name: "ncclAllGather"}
 	ncclReduceScatter = &dynlib.Func{Name: "ncclReduceScatter"}
+
+	ncclFuncs = []*dynlib.Func{
+		ncclGetUniqueID, ncclCommInit, ncclCommFinalize, ncclCommDestroy, ncclCommAbort, ncclAsyncError,
+		ncclGroupStart, ncclGroupEnd, ncclAllReduce, ncclAllGather, ncclReduceScatter,
+	}
 )
 
 // Constants of nccl.h.
 const (
 	ncclSum, ncclMax = 0, 2
 	ncclByte         = 1
+	ncclRemoteError  = 6
+	ncclInProgress   = 7
 )
 
 var ncclTypes = map[kernel.Type]uintptr{kernel.Float32: 7, kernel.Float64: 8}
@@ -34,7 +46,7 @@ var loadNCCL = sync.OnceValue(func() error {
 	for _, path := range ncclLibrary.candidates() {
 		lib, err := dynlib.Open(path)
 		if err == nil {
-			err = lib.Bind(ncclGetUniqueID, ncclCommInit, ncclCommAbort, ncclAllReduce, ncclAllGather, ncclReduceScatter)
+			err = lib.Bind(ncclFuncs...)
 		}
 		if err == nil {
 			return nil
@@ -46,13 +58,19 @@ var loadNCCL = sync.OnceValue(func() error {
 	return errors.Join(failures...)
 })
 
-//go:uintptrescapes
-func ncclCall(f *dynlib.Func, args ...uintptr) error {
-	if status := f.Call(args...); status != 0 {
-		return fmt.Errorf("%s: NCCL status %d; NCCL_DEBUG=WARN tells more", f.Name, status)
+func ncclError(function string, status int) error {
+	switch status {
+	case 0:
+		return nil
+	case ncclRemoteError:
+		return fmt.Errorf("%s: another rank has died, or the network has failed (NCCL status %d); NCCL_DEBUG=WARN tells more", function, status)
+	default:
+		return fmt.Errorf("%s: NCCL status %d; NCCL_DEBUG=WARN tells more", function, status)
 	}
-	return nil
 }
+
+//go:uintptrescapes
+func ncclCall(f *dynlib.Func, args ...uintptr) error { return ncclError(f.Name, f.Call(args...)) }
 
 var _ kernel.Linker = (*Device)(nil)
 
@@ -70,32 +88,49 @@ func (*Device) NewLinkID() (id kernel.LinkID, err error) {
 
 // Join implements kernel.Linker. The link lasts until the device is closed.
 func (d *Device) Join(id kernel.LinkID, rank, size int) (kernel.Link, error) {
-	l := &link{stream: d.stream}
+	l := &link{device: d}
 	if err := ncclCall(ncclCommInit, uintptr(unsafe.Pointer(&l.comm)), uintptr(size), uintptr(rank), 1, uintptr(unsafe.Pointer(&id)), 0); err != nil {
 		return nil, err
 	}
-	d.links = append(d.links, l)
+	d.links.add(l.comm)
 	return l, nil
 }
 
-// link is an NCCL communicator, whose work is queued on the device's stream.
-type link struct{ comm, stream uintptr }
+// LinkErr implements kernel.Linker.
+func (d *Device) LinkErr() error { return d.links.poll() }
 
-// close waits for no other process, since one that has failed may be the only one to close.
-func (l *link) close() error { return ncclCall(ncclCommAbort, l.comm) }
+// link is an NCCL communicator, whose work is queued on the device's stream.
+type link struct {
+	device *Device
+	comm   uintptr
+}
+
+// enqueue calls a collective, whose last arguments are the communicator and the stream.
+func (l *link) enqueue(f *dynlib.Func, args ...uintptr) error {
+	all := &l.device.links
+	err := all.poll() // after a failure, the communicator may be gone
+	if err == nil {
+		all.pending = true
+		err = ncclCall(f, append(args, l.comm, l.device.stream)...)
+	}
+	if err != nil {
+		return all.abort(err)
+	}
+	return nil
+}
 
 func (l *link) AllReduce(b kernel.Buffer, takeMax bool) error {
 	op := uintptr(ncclSum)
 	if takeMax {
 		op = ncclMax
 	}
-	return ncclCall(ncclAllReduce, uintptr(b.Device), uintptr(b.Device), uintptr(b.Len), ncclTypes[b.Type], op, l.comm, l.stream)
+	return l.enqueue(ncclAllReduce, uintptr(b.Device), uintptr(b.Device), uintptr(b.Len), ncclTypes[b.Type], op)
 }
 
 func (l *link) AllGather(all, mine kernel.Buffer) error {
-	return ncclCall(ncclAllGather, uintptr(mine.Device), uintptr(all.Device), uintptr(mine.Bytes()), ncclByte, l.comm, l.stream)
+	return l.enqueue(ncclAllGather, uintptr(mine.Device), uintptr(all.Device), uintptr(mine.Bytes()), ncclByte)
 }
 
 func (l *link) ReduceScatter(all, mine kernel.Buffer) error {
-	return ncclCall(ncclReduceScatter, uintptr(all.Device), uintptr(mine.Device), uintptr(mine.Len), ncclTypes[mine.Type], ncclSum, l.comm, l.stream)
+	return l.enqueue(ncclReduceScatter, uintptr(all.Device), uintptr(mine.Device), uintptr(mine.Len), ncclTypes[mine.Type], ncclSum)
 }

@@ -83,6 +83,10 @@ func (d *Device) multiplySegments(op string, p segmentProduct) error {
 	if max(p.Rows, p.k, p.n, p.Count(), p.Weights) > math.MaxInt32/2 {
 		return fmt.Errorf("a product of %d×%d by %d×%d×%d has a side too long for the GPU", p.Rows, p.k, p.Weights, p.k, p.n)
 	}
+	var h hopperArgs
+	if t == sm90Tiling && d.refusesTMA(h.describe(p)) {
+		t = sm80Tiling
+	}
 	a, err := d.scheduleSegments(op, p, t)
 	if err != nil {
 		return err
@@ -96,11 +100,8 @@ func (d *Device) multiplySegments(op string, p segmentProduct) error {
 	if name := kernelOf(t.source, formKernels[p.form], p.c.Type); t.source != sm90Tiling.source {
 		err = launch(d, name, t.grid, a)
 	} else {
-		t.blocks = min(t.blocks, d.multiprocessors)
-		h, mapErr := newHopperArgs(p, a)
-		if err = mapErr; err == nil {
-			err = launch(d, name, t.grid, h)
-		}
+		t.blocks, h.product = min(t.blocks, d.multiprocessors), a
+		err = launch(d, name, t.grid, h)
 	}
 	if err != nil || a.schedule.parts == 0 {
 		return err

@@ -1,7 +1,9 @@
 package cuda
 
 import (
+	"cmp"
 	"errors"
+	"log/slog"
 	"unsafe"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
@@ -16,8 +18,19 @@ const (
 	mapPromote256 = 3
 )
 
-func newHopperArgs(p segmentProduct, product segmentArgs) (h hopperArgs, err error) {
-	h.product = product
+// refusesTMA takes the result of encoding some maps. If the driver refused one, the
+// caller turns to kernels that need none, and the user is told once why they are slower.
+func (d *Device) refusesTMA(err error) bool {
+	if err = cmp.Or(err, d.pretendedRefusal); err != nil {
+		d.warnOfTMA.Do(func() {
+			slog.Warn("fusegrad: the driver refused a TMA descriptor, so slower kernels are used", slog.Any("reason", err))
+		})
+	}
+	return err != nil
+}
+
+// describe encodes the maps of a product.
+func (h *hopperArgs) describe(p segmentProduct) (err error) {
 	switch p.form {
 	case byRowMajor:
 		err = errors.Join(h.b.stack(p.b, p.Weights, p.k, p.n), h.c.windows(p.c, p.Rows, p.n))
@@ -26,8 +39,7 @@ func newHopperArgs(p segmentProduct, product segmentArgs) (h hopperArgs, err err
 	default:
 		err = errors.Join(h.b.windows(p.b, p.Rows, p.n), h.c.stack(p.c, p.Weights, p.k, p.n))
 	}
-	err = errors.Join(err, h.a.windows(p.a, p.Rows, p.k))
-	return h, err
+	return errors.Join(err, h.a.windows(p.a, p.Rows, p.k))
 }
 
 // stack describes count matrices of half elements.

@@ -27,13 +27,13 @@ func (l Library) Address(name string) (uintptr, error) {
 // Func is a C function whose arguments are integers or pointers and whose result is a status.
 type Func struct {
 	Name    string
-	address uintptr
+	Address uintptr // set by Bind
 }
 
 // Bind looks up each function by its name.
 func (l Library) Bind(funcs ...*Func) (err error) {
 	for _, f := range funcs {
-		if f.address, err = l.Address(f.Name); err != nil {
+		if f.Address, err = l.Address(f.Name); err != nil {
 			return err
 		}
 	}
@@ -43,4 +43,4 @@ func (l Library) Bind(funcs ...*Func) (err error) {
 // Call calls f. A pointer converted to uintptr in the argument list stays alive and in place.
 //
 //go:uintptrescapes
-func (f *Func) Call(args ...uintptr) int { return int(int32(call(f.address, args))) }
+func (f *Func) Call(args ...uintptr) int { return int(int32(call(f.Address, args))) }

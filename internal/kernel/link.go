@@ -19,4 +19,6 @@ type Linker interface {
 	CanLink() error
 	NewLinkID() (LinkID, error)
 	Join(id LinkID, rank, size int) (Link, error)
+	// LinkErr reports whether a link has failed, as when a peer dies. Any goroutine may call it, at any time.
+	LinkErr() error
 }
