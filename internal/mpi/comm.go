@@ -13,6 +13,7 @@ import (
 type Comm struct {
 	Rank, Size int
 	handle     uintptr
+	blocking   bool
 }
 
 var reducible = map[kernel.Type]*uintptr{kernel.Float32: typeFloat, kernel.Float64: typeDouble}
@@ -20,10 +21,25 @@ var reducible = map[kernel.Type]*uintptr{kernel.Float32: typeFloat, kernel.Float
 func describe(handle uintptr) (Comm, error) {
 	var rank, size int32
 	err := errors.Join(call(commRank, handle, uintptr(unsafe.Pointer(&rank))), call(commSize, handle, uintptr(unsafe.Pointer(&size))))
-	return Comm{int(rank), int(size), handle}, err
+	return Comm{Rank: int(rank), Size: int(size), handle: handle}, err
 }
 
-// Split returns the processes of this one's colour, in the order of their keys.
+// Blocking returns c with MPI's blocking collectives, whose algorithms for long messages are better. They keep
+// every other goroutine out of MPI, so all the processes must be known to be making the same call.
+func (c Comm) Blocking() Comm {
+	c.blocking = true
+	return c
+}
+
+//go:uintptrescapes
+func (c Comm) run(op collective, args ...uintptr) error {
+	if c.blocking {
+		return call(op.blocking, args...)
+	}
+	return await(op.start, args)
+}
+
+// Split returns the processes of this one's colour, in the order of their keys. It blocks: see [Comm.Blocking].
 func (c Comm) Split(colour, key int) (Comm, error) {
 	var handle uintptr
 	if err := call(commSplit, c.handle, uintptr(colour), uintptr(key), uintptr(unsafe.Pointer(&handle))); err != nil {
@@ -41,7 +57,7 @@ func (c Comm) AllReduce(b kernel.Buffer, takeMax bool) error {
 	}
 	for start := 0; start < b.Len; start += most {
 		part := b.Slice(start, min(most, b.Len-start))
-		if err := call(allReduce, inPlace, uintptr(part.Host), uintptr(part.Len), *reducible[b.Type], *op, c.handle); err != nil {
+		if err := c.run(allReduce, inPlace, uintptr(part.Host), uintptr(part.Len), *reducible[b.Type], *op, c.handle); err != nil {
 			return err
 		}
 	}
@@ -60,14 +76,14 @@ func (c Comm) AllGather(all, mine kernel.Buffer) error {
 	if err := checkShard(mine); err != nil {
 		return err
 	}
-	return call(allGather, inPlace, 0, *typeByte, uintptr(all.Host), uintptr(mine.Bytes()), *typeByte, c.handle)
+	return c.run(allGather, inPlace, 0, *typeByte, uintptr(all.Host), uintptr(mine.Bytes()), *typeByte, c.handle)
 }
 
 // ReduceScatter implements kernel.Link.
 func (c Comm) ReduceScatter(all, mine kernel.Buffer) error {
 	err := checkShard(mine)
 	if err == nil {
-		err = call(reduceScatter, inPlace, uintptr(all.Host), uintptr(mine.Len), *reducible[mine.Type], *opSum, c.handle)
+		err = c.run(reduceScatter, inPlace, uintptr(all.Host), uintptr(mine.Len), *reducible[mine.Type], *opSum, c.handle)
 	}
 	if err == nil { // MPI leaves the result at the start
 		copy(kernel.Elements[byte](mine), kernel.Elements[byte](all))

@@ -2,15 +2,12 @@
 package mpi
 
 import (
-	"bytes"
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
-	"strconv"
 	"unsafe"
 
 	"github.com/fusegrad/fusegrad/internal/dynlib"
@@ -29,6 +26,9 @@ func function(name string) *dynlib.Func {
 	return f
 }
 
+// collective is the two forms of one operation. The second takes a request as one more argument.
+type collective struct{ blocking, start *dynlib.Func }
+
 // handle is one of Open MPI's constants, which are the addresses of its variables.
 func handle(name string) *uintptr {
 	handles[name] = new(uintptr)
@@ -44,12 +44,14 @@ var (
 	commRank      = function("MPI_Comm_rank")
 	commSize      = function("MPI_Comm_size")
 	commSplit     = function("MPI_Comm_split")
-	allReduce     = function("MPI_Allreduce")
-	allGather     = function("MPI_Allgather")
-	reduceScatter = function("MPI_Reduce_scatter_block")
 	send          = function("MPI_Send")
+	test          = function("MPI_Test")
 	probe         = function("MPI_Iprobe")
 	receive       = function("MPI_Recv")
+
+	allReduce     = collective{function("MPI_Allreduce"), function("MPI_Iallreduce")}
+	allGather     = collective{function("MPI_Allgather"), function("MPI_Iallgather")}
+	reduceScatter = collective{function("MPI_Reduce_scatter_block"), function("MPI_Ireduce_scatter_block")}
 
 	commWorld    = handle("ompi_mpi_comm_world")
 	errorsReturn = handle("ompi_mpi_errors_return")
@@ -62,21 +64,10 @@ var (
 
 // Constants of Open MPI's mpi.h.
 const (
-	threadMultiple = 3
+	threadFunneled = 1
 	inPlace        = 1
 	anySource      = ^uintptr(0)
 )
-
-// Launched reports whether a launcher such as mpirun started this process.
-func Launched() bool {
-	return cmp.Or(os.Getenv("OMPI_COMM_WORLD_SIZE"), os.Getenv("PMIX_RANK"), os.Getenv("PMI_RANK")) != ""
-}
-
-// LocalRank numbers the processes on this computer.
-func LocalRank() int {
-	rank, _ := strconv.Atoi(cmp.Or(os.Getenv("OMPI_COMM_WORLD_LOCAL_RANK"), os.Getenv("SLURM_LOCALID"))) // 0 if it is not known
-	return rank
-}
 
 // candidates lists what to try loading, that of the launcher first.
 func candidates() (paths []string) {
@@ -97,24 +88,34 @@ func candidates() (paths []string) {
 	return paths
 }
 
-func load() error {
+// keepSignalHandlers stops UCX, which Open MPI may load, from taking SIGSEGV, SIGFPE, SIGHUP and others
+// as it is loaded. Go needs its own handlers to turn a nil pointer into a panic, and for os/signal.
+func keepSignalHandlers() (err error) {
+	for name, value := range map[string]string{"UCX_ERROR_SIGNALS": "", "UCX_DEBUG_SIGNO": "0"} {
+		if _, chosen := os.LookupEnv(name); !chosen {
+			err = errors.Join(err, os.Setenv(name, value))
+		}
+	}
+	return err
+}
+
+func load() (dynlib.Library, error) {
 	failures := []error{fmt.Errorf("an MPI launcher started this program, but Open MPI 3 or later cannot be loaded; "+
 		"install it, or set %s to the path of its libmpi", pathVariable)}
 	for _, path := range candidates() {
-		err := bind(path)
+		lib, err := dynlib.Open(path)
 		if err == nil {
-			return nil
+			err = bind(lib)
+		}
+		if err == nil {
+			return lib, nil
 		}
 		failures = append(failures, err)
 	}
-	return errors.Join(failures...)
+	return dynlib.Library{}, errors.Join(failures...)
 }
 
-func bind(path string) error {
-	lib, err := dynlib.Open(path)
-	if err != nil {
-		return err
-	}
+func bind(lib dynlib.Library) (err error) {
 	for name, address := range handles {
 		if *address, err = lib.Address(name); err != nil {
 			return err
@@ -123,38 +124,29 @@ func bind(path string) error {
 	return lib.Bind(funcs...)
 }
 
-//go:uintptrescapes
-func call(f *dynlib.Func, args ...uintptr) error {
-	status := f.Call(args...)
-	if status == 0 {
-		return nil
-	}
-	text, length := new([512]byte), new(int32)
-	errorString.Call(uintptr(status), uintptr(unsafe.Pointer(text)), uintptr(unsafe.Pointer(length)))
-	return fmt.Errorf("%s: %s", f.Name, bytes.TrimRight(text[:], "\x00"))
-}
-
-// Init starts MPI, for calls from any thread. Finalize must come from the thread that called Init.
+// Init starts MPI, for calls from any goroutine. It is called once.
 func Init() (world Comm, err error) {
-	if err := load(); err != nil {
+	if err := keepSignalHandlers(); err != nil {
 		return world, err
 	}
+	if _, err := load(); err != nil {
+		return world, err
+	}
+	go serve()
 	var provided int32
-	if err := call(initThread, 0, 0, threadMultiple, uintptr(unsafe.Pointer(&provided))); err != nil {
+	if err := call(initThread, 0, 0, threadFunneled, uintptr(unsafe.Pointer(&provided))); err != nil {
 		return world, err
 	}
-	if provided < threadMultiple {
-		return world, errors.New("this Open MPI was built without MPI_THREAD_MULTIPLE")
+	if provided < threadFunneled {
+		return world, errors.New("this Open MPI does not offer MPI_THREAD_FUNNELED")
 	}
 	if err := call(setErrhandler, *commWorld, *errorsReturn); err != nil {
 		return world, err
 	}
-	world, err = describe(*commWorld)
-	if size := cmp.Or(os.Getenv("OMPI_COMM_WORLD_SIZE"), os.Getenv("PMI_SIZE")); err == nil && size != "" && size != strconv.Itoa(world.Size) {
-		err = fmt.Errorf("the launcher started %s processes, and the MPI library sees %d; "+
-			"use the mpirun of the same Open MPI, or set %s to the path of its libmpi", size, world.Size, pathVariable)
+	if world, err = describe(*commWorld); err != nil {
+		return world, err
 	}
-	return world, err
+	return world, CheckWorld(world.Size)
 }
 
 // Finalize ends MPI.
@@ -162,6 +154,6 @@ func Finalize() error { return call(finalize) }
 
 // Abort ends every process of the job, this one included.
 func Abort() {
-	abort.Call(*commWorld, 1)
+	_ = call(abort, *commWorld, 1) // it returns only if it fails
 	os.Exit(1)
 }

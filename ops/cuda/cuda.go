@@ -1,6 +1,7 @@
 // Package cuda runs a Gorgonia graph, unchanged, on an NVIDIA GPU. It needs no
 // cgo, build tag or compiler: only Linux with driver 525 or later, and cuBLAS
-// if the graph has a matrix product.
+// if the graph has a matrix product. On Linux, a program that imports this
+// package is linked dynamically and needs glibc, with or without a GPU.
 //
 //	device, err := cuda.Open(0)
 //	...
@@ -21,6 +22,7 @@ import (
 	backend "github.com/fusegrad/fusegrad/internal/cuda"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/machine"
+	"github.com/fusegrad/fusegrad/internal/mpi"
 	"github.com/fusegrad/fusegrad/ops"
 )
 
@@ -40,12 +42,22 @@ func Count() int {
 }
 
 // Open opens the GPU of the given index, counting from 0.
+//
+// Under mpirun or srun, give it the LocalRank of the dist.World. That index wraps
+// around the GPUs that the process sees, since a launcher may show each rank only its own.
 func Open(index int) (*Device, error) {
-	gpu, err := backend.Open(index)
+	gpu, err := backend.Open(visibleIndex(index, Count()))
 	if err != nil {
 		return nil, fmt.Errorf("cuda.Open: %w", err)
 	}
 	return &Device{gpu, machine.NewDevice(gpu)}, nil
+}
+
+func visibleIndex(index, count int) int {
+	if count > 0 && index == mpi.LocalRank() {
+		return index % count
+	}
+	return index
 }
 
 // Name is the model of the GPU.
@@ -69,7 +81,8 @@ func (d *Device) PlanOf(y *gorgonia.Node) (ops.Plan, error) {
 }
 
 // Close closes the device's machines and frees its memory, that of solvers
-// included. Closing it again does nothing.
+// included. If it has run collectives through NCCL, it waits up to five seconds
+// for the other ranks to close theirs. Closing it again does nothing.
 func (d *Device) Close() error {
 	err := d.machines.CloseMachines()
 	if errors.Is(err, kernel.ErrClosed) {

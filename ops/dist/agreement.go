@@ -2,6 +2,7 @@ package dist
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"hash/fnv"
 	"slices"
@@ -14,7 +15,7 @@ import (
 )
 
 // All ranks go through one sequence of events: checks, and collectives. A check
-// compares the sequences at once. A collective sends nothing extra; instead a rank
+// compares the sequences at once. A small collective sends nothing extra; instead a rank
 // that stands still tells its neighbours where, and they compare that with their own.
 
 // event is a place in the sequence. It is sent as it lies in memory.
@@ -90,6 +91,22 @@ func (g *group) confirm(what string) error {
 	return g.world.compare(g.comm, g.world.history.latest().followedBy(what))
 }
 
+// meet is confirm for every step: it sends 16 bytes, and the texts only if they differ.
+func (g *group) meet(what string) error {
+	if g.checks.Size == 1 {
+		return nil
+	}
+	mine := g.world.history.latest().followedBy(what)
+	digest := float64(mine.digest >> 11) // exact
+	extremes := [2]float64{digest, -digest}
+	b := kernel.Buffer{Type: kernel.Float64, Len: len(extremes), Host: unsafe.Pointer(&extremes)}
+	g.world.count(&g.world.traffic.Checks, b.Bytes())
+	if err := g.checks.AllReduce(b, true); err != nil || extremes[0] == -extremes[1] {
+		return err
+	}
+	return g.world.compare(g.checks, mine)
+}
+
 func (w *World) compare(among mpi.Comm, mine event) error {
 	all := make([]event, among.Size)
 	all[among.Rank] = mine
@@ -122,7 +139,7 @@ func (w *World) watch() (stop func()) {
 			case <-done:
 				return
 			case <-ticks:
-				if err := d.look(); err != nil {
+				if err := errors.Join(w.linkErr(), d.look()); err != nil {
 					w.fail(err)
 				}
 			}

@@ -1,6 +1,7 @@
 // Package dist shards tensors and ops across the processes of an Open MPI job.
 // The library is loaded at run time, so there is no cgo. Started without mpirun,
-// a program is a world of one and needs no MPI at all.
+// a program is a world of one and needs no MPI at all. On Linux, a program that
+// imports this package is linked dynamically and needs glibc, with or without MPI.
 //
 // Every rank runs the same program: it makes the same calls of this package in
 // the same order, on one goroutine at a time, and runs the same machines.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"unsafe"
 
 	"github.com/fusegrad/fusegrad/internal/cpu"
@@ -14,19 +15,6 @@ const (
 	gpuLinkVariable  = "FUSEGRAD_GPU_LINK"
 	viaNCCL, viaHost = "nccl", "host"
 )
-
-func (g *group) linkFor(shop kernel.Workshop, b kernel.Buffer) (_ kernel.Link, err error) {
-	if b.Host != nil {
-		return g.comm, nil
-	}
-	if shop != g.device {
-		if g.gpuLink, err = g.connect(shop); err != nil {
-			return nil, err
-		}
-		g.device = shop
-	}
-	return g.gpuLink, nil
-}
 
 // offer is what a rank tells the others of its GPU. It is sent as it lies in memory.
 type offer struct {
@@ -51,7 +39,7 @@ func (g *group) connect(shop kernel.Workshop) (_ kernel.Link, err error) {
 	if size := int(unsafe.Sizeof(*mine)); len(offers) > 1 {
 		all := kernel.Buffer{Type: kernel.Uint8, Len: size * len(offers), Host: unsafe.Pointer(&offers[0])}
 		g.world.count(&g.world.traffic.Checks, size)
-		if err := g.comm.AllGather(all, all.Slice(g.comm.Rank*size, size)); err != nil {
+		if err := g.checks.AllGather(all, all.Slice(g.comm.Rank*size, size)); err != nil {
 			return nil, err
 		}
 	}
@@ -66,13 +54,32 @@ func (g *group) connect(shop kernel.Workshop) (_ kernel.Link, err error) {
 	}
 	switch {
 	case len(seen) == len(offers):
+		g.world.watchLinks(linker)
 		return linker.Join(offers[0].id, g.comm.Rank, g.comm.Size)
 	case g.world.gpuLink == viaNCCL:
 		return nil, fmt.Errorf("%s asks for NCCL: %w", gpuLinkVariable, obstacle)
 	case g.world.gpuLink != viaHost:
 		g.world.warnOnce("fusegrad: GPU collectives go through host memory, and not NCCL", slog.Any("reason", obstacle))
 	}
-	return staged{shop, g.comm}, nil
+	return staged{shop, g.checks.Blocking()}, nil
+}
+
+func (w *World) watchLinks(l kernel.Linker) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !slices.Contains(w.linkers, l) {
+		w.linkers = append(w.linkers, l)
+	}
+}
+
+// linkErr reports a link that has failed. The program may be in any call of the driver, waiting for it.
+func (w *World) linkErr() (err error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, l := range w.linkers {
+		err = errors.Join(err, l.LinkErr())
+	}
+	return err
 }
 
 // staged is a link for device buffers, by way of copies on the host.

@@ -19,13 +19,12 @@ type group struct {
 const lanes = 32
 
 type members struct {
-	world *World
-	name  string
-	lanes []mpi.Comm
-	dealt int
-	// The link for the buffers of the device that was last used.
-	device  kernel.Workshop
-	gpuLink kernel.Link
+	world  *World
+	name   string
+	lanes  []mpi.Comm
+	dealt  int
+	checks mpi.Comm                        // where the ranks meet before a collective
+	links  map[kernel.Workshop]kernel.Link // for the buffers of each device
 }
 
 // silent reports whether the group's collectives do nothing.
@@ -39,6 +38,32 @@ func (g *group) orNil() kernel.Group {
 	return g
 }
 
+// smallBytes is the size up to which a check would cost as much as the collective itself.
+const smallBytes = 4 << 10
+
+// enter records a collective on b, and returns the link to run it on. The ranks first make sure that they
+// are in the same one, unless it is small and on the host. NCCL has no lanes: it pairs up whatever comes next.
+func (g *group) enter(what string, shop kernel.Workshop, b kernel.Buffer) (kernel.Link, error) {
+	if b.Host != nil {
+		g.world.record(what + " on the CPU")
+		if b.Bytes() <= smallBytes {
+			return g.comm, nil
+		}
+		return g.comm.Blocking(), g.meet(fmt.Sprintf("%s on the CPU, of %d %v", what, b.Len, b.Type))
+	}
+	g.world.record(what + " on a GPU")
+	link, place := g.links[shop], "a GPU"
+	if link == nil {
+		place = "a newly opened GPU"
+	}
+	err := g.meet(fmt.Sprintf("%s on %s, of %d %v", what, place, b.Len, b.Type))
+	if err == nil && link == nil {
+		link, err = g.connect(shop)
+		g.links[shop] = link
+	}
+	return link, err
+}
+
 // exchange is one collective on b. sent is how many bytes of it are this rank's to give.
 func (g *group) exchange(kind string, tally *Tally, b kernel.Buffer, sent int, run func(kernel.Link) error) kernel.Call {
 	return kernel.Procedure{Run: func(shop kernel.Workshop, op string) error {
@@ -46,8 +71,7 @@ func (g *group) exchange(kind string, tally *Tally, b kernel.Buffer, sent int, r
 		if err := w.usable(); err != nil || g.comm.Size == 1 && (b.Host != nil || g.silent()) {
 			return err
 		}
-		w.record(fmt.Sprintf("the %s of %s (call %d)", kind, op, g.site))
-		link, err := g.linkFor(shop, b)
+		link, err := g.enter(fmt.Sprintf("the %s of %s (call %d)", kind, op, g.site), shop, b)
 		if err == nil {
 			w.count(tally, sent)
 			err = run(link)

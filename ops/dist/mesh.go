@@ -82,7 +82,7 @@ func (m *Mesh) check(axes []string) error {
 }
 
 // along returns the ranks that differ from this one only along some axes. The ranks must have agreed on those.
-func (m *Mesh) along(axes ...string) (_ *group, err error) {
+func (m *Mesh) along(axes ...string) (*group, error) {
 	w, spanned := m.world, make([]bool, len(m.names))
 	colour, index, size := 0, 0, 1
 	for i, name := range m.names {
@@ -92,17 +92,25 @@ func (m *Mesh) along(axes ...string) (_ *group, err error) {
 			colour = colour*m.sizes[i] + m.indices[i]
 		}
 	}
+	newComm := func() (mpi.Comm, error) {
+		if size == 1 {
+			return mpi.Comm{Size: 1}, nil
+		}
+		return w.comm.Split(colour, index)
+	}
 	key := fmt.Sprint(m.sizes, spanned)
 	if w.groups[key] == nil {
-		w.groups[key] = &members{world: w, name: key}
+		checks, err := newComm()
+		if err != nil {
+			return nil, err
+		}
+		w.groups[key] = &members{world: w, name: key, checks: checks, links: map[kernel.Workshop]kernel.Link{}}
 	}
 	all := w.groups[key]
 	if len(all.lanes) < lanes {
-		comm := mpi.Comm{Size: 1}
-		if size > 1 {
-			if comm, err = w.comm.Split(colour, index); err != nil {
-				return nil, err
-			}
+		comm, err := newComm()
+		if err != nil {
+			return nil, err
 		}
 		all.lanes = append(all.lanes, comm)
 	}

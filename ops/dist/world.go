@@ -5,11 +5,11 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
-	"runtime"
 	"runtime/debug"
 	"sync"
 	"sync/atomic"
 
+	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/mpi"
 )
 
@@ -25,6 +25,7 @@ type World struct {
 	mu      sync.Mutex
 	warned  map[string]bool
 	traffic Traffic
+	linkers []kernel.Linker // the devices that have joined others
 }
 
 var started atomic.Bool
@@ -34,6 +35,8 @@ var started atomic.Bool
 // With several ranks, a failure ends them all, since the others would wait for
 // ever: if program returns an error, a collective op fails or the ranks disagree,
 // Run prints the rank and the cause and aborts the job. Under mpirun it can be called once.
+//
+// It is an error if a launcher started several processes that MPI cannot join, as srun does without --mpi=pmix.
 func Run(program func(*World) error) error {
 	w, err := newWorld(program != nil)
 	if err != nil {
@@ -41,10 +44,11 @@ func Run(program func(*World) error) error {
 	}
 	defer w.ended.Store(true)
 	if !w.launched {
+		if err := mpi.CheckWorld(1); err != nil {
+			return fmt.Errorf("dist.Run: %w", err)
+		}
 		return program(w)
 	}
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
 	if w.comm, err = mpi.Init(); err != nil {
 		return fmt.Errorf("dist.Run: %w", err)
 	}
@@ -86,7 +90,7 @@ func (w *World) Rank() int { return w.comm.Rank }
 // Size is the number of ranks.
 func (w *World) Size() int { return w.comm.Size }
 
-// LocalRank numbers this process among those on its computer, to choose a GPU by.
+// LocalRank numbers this process among those on its computer. Give it to cuda.Open.
 func (*World) LocalRank() int { return mpi.LocalRank() }
 
 // fail ends the job, unless there is no other rank to be left waiting.
@@ -123,7 +127,8 @@ type Tally struct{ Calls, Bytes int }
 // Traffic is what a rank has sent. A collective within a group of one is not counted.
 type Traffic struct {
 	AllReduce, AllGather, ReduceScatter Tally
-	// Checks confirm that the ranks agree, as meshes, ops, solvers and GPUs are set up.
+	// Checks confirm that the ranks agree, as meshes, ops, solvers and GPUs
+	// are set up, and before each collective that is on a GPU or of over 4 KiB.
 	Checks Tally
 }
 

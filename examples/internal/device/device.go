@@ -32,7 +32,7 @@ func Open(kind string, localRank int) (d Device, err error) {
 	switch kind {
 	case "cpu":
 	case "cuda":
-		d.gpu, err = cuda.Open(localRank % max(cuda.Count(), 1))
+		d.gpu, err = cuda.Open(localRank)
 	default:
 		err = fmt.Errorf("-device is %q; want cpu or cuda", kind)
 	}
