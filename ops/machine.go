@@ -12,6 +12,7 @@ import (
 //
 // After a run these have values: every scalar, every node that nothing reads, the inputs'
 // gradients and the targets of gorgonia.Read. Gradients are those of the last run. Call gorgonia.Grad first.
+// The next run reuses their memory, but any of them may be bound to an input for it.
 func NewMachine(g *gorgonia.ExprGraph) (gorgonia.VM, error) {
 	m, err := machine.New(machine.NewHost(), g, machine.Config{})
 	if err != nil {

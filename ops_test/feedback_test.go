@@ -49,12 +49,15 @@ func TestResultsFedBackAsInputs(t *testing.T) {
 		"read":     func(r *recurrence) gorgonia.Value { return r.read },
 		"gradient": func(r *recurrence) gorgonia.Value { return get(r.h.Grad()) },
 	}
-	onEach(t, append(ownMachines(), plainTape, lisp), func(t *testing.T, b backend) {
+	onEach(t, append(ownMachines(), plainTape, traced, lisp), func(t *testing.T, b backend) {
 		for name, step := range map[string]nn.Layer{
 			"Linear": linear, "Rotary": nn.Rotary{First: 1}, "SoftMax": nn.SoftMax{}, "LayerNorm": norm, "Residual": nn.Residual{linear, nn.GELU{}},
 		} {
 			for what, source := range sources {
-				isOwn := b.name != plainTape.name && !b.lisp
+				if what == "gradient" && b.name == traced.name { // it is a native Add's, which the trace itself overwrites
+					continue
+				}
+				isOwn := b.name != plainTape.name && b.name != traced.name && !b.lisp
 				if what == "gradient" && b.lisp || what == "value" && isOwn { // our machines keep no value that has a reader
 					continue
 				}
@@ -100,7 +103,7 @@ func TestDelayLineOfResults(t *testing.T) {
 			require.NoError(t, gorgonia.Let(last, next.Value()))
 		}
 	}
-	onEach(t, append(ownMachines(), plainTape, checkedTape), func(t *testing.T, b backend) {
+	onEach(t, append(ownMachines(), plainTape, traced, checkedTape), func(t *testing.T, b backend) {
 		run(t, func(g *gorgonia.ExprGraph, _ *node) gorgonia.VM { return b.start(t, g, nil) })
 	})
 	onEachDevice(t, func(t *testing.T, d *machine.Device) {

@@ -11,6 +11,7 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
+	"github.com/fusegrad/fusegrad/internal/option"
 	"github.com/fusegrad/fusegrad/ops"
 )
 
@@ -148,4 +149,37 @@ func TestLogOfFusedSoftMaxWarnsOncePerGraph(t *testing.T) {
 		require.NoError(t, gorgonia.NewLispMachine(g).RunAll())
 	}
 	require.Equal(t, 1, strings.Count(log.String(), "ops.LogSoftMax"))
+}
+
+// Long rows, a mask that is broadcast along a middle axis, and its gradient, as a rewritten graph has it.
+func TestLogOfScaledSoftMaxOnLongRows(t *testing.T) {
+	const length = 4099
+	r := seeded(5)
+	x, mask, upstream := normals(r, 6*length, 40), normals(r, 2*length, 3), normals(r, 6*length, 1)
+	maskAt := func(i int) int { return i/(3*length)*length + i%length }
+	scores := make([]float64, len(x))
+	for i := range x {
+		scores[i] = x[i] + mask[maskAt(i)]
+	}
+	logs, grad := logOfScores(scores, upstream, length)
+	ofMask := make([]float64, len(mask))
+	for i, g := range grad {
+		ofMask[maskAt(i)] += g
+	}
+	learnt := func(m *option.Mask) error {
+		m.Rewritten = true
+		return nil
+	}
+	onEach(t, append(ownMachines(), onGPUUnpooled), func(t *testing.T, b backend) {
+		o := trial{
+			inputs: []gorgonia.Value{valueOf(tensor.Float64, x, 2, 3, length), valueOf(tensor.Float64, mask, 2, 1, length)},
+			wrt:    2, upstream: [][]float64{upstream},
+			build: func(in []*node) []*node {
+				return []*node{must(gorgonia.Log(must(ops.ScaledSoftMax(in[0], 1, ops.WithAdditiveMask(in[1]), learnt))))}
+			},
+		}.run(t, b)
+		requireClose(t, "value", tensor.Float64, floats(o.outputs[0]), logs)
+		requireClose(t, "gradient", tensor.Float64, floats(o.grads[0]), grad)
+		requireClose(t, "gradient of the mask", tensor.Float64, floats(o.grads[1]), ofMask)
+	})
 }

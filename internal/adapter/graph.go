@@ -3,6 +3,7 @@ package adapter
 import (
 	"fmt"
 	"slices"
+	"sync"
 	"sync/atomic"
 
 	"gorgonia.org/gorgonia"
@@ -19,10 +20,11 @@ type graphState struct {
 	warnedOfLog atomic.Bool
 	// collision is two nodes that the newest tape machine takes for one.
 	collision atomic.Pointer[[2]*Node]
-	// rebound says that a run may have begun, and so the leaves may have new values.
-	rebound atomic.Bool
+	// unchecked says that a run may have begun whose leaves are yet to be looked at.
+	unchecked atomic.Bool
 
-	size   int // of g, when the lists were made
+	mu     sync.Mutex // for machines on separate parts of g
+	size   int        // of g, when the lists were made
 	ops    []*base
 	leaves []boundLeaf
 	reads  gorgonia.Nodes
@@ -74,22 +76,24 @@ func (s *graphState) list() {
 // begin precedes an op's work. Gorgonia does not say when a run starts, so any op that could be its first stands for that.
 func (b *base) begin(home bool) error {
 	s := b.graph
-	if !b.neverFirst.Load() {
-		if pair := s.collision.Load(); pair != nil {
-			return fmt.Errorf("nodes %s and %s have the same hash, so Gorgonia's tape machine takes them for one; "+
-				"build the machine with fuse.NewTapeMachine or ops.NewMachine", pair[0].Name(), pair[1].Name())
-		}
-		s.rebound.Store(true)
+	if b.neverFirst.Load() && !s.unchecked.Load() {
+		return nil
 	}
-	if home && s.rebound.Load() {
-		s.rebound.Store(false)
-		return s.protectLeaves()
+	if pair := s.collision.Load(); pair != nil {
+		return fmt.Errorf("nodes %s and %s have the same hash, so Gorgonia's tape machine takes them for one; "+
+			"build the machine with fuse.NewTapeMachine or ops.NewMachine", pair[0].Name(), pair[1].Name())
 	}
-	return nil
+	s.unchecked.Store(!home)
+	if !home {
+		return nil
+	}
+	return s.protectLeaves()
 }
 
 // protectLeaves keeps a run from writing over a result of the last that the user has bound to a leaf.
 func (s *graphState) protectLeaves() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if s.size != len(s.g.AllNodes()) {
 		s.list()
 	}
@@ -101,7 +105,9 @@ func (s *graphState) protectLeaves() error {
 		}
 		leaf.storage = storage
 		for _, b := range s.ops {
-			b.giveUp(storage)
+			if err := b.giveUp(storage); err != nil {
+				return err
+			}
 		}
 		if err := s.redirectReads(*leaf); err != nil {
 			return err
@@ -111,13 +117,20 @@ func (s *graphState) protectLeaves() error {
 }
 
 // giveUp makes the op allocate anew any buffer that can become its output and that overlaps storage.
-func (b *base) giveUp(storage kernel.Buffer) {
-	if b.kept.Overlaps(storage) {
+func (b *base) giveUp(storage kernel.Buffer) error {
+	switch {
+	case b.kept.Overlaps(storage):
 		b.kept = kernel.Buffer{}
-	}
-	if b.overwrites >= 0 && b.packings[b.overwrites].Overlaps(storage) {
+	case b.overwrites >= 0 && b.packings[b.overwrites].Overlaps(storage):
 		b.packings[b.overwrites] = kernel.Buffer{}
+	case value.Storage(b.node.Value()).Overlaps(storage): // TraceExec copies each result into the one before
+		other, err := gorgonia.CloneValue(b.node.Value())
+		if err != nil {
+			return err
+		}
+		return gorgonia.UnsafeLet(b.node, other)
 	}
+	return nil
 }
 
 // redirectReads gives a Read another tensor to fill, if its own is the value of a leaf that is read afterwards.

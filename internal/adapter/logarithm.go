@@ -96,23 +96,22 @@ func splitUpstream(p, upstream *Node) (ofLog *Node, others gorgonia.Nodes) {
 	if i < 0 || readers[i].Deriv() == nil || !slices.Equal(readers[i].Deriv().Shape(), p.Shape()) {
 		return nil, nil
 	}
-	quotient := gorgonia.Nodes{readers[i].Deriv(), p}
-	// Gorgonia adds the terms from left to right.
-	for sum := upstream; ; {
-		operands := native.Children(sum)
-		isQuotient := func(n *Node) bool {
-			return isNative(n, "elemBinOp", "÷ false") && slices.Equal(native.Children(n), quotient)
-		}
-		switch {
-		case isQuotient(sum):
-			return quotient[0], others
-		case !isNative(sum, "elemBinOp", "+ false"):
-			return nil, nil
-		case isQuotient(operands[1]):
-			return quotient[0], append(others, operands[0])
-		}
-		sum, others = operands[0], append(others, operands[1])
+	ofLog = readers[i].Deriv()
+	isQuotient := func(n *Node) bool {
+		return isNative(n, "elemBinOp", "÷ false") && slices.Equal(native.Children(n), gorgonia.Nodes{ofLog, p})
 	}
+	// Gorgonia adds the terms from left to right.
+	for sum := upstream; !isQuotient(sum); {
+		if !isNative(sum, "elemBinOp", "+ false") {
+			return nil, nil
+		}
+		terms := native.Children(sum)
+		if isQuotient(terms[1]) {
+			return ofLog, append(others, terms[0])
+		}
+		sum, others = terms[0], append(others, terms[1])
+	}
+	return ofLog, others
 }
 
 // diffThroughLog gives the gradients of a softmax from that of its Log, and from the other terms of its own.

@@ -44,15 +44,12 @@ func NewTape(g *gorgonia.ExprGraph, opts ...gorgonia.VMOpt) (vm gorgonia.VM, err
 
 // checkResultFits spares the process an allocation of a native op that would end it.
 func checkResultFits(n *Node) error {
-	if n.Type() == nil || n.IsVar() || native.IsConstant(n) || native.IsReshape(n) {
+	if n.Type() == nil || n.IsVar() || n.Value() != nil || native.IsReshape(n) {
 		return nil
 	}
 	spec := value.SpecOf(n)
-	_, err := kernel.SizeOf(spec.Type(), spec.Shape...)
-	if errors.Is(err, kernel.ErrTooLarge) || err == nil && n.Value() == nil {
-		if err := kernel.FitsHost(spec.Type(), spec.Shape...); err != nil {
-			return fmt.Errorf("%s: %w", n.Name(), err)
-		}
+	if err := kernel.FitsHost(spec.Type(), spec.Shape...); errors.Is(err, kernel.ErrTooLarge) {
+		return fmt.Errorf("%s: %w", n.Name(), err)
 	}
 	return nil
 }
