@@ -166,7 +166,7 @@ func TestLogOfScaledSoftMaxOnLongRows(t *testing.T) {
 	for i, g := range grad {
 		ofMask[maskAt(i)] += g
 	}
-	learnt := func(m *option.Mask) error {
+	learnt := func(m *option.Mask) error { //nolint:unparam // it is a MaskOption
 		m.Rewritten = true
 		return nil
 	}
