@@ -3,7 +3,6 @@ package nn
 import (
 	"errors"
 	"fmt"
-	"runtime"
 	"slices"
 
 	"gorgonia.org/gorgonia"
@@ -15,6 +14,7 @@ import (
 // Accumulate returns a solver to call after each batch, which passes the mean of the
 // gradients of every so many batches to solver. It keeps the sums where the gradients are.
 // Put it outermost, so that ranks exchange, and a loss scaler looks, once for each true step.
+// Every batch counts alike; [Accumulator] weighs them, and can step after any number.
 func Accumulate(solver gorgonia.Solver, batches int) (gorgonia.Solver, error) {
 	switch {
 	case solver == nil:
@@ -24,44 +24,44 @@ func Accumulate(solver gorgonia.Solver, batches int) (gorgonia.Solver, error) {
 	case batches == 1:
 		return solver, nil
 	}
-	return &accumulator{solver: solver, batches: batches}, nil
+	return &accumulating{solver: solver, batches: batches}, nil
 }
 
-type accumulator struct {
+type accumulating struct {
 	solver         gorgonia.Solver
 	batches, added int
-	keys           []param.Key
-	sums           []param.Gradients
+	params         []param.Param // of the last batch
+	sums           [][]*storage  // as param.Change lays the gradients out
 }
 
-func (a *accumulator) Step(model []gorgonia.ValueGrad) error {
+func (a *accumulating) Step(model []gorgonia.ValueGrad) error {
 	params, err := param.List(model)
 	if err == nil {
 		err = param.Change(params, func(all []param.Gradients) error { return a.add(params, all) })
 	}
 	if err != nil {
+		param.Discard(model...)
 		return fmt.Errorf("nn.Accumulate: %w", err)
 	}
-	if a.added = (a.added + 1) % a.batches; a.added > 0 {
+	a.params, a.added = params, (a.added+1)%a.batches
+	if a.added > 0 {
 		return param.ClearGradients(params)
 	}
-	return a.solver.Step(model)
+	return param.StepWith(a.solver, model, params)
 }
 
-func (a *accumulator) add(params []param.Param, all []param.Gradients) (err error) {
-	if a.keys == nil {
-		if err := a.allocate(params, all); err != nil {
+func (a *accumulating) add(params []param.Param, all []param.Gradients) (err error) {
+	if len(a.params) == 0 {
+		if err := a.allocate(all); err != nil {
 			return err
 		}
-	}
-	if !slices.EqualFunc(params, a.keys, func(p param.Param, k param.Key) bool { return p.Key == k }) ||
-		!slices.EqualFunc(all, a.sums, func(g, s param.Gradients) bool { return g.Device == s.Device && len(g.Buffers) == len(s.Buffers) }) {
-		return errors.New("the parameters, or the devices of their gradients, are not those of the first step")
+	} else if err := a.check(params, all); err != nil {
+		return err
 	}
 	for i, g := range all {
 		var calls kernel.Sequence
 		for j, grad := range g.Buffers {
-			sum := a.sums[i].Buffers[j]
+			sum := a.sums[i][j].Buffer
 			c := kernel.Blend{A: 1 / float64(a.batches), X: grad, B: 1, Y: sum, Out: sum}
 			switch a.added {
 			case 0:
@@ -71,38 +71,37 @@ func (a *accumulator) add(params []param.Param, all []param.Gradients) (err erro
 			}
 			calls = append(calls, c)
 		}
-		err = errors.Join(err, g.Run("nn.Accumulate", calls))
+		err = errors.Join(err, param.Run(g.Device, "nn.Accumulate", calls))
 	}
 	return err
 }
 
-func (a *accumulator) allocate(params []param.Param, all []param.Gradients) error {
-	sums := make([]param.Gradients, len(all))
-	for i, g := range all {
-		sums[i].Device = g.Device
-		for _, b := range g.Buffers {
-			sum, err := allocateFor(a, g.Device, b)
-			if err != nil {
-				return err
-			}
-			sums[i].Buffers = append(sums[i].Buffers, sum)
-		}
+func (a *accumulating) check(params []param.Param, all []param.Gradients) error {
+	alike := func(p, q param.Param) bool { return p.Name == q.Name && slices.Equal(p.Spec.Shape, q.Spec.Shape) }
+	fits := func(g param.Gradients, sums []*storage) bool {
+		return slices.EqualFunc(g.Buffers, sums, func(b kernel.Buffer, sum *storage) bool {
+			return g.Device == sum.device && b.Type == sum.Type && b.Len == sum.Len
+		})
 	}
-	a.sums = sums
-	for _, p := range params {
-		a.keys = append(a.keys, p.Key)
+	if !slices.EqualFunc(params, a.params, alike) || !slices.EqualFunc(all, a.sums, fits) {
+		return errors.New("the parameters, or the devices of their gradients, are not those of the first step")
+	}
+	if a.added > 0 && !slices.EqualFunc(params, a.params, param.Param.Is) {
+		return errors.New("the parameters have the names of those in the last batch, but other weights; give each model a solver of its own")
 	}
 	return nil
 }
 
-// allocateFor returns memory like b, on the host if d is nil, that lasts as long as its owner.
-func allocateFor(owner *accumulator, d kernel.Device, like kernel.Buffer) (b kernel.Buffer, err error) {
-	if d == nil {
-		return kernel.NewHost(like.Type, like.Len), nil
+func (a *accumulating) allocate(all []param.Gradients) error {
+	a.sums = make([][]*storage, len(all))
+	for i, g := range all {
+		for _, b := range g.Buffers {
+			sum, err := newStorage(g.Device, b.Type, b.Len)
+			if err != nil {
+				return err
+			}
+			a.sums[i] = append(a.sums[i], sum)
+		}
 	}
-	if err = d.Use(func() (err error) { b, err = d.Alloc(like.Type, like.Len); return err }); err == nil {
-		// If the device is closed, that has freed it.
-		runtime.AddCleanup(owner, func(b kernel.Buffer) { _ = d.Use(func() error { return d.Free(b) }) }, b)
-	}
-	return b, err
+	return nil
 }

@@ -17,14 +17,17 @@ import (
 // AdamW is Adam with decoupled weight decay, as PyTorch computes it. It updates
 // each weight where it lives, on the CPU or a GPU, and keeps its state there.
 // The fields may be changed between steps.
+//
+// A parameter is known by the memory of its weights, not by its name: graphs that share a tensor
+// share its state, and a copy starts afresh. A node keeps its state through gorgonia.Let.
 type AdamW struct {
 	LearningRate float64
 	Beta1, Beta2 float64
 	Epsilon      float64
 	WeightDecay  float64
 
-	// ClipNorm, unless it is 0, bounds the length of all the gradients together. Longer
-	// ones are scaled down for the step; if their length is not finite, that is an error.
+	// ClipNorm, unless it is 0, bounds the length of all the gradients together, over all ranks if the weights
+	// are sharded. Longer ones are scaled down for the step; if their length is not finite, that is an error.
 	ClipNorm float64
 	// Schedule, if set, multiplies LearningRate. It is given the number of steps taken so far.
 	Schedule func(step int) float64
@@ -32,7 +35,8 @@ type AdamW struct {
 	DecayGroups func(name string, shape tensor.Shape) float64
 
 	steps  int
-	states map[param.Key]*moments
+	states param.Table[moments]
+	warned bool
 }
 
 // WarmupCosine is a Schedule that rises evenly to 1 over the first warmup
@@ -64,8 +68,10 @@ func NewAdamW(learningRate float64) *AdamW {
 
 // Step updates the weights, and then clears gradients that are in host memory,
 // as Gorgonia's solvers do. If any argument is bad, no weight changes.
+// A step that fails leaves no gradient for the next run to add to.
 func (o *AdamW) Step(model []gorgonia.ValueGrad) error {
 	if err := o.step(model); err != nil {
+		param.Discard(model...)
 		return fmt.Errorf("nn.AdamW: %w", err)
 	}
 	return nil
@@ -89,11 +95,17 @@ func (o *AdamW) step(model []gorgonia.ValueGrad) error {
 		return err
 	}
 	gradScale, err := o.clip(params)
-	for i := 0; err == nil && i < len(params); i++ {
-		err = o.apply(params[i], rate, decays[i], gradScale)
+	if err != nil {
+		return errors.Join(err, param.ClearGradients(params))
 	}
+	states, err := o.statesOf(params)
 	if err != nil {
 		return err
+	}
+	for i, p := range params {
+		if err := o.apply(p, states[i], rate, decays[i], gradScale); err != nil {
+			return fmt.Errorf("%s: %w", p.Name, err)
+		}
 	}
 	o.steps++
 	// Only now, because without dual values two parameters may share one gradient.
@@ -105,7 +117,7 @@ func (o *AdamW) clip(params []param.Param) (float64, error) {
 	if o.ClipNorm == 0 {
 		return 1, nil
 	}
-	norm, err := param.GradientNorm(params)
+	norm, err := param.GradientNorm("nn.AdamW", params)
 	if err == nil && !(norm < math.Inf(1)) {
 		err = fmt.Errorf("the gradients have length %v, which cannot be clipped", norm)
 	}
@@ -125,15 +137,7 @@ func (o *AdamW) check() error {
 		below("Epsilon", o.Epsilon, inf), below("WeightDecay", o.WeightDecay, inf), below("ClipNorm", o.ClipNorm, inf))
 }
 
-func (o *AdamW) apply(u param.Param, rate, decay, gradScale float64) error {
-	if o.states == nil {
-		o.states = map[param.Key]*moments{}
-	}
-	state := o.states[u.Key]
-	if state == nil {
-		state = new(moments)
-		o.states[u.Key] = state
-	}
+func (o *AdamW) apply(u param.Param, state *moments, rate, decay, gradScale float64) error {
 	step := float64(state.steps + 1)
 	err := update(u, state, func(w, g, m, v kernel.Buffer) kernel.Call {
 		return kernel.AdamW{
@@ -144,9 +148,8 @@ func (o *AdamW) apply(u param.Param, rate, decay, gradScale float64) error {
 			W:         w, G: g, M: m, V: v,
 		}
 	})
-	if err != nil {
-		return fmt.Errorf("%s: %w", u.Name, err)
+	if err == nil {
+		state.steps++
 	}
-	state.steps++
-	return nil
+	return err
 }

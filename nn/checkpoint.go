@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -40,7 +41,8 @@ func momentNames(p *Param) (steps, m, v string) {
 	return solverPrefix + p.name + ".step", solverPrefix + p.name + ".exp_avg", solverPrefix + p.name + ".exp_avg_sq"
 }
 
-func (p *Param) key() param.Key { return param.Key{Name: p.name, Spec: fmt.Sprint(p.spec())} }
+// identity is p as a solver knows it.
+func (p *Param) identity() param.Param { return param.Param{Key: param.KeyOf(p.value)} }
 
 func (c *Checkpoint) check() error {
 	if c == nil || c.Params == nil {
@@ -102,20 +104,22 @@ func (c *Checkpoint) save(path string) error {
 
 func (o *AdamW) saveMoments(tensors map[string]tensorfile.Tensor, p *Param) error {
 	stepsName, mName, vName := momentNames(p)
-	state := o.states[p.key()]
+	state := o.states.Find(p.identity())
 	if tensors[stepsName] = count(0); state == nil || state.steps == 0 {
 		return nil
 	}
-	m, v, err := state.fetch()
+	m, mErr := state.m.fetch()
+	v, vErr := state.v.fetch()
 	tensors[stepsName] = count(state.steps)
 	tensors[mName], tensors[vName] = tensorfile.Tensor{Buffer: m, Sizes: p.value.Shape()}, tensorfile.Tensor{Buffer: v, Sizes: p.value.Shape()}
-	return err
+	return cmp.Or(mErr, vErr)
 }
 
 // Load reads what the checkpoint has fields for, and ignores the rest of the file. With
 // Params alone, that may be any safetensors file with their names and shapes; other
 // floating-point types are converted, unless a number is too large for its new type.
-// If anything is missing or wrong, nothing changes.
+// If anything is missing or wrong, nothing changes. Otherwise, the gradients of the
+// old weights that an [Accumulator] or dual values hold are dropped.
 func (c *Checkpoint) Load(path string) error {
 	err := c.check()
 	if err == nil {
@@ -177,15 +181,14 @@ func (r *reader) count(name string) int {
 	return int(b.Index(0))
 }
 
-func (r *reader) solver(params []*Param) (steps int, states map[param.Key]*moments) {
-	steps, states = r.count(solverSteps), map[param.Key]*moments{}
-	for _, p := range params {
-		stepsName, mName, vName := momentNames(p)
-		if n, t, shape := r.count(stepsName), p.spec().Type(), p.value.Shape(); n > 0 {
-			states[p.key()] = &moments{steps: n, m: r.tensor(mName, t, shape...), v: r.tensor(vName, t, shape...)}
-		}
+func (r *reader) moments(p *Param) moments {
+	stepsName, mName, vName := momentNames(p)
+	s := moments{steps: r.count(stepsName)}
+	if s.steps > 0 {
+		s.m = &storage{Buffer: r.tensor(mName, p.spec().Type(), p.value.Shape()...)}
+		s.v = &storage{Buffer: r.tensor(vName, p.spec().Type(), p.value.Shape()...)}
 	}
-	return steps, states
+	return s
 }
 
 func (c *Checkpoint) load(file *tensorfile.File) error {
@@ -195,9 +198,13 @@ func (c *Checkpoint) load(file *tensorfile.File) error {
 	for _, p := range c.Params.all {
 		weights = append(weights, r.tensor(p.name, p.spec().Type(), p.value.Shape()...))
 	}
-	var solver AdamW
+	var steps int
+	var states []moments
 	if c.Solver != nil {
-		solver.steps, solver.states = r.solver(c.Params.all)
+		steps = r.count(solverSteps)
+		for _, p := range c.Params.all {
+			states = append(states, r.moments(p))
+		}
 	}
 	var scaler []float64
 	if c.Scaler != nil {
@@ -213,10 +220,13 @@ func (c *Checkpoint) load(file *tensorfile.File) error {
 		err = errors.Join(err, p.set(weights[i]))
 	}
 	if o := c.Solver; o != nil {
-		for _, state := range o.states {
-			state.release()
+		o.steps = steps
+		for i, p := range c.Params.all {
+			state := o.states.At(p.identity())
+			state.m.release()
+			state.v.release()
+			*state = states[i]
 		}
-		o.steps, o.states = solver.steps, solver.states
 	}
 	if s := c.Scaler; s != nil {
 		s.good, s.skipped = int(scaler[1]), int(scaler[2])

@@ -95,6 +95,32 @@ func ExampleLossScaler() {
 	// Output: 0.00
 }
 
+// One step is made of a batch with one kept token and a batch with three. Each token counts alike.
+func ExampleAccumulator() {
+	const padding = -100
+	params, g := nn.NewParams(tensor.Float32, 1), gorgonia.NewGraph()
+	logits := must(nn.NewEmbedding(params, "logits", 1, 2))
+	logits.Weight.Value().Zero()
+	labels := ids(g, "labels", 0, 0, 0)
+	loss := must(nn.Sequential{logits, nn.CrossEntropyLoss{Labels: labels}}.Forward(ids(g, "words", 0, 0, 0)))
+	must(gorgonia.Grad(loss, params.Nodes(g)...))
+	vm, model := gorgonia.NewTapeMachine(g), gorgonia.NodesToValueGrads(params.Nodes(g))
+
+	accumulator := nn.NewAccumulator(gorgonia.NewVanillaSolver(gorgonia.WithLearnRate(1)))
+	for _, batch := range []struct {
+		labels []int
+		kept   float64
+	}{{[]int{0, padding, padding}, 1}, {[]int{1, 1, 1}, 3}} {
+		check(gorgonia.Let(labels, tensor.New(tensor.WithBacking(batch.labels))))
+		check(vm.RunAll())
+		check(accumulator.Add(model, batch.kept))
+		vm.Reset()
+	}
+	check(accumulator.Flush(model))
+	fmt.Printf("%.2f\n", logits.Weight.Value().Data())
+	// Output: [-0.25 0.25]
+}
+
 func ExampleMoE() {
 	layer := must(nn.NewMoE(nn.NewParams(tensor.Float32, 1), "moe", 16, 32, 4, 2))
 	x := gorgonia.NewTensor(gorgonia.NewGraph(), tensor.Float32, 3, gorgonia.WithShape(2, 5, 16), gorgonia.WithName("x"))

@@ -15,6 +15,7 @@ import (
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/cpu"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/param"
 	"github.com/fusegrad/fusegrad/internal/value"
 	"github.com/fusegrad/fusegrad/ops"
 )
@@ -124,15 +125,31 @@ func (p *Param) Node(g *gorgonia.ExprGraph) (*Node, error) {
 	return n, nil
 }
 
-// residents are the copies of the weights that devices keep.
-func (p *Param) residents() (all []*value.Resident) {
+// liveNodes are the nodes that still hold the weights.
+func (p *Param) liveNodes() (all gorgonia.Nodes) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, pointer := range p.nodes {
-		if n := pointer.Value(); n != nil {
-			if r, ok := n.Value().(*value.Resident); ok && value.Address(r.Home) == value.Address(p.value) && !slices.Contains(all, r) {
-				all = append(all, r)
-			}
+		if n := pointer.Value(); n != nil && p.isValueOf(n) {
+			all = append(all, n)
+		}
+	}
+	return all
+}
+
+func (p *Param) isValueOf(n *Node) bool {
+	v := n.Value()
+	if r, ok := v.(*value.Resident); ok {
+		v = r.Home
+	}
+	return value.Address(v) == value.Address(p.value)
+}
+
+// residents are the copies of the weights that devices keep.
+func (p *Param) residents() (all []*value.Resident) {
+	for _, n := range p.liveNodes() {
+		if r, ok := n.Value().(*value.Resident); ok && !slices.Contains(all, r) {
+			all = append(all, r)
 		}
 	}
 	return all
@@ -150,8 +167,12 @@ func (p *Param) fetch() (kernel.Buffer, error) {
 	return p.spec().Fetch(p.value)
 }
 
-// set replaces the weights, on the host and on every device.
+// set replaces the weights, on the host and on every device, and drops the gradients of the old ones.
 func (p *Param) set(weights kernel.Buffer) error {
+	param.NoteLoad(param.KeyOf(p.value))
+	for _, n := range p.liveNodes() {
+		param.Discard(n)
+	}
 	err := p.spec().Update(p.value, func(b kernel.Buffer) error { return cpu.Backend{}.Upload(b, weights) })
 	for _, r := range p.residents() {
 		err = errors.Join(err, r.Device.Use(func() error {
@@ -177,11 +198,7 @@ func (p *Param) nodeFor(x *Node) (*Node, error) {
 
 func (p *Param) find(g *gorgonia.ExprGraph) *Node {
 	for _, n := range g.ByName(p.name) {
-		v := n.Value()
-		if r, ok := v.(*value.Resident); ok {
-			v = r.Home
-		}
-		if n.IsVar() && value.Address(v) == value.Address(p.value) {
+		if n.IsVar() && p.isValueOf(n) {
 			return n
 		}
 	}

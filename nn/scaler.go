@@ -18,6 +18,7 @@ import (
 // the loss by a factor, and divides the weights' gradients by that again before
 // another solver sees them. If one has overflowed, it skips the step and halves
 // the factor; after GrowthInterval good steps in a row it doubles the factor.
+// Ranks that share or shard the weights skip the same steps.
 // bfloat16 has the range of float32, and needs none of this.
 type LossScaler struct {
 	GrowthInterval int
@@ -94,6 +95,7 @@ func (s *LossScaler) setFactor(factor float64) (err error) {
 // Step implements gorgonia.Solver.
 func (s *LossScaler) Step(model []gorgonia.ValueGrad) error {
 	if err := s.step(model); err != nil {
+		param.Discard(model...)
 		return fmt.Errorf("nn.LossScaler: %w", err)
 	}
 	return nil
@@ -111,6 +113,9 @@ func (s *LossScaler) step(model []gorgonia.ValueGrad) error {
 		return err
 	}
 	finite, err := rescale(updates, 1/s.factor)
+	if err == nil {
+		finite, err = holdsOnAll(param.Sharded(updates).With(combinedAlong(s.solver)...), "nn.LossScaler", finite)
+	}
 	if err != nil {
 		return err
 	}
@@ -118,7 +123,7 @@ func (s *LossScaler) step(model []gorgonia.ValueGrad) error {
 		s.good, s.skipped = 0, s.skipped+1
 		return errors.Join(param.ClearGradients(updates), s.setFactor(s.factor/2))
 	}
-	if err := s.solver.Step(model); err != nil {
+	if err := param.StepWith(s.solver, model, updates); err != nil {
 		return err
 	}
 	if s.good++; s.good < s.GrowthInterval {
@@ -133,7 +138,7 @@ func rescale(params []param.Param, factor float64) (finite bool, err error) {
 	nonFinite := kernel.NewHost(kernel.Int32, 1)
 	err = param.Change(params, func(all []param.Gradients) (err error) {
 		for _, g := range all {
-			err = errors.Join(err, g.Run("nn.LossScaler", kernel.WithScratch(nonFinite.Bytes(), func(scratch kernel.Buffer) kernel.Call {
+			err = errors.Join(err, param.Run(g.Device, "nn.LossScaler", kernel.WithScratch(nonFinite.Bytes(), func(scratch kernel.Buffer) kernel.Call {
 				flag := scratch.As(kernel.Int32)
 				calls := kernel.Sequence{kernel.Upload(flag, nonFinite)}
 				for _, b := range g.Buffers {

@@ -27,7 +27,7 @@ const reportsPerRun = 10
 type trainer struct {
 	*session
 	training, evaluation *lossGraph
-	solver               gorgonia.Solver
+	accumulator          *nn.Accumulator
 }
 
 func (s *session) newTrainer() (*trainer, error) {
@@ -42,17 +42,15 @@ func (s *session) newTrainer() (*trainer, error) {
 		LearningRate: s.LearningRate, Beta1: 0.9, Beta2: 0.95, Epsilon: 1e-8, WeightDecay: 0.1, DecayGroups: nn.DecayMatrices,
 		ClipNorm: 1, Schedule: nn.WarmupCosine(s.Steps/20, s.Steps, 0.1),
 	}
-	t := &trainer{session: s, solver: s.saved.Solver}
+	var solver gorgonia.Solver = s.saved.Solver
 	if s.activations == half.Float16 {
-		s.saved.Scaler = nn.NewLossScaler(t.solver)
-		t.solver = s.saved.Scaler
+		s.saved.Scaler = nn.NewLossScaler(solver)
+		solver = s.saved.Scaler
 	}
-	if t.solver, err = mesh.DataParallel(t.solver, dataAxis); err != nil {
+	if solver, err = mesh.DataParallel(solver, dataAxis); err != nil {
 		return nil, err
 	}
-	if t.solver, err = nn.Accumulate(t.solver, s.Accumulate); err != nil {
-		return nil, err
-	}
+	t := &trainer{session: s, accumulator: nn.NewAccumulator(solver)}
 	if t.training, err = s.newLossGraph(mesh, t.differentiate); err != nil {
 		return nil, err
 	}
@@ -137,6 +135,8 @@ func (t *trainer) step(wantsToStop bool) (mean float64, err error) {
 		err = gorgonia.Let(t.training.vote, float32(1))
 	}
 	random, starts := rand.New(rand.NewPCG(t.Seed, uint64(t.saved.Step))), make([]int, t.Batch)
+	weights := gorgonia.NodesToValueGrads(t.training.weights)
+	tokens := t.training.labels.Shape().TotalSize() // this rank's, none of which is padding
 	for range t.Accumulate {
 		for i := range starts {
 			starts[i] = random.IntN(len(t.data.training) - t.Context)
@@ -148,12 +148,12 @@ func (t *trainer) step(wantsToStop bool) (mean float64, err error) {
 		if err != nil {
 			return 0, err
 		}
-		if err := t.solver.Step(gorgonia.NodesToValueGrads(t.training.weights)); err != nil {
+		if err := t.accumulator.Add(weights, float64(tokens)); err != nil {
 			return 0, err
 		}
 		mean += loss / float64(t.Accumulate)
 	}
-	return mean, nil
+	return mean, t.accumulator.Flush(weights)
 }
 
 func (t *trainer) heldOutLoss() (mean float64, err error) {

@@ -6,7 +6,6 @@ import (
 	"gorgonia.org/gorgonia"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
-	"github.com/fusegrad/fusegrad/internal/native"
 )
 
 // Collective describes an op that all processes must run at the same point.
@@ -16,7 +15,9 @@ import (
 type Collective struct {
 	Backward bool // the gradients communicate too
 	// The mesh axes along which only the result, or only the input, is the same in all processes.
-	Joins, Forks []string
+	Joins, Forks Axes
+	// Scatters says that the input differs too along Forks: it is each process's term of a sum.
+	Scatters bool
 	// Fail is told when the op's work fails, since the other processes would wait for it.
 	Fail func(op string, err error)
 }
@@ -59,23 +60,4 @@ func collectiveOf(n *Node) Collective {
 		return *f.def.Collective
 	}
 	return Collective{}
-}
-
-// CostIsJoined reports whether the cost that param was differentiated for is one
-// value for all the processes along a mesh axis, and not each one's own.
-func CostIsJoined(param *Node, axis string) bool {
-	differentiated := func(n *Node) bool { return n.Deriv() != nil || param.Deriv() == nil && n.Type() != nil && !IsMarker(n) }
-	seen := map[*Node]bool{}
-	var reachesCost func(n *Node) bool
-	reachesCost = func(n *Node) bool {
-		if seen[n] || slices.Contains(collectiveOf(n).Forks, axis) {
-			return false
-		}
-		seen[n] = true
-		readers := slices.DeleteFunc(native.Readers(n), func(r *Node) bool { return !differentiated(r) })
-		return len(readers) == 0 || slices.ContainsFunc(readers, reachesCost)
-	}
-	return slices.ContainsFunc(param.Graph().AllNodes(), func(n *Node) bool {
-		return slices.Contains(collectiveOf(n).Joins, axis) && differentiated(n) && reachesCost(n)
-	})
 }

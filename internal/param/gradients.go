@@ -5,6 +5,9 @@ import (
 	"math"
 	"slices"
 
+	"gorgonia.org/gorgonia"
+
+	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/cpu"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/value"
@@ -16,12 +19,28 @@ type Gradients struct {
 	Buffers []kernel.Buffer
 }
 
-// Run runs a call where the gradients are.
-func (g Gradients) Run(op string, c kernel.Call) error {
-	if g.Device == nil {
+// Run runs a call on a device, or on the CPU if that is nil.
+func Run(d kernel.Device, op string, c kernel.Call) error {
+	if d == nil {
 		return cpu.Backend{}.Run(op, c)
 	}
-	return g.Device.Use(func() error { return g.Device.Run(op, c) })
+	return d.Use(func() error { return d.Run(op, c) })
+}
+
+// Gradient returns the gradient where it lies, to be read.
+func (p Param) Gradient() (kernel.Buffer, error) {
+	if r, onDevice := p.Grad.(*value.Resident); onDevice {
+		return r.Buffer, nil
+	}
+	return p.Spec.Fetch(p.Grad)
+}
+
+// DeviceOf is the device that holds v, or nil.
+func DeviceOf(v gorgonia.Value) kernel.Device {
+	if r, onDevice := v.(*value.Resident); onDevice {
+		return r.Device
+	}
+	return nil
 }
 
 type sets []Gradients
@@ -65,25 +84,37 @@ func Change(params []Param, change func([]Gradients) error) error {
 	return next(params)
 }
 
-// GradientNorm is the length of all the gradients together.
-func GradientNorm(params []Param) (float64, error) {
-	var all sets
-	for _, p := range params {
-		if r, ok := p.Grad.(*value.Resident); ok {
-			all.add(r.Device, r.Buffer)
-			continue
-		}
-		b, err := p.Spec.Fetch(p.Grad)
+// GradientNorm is the length of all the gradients together, with the other ranks' shards of those that are sharded.
+func GradientNorm(op string, params []Param) (float64, error) {
+	type class struct {
+		sharded   adapter.Axes
+		gradients sets
+	}
+	var classes []class
+	for i, l := range layoutsOf(params) {
+		b, err := params[i].Gradient()
 		if err != nil {
 			return 0, err
 		}
-		all.add(nil, b)
+		sharded := l.sharded()
+		at := slices.IndexFunc(classes, func(c class) bool { return slices.Equal(c.sharded, sharded) })
+		if at < 0 {
+			at, classes = len(classes), append(classes, class{sharded: sharded})
+		}
+		classes[at].gradients.add(DeviceOf(params[i].Grad), b)
 	}
 	var total float64
-	for _, g := range all {
-		if err := g.Run("", kernel.SumSquares{X: g.Buffers, Total: &total}); err != nil {
+	for _, c := range classes {
+		squares := []float64{0}
+		for _, g := range c.gradients {
+			if err := Run(g.Device, op, kernel.SumSquares{X: g.Buffers, Total: &squares[0]}); err != nil {
+				return 0, err
+			}
+		}
+		if err := c.sharded.Sum(op, squares); err != nil {
 			return 0, err
 		}
+		total += squares[0]
 	}
 	return math.Sqrt(total), nil
 }

@@ -13,16 +13,11 @@ import (
 	"github.com/fusegrad/fusegrad/internal/value"
 )
 
-// Key knows a parameter by name, so that graphs which share it share its state.
-type Key struct {
-	Name       string
-	Spec       string
-	Occurrence int // among those that agree on the rest
-}
-
 // Param is one parameter's part of a solver step.
 type Param struct {
 	Key
+	Name          string
+	Node          *gorgonia.Node // nil for a ValueGrad of the user's own
 	Spec          value.Spec
 	Weights, Grad gorgonia.Value
 	// Borrowed says that the gradient is the value of an input or a constant, and not ours to change.
@@ -30,39 +25,45 @@ type Param struct {
 }
 
 // List checks a model.
-func List(model []gorgonia.ValueGrad) ([]Param, error) {
-	params, keys, seen := make([]Param, len(model)), map[Key]bool{}, map[uintptr]bool{}
+func List(model []gorgonia.ValueGrad) ([]Param, error) { return list(model, true) }
+
+// ListWeights is List without the gradients, for a machine that need not have run.
+func ListWeights(model []gorgonia.ValueGrad) ([]Param, error) { return list(model, false) }
+
+func list(model []gorgonia.ValueGrad, withGradients bool) ([]Param, error) {
+	params, seen := make([]Param, len(model)), make(map[Key]bool, len(model))
 	for i, p := range model {
 		n, isNode := p.(*gorgonia.Node)
 		if p == nil || isNode && n == nil {
 			return nil, fmt.Errorf("parameter %d is nil", i)
 		}
-		var key Key
-		if named, ok := p.(gorgonia.Namer); ok {
-			key.Name = named.Name()
-		}
 		u, err := describe(p)
-		if err == nil && seen[u.Weights.Uintptr()] {
+		if err == nil && withGradients {
+			err = u.takeGradient(p)
+		}
+		if err == nil && seen[Key{memory: u.memory}] {
 			err = errors.New("its weights are listed twice")
 		}
 		if err != nil {
-			return nil, fmt.Errorf("parameter %d (%s): %w", i, key.Name, err)
+			return nil, fmt.Errorf("parameter %d (%s): %w", i, u.Name, err)
 		}
-		for key.Spec = fmt.Sprint(u.Spec); keys[key]; {
-			key.Occurrence++
-		}
-		u.Key = key
-		keys[key], seen[u.Weights.Uintptr()], params[i] = true, true, u
+		seen[Key{memory: u.memory}], params[i] = true, u
 	}
 	return params, nil
 }
 
 func describe(p gorgonia.ValueGrad) (u Param, err error) {
+	if named, ok := p.(gorgonia.Namer); ok {
+		u.Name = named.Name()
+	}
+	switch p := p.(type) {
+	case *gorgonia.Node:
+		u.Node = p
+	case *Mean:
+		u.Node = p.Of.Node
+	}
 	if u.Weights = p.Value(); u.Weights == nil {
 		return u, errors.New("it has no value")
-	}
-	if u.Grad, err = p.Grad(); err != nil || u.Grad == nil {
-		return u, errors.New("it has no gradient; call gorgonia.Grad and run the machine first")
 	}
 	if u.Spec = (value.Spec{Dtype: u.Weights.Dtype(), Shape: u.Weights.Shape()}); !u.Spec.Type().IsFloat() {
 		return u, fmt.Errorf("it has type %v; want float32 or float64", u.Spec.Dtype)
@@ -70,16 +71,24 @@ func describe(p gorgonia.ValueGrad) (u Param, err error) {
 	if u.Spec.Type().IsHalf() {
 		return u, fmt.Errorf("it has type %v, in which small steps are lost; keep float32 weights and cast them", u.Spec.Dtype)
 	}
-	if n, ok := p.(*gorgonia.Node); ok && n.Deriv() != nil && n.Deriv().Value() == u.Grad {
-		u.Borrowed = n.Deriv().IsVar() || native.IsConstant(n.Deriv())
-	}
 	if err := u.Spec.Check(u.Weights); err != nil {
 		return u, fmt.Errorf("its value %w", err)
 	}
-	if err := u.Spec.Check(u.Grad); err != nil {
-		return u, fmt.Errorf("its gradient %w", err)
-	}
+	u.Key = KeyOf(u.Weights)
 	return u, nil
+}
+
+func (p *Param) takeGradient(from gorgonia.ValueGrad) (err error) {
+	if p.Grad, err = from.Grad(); err != nil || p.Grad == nil {
+		return errors.New("it has no gradient; call gorgonia.Grad and run the machine first")
+	}
+	if n := p.Node; n != nil && n.Deriv() != nil && n.Deriv().Value() == p.Grad {
+		p.Borrowed = n.Deriv().IsVar() || native.IsConstant(n.Deriv())
+	}
+	if err := p.Spec.Check(p.Grad); err != nil {
+		return fmt.Errorf("its gradient %w", err)
+	}
+	return nil
 }
 
 // ClearGradients clears those in host memory, where they may be accumulating.
@@ -88,6 +97,29 @@ func ClearGradients(params []Param) (err error) {
 		if _, onDevice := p.Grad.(*value.Resident); !onDevice && !p.Borrowed {
 			err = errors.Join(err, p.Spec.Update(p.Grad, func(g kernel.Buffer) error { return cpu.Backend{}.Run("", kernel.Fill{Dst: g}) }))
 		}
+	}
+	return err
+}
+
+// Discard clears the gradients that the next run would add to, so that a batch that
+// was refused is no part of the next. It passes over whatever List would refuse.
+func Discard(model ...gorgonia.ValueGrad) {
+	for i, p := range model {
+		if n, isNode := p.(*gorgonia.Node); !isNode || n == nil || !native.HasDualValue(n) {
+			continue
+		}
+		if params, err := List(model[i : i+1]); err == nil {
+			_ = ClearGradients(params) // List has checked them
+		}
+	}
+}
+
+// StepWith hands the gradients of params, which the caller has changed, to another solver.
+// If that fails they are cleared, since the solver may not have done so.
+func StepWith(solver gorgonia.Solver, model []gorgonia.ValueGrad, params []Param) error {
+	err := solver.Step(model)
+	if err != nil {
+		_ = ClearGradients(params) // List has checked them
 	}
 	return err
 }

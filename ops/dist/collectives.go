@@ -54,7 +54,7 @@ func (m *Mesh) AllReduce(x *Node, axes ...string) (*Node, error) {
 		return nil, err
 	}
 	return adapter.Apply(adapter.Def{
-		Name: name, Params: g.name, Dtype: in.Dtype, Shape: in.Shape, InPlace: true, Collective: m.collective(adapter.Collective{Joins: axes}),
+		Name: name, Params: g.name, Dtype: in.Dtype, Shape: in.Shape, InPlace: true, Collective: m.collective(adapter.Collective{Joins: m.axes(axes)}),
 		Forward: func(a adapter.Args) kernel.Call { return g.sumInto(a.Out, a.In[0]) },
 		Grads: []adapter.Grad{{
 			Over: adapter.OverUpstream, Kernel: func(a adapter.Args) kernel.Call { return kernel.Copy{Src: a.Upstream, Dst: a.Grad} },
@@ -72,7 +72,7 @@ func (m *Mesh) fork(name string, x *Node, axes []string) (*Node, error) {
 		return nil, err
 	}
 	return adapter.Apply(adapter.Def{
-		Name: name, Params: g.name, Dtype: in.Dtype, Shape: in.Shape, InPlace: true, Collective: m.collective(adapter.Collective{Backward: true, Forks: axes}),
+		Name: name, Params: g.name, Dtype: in.Dtype, Shape: in.Shape, InPlace: true, Collective: m.collective(adapter.Collective{Backward: true, Forks: m.axes(axes)}),
 		Forward: func(a adapter.Args) kernel.Call { return kernel.Copy{Src: a.In[0], Dst: a.Out} },
 		Grads:   []adapter.Grad{{Over: adapter.OverUpstream, Kernel: func(a adapter.Args) kernel.Call { return g.sumInto(a.Grad, a.Upstream) }}},
 	}, x)
@@ -115,7 +115,7 @@ func (p Partition) AllGather(x *Node, axis string) (*Node, error) {
 	}
 	s := split{g, lines}
 	return adapter.Apply(adapter.Def{
-		Name: name, Params: fmt.Sprint(p, axis), Dtype: in.Dtype, Shape: shape, Collective: p.mesh.collective(adapter.Collective{Joins: []string{axis}}),
+		Name: name, Params: fmt.Sprint(p, axis), Dtype: in.Dtype, Shape: shape, Collective: p.mesh.collective(adapter.Collective{Joins: p.mesh.axes([]string{axis})}),
 		Forward: func(a adapter.Args) kernel.Call { return s.gather(a.Out, a.In[0]) },
 		Grads:   []adapter.Grad{{Kernel: func(a adapter.Args) kernel.Call { return s.cut(a.Upstream, a.Grad, g.comm.Rank) }}},
 	}, x)
@@ -136,7 +136,7 @@ func (p Partition) ReduceScatter(x *Node, axis string) (*Node, error) {
 	s := split{g, lines}
 	return adapter.Apply(adapter.Def{
 		Name: name, Params: fmt.Sprint(p, axis), Dtype: in.Dtype, Shape: p.shard,
-		Collective: p.mesh.collective(adapter.Collective{Backward: true, Forks: []string{axis}}),
+		Collective: p.mesh.collective(adapter.Collective{Backward: true, Forks: p.mesh.axes([]string{axis}), Scatters: true}),
 		Forward:    func(a adapter.Args) kernel.Call { return s.reduceScatter(a.Out, a.In[0]) },
 		Grads:      []adapter.Grad{{Kernel: func(a adapter.Args) kernel.Call { return s.gather(a.Grad, a.Upstream) }}},
 	}, x)
@@ -152,7 +152,7 @@ func (p Partition) Mean(x *Node) (*Node, error) {
 	}
 	weight, size := 1/float64(kernel.Product(p.whole)), kernel.Product(p.shard)
 	return adapter.Apply(adapter.Def{
-		Name: name, Params: p.String(), Dtype: in.Wide(), Collective: p.mesh.collective(adapter.Collective{Joins: used(p.spec)}),
+		Name: name, Params: p.String(), Dtype: in.Wide(), Collective: p.mesh.collective(adapter.Collective{Joins: p.mesh.axes(p.spec)}),
 		Forward: func(a adapter.Args) kernel.Call {
 			return kernel.Sequence{
 				kernel.Reduce{Lines: kernel.Lines{Outer: 1, Length: size, Inner: 1}, X: a.In[0], Y: a.Out},

@@ -10,6 +10,7 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/cpu"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/param"
 	"github.com/fusegrad/fusegrad/internal/value"
 )
 
@@ -70,6 +71,7 @@ func (p Partition) check() error {
 }
 
 // Shard returns a copy of this rank's part of a whole tensor. It sends nothing.
+// If the copy is trained, the solvers of package nn know it for a shard.
 func (p Partition) Shard(whole gorgonia.Value) (_ *tensor.Dense, err error) {
 	defer named("dist.Shard", &err)
 	src, err := p.read("the whole tensor", whole, p.whole)
@@ -81,7 +83,11 @@ func (p Partition) Shard(whole gorgonia.Value) (_ *tensor.Dense, err error) {
 		offset += start * strides[i]
 	}
 	dst := spec.NewHost()
-	return spec.Dense(dst), cpu.Backend{}.Run("", kernel.StridedCopy{
+	shard := spec.Dense(dst)
+	if axes := p.mesh.axes(p.spec); len(axes) > 0 {
+		param.NoteShard(param.KeyOf(shard), axes)
+	}
+	return shard, cpu.Backend{}.Run("", kernel.StridedCopy{
 		Shape: p.shard, SrcStrides: strides, DstStrides: kernel.PackedStrides(p.shard), Src: src.From(offset), Dst: dst,
 	})
 }

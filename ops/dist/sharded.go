@@ -113,6 +113,6 @@ func (p Partition) lossOptions(op string, x *Node, shape []int, labels *Node, op
 		}
 		shard.OtherRows, joins = otherRows.orNil(), used(p.spec)
 	}
-	shard.Collective = p.mesh.collective(adapter.Collective{Joins: joins})
+	shard.Collective = p.mesh.collective(adapter.Collective{Joins: p.mesh.axes(joins)})
 	return append(slices.Clone(opts), func(o *option.Loss) error { o.Shard = shard; return nil }), nil
 }

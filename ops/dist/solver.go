@@ -38,49 +38,60 @@ func (m *Mesh) DataParallel(solver gorgonia.Solver, axis string) (_ gorgonia.Sol
 	if err != nil {
 		return nil, err
 	}
-	return &dataParallel{group: g, solver: solver, axis: axis, confirmed: map[param.Key]bool{}}, nil
+	return &dataParallel{group: g, solver: solver, axes: m.axes([]string{axis})}, nil
 }
 
 type dataParallel struct {
 	*group
 	solver gorgonia.Solver
-	axis   string
+	axes   adapter.Axes // none for a group of one
 
-	confirmed map[param.Key]bool
-	first     gorgonia.ValueGrad // of the model that factor is for
+	confirmed param.Table[bool]
 	factor    float64
 }
 
+var _ param.Combiner = (*dataParallel)(nil)
+
+func (d *dataParallel) Along() adapter.Axes    { return d.axes }
+func (d *dataParallel) Inner() gorgonia.Solver { return d.solver }
+
 func (d *dataParallel) Step(model []gorgonia.ValueGrad) error {
-	if err := d.combine(model); err != nil {
+	params, err := d.combine(model)
+	if err == nil {
+		err = param.StepWith(d.solver, model, params)
+	} else {
 		err = fmt.Errorf("%s: %w", solverName, err)
 		d.world.fail(err)
-		return err
 	}
-	return d.solver.Step(model)
+	if err != nil {
+		param.Discard(model...)
+	}
+	return err
 }
 
-func (d *dataParallel) combine(model []gorgonia.ValueGrad) error {
+// combine returns the parameters whose gradients it has changed.
+func (d *dataParallel) combine(model []gorgonia.ValueGrad) ([]param.Param, error) {
 	if d.silent() || len(model) == 0 {
-		return nil
+		return nil, nil
 	}
 	params, err := param.List(model)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	if n, isNode := model[0].(*Node); !isNode || d.first != model[0] {
-		if d.first, d.factor = model[0], 1/float64(d.comm.Size); isNode && adapter.CostIsJoined(n, d.axis) {
-			d.factor = 1
-		}
+	if mean, ok := model[0].(*param.Mean); ok && len(d.axes.Without(mean.Weighed)) > 0 {
+		return nil, errors.New("another solver hides it from nn.Accumulator, which must add up the ranks' weights; put that solver inside it")
 	}
-	if slices.ContainsFunc(params, func(p param.Param) bool { return !d.confirmed[p.Key] }) {
+	joined, _ := param.CostAxes(params)
+	d.factor = 1 / float64(d.axes.Without(joined).Size())
+	if slices.ContainsFunc(params, func(p param.Param) bool { return !*d.confirmed.At(p) }) {
 		if err := d.confirmModel(params); err != nil {
-			return err
+			return nil, err
 		}
 	}
-	return param.Change(params, func(all []param.Gradients) (err error) {
+	param.NoteCombined(params, d.axes)
+	return params, param.Change(params, func(all []param.Gradients) (err error) {
 		for _, g := range all {
-			err = errors.Join(err, g.Run(solverName, d.sumInBuckets(g.Buffers)))
+			err = errors.Join(err, param.Run(g.Device, solverName, d.sumInBuckets(g.Buffers)))
 		}
 		return err
 	})
@@ -100,7 +111,7 @@ func (d *dataParallel) confirmModel(params []param.Param) error {
 		if err := d.confirm(what); err != nil {
 			return err
 		}
-		d.confirmed[p.Key] = true
+		*d.confirmed.At(p) = true
 	}
 	return nil
 }
