@@ -73,6 +73,9 @@ func logSumExpReference(x []float64, upstream [][]float64) ([][]float64, []float
 	if math.IsInf(s.max, 0) {
 		y = s.max
 	}
+	if s.max == -inf && upstream[0][0] == 0 {
+		return [][]float64{{y}}, make([]float64, len(x))
+	}
 	return [][]float64{{y}}, mapped(s.p, func(_ int, p float64) float64 { return p * upstream[0][0] })
 }
 

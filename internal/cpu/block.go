@@ -1,8 +1,6 @@
 package cpu
 
 import (
-	"math"
-
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/parallel"
@@ -59,23 +57,4 @@ func (e engine[T]) dropout(c kernel.Dropout) {
 		}
 		g.apply(pass[T]{kernel: &g.KeptProduct, x: g.of(c.X), y: operand{Buffer: bufferOf(kept)}, out: g.of(c.Y), a: g.zeros[:], k: 1, next: g.soon(c.X, c.Y)})
 	})
-}
-
-func (e engine[T]) sumSquares(c kernel.SumSquares) {
-	for _, x := range c.X {
-		sums := make([]float64, kernel.CeilDiv(x.Len, chunk))
-		e.sweepElements(x.Len, func(g *group[T]) {
-			sum := g.sum(pass[T]{kernel: &g.SquareSum, x: g.of(x), a: g.zeros[:], next: g.soon(x)})[0]
-			if math.IsInf(sum, 0) { // perhaps only the squares are too large for T
-				sum = 0
-				for i := range g.length {
-					sum += x.Float(g.offset+i) * x.Float(g.offset+i)
-				}
-			}
-			sums[g.offset/chunk] = sum
-		})
-		for _, sum := range sums {
-			*c.Total += sum
-		}
-	}
 }

@@ -2,6 +2,7 @@ package cpu
 
 import (
 	"math"
+	"slices"
 
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
@@ -140,13 +141,13 @@ func (l *loss[T]) lossNorm() float64 {
 
 func (l *loss[T]) reduce() {
 	var sum, zSum float64
-	losses := l.plane(kernel.RowLoss)
+	losses, norm, zNorm := l.plane(kernel.RowLoss), l.lossNorm(), float64(*l.total(kernel.ZLossNorm))
 	for row, z := range l.plane(kernel.RowZLoss) {
-		sum, zSum = sum+float64(losses[row]), zSum+float64(z)
+		// Each term takes the norm, since a sum may overflow where the mean does not.
+		sum, zSum = sum+weighted(norm, float64(losses[row])), zSum+zNorm*float64(z)
 		losses[row] += z
 	}
-	zSum *= float64(*l.total(kernel.ZLossNorm))
-	*l.total(kernel.TotalLoss), *l.total(kernel.TotalZLoss) = T(weighted(l.lossNorm(), sum)+zSum), T(zSum)
+	*l.total(kernel.TotalLoss), *l.total(kernel.TotalZLoss) = T(sum+zSum), T(zSum)
 }
 
 func (e engine[T]) crossEntropyGrad(c kernel.CrossEntropyGrad) {
@@ -165,11 +166,11 @@ func (e engine[T]) crossEntropyGrad(c kernel.CrossEntropyGrad) {
 	})
 }
 
-// saveRow fills a row's planes. z is the label's shifted logit, and own its exponential.
-func (l *loss[T]) saveRow(row int, shift T, h, z, own float64, s rowSums) {
+// saveRow fills a row's planes. halfZ is half the label's shifted logit, and own the exponential of the whole.
+func (l *loss[T]) saveRow(row int, shift T, h, halfZ, own float64, s rowSums) {
 	var sum, logSum, miss float64
 	if l.LSE.Present() {
-		sum, miss = 1, -math.Expm1(z)
+		sum, miss = 1, -math.Expm1(2*halfZ)
 	} else {
 		sum = own + s.others
 		// Log is much faster, and has digits to spare for float32 unless the sum is very near 1.
@@ -178,7 +179,7 @@ func (l *loss[T]) saveRow(row int, shift T, h, z, own float64, s rowSums) {
 		}
 	}
 	lse := l.gain*float64(shift) + logSum
-	*l.at(kernel.RowLoss, row) = T(weighted(h, logSum-z) + s.mass*logSum - s.targetZ)
+	*l.at(kernel.RowLoss, row) = T(2*weighted(h, logSum/2-halfZ) + s.mass*logSum - s.targetZ)
 	*l.at(kernel.RowZLoss, row) = T(weighted(l.ZLoss, lse*lse))
 	*l.at(kernel.RowLSE, row), *l.at(kernel.RowShift, row), *l.at(kernel.RowSum, row) = T(lse), shift, T(sum)
 	*l.at(kernel.RowMiss, row), *l.at(kernel.RowMass, row) = T(miss), T(s.mass)
@@ -190,6 +191,26 @@ func (l *loss[T]) factors(row int, upstream float64) (perLoss, perP float64) {
 	perLoss = outer * float64(*l.total(kernel.LossNorm))
 	return perLoss, perLoss*float64(*l.at(kernel.RowMass, row)) +
 		outer*float64(*l.total(kernel.ZLossNorm))*weighted(2*l.ZLoss, float64(*l.at(kernel.RowLSE, row)))
+}
+
+// halfGap is (a − b)/2, which unlike a − b cannot overflow.
+func halfGap(a, b float64) float64 { return a/2 - b/2 }
+
+// sumBelowPeaks is the sum under p, a pass that is linear in x − a, in some unit. That is 1 unless a line's sum
+// overflows, as it does beside the lowest finite number, which is a common mask.
+func (g *group[T]) sumBelowPeaks(p pass[T]) (sums []float64, unit float64) {
+	const largeUnit = 0x1p40 // more than a row has classes
+	sums = g.sum(p)
+	if !slices.ContainsFunc(sums, func(sum float64) bool { return math.IsInf(sum, 0) }) {
+		return sums, 1
+	}
+	shrunk := g.spare(shrunkArea)
+	g.apply(pass[T]{kernel: &g.Affine, x: p.x, out: shrunk, a: g.zeros[:], b: g.constant(&g.b, 1/largeUnit), c: g.zeros[:]})
+	for i, peak := range p.a[:g.count] {
+		g.c[i] = peak / largeUnit
+	}
+	p.x, p.a = shrunk, g.c[:]
+	return g.sum(p), largeUnit
 }
 
 // weighted is w·v, where no weight cancels an infinite v but keeps NaN.

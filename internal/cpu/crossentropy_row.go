@@ -12,6 +12,7 @@ const (
 	cappedArea = iota + 1
 	targetsArea
 	gradientArea
+	shrunkArea
 )
 
 // lossRow is one kept row of a cross-entropy.
@@ -118,10 +119,12 @@ func (r *lossRow[T]) forward() {
 	}
 	if r.targets.Present() {
 		s.mass = r.spread * g.sum(pass[T]{kernel: &g.Sum, x: r.targets, a: g.zeros[:]})[0]
-		s.targetZ = r.spread * gain * g.sum(pass[T]{kernel: &g.WeightedSum, x: r.t, y: r.targets, a: m})[0]
+		sums, unit := g.sumBelowPeaks(pass[T]{kernel: &g.WeightedSum, x: r.t, y: r.targets, a: m})
+		s.targetZ = r.spread * gain * sums[0] * unit
 	} else if r.spread != 0 {
 		s.mass = r.Smoothing * (float64(g.length) / float64(r.Classes))
-		s.targetZ = r.spread * gain * g.sum(pass[T]{kernel: &g.Sum, x: r.t, a: m})[0]
+		sums, unit := g.sumBelowPeaks(pass[T]{kernel: &g.Sum, x: r.t, a: m})
+		s.targetZ = r.spread * gain * sums[0] * unit
 	}
 	if !r.LSE.Present() && !g.online {
 		s.others = r.sumOthers(m)
@@ -135,12 +138,12 @@ func (r *lossRow[T]) forward() {
 
 // save fills the planes from the sums of a whole row.
 func (r *lossRow[T]) save(shift T, s rowSums) {
-	var z, own float64
+	var halfZ, own float64
 	if r.indexed() {
-		z = r.gain * (s.own - float64(shift))
-		own = math.Exp(z)
+		halfZ = r.gain * halfGap(s.own, float64(shift))
+		own = math.Exp(2 * halfZ)
 	}
-	r.saveRow(r.row, shift, r.h, z, own, s)
+	r.saveRow(r.row, shift, r.h, halfZ, own, s)
 }
 
 // sumOthers sums the exponentials of every class but the label.

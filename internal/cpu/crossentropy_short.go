@@ -57,7 +57,11 @@ func (s shortRows[T]) forward() operand {
 	x := g.hold(0, g.of(s.Logits))
 	shifts, targetZ := g.shift(x, s.gain, prefetch{}), g.keptTotals[0][:g.count]
 	if clear(targetZ); s.Smoothing != 0 {
-		copy(targetZ, g.sum(pass[T]{kernel: &g.Sum, x: x, a: shifts}))
+		sums, unit := g.sumBelowPeaks(pass[T]{kernel: &g.Sum, x: x, a: shifts})
+		factor := s.Smoothing / float64(s.Classes) * s.gain * unit
+		for i, sum := range sums {
+			targetZ[i] = factor * sum
+		}
 	}
 	exps := s.exponentiate(x, shifts)
 	logits, terms, owns := kernel.Elements[T](x.Buffer), kernel.Elements[T](exps.Buffer), g.b[:g.count]
@@ -68,8 +72,8 @@ func (s shortRows[T]) forward() operand {
 	for i, others := range g.sum(pass[T]{kernel: &g.Sum, x: exps, a: g.zeros[:]}) {
 		if label := int(s.labels[i]); label >= 0 {
 			at := i*g.length + label
-			sums := rowSums{others: others, mass: s.Smoothing, targetZ: s.Smoothing / float64(s.Classes) * s.gain * targetZ[i]}
-			s.saveRow(s.row(i), shifts[i], (1-s.Smoothing)*s.weight(label), s.gain*(float64(logits[at])-float64(shifts[i])), float64(owns[i]), sums)
+			sums := rowSums{others: others, mass: s.Smoothing, targetZ: targetZ[i]}
+			s.saveRow(s.row(i), shifts[i], (1-s.Smoothing)*s.weight(label), s.gain*halfGap(float64(logits[at]), float64(shifts[i])), float64(owns[i]), sums)
 			terms[at] = owns[i]
 		}
 	}

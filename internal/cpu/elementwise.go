@@ -98,21 +98,3 @@ func (e engine[T]) rescale(c kernel.Rescale) {
 		}
 	})
 }
-
-func (e engine[T]) adamW(c kernel.AdamW) {
-	e.sweepElements(c.W.Len, func(g *group[T]) {
-		w, grad, m, v := g.of(c.W), g.of(c.G), g.of(c.M), g.of(c.V)
-		g.apply(pass[T]{
-			kernel: &g.Blend, x: m, y: grad, out: m,
-			a: g.constant(&g.a, c.Beta1), b: g.constant(&g.b, (1-c.Beta1)*c.GradScale),
-		})
-		g.apply(pass[T]{
-			kernel: &g.BlendSquare, x: v, y: grad, out: v,
-			a: g.constant(&g.a, c.Beta2), b: g.constant(&g.b, (1-c.Beta2)*c.GradScale*c.GradScale),
-		})
-		g.apply(pass[T]{
-			kernel: &g.AdamStep, x: w, y: m, z: v, out: w, k: c.Epsilon,
-			a: g.constant(&g.a, c.Decay), b: g.constant(&g.b, c.StepSize), c: g.constant(&g.c, c.RootScale),
-		})
-	})
-}

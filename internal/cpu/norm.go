@@ -21,11 +21,12 @@ const (
 type normRows[T simd.Float] struct {
 	rows[T]
 	*kernel.Norm
-	ones []T
+	ones   []T
+	rescue float64 // since Rescue would copy the call for each row
 }
 
 func (e engine[T]) newNormRows(c *kernel.Norm) *normRows[T] {
-	r := &normRows[T]{rows: e.newRows(), Norm: c}
+	r := &normRows[T]{rows: e.newRows(), Norm: c, rescue: c.Rescue()}
 	r.tile = simd.Tile[T]{A: r.a[:], B: r.b[:], C: r.c[:], Acc: r.acc[:], Rows: 1, K: 1}
 	r.ones = r.temporary[:min(c.Width, rowBlock)]
 	fill(r.ones, 1)
@@ -61,19 +62,37 @@ func (r *normRows[T]) mean(k *simd.Kernel[T], x, y []T, a T) (total float64) {
 	return total / float64(len(x))
 }
 
-// normalise returns a row with a mean square of 1, and what it was multiplied by.
-func (r *normRows[T]) normalise(row int) (n []T, rate float64) {
-	x := r.read(normInput, r.X, row*r.Width, r.Width)
-	r.fetch(&r.X, row+1)
-	var mean float64
+// moments returns a row's mean, or 0 if the norm is not centred, and its mean square about that.
+func (r *normRows[T]) moments(x []T) (mean, square float64) {
 	if r.Centred { // about the first element, so that a large mean costs no digits
 		mean = float64(x[0]) + r.mean(&r.WeightedSum, x, nil, x[0])
 	}
 	rest := mean - float64(T(mean))
-	rate = 1 / math.Sqrt(max(r.mean(&r.SquareSum, x, nil, T(mean))-rest*rest, 0)+r.Epsilon)
-	n = r.area(normalised, r.Width)
+	return mean, max(r.mean(&r.SquareSum, x, nil, T(mean))-rest*rest, 0)
+}
+
+// normalise returns a row with a mean square of 1, and what it was multiplied by.
+func (r *normRows[T]) normalise(row int) (n []T, rate float64) {
+	x, n := r.read(normInput, r.X, row*r.Width, r.Width), r.area(normalised, r.Width)
+	r.fetch(&r.X, row+1)
+	mean, square := r.moments(x)
+	square += r.Epsilon
+	scale := 1.0
+	if inRange := square*r.rescue >= 1 && square <= math.MaxFloat64; !inRange {
+		other := 1 / r.rescue
+		if square < 1 {
+			other = r.rescue
+		}
+		r.pass(&r.Affine, n, x, nil, nil, 0, other, 0)
+		// No scale helps a row that holds NaN or an infinity, and a large constant one must not grow.
+		if m, s := r.moments(n); s <= math.MaxFloat64 {
+			x, mean, square, scale = n, m, s+r.Epsilon*other*other, other
+		}
+	}
+	rest := mean - float64(T(mean))
+	rate = 1 / math.Sqrt(square)
 	r.pass(&r.Affine, n, x, nil, nil, mean, rate, -rest*rate)
-	return n, rate
+	return n, rate * scale
 }
 
 func (e engine[T]) norm(c kernel.Norm) {

@@ -85,7 +85,7 @@ func (l *loss[T]) rebaseRows() {
 		if others[row] = rebased(others[row], peak, whole[row], gain); math.IsInf(float64(peak), 0) {
 			peak = 0
 		}
-		targetZ[row] += T(weighted(float64(mass[row]), gain*(float64(peak)-float64(whole[row]))))
+		targetZ[row] += T(2 * weighted(float64(mass[row]), gain*halfGap(float64(peak), float64(whole[row]))))
 	}
 }
 

@@ -126,13 +126,16 @@ func (e engine[T]) logSumExp(c kernel.LogSumExp) {
 
 func (e engine[T]) logSumExpGrad(c kernel.LogSumExpGrad) {
 	e.sweep(writing(c.Lines, c.X), func(g *group[T]) {
-		dy := g.perLine(c.DY)
+		dy, m := g.perLine(c.DY), g.perLine(c.Max)
 		for i, sum := range g.perLine(c.Sum) {
-			g.b[i] = dy[i] / sum
+			g.a[i], g.b[i] = m[i], dy[i]/sum
+			if dy[i] == 0 && math.IsInf(float64(m[i]), -1) {
+				g.a[i], g.b[i] = 0, 0
+			}
 		}
 		g.emit(pass[T]{
 			kernel: &g.ExpAffine, x: g.of(c.X), out: g.of(c.DX),
-			a: g.perLine(c.Max), b: g.b[:], c: g.zeros[:], k: math.Log2E, next: g.cached(g.soon(c.DX)),
+			a: g.a[:], b: g.b[:], c: g.zeros[:], k: math.Log2E, next: g.cached(g.soon(c.DX)),
 		})
 	})
 }

@@ -51,6 +51,7 @@ type normArgs struct {
 	team        int64
 	rowsPerPart int64
 	epsilon     float64
+	rescue      float64
 	x           uint64
 	dy          uint64
 	gain        uint64
@@ -80,6 +81,7 @@ const mostTensors = 60
 type squaresArgs struct {
 	_        structs.HostLayout
 	count    int64
+	scale    float64
 	partials uint64
 	tensors  [mostTensors]uint64
 	lengths  [mostTensors]int64
@@ -178,14 +180,18 @@ type mapArgs struct {
 type adamWArgs struct {
 	_         structs.HostLayout
 	n         int64
+	gainsFit  int64
 	beta1     float64
 	beta2     float64
+	gradScale float64
 	gain1     float64
 	gain2     float64
 	decay     float64
 	stepSize  float64
 	rootScale float64
 	epsilon   float64
+	least     float64
+	most      float64
 	w         uint64
 	g         uint64
 	m         uint64

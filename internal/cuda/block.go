@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
@@ -19,7 +20,7 @@ func widthFor(name string, length int, operands ...kernel.Buffer) (kernelName, i
 func newNormArgs(c kernel.Norm) (normArgs, grid) {
 	const widestForAWarp = 2048
 	a := normArgs{
-		rows: int64(c.Rows()), width: int64(c.Width), centred: flag(c.Centred), team: warp, epsilon: c.Epsilon,
+		rows: int64(c.Rows()), width: int64(c.Width), centred: flag(c.Centred), team: warp, epsilon: c.Epsilon, rescue: c.Rescue(),
 		x: c.X.Device, gain: c.Gain.Device, bias: c.Bias.Device, out: c.Y.Device,
 	}
 	if c.Width <= widestForAWarp {
@@ -105,7 +106,7 @@ func (d *Device) sumSquares(c kernel.SumSquares) error {
 	}
 	next := partials.Device
 	for tensors := range slices.Chunk(c.X, mostTensors) {
-		a := squaresArgs{count: int64(len(tensors)), partials: next}
+		a := squaresArgs{count: int64(len(tensors)), scale: cmp.Or(c.Scale, 1), partials: next}
 		for i, x := range tensors {
 			a.tensors[i], a.lengths[i] = x.Device, int64(x.Len)
 		}

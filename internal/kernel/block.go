@@ -12,13 +12,22 @@ type Norm struct {
 // Rows is the number of rows.
 func (c Norm) Rows() int { return c.X.Len / c.Width }
 
+// Rescue is a power of two by which a row is scaled, up or down, where its mean square plus
+// Epsilon is below the reciprocal of that, or overflows. The row's squares then keep their digits.
+func (c Norm) Rescue() float64 {
+	if c.X.Type == Float64 {
+		return 0x1p600
+	}
+	return 0x1p90
+}
+
 // NormGrad is the backward pass of Norm, whose Y it does not read. It computes the gradients that are present.
 type NormGrad struct {
 	Norm
 	DY, DX, DGain, DBias Buffer
 }
 
-// Activation is a formula of the elements x, y and z.
+// Activation is a formula of the elements x, y and z. At an infinite x it has its limit.
 type Activation int
 
 // The activations.
@@ -66,14 +75,7 @@ func Scramble(x uint64) uint64 {
 	return x ^ x>>31
 }
 
-// SumSquares adds the squares of all elements of X, which are of one type, to *Total. It waits for the result.
-type SumSquares struct {
-	X     []Buffer
-	Total *float64
-}
-
-func (c Norm) dataType() Type       { return c.X.Type }
-func (c Activate) dataType() Type   { return c.X.Type }
-func (c Rotate) dataType() Type     { return c.X.Type }
-func (c Dropout) dataType() Type    { return c.X.Type }
-func (c SumSquares) dataType() Type { return c.X[0].Type }
+func (c Norm) dataType() Type     { return c.X.Type }
+func (c Activate) dataType() Type { return c.X.Type }
+func (c Rotate) dataType() Type   { return c.X.Type }
+func (c Dropout) dataType() Type  { return c.X.Type }

@@ -50,15 +50,6 @@ type GatherGrad struct {
 // TanhGrad sets DX to DY·(1 − Y²). DX may be DY.
 type TanhGrad struct{ Y, DY, DX Buffer }
 
-// AdamW advances the moments M and V by the gradient G·GradScale, and then sets
-//
-//	W = Decay·W − StepSize·M / (√V·RootScale + Epsilon)
-type AdamW struct {
-	Beta1, Beta2, GradScale             float64
-	Decay, StepSize, RootScale, Epsilon float64
-	W, G, M, V                          Buffer
-}
-
 // Rescale multiplies X by Factor, and sets the one element of NonFinite, an
 // Int32, to 1 if X holds NaN or an infinity. Otherwise it leaves that alone.
 type Rescale struct {
@@ -71,6 +62,5 @@ func (c MatMul) dataType() Type     { return c.C.Type }
 func (c Gather) dataType() Type     { return c.Y.Type }
 func (c GatherGrad) dataType() Type { return c.DY.Type }
 func (c TanhGrad) dataType() Type   { return c.DX.Type }
-func (c AdamW) dataType() Type      { return c.W.Type }
 func (c Scatter) dataType() Type    { return c.Y.Type }
 func (c Blend) dataType() Type      { return c.Out.Type }

@@ -79,7 +79,7 @@ type LogSumExp struct {
 	X, Y, Max, Sum Buffer
 }
 
-// LogSumExpGrad is the backward pass of LogSumExp.
+// LogSumExpGrad is the backward pass of LogSumExp. A line of −Inf gets 0 if its DY is 0, and otherwise NaN.
 type LogSumExpGrad struct {
 	Lines
 	X, Max, Sum, DY, DX Buffer

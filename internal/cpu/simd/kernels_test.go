@@ -185,3 +185,19 @@ func testDrain[T Float](t *testing.T, set *Set[T]) {
 		require.Equal(t, make([]T, n), got.Acc[:n])
 	}
 }
+
+func TestActivationsAtTheInfinities(t *testing.T) {
+	eachAccelerated(t, testActivationLimits[float32], testActivationLimits[float64])
+}
+
+func testActivationLimits[T Float](t *testing.T, set *Set[T]) {
+	const repeats = 23 // so that each value visits whole vectors and a ragged end
+	inf, nan := T(math.Inf(1)), T(math.NaN())
+	x := slices.Repeat([]T{-inf, -3e38, 3e38, inf, nan}, repeats)
+	ones, values, slopes := slices.Repeat([]T{1}, len(x)), []T{0, 0, 3e38, inf, nan}, []T{0, 0, 1, 1, nan}
+	for k, want := range map[*Kernel[T]][]T{&set.GELU: values, &set.SwiGLU: values, &set.GELUGrad: slopes, &set.SwiGLUGrad: slopes} {
+		out := make([]T, len(x))
+		k.Rows(&Tile[T]{X: x, Y: ones, Z: ones, Out: out, Rows: 1, Cols: len(x)})
+		require.Zero(t, slices.Compare(slices.Repeat(want, repeats), out), "got %v", out)
+	}
+}

@@ -48,35 +48,37 @@ DATA constants<>+320(SB)/8, $0x8000000080000000
 DATA constants<>+328(SB)/8, $0x8000000080000000
 DATA constants<>+336(SB)/8, $0x4000000040000000
 DATA constants<>+344(SB)/8, $0x4000000040000000
-DATA constants<>+352(SB)/8, $0xbe800000be800000
-DATA constants<>+360(SB)/8, $0xbe800000be800000
-DATA constants<>+368(SB)/8, $0x3f0000003f000000
-DATA constants<>+376(SB)/8, $0x3f0000003f000000
-DATA constants<>+384(SB)/8, $0x3c7c0b823c7c0b82
-DATA constants<>+392(SB)/8, $0x3c7c0b823c7c0b82
-DATA constants<>+400(SB)/8, $0x3c5309c93c5309c9
-DATA constants<>+408(SB)/8, $0x3c5309c93c5309c9
-DATA constants<>+416(SB)/8, $0xbd4e163cbd4e163c
-DATA constants<>+424(SB)/8, $0xbd4e163cbd4e163c
-DATA constants<>+432(SB)/8, $0xbd67178cbd67178c
-DATA constants<>+440(SB)/8, $0xbd67178cbd67178c
-DATA constants<>+448(SB)/8, $0x3d76b7ef3d76b7ef
-DATA constants<>+456(SB)/8, $0x3d76b7ef3d76b7ef
-DATA constants<>+464(SB)/8, $0x3e776d013e776d01
-DATA constants<>+472(SB)/8, $0x3e776d013e776d01
-DATA constants<>+480(SB)/8, $0x3ebeffce3ebeffce
-DATA constants<>+488(SB)/8, $0x3ebeffce3ebeffce
-DATA constants<>+496(SB)/8, $0x3ec636c83ec636c8
-DATA constants<>+504(SB)/8, $0x3ec636c83ec636c8
-DATA constants<>+512(SB)/8, $0x3e9b9f1d3e9b9f1d
-DATA constants<>+520(SB)/8, $0x3e9b9f1d3e9b9f1d
-DATA constants<>+528(SB)/8, $0x3e415a5e3e415a5e
-DATA constants<>+536(SB)/8, $0x3e415a5e3e415a5e
-DATA constants<>+544(SB)/8, $0xbf38aa3bbf38aa3b
-DATA constants<>+552(SB)/8, $0xbf38aa3bbf38aa3b
-DATA constants<>+560(SB)/8, $0x3ecc422a3ecc422a
-DATA constants<>+568(SB)/8, $0x3ecc422a3ecc422a
-GLOBL constants<>(SB), RODATA|NOPTR, $576
+DATA constants<>+352(SB)/8, $0xc4800000c4800000
+DATA constants<>+360(SB)/8, $0xc4800000c4800000
+DATA constants<>+368(SB)/8, $0x4080000040800000
+DATA constants<>+376(SB)/8, $0x4080000040800000
+DATA constants<>+384(SB)/8, $0x3f0000003f000000
+DATA constants<>+392(SB)/8, $0x3f0000003f000000
+DATA constants<>+400(SB)/8, $0x3c7c0b823c7c0b82
+DATA constants<>+408(SB)/8, $0x3c7c0b823c7c0b82
+DATA constants<>+416(SB)/8, $0x3c5309c93c5309c9
+DATA constants<>+424(SB)/8, $0x3c5309c93c5309c9
+DATA constants<>+432(SB)/8, $0xbd4e163cbd4e163c
+DATA constants<>+440(SB)/8, $0xbd4e163cbd4e163c
+DATA constants<>+448(SB)/8, $0xbd67178cbd67178c
+DATA constants<>+456(SB)/8, $0xbd67178cbd67178c
+DATA constants<>+464(SB)/8, $0x3d76b7ef3d76b7ef
+DATA constants<>+472(SB)/8, $0x3d76b7ef3d76b7ef
+DATA constants<>+480(SB)/8, $0x3e776d013e776d01
+DATA constants<>+488(SB)/8, $0x3e776d013e776d01
+DATA constants<>+496(SB)/8, $0x3ebeffce3ebeffce
+DATA constants<>+504(SB)/8, $0x3ebeffce3ebeffce
+DATA constants<>+512(SB)/8, $0x3ec636c83ec636c8
+DATA constants<>+520(SB)/8, $0x3ec636c83ec636c8
+DATA constants<>+528(SB)/8, $0x3e9b9f1d3e9b9f1d
+DATA constants<>+536(SB)/8, $0x3e9b9f1d3e9b9f1d
+DATA constants<>+544(SB)/8, $0x3e415a5e3e415a5e
+DATA constants<>+552(SB)/8, $0x3e415a5e3e415a5e
+DATA constants<>+560(SB)/8, $0xbf38aa3bbf38aa3b
+DATA constants<>+568(SB)/8, $0xbf38aa3bbf38aa3b
+DATA constants<>+576(SB)/8, $0x3ecc422a3ecc422a
+DATA constants<>+584(SB)/8, $0x3ecc422a3ecc422a
+GLOBL constants<>(SB), RODATA|NOPTR, $592
 
 TEXT ·neonFloat32MaxRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
@@ -8809,235 +8811,212 @@ l473:
 	CMP $16, R8
 	BLT l476
 l475:
-	FMOVQ 32(R2), F0
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 16(R1), F2
-	FMOVQ 32(R1), F3
-	FMOVQ 48(R1), F4
-	FMOVQ 320(R2), F5
-	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
-	WORD $0x4ea51c42 // orr v2.16b, v2.16b, v5.16b
-	WORD $0x4ea51c63 // orr v3.16b, v3.16b, v5.16b
-	WORD $0x4ea51c84 // orr v4.16b, v4.16b, v5.16b
-	FMOVQ 352(R2), F5
-	FMOVQ 32(R2), F6
-	VMOV V6.B16, V7.B16
-	WORD $0x4e25cc27 // fmla v7.4s, v1.4s, v5.4s
-	VMOV V6.B16, V1.B16
-	WORD $0x4e25cc41 // fmla v1.4s, v2.4s, v5.4s
-	VMOV V6.B16, V2.B16
-	WORD $0x4e25cc62 // fmla v2.4s, v3.4s, v5.4s
-	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
-	WORD $0x6e27fc03 // fdiv v3.4s, v0.4s, v7.4s
-	WORD $0x6e21fc01 // fdiv v1.4s, v0.4s, v1.4s
-	WORD $0x6e22fc02 // fdiv v2.4s, v0.4s, v2.4s
-	WORD $0x6e26fc00 // fdiv v0.4s, v0.4s, v6.4s
-	FMOVQ 368(R2), F4
-	WORD $0x4ea4d465 // fsub v5.4s, v3.4s, v4.4s
-	WORD $0x4ea4d426 // fsub v6.4s, v1.4s, v4.4s
-	WORD $0x4ea4d447 // fsub v7.4s, v2.4s, v4.4s
-	WORD $0x4ea4d404 // fsub v4.4s, v0.4s, v4.4s
-	FMOVQ 384(R2), F8
-	FMOVQ 400(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd0a // fmla v10.4s, v8.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd0b // fmla v11.4s, v8.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cd0c // fmla v12.4s, v8.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 416(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 432(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 448(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 464(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd8b // fmla v11.4s, v12.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 480(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 496(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 512(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 528(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V5.B16
-	WORD $0x4e26cd85 // fmla v5.4s, v12.4s, v6.4s
-	VMOV V9.B16, V6.B16
-	WORD $0x4e27cda6 // fmla v6.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	WORD $0x6e23dd43 // fmul v3.4s, v10.4s, v3.4s
-	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F8
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e29dca5 // fmul v5.4s, v5.4s, v9.4s
-	WORD $0x6e2adcc6 // fmul v6.4s, v6.4s, v10.4s
-	WORD $0x6e2bdce7 // fmul v7.4s, v7.4s, v11.4s
-	FMOVQ 544(R2), F8
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e28dca5 // fmul v5.4s, v5.4s, v8.4s
-	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
-	WORD $0x6e28dce7 // fmul v7.4s, v7.4s, v8.4s
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e24f524 // fmax v4.4s, v9.4s, v4.4s
-	WORD $0x4e25f525 // fmax v5.4s, v9.4s, v5.4s
-	WORD $0x4e26f526 // fmax v6.4s, v9.4s, v6.4s
-	WORD $0x4e27f527 // fmax v7.4s, v9.4s, v7.4s
-	WORD $0x4e28d489 // fadd v9.4s, v4.4s, v8.4s
-	WORD $0x4e28d4aa // fadd v10.4s, v5.4s, v8.4s
-	WORD $0x4e28d4cb // fadd v11.4s, v6.4s, v8.4s
-	WORD $0x4e28d4ec // fadd v12.4s, v7.4s, v8.4s
-	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
-	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
-	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
-	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
-	WORD $0x4eadd484 // fsub v4.4s, v4.4s, v13.4s
-	WORD $0x4eaed4a5 // fsub v5.4s, v5.4s, v14.4s
-	WORD $0x4eafd4c6 // fsub v6.4s, v6.4s, v15.4s
-	WORD $0x4ea8d4e7 // fsub v7.4s, v7.4s, v8.4s
-	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
-	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
-	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
-	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e24cd8e // fmla v14.4s, v12.4s, v4.4s
-	VMOV V13.B16, V15.B16
-	WORD $0x4e25cd8f // fmla v15.4s, v12.4s, v5.4s
-	VMOV V13.B16, V16.B16
-	WORD $0x4e26cd90 // fmla v16.4s, v12.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 112(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e24cdd1 // fmla v17.4s, v14.4s, v4.4s
-	VMOV V12.B16, V14.B16
-	WORD $0x4e25cdee // fmla v14.4s, v15.4s, v5.4s
-	VMOV V12.B16, V15.B16
-	WORD $0x4e26ce0f // fmla v15.4s, v16.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 128(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e24ce30 // fmla v16.4s, v17.4s, v4.4s
-	VMOV V13.B16, V17.B16
-	WORD $0x4e25cdd1 // fmla v17.4s, v14.4s, v5.4s
-	VMOV V13.B16, V14.B16
-	WORD $0x4e26cdee // fmla v14.4s, v15.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 144(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e24ce0f // fmla v15.4s, v16.4s, v4.4s
-	VMOV V12.B16, V16.B16
-	WORD $0x4e25ce30 // fmla v16.4s, v17.4s, v5.4s
-	VMOV V12.B16, V17.B16
-	WORD $0x4e26cdd1 // fmla v17.4s, v14.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 32(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e24cdee // fmla v14.4s, v15.4s, v4.4s
-	VMOV V13.B16, V4.B16
-	WORD $0x4e25ce04 // fmla v4.4s, v16.4s, v5.4s
-	VMOV V13.B16, V5.B16
-	WORD $0x4e26ce25 // fmla v5.4s, v17.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	WORD $0x6e28ddc6 // fmul v6.4s, v14.4s, v8.4s
-	WORD $0x6e29dc84 // fmul v4.4s, v4.4s, v9.4s
-	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
-	WORD $0x6e2bdda7 // fmul v7.4s, v13.4s, v11.4s
-	WORD $0x6e26dc63 // fmul v3.4s, v3.4s, v6.4s
-	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
-	WORD $0x6e25dc42 // fmul v2.4s, v2.4s, v5.4s
-	WORD $0x6e27dc00 // fmul v0.4s, v0.4s, v7.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ea3d52a // fsub v10.4s, v9.4s, v3.4s
-	WORD $0x4ea1d52b // fsub v11.4s, v9.4s, v1.4s
-	WORD $0x4ea2d52c // fsub v12.4s, v9.4s, v2.4s
-	WORD $0x4ea0d529 // fsub v9.4s, v9.4s, v0.4s
-	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
-	WORD $0x6ea8e4a5 // fcmgt v5.4s, v5.4s, v8.4s
-	WORD $0x6ea8e4c6 // fcmgt v6.4s, v6.4s, v8.4s
-	WORD $0x6ea8e4e7 // fcmgt v7.4s, v7.4s, v8.4s
-	WORD $0x6e631d44 // bsl v4.16b, v10.16b, v3.16b
-	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
-	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
-	WORD $0x6e601d27 // bsl v7.16b, v9.16b, v0.16b
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
-	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e23dce3 // fmul v3.4s, v7.4s, v3.4s
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 352(R2), F4
+	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
+	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
+	FMOVQ 368(R2), F4
+	FMOVQ 368(R2), F5
+	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
+	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
+	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
+	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
+	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
+	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
+	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
+	FMOVQ 384(R2), F5
+	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
+	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
+	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
+	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
+	FMOVQ 400(R2), F12
+	FMOVQ 416(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 432(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 448(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 464(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 480(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 496(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 512(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 528(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 544(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V9.B16
+	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
+	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
+	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
+	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
+	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
+	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
+	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
+	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
+	FMOVQ 560(R2), F12
+	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
+	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
+	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
+	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
+	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
+	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
+	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
+	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
+	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
+	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
+	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
+	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
+	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
+	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
+	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
+	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
+	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
+	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
+	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
+	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
+	VMOV V16.B16, V20.B16
+	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
+	VMOV V17.B16, V8.B16
+	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
+	VMOV V17.B16, V9.B16
+	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
+	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
+	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
+	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
+	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
+	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
+	WORD $0x6e29dce7 // fmul v7.4s, v7.4s, v9.4s
+	WORD $0x6e2bdc84 // fmul v4.4s, v4.4s, v11.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
+	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
+	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
+	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
+	WORD $0x4e20cca9 // fmla v9.4s, v5.4s, v0.4s
+	WORD $0x4e21ccca // fmla v10.4s, v6.4s, v1.4s
+	WORD $0x4e22cceb // fmla v11.4s, v7.4s, v2.4s
+	WORD $0x4e23cc88 // fmla v8.4s, v4.4s, v3.4s
 	ADD R3<<2, R5, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
+	FMOVQ F9, 0(R1)
+	FMOVQ F10, 16(R1)
+	FMOVQ F11, 32(R1)
+	FMOVQ F8, 48(R1)
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
@@ -9046,76 +9025,68 @@ l476:
 	CMP $4, R8
 	BLT l478
 l477:
-	FMOVQ 32(R2), F0
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 352(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
-	WORD $0x6e23fc00 // fdiv v0.4s, v0.4s, v3.4s
-	FMOVQ 368(R2), F1
-	WORD $0x4ea1d401 // fsub v1.4s, v0.4s, v1.4s
-	FMOVQ 384(R2), F2
-	FMOVQ 400(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 416(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 432(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 448(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 464(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 480(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 496(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 512(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 528(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 544(R2), F2
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e21f461 // fmax v1.4s, v3.4s, v1.4s
-	WORD $0x4e22d423 // fadd v3.4s, v1.4s, v2.4s
-	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
-	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
-	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 112(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 128(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 144(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 32(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	WORD $0x6e22dc81 // fmul v1.4s, v4.4s, v2.4s
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
-	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 368(R2), F1
+	FMOVQ 368(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
+	FMOVQ 384(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
+	FMOVQ 400(R2), F3
+	FMOVQ 416(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 432(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 448(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 464(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 480(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 496(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 512(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 528(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 544(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 560(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e20cc22 // fmla v2.4s, v1.4s, v0.4s
 	ADD R3<<2, R5, R1
-	FMOVQ F0, 0(R1)
+	FMOVQ F2, 0(R1)
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
@@ -9124,76 +9095,68 @@ l478:
 	CMP $1, R8
 	BLT l480
 l479:
-	FMOVQ 32(R2), F0
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 352(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
-	WORD $0x6e23fc00 // fdiv v0.4s, v0.4s, v3.4s
-	FMOVQ 368(R2), F1
-	WORD $0x4ea1d401 // fsub v1.4s, v0.4s, v1.4s
-	FMOVQ 384(R2), F2
-	FMOVQ 400(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 416(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 432(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 448(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 464(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 480(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 496(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 512(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 528(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V2.S4]
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 544(R2), F2
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e21f461 // fmax v1.4s, v3.4s, v1.4s
-	WORD $0x4e22d423 // fadd v3.4s, v1.4s, v2.4s
-	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
-	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
-	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 112(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 128(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 144(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 32(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	WORD $0x6e22dc81 // fmul v1.4s, v4.4s, v2.4s
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
-	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 368(R2), F1
+	FMOVQ 368(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
+	FMOVQ 384(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
+	FMOVQ 400(R2), F3
+	FMOVQ 416(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 432(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 448(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 464(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 480(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 496(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 512(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 528(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 544(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 560(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e20cc22 // fmla v2.4s, v1.4s, v0.4s
 	ADD R3<<2, R5, R1
-	FMOVS F0, 0(R1)
+	FMOVS F2, 0(R1)
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
@@ -9222,235 +9185,212 @@ l481:
 	CMP $16, R8
 	BLT l484
 l483:
-	FMOVQ 32(R2), F0
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 16(R1), F2
-	FMOVQ 32(R1), F3
-	FMOVQ 48(R1), F4
-	FMOVQ 320(R2), F5
-	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
-	WORD $0x4ea51c42 // orr v2.16b, v2.16b, v5.16b
-	WORD $0x4ea51c63 // orr v3.16b, v3.16b, v5.16b
-	WORD $0x4ea51c84 // orr v4.16b, v4.16b, v5.16b
-	FMOVQ 352(R2), F5
-	FMOVQ 32(R2), F6
-	VMOV V6.B16, V7.B16
-	WORD $0x4e25cc27 // fmla v7.4s, v1.4s, v5.4s
-	VMOV V6.B16, V1.B16
-	WORD $0x4e25cc41 // fmla v1.4s, v2.4s, v5.4s
-	VMOV V6.B16, V2.B16
-	WORD $0x4e25cc62 // fmla v2.4s, v3.4s, v5.4s
-	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
-	WORD $0x6e27fc03 // fdiv v3.4s, v0.4s, v7.4s
-	WORD $0x6e21fc01 // fdiv v1.4s, v0.4s, v1.4s
-	WORD $0x6e22fc02 // fdiv v2.4s, v0.4s, v2.4s
-	WORD $0x6e26fc00 // fdiv v0.4s, v0.4s, v6.4s
-	FMOVQ 368(R2), F4
-	WORD $0x4ea4d465 // fsub v5.4s, v3.4s, v4.4s
-	WORD $0x4ea4d426 // fsub v6.4s, v1.4s, v4.4s
-	WORD $0x4ea4d447 // fsub v7.4s, v2.4s, v4.4s
-	WORD $0x4ea4d404 // fsub v4.4s, v0.4s, v4.4s
-	FMOVQ 384(R2), F8
-	FMOVQ 400(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd0a // fmla v10.4s, v8.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd0b // fmla v11.4s, v8.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cd0c // fmla v12.4s, v8.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 416(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 432(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 448(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 464(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd8b // fmla v11.4s, v12.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 480(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 496(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 512(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 528(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V5.B16
-	WORD $0x4e26cd85 // fmla v5.4s, v12.4s, v6.4s
-	VMOV V9.B16, V6.B16
-	WORD $0x4e27cda6 // fmla v6.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	WORD $0x6e23dd43 // fmul v3.4s, v10.4s, v3.4s
-	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F8
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e29dca5 // fmul v5.4s, v5.4s, v9.4s
-	WORD $0x6e2adcc6 // fmul v6.4s, v6.4s, v10.4s
-	WORD $0x6e2bdce7 // fmul v7.4s, v7.4s, v11.4s
-	FMOVQ 544(R2), F8
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e28dca5 // fmul v5.4s, v5.4s, v8.4s
-	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
-	WORD $0x6e28dce7 // fmul v7.4s, v7.4s, v8.4s
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e24f524 // fmax v4.4s, v9.4s, v4.4s
-	WORD $0x4e25f525 // fmax v5.4s, v9.4s, v5.4s
-	WORD $0x4e26f526 // fmax v6.4s, v9.4s, v6.4s
-	WORD $0x4e27f527 // fmax v7.4s, v9.4s, v7.4s
-	WORD $0x4e28d489 // fadd v9.4s, v4.4s, v8.4s
-	WORD $0x4e28d4aa // fadd v10.4s, v5.4s, v8.4s
-	WORD $0x4e28d4cb // fadd v11.4s, v6.4s, v8.4s
-	WORD $0x4e28d4ec // fadd v12.4s, v7.4s, v8.4s
-	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
-	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
-	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
-	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
-	WORD $0x4eadd484 // fsub v4.4s, v4.4s, v13.4s
-	WORD $0x4eaed4a5 // fsub v5.4s, v5.4s, v14.4s
-	WORD $0x4eafd4c6 // fsub v6.4s, v6.4s, v15.4s
-	WORD $0x4ea8d4e7 // fsub v7.4s, v7.4s, v8.4s
-	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
-	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
-	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
-	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e24cd8e // fmla v14.4s, v12.4s, v4.4s
-	VMOV V13.B16, V15.B16
-	WORD $0x4e25cd8f // fmla v15.4s, v12.4s, v5.4s
-	VMOV V13.B16, V16.B16
-	WORD $0x4e26cd90 // fmla v16.4s, v12.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 112(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e24cdd1 // fmla v17.4s, v14.4s, v4.4s
-	VMOV V12.B16, V14.B16
-	WORD $0x4e25cdee // fmla v14.4s, v15.4s, v5.4s
-	VMOV V12.B16, V15.B16
-	WORD $0x4e26ce0f // fmla v15.4s, v16.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 128(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e24ce30 // fmla v16.4s, v17.4s, v4.4s
-	VMOV V13.B16, V17.B16
-	WORD $0x4e25cdd1 // fmla v17.4s, v14.4s, v5.4s
-	VMOV V13.B16, V14.B16
-	WORD $0x4e26cdee // fmla v14.4s, v15.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 144(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e24ce0f // fmla v15.4s, v16.4s, v4.4s
-	VMOV V12.B16, V16.B16
-	WORD $0x4e25ce30 // fmla v16.4s, v17.4s, v5.4s
-	VMOV V12.B16, V17.B16
-	WORD $0x4e26cdd1 // fmla v17.4s, v14.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 32(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e24cdee // fmla v14.4s, v15.4s, v4.4s
-	VMOV V13.B16, V4.B16
-	WORD $0x4e25ce04 // fmla v4.4s, v16.4s, v5.4s
-	VMOV V13.B16, V5.B16
-	WORD $0x4e26ce25 // fmla v5.4s, v17.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	WORD $0x6e28ddc6 // fmul v6.4s, v14.4s, v8.4s
-	WORD $0x6e29dc84 // fmul v4.4s, v4.4s, v9.4s
-	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
-	WORD $0x6e2bdda7 // fmul v7.4s, v13.4s, v11.4s
-	WORD $0x6e26dc63 // fmul v3.4s, v3.4s, v6.4s
-	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
-	WORD $0x6e25dc42 // fmul v2.4s, v2.4s, v5.4s
-	WORD $0x6e27dc00 // fmul v0.4s, v0.4s, v7.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ea3d52a // fsub v10.4s, v9.4s, v3.4s
-	WORD $0x4ea1d52b // fsub v11.4s, v9.4s, v1.4s
-	WORD $0x4ea2d52c // fsub v12.4s, v9.4s, v2.4s
-	WORD $0x4ea0d529 // fsub v9.4s, v9.4s, v0.4s
-	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
-	WORD $0x6ea8e4a5 // fcmgt v5.4s, v5.4s, v8.4s
-	WORD $0x6ea8e4c6 // fcmgt v6.4s, v6.4s, v8.4s
-	WORD $0x6ea8e4e7 // fcmgt v7.4s, v7.4s, v8.4s
-	WORD $0x6e631d44 // bsl v4.16b, v10.16b, v3.16b
-	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
-	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
-	WORD $0x6e601d27 // bsl v7.16b, v9.16b, v0.16b
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
-	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e23dce3 // fmul v3.4s, v7.4s, v3.4s
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 352(R2), F4
+	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
+	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
+	FMOVQ 368(R2), F4
+	FMOVQ 368(R2), F5
+	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
+	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
+	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
+	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
+	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
+	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
+	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
+	FMOVQ 384(R2), F5
+	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
+	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
+	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
+	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
+	FMOVQ 400(R2), F12
+	FMOVQ 416(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 432(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 448(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 464(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 480(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 496(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 512(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 528(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 544(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V9.B16
+	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
+	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
+	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
+	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
+	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
+	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
+	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
+	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
+	FMOVQ 560(R2), F12
+	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
+	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
+	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
+	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
+	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
+	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
+	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
+	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
+	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
+	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
+	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
+	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
+	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
+	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
+	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
+	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
+	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
+	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
+	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
+	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
+	VMOV V16.B16, V20.B16
+	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
+	VMOV V17.B16, V8.B16
+	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
+	VMOV V17.B16, V9.B16
+	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
+	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
+	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
+	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
+	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
+	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
+	WORD $0x6e29dce7 // fmul v7.4s, v7.4s, v9.4s
+	WORD $0x6e2bdc84 // fmul v4.4s, v4.4s, v11.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
+	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
+	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
+	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
+	WORD $0x4e20cca9 // fmla v9.4s, v5.4s, v0.4s
+	WORD $0x4e21ccca // fmla v10.4s, v6.4s, v1.4s
+	WORD $0x4e22cceb // fmla v11.4s, v7.4s, v2.4s
+	WORD $0x4e23cc88 // fmla v8.4s, v4.4s, v3.4s
 	ADD R3<<2, R5, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
+	FMOVQ F9, 0(R1)
+	FMOVQ F10, 16(R1)
+	FMOVQ F11, 32(R1)
+	FMOVQ F8, 48(R1)
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
@@ -9459,76 +9399,68 @@ l484:
 	CMP $4, R8
 	BLT l486
 l485:
-	FMOVQ 32(R2), F0
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 352(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
-	WORD $0x6e23fc00 // fdiv v0.4s, v0.4s, v3.4s
-	FMOVQ 368(R2), F1
-	WORD $0x4ea1d401 // fsub v1.4s, v0.4s, v1.4s
-	FMOVQ 384(R2), F2
-	FMOVQ 400(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 416(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 432(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 448(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 464(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 480(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 496(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 512(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 528(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 544(R2), F2
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e21f461 // fmax v1.4s, v3.4s, v1.4s
-	WORD $0x4e22d423 // fadd v3.4s, v1.4s, v2.4s
-	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
-	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
-	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 112(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 128(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 144(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 32(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	WORD $0x6e22dc81 // fmul v1.4s, v4.4s, v2.4s
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
-	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 368(R2), F1
+	FMOVQ 368(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
+	FMOVQ 384(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
+	FMOVQ 400(R2), F3
+	FMOVQ 416(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 432(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 448(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 464(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 480(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 496(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 512(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 528(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 544(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 560(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e20cc22 // fmla v2.4s, v1.4s, v0.4s
 	ADD R3<<2, R5, R1
-	FMOVQ F0, 0(R1)
+	FMOVQ F2, 0(R1)
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
@@ -9537,76 +9469,68 @@ l486:
 	CMP $1, R8
 	BLT l488
 l487:
-	FMOVQ 32(R2), F0
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 352(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
-	WORD $0x6e23fc00 // fdiv v0.4s, v0.4s, v3.4s
-	FMOVQ 368(R2), F1
-	WORD $0x4ea1d401 // fsub v1.4s, v0.4s, v1.4s
-	FMOVQ 384(R2), F2
-	FMOVQ 400(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 416(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 432(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 448(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 464(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 480(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 496(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 512(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
-	FMOVQ 528(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V2.S4]
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 544(R2), F2
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e21f461 // fmax v1.4s, v3.4s, v1.4s
-	WORD $0x4e22d423 // fadd v3.4s, v1.4s, v2.4s
-	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
-	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
-	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 112(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 128(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 144(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 32(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	WORD $0x6e22dc81 // fmul v1.4s, v4.4s, v2.4s
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
-	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 368(R2), F1
+	FMOVQ 368(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
+	FMOVQ 384(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
+	FMOVQ 400(R2), F3
+	FMOVQ 416(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 432(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 448(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 464(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 480(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 496(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 512(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 528(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 544(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 560(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e20cc22 // fmla v2.4s, v1.4s, v0.4s
 	ADD R3<<2, R5, R1
-	FMOVS F0, 0(R1)
+	FMOVS F2, 0(R1)
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
@@ -9635,237 +9559,6 @@ l489:
 	CMP $16, R8
 	BLT l492
 l491:
-	FMOVQ 32(R2), F0
-	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F1
-	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
-	FMOVD 8(R1), F2
-	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
-	FMOVD 16(R1), F3
-	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
-	FMOVD 24(R1), F4
-	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
-	FMOVQ 320(R2), F5
-	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
-	WORD $0x4ea51c42 // orr v2.16b, v2.16b, v5.16b
-	WORD $0x4ea51c63 // orr v3.16b, v3.16b, v5.16b
-	WORD $0x4ea51c84 // orr v4.16b, v4.16b, v5.16b
-	FMOVQ 352(R2), F5
-	FMOVQ 32(R2), F6
-	VMOV V6.B16, V7.B16
-	WORD $0x4e25cc27 // fmla v7.4s, v1.4s, v5.4s
-	VMOV V6.B16, V1.B16
-	WORD $0x4e25cc41 // fmla v1.4s, v2.4s, v5.4s
-	VMOV V6.B16, V2.B16
-	WORD $0x4e25cc62 // fmla v2.4s, v3.4s, v5.4s
-	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
-	WORD $0x6e27fc03 // fdiv v3.4s, v0.4s, v7.4s
-	WORD $0x6e21fc01 // fdiv v1.4s, v0.4s, v1.4s
-	WORD $0x6e22fc02 // fdiv v2.4s, v0.4s, v2.4s
-	WORD $0x6e26fc00 // fdiv v0.4s, v0.4s, v6.4s
-	FMOVQ 368(R2), F4
-	WORD $0x4ea4d465 // fsub v5.4s, v3.4s, v4.4s
-	WORD $0x4ea4d426 // fsub v6.4s, v1.4s, v4.4s
-	WORD $0x4ea4d447 // fsub v7.4s, v2.4s, v4.4s
-	WORD $0x4ea4d404 // fsub v4.4s, v0.4s, v4.4s
-	FMOVQ 384(R2), F8
-	FMOVQ 400(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd0a // fmla v10.4s, v8.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd0b // fmla v11.4s, v8.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cd0c // fmla v12.4s, v8.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 416(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 432(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 448(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 464(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd8b // fmla v11.4s, v12.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 480(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 496(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 512(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 528(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V5.B16
-	WORD $0x4e26cd85 // fmla v5.4s, v12.4s, v6.4s
-	VMOV V9.B16, V6.B16
-	WORD $0x4e27cda6 // fmla v6.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	WORD $0x6e23dd43 // fmul v3.4s, v10.4s, v3.4s
-	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
-	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F4
-	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
-	FMOVD 8(R1), F5
-	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
-	FMOVD 16(R1), F6
-	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
-	FMOVD 24(R1), F7
-	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
-	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F8
-	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
-	FMOVD 8(R1), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	FMOVD 16(R1), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	FMOVD 24(R1), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e29dca5 // fmul v5.4s, v5.4s, v9.4s
-	WORD $0x6e2adcc6 // fmul v6.4s, v6.4s, v10.4s
-	WORD $0x6e2bdce7 // fmul v7.4s, v7.4s, v11.4s
-	FMOVQ 544(R2), F8
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e28dca5 // fmul v5.4s, v5.4s, v8.4s
-	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
-	WORD $0x6e28dce7 // fmul v7.4s, v7.4s, v8.4s
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e24f524 // fmax v4.4s, v9.4s, v4.4s
-	WORD $0x4e25f525 // fmax v5.4s, v9.4s, v5.4s
-	WORD $0x4e26f526 // fmax v6.4s, v9.4s, v6.4s
-	WORD $0x4e27f527 // fmax v7.4s, v9.4s, v7.4s
-	WORD $0x4e28d489 // fadd v9.4s, v4.4s, v8.4s
-	WORD $0x4e28d4aa // fadd v10.4s, v5.4s, v8.4s
-	WORD $0x4e28d4cb // fadd v11.4s, v6.4s, v8.4s
-	WORD $0x4e28d4ec // fadd v12.4s, v7.4s, v8.4s
-	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
-	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
-	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
-	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
-	WORD $0x4eadd484 // fsub v4.4s, v4.4s, v13.4s
-	WORD $0x4eaed4a5 // fsub v5.4s, v5.4s, v14.4s
-	WORD $0x4eafd4c6 // fsub v6.4s, v6.4s, v15.4s
-	WORD $0x4ea8d4e7 // fsub v7.4s, v7.4s, v8.4s
-	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
-	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
-	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
-	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e24cd8e // fmla v14.4s, v12.4s, v4.4s
-	VMOV V13.B16, V15.B16
-	WORD $0x4e25cd8f // fmla v15.4s, v12.4s, v5.4s
-	VMOV V13.B16, V16.B16
-	WORD $0x4e26cd90 // fmla v16.4s, v12.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 112(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e24cdd1 // fmla v17.4s, v14.4s, v4.4s
-	VMOV V12.B16, V14.B16
-	WORD $0x4e25cdee // fmla v14.4s, v15.4s, v5.4s
-	VMOV V12.B16, V15.B16
-	WORD $0x4e26ce0f // fmla v15.4s, v16.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 128(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e24ce30 // fmla v16.4s, v17.4s, v4.4s
-	VMOV V13.B16, V17.B16
-	WORD $0x4e25cdd1 // fmla v17.4s, v14.4s, v5.4s
-	VMOV V13.B16, V14.B16
-	WORD $0x4e26cdee // fmla v14.4s, v15.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 144(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e24ce0f // fmla v15.4s, v16.4s, v4.4s
-	VMOV V12.B16, V16.B16
-	WORD $0x4e25ce30 // fmla v16.4s, v17.4s, v5.4s
-	VMOV V12.B16, V17.B16
-	WORD $0x4e26cdd1 // fmla v17.4s, v14.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 32(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e24cdee // fmla v14.4s, v15.4s, v4.4s
-	VMOV V13.B16, V4.B16
-	WORD $0x4e25ce04 // fmla v4.4s, v16.4s, v5.4s
-	VMOV V13.B16, V5.B16
-	WORD $0x4e26ce25 // fmla v5.4s, v17.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	WORD $0x6e28ddc6 // fmul v6.4s, v14.4s, v8.4s
-	WORD $0x6e29dc84 // fmul v4.4s, v4.4s, v9.4s
-	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
-	WORD $0x6e2bdda7 // fmul v7.4s, v13.4s, v11.4s
-	WORD $0x6e26dc63 // fmul v3.4s, v3.4s, v6.4s
-	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
-	WORD $0x6e25dc42 // fmul v2.4s, v2.4s, v5.4s
-	WORD $0x6e27dc00 // fmul v0.4s, v0.4s, v7.4s
-	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F4
-	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
-	FMOVD 8(R1), F5
-	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
-	FMOVD 16(R1), F6
-	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
-	FMOVD 24(R1), F7
-	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ea3d52a // fsub v10.4s, v9.4s, v3.4s
-	WORD $0x4ea1d52b // fsub v11.4s, v9.4s, v1.4s
-	WORD $0x4ea2d52c // fsub v12.4s, v9.4s, v2.4s
-	WORD $0x4ea0d529 // fsub v9.4s, v9.4s, v0.4s
-	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
-	WORD $0x6ea8e4a5 // fcmgt v5.4s, v5.4s, v8.4s
-	WORD $0x6ea8e4c6 // fcmgt v6.4s, v6.4s, v8.4s
-	WORD $0x6ea8e4e7 // fcmgt v7.4s, v7.4s, v8.4s
-	WORD $0x6e631d44 // bsl v4.16b, v10.16b, v3.16b
-	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
-	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
-	WORD $0x6e601d27 // bsl v7.16b, v9.16b, v0.16b
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
@@ -9875,18 +9568,214 @@ l491:
 	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
 	FMOVD 24(R1), F3
 	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
-	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
-	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e23dce3 // fmul v3.4s, v7.4s, v3.4s
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 352(R2), F4
+	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
+	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
+	FMOVQ 368(R2), F4
+	FMOVQ 368(R2), F5
+	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
+	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
+	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
+	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
+	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
+	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
+	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
+	FMOVQ 384(R2), F5
+	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
+	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
+	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
+	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
+	FMOVQ 400(R2), F12
+	FMOVQ 416(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 432(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 448(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 464(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 480(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 496(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 512(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 528(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 544(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V9.B16
+	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
+	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
+	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
+	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
+	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
+	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
+	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
+	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
+	FMOVQ 560(R2), F12
+	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
+	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
+	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
+	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
+	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
+	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
+	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
+	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
+	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
+	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
+	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
+	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
+	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
+	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
+	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
+	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
+	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
+	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
+	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
+	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
+	VMOV V16.B16, V20.B16
+	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
+	VMOV V17.B16, V8.B16
+	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
+	VMOV V17.B16, V9.B16
+	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
+	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
+	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
+	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
+	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
+	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
+	WORD $0x6e29dce7 // fmul v7.4s, v7.4s, v9.4s
+	WORD $0x6e2bdc84 // fmul v4.4s, v4.4s, v11.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<1, R4, R1
+	FMOVD 0(R1), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	FMOVD 8(R1), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVD 16(R1), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	FMOVD 24(R1), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
+	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
+	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
+	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
+	WORD $0x4e20cca9 // fmla v9.4s, v5.4s, v0.4s
+	WORD $0x4e21ccca // fmla v10.4s, v6.4s, v1.4s
+	WORD $0x4e22cceb // fmla v11.4s, v7.4s, v2.4s
+	WORD $0x4e23cc88 // fmla v8.4s, v4.4s, v3.4s
 	ADD R3<<1, R5, R1
-	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
+	WORD $0x0e216920 // fcvtn v0.4h, v9.4s
 	FMOVD F0, 0(R1)
-	WORD $0x0e216820 // fcvtn v0.4h, v1.4s
+	WORD $0x0e216940 // fcvtn v0.4h, v10.4s
 	FMOVD F0, 8(R1)
-	WORD $0x0e216840 // fcvtn v0.4h, v2.4s
+	WORD $0x0e216960 // fcvtn v0.4h, v11.4s
 	FMOVD F0, 16(R1)
-	WORD $0x0e216860 // fcvtn v0.4h, v3.4s
+	WORD $0x0e216900 // fcvtn v0.4h, v8.4s
 	FMOVD F0, 24(R1)
 	ADD $16, R3
 	SUB $16, R8
@@ -9916,237 +9805,6 @@ l493:
 	CMP $16, R8
 	BLT l496
 l495:
-	FMOVQ 32(R2), F0
-	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F1
-	WORD $0x2e613821 // shll v1.4s, v1.4h, #16
-	FMOVD 8(R1), F2
-	WORD $0x2e613842 // shll v2.4s, v2.4h, #16
-	FMOVD 16(R1), F3
-	WORD $0x2e613863 // shll v3.4s, v3.4h, #16
-	FMOVD 24(R1), F4
-	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
-	FMOVQ 320(R2), F5
-	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
-	WORD $0x4ea51c42 // orr v2.16b, v2.16b, v5.16b
-	WORD $0x4ea51c63 // orr v3.16b, v3.16b, v5.16b
-	WORD $0x4ea51c84 // orr v4.16b, v4.16b, v5.16b
-	FMOVQ 352(R2), F5
-	FMOVQ 32(R2), F6
-	VMOV V6.B16, V7.B16
-	WORD $0x4e25cc27 // fmla v7.4s, v1.4s, v5.4s
-	VMOV V6.B16, V1.B16
-	WORD $0x4e25cc41 // fmla v1.4s, v2.4s, v5.4s
-	VMOV V6.B16, V2.B16
-	WORD $0x4e25cc62 // fmla v2.4s, v3.4s, v5.4s
-	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
-	WORD $0x6e27fc03 // fdiv v3.4s, v0.4s, v7.4s
-	WORD $0x6e21fc01 // fdiv v1.4s, v0.4s, v1.4s
-	WORD $0x6e22fc02 // fdiv v2.4s, v0.4s, v2.4s
-	WORD $0x6e26fc00 // fdiv v0.4s, v0.4s, v6.4s
-	FMOVQ 368(R2), F4
-	WORD $0x4ea4d465 // fsub v5.4s, v3.4s, v4.4s
-	WORD $0x4ea4d426 // fsub v6.4s, v1.4s, v4.4s
-	WORD $0x4ea4d447 // fsub v7.4s, v2.4s, v4.4s
-	WORD $0x4ea4d404 // fsub v4.4s, v0.4s, v4.4s
-	FMOVQ 384(R2), F8
-	FMOVQ 400(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd0a // fmla v10.4s, v8.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd0b // fmla v11.4s, v8.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cd0c // fmla v12.4s, v8.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 416(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 432(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 448(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 464(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd8b // fmla v11.4s, v12.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 480(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 496(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 512(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 528(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V5.B16
-	WORD $0x4e26cd85 // fmla v5.4s, v12.4s, v6.4s
-	VMOV V9.B16, V6.B16
-	WORD $0x4e27cda6 // fmla v6.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	WORD $0x6e23dd43 // fmul v3.4s, v10.4s, v3.4s
-	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
-	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F4
-	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
-	FMOVD 8(R1), F5
-	WORD $0x2e6138a5 // shll v5.4s, v5.4h, #16
-	FMOVD 16(R1), F6
-	WORD $0x2e6138c6 // shll v6.4s, v6.4h, #16
-	FMOVD 24(R1), F7
-	WORD $0x2e6138e7 // shll v7.4s, v7.4h, #16
-	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F8
-	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
-	FMOVD 8(R1), F9
-	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
-	FMOVD 16(R1), F10
-	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
-	FMOVD 24(R1), F11
-	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e29dca5 // fmul v5.4s, v5.4s, v9.4s
-	WORD $0x6e2adcc6 // fmul v6.4s, v6.4s, v10.4s
-	WORD $0x6e2bdce7 // fmul v7.4s, v7.4s, v11.4s
-	FMOVQ 544(R2), F8
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e28dca5 // fmul v5.4s, v5.4s, v8.4s
-	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
-	WORD $0x6e28dce7 // fmul v7.4s, v7.4s, v8.4s
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e24f524 // fmax v4.4s, v9.4s, v4.4s
-	WORD $0x4e25f525 // fmax v5.4s, v9.4s, v5.4s
-	WORD $0x4e26f526 // fmax v6.4s, v9.4s, v6.4s
-	WORD $0x4e27f527 // fmax v7.4s, v9.4s, v7.4s
-	WORD $0x4e28d489 // fadd v9.4s, v4.4s, v8.4s
-	WORD $0x4e28d4aa // fadd v10.4s, v5.4s, v8.4s
-	WORD $0x4e28d4cb // fadd v11.4s, v6.4s, v8.4s
-	WORD $0x4e28d4ec // fadd v12.4s, v7.4s, v8.4s
-	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
-	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
-	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
-	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
-	WORD $0x4eadd484 // fsub v4.4s, v4.4s, v13.4s
-	WORD $0x4eaed4a5 // fsub v5.4s, v5.4s, v14.4s
-	WORD $0x4eafd4c6 // fsub v6.4s, v6.4s, v15.4s
-	WORD $0x4ea8d4e7 // fsub v7.4s, v7.4s, v8.4s
-	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
-	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
-	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
-	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e24cd8e // fmla v14.4s, v12.4s, v4.4s
-	VMOV V13.B16, V15.B16
-	WORD $0x4e25cd8f // fmla v15.4s, v12.4s, v5.4s
-	VMOV V13.B16, V16.B16
-	WORD $0x4e26cd90 // fmla v16.4s, v12.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 112(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e24cdd1 // fmla v17.4s, v14.4s, v4.4s
-	VMOV V12.B16, V14.B16
-	WORD $0x4e25cdee // fmla v14.4s, v15.4s, v5.4s
-	VMOV V12.B16, V15.B16
-	WORD $0x4e26ce0f // fmla v15.4s, v16.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 128(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e24ce30 // fmla v16.4s, v17.4s, v4.4s
-	VMOV V13.B16, V17.B16
-	WORD $0x4e25cdd1 // fmla v17.4s, v14.4s, v5.4s
-	VMOV V13.B16, V14.B16
-	WORD $0x4e26cdee // fmla v14.4s, v15.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 144(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e24ce0f // fmla v15.4s, v16.4s, v4.4s
-	VMOV V12.B16, V16.B16
-	WORD $0x4e25ce30 // fmla v16.4s, v17.4s, v5.4s
-	VMOV V12.B16, V17.B16
-	WORD $0x4e26cdd1 // fmla v17.4s, v14.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 32(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e24cdee // fmla v14.4s, v15.4s, v4.4s
-	VMOV V13.B16, V4.B16
-	WORD $0x4e25ce04 // fmla v4.4s, v16.4s, v5.4s
-	VMOV V13.B16, V5.B16
-	WORD $0x4e26ce25 // fmla v5.4s, v17.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	WORD $0x6e28ddc6 // fmul v6.4s, v14.4s, v8.4s
-	WORD $0x6e29dc84 // fmul v4.4s, v4.4s, v9.4s
-	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
-	WORD $0x6e2bdda7 // fmul v7.4s, v13.4s, v11.4s
-	WORD $0x6e26dc63 // fmul v3.4s, v3.4s, v6.4s
-	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
-	WORD $0x6e25dc42 // fmul v2.4s, v2.4s, v5.4s
-	WORD $0x6e27dc00 // fmul v0.4s, v0.4s, v7.4s
-	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F4
-	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
-	FMOVD 8(R1), F5
-	WORD $0x2e6138a5 // shll v5.4s, v5.4h, #16
-	FMOVD 16(R1), F6
-	WORD $0x2e6138c6 // shll v6.4s, v6.4h, #16
-	FMOVD 24(R1), F7
-	WORD $0x2e6138e7 // shll v7.4s, v7.4h, #16
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ea3d52a // fsub v10.4s, v9.4s, v3.4s
-	WORD $0x4ea1d52b // fsub v11.4s, v9.4s, v1.4s
-	WORD $0x4ea2d52c // fsub v12.4s, v9.4s, v2.4s
-	WORD $0x4ea0d529 // fsub v9.4s, v9.4s, v0.4s
-	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
-	WORD $0x6ea8e4a5 // fcmgt v5.4s, v5.4s, v8.4s
-	WORD $0x6ea8e4c6 // fcmgt v6.4s, v6.4s, v8.4s
-	WORD $0x6ea8e4e7 // fcmgt v7.4s, v7.4s, v8.4s
-	WORD $0x6e631d44 // bsl v4.16b, v10.16b, v3.16b
-	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
-	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
-	WORD $0x6e601d27 // bsl v7.16b, v9.16b, v0.16b
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
@@ -10156,56 +9814,252 @@ l495:
 	WORD $0x2e613842 // shll v2.4s, v2.4h, #16
 	FMOVD 24(R1), F3
 	WORD $0x2e613863 // shll v3.4s, v3.4h, #16
-	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
-	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e23dce3 // fmul v3.4s, v7.4s, v3.4s
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 352(R2), F4
+	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
+	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
+	FMOVQ 368(R2), F4
+	FMOVQ 368(R2), F5
+	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
+	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
+	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
+	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
+	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
+	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
+	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
+	FMOVQ 384(R2), F5
+	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
+	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
+	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
+	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
+	FMOVQ 400(R2), F12
+	FMOVQ 416(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 432(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 448(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 464(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 480(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 496(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 512(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 528(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 544(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V9.B16
+	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
+	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
+	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
+	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
+	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
+	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
+	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
+	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
+	FMOVQ 560(R2), F12
+	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
+	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
+	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
+	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
+	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
+	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
+	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
+	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
+	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
+	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
+	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
+	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
+	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
+	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
+	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
+	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
+	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
+	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
+	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
+	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
+	VMOV V16.B16, V20.B16
+	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
+	VMOV V17.B16, V8.B16
+	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
+	VMOV V17.B16, V9.B16
+	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
+	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
+	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
+	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
+	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
+	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
+	WORD $0x6e29dce7 // fmul v7.4s, v7.4s, v9.4s
+	WORD $0x6e2bdc84 // fmul v4.4s, v4.4s, v11.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<1, R4, R1
+	FMOVD 0(R1), F9
+	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
+	FMOVD 8(R1), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	FMOVD 16(R1), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	FMOVD 24(R1), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
+	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
+	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
+	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
+	WORD $0x4e20cca9 // fmla v9.4s, v5.4s, v0.4s
+	WORD $0x4e21ccca // fmla v10.4s, v6.4s, v1.4s
+	WORD $0x4e22cceb // fmla v11.4s, v7.4s, v2.4s
+	WORD $0x4e23cc88 // fmla v8.4s, v4.4s, v3.4s
 	ADD R3<<1, R5, R1
-	WORD $0x6f300404 // ushr v4.4s, v0.4s, #16
-	FMOVQ 160(R2), F5
-	WORD $0x4e251c84 // and v4.16b, v4.16b, v5.16b
-	FMOVQ 176(R2), F5
-	WORD $0x4ea58405 // add v5.4s, v0.4s, v5.4s
-	WORD $0x4ea484a4 // add v4.4s, v5.4s, v4.4s
-	FMOVQ 192(R2), F5
-	WORD $0x4ea51c05 // orr v5.16b, v0.16b, v5.16b
-	WORD $0x4e20e400 // fcmeq v0.4s, v0.4s, v0.4s
-	WORD $0x6e651c80 // bsl v0.16b, v4.16b, v5.16b
-	WORD $0x0f108400 // shrn v0.4h, v0.4s, #16
-	FMOVD F0, 0(R1)
-	WORD $0x6f300420 // ushr v0.4s, v1.4s, #16
-	FMOVQ 160(R2), F4
-	WORD $0x4e241c00 // and v0.16b, v0.16b, v4.16b
-	FMOVQ 176(R2), F4
-	WORD $0x4ea48424 // add v4.4s, v1.4s, v4.4s
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ 192(R2), F4
-	WORD $0x4ea41c24 // orr v4.16b, v1.16b, v4.16b
-	WORD $0x4e21e421 // fcmeq v1.4s, v1.4s, v1.4s
-	WORD $0x6e641c01 // bsl v1.16b, v0.16b, v4.16b
-	WORD $0x0f108420 // shrn v0.4h, v1.4s, #16
-	FMOVD F0, 8(R1)
-	WORD $0x6f300440 // ushr v0.4s, v2.4s, #16
+	WORD $0x6f300520 // ushr v0.4s, v9.4s, #16
 	FMOVQ 160(R2), F1
 	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
 	FMOVQ 176(R2), F1
-	WORD $0x4ea18441 // add v1.4s, v2.4s, v1.4s
+	WORD $0x4ea18521 // add v1.4s, v9.4s, v1.4s
 	WORD $0x4ea08420 // add v0.4s, v1.4s, v0.4s
 	FMOVQ 192(R2), F1
-	WORD $0x4ea11c41 // orr v1.16b, v2.16b, v1.16b
-	WORD $0x4e22e442 // fcmeq v2.4s, v2.4s, v2.4s
+	WORD $0x4ea11d21 // orr v1.16b, v9.16b, v1.16b
+	WORD $0x4e29e522 // fcmeq v2.4s, v9.4s, v9.4s
+	WORD $0x6e611c02 // bsl v2.16b, v0.16b, v1.16b
+	WORD $0x0f108440 // shrn v0.4h, v2.4s, #16
+	FMOVD F0, 0(R1)
+	WORD $0x6f300540 // ushr v0.4s, v10.4s, #16
+	FMOVQ 160(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	FMOVQ 176(R2), F1
+	WORD $0x4ea18541 // add v1.4s, v10.4s, v1.4s
+	WORD $0x4ea08420 // add v0.4s, v1.4s, v0.4s
+	FMOVQ 192(R2), F1
+	WORD $0x4ea11d41 // orr v1.16b, v10.16b, v1.16b
+	WORD $0x4e2ae542 // fcmeq v2.4s, v10.4s, v10.4s
+	WORD $0x6e611c02 // bsl v2.16b, v0.16b, v1.16b
+	WORD $0x0f108440 // shrn v0.4h, v2.4s, #16
+	FMOVD F0, 8(R1)
+	WORD $0x6f300560 // ushr v0.4s, v11.4s, #16
+	FMOVQ 160(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	FMOVQ 176(R2), F1
+	WORD $0x4ea18561 // add v1.4s, v11.4s, v1.4s
+	WORD $0x4ea08420 // add v0.4s, v1.4s, v0.4s
+	FMOVQ 192(R2), F1
+	WORD $0x4ea11d61 // orr v1.16b, v11.16b, v1.16b
+	WORD $0x4e2be562 // fcmeq v2.4s, v11.4s, v11.4s
 	WORD $0x6e611c02 // bsl v2.16b, v0.16b, v1.16b
 	WORD $0x0f108440 // shrn v0.4h, v2.4s, #16
 	FMOVD F0, 16(R1)
-	WORD $0x6f300460 // ushr v0.4s, v3.4s, #16
+	WORD $0x6f300500 // ushr v0.4s, v8.4s, #16
 	FMOVQ 160(R2), F1
 	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
 	FMOVQ 176(R2), F1
-	WORD $0x4ea18461 // add v1.4s, v3.4s, v1.4s
+	WORD $0x4ea18501 // add v1.4s, v8.4s, v1.4s
 	WORD $0x4ea08420 // add v0.4s, v1.4s, v0.4s
 	FMOVQ 192(R2), F1
-	WORD $0x4ea11c61 // orr v1.16b, v3.16b, v1.16b
-	WORD $0x4e23e462 // fcmeq v2.4s, v3.4s, v3.4s
+	WORD $0x4ea11d01 // orr v1.16b, v8.16b, v1.16b
+	WORD $0x4e28e502 // fcmeq v2.4s, v8.4s, v8.4s
 	WORD $0x6e611c02 // bsl v2.16b, v0.16b, v1.16b
 	WORD $0x0f108440 // shrn v0.4h, v2.4s, #16
 	FMOVD F0, 24(R1)
@@ -10238,244 +10092,226 @@ l497:
 	CMP $16, R9
 	BLT l500
 l499:
-	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 16(R1), F2
-	FMOVQ 32(R1), F3
-	FMOVQ 48(R1), F4
-	FMOVQ 320(R2), F5
-	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
-	WORD $0x4ea51c42 // orr v2.16b, v2.16b, v5.16b
-	WORD $0x4ea51c63 // orr v3.16b, v3.16b, v5.16b
-	WORD $0x4ea51c84 // orr v4.16b, v4.16b, v5.16b
-	FMOVQ 352(R2), F5
-	FMOVQ 32(R2), F6
-	VMOV V6.B16, V7.B16
-	WORD $0x4e25cc27 // fmla v7.4s, v1.4s, v5.4s
-	VMOV V6.B16, V1.B16
-	WORD $0x4e25cc41 // fmla v1.4s, v2.4s, v5.4s
-	VMOV V6.B16, V2.B16
-	WORD $0x4e25cc62 // fmla v2.4s, v3.4s, v5.4s
-	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
-	WORD $0x6e27fc03 // fdiv v3.4s, v0.4s, v7.4s
-	WORD $0x6e21fc01 // fdiv v1.4s, v0.4s, v1.4s
-	WORD $0x6e22fc02 // fdiv v2.4s, v0.4s, v2.4s
-	WORD $0x6e26fc00 // fdiv v0.4s, v0.4s, v6.4s
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 352(R2), F4
+	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
+	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
 	FMOVQ 368(R2), F4
-	WORD $0x4ea4d465 // fsub v5.4s, v3.4s, v4.4s
-	WORD $0x4ea4d426 // fsub v6.4s, v1.4s, v4.4s
-	WORD $0x4ea4d447 // fsub v7.4s, v2.4s, v4.4s
-	WORD $0x4ea4d404 // fsub v4.4s, v0.4s, v4.4s
-	FMOVQ 384(R2), F8
-	FMOVQ 400(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd0a // fmla v10.4s, v8.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd0b // fmla v11.4s, v8.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cd0c // fmla v12.4s, v8.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 416(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 432(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 448(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 464(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd8b // fmla v11.4s, v12.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 480(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 496(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 512(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 528(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V5.B16
-	WORD $0x4e26cd85 // fmla v5.4s, v12.4s, v6.4s
-	VMOV V9.B16, V6.B16
-	WORD $0x4e27cda6 // fmla v6.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	WORD $0x6e23dd43 // fmul v3.4s, v10.4s, v3.4s
-	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F8
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e29dca5 // fmul v5.4s, v5.4s, v9.4s
-	WORD $0x6e2adcc6 // fmul v6.4s, v6.4s, v10.4s
-	WORD $0x6e2bdce7 // fmul v7.4s, v7.4s, v11.4s
-	FMOVQ 544(R2), F8
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e28dca5 // fmul v5.4s, v5.4s, v8.4s
-	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
-	WORD $0x6e28dce7 // fmul v7.4s, v7.4s, v8.4s
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e24f524 // fmax v4.4s, v9.4s, v4.4s
-	WORD $0x4e25f525 // fmax v5.4s, v9.4s, v5.4s
-	WORD $0x4e26f526 // fmax v6.4s, v9.4s, v6.4s
-	WORD $0x4e27f527 // fmax v7.4s, v9.4s, v7.4s
-	WORD $0x4e28d489 // fadd v9.4s, v4.4s, v8.4s
-	WORD $0x4e28d4aa // fadd v10.4s, v5.4s, v8.4s
-	WORD $0x4e28d4cb // fadd v11.4s, v6.4s, v8.4s
-	WORD $0x4e28d4ec // fadd v12.4s, v7.4s, v8.4s
-	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
-	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
-	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
-	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
-	WORD $0x4eadd484 // fsub v4.4s, v4.4s, v13.4s
-	WORD $0x4eaed4a5 // fsub v5.4s, v5.4s, v14.4s
-	WORD $0x4eafd4c6 // fsub v6.4s, v6.4s, v15.4s
-	WORD $0x4ea8d4e7 // fsub v7.4s, v7.4s, v8.4s
-	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
-	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
-	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
-	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
+	FMOVQ 368(R2), F5
+	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
+	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
+	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
+	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
+	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
+	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
+	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
+	FMOVQ 384(R2), F5
+	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
+	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
+	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
+	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
+	FMOVQ 400(R2), F12
+	FMOVQ 416(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e24cd8e // fmla v14.4s, v12.4s, v4.4s
+	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
 	VMOV V13.B16, V15.B16
-	WORD $0x4e25cd8f // fmla v15.4s, v12.4s, v5.4s
+	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
 	VMOV V13.B16, V16.B16
-	WORD $0x4e26cd90 // fmla v16.4s, v12.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 112(R2), F12
+	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 432(R2), F12
 	VMOV V12.B16, V17.B16
-	WORD $0x4e24cdd1 // fmla v17.4s, v14.4s, v4.4s
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
-	WORD $0x4e25cdee // fmla v14.4s, v15.4s, v5.4s
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
 	VMOV V12.B16, V15.B16
-	WORD $0x4e26ce0f // fmla v15.4s, v16.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 128(R2), F13
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 448(R2), F13
 	VMOV V13.B16, V16.B16
-	WORD $0x4e24ce30 // fmla v16.4s, v17.4s, v4.4s
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
-	WORD $0x4e25cdd1 // fmla v17.4s, v14.4s, v5.4s
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
 	VMOV V13.B16, V14.B16
-	WORD $0x4e26cdee // fmla v14.4s, v15.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 144(R2), F12
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 464(R2), F12
 	VMOV V12.B16, V15.B16
-	WORD $0x4e24ce0f // fmla v15.4s, v16.4s, v4.4s
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
-	WORD $0x4e25ce30 // fmla v16.4s, v17.4s, v5.4s
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
 	VMOV V12.B16, V17.B16
-	WORD $0x4e26cdd1 // fmla v17.4s, v14.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 32(R2), F13
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 480(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e24cdee // fmla v14.4s, v15.4s, v4.4s
-	VMOV V13.B16, V4.B16
-	WORD $0x4e25ce04 // fmla v4.4s, v16.4s, v5.4s
-	VMOV V13.B16, V5.B16
-	WORD $0x4e26ce25 // fmla v5.4s, v17.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	WORD $0x6e28ddc6 // fmul v6.4s, v14.4s, v8.4s
-	WORD $0x6e29dc84 // fmul v4.4s, v4.4s, v9.4s
-	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
-	WORD $0x6e2bdda7 // fmul v7.4s, v13.4s, v11.4s
-	WORD $0x6e26dc63 // fmul v3.4s, v3.4s, v6.4s
-	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
-	WORD $0x6e25dc42 // fmul v2.4s, v2.4s, v5.4s
-	WORD $0x6e27dc00 // fmul v0.4s, v0.4s, v7.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F8
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6f00e40c // movi v12.2d, #0x0
-	FMOVQ 32(R2), F13
-	WORD $0x4ea3d5ae // fsub v14.4s, v13.4s, v3.4s
-	WORD $0x4ea1d5af // fsub v15.4s, v13.4s, v1.4s
-	WORD $0x4ea2d5b0 // fsub v16.4s, v13.4s, v2.4s
-	WORD $0x4ea0d5ad // fsub v13.4s, v13.4s, v0.4s
-	WORD $0x6eace508 // fcmgt v8.4s, v8.4s, v12.4s
-	WORD $0x6eace529 // fcmgt v9.4s, v9.4s, v12.4s
-	WORD $0x6eace54a // fcmgt v10.4s, v10.4s, v12.4s
-	WORD $0x6eace56b // fcmgt v11.4s, v11.4s, v12.4s
-	WORD $0x6e631dc8 // bsl v8.16b, v14.16b, v3.16b
-	WORD $0x6e611de9 // bsl v9.16b, v15.16b, v1.16b
-	WORD $0x6e621e0a // bsl v10.16b, v16.16b, v2.16b
-	WORD $0x6e601dab // bsl v11.16b, v13.16b, v0.16b
-	FMOVQ 560(R2), F0
-	WORD $0x6e20dcc1 // fmul v1.4s, v6.4s, v0.4s
-	WORD $0x6e20dc82 // fmul v2.4s, v4.4s, v0.4s
-	WORD $0x6e20dca3 // fmul v3.4s, v5.4s, v0.4s
-	WORD $0x6e20dce0 // fmul v0.4s, v7.4s, v0.4s
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 496(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 512(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 528(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 544(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V9.B16
+	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
+	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
+	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
+	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
+	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
+	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
+	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
+	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
+	FMOVQ 560(R2), F12
+	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
+	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
+	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
+	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
+	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
+	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
+	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
+	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
+	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
+	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
+	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
+	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
+	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
+	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
+	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
+	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
+	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
+	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
+	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
+	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
+	VMOV V16.B16, V20.B16
+	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
+	VMOV V17.B16, V8.B16
+	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
+	VMOV V17.B16, V9.B16
+	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
+	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
+	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
+	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
+	FMOVQ 576(R2), F12
+	WORD $0x4e2ccc05 // fmla v5.4s, v0.4s, v12.4s
+	WORD $0x4e2ccc26 // fmla v6.4s, v1.4s, v12.4s
+	WORD $0x4e2ccc47 // fmla v7.4s, v2.4s, v12.4s
+	WORD $0x4e2ccc64 // fmla v4.4s, v3.4s, v12.4s
+	WORD $0x6e2adca0 // fmul v0.4s, v5.4s, v10.4s
+	WORD $0x6e28dcc1 // fmul v1.4s, v6.4s, v8.4s
+	WORD $0x6e29dce2 // fmul v2.4s, v7.4s, v9.4s
+	WORD $0x6e2bdc83 // fmul v3.4s, v4.4s, v11.4s
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F4
 	FMOVQ 16(R1), F5
 	FMOVQ 32(R1), F6
 	FMOVQ 48(R1), F7
-	WORD $0x4e24cc28 // fmla v8.4s, v1.4s, v4.4s
-	WORD $0x4e25cc49 // fmla v9.4s, v2.4s, v5.4s
-	WORD $0x4e26cc6a // fmla v10.4s, v3.4s, v6.4s
-	WORD $0x4e27cc0b // fmla v11.4s, v0.4s, v7.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ea0d52a // fsub v10.4s, v9.4s, v0.4s
+	WORD $0x4ea1d52b // fsub v11.4s, v9.4s, v1.4s
+	WORD $0x4ea2d52c // fsub v12.4s, v9.4s, v2.4s
+	WORD $0x4ea3d529 // fsub v9.4s, v9.4s, v3.4s
+	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
+	WORD $0x6ea8e4a5 // fcmgt v5.4s, v5.4s, v8.4s
+	WORD $0x6ea8e4c6 // fcmgt v6.4s, v6.4s, v8.4s
+	WORD $0x6ea8e4e7 // fcmgt v7.4s, v7.4s, v8.4s
+	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
+	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
+	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e20dd00 // fmul v0.4s, v8.4s, v0.4s
-	WORD $0x6e21dd21 // fmul v1.4s, v9.4s, v1.4s
-	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
-	WORD $0x6e23dd63 // fmul v3.4s, v11.4s, v3.4s
+	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
+	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
+	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
+	WORD $0x6e23dce3 // fmul v3.4s, v7.4s, v3.4s
 	ADD R3<<2, R6, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -10489,79 +10325,73 @@ l500:
 	CMP $4, R9
 	BLT l502
 l501:
-	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 352(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
-	WORD $0x6e23fc00 // fdiv v0.4s, v0.4s, v3.4s
+	FMOVQ 0(R1), F0
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
 	FMOVQ 368(R2), F1
-	WORD $0x4ea1d401 // fsub v1.4s, v0.4s, v1.4s
+	FMOVQ 368(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
 	FMOVQ 384(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
 	FMOVQ 400(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 416(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	FMOVQ 416(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 432(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 448(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 448(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 464(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 480(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 480(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 496(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 512(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 512(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 528(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 544(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 560(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	FMOVQ 576(R2), F3
+	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
+	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 544(R2), F2
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e21f461 // fmax v1.4s, v3.4s, v1.4s
-	WORD $0x4e22d423 // fadd v3.4s, v1.4s, v2.4s
-	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
-	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
-	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 112(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 128(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 144(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 32(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	WORD $0x6e22dc81 // fmul v1.4s, v4.4s, v2.4s
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	FMOVQ 32(R2), F4
-	WORD $0x4ea0d484 // fsub v4.4s, v4.4s, v0.4s
-	WORD $0x6ea3e442 // fcmgt v2.4s, v2.4s, v3.4s
-	WORD $0x6e601c82 // bsl v2.16b, v4.16b, v0.16b
-	FMOVQ 560(R2), F0
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
 	ADD R3<<2, R6, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -10572,79 +10402,73 @@ l502:
 	CMP $1, R9
 	BLT l504
 l503:
-	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 352(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
-	WORD $0x6e23fc00 // fdiv v0.4s, v0.4s, v3.4s
+	VLD1R (R1), [V0.S4]
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
 	FMOVQ 368(R2), F1
-	WORD $0x4ea1d401 // fsub v1.4s, v0.4s, v1.4s
+	FMOVQ 368(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
 	FMOVQ 384(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
 	FMOVQ 400(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 416(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	FMOVQ 416(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 432(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 448(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 448(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 464(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 480(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 480(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 496(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 512(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 512(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 528(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 544(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 560(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	FMOVQ 576(R2), F3
+	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
+	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V2.S4]
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 544(R2), F2
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e21f461 // fmax v1.4s, v3.4s, v1.4s
-	WORD $0x4e22d423 // fadd v3.4s, v1.4s, v2.4s
-	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
-	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
-	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 112(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 128(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 144(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 32(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	WORD $0x6e22dc81 // fmul v1.4s, v4.4s, v2.4s
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V2.S4]
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	FMOVQ 32(R2), F4
-	WORD $0x4ea0d484 // fsub v4.4s, v4.4s, v0.4s
-	WORD $0x6ea3e442 // fcmgt v2.4s, v2.4s, v3.4s
-	WORD $0x6e601c82 // bsl v2.16b, v4.16b, v0.16b
-	FMOVQ 560(R2), F0
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<2, R5, R1
 	VLD1R (R1), [V0.S4]
-	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
 	ADD R3<<2, R6, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
@@ -10677,244 +10501,226 @@ l505:
 	CMP $16, R9
 	BLT l508
 l507:
-	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 16(R1), F2
-	FMOVQ 32(R1), F3
-	FMOVQ 48(R1), F4
-	FMOVQ 320(R2), F5
-	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
-	WORD $0x4ea51c42 // orr v2.16b, v2.16b, v5.16b
-	WORD $0x4ea51c63 // orr v3.16b, v3.16b, v5.16b
-	WORD $0x4ea51c84 // orr v4.16b, v4.16b, v5.16b
-	FMOVQ 352(R2), F5
-	FMOVQ 32(R2), F6
-	VMOV V6.B16, V7.B16
-	WORD $0x4e25cc27 // fmla v7.4s, v1.4s, v5.4s
-	VMOV V6.B16, V1.B16
-	WORD $0x4e25cc41 // fmla v1.4s, v2.4s, v5.4s
-	VMOV V6.B16, V2.B16
-	WORD $0x4e25cc62 // fmla v2.4s, v3.4s, v5.4s
-	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
-	WORD $0x6e27fc03 // fdiv v3.4s, v0.4s, v7.4s
-	WORD $0x6e21fc01 // fdiv v1.4s, v0.4s, v1.4s
-	WORD $0x6e22fc02 // fdiv v2.4s, v0.4s, v2.4s
-	WORD $0x6e26fc00 // fdiv v0.4s, v0.4s, v6.4s
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 352(R2), F4
+	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
+	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
 	FMOVQ 368(R2), F4
-	WORD $0x4ea4d465 // fsub v5.4s, v3.4s, v4.4s
-	WORD $0x4ea4d426 // fsub v6.4s, v1.4s, v4.4s
-	WORD $0x4ea4d447 // fsub v7.4s, v2.4s, v4.4s
-	WORD $0x4ea4d404 // fsub v4.4s, v0.4s, v4.4s
-	FMOVQ 384(R2), F8
-	FMOVQ 400(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd0a // fmla v10.4s, v8.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd0b // fmla v11.4s, v8.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cd0c // fmla v12.4s, v8.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 416(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 432(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 448(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 464(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd8b // fmla v11.4s, v12.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 480(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 496(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 512(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 528(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V5.B16
-	WORD $0x4e26cd85 // fmla v5.4s, v12.4s, v6.4s
-	VMOV V9.B16, V6.B16
-	WORD $0x4e27cda6 // fmla v6.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	WORD $0x6e23dd43 // fmul v3.4s, v10.4s, v3.4s
-	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F8
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e29dca5 // fmul v5.4s, v5.4s, v9.4s
-	WORD $0x6e2adcc6 // fmul v6.4s, v6.4s, v10.4s
-	WORD $0x6e2bdce7 // fmul v7.4s, v7.4s, v11.4s
-	FMOVQ 544(R2), F8
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e28dca5 // fmul v5.4s, v5.4s, v8.4s
-	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
-	WORD $0x6e28dce7 // fmul v7.4s, v7.4s, v8.4s
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e24f524 // fmax v4.4s, v9.4s, v4.4s
-	WORD $0x4e25f525 // fmax v5.4s, v9.4s, v5.4s
-	WORD $0x4e26f526 // fmax v6.4s, v9.4s, v6.4s
-	WORD $0x4e27f527 // fmax v7.4s, v9.4s, v7.4s
-	WORD $0x4e28d489 // fadd v9.4s, v4.4s, v8.4s
-	WORD $0x4e28d4aa // fadd v10.4s, v5.4s, v8.4s
-	WORD $0x4e28d4cb // fadd v11.4s, v6.4s, v8.4s
-	WORD $0x4e28d4ec // fadd v12.4s, v7.4s, v8.4s
-	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
-	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
-	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
-	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
-	WORD $0x4eadd484 // fsub v4.4s, v4.4s, v13.4s
-	WORD $0x4eaed4a5 // fsub v5.4s, v5.4s, v14.4s
-	WORD $0x4eafd4c6 // fsub v6.4s, v6.4s, v15.4s
-	WORD $0x4ea8d4e7 // fsub v7.4s, v7.4s, v8.4s
-	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
-	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
-	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
-	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
+	FMOVQ 368(R2), F5
+	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
+	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
+	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
+	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
+	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
+	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
+	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
+	FMOVQ 384(R2), F5
+	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
+	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
+	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
+	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
+	FMOVQ 400(R2), F12
+	FMOVQ 416(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e24cd8e // fmla v14.4s, v12.4s, v4.4s
+	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
 	VMOV V13.B16, V15.B16
-	WORD $0x4e25cd8f // fmla v15.4s, v12.4s, v5.4s
+	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
 	VMOV V13.B16, V16.B16
-	WORD $0x4e26cd90 // fmla v16.4s, v12.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 112(R2), F12
+	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 432(R2), F12
 	VMOV V12.B16, V17.B16
-	WORD $0x4e24cdd1 // fmla v17.4s, v14.4s, v4.4s
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
-	WORD $0x4e25cdee // fmla v14.4s, v15.4s, v5.4s
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
 	VMOV V12.B16, V15.B16
-	WORD $0x4e26ce0f // fmla v15.4s, v16.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 128(R2), F13
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 448(R2), F13
 	VMOV V13.B16, V16.B16
-	WORD $0x4e24ce30 // fmla v16.4s, v17.4s, v4.4s
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
-	WORD $0x4e25cdd1 // fmla v17.4s, v14.4s, v5.4s
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
 	VMOV V13.B16, V14.B16
-	WORD $0x4e26cdee // fmla v14.4s, v15.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 144(R2), F12
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 464(R2), F12
 	VMOV V12.B16, V15.B16
-	WORD $0x4e24ce0f // fmla v15.4s, v16.4s, v4.4s
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
-	WORD $0x4e25ce30 // fmla v16.4s, v17.4s, v5.4s
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
 	VMOV V12.B16, V17.B16
-	WORD $0x4e26cdd1 // fmla v17.4s, v14.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 32(R2), F13
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 480(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e24cdee // fmla v14.4s, v15.4s, v4.4s
-	VMOV V13.B16, V4.B16
-	WORD $0x4e25ce04 // fmla v4.4s, v16.4s, v5.4s
-	VMOV V13.B16, V5.B16
-	WORD $0x4e26ce25 // fmla v5.4s, v17.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	WORD $0x6e28ddc6 // fmul v6.4s, v14.4s, v8.4s
-	WORD $0x6e29dc84 // fmul v4.4s, v4.4s, v9.4s
-	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
-	WORD $0x6e2bdda7 // fmul v7.4s, v13.4s, v11.4s
-	WORD $0x6e26dc63 // fmul v3.4s, v3.4s, v6.4s
-	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
-	WORD $0x6e25dc42 // fmul v2.4s, v2.4s, v5.4s
-	WORD $0x6e27dc00 // fmul v0.4s, v0.4s, v7.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F8
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6f00e40c // movi v12.2d, #0x0
-	FMOVQ 32(R2), F13
-	WORD $0x4ea3d5ae // fsub v14.4s, v13.4s, v3.4s
-	WORD $0x4ea1d5af // fsub v15.4s, v13.4s, v1.4s
-	WORD $0x4ea2d5b0 // fsub v16.4s, v13.4s, v2.4s
-	WORD $0x4ea0d5ad // fsub v13.4s, v13.4s, v0.4s
-	WORD $0x6eace508 // fcmgt v8.4s, v8.4s, v12.4s
-	WORD $0x6eace529 // fcmgt v9.4s, v9.4s, v12.4s
-	WORD $0x6eace54a // fcmgt v10.4s, v10.4s, v12.4s
-	WORD $0x6eace56b // fcmgt v11.4s, v11.4s, v12.4s
-	WORD $0x6e631dc8 // bsl v8.16b, v14.16b, v3.16b
-	WORD $0x6e611de9 // bsl v9.16b, v15.16b, v1.16b
-	WORD $0x6e621e0a // bsl v10.16b, v16.16b, v2.16b
-	WORD $0x6e601dab // bsl v11.16b, v13.16b, v0.16b
-	FMOVQ 560(R2), F0
-	WORD $0x6e20dcc1 // fmul v1.4s, v6.4s, v0.4s
-	WORD $0x6e20dc82 // fmul v2.4s, v4.4s, v0.4s
-	WORD $0x6e20dca3 // fmul v3.4s, v5.4s, v0.4s
-	WORD $0x6e20dce0 // fmul v0.4s, v7.4s, v0.4s
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 496(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 512(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 528(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 544(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V9.B16
+	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
+	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
+	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
+	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
+	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
+	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
+	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
+	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
+	FMOVQ 560(R2), F12
+	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
+	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
+	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
+	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
+	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
+	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
+	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
+	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
+	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
+	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
+	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
+	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
+	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
+	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
+	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
+	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
+	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
+	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
+	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
+	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
+	VMOV V16.B16, V20.B16
+	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
+	VMOV V17.B16, V8.B16
+	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
+	VMOV V17.B16, V9.B16
+	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
+	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
+	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
+	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
+	FMOVQ 576(R2), F12
+	WORD $0x4e2ccc05 // fmla v5.4s, v0.4s, v12.4s
+	WORD $0x4e2ccc26 // fmla v6.4s, v1.4s, v12.4s
+	WORD $0x4e2ccc47 // fmla v7.4s, v2.4s, v12.4s
+	WORD $0x4e2ccc64 // fmla v4.4s, v3.4s, v12.4s
+	WORD $0x6e2adca0 // fmul v0.4s, v5.4s, v10.4s
+	WORD $0x6e28dcc1 // fmul v1.4s, v6.4s, v8.4s
+	WORD $0x6e29dce2 // fmul v2.4s, v7.4s, v9.4s
+	WORD $0x6e2bdc83 // fmul v3.4s, v4.4s, v11.4s
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F4
 	FMOVQ 16(R1), F5
 	FMOVQ 32(R1), F6
 	FMOVQ 48(R1), F7
-	WORD $0x4e24cc28 // fmla v8.4s, v1.4s, v4.4s
-	WORD $0x4e25cc49 // fmla v9.4s, v2.4s, v5.4s
-	WORD $0x4e26cc6a // fmla v10.4s, v3.4s, v6.4s
-	WORD $0x4e27cc0b // fmla v11.4s, v0.4s, v7.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ea0d52a // fsub v10.4s, v9.4s, v0.4s
+	WORD $0x4ea1d52b // fsub v11.4s, v9.4s, v1.4s
+	WORD $0x4ea2d52c // fsub v12.4s, v9.4s, v2.4s
+	WORD $0x4ea3d529 // fsub v9.4s, v9.4s, v3.4s
+	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
+	WORD $0x6ea8e4a5 // fcmgt v5.4s, v5.4s, v8.4s
+	WORD $0x6ea8e4c6 // fcmgt v6.4s, v6.4s, v8.4s
+	WORD $0x6ea8e4e7 // fcmgt v7.4s, v7.4s, v8.4s
+	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
+	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
+	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e20dd00 // fmul v0.4s, v8.4s, v0.4s
-	WORD $0x6e21dd21 // fmul v1.4s, v9.4s, v1.4s
-	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
-	WORD $0x6e23dd63 // fmul v3.4s, v11.4s, v3.4s
+	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
+	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
+	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
+	WORD $0x6e23dce3 // fmul v3.4s, v7.4s, v3.4s
 	ADD R3<<2, R6, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -10928,79 +10734,73 @@ l508:
 	CMP $4, R9
 	BLT l510
 l509:
-	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 352(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
-	WORD $0x6e23fc00 // fdiv v0.4s, v0.4s, v3.4s
+	FMOVQ 0(R1), F0
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
 	FMOVQ 368(R2), F1
-	WORD $0x4ea1d401 // fsub v1.4s, v0.4s, v1.4s
+	FMOVQ 368(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
 	FMOVQ 384(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
 	FMOVQ 400(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 416(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	FMOVQ 416(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 432(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 448(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 448(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 464(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 480(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 480(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 496(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 512(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 512(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 528(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 544(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 560(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	FMOVQ 576(R2), F3
+	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
+	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 544(R2), F2
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e21f461 // fmax v1.4s, v3.4s, v1.4s
-	WORD $0x4e22d423 // fadd v3.4s, v1.4s, v2.4s
-	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
-	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
-	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 112(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 128(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 144(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 32(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	WORD $0x6e22dc81 // fmul v1.4s, v4.4s, v2.4s
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	FMOVQ 32(R2), F4
-	WORD $0x4ea0d484 // fsub v4.4s, v4.4s, v0.4s
-	WORD $0x6ea3e442 // fcmgt v2.4s, v2.4s, v3.4s
-	WORD $0x6e601c82 // bsl v2.16b, v4.16b, v0.16b
-	FMOVQ 560(R2), F0
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
 	ADD R3<<2, R6, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -11011,79 +10811,73 @@ l510:
 	CMP $1, R9
 	BLT l512
 l511:
-	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 352(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
-	WORD $0x6e23fc00 // fdiv v0.4s, v0.4s, v3.4s
+	VLD1R (R1), [V0.S4]
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
 	FMOVQ 368(R2), F1
-	WORD $0x4ea1d401 // fsub v1.4s, v0.4s, v1.4s
+	FMOVQ 368(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
 	FMOVQ 384(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
 	FMOVQ 400(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 416(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	FMOVQ 416(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 432(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 448(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 448(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 464(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 480(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 480(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 496(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	FMOVQ 512(R2), F2
-	WORD $0x4e21cc62 // fmla v2.4s, v3.4s, v1.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 512(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	FMOVQ 528(R2), F3
-	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
-	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 544(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 560(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	FMOVQ 576(R2), F3
+	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
+	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V2.S4]
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 544(R2), F2
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e21f461 // fmax v1.4s, v3.4s, v1.4s
-	WORD $0x4e22d423 // fadd v3.4s, v1.4s, v2.4s
-	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
-	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
-	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 112(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 128(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	FMOVQ 144(R2), F3
-	WORD $0x4e21cc83 // fmla v3.4s, v4.4s, v1.4s
-	FMOVQ 32(R2), F4
-	WORD $0x4e21cc64 // fmla v4.4s, v3.4s, v1.4s
-	WORD $0x6e22dc81 // fmul v1.4s, v4.4s, v2.4s
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V2.S4]
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	FMOVQ 32(R2), F4
-	WORD $0x4ea0d484 // fsub v4.4s, v4.4s, v0.4s
-	WORD $0x6ea3e442 // fcmgt v2.4s, v2.4s, v3.4s
-	WORD $0x6e601c82 // bsl v2.16b, v4.16b, v0.16b
-	FMOVQ 560(R2), F0
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<2, R5, R1
 	VLD1R (R1), [V0.S4]
-	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
 	ADD R3<<2, R6, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
@@ -11116,242 +10910,202 @@ l513:
 	CMP $16, R9
 	BLT l516
 l515:
-	FMOVQ 32(R2), F0
 	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F1
+	FMOVD 0(R1), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	FMOVD 8(R1), F1
 	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
-	FMOVD 8(R1), F2
+	FMOVD 16(R1), F2
 	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
-	FMOVD 16(R1), F3
+	FMOVD 24(R1), F3
 	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
-	FMOVD 24(R1), F4
-	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
-	FMOVQ 320(R2), F5
-	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
-	WORD $0x4ea51c42 // orr v2.16b, v2.16b, v5.16b
-	WORD $0x4ea51c63 // orr v3.16b, v3.16b, v5.16b
-	WORD $0x4ea51c84 // orr v4.16b, v4.16b, v5.16b
-	FMOVQ 352(R2), F5
-	FMOVQ 32(R2), F6
-	VMOV V6.B16, V7.B16
-	WORD $0x4e25cc27 // fmla v7.4s, v1.4s, v5.4s
-	VMOV V6.B16, V1.B16
-	WORD $0x4e25cc41 // fmla v1.4s, v2.4s, v5.4s
-	VMOV V6.B16, V2.B16
-	WORD $0x4e25cc62 // fmla v2.4s, v3.4s, v5.4s
-	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
-	WORD $0x6e27fc03 // fdiv v3.4s, v0.4s, v7.4s
-	WORD $0x6e21fc01 // fdiv v1.4s, v0.4s, v1.4s
-	WORD $0x6e22fc02 // fdiv v2.4s, v0.4s, v2.4s
-	WORD $0x6e26fc00 // fdiv v0.4s, v0.4s, v6.4s
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 352(R2), F4
+	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
+	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
 	FMOVQ 368(R2), F4
-	WORD $0x4ea4d465 // fsub v5.4s, v3.4s, v4.4s
-	WORD $0x4ea4d426 // fsub v6.4s, v1.4s, v4.4s
-	WORD $0x4ea4d447 // fsub v7.4s, v2.4s, v4.4s
-	WORD $0x4ea4d404 // fsub v4.4s, v0.4s, v4.4s
-	FMOVQ 384(R2), F8
-	FMOVQ 400(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd0a // fmla v10.4s, v8.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd0b // fmla v11.4s, v8.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cd0c // fmla v12.4s, v8.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 416(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 432(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 448(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 464(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd8b // fmla v11.4s, v12.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 480(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 496(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 512(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 528(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V5.B16
-	WORD $0x4e26cd85 // fmla v5.4s, v12.4s, v6.4s
-	VMOV V9.B16, V6.B16
-	WORD $0x4e27cda6 // fmla v6.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	WORD $0x6e23dd43 // fmul v3.4s, v10.4s, v3.4s
-	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
-	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F4
-	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
-	FMOVD 8(R1), F5
-	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
-	FMOVD 16(R1), F6
-	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
-	FMOVD 24(R1), F7
-	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
-	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F8
-	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
-	FMOVD 8(R1), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	FMOVD 16(R1), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	FMOVD 24(R1), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e29dca5 // fmul v5.4s, v5.4s, v9.4s
-	WORD $0x6e2adcc6 // fmul v6.4s, v6.4s, v10.4s
-	WORD $0x6e2bdce7 // fmul v7.4s, v7.4s, v11.4s
-	FMOVQ 544(R2), F8
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e28dca5 // fmul v5.4s, v5.4s, v8.4s
-	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
-	WORD $0x6e28dce7 // fmul v7.4s, v7.4s, v8.4s
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e24f524 // fmax v4.4s, v9.4s, v4.4s
-	WORD $0x4e25f525 // fmax v5.4s, v9.4s, v5.4s
-	WORD $0x4e26f526 // fmax v6.4s, v9.4s, v6.4s
-	WORD $0x4e27f527 // fmax v7.4s, v9.4s, v7.4s
-	WORD $0x4e28d489 // fadd v9.4s, v4.4s, v8.4s
-	WORD $0x4e28d4aa // fadd v10.4s, v5.4s, v8.4s
-	WORD $0x4e28d4cb // fadd v11.4s, v6.4s, v8.4s
-	WORD $0x4e28d4ec // fadd v12.4s, v7.4s, v8.4s
-	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
-	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
-	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
-	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
-	WORD $0x4eadd484 // fsub v4.4s, v4.4s, v13.4s
-	WORD $0x4eaed4a5 // fsub v5.4s, v5.4s, v14.4s
-	WORD $0x4eafd4c6 // fsub v6.4s, v6.4s, v15.4s
-	WORD $0x4ea8d4e7 // fsub v7.4s, v7.4s, v8.4s
-	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
-	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
-	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
-	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
+	FMOVQ 368(R2), F5
+	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
+	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
+	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
+	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
+	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
+	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
+	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
+	FMOVQ 384(R2), F5
+	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
+	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
+	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
+	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
+	FMOVQ 400(R2), F12
+	FMOVQ 416(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e24cd8e // fmla v14.4s, v12.4s, v4.4s
+	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
 	VMOV V13.B16, V15.B16
-	WORD $0x4e25cd8f // fmla v15.4s, v12.4s, v5.4s
+	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
 	VMOV V13.B16, V16.B16
-	WORD $0x4e26cd90 // fmla v16.4s, v12.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 112(R2), F12
+	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 432(R2), F12
 	VMOV V12.B16, V17.B16
-	WORD $0x4e24cdd1 // fmla v17.4s, v14.4s, v4.4s
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
-	WORD $0x4e25cdee // fmla v14.4s, v15.4s, v5.4s
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
 	VMOV V12.B16, V15.B16
-	WORD $0x4e26ce0f // fmla v15.4s, v16.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 128(R2), F13
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 448(R2), F13
 	VMOV V13.B16, V16.B16
-	WORD $0x4e24ce30 // fmla v16.4s, v17.4s, v4.4s
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
-	WORD $0x4e25cdd1 // fmla v17.4s, v14.4s, v5.4s
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
 	VMOV V13.B16, V14.B16
-	WORD $0x4e26cdee // fmla v14.4s, v15.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 144(R2), F12
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 464(R2), F12
 	VMOV V12.B16, V15.B16
-	WORD $0x4e24ce0f // fmla v15.4s, v16.4s, v4.4s
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
-	WORD $0x4e25ce30 // fmla v16.4s, v17.4s, v5.4s
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
 	VMOV V12.B16, V17.B16
-	WORD $0x4e26cdd1 // fmla v17.4s, v14.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 32(R2), F13
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 480(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e24cdee // fmla v14.4s, v15.4s, v4.4s
-	VMOV V13.B16, V4.B16
-	WORD $0x4e25ce04 // fmla v4.4s, v16.4s, v5.4s
-	VMOV V13.B16, V5.B16
-	WORD $0x4e26ce25 // fmla v5.4s, v17.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	WORD $0x6e28ddc6 // fmul v6.4s, v14.4s, v8.4s
-	WORD $0x6e29dc84 // fmul v4.4s, v4.4s, v9.4s
-	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
-	WORD $0x6e2bdda7 // fmul v7.4s, v13.4s, v11.4s
-	WORD $0x6e26dc63 // fmul v3.4s, v3.4s, v6.4s
-	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
-	WORD $0x6e25dc42 // fmul v2.4s, v2.4s, v5.4s
-	WORD $0x6e27dc00 // fmul v0.4s, v0.4s, v7.4s
-	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F8
-	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
-	FMOVD 8(R1), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	FMOVD 16(R1), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	FMOVD 24(R1), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	WORD $0x6f00e40c // movi v12.2d, #0x0
-	FMOVQ 32(R2), F13
-	WORD $0x4ea3d5ae // fsub v14.4s, v13.4s, v3.4s
-	WORD $0x4ea1d5af // fsub v15.4s, v13.4s, v1.4s
-	WORD $0x4ea2d5b0 // fsub v16.4s, v13.4s, v2.4s
-	WORD $0x4ea0d5ad // fsub v13.4s, v13.4s, v0.4s
-	WORD $0x6eace508 // fcmgt v8.4s, v8.4s, v12.4s
-	WORD $0x6eace529 // fcmgt v9.4s, v9.4s, v12.4s
-	WORD $0x6eace54a // fcmgt v10.4s, v10.4s, v12.4s
-	WORD $0x6eace56b // fcmgt v11.4s, v11.4s, v12.4s
-	WORD $0x6e631dc8 // bsl v8.16b, v14.16b, v3.16b
-	WORD $0x6e611de9 // bsl v9.16b, v15.16b, v1.16b
-	WORD $0x6e621e0a // bsl v10.16b, v16.16b, v2.16b
-	WORD $0x6e601dab // bsl v11.16b, v13.16b, v0.16b
-	FMOVQ 560(R2), F0
-	WORD $0x6e20dcc1 // fmul v1.4s, v6.4s, v0.4s
-	WORD $0x6e20dc82 // fmul v2.4s, v4.4s, v0.4s
-	WORD $0x6e20dca3 // fmul v3.4s, v5.4s, v0.4s
-	WORD $0x6e20dce0 // fmul v0.4s, v7.4s, v0.4s
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 496(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 512(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 528(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 544(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V9.B16
+	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
+	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
+	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
+	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
+	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
+	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
+	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
+	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
+	FMOVQ 560(R2), F12
+	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
+	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
+	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
+	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
+	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
+	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
+	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
+	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
+	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
+	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
+	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
+	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
+	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
+	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
+	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
+	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
+	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
+	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
+	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
+	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
+	VMOV V16.B16, V20.B16
+	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
+	VMOV V17.B16, V8.B16
+	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
+	VMOV V17.B16, V9.B16
+	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
+	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
+	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
+	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
+	FMOVQ 576(R2), F12
+	WORD $0x4e2ccc05 // fmla v5.4s, v0.4s, v12.4s
+	WORD $0x4e2ccc26 // fmla v6.4s, v1.4s, v12.4s
+	WORD $0x4e2ccc47 // fmla v7.4s, v2.4s, v12.4s
+	WORD $0x4e2ccc64 // fmla v4.4s, v3.4s, v12.4s
+	WORD $0x6e2adca0 // fmul v0.4s, v5.4s, v10.4s
+	WORD $0x6e28dcc1 // fmul v1.4s, v6.4s, v8.4s
+	WORD $0x6e29dce2 // fmul v2.4s, v7.4s, v9.4s
+	WORD $0x6e2bdc83 // fmul v3.4s, v4.4s, v11.4s
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F4
 	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
@@ -11361,10 +11115,20 @@ l515:
 	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
 	FMOVD 24(R1), F7
 	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
-	WORD $0x4e24cc28 // fmla v8.4s, v1.4s, v4.4s
-	WORD $0x4e25cc49 // fmla v9.4s, v2.4s, v5.4s
-	WORD $0x4e26cc6a // fmla v10.4s, v3.4s, v6.4s
-	WORD $0x4e27cc0b // fmla v11.4s, v0.4s, v7.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ea0d52a // fsub v10.4s, v9.4s, v0.4s
+	WORD $0x4ea1d52b // fsub v11.4s, v9.4s, v1.4s
+	WORD $0x4ea2d52c // fsub v12.4s, v9.4s, v2.4s
+	WORD $0x4ea3d529 // fsub v9.4s, v9.4s, v3.4s
+	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
+	WORD $0x6ea8e4a5 // fcmgt v5.4s, v5.4s, v8.4s
+	WORD $0x6ea8e4c6 // fcmgt v6.4s, v6.4s, v8.4s
+	WORD $0x6ea8e4e7 // fcmgt v7.4s, v7.4s, v8.4s
+	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
+	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
+	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
 	ADD R3<<1, R5, R1
 	FMOVD 0(R1), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
@@ -11374,10 +11138,10 @@ l515:
 	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
 	FMOVD 24(R1), F3
 	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
-	WORD $0x6e20dd00 // fmul v0.4s, v8.4s, v0.4s
-	WORD $0x6e21dd21 // fmul v1.4s, v9.4s, v1.4s
-	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
-	WORD $0x6e23dd63 // fmul v3.4s, v11.4s, v3.4s
+	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
+	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
+	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
+	WORD $0x6e23dce3 // fmul v3.4s, v7.4s, v3.4s
 	ADD R3<<1, R6, R1
 	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
 	FMOVD F0, 0(R1)
@@ -11417,242 +11181,202 @@ l517:
 	CMP $16, R9
 	BLT l520
 l519:
-	FMOVQ 32(R2), F0
 	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F1
+	FMOVD 0(R1), F0
+	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
+	FMOVD 8(R1), F1
 	WORD $0x2e613821 // shll v1.4s, v1.4h, #16
-	FMOVD 8(R1), F2
+	FMOVD 16(R1), F2
 	WORD $0x2e613842 // shll v2.4s, v2.4h, #16
-	FMOVD 16(R1), F3
+	FMOVD 24(R1), F3
 	WORD $0x2e613863 // shll v3.4s, v3.4h, #16
-	FMOVD 24(R1), F4
-	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
-	FMOVQ 320(R2), F5
-	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
-	WORD $0x4ea51c42 // orr v2.16b, v2.16b, v5.16b
-	WORD $0x4ea51c63 // orr v3.16b, v3.16b, v5.16b
-	WORD $0x4ea51c84 // orr v4.16b, v4.16b, v5.16b
-	FMOVQ 352(R2), F5
-	FMOVQ 32(R2), F6
-	VMOV V6.B16, V7.B16
-	WORD $0x4e25cc27 // fmla v7.4s, v1.4s, v5.4s
-	VMOV V6.B16, V1.B16
-	WORD $0x4e25cc41 // fmla v1.4s, v2.4s, v5.4s
-	VMOV V6.B16, V2.B16
-	WORD $0x4e25cc62 // fmla v2.4s, v3.4s, v5.4s
-	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
-	WORD $0x6e27fc03 // fdiv v3.4s, v0.4s, v7.4s
-	WORD $0x6e21fc01 // fdiv v1.4s, v0.4s, v1.4s
-	WORD $0x6e22fc02 // fdiv v2.4s, v0.4s, v2.4s
-	WORD $0x6e26fc00 // fdiv v0.4s, v0.4s, v6.4s
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 352(R2), F4
+	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
+	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
 	FMOVQ 368(R2), F4
-	WORD $0x4ea4d465 // fsub v5.4s, v3.4s, v4.4s
-	WORD $0x4ea4d426 // fsub v6.4s, v1.4s, v4.4s
-	WORD $0x4ea4d447 // fsub v7.4s, v2.4s, v4.4s
-	WORD $0x4ea4d404 // fsub v4.4s, v0.4s, v4.4s
-	FMOVQ 384(R2), F8
-	FMOVQ 400(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd0a // fmla v10.4s, v8.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd0b // fmla v11.4s, v8.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cd0c // fmla v12.4s, v8.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 416(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 432(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 448(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 464(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e26cd8b // fmla v11.4s, v12.4s, v6.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 480(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e26cd6a // fmla v10.4s, v11.4s, v6.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e27cd8b // fmla v11.4s, v12.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 496(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e26cd4d // fmla v13.4s, v10.4s, v6.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e27cd6a // fmla v10.4s, v11.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	FMOVQ 512(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e25cd8b // fmla v11.4s, v12.4s, v5.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e26cdac // fmla v12.4s, v13.4s, v6.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e27cd4d // fmla v13.4s, v10.4s, v7.4s
-	WORD $0x4e24cd28 // fmla v8.4s, v9.4s, v4.4s
-	FMOVQ 528(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e25cd6a // fmla v10.4s, v11.4s, v5.4s
-	VMOV V9.B16, V5.B16
-	WORD $0x4e26cd85 // fmla v5.4s, v12.4s, v6.4s
-	VMOV V9.B16, V6.B16
-	WORD $0x4e27cda6 // fmla v6.4s, v13.4s, v7.4s
-	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
-	WORD $0x6e23dd43 // fmul v3.4s, v10.4s, v3.4s
-	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
-	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F4
-	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
-	FMOVD 8(R1), F5
-	WORD $0x2e6138a5 // shll v5.4s, v5.4h, #16
-	FMOVD 16(R1), F6
-	WORD $0x2e6138c6 // shll v6.4s, v6.4h, #16
-	FMOVD 24(R1), F7
-	WORD $0x2e6138e7 // shll v7.4s, v7.4h, #16
-	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F8
-	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
-	FMOVD 8(R1), F9
-	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
-	FMOVD 16(R1), F10
-	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
-	FMOVD 24(R1), F11
-	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e29dca5 // fmul v5.4s, v5.4s, v9.4s
-	WORD $0x6e2adcc6 // fmul v6.4s, v6.4s, v10.4s
-	WORD $0x6e2bdce7 // fmul v7.4s, v7.4s, v11.4s
-	FMOVQ 544(R2), F8
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	WORD $0x6e28dca5 // fmul v5.4s, v5.4s, v8.4s
-	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
-	WORD $0x6e28dce7 // fmul v7.4s, v7.4s, v8.4s
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e24f524 // fmax v4.4s, v9.4s, v4.4s
-	WORD $0x4e25f525 // fmax v5.4s, v9.4s, v5.4s
-	WORD $0x4e26f526 // fmax v6.4s, v9.4s, v6.4s
-	WORD $0x4e27f527 // fmax v7.4s, v9.4s, v7.4s
-	WORD $0x4e28d489 // fadd v9.4s, v4.4s, v8.4s
-	WORD $0x4e28d4aa // fadd v10.4s, v5.4s, v8.4s
-	WORD $0x4e28d4cb // fadd v11.4s, v6.4s, v8.4s
-	WORD $0x4e28d4ec // fadd v12.4s, v7.4s, v8.4s
-	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
-	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
-	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
-	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
-	WORD $0x4eadd484 // fsub v4.4s, v4.4s, v13.4s
-	WORD $0x4eaed4a5 // fsub v5.4s, v5.4s, v14.4s
-	WORD $0x4eafd4c6 // fsub v6.4s, v6.4s, v15.4s
-	WORD $0x4ea8d4e7 // fsub v7.4s, v7.4s, v8.4s
-	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
-	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
-	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
-	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
+	FMOVQ 368(R2), F5
+	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
+	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
+	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
+	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
+	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
+	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
+	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
+	FMOVQ 384(R2), F5
+	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
+	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
+	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
+	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
+	FMOVQ 400(R2), F12
+	FMOVQ 416(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e24cd8e // fmla v14.4s, v12.4s, v4.4s
+	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
 	VMOV V13.B16, V15.B16
-	WORD $0x4e25cd8f // fmla v15.4s, v12.4s, v5.4s
+	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
 	VMOV V13.B16, V16.B16
-	WORD $0x4e26cd90 // fmla v16.4s, v12.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 112(R2), F12
+	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 432(R2), F12
 	VMOV V12.B16, V17.B16
-	WORD $0x4e24cdd1 // fmla v17.4s, v14.4s, v4.4s
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
-	WORD $0x4e25cdee // fmla v14.4s, v15.4s, v5.4s
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
 	VMOV V12.B16, V15.B16
-	WORD $0x4e26ce0f // fmla v15.4s, v16.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 128(R2), F13
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 448(R2), F13
 	VMOV V13.B16, V16.B16
-	WORD $0x4e24ce30 // fmla v16.4s, v17.4s, v4.4s
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
-	WORD $0x4e25cdd1 // fmla v17.4s, v14.4s, v5.4s
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
 	VMOV V13.B16, V14.B16
-	WORD $0x4e26cdee // fmla v14.4s, v15.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	FMOVQ 144(R2), F12
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 464(R2), F12
 	VMOV V12.B16, V15.B16
-	WORD $0x4e24ce0f // fmla v15.4s, v16.4s, v4.4s
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
-	WORD $0x4e25ce30 // fmla v16.4s, v17.4s, v5.4s
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
 	VMOV V12.B16, V17.B16
-	WORD $0x4e26cdd1 // fmla v17.4s, v14.4s, v6.4s
-	WORD $0x4e27cdac // fmla v12.4s, v13.4s, v7.4s
-	FMOVQ 32(R2), F13
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 480(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e24cdee // fmla v14.4s, v15.4s, v4.4s
-	VMOV V13.B16, V4.B16
-	WORD $0x4e25ce04 // fmla v4.4s, v16.4s, v5.4s
-	VMOV V13.B16, V5.B16
-	WORD $0x4e26ce25 // fmla v5.4s, v17.4s, v6.4s
-	WORD $0x4e27cd8d // fmla v13.4s, v12.4s, v7.4s
-	WORD $0x6e28ddc6 // fmul v6.4s, v14.4s, v8.4s
-	WORD $0x6e29dc84 // fmul v4.4s, v4.4s, v9.4s
-	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
-	WORD $0x6e2bdda7 // fmul v7.4s, v13.4s, v11.4s
-	WORD $0x6e26dc63 // fmul v3.4s, v3.4s, v6.4s
-	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
-	WORD $0x6e25dc42 // fmul v2.4s, v2.4s, v5.4s
-	WORD $0x6e27dc00 // fmul v0.4s, v0.4s, v7.4s
-	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F8
-	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
-	FMOVD 8(R1), F9
-	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
-	FMOVD 16(R1), F10
-	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
-	FMOVD 24(R1), F11
-	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
-	WORD $0x6f00e40c // movi v12.2d, #0x0
-	FMOVQ 32(R2), F13
-	WORD $0x4ea3d5ae // fsub v14.4s, v13.4s, v3.4s
-	WORD $0x4ea1d5af // fsub v15.4s, v13.4s, v1.4s
-	WORD $0x4ea2d5b0 // fsub v16.4s, v13.4s, v2.4s
-	WORD $0x4ea0d5ad // fsub v13.4s, v13.4s, v0.4s
-	WORD $0x6eace508 // fcmgt v8.4s, v8.4s, v12.4s
-	WORD $0x6eace529 // fcmgt v9.4s, v9.4s, v12.4s
-	WORD $0x6eace54a // fcmgt v10.4s, v10.4s, v12.4s
-	WORD $0x6eace56b // fcmgt v11.4s, v11.4s, v12.4s
-	WORD $0x6e631dc8 // bsl v8.16b, v14.16b, v3.16b
-	WORD $0x6e611de9 // bsl v9.16b, v15.16b, v1.16b
-	WORD $0x6e621e0a // bsl v10.16b, v16.16b, v2.16b
-	WORD $0x6e601dab // bsl v11.16b, v13.16b, v0.16b
-	FMOVQ 560(R2), F0
-	WORD $0x6e20dcc1 // fmul v1.4s, v6.4s, v0.4s
-	WORD $0x6e20dc82 // fmul v2.4s, v4.4s, v0.4s
-	WORD $0x6e20dca3 // fmul v3.4s, v5.4s, v0.4s
-	WORD $0x6e20dce0 // fmul v0.4s, v7.4s, v0.4s
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 496(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 512(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 528(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 544(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V9.B16
+	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
+	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
+	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
+	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
+	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
+	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
+	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
+	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
+	FMOVQ 560(R2), F12
+	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
+	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
+	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
+	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
+	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
+	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
+	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
+	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
+	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
+	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
+	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
+	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
+	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
+	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
+	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
+	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
+	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
+	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
+	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
+	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
+	VMOV V16.B16, V20.B16
+	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
+	VMOV V17.B16, V8.B16
+	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
+	VMOV V17.B16, V9.B16
+	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
+	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
+	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
+	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
+	FMOVQ 576(R2), F12
+	WORD $0x4e2ccc05 // fmla v5.4s, v0.4s, v12.4s
+	WORD $0x4e2ccc26 // fmla v6.4s, v1.4s, v12.4s
+	WORD $0x4e2ccc47 // fmla v7.4s, v2.4s, v12.4s
+	WORD $0x4e2ccc64 // fmla v4.4s, v3.4s, v12.4s
+	WORD $0x6e2adca0 // fmul v0.4s, v5.4s, v10.4s
+	WORD $0x6e28dcc1 // fmul v1.4s, v6.4s, v8.4s
+	WORD $0x6e29dce2 // fmul v2.4s, v7.4s, v9.4s
+	WORD $0x6e2bdc83 // fmul v3.4s, v4.4s, v11.4s
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F4
 	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
@@ -11662,10 +11386,20 @@ l519:
 	WORD $0x2e6138c6 // shll v6.4s, v6.4h, #16
 	FMOVD 24(R1), F7
 	WORD $0x2e6138e7 // shll v7.4s, v7.4h, #16
-	WORD $0x4e24cc28 // fmla v8.4s, v1.4s, v4.4s
-	WORD $0x4e25cc49 // fmla v9.4s, v2.4s, v5.4s
-	WORD $0x4e26cc6a // fmla v10.4s, v3.4s, v6.4s
-	WORD $0x4e27cc0b // fmla v11.4s, v0.4s, v7.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ea0d52a // fsub v10.4s, v9.4s, v0.4s
+	WORD $0x4ea1d52b // fsub v11.4s, v9.4s, v1.4s
+	WORD $0x4ea2d52c // fsub v12.4s, v9.4s, v2.4s
+	WORD $0x4ea3d529 // fsub v9.4s, v9.4s, v3.4s
+	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
+	WORD $0x6ea8e4a5 // fcmgt v5.4s, v5.4s, v8.4s
+	WORD $0x6ea8e4c6 // fcmgt v6.4s, v6.4s, v8.4s
+	WORD $0x6ea8e4e7 // fcmgt v7.4s, v7.4s, v8.4s
+	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
+	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
+	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
 	ADD R3<<1, R5, R1
 	FMOVD 0(R1), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
@@ -11675,10 +11409,10 @@ l519:
 	WORD $0x2e613842 // shll v2.4s, v2.4h, #16
 	FMOVD 24(R1), F3
 	WORD $0x2e613863 // shll v3.4s, v3.4h, #16
-	WORD $0x6e20dd00 // fmul v0.4s, v8.4s, v0.4s
-	WORD $0x6e21dd21 // fmul v1.4s, v9.4s, v1.4s
-	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
-	WORD $0x6e23dd63 // fmul v3.4s, v11.4s, v3.4s
+	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
+	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
+	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
+	WORD $0x6e23dce3 // fmul v3.4s, v7.4s, v3.4s
 	ADD R3<<1, R6, R1
 	WORD $0x6f300404 // ushr v4.4s, v0.4s, #16
 	FMOVQ 160(R2), F5
@@ -11768,124 +11502,120 @@ l523:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 208(R2), F4
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
-	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
-	WORD $0x6e24dc63 // fmul v3.4s, v3.4s, v4.4s
-	FMOVQ 48(R2), F4
-	FMOVQ 64(R2), F5
-	WORD $0x4e20f4a0 // fmax v0.4s, v5.4s, v0.4s
-	WORD $0x4e21f4a1 // fmax v1.4s, v5.4s, v1.4s
-	WORD $0x4e22f4a2 // fmax v2.4s, v5.4s, v2.4s
-	WORD $0x4e23f4a3 // fmax v3.4s, v5.4s, v3.4s
-	WORD $0x4e24d405 // fadd v5.4s, v0.4s, v4.4s
-	WORD $0x4e24d426 // fadd v6.4s, v1.4s, v4.4s
-	WORD $0x4e24d447 // fadd v7.4s, v2.4s, v4.4s
-	WORD $0x4e24d468 // fadd v8.4s, v3.4s, v4.4s
-	WORD $0x4ea4d4a9 // fsub v9.4s, v5.4s, v4.4s
-	WORD $0x4ea4d4ca // fsub v10.4s, v6.4s, v4.4s
-	WORD $0x4ea4d4eb // fsub v11.4s, v7.4s, v4.4s
-	WORD $0x4ea4d504 // fsub v4.4s, v8.4s, v4.4s
-	WORD $0x4ea9d400 // fsub v0.4s, v0.4s, v9.4s
-	WORD $0x4eaad421 // fsub v1.4s, v1.4s, v10.4s
-	WORD $0x4eabd442 // fsub v2.4s, v2.4s, v11.4s
-	WORD $0x4ea4d463 // fsub v3.4s, v3.4s, v4.4s
-	WORD $0x4f3754a4 // shl v4.4s, v5.4s, #23
-	WORD $0x4f3754c5 // shl v5.4s, v6.4s, #23
-	WORD $0x4f3754e6 // shl v6.4s, v7.4s, #23
-	WORD $0x4f375507 // shl v7.4s, v8.4s, #23
-	FMOVQ 80(R2), F8
-	FMOVQ 96(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e20cd0a // fmla v10.4s, v8.4s, v0.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e21cd0b // fmla v11.4s, v8.4s, v1.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e22cd0c // fmla v12.4s, v8.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	FMOVQ 112(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e20cd4d // fmla v13.4s, v10.4s, v0.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e21cd6a // fmla v10.4s, v11.4s, v1.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e22cd8b // fmla v11.4s, v12.4s, v2.4s
-	WORD $0x4e23cd28 // fmla v8.4s, v9.4s, v3.4s
-	FMOVQ 128(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e20cdac // fmla v12.4s, v13.4s, v0.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e21cd4d // fmla v13.4s, v10.4s, v1.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e22cd6a // fmla v10.4s, v11.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	FMOVQ 144(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e20cd8b // fmla v11.4s, v12.4s, v0.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e21cdac // fmla v12.4s, v13.4s, v1.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e22cd4d // fmla v13.4s, v10.4s, v2.4s
-	WORD $0x4e23cd28 // fmla v8.4s, v9.4s, v3.4s
+	FMOVQ 352(R2), F4
+	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
+	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
+	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
+	WORD $0x4e23f484 // fmax v4.4s, v4.4s, v3.4s
+	FMOVQ 208(R2), F8
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	WORD $0x6e28dc21 // fmul v1.4s, v1.4s, v8.4s
+	WORD $0x6e28dc42 // fmul v2.4s, v2.4s, v8.4s
+	WORD $0x6e28dc63 // fmul v3.4s, v3.4s, v8.4s
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e20f520 // fmax v0.4s, v9.4s, v0.4s
+	WORD $0x4e21f521 // fmax v1.4s, v9.4s, v1.4s
+	WORD $0x4e22f522 // fmax v2.4s, v9.4s, v2.4s
+	WORD $0x4e23f523 // fmax v3.4s, v9.4s, v3.4s
+	WORD $0x4e28d409 // fadd v9.4s, v0.4s, v8.4s
+	WORD $0x4e28d42a // fadd v10.4s, v1.4s, v8.4s
+	WORD $0x4e28d44b // fadd v11.4s, v2.4s, v8.4s
+	WORD $0x4e28d46c // fadd v12.4s, v3.4s, v8.4s
+	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
+	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
+	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
+	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
+	WORD $0x4eadd400 // fsub v0.4s, v0.4s, v13.4s
+	WORD $0x4eaed421 // fsub v1.4s, v1.4s, v14.4s
+	WORD $0x4eafd442 // fsub v2.4s, v2.4s, v15.4s
+	WORD $0x4ea8d463 // fsub v3.4s, v3.4s, v8.4s
+	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
+	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
+	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
+	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cd8e // fmla v14.4s, v12.4s, v0.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e21cd8f // fmla v15.4s, v12.4s, v1.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e22cd90 // fmla v16.4s, v12.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e20cdd1 // fmla v17.4s, v14.4s, v0.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e21cdee // fmla v14.4s, v15.4s, v1.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e22ce0f // fmla v15.4s, v16.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e20ce30 // fmla v16.4s, v17.4s, v0.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e21cdd1 // fmla v17.4s, v14.4s, v1.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e22cdee // fmla v14.4s, v15.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e20ce0f // fmla v15.4s, v16.4s, v0.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e21ce30 // fmla v16.4s, v17.4s, v1.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e22cdd1 // fmla v17.4s, v14.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cdee // fmla v14.4s, v15.4s, v0.4s
+	VMOV V13.B16, V0.B16
+	WORD $0x4e21ce00 // fmla v0.4s, v16.4s, v1.4s
+	VMOV V13.B16, V1.B16
+	WORD $0x4e22ce21 // fmla v1.4s, v17.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	WORD $0x6e28ddc2 // fmul v2.4s, v14.4s, v8.4s
+	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
+	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
+	WORD $0x6e2bdda3 // fmul v3.4s, v13.4s, v11.4s
+	FMOVQ 32(R2), F8
 	FMOVQ 32(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e20cd6a // fmla v10.4s, v11.4s, v0.4s
-	VMOV V9.B16, V0.B16
-	WORD $0x4e21cd80 // fmla v0.4s, v12.4s, v1.4s
-	VMOV V9.B16, V1.B16
-	WORD $0x4e22cda1 // fmla v1.4s, v13.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	WORD $0x6e24dd42 // fmul v2.4s, v10.4s, v4.4s
-	WORD $0x6e25dc00 // fmul v0.4s, v0.4s, v5.4s
-	WORD $0x6e26dc21 // fmul v1.4s, v1.4s, v6.4s
-	WORD $0x6e27dd23 // fmul v3.4s, v9.4s, v7.4s
-	FMOVQ 32(R2), F4
-	FMOVQ 32(R2), F5
-	WORD $0x4e25d446 // fadd v6.4s, v2.4s, v5.4s
-	WORD $0x4e25d407 // fadd v7.4s, v0.4s, v5.4s
-	WORD $0x4e25d428 // fadd v8.4s, v1.4s, v5.4s
-	WORD $0x4e25d465 // fadd v5.4s, v3.4s, v5.4s
-	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
-	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
-	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
-	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e20dce0 // fmul v0.4s, v7.4s, v0.4s
-	WORD $0x6e21dd01 // fmul v1.4s, v8.4s, v1.4s
-	WORD $0x6e23dc83 // fmul v3.4s, v4.4s, v3.4s
+	WORD $0x4e29d44a // fadd v10.4s, v2.4s, v9.4s
+	WORD $0x4e29d40b // fadd v11.4s, v0.4s, v9.4s
+	WORD $0x4e29d42c // fadd v12.4s, v1.4s, v9.4s
+	WORD $0x4e29d469 // fadd v9.4s, v3.4s, v9.4s
+	WORD $0x6e2afd0a // fdiv v10.4s, v8.4s, v10.4s
+	WORD $0x6e2bfd0b // fdiv v11.4s, v8.4s, v11.4s
+	WORD $0x6e2cfd0c // fdiv v12.4s, v8.4s, v12.4s
+	WORD $0x6e29fd08 // fdiv v8.4s, v8.4s, v9.4s
+	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
+	WORD $0x6e20dd60 // fmul v0.4s, v11.4s, v0.4s
+	WORD $0x6e21dd81 // fmul v1.4s, v12.4s, v1.4s
+	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
 	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F5
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6f00e40c // movi v12.2d, #0x0
-	WORD $0x6eace4a5 // fcmgt v5.4s, v5.4s, v12.4s
-	WORD $0x6eace529 // fcmgt v9.4s, v9.4s, v12.4s
-	WORD $0x6eace54a // fcmgt v10.4s, v10.4s, v12.4s
-	WORD $0x6eace56b // fcmgt v11.4s, v11.4s, v12.4s
-	WORD $0x6e621cc5 // bsl v5.16b, v6.16b, v2.16b
-	WORD $0x6e601ce9 // bsl v9.16b, v7.16b, v0.16b
-	WORD $0x6e611d0a // bsl v10.16b, v8.16b, v1.16b
-	WORD $0x6e631c8b // bsl v11.16b, v4.16b, v3.16b
-	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
+	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
+	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
+	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
+	WORD $0x4e25cc49 // fmla v9.4s, v2.4s, v5.4s
+	WORD $0x4e26cc0a // fmla v10.4s, v0.4s, v6.4s
+	WORD $0x4e27cc2b // fmla v11.4s, v1.4s, v7.4s
+	WORD $0x4e24cc68 // fmla v8.4s, v3.4s, v4.4s
+	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e20dca0 // fmul v0.4s, v5.4s, v0.4s
-	WORD $0x6e21dd21 // fmul v1.4s, v9.4s, v1.4s
-	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
-	WORD $0x6e23dd63 // fmul v3.4s, v11.4s, v3.4s
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
-	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
-	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
+	WORD $0x6e21dd41 // fmul v1.4s, v10.4s, v1.4s
+	WORD $0x6e22dd62 // fmul v2.4s, v11.4s, v2.4s
+	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
 	ADD R3<<2, R6, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -11903,43 +11633,42 @@ l525:
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 208(R2), F1
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e20f440 // fmax v0.4s, v2.4s, v0.4s
-	WORD $0x4e21d402 // fadd v2.4s, v0.4s, v1.4s
-	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
-	WORD $0x4f375441 // shl v1.4s, v2.4s, #23
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 112(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 128(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 144(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 32(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	WORD $0x6e21dc60 // fmul v0.4s, v3.4s, v1.4s
-	FMOVQ 32(R2), F1
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
+	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
+	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
+	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
+	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 112(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 128(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 144(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 32(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
 	FMOVQ 32(R2), F2
-	WORD $0x4e22d402 // fadd v2.4s, v0.4s, v2.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
+	FMOVQ 32(R2), F3
+	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
+	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
 	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	WORD $0x6ea3e442 // fcmgt v2.4s, v2.4s, v3.4s
-	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
-	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
 	ADD R3<<2, R6, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -11954,43 +11683,42 @@ l527:
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 208(R2), F1
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e20f440 // fmax v0.4s, v2.4s, v0.4s
-	WORD $0x4e21d402 // fadd v2.4s, v0.4s, v1.4s
-	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
-	WORD $0x4f375441 // shl v1.4s, v2.4s, #23
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 112(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 128(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 144(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 32(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	WORD $0x6e21dc60 // fmul v0.4s, v3.4s, v1.4s
-	FMOVQ 32(R2), F1
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
+	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
+	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
+	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
+	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 112(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 128(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 144(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 32(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
 	FMOVQ 32(R2), F2
-	WORD $0x4e22d402 // fadd v2.4s, v0.4s, v2.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
+	FMOVQ 32(R2), F3
+	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
+	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
 	ADD R3<<2, R4, R1
-	VLD1R (R1), [V2.S4]
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	WORD $0x6ea3e442 // fcmgt v2.4s, v2.4s, v3.4s
-	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
-	ADD R3<<2, R4, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
-	ADD R3<<2, R5, R1
-	VLD1R (R1), [V1.S4]
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
 	ADD R3<<2, R6, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
@@ -12033,124 +11761,120 @@ l531:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 208(R2), F4
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
-	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
-	WORD $0x6e24dc63 // fmul v3.4s, v3.4s, v4.4s
-	FMOVQ 48(R2), F4
-	FMOVQ 64(R2), F5
-	WORD $0x4e20f4a0 // fmax v0.4s, v5.4s, v0.4s
-	WORD $0x4e21f4a1 // fmax v1.4s, v5.4s, v1.4s
-	WORD $0x4e22f4a2 // fmax v2.4s, v5.4s, v2.4s
-	WORD $0x4e23f4a3 // fmax v3.4s, v5.4s, v3.4s
-	WORD $0x4e24d405 // fadd v5.4s, v0.4s, v4.4s
-	WORD $0x4e24d426 // fadd v6.4s, v1.4s, v4.4s
-	WORD $0x4e24d447 // fadd v7.4s, v2.4s, v4.4s
-	WORD $0x4e24d468 // fadd v8.4s, v3.4s, v4.4s
-	WORD $0x4ea4d4a9 // fsub v9.4s, v5.4s, v4.4s
-	WORD $0x4ea4d4ca // fsub v10.4s, v6.4s, v4.4s
-	WORD $0x4ea4d4eb // fsub v11.4s, v7.4s, v4.4s
-	WORD $0x4ea4d504 // fsub v4.4s, v8.4s, v4.4s
-	WORD $0x4ea9d400 // fsub v0.4s, v0.4s, v9.4s
-	WORD $0x4eaad421 // fsub v1.4s, v1.4s, v10.4s
-	WORD $0x4eabd442 // fsub v2.4s, v2.4s, v11.4s
-	WORD $0x4ea4d463 // fsub v3.4s, v3.4s, v4.4s
-	WORD $0x4f3754a4 // shl v4.4s, v5.4s, #23
-	WORD $0x4f3754c5 // shl v5.4s, v6.4s, #23
-	WORD $0x4f3754e6 // shl v6.4s, v7.4s, #23
-	WORD $0x4f375507 // shl v7.4s, v8.4s, #23
-	FMOVQ 80(R2), F8
-	FMOVQ 96(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e20cd0a // fmla v10.4s, v8.4s, v0.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e21cd0b // fmla v11.4s, v8.4s, v1.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e22cd0c // fmla v12.4s, v8.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	FMOVQ 112(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e20cd4d // fmla v13.4s, v10.4s, v0.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e21cd6a // fmla v10.4s, v11.4s, v1.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e22cd8b // fmla v11.4s, v12.4s, v2.4s
-	WORD $0x4e23cd28 // fmla v8.4s, v9.4s, v3.4s
-	FMOVQ 128(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e20cdac // fmla v12.4s, v13.4s, v0.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e21cd4d // fmla v13.4s, v10.4s, v1.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e22cd6a // fmla v10.4s, v11.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	FMOVQ 144(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e20cd8b // fmla v11.4s, v12.4s, v0.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e21cdac // fmla v12.4s, v13.4s, v1.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e22cd4d // fmla v13.4s, v10.4s, v2.4s
-	WORD $0x4e23cd28 // fmla v8.4s, v9.4s, v3.4s
+	FMOVQ 352(R2), F4
+	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
+	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
+	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
+	WORD $0x4e23f484 // fmax v4.4s, v4.4s, v3.4s
+	FMOVQ 208(R2), F8
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	WORD $0x6e28dc21 // fmul v1.4s, v1.4s, v8.4s
+	WORD $0x6e28dc42 // fmul v2.4s, v2.4s, v8.4s
+	WORD $0x6e28dc63 // fmul v3.4s, v3.4s, v8.4s
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e20f520 // fmax v0.4s, v9.4s, v0.4s
+	WORD $0x4e21f521 // fmax v1.4s, v9.4s, v1.4s
+	WORD $0x4e22f522 // fmax v2.4s, v9.4s, v2.4s
+	WORD $0x4e23f523 // fmax v3.4s, v9.4s, v3.4s
+	WORD $0x4e28d409 // fadd v9.4s, v0.4s, v8.4s
+	WORD $0x4e28d42a // fadd v10.4s, v1.4s, v8.4s
+	WORD $0x4e28d44b // fadd v11.4s, v2.4s, v8.4s
+	WORD $0x4e28d46c // fadd v12.4s, v3.4s, v8.4s
+	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
+	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
+	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
+	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
+	WORD $0x4eadd400 // fsub v0.4s, v0.4s, v13.4s
+	WORD $0x4eaed421 // fsub v1.4s, v1.4s, v14.4s
+	WORD $0x4eafd442 // fsub v2.4s, v2.4s, v15.4s
+	WORD $0x4ea8d463 // fsub v3.4s, v3.4s, v8.4s
+	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
+	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
+	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
+	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cd8e // fmla v14.4s, v12.4s, v0.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e21cd8f // fmla v15.4s, v12.4s, v1.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e22cd90 // fmla v16.4s, v12.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e20cdd1 // fmla v17.4s, v14.4s, v0.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e21cdee // fmla v14.4s, v15.4s, v1.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e22ce0f // fmla v15.4s, v16.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e20ce30 // fmla v16.4s, v17.4s, v0.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e21cdd1 // fmla v17.4s, v14.4s, v1.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e22cdee // fmla v14.4s, v15.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e20ce0f // fmla v15.4s, v16.4s, v0.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e21ce30 // fmla v16.4s, v17.4s, v1.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e22cdd1 // fmla v17.4s, v14.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cdee // fmla v14.4s, v15.4s, v0.4s
+	VMOV V13.B16, V0.B16
+	WORD $0x4e21ce00 // fmla v0.4s, v16.4s, v1.4s
+	VMOV V13.B16, V1.B16
+	WORD $0x4e22ce21 // fmla v1.4s, v17.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	WORD $0x6e28ddc2 // fmul v2.4s, v14.4s, v8.4s
+	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
+	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
+	WORD $0x6e2bdda3 // fmul v3.4s, v13.4s, v11.4s
+	FMOVQ 32(R2), F8
 	FMOVQ 32(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e20cd6a // fmla v10.4s, v11.4s, v0.4s
-	VMOV V9.B16, V0.B16
-	WORD $0x4e21cd80 // fmla v0.4s, v12.4s, v1.4s
-	VMOV V9.B16, V1.B16
-	WORD $0x4e22cda1 // fmla v1.4s, v13.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	WORD $0x6e24dd42 // fmul v2.4s, v10.4s, v4.4s
-	WORD $0x6e25dc00 // fmul v0.4s, v0.4s, v5.4s
-	WORD $0x6e26dc21 // fmul v1.4s, v1.4s, v6.4s
-	WORD $0x6e27dd23 // fmul v3.4s, v9.4s, v7.4s
-	FMOVQ 32(R2), F4
-	FMOVQ 32(R2), F5
-	WORD $0x4e25d446 // fadd v6.4s, v2.4s, v5.4s
-	WORD $0x4e25d407 // fadd v7.4s, v0.4s, v5.4s
-	WORD $0x4e25d428 // fadd v8.4s, v1.4s, v5.4s
-	WORD $0x4e25d465 // fadd v5.4s, v3.4s, v5.4s
-	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
-	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
-	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
-	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e20dce0 // fmul v0.4s, v7.4s, v0.4s
-	WORD $0x6e21dd01 // fmul v1.4s, v8.4s, v1.4s
-	WORD $0x6e23dc83 // fmul v3.4s, v4.4s, v3.4s
+	WORD $0x4e29d44a // fadd v10.4s, v2.4s, v9.4s
+	WORD $0x4e29d40b // fadd v11.4s, v0.4s, v9.4s
+	WORD $0x4e29d42c // fadd v12.4s, v1.4s, v9.4s
+	WORD $0x4e29d469 // fadd v9.4s, v3.4s, v9.4s
+	WORD $0x6e2afd0a // fdiv v10.4s, v8.4s, v10.4s
+	WORD $0x6e2bfd0b // fdiv v11.4s, v8.4s, v11.4s
+	WORD $0x6e2cfd0c // fdiv v12.4s, v8.4s, v12.4s
+	WORD $0x6e29fd08 // fdiv v8.4s, v8.4s, v9.4s
+	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
+	WORD $0x6e20dd60 // fmul v0.4s, v11.4s, v0.4s
+	WORD $0x6e21dd81 // fmul v1.4s, v12.4s, v1.4s
+	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
 	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F5
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6f00e40c // movi v12.2d, #0x0
-	WORD $0x6eace4a5 // fcmgt v5.4s, v5.4s, v12.4s
-	WORD $0x6eace529 // fcmgt v9.4s, v9.4s, v12.4s
-	WORD $0x6eace54a // fcmgt v10.4s, v10.4s, v12.4s
-	WORD $0x6eace56b // fcmgt v11.4s, v11.4s, v12.4s
-	WORD $0x6e621cc5 // bsl v5.16b, v6.16b, v2.16b
-	WORD $0x6e601ce9 // bsl v9.16b, v7.16b, v0.16b
-	WORD $0x6e611d0a // bsl v10.16b, v8.16b, v1.16b
-	WORD $0x6e631c8b // bsl v11.16b, v4.16b, v3.16b
-	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
+	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
+	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
+	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
+	WORD $0x4e25cc49 // fmla v9.4s, v2.4s, v5.4s
+	WORD $0x4e26cc0a // fmla v10.4s, v0.4s, v6.4s
+	WORD $0x4e27cc2b // fmla v11.4s, v1.4s, v7.4s
+	WORD $0x4e24cc68 // fmla v8.4s, v3.4s, v4.4s
+	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e20dca0 // fmul v0.4s, v5.4s, v0.4s
-	WORD $0x6e21dd21 // fmul v1.4s, v9.4s, v1.4s
-	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
-	WORD $0x6e23dd63 // fmul v3.4s, v11.4s, v3.4s
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
-	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
-	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
+	WORD $0x6e21dd41 // fmul v1.4s, v10.4s, v1.4s
+	WORD $0x6e22dd62 // fmul v2.4s, v11.4s, v2.4s
+	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
 	ADD R3<<2, R6, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -12168,43 +11892,42 @@ l533:
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 208(R2), F1
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e20f440 // fmax v0.4s, v2.4s, v0.4s
-	WORD $0x4e21d402 // fadd v2.4s, v0.4s, v1.4s
-	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
-	WORD $0x4f375441 // shl v1.4s, v2.4s, #23
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 112(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 128(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 144(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 32(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	WORD $0x6e21dc60 // fmul v0.4s, v3.4s, v1.4s
-	FMOVQ 32(R2), F1
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
+	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
+	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
+	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
+	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 112(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 128(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 144(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 32(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
 	FMOVQ 32(R2), F2
-	WORD $0x4e22d402 // fadd v2.4s, v0.4s, v2.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
+	FMOVQ 32(R2), F3
+	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
+	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
 	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	WORD $0x6ea3e442 // fcmgt v2.4s, v2.4s, v3.4s
-	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
-	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
 	ADD R3<<2, R6, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -12219,43 +11942,42 @@ l535:
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 208(R2), F1
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e20f440 // fmax v0.4s, v2.4s, v0.4s
-	WORD $0x4e21d402 // fadd v2.4s, v0.4s, v1.4s
-	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
-	WORD $0x4f375441 // shl v1.4s, v2.4s, #23
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 112(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 128(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 144(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 32(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	WORD $0x6e21dc60 // fmul v0.4s, v3.4s, v1.4s
-	FMOVQ 32(R2), F1
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
+	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
+	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
+	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
+	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 112(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 128(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 144(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 32(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
 	FMOVQ 32(R2), F2
-	WORD $0x4e22d402 // fadd v2.4s, v0.4s, v2.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
+	FMOVQ 32(R2), F3
+	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
+	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
 	ADD R3<<2, R4, R1
-	VLD1R (R1), [V2.S4]
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	WORD $0x6ea3e442 // fcmgt v2.4s, v2.4s, v3.4s
-	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
-	ADD R3<<2, R4, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
-	ADD R3<<2, R5, R1
-	VLD1R (R1), [V1.S4]
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
 	ADD R3<<2, R6, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
@@ -12302,111 +12024,116 @@ l539:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 208(R2), F4
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
-	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
-	WORD $0x6e24dc63 // fmul v3.4s, v3.4s, v4.4s
-	FMOVQ 48(R2), F4
-	FMOVQ 64(R2), F5
-	WORD $0x4e20f4a0 // fmax v0.4s, v5.4s, v0.4s
-	WORD $0x4e21f4a1 // fmax v1.4s, v5.4s, v1.4s
-	WORD $0x4e22f4a2 // fmax v2.4s, v5.4s, v2.4s
-	WORD $0x4e23f4a3 // fmax v3.4s, v5.4s, v3.4s
-	WORD $0x4e24d405 // fadd v5.4s, v0.4s, v4.4s
-	WORD $0x4e24d426 // fadd v6.4s, v1.4s, v4.4s
-	WORD $0x4e24d447 // fadd v7.4s, v2.4s, v4.4s
-	WORD $0x4e24d468 // fadd v8.4s, v3.4s, v4.4s
-	WORD $0x4ea4d4a9 // fsub v9.4s, v5.4s, v4.4s
-	WORD $0x4ea4d4ca // fsub v10.4s, v6.4s, v4.4s
-	WORD $0x4ea4d4eb // fsub v11.4s, v7.4s, v4.4s
-	WORD $0x4ea4d504 // fsub v4.4s, v8.4s, v4.4s
-	WORD $0x4ea9d400 // fsub v0.4s, v0.4s, v9.4s
-	WORD $0x4eaad421 // fsub v1.4s, v1.4s, v10.4s
-	WORD $0x4eabd442 // fsub v2.4s, v2.4s, v11.4s
-	WORD $0x4ea4d463 // fsub v3.4s, v3.4s, v4.4s
-	WORD $0x4f3754a4 // shl v4.4s, v5.4s, #23
-	WORD $0x4f3754c5 // shl v5.4s, v6.4s, #23
-	WORD $0x4f3754e6 // shl v6.4s, v7.4s, #23
-	WORD $0x4f375507 // shl v7.4s, v8.4s, #23
-	FMOVQ 80(R2), F8
-	FMOVQ 96(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e20cd0a // fmla v10.4s, v8.4s, v0.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e21cd0b // fmla v11.4s, v8.4s, v1.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e22cd0c // fmla v12.4s, v8.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	FMOVQ 112(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e20cd4d // fmla v13.4s, v10.4s, v0.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e21cd6a // fmla v10.4s, v11.4s, v1.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e22cd8b // fmla v11.4s, v12.4s, v2.4s
-	WORD $0x4e23cd28 // fmla v8.4s, v9.4s, v3.4s
-	FMOVQ 128(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e20cdac // fmla v12.4s, v13.4s, v0.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e21cd4d // fmla v13.4s, v10.4s, v1.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e22cd6a // fmla v10.4s, v11.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	FMOVQ 144(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e20cd8b // fmla v11.4s, v12.4s, v0.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e21cdac // fmla v12.4s, v13.4s, v1.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e22cd4d // fmla v13.4s, v10.4s, v2.4s
-	WORD $0x4e23cd28 // fmla v8.4s, v9.4s, v3.4s
+	FMOVQ 352(R2), F4
+	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
+	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
+	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
+	WORD $0x4e23f484 // fmax v4.4s, v4.4s, v3.4s
+	FMOVQ 208(R2), F8
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	WORD $0x6e28dc21 // fmul v1.4s, v1.4s, v8.4s
+	WORD $0x6e28dc42 // fmul v2.4s, v2.4s, v8.4s
+	WORD $0x6e28dc63 // fmul v3.4s, v3.4s, v8.4s
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e20f520 // fmax v0.4s, v9.4s, v0.4s
+	WORD $0x4e21f521 // fmax v1.4s, v9.4s, v1.4s
+	WORD $0x4e22f522 // fmax v2.4s, v9.4s, v2.4s
+	WORD $0x4e23f523 // fmax v3.4s, v9.4s, v3.4s
+	WORD $0x4e28d409 // fadd v9.4s, v0.4s, v8.4s
+	WORD $0x4e28d42a // fadd v10.4s, v1.4s, v8.4s
+	WORD $0x4e28d44b // fadd v11.4s, v2.4s, v8.4s
+	WORD $0x4e28d46c // fadd v12.4s, v3.4s, v8.4s
+	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
+	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
+	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
+	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
+	WORD $0x4eadd400 // fsub v0.4s, v0.4s, v13.4s
+	WORD $0x4eaed421 // fsub v1.4s, v1.4s, v14.4s
+	WORD $0x4eafd442 // fsub v2.4s, v2.4s, v15.4s
+	WORD $0x4ea8d463 // fsub v3.4s, v3.4s, v8.4s
+	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
+	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
+	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
+	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cd8e // fmla v14.4s, v12.4s, v0.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e21cd8f // fmla v15.4s, v12.4s, v1.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e22cd90 // fmla v16.4s, v12.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e20cdd1 // fmla v17.4s, v14.4s, v0.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e21cdee // fmla v14.4s, v15.4s, v1.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e22ce0f // fmla v15.4s, v16.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e20ce30 // fmla v16.4s, v17.4s, v0.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e21cdd1 // fmla v17.4s, v14.4s, v1.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e22cdee // fmla v14.4s, v15.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e20ce0f // fmla v15.4s, v16.4s, v0.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e21ce30 // fmla v16.4s, v17.4s, v1.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e22cdd1 // fmla v17.4s, v14.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cdee // fmla v14.4s, v15.4s, v0.4s
+	VMOV V13.B16, V0.B16
+	WORD $0x4e21ce00 // fmla v0.4s, v16.4s, v1.4s
+	VMOV V13.B16, V1.B16
+	WORD $0x4e22ce21 // fmla v1.4s, v17.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	WORD $0x6e28ddc2 // fmul v2.4s, v14.4s, v8.4s
+	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
+	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
+	WORD $0x6e2bdda3 // fmul v3.4s, v13.4s, v11.4s
+	FMOVQ 32(R2), F8
 	FMOVQ 32(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e20cd6a // fmla v10.4s, v11.4s, v0.4s
-	VMOV V9.B16, V0.B16
-	WORD $0x4e21cd80 // fmla v0.4s, v12.4s, v1.4s
-	VMOV V9.B16, V1.B16
-	WORD $0x4e22cda1 // fmla v1.4s, v13.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	WORD $0x6e24dd42 // fmul v2.4s, v10.4s, v4.4s
-	WORD $0x6e25dc00 // fmul v0.4s, v0.4s, v5.4s
-	WORD $0x6e26dc21 // fmul v1.4s, v1.4s, v6.4s
-	WORD $0x6e27dd23 // fmul v3.4s, v9.4s, v7.4s
-	FMOVQ 32(R2), F4
-	FMOVQ 32(R2), F5
-	WORD $0x4e25d446 // fadd v6.4s, v2.4s, v5.4s
-	WORD $0x4e25d407 // fadd v7.4s, v0.4s, v5.4s
-	WORD $0x4e25d428 // fadd v8.4s, v1.4s, v5.4s
-	WORD $0x4e25d465 // fadd v5.4s, v3.4s, v5.4s
-	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
-	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
-	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
-	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e20dce0 // fmul v0.4s, v7.4s, v0.4s
-	WORD $0x6e21dd01 // fmul v1.4s, v8.4s, v1.4s
-	WORD $0x6e23dc83 // fmul v3.4s, v4.4s, v3.4s
+	WORD $0x4e29d44a // fadd v10.4s, v2.4s, v9.4s
+	WORD $0x4e29d40b // fadd v11.4s, v0.4s, v9.4s
+	WORD $0x4e29d42c // fadd v12.4s, v1.4s, v9.4s
+	WORD $0x4e29d469 // fadd v9.4s, v3.4s, v9.4s
+	WORD $0x6e2afd0a // fdiv v10.4s, v8.4s, v10.4s
+	WORD $0x6e2bfd0b // fdiv v11.4s, v8.4s, v11.4s
+	WORD $0x6e2cfd0c // fdiv v12.4s, v8.4s, v12.4s
+	WORD $0x6e29fd08 // fdiv v8.4s, v8.4s, v9.4s
+	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
+	WORD $0x6e20dd60 // fmul v0.4s, v11.4s, v0.4s
+	WORD $0x6e21dd81 // fmul v1.4s, v12.4s, v1.4s
+	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
 	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F5
-	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
-	FMOVD 8(R1), F9
+	FMOVD 0(R1), F9
 	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	FMOVD 16(R1), F10
+	FMOVD 8(R1), F10
 	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	FMOVD 24(R1), F11
+	FMOVD 16(R1), F11
 	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	WORD $0x6f00e40c // movi v12.2d, #0x0
-	WORD $0x6eace4a5 // fcmgt v5.4s, v5.4s, v12.4s
-	WORD $0x6eace529 // fcmgt v9.4s, v9.4s, v12.4s
-	WORD $0x6eace54a // fcmgt v10.4s, v10.4s, v12.4s
-	WORD $0x6eace56b // fcmgt v11.4s, v11.4s, v12.4s
-	WORD $0x6e621cc5 // bsl v5.16b, v6.16b, v2.16b
-	WORD $0x6e601ce9 // bsl v9.16b, v7.16b, v0.16b
-	WORD $0x6e611d0a // bsl v10.16b, v8.16b, v1.16b
-	WORD $0x6e631c8b // bsl v11.16b, v4.16b, v3.16b
-	ADD R3<<1, R4, R1
+	FMOVD 24(R1), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
+	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
+	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
+	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
+	WORD $0x4e25cc49 // fmla v9.4s, v2.4s, v5.4s
+	WORD $0x4e26cc0a // fmla v10.4s, v0.4s, v6.4s
+	WORD $0x4e27cc2b // fmla v11.4s, v1.4s, v7.4s
+	WORD $0x4e24cc68 // fmla v8.4s, v3.4s, v4.4s
+	ADD R3<<1, R5, R1
 	FMOVD 0(R1), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVD 8(R1), F1
@@ -12415,23 +12142,10 @@ l539:
 	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
 	FMOVD 24(R1), F3
 	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
-	WORD $0x6e20dca0 // fmul v0.4s, v5.4s, v0.4s
-	WORD $0x6e21dd21 // fmul v1.4s, v9.4s, v1.4s
-	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
-	WORD $0x6e23dd63 // fmul v3.4s, v11.4s, v3.4s
-	ADD R3<<1, R5, R1
-	FMOVD 0(R1), F4
-	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
-	FMOVD 8(R1), F5
-	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
-	FMOVD 16(R1), F6
-	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
-	FMOVD 24(R1), F7
-	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
-	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
-	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
+	WORD $0x6e21dd41 // fmul v1.4s, v10.4s, v1.4s
+	WORD $0x6e22dd62 // fmul v2.4s, v11.4s, v2.4s
+	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
 	ADD R3<<1, R6, R1
 	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
 	FMOVD F0, 0(R1)
@@ -12485,111 +12199,116 @@ l543:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 208(R2), F4
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
-	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
-	WORD $0x6e24dc63 // fmul v3.4s, v3.4s, v4.4s
-	FMOVQ 48(R2), F4
-	FMOVQ 64(R2), F5
-	WORD $0x4e20f4a0 // fmax v0.4s, v5.4s, v0.4s
-	WORD $0x4e21f4a1 // fmax v1.4s, v5.4s, v1.4s
-	WORD $0x4e22f4a2 // fmax v2.4s, v5.4s, v2.4s
-	WORD $0x4e23f4a3 // fmax v3.4s, v5.4s, v3.4s
-	WORD $0x4e24d405 // fadd v5.4s, v0.4s, v4.4s
-	WORD $0x4e24d426 // fadd v6.4s, v1.4s, v4.4s
-	WORD $0x4e24d447 // fadd v7.4s, v2.4s, v4.4s
-	WORD $0x4e24d468 // fadd v8.4s, v3.4s, v4.4s
-	WORD $0x4ea4d4a9 // fsub v9.4s, v5.4s, v4.4s
-	WORD $0x4ea4d4ca // fsub v10.4s, v6.4s, v4.4s
-	WORD $0x4ea4d4eb // fsub v11.4s, v7.4s, v4.4s
-	WORD $0x4ea4d504 // fsub v4.4s, v8.4s, v4.4s
-	WORD $0x4ea9d400 // fsub v0.4s, v0.4s, v9.4s
-	WORD $0x4eaad421 // fsub v1.4s, v1.4s, v10.4s
-	WORD $0x4eabd442 // fsub v2.4s, v2.4s, v11.4s
-	WORD $0x4ea4d463 // fsub v3.4s, v3.4s, v4.4s
-	WORD $0x4f3754a4 // shl v4.4s, v5.4s, #23
-	WORD $0x4f3754c5 // shl v5.4s, v6.4s, #23
-	WORD $0x4f3754e6 // shl v6.4s, v7.4s, #23
-	WORD $0x4f375507 // shl v7.4s, v8.4s, #23
-	FMOVQ 80(R2), F8
-	FMOVQ 96(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e20cd0a // fmla v10.4s, v8.4s, v0.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e21cd0b // fmla v11.4s, v8.4s, v1.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e22cd0c // fmla v12.4s, v8.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	FMOVQ 112(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e20cd4d // fmla v13.4s, v10.4s, v0.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e21cd6a // fmla v10.4s, v11.4s, v1.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e22cd8b // fmla v11.4s, v12.4s, v2.4s
-	WORD $0x4e23cd28 // fmla v8.4s, v9.4s, v3.4s
-	FMOVQ 128(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e20cdac // fmla v12.4s, v13.4s, v0.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e21cd4d // fmla v13.4s, v10.4s, v1.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e22cd6a // fmla v10.4s, v11.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	FMOVQ 144(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e20cd8b // fmla v11.4s, v12.4s, v0.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e21cdac // fmla v12.4s, v13.4s, v1.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e22cd4d // fmla v13.4s, v10.4s, v2.4s
-	WORD $0x4e23cd28 // fmla v8.4s, v9.4s, v3.4s
+	FMOVQ 352(R2), F4
+	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
+	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
+	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
+	WORD $0x4e23f484 // fmax v4.4s, v4.4s, v3.4s
+	FMOVQ 208(R2), F8
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	WORD $0x6e28dc21 // fmul v1.4s, v1.4s, v8.4s
+	WORD $0x6e28dc42 // fmul v2.4s, v2.4s, v8.4s
+	WORD $0x6e28dc63 // fmul v3.4s, v3.4s, v8.4s
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e20f520 // fmax v0.4s, v9.4s, v0.4s
+	WORD $0x4e21f521 // fmax v1.4s, v9.4s, v1.4s
+	WORD $0x4e22f522 // fmax v2.4s, v9.4s, v2.4s
+	WORD $0x4e23f523 // fmax v3.4s, v9.4s, v3.4s
+	WORD $0x4e28d409 // fadd v9.4s, v0.4s, v8.4s
+	WORD $0x4e28d42a // fadd v10.4s, v1.4s, v8.4s
+	WORD $0x4e28d44b // fadd v11.4s, v2.4s, v8.4s
+	WORD $0x4e28d46c // fadd v12.4s, v3.4s, v8.4s
+	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
+	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
+	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
+	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
+	WORD $0x4eadd400 // fsub v0.4s, v0.4s, v13.4s
+	WORD $0x4eaed421 // fsub v1.4s, v1.4s, v14.4s
+	WORD $0x4eafd442 // fsub v2.4s, v2.4s, v15.4s
+	WORD $0x4ea8d463 // fsub v3.4s, v3.4s, v8.4s
+	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
+	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
+	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
+	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cd8e // fmla v14.4s, v12.4s, v0.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e21cd8f // fmla v15.4s, v12.4s, v1.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e22cd90 // fmla v16.4s, v12.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e20cdd1 // fmla v17.4s, v14.4s, v0.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e21cdee // fmla v14.4s, v15.4s, v1.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e22ce0f // fmla v15.4s, v16.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e20ce30 // fmla v16.4s, v17.4s, v0.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e21cdd1 // fmla v17.4s, v14.4s, v1.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e22cdee // fmla v14.4s, v15.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e20ce0f // fmla v15.4s, v16.4s, v0.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e21ce30 // fmla v16.4s, v17.4s, v1.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e22cdd1 // fmla v17.4s, v14.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cdee // fmla v14.4s, v15.4s, v0.4s
+	VMOV V13.B16, V0.B16
+	WORD $0x4e21ce00 // fmla v0.4s, v16.4s, v1.4s
+	VMOV V13.B16, V1.B16
+	WORD $0x4e22ce21 // fmla v1.4s, v17.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	WORD $0x6e28ddc2 // fmul v2.4s, v14.4s, v8.4s
+	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
+	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
+	WORD $0x6e2bdda3 // fmul v3.4s, v13.4s, v11.4s
+	FMOVQ 32(R2), F8
 	FMOVQ 32(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e20cd6a // fmla v10.4s, v11.4s, v0.4s
-	VMOV V9.B16, V0.B16
-	WORD $0x4e21cd80 // fmla v0.4s, v12.4s, v1.4s
-	VMOV V9.B16, V1.B16
-	WORD $0x4e22cda1 // fmla v1.4s, v13.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	WORD $0x6e24dd42 // fmul v2.4s, v10.4s, v4.4s
-	WORD $0x6e25dc00 // fmul v0.4s, v0.4s, v5.4s
-	WORD $0x6e26dc21 // fmul v1.4s, v1.4s, v6.4s
-	WORD $0x6e27dd23 // fmul v3.4s, v9.4s, v7.4s
-	FMOVQ 32(R2), F4
-	FMOVQ 32(R2), F5
-	WORD $0x4e25d446 // fadd v6.4s, v2.4s, v5.4s
-	WORD $0x4e25d407 // fadd v7.4s, v0.4s, v5.4s
-	WORD $0x4e25d428 // fadd v8.4s, v1.4s, v5.4s
-	WORD $0x4e25d465 // fadd v5.4s, v3.4s, v5.4s
-	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
-	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
-	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
-	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e20dce0 // fmul v0.4s, v7.4s, v0.4s
-	WORD $0x6e21dd01 // fmul v1.4s, v8.4s, v1.4s
-	WORD $0x6e23dc83 // fmul v3.4s, v4.4s, v3.4s
+	WORD $0x4e29d44a // fadd v10.4s, v2.4s, v9.4s
+	WORD $0x4e29d40b // fadd v11.4s, v0.4s, v9.4s
+	WORD $0x4e29d42c // fadd v12.4s, v1.4s, v9.4s
+	WORD $0x4e29d469 // fadd v9.4s, v3.4s, v9.4s
+	WORD $0x6e2afd0a // fdiv v10.4s, v8.4s, v10.4s
+	WORD $0x6e2bfd0b // fdiv v11.4s, v8.4s, v11.4s
+	WORD $0x6e2cfd0c // fdiv v12.4s, v8.4s, v12.4s
+	WORD $0x6e29fd08 // fdiv v8.4s, v8.4s, v9.4s
+	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
+	WORD $0x6e20dd60 // fmul v0.4s, v11.4s, v0.4s
+	WORD $0x6e21dd81 // fmul v1.4s, v12.4s, v1.4s
+	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
 	ADD R3<<1, R4, R1
-	FMOVD 0(R1), F5
-	WORD $0x2e6138a5 // shll v5.4s, v5.4h, #16
-	FMOVD 8(R1), F9
+	FMOVD 0(R1), F9
 	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
-	FMOVD 16(R1), F10
+	FMOVD 8(R1), F10
 	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
-	FMOVD 24(R1), F11
+	FMOVD 16(R1), F11
 	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
-	WORD $0x6f00e40c // movi v12.2d, #0x0
-	WORD $0x6eace4a5 // fcmgt v5.4s, v5.4s, v12.4s
-	WORD $0x6eace529 // fcmgt v9.4s, v9.4s, v12.4s
-	WORD $0x6eace54a // fcmgt v10.4s, v10.4s, v12.4s
-	WORD $0x6eace56b // fcmgt v11.4s, v11.4s, v12.4s
-	WORD $0x6e621cc5 // bsl v5.16b, v6.16b, v2.16b
-	WORD $0x6e601ce9 // bsl v9.16b, v7.16b, v0.16b
-	WORD $0x6e611d0a // bsl v10.16b, v8.16b, v1.16b
-	WORD $0x6e631c8b // bsl v11.16b, v4.16b, v3.16b
-	ADD R3<<1, R4, R1
+	FMOVD 24(R1), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
+	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
+	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
+	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
+	WORD $0x4e25cc49 // fmla v9.4s, v2.4s, v5.4s
+	WORD $0x4e26cc0a // fmla v10.4s, v0.4s, v6.4s
+	WORD $0x4e27cc2b // fmla v11.4s, v1.4s, v7.4s
+	WORD $0x4e24cc68 // fmla v8.4s, v3.4s, v4.4s
+	ADD R3<<1, R5, R1
 	FMOVD 0(R1), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVD 8(R1), F1
@@ -12598,23 +12317,10 @@ l543:
 	WORD $0x2e613842 // shll v2.4s, v2.4h, #16
 	FMOVD 24(R1), F3
 	WORD $0x2e613863 // shll v3.4s, v3.4h, #16
-	WORD $0x6e20dca0 // fmul v0.4s, v5.4s, v0.4s
-	WORD $0x6e21dd21 // fmul v1.4s, v9.4s, v1.4s
-	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
-	WORD $0x6e23dd63 // fmul v3.4s, v11.4s, v3.4s
-	ADD R3<<1, R5, R1
-	FMOVD 0(R1), F4
-	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
-	FMOVD 8(R1), F5
-	WORD $0x2e6138a5 // shll v5.4s, v5.4h, #16
-	FMOVD 16(R1), F6
-	WORD $0x2e6138c6 // shll v6.4s, v6.4h, #16
-	FMOVD 24(R1), F7
-	WORD $0x2e6138e7 // shll v7.4s, v7.4h, #16
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
-	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
-	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
+	WORD $0x6e21dd41 // fmul v1.4s, v10.4s, v1.4s
+	WORD $0x6e22dd62 // fmul v2.4s, v11.4s, v2.4s
+	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
 	ADD R3<<1, R6, R1
 	WORD $0x6f300404 // ushr v4.4s, v0.4s, #16
 	FMOVQ 160(R2), F5
@@ -12705,128 +12411,137 @@ l547:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 208(R2), F4
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
-	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
-	WORD $0x6e24dc63 // fmul v3.4s, v3.4s, v4.4s
-	FMOVQ 48(R2), F4
-	FMOVQ 64(R2), F5
-	WORD $0x4e20f4a0 // fmax v0.4s, v5.4s, v0.4s
-	WORD $0x4e21f4a1 // fmax v1.4s, v5.4s, v1.4s
-	WORD $0x4e22f4a2 // fmax v2.4s, v5.4s, v2.4s
-	WORD $0x4e23f4a3 // fmax v3.4s, v5.4s, v3.4s
-	WORD $0x4e24d405 // fadd v5.4s, v0.4s, v4.4s
-	WORD $0x4e24d426 // fadd v6.4s, v1.4s, v4.4s
-	WORD $0x4e24d447 // fadd v7.4s, v2.4s, v4.4s
-	WORD $0x4e24d468 // fadd v8.4s, v3.4s, v4.4s
-	WORD $0x4ea4d4a9 // fsub v9.4s, v5.4s, v4.4s
-	WORD $0x4ea4d4ca // fsub v10.4s, v6.4s, v4.4s
-	WORD $0x4ea4d4eb // fsub v11.4s, v7.4s, v4.4s
-	WORD $0x4ea4d504 // fsub v4.4s, v8.4s, v4.4s
-	WORD $0x4ea9d400 // fsub v0.4s, v0.4s, v9.4s
-	WORD $0x4eaad421 // fsub v1.4s, v1.4s, v10.4s
-	WORD $0x4eabd442 // fsub v2.4s, v2.4s, v11.4s
-	WORD $0x4ea4d463 // fsub v3.4s, v3.4s, v4.4s
-	WORD $0x4f3754a4 // shl v4.4s, v5.4s, #23
-	WORD $0x4f3754c5 // shl v5.4s, v6.4s, #23
-	WORD $0x4f3754e6 // shl v6.4s, v7.4s, #23
-	WORD $0x4f375507 // shl v7.4s, v8.4s, #23
-	FMOVQ 80(R2), F8
-	FMOVQ 96(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e20cd0a // fmla v10.4s, v8.4s, v0.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e21cd0b // fmla v11.4s, v8.4s, v1.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e22cd0c // fmla v12.4s, v8.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	FMOVQ 112(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e20cd4d // fmla v13.4s, v10.4s, v0.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e21cd6a // fmla v10.4s, v11.4s, v1.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e22cd8b // fmla v11.4s, v12.4s, v2.4s
-	WORD $0x4e23cd28 // fmla v8.4s, v9.4s, v3.4s
-	FMOVQ 128(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e20cdac // fmla v12.4s, v13.4s, v0.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e21cd4d // fmla v13.4s, v10.4s, v1.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e22cd6a // fmla v10.4s, v11.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	FMOVQ 144(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e20cd8b // fmla v11.4s, v12.4s, v0.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e21cdac // fmla v12.4s, v13.4s, v1.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e22cd4d // fmla v13.4s, v10.4s, v2.4s
-	WORD $0x4e23cd28 // fmla v8.4s, v9.4s, v3.4s
+	FMOVQ 352(R2), F4
+	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
+	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
+	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
+	WORD $0x4e23f484 // fmax v4.4s, v4.4s, v3.4s
+	FMOVQ 208(R2), F8
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	WORD $0x6e28dc21 // fmul v1.4s, v1.4s, v8.4s
+	WORD $0x6e28dc42 // fmul v2.4s, v2.4s, v8.4s
+	WORD $0x6e28dc63 // fmul v3.4s, v3.4s, v8.4s
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e20f520 // fmax v0.4s, v9.4s, v0.4s
+	WORD $0x4e21f521 // fmax v1.4s, v9.4s, v1.4s
+	WORD $0x4e22f522 // fmax v2.4s, v9.4s, v2.4s
+	WORD $0x4e23f523 // fmax v3.4s, v9.4s, v3.4s
+	WORD $0x4e28d409 // fadd v9.4s, v0.4s, v8.4s
+	WORD $0x4e28d42a // fadd v10.4s, v1.4s, v8.4s
+	WORD $0x4e28d44b // fadd v11.4s, v2.4s, v8.4s
+	WORD $0x4e28d46c // fadd v12.4s, v3.4s, v8.4s
+	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
+	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
+	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
+	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
+	WORD $0x4eadd400 // fsub v0.4s, v0.4s, v13.4s
+	WORD $0x4eaed421 // fsub v1.4s, v1.4s, v14.4s
+	WORD $0x4eafd442 // fsub v2.4s, v2.4s, v15.4s
+	WORD $0x4ea8d463 // fsub v3.4s, v3.4s, v8.4s
+	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
+	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
+	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
+	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cd8e // fmla v14.4s, v12.4s, v0.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e21cd8f // fmla v15.4s, v12.4s, v1.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e22cd90 // fmla v16.4s, v12.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e20cdd1 // fmla v17.4s, v14.4s, v0.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e21cdee // fmla v14.4s, v15.4s, v1.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e22ce0f // fmla v15.4s, v16.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e20ce30 // fmla v16.4s, v17.4s, v0.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e21cdd1 // fmla v17.4s, v14.4s, v1.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e22cdee // fmla v14.4s, v15.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e20ce0f // fmla v15.4s, v16.4s, v0.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e21ce30 // fmla v16.4s, v17.4s, v1.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e22cdd1 // fmla v17.4s, v14.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cdee // fmla v14.4s, v15.4s, v0.4s
+	VMOV V13.B16, V0.B16
+	WORD $0x4e21ce00 // fmla v0.4s, v16.4s, v1.4s
+	VMOV V13.B16, V1.B16
+	WORD $0x4e22ce21 // fmla v1.4s, v17.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	WORD $0x6e28ddc2 // fmul v2.4s, v14.4s, v8.4s
+	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
+	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
+	WORD $0x6e2bdda3 // fmul v3.4s, v13.4s, v11.4s
+	FMOVQ 32(R2), F8
 	FMOVQ 32(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e20cd6a // fmla v10.4s, v11.4s, v0.4s
-	VMOV V9.B16, V0.B16
-	WORD $0x4e21cd80 // fmla v0.4s, v12.4s, v1.4s
-	VMOV V9.B16, V1.B16
-	WORD $0x4e22cda1 // fmla v1.4s, v13.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	WORD $0x6e24dd42 // fmul v2.4s, v10.4s, v4.4s
-	WORD $0x6e25dc00 // fmul v0.4s, v0.4s, v5.4s
-	WORD $0x6e26dc21 // fmul v1.4s, v1.4s, v6.4s
-	WORD $0x6e27dd23 // fmul v3.4s, v9.4s, v7.4s
-	FMOVQ 32(R2), F4
-	FMOVQ 32(R2), F5
-	WORD $0x4e25d446 // fadd v6.4s, v2.4s, v5.4s
-	WORD $0x4e25d407 // fadd v7.4s, v0.4s, v5.4s
-	WORD $0x4e25d428 // fadd v8.4s, v1.4s, v5.4s
-	WORD $0x4e25d465 // fadd v5.4s, v3.4s, v5.4s
-	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
-	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
-	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
-	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e20dce0 // fmul v0.4s, v7.4s, v0.4s
-	WORD $0x6e21dd01 // fmul v1.4s, v8.4s, v1.4s
-	WORD $0x6e23dc83 // fmul v3.4s, v4.4s, v3.4s
-	WORD $0x6e22dcc5 // fmul v5.4s, v6.4s, v2.4s
-	WORD $0x6e20dce9 // fmul v9.4s, v7.4s, v0.4s
-	WORD $0x6e21dd0a // fmul v10.4s, v8.4s, v1.4s
-	WORD $0x6e23dc8b // fmul v11.4s, v4.4s, v3.4s
+	WORD $0x4e29d44a // fadd v10.4s, v2.4s, v9.4s
+	WORD $0x4e29d40b // fadd v11.4s, v0.4s, v9.4s
+	WORD $0x4e29d42c // fadd v12.4s, v1.4s, v9.4s
+	WORD $0x4e29d469 // fadd v9.4s, v3.4s, v9.4s
+	WORD $0x6e2afd0a // fdiv v10.4s, v8.4s, v10.4s
+	WORD $0x6e2bfd0b // fdiv v11.4s, v8.4s, v11.4s
+	WORD $0x6e2cfd0c // fdiv v12.4s, v8.4s, v12.4s
+	WORD $0x6e29fd08 // fdiv v8.4s, v8.4s, v9.4s
+	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
+	WORD $0x6e20dd60 // fmul v0.4s, v11.4s, v0.4s
+	WORD $0x6e21dd81 // fmul v1.4s, v12.4s, v1.4s
+	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
+	FMOVQ 32(R2), F9
+	VMOV V9.B16, V13.B16
+	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
+	VMOV V9.B16, V5.B16
+	WORD $0x4e26cd65 // fmla v5.4s, v11.4s, v6.4s
+	VMOV V9.B16, V6.B16
+	WORD $0x4e27cd86 // fmla v6.4s, v12.4s, v7.4s
+	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
+	WORD $0x6e22dda2 // fmul v2.4s, v13.4s, v2.4s
+	WORD $0x6e20dca0 // fmul v0.4s, v5.4s, v0.4s
+	WORD $0x6e21dcc1 // fmul v1.4s, v6.4s, v1.4s
+	WORD $0x6e23dd23 // fmul v3.4s, v9.4s, v3.4s
 	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F12
-	FMOVQ 16(R1), F13
-	FMOVQ 32(R1), F14
-	FMOVQ 48(R1), F15
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F16
-	FMOVQ 16(R1), F17
-	FMOVQ 32(R1), F18
-	FMOVQ 48(R1), F19
-	WORD $0x6f00e414 // movi v20.2d, #0x0
-	WORD $0x6eb4e610 // fcmgt v16.4s, v16.4s, v20.4s
-	WORD $0x6eb4e631 // fcmgt v17.4s, v17.4s, v20.4s
-	WORD $0x6eb4e652 // fcmgt v18.4s, v18.4s, v20.4s
-	WORD $0x6eb4e673 // fcmgt v19.4s, v19.4s, v20.4s
-	WORD $0x6e621cd0 // bsl v16.16b, v6.16b, v2.16b
-	WORD $0x6e601cf1 // bsl v17.16b, v7.16b, v0.16b
-	WORD $0x6e611d12 // bsl v18.16b, v8.16b, v1.16b
-	WORD $0x6e631c93 // bsl v19.16b, v4.16b, v3.16b
-	WORD $0x4e2cccb0 // fmla v16.4s, v5.4s, v12.4s
-	WORD $0x4e2dcd31 // fmla v17.4s, v9.4s, v13.4s
-	WORD $0x4e2ecd52 // fmla v18.4s, v10.4s, v14.4s
-	WORD $0x4e2fcd73 // fmla v19.4s, v11.4s, v15.4s
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ea2d52a // fsub v10.4s, v9.4s, v2.4s
+	WORD $0x4ea0d52b // fsub v11.4s, v9.4s, v0.4s
+	WORD $0x4ea1d52c // fsub v12.4s, v9.4s, v1.4s
+	WORD $0x4ea3d529 // fsub v9.4s, v9.4s, v3.4s
+	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
+	WORD $0x6ea8e4a5 // fcmgt v5.4s, v5.4s, v8.4s
+	WORD $0x6ea8e4c6 // fcmgt v6.4s, v6.4s, v8.4s
+	WORD $0x6ea8e4e7 // fcmgt v7.4s, v7.4s, v8.4s
+	WORD $0x6e621d44 // bsl v4.16b, v10.16b, v2.16b
+	WORD $0x6e601d65 // bsl v5.16b, v11.16b, v0.16b
+	WORD $0x6e611d86 // bsl v6.16b, v12.16b, v1.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e20de00 // fmul v0.4s, v16.4s, v0.4s
-	WORD $0x6e21de21 // fmul v1.4s, v17.4s, v1.4s
-	WORD $0x6e22de42 // fmul v2.4s, v18.4s, v2.4s
-	WORD $0x6e23de63 // fmul v3.4s, v19.4s, v3.4s
+	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
+	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
+	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
+	WORD $0x6e23dce3 // fmul v3.4s, v7.4s, v3.4s
 	ADD R3<<2, R6, R1
 	FMOVQ 0(R1), F4
 	FMOVQ 16(R1), F5
@@ -12853,44 +12568,47 @@ l549:
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 208(R2), F1
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e20f440 // fmax v0.4s, v2.4s, v0.4s
-	WORD $0x4e21d402 // fadd v2.4s, v0.4s, v1.4s
-	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
-	WORD $0x4f375441 // shl v1.4s, v2.4s, #23
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 112(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 128(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 144(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 32(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	WORD $0x6e21dc60 // fmul v0.4s, v3.4s, v1.4s
-	FMOVQ 32(R2), F1
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
+	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
+	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
+	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
+	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 112(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 128(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 144(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 32(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
 	FMOVQ 32(R2), F2
-	WORD $0x4e22d402 // fadd v2.4s, v0.4s, v2.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
-	WORD $0x6e20dc22 // fmul v2.4s, v1.4s, v0.4s
+	FMOVQ 32(R2), F3
+	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
+	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	FMOVQ 32(R2), F3
+	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
+	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
 	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F3
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F4
-	WORD $0x6f00e405 // movi v5.2d, #0x0
-	WORD $0x6ea5e484 // fcmgt v4.4s, v4.4s, v5.4s
-	WORD $0x6e601c24 // bsl v4.16b, v1.16b, v0.16b
-	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
+	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
 	ADD R3<<2, R6, R1
 	FMOVQ 0(R1), F1
 	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
@@ -12908,44 +12626,47 @@ l551:
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 208(R2), F1
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e20f440 // fmax v0.4s, v2.4s, v0.4s
-	WORD $0x4e21d402 // fadd v2.4s, v0.4s, v1.4s
-	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
-	WORD $0x4f375441 // shl v1.4s, v2.4s, #23
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 112(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 128(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 144(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 32(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	WORD $0x6e21dc60 // fmul v0.4s, v3.4s, v1.4s
-	FMOVQ 32(R2), F1
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
+	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
+	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
+	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
+	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 112(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 128(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 144(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 32(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
 	FMOVQ 32(R2), F2
-	WORD $0x4e22d402 // fadd v2.4s, v0.4s, v2.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
-	WORD $0x6e20dc22 // fmul v2.4s, v1.4s, v0.4s
+	FMOVQ 32(R2), F3
+	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
+	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	FMOVQ 32(R2), F3
+	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
+	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
 	ADD R3<<2, R4, R1
-	VLD1R (R1), [V3.S4]
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V4.S4]
-	WORD $0x6f00e405 // movi v5.2d, #0x0
-	WORD $0x6ea5e484 // fcmgt v4.4s, v4.4s, v5.4s
-	WORD $0x6e601c24 // bsl v4.16b, v1.16b, v0.16b
-	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	VLD1R (R1), [V1.S4]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<2, R5, R1
 	VLD1R (R1), [V0.S4]
-	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
+	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
 	ADD R3<<2, R6, R1
 	VLD1R (R1), [V1.S4]
 	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
@@ -12993,128 +12714,137 @@ l555:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 208(R2), F4
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
-	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
-	WORD $0x6e24dc63 // fmul v3.4s, v3.4s, v4.4s
-	FMOVQ 48(R2), F4
-	FMOVQ 64(R2), F5
-	WORD $0x4e20f4a0 // fmax v0.4s, v5.4s, v0.4s
-	WORD $0x4e21f4a1 // fmax v1.4s, v5.4s, v1.4s
-	WORD $0x4e22f4a2 // fmax v2.4s, v5.4s, v2.4s
-	WORD $0x4e23f4a3 // fmax v3.4s, v5.4s, v3.4s
-	WORD $0x4e24d405 // fadd v5.4s, v0.4s, v4.4s
-	WORD $0x4e24d426 // fadd v6.4s, v1.4s, v4.4s
-	WORD $0x4e24d447 // fadd v7.4s, v2.4s, v4.4s
-	WORD $0x4e24d468 // fadd v8.4s, v3.4s, v4.4s
-	WORD $0x4ea4d4a9 // fsub v9.4s, v5.4s, v4.4s
-	WORD $0x4ea4d4ca // fsub v10.4s, v6.4s, v4.4s
-	WORD $0x4ea4d4eb // fsub v11.4s, v7.4s, v4.4s
-	WORD $0x4ea4d504 // fsub v4.4s, v8.4s, v4.4s
-	WORD $0x4ea9d400 // fsub v0.4s, v0.4s, v9.4s
-	WORD $0x4eaad421 // fsub v1.4s, v1.4s, v10.4s
-	WORD $0x4eabd442 // fsub v2.4s, v2.4s, v11.4s
-	WORD $0x4ea4d463 // fsub v3.4s, v3.4s, v4.4s
-	WORD $0x4f3754a4 // shl v4.4s, v5.4s, #23
-	WORD $0x4f3754c5 // shl v5.4s, v6.4s, #23
-	WORD $0x4f3754e6 // shl v6.4s, v7.4s, #23
-	WORD $0x4f375507 // shl v7.4s, v8.4s, #23
-	FMOVQ 80(R2), F8
-	FMOVQ 96(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e20cd0a // fmla v10.4s, v8.4s, v0.4s
-	VMOV V9.B16, V11.B16
-	WORD $0x4e21cd0b // fmla v11.4s, v8.4s, v1.4s
-	VMOV V9.B16, V12.B16
-	WORD $0x4e22cd0c // fmla v12.4s, v8.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	FMOVQ 112(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e20cd4d // fmla v13.4s, v10.4s, v0.4s
-	VMOV V8.B16, V10.B16
-	WORD $0x4e21cd6a // fmla v10.4s, v11.4s, v1.4s
-	VMOV V8.B16, V11.B16
-	WORD $0x4e22cd8b // fmla v11.4s, v12.4s, v2.4s
-	WORD $0x4e23cd28 // fmla v8.4s, v9.4s, v3.4s
-	FMOVQ 128(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e20cdac // fmla v12.4s, v13.4s, v0.4s
-	VMOV V9.B16, V13.B16
-	WORD $0x4e21cd4d // fmla v13.4s, v10.4s, v1.4s
-	VMOV V9.B16, V10.B16
-	WORD $0x4e22cd6a // fmla v10.4s, v11.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	FMOVQ 144(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e20cd8b // fmla v11.4s, v12.4s, v0.4s
-	VMOV V8.B16, V12.B16
-	WORD $0x4e21cdac // fmla v12.4s, v13.4s, v1.4s
-	VMOV V8.B16, V13.B16
-	WORD $0x4e22cd4d // fmla v13.4s, v10.4s, v2.4s
-	WORD $0x4e23cd28 // fmla v8.4s, v9.4s, v3.4s
+	FMOVQ 352(R2), F4
+	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
+	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
+	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
+	WORD $0x4e23f484 // fmax v4.4s, v4.4s, v3.4s
+	FMOVQ 208(R2), F8
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	WORD $0x6e28dc21 // fmul v1.4s, v1.4s, v8.4s
+	WORD $0x6e28dc42 // fmul v2.4s, v2.4s, v8.4s
+	WORD $0x6e28dc63 // fmul v3.4s, v3.4s, v8.4s
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e20f520 // fmax v0.4s, v9.4s, v0.4s
+	WORD $0x4e21f521 // fmax v1.4s, v9.4s, v1.4s
+	WORD $0x4e22f522 // fmax v2.4s, v9.4s, v2.4s
+	WORD $0x4e23f523 // fmax v3.4s, v9.4s, v3.4s
+	WORD $0x4e28d409 // fadd v9.4s, v0.4s, v8.4s
+	WORD $0x4e28d42a // fadd v10.4s, v1.4s, v8.4s
+	WORD $0x4e28d44b // fadd v11.4s, v2.4s, v8.4s
+	WORD $0x4e28d46c // fadd v12.4s, v3.4s, v8.4s
+	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
+	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
+	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
+	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
+	WORD $0x4eadd400 // fsub v0.4s, v0.4s, v13.4s
+	WORD $0x4eaed421 // fsub v1.4s, v1.4s, v14.4s
+	WORD $0x4eafd442 // fsub v2.4s, v2.4s, v15.4s
+	WORD $0x4ea8d463 // fsub v3.4s, v3.4s, v8.4s
+	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
+	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
+	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
+	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cd8e // fmla v14.4s, v12.4s, v0.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e21cd8f // fmla v15.4s, v12.4s, v1.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e22cd90 // fmla v16.4s, v12.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e20cdd1 // fmla v17.4s, v14.4s, v0.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e21cdee // fmla v14.4s, v15.4s, v1.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e22ce0f // fmla v15.4s, v16.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e20ce30 // fmla v16.4s, v17.4s, v0.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e21cdd1 // fmla v17.4s, v14.4s, v1.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e22cdee // fmla v14.4s, v15.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e20ce0f // fmla v15.4s, v16.4s, v0.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e21ce30 // fmla v16.4s, v17.4s, v1.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e22cdd1 // fmla v17.4s, v14.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cdee // fmla v14.4s, v15.4s, v0.4s
+	VMOV V13.B16, V0.B16
+	WORD $0x4e21ce00 // fmla v0.4s, v16.4s, v1.4s
+	VMOV V13.B16, V1.B16
+	WORD $0x4e22ce21 // fmla v1.4s, v17.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	WORD $0x6e28ddc2 // fmul v2.4s, v14.4s, v8.4s
+	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
+	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
+	WORD $0x6e2bdda3 // fmul v3.4s, v13.4s, v11.4s
+	FMOVQ 32(R2), F8
 	FMOVQ 32(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e20cd6a // fmla v10.4s, v11.4s, v0.4s
-	VMOV V9.B16, V0.B16
-	WORD $0x4e21cd80 // fmla v0.4s, v12.4s, v1.4s
-	VMOV V9.B16, V1.B16
-	WORD $0x4e22cda1 // fmla v1.4s, v13.4s, v2.4s
-	WORD $0x4e23cd09 // fmla v9.4s, v8.4s, v3.4s
-	WORD $0x6e24dd42 // fmul v2.4s, v10.4s, v4.4s
-	WORD $0x6e25dc00 // fmul v0.4s, v0.4s, v5.4s
-	WORD $0x6e26dc21 // fmul v1.4s, v1.4s, v6.4s
-	WORD $0x6e27dd23 // fmul v3.4s, v9.4s, v7.4s
-	FMOVQ 32(R2), F4
-	FMOVQ 32(R2), F5
-	WORD $0x4e25d446 // fadd v6.4s, v2.4s, v5.4s
-	WORD $0x4e25d407 // fadd v7.4s, v0.4s, v5.4s
-	WORD $0x4e25d428 // fadd v8.4s, v1.4s, v5.4s
-	WORD $0x4e25d465 // fadd v5.4s, v3.4s, v5.4s
-	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
-	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
-	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
-	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e20dce0 // fmul v0.4s, v7.4s, v0.4s
-	WORD $0x6e21dd01 // fmul v1.4s, v8.4s, v1.4s
-	WORD $0x6e23dc83 // fmul v3.4s, v4.4s, v3.4s
-	WORD $0x6e22dcc5 // fmul v5.4s, v6.4s, v2.4s
-	WORD $0x6e20dce9 // fmul v9.4s, v7.4s, v0.4s
-	WORD $0x6e21dd0a // fmul v10.4s, v8.4s, v1.4s
-	WORD $0x6e23dc8b // fmul v11.4s, v4.4s, v3.4s
+	WORD $0x4e29d44a // fadd v10.4s, v2.4s, v9.4s
+	WORD $0x4e29d40b // fadd v11.4s, v0.4s, v9.4s
+	WORD $0x4e29d42c // fadd v12.4s, v1.4s, v9.4s
+	WORD $0x4e29d469 // fadd v9.4s, v3.4s, v9.4s
+	WORD $0x6e2afd0a // fdiv v10.4s, v8.4s, v10.4s
+	WORD $0x6e2bfd0b // fdiv v11.4s, v8.4s, v11.4s
+	WORD $0x6e2cfd0c // fdiv v12.4s, v8.4s, v12.4s
+	WORD $0x6e29fd08 // fdiv v8.4s, v8.4s, v9.4s
+	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
+	WORD $0x6e20dd60 // fmul v0.4s, v11.4s, v0.4s
+	WORD $0x6e21dd81 // fmul v1.4s, v12.4s, v1.4s
+	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
+	FMOVQ 32(R2), F9
+	VMOV V9.B16, V13.B16
+	WORD $0x4e25cd4d // fmla v13.4s, v10.4s, v5.4s
+	VMOV V9.B16, V5.B16
+	WORD $0x4e26cd65 // fmla v5.4s, v11.4s, v6.4s
+	VMOV V9.B16, V6.B16
+	WORD $0x4e27cd86 // fmla v6.4s, v12.4s, v7.4s
+	WORD $0x4e24cd09 // fmla v9.4s, v8.4s, v4.4s
+	WORD $0x6e22dda2 // fmul v2.4s, v13.4s, v2.4s
+	WORD $0x6e20dca0 // fmul v0.4s, v5.4s, v0.4s
+	WORD $0x6e21dcc1 // fmul v1.4s, v6.4s, v1.4s
+	WORD $0x6e23dd23 // fmul v3.4s, v9.4s, v3.4s
 	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F12
-	FMOVQ 16(R1), F13
-	FMOVQ 32(R1), F14
-	FMOVQ 48(R1), F15
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F16
-	FMOVQ 16(R1), F17
-	FMOVQ 32(R1), F18
-	FMOVQ 48(R1), F19
-	WORD $0x6f00e414 // movi v20.2d, #0x0
-	WORD $0x6eb4e610 // fcmgt v16.4s, v16.4s, v20.4s
-	WORD $0x6eb4e631 // fcmgt v17.4s, v17.4s, v20.4s
-	WORD $0x6eb4e652 // fcmgt v18.4s, v18.4s, v20.4s
-	WORD $0x6eb4e673 // fcmgt v19.4s, v19.4s, v20.4s
-	WORD $0x6e621cd0 // bsl v16.16b, v6.16b, v2.16b
-	WORD $0x6e601cf1 // bsl v17.16b, v7.16b, v0.16b
-	WORD $0x6e611d12 // bsl v18.16b, v8.16b, v1.16b
-	WORD $0x6e631c93 // bsl v19.16b, v4.16b, v3.16b
-	WORD $0x4e2cccb0 // fmla v16.4s, v5.4s, v12.4s
-	WORD $0x4e2dcd31 // fmla v17.4s, v9.4s, v13.4s
-	WORD $0x4e2ecd52 // fmla v18.4s, v10.4s, v14.4s
-	WORD $0x4e2fcd73 // fmla v19.4s, v11.4s, v15.4s
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ea2d52a // fsub v10.4s, v9.4s, v2.4s
+	WORD $0x4ea0d52b // fsub v11.4s, v9.4s, v0.4s
+	WORD $0x4ea1d52c // fsub v12.4s, v9.4s, v1.4s
+	WORD $0x4ea3d529 // fsub v9.4s, v9.4s, v3.4s
+	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
+	WORD $0x6ea8e4a5 // fcmgt v5.4s, v5.4s, v8.4s
+	WORD $0x6ea8e4c6 // fcmgt v6.4s, v6.4s, v8.4s
+	WORD $0x6ea8e4e7 // fcmgt v7.4s, v7.4s, v8.4s
+	WORD $0x6e621d44 // bsl v4.16b, v10.16b, v2.16b
+	WORD $0x6e601d65 // bsl v5.16b, v11.16b, v0.16b
+	WORD $0x6e611d86 // bsl v6.16b, v12.16b, v1.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e20de00 // fmul v0.4s, v16.4s, v0.4s
-	WORD $0x6e21de21 // fmul v1.4s, v17.4s, v1.4s
-	WORD $0x6e22de42 // fmul v2.4s, v18.4s, v2.4s
-	WORD $0x6e23de63 // fmul v3.4s, v19.4s, v3.4s
+	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
+	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
+	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
+	WORD $0x6e23dce3 // fmul v3.4s, v7.4s, v3.4s
 	ADD R3<<2, R6, R1
 	FMOVQ 0(R1), F4
 	FMOVQ 16(R1), F5
@@ -13141,44 +12871,47 @@ l557:
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 208(R2), F1
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e20f440 // fmax v0.4s, v2.4s, v0.4s
-	WORD $0x4e21d402 // fadd v2.4s, v0.4s, v1.4s
-	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
-	WORD $0x4f375441 // shl v1.4s, v2.4s, #23
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 112(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 128(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 144(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 32(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	WORD $0x6e21dc60 // fmul v0.4s, v3.4s, v1.4s
-	FMOVQ 32(R2), F1
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
+	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
+	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
+	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
+	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 112(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 128(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 144(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 32(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
 	FMOVQ 32(R2), F2
-	WORD $0x4e22d402 // fadd v2.4s, v0.4s, v2.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
-	WORD $0x6e20dc22 // fmul v2.4s, v1.4s, v0.4s
+	FMOVQ 32(R2), F3
+	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
+	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	FMOVQ 32(R2), F3
+	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
+	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
 	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F3
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F4
-	WORD $0x6f00e405 // movi v5.2d, #0x0
-	WORD $0x6ea5e484 // fcmgt v4.4s, v4.4s, v5.4s
-	WORD $0x6e601c24 // bsl v4.16b, v1.16b, v0.16b
-	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
+	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
 	ADD R3<<2, R6, R1
 	FMOVQ 0(R1), F1
 	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
@@ -13196,44 +12929,47 @@ l559:
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 208(R2), F1
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e20f440 // fmax v0.4s, v2.4s, v0.4s
-	WORD $0x4e21d402 // fadd v2.4s, v0.4s, v1.4s
-	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
-	WORD $0x4f375441 // shl v1.4s, v2.4s, #23
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 112(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 128(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	FMOVQ 144(R2), F2
-	WORD $0x4e20cc62 // fmla v2.4s, v3.4s, v0.4s
-	FMOVQ 32(R2), F3
-	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
-	WORD $0x6e21dc60 // fmul v0.4s, v3.4s, v1.4s
-	FMOVQ 32(R2), F1
+	FMOVQ 352(R2), F1
+	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
+	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
+	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
+	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
+	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 112(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 128(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 144(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 32(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
 	FMOVQ 32(R2), F2
-	WORD $0x4e22d402 // fadd v2.4s, v0.4s, v2.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
-	WORD $0x6e20dc22 // fmul v2.4s, v1.4s, v0.4s
+	FMOVQ 32(R2), F3
+	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
+	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	FMOVQ 32(R2), F3
+	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
+	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
 	ADD R3<<2, R4, R1
-	VLD1R (R1), [V3.S4]
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V4.S4]
-	WORD $0x6f00e405 // movi v5.2d, #0x0
-	WORD $0x6ea5e484 // fcmgt v4.4s, v4.4s, v5.4s
-	WORD $0x6e601c24 // bsl v4.16b, v1.16b, v0.16b
-	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	VLD1R (R1), [V1.S4]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<2, R5, R1
 	VLD1R (R1), [V0.S4]
-	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
+	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
 	ADD R3<<2, R6, R1
 	VLD1R (R1), [V1.S4]
 	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s

@@ -46,61 +46,63 @@ DATA constants<>+304(SB)/8, $0x8000000000000000
 DATA constants<>+312(SB)/8, $0x8000000000000000
 DATA constants<>+320(SB)/8, $0x4000000000000000
 DATA constants<>+328(SB)/8, $0x4000000000000000
-DATA constants<>+336(SB)/8, $0xbfd0000000000000
-DATA constants<>+344(SB)/8, $0xbfd0000000000000
-DATA constants<>+352(SB)/8, $0x3fe0000000000000
-DATA constants<>+360(SB)/8, $0x3fe0000000000000
-DATA constants<>+368(SB)/8, $0xbf50959f1400a393
-DATA constants<>+376(SB)/8, $0xbf50959f1400a393
-DATA constants<>+384(SB)/8, $0xbf03fb7ce475a10c
-DATA constants<>+392(SB)/8, $0xbf03fb7ce475a10c
-DATA constants<>+400(SB)/8, $0x3f6de6d02a26289d
-DATA constants<>+408(SB)/8, $0x3f6de6d02a26289d
-DATA constants<>+416(SB)/8, $0xbf5f4eaa9c85bbb2
-DATA constants<>+424(SB)/8, $0xbf5f4eaa9c85bbb2
-DATA constants<>+432(SB)/8, $0xbf7480d99ae63529
-DATA constants<>+440(SB)/8, $0xbf7480d99ae63529
-DATA constants<>+448(SB)/8, $0x3f74b471811b0210
-DATA constants<>+456(SB)/8, $0x3f74b471811b0210
-DATA constants<>+464(SB)/8, $0x3f71b207d62865e8
-DATA constants<>+472(SB)/8, $0x3f71b207d62865e8
-DATA constants<>+480(SB)/8, $0xbf811c074ae9e33f
-DATA constants<>+488(SB)/8, $0xbf811c074ae9e33f
-DATA constants<>+496(SB)/8, $0xbf64f9d808db1d2f
-DATA constants<>+504(SB)/8, $0xbf64f9d808db1d2f
-DATA constants<>+512(SB)/8, $0x3f88d35cd874dc01
-DATA constants<>+520(SB)/8, $0x3f88d35cd874dc01
-DATA constants<>+528(SB)/8, $0x3f47fdd9eeeb883f
-DATA constants<>+536(SB)/8, $0x3f47fdd9eeeb883f
-DATA constants<>+544(SB)/8, $0xbf926cf8dea72ab1
-DATA constants<>+552(SB)/8, $0xbf926cf8dea72ab1
-DATA constants<>+560(SB)/8, $0xbf40011cb7c88079
-DATA constants<>+568(SB)/8, $0xbf40011cb7c88079
-DATA constants<>+576(SB)/8, $0x3f9e4a415fb8cca5
-DATA constants<>+584(SB)/8, $0x3f9e4a415fb8cca5
-DATA constants<>+592(SB)/8, $0x3f817a4a6b9505f7
-DATA constants<>+600(SB)/8, $0x3f817a4a6b9505f7
-DATA constants<>+608(SB)/8, $0xbfaab825f7e9996d
-DATA constants<>+616(SB)/8, $0xbfaab825f7e9996d
-DATA constants<>+624(SB)/8, $0xbfac81719cabcede
-DATA constants<>+632(SB)/8, $0xbfac81719cabcede
-DATA constants<>+640(SB)/8, $0x3faee2761034c407
-DATA constants<>+648(SB)/8, $0x3faee2761034c407
-DATA constants<>+656(SB)/8, $0x3fceec4cc3e4560c
-DATA constants<>+664(SB)/8, $0x3fceec4cc3e4560c
-DATA constants<>+672(SB)/8, $0x3fd7dff2bff6889a
-DATA constants<>+680(SB)/8, $0x3fd7dff2bff6889a
-DATA constants<>+688(SB)/8, $0x3fd8c6dbf2cfc2fd
-DATA constants<>+696(SB)/8, $0x3fd8c6dbf2cfc2fd
-DATA constants<>+704(SB)/8, $0x3fd373e3a893c287
-DATA constants<>+712(SB)/8, $0x3fd373e3a893c287
-DATA constants<>+720(SB)/8, $0x3fc82b4bb8c94dce
-DATA constants<>+728(SB)/8, $0x3fc82b4bb8c94dce
-DATA constants<>+736(SB)/8, $0xbfe71547652b82fe
-DATA constants<>+744(SB)/8, $0xbfe71547652b82fe
-DATA constants<>+752(SB)/8, $0x3fd9884533d43651
-DATA constants<>+760(SB)/8, $0x3fd9884533d43651
-GLOBL constants<>(SB), RODATA|NOPTR, $768
+DATA constants<>+336(SB)/8, $0xc090000000000000
+DATA constants<>+344(SB)/8, $0xc090000000000000
+DATA constants<>+352(SB)/8, $0x4010000000000000
+DATA constants<>+360(SB)/8, $0x4010000000000000
+DATA constants<>+368(SB)/8, $0x3fe0000000000000
+DATA constants<>+376(SB)/8, $0x3fe0000000000000
+DATA constants<>+384(SB)/8, $0xbf50959f1400a393
+DATA constants<>+392(SB)/8, $0xbf50959f1400a393
+DATA constants<>+400(SB)/8, $0xbf03fb7ce475a10c
+DATA constants<>+408(SB)/8, $0xbf03fb7ce475a10c
+DATA constants<>+416(SB)/8, $0x3f6de6d02a26289d
+DATA constants<>+424(SB)/8, $0x3f6de6d02a26289d
+DATA constants<>+432(SB)/8, $0xbf5f4eaa9c85bbb2
+DATA constants<>+440(SB)/8, $0xbf5f4eaa9c85bbb2
+DATA constants<>+448(SB)/8, $0xbf7480d99ae63529
+DATA constants<>+456(SB)/8, $0xbf7480d99ae63529
+DATA constants<>+464(SB)/8, $0x3f74b471811b0210
+DATA constants<>+472(SB)/8, $0x3f74b471811b0210
+DATA constants<>+480(SB)/8, $0x3f71b207d62865e8
+DATA constants<>+488(SB)/8, $0x3f71b207d62865e8
+DATA constants<>+496(SB)/8, $0xbf811c074ae9e33f
+DATA constants<>+504(SB)/8, $0xbf811c074ae9e33f
+DATA constants<>+512(SB)/8, $0xbf64f9d808db1d2f
+DATA constants<>+520(SB)/8, $0xbf64f9d808db1d2f
+DATA constants<>+528(SB)/8, $0x3f88d35cd874dc01
+DATA constants<>+536(SB)/8, $0x3f88d35cd874dc01
+DATA constants<>+544(SB)/8, $0x3f47fdd9eeeb883f
+DATA constants<>+552(SB)/8, $0x3f47fdd9eeeb883f
+DATA constants<>+560(SB)/8, $0xbf926cf8dea72ab1
+DATA constants<>+568(SB)/8, $0xbf926cf8dea72ab1
+DATA constants<>+576(SB)/8, $0xbf40011cb7c88079
+DATA constants<>+584(SB)/8, $0xbf40011cb7c88079
+DATA constants<>+592(SB)/8, $0x3f9e4a415fb8cca5
+DATA constants<>+600(SB)/8, $0x3f9e4a415fb8cca5
+DATA constants<>+608(SB)/8, $0x3f817a4a6b9505f7
+DATA constants<>+616(SB)/8, $0x3f817a4a6b9505f7
+DATA constants<>+624(SB)/8, $0xbfaab825f7e9996d
+DATA constants<>+632(SB)/8, $0xbfaab825f7e9996d
+DATA constants<>+640(SB)/8, $0xbfac81719cabcede
+DATA constants<>+648(SB)/8, $0xbfac81719cabcede
+DATA constants<>+656(SB)/8, $0x3faee2761034c407
+DATA constants<>+664(SB)/8, $0x3faee2761034c407
+DATA constants<>+672(SB)/8, $0x3fceec4cc3e4560c
+DATA constants<>+680(SB)/8, $0x3fceec4cc3e4560c
+DATA constants<>+688(SB)/8, $0x3fd7dff2bff6889a
+DATA constants<>+696(SB)/8, $0x3fd7dff2bff6889a
+DATA constants<>+704(SB)/8, $0x3fd8c6dbf2cfc2fd
+DATA constants<>+712(SB)/8, $0x3fd8c6dbf2cfc2fd
+DATA constants<>+720(SB)/8, $0x3fd373e3a893c287
+DATA constants<>+728(SB)/8, $0x3fd373e3a893c287
+DATA constants<>+736(SB)/8, $0x3fc82b4bb8c94dce
+DATA constants<>+744(SB)/8, $0x3fc82b4bb8c94dce
+DATA constants<>+752(SB)/8, $0xbfe71547652b82fe
+DATA constants<>+760(SB)/8, $0xbfe71547652b82fe
+DATA constants<>+768(SB)/8, $0x3fd9884533d43651
+DATA constants<>+776(SB)/8, $0x3fd9884533d43651
+GLOBL constants<>(SB), RODATA|NOPTR, $784
 
 TEXT ·neonFloat64MaxRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
@@ -7364,403 +7366,380 @@ l369:
 	CMP $8, R8
 	BLT l372
 l371:
-	FMOVQ 32(R2), F0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 16(R1), F2
-	FMOVQ 32(R1), F3
-	FMOVQ 48(R1), F4
-	FMOVQ 304(R2), F5
-	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
-	WORD $0x4ea51c42 // orr v2.16b, v2.16b, v5.16b
-	WORD $0x4ea51c63 // orr v3.16b, v3.16b, v5.16b
-	WORD $0x4ea51c84 // orr v4.16b, v4.16b, v5.16b
-	FMOVQ 336(R2), F5
-	FMOVQ 32(R2), F6
-	VMOV V6.B16, V7.B16
-	WORD $0x4e65cc27 // fmla v7.2d, v1.2d, v5.2d
-	VMOV V6.B16, V1.B16
-	WORD $0x4e65cc41 // fmla v1.2d, v2.2d, v5.2d
-	VMOV V6.B16, V2.B16
-	WORD $0x4e65cc62 // fmla v2.2d, v3.2d, v5.2d
-	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
-	WORD $0x6e67fc03 // fdiv v3.2d, v0.2d, v7.2d
-	WORD $0x6e61fc01 // fdiv v1.2d, v0.2d, v1.2d
-	WORD $0x6e62fc02 // fdiv v2.2d, v0.2d, v2.2d
-	WORD $0x6e66fc00 // fdiv v0.2d, v0.2d, v6.2d
-	FMOVQ 352(R2), F4
-	WORD $0x4ee4d465 // fsub v5.2d, v3.2d, v4.2d
-	WORD $0x4ee4d426 // fsub v6.2d, v1.2d, v4.2d
-	WORD $0x4ee4d447 // fsub v7.2d, v2.2d, v4.2d
-	WORD $0x4ee4d404 // fsub v4.2d, v0.2d, v4.2d
-	FMOVQ 368(R2), F8
-	FMOVQ 384(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd0a // fmla v10.2d, v8.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd0b // fmla v11.2d, v8.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cd0c // fmla v12.2d, v8.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 400(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 416(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 432(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 448(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 464(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 480(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 496(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 512(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 528(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 544(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 560(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 576(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 592(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 608(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 624(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 640(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 656(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 672(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 688(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 704(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 720(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V5.B16
-	WORD $0x4e66cd65 // fmla v5.2d, v11.2d, v6.2d
-	VMOV V8.B16, V6.B16
-	WORD $0x4e67cd86 // fmla v6.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	WORD $0x6e63dda3 // fmul v3.2d, v13.2d, v3.2d
-	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e60dd00 // fmul v0.2d, v8.2d, v0.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F8
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6e68dc84 // fmul v4.2d, v4.2d, v8.2d
-	WORD $0x6e69dca5 // fmul v5.2d, v5.2d, v9.2d
-	WORD $0x6e6adcc6 // fmul v6.2d, v6.2d, v10.2d
-	WORD $0x6e6bdce7 // fmul v7.2d, v7.2d, v11.2d
-	FMOVQ 736(R2), F8
-	WORD $0x6e68dc84 // fmul v4.2d, v4.2d, v8.2d
-	WORD $0x6e68dca5 // fmul v5.2d, v5.2d, v8.2d
-	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
-	WORD $0x6e68dce7 // fmul v7.2d, v7.2d, v8.2d
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e64f524 // fmax v4.2d, v9.2d, v4.2d
-	WORD $0x4e65f525 // fmax v5.2d, v9.2d, v5.2d
-	WORD $0x4e66f526 // fmax v6.2d, v9.2d, v6.2d
-	WORD $0x4e67f527 // fmax v7.2d, v9.2d, v7.2d
-	WORD $0x4e68d489 // fadd v9.2d, v4.2d, v8.2d
-	WORD $0x4e68d4aa // fadd v10.2d, v5.2d, v8.2d
-	WORD $0x4e68d4cb // fadd v11.2d, v6.2d, v8.2d
-	WORD $0x4e68d4ec // fadd v12.2d, v7.2d, v8.2d
-	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
-	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
-	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
-	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
-	WORD $0x4eedd484 // fsub v4.2d, v4.2d, v13.2d
-	WORD $0x4eeed4a5 // fsub v5.2d, v5.2d, v14.2d
-	WORD $0x4eefd4c6 // fsub v6.2d, v6.2d, v15.2d
-	WORD $0x4ee8d4e7 // fsub v7.2d, v7.2d, v8.2d
-	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
-	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
-	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
-	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cd8e // fmla v14.2d, v12.2d, v4.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e65cd8f // fmla v15.2d, v12.2d, v5.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e66cd90 // fmla v16.2d, v12.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 112(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e64cdd1 // fmla v17.2d, v14.2d, v4.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e65cdee // fmla v14.2d, v15.2d, v5.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e66ce0f // fmla v15.2d, v16.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 128(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e64ce30 // fmla v16.2d, v17.2d, v4.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e65cdd1 // fmla v17.2d, v14.2d, v5.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e66cdee // fmla v14.2d, v15.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 144(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e64ce0f // fmla v15.2d, v16.2d, v4.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e65ce30 // fmla v16.2d, v17.2d, v5.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e66cdd1 // fmla v17.2d, v14.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 160(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cdee // fmla v14.2d, v15.2d, v4.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e65ce0f // fmla v15.2d, v16.2d, v5.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e66ce30 // fmla v16.2d, v17.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 176(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e64cdd1 // fmla v17.2d, v14.2d, v4.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e65cdee // fmla v14.2d, v15.2d, v5.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e66ce0f // fmla v15.2d, v16.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 192(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e64ce30 // fmla v16.2d, v17.2d, v4.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e65cdd1 // fmla v17.2d, v14.2d, v5.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e66cdee // fmla v14.2d, v15.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 208(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e64ce0f // fmla v15.2d, v16.2d, v4.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e65ce30 // fmla v16.2d, v17.2d, v5.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e66cdd1 // fmla v17.2d, v14.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 224(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cdee // fmla v14.2d, v15.2d, v4.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e65ce0f // fmla v15.2d, v16.2d, v5.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e66ce30 // fmla v16.2d, v17.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 240(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e64cdd1 // fmla v17.2d, v14.2d, v4.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e65cdee // fmla v14.2d, v15.2d, v5.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e66ce0f // fmla v15.2d, v16.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 256(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e64ce30 // fmla v16.2d, v17.2d, v4.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e65cdd1 // fmla v17.2d, v14.2d, v5.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e66cdee // fmla v14.2d, v15.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 272(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e64ce0f // fmla v15.2d, v16.2d, v4.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e65ce30 // fmla v16.2d, v17.2d, v5.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e66cdd1 // fmla v17.2d, v14.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 32(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cdee // fmla v14.2d, v15.2d, v4.2d
-	VMOV V13.B16, V4.B16
-	WORD $0x4e65ce04 // fmla v4.2d, v16.2d, v5.2d
-	VMOV V13.B16, V5.B16
-	WORD $0x4e66ce25 // fmla v5.2d, v17.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	WORD $0x6e68ddc6 // fmul v6.2d, v14.2d, v8.2d
-	WORD $0x6e69dc84 // fmul v4.2d, v4.2d, v9.2d
-	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
-	WORD $0x6e6bdda7 // fmul v7.2d, v13.2d, v11.2d
-	WORD $0x6e66dc63 // fmul v3.2d, v3.2d, v6.2d
-	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
-	WORD $0x6e65dc42 // fmul v2.2d, v2.2d, v5.2d
-	WORD $0x6e67dc00 // fmul v0.2d, v0.2d, v7.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ee3d52a // fsub v10.2d, v9.2d, v3.2d
-	WORD $0x4ee1d52b // fsub v11.2d, v9.2d, v1.2d
-	WORD $0x4ee2d52c // fsub v12.2d, v9.2d, v2.2d
-	WORD $0x4ee0d529 // fsub v9.2d, v9.2d, v0.2d
-	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
-	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
-	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
-	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
-	WORD $0x6e631d44 // bsl v4.16b, v10.16b, v3.16b
-	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
-	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
-	WORD $0x6e601d27 // bsl v7.16b, v9.16b, v0.16b
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
-	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 336(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
+	FMOVQ 352(R2), F4
+	FMOVQ 352(R2), F5
+	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
+	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
+	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
+	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
+	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
+	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
+	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
+	FMOVQ 368(R2), F5
+	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
+	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
+	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
+	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
+	FMOVQ 384(R2), F12
+	FMOVQ 400(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 416(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 432(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 448(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 464(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 480(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 496(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 512(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 528(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 544(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 560(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 576(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 592(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 608(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 624(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 640(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 656(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 672(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 688(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 704(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 720(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 736(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V9.B16
+	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
+	VMOV V12.B16, V10.B16
+	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
+	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
+	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
+	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
+	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
+	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
+	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
+	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
+	FMOVQ 752(R2), F12
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
+	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
+	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
+	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
+	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
+	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
+	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
+	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
+	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
+	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
+	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
+	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
+	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
+	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
+	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
+	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
+	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 160(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 176(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 192(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 208(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 224(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 240(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 256(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 272(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V8.B16
+	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
+	VMOV V17.B16, V9.B16
+	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
+	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
+	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
+	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
+	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
+	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
+	WORD $0x6e69dce7 // fmul v7.2d, v7.2d, v9.2d
+	WORD $0x6e6bdc84 // fmul v4.2d, v4.2d, v11.2d
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e60cca9 // fmla v9.2d, v5.2d, v0.2d
+	WORD $0x4e61ccca // fmla v10.2d, v6.2d, v1.2d
+	WORD $0x4e62cceb // fmla v11.2d, v7.2d, v2.2d
+	WORD $0x4e63cc88 // fmla v8.2d, v4.2d, v3.2d
 	ADD R3<<3, R5, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
+	FMOVQ F9, 0(R1)
+	FMOVQ F10, 16(R1)
+	FMOVQ F11, 32(R1)
+	FMOVQ F8, 48(R1)
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
@@ -7769,118 +7748,110 @@ l372:
 	CMP $2, R8
 	BLT l374
 l373:
-	FMOVQ 32(R2), F0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 336(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
-	WORD $0x6e63fc00 // fdiv v0.2d, v0.2d, v3.2d
-	FMOVQ 352(R2), F1
-	WORD $0x4ee1d401 // fsub v1.2d, v0.2d, v1.2d
-	FMOVQ 368(R2), F2
-	FMOVQ 384(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 400(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 416(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 432(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 448(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 464(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 480(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 496(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 512(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 528(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 544(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 560(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 576(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 592(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 608(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 624(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 640(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 656(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 672(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 688(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 704(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 720(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 736(R2), F2
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e61f461 // fmax v1.2d, v3.2d, v1.2d
-	WORD $0x4e62d423 // fadd v3.2d, v1.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	WORD $0x6e62dc81 // fmul v1.2d, v4.2d, v2.2d
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 352(R2), F1
+	FMOVQ 352(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 368(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 384(R2), F3
+	FMOVQ 400(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 416(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 432(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 448(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 464(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 480(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 496(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 512(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 528(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 544(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 560(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 576(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 592(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 608(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 624(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 640(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 656(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 672(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 688(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 704(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 720(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 736(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 752(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
 	ADD R3<<3, R5, R1
-	FMOVQ F0, 0(R1)
+	FMOVQ F2, 0(R1)
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
@@ -7889,118 +7860,110 @@ l374:
 	CMP $1, R8
 	BLT l376
 l375:
-	FMOVQ 32(R2), F0
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 336(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
-	WORD $0x6e63fc00 // fdiv v0.2d, v0.2d, v3.2d
-	FMOVQ 352(R2), F1
-	WORD $0x4ee1d401 // fsub v1.2d, v0.2d, v1.2d
-	FMOVQ 368(R2), F2
-	FMOVQ 384(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 400(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 416(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 432(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 448(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 464(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 480(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 496(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 512(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 528(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 544(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 560(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 576(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 592(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 608(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 624(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 640(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 656(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 672(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 688(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 704(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 720(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V2.D2]
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 736(R2), F2
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e61f461 // fmax v1.2d, v3.2d, v1.2d
-	WORD $0x4e62d423 // fadd v3.2d, v1.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	WORD $0x6e62dc81 // fmul v1.2d, v4.2d, v2.2d
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 352(R2), F1
+	FMOVQ 352(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 368(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 384(R2), F3
+	FMOVQ 400(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 416(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 432(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 448(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 464(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 480(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 496(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 512(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 528(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 544(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 560(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 576(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 592(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 608(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 624(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 640(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 656(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 672(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 688(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 704(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 720(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 736(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 752(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
 	ADD R3<<3, R5, R1
-	FMOVD F0, 0(R1)
+	FMOVD F2, 0(R1)
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
@@ -8029,403 +7992,380 @@ l377:
 	CMP $8, R8
 	BLT l380
 l379:
-	FMOVQ 32(R2), F0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 16(R1), F2
-	FMOVQ 32(R1), F3
-	FMOVQ 48(R1), F4
-	FMOVQ 304(R2), F5
-	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
-	WORD $0x4ea51c42 // orr v2.16b, v2.16b, v5.16b
-	WORD $0x4ea51c63 // orr v3.16b, v3.16b, v5.16b
-	WORD $0x4ea51c84 // orr v4.16b, v4.16b, v5.16b
-	FMOVQ 336(R2), F5
-	FMOVQ 32(R2), F6
-	VMOV V6.B16, V7.B16
-	WORD $0x4e65cc27 // fmla v7.2d, v1.2d, v5.2d
-	VMOV V6.B16, V1.B16
-	WORD $0x4e65cc41 // fmla v1.2d, v2.2d, v5.2d
-	VMOV V6.B16, V2.B16
-	WORD $0x4e65cc62 // fmla v2.2d, v3.2d, v5.2d
-	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
-	WORD $0x6e67fc03 // fdiv v3.2d, v0.2d, v7.2d
-	WORD $0x6e61fc01 // fdiv v1.2d, v0.2d, v1.2d
-	WORD $0x6e62fc02 // fdiv v2.2d, v0.2d, v2.2d
-	WORD $0x6e66fc00 // fdiv v0.2d, v0.2d, v6.2d
-	FMOVQ 352(R2), F4
-	WORD $0x4ee4d465 // fsub v5.2d, v3.2d, v4.2d
-	WORD $0x4ee4d426 // fsub v6.2d, v1.2d, v4.2d
-	WORD $0x4ee4d447 // fsub v7.2d, v2.2d, v4.2d
-	WORD $0x4ee4d404 // fsub v4.2d, v0.2d, v4.2d
-	FMOVQ 368(R2), F8
-	FMOVQ 384(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd0a // fmla v10.2d, v8.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd0b // fmla v11.2d, v8.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cd0c // fmla v12.2d, v8.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 400(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 416(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 432(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 448(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 464(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 480(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 496(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 512(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 528(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 544(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 560(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 576(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 592(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 608(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 624(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 640(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 656(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 672(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 688(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 704(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 720(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V5.B16
-	WORD $0x4e66cd65 // fmla v5.2d, v11.2d, v6.2d
-	VMOV V8.B16, V6.B16
-	WORD $0x4e67cd86 // fmla v6.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	WORD $0x6e63dda3 // fmul v3.2d, v13.2d, v3.2d
-	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e60dd00 // fmul v0.2d, v8.2d, v0.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F8
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6e68dc84 // fmul v4.2d, v4.2d, v8.2d
-	WORD $0x6e69dca5 // fmul v5.2d, v5.2d, v9.2d
-	WORD $0x6e6adcc6 // fmul v6.2d, v6.2d, v10.2d
-	WORD $0x6e6bdce7 // fmul v7.2d, v7.2d, v11.2d
-	FMOVQ 736(R2), F8
-	WORD $0x6e68dc84 // fmul v4.2d, v4.2d, v8.2d
-	WORD $0x6e68dca5 // fmul v5.2d, v5.2d, v8.2d
-	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
-	WORD $0x6e68dce7 // fmul v7.2d, v7.2d, v8.2d
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e64f524 // fmax v4.2d, v9.2d, v4.2d
-	WORD $0x4e65f525 // fmax v5.2d, v9.2d, v5.2d
-	WORD $0x4e66f526 // fmax v6.2d, v9.2d, v6.2d
-	WORD $0x4e67f527 // fmax v7.2d, v9.2d, v7.2d
-	WORD $0x4e68d489 // fadd v9.2d, v4.2d, v8.2d
-	WORD $0x4e68d4aa // fadd v10.2d, v5.2d, v8.2d
-	WORD $0x4e68d4cb // fadd v11.2d, v6.2d, v8.2d
-	WORD $0x4e68d4ec // fadd v12.2d, v7.2d, v8.2d
-	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
-	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
-	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
-	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
-	WORD $0x4eedd484 // fsub v4.2d, v4.2d, v13.2d
-	WORD $0x4eeed4a5 // fsub v5.2d, v5.2d, v14.2d
-	WORD $0x4eefd4c6 // fsub v6.2d, v6.2d, v15.2d
-	WORD $0x4ee8d4e7 // fsub v7.2d, v7.2d, v8.2d
-	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
-	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
-	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
-	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cd8e // fmla v14.2d, v12.2d, v4.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e65cd8f // fmla v15.2d, v12.2d, v5.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e66cd90 // fmla v16.2d, v12.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 112(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e64cdd1 // fmla v17.2d, v14.2d, v4.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e65cdee // fmla v14.2d, v15.2d, v5.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e66ce0f // fmla v15.2d, v16.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 128(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e64ce30 // fmla v16.2d, v17.2d, v4.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e65cdd1 // fmla v17.2d, v14.2d, v5.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e66cdee // fmla v14.2d, v15.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 144(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e64ce0f // fmla v15.2d, v16.2d, v4.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e65ce30 // fmla v16.2d, v17.2d, v5.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e66cdd1 // fmla v17.2d, v14.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 160(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cdee // fmla v14.2d, v15.2d, v4.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e65ce0f // fmla v15.2d, v16.2d, v5.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e66ce30 // fmla v16.2d, v17.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 176(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e64cdd1 // fmla v17.2d, v14.2d, v4.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e65cdee // fmla v14.2d, v15.2d, v5.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e66ce0f // fmla v15.2d, v16.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 192(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e64ce30 // fmla v16.2d, v17.2d, v4.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e65cdd1 // fmla v17.2d, v14.2d, v5.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e66cdee // fmla v14.2d, v15.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 208(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e64ce0f // fmla v15.2d, v16.2d, v4.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e65ce30 // fmla v16.2d, v17.2d, v5.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e66cdd1 // fmla v17.2d, v14.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 224(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cdee // fmla v14.2d, v15.2d, v4.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e65ce0f // fmla v15.2d, v16.2d, v5.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e66ce30 // fmla v16.2d, v17.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 240(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e64cdd1 // fmla v17.2d, v14.2d, v4.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e65cdee // fmla v14.2d, v15.2d, v5.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e66ce0f // fmla v15.2d, v16.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 256(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e64ce30 // fmla v16.2d, v17.2d, v4.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e65cdd1 // fmla v17.2d, v14.2d, v5.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e66cdee // fmla v14.2d, v15.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 272(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e64ce0f // fmla v15.2d, v16.2d, v4.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e65ce30 // fmla v16.2d, v17.2d, v5.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e66cdd1 // fmla v17.2d, v14.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 32(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cdee // fmla v14.2d, v15.2d, v4.2d
-	VMOV V13.B16, V4.B16
-	WORD $0x4e65ce04 // fmla v4.2d, v16.2d, v5.2d
-	VMOV V13.B16, V5.B16
-	WORD $0x4e66ce25 // fmla v5.2d, v17.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	WORD $0x6e68ddc6 // fmul v6.2d, v14.2d, v8.2d
-	WORD $0x6e69dc84 // fmul v4.2d, v4.2d, v9.2d
-	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
-	WORD $0x6e6bdda7 // fmul v7.2d, v13.2d, v11.2d
-	WORD $0x6e66dc63 // fmul v3.2d, v3.2d, v6.2d
-	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
-	WORD $0x6e65dc42 // fmul v2.2d, v2.2d, v5.2d
-	WORD $0x6e67dc00 // fmul v0.2d, v0.2d, v7.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ee3d52a // fsub v10.2d, v9.2d, v3.2d
-	WORD $0x4ee1d52b // fsub v11.2d, v9.2d, v1.2d
-	WORD $0x4ee2d52c // fsub v12.2d, v9.2d, v2.2d
-	WORD $0x4ee0d529 // fsub v9.2d, v9.2d, v0.2d
-	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
-	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
-	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
-	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
-	WORD $0x6e631d44 // bsl v4.16b, v10.16b, v3.16b
-	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
-	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
-	WORD $0x6e601d27 // bsl v7.16b, v9.16b, v0.16b
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
-	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 336(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
+	FMOVQ 352(R2), F4
+	FMOVQ 352(R2), F5
+	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
+	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
+	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
+	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
+	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
+	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
+	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
+	FMOVQ 368(R2), F5
+	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
+	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
+	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
+	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
+	FMOVQ 384(R2), F12
+	FMOVQ 400(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 416(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 432(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 448(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 464(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 480(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 496(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 512(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 528(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 544(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 560(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 576(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 592(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 608(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 624(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 640(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 656(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 672(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 688(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 704(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 720(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 736(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V9.B16
+	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
+	VMOV V12.B16, V10.B16
+	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
+	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
+	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
+	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
+	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
+	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
+	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
+	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
+	FMOVQ 752(R2), F12
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
+	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
+	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
+	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
+	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
+	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
+	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
+	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
+	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
+	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
+	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
+	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
+	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
+	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
+	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
+	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
+	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 160(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 176(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 192(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 208(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 224(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 240(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 256(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 272(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V8.B16
+	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
+	VMOV V17.B16, V9.B16
+	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
+	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
+	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
+	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
+	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
+	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
+	WORD $0x6e69dce7 // fmul v7.2d, v7.2d, v9.2d
+	WORD $0x6e6bdc84 // fmul v4.2d, v4.2d, v11.2d
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e60cca9 // fmla v9.2d, v5.2d, v0.2d
+	WORD $0x4e61ccca // fmla v10.2d, v6.2d, v1.2d
+	WORD $0x4e62cceb // fmla v11.2d, v7.2d, v2.2d
+	WORD $0x4e63cc88 // fmla v8.2d, v4.2d, v3.2d
 	ADD R3<<3, R5, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
+	FMOVQ F9, 0(R1)
+	FMOVQ F10, 16(R1)
+	FMOVQ F11, 32(R1)
+	FMOVQ F8, 48(R1)
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
@@ -8434,118 +8374,110 @@ l380:
 	CMP $2, R8
 	BLT l382
 l381:
-	FMOVQ 32(R2), F0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 336(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
-	WORD $0x6e63fc00 // fdiv v0.2d, v0.2d, v3.2d
-	FMOVQ 352(R2), F1
-	WORD $0x4ee1d401 // fsub v1.2d, v0.2d, v1.2d
-	FMOVQ 368(R2), F2
-	FMOVQ 384(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 400(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 416(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 432(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 448(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 464(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 480(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 496(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 512(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 528(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 544(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 560(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 576(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 592(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 608(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 624(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 640(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 656(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 672(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 688(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 704(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 720(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 736(R2), F2
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e61f461 // fmax v1.2d, v3.2d, v1.2d
-	WORD $0x4e62d423 // fadd v3.2d, v1.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	WORD $0x6e62dc81 // fmul v1.2d, v4.2d, v2.2d
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 352(R2), F1
+	FMOVQ 352(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 368(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 384(R2), F3
+	FMOVQ 400(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 416(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 432(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 448(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 464(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 480(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 496(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 512(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 528(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 544(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 560(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 576(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 592(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 608(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 624(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 640(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 656(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 672(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 688(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 704(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 720(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 736(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 752(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
 	ADD R3<<3, R5, R1
-	FMOVQ F0, 0(R1)
+	FMOVQ F2, 0(R1)
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
@@ -8554,118 +8486,110 @@ l382:
 	CMP $1, R8
 	BLT l384
 l383:
-	FMOVQ 32(R2), F0
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 336(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
-	WORD $0x6e63fc00 // fdiv v0.2d, v0.2d, v3.2d
-	FMOVQ 352(R2), F1
-	WORD $0x4ee1d401 // fsub v1.2d, v0.2d, v1.2d
-	FMOVQ 368(R2), F2
-	FMOVQ 384(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 400(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 416(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 432(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 448(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 464(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 480(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 496(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 512(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 528(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 544(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 560(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 576(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 592(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 608(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 624(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 640(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 656(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 672(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 688(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	FMOVQ 704(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 720(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V2.D2]
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 736(R2), F2
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e61f461 // fmax v1.2d, v3.2d, v1.2d
-	WORD $0x4e62d423 // fadd v3.2d, v1.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	WORD $0x6e62dc81 // fmul v1.2d, v4.2d, v2.2d
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 352(R2), F1
+	FMOVQ 352(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 368(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 384(R2), F3
+	FMOVQ 400(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 416(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 432(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 448(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 464(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 480(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 496(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 512(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 528(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 544(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 560(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 576(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 592(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 608(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 624(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 640(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 656(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 672(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 688(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 704(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 720(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 736(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 752(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
 	ADD R3<<3, R5, R1
-	FMOVD F0, 0(R1)
+	FMOVD F2, 0(R1)
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
@@ -8695,412 +8619,394 @@ l385:
 	CMP $8, R9
 	BLT l388
 l387:
-	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 16(R1), F2
-	FMOVQ 32(R1), F3
-	FMOVQ 48(R1), F4
-	FMOVQ 304(R2), F5
-	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
-	WORD $0x4ea51c42 // orr v2.16b, v2.16b, v5.16b
-	WORD $0x4ea51c63 // orr v3.16b, v3.16b, v5.16b
-	WORD $0x4ea51c84 // orr v4.16b, v4.16b, v5.16b
-	FMOVQ 336(R2), F5
-	FMOVQ 32(R2), F6
-	VMOV V6.B16, V7.B16
-	WORD $0x4e65cc27 // fmla v7.2d, v1.2d, v5.2d
-	VMOV V6.B16, V1.B16
-	WORD $0x4e65cc41 // fmla v1.2d, v2.2d, v5.2d
-	VMOV V6.B16, V2.B16
-	WORD $0x4e65cc62 // fmla v2.2d, v3.2d, v5.2d
-	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
-	WORD $0x6e67fc03 // fdiv v3.2d, v0.2d, v7.2d
-	WORD $0x6e61fc01 // fdiv v1.2d, v0.2d, v1.2d
-	WORD $0x6e62fc02 // fdiv v2.2d, v0.2d, v2.2d
-	WORD $0x6e66fc00 // fdiv v0.2d, v0.2d, v6.2d
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 336(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
 	FMOVQ 352(R2), F4
-	WORD $0x4ee4d465 // fsub v5.2d, v3.2d, v4.2d
-	WORD $0x4ee4d426 // fsub v6.2d, v1.2d, v4.2d
-	WORD $0x4ee4d447 // fsub v7.2d, v2.2d, v4.2d
-	WORD $0x4ee4d404 // fsub v4.2d, v0.2d, v4.2d
-	FMOVQ 368(R2), F8
-	FMOVQ 384(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd0a // fmla v10.2d, v8.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd0b // fmla v11.2d, v8.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cd0c // fmla v12.2d, v8.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 400(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 416(R2), F9
-	VMOV V9.B16, V12.B16
+	FMOVQ 352(R2), F5
+	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
+	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
+	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
+	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
+	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
+	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
+	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
+	FMOVQ 368(R2), F5
+	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
+	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
+	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
+	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
+	FMOVQ 384(R2), F12
+	FMOVQ 400(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 416(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
 	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 432(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 448(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 464(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 480(R2), F9
-	VMOV V9.B16, V12.B16
+	FMOVQ 432(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 448(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
 	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 496(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 512(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 528(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 544(R2), F9
-	VMOV V9.B16, V12.B16
+	FMOVQ 464(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 480(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
 	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 560(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 576(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 592(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 608(R2), F9
-	VMOV V9.B16, V12.B16
+	FMOVQ 496(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 512(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
 	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 624(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 640(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 656(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 672(R2), F9
-	VMOV V9.B16, V12.B16
+	FMOVQ 528(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 544(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
 	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 688(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 704(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 720(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V5.B16
-	WORD $0x4e66cd65 // fmla v5.2d, v11.2d, v6.2d
-	VMOV V8.B16, V6.B16
-	WORD $0x4e67cd86 // fmla v6.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	WORD $0x6e63dda3 // fmul v3.2d, v13.2d, v3.2d
-	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e60dd00 // fmul v0.2d, v8.2d, v0.2d
+	FMOVQ 560(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 576(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 592(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 608(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 624(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 640(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 656(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 672(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 688(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 704(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 720(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 736(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V9.B16
+	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
+	VMOV V12.B16, V10.B16
+	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
+	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
+	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
+	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
+	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
+	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
+	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
+	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
+	FMOVQ 752(R2), F12
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
+	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
+	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
+	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
+	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
+	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
+	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
+	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
+	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
+	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
+	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
+	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
+	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
+	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
+	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
+	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
+	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 160(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 176(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 192(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 208(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 224(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 240(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 256(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 272(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V8.B16
+	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
+	VMOV V17.B16, V9.B16
+	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
+	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
+	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
+	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
+	FMOVQ 768(R2), F12
+	WORD $0x4e6ccc05 // fmla v5.2d, v0.2d, v12.2d
+	WORD $0x4e6ccc26 // fmla v6.2d, v1.2d, v12.2d
+	WORD $0x4e6ccc47 // fmla v7.2d, v2.2d, v12.2d
+	WORD $0x4e6ccc64 // fmla v4.2d, v3.2d, v12.2d
+	WORD $0x6e6adca0 // fmul v0.2d, v5.2d, v10.2d
+	WORD $0x6e68dcc1 // fmul v1.2d, v6.2d, v8.2d
+	WORD $0x6e69dce2 // fmul v2.2d, v7.2d, v9.2d
+	WORD $0x6e6bdc83 // fmul v3.2d, v4.2d, v11.2d
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F4
 	FMOVQ 16(R1), F5
 	FMOVQ 32(R1), F6
 	FMOVQ 48(R1), F7
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F8
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6e68dc84 // fmul v4.2d, v4.2d, v8.2d
-	WORD $0x6e69dca5 // fmul v5.2d, v5.2d, v9.2d
-	WORD $0x6e6adcc6 // fmul v6.2d, v6.2d, v10.2d
-	WORD $0x6e6bdce7 // fmul v7.2d, v7.2d, v11.2d
-	FMOVQ 736(R2), F8
-	WORD $0x6e68dc84 // fmul v4.2d, v4.2d, v8.2d
-	WORD $0x6e68dca5 // fmul v5.2d, v5.2d, v8.2d
-	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
-	WORD $0x6e68dce7 // fmul v7.2d, v7.2d, v8.2d
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e64f524 // fmax v4.2d, v9.2d, v4.2d
-	WORD $0x4e65f525 // fmax v5.2d, v9.2d, v5.2d
-	WORD $0x4e66f526 // fmax v6.2d, v9.2d, v6.2d
-	WORD $0x4e67f527 // fmax v7.2d, v9.2d, v7.2d
-	WORD $0x4e68d489 // fadd v9.2d, v4.2d, v8.2d
-	WORD $0x4e68d4aa // fadd v10.2d, v5.2d, v8.2d
-	WORD $0x4e68d4cb // fadd v11.2d, v6.2d, v8.2d
-	WORD $0x4e68d4ec // fadd v12.2d, v7.2d, v8.2d
-	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
-	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
-	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
-	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
-	WORD $0x4eedd484 // fsub v4.2d, v4.2d, v13.2d
-	WORD $0x4eeed4a5 // fsub v5.2d, v5.2d, v14.2d
-	WORD $0x4eefd4c6 // fsub v6.2d, v6.2d, v15.2d
-	WORD $0x4ee8d4e7 // fsub v7.2d, v7.2d, v8.2d
-	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
-	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
-	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
-	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cd8e // fmla v14.2d, v12.2d, v4.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e65cd8f // fmla v15.2d, v12.2d, v5.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e66cd90 // fmla v16.2d, v12.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 112(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e64cdd1 // fmla v17.2d, v14.2d, v4.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e65cdee // fmla v14.2d, v15.2d, v5.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e66ce0f // fmla v15.2d, v16.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 128(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e64ce30 // fmla v16.2d, v17.2d, v4.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e65cdd1 // fmla v17.2d, v14.2d, v5.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e66cdee // fmla v14.2d, v15.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 144(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e64ce0f // fmla v15.2d, v16.2d, v4.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e65ce30 // fmla v16.2d, v17.2d, v5.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e66cdd1 // fmla v17.2d, v14.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 160(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cdee // fmla v14.2d, v15.2d, v4.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e65ce0f // fmla v15.2d, v16.2d, v5.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e66ce30 // fmla v16.2d, v17.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 176(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e64cdd1 // fmla v17.2d, v14.2d, v4.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e65cdee // fmla v14.2d, v15.2d, v5.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e66ce0f // fmla v15.2d, v16.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 192(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e64ce30 // fmla v16.2d, v17.2d, v4.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e65cdd1 // fmla v17.2d, v14.2d, v5.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e66cdee // fmla v14.2d, v15.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 208(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e64ce0f // fmla v15.2d, v16.2d, v4.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e65ce30 // fmla v16.2d, v17.2d, v5.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e66cdd1 // fmla v17.2d, v14.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 224(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cdee // fmla v14.2d, v15.2d, v4.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e65ce0f // fmla v15.2d, v16.2d, v5.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e66ce30 // fmla v16.2d, v17.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 240(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e64cdd1 // fmla v17.2d, v14.2d, v4.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e65cdee // fmla v14.2d, v15.2d, v5.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e66ce0f // fmla v15.2d, v16.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 256(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e64ce30 // fmla v16.2d, v17.2d, v4.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e65cdd1 // fmla v17.2d, v14.2d, v5.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e66cdee // fmla v14.2d, v15.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 272(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e64ce0f // fmla v15.2d, v16.2d, v4.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e65ce30 // fmla v16.2d, v17.2d, v5.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e66cdd1 // fmla v17.2d, v14.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 32(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cdee // fmla v14.2d, v15.2d, v4.2d
-	VMOV V13.B16, V4.B16
-	WORD $0x4e65ce04 // fmla v4.2d, v16.2d, v5.2d
-	VMOV V13.B16, V5.B16
-	WORD $0x4e66ce25 // fmla v5.2d, v17.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	WORD $0x6e68ddc6 // fmul v6.2d, v14.2d, v8.2d
-	WORD $0x6e69dc84 // fmul v4.2d, v4.2d, v9.2d
-	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
-	WORD $0x6e6bdda7 // fmul v7.2d, v13.2d, v11.2d
-	WORD $0x6e66dc63 // fmul v3.2d, v3.2d, v6.2d
-	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
-	WORD $0x6e65dc42 // fmul v2.2d, v2.2d, v5.2d
-	WORD $0x6e67dc00 // fmul v0.2d, v0.2d, v7.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F8
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6f00e40c // movi v12.2d, #0x0
-	FMOVQ 32(R2), F13
-	WORD $0x4ee3d5ae // fsub v14.2d, v13.2d, v3.2d
-	WORD $0x4ee1d5af // fsub v15.2d, v13.2d, v1.2d
-	WORD $0x4ee2d5b0 // fsub v16.2d, v13.2d, v2.2d
-	WORD $0x4ee0d5ad // fsub v13.2d, v13.2d, v0.2d
-	WORD $0x6eece508 // fcmgt v8.2d, v8.2d, v12.2d
-	WORD $0x6eece529 // fcmgt v9.2d, v9.2d, v12.2d
-	WORD $0x6eece54a // fcmgt v10.2d, v10.2d, v12.2d
-	WORD $0x6eece56b // fcmgt v11.2d, v11.2d, v12.2d
-	WORD $0x6e631dc8 // bsl v8.16b, v14.16b, v3.16b
-	WORD $0x6e611de9 // bsl v9.16b, v15.16b, v1.16b
-	WORD $0x6e621e0a // bsl v10.16b, v16.16b, v2.16b
-	WORD $0x6e601dab // bsl v11.16b, v13.16b, v0.16b
-	FMOVQ 752(R2), F0
-	WORD $0x6e60dcc1 // fmul v1.2d, v6.2d, v0.2d
-	WORD $0x6e60dc82 // fmul v2.2d, v4.2d, v0.2d
-	WORD $0x6e60dca3 // fmul v3.2d, v5.2d, v0.2d
-	WORD $0x6e60dce0 // fmul v0.2d, v7.2d, v0.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x4e64cc28 // fmla v8.2d, v1.2d, v4.2d
-	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
-	WORD $0x4e66cc6a // fmla v10.2d, v3.2d, v6.2d
-	WORD $0x4e67cc0b // fmla v11.2d, v0.2d, v7.2d
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ee0d52a // fsub v10.2d, v9.2d, v0.2d
+	WORD $0x4ee1d52b // fsub v11.2d, v9.2d, v1.2d
+	WORD $0x4ee2d52c // fsub v12.2d, v9.2d, v2.2d
+	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
+	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
+	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
+	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
+	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
+	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
+	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
+	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e60dd00 // fmul v0.2d, v8.2d, v0.2d
-	WORD $0x6e61dd21 // fmul v1.2d, v9.2d, v1.2d
-	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
-	WORD $0x6e63dd63 // fmul v3.2d, v11.2d, v3.2d
+	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
+	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
+	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -9114,121 +9020,115 @@ l388:
 	CMP $2, R9
 	BLT l390
 l389:
-	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 336(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
-	WORD $0x6e63fc00 // fdiv v0.2d, v0.2d, v3.2d
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
 	FMOVQ 352(R2), F1
-	WORD $0x4ee1d401 // fsub v1.2d, v0.2d, v1.2d
+	FMOVQ 352(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
 	FMOVQ 368(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
 	FMOVQ 384(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 400(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	FMOVQ 400(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 416(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 432(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 432(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 448(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 464(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 464(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 480(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 496(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 496(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 512(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 528(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 528(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 544(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 560(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 560(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 576(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 592(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 592(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 608(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 624(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 624(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 640(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 656(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 656(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 672(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 688(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 688(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 704(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 720(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 720(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 736(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 752(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	FMOVQ 768(R2), F3
+	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
+	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 736(R2), F2
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e61f461 // fmax v1.2d, v3.2d, v1.2d
-	WORD $0x4e62d423 // fadd v3.2d, v1.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	WORD $0x6e62dc81 // fmul v1.2d, v4.2d, v2.2d
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	FMOVQ 32(R2), F4
-	WORD $0x4ee0d484 // fsub v4.2d, v4.2d, v0.2d
-	WORD $0x6ee3e442 // fcmgt v2.2d, v2.2d, v3.2d
-	WORD $0x6e601c82 // bsl v2.16b, v4.16b, v0.16b
-	FMOVQ 752(R2), F0
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -9239,121 +9139,115 @@ l390:
 	CMP $1, R9
 	BLT l392
 l391:
-	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 336(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
-	WORD $0x6e63fc00 // fdiv v0.2d, v0.2d, v3.2d
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
 	FMOVQ 352(R2), F1
-	WORD $0x4ee1d401 // fsub v1.2d, v0.2d, v1.2d
+	FMOVQ 352(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
 	FMOVQ 368(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
 	FMOVQ 384(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 400(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	FMOVQ 400(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 416(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 432(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 432(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 448(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 464(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 464(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 480(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 496(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 496(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 512(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 528(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 528(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 544(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 560(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 560(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 576(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 592(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 592(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 608(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 624(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 624(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 640(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 656(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 656(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 672(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 688(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 688(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 704(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 720(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 720(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 736(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 752(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	FMOVQ 768(R2), F3
+	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
+	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V2.D2]
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 736(R2), F2
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e61f461 // fmax v1.2d, v3.2d, v1.2d
-	WORD $0x4e62d423 // fadd v3.2d, v1.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	WORD $0x6e62dc81 // fmul v1.2d, v4.2d, v2.2d
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V2.D2]
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	FMOVQ 32(R2), F4
-	WORD $0x4ee0d484 // fsub v4.2d, v4.2d, v0.2d
-	WORD $0x6ee3e442 // fcmgt v2.2d, v2.2d, v3.2d
-	WORD $0x6e601c82 // bsl v2.16b, v4.16b, v0.16b
-	FMOVQ 752(R2), F0
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
 	ADD R3<<3, R6, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -9386,412 +9280,394 @@ l393:
 	CMP $8, R9
 	BLT l396
 l395:
-	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 16(R1), F2
-	FMOVQ 32(R1), F3
-	FMOVQ 48(R1), F4
-	FMOVQ 304(R2), F5
-	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
-	WORD $0x4ea51c42 // orr v2.16b, v2.16b, v5.16b
-	WORD $0x4ea51c63 // orr v3.16b, v3.16b, v5.16b
-	WORD $0x4ea51c84 // orr v4.16b, v4.16b, v5.16b
-	FMOVQ 336(R2), F5
-	FMOVQ 32(R2), F6
-	VMOV V6.B16, V7.B16
-	WORD $0x4e65cc27 // fmla v7.2d, v1.2d, v5.2d
-	VMOV V6.B16, V1.B16
-	WORD $0x4e65cc41 // fmla v1.2d, v2.2d, v5.2d
-	VMOV V6.B16, V2.B16
-	WORD $0x4e65cc62 // fmla v2.2d, v3.2d, v5.2d
-	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
-	WORD $0x6e67fc03 // fdiv v3.2d, v0.2d, v7.2d
-	WORD $0x6e61fc01 // fdiv v1.2d, v0.2d, v1.2d
-	WORD $0x6e62fc02 // fdiv v2.2d, v0.2d, v2.2d
-	WORD $0x6e66fc00 // fdiv v0.2d, v0.2d, v6.2d
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 336(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
 	FMOVQ 352(R2), F4
-	WORD $0x4ee4d465 // fsub v5.2d, v3.2d, v4.2d
-	WORD $0x4ee4d426 // fsub v6.2d, v1.2d, v4.2d
-	WORD $0x4ee4d447 // fsub v7.2d, v2.2d, v4.2d
-	WORD $0x4ee4d404 // fsub v4.2d, v0.2d, v4.2d
-	FMOVQ 368(R2), F8
-	FMOVQ 384(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd0a // fmla v10.2d, v8.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd0b // fmla v11.2d, v8.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cd0c // fmla v12.2d, v8.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 400(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 416(R2), F9
-	VMOV V9.B16, V12.B16
+	FMOVQ 352(R2), F5
+	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
+	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
+	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
+	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
+	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
+	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
+	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
+	FMOVQ 368(R2), F5
+	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
+	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
+	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
+	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
+	FMOVQ 384(R2), F12
+	FMOVQ 400(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 416(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
 	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 432(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 448(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 464(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 480(R2), F9
-	VMOV V9.B16, V12.B16
+	FMOVQ 432(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 448(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
 	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 496(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 512(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 528(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 544(R2), F9
-	VMOV V9.B16, V12.B16
+	FMOVQ 464(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 480(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
 	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 560(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 576(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 592(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 608(R2), F9
-	VMOV V9.B16, V12.B16
+	FMOVQ 496(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 512(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
 	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 624(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 640(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 656(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e66cd6a // fmla v10.2d, v11.2d, v6.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e67cd8b // fmla v11.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 672(R2), F9
-	VMOV V9.B16, V12.B16
+	FMOVQ 528(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 544(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
 	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e66cd4d // fmla v13.2d, v10.2d, v6.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e67cd6a // fmla v10.2d, v11.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 688(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e65cd8b // fmla v11.2d, v12.2d, v5.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e66cdac // fmla v12.2d, v13.2d, v6.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e67cd4d // fmla v13.2d, v10.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	FMOVQ 704(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e65cd6a // fmla v10.2d, v11.2d, v5.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e66cd8b // fmla v11.2d, v12.2d, v6.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	FMOVQ 720(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V8.B16, V5.B16
-	WORD $0x4e66cd65 // fmla v5.2d, v11.2d, v6.2d
-	VMOV V8.B16, V6.B16
-	WORD $0x4e67cd86 // fmla v6.2d, v12.2d, v7.2d
-	WORD $0x4e64cd28 // fmla v8.2d, v9.2d, v4.2d
-	WORD $0x6e63dda3 // fmul v3.2d, v13.2d, v3.2d
-	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e60dd00 // fmul v0.2d, v8.2d, v0.2d
+	FMOVQ 560(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 576(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 592(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 608(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 624(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 640(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 656(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 672(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 688(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 704(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 720(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 736(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V9.B16
+	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
+	VMOV V12.B16, V10.B16
+	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
+	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
+	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
+	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
+	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
+	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
+	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
+	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
+	FMOVQ 752(R2), F12
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
+	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
+	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
+	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
+	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
+	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
+	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
+	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
+	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
+	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
+	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
+	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
+	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
+	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
+	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
+	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
+	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 160(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 176(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 192(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 208(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 224(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 240(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 256(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 272(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V8.B16
+	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
+	VMOV V17.B16, V9.B16
+	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
+	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
+	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
+	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
+	FMOVQ 768(R2), F12
+	WORD $0x4e6ccc05 // fmla v5.2d, v0.2d, v12.2d
+	WORD $0x4e6ccc26 // fmla v6.2d, v1.2d, v12.2d
+	WORD $0x4e6ccc47 // fmla v7.2d, v2.2d, v12.2d
+	WORD $0x4e6ccc64 // fmla v4.2d, v3.2d, v12.2d
+	WORD $0x6e6adca0 // fmul v0.2d, v5.2d, v10.2d
+	WORD $0x6e68dcc1 // fmul v1.2d, v6.2d, v8.2d
+	WORD $0x6e69dce2 // fmul v2.2d, v7.2d, v9.2d
+	WORD $0x6e6bdc83 // fmul v3.2d, v4.2d, v11.2d
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F4
 	FMOVQ 16(R1), F5
 	FMOVQ 32(R1), F6
 	FMOVQ 48(R1), F7
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F8
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6e68dc84 // fmul v4.2d, v4.2d, v8.2d
-	WORD $0x6e69dca5 // fmul v5.2d, v5.2d, v9.2d
-	WORD $0x6e6adcc6 // fmul v6.2d, v6.2d, v10.2d
-	WORD $0x6e6bdce7 // fmul v7.2d, v7.2d, v11.2d
-	FMOVQ 736(R2), F8
-	WORD $0x6e68dc84 // fmul v4.2d, v4.2d, v8.2d
-	WORD $0x6e68dca5 // fmul v5.2d, v5.2d, v8.2d
-	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
-	WORD $0x6e68dce7 // fmul v7.2d, v7.2d, v8.2d
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e64f524 // fmax v4.2d, v9.2d, v4.2d
-	WORD $0x4e65f525 // fmax v5.2d, v9.2d, v5.2d
-	WORD $0x4e66f526 // fmax v6.2d, v9.2d, v6.2d
-	WORD $0x4e67f527 // fmax v7.2d, v9.2d, v7.2d
-	WORD $0x4e68d489 // fadd v9.2d, v4.2d, v8.2d
-	WORD $0x4e68d4aa // fadd v10.2d, v5.2d, v8.2d
-	WORD $0x4e68d4cb // fadd v11.2d, v6.2d, v8.2d
-	WORD $0x4e68d4ec // fadd v12.2d, v7.2d, v8.2d
-	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
-	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
-	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
-	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
-	WORD $0x4eedd484 // fsub v4.2d, v4.2d, v13.2d
-	WORD $0x4eeed4a5 // fsub v5.2d, v5.2d, v14.2d
-	WORD $0x4eefd4c6 // fsub v6.2d, v6.2d, v15.2d
-	WORD $0x4ee8d4e7 // fsub v7.2d, v7.2d, v8.2d
-	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
-	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
-	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
-	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cd8e // fmla v14.2d, v12.2d, v4.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e65cd8f // fmla v15.2d, v12.2d, v5.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e66cd90 // fmla v16.2d, v12.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 112(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e64cdd1 // fmla v17.2d, v14.2d, v4.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e65cdee // fmla v14.2d, v15.2d, v5.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e66ce0f // fmla v15.2d, v16.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 128(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e64ce30 // fmla v16.2d, v17.2d, v4.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e65cdd1 // fmla v17.2d, v14.2d, v5.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e66cdee // fmla v14.2d, v15.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 144(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e64ce0f // fmla v15.2d, v16.2d, v4.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e65ce30 // fmla v16.2d, v17.2d, v5.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e66cdd1 // fmla v17.2d, v14.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 160(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cdee // fmla v14.2d, v15.2d, v4.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e65ce0f // fmla v15.2d, v16.2d, v5.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e66ce30 // fmla v16.2d, v17.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 176(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e64cdd1 // fmla v17.2d, v14.2d, v4.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e65cdee // fmla v14.2d, v15.2d, v5.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e66ce0f // fmla v15.2d, v16.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 192(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e64ce30 // fmla v16.2d, v17.2d, v4.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e65cdd1 // fmla v17.2d, v14.2d, v5.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e66cdee // fmla v14.2d, v15.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 208(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e64ce0f // fmla v15.2d, v16.2d, v4.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e65ce30 // fmla v16.2d, v17.2d, v5.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e66cdd1 // fmla v17.2d, v14.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 224(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cdee // fmla v14.2d, v15.2d, v4.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e65ce0f // fmla v15.2d, v16.2d, v5.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e66ce30 // fmla v16.2d, v17.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 240(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e64cdd1 // fmla v17.2d, v14.2d, v4.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e65cdee // fmla v14.2d, v15.2d, v5.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e66ce0f // fmla v15.2d, v16.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 256(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e64ce30 // fmla v16.2d, v17.2d, v4.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e65cdd1 // fmla v17.2d, v14.2d, v5.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e66cdee // fmla v14.2d, v15.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	FMOVQ 272(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e64ce0f // fmla v15.2d, v16.2d, v4.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e65ce30 // fmla v16.2d, v17.2d, v5.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e66cdd1 // fmla v17.2d, v14.2d, v6.2d
-	WORD $0x4e67cdac // fmla v12.2d, v13.2d, v7.2d
-	FMOVQ 32(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e64cdee // fmla v14.2d, v15.2d, v4.2d
-	VMOV V13.B16, V4.B16
-	WORD $0x4e65ce04 // fmla v4.2d, v16.2d, v5.2d
-	VMOV V13.B16, V5.B16
-	WORD $0x4e66ce25 // fmla v5.2d, v17.2d, v6.2d
-	WORD $0x4e67cd8d // fmla v13.2d, v12.2d, v7.2d
-	WORD $0x6e68ddc6 // fmul v6.2d, v14.2d, v8.2d
-	WORD $0x6e69dc84 // fmul v4.2d, v4.2d, v9.2d
-	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
-	WORD $0x6e6bdda7 // fmul v7.2d, v13.2d, v11.2d
-	WORD $0x6e66dc63 // fmul v3.2d, v3.2d, v6.2d
-	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
-	WORD $0x6e65dc42 // fmul v2.2d, v2.2d, v5.2d
-	WORD $0x6e67dc00 // fmul v0.2d, v0.2d, v7.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F8
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6f00e40c // movi v12.2d, #0x0
-	FMOVQ 32(R2), F13
-	WORD $0x4ee3d5ae // fsub v14.2d, v13.2d, v3.2d
-	WORD $0x4ee1d5af // fsub v15.2d, v13.2d, v1.2d
-	WORD $0x4ee2d5b0 // fsub v16.2d, v13.2d, v2.2d
-	WORD $0x4ee0d5ad // fsub v13.2d, v13.2d, v0.2d
-	WORD $0x6eece508 // fcmgt v8.2d, v8.2d, v12.2d
-	WORD $0x6eece529 // fcmgt v9.2d, v9.2d, v12.2d
-	WORD $0x6eece54a // fcmgt v10.2d, v10.2d, v12.2d
-	WORD $0x6eece56b // fcmgt v11.2d, v11.2d, v12.2d
-	WORD $0x6e631dc8 // bsl v8.16b, v14.16b, v3.16b
-	WORD $0x6e611de9 // bsl v9.16b, v15.16b, v1.16b
-	WORD $0x6e621e0a // bsl v10.16b, v16.16b, v2.16b
-	WORD $0x6e601dab // bsl v11.16b, v13.16b, v0.16b
-	FMOVQ 752(R2), F0
-	WORD $0x6e60dcc1 // fmul v1.2d, v6.2d, v0.2d
-	WORD $0x6e60dc82 // fmul v2.2d, v4.2d, v0.2d
-	WORD $0x6e60dca3 // fmul v3.2d, v5.2d, v0.2d
-	WORD $0x6e60dce0 // fmul v0.2d, v7.2d, v0.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x4e64cc28 // fmla v8.2d, v1.2d, v4.2d
-	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
-	WORD $0x4e66cc6a // fmla v10.2d, v3.2d, v6.2d
-	WORD $0x4e67cc0b // fmla v11.2d, v0.2d, v7.2d
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ee0d52a // fsub v10.2d, v9.2d, v0.2d
+	WORD $0x4ee1d52b // fsub v11.2d, v9.2d, v1.2d
+	WORD $0x4ee2d52c // fsub v12.2d, v9.2d, v2.2d
+	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
+	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
+	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
+	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
+	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
+	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
+	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
+	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e60dd00 // fmul v0.2d, v8.2d, v0.2d
-	WORD $0x6e61dd21 // fmul v1.2d, v9.2d, v1.2d
-	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
-	WORD $0x6e63dd63 // fmul v3.2d, v11.2d, v3.2d
+	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
+	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
+	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -9805,121 +9681,115 @@ l396:
 	CMP $2, R9
 	BLT l398
 l397:
-	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 336(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
-	WORD $0x6e63fc00 // fdiv v0.2d, v0.2d, v3.2d
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
 	FMOVQ 352(R2), F1
-	WORD $0x4ee1d401 // fsub v1.2d, v0.2d, v1.2d
+	FMOVQ 352(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
 	FMOVQ 368(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
 	FMOVQ 384(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 400(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	FMOVQ 400(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 416(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 432(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 432(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 448(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 464(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 464(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 480(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 496(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 496(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 512(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 528(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 528(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 544(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 560(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 560(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 576(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 592(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 592(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 608(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 624(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 624(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 640(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 656(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 656(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 672(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 688(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 688(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 704(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 720(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 720(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 736(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 752(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	FMOVQ 768(R2), F3
+	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
+	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 736(R2), F2
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e61f461 // fmax v1.2d, v3.2d, v1.2d
-	WORD $0x4e62d423 // fadd v3.2d, v1.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	WORD $0x6e62dc81 // fmul v1.2d, v4.2d, v2.2d
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	FMOVQ 32(R2), F4
-	WORD $0x4ee0d484 // fsub v4.2d, v4.2d, v0.2d
-	WORD $0x6ee3e442 // fcmgt v2.2d, v2.2d, v3.2d
-	WORD $0x6e601c82 // bsl v2.16b, v4.16b, v0.16b
-	FMOVQ 752(R2), F0
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -9930,121 +9800,115 @@ l398:
 	CMP $1, R9
 	BLT l400
 l399:
-	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 336(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
-	WORD $0x6e63fc00 // fdiv v0.2d, v0.2d, v3.2d
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
 	FMOVQ 352(R2), F1
-	WORD $0x4ee1d401 // fsub v1.2d, v0.2d, v1.2d
+	FMOVQ 352(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
 	FMOVQ 368(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
 	FMOVQ 384(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 400(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	FMOVQ 400(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 416(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 432(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 432(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 448(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 464(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 464(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 480(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 496(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 496(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 512(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 528(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 528(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 544(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 560(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 560(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 576(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 592(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 592(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 608(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 624(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 624(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 640(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 656(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 656(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 672(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 688(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 688(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
 	FMOVQ 704(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	FMOVQ 720(R2), F2
-	WORD $0x4e61cc62 // fmla v2.2d, v3.2d, v1.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 720(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 736(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 752(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	FMOVQ 768(R2), F3
+	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
+	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V2.D2]
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 736(R2), F2
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e61f461 // fmax v1.2d, v3.2d, v1.2d
-	WORD $0x4e62d423 // fadd v3.2d, v1.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e61cc83 // fmla v3.2d, v4.2d, v1.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e61cc64 // fmla v4.2d, v3.2d, v1.2d
-	WORD $0x6e62dc81 // fmul v1.2d, v4.2d, v2.2d
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V2.D2]
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	FMOVQ 32(R2), F4
-	WORD $0x4ee0d484 // fsub v4.2d, v4.2d, v0.2d
-	WORD $0x6ee3e442 // fcmgt v2.2d, v2.2d, v3.2d
-	WORD $0x6e601c82 // bsl v2.16b, v4.16b, v0.16b
-	FMOVQ 752(R2), F0
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
 	ADD R3<<3, R6, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -10087,188 +9951,184 @@ l403:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 288(R2), F4
-	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
-	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
-	WORD $0x6e64dc63 // fmul v3.2d, v3.2d, v4.2d
-	FMOVQ 48(R2), F4
-	FMOVQ 64(R2), F5
-	WORD $0x4e60f4a0 // fmax v0.2d, v5.2d, v0.2d
-	WORD $0x4e61f4a1 // fmax v1.2d, v5.2d, v1.2d
-	WORD $0x4e62f4a2 // fmax v2.2d, v5.2d, v2.2d
-	WORD $0x4e63f4a3 // fmax v3.2d, v5.2d, v3.2d
-	WORD $0x4e64d405 // fadd v5.2d, v0.2d, v4.2d
-	WORD $0x4e64d426 // fadd v6.2d, v1.2d, v4.2d
-	WORD $0x4e64d447 // fadd v7.2d, v2.2d, v4.2d
-	WORD $0x4e64d468 // fadd v8.2d, v3.2d, v4.2d
-	WORD $0x4ee4d4a9 // fsub v9.2d, v5.2d, v4.2d
-	WORD $0x4ee4d4ca // fsub v10.2d, v6.2d, v4.2d
-	WORD $0x4ee4d4eb // fsub v11.2d, v7.2d, v4.2d
-	WORD $0x4ee4d504 // fsub v4.2d, v8.2d, v4.2d
-	WORD $0x4ee9d400 // fsub v0.2d, v0.2d, v9.2d
-	WORD $0x4eead421 // fsub v1.2d, v1.2d, v10.2d
-	WORD $0x4eebd442 // fsub v2.2d, v2.2d, v11.2d
-	WORD $0x4ee4d463 // fsub v3.2d, v3.2d, v4.2d
-	WORD $0x4f7454a4 // shl v4.2d, v5.2d, #52
-	WORD $0x4f7454c5 // shl v5.2d, v6.2d, #52
-	WORD $0x4f7454e6 // shl v6.2d, v7.2d, #52
-	WORD $0x4f745507 // shl v7.2d, v8.2d, #52
-	FMOVQ 80(R2), F8
-	FMOVQ 96(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd0a // fmla v10.2d, v8.2d, v0.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e61cd0b // fmla v11.2d, v8.2d, v1.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e62cd0c // fmla v12.2d, v8.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 112(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e60cd4d // fmla v13.2d, v10.2d, v0.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e61cd6a // fmla v10.2d, v11.2d, v1.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e62cd8b // fmla v11.2d, v12.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 128(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e60cdac // fmla v12.2d, v13.2d, v0.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e61cd4d // fmla v13.2d, v10.2d, v1.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e62cd6a // fmla v10.2d, v11.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 144(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e60cd8b // fmla v11.2d, v12.2d, v0.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e61cdac // fmla v12.2d, v13.2d, v1.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e62cd4d // fmla v13.2d, v10.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 160(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd6a // fmla v10.2d, v11.2d, v0.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e61cd8b // fmla v11.2d, v12.2d, v1.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e62cdac // fmla v12.2d, v13.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 176(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e60cd4d // fmla v13.2d, v10.2d, v0.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e61cd6a // fmla v10.2d, v11.2d, v1.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e62cd8b // fmla v11.2d, v12.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 192(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e60cdac // fmla v12.2d, v13.2d, v0.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e61cd4d // fmla v13.2d, v10.2d, v1.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e62cd6a // fmla v10.2d, v11.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 208(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e60cd8b // fmla v11.2d, v12.2d, v0.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e61cdac // fmla v12.2d, v13.2d, v1.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e62cd4d // fmla v13.2d, v10.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 224(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd6a // fmla v10.2d, v11.2d, v0.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e61cd8b // fmla v11.2d, v12.2d, v1.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e62cdac // fmla v12.2d, v13.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 240(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e60cd4d // fmla v13.2d, v10.2d, v0.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e61cd6a // fmla v10.2d, v11.2d, v1.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e62cd8b // fmla v11.2d, v12.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 256(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e60cdac // fmla v12.2d, v13.2d, v0.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e61cd4d // fmla v13.2d, v10.2d, v1.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e62cd6a // fmla v10.2d, v11.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 272(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e60cd8b // fmla v11.2d, v12.2d, v0.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e61cdac // fmla v12.2d, v13.2d, v1.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e62cd4d // fmla v13.2d, v10.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
+	FMOVQ 336(R2), F4
+	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
+	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
+	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
+	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
+	FMOVQ 288(R2), F8
+	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
+	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
+	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
+	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
+	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
+	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
+	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
+	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
+	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
+	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
+	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
+	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
+	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
+	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
+	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
+	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
+	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
+	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
+	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
+	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
+	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
+	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
+	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 160(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 176(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 192(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 208(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 224(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 240(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 256(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 272(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V0.B16
+	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
+	VMOV V13.B16, V1.B16
+	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
+	FMOVQ 32(R2), F8
 	FMOVQ 32(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd6a // fmla v10.2d, v11.2d, v0.2d
-	VMOV V9.B16, V0.B16
-	WORD $0x4e61cd80 // fmla v0.2d, v12.2d, v1.2d
-	VMOV V9.B16, V1.B16
-	WORD $0x4e62cda1 // fmla v1.2d, v13.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	WORD $0x6e64dd42 // fmul v2.2d, v10.2d, v4.2d
-	WORD $0x6e65dc00 // fmul v0.2d, v0.2d, v5.2d
-	WORD $0x6e66dc21 // fmul v1.2d, v1.2d, v6.2d
-	WORD $0x6e67dd23 // fmul v3.2d, v9.2d, v7.2d
-	FMOVQ 32(R2), F4
-	FMOVQ 32(R2), F5
-	WORD $0x4e65d446 // fadd v6.2d, v2.2d, v5.2d
-	WORD $0x4e65d407 // fadd v7.2d, v0.2d, v5.2d
-	WORD $0x4e65d428 // fadd v8.2d, v1.2d, v5.2d
-	WORD $0x4e65d465 // fadd v5.2d, v3.2d, v5.2d
-	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
-	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
-	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
-	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e60dce0 // fmul v0.2d, v7.2d, v0.2d
-	WORD $0x6e61dd01 // fmul v1.2d, v8.2d, v1.2d
-	WORD $0x6e63dc83 // fmul v3.2d, v4.2d, v3.2d
+	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
+	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
+	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
+	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
+	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
+	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
+	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
+	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
+	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
+	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
+	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	WORD $0x6f00e408 // movi v8.2d, #0x0
 	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F5
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6f00e40c // movi v12.2d, #0x0
-	WORD $0x6eece4a5 // fcmgt v5.2d, v5.2d, v12.2d
-	WORD $0x6eece529 // fcmgt v9.2d, v9.2d, v12.2d
-	WORD $0x6eece54a // fcmgt v10.2d, v10.2d, v12.2d
-	WORD $0x6eece56b // fcmgt v11.2d, v11.2d, v12.2d
-	WORD $0x6e621cc5 // bsl v5.16b, v6.16b, v2.16b
-	WORD $0x6e601ce9 // bsl v9.16b, v7.16b, v0.16b
-	WORD $0x6e611d0a // bsl v10.16b, v8.16b, v1.16b
-	WORD $0x6e631c8b // bsl v11.16b, v4.16b, v3.16b
-	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
+	WORD $0x4e66cc0a // fmla v10.2d, v0.2d, v6.2d
+	WORD $0x4e67cc2b // fmla v11.2d, v1.2d, v7.2d
+	WORD $0x4e64cc68 // fmla v8.2d, v3.2d, v4.2d
+	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e60dca0 // fmul v0.2d, v5.2d, v0.2d
-	WORD $0x6e61dd21 // fmul v1.2d, v9.2d, v1.2d
-	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
-	WORD $0x6e63dd63 // fmul v3.2d, v11.2d, v3.2d
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
-	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
-	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	WORD $0x6e60dd20 // fmul v0.2d, v9.2d, v0.2d
+	WORD $0x6e61dd41 // fmul v1.2d, v10.2d, v1.2d
+	WORD $0x6e62dd62 // fmul v2.2d, v11.2d, v2.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -10286,59 +10146,58 @@ l405:
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 288(R2), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e60f440 // fmax v0.2d, v2.2d, v0.2d
-	WORD $0x4e61d402 // fadd v2.2d, v0.2d, v1.2d
-	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
-	WORD $0x4f745441 // shl v1.2d, v2.2d, #52
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 112(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 128(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 144(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 160(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 176(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 192(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 208(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 224(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 240(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 256(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 272(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 32(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	WORD $0x6e61dc60 // fmul v0.2d, v3.2d, v1.2d
-	FMOVQ 32(R2), F1
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
 	FMOVQ 32(R2), F2
-	WORD $0x4e62d402 // fadd v2.2d, v0.2d, v2.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
 	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	WORD $0x6ee3e442 // fcmgt v2.2d, v2.2d, v3.2d
-	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
-	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -10353,59 +10212,58 @@ l407:
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 288(R2), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e60f440 // fmax v0.2d, v2.2d, v0.2d
-	WORD $0x4e61d402 // fadd v2.2d, v0.2d, v1.2d
-	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
-	WORD $0x4f745441 // shl v1.2d, v2.2d, #52
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 112(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 128(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 144(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 160(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 176(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 192(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 208(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 224(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 240(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 256(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 272(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 32(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	WORD $0x6e61dc60 // fmul v0.2d, v3.2d, v1.2d
-	FMOVQ 32(R2), F1
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
 	FMOVQ 32(R2), F2
-	WORD $0x4e62d402 // fadd v2.2d, v0.2d, v2.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
 	ADD R3<<3, R4, R1
-	VLD1R (R1), [V2.D2]
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	WORD $0x6ee3e442 // fcmgt v2.2d, v2.2d, v3.2d
-	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
-	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R5, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
 	ADD R3<<3, R6, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -10448,188 +10306,184 @@ l411:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 288(R2), F4
-	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
-	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
-	WORD $0x6e64dc63 // fmul v3.2d, v3.2d, v4.2d
-	FMOVQ 48(R2), F4
-	FMOVQ 64(R2), F5
-	WORD $0x4e60f4a0 // fmax v0.2d, v5.2d, v0.2d
-	WORD $0x4e61f4a1 // fmax v1.2d, v5.2d, v1.2d
-	WORD $0x4e62f4a2 // fmax v2.2d, v5.2d, v2.2d
-	WORD $0x4e63f4a3 // fmax v3.2d, v5.2d, v3.2d
-	WORD $0x4e64d405 // fadd v5.2d, v0.2d, v4.2d
-	WORD $0x4e64d426 // fadd v6.2d, v1.2d, v4.2d
-	WORD $0x4e64d447 // fadd v7.2d, v2.2d, v4.2d
-	WORD $0x4e64d468 // fadd v8.2d, v3.2d, v4.2d
-	WORD $0x4ee4d4a9 // fsub v9.2d, v5.2d, v4.2d
-	WORD $0x4ee4d4ca // fsub v10.2d, v6.2d, v4.2d
-	WORD $0x4ee4d4eb // fsub v11.2d, v7.2d, v4.2d
-	WORD $0x4ee4d504 // fsub v4.2d, v8.2d, v4.2d
-	WORD $0x4ee9d400 // fsub v0.2d, v0.2d, v9.2d
-	WORD $0x4eead421 // fsub v1.2d, v1.2d, v10.2d
-	WORD $0x4eebd442 // fsub v2.2d, v2.2d, v11.2d
-	WORD $0x4ee4d463 // fsub v3.2d, v3.2d, v4.2d
-	WORD $0x4f7454a4 // shl v4.2d, v5.2d, #52
-	WORD $0x4f7454c5 // shl v5.2d, v6.2d, #52
-	WORD $0x4f7454e6 // shl v6.2d, v7.2d, #52
-	WORD $0x4f745507 // shl v7.2d, v8.2d, #52
-	FMOVQ 80(R2), F8
-	FMOVQ 96(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd0a // fmla v10.2d, v8.2d, v0.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e61cd0b // fmla v11.2d, v8.2d, v1.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e62cd0c // fmla v12.2d, v8.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 112(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e60cd4d // fmla v13.2d, v10.2d, v0.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e61cd6a // fmla v10.2d, v11.2d, v1.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e62cd8b // fmla v11.2d, v12.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 128(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e60cdac // fmla v12.2d, v13.2d, v0.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e61cd4d // fmla v13.2d, v10.2d, v1.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e62cd6a // fmla v10.2d, v11.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 144(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e60cd8b // fmla v11.2d, v12.2d, v0.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e61cdac // fmla v12.2d, v13.2d, v1.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e62cd4d // fmla v13.2d, v10.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 160(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd6a // fmla v10.2d, v11.2d, v0.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e61cd8b // fmla v11.2d, v12.2d, v1.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e62cdac // fmla v12.2d, v13.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 176(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e60cd4d // fmla v13.2d, v10.2d, v0.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e61cd6a // fmla v10.2d, v11.2d, v1.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e62cd8b // fmla v11.2d, v12.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 192(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e60cdac // fmla v12.2d, v13.2d, v0.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e61cd4d // fmla v13.2d, v10.2d, v1.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e62cd6a // fmla v10.2d, v11.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 208(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e60cd8b // fmla v11.2d, v12.2d, v0.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e61cdac // fmla v12.2d, v13.2d, v1.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e62cd4d // fmla v13.2d, v10.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 224(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd6a // fmla v10.2d, v11.2d, v0.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e61cd8b // fmla v11.2d, v12.2d, v1.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e62cdac // fmla v12.2d, v13.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 240(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e60cd4d // fmla v13.2d, v10.2d, v0.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e61cd6a // fmla v10.2d, v11.2d, v1.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e62cd8b // fmla v11.2d, v12.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 256(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e60cdac // fmla v12.2d, v13.2d, v0.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e61cd4d // fmla v13.2d, v10.2d, v1.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e62cd6a // fmla v10.2d, v11.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 272(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e60cd8b // fmla v11.2d, v12.2d, v0.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e61cdac // fmla v12.2d, v13.2d, v1.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e62cd4d // fmla v13.2d, v10.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
+	FMOVQ 336(R2), F4
+	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
+	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
+	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
+	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
+	FMOVQ 288(R2), F8
+	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
+	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
+	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
+	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
+	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
+	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
+	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
+	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
+	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
+	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
+	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
+	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
+	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
+	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
+	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
+	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
+	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
+	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
+	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
+	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
+	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
+	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
+	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 160(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 176(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 192(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 208(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 224(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 240(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 256(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 272(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V0.B16
+	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
+	VMOV V13.B16, V1.B16
+	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
+	FMOVQ 32(R2), F8
 	FMOVQ 32(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd6a // fmla v10.2d, v11.2d, v0.2d
-	VMOV V9.B16, V0.B16
-	WORD $0x4e61cd80 // fmla v0.2d, v12.2d, v1.2d
-	VMOV V9.B16, V1.B16
-	WORD $0x4e62cda1 // fmla v1.2d, v13.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	WORD $0x6e64dd42 // fmul v2.2d, v10.2d, v4.2d
-	WORD $0x6e65dc00 // fmul v0.2d, v0.2d, v5.2d
-	WORD $0x6e66dc21 // fmul v1.2d, v1.2d, v6.2d
-	WORD $0x6e67dd23 // fmul v3.2d, v9.2d, v7.2d
-	FMOVQ 32(R2), F4
-	FMOVQ 32(R2), F5
-	WORD $0x4e65d446 // fadd v6.2d, v2.2d, v5.2d
-	WORD $0x4e65d407 // fadd v7.2d, v0.2d, v5.2d
-	WORD $0x4e65d428 // fadd v8.2d, v1.2d, v5.2d
-	WORD $0x4e65d465 // fadd v5.2d, v3.2d, v5.2d
-	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
-	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
-	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
-	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e60dce0 // fmul v0.2d, v7.2d, v0.2d
-	WORD $0x6e61dd01 // fmul v1.2d, v8.2d, v1.2d
-	WORD $0x6e63dc83 // fmul v3.2d, v4.2d, v3.2d
+	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
+	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
+	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
+	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
+	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
+	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
+	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
+	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
+	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
+	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
+	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	WORD $0x6f00e408 // movi v8.2d, #0x0
 	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F5
-	FMOVQ 16(R1), F9
-	FMOVQ 32(R1), F10
-	FMOVQ 48(R1), F11
-	WORD $0x6f00e40c // movi v12.2d, #0x0
-	WORD $0x6eece4a5 // fcmgt v5.2d, v5.2d, v12.2d
-	WORD $0x6eece529 // fcmgt v9.2d, v9.2d, v12.2d
-	WORD $0x6eece54a // fcmgt v10.2d, v10.2d, v12.2d
-	WORD $0x6eece56b // fcmgt v11.2d, v11.2d, v12.2d
-	WORD $0x6e621cc5 // bsl v5.16b, v6.16b, v2.16b
-	WORD $0x6e601ce9 // bsl v9.16b, v7.16b, v0.16b
-	WORD $0x6e611d0a // bsl v10.16b, v8.16b, v1.16b
-	WORD $0x6e631c8b // bsl v11.16b, v4.16b, v3.16b
-	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
+	WORD $0x4e66cc0a // fmla v10.2d, v0.2d, v6.2d
+	WORD $0x4e67cc2b // fmla v11.2d, v1.2d, v7.2d
+	WORD $0x4e64cc68 // fmla v8.2d, v3.2d, v4.2d
+	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e60dca0 // fmul v0.2d, v5.2d, v0.2d
-	WORD $0x6e61dd21 // fmul v1.2d, v9.2d, v1.2d
-	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
-	WORD $0x6e63dd63 // fmul v3.2d, v11.2d, v3.2d
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
-	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
-	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	WORD $0x6e60dd20 // fmul v0.2d, v9.2d, v0.2d
+	WORD $0x6e61dd41 // fmul v1.2d, v10.2d, v1.2d
+	WORD $0x6e62dd62 // fmul v2.2d, v11.2d, v2.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -10647,59 +10501,58 @@ l413:
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 288(R2), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e60f440 // fmax v0.2d, v2.2d, v0.2d
-	WORD $0x4e61d402 // fadd v2.2d, v0.2d, v1.2d
-	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
-	WORD $0x4f745441 // shl v1.2d, v2.2d, #52
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 112(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 128(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 144(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 160(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 176(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 192(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 208(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 224(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 240(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 256(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 272(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 32(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	WORD $0x6e61dc60 // fmul v0.2d, v3.2d, v1.2d
-	FMOVQ 32(R2), F1
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
 	FMOVQ 32(R2), F2
-	WORD $0x4e62d402 // fadd v2.2d, v0.2d, v2.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
 	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	WORD $0x6ee3e442 // fcmgt v2.2d, v2.2d, v3.2d
-	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
-	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -10714,59 +10567,58 @@ l415:
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 288(R2), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e60f440 // fmax v0.2d, v2.2d, v0.2d
-	WORD $0x4e61d402 // fadd v2.2d, v0.2d, v1.2d
-	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
-	WORD $0x4f745441 // shl v1.2d, v2.2d, #52
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 112(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 128(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 144(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 160(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 176(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 192(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 208(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 224(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 240(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 256(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 272(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 32(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	WORD $0x6e61dc60 // fmul v0.2d, v3.2d, v1.2d
-	FMOVQ 32(R2), F1
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
 	FMOVQ 32(R2), F2
-	WORD $0x4e62d402 // fadd v2.2d, v0.2d, v2.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
 	ADD R3<<3, R4, R1
-	VLD1R (R1), [V2.D2]
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	WORD $0x6ee3e442 // fcmgt v2.2d, v2.2d, v3.2d
-	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
-	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R5, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
 	ADD R3<<3, R6, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -10810,192 +10662,201 @@ l419:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 288(R2), F4
-	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
-	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
-	WORD $0x6e64dc63 // fmul v3.2d, v3.2d, v4.2d
-	FMOVQ 48(R2), F4
-	FMOVQ 64(R2), F5
-	WORD $0x4e60f4a0 // fmax v0.2d, v5.2d, v0.2d
-	WORD $0x4e61f4a1 // fmax v1.2d, v5.2d, v1.2d
-	WORD $0x4e62f4a2 // fmax v2.2d, v5.2d, v2.2d
-	WORD $0x4e63f4a3 // fmax v3.2d, v5.2d, v3.2d
-	WORD $0x4e64d405 // fadd v5.2d, v0.2d, v4.2d
-	WORD $0x4e64d426 // fadd v6.2d, v1.2d, v4.2d
-	WORD $0x4e64d447 // fadd v7.2d, v2.2d, v4.2d
-	WORD $0x4e64d468 // fadd v8.2d, v3.2d, v4.2d
-	WORD $0x4ee4d4a9 // fsub v9.2d, v5.2d, v4.2d
-	WORD $0x4ee4d4ca // fsub v10.2d, v6.2d, v4.2d
-	WORD $0x4ee4d4eb // fsub v11.2d, v7.2d, v4.2d
-	WORD $0x4ee4d504 // fsub v4.2d, v8.2d, v4.2d
-	WORD $0x4ee9d400 // fsub v0.2d, v0.2d, v9.2d
-	WORD $0x4eead421 // fsub v1.2d, v1.2d, v10.2d
-	WORD $0x4eebd442 // fsub v2.2d, v2.2d, v11.2d
-	WORD $0x4ee4d463 // fsub v3.2d, v3.2d, v4.2d
-	WORD $0x4f7454a4 // shl v4.2d, v5.2d, #52
-	WORD $0x4f7454c5 // shl v5.2d, v6.2d, #52
-	WORD $0x4f7454e6 // shl v6.2d, v7.2d, #52
-	WORD $0x4f745507 // shl v7.2d, v8.2d, #52
-	FMOVQ 80(R2), F8
-	FMOVQ 96(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd0a // fmla v10.2d, v8.2d, v0.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e61cd0b // fmla v11.2d, v8.2d, v1.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e62cd0c // fmla v12.2d, v8.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 112(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e60cd4d // fmla v13.2d, v10.2d, v0.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e61cd6a // fmla v10.2d, v11.2d, v1.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e62cd8b // fmla v11.2d, v12.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 128(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e60cdac // fmla v12.2d, v13.2d, v0.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e61cd4d // fmla v13.2d, v10.2d, v1.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e62cd6a // fmla v10.2d, v11.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 144(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e60cd8b // fmla v11.2d, v12.2d, v0.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e61cdac // fmla v12.2d, v13.2d, v1.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e62cd4d // fmla v13.2d, v10.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 160(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd6a // fmla v10.2d, v11.2d, v0.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e61cd8b // fmla v11.2d, v12.2d, v1.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e62cdac // fmla v12.2d, v13.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 176(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e60cd4d // fmla v13.2d, v10.2d, v0.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e61cd6a // fmla v10.2d, v11.2d, v1.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e62cd8b // fmla v11.2d, v12.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 192(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e60cdac // fmla v12.2d, v13.2d, v0.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e61cd4d // fmla v13.2d, v10.2d, v1.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e62cd6a // fmla v10.2d, v11.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 208(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e60cd8b // fmla v11.2d, v12.2d, v0.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e61cdac // fmla v12.2d, v13.2d, v1.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e62cd4d // fmla v13.2d, v10.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 224(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd6a // fmla v10.2d, v11.2d, v0.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e61cd8b // fmla v11.2d, v12.2d, v1.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e62cdac // fmla v12.2d, v13.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 240(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e60cd4d // fmla v13.2d, v10.2d, v0.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e61cd6a // fmla v10.2d, v11.2d, v1.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e62cd8b // fmla v11.2d, v12.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 256(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e60cdac // fmla v12.2d, v13.2d, v0.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e61cd4d // fmla v13.2d, v10.2d, v1.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e62cd6a // fmla v10.2d, v11.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 272(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e60cd8b // fmla v11.2d, v12.2d, v0.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e61cdac // fmla v12.2d, v13.2d, v1.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e62cd4d // fmla v13.2d, v10.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
+	FMOVQ 336(R2), F4
+	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
+	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
+	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
+	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
+	FMOVQ 288(R2), F8
+	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
+	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
+	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
+	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
+	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
+	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
+	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
+	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
+	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
+	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
+	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
+	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
+	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
+	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
+	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
+	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
+	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
+	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
+	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
+	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
+	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
+	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
+	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 160(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 176(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 192(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 208(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 224(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 240(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 256(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 272(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V0.B16
+	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
+	VMOV V13.B16, V1.B16
+	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
+	FMOVQ 32(R2), F8
 	FMOVQ 32(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd6a // fmla v10.2d, v11.2d, v0.2d
-	VMOV V9.B16, V0.B16
-	WORD $0x4e61cd80 // fmla v0.2d, v12.2d, v1.2d
-	VMOV V9.B16, V1.B16
-	WORD $0x4e62cda1 // fmla v1.2d, v13.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	WORD $0x6e64dd42 // fmul v2.2d, v10.2d, v4.2d
-	WORD $0x6e65dc00 // fmul v0.2d, v0.2d, v5.2d
-	WORD $0x6e66dc21 // fmul v1.2d, v1.2d, v6.2d
-	WORD $0x6e67dd23 // fmul v3.2d, v9.2d, v7.2d
-	FMOVQ 32(R2), F4
-	FMOVQ 32(R2), F5
-	WORD $0x4e65d446 // fadd v6.2d, v2.2d, v5.2d
-	WORD $0x4e65d407 // fadd v7.2d, v0.2d, v5.2d
-	WORD $0x4e65d428 // fadd v8.2d, v1.2d, v5.2d
-	WORD $0x4e65d465 // fadd v5.2d, v3.2d, v5.2d
-	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
-	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
-	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
-	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e60dce0 // fmul v0.2d, v7.2d, v0.2d
-	WORD $0x6e61dd01 // fmul v1.2d, v8.2d, v1.2d
-	WORD $0x6e63dc83 // fmul v3.2d, v4.2d, v3.2d
-	WORD $0x6e62dcc5 // fmul v5.2d, v6.2d, v2.2d
-	WORD $0x6e60dce9 // fmul v9.2d, v7.2d, v0.2d
-	WORD $0x6e61dd0a // fmul v10.2d, v8.2d, v1.2d
-	WORD $0x6e63dc8b // fmul v11.2d, v4.2d, v3.2d
+	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
+	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
+	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
+	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
+	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
+	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
+	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
+	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
+	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
+	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
+	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	FMOVQ 32(R2), F9
+	VMOV V9.B16, V13.B16
+	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
+	VMOV V9.B16, V5.B16
+	WORD $0x4e66cd65 // fmla v5.2d, v11.2d, v6.2d
+	VMOV V9.B16, V6.B16
+	WORD $0x4e67cd86 // fmla v6.2d, v12.2d, v7.2d
+	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
+	WORD $0x6e62dda2 // fmul v2.2d, v13.2d, v2.2d
+	WORD $0x6e60dca0 // fmul v0.2d, v5.2d, v0.2d
+	WORD $0x6e61dcc1 // fmul v1.2d, v6.2d, v1.2d
+	WORD $0x6e63dd23 // fmul v3.2d, v9.2d, v3.2d
 	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F12
-	FMOVQ 16(R1), F13
-	FMOVQ 32(R1), F14
-	FMOVQ 48(R1), F15
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F16
-	FMOVQ 16(R1), F17
-	FMOVQ 32(R1), F18
-	FMOVQ 48(R1), F19
-	WORD $0x6f00e414 // movi v20.2d, #0x0
-	WORD $0x6ef4e610 // fcmgt v16.2d, v16.2d, v20.2d
-	WORD $0x6ef4e631 // fcmgt v17.2d, v17.2d, v20.2d
-	WORD $0x6ef4e652 // fcmgt v18.2d, v18.2d, v20.2d
-	WORD $0x6ef4e673 // fcmgt v19.2d, v19.2d, v20.2d
-	WORD $0x6e621cd0 // bsl v16.16b, v6.16b, v2.16b
-	WORD $0x6e601cf1 // bsl v17.16b, v7.16b, v0.16b
-	WORD $0x6e611d12 // bsl v18.16b, v8.16b, v1.16b
-	WORD $0x6e631c93 // bsl v19.16b, v4.16b, v3.16b
-	WORD $0x4e6cccb0 // fmla v16.2d, v5.2d, v12.2d
-	WORD $0x4e6dcd31 // fmla v17.2d, v9.2d, v13.2d
-	WORD $0x4e6ecd52 // fmla v18.2d, v10.2d, v14.2d
-	WORD $0x4e6fcd73 // fmla v19.2d, v11.2d, v15.2d
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ee2d52a // fsub v10.2d, v9.2d, v2.2d
+	WORD $0x4ee0d52b // fsub v11.2d, v9.2d, v0.2d
+	WORD $0x4ee1d52c // fsub v12.2d, v9.2d, v1.2d
+	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
+	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
+	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
+	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
+	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
+	WORD $0x6e621d44 // bsl v4.16b, v10.16b, v2.16b
+	WORD $0x6e601d65 // bsl v5.16b, v11.16b, v0.16b
+	WORD $0x6e611d86 // bsl v6.16b, v12.16b, v1.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e60de00 // fmul v0.2d, v16.2d, v0.2d
-	WORD $0x6e61de21 // fmul v1.2d, v17.2d, v1.2d
-	WORD $0x6e62de42 // fmul v2.2d, v18.2d, v2.2d
-	WORD $0x6e63de63 // fmul v3.2d, v19.2d, v3.2d
+	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
+	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
+	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
 	ADD R3<<3, R6, R1
 	FMOVQ 0(R1), F4
 	FMOVQ 16(R1), F5
@@ -11022,60 +10883,63 @@ l421:
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 288(R2), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e60f440 // fmax v0.2d, v2.2d, v0.2d
-	WORD $0x4e61d402 // fadd v2.2d, v0.2d, v1.2d
-	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
-	WORD $0x4f745441 // shl v1.2d, v2.2d, #52
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 112(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 128(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 144(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 160(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 176(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 192(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 208(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 224(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 240(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 256(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 272(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 32(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	WORD $0x6e61dc60 // fmul v0.2d, v3.2d, v1.2d
-	FMOVQ 32(R2), F1
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
 	FMOVQ 32(R2), F2
-	WORD $0x4e62d402 // fadd v2.2d, v0.2d, v2.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	WORD $0x6e60dc22 // fmul v2.2d, v1.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
 	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F3
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	WORD $0x6f00e405 // movi v5.2d, #0x0
-	WORD $0x6ee5e484 // fcmgt v4.2d, v4.2d, v5.2d
-	WORD $0x6e601c24 // bsl v4.16b, v1.16b, v0.16b
-	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
 	ADD R3<<3, R6, R1
 	FMOVQ 0(R1), F1
 	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
@@ -11093,60 +10957,63 @@ l423:
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 288(R2), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e60f440 // fmax v0.2d, v2.2d, v0.2d
-	WORD $0x4e61d402 // fadd v2.2d, v0.2d, v1.2d
-	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
-	WORD $0x4f745441 // shl v1.2d, v2.2d, #52
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 112(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 128(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 144(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 160(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 176(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 192(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 208(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 224(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 240(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 256(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 272(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 32(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	WORD $0x6e61dc60 // fmul v0.2d, v3.2d, v1.2d
-	FMOVQ 32(R2), F1
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
 	FMOVQ 32(R2), F2
-	WORD $0x4e62d402 // fadd v2.2d, v0.2d, v2.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	WORD $0x6e60dc22 // fmul v2.2d, v1.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
 	ADD R3<<3, R4, R1
-	VLD1R (R1), [V3.D2]
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V4.D2]
-	WORD $0x6f00e405 // movi v5.2d, #0x0
-	WORD $0x6ee5e484 // fcmgt v4.2d, v4.2d, v5.2d
-	WORD $0x6e601c24 // bsl v4.16b, v1.16b, v0.16b
-	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
 	ADD R3<<3, R6, R1
 	VLD1R (R1), [V1.D2]
 	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
@@ -11194,192 +11061,201 @@ l427:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 288(R2), F4
-	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
-	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
-	WORD $0x6e64dc63 // fmul v3.2d, v3.2d, v4.2d
-	FMOVQ 48(R2), F4
-	FMOVQ 64(R2), F5
-	WORD $0x4e60f4a0 // fmax v0.2d, v5.2d, v0.2d
-	WORD $0x4e61f4a1 // fmax v1.2d, v5.2d, v1.2d
-	WORD $0x4e62f4a2 // fmax v2.2d, v5.2d, v2.2d
-	WORD $0x4e63f4a3 // fmax v3.2d, v5.2d, v3.2d
-	WORD $0x4e64d405 // fadd v5.2d, v0.2d, v4.2d
-	WORD $0x4e64d426 // fadd v6.2d, v1.2d, v4.2d
-	WORD $0x4e64d447 // fadd v7.2d, v2.2d, v4.2d
-	WORD $0x4e64d468 // fadd v8.2d, v3.2d, v4.2d
-	WORD $0x4ee4d4a9 // fsub v9.2d, v5.2d, v4.2d
-	WORD $0x4ee4d4ca // fsub v10.2d, v6.2d, v4.2d
-	WORD $0x4ee4d4eb // fsub v11.2d, v7.2d, v4.2d
-	WORD $0x4ee4d504 // fsub v4.2d, v8.2d, v4.2d
-	WORD $0x4ee9d400 // fsub v0.2d, v0.2d, v9.2d
-	WORD $0x4eead421 // fsub v1.2d, v1.2d, v10.2d
-	WORD $0x4eebd442 // fsub v2.2d, v2.2d, v11.2d
-	WORD $0x4ee4d463 // fsub v3.2d, v3.2d, v4.2d
-	WORD $0x4f7454a4 // shl v4.2d, v5.2d, #52
-	WORD $0x4f7454c5 // shl v5.2d, v6.2d, #52
-	WORD $0x4f7454e6 // shl v6.2d, v7.2d, #52
-	WORD $0x4f745507 // shl v7.2d, v8.2d, #52
-	FMOVQ 80(R2), F8
-	FMOVQ 96(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd0a // fmla v10.2d, v8.2d, v0.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e61cd0b // fmla v11.2d, v8.2d, v1.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e62cd0c // fmla v12.2d, v8.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 112(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e60cd4d // fmla v13.2d, v10.2d, v0.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e61cd6a // fmla v10.2d, v11.2d, v1.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e62cd8b // fmla v11.2d, v12.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 128(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e60cdac // fmla v12.2d, v13.2d, v0.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e61cd4d // fmla v13.2d, v10.2d, v1.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e62cd6a // fmla v10.2d, v11.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 144(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e60cd8b // fmla v11.2d, v12.2d, v0.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e61cdac // fmla v12.2d, v13.2d, v1.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e62cd4d // fmla v13.2d, v10.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 160(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd6a // fmla v10.2d, v11.2d, v0.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e61cd8b // fmla v11.2d, v12.2d, v1.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e62cdac // fmla v12.2d, v13.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 176(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e60cd4d // fmla v13.2d, v10.2d, v0.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e61cd6a // fmla v10.2d, v11.2d, v1.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e62cd8b // fmla v11.2d, v12.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 192(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e60cdac // fmla v12.2d, v13.2d, v0.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e61cd4d // fmla v13.2d, v10.2d, v1.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e62cd6a // fmla v10.2d, v11.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 208(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e60cd8b // fmla v11.2d, v12.2d, v0.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e61cdac // fmla v12.2d, v13.2d, v1.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e62cd4d // fmla v13.2d, v10.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 224(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd6a // fmla v10.2d, v11.2d, v0.2d
-	VMOV V9.B16, V11.B16
-	WORD $0x4e61cd8b // fmla v11.2d, v12.2d, v1.2d
-	VMOV V9.B16, V12.B16
-	WORD $0x4e62cdac // fmla v12.2d, v13.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 240(R2), F8
-	VMOV V8.B16, V13.B16
-	WORD $0x4e60cd4d // fmla v13.2d, v10.2d, v0.2d
-	VMOV V8.B16, V10.B16
-	WORD $0x4e61cd6a // fmla v10.2d, v11.2d, v1.2d
-	VMOV V8.B16, V11.B16
-	WORD $0x4e62cd8b // fmla v11.2d, v12.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
-	FMOVQ 256(R2), F9
-	VMOV V9.B16, V12.B16
-	WORD $0x4e60cdac // fmla v12.2d, v13.2d, v0.2d
-	VMOV V9.B16, V13.B16
-	WORD $0x4e61cd4d // fmla v13.2d, v10.2d, v1.2d
-	VMOV V9.B16, V10.B16
-	WORD $0x4e62cd6a // fmla v10.2d, v11.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	FMOVQ 272(R2), F8
-	VMOV V8.B16, V11.B16
-	WORD $0x4e60cd8b // fmla v11.2d, v12.2d, v0.2d
-	VMOV V8.B16, V12.B16
-	WORD $0x4e61cdac // fmla v12.2d, v13.2d, v1.2d
-	VMOV V8.B16, V13.B16
-	WORD $0x4e62cd4d // fmla v13.2d, v10.2d, v2.2d
-	WORD $0x4e63cd28 // fmla v8.2d, v9.2d, v3.2d
+	FMOVQ 336(R2), F4
+	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
+	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
+	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
+	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
+	FMOVQ 288(R2), F8
+	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
+	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
+	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
+	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
+	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
+	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
+	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
+	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
+	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
+	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
+	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
+	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
+	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
+	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
+	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
+	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
+	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
+	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
+	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
+	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
+	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
+	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
+	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 160(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 176(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 192(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 208(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 224(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 240(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 256(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 272(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V0.B16
+	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
+	VMOV V13.B16, V1.B16
+	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
+	FMOVQ 32(R2), F8
 	FMOVQ 32(R2), F9
-	VMOV V9.B16, V10.B16
-	WORD $0x4e60cd6a // fmla v10.2d, v11.2d, v0.2d
-	VMOV V9.B16, V0.B16
-	WORD $0x4e61cd80 // fmla v0.2d, v12.2d, v1.2d
-	VMOV V9.B16, V1.B16
-	WORD $0x4e62cda1 // fmla v1.2d, v13.2d, v2.2d
-	WORD $0x4e63cd09 // fmla v9.2d, v8.2d, v3.2d
-	WORD $0x6e64dd42 // fmul v2.2d, v10.2d, v4.2d
-	WORD $0x6e65dc00 // fmul v0.2d, v0.2d, v5.2d
-	WORD $0x6e66dc21 // fmul v1.2d, v1.2d, v6.2d
-	WORD $0x6e67dd23 // fmul v3.2d, v9.2d, v7.2d
-	FMOVQ 32(R2), F4
-	FMOVQ 32(R2), F5
-	WORD $0x4e65d446 // fadd v6.2d, v2.2d, v5.2d
-	WORD $0x4e65d407 // fadd v7.2d, v0.2d, v5.2d
-	WORD $0x4e65d428 // fadd v8.2d, v1.2d, v5.2d
-	WORD $0x4e65d465 // fadd v5.2d, v3.2d, v5.2d
-	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
-	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
-	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
-	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e60dce0 // fmul v0.2d, v7.2d, v0.2d
-	WORD $0x6e61dd01 // fmul v1.2d, v8.2d, v1.2d
-	WORD $0x6e63dc83 // fmul v3.2d, v4.2d, v3.2d
-	WORD $0x6e62dcc5 // fmul v5.2d, v6.2d, v2.2d
-	WORD $0x6e60dce9 // fmul v9.2d, v7.2d, v0.2d
-	WORD $0x6e61dd0a // fmul v10.2d, v8.2d, v1.2d
-	WORD $0x6e63dc8b // fmul v11.2d, v4.2d, v3.2d
+	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
+	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
+	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
+	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
+	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
+	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
+	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
+	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
+	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
+	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
+	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	FMOVQ 32(R2), F9
+	VMOV V9.B16, V13.B16
+	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
+	VMOV V9.B16, V5.B16
+	WORD $0x4e66cd65 // fmla v5.2d, v11.2d, v6.2d
+	VMOV V9.B16, V6.B16
+	WORD $0x4e67cd86 // fmla v6.2d, v12.2d, v7.2d
+	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
+	WORD $0x6e62dda2 // fmul v2.2d, v13.2d, v2.2d
+	WORD $0x6e60dca0 // fmul v0.2d, v5.2d, v0.2d
+	WORD $0x6e61dcc1 // fmul v1.2d, v6.2d, v1.2d
+	WORD $0x6e63dd23 // fmul v3.2d, v9.2d, v3.2d
 	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F12
-	FMOVQ 16(R1), F13
-	FMOVQ 32(R1), F14
-	FMOVQ 48(R1), F15
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F16
-	FMOVQ 16(R1), F17
-	FMOVQ 32(R1), F18
-	FMOVQ 48(R1), F19
-	WORD $0x6f00e414 // movi v20.2d, #0x0
-	WORD $0x6ef4e610 // fcmgt v16.2d, v16.2d, v20.2d
-	WORD $0x6ef4e631 // fcmgt v17.2d, v17.2d, v20.2d
-	WORD $0x6ef4e652 // fcmgt v18.2d, v18.2d, v20.2d
-	WORD $0x6ef4e673 // fcmgt v19.2d, v19.2d, v20.2d
-	WORD $0x6e621cd0 // bsl v16.16b, v6.16b, v2.16b
-	WORD $0x6e601cf1 // bsl v17.16b, v7.16b, v0.16b
-	WORD $0x6e611d12 // bsl v18.16b, v8.16b, v1.16b
-	WORD $0x6e631c93 // bsl v19.16b, v4.16b, v3.16b
-	WORD $0x4e6cccb0 // fmla v16.2d, v5.2d, v12.2d
-	WORD $0x4e6dcd31 // fmla v17.2d, v9.2d, v13.2d
-	WORD $0x4e6ecd52 // fmla v18.2d, v10.2d, v14.2d
-	WORD $0x4e6fcd73 // fmla v19.2d, v11.2d, v15.2d
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ee2d52a // fsub v10.2d, v9.2d, v2.2d
+	WORD $0x4ee0d52b // fsub v11.2d, v9.2d, v0.2d
+	WORD $0x4ee1d52c // fsub v12.2d, v9.2d, v1.2d
+	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
+	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
+	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
+	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
+	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
+	WORD $0x6e621d44 // bsl v4.16b, v10.16b, v2.16b
+	WORD $0x6e601d65 // bsl v5.16b, v11.16b, v0.16b
+	WORD $0x6e611d86 // bsl v6.16b, v12.16b, v1.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e60de00 // fmul v0.2d, v16.2d, v0.2d
-	WORD $0x6e61de21 // fmul v1.2d, v17.2d, v1.2d
-	WORD $0x6e62de42 // fmul v2.2d, v18.2d, v2.2d
-	WORD $0x6e63de63 // fmul v3.2d, v19.2d, v3.2d
+	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
+	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
+	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
 	ADD R3<<3, R6, R1
 	FMOVQ 0(R1), F4
 	FMOVQ 16(R1), F5
@@ -11406,60 +11282,63 @@ l429:
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 288(R2), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e60f440 // fmax v0.2d, v2.2d, v0.2d
-	WORD $0x4e61d402 // fadd v2.2d, v0.2d, v1.2d
-	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
-	WORD $0x4f745441 // shl v1.2d, v2.2d, #52
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 112(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 128(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 144(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 160(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 176(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 192(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 208(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 224(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 240(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 256(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 272(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 32(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	WORD $0x6e61dc60 // fmul v0.2d, v3.2d, v1.2d
-	FMOVQ 32(R2), F1
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
 	FMOVQ 32(R2), F2
-	WORD $0x4e62d402 // fadd v2.2d, v0.2d, v2.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	WORD $0x6e60dc22 // fmul v2.2d, v1.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
 	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F3
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	WORD $0x6f00e405 // movi v5.2d, #0x0
-	WORD $0x6ee5e484 // fcmgt v4.2d, v4.2d, v5.2d
-	WORD $0x6e601c24 // bsl v4.16b, v1.16b, v0.16b
-	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
 	ADD R3<<3, R6, R1
 	FMOVQ 0(R1), F1
 	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
@@ -11477,60 +11356,63 @@ l431:
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 288(R2), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	FMOVQ 48(R2), F1
-	FMOVQ 64(R2), F2
-	WORD $0x4e60f440 // fmax v0.2d, v2.2d, v0.2d
-	WORD $0x4e61d402 // fadd v2.2d, v0.2d, v1.2d
-	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
-	WORD $0x4f745441 // shl v1.2d, v2.2d, #52
-	FMOVQ 80(R2), F2
-	FMOVQ 96(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 112(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 128(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 144(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 160(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 176(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 192(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 208(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 224(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 240(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 256(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	FMOVQ 272(R2), F2
-	WORD $0x4e60cc62 // fmla v2.2d, v3.2d, v0.2d
-	FMOVQ 32(R2), F3
-	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
-	WORD $0x6e61dc60 // fmul v0.2d, v3.2d, v1.2d
-	FMOVQ 32(R2), F1
+	FMOVQ 336(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
 	FMOVQ 32(R2), F2
-	WORD $0x4e62d402 // fadd v2.2d, v0.2d, v2.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	WORD $0x6e60dc22 // fmul v2.2d, v1.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
 	ADD R3<<3, R4, R1
-	VLD1R (R1), [V3.D2]
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V4.D2]
-	WORD $0x6f00e405 // movi v5.2d, #0x0
-	WORD $0x6ee5e484 // fcmgt v4.2d, v4.2d, v5.2d
-	WORD $0x6e601c24 // bsl v4.16b, v1.16b, v0.16b
-	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
 	ADD R3<<3, R6, R1
 	VLD1R (R1), [V1.D2]
 	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d

@@ -18,6 +18,9 @@ func normalBelow(x float64) float64 { return math.Erfc(-x/math.Sqrt2) / 2 }
 
 func logistic(x float64) float64 { return 1 / (1 + math.Exp(-x)) }
 
+// times is x·factor, for a factor that vanishes faster than x grows.
+func times(x, factor float64) float64 { return indicator(factor != 0, x*factor) }
+
 func add(acc, v float64) float64 { return acc + v }
 
 func portableSet[T Float]() Set[T] {
@@ -49,12 +52,14 @@ func portableSet[T Float]() Set[T] {
 		SquareSum:   sum(func(p point) float64 { return (p.x - p.a) * (p.x - p.a) }),
 		MulAdd:      out(func(p point) float64 { return p.x*p.y + p.z }),
 		Combine:     out(func(p point) float64 { return p.x*p.a + p.y*p.b + p.c }),
-		GELU:        out(func(p point) float64 { return p.x * normalBelow(p.x) }),
-		GELUGrad:    out(func(p point) float64 { return p.y * (normalBelow(p.x) + p.x*math.Exp(-p.x*p.x/2)/math.Sqrt(2*math.Pi)) }),
-		SwiGLU:      out(func(p point) float64 { return p.x * logistic(p.x) * p.y }),
-		SwiGLUGrad:  out(func(p point) float64 { return p.y * p.z * logistic(p.x) * (1 + p.x*logistic(-p.x)) }),
-		Drain:       drain[T],
-		GEMM:        portableGEMM[T](),
+		GELU:        out(func(p point) float64 { return times(p.x, normalBelow(p.x)) }),
+		GELUGrad: out(func(p point) float64 {
+			return p.y * (normalBelow(p.x) + times(p.x, math.Exp(-p.x*p.x/2))/math.Sqrt(2*math.Pi))
+		}),
+		SwiGLU:     out(func(p point) float64 { return times(p.x, logistic(p.x)) * p.y }),
+		SwiGLUGrad: out(func(p point) float64 { return (logistic(p.x) + times(p.x, logistic(p.x)*logistic(-p.x))) * p.y * p.z }),
+		Drain:      drain[T],
+		GEMM:       portableGEMM[T](),
 	}
 }
 

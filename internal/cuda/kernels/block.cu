@@ -7,7 +7,7 @@ constexpr int vector = 16 / sizeof(Stored);
 
 MIRRORED struct NormArgs {
   i64 rows, width, centred, team, rowsPerPart;
-  double epsilon;
+  double epsilon, rescue; // as in kernel.Norm
   const Stored *x, *dy;
   const A *gain, *bias;
   Stored *out;
@@ -15,10 +15,11 @@ MIRRORED struct NormArgs {
   A *partials;   // parts × width for the gain, and then for the bias
 };
 
-// Moments take x to (x − origin − mean)·rate. The origin is the row's first element, so that a large mean costs no digits.
+// Moments take x to (x·scale − origin − mean)·rate. The origin is the row's first element, so that a large
+// mean costs no digits. The scale is 1, unless the squares would overflow or underflow.
 struct alignas(4 * sizeof(A)) Moments {
-  A origin, mean, rate;
-  INLINE A normalised(A x) const { return (x - origin - mean) * rate; }
+  A origin, mean, rate, scale;
+  INLINE A normalised(A x) const { return (fma(x, scale, -origin) - mean) * rate; }
 };
 
 template <int N, class T> INLINE Pack<T, N> read(const T *p) { return *(const Pack<T, N> *)p; }
@@ -56,11 +57,23 @@ template <int N> struct Row {
       return sum;
     });
   }
-  INLINE Moments moments() const {
-    Moments m = {a.centred ? A(a.x[start]) : 0, 0, 1};
-    if (a.centred) m.mean = meanOfX([&](A x) { return x - m.origin; });
-    m.rate = 1 / sqrt(meanOfX([&](A x) { return m.normalised(x) * m.normalised(x); }) + A(a.epsilon));
+  // momentsAt also gives the mean square, plus epsilon.
+  INLINE Moments momentsAt(A scale, A epsilon, A &square) const {
+    Moments m = {a.centred ? A(a.x[start]) * scale : 0, 0, 1, scale};
+    if (a.centred) m.mean = meanOfX([&](A x) { return fma(x, scale, -m.origin); });
+    square = meanOfX([&](A x) { return m.normalised(x) * m.normalised(x); }) + epsilon;
+    m.rate = 1 / sqrt(square);
     return m;
+  }
+  // A team's threads have the same bits in square, so they branch together.
+  INLINE Moments moments() const {
+    A square;
+    const Moments plain = momentsAt(1, a.epsilon, square);
+    if (isfinite(square) && square * A(a.rescue) >= 1) return plain;
+    const double scale = square < 1 ? a.rescue : 1 / a.rescue;
+    const Moments scaled = momentsAt(scale, a.epsilon * scale * scale, square);
+    // No scale helps a row that holds NaN or an infinity, and a large constant one must not grow.
+    return isfinite(square) ? scaled : plain;
   }
 };
 
@@ -95,9 +108,10 @@ template <int N> INLINE void normaliseGrad(const NormArgs &a) {
   if (row.lane == 0) ((Moments *)a.statistics)[row.index] = m;
   if (!a.out) return;
   const A meanGN = row.mean([&](i64 j) { return terms(j, m, [](int, A g, A n) { return g * n; }); });
+  const A rate = m.rate * m.scale;
   row.each([&](i64 j) {
     A dx[N];
-    terms(j, m, [&](int e, A g, A n) { return dx[e] = (g - meanG - n * meanGN) * m.rate; });
+    terms(j, m, [&](int e, A g, A n) { return dx[e] = (g - meanG - n * meanGN) * rate; });
     *(Pack<Stored, N> *)(a.out + row.start + j) = Pack<Stored, N>::of(dx);
   });
 }
@@ -182,6 +196,7 @@ MIRRORED constexpr int mostTensors = 60;
 
 MIRRORED struct SquaresArgs {
   i64 count;
+  double scale;
   double *partials; // one for each block
   const Stored *tensors[mostTensors];
   i64 lengths[mostTensors];
@@ -192,7 +207,7 @@ extern "C" __global__ void sumSquares(const __grid_constant__ SquaresArgs a) {
   for (int t = 0; t < a.count; t++) {
 #pragma unroll 8
     for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < a.lengths[t]; i += gridDim.x * blockDim.x) {
-      const double x = A(__ldg(a.tensors[t] + i));
+      const double x = a.scale * A(__ldg(a.tensors[t] + i));
       sum += x * x;
     }
   }

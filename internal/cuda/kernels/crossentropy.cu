@@ -40,6 +40,9 @@ MIRRORED struct LossArgs {
 // weighted is w·v, where no weight cancels an infinite v but keeps NaN.
 template <class F> INLINE F weighted(F w, F v) { return w == 0 && isinf(v) ? 0 : w * v; }
 
+// halfGap is (a − b)/2, which unlike a − b cannot overflow.
+template <class F> INLINE F halfGap(F a, F b) { return a * F(0.5) - b * F(0.5); }
+
 // Many rows are summed in two launches: a block for each part of them, and then one block for the parts.
 // sumRows returns true in the launch that has the totals. least is the lowest of its values.
 template <class F> INLINE bool sumRows(const LossArgs &a, double &first, double &second, double &least, F addRow) {
@@ -97,7 +100,7 @@ struct WholeRow {
   }
 
   INLINE void save(const LossArgs &a, i64 row, A h, bool dense, A mass, A targetZ) const {
-    A loss = a.probabilities ? 0 : weighted(h, logSum - A(fabs(a.gain)) * (own - max));
+    A loss = a.probabilities ? 0 : 2 * weighted(h, logSum * A(0.5) - A(fabs(a.gain)) * halfGap(own, max));
     if (dense) loss += mass * logSum - targetZ;
     a.at(RowLoss, row) = loss;
     a.at(RowZLoss, row) = weighted(A(a.zLoss), lse * lse);
@@ -114,7 +117,7 @@ extern "C" __global__ void lossRebase(LossArgs a) {
   if (row >= a.rows) return;
   const A peak = a.at(ShardPeak, row), whole = a.at(WholePeak, row);
   a.at(ShardOthers, row) = rebased(a.at(ShardOthers, row), peak, whole, fabs(a.gain));
-  a.at(ShardTargetZ, row) += weighted<double>(a.at(ShardMass, row), fabs(a.gain) * (double(isinf(peak) ? 0 : peak) - whole));
+  a.at(ShardTargetZ, row) += 2 * weighted<double>(a.at(ShardMass, row), fabs(a.gain) * halfGap<double>(isinf(peak) ? 0 : peak, whole));
 }
 
 extern "C" __global__ void lossMerge(LossArgs a) {
@@ -133,16 +136,17 @@ extern "C" __global__ void lossMerge(LossArgs a) {
 
 // lossTotals reduces the rows, and adds each one's z-loss to its loss.
 extern "C" __global__ void __launch_bounds__(1024) lossTotals(const __grid_constant__ LossArgs a) {
+  const double norm = a.at(LossNorm), zNorm = a.at(ZLossNorm);
   double sum = 0, zSum = 0, unused = 0;
   if (!sumRows(a, sum, zSum, unused, [&](i64 row) {
         const A loss = a.at(RowLoss, row), z = a.at(RowZLoss, row);
-        sum += loss, zSum += z;
+        // Each term takes the norm, since a sum may overflow where the mean does not.
+        sum += weighted<double>(norm, loss), zSum += zNorm * z;
         if (z != 0) a.at(RowLoss, row) = loss + z;
       }))
     return;
-  zSum *= a.at(ZLossNorm);
   if (threadIdx.x == 0) {
-    a.at(TotalLoss) = weighted<double>(a.at(LossNorm), sum) + zSum;
+    a.at(TotalLoss) = sum + zSum;
     a.at(TotalZLoss) = zSum;
   }
 }
@@ -210,12 +214,32 @@ template <bool General, bool Gathers> struct LossRow : SweepOp<Stored, 1, Gather
   }
 };
 
+// Targets sums q, and q·(t − shift)/2 about the largest t so far, so that large logits cost no digits.
+struct Targets {
+  double mass = 0, below = 0;
+  A top = -infinity<A>();
+
+  INLINE A shift() const { return isinf(top) ? A(0) : top; }
+  INLINE double about(A other) const { return below + mass * halfGap<double>(shift(), other); }
+  INLINE void raise(A to) {
+    if (to > top) below = about(isinf(to) ? A(0) : to), top = to;
+  }
+  INLINE void merge(Targets other) {
+    raise(other.top), other.raise(top);
+    mass += other.mass, below += other.below;
+  }
+  template <class Layout> INLINE void reduce(const Layout &place) {
+    raise(place.reduce(top, -infinity<A>(), Max()));
+    mass = place.reduce(mass, 0.0, Add()), below = place.reduce(below, 0.0, Add());
+  }
+};
+
 template <bool General> struct Loss : LossRow<General, true> {
   static constexpr bool shifts = true;
   struct State {
-    Online<A> others;             // of every class but the label
-    A own = 0;                    // the label's t
-    double mass = 0, targetT = 0; // Σq and Σq·t
+    Online<A> others; // of every class but the label
+    A own = 0;        // the label's t
+    Targets targets;
   } state;
 
   INLINE explicit Loss(const LossArgs &a) : LossRow<General, true>(a) {}
@@ -229,7 +253,7 @@ template <bool General> struct Loss : LossRow<General, true> {
   }
 
   INLINE void restart(const Place &place) {
-    state.others.sum = 0, state.mass = state.targetT = 0;
+    state.others.sum = 0, state.targets.mass = state.targets.below = 0;
     // Through the state, so that it is read before any thread overwrites it.
     state.own = this->label >= 0 && place.lane == 0 ? this->tOf(A(this->a.logits[this->start + this->label])) : 0;
   }
@@ -251,32 +275,30 @@ template <bool General> struct Loss : LossRow<General, true> {
     state.others.add(t, this->rate);
   }
 
-  // Sums are taken about the batch's maximum, so that large logits cost no digits.
   template <class B> INLINE void gatherTargets(const B &batch) {
     A top = -infinity<A>(), mass = 0, below = 0;
 #pragma unroll
     for (int i = 0; i < B::size; i++) top = fmax(top, batch.at[0][i]);
-    if (isinf(top)) top = 0;
+    state.targets.raise(top);
+    const A shift = state.targets.shift();
 #pragma unroll
     for (int i = 0; i < B::size; i++) {
       A q = this->inside(batch.index(i)) ? this->q(batch.index(i)) : 0;
-      mass += q, below += q != 0 ? q * (batch.at[0][i] - top) : 0;
+      mass += q, below += q != 0 ? q * halfGap(batch.at[0][i], shift) : 0;
     }
-    state.mass += mass, state.targetT += double(below) + double(mass) * top;
+    state.targets.mass += mass, state.targets.below += below;
   }
 
   INLINE void merge(State other) {
     state.others.merge(other.others, this->rate);
-    state.own += other.own, state.mass += other.mass, state.targetT += other.targetT;
+    state.own += other.own;
+    if (this->dense()) state.targets.merge(other.targets);
   }
 
   template <class Layout> INLINE void reduce(const Layout &place) {
     state.others.reduce(place, this->rate);
     state.own = place.reduce(state.own, A(0), Add());
-    if (this->dense()) {
-      state.mass = place.reduce(state.mass, 0.0, Add());
-      state.targetT = place.reduce(state.targetT, 0.0, Add());
-    }
+    if (this->dense()) state.targets.reduce(place);
   }
 
   INLINE void finish(const Place &place) {
@@ -291,8 +313,8 @@ template <bool General> struct Loss : LossRow<General, true> {
     const A own = owns ? state.own : -infinity<A>();
     if (given()) state.others.max = a.lse[row];
     else state.others.raise(own, this->rate);
-    const A max = state.others.max, mass = state.mass;
-    const A targetZ = this->dense() ? A(fabs(a.gain)) * A(state.targetT - state.mass * (shard ? state.others.shift() : max)) : 0;
+    const A max = state.others.max, mass = state.targets.mass;
+    const A targetZ = this->dense() ? A(2 * fabs(a.gain) * state.targets.about(shard ? state.others.shift() : max)) : 0;
     if (shard) {
       if (!place.leads()) return;
       a.at(ShardPeak, row) = a.at(WholePeak, row) = max;

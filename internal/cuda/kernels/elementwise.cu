@@ -169,12 +169,16 @@ struct Logistic {
   }
 };
 
+// These stop x where the tails have long been 0, so that no infinity multiplies them. The tails pass on NaN.
+INLINE A clampedBelow(A x) { return fmax(x, A(-1024)); }
+INLINE A clamped(A x) { return fmin(clampedBelow(x), A(1024)); }
+
 extern "C" __global__ void activate(MapArgs m) {
   switch (m.function) {
-  case kernel::GELU: return map<1>(m, [](A x, A) { return x * Normal(x).below; });
-  case kernel::GELUGrad: return map<2>(m, [](A x, A y) { const Normal n(x); return y * (n.below + x * n.density); });
-  case kernel::SwiGLU: return map<2>(m, [](A x, A y) { return x * Logistic(x).value * y; });
-  case kernel::SwiGLUGrad: return map<3>(m, [](A x, A y, A z) { const Logistic s(x); return y * z * s.value * (1 + x * s.rest); });
+  case kernel::GELU: return map<1>(m, [](A x, A) { return clampedBelow(x) * Normal(x).below; });
+  case kernel::GELUGrad: return map<2>(m, [](A x, A y) { const Normal n(x); return y * (n.below + clamped(x) * n.density); });
+  case kernel::SwiGLU: return map<2>(m, [](A x, A y) { return clampedBelow(x) * Logistic(x).value * y; });
+  case kernel::SwiGLUGrad: return map<3>(m, [](A x, A y, A z) { const Logistic s(x); return s.value * (1 + clamped(x) * s.rest) * y * z; });
   }
 }
 
@@ -198,19 +202,31 @@ extern "C" __global__ void dropout(MapArgs m) {
 }
 
 MIRRORED struct AdamWArgs {
-  i64 n;
-  double beta1, beta2, gain1, gain2, decay, stepSize, rootScale, epsilon;
+  i64 n, gainsFit;
+  double beta1, beta2, gradScale, gain1, gain2, decay, stepSize, rootScale, epsilon;
+  double least, most; // as kernel.AdamW.Range
   A *w;
   const A *g;
   A *m, *v;
 };
 
-extern "C" __global__ void adamW(AdamWArgs a) {
+// adamWByRoots updates an element slowly, without squaring its gradient.
+INLINE void adamWByRoots(const AdamWArgs &a, i64 i) {
+  const double g = a.g[i] * a.gradScale, before = a.v[i];
+  const double root = hypot(sqrt(a.beta2) * (before >= 0 ? sqrt(before) : -before), sqrt(1 - a.beta2) * g), v = root * root;
+  const double m = a.beta1 * a.m[i] + (1 - a.beta1) * g;
+  a.m[i] = m, a.v[i] = v < a.least || v > a.most ? -root : v;
+  a.w[i] = a.decay * a.w[i] - a.stepSize * (m == 0 ? 0 : m / (root * a.rootScale + a.epsilon));
+}
+
+extern "C" __global__ void adamW(const __grid_constant__ AdamWArgs a) {
   const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (i >= a.n) return;
-  A w = a.w[i], g = a.g[i];
-  A m = a.m[i] * A(a.beta1) + g * A(a.gain1);
-  A v = a.v[i] * A(a.beta2) + g * A(a.gain2) * g;
-  a.m[i] = m, a.v[i] = v;
-  a.w[i] = w * A(a.decay) - A(a.stepSize) * (m / (sqrt(v) * A(a.rootScale) + A(a.epsilon)));
+  const A w = a.w[i], g = a.g[i], before = a.v[i];
+  const A m = a.m[i] * A(a.beta1) + g * A(a.gain1);
+  const A v = before * A(a.beta2) + g * A(a.gain2) * g;
+  const A next = w * A(a.decay) - A(a.stepSize) * (m / (sqrt(v) * A(a.rootScale) + A(a.epsilon)));
+  const bool inRange = a.gainsFit && before >= 0 && v >= A(a.least) && v <= A(a.most);
+  if (inRange) a.m[i] = m, a.v[i] = v, a.w[i] = next;
+  else adamWByRoots(a, i);
 }

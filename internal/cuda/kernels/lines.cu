@@ -86,8 +86,10 @@ template <class T> struct LogSumExpGrad : SweepOp<T, 1, false> {
   A max, factor;
   INLINE explicit LogSumExpGrad(const LinesArgs &a) : a(a) { this->in[0] = (const T *)a.x, this->out = (T *)a.out; }
   INLINE void finish(const Place &place) {
+    const A dy = ((const A *)a.dSum)[place.line];
     max = ((const A *)a.max)[place.line];
-    factor = ((const A *)a.dSum)[place.line] / ((const A *)a.sum)[place.line];
+    factor = dy / ((const A *)a.sum)[place.line];
+    if (dy == 0 && max == -infinity<A>()) max = factor = 0;
   }
   INLINE A emit(A x, A, int) const { return pow2((x - max) * A(CUDART_L2E)) * factor; }
 };

@@ -11,7 +11,7 @@ const (
 )
 
 // algebra is what a formula is written in. V stands for several vectors side by side.
-// sqrt, mulAdd, mulFrom and toExponent may overwrite their first operand, and choose its last.
+// sqrt, mulAdd, mulFrom, toExponent and exp2 may overwrite their first operand, and choose its last.
 type algebra[V any] interface {
 	precision() element
 	in(field string) V    // one of the tile's inputs X, Y and Z

@@ -92,7 +92,7 @@ func lineKernels[V any]() []lineKernel[V] {
 		{name: "BlendSquare", fields: "X Y Out A B", formula: func(b algebra[V]) V {
 			return b.mulAdd(b.in("X"), b.param("A"), b.mul(b.mul(b.in("Y"), b.param("B")), b.in("Y")))
 		}},
-		{name: "AdamStep", fields: "X Y Z Out A B C", formula: func(b algebra[V]) V {
+		{name: "AdamStep", fields: "X Y Z Out A B C", prefetches: 2, formula: func(b algebra[V]) V {
 			direction := b.div(b.in("Y"), b.mulAdd(b.sqrt(b.in("Z")), b.param("C"), b.k()))
 			return b.mulFrom(direction, b.param("B"), b.mul(b.in("X"), b.param("A")))
 		}},
@@ -115,40 +115,55 @@ func lineKernels[V any]() []lineKernel[V] {
 			return b.mulAdd(b.in("X"), b.param("A"), b.mulAdd(b.in("Y"), b.param("B"), b.param("C")))
 		}},
 		{name: "GELU", fields: "X Out", narrow: true, prefetches: 2, halves: []string{"X Out"}, formula: func(b algebra[V]) V {
-			below, _ := normal(b)
-			return b.mul(below, b.in("X"))
+			n := clamped(b, negativeMagnitude(b))
+			ratio, e := normalTail(b, n)
+			return b.mulAdd(b.mul(ratio, e), n, positivePart(b))
 		}},
 		{name: "GELUGrad", fields: "X Y Out", narrow: true, prefetches: 2, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
-			below, e := normal(b)
-			return b.mul(b.mulAdd(b.mul(e, b.number(1/math.Sqrt(2*math.Pi))), b.in("X"), below), b.in("Y"))
+			n := clamped(b, negativeMagnitude(b))
+			ratio, e := normalTail(b, n)
+			slope := b.mul(b.mulAdd(n, b.number(1/math.Sqrt(2*math.Pi)), ratio), e)
+			return b.mul(reflected(b, slope), b.in("Y"))
 		}},
 		{name: "SwiGLU", fields: "X Y Out", narrow: true, prefetches: 2, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
-			larger, smaller := logistic(b)
-			return b.mul(b.mul(b.choose(above, b.in("X"), b.number(0), larger, smaller), b.in("X")), b.in("Y"))
+			n, _, smaller := logistic(b)
+			return b.mul(b.mulAdd(smaller, n, positivePart(b)), b.in("Y"))
 		}},
 		{name: "SwiGLUGrad", fields: "X Y Z Out", narrow: true, prefetches: 2, formula: func(b algebra[V]) V {
-			larger, smaller := logistic(b)
-			both := b.mul(larger, smaller)
-			slope := b.mulAdd(both, b.in("X"), b.choose(above, b.in("X"), b.number(0), larger, smaller))
-			return b.mul(b.mul(slope, b.in("Y")), b.in("Z"))
+			n, larger, smaller := logistic(b)
+			slope := b.mul(b.mulAdd(larger, n, b.number(1)), smaller)
+			return b.mul(b.mul(reflected(b, slope), b.in("Y")), b.in("Z"))
 		}},
 	}
 }
 
+// An activation f is x times a distribution function that is symmetric about 0. So it is computed
+// at n = −|x|, where nothing cancels: f(x) = f(n) + max(x, 0), and above 0, f′(x) = 1 − f′(n).
+
 func negativeMagnitude[V any](b algebra[V]) V { return b.or(b.in("X"), b.number(math.Copysign(0, -1))) }
 
-// normal gives Φ(x) and exp(−x²/2).
-func normal[V any](b algebra[V]) (below, e V) {
-	t := b.div(b.number(1), b.mulAdd(negativeMagnitude(b), b.number(-0.25), b.number(1)))
-	tail := b.mul(b.polynomial(b.sub(t, b.number(0.5)), b.precision().normalTail), t)
-	e = b.exp2(b.mul(b.in("X"), b.in("X")), b.number(-math.Log2E/2), b.precision().exp2)
-	tail = b.mul(tail, e)
-	return b.choose(above, b.in("X"), b.number(0), b.sub(b.number(1), tail), tail), e
+func positivePart[V any](b algebra[V]) V { return b.max(b.number(0), b.in("X")) }
+
+// clamped stops n where the tails have long been 0, so that no infinity multiplies them.
+func clamped[V any](b algebra[V], n V) V { return b.max(b.number(-1024), n) }
+
+// reflected turns the slope at −|x| into that at x.
+func reflected[V any](b algebra[V], slope V) V {
+	return b.choose(above, b.in("X"), b.number(0), b.sub(b.number(1), slope), slope)
 }
 
-// logistic gives σ(|x|) and σ(−|x|).
-func logistic[V any](b algebra[V]) (larger, smaller V) {
-	e := b.exp2(negativeMagnitude(b), b.number(math.Log2E), b.precision().exp2)
+// normalTail gives Φ(n), for n ≤ 0, as the product of a ratio and e = exp(−n²/2).
+func normalTail[V any](b algebra[V], n V) (ratio, e V) {
+	t := b.div(b.number(4), b.sub(b.number(4), n))
+	ratio = b.mul(b.polynomial(b.sub(t, b.number(0.5)), b.precision().normalTail), t)
+	return ratio, b.exp2(b.mul(n, n), b.number(-math.Log2E/2), b.precision().exp2)
+}
+
+// logistic gives n = −|x|, clamped, with σ(−n) and σ(n).
+func logistic[V any](b algebra[V]) (n, larger, smaller V) {
+	exponent := negativeMagnitude(b)
+	n = clamped(b, exponent)
+	e := b.exp2(exponent, b.number(math.Log2E), b.precision().exp2) // which may overwrite it, so not n
 	larger = b.div(b.number(1), b.add(e, b.number(1)))
-	return larger, b.mul(larger, e)
+	return n, larger, b.mul(larger, e)
 }

@@ -1,0 +1,81 @@
+package cpu
+
+import (
+	"cmp"
+	"math"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+func (e engine[T]) adamW(c kernel.AdamW) {
+	least, most := c.Range()
+	first, second, gainsFit := c.Gains()
+	e.sweepElements(c.W.Len, func(g *group[T]) {
+		w, grad, m, v := g.of(c.W), g.of(c.G), g.of(c.M), g.of(c.V)
+		squares := g.sum(pass[T]{kernel: &g.SquareSum, x: grad, a: g.zeros[:], next: g.soon(c.G)})[0]
+		smallest := float64(g.shift(v, -1, g.soon(c.V))[0])
+		if inRange := gainsFit && squares*c.GradScale*c.GradScale <= most && smallest*c.Beta2 >= least; !inRange {
+			adamWByRoots(c, g.offset, g.offset+g.length)
+			return
+		}
+		g.apply(pass[T]{kernel: &g.Blend, x: m, y: grad, out: m, a: g.constant(&g.a, c.Beta1), b: g.constant(&g.b, first)})
+		g.apply(pass[T]{kernel: &g.BlendSquare, x: v, y: grad, out: v, a: g.constant(&g.a, c.Beta2), b: g.constant(&g.b, second)})
+		g.apply(pass[T]{
+			kernel: &g.AdamStep, x: w, y: m, z: v, out: w, k: c.Epsilon, next: g.fetch(chunk, []kernel.Buffer{c.G, c.V}),
+			a: g.constant(&g.a, c.Decay), b: g.constant(&g.b, c.StepSize), c: g.constant(&g.c, c.RootScale),
+		})
+	})
+}
+
+// adamWByRoots updates elements [lo, hi) slowly, without squaring a gradient.
+func adamWByRoots(c kernel.AdamW, lo, hi int) {
+	least, most := c.Range()
+	kept, gained := math.Sqrt(c.Beta2), math.Sqrt(1-c.Beta2)
+	for i := lo; i < hi; i++ {
+		grad, v := c.G.Float(i)*c.GradScale, c.V.Float(i)
+		root := -v
+		if v >= 0 {
+			root = math.Sqrt(v)
+		}
+		root = math.Hypot(kept*root, gained*grad)
+		v = root * root
+		if v < least || v > most {
+			v = -root
+		}
+		m := c.Beta1*c.M.Float(i) + (1-c.Beta1)*grad
+		var direction float64
+		if m != 0 {
+			direction = m / (root*c.RootScale + c.Epsilon)
+		}
+		c.M.SetFloat(i, m)
+		c.V.SetFloat(i, v)
+		c.W.SetFloat(i, c.Decay*c.W.Float(i)-c.StepSize*direction)
+	}
+}
+
+func (e engine[T]) sumSquares(c kernel.SumSquares) {
+	for _, x := range c.X {
+		sums := make([]float64, kernel.CeilDiv(x.Len, chunk))
+		e.sweepElements(x.Len, func(g *group[T]) {
+			sum := &sums[g.offset/chunk]
+			if c.Scale == 0 {
+				*sum = g.sum(pass[T]{kernel: &g.SquareSum, x: g.of(x), a: g.zeros[:], next: g.soon(x)})[0]
+			}
+			if c.Scale != 0 || math.IsInf(*sum, 0) { // perhaps only the squares are too large for T
+				*sum = wideSquares(x.Slice(g.offset, g.length), cmp.Or(c.Scale, 1))
+			}
+		})
+		for _, sum := range sums {
+			*c.Total += sum
+		}
+	}
+}
+
+// wideSquares sums the squares of scale·x in float64.
+func wideSquares(x kernel.Buffer, scale float64) (sum float64) {
+	for i := range x.Len {
+		v := scale * x.Float(i)
+		sum += v * v
+	}
+	return sum
+}
