@@ -88,7 +88,15 @@ func withBounds(got []gorgonia.Value, want, bounds [][]float64) (results []bound
 
 func (o outcome) results() []gorgonia.Value { return slices.Concat(o.outputs, o.grads) }
 
-// properties each draw a case and run it. One whose results are exact checks them itself, and returns none.
+// withoutRounding is a property whose results are exact, and which checks them itself.
+func withoutRounding(check func(t *testing.T, b backend, d dice)) func(*testing.T, backend, dice) []bounded {
+	return func(t *testing.T, b backend, d dice) []bounded {
+		check(t, b, d)
+		return nil
+	}
+}
+
+// properties each draw a case and run it.
 var properties = map[string]func(t *testing.T, b backend, d dice) []bounded{
 	"softmax family": func(t *testing.T, b backend, d dice) []bounded {
 		shape, op := d.shape(1), oneOf(d, family...)
@@ -144,10 +152,9 @@ var properties = map[string]func(t *testing.T, b backend, d dice) []bounded{
 		bounds := arithmeticOf(d.dt, b).divergenceBounds(floats(student), floats(teacher), weights, scale)
 		return withBounds(o.results(), [][]float64{losses, dStudent, dTeacher}, bounds[:])
 	},
-	"segments": func(t *testing.T, b backend, d dice) []bounded {
+	"segments": withoutRounding(func(t *testing.T, b backend, d dice) {
 		randomSegments(d.Rand, d.dt, []int{0, d.size(70), d.size(70)}, []int{d.size(140), 1 + d.size(140)}).verify(t, []backend{b})
-		return nil
-	},
+	}),
 	"attention": func(t *testing.T, b backend, d dice) []bounded {
 		c := attentionCase{
 			dt: d.dt, batch: 1 + d.IntN(2), keyHeads: 1 + d.IntN(2), queries: d.size(70), keys: d.size(140), dim: 1 + d.size(70),
@@ -179,7 +186,7 @@ var properties = map[string]func(t *testing.T, b backend, d dice) []bounded{
 		}
 		return withBounds(o.results(), op.reference(in, dy, rows, width), arithmeticOf(d.dt, b).blockBounds(op, in, dy, rows, width))
 	},
-	"cast and reshape": func(t *testing.T, b backend, d dice) []bounded {
+	"cast and reshape": withoutRounding(func(t *testing.T, b backend, d dice) {
 		x, to := d.spoil(randomValue(d.Rand, d.dt, 100, d.shape(1)...), nan, inf, -inf, 1e-7, 7e4), oneOf(d, allTypes...)
 		dy := dyadic(1, x.Size())
 		o := trial{inputs: []gorgonia.Value{x}, upstream: [][]float64{dy}, build: one(func(x *node) (*node, error) {
@@ -187,9 +194,8 @@ var properties = map[string]func(t *testing.T, b backend, d dice) []bounded{
 		})}.run(t, b)
 		requireSame(t, rounded(to, floats(x)), floats(o.outputs[0]))
 		requireSame(t, dy, floats(o.grads[0]))
-		return nil
-	},
-	"dropout": func(t *testing.T, b backend, d dice) []bounded {
+	}),
+	"dropout": withoutRounding(func(t *testing.T, b backend, d dice) {
 		x, seed, rate := d.spoil(randomValue(d.Rand, d.dt, 1, d.shape(1)...), nan, inf), d.Int(), oneOf(d, 0.5, 0.75)
 		o := trial{inputs: []gorgonia.Value{x, gorgonia.NewI(seed)}, upstream: [][]float64{repeated(1, x.Size())}, build: func(in []*node) []*node {
 			return []*node{must(ops.Dropout(in[0], rate, in[1]))}
@@ -197,8 +203,7 @@ var properties = map[string]func(t *testing.T, b backend, d dice) []bounded{
 		factors := keptByDropout(x.Size(), rate, uint64(seed), 0)
 		requireSame(t, factors, floats(o.grads[0]))
 		requireSame(t, mapped(floats(x), func(i int, v float64) float64 { return map[bool]float64{true: v * factors[i]}[factors[i] != 0] }), floats(o.outputs[0]))
-		return nil
-	},
+	}),
 }
 
 // drawCase runs the case of a property that a seed gives, in the type that it gives.
