@@ -57,9 +57,6 @@ func TestAdamWOnGradientsWhoseSquaresOverflow(t *testing.T) {
 		for _, dt := range floatTypes {
 			for _, size := range sizes[dt] {
 				for _, clip := range []float64{1, 0} {
-					if clip != 0 && size > 1e154 { // the sum of squares is beyond float64, which is an error
-						continue
-					}
 					solver := nn.NewAdamW(0.1)
 					solver.WeightDecay, solver.ClipNorm = 0, clip
 					got := adamWSteps(t, solver, dt, start, [][]float64{{3 * size, -4 * size}})
@@ -170,8 +167,12 @@ func TestLayerNormOfAConstantRowIsZeroAtAnySize(t *testing.T) {
 	})
 }
 
-// maskedByLowest is a smoothed loss with all classes but the last two at the lowest finite number, in so many rows that their sum overflows.
-func maskedByLowest(dt tensor.Dtype, rows, classes int) lossCase {
+// overflowingRows are enough for the sum of their losses to overflow, where the mean does not.
+const overflowingRows = 12
+
+// maskedByLowest is a smoothed loss with all classes but the last two at the lowest finite number.
+func maskedByLowest(dt tensor.Dtype, classes int) lossCase {
+	const rows = overflowingRows
 	row := append(repeated(-largestFinite[dt], classes-2), 1, 2)
 	c := lossCase{lossSpec: defaultLoss(slices.Repeat([]int{classes - 2}, rows)...), logits: valueOf(dt, slices.Repeat(row, rows), rows, classes)}
 	c.smoothing = 0.25
@@ -186,7 +187,7 @@ func (c lossCase) requireLossAtAnySize(t *testing.T, got gorgonia.Value, want fl
 }
 
 func TestLabelSmoothingBesideTheLowestFiniteNumber(t *testing.T) {
-	const rows = 12
+	const rows = overflowingRows
 	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
 		for dt, most := range largestFinite {
 			for _, classes := range []int{5, 300, 4099} {
@@ -198,19 +199,19 @@ func TestLabelSmoothingBesideTheLowestFiniteNumber(t *testing.T) {
 						c.requireLossAtAnySize(t, got.outputs[0], want)
 						requireLossGradient(t, c.String(), dt, floats(got.grads[0]), c.want().dx)
 					}
-					c := maskedByLowest(dt, rows, classes)
+					c := maskedByLowest(dt, classes)
 					want := most * c.smoothing * (float64(classes-2) / float64(classes))
 					check(c, want)
 
 					c.weights = repeated(0.5, classes)
 					check(c, want)
 
-					c = maskedByLowest(dt, rows, classes)
+					c = maskedByLowest(dt, classes)
 					c.labels, c.probabilities = nil, slices.Repeat(append(repeated(0, classes-1), 1), rows)
 					check(c, want)
 
 					// A row that is all masked is uniform.
-					c = maskedByLowest(dt, rows, classes)
+					c = maskedByLowest(dt, classes)
 					c.logits = valueOf(dt, repeated(-most, rows*classes), rows, classes)
 					check(c, math.Log(float64(classes)))
 				}
@@ -218,26 +219,20 @@ func TestLabelSmoothingBesideTheLowestFiniteNumber(t *testing.T) {
 			// Even a logit's distance from the maximum overflows.
 			c := lossCase{lossSpec: defaultLoss(0), logits: valueOf(dt, []float64{-most, most}, 1, 2)}
 			c.smoothing, c.scale = 0.5, 0.5
-			c.requireLossAtAnySize(t, c.verifyGradient(t, b), 0.75*most)
+			got := c.trial().run(t, b)
+			c.requireLossAtAnySize(t, got.outputs[0], 0.75*most)
+			requireLossGradient(t, c.String(), dt, floats(got.grads[0]), []float64{-0.375, 0.375})
 		}
 	})
 }
 
-// verifyGradient checks only that, and returns the loss.
-func (c lossCase) verifyGradient(t *testing.T, b backend) gorgonia.Value {
-	t.Helper()
-	got := c.trial().run(t, b)
-	requireLossGradient(t, c.String(), c.logits.Dtype(), floats(got.grads[0]), c.want().dx)
-	return got.outputs[0]
-}
-
 func TestLinearAndShardedLossesBesideTheLowestFiniteNumber(t *testing.T) {
-	const rows, classes, hidden = 12, 40, 8
+	const rows, classes, hidden = overflowingRows, 40, 8
 	onRanks(t, []int{2}, func(w *dist.World) {
 		all := meshes(w)
 		onEach(t, rankBackends(fastest()), func(t *testing.T, b backend) {
 			for _, dt := range []tensor.Dtype{tensor.Float32, tensor.Float64, half.BFloat16} {
-				c := maskedByLowest(dt, rows, classes)
+				c := maskedByLowest(dt, classes)
 				want, labels := largestFinite[dt]*c.smoothing*((classes-2.0)/classes), labelsOf(c.labels, rows)
 				linear := linearLossCase{lossCase: c, x: repeated(1, rows*hidden), w: repeated(0, classes*hidden), bias: floats(c.logits)[:classes], hidden: hidden, limit: 1 << 20}
 				c.requireLossAtAnySize(t, linear.trial().run(t, b).outputs[0], want)

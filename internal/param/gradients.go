@@ -105,16 +105,21 @@ func GradientNorm(op string, params []Param) (float64, error) {
 	}
 	var total float64
 	for _, c := range classes {
-		squares := []float64{0}
-		for _, g := range c.gradients {
-			if err := Run(g.Device, op, kernel.SumSquares{X: g.Buffers, Total: &squares[0]}); err != nil {
-				return 0, err
+		// A length for each class, so that whether to sum again depends only on a number that its ranks share.
+		length, err := kernel.Length(func(scale float64) (float64, error) {
+			squares := []float64{0}
+			for _, g := range c.gradients {
+				if err := Run(g.Device, op, kernel.SumSquares{X: g.Buffers, Scale: scale, Total: &squares[0]}); err != nil {
+					return 0, err
+				}
 			}
-		}
-		if err := c.sharded.Sum(op, squares); err != nil {
+			err := c.sharded.Sum(op, squares)
+			return squares[0], err
+		})
+		if err != nil {
 			return 0, err
 		}
-		total += squares[0]
+		total = math.Hypot(total, length)
 	}
-	return math.Sqrt(total), nil
+	return total, nil
 }
