@@ -15,7 +15,7 @@ import (
 // onHost runs an op that has no device kernel on copies of its operands.
 func (c *compiler) onHost(n *Node) func(reads, writes []kernel.Buffer) error {
 	op, children := n.Op(), native.Children(n)
-	if kind := fmt.Sprintf("%T", op); !c.warned[kind] && !c.device.isHost() {
+	if kind := fmt.Sprintf("%T", native.Op(n)); !c.warned[kind] && !c.device.isHost() {
 		c.warned[kind] = true
 		slog.Warn("fusegrad: an op has no device kernel, so it runs on the host through a copy", "op", op.String(), "type", kind)
 	}

@@ -149,14 +149,11 @@ func lowerReduction(l *lowering) {
 }
 
 func (l *lowering) softMaxLines() (lines kernel.Lines, log, ok bool) {
-	shape, axis := l.node.Shape(), native.Int(l.node, "axis")
-	if axis < 0 {
-		axis += len(shape)
-	}
-	if axis < 0 || axis >= len(shape) || !l.floats(l.reads...) {
+	axis, ok := native.SoftMaxAxis(l.node)
+	if !ok || !l.floats(l.reads...) {
 		return lines, false, false
 	}
-	return kernel.Along(shape, axis), native.Bool(l.node, "isLog"), true
+	return kernel.Along(l.node.Shape(), axis), native.Bool(l.node, "isLog"), true
 }
 
 func lowerSoftMax(l *lowering) {

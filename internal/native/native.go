@@ -15,12 +15,32 @@ type Node = gorgonia.Node
 
 var gorgoniaPath = reflect.TypeFor[Node]().PkgPath()
 
+// Wrapper is an op that computes what one of Gorgonia's does, and only differentiates it in another way.
+type Wrapper interface{ Unwrap() gorgonia.Op }
+
+// IsWrapped reports whether the op of n is a Wrapper.
+func IsWrapped(n *Node) bool {
+	_, ok := n.Op().(Wrapper)
+	return ok
+}
+
+// Wrap gives n a Wrapper of its op, which must have the same hash.
+func Wrap(n *Node, wrapper gorgonia.Op) { *member[gorgonia.Op](n, "op") = wrapper }
+
+// Op returns the op of n, or the one that it wraps.
+func Op(n *Node) gorgonia.Op {
+	if w, ok := n.Op().(Wrapper); ok {
+		return w.Unwrap()
+	}
+	return n.Op()
+}
+
 // Kind is the name of the type of n's op, or "" if Gorgonia does not define it.
 func Kind(n *Node) string {
 	if n.Op() == nil {
 		return ""
 	}
-	t := reflect.Indirect(reflect.ValueOf(n.Op())).Type()
+	t := reflect.Indirect(reflect.ValueOf(Op(n))).Type()
 	if t.PkgPath() != gorgoniaPath {
 		return ""
 	}
@@ -43,6 +63,18 @@ func Readers(n *Node) gorgonia.Nodes {
 		readers = append(readers, it.Node().(*Node))
 	}
 	return readers
+}
+
+// TimesBuilt is how many calls have returned n, an op of one operand. Gorgonia merges a new node with
+// an old one of its hash, and adds the edge again. Asking for the operand's Readers resets the count to 1.
+func TimesBuilt(n *Node) (times int) {
+	readers := reflect.ValueOf(n.Graph()).Elem().FieldByName("to").MapIndex(reflect.ValueOf(Children(n)[0]))
+	for i := range readers.Len() {
+		if readers.Index(i).UnsafePointer() == reflect.ValueOf(n).UnsafePointer() {
+			times++
+		}
+	}
+	return times
 }
 
 // IsConstant reports whether n came from gorgonia.NewConstant.
@@ -106,7 +138,7 @@ func ReadTarget(n *Node) *gorgonia.Value {
 }
 
 func field(n *Node, name string) reflect.Value {
-	return reflect.Indirect(reflect.ValueOf(n.Op())).FieldByName(name)
+	return reflect.Indirect(reflect.ValueOf(Op(n))).FieldByName(name)
 }
 
 // Int returns an integer parameter of n's op.
@@ -131,8 +163,20 @@ func Ints(n *Node, name string) []int {
 // SliceOf returns what a Slice node, or its gradient, selects now: UnsafeLet can
 // change it between runs. It is nil if that is the whole axis.
 func SliceOf(n *Node) tensor.Slice {
-	if s, ok := n.Op().(tensor.Slice); ok && !field(n, "Slice").IsNil() && s.End() > s.Start() {
+	if s, ok := Op(n).(tensor.Slice); ok && !field(n, "Slice").IsNil() && s.End() > s.Start() {
 		return s
 	}
 	return nil
+}
+
+// SoftMaxAxis is the axis of a SoftMax node, or of its gradient. By default
+// that is the last, but Gorgonia takes a matrix of one column for a vector.
+func SoftMaxAxis(n *Node) (axis int, ok bool) {
+	switch axis = Int(n, "axis"); {
+	case axis == -1 && n.Shape().IsColVec():
+		axis = 0
+	case axis < 0:
+		axis += n.Dims()
+	}
+	return axis, axis >= 0 && axis < n.Dims()
 }

@@ -38,6 +38,19 @@ func TestKindsAndParameters(t *testing.T) {
 	require.False(t, ReturnsOwnMemory(must(gorgonia.Concat(0, x))))
 }
 
+func TestMergedNodesLeaveTraces(t *testing.T) {
+	x := matrix(gorgonia.NewGraph(), "x")
+	p := gorgonia.Must(gorgonia.SoftMax(x))
+	require.Equal(t, 1, TimesBuilt(p))
+	require.Same(t, p, gorgonia.Must(gorgonia.LogSoftMax(x)))
+	require.Equal(t, 2, TimesBuilt(p))
+
+	before := gorgonia.Read(p, new(gorgonia.Value))
+	require.Same(t, p, gorgonia.Must(gorgonia.Log(p)))
+	require.True(t, Bool(p, "isLog"))
+	require.Contains(t, before.Name(), "read Softmax{-1, false}")
+}
+
 func TestGradientsAndDualValues(t *testing.T) {
 	for _, dual := range []bool{false, true} {
 		g := gorgonia.NewGraph()

@@ -36,6 +36,19 @@ const (
 	Reshape            Rule = "Reshape"
 	InverseSqrt        Rule = "InverseSqrt"
 	Dropout            Rule = "Dropout"
+	Probabilities      Rule = "Probabilities"
+	Log2               Rule = "Log2"
+	Pow                Rule = "Pow"
+	Sum                Rule = "Sum"
+	Max                Rule = "Max"
+	Broadcast          Rule = "Broadcast"
+	Slice              Rule = "Slice"
+	Concat             Rule = "Concat"
+	ByIndices          Rule = "ByIndices"
+	AveragePool        Rule = "AveragePool"
+	Sparsemax          Rule = "Sparsemax"
+	Tensordot          Rule = "Tensordot"
+	LispGradient       Rule = "LispGradient"
 )
 
 // A rule's apply returns the replacement of n, or nil if n is nothing like its pattern,
@@ -61,6 +74,18 @@ func rules() []rule {
 		{Reshape, reshape},
 		{InverseSqrt, inverseSqrt},
 		{Dropout, dropout},
+		{Log2, log2},
+		{Pow, pow},
+		{Sum, sum},
+		{Max, maximum},
+		{Broadcast, broadcast},
+		{Slice, slice},
+		{Concat, concat},
+		{ByIndices, byIndices},
+		{AveragePool, averagePool},
+		{Sparsemax, sparsemax},
+		{Tensordot, tensordot},
+		{LispGradient, lispGradient},
 	}
 }
 
@@ -87,14 +112,28 @@ func (w Rewriter) Rewrite(outputs ...*gorgonia.Node) (results gorgonia.Nodes, re
 	if err := w.check(outputs); err != nil {
 		return nil, report, err
 	}
+	return w.rewrite(outputs)
+}
+
+func (w Rewriter) rewrite(outputs gorgonia.Nodes) (gorgonia.Nodes, Report, error) {
+	// The patterns must not meet a node that means two things, so those are parted in a pass of their own.
+	first := newRewriter(outputs, nil)
+	first.findMerged(!slices.Contains(w.Without, Probabilities))
+	if len(first.meant) > 0 {
+		outputs = first.run()
+	}
 	r := newRewriter(outputs, slices.DeleteFunc(rules(), func(r rule) bool { return slices.Contains(w.Without, r.name) }))
-	results, err = r.run()
-	return results, r.report, err
+	results := r.run()
+	if err := errors.Join(r.keep(results), r.disarm()); err != nil {
+		return nil, nil, err
+	}
+	r.warn()
+	return results, append(first.report, first.aboutOriginals(r.report)...), nil
 }
 
 func (w Rewriter) check(outputs gorgonia.Nodes) error {
 	for _, name := range w.Without {
-		if !slices.ContainsFunc(rules(), func(r rule) bool { return r.name == name }) {
+		if name != Probabilities && !slices.ContainsFunc(rules(), func(r rule) bool { return r.name == name }) {
 			return fmt.Errorf("there is no rule %q", name)
 		}
 	}

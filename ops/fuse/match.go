@@ -46,6 +46,9 @@ func isAlias(n *node) bool {
 	return is(n, "reshapeOp") || is(n, "concatOp") && len(native.Children(n)) == 1
 }
 
+// hasValue reports whether n is no statement, such as a Read.
+func hasValue(n *node) bool { return n.Type() != nil }
+
 func sameShape(a, b *node) bool { return slices.Equal(a.Shape(), b.Shape()) }
 
 func size(n *node) int { return kernel.Product(n.Shape()) }

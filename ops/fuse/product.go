@@ -62,9 +62,13 @@ func product(r *rewriter, n *node) (*node, error) {
 	if m.bias != nil {
 		inputs = append(inputs, r.get(m.bias))
 	}
-	p := m.MatMul
+	return multiply(m.MatMul, n.Shape(), inputs...)
+}
+
+// multiply applies a product to its two factors, and a bias if there is one.
+func multiply(p kernel.MatMul, shape []int, inputs ...*node) (*node, error) {
 	return adapter.Apply(adapter.Def{
-		Name: "fuse.Product", Params: fmt.Sprint(p.Batch, p.M, p.N, p.K, p.TransA, p.TransB), Dtype: n.Dtype(), Shape: n.Shape(),
+		Name: "fuse.Product", Params: fmt.Sprint(p.Batch, p.M, p.N, p.K, p.TransA, p.TransB), Dtype: inputs[0].Dtype(), Shape: shape,
 		Forward: func(a adapter.Args) kernel.Call {
 			c := p
 			if c.A, c.B, c.C = a.In[0], a.In[1], a.Out; len(a.In) > 2 {

@@ -15,7 +15,8 @@ import (
 	"github.com/fusegrad/fusegrad/internal/native"
 )
 
-// retired has the ids of each graph's replaced nodes. Gorgonia can neither remove a node safely nor keep a note on one.
+// retired is true for the ids of each graph's replaced nodes, and false for those that a rewrite's
+// results need. Gorgonia can neither remove a node safely nor keep a note on one.
 var retired = struct {
 	sync.Mutex
 	of map[weak.Pointer[gorgonia.ExprGraph]]map[int64]bool
@@ -34,16 +35,6 @@ func retiredOf(g *gorgonia.ExprGraph) map[int64]bool {
 		}, key)
 	}
 	return retired.of[key]
-}
-
-func retire(g *gorgonia.ExprGraph, dead gorgonia.Nodes, live map[*node]bool) {
-	ids := retiredOf(g)
-	for _, n := range dead {
-		ids[n.ID()] = true
-	}
-	for n := range live {
-		delete(ids, n.ID())
-	}
 }
 
 // ancestors are the nodes, and all that they depend on.
@@ -66,12 +57,12 @@ func inOrder(set map[*node]bool) gorgonia.Nodes {
 func needed(g *gorgonia.ExprGraph) map[*node]bool {
 	var roots, markers gorgonia.Nodes
 	for _, n := range g.AllNodes() {
-		switch gone := retiredOf(n.Graph())[n.ID()]; {
+		switch gone, known := retiredOf(n.Graph())[n.ID()]; {
 		case slices.ContainsFunc(n.DerivOf(), (*node).IsVar):
 			roots = append(roots, n)
 		case adapter.IsMarker(n):
 			markers = append(markers, n)
-		case !gone && !isUnwanted(n):
+		case !gone && (known || !isUnwanted(n)):
 			roots = append(roots, n)
 		}
 	}
@@ -97,7 +88,16 @@ func Prune(g *gorgonia.ExprGraph) *gorgonia.ExprGraph {
 			delete(roots, child)
 		}
 	}
-	return g.ExactSubgraphRoots(inOrder(roots)...)
+	pruned := g.ExactSubgraphRoots(inOrder(roots)...)
+	// Gorgonia puts the operand of a Read among the roots, where the Lisp machine takes it for a cost.
+	// That is right only if nothing else reads it.
+	for i, n := range pruned.Roots() {
+		readers := slices.DeleteFunc(native.Readers(n), func(reader *node) bool { return !set[reader] })
+		if slices.ContainsFunc(readers, hasValue) {
+			pruned.Roots()[i] = readers[slices.IndexFunc(readers, func(reader *node) bool { return !hasValue(reader) })]
+		}
+	}
+	return pruned
 }
 
 // NewTapeMachine is gorgonia.NewTapeMachine on [Prune] of g.

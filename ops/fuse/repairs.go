@@ -1,8 +1,11 @@
 package fuse
 
 import (
+	"cmp"
 	"fmt"
+	"math"
 	"math/rand/v2"
+	"slices"
 	"sync/atomic"
 
 	"gorgonia.org/gorgonia"
@@ -16,24 +19,87 @@ import (
 // The rules for native ops that are silently wrong.
 
 func reshape(r *rewriter, n *node) (*node, error) {
-	if !isAlias(n) {
+	if isAlias(n) {
+		return ops.Reshape(r.get(operand(n, 0)), n.Shape())
+	}
+	// Gorgonia combines a vector with a column or a row, but the value may then not have the node's shape.
+	differs := func(x *node) bool { return !x.IsScalar() && !sameShape(x, n) }
+	if !is(n, "elemBinOp") || !slices.ContainsFunc(native.Children(n), differs) {
 		return nil, nil
 	}
-	return ops.Reshape(r.get(operand(n, 0)), n.Shape())
+	op, operands := ownOp(n), r.operands(n)
+	if isWrongOnLisp(n) {
+		op = mending(op, nil)
+	}
+	a, aErr := reshaped(operands[0], n.Shape())
+	b, bErr := reshaped(operands[1], n.Shape())
+	if err := cmp.Or(aErr, bErr); err != nil {
+		return nil, err
+	}
+	return gorgonia.ApplyOp(op, a, b)
 }
 
+// inverseSqrt has the gradient −y³/2. The native one is −1/(2y³).
 func inverseSqrt(r *rewriter, n *node) (*node, error) {
-	if !isUnary(n, "invSqrt") {
+	if !isUnary(n, "invSqrt") || isMended(n) {
 		return nil, nil
 	}
-	root, err := gorgonia.Sqrt(r.get(operand(n, 0)))
+	return r.mend(n, func(_, y, upstream *node) (*node, error) {
+		cube, err := gorgonia.Cube(y)
+		if err != nil {
+			return nil, err
+		}
+		return scaledResult(-0.5, gorgonia.HadamardProd, cube, upstream)
+	})
+}
+
+// scaledResult is factor times op(a, b), for a gradient.
+func scaledResult(factor float64, op func(a, b *node) (*node, error), a, b *node) (*node, error) {
+	y, err := op(a, b)
 	if err != nil {
 		return nil, err
 	}
-	return gorgonia.Inverse(root)
+	return times(factor, y)
 }
 
-// dropout behaves as the native op is meant to: it draws anew on each run, and does nothing after gorgonia.EvalMode.
+// log2 keeps the native value, which is exact at powers of 2. The native gradient has ln 2 on the wrong side.
+func log2(r *rewriter, n *node) (*node, error) {
+	if !isUnary(n, "log2") || isMended(n) {
+		return nil, nil
+	}
+	return r.mend(n, func(x, _, upstream *node) (*node, error) {
+		return scaledResult(math.Log2E, gorgonia.HadamardDiv, upstream, x)
+	})
+}
+
+// pow hides its base from gorgonia.Grad, which takes the Log of it. Log turns 1 ± x into
+// Log1p, and destroys the node of 1 ± x though others read it.
+func pow(r *rewriter, n *node) (*node, error) {
+	if !losesItsBase(n) {
+		return nil, nil
+	}
+	base, err := times(1, r.get(operand(n, 0)))
+	if err != nil {
+		return nil, err
+	}
+	return gorgonia.ApplyOp(mending(native.Op(n), nil), base, r.get(operand(n, 1)))
+}
+
+func losesItsBase(n *node) bool {
+	base, _ := binary(n, "^")
+	if base == nil || isMended(base) {
+		return false
+	}
+	isOne := func(n *node) bool {
+		v, ok := constant(n)
+		return ok && v == 1 && native.IsConstant(n)
+	}
+	minuend, _ := binary(base, "-")
+	return isOne(minuend) || slices.ContainsFunc(eitherWay(base, "+"), func(terms [2]*node) bool { return isOne(terms[0]) })
+}
+
+// dropout behaves as the native op is meant to: it draws anew on each run. The native op
+// keeps the mode, so that its SetTraining and gorgonia.EvalMode both work as before.
 func dropout(r *rewriter, n *node) (*node, error) {
 	if !is(n, "dropoutOp") {
 		return nil, nil
@@ -42,10 +108,10 @@ func dropout(r *rewriter, n *node) (*node, error) {
 	if !(rate >= 0 && rate < 1) || !isFloat(n) {
 		return nil, fmt.Errorf("it drops %v of a %v node; want less than 1 of a floating-point one", rate, n.Dtype())
 	}
-	var evaluating atomic.Bool
+	mode := native.Op(n).(gorgonia.TrainModeOp)
 	var stream atomic.Uint64
 	drop := func(x, y kernel.Buffer) kernel.Call {
-		if evaluating.Load() {
+		if !native.Bool(n, "isTraining") {
 			return kernel.Copy{Src: x, Dst: y}
 		}
 		return kernel.WithScratch(kernel.Int64.Size(), func(zero kernel.Buffer) kernel.Call {
@@ -57,7 +123,7 @@ func dropout(r *rewriter, n *node) (*node, error) {
 	}
 	return adapter.Apply(adapter.Def{
 		Name: "fuse.Dropout", Params: fmt.Sprint("rate ", rate, " for node ", n.ID()), Dtype: n.Dtype(), Shape: n.Shape(), InPlace: true,
-		SetTraining: func(training bool) { evaluating.Store(!training) },
+		SetTraining: func(training bool) { _ = mode.SetTraining(training) },
 		Forward: func(a adapter.Args) kernel.Call {
 			stream.Store(rand.Uint64())
 			return drop(a.In[0], a.Out)

@@ -2,12 +2,9 @@ package fuse
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 
 	"gorgonia.org/gorgonia"
-
-	"github.com/fusegrad/fusegrad/internal/native"
 )
 
 // Outcome is what became of a node.
@@ -74,45 +71,4 @@ func (r Report) String() string {
 		return "nothing to fuse"
 	}
 	return strings.Join(lines, "\n")
-}
-
-// faultOf tells what is wrong with a native op, if anything.
-func faultOf(n *node) string {
-	alongThirdOfFour := func(axes ...int) bool { return operand(n, 0).Dims() == 4 && slices.Contains(axes, 2) && len(axes) < 4 }
-	switch kind := native.Kind(n); {
-	case isAlias(n):
-		return "it shares its input's memory, which later ops overwrite"
-	case isUnary(n, "invSqrt"), kind == "dropoutOp":
-		return "its gradient is wrong"
-	case kind == "softmaxOp":
-		return "it gives NaN when rows differ by about 100"
-	case (kind == "sumOp" || kind == "maxOp") && alongThirdOfFour(native.Ints(n, "along")...), kind == "repeatOp" && alongThirdOfFour(native.Int(n, "along")):
-		return "it, or its gradient, is wrong along axis 2 of four; transpose that axis last"
-	case kind == "maxOp":
-		return "each tied maximum gets the whole gradient"
-	case kind == "byIndicesOp" && native.Int(n, "axis") != 0:
-		return "it is right only along axis 0"
-	default:
-		return ""
-	}
-}
-
-func (r *rewriter) warn(live map[*node]bool, dead gorgonia.Nodes) {
-	for _, n := range inOrder(live) {
-		if fault := faultOf(n); fault != "" {
-			r.report.note(Warning, "", n, "this native op is left, and "+fault)
-		}
-	}
-	still := needed(r.graph)
-	for _, n := range dead {
-		outsider := slices.IndexFunc(native.Readers(n), func(reader *node) bool { _, old := r.uses[reader]; return still[reader] && !old })
-		switch {
-		case still[n] && outsider >= 0 && !native.IsConstant(n):
-			r.report.note(Warning, "", native.Readers(n)[outsider], "it was not rewritten, so the native nodes that it reads still run; give Rewrite its result too")
-		case isAlias(n) && still[n]:
-			r.report.note(Warning, Reshape, n, "a node that was not rewritten needs this native one, which can corrupt its input")
-		case isAlias(n) && live[operand(n, 0)]:
-			r.report.note(Warning, Reshape, n, "the replaced node can still corrupt its input, unless the machine comes from fuse.NewTapeMachine or fuse.Prune")
-		}
-	}
 }

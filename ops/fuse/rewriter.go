@@ -1,6 +1,7 @@
 package fuse
 
 import (
+	"cmp"
 	"fmt"
 	"reflect"
 	"slices"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/native"
+	"github.com/fusegrad/fusegrad/internal/value"
 	"github.com/fusegrad/fusegrad/ops"
 )
 
@@ -20,8 +22,11 @@ type rewriter struct {
 	known          int // how many nodes the graph had before
 	// uses counts, for each node that the outputs and reads need, those that read its elements.
 	uses     map[*node]int
-	frozen   map[*node]bool
-	paired   map[*node]bool // the maxima that some Σ exp(x − max) goes with
+	stateful gorgonia.Nodes
+	frozen   map[*node]bool   // they, and all that they depend on
+	meant    map[edge]meaning // where a reader means something else than its operand computes
+	live     map[*node]bool   // what the results need
+	paired   map[*node]bool   // the maxima that some Σ exp(x − max) goes with
 	replaced map[*node]*node
 	report   Report
 }
@@ -30,7 +35,7 @@ func newRewriter(outputs gorgonia.Nodes, rules []rule) *rewriter {
 	g := outputs[0].Graph()
 	r := &rewriter{
 		graph: g, rules: rules, outputs: outputs, known: len(g.AllNodes()),
-		uses: map[*node]int{}, paired: map[*node]bool{}, replaced: map[*node]*node{},
+		uses: map[*node]int{}, meant: map[edge]meaning{}, paired: map[*node]bool{}, replaced: map[*node]*node{},
 	}
 	gone := retiredOf(g)
 	for _, n := range g.AllNodes() {
@@ -39,7 +44,6 @@ func newRewriter(outputs gorgonia.Nodes, rules []rule) *rewriter {
 			r.reads = append(r.reads, n)
 		}
 	}
-	var stateful gorgonia.Nodes
 	for _, n := range inOrder(ancestors(slices.Concat(outputs, r.reads))) {
 		r.uses[n] += 0
 		for _, child := range native.Children(n) {
@@ -48,8 +52,7 @@ func newRewriter(outputs gorgonia.Nodes, rules []rule) *rewriter {
 			}
 		}
 		if hasState(n) {
-			stateful = append(stateful, n)
-			r.report.note(Warning, "", n, "it may keep state, so it and all that it depends on are left as they are")
+			r.stateful = append(r.stateful, n)
 		}
 		if s, ok := asExpSum(n); ok && s.max != nil {
 			r.paired[s.max] = true
@@ -58,7 +61,7 @@ func newRewriter(outputs gorgonia.Nodes, rules []rule) *rewriter {
 	for _, n := range outputs {
 		r.uses[n]++
 	}
-	r.frozen = ancestors(stateful)
+	r.frozen = ancestors(r.stateful)
 	return r
 }
 
@@ -67,8 +70,8 @@ func hasState(n *node) bool {
 	if _, ours := adapter.Inputs(n, native.Children(n)); ours || len(native.Children(n)) == 0 {
 		return false
 	}
-	pure := []string{"softmaxOp", "maxOp", "repeatOp", "sliceOp", "byIndicesOp", "dropoutOp", "maxPoolOp", "globalAveragePoolOp", "upsampleOp", "sparsemaxOp"}
-	return native.Kind(n) == "" || reflect.TypeOf(n.Op()).Kind() == reflect.Pointer && !slices.Contains(pure, native.Kind(n))
+	pure := []string{"softmaxOp", "maxOp", "repeatOp", "sliceOp", "byIndicesOp", "dropoutOp", "maxPoolOp", "globalAveragePoolOp", "upsampleOp", "sparsemaxOp", "avgPoolOp", "GroupNormOp"}
+	return native.Kind(n) == "" || reflect.TypeOf(native.Op(n)).Kind() == reflect.Pointer && !slices.Contains(pure, native.Kind(n))
 }
 
 // get returns the node that stands for n from now on.
@@ -118,7 +121,10 @@ func (r *rewriter) rebuild(n *node) (*node, error) {
 	}
 	operands := make(gorgonia.Nodes, len(old))
 	for i, child := range old {
-		operands[i] = r.get(child)
+		var err error
+		if operands[i], err = r.getAs(child, r.meant[edge{n, i}]); err != nil {
+			return nil, err
+		}
 	}
 	switch into := native.ReadTarget(n); {
 	case slices.Equal(operands, old):
@@ -127,20 +133,8 @@ func (r *rewriter) rebuild(n *node) (*node, error) {
 		return adapter.Rebuild(n, operands)
 	case into != nil:
 		return gorgonia.Read(operands[0], into), nil
-	case native.Kind(n) == "maxPoolOp": // each must have its own record of where the maxima were
-		ints := func(names ...string) (values []int) {
-			for _, name := range names {
-				values = append(values, native.Int(n, name))
-			}
-			return values
-		}
-		pad := ints("padNorth", "padWest")
-		if native.Bool(n, "explicitPadding") {
-			pad = ints("padNorth", "padSouth", "padWest", "padEast")
-		}
-		return gorgonia.MaxPool2D(operands[0], ints("h", "w"), pad, ints("strideH", "strideW"))
 	default:
-		return gorgonia.ApplyOp(n.Op(), operands...)
+		return gorgonia.ApplyOp(ownOp(n), operands...)
 	}
 }
 
@@ -162,45 +156,59 @@ func (r *rewriter) sharedInput(what string, softMax along, path []*node) error {
 	return r.shared(what, path...)
 }
 
-func (r *rewriter) run() (results gorgonia.Nodes, err error) {
-	for _, n := range slices.Concat(r.outputs, r.reads) {
+// run replaces the outputs and the reads, and retires what they no longer need.
+func (r *rewriter) run() (results gorgonia.Nodes) {
+	for _, n := range r.outputs {
 		results = append(results, r.get(n))
 	}
-	live := ancestors(results)
-	var dead gorgonia.Nodes
-	for i, n := range r.graph.AllNodes() {
-		if _, old := r.uses[n]; !live[n] && !n.IsVar() && (old || i >= r.known || isLeftBehind(n)) {
-			dead = append(dead, n)
-		}
+	var reads gorgonia.Nodes
+	for _, n := range r.reads {
+		reads = append(reads, r.get(n))
 	}
-	for _, n := range dead {
-		if n.Type() != nil && !native.IsConstant(n) && !adapter.IsMarker(n) && isRoot(n) {
-			if _, err := adapter.Sink(n); err != nil {
-				return nil, err
+	r.live = ancestors(slices.Concat(results, reads))
+	r.retire()
+	return results
+}
+
+// keep sees to the results, and the operands of reads, that other ops read before the rewrite.
+func (r *rewriter) keep(results gorgonia.Nodes) (err error) {
+	isRead := func(n *node, by func(*node) bool) bool {
+		return slices.ContainsFunc(native.Readers(n), func(reader *node) bool { return by(reader) && hasValue(reader) })
+	}
+	isLive := func(n *node) bool { return r.live[n] }
+	wasLive := func(n *node) bool { _, ok := r.uses[n]; return ok }
+	wanted := slices.Clone(r.outputs)
+	for _, read := range r.reads {
+		wanted = append(wanted, operand(read, 0))
+	}
+	for i, old := range wanted {
+		n := r.get(old)
+		// A machine may reuse the memory of a node that another reads, so the caller gets a copy.
+		if i < len(results) && isRead(n, isWork) && !n.IsScalar() && len(native.Children(n)) > 0 && value.SpecOf(n).Type() != 0 {
+			if n, err = copied(n); err != nil {
+				return err
+			}
+			results[i], r.live[n] = n, true
+		}
+		// The Lisp machine takes a node that none reads for a cost.
+		noCost := isRead(old, wasLive) || !old.IsScalar() && !slices.Contains(r.outputs, old)
+		if noCost && !isRead(n, isLive) {
+			if err := sink(n); err != nil {
+				return err
 			}
 		}
 	}
-	retire(r.graph, dead, live)
-	r.warn(live, dead)
-	return results[:len(r.outputs):len(r.outputs)], nil
+	return nil
 }
 
-func isRoot(n *node) bool {
-	return !slices.ContainsFunc(native.Readers(n), func(r *node) bool { return r.Type() != nil })
-}
-
-// isLeftBehind reports whether n is the p·y of a log(p·y), which Gorgonia builds as log p + log y.
-// It turns the softmax itself into log p, so n no longer means anything.
-func isLeftBehind(n *node) bool {
-	for _, factors := range eitherWay(n, "⊙") {
-		if _, ok := asNative(factors[0], true); !ok || len(native.Readers(n)) > 0 {
-			continue
-		}
-		for _, sum := range native.Readers(factors[0]) {
-			if slices.ContainsFunc(eitherWay(sum, "+"), func(terms [2]*node) bool { return unary(terms[1], "ln") == factors[1] }) {
-				return true
-			}
-		}
+// aboutOriginals makes the report of a later pass name the nodes that this one replaced.
+func (r *rewriter) aboutOriginals(report Report) Report {
+	originals := map[*node]*node{}
+	for original, n := range r.replaced {
+		originals[n] = original
 	}
-	return false
+	for i, e := range report {
+		report[i].Node = cmp.Or(originals[e.Node], e.Node)
+	}
+	return report
 }

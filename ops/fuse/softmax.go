@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/native"
 	"github.com/fusegrad/fusegrad/internal/option"
 	"github.com/fusegrad/fusegrad/ops"
@@ -51,10 +52,9 @@ func asNative(n *node, log bool) (a along, ok bool) {
 	if !is(n, "softmaxOp") || native.Bool(n, "isLog") != log {
 		return a, false
 	}
-	if a = (along{x: operand(n, 0), axis: native.Int(n, "axis")}); a.axis < 0 {
-		a.axis += a.x.Dims()
-	}
-	return a, a.axis >= 0 && a.axis < a.x.Dims()
+	a.x = operand(n, 0)
+	a.axis, ok = native.SoftMaxAxis(n)
+	return a, ok
 }
 
 // asSoftMax has an error for a near miss.
@@ -96,6 +96,9 @@ func asLogSoftMax(n *node) (along, bool) {
 		return a, true
 	}
 	if p := unary(n, "ln"); p != nil {
+		if own := adapter.SoftMaxOf(p); own != nil && own.Plain {
+			return along{x: operand(p, 0), axis: own.Axis}, true
+		}
 		a, ok, _ := asSoftMax(p)
 		return a, ok
 	}
@@ -148,7 +151,7 @@ func logSoftMax(r *rewriter, n *node) (*node, error) {
 	if a, ok := asLogSoftMax(n); ok {
 		return ops.LogSoftMax(r.get(a.x), a.axis)
 	}
-	return nil, nil
+	return logOfProbabilities(r, n)
 }
 
 func logSumExp(r *rewriter, n *node) (*node, error) {
