@@ -30,7 +30,11 @@ type sketchMove struct {
 	apply       func(s *sketch, x twin) twin
 }
 
-func (s *sketch) note(args ...any) { s.steps[len(s.steps)-1] += " " + fmt.Sprint(args) }
+func (s *sketch) note(args ...any) {
+	for _, arg := range args {
+		s.steps[len(s.steps)-1] += fmt.Sprint(" ", arg)
+	}
+}
 
 func (s *sketch) shape(rank int) (shape []int) {
 	for range rank {
@@ -205,8 +209,8 @@ func sketchMoves() []sketchMove {
 			return s.unary(op, func(c *cell) *cell { return s.of(f, c) }, x)
 		}}
 	}
-	arithmetic := func(name string, sound soundness, op binaryOp, f func(s *sketch, a, b *cell) *cell) sketchMove {
-		return sketchMove{name, sound, 0, 5, func(s *sketch, a twin) twin {
+	arithmetic := func(name string, op binaryOp, f func(s *sketch, a, b *cell) *cell) sketchMove {
+		return sketchMove{name, soundButOnLisp, 0, 5, func(s *sketch, a twin) twin {
 			b := s.beside(a)
 			if s.IntN(2) == 0 {
 				a, b = b, a
@@ -240,10 +244,10 @@ func sketchMoves() []sketchMove {
 			phi := math.Erfc(-x/math.Sqrt2) / 2
 			return x * phi, phi + x*math.Exp(-x*x/2)/math.Sqrt(2*math.Pi)
 		}),
-		arithmetic("Add", soundButOnLisp, gorgonia.Add, (*sketch).plus),
-		arithmetic("Sub", soundButOnLisp, gorgonia.Sub, (*sketch).minus),
-		arithmetic("HadamardProd", soundButOnLisp, gorgonia.HadamardProd, (*sketch).times),
-		arithmetic("Div", soundButOnLisp, gorgonia.HadamardDiv, (*sketch).over),
+		arithmetic("Add", gorgonia.Add, (*sketch).plus),
+		arithmetic("Sub", gorgonia.Sub, (*sketch).minus),
+		arithmetic("HadamardProd", gorgonia.HadamardProd, (*sketch).times),
+		arithmetic("Div", gorgonia.HadamardDiv, (*sketch).over),
 		{"residual", soundEverywhere, 0, 5, func(s *sketch, x twin) twin { return s.add(x, s.shaped(x.Shape()...)) }},
 		{"Abs", soundEverywhere, 0, 5, func(s *sketch, x twin) twin {
 			return s.unary(gorgonia.Abs, func(c *cell) *cell { return s.max([]*cell{c, s.sum(-1, c)}) }, x)

@@ -73,6 +73,7 @@ func TestARewriteRepairsNativeValuesAndGradients(t *testing.T) {
 		}, 2.5, repeated(0.25, 4), ""},
 		"tied maxima":           {[]float64{3, 1, 3, 3}, []int{2, 2}, func(x *node) *node { return must(gorgonia.Max(x)) }, 3, []float64{1. / 3, 0, 1. / 3, 1. / 3}, ""},
 		"a maximum beside −Inf": {[]float64{-inf, 1, 3, -inf}, []int{2, 2}, func(x *node) *node { return must(gorgonia.Max(x, 1)) }, 4, []float64{0, 1, 1, 0}, ""},
+		"an infinite maximum":   {[]float64{inf, 1, 3, 2}, []int{2, 2}, func(x *node) *node { return must(gorgonia.Max(x, 1)) }, inf, []float64{1, 0, 1, 0}, ""},
 		"Pow of 1 − x": {[]float64{3, 4}, []int{2}, func(x *node) *node {
 			return must(gorgonia.Pow(must(gorgonia.Sub(number(1), x)), number(2)))
 		}, 13, []float64{4, 6}, ""},
@@ -199,6 +200,16 @@ func TestARepairThatIsSwitchedOffIsWarnedOf(t *testing.T) {
 		require.NoError(t, err)
 		requireRepairWarning(t, report, "this native op is left")
 	}
+}
+
+func TestHarmlessReshapesUnderAnOpWithStateAreNotWarnedOf(t *testing.T) {
+	x := repairInput(tensor.Float64, nil, 2, 2, 3, 3)
+	filter := leaf(x.Graph(), "filter", valueOf(tensor.Float64, nil, 3, 2, 2, 2))
+	y, _, _, _, err := gorgonia.BatchNorm(must(gorgonia.Conv2d(x, filter, tensor.Shape{2, 2}, nil, []int{1, 1}, nil)), nil, nil, 0.9, 1e-5)
+	_, report, err := fuse.Rewrite(must(y, err))
+	require.NoError(t, err)
+	requireRepairWarning(t, report, "")
+	require.Contains(t, report.String(), "it may keep state")
 }
 
 func TestARewrittenDropoutFollowsTheNativeOpsMode(t *testing.T) {

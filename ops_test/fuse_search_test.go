@@ -114,7 +114,7 @@ func trySketch(t *testing.T, b backend, mode searchMode, s *sketch, cost twin) b
 		}
 		if vm == nil || b.lisp {
 			vm = b.start(t, g, params)
-			defer vm.Close()
+			defer func(vm gorgonia.VM) { require.NoError(t, vm.Close()) }(vm)
 		}
 		require.NoError(t, vm.RunAll(), what)
 		for _, x := range s.inputs {
@@ -147,7 +147,7 @@ func searchGraphs(t *testing.T, b backend, mode searchMode, least soundness) {
 	defer log.SetOutput(log.Writer())
 	log.SetOutput(io.Discard)
 	// Replaced nodes run too unless they are pruned, and these can fail or panic.
-	fragile := []string{"Sum", "Mean", "Max", "Slice", "ByIndices", "Sparsemax", "a softmax from its parts", "cross-entropy", "a vector beside a column"}
+	fragile := []string{"Sum", "Mean", "Max", "Slice", "ByIndices", "Sparsemax", "Tensordot", "a softmax from its parts", "cross-entropy", "a vector beside a column"}
 	moves := slices.DeleteFunc(sketchMoves(), func(m sketchMove) bool {
 		return m.sound < least || mode.rewrite && !mode.prune && slices.Contains(fragile, m.name)
 	})

@@ -10,7 +10,6 @@ import (
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/native"
-	"github.com/fusegrad/fusegrad/ops"
 )
 
 // The rules for native ops along axes, whose values or gradients are wrong for some shapes or on some machine.
@@ -34,20 +33,48 @@ func sum(r *rewriter, n *node) (y *node, err error) {
 }
 
 // maximum shares the gradient among tied maxima. The native op gives each all of it, and none on the Lisp machine.
-func maximum(r *rewriter, n *node) (top *node, err error) {
-	if !is(n, "maxOp") || !isFloat(n) {
+func maximum(r *rewriter, n *node) (*node, error) {
+	if !is(n, "maxOp") || !isFloat(n) || hasOwnGradient(n) {
 		return nil, nil
 	}
-	x, axes := r.get(operand(n, 0)), reducedAxes(n)
-	axis := axes[0]
-	if len(axes) > 1 {
-		axis = 1
-		if x, err = asMatrix(x, axes...); err != nil {
-			return nil, err
-		}
+	if size(n) == size(operand(n, 0)) {
+		return r.get(operand(n, 0)), nil
 	}
-	top, _, err = ops.SoftMaxStats(x, axis)
-	return top, err
+	// The native op is right along the rows of a matrix, if there are several, and along a vector.
+	rows, err := asMatrix(r.get(operand(n, 0)), reducedAxes(n)...)
+	if err == nil && size(n) == 1 {
+		rows, err = reshaped(rows, []int{size(rows)})
+	}
+	if err != nil {
+		return nil, err
+	}
+	alongRows := gorgonia.Must(gorgonia.Max(inputLike(gorgonia.NewGraph(), "rows", rows), rows.Dims()-1)).Op()
+	return gorgonia.ApplyOp(mending(alongRows, shareAmongTies), rows)
+}
+
+func shareAmongTies(rows, top, upstream *node) (*node, error) {
+	lines := kernel.Along(rows.Shape(), rows.Dims()-1)
+	tops, err := spread(top, lines, rows.Shape())
+	if err != nil {
+		return nil, err
+	}
+	isTop, err := gorgonia.Eq(tops, rows, true)
+	if err != nil {
+		return nil, err
+	}
+	ties, err := summed(isTop, rows.Dims()-1)
+	if err != nil {
+		return nil, err
+	}
+	share, err := gorgonia.HadamardDiv(upstream, ties)
+	if err != nil {
+		return nil, err
+	}
+	shares, err := spread(share, lines, rows.Shape())
+	if err != nil {
+		return nil, err
+	}
+	return gorgonia.HadamardProd(shares, isTop)
 }
 
 // broadcast repeats each place of an axis. The native gradient is a Sum, with its faults, and lacks that axis.
@@ -58,7 +85,7 @@ func broadcast(r *rewriter, n *node) (*node, error) {
 	x := operand(n, 0)
 	inner := kernel.Product(n.Shape()[native.Int(n, "along")+1:])
 	lines := kernel.Lines{Outer: size(x) / inner, Length: size(n) / size(x), Inner: inner}
-	return linear("fuse.Broadcast", fmt.Sprint(lines), r.get(x), n.Shape(), repeating(lines), summing(lines))
+	return spread(r.get(x), lines, n.Shape())
 }
 
 // slice serves where the native op leaves one element, which it returns as a scalar whatever the node's type.

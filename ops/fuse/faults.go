@@ -43,9 +43,9 @@ func lacksLastPlace(slice *node) bool {
 // faultOf is valueFault, with the faults that show once gorgonia.Grad has been called.
 func faultOf(n *node) string {
 	switch kind := native.Kind(n); {
-	case valueFault(n) != "" || isMended(n):
+	case valueFault(n) != "" || hasOwnGradient(n):
 		return valueFault(n)
-	case isAlias(n) && !isBroadcastInput(n):
+	case isAlias(n) && !isHarmlessAlias(n):
 		return "it shares its input's memory, which later ops overwrite"
 	case isUnary(n, "invSqrt"), isUnary(n, "log2"), kind == "dropoutOp", kind == "sparsemaxOp" && n.Dims() != 2:
 		return "its gradient is wrong"
@@ -62,10 +62,20 @@ func faultOf(n *node) string {
 	}
 }
 
-// isBroadcastInput reports whether alias n is of an input, and is only repeated, which writes over nothing.
-func isBroadcastInput(n *node) bool {
-	return len(native.Children(operand(n, 0))) == 0 &&
-		!slices.ContainsFunc(native.Readers(n), func(reader *node) bool { return !is(reader, "repeatOp") && isWork(reader) })
+// isHarmlessAlias reports whether nothing can write over the memory of alias n, or share its gradient:
+// its operand is an input or has no other reader, and its readers only read.
+func isHarmlessAlias(n *node) bool {
+	onlyRead := []string{"repeatOp", "linAlgBinOp", "transposeOp", "im2colOp", "sizeOp", "readOp"}
+	x := operand(n, 0)
+	return (len(native.Children(x)) == 0 || !isAlias(x) && !sharesOperand(n)) &&
+		!slices.ContainsFunc(native.Readers(n), func(reader *node) bool { return isWork(reader) && !slices.Contains(onlyRead, native.Kind(reader)) })
+}
+
+// sharesOperand reports whether another op reads the elements of n's operand.
+func sharesOperand(n *node) bool {
+	return slices.ContainsFunc(native.Readers(operand(n, 0)), func(reader *node) bool {
+		return reader != n && hasValue(reader) && isWork(reader) && !native.ReadsShapeOnly(reader)
+	})
 }
 
 // reducesWrongly reports whether Gorgonia, which reduces the lowest axis first, ever reduces
@@ -91,7 +101,7 @@ func (r *rewriter) warn() {
 	for _, n := range inOrder(r.live) {
 		if fault := faultOf(n); fault != "" {
 			r.report.note(Warning, "", n, "this native op is left, and "+fault)
-		} else if !noLisp && isWrongOnLisp(n) {
+		} else if !noLisp && (isWrongOnLisp(n) || isAlias(n) && sharesOperand(n)) {
 			r.report.note(Warning, "", n, "this native op is left, and the Lisp machine can get its gradient wrong")
 		}
 	}

@@ -55,6 +55,11 @@ func summed(x *node, axis int) (*node, error) {
 	return linear("fuse.Sum", fmt.Sprint(lines), x, slices.Delete(x.Shape(), axis, axis+1), summing(lines), repeating(lines))
 }
 
+// spread gives each line of a shape one element of x.
+func spread(x *node, lines kernel.Lines, shape []int) (*node, error) {
+	return linear("fuse.Broadcast", fmt.Sprint(lines), x, shape, repeating(lines), summing(lines))
+}
+
 // view is some elements of a buffer.
 type view struct {
 	start          int

@@ -51,12 +51,20 @@ func isMended(n *node) bool {
 	return ok
 }
 
+func hasOwnGradient(n *node) bool {
+	m, ok := n.Op().(*mended)
+	return ok && m.gradient != nil
+}
+
 // mend applies the op of n, as a mended one, to what stands for its operands.
 func (r *rewriter) mend(n *node, gradient gradientFunc) (*node, error) {
 	return gorgonia.ApplyOp(mending(ownOp(n), gradient), r.operands(n)...)
 }
 
 func mending(op gorgonia.Op, gradient gradientFunc) *mended {
+	if m, ok := op.(*mended); ok {
+		op = m.Unwrap()
+	}
 	return &mended{wrapper: wrapper{op.(gorgonia.SDOp)}, gradient: gradient}
 }
 
@@ -138,7 +146,7 @@ func spillsOnLisp(x, n *node) bool {
 }
 
 func (m *mended) WriteHash(h hash.Hash) {
-	_, _ = fmt.Fprint(h, "fusegrad:mended")
+	_, _ = fmt.Fprint(h, "fusegrad:mended", m.gradient != nil)
 	m.SDOp.WriteHash(h)
 }
 

@@ -41,7 +41,7 @@ func reshape(r *rewriter, n *node) (*node, error) {
 
 // inverseSqrt has the gradient −y³/2. The native one is −1/(2y³).
 func inverseSqrt(r *rewriter, n *node) (*node, error) {
-	if !isUnary(n, "invSqrt") || isMended(n) {
+	if !isUnary(n, "invSqrt") || hasOwnGradient(n) {
 		return nil, nil
 	}
 	return r.mend(n, func(_, y, upstream *node) (*node, error) {
@@ -64,7 +64,7 @@ func scaledResult(factor float64, op func(a, b *node) (*node, error), a, b *node
 
 // log2 keeps the native value, which is exact at powers of 2. The native gradient has ln 2 on the wrong side.
 func log2(r *rewriter, n *node) (*node, error) {
-	if !isUnary(n, "log2") || isMended(n) {
+	if !isUnary(n, "log2") || hasOwnGradient(n) {
 		return nil, nil
 	}
 	return r.mend(n, func(x, _, upstream *node) (*node, error) {
