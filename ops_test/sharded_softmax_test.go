@@ -138,13 +138,13 @@ func (s attentionScores) compareShards(t *testing.T, b backend, w *dist.World) {
 func TestShardedSoftMaxOnUnevenAndHardInput(t *testing.T) {
 	const batch, queries, keys = 5, 9, 70
 	onRanks(t, []int{4}, func(w *dist.World) {
+		r := seeded(6)
+		scores, upstream := normals(r, batch*queries*keys, 3), randomValue(r, tensor.Float64, 1, batch, queries, keys)
+		copy(scores, repeated(-inf, 2*keys-1)) // a row of nothing, and one that only the last rank sees
+		copy(scores[3*keys:], repeated(-6e4, keys))
+		scores[4*keys+2], scores[5*keys+60], scores[6*keys+40] = nan, inf, 500
+		hide := randomValue(r, tensor.Float32, 1, batch, 1, keys)
 		onEach(t, rankBackends(allBackends()), func(t *testing.T, b backend) {
-			r := seeded(6)
-			scores, upstream := normals(r, batch*queries*keys, 3), randomValue(r, tensor.Float64, 1, batch, queries, keys)
-			copy(scores, repeated(-inf, 2*keys-1)) // a row of nothing, and one that only the last rank sees
-			copy(scores[3*keys:], repeated(-6e4, keys))
-			scores[4*keys+2], scores[5*keys+60], scores[6*keys+40] = nan, inf, 500
-			hide := randomValue(r, tensor.Float32, 1, batch, 1, keys)
 			for i, dt := range allTypes {
 				if isHalf(dt) && b.lisp {
 					continue
