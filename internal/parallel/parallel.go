@@ -3,6 +3,7 @@ package parallel
 
 import (
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -11,25 +12,33 @@ import (
 // thread takes about this long, and a graph's ops follow one another closely.
 const linger = 200 * time.Microsecond
 
+// job is one call of For. Jobs are used again, and a late helper may still hold one from an
+// earlier call. So a helper reads the plain fields only once it has claimed a task.
 type job struct {
-	run        func(task int)
-	tasks      int64
-	next, done atomic.Int64
-	seats      atomic.Int64
-	panicked   atomic.Pointer[any]
-	finished   chan struct{}
+	run                   func(task int)
+	tasks                 int64
+	unclaimed, unfinished atomic.Int64
+	seats                 atomic.Int64
+	panicked              atomic.Pointer[any]
+	finished              chan struct{} // gets one token for each call
+	helper                func()        // made once, since a go statement with arguments allocates
 }
 
 var (
 	latest    atomic.Pointer[job]
 	lingering atomic.Int64
+	idleJobs  = sync.Pool{New: func() any {
+		j := &job{finished: make(chan struct{}, 1)}
+		j.helper = func() { help(j) }
+		return j
+	}}
 )
 
 // Workers is the number of goroutines that For may use.
 func Workers() int { return runtime.GOMAXPROCS(0) }
 
-// For calls run for every task in [0, tasks) and returns when all are done. One
-// task runs on the caller's goroutine. A panic in any task is raised there too.
+// For calls run for every task in [0, tasks) and returns when all are done. One task runs
+// on the caller's goroutine. A panic in any task is raised there too. Once warm, it allocates nothing.
 func For(tasks int, run func(task int)) {
 	helpers := int64(min(tasks, Workers()) - 1)
 	if helpers <= 0 {
@@ -38,29 +47,43 @@ func For(tasks int, run func(task int)) {
 		}
 		return
 	}
-	j := &job{run: run, tasks: int64(tasks), finished: make(chan struct{})}
+	j := idleJobs.Get().(*job)
+	j.run, j.tasks = run, int64(tasks)
+	j.unfinished.Store(j.tasks)
+	j.unclaimed.Store(j.tasks)
 	j.seats.Store(helpers)
 	latest.Store(j)
 	// A miscount here costs only parallelism: the caller takes whatever is left.
 	for range helpers - lingering.Load() {
-		go help(j)
+		go j.helper()
 	}
 	j.work()
 	latest.CompareAndSwap(j, nil)
-	if !spinUntil(func() bool { return j.done.Load() == j.tasks }) {
-		<-j.finished
+	spinUntil(func() bool { return len(j.finished) > 0 })
+	<-j.finished
+	panicked := j.panicked.Swap(nil)
+	j.run = nil
+	idleJobs.Put(j)
+	if panicked != nil {
+		panic(*panicked)
 	}
-	if p := j.panicked.Load(); p != nil {
-		panic(*p)
+}
+
+// Tasks is the number of runs of at least grain into which Ranges cuts [0, n).
+func Tasks(n, grain int) int {
+	const tasksPerWorker = 16
+	most := n / max(grain, 1)
+	if most <= 1 || Workers() == 1 {
+		return 1
 	}
+	return min(most, Workers()*tasksPerWorker)
 }
 
 // Ranges cuts [0, n) into runs of at least grain and calls run on each. The
 // cuts depend on the number of workers, so results must not depend on the cuts.
 func Ranges(n, grain int, run func(lo, hi int)) {
-	const tasksPerWorker = 16
-	tasks := min(n/max(grain, 1), Workers()*tasksPerWorker)
-	if tasks <= 1 || Workers() == 1 {
+	tasks := Tasks(n, grain)
+	if tasks == 1 {
 		run(0, n)
 		return
 	}
@@ -82,8 +105,8 @@ func help(j *job) {
 }
 
 func (j *job) work() {
-	for task := j.next.Add(1) - 1; task < j.tasks; task = j.next.Add(1) - 1 {
-		j.runOne(int(task))
+	for left := j.unclaimed.Add(-1); left >= 0; left = j.unclaimed.Add(-1) {
+		j.runOne(int(j.tasks - 1 - left))
 	}
 }
 
@@ -93,8 +116,8 @@ func (j *job) runOne(task int) {
 			kept := p
 			j.panicked.Store(&kept)
 		}
-		if j.done.Add(1) == j.tasks {
-			close(j.finished)
+		if j.unfinished.Add(-1) == 0 {
+			j.finished <- struct{}{}
 		}
 	}()
 	j.run(task)
