@@ -15388,6 +15388,6866 @@ l519:
 	VZEROUPPER
 	RET
 
+// func avx2Float32FunctionAbs(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionAbs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l520:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l522
+
+l521:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y2
+	VORPS        Y1, Y2, Y2
+	VMOVUPS      64(AX)(R8*4), Y3
+	VORPS        Y1, Y3, Y3
+	VMOVUPS      96(AX)(R8*4), Y4
+	VORPS        Y1, Y4, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y4
+	VXORPS       Y4, Y0, Y0
+	VXORPS       Y4, Y2, Y2
+	VXORPS       Y4, Y3, Y3
+	VXORPS       Y4, Y1, Y1
+	VMOVUPS      Y0, (CX)(R8*4)
+	VMOVUPS      Y2, 32(CX)(R8*4)
+	VMOVUPS      Y3, 64(CX)(R8*4)
+	VMOVUPS      Y1, 96(CX)(R8*4)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l521
+
+l522:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l524
+
+l523:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l523
+
+l524:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l525
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l525:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l520
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionSign(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionSign(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l526:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l528
+
+l527:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R8*4), Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R8*4), Y4
+	VANDPS       Y1, Y4, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VORPS        Y4, Y0, Y0
+	VORPS        Y4, Y2, Y2
+	VORPS        Y4, Y3, Y3
+	VORPS        Y4, Y1, Y1
+	VMOVUPS      Y0, (CX)(R8*4)
+	VMOVUPS      Y2, 32(CX)(R8*4)
+	VMOVUPS      Y3, 64(CX)(R8*4)
+	VMOVUPS      Y1, 96(CX)(R8*4)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l527
+
+l528:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l530
+
+l529:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l529
+
+l530:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l531
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l531:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l526
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionCeil(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionCeil(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l532:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l534
+
+l533:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y2
+	VXORPS       Y1, Y2, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VORPS        Y2, Y0, Y3
+	VORPS        Y2, Y1, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y4
+	VXORPS       Y4, Y3, Y3
+	VXORPS       Y4, Y2, Y2
+	VBROADCASTSS c4b000000<>+0(SB), Y4
+	VCMPPS       $0x0e, Y3, Y4, Y3
+	VBROADCASTSS c4b000000<>+0(SB), Y5
+	VANDPS       Y5, Y3, Y3
+	VCMPPS       $0x0e, Y2, Y4, Y2
+	VANDPS       Y5, Y2, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y4
+	VORPS        Y4, Y0, Y5
+	VORPS        Y4, Y1, Y4
+	VBROADCASTSS c80000000<>+0(SB), Y6
+	VXORPS       Y6, Y5, Y5
+	VXORPS       Y6, Y4, Y4
+	VADDPS       Y3, Y5, Y5
+	VADDPS       Y2, Y4, Y4
+	VSUBPS       Y3, Y5, Y3
+	VSUBPS       Y2, Y4, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y5
+	VANDPS       Y4, Y1, Y4
+	VORPS        Y5, Y3, Y3
+	VORPS        Y4, Y2, Y2
+	VCMPPS       $0x0e, Y0, Y3, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VANDPS       Y4, Y1, Y1
+	VSUBPS       Y0, Y3, Y0
+	VSUBPS       Y1, Y2, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VXORPS       Y2, Y0, Y0
+	VXORPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R8*4)
+	VMOVUPS      Y1, 32(CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l533
+
+l534:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l536
+
+l535:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS c4b000000<>+0(SB), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c4b000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VORPS        Y2, Y0, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VXORPS       Y3, Y2, Y2
+	VADDPS       Y1, Y2, Y2
+	VSUBPS       Y1, Y2, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y2
+	VORPS        Y2, Y1, Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VSUBPS       Y0, Y1, Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l535
+
+l536:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l537
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VXORPS       Y3, Y2, Y2
+	VBROADCASTSS c4b000000<>+0(SB), Y3
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VBROADCASTSS c4b000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VORPS        Y3, Y1, Y3
+	VBROADCASTSS c80000000<>+0(SB), Y4
+	VXORPS       Y4, Y3, Y3
+	VADDPS       Y2, Y3, Y3
+	VSUBPS       Y2, Y3, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y3
+	VORPS        Y3, Y2, Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VSUBPS       Y1, Y2, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l537:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l532
+	VZEROUPPER
+	RET
+
+DATA c4b000000<>+0(SB)/8, $0x000000004b000000
+GLOBL c4b000000<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float32FunctionFloor(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionFloor(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l538:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l540
+
+l539:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y2
+	VORPS        Y1, Y2, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VXORPS       Y2, Y0, Y0
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS c4b000000<>+0(SB), Y2
+	VCMPPS       $0x0e, Y0, Y2, Y0
+	VBROADCASTSS c4b000000<>+0(SB), Y3
+	VANDPS       Y3, Y0, Y0
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VANDPS       Y3, Y1, Y1
+	VMOVUPS      (AX)(R8*4), Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VMOVUPS      32(AX)(R8*4), Y4
+	VORPS        Y3, Y4, Y3
+	VBROADCASTSS c80000000<>+0(SB), Y4
+	VXORPS       Y4, Y2, Y2
+	VXORPS       Y4, Y3, Y3
+	VADDPS       Y0, Y2, Y2
+	VADDPS       Y1, Y3, Y3
+	VSUBPS       Y0, Y2, Y0
+	VSUBPS       Y1, Y3, Y1
+	VMOVUPS      (AX)(R8*4), Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      32(AX)(R8*4), Y4
+	VANDPS       Y3, Y4, Y3
+	VORPS        Y2, Y0, Y0
+	VORPS        Y3, Y1, Y1
+	VMOVUPS      (AX)(R8*4), Y2
+	VCMPPS       $0x0e, Y2, Y0, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      32(AX)(R8*4), Y4
+	VCMPPS       $0x0e, Y4, Y1, Y4
+	VANDPS       Y3, Y4, Y4
+	VSUBPS       Y2, Y0, Y0
+	VSUBPS       Y4, Y1, Y1
+	VMOVUPS      Y0, (CX)(R8*4)
+	VMOVUPS      Y1, 32(CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l539
+
+l540:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l542
+
+l541:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VBROADCASTSS c4b000000<>+0(SB), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c4b000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VADDPS       Y0, Y1, Y1
+	VSUBPS       Y0, Y1, Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VCMPPS       $0x0e, Y1, Y0, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l541
+
+l542:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l543
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS c4b000000<>+0(SB), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c4b000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VXORPS       Y3, Y2, Y2
+	VADDPS       Y1, Y2, Y2
+	VSUBPS       Y1, Y2, Y1
+	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VCMPPS       $0x0e, Y2, Y1, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l543:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l538
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionNeg(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionNeg(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l544:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l546
+
+l545:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y2
+	VXORPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R8*4), Y3
+	VXORPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R8*4), Y4
+	VXORPS       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R8*4)
+	VMOVUPS      Y2, 32(CX)(R8*4)
+	VMOVUPS      Y3, 64(CX)(R8*4)
+	VMOVUPS      Y1, 96(CX)(R8*4)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l545
+
+l546:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l548
+
+l547:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l547
+
+l548:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l549
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l549:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l544
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionSquare(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionSquare(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l550:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l552
+
+l551:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Y0
+	VMOVUPS    (AX)(R8*4), Y1
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R8*4), Y1
+	VMOVUPS    32(AX)(R8*4), Y2
+	VMULPS     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R8*4), Y2
+	VMOVUPS    64(AX)(R8*4), Y3
+	VMULPS     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R8*4), Y3
+	VMOVUPS    96(AX)(R8*4), Y4
+	VMULPS     Y4, Y3, Y3
+	VMOVUPS    Y0, (CX)(R8*4)
+	VMOVUPS    Y1, 32(CX)(R8*4)
+	VMOVUPS    Y2, 64(CX)(R8*4)
+	VMOVUPS    Y3, 96(CX)(R8*4)
+	ADDQ       $0x20, R8
+	CMPQ       R8, R9
+	JLE        l551
+
+l552:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l554
+
+l553:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Y0
+	VMOVUPS    (AX)(R8*4), Y1
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (CX)(R8*4)
+	ADDQ       $0x08, R8
+	CMPQ       R8, R9
+	JLE        l553
+
+l554:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l555
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*4), Y0
+	NEGQ       R9
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMASKMOVPS (AX)(R8*4), Y0, Y1
+	VMASKMOVPS (AX)(R8*4), Y0, Y2
+	VMULPS     Y2, Y1, Y1
+	VMASKMOVPS Y1, Y0, (CX)(R8*4)
+	ADDQ       R9, R8
+
+l555:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l550
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionCube(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionCube(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l556:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l558
+
+l557:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Y0
+	VMOVUPS    (AX)(R8*4), Y1
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R8*4), Y1
+	VMOVUPS    32(AX)(R8*4), Y2
+	VMULPS     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R8*4), Y2
+	VMOVUPS    64(AX)(R8*4), Y3
+	VMULPS     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R8*4), Y3
+	VMOVUPS    96(AX)(R8*4), Y4
+	VMULPS     Y4, Y3, Y3
+	VMOVUPS    (AX)(R8*4), Y4
+	VMULPS     Y4, Y0, Y0
+	VMOVUPS    32(AX)(R8*4), Y4
+	VMULPS     Y4, Y1, Y1
+	VMOVUPS    64(AX)(R8*4), Y4
+	VMULPS     Y4, Y2, Y2
+	VMOVUPS    96(AX)(R8*4), Y4
+	VMULPS     Y4, Y3, Y3
+	VMOVUPS    Y0, (CX)(R8*4)
+	VMOVUPS    Y1, 32(CX)(R8*4)
+	VMOVUPS    Y2, 64(CX)(R8*4)
+	VMOVUPS    Y3, 96(CX)(R8*4)
+	ADDQ       $0x20, R8
+	CMPQ       R8, R9
+	JLE        l557
+
+l558:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l560
+
+l559:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Y0
+	VMOVUPS    (AX)(R8*4), Y1
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    (AX)(R8*4), Y1
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (CX)(R8*4)
+	ADDQ       $0x08, R8
+	CMPQ       R8, R9
+	JLE        l559
+
+l560:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l561
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*4), Y0
+	NEGQ       R9
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMASKMOVPS (AX)(R8*4), Y0, Y1
+	VMASKMOVPS (AX)(R8*4), Y0, Y2
+	VMULPS     Y2, Y1, Y1
+	VMASKMOVPS (AX)(R8*4), Y0, Y2
+	VMULPS     Y2, Y1, Y1
+	VMASKMOVPS Y1, Y0, (CX)(R8*4)
+	ADDQ       R9, R8
+
+l561:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l556
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionSqrt(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionSqrt(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l562:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l564
+
+l563:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Y0
+	VSQRTPS    Y0, Y0
+	VMOVUPS    32(AX)(R8*4), Y1
+	VSQRTPS    Y1, Y1
+	VMOVUPS    64(AX)(R8*4), Y2
+	VSQRTPS    Y2, Y2
+	VMOVUPS    96(AX)(R8*4), Y3
+	VSQRTPS    Y3, Y3
+	VMOVUPS    Y0, (CX)(R8*4)
+	VMOVUPS    Y1, 32(CX)(R8*4)
+	VMOVUPS    Y2, 64(CX)(R8*4)
+	VMOVUPS    Y3, 96(CX)(R8*4)
+	ADDQ       $0x20, R8
+	CMPQ       R8, R9
+	JLE        l563
+
+l564:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l566
+
+l565:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Y0
+	VSQRTPS    Y0, Y0
+	VMOVUPS    Y0, (CX)(R8*4)
+	ADDQ       $0x08, R8
+	CMPQ       R8, R9
+	JLE        l565
+
+l566:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l567
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*4), Y0
+	NEGQ       R9
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMASKMOVPS (AX)(R8*4), Y0, Y1
+	VSQRTPS    Y1, Y1
+	VMASKMOVPS Y1, Y0, (CX)(R8*4)
+	ADDQ       R9, R8
+
+l567:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l562
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionInverse(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionInverse(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l568:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l570
+
+l569:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VBROADCASTSS c3f800000<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VDIVPS       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R8*4), Y2
+	VDIVPS       Y2, Y0, Y2
+	VMOVUPS      64(AX)(R8*4), Y3
+	VDIVPS       Y3, Y0, Y3
+	VMOVUPS      96(AX)(R8*4), Y4
+	VDIVPS       Y4, Y0, Y0
+	VMOVUPS      Y1, (CX)(R8*4)
+	VMOVUPS      Y2, 32(CX)(R8*4)
+	VMOVUPS      Y3, 64(CX)(R8*4)
+	VMOVUPS      Y0, 96(CX)(R8*4)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l569
+
+l570:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l572
+
+l571:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSS c3f800000<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VDIVPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l571
+
+l572:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l573
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VDIVPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l573:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l568
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionInverseSqrt(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionInverseSqrt(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l574:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l576
+
+l575:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VSQRTPS      Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y1
+	VSQRTPS      Y1, Y1
+	VMOVUPS      64(AX)(R8*4), Y2
+	VSQRTPS      Y2, Y2
+	VMOVUPS      96(AX)(R8*4), Y3
+	VSQRTPS      Y3, Y3
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VDIVPS       Y0, Y4, Y0
+	VDIVPS       Y1, Y4, Y1
+	VDIVPS       Y2, Y4, Y2
+	VDIVPS       Y3, Y4, Y3
+	VMOVUPS      Y0, (CX)(R8*4)
+	VMOVUPS      Y1, 32(CX)(R8*4)
+	VMOVUPS      Y2, 64(CX)(R8*4)
+	VMOVUPS      Y3, 96(CX)(R8*4)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l575
+
+l576:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l578
+
+l577:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VSQRTPS      Y0, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VDIVPS       Y0, Y1, Y0
+	VMOVUPS      Y0, (CX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l577
+
+l578:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l579
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VSQRTPS      Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VDIVPS       Y1, Y2, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l579:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l574
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionExp(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32FunctionExp(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l580:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l582
+
+l581:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSS c42b1cad1<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VMINPS       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R8*4), Y2
+	VMINPS       Y2, Y0, Y0
+	VBROADCASTSS cc2d15498<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VMAXPS       Y0, Y2, Y0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y3
+	VMULPS       Y2, Y0, Y2
+	VBROADCASTSS c4b400000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VADDPS       Y4, Y2, Y2
+	VSUBPS       Y4, Y3, Y3
+	VSUBPS       Y4, Y2, Y2
+	VORPS        Y1, Y1, Y4
+	VORPS        Y0, Y0, Y5
+	VBROADCASTSS c80000000<>+0(SB), Y6
+	VXORPS       Y6, Y3, Y7
+	VXORPS       Y6, Y2, Y6
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y8
+	VFMADD213PS  Y7, Y8, Y4
+	VFMADD213PS  Y6, Y8, Y5
+	VORPS        Y1, Y1, Y6
+	VORPS        Y0, Y0, Y7
+	VBROADCASTSS c32a57060<>+0(SB), Y8
+	VFMADD213PS  Y4, Y8, Y6
+	VFMADD213PS  Y5, Y8, Y7
+	VBROADCASTSS c3921847d<>+0(SB), Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y5
+	VBROADCASTSS c3aaf83da<>+0(SB), Y8
+	VFMADD213PS  Y8, Y6, Y4
+	VFMADD213PS  Y8, Y7, Y5
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y8
+	VFMADD213PS  Y8, Y6, Y4
+	VFMADD213PS  Y8, Y7, Y5
+	VBROADCASTSS c3d6357b7<>+0(SB), Y8
+	VFMADD213PS  Y8, Y6, Y4
+	VFMADD213PS  Y8, Y7, Y5
+	VBROADCASTSS c3e75fdef<>+0(SB), Y8
+	VFMADD213PS  Y8, Y6, Y4
+	VFMADD213PS  Y8, Y7, Y5
+	VBROADCASTSS c3f317218<>+0(SB), Y8
+	VFMADD213PS  Y8, Y6, Y4
+	VFMADD213PS  Y8, Y7, Y5
+	VMULPS       Y6, Y4, Y4
+	VMULPS       Y7, Y5, Y5
+	VORPS        Y3, Y3, Y6
+	VORPS        Y2, Y2, Y7
+	VBROADCASTSS c4b40007f<>+0(SB), Y8
+	VBROADCASTSS c3f000000<>+0(SB), Y9
+	VFMADD213PS  Y8, Y9, Y6
+	VFMADD213PS  Y8, Y9, Y7
+	VSUBPS       Y8, Y6, Y9
+	VSUBPS       Y8, Y7, Y10
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y10, Y2, Y2
+	VADDPS       Y8, Y3, Y3
+	VADDPS       Y8, Y2, Y2
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VBROADCASTSS cc2d15498<>+0(SB), Y8
+	VCMPPS       $0x0e, Y8, Y1, Y1
+	VANDPS       Y6, Y1, Y1
+	VCMPPS       $0x0e, Y8, Y0, Y0
+	VANDPS       Y7, Y0, Y0
+	VFMADD213PS  Y1, Y1, Y4
+	VFMADD213PS  Y0, Y0, Y5
+	VPSLLD       $0x17, Y3, Y3
+	VPSLLD       $0x17, Y2, Y2
+	VMULPS       Y3, Y4, Y0
+	VMULPS       Y2, Y5, Y1
+	VMOVUPS      Y0, (CX)(R8*4)
+	VMOVUPS      Y1, 32(CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l581
+
+l582:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l584
+
+l583:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSS c42b1cad1<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VMINPS       Y1, Y0, Y0
+	VBROADCASTSS cc2d15498<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y1
+	VBROADCASTSS c4b400000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VSUBPS       Y2, Y1, Y1
+	VORPS        Y0, Y0, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VXORPS       Y3, Y1, Y3
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y4
+	VFMADD213PS  Y3, Y4, Y2
+	VORPS        Y0, Y0, Y3
+	VBROADCASTSS c32a57060<>+0(SB), Y4
+	VFMADD213PS  Y2, Y4, Y3
+	VBROADCASTSS c3921847d<>+0(SB), Y2
+	VBROADCASTSS c3aaf83da<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VBROADCASTSS c3d6357b7<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VBROADCASTSS c3e75fdef<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VBROADCASTSS c3f317218<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VMULPS       Y3, Y2, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSS c4b40007f<>+0(SB), Y4
+	VBROADCASTSS c3f000000<>+0(SB), Y5
+	VFMADD213PS  Y4, Y5, Y3
+	VSUBPS       Y4, Y3, Y5
+	VSUBPS       Y5, Y1, Y1
+	VADDPS       Y4, Y1, Y1
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS cc2d15498<>+0(SB), Y4
+	VCMPPS       $0x0e, Y4, Y0, Y0
+	VANDPS       Y3, Y0, Y0
+	VFMADD213PS  Y0, Y0, Y2
+	VPSLLD       $0x17, Y1, Y1
+	VMULPS       Y1, Y2, Y0
+	VMOVUPS      Y0, (CX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l583
+
+l584:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l585
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSS c42b1cad1<>+0(SB), Y1
+	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMINPS       Y2, Y1, Y1
+	VBROADCASTSS cc2d15498<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VBROADCASTSS c4b400000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VSUBPS       Y3, Y2, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSS c80000000<>+0(SB), Y4
+	VXORPS       Y4, Y2, Y4
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y5
+	VFMADD213PS  Y4, Y5, Y3
+	VORPS        Y1, Y1, Y4
+	VBROADCASTSS c32a57060<>+0(SB), Y5
+	VFMADD213PS  Y3, Y5, Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y3
+	VBROADCASTSS c3aaf83da<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y3
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y3
+	VBROADCASTSS c3d6357b7<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y3
+	VBROADCASTSS c3e75fdef<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y3
+	VBROADCASTSS c3f317218<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y3
+	VMULPS       Y4, Y3, Y3
+	VORPS        Y2, Y2, Y4
+	VBROADCASTSS c4b40007f<>+0(SB), Y5
+	VBROADCASTSS c3f000000<>+0(SB), Y6
+	VFMADD213PS  Y5, Y6, Y4
+	VSUBPS       Y5, Y4, Y6
+	VSUBPS       Y6, Y2, Y2
+	VADDPS       Y5, Y2, Y2
+	VPSLLD       $0x17, Y4, Y4
+	VBROADCASTSS cc2d15498<>+0(SB), Y5
+	VCMPPS       $0x0e, Y5, Y1, Y1
+	VANDPS       Y4, Y1, Y1
+	VFMADD213PS  Y1, Y1, Y3
+	VPSLLD       $0x17, Y2, Y2
+	VMULPS       Y2, Y3, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l585:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l580
+	VZEROUPPER
+	RET
+
+DATA c42b1cad1<>+0(SB)/8, $0x0000000042b1cad1
+GLOBL c42b1cad1<>(SB), RODATA|NOPTR, $8
+
+DATA cc2d15498<>+0(SB)/8, $0x00000000c2d15498
+GLOBL cc2d15498<>(SB), RODATA|NOPTR, $8
+
+DATA c4b400000<>+0(SB)/8, $0x000000004b400000
+GLOBL c4b400000<>(SB), RODATA|NOPTR, $8
+
+DATA c32a57060<>+0(SB)/8, $0x0000000032a57060
+GLOBL c32a57060<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float32FunctionExpm1(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32FunctionExpm1(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l586:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l588
+
+l587:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSS c42b1cad1<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VMINPS       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R8*4), Y2
+	VMINPS       Y2, Y0, Y0
+	VBROADCASTSS cc1902cb3<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VMAXPS       Y0, Y2, Y0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y3
+	VMULPS       Y2, Y0, Y2
+	VBROADCASTSS c4b400000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VADDPS       Y4, Y2, Y2
+	VSUBPS       Y4, Y3, Y3
+	VSUBPS       Y4, Y2, Y2
+	VORPS        Y1, Y1, Y4
+	VORPS        Y0, Y0, Y5
+	VBROADCASTSS c80000000<>+0(SB), Y6
+	VXORPS       Y6, Y3, Y7
+	VXORPS       Y6, Y2, Y6
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y8
+	VFMADD213PS  Y7, Y8, Y4
+	VFMADD213PS  Y6, Y8, Y5
+	VORPS        Y1, Y1, Y1
+	VORPS        Y0, Y0, Y0
+	VBROADCASTSS c32a57060<>+0(SB), Y6
+	VFMADD213PS  Y4, Y6, Y1
+	VFMADD213PS  Y5, Y6, Y0
+	VBROADCASTSS c3921847d<>+0(SB), Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y5
+	VBROADCASTSS c3aaf83da<>+0(SB), Y6
+	VFMADD213PS  Y6, Y1, Y4
+	VFMADD213PS  Y6, Y0, Y5
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y6
+	VFMADD213PS  Y6, Y1, Y4
+	VFMADD213PS  Y6, Y0, Y5
+	VBROADCASTSS c3d6357b7<>+0(SB), Y6
+	VFMADD213PS  Y6, Y1, Y4
+	VFMADD213PS  Y6, Y0, Y5
+	VBROADCASTSS c3e75fdef<>+0(SB), Y6
+	VFMADD213PS  Y6, Y1, Y4
+	VFMADD213PS  Y6, Y0, Y5
+	VBROADCASTSS c3f317218<>+0(SB), Y6
+	VFMADD213PS  Y6, Y1, Y4
+	VFMADD213PS  Y6, Y0, Y5
+	VMULPS       Y1, Y4, Y1
+	VMULPS       Y0, Y5, Y0
+	VBROADCASTSS c4b40007e<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VADDPS       Y4, Y2, Y2
+	VPSLLD       $0x17, Y3, Y3
+	VPSLLD       $0x17, Y2, Y2
+	VBROADCASTSS c3f000000<>+0(SB), Y4
+	VSUBPS       Y4, Y3, Y5
+	VSUBPS       Y4, Y2, Y4
+	VFMADD213PS  Y5, Y3, Y1
+	VFMADD213PS  Y4, Y2, Y0
+	VADDPS       Y1, Y1, Y1
+	VADDPS       Y0, Y0, Y0
+	VMOVUPS      (AX)(R8*4), Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VMOVUPS      32(AX)(R8*4), Y4
+	VORPS        Y3, Y4, Y3
+	VBROADCASTSS c80000000<>+0(SB), Y4
+	VXORPS       Y4, Y2, Y2
+	VXORPS       Y4, Y3, Y3
+	VBROADCASTSS c33800000<>+0(SB), Y4
+	VCMPPS       $0x0e, Y2, Y4, Y2
+	VMOVUPS      (AX)(R8*4), Y5
+	VBLENDVPS    Y2, Y5, Y1, Y1
+	VCMPPS       $0x0e, Y3, Y4, Y2
+	VMOVUPS      32(AX)(R8*4), Y3
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	VMOVUPS      Y1, (CX)(R8*4)
+	VMOVUPS      Y0, 32(CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l587
+
+l588:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l590
+
+l589:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSS c42b1cad1<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VMINPS       Y1, Y0, Y0
+	VBROADCASTSS cc1902cb3<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y1
+	VBROADCASTSS c4b400000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VSUBPS       Y2, Y1, Y1
+	VORPS        Y0, Y0, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VXORPS       Y3, Y1, Y3
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y4
+	VFMADD213PS  Y3, Y4, Y2
+	VORPS        Y0, Y0, Y0
+	VBROADCASTSS c32a57060<>+0(SB), Y3
+	VFMADD213PS  Y2, Y3, Y0
+	VBROADCASTSS c3921847d<>+0(SB), Y2
+	VBROADCASTSS c3aaf83da<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y2
+	VBROADCASTSS c3d6357b7<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y2
+	VBROADCASTSS c3e75fdef<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y2
+	VBROADCASTSS c3f317218<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y2
+	VMULPS       Y0, Y2, Y0
+	VBROADCASTSS c4b40007e<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VPSLLD       $0x17, Y1, Y1
+	VBROADCASTSS c3f000000<>+0(SB), Y2
+	VSUBPS       Y2, Y1, Y2
+	VFMADD213PS  Y2, Y1, Y0
+	VADDPS       Y0, Y0, Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS c33800000<>+0(SB), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VMOVUPS      (AX)(R8*4), Y2
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l589
+
+l590:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l591
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSS c42b1cad1<>+0(SB), Y1
+	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMINPS       Y2, Y1, Y1
+	VBROADCASTSS cc1902cb3<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VBROADCASTSS c4b400000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VSUBPS       Y3, Y2, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSS c80000000<>+0(SB), Y4
+	VXORPS       Y4, Y2, Y4
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y5
+	VFMADD213PS  Y4, Y5, Y3
+	VORPS        Y1, Y1, Y1
+	VBROADCASTSS c32a57060<>+0(SB), Y4
+	VFMADD213PS  Y3, Y4, Y1
+	VBROADCASTSS c3921847d<>+0(SB), Y3
+	VBROADCASTSS c3aaf83da<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y3
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y3
+	VBROADCASTSS c3d6357b7<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y3
+	VBROADCASTSS c3e75fdef<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y3
+	VBROADCASTSS c3f317218<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y3
+	VMULPS       Y1, Y3, Y1
+	VBROADCASTSS c4b40007e<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VPSLLD       $0x17, Y2, Y2
+	VBROADCASTSS c3f000000<>+0(SB), Y3
+	VSUBPS       Y3, Y2, Y3
+	VFMADD213PS  Y3, Y2, Y1
+	VADDPS       Y1, Y1, Y1
+	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VXORPS       Y3, Y2, Y2
+	VBROADCASTSS c33800000<>+0(SB), Y3
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VMASKMOVPS   (AX)(R8*4), Y0, Y3
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l591:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l586
+	VZEROUPPER
+	RET
+
+DATA cc1902cb3<>+0(SB)/8, $0x00000000c1902cb3
+GLOBL cc1902cb3<>(SB), RODATA|NOPTR, $8
+
+DATA c4b40007e<>+0(SB)/8, $0x000000004b40007e
+GLOBL c4b40007e<>(SB), RODATA|NOPTR, $8
+
+DATA c33800000<>+0(SB)/8, $0x0000000033800000
+GLOBL c33800000<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float32FunctionLog(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32FunctionLog(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l592:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l594
+
+l593:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c800000<>+0(SB), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c41b80000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y3
+	VCMPPS       $0x0e, Y3, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y2
+	VADDPS       Y2, Y0, Y3
+	VADDPS       Y2, Y1, Y2
+	VPSLLD       $0x17, Y3, Y3
+	VPSLLD       $0x17, Y2, Y2
+	VMOVUPS      (AX)(R8*4), Y4
+	VMULPS       Y3, Y4, Y3
+	VMOVUPS      32(AX)(R8*4), Y4
+	VMULPS       Y2, Y4, Y2
+	VPSRLD       $0x17, Y3, Y4
+	VPSRLD       $0x17, Y2, Y5
+	VBROADCASTSS c4b000000<>+0(SB), Y6
+	VORPS        Y6, Y4, Y4
+	VORPS        Y6, Y5, Y5
+	VBROADCASTSS c4b00007f<>+0(SB), Y6
+	VSUBPS       Y6, Y4, Y4
+	VSUBPS       Y6, Y5, Y5
+	VSUBPS       Y0, Y4, Y0
+	VSUBPS       Y1, Y5, Y1
+	VBROADCASTSS c7fffff<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VANDPS       Y4, Y2, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VORPS        Y4, Y3, Y3
+	VORPS        Y4, Y2, Y2
+	VBROADCASTSS c3fb504f3<>+0(SB), Y5
+	VCMPPS       $0x0e, Y5, Y3, Y4
+	VBROADCASTSS c3f800000<>+0(SB), Y6
+	VANDPS       Y6, Y4, Y4
+	VCMPPS       $0x0e, Y5, Y2, Y5
+	VANDPS       Y6, Y5, Y5
+	VADDPS       Y4, Y0, Y0
+	VADDPS       Y5, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y6
+	VBROADCASTSS c3f000000<>+0(SB), Y7
+	VFNMADD213PS Y6, Y7, Y4
+	VFNMADD213PS Y6, Y7, Y5
+	VBROADCASTSS cbf800000<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y3
+	VFMADD213PS  Y6, Y5, Y2
+	VBROADCASTSS c40000000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y5
+	VADDPS       Y4, Y2, Y4
+	VDIVPS       Y5, Y3, Y5
+	VDIVPS       Y4, Y2, Y4
+	VMULPS       Y5, Y5, Y6
+	VMULPS       Y4, Y4, Y7
+	VBROADCASTSS c3e638e39<>+0(SB), Y8
+	VBROADCASTSS c3e638e39<>+0(SB), Y9
+	VBROADCASTSS c3e924925<>+0(SB), Y10
+	VFMADD213PS  Y10, Y6, Y8
+	VFMADD213PS  Y10, Y7, Y9
+	VBROADCASTSS c3ecccccd<>+0(SB), Y10
+	VFMADD213PS  Y10, Y6, Y8
+	VFMADD213PS  Y10, Y7, Y9
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y10
+	VFMADD213PS  Y10, Y6, Y8
+	VFMADD213PS  Y10, Y7, Y9
+	VFNMADD213PS Y3, Y6, Y8
+	VFNMADD213PS Y2, Y7, Y9
+	VFNMADD213PS Y3, Y5, Y8
+	VFNMADD213PS Y2, Y4, Y9
+	VBROADCASTSS c3f317218<>+0(SB), Y2
+	VFMADD213PS  Y8, Y2, Y0
+	VFMADD213PS  Y9, Y2, Y1
+	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R8*4), Y3
+	VORPS        Y3, Y2, Y2
+	VMOVUPS      32(AX)(R8*4), Y3
+	VMOVUPS      32(AX)(R8*4), Y4
+	VORPS        Y4, Y3, Y3
+	VMOVUPS      (AX)(R8*4), Y4
+	VBROADCASTSS c7f800000<>+0(SB), Y5
+	VCMPPS       $0x0e, Y4, Y5, Y4
+	VBLENDVPS    Y4, Y0, Y2, Y2
+	VMOVUPS      32(AX)(R8*4), Y0
+	VCMPPS       $0x0e, Y0, Y5, Y0
+	VBLENDVPS    Y0, Y1, Y3, Y3
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R8*4), Y0
+	VCMPPS       $0x00, Y1, Y0, Y0
+	VBROADCASTSS cff800000<>+0(SB), Y4
+	VBLENDVPS    Y0, Y4, Y2, Y2
+	VMOVUPS      32(AX)(R8*4), Y0
+	VCMPPS       $0x00, Y1, Y0, Y0
+	VBLENDVPS    Y0, Y4, Y3, Y3
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c7fc00000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y5
+	VCMPPS       $0x0e, Y5, Y1, Y1
+	VANDPS       Y4, Y1, Y1
+	VORPS        Y0, Y2, Y0
+	VORPS        Y1, Y3, Y1
+	VMOVUPS      Y0, (CX)(R8*4)
+	VMOVUPS      Y1, 32(CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l593
+
+l594:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l596
+
+l595:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c800000<>+0(SB), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c41b80000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c4b40007f<>+0(SB), Y1
+	VADDPS       Y1, Y0, Y1
+	VPSLLD       $0x17, Y1, Y1
+	VMOVUPS      (AX)(R8*4), Y2
+	VMULPS       Y1, Y2, Y1
+	VPSRLD       $0x17, Y1, Y2
+	VBROADCASTSS c4b000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VBROADCASTSS c4b00007f<>+0(SB), Y3
+	VSUBPS       Y3, Y2, Y2
+	VSUBPS       Y0, Y2, Y0
+	VBROADCASTSS c7fffff<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSS c3fb504f3<>+0(SB), Y2
+	VCMPPS       $0x0e, Y2, Y1, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VADDPS       Y2, Y0, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VBROADCASTSS c3f000000<>+0(SB), Y4
+	VFNMADD213PS Y3, Y4, Y2
+	VBROADCASTSS cbf800000<>+0(SB), Y3
+	VFMADD213PS  Y3, Y2, Y1
+	VBROADCASTSS c40000000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y2
+	VDIVPS       Y2, Y1, Y2
+	VMULPS       Y2, Y2, Y3
+	VBROADCASTSS c3e638e39<>+0(SB), Y4
+	VBROADCASTSS c3e924925<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS c3ecccccd<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VFNMADD213PS Y1, Y3, Y4
+	VFNMADD213PS Y1, Y2, Y4
+	VBROADCASTSS c3f317218<>+0(SB), Y1
+	VFMADD213PS  Y4, Y1, Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R8*4), Y2
+	VORPS        Y2, Y1, Y1
+	VMOVUPS      (AX)(R8*4), Y2
+	VBROADCASTSS c7f800000<>+0(SB), Y3
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VBLENDVPS    Y2, Y0, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*4), Y2
+	VCMPPS       $0x00, Y0, Y2, Y0
+	VBROADCASTSS cff800000<>+0(SB), Y2
+	VBLENDVPS    Y0, Y2, Y1, Y1
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c0<>+0(SB), Y2
+	VCMPPS       $0x0e, Y0, Y2, Y0
+	VBROADCASTSS c7fc00000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	VMOVUPS      Y0, (CX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l595
+
+l596:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l597
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VBROADCASTSS c800000<>+0(SB), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c41b80000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y2
+	VPSLLD       $0x17, Y2, Y2
+	VMASKMOVPS   (AX)(R8*4), Y0, Y3
+	VMULPS       Y2, Y3, Y2
+	VPSRLD       $0x17, Y2, Y3
+	VBROADCASTSS c4b000000<>+0(SB), Y4
+	VORPS        Y4, Y3, Y3
+	VBROADCASTSS c4b00007f<>+0(SB), Y4
+	VSUBPS       Y4, Y3, Y3
+	VSUBPS       Y1, Y3, Y1
+	VBROADCASTSS c7fffff<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VBROADCASTSS c3fb504f3<>+0(SB), Y3
+	VCMPPS       $0x0e, Y3, Y2, Y3
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VADDPS       Y3, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VBROADCASTSS c3f000000<>+0(SB), Y5
+	VFNMADD213PS Y4, Y5, Y3
+	VBROADCASTSS cbf800000<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VBROADCASTSS c40000000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y3
+	VDIVPS       Y3, Y2, Y3
+	VMULPS       Y3, Y3, Y4
+	VBROADCASTSS c3e638e39<>+0(SB), Y5
+	VBROADCASTSS c3e924925<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS c3ecccccd<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VFNMADD213PS Y2, Y4, Y5
+	VFNMADD213PS Y2, Y3, Y5
+	VBROADCASTSS c3f317218<>+0(SB), Y2
+	VFMADD213PS  Y5, Y2, Y1
+	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMASKMOVPS   (AX)(R8*4), Y0, Y3
+	VORPS        Y3, Y2, Y2
+	VMASKMOVPS   (AX)(R8*4), Y0, Y3
+	VBROADCASTSS c7f800000<>+0(SB), Y4
+	VCMPPS       $0x0e, Y3, Y4, Y3
+	VBLENDVPS    Y3, Y1, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMASKMOVPS   (AX)(R8*4), Y0, Y3
+	VCMPPS       $0x00, Y1, Y3, Y1
+	VBROADCASTSS cff800000<>+0(SB), Y3
+	VBLENDVPS    Y1, Y3, Y2, Y2
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VBROADCASTSS c0<>+0(SB), Y3
+	VCMPPS       $0x0e, Y1, Y3, Y1
+	VBROADCASTSS c7fc00000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VORPS        Y1, Y2, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l597:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l592
+	VZEROUPPER
+	RET
+
+DATA c800000<>+0(SB)/8, $0x0000000000800000
+GLOBL c800000<>(SB), RODATA|NOPTR, $8
+
+DATA c41b80000<>+0(SB)/8, $0x0000000041b80000
+GLOBL c41b80000<>(SB), RODATA|NOPTR, $8
+
+DATA c4b00007f<>+0(SB)/8, $0x000000004b00007f
+GLOBL c4b00007f<>(SB), RODATA|NOPTR, $8
+
+DATA c7fffff<>+0(SB)/8, $0x00000000007fffff
+GLOBL c7fffff<>(SB), RODATA|NOPTR, $8
+
+DATA c3fb504f3<>+0(SB)/8, $0x000000003fb504f3
+GLOBL c3fb504f3<>(SB), RODATA|NOPTR, $8
+
+DATA cbf800000<>+0(SB)/8, $0x00000000bf800000
+GLOBL cbf800000<>(SB), RODATA|NOPTR, $8
+
+DATA c3e638e39<>+0(SB)/8, $0x000000003e638e39
+GLOBL c3e638e39<>(SB), RODATA|NOPTR, $8
+
+DATA c3e924925<>+0(SB)/8, $0x000000003e924925
+GLOBL c3e924925<>(SB), RODATA|NOPTR, $8
+
+DATA c3ecccccd<>+0(SB)/8, $0x000000003ecccccd
+GLOBL c3ecccccd<>(SB), RODATA|NOPTR, $8
+
+DATA c3f2aaaab<>+0(SB)/8, $0x000000003f2aaaab
+GLOBL c3f2aaaab<>(SB), RODATA|NOPTR, $8
+
+DATA c7fc00000<>+0(SB)/8, $0x000000007fc00000
+GLOBL c7fc00000<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float32FunctionLog2(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32FunctionLog2(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l598:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l600
+
+l599:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c800000<>+0(SB), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c41b80000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y3
+	VCMPPS       $0x0e, Y3, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y2
+	VADDPS       Y2, Y0, Y3
+	VADDPS       Y2, Y1, Y2
+	VPSLLD       $0x17, Y3, Y3
+	VPSLLD       $0x17, Y2, Y2
+	VMOVUPS      (AX)(R8*4), Y4
+	VMULPS       Y3, Y4, Y3
+	VMOVUPS      32(AX)(R8*4), Y4
+	VMULPS       Y2, Y4, Y2
+	VPSRLD       $0x17, Y3, Y4
+	VPSRLD       $0x17, Y2, Y5
+	VBROADCASTSS c4b000000<>+0(SB), Y6
+	VORPS        Y6, Y4, Y4
+	VORPS        Y6, Y5, Y5
+	VBROADCASTSS c4b00007f<>+0(SB), Y6
+	VSUBPS       Y6, Y4, Y4
+	VSUBPS       Y6, Y5, Y5
+	VSUBPS       Y0, Y4, Y0
+	VSUBPS       Y1, Y5, Y1
+	VBROADCASTSS c7fffff<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VANDPS       Y4, Y2, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VORPS        Y4, Y3, Y3
+	VORPS        Y4, Y2, Y2
+	VBROADCASTSS c3fb504f3<>+0(SB), Y5
+	VCMPPS       $0x0e, Y5, Y3, Y4
+	VBROADCASTSS c3f800000<>+0(SB), Y6
+	VANDPS       Y6, Y4, Y4
+	VCMPPS       $0x0e, Y5, Y2, Y5
+	VANDPS       Y6, Y5, Y5
+	VADDPS       Y4, Y0, Y0
+	VADDPS       Y5, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y6
+	VBROADCASTSS c3f000000<>+0(SB), Y7
+	VFNMADD213PS Y6, Y7, Y4
+	VFNMADD213PS Y6, Y7, Y5
+	VBROADCASTSS cbf800000<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y3
+	VFMADD213PS  Y6, Y5, Y2
+	VBROADCASTSS c40000000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y5
+	VADDPS       Y4, Y2, Y4
+	VDIVPS       Y5, Y3, Y5
+	VDIVPS       Y4, Y2, Y4
+	VMULPS       Y5, Y5, Y6
+	VMULPS       Y4, Y4, Y7
+	VBROADCASTSS c3e638e39<>+0(SB), Y8
+	VBROADCASTSS c3e638e39<>+0(SB), Y9
+	VBROADCASTSS c3e924925<>+0(SB), Y10
+	VFMADD213PS  Y10, Y6, Y8
+	VFMADD213PS  Y10, Y7, Y9
+	VBROADCASTSS c3ecccccd<>+0(SB), Y10
+	VFMADD213PS  Y10, Y6, Y8
+	VFMADD213PS  Y10, Y7, Y9
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y10
+	VFMADD213PS  Y10, Y6, Y8
+	VFMADD213PS  Y10, Y7, Y9
+	VFNMADD213PS Y3, Y6, Y8
+	VFNMADD213PS Y2, Y7, Y9
+	VFNMADD213PS Y3, Y5, Y8
+	VFNMADD213PS Y2, Y4, Y9
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
+	VFMADD213PS  Y0, Y2, Y8
+	VFMADD213PS  Y1, Y2, Y9
+	VMOVUPS      (AX)(R8*4), Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y1
+	VMOVUPS      32(AX)(R8*4), Y2
+	VORPS        Y2, Y1, Y1
+	VMOVUPS      (AX)(R8*4), Y2
+	VBROADCASTSS c7f800000<>+0(SB), Y3
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VBLENDVPS    Y2, Y8, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y2
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VBLENDVPS    Y2, Y9, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMOVUPS      (AX)(R8*4), Y2
+	VCMPPS       $0x00, Y3, Y2, Y2
+	VBROADCASTSS cff800000<>+0(SB), Y4
+	VBLENDVPS    Y2, Y4, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y2
+	VCMPPS       $0x00, Y3, Y2, Y2
+	VBLENDVPS    Y2, Y4, Y1, Y1
+	VMOVUPS      (AX)(R8*4), Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VBROADCASTSS c7fc00000<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y2
+	VMOVUPS      32(AX)(R8*4), Y5
+	VCMPPS       $0x0e, Y5, Y3, Y3
+	VANDPS       Y4, Y3, Y3
+	VORPS        Y2, Y0, Y0
+	VORPS        Y3, Y1, Y1
+	VMOVUPS      Y0, (CX)(R8*4)
+	VMOVUPS      Y1, 32(CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l599
+
+l600:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l602
+
+l601:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c800000<>+0(SB), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c41b80000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c4b40007f<>+0(SB), Y1
+	VADDPS       Y1, Y0, Y1
+	VPSLLD       $0x17, Y1, Y1
+	VMOVUPS      (AX)(R8*4), Y2
+	VMULPS       Y1, Y2, Y1
+	VPSRLD       $0x17, Y1, Y2
+	VBROADCASTSS c4b000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VBROADCASTSS c4b00007f<>+0(SB), Y3
+	VSUBPS       Y3, Y2, Y2
+	VSUBPS       Y0, Y2, Y0
+	VBROADCASTSS c7fffff<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSS c3fb504f3<>+0(SB), Y2
+	VCMPPS       $0x0e, Y2, Y1, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VADDPS       Y2, Y0, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VBROADCASTSS c3f000000<>+0(SB), Y4
+	VFNMADD213PS Y3, Y4, Y2
+	VBROADCASTSS cbf800000<>+0(SB), Y3
+	VFMADD213PS  Y3, Y2, Y1
+	VBROADCASTSS c40000000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y2
+	VDIVPS       Y2, Y1, Y2
+	VMULPS       Y2, Y2, Y3
+	VBROADCASTSS c3e638e39<>+0(SB), Y4
+	VBROADCASTSS c3e924925<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS c3ecccccd<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VFNMADD213PS Y1, Y3, Y4
+	VFNMADD213PS Y1, Y2, Y4
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
+	VFMADD213PS  Y0, Y1, Y4
+	VMOVUPS      (AX)(R8*4), Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VBROADCASTSS c7f800000<>+0(SB), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBLENDVPS    Y1, Y4, Y0, Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R8*4), Y2
+	VCMPPS       $0x00, Y1, Y2, Y1
+	VBROADCASTSS cff800000<>+0(SB), Y2
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c7fc00000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l601
+
+l602:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l603
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VBROADCASTSS c800000<>+0(SB), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c41b80000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y2
+	VPSLLD       $0x17, Y2, Y2
+	VMASKMOVPS   (AX)(R8*4), Y0, Y3
+	VMULPS       Y2, Y3, Y2
+	VPSRLD       $0x17, Y2, Y3
+	VBROADCASTSS c4b000000<>+0(SB), Y4
+	VORPS        Y4, Y3, Y3
+	VBROADCASTSS c4b00007f<>+0(SB), Y4
+	VSUBPS       Y4, Y3, Y3
+	VSUBPS       Y1, Y3, Y1
+	VBROADCASTSS c7fffff<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VBROADCASTSS c3fb504f3<>+0(SB), Y3
+	VCMPPS       $0x0e, Y3, Y2, Y3
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VADDPS       Y3, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VBROADCASTSS c3f000000<>+0(SB), Y5
+	VFNMADD213PS Y4, Y5, Y3
+	VBROADCASTSS cbf800000<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VBROADCASTSS c40000000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y3
+	VDIVPS       Y3, Y2, Y3
+	VMULPS       Y3, Y3, Y4
+	VBROADCASTSS c3e638e39<>+0(SB), Y5
+	VBROADCASTSS c3e924925<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS c3ecccccd<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VFNMADD213PS Y2, Y4, Y5
+	VFNMADD213PS Y2, Y3, Y5
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
+	VFMADD213PS  Y1, Y2, Y5
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VBROADCASTSS c7f800000<>+0(SB), Y3
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VBLENDVPS    Y2, Y5, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (AX)(R8*4), Y0, Y3
+	VCMPPS       $0x00, Y2, Y3, Y2
+	VBROADCASTSS cff800000<>+0(SB), Y3
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VBROADCASTSS c7fc00000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l603:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l598
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionLog1p(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32FunctionLog1p(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l604:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l606
+
+l605:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VADDPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y2
+	VADDPS       Y1, Y2, Y1
+	VBROADCASTSS c800000<>+0(SB), Y3
+	VCMPPS       $0x0e, Y0, Y3, Y2
+	VBROADCASTSS c41b80000<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y2
+	VCMPPS       $0x0e, Y1, Y3, Y3
+	VANDPS       Y4, Y3, Y3
+	VBROADCASTSS c4b40007f<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y5
+	VADDPS       Y4, Y3, Y4
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y4, Y4
+	VMULPS       Y5, Y0, Y0
+	VMULPS       Y4, Y1, Y1
+	VPSRLD       $0x17, Y0, Y4
+	VPSRLD       $0x17, Y1, Y5
+	VBROADCASTSS c4b000000<>+0(SB), Y6
+	VORPS        Y6, Y4, Y4
+	VORPS        Y6, Y5, Y5
+	VBROADCASTSS c4b00007f<>+0(SB), Y6
+	VSUBPS       Y6, Y4, Y4
+	VSUBPS       Y6, Y5, Y5
+	VSUBPS       Y2, Y4, Y2
+	VSUBPS       Y3, Y5, Y3
+	VBROADCASTSS c7fffff<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VANDPS       Y4, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VORPS        Y4, Y0, Y0
+	VORPS        Y4, Y1, Y1
+	VBROADCASTSS c3fb504f3<>+0(SB), Y5
+	VCMPPS       $0x0e, Y5, Y0, Y4
+	VBROADCASTSS c3f800000<>+0(SB), Y6
+	VANDPS       Y6, Y4, Y4
+	VCMPPS       $0x0e, Y5, Y1, Y5
+	VANDPS       Y6, Y5, Y5
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y5, Y3, Y3
+	VBROADCASTSS c3f800000<>+0(SB), Y6
+	VBROADCASTSS c3f000000<>+0(SB), Y7
+	VFNMADD213PS Y6, Y7, Y4
+	VFNMADD213PS Y6, Y7, Y5
+	VBROADCASTSS cbf800000<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y0
+	VFMADD213PS  Y6, Y5, Y1
+	VBROADCASTSS c40000000<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y5
+	VADDPS       Y4, Y1, Y4
+	VDIVPS       Y5, Y0, Y5
+	VDIVPS       Y4, Y1, Y4
+	VMULPS       Y5, Y5, Y6
+	VMULPS       Y4, Y4, Y7
+	VBROADCASTSS c3e638e39<>+0(SB), Y8
+	VBROADCASTSS c3e638e39<>+0(SB), Y9
+	VBROADCASTSS c3e924925<>+0(SB), Y10
+	VFMADD213PS  Y10, Y6, Y8
+	VFMADD213PS  Y10, Y7, Y9
+	VBROADCASTSS c3ecccccd<>+0(SB), Y10
+	VFMADD213PS  Y10, Y6, Y8
+	VFMADD213PS  Y10, Y7, Y9
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y10
+	VFMADD213PS  Y10, Y6, Y8
+	VFMADD213PS  Y10, Y7, Y9
+	VFNMADD213PS Y0, Y6, Y8
+	VFNMADD213PS Y1, Y7, Y9
+	VFNMADD213PS Y0, Y5, Y8
+	VFNMADD213PS Y1, Y4, Y9
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VADDPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y4
+	VADDPS       Y1, Y4, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VSUBPS       Y4, Y0, Y5
+	VSUBPS       Y4, Y1, Y4
+	VMOVUPS      (AX)(R8*4), Y6
+	VSUBPS       Y5, Y6, Y5
+	VMOVUPS      32(AX)(R8*4), Y6
+	VSUBPS       Y4, Y6, Y4
+	VDIVPS       Y0, Y5, Y5
+	VDIVPS       Y1, Y4, Y4
+	VADDPS       Y5, Y8, Y5
+	VADDPS       Y4, Y9, Y4
+	VBROADCASTSS c3f317218<>+0(SB), Y6
+	VFMADD213PS  Y5, Y6, Y2
+	VFMADD213PS  Y4, Y6, Y3
+	VORPS        Y0, Y0, Y4
+	VORPS        Y1, Y1, Y5
+	VBROADCASTSS c7f800000<>+0(SB), Y7
+	VCMPPS       $0x0e, Y0, Y7, Y6
+	VBLENDVPS    Y6, Y2, Y4, Y4
+	VCMPPS       $0x0e, Y1, Y7, Y2
+	VBLENDVPS    Y2, Y3, Y5, Y5
+	VBROADCASTSS c0<>+0(SB), Y3
+	VCMPPS       $0x00, Y3, Y0, Y2
+	VBROADCASTSS cff800000<>+0(SB), Y6
+	VBLENDVPS    Y2, Y6, Y4, Y4
+	VCMPPS       $0x00, Y3, Y1, Y2
+	VBLENDVPS    Y2, Y6, Y5, Y5
+	VBROADCASTSS c0<>+0(SB), Y2
+	VCMPPS       $0x0e, Y0, Y2, Y0
+	VBROADCASTSS c7fc00000<>+0(SB), Y3
+	VANDPS       Y3, Y0, Y0
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VANDPS       Y3, Y1, Y1
+	VORPS        Y0, Y4, Y0
+	VORPS        Y1, Y5, Y1
+	VMOVUPS      (AX)(R8*4), Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      32(AX)(R8*4), Y4
+	VANDPS       Y3, Y4, Y3
+	VORPS        Y2, Y0, Y0
+	VORPS        Y3, Y1, Y1
+	VMOVUPS      Y0, (CX)(R8*4)
+	VMOVUPS      Y1, 32(CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l605
+
+l606:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l608
+
+l607:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VADDPS       Y1, Y0, Y0
+	VBROADCASTSS c800000<>+0(SB), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y1
+	VBROADCASTSS c41b80000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y2
+	VPSLLD       $0x17, Y2, Y2
+	VMULPS       Y2, Y0, Y0
+	VPSRLD       $0x17, Y0, Y2
+	VBROADCASTSS c4b000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VBROADCASTSS c4b00007f<>+0(SB), Y3
+	VSUBPS       Y3, Y2, Y2
+	VSUBPS       Y1, Y2, Y1
+	VBROADCASTSS c7fffff<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VORPS        Y2, Y0, Y0
+	VBROADCASTSS c3fb504f3<>+0(SB), Y2
+	VCMPPS       $0x0e, Y2, Y0, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VBROADCASTSS c3f000000<>+0(SB), Y4
+	VFNMADD213PS Y3, Y4, Y2
+	VBROADCASTSS cbf800000<>+0(SB), Y3
+	VFMADD213PS  Y3, Y2, Y0
+	VBROADCASTSS c40000000<>+0(SB), Y2
+	VADDPS       Y2, Y0, Y2
+	VDIVPS       Y2, Y0, Y2
+	VMULPS       Y2, Y2, Y3
+	VBROADCASTSS c3e638e39<>+0(SB), Y4
+	VBROADCASTSS c3e924925<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS c3ecccccd<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VFNMADD213PS Y0, Y3, Y4
+	VFNMADD213PS Y0, Y2, Y4
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VADDPS       Y2, Y0, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VSUBPS       Y2, Y0, Y2
+	VMOVUPS      (AX)(R8*4), Y3
+	VSUBPS       Y2, Y3, Y2
+	VDIVPS       Y0, Y2, Y2
+	VADDPS       Y2, Y4, Y2
+	VBROADCASTSS c3f317218<>+0(SB), Y3
+	VFMADD213PS  Y2, Y3, Y1
+	VORPS        Y0, Y0, Y2
+	VBROADCASTSS c7f800000<>+0(SB), Y3
+	VCMPPS       $0x0e, Y0, Y3, Y3
+	VBLENDVPS    Y3, Y1, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y1
+	VCMPPS       $0x00, Y1, Y0, Y1
+	VBROADCASTSS cff800000<>+0(SB), Y3
+	VBLENDVPS    Y1, Y3, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c7fc00000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VORPS        Y0, Y2, Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l607
+
+l608:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l609
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VBROADCASTSS c800000<>+0(SB), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y2
+	VBROADCASTSS c41b80000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSS c4b40007f<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VMULPS       Y3, Y1, Y1
+	VPSRLD       $0x17, Y1, Y3
+	VBROADCASTSS c4b000000<>+0(SB), Y4
+	VORPS        Y4, Y3, Y3
+	VBROADCASTSS c4b00007f<>+0(SB), Y4
+	VSUBPS       Y4, Y3, Y3
+	VSUBPS       Y2, Y3, Y2
+	VBROADCASTSS c7fffff<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VORPS        Y3, Y1, Y1
+	VBROADCASTSS c3fb504f3<>+0(SB), Y3
+	VCMPPS       $0x0e, Y3, Y1, Y3
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VBROADCASTSS c3f000000<>+0(SB), Y5
+	VFNMADD213PS Y4, Y5, Y3
+	VBROADCASTSS cbf800000<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y1
+	VBROADCASTSS c40000000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y3
+	VDIVPS       Y3, Y1, Y3
+	VMULPS       Y3, Y3, Y4
+	VBROADCASTSS c3e638e39<>+0(SB), Y5
+	VBROADCASTSS c3e924925<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS c3ecccccd<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VFNMADD213PS Y1, Y4, Y5
+	VFNMADD213PS Y1, Y3, Y5
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VSUBPS       Y3, Y1, Y3
+	VMASKMOVPS   (AX)(R8*4), Y0, Y4
+	VSUBPS       Y3, Y4, Y3
+	VDIVPS       Y1, Y3, Y3
+	VADDPS       Y3, Y5, Y3
+	VBROADCASTSS c3f317218<>+0(SB), Y4
+	VFMADD213PS  Y3, Y4, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSS c7f800000<>+0(SB), Y4
+	VCMPPS       $0x0e, Y1, Y4, Y4
+	VBLENDVPS    Y4, Y2, Y3, Y3
+	VBROADCASTSS c0<>+0(SB), Y2
+	VCMPPS       $0x00, Y2, Y1, Y2
+	VBROADCASTSS cff800000<>+0(SB), Y4
+	VBLENDVPS    Y2, Y4, Y3, Y3
+	VBROADCASTSS c0<>+0(SB), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c7fc00000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y3, Y1
+	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l609:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l604
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionSigmoid(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32FunctionSigmoid(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l610:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l612
+
+l611:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y2
+	VORPS        Y1, Y2, Y1
+	VBROADCASTSS cc2d15498<>+0(SB), Y2
+	VMAXPS       Y0, Y2, Y0
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y0, Y3
+	VMULPS       Y2, Y1, Y2
+	VBROADCASTSS c4b400000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VADDPS       Y4, Y2, Y2
+	VSUBPS       Y4, Y3, Y3
+	VSUBPS       Y4, Y2, Y2
+	VORPS        Y0, Y0, Y4
+	VORPS        Y1, Y1, Y5
+	VBROADCASTSS c80000000<>+0(SB), Y6
+	VXORPS       Y6, Y3, Y7
+	VXORPS       Y6, Y2, Y6
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y8
+	VFMADD213PS  Y7, Y8, Y4
+	VFMADD213PS  Y6, Y8, Y5
+	VORPS        Y0, Y0, Y6
+	VORPS        Y1, Y1, Y7
+	VBROADCASTSS c32a57060<>+0(SB), Y8
+	VFMADD213PS  Y4, Y8, Y6
+	VFMADD213PS  Y5, Y8, Y7
+	VBROADCASTSS c3921847d<>+0(SB), Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y5
+	VBROADCASTSS c3aaf83da<>+0(SB), Y8
+	VFMADD213PS  Y8, Y6, Y4
+	VFMADD213PS  Y8, Y7, Y5
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y8
+	VFMADD213PS  Y8, Y6, Y4
+	VFMADD213PS  Y8, Y7, Y5
+	VBROADCASTSS c3d6357b7<>+0(SB), Y8
+	VFMADD213PS  Y8, Y6, Y4
+	VFMADD213PS  Y8, Y7, Y5
+	VBROADCASTSS c3e75fdef<>+0(SB), Y8
+	VFMADD213PS  Y8, Y6, Y4
+	VFMADD213PS  Y8, Y7, Y5
+	VBROADCASTSS c3f317218<>+0(SB), Y8
+	VFMADD213PS  Y8, Y6, Y4
+	VFMADD213PS  Y8, Y7, Y5
+	VMULPS       Y6, Y4, Y4
+	VMULPS       Y7, Y5, Y5
+	VORPS        Y3, Y3, Y6
+	VORPS        Y2, Y2, Y7
+	VBROADCASTSS c4b40007f<>+0(SB), Y8
+	VBROADCASTSS c3f000000<>+0(SB), Y9
+	VFMADD213PS  Y8, Y9, Y6
+	VFMADD213PS  Y8, Y9, Y7
+	VSUBPS       Y8, Y6, Y9
+	VSUBPS       Y8, Y7, Y10
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y10, Y2, Y2
+	VADDPS       Y8, Y3, Y3
+	VADDPS       Y8, Y2, Y2
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VBROADCASTSS cc2d15498<>+0(SB), Y8
+	VCMPPS       $0x0e, Y8, Y0, Y0
+	VANDPS       Y6, Y0, Y0
+	VCMPPS       $0x0e, Y8, Y1, Y1
+	VANDPS       Y7, Y1, Y1
+	VFMADD213PS  Y0, Y0, Y4
+	VFMADD213PS  Y1, Y1, Y5
+	VPSLLD       $0x17, Y3, Y3
+	VPSLLD       $0x17, Y2, Y2
+	VMULPS       Y3, Y4, Y0
+	VMULPS       Y2, Y5, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VADDPS       Y2, Y0, Y3
+	VADDPS       Y2, Y1, Y2
+	VBROADCASTSS c0<>+0(SB), Y5
+	VMOVUPS      (AX)(R8*4), Y4
+	VCMPPS       $0x0e, Y5, Y4, Y4
+	VBROADCASTSS c3f800000<>+0(SB), Y6
+	VBLENDVPS    Y4, Y6, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y4
+	VCMPPS       $0x0e, Y5, Y4, Y4
+	VBLENDVPS    Y4, Y6, Y1, Y1
+	VDIVPS       Y3, Y0, Y0
+	VDIVPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R8*4)
+	VMOVUPS      Y1, 32(CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l611
+
+l612:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l614
+
+l613:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VBROADCASTSS cc2d15498<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y1
+	VBROADCASTSS c4b400000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VSUBPS       Y2, Y1, Y1
+	VORPS        Y0, Y0, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VXORPS       Y3, Y1, Y3
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y4
+	VFMADD213PS  Y3, Y4, Y2
+	VORPS        Y0, Y0, Y3
+	VBROADCASTSS c32a57060<>+0(SB), Y4
+	VFMADD213PS  Y2, Y4, Y3
+	VBROADCASTSS c3921847d<>+0(SB), Y2
+	VBROADCASTSS c3aaf83da<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VBROADCASTSS c3d6357b7<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VBROADCASTSS c3e75fdef<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VBROADCASTSS c3f317218<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VMULPS       Y3, Y2, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSS c4b40007f<>+0(SB), Y4
+	VBROADCASTSS c3f000000<>+0(SB), Y5
+	VFMADD213PS  Y4, Y5, Y3
+	VSUBPS       Y4, Y3, Y5
+	VSUBPS       Y5, Y1, Y1
+	VADDPS       Y4, Y1, Y1
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS cc2d15498<>+0(SB), Y4
+	VCMPPS       $0x0e, Y4, Y0, Y0
+	VANDPS       Y3, Y0, Y0
+	VFMADD213PS  Y0, Y0, Y2
+	VPSLLD       $0x17, Y1, Y1
+	VMULPS       Y1, Y2, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VADDPS       Y1, Y0, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMOVUPS      (AX)(R8*4), Y3
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	VDIVPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l613
+
+l614:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l615
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSS cc2d15498<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VBROADCASTSS c4b400000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VSUBPS       Y3, Y2, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSS c80000000<>+0(SB), Y4
+	VXORPS       Y4, Y2, Y4
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y5
+	VFMADD213PS  Y4, Y5, Y3
+	VORPS        Y1, Y1, Y4
+	VBROADCASTSS c32a57060<>+0(SB), Y5
+	VFMADD213PS  Y3, Y5, Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y3
+	VBROADCASTSS c3aaf83da<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y3
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y3
+	VBROADCASTSS c3d6357b7<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y3
+	VBROADCASTSS c3e75fdef<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y3
+	VBROADCASTSS c3f317218<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y3
+	VMULPS       Y4, Y3, Y3
+	VORPS        Y2, Y2, Y4
+	VBROADCASTSS c4b40007f<>+0(SB), Y5
+	VBROADCASTSS c3f000000<>+0(SB), Y6
+	VFMADD213PS  Y5, Y6, Y4
+	VSUBPS       Y5, Y4, Y6
+	VSUBPS       Y6, Y2, Y2
+	VADDPS       Y5, Y2, Y2
+	VPSLLD       $0x17, Y4, Y4
+	VBROADCASTSS cc2d15498<>+0(SB), Y5
+	VCMPPS       $0x0e, Y5, Y1, Y1
+	VANDPS       Y4, Y1, Y1
+	VFMADD213PS  Y1, Y1, Y3
+	VPSLLD       $0x17, Y2, Y2
+	VMULPS       Y2, Y3, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMASKMOVPS   (AX)(R8*4), Y0, Y4
+	VCMPPS       $0x0e, Y3, Y4, Y3
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VBLENDVPS    Y3, Y4, Y1, Y1
+	VDIVPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l615:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l610
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionSoftplus(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32FunctionSoftplus(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l616:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l618
+
+l617:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y2
+	VORPS        Y1, Y2, Y1
+	VBROADCASTSS cc2d15498<>+0(SB), Y2
+	VMAXPS       Y0, Y2, Y0
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y0, Y3
+	VMULPS       Y2, Y1, Y2
+	VBROADCASTSS c4b400000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VADDPS       Y4, Y2, Y2
+	VSUBPS       Y4, Y3, Y3
+	VSUBPS       Y4, Y2, Y2
+	VORPS        Y0, Y0, Y4
+	VORPS        Y1, Y1, Y5
+	VBROADCASTSS c80000000<>+0(SB), Y6
+	VXORPS       Y6, Y3, Y7
+	VXORPS       Y6, Y2, Y6
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y8
+	VFMADD213PS  Y7, Y8, Y4
+	VFMADD213PS  Y6, Y8, Y5
+	VORPS        Y0, Y0, Y6
+	VORPS        Y1, Y1, Y7
+	VBROADCASTSS c32a57060<>+0(SB), Y8
+	VFMADD213PS  Y4, Y8, Y6
+	VFMADD213PS  Y5, Y8, Y7
+	VBROADCASTSS c3921847d<>+0(SB), Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y5
+	VBROADCASTSS c3aaf83da<>+0(SB), Y8
+	VFMADD213PS  Y8, Y6, Y4
+	VFMADD213PS  Y8, Y7, Y5
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y8
+	VFMADD213PS  Y8, Y6, Y4
+	VFMADD213PS  Y8, Y7, Y5
+	VBROADCASTSS c3d6357b7<>+0(SB), Y8
+	VFMADD213PS  Y8, Y6, Y4
+	VFMADD213PS  Y8, Y7, Y5
+	VBROADCASTSS c3e75fdef<>+0(SB), Y8
+	VFMADD213PS  Y8, Y6, Y4
+	VFMADD213PS  Y8, Y7, Y5
+	VBROADCASTSS c3f317218<>+0(SB), Y8
+	VFMADD213PS  Y8, Y6, Y4
+	VFMADD213PS  Y8, Y7, Y5
+	VMULPS       Y6, Y4, Y4
+	VMULPS       Y7, Y5, Y5
+	VORPS        Y3, Y3, Y6
+	VORPS        Y2, Y2, Y7
+	VBROADCASTSS c4b40007f<>+0(SB), Y8
+	VBROADCASTSS c3f000000<>+0(SB), Y9
+	VFMADD213PS  Y8, Y9, Y6
+	VFMADD213PS  Y8, Y9, Y7
+	VSUBPS       Y8, Y6, Y9
+	VSUBPS       Y8, Y7, Y10
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y10, Y2, Y2
+	VADDPS       Y8, Y3, Y3
+	VADDPS       Y8, Y2, Y2
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VBROADCASTSS cc2d15498<>+0(SB), Y8
+	VCMPPS       $0x0e, Y8, Y0, Y0
+	VANDPS       Y6, Y0, Y0
+	VCMPPS       $0x0e, Y8, Y1, Y1
+	VANDPS       Y7, Y1, Y1
+	VFMADD213PS  Y0, Y0, Y4
+	VFMADD213PS  Y1, Y1, Y5
+	VPSLLD       $0x17, Y3, Y3
+	VPSLLD       $0x17, Y2, Y2
+	VMULPS       Y3, Y4, Y0
+	VMULPS       Y2, Y5, Y1
+	VBROADCASTSS c40000000<>+0(SB), Y2
+	VADDPS       Y2, Y0, Y3
+	VADDPS       Y2, Y1, Y2
+	VDIVPS       Y3, Y0, Y3
+	VDIVPS       Y2, Y1, Y2
+	VMULPS       Y3, Y3, Y4
+	VMULPS       Y2, Y2, Y5
+	VBROADCASTSS c3e1d89d9<>+0(SB), Y6
+	VBROADCASTSS c3e1d89d9<>+0(SB), Y7
+	VBROADCASTSS c3e3a2e8c<>+0(SB), Y8
+	VFMADD213PS  Y8, Y4, Y6
+	VFMADD213PS  Y8, Y5, Y7
+	VBROADCASTSS c3e638e39<>+0(SB), Y8
+	VFMADD213PS  Y8, Y4, Y6
+	VFMADD213PS  Y8, Y5, Y7
+	VBROADCASTSS c3e924925<>+0(SB), Y8
+	VFMADD213PS  Y8, Y4, Y6
+	VFMADD213PS  Y8, Y5, Y7
+	VBROADCASTSS c3ecccccd<>+0(SB), Y8
+	VFMADD213PS  Y8, Y4, Y6
+	VFMADD213PS  Y8, Y5, Y7
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y8
+	VFMADD213PS  Y8, Y4, Y6
+	VFMADD213PS  Y8, Y5, Y7
+	VFNMADD213PS Y0, Y4, Y6
+	VFNMADD213PS Y1, Y5, Y7
+	VFNMADD213PS Y0, Y3, Y6
+	VFNMADD213PS Y1, Y2, Y7
+	VBROADCASTSS c0<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VMAXPS       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R8*4), Y2
+	VMAXPS       Y2, Y0, Y0
+	VADDPS       Y1, Y6, Y1
+	VADDPS       Y0, Y7, Y0
+	VMOVUPS      Y1, (CX)(R8*4)
+	VMOVUPS      Y0, 32(CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l617
+
+l618:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l620
+
+l619:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VBROADCASTSS cc2d15498<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y1
+	VBROADCASTSS c4b400000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VSUBPS       Y2, Y1, Y1
+	VORPS        Y0, Y0, Y2
+	VBROADCASTSS c80000000<>+0(SB), Y3
+	VXORPS       Y3, Y1, Y3
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y4
+	VFMADD213PS  Y3, Y4, Y2
+	VORPS        Y0, Y0, Y3
+	VBROADCASTSS c32a57060<>+0(SB), Y4
+	VFMADD213PS  Y2, Y4, Y3
+	VBROADCASTSS c3921847d<>+0(SB), Y2
+	VBROADCASTSS c3aaf83da<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VBROADCASTSS c3d6357b7<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VBROADCASTSS c3e75fdef<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VBROADCASTSS c3f317218<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y2
+	VMULPS       Y3, Y2, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSS c4b40007f<>+0(SB), Y4
+	VBROADCASTSS c3f000000<>+0(SB), Y5
+	VFMADD213PS  Y4, Y5, Y3
+	VSUBPS       Y4, Y3, Y5
+	VSUBPS       Y5, Y1, Y1
+	VADDPS       Y4, Y1, Y1
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS cc2d15498<>+0(SB), Y4
+	VCMPPS       $0x0e, Y4, Y0, Y0
+	VANDPS       Y3, Y0, Y0
+	VFMADD213PS  Y0, Y0, Y2
+	VPSLLD       $0x17, Y1, Y1
+	VMULPS       Y1, Y2, Y0
+	VBROADCASTSS c40000000<>+0(SB), Y1
+	VADDPS       Y1, Y0, Y1
+	VDIVPS       Y1, Y0, Y1
+	VMULPS       Y1, Y1, Y2
+	VBROADCASTSS c3e1d89d9<>+0(SB), Y3
+	VBROADCASTSS c3e3a2e8c<>+0(SB), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS c3e638e39<>+0(SB), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS c3e924925<>+0(SB), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS c3ecccccd<>+0(SB), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VFNMADD213PS Y0, Y2, Y3
+	VFNMADD213PS Y0, Y1, Y3
+	VBROADCASTSS c0<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*4), Y1
+	VMAXPS       Y1, Y0, Y0
+	VADDPS       Y0, Y3, Y0
+	VMOVUPS      Y0, (CX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l619
+
+l620:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l621
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSS cc2d15498<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VBROADCASTSS c4b400000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VSUBPS       Y3, Y2, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSS c80000000<>+0(SB), Y4
+	VXORPS       Y4, Y2, Y4
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Y5
+	VFMADD213PS  Y4, Y5, Y3
+	VORPS        Y1, Y1, Y4
+	VBROADCASTSS c32a57060<>+0(SB), Y5
+	VFMADD213PS  Y3, Y5, Y4
+	VBROADCASTSS c3921847d<>+0(SB), Y3
+	VBROADCASTSS c3aaf83da<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y3
+	VBROADCASTSS c3c1d95d0<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y3
+	VBROADCASTSS c3d6357b7<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y3
+	VBROADCASTSS c3e75fdef<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y3
+	VBROADCASTSS c3f317218<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y3
+	VMULPS       Y4, Y3, Y3
+	VORPS        Y2, Y2, Y4
+	VBROADCASTSS c4b40007f<>+0(SB), Y5
+	VBROADCASTSS c3f000000<>+0(SB), Y6
+	VFMADD213PS  Y5, Y6, Y4
+	VSUBPS       Y5, Y4, Y6
+	VSUBPS       Y6, Y2, Y2
+	VADDPS       Y5, Y2, Y2
+	VPSLLD       $0x17, Y4, Y4
+	VBROADCASTSS cc2d15498<>+0(SB), Y5
+	VCMPPS       $0x0e, Y5, Y1, Y1
+	VANDPS       Y4, Y1, Y1
+	VFMADD213PS  Y1, Y1, Y3
+	VPSLLD       $0x17, Y2, Y2
+	VMULPS       Y2, Y3, Y1
+	VBROADCASTSS c40000000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y2
+	VDIVPS       Y2, Y1, Y2
+	VMULPS       Y2, Y2, Y3
+	VBROADCASTSS c3e1d89d9<>+0(SB), Y4
+	VBROADCASTSS c3e3a2e8c<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS c3e638e39<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS c3e924925<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS c3ecccccd<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VFNMADD213PS Y1, Y3, Y4
+	VFNMADD213PS Y1, Y2, Y4
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMAXPS       Y2, Y1, Y1
+	VADDPS       Y1, Y4, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l621:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l616
+	VZEROUPPER
+	RET
+
+DATA c3e1d89d9<>+0(SB)/8, $0x000000003e1d89d9
+GLOBL c3e1d89d9<>(SB), RODATA|NOPTR, $8
+
+DATA c3e3a2e8c<>+0(SB)/8, $0x000000003e3a2e8c
+GLOBL c3e3a2e8c<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float32FunctionSub(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionSub(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l622:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l624
+
+l623:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VSUBPS     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*4), Y1
+	VMOVUPS    32(CX)(R9*4), Y2
+	VSUBPS     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*4), Y2
+	VMOVUPS    64(CX)(R9*4), Y3
+	VSUBPS     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*4), Y3
+	VMOVUPS    96(CX)(R9*4), Y4
+	VSUBPS     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*4)
+	VMOVUPS    Y1, 32(DX)(R9*4)
+	VMOVUPS    Y2, 64(DX)(R9*4)
+	VMOVUPS    Y3, 96(DX)(R9*4)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l623
+
+l624:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l626
+
+l625:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VSUBPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*4)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l625
+
+l626:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l627
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPS (AX)(R9*4), Y0, Y1
+	VMASKMOVPS (CX)(R9*4), Y0, Y2
+	VSUBPS     Y2, Y1, Y1
+	VMASKMOVPS Y1, Y0, (DX)(R9*4)
+	ADDQ       R10, R9
+
+l627:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l622
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionSubScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionSubScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l628:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l630
+
+l629:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSS (DX), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VSUBPS       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R9*4), Y2
+	VSUBPS       Y2, Y0, Y2
+	VMOVUPS      64(AX)(R9*4), Y3
+	VSUBPS       Y3, Y0, Y3
+	VMOVUPS      96(AX)(R9*4), Y4
+	VSUBPS       Y4, Y0, Y0
+	VMOVUPS      Y1, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y0, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l629
+
+l630:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l632
+
+l631:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l631
+
+l632:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l633
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l633:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l628
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionSubScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionSubScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l634:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l636
+
+l635:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*4), Y3
+	VSUBPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*4), Y4
+	VSUBPS       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l635
+
+l636:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l638
+
+l637:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l637
+
+l638:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l639
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l639:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l634
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionDiv(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionDiv(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l640:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l642
+
+l641:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VDIVPS     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*4), Y1
+	VMOVUPS    32(CX)(R9*4), Y2
+	VDIVPS     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*4), Y2
+	VMOVUPS    64(CX)(R9*4), Y3
+	VDIVPS     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*4), Y3
+	VMOVUPS    96(CX)(R9*4), Y4
+	VDIVPS     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*4)
+	VMOVUPS    Y1, 32(DX)(R9*4)
+	VMOVUPS    Y2, 64(DX)(R9*4)
+	VMOVUPS    Y3, 96(DX)(R9*4)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l641
+
+l642:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l644
+
+l643:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VDIVPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*4)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l643
+
+l644:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l645
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPS (AX)(R9*4), Y0, Y1
+	VMASKMOVPS (CX)(R9*4), Y0, Y2
+	VDIVPS     Y2, Y1, Y1
+	VMASKMOVPS Y1, Y0, (DX)(R9*4)
+	ADDQ       R10, R9
+
+l645:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l640
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionDivScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionDivScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l646:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l648
+
+l647:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSS (DX), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VDIVPS       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R9*4), Y2
+	VDIVPS       Y2, Y0, Y2
+	VMOVUPS      64(AX)(R9*4), Y3
+	VDIVPS       Y3, Y0, Y3
+	VMOVUPS      96(AX)(R9*4), Y4
+	VDIVPS       Y4, Y0, Y0
+	VMOVUPS      Y1, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y0, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l647
+
+l648:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l650
+
+l649:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VDIVPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l649
+
+l650:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l651
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VDIVPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l651:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l646
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionDivScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionDivScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l652:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l654
+
+l653:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VDIVPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y2
+	VDIVPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*4), Y3
+	VDIVPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*4), Y4
+	VDIVPS       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l653
+
+l654:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l656
+
+l655:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VDIVPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l655
+
+l656:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l657
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VBROADCASTSS (DX), Y2
+	VDIVPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l657:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l652
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionGreater(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionGreater(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l658:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l660
+
+l659:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R9*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(CX)(R9*4), Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x0e, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(CX)(R9*4), Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x0e, Y4, Y5, Y4
+	VANDPS       Y1, Y4, Y4
+	VMOVUPS      Y0, (DX)(R9*4)
+	VMOVUPS      Y2, 32(DX)(R9*4)
+	VMOVUPS      Y3, 64(DX)(R9*4)
+	VMOVUPS      Y4, 96(DX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l659
+
+l660:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l662
+
+l661:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l661
+
+l662:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l663
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (CX)(R9*4), Y0, Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l663:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l658
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionGreaterScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l664:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l666
+
+l665:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x0e, Y3, Y1, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x0e, Y4, Y1, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x0e, Y5, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y3, 32(CX)(R9*4)
+	VMOVUPS      Y4, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l665
+
+l666:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l668
+
+l667:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l667
+
+l668:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l669
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VBROADCASTSS (DX), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l669:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l664
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionGreaterScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l670:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l672
+
+l671:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSS (DX), Y1
+	VMOVUPS      (AX)(R9*4), Y0
+	VCMPPS       $0x0e, Y1, Y0, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x0e, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x0e, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x0e, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y3, 32(CX)(R9*4)
+	VMOVUPS      Y4, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l671
+
+l672:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l674
+
+l673:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l673
+
+l674:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l675
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l675:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l670
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionGreaterEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionGreaterEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l676:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l678
+
+l677:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R9*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(CX)(R9*4), Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x0e, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(CX)(R9*4), Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x0e, Y4, Y5, Y4
+	VANDPS       Y1, Y4, Y4
+	VMOVUPS      (CX)(R9*4), Y1
+	VMOVUPS      (AX)(R9*4), Y5
+	VCMPPS       $0x00, Y1, Y5, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y5
+	VANDPS       Y5, Y1, Y1
+	VMOVUPS      32(CX)(R9*4), Y6
+	VMOVUPS      32(AX)(R9*4), Y7
+	VCMPPS       $0x00, Y6, Y7, Y6
+	VANDPS       Y5, Y6, Y6
+	VMOVUPS      64(CX)(R9*4), Y7
+	VMOVUPS      64(AX)(R9*4), Y8
+	VCMPPS       $0x00, Y7, Y8, Y7
+	VANDPS       Y5, Y7, Y7
+	VMOVUPS      96(CX)(R9*4), Y8
+	VMOVUPS      96(AX)(R9*4), Y9
+	VCMPPS       $0x00, Y8, Y9, Y8
+	VANDPS       Y5, Y8, Y8
+	VORPS        Y1, Y0, Y0
+	VORPS        Y6, Y2, Y1
+	VORPS        Y7, Y3, Y2
+	VORPS        Y8, Y4, Y3
+	VMOVUPS      Y0, (DX)(R9*4)
+	VMOVUPS      Y1, 32(DX)(R9*4)
+	VMOVUPS      Y2, 64(DX)(R9*4)
+	VMOVUPS      Y3, 96(DX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l677
+
+l678:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l680
+
+l679:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      (CX)(R9*4), Y1
+	VMOVUPS      (AX)(R9*4), Y2
+	VCMPPS       $0x00, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l679
+
+l680:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l681
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (CX)(R9*4), Y0, Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   (CX)(R9*4), Y0, Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y3
+	VCMPPS       $0x00, Y2, Y3, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l681:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l676
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionGreaterEqualScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l682:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l684
+
+l683:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x0e, Y3, Y1, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x0e, Y4, Y1, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x0e, Y5, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      (AX)(R9*4), Y2
+	VBROADCASTSS (DX), Y5
+	VCMPPS       $0x00, Y2, Y5, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y6
+	VANDPS       Y6, Y2, Y2
+	VMOVUPS      32(AX)(R9*4), Y7
+	VCMPPS       $0x00, Y7, Y5, Y7
+	VANDPS       Y6, Y7, Y7
+	VMOVUPS      64(AX)(R9*4), Y8
+	VCMPPS       $0x00, Y8, Y5, Y8
+	VANDPS       Y6, Y8, Y8
+	VMOVUPS      96(AX)(R9*4), Y9
+	VCMPPS       $0x00, Y9, Y5, Y5
+	VANDPS       Y6, Y5, Y5
+	VORPS        Y2, Y0, Y0
+	VORPS        Y7, Y3, Y2
+	VORPS        Y8, Y4, Y3
+	VORPS        Y5, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l683
+
+l684:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l686
+
+l685:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VBROADCASTSS (DX), Y2
+	VCMPPS       $0x00, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l685
+
+l686:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l687
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VBROADCASTSS (DX), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VBROADCASTSS (DX), Y3
+	VCMPPS       $0x00, Y2, Y3, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l687:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l682
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionGreaterEqualScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l688:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l690
+
+l689:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSS (DX), Y1
+	VMOVUPS      (AX)(R9*4), Y0
+	VCMPPS       $0x0e, Y1, Y0, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x0e, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x0e, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x0e, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS (DX), Y5
+	VMOVUPS      (AX)(R9*4), Y2
+	VCMPPS       $0x00, Y5, Y2, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y6
+	VANDPS       Y6, Y2, Y2
+	VMOVUPS      32(AX)(R9*4), Y7
+	VCMPPS       $0x00, Y5, Y7, Y7
+	VANDPS       Y6, Y7, Y7
+	VMOVUPS      64(AX)(R9*4), Y8
+	VCMPPS       $0x00, Y5, Y8, Y8
+	VANDPS       Y6, Y8, Y8
+	VMOVUPS      96(AX)(R9*4), Y9
+	VCMPPS       $0x00, Y5, Y9, Y5
+	VANDPS       Y6, Y5, Y5
+	VORPS        Y2, Y0, Y0
+	VORPS        Y7, Y3, Y2
+	VORPS        Y8, Y4, Y3
+	VORPS        Y5, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l689
+
+l690:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l692
+
+l691:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS (DX), Y1
+	VMOVUPS      (AX)(R9*4), Y2
+	VCMPPS       $0x00, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l691
+
+l692:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l693
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS (DX), Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y3
+	VCMPPS       $0x00, Y2, Y3, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l693:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l688
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionAdd(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionAdd(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l694:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l696
+
+l695:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VADDPS     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*4), Y1
+	VMOVUPS    32(CX)(R9*4), Y2
+	VADDPS     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*4), Y2
+	VMOVUPS    64(CX)(R9*4), Y3
+	VADDPS     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*4), Y3
+	VMOVUPS    96(CX)(R9*4), Y4
+	VADDPS     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*4)
+	VMOVUPS    Y1, 32(DX)(R9*4)
+	VMOVUPS    Y2, 64(DX)(R9*4)
+	VMOVUPS    Y3, 96(DX)(R9*4)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l695
+
+l696:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l698
+
+l697:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VADDPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*4)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l697
+
+l698:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l699
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPS (AX)(R9*4), Y0, Y1
+	VMASKMOVPS (CX)(R9*4), Y0, Y2
+	VADDPS     Y2, Y1, Y1
+	VMASKMOVPS Y1, Y0, (DX)(R9*4)
+	ADDQ       R10, R9
+
+l699:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l694
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionAddScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionAddScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l700:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l702
+
+l701:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VADDPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y2
+	VADDPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*4), Y3
+	VADDPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*4), Y4
+	VADDPS       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l701
+
+l702:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l704
+
+l703:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VADDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l703
+
+l704:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l705
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VBROADCASTSS (DX), Y2
+	VADDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l705:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l700
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionMul(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionMul(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l706:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l708
+
+l707:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*4), Y1
+	VMOVUPS    32(CX)(R9*4), Y2
+	VMULPS     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*4), Y2
+	VMOVUPS    64(CX)(R9*4), Y3
+	VMULPS     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*4), Y3
+	VMOVUPS    96(CX)(R9*4), Y4
+	VMULPS     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*4)
+	VMOVUPS    Y1, 32(DX)(R9*4)
+	VMOVUPS    Y2, 64(DX)(R9*4)
+	VMOVUPS    Y3, 96(DX)(R9*4)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l707
+
+l708:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l710
+
+l709:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*4)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l709
+
+l710:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l711
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPS (AX)(R9*4), Y0, Y1
+	VMASKMOVPS (CX)(R9*4), Y0, Y2
+	VMULPS     Y2, Y1, Y1
+	VMASKMOVPS Y1, Y0, (DX)(R9*4)
+	ADDQ       R10, R9
+
+l711:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l706
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionMulScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionMulScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l712:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l714
+
+l713:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y2
+	VMULPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*4), Y3
+	VMULPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*4), Y4
+	VMULPS       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l713
+
+l714:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l716
+
+l715:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l715
+
+l716:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l717
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VBROADCASTSS (DX), Y2
+	VMULPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l717:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l712
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l718:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l720
+
+l719:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x00, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R9*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x00, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(CX)(R9*4), Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x00, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(CX)(R9*4), Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x00, Y4, Y5, Y4
+	VANDPS       Y1, Y4, Y4
+	VMOVUPS      Y0, (DX)(R9*4)
+	VMOVUPS      Y2, 32(DX)(R9*4)
+	VMOVUPS      Y3, 64(DX)(R9*4)
+	VMOVUPS      Y4, 96(DX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l719
+
+l720:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l722
+
+l721:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x00, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l721
+
+l722:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l723
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (CX)(R9*4), Y0, Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VCMPPS       $0x00, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l723:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l718
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionEqualScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l724:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l726
+
+l725:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSS (DX), Y1
+	VMOVUPS      (AX)(R9*4), Y0
+	VCMPPS       $0x00, Y1, Y0, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x00, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x00, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x00, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y3, 32(CX)(R9*4)
+	VMOVUPS      Y4, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l725
+
+l726:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l728
+
+l727:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x00, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l727
+
+l728:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l729
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VCMPPS       $0x00, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l729:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l724
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionNotEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionNotEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l730:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l732
+
+l731:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x04, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R9*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(CX)(R9*4), Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x04, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(CX)(R9*4), Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x04, Y4, Y5, Y4
+	VANDPS       Y1, Y4, Y4
+	VMOVUPS      Y0, (DX)(R9*4)
+	VMOVUPS      Y2, 32(DX)(R9*4)
+	VMOVUPS      Y3, 64(DX)(R9*4)
+	VMOVUPS      Y4, 96(DX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l731
+
+l732:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l734
+
+l733:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x04, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l733
+
+l734:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l735
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (CX)(R9*4), Y0, Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l735:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l730
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionNotEqualScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l736:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l738
+
+l737:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSS (DX), Y1
+	VMOVUPS      (AX)(R9*4), Y0
+	VCMPPS       $0x04, Y1, Y0, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x04, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x04, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x04, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y3, 32(CX)(R9*4)
+	VMOVUPS      Y4, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l737
+
+l738:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l740
+
+l739:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x04, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l739
+
+l740:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l741
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l741:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l736
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionMaximum(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionMaximum(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l742:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l744
+
+l743:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VMOVUPS      (CX)(R9*4), Y1
+	VMAXPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y1
+	VMOVUPS      32(CX)(R9*4), Y2
+	VMAXPS       Y2, Y1, Y1
+	VMOVUPS      (CX)(R9*4), Y2
+	VMOVUPS      (AX)(R9*4), Y3
+	VMAXPS       Y3, Y2, Y2
+	VMOVUPS      32(CX)(R9*4), Y3
+	VMOVUPS      32(AX)(R9*4), Y4
+	VMAXPS       Y4, Y3, Y3
+	VORPS        Y2, Y0, Y4
+	VORPS        Y3, Y1, Y5
+	VXORPS       Y2, Y0, Y0
+	VXORPS       Y3, Y1, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VANDPS       Y2, Y1, Y1
+	VXORPS       Y0, Y4, Y0
+	VXORPS       Y1, Y5, Y1
+	VMOVUPS      Y0, (DX)(R9*4)
+	VMOVUPS      Y1, 32(DX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l743
+
+l744:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l746
+
+l745:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VMOVUPS      (CX)(R9*4), Y1
+	VMAXPS       Y1, Y0, Y0
+	VMOVUPS      (CX)(R9*4), Y1
+	VMOVUPS      (AX)(R9*4), Y2
+	VMAXPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y2
+	VXORPS       Y1, Y0, Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VXORPS       Y0, Y2, Y0
+	VMOVUPS      Y0, (DX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l745
+
+l746:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l747
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VMASKMOVPS   (CX)(R9*4), Y0, Y2
+	VMAXPS       Y2, Y1, Y1
+	VMASKMOVPS   (CX)(R9*4), Y0, Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y3
+	VMAXPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y3
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VXORPS       Y1, Y3, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l747:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l742
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionMaximumScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l748:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l750
+
+l749:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VMAXPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS (DX), Y2
+	VMOVUPS      (AX)(R9*4), Y3
+	VMAXPS       Y3, Y2, Y3
+	VMOVUPS      32(AX)(R9*4), Y4
+	VMAXPS       Y4, Y2, Y2
+	VORPS        Y3, Y0, Y4
+	VORPS        Y2, Y1, Y5
+	VXORPS       Y3, Y0, Y0
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VANDPS       Y2, Y1, Y1
+	VXORPS       Y0, Y4, Y0
+	VXORPS       Y1, Y5, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y1, 32(CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l749
+
+l750:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l752
+
+l751:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VMAXPS       Y1, Y0, Y0
+	VBROADCASTSS (DX), Y1
+	VMOVUPS      (AX)(R9*4), Y2
+	VMAXPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y2
+	VXORPS       Y1, Y0, Y0
+	VBROADCASTSS c80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VXORPS       Y0, Y2, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l751
+
+l752:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l753
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VBROADCASTSS (DX), Y2
+	VMAXPS       Y2, Y1, Y1
+	VBROADCASTSS (DX), Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y3
+	VMAXPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y3
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS c80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VXORPS       Y1, Y3, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l753:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l748
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionMinimum(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionMinimum(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l754:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l756
+
+l755:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VMINPS     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*4), Y1
+	VMOVUPS    32(CX)(R9*4), Y2
+	VMINPS     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*4), Y2
+	VMOVUPS    64(CX)(R9*4), Y3
+	VMINPS     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*4), Y3
+	VMOVUPS    96(CX)(R9*4), Y4
+	VMINPS     Y4, Y3, Y3
+	VMOVUPS    (CX)(R9*4), Y4
+	VMOVUPS    (AX)(R9*4), Y5
+	VMINPS     Y5, Y4, Y4
+	VMOVUPS    32(CX)(R9*4), Y5
+	VMOVUPS    32(AX)(R9*4), Y6
+	VMINPS     Y6, Y5, Y5
+	VMOVUPS    64(CX)(R9*4), Y6
+	VMOVUPS    64(AX)(R9*4), Y7
+	VMINPS     Y7, Y6, Y6
+	VMOVUPS    96(CX)(R9*4), Y7
+	VMOVUPS    96(AX)(R9*4), Y8
+	VMINPS     Y8, Y7, Y7
+	VORPS      Y4, Y0, Y0
+	VORPS      Y5, Y1, Y1
+	VORPS      Y6, Y2, Y2
+	VORPS      Y7, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*4)
+	VMOVUPS    Y1, 32(DX)(R9*4)
+	VMOVUPS    Y2, 64(DX)(R9*4)
+	VMOVUPS    Y3, 96(DX)(R9*4)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l755
+
+l756:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l758
+
+l757:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VMINPS     Y1, Y0, Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VMOVUPS    (AX)(R9*4), Y2
+	VMINPS     Y2, Y1, Y1
+	VORPS      Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*4)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l757
+
+l758:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l759
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPS (AX)(R9*4), Y0, Y1
+	VMASKMOVPS (CX)(R9*4), Y0, Y2
+	VMINPS     Y2, Y1, Y1
+	VMASKMOVPS (CX)(R9*4), Y0, Y2
+	VMASKMOVPS (AX)(R9*4), Y0, Y3
+	VMINPS     Y3, Y2, Y2
+	VORPS      Y2, Y1, Y1
+	VMASKMOVPS Y1, Y0, (DX)(R9*4)
+	ADDQ       R10, R9
+
+l759:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l754
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionMinimumScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l760:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l762
+
+l761:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VMINPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y2
+	VMINPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*4), Y3
+	VMINPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*4), Y4
+	VMINPS       Y1, Y4, Y1
+	VBROADCASTSS (DX), Y4
+	VMOVUPS      (AX)(R9*4), Y5
+	VMINPS       Y5, Y4, Y5
+	VMOVUPS      32(AX)(R9*4), Y6
+	VMINPS       Y6, Y4, Y6
+	VMOVUPS      64(AX)(R9*4), Y7
+	VMINPS       Y7, Y4, Y7
+	VMOVUPS      96(AX)(R9*4), Y8
+	VMINPS       Y8, Y4, Y4
+	VORPS        Y5, Y0, Y0
+	VORPS        Y6, Y2, Y2
+	VORPS        Y7, Y3, Y3
+	VORPS        Y4, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l761
+
+l762:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l764
+
+l763:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VMINPS       Y1, Y0, Y0
+	VBROADCASTSS (DX), Y1
+	VMOVUPS      (AX)(R9*4), Y2
+	VMINPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l763
+
+l764:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l765
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VBROADCASTSS (DX), Y2
+	VMINPS       Y2, Y1, Y1
+	VBROADCASTSS (DX), Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y3
+	VMINPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l765:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l760
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionSelect(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionSelect(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l766:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l768
+
+l767:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*4), Y0
+	VCMPPS       $0x04, Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*4), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y2
+	VCMPPS       $0x04, Y1, Y2, Y2
+	VMOVUPS      32(CX)(R10*4), Y3
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      64(AX)(R10*4), Y3
+	VCMPPS       $0x04, Y1, Y3, Y3
+	VMOVUPS      64(CX)(R10*4), Y4
+	VANDPS       Y4, Y3, Y3
+	VMOVUPS      96(AX)(R10*4), Y4
+	VCMPPS       $0x04, Y1, Y4, Y1
+	VMOVUPS      96(CX)(R10*4), Y4
+	VANDPS       Y4, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y5
+	VMOVUPS      (AX)(R10*4), Y4
+	VCMPPS       $0x00, Y5, Y4, Y4
+	VMOVUPS      (DX)(R10*4), Y6
+	VANDPS       Y6, Y4, Y4
+	VMOVUPS      32(AX)(R10*4), Y6
+	VCMPPS       $0x00, Y5, Y6, Y6
+	VMOVUPS      32(DX)(R10*4), Y7
+	VANDPS       Y7, Y6, Y6
+	VMOVUPS      64(AX)(R10*4), Y7
+	VCMPPS       $0x00, Y5, Y7, Y7
+	VMOVUPS      64(DX)(R10*4), Y8
+	VANDPS       Y8, Y7, Y7
+	VMOVUPS      96(AX)(R10*4), Y8
+	VCMPPS       $0x00, Y5, Y8, Y5
+	VMOVUPS      96(DX)(R10*4), Y8
+	VANDPS       Y8, Y5, Y5
+	VORPS        Y4, Y0, Y0
+	VORPS        Y6, Y2, Y2
+	VORPS        Y7, Y3, Y3
+	VORPS        Y5, Y1, Y1
+	VMOVUPS      Y0, (BX)(R10*4)
+	VMOVUPS      Y2, 32(BX)(R10*4)
+	VMOVUPS      Y3, 64(BX)(R10*4)
+	VMOVUPS      Y1, 96(BX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l767
+
+l768:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l770
+
+l769:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Y0
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x04, Y0, Y1, Y0
+	VMOVUPS      (CX)(R10*4), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*4), Y2
+	VCMPPS       $0x00, Y1, Y2, Y1
+	VMOVUPS      (DX)(R10*4), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (BX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l769
+
+l770:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l771
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMASKMOVPS   (AX)(R10*4), Y0, Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (AX)(R10*4), Y0, Y3
+	VCMPPS       $0x00, Y2, Y3, Y2
+	VMASKMOVPS   (DX)(R10*4), Y0, Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
+	ADDQ         R11, R10
+
+l771:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	LEAQ  (BX)(R10*4), BX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l766
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionSelectScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionSelectScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l772:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l774
+
+l773:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*4), Y0
+	VCMPPS       $0x04, Y1, Y0, Y0
+	VBROADCASTSS (BX), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y3
+	VCMPPS       $0x04, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*4), Y4
+	VCMPPS       $0x04, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*4), Y5
+	VCMPPS       $0x04, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y5
+	VMOVUPS      (AX)(R10*4), Y2
+	VCMPPS       $0x00, Y5, Y2, Y2
+	VMOVUPS      (CX)(R10*4), Y6
+	VANDPS       Y6, Y2, Y2
+	VMOVUPS      32(AX)(R10*4), Y6
+	VCMPPS       $0x00, Y5, Y6, Y6
+	VMOVUPS      32(CX)(R10*4), Y7
+	VANDPS       Y7, Y6, Y6
+	VMOVUPS      64(AX)(R10*4), Y7
+	VCMPPS       $0x00, Y5, Y7, Y7
+	VMOVUPS      64(CX)(R10*4), Y8
+	VANDPS       Y8, Y7, Y7
+	VMOVUPS      96(AX)(R10*4), Y8
+	VCMPPS       $0x00, Y5, Y8, Y5
+	VMOVUPS      96(CX)(R10*4), Y8
+	VANDPS       Y8, Y5, Y5
+	VORPS        Y2, Y0, Y0
+	VORPS        Y6, Y3, Y2
+	VORPS        Y7, Y4, Y3
+	VORPS        Y5, Y1, Y1
+	VMOVUPS      Y0, (DX)(R10*4)
+	VMOVUPS      Y2, 32(DX)(R10*4)
+	VMOVUPS      Y3, 64(DX)(R10*4)
+	VMOVUPS      Y1, 96(DX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l773
+
+l774:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l776
+
+l775:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Y0
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x04, Y0, Y1, Y0
+	VBROADCASTSS (BX), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*4), Y2
+	VCMPPS       $0x00, Y1, Y2, Y1
+	VMOVUPS      (CX)(R10*4), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l775
+
+l776:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l777
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMASKMOVPS   (AX)(R10*4), Y0, Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VBROADCASTSS (BX), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (AX)(R10*4), Y0, Y3
+	VCMPPS       $0x00, Y2, Y3, Y2
+	VMASKMOVPS   (CX)(R10*4), Y0, Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l777:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l772
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionSelectScalarZ(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l778:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l780
+
+l779:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*4), Y0
+	VCMPPS       $0x04, Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*4), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y2
+	VCMPPS       $0x04, Y1, Y2, Y2
+	VMOVUPS      32(CX)(R10*4), Y3
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      64(AX)(R10*4), Y3
+	VCMPPS       $0x04, Y1, Y3, Y3
+	VMOVUPS      64(CX)(R10*4), Y4
+	VANDPS       Y4, Y3, Y3
+	VMOVUPS      96(AX)(R10*4), Y4
+	VCMPPS       $0x04, Y1, Y4, Y1
+	VMOVUPS      96(CX)(R10*4), Y4
+	VANDPS       Y4, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y5
+	VMOVUPS      (AX)(R10*4), Y4
+	VCMPPS       $0x00, Y5, Y4, Y4
+	VBROADCASTSS (BX), Y6
+	VANDPS       Y6, Y4, Y4
+	VMOVUPS      32(AX)(R10*4), Y7
+	VCMPPS       $0x00, Y5, Y7, Y7
+	VANDPS       Y6, Y7, Y7
+	VMOVUPS      64(AX)(R10*4), Y8
+	VCMPPS       $0x00, Y5, Y8, Y8
+	VANDPS       Y6, Y8, Y8
+	VMOVUPS      96(AX)(R10*4), Y9
+	VCMPPS       $0x00, Y5, Y9, Y5
+	VANDPS       Y6, Y5, Y5
+	VORPS        Y4, Y0, Y0
+	VORPS        Y7, Y2, Y2
+	VORPS        Y8, Y3, Y3
+	VORPS        Y5, Y1, Y1
+	VMOVUPS      Y0, (DX)(R10*4)
+	VMOVUPS      Y2, 32(DX)(R10*4)
+	VMOVUPS      Y3, 64(DX)(R10*4)
+	VMOVUPS      Y1, 96(DX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l779
+
+l780:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l782
+
+l781:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Y0
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x04, Y0, Y1, Y0
+	VMOVUPS      (CX)(R10*4), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*4), Y2
+	VCMPPS       $0x00, Y1, Y2, Y1
+	VBROADCASTSS (BX), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l781
+
+l782:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l783
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMASKMOVPS   (AX)(R10*4), Y0, Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (AX)(R10*4), Y0, Y3
+	VCMPPS       $0x00, Y2, Y3, Y2
+	VBROADCASTSS (BX), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l783:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l778
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionSelectScalarYZ(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l784:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l786
+
+l785:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*4), Y0
+	VCMPPS       $0x04, Y1, Y0, Y0
+	VBROADCASTSS (DX), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y3
+	VCMPPS       $0x04, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*4), Y4
+	VCMPPS       $0x04, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*4), Y5
+	VCMPPS       $0x04, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y5
+	VMOVUPS      (AX)(R10*4), Y2
+	VCMPPS       $0x00, Y5, Y2, Y2
+	VBROADCASTSS (BX), Y6
+	VANDPS       Y6, Y2, Y2
+	VMOVUPS      32(AX)(R10*4), Y7
+	VCMPPS       $0x00, Y5, Y7, Y7
+	VANDPS       Y6, Y7, Y7
+	VMOVUPS      64(AX)(R10*4), Y8
+	VCMPPS       $0x00, Y5, Y8, Y8
+	VANDPS       Y6, Y8, Y8
+	VMOVUPS      96(AX)(R10*4), Y9
+	VCMPPS       $0x00, Y5, Y9, Y5
+	VANDPS       Y6, Y5, Y5
+	VORPS        Y2, Y0, Y0
+	VORPS        Y7, Y3, Y2
+	VORPS        Y8, Y4, Y3
+	VORPS        Y5, Y1, Y1
+	VMOVUPS      Y0, (CX)(R10*4)
+	VMOVUPS      Y2, 32(CX)(R10*4)
+	VMOVUPS      Y3, 64(CX)(R10*4)
+	VMOVUPS      Y1, 96(CX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l785
+
+l786:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l788
+
+l787:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Y0
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x04, Y0, Y1, Y0
+	VBROADCASTSS (DX), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*4), Y2
+	VCMPPS       $0x00, Y1, Y2, Y1
+	VBROADCASTSS (BX), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l787
+
+l788:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l789
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMASKMOVPS   (AX)(R10*4), Y0, Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VBROADCASTSS (DX), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (AX)(R10*4), Y0, Y3
+	VCMPPS       $0x00, Y2, Y3, Y2
+	VBROADCASTSS (BX), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
+	ADDQ         R11, R10
+
+l789:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l784
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionFill(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX
+TEXT ·avx2Float32FunctionFill(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 72(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 200(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 192(BX), BX
+
+l790:
+	XORQ SI, SI
+	MOVQ DX, DI
+	SUBQ $0x20, DI
+	CMPQ SI, DI
+	JG   l792
+
+l791:
+	VBROADCASTSS (CX), Y0
+	VMOVUPS      Y0, (AX)(SI*4)
+	VMOVUPS      Y0, 32(AX)(SI*4)
+	VMOVUPS      Y0, 64(AX)(SI*4)
+	VMOVUPS      Y0, 96(AX)(SI*4)
+	ADDQ         $0x20, SI
+	CMPQ         SI, DI
+	JLE          l791
+
+l792:
+	MOVQ DX, DI
+	SUBQ $0x08, DI
+	CMPQ SI, DI
+	JG   l794
+
+l793:
+	VBROADCASTSS (CX), Y0
+	VMOVUPS      Y0, (AX)(SI*4)
+	ADDQ         $0x08, SI
+	CMPQ         SI, DI
+	JLE          l793
+
+l794:
+	MOVQ         DX, DI
+	SUBQ         SI, DI
+	TESTQ        DI, DI
+	JZ           l795
+	LEAQ         masks<>+32(SB), R8
+	NEGQ         DI
+	VMOVUPS      (R8)(DI*4), Y0
+	NEGQ         DI
+	VBROADCASTSS (CX), Y1
+	VMASKMOVPS   Y1, Y0, (AX)(SI*4)
+	ADDQ         DI, SI
+
+l795:
+	MOVQ t+0(FP), SI
+	MOVQ 208(SI), SI
+	LEAQ (AX)(SI*4), AX
+	ADDQ $0x04, CX
+	DECQ BX
+	JG   l790
+	VZEROUPPER
+	RET
+
 // func avx2Float32Drain(t *struct{Totals []float64; Acc []float32; N int})
 // Requires: AVX
 TEXT ·avx2Float32Drain(SB), NOSPLIT, $0-8
@@ -15399,7 +22259,7 @@ TEXT ·avx2Float32Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l520:
+l796:
 	VCVTPS2PD (CX), Y1
 	VADDPD    (AX), Y1, Y1
 	VMOVUPD   Y1, (AX)
@@ -15407,7 +22267,7 @@ l520:
 	ADDQ      $0x20, AX
 	ADDQ      $0x10, CX
 	SUBQ      $0x04, DX
-	JG        l520
+	JG        l796
 	VZEROUPPER
 	RET
 
@@ -15427,7 +22287,7 @@ TEXT ·avx2Float32Multiply1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l521:
+l797:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -15454,9 +22314,9 @@ l521:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l523
+	JL         l799
 
-l522:
+l798:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -15485,13 +22345,13 @@ l522:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l522
+	JGE          l798
 
-l523:
+l799:
 	CMPQ R11, $0x01
-	JL   l525
+	JL   l801
 
-l524:
+l800:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -15505,9 +22365,9 @@ l524:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l524
+	JGE          l800
 
-l525:
+l801:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -15527,7 +22387,7 @@ l525:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l521
+	JG      l797
 	VZEROUPPER
 	RET
 
@@ -15547,7 +22407,7 @@ TEXT ·avx2Float32Multiply2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l526:
+l802:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -15577,9 +22437,9 @@ l526:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l528
+	JL         l804
 
-l527:
+l803:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -15620,13 +22480,13 @@ l527:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l527
+	JGE          l803
 
-l528:
+l804:
 	CMPQ R11, $0x01
-	JL   l530
+	JL   l806
 
-l529:
+l805:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -15643,9 +22503,9 @@ l529:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l529
+	JGE          l805
 
-l530:
+l806:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -15669,7 +22529,7 @@ l530:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l526
+	JG      l802
 	VZEROUPPER
 	RET
 
@@ -15689,7 +22549,7 @@ TEXT ·avx2Float32Multiply3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l531:
+l807:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -15722,9 +22582,9 @@ l531:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l533
+	JL         l809
 
-l532:
+l808:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -15777,13 +22637,13 @@ l532:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l532
+	JGE          l808
 
-l533:
+l809:
 	CMPQ R11, $0x01
-	JL   l535
+	JL   l811
 
-l534:
+l810:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -15803,9 +22663,9 @@ l534:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l534
+	JGE          l810
 
-l535:
+l811:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -15833,7 +22693,7 @@ l535:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l531
+	JG      l807
 	VZEROUPPER
 	RET
 
@@ -15853,7 +22713,7 @@ TEXT ·avx2Float32Multiply4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l536:
+l812:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -15889,9 +22749,9 @@ l536:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l538
+	JL         l814
 
-l537:
+l813:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -15956,13 +22816,13 @@ l537:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l537
+	JGE          l813
 
-l538:
+l814:
 	CMPQ R11, $0x01
-	JL   l540
+	JL   l816
 
-l539:
+l815:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -15985,9 +22845,9 @@ l539:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l539
+	JGE          l815
 
-l540:
+l816:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -16019,7 +22879,7 @@ l540:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l536
+	JG      l812
 	VZEROUPPER
 	RET
 
@@ -16039,7 +22899,7 @@ TEXT ·avx2Float32Multiply5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l541:
+l817:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -16078,9 +22938,9 @@ l541:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l543
+	JL         l819
 
-l542:
+l818:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -16157,13 +23017,13 @@ l542:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l542
+	JGE          l818
 
-l543:
+l819:
 	CMPQ R11, $0x01
-	JL   l545
+	JL   l821
 
-l544:
+l820:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -16189,9 +23049,9 @@ l544:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l544
+	JGE          l820
 
-l545:
+l821:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -16227,7 +23087,7 @@ l545:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l541
+	JG      l817
 	VZEROUPPER
 	RET
 
@@ -16247,7 +23107,7 @@ TEXT ·avx2Float32Multiply6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l546:
+l822:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -16289,9 +23149,9 @@ l546:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l548
+	JL         l824
 
-l547:
+l823:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -16380,13 +23240,13 @@ l547:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l547
+	JGE          l823
 
-l548:
+l824:
 	CMPQ R11, $0x01
-	JL   l550
+	JL   l826
 
-l549:
+l825:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -16415,9 +23275,9 @@ l549:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l549
+	JGE          l825
 
-l550:
+l826:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -16457,7 +23317,7 @@ l550:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l546
+	JG      l822
 	VZEROUPPER
 	RET
 
@@ -16477,7 +23337,7 @@ TEXT ·avx2Float32MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l551:
+l827:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -16504,9 +23364,9 @@ l551:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l553
+	JL         l829
 
-l552:
+l828:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -16531,13 +23391,13 @@ l552:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l552
+	JGE          l828
 
-l553:
+l829:
 	CMPQ R8, $0x01
-	JL   l555
+	JL   l831
 
-l554:
+l830:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -16547,9 +23407,9 @@ l554:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l554
+	JGE          l830
 
-l555:
+l831:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -16569,7 +23429,7 @@ l555:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l551
+	JG      l827
 	VZEROUPPER
 	RET
 
@@ -16589,7 +23449,7 @@ TEXT ·avx2Float32MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l556:
+l832:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -16619,9 +23479,9 @@ l556:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l558
+	JL         l834
 
-l557:
+l833:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -16658,13 +23518,13 @@ l557:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l557
+	JGE          l833
 
-l558:
+l834:
 	CMPQ R8, $0x01
-	JL   l560
+	JL   l836
 
-l559:
+l835:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -16677,9 +23537,9 @@ l559:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l559
+	JGE          l835
 
-l560:
+l836:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -16703,7 +23563,7 @@ l560:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l556
+	JG      l832
 	VZEROUPPER
 	RET
 
@@ -16723,7 +23583,7 @@ TEXT ·avx2Float32MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l561:
+l837:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -16756,9 +23616,9 @@ l561:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l563
+	JL         l839
 
-l562:
+l838:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -16807,13 +23667,13 @@ l562:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l562
+	JGE          l838
 
-l563:
+l839:
 	CMPQ R8, $0x01
-	JL   l565
+	JL   l841
 
-l564:
+l840:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -16829,9 +23689,9 @@ l564:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l564
+	JGE          l840
 
-l565:
+l841:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -16859,7 +23719,7 @@ l565:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l561
+	JG      l837
 	VZEROUPPER
 	RET
 
@@ -16879,7 +23739,7 @@ TEXT ·avx2Float32MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l566:
+l842:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -16915,9 +23775,9 @@ l566:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l568
+	JL         l844
 
-l567:
+l843:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -16978,13 +23838,13 @@ l567:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l567
+	JGE          l843
 
-l568:
+l844:
 	CMPQ R8, $0x01
-	JL   l570
+	JL   l846
 
-l569:
+l845:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -17003,9 +23863,9 @@ l569:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l569
+	JGE          l845
 
-l570:
+l846:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -17037,7 +23897,7 @@ l570:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l566
+	JG      l842
 	VZEROUPPER
 	RET
 
@@ -17057,7 +23917,7 @@ TEXT ·avx2Float32MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l571:
+l847:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -17096,9 +23956,9 @@ l571:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l573
+	JL         l849
 
-l572:
+l848:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -17171,13 +24031,13 @@ l572:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l572
+	JGE          l848
 
-l573:
+l849:
 	CMPQ R8, $0x01
-	JL   l575
+	JL   l851
 
-l574:
+l850:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -17199,9 +24059,9 @@ l574:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l574
+	JGE          l850
 
-l575:
+l851:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -17237,7 +24097,7 @@ l575:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l571
+	JG      l847
 	VZEROUPPER
 	RET
 
@@ -17257,7 +24117,7 @@ TEXT ·avx2Float32MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l576:
+l852:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -17299,9 +24159,9 @@ l576:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l578
+	JL         l854
 
-l577:
+l853:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -17386,13 +24246,13 @@ l577:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l577
+	JGE          l853
 
-l578:
+l854:
 	CMPQ R8, $0x01
-	JL   l580
+	JL   l856
 
-l579:
+l855:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -17417,9 +24277,9 @@ l579:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l579
+	JGE          l855
 
-l580:
+l856:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -17459,7 +24319,7 @@ l580:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l576
+	JG      l852
 	VZEROUPPER
 	RET
 
@@ -17479,7 +24339,7 @@ TEXT ·avx2Float32MultiplyInPlace1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l581:
+l857:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -17511,9 +24371,9 @@ l581:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l583
+	JL     l859
 
-l582:
+l858:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -17546,13 +24406,13 @@ l582:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l582
+	JGE          l858
 
-l583:
+l859:
 	CMPQ R12, $0x01
-	JL   l585
+	JL   l861
 
-l584:
+l860:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -17564,9 +24424,9 @@ l584:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l584
+	JGE          l860
 
-l585:
+l861:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -17586,7 +24446,7 @@ l585:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l581
+	JG      l857
 	VZEROUPPER
 	RET
 
@@ -17606,7 +24466,7 @@ TEXT ·avx2Float32MultiplyInPlace2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l586:
+l862:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -17640,9 +24500,9 @@ l586:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l588
+	JL     l864
 
-l587:
+l863:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -17687,13 +24547,13 @@ l587:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l587
+	JGE          l863
 
-l588:
+l864:
 	CMPQ R12, $0x01
-	JL   l590
+	JL   l866
 
-l589:
+l865:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -17708,9 +24568,9 @@ l589:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l589
+	JGE          l865
 
-l590:
+l866:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -17734,7 +24594,7 @@ l590:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l586
+	JG      l862
 	VZEROUPPER
 	RET
 
@@ -17754,7 +24614,7 @@ TEXT ·avx2Float32MultiplyInPlace3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l591:
+l867:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -17790,9 +24650,9 @@ l591:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l593
+	JL     l869
 
-l592:
+l868:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -17849,13 +24709,13 @@ l592:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l592
+	JGE          l868
 
-l593:
+l869:
 	CMPQ R12, $0x01
-	JL   l595
+	JL   l871
 
-l594:
+l870:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -17873,9 +24733,9 @@ l594:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l594
+	JGE          l870
 
-l595:
+l871:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -17903,7 +24763,7 @@ l595:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l591
+	JG      l867
 	VZEROUPPER
 	RET
 
@@ -17923,7 +24783,7 @@ TEXT ·avx2Float32MultiplyInPlace4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l596:
+l872:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -17961,9 +24821,9 @@ l596:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l598
+	JL     l874
 
-l597:
+l873:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -18032,13 +24892,13 @@ l597:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l597
+	JGE          l873
 
-l598:
+l874:
 	CMPQ R12, $0x01
-	JL   l600
+	JL   l876
 
-l599:
+l875:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -18059,9 +24919,9 @@ l599:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l599
+	JGE          l875
 
-l600:
+l876:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -18093,7 +24953,7 @@ l600:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l596
+	JG      l872
 	VZEROUPPER
 	RET
 
@@ -18113,7 +24973,7 @@ TEXT ·avx2Float32MultiplyInPlace5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l601:
+l877:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -18153,9 +25013,9 @@ l601:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l603
+	JL     l879
 
-l602:
+l878:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -18236,13 +25096,13 @@ l602:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l602
+	JGE          l878
 
-l603:
+l879:
 	CMPQ R12, $0x01
-	JL   l605
+	JL   l881
 
-l604:
+l880:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -18266,9 +25126,9 @@ l604:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l604
+	JGE          l880
 
-l605:
+l881:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -18304,7 +25164,7 @@ l605:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l601
+	JG      l877
 	VZEROUPPER
 	RET
 
@@ -18324,7 +25184,7 @@ TEXT ·avx2Float32MultiplyInPlace6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l606:
+l882:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -18366,9 +25226,9 @@ l606:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l608
+	JL     l884
 
-l607:
+l883:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -18461,13 +25321,13 @@ l607:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l607
+	JGE          l883
 
-l608:
+l884:
 	CMPQ R12, $0x01
-	JL   l610
+	JL   l886
 
-l609:
+l885:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -18494,9 +25354,9 @@ l609:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l609
+	JGE          l885
 
-l610:
+l886:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -18536,7 +25396,7 @@ l610:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l606
+	JG      l882
 	VZEROUPPER
 	RET
 
@@ -18559,7 +25419,7 @@ TEXT ·avx2Float32Dots1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l611:
+l887:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -18574,7 +25434,7 @@ l611:
 	SHLQ   $0x02, R10
 	SHRQ   $0x05, R10
 
-l612:
+l888:
 	VMOVUPS      (DI), Y4
 	LEAQ         (R8), R11
 	VMOVUPS      (R11), Y5
@@ -18596,7 +25456,7 @@ l612:
 	ADDQ         $0x20, R8
 	ADDQ         $0x20, R9
 	DECQ         R10
-	JG           l612
+	JG           l888
 	MOVQ         t+0(FP), DI
 	MOVQ         128(DI), DI
 	SHLQ         $0x02, DI
@@ -18622,7 +25482,7 @@ l612:
 	LEAQ         (AX)(DX*4), AX
 	ADDQ         $0x10, CX
 	DECQ         SI
-	JG           l611
+	JG           l887
 	VZEROUPPER
 	RET
 
@@ -18645,7 +25505,7 @@ TEXT ·avx2Float32Dots2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l613:
+l889:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -18664,7 +25524,7 @@ l613:
 	SHLQ   $0x02, R11
 	SHRQ   $0x05, R11
 
-l614:
+l890:
 	VMOVUPS      (R8), Y8
 	VMOVUPS      (R8)(DX*1), Y9
 	LEAQ         (R9), R12
@@ -18691,7 +25551,7 @@ l614:
 	ADDQ         $0x20, R9
 	ADDQ         $0x20, R10
 	DECQ         R11
-	JG           l614
+	JG           l890
 	MOVQ         t+0(FP), R8
 	MOVQ         128(R8), R8
 	SHLQ         $0x02, R8
@@ -18736,7 +25596,7 @@ l614:
 	LEAQ         (AX)(BX*4), AX
 	ADDQ         $0x10, CX
 	DECQ         DI
-	JG           l613
+	JG           l889
 	VZEROUPPER
 	RET
 
@@ -18759,7 +25619,7 @@ TEXT ·avx2Float32Dots3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l615:
+l891:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -18782,7 +25642,7 @@ l615:
 	SHLQ   $0x02, R11
 	SHRQ   $0x05, R11
 
-l616:
+l892:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      (R8)(DX*1), Y13
 	VMOVUPS      (R8)(DX*2), Y14
@@ -18814,7 +25674,7 @@ l616:
 	ADDQ         $0x20, R9
 	ADDQ         $0x20, R10
 	DECQ         R11
-	JG           l616
+	JG           l892
 	MOVQ         t+0(FP), R8
 	MOVQ         128(R8), R8
 	SHLQ         $0x02, R8
@@ -18878,7 +25738,7 @@ l616:
 	LEAQ         (AX)(BX*4), AX
 	ADDQ         $0x10, CX
 	DECQ         DI
-	JG           l615
+	JG           l891
 	VZEROUPPER
 	RET
 
@@ -18898,13 +25758,13 @@ TEXT ·avx2Float32PackA(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l617:
+l893:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l618:
+l894:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -18913,11 +25773,11 @@ l618:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l618
+	JG         l894
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l617
+	JG         l893
 	VZEROUPPER
 	RET
 
@@ -18937,13 +25797,13 @@ TEXT ·avx2Float32PackB(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l619:
+l895:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l620:
+l896:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -18952,11 +25812,11 @@ l620:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l620
+	JG         l896
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l619
+	JG         l895
 	VZEROUPPER
 	RET
 
@@ -18973,10 +25833,10 @@ TEXT ·avx2Float32PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l621:
+l897:
 	MOVQ $0x00000004, SI
 
-l622:
+l898:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -18985,9 +25845,9 @@ l622:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*8), R11
 
-l623:
+l899:
 	CMPQ       R10, $0x04
-	JL         l624
+	JL         l900
 	PREFETCHT1 (R11)
 	ADDQ       $0x40, R11
 	VMOVUPS    (R8), X0
@@ -19010,12 +25870,12 @@ l623:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000100, DI
 	SUBQ       $0x04, R10
-	JMP        l623
+	JMP        l899
 
-l624:
-l625:
+l900:
+l901:
 	CMPQ   R10, $0x01
-	JL     l626
+	JL     l902
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -19028,16 +25888,16 @@ l625:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l625
+	JMP    l901
 
-l626:
+l902:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l622
+	JG   l898
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l621
+	JG   l897
 	VZEROUPPER
 	RET
 
@@ -19056,14 +25916,14 @@ TEXT ·avx2Float32FromFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l627:
+l903:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l629
+	JG   l905
 
-l628:
+l904:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
@@ -19075,31 +25935,31 @@ l628:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l628
+	JLE        l904
 
-l629:
+l905:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l631
+	JG   l907
 
-l630:
+l906:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l630
+	JLE        l906
 
-l631:
+l907:
 	CMPQ       DI, DX
-	JE         l632
+	JE         l908
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l632:
+l908:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -19110,7 +25970,7 @@ l632:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l627
+	JG     l903
 	VZEROUPPER
 	RET
 
@@ -19129,14 +25989,14 @@ TEXT ·avx2Float32ToFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l633:
+l909:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l635
+	JG   l911
 
-l634:
+l910:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
@@ -19148,31 +26008,31 @@ l634:
 	VCVTPS2PH  $0x00, Y0, 48(CX)(DI*2)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l634
+	JLE        l910
 
-l635:
+l911:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l637
+	JG   l913
 
-l636:
+l912:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l636
+	JLE        l912
 
-l637:
+l913:
 	CMPQ       DI, DX
-	JE         l638
+	JE         l914
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 
-l638:
+l914:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -19183,7 +26043,7 @@ l638:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l633
+	JG     l909
 	VZEROUPPER
 	RET
 
@@ -19202,14 +26062,14 @@ TEXT ·avx2Float32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l639:
+l915:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l641
+	JG   l917
 
-l640:
+l916:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
@@ -19225,33 +26085,33 @@ l640:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l640
+	JLE        l916
 
-l641:
+l917:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l643
+	JG   l919
 
-l642:
+l918:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l642
+	JLE        l918
 
-l643:
+l919:
 	CMPQ       DI, DX
-	JE         l644
+	JE         l920
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l644:
+l920:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -19262,7 +26122,7 @@ l644:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l639
+	JG     l915
 	VZEROUPPER
 	RET
 
@@ -19281,14 +26141,14 @@ TEXT ·avx2Float32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l645:
+l921:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l647
+	JG   l923
 
-l646:
+l922:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -19352,15 +26212,15 @@ l646:
 	VMOVUPS      X1, 48(CX)(DI*2)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l646
+	JLE          l922
 
-l647:
+l923:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l649
+	JG   l925
 
-l648:
+l924:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -19379,11 +26239,11 @@ l648:
 	VMOVUPS      X1, (CX)(DI*2)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l648
+	JLE          l924
 
-l649:
+l925:
 	CMPQ         DI, DX
-	JE           l650
+	JE           l926
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -19402,7 +26262,7 @@ l649:
 	VPACKUSDW    X0, X1, X1
 	VMOVUPS      X1, (CX)(DI*2)
 
-l650:
+l926:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -19413,7 +26273,7 @@ l650:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l645
+	JG     l921
 	VZEROUPPER
 	RET
 
@@ -19432,14 +26292,14 @@ TEXT ·avx2Float32FromFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l651:
+l927:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l653
+	JG   l929
 
-l652:
+l928:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
@@ -19452,31 +26312,31 @@ l652:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l652
+	JLE        l928
 
-l653:
+l929:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l655
+	JG   l931
 
-l654:
+l930:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l654
+	JLE        l930
 
-l655:
+l931:
 	CMPQ       DI, DX
-	JE         l656
+	JE         l932
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l656:
+l932:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -19487,7 +26347,7 @@ l656:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l651
+	JG     l927
 	VZEROUPPER
 	RET
 
@@ -19506,14 +26366,14 @@ TEXT ·avx2Float32ToFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l657:
+l933:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l659
+	JG   l935
 
-l658:
+l934:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
@@ -19526,31 +26386,31 @@ l658:
 	VMOVUPS    Y0, 96(CX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l658
+	JLE        l934
 
-l659:
+l935:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l661
+	JG   l937
 
-l660:
+l936:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l660
+	JLE        l936
 
-l661:
+l937:
 	CMPQ       DI, DX
-	JE         l662
+	JE         l938
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 
-l662:
+l938:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -19561,7 +26421,7 @@ l662:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l657
+	JG     l933
 	VZEROUPPER
 	RET
 
@@ -19580,14 +26440,14 @@ TEXT ·avx2Float32FromFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l663:
+l939:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l665
+	JG   l941
 
-l664:
+l940:
 	PREFETCHT1  (BX)(DI*8)
 	PREFETCHT1  64(BX)(DI*8)
 	PREFETCHT1  128(BX)(DI*8)
@@ -19610,15 +26470,15 @@ l664:
 	VMOVUPS     Y3, 96(AX)(DI*4)
 	ADDQ        $0x20, DI
 	CMPQ        DI, R8
-	JLE         l664
+	JLE         l940
 
-l665:
+l941:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l667
+	JG   l943
 
-l666:
+l942:
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X4
 	VCVTPD2PSY  32(CX)(DI*8), X0
@@ -19626,11 +26486,11 @@ l666:
 	VMOVUPS     Y4, (AX)(DI*4)
 	ADDQ        $0x08, DI
 	CMPQ        DI, R8
-	JLE         l666
+	JLE         l942
 
-l667:
+l943:
 	CMPQ        DI, DX
-	JE          l668
+	JE          l944
 	LEAQ        -8(DX), DI
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X5
@@ -19638,7 +26498,7 @@ l667:
 	VINSERTF128 $0x01, X0, Y5, Y5
 	VMOVUPS     Y5, (AX)(DI*4)
 
-l668:
+l944:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -19649,7 +26509,7 @@ l668:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l663
+	JG     l939
 	VZEROUPPER
 	RET
 
@@ -19668,14 +26528,14 @@ TEXT ·avx2Float32ToFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l669:
+l945:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l671
+	JG   l947
 
-l670:
+l946:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	PREFETCHT1   128(BX)(DI*8)
@@ -19706,15 +26566,15 @@ l670:
 	VMOVUPS      Y1, 224(CX)(DI*8)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l670
+	JLE          l946
 
-l671:
+l947:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l673
+	JG   l949
 
-l672:
+l948:
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
 	VEXTRACTF128 $0x01, Y0, X1
@@ -19724,11 +26584,11 @@ l672:
 	VMOVUPS      Y1, 32(CX)(DI*8)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l672
+	JLE          l948
 
-l673:
+l949:
 	CMPQ         DI, DX
-	JE           l674
+	JE           l950
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -19738,7 +26598,7 @@ l673:
 	VMOVUPS      Y0, (CX)(DI*8)
 	VMOVUPS      Y1, 32(CX)(DI*8)
 
-l674:
+l950:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -19749,7 +26609,7 @@ l674:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l669
+	JG     l945
 	VZEROUPPER
 	RET
 
@@ -19768,14 +26628,14 @@ TEXT ·avx2Float32FromUint8(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l675:
+l951:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l677
+	JG   l953
 
-l676:
+l952:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
@@ -19791,33 +26651,33 @@ l676:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l676
+	JLE        l952
 
-l677:
+l953:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l679
+	JG   l955
 
-l678:
+l954:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l678
+	JLE        l954
 
-l679:
+l955:
 	CMPQ       DI, DX
-	JE         l680
+	JE         l956
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l680:
+l956:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -19828,6 +26688,6 @@ l680:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l675
+	JG     l951
 	VZEROUPPER
 	RET

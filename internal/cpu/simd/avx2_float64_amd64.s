@@ -12062,6 +12062,7257 @@ l359:
 	VZEROUPPER
 	RET
 
+// func avx2Float64FunctionAbs(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionAbs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l360:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l362
+
+l361:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y2
+	VORPS        Y1, Y2, Y2
+	VMOVUPS      64(AX)(R8*8), Y3
+	VORPS        Y1, Y3, Y3
+	VMOVUPS      96(AX)(R8*8), Y4
+	VORPS        Y1, Y4, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y4
+	VXORPS       Y4, Y0, Y0
+	VXORPS       Y4, Y2, Y2
+	VXORPS       Y4, Y3, Y3
+	VXORPS       Y4, Y1, Y1
+	VMOVUPS      Y0, (CX)(R8*8)
+	VMOVUPS      Y2, 32(CX)(R8*8)
+	VMOVUPS      Y3, 64(CX)(R8*8)
+	VMOVUPS      Y1, 96(CX)(R8*8)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l361
+
+l362:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l364
+
+l363:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l363
+
+l364:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l365
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l365:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l360
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionSign(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionSign(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l366:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l368
+
+l367:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R8*8), Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R8*8), Y4
+	VANDPS       Y1, Y4, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VORPS        Y4, Y0, Y0
+	VORPS        Y4, Y2, Y2
+	VORPS        Y4, Y3, Y3
+	VORPS        Y4, Y1, Y1
+	VMOVUPS      Y0, (CX)(R8*8)
+	VMOVUPS      Y2, 32(CX)(R8*8)
+	VMOVUPS      Y3, 64(CX)(R8*8)
+	VMOVUPS      Y1, 96(CX)(R8*8)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l367
+
+l368:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l370
+
+l369:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l369
+
+l370:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l371
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l371:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l366
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionCeil(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionCeil(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l372:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l374
+
+l373:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y2
+	VXORPS       Y1, Y2, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VORPS        Y2, Y0, Y3
+	VORPS        Y2, Y1, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y4
+	VXORPS       Y4, Y3, Y3
+	VXORPS       Y4, Y2, Y2
+	VBROADCASTSD c4330000000000000<>+0(SB), Y4
+	VCMPPD       $0x0e, Y3, Y4, Y3
+	VBROADCASTSD c4330000000000000<>+0(SB), Y5
+	VANDPS       Y5, Y3, Y3
+	VCMPPD       $0x0e, Y2, Y4, Y2
+	VANDPS       Y5, Y2, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y4
+	VORPS        Y4, Y0, Y5
+	VORPS        Y4, Y1, Y4
+	VBROADCASTSD c8000000000000000<>+0(SB), Y6
+	VXORPS       Y6, Y5, Y5
+	VXORPS       Y6, Y4, Y4
+	VADDPD       Y3, Y5, Y5
+	VADDPD       Y2, Y4, Y4
+	VSUBPD       Y3, Y5, Y3
+	VSUBPD       Y2, Y4, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y5
+	VANDPS       Y4, Y1, Y4
+	VORPS        Y5, Y3, Y3
+	VORPS        Y4, Y2, Y2
+	VCMPPD       $0x0e, Y0, Y3, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VANDPS       Y4, Y1, Y1
+	VSUBPD       Y0, Y3, Y0
+	VSUBPD       Y1, Y2, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VXORPS       Y2, Y0, Y0
+	VXORPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R8*8)
+	VMOVUPS      Y1, 32(CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l373
+
+l374:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l376
+
+l375:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSD c4330000000000000<>+0(SB), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c4330000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VORPS        Y2, Y0, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VXORPS       Y3, Y2, Y2
+	VADDPD       Y1, Y2, Y2
+	VSUBPD       Y1, Y2, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y2
+	VORPS        Y2, Y1, Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VSUBPD       Y0, Y1, Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l375
+
+l376:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l377
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VXORPS       Y3, Y2, Y2
+	VBROADCASTSD c4330000000000000<>+0(SB), Y3
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VBROADCASTSD c4330000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VORPS        Y3, Y1, Y3
+	VBROADCASTSD c8000000000000000<>+0(SB), Y4
+	VXORPS       Y4, Y3, Y3
+	VADDPD       Y2, Y3, Y3
+	VSUBPD       Y2, Y3, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y3
+	VORPS        Y3, Y2, Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VSUBPD       Y1, Y2, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l377:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l372
+	VZEROUPPER
+	RET
+
+DATA c4330000000000000<>+0(SB)/8, $0x4330000000000000
+GLOBL c4330000000000000<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float64FunctionFloor(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionFloor(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l378:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l380
+
+l379:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y2
+	VORPS        Y1, Y2, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VXORPS       Y2, Y0, Y0
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSD c4330000000000000<>+0(SB), Y2
+	VCMPPD       $0x0e, Y0, Y2, Y0
+	VBROADCASTSD c4330000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y0, Y0
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VANDPS       Y3, Y1, Y1
+	VMOVUPS      (AX)(R8*8), Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VMOVUPS      32(AX)(R8*8), Y4
+	VORPS        Y3, Y4, Y3
+	VBROADCASTSD c8000000000000000<>+0(SB), Y4
+	VXORPS       Y4, Y2, Y2
+	VXORPS       Y4, Y3, Y3
+	VADDPD       Y0, Y2, Y2
+	VADDPD       Y1, Y3, Y3
+	VSUBPD       Y0, Y2, Y0
+	VSUBPD       Y1, Y3, Y1
+	VMOVUPS      (AX)(R8*8), Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      32(AX)(R8*8), Y4
+	VANDPS       Y3, Y4, Y3
+	VORPS        Y2, Y0, Y0
+	VORPS        Y3, Y1, Y1
+	VMOVUPS      (AX)(R8*8), Y2
+	VCMPPD       $0x0e, Y2, Y0, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      32(AX)(R8*8), Y4
+	VCMPPD       $0x0e, Y4, Y1, Y4
+	VANDPS       Y3, Y4, Y4
+	VSUBPD       Y2, Y0, Y0
+	VSUBPD       Y4, Y1, Y1
+	VMOVUPS      Y0, (CX)(R8*8)
+	VMOVUPS      Y1, 32(CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l379
+
+l380:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l382
+
+l381:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VBROADCASTSD c4330000000000000<>+0(SB), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c4330000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VADDPD       Y0, Y1, Y1
+	VSUBPD       Y0, Y1, Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VCMPPD       $0x0e, Y1, Y0, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l381
+
+l382:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l383
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSD c4330000000000000<>+0(SB), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c4330000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VXORPS       Y3, Y2, Y2
+	VADDPD       Y1, Y2, Y2
+	VSUBPD       Y1, Y2, Y1
+	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VCMPPD       $0x0e, Y2, Y1, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VSUBPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l383:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l378
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionNeg(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionNeg(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l384:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l386
+
+l385:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y2
+	VXORPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R8*8), Y3
+	VXORPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R8*8), Y4
+	VXORPS       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R8*8)
+	VMOVUPS      Y2, 32(CX)(R8*8)
+	VMOVUPS      Y3, 64(CX)(R8*8)
+	VMOVUPS      Y1, 96(CX)(R8*8)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l385
+
+l386:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l388
+
+l387:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l387
+
+l388:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l389
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l389:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l384
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionSquare(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionSquare(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l390:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l392
+
+l391:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Y0
+	VMOVUPS    (AX)(R8*8), Y1
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R8*8), Y1
+	VMOVUPS    32(AX)(R8*8), Y2
+	VMULPD     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R8*8), Y2
+	VMOVUPS    64(AX)(R8*8), Y3
+	VMULPD     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R8*8), Y3
+	VMOVUPS    96(AX)(R8*8), Y4
+	VMULPD     Y4, Y3, Y3
+	VMOVUPS    Y0, (CX)(R8*8)
+	VMOVUPS    Y1, 32(CX)(R8*8)
+	VMOVUPS    Y2, 64(CX)(R8*8)
+	VMOVUPS    Y3, 96(CX)(R8*8)
+	ADDQ       $0x10, R8
+	CMPQ       R8, R9
+	JLE        l391
+
+l392:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l394
+
+l393:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Y0
+	VMOVUPS    (AX)(R8*8), Y1
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (CX)(R8*8)
+	ADDQ       $0x04, R8
+	CMPQ       R8, R9
+	JLE        l393
+
+l394:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l395
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*8), Y0
+	NEGQ       R9
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMASKMOVPD (AX)(R8*8), Y0, Y1
+	VMASKMOVPD (AX)(R8*8), Y0, Y2
+	VMULPD     Y2, Y1, Y1
+	VMASKMOVPD Y1, Y0, (CX)(R8*8)
+	ADDQ       R9, R8
+
+l395:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l390
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionCube(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionCube(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l396:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l398
+
+l397:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Y0
+	VMOVUPS    (AX)(R8*8), Y1
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R8*8), Y1
+	VMOVUPS    32(AX)(R8*8), Y2
+	VMULPD     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R8*8), Y2
+	VMOVUPS    64(AX)(R8*8), Y3
+	VMULPD     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R8*8), Y3
+	VMOVUPS    96(AX)(R8*8), Y4
+	VMULPD     Y4, Y3, Y3
+	VMOVUPS    (AX)(R8*8), Y4
+	VMULPD     Y4, Y0, Y0
+	VMOVUPS    32(AX)(R8*8), Y4
+	VMULPD     Y4, Y1, Y1
+	VMOVUPS    64(AX)(R8*8), Y4
+	VMULPD     Y4, Y2, Y2
+	VMOVUPS    96(AX)(R8*8), Y4
+	VMULPD     Y4, Y3, Y3
+	VMOVUPS    Y0, (CX)(R8*8)
+	VMOVUPS    Y1, 32(CX)(R8*8)
+	VMOVUPS    Y2, 64(CX)(R8*8)
+	VMOVUPS    Y3, 96(CX)(R8*8)
+	ADDQ       $0x10, R8
+	CMPQ       R8, R9
+	JLE        l397
+
+l398:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l400
+
+l399:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Y0
+	VMOVUPS    (AX)(R8*8), Y1
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    (AX)(R8*8), Y1
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (CX)(R8*8)
+	ADDQ       $0x04, R8
+	CMPQ       R8, R9
+	JLE        l399
+
+l400:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l401
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*8), Y0
+	NEGQ       R9
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMASKMOVPD (AX)(R8*8), Y0, Y1
+	VMASKMOVPD (AX)(R8*8), Y0, Y2
+	VMULPD     Y2, Y1, Y1
+	VMASKMOVPD (AX)(R8*8), Y0, Y2
+	VMULPD     Y2, Y1, Y1
+	VMASKMOVPD Y1, Y0, (CX)(R8*8)
+	ADDQ       R9, R8
+
+l401:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l396
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionSqrt(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionSqrt(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l402:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l404
+
+l403:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Y0
+	VSQRTPD    Y0, Y0
+	VMOVUPS    32(AX)(R8*8), Y1
+	VSQRTPD    Y1, Y1
+	VMOVUPS    64(AX)(R8*8), Y2
+	VSQRTPD    Y2, Y2
+	VMOVUPS    96(AX)(R8*8), Y3
+	VSQRTPD    Y3, Y3
+	VMOVUPS    Y0, (CX)(R8*8)
+	VMOVUPS    Y1, 32(CX)(R8*8)
+	VMOVUPS    Y2, 64(CX)(R8*8)
+	VMOVUPS    Y3, 96(CX)(R8*8)
+	ADDQ       $0x10, R8
+	CMPQ       R8, R9
+	JLE        l403
+
+l404:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l406
+
+l405:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Y0
+	VSQRTPD    Y0, Y0
+	VMOVUPS    Y0, (CX)(R8*8)
+	ADDQ       $0x04, R8
+	CMPQ       R8, R9
+	JLE        l405
+
+l406:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l407
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*8), Y0
+	NEGQ       R9
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMASKMOVPD (AX)(R8*8), Y0, Y1
+	VSQRTPD    Y1, Y1
+	VMASKMOVPD Y1, Y0, (CX)(R8*8)
+	ADDQ       R9, R8
+
+l407:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l402
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionInverse(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionInverse(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l408:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l410
+
+l409:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VDIVPD       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R8*8), Y2
+	VDIVPD       Y2, Y0, Y2
+	VMOVUPS      64(AX)(R8*8), Y3
+	VDIVPD       Y3, Y0, Y3
+	VMOVUPS      96(AX)(R8*8), Y4
+	VDIVPD       Y4, Y0, Y0
+	VMOVUPS      Y1, (CX)(R8*8)
+	VMOVUPS      Y2, 32(CX)(R8*8)
+	VMOVUPS      Y3, 64(CX)(R8*8)
+	VMOVUPS      Y0, 96(CX)(R8*8)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l409
+
+l410:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l412
+
+l411:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VDIVPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l411
+
+l412:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l413
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VDIVPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l413:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l408
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionInverseSqrt(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionInverseSqrt(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l414:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l416
+
+l415:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VSQRTPD      Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y1
+	VSQRTPD      Y1, Y1
+	VMOVUPS      64(AX)(R8*8), Y2
+	VSQRTPD      Y2, Y2
+	VMOVUPS      96(AX)(R8*8), Y3
+	VSQRTPD      Y3, Y3
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VDIVPD       Y0, Y4, Y0
+	VDIVPD       Y1, Y4, Y1
+	VDIVPD       Y2, Y4, Y2
+	VDIVPD       Y3, Y4, Y3
+	VMOVUPS      Y0, (CX)(R8*8)
+	VMOVUPS      Y1, 32(CX)(R8*8)
+	VMOVUPS      Y2, 64(CX)(R8*8)
+	VMOVUPS      Y3, 96(CX)(R8*8)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l415
+
+l416:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l418
+
+l417:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VSQRTPD      Y0, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VDIVPD       Y0, Y1, Y0
+	VMOVUPS      Y0, (CX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l417
+
+l418:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l419
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VSQRTPD      Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VDIVPD       Y1, Y2, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l419:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l414
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionExp(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float64FunctionExp(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l420:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l422
+
+l421:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VMINPD       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R8*8), Y2
+	VMINPD       Y2, Y0, Y0
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y2
+	VMAXPD       Y1, Y2, Y1
+	VMAXPD       Y0, Y2, Y0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
+	VMULPD       Y2, Y1, Y3
+	VMULPD       Y2, Y0, Y2
+	VBROADCASTSD c4338000000000000<>+0(SB), Y4
+	VADDPD       Y4, Y3, Y3
+	VADDPD       Y4, Y2, Y2
+	VSUBPD       Y4, Y3, Y3
+	VSUBPD       Y4, Y2, Y2
+	VORPS        Y1, Y1, Y4
+	VORPS        Y0, Y0, Y5
+	VBROADCASTSD c8000000000000000<>+0(SB), Y6
+	VXORPS       Y6, Y3, Y7
+	VXORPS       Y6, Y2, Y6
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y8
+	VFMADD213PD  Y7, Y8, Y4
+	VFMADD213PD  Y6, Y8, Y5
+	VORPS        Y1, Y1, Y6
+	VORPS        Y0, Y0, Y7
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Y8
+	VFMADD213PD  Y4, Y8, Y6
+	VFMADD213PD  Y5, Y8, Y7
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y4
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y5
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VMULPD       Y6, Y4, Y4
+	VMULPD       Y7, Y5, Y5
+	VORPS        Y3, Y3, Y6
+	VORPS        Y2, Y2, Y7
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y8
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y9
+	VFMADD213PD  Y8, Y9, Y6
+	VFMADD213PD  Y8, Y9, Y7
+	VSUBPD       Y8, Y6, Y9
+	VSUBPD       Y8, Y7, Y10
+	VSUBPD       Y9, Y3, Y3
+	VSUBPD       Y10, Y2, Y2
+	VADDPD       Y8, Y3, Y3
+	VADDPD       Y8, Y2, Y2
+	VPSLLQ       $0x34, Y6, Y6
+	VPSLLQ       $0x34, Y7, Y7
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y8
+	VCMPPD       $0x0e, Y8, Y1, Y1
+	VANDPS       Y6, Y1, Y1
+	VCMPPD       $0x0e, Y8, Y0, Y0
+	VANDPS       Y7, Y0, Y0
+	VFMADD213PD  Y1, Y1, Y4
+	VFMADD213PD  Y0, Y0, Y5
+	VPSLLQ       $0x34, Y3, Y3
+	VPSLLQ       $0x34, Y2, Y2
+	VMULPD       Y3, Y4, Y0
+	VMULPD       Y2, Y5, Y1
+	VMOVUPS      Y0, (CX)(R8*8)
+	VMOVUPS      Y1, 32(CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l421
+
+l422:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l424
+
+l423:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VMINPD       Y1, Y0, Y0
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y1
+	VMAXPD       Y0, Y1, Y0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
+	VMULPD       Y1, Y0, Y1
+	VBROADCASTSD c4338000000000000<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y1
+	VSUBPD       Y2, Y1, Y1
+	VORPS        Y0, Y0, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VXORPS       Y3, Y1, Y3
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y4
+	VFMADD213PD  Y3, Y4, Y2
+	VORPS        Y0, Y0, Y3
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Y4
+	VFMADD213PD  Y2, Y4, Y3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VMULPD       Y3, Y2, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y4
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y5
+	VFMADD213PD  Y4, Y5, Y3
+	VSUBPD       Y4, Y3, Y5
+	VSUBPD       Y5, Y1, Y1
+	VADDPD       Y4, Y1, Y1
+	VPSLLQ       $0x34, Y3, Y3
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y4
+	VCMPPD       $0x0e, Y4, Y0, Y0
+	VANDPS       Y3, Y0, Y0
+	VFMADD213PD  Y0, Y0, Y2
+	VPSLLQ       $0x34, Y1, Y1
+	VMULPD       Y1, Y2, Y0
+	VMOVUPS      Y0, (CX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l423
+
+l424:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l425
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Y1
+	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMINPD       Y2, Y1, Y1
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y2
+	VMAXPD       Y1, Y2, Y1
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
+	VMULPD       Y2, Y1, Y2
+	VBROADCASTSD c4338000000000000<>+0(SB), Y3
+	VADDPD       Y3, Y2, Y2
+	VSUBPD       Y3, Y2, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSD c8000000000000000<>+0(SB), Y4
+	VXORPS       Y4, Y2, Y4
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y5
+	VFMADD213PD  Y4, Y5, Y3
+	VORPS        Y1, Y1, Y4
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Y5
+	VFMADD213PD  Y3, Y5, Y4
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y3
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VMULPD       Y4, Y3, Y3
+	VORPS        Y2, Y2, Y4
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y5
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y6
+	VFMADD213PD  Y5, Y6, Y4
+	VSUBPD       Y5, Y4, Y6
+	VSUBPD       Y6, Y2, Y2
+	VADDPD       Y5, Y2, Y2
+	VPSLLQ       $0x34, Y4, Y4
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y5
+	VCMPPD       $0x0e, Y5, Y1, Y1
+	VANDPS       Y4, Y1, Y1
+	VFMADD213PD  Y1, Y1, Y3
+	VPSLLQ       $0x34, Y2, Y2
+	VMULPD       Y2, Y3, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l425:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l420
+	VZEROUPPER
+	RET
+
+DATA c40862fa5e32a2993<>+0(SB)/8, $0x40862fa5e32a2993
+GLOBL c40862fa5e32a2993<>(SB), RODATA|NOPTR, $8
+
+DATA cc0874e9c65eceee0<>+0(SB)/8, $0xc0874e9c65eceee0
+GLOBL cc0874e9c65eceee0<>(SB), RODATA|NOPTR, $8
+
+DATA c4338000000000000<>+0(SB)/8, $0x4338000000000000
+GLOBL c4338000000000000<>(SB), RODATA|NOPTR, $8
+
+DATA c3c7777d0ffda0d24<>+0(SB)/8, $0x3c7777d0ffda0d24
+GLOBL c3c7777d0ffda0d24<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float64FunctionExpm1(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float64FunctionExpm1(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l426:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l428
+
+l427:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VMINPD       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R8*8), Y2
+	VMINPD       Y2, Y0, Y0
+	VBROADCASTSD cc0430fc1931f09c9<>+0(SB), Y2
+	VMAXPD       Y1, Y2, Y1
+	VMAXPD       Y0, Y2, Y0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
+	VMULPD       Y2, Y1, Y3
+	VMULPD       Y2, Y0, Y2
+	VBROADCASTSD c4338000000000000<>+0(SB), Y4
+	VADDPD       Y4, Y3, Y3
+	VADDPD       Y4, Y2, Y2
+	VSUBPD       Y4, Y3, Y3
+	VSUBPD       Y4, Y2, Y2
+	VORPS        Y1, Y1, Y4
+	VORPS        Y0, Y0, Y5
+	VBROADCASTSD c8000000000000000<>+0(SB), Y6
+	VXORPS       Y6, Y3, Y7
+	VXORPS       Y6, Y2, Y6
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y8
+	VFMADD213PD  Y7, Y8, Y4
+	VFMADD213PD  Y6, Y8, Y5
+	VORPS        Y1, Y1, Y1
+	VORPS        Y0, Y0, Y0
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Y6
+	VFMADD213PD  Y4, Y6, Y1
+	VFMADD213PD  Y5, Y6, Y0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y4
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y5
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y6
+	VFMADD213PD  Y6, Y1, Y4
+	VFMADD213PD  Y6, Y0, Y5
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y6
+	VFMADD213PD  Y6, Y1, Y4
+	VFMADD213PD  Y6, Y0, Y5
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y6
+	VFMADD213PD  Y6, Y1, Y4
+	VFMADD213PD  Y6, Y0, Y5
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y6
+	VFMADD213PD  Y6, Y1, Y4
+	VFMADD213PD  Y6, Y0, Y5
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y6
+	VFMADD213PD  Y6, Y1, Y4
+	VFMADD213PD  Y6, Y0, Y5
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y6
+	VFMADD213PD  Y6, Y1, Y4
+	VFMADD213PD  Y6, Y0, Y5
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y6
+	VFMADD213PD  Y6, Y1, Y4
+	VFMADD213PD  Y6, Y0, Y5
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y6
+	VFMADD213PD  Y6, Y1, Y4
+	VFMADD213PD  Y6, Y0, Y5
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y6
+	VFMADD213PD  Y6, Y1, Y4
+	VFMADD213PD  Y6, Y0, Y5
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y6
+	VFMADD213PD  Y6, Y1, Y4
+	VFMADD213PD  Y6, Y0, Y5
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y6
+	VFMADD213PD  Y6, Y1, Y4
+	VFMADD213PD  Y6, Y0, Y5
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y6
+	VFMADD213PD  Y6, Y1, Y4
+	VFMADD213PD  Y6, Y0, Y5
+	VMULPD       Y1, Y4, Y1
+	VMULPD       Y0, Y5, Y0
+	VBROADCASTSD c43380000000003fe<>+0(SB), Y4
+	VADDPD       Y4, Y3, Y3
+	VADDPD       Y4, Y2, Y2
+	VPSLLQ       $0x34, Y3, Y3
+	VPSLLQ       $0x34, Y2, Y2
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y4
+	VSUBPD       Y4, Y3, Y5
+	VSUBPD       Y4, Y2, Y4
+	VFMADD213PD  Y5, Y3, Y1
+	VFMADD213PD  Y4, Y2, Y0
+	VADDPD       Y1, Y1, Y1
+	VADDPD       Y0, Y0, Y0
+	VMOVUPS      (AX)(R8*8), Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VMOVUPS      32(AX)(R8*8), Y4
+	VORPS        Y3, Y4, Y3
+	VBROADCASTSD c8000000000000000<>+0(SB), Y4
+	VXORPS       Y4, Y2, Y2
+	VXORPS       Y4, Y3, Y3
+	VBROADCASTSD c3ca0000000000000<>+0(SB), Y4
+	VCMPPD       $0x0e, Y2, Y4, Y2
+	VMOVUPS      (AX)(R8*8), Y5
+	VBLENDVPS    Y2, Y5, Y1, Y1
+	VCMPPD       $0x0e, Y3, Y4, Y2
+	VMOVUPS      32(AX)(R8*8), Y3
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	VMOVUPS      Y1, (CX)(R8*8)
+	VMOVUPS      Y0, 32(CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l427
+
+l428:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l430
+
+l429:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VMINPD       Y1, Y0, Y0
+	VBROADCASTSD cc0430fc1931f09c9<>+0(SB), Y1
+	VMAXPD       Y0, Y1, Y0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
+	VMULPD       Y1, Y0, Y1
+	VBROADCASTSD c4338000000000000<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y1
+	VSUBPD       Y2, Y1, Y1
+	VORPS        Y0, Y0, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VXORPS       Y3, Y1, Y3
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y4
+	VFMADD213PD  Y3, Y4, Y2
+	VORPS        Y0, Y0, Y0
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Y3
+	VFMADD213PD  Y2, Y3, Y0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y2
+	VMULPD       Y0, Y2, Y0
+	VBROADCASTSD c43380000000003fe<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y1
+	VPSLLQ       $0x34, Y1, Y1
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y2
+	VSUBPD       Y2, Y1, Y2
+	VFMADD213PD  Y2, Y1, Y0
+	VADDPD       Y0, Y0, Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSD c3ca0000000000000<>+0(SB), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VMOVUPS      (AX)(R8*8), Y2
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l429
+
+l430:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l431
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Y1
+	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMINPD       Y2, Y1, Y1
+	VBROADCASTSD cc0430fc1931f09c9<>+0(SB), Y2
+	VMAXPD       Y1, Y2, Y1
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
+	VMULPD       Y2, Y1, Y2
+	VBROADCASTSD c4338000000000000<>+0(SB), Y3
+	VADDPD       Y3, Y2, Y2
+	VSUBPD       Y3, Y2, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSD c8000000000000000<>+0(SB), Y4
+	VXORPS       Y4, Y2, Y4
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y5
+	VFMADD213PD  Y4, Y5, Y3
+	VORPS        Y1, Y1, Y1
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Y4
+	VFMADD213PD  Y3, Y4, Y1
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y3
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y3
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y3
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y3
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y3
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y3
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y3
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y3
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y3
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y3
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y3
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y3
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y3
+	VMULPD       Y1, Y3, Y1
+	VBROADCASTSD c43380000000003fe<>+0(SB), Y3
+	VADDPD       Y3, Y2, Y2
+	VPSLLQ       $0x34, Y2, Y2
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y3
+	VSUBPD       Y3, Y2, Y3
+	VFMADD213PD  Y3, Y2, Y1
+	VADDPD       Y1, Y1, Y1
+	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VXORPS       Y3, Y2, Y2
+	VBROADCASTSD c3ca0000000000000<>+0(SB), Y3
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VMASKMOVPD   (AX)(R8*8), Y0, Y3
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l431:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l426
+	VZEROUPPER
+	RET
+
+DATA cc0430fc1931f09c9<>+0(SB)/8, $0xc0430fc1931f09c9
+GLOBL cc0430fc1931f09c9<>(SB), RODATA|NOPTR, $8
+
+DATA c43380000000003fe<>+0(SB)/8, $0x43380000000003fe
+GLOBL c43380000000003fe<>(SB), RODATA|NOPTR, $8
+
+DATA c3ca0000000000000<>+0(SB)/8, $0x3ca0000000000000
+GLOBL c3ca0000000000000<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float64FunctionLog(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float64FunctionLog(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l432:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l434
+
+l433:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c10000000000000<>+0(SB), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c404a000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y3
+	VCMPPD       $0x0e, Y3, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y2
+	VADDPD       Y2, Y0, Y3
+	VADDPD       Y2, Y1, Y2
+	VPSLLQ       $0x34, Y3, Y3
+	VPSLLQ       $0x34, Y2, Y2
+	VMOVUPS      (AX)(R8*8), Y4
+	VMULPD       Y3, Y4, Y3
+	VMOVUPS      32(AX)(R8*8), Y4
+	VMULPD       Y2, Y4, Y2
+	VPSRLQ       $0x34, Y3, Y4
+	VPSRLQ       $0x34, Y2, Y5
+	VBROADCASTSD c4330000000000000<>+0(SB), Y6
+	VORPS        Y6, Y4, Y4
+	VORPS        Y6, Y5, Y5
+	VBROADCASTSD c43300000000003ff<>+0(SB), Y6
+	VSUBPD       Y6, Y4, Y4
+	VSUBPD       Y6, Y5, Y5
+	VSUBPD       Y0, Y4, Y0
+	VSUBPD       Y1, Y5, Y1
+	VBROADCASTSD cfffffffffffff<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VANDPS       Y4, Y2, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VORPS        Y4, Y3, Y3
+	VORPS        Y4, Y2, Y2
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Y5
+	VCMPPD       $0x0e, Y5, Y3, Y4
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y6
+	VANDPS       Y6, Y4, Y4
+	VCMPPD       $0x0e, Y5, Y2, Y5
+	VANDPS       Y6, Y5, Y5
+	VADDPD       Y4, Y0, Y0
+	VADDPD       Y5, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y6
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y7
+	VFNMADD213PD Y6, Y7, Y4
+	VFNMADD213PD Y6, Y7, Y5
+	VBROADCASTSD cbff0000000000000<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y3
+	VFMADD213PD  Y6, Y5, Y2
+	VBROADCASTSD c4000000000000000<>+0(SB), Y4
+	VADDPD       Y4, Y3, Y5
+	VADDPD       Y4, Y2, Y4
+	VDIVPD       Y5, Y3, Y5
+	VDIVPD       Y4, Y2, Y4
+	VMULPD       Y5, Y5, Y6
+	VMULPD       Y4, Y4, Y7
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Y8
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Y9
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VFNMADD213PD Y3, Y6, Y8
+	VFNMADD213PD Y2, Y7, Y9
+	VFNMADD213PD Y3, Y5, Y8
+	VFNMADD213PD Y2, Y4, Y9
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y2
+	VFMADD213PD  Y8, Y2, Y0
+	VFMADD213PD  Y9, Y2, Y1
+	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R8*8), Y3
+	VORPS        Y3, Y2, Y2
+	VMOVUPS      32(AX)(R8*8), Y3
+	VMOVUPS      32(AX)(R8*8), Y4
+	VORPS        Y4, Y3, Y3
+	VMOVUPS      (AX)(R8*8), Y4
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Y5
+	VCMPPD       $0x0e, Y4, Y5, Y4
+	VBLENDVPS    Y4, Y0, Y2, Y2
+	VMOVUPS      32(AX)(R8*8), Y0
+	VCMPPD       $0x0e, Y0, Y5, Y0
+	VBLENDVPS    Y0, Y1, Y3, Y3
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R8*8), Y0
+	VCMPPD       $0x00, Y1, Y0, Y0
+	VBROADCASTSD cfff0000000000000<>+0(SB), Y4
+	VBLENDVPS    Y0, Y4, Y2, Y2
+	VMOVUPS      32(AX)(R8*8), Y0
+	VCMPPD       $0x00, Y1, Y0, Y0
+	VBLENDVPS    Y0, Y4, Y3, Y3
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c0<>+0(SB), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y5
+	VCMPPD       $0x0e, Y5, Y1, Y1
+	VANDPS       Y4, Y1, Y1
+	VORPS        Y0, Y2, Y0
+	VORPS        Y1, Y3, Y1
+	VMOVUPS      Y0, (CX)(R8*8)
+	VMOVUPS      Y1, 32(CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l433
+
+l434:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l436
+
+l435:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c10000000000000<>+0(SB), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c404a000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y1
+	VADDPD       Y1, Y0, Y1
+	VPSLLQ       $0x34, Y1, Y1
+	VMOVUPS      (AX)(R8*8), Y2
+	VMULPD       Y1, Y2, Y1
+	VPSRLQ       $0x34, Y1, Y2
+	VBROADCASTSD c4330000000000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VBROADCASTSD c43300000000003ff<>+0(SB), Y3
+	VSUBPD       Y3, Y2, Y2
+	VSUBPD       Y0, Y2, Y0
+	VBROADCASTSD cfffffffffffff<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Y2
+	VCMPPD       $0x0e, Y2, Y1, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VADDPD       Y2, Y0, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y4
+	VFNMADD213PD Y3, Y4, Y2
+	VBROADCASTSD cbff0000000000000<>+0(SB), Y3
+	VFMADD213PD  Y3, Y2, Y1
+	VBROADCASTSD c4000000000000000<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y2
+	VDIVPD       Y2, Y1, Y2
+	VMULPD       Y2, Y2, Y3
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Y4
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VFNMADD213PD Y1, Y3, Y4
+	VFNMADD213PD Y1, Y2, Y4
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y1
+	VFMADD213PD  Y4, Y1, Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R8*8), Y2
+	VORPS        Y2, Y1, Y1
+	VMOVUPS      (AX)(R8*8), Y2
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Y3
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VBLENDVPS    Y2, Y0, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*8), Y2
+	VCMPPD       $0x00, Y0, Y2, Y0
+	VBROADCASTSD cfff0000000000000<>+0(SB), Y2
+	VBLENDVPS    Y0, Y2, Y1, Y1
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c0<>+0(SB), Y2
+	VCMPPD       $0x0e, Y0, Y2, Y0
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	VMOVUPS      Y0, (CX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l435
+
+l436:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l437
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VBROADCASTSD c10000000000000<>+0(SB), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c404a000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y2
+	VPSLLQ       $0x34, Y2, Y2
+	VMASKMOVPD   (AX)(R8*8), Y0, Y3
+	VMULPD       Y2, Y3, Y2
+	VPSRLQ       $0x34, Y2, Y3
+	VBROADCASTSD c4330000000000000<>+0(SB), Y4
+	VORPS        Y4, Y3, Y3
+	VBROADCASTSD c43300000000003ff<>+0(SB), Y4
+	VSUBPD       Y4, Y3, Y3
+	VSUBPD       Y1, Y3, Y1
+	VBROADCASTSD cfffffffffffff<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Y3
+	VCMPPD       $0x0e, Y3, Y2, Y3
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VADDPD       Y3, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y5
+	VFNMADD213PD Y4, Y5, Y3
+	VBROADCASTSD cbff0000000000000<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c4000000000000000<>+0(SB), Y3
+	VADDPD       Y3, Y2, Y3
+	VDIVPD       Y3, Y2, Y3
+	VMULPD       Y3, Y3, Y4
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Y5
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VFNMADD213PD Y2, Y4, Y5
+	VFNMADD213PD Y2, Y3, Y5
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y2
+	VFMADD213PD  Y5, Y2, Y1
+	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMASKMOVPD   (AX)(R8*8), Y0, Y3
+	VORPS        Y3, Y2, Y2
+	VMASKMOVPD   (AX)(R8*8), Y0, Y3
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Y4
+	VCMPPD       $0x0e, Y3, Y4, Y3
+	VBLENDVPS    Y3, Y1, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMASKMOVPD   (AX)(R8*8), Y0, Y3
+	VCMPPD       $0x00, Y1, Y3, Y1
+	VBROADCASTSD cfff0000000000000<>+0(SB), Y3
+	VBLENDVPS    Y1, Y3, Y2, Y2
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VBROADCASTSD c0<>+0(SB), Y3
+	VCMPPD       $0x0e, Y1, Y3, Y1
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VORPS        Y1, Y2, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l437:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l432
+	VZEROUPPER
+	RET
+
+DATA c10000000000000<>+0(SB)/8, $0x0010000000000000
+GLOBL c10000000000000<>(SB), RODATA|NOPTR, $8
+
+DATA c404a000000000000<>+0(SB)/8, $0x404a000000000000
+GLOBL c404a000000000000<>(SB), RODATA|NOPTR, $8
+
+DATA c43300000000003ff<>+0(SB)/8, $0x43300000000003ff
+GLOBL c43300000000003ff<>(SB), RODATA|NOPTR, $8
+
+DATA cfffffffffffff<>+0(SB)/8, $0x000fffffffffffff
+GLOBL cfffffffffffff<>(SB), RODATA|NOPTR, $8
+
+DATA c3ff6a09e667f3bcd<>+0(SB)/8, $0x3ff6a09e667f3bcd
+GLOBL c3ff6a09e667f3bcd<>(SB), RODATA|NOPTR, $8
+
+DATA cbff0000000000000<>+0(SB)/8, $0xbff0000000000000
+GLOBL cbff0000000000000<>(SB), RODATA|NOPTR, $8
+
+DATA c3fbaf286bca1af28<>+0(SB)/8, $0x3fbaf286bca1af28
+GLOBL c3fbaf286bca1af28<>(SB), RODATA|NOPTR, $8
+
+DATA c3fbe1e1e1e1e1e1e<>+0(SB)/8, $0x3fbe1e1e1e1e1e1e
+GLOBL c3fbe1e1e1e1e1e1e<>(SB), RODATA|NOPTR, $8
+
+DATA c3fc1111111111111<>+0(SB)/8, $0x3fc1111111111111
+GLOBL c3fc1111111111111<>(SB), RODATA|NOPTR, $8
+
+DATA c3fc3b13b13b13b14<>+0(SB)/8, $0x3fc3b13b13b13b14
+GLOBL c3fc3b13b13b13b14<>(SB), RODATA|NOPTR, $8
+
+DATA c3fc745d1745d1746<>+0(SB)/8, $0x3fc745d1745d1746
+GLOBL c3fc745d1745d1746<>(SB), RODATA|NOPTR, $8
+
+DATA c3fcc71c71c71c71c<>+0(SB)/8, $0x3fcc71c71c71c71c
+GLOBL c3fcc71c71c71c71c<>(SB), RODATA|NOPTR, $8
+
+DATA c3fd2492492492492<>+0(SB)/8, $0x3fd2492492492492
+GLOBL c3fd2492492492492<>(SB), RODATA|NOPTR, $8
+
+DATA c3fd999999999999a<>+0(SB)/8, $0x3fd999999999999a
+GLOBL c3fd999999999999a<>(SB), RODATA|NOPTR, $8
+
+DATA c3fe5555555555555<>+0(SB)/8, $0x3fe5555555555555
+GLOBL c3fe5555555555555<>(SB), RODATA|NOPTR, $8
+
+DATA c7ff8000000000001<>+0(SB)/8, $0x7ff8000000000001
+GLOBL c7ff8000000000001<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float64FunctionLog2(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float64FunctionLog2(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l438:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l440
+
+l439:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c10000000000000<>+0(SB), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c404a000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y3
+	VCMPPD       $0x0e, Y3, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y2
+	VADDPD       Y2, Y0, Y3
+	VADDPD       Y2, Y1, Y2
+	VPSLLQ       $0x34, Y3, Y3
+	VPSLLQ       $0x34, Y2, Y2
+	VMOVUPS      (AX)(R8*8), Y4
+	VMULPD       Y3, Y4, Y3
+	VMOVUPS      32(AX)(R8*8), Y4
+	VMULPD       Y2, Y4, Y2
+	VPSRLQ       $0x34, Y3, Y4
+	VPSRLQ       $0x34, Y2, Y5
+	VBROADCASTSD c4330000000000000<>+0(SB), Y6
+	VORPS        Y6, Y4, Y4
+	VORPS        Y6, Y5, Y5
+	VBROADCASTSD c43300000000003ff<>+0(SB), Y6
+	VSUBPD       Y6, Y4, Y4
+	VSUBPD       Y6, Y5, Y5
+	VSUBPD       Y0, Y4, Y0
+	VSUBPD       Y1, Y5, Y1
+	VBROADCASTSD cfffffffffffff<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VANDPS       Y4, Y2, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VORPS        Y4, Y3, Y3
+	VORPS        Y4, Y2, Y2
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Y5
+	VCMPPD       $0x0e, Y5, Y3, Y4
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y6
+	VANDPS       Y6, Y4, Y4
+	VCMPPD       $0x0e, Y5, Y2, Y5
+	VANDPS       Y6, Y5, Y5
+	VADDPD       Y4, Y0, Y0
+	VADDPD       Y5, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y6
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y7
+	VFNMADD213PD Y6, Y7, Y4
+	VFNMADD213PD Y6, Y7, Y5
+	VBROADCASTSD cbff0000000000000<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y3
+	VFMADD213PD  Y6, Y5, Y2
+	VBROADCASTSD c4000000000000000<>+0(SB), Y4
+	VADDPD       Y4, Y3, Y5
+	VADDPD       Y4, Y2, Y4
+	VDIVPD       Y5, Y3, Y5
+	VDIVPD       Y4, Y2, Y4
+	VMULPD       Y5, Y5, Y6
+	VMULPD       Y4, Y4, Y7
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Y8
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Y9
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VFNMADD213PD Y3, Y6, Y8
+	VFNMADD213PD Y2, Y7, Y9
+	VFNMADD213PD Y3, Y5, Y8
+	VFNMADD213PD Y2, Y4, Y9
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
+	VFMADD213PD  Y0, Y2, Y8
+	VFMADD213PD  Y1, Y2, Y9
+	VMOVUPS      (AX)(R8*8), Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y1
+	VMOVUPS      32(AX)(R8*8), Y2
+	VORPS        Y2, Y1, Y1
+	VMOVUPS      (AX)(R8*8), Y2
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Y3
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VBLENDVPS    Y2, Y8, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y2
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VBLENDVPS    Y2, Y9, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y3
+	VMOVUPS      (AX)(R8*8), Y2
+	VCMPPD       $0x00, Y3, Y2, Y2
+	VBROADCASTSD cfff0000000000000<>+0(SB), Y4
+	VBLENDVPS    Y2, Y4, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y2
+	VCMPPD       $0x00, Y3, Y2, Y2
+	VBLENDVPS    Y2, Y4, Y1, Y1
+	VMOVUPS      (AX)(R8*8), Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y2
+	VMOVUPS      32(AX)(R8*8), Y5
+	VCMPPD       $0x0e, Y5, Y3, Y3
+	VANDPS       Y4, Y3, Y3
+	VORPS        Y2, Y0, Y0
+	VORPS        Y3, Y1, Y1
+	VMOVUPS      Y0, (CX)(R8*8)
+	VMOVUPS      Y1, 32(CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l439
+
+l440:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l442
+
+l441:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c10000000000000<>+0(SB), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c404a000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y1
+	VADDPD       Y1, Y0, Y1
+	VPSLLQ       $0x34, Y1, Y1
+	VMOVUPS      (AX)(R8*8), Y2
+	VMULPD       Y1, Y2, Y1
+	VPSRLQ       $0x34, Y1, Y2
+	VBROADCASTSD c4330000000000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VBROADCASTSD c43300000000003ff<>+0(SB), Y3
+	VSUBPD       Y3, Y2, Y2
+	VSUBPD       Y0, Y2, Y0
+	VBROADCASTSD cfffffffffffff<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Y2
+	VCMPPD       $0x0e, Y2, Y1, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VADDPD       Y2, Y0, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y4
+	VFNMADD213PD Y3, Y4, Y2
+	VBROADCASTSD cbff0000000000000<>+0(SB), Y3
+	VFMADD213PD  Y3, Y2, Y1
+	VBROADCASTSD c4000000000000000<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y2
+	VDIVPD       Y2, Y1, Y2
+	VMULPD       Y2, Y2, Y3
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Y4
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VFNMADD213PD Y1, Y3, Y4
+	VFNMADD213PD Y1, Y2, Y4
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
+	VFMADD213PD  Y0, Y1, Y4
+	VMOVUPS      (AX)(R8*8), Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBLENDVPS    Y1, Y4, Y0, Y0
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R8*8), Y2
+	VCMPPD       $0x00, Y1, Y2, Y1
+	VBROADCASTSD cfff0000000000000<>+0(SB), Y2
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l441
+
+l442:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l443
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VBROADCASTSD c10000000000000<>+0(SB), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c404a000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y2
+	VPSLLQ       $0x34, Y2, Y2
+	VMASKMOVPD   (AX)(R8*8), Y0, Y3
+	VMULPD       Y2, Y3, Y2
+	VPSRLQ       $0x34, Y2, Y3
+	VBROADCASTSD c4330000000000000<>+0(SB), Y4
+	VORPS        Y4, Y3, Y3
+	VBROADCASTSD c43300000000003ff<>+0(SB), Y4
+	VSUBPD       Y4, Y3, Y3
+	VSUBPD       Y1, Y3, Y1
+	VBROADCASTSD cfffffffffffff<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Y3
+	VCMPPD       $0x0e, Y3, Y2, Y3
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VADDPD       Y3, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y5
+	VFNMADD213PD Y4, Y5, Y3
+	VBROADCASTSD cbff0000000000000<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c4000000000000000<>+0(SB), Y3
+	VADDPD       Y3, Y2, Y3
+	VDIVPD       Y3, Y2, Y3
+	VMULPD       Y3, Y3, Y4
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Y5
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VFNMADD213PD Y2, Y4, Y5
+	VFNMADD213PD Y2, Y3, Y5
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
+	VFMADD213PD  Y1, Y2, Y5
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Y3
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VBLENDVPS    Y2, Y5, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMASKMOVPD   (AX)(R8*8), Y0, Y3
+	VCMPPD       $0x00, Y2, Y3, Y2
+	VBROADCASTSD cfff0000000000000<>+0(SB), Y3
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l443:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l438
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionLog1p(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float64FunctionLog1p(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l444:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l446
+
+l445:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VADDPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y2
+	VADDPD       Y1, Y2, Y1
+	VBROADCASTSD c10000000000000<>+0(SB), Y3
+	VCMPPD       $0x0e, Y0, Y3, Y2
+	VBROADCASTSD c404a000000000000<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y2
+	VCMPPD       $0x0e, Y1, Y3, Y3
+	VANDPS       Y4, Y3, Y3
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y4
+	VADDPD       Y4, Y2, Y5
+	VADDPD       Y4, Y3, Y4
+	VPSLLQ       $0x34, Y5, Y5
+	VPSLLQ       $0x34, Y4, Y4
+	VMULPD       Y5, Y0, Y0
+	VMULPD       Y4, Y1, Y1
+	VPSRLQ       $0x34, Y0, Y4
+	VPSRLQ       $0x34, Y1, Y5
+	VBROADCASTSD c4330000000000000<>+0(SB), Y6
+	VORPS        Y6, Y4, Y4
+	VORPS        Y6, Y5, Y5
+	VBROADCASTSD c43300000000003ff<>+0(SB), Y6
+	VSUBPD       Y6, Y4, Y4
+	VSUBPD       Y6, Y5, Y5
+	VSUBPD       Y2, Y4, Y2
+	VSUBPD       Y3, Y5, Y3
+	VBROADCASTSD cfffffffffffff<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VANDPS       Y4, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VORPS        Y4, Y0, Y0
+	VORPS        Y4, Y1, Y1
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Y5
+	VCMPPD       $0x0e, Y5, Y0, Y4
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y6
+	VANDPS       Y6, Y4, Y4
+	VCMPPD       $0x0e, Y5, Y1, Y5
+	VANDPS       Y6, Y5, Y5
+	VADDPD       Y4, Y2, Y2
+	VADDPD       Y5, Y3, Y3
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y6
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y7
+	VFNMADD213PD Y6, Y7, Y4
+	VFNMADD213PD Y6, Y7, Y5
+	VBROADCASTSD cbff0000000000000<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y0
+	VFMADD213PD  Y6, Y5, Y1
+	VBROADCASTSD c4000000000000000<>+0(SB), Y4
+	VADDPD       Y4, Y0, Y5
+	VADDPD       Y4, Y1, Y4
+	VDIVPD       Y5, Y0, Y5
+	VDIVPD       Y4, Y1, Y4
+	VMULPD       Y5, Y5, Y6
+	VMULPD       Y4, Y4, Y7
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Y8
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Y9
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Y10
+	VFMADD213PD  Y10, Y6, Y8
+	VFMADD213PD  Y10, Y7, Y9
+	VFNMADD213PD Y0, Y6, Y8
+	VFNMADD213PD Y1, Y7, Y9
+	VFNMADD213PD Y0, Y5, Y8
+	VFNMADD213PD Y1, Y4, Y9
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VADDPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y4
+	VADDPD       Y1, Y4, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VSUBPD       Y4, Y0, Y5
+	VSUBPD       Y4, Y1, Y4
+	VMOVUPS      (AX)(R8*8), Y6
+	VSUBPD       Y5, Y6, Y5
+	VMOVUPS      32(AX)(R8*8), Y6
+	VSUBPD       Y4, Y6, Y4
+	VDIVPD       Y0, Y5, Y5
+	VDIVPD       Y1, Y4, Y4
+	VADDPD       Y5, Y8, Y5
+	VADDPD       Y4, Y9, Y4
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y6
+	VFMADD213PD  Y5, Y6, Y2
+	VFMADD213PD  Y4, Y6, Y3
+	VORPS        Y0, Y0, Y4
+	VORPS        Y1, Y1, Y5
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Y7
+	VCMPPD       $0x0e, Y0, Y7, Y6
+	VBLENDVPS    Y6, Y2, Y4, Y4
+	VCMPPD       $0x0e, Y1, Y7, Y2
+	VBLENDVPS    Y2, Y3, Y5, Y5
+	VBROADCASTSD c0<>+0(SB), Y3
+	VCMPPD       $0x00, Y3, Y0, Y2
+	VBROADCASTSD cfff0000000000000<>+0(SB), Y6
+	VBLENDVPS    Y2, Y6, Y4, Y4
+	VCMPPD       $0x00, Y3, Y1, Y2
+	VBLENDVPS    Y2, Y6, Y5, Y5
+	VBROADCASTSD c0<>+0(SB), Y2
+	VCMPPD       $0x0e, Y0, Y2, Y0
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Y3
+	VANDPS       Y3, Y0, Y0
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VANDPS       Y3, Y1, Y1
+	VORPS        Y0, Y4, Y0
+	VORPS        Y1, Y5, Y1
+	VMOVUPS      (AX)(R8*8), Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      32(AX)(R8*8), Y4
+	VANDPS       Y3, Y4, Y3
+	VORPS        Y2, Y0, Y0
+	VORPS        Y3, Y1, Y1
+	VMOVUPS      Y0, (CX)(R8*8)
+	VMOVUPS      Y1, 32(CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l445
+
+l446:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l448
+
+l447:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VADDPD       Y1, Y0, Y0
+	VBROADCASTSD c10000000000000<>+0(SB), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y1
+	VBROADCASTSD c404a000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y2
+	VPSLLQ       $0x34, Y2, Y2
+	VMULPD       Y2, Y0, Y0
+	VPSRLQ       $0x34, Y0, Y2
+	VBROADCASTSD c4330000000000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VBROADCASTSD c43300000000003ff<>+0(SB), Y3
+	VSUBPD       Y3, Y2, Y2
+	VSUBPD       Y1, Y2, Y1
+	VBROADCASTSD cfffffffffffff<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VORPS        Y2, Y0, Y0
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Y2
+	VCMPPD       $0x0e, Y2, Y0, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VADDPD       Y2, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y4
+	VFNMADD213PD Y3, Y4, Y2
+	VBROADCASTSD cbff0000000000000<>+0(SB), Y3
+	VFMADD213PD  Y3, Y2, Y0
+	VBROADCASTSD c4000000000000000<>+0(SB), Y2
+	VADDPD       Y2, Y0, Y2
+	VDIVPD       Y2, Y0, Y2
+	VMULPD       Y2, Y2, Y3
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Y4
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VFNMADD213PD Y0, Y3, Y4
+	VFNMADD213PD Y0, Y2, Y4
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VADDPD       Y2, Y0, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VSUBPD       Y2, Y0, Y2
+	VMOVUPS      (AX)(R8*8), Y3
+	VSUBPD       Y2, Y3, Y2
+	VDIVPD       Y0, Y2, Y2
+	VADDPD       Y2, Y4, Y2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y3
+	VFMADD213PD  Y2, Y3, Y1
+	VORPS        Y0, Y0, Y2
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Y3
+	VCMPPD       $0x0e, Y0, Y3, Y3
+	VBLENDVPS    Y3, Y1, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y1
+	VCMPPD       $0x00, Y1, Y0, Y1
+	VBROADCASTSD cfff0000000000000<>+0(SB), Y3
+	VBLENDVPS    Y1, Y3, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VORPS        Y0, Y2, Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l447
+
+l448:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l449
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y1
+	VBROADCASTSD c10000000000000<>+0(SB), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y2
+	VBROADCASTSD c404a000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y3
+	VADDPD       Y3, Y2, Y3
+	VPSLLQ       $0x34, Y3, Y3
+	VMULPD       Y3, Y1, Y1
+	VPSRLQ       $0x34, Y1, Y3
+	VBROADCASTSD c4330000000000000<>+0(SB), Y4
+	VORPS        Y4, Y3, Y3
+	VBROADCASTSD c43300000000003ff<>+0(SB), Y4
+	VSUBPD       Y4, Y3, Y3
+	VSUBPD       Y2, Y3, Y2
+	VBROADCASTSD cfffffffffffff<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VORPS        Y3, Y1, Y1
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Y3
+	VCMPPD       $0x0e, Y3, Y1, Y3
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VADDPD       Y3, Y2, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y5
+	VFNMADD213PD Y4, Y5, Y3
+	VBROADCASTSD cbff0000000000000<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y1
+	VBROADCASTSD c4000000000000000<>+0(SB), Y3
+	VADDPD       Y3, Y1, Y3
+	VDIVPD       Y3, Y1, Y3
+	VMULPD       Y3, Y3, Y4
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Y5
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Y6
+	VFMADD213PD  Y6, Y4, Y5
+	VFNMADD213PD Y1, Y4, Y5
+	VFNMADD213PD Y1, Y3, Y5
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VADDPD       Y3, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VSUBPD       Y3, Y1, Y3
+	VMASKMOVPD   (AX)(R8*8), Y0, Y4
+	VSUBPD       Y3, Y4, Y3
+	VDIVPD       Y1, Y3, Y3
+	VADDPD       Y3, Y5, Y3
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y4
+	VFMADD213PD  Y3, Y4, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Y4
+	VCMPPD       $0x0e, Y1, Y4, Y4
+	VBLENDVPS    Y4, Y2, Y3, Y3
+	VBROADCASTSD c0<>+0(SB), Y2
+	VCMPPD       $0x00, Y2, Y1, Y2
+	VBROADCASTSD cfff0000000000000<>+0(SB), Y4
+	VBLENDVPS    Y2, Y4, Y3, Y3
+	VBROADCASTSD c0<>+0(SB), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y3, Y1
+	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l449:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l444
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionSigmoid(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float64FunctionSigmoid(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l450:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l452
+
+l451:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y2
+	VORPS        Y1, Y2, Y1
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y2
+	VMAXPD       Y0, Y2, Y0
+	VMAXPD       Y1, Y2, Y1
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
+	VMULPD       Y2, Y0, Y3
+	VMULPD       Y2, Y1, Y2
+	VBROADCASTSD c4338000000000000<>+0(SB), Y4
+	VADDPD       Y4, Y3, Y3
+	VADDPD       Y4, Y2, Y2
+	VSUBPD       Y4, Y3, Y3
+	VSUBPD       Y4, Y2, Y2
+	VORPS        Y0, Y0, Y4
+	VORPS        Y1, Y1, Y5
+	VBROADCASTSD c8000000000000000<>+0(SB), Y6
+	VXORPS       Y6, Y3, Y7
+	VXORPS       Y6, Y2, Y6
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y8
+	VFMADD213PD  Y7, Y8, Y4
+	VFMADD213PD  Y6, Y8, Y5
+	VORPS        Y0, Y0, Y6
+	VORPS        Y1, Y1, Y7
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Y8
+	VFMADD213PD  Y4, Y8, Y6
+	VFMADD213PD  Y5, Y8, Y7
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y4
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y5
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VMULPD       Y6, Y4, Y4
+	VMULPD       Y7, Y5, Y5
+	VORPS        Y3, Y3, Y6
+	VORPS        Y2, Y2, Y7
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y8
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y9
+	VFMADD213PD  Y8, Y9, Y6
+	VFMADD213PD  Y8, Y9, Y7
+	VSUBPD       Y8, Y6, Y9
+	VSUBPD       Y8, Y7, Y10
+	VSUBPD       Y9, Y3, Y3
+	VSUBPD       Y10, Y2, Y2
+	VADDPD       Y8, Y3, Y3
+	VADDPD       Y8, Y2, Y2
+	VPSLLQ       $0x34, Y6, Y6
+	VPSLLQ       $0x34, Y7, Y7
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y8
+	VCMPPD       $0x0e, Y8, Y0, Y0
+	VANDPS       Y6, Y0, Y0
+	VCMPPD       $0x0e, Y8, Y1, Y1
+	VANDPS       Y7, Y1, Y1
+	VFMADD213PD  Y0, Y0, Y4
+	VFMADD213PD  Y1, Y1, Y5
+	VPSLLQ       $0x34, Y3, Y3
+	VPSLLQ       $0x34, Y2, Y2
+	VMULPD       Y3, Y4, Y0
+	VMULPD       Y2, Y5, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VADDPD       Y2, Y0, Y3
+	VADDPD       Y2, Y1, Y2
+	VBROADCASTSD c0<>+0(SB), Y5
+	VMOVUPS      (AX)(R8*8), Y4
+	VCMPPD       $0x0e, Y5, Y4, Y4
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y6
+	VBLENDVPS    Y4, Y6, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y4
+	VCMPPD       $0x0e, Y5, Y4, Y4
+	VBLENDVPS    Y4, Y6, Y1, Y1
+	VDIVPD       Y3, Y0, Y0
+	VDIVPD       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R8*8)
+	VMOVUPS      Y1, 32(CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l451
+
+l452:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l454
+
+l453:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y1
+	VMAXPD       Y0, Y1, Y0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
+	VMULPD       Y1, Y0, Y1
+	VBROADCASTSD c4338000000000000<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y1
+	VSUBPD       Y2, Y1, Y1
+	VORPS        Y0, Y0, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VXORPS       Y3, Y1, Y3
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y4
+	VFMADD213PD  Y3, Y4, Y2
+	VORPS        Y0, Y0, Y3
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Y4
+	VFMADD213PD  Y2, Y4, Y3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VMULPD       Y3, Y2, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y4
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y5
+	VFMADD213PD  Y4, Y5, Y3
+	VSUBPD       Y4, Y3, Y5
+	VSUBPD       Y5, Y1, Y1
+	VADDPD       Y4, Y1, Y1
+	VPSLLQ       $0x34, Y3, Y3
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y4
+	VCMPPD       $0x0e, Y4, Y0, Y0
+	VANDPS       Y3, Y0, Y0
+	VFMADD213PD  Y0, Y0, Y2
+	VPSLLQ       $0x34, Y1, Y1
+	VMULPD       Y1, Y2, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VADDPD       Y1, Y0, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMOVUPS      (AX)(R8*8), Y3
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	VDIVPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l453
+
+l454:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l455
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y2
+	VMAXPD       Y1, Y2, Y1
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
+	VMULPD       Y2, Y1, Y2
+	VBROADCASTSD c4338000000000000<>+0(SB), Y3
+	VADDPD       Y3, Y2, Y2
+	VSUBPD       Y3, Y2, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSD c8000000000000000<>+0(SB), Y4
+	VXORPS       Y4, Y2, Y4
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y5
+	VFMADD213PD  Y4, Y5, Y3
+	VORPS        Y1, Y1, Y4
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Y5
+	VFMADD213PD  Y3, Y5, Y4
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y3
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VMULPD       Y4, Y3, Y3
+	VORPS        Y2, Y2, Y4
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y5
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y6
+	VFMADD213PD  Y5, Y6, Y4
+	VSUBPD       Y5, Y4, Y6
+	VSUBPD       Y6, Y2, Y2
+	VADDPD       Y5, Y2, Y2
+	VPSLLQ       $0x34, Y4, Y4
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y5
+	VCMPPD       $0x0e, Y5, Y1, Y1
+	VANDPS       Y4, Y1, Y1
+	VFMADD213PD  Y1, Y1, Y3
+	VPSLLQ       $0x34, Y2, Y2
+	VMULPD       Y2, Y3, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VMASKMOVPD   (AX)(R8*8), Y0, Y4
+	VCMPPD       $0x0e, Y3, Y4, Y3
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VBLENDVPS    Y3, Y4, Y1, Y1
+	VDIVPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l455:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l450
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionSoftplus(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float64FunctionSoftplus(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l456:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l458
+
+l457:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y2
+	VORPS        Y1, Y2, Y1
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y2
+	VMAXPD       Y0, Y2, Y0
+	VMAXPD       Y1, Y2, Y1
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
+	VMULPD       Y2, Y0, Y3
+	VMULPD       Y2, Y1, Y2
+	VBROADCASTSD c4338000000000000<>+0(SB), Y4
+	VADDPD       Y4, Y3, Y3
+	VADDPD       Y4, Y2, Y2
+	VSUBPD       Y4, Y3, Y3
+	VSUBPD       Y4, Y2, Y2
+	VORPS        Y0, Y0, Y4
+	VORPS        Y1, Y1, Y5
+	VBROADCASTSD c8000000000000000<>+0(SB), Y6
+	VXORPS       Y6, Y3, Y7
+	VXORPS       Y6, Y2, Y6
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y8
+	VFMADD213PD  Y7, Y8, Y4
+	VFMADD213PD  Y6, Y8, Y5
+	VORPS        Y0, Y0, Y6
+	VORPS        Y1, Y1, Y7
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Y8
+	VFMADD213PD  Y4, Y8, Y6
+	VFMADD213PD  Y5, Y8, Y7
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y4
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y5
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y8
+	VFMADD213PD  Y8, Y6, Y4
+	VFMADD213PD  Y8, Y7, Y5
+	VMULPD       Y6, Y4, Y4
+	VMULPD       Y7, Y5, Y5
+	VORPS        Y3, Y3, Y6
+	VORPS        Y2, Y2, Y7
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y8
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y9
+	VFMADD213PD  Y8, Y9, Y6
+	VFMADD213PD  Y8, Y9, Y7
+	VSUBPD       Y8, Y6, Y9
+	VSUBPD       Y8, Y7, Y10
+	VSUBPD       Y9, Y3, Y3
+	VSUBPD       Y10, Y2, Y2
+	VADDPD       Y8, Y3, Y3
+	VADDPD       Y8, Y2, Y2
+	VPSLLQ       $0x34, Y6, Y6
+	VPSLLQ       $0x34, Y7, Y7
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y8
+	VCMPPD       $0x0e, Y8, Y0, Y0
+	VANDPS       Y6, Y0, Y0
+	VCMPPD       $0x0e, Y8, Y1, Y1
+	VANDPS       Y7, Y1, Y1
+	VFMADD213PD  Y0, Y0, Y4
+	VFMADD213PD  Y1, Y1, Y5
+	VPSLLQ       $0x34, Y3, Y3
+	VPSLLQ       $0x34, Y2, Y2
+	VMULPD       Y3, Y4, Y0
+	VMULPD       Y2, Y5, Y1
+	VBROADCASTSD c4000000000000000<>+0(SB), Y2
+	VADDPD       Y2, Y0, Y3
+	VADDPD       Y2, Y1, Y2
+	VDIVPD       Y3, Y0, Y3
+	VDIVPD       Y2, Y1, Y2
+	VMULPD       Y3, Y3, Y4
+	VMULPD       Y2, Y2, Y5
+	VBROADCASTSD c3fb0842108421084<>+0(SB), Y6
+	VBROADCASTSD c3fb0842108421084<>+0(SB), Y7
+	VBROADCASTSD c3fb1a7b9611a7b96<>+0(SB), Y8
+	VFMADD213PD  Y8, Y4, Y6
+	VFMADD213PD  Y8, Y5, Y7
+	VBROADCASTSD c3fb2f684bda12f68<>+0(SB), Y8
+	VFMADD213PD  Y8, Y4, Y6
+	VFMADD213PD  Y8, Y5, Y7
+	VBROADCASTSD c3fb47ae147ae147b<>+0(SB), Y8
+	VFMADD213PD  Y8, Y4, Y6
+	VFMADD213PD  Y8, Y5, Y7
+	VBROADCASTSD c3fb642c8590b2164<>+0(SB), Y8
+	VFMADD213PD  Y8, Y4, Y6
+	VFMADD213PD  Y8, Y5, Y7
+	VBROADCASTSD c3fb8618618618618<>+0(SB), Y8
+	VFMADD213PD  Y8, Y4, Y6
+	VFMADD213PD  Y8, Y5, Y7
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Y8
+	VFMADD213PD  Y8, Y4, Y6
+	VFMADD213PD  Y8, Y5, Y7
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Y8
+	VFMADD213PD  Y8, Y4, Y6
+	VFMADD213PD  Y8, Y5, Y7
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Y8
+	VFMADD213PD  Y8, Y4, Y6
+	VFMADD213PD  Y8, Y5, Y7
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Y8
+	VFMADD213PD  Y8, Y4, Y6
+	VFMADD213PD  Y8, Y5, Y7
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Y8
+	VFMADD213PD  Y8, Y4, Y6
+	VFMADD213PD  Y8, Y5, Y7
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Y8
+	VFMADD213PD  Y8, Y4, Y6
+	VFMADD213PD  Y8, Y5, Y7
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Y8
+	VFMADD213PD  Y8, Y4, Y6
+	VFMADD213PD  Y8, Y5, Y7
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Y8
+	VFMADD213PD  Y8, Y4, Y6
+	VFMADD213PD  Y8, Y5, Y7
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Y8
+	VFMADD213PD  Y8, Y4, Y6
+	VFMADD213PD  Y8, Y5, Y7
+	VFNMADD213PD Y0, Y4, Y6
+	VFNMADD213PD Y1, Y5, Y7
+	VFNMADD213PD Y0, Y3, Y6
+	VFNMADD213PD Y1, Y2, Y7
+	VBROADCASTSD c0<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VMAXPD       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R8*8), Y2
+	VMAXPD       Y2, Y0, Y0
+	VADDPD       Y1, Y6, Y1
+	VADDPD       Y0, Y7, Y0
+	VMOVUPS      Y1, (CX)(R8*8)
+	VMOVUPS      Y0, 32(CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l457
+
+l458:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l460
+
+l459:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VORPS        Y1, Y0, Y0
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y1
+	VMAXPD       Y0, Y1, Y0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
+	VMULPD       Y1, Y0, Y1
+	VBROADCASTSD c4338000000000000<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y1
+	VSUBPD       Y2, Y1, Y1
+	VORPS        Y0, Y0, Y2
+	VBROADCASTSD c8000000000000000<>+0(SB), Y3
+	VXORPS       Y3, Y1, Y3
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y4
+	VFMADD213PD  Y3, Y4, Y2
+	VORPS        Y0, Y0, Y3
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Y4
+	VFMADD213PD  Y2, Y4, Y3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y4
+	VFMADD213PD  Y4, Y3, Y2
+	VMULPD       Y3, Y2, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y4
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y5
+	VFMADD213PD  Y4, Y5, Y3
+	VSUBPD       Y4, Y3, Y5
+	VSUBPD       Y5, Y1, Y1
+	VADDPD       Y4, Y1, Y1
+	VPSLLQ       $0x34, Y3, Y3
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y4
+	VCMPPD       $0x0e, Y4, Y0, Y0
+	VANDPS       Y3, Y0, Y0
+	VFMADD213PD  Y0, Y0, Y2
+	VPSLLQ       $0x34, Y1, Y1
+	VMULPD       Y1, Y2, Y0
+	VBROADCASTSD c4000000000000000<>+0(SB), Y1
+	VADDPD       Y1, Y0, Y1
+	VDIVPD       Y1, Y0, Y1
+	VMULPD       Y1, Y1, Y2
+	VBROADCASTSD c3fb0842108421084<>+0(SB), Y3
+	VBROADCASTSD c3fb1a7b9611a7b96<>+0(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD c3fb2f684bda12f68<>+0(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD c3fb47ae147ae147b<>+0(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD c3fb642c8590b2164<>+0(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD c3fb8618618618618<>+0(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VFNMADD213PD Y0, Y2, Y3
+	VFNMADD213PD Y0, Y1, Y3
+	VBROADCASTSD c0<>+0(SB), Y0
+	VMOVUPS      (AX)(R8*8), Y1
+	VMAXPD       Y1, Y0, Y0
+	VADDPD       Y0, Y3, Y0
+	VMOVUPS      Y0, (CX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l459
+
+l460:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l461
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VORPS        Y2, Y1, Y1
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y2
+	VMAXPD       Y1, Y2, Y1
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
+	VMULPD       Y2, Y1, Y2
+	VBROADCASTSD c4338000000000000<>+0(SB), Y3
+	VADDPD       Y3, Y2, Y2
+	VSUBPD       Y3, Y2, Y2
+	VORPS        Y1, Y1, Y3
+	VBROADCASTSD c8000000000000000<>+0(SB), Y4
+	VXORPS       Y4, Y2, Y4
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y5
+	VFMADD213PD  Y4, Y5, Y3
+	VORPS        Y1, Y1, Y4
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Y5
+	VFMADD213PD  Y3, Y5, Y4
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y3
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y5
+	VFMADD213PD  Y5, Y4, Y3
+	VMULPD       Y4, Y3, Y3
+	VORPS        Y2, Y2, Y4
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y5
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Y6
+	VFMADD213PD  Y5, Y6, Y4
+	VSUBPD       Y5, Y4, Y6
+	VSUBPD       Y6, Y2, Y2
+	VADDPD       Y5, Y2, Y2
+	VPSLLQ       $0x34, Y4, Y4
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y5
+	VCMPPD       $0x0e, Y5, Y1, Y1
+	VANDPS       Y4, Y1, Y1
+	VFMADD213PD  Y1, Y1, Y3
+	VPSLLQ       $0x34, Y2, Y2
+	VMULPD       Y2, Y3, Y1
+	VBROADCASTSD c4000000000000000<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y2
+	VDIVPD       Y2, Y1, Y2
+	VMULPD       Y2, Y2, Y3
+	VBROADCASTSD c3fb0842108421084<>+0(SB), Y4
+	VBROADCASTSD c3fb1a7b9611a7b96<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fb2f684bda12f68<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fb47ae147ae147b<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fb642c8590b2164<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fb8618618618618<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VFNMADD213PD Y1, Y3, Y4
+	VFNMADD213PD Y1, Y2, Y4
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMAXPD       Y2, Y1, Y1
+	VADDPD       Y1, Y4, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l461:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l456
+	VZEROUPPER
+	RET
+
+DATA c3fb0842108421084<>+0(SB)/8, $0x3fb0842108421084
+GLOBL c3fb0842108421084<>(SB), RODATA|NOPTR, $8
+
+DATA c3fb1a7b9611a7b96<>+0(SB)/8, $0x3fb1a7b9611a7b96
+GLOBL c3fb1a7b9611a7b96<>(SB), RODATA|NOPTR, $8
+
+DATA c3fb2f684bda12f68<>+0(SB)/8, $0x3fb2f684bda12f68
+GLOBL c3fb2f684bda12f68<>(SB), RODATA|NOPTR, $8
+
+DATA c3fb47ae147ae147b<>+0(SB)/8, $0x3fb47ae147ae147b
+GLOBL c3fb47ae147ae147b<>(SB), RODATA|NOPTR, $8
+
+DATA c3fb642c8590b2164<>+0(SB)/8, $0x3fb642c8590b2164
+GLOBL c3fb642c8590b2164<>(SB), RODATA|NOPTR, $8
+
+DATA c3fb8618618618618<>+0(SB)/8, $0x3fb8618618618618
+GLOBL c3fb8618618618618<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float64FunctionSub(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionSub(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l462:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l464
+
+l463:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VSUBPD     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*8), Y1
+	VMOVUPS    32(CX)(R9*8), Y2
+	VSUBPD     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*8), Y2
+	VMOVUPS    64(CX)(R9*8), Y3
+	VSUBPD     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*8), Y3
+	VMOVUPS    96(CX)(R9*8), Y4
+	VSUBPD     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*8)
+	VMOVUPS    Y1, 32(DX)(R9*8)
+	VMOVUPS    Y2, 64(DX)(R9*8)
+	VMOVUPS    Y3, 96(DX)(R9*8)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l463
+
+l464:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l466
+
+l465:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VSUBPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*8)
+	ADDQ       $0x04, R9
+	CMPQ       R9, R10
+	JLE        l465
+
+l466:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l467
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPD (AX)(R9*8), Y0, Y1
+	VMASKMOVPD (CX)(R9*8), Y0, Y2
+	VSUBPD     Y2, Y1, Y1
+	VMASKMOVPD Y1, Y0, (DX)(R9*8)
+	ADDQ       R10, R9
+
+l467:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l462
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionSubScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionSubScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l468:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l470
+
+l469:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSD (DX), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VSUBPD       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R9*8), Y2
+	VSUBPD       Y2, Y0, Y2
+	VMOVUPS      64(AX)(R9*8), Y3
+	VSUBPD       Y3, Y0, Y3
+	VMOVUPS      96(AX)(R9*8), Y4
+	VSUBPD       Y4, Y0, Y0
+	VMOVUPS      Y1, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y0, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l469
+
+l470:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l472
+
+l471:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l471
+
+l472:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l473
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VSUBPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l473:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l468
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionSubScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionSubScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l474:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l476
+
+l475:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y2
+	VSUBPD       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*8), Y3
+	VSUBPD       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*8), Y4
+	VSUBPD       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l475
+
+l476:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l478
+
+l477:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l477
+
+l478:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l479
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l479:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l474
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionDiv(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionDiv(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l480:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l482
+
+l481:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VDIVPD     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*8), Y1
+	VMOVUPS    32(CX)(R9*8), Y2
+	VDIVPD     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*8), Y2
+	VMOVUPS    64(CX)(R9*8), Y3
+	VDIVPD     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*8), Y3
+	VMOVUPS    96(CX)(R9*8), Y4
+	VDIVPD     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*8)
+	VMOVUPS    Y1, 32(DX)(R9*8)
+	VMOVUPS    Y2, 64(DX)(R9*8)
+	VMOVUPS    Y3, 96(DX)(R9*8)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l481
+
+l482:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l484
+
+l483:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VDIVPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*8)
+	ADDQ       $0x04, R9
+	CMPQ       R9, R10
+	JLE        l483
+
+l484:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l485
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPD (AX)(R9*8), Y0, Y1
+	VMASKMOVPD (CX)(R9*8), Y0, Y2
+	VDIVPD     Y2, Y1, Y1
+	VMASKMOVPD Y1, Y0, (DX)(R9*8)
+	ADDQ       R10, R9
+
+l485:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l480
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionDivScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionDivScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l486:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l488
+
+l487:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSD (DX), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VDIVPD       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R9*8), Y2
+	VDIVPD       Y2, Y0, Y2
+	VMOVUPS      64(AX)(R9*8), Y3
+	VDIVPD       Y3, Y0, Y3
+	VMOVUPS      96(AX)(R9*8), Y4
+	VDIVPD       Y4, Y0, Y0
+	VMOVUPS      Y1, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y0, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l487
+
+l488:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l490
+
+l489:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VDIVPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l489
+
+l490:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l491
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VDIVPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l491:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l486
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionDivScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionDivScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l492:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l494
+
+l493:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VDIVPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y2
+	VDIVPD       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*8), Y3
+	VDIVPD       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*8), Y4
+	VDIVPD       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l493
+
+l494:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l496
+
+l495:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VDIVPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l495
+
+l496:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l497
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VDIVPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l497:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l492
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionGreater(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionGreater(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l498:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l500
+
+l499:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R9*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(CX)(R9*8), Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x0e, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(CX)(R9*8), Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x0e, Y4, Y5, Y4
+	VANDPS       Y1, Y4, Y4
+	VMOVUPS      Y0, (DX)(R9*8)
+	VMOVUPS      Y2, 32(DX)(R9*8)
+	VMOVUPS      Y3, 64(DX)(R9*8)
+	VMOVUPS      Y4, 96(DX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l499
+
+l500:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l502
+
+l501:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l501
+
+l502:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l503
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (CX)(R9*8), Y0, Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l503:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l498
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionGreaterScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l504:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l506
+
+l505:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x0e, Y3, Y1, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x0e, Y4, Y1, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x0e, Y5, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y3, 32(CX)(R9*8)
+	VMOVUPS      Y4, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l505
+
+l506:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l508
+
+l507:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l507
+
+l508:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l509
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l509:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l504
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionGreaterScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l510:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l512
+
+l511:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSD (DX), Y1
+	VMOVUPS      (AX)(R9*8), Y0
+	VCMPPD       $0x0e, Y1, Y0, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x0e, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x0e, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x0e, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y3, 32(CX)(R9*8)
+	VMOVUPS      Y4, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l511
+
+l512:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l514
+
+l513:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l513
+
+l514:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l515
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l515:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l510
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionGreaterEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionGreaterEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l516:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l518
+
+l517:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R9*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(CX)(R9*8), Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x0e, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(CX)(R9*8), Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x0e, Y4, Y5, Y4
+	VANDPS       Y1, Y4, Y4
+	VMOVUPS      (CX)(R9*8), Y1
+	VMOVUPS      (AX)(R9*8), Y5
+	VCMPPD       $0x00, Y1, Y5, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y5
+	VANDPS       Y5, Y1, Y1
+	VMOVUPS      32(CX)(R9*8), Y6
+	VMOVUPS      32(AX)(R9*8), Y7
+	VCMPPD       $0x00, Y6, Y7, Y6
+	VANDPS       Y5, Y6, Y6
+	VMOVUPS      64(CX)(R9*8), Y7
+	VMOVUPS      64(AX)(R9*8), Y8
+	VCMPPD       $0x00, Y7, Y8, Y7
+	VANDPS       Y5, Y7, Y7
+	VMOVUPS      96(CX)(R9*8), Y8
+	VMOVUPS      96(AX)(R9*8), Y9
+	VCMPPD       $0x00, Y8, Y9, Y8
+	VANDPS       Y5, Y8, Y8
+	VORPS        Y1, Y0, Y0
+	VORPS        Y6, Y2, Y1
+	VORPS        Y7, Y3, Y2
+	VORPS        Y8, Y4, Y3
+	VMOVUPS      Y0, (DX)(R9*8)
+	VMOVUPS      Y1, 32(DX)(R9*8)
+	VMOVUPS      Y2, 64(DX)(R9*8)
+	VMOVUPS      Y3, 96(DX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l517
+
+l518:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l520
+
+l519:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      (CX)(R9*8), Y1
+	VMOVUPS      (AX)(R9*8), Y2
+	VCMPPD       $0x00, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l519
+
+l520:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l521
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (CX)(R9*8), Y0, Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   (CX)(R9*8), Y0, Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y3
+	VCMPPD       $0x00, Y2, Y3, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l521:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l516
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionGreaterEqualScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l522:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l524
+
+l523:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x0e, Y3, Y1, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x0e, Y4, Y1, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x0e, Y5, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      (AX)(R9*8), Y2
+	VBROADCASTSD (DX), Y5
+	VCMPPD       $0x00, Y2, Y5, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y6
+	VANDPS       Y6, Y2, Y2
+	VMOVUPS      32(AX)(R9*8), Y7
+	VCMPPD       $0x00, Y7, Y5, Y7
+	VANDPS       Y6, Y7, Y7
+	VMOVUPS      64(AX)(R9*8), Y8
+	VCMPPD       $0x00, Y8, Y5, Y8
+	VANDPS       Y6, Y8, Y8
+	VMOVUPS      96(AX)(R9*8), Y9
+	VCMPPD       $0x00, Y9, Y5, Y5
+	VANDPS       Y6, Y5, Y5
+	VORPS        Y2, Y0, Y0
+	VORPS        Y7, Y3, Y2
+	VORPS        Y8, Y4, Y3
+	VORPS        Y5, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l523
+
+l524:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l526
+
+l525:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VBROADCASTSD (DX), Y2
+	VCMPPD       $0x00, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l525
+
+l526:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l527
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VBROADCASTSD (DX), Y3
+	VCMPPD       $0x00, Y2, Y3, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l527:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l522
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionGreaterEqualScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l528:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l530
+
+l529:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSD (DX), Y1
+	VMOVUPS      (AX)(R9*8), Y0
+	VCMPPD       $0x0e, Y1, Y0, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x0e, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x0e, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x0e, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD (DX), Y5
+	VMOVUPS      (AX)(R9*8), Y2
+	VCMPPD       $0x00, Y5, Y2, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y6
+	VANDPS       Y6, Y2, Y2
+	VMOVUPS      32(AX)(R9*8), Y7
+	VCMPPD       $0x00, Y5, Y7, Y7
+	VANDPS       Y6, Y7, Y7
+	VMOVUPS      64(AX)(R9*8), Y8
+	VCMPPD       $0x00, Y5, Y8, Y8
+	VANDPS       Y6, Y8, Y8
+	VMOVUPS      96(AX)(R9*8), Y9
+	VCMPPD       $0x00, Y5, Y9, Y5
+	VANDPS       Y6, Y5, Y5
+	VORPS        Y2, Y0, Y0
+	VORPS        Y7, Y3, Y2
+	VORPS        Y8, Y4, Y3
+	VORPS        Y5, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l529
+
+l530:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l532
+
+l531:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSD (DX), Y1
+	VMOVUPS      (AX)(R9*8), Y2
+	VCMPPD       $0x00, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l531
+
+l532:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l533
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD (DX), Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y3
+	VCMPPD       $0x00, Y2, Y3, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l533:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l528
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionAdd(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionAdd(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l534:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l536
+
+l535:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VADDPD     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*8), Y1
+	VMOVUPS    32(CX)(R9*8), Y2
+	VADDPD     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*8), Y2
+	VMOVUPS    64(CX)(R9*8), Y3
+	VADDPD     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*8), Y3
+	VMOVUPS    96(CX)(R9*8), Y4
+	VADDPD     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*8)
+	VMOVUPS    Y1, 32(DX)(R9*8)
+	VMOVUPS    Y2, 64(DX)(R9*8)
+	VMOVUPS    Y3, 96(DX)(R9*8)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l535
+
+l536:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l538
+
+l537:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VADDPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*8)
+	ADDQ       $0x04, R9
+	CMPQ       R9, R10
+	JLE        l537
+
+l538:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l539
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPD (AX)(R9*8), Y0, Y1
+	VMASKMOVPD (CX)(R9*8), Y0, Y2
+	VADDPD     Y2, Y1, Y1
+	VMASKMOVPD Y1, Y0, (DX)(R9*8)
+	ADDQ       R10, R9
+
+l539:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l534
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionAddScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionAddScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l540:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l542
+
+l541:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VADDPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y2
+	VADDPD       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*8), Y3
+	VADDPD       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*8), Y4
+	VADDPD       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l541
+
+l542:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l544
+
+l543:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VADDPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l543
+
+l544:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l545
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VADDPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l545:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l540
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionMul(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionMul(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l546:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l548
+
+l547:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*8), Y1
+	VMOVUPS    32(CX)(R9*8), Y2
+	VMULPD     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*8), Y2
+	VMOVUPS    64(CX)(R9*8), Y3
+	VMULPD     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*8), Y3
+	VMOVUPS    96(CX)(R9*8), Y4
+	VMULPD     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*8)
+	VMOVUPS    Y1, 32(DX)(R9*8)
+	VMOVUPS    Y2, 64(DX)(R9*8)
+	VMOVUPS    Y3, 96(DX)(R9*8)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l547
+
+l548:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l550
+
+l549:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*8)
+	ADDQ       $0x04, R9
+	CMPQ       R9, R10
+	JLE        l549
+
+l550:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l551
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPD (AX)(R9*8), Y0, Y1
+	VMASKMOVPD (CX)(R9*8), Y0, Y2
+	VMULPD     Y2, Y1, Y1
+	VMASKMOVPD Y1, Y0, (DX)(R9*8)
+	ADDQ       R10, R9
+
+l551:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l546
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionMulScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionMulScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l552:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l554
+
+l553:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VMULPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y2
+	VMULPD       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*8), Y3
+	VMULPD       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*8), Y4
+	VMULPD       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l553
+
+l554:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l556
+
+l555:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VMULPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l555
+
+l556:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l557
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VMULPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l557:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l552
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l558:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l560
+
+l559:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x00, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R9*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x00, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(CX)(R9*8), Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x00, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(CX)(R9*8), Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x00, Y4, Y5, Y4
+	VANDPS       Y1, Y4, Y4
+	VMOVUPS      Y0, (DX)(R9*8)
+	VMOVUPS      Y2, 32(DX)(R9*8)
+	VMOVUPS      Y3, 64(DX)(R9*8)
+	VMOVUPS      Y4, 96(DX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l559
+
+l560:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l562
+
+l561:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x00, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l561
+
+l562:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l563
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (CX)(R9*8), Y0, Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VCMPPD       $0x00, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l563:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l558
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionEqualScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l564:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l566
+
+l565:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSD (DX), Y1
+	VMOVUPS      (AX)(R9*8), Y0
+	VCMPPD       $0x00, Y1, Y0, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x00, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x00, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x00, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y3, 32(CX)(R9*8)
+	VMOVUPS      Y4, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l565
+
+l566:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l568
+
+l567:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x00, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l567
+
+l568:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l569
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VCMPPD       $0x00, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l569:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l564
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionNotEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionNotEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l570:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l572
+
+l571:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x04, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R9*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(CX)(R9*8), Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x04, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(CX)(R9*8), Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x04, Y4, Y5, Y4
+	VANDPS       Y1, Y4, Y4
+	VMOVUPS      Y0, (DX)(R9*8)
+	VMOVUPS      Y2, 32(DX)(R9*8)
+	VMOVUPS      Y3, 64(DX)(R9*8)
+	VMOVUPS      Y4, 96(DX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l571
+
+l572:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l574
+
+l573:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x04, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l573
+
+l574:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l575
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (CX)(R9*8), Y0, Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VCMPPD       $0x04, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l575:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l570
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionNotEqualScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l576:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l578
+
+l577:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSD (DX), Y1
+	VMOVUPS      (AX)(R9*8), Y0
+	VCMPPD       $0x04, Y1, Y0, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x04, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x04, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x04, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y3, 32(CX)(R9*8)
+	VMOVUPS      Y4, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l577
+
+l578:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l580
+
+l579:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x04, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l579
+
+l580:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l581
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VCMPPD       $0x04, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l581:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l576
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionMaximum(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionMaximum(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l582:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l584
+
+l583:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VMOVUPS      (CX)(R9*8), Y1
+	VMAXPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y1
+	VMOVUPS      32(CX)(R9*8), Y2
+	VMAXPD       Y2, Y1, Y1
+	VMOVUPS      (CX)(R9*8), Y2
+	VMOVUPS      (AX)(R9*8), Y3
+	VMAXPD       Y3, Y2, Y2
+	VMOVUPS      32(CX)(R9*8), Y3
+	VMOVUPS      32(AX)(R9*8), Y4
+	VMAXPD       Y4, Y3, Y3
+	VORPS        Y2, Y0, Y4
+	VORPS        Y3, Y1, Y5
+	VXORPS       Y2, Y0, Y0
+	VXORPS       Y3, Y1, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VANDPS       Y2, Y1, Y1
+	VXORPS       Y0, Y4, Y0
+	VXORPS       Y1, Y5, Y1
+	VMOVUPS      Y0, (DX)(R9*8)
+	VMOVUPS      Y1, 32(DX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l583
+
+l584:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l586
+
+l585:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VMOVUPS      (CX)(R9*8), Y1
+	VMAXPD       Y1, Y0, Y0
+	VMOVUPS      (CX)(R9*8), Y1
+	VMOVUPS      (AX)(R9*8), Y2
+	VMAXPD       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y2
+	VXORPS       Y1, Y0, Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VXORPS       Y0, Y2, Y0
+	VMOVUPS      Y0, (DX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l585
+
+l586:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l587
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VMASKMOVPD   (CX)(R9*8), Y0, Y2
+	VMAXPD       Y2, Y1, Y1
+	VMASKMOVPD   (CX)(R9*8), Y0, Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y3
+	VMAXPD       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y3
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VXORPS       Y1, Y3, Y1
+	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l587:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l582
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionMaximumScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionMaximumScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l588:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l590
+
+l589:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VMAXPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y2
+	VMAXPD       Y1, Y2, Y1
+	VBROADCASTSD (DX), Y2
+	VMOVUPS      (AX)(R9*8), Y3
+	VMAXPD       Y3, Y2, Y3
+	VMOVUPS      32(AX)(R9*8), Y4
+	VMAXPD       Y4, Y2, Y2
+	VORPS        Y3, Y0, Y4
+	VORPS        Y2, Y1, Y5
+	VXORPS       Y3, Y0, Y0
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VANDPS       Y2, Y1, Y1
+	VXORPS       Y0, Y4, Y0
+	VXORPS       Y1, Y5, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y1, 32(CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l589
+
+l590:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l592
+
+l591:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VMAXPD       Y1, Y0, Y0
+	VBROADCASTSD (DX), Y1
+	VMOVUPS      (AX)(R9*8), Y2
+	VMAXPD       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y2
+	VXORPS       Y1, Y0, Y0
+	VBROADCASTSD c8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VXORPS       Y0, Y2, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l591
+
+l592:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l593
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VMAXPD       Y2, Y1, Y1
+	VBROADCASTSD (DX), Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y3
+	VMAXPD       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y3
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSD c8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VXORPS       Y1, Y3, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l593:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l588
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionMinimum(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionMinimum(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l594:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l596
+
+l595:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VMINPD     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*8), Y1
+	VMOVUPS    32(CX)(R9*8), Y2
+	VMINPD     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*8), Y2
+	VMOVUPS    64(CX)(R9*8), Y3
+	VMINPD     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*8), Y3
+	VMOVUPS    96(CX)(R9*8), Y4
+	VMINPD     Y4, Y3, Y3
+	VMOVUPS    (CX)(R9*8), Y4
+	VMOVUPS    (AX)(R9*8), Y5
+	VMINPD     Y5, Y4, Y4
+	VMOVUPS    32(CX)(R9*8), Y5
+	VMOVUPS    32(AX)(R9*8), Y6
+	VMINPD     Y6, Y5, Y5
+	VMOVUPS    64(CX)(R9*8), Y6
+	VMOVUPS    64(AX)(R9*8), Y7
+	VMINPD     Y7, Y6, Y6
+	VMOVUPS    96(CX)(R9*8), Y7
+	VMOVUPS    96(AX)(R9*8), Y8
+	VMINPD     Y8, Y7, Y7
+	VORPS      Y4, Y0, Y0
+	VORPS      Y5, Y1, Y1
+	VORPS      Y6, Y2, Y2
+	VORPS      Y7, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*8)
+	VMOVUPS    Y1, 32(DX)(R9*8)
+	VMOVUPS    Y2, 64(DX)(R9*8)
+	VMOVUPS    Y3, 96(DX)(R9*8)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l595
+
+l596:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l598
+
+l597:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VMINPD     Y1, Y0, Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VMOVUPS    (AX)(R9*8), Y2
+	VMINPD     Y2, Y1, Y1
+	VORPS      Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*8)
+	ADDQ       $0x04, R9
+	CMPQ       R9, R10
+	JLE        l597
+
+l598:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l599
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPD (AX)(R9*8), Y0, Y1
+	VMASKMOVPD (CX)(R9*8), Y0, Y2
+	VMINPD     Y2, Y1, Y1
+	VMASKMOVPD (CX)(R9*8), Y0, Y2
+	VMASKMOVPD (AX)(R9*8), Y0, Y3
+	VMINPD     Y3, Y2, Y2
+	VORPS      Y2, Y1, Y1
+	VMASKMOVPD Y1, Y0, (DX)(R9*8)
+	ADDQ       R10, R9
+
+l599:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l594
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionMinimumScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionMinimumScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l600:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l602
+
+l601:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VMINPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y2
+	VMINPD       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*8), Y3
+	VMINPD       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*8), Y4
+	VMINPD       Y1, Y4, Y1
+	VBROADCASTSD (DX), Y4
+	VMOVUPS      (AX)(R9*8), Y5
+	VMINPD       Y5, Y4, Y5
+	VMOVUPS      32(AX)(R9*8), Y6
+	VMINPD       Y6, Y4, Y6
+	VMOVUPS      64(AX)(R9*8), Y7
+	VMINPD       Y7, Y4, Y7
+	VMOVUPS      96(AX)(R9*8), Y8
+	VMINPD       Y8, Y4, Y4
+	VORPS        Y5, Y0, Y0
+	VORPS        Y6, Y2, Y2
+	VORPS        Y7, Y3, Y3
+	VORPS        Y4, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l601
+
+l602:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l604
+
+l603:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VMINPD       Y1, Y0, Y0
+	VBROADCASTSD (DX), Y1
+	VMOVUPS      (AX)(R9*8), Y2
+	VMINPD       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l603
+
+l604:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l605
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VMINPD       Y2, Y1, Y1
+	VBROADCASTSD (DX), Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y3
+	VMINPD       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l605:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l600
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionSelect(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionSelect(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l606:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l608
+
+l607:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*8), Y0
+	VCMPPD       $0x04, Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*8), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R10*8), Y2
+	VCMPPD       $0x04, Y1, Y2, Y2
+	VMOVUPS      32(CX)(R10*8), Y3
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      64(AX)(R10*8), Y3
+	VCMPPD       $0x04, Y1, Y3, Y3
+	VMOVUPS      64(CX)(R10*8), Y4
+	VANDPS       Y4, Y3, Y3
+	VMOVUPS      96(AX)(R10*8), Y4
+	VCMPPD       $0x04, Y1, Y4, Y1
+	VMOVUPS      96(CX)(R10*8), Y4
+	VANDPS       Y4, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y5
+	VMOVUPS      (AX)(R10*8), Y4
+	VCMPPD       $0x00, Y5, Y4, Y4
+	VMOVUPS      (DX)(R10*8), Y6
+	VANDPS       Y6, Y4, Y4
+	VMOVUPS      32(AX)(R10*8), Y6
+	VCMPPD       $0x00, Y5, Y6, Y6
+	VMOVUPS      32(DX)(R10*8), Y7
+	VANDPS       Y7, Y6, Y6
+	VMOVUPS      64(AX)(R10*8), Y7
+	VCMPPD       $0x00, Y5, Y7, Y7
+	VMOVUPS      64(DX)(R10*8), Y8
+	VANDPS       Y8, Y7, Y7
+	VMOVUPS      96(AX)(R10*8), Y8
+	VCMPPD       $0x00, Y5, Y8, Y5
+	VMOVUPS      96(DX)(R10*8), Y8
+	VANDPS       Y8, Y5, Y5
+	VORPS        Y4, Y0, Y0
+	VORPS        Y6, Y2, Y2
+	VORPS        Y7, Y3, Y3
+	VORPS        Y5, Y1, Y1
+	VMOVUPS      Y0, (BX)(R10*8)
+	VMOVUPS      Y2, 32(BX)(R10*8)
+	VMOVUPS      Y3, 64(BX)(R10*8)
+	VMOVUPS      Y1, 96(BX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l607
+
+l608:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l610
+
+l609:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Y0
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x04, Y0, Y1, Y0
+	VMOVUPS      (CX)(R10*8), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*8), Y2
+	VCMPPD       $0x00, Y1, Y2, Y1
+	VMOVUPS      (DX)(R10*8), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (BX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l609
+
+l610:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l611
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMASKMOVPD   (AX)(R10*8), Y0, Y2
+	VCMPPD       $0x04, Y1, Y2, Y1
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMASKMOVPD   (AX)(R10*8), Y0, Y3
+	VCMPPD       $0x00, Y2, Y3, Y2
+	VMASKMOVPD   (DX)(R10*8), Y0, Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
+	ADDQ         R11, R10
+
+l611:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	LEAQ  (BX)(R10*8), BX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l606
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionSelectScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionSelectScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l612:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l614
+
+l613:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*8), Y0
+	VCMPPD       $0x04, Y1, Y0, Y0
+	VBROADCASTSD (BX), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R10*8), Y3
+	VCMPPD       $0x04, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*8), Y4
+	VCMPPD       $0x04, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*8), Y5
+	VCMPPD       $0x04, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y5
+	VMOVUPS      (AX)(R10*8), Y2
+	VCMPPD       $0x00, Y5, Y2, Y2
+	VMOVUPS      (CX)(R10*8), Y6
+	VANDPS       Y6, Y2, Y2
+	VMOVUPS      32(AX)(R10*8), Y6
+	VCMPPD       $0x00, Y5, Y6, Y6
+	VMOVUPS      32(CX)(R10*8), Y7
+	VANDPS       Y7, Y6, Y6
+	VMOVUPS      64(AX)(R10*8), Y7
+	VCMPPD       $0x00, Y5, Y7, Y7
+	VMOVUPS      64(CX)(R10*8), Y8
+	VANDPS       Y8, Y7, Y7
+	VMOVUPS      96(AX)(R10*8), Y8
+	VCMPPD       $0x00, Y5, Y8, Y5
+	VMOVUPS      96(CX)(R10*8), Y8
+	VANDPS       Y8, Y5, Y5
+	VORPS        Y2, Y0, Y0
+	VORPS        Y6, Y3, Y2
+	VORPS        Y7, Y4, Y3
+	VORPS        Y5, Y1, Y1
+	VMOVUPS      Y0, (DX)(R10*8)
+	VMOVUPS      Y2, 32(DX)(R10*8)
+	VMOVUPS      Y3, 64(DX)(R10*8)
+	VMOVUPS      Y1, 96(DX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l613
+
+l614:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l616
+
+l615:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Y0
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x04, Y0, Y1, Y0
+	VBROADCASTSD (BX), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*8), Y2
+	VCMPPD       $0x00, Y1, Y2, Y1
+	VMOVUPS      (CX)(R10*8), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l615
+
+l616:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l617
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMASKMOVPD   (AX)(R10*8), Y0, Y2
+	VCMPPD       $0x04, Y1, Y2, Y1
+	VBROADCASTSD (BX), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMASKMOVPD   (AX)(R10*8), Y0, Y3
+	VCMPPD       $0x00, Y2, Y3, Y2
+	VMASKMOVPD   (CX)(R10*8), Y0, Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l617:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l612
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionSelectScalarZ(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionSelectScalarZ(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l618:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l620
+
+l619:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*8), Y0
+	VCMPPD       $0x04, Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*8), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R10*8), Y2
+	VCMPPD       $0x04, Y1, Y2, Y2
+	VMOVUPS      32(CX)(R10*8), Y3
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      64(AX)(R10*8), Y3
+	VCMPPD       $0x04, Y1, Y3, Y3
+	VMOVUPS      64(CX)(R10*8), Y4
+	VANDPS       Y4, Y3, Y3
+	VMOVUPS      96(AX)(R10*8), Y4
+	VCMPPD       $0x04, Y1, Y4, Y1
+	VMOVUPS      96(CX)(R10*8), Y4
+	VANDPS       Y4, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y5
+	VMOVUPS      (AX)(R10*8), Y4
+	VCMPPD       $0x00, Y5, Y4, Y4
+	VBROADCASTSD (BX), Y6
+	VANDPS       Y6, Y4, Y4
+	VMOVUPS      32(AX)(R10*8), Y7
+	VCMPPD       $0x00, Y5, Y7, Y7
+	VANDPS       Y6, Y7, Y7
+	VMOVUPS      64(AX)(R10*8), Y8
+	VCMPPD       $0x00, Y5, Y8, Y8
+	VANDPS       Y6, Y8, Y8
+	VMOVUPS      96(AX)(R10*8), Y9
+	VCMPPD       $0x00, Y5, Y9, Y5
+	VANDPS       Y6, Y5, Y5
+	VORPS        Y4, Y0, Y0
+	VORPS        Y7, Y2, Y2
+	VORPS        Y8, Y3, Y3
+	VORPS        Y5, Y1, Y1
+	VMOVUPS      Y0, (DX)(R10*8)
+	VMOVUPS      Y2, 32(DX)(R10*8)
+	VMOVUPS      Y3, 64(DX)(R10*8)
+	VMOVUPS      Y1, 96(DX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l619
+
+l620:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l622
+
+l621:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Y0
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x04, Y0, Y1, Y0
+	VMOVUPS      (CX)(R10*8), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*8), Y2
+	VCMPPD       $0x00, Y1, Y2, Y1
+	VBROADCASTSD (BX), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l621
+
+l622:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l623
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMASKMOVPD   (AX)(R10*8), Y0, Y2
+	VCMPPD       $0x04, Y1, Y2, Y1
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMASKMOVPD   (AX)(R10*8), Y0, Y3
+	VCMPPD       $0x00, Y2, Y3, Y2
+	VBROADCASTSD (BX), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l623:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l618
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionSelectScalarYZ(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l624:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l626
+
+l625:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*8), Y0
+	VCMPPD       $0x04, Y1, Y0, Y0
+	VBROADCASTSD (DX), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R10*8), Y3
+	VCMPPD       $0x04, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*8), Y4
+	VCMPPD       $0x04, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*8), Y5
+	VCMPPD       $0x04, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y5
+	VMOVUPS      (AX)(R10*8), Y2
+	VCMPPD       $0x00, Y5, Y2, Y2
+	VBROADCASTSD (BX), Y6
+	VANDPS       Y6, Y2, Y2
+	VMOVUPS      32(AX)(R10*8), Y7
+	VCMPPD       $0x00, Y5, Y7, Y7
+	VANDPS       Y6, Y7, Y7
+	VMOVUPS      64(AX)(R10*8), Y8
+	VCMPPD       $0x00, Y5, Y8, Y8
+	VANDPS       Y6, Y8, Y8
+	VMOVUPS      96(AX)(R10*8), Y9
+	VCMPPD       $0x00, Y5, Y9, Y5
+	VANDPS       Y6, Y5, Y5
+	VORPS        Y2, Y0, Y0
+	VORPS        Y7, Y3, Y2
+	VORPS        Y8, Y4, Y3
+	VORPS        Y5, Y1, Y1
+	VMOVUPS      Y0, (CX)(R10*8)
+	VMOVUPS      Y2, 32(CX)(R10*8)
+	VMOVUPS      Y3, 64(CX)(R10*8)
+	VMOVUPS      Y1, 96(CX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l625
+
+l626:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l628
+
+l627:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Y0
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x04, Y0, Y1, Y0
+	VBROADCASTSD (DX), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R10*8), Y2
+	VCMPPD       $0x00, Y1, Y2, Y1
+	VBROADCASTSD (BX), Y2
+	VANDPS       Y2, Y1, Y1
+	VORPS        Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l627
+
+l628:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l629
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMASKMOVPD   (AX)(R10*8), Y0, Y2
+	VCMPPD       $0x04, Y1, Y2, Y1
+	VBROADCASTSD (DX), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMASKMOVPD   (AX)(R10*8), Y0, Y3
+	VCMPPD       $0x00, Y2, Y3, Y2
+	VBROADCASTSD (BX), Y3
+	VANDPS       Y3, Y2, Y2
+	VORPS        Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
+	ADDQ         R11, R10
+
+l629:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, DX
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l624
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionFill(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX
+TEXT ·avx2Float64FunctionFill(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 72(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 200(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 192(BX), BX
+
+l630:
+	XORQ SI, SI
+	MOVQ DX, DI
+	SUBQ $0x10, DI
+	CMPQ SI, DI
+	JG   l632
+
+l631:
+	VBROADCASTSD (CX), Y0
+	VMOVUPS      Y0, (AX)(SI*8)
+	VMOVUPS      Y0, 32(AX)(SI*8)
+	VMOVUPS      Y0, 64(AX)(SI*8)
+	VMOVUPS      Y0, 96(AX)(SI*8)
+	ADDQ         $0x10, SI
+	CMPQ         SI, DI
+	JLE          l631
+
+l632:
+	MOVQ DX, DI
+	SUBQ $0x04, DI
+	CMPQ SI, DI
+	JG   l634
+
+l633:
+	VBROADCASTSD (CX), Y0
+	VMOVUPS      Y0, (AX)(SI*8)
+	ADDQ         $0x04, SI
+	CMPQ         SI, DI
+	JLE          l633
+
+l634:
+	MOVQ         DX, DI
+	SUBQ         SI, DI
+	TESTQ        DI, DI
+	JZ           l635
+	LEAQ         masks<>+32(SB), R8
+	NEGQ         DI
+	VMOVUPS      (R8)(DI*8), Y0
+	NEGQ         DI
+	VBROADCASTSD (CX), Y1
+	VMASKMOVPD   Y1, Y0, (AX)(SI*8)
+	ADDQ         DI, SI
+
+l635:
+	MOVQ t+0(FP), SI
+	MOVQ 208(SI), SI
+	LEAQ (AX)(SI*8), AX
+	ADDQ $0x08, CX
+	DECQ BX
+	JG   l630
+	VZEROUPPER
+	RET
+
 // func avx2Float64Drain(t *struct{Totals []float64; Acc []float64; N int})
 // Requires: AVX
 TEXT ·avx2Float64Drain(SB), NOSPLIT, $0-8
@@ -12073,7 +19324,7 @@ TEXT ·avx2Float64Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l360:
+l636:
 	VMOVUPD (CX), Y1
 	VADDPD  (AX), Y1, Y1
 	VMOVUPD Y1, (AX)
@@ -12081,7 +19332,7 @@ l360:
 	ADDQ    $0x20, AX
 	ADDQ    $0x20, CX
 	SUBQ    $0x04, DX
-	JG      l360
+	JG      l636
 	VZEROUPPER
 	RET
 
@@ -12101,7 +19352,7 @@ TEXT ·avx2Float64Multiply1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l361:
+l637:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -12128,9 +19379,9 @@ l361:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l363
+	JL         l639
 
-l362:
+l638:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -12159,13 +19410,13 @@ l362:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l362
+	JGE          l638
 
-l363:
+l639:
 	CMPQ R11, $0x01
-	JL   l365
+	JL   l641
 
-l364:
+l640:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -12179,9 +19430,9 @@ l364:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l364
+	JGE          l640
 
-l365:
+l641:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -12201,7 +19452,7 @@ l365:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l361
+	JG      l637
 	VZEROUPPER
 	RET
 
@@ -12221,7 +19472,7 @@ TEXT ·avx2Float64Multiply2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l366:
+l642:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -12251,9 +19502,9 @@ l366:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l368
+	JL         l644
 
-l367:
+l643:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -12294,13 +19545,13 @@ l367:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l367
+	JGE          l643
 
-l368:
+l644:
 	CMPQ R11, $0x01
-	JL   l370
+	JL   l646
 
-l369:
+l645:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -12317,9 +19568,9 @@ l369:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l369
+	JGE          l645
 
-l370:
+l646:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -12343,7 +19594,7 @@ l370:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l366
+	JG      l642
 	VZEROUPPER
 	RET
 
@@ -12363,7 +19614,7 @@ TEXT ·avx2Float64Multiply3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l371:
+l647:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -12396,9 +19647,9 @@ l371:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l373
+	JL         l649
 
-l372:
+l648:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -12451,13 +19702,13 @@ l372:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l372
+	JGE          l648
 
-l373:
+l649:
 	CMPQ R11, $0x01
-	JL   l375
+	JL   l651
 
-l374:
+l650:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -12477,9 +19728,9 @@ l374:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l374
+	JGE          l650
 
-l375:
+l651:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -12507,7 +19758,7 @@ l375:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l371
+	JG      l647
 	VZEROUPPER
 	RET
 
@@ -12527,7 +19778,7 @@ TEXT ·avx2Float64Multiply4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l376:
+l652:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -12563,9 +19814,9 @@ l376:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l378
+	JL         l654
 
-l377:
+l653:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -12630,13 +19881,13 @@ l377:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l377
+	JGE          l653
 
-l378:
+l654:
 	CMPQ R11, $0x01
-	JL   l380
+	JL   l656
 
-l379:
+l655:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -12659,9 +19910,9 @@ l379:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l379
+	JGE          l655
 
-l380:
+l656:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -12693,7 +19944,7 @@ l380:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l376
+	JG      l652
 	VZEROUPPER
 	RET
 
@@ -12713,7 +19964,7 @@ TEXT ·avx2Float64Multiply5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l381:
+l657:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -12752,9 +20003,9 @@ l381:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l383
+	JL         l659
 
-l382:
+l658:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -12831,13 +20082,13 @@ l382:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l382
+	JGE          l658
 
-l383:
+l659:
 	CMPQ R11, $0x01
-	JL   l385
+	JL   l661
 
-l384:
+l660:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -12863,9 +20114,9 @@ l384:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l384
+	JGE          l660
 
-l385:
+l661:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -12901,7 +20152,7 @@ l385:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l381
+	JG      l657
 	VZEROUPPER
 	RET
 
@@ -12921,7 +20172,7 @@ TEXT ·avx2Float64Multiply6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l386:
+l662:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -12963,9 +20214,9 @@ l386:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l388
+	JL         l664
 
-l387:
+l663:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -13054,13 +20305,13 @@ l387:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l387
+	JGE          l663
 
-l388:
+l664:
 	CMPQ R11, $0x01
-	JL   l390
+	JL   l666
 
-l389:
+l665:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -13089,9 +20340,9 @@ l389:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l389
+	JGE          l665
 
-l390:
+l666:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -13131,7 +20382,7 @@ l390:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l386
+	JG      l662
 	VZEROUPPER
 	RET
 
@@ -13151,7 +20402,7 @@ TEXT ·avx2Float64MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l391:
+l667:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -13178,9 +20429,9 @@ l391:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l393
+	JL         l669
 
-l392:
+l668:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -13205,13 +20456,13 @@ l392:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l392
+	JGE          l668
 
-l393:
+l669:
 	CMPQ R8, $0x01
-	JL   l395
+	JL   l671
 
-l394:
+l670:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -13221,9 +20472,9 @@ l394:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l394
+	JGE          l670
 
-l395:
+l671:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -13243,7 +20494,7 @@ l395:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l391
+	JG      l667
 	VZEROUPPER
 	RET
 
@@ -13263,7 +20514,7 @@ TEXT ·avx2Float64MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l396:
+l672:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -13293,9 +20544,9 @@ l396:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l398
+	JL         l674
 
-l397:
+l673:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -13332,13 +20583,13 @@ l397:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l397
+	JGE          l673
 
-l398:
+l674:
 	CMPQ R8, $0x01
-	JL   l400
+	JL   l676
 
-l399:
+l675:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -13351,9 +20602,9 @@ l399:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l399
+	JGE          l675
 
-l400:
+l676:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -13377,7 +20628,7 @@ l400:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l396
+	JG      l672
 	VZEROUPPER
 	RET
 
@@ -13397,7 +20648,7 @@ TEXT ·avx2Float64MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l401:
+l677:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -13430,9 +20681,9 @@ l401:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l403
+	JL         l679
 
-l402:
+l678:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -13481,13 +20732,13 @@ l402:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l402
+	JGE          l678
 
-l403:
+l679:
 	CMPQ R8, $0x01
-	JL   l405
+	JL   l681
 
-l404:
+l680:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -13503,9 +20754,9 @@ l404:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l404
+	JGE          l680
 
-l405:
+l681:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -13533,7 +20784,7 @@ l405:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l401
+	JG      l677
 	VZEROUPPER
 	RET
 
@@ -13553,7 +20804,7 @@ TEXT ·avx2Float64MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l406:
+l682:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -13589,9 +20840,9 @@ l406:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l408
+	JL         l684
 
-l407:
+l683:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -13652,13 +20903,13 @@ l407:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l407
+	JGE          l683
 
-l408:
+l684:
 	CMPQ R8, $0x01
-	JL   l410
+	JL   l686
 
-l409:
+l685:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -13677,9 +20928,9 @@ l409:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l409
+	JGE          l685
 
-l410:
+l686:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -13711,7 +20962,7 @@ l410:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l406
+	JG      l682
 	VZEROUPPER
 	RET
 
@@ -13731,7 +20982,7 @@ TEXT ·avx2Float64MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l411:
+l687:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -13770,9 +21021,9 @@ l411:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l413
+	JL         l689
 
-l412:
+l688:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -13845,13 +21096,13 @@ l412:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l412
+	JGE          l688
 
-l413:
+l689:
 	CMPQ R8, $0x01
-	JL   l415
+	JL   l691
 
-l414:
+l690:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -13873,9 +21124,9 @@ l414:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l414
+	JGE          l690
 
-l415:
+l691:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -13911,7 +21162,7 @@ l415:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l411
+	JG      l687
 	VZEROUPPER
 	RET
 
@@ -13931,7 +21182,7 @@ TEXT ·avx2Float64MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l416:
+l692:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -13973,9 +21224,9 @@ l416:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l418
+	JL         l694
 
-l417:
+l693:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -14060,13 +21311,13 @@ l417:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l417
+	JGE          l693
 
-l418:
+l694:
 	CMPQ R8, $0x01
-	JL   l420
+	JL   l696
 
-l419:
+l695:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -14091,9 +21342,9 @@ l419:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l419
+	JGE          l695
 
-l420:
+l696:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -14133,7 +21384,7 @@ l420:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l416
+	JG      l692
 	VZEROUPPER
 	RET
 
@@ -14153,7 +21404,7 @@ TEXT ·avx2Float64MultiplyInPlace1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l421:
+l697:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -14185,9 +21436,9 @@ l421:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l423
+	JL     l699
 
-l422:
+l698:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -14220,13 +21471,13 @@ l422:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l422
+	JGE          l698
 
-l423:
+l699:
 	CMPQ R12, $0x01
-	JL   l425
+	JL   l701
 
-l424:
+l700:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -14238,9 +21489,9 @@ l424:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l424
+	JGE          l700
 
-l425:
+l701:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -14260,7 +21511,7 @@ l425:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l421
+	JG      l697
 	VZEROUPPER
 	RET
 
@@ -14280,7 +21531,7 @@ TEXT ·avx2Float64MultiplyInPlace2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l426:
+l702:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -14314,9 +21565,9 @@ l426:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l428
+	JL     l704
 
-l427:
+l703:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -14361,13 +21612,13 @@ l427:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l427
+	JGE          l703
 
-l428:
+l704:
 	CMPQ R12, $0x01
-	JL   l430
+	JL   l706
 
-l429:
+l705:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -14382,9 +21633,9 @@ l429:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l429
+	JGE          l705
 
-l430:
+l706:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -14408,7 +21659,7 @@ l430:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l426
+	JG      l702
 	VZEROUPPER
 	RET
 
@@ -14428,7 +21679,7 @@ TEXT ·avx2Float64MultiplyInPlace3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l431:
+l707:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -14464,9 +21715,9 @@ l431:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l433
+	JL     l709
 
-l432:
+l708:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -14523,13 +21774,13 @@ l432:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l432
+	JGE          l708
 
-l433:
+l709:
 	CMPQ R12, $0x01
-	JL   l435
+	JL   l711
 
-l434:
+l710:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -14547,9 +21798,9 @@ l434:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l434
+	JGE          l710
 
-l435:
+l711:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -14577,7 +21828,7 @@ l435:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l431
+	JG      l707
 	VZEROUPPER
 	RET
 
@@ -14597,7 +21848,7 @@ TEXT ·avx2Float64MultiplyInPlace4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l436:
+l712:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -14635,9 +21886,9 @@ l436:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l438
+	JL     l714
 
-l437:
+l713:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -14706,13 +21957,13 @@ l437:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l437
+	JGE          l713
 
-l438:
+l714:
 	CMPQ R12, $0x01
-	JL   l440
+	JL   l716
 
-l439:
+l715:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -14733,9 +21984,9 @@ l439:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l439
+	JGE          l715
 
-l440:
+l716:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -14767,7 +22018,7 @@ l440:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l436
+	JG      l712
 	VZEROUPPER
 	RET
 
@@ -14787,7 +22038,7 @@ TEXT ·avx2Float64MultiplyInPlace5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l441:
+l717:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -14827,9 +22078,9 @@ l441:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l443
+	JL     l719
 
-l442:
+l718:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -14910,13 +22161,13 @@ l442:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l442
+	JGE          l718
 
-l443:
+l719:
 	CMPQ R12, $0x01
-	JL   l445
+	JL   l721
 
-l444:
+l720:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -14940,9 +22191,9 @@ l444:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l444
+	JGE          l720
 
-l445:
+l721:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -14978,7 +22229,7 @@ l445:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l441
+	JG      l717
 	VZEROUPPER
 	RET
 
@@ -14998,7 +22249,7 @@ TEXT ·avx2Float64MultiplyInPlace6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l446:
+l722:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -15040,9 +22291,9 @@ l446:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l448
+	JL     l724
 
-l447:
+l723:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -15135,13 +22386,13 @@ l447:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l447
+	JGE          l723
 
-l448:
+l724:
 	CMPQ R12, $0x01
-	JL   l450
+	JL   l726
 
-l449:
+l725:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -15168,9 +22419,9 @@ l449:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l449
+	JGE          l725
 
-l450:
+l726:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -15210,7 +22461,7 @@ l450:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l446
+	JG      l722
 	VZEROUPPER
 	RET
 
@@ -15233,7 +22484,7 @@ TEXT ·avx2Float64Dots1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l451:
+l727:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -15248,7 +22499,7 @@ l451:
 	SHLQ   $0x03, R10
 	SHRQ   $0x05, R10
 
-l452:
+l728:
 	VMOVUPS      (DI), Y4
 	LEAQ         (R8), R11
 	VMOVUPS      (R11), Y5
@@ -15270,7 +22521,7 @@ l452:
 	ADDQ         $0x20, R8
 	ADDQ         $0x20, R9
 	DECQ         R10
-	JG           l452
+	JG           l728
 	MOVQ         t+0(FP), DI
 	MOVQ         128(DI), DI
 	SHLQ         $0x03, DI
@@ -15295,7 +22546,7 @@ l452:
 	LEAQ         (AX)(DX*4), AX
 	ADDQ         $0x20, CX
 	DECQ         SI
-	JG           l451
+	JG           l727
 	VZEROUPPER
 	RET
 
@@ -15318,7 +22569,7 @@ TEXT ·avx2Float64Dots2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l453:
+l729:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -15337,7 +22588,7 @@ l453:
 	SHLQ   $0x03, R11
 	SHRQ   $0x05, R11
 
-l454:
+l730:
 	VMOVUPS      (R8), Y8
 	VMOVUPS      (R8)(DX*1), Y9
 	LEAQ         (R9), R12
@@ -15364,7 +22615,7 @@ l454:
 	ADDQ         $0x20, R9
 	ADDQ         $0x20, R10
 	DECQ         R11
-	JG           l454
+	JG           l730
 	MOVQ         t+0(FP), R8
 	MOVQ         128(R8), R8
 	SHLQ         $0x03, R8
@@ -15407,7 +22658,7 @@ l454:
 	LEAQ         (AX)(BX*4), AX
 	ADDQ         $0x20, CX
 	DECQ         DI
-	JG           l453
+	JG           l729
 	VZEROUPPER
 	RET
 
@@ -15430,7 +22681,7 @@ TEXT ·avx2Float64Dots3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l455:
+l731:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -15453,7 +22704,7 @@ l455:
 	SHLQ   $0x03, R11
 	SHRQ   $0x05, R11
 
-l456:
+l732:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      (R8)(DX*1), Y13
 	VMOVUPS      (R8)(DX*2), Y14
@@ -15485,7 +22736,7 @@ l456:
 	ADDQ         $0x20, R9
 	ADDQ         $0x20, R10
 	DECQ         R11
-	JG           l456
+	JG           l732
 	MOVQ         t+0(FP), R8
 	MOVQ         128(R8), R8
 	SHLQ         $0x03, R8
@@ -15546,7 +22797,7 @@ l456:
 	LEAQ         (AX)(BX*4), AX
 	ADDQ         $0x20, CX
 	DECQ         DI
-	JG           l455
+	JG           l731
 	VZEROUPPER
 	RET
 
@@ -15566,13 +22817,13 @@ TEXT ·avx2Float64PackA(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l457:
+l733:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l458:
+l734:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -15581,11 +22832,11 @@ l458:
 	ADDQ       $0x00000030, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l458
+	JG         l734
 	ADDQ       DX, CX
 	ADDQ       $0x00000030, AX
 	DECQ       SI
-	JG         l457
+	JG         l733
 	VZEROUPPER
 	RET
 
@@ -15605,13 +22856,13 @@ TEXT ·avx2Float64PackB(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l459:
+l735:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l460:
+l736:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -15620,11 +22871,11 @@ l460:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l460
+	JG         l736
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l459
+	JG         l735
 	VZEROUPPER
 	RET
 
@@ -15641,10 +22892,10 @@ TEXT ·avx2Float64PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l461:
+l737:
 	MOVQ $0x00000004, SI
 
-l462:
+l738:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -15653,9 +22904,9 @@ l462:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*4), R11
 
-l463:
+l739:
 	CMPQ       R10, $0x02
-	JL         l464
+	JL         l740
 	PREFETCHT1 (R11)
 	ADDQ       $0x20, R11
 	VMOVUPS    (R8), X0
@@ -15668,12 +22919,12 @@ l463:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000080, DI
 	SUBQ       $0x02, R10
-	JMP        l463
+	JMP        l739
 
-l464:
-l465:
+l740:
+l741:
 	CMPQ   R10, $0x01
-	JL     l466
+	JL     l742
 	VMOVSD (R8), X0
 	VMOVSD X0, (DI)
 	VMOVSD (R8)(DX*1), X0
@@ -15682,15 +22933,15 @@ l465:
 	ADDQ   $0x00000008, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l465
+	JMP    l741
 
-l466:
+l742:
 	LEAQ (CX)(DX*2), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l462
+	JG   l738
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l461
+	JG   l737
 	VZEROUPPER
 	RET

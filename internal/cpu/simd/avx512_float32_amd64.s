@@ -16273,6 +16273,7669 @@ l519:
 	VZEROUPPER
 	RET
 
+// func avx512Float32FunctionAbs(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionAbs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l520:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l522
+
+l521:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*4), Z2
+	VORPS        Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*4), Z3
+	VORPS        Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*4), Z4
+	VORPS        Z1, Z4, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z4
+	VXORPS       Z4, Z0, Z0
+	VXORPS       Z4, Z2, Z2
+	VXORPS       Z4, Z3, Z3
+	VXORPS       Z4, Z1, Z1
+	VMOVUPS      Z0, (CX)(R8*4)
+	VMOVUPS      Z2, 64(CX)(R8*4)
+	VMOVUPS      Z3, 128(CX)(R8*4)
+	VMOVUPS      Z1, 192(CX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l521
+
+l522:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l524
+
+l523:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l523
+
+l524:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l525
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l525:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l520
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionSign(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionSign(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l526:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l528
+
+l527:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*4), Z2
+	VANDPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*4), Z3
+	VANDPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*4), Z4
+	VANDPS       Z1, Z4, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z4
+	VORPS        Z4, Z0, Z0
+	VORPS        Z4, Z2, Z2
+	VORPS        Z4, Z3, Z3
+	VORPS        Z4, Z1, Z1
+	VMOVUPS      Z0, (CX)(R8*4)
+	VMOVUPS      Z2, 64(CX)(R8*4)
+	VMOVUPS      Z3, 128(CX)(R8*4)
+	VMOVUPS      Z1, 192(CX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l527
+
+l528:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l530
+
+l529:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l529
+
+l530:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l531
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l531:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l526
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionCeil(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionCeil(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l532:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l534
+
+l533:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*4), Z2
+	VXORPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*4), Z3
+	VXORPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*4), Z4
+	VXORPS       Z1, Z4, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z4
+	VORPS        Z4, Z0, Z5
+	VORPS        Z4, Z2, Z6
+	VORPS        Z4, Z3, Z7
+	VORPS        Z4, Z1, Z4
+	VBROADCASTSS c80000000<>+0(SB), Z8
+	VXORPS       Z8, Z5, Z5
+	VXORPS       Z8, Z6, Z6
+	VXORPS       Z8, Z7, Z7
+	VXORPS       Z8, Z4, Z4
+	VBROADCASTSS c4b000000<>+0(SB), Z8
+	VCMPPS       $0x0e, Z5, Z8, K1
+	VBROADCASTSS c4b000000<>+0(SB), Z9
+	VMOVAPS.Z    Z9, K1, Z5
+	VCMPPS       $0x0e, Z6, Z8, K1
+	VMOVAPS.Z    Z9, K1, Z6
+	VCMPPS       $0x0e, Z7, Z8, K1
+	VMOVAPS.Z    Z9, K1, Z7
+	VCMPPS       $0x0e, Z4, Z8, K1
+	VMOVAPS.Z    Z9, K1, Z4
+	VBROADCASTSS c80000000<>+0(SB), Z8
+	VORPS        Z8, Z0, Z9
+	VORPS        Z8, Z2, Z10
+	VORPS        Z8, Z3, Z11
+	VORPS        Z8, Z1, Z8
+	VBROADCASTSS c80000000<>+0(SB), Z12
+	VXORPS       Z12, Z9, Z9
+	VXORPS       Z12, Z10, Z10
+	VXORPS       Z12, Z11, Z11
+	VXORPS       Z12, Z8, Z8
+	VADDPS       Z5, Z9, Z9
+	VADDPS       Z6, Z10, Z10
+	VADDPS       Z7, Z11, Z11
+	VADDPS       Z4, Z8, Z8
+	VSUBPS       Z5, Z9, Z5
+	VSUBPS       Z6, Z10, Z6
+	VSUBPS       Z7, Z11, Z7
+	VSUBPS       Z4, Z8, Z4
+	VBROADCASTSS c80000000<>+0(SB), Z8
+	VANDPS       Z8, Z0, Z9
+	VANDPS       Z8, Z2, Z10
+	VANDPS       Z8, Z3, Z11
+	VANDPS       Z8, Z1, Z8
+	VORPS        Z9, Z5, Z5
+	VORPS        Z10, Z6, Z6
+	VORPS        Z11, Z7, Z7
+	VORPS        Z8, Z4, Z4
+	VCMPPS       $0x0e, Z0, Z5, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z8
+	VMOVAPS.Z    Z8, K1, Z0
+	VCMPPS       $0x0e, Z2, Z6, K1
+	VMOVAPS.Z    Z8, K1, Z2
+	VCMPPS       $0x0e, Z3, Z7, K1
+	VMOVAPS.Z    Z8, K1, Z3
+	VCMPPS       $0x0e, Z1, Z4, K1
+	VMOVAPS.Z    Z8, K1, Z1
+	VSUBPS       Z0, Z5, Z0
+	VSUBPS       Z2, Z6, Z2
+	VSUBPS       Z3, Z7, Z3
+	VSUBPS       Z1, Z4, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z4
+	VXORPS       Z4, Z0, Z0
+	VXORPS       Z4, Z2, Z2
+	VXORPS       Z4, Z3, Z3
+	VXORPS       Z4, Z1, Z1
+	VMOVUPS      Z0, (CX)(R8*4)
+	VMOVUPS      Z2, 64(CX)(R8*4)
+	VMOVUPS      Z3, 128(CX)(R8*4)
+	VMOVUPS      Z1, 192(CX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l533
+
+l534:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l536
+
+l535:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSS c4b000000<>+0(SB), Z2
+	VCMPPS       $0x0e, Z1, Z2, K1
+	VBROADCASTSS c4b000000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VORPS        Z2, Z0, Z2
+	VBROADCASTSS c80000000<>+0(SB), Z3
+	VXORPS       Z3, Z2, Z2
+	VADDPS       Z1, Z2, Z2
+	VSUBPS       Z1, Z2, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z2
+	VORPS        Z2, Z1, Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VSUBPS       Z0, Z1, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l535
+
+l536:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l537
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSS c4b000000<>+0(SB), Z2
+	VCMPPS       $0x0e, Z1, Z2, K2
+	VBROADCASTSS c4b000000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K2, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VORPS        Z2, Z0, Z2
+	VBROADCASTSS c80000000<>+0(SB), Z3
+	VXORPS       Z3, Z2, Z2
+	VADDPS       Z1, Z2, Z2
+	VSUBPS       Z1, Z2, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z2
+	VORPS        Z2, Z1, Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VSUBPS       Z0, Z1, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l537:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l532
+	VZEROUPPER
+	RET
+
+DATA c4b000000<>+0(SB)/8, $0x000000004b000000
+GLOBL c4b000000<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float32FunctionFloor(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionFloor(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l538:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l540
+
+l539:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*4), Z2
+	VORPS        Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*4), Z3
+	VORPS        Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*4), Z4
+	VORPS        Z1, Z4, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z4
+	VXORPS       Z4, Z0, Z0
+	VXORPS       Z4, Z2, Z2
+	VXORPS       Z4, Z3, Z3
+	VXORPS       Z4, Z1, Z1
+	VBROADCASTSS c4b000000<>+0(SB), Z4
+	VCMPPS       $0x0e, Z0, Z4, K1
+	VBROADCASTSS c4b000000<>+0(SB), Z5
+	VMOVAPS.Z    Z5, K1, Z0
+	VCMPPS       $0x0e, Z2, Z4, K1
+	VMOVAPS.Z    Z5, K1, Z2
+	VCMPPS       $0x0e, Z3, Z4, K1
+	VMOVAPS.Z    Z5, K1, Z3
+	VCMPPS       $0x0e, Z1, Z4, K1
+	VMOVAPS.Z    Z5, K1, Z1
+	VMOVUPS      (AX)(R8*4), Z4
+	VBROADCASTSS c80000000<>+0(SB), Z5
+	VORPS        Z5, Z4, Z4
+	VMOVUPS      64(AX)(R8*4), Z6
+	VORPS        Z5, Z6, Z6
+	VMOVUPS      128(AX)(R8*4), Z7
+	VORPS        Z5, Z7, Z7
+	VMOVUPS      192(AX)(R8*4), Z8
+	VORPS        Z5, Z8, Z5
+	VBROADCASTSS c80000000<>+0(SB), Z8
+	VXORPS       Z8, Z4, Z4
+	VXORPS       Z8, Z6, Z6
+	VXORPS       Z8, Z7, Z7
+	VXORPS       Z8, Z5, Z5
+	VADDPS       Z0, Z4, Z4
+	VADDPS       Z2, Z6, Z6
+	VADDPS       Z3, Z7, Z7
+	VADDPS       Z1, Z5, Z5
+	VSUBPS       Z0, Z4, Z0
+	VSUBPS       Z2, Z6, Z2
+	VSUBPS       Z3, Z7, Z3
+	VSUBPS       Z1, Z5, Z1
+	VMOVUPS      (AX)(R8*4), Z4
+	VBROADCASTSS c80000000<>+0(SB), Z5
+	VANDPS       Z5, Z4, Z4
+	VMOVUPS      64(AX)(R8*4), Z6
+	VANDPS       Z5, Z6, Z6
+	VMOVUPS      128(AX)(R8*4), Z7
+	VANDPS       Z5, Z7, Z7
+	VMOVUPS      192(AX)(R8*4), Z8
+	VANDPS       Z5, Z8, Z5
+	VORPS        Z4, Z0, Z0
+	VORPS        Z6, Z2, Z2
+	VORPS        Z7, Z3, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      (AX)(R8*4), Z4
+	VCMPPS       $0x0e, Z4, Z0, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z5
+	VMOVAPS.Z    Z5, K1, Z4
+	VMOVUPS      64(AX)(R8*4), Z6
+	VCMPPS       $0x0e, Z6, Z2, K1
+	VMOVAPS.Z    Z5, K1, Z6
+	VMOVUPS      128(AX)(R8*4), Z7
+	VCMPPS       $0x0e, Z7, Z3, K1
+	VMOVAPS.Z    Z5, K1, Z7
+	VMOVUPS      192(AX)(R8*4), Z8
+	VCMPPS       $0x0e, Z8, Z1, K1
+	VMOVAPS.Z    Z5, K1, Z5
+	VSUBPS       Z4, Z0, Z0
+	VSUBPS       Z6, Z2, Z2
+	VSUBPS       Z7, Z3, Z3
+	VSUBPS       Z5, Z1, Z1
+	VMOVUPS      Z0, (CX)(R8*4)
+	VMOVUPS      Z2, 64(CX)(R8*4)
+	VMOVUPS      Z3, 128(CX)(R8*4)
+	VMOVUPS      Z1, 192(CX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l539
+
+l540:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l542
+
+l541:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSS c4b000000<>+0(SB), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c4b000000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VADDPS       Z0, Z1, Z1
+	VSUBPS       Z0, Z1, Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VCMPPS       $0x0e, Z1, Z0, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l541
+
+l542:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l543
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSS c4b000000<>+0(SB), Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c4b000000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VADDPS       Z0, Z1, Z1
+	VSUBPS       Z0, Z1, Z0
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VCMPPS       $0x0e, Z1, Z0, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K2, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l543:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l538
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionNeg(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionNeg(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l544:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l546
+
+l545:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*4), Z2
+	VXORPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*4), Z3
+	VXORPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*4), Z4
+	VXORPS       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R8*4)
+	VMOVUPS      Z2, 64(CX)(R8*4)
+	VMOVUPS      Z3, 128(CX)(R8*4)
+	VMOVUPS      Z1, 192(CX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l545
+
+l546:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l548
+
+l547:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l547
+
+l548:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l549
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l549:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l544
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionSquare(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionSquare(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l550:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l552
+
+l551:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 128(DX)(R10*1)
+	PREFETCHT1 192(DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	PREFETCHT1 128(BX)(R10*1)
+	PREFETCHT1 192(BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Z0
+	VMOVUPS    (AX)(R8*4), Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R8*4), Z1
+	VMOVUPS    64(AX)(R8*4), Z2
+	VMULPS     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R8*4), Z2
+	VMOVUPS    128(AX)(R8*4), Z3
+	VMULPS     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R8*4), Z3
+	VMOVUPS    192(AX)(R8*4), Z4
+	VMULPS     Z4, Z3, Z3
+	VMOVUPS    Z0, (CX)(R8*4)
+	VMOVUPS    Z1, 64(CX)(R8*4)
+	VMOVUPS    Z2, 128(CX)(R8*4)
+	VMOVUPS    Z3, 192(CX)(R8*4)
+	ADDQ       $0x40, R8
+	CMPQ       R8, R9
+	JLE        l551
+
+l552:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l554
+
+l553:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Z0
+	VMOVUPS    (AX)(R8*4), Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (CX)(R8*4)
+	ADDQ       $0x10, R8
+	CMPQ       R8, R9
+	JLE        l553
+
+l554:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l555
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS.Z  (AX)(R8*4), K1, Z0
+	VMOVUPS.Z  (AX)(R8*4), K1, Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (CX)(R8*4)
+	ADDQ       R9, R8
+
+l555:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l550
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionCube(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionCube(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l556:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l558
+
+l557:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 128(DX)(R10*1)
+	PREFETCHT1 192(DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	PREFETCHT1 128(BX)(R10*1)
+	PREFETCHT1 192(BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Z0
+	VMOVUPS    (AX)(R8*4), Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R8*4), Z1
+	VMOVUPS    64(AX)(R8*4), Z2
+	VMULPS     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R8*4), Z2
+	VMOVUPS    128(AX)(R8*4), Z3
+	VMULPS     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R8*4), Z3
+	VMOVUPS    192(AX)(R8*4), Z4
+	VMULPS     Z4, Z3, Z3
+	VMOVUPS    (AX)(R8*4), Z4
+	VMULPS     Z4, Z0, Z0
+	VMOVUPS    64(AX)(R8*4), Z4
+	VMULPS     Z4, Z1, Z1
+	VMOVUPS    128(AX)(R8*4), Z4
+	VMULPS     Z4, Z2, Z2
+	VMOVUPS    192(AX)(R8*4), Z4
+	VMULPS     Z4, Z3, Z3
+	VMOVUPS    Z0, (CX)(R8*4)
+	VMOVUPS    Z1, 64(CX)(R8*4)
+	VMOVUPS    Z2, 128(CX)(R8*4)
+	VMOVUPS    Z3, 192(CX)(R8*4)
+	ADDQ       $0x40, R8
+	CMPQ       R8, R9
+	JLE        l557
+
+l558:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l560
+
+l559:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Z0
+	VMOVUPS    (AX)(R8*4), Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    (AX)(R8*4), Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (CX)(R8*4)
+	ADDQ       $0x10, R8
+	CMPQ       R8, R9
+	JLE        l559
+
+l560:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l561
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS.Z  (AX)(R8*4), K1, Z0
+	VMOVUPS.Z  (AX)(R8*4), K1, Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS.Z  (AX)(R8*4), K1, Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (CX)(R8*4)
+	ADDQ       R9, R8
+
+l561:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l556
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionSqrt(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionSqrt(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l562:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l564
+
+l563:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 128(DX)(R10*1)
+	PREFETCHT1 192(DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	PREFETCHT1 128(BX)(R10*1)
+	PREFETCHT1 192(BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Z0
+	VSQRTPS    Z0, Z0
+	VMOVUPS    64(AX)(R8*4), Z1
+	VSQRTPS    Z1, Z1
+	VMOVUPS    128(AX)(R8*4), Z2
+	VSQRTPS    Z2, Z2
+	VMOVUPS    192(AX)(R8*4), Z3
+	VSQRTPS    Z3, Z3
+	VMOVUPS    Z0, (CX)(R8*4)
+	VMOVUPS    Z1, 64(CX)(R8*4)
+	VMOVUPS    Z2, 128(CX)(R8*4)
+	VMOVUPS    Z3, 192(CX)(R8*4)
+	ADDQ       $0x40, R8
+	CMPQ       R8, R9
+	JLE        l563
+
+l564:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l566
+
+l565:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Z0
+	VSQRTPS    Z0, Z0
+	VMOVUPS    Z0, (CX)(R8*4)
+	ADDQ       $0x10, R8
+	CMPQ       R8, R9
+	JLE        l565
+
+l566:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l567
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS.Z  (AX)(R8*4), K1, Z0
+	VSQRTPS    Z0, Z0
+	VMOVUPS    Z0, K1, (CX)(R8*4)
+	ADDQ       R9, R8
+
+l567:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l562
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionInverse(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionInverse(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l568:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l570
+
+l569:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VDIVPS       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R8*4), Z2
+	VDIVPS       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R8*4), Z3
+	VDIVPS       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R8*4), Z4
+	VDIVPS       Z4, Z0, Z0
+	VMOVUPS      Z1, (CX)(R8*4)
+	VMOVUPS      Z2, 64(CX)(R8*4)
+	VMOVUPS      Z3, 128(CX)(R8*4)
+	VMOVUPS      Z0, 192(CX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l569
+
+l570:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l572
+
+l571:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l571
+
+l572:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l573
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l573:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l568
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionInverseSqrt(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionInverseSqrt(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l574:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l576
+
+l575:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VSQRTPS      Z0, Z0
+	VMOVUPS      64(AX)(R8*4), Z1
+	VSQRTPS      Z1, Z1
+	VMOVUPS      128(AX)(R8*4), Z2
+	VSQRTPS      Z2, Z2
+	VMOVUPS      192(AX)(R8*4), Z3
+	VSQRTPS      Z3, Z3
+	VBROADCASTSS c3f800000<>+0(SB), Z4
+	VDIVPS       Z0, Z4, Z0
+	VDIVPS       Z1, Z4, Z1
+	VDIVPS       Z2, Z4, Z2
+	VDIVPS       Z3, Z4, Z3
+	VMOVUPS      Z0, (CX)(R8*4)
+	VMOVUPS      Z1, 64(CX)(R8*4)
+	VMOVUPS      Z2, 128(CX)(R8*4)
+	VMOVUPS      Z3, 192(CX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l575
+
+l576:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l578
+
+l577:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VSQRTPS      Z0, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VDIVPS       Z0, Z1, Z0
+	VMOVUPS      Z0, (CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l577
+
+l578:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l579
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VSQRTPS      Z0, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VDIVPS       Z0, Z1, Z0
+	VMOVUPS      Z0, K1, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l579:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l574
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionExp(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionExp(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l580:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l582
+
+l581:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VBROADCASTSS c42b1cad1<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VMINPS       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R8*4), Z2
+	VMINPS       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R8*4), Z3
+	VMINPS       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R8*4), Z4
+	VMINPS       Z4, Z0, Z0
+	VBROADCASTSS cc2d15498<>+0(SB), Z4
+	VMAXPS       Z1, Z4, Z1
+	VMAXPS       Z2, Z4, Z2
+	VMAXPS       Z3, Z4, Z3
+	VMAXPS       Z0, Z4, Z0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z4
+	VMULPS       Z4, Z1, Z5
+	VMULPS       Z4, Z2, Z6
+	VMULPS       Z4, Z3, Z7
+	VMULPS       Z4, Z0, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VADDPS       Z8, Z5, Z5
+	VADDPS       Z8, Z6, Z6
+	VADDPS       Z8, Z7, Z7
+	VADDPS       Z8, Z4, Z4
+	VSUBPS       Z8, Z5, Z5
+	VSUBPS       Z8, Z6, Z6
+	VSUBPS       Z8, Z7, Z7
+	VSUBPS       Z8, Z4, Z4
+	VORPS        Z1, Z1, Z8
+	VORPS        Z2, Z2, Z9
+	VORPS        Z3, Z3, Z10
+	VORPS        Z0, Z0, Z11
+	VBROADCASTSS c80000000<>+0(SB), Z12
+	VXORPS       Z12, Z5, Z13
+	VXORPS       Z12, Z6, Z14
+	VXORPS       Z12, Z7, Z15
+	VXORPS       Z12, Z4, Z12
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z16
+	VFMADD213PS  Z13, Z16, Z8
+	VFMADD213PS  Z14, Z16, Z9
+	VFMADD213PS  Z15, Z16, Z10
+	VFMADD213PS  Z12, Z16, Z11
+	VORPS        Z1, Z1, Z12
+	VORPS        Z2, Z2, Z13
+	VORPS        Z3, Z3, Z14
+	VORPS        Z0, Z0, Z15
+	VBROADCASTSS c32a57060<>+0(SB), Z16
+	VFMADD213PS  Z8, Z16, Z12
+	VFMADD213PS  Z9, Z16, Z13
+	VFMADD213PS  Z10, Z16, Z14
+	VFMADD213PS  Z11, Z16, Z15
+	VBROADCASTSS c3921847d<>+0(SB), Z8
+	VBROADCASTSS c3921847d<>+0(SB), Z9
+	VBROADCASTSS c3921847d<>+0(SB), Z10
+	VBROADCASTSS c3921847d<>+0(SB), Z11
+	VBROADCASTSS c3aaf83da<>+0(SB), Z16
+	VFMADD213PS  Z16, Z12, Z8
+	VFMADD213PS  Z16, Z13, Z9
+	VFMADD213PS  Z16, Z14, Z10
+	VFMADD213PS  Z16, Z15, Z11
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z16
+	VFMADD213PS  Z16, Z12, Z8
+	VFMADD213PS  Z16, Z13, Z9
+	VFMADD213PS  Z16, Z14, Z10
+	VFMADD213PS  Z16, Z15, Z11
+	VBROADCASTSS c3d6357b7<>+0(SB), Z16
+	VFMADD213PS  Z16, Z12, Z8
+	VFMADD213PS  Z16, Z13, Z9
+	VFMADD213PS  Z16, Z14, Z10
+	VFMADD213PS  Z16, Z15, Z11
+	VBROADCASTSS c3e75fdef<>+0(SB), Z16
+	VFMADD213PS  Z16, Z12, Z8
+	VFMADD213PS  Z16, Z13, Z9
+	VFMADD213PS  Z16, Z14, Z10
+	VFMADD213PS  Z16, Z15, Z11
+	VBROADCASTSS c3f317218<>+0(SB), Z16
+	VFMADD213PS  Z16, Z12, Z8
+	VFMADD213PS  Z16, Z13, Z9
+	VFMADD213PS  Z16, Z14, Z10
+	VFMADD213PS  Z16, Z15, Z11
+	VMULPS       Z12, Z8, Z8
+	VMULPS       Z13, Z9, Z9
+	VMULPS       Z14, Z10, Z10
+	VMULPS       Z15, Z11, Z11
+	VORPS        Z5, Z5, Z12
+	VORPS        Z6, Z6, Z13
+	VORPS        Z7, Z7, Z14
+	VORPS        Z4, Z4, Z15
+	VBROADCASTSS c4b40007f<>+0(SB), Z16
+	VBROADCASTSS c3f000000<>+0(SB), Z17
+	VFMADD213PS  Z16, Z17, Z12
+	VFMADD213PS  Z16, Z17, Z13
+	VFMADD213PS  Z16, Z17, Z14
+	VFMADD213PS  Z16, Z17, Z15
+	VSUBPS       Z16, Z12, Z17
+	VSUBPS       Z16, Z13, Z18
+	VSUBPS       Z16, Z14, Z19
+	VSUBPS       Z16, Z15, Z20
+	VSUBPS       Z17, Z5, Z5
+	VSUBPS       Z18, Z6, Z6
+	VSUBPS       Z19, Z7, Z7
+	VSUBPS       Z20, Z4, Z4
+	VADDPS       Z16, Z5, Z5
+	VADDPS       Z16, Z6, Z6
+	VADDPS       Z16, Z7, Z7
+	VADDPS       Z16, Z4, Z4
+	VPSLLD       $0x17, Z12, Z12
+	VPSLLD       $0x17, Z13, Z13
+	VPSLLD       $0x17, Z14, Z14
+	VPSLLD       $0x17, Z15, Z15
+	VBROADCASTSS cc2d15498<>+0(SB), Z16
+	VCMPPS       $0x0e, Z16, Z1, K1
+	VMOVAPS.Z    Z12, K1, Z1
+	VCMPPS       $0x0e, Z16, Z2, K1
+	VMOVAPS.Z    Z13, K1, Z2
+	VCMPPS       $0x0e, Z16, Z3, K1
+	VMOVAPS.Z    Z14, K1, Z3
+	VCMPPS       $0x0e, Z16, Z0, K1
+	VMOVAPS.Z    Z15, K1, Z0
+	VFMADD213PS  Z1, Z1, Z8
+	VFMADD213PS  Z2, Z2, Z9
+	VFMADD213PS  Z3, Z3, Z10
+	VFMADD213PS  Z0, Z0, Z11
+	VPSLLD       $0x17, Z5, Z5
+	VPSLLD       $0x17, Z6, Z6
+	VPSLLD       $0x17, Z7, Z7
+	VPSLLD       $0x17, Z4, Z4
+	VMULPS       Z5, Z8, Z0
+	VMULPS       Z6, Z9, Z1
+	VMULPS       Z7, Z10, Z2
+	VMULPS       Z4, Z11, Z3
+	VMOVUPS      Z0, (CX)(R8*4)
+	VMOVUPS      Z1, 64(CX)(R8*4)
+	VMOVUPS      Z2, 128(CX)(R8*4)
+	VMOVUPS      Z3, 192(CX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l581
+
+l582:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l584
+
+l583:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSS c42b1cad1<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VMINPS       Z1, Z0, Z0
+	VBROADCASTSS cc2d15498<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VSUBPS       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSS c80000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z4
+	VFMADD213PS  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z3
+	VBROADCASTSS c32a57060<>+0(SB), Z4
+	VFMADD213PS  Z2, Z4, Z3
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VMULPS       Z3, Z2, Z2
+	VORPS        Z1, Z1, Z3
+	VBROADCASTSS c4b40007f<>+0(SB), Z4
+	VBROADCASTSS c3f000000<>+0(SB), Z5
+	VFMADD213PS  Z4, Z5, Z3
+	VSUBPS       Z4, Z3, Z5
+	VSUBPS       Z5, Z1, Z1
+	VADDPS       Z4, Z1, Z1
+	VPSLLD       $0x17, Z3, Z3
+	VBROADCASTSS cc2d15498<>+0(SB), Z4
+	VCMPPS       $0x0e, Z4, Z0, K1
+	VMOVAPS.Z    Z3, K1, Z0
+	VFMADD213PS  Z0, Z0, Z2
+	VPSLLD       $0x17, Z1, Z1
+	VMULPS       Z1, Z2, Z0
+	VMOVUPS      Z0, (CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l583
+
+l584:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l585
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSS c42b1cad1<>+0(SB), Z0
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMINPS       Z1, Z0, Z0
+	VBROADCASTSS cc2d15498<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VSUBPS       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSS c80000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z4
+	VFMADD213PS  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z3
+	VBROADCASTSS c32a57060<>+0(SB), Z4
+	VFMADD213PS  Z2, Z4, Z3
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VMULPS       Z3, Z2, Z2
+	VORPS        Z1, Z1, Z3
+	VBROADCASTSS c4b40007f<>+0(SB), Z4
+	VBROADCASTSS c3f000000<>+0(SB), Z5
+	VFMADD213PS  Z4, Z5, Z3
+	VSUBPS       Z4, Z3, Z5
+	VSUBPS       Z5, Z1, Z1
+	VADDPS       Z4, Z1, Z1
+	VPSLLD       $0x17, Z3, Z3
+	VBROADCASTSS cc2d15498<>+0(SB), Z4
+	VCMPPS       $0x0e, Z4, Z0, K2
+	VMOVAPS.Z    Z3, K2, Z0
+	VFMADD213PS  Z0, Z0, Z2
+	VPSLLD       $0x17, Z1, Z1
+	VMULPS       Z1, Z2, Z0
+	VMOVUPS      Z0, K1, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l585:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l580
+	VZEROUPPER
+	RET
+
+DATA c42b1cad1<>+0(SB)/8, $0x0000000042b1cad1
+GLOBL c42b1cad1<>(SB), RODATA|NOPTR, $8
+
+DATA cc2d15498<>+0(SB)/8, $0x00000000c2d15498
+GLOBL cc2d15498<>(SB), RODATA|NOPTR, $8
+
+DATA c32a57060<>+0(SB)/8, $0x0000000032a57060
+GLOBL c32a57060<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float32FunctionExpm1(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionExpm1(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l586:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l588
+
+l587:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VBROADCASTSS c42b1cad1<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VMINPS       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R8*4), Z2
+	VMINPS       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R8*4), Z3
+	VMINPS       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R8*4), Z4
+	VMINPS       Z4, Z0, Z0
+	VBROADCASTSS cc1902cb3<>+0(SB), Z4
+	VMAXPS       Z1, Z4, Z1
+	VMAXPS       Z2, Z4, Z2
+	VMAXPS       Z3, Z4, Z3
+	VMAXPS       Z0, Z4, Z0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z4
+	VMULPS       Z4, Z1, Z5
+	VMULPS       Z4, Z2, Z6
+	VMULPS       Z4, Z3, Z7
+	VMULPS       Z4, Z0, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VADDPS       Z8, Z5, Z5
+	VADDPS       Z8, Z6, Z6
+	VADDPS       Z8, Z7, Z7
+	VADDPS       Z8, Z4, Z4
+	VSUBPS       Z8, Z5, Z5
+	VSUBPS       Z8, Z6, Z6
+	VSUBPS       Z8, Z7, Z7
+	VSUBPS       Z8, Z4, Z4
+	VORPS        Z1, Z1, Z8
+	VORPS        Z2, Z2, Z9
+	VORPS        Z3, Z3, Z10
+	VORPS        Z0, Z0, Z11
+	VBROADCASTSS c80000000<>+0(SB), Z12
+	VXORPS       Z12, Z5, Z13
+	VXORPS       Z12, Z6, Z14
+	VXORPS       Z12, Z7, Z15
+	VXORPS       Z12, Z4, Z12
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z16
+	VFMADD213PS  Z13, Z16, Z8
+	VFMADD213PS  Z14, Z16, Z9
+	VFMADD213PS  Z15, Z16, Z10
+	VFMADD213PS  Z12, Z16, Z11
+	VORPS        Z1, Z1, Z1
+	VORPS        Z2, Z2, Z2
+	VORPS        Z3, Z3, Z3
+	VORPS        Z0, Z0, Z0
+	VBROADCASTSS c32a57060<>+0(SB), Z12
+	VFMADD213PS  Z8, Z12, Z1
+	VFMADD213PS  Z9, Z12, Z2
+	VFMADD213PS  Z10, Z12, Z3
+	VFMADD213PS  Z11, Z12, Z0
+	VBROADCASTSS c3921847d<>+0(SB), Z8
+	VBROADCASTSS c3921847d<>+0(SB), Z9
+	VBROADCASTSS c3921847d<>+0(SB), Z10
+	VBROADCASTSS c3921847d<>+0(SB), Z11
+	VBROADCASTSS c3aaf83da<>+0(SB), Z12
+	VFMADD213PS  Z12, Z1, Z8
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z0, Z11
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z12
+	VFMADD213PS  Z12, Z1, Z8
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z0, Z11
+	VBROADCASTSS c3d6357b7<>+0(SB), Z12
+	VFMADD213PS  Z12, Z1, Z8
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z0, Z11
+	VBROADCASTSS c3e75fdef<>+0(SB), Z12
+	VFMADD213PS  Z12, Z1, Z8
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z0, Z11
+	VBROADCASTSS c3f317218<>+0(SB), Z12
+	VFMADD213PS  Z12, Z1, Z8
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z0, Z11
+	VMULPS       Z1, Z8, Z1
+	VMULPS       Z2, Z9, Z2
+	VMULPS       Z3, Z10, Z3
+	VMULPS       Z0, Z11, Z0
+	VBROADCASTSS c4b40007e<>+0(SB), Z8
+	VADDPS       Z8, Z5, Z5
+	VADDPS       Z8, Z6, Z6
+	VADDPS       Z8, Z7, Z7
+	VADDPS       Z8, Z4, Z4
+	VPSLLD       $0x17, Z5, Z5
+	VPSLLD       $0x17, Z6, Z6
+	VPSLLD       $0x17, Z7, Z7
+	VPSLLD       $0x17, Z4, Z4
+	VBROADCASTSS c3f000000<>+0(SB), Z8
+	VSUBPS       Z8, Z5, Z9
+	VSUBPS       Z8, Z6, Z10
+	VSUBPS       Z8, Z7, Z11
+	VSUBPS       Z8, Z4, Z8
+	VFMADD213PS  Z9, Z5, Z1
+	VFMADD213PS  Z10, Z6, Z2
+	VFMADD213PS  Z11, Z7, Z3
+	VFMADD213PS  Z8, Z4, Z0
+	VADDPS       Z1, Z1, Z1
+	VADDPS       Z2, Z2, Z2
+	VADDPS       Z3, Z3, Z3
+	VADDPS       Z0, Z0, Z0
+	VMOVUPS      (AX)(R8*4), Z4
+	VBROADCASTSS c80000000<>+0(SB), Z5
+	VORPS        Z5, Z4, Z4
+	VMOVUPS      64(AX)(R8*4), Z6
+	VORPS        Z5, Z6, Z6
+	VMOVUPS      128(AX)(R8*4), Z7
+	VORPS        Z5, Z7, Z7
+	VMOVUPS      192(AX)(R8*4), Z8
+	VORPS        Z5, Z8, Z5
+	VBROADCASTSS c80000000<>+0(SB), Z8
+	VXORPS       Z8, Z4, Z4
+	VXORPS       Z8, Z6, Z6
+	VXORPS       Z8, Z7, Z7
+	VXORPS       Z8, Z5, Z5
+	VBROADCASTSS c33800000<>+0(SB), Z8
+	VCMPPS       $0x0e, Z4, Z8, K1
+	VMOVUPS      (AX)(R8*4), Z4
+	VMOVAPS      Z4, K1, Z1
+	VCMPPS       $0x0e, Z6, Z8, K1
+	VMOVUPS      64(AX)(R8*4), Z4
+	VMOVAPS      Z4, K1, Z2
+	VCMPPS       $0x0e, Z7, Z8, K1
+	VMOVUPS      128(AX)(R8*4), Z4
+	VMOVAPS      Z4, K1, Z3
+	VCMPPS       $0x0e, Z5, Z8, K1
+	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVAPS      Z4, K1, Z0
+	VMOVUPS      Z1, (CX)(R8*4)
+	VMOVUPS      Z2, 64(CX)(R8*4)
+	VMOVUPS      Z3, 128(CX)(R8*4)
+	VMOVUPS      Z0, 192(CX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l587
+
+l588:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l590
+
+l589:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSS c42b1cad1<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VMINPS       Z1, Z0, Z0
+	VBROADCASTSS cc1902cb3<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VSUBPS       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSS c80000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z4
+	VFMADD213PS  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z0
+	VBROADCASTSS c32a57060<>+0(SB), Z3
+	VFMADD213PS  Z2, Z3, Z0
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VMULPS       Z0, Z2, Z0
+	VBROADCASTSS c4b40007e<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VPSLLD       $0x17, Z1, Z1
+	VBROADCASTSS c3f000000<>+0(SB), Z2
+	VSUBPS       Z2, Z1, Z2
+	VFMADD213PS  Z2, Z1, Z0
+	VADDPS       Z0, Z0, Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSS c33800000<>+0(SB), Z2
+	VCMPPS       $0x0e, Z1, Z2, K1
+	VMOVUPS      (AX)(R8*4), Z1
+	VMOVAPS      Z1, K1, Z0
+	VMOVUPS      Z0, (CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l589
+
+l590:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l591
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSS c42b1cad1<>+0(SB), Z0
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMINPS       Z1, Z0, Z0
+	VBROADCASTSS cc1902cb3<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VSUBPS       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSS c80000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z4
+	VFMADD213PS  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z0
+	VBROADCASTSS c32a57060<>+0(SB), Z3
+	VFMADD213PS  Z2, Z3, Z0
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VMULPS       Z0, Z2, Z0
+	VBROADCASTSS c4b40007e<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VPSLLD       $0x17, Z1, Z1
+	VBROADCASTSS c3f000000<>+0(SB), Z2
+	VSUBPS       Z2, Z1, Z2
+	VFMADD213PS  Z2, Z1, Z0
+	VADDPS       Z0, Z0, Z0
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSS c33800000<>+0(SB), Z2
+	VCMPPS       $0x0e, Z1, Z2, K2
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMOVAPS      Z1, K2, Z0
+	VMOVUPS      Z0, K1, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l591:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l586
+	VZEROUPPER
+	RET
+
+DATA cc1902cb3<>+0(SB)/8, $0x00000000c1902cb3
+GLOBL cc1902cb3<>(SB), RODATA|NOPTR, $8
+
+DATA c4b40007e<>+0(SB)/8, $0x000000004b40007e
+GLOBL c4b40007e<>(SB), RODATA|NOPTR, $8
+
+DATA c33800000<>+0(SB)/8, $0x0000000033800000
+GLOBL c33800000<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float32FunctionLog(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionLog(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l592:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l594
+
+l593:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c800000<>+0(SB), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c41b80000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R8*4), Z3
+	VCMPPS       $0x0e, Z3, Z1, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R8*4), Z4
+	VCMPPS       $0x0e, Z4, Z1, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R8*4), Z5
+	VCMPPS       $0x0e, Z5, Z1, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VBROADCASTSS c4b40007f<>+0(SB), Z2
+	VADDPS       Z2, Z0, Z5
+	VADDPS       Z2, Z3, Z6
+	VADDPS       Z2, Z4, Z7
+	VADDPS       Z2, Z1, Z2
+	VPSLLD       $0x17, Z5, Z5
+	VPSLLD       $0x17, Z6, Z6
+	VPSLLD       $0x17, Z7, Z7
+	VPSLLD       $0x17, Z2, Z2
+	VMOVUPS      (AX)(R8*4), Z8
+	VMULPS       Z5, Z8, Z5
+	VMOVUPS      64(AX)(R8*4), Z8
+	VMULPS       Z6, Z8, Z6
+	VMOVUPS      128(AX)(R8*4), Z8
+	VMULPS       Z7, Z8, Z7
+	VMOVUPS      192(AX)(R8*4), Z8
+	VMULPS       Z2, Z8, Z2
+	VPSRLD       $0x17, Z5, Z8
+	VPSRLD       $0x17, Z6, Z9
+	VPSRLD       $0x17, Z7, Z10
+	VPSRLD       $0x17, Z2, Z11
+	VBROADCASTSS c4b000000<>+0(SB), Z12
+	VORPS        Z12, Z8, Z8
+	VORPS        Z12, Z9, Z9
+	VORPS        Z12, Z10, Z10
+	VORPS        Z12, Z11, Z11
+	VBROADCASTSS c4b00007f<>+0(SB), Z12
+	VSUBPS       Z12, Z8, Z8
+	VSUBPS       Z12, Z9, Z9
+	VSUBPS       Z12, Z10, Z10
+	VSUBPS       Z12, Z11, Z11
+	VSUBPS       Z0, Z8, Z0
+	VSUBPS       Z3, Z9, Z3
+	VSUBPS       Z4, Z10, Z4
+	VSUBPS       Z1, Z11, Z1
+	VBROADCASTSS c7fffff<>+0(SB), Z8
+	VANDPS       Z8, Z5, Z5
+	VANDPS       Z8, Z6, Z6
+	VANDPS       Z8, Z7, Z7
+	VANDPS       Z8, Z2, Z2
+	VBROADCASTSS c3f800000<>+0(SB), Z8
+	VORPS        Z8, Z5, Z5
+	VORPS        Z8, Z6, Z6
+	VORPS        Z8, Z7, Z7
+	VORPS        Z8, Z2, Z2
+	VBROADCASTSS c3fb504f3<>+0(SB), Z9
+	VCMPPS       $0x0e, Z9, Z5, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z10
+	VMOVAPS.Z    Z10, K1, Z8
+	VCMPPS       $0x0e, Z9, Z6, K1
+	VMOVAPS.Z    Z10, K1, Z11
+	VCMPPS       $0x0e, Z9, Z7, K1
+	VMOVAPS.Z    Z10, K1, Z12
+	VCMPPS       $0x0e, Z9, Z2, K1
+	VMOVAPS.Z    Z10, K1, Z9
+	VADDPS       Z8, Z0, Z0
+	VADDPS       Z11, Z3, Z3
+	VADDPS       Z12, Z4, Z4
+	VADDPS       Z9, Z1, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z10
+	VBROADCASTSS c3f000000<>+0(SB), Z13
+	VFNMADD213PS Z10, Z13, Z8
+	VFNMADD213PS Z10, Z13, Z11
+	VFNMADD213PS Z10, Z13, Z12
+	VFNMADD213PS Z10, Z13, Z9
+	VBROADCASTSS cbf800000<>+0(SB), Z10
+	VFMADD213PS  Z10, Z8, Z5
+	VFMADD213PS  Z10, Z11, Z6
+	VFMADD213PS  Z10, Z12, Z7
+	VFMADD213PS  Z10, Z9, Z2
+	VBROADCASTSS c40000000<>+0(SB), Z8
+	VADDPS       Z8, Z5, Z9
+	VADDPS       Z8, Z6, Z10
+	VADDPS       Z8, Z7, Z11
+	VADDPS       Z8, Z2, Z8
+	VDIVPS       Z9, Z5, Z9
+	VDIVPS       Z10, Z6, Z10
+	VDIVPS       Z11, Z7, Z11
+	VDIVPS       Z8, Z2, Z8
+	VMULPS       Z9, Z9, Z12
+	VMULPS       Z10, Z10, Z13
+	VMULPS       Z11, Z11, Z14
+	VMULPS       Z8, Z8, Z15
+	VBROADCASTSS c3e638e39<>+0(SB), Z16
+	VBROADCASTSS c3e638e39<>+0(SB), Z17
+	VBROADCASTSS c3e638e39<>+0(SB), Z18
+	VBROADCASTSS c3e638e39<>+0(SB), Z19
+	VBROADCASTSS c3e924925<>+0(SB), Z20
+	VFMADD213PS  Z20, Z12, Z16
+	VFMADD213PS  Z20, Z13, Z17
+	VFMADD213PS  Z20, Z14, Z18
+	VFMADD213PS  Z20, Z15, Z19
+	VBROADCASTSS c3ecccccd<>+0(SB), Z20
+	VFMADD213PS  Z20, Z12, Z16
+	VFMADD213PS  Z20, Z13, Z17
+	VFMADD213PS  Z20, Z14, Z18
+	VFMADD213PS  Z20, Z15, Z19
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z20
+	VFMADD213PS  Z20, Z12, Z16
+	VFMADD213PS  Z20, Z13, Z17
+	VFMADD213PS  Z20, Z14, Z18
+	VFMADD213PS  Z20, Z15, Z19
+	VFNMADD213PS Z5, Z12, Z16
+	VFNMADD213PS Z6, Z13, Z17
+	VFNMADD213PS Z7, Z14, Z18
+	VFNMADD213PS Z2, Z15, Z19
+	VFNMADD213PS Z5, Z9, Z16
+	VFNMADD213PS Z6, Z10, Z17
+	VFNMADD213PS Z7, Z11, Z18
+	VFNMADD213PS Z2, Z8, Z19
+	VBROADCASTSS c3f317218<>+0(SB), Z2
+	VFMADD213PS  Z16, Z2, Z0
+	VFMADD213PS  Z17, Z2, Z3
+	VFMADD213PS  Z18, Z2, Z4
+	VFMADD213PS  Z19, Z2, Z1
+	VMOVUPS      (AX)(R8*4), Z2
+	VMOVUPS      (AX)(R8*4), Z5
+	VORPS        Z5, Z2, Z2
+	VMOVUPS      64(AX)(R8*4), Z5
+	VMOVUPS      64(AX)(R8*4), Z6
+	VORPS        Z6, Z5, Z5
+	VMOVUPS      128(AX)(R8*4), Z6
+	VMOVUPS      128(AX)(R8*4), Z7
+	VORPS        Z7, Z6, Z6
+	VMOVUPS      192(AX)(R8*4), Z7
+	VMOVUPS      192(AX)(R8*4), Z8
+	VORPS        Z8, Z7, Z7
+	VMOVUPS      (AX)(R8*4), Z8
+	VBROADCASTSS c7f800000<>+0(SB), Z9
+	VCMPPS       $0x0e, Z8, Z9, K1
+	VMOVAPS      Z0, K1, Z2
+	VMOVUPS      64(AX)(R8*4), Z0
+	VCMPPS       $0x0e, Z0, Z9, K1
+	VMOVAPS      Z3, K1, Z5
+	VMOVUPS      128(AX)(R8*4), Z0
+	VCMPPS       $0x0e, Z0, Z9, K1
+	VMOVAPS      Z4, K1, Z6
+	VMOVUPS      192(AX)(R8*4), Z0
+	VCMPPS       $0x0e, Z0, Z9, K1
+	VMOVAPS      Z1, K1, Z7
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VCMPPS       $0x00, Z0, Z1, K1
+	VBROADCASTSS cff800000<>+0(SB), Z1
+	VMOVAPS      Z1, K1, Z2
+	VMOVUPS      64(AX)(R8*4), Z3
+	VCMPPS       $0x00, Z0, Z3, K1
+	VMOVAPS      Z1, K1, Z5
+	VMOVUPS      128(AX)(R8*4), Z3
+	VCMPPS       $0x00, Z0, Z3, K1
+	VMOVAPS      Z1, K1, Z6
+	VMOVUPS      192(AX)(R8*4), Z3
+	VCMPPS       $0x00, Z0, Z3, K1
+	VMOVAPS      Z1, K1, Z7
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c7fc00000<>+0(SB), Z3
+	VMOVAPS.Z    Z3, K1, Z0
+	VMOVUPS      64(AX)(R8*4), Z4
+	VCMPPS       $0x0e, Z4, Z1, K1
+	VMOVAPS.Z    Z3, K1, Z4
+	VMOVUPS      128(AX)(R8*4), Z8
+	VCMPPS       $0x0e, Z8, Z1, K1
+	VMOVAPS.Z    Z3, K1, Z8
+	VMOVUPS      192(AX)(R8*4), Z9
+	VCMPPS       $0x0e, Z9, Z1, K1
+	VMOVAPS.Z    Z3, K1, Z1
+	VORPS        Z0, Z2, Z0
+	VORPS        Z4, Z5, Z2
+	VORPS        Z8, Z6, Z3
+	VORPS        Z1, Z7, Z1
+	VMOVUPS      Z0, (CX)(R8*4)
+	VMOVUPS      Z2, 64(CX)(R8*4)
+	VMOVUPS      Z3, 128(CX)(R8*4)
+	VMOVUPS      Z1, 192(CX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l593
+
+l594:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l596
+
+l595:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c800000<>+0(SB), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c41b80000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VBROADCASTSS c4b40007f<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z1
+	VPSLLD       $0x17, Z1, Z1
+	VMOVUPS      (AX)(R8*4), Z2
+	VMULPS       Z1, Z2, Z1
+	VPSRLD       $0x17, Z1, Z2
+	VBROADCASTSS c4b000000<>+0(SB), Z3
+	VORPS        Z3, Z2, Z2
+	VBROADCASTSS c4b00007f<>+0(SB), Z3
+	VSUBPS       Z3, Z2, Z2
+	VSUBPS       Z0, Z2, Z0
+	VBROADCASTSS c7fffff<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSS c3fb504f3<>+0(SB), Z2
+	VCMPPS       $0x0e, Z2, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z2
+	VADDPS       Z2, Z0, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VBROADCASTSS c3f000000<>+0(SB), Z4
+	VFNMADD213PS Z3, Z4, Z2
+	VBROADCASTSS cbf800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z2, Z1
+	VBROADCASTSS c40000000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z2
+	VDIVPS       Z2, Z1, Z2
+	VMULPS       Z2, Z2, Z3
+	VBROADCASTSS c3e638e39<>+0(SB), Z4
+	VBROADCASTSS c3e924925<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3ecccccd<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VFNMADD213PS Z1, Z3, Z4
+	VFNMADD213PS Z1, Z2, Z4
+	VBROADCASTSS c3f317218<>+0(SB), Z1
+	VFMADD213PS  Z4, Z1, Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R8*4), Z2
+	VORPS        Z2, Z1, Z1
+	VMOVUPS      (AX)(R8*4), Z2
+	VBROADCASTSS c7f800000<>+0(SB), Z3
+	VCMPPS       $0x0e, Z2, Z3, K1
+	VMOVAPS      Z0, K1, Z1
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*4), Z2
+	VCMPPS       $0x00, Z0, Z2, K1
+	VBROADCASTSS cff800000<>+0(SB), Z0
+	VMOVAPS      Z0, K1, Z1
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c0<>+0(SB), Z2
+	VCMPPS       $0x0e, Z0, Z2, K1
+	VBROADCASTSS c7fc00000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VORPS        Z0, Z1, Z0
+	VMOVUPS      Z0, (CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l595
+
+l596:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l597
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VBROADCASTSS c800000<>+0(SB), Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c41b80000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VBROADCASTSS c4b40007f<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z1
+	VPSLLD       $0x17, Z1, Z1
+	VMOVUPS.Z    (AX)(R8*4), K1, Z2
+	VMULPS       Z1, Z2, Z1
+	VPSRLD       $0x17, Z1, Z2
+	VBROADCASTSS c4b000000<>+0(SB), Z3
+	VORPS        Z3, Z2, Z2
+	VBROADCASTSS c4b00007f<>+0(SB), Z3
+	VSUBPS       Z3, Z2, Z2
+	VSUBPS       Z0, Z2, Z0
+	VBROADCASTSS c7fffff<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSS c3fb504f3<>+0(SB), Z2
+	VCMPPS       $0x0e, Z2, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K2, Z2
+	VADDPS       Z2, Z0, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VBROADCASTSS c3f000000<>+0(SB), Z4
+	VFNMADD213PS Z3, Z4, Z2
+	VBROADCASTSS cbf800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z2, Z1
+	VBROADCASTSS c40000000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z2
+	VDIVPS       Z2, Z1, Z2
+	VMULPS       Z2, Z2, Z3
+	VBROADCASTSS c3e638e39<>+0(SB), Z4
+	VBROADCASTSS c3e924925<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3ecccccd<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VFNMADD213PS Z1, Z3, Z4
+	VFNMADD213PS Z1, Z2, Z4
+	VBROADCASTSS c3f317218<>+0(SB), Z1
+	VFMADD213PS  Z4, Z1, Z0
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMOVUPS.Z    (AX)(R8*4), K1, Z2
+	VORPS        Z2, Z1, Z1
+	VMOVUPS.Z    (AX)(R8*4), K1, Z2
+	VBROADCASTSS c7f800000<>+0(SB), Z3
+	VCMPPS       $0x0e, Z2, Z3, K2
+	VMOVAPS      Z0, K2, Z1
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS.Z    (AX)(R8*4), K1, Z2
+	VCMPPS       $0x00, Z0, Z2, K2
+	VBROADCASTSS cff800000<>+0(SB), Z0
+	VMOVAPS      Z0, K2, Z1
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VBROADCASTSS c0<>+0(SB), Z2
+	VCMPPS       $0x0e, Z0, Z2, K2
+	VBROADCASTSS c7fc00000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VORPS        Z0, Z1, Z0
+	VMOVUPS      Z0, K1, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l597:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l592
+	VZEROUPPER
+	RET
+
+DATA c800000<>+0(SB)/8, $0x0000000000800000
+GLOBL c800000<>(SB), RODATA|NOPTR, $8
+
+DATA c41b80000<>+0(SB)/8, $0x0000000041b80000
+GLOBL c41b80000<>(SB), RODATA|NOPTR, $8
+
+DATA c4b00007f<>+0(SB)/8, $0x000000004b00007f
+GLOBL c4b00007f<>(SB), RODATA|NOPTR, $8
+
+DATA c7fffff<>+0(SB)/8, $0x00000000007fffff
+GLOBL c7fffff<>(SB), RODATA|NOPTR, $8
+
+DATA c3fb504f3<>+0(SB)/8, $0x000000003fb504f3
+GLOBL c3fb504f3<>(SB), RODATA|NOPTR, $8
+
+DATA cbf800000<>+0(SB)/8, $0x00000000bf800000
+GLOBL cbf800000<>(SB), RODATA|NOPTR, $8
+
+DATA c3e638e39<>+0(SB)/8, $0x000000003e638e39
+GLOBL c3e638e39<>(SB), RODATA|NOPTR, $8
+
+DATA c3e924925<>+0(SB)/8, $0x000000003e924925
+GLOBL c3e924925<>(SB), RODATA|NOPTR, $8
+
+DATA c3ecccccd<>+0(SB)/8, $0x000000003ecccccd
+GLOBL c3ecccccd<>(SB), RODATA|NOPTR, $8
+
+DATA c3f2aaaab<>+0(SB)/8, $0x000000003f2aaaab
+GLOBL c3f2aaaab<>(SB), RODATA|NOPTR, $8
+
+DATA c7fc00000<>+0(SB)/8, $0x000000007fc00000
+GLOBL c7fc00000<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float32FunctionLog2(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionLog2(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l598:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l600
+
+l599:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c800000<>+0(SB), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c41b80000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R8*4), Z3
+	VCMPPS       $0x0e, Z3, Z1, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R8*4), Z4
+	VCMPPS       $0x0e, Z4, Z1, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R8*4), Z5
+	VCMPPS       $0x0e, Z5, Z1, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VBROADCASTSS c4b40007f<>+0(SB), Z2
+	VADDPS       Z2, Z0, Z5
+	VADDPS       Z2, Z3, Z6
+	VADDPS       Z2, Z4, Z7
+	VADDPS       Z2, Z1, Z2
+	VPSLLD       $0x17, Z5, Z5
+	VPSLLD       $0x17, Z6, Z6
+	VPSLLD       $0x17, Z7, Z7
+	VPSLLD       $0x17, Z2, Z2
+	VMOVUPS      (AX)(R8*4), Z8
+	VMULPS       Z5, Z8, Z5
+	VMOVUPS      64(AX)(R8*4), Z8
+	VMULPS       Z6, Z8, Z6
+	VMOVUPS      128(AX)(R8*4), Z8
+	VMULPS       Z7, Z8, Z7
+	VMOVUPS      192(AX)(R8*4), Z8
+	VMULPS       Z2, Z8, Z2
+	VPSRLD       $0x17, Z5, Z8
+	VPSRLD       $0x17, Z6, Z9
+	VPSRLD       $0x17, Z7, Z10
+	VPSRLD       $0x17, Z2, Z11
+	VBROADCASTSS c4b000000<>+0(SB), Z12
+	VORPS        Z12, Z8, Z8
+	VORPS        Z12, Z9, Z9
+	VORPS        Z12, Z10, Z10
+	VORPS        Z12, Z11, Z11
+	VBROADCASTSS c4b00007f<>+0(SB), Z12
+	VSUBPS       Z12, Z8, Z8
+	VSUBPS       Z12, Z9, Z9
+	VSUBPS       Z12, Z10, Z10
+	VSUBPS       Z12, Z11, Z11
+	VSUBPS       Z0, Z8, Z0
+	VSUBPS       Z3, Z9, Z3
+	VSUBPS       Z4, Z10, Z4
+	VSUBPS       Z1, Z11, Z1
+	VBROADCASTSS c7fffff<>+0(SB), Z8
+	VANDPS       Z8, Z5, Z5
+	VANDPS       Z8, Z6, Z6
+	VANDPS       Z8, Z7, Z7
+	VANDPS       Z8, Z2, Z2
+	VBROADCASTSS c3f800000<>+0(SB), Z8
+	VORPS        Z8, Z5, Z5
+	VORPS        Z8, Z6, Z6
+	VORPS        Z8, Z7, Z7
+	VORPS        Z8, Z2, Z2
+	VBROADCASTSS c3fb504f3<>+0(SB), Z9
+	VCMPPS       $0x0e, Z9, Z5, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z10
+	VMOVAPS.Z    Z10, K1, Z8
+	VCMPPS       $0x0e, Z9, Z6, K1
+	VMOVAPS.Z    Z10, K1, Z11
+	VCMPPS       $0x0e, Z9, Z7, K1
+	VMOVAPS.Z    Z10, K1, Z12
+	VCMPPS       $0x0e, Z9, Z2, K1
+	VMOVAPS.Z    Z10, K1, Z9
+	VADDPS       Z8, Z0, Z0
+	VADDPS       Z11, Z3, Z3
+	VADDPS       Z12, Z4, Z4
+	VADDPS       Z9, Z1, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z10
+	VBROADCASTSS c3f000000<>+0(SB), Z13
+	VFNMADD213PS Z10, Z13, Z8
+	VFNMADD213PS Z10, Z13, Z11
+	VFNMADD213PS Z10, Z13, Z12
+	VFNMADD213PS Z10, Z13, Z9
+	VBROADCASTSS cbf800000<>+0(SB), Z10
+	VFMADD213PS  Z10, Z8, Z5
+	VFMADD213PS  Z10, Z11, Z6
+	VFMADD213PS  Z10, Z12, Z7
+	VFMADD213PS  Z10, Z9, Z2
+	VBROADCASTSS c40000000<>+0(SB), Z8
+	VADDPS       Z8, Z5, Z9
+	VADDPS       Z8, Z6, Z10
+	VADDPS       Z8, Z7, Z11
+	VADDPS       Z8, Z2, Z8
+	VDIVPS       Z9, Z5, Z9
+	VDIVPS       Z10, Z6, Z10
+	VDIVPS       Z11, Z7, Z11
+	VDIVPS       Z8, Z2, Z8
+	VMULPS       Z9, Z9, Z12
+	VMULPS       Z10, Z10, Z13
+	VMULPS       Z11, Z11, Z14
+	VMULPS       Z8, Z8, Z15
+	VBROADCASTSS c3e638e39<>+0(SB), Z16
+	VBROADCASTSS c3e638e39<>+0(SB), Z17
+	VBROADCASTSS c3e638e39<>+0(SB), Z18
+	VBROADCASTSS c3e638e39<>+0(SB), Z19
+	VBROADCASTSS c3e924925<>+0(SB), Z20
+	VFMADD213PS  Z20, Z12, Z16
+	VFMADD213PS  Z20, Z13, Z17
+	VFMADD213PS  Z20, Z14, Z18
+	VFMADD213PS  Z20, Z15, Z19
+	VBROADCASTSS c3ecccccd<>+0(SB), Z20
+	VFMADD213PS  Z20, Z12, Z16
+	VFMADD213PS  Z20, Z13, Z17
+	VFMADD213PS  Z20, Z14, Z18
+	VFMADD213PS  Z20, Z15, Z19
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z20
+	VFMADD213PS  Z20, Z12, Z16
+	VFMADD213PS  Z20, Z13, Z17
+	VFMADD213PS  Z20, Z14, Z18
+	VFMADD213PS  Z20, Z15, Z19
+	VFNMADD213PS Z5, Z12, Z16
+	VFNMADD213PS Z6, Z13, Z17
+	VFNMADD213PS Z7, Z14, Z18
+	VFNMADD213PS Z2, Z15, Z19
+	VFNMADD213PS Z5, Z9, Z16
+	VFNMADD213PS Z6, Z10, Z17
+	VFNMADD213PS Z7, Z11, Z18
+	VFNMADD213PS Z2, Z8, Z19
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
+	VFMADD213PS  Z0, Z2, Z16
+	VFMADD213PS  Z3, Z2, Z17
+	VFMADD213PS  Z4, Z2, Z18
+	VFMADD213PS  Z1, Z2, Z19
+	VMOVUPS      (AX)(R8*4), Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*4), Z1
+	VMOVUPS      64(AX)(R8*4), Z2
+	VORPS        Z2, Z1, Z1
+	VMOVUPS      128(AX)(R8*4), Z2
+	VMOVUPS      128(AX)(R8*4), Z3
+	VORPS        Z3, Z2, Z2
+	VMOVUPS      192(AX)(R8*4), Z3
+	VMOVUPS      192(AX)(R8*4), Z4
+	VORPS        Z4, Z3, Z3
+	VMOVUPS      (AX)(R8*4), Z4
+	VBROADCASTSS c7f800000<>+0(SB), Z5
+	VCMPPS       $0x0e, Z4, Z5, K1
+	VMOVAPS      Z16, K1, Z0
+	VMOVUPS      64(AX)(R8*4), Z4
+	VCMPPS       $0x0e, Z4, Z5, K1
+	VMOVAPS      Z17, K1, Z1
+	VMOVUPS      128(AX)(R8*4), Z4
+	VCMPPS       $0x0e, Z4, Z5, K1
+	VMOVAPS      Z18, K1, Z2
+	VMOVUPS      192(AX)(R8*4), Z4
+	VCMPPS       $0x0e, Z4, Z5, K1
+	VMOVAPS      Z19, K1, Z3
+	VBROADCASTSS c0<>+0(SB), Z4
+	VMOVUPS      (AX)(R8*4), Z5
+	VCMPPS       $0x00, Z4, Z5, K1
+	VBROADCASTSS cff800000<>+0(SB), Z5
+	VMOVAPS      Z5, K1, Z0
+	VMOVUPS      64(AX)(R8*4), Z6
+	VCMPPS       $0x00, Z4, Z6, K1
+	VMOVAPS      Z5, K1, Z1
+	VMOVUPS      128(AX)(R8*4), Z6
+	VCMPPS       $0x00, Z4, Z6, K1
+	VMOVAPS      Z5, K1, Z2
+	VMOVUPS      192(AX)(R8*4), Z6
+	VCMPPS       $0x00, Z4, Z6, K1
+	VMOVAPS      Z5, K1, Z3
+	VMOVUPS      (AX)(R8*4), Z4
+	VBROADCASTSS c0<>+0(SB), Z5
+	VCMPPS       $0x0e, Z4, Z5, K1
+	VBROADCASTSS c7fc00000<>+0(SB), Z6
+	VMOVAPS.Z    Z6, K1, Z4
+	VMOVUPS      64(AX)(R8*4), Z7
+	VCMPPS       $0x0e, Z7, Z5, K1
+	VMOVAPS.Z    Z6, K1, Z7
+	VMOVUPS      128(AX)(R8*4), Z8
+	VCMPPS       $0x0e, Z8, Z5, K1
+	VMOVAPS.Z    Z6, K1, Z8
+	VMOVUPS      192(AX)(R8*4), Z9
+	VCMPPS       $0x0e, Z9, Z5, K1
+	VMOVAPS.Z    Z6, K1, Z5
+	VORPS        Z4, Z0, Z0
+	VORPS        Z7, Z1, Z1
+	VORPS        Z8, Z2, Z2
+	VORPS        Z5, Z3, Z3
+	VMOVUPS      Z0, (CX)(R8*4)
+	VMOVUPS      Z1, 64(CX)(R8*4)
+	VMOVUPS      Z2, 128(CX)(R8*4)
+	VMOVUPS      Z3, 192(CX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l599
+
+l600:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l602
+
+l601:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c800000<>+0(SB), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c41b80000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VBROADCASTSS c4b40007f<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z1
+	VPSLLD       $0x17, Z1, Z1
+	VMOVUPS      (AX)(R8*4), Z2
+	VMULPS       Z1, Z2, Z1
+	VPSRLD       $0x17, Z1, Z2
+	VBROADCASTSS c4b000000<>+0(SB), Z3
+	VORPS        Z3, Z2, Z2
+	VBROADCASTSS c4b00007f<>+0(SB), Z3
+	VSUBPS       Z3, Z2, Z2
+	VSUBPS       Z0, Z2, Z0
+	VBROADCASTSS c7fffff<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSS c3fb504f3<>+0(SB), Z2
+	VCMPPS       $0x0e, Z2, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z2
+	VADDPS       Z2, Z0, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VBROADCASTSS c3f000000<>+0(SB), Z4
+	VFNMADD213PS Z3, Z4, Z2
+	VBROADCASTSS cbf800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z2, Z1
+	VBROADCASTSS c40000000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z2
+	VDIVPS       Z2, Z1, Z2
+	VMULPS       Z2, Z2, Z3
+	VBROADCASTSS c3e638e39<>+0(SB), Z4
+	VBROADCASTSS c3e924925<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3ecccccd<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VFNMADD213PS Z1, Z3, Z4
+	VFNMADD213PS Z1, Z2, Z4
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
+	VFMADD213PS  Z0, Z1, Z4
+	VMOVUPS      (AX)(R8*4), Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VBROADCASTSS c7f800000<>+0(SB), Z2
+	VCMPPS       $0x0e, Z1, Z2, K1
+	VMOVAPS      Z4, K1, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R8*4), Z2
+	VCMPPS       $0x00, Z1, Z2, K1
+	VBROADCASTSS cff800000<>+0(SB), Z1
+	VMOVAPS      Z1, K1, Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VCMPPS       $0x0e, Z1, Z2, K1
+	VBROADCASTSS c7fc00000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l601
+
+l602:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l603
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VBROADCASTSS c800000<>+0(SB), Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c41b80000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VBROADCASTSS c4b40007f<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z1
+	VPSLLD       $0x17, Z1, Z1
+	VMOVUPS.Z    (AX)(R8*4), K1, Z2
+	VMULPS       Z1, Z2, Z1
+	VPSRLD       $0x17, Z1, Z2
+	VBROADCASTSS c4b000000<>+0(SB), Z3
+	VORPS        Z3, Z2, Z2
+	VBROADCASTSS c4b00007f<>+0(SB), Z3
+	VSUBPS       Z3, Z2, Z2
+	VSUBPS       Z0, Z2, Z0
+	VBROADCASTSS c7fffff<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSS c3fb504f3<>+0(SB), Z2
+	VCMPPS       $0x0e, Z2, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K2, Z2
+	VADDPS       Z2, Z0, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VBROADCASTSS c3f000000<>+0(SB), Z4
+	VFNMADD213PS Z3, Z4, Z2
+	VBROADCASTSS cbf800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z2, Z1
+	VBROADCASTSS c40000000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z2
+	VDIVPS       Z2, Z1, Z2
+	VMULPS       Z2, Z2, Z3
+	VBROADCASTSS c3e638e39<>+0(SB), Z4
+	VBROADCASTSS c3e924925<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3ecccccd<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VFNMADD213PS Z1, Z3, Z4
+	VFNMADD213PS Z1, Z2, Z4
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
+	VFMADD213PS  Z0, Z1, Z4
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VBROADCASTSS c7f800000<>+0(SB), Z2
+	VCMPPS       $0x0e, Z1, Z2, K2
+	VMOVAPS      Z4, K2, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (AX)(R8*4), K1, Z2
+	VCMPPS       $0x00, Z1, Z2, K2
+	VBROADCASTSS cff800000<>+0(SB), Z1
+	VMOVAPS      Z1, K2, Z0
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VCMPPS       $0x0e, Z1, Z2, K2
+	VBROADCASTSS c7fc00000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l603:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l598
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionLog1p(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionLog1p(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l604:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l606
+
+l605:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*4), Z2
+	VADDPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*4), Z3
+	VADDPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*4), Z4
+	VADDPS       Z1, Z4, Z1
+	VBROADCASTSS c800000<>+0(SB), Z5
+	VCMPPS       $0x0e, Z0, Z5, K1
+	VBROADCASTSS c41b80000<>+0(SB), Z6
+	VMOVAPS.Z    Z6, K1, Z4
+	VCMPPS       $0x0e, Z2, Z5, K1
+	VMOVAPS.Z    Z6, K1, Z7
+	VCMPPS       $0x0e, Z3, Z5, K1
+	VMOVAPS.Z    Z6, K1, Z8
+	VCMPPS       $0x0e, Z1, Z5, K1
+	VMOVAPS.Z    Z6, K1, Z5
+	VBROADCASTSS c4b40007f<>+0(SB), Z6
+	VADDPS       Z6, Z4, Z9
+	VADDPS       Z6, Z7, Z10
+	VADDPS       Z6, Z8, Z11
+	VADDPS       Z6, Z5, Z6
+	VPSLLD       $0x17, Z9, Z9
+	VPSLLD       $0x17, Z10, Z10
+	VPSLLD       $0x17, Z11, Z11
+	VPSLLD       $0x17, Z6, Z6
+	VMULPS       Z9, Z0, Z0
+	VMULPS       Z10, Z2, Z2
+	VMULPS       Z11, Z3, Z3
+	VMULPS       Z6, Z1, Z1
+	VPSRLD       $0x17, Z0, Z6
+	VPSRLD       $0x17, Z2, Z9
+	VPSRLD       $0x17, Z3, Z10
+	VPSRLD       $0x17, Z1, Z11
+	VBROADCASTSS c4b000000<>+0(SB), Z12
+	VORPS        Z12, Z6, Z6
+	VORPS        Z12, Z9, Z9
+	VORPS        Z12, Z10, Z10
+	VORPS        Z12, Z11, Z11
+	VBROADCASTSS c4b00007f<>+0(SB), Z12
+	VSUBPS       Z12, Z6, Z6
+	VSUBPS       Z12, Z9, Z9
+	VSUBPS       Z12, Z10, Z10
+	VSUBPS       Z12, Z11, Z11
+	VSUBPS       Z4, Z6, Z4
+	VSUBPS       Z7, Z9, Z6
+	VSUBPS       Z8, Z10, Z7
+	VSUBPS       Z5, Z11, Z5
+	VBROADCASTSS c7fffff<>+0(SB), Z8
+	VANDPS       Z8, Z0, Z0
+	VANDPS       Z8, Z2, Z2
+	VANDPS       Z8, Z3, Z3
+	VANDPS       Z8, Z1, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z8
+	VORPS        Z8, Z0, Z0
+	VORPS        Z8, Z2, Z2
+	VORPS        Z8, Z3, Z3
+	VORPS        Z8, Z1, Z1
+	VBROADCASTSS c3fb504f3<>+0(SB), Z9
+	VCMPPS       $0x0e, Z9, Z0, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z10
+	VMOVAPS.Z    Z10, K1, Z8
+	VCMPPS       $0x0e, Z9, Z2, K1
+	VMOVAPS.Z    Z10, K1, Z11
+	VCMPPS       $0x0e, Z9, Z3, K1
+	VMOVAPS.Z    Z10, K1, Z12
+	VCMPPS       $0x0e, Z9, Z1, K1
+	VMOVAPS.Z    Z10, K1, Z9
+	VADDPS       Z8, Z4, Z4
+	VADDPS       Z11, Z6, Z6
+	VADDPS       Z12, Z7, Z7
+	VADDPS       Z9, Z5, Z5
+	VBROADCASTSS c3f800000<>+0(SB), Z10
+	VBROADCASTSS c3f000000<>+0(SB), Z13
+	VFNMADD213PS Z10, Z13, Z8
+	VFNMADD213PS Z10, Z13, Z11
+	VFNMADD213PS Z10, Z13, Z12
+	VFNMADD213PS Z10, Z13, Z9
+	VBROADCASTSS cbf800000<>+0(SB), Z10
+	VFMADD213PS  Z10, Z8, Z0
+	VFMADD213PS  Z10, Z11, Z2
+	VFMADD213PS  Z10, Z12, Z3
+	VFMADD213PS  Z10, Z9, Z1
+	VBROADCASTSS c40000000<>+0(SB), Z8
+	VADDPS       Z8, Z0, Z9
+	VADDPS       Z8, Z2, Z10
+	VADDPS       Z8, Z3, Z11
+	VADDPS       Z8, Z1, Z8
+	VDIVPS       Z9, Z0, Z9
+	VDIVPS       Z10, Z2, Z10
+	VDIVPS       Z11, Z3, Z11
+	VDIVPS       Z8, Z1, Z8
+	VMULPS       Z9, Z9, Z12
+	VMULPS       Z10, Z10, Z13
+	VMULPS       Z11, Z11, Z14
+	VMULPS       Z8, Z8, Z15
+	VBROADCASTSS c3e638e39<>+0(SB), Z16
+	VBROADCASTSS c3e638e39<>+0(SB), Z17
+	VBROADCASTSS c3e638e39<>+0(SB), Z18
+	VBROADCASTSS c3e638e39<>+0(SB), Z19
+	VBROADCASTSS c3e924925<>+0(SB), Z20
+	VFMADD213PS  Z20, Z12, Z16
+	VFMADD213PS  Z20, Z13, Z17
+	VFMADD213PS  Z20, Z14, Z18
+	VFMADD213PS  Z20, Z15, Z19
+	VBROADCASTSS c3ecccccd<>+0(SB), Z20
+	VFMADD213PS  Z20, Z12, Z16
+	VFMADD213PS  Z20, Z13, Z17
+	VFMADD213PS  Z20, Z14, Z18
+	VFMADD213PS  Z20, Z15, Z19
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z20
+	VFMADD213PS  Z20, Z12, Z16
+	VFMADD213PS  Z20, Z13, Z17
+	VFMADD213PS  Z20, Z14, Z18
+	VFMADD213PS  Z20, Z15, Z19
+	VFNMADD213PS Z0, Z12, Z16
+	VFNMADD213PS Z2, Z13, Z17
+	VFNMADD213PS Z3, Z14, Z18
+	VFNMADD213PS Z1, Z15, Z19
+	VFNMADD213PS Z0, Z9, Z16
+	VFNMADD213PS Z2, Z10, Z17
+	VFNMADD213PS Z3, Z11, Z18
+	VFNMADD213PS Z1, Z8, Z19
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*4), Z2
+	VADDPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*4), Z3
+	VADDPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*4), Z8
+	VADDPS       Z1, Z8, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z8
+	VSUBPS       Z8, Z0, Z9
+	VSUBPS       Z8, Z2, Z10
+	VSUBPS       Z8, Z3, Z11
+	VSUBPS       Z8, Z1, Z8
+	VMOVUPS      (AX)(R8*4), Z12
+	VSUBPS       Z9, Z12, Z9
+	VMOVUPS      64(AX)(R8*4), Z12
+	VSUBPS       Z10, Z12, Z10
+	VMOVUPS      128(AX)(R8*4), Z12
+	VSUBPS       Z11, Z12, Z11
+	VMOVUPS      192(AX)(R8*4), Z12
+	VSUBPS       Z8, Z12, Z8
+	VDIVPS       Z0, Z9, Z9
+	VDIVPS       Z2, Z10, Z10
+	VDIVPS       Z3, Z11, Z11
+	VDIVPS       Z1, Z8, Z8
+	VADDPS       Z9, Z16, Z9
+	VADDPS       Z10, Z17, Z10
+	VADDPS       Z11, Z18, Z11
+	VADDPS       Z8, Z19, Z8
+	VBROADCASTSS c3f317218<>+0(SB), Z12
+	VFMADD213PS  Z9, Z12, Z4
+	VFMADD213PS  Z10, Z12, Z6
+	VFMADD213PS  Z11, Z12, Z7
+	VFMADD213PS  Z8, Z12, Z5
+	VORPS        Z0, Z0, Z8
+	VORPS        Z2, Z2, Z9
+	VORPS        Z3, Z3, Z10
+	VORPS        Z1, Z1, Z11
+	VBROADCASTSS c7f800000<>+0(SB), Z12
+	VCMPPS       $0x0e, Z0, Z12, K1
+	VMOVAPS      Z4, K1, Z8
+	VCMPPS       $0x0e, Z2, Z12, K1
+	VMOVAPS      Z6, K1, Z9
+	VCMPPS       $0x0e, Z3, Z12, K1
+	VMOVAPS      Z7, K1, Z10
+	VCMPPS       $0x0e, Z1, Z12, K1
+	VMOVAPS      Z5, K1, Z11
+	VBROADCASTSS c0<>+0(SB), Z4
+	VCMPPS       $0x00, Z4, Z0, K1
+	VBROADCASTSS cff800000<>+0(SB), Z5
+	VMOVAPS      Z5, K1, Z8
+	VCMPPS       $0x00, Z4, Z2, K1
+	VMOVAPS      Z5, K1, Z9
+	VCMPPS       $0x00, Z4, Z3, K1
+	VMOVAPS      Z5, K1, Z10
+	VCMPPS       $0x00, Z4, Z1, K1
+	VMOVAPS      Z5, K1, Z11
+	VBROADCASTSS c0<>+0(SB), Z4
+	VCMPPS       $0x0e, Z0, Z4, K1
+	VBROADCASTSS c7fc00000<>+0(SB), Z5
+	VMOVAPS.Z    Z5, K1, Z0
+	VCMPPS       $0x0e, Z2, Z4, K1
+	VMOVAPS.Z    Z5, K1, Z2
+	VCMPPS       $0x0e, Z3, Z4, K1
+	VMOVAPS.Z    Z5, K1, Z3
+	VCMPPS       $0x0e, Z1, Z4, K1
+	VMOVAPS.Z    Z5, K1, Z1
+	VORPS        Z0, Z8, Z0
+	VORPS        Z2, Z9, Z2
+	VORPS        Z3, Z10, Z3
+	VORPS        Z1, Z11, Z1
+	VMOVUPS      (AX)(R8*4), Z4
+	VBROADCASTSS c80000000<>+0(SB), Z5
+	VANDPS       Z5, Z4, Z4
+	VMOVUPS      64(AX)(R8*4), Z6
+	VANDPS       Z5, Z6, Z6
+	VMOVUPS      128(AX)(R8*4), Z7
+	VANDPS       Z5, Z7, Z7
+	VMOVUPS      192(AX)(R8*4), Z8
+	VANDPS       Z5, Z8, Z5
+	VORPS        Z4, Z0, Z0
+	VORPS        Z6, Z2, Z2
+	VORPS        Z7, Z3, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (CX)(R8*4)
+	VMOVUPS      Z2, 64(CX)(R8*4)
+	VMOVUPS      Z3, 128(CX)(R8*4)
+	VMOVUPS      Z1, 192(CX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l605
+
+l606:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l608
+
+l607:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z0
+	VBROADCASTSS c800000<>+0(SB), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c41b80000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VBROADCASTSS c4b40007f<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VMULPS       Z2, Z0, Z0
+	VPSRLD       $0x17, Z0, Z2
+	VBROADCASTSS c4b000000<>+0(SB), Z3
+	VORPS        Z3, Z2, Z2
+	VBROADCASTSS c4b00007f<>+0(SB), Z3
+	VSUBPS       Z3, Z2, Z2
+	VSUBPS       Z1, Z2, Z1
+	VBROADCASTSS c7fffff<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VORPS        Z2, Z0, Z0
+	VBROADCASTSS c3fb504f3<>+0(SB), Z2
+	VCMPPS       $0x0e, Z2, Z0, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z2
+	VADDPS       Z2, Z1, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VBROADCASTSS c3f000000<>+0(SB), Z4
+	VFNMADD213PS Z3, Z4, Z2
+	VBROADCASTSS cbf800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z2, Z0
+	VBROADCASTSS c40000000<>+0(SB), Z2
+	VADDPS       Z2, Z0, Z2
+	VDIVPS       Z2, Z0, Z2
+	VMULPS       Z2, Z2, Z3
+	VBROADCASTSS c3e638e39<>+0(SB), Z4
+	VBROADCASTSS c3e924925<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3ecccccd<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VFNMADD213PS Z0, Z3, Z4
+	VFNMADD213PS Z0, Z2, Z4
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z0, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VSUBPS       Z2, Z0, Z2
+	VMOVUPS      (AX)(R8*4), Z3
+	VSUBPS       Z2, Z3, Z2
+	VDIVPS       Z0, Z2, Z2
+	VADDPS       Z2, Z4, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z3
+	VFMADD213PS  Z2, Z3, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSS c7f800000<>+0(SB), Z3
+	VCMPPS       $0x0e, Z0, Z3, K1
+	VMOVAPS      Z1, K1, Z2
+	VBROADCASTSS c0<>+0(SB), Z1
+	VCMPPS       $0x00, Z1, Z0, K1
+	VBROADCASTSS cff800000<>+0(SB), Z1
+	VMOVAPS      Z1, K1, Z2
+	VBROADCASTSS c0<>+0(SB), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c7fc00000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VORPS        Z0, Z2, Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l607
+
+l608:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l609
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z0
+	VBROADCASTSS c800000<>+0(SB), Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c41b80000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K2, Z1
+	VBROADCASTSS c4b40007f<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VMULPS       Z2, Z0, Z0
+	VPSRLD       $0x17, Z0, Z2
+	VBROADCASTSS c4b000000<>+0(SB), Z3
+	VORPS        Z3, Z2, Z2
+	VBROADCASTSS c4b00007f<>+0(SB), Z3
+	VSUBPS       Z3, Z2, Z2
+	VSUBPS       Z1, Z2, Z1
+	VBROADCASTSS c7fffff<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VORPS        Z2, Z0, Z0
+	VBROADCASTSS c3fb504f3<>+0(SB), Z2
+	VCMPPS       $0x0e, Z2, Z0, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K2, Z2
+	VADDPS       Z2, Z1, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VBROADCASTSS c3f000000<>+0(SB), Z4
+	VFNMADD213PS Z3, Z4, Z2
+	VBROADCASTSS cbf800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z2, Z0
+	VBROADCASTSS c40000000<>+0(SB), Z2
+	VADDPS       Z2, Z0, Z2
+	VDIVPS       Z2, Z0, Z2
+	VMULPS       Z2, Z2, Z3
+	VBROADCASTSS c3e638e39<>+0(SB), Z4
+	VBROADCASTSS c3e924925<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3ecccccd<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VFNMADD213PS Z0, Z3, Z4
+	VFNMADD213PS Z0, Z2, Z4
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z0, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VSUBPS       Z2, Z0, Z2
+	VMOVUPS.Z    (AX)(R8*4), K1, Z3
+	VSUBPS       Z2, Z3, Z2
+	VDIVPS       Z0, Z2, Z2
+	VADDPS       Z2, Z4, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z3
+	VFMADD213PS  Z2, Z3, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSS c7f800000<>+0(SB), Z3
+	VCMPPS       $0x0e, Z0, Z3, K2
+	VMOVAPS      Z1, K2, Z2
+	VBROADCASTSS c0<>+0(SB), Z1
+	VCMPPS       $0x00, Z1, Z0, K2
+	VBROADCASTSS cff800000<>+0(SB), Z1
+	VMOVAPS      Z1, K2, Z2
+	VBROADCASTSS c0<>+0(SB), Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c7fc00000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VORPS        Z0, Z2, Z0
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l609:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l604
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionSigmoid(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionSigmoid(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l610:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l612
+
+l611:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*4), Z2
+	VORPS        Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*4), Z3
+	VORPS        Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*4), Z4
+	VORPS        Z1, Z4, Z1
+	VBROADCASTSS cc2d15498<>+0(SB), Z4
+	VMAXPS       Z0, Z4, Z0
+	VMAXPS       Z2, Z4, Z2
+	VMAXPS       Z3, Z4, Z3
+	VMAXPS       Z1, Z4, Z1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z4
+	VMULPS       Z4, Z0, Z5
+	VMULPS       Z4, Z2, Z6
+	VMULPS       Z4, Z3, Z7
+	VMULPS       Z4, Z1, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VADDPS       Z8, Z5, Z5
+	VADDPS       Z8, Z6, Z6
+	VADDPS       Z8, Z7, Z7
+	VADDPS       Z8, Z4, Z4
+	VSUBPS       Z8, Z5, Z5
+	VSUBPS       Z8, Z6, Z6
+	VSUBPS       Z8, Z7, Z7
+	VSUBPS       Z8, Z4, Z4
+	VORPS        Z0, Z0, Z8
+	VORPS        Z2, Z2, Z9
+	VORPS        Z3, Z3, Z10
+	VORPS        Z1, Z1, Z11
+	VBROADCASTSS c80000000<>+0(SB), Z12
+	VXORPS       Z12, Z5, Z13
+	VXORPS       Z12, Z6, Z14
+	VXORPS       Z12, Z7, Z15
+	VXORPS       Z12, Z4, Z12
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z16
+	VFMADD213PS  Z13, Z16, Z8
+	VFMADD213PS  Z14, Z16, Z9
+	VFMADD213PS  Z15, Z16, Z10
+	VFMADD213PS  Z12, Z16, Z11
+	VORPS        Z0, Z0, Z12
+	VORPS        Z2, Z2, Z13
+	VORPS        Z3, Z3, Z14
+	VORPS        Z1, Z1, Z15
+	VBROADCASTSS c32a57060<>+0(SB), Z16
+	VFMADD213PS  Z8, Z16, Z12
+	VFMADD213PS  Z9, Z16, Z13
+	VFMADD213PS  Z10, Z16, Z14
+	VFMADD213PS  Z11, Z16, Z15
+	VBROADCASTSS c3921847d<>+0(SB), Z8
+	VBROADCASTSS c3921847d<>+0(SB), Z9
+	VBROADCASTSS c3921847d<>+0(SB), Z10
+	VBROADCASTSS c3921847d<>+0(SB), Z11
+	VBROADCASTSS c3aaf83da<>+0(SB), Z16
+	VFMADD213PS  Z16, Z12, Z8
+	VFMADD213PS  Z16, Z13, Z9
+	VFMADD213PS  Z16, Z14, Z10
+	VFMADD213PS  Z16, Z15, Z11
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z16
+	VFMADD213PS  Z16, Z12, Z8
+	VFMADD213PS  Z16, Z13, Z9
+	VFMADD213PS  Z16, Z14, Z10
+	VFMADD213PS  Z16, Z15, Z11
+	VBROADCASTSS c3d6357b7<>+0(SB), Z16
+	VFMADD213PS  Z16, Z12, Z8
+	VFMADD213PS  Z16, Z13, Z9
+	VFMADD213PS  Z16, Z14, Z10
+	VFMADD213PS  Z16, Z15, Z11
+	VBROADCASTSS c3e75fdef<>+0(SB), Z16
+	VFMADD213PS  Z16, Z12, Z8
+	VFMADD213PS  Z16, Z13, Z9
+	VFMADD213PS  Z16, Z14, Z10
+	VFMADD213PS  Z16, Z15, Z11
+	VBROADCASTSS c3f317218<>+0(SB), Z16
+	VFMADD213PS  Z16, Z12, Z8
+	VFMADD213PS  Z16, Z13, Z9
+	VFMADD213PS  Z16, Z14, Z10
+	VFMADD213PS  Z16, Z15, Z11
+	VMULPS       Z12, Z8, Z8
+	VMULPS       Z13, Z9, Z9
+	VMULPS       Z14, Z10, Z10
+	VMULPS       Z15, Z11, Z11
+	VORPS        Z5, Z5, Z12
+	VORPS        Z6, Z6, Z13
+	VORPS        Z7, Z7, Z14
+	VORPS        Z4, Z4, Z15
+	VBROADCASTSS c4b40007f<>+0(SB), Z16
+	VBROADCASTSS c3f000000<>+0(SB), Z17
+	VFMADD213PS  Z16, Z17, Z12
+	VFMADD213PS  Z16, Z17, Z13
+	VFMADD213PS  Z16, Z17, Z14
+	VFMADD213PS  Z16, Z17, Z15
+	VSUBPS       Z16, Z12, Z17
+	VSUBPS       Z16, Z13, Z18
+	VSUBPS       Z16, Z14, Z19
+	VSUBPS       Z16, Z15, Z20
+	VSUBPS       Z17, Z5, Z5
+	VSUBPS       Z18, Z6, Z6
+	VSUBPS       Z19, Z7, Z7
+	VSUBPS       Z20, Z4, Z4
+	VADDPS       Z16, Z5, Z5
+	VADDPS       Z16, Z6, Z6
+	VADDPS       Z16, Z7, Z7
+	VADDPS       Z16, Z4, Z4
+	VPSLLD       $0x17, Z12, Z12
+	VPSLLD       $0x17, Z13, Z13
+	VPSLLD       $0x17, Z14, Z14
+	VPSLLD       $0x17, Z15, Z15
+	VBROADCASTSS cc2d15498<>+0(SB), Z16
+	VCMPPS       $0x0e, Z16, Z0, K1
+	VMOVAPS.Z    Z12, K1, Z0
+	VCMPPS       $0x0e, Z16, Z2, K1
+	VMOVAPS.Z    Z13, K1, Z2
+	VCMPPS       $0x0e, Z16, Z3, K1
+	VMOVAPS.Z    Z14, K1, Z3
+	VCMPPS       $0x0e, Z16, Z1, K1
+	VMOVAPS.Z    Z15, K1, Z1
+	VFMADD213PS  Z0, Z0, Z8
+	VFMADD213PS  Z2, Z2, Z9
+	VFMADD213PS  Z3, Z3, Z10
+	VFMADD213PS  Z1, Z1, Z11
+	VPSLLD       $0x17, Z5, Z5
+	VPSLLD       $0x17, Z6, Z6
+	VPSLLD       $0x17, Z7, Z7
+	VPSLLD       $0x17, Z4, Z4
+	VMULPS       Z5, Z8, Z0
+	VMULPS       Z6, Z9, Z1
+	VMULPS       Z7, Z10, Z2
+	VMULPS       Z4, Z11, Z3
+	VBROADCASTSS c3f800000<>+0(SB), Z4
+	VADDPS       Z4, Z0, Z5
+	VADDPS       Z4, Z1, Z6
+	VADDPS       Z4, Z2, Z7
+	VADDPS       Z4, Z3, Z4
+	VBROADCASTSS c0<>+0(SB), Z8
+	VMOVUPS      (AX)(R8*4), Z9
+	VCMPPS       $0x0e, Z8, Z9, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z9
+	VMOVAPS      Z9, K1, Z0
+	VMOVUPS      64(AX)(R8*4), Z10
+	VCMPPS       $0x0e, Z8, Z10, K1
+	VMOVAPS      Z9, K1, Z1
+	VMOVUPS      128(AX)(R8*4), Z10
+	VCMPPS       $0x0e, Z8, Z10, K1
+	VMOVAPS      Z9, K1, Z2
+	VMOVUPS      192(AX)(R8*4), Z10
+	VCMPPS       $0x0e, Z8, Z10, K1
+	VMOVAPS      Z9, K1, Z3
+	VDIVPS       Z5, Z0, Z0
+	VDIVPS       Z6, Z1, Z1
+	VDIVPS       Z7, Z2, Z2
+	VDIVPS       Z4, Z3, Z3
+	VMOVUPS      Z0, (CX)(R8*4)
+	VMOVUPS      Z1, 64(CX)(R8*4)
+	VMOVUPS      Z2, 128(CX)(R8*4)
+	VMOVUPS      Z3, 192(CX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l611
+
+l612:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l614
+
+l613:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSS cc2d15498<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VSUBPS       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSS c80000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z4
+	VFMADD213PS  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z3
+	VBROADCASTSS c32a57060<>+0(SB), Z4
+	VFMADD213PS  Z2, Z4, Z3
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VMULPS       Z3, Z2, Z2
+	VORPS        Z1, Z1, Z3
+	VBROADCASTSS c4b40007f<>+0(SB), Z4
+	VBROADCASTSS c3f000000<>+0(SB), Z5
+	VFMADD213PS  Z4, Z5, Z3
+	VSUBPS       Z4, Z3, Z5
+	VSUBPS       Z5, Z1, Z1
+	VADDPS       Z4, Z1, Z1
+	VPSLLD       $0x17, Z3, Z3
+	VBROADCASTSS cc2d15498<>+0(SB), Z4
+	VCMPPS       $0x0e, Z4, Z0, K1
+	VMOVAPS.Z    Z3, K1, Z0
+	VFMADD213PS  Z0, Z0, Z2
+	VPSLLD       $0x17, Z1, Z1
+	VMULPS       Z1, Z2, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVUPS      (AX)(R8*4), Z3
+	VCMPPS       $0x0e, Z2, Z3, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS      Z2, K1, Z0
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l613
+
+l614:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l615
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSS cc2d15498<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VSUBPS       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSS c80000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z4
+	VFMADD213PS  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z3
+	VBROADCASTSS c32a57060<>+0(SB), Z4
+	VFMADD213PS  Z2, Z4, Z3
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VMULPS       Z3, Z2, Z2
+	VORPS        Z1, Z1, Z3
+	VBROADCASTSS c4b40007f<>+0(SB), Z4
+	VBROADCASTSS c3f000000<>+0(SB), Z5
+	VFMADD213PS  Z4, Z5, Z3
+	VSUBPS       Z4, Z3, Z5
+	VSUBPS       Z5, Z1, Z1
+	VADDPS       Z4, Z1, Z1
+	VPSLLD       $0x17, Z3, Z3
+	VBROADCASTSS cc2d15498<>+0(SB), Z4
+	VCMPPS       $0x0e, Z4, Z0, K2
+	VMOVAPS.Z    Z3, K2, Z0
+	VFMADD213PS  Z0, Z0, Z2
+	VPSLLD       $0x17, Z1, Z1
+	VMULPS       Z1, Z2, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVUPS.Z    (AX)(R8*4), K1, Z3
+	VCMPPS       $0x0e, Z2, Z3, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS      Z2, K2, Z0
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l615:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l610
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionSoftplus(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionSoftplus(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l616:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l618
+
+l617:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*4), Z2
+	VORPS        Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*4), Z3
+	VORPS        Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*4), Z4
+	VORPS        Z1, Z4, Z1
+	VBROADCASTSS cc2d15498<>+0(SB), Z4
+	VMAXPS       Z0, Z4, Z0
+	VMAXPS       Z2, Z4, Z2
+	VMAXPS       Z3, Z4, Z3
+	VMAXPS       Z1, Z4, Z1
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z4
+	VMULPS       Z4, Z0, Z5
+	VMULPS       Z4, Z2, Z6
+	VMULPS       Z4, Z3, Z7
+	VMULPS       Z4, Z1, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VADDPS       Z8, Z5, Z5
+	VADDPS       Z8, Z6, Z6
+	VADDPS       Z8, Z7, Z7
+	VADDPS       Z8, Z4, Z4
+	VSUBPS       Z8, Z5, Z5
+	VSUBPS       Z8, Z6, Z6
+	VSUBPS       Z8, Z7, Z7
+	VSUBPS       Z8, Z4, Z4
+	VORPS        Z0, Z0, Z8
+	VORPS        Z2, Z2, Z9
+	VORPS        Z3, Z3, Z10
+	VORPS        Z1, Z1, Z11
+	VBROADCASTSS c80000000<>+0(SB), Z12
+	VXORPS       Z12, Z5, Z13
+	VXORPS       Z12, Z6, Z14
+	VXORPS       Z12, Z7, Z15
+	VXORPS       Z12, Z4, Z12
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z16
+	VFMADD213PS  Z13, Z16, Z8
+	VFMADD213PS  Z14, Z16, Z9
+	VFMADD213PS  Z15, Z16, Z10
+	VFMADD213PS  Z12, Z16, Z11
+	VORPS        Z0, Z0, Z12
+	VORPS        Z2, Z2, Z13
+	VORPS        Z3, Z3, Z14
+	VORPS        Z1, Z1, Z15
+	VBROADCASTSS c32a57060<>+0(SB), Z16
+	VFMADD213PS  Z8, Z16, Z12
+	VFMADD213PS  Z9, Z16, Z13
+	VFMADD213PS  Z10, Z16, Z14
+	VFMADD213PS  Z11, Z16, Z15
+	VBROADCASTSS c3921847d<>+0(SB), Z8
+	VBROADCASTSS c3921847d<>+0(SB), Z9
+	VBROADCASTSS c3921847d<>+0(SB), Z10
+	VBROADCASTSS c3921847d<>+0(SB), Z11
+	VBROADCASTSS c3aaf83da<>+0(SB), Z16
+	VFMADD213PS  Z16, Z12, Z8
+	VFMADD213PS  Z16, Z13, Z9
+	VFMADD213PS  Z16, Z14, Z10
+	VFMADD213PS  Z16, Z15, Z11
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z16
+	VFMADD213PS  Z16, Z12, Z8
+	VFMADD213PS  Z16, Z13, Z9
+	VFMADD213PS  Z16, Z14, Z10
+	VFMADD213PS  Z16, Z15, Z11
+	VBROADCASTSS c3d6357b7<>+0(SB), Z16
+	VFMADD213PS  Z16, Z12, Z8
+	VFMADD213PS  Z16, Z13, Z9
+	VFMADD213PS  Z16, Z14, Z10
+	VFMADD213PS  Z16, Z15, Z11
+	VBROADCASTSS c3e75fdef<>+0(SB), Z16
+	VFMADD213PS  Z16, Z12, Z8
+	VFMADD213PS  Z16, Z13, Z9
+	VFMADD213PS  Z16, Z14, Z10
+	VFMADD213PS  Z16, Z15, Z11
+	VBROADCASTSS c3f317218<>+0(SB), Z16
+	VFMADD213PS  Z16, Z12, Z8
+	VFMADD213PS  Z16, Z13, Z9
+	VFMADD213PS  Z16, Z14, Z10
+	VFMADD213PS  Z16, Z15, Z11
+	VMULPS       Z12, Z8, Z8
+	VMULPS       Z13, Z9, Z9
+	VMULPS       Z14, Z10, Z10
+	VMULPS       Z15, Z11, Z11
+	VORPS        Z5, Z5, Z12
+	VORPS        Z6, Z6, Z13
+	VORPS        Z7, Z7, Z14
+	VORPS        Z4, Z4, Z15
+	VBROADCASTSS c4b40007f<>+0(SB), Z16
+	VBROADCASTSS c3f000000<>+0(SB), Z17
+	VFMADD213PS  Z16, Z17, Z12
+	VFMADD213PS  Z16, Z17, Z13
+	VFMADD213PS  Z16, Z17, Z14
+	VFMADD213PS  Z16, Z17, Z15
+	VSUBPS       Z16, Z12, Z17
+	VSUBPS       Z16, Z13, Z18
+	VSUBPS       Z16, Z14, Z19
+	VSUBPS       Z16, Z15, Z20
+	VSUBPS       Z17, Z5, Z5
+	VSUBPS       Z18, Z6, Z6
+	VSUBPS       Z19, Z7, Z7
+	VSUBPS       Z20, Z4, Z4
+	VADDPS       Z16, Z5, Z5
+	VADDPS       Z16, Z6, Z6
+	VADDPS       Z16, Z7, Z7
+	VADDPS       Z16, Z4, Z4
+	VPSLLD       $0x17, Z12, Z12
+	VPSLLD       $0x17, Z13, Z13
+	VPSLLD       $0x17, Z14, Z14
+	VPSLLD       $0x17, Z15, Z15
+	VBROADCASTSS cc2d15498<>+0(SB), Z16
+	VCMPPS       $0x0e, Z16, Z0, K1
+	VMOVAPS.Z    Z12, K1, Z0
+	VCMPPS       $0x0e, Z16, Z2, K1
+	VMOVAPS.Z    Z13, K1, Z2
+	VCMPPS       $0x0e, Z16, Z3, K1
+	VMOVAPS.Z    Z14, K1, Z3
+	VCMPPS       $0x0e, Z16, Z1, K1
+	VMOVAPS.Z    Z15, K1, Z1
+	VFMADD213PS  Z0, Z0, Z8
+	VFMADD213PS  Z2, Z2, Z9
+	VFMADD213PS  Z3, Z3, Z10
+	VFMADD213PS  Z1, Z1, Z11
+	VPSLLD       $0x17, Z5, Z5
+	VPSLLD       $0x17, Z6, Z6
+	VPSLLD       $0x17, Z7, Z7
+	VPSLLD       $0x17, Z4, Z4
+	VMULPS       Z5, Z8, Z0
+	VMULPS       Z6, Z9, Z1
+	VMULPS       Z7, Z10, Z2
+	VMULPS       Z4, Z11, Z3
+	VBROADCASTSS c40000000<>+0(SB), Z4
+	VADDPS       Z4, Z0, Z5
+	VADDPS       Z4, Z1, Z6
+	VADDPS       Z4, Z2, Z7
+	VADDPS       Z4, Z3, Z4
+	VDIVPS       Z5, Z0, Z5
+	VDIVPS       Z6, Z1, Z6
+	VDIVPS       Z7, Z2, Z7
+	VDIVPS       Z4, Z3, Z4
+	VMULPS       Z5, Z5, Z8
+	VMULPS       Z6, Z6, Z9
+	VMULPS       Z7, Z7, Z10
+	VMULPS       Z4, Z4, Z11
+	VBROADCASTSS c3e1d89d9<>+0(SB), Z12
+	VBROADCASTSS c3e1d89d9<>+0(SB), Z13
+	VBROADCASTSS c3e1d89d9<>+0(SB), Z14
+	VBROADCASTSS c3e1d89d9<>+0(SB), Z15
+	VBROADCASTSS c3e3a2e8c<>+0(SB), Z16
+	VFMADD213PS  Z16, Z8, Z12
+	VFMADD213PS  Z16, Z9, Z13
+	VFMADD213PS  Z16, Z10, Z14
+	VFMADD213PS  Z16, Z11, Z15
+	VBROADCASTSS c3e638e39<>+0(SB), Z16
+	VFMADD213PS  Z16, Z8, Z12
+	VFMADD213PS  Z16, Z9, Z13
+	VFMADD213PS  Z16, Z10, Z14
+	VFMADD213PS  Z16, Z11, Z15
+	VBROADCASTSS c3e924925<>+0(SB), Z16
+	VFMADD213PS  Z16, Z8, Z12
+	VFMADD213PS  Z16, Z9, Z13
+	VFMADD213PS  Z16, Z10, Z14
+	VFMADD213PS  Z16, Z11, Z15
+	VBROADCASTSS c3ecccccd<>+0(SB), Z16
+	VFMADD213PS  Z16, Z8, Z12
+	VFMADD213PS  Z16, Z9, Z13
+	VFMADD213PS  Z16, Z10, Z14
+	VFMADD213PS  Z16, Z11, Z15
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z16
+	VFMADD213PS  Z16, Z8, Z12
+	VFMADD213PS  Z16, Z9, Z13
+	VFMADD213PS  Z16, Z10, Z14
+	VFMADD213PS  Z16, Z11, Z15
+	VFNMADD213PS Z0, Z8, Z12
+	VFNMADD213PS Z1, Z9, Z13
+	VFNMADD213PS Z2, Z10, Z14
+	VFNMADD213PS Z3, Z11, Z15
+	VFNMADD213PS Z0, Z5, Z12
+	VFNMADD213PS Z1, Z6, Z13
+	VFNMADD213PS Z2, Z7, Z14
+	VFNMADD213PS Z3, Z4, Z15
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VMAXPS       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R8*4), Z2
+	VMAXPS       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R8*4), Z3
+	VMAXPS       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R8*4), Z4
+	VMAXPS       Z4, Z0, Z0
+	VADDPS       Z1, Z12, Z1
+	VADDPS       Z2, Z13, Z2
+	VADDPS       Z3, Z14, Z3
+	VADDPS       Z0, Z15, Z0
+	VMOVUPS      Z1, (CX)(R8*4)
+	VMOVUPS      Z2, 64(CX)(R8*4)
+	VMOVUPS      Z3, 128(CX)(R8*4)
+	VMOVUPS      Z0, 192(CX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l617
+
+l618:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l620
+
+l619:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSS cc2d15498<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VSUBPS       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSS c80000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z4
+	VFMADD213PS  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z3
+	VBROADCASTSS c32a57060<>+0(SB), Z4
+	VFMADD213PS  Z2, Z4, Z3
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VMULPS       Z3, Z2, Z2
+	VORPS        Z1, Z1, Z3
+	VBROADCASTSS c4b40007f<>+0(SB), Z4
+	VBROADCASTSS c3f000000<>+0(SB), Z5
+	VFMADD213PS  Z4, Z5, Z3
+	VSUBPS       Z4, Z3, Z5
+	VSUBPS       Z5, Z1, Z1
+	VADDPS       Z4, Z1, Z1
+	VPSLLD       $0x17, Z3, Z3
+	VBROADCASTSS cc2d15498<>+0(SB), Z4
+	VCMPPS       $0x0e, Z4, Z0, K1
+	VMOVAPS.Z    Z3, K1, Z0
+	VFMADD213PS  Z0, Z0, Z2
+	VPSLLD       $0x17, Z1, Z1
+	VMULPS       Z1, Z2, Z0
+	VBROADCASTSS c40000000<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z1
+	VDIVPS       Z1, Z0, Z1
+	VMULPS       Z1, Z1, Z2
+	VBROADCASTSS c3e1d89d9<>+0(SB), Z3
+	VBROADCASTSS c3e3a2e8c<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS c3e638e39<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS c3e924925<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS c3ecccccd<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VFNMADD213PS Z0, Z2, Z3
+	VFNMADD213PS Z0, Z1, Z3
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*4), Z1
+	VMAXPS       Z1, Z0, Z0
+	VADDPS       Z0, Z3, Z0
+	VMOVUPS      Z0, (CX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l619
+
+l620:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l621
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSS cc2d15498<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VSUBPS       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSS c80000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSS c3fb8aa3b<>+0(SB), Z4
+	VFMADD213PS  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z3
+	VBROADCASTSS c32a57060<>+0(SB), Z4
+	VFMADD213PS  Z2, Z4, Z3
+	VBROADCASTSS c3921847d<>+0(SB), Z2
+	VBROADCASTSS c3aaf83da<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3c1d95d0<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3d6357b7<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3e75fdef<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VBROADCASTSS c3f317218<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z2
+	VMULPS       Z3, Z2, Z2
+	VORPS        Z1, Z1, Z3
+	VBROADCASTSS c4b40007f<>+0(SB), Z4
+	VBROADCASTSS c3f000000<>+0(SB), Z5
+	VFMADD213PS  Z4, Z5, Z3
+	VSUBPS       Z4, Z3, Z5
+	VSUBPS       Z5, Z1, Z1
+	VADDPS       Z4, Z1, Z1
+	VPSLLD       $0x17, Z3, Z3
+	VBROADCASTSS cc2d15498<>+0(SB), Z4
+	VCMPPS       $0x0e, Z4, Z0, K2
+	VMOVAPS.Z    Z3, K2, Z0
+	VFMADD213PS  Z0, Z0, Z2
+	VPSLLD       $0x17, Z1, Z1
+	VMULPS       Z1, Z2, Z0
+	VBROADCASTSS c40000000<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z1
+	VDIVPS       Z1, Z0, Z1
+	VMULPS       Z1, Z1, Z2
+	VBROADCASTSS c3e1d89d9<>+0(SB), Z3
+	VBROADCASTSS c3e3a2e8c<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS c3e638e39<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS c3e924925<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS c3ecccccd<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z4
+	VFMADD213PS  Z4, Z2, Z3
+	VFNMADD213PS Z0, Z2, Z3
+	VFNMADD213PS Z0, Z1, Z3
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMAXPS       Z1, Z0, Z0
+	VADDPS       Z0, Z3, Z0
+	VMOVUPS      Z0, K1, (CX)(R8*4)
+	ADDQ         R9, R8
+
+l621:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	LEAQ  (CX)(R8*4), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l616
+	VZEROUPPER
+	RET
+
+DATA c3e1d89d9<>+0(SB)/8, $0x000000003e1d89d9
+GLOBL c3e1d89d9<>(SB), RODATA|NOPTR, $8
+
+DATA c3e3a2e8c<>+0(SB)/8, $0x000000003e3a2e8c
+GLOBL c3e3a2e8c<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float32FunctionSub(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionSub(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l622:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l624
+
+l623:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VSUBPS     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*4), Z1
+	VMOVUPS    64(CX)(R9*4), Z2
+	VSUBPS     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*4), Z2
+	VMOVUPS    128(CX)(R9*4), Z3
+	VSUBPS     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*4), Z3
+	VMOVUPS    192(CX)(R9*4), Z4
+	VSUBPS     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*4)
+	VMOVUPS    Z1, 64(DX)(R9*4)
+	VMOVUPS    Z2, 128(DX)(R9*4)
+	VMOVUPS    Z3, 192(DX)(R9*4)
+	ADDQ       $0x40, R9
+	CMPQ       R9, R10
+	JLE        l623
+
+l624:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l626
+
+l625:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VSUBPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*4)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l625
+
+l626:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l627
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS.Z  (AX)(R9*4), K1, Z0
+	VMOVUPS.Z  (CX)(R9*4), K1, Z1
+	VSUBPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (DX)(R9*4)
+	ADDQ       R10, R9
+
+l627:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l622
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionSubScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionSubScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l628:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l630
+
+l629:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VSUBPS       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R9*4), Z2
+	VSUBPS       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VSUBPS       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VSUBPS       Z4, Z0, Z0
+	VMOVUPS      Z1, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z0, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l629
+
+l630:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l632
+
+l631:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l631
+
+l632:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l633
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l633:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l628
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionSubScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionSubScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l634:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l636
+
+l635:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*4), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VSUBPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VSUBPS       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l635
+
+l636:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l638
+
+l637:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l637
+
+l638:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l639
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l639:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l634
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionDiv(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionDiv(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l640:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l642
+
+l641:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VDIVPS     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*4), Z1
+	VMOVUPS    64(CX)(R9*4), Z2
+	VDIVPS     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*4), Z2
+	VMOVUPS    128(CX)(R9*4), Z3
+	VDIVPS     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*4), Z3
+	VMOVUPS    192(CX)(R9*4), Z4
+	VDIVPS     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*4)
+	VMOVUPS    Z1, 64(DX)(R9*4)
+	VMOVUPS    Z2, 128(DX)(R9*4)
+	VMOVUPS    Z3, 192(DX)(R9*4)
+	ADDQ       $0x40, R9
+	CMPQ       R9, R10
+	JLE        l641
+
+l642:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l644
+
+l643:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VDIVPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*4)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l643
+
+l644:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l645
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS.Z  (AX)(R9*4), K1, Z0
+	VMOVUPS.Z  (CX)(R9*4), K1, Z1
+	VDIVPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (DX)(R9*4)
+	ADDQ       R10, R9
+
+l645:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l640
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionDivScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionDivScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l646:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l648
+
+l647:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VDIVPS       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R9*4), Z2
+	VDIVPS       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VDIVPS       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VDIVPS       Z4, Z0, Z0
+	VMOVUPS      Z1, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z0, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l647
+
+l648:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l650
+
+l649:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l649
+
+l650:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l651
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l651:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l646
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionDivScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionDivScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l652:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l654
+
+l653:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*4), Z2
+	VDIVPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VDIVPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VDIVPS       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l653
+
+l654:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l656
+
+l655:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l655
+
+l656:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l657
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VBROADCASTSS (DX), Z1
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l657:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l652
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionGreater(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionGreater(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l658:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l660
+
+l659:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z0
+	VMOVUPS      64(CX)(R9*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x0e, Z2, Z3, K1
+	VMOVAPS.Z    Z1, K1, Z2
+	VMOVUPS      128(CX)(R9*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x0e, Z3, Z4, K1
+	VMOVAPS.Z    Z1, K1, Z3
+	VMOVUPS      192(CX)(R9*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x0e, Z4, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      Z0, (DX)(R9*4)
+	VMOVUPS      Z2, 64(DX)(R9*4)
+	VMOVUPS      Z3, 128(DX)(R9*4)
+	VMOVUPS      Z1, 192(DX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l659
+
+l660:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l662
+
+l661:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l661
+
+l662:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l663
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (CX)(R9*4), K1, Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l663:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l658
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionGreaterScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l664:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l666
+
+l665:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x0e, Z3, Z1, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x0e, Z4, Z1, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x0e, Z5, Z1, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z3, 64(CX)(R9*4)
+	VMOVUPS      Z4, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l665
+
+l666:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l668
+
+l667:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l667
+
+l668:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l669
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VBROADCASTSS (DX), Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l669:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l664
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionGreaterScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l670:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l672
+
+l671:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSS (DX), Z1
+	VMOVUPS      (AX)(R9*4), Z0
+	VCMPPS       $0x0e, Z1, Z0, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x0e, Z1, Z3, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x0e, Z1, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x0e, Z1, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z3, 64(CX)(R9*4)
+	VMOVUPS      Z4, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l671
+
+l672:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l674
+
+l673:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l673
+
+l674:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l675
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l675:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l670
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionGreaterEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionGreaterEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l676:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l678
+
+l677:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z0
+	VMOVUPS      64(CX)(R9*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x0e, Z2, Z3, K1
+	VMOVAPS.Z    Z1, K1, Z2
+	VMOVUPS      128(CX)(R9*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x0e, Z3, Z4, K1
+	VMOVAPS.Z    Z1, K1, Z3
+	VMOVUPS      192(CX)(R9*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x0e, Z4, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      (CX)(R9*4), Z4
+	VMOVUPS      (AX)(R9*4), Z5
+	VCMPPS       $0x00, Z4, Z5, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z5
+	VMOVAPS.Z    Z5, K1, Z4
+	VMOVUPS      64(CX)(R9*4), Z6
+	VMOVUPS      64(AX)(R9*4), Z7
+	VCMPPS       $0x00, Z6, Z7, K1
+	VMOVAPS.Z    Z5, K1, Z6
+	VMOVUPS      128(CX)(R9*4), Z7
+	VMOVUPS      128(AX)(R9*4), Z8
+	VCMPPS       $0x00, Z7, Z8, K1
+	VMOVAPS.Z    Z5, K1, Z7
+	VMOVUPS      192(CX)(R9*4), Z8
+	VMOVUPS      192(AX)(R9*4), Z9
+	VCMPPS       $0x00, Z8, Z9, K1
+	VMOVAPS.Z    Z5, K1, Z5
+	VORPS        Z4, Z0, Z0
+	VORPS        Z6, Z2, Z2
+	VORPS        Z7, Z3, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (DX)(R9*4)
+	VMOVUPS      Z2, 64(DX)(R9*4)
+	VMOVUPS      Z3, 128(DX)(R9*4)
+	VMOVUPS      Z1, 192(DX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l677
+
+l678:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l680
+
+l679:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      (CX)(R9*4), Z1
+	VMOVUPS      (AX)(R9*4), Z2
+	VCMPPS       $0x00, Z1, Z2, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (DX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l679
+
+l680:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l681
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (CX)(R9*4), K1, Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS.Z    (CX)(R9*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z2
+	VCMPPS       $0x00, Z1, Z2, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l681:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l676
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionGreaterEqualScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l682:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l684
+
+l683:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x0e, Z3, Z1, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x0e, Z4, Z1, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x0e, Z5, Z1, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VMOVUPS      (AX)(R9*4), Z2
+	VBROADCASTSS (DX), Z5
+	VCMPPS       $0x00, Z2, Z5, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z6
+	VMOVAPS.Z    Z6, K1, Z2
+	VMOVUPS      64(AX)(R9*4), Z7
+	VCMPPS       $0x00, Z7, Z5, K1
+	VMOVAPS.Z    Z6, K1, Z7
+	VMOVUPS      128(AX)(R9*4), Z8
+	VCMPPS       $0x00, Z8, Z5, K1
+	VMOVAPS.Z    Z6, K1, Z8
+	VMOVUPS      192(AX)(R9*4), Z9
+	VCMPPS       $0x00, Z9, Z5, K1
+	VMOVAPS.Z    Z6, K1, Z5
+	VORPS        Z2, Z0, Z0
+	VORPS        Z7, Z3, Z2
+	VORPS        Z8, Z4, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l683
+
+l684:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l686
+
+l685:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VBROADCASTSS (DX), Z2
+	VCMPPS       $0x00, Z1, Z2, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l685
+
+l686:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l687
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VBROADCASTSS (DX), Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VBROADCASTSS (DX), Z2
+	VCMPPS       $0x00, Z1, Z2, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l687:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l682
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionGreaterEqualScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l688:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l690
+
+l689:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSS (DX), Z1
+	VMOVUPS      (AX)(R9*4), Z0
+	VCMPPS       $0x0e, Z1, Z0, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x0e, Z1, Z3, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x0e, Z1, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x0e, Z1, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VBROADCASTSS (DX), Z5
+	VMOVUPS      (AX)(R9*4), Z2
+	VCMPPS       $0x00, Z5, Z2, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z6
+	VMOVAPS.Z    Z6, K1, Z2
+	VMOVUPS      64(AX)(R9*4), Z7
+	VCMPPS       $0x00, Z5, Z7, K1
+	VMOVAPS.Z    Z6, K1, Z7
+	VMOVUPS      128(AX)(R9*4), Z8
+	VCMPPS       $0x00, Z5, Z8, K1
+	VMOVAPS.Z    Z6, K1, Z8
+	VMOVUPS      192(AX)(R9*4), Z9
+	VCMPPS       $0x00, Z5, Z9, K1
+	VMOVAPS.Z    Z6, K1, Z5
+	VORPS        Z2, Z0, Z0
+	VORPS        Z7, Z3, Z2
+	VORPS        Z8, Z4, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l689
+
+l690:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l692
+
+l691:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VBROADCASTSS (DX), Z1
+	VMOVUPS      (AX)(R9*4), Z2
+	VCMPPS       $0x00, Z1, Z2, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l691
+
+l692:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l693
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VBROADCASTSS (DX), Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z2
+	VCMPPS       $0x00, Z1, Z2, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l693:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l688
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionAdd(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionAdd(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l694:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l696
+
+l695:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VADDPS     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*4), Z1
+	VMOVUPS    64(CX)(R9*4), Z2
+	VADDPS     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*4), Z2
+	VMOVUPS    128(CX)(R9*4), Z3
+	VADDPS     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*4), Z3
+	VMOVUPS    192(CX)(R9*4), Z4
+	VADDPS     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*4)
+	VMOVUPS    Z1, 64(DX)(R9*4)
+	VMOVUPS    Z2, 128(DX)(R9*4)
+	VMOVUPS    Z3, 192(DX)(R9*4)
+	ADDQ       $0x40, R9
+	CMPQ       R9, R10
+	JLE        l695
+
+l696:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l698
+
+l697:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VADDPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*4)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l697
+
+l698:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l699
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS.Z  (AX)(R9*4), K1, Z0
+	VMOVUPS.Z  (CX)(R9*4), K1, Z1
+	VADDPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (DX)(R9*4)
+	ADDQ       R10, R9
+
+l699:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l694
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionAddScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionAddScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l700:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l702
+
+l701:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*4), Z2
+	VADDPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VADDPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VADDPS       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l701
+
+l702:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l704
+
+l703:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l703
+
+l704:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l705
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VBROADCASTSS (DX), Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l705:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l700
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionMul(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionMul(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l706:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l708
+
+l707:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*4), Z1
+	VMOVUPS    64(CX)(R9*4), Z2
+	VMULPS     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*4), Z2
+	VMOVUPS    128(CX)(R9*4), Z3
+	VMULPS     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*4), Z3
+	VMOVUPS    192(CX)(R9*4), Z4
+	VMULPS     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*4)
+	VMOVUPS    Z1, 64(DX)(R9*4)
+	VMOVUPS    Z2, 128(DX)(R9*4)
+	VMOVUPS    Z3, 192(DX)(R9*4)
+	ADDQ       $0x40, R9
+	CMPQ       R9, R10
+	JLE        l707
+
+l708:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l710
+
+l709:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*4)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l709
+
+l710:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l711
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS.Z  (AX)(R9*4), K1, Z0
+	VMOVUPS.Z  (CX)(R9*4), K1, Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (DX)(R9*4)
+	ADDQ       R10, R9
+
+l711:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l706
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionMulScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionMulScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l712:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l714
+
+l713:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*4), Z2
+	VMULPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VMULPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VMULPS       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l713
+
+l714:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l716
+
+l715:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l715
+
+l716:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l717
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VBROADCASTSS (DX), Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l717:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l712
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l718:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l720
+
+l719:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x00, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z0
+	VMOVUPS      64(CX)(R9*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x00, Z2, Z3, K1
+	VMOVAPS.Z    Z1, K1, Z2
+	VMOVUPS      128(CX)(R9*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x00, Z3, Z4, K1
+	VMOVAPS.Z    Z1, K1, Z3
+	VMOVUPS      192(CX)(R9*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x00, Z4, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      Z0, (DX)(R9*4)
+	VMOVUPS      Z2, 64(DX)(R9*4)
+	VMOVUPS      Z3, 128(DX)(R9*4)
+	VMOVUPS      Z1, 192(DX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l719
+
+l720:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l722
+
+l721:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x00, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l721
+
+l722:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l723
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (CX)(R9*4), K1, Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x00, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l723:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l718
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionEqualScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l724:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l726
+
+l725:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSS (DX), Z1
+	VMOVUPS      (AX)(R9*4), Z0
+	VCMPPS       $0x00, Z1, Z0, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x00, Z1, Z3, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x00, Z1, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x00, Z1, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z3, 64(CX)(R9*4)
+	VMOVUPS      Z4, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l725
+
+l726:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l728
+
+l727:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x00, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l727
+
+l728:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l729
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x00, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l729:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l724
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionNotEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionNotEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l730:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l732
+
+l731:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x04, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z0
+	VMOVUPS      64(CX)(R9*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x04, Z2, Z3, K1
+	VMOVAPS.Z    Z1, K1, Z2
+	VMOVUPS      128(CX)(R9*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x04, Z3, Z4, K1
+	VMOVAPS.Z    Z1, K1, Z3
+	VMOVUPS      192(CX)(R9*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      Z0, (DX)(R9*4)
+	VMOVUPS      Z2, 64(DX)(R9*4)
+	VMOVUPS      Z3, 128(DX)(R9*4)
+	VMOVUPS      Z1, 192(DX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l731
+
+l732:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l734
+
+l733:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x04, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l733
+
+l734:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l735
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (CX)(R9*4), K1, Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x04, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l735:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l730
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionNotEqualScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l736:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l738
+
+l737:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSS (DX), Z1
+	VMOVUPS      (AX)(R9*4), Z0
+	VCMPPS       $0x04, Z1, Z0, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x04, Z1, Z3, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x04, Z1, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x04, Z1, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z3, 64(CX)(R9*4)
+	VMOVUPS      Z4, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l737
+
+l738:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l740
+
+l739:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x04, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l739
+
+l740:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l741
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x04, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l741:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l736
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionMaximum(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionMaximum(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l742:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l744
+
+l743:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VMOVUPS      (CX)(R9*4), Z1
+	VMAXPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*4), Z1
+	VMOVUPS      64(CX)(R9*4), Z2
+	VMAXPS       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R9*4), Z2
+	VMOVUPS      128(CX)(R9*4), Z3
+	VMAXPS       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R9*4), Z3
+	VMOVUPS      192(CX)(R9*4), Z4
+	VMAXPS       Z4, Z3, Z3
+	VMOVUPS      (CX)(R9*4), Z4
+	VMOVUPS      (AX)(R9*4), Z5
+	VMAXPS       Z5, Z4, Z4
+	VMOVUPS      64(CX)(R9*4), Z5
+	VMOVUPS      64(AX)(R9*4), Z6
+	VMAXPS       Z6, Z5, Z5
+	VMOVUPS      128(CX)(R9*4), Z6
+	VMOVUPS      128(AX)(R9*4), Z7
+	VMAXPS       Z7, Z6, Z6
+	VMOVUPS      192(CX)(R9*4), Z7
+	VMOVUPS      192(AX)(R9*4), Z8
+	VMAXPS       Z8, Z7, Z7
+	VORPS        Z4, Z0, Z8
+	VORPS        Z5, Z1, Z9
+	VORPS        Z6, Z2, Z10
+	VORPS        Z7, Z3, Z11
+	VXORPS       Z4, Z0, Z0
+	VXORPS       Z5, Z1, Z1
+	VXORPS       Z6, Z2, Z2
+	VXORPS       Z7, Z3, Z3
+	VBROADCASTSS c80000000<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z0
+	VANDPS       Z4, Z1, Z1
+	VANDPS       Z4, Z2, Z2
+	VANDPS       Z4, Z3, Z3
+	VXORPS       Z0, Z8, Z0
+	VXORPS       Z1, Z9, Z1
+	VXORPS       Z2, Z10, Z2
+	VXORPS       Z3, Z11, Z3
+	VMOVUPS      Z0, (DX)(R9*4)
+	VMOVUPS      Z1, 64(DX)(R9*4)
+	VMOVUPS      Z2, 128(DX)(R9*4)
+	VMOVUPS      Z3, 192(DX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l743
+
+l744:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l746
+
+l745:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VMOVUPS      (CX)(R9*4), Z1
+	VMAXPS       Z1, Z0, Z0
+	VMOVUPS      (CX)(R9*4), Z1
+	VMOVUPS      (AX)(R9*4), Z2
+	VMAXPS       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z2
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VXORPS       Z0, Z2, Z0
+	VMOVUPS      Z0, (DX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l745
+
+l746:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l747
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VMOVUPS.Z    (CX)(R9*4), K1, Z1
+	VMAXPS       Z1, Z0, Z0
+	VMOVUPS.Z    (CX)(R9*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z2
+	VMAXPS       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z2
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VXORPS       Z0, Z2, Z0
+	VMOVUPS      Z0, K1, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l747:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l742
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionMaximumScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l748:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l750
+
+l749:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VMAXPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*4), Z2
+	VMAXPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VMAXPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VMAXPS       Z1, Z4, Z1
+	VBROADCASTSS (DX), Z4
+	VMOVUPS      (AX)(R9*4), Z5
+	VMAXPS       Z5, Z4, Z5
+	VMOVUPS      64(AX)(R9*4), Z6
+	VMAXPS       Z6, Z4, Z6
+	VMOVUPS      128(AX)(R9*4), Z7
+	VMAXPS       Z7, Z4, Z7
+	VMOVUPS      192(AX)(R9*4), Z8
+	VMAXPS       Z8, Z4, Z4
+	VORPS        Z5, Z0, Z8
+	VORPS        Z6, Z2, Z9
+	VORPS        Z7, Z3, Z10
+	VORPS        Z4, Z1, Z11
+	VXORPS       Z5, Z0, Z0
+	VXORPS       Z6, Z2, Z2
+	VXORPS       Z7, Z3, Z3
+	VXORPS       Z4, Z1, Z1
+	VBROADCASTSS c80000000<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z0
+	VANDPS       Z4, Z2, Z2
+	VANDPS       Z4, Z3, Z3
+	VANDPS       Z4, Z1, Z1
+	VXORPS       Z0, Z8, Z0
+	VXORPS       Z2, Z9, Z2
+	VXORPS       Z3, Z10, Z3
+	VXORPS       Z1, Z11, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l749
+
+l750:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l752
+
+l751:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VMAXPS       Z1, Z0, Z0
+	VBROADCASTSS (DX), Z1
+	VMOVUPS      (AX)(R9*4), Z2
+	VMAXPS       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z2
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VXORPS       Z0, Z2, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l751
+
+l752:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l753
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VBROADCASTSS (DX), Z1
+	VMAXPS       Z1, Z0, Z0
+	VBROADCASTSS (DX), Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z2
+	VMAXPS       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z2
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSS c80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VXORPS       Z0, Z2, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l753:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l748
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionMinimum(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionMinimum(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l754:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l756
+
+l755:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VMINPS     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*4), Z1
+	VMOVUPS    64(CX)(R9*4), Z2
+	VMINPS     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*4), Z2
+	VMOVUPS    128(CX)(R9*4), Z3
+	VMINPS     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*4), Z3
+	VMOVUPS    192(CX)(R9*4), Z4
+	VMINPS     Z4, Z3, Z3
+	VMOVUPS    (CX)(R9*4), Z4
+	VMOVUPS    (AX)(R9*4), Z5
+	VMINPS     Z5, Z4, Z4
+	VMOVUPS    64(CX)(R9*4), Z5
+	VMOVUPS    64(AX)(R9*4), Z6
+	VMINPS     Z6, Z5, Z5
+	VMOVUPS    128(CX)(R9*4), Z6
+	VMOVUPS    128(AX)(R9*4), Z7
+	VMINPS     Z7, Z6, Z6
+	VMOVUPS    192(CX)(R9*4), Z7
+	VMOVUPS    192(AX)(R9*4), Z8
+	VMINPS     Z8, Z7, Z7
+	VORPS      Z4, Z0, Z0
+	VORPS      Z5, Z1, Z1
+	VORPS      Z6, Z2, Z2
+	VORPS      Z7, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*4)
+	VMOVUPS    Z1, 64(DX)(R9*4)
+	VMOVUPS    Z2, 128(DX)(R9*4)
+	VMOVUPS    Z3, 192(DX)(R9*4)
+	ADDQ       $0x40, R9
+	CMPQ       R9, R10
+	JLE        l755
+
+l756:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l758
+
+l757:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VMINPS     Z1, Z0, Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VMOVUPS    (AX)(R9*4), Z2
+	VMINPS     Z2, Z1, Z1
+	VORPS      Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*4)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l757
+
+l758:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l759
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS.Z  (AX)(R9*4), K1, Z0
+	VMOVUPS.Z  (CX)(R9*4), K1, Z1
+	VMINPS     Z1, Z0, Z0
+	VMOVUPS.Z  (CX)(R9*4), K1, Z1
+	VMOVUPS.Z  (AX)(R9*4), K1, Z2
+	VMINPS     Z2, Z1, Z1
+	VORPS      Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (DX)(R9*4)
+	ADDQ       R10, R9
+
+l759:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l754
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionMinimumScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l760:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l762
+
+l761:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VMINPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*4), Z2
+	VMINPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VMINPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VMINPS       Z1, Z4, Z1
+	VBROADCASTSS (DX), Z4
+	VMOVUPS      (AX)(R9*4), Z5
+	VMINPS       Z5, Z4, Z5
+	VMOVUPS      64(AX)(R9*4), Z6
+	VMINPS       Z6, Z4, Z6
+	VMOVUPS      128(AX)(R9*4), Z7
+	VMINPS       Z7, Z4, Z7
+	VMOVUPS      192(AX)(R9*4), Z8
+	VMINPS       Z8, Z4, Z4
+	VORPS        Z5, Z0, Z0
+	VORPS        Z6, Z2, Z2
+	VORPS        Z7, Z3, Z3
+	VORPS        Z4, Z1, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l761
+
+l762:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l764
+
+l763:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VMINPS       Z1, Z0, Z0
+	VBROADCASTSS (DX), Z1
+	VMOVUPS      (AX)(R9*4), Z2
+	VMINPS       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l763
+
+l764:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l765
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VBROADCASTSS (DX), Z1
+	VMINPS       Z1, Z0, Z0
+	VBROADCASTSS (DX), Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z2
+	VMINPS       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l765:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l760
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionSelect(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionSelect(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l766:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l768
+
+l767:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*4), Z0
+	VCMPPS       $0x04, Z1, Z0, K1
+	VMOVUPS      (CX)(R10*4), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      64(AX)(R10*4), Z2
+	VCMPPS       $0x04, Z1, Z2, K1
+	VMOVUPS      64(CX)(R10*4), Z2
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      128(AX)(R10*4), Z3
+	VCMPPS       $0x04, Z1, Z3, K1
+	VMOVUPS      128(CX)(R10*4), Z3
+	VMOVAPS.Z    Z3, K1, Z3
+	VMOVUPS      192(AX)(R10*4), Z4
+	VCMPPS       $0x04, Z1, Z4, K1
+	VMOVUPS      192(CX)(R10*4), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VBROADCASTSS c0<>+0(SB), Z5
+	VMOVUPS      (AX)(R10*4), Z4
+	VCMPPS       $0x00, Z5, Z4, K1
+	VMOVUPS      (DX)(R10*4), Z4
+	VMOVAPS.Z    Z4, K1, Z4
+	VMOVUPS      64(AX)(R10*4), Z6
+	VCMPPS       $0x00, Z5, Z6, K1
+	VMOVUPS      64(DX)(R10*4), Z6
+	VMOVAPS.Z    Z6, K1, Z6
+	VMOVUPS      128(AX)(R10*4), Z7
+	VCMPPS       $0x00, Z5, Z7, K1
+	VMOVUPS      128(DX)(R10*4), Z7
+	VMOVAPS.Z    Z7, K1, Z7
+	VMOVUPS      192(AX)(R10*4), Z8
+	VCMPPS       $0x00, Z5, Z8, K1
+	VMOVUPS      192(DX)(R10*4), Z5
+	VMOVAPS.Z    Z5, K1, Z5
+	VORPS        Z4, Z0, Z0
+	VORPS        Z6, Z2, Z2
+	VORPS        Z7, Z3, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (BX)(R10*4)
+	VMOVUPS      Z2, 64(BX)(R10*4)
+	VMOVUPS      Z3, 128(BX)(R10*4)
+	VMOVUPS      Z1, 192(BX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l767
+
+l768:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l770
+
+l769:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R10*4), Z1
+	VCMPPS       $0x04, Z0, Z1, K1
+	VMOVUPS      (CX)(R10*4), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*4), Z2
+	VCMPPS       $0x00, Z1, Z2, K1
+	VMOVUPS      (DX)(R10*4), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (BX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l769
+
+l770:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l771
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
+	VCMPPS       $0x04, Z0, Z1, K2
+	VMOVUPS.Z    (CX)(R10*4), K1, Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (AX)(R10*4), K1, Z2
+	VCMPPS       $0x00, Z1, Z2, K2
+	VMOVUPS.Z    (DX)(R10*4), K1, Z1
+	VMOVAPS.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (BX)(R10*4)
+	ADDQ         R11, R10
+
+l771:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	LEAQ  (BX)(R10*4), BX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l766
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionSelectScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionSelectScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l772:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l774
+
+l773:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*4), Z0
+	VCMPPS       $0x04, Z1, Z0, K1
+	VBROADCASTSS (BX), Z2
+	VMOVAPS.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R10*4), Z3
+	VCMPPS       $0x04, Z1, Z3, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*4), Z4
+	VCMPPS       $0x04, Z1, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*4), Z5
+	VCMPPS       $0x04, Z1, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VBROADCASTSS c0<>+0(SB), Z5
+	VMOVUPS      (AX)(R10*4), Z2
+	VCMPPS       $0x00, Z5, Z2, K1
+	VMOVUPS      (CX)(R10*4), Z2
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      64(AX)(R10*4), Z6
+	VCMPPS       $0x00, Z5, Z6, K1
+	VMOVUPS      64(CX)(R10*4), Z6
+	VMOVAPS.Z    Z6, K1, Z6
+	VMOVUPS      128(AX)(R10*4), Z7
+	VCMPPS       $0x00, Z5, Z7, K1
+	VMOVUPS      128(CX)(R10*4), Z7
+	VMOVAPS.Z    Z7, K1, Z7
+	VMOVUPS      192(AX)(R10*4), Z8
+	VCMPPS       $0x00, Z5, Z8, K1
+	VMOVUPS      192(CX)(R10*4), Z5
+	VMOVAPS.Z    Z5, K1, Z5
+	VORPS        Z2, Z0, Z0
+	VORPS        Z6, Z3, Z2
+	VORPS        Z7, Z4, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (DX)(R10*4)
+	VMOVUPS      Z2, 64(DX)(R10*4)
+	VMOVUPS      Z3, 128(DX)(R10*4)
+	VMOVUPS      Z1, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l773
+
+l774:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l776
+
+l775:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R10*4), Z1
+	VCMPPS       $0x04, Z0, Z1, K1
+	VBROADCASTSS (BX), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*4), Z2
+	VCMPPS       $0x00, Z1, Z2, K1
+	VMOVUPS      (CX)(R10*4), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l775
+
+l776:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l777
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
+	VCMPPS       $0x04, Z0, Z1, K2
+	VBROADCASTSS (BX), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (AX)(R10*4), K1, Z2
+	VCMPPS       $0x00, Z1, Z2, K2
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMOVAPS.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l777:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l772
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionSelectScalarZ(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l778:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l780
+
+l779:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*4), Z0
+	VCMPPS       $0x04, Z1, Z0, K1
+	VMOVUPS      (CX)(R10*4), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      64(AX)(R10*4), Z2
+	VCMPPS       $0x04, Z1, Z2, K1
+	VMOVUPS      64(CX)(R10*4), Z2
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      128(AX)(R10*4), Z3
+	VCMPPS       $0x04, Z1, Z3, K1
+	VMOVUPS      128(CX)(R10*4), Z3
+	VMOVAPS.Z    Z3, K1, Z3
+	VMOVUPS      192(AX)(R10*4), Z4
+	VCMPPS       $0x04, Z1, Z4, K1
+	VMOVUPS      192(CX)(R10*4), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VBROADCASTSS c0<>+0(SB), Z5
+	VMOVUPS      (AX)(R10*4), Z4
+	VCMPPS       $0x00, Z5, Z4, K1
+	VBROADCASTSS (BX), Z6
+	VMOVAPS.Z    Z6, K1, Z4
+	VMOVUPS      64(AX)(R10*4), Z7
+	VCMPPS       $0x00, Z5, Z7, K1
+	VMOVAPS.Z    Z6, K1, Z7
+	VMOVUPS      128(AX)(R10*4), Z8
+	VCMPPS       $0x00, Z5, Z8, K1
+	VMOVAPS.Z    Z6, K1, Z8
+	VMOVUPS      192(AX)(R10*4), Z9
+	VCMPPS       $0x00, Z5, Z9, K1
+	VMOVAPS.Z    Z6, K1, Z5
+	VORPS        Z4, Z0, Z0
+	VORPS        Z7, Z2, Z2
+	VORPS        Z8, Z3, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (DX)(R10*4)
+	VMOVUPS      Z2, 64(DX)(R10*4)
+	VMOVUPS      Z3, 128(DX)(R10*4)
+	VMOVUPS      Z1, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l779
+
+l780:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l782
+
+l781:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R10*4), Z1
+	VCMPPS       $0x04, Z0, Z1, K1
+	VMOVUPS      (CX)(R10*4), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*4), Z2
+	VCMPPS       $0x00, Z1, Z2, K1
+	VBROADCASTSS (BX), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l781
+
+l782:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l783
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
+	VCMPPS       $0x04, Z0, Z1, K2
+	VMOVUPS.Z    (CX)(R10*4), K1, Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (AX)(R10*4), K1, Z2
+	VCMPPS       $0x00, Z1, Z2, K2
+	VBROADCASTSS (BX), Z1
+	VMOVAPS.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l783:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l778
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionSelectScalarYZ(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l784:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l786
+
+l785:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*4), Z0
+	VCMPPS       $0x04, Z1, Z0, K1
+	VBROADCASTSS (DX), Z2
+	VMOVAPS.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R10*4), Z3
+	VCMPPS       $0x04, Z1, Z3, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*4), Z4
+	VCMPPS       $0x04, Z1, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*4), Z5
+	VCMPPS       $0x04, Z1, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VBROADCASTSS c0<>+0(SB), Z5
+	VMOVUPS      (AX)(R10*4), Z2
+	VCMPPS       $0x00, Z5, Z2, K1
+	VBROADCASTSS (BX), Z6
+	VMOVAPS.Z    Z6, K1, Z2
+	VMOVUPS      64(AX)(R10*4), Z7
+	VCMPPS       $0x00, Z5, Z7, K1
+	VMOVAPS.Z    Z6, K1, Z7
+	VMOVUPS      128(AX)(R10*4), Z8
+	VCMPPS       $0x00, Z5, Z8, K1
+	VMOVAPS.Z    Z6, K1, Z8
+	VMOVUPS      192(AX)(R10*4), Z9
+	VCMPPS       $0x00, Z5, Z9, K1
+	VMOVAPS.Z    Z6, K1, Z5
+	VORPS        Z2, Z0, Z0
+	VORPS        Z7, Z3, Z2
+	VORPS        Z8, Z4, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (CX)(R10*4)
+	VMOVUPS      Z2, 64(CX)(R10*4)
+	VMOVUPS      Z3, 128(CX)(R10*4)
+	VMOVUPS      Z1, 192(CX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l785
+
+l786:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l788
+
+l787:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R10*4), Z1
+	VCMPPS       $0x04, Z0, Z1, K1
+	VBROADCASTSS (DX), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*4), Z2
+	VCMPPS       $0x00, Z1, Z2, K1
+	VBROADCASTSS (BX), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l787
+
+l788:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l789
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
+	VCMPPS       $0x04, Z0, Z1, K2
+	VBROADCASTSS (DX), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (AX)(R10*4), K1, Z2
+	VCMPPS       $0x00, Z1, Z2, K2
+	VBROADCASTSS (BX), Z1
+	VMOVAPS.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R10*4)
+	ADDQ         R11, R10
+
+l789:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l784
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionFill(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2
+TEXT ·avx512Float32FunctionFill(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 72(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 200(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 192(BX), BX
+
+l790:
+	XORQ SI, SI
+	MOVQ DX, DI
+	SUBQ $0x40, DI
+	CMPQ SI, DI
+	JG   l792
+
+l791:
+	VBROADCASTSS (CX), Z0
+	VMOVUPS      Z0, (AX)(SI*4)
+	VMOVUPS      Z0, 64(AX)(SI*4)
+	VMOVUPS      Z0, 128(AX)(SI*4)
+	VMOVUPS      Z0, 192(AX)(SI*4)
+	ADDQ         $0x40, SI
+	CMPQ         SI, DI
+	JLE          l791
+
+l792:
+	MOVQ DX, DI
+	SUBQ $0x10, DI
+	CMPQ SI, DI
+	JG   l794
+
+l793:
+	VBROADCASTSS (CX), Z0
+	VMOVUPS      Z0, (AX)(SI*4)
+	ADDQ         $0x10, SI
+	CMPQ         SI, DI
+	JLE          l793
+
+l794:
+	MOVQ         DX, DI
+	SUBQ         SI, DI
+	TESTQ        DI, DI
+	JZ           l795
+	MOVQ         $-1, R8
+	BZHIQ        DI, R8, R8
+	KMOVW        R8, K1
+	VBROADCASTSS (CX), Z0
+	VMOVUPS      Z0, K1, (AX)(SI*4)
+	ADDQ         DI, SI
+
+l795:
+	MOVQ t+0(FP), SI
+	MOVQ 208(SI), SI
+	LEAQ (AX)(SI*4), AX
+	ADDQ $0x04, CX
+	DECQ BX
+	JG   l790
+	VZEROUPPER
+	RET
+
 // func avx512Float32Drain(t *struct{Totals []float64; Acc []float32; N int})
 // Requires: AVX
 TEXT ·avx512Float32Drain(SB), NOSPLIT, $0-8
@@ -16284,7 +23947,7 @@ TEXT ·avx512Float32Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l520:
+l796:
 	VCVTPS2PD (CX), Y1
 	VADDPD    (AX), Y1, Y1
 	VMOVUPD   Y1, (AX)
@@ -16292,7 +23955,7 @@ l520:
 	ADDQ      $0x20, AX
 	ADDQ      $0x10, CX
 	SUBQ      $0x04, DX
-	JG        l520
+	JG        l796
 	VZEROUPPER
 	RET
 
@@ -16312,7 +23975,7 @@ TEXT ·avx512Float32Multiply1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l521:
+l797:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -16344,9 +24007,9 @@ l521:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l523
+	JL         l799
 
-l522:
+l798:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -16407,13 +24070,13 @@ l522:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l522
+	JGE          l798
 
-l523:
+l799:
 	CMPQ R11, $0x01
-	JL   l525
+	JL   l801
 
-l524:
+l800:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -16435,9 +24098,9 @@ l524:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l524
+	JGE          l800
 
-l525:
+l801:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -16461,7 +24124,7 @@ l525:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l521
+	JG      l797
 	VZEROUPPER
 	RET
 
@@ -16481,7 +24144,7 @@ TEXT ·avx512Float32Multiply2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l526:
+l802:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -16521,9 +24184,9 @@ l526:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l528
+	JL         l804
 
-l527:
+l803:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -16604,13 +24267,13 @@ l527:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l527
+	JGE          l803
 
-l528:
+l804:
 	CMPQ R11, $0x01
-	JL   l530
+	JL   l806
 
-l529:
+l805:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -16637,9 +24300,9 @@ l529:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l529
+	JGE          l805
 
-l530:
+l806:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -16671,7 +24334,7 @@ l530:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l526
+	JG      l802
 	VZEROUPPER
 	RET
 
@@ -16691,7 +24354,7 @@ TEXT ·avx512Float32Multiply3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l531:
+l807:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -16739,9 +24402,9 @@ l531:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l533
+	JL         l809
 
-l532:
+l808:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -16842,13 +24505,13 @@ l532:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l532
+	JGE          l808
 
-l533:
+l809:
 	CMPQ R11, $0x01
-	JL   l535
+	JL   l811
 
-l534:
+l810:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -16880,9 +24543,9 @@ l534:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l534
+	JGE          l810
 
-l535:
+l811:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -16922,7 +24585,7 @@ l535:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l531
+	JG      l807
 	VZEROUPPER
 	RET
 
@@ -16942,7 +24605,7 @@ TEXT ·avx512Float32Multiply4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l536:
+l812:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -16998,9 +24661,9 @@ l536:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l538
+	JL         l814
 
-l537:
+l813:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -17121,13 +24784,13 @@ l537:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l537
+	JGE          l813
 
-l538:
+l814:
 	CMPQ R11, $0x01
-	JL   l540
+	JL   l816
 
-l539:
+l815:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -17164,9 +24827,9 @@ l539:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l539
+	JGE          l815
 
-l540:
+l816:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -17214,7 +24877,7 @@ l540:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l536
+	JG      l812
 	VZEROUPPER
 	RET
 
@@ -17234,7 +24897,7 @@ TEXT ·avx512Float32Multiply5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l541:
+l817:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -17298,9 +24961,9 @@ l541:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l543
+	JL         l819
 
-l542:
+l818:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -17441,13 +25104,13 @@ l542:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l542
+	JGE          l818
 
-l543:
+l819:
 	CMPQ R11, $0x01
-	JL   l545
+	JL   l821
 
-l544:
+l820:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -17489,9 +25152,9 @@ l544:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l544
+	JGE          l820
 
-l545:
+l821:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -17547,7 +25210,7 @@ l545:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l541
+	JG      l817
 	VZEROUPPER
 	RET
 
@@ -17567,7 +25230,7 @@ TEXT ·avx512Float32Multiply6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l546:
+l822:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -17639,9 +25302,9 @@ l546:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l548
+	JL         l824
 
-l547:
+l823:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -17802,13 +25465,13 @@ l547:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l547
+	JGE          l823
 
-l548:
+l824:
 	CMPQ R11, $0x01
-	JL   l550
+	JL   l826
 
-l549:
+l825:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -17855,9 +25518,9 @@ l549:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l549
+	JGE          l825
 
-l550:
+l826:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -17921,7 +25584,7 @@ l550:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l546
+	JG      l822
 	VZEROUPPER
 	RET
 
@@ -17941,7 +25604,7 @@ TEXT ·avx512Float32MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l551:
+l827:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -17973,9 +25636,9 @@ l551:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l553
+	JL         l829
 
-l552:
+l828:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -18032,13 +25695,13 @@ l552:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l552
+	JGE          l828
 
-l553:
+l829:
 	CMPQ R8, $0x01
-	JL   l555
+	JL   l831
 
-l554:
+l830:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -18056,9 +25719,9 @@ l554:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l554
+	JGE          l830
 
-l555:
+l831:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -18082,7 +25745,7 @@ l555:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l551
+	JG      l827
 	VZEROUPPER
 	RET
 
@@ -18102,7 +25765,7 @@ TEXT ·avx512Float32MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l556:
+l832:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -18142,9 +25805,9 @@ l556:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l558
+	JL         l834
 
-l557:
+l833:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -18221,13 +25884,13 @@ l557:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l557
+	JGE          l833
 
-l558:
+l834:
 	CMPQ R8, $0x01
-	JL   l560
+	JL   l836
 
-l559:
+l835:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -18250,9 +25913,9 @@ l559:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l559
+	JGE          l835
 
-l560:
+l836:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -18284,7 +25947,7 @@ l560:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l556
+	JG      l832
 	VZEROUPPER
 	RET
 
@@ -18304,7 +25967,7 @@ TEXT ·avx512Float32MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l561:
+l837:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -18352,9 +26015,9 @@ l561:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l563
+	JL         l839
 
-l562:
+l838:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -18451,13 +26114,13 @@ l562:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l562
+	JGE          l838
 
-l563:
+l839:
 	CMPQ R8, $0x01
-	JL   l565
+	JL   l841
 
-l564:
+l840:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -18485,9 +26148,9 @@ l564:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l564
+	JGE          l840
 
-l565:
+l841:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -18527,7 +26190,7 @@ l565:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l561
+	JG      l837
 	VZEROUPPER
 	RET
 
@@ -18547,7 +26210,7 @@ TEXT ·avx512Float32MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l566:
+l842:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -18603,9 +26266,9 @@ l566:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l568
+	JL         l844
 
-l567:
+l843:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -18722,13 +26385,13 @@ l567:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l567
+	JGE          l843
 
-l568:
+l844:
 	CMPQ R8, $0x01
-	JL   l570
+	JL   l846
 
-l569:
+l845:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -18761,9 +26424,9 @@ l569:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l569
+	JGE          l845
 
-l570:
+l846:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -18811,7 +26474,7 @@ l570:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l566
+	JG      l842
 	VZEROUPPER
 	RET
 
@@ -18831,7 +26494,7 @@ TEXT ·avx512Float32MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l571:
+l847:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -18895,9 +26558,9 @@ l571:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l573
+	JL         l849
 
-l572:
+l848:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -19034,13 +26697,13 @@ l572:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l572
+	JGE          l848
 
-l573:
+l849:
 	CMPQ R8, $0x01
-	JL   l575
+	JL   l851
 
-l574:
+l850:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -19078,9 +26741,9 @@ l574:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l574
+	JGE          l850
 
-l575:
+l851:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -19136,7 +26799,7 @@ l575:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l571
+	JG      l847
 	VZEROUPPER
 	RET
 
@@ -19156,7 +26819,7 @@ TEXT ·avx512Float32MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l576:
+l852:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -19228,9 +26891,9 @@ l576:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l578
+	JL         l854
 
-l577:
+l853:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -19387,13 +27050,13 @@ l577:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l577
+	JGE          l853
 
-l578:
+l854:
 	CMPQ R8, $0x01
-	JL   l580
+	JL   l856
 
-l579:
+l855:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -19436,9 +27099,9 @@ l579:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l579
+	JGE          l855
 
-l580:
+l856:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -19502,7 +27165,7 @@ l580:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l576
+	JG      l852
 	VZEROUPPER
 	RET
 
@@ -19522,7 +27185,7 @@ TEXT ·avx512Float32MultiplyInPlace1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l581:
+l857:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -19556,9 +27219,9 @@ l581:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l583
+	JL     l859
 
-l582:
+l858:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -19619,13 +27282,13 @@ l582:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l582
+	JGE          l858
 
-l583:
+l859:
 	CMPQ R12, $0x01
-	JL   l585
+	JL   l861
 
-l584:
+l860:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -19644,9 +27307,9 @@ l584:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l584
+	JGE          l860
 
-l585:
+l861:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -19670,7 +27333,7 @@ l585:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l581
+	JG      l857
 	VZEROUPPER
 	RET
 
@@ -19690,7 +27353,7 @@ TEXT ·avx512Float32MultiplyInPlace2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l586:
+l862:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -19728,9 +27391,9 @@ l586:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l588
+	JL     l864
 
-l587:
+l863:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -19811,13 +27474,13 @@ l587:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l587
+	JGE          l863
 
-l588:
+l864:
 	CMPQ R12, $0x01
-	JL   l590
+	JL   l866
 
-l589:
+l865:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -19841,9 +27504,9 @@ l589:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l589
+	JGE          l865
 
-l590:
+l866:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -19875,7 +27538,7 @@ l590:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l586
+	JG      l862
 	VZEROUPPER
 	RET
 
@@ -19895,7 +27558,7 @@ TEXT ·avx512Float32MultiplyInPlace3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l591:
+l867:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -19937,9 +27600,9 @@ l591:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l593
+	JL     l869
 
-l592:
+l868:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -20040,13 +27703,13 @@ l592:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l592
+	JGE          l868
 
-l593:
+l869:
 	CMPQ R12, $0x01
-	JL   l595
+	JL   l871
 
-l594:
+l870:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -20075,9 +27738,9 @@ l594:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l594
+	JGE          l870
 
-l595:
+l871:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -20117,7 +27780,7 @@ l595:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l591
+	JG      l867
 	VZEROUPPER
 	RET
 
@@ -20137,7 +27800,7 @@ TEXT ·avx512Float32MultiplyInPlace4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l596:
+l872:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -20183,9 +27846,9 @@ l596:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l598
+	JL     l874
 
-l597:
+l873:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -20306,13 +27969,13 @@ l597:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l597
+	JGE          l873
 
-l598:
+l874:
 	CMPQ R12, $0x01
-	JL   l600
+	JL   l876
 
-l599:
+l875:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -20346,9 +28009,9 @@ l599:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l599
+	JGE          l875
 
-l600:
+l876:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -20396,7 +28059,7 @@ l600:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l596
+	JG      l872
 	VZEROUPPER
 	RET
 
@@ -20416,7 +28079,7 @@ TEXT ·avx512Float32MultiplyInPlace5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l601:
+l877:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -20466,9 +28129,9 @@ l601:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l603
+	JL     l879
 
-l602:
+l878:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -20609,13 +28272,13 @@ l602:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l602
+	JGE          l878
 
-l603:
+l879:
 	CMPQ R12, $0x01
-	JL   l605
+	JL   l881
 
-l604:
+l880:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -20654,9 +28317,9 @@ l604:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l604
+	JGE          l880
 
-l605:
+l881:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -20712,7 +28375,7 @@ l605:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l601
+	JG      l877
 	VZEROUPPER
 	RET
 
@@ -20732,7 +28395,7 @@ TEXT ·avx512Float32MultiplyInPlace6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l606:
+l882:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -20786,9 +28449,9 @@ l606:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l608
+	JL     l884
 
-l607:
+l883:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -20949,13 +28612,13 @@ l607:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l607
+	JGE          l883
 
-l608:
+l884:
 	CMPQ R12, $0x01
-	JL   l610
+	JL   l886
 
-l609:
+l885:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -20999,9 +28662,9 @@ l609:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l609
+	JGE          l885
 
-l610:
+l886:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -21065,7 +28728,7 @@ l610:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l606
+	JG      l882
 	VZEROUPPER
 	RET
 
@@ -21088,7 +28751,7 @@ TEXT ·avx512Float32Dots1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l611:
+l887:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -21103,7 +28766,7 @@ l611:
 	SHLQ   $0x02, R10
 	SHRQ   $0x06, R10
 
-l612:
+l888:
 	VMOVUPS       (DI), Z4
 	LEAQ          (R8), R11
 	VMOVUPS       (R11), Z5
@@ -21125,7 +28788,7 @@ l612:
 	ADDQ          $0x40, R8
 	ADDQ          $0x40, R9
 	DECQ          R10
-	JG            l612
+	JG            l888
 	MOVQ          t+0(FP), DI
 	MOVQ          128(DI), DI
 	SHLQ          $0x02, DI
@@ -21159,7 +28822,7 @@ l612:
 	LEAQ          (AX)(DX*4), AX
 	ADDQ          $0x10, CX
 	DECQ          SI
-	JG            l611
+	JG            l887
 	VZEROUPPER
 	RET
 
@@ -21182,7 +28845,7 @@ TEXT ·avx512Float32Dots2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l613:
+l889:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -21201,7 +28864,7 @@ l613:
 	SHLQ   $0x02, R11
 	SHRQ   $0x06, R11
 
-l614:
+l890:
 	VMOVUPS       (R8), Z8
 	VMOVUPS       (R8)(DX*1), Z9
 	LEAQ          (R9), R12
@@ -21228,7 +28891,7 @@ l614:
 	ADDQ          $0x40, R9
 	ADDQ          $0x40, R10
 	DECQ          R11
-	JG            l614
+	JG            l890
 	MOVQ          t+0(FP), R8
 	MOVQ          128(R8), R8
 	SHLQ          $0x02, R8
@@ -21289,7 +28952,7 @@ l614:
 	LEAQ          (AX)(BX*4), AX
 	ADDQ          $0x10, CX
 	DECQ          DI
-	JG            l613
+	JG            l889
 	VZEROUPPER
 	RET
 
@@ -21312,7 +28975,7 @@ TEXT ·avx512Float32Dots3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l615:
+l891:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -21335,7 +28998,7 @@ l615:
 	SHLQ   $0x02, R11
 	SHRQ   $0x06, R11
 
-l616:
+l892:
 	VMOVUPS       (R8), Z12
 	VMOVUPS       (R8)(DX*1), Z13
 	VMOVUPS       (R8)(DX*2), Z14
@@ -21367,7 +29030,7 @@ l616:
 	ADDQ          $0x40, R9
 	ADDQ          $0x40, R10
 	DECQ          R11
-	JG            l616
+	JG            l892
 	MOVQ          t+0(FP), R8
 	MOVQ          128(R8), R8
 	SHLQ          $0x02, R8
@@ -21455,7 +29118,7 @@ l616:
 	LEAQ          (AX)(BX*4), AX
 	ADDQ          $0x10, CX
 	DECQ          DI
-	JG            l615
+	JG            l891
 	VZEROUPPER
 	RET
 
@@ -21475,13 +29138,13 @@ TEXT ·avx512Float32PackA(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l617:
+l893:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l618:
+l894:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -21490,11 +29153,11 @@ l618:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l618
+	JG         l894
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l617
+	JG         l893
 	VZEROUPPER
 	RET
 
@@ -21514,13 +29177,13 @@ TEXT ·avx512Float32PackB(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l619:
+l895:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l620:
+l896:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	PREFETCHT1 128(DI)(DX*8)
@@ -21536,11 +29199,11 @@ l620:
 	ADDQ       $0x00000100, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l620
+	JG         l896
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l619
+	JG         l895
 	VZEROUPPER
 	RET
 
@@ -21557,10 +29220,10 @@ TEXT ·avx512Float32PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l621:
+l897:
 	MOVQ $0x00000010, SI
 
-l622:
+l898:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -21569,9 +29232,9 @@ l622:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*8), R11
 
-l623:
+l899:
 	CMPQ       R10, $0x04
-	JL         l624
+	JL         l900
 	PREFETCHT1 (R11)
 	ADDQ       $0x40, R11
 	VMOVUPS    (R8), X0
@@ -21594,12 +29257,12 @@ l623:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000400, DI
 	SUBQ       $0x04, R10
-	JMP        l623
+	JMP        l899
 
-l624:
-l625:
+l900:
+l901:
 	CMPQ   R10, $0x01
-	JL     l626
+	JL     l902
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -21612,16 +29275,16 @@ l625:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000100, DI
 	SUBQ   $0x01, R10
-	JMP    l625
+	JMP    l901
 
-l626:
+l902:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l622
+	JG   l898
 	LEAQ -240(DI), AX
 	DECQ BX
-	JG   l621
+	JG   l897
 	VZEROUPPER
 	RET
 
@@ -21640,14 +29303,14 @@ TEXT ·avx512Float32FromFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l627:
+l903:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l629
+	JG   l905
 
-l628:
+l904:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
@@ -21660,31 +29323,31 @@ l628:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l628
+	JLE        l904
 
-l629:
+l905:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l631
+	JG   l907
 
-l630:
+l906:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l630
+	JLE        l906
 
-l631:
+l907:
 	CMPQ       DI, DX
-	JE         l632
+	JE         l908
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l632:
+l908:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -21695,7 +29358,7 @@ l632:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l627
+	JG     l903
 	VZEROUPPER
 	RET
 
@@ -21714,14 +29377,14 @@ TEXT ·avx512Float32ToFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l633:
+l909:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l635
+	JG   l911
 
-l634:
+l910:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
@@ -21734,31 +29397,31 @@ l634:
 	VCVTPS2PH  $0x00, Z0, 96(CX)(DI*2)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l634
+	JLE        l910
 
-l635:
+l911:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l637
+	JG   l913
 
-l636:
+l912:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
 	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l636
+	JLE        l912
 
-l637:
+l913:
 	CMPQ       DI, DX
-	JE         l638
+	JE         l914
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
 	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
 
-l638:
+l914:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -21769,7 +29432,7 @@ l638:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l633
+	JG     l909
 	VZEROUPPER
 	RET
 
@@ -21788,14 +29451,14 @@ TEXT ·avx512Float32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l639:
+l915:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l641
+	JG   l917
 
-l640:
+l916:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
@@ -21812,33 +29475,33 @@ l640:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l640
+	JLE        l916
 
-l641:
+l917:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l643
+	JG   l919
 
-l642:
+l918:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
 	VPSLLD     $0x10, Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l642
+	JLE        l918
 
-l643:
+l919:
 	CMPQ       DI, DX
-	JE         l644
+	JE         l920
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
 	VPSLLD     $0x10, Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l644:
+l920:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -21849,7 +29512,7 @@ l644:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l639
+	JG     l915
 	VZEROUPPER
 	RET
 
@@ -21868,14 +29531,14 @@ TEXT ·avx512Float32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l645:
+l921:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l647
+	JG   l923
 
-l646:
+l922:
 	PREFETCHT1   (BX)(DI*2)
 	PREFETCHT1   64(BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
@@ -21928,15 +29591,15 @@ l646:
 	VPMOVDW      Z1, 96(CX)(DI*2)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l646
+	JLE          l922
 
-l647:
+l923:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l649
+	JG   l925
 
-l648:
+l924:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
 	VPSRLD       $0x10, Z0, Z1
@@ -21952,11 +29615,11 @@ l648:
 	VPMOVDW      Z1, (CX)(DI*2)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l648
+	JLE          l924
 
-l649:
+l925:
 	CMPQ         DI, DX
-	JE           l650
+	JE           l926
 	LEAQ         -16(DX), DI
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
@@ -21972,7 +29635,7 @@ l649:
 	VPSRLD       $0x10, Z1, Z1
 	VPMOVDW      Z1, (CX)(DI*2)
 
-l650:
+l926:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -21983,7 +29646,7 @@ l650:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l645
+	JG     l921
 	VZEROUPPER
 	RET
 
@@ -22002,14 +29665,14 @@ TEXT ·avx512Float32FromFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l651:
+l927:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l653
+	JG   l929
 
-l652:
+l928:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	PREFETCHT1 128(BX)(DI*4)
@@ -22024,31 +29687,31 @@ l652:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l652
+	JLE        l928
 
-l653:
+l929:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l655
+	JG   l931
 
-l654:
+l930:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l654
+	JLE        l930
 
-l655:
+l931:
 	CMPQ       DI, DX
-	JE         l656
+	JE         l932
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l656:
+l932:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -22059,7 +29722,7 @@ l656:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l651
+	JG     l927
 	VZEROUPPER
 	RET
 
@@ -22078,14 +29741,14 @@ TEXT ·avx512Float32ToFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l657:
+l933:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l659
+	JG   l935
 
-l658:
+l934:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	PREFETCHT1 128(BX)(DI*4)
@@ -22100,31 +29763,31 @@ l658:
 	VMOVUPS    Z0, 192(CX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l658
+	JLE        l934
 
-l659:
+l935:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l661
+	JG   l937
 
-l660:
+l936:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Z0
 	VMOVUPS    Z0, (CX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l660
+	JLE        l936
 
-l661:
+l937:
 	CMPQ       DI, DX
-	JE         l662
+	JE         l938
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Z0
 	VMOVUPS    Z0, (CX)(DI*4)
 
-l662:
+l938:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -22135,7 +29798,7 @@ l662:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l657
+	JG     l933
 	VZEROUPPER
 	RET
 
@@ -22154,14 +29817,14 @@ TEXT ·avx512Float32FromFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l663:
+l939:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l665
+	JG   l941
 
-l664:
+l940:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	PREFETCHT1   128(BX)(DI*8)
@@ -22188,15 +29851,15 @@ l664:
 	VMOVUPS      Z3, 192(AX)(DI*4)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l664
+	JLE          l940
 
-l665:
+l941:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l667
+	JG   l943
 
-l666:
+l942:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	VCVTPD2PS    (CX)(DI*8), Y4
@@ -22205,11 +29868,11 @@ l666:
 	VMOVUPS      Z4, (AX)(DI*4)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l666
+	JLE          l942
 
-l667:
+l943:
 	CMPQ         DI, DX
-	JE           l668
+	JE           l944
 	LEAQ         -16(DX), DI
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
@@ -22218,7 +29881,7 @@ l667:
 	VINSERTF64X4 $0x01, Y0, Z5, Z5
 	VMOVUPS      Z5, (AX)(DI*4)
 
-l668:
+l944:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -22229,7 +29892,7 @@ l668:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l663
+	JG     l939
 	VZEROUPPER
 	RET
 
@@ -22248,14 +29911,14 @@ TEXT ·avx512Float32ToFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l669:
+l945:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l671
+	JG   l947
 
-l670:
+l946:
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
 	PREFETCHT1    128(BX)(DI*8)
@@ -22290,15 +29953,15 @@ l670:
 	VMOVUPS       Z1, 448(CX)(DI*8)
 	ADDQ          $0x40, DI
 	CMPQ          DI, R8
-	JLE           l670
+	JLE           l946
 
-l671:
+l947:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l673
+	JG   l949
 
-l672:
+l948:
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
 	VMOVUPS       (AX)(DI*4), Z0
@@ -22309,11 +29972,11 @@ l672:
 	VMOVUPS       Z1, 64(CX)(DI*8)
 	ADDQ          $0x10, DI
 	CMPQ          DI, R8
-	JLE           l672
+	JLE           l948
 
-l673:
+l949:
 	CMPQ          DI, DX
-	JE            l674
+	JE            l950
 	LEAQ          -16(DX), DI
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
@@ -22324,7 +29987,7 @@ l673:
 	VMOVUPS       Z0, (CX)(DI*8)
 	VMOVUPS       Z1, 64(CX)(DI*8)
 
-l674:
+l950:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -22335,7 +29998,7 @@ l674:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l669
+	JG     l945
 	VZEROUPPER
 	RET
 
@@ -22354,14 +30017,14 @@ TEXT ·avx512Float32FromUint8(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l675:
+l951:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l677
+	JG   l953
 
-l676:
+l952:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
@@ -22377,33 +30040,33 @@ l676:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l676
+	JLE        l952
 
-l677:
+l953:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l679
+	JG   l955
 
-l678:
+l954:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l678
+	JLE        l954
 
-l679:
+l955:
 	CMPQ       DI, DX
-	JE         l680
+	JE         l956
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l680:
+l956:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -22414,6 +30077,6 @@ l680:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l675
+	JG     l951
 	VZEROUPPER
 	RET

@@ -12808,6 +12808,8164 @@ l359:
 	VZEROUPPER
 	RET
 
+// func avx512Float64FunctionAbs(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionAbs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l360:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l362
+
+l361:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*8), Z2
+	VORPS        Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*8), Z3
+	VORPS        Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*8), Z4
+	VORPS        Z1, Z4, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z4
+	VXORPS       Z4, Z0, Z0
+	VXORPS       Z4, Z2, Z2
+	VXORPS       Z4, Z3, Z3
+	VXORPS       Z4, Z1, Z1
+	VMOVUPS      Z0, (CX)(R8*8)
+	VMOVUPS      Z2, 64(CX)(R8*8)
+	VMOVUPS      Z3, 128(CX)(R8*8)
+	VMOVUPS      Z1, 192(CX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l361
+
+l362:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l364
+
+l363:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l363
+
+l364:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l365
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l365:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l360
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionSign(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionSign(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l366:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l368
+
+l367:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*8), Z2
+	VANDPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*8), Z3
+	VANDPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*8), Z4
+	VANDPS       Z1, Z4, Z1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z4
+	VORPS        Z4, Z0, Z0
+	VORPS        Z4, Z2, Z2
+	VORPS        Z4, Z3, Z3
+	VORPS        Z4, Z1, Z1
+	VMOVUPS      Z0, (CX)(R8*8)
+	VMOVUPS      Z2, 64(CX)(R8*8)
+	VMOVUPS      Z3, 128(CX)(R8*8)
+	VMOVUPS      Z1, 192(CX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l367
+
+l368:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l370
+
+l369:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l369
+
+l370:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l371
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l371:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l366
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionCeil(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionCeil(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l372:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l374
+
+l373:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*8), Z2
+	VXORPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*8), Z3
+	VXORPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*8), Z4
+	VXORPS       Z1, Z4, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z4
+	VORPS        Z4, Z0, Z5
+	VORPS        Z4, Z2, Z6
+	VORPS        Z4, Z3, Z7
+	VORPS        Z4, Z1, Z4
+	VBROADCASTSD c8000000000000000<>+0(SB), Z8
+	VXORPS       Z8, Z5, Z5
+	VXORPS       Z8, Z6, Z6
+	VXORPS       Z8, Z7, Z7
+	VXORPS       Z8, Z4, Z4
+	VBROADCASTSD c4330000000000000<>+0(SB), Z8
+	VCMPPD       $0x0e, Z5, Z8, K1
+	VBROADCASTSD c4330000000000000<>+0(SB), Z9
+	VMOVAPD.Z    Z9, K1, Z5
+	VCMPPD       $0x0e, Z6, Z8, K1
+	VMOVAPD.Z    Z9, K1, Z6
+	VCMPPD       $0x0e, Z7, Z8, K1
+	VMOVAPD.Z    Z9, K1, Z7
+	VCMPPD       $0x0e, Z4, Z8, K1
+	VMOVAPD.Z    Z9, K1, Z4
+	VBROADCASTSD c8000000000000000<>+0(SB), Z8
+	VORPS        Z8, Z0, Z9
+	VORPS        Z8, Z2, Z10
+	VORPS        Z8, Z3, Z11
+	VORPS        Z8, Z1, Z8
+	VBROADCASTSD c8000000000000000<>+0(SB), Z12
+	VXORPS       Z12, Z9, Z9
+	VXORPS       Z12, Z10, Z10
+	VXORPS       Z12, Z11, Z11
+	VXORPS       Z12, Z8, Z8
+	VADDPD       Z5, Z9, Z9
+	VADDPD       Z6, Z10, Z10
+	VADDPD       Z7, Z11, Z11
+	VADDPD       Z4, Z8, Z8
+	VSUBPD       Z5, Z9, Z5
+	VSUBPD       Z6, Z10, Z6
+	VSUBPD       Z7, Z11, Z7
+	VSUBPD       Z4, Z8, Z4
+	VBROADCASTSD c8000000000000000<>+0(SB), Z8
+	VANDPS       Z8, Z0, Z9
+	VANDPS       Z8, Z2, Z10
+	VANDPS       Z8, Z3, Z11
+	VANDPS       Z8, Z1, Z8
+	VORPS        Z9, Z5, Z5
+	VORPS        Z10, Z6, Z6
+	VORPS        Z11, Z7, Z7
+	VORPS        Z8, Z4, Z4
+	VCMPPD       $0x0e, Z0, Z5, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z8
+	VMOVAPD.Z    Z8, K1, Z0
+	VCMPPD       $0x0e, Z2, Z6, K1
+	VMOVAPD.Z    Z8, K1, Z2
+	VCMPPD       $0x0e, Z3, Z7, K1
+	VMOVAPD.Z    Z8, K1, Z3
+	VCMPPD       $0x0e, Z1, Z4, K1
+	VMOVAPD.Z    Z8, K1, Z1
+	VSUBPD       Z0, Z5, Z0
+	VSUBPD       Z2, Z6, Z2
+	VSUBPD       Z3, Z7, Z3
+	VSUBPD       Z1, Z4, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z4
+	VXORPS       Z4, Z0, Z0
+	VXORPS       Z4, Z2, Z2
+	VXORPS       Z4, Z3, Z3
+	VXORPS       Z4, Z1, Z1
+	VMOVUPS      Z0, (CX)(R8*8)
+	VMOVUPS      Z2, 64(CX)(R8*8)
+	VMOVUPS      Z3, 128(CX)(R8*8)
+	VMOVUPS      Z1, 192(CX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l373
+
+l374:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l376
+
+l375:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSD c4330000000000000<>+0(SB), Z2
+	VCMPPD       $0x0e, Z1, Z2, K1
+	VBROADCASTSD c4330000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VORPS        Z2, Z0, Z2
+	VBROADCASTSD c8000000000000000<>+0(SB), Z3
+	VXORPS       Z3, Z2, Z2
+	VADDPD       Z1, Z2, Z2
+	VSUBPD       Z1, Z2, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z2
+	VORPS        Z2, Z1, Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VSUBPD       Z0, Z1, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l375
+
+l376:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l377
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSD c4330000000000000<>+0(SB), Z2
+	VCMPPD       $0x0e, Z1, Z2, K2
+	VBROADCASTSD c4330000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K2, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VORPS        Z2, Z0, Z2
+	VBROADCASTSD c8000000000000000<>+0(SB), Z3
+	VXORPS       Z3, Z2, Z2
+	VADDPD       Z1, Z2, Z2
+	VSUBPD       Z1, Z2, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z2
+	VORPS        Z2, Z1, Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VSUBPD       Z0, Z1, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l377:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l372
+	VZEROUPPER
+	RET
+
+DATA c4330000000000000<>+0(SB)/8, $0x4330000000000000
+GLOBL c4330000000000000<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float64FunctionFloor(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionFloor(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l378:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l380
+
+l379:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*8), Z2
+	VORPS        Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*8), Z3
+	VORPS        Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*8), Z4
+	VORPS        Z1, Z4, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z4
+	VXORPS       Z4, Z0, Z0
+	VXORPS       Z4, Z2, Z2
+	VXORPS       Z4, Z3, Z3
+	VXORPS       Z4, Z1, Z1
+	VBROADCASTSD c4330000000000000<>+0(SB), Z4
+	VCMPPD       $0x0e, Z0, Z4, K1
+	VBROADCASTSD c4330000000000000<>+0(SB), Z5
+	VMOVAPD.Z    Z5, K1, Z0
+	VCMPPD       $0x0e, Z2, Z4, K1
+	VMOVAPD.Z    Z5, K1, Z2
+	VCMPPD       $0x0e, Z3, Z4, K1
+	VMOVAPD.Z    Z5, K1, Z3
+	VCMPPD       $0x0e, Z1, Z4, K1
+	VMOVAPD.Z    Z5, K1, Z1
+	VMOVUPS      (AX)(R8*8), Z4
+	VBROADCASTSD c8000000000000000<>+0(SB), Z5
+	VORPS        Z5, Z4, Z4
+	VMOVUPS      64(AX)(R8*8), Z6
+	VORPS        Z5, Z6, Z6
+	VMOVUPS      128(AX)(R8*8), Z7
+	VORPS        Z5, Z7, Z7
+	VMOVUPS      192(AX)(R8*8), Z8
+	VORPS        Z5, Z8, Z5
+	VBROADCASTSD c8000000000000000<>+0(SB), Z8
+	VXORPS       Z8, Z4, Z4
+	VXORPS       Z8, Z6, Z6
+	VXORPS       Z8, Z7, Z7
+	VXORPS       Z8, Z5, Z5
+	VADDPD       Z0, Z4, Z4
+	VADDPD       Z2, Z6, Z6
+	VADDPD       Z3, Z7, Z7
+	VADDPD       Z1, Z5, Z5
+	VSUBPD       Z0, Z4, Z0
+	VSUBPD       Z2, Z6, Z2
+	VSUBPD       Z3, Z7, Z3
+	VSUBPD       Z1, Z5, Z1
+	VMOVUPS      (AX)(R8*8), Z4
+	VBROADCASTSD c8000000000000000<>+0(SB), Z5
+	VANDPS       Z5, Z4, Z4
+	VMOVUPS      64(AX)(R8*8), Z6
+	VANDPS       Z5, Z6, Z6
+	VMOVUPS      128(AX)(R8*8), Z7
+	VANDPS       Z5, Z7, Z7
+	VMOVUPS      192(AX)(R8*8), Z8
+	VANDPS       Z5, Z8, Z5
+	VORPS        Z4, Z0, Z0
+	VORPS        Z6, Z2, Z2
+	VORPS        Z7, Z3, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      (AX)(R8*8), Z4
+	VCMPPD       $0x0e, Z4, Z0, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z5
+	VMOVAPD.Z    Z5, K1, Z4
+	VMOVUPS      64(AX)(R8*8), Z6
+	VCMPPD       $0x0e, Z6, Z2, K1
+	VMOVAPD.Z    Z5, K1, Z6
+	VMOVUPS      128(AX)(R8*8), Z7
+	VCMPPD       $0x0e, Z7, Z3, K1
+	VMOVAPD.Z    Z5, K1, Z7
+	VMOVUPS      192(AX)(R8*8), Z8
+	VCMPPD       $0x0e, Z8, Z1, K1
+	VMOVAPD.Z    Z5, K1, Z5
+	VSUBPD       Z4, Z0, Z0
+	VSUBPD       Z6, Z2, Z2
+	VSUBPD       Z7, Z3, Z3
+	VSUBPD       Z5, Z1, Z1
+	VMOVUPS      Z0, (CX)(R8*8)
+	VMOVUPS      Z2, 64(CX)(R8*8)
+	VMOVUPS      Z3, 128(CX)(R8*8)
+	VMOVUPS      Z1, 192(CX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l379
+
+l380:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l382
+
+l381:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSD c4330000000000000<>+0(SB), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c4330000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VADDPD       Z0, Z1, Z1
+	VSUBPD       Z0, Z1, Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VCMPPD       $0x0e, Z1, Z0, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l381
+
+l382:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l383
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSD c4330000000000000<>+0(SB), Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c4330000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VADDPD       Z0, Z1, Z1
+	VSUBPD       Z0, Z1, Z0
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VCMPPD       $0x0e, Z1, Z0, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K2, Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l383:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l378
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionNeg(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionNeg(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l384:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l386
+
+l385:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*8), Z2
+	VXORPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*8), Z3
+	VXORPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*8), Z4
+	VXORPS       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R8*8)
+	VMOVUPS      Z2, 64(CX)(R8*8)
+	VMOVUPS      Z3, 128(CX)(R8*8)
+	VMOVUPS      Z1, 192(CX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l385
+
+l386:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l388
+
+l387:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l387
+
+l388:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l389
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l389:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l384
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionSquare(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionSquare(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l390:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l392
+
+l391:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 128(DX)(R10*1)
+	PREFETCHT1 192(DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	PREFETCHT1 128(BX)(R10*1)
+	PREFETCHT1 192(BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Z0
+	VMOVUPS    (AX)(R8*8), Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R8*8), Z1
+	VMOVUPS    64(AX)(R8*8), Z2
+	VMULPD     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R8*8), Z2
+	VMOVUPS    128(AX)(R8*8), Z3
+	VMULPD     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R8*8), Z3
+	VMOVUPS    192(AX)(R8*8), Z4
+	VMULPD     Z4, Z3, Z3
+	VMOVUPS    Z0, (CX)(R8*8)
+	VMOVUPS    Z1, 64(CX)(R8*8)
+	VMOVUPS    Z2, 128(CX)(R8*8)
+	VMOVUPS    Z3, 192(CX)(R8*8)
+	ADDQ       $0x20, R8
+	CMPQ       R8, R9
+	JLE        l391
+
+l392:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l394
+
+l393:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Z0
+	VMOVUPS    (AX)(R8*8), Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (CX)(R8*8)
+	ADDQ       $0x08, R8
+	CMPQ       R8, R9
+	JLE        l393
+
+l394:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l395
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPD.Z  (AX)(R8*8), K1, Z0
+	VMOVUPD.Z  (AX)(R8*8), K1, Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (CX)(R8*8)
+	ADDQ       R9, R8
+
+l395:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l390
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionCube(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionCube(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l396:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l398
+
+l397:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 128(DX)(R10*1)
+	PREFETCHT1 192(DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	PREFETCHT1 128(BX)(R10*1)
+	PREFETCHT1 192(BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Z0
+	VMOVUPS    (AX)(R8*8), Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R8*8), Z1
+	VMOVUPS    64(AX)(R8*8), Z2
+	VMULPD     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R8*8), Z2
+	VMOVUPS    128(AX)(R8*8), Z3
+	VMULPD     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R8*8), Z3
+	VMOVUPS    192(AX)(R8*8), Z4
+	VMULPD     Z4, Z3, Z3
+	VMOVUPS    (AX)(R8*8), Z4
+	VMULPD     Z4, Z0, Z0
+	VMOVUPS    64(AX)(R8*8), Z4
+	VMULPD     Z4, Z1, Z1
+	VMOVUPS    128(AX)(R8*8), Z4
+	VMULPD     Z4, Z2, Z2
+	VMOVUPS    192(AX)(R8*8), Z4
+	VMULPD     Z4, Z3, Z3
+	VMOVUPS    Z0, (CX)(R8*8)
+	VMOVUPS    Z1, 64(CX)(R8*8)
+	VMOVUPS    Z2, 128(CX)(R8*8)
+	VMOVUPS    Z3, 192(CX)(R8*8)
+	ADDQ       $0x20, R8
+	CMPQ       R8, R9
+	JLE        l397
+
+l398:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l400
+
+l399:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Z0
+	VMOVUPS    (AX)(R8*8), Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPS    (AX)(R8*8), Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (CX)(R8*8)
+	ADDQ       $0x08, R8
+	CMPQ       R8, R9
+	JLE        l399
+
+l400:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l401
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPD.Z  (AX)(R8*8), K1, Z0
+	VMOVUPD.Z  (AX)(R8*8), K1, Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPD.Z  (AX)(R8*8), K1, Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (CX)(R8*8)
+	ADDQ       R9, R8
+
+l401:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l396
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionSqrt(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionSqrt(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l402:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l404
+
+l403:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 128(DX)(R10*1)
+	PREFETCHT1 192(DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	PREFETCHT1 128(BX)(R10*1)
+	PREFETCHT1 192(BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Z0
+	VSQRTPD    Z0, Z0
+	VMOVUPS    64(AX)(R8*8), Z1
+	VSQRTPD    Z1, Z1
+	VMOVUPS    128(AX)(R8*8), Z2
+	VSQRTPD    Z2, Z2
+	VMOVUPS    192(AX)(R8*8), Z3
+	VSQRTPD    Z3, Z3
+	VMOVUPS    Z0, (CX)(R8*8)
+	VMOVUPS    Z1, 64(CX)(R8*8)
+	VMOVUPS    Z2, 128(CX)(R8*8)
+	VMOVUPS    Z3, 192(CX)(R8*8)
+	ADDQ       $0x20, R8
+	CMPQ       R8, R9
+	JLE        l403
+
+l404:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l406
+
+l405:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Z0
+	VSQRTPD    Z0, Z0
+	VMOVUPS    Z0, (CX)(R8*8)
+	ADDQ       $0x08, R8
+	CMPQ       R8, R9
+	JLE        l405
+
+l406:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l407
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPD.Z  (AX)(R8*8), K1, Z0
+	VSQRTPD    Z0, Z0
+	VMOVUPD    Z0, K1, (CX)(R8*8)
+	ADDQ       R9, R8
+
+l407:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l402
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionInverse(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionInverse(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l408:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l410
+
+l409:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VDIVPD       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R8*8), Z2
+	VDIVPD       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R8*8), Z3
+	VDIVPD       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R8*8), Z4
+	VDIVPD       Z4, Z0, Z0
+	VMOVUPS      Z1, (CX)(R8*8)
+	VMOVUPS      Z2, 64(CX)(R8*8)
+	VMOVUPS      Z3, 128(CX)(R8*8)
+	VMOVUPS      Z0, 192(CX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l409
+
+l410:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l412
+
+l411:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VDIVPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l411
+
+l412:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l413
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VDIVPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l413:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l408
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionInverseSqrt(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionInverseSqrt(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l414:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l416
+
+l415:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VSQRTPD      Z0, Z0
+	VMOVUPS      64(AX)(R8*8), Z1
+	VSQRTPD      Z1, Z1
+	VMOVUPS      128(AX)(R8*8), Z2
+	VSQRTPD      Z2, Z2
+	VMOVUPS      192(AX)(R8*8), Z3
+	VSQRTPD      Z3, Z3
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z4
+	VDIVPD       Z0, Z4, Z0
+	VDIVPD       Z1, Z4, Z1
+	VDIVPD       Z2, Z4, Z2
+	VDIVPD       Z3, Z4, Z3
+	VMOVUPS      Z0, (CX)(R8*8)
+	VMOVUPS      Z1, 64(CX)(R8*8)
+	VMOVUPS      Z2, 128(CX)(R8*8)
+	VMOVUPS      Z3, 192(CX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l415
+
+l416:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l418
+
+l417:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VSQRTPD      Z0, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VDIVPD       Z0, Z1, Z0
+	VMOVUPS      Z0, (CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l417
+
+l418:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l419
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VSQRTPD      Z0, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VDIVPD       Z0, Z1, Z0
+	VMOVUPD      Z0, K1, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l419:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l414
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionExp(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionExp(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l420:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l422
+
+l421:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VMINPD       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R8*8), Z2
+	VMINPD       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R8*8), Z3
+	VMINPD       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R8*8), Z4
+	VMINPD       Z4, Z0, Z0
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z4
+	VMAXPD       Z1, Z4, Z1
+	VMAXPD       Z2, Z4, Z2
+	VMAXPD       Z3, Z4, Z3
+	VMAXPD       Z0, Z4, Z0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z4
+	VMULPD       Z4, Z1, Z5
+	VMULPD       Z4, Z2, Z6
+	VMULPD       Z4, Z3, Z7
+	VMULPD       Z4, Z0, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VADDPD       Z8, Z5, Z5
+	VADDPD       Z8, Z6, Z6
+	VADDPD       Z8, Z7, Z7
+	VADDPD       Z8, Z4, Z4
+	VSUBPD       Z8, Z5, Z5
+	VSUBPD       Z8, Z6, Z6
+	VSUBPD       Z8, Z7, Z7
+	VSUBPD       Z8, Z4, Z4
+	VORPS        Z1, Z1, Z8
+	VORPS        Z2, Z2, Z9
+	VORPS        Z3, Z3, Z10
+	VORPS        Z0, Z0, Z11
+	VBROADCASTSD c8000000000000000<>+0(SB), Z12
+	VXORPS       Z12, Z5, Z13
+	VXORPS       Z12, Z6, Z14
+	VXORPS       Z12, Z7, Z15
+	VXORPS       Z12, Z4, Z12
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z16
+	VFMADD213PD  Z13, Z16, Z8
+	VFMADD213PD  Z14, Z16, Z9
+	VFMADD213PD  Z15, Z16, Z10
+	VFMADD213PD  Z12, Z16, Z11
+	VORPS        Z1, Z1, Z12
+	VORPS        Z2, Z2, Z13
+	VORPS        Z3, Z3, Z14
+	VORPS        Z0, Z0, Z15
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Z16
+	VFMADD213PD  Z8, Z16, Z12
+	VFMADD213PD  Z9, Z16, Z13
+	VFMADD213PD  Z10, Z16, Z14
+	VFMADD213PD  Z11, Z16, Z15
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z8
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VMULPD       Z12, Z8, Z8
+	VMULPD       Z13, Z9, Z9
+	VMULPD       Z14, Z10, Z10
+	VMULPD       Z15, Z11, Z11
+	VORPS        Z5, Z5, Z12
+	VORPS        Z6, Z6, Z13
+	VORPS        Z7, Z7, Z14
+	VORPS        Z4, Z4, Z15
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z16
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z17
+	VFMADD213PD  Z16, Z17, Z12
+	VFMADD213PD  Z16, Z17, Z13
+	VFMADD213PD  Z16, Z17, Z14
+	VFMADD213PD  Z16, Z17, Z15
+	VSUBPD       Z16, Z12, Z17
+	VSUBPD       Z16, Z13, Z18
+	VSUBPD       Z16, Z14, Z19
+	VSUBPD       Z16, Z15, Z20
+	VSUBPD       Z17, Z5, Z5
+	VSUBPD       Z18, Z6, Z6
+	VSUBPD       Z19, Z7, Z7
+	VSUBPD       Z20, Z4, Z4
+	VADDPD       Z16, Z5, Z5
+	VADDPD       Z16, Z6, Z6
+	VADDPD       Z16, Z7, Z7
+	VADDPD       Z16, Z4, Z4
+	VPSLLQ       $0x34, Z12, Z12
+	VPSLLQ       $0x34, Z13, Z13
+	VPSLLQ       $0x34, Z14, Z14
+	VPSLLQ       $0x34, Z15, Z15
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z16
+	VCMPPD       $0x0e, Z16, Z1, K1
+	VMOVAPD.Z    Z12, K1, Z1
+	VCMPPD       $0x0e, Z16, Z2, K1
+	VMOVAPD.Z    Z13, K1, Z2
+	VCMPPD       $0x0e, Z16, Z3, K1
+	VMOVAPD.Z    Z14, K1, Z3
+	VCMPPD       $0x0e, Z16, Z0, K1
+	VMOVAPD.Z    Z15, K1, Z0
+	VFMADD213PD  Z1, Z1, Z8
+	VFMADD213PD  Z2, Z2, Z9
+	VFMADD213PD  Z3, Z3, Z10
+	VFMADD213PD  Z0, Z0, Z11
+	VPSLLQ       $0x34, Z5, Z5
+	VPSLLQ       $0x34, Z6, Z6
+	VPSLLQ       $0x34, Z7, Z7
+	VPSLLQ       $0x34, Z4, Z4
+	VMULPD       Z5, Z8, Z0
+	VMULPD       Z6, Z9, Z1
+	VMULPD       Z7, Z10, Z2
+	VMULPD       Z4, Z11, Z3
+	VMOVUPS      Z0, (CX)(R8*8)
+	VMOVUPS      Z1, 64(CX)(R8*8)
+	VMOVUPS      Z2, 128(CX)(R8*8)
+	VMOVUPS      Z3, 192(CX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l421
+
+l422:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l424
+
+l423:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VMINPD       Z1, Z0, Z0
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z1
+	VMAXPD       Z0, Z1, Z0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
+	VMULPD       Z1, Z0, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z1
+	VSUBPD       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSD c8000000000000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z4
+	VFMADD213PD  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z3
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Z4
+	VFMADD213PD  Z2, Z4, Z3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VMULPD       Z3, Z2, Z2
+	VORPS        Z1, Z1, Z3
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z5
+	VFMADD213PD  Z4, Z5, Z3
+	VSUBPD       Z4, Z3, Z5
+	VSUBPD       Z5, Z1, Z1
+	VADDPD       Z4, Z1, Z1
+	VPSLLQ       $0x34, Z3, Z3
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z4
+	VCMPPD       $0x0e, Z4, Z0, K1
+	VMOVAPD.Z    Z3, K1, Z0
+	VFMADD213PD  Z0, Z0, Z2
+	VPSLLQ       $0x34, Z1, Z1
+	VMULPD       Z1, Z2, Z0
+	VMOVUPS      Z0, (CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l423
+
+l424:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l425
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Z0
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMINPD       Z1, Z0, Z0
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z1
+	VMAXPD       Z0, Z1, Z0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
+	VMULPD       Z1, Z0, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z1
+	VSUBPD       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSD c8000000000000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z4
+	VFMADD213PD  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z3
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Z4
+	VFMADD213PD  Z2, Z4, Z3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VMULPD       Z3, Z2, Z2
+	VORPS        Z1, Z1, Z3
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z5
+	VFMADD213PD  Z4, Z5, Z3
+	VSUBPD       Z4, Z3, Z5
+	VSUBPD       Z5, Z1, Z1
+	VADDPD       Z4, Z1, Z1
+	VPSLLQ       $0x34, Z3, Z3
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z4
+	VCMPPD       $0x0e, Z4, Z0, K2
+	VMOVAPD.Z    Z3, K2, Z0
+	VFMADD213PD  Z0, Z0, Z2
+	VPSLLQ       $0x34, Z1, Z1
+	VMULPD       Z1, Z2, Z0
+	VMOVUPD      Z0, K1, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l425:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l420
+	VZEROUPPER
+	RET
+
+DATA c40862fa5e32a2993<>+0(SB)/8, $0x40862fa5e32a2993
+GLOBL c40862fa5e32a2993<>(SB), RODATA|NOPTR, $8
+
+DATA cc0874e9c65eceee0<>+0(SB)/8, $0xc0874e9c65eceee0
+GLOBL cc0874e9c65eceee0<>(SB), RODATA|NOPTR, $8
+
+DATA c3c7777d0ffda0d24<>+0(SB)/8, $0x3c7777d0ffda0d24
+GLOBL c3c7777d0ffda0d24<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float64FunctionExpm1(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionExpm1(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l426:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l428
+
+l427:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VMINPD       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R8*8), Z2
+	VMINPD       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R8*8), Z3
+	VMINPD       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R8*8), Z4
+	VMINPD       Z4, Z0, Z0
+	VBROADCASTSD cc0430fc1931f09c9<>+0(SB), Z4
+	VMAXPD       Z1, Z4, Z1
+	VMAXPD       Z2, Z4, Z2
+	VMAXPD       Z3, Z4, Z3
+	VMAXPD       Z0, Z4, Z0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z4
+	VMULPD       Z4, Z1, Z5
+	VMULPD       Z4, Z2, Z6
+	VMULPD       Z4, Z3, Z7
+	VMULPD       Z4, Z0, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VADDPD       Z8, Z5, Z5
+	VADDPD       Z8, Z6, Z6
+	VADDPD       Z8, Z7, Z7
+	VADDPD       Z8, Z4, Z4
+	VSUBPD       Z8, Z5, Z5
+	VSUBPD       Z8, Z6, Z6
+	VSUBPD       Z8, Z7, Z7
+	VSUBPD       Z8, Z4, Z4
+	VORPS        Z1, Z1, Z8
+	VORPS        Z2, Z2, Z9
+	VORPS        Z3, Z3, Z10
+	VORPS        Z0, Z0, Z11
+	VBROADCASTSD c8000000000000000<>+0(SB), Z12
+	VXORPS       Z12, Z5, Z13
+	VXORPS       Z12, Z6, Z14
+	VXORPS       Z12, Z7, Z15
+	VXORPS       Z12, Z4, Z12
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z16
+	VFMADD213PD  Z13, Z16, Z8
+	VFMADD213PD  Z14, Z16, Z9
+	VFMADD213PD  Z15, Z16, Z10
+	VFMADD213PD  Z12, Z16, Z11
+	VORPS        Z1, Z1, Z1
+	VORPS        Z2, Z2, Z2
+	VORPS        Z3, Z3, Z3
+	VORPS        Z0, Z0, Z0
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Z12
+	VFMADD213PD  Z8, Z12, Z1
+	VFMADD213PD  Z9, Z12, Z2
+	VFMADD213PD  Z10, Z12, Z3
+	VFMADD213PD  Z11, Z12, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z8
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z12
+	VFMADD213PD  Z12, Z1, Z8
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z0, Z11
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z12
+	VFMADD213PD  Z12, Z1, Z8
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z0, Z11
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z12
+	VFMADD213PD  Z12, Z1, Z8
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z0, Z11
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z12
+	VFMADD213PD  Z12, Z1, Z8
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z0, Z11
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z12
+	VFMADD213PD  Z12, Z1, Z8
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z0, Z11
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z12
+	VFMADD213PD  Z12, Z1, Z8
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z0, Z11
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z12
+	VFMADD213PD  Z12, Z1, Z8
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z0, Z11
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z12
+	VFMADD213PD  Z12, Z1, Z8
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z0, Z11
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z12
+	VFMADD213PD  Z12, Z1, Z8
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z0, Z11
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z12
+	VFMADD213PD  Z12, Z1, Z8
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z0, Z11
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z12
+	VFMADD213PD  Z12, Z1, Z8
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z0, Z11
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
+	VFMADD213PD  Z12, Z1, Z8
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z0, Z11
+	VMULPD       Z1, Z8, Z1
+	VMULPD       Z2, Z9, Z2
+	VMULPD       Z3, Z10, Z3
+	VMULPD       Z0, Z11, Z0
+	VBROADCASTSD c43380000000003fe<>+0(SB), Z8
+	VADDPD       Z8, Z5, Z5
+	VADDPD       Z8, Z6, Z6
+	VADDPD       Z8, Z7, Z7
+	VADDPD       Z8, Z4, Z4
+	VPSLLQ       $0x34, Z5, Z5
+	VPSLLQ       $0x34, Z6, Z6
+	VPSLLQ       $0x34, Z7, Z7
+	VPSLLQ       $0x34, Z4, Z4
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z8
+	VSUBPD       Z8, Z5, Z9
+	VSUBPD       Z8, Z6, Z10
+	VSUBPD       Z8, Z7, Z11
+	VSUBPD       Z8, Z4, Z8
+	VFMADD213PD  Z9, Z5, Z1
+	VFMADD213PD  Z10, Z6, Z2
+	VFMADD213PD  Z11, Z7, Z3
+	VFMADD213PD  Z8, Z4, Z0
+	VADDPD       Z1, Z1, Z1
+	VADDPD       Z2, Z2, Z2
+	VADDPD       Z3, Z3, Z3
+	VADDPD       Z0, Z0, Z0
+	VMOVUPS      (AX)(R8*8), Z4
+	VBROADCASTSD c8000000000000000<>+0(SB), Z5
+	VORPS        Z5, Z4, Z4
+	VMOVUPS      64(AX)(R8*8), Z6
+	VORPS        Z5, Z6, Z6
+	VMOVUPS      128(AX)(R8*8), Z7
+	VORPS        Z5, Z7, Z7
+	VMOVUPS      192(AX)(R8*8), Z8
+	VORPS        Z5, Z8, Z5
+	VBROADCASTSD c8000000000000000<>+0(SB), Z8
+	VXORPS       Z8, Z4, Z4
+	VXORPS       Z8, Z6, Z6
+	VXORPS       Z8, Z7, Z7
+	VXORPS       Z8, Z5, Z5
+	VBROADCASTSD c3ca0000000000000<>+0(SB), Z8
+	VCMPPD       $0x0e, Z4, Z8, K1
+	VMOVUPS      (AX)(R8*8), Z4
+	VMOVAPD      Z4, K1, Z1
+	VCMPPD       $0x0e, Z6, Z8, K1
+	VMOVUPS      64(AX)(R8*8), Z4
+	VMOVAPD      Z4, K1, Z2
+	VCMPPD       $0x0e, Z7, Z8, K1
+	VMOVUPS      128(AX)(R8*8), Z4
+	VMOVAPD      Z4, K1, Z3
+	VCMPPD       $0x0e, Z5, Z8, K1
+	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVAPD      Z4, K1, Z0
+	VMOVUPS      Z1, (CX)(R8*8)
+	VMOVUPS      Z2, 64(CX)(R8*8)
+	VMOVUPS      Z3, 128(CX)(R8*8)
+	VMOVUPS      Z0, 192(CX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l427
+
+l428:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l430
+
+l429:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VMINPD       Z1, Z0, Z0
+	VBROADCASTSD cc0430fc1931f09c9<>+0(SB), Z1
+	VMAXPD       Z0, Z1, Z0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
+	VMULPD       Z1, Z0, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z1
+	VSUBPD       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSD c8000000000000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z4
+	VFMADD213PD  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z0
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Z3
+	VFMADD213PD  Z2, Z3, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VMULPD       Z0, Z2, Z0
+	VBROADCASTSD c43380000000003fe<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z1
+	VPSLLQ       $0x34, Z1, Z1
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z2
+	VSUBPD       Z2, Z1, Z2
+	VFMADD213PD  Z2, Z1, Z0
+	VADDPD       Z0, Z0, Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSD c3ca0000000000000<>+0(SB), Z2
+	VCMPPD       $0x0e, Z1, Z2, K1
+	VMOVUPS      (AX)(R8*8), Z1
+	VMOVAPD      Z1, K1, Z0
+	VMOVUPS      Z0, (CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l429
+
+l430:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l431
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Z0
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMINPD       Z1, Z0, Z0
+	VBROADCASTSD cc0430fc1931f09c9<>+0(SB), Z1
+	VMAXPD       Z0, Z1, Z0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
+	VMULPD       Z1, Z0, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z1
+	VSUBPD       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSD c8000000000000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z4
+	VFMADD213PD  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z0
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Z3
+	VFMADD213PD  Z2, Z3, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VMULPD       Z0, Z2, Z0
+	VBROADCASTSD c43380000000003fe<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z1
+	VPSLLQ       $0x34, Z1, Z1
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z2
+	VSUBPD       Z2, Z1, Z2
+	VFMADD213PD  Z2, Z1, Z0
+	VADDPD       Z0, Z0, Z0
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSD c3ca0000000000000<>+0(SB), Z2
+	VCMPPD       $0x0e, Z1, Z2, K2
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMOVAPD      Z1, K2, Z0
+	VMOVUPD      Z0, K1, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l431:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l426
+	VZEROUPPER
+	RET
+
+DATA cc0430fc1931f09c9<>+0(SB)/8, $0xc0430fc1931f09c9
+GLOBL cc0430fc1931f09c9<>(SB), RODATA|NOPTR, $8
+
+DATA c43380000000003fe<>+0(SB)/8, $0x43380000000003fe
+GLOBL c43380000000003fe<>(SB), RODATA|NOPTR, $8
+
+DATA c3ca0000000000000<>+0(SB)/8, $0x3ca0000000000000
+GLOBL c3ca0000000000000<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float64FunctionLog(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionLog(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l432:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l434
+
+l433:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c10000000000000<>+0(SB), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c404a000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R8*8), Z3
+	VCMPPD       $0x0e, Z3, Z1, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R8*8), Z4
+	VCMPPD       $0x0e, Z4, Z1, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R8*8), Z5
+	VCMPPD       $0x0e, Z5, Z1, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z2
+	VADDPD       Z2, Z0, Z5
+	VADDPD       Z2, Z3, Z6
+	VADDPD       Z2, Z4, Z7
+	VADDPD       Z2, Z1, Z2
+	VPSLLQ       $0x34, Z5, Z5
+	VPSLLQ       $0x34, Z6, Z6
+	VPSLLQ       $0x34, Z7, Z7
+	VPSLLQ       $0x34, Z2, Z2
+	VMOVUPS      (AX)(R8*8), Z8
+	VMULPD       Z5, Z8, Z5
+	VMOVUPS      64(AX)(R8*8), Z8
+	VMULPD       Z6, Z8, Z6
+	VMOVUPS      128(AX)(R8*8), Z8
+	VMULPD       Z7, Z8, Z7
+	VMOVUPS      192(AX)(R8*8), Z8
+	VMULPD       Z2, Z8, Z2
+	VPSRLQ       $0x34, Z5, Z8
+	VPSRLQ       $0x34, Z6, Z9
+	VPSRLQ       $0x34, Z7, Z10
+	VPSRLQ       $0x34, Z2, Z11
+	VBROADCASTSD c4330000000000000<>+0(SB), Z12
+	VORPS        Z12, Z8, Z8
+	VORPS        Z12, Z9, Z9
+	VORPS        Z12, Z10, Z10
+	VORPS        Z12, Z11, Z11
+	VBROADCASTSD c43300000000003ff<>+0(SB), Z12
+	VSUBPD       Z12, Z8, Z8
+	VSUBPD       Z12, Z9, Z9
+	VSUBPD       Z12, Z10, Z10
+	VSUBPD       Z12, Z11, Z11
+	VSUBPD       Z0, Z8, Z0
+	VSUBPD       Z3, Z9, Z3
+	VSUBPD       Z4, Z10, Z4
+	VSUBPD       Z1, Z11, Z1
+	VBROADCASTSD cfffffffffffff<>+0(SB), Z8
+	VANDPS       Z8, Z5, Z5
+	VANDPS       Z8, Z6, Z6
+	VANDPS       Z8, Z7, Z7
+	VANDPS       Z8, Z2, Z2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z8
+	VORPS        Z8, Z5, Z5
+	VORPS        Z8, Z6, Z6
+	VORPS        Z8, Z7, Z7
+	VORPS        Z8, Z2, Z2
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Z9
+	VCMPPD       $0x0e, Z9, Z5, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z10
+	VMOVAPD.Z    Z10, K1, Z8
+	VCMPPD       $0x0e, Z9, Z6, K1
+	VMOVAPD.Z    Z10, K1, Z11
+	VCMPPD       $0x0e, Z9, Z7, K1
+	VMOVAPD.Z    Z10, K1, Z12
+	VCMPPD       $0x0e, Z9, Z2, K1
+	VMOVAPD.Z    Z10, K1, Z9
+	VADDPD       Z8, Z0, Z0
+	VADDPD       Z11, Z3, Z3
+	VADDPD       Z12, Z4, Z4
+	VADDPD       Z9, Z1, Z1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z10
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z13
+	VFNMADD213PD Z10, Z13, Z8
+	VFNMADD213PD Z10, Z13, Z11
+	VFNMADD213PD Z10, Z13, Z12
+	VFNMADD213PD Z10, Z13, Z9
+	VBROADCASTSD cbff0000000000000<>+0(SB), Z10
+	VFMADD213PD  Z10, Z8, Z5
+	VFMADD213PD  Z10, Z11, Z6
+	VFMADD213PD  Z10, Z12, Z7
+	VFMADD213PD  Z10, Z9, Z2
+	VBROADCASTSD c4000000000000000<>+0(SB), Z8
+	VADDPD       Z8, Z5, Z9
+	VADDPD       Z8, Z6, Z10
+	VADDPD       Z8, Z7, Z11
+	VADDPD       Z8, Z2, Z8
+	VDIVPD       Z9, Z5, Z9
+	VDIVPD       Z10, Z6, Z10
+	VDIVPD       Z11, Z7, Z11
+	VDIVPD       Z8, Z2, Z8
+	VMULPD       Z9, Z9, Z12
+	VMULPD       Z10, Z10, Z13
+	VMULPD       Z11, Z11, Z14
+	VMULPD       Z8, Z8, Z15
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z16
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z17
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z18
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z19
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VFNMADD213PD Z5, Z12, Z16
+	VFNMADD213PD Z6, Z13, Z17
+	VFNMADD213PD Z7, Z14, Z18
+	VFNMADD213PD Z2, Z15, Z19
+	VFNMADD213PD Z5, Z9, Z16
+	VFNMADD213PD Z6, Z10, Z17
+	VFNMADD213PD Z7, Z11, Z18
+	VFNMADD213PD Z2, Z8, Z19
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z2
+	VFMADD213PD  Z16, Z2, Z0
+	VFMADD213PD  Z17, Z2, Z3
+	VFMADD213PD  Z18, Z2, Z4
+	VFMADD213PD  Z19, Z2, Z1
+	VMOVUPS      (AX)(R8*8), Z2
+	VMOVUPS      (AX)(R8*8), Z5
+	VORPS        Z5, Z2, Z2
+	VMOVUPS      64(AX)(R8*8), Z5
+	VMOVUPS      64(AX)(R8*8), Z6
+	VORPS        Z6, Z5, Z5
+	VMOVUPS      128(AX)(R8*8), Z6
+	VMOVUPS      128(AX)(R8*8), Z7
+	VORPS        Z7, Z6, Z6
+	VMOVUPS      192(AX)(R8*8), Z7
+	VMOVUPS      192(AX)(R8*8), Z8
+	VORPS        Z8, Z7, Z7
+	VMOVUPS      (AX)(R8*8), Z8
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Z9
+	VCMPPD       $0x0e, Z8, Z9, K1
+	VMOVAPD      Z0, K1, Z2
+	VMOVUPS      64(AX)(R8*8), Z0
+	VCMPPD       $0x0e, Z0, Z9, K1
+	VMOVAPD      Z3, K1, Z5
+	VMOVUPS      128(AX)(R8*8), Z0
+	VCMPPD       $0x0e, Z0, Z9, K1
+	VMOVAPD      Z4, K1, Z6
+	VMOVUPS      192(AX)(R8*8), Z0
+	VCMPPD       $0x0e, Z0, Z9, K1
+	VMOVAPD      Z1, K1, Z7
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VCMPPD       $0x00, Z0, Z1, K1
+	VBROADCASTSD cfff0000000000000<>+0(SB), Z1
+	VMOVAPD      Z1, K1, Z2
+	VMOVUPS      64(AX)(R8*8), Z3
+	VCMPPD       $0x00, Z0, Z3, K1
+	VMOVAPD      Z1, K1, Z5
+	VMOVUPS      128(AX)(R8*8), Z3
+	VCMPPD       $0x00, Z0, Z3, K1
+	VMOVAPD      Z1, K1, Z6
+	VMOVUPS      192(AX)(R8*8), Z3
+	VCMPPD       $0x00, Z0, Z3, K1
+	VMOVAPD      Z1, K1, Z7
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Z3
+	VMOVAPD.Z    Z3, K1, Z0
+	VMOVUPS      64(AX)(R8*8), Z4
+	VCMPPD       $0x0e, Z4, Z1, K1
+	VMOVAPD.Z    Z3, K1, Z4
+	VMOVUPS      128(AX)(R8*8), Z8
+	VCMPPD       $0x0e, Z8, Z1, K1
+	VMOVAPD.Z    Z3, K1, Z8
+	VMOVUPS      192(AX)(R8*8), Z9
+	VCMPPD       $0x0e, Z9, Z1, K1
+	VMOVAPD.Z    Z3, K1, Z1
+	VORPS        Z0, Z2, Z0
+	VORPS        Z4, Z5, Z2
+	VORPS        Z8, Z6, Z3
+	VORPS        Z1, Z7, Z1
+	VMOVUPS      Z0, (CX)(R8*8)
+	VMOVUPS      Z2, 64(CX)(R8*8)
+	VMOVUPS      Z3, 128(CX)(R8*8)
+	VMOVUPS      Z1, 192(CX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l433
+
+l434:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l436
+
+l435:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c10000000000000<>+0(SB), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c404a000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
+	VADDPD       Z1, Z0, Z1
+	VPSLLQ       $0x34, Z1, Z1
+	VMOVUPS      (AX)(R8*8), Z2
+	VMULPD       Z1, Z2, Z1
+	VPSRLQ       $0x34, Z1, Z2
+	VBROADCASTSD c4330000000000000<>+0(SB), Z3
+	VORPS        Z3, Z2, Z2
+	VBROADCASTSD c43300000000003ff<>+0(SB), Z3
+	VSUBPD       Z3, Z2, Z2
+	VSUBPD       Z0, Z2, Z0
+	VBROADCASTSD cfffffffffffff<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Z2
+	VCMPPD       $0x0e, Z2, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z2
+	VADDPD       Z2, Z0, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z4
+	VFNMADD213PD Z3, Z4, Z2
+	VBROADCASTSD cbff0000000000000<>+0(SB), Z3
+	VFMADD213PD  Z3, Z2, Z1
+	VBROADCASTSD c4000000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z2
+	VDIVPD       Z2, Z1, Z2
+	VMULPD       Z2, Z2, Z3
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z4
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VFNMADD213PD Z1, Z3, Z4
+	VFNMADD213PD Z1, Z2, Z4
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z1
+	VFMADD213PD  Z4, Z1, Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R8*8), Z2
+	VORPS        Z2, Z1, Z1
+	VMOVUPS      (AX)(R8*8), Z2
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Z3
+	VCMPPD       $0x0e, Z2, Z3, K1
+	VMOVAPD      Z0, K1, Z1
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*8), Z2
+	VCMPPD       $0x00, Z0, Z2, K1
+	VBROADCASTSD cfff0000000000000<>+0(SB), Z0
+	VMOVAPD      Z0, K1, Z1
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c0<>+0(SB), Z2
+	VCMPPD       $0x0e, Z0, Z2, K1
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VORPS        Z0, Z1, Z0
+	VMOVUPS      Z0, (CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l435
+
+l436:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l437
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VBROADCASTSD c10000000000000<>+0(SB), Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c404a000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
+	VADDPD       Z1, Z0, Z1
+	VPSLLQ       $0x34, Z1, Z1
+	VMOVUPD.Z    (AX)(R8*8), K1, Z2
+	VMULPD       Z1, Z2, Z1
+	VPSRLQ       $0x34, Z1, Z2
+	VBROADCASTSD c4330000000000000<>+0(SB), Z3
+	VORPS        Z3, Z2, Z2
+	VBROADCASTSD c43300000000003ff<>+0(SB), Z3
+	VSUBPD       Z3, Z2, Z2
+	VSUBPD       Z0, Z2, Z0
+	VBROADCASTSD cfffffffffffff<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Z2
+	VCMPPD       $0x0e, Z2, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K2, Z2
+	VADDPD       Z2, Z0, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z4
+	VFNMADD213PD Z3, Z4, Z2
+	VBROADCASTSD cbff0000000000000<>+0(SB), Z3
+	VFMADD213PD  Z3, Z2, Z1
+	VBROADCASTSD c4000000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z2
+	VDIVPD       Z2, Z1, Z2
+	VMULPD       Z2, Z2, Z3
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z4
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VFNMADD213PD Z1, Z3, Z4
+	VFNMADD213PD Z1, Z2, Z4
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z1
+	VFMADD213PD  Z4, Z1, Z0
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMOVUPD.Z    (AX)(R8*8), K1, Z2
+	VORPS        Z2, Z1, Z1
+	VMOVUPD.Z    (AX)(R8*8), K1, Z2
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Z3
+	VCMPPD       $0x0e, Z2, Z3, K2
+	VMOVAPD      Z0, K2, Z1
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPD.Z    (AX)(R8*8), K1, Z2
+	VCMPPD       $0x00, Z0, Z2, K2
+	VBROADCASTSD cfff0000000000000<>+0(SB), Z0
+	VMOVAPD      Z0, K2, Z1
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VBROADCASTSD c0<>+0(SB), Z2
+	VCMPPD       $0x0e, Z0, Z2, K2
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VORPS        Z0, Z1, Z0
+	VMOVUPD      Z0, K1, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l437:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l432
+	VZEROUPPER
+	RET
+
+DATA c10000000000000<>+0(SB)/8, $0x0010000000000000
+GLOBL c10000000000000<>(SB), RODATA|NOPTR, $8
+
+DATA c404a000000000000<>+0(SB)/8, $0x404a000000000000
+GLOBL c404a000000000000<>(SB), RODATA|NOPTR, $8
+
+DATA c43300000000003ff<>+0(SB)/8, $0x43300000000003ff
+GLOBL c43300000000003ff<>(SB), RODATA|NOPTR, $8
+
+DATA cfffffffffffff<>+0(SB)/8, $0x000fffffffffffff
+GLOBL cfffffffffffff<>(SB), RODATA|NOPTR, $8
+
+DATA c3ff6a09e667f3bcd<>+0(SB)/8, $0x3ff6a09e667f3bcd
+GLOBL c3ff6a09e667f3bcd<>(SB), RODATA|NOPTR, $8
+
+DATA cbff0000000000000<>+0(SB)/8, $0xbff0000000000000
+GLOBL cbff0000000000000<>(SB), RODATA|NOPTR, $8
+
+DATA c3fbaf286bca1af28<>+0(SB)/8, $0x3fbaf286bca1af28
+GLOBL c3fbaf286bca1af28<>(SB), RODATA|NOPTR, $8
+
+DATA c3fbe1e1e1e1e1e1e<>+0(SB)/8, $0x3fbe1e1e1e1e1e1e
+GLOBL c3fbe1e1e1e1e1e1e<>(SB), RODATA|NOPTR, $8
+
+DATA c3fc1111111111111<>+0(SB)/8, $0x3fc1111111111111
+GLOBL c3fc1111111111111<>(SB), RODATA|NOPTR, $8
+
+DATA c3fc3b13b13b13b14<>+0(SB)/8, $0x3fc3b13b13b13b14
+GLOBL c3fc3b13b13b13b14<>(SB), RODATA|NOPTR, $8
+
+DATA c3fc745d1745d1746<>+0(SB)/8, $0x3fc745d1745d1746
+GLOBL c3fc745d1745d1746<>(SB), RODATA|NOPTR, $8
+
+DATA c3fcc71c71c71c71c<>+0(SB)/8, $0x3fcc71c71c71c71c
+GLOBL c3fcc71c71c71c71c<>(SB), RODATA|NOPTR, $8
+
+DATA c3fd2492492492492<>+0(SB)/8, $0x3fd2492492492492
+GLOBL c3fd2492492492492<>(SB), RODATA|NOPTR, $8
+
+DATA c3fd999999999999a<>+0(SB)/8, $0x3fd999999999999a
+GLOBL c3fd999999999999a<>(SB), RODATA|NOPTR, $8
+
+DATA c3fe5555555555555<>+0(SB)/8, $0x3fe5555555555555
+GLOBL c3fe5555555555555<>(SB), RODATA|NOPTR, $8
+
+DATA c7ff8000000000001<>+0(SB)/8, $0x7ff8000000000001
+GLOBL c7ff8000000000001<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float64FunctionLog2(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionLog2(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l438:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l440
+
+l439:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c10000000000000<>+0(SB), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c404a000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R8*8), Z3
+	VCMPPD       $0x0e, Z3, Z1, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R8*8), Z4
+	VCMPPD       $0x0e, Z4, Z1, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R8*8), Z5
+	VCMPPD       $0x0e, Z5, Z1, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z2
+	VADDPD       Z2, Z0, Z5
+	VADDPD       Z2, Z3, Z6
+	VADDPD       Z2, Z4, Z7
+	VADDPD       Z2, Z1, Z2
+	VPSLLQ       $0x34, Z5, Z5
+	VPSLLQ       $0x34, Z6, Z6
+	VPSLLQ       $0x34, Z7, Z7
+	VPSLLQ       $0x34, Z2, Z2
+	VMOVUPS      (AX)(R8*8), Z8
+	VMULPD       Z5, Z8, Z5
+	VMOVUPS      64(AX)(R8*8), Z8
+	VMULPD       Z6, Z8, Z6
+	VMOVUPS      128(AX)(R8*8), Z8
+	VMULPD       Z7, Z8, Z7
+	VMOVUPS      192(AX)(R8*8), Z8
+	VMULPD       Z2, Z8, Z2
+	VPSRLQ       $0x34, Z5, Z8
+	VPSRLQ       $0x34, Z6, Z9
+	VPSRLQ       $0x34, Z7, Z10
+	VPSRLQ       $0x34, Z2, Z11
+	VBROADCASTSD c4330000000000000<>+0(SB), Z12
+	VORPS        Z12, Z8, Z8
+	VORPS        Z12, Z9, Z9
+	VORPS        Z12, Z10, Z10
+	VORPS        Z12, Z11, Z11
+	VBROADCASTSD c43300000000003ff<>+0(SB), Z12
+	VSUBPD       Z12, Z8, Z8
+	VSUBPD       Z12, Z9, Z9
+	VSUBPD       Z12, Z10, Z10
+	VSUBPD       Z12, Z11, Z11
+	VSUBPD       Z0, Z8, Z0
+	VSUBPD       Z3, Z9, Z3
+	VSUBPD       Z4, Z10, Z4
+	VSUBPD       Z1, Z11, Z1
+	VBROADCASTSD cfffffffffffff<>+0(SB), Z8
+	VANDPS       Z8, Z5, Z5
+	VANDPS       Z8, Z6, Z6
+	VANDPS       Z8, Z7, Z7
+	VANDPS       Z8, Z2, Z2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z8
+	VORPS        Z8, Z5, Z5
+	VORPS        Z8, Z6, Z6
+	VORPS        Z8, Z7, Z7
+	VORPS        Z8, Z2, Z2
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Z9
+	VCMPPD       $0x0e, Z9, Z5, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z10
+	VMOVAPD.Z    Z10, K1, Z8
+	VCMPPD       $0x0e, Z9, Z6, K1
+	VMOVAPD.Z    Z10, K1, Z11
+	VCMPPD       $0x0e, Z9, Z7, K1
+	VMOVAPD.Z    Z10, K1, Z12
+	VCMPPD       $0x0e, Z9, Z2, K1
+	VMOVAPD.Z    Z10, K1, Z9
+	VADDPD       Z8, Z0, Z0
+	VADDPD       Z11, Z3, Z3
+	VADDPD       Z12, Z4, Z4
+	VADDPD       Z9, Z1, Z1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z10
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z13
+	VFNMADD213PD Z10, Z13, Z8
+	VFNMADD213PD Z10, Z13, Z11
+	VFNMADD213PD Z10, Z13, Z12
+	VFNMADD213PD Z10, Z13, Z9
+	VBROADCASTSD cbff0000000000000<>+0(SB), Z10
+	VFMADD213PD  Z10, Z8, Z5
+	VFMADD213PD  Z10, Z11, Z6
+	VFMADD213PD  Z10, Z12, Z7
+	VFMADD213PD  Z10, Z9, Z2
+	VBROADCASTSD c4000000000000000<>+0(SB), Z8
+	VADDPD       Z8, Z5, Z9
+	VADDPD       Z8, Z6, Z10
+	VADDPD       Z8, Z7, Z11
+	VADDPD       Z8, Z2, Z8
+	VDIVPD       Z9, Z5, Z9
+	VDIVPD       Z10, Z6, Z10
+	VDIVPD       Z11, Z7, Z11
+	VDIVPD       Z8, Z2, Z8
+	VMULPD       Z9, Z9, Z12
+	VMULPD       Z10, Z10, Z13
+	VMULPD       Z11, Z11, Z14
+	VMULPD       Z8, Z8, Z15
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z16
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z17
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z18
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z19
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VFNMADD213PD Z5, Z12, Z16
+	VFNMADD213PD Z6, Z13, Z17
+	VFNMADD213PD Z7, Z14, Z18
+	VFNMADD213PD Z2, Z15, Z19
+	VFNMADD213PD Z5, Z9, Z16
+	VFNMADD213PD Z6, Z10, Z17
+	VFNMADD213PD Z7, Z11, Z18
+	VFNMADD213PD Z2, Z8, Z19
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z2
+	VFMADD213PD  Z0, Z2, Z16
+	VFMADD213PD  Z3, Z2, Z17
+	VFMADD213PD  Z4, Z2, Z18
+	VFMADD213PD  Z1, Z2, Z19
+	VMOVUPS      (AX)(R8*8), Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*8), Z1
+	VMOVUPS      64(AX)(R8*8), Z2
+	VORPS        Z2, Z1, Z1
+	VMOVUPS      128(AX)(R8*8), Z2
+	VMOVUPS      128(AX)(R8*8), Z3
+	VORPS        Z3, Z2, Z2
+	VMOVUPS      192(AX)(R8*8), Z3
+	VMOVUPS      192(AX)(R8*8), Z4
+	VORPS        Z4, Z3, Z3
+	VMOVUPS      (AX)(R8*8), Z4
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Z5
+	VCMPPD       $0x0e, Z4, Z5, K1
+	VMOVAPD      Z16, K1, Z0
+	VMOVUPS      64(AX)(R8*8), Z4
+	VCMPPD       $0x0e, Z4, Z5, K1
+	VMOVAPD      Z17, K1, Z1
+	VMOVUPS      128(AX)(R8*8), Z4
+	VCMPPD       $0x0e, Z4, Z5, K1
+	VMOVAPD      Z18, K1, Z2
+	VMOVUPS      192(AX)(R8*8), Z4
+	VCMPPD       $0x0e, Z4, Z5, K1
+	VMOVAPD      Z19, K1, Z3
+	VBROADCASTSD c0<>+0(SB), Z4
+	VMOVUPS      (AX)(R8*8), Z5
+	VCMPPD       $0x00, Z4, Z5, K1
+	VBROADCASTSD cfff0000000000000<>+0(SB), Z5
+	VMOVAPD      Z5, K1, Z0
+	VMOVUPS      64(AX)(R8*8), Z6
+	VCMPPD       $0x00, Z4, Z6, K1
+	VMOVAPD      Z5, K1, Z1
+	VMOVUPS      128(AX)(R8*8), Z6
+	VCMPPD       $0x00, Z4, Z6, K1
+	VMOVAPD      Z5, K1, Z2
+	VMOVUPS      192(AX)(R8*8), Z6
+	VCMPPD       $0x00, Z4, Z6, K1
+	VMOVAPD      Z5, K1, Z3
+	VMOVUPS      (AX)(R8*8), Z4
+	VBROADCASTSD c0<>+0(SB), Z5
+	VCMPPD       $0x0e, Z4, Z5, K1
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Z6
+	VMOVAPD.Z    Z6, K1, Z4
+	VMOVUPS      64(AX)(R8*8), Z7
+	VCMPPD       $0x0e, Z7, Z5, K1
+	VMOVAPD.Z    Z6, K1, Z7
+	VMOVUPS      128(AX)(R8*8), Z8
+	VCMPPD       $0x0e, Z8, Z5, K1
+	VMOVAPD.Z    Z6, K1, Z8
+	VMOVUPS      192(AX)(R8*8), Z9
+	VCMPPD       $0x0e, Z9, Z5, K1
+	VMOVAPD.Z    Z6, K1, Z5
+	VORPS        Z4, Z0, Z0
+	VORPS        Z7, Z1, Z1
+	VORPS        Z8, Z2, Z2
+	VORPS        Z5, Z3, Z3
+	VMOVUPS      Z0, (CX)(R8*8)
+	VMOVUPS      Z1, 64(CX)(R8*8)
+	VMOVUPS      Z2, 128(CX)(R8*8)
+	VMOVUPS      Z3, 192(CX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l439
+
+l440:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l442
+
+l441:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c10000000000000<>+0(SB), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c404a000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
+	VADDPD       Z1, Z0, Z1
+	VPSLLQ       $0x34, Z1, Z1
+	VMOVUPS      (AX)(R8*8), Z2
+	VMULPD       Z1, Z2, Z1
+	VPSRLQ       $0x34, Z1, Z2
+	VBROADCASTSD c4330000000000000<>+0(SB), Z3
+	VORPS        Z3, Z2, Z2
+	VBROADCASTSD c43300000000003ff<>+0(SB), Z3
+	VSUBPD       Z3, Z2, Z2
+	VSUBPD       Z0, Z2, Z0
+	VBROADCASTSD cfffffffffffff<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Z2
+	VCMPPD       $0x0e, Z2, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z2
+	VADDPD       Z2, Z0, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z4
+	VFNMADD213PD Z3, Z4, Z2
+	VBROADCASTSD cbff0000000000000<>+0(SB), Z3
+	VFMADD213PD  Z3, Z2, Z1
+	VBROADCASTSD c4000000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z2
+	VDIVPD       Z2, Z1, Z2
+	VMULPD       Z2, Z2, Z3
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z4
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VFNMADD213PD Z1, Z3, Z4
+	VFNMADD213PD Z1, Z2, Z4
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
+	VFMADD213PD  Z0, Z1, Z4
+	VMOVUPS      (AX)(R8*8), Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Z2
+	VCMPPD       $0x0e, Z1, Z2, K1
+	VMOVAPD      Z4, K1, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R8*8), Z2
+	VCMPPD       $0x00, Z1, Z2, K1
+	VBROADCASTSD cfff0000000000000<>+0(SB), Z1
+	VMOVAPD      Z1, K1, Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VCMPPD       $0x0e, Z1, Z2, K1
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l441
+
+l442:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l443
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VBROADCASTSD c10000000000000<>+0(SB), Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c404a000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
+	VADDPD       Z1, Z0, Z1
+	VPSLLQ       $0x34, Z1, Z1
+	VMOVUPD.Z    (AX)(R8*8), K1, Z2
+	VMULPD       Z1, Z2, Z1
+	VPSRLQ       $0x34, Z1, Z2
+	VBROADCASTSD c4330000000000000<>+0(SB), Z3
+	VORPS        Z3, Z2, Z2
+	VBROADCASTSD c43300000000003ff<>+0(SB), Z3
+	VSUBPD       Z3, Z2, Z2
+	VSUBPD       Z0, Z2, Z0
+	VBROADCASTSD cfffffffffffff<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VORPS        Z2, Z1, Z1
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Z2
+	VCMPPD       $0x0e, Z2, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K2, Z2
+	VADDPD       Z2, Z0, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z4
+	VFNMADD213PD Z3, Z4, Z2
+	VBROADCASTSD cbff0000000000000<>+0(SB), Z3
+	VFMADD213PD  Z3, Z2, Z1
+	VBROADCASTSD c4000000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z2
+	VDIVPD       Z2, Z1, Z2
+	VMULPD       Z2, Z2, Z3
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z4
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VFNMADD213PD Z1, Z3, Z4
+	VFNMADD213PD Z1, Z2, Z4
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
+	VFMADD213PD  Z0, Z1, Z4
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Z2
+	VCMPPD       $0x0e, Z1, Z2, K2
+	VMOVAPD      Z4, K2, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPD.Z    (AX)(R8*8), K1, Z2
+	VCMPPD       $0x00, Z1, Z2, K2
+	VBROADCASTSD cfff0000000000000<>+0(SB), Z1
+	VMOVAPD      Z1, K2, Z0
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VCMPPD       $0x0e, Z1, Z2, K2
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l443:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l438
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionLog1p(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionLog1p(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l444:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l446
+
+l445:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VADDPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*8), Z2
+	VADDPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*8), Z3
+	VADDPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*8), Z4
+	VADDPD       Z1, Z4, Z1
+	VBROADCASTSD c10000000000000<>+0(SB), Z5
+	VCMPPD       $0x0e, Z0, Z5, K1
+	VBROADCASTSD c404a000000000000<>+0(SB), Z6
+	VMOVAPD.Z    Z6, K1, Z4
+	VCMPPD       $0x0e, Z2, Z5, K1
+	VMOVAPD.Z    Z6, K1, Z7
+	VCMPPD       $0x0e, Z3, Z5, K1
+	VMOVAPD.Z    Z6, K1, Z8
+	VCMPPD       $0x0e, Z1, Z5, K1
+	VMOVAPD.Z    Z6, K1, Z5
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z6
+	VADDPD       Z6, Z4, Z9
+	VADDPD       Z6, Z7, Z10
+	VADDPD       Z6, Z8, Z11
+	VADDPD       Z6, Z5, Z6
+	VPSLLQ       $0x34, Z9, Z9
+	VPSLLQ       $0x34, Z10, Z10
+	VPSLLQ       $0x34, Z11, Z11
+	VPSLLQ       $0x34, Z6, Z6
+	VMULPD       Z9, Z0, Z0
+	VMULPD       Z10, Z2, Z2
+	VMULPD       Z11, Z3, Z3
+	VMULPD       Z6, Z1, Z1
+	VPSRLQ       $0x34, Z0, Z6
+	VPSRLQ       $0x34, Z2, Z9
+	VPSRLQ       $0x34, Z3, Z10
+	VPSRLQ       $0x34, Z1, Z11
+	VBROADCASTSD c4330000000000000<>+0(SB), Z12
+	VORPS        Z12, Z6, Z6
+	VORPS        Z12, Z9, Z9
+	VORPS        Z12, Z10, Z10
+	VORPS        Z12, Z11, Z11
+	VBROADCASTSD c43300000000003ff<>+0(SB), Z12
+	VSUBPD       Z12, Z6, Z6
+	VSUBPD       Z12, Z9, Z9
+	VSUBPD       Z12, Z10, Z10
+	VSUBPD       Z12, Z11, Z11
+	VSUBPD       Z4, Z6, Z4
+	VSUBPD       Z7, Z9, Z6
+	VSUBPD       Z8, Z10, Z7
+	VSUBPD       Z5, Z11, Z5
+	VBROADCASTSD cfffffffffffff<>+0(SB), Z8
+	VANDPS       Z8, Z0, Z0
+	VANDPS       Z8, Z2, Z2
+	VANDPS       Z8, Z3, Z3
+	VANDPS       Z8, Z1, Z1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z8
+	VORPS        Z8, Z0, Z0
+	VORPS        Z8, Z2, Z2
+	VORPS        Z8, Z3, Z3
+	VORPS        Z8, Z1, Z1
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Z9
+	VCMPPD       $0x0e, Z9, Z0, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z10
+	VMOVAPD.Z    Z10, K1, Z8
+	VCMPPD       $0x0e, Z9, Z2, K1
+	VMOVAPD.Z    Z10, K1, Z11
+	VCMPPD       $0x0e, Z9, Z3, K1
+	VMOVAPD.Z    Z10, K1, Z12
+	VCMPPD       $0x0e, Z9, Z1, K1
+	VMOVAPD.Z    Z10, K1, Z9
+	VADDPD       Z8, Z4, Z4
+	VADDPD       Z11, Z6, Z6
+	VADDPD       Z12, Z7, Z7
+	VADDPD       Z9, Z5, Z5
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z10
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z13
+	VFNMADD213PD Z10, Z13, Z8
+	VFNMADD213PD Z10, Z13, Z11
+	VFNMADD213PD Z10, Z13, Z12
+	VFNMADD213PD Z10, Z13, Z9
+	VBROADCASTSD cbff0000000000000<>+0(SB), Z10
+	VFMADD213PD  Z10, Z8, Z0
+	VFMADD213PD  Z10, Z11, Z2
+	VFMADD213PD  Z10, Z12, Z3
+	VFMADD213PD  Z10, Z9, Z1
+	VBROADCASTSD c4000000000000000<>+0(SB), Z8
+	VADDPD       Z8, Z0, Z9
+	VADDPD       Z8, Z2, Z10
+	VADDPD       Z8, Z3, Z11
+	VADDPD       Z8, Z1, Z8
+	VDIVPD       Z9, Z0, Z9
+	VDIVPD       Z10, Z2, Z10
+	VDIVPD       Z11, Z3, Z11
+	VDIVPD       Z8, Z1, Z8
+	VMULPD       Z9, Z9, Z12
+	VMULPD       Z10, Z10, Z13
+	VMULPD       Z11, Z11, Z14
+	VMULPD       Z8, Z8, Z15
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z16
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z17
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z18
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z19
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Z20
+	VFMADD213PD  Z20, Z12, Z16
+	VFMADD213PD  Z20, Z13, Z17
+	VFMADD213PD  Z20, Z14, Z18
+	VFMADD213PD  Z20, Z15, Z19
+	VFNMADD213PD Z0, Z12, Z16
+	VFNMADD213PD Z2, Z13, Z17
+	VFNMADD213PD Z3, Z14, Z18
+	VFNMADD213PD Z1, Z15, Z19
+	VFNMADD213PD Z0, Z9, Z16
+	VFNMADD213PD Z2, Z10, Z17
+	VFNMADD213PD Z3, Z11, Z18
+	VFNMADD213PD Z1, Z8, Z19
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VADDPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*8), Z2
+	VADDPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*8), Z3
+	VADDPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*8), Z8
+	VADDPD       Z1, Z8, Z1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z8
+	VSUBPD       Z8, Z0, Z9
+	VSUBPD       Z8, Z2, Z10
+	VSUBPD       Z8, Z3, Z11
+	VSUBPD       Z8, Z1, Z8
+	VMOVUPS      (AX)(R8*8), Z12
+	VSUBPD       Z9, Z12, Z9
+	VMOVUPS      64(AX)(R8*8), Z12
+	VSUBPD       Z10, Z12, Z10
+	VMOVUPS      128(AX)(R8*8), Z12
+	VSUBPD       Z11, Z12, Z11
+	VMOVUPS      192(AX)(R8*8), Z12
+	VSUBPD       Z8, Z12, Z8
+	VDIVPD       Z0, Z9, Z9
+	VDIVPD       Z2, Z10, Z10
+	VDIVPD       Z3, Z11, Z11
+	VDIVPD       Z1, Z8, Z8
+	VADDPD       Z9, Z16, Z9
+	VADDPD       Z10, Z17, Z10
+	VADDPD       Z11, Z18, Z11
+	VADDPD       Z8, Z19, Z8
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
+	VFMADD213PD  Z9, Z12, Z4
+	VFMADD213PD  Z10, Z12, Z6
+	VFMADD213PD  Z11, Z12, Z7
+	VFMADD213PD  Z8, Z12, Z5
+	VORPS        Z0, Z0, Z8
+	VORPS        Z2, Z2, Z9
+	VORPS        Z3, Z3, Z10
+	VORPS        Z1, Z1, Z11
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Z12
+	VCMPPD       $0x0e, Z0, Z12, K1
+	VMOVAPD      Z4, K1, Z8
+	VCMPPD       $0x0e, Z2, Z12, K1
+	VMOVAPD      Z6, K1, Z9
+	VCMPPD       $0x0e, Z3, Z12, K1
+	VMOVAPD      Z7, K1, Z10
+	VCMPPD       $0x0e, Z1, Z12, K1
+	VMOVAPD      Z5, K1, Z11
+	VBROADCASTSD c0<>+0(SB), Z4
+	VCMPPD       $0x00, Z4, Z0, K1
+	VBROADCASTSD cfff0000000000000<>+0(SB), Z5
+	VMOVAPD      Z5, K1, Z8
+	VCMPPD       $0x00, Z4, Z2, K1
+	VMOVAPD      Z5, K1, Z9
+	VCMPPD       $0x00, Z4, Z3, K1
+	VMOVAPD      Z5, K1, Z10
+	VCMPPD       $0x00, Z4, Z1, K1
+	VMOVAPD      Z5, K1, Z11
+	VBROADCASTSD c0<>+0(SB), Z4
+	VCMPPD       $0x0e, Z0, Z4, K1
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Z5
+	VMOVAPD.Z    Z5, K1, Z0
+	VCMPPD       $0x0e, Z2, Z4, K1
+	VMOVAPD.Z    Z5, K1, Z2
+	VCMPPD       $0x0e, Z3, Z4, K1
+	VMOVAPD.Z    Z5, K1, Z3
+	VCMPPD       $0x0e, Z1, Z4, K1
+	VMOVAPD.Z    Z5, K1, Z1
+	VORPS        Z0, Z8, Z0
+	VORPS        Z2, Z9, Z2
+	VORPS        Z3, Z10, Z3
+	VORPS        Z1, Z11, Z1
+	VMOVUPS      (AX)(R8*8), Z4
+	VBROADCASTSD c8000000000000000<>+0(SB), Z5
+	VANDPS       Z5, Z4, Z4
+	VMOVUPS      64(AX)(R8*8), Z6
+	VANDPS       Z5, Z6, Z6
+	VMOVUPS      128(AX)(R8*8), Z7
+	VANDPS       Z5, Z7, Z7
+	VMOVUPS      192(AX)(R8*8), Z8
+	VANDPS       Z5, Z8, Z5
+	VORPS        Z4, Z0, Z0
+	VORPS        Z6, Z2, Z2
+	VORPS        Z7, Z3, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (CX)(R8*8)
+	VMOVUPS      Z2, 64(CX)(R8*8)
+	VMOVUPS      Z3, 128(CX)(R8*8)
+	VMOVUPS      Z1, 192(CX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l445
+
+l446:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l448
+
+l447:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VADDPD       Z1, Z0, Z0
+	VBROADCASTSD c10000000000000<>+0(SB), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c404a000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z2
+	VPSLLQ       $0x34, Z2, Z2
+	VMULPD       Z2, Z0, Z0
+	VPSRLQ       $0x34, Z0, Z2
+	VBROADCASTSD c4330000000000000<>+0(SB), Z3
+	VORPS        Z3, Z2, Z2
+	VBROADCASTSD c43300000000003ff<>+0(SB), Z3
+	VSUBPD       Z3, Z2, Z2
+	VSUBPD       Z1, Z2, Z1
+	VBROADCASTSD cfffffffffffff<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VORPS        Z2, Z0, Z0
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Z2
+	VCMPPD       $0x0e, Z2, Z0, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z2
+	VADDPD       Z2, Z1, Z1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z4
+	VFNMADD213PD Z3, Z4, Z2
+	VBROADCASTSD cbff0000000000000<>+0(SB), Z3
+	VFMADD213PD  Z3, Z2, Z0
+	VBROADCASTSD c4000000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z0, Z2
+	VDIVPD       Z2, Z0, Z2
+	VMULPD       Z2, Z2, Z3
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z4
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VFNMADD213PD Z0, Z3, Z4
+	VFNMADD213PD Z0, Z2, Z4
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z0, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VSUBPD       Z2, Z0, Z2
+	VMOVUPS      (AX)(R8*8), Z3
+	VSUBPD       Z2, Z3, Z2
+	VDIVPD       Z0, Z2, Z2
+	VADDPD       Z2, Z4, Z2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
+	VFMADD213PD  Z2, Z3, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Z3
+	VCMPPD       $0x0e, Z0, Z3, K1
+	VMOVAPD      Z1, K1, Z2
+	VBROADCASTSD c0<>+0(SB), Z1
+	VCMPPD       $0x00, Z1, Z0, K1
+	VBROADCASTSD cfff0000000000000<>+0(SB), Z1
+	VMOVAPD      Z1, K1, Z2
+	VBROADCASTSD c0<>+0(SB), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VORPS        Z0, Z2, Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l447
+
+l448:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l449
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VADDPD       Z1, Z0, Z0
+	VBROADCASTSD c10000000000000<>+0(SB), Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c404a000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K2, Z1
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z2
+	VPSLLQ       $0x34, Z2, Z2
+	VMULPD       Z2, Z0, Z0
+	VPSRLQ       $0x34, Z0, Z2
+	VBROADCASTSD c4330000000000000<>+0(SB), Z3
+	VORPS        Z3, Z2, Z2
+	VBROADCASTSD c43300000000003ff<>+0(SB), Z3
+	VSUBPD       Z3, Z2, Z2
+	VSUBPD       Z1, Z2, Z1
+	VBROADCASTSD cfffffffffffff<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VORPS        Z2, Z0, Z0
+	VBROADCASTSD c3ff6a09e667f3bcd<>+0(SB), Z2
+	VCMPPD       $0x0e, Z2, Z0, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K2, Z2
+	VADDPD       Z2, Z1, Z1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z4
+	VFNMADD213PD Z3, Z4, Z2
+	VBROADCASTSD cbff0000000000000<>+0(SB), Z3
+	VFMADD213PD  Z3, Z2, Z0
+	VBROADCASTSD c4000000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z0, Z2
+	VDIVPD       Z2, Z0, Z2
+	VMULPD       Z2, Z2, Z3
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z4
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Z5
+	VFMADD213PD  Z5, Z3, Z4
+	VFNMADD213PD Z0, Z3, Z4
+	VFNMADD213PD Z0, Z2, Z4
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z0, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VSUBPD       Z2, Z0, Z2
+	VMOVUPD.Z    (AX)(R8*8), K1, Z3
+	VSUBPD       Z2, Z3, Z2
+	VDIVPD       Z0, Z2, Z2
+	VADDPD       Z2, Z4, Z2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
+	VFMADD213PD  Z2, Z3, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSD c7ff0000000000000<>+0(SB), Z3
+	VCMPPD       $0x0e, Z0, Z3, K2
+	VMOVAPD      Z1, K2, Z2
+	VBROADCASTSD c0<>+0(SB), Z1
+	VCMPPD       $0x00, Z1, Z0, K2
+	VBROADCASTSD cfff0000000000000<>+0(SB), Z1
+	VMOVAPD      Z1, K2, Z2
+	VBROADCASTSD c0<>+0(SB), Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c7ff8000000000001<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VORPS        Z0, Z2, Z0
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l449:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l444
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionSigmoid(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionSigmoid(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l450:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l452
+
+l451:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*8), Z2
+	VORPS        Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*8), Z3
+	VORPS        Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*8), Z4
+	VORPS        Z1, Z4, Z1
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z4
+	VMAXPD       Z0, Z4, Z0
+	VMAXPD       Z2, Z4, Z2
+	VMAXPD       Z3, Z4, Z3
+	VMAXPD       Z1, Z4, Z1
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z4
+	VMULPD       Z4, Z0, Z5
+	VMULPD       Z4, Z2, Z6
+	VMULPD       Z4, Z3, Z7
+	VMULPD       Z4, Z1, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VADDPD       Z8, Z5, Z5
+	VADDPD       Z8, Z6, Z6
+	VADDPD       Z8, Z7, Z7
+	VADDPD       Z8, Z4, Z4
+	VSUBPD       Z8, Z5, Z5
+	VSUBPD       Z8, Z6, Z6
+	VSUBPD       Z8, Z7, Z7
+	VSUBPD       Z8, Z4, Z4
+	VORPS        Z0, Z0, Z8
+	VORPS        Z2, Z2, Z9
+	VORPS        Z3, Z3, Z10
+	VORPS        Z1, Z1, Z11
+	VBROADCASTSD c8000000000000000<>+0(SB), Z12
+	VXORPS       Z12, Z5, Z13
+	VXORPS       Z12, Z6, Z14
+	VXORPS       Z12, Z7, Z15
+	VXORPS       Z12, Z4, Z12
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z16
+	VFMADD213PD  Z13, Z16, Z8
+	VFMADD213PD  Z14, Z16, Z9
+	VFMADD213PD  Z15, Z16, Z10
+	VFMADD213PD  Z12, Z16, Z11
+	VORPS        Z0, Z0, Z12
+	VORPS        Z2, Z2, Z13
+	VORPS        Z3, Z3, Z14
+	VORPS        Z1, Z1, Z15
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Z16
+	VFMADD213PD  Z8, Z16, Z12
+	VFMADD213PD  Z9, Z16, Z13
+	VFMADD213PD  Z10, Z16, Z14
+	VFMADD213PD  Z11, Z16, Z15
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z8
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VMULPD       Z12, Z8, Z8
+	VMULPD       Z13, Z9, Z9
+	VMULPD       Z14, Z10, Z10
+	VMULPD       Z15, Z11, Z11
+	VORPS        Z5, Z5, Z12
+	VORPS        Z6, Z6, Z13
+	VORPS        Z7, Z7, Z14
+	VORPS        Z4, Z4, Z15
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z16
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z17
+	VFMADD213PD  Z16, Z17, Z12
+	VFMADD213PD  Z16, Z17, Z13
+	VFMADD213PD  Z16, Z17, Z14
+	VFMADD213PD  Z16, Z17, Z15
+	VSUBPD       Z16, Z12, Z17
+	VSUBPD       Z16, Z13, Z18
+	VSUBPD       Z16, Z14, Z19
+	VSUBPD       Z16, Z15, Z20
+	VSUBPD       Z17, Z5, Z5
+	VSUBPD       Z18, Z6, Z6
+	VSUBPD       Z19, Z7, Z7
+	VSUBPD       Z20, Z4, Z4
+	VADDPD       Z16, Z5, Z5
+	VADDPD       Z16, Z6, Z6
+	VADDPD       Z16, Z7, Z7
+	VADDPD       Z16, Z4, Z4
+	VPSLLQ       $0x34, Z12, Z12
+	VPSLLQ       $0x34, Z13, Z13
+	VPSLLQ       $0x34, Z14, Z14
+	VPSLLQ       $0x34, Z15, Z15
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z16
+	VCMPPD       $0x0e, Z16, Z0, K1
+	VMOVAPD.Z    Z12, K1, Z0
+	VCMPPD       $0x0e, Z16, Z2, K1
+	VMOVAPD.Z    Z13, K1, Z2
+	VCMPPD       $0x0e, Z16, Z3, K1
+	VMOVAPD.Z    Z14, K1, Z3
+	VCMPPD       $0x0e, Z16, Z1, K1
+	VMOVAPD.Z    Z15, K1, Z1
+	VFMADD213PD  Z0, Z0, Z8
+	VFMADD213PD  Z2, Z2, Z9
+	VFMADD213PD  Z3, Z3, Z10
+	VFMADD213PD  Z1, Z1, Z11
+	VPSLLQ       $0x34, Z5, Z5
+	VPSLLQ       $0x34, Z6, Z6
+	VPSLLQ       $0x34, Z7, Z7
+	VPSLLQ       $0x34, Z4, Z4
+	VMULPD       Z5, Z8, Z0
+	VMULPD       Z6, Z9, Z1
+	VMULPD       Z7, Z10, Z2
+	VMULPD       Z4, Z11, Z3
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z4
+	VADDPD       Z4, Z0, Z5
+	VADDPD       Z4, Z1, Z6
+	VADDPD       Z4, Z2, Z7
+	VADDPD       Z4, Z3, Z4
+	VBROADCASTSD c0<>+0(SB), Z8
+	VMOVUPS      (AX)(R8*8), Z9
+	VCMPPD       $0x0e, Z8, Z9, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z9
+	VMOVAPD      Z9, K1, Z0
+	VMOVUPS      64(AX)(R8*8), Z10
+	VCMPPD       $0x0e, Z8, Z10, K1
+	VMOVAPD      Z9, K1, Z1
+	VMOVUPS      128(AX)(R8*8), Z10
+	VCMPPD       $0x0e, Z8, Z10, K1
+	VMOVAPD      Z9, K1, Z2
+	VMOVUPS      192(AX)(R8*8), Z10
+	VCMPPD       $0x0e, Z8, Z10, K1
+	VMOVAPD      Z9, K1, Z3
+	VDIVPD       Z5, Z0, Z0
+	VDIVPD       Z6, Z1, Z1
+	VDIVPD       Z7, Z2, Z2
+	VDIVPD       Z4, Z3, Z3
+	VMOVUPS      Z0, (CX)(R8*8)
+	VMOVUPS      Z1, 64(CX)(R8*8)
+	VMOVUPS      Z2, 128(CX)(R8*8)
+	VMOVUPS      Z3, 192(CX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l451
+
+l452:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l454
+
+l453:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z1
+	VMAXPD       Z0, Z1, Z0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
+	VMULPD       Z1, Z0, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z1
+	VSUBPD       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSD c8000000000000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z4
+	VFMADD213PD  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z3
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Z4
+	VFMADD213PD  Z2, Z4, Z3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VMULPD       Z3, Z2, Z2
+	VORPS        Z1, Z1, Z3
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z5
+	VFMADD213PD  Z4, Z5, Z3
+	VSUBPD       Z4, Z3, Z5
+	VSUBPD       Z5, Z1, Z1
+	VADDPD       Z4, Z1, Z1
+	VPSLLQ       $0x34, Z3, Z3
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z4
+	VCMPPD       $0x0e, Z4, Z0, K1
+	VMOVAPD.Z    Z3, K1, Z0
+	VFMADD213PD  Z0, Z0, Z2
+	VPSLLQ       $0x34, Z1, Z1
+	VMULPD       Z1, Z2, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VADDPD       Z1, Z0, Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVUPS      (AX)(R8*8), Z3
+	VCMPPD       $0x0e, Z2, Z3, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD      Z2, K1, Z0
+	VDIVPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l453
+
+l454:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l455
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z1
+	VMAXPD       Z0, Z1, Z0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
+	VMULPD       Z1, Z0, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z1
+	VSUBPD       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSD c8000000000000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z4
+	VFMADD213PD  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z3
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Z4
+	VFMADD213PD  Z2, Z4, Z3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VMULPD       Z3, Z2, Z2
+	VORPS        Z1, Z1, Z3
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z5
+	VFMADD213PD  Z4, Z5, Z3
+	VSUBPD       Z4, Z3, Z5
+	VSUBPD       Z5, Z1, Z1
+	VADDPD       Z4, Z1, Z1
+	VPSLLQ       $0x34, Z3, Z3
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z4
+	VCMPPD       $0x0e, Z4, Z0, K2
+	VMOVAPD.Z    Z3, K2, Z0
+	VFMADD213PD  Z0, Z0, Z2
+	VPSLLQ       $0x34, Z1, Z1
+	VMULPD       Z1, Z2, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VADDPD       Z1, Z0, Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVUPD.Z    (AX)(R8*8), K1, Z3
+	VCMPPD       $0x0e, Z2, Z3, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD      Z2, K2, Z0
+	VDIVPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l455:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l450
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionSoftplus(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionSoftplus(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 216(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 224(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l456:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l458
+
+l457:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   64(DX)(R10*1)
+	PREFETCHT1   128(DX)(R10*1)
+	PREFETCHT1   192(DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*8), Z2
+	VORPS        Z1, Z2, Z2
+	VMOVUPS      128(AX)(R8*8), Z3
+	VORPS        Z1, Z3, Z3
+	VMOVUPS      192(AX)(R8*8), Z4
+	VORPS        Z1, Z4, Z1
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z4
+	VMAXPD       Z0, Z4, Z0
+	VMAXPD       Z2, Z4, Z2
+	VMAXPD       Z3, Z4, Z3
+	VMAXPD       Z1, Z4, Z1
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z4
+	VMULPD       Z4, Z0, Z5
+	VMULPD       Z4, Z2, Z6
+	VMULPD       Z4, Z3, Z7
+	VMULPD       Z4, Z1, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VADDPD       Z8, Z5, Z5
+	VADDPD       Z8, Z6, Z6
+	VADDPD       Z8, Z7, Z7
+	VADDPD       Z8, Z4, Z4
+	VSUBPD       Z8, Z5, Z5
+	VSUBPD       Z8, Z6, Z6
+	VSUBPD       Z8, Z7, Z7
+	VSUBPD       Z8, Z4, Z4
+	VORPS        Z0, Z0, Z8
+	VORPS        Z2, Z2, Z9
+	VORPS        Z3, Z3, Z10
+	VORPS        Z1, Z1, Z11
+	VBROADCASTSD c8000000000000000<>+0(SB), Z12
+	VXORPS       Z12, Z5, Z13
+	VXORPS       Z12, Z6, Z14
+	VXORPS       Z12, Z7, Z15
+	VXORPS       Z12, Z4, Z12
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z16
+	VFMADD213PD  Z13, Z16, Z8
+	VFMADD213PD  Z14, Z16, Z9
+	VFMADD213PD  Z15, Z16, Z10
+	VFMADD213PD  Z12, Z16, Z11
+	VORPS        Z0, Z0, Z12
+	VORPS        Z2, Z2, Z13
+	VORPS        Z3, Z3, Z14
+	VORPS        Z1, Z1, Z15
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Z16
+	VFMADD213PD  Z8, Z16, Z12
+	VFMADD213PD  Z9, Z16, Z13
+	VFMADD213PD  Z10, Z16, Z14
+	VFMADD213PD  Z11, Z16, Z15
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z8
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z16
+	VFMADD213PD  Z16, Z12, Z8
+	VFMADD213PD  Z16, Z13, Z9
+	VFMADD213PD  Z16, Z14, Z10
+	VFMADD213PD  Z16, Z15, Z11
+	VMULPD       Z12, Z8, Z8
+	VMULPD       Z13, Z9, Z9
+	VMULPD       Z14, Z10, Z10
+	VMULPD       Z15, Z11, Z11
+	VORPS        Z5, Z5, Z12
+	VORPS        Z6, Z6, Z13
+	VORPS        Z7, Z7, Z14
+	VORPS        Z4, Z4, Z15
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z16
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z17
+	VFMADD213PD  Z16, Z17, Z12
+	VFMADD213PD  Z16, Z17, Z13
+	VFMADD213PD  Z16, Z17, Z14
+	VFMADD213PD  Z16, Z17, Z15
+	VSUBPD       Z16, Z12, Z17
+	VSUBPD       Z16, Z13, Z18
+	VSUBPD       Z16, Z14, Z19
+	VSUBPD       Z16, Z15, Z20
+	VSUBPD       Z17, Z5, Z5
+	VSUBPD       Z18, Z6, Z6
+	VSUBPD       Z19, Z7, Z7
+	VSUBPD       Z20, Z4, Z4
+	VADDPD       Z16, Z5, Z5
+	VADDPD       Z16, Z6, Z6
+	VADDPD       Z16, Z7, Z7
+	VADDPD       Z16, Z4, Z4
+	VPSLLQ       $0x34, Z12, Z12
+	VPSLLQ       $0x34, Z13, Z13
+	VPSLLQ       $0x34, Z14, Z14
+	VPSLLQ       $0x34, Z15, Z15
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z16
+	VCMPPD       $0x0e, Z16, Z0, K1
+	VMOVAPD.Z    Z12, K1, Z0
+	VCMPPD       $0x0e, Z16, Z2, K1
+	VMOVAPD.Z    Z13, K1, Z2
+	VCMPPD       $0x0e, Z16, Z3, K1
+	VMOVAPD.Z    Z14, K1, Z3
+	VCMPPD       $0x0e, Z16, Z1, K1
+	VMOVAPD.Z    Z15, K1, Z1
+	VFMADD213PD  Z0, Z0, Z8
+	VFMADD213PD  Z2, Z2, Z9
+	VFMADD213PD  Z3, Z3, Z10
+	VFMADD213PD  Z1, Z1, Z11
+	VPSLLQ       $0x34, Z5, Z5
+	VPSLLQ       $0x34, Z6, Z6
+	VPSLLQ       $0x34, Z7, Z7
+	VPSLLQ       $0x34, Z4, Z4
+	VMULPD       Z5, Z8, Z0
+	VMULPD       Z6, Z9, Z1
+	VMULPD       Z7, Z10, Z2
+	VMULPD       Z4, Z11, Z3
+	VBROADCASTSD c4000000000000000<>+0(SB), Z4
+	VADDPD       Z4, Z0, Z5
+	VADDPD       Z4, Z1, Z6
+	VADDPD       Z4, Z2, Z7
+	VADDPD       Z4, Z3, Z4
+	VDIVPD       Z5, Z0, Z5
+	VDIVPD       Z6, Z1, Z6
+	VDIVPD       Z7, Z2, Z7
+	VDIVPD       Z4, Z3, Z4
+	VMULPD       Z5, Z5, Z8
+	VMULPD       Z6, Z6, Z9
+	VMULPD       Z7, Z7, Z10
+	VMULPD       Z4, Z4, Z11
+	VBROADCASTSD c3fb0842108421084<>+0(SB), Z12
+	VBROADCASTSD c3fb0842108421084<>+0(SB), Z13
+	VBROADCASTSD c3fb0842108421084<>+0(SB), Z14
+	VBROADCASTSD c3fb0842108421084<>+0(SB), Z15
+	VBROADCASTSD c3fb1a7b9611a7b96<>+0(SB), Z16
+	VFMADD213PD  Z16, Z8, Z12
+	VFMADD213PD  Z16, Z9, Z13
+	VFMADD213PD  Z16, Z10, Z14
+	VFMADD213PD  Z16, Z11, Z15
+	VBROADCASTSD c3fb2f684bda12f68<>+0(SB), Z16
+	VFMADD213PD  Z16, Z8, Z12
+	VFMADD213PD  Z16, Z9, Z13
+	VFMADD213PD  Z16, Z10, Z14
+	VFMADD213PD  Z16, Z11, Z15
+	VBROADCASTSD c3fb47ae147ae147b<>+0(SB), Z16
+	VFMADD213PD  Z16, Z8, Z12
+	VFMADD213PD  Z16, Z9, Z13
+	VFMADD213PD  Z16, Z10, Z14
+	VFMADD213PD  Z16, Z11, Z15
+	VBROADCASTSD c3fb642c8590b2164<>+0(SB), Z16
+	VFMADD213PD  Z16, Z8, Z12
+	VFMADD213PD  Z16, Z9, Z13
+	VFMADD213PD  Z16, Z10, Z14
+	VFMADD213PD  Z16, Z11, Z15
+	VBROADCASTSD c3fb8618618618618<>+0(SB), Z16
+	VFMADD213PD  Z16, Z8, Z12
+	VFMADD213PD  Z16, Z9, Z13
+	VFMADD213PD  Z16, Z10, Z14
+	VFMADD213PD  Z16, Z11, Z15
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z16
+	VFMADD213PD  Z16, Z8, Z12
+	VFMADD213PD  Z16, Z9, Z13
+	VFMADD213PD  Z16, Z10, Z14
+	VFMADD213PD  Z16, Z11, Z15
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Z16
+	VFMADD213PD  Z16, Z8, Z12
+	VFMADD213PD  Z16, Z9, Z13
+	VFMADD213PD  Z16, Z10, Z14
+	VFMADD213PD  Z16, Z11, Z15
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Z16
+	VFMADD213PD  Z16, Z8, Z12
+	VFMADD213PD  Z16, Z9, Z13
+	VFMADD213PD  Z16, Z10, Z14
+	VFMADD213PD  Z16, Z11, Z15
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Z16
+	VFMADD213PD  Z16, Z8, Z12
+	VFMADD213PD  Z16, Z9, Z13
+	VFMADD213PD  Z16, Z10, Z14
+	VFMADD213PD  Z16, Z11, Z15
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Z16
+	VFMADD213PD  Z16, Z8, Z12
+	VFMADD213PD  Z16, Z9, Z13
+	VFMADD213PD  Z16, Z10, Z14
+	VFMADD213PD  Z16, Z11, Z15
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Z16
+	VFMADD213PD  Z16, Z8, Z12
+	VFMADD213PD  Z16, Z9, Z13
+	VFMADD213PD  Z16, Z10, Z14
+	VFMADD213PD  Z16, Z11, Z15
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Z16
+	VFMADD213PD  Z16, Z8, Z12
+	VFMADD213PD  Z16, Z9, Z13
+	VFMADD213PD  Z16, Z10, Z14
+	VFMADD213PD  Z16, Z11, Z15
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Z16
+	VFMADD213PD  Z16, Z8, Z12
+	VFMADD213PD  Z16, Z9, Z13
+	VFMADD213PD  Z16, Z10, Z14
+	VFMADD213PD  Z16, Z11, Z15
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Z16
+	VFMADD213PD  Z16, Z8, Z12
+	VFMADD213PD  Z16, Z9, Z13
+	VFMADD213PD  Z16, Z10, Z14
+	VFMADD213PD  Z16, Z11, Z15
+	VFNMADD213PD Z0, Z8, Z12
+	VFNMADD213PD Z1, Z9, Z13
+	VFNMADD213PD Z2, Z10, Z14
+	VFNMADD213PD Z3, Z11, Z15
+	VFNMADD213PD Z0, Z5, Z12
+	VFNMADD213PD Z1, Z6, Z13
+	VFNMADD213PD Z2, Z7, Z14
+	VFNMADD213PD Z3, Z4, Z15
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VMAXPD       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R8*8), Z2
+	VMAXPD       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R8*8), Z3
+	VMAXPD       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R8*8), Z4
+	VMAXPD       Z4, Z0, Z0
+	VADDPD       Z1, Z12, Z1
+	VADDPD       Z2, Z13, Z2
+	VADDPD       Z3, Z14, Z3
+	VADDPD       Z0, Z15, Z0
+	VMOVUPS      Z1, (CX)(R8*8)
+	VMOVUPS      Z2, 64(CX)(R8*8)
+	VMOVUPS      Z3, 128(CX)(R8*8)
+	VMOVUPS      Z0, 192(CX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l457
+
+l458:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l460
+
+l459:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z1
+	VMAXPD       Z0, Z1, Z0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
+	VMULPD       Z1, Z0, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z1
+	VSUBPD       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSD c8000000000000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z4
+	VFMADD213PD  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z3
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Z4
+	VFMADD213PD  Z2, Z4, Z3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VMULPD       Z3, Z2, Z2
+	VORPS        Z1, Z1, Z3
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z5
+	VFMADD213PD  Z4, Z5, Z3
+	VSUBPD       Z4, Z3, Z5
+	VSUBPD       Z5, Z1, Z1
+	VADDPD       Z4, Z1, Z1
+	VPSLLQ       $0x34, Z3, Z3
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z4
+	VCMPPD       $0x0e, Z4, Z0, K1
+	VMOVAPD.Z    Z3, K1, Z0
+	VFMADD213PD  Z0, Z0, Z2
+	VPSLLQ       $0x34, Z1, Z1
+	VMULPD       Z1, Z2, Z0
+	VBROADCASTSD c4000000000000000<>+0(SB), Z1
+	VADDPD       Z1, Z0, Z1
+	VDIVPD       Z1, Z0, Z1
+	VMULPD       Z1, Z1, Z2
+	VBROADCASTSD c3fb0842108421084<>+0(SB), Z3
+	VBROADCASTSD c3fb1a7b9611a7b96<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fb2f684bda12f68<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fb47ae147ae147b<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fb642c8590b2164<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fb8618618618618<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VFNMADD213PD Z0, Z2, Z3
+	VFNMADD213PD Z0, Z1, Z3
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R8*8), Z1
+	VMAXPD       Z1, Z0, Z0
+	VADDPD       Z0, Z3, Z0
+	VMOVUPS      Z0, (CX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l459
+
+l460:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l461
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (DX)(R10*1)
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VORPS        Z1, Z0, Z0
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z1
+	VMAXPD       Z0, Z1, Z0
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
+	VMULPD       Z1, Z0, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z2
+	VADDPD       Z2, Z1, Z1
+	VSUBPD       Z2, Z1, Z1
+	VORPS        Z0, Z0, Z2
+	VBROADCASTSD c8000000000000000<>+0(SB), Z3
+	VXORPS       Z3, Z1, Z3
+	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z4
+	VFMADD213PD  Z3, Z4, Z2
+	VORPS        Z0, Z0, Z3
+	VBROADCASTSD c3c7777d0ffda0d24<>+0(SB), Z4
+	VFMADD213PD  Z2, Z4, Z3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z4
+	VFMADD213PD  Z4, Z3, Z2
+	VMULPD       Z3, Z2, Z2
+	VORPS        Z1, Z1, Z3
+	VBROADCASTSD c43380000000003ff<>+0(SB), Z4
+	VBROADCASTSD c3fe0000000000000<>+0(SB), Z5
+	VFMADD213PD  Z4, Z5, Z3
+	VSUBPD       Z4, Z3, Z5
+	VSUBPD       Z5, Z1, Z1
+	VADDPD       Z4, Z1, Z1
+	VPSLLQ       $0x34, Z3, Z3
+	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z4
+	VCMPPD       $0x0e, Z4, Z0, K2
+	VMOVAPD.Z    Z3, K2, Z0
+	VFMADD213PD  Z0, Z0, Z2
+	VPSLLQ       $0x34, Z1, Z1
+	VMULPD       Z1, Z2, Z0
+	VBROADCASTSD c4000000000000000<>+0(SB), Z1
+	VADDPD       Z1, Z0, Z1
+	VDIVPD       Z1, Z0, Z1
+	VMULPD       Z1, Z1, Z2
+	VBROADCASTSD c3fb0842108421084<>+0(SB), Z3
+	VBROADCASTSD c3fb1a7b9611a7b96<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fb2f684bda12f68<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fb47ae147ae147b<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fb642c8590b2164<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fb8618618618618<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fbaf286bca1af28<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fbe1e1e1e1e1e1e<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fc1111111111111<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fc3b13b13b13b14<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fc745d1745d1746<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fcc71c71c71c71c<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fd2492492492492<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fd999999999999a<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VBROADCASTSD c3fe5555555555555<>+0(SB), Z4
+	VFMADD213PD  Z4, Z2, Z3
+	VFNMADD213PD Z0, Z2, Z3
+	VFNMADD213PD Z0, Z1, Z3
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMAXPD       Z1, Z0, Z0
+	VADDPD       Z0, Z3, Z0
+	VMOVUPD      Z0, K1, (CX)(R8*8)
+	ADDQ         R9, R8
+
+l461:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	LEAQ  (CX)(R8*8), CX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l456
+	VZEROUPPER
+	RET
+
+DATA c3fb0842108421084<>+0(SB)/8, $0x3fb0842108421084
+GLOBL c3fb0842108421084<>(SB), RODATA|NOPTR, $8
+
+DATA c3fb1a7b9611a7b96<>+0(SB)/8, $0x3fb1a7b9611a7b96
+GLOBL c3fb1a7b9611a7b96<>(SB), RODATA|NOPTR, $8
+
+DATA c3fb2f684bda12f68<>+0(SB)/8, $0x3fb2f684bda12f68
+GLOBL c3fb2f684bda12f68<>(SB), RODATA|NOPTR, $8
+
+DATA c3fb47ae147ae147b<>+0(SB)/8, $0x3fb47ae147ae147b
+GLOBL c3fb47ae147ae147b<>(SB), RODATA|NOPTR, $8
+
+DATA c3fb642c8590b2164<>+0(SB)/8, $0x3fb642c8590b2164
+GLOBL c3fb642c8590b2164<>(SB), RODATA|NOPTR, $8
+
+DATA c3fb8618618618618<>+0(SB)/8, $0x3fb8618618618618
+GLOBL c3fb8618618618618<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float64FunctionSub(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionSub(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l462:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l464
+
+l463:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VSUBPD     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*8), Z1
+	VMOVUPS    64(CX)(R9*8), Z2
+	VSUBPD     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*8), Z2
+	VMOVUPS    128(CX)(R9*8), Z3
+	VSUBPD     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*8), Z3
+	VMOVUPS    192(CX)(R9*8), Z4
+	VSUBPD     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*8)
+	VMOVUPS    Z1, 64(DX)(R9*8)
+	VMOVUPS    Z2, 128(DX)(R9*8)
+	VMOVUPS    Z3, 192(DX)(R9*8)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l463
+
+l464:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l466
+
+l465:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VSUBPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*8)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l465
+
+l466:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l467
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPD.Z  (AX)(R9*8), K1, Z0
+	VMOVUPD.Z  (CX)(R9*8), K1, Z1
+	VSUBPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (DX)(R9*8)
+	ADDQ       R10, R9
+
+l467:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l462
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionSubScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionSubScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l468:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l470
+
+l469:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VSUBPD       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R9*8), Z2
+	VSUBPD       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VSUBPD       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VSUBPD       Z4, Z0, Z0
+	VMOVUPS      Z1, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z0, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l469
+
+l470:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l472
+
+l471:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l471
+
+l472:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l473
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l473:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l468
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionSubScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionSubScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l474:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l476
+
+l475:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*8), Z2
+	VSUBPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VSUBPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VSUBPD       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l475
+
+l476:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l478
+
+l477:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l477
+
+l478:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l479
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l479:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l474
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionDiv(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionDiv(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l480:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l482
+
+l481:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VDIVPD     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*8), Z1
+	VMOVUPS    64(CX)(R9*8), Z2
+	VDIVPD     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*8), Z2
+	VMOVUPS    128(CX)(R9*8), Z3
+	VDIVPD     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*8), Z3
+	VMOVUPS    192(CX)(R9*8), Z4
+	VDIVPD     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*8)
+	VMOVUPS    Z1, 64(DX)(R9*8)
+	VMOVUPS    Z2, 128(DX)(R9*8)
+	VMOVUPS    Z3, 192(DX)(R9*8)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l481
+
+l482:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l484
+
+l483:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VDIVPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*8)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l483
+
+l484:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l485
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPD.Z  (AX)(R9*8), K1, Z0
+	VMOVUPD.Z  (CX)(R9*8), K1, Z1
+	VDIVPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (DX)(R9*8)
+	ADDQ       R10, R9
+
+l485:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l480
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionDivScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionDivScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l486:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l488
+
+l487:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VDIVPD       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R9*8), Z2
+	VDIVPD       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VDIVPD       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VDIVPD       Z4, Z0, Z0
+	VMOVUPS      Z1, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z0, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l487
+
+l488:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l490
+
+l489:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VDIVPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l489
+
+l490:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l491
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VDIVPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l491:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l486
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionDivScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionDivScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l492:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l494
+
+l493:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VDIVPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*8), Z2
+	VDIVPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VDIVPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VDIVPD       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l493
+
+l494:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l496
+
+l495:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VDIVPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l495
+
+l496:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l497
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VDIVPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l497:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l492
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionGreater(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionGreater(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l498:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l500
+
+l499:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z0
+	VMOVUPS      64(CX)(R9*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x0e, Z2, Z3, K1
+	VMOVAPD.Z    Z1, K1, Z2
+	VMOVUPS      128(CX)(R9*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x0e, Z3, Z4, K1
+	VMOVAPD.Z    Z1, K1, Z3
+	VMOVUPS      192(CX)(R9*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x0e, Z4, Z5, K1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      Z0, (DX)(R9*8)
+	VMOVUPS      Z2, 64(DX)(R9*8)
+	VMOVUPS      Z3, 128(DX)(R9*8)
+	VMOVUPS      Z1, 192(DX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l499
+
+l500:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l502
+
+l501:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l501
+
+l502:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l503
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (CX)(R9*8), K1, Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l503:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l498
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionGreaterScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l504:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l506
+
+l505:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x0e, Z3, Z1, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x0e, Z4, Z1, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x0e, Z5, Z1, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z3, 64(CX)(R9*8)
+	VMOVUPS      Z4, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l505
+
+l506:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l508
+
+l507:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l507
+
+l508:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l509
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l509:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l504
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionGreaterScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l510:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l512
+
+l511:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSD (DX), Z1
+	VMOVUPS      (AX)(R9*8), Z0
+	VCMPPD       $0x0e, Z1, Z0, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x0e, Z1, Z3, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x0e, Z1, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x0e, Z1, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z3, 64(CX)(R9*8)
+	VMOVUPS      Z4, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l511
+
+l512:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l514
+
+l513:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l513
+
+l514:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l515
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l515:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l510
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionGreaterEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionGreaterEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l516:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l518
+
+l517:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z0
+	VMOVUPS      64(CX)(R9*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x0e, Z2, Z3, K1
+	VMOVAPD.Z    Z1, K1, Z2
+	VMOVUPS      128(CX)(R9*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x0e, Z3, Z4, K1
+	VMOVAPD.Z    Z1, K1, Z3
+	VMOVUPS      192(CX)(R9*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x0e, Z4, Z5, K1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      (CX)(R9*8), Z4
+	VMOVUPS      (AX)(R9*8), Z5
+	VCMPPD       $0x00, Z4, Z5, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z5
+	VMOVAPD.Z    Z5, K1, Z4
+	VMOVUPS      64(CX)(R9*8), Z6
+	VMOVUPS      64(AX)(R9*8), Z7
+	VCMPPD       $0x00, Z6, Z7, K1
+	VMOVAPD.Z    Z5, K1, Z6
+	VMOVUPS      128(CX)(R9*8), Z7
+	VMOVUPS      128(AX)(R9*8), Z8
+	VCMPPD       $0x00, Z7, Z8, K1
+	VMOVAPD.Z    Z5, K1, Z7
+	VMOVUPS      192(CX)(R9*8), Z8
+	VMOVUPS      192(AX)(R9*8), Z9
+	VCMPPD       $0x00, Z8, Z9, K1
+	VMOVAPD.Z    Z5, K1, Z5
+	VORPS        Z4, Z0, Z0
+	VORPS        Z6, Z2, Z2
+	VORPS        Z7, Z3, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (DX)(R9*8)
+	VMOVUPS      Z2, 64(DX)(R9*8)
+	VMOVUPS      Z3, 128(DX)(R9*8)
+	VMOVUPS      Z1, 192(DX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l517
+
+l518:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l520
+
+l519:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      (CX)(R9*8), Z1
+	VMOVUPS      (AX)(R9*8), Z2
+	VCMPPD       $0x00, Z1, Z2, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (DX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l519
+
+l520:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l521
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (CX)(R9*8), K1, Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD.Z    (CX)(R9*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z2
+	VCMPPD       $0x00, Z1, Z2, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l521:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l516
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionGreaterEqualScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l522:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l524
+
+l523:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x0e, Z3, Z1, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x0e, Z4, Z1, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x0e, Z5, Z1, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VMOVUPS      (AX)(R9*8), Z2
+	VBROADCASTSD (DX), Z5
+	VCMPPD       $0x00, Z2, Z5, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z6
+	VMOVAPD.Z    Z6, K1, Z2
+	VMOVUPS      64(AX)(R9*8), Z7
+	VCMPPD       $0x00, Z7, Z5, K1
+	VMOVAPD.Z    Z6, K1, Z7
+	VMOVUPS      128(AX)(R9*8), Z8
+	VCMPPD       $0x00, Z8, Z5, K1
+	VMOVAPD.Z    Z6, K1, Z8
+	VMOVUPS      192(AX)(R9*8), Z9
+	VCMPPD       $0x00, Z9, Z5, K1
+	VMOVAPD.Z    Z6, K1, Z5
+	VORPS        Z2, Z0, Z0
+	VORPS        Z7, Z3, Z2
+	VORPS        Z8, Z4, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l523
+
+l524:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l526
+
+l525:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VBROADCASTSD (DX), Z2
+	VCMPPD       $0x00, Z1, Z2, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l525
+
+l526:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l527
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VBROADCASTSD (DX), Z2
+	VCMPPD       $0x00, Z1, Z2, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l527:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l522
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionGreaterEqualScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l528:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l530
+
+l529:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSD (DX), Z1
+	VMOVUPS      (AX)(R9*8), Z0
+	VCMPPD       $0x0e, Z1, Z0, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x0e, Z1, Z3, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x0e, Z1, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x0e, Z1, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VBROADCASTSD (DX), Z5
+	VMOVUPS      (AX)(R9*8), Z2
+	VCMPPD       $0x00, Z5, Z2, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z6
+	VMOVAPD.Z    Z6, K1, Z2
+	VMOVUPS      64(AX)(R9*8), Z7
+	VCMPPD       $0x00, Z5, Z7, K1
+	VMOVAPD.Z    Z6, K1, Z7
+	VMOVUPS      128(AX)(R9*8), Z8
+	VCMPPD       $0x00, Z5, Z8, K1
+	VMOVAPD.Z    Z6, K1, Z8
+	VMOVUPS      192(AX)(R9*8), Z9
+	VCMPPD       $0x00, Z5, Z9, K1
+	VMOVAPD.Z    Z6, K1, Z5
+	VORPS        Z2, Z0, Z0
+	VORPS        Z7, Z3, Z2
+	VORPS        Z8, Z4, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l529
+
+l530:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l532
+
+l531:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VBROADCASTSD (DX), Z1
+	VMOVUPS      (AX)(R9*8), Z2
+	VCMPPD       $0x00, Z1, Z2, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l531
+
+l532:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l533
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VBROADCASTSD (DX), Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z2
+	VCMPPD       $0x00, Z1, Z2, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l533:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l528
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionAdd(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionAdd(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l534:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l536
+
+l535:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VADDPD     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*8), Z1
+	VMOVUPS    64(CX)(R9*8), Z2
+	VADDPD     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*8), Z2
+	VMOVUPS    128(CX)(R9*8), Z3
+	VADDPD     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*8), Z3
+	VMOVUPS    192(CX)(R9*8), Z4
+	VADDPD     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*8)
+	VMOVUPS    Z1, 64(DX)(R9*8)
+	VMOVUPS    Z2, 128(DX)(R9*8)
+	VMOVUPS    Z3, 192(DX)(R9*8)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l535
+
+l536:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l538
+
+l537:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VADDPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*8)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l537
+
+l538:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l539
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPD.Z  (AX)(R9*8), K1, Z0
+	VMOVUPD.Z  (CX)(R9*8), K1, Z1
+	VADDPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (DX)(R9*8)
+	ADDQ       R10, R9
+
+l539:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l534
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionAddScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionAddScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l540:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l542
+
+l541:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VADDPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*8), Z2
+	VADDPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VADDPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VADDPD       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l541
+
+l542:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l544
+
+l543:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VADDPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l543
+
+l544:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l545
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VADDPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l545:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l540
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionMul(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionMul(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l546:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l548
+
+l547:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*8), Z1
+	VMOVUPS    64(CX)(R9*8), Z2
+	VMULPD     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*8), Z2
+	VMOVUPS    128(CX)(R9*8), Z3
+	VMULPD     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*8), Z3
+	VMOVUPS    192(CX)(R9*8), Z4
+	VMULPD     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*8)
+	VMOVUPS    Z1, 64(DX)(R9*8)
+	VMOVUPS    Z2, 128(DX)(R9*8)
+	VMOVUPS    Z3, 192(DX)(R9*8)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l547
+
+l548:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l550
+
+l549:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*8)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l549
+
+l550:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l551
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPD.Z  (AX)(R9*8), K1, Z0
+	VMOVUPD.Z  (CX)(R9*8), K1, Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (DX)(R9*8)
+	ADDQ       R10, R9
+
+l551:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l546
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionMulScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionMulScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l552:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l554
+
+l553:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VMULPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*8), Z2
+	VMULPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VMULPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VMULPD       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l553
+
+l554:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l556
+
+l555:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VMULPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l555
+
+l556:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l557
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VMULPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l557:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l552
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l558:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l560
+
+l559:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x00, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z0
+	VMOVUPS      64(CX)(R9*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x00, Z2, Z3, K1
+	VMOVAPD.Z    Z1, K1, Z2
+	VMOVUPS      128(CX)(R9*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x00, Z3, Z4, K1
+	VMOVAPD.Z    Z1, K1, Z3
+	VMOVUPS      192(CX)(R9*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x00, Z4, Z5, K1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      Z0, (DX)(R9*8)
+	VMOVUPS      Z2, 64(DX)(R9*8)
+	VMOVUPS      Z3, 128(DX)(R9*8)
+	VMOVUPS      Z1, 192(DX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l559
+
+l560:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l562
+
+l561:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x00, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l561
+
+l562:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l563
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (CX)(R9*8), K1, Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x00, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l563:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l558
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionEqualScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l564:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l566
+
+l565:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSD (DX), Z1
+	VMOVUPS      (AX)(R9*8), Z0
+	VCMPPD       $0x00, Z1, Z0, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x00, Z1, Z3, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x00, Z1, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x00, Z1, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z3, 64(CX)(R9*8)
+	VMOVUPS      Z4, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l565
+
+l566:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l568
+
+l567:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x00, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l567
+
+l568:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l569
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x00, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l569:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l564
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionNotEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionNotEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l570:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l572
+
+l571:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x04, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z0
+	VMOVUPS      64(CX)(R9*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x04, Z2, Z3, K1
+	VMOVAPD.Z    Z1, K1, Z2
+	VMOVUPS      128(CX)(R9*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x04, Z3, Z4, K1
+	VMOVAPD.Z    Z1, K1, Z3
+	VMOVUPS      192(CX)(R9*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      Z0, (DX)(R9*8)
+	VMOVUPS      Z2, 64(DX)(R9*8)
+	VMOVUPS      Z3, 128(DX)(R9*8)
+	VMOVUPS      Z1, 192(DX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l571
+
+l572:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l574
+
+l573:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x04, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l573
+
+l574:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l575
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (CX)(R9*8), K1, Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x04, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l575:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l570
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionNotEqualScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l576:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l578
+
+l577:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSD (DX), Z1
+	VMOVUPS      (AX)(R9*8), Z0
+	VCMPPD       $0x04, Z1, Z0, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x04, Z1, Z3, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x04, Z1, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x04, Z1, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z3, 64(CX)(R9*8)
+	VMOVUPS      Z4, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l577
+
+l578:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l580
+
+l579:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x04, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l579
+
+l580:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l581
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x04, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l581:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l576
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionMaximum(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionMaximum(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l582:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l584
+
+l583:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VMOVUPS      (CX)(R9*8), Z1
+	VMAXPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*8), Z1
+	VMOVUPS      64(CX)(R9*8), Z2
+	VMAXPD       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R9*8), Z2
+	VMOVUPS      128(CX)(R9*8), Z3
+	VMAXPD       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R9*8), Z3
+	VMOVUPS      192(CX)(R9*8), Z4
+	VMAXPD       Z4, Z3, Z3
+	VMOVUPS      (CX)(R9*8), Z4
+	VMOVUPS      (AX)(R9*8), Z5
+	VMAXPD       Z5, Z4, Z4
+	VMOVUPS      64(CX)(R9*8), Z5
+	VMOVUPS      64(AX)(R9*8), Z6
+	VMAXPD       Z6, Z5, Z5
+	VMOVUPS      128(CX)(R9*8), Z6
+	VMOVUPS      128(AX)(R9*8), Z7
+	VMAXPD       Z7, Z6, Z6
+	VMOVUPS      192(CX)(R9*8), Z7
+	VMOVUPS      192(AX)(R9*8), Z8
+	VMAXPD       Z8, Z7, Z7
+	VORPS        Z4, Z0, Z8
+	VORPS        Z5, Z1, Z9
+	VORPS        Z6, Z2, Z10
+	VORPS        Z7, Z3, Z11
+	VXORPS       Z4, Z0, Z0
+	VXORPS       Z5, Z1, Z1
+	VXORPS       Z6, Z2, Z2
+	VXORPS       Z7, Z3, Z3
+	VBROADCASTSD c8000000000000000<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z0
+	VANDPS       Z4, Z1, Z1
+	VANDPS       Z4, Z2, Z2
+	VANDPS       Z4, Z3, Z3
+	VXORPS       Z0, Z8, Z0
+	VXORPS       Z1, Z9, Z1
+	VXORPS       Z2, Z10, Z2
+	VXORPS       Z3, Z11, Z3
+	VMOVUPS      Z0, (DX)(R9*8)
+	VMOVUPS      Z1, 64(DX)(R9*8)
+	VMOVUPS      Z2, 128(DX)(R9*8)
+	VMOVUPS      Z3, 192(DX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l583
+
+l584:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l586
+
+l585:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VMOVUPS      (CX)(R9*8), Z1
+	VMAXPD       Z1, Z0, Z0
+	VMOVUPS      (CX)(R9*8), Z1
+	VMOVUPS      (AX)(R9*8), Z2
+	VMAXPD       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z2
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VXORPS       Z0, Z2, Z0
+	VMOVUPS      Z0, (DX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l585
+
+l586:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l587
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VMOVUPD.Z    (CX)(R9*8), K1, Z1
+	VMAXPD       Z1, Z0, Z0
+	VMOVUPD.Z    (CX)(R9*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z2
+	VMAXPD       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z2
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VXORPS       Z0, Z2, Z0
+	VMOVUPD      Z0, K1, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l587:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l582
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionMaximumScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionMaximumScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l588:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l590
+
+l589:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VMAXPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*8), Z2
+	VMAXPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VMAXPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VMAXPD       Z1, Z4, Z1
+	VBROADCASTSD (DX), Z4
+	VMOVUPS      (AX)(R9*8), Z5
+	VMAXPD       Z5, Z4, Z5
+	VMOVUPS      64(AX)(R9*8), Z6
+	VMAXPD       Z6, Z4, Z6
+	VMOVUPS      128(AX)(R9*8), Z7
+	VMAXPD       Z7, Z4, Z7
+	VMOVUPS      192(AX)(R9*8), Z8
+	VMAXPD       Z8, Z4, Z4
+	VORPS        Z5, Z0, Z8
+	VORPS        Z6, Z2, Z9
+	VORPS        Z7, Z3, Z10
+	VORPS        Z4, Z1, Z11
+	VXORPS       Z5, Z0, Z0
+	VXORPS       Z6, Z2, Z2
+	VXORPS       Z7, Z3, Z3
+	VXORPS       Z4, Z1, Z1
+	VBROADCASTSD c8000000000000000<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z0
+	VANDPS       Z4, Z2, Z2
+	VANDPS       Z4, Z3, Z3
+	VANDPS       Z4, Z1, Z1
+	VXORPS       Z0, Z8, Z0
+	VXORPS       Z2, Z9, Z2
+	VXORPS       Z3, Z10, Z3
+	VXORPS       Z1, Z11, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l589
+
+l590:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l592
+
+l591:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VMAXPD       Z1, Z0, Z0
+	VBROADCASTSD (DX), Z1
+	VMOVUPS      (AX)(R9*8), Z2
+	VMAXPD       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z2
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VXORPS       Z0, Z2, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l591
+
+l592:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l593
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VMAXPD       Z1, Z0, Z0
+	VBROADCASTSD (DX), Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z2
+	VMAXPD       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z2
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSD c8000000000000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VXORPS       Z0, Z2, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l593:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l588
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionMinimum(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionMinimum(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l594:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l596
+
+l595:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VMINPD     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*8), Z1
+	VMOVUPS    64(CX)(R9*8), Z2
+	VMINPD     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*8), Z2
+	VMOVUPS    128(CX)(R9*8), Z3
+	VMINPD     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*8), Z3
+	VMOVUPS    192(CX)(R9*8), Z4
+	VMINPD     Z4, Z3, Z3
+	VMOVUPS    (CX)(R9*8), Z4
+	VMOVUPS    (AX)(R9*8), Z5
+	VMINPD     Z5, Z4, Z4
+	VMOVUPS    64(CX)(R9*8), Z5
+	VMOVUPS    64(AX)(R9*8), Z6
+	VMINPD     Z6, Z5, Z5
+	VMOVUPS    128(CX)(R9*8), Z6
+	VMOVUPS    128(AX)(R9*8), Z7
+	VMINPD     Z7, Z6, Z6
+	VMOVUPS    192(CX)(R9*8), Z7
+	VMOVUPS    192(AX)(R9*8), Z8
+	VMINPD     Z8, Z7, Z7
+	VORPS      Z4, Z0, Z0
+	VORPS      Z5, Z1, Z1
+	VORPS      Z6, Z2, Z2
+	VORPS      Z7, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*8)
+	VMOVUPS    Z1, 64(DX)(R9*8)
+	VMOVUPS    Z2, 128(DX)(R9*8)
+	VMOVUPS    Z3, 192(DX)(R9*8)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l595
+
+l596:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l598
+
+l597:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VMINPD     Z1, Z0, Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VMOVUPS    (AX)(R9*8), Z2
+	VMINPD     Z2, Z1, Z1
+	VORPS      Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*8)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l597
+
+l598:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l599
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPD.Z  (AX)(R9*8), K1, Z0
+	VMOVUPD.Z  (CX)(R9*8), K1, Z1
+	VMINPD     Z1, Z0, Z0
+	VMOVUPD.Z  (CX)(R9*8), K1, Z1
+	VMOVUPD.Z  (AX)(R9*8), K1, Z2
+	VMINPD     Z2, Z1, Z1
+	VORPS      Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (DX)(R9*8)
+	ADDQ       R10, R9
+
+l599:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l594
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionMinimumScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionMinimumScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l600:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l602
+
+l601:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VMINPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*8), Z2
+	VMINPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VMINPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VMINPD       Z1, Z4, Z1
+	VBROADCASTSD (DX), Z4
+	VMOVUPS      (AX)(R9*8), Z5
+	VMINPD       Z5, Z4, Z5
+	VMOVUPS      64(AX)(R9*8), Z6
+	VMINPD       Z6, Z4, Z6
+	VMOVUPS      128(AX)(R9*8), Z7
+	VMINPD       Z7, Z4, Z7
+	VMOVUPS      192(AX)(R9*8), Z8
+	VMINPD       Z8, Z4, Z4
+	VORPS        Z5, Z0, Z0
+	VORPS        Z6, Z2, Z2
+	VORPS        Z7, Z3, Z3
+	VORPS        Z4, Z1, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l601
+
+l602:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l604
+
+l603:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VMINPD       Z1, Z0, Z0
+	VBROADCASTSD (DX), Z1
+	VMOVUPS      (AX)(R9*8), Z2
+	VMINPD       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l603
+
+l604:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l605
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VMINPD       Z1, Z0, Z0
+	VBROADCASTSD (DX), Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z2
+	VMINPD       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l605:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l600
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionSelect(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionSelect(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l606:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l608
+
+l607:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*8), Z0
+	VCMPPD       $0x04, Z1, Z0, K1
+	VMOVUPS      (CX)(R10*8), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      64(AX)(R10*8), Z2
+	VCMPPD       $0x04, Z1, Z2, K1
+	VMOVUPS      64(CX)(R10*8), Z2
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      128(AX)(R10*8), Z3
+	VCMPPD       $0x04, Z1, Z3, K1
+	VMOVUPS      128(CX)(R10*8), Z3
+	VMOVAPD.Z    Z3, K1, Z3
+	VMOVUPS      192(AX)(R10*8), Z4
+	VCMPPD       $0x04, Z1, Z4, K1
+	VMOVUPS      192(CX)(R10*8), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VBROADCASTSD c0<>+0(SB), Z5
+	VMOVUPS      (AX)(R10*8), Z4
+	VCMPPD       $0x00, Z5, Z4, K1
+	VMOVUPS      (DX)(R10*8), Z4
+	VMOVAPD.Z    Z4, K1, Z4
+	VMOVUPS      64(AX)(R10*8), Z6
+	VCMPPD       $0x00, Z5, Z6, K1
+	VMOVUPS      64(DX)(R10*8), Z6
+	VMOVAPD.Z    Z6, K1, Z6
+	VMOVUPS      128(AX)(R10*8), Z7
+	VCMPPD       $0x00, Z5, Z7, K1
+	VMOVUPS      128(DX)(R10*8), Z7
+	VMOVAPD.Z    Z7, K1, Z7
+	VMOVUPS      192(AX)(R10*8), Z8
+	VCMPPD       $0x00, Z5, Z8, K1
+	VMOVUPS      192(DX)(R10*8), Z5
+	VMOVAPD.Z    Z5, K1, Z5
+	VORPS        Z4, Z0, Z0
+	VORPS        Z6, Z2, Z2
+	VORPS        Z7, Z3, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (BX)(R10*8)
+	VMOVUPS      Z2, 64(BX)(R10*8)
+	VMOVUPS      Z3, 128(BX)(R10*8)
+	VMOVUPS      Z1, 192(BX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l607
+
+l608:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l610
+
+l609:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R10*8), Z1
+	VCMPPD       $0x04, Z0, Z1, K1
+	VMOVUPS      (CX)(R10*8), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*8), Z2
+	VCMPPD       $0x00, Z1, Z2, K1
+	VMOVUPS      (DX)(R10*8), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (BX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l609
+
+l610:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l611
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
+	VCMPPD       $0x04, Z0, Z1, K2
+	VMOVUPD.Z    (CX)(R10*8), K1, Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPD.Z    (AX)(R10*8), K1, Z2
+	VCMPPD       $0x00, Z1, Z2, K2
+	VMOVUPD.Z    (DX)(R10*8), K1, Z1
+	VMOVAPD.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (BX)(R10*8)
+	ADDQ         R11, R10
+
+l611:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	LEAQ  (BX)(R10*8), BX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l606
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionSelectScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionSelectScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l612:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l614
+
+l613:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*8), Z0
+	VCMPPD       $0x04, Z1, Z0, K1
+	VBROADCASTSD (BX), Z2
+	VMOVAPD.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R10*8), Z3
+	VCMPPD       $0x04, Z1, Z3, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*8), Z4
+	VCMPPD       $0x04, Z1, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*8), Z5
+	VCMPPD       $0x04, Z1, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VBROADCASTSD c0<>+0(SB), Z5
+	VMOVUPS      (AX)(R10*8), Z2
+	VCMPPD       $0x00, Z5, Z2, K1
+	VMOVUPS      (CX)(R10*8), Z2
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      64(AX)(R10*8), Z6
+	VCMPPD       $0x00, Z5, Z6, K1
+	VMOVUPS      64(CX)(R10*8), Z6
+	VMOVAPD.Z    Z6, K1, Z6
+	VMOVUPS      128(AX)(R10*8), Z7
+	VCMPPD       $0x00, Z5, Z7, K1
+	VMOVUPS      128(CX)(R10*8), Z7
+	VMOVAPD.Z    Z7, K1, Z7
+	VMOVUPS      192(AX)(R10*8), Z8
+	VCMPPD       $0x00, Z5, Z8, K1
+	VMOVUPS      192(CX)(R10*8), Z5
+	VMOVAPD.Z    Z5, K1, Z5
+	VORPS        Z2, Z0, Z0
+	VORPS        Z6, Z3, Z2
+	VORPS        Z7, Z4, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (DX)(R10*8)
+	VMOVUPS      Z2, 64(DX)(R10*8)
+	VMOVUPS      Z3, 128(DX)(R10*8)
+	VMOVUPS      Z1, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l613
+
+l614:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l616
+
+l615:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R10*8), Z1
+	VCMPPD       $0x04, Z0, Z1, K1
+	VBROADCASTSD (BX), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*8), Z2
+	VCMPPD       $0x00, Z1, Z2, K1
+	VMOVUPS      (CX)(R10*8), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l615
+
+l616:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l617
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
+	VCMPPD       $0x04, Z0, Z1, K2
+	VBROADCASTSD (BX), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPD.Z    (AX)(R10*8), K1, Z2
+	VCMPPD       $0x00, Z1, Z2, K2
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMOVAPD.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l617:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l612
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionSelectScalarZ(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionSelectScalarZ(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l618:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l620
+
+l619:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*8), Z0
+	VCMPPD       $0x04, Z1, Z0, K1
+	VMOVUPS      (CX)(R10*8), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      64(AX)(R10*8), Z2
+	VCMPPD       $0x04, Z1, Z2, K1
+	VMOVUPS      64(CX)(R10*8), Z2
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      128(AX)(R10*8), Z3
+	VCMPPD       $0x04, Z1, Z3, K1
+	VMOVUPS      128(CX)(R10*8), Z3
+	VMOVAPD.Z    Z3, K1, Z3
+	VMOVUPS      192(AX)(R10*8), Z4
+	VCMPPD       $0x04, Z1, Z4, K1
+	VMOVUPS      192(CX)(R10*8), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VBROADCASTSD c0<>+0(SB), Z5
+	VMOVUPS      (AX)(R10*8), Z4
+	VCMPPD       $0x00, Z5, Z4, K1
+	VBROADCASTSD (BX), Z6
+	VMOVAPD.Z    Z6, K1, Z4
+	VMOVUPS      64(AX)(R10*8), Z7
+	VCMPPD       $0x00, Z5, Z7, K1
+	VMOVAPD.Z    Z6, K1, Z7
+	VMOVUPS      128(AX)(R10*8), Z8
+	VCMPPD       $0x00, Z5, Z8, K1
+	VMOVAPD.Z    Z6, K1, Z8
+	VMOVUPS      192(AX)(R10*8), Z9
+	VCMPPD       $0x00, Z5, Z9, K1
+	VMOVAPD.Z    Z6, K1, Z5
+	VORPS        Z4, Z0, Z0
+	VORPS        Z7, Z2, Z2
+	VORPS        Z8, Z3, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (DX)(R10*8)
+	VMOVUPS      Z2, 64(DX)(R10*8)
+	VMOVUPS      Z3, 128(DX)(R10*8)
+	VMOVUPS      Z1, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l619
+
+l620:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l622
+
+l621:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R10*8), Z1
+	VCMPPD       $0x04, Z0, Z1, K1
+	VMOVUPS      (CX)(R10*8), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*8), Z2
+	VCMPPD       $0x00, Z1, Z2, K1
+	VBROADCASTSD (BX), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l621
+
+l622:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l623
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
+	VCMPPD       $0x04, Z0, Z1, K2
+	VMOVUPD.Z    (CX)(R10*8), K1, Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPD.Z    (AX)(R10*8), K1, Z2
+	VCMPPD       $0x00, Z1, Z2, K2
+	VBROADCASTSD (BX), Z1
+	VMOVAPD.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l623:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l618
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionSelectScalarYZ(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 144(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l624:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l626
+
+l625:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*8), Z0
+	VCMPPD       $0x04, Z1, Z0, K1
+	VBROADCASTSD (DX), Z2
+	VMOVAPD.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R10*8), Z3
+	VCMPPD       $0x04, Z1, Z3, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*8), Z4
+	VCMPPD       $0x04, Z1, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*8), Z5
+	VCMPPD       $0x04, Z1, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VBROADCASTSD c0<>+0(SB), Z5
+	VMOVUPS      (AX)(R10*8), Z2
+	VCMPPD       $0x00, Z5, Z2, K1
+	VBROADCASTSD (BX), Z6
+	VMOVAPD.Z    Z6, K1, Z2
+	VMOVUPS      64(AX)(R10*8), Z7
+	VCMPPD       $0x00, Z5, Z7, K1
+	VMOVAPD.Z    Z6, K1, Z7
+	VMOVUPS      128(AX)(R10*8), Z8
+	VCMPPD       $0x00, Z5, Z8, K1
+	VMOVAPD.Z    Z6, K1, Z8
+	VMOVUPS      192(AX)(R10*8), Z9
+	VCMPPD       $0x00, Z5, Z9, K1
+	VMOVAPD.Z    Z6, K1, Z5
+	VORPS        Z2, Z0, Z0
+	VORPS        Z7, Z3, Z2
+	VORPS        Z8, Z4, Z3
+	VORPS        Z5, Z1, Z1
+	VMOVUPS      Z0, (CX)(R10*8)
+	VMOVUPS      Z2, 64(CX)(R10*8)
+	VMOVUPS      Z3, 128(CX)(R10*8)
+	VMOVUPS      Z1, 192(CX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l625
+
+l626:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l628
+
+l627:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPS      (AX)(R10*8), Z1
+	VCMPPD       $0x04, Z0, Z1, K1
+	VBROADCASTSD (DX), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (AX)(R10*8), Z2
+	VCMPPD       $0x00, Z1, Z2, K1
+	VBROADCASTSD (BX), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l627
+
+l628:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l629
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
+	VCMPPD       $0x04, Z0, Z1, K2
+	VBROADCASTSD (DX), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPD.Z    (AX)(R10*8), K1, Z2
+	VCMPPD       $0x00, Z1, Z2, K2
+	VBROADCASTSD (BX), Z1
+	VMOVAPD.Z    Z1, K2, Z1
+	VORPS        Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R10*8)
+	ADDQ         R11, R10
+
+l629:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, DX
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l624
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionFill(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2
+TEXT ·avx512Float64FunctionFill(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 72(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 200(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 192(BX), BX
+
+l630:
+	XORQ SI, SI
+	MOVQ DX, DI
+	SUBQ $0x20, DI
+	CMPQ SI, DI
+	JG   l632
+
+l631:
+	VBROADCASTSD (CX), Z0
+	VMOVUPS      Z0, (AX)(SI*8)
+	VMOVUPS      Z0, 64(AX)(SI*8)
+	VMOVUPS      Z0, 128(AX)(SI*8)
+	VMOVUPS      Z0, 192(AX)(SI*8)
+	ADDQ         $0x20, SI
+	CMPQ         SI, DI
+	JLE          l631
+
+l632:
+	MOVQ DX, DI
+	SUBQ $0x08, DI
+	CMPQ SI, DI
+	JG   l634
+
+l633:
+	VBROADCASTSD (CX), Z0
+	VMOVUPS      Z0, (AX)(SI*8)
+	ADDQ         $0x08, SI
+	CMPQ         SI, DI
+	JLE          l633
+
+l634:
+	MOVQ         DX, DI
+	SUBQ         SI, DI
+	TESTQ        DI, DI
+	JZ           l635
+	MOVQ         $-1, R8
+	BZHIQ        DI, R8, R8
+	KMOVW        R8, K1
+	VBROADCASTSD (CX), Z0
+	VMOVUPD      Z0, K1, (AX)(SI*8)
+	ADDQ         DI, SI
+
+l635:
+	MOVQ t+0(FP), SI
+	MOVQ 208(SI), SI
+	LEAQ (AX)(SI*8), AX
+	ADDQ $0x08, CX
+	DECQ BX
+	JG   l630
+	VZEROUPPER
+	RET
+
 // func avx512Float64Drain(t *struct{Totals []float64; Acc []float64; N int})
 // Requires: AVX
 TEXT ·avx512Float64Drain(SB), NOSPLIT, $0-8
@@ -12819,7 +20977,7 @@ TEXT ·avx512Float64Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l360:
+l636:
 	VMOVUPD (CX), Y1
 	VADDPD  (AX), Y1, Y1
 	VMOVUPD Y1, (AX)
@@ -12827,7 +20985,7 @@ l360:
 	ADDQ    $0x20, AX
 	ADDQ    $0x20, CX
 	SUBQ    $0x04, DX
-	JG      l360
+	JG      l636
 	VZEROUPPER
 	RET
 
@@ -12847,7 +21005,7 @@ TEXT ·avx512Float64Multiply1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l361:
+l637:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -12879,9 +21037,9 @@ l361:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l363
+	JL         l639
 
-l362:
+l638:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -12942,13 +21100,13 @@ l362:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l362
+	JGE          l638
 
-l363:
+l639:
 	CMPQ R11, $0x01
-	JL   l365
+	JL   l641
 
-l364:
+l640:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -12970,9 +21128,9 @@ l364:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l364
+	JGE          l640
 
-l365:
+l641:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -12996,7 +21154,7 @@ l365:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l361
+	JG      l637
 	VZEROUPPER
 	RET
 
@@ -13016,7 +21174,7 @@ TEXT ·avx512Float64Multiply2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l366:
+l642:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -13056,9 +21214,9 @@ l366:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l368
+	JL         l644
 
-l367:
+l643:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -13139,13 +21297,13 @@ l367:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l367
+	JGE          l643
 
-l368:
+l644:
 	CMPQ R11, $0x01
-	JL   l370
+	JL   l646
 
-l369:
+l645:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -13172,9 +21330,9 @@ l369:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l369
+	JGE          l645
 
-l370:
+l646:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -13206,7 +21364,7 @@ l370:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l366
+	JG      l642
 	VZEROUPPER
 	RET
 
@@ -13226,7 +21384,7 @@ TEXT ·avx512Float64Multiply3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l371:
+l647:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -13274,9 +21432,9 @@ l371:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l373
+	JL         l649
 
-l372:
+l648:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -13377,13 +21535,13 @@ l372:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l372
+	JGE          l648
 
-l373:
+l649:
 	CMPQ R11, $0x01
-	JL   l375
+	JL   l651
 
-l374:
+l650:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -13415,9 +21573,9 @@ l374:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l374
+	JGE          l650
 
-l375:
+l651:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -13457,7 +21615,7 @@ l375:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l371
+	JG      l647
 	VZEROUPPER
 	RET
 
@@ -13477,7 +21635,7 @@ TEXT ·avx512Float64Multiply4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l376:
+l652:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -13533,9 +21691,9 @@ l376:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l378
+	JL         l654
 
-l377:
+l653:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -13656,13 +21814,13 @@ l377:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l377
+	JGE          l653
 
-l378:
+l654:
 	CMPQ R11, $0x01
-	JL   l380
+	JL   l656
 
-l379:
+l655:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -13699,9 +21857,9 @@ l379:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l379
+	JGE          l655
 
-l380:
+l656:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -13749,7 +21907,7 @@ l380:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l376
+	JG      l652
 	VZEROUPPER
 	RET
 
@@ -13769,7 +21927,7 @@ TEXT ·avx512Float64Multiply5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l381:
+l657:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -13833,9 +21991,9 @@ l381:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l383
+	JL         l659
 
-l382:
+l658:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -13976,13 +22134,13 @@ l382:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l382
+	JGE          l658
 
-l383:
+l659:
 	CMPQ R11, $0x01
-	JL   l385
+	JL   l661
 
-l384:
+l660:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -14024,9 +22182,9 @@ l384:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l384
+	JGE          l660
 
-l385:
+l661:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -14082,7 +22240,7 @@ l385:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l381
+	JG      l657
 	VZEROUPPER
 	RET
 
@@ -14102,7 +22260,7 @@ TEXT ·avx512Float64Multiply6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l386:
+l662:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -14174,9 +22332,9 @@ l386:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l388
+	JL         l664
 
-l387:
+l663:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -14337,13 +22495,13 @@ l387:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l387
+	JGE          l663
 
-l388:
+l664:
 	CMPQ R11, $0x01
-	JL   l390
+	JL   l666
 
-l389:
+l665:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -14390,9 +22548,9 @@ l389:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l389
+	JGE          l665
 
-l390:
+l666:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -14456,7 +22614,7 @@ l390:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l386
+	JG      l662
 	VZEROUPPER
 	RET
 
@@ -14476,7 +22634,7 @@ TEXT ·avx512Float64MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l391:
+l667:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -14508,9 +22666,9 @@ l391:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l393
+	JL         l669
 
-l392:
+l668:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -14567,13 +22725,13 @@ l392:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l392
+	JGE          l668
 
-l393:
+l669:
 	CMPQ R8, $0x01
-	JL   l395
+	JL   l671
 
-l394:
+l670:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -14591,9 +22749,9 @@ l394:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l394
+	JGE          l670
 
-l395:
+l671:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -14617,7 +22775,7 @@ l395:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l391
+	JG      l667
 	VZEROUPPER
 	RET
 
@@ -14637,7 +22795,7 @@ TEXT ·avx512Float64MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l396:
+l672:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -14677,9 +22835,9 @@ l396:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l398
+	JL         l674
 
-l397:
+l673:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -14756,13 +22914,13 @@ l397:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l397
+	JGE          l673
 
-l398:
+l674:
 	CMPQ R8, $0x01
-	JL   l400
+	JL   l676
 
-l399:
+l675:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -14785,9 +22943,9 @@ l399:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l399
+	JGE          l675
 
-l400:
+l676:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -14819,7 +22977,7 @@ l400:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l396
+	JG      l672
 	VZEROUPPER
 	RET
 
@@ -14839,7 +22997,7 @@ TEXT ·avx512Float64MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l401:
+l677:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -14887,9 +23045,9 @@ l401:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l403
+	JL         l679
 
-l402:
+l678:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -14986,13 +23144,13 @@ l402:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l402
+	JGE          l678
 
-l403:
+l679:
 	CMPQ R8, $0x01
-	JL   l405
+	JL   l681
 
-l404:
+l680:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -15020,9 +23178,9 @@ l404:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l404
+	JGE          l680
 
-l405:
+l681:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -15062,7 +23220,7 @@ l405:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l401
+	JG      l677
 	VZEROUPPER
 	RET
 
@@ -15082,7 +23240,7 @@ TEXT ·avx512Float64MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l406:
+l682:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -15138,9 +23296,9 @@ l406:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l408
+	JL         l684
 
-l407:
+l683:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -15257,13 +23415,13 @@ l407:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l407
+	JGE          l683
 
-l408:
+l684:
 	CMPQ R8, $0x01
-	JL   l410
+	JL   l686
 
-l409:
+l685:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -15296,9 +23454,9 @@ l409:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l409
+	JGE          l685
 
-l410:
+l686:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -15346,7 +23504,7 @@ l410:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l406
+	JG      l682
 	VZEROUPPER
 	RET
 
@@ -15366,7 +23524,7 @@ TEXT ·avx512Float64MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l411:
+l687:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -15430,9 +23588,9 @@ l411:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l413
+	JL         l689
 
-l412:
+l688:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -15569,13 +23727,13 @@ l412:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l412
+	JGE          l688
 
-l413:
+l689:
 	CMPQ R8, $0x01
-	JL   l415
+	JL   l691
 
-l414:
+l690:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -15613,9 +23771,9 @@ l414:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l414
+	JGE          l690
 
-l415:
+l691:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -15671,7 +23829,7 @@ l415:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l411
+	JG      l687
 	VZEROUPPER
 	RET
 
@@ -15691,7 +23849,7 @@ TEXT ·avx512Float64MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l416:
+l692:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -15763,9 +23921,9 @@ l416:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l418
+	JL         l694
 
-l417:
+l693:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -15922,13 +24080,13 @@ l417:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l417
+	JGE          l693
 
-l418:
+l694:
 	CMPQ R8, $0x01
-	JL   l420
+	JL   l696
 
-l419:
+l695:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -15971,9 +24129,9 @@ l419:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l419
+	JGE          l695
 
-l420:
+l696:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -16037,7 +24195,7 @@ l420:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l416
+	JG      l692
 	VZEROUPPER
 	RET
 
@@ -16057,7 +24215,7 @@ TEXT ·avx512Float64MultiplyInPlace1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l421:
+l697:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -16091,9 +24249,9 @@ l421:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l423
+	JL     l699
 
-l422:
+l698:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -16154,13 +24312,13 @@ l422:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l422
+	JGE          l698
 
-l423:
+l699:
 	CMPQ R12, $0x01
-	JL   l425
+	JL   l701
 
-l424:
+l700:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -16179,9 +24337,9 @@ l424:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l424
+	JGE          l700
 
-l425:
+l701:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -16205,7 +24363,7 @@ l425:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l421
+	JG      l697
 	VZEROUPPER
 	RET
 
@@ -16225,7 +24383,7 @@ TEXT ·avx512Float64MultiplyInPlace2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l426:
+l702:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -16263,9 +24421,9 @@ l426:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l428
+	JL     l704
 
-l427:
+l703:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -16346,13 +24504,13 @@ l427:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l427
+	JGE          l703
 
-l428:
+l704:
 	CMPQ R12, $0x01
-	JL   l430
+	JL   l706
 
-l429:
+l705:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -16376,9 +24534,9 @@ l429:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l429
+	JGE          l705
 
-l430:
+l706:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -16410,7 +24568,7 @@ l430:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l426
+	JG      l702
 	VZEROUPPER
 	RET
 
@@ -16430,7 +24588,7 @@ TEXT ·avx512Float64MultiplyInPlace3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l431:
+l707:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -16472,9 +24630,9 @@ l431:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l433
+	JL     l709
 
-l432:
+l708:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -16575,13 +24733,13 @@ l432:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l432
+	JGE          l708
 
-l433:
+l709:
 	CMPQ R12, $0x01
-	JL   l435
+	JL   l711
 
-l434:
+l710:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -16610,9 +24768,9 @@ l434:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l434
+	JGE          l710
 
-l435:
+l711:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -16652,7 +24810,7 @@ l435:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l431
+	JG      l707
 	VZEROUPPER
 	RET
 
@@ -16672,7 +24830,7 @@ TEXT ·avx512Float64MultiplyInPlace4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l436:
+l712:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -16718,9 +24876,9 @@ l436:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l438
+	JL     l714
 
-l437:
+l713:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -16841,13 +24999,13 @@ l437:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l437
+	JGE          l713
 
-l438:
+l714:
 	CMPQ R12, $0x01
-	JL   l440
+	JL   l716
 
-l439:
+l715:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -16881,9 +25039,9 @@ l439:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l439
+	JGE          l715
 
-l440:
+l716:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -16931,7 +25089,7 @@ l440:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l436
+	JG      l712
 	VZEROUPPER
 	RET
 
@@ -16951,7 +25109,7 @@ TEXT ·avx512Float64MultiplyInPlace5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l441:
+l717:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -17001,9 +25159,9 @@ l441:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l443
+	JL     l719
 
-l442:
+l718:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -17144,13 +25302,13 @@ l442:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l442
+	JGE          l718
 
-l443:
+l719:
 	CMPQ R12, $0x01
-	JL   l445
+	JL   l721
 
-l444:
+l720:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -17189,9 +25347,9 @@ l444:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l444
+	JGE          l720
 
-l445:
+l721:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -17247,7 +25405,7 @@ l445:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l441
+	JG      l717
 	VZEROUPPER
 	RET
 
@@ -17267,7 +25425,7 @@ TEXT ·avx512Float64MultiplyInPlace6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l446:
+l722:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -17321,9 +25479,9 @@ l446:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l448
+	JL     l724
 
-l447:
+l723:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -17484,13 +25642,13 @@ l447:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l447
+	JGE          l723
 
-l448:
+l724:
 	CMPQ R12, $0x01
-	JL   l450
+	JL   l726
 
-l449:
+l725:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -17534,9 +25692,9 @@ l449:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l449
+	JGE          l725
 
-l450:
+l726:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -17600,7 +25758,7 @@ l450:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l446
+	JG      l722
 	VZEROUPPER
 	RET
 
@@ -17623,7 +25781,7 @@ TEXT ·avx512Float64Dots1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l451:
+l727:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -17638,7 +25796,7 @@ l451:
 	SHLQ   $0x03, R10
 	SHRQ   $0x06, R10
 
-l452:
+l728:
 	VMOVUPS       (DI), Z4
 	LEAQ          (R8), R11
 	VMOVUPS       (R11), Z5
@@ -17660,7 +25818,7 @@ l452:
 	ADDQ          $0x40, R8
 	ADDQ          $0x40, R9
 	DECQ          R10
-	JG            l452
+	JG            l728
 	MOVQ          t+0(FP), DI
 	MOVQ          128(DI), DI
 	SHLQ          $0x03, DI
@@ -17693,7 +25851,7 @@ l452:
 	LEAQ          (AX)(DX*4), AX
 	ADDQ          $0x20, CX
 	DECQ          SI
-	JG            l451
+	JG            l727
 	VZEROUPPER
 	RET
 
@@ -17716,7 +25874,7 @@ TEXT ·avx512Float64Dots2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l453:
+l729:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -17735,7 +25893,7 @@ l453:
 	SHLQ   $0x03, R11
 	SHRQ   $0x06, R11
 
-l454:
+l730:
 	VMOVUPS       (R8), Z8
 	VMOVUPS       (R8)(DX*1), Z9
 	LEAQ          (R9), R12
@@ -17762,7 +25920,7 @@ l454:
 	ADDQ          $0x40, R9
 	ADDQ          $0x40, R10
 	DECQ          R11
-	JG            l454
+	JG            l730
 	MOVQ          t+0(FP), R8
 	MOVQ          128(R8), R8
 	SHLQ          $0x03, R8
@@ -17821,7 +25979,7 @@ l454:
 	LEAQ          (AX)(BX*4), AX
 	ADDQ          $0x20, CX
 	DECQ          DI
-	JG            l453
+	JG            l729
 	VZEROUPPER
 	RET
 
@@ -17844,7 +26002,7 @@ TEXT ·avx512Float64Dots3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l455:
+l731:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -17867,7 +26025,7 @@ l455:
 	SHLQ   $0x03, R11
 	SHRQ   $0x06, R11
 
-l456:
+l732:
 	VMOVUPS       (R8), Z12
 	VMOVUPS       (R8)(DX*1), Z13
 	VMOVUPS       (R8)(DX*2), Z14
@@ -17899,7 +26057,7 @@ l456:
 	ADDQ          $0x40, R9
 	ADDQ          $0x40, R10
 	DECQ          R11
-	JG            l456
+	JG            l732
 	MOVQ          t+0(FP), R8
 	MOVQ          128(R8), R8
 	SHLQ          $0x03, R8
@@ -17984,7 +26142,7 @@ l456:
 	LEAQ          (AX)(BX*4), AX
 	ADDQ          $0x20, CX
 	DECQ          DI
-	JG            l455
+	JG            l731
 	VZEROUPPER
 	RET
 
@@ -18004,13 +26162,13 @@ TEXT ·avx512Float64PackA(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l457:
+l733:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l458:
+l734:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -18021,11 +26179,11 @@ l458:
 	ADDQ       $0x00000030, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l458
+	JG         l734
 	ADDQ       DX, CX
 	ADDQ       $0x00000030, AX
 	DECQ       SI
-	JG         l457
+	JG         l733
 	VZEROUPPER
 	RET
 
@@ -18045,13 +26203,13 @@ TEXT ·avx512Float64PackB(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l459:
+l735:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l460:
+l736:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	PREFETCHT1 128(DI)(DX*8)
@@ -18067,11 +26225,11 @@ l460:
 	ADDQ       $0x00000100, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l460
+	JG         l736
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l459
+	JG         l735
 	VZEROUPPER
 	RET
 
@@ -18088,10 +26246,10 @@ TEXT ·avx512Float64PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l461:
+l737:
 	MOVQ $0x00000010, SI
 
-l462:
+l738:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -18100,9 +26258,9 @@ l462:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*4), R11
 
-l463:
+l739:
 	CMPQ       R10, $0x02
-	JL         l464
+	JL         l740
 	PREFETCHT1 (R11)
 	ADDQ       $0x20, R11
 	VMOVUPS    (R8), X0
@@ -18115,12 +26273,12 @@ l463:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000200, DI
 	SUBQ       $0x02, R10
-	JMP        l463
+	JMP        l739
 
-l464:
-l465:
+l740:
+l741:
 	CMPQ   R10, $0x01
-	JL     l466
+	JL     l742
 	VMOVSD (R8), X0
 	VMOVSD X0, (DI)
 	VMOVSD (R8)(DX*1), X0
@@ -18129,15 +26287,15 @@ l465:
 	ADDQ   $0x00000008, R9
 	ADDQ   $0x00000100, DI
 	SUBQ   $0x01, R10
-	JMP    l465
+	JMP    l741
 
-l466:
+l742:
 	LEAQ (CX)(DX*2), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l462
+	JG   l738
 	LEAQ -240(DI), AX
 	DECQ BX
-	JG   l461
+	JG   l737
 	VZEROUPPER
 	RET

@@ -278,6 +278,144 @@ func avx2Float32SwiGLUGradRows(t *Tile[float32])
 func avx2Float32SwiGLUGradColumns(t *Tile[float32])
 
 //go:noescape
+func avx2Float32FunctionAbs(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionSign(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionCeil(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionFloor(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionNeg(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionSquare(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionCube(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionSqrt(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionInverse(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionInverseSqrt(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionExp(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionExpm1(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionLog(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionLog2(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionLog1p(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionSigmoid(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionSoftplus(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionSub(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionSubScalarX(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionSubScalarY(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionDiv(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionDivScalarX(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionDivScalarY(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionGreater(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionGreaterScalarX(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionGreaterScalarY(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionGreaterEqual(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionGreaterEqualScalarX(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionGreaterEqualScalarY(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionAdd(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionAddScalarY(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionMul(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionMulScalarY(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionEqual(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionEqualScalarY(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionNotEqual(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionNotEqualScalarY(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionMaximum(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionMaximumScalarY(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionMinimum(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionMinimumScalarY(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionSelect(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionSelectScalarY(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionSelectScalarZ(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionSelectScalarYZ(t *Tile[float32])
+
+//go:noescape
+func avx2Float32FunctionFill(t *Tile[float32])
+
+//go:noescape
 func avx2Float32Drain(t *Drain[float32])
 
 //go:noescape
@@ -437,7 +575,38 @@ var avx2Float32 = Set[float32]{
 		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: avx2Float32SwiGLURowsFloat16XYOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: avx2Float32SwiGLURowsBFloat16XYOut}},
 	SwiGLUGrad: Kernel[float32]{Rows: avx2Float32SwiGLUGradRows, Columns: avx2Float32SwiGLUGradColumns},
-	Drain:      avx2Float32Drain,
+	Functions: withGoLoops(Functions[float32]{
+		Abs:          Function[float32]{0: avx2Float32FunctionAbs},
+		Sign:         Function[float32]{0: avx2Float32FunctionSign},
+		Ceil:         Function[float32]{0: avx2Float32FunctionCeil},
+		Floor:        Function[float32]{0: avx2Float32FunctionFloor},
+		Neg:          Function[float32]{0: avx2Float32FunctionNeg},
+		Square:       Function[float32]{0: avx2Float32FunctionSquare},
+		Cube:         Function[float32]{0: avx2Float32FunctionCube},
+		Sqrt:         Function[float32]{0: avx2Float32FunctionSqrt},
+		Inverse:      Function[float32]{0: avx2Float32FunctionInverse},
+		InverseSqrt:  Function[float32]{0: avx2Float32FunctionInverseSqrt},
+		Exp:          Function[float32]{0: avx2Float32FunctionExp},
+		Expm1:        Function[float32]{0: avx2Float32FunctionExpm1},
+		Log:          Function[float32]{0: avx2Float32FunctionLog},
+		Log2:         Function[float32]{0: avx2Float32FunctionLog2},
+		Log1p:        Function[float32]{0: avx2Float32FunctionLog1p},
+		Sigmoid:      Function[float32]{0: avx2Float32FunctionSigmoid},
+		Softplus:     Function[float32]{0: avx2Float32FunctionSoftplus},
+		Sub:          Function[float32]{0: avx2Float32FunctionSub, ScalarX: avx2Float32FunctionSubScalarX, ScalarY: avx2Float32FunctionSubScalarY},
+		Div:          Function[float32]{0: avx2Float32FunctionDiv, ScalarX: avx2Float32FunctionDivScalarX, ScalarY: avx2Float32FunctionDivScalarY},
+		Greater:      Function[float32]{0: avx2Float32FunctionGreater, ScalarX: avx2Float32FunctionGreaterScalarX, ScalarY: avx2Float32FunctionGreaterScalarY},
+		GreaterEqual: Function[float32]{0: avx2Float32FunctionGreaterEqual, ScalarX: avx2Float32FunctionGreaterEqualScalarX, ScalarY: avx2Float32FunctionGreaterEqualScalarY},
+		Add:          Function[float32]{0: avx2Float32FunctionAdd, ScalarY: avx2Float32FunctionAddScalarY},
+		Mul:          Function[float32]{0: avx2Float32FunctionMul, ScalarY: avx2Float32FunctionMulScalarY},
+		Equal:        Function[float32]{0: avx2Float32FunctionEqual, ScalarY: avx2Float32FunctionEqualScalarY},
+		NotEqual:     Function[float32]{0: avx2Float32FunctionNotEqual, ScalarY: avx2Float32FunctionNotEqualScalarY},
+		Maximum:      Function[float32]{0: avx2Float32FunctionMaximum, ScalarY: avx2Float32FunctionMaximumScalarY},
+		Minimum:      Function[float32]{0: avx2Float32FunctionMinimum, ScalarY: avx2Float32FunctionMinimumScalarY},
+		Select:       Function[float32]{0: avx2Float32FunctionSelect, ScalarY: avx2Float32FunctionSelectScalarY, ScalarZ: avx2Float32FunctionSelectScalarZ, ScalarY | ScalarZ: avx2Float32FunctionSelectScalarYZ},
+		Fill:         avx2Float32FunctionFill,
+	}),
+	Drain: avx2Float32Drain,
 	GEMM: GEMM[float32]{
 		Width: 16,
 		Depth: 256,
@@ -663,6 +832,144 @@ func avx2Float64SwiGLUGradRows(t *Tile[float64])
 func avx2Float64SwiGLUGradColumns(t *Tile[float64])
 
 //go:noescape
+func avx2Float64FunctionAbs(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionSign(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionCeil(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionFloor(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionNeg(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionSquare(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionCube(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionSqrt(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionInverse(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionInverseSqrt(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionExp(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionExpm1(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionLog(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionLog2(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionLog1p(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionSigmoid(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionSoftplus(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionSub(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionSubScalarX(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionSubScalarY(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionDiv(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionDivScalarX(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionDivScalarY(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionGreater(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionGreaterScalarX(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionGreaterScalarY(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionGreaterEqual(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionGreaterEqualScalarX(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionGreaterEqualScalarY(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionAdd(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionAddScalarY(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionMul(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionMulScalarY(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionEqual(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionEqualScalarY(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionNotEqual(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionNotEqualScalarY(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionMaximum(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionMaximumScalarY(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionMinimum(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionMinimumScalarY(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionSelect(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionSelectScalarY(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionSelectScalarZ(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionSelectScalarYZ(t *Tile[float64])
+
+//go:noescape
+func avx2Float64FunctionFill(t *Tile[float64])
+
+//go:noescape
 func avx2Float64Drain(t *Drain[float64])
 
 //go:noescape
@@ -765,7 +1072,38 @@ var avx2Float64 = Set[float64]{
 	GELUGrad:    Kernel[float64]{Rows: avx2Float64GELUGradRows, Columns: avx2Float64GELUGradColumns},
 	SwiGLU:      Kernel[float64]{Rows: avx2Float64SwiGLURows, Columns: avx2Float64SwiGLUColumns},
 	SwiGLUGrad:  Kernel[float64]{Rows: avx2Float64SwiGLUGradRows, Columns: avx2Float64SwiGLUGradColumns},
-	Drain:       avx2Float64Drain,
+	Functions: withGoLoops(Functions[float64]{
+		Abs:          Function[float64]{0: avx2Float64FunctionAbs},
+		Sign:         Function[float64]{0: avx2Float64FunctionSign},
+		Ceil:         Function[float64]{0: avx2Float64FunctionCeil},
+		Floor:        Function[float64]{0: avx2Float64FunctionFloor},
+		Neg:          Function[float64]{0: avx2Float64FunctionNeg},
+		Square:       Function[float64]{0: avx2Float64FunctionSquare},
+		Cube:         Function[float64]{0: avx2Float64FunctionCube},
+		Sqrt:         Function[float64]{0: avx2Float64FunctionSqrt},
+		Inverse:      Function[float64]{0: avx2Float64FunctionInverse},
+		InverseSqrt:  Function[float64]{0: avx2Float64FunctionInverseSqrt},
+		Exp:          Function[float64]{0: avx2Float64FunctionExp},
+		Expm1:        Function[float64]{0: avx2Float64FunctionExpm1},
+		Log:          Function[float64]{0: avx2Float64FunctionLog},
+		Log2:         Function[float64]{0: avx2Float64FunctionLog2},
+		Log1p:        Function[float64]{0: avx2Float64FunctionLog1p},
+		Sigmoid:      Function[float64]{0: avx2Float64FunctionSigmoid},
+		Softplus:     Function[float64]{0: avx2Float64FunctionSoftplus},
+		Sub:          Function[float64]{0: avx2Float64FunctionSub, ScalarX: avx2Float64FunctionSubScalarX, ScalarY: avx2Float64FunctionSubScalarY},
+		Div:          Function[float64]{0: avx2Float64FunctionDiv, ScalarX: avx2Float64FunctionDivScalarX, ScalarY: avx2Float64FunctionDivScalarY},
+		Greater:      Function[float64]{0: avx2Float64FunctionGreater, ScalarX: avx2Float64FunctionGreaterScalarX, ScalarY: avx2Float64FunctionGreaterScalarY},
+		GreaterEqual: Function[float64]{0: avx2Float64FunctionGreaterEqual, ScalarX: avx2Float64FunctionGreaterEqualScalarX, ScalarY: avx2Float64FunctionGreaterEqualScalarY},
+		Add:          Function[float64]{0: avx2Float64FunctionAdd, ScalarY: avx2Float64FunctionAddScalarY},
+		Mul:          Function[float64]{0: avx2Float64FunctionMul, ScalarY: avx2Float64FunctionMulScalarY},
+		Equal:        Function[float64]{0: avx2Float64FunctionEqual, ScalarY: avx2Float64FunctionEqualScalarY},
+		NotEqual:     Function[float64]{0: avx2Float64FunctionNotEqual, ScalarY: avx2Float64FunctionNotEqualScalarY},
+		Maximum:      Function[float64]{0: avx2Float64FunctionMaximum, ScalarY: avx2Float64FunctionMaximumScalarY},
+		Minimum:      Function[float64]{0: avx2Float64FunctionMinimum, ScalarY: avx2Float64FunctionMinimumScalarY},
+		Select:       Function[float64]{0: avx2Float64FunctionSelect, ScalarY: avx2Float64FunctionSelectScalarY, ScalarZ: avx2Float64FunctionSelectScalarZ, ScalarY | ScalarZ: avx2Float64FunctionSelectScalarYZ},
+		Fill:         avx2Float64FunctionFill,
+	}),
+	Drain: avx2Float64Drain,
 	GEMM: GEMM[float64]{
 		Width: 8,
 		Depth: 256,
@@ -1078,6 +1416,144 @@ func avx512Float32SwiGLUGradRows(t *Tile[float32])
 func avx512Float32SwiGLUGradColumns(t *Tile[float32])
 
 //go:noescape
+func avx512Float32FunctionAbs(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionSign(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionCeil(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionFloor(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionNeg(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionSquare(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionCube(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionSqrt(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionInverse(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionInverseSqrt(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionExp(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionExpm1(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionLog(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionLog2(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionLog1p(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionSigmoid(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionSoftplus(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionSub(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionSubScalarX(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionSubScalarY(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionDiv(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionDivScalarX(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionDivScalarY(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionGreater(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionGreaterScalarX(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionGreaterScalarY(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionGreaterEqual(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionGreaterEqualScalarX(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionGreaterEqualScalarY(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionAdd(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionAddScalarY(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionMul(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionMulScalarY(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionEqual(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionEqualScalarY(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionNotEqual(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionNotEqualScalarY(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionMaximum(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionMaximumScalarY(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionMinimum(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionMinimumScalarY(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionSelect(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionSelectScalarY(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionSelectScalarZ(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionSelectScalarYZ(t *Tile[float32])
+
+//go:noescape
+func avx512Float32FunctionFill(t *Tile[float32])
+
+//go:noescape
 func avx512Float32Drain(t *Drain[float32])
 
 //go:noescape
@@ -1237,7 +1713,38 @@ var avx512Float32 = Set[float32]{
 		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: avx512Float32SwiGLURowsFloat16XYOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: avx512Float32SwiGLURowsBFloat16XYOut}},
 	SwiGLUGrad: Kernel[float32]{Rows: avx512Float32SwiGLUGradRows, Columns: avx512Float32SwiGLUGradColumns},
-	Drain:      avx512Float32Drain,
+	Functions: withGoLoops(Functions[float32]{
+		Abs:          Function[float32]{0: avx512Float32FunctionAbs},
+		Sign:         Function[float32]{0: avx512Float32FunctionSign},
+		Ceil:         Function[float32]{0: avx512Float32FunctionCeil},
+		Floor:        Function[float32]{0: avx512Float32FunctionFloor},
+		Neg:          Function[float32]{0: avx512Float32FunctionNeg},
+		Square:       Function[float32]{0: avx512Float32FunctionSquare},
+		Cube:         Function[float32]{0: avx512Float32FunctionCube},
+		Sqrt:         Function[float32]{0: avx512Float32FunctionSqrt},
+		Inverse:      Function[float32]{0: avx512Float32FunctionInverse},
+		InverseSqrt:  Function[float32]{0: avx512Float32FunctionInverseSqrt},
+		Exp:          Function[float32]{0: avx512Float32FunctionExp},
+		Expm1:        Function[float32]{0: avx512Float32FunctionExpm1},
+		Log:          Function[float32]{0: avx512Float32FunctionLog},
+		Log2:         Function[float32]{0: avx512Float32FunctionLog2},
+		Log1p:        Function[float32]{0: avx512Float32FunctionLog1p},
+		Sigmoid:      Function[float32]{0: avx512Float32FunctionSigmoid},
+		Softplus:     Function[float32]{0: avx512Float32FunctionSoftplus},
+		Sub:          Function[float32]{0: avx512Float32FunctionSub, ScalarX: avx512Float32FunctionSubScalarX, ScalarY: avx512Float32FunctionSubScalarY},
+		Div:          Function[float32]{0: avx512Float32FunctionDiv, ScalarX: avx512Float32FunctionDivScalarX, ScalarY: avx512Float32FunctionDivScalarY},
+		Greater:      Function[float32]{0: avx512Float32FunctionGreater, ScalarX: avx512Float32FunctionGreaterScalarX, ScalarY: avx512Float32FunctionGreaterScalarY},
+		GreaterEqual: Function[float32]{0: avx512Float32FunctionGreaterEqual, ScalarX: avx512Float32FunctionGreaterEqualScalarX, ScalarY: avx512Float32FunctionGreaterEqualScalarY},
+		Add:          Function[float32]{0: avx512Float32FunctionAdd, ScalarY: avx512Float32FunctionAddScalarY},
+		Mul:          Function[float32]{0: avx512Float32FunctionMul, ScalarY: avx512Float32FunctionMulScalarY},
+		Equal:        Function[float32]{0: avx512Float32FunctionEqual, ScalarY: avx512Float32FunctionEqualScalarY},
+		NotEqual:     Function[float32]{0: avx512Float32FunctionNotEqual, ScalarY: avx512Float32FunctionNotEqualScalarY},
+		Maximum:      Function[float32]{0: avx512Float32FunctionMaximum, ScalarY: avx512Float32FunctionMaximumScalarY},
+		Minimum:      Function[float32]{0: avx512Float32FunctionMinimum, ScalarY: avx512Float32FunctionMinimumScalarY},
+		Select:       Function[float32]{0: avx512Float32FunctionSelect, ScalarY: avx512Float32FunctionSelectScalarY, ScalarZ: avx512Float32FunctionSelectScalarZ, ScalarY | ScalarZ: avx512Float32FunctionSelectScalarYZ},
+		Fill:         avx512Float32FunctionFill,
+	}),
+	Drain: avx512Float32Drain,
 	GEMM: GEMM[float32]{
 		Width: 64,
 		Depth: 512,
@@ -1463,6 +1970,144 @@ func avx512Float64SwiGLUGradRows(t *Tile[float64])
 func avx512Float64SwiGLUGradColumns(t *Tile[float64])
 
 //go:noescape
+func avx512Float64FunctionAbs(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionSign(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionCeil(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionFloor(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionNeg(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionSquare(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionCube(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionSqrt(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionInverse(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionInverseSqrt(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionExp(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionExpm1(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionLog(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionLog2(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionLog1p(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionSigmoid(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionSoftplus(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionSub(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionSubScalarX(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionSubScalarY(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionDiv(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionDivScalarX(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionDivScalarY(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionGreater(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionGreaterScalarX(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionGreaterScalarY(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionGreaterEqual(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionGreaterEqualScalarX(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionGreaterEqualScalarY(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionAdd(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionAddScalarY(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionMul(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionMulScalarY(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionEqual(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionEqualScalarY(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionNotEqual(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionNotEqualScalarY(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionMaximum(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionMaximumScalarY(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionMinimum(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionMinimumScalarY(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionSelect(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionSelectScalarY(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionSelectScalarZ(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionSelectScalarYZ(t *Tile[float64])
+
+//go:noescape
+func avx512Float64FunctionFill(t *Tile[float64])
+
+//go:noescape
 func avx512Float64Drain(t *Drain[float64])
 
 //go:noescape
@@ -1565,7 +2210,38 @@ var avx512Float64 = Set[float64]{
 	GELUGrad:    Kernel[float64]{Rows: avx512Float64GELUGradRows, Columns: avx512Float64GELUGradColumns},
 	SwiGLU:      Kernel[float64]{Rows: avx512Float64SwiGLURows, Columns: avx512Float64SwiGLUColumns},
 	SwiGLUGrad:  Kernel[float64]{Rows: avx512Float64SwiGLUGradRows, Columns: avx512Float64SwiGLUGradColumns},
-	Drain:       avx512Float64Drain,
+	Functions: withGoLoops(Functions[float64]{
+		Abs:          Function[float64]{0: avx512Float64FunctionAbs},
+		Sign:         Function[float64]{0: avx512Float64FunctionSign},
+		Ceil:         Function[float64]{0: avx512Float64FunctionCeil},
+		Floor:        Function[float64]{0: avx512Float64FunctionFloor},
+		Neg:          Function[float64]{0: avx512Float64FunctionNeg},
+		Square:       Function[float64]{0: avx512Float64FunctionSquare},
+		Cube:         Function[float64]{0: avx512Float64FunctionCube},
+		Sqrt:         Function[float64]{0: avx512Float64FunctionSqrt},
+		Inverse:      Function[float64]{0: avx512Float64FunctionInverse},
+		InverseSqrt:  Function[float64]{0: avx512Float64FunctionInverseSqrt},
+		Exp:          Function[float64]{0: avx512Float64FunctionExp},
+		Expm1:        Function[float64]{0: avx512Float64FunctionExpm1},
+		Log:          Function[float64]{0: avx512Float64FunctionLog},
+		Log2:         Function[float64]{0: avx512Float64FunctionLog2},
+		Log1p:        Function[float64]{0: avx512Float64FunctionLog1p},
+		Sigmoid:      Function[float64]{0: avx512Float64FunctionSigmoid},
+		Softplus:     Function[float64]{0: avx512Float64FunctionSoftplus},
+		Sub:          Function[float64]{0: avx512Float64FunctionSub, ScalarX: avx512Float64FunctionSubScalarX, ScalarY: avx512Float64FunctionSubScalarY},
+		Div:          Function[float64]{0: avx512Float64FunctionDiv, ScalarX: avx512Float64FunctionDivScalarX, ScalarY: avx512Float64FunctionDivScalarY},
+		Greater:      Function[float64]{0: avx512Float64FunctionGreater, ScalarX: avx512Float64FunctionGreaterScalarX, ScalarY: avx512Float64FunctionGreaterScalarY},
+		GreaterEqual: Function[float64]{0: avx512Float64FunctionGreaterEqual, ScalarX: avx512Float64FunctionGreaterEqualScalarX, ScalarY: avx512Float64FunctionGreaterEqualScalarY},
+		Add:          Function[float64]{0: avx512Float64FunctionAdd, ScalarY: avx512Float64FunctionAddScalarY},
+		Mul:          Function[float64]{0: avx512Float64FunctionMul, ScalarY: avx512Float64FunctionMulScalarY},
+		Equal:        Function[float64]{0: avx512Float64FunctionEqual, ScalarY: avx512Float64FunctionEqualScalarY},
+		NotEqual:     Function[float64]{0: avx512Float64FunctionNotEqual, ScalarY: avx512Float64FunctionNotEqualScalarY},
+		Maximum:      Function[float64]{0: avx512Float64FunctionMaximum, ScalarY: avx512Float64FunctionMaximumScalarY},
+		Minimum:      Function[float64]{0: avx512Float64FunctionMinimum, ScalarY: avx512Float64FunctionMinimumScalarY},
+		Select:       Function[float64]{0: avx512Float64FunctionSelect, ScalarY: avx512Float64FunctionSelectScalarY, ScalarZ: avx512Float64FunctionSelectScalarZ, ScalarY | ScalarZ: avx512Float64FunctionSelectScalarYZ},
+		Fill:         avx512Float64FunctionFill,
+	}),
+	Drain: avx512Float64Drain,
 	GEMM: GEMM[float64]{
 		Width: 32,
 		Depth: 512,

@@ -263,6 +263,144 @@ func neonFloat32SwiGLUGradRows(t *Tile[float32])
 func neonFloat32SwiGLUGradColumns(t *Tile[float32])
 
 //go:noescape
+func neonFloat32FunctionAbs(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionSign(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionCeil(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionFloor(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionNeg(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionSquare(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionCube(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionSqrt(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionInverse(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionInverseSqrt(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionExp(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionExpm1(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionLog(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionLog2(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionLog1p(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionSigmoid(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionSoftplus(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionSub(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionSubScalarX(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionSubScalarY(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionDiv(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionDivScalarX(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionDivScalarY(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionGreater(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionGreaterScalarX(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionGreaterScalarY(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionGreaterEqual(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionGreaterEqualScalarX(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionGreaterEqualScalarY(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionAdd(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionAddScalarY(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionMul(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionMulScalarY(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionEqual(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionEqualScalarY(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionNotEqual(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionNotEqualScalarY(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionMaximum(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionMaximumScalarY(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionMinimum(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionMinimumScalarY(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionSelect(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionSelectScalarY(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionSelectScalarZ(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionSelectScalarYZ(t *Tile[float32])
+
+//go:noescape
+func neonFloat32FunctionFill(t *Tile[float32])
+
+//go:noescape
 func neonFloat32Drain(t *Drain[float32])
 
 //go:noescape
@@ -422,7 +560,38 @@ var neonFloat32 = Set[float32]{
 		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: neonFloat32SwiGLURowsFloat16XYOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: neonFloat32SwiGLURowsBFloat16XYOut}},
 	SwiGLUGrad: Kernel[float32]{Rows: neonFloat32SwiGLUGradRows, Columns: neonFloat32SwiGLUGradColumns},
-	Drain:      neonFloat32Drain,
+	Functions: withGoLoops(Functions[float32]{
+		Abs:          Function[float32]{0: neonFloat32FunctionAbs},
+		Sign:         Function[float32]{0: neonFloat32FunctionSign},
+		Ceil:         Function[float32]{0: neonFloat32FunctionCeil},
+		Floor:        Function[float32]{0: neonFloat32FunctionFloor},
+		Neg:          Function[float32]{0: neonFloat32FunctionNeg},
+		Square:       Function[float32]{0: neonFloat32FunctionSquare},
+		Cube:         Function[float32]{0: neonFloat32FunctionCube},
+		Sqrt:         Function[float32]{0: neonFloat32FunctionSqrt},
+		Inverse:      Function[float32]{0: neonFloat32FunctionInverse},
+		InverseSqrt:  Function[float32]{0: neonFloat32FunctionInverseSqrt},
+		Exp:          Function[float32]{0: neonFloat32FunctionExp},
+		Expm1:        Function[float32]{0: neonFloat32FunctionExpm1},
+		Log:          Function[float32]{0: neonFloat32FunctionLog},
+		Log2:         Function[float32]{0: neonFloat32FunctionLog2},
+		Log1p:        Function[float32]{0: neonFloat32FunctionLog1p},
+		Sigmoid:      Function[float32]{0: neonFloat32FunctionSigmoid},
+		Softplus:     Function[float32]{0: neonFloat32FunctionSoftplus},
+		Sub:          Function[float32]{0: neonFloat32FunctionSub, ScalarX: neonFloat32FunctionSubScalarX, ScalarY: neonFloat32FunctionSubScalarY},
+		Div:          Function[float32]{0: neonFloat32FunctionDiv, ScalarX: neonFloat32FunctionDivScalarX, ScalarY: neonFloat32FunctionDivScalarY},
+		Greater:      Function[float32]{0: neonFloat32FunctionGreater, ScalarX: neonFloat32FunctionGreaterScalarX, ScalarY: neonFloat32FunctionGreaterScalarY},
+		GreaterEqual: Function[float32]{0: neonFloat32FunctionGreaterEqual, ScalarX: neonFloat32FunctionGreaterEqualScalarX, ScalarY: neonFloat32FunctionGreaterEqualScalarY},
+		Add:          Function[float32]{0: neonFloat32FunctionAdd, ScalarY: neonFloat32FunctionAddScalarY},
+		Mul:          Function[float32]{0: neonFloat32FunctionMul, ScalarY: neonFloat32FunctionMulScalarY},
+		Equal:        Function[float32]{0: neonFloat32FunctionEqual, ScalarY: neonFloat32FunctionEqualScalarY},
+		NotEqual:     Function[float32]{0: neonFloat32FunctionNotEqual, ScalarY: neonFloat32FunctionNotEqualScalarY},
+		Maximum:      Function[float32]{0: neonFloat32FunctionMaximum, ScalarY: neonFloat32FunctionMaximumScalarY},
+		Minimum:      Function[float32]{0: neonFloat32FunctionMinimum, ScalarY: neonFloat32FunctionMinimumScalarY},
+		Select:       Function[float32]{0: neonFloat32FunctionSelect, ScalarY: neonFloat32FunctionSelectScalarY, ScalarZ: neonFloat32FunctionSelectScalarZ, ScalarY | ScalarZ: neonFloat32FunctionSelectScalarYZ},
+		Fill:         neonFloat32FunctionFill,
+	}),
+	Drain: neonFloat32Drain,
 	GEMM: GEMM[float32]{
 		Width: 16,
 		Depth: 512,
@@ -633,6 +802,144 @@ func neonFloat64SwiGLUGradRows(t *Tile[float64])
 func neonFloat64SwiGLUGradColumns(t *Tile[float64])
 
 //go:noescape
+func neonFloat64FunctionAbs(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionSign(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionCeil(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionFloor(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionNeg(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionSquare(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionCube(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionSqrt(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionInverse(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionInverseSqrt(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionExp(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionExpm1(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionLog(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionLog2(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionLog1p(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionSigmoid(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionSoftplus(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionSub(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionSubScalarX(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionSubScalarY(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionDiv(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionDivScalarX(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionDivScalarY(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionGreater(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionGreaterScalarX(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionGreaterScalarY(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionGreaterEqual(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionGreaterEqualScalarX(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionGreaterEqualScalarY(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionAdd(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionAddScalarY(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionMul(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionMulScalarY(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionEqual(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionEqualScalarY(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionNotEqual(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionNotEqualScalarY(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionMaximum(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionMaximumScalarY(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionMinimum(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionMinimumScalarY(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionSelect(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionSelectScalarY(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionSelectScalarZ(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionSelectScalarYZ(t *Tile[float64])
+
+//go:noescape
+func neonFloat64FunctionFill(t *Tile[float64])
+
+//go:noescape
 func neonFloat64Drain(t *Drain[float64])
 
 //go:noescape
@@ -735,7 +1042,38 @@ var neonFloat64 = Set[float64]{
 	GELUGrad:    Kernel[float64]{Rows: neonFloat64GELUGradRows, Columns: neonFloat64GELUGradColumns},
 	SwiGLU:      Kernel[float64]{Rows: neonFloat64SwiGLURows, Columns: neonFloat64SwiGLUColumns},
 	SwiGLUGrad:  Kernel[float64]{Rows: neonFloat64SwiGLUGradRows, Columns: neonFloat64SwiGLUGradColumns},
-	Drain:       neonFloat64Drain,
+	Functions: withGoLoops(Functions[float64]{
+		Abs:          Function[float64]{0: neonFloat64FunctionAbs},
+		Sign:         Function[float64]{0: neonFloat64FunctionSign},
+		Ceil:         Function[float64]{0: neonFloat64FunctionCeil},
+		Floor:        Function[float64]{0: neonFloat64FunctionFloor},
+		Neg:          Function[float64]{0: neonFloat64FunctionNeg},
+		Square:       Function[float64]{0: neonFloat64FunctionSquare},
+		Cube:         Function[float64]{0: neonFloat64FunctionCube},
+		Sqrt:         Function[float64]{0: neonFloat64FunctionSqrt},
+		Inverse:      Function[float64]{0: neonFloat64FunctionInverse},
+		InverseSqrt:  Function[float64]{0: neonFloat64FunctionInverseSqrt},
+		Exp:          Function[float64]{0: neonFloat64FunctionExp},
+		Expm1:        Function[float64]{0: neonFloat64FunctionExpm1},
+		Log:          Function[float64]{0: neonFloat64FunctionLog},
+		Log2:         Function[float64]{0: neonFloat64FunctionLog2},
+		Log1p:        Function[float64]{0: neonFloat64FunctionLog1p},
+		Sigmoid:      Function[float64]{0: neonFloat64FunctionSigmoid},
+		Softplus:     Function[float64]{0: neonFloat64FunctionSoftplus},
+		Sub:          Function[float64]{0: neonFloat64FunctionSub, ScalarX: neonFloat64FunctionSubScalarX, ScalarY: neonFloat64FunctionSubScalarY},
+		Div:          Function[float64]{0: neonFloat64FunctionDiv, ScalarX: neonFloat64FunctionDivScalarX, ScalarY: neonFloat64FunctionDivScalarY},
+		Greater:      Function[float64]{0: neonFloat64FunctionGreater, ScalarX: neonFloat64FunctionGreaterScalarX, ScalarY: neonFloat64FunctionGreaterScalarY},
+		GreaterEqual: Function[float64]{0: neonFloat64FunctionGreaterEqual, ScalarX: neonFloat64FunctionGreaterEqualScalarX, ScalarY: neonFloat64FunctionGreaterEqualScalarY},
+		Add:          Function[float64]{0: neonFloat64FunctionAdd, ScalarY: neonFloat64FunctionAddScalarY},
+		Mul:          Function[float64]{0: neonFloat64FunctionMul, ScalarY: neonFloat64FunctionMulScalarY},
+		Equal:        Function[float64]{0: neonFloat64FunctionEqual, ScalarY: neonFloat64FunctionEqualScalarY},
+		NotEqual:     Function[float64]{0: neonFloat64FunctionNotEqual, ScalarY: neonFloat64FunctionNotEqualScalarY},
+		Maximum:      Function[float64]{0: neonFloat64FunctionMaximum, ScalarY: neonFloat64FunctionMaximumScalarY},
+		Minimum:      Function[float64]{0: neonFloat64FunctionMinimum, ScalarY: neonFloat64FunctionMinimumScalarY},
+		Select:       Function[float64]{0: neonFloat64FunctionSelect, ScalarY: neonFloat64FunctionSelectScalarY, ScalarZ: neonFloat64FunctionSelectScalarZ, ScalarY | ScalarZ: neonFloat64FunctionSelectScalarYZ},
+		Fill:         neonFloat64FunctionFill,
+	}),
+	Drain: neonFloat64Drain,
 	GEMM: GEMM[float64]{
 		Width: 8,
 		Depth: 512,

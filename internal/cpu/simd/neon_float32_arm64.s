@@ -78,7 +78,49 @@ DATA constants<>+560(SB)/8, $0xbf38aa3bbf38aa3b
 DATA constants<>+568(SB)/8, $0xbf38aa3bbf38aa3b
 DATA constants<>+576(SB)/8, $0x3ecc422a3ecc422a
 DATA constants<>+584(SB)/8, $0x3ecc422a3ecc422a
-GLOBL constants<>(SB), RODATA|NOPTR, $592
+DATA constants<>+592(SB)/8, $0x4b0000004b000000
+DATA constants<>+600(SB)/8, $0x4b0000004b000000
+DATA constants<>+608(SB)/8, $0x42b1cad142b1cad1
+DATA constants<>+616(SB)/8, $0x42b1cad142b1cad1
+DATA constants<>+624(SB)/8, $0xc2d15498c2d15498
+DATA constants<>+632(SB)/8, $0xc2d15498c2d15498
+DATA constants<>+640(SB)/8, $0x4b4000004b400000
+DATA constants<>+648(SB)/8, $0x4b4000004b400000
+DATA constants<>+656(SB)/8, $0x32a5706032a57060
+DATA constants<>+664(SB)/8, $0x32a5706032a57060
+DATA constants<>+672(SB)/8, $0xc1902cb3c1902cb3
+DATA constants<>+680(SB)/8, $0xc1902cb3c1902cb3
+DATA constants<>+688(SB)/8, $0x4b40007e4b40007e
+DATA constants<>+696(SB)/8, $0x4b40007e4b40007e
+DATA constants<>+704(SB)/8, $0x3380000033800000
+DATA constants<>+712(SB)/8, $0x3380000033800000
+DATA constants<>+720(SB)/8, $0x0080000000800000
+DATA constants<>+728(SB)/8, $0x0080000000800000
+DATA constants<>+736(SB)/8, $0x41b8000041b80000
+DATA constants<>+744(SB)/8, $0x41b8000041b80000
+DATA constants<>+752(SB)/8, $0x4b00007f4b00007f
+DATA constants<>+760(SB)/8, $0x4b00007f4b00007f
+DATA constants<>+768(SB)/8, $0x007fffff007fffff
+DATA constants<>+776(SB)/8, $0x007fffff007fffff
+DATA constants<>+784(SB)/8, $0x3fb504f33fb504f3
+DATA constants<>+792(SB)/8, $0x3fb504f33fb504f3
+DATA constants<>+800(SB)/8, $0xbf800000bf800000
+DATA constants<>+808(SB)/8, $0xbf800000bf800000
+DATA constants<>+816(SB)/8, $0x3e638e393e638e39
+DATA constants<>+824(SB)/8, $0x3e638e393e638e39
+DATA constants<>+832(SB)/8, $0x3e9249253e924925
+DATA constants<>+840(SB)/8, $0x3e9249253e924925
+DATA constants<>+848(SB)/8, $0x3ecccccd3ecccccd
+DATA constants<>+856(SB)/8, $0x3ecccccd3ecccccd
+DATA constants<>+864(SB)/8, $0x3f2aaaab3f2aaaab
+DATA constants<>+872(SB)/8, $0x3f2aaaab3f2aaaab
+DATA constants<>+880(SB)/8, $0x7fc000007fc00000
+DATA constants<>+888(SB)/8, $0x7fc000007fc00000
+DATA constants<>+896(SB)/8, $0x3e1d89d93e1d89d9
+DATA constants<>+904(SB)/8, $0x3e1d89d93e1d89d9
+DATA constants<>+912(SB)/8, $0x3e3a2e8c3e3a2e8c
+DATA constants<>+920(SB)/8, $0x3e3a2e8c3e3a2e8c
+GLOBL constants<>(SB), RODATA|NOPTR, $928
 
 TEXT ·neonFloat32MaxRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
@@ -12990,6 +13032,6192 @@ l560:
 l554:
 	RET
 
+TEXT ·neonFloat32FunctionAbs(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l562
+l561:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l564
+l563:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 320(R2), F4
+	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
+	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
+	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
+	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l563
+l564:
+	CMP $4, R8
+	BLT l566
+l565:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 320(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l565
+l566:
+	CMP $1, R8
+	BLT l568
+l567:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 320(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l567
+l568:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l561
+l562:
+	RET
+
+TEXT ·neonFloat32FunctionSign(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l570
+l569:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l572
+l571:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 320(R2), F4
+	WORD $0x4e241c00 // and v0.16b, v0.16b, v4.16b
+	WORD $0x4e241c21 // and v1.16b, v1.16b, v4.16b
+	WORD $0x4e241c42 // and v2.16b, v2.16b, v4.16b
+	WORD $0x4e241c63 // and v3.16b, v3.16b, v4.16b
+	FMOVQ 32(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l571
+l572:
+	CMP $4, R8
+	BLT l574
+l573:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 320(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	FMOVQ 32(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l573
+l574:
+	CMP $1, R8
+	BLT l576
+l575:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 320(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	FMOVQ 32(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l575
+l576:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l569
+l570:
+	RET
+
+TEXT ·neonFloat32FunctionCeil(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l578
+l577:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l580
+l579:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 320(R2), F4
+	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
+	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
+	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
+	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
+	FMOVQ 592(R2), F4
+	FMOVQ 320(R2), F5
+	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
+	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
+	WORD $0x4ea51c48 // orr v8.16b, v2.16b, v5.16b
+	WORD $0x4ea51c65 // orr v5.16b, v3.16b, v5.16b
+	FMOVQ 320(R2), F9
+	WORD $0x6e291cc6 // eor v6.16b, v6.16b, v9.16b
+	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
+	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
+	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
+	FMOVQ 592(R2), F9
+	WORD $0x6ea6e486 // fcmgt v6.4s, v4.4s, v6.4s
+	WORD $0x6ea7e487 // fcmgt v7.4s, v4.4s, v7.4s
+	WORD $0x6ea8e488 // fcmgt v8.4s, v4.4s, v8.4s
+	WORD $0x6ea5e484 // fcmgt v4.4s, v4.4s, v5.4s
+	WORD $0x4e261d25 // and v5.16b, v9.16b, v6.16b
+	WORD $0x4e271d26 // and v6.16b, v9.16b, v7.16b
+	WORD $0x4e281d27 // and v7.16b, v9.16b, v8.16b
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	FMOVQ 320(R2), F8
+	WORD $0x4ea81c09 // orr v9.16b, v0.16b, v8.16b
+	WORD $0x4ea81c2a // orr v10.16b, v1.16b, v8.16b
+	WORD $0x4ea81c4b // orr v11.16b, v2.16b, v8.16b
+	WORD $0x4ea81c68 // orr v8.16b, v3.16b, v8.16b
+	FMOVQ 320(R2), F12
+	WORD $0x6e2c1d29 // eor v9.16b, v9.16b, v12.16b
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
+	WORD $0x6e2c1d08 // eor v8.16b, v8.16b, v12.16b
+	WORD $0x4e25d529 // fadd v9.4s, v9.4s, v5.4s
+	WORD $0x4e26d54a // fadd v10.4s, v10.4s, v6.4s
+	WORD $0x4e27d56b // fadd v11.4s, v11.4s, v7.4s
+	WORD $0x4e24d508 // fadd v8.4s, v8.4s, v4.4s
+	WORD $0x4ea5d525 // fsub v5.4s, v9.4s, v5.4s
+	WORD $0x4ea6d546 // fsub v6.4s, v10.4s, v6.4s
+	WORD $0x4ea7d567 // fsub v7.4s, v11.4s, v7.4s
+	WORD $0x4ea4d504 // fsub v4.4s, v8.4s, v4.4s
+	FMOVQ 320(R2), F8
+	WORD $0x4e281c09 // and v9.16b, v0.16b, v8.16b
+	WORD $0x4e281c2a // and v10.16b, v1.16b, v8.16b
+	WORD $0x4e281c4b // and v11.16b, v2.16b, v8.16b
+	WORD $0x4e281c68 // and v8.16b, v3.16b, v8.16b
+	WORD $0x4ea91ca5 // orr v5.16b, v5.16b, v9.16b
+	WORD $0x4eaa1cc6 // orr v6.16b, v6.16b, v10.16b
+	WORD $0x4eab1ce7 // orr v7.16b, v7.16b, v11.16b
+	WORD $0x4ea81c84 // orr v4.16b, v4.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x6ea0e4a0 // fcmgt v0.4s, v5.4s, v0.4s
+	WORD $0x6ea1e4c1 // fcmgt v1.4s, v6.4s, v1.4s
+	WORD $0x6ea2e4e2 // fcmgt v2.4s, v7.4s, v2.4s
+	WORD $0x6ea3e483 // fcmgt v3.4s, v4.4s, v3.4s
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	WORD $0x4ea0d4a0 // fsub v0.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4c1 // fsub v1.4s, v6.4s, v1.4s
+	WORD $0x4ea2d4e2 // fsub v2.4s, v7.4s, v2.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	FMOVQ 320(R2), F4
+	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
+	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
+	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
+	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l579
+l580:
+	CMP $4, R8
+	BLT l582
+l581:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 320(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 592(R2), F1
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 592(R2), F3
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 320(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
+	FMOVQ 320(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l581
+l582:
+	CMP $1, R8
+	BLT l584
+l583:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 320(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 592(R2), F1
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 592(R2), F3
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 320(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
+	FMOVQ 320(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l583
+l584:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l577
+l578:
+	RET
+
+TEXT ·neonFloat32FunctionFloor(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l586
+l585:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l588
+l587:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 592(R2), F4
+	FMOVQ 320(R2), F5
+	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
+	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
+	WORD $0x4ea51c48 // orr v8.16b, v2.16b, v5.16b
+	WORD $0x4ea51c65 // orr v5.16b, v3.16b, v5.16b
+	FMOVQ 320(R2), F9
+	WORD $0x6e291cc6 // eor v6.16b, v6.16b, v9.16b
+	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
+	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
+	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
+	FMOVQ 592(R2), F9
+	WORD $0x6ea6e486 // fcmgt v6.4s, v4.4s, v6.4s
+	WORD $0x6ea7e487 // fcmgt v7.4s, v4.4s, v7.4s
+	WORD $0x6ea8e488 // fcmgt v8.4s, v4.4s, v8.4s
+	WORD $0x6ea5e484 // fcmgt v4.4s, v4.4s, v5.4s
+	WORD $0x4e261d25 // and v5.16b, v9.16b, v6.16b
+	WORD $0x4e271d26 // and v6.16b, v9.16b, v7.16b
+	WORD $0x4e281d27 // and v7.16b, v9.16b, v8.16b
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	FMOVQ 320(R2), F8
+	WORD $0x4ea81c09 // orr v9.16b, v0.16b, v8.16b
+	WORD $0x4ea81c2a // orr v10.16b, v1.16b, v8.16b
+	WORD $0x4ea81c4b // orr v11.16b, v2.16b, v8.16b
+	WORD $0x4ea81c68 // orr v8.16b, v3.16b, v8.16b
+	FMOVQ 320(R2), F12
+	WORD $0x6e2c1d29 // eor v9.16b, v9.16b, v12.16b
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
+	WORD $0x6e2c1d08 // eor v8.16b, v8.16b, v12.16b
+	WORD $0x4e25d529 // fadd v9.4s, v9.4s, v5.4s
+	WORD $0x4e26d54a // fadd v10.4s, v10.4s, v6.4s
+	WORD $0x4e27d56b // fadd v11.4s, v11.4s, v7.4s
+	WORD $0x4e24d508 // fadd v8.4s, v8.4s, v4.4s
+	WORD $0x4ea5d525 // fsub v5.4s, v9.4s, v5.4s
+	WORD $0x4ea6d546 // fsub v6.4s, v10.4s, v6.4s
+	WORD $0x4ea7d567 // fsub v7.4s, v11.4s, v7.4s
+	WORD $0x4ea4d504 // fsub v4.4s, v8.4s, v4.4s
+	FMOVQ 320(R2), F8
+	WORD $0x4e281c09 // and v9.16b, v0.16b, v8.16b
+	WORD $0x4e281c2a // and v10.16b, v1.16b, v8.16b
+	WORD $0x4e281c4b // and v11.16b, v2.16b, v8.16b
+	WORD $0x4e281c68 // and v8.16b, v3.16b, v8.16b
+	WORD $0x4ea91ca5 // orr v5.16b, v5.16b, v9.16b
+	WORD $0x4eaa1cc6 // orr v6.16b, v6.16b, v10.16b
+	WORD $0x4eab1ce7 // orr v7.16b, v7.16b, v11.16b
+	WORD $0x4ea81c84 // orr v4.16b, v4.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x6ea0e4a0 // fcmgt v0.4s, v5.4s, v0.4s
+	WORD $0x6ea1e4c1 // fcmgt v1.4s, v6.4s, v1.4s
+	WORD $0x6ea2e4e2 // fcmgt v2.4s, v7.4s, v2.4s
+	WORD $0x6ea3e483 // fcmgt v3.4s, v4.4s, v3.4s
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	WORD $0x4ea0d4a0 // fsub v0.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4c1 // fsub v1.4s, v6.4s, v1.4s
+	WORD $0x4ea2d4e2 // fsub v2.4s, v7.4s, v2.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l587
+l588:
+	CMP $4, R8
+	BLT l590
+l589:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 592(R2), F1
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 592(R2), F3
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 320(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l589
+l590:
+	CMP $1, R8
+	BLT l592
+l591:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 592(R2), F1
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 592(R2), F3
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 320(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l591
+l592:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l585
+l586:
+	RET
+
+TEXT ·neonFloat32FunctionNeg(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l594
+l593:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l596
+l595:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 320(R2), F4
+	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
+	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
+	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
+	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l595
+l596:
+	CMP $4, R8
+	BLT l598
+l597:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 320(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l597
+l598:
+	CMP $1, R8
+	BLT l600
+l599:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 320(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l599
+l600:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l593
+l594:
+	RET
+
+TEXT ·neonFloat32FunctionSquare(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l602
+l601:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l604
+l603:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
+	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
+	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l603
+l604:
+	CMP $4, R8
+	BLT l606
+l605:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l605
+l606:
+	CMP $1, R8
+	BLT l608
+l607:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l607
+l608:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l601
+l602:
+	RET
+
+TEXT ·neonFloat32FunctionCube(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l610
+l609:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l612
+l611:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
+	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
+	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
+	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
+	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l611
+l612:
+	CMP $4, R8
+	BLT l614
+l613:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l613
+l614:
+	CMP $1, R8
+	BLT l616
+l615:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l615
+l616:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l609
+l610:
+	RET
+
+TEXT ·neonFloat32FunctionSqrt(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l618
+l617:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l620
+l619:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6ea1f800 // fsqrt v0.4s, v0.4s
+	WORD $0x6ea1f821 // fsqrt v1.4s, v1.4s
+	WORD $0x6ea1f842 // fsqrt v2.4s, v2.4s
+	WORD $0x6ea1f863 // fsqrt v3.4s, v3.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l619
+l620:
+	CMP $4, R8
+	BLT l622
+l621:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6ea1f800 // fsqrt v0.4s, v0.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l621
+l622:
+	CMP $1, R8
+	BLT l624
+l623:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	WORD $0x6ea1f800 // fsqrt v0.4s, v0.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l623
+l624:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l617
+l618:
+	RET
+
+TEXT ·neonFloat32FunctionInverse(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l626
+l625:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l628
+l627:
+	FMOVQ 32(R2), F0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	WORD $0x6e21fc01 // fdiv v1.4s, v0.4s, v1.4s
+	WORD $0x6e22fc02 // fdiv v2.4s, v0.4s, v2.4s
+	WORD $0x6e23fc03 // fdiv v3.4s, v0.4s, v3.4s
+	WORD $0x6e24fc00 // fdiv v0.4s, v0.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l627
+l628:
+	CMP $4, R8
+	BLT l630
+l629:
+	FMOVQ 32(R2), F0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e21fc00 // fdiv v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l629
+l630:
+	CMP $1, R8
+	BLT l632
+l631:
+	FMOVQ 32(R2), F0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21fc00 // fdiv v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l631
+l632:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l625
+l626:
+	RET
+
+TEXT ·neonFloat32FunctionInverseSqrt(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l634
+l633:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l636
+l635:
+	FMOVQ 32(R2), F0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	WORD $0x6ea1f821 // fsqrt v1.4s, v1.4s
+	WORD $0x6ea1f842 // fsqrt v2.4s, v2.4s
+	WORD $0x6ea1f863 // fsqrt v3.4s, v3.4s
+	WORD $0x6ea1f884 // fsqrt v4.4s, v4.4s
+	WORD $0x6e21fc01 // fdiv v1.4s, v0.4s, v1.4s
+	WORD $0x6e22fc02 // fdiv v2.4s, v0.4s, v2.4s
+	WORD $0x6e23fc03 // fdiv v3.4s, v0.4s, v3.4s
+	WORD $0x6e24fc00 // fdiv v0.4s, v0.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l635
+l636:
+	CMP $4, R8
+	BLT l638
+l637:
+	FMOVQ 32(R2), F0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6ea1f821 // fsqrt v1.4s, v1.4s
+	WORD $0x6e21fc00 // fdiv v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l637
+l638:
+	CMP $1, R8
+	BLT l640
+l639:
+	FMOVQ 32(R2), F0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6ea1f821 // fsqrt v1.4s, v1.4s
+	WORD $0x6e21fc00 // fdiv v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l639
+l640:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l633
+l634:
+	RET
+
+TEXT ·neonFloat32FunctionExp(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l642
+l641:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l644
+l643:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 608(R2), F4
+	WORD $0x4ea0f480 // fmin v0.4s, v4.4s, v0.4s
+	WORD $0x4ea1f481 // fmin v1.4s, v4.4s, v1.4s
+	WORD $0x4ea2f482 // fmin v2.4s, v4.4s, v2.4s
+	WORD $0x4ea3f483 // fmin v3.4s, v4.4s, v3.4s
+	FMOVQ 624(R2), F4
+	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
+	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
+	FMOVQ 640(R2), F4
+	FMOVQ 208(R2), F5
+	WORD $0x6e25dc06 // fmul v6.4s, v0.4s, v5.4s
+	WORD $0x6e25dc27 // fmul v7.4s, v1.4s, v5.4s
+	WORD $0x6e25dc48 // fmul v8.4s, v2.4s, v5.4s
+	WORD $0x6e25dc65 // fmul v5.4s, v3.4s, v5.4s
+	WORD $0x4e24d4c6 // fadd v6.4s, v6.4s, v4.4s
+	WORD $0x4e24d4e7 // fadd v7.4s, v7.4s, v4.4s
+	WORD $0x4e24d508 // fadd v8.4s, v8.4s, v4.4s
+	WORD $0x4e24d4a5 // fadd v5.4s, v5.4s, v4.4s
+	WORD $0x4ea4d4c6 // fsub v6.4s, v6.4s, v4.4s
+	WORD $0x4ea4d4e7 // fsub v7.4s, v7.4s, v4.4s
+	WORD $0x4ea4d508 // fsub v8.4s, v8.4s, v4.4s
+	WORD $0x4ea4d4a4 // fsub v4.4s, v5.4s, v4.4s
+	WORD $0x4ea01c05 // orr v5.16b, v0.16b, v0.16b
+	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
+	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
+	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
+	FMOVQ 208(R2), F12
+	FMOVQ 320(R2), F13
+	WORD $0x6e2d1cce // eor v14.16b, v6.16b, v13.16b
+	WORD $0x6e2d1cef // eor v15.16b, v7.16b, v13.16b
+	WORD $0x6e2d1d10 // eor v16.16b, v8.16b, v13.16b
+	WORD $0x6e2d1c8d // eor v13.16b, v4.16b, v13.16b
+	WORD $0x4e2cccae // fmla v14.4s, v5.4s, v12.4s
+	WORD $0x4e2ccd2f // fmla v15.4s, v9.4s, v12.4s
+	WORD $0x4e2ccd50 // fmla v16.4s, v10.4s, v12.4s
+	WORD $0x4e2ccd6d // fmla v13.4s, v11.4s, v12.4s
+	WORD $0x4ea01c05 // orr v5.16b, v0.16b, v0.16b
+	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
+	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
+	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
+	FMOVQ 656(R2), F12
+	WORD $0x4e2cccae // fmla v14.4s, v5.4s, v12.4s
+	WORD $0x4e2ccd2f // fmla v15.4s, v9.4s, v12.4s
+	WORD $0x4e2ccd50 // fmla v16.4s, v10.4s, v12.4s
+	WORD $0x4e2ccd6d // fmla v13.4s, v11.4s, v12.4s
+	FMOVQ 224(R2), F5
+	FMOVQ 240(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e2eccaa // fmla v10.4s, v5.4s, v14.4s
+	VMOV V9.B16, V11.B16
+	WORD $0x4e2fccab // fmla v11.4s, v5.4s, v15.4s
+	VMOV V9.B16, V12.B16
+	WORD $0x4e30ccac // fmla v12.4s, v5.4s, v16.4s
+	WORD $0x4e2dcca9 // fmla v9.4s, v5.4s, v13.4s
+	FMOVQ 256(R2), F5
+	VMOV V5.B16, V17.B16
+	WORD $0x4e2ecd51 // fmla v17.4s, v10.4s, v14.4s
+	VMOV V5.B16, V10.B16
+	WORD $0x4e2fcd6a // fmla v10.4s, v11.4s, v15.4s
+	VMOV V5.B16, V11.B16
+	WORD $0x4e30cd8b // fmla v11.4s, v12.4s, v16.4s
+	WORD $0x4e2dcd25 // fmla v5.4s, v9.4s, v13.4s
+	FMOVQ 272(R2), F9
+	VMOV V9.B16, V12.B16
+	WORD $0x4e2ece2c // fmla v12.4s, v17.4s, v14.4s
+	VMOV V9.B16, V17.B16
+	WORD $0x4e2fcd51 // fmla v17.4s, v10.4s, v15.4s
+	VMOV V9.B16, V10.B16
+	WORD $0x4e30cd6a // fmla v10.4s, v11.4s, v16.4s
+	WORD $0x4e2dcca9 // fmla v9.4s, v5.4s, v13.4s
+	FMOVQ 288(R2), F5
+	VMOV V5.B16, V11.B16
+	WORD $0x4e2ecd8b // fmla v11.4s, v12.4s, v14.4s
+	VMOV V5.B16, V12.B16
+	WORD $0x4e2fce2c // fmla v12.4s, v17.4s, v15.4s
+	VMOV V5.B16, V17.B16
+	WORD $0x4e30cd51 // fmla v17.4s, v10.4s, v16.4s
+	WORD $0x4e2dcd25 // fmla v5.4s, v9.4s, v13.4s
+	FMOVQ 304(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e2ecd6a // fmla v10.4s, v11.4s, v14.4s
+	VMOV V9.B16, V11.B16
+	WORD $0x4e2fcd8b // fmla v11.4s, v12.4s, v15.4s
+	VMOV V9.B16, V12.B16
+	WORD $0x4e30ce2c // fmla v12.4s, v17.4s, v16.4s
+	WORD $0x4e2dcca9 // fmla v9.4s, v5.4s, v13.4s
+	WORD $0x6e2edd45 // fmul v5.4s, v10.4s, v14.4s
+	WORD $0x6e2fdd6a // fmul v10.4s, v11.4s, v15.4s
+	WORD $0x6e30dd8b // fmul v11.4s, v12.4s, v16.4s
+	WORD $0x6e2ddd29 // fmul v9.4s, v9.4s, v13.4s
+	FMOVQ 48(R2), F12
+	WORD $0x4ea61ccd // orr v13.16b, v6.16b, v6.16b
+	WORD $0x4ea71cee // orr v14.16b, v7.16b, v7.16b
+	WORD $0x4ea81d0f // orr v15.16b, v8.16b, v8.16b
+	WORD $0x4ea41c90 // orr v16.16b, v4.16b, v4.16b
+	FMOVQ 384(R2), F17
+	VMOV V12.B16, V18.B16
+	WORD $0x4e31cdb2 // fmla v18.4s, v13.4s, v17.4s
+	VMOV V12.B16, V13.B16
+	WORD $0x4e31cdcd // fmla v13.4s, v14.4s, v17.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e31cdee // fmla v14.4s, v15.4s, v17.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e31ce0f // fmla v15.4s, v16.4s, v17.4s
+	WORD $0x4eacd650 // fsub v16.4s, v18.4s, v12.4s
+	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
+	WORD $0x4eacd5d3 // fsub v19.4s, v14.4s, v12.4s
+	WORD $0x4eacd5f4 // fsub v20.4s, v15.4s, v12.4s
+	WORD $0x4eb0d4c6 // fsub v6.4s, v6.4s, v16.4s
+	WORD $0x4eb1d4e7 // fsub v7.4s, v7.4s, v17.4s
+	WORD $0x4eb3d508 // fsub v8.4s, v8.4s, v19.4s
+	WORD $0x4eb4d484 // fsub v4.4s, v4.4s, v20.4s
+	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
+	FMOVQ 624(R2), F12
+	WORD $0x4f375650 // shl v16.4s, v18.4s, #23
+	WORD $0x4f3755ad // shl v13.4s, v13.4s, #23
+	WORD $0x4f3755ce // shl v14.4s, v14.4s, #23
+	WORD $0x4f3755ef // shl v15.4s, v15.4s, #23
+	WORD $0x6eace400 // fcmgt v0.4s, v0.4s, v12.4s
+	WORD $0x6eace421 // fcmgt v1.4s, v1.4s, v12.4s
+	WORD $0x6eace442 // fcmgt v2.4s, v2.4s, v12.4s
+	WORD $0x6eace463 // fcmgt v3.4s, v3.4s, v12.4s
+	WORD $0x4e201e00 // and v0.16b, v16.16b, v0.16b
+	WORD $0x4e211da1 // and v1.16b, v13.16b, v1.16b
+	WORD $0x4e221dc2 // and v2.16b, v14.16b, v2.16b
+	WORD $0x4e231de3 // and v3.16b, v15.16b, v3.16b
+	VMOV V0.B16, V12.B16
+	WORD $0x4e20ccac // fmla v12.4s, v5.4s, v0.4s
+	VMOV V1.B16, V0.B16
+	WORD $0x4e21cd40 // fmla v0.4s, v10.4s, v1.4s
+	VMOV V2.B16, V1.B16
+	WORD $0x4e22cd61 // fmla v1.4s, v11.4s, v2.4s
+	VMOV V3.B16, V2.B16
+	WORD $0x4e23cd22 // fmla v2.4s, v9.4s, v3.4s
+	WORD $0x4f3754c3 // shl v3.4s, v6.4s, #23
+	WORD $0x4f3754e5 // shl v5.4s, v7.4s, #23
+	WORD $0x4f375506 // shl v6.4s, v8.4s, #23
+	WORD $0x4f375484 // shl v4.4s, v4.4s, #23
+	WORD $0x6e23dd83 // fmul v3.4s, v12.4s, v3.4s
+	WORD $0x6e25dc00 // fmul v0.4s, v0.4s, v5.4s
+	WORD $0x6e26dc21 // fmul v1.4s, v1.4s, v6.4s
+	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F3, 0(R1)
+	FMOVQ F0, 16(R1)
+	FMOVQ F1, 32(R1)
+	FMOVQ F2, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l643
+l644:
+	CMP $4, R8
+	BLT l646
+l645:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 608(R2), F1
+	WORD $0x4ea0f420 // fmin v0.4s, v1.4s, v0.4s
+	FMOVQ 624(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 640(R2), F1
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 208(R2), F3
+	FMOVQ 320(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 656(R2), F3
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	FMOVQ 224(R2), F2
+	FMOVQ 240(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	FMOVQ 256(R2), F2
+	WORD $0x4e24cc62 // fmla v2.4s, v3.4s, v4.4s
+	FMOVQ 272(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	FMOVQ 288(R2), F2
+	WORD $0x4e24cc62 // fmla v2.4s, v3.4s, v4.4s
+	FMOVQ 304(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	WORD $0x6e24dc62 // fmul v2.4s, v3.4s, v4.4s
+	FMOVQ 48(R2), F3
+	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
+	FMOVQ 384(R2), F5
+	VMOV V3.B16, V6.B16
+	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
+	WORD $0x4ea3d4c4 // fsub v4.4s, v6.4s, v3.4s
+	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	FMOVQ 624(R2), F3
+	WORD $0x4f3754c4 // shl v4.4s, v6.4s, #23
+	WORD $0x6ea3e400 // fcmgt v0.4s, v0.4s, v3.4s
+	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
+	VMOV V0.B16, V3.B16
+	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
+	WORD $0x4f375420 // shl v0.4s, v1.4s, #23
+	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l645
+l646:
+	CMP $1, R8
+	BLT l648
+l647:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 608(R2), F1
+	WORD $0x4ea0f420 // fmin v0.4s, v1.4s, v0.4s
+	FMOVQ 624(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 640(R2), F1
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 208(R2), F3
+	FMOVQ 320(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 656(R2), F3
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	FMOVQ 224(R2), F2
+	FMOVQ 240(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	FMOVQ 256(R2), F2
+	WORD $0x4e24cc62 // fmla v2.4s, v3.4s, v4.4s
+	FMOVQ 272(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	FMOVQ 288(R2), F2
+	WORD $0x4e24cc62 // fmla v2.4s, v3.4s, v4.4s
+	FMOVQ 304(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	WORD $0x6e24dc62 // fmul v2.4s, v3.4s, v4.4s
+	FMOVQ 48(R2), F3
+	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
+	FMOVQ 384(R2), F5
+	VMOV V3.B16, V6.B16
+	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
+	WORD $0x4ea3d4c4 // fsub v4.4s, v6.4s, v3.4s
+	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	FMOVQ 624(R2), F3
+	WORD $0x4f3754c4 // shl v4.4s, v6.4s, #23
+	WORD $0x6ea3e400 // fcmgt v0.4s, v0.4s, v3.4s
+	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
+	VMOV V0.B16, V3.B16
+	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
+	WORD $0x4f375420 // shl v0.4s, v1.4s, #23
+	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l647
+l648:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l641
+l642:
+	RET
+
+TEXT ·neonFloat32FunctionExpm1(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l650
+l649:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l652
+l651:
+	FMOVQ 672(R2), F0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	FMOVQ 608(R2), F5
+	WORD $0x4ea1f4a1 // fmin v1.4s, v5.4s, v1.4s
+	WORD $0x4ea2f4a2 // fmin v2.4s, v5.4s, v2.4s
+	WORD $0x4ea3f4a3 // fmin v3.4s, v5.4s, v3.4s
+	WORD $0x4ea4f4a4 // fmin v4.4s, v5.4s, v4.4s
+	WORD $0x4e21f401 // fmax v1.4s, v0.4s, v1.4s
+	WORD $0x4e22f402 // fmax v2.4s, v0.4s, v2.4s
+	WORD $0x4e23f403 // fmax v3.4s, v0.4s, v3.4s
+	WORD $0x4e24f400 // fmax v0.4s, v0.4s, v4.4s
+	FMOVQ 640(R2), F4
+	FMOVQ 208(R2), F5
+	WORD $0x6e25dc26 // fmul v6.4s, v1.4s, v5.4s
+	WORD $0x6e25dc47 // fmul v7.4s, v2.4s, v5.4s
+	WORD $0x6e25dc68 // fmul v8.4s, v3.4s, v5.4s
+	WORD $0x6e25dc05 // fmul v5.4s, v0.4s, v5.4s
+	WORD $0x4e24d4c6 // fadd v6.4s, v6.4s, v4.4s
+	WORD $0x4e24d4e7 // fadd v7.4s, v7.4s, v4.4s
+	WORD $0x4e24d508 // fadd v8.4s, v8.4s, v4.4s
+	WORD $0x4e24d4a5 // fadd v5.4s, v5.4s, v4.4s
+	WORD $0x4ea4d4c6 // fsub v6.4s, v6.4s, v4.4s
+	WORD $0x4ea4d4e7 // fsub v7.4s, v7.4s, v4.4s
+	WORD $0x4ea4d508 // fsub v8.4s, v8.4s, v4.4s
+	WORD $0x4ea4d4a4 // fsub v4.4s, v5.4s, v4.4s
+	WORD $0x4ea11c25 // orr v5.16b, v1.16b, v1.16b
+	WORD $0x4ea21c49 // orr v9.16b, v2.16b, v2.16b
+	WORD $0x4ea31c6a // orr v10.16b, v3.16b, v3.16b
+	WORD $0x4ea01c0b // orr v11.16b, v0.16b, v0.16b
+	FMOVQ 208(R2), F12
+	FMOVQ 320(R2), F13
+	WORD $0x6e2d1cce // eor v14.16b, v6.16b, v13.16b
+	WORD $0x6e2d1cef // eor v15.16b, v7.16b, v13.16b
+	WORD $0x6e2d1d10 // eor v16.16b, v8.16b, v13.16b
+	WORD $0x6e2d1c8d // eor v13.16b, v4.16b, v13.16b
+	WORD $0x4e2cccae // fmla v14.4s, v5.4s, v12.4s
+	WORD $0x4e2ccd2f // fmla v15.4s, v9.4s, v12.4s
+	WORD $0x4e2ccd50 // fmla v16.4s, v10.4s, v12.4s
+	WORD $0x4e2ccd6d // fmla v13.4s, v11.4s, v12.4s
+	WORD $0x4ea11c21 // orr v1.16b, v1.16b, v1.16b
+	WORD $0x4ea21c42 // orr v2.16b, v2.16b, v2.16b
+	WORD $0x4ea31c63 // orr v3.16b, v3.16b, v3.16b
+	WORD $0x4ea01c00 // orr v0.16b, v0.16b, v0.16b
+	FMOVQ 656(R2), F5
+	WORD $0x4e25cc2e // fmla v14.4s, v1.4s, v5.4s
+	WORD $0x4e25cc4f // fmla v15.4s, v2.4s, v5.4s
+	WORD $0x4e25cc70 // fmla v16.4s, v3.4s, v5.4s
+	WORD $0x4e25cc0d // fmla v13.4s, v0.4s, v5.4s
+	FMOVQ 224(R2), F0
+	FMOVQ 240(R2), F1
+	VMOV V1.B16, V2.B16
+	WORD $0x4e2ecc02 // fmla v2.4s, v0.4s, v14.4s
+	VMOV V1.B16, V3.B16
+	WORD $0x4e2fcc03 // fmla v3.4s, v0.4s, v15.4s
+	VMOV V1.B16, V5.B16
+	WORD $0x4e30cc05 // fmla v5.4s, v0.4s, v16.4s
+	WORD $0x4e2dcc01 // fmla v1.4s, v0.4s, v13.4s
+	FMOVQ 256(R2), F0
+	VMOV V0.B16, V9.B16
+	WORD $0x4e2ecc49 // fmla v9.4s, v2.4s, v14.4s
+	VMOV V0.B16, V2.B16
+	WORD $0x4e2fcc62 // fmla v2.4s, v3.4s, v15.4s
+	VMOV V0.B16, V3.B16
+	WORD $0x4e30cca3 // fmla v3.4s, v5.4s, v16.4s
+	WORD $0x4e2dcc20 // fmla v0.4s, v1.4s, v13.4s
+	FMOVQ 272(R2), F1
+	VMOV V1.B16, V5.B16
+	WORD $0x4e2ecd25 // fmla v5.4s, v9.4s, v14.4s
+	VMOV V1.B16, V9.B16
+	WORD $0x4e2fcc49 // fmla v9.4s, v2.4s, v15.4s
+	VMOV V1.B16, V2.B16
+	WORD $0x4e30cc62 // fmla v2.4s, v3.4s, v16.4s
+	WORD $0x4e2dcc01 // fmla v1.4s, v0.4s, v13.4s
+	FMOVQ 288(R2), F0
+	VMOV V0.B16, V3.B16
+	WORD $0x4e2ecca3 // fmla v3.4s, v5.4s, v14.4s
+	VMOV V0.B16, V5.B16
+	WORD $0x4e2fcd25 // fmla v5.4s, v9.4s, v15.4s
+	VMOV V0.B16, V9.B16
+	WORD $0x4e30cc49 // fmla v9.4s, v2.4s, v16.4s
+	WORD $0x4e2dcc20 // fmla v0.4s, v1.4s, v13.4s
+	FMOVQ 304(R2), F1
+	VMOV V1.B16, V2.B16
+	WORD $0x4e2ecc62 // fmla v2.4s, v3.4s, v14.4s
+	VMOV V1.B16, V3.B16
+	WORD $0x4e2fcca3 // fmla v3.4s, v5.4s, v15.4s
+	VMOV V1.B16, V5.B16
+	WORD $0x4e30cd25 // fmla v5.4s, v9.4s, v16.4s
+	WORD $0x4e2dcc01 // fmla v1.4s, v0.4s, v13.4s
+	WORD $0x6e2edc40 // fmul v0.4s, v2.4s, v14.4s
+	WORD $0x6e2fdc62 // fmul v2.4s, v3.4s, v15.4s
+	WORD $0x6e30dca3 // fmul v3.4s, v5.4s, v16.4s
+	WORD $0x6e2ddc21 // fmul v1.4s, v1.4s, v13.4s
+	FMOVQ 688(R2), F5
+	WORD $0x4e25d4c6 // fadd v6.4s, v6.4s, v5.4s
+	WORD $0x4e25d4e7 // fadd v7.4s, v7.4s, v5.4s
+	WORD $0x4e25d508 // fadd v8.4s, v8.4s, v5.4s
+	WORD $0x4e25d484 // fadd v4.4s, v4.4s, v5.4s
+	WORD $0x4f3754c5 // shl v5.4s, v6.4s, #23
+	WORD $0x4f3754e6 // shl v6.4s, v7.4s, #23
+	WORD $0x4f375507 // shl v7.4s, v8.4s, #23
+	WORD $0x4f375484 // shl v4.4s, v4.4s, #23
+	FMOVQ 384(R2), F8
+	WORD $0x4ea8d4a9 // fsub v9.4s, v5.4s, v8.4s
+	WORD $0x4ea8d4ca // fsub v10.4s, v6.4s, v8.4s
+	WORD $0x4ea8d4eb // fsub v11.4s, v7.4s, v8.4s
+	WORD $0x4ea8d488 // fsub v8.4s, v4.4s, v8.4s
+	WORD $0x4e25cc09 // fmla v9.4s, v0.4s, v5.4s
+	WORD $0x4e26cc4a // fmla v10.4s, v2.4s, v6.4s
+	WORD $0x4e27cc6b // fmla v11.4s, v3.4s, v7.4s
+	WORD $0x4e24cc28 // fmla v8.4s, v1.4s, v4.4s
+	WORD $0x4e29d520 // fadd v0.4s, v9.4s, v9.4s
+	WORD $0x4e2ad541 // fadd v1.4s, v10.4s, v10.4s
+	WORD $0x4e2bd562 // fadd v2.4s, v11.4s, v11.4s
+	WORD $0x4e28d503 // fadd v3.4s, v8.4s, v8.4s
+	FMOVQ 704(R2), F4
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	FMOVQ 320(R2), F9
+	WORD $0x4ea91ca5 // orr v5.16b, v5.16b, v9.16b
+	WORD $0x4ea91cc6 // orr v6.16b, v6.16b, v9.16b
+	WORD $0x4ea91ce7 // orr v7.16b, v7.16b, v9.16b
+	WORD $0x4ea91d08 // orr v8.16b, v8.16b, v9.16b
+	FMOVQ 320(R2), F9
+	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
+	WORD $0x6e291cc6 // eor v6.16b, v6.16b, v9.16b
+	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
+	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x6ea5e485 // fcmgt v5.4s, v4.4s, v5.4s
+	WORD $0x6ea6e486 // fcmgt v6.4s, v4.4s, v6.4s
+	WORD $0x6ea7e487 // fcmgt v7.4s, v4.4s, v7.4s
+	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
+	WORD $0x6e601d25 // bsl v5.16b, v9.16b, v0.16b
+	WORD $0x6e611d46 // bsl v6.16b, v10.16b, v1.16b
+	WORD $0x6e621d67 // bsl v7.16b, v11.16b, v2.16b
+	WORD $0x6e631d84 // bsl v4.16b, v12.16b, v3.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F5, 0(R1)
+	FMOVQ F6, 16(R1)
+	FMOVQ F7, 32(R1)
+	FMOVQ F4, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l651
+l652:
+	CMP $4, R8
+	BLT l654
+l653:
+	FMOVQ 672(R2), F0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 608(R2), F2
+	WORD $0x4ea1f441 // fmin v1.4s, v2.4s, v1.4s
+	WORD $0x4e21f400 // fmax v0.4s, v0.4s, v1.4s
+	FMOVQ 640(R2), F1
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 208(R2), F3
+	FMOVQ 320(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4ea01c00 // orr v0.16b, v0.16b, v0.16b
+	FMOVQ 656(R2), F2
+	WORD $0x4e22cc04 // fmla v4.4s, v0.4s, v2.4s
+	FMOVQ 224(R2), F0
+	FMOVQ 240(R2), F2
+	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
+	FMOVQ 256(R2), F0
+	WORD $0x4e24cc40 // fmla v0.4s, v2.4s, v4.4s
+	FMOVQ 272(R2), F2
+	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
+	FMOVQ 288(R2), F0
+	WORD $0x4e24cc40 // fmla v0.4s, v2.4s, v4.4s
+	FMOVQ 304(R2), F2
+	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
+	WORD $0x6e24dc40 // fmul v0.4s, v2.4s, v4.4s
+	FMOVQ 688(R2), F2
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	WORD $0x4f375421 // shl v1.4s, v1.4s, #23
+	FMOVQ 384(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	WORD $0x4e22d440 // fadd v0.4s, v2.4s, v2.4s
+	FMOVQ 704(R2), F1
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 320(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F1, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l653
+l654:
+	CMP $1, R8
+	BLT l656
+l655:
+	FMOVQ 672(R2), F0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	FMOVQ 608(R2), F2
+	WORD $0x4ea1f441 // fmin v1.4s, v2.4s, v1.4s
+	WORD $0x4e21f400 // fmax v0.4s, v0.4s, v1.4s
+	FMOVQ 640(R2), F1
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 208(R2), F3
+	FMOVQ 320(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4ea01c00 // orr v0.16b, v0.16b, v0.16b
+	FMOVQ 656(R2), F2
+	WORD $0x4e22cc04 // fmla v4.4s, v0.4s, v2.4s
+	FMOVQ 224(R2), F0
+	FMOVQ 240(R2), F2
+	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
+	FMOVQ 256(R2), F0
+	WORD $0x4e24cc40 // fmla v0.4s, v2.4s, v4.4s
+	FMOVQ 272(R2), F2
+	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
+	FMOVQ 288(R2), F0
+	WORD $0x4e24cc40 // fmla v0.4s, v2.4s, v4.4s
+	FMOVQ 304(R2), F2
+	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
+	WORD $0x6e24dc40 // fmul v0.4s, v2.4s, v4.4s
+	FMOVQ 688(R2), F2
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	WORD $0x4f375421 // shl v1.4s, v1.4s, #23
+	FMOVQ 384(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	WORD $0x4e22d440 // fadd v0.4s, v2.4s, v2.4s
+	FMOVQ 704(R2), F1
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V2.S4]
+	FMOVQ 320(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVS F1, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l655
+l656:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l649
+l650:
+	RET
+
+TEXT ·neonFloat32FunctionLog(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l658
+l657:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l660
+l659:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 720(R2), F4
+	FMOVQ 736(R2), F5
+	WORD $0x6ea0e486 // fcmgt v6.4s, v4.4s, v0.4s
+	WORD $0x6ea1e487 // fcmgt v7.4s, v4.4s, v1.4s
+	WORD $0x6ea2e488 // fcmgt v8.4s, v4.4s, v2.4s
+	WORD $0x6ea3e484 // fcmgt v4.4s, v4.4s, v3.4s
+	WORD $0x4e261ca6 // and v6.16b, v5.16b, v6.16b
+	WORD $0x4e271ca7 // and v7.16b, v5.16b, v7.16b
+	WORD $0x4e281ca8 // and v8.16b, v5.16b, v8.16b
+	WORD $0x4e241ca4 // and v4.16b, v5.16b, v4.16b
+	FMOVQ 48(R2), F5
+	WORD $0x4e25d4c9 // fadd v9.4s, v6.4s, v5.4s
+	WORD $0x4e25d4ea // fadd v10.4s, v7.4s, v5.4s
+	WORD $0x4e25d50b // fadd v11.4s, v8.4s, v5.4s
+	WORD $0x4e25d485 // fadd v5.4s, v4.4s, v5.4s
+	WORD $0x4f375529 // shl v9.4s, v9.4s, #23
+	WORD $0x4f37554a // shl v10.4s, v10.4s, #23
+	WORD $0x4f37556b // shl v11.4s, v11.4s, #23
+	WORD $0x4f3754a5 // shl v5.4s, v5.4s, #23
+	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
+	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
+	WORD $0x6e2bdc42 // fmul v2.4s, v2.4s, v11.4s
+	WORD $0x6e25dc63 // fmul v3.4s, v3.4s, v5.4s
+	WORD $0x6f290405 // ushr v5.4s, v0.4s, #23
+	WORD $0x6f290429 // ushr v9.4s, v1.4s, #23
+	WORD $0x6f29044a // ushr v10.4s, v2.4s, #23
+	WORD $0x6f29046b // ushr v11.4s, v3.4s, #23
+	FMOVQ 592(R2), F12
+	WORD $0x4eac1ca5 // orr v5.16b, v5.16b, v12.16b
+	WORD $0x4eac1d29 // orr v9.16b, v9.16b, v12.16b
+	WORD $0x4eac1d4a // orr v10.16b, v10.16b, v12.16b
+	WORD $0x4eac1d6b // orr v11.16b, v11.16b, v12.16b
+	FMOVQ 752(R2), F12
+	WORD $0x4eacd4a5 // fsub v5.4s, v5.4s, v12.4s
+	WORD $0x4eacd529 // fsub v9.4s, v9.4s, v12.4s
+	WORD $0x4eacd54a // fsub v10.4s, v10.4s, v12.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4ea6d4a5 // fsub v5.4s, v5.4s, v6.4s
+	WORD $0x4ea7d526 // fsub v6.4s, v9.4s, v7.4s
+	WORD $0x4ea8d547 // fsub v7.4s, v10.4s, v8.4s
+	WORD $0x4ea4d564 // fsub v4.4s, v11.4s, v4.4s
+	FMOVQ 768(R2), F8
+	WORD $0x4e281c00 // and v0.16b, v0.16b, v8.16b
+	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
+	WORD $0x4e281c42 // and v2.16b, v2.16b, v8.16b
+	WORD $0x4e281c63 // and v3.16b, v3.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x4ea81c00 // orr v0.16b, v0.16b, v8.16b
+	WORD $0x4ea81c21 // orr v1.16b, v1.16b, v8.16b
+	WORD $0x4ea81c42 // orr v2.16b, v2.16b, v8.16b
+	WORD $0x4ea81c63 // orr v3.16b, v3.16b, v8.16b
+	FMOVQ 784(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x6ea8e40a // fcmgt v10.4s, v0.4s, v8.4s
+	WORD $0x6ea8e42b // fcmgt v11.4s, v1.4s, v8.4s
+	WORD $0x6ea8e44c // fcmgt v12.4s, v2.4s, v8.4s
+	WORD $0x6ea8e468 // fcmgt v8.4s, v3.4s, v8.4s
+	WORD $0x4e2a1d2a // and v10.16b, v9.16b, v10.16b
+	WORD $0x4e2b1d2b // and v11.16b, v9.16b, v11.16b
+	WORD $0x4e2c1d2c // and v12.16b, v9.16b, v12.16b
+	WORD $0x4e281d28 // and v8.16b, v9.16b, v8.16b
+	WORD $0x4e2ad4a5 // fadd v5.4s, v5.4s, v10.4s
+	WORD $0x4e2bd4c6 // fadd v6.4s, v6.4s, v11.4s
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 384(R2), F9
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4ea9cd4e // fmls v14.4s, v10.4s, v9.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4ea9cd6a // fmls v10.4s, v11.4s, v9.4s
+	VMOV V13.B16, V11.B16
+	WORD $0x4ea9cd8b // fmls v11.4s, v12.4s, v9.4s
+	WORD $0x4ea9cd0d // fmls v13.4s, v8.4s, v9.4s
+	FMOVQ 800(R2), F8
+	VMOV V8.B16, V9.B16
+	WORD $0x4e2ecc09 // fmla v9.4s, v0.4s, v14.4s
+	VMOV V8.B16, V0.B16
+	WORD $0x4e2acc20 // fmla v0.4s, v1.4s, v10.4s
+	VMOV V8.B16, V1.B16
+	WORD $0x4e2bcc41 // fmla v1.4s, v2.4s, v11.4s
+	WORD $0x4e2dcc68 // fmla v8.4s, v3.4s, v13.4s
+	FMOVQ 336(R2), F2
+	WORD $0x4e22d523 // fadd v3.4s, v9.4s, v2.4s
+	WORD $0x4e22d40a // fadd v10.4s, v0.4s, v2.4s
+	WORD $0x4e22d42b // fadd v11.4s, v1.4s, v2.4s
+	WORD $0x4e22d502 // fadd v2.4s, v8.4s, v2.4s
+	WORD $0x6e23fd23 // fdiv v3.4s, v9.4s, v3.4s
+	WORD $0x6e2afc0a // fdiv v10.4s, v0.4s, v10.4s
+	WORD $0x6e2bfc2b // fdiv v11.4s, v1.4s, v11.4s
+	WORD $0x6e22fd02 // fdiv v2.4s, v8.4s, v2.4s
+	WORD $0x6e23dc6c // fmul v12.4s, v3.4s, v3.4s
+	WORD $0x6e2add4d // fmul v13.4s, v10.4s, v10.4s
+	WORD $0x6e2bdd6e // fmul v14.4s, v11.4s, v11.4s
+	WORD $0x6e22dc4f // fmul v15.4s, v2.4s, v2.4s
+	FMOVQ 816(R2), F16
+	FMOVQ 832(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2cce12 // fmla v18.4s, v16.4s, v12.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e2dce13 // fmla v19.4s, v16.4s, v13.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ece14 // fmla v20.4s, v16.4s, v14.4s
+	WORD $0x4e2fce11 // fmla v17.4s, v16.4s, v15.4s
+	FMOVQ 848(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2cce55 // fmla v21.4s, v18.4s, v12.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e2dce72 // fmla v18.4s, v19.4s, v13.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ece93 // fmla v19.4s, v20.4s, v14.4s
+	WORD $0x4e2fce30 // fmla v16.4s, v17.4s, v15.4s
+	FMOVQ 864(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2cceb4 // fmla v20.4s, v21.4s, v12.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e2dce55 // fmla v21.4s, v18.4s, v13.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ece72 // fmla v18.4s, v19.4s, v14.4s
+	WORD $0x4e2fce11 // fmla v17.4s, v16.4s, v15.4s
+	VMOV V9.B16, V16.B16
+	WORD $0x4eacce90 // fmls v16.4s, v20.4s, v12.4s
+	VMOV V0.B16, V12.B16
+	WORD $0x4eadceac // fmls v12.4s, v21.4s, v13.4s
+	VMOV V1.B16, V13.B16
+	WORD $0x4eaece4d // fmls v13.4s, v18.4s, v14.4s
+	VMOV V8.B16, V14.B16
+	WORD $0x4eafce2e // fmls v14.4s, v17.4s, v15.4s
+	WORD $0x4ea3ce09 // fmls v9.4s, v16.4s, v3.4s
+	WORD $0x4eaacd80 // fmls v0.4s, v12.4s, v10.4s
+	WORD $0x4eabcda1 // fmls v1.4s, v13.4s, v11.4s
+	WORD $0x4ea2cdc8 // fmls v8.4s, v14.4s, v2.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 16(R1), F3
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	FMOVQ 304(R2), F12
+	WORD $0x4e2ccca9 // fmla v9.4s, v5.4s, v12.4s
+	WORD $0x4e2cccc0 // fmla v0.4s, v6.4s, v12.4s
+	WORD $0x4e2ccce1 // fmla v1.4s, v7.4s, v12.4s
+	WORD $0x4e2ccc88 // fmla v8.4s, v4.4s, v12.4s
+	FMOVQ 16(R2), F4
+	WORD $0x4ea21c45 // orr v5.16b, v2.16b, v2.16b
+	WORD $0x4ea31c66 // orr v6.16b, v3.16b, v3.16b
+	WORD $0x4eaa1d47 // orr v7.16b, v10.16b, v10.16b
+	WORD $0x4eab1d6c // orr v12.16b, v11.16b, v11.16b
+	WORD $0x6ea2e48d // fcmgt v13.4s, v4.4s, v2.4s
+	WORD $0x6ea3e48e // fcmgt v14.4s, v4.4s, v3.4s
+	WORD $0x6eaae48f // fcmgt v15.4s, v4.4s, v10.4s
+	WORD $0x6eabe484 // fcmgt v4.4s, v4.4s, v11.4s
+	WORD $0x6e651d2d // bsl v13.16b, v9.16b, v5.16b
+	WORD $0x6e661c0e // bsl v14.16b, v0.16b, v6.16b
+	WORD $0x6e671c2f // bsl v15.16b, v1.16b, v7.16b
+	WORD $0x6e6c1d04 // bsl v4.16b, v8.16b, v12.16b
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	FMOVQ 0(R2), F1
+	WORD $0x4e20e445 // fcmeq v5.4s, v2.4s, v0.4s
+	WORD $0x4e20e466 // fcmeq v6.4s, v3.4s, v0.4s
+	WORD $0x4e20e547 // fcmeq v7.4s, v10.4s, v0.4s
+	WORD $0x4e20e560 // fcmeq v0.4s, v11.4s, v0.4s
+	WORD $0x6e6d1c25 // bsl v5.16b, v1.16b, v13.16b
+	WORD $0x6e6e1c26 // bsl v6.16b, v1.16b, v14.16b
+	WORD $0x6e6f1c27 // bsl v7.16b, v1.16b, v15.16b
+	WORD $0x6e641c20 // bsl v0.16b, v1.16b, v4.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 880(R2), F4
+	WORD $0x6ea2e422 // fcmgt v2.4s, v1.4s, v2.4s
+	WORD $0x6ea3e423 // fcmgt v3.4s, v1.4s, v3.4s
+	WORD $0x6eaae428 // fcmgt v8.4s, v1.4s, v10.4s
+	WORD $0x6eabe421 // fcmgt v1.4s, v1.4s, v11.4s
+	WORD $0x4e221c82 // and v2.16b, v4.16b, v2.16b
+	WORD $0x4e231c83 // and v3.16b, v4.16b, v3.16b
+	WORD $0x4e281c88 // and v8.16b, v4.16b, v8.16b
+	WORD $0x4e211c81 // and v1.16b, v4.16b, v1.16b
+	WORD $0x4ea21ca2 // orr v2.16b, v5.16b, v2.16b
+	WORD $0x4ea31cc3 // orr v3.16b, v6.16b, v3.16b
+	WORD $0x4ea81ce4 // orr v4.16b, v7.16b, v8.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F2, 0(R1)
+	FMOVQ F3, 16(R1)
+	FMOVQ F4, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l659
+l660:
+	CMP $4, R8
+	BLT l662
+l661:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 720(R2), F1
+	FMOVQ 736(R2), F2
+	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e22d422 // fadd v2.4s, v1.4s, v2.4s
+	WORD $0x4f375442 // shl v2.4s, v2.4s, #23
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	WORD $0x6f290402 // ushr v2.4s, v0.4s, #23
+	FMOVQ 592(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 752(R2), F3
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 768(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 784(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	FMOVQ 384(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ea3cc44 // fmls v4.4s, v2.4s, v3.4s
+	FMOVQ 800(R2), F2
+	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
+	FMOVQ 336(R2), F0
+	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
+	WORD $0x6e20fc40 // fdiv v0.4s, v2.4s, v0.4s
+	WORD $0x6e20dc03 // fmul v3.4s, v0.4s, v0.4s
+	FMOVQ 816(R2), F4
+	FMOVQ 832(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	FMOVQ 848(R2), F4
+	WORD $0x4e23cca4 // fmla v4.4s, v5.4s, v3.4s
+	FMOVQ 864(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	VMOV V2.B16, V4.B16
+	WORD $0x4ea3cca4 // fmls v4.4s, v5.4s, v3.4s
+	WORD $0x4ea0cc82 // fmls v2.4s, v4.4s, v0.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F3
+	WORD $0x4e23cc22 // fmla v2.4s, v1.4s, v3.4s
+	FMOVQ 16(R2), F1
+	WORD $0x4ea01c03 // orr v3.16b, v0.16b, v0.16b
+	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
+	WORD $0x6e631c41 // bsl v1.16b, v2.16b, v3.16b
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 0(R2), F3
+	WORD $0x4e22e402 // fcmeq v2.4s, v0.4s, v2.4s
+	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 880(R2), F3
+	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
+	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
+	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l661
+l662:
+	CMP $1, R8
+	BLT l664
+l663:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 720(R2), F1
+	FMOVQ 736(R2), F2
+	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e22d422 // fadd v2.4s, v1.4s, v2.4s
+	WORD $0x4f375442 // shl v2.4s, v2.4s, #23
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	WORD $0x6f290402 // ushr v2.4s, v0.4s, #23
+	FMOVQ 592(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 752(R2), F3
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 768(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 784(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	FMOVQ 384(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ea3cc44 // fmls v4.4s, v2.4s, v3.4s
+	FMOVQ 800(R2), F2
+	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
+	FMOVQ 336(R2), F0
+	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
+	WORD $0x6e20fc40 // fdiv v0.4s, v2.4s, v0.4s
+	WORD $0x6e20dc03 // fmul v3.4s, v0.4s, v0.4s
+	FMOVQ 816(R2), F4
+	FMOVQ 832(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	FMOVQ 848(R2), F4
+	WORD $0x4e23cca4 // fmla v4.4s, v5.4s, v3.4s
+	FMOVQ 864(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	VMOV V2.B16, V4.B16
+	WORD $0x4ea3cca4 // fmls v4.4s, v5.4s, v3.4s
+	WORD $0x4ea0cc82 // fmls v2.4s, v4.4s, v0.4s
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 304(R2), F3
+	WORD $0x4e23cc22 // fmla v2.4s, v1.4s, v3.4s
+	FMOVQ 16(R2), F1
+	WORD $0x4ea01c03 // orr v3.16b, v0.16b, v0.16b
+	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
+	WORD $0x6e631c41 // bsl v1.16b, v2.16b, v3.16b
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 0(R2), F3
+	WORD $0x4e22e402 // fcmeq v2.4s, v0.4s, v2.4s
+	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 880(R2), F3
+	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
+	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
+	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l663
+l664:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l657
+l658:
+	RET
+
+TEXT ·neonFloat32FunctionLog2(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l666
+l665:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l668
+l667:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 720(R2), F4
+	FMOVQ 736(R2), F5
+	WORD $0x6ea0e486 // fcmgt v6.4s, v4.4s, v0.4s
+	WORD $0x6ea1e487 // fcmgt v7.4s, v4.4s, v1.4s
+	WORD $0x6ea2e488 // fcmgt v8.4s, v4.4s, v2.4s
+	WORD $0x6ea3e484 // fcmgt v4.4s, v4.4s, v3.4s
+	WORD $0x4e261ca6 // and v6.16b, v5.16b, v6.16b
+	WORD $0x4e271ca7 // and v7.16b, v5.16b, v7.16b
+	WORD $0x4e281ca8 // and v8.16b, v5.16b, v8.16b
+	WORD $0x4e241ca4 // and v4.16b, v5.16b, v4.16b
+	FMOVQ 48(R2), F5
+	WORD $0x4e25d4c9 // fadd v9.4s, v6.4s, v5.4s
+	WORD $0x4e25d4ea // fadd v10.4s, v7.4s, v5.4s
+	WORD $0x4e25d50b // fadd v11.4s, v8.4s, v5.4s
+	WORD $0x4e25d485 // fadd v5.4s, v4.4s, v5.4s
+	WORD $0x4f375529 // shl v9.4s, v9.4s, #23
+	WORD $0x4f37554a // shl v10.4s, v10.4s, #23
+	WORD $0x4f37556b // shl v11.4s, v11.4s, #23
+	WORD $0x4f3754a5 // shl v5.4s, v5.4s, #23
+	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
+	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
+	WORD $0x6e2bdc42 // fmul v2.4s, v2.4s, v11.4s
+	WORD $0x6e25dc63 // fmul v3.4s, v3.4s, v5.4s
+	WORD $0x6f290405 // ushr v5.4s, v0.4s, #23
+	WORD $0x6f290429 // ushr v9.4s, v1.4s, #23
+	WORD $0x6f29044a // ushr v10.4s, v2.4s, #23
+	WORD $0x6f29046b // ushr v11.4s, v3.4s, #23
+	FMOVQ 592(R2), F12
+	WORD $0x4eac1ca5 // orr v5.16b, v5.16b, v12.16b
+	WORD $0x4eac1d29 // orr v9.16b, v9.16b, v12.16b
+	WORD $0x4eac1d4a // orr v10.16b, v10.16b, v12.16b
+	WORD $0x4eac1d6b // orr v11.16b, v11.16b, v12.16b
+	FMOVQ 752(R2), F12
+	WORD $0x4eacd4a5 // fsub v5.4s, v5.4s, v12.4s
+	WORD $0x4eacd529 // fsub v9.4s, v9.4s, v12.4s
+	WORD $0x4eacd54a // fsub v10.4s, v10.4s, v12.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4ea6d4a5 // fsub v5.4s, v5.4s, v6.4s
+	WORD $0x4ea7d526 // fsub v6.4s, v9.4s, v7.4s
+	WORD $0x4ea8d547 // fsub v7.4s, v10.4s, v8.4s
+	WORD $0x4ea4d564 // fsub v4.4s, v11.4s, v4.4s
+	FMOVQ 768(R2), F8
+	WORD $0x4e281c00 // and v0.16b, v0.16b, v8.16b
+	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
+	WORD $0x4e281c42 // and v2.16b, v2.16b, v8.16b
+	WORD $0x4e281c63 // and v3.16b, v3.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x4ea81c00 // orr v0.16b, v0.16b, v8.16b
+	WORD $0x4ea81c21 // orr v1.16b, v1.16b, v8.16b
+	WORD $0x4ea81c42 // orr v2.16b, v2.16b, v8.16b
+	WORD $0x4ea81c63 // orr v3.16b, v3.16b, v8.16b
+	FMOVQ 784(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x6ea8e40a // fcmgt v10.4s, v0.4s, v8.4s
+	WORD $0x6ea8e42b // fcmgt v11.4s, v1.4s, v8.4s
+	WORD $0x6ea8e44c // fcmgt v12.4s, v2.4s, v8.4s
+	WORD $0x6ea8e468 // fcmgt v8.4s, v3.4s, v8.4s
+	WORD $0x4e2a1d2a // and v10.16b, v9.16b, v10.16b
+	WORD $0x4e2b1d2b // and v11.16b, v9.16b, v11.16b
+	WORD $0x4e2c1d2c // and v12.16b, v9.16b, v12.16b
+	WORD $0x4e281d28 // and v8.16b, v9.16b, v8.16b
+	WORD $0x4e2ad4a5 // fadd v5.4s, v5.4s, v10.4s
+	WORD $0x4e2bd4c6 // fadd v6.4s, v6.4s, v11.4s
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 384(R2), F9
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4ea9cd4e // fmls v14.4s, v10.4s, v9.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4ea9cd6a // fmls v10.4s, v11.4s, v9.4s
+	VMOV V13.B16, V11.B16
+	WORD $0x4ea9cd8b // fmls v11.4s, v12.4s, v9.4s
+	WORD $0x4ea9cd0d // fmls v13.4s, v8.4s, v9.4s
+	FMOVQ 800(R2), F8
+	VMOV V8.B16, V9.B16
+	WORD $0x4e2ecc09 // fmla v9.4s, v0.4s, v14.4s
+	VMOV V8.B16, V0.B16
+	WORD $0x4e2acc20 // fmla v0.4s, v1.4s, v10.4s
+	VMOV V8.B16, V1.B16
+	WORD $0x4e2bcc41 // fmla v1.4s, v2.4s, v11.4s
+	WORD $0x4e2dcc68 // fmla v8.4s, v3.4s, v13.4s
+	FMOVQ 336(R2), F2
+	WORD $0x4e22d523 // fadd v3.4s, v9.4s, v2.4s
+	WORD $0x4e22d40a // fadd v10.4s, v0.4s, v2.4s
+	WORD $0x4e22d42b // fadd v11.4s, v1.4s, v2.4s
+	WORD $0x4e22d502 // fadd v2.4s, v8.4s, v2.4s
+	WORD $0x6e23fd23 // fdiv v3.4s, v9.4s, v3.4s
+	WORD $0x6e2afc0a // fdiv v10.4s, v0.4s, v10.4s
+	WORD $0x6e2bfc2b // fdiv v11.4s, v1.4s, v11.4s
+	WORD $0x6e22fd02 // fdiv v2.4s, v8.4s, v2.4s
+	WORD $0x6e23dc6c // fmul v12.4s, v3.4s, v3.4s
+	WORD $0x6e2add4d // fmul v13.4s, v10.4s, v10.4s
+	WORD $0x6e2bdd6e // fmul v14.4s, v11.4s, v11.4s
+	WORD $0x6e22dc4f // fmul v15.4s, v2.4s, v2.4s
+	FMOVQ 816(R2), F16
+	FMOVQ 832(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2cce12 // fmla v18.4s, v16.4s, v12.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e2dce13 // fmla v19.4s, v16.4s, v13.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ece14 // fmla v20.4s, v16.4s, v14.4s
+	WORD $0x4e2fce11 // fmla v17.4s, v16.4s, v15.4s
+	FMOVQ 848(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2cce55 // fmla v21.4s, v18.4s, v12.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e2dce72 // fmla v18.4s, v19.4s, v13.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ece93 // fmla v19.4s, v20.4s, v14.4s
+	WORD $0x4e2fce30 // fmla v16.4s, v17.4s, v15.4s
+	FMOVQ 864(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2cceb4 // fmla v20.4s, v21.4s, v12.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e2dce55 // fmla v21.4s, v18.4s, v13.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ece72 // fmla v18.4s, v19.4s, v14.4s
+	WORD $0x4e2fce11 // fmla v17.4s, v16.4s, v15.4s
+	VMOV V9.B16, V16.B16
+	WORD $0x4eacce90 // fmls v16.4s, v20.4s, v12.4s
+	VMOV V0.B16, V12.B16
+	WORD $0x4eadceac // fmls v12.4s, v21.4s, v13.4s
+	VMOV V1.B16, V13.B16
+	WORD $0x4eaece4d // fmls v13.4s, v18.4s, v14.4s
+	VMOV V8.B16, V14.B16
+	WORD $0x4eafce2e // fmls v14.4s, v17.4s, v15.4s
+	WORD $0x4ea3ce09 // fmls v9.4s, v16.4s, v3.4s
+	WORD $0x4eaacd80 // fmls v0.4s, v12.4s, v10.4s
+	WORD $0x4eabcda1 // fmls v1.4s, v13.4s, v11.4s
+	WORD $0x4ea2cdc8 // fmls v8.4s, v14.4s, v2.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 16(R1), F3
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	FMOVQ 208(R2), F12
+	WORD $0x4e2ccd25 // fmla v5.4s, v9.4s, v12.4s
+	WORD $0x4e2ccc06 // fmla v6.4s, v0.4s, v12.4s
+	WORD $0x4e2ccc27 // fmla v7.4s, v1.4s, v12.4s
+	WORD $0x4e2ccd04 // fmla v4.4s, v8.4s, v12.4s
+	FMOVQ 16(R2), F0
+	WORD $0x4ea21c41 // orr v1.16b, v2.16b, v2.16b
+	WORD $0x4ea31c68 // orr v8.16b, v3.16b, v3.16b
+	WORD $0x4eaa1d49 // orr v9.16b, v10.16b, v10.16b
+	WORD $0x4eab1d6c // orr v12.16b, v11.16b, v11.16b
+	WORD $0x6ea2e40d // fcmgt v13.4s, v0.4s, v2.4s
+	WORD $0x6ea3e40e // fcmgt v14.4s, v0.4s, v3.4s
+	WORD $0x6eaae40f // fcmgt v15.4s, v0.4s, v10.4s
+	WORD $0x6eabe400 // fcmgt v0.4s, v0.4s, v11.4s
+	WORD $0x6e611cad // bsl v13.16b, v5.16b, v1.16b
+	WORD $0x6e681cce // bsl v14.16b, v6.16b, v8.16b
+	WORD $0x6e691cef // bsl v15.16b, v7.16b, v9.16b
+	WORD $0x6e6c1c80 // bsl v0.16b, v4.16b, v12.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 0(R2), F4
+	WORD $0x4e21e445 // fcmeq v5.4s, v2.4s, v1.4s
+	WORD $0x4e21e466 // fcmeq v6.4s, v3.4s, v1.4s
+	WORD $0x4e21e547 // fcmeq v7.4s, v10.4s, v1.4s
+	WORD $0x4e21e561 // fcmeq v1.4s, v11.4s, v1.4s
+	WORD $0x6e6d1c85 // bsl v5.16b, v4.16b, v13.16b
+	WORD $0x6e6e1c86 // bsl v6.16b, v4.16b, v14.16b
+	WORD $0x6e6f1c87 // bsl v7.16b, v4.16b, v15.16b
+	WORD $0x6e601c81 // bsl v1.16b, v4.16b, v0.16b
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	FMOVQ 880(R2), F4
+	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
+	WORD $0x6ea3e403 // fcmgt v3.4s, v0.4s, v3.4s
+	WORD $0x6eaae408 // fcmgt v8.4s, v0.4s, v10.4s
+	WORD $0x6eabe400 // fcmgt v0.4s, v0.4s, v11.4s
+	WORD $0x4e221c82 // and v2.16b, v4.16b, v2.16b
+	WORD $0x4e231c83 // and v3.16b, v4.16b, v3.16b
+	WORD $0x4e281c88 // and v8.16b, v4.16b, v8.16b
+	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
+	WORD $0x4ea21ca2 // orr v2.16b, v5.16b, v2.16b
+	WORD $0x4ea31cc3 // orr v3.16b, v6.16b, v3.16b
+	WORD $0x4ea81ce4 // orr v4.16b, v7.16b, v8.16b
+	WORD $0x4ea01c20 // orr v0.16b, v1.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F2, 0(R1)
+	FMOVQ F3, 16(R1)
+	FMOVQ F4, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l667
+l668:
+	CMP $4, R8
+	BLT l670
+l669:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 720(R2), F1
+	FMOVQ 736(R2), F2
+	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e22d422 // fadd v2.4s, v1.4s, v2.4s
+	WORD $0x4f375442 // shl v2.4s, v2.4s, #23
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	WORD $0x6f290402 // ushr v2.4s, v0.4s, #23
+	FMOVQ 592(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 752(R2), F3
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 768(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 784(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	FMOVQ 384(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ea3cc44 // fmls v4.4s, v2.4s, v3.4s
+	FMOVQ 800(R2), F2
+	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
+	FMOVQ 336(R2), F0
+	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
+	WORD $0x6e20fc40 // fdiv v0.4s, v2.4s, v0.4s
+	WORD $0x6e20dc03 // fmul v3.4s, v0.4s, v0.4s
+	FMOVQ 816(R2), F4
+	FMOVQ 832(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	FMOVQ 848(R2), F4
+	WORD $0x4e23cca4 // fmla v4.4s, v5.4s, v3.4s
+	FMOVQ 864(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	VMOV V2.B16, V4.B16
+	WORD $0x4ea3cca4 // fmls v4.4s, v5.4s, v3.4s
+	WORD $0x4ea0cc82 // fmls v2.4s, v4.4s, v0.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 208(R2), F3
+	WORD $0x4e23cc41 // fmla v1.4s, v2.4s, v3.4s
+	FMOVQ 16(R2), F2
+	WORD $0x4ea01c03 // orr v3.16b, v0.16b, v0.16b
+	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
+	WORD $0x6e631c22 // bsl v2.16b, v1.16b, v3.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 0(R2), F3
+	WORD $0x4e21e401 // fcmeq v1.4s, v0.4s, v1.4s
+	WORD $0x6e621c61 // bsl v1.16b, v3.16b, v2.16b
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 880(R2), F3
+	WORD $0x6ea0e440 // fcmgt v0.4s, v2.4s, v0.4s
+	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
+	WORD $0x4ea01c20 // orr v0.16b, v1.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l669
+l670:
+	CMP $1, R8
+	BLT l672
+l671:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 720(R2), F1
+	FMOVQ 736(R2), F2
+	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e22d422 // fadd v2.4s, v1.4s, v2.4s
+	WORD $0x4f375442 // shl v2.4s, v2.4s, #23
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	WORD $0x6f290402 // ushr v2.4s, v0.4s, #23
+	FMOVQ 592(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 752(R2), F3
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 768(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 784(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	FMOVQ 384(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ea3cc44 // fmls v4.4s, v2.4s, v3.4s
+	FMOVQ 800(R2), F2
+	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
+	FMOVQ 336(R2), F0
+	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
+	WORD $0x6e20fc40 // fdiv v0.4s, v2.4s, v0.4s
+	WORD $0x6e20dc03 // fmul v3.4s, v0.4s, v0.4s
+	FMOVQ 816(R2), F4
+	FMOVQ 832(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	FMOVQ 848(R2), F4
+	WORD $0x4e23cca4 // fmla v4.4s, v5.4s, v3.4s
+	FMOVQ 864(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	VMOV V2.B16, V4.B16
+	WORD $0x4ea3cca4 // fmls v4.4s, v5.4s, v3.4s
+	WORD $0x4ea0cc82 // fmls v2.4s, v4.4s, v0.4s
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 208(R2), F3
+	WORD $0x4e23cc41 // fmla v1.4s, v2.4s, v3.4s
+	FMOVQ 16(R2), F2
+	WORD $0x4ea01c03 // orr v3.16b, v0.16b, v0.16b
+	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
+	WORD $0x6e631c22 // bsl v2.16b, v1.16b, v3.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 0(R2), F3
+	WORD $0x4e21e401 // fcmeq v1.4s, v0.4s, v1.4s
+	WORD $0x6e621c61 // bsl v1.16b, v3.16b, v2.16b
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 880(R2), F3
+	WORD $0x6ea0e440 // fcmgt v0.4s, v2.4s, v0.4s
+	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
+	WORD $0x4ea01c20 // orr v0.16b, v1.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l671
+l672:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l665
+l666:
+	RET
+
+TEXT ·neonFloat32FunctionLog1p(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l674
+l673:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l676
+l675:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
+	WORD $0x4e24d421 // fadd v1.4s, v1.4s, v4.4s
+	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
+	WORD $0x4e24d463 // fadd v3.4s, v3.4s, v4.4s
+	FMOVQ 720(R2), F4
+	FMOVQ 736(R2), F5
+	WORD $0x6ea0e486 // fcmgt v6.4s, v4.4s, v0.4s
+	WORD $0x6ea1e487 // fcmgt v7.4s, v4.4s, v1.4s
+	WORD $0x6ea2e488 // fcmgt v8.4s, v4.4s, v2.4s
+	WORD $0x6ea3e484 // fcmgt v4.4s, v4.4s, v3.4s
+	WORD $0x4e261ca6 // and v6.16b, v5.16b, v6.16b
+	WORD $0x4e271ca7 // and v7.16b, v5.16b, v7.16b
+	WORD $0x4e281ca8 // and v8.16b, v5.16b, v8.16b
+	WORD $0x4e241ca4 // and v4.16b, v5.16b, v4.16b
+	FMOVQ 48(R2), F5
+	WORD $0x4e25d4c9 // fadd v9.4s, v6.4s, v5.4s
+	WORD $0x4e25d4ea // fadd v10.4s, v7.4s, v5.4s
+	WORD $0x4e25d50b // fadd v11.4s, v8.4s, v5.4s
+	WORD $0x4e25d485 // fadd v5.4s, v4.4s, v5.4s
+	WORD $0x4f375529 // shl v9.4s, v9.4s, #23
+	WORD $0x4f37554a // shl v10.4s, v10.4s, #23
+	WORD $0x4f37556b // shl v11.4s, v11.4s, #23
+	WORD $0x4f3754a5 // shl v5.4s, v5.4s, #23
+	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
+	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
+	WORD $0x6e2bdc42 // fmul v2.4s, v2.4s, v11.4s
+	WORD $0x6e25dc63 // fmul v3.4s, v3.4s, v5.4s
+	WORD $0x6f290405 // ushr v5.4s, v0.4s, #23
+	WORD $0x6f290429 // ushr v9.4s, v1.4s, #23
+	WORD $0x6f29044a // ushr v10.4s, v2.4s, #23
+	WORD $0x6f29046b // ushr v11.4s, v3.4s, #23
+	FMOVQ 592(R2), F12
+	WORD $0x4eac1ca5 // orr v5.16b, v5.16b, v12.16b
+	WORD $0x4eac1d29 // orr v9.16b, v9.16b, v12.16b
+	WORD $0x4eac1d4a // orr v10.16b, v10.16b, v12.16b
+	WORD $0x4eac1d6b // orr v11.16b, v11.16b, v12.16b
+	FMOVQ 752(R2), F12
+	WORD $0x4eacd4a5 // fsub v5.4s, v5.4s, v12.4s
+	WORD $0x4eacd529 // fsub v9.4s, v9.4s, v12.4s
+	WORD $0x4eacd54a // fsub v10.4s, v10.4s, v12.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4ea6d4a5 // fsub v5.4s, v5.4s, v6.4s
+	WORD $0x4ea7d526 // fsub v6.4s, v9.4s, v7.4s
+	WORD $0x4ea8d547 // fsub v7.4s, v10.4s, v8.4s
+	WORD $0x4ea4d564 // fsub v4.4s, v11.4s, v4.4s
+	FMOVQ 768(R2), F8
+	WORD $0x4e281c00 // and v0.16b, v0.16b, v8.16b
+	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
+	WORD $0x4e281c42 // and v2.16b, v2.16b, v8.16b
+	WORD $0x4e281c63 // and v3.16b, v3.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x4ea81c00 // orr v0.16b, v0.16b, v8.16b
+	WORD $0x4ea81c21 // orr v1.16b, v1.16b, v8.16b
+	WORD $0x4ea81c42 // orr v2.16b, v2.16b, v8.16b
+	WORD $0x4ea81c63 // orr v3.16b, v3.16b, v8.16b
+	FMOVQ 784(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x6ea8e40a // fcmgt v10.4s, v0.4s, v8.4s
+	WORD $0x6ea8e42b // fcmgt v11.4s, v1.4s, v8.4s
+	WORD $0x6ea8e44c // fcmgt v12.4s, v2.4s, v8.4s
+	WORD $0x6ea8e468 // fcmgt v8.4s, v3.4s, v8.4s
+	WORD $0x4e2a1d2a // and v10.16b, v9.16b, v10.16b
+	WORD $0x4e2b1d2b // and v11.16b, v9.16b, v11.16b
+	WORD $0x4e2c1d2c // and v12.16b, v9.16b, v12.16b
+	WORD $0x4e281d28 // and v8.16b, v9.16b, v8.16b
+	WORD $0x4e2ad4a5 // fadd v5.4s, v5.4s, v10.4s
+	WORD $0x4e2bd4c6 // fadd v6.4s, v6.4s, v11.4s
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 384(R2), F9
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4ea9cd4e // fmls v14.4s, v10.4s, v9.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4ea9cd6a // fmls v10.4s, v11.4s, v9.4s
+	VMOV V13.B16, V11.B16
+	WORD $0x4ea9cd8b // fmls v11.4s, v12.4s, v9.4s
+	WORD $0x4ea9cd0d // fmls v13.4s, v8.4s, v9.4s
+	FMOVQ 800(R2), F8
+	VMOV V8.B16, V9.B16
+	WORD $0x4e2ecc09 // fmla v9.4s, v0.4s, v14.4s
+	VMOV V8.B16, V0.B16
+	WORD $0x4e2acc20 // fmla v0.4s, v1.4s, v10.4s
+	VMOV V8.B16, V1.B16
+	WORD $0x4e2bcc41 // fmla v1.4s, v2.4s, v11.4s
+	WORD $0x4e2dcc68 // fmla v8.4s, v3.4s, v13.4s
+	FMOVQ 336(R2), F2
+	WORD $0x4e22d523 // fadd v3.4s, v9.4s, v2.4s
+	WORD $0x4e22d40a // fadd v10.4s, v0.4s, v2.4s
+	WORD $0x4e22d42b // fadd v11.4s, v1.4s, v2.4s
+	WORD $0x4e22d502 // fadd v2.4s, v8.4s, v2.4s
+	WORD $0x6e23fd23 // fdiv v3.4s, v9.4s, v3.4s
+	WORD $0x6e2afc0a // fdiv v10.4s, v0.4s, v10.4s
+	WORD $0x6e2bfc2b // fdiv v11.4s, v1.4s, v11.4s
+	WORD $0x6e22fd02 // fdiv v2.4s, v8.4s, v2.4s
+	WORD $0x6e23dc6c // fmul v12.4s, v3.4s, v3.4s
+	WORD $0x6e2add4d // fmul v13.4s, v10.4s, v10.4s
+	WORD $0x6e2bdd6e // fmul v14.4s, v11.4s, v11.4s
+	WORD $0x6e22dc4f // fmul v15.4s, v2.4s, v2.4s
+	FMOVQ 816(R2), F16
+	FMOVQ 832(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2cce12 // fmla v18.4s, v16.4s, v12.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e2dce13 // fmla v19.4s, v16.4s, v13.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ece14 // fmla v20.4s, v16.4s, v14.4s
+	WORD $0x4e2fce11 // fmla v17.4s, v16.4s, v15.4s
+	FMOVQ 848(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2cce55 // fmla v21.4s, v18.4s, v12.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e2dce72 // fmla v18.4s, v19.4s, v13.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ece93 // fmla v19.4s, v20.4s, v14.4s
+	WORD $0x4e2fce30 // fmla v16.4s, v17.4s, v15.4s
+	FMOVQ 864(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2cceb4 // fmla v20.4s, v21.4s, v12.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e2dce55 // fmla v21.4s, v18.4s, v13.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ece72 // fmla v18.4s, v19.4s, v14.4s
+	WORD $0x4e2fce11 // fmla v17.4s, v16.4s, v15.4s
+	VMOV V9.B16, V16.B16
+	WORD $0x4eacce90 // fmls v16.4s, v20.4s, v12.4s
+	VMOV V0.B16, V12.B16
+	WORD $0x4eadceac // fmls v12.4s, v21.4s, v13.4s
+	VMOV V1.B16, V13.B16
+	WORD $0x4eaece4d // fmls v13.4s, v18.4s, v14.4s
+	VMOV V8.B16, V14.B16
+	WORD $0x4eafce2e // fmls v14.4s, v17.4s, v15.4s
+	WORD $0x4ea3ce09 // fmls v9.4s, v16.4s, v3.4s
+	WORD $0x4eaacd80 // fmls v0.4s, v12.4s, v10.4s
+	WORD $0x4eabcda1 // fmls v1.4s, v13.4s, v11.4s
+	WORD $0x4ea2cdc8 // fmls v8.4s, v14.4s, v2.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 16(R1), F3
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	FMOVQ 32(R2), F12
+	WORD $0x4e2cd442 // fadd v2.4s, v2.4s, v12.4s
+	WORD $0x4e2cd463 // fadd v3.4s, v3.4s, v12.4s
+	WORD $0x4e2cd54a // fadd v10.4s, v10.4s, v12.4s
+	WORD $0x4e2cd56b // fadd v11.4s, v11.4s, v12.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F12
+	FMOVQ 16(R1), F13
+	FMOVQ 32(R1), F14
+	FMOVQ 48(R1), F15
+	FMOVQ 32(R2), F16
+	WORD $0x4eb0d451 // fsub v17.4s, v2.4s, v16.4s
+	WORD $0x4eb0d472 // fsub v18.4s, v3.4s, v16.4s
+	WORD $0x4eb0d553 // fsub v19.4s, v10.4s, v16.4s
+	WORD $0x4eb0d570 // fsub v16.4s, v11.4s, v16.4s
+	WORD $0x4eb1d58c // fsub v12.4s, v12.4s, v17.4s
+	WORD $0x4eb2d5ad // fsub v13.4s, v13.4s, v18.4s
+	WORD $0x4eb3d5ce // fsub v14.4s, v14.4s, v19.4s
+	WORD $0x4eb0d5ef // fsub v15.4s, v15.4s, v16.4s
+	WORD $0x6e22fd8c // fdiv v12.4s, v12.4s, v2.4s
+	WORD $0x6e23fdad // fdiv v13.4s, v13.4s, v3.4s
+	WORD $0x6e2afdce // fdiv v14.4s, v14.4s, v10.4s
+	WORD $0x6e2bfdef // fdiv v15.4s, v15.4s, v11.4s
+	FMOVQ 304(R2), F16
+	WORD $0x4e2cd529 // fadd v9.4s, v9.4s, v12.4s
+	WORD $0x4e2dd400 // fadd v0.4s, v0.4s, v13.4s
+	WORD $0x4e2ed421 // fadd v1.4s, v1.4s, v14.4s
+	WORD $0x4e2fd508 // fadd v8.4s, v8.4s, v15.4s
+	WORD $0x4e30cca9 // fmla v9.4s, v5.4s, v16.4s
+	WORD $0x4e30ccc0 // fmla v0.4s, v6.4s, v16.4s
+	WORD $0x4e30cce1 // fmla v1.4s, v7.4s, v16.4s
+	WORD $0x4e30cc88 // fmla v8.4s, v4.4s, v16.4s
+	FMOVQ 16(R2), F4
+	WORD $0x4ea21c45 // orr v5.16b, v2.16b, v2.16b
+	WORD $0x4ea31c66 // orr v6.16b, v3.16b, v3.16b
+	WORD $0x4eaa1d47 // orr v7.16b, v10.16b, v10.16b
+	WORD $0x4eab1d6c // orr v12.16b, v11.16b, v11.16b
+	WORD $0x6ea2e48d // fcmgt v13.4s, v4.4s, v2.4s
+	WORD $0x6ea3e48e // fcmgt v14.4s, v4.4s, v3.4s
+	WORD $0x6eaae48f // fcmgt v15.4s, v4.4s, v10.4s
+	WORD $0x6eabe484 // fcmgt v4.4s, v4.4s, v11.4s
+	WORD $0x6e651d2d // bsl v13.16b, v9.16b, v5.16b
+	WORD $0x6e661c0e // bsl v14.16b, v0.16b, v6.16b
+	WORD $0x6e671c2f // bsl v15.16b, v1.16b, v7.16b
+	WORD $0x6e6c1d04 // bsl v4.16b, v8.16b, v12.16b
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	FMOVQ 0(R2), F1
+	WORD $0x4e20e445 // fcmeq v5.4s, v2.4s, v0.4s
+	WORD $0x4e20e466 // fcmeq v6.4s, v3.4s, v0.4s
+	WORD $0x4e20e547 // fcmeq v7.4s, v10.4s, v0.4s
+	WORD $0x4e20e560 // fcmeq v0.4s, v11.4s, v0.4s
+	WORD $0x6e6d1c25 // bsl v5.16b, v1.16b, v13.16b
+	WORD $0x6e6e1c26 // bsl v6.16b, v1.16b, v14.16b
+	WORD $0x6e6f1c27 // bsl v7.16b, v1.16b, v15.16b
+	WORD $0x6e641c20 // bsl v0.16b, v1.16b, v4.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 880(R2), F4
+	WORD $0x6ea2e422 // fcmgt v2.4s, v1.4s, v2.4s
+	WORD $0x6ea3e423 // fcmgt v3.4s, v1.4s, v3.4s
+	WORD $0x6eaae428 // fcmgt v8.4s, v1.4s, v10.4s
+	WORD $0x6eabe421 // fcmgt v1.4s, v1.4s, v11.4s
+	WORD $0x4e221c82 // and v2.16b, v4.16b, v2.16b
+	WORD $0x4e231c83 // and v3.16b, v4.16b, v3.16b
+	WORD $0x4e281c88 // and v8.16b, v4.16b, v8.16b
+	WORD $0x4e211c81 // and v1.16b, v4.16b, v1.16b
+	WORD $0x4ea21ca2 // orr v2.16b, v5.16b, v2.16b
+	WORD $0x4ea31cc3 // orr v3.16b, v6.16b, v3.16b
+	WORD $0x4ea81ce4 // orr v4.16b, v7.16b, v8.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	FMOVQ 320(R2), F8
+	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
+	WORD $0x4e281ca5 // and v5.16b, v5.16b, v8.16b
+	WORD $0x4e281cc6 // and v6.16b, v6.16b, v8.16b
+	WORD $0x4e281ce7 // and v7.16b, v7.16b, v8.16b
+	WORD $0x4ea11c41 // orr v1.16b, v2.16b, v1.16b
+	WORD $0x4ea51c62 // orr v2.16b, v3.16b, v5.16b
+	WORD $0x4ea61c83 // orr v3.16b, v4.16b, v6.16b
+	WORD $0x4ea71c00 // orr v0.16b, v0.16b, v7.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l675
+l676:
+	CMP $4, R8
+	BLT l678
+l677:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 32(R2), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	FMOVQ 720(R2), F1
+	FMOVQ 736(R2), F2
+	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e22d422 // fadd v2.4s, v1.4s, v2.4s
+	WORD $0x4f375442 // shl v2.4s, v2.4s, #23
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	WORD $0x6f290402 // ushr v2.4s, v0.4s, #23
+	FMOVQ 592(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 752(R2), F3
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 768(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 784(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	FMOVQ 384(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ea3cc44 // fmls v4.4s, v2.4s, v3.4s
+	FMOVQ 800(R2), F2
+	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
+	FMOVQ 336(R2), F0
+	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
+	WORD $0x6e20fc40 // fdiv v0.4s, v2.4s, v0.4s
+	WORD $0x6e20dc03 // fmul v3.4s, v0.4s, v0.4s
+	FMOVQ 816(R2), F4
+	FMOVQ 832(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	FMOVQ 848(R2), F4
+	WORD $0x4e23cca4 // fmla v4.4s, v5.4s, v3.4s
+	FMOVQ 864(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	VMOV V2.B16, V4.B16
+	WORD $0x4ea3cca4 // fmls v4.4s, v5.4s, v3.4s
+	WORD $0x4ea0cc82 // fmls v2.4s, v4.4s, v0.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 32(R2), F3
+	WORD $0x4e23d400 // fadd v0.4s, v0.4s, v3.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ea4d404 // fsub v4.4s, v0.4s, v4.4s
+	WORD $0x4ea4d463 // fsub v3.4s, v3.4s, v4.4s
+	WORD $0x6e20fc63 // fdiv v3.4s, v3.4s, v0.4s
+	FMOVQ 304(R2), F4
+	WORD $0x4e23d442 // fadd v2.4s, v2.4s, v3.4s
+	WORD $0x4e24cc22 // fmla v2.4s, v1.4s, v4.4s
+	FMOVQ 16(R2), F1
+	WORD $0x4ea01c03 // orr v3.16b, v0.16b, v0.16b
+	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
+	WORD $0x6e631c41 // bsl v1.16b, v2.16b, v3.16b
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 0(R2), F3
+	WORD $0x4e22e402 // fcmeq v2.4s, v0.4s, v2.4s
+	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 880(R2), F3
+	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
+	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
+	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 320(R2), F2
+	WORD $0x4e221c21 // and v1.16b, v1.16b, v2.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l677
+l678:
+	CMP $1, R8
+	BLT l680
+l679:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 32(R2), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	FMOVQ 720(R2), F1
+	FMOVQ 736(R2), F2
+	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e22d422 // fadd v2.4s, v1.4s, v2.4s
+	WORD $0x4f375442 // shl v2.4s, v2.4s, #23
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	WORD $0x6f290402 // ushr v2.4s, v0.4s, #23
+	FMOVQ 592(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 752(R2), F3
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 768(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 784(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	FMOVQ 384(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ea3cc44 // fmls v4.4s, v2.4s, v3.4s
+	FMOVQ 800(R2), F2
+	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
+	FMOVQ 336(R2), F0
+	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
+	WORD $0x6e20fc40 // fdiv v0.4s, v2.4s, v0.4s
+	WORD $0x6e20dc03 // fmul v3.4s, v0.4s, v0.4s
+	FMOVQ 816(R2), F4
+	FMOVQ 832(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	FMOVQ 848(R2), F4
+	WORD $0x4e23cca4 // fmla v4.4s, v5.4s, v3.4s
+	FMOVQ 864(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	VMOV V2.B16, V4.B16
+	WORD $0x4ea3cca4 // fmls v4.4s, v5.4s, v3.4s
+	WORD $0x4ea0cc82 // fmls v2.4s, v4.4s, v0.4s
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 32(R2), F3
+	WORD $0x4e23d400 // fadd v0.4s, v0.4s, v3.4s
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V3.S4]
+	FMOVQ 32(R2), F4
+	WORD $0x4ea4d404 // fsub v4.4s, v0.4s, v4.4s
+	WORD $0x4ea4d463 // fsub v3.4s, v3.4s, v4.4s
+	WORD $0x6e20fc63 // fdiv v3.4s, v3.4s, v0.4s
+	FMOVQ 304(R2), F4
+	WORD $0x4e23d442 // fadd v2.4s, v2.4s, v3.4s
+	WORD $0x4e24cc22 // fmla v2.4s, v1.4s, v4.4s
+	FMOVQ 16(R2), F1
+	WORD $0x4ea01c03 // orr v3.16b, v0.16b, v0.16b
+	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
+	WORD $0x6e631c41 // bsl v1.16b, v2.16b, v3.16b
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 0(R2), F3
+	WORD $0x4e22e402 // fcmeq v2.4s, v0.4s, v2.4s
+	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 880(R2), F3
+	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
+	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
+	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	FMOVQ 320(R2), F2
+	WORD $0x4e221c21 // and v1.16b, v1.16b, v2.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l679
+l680:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l673
+l674:
+	RET
+
+TEXT ·neonFloat32FunctionSigmoid(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l682
+l681:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l684
+l683:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
+	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
+	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
+	FMOVQ 640(R2), F4
+	FMOVQ 208(R2), F5
+	WORD $0x6e25dc06 // fmul v6.4s, v0.4s, v5.4s
+	WORD $0x6e25dc27 // fmul v7.4s, v1.4s, v5.4s
+	WORD $0x6e25dc48 // fmul v8.4s, v2.4s, v5.4s
+	WORD $0x6e25dc65 // fmul v5.4s, v3.4s, v5.4s
+	WORD $0x4e24d4c6 // fadd v6.4s, v6.4s, v4.4s
+	WORD $0x4e24d4e7 // fadd v7.4s, v7.4s, v4.4s
+	WORD $0x4e24d508 // fadd v8.4s, v8.4s, v4.4s
+	WORD $0x4e24d4a5 // fadd v5.4s, v5.4s, v4.4s
+	WORD $0x4ea4d4c6 // fsub v6.4s, v6.4s, v4.4s
+	WORD $0x4ea4d4e7 // fsub v7.4s, v7.4s, v4.4s
+	WORD $0x4ea4d508 // fsub v8.4s, v8.4s, v4.4s
+	WORD $0x4ea4d4a4 // fsub v4.4s, v5.4s, v4.4s
+	WORD $0x4ea01c05 // orr v5.16b, v0.16b, v0.16b
+	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
+	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
+	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
+	FMOVQ 208(R2), F12
+	FMOVQ 320(R2), F13
+	WORD $0x6e2d1cce // eor v14.16b, v6.16b, v13.16b
+	WORD $0x6e2d1cef // eor v15.16b, v7.16b, v13.16b
+	WORD $0x6e2d1d10 // eor v16.16b, v8.16b, v13.16b
+	WORD $0x6e2d1c8d // eor v13.16b, v4.16b, v13.16b
+	WORD $0x4e2cccae // fmla v14.4s, v5.4s, v12.4s
+	WORD $0x4e2ccd2f // fmla v15.4s, v9.4s, v12.4s
+	WORD $0x4e2ccd50 // fmla v16.4s, v10.4s, v12.4s
+	WORD $0x4e2ccd6d // fmla v13.4s, v11.4s, v12.4s
+	WORD $0x4ea01c05 // orr v5.16b, v0.16b, v0.16b
+	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
+	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
+	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
+	FMOVQ 656(R2), F12
+	WORD $0x4e2cccae // fmla v14.4s, v5.4s, v12.4s
+	WORD $0x4e2ccd2f // fmla v15.4s, v9.4s, v12.4s
+	WORD $0x4e2ccd50 // fmla v16.4s, v10.4s, v12.4s
+	WORD $0x4e2ccd6d // fmla v13.4s, v11.4s, v12.4s
+	FMOVQ 224(R2), F5
+	FMOVQ 240(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e2eccaa // fmla v10.4s, v5.4s, v14.4s
+	VMOV V9.B16, V11.B16
+	WORD $0x4e2fccab // fmla v11.4s, v5.4s, v15.4s
+	VMOV V9.B16, V12.B16
+	WORD $0x4e30ccac // fmla v12.4s, v5.4s, v16.4s
+	WORD $0x4e2dcca9 // fmla v9.4s, v5.4s, v13.4s
+	FMOVQ 256(R2), F5
+	VMOV V5.B16, V17.B16
+	WORD $0x4e2ecd51 // fmla v17.4s, v10.4s, v14.4s
+	VMOV V5.B16, V10.B16
+	WORD $0x4e2fcd6a // fmla v10.4s, v11.4s, v15.4s
+	VMOV V5.B16, V11.B16
+	WORD $0x4e30cd8b // fmla v11.4s, v12.4s, v16.4s
+	WORD $0x4e2dcd25 // fmla v5.4s, v9.4s, v13.4s
+	FMOVQ 272(R2), F9
+	VMOV V9.B16, V12.B16
+	WORD $0x4e2ece2c // fmla v12.4s, v17.4s, v14.4s
+	VMOV V9.B16, V17.B16
+	WORD $0x4e2fcd51 // fmla v17.4s, v10.4s, v15.4s
+	VMOV V9.B16, V10.B16
+	WORD $0x4e30cd6a // fmla v10.4s, v11.4s, v16.4s
+	WORD $0x4e2dcca9 // fmla v9.4s, v5.4s, v13.4s
+	FMOVQ 288(R2), F5
+	VMOV V5.B16, V11.B16
+	WORD $0x4e2ecd8b // fmla v11.4s, v12.4s, v14.4s
+	VMOV V5.B16, V12.B16
+	WORD $0x4e2fce2c // fmla v12.4s, v17.4s, v15.4s
+	VMOV V5.B16, V17.B16
+	WORD $0x4e30cd51 // fmla v17.4s, v10.4s, v16.4s
+	WORD $0x4e2dcd25 // fmla v5.4s, v9.4s, v13.4s
+	FMOVQ 304(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e2ecd6a // fmla v10.4s, v11.4s, v14.4s
+	VMOV V9.B16, V11.B16
+	WORD $0x4e2fcd8b // fmla v11.4s, v12.4s, v15.4s
+	VMOV V9.B16, V12.B16
+	WORD $0x4e30ce2c // fmla v12.4s, v17.4s, v16.4s
+	WORD $0x4e2dcca9 // fmla v9.4s, v5.4s, v13.4s
+	WORD $0x6e2edd45 // fmul v5.4s, v10.4s, v14.4s
+	WORD $0x6e2fdd6a // fmul v10.4s, v11.4s, v15.4s
+	WORD $0x6e30dd8b // fmul v11.4s, v12.4s, v16.4s
+	WORD $0x6e2ddd29 // fmul v9.4s, v9.4s, v13.4s
+	FMOVQ 48(R2), F12
+	WORD $0x4ea61ccd // orr v13.16b, v6.16b, v6.16b
+	WORD $0x4ea71cee // orr v14.16b, v7.16b, v7.16b
+	WORD $0x4ea81d0f // orr v15.16b, v8.16b, v8.16b
+	WORD $0x4ea41c90 // orr v16.16b, v4.16b, v4.16b
+	FMOVQ 384(R2), F17
+	VMOV V12.B16, V18.B16
+	WORD $0x4e31cdb2 // fmla v18.4s, v13.4s, v17.4s
+	VMOV V12.B16, V13.B16
+	WORD $0x4e31cdcd // fmla v13.4s, v14.4s, v17.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e31cdee // fmla v14.4s, v15.4s, v17.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e31ce0f // fmla v15.4s, v16.4s, v17.4s
+	WORD $0x4eacd650 // fsub v16.4s, v18.4s, v12.4s
+	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
+	WORD $0x4eacd5d3 // fsub v19.4s, v14.4s, v12.4s
+	WORD $0x4eacd5f4 // fsub v20.4s, v15.4s, v12.4s
+	WORD $0x4eb0d4c6 // fsub v6.4s, v6.4s, v16.4s
+	WORD $0x4eb1d4e7 // fsub v7.4s, v7.4s, v17.4s
+	WORD $0x4eb3d508 // fsub v8.4s, v8.4s, v19.4s
+	WORD $0x4eb4d484 // fsub v4.4s, v4.4s, v20.4s
+	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
+	FMOVQ 624(R2), F12
+	WORD $0x4f375650 // shl v16.4s, v18.4s, #23
+	WORD $0x4f3755ad // shl v13.4s, v13.4s, #23
+	WORD $0x4f3755ce // shl v14.4s, v14.4s, #23
+	WORD $0x4f3755ef // shl v15.4s, v15.4s, #23
+	WORD $0x6eace400 // fcmgt v0.4s, v0.4s, v12.4s
+	WORD $0x6eace421 // fcmgt v1.4s, v1.4s, v12.4s
+	WORD $0x6eace442 // fcmgt v2.4s, v2.4s, v12.4s
+	WORD $0x6eace463 // fcmgt v3.4s, v3.4s, v12.4s
+	WORD $0x4e201e00 // and v0.16b, v16.16b, v0.16b
+	WORD $0x4e211da1 // and v1.16b, v13.16b, v1.16b
+	WORD $0x4e221dc2 // and v2.16b, v14.16b, v2.16b
+	WORD $0x4e231de3 // and v3.16b, v15.16b, v3.16b
+	VMOV V0.B16, V12.B16
+	WORD $0x4e20ccac // fmla v12.4s, v5.4s, v0.4s
+	VMOV V1.B16, V0.B16
+	WORD $0x4e21cd40 // fmla v0.4s, v10.4s, v1.4s
+	VMOV V2.B16, V1.B16
+	WORD $0x4e22cd61 // fmla v1.4s, v11.4s, v2.4s
+	VMOV V3.B16, V2.B16
+	WORD $0x4e23cd22 // fmla v2.4s, v9.4s, v3.4s
+	WORD $0x4f3754c3 // shl v3.4s, v6.4s, #23
+	WORD $0x4f3754e5 // shl v5.4s, v7.4s, #23
+	WORD $0x4f375506 // shl v6.4s, v8.4s, #23
+	WORD $0x4f375484 // shl v4.4s, v4.4s, #23
+	WORD $0x6e23dd83 // fmul v3.4s, v12.4s, v3.4s
+	WORD $0x6e25dc00 // fmul v0.4s, v0.4s, v5.4s
+	WORD $0x6e26dc21 // fmul v1.4s, v1.4s, v6.4s
+	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
+	FMOVQ 32(R2), F4
+	WORD $0x4e24d465 // fadd v5.4s, v3.4s, v4.4s
+	WORD $0x4e24d406 // fadd v6.4s, v0.4s, v4.4s
+	WORD $0x4e24d427 // fadd v7.4s, v1.4s, v4.4s
+	WORD $0x4e24d444 // fadd v4.4s, v2.4s, v4.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x6f00e40c // movi v12.2d, #0x0
+	FMOVQ 32(R2), F13
+	WORD $0x6eace508 // fcmgt v8.4s, v8.4s, v12.4s
+	WORD $0x6eace529 // fcmgt v9.4s, v9.4s, v12.4s
+	WORD $0x6eace54a // fcmgt v10.4s, v10.4s, v12.4s
+	WORD $0x6eace56b // fcmgt v11.4s, v11.4s, v12.4s
+	WORD $0x6e631da8 // bsl v8.16b, v13.16b, v3.16b
+	WORD $0x6e601da9 // bsl v9.16b, v13.16b, v0.16b
+	WORD $0x6e611daa // bsl v10.16b, v13.16b, v1.16b
+	WORD $0x6e621dab // bsl v11.16b, v13.16b, v2.16b
+	WORD $0x6e25fd00 // fdiv v0.4s, v8.4s, v5.4s
+	WORD $0x6e26fd21 // fdiv v1.4s, v9.4s, v6.4s
+	WORD $0x6e27fd42 // fdiv v2.4s, v10.4s, v7.4s
+	WORD $0x6e24fd63 // fdiv v3.4s, v11.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l683
+l684:
+	CMP $4, R8
+	BLT l686
+l685:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 640(R2), F1
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 208(R2), F3
+	FMOVQ 320(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 656(R2), F3
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	FMOVQ 224(R2), F2
+	FMOVQ 240(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	FMOVQ 256(R2), F2
+	WORD $0x4e24cc62 // fmla v2.4s, v3.4s, v4.4s
+	FMOVQ 272(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	FMOVQ 288(R2), F2
+	WORD $0x4e24cc62 // fmla v2.4s, v3.4s, v4.4s
+	FMOVQ 304(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	WORD $0x6e24dc62 // fmul v2.4s, v3.4s, v4.4s
+	FMOVQ 48(R2), F3
+	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
+	FMOVQ 384(R2), F5
+	VMOV V3.B16, V6.B16
+	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
+	WORD $0x4ea3d4c4 // fsub v4.4s, v6.4s, v3.4s
+	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	FMOVQ 624(R2), F3
+	WORD $0x4f3754c4 // shl v4.4s, v6.4s, #23
+	WORD $0x6ea3e400 // fcmgt v0.4s, v0.4s, v3.4s
+	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
+	VMOV V0.B16, V3.B16
+	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
+	WORD $0x4f375420 // shl v0.4s, v1.4s, #23
+	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
+	FMOVQ 32(R2), F1
+	WORD $0x4e21d401 // fadd v1.4s, v0.4s, v1.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F2
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	FMOVQ 32(R2), F4
+	WORD $0x6ea3e442 // fcmgt v2.4s, v2.4s, v3.4s
+	WORD $0x6e601c82 // bsl v2.16b, v4.16b, v0.16b
+	WORD $0x6e21fc40 // fdiv v0.4s, v2.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l685
+l686:
+	CMP $1, R8
+	BLT l688
+l687:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 640(R2), F1
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 208(R2), F3
+	FMOVQ 320(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 656(R2), F3
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	FMOVQ 224(R2), F2
+	FMOVQ 240(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	FMOVQ 256(R2), F2
+	WORD $0x4e24cc62 // fmla v2.4s, v3.4s, v4.4s
+	FMOVQ 272(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	FMOVQ 288(R2), F2
+	WORD $0x4e24cc62 // fmla v2.4s, v3.4s, v4.4s
+	FMOVQ 304(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	WORD $0x6e24dc62 // fmul v2.4s, v3.4s, v4.4s
+	FMOVQ 48(R2), F3
+	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
+	FMOVQ 384(R2), F5
+	VMOV V3.B16, V6.B16
+	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
+	WORD $0x4ea3d4c4 // fsub v4.4s, v6.4s, v3.4s
+	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	FMOVQ 624(R2), F3
+	WORD $0x4f3754c4 // shl v4.4s, v6.4s, #23
+	WORD $0x6ea3e400 // fcmgt v0.4s, v0.4s, v3.4s
+	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
+	VMOV V0.B16, V3.B16
+	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
+	WORD $0x4f375420 // shl v0.4s, v1.4s, #23
+	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
+	FMOVQ 32(R2), F1
+	WORD $0x4e21d401 // fadd v1.4s, v0.4s, v1.4s
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	FMOVQ 32(R2), F4
+	WORD $0x6ea3e442 // fcmgt v2.4s, v2.4s, v3.4s
+	WORD $0x6e601c82 // bsl v2.16b, v4.16b, v0.16b
+	WORD $0x6e21fc40 // fdiv v0.4s, v2.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l687
+l688:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l681
+l682:
+	RET
+
+TEXT ·neonFloat32FunctionSoftplus(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l690
+l689:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l692
+l691:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
+	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
+	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
+	FMOVQ 640(R2), F4
+	FMOVQ 208(R2), F5
+	WORD $0x6e25dc06 // fmul v6.4s, v0.4s, v5.4s
+	WORD $0x6e25dc27 // fmul v7.4s, v1.4s, v5.4s
+	WORD $0x6e25dc48 // fmul v8.4s, v2.4s, v5.4s
+	WORD $0x6e25dc65 // fmul v5.4s, v3.4s, v5.4s
+	WORD $0x4e24d4c6 // fadd v6.4s, v6.4s, v4.4s
+	WORD $0x4e24d4e7 // fadd v7.4s, v7.4s, v4.4s
+	WORD $0x4e24d508 // fadd v8.4s, v8.4s, v4.4s
+	WORD $0x4e24d4a5 // fadd v5.4s, v5.4s, v4.4s
+	WORD $0x4ea4d4c6 // fsub v6.4s, v6.4s, v4.4s
+	WORD $0x4ea4d4e7 // fsub v7.4s, v7.4s, v4.4s
+	WORD $0x4ea4d508 // fsub v8.4s, v8.4s, v4.4s
+	WORD $0x4ea4d4a4 // fsub v4.4s, v5.4s, v4.4s
+	WORD $0x4ea01c05 // orr v5.16b, v0.16b, v0.16b
+	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
+	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
+	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
+	FMOVQ 208(R2), F12
+	FMOVQ 320(R2), F13
+	WORD $0x6e2d1cce // eor v14.16b, v6.16b, v13.16b
+	WORD $0x6e2d1cef // eor v15.16b, v7.16b, v13.16b
+	WORD $0x6e2d1d10 // eor v16.16b, v8.16b, v13.16b
+	WORD $0x6e2d1c8d // eor v13.16b, v4.16b, v13.16b
+	WORD $0x4e2cccae // fmla v14.4s, v5.4s, v12.4s
+	WORD $0x4e2ccd2f // fmla v15.4s, v9.4s, v12.4s
+	WORD $0x4e2ccd50 // fmla v16.4s, v10.4s, v12.4s
+	WORD $0x4e2ccd6d // fmla v13.4s, v11.4s, v12.4s
+	WORD $0x4ea01c05 // orr v5.16b, v0.16b, v0.16b
+	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
+	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
+	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
+	FMOVQ 656(R2), F12
+	WORD $0x4e2cccae // fmla v14.4s, v5.4s, v12.4s
+	WORD $0x4e2ccd2f // fmla v15.4s, v9.4s, v12.4s
+	WORD $0x4e2ccd50 // fmla v16.4s, v10.4s, v12.4s
+	WORD $0x4e2ccd6d // fmla v13.4s, v11.4s, v12.4s
+	FMOVQ 224(R2), F5
+	FMOVQ 240(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e2eccaa // fmla v10.4s, v5.4s, v14.4s
+	VMOV V9.B16, V11.B16
+	WORD $0x4e2fccab // fmla v11.4s, v5.4s, v15.4s
+	VMOV V9.B16, V12.B16
+	WORD $0x4e30ccac // fmla v12.4s, v5.4s, v16.4s
+	WORD $0x4e2dcca9 // fmla v9.4s, v5.4s, v13.4s
+	FMOVQ 256(R2), F5
+	VMOV V5.B16, V17.B16
+	WORD $0x4e2ecd51 // fmla v17.4s, v10.4s, v14.4s
+	VMOV V5.B16, V10.B16
+	WORD $0x4e2fcd6a // fmla v10.4s, v11.4s, v15.4s
+	VMOV V5.B16, V11.B16
+	WORD $0x4e30cd8b // fmla v11.4s, v12.4s, v16.4s
+	WORD $0x4e2dcd25 // fmla v5.4s, v9.4s, v13.4s
+	FMOVQ 272(R2), F9
+	VMOV V9.B16, V12.B16
+	WORD $0x4e2ece2c // fmla v12.4s, v17.4s, v14.4s
+	VMOV V9.B16, V17.B16
+	WORD $0x4e2fcd51 // fmla v17.4s, v10.4s, v15.4s
+	VMOV V9.B16, V10.B16
+	WORD $0x4e30cd6a // fmla v10.4s, v11.4s, v16.4s
+	WORD $0x4e2dcca9 // fmla v9.4s, v5.4s, v13.4s
+	FMOVQ 288(R2), F5
+	VMOV V5.B16, V11.B16
+	WORD $0x4e2ecd8b // fmla v11.4s, v12.4s, v14.4s
+	VMOV V5.B16, V12.B16
+	WORD $0x4e2fce2c // fmla v12.4s, v17.4s, v15.4s
+	VMOV V5.B16, V17.B16
+	WORD $0x4e30cd51 // fmla v17.4s, v10.4s, v16.4s
+	WORD $0x4e2dcd25 // fmla v5.4s, v9.4s, v13.4s
+	FMOVQ 304(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e2ecd6a // fmla v10.4s, v11.4s, v14.4s
+	VMOV V9.B16, V11.B16
+	WORD $0x4e2fcd8b // fmla v11.4s, v12.4s, v15.4s
+	VMOV V9.B16, V12.B16
+	WORD $0x4e30ce2c // fmla v12.4s, v17.4s, v16.4s
+	WORD $0x4e2dcca9 // fmla v9.4s, v5.4s, v13.4s
+	WORD $0x6e2edd45 // fmul v5.4s, v10.4s, v14.4s
+	WORD $0x6e2fdd6a // fmul v10.4s, v11.4s, v15.4s
+	WORD $0x6e30dd8b // fmul v11.4s, v12.4s, v16.4s
+	WORD $0x6e2ddd29 // fmul v9.4s, v9.4s, v13.4s
+	FMOVQ 48(R2), F12
+	WORD $0x4ea61ccd // orr v13.16b, v6.16b, v6.16b
+	WORD $0x4ea71cee // orr v14.16b, v7.16b, v7.16b
+	WORD $0x4ea81d0f // orr v15.16b, v8.16b, v8.16b
+	WORD $0x4ea41c90 // orr v16.16b, v4.16b, v4.16b
+	FMOVQ 384(R2), F17
+	VMOV V12.B16, V18.B16
+	WORD $0x4e31cdb2 // fmla v18.4s, v13.4s, v17.4s
+	VMOV V12.B16, V13.B16
+	WORD $0x4e31cdcd // fmla v13.4s, v14.4s, v17.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e31cdee // fmla v14.4s, v15.4s, v17.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e31ce0f // fmla v15.4s, v16.4s, v17.4s
+	WORD $0x4eacd650 // fsub v16.4s, v18.4s, v12.4s
+	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
+	WORD $0x4eacd5d3 // fsub v19.4s, v14.4s, v12.4s
+	WORD $0x4eacd5f4 // fsub v20.4s, v15.4s, v12.4s
+	WORD $0x4eb0d4c6 // fsub v6.4s, v6.4s, v16.4s
+	WORD $0x4eb1d4e7 // fsub v7.4s, v7.4s, v17.4s
+	WORD $0x4eb3d508 // fsub v8.4s, v8.4s, v19.4s
+	WORD $0x4eb4d484 // fsub v4.4s, v4.4s, v20.4s
+	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
+	FMOVQ 624(R2), F12
+	WORD $0x4f375650 // shl v16.4s, v18.4s, #23
+	WORD $0x4f3755ad // shl v13.4s, v13.4s, #23
+	WORD $0x4f3755ce // shl v14.4s, v14.4s, #23
+	WORD $0x4f3755ef // shl v15.4s, v15.4s, #23
+	WORD $0x6eace400 // fcmgt v0.4s, v0.4s, v12.4s
+	WORD $0x6eace421 // fcmgt v1.4s, v1.4s, v12.4s
+	WORD $0x6eace442 // fcmgt v2.4s, v2.4s, v12.4s
+	WORD $0x6eace463 // fcmgt v3.4s, v3.4s, v12.4s
+	WORD $0x4e201e00 // and v0.16b, v16.16b, v0.16b
+	WORD $0x4e211da1 // and v1.16b, v13.16b, v1.16b
+	WORD $0x4e221dc2 // and v2.16b, v14.16b, v2.16b
+	WORD $0x4e231de3 // and v3.16b, v15.16b, v3.16b
+	VMOV V0.B16, V12.B16
+	WORD $0x4e20ccac // fmla v12.4s, v5.4s, v0.4s
+	VMOV V1.B16, V0.B16
+	WORD $0x4e21cd40 // fmla v0.4s, v10.4s, v1.4s
+	VMOV V2.B16, V1.B16
+	WORD $0x4e22cd61 // fmla v1.4s, v11.4s, v2.4s
+	VMOV V3.B16, V2.B16
+	WORD $0x4e23cd22 // fmla v2.4s, v9.4s, v3.4s
+	WORD $0x4f3754c3 // shl v3.4s, v6.4s, #23
+	WORD $0x4f3754e5 // shl v5.4s, v7.4s, #23
+	WORD $0x4f375506 // shl v6.4s, v8.4s, #23
+	WORD $0x4f375484 // shl v4.4s, v4.4s, #23
+	WORD $0x6e23dd83 // fmul v3.4s, v12.4s, v3.4s
+	WORD $0x6e25dc00 // fmul v0.4s, v0.4s, v5.4s
+	WORD $0x6e26dc21 // fmul v1.4s, v1.4s, v6.4s
+	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
+	FMOVQ 336(R2), F4
+	WORD $0x4e24d465 // fadd v5.4s, v3.4s, v4.4s
+	WORD $0x4e24d406 // fadd v6.4s, v0.4s, v4.4s
+	WORD $0x4e24d427 // fadd v7.4s, v1.4s, v4.4s
+	WORD $0x4e24d444 // fadd v4.4s, v2.4s, v4.4s
+	WORD $0x6e25fc65 // fdiv v5.4s, v3.4s, v5.4s
+	WORD $0x6e26fc06 // fdiv v6.4s, v0.4s, v6.4s
+	WORD $0x6e27fc27 // fdiv v7.4s, v1.4s, v7.4s
+	WORD $0x6e24fc44 // fdiv v4.4s, v2.4s, v4.4s
+	WORD $0x6e25dca8 // fmul v8.4s, v5.4s, v5.4s
+	WORD $0x6e26dcc9 // fmul v9.4s, v6.4s, v6.4s
+	WORD $0x6e27dcea // fmul v10.4s, v7.4s, v7.4s
+	WORD $0x6e24dc8b // fmul v11.4s, v4.4s, v4.4s
+	FMOVQ 896(R2), F12
+	FMOVQ 912(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e28cd8e // fmla v14.4s, v12.4s, v8.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e29cd8f // fmla v15.4s, v12.4s, v9.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2acd90 // fmla v16.4s, v12.4s, v10.4s
+	WORD $0x4e2bcd8d // fmla v13.4s, v12.4s, v11.4s
+	FMOVQ 816(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e28cdd1 // fmla v17.4s, v14.4s, v8.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
+	WORD $0x4e2bcdac // fmla v12.4s, v13.4s, v11.4s
+	FMOVQ 832(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e28ce30 // fmla v16.4s, v17.4s, v8.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	WORD $0x4e2bcd8d // fmla v13.4s, v12.4s, v11.4s
+	FMOVQ 848(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e28ce0f // fmla v15.4s, v16.4s, v8.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	WORD $0x4e2bcdac // fmla v12.4s, v13.4s, v11.4s
+	FMOVQ 864(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e28cdee // fmla v14.4s, v15.4s, v8.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	WORD $0x4e2bcd8d // fmla v13.4s, v12.4s, v11.4s
+	VMOV V3.B16, V12.B16
+	WORD $0x4ea8cdcc // fmls v12.4s, v14.4s, v8.4s
+	VMOV V0.B16, V8.B16
+	WORD $0x4ea9cde8 // fmls v8.4s, v15.4s, v9.4s
+	VMOV V1.B16, V9.B16
+	WORD $0x4eaace09 // fmls v9.4s, v16.4s, v10.4s
+	VMOV V2.B16, V10.B16
+	WORD $0x4eabcdaa // fmls v10.4s, v13.4s, v11.4s
+	WORD $0x4ea5cd83 // fmls v3.4s, v12.4s, v5.4s
+	WORD $0x4ea6cd00 // fmls v0.4s, v8.4s, v6.4s
+	WORD $0x4ea7cd21 // fmls v1.4s, v9.4s, v7.4s
+	WORD $0x4ea4cd42 // fmls v2.4s, v10.4s, v4.4s
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x4e25f485 // fmax v5.4s, v4.4s, v5.4s
+	WORD $0x4e26f486 // fmax v6.4s, v4.4s, v6.4s
+	WORD $0x4e27f487 // fmax v7.4s, v4.4s, v7.4s
+	WORD $0x4e28f484 // fmax v4.4s, v4.4s, v8.4s
+	WORD $0x4e25d463 // fadd v3.4s, v3.4s, v5.4s
+	WORD $0x4e26d400 // fadd v0.4s, v0.4s, v6.4s
+	WORD $0x4e27d421 // fadd v1.4s, v1.4s, v7.4s
+	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F3, 0(R1)
+	FMOVQ F0, 16(R1)
+	FMOVQ F1, 32(R1)
+	FMOVQ F2, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l691
+l692:
+	CMP $4, R8
+	BLT l694
+l693:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 640(R2), F1
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 208(R2), F3
+	FMOVQ 320(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 656(R2), F3
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	FMOVQ 224(R2), F2
+	FMOVQ 240(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	FMOVQ 256(R2), F2
+	WORD $0x4e24cc62 // fmla v2.4s, v3.4s, v4.4s
+	FMOVQ 272(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	FMOVQ 288(R2), F2
+	WORD $0x4e24cc62 // fmla v2.4s, v3.4s, v4.4s
+	FMOVQ 304(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	WORD $0x6e24dc62 // fmul v2.4s, v3.4s, v4.4s
+	FMOVQ 48(R2), F3
+	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
+	FMOVQ 384(R2), F5
+	VMOV V3.B16, V6.B16
+	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
+	WORD $0x4ea3d4c4 // fsub v4.4s, v6.4s, v3.4s
+	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	FMOVQ 624(R2), F3
+	WORD $0x4f3754c4 // shl v4.4s, v6.4s, #23
+	WORD $0x6ea3e400 // fcmgt v0.4s, v0.4s, v3.4s
+	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
+	VMOV V0.B16, V3.B16
+	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
+	WORD $0x4f375420 // shl v0.4s, v1.4s, #23
+	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
+	FMOVQ 336(R2), F1
+	WORD $0x4e21d401 // fadd v1.4s, v0.4s, v1.4s
+	WORD $0x6e21fc01 // fdiv v1.4s, v0.4s, v1.4s
+	WORD $0x6e21dc22 // fmul v2.4s, v1.4s, v1.4s
+	FMOVQ 896(R2), F3
+	FMOVQ 912(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 816(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 832(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 848(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 864(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	VMOV V0.B16, V3.B16
+	WORD $0x4ea2cc83 // fmls v3.4s, v4.4s, v2.4s
+	WORD $0x4ea1cc60 // fmls v0.4s, v3.4s, v1.4s
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4e22f421 // fmax v1.4s, v1.4s, v2.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l693
+l694:
+	CMP $1, R8
+	BLT l696
+l695:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 640(R2), F1
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 208(R2), F3
+	FMOVQ 320(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 656(R2), F3
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	FMOVQ 224(R2), F2
+	FMOVQ 240(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	FMOVQ 256(R2), F2
+	WORD $0x4e24cc62 // fmla v2.4s, v3.4s, v4.4s
+	FMOVQ 272(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	FMOVQ 288(R2), F2
+	WORD $0x4e24cc62 // fmla v2.4s, v3.4s, v4.4s
+	FMOVQ 304(R2), F3
+	WORD $0x4e24cc43 // fmla v3.4s, v2.4s, v4.4s
+	WORD $0x6e24dc62 // fmul v2.4s, v3.4s, v4.4s
+	FMOVQ 48(R2), F3
+	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
+	FMOVQ 384(R2), F5
+	VMOV V3.B16, V6.B16
+	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
+	WORD $0x4ea3d4c4 // fsub v4.4s, v6.4s, v3.4s
+	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	FMOVQ 624(R2), F3
+	WORD $0x4f3754c4 // shl v4.4s, v6.4s, #23
+	WORD $0x6ea3e400 // fcmgt v0.4s, v0.4s, v3.4s
+	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
+	VMOV V0.B16, V3.B16
+	WORD $0x4e20cc43 // fmla v3.4s, v2.4s, v0.4s
+	WORD $0x4f375420 // shl v0.4s, v1.4s, #23
+	WORD $0x6e20dc60 // fmul v0.4s, v3.4s, v0.4s
+	FMOVQ 336(R2), F1
+	WORD $0x4e21d401 // fadd v1.4s, v0.4s, v1.4s
+	WORD $0x6e21fc01 // fdiv v1.4s, v0.4s, v1.4s
+	WORD $0x6e21dc22 // fmul v2.4s, v1.4s, v1.4s
+	FMOVQ 896(R2), F3
+	FMOVQ 912(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 816(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 832(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 848(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 864(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	VMOV V0.B16, V3.B16
+	WORD $0x4ea2cc83 // fmls v3.4s, v4.4s, v2.4s
+	WORD $0x4ea1cc60 // fmls v0.4s, v3.4s, v1.4s
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x4e22f421 // fmax v1.4s, v1.4s, v2.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l695
+l696:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l689
+l690:
+	RET
+
+TEXT ·neonFloat32FunctionSub(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l698
+l697:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l700
+l699:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6d442 // fsub v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l699
+l700:
+	CMP $4, R9
+	BLT l702
+l701:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l701
+l702:
+	CMP $1, R9
+	BLT l704
+l703:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l703
+l704:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD R7<<2, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l697
+l698:
+	RET
+
+TEXT ·neonFloat32FunctionSubScalarX(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R4
+	MOVD 72(R0), R5
+	MOVD 96(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l706
+l705:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l708
+l707:
+	VLD1R (R6), [V0.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	WORD $0x4ea1d401 // fsub v1.4s, v0.4s, v1.4s
+	WORD $0x4ea2d402 // fsub v2.4s, v0.4s, v2.4s
+	WORD $0x4ea3d403 // fsub v3.4s, v0.4s, v3.4s
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l707
+l708:
+	CMP $4, R9
+	BLT l710
+l709:
+	VLD1R (R6), [V0.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l709
+l710:
+	CMP $1, R9
+	BLT l712
+l711:
+	VLD1R (R6), [V0.S4]
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l711
+l712:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l705
+l706:
+	RET
+
+TEXT ·neonFloat32FunctionSubScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l714
+l713:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l716
+l715:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.S4]
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
+	WORD $0x4ea4d442 // fsub v2.4s, v2.4s, v4.4s
+	WORD $0x4ea4d463 // fsub v3.4s, v3.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l715
+l716:
+	CMP $4, R9
+	BLT l718
+l717:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.S4]
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l717
+l718:
+	CMP $1, R9
+	BLT l720
+l719:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	VLD1R (R6), [V1.S4]
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l719
+l720:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l713
+l714:
+	RET
+
+TEXT ·neonFloat32FunctionDiv(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l722
+l721:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l724
+l723:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e24fc00 // fdiv v0.4s, v0.4s, v4.4s
+	WORD $0x6e25fc21 // fdiv v1.4s, v1.4s, v5.4s
+	WORD $0x6e26fc42 // fdiv v2.4s, v2.4s, v6.4s
+	WORD $0x6e27fc63 // fdiv v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l723
+l724:
+	CMP $4, R9
+	BLT l726
+l725:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e21fc00 // fdiv v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l725
+l726:
+	CMP $1, R9
+	BLT l728
+l727:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21fc00 // fdiv v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l727
+l728:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD R7<<2, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l721
+l722:
+	RET
+
+TEXT ·neonFloat32FunctionDivScalarX(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R4
+	MOVD 72(R0), R5
+	MOVD 96(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l730
+l729:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l732
+l731:
+	VLD1R (R6), [V0.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	WORD $0x6e21fc01 // fdiv v1.4s, v0.4s, v1.4s
+	WORD $0x6e22fc02 // fdiv v2.4s, v0.4s, v2.4s
+	WORD $0x6e23fc03 // fdiv v3.4s, v0.4s, v3.4s
+	WORD $0x6e24fc00 // fdiv v0.4s, v0.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l731
+l732:
+	CMP $4, R9
+	BLT l734
+l733:
+	VLD1R (R6), [V0.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e21fc00 // fdiv v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l733
+l734:
+	CMP $1, R9
+	BLT l736
+l735:
+	VLD1R (R6), [V0.S4]
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21fc00 // fdiv v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l735
+l736:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l729
+l730:
+	RET
+
+TEXT ·neonFloat32FunctionDivScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l738
+l737:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l740
+l739:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.S4]
+	WORD $0x6e24fc00 // fdiv v0.4s, v0.4s, v4.4s
+	WORD $0x6e24fc21 // fdiv v1.4s, v1.4s, v4.4s
+	WORD $0x6e24fc42 // fdiv v2.4s, v2.4s, v4.4s
+	WORD $0x6e24fc63 // fdiv v3.4s, v3.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l739
+l740:
+	CMP $4, R9
+	BLT l742
+l741:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.S4]
+	WORD $0x6e21fc00 // fdiv v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l741
+l742:
+	CMP $1, R9
+	BLT l744
+l743:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	VLD1R (R6), [V1.S4]
+	WORD $0x6e21fc00 // fdiv v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l743
+l744:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l737
+l738:
+	RET
+
+TEXT ·neonFloat32FunctionGreater(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l746
+l745:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l748
+l747:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	FMOVQ 32(R2), F8
+	WORD $0x6ea4e400 // fcmgt v0.4s, v0.4s, v4.4s
+	WORD $0x6ea5e421 // fcmgt v1.4s, v1.4s, v5.4s
+	WORD $0x6ea6e442 // fcmgt v2.4s, v2.4s, v6.4s
+	WORD $0x6ea7e463 // fcmgt v3.4s, v3.4s, v7.4s
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l747
+l748:
+	CMP $4, R9
+	BLT l750
+l749:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 32(R2), F2
+	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l749
+l750:
+	CMP $1, R9
+	BLT l752
+l751:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l751
+l752:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD R7<<2, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l745
+l746:
+	RET
+
+TEXT ·neonFloat32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R4
+	MOVD 72(R0), R5
+	MOVD 96(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l754
+l753:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l756
+l755:
+	VLD1R (R6), [V0.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	FMOVQ 32(R2), F5
+	WORD $0x6ea1e401 // fcmgt v1.4s, v0.4s, v1.4s
+	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
+	WORD $0x6ea3e403 // fcmgt v3.4s, v0.4s, v3.4s
+	WORD $0x6ea4e400 // fcmgt v0.4s, v0.4s, v4.4s
+	WORD $0x4e211ca1 // and v1.16b, v5.16b, v1.16b
+	WORD $0x4e221ca2 // and v2.16b, v5.16b, v2.16b
+	WORD $0x4e231ca3 // and v3.16b, v5.16b, v3.16b
+	WORD $0x4e201ca0 // and v0.16b, v5.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l755
+l756:
+	CMP $4, R9
+	BLT l758
+l757:
+	VLD1R (R6), [V0.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 32(R2), F2
+	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l757
+l758:
+	CMP $1, R9
+	BLT l760
+l759:
+	VLD1R (R6), [V0.S4]
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l759
+l760:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l753
+l754:
+	RET
+
+TEXT ·neonFloat32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l762
+l761:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l764
+l763:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.S4]
+	FMOVQ 32(R2), F5
+	WORD $0x6ea4e400 // fcmgt v0.4s, v0.4s, v4.4s
+	WORD $0x6ea4e421 // fcmgt v1.4s, v1.4s, v4.4s
+	WORD $0x6ea4e442 // fcmgt v2.4s, v2.4s, v4.4s
+	WORD $0x6ea4e463 // fcmgt v3.4s, v3.4s, v4.4s
+	WORD $0x4e201ca0 // and v0.16b, v5.16b, v0.16b
+	WORD $0x4e211ca1 // and v1.16b, v5.16b, v1.16b
+	WORD $0x4e221ca2 // and v2.16b, v5.16b, v2.16b
+	WORD $0x4e231ca3 // and v3.16b, v5.16b, v3.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l763
+l764:
+	CMP $4, R9
+	BLT l766
+l765:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l765
+l766:
+	CMP $1, R9
+	BLT l768
+l767:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	VLD1R (R6), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l767
+l768:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l761
+l762:
+	RET
+
+TEXT ·neonFloat32FunctionGreaterEqual(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l770
+l769:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l772
+l771:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	FMOVQ 32(R2), F8
+	WORD $0x6ea4e400 // fcmgt v0.4s, v0.4s, v4.4s
+	WORD $0x6ea5e421 // fcmgt v1.4s, v1.4s, v5.4s
+	WORD $0x6ea6e442 // fcmgt v2.4s, v2.4s, v6.4s
+	WORD $0x6ea7e463 // fcmgt v3.4s, v3.4s, v7.4s
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	FMOVQ 32(R2), F12
+	WORD $0x4e28e484 // fcmeq v4.4s, v4.4s, v8.4s
+	WORD $0x4e29e4a5 // fcmeq v5.4s, v5.4s, v9.4s
+	WORD $0x4e2ae4c6 // fcmeq v6.4s, v6.4s, v10.4s
+	WORD $0x4e2be4e7 // fcmeq v7.4s, v7.4s, v11.4s
+	WORD $0x4e241d84 // and v4.16b, v12.16b, v4.16b
+	WORD $0x4e251d85 // and v5.16b, v12.16b, v5.16b
+	WORD $0x4e261d86 // and v6.16b, v12.16b, v6.16b
+	WORD $0x4e271d87 // and v7.16b, v12.16b, v7.16b
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l771
+l772:
+	CMP $4, R9
+	BLT l774
+l773:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 32(R2), F2
+	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l773
+l774:
+	CMP $1, R9
+	BLT l776
+l775:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V2.S4]
+	FMOVQ 32(R2), F3
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l775
+l776:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD R7<<2, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l769
+l770:
+	RET
+
+TEXT ·neonFloat32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R4
+	MOVD 72(R0), R5
+	MOVD 96(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l778
+l777:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l780
+l779:
+	VLD1R (R6), [V0.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	FMOVQ 32(R2), F5
+	WORD $0x6ea1e401 // fcmgt v1.4s, v0.4s, v1.4s
+	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
+	WORD $0x6ea3e403 // fcmgt v3.4s, v0.4s, v3.4s
+	WORD $0x6ea4e400 // fcmgt v0.4s, v0.4s, v4.4s
+	WORD $0x4e211ca1 // and v1.16b, v5.16b, v1.16b
+	WORD $0x4e221ca2 // and v2.16b, v5.16b, v2.16b
+	WORD $0x4e231ca3 // and v3.16b, v5.16b, v3.16b
+	WORD $0x4e201ca0 // and v0.16b, v5.16b, v0.16b
+	VLD1R (R6), [V4.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	FMOVQ 32(R2), F9
+	WORD $0x4e25e485 // fcmeq v5.4s, v4.4s, v5.4s
+	WORD $0x4e26e486 // fcmeq v6.4s, v4.4s, v6.4s
+	WORD $0x4e27e487 // fcmeq v7.4s, v4.4s, v7.4s
+	WORD $0x4e28e484 // fcmeq v4.4s, v4.4s, v8.4s
+	WORD $0x4e251d25 // and v5.16b, v9.16b, v5.16b
+	WORD $0x4e261d26 // and v6.16b, v9.16b, v6.16b
+	WORD $0x4e271d27 // and v7.16b, v9.16b, v7.16b
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l779
+l780:
+	CMP $4, R9
+	BLT l782
+l781:
+	VLD1R (R6), [V0.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 32(R2), F2
+	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	VLD1R (R6), [V1.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l781
+l782:
+	CMP $1, R9
+	BLT l784
+l783:
+	VLD1R (R6), [V0.S4]
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	VLD1R (R6), [V1.S4]
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V2.S4]
+	FMOVQ 32(R2), F3
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l783
+l784:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l777
+l778:
+	RET
+
+TEXT ·neonFloat32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l786
+l785:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l788
+l787:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.S4]
+	FMOVQ 32(R2), F5
+	WORD $0x6ea4e400 // fcmgt v0.4s, v0.4s, v4.4s
+	WORD $0x6ea4e421 // fcmgt v1.4s, v1.4s, v4.4s
+	WORD $0x6ea4e442 // fcmgt v2.4s, v2.4s, v4.4s
+	WORD $0x6ea4e463 // fcmgt v3.4s, v3.4s, v4.4s
+	WORD $0x4e201ca0 // and v0.16b, v5.16b, v0.16b
+	WORD $0x4e211ca1 // and v1.16b, v5.16b, v1.16b
+	WORD $0x4e221ca2 // and v2.16b, v5.16b, v2.16b
+	WORD $0x4e231ca3 // and v3.16b, v5.16b, v3.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	VLD1R (R6), [V8.S4]
+	FMOVQ 32(R2), F9
+	WORD $0x4e28e484 // fcmeq v4.4s, v4.4s, v8.4s
+	WORD $0x4e28e4a5 // fcmeq v5.4s, v5.4s, v8.4s
+	WORD $0x4e28e4c6 // fcmeq v6.4s, v6.4s, v8.4s
+	WORD $0x4e28e4e7 // fcmeq v7.4s, v7.4s, v8.4s
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	WORD $0x4e251d25 // and v5.16b, v9.16b, v5.16b
+	WORD $0x4e261d26 // and v6.16b, v9.16b, v6.16b
+	WORD $0x4e271d27 // and v7.16b, v9.16b, v7.16b
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l787
+l788:
+	CMP $4, R9
+	BLT l790
+l789:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R6), [V2.S4]
+	FMOVQ 32(R2), F3
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l789
+l790:
+	CMP $1, R9
+	BLT l792
+l791:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	VLD1R (R6), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	VLD1R (R6), [V2.S4]
+	FMOVQ 32(R2), F3
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l791
+l792:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l785
+l786:
+	RET
+
+TEXT ·neonFloat32FunctionAdd(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l794
+l793:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l796
+l795:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
+	WORD $0x4e25d421 // fadd v1.4s, v1.4s, v5.4s
+	WORD $0x4e26d442 // fadd v2.4s, v2.4s, v6.4s
+	WORD $0x4e27d463 // fadd v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l795
+l796:
+	CMP $4, R9
+	BLT l798
+l797:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l797
+l798:
+	CMP $1, R9
+	BLT l800
+l799:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l799
+l800:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD R7<<2, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l793
+l794:
+	RET
+
+TEXT ·neonFloat32FunctionAddScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l802
+l801:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l804
+l803:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.S4]
+	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
+	WORD $0x4e24d421 // fadd v1.4s, v1.4s, v4.4s
+	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
+	WORD $0x4e24d463 // fadd v3.4s, v3.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l803
+l804:
+	CMP $4, R9
+	BLT l806
+l805:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.S4]
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l805
+l806:
+	CMP $1, R9
+	BLT l808
+l807:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	VLD1R (R6), [V1.S4]
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l807
+l808:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l801
+l802:
+	RET
+
+TEXT ·neonFloat32FunctionMul(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l810
+l809:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l812
+l811:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
+	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
+	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l811
+l812:
+	CMP $4, R9
+	BLT l814
+l813:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l813
+l814:
+	CMP $1, R9
+	BLT l816
+l815:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l815
+l816:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD R7<<2, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l809
+l810:
+	RET
+
+TEXT ·neonFloat32FunctionMulScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l818
+l817:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l820
+l819:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.S4]
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
+	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
+	WORD $0x6e24dc63 // fmul v3.4s, v3.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l819
+l820:
+	CMP $4, R9
+	BLT l822
+l821:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l821
+l822:
+	CMP $1, R9
+	BLT l824
+l823:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	VLD1R (R6), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l823
+l824:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l817
+l818:
+	RET
+
+TEXT ·neonFloat32FunctionEqual(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l826
+l825:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l828
+l827:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	FMOVQ 32(R2), F8
+	WORD $0x4e24e400 // fcmeq v0.4s, v0.4s, v4.4s
+	WORD $0x4e25e421 // fcmeq v1.4s, v1.4s, v5.4s
+	WORD $0x4e26e442 // fcmeq v2.4s, v2.4s, v6.4s
+	WORD $0x4e27e463 // fcmeq v3.4s, v3.4s, v7.4s
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l827
+l828:
+	CMP $4, R9
+	BLT l830
+l829:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 32(R2), F2
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l829
+l830:
+	CMP $1, R9
+	BLT l832
+l831:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l831
+l832:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD R7<<2, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l825
+l826:
+	RET
+
+TEXT ·neonFloat32FunctionEqualScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l834
+l833:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l836
+l835:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.S4]
+	FMOVQ 32(R2), F5
+	WORD $0x4e24e400 // fcmeq v0.4s, v0.4s, v4.4s
+	WORD $0x4e24e421 // fcmeq v1.4s, v1.4s, v4.4s
+	WORD $0x4e24e442 // fcmeq v2.4s, v2.4s, v4.4s
+	WORD $0x4e24e463 // fcmeq v3.4s, v3.4s, v4.4s
+	WORD $0x4e201ca0 // and v0.16b, v5.16b, v0.16b
+	WORD $0x4e211ca1 // and v1.16b, v5.16b, v1.16b
+	WORD $0x4e221ca2 // and v2.16b, v5.16b, v2.16b
+	WORD $0x4e231ca3 // and v3.16b, v5.16b, v3.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l835
+l836:
+	CMP $4, R9
+	BLT l838
+l837:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l837
+l838:
+	CMP $1, R9
+	BLT l840
+l839:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	VLD1R (R6), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l839
+l840:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l833
+l834:
+	RET
+
+TEXT ·neonFloat32FunctionNotEqual(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l842
+l841:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l844
+l843:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	FMOVQ 32(R2), F8
+	WORD $0x4e24e400 // fcmeq v0.4s, v0.4s, v4.4s
+	WORD $0x4e25e421 // fcmeq v1.4s, v1.4s, v5.4s
+	WORD $0x4e26e442 // fcmeq v2.4s, v2.4s, v6.4s
+	WORD $0x4e27e463 // fcmeq v3.4s, v3.4s, v7.4s
+	WORD $0x4e601d00 // bic v0.16b, v8.16b, v0.16b
+	WORD $0x4e611d01 // bic v1.16b, v8.16b, v1.16b
+	WORD $0x4e621d02 // bic v2.16b, v8.16b, v2.16b
+	WORD $0x4e631d03 // bic v3.16b, v8.16b, v3.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l843
+l844:
+	CMP $4, R9
+	BLT l846
+l845:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 32(R2), F2
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l845
+l846:
+	CMP $1, R9
+	BLT l848
+l847:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l847
+l848:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD R7<<2, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l841
+l842:
+	RET
+
+TEXT ·neonFloat32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l850
+l849:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l852
+l851:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.S4]
+	FMOVQ 32(R2), F5
+	WORD $0x4e24e400 // fcmeq v0.4s, v0.4s, v4.4s
+	WORD $0x4e24e421 // fcmeq v1.4s, v1.4s, v4.4s
+	WORD $0x4e24e442 // fcmeq v2.4s, v2.4s, v4.4s
+	WORD $0x4e24e463 // fcmeq v3.4s, v3.4s, v4.4s
+	WORD $0x4e601ca0 // bic v0.16b, v5.16b, v0.16b
+	WORD $0x4e611ca1 // bic v1.16b, v5.16b, v1.16b
+	WORD $0x4e621ca2 // bic v2.16b, v5.16b, v2.16b
+	WORD $0x4e631ca3 // bic v3.16b, v5.16b, v3.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l851
+l852:
+	CMP $4, R9
+	BLT l854
+l853:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l853
+l854:
+	CMP $1, R9
+	BLT l856
+l855:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	VLD1R (R6), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l855
+l856:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l849
+l850:
+	RET
+
+TEXT ·neonFloat32FunctionMaximum(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l858
+l857:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l860
+l859:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e24f400 // fmax v0.4s, v0.4s, v4.4s
+	WORD $0x4e25f421 // fmax v1.4s, v1.4s, v5.4s
+	WORD $0x4e26f442 // fmax v2.4s, v2.4s, v6.4s
+	WORD $0x4e27f463 // fmax v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4e28f484 // fmax v4.4s, v4.4s, v8.4s
+	WORD $0x4e29f4a5 // fmax v5.4s, v5.4s, v9.4s
+	WORD $0x4e2af4c6 // fmax v6.4s, v6.4s, v10.4s
+	WORD $0x4e2bf4e7 // fmax v7.4s, v7.4s, v11.4s
+	WORD $0x4ea41c08 // orr v8.16b, v0.16b, v4.16b
+	WORD $0x4ea51c29 // orr v9.16b, v1.16b, v5.16b
+	WORD $0x4ea61c4a // orr v10.16b, v2.16b, v6.16b
+	WORD $0x4ea71c6b // orr v11.16b, v3.16b, v7.16b
+	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
+	WORD $0x6e251c21 // eor v1.16b, v1.16b, v5.16b
+	WORD $0x6e261c42 // eor v2.16b, v2.16b, v6.16b
+	WORD $0x6e271c63 // eor v3.16b, v3.16b, v7.16b
+	FMOVQ 320(R2), F4
+	WORD $0x4e241c00 // and v0.16b, v0.16b, v4.16b
+	WORD $0x4e241c21 // and v1.16b, v1.16b, v4.16b
+	WORD $0x4e241c42 // and v2.16b, v2.16b, v4.16b
+	WORD $0x4e241c63 // and v3.16b, v3.16b, v4.16b
+	WORD $0x6e201d00 // eor v0.16b, v8.16b, v0.16b
+	WORD $0x6e211d21 // eor v1.16b, v9.16b, v1.16b
+	WORD $0x6e221d42 // eor v2.16b, v10.16b, v2.16b
+	WORD $0x6e231d63 // eor v3.16b, v11.16b, v3.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l859
+l860:
+	CMP $4, R9
+	BLT l862
+l861:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e21f400 // fmax v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4e22f421 // fmax v1.4s, v1.4s, v2.4s
+	WORD $0x4ea11c02 // orr v2.16b, v0.16b, v1.16b
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 320(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	WORD $0x6e201c40 // eor v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l861
+l862:
+	CMP $1, R9
+	BLT l864
+l863:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4e21f400 // fmax v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x4e22f421 // fmax v1.4s, v1.4s, v2.4s
+	WORD $0x4ea11c02 // orr v2.16b, v0.16b, v1.16b
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 320(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	WORD $0x6e201c40 // eor v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l863
+l864:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD R7<<2, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l857
+l858:
+	RET
+
+TEXT ·neonFloat32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l866
+l865:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l868
+l867:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.S4]
+	WORD $0x4e24f400 // fmax v0.4s, v0.4s, v4.4s
+	WORD $0x4e24f421 // fmax v1.4s, v1.4s, v4.4s
+	WORD $0x4e24f442 // fmax v2.4s, v2.4s, v4.4s
+	WORD $0x4e24f463 // fmax v3.4s, v3.4s, v4.4s
+	VLD1R (R6), [V4.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x4e25f485 // fmax v5.4s, v4.4s, v5.4s
+	WORD $0x4e26f486 // fmax v6.4s, v4.4s, v6.4s
+	WORD $0x4e27f487 // fmax v7.4s, v4.4s, v7.4s
+	WORD $0x4e28f484 // fmax v4.4s, v4.4s, v8.4s
+	WORD $0x4ea51c08 // orr v8.16b, v0.16b, v5.16b
+	WORD $0x4ea61c29 // orr v9.16b, v1.16b, v6.16b
+	WORD $0x4ea71c4a // orr v10.16b, v2.16b, v7.16b
+	WORD $0x4ea41c6b // orr v11.16b, v3.16b, v4.16b
+	WORD $0x6e251c00 // eor v0.16b, v0.16b, v5.16b
+	WORD $0x6e261c21 // eor v1.16b, v1.16b, v6.16b
+	WORD $0x6e271c42 // eor v2.16b, v2.16b, v7.16b
+	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
+	FMOVQ 320(R2), F4
+	WORD $0x4e241c00 // and v0.16b, v0.16b, v4.16b
+	WORD $0x4e241c21 // and v1.16b, v1.16b, v4.16b
+	WORD $0x4e241c42 // and v2.16b, v2.16b, v4.16b
+	WORD $0x4e241c63 // and v3.16b, v3.16b, v4.16b
+	WORD $0x6e201d00 // eor v0.16b, v8.16b, v0.16b
+	WORD $0x6e211d21 // eor v1.16b, v9.16b, v1.16b
+	WORD $0x6e221d42 // eor v2.16b, v10.16b, v2.16b
+	WORD $0x6e231d63 // eor v3.16b, v11.16b, v3.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l867
+l868:
+	CMP $4, R9
+	BLT l870
+l869:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.S4]
+	WORD $0x4e21f400 // fmax v0.4s, v0.4s, v1.4s
+	VLD1R (R6), [V1.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4e22f421 // fmax v1.4s, v1.4s, v2.4s
+	WORD $0x4ea11c02 // orr v2.16b, v0.16b, v1.16b
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 320(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	WORD $0x6e201c40 // eor v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l869
+l870:
+	CMP $1, R9
+	BLT l872
+l871:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	VLD1R (R6), [V1.S4]
+	WORD $0x4e21f400 // fmax v0.4s, v0.4s, v1.4s
+	VLD1R (R6), [V1.S4]
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x4e22f421 // fmax v1.4s, v1.4s, v2.4s
+	WORD $0x4ea11c02 // orr v2.16b, v0.16b, v1.16b
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 320(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	WORD $0x6e201c40 // eor v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l871
+l872:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l865
+l866:
+	RET
+
+TEXT ·neonFloat32FunctionMinimum(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l874
+l873:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l876
+l875:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4ea4f400 // fmin v0.4s, v0.4s, v4.4s
+	WORD $0x4ea5f421 // fmin v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6f442 // fmin v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7f463 // fmin v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4ea8f484 // fmin v4.4s, v4.4s, v8.4s
+	WORD $0x4ea9f4a5 // fmin v5.4s, v5.4s, v9.4s
+	WORD $0x4eaaf4c6 // fmin v6.4s, v6.4s, v10.4s
+	WORD $0x4eabf4e7 // fmin v7.4s, v7.4s, v11.4s
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l875
+l876:
+	CMP $4, R9
+	BLT l878
+l877:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ea1f400 // fmin v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4ea2f421 // fmin v1.4s, v1.4s, v2.4s
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l877
+l878:
+	CMP $1, R9
+	BLT l880
+l879:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4ea1f400 // fmin v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x4ea2f421 // fmin v1.4s, v1.4s, v2.4s
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l879
+l880:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD R7<<2, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l873
+l874:
+	RET
+
+TEXT ·neonFloat32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l882
+l881:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l884
+l883:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.S4]
+	WORD $0x4ea4f400 // fmin v0.4s, v0.4s, v4.4s
+	WORD $0x4ea4f421 // fmin v1.4s, v1.4s, v4.4s
+	WORD $0x4ea4f442 // fmin v2.4s, v2.4s, v4.4s
+	WORD $0x4ea4f463 // fmin v3.4s, v3.4s, v4.4s
+	VLD1R (R6), [V4.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x4ea5f485 // fmin v5.4s, v4.4s, v5.4s
+	WORD $0x4ea6f486 // fmin v6.4s, v4.4s, v6.4s
+	WORD $0x4ea7f487 // fmin v7.4s, v4.4s, v7.4s
+	WORD $0x4ea8f484 // fmin v4.4s, v4.4s, v8.4s
+	WORD $0x4ea51c00 // orr v0.16b, v0.16b, v5.16b
+	WORD $0x4ea61c21 // orr v1.16b, v1.16b, v6.16b
+	WORD $0x4ea71c42 // orr v2.16b, v2.16b, v7.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l883
+l884:
+	CMP $4, R9
+	BLT l886
+l885:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.S4]
+	WORD $0x4ea1f400 // fmin v0.4s, v0.4s, v1.4s
+	VLD1R (R6), [V1.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4ea2f421 // fmin v1.4s, v1.4s, v2.4s
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l885
+l886:
+	CMP $1, R9
+	BLT l888
+l887:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	VLD1R (R6), [V1.S4]
+	WORD $0x4ea1f400 // fmin v0.4s, v0.4s, v1.4s
+	VLD1R (R6), [V1.S4]
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x4ea2f421 // fmin v1.4s, v1.4s, v2.4s
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l887
+l888:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l881
+l882:
+	RET
+
+TEXT ·neonFloat32FunctionSelect(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l890
+l889:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $16, R10
+	BLT l892
+l891:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x4e24e400 // fcmeq v0.4s, v0.4s, v4.4s
+	WORD $0x4e24e421 // fcmeq v1.4s, v1.4s, v4.4s
+	WORD $0x4e24e442 // fcmeq v2.4s, v2.4s, v4.4s
+	WORD $0x4e24e463 // fcmeq v3.4s, v3.4s, v4.4s
+	WORD $0x4e601ca0 // bic v0.16b, v5.16b, v0.16b
+	WORD $0x4e611cc1 // bic v1.16b, v6.16b, v1.16b
+	WORD $0x4e621ce2 // bic v2.16b, v7.16b, v2.16b
+	WORD $0x4e631d03 // bic v3.16b, v8.16b, v3.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e28e484 // fcmeq v4.4s, v4.4s, v8.4s
+	WORD $0x4e28e4a5 // fcmeq v5.4s, v5.4s, v8.4s
+	WORD $0x4e28e4c6 // fcmeq v6.4s, v6.4s, v8.4s
+	WORD $0x4e28e4e7 // fcmeq v7.4s, v7.4s, v8.4s
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	WORD $0x4e251d45 // and v5.16b, v10.16b, v5.16b
+	WORD $0x4e261d66 // and v6.16b, v11.16b, v6.16b
+	WORD $0x4e271d87 // and v7.16b, v12.16b, v7.16b
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l891
+l892:
+	CMP $4, R10
+	BLT l894
+l893:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l893
+l894:
+	CMP $1, R10
+	BLT l896
+l895:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R7, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l895
+l896:
+	ADD R8<<2, R4, R4
+	ADD R8<<2, R5, R5
+	ADD R8<<2, R6, R6
+	ADD R8<<2, R7, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l889
+l890:
+	RET
+
+TEXT ·neonFloat32FunctionSelectScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 48(R0), R5
+	MOVD 72(R0), R6
+	MOVD 120(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l898
+l897:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $16, R10
+	BLT l900
+l899:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	VLD1R (R7), [V5.S4]
+	WORD $0x4e24e400 // fcmeq v0.4s, v0.4s, v4.4s
+	WORD $0x4e24e421 // fcmeq v1.4s, v1.4s, v4.4s
+	WORD $0x4e24e442 // fcmeq v2.4s, v2.4s, v4.4s
+	WORD $0x4e24e463 // fcmeq v3.4s, v3.4s, v4.4s
+	WORD $0x4e601ca0 // bic v0.16b, v5.16b, v0.16b
+	WORD $0x4e611ca1 // bic v1.16b, v5.16b, v1.16b
+	WORD $0x4e621ca2 // bic v2.16b, v5.16b, v2.16b
+	WORD $0x4e631ca3 // bic v3.16b, v5.16b, v3.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e28e484 // fcmeq v4.4s, v4.4s, v8.4s
+	WORD $0x4e28e4a5 // fcmeq v5.4s, v5.4s, v8.4s
+	WORD $0x4e28e4c6 // fcmeq v6.4s, v6.4s, v8.4s
+	WORD $0x4e28e4e7 // fcmeq v7.4s, v7.4s, v8.4s
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	WORD $0x4e251d45 // and v5.16b, v10.16b, v5.16b
+	WORD $0x4e261d66 // and v6.16b, v11.16b, v6.16b
+	WORD $0x4e271d87 // and v7.16b, v12.16b, v7.16b
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l899
+l900:
+	CMP $4, R10
+	BLT l902
+l901:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	VLD1R (R7), [V2.S4]
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l901
+l902:
+	CMP $1, R10
+	BLT l904
+l903:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	VLD1R (R7), [V2.S4]
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l903
+l904:
+	ADD R8<<2, R4, R4
+	ADD R8<<2, R5, R5
+	ADD R8<<2, R6, R6
+	ADD $4, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l897
+l898:
+	RET
+
+TEXT ·neonFloat32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 144(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l906
+l905:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $16, R10
+	BLT l908
+l907:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x4e24e400 // fcmeq v0.4s, v0.4s, v4.4s
+	WORD $0x4e24e421 // fcmeq v1.4s, v1.4s, v4.4s
+	WORD $0x4e24e442 // fcmeq v2.4s, v2.4s, v4.4s
+	WORD $0x4e24e463 // fcmeq v3.4s, v3.4s, v4.4s
+	WORD $0x4e601ca0 // bic v0.16b, v5.16b, v0.16b
+	WORD $0x4e611cc1 // bic v1.16b, v6.16b, v1.16b
+	WORD $0x4e621ce2 // bic v2.16b, v7.16b, v2.16b
+	WORD $0x4e631d03 // bic v3.16b, v8.16b, v3.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	VLD1R (R7), [V9.S4]
+	WORD $0x4e28e484 // fcmeq v4.4s, v4.4s, v8.4s
+	WORD $0x4e28e4a5 // fcmeq v5.4s, v5.4s, v8.4s
+	WORD $0x4e28e4c6 // fcmeq v6.4s, v6.4s, v8.4s
+	WORD $0x4e28e4e7 // fcmeq v7.4s, v7.4s, v8.4s
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	WORD $0x4e251d25 // and v5.16b, v9.16b, v5.16b
+	WORD $0x4e261d26 // and v6.16b, v9.16b, v6.16b
+	WORD $0x4e271d27 // and v7.16b, v9.16b, v7.16b
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l907
+l908:
+	CMP $4, R10
+	BLT l910
+l909:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	VLD1R (R7), [V3.S4]
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l909
+l910:
+	CMP $1, R10
+	BLT l912
+l911:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	VLD1R (R7), [V3.S4]
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l911
+l912:
+	ADD R8<<2, R4, R4
+	ADD R8<<2, R5, R5
+	ADD R8<<2, R6, R6
+	ADD $4, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l905
+l906:
+	RET
+
+TEXT ·neonFloat32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 144(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l914
+l913:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $16, R10
+	BLT l916
+l915:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	VLD1R (R6), [V5.S4]
+	WORD $0x4e24e400 // fcmeq v0.4s, v0.4s, v4.4s
+	WORD $0x4e24e421 // fcmeq v1.4s, v1.4s, v4.4s
+	WORD $0x4e24e442 // fcmeq v2.4s, v2.4s, v4.4s
+	WORD $0x4e24e463 // fcmeq v3.4s, v3.4s, v4.4s
+	WORD $0x4e601ca0 // bic v0.16b, v5.16b, v0.16b
+	WORD $0x4e611ca1 // bic v1.16b, v5.16b, v1.16b
+	WORD $0x4e621ca2 // bic v2.16b, v5.16b, v2.16b
+	WORD $0x4e631ca3 // bic v3.16b, v5.16b, v3.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	VLD1R (R7), [V9.S4]
+	WORD $0x4e28e484 // fcmeq v4.4s, v4.4s, v8.4s
+	WORD $0x4e28e4a5 // fcmeq v5.4s, v5.4s, v8.4s
+	WORD $0x4e28e4c6 // fcmeq v6.4s, v6.4s, v8.4s
+	WORD $0x4e28e4e7 // fcmeq v7.4s, v7.4s, v8.4s
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	WORD $0x4e251d25 // and v5.16b, v9.16b, v5.16b
+	WORD $0x4e261d26 // and v6.16b, v9.16b, v6.16b
+	WORD $0x4e271d27 // and v7.16b, v9.16b, v7.16b
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l915
+l916:
+	CMP $4, R10
+	BLT l918
+l917:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	VLD1R (R6), [V2.S4]
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	VLD1R (R7), [V3.S4]
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l917
+l918:
+	CMP $1, R10
+	BLT l920
+l919:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	VLD1R (R6), [V2.S4]
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	VLD1R (R7), [V3.S4]
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l919
+l920:
+	ADD R8<<2, R4, R4
+	ADD R8<<2, R5, R5
+	ADD $4, R6
+	ADD $4, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l913
+l914:
+	RET
+
+TEXT ·neonFloat32FunctionFill(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 72(R0), R4
+	MOVD 96(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l922
+l921:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l924
+l923:
+	VLD1R (R5), [V0.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F0, 16(R1)
+	FMOVQ F0, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l923
+l924:
+	CMP $4, R8
+	BLT l926
+l925:
+	VLD1R (R5), [V0.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l925
+l926:
+	CMP $1, R8
+	BLT l928
+l927:
+	VLD1R (R5), [V0.S4]
+	ADD R3<<2, R4, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l927
+l928:
+	ADD R6<<2, R4, R4
+	ADD $4, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l921
+l922:
+	RET
+
 TEXT ·neonFloat32Drain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
@@ -12998,8 +19226,8 @@ TEXT ·neonFloat32Drain(SB), NOSPLIT, $0-8
 	MOVD 48(R0), R5
 	ADD $3, R5
 	CMP $4, R5
-	BLT l562
-l561:
+	BLT l930
+l929:
 	FMOVD 0(R4), F0
 	WORD $0x0e617800 // fcvtl v0.2d, v0.2s
 	FMOVQ 0(R3), F1
@@ -13018,8 +19246,8 @@ l561:
 	ADD $16, R4
 	SUB $4, R5
 	CMP $4, R5
-	BGE l561
-l562:
+	BGE l929
+l930:
 	RET
 
 TEXT ·neonFloat32Multiply1(SB), NOSPLIT, $0-8
@@ -13034,8 +19262,8 @@ TEXT ·neonFloat32Multiply1(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l564
-l563:
+	BLT l932
+l931:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -13044,8 +19272,8 @@ l563:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l566
-l565:
+	BLT l934
+l933:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -13089,11 +19317,11 @@ l565:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l565
-l566:
+	BGE l933
+l934:
 	CMP $1, R11
-	BLT l568
-l567:
+	BLT l936
+l935:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -13107,8 +19335,8 @@ l567:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l567
-l568:
+	BGE l935
+l936:
 	MOVD R5, R14
 	MOVD R4, R15
 	FMOVQ 0(R14), F4
@@ -13129,8 +19357,8 @@ l568:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l563
-l564:
+	BGE l931
+l932:
 	RET
 
 TEXT ·neonFloat32Multiply2(SB), NOSPLIT, $0-8
@@ -13145,8 +19373,8 @@ TEXT ·neonFloat32Multiply2(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l570
-l569:
+	BLT l938
+l937:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -13160,8 +19388,8 @@ l569:
 	MOVD R12, R13
 	ADD R6<<2, R13, R14
 	CMP $4, R11
-	BLT l572
-l571:
+	BLT l940
+l939:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -13226,11 +19454,11 @@ l571:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l571
-l572:
+	BGE l939
+l940:
 	CMP $1, R11
-	BLT l574
-l573:
+	BLT l942
+l941:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -13250,8 +19478,8 @@ l573:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l573
-l574:
+	BGE l941
+l942:
 	MOVD R5, R15
 	MOVD R4, R16
 	FMOVQ 0(R15), F8
@@ -13286,8 +19514,8 @@ l574:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l569
-l570:
+	BGE l937
+l938:
 	RET
 
 TEXT ·neonFloat32Multiply3(SB), NOSPLIT, $0-8
@@ -13302,8 +19530,8 @@ TEXT ·neonFloat32Multiply3(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l576
-l575:
+	BLT l944
+l943:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -13322,8 +19550,8 @@ l575:
 	ADD R6<<2, R13, R14
 	ADD R6<<2, R14, R15
 	CMP $4, R11
-	BLT l578
-l577:
+	BLT l946
+l945:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -13409,11 +19637,11 @@ l577:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l577
-l578:
+	BGE l945
+l946:
 	CMP $1, R11
-	BLT l580
-l579:
+	BLT l948
+l947:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -13439,8 +19667,8 @@ l579:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l579
-l580:
+	BGE l947
+l948:
 	MOVD R5, R16
 	MOVD R4, R17
 	FMOVQ 0(R16), F12
@@ -13489,8 +19717,8 @@ l580:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l575
-l576:
+	BGE l943
+l944:
 	RET
 
 TEXT ·neonFloat32Multiply4(SB), NOSPLIT, $0-8
@@ -13505,8 +19733,8 @@ TEXT ·neonFloat32Multiply4(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l582
-l581:
+	BLT l950
+l949:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -13530,8 +19758,8 @@ l581:
 	ADD R6<<2, R14, R15
 	ADD R6<<2, R15, R16
 	CMP $4, R11
-	BLT l584
-l583:
+	BLT l952
+l951:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -13638,11 +19866,11 @@ l583:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l583
-l584:
+	BGE l951
+l952:
 	CMP $1, R11
-	BLT l586
-l585:
+	BLT l954
+l953:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -13674,8 +19902,8 @@ l585:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l585
-l586:
+	BGE l953
+l954:
 	MOVD R5, R17
 	MOVD R4, R19
 	FMOVQ 0(R17), F16
@@ -13738,8 +19966,8 @@ l586:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l581
-l582:
+	BGE l949
+l950:
 	RET
 
 TEXT ·neonFloat32Multiply5(SB), NOSPLIT, $0-8
@@ -13754,8 +19982,8 @@ TEXT ·neonFloat32Multiply5(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l588
-l587:
+	BLT l956
+l955:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -13784,8 +20012,8 @@ l587:
 	ADD R6<<2, R15, R16
 	ADD R6<<2, R16, R17
 	CMP $4, R11
-	BLT l590
-l589:
+	BLT l958
+l957:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -13913,11 +20141,11 @@ l589:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l589
-l590:
+	BGE l957
+l958:
 	CMP $1, R11
-	BLT l592
-l591:
+	BLT l960
+l959:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -13955,8 +20183,8 @@ l591:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l591
-l592:
+	BGE l959
+l960:
 	MOVD R5, R19
 	MOVD R4, R20
 	FMOVQ 0(R19), F20
@@ -14033,8 +20261,8 @@ l592:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l587
-l588:
+	BGE l955
+l956:
 	RET
 
 TEXT ·neonFloat32Multiply6(SB), NOSPLIT, $0-8
@@ -14049,8 +20277,8 @@ TEXT ·neonFloat32Multiply6(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l594
-l593:
+	BLT l962
+l961:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -14084,8 +20312,8 @@ l593:
 	ADD R6<<2, R16, R17
 	ADD R6<<2, R17, R19
 	CMP $4, R11
-	BLT l596
-l595:
+	BLT l964
+l963:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -14234,11 +20462,11 @@ l595:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l595
-l596:
+	BGE l963
+l964:
 	CMP $1, R11
-	BLT l598
-l597:
+	BLT l966
+l965:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -14282,8 +20510,8 @@ l597:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l597
-l598:
+	BGE l965
+l966:
 	MOVD R5, R20
 	MOVD R4, R21
 	FMOVQ 0(R20), F24
@@ -14374,8 +20602,8 @@ l598:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l593
-l594:
+	BGE l961
+l962:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked1(SB), NOSPLIT, $0-8
@@ -14390,8 +20618,8 @@ TEXT ·neonFloat32MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l600
-l599:
+	BLT l968
+l967:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -14400,8 +20628,8 @@ l599:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l602
-l601:
+	BLT l970
+l969:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -14445,11 +20673,11 @@ l601:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l601
-l602:
+	BGE l969
+l970:
 	CMP $1, R11
-	BLT l604
-l603:
+	BLT l972
+l971:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -14463,8 +20691,8 @@ l603:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l603
-l604:
+	BGE l971
+l972:
 	MOVD R5, R14
 	MOVD R4, R15
 	FMOVQ 0(R14), F4
@@ -14485,8 +20713,8 @@ l604:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l599
-l600:
+	BGE l967
+l968:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked2(SB), NOSPLIT, $0-8
@@ -14501,8 +20729,8 @@ TEXT ·neonFloat32MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l606
-l605:
+	BLT l974
+l973:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -14515,8 +20743,8 @@ l605:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l608
-l607:
+	BLT l976
+l975:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -14580,11 +20808,11 @@ l607:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l607
-l608:
+	BGE l975
+l976:
 	CMP $1, R11
-	BLT l610
-l609:
+	BLT l978
+l977:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -14603,8 +20831,8 @@ l609:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l609
-l610:
+	BGE l977
+l978:
 	MOVD R5, R14
 	MOVD R4, R15
 	FMOVQ 0(R14), F8
@@ -14639,8 +20867,8 @@ l610:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l605
-l606:
+	BGE l973
+l974:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked3(SB), NOSPLIT, $0-8
@@ -14655,8 +20883,8 @@ TEXT ·neonFloat32MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l612
-l611:
+	BLT l980
+l979:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -14673,8 +20901,8 @@ l611:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l614
-l613:
+	BLT l982
+l981:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -14758,11 +20986,11 @@ l613:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l613
-l614:
+	BGE l981
+l982:
 	CMP $1, R11
-	BLT l616
-l615:
+	BLT l984
+l983:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -14786,8 +21014,8 @@ l615:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l615
-l616:
+	BGE l983
+l984:
 	MOVD R5, R14
 	MOVD R4, R15
 	FMOVQ 0(R14), F12
@@ -14836,8 +21064,8 @@ l616:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l611
-l612:
+	BGE l979
+l980:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked4(SB), NOSPLIT, $0-8
@@ -14852,8 +21080,8 @@ TEXT ·neonFloat32MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l618
-l617:
+	BLT l986
+l985:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -14874,8 +21102,8 @@ l617:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l620
-l619:
+	BLT l988
+l987:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -14979,11 +21207,11 @@ l619:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l619
-l620:
+	BGE l987
+l988:
 	CMP $1, R11
-	BLT l622
-l621:
+	BLT l990
+l989:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -15012,8 +21240,8 @@ l621:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l621
-l622:
+	BGE l989
+l990:
 	MOVD R5, R14
 	MOVD R4, R15
 	FMOVQ 0(R14), F16
@@ -15076,8 +21304,8 @@ l622:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l617
-l618:
+	BGE l985
+l986:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked5(SB), NOSPLIT, $0-8
@@ -15092,8 +21320,8 @@ TEXT ·neonFloat32MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l624
-l623:
+	BLT l992
+l991:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -15118,8 +21346,8 @@ l623:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l626
-l625:
+	BLT l994
+l993:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -15243,11 +21471,11 @@ l625:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l625
-l626:
+	BGE l993
+l994:
 	CMP $1, R11
-	BLT l628
-l627:
+	BLT l996
+l995:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -15281,8 +21509,8 @@ l627:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l627
-l628:
+	BGE l995
+l996:
 	MOVD R5, R14
 	MOVD R4, R15
 	FMOVQ 0(R14), F20
@@ -15359,8 +21587,8 @@ l628:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l623
-l624:
+	BGE l991
+l992:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked6(SB), NOSPLIT, $0-8
@@ -15375,8 +21603,8 @@ TEXT ·neonFloat32MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l630
-l629:
+	BLT l998
+l997:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -15405,8 +21633,8 @@ l629:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l632
-l631:
+	BLT l1000
+l999:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -15550,11 +21778,11 @@ l631:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l631
-l632:
+	BGE l999
+l1000:
 	CMP $1, R11
-	BLT l634
-l633:
+	BLT l1002
+l1001:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -15593,8 +21821,8 @@ l633:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l633
-l634:
+	BGE l1001
+l1002:
 	MOVD R5, R14
 	MOVD R4, R15
 	FMOVQ 0(R14), F24
@@ -15685,8 +21913,8 @@ l634:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l629
-l630:
+	BGE l997
+l998:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace1(SB), NOSPLIT, $0-8
@@ -15701,8 +21929,8 @@ TEXT ·neonFloat32MultiplyInPlace1(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l636
-l635:
+	BLT l1004
+l1003:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -15713,8 +21941,8 @@ l635:
 	MOVD R3, R14
 	ADD $64, R3
 	CMP $4, R11
-	BLT l638
-l637:
+	BLT l1006
+l1005:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -15758,11 +21986,11 @@ l637:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l637
-l638:
+	BGE l1005
+l1006:
 	CMP $1, R11
-	BLT l640
-l639:
+	BLT l1008
+l1007:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -15776,8 +22004,8 @@ l639:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l639
-l640:
+	BGE l1007
+l1008:
 	MOVD R5, R15
 	MOVD R4, R16
 	FMOVQ 0(R15), F4
@@ -15798,8 +22026,8 @@ l640:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l635
-l636:
+	BGE l1003
+l1004:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace2(SB), NOSPLIT, $0-8
@@ -15814,8 +22042,8 @@ TEXT ·neonFloat32MultiplyInPlace2(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l642
-l641:
+	BLT l1010
+l1009:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -15831,8 +22059,8 @@ l641:
 	MOVD R3, R15
 	ADD $64, R3
 	CMP $4, R11
-	BLT l644
-l643:
+	BLT l1012
+l1011:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -15897,11 +22125,11 @@ l643:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l643
-l644:
+	BGE l1011
+l1012:
 	CMP $1, R11
-	BLT l646
-l645:
+	BLT l1014
+l1013:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -15921,8 +22149,8 @@ l645:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l645
-l646:
+	BGE l1013
+l1014:
 	MOVD R5, R16
 	MOVD R4, R17
 	FMOVQ 0(R16), F8
@@ -15957,8 +22185,8 @@ l646:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l641
-l642:
+	BGE l1009
+l1010:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace3(SB), NOSPLIT, $0-8
@@ -15973,8 +22201,8 @@ TEXT ·neonFloat32MultiplyInPlace3(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l648
-l647:
+	BLT l1016
+l1015:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -15995,8 +22223,8 @@ l647:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R11
-	BLT l650
-l649:
+	BLT l1018
+l1017:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -16082,11 +22310,11 @@ l649:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l649
-l650:
+	BGE l1017
+l1018:
 	CMP $1, R11
-	BLT l652
-l651:
+	BLT l1020
+l1019:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -16112,8 +22340,8 @@ l651:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l651
-l652:
+	BGE l1019
+l1020:
 	MOVD R5, R17
 	MOVD R4, R19
 	FMOVQ 0(R17), F12
@@ -16162,8 +22390,8 @@ l652:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l647
-l648:
+	BGE l1015
+l1016:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace4(SB), NOSPLIT, $0-8
@@ -16178,8 +22406,8 @@ TEXT ·neonFloat32MultiplyInPlace4(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l654
-l653:
+	BLT l1022
+l1021:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -16205,8 +22433,8 @@ l653:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R11
-	BLT l656
-l655:
+	BLT l1024
+l1023:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -16313,11 +22541,11 @@ l655:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l655
-l656:
+	BGE l1023
+l1024:
 	CMP $1, R11
-	BLT l658
-l657:
+	BLT l1026
+l1025:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -16349,8 +22577,8 @@ l657:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l657
-l658:
+	BGE l1025
+l1026:
 	MOVD R5, R19
 	MOVD R4, R20
 	FMOVQ 0(R19), F16
@@ -16413,8 +22641,8 @@ l658:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l653
-l654:
+	BGE l1021
+l1022:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace5(SB), NOSPLIT, $0-8
@@ -16429,8 +22657,8 @@ TEXT ·neonFloat32MultiplyInPlace5(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l660
-l659:
+	BLT l1028
+l1027:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -16461,8 +22689,8 @@ l659:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R11
-	BLT l662
-l661:
+	BLT l1030
+l1029:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -16590,11 +22818,11 @@ l661:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l661
-l662:
+	BGE l1029
+l1030:
 	CMP $1, R11
-	BLT l664
-l663:
+	BLT l1032
+l1031:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -16632,8 +22860,8 @@ l663:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l663
-l664:
+	BGE l1031
+l1032:
 	MOVD R5, R20
 	MOVD R4, R21
 	FMOVQ 0(R20), F20
@@ -16710,8 +22938,8 @@ l664:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l659
-l660:
+	BGE l1027
+l1028:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace6(SB), NOSPLIT, $0-8
@@ -16726,8 +22954,8 @@ TEXT ·neonFloat32MultiplyInPlace6(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l666
-l665:
+	BLT l1034
+l1033:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -16763,8 +22991,8 @@ l665:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R11
-	BLT l668
-l667:
+	BLT l1036
+l1035:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -16913,11 +23141,11 @@ l667:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l667
-l668:
+	BGE l1035
+l1036:
 	CMP $1, R11
-	BLT l670
-l669:
+	BLT l1038
+l1037:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -16961,8 +23189,8 @@ l669:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l669
-l670:
+	BGE l1037
+l1038:
 	MOVD R5, R21
 	MOVD R4, R22
 	FMOVQ 0(R21), F24
@@ -17053,8 +23281,8 @@ l670:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l665
-l666:
+	BGE l1033
+l1034:
 	RET
 
 TEXT ·neonFloat32Dots1(SB), NOSPLIT, $0-8
@@ -17067,8 +23295,8 @@ TEXT ·neonFloat32Dots1(SB), NOSPLIT, $0-8
 	MOVD 128(R0), R7
 	MOVD 104(R0), R8
 	CMP $1, R8
-	BLT l672
-l671:
+	BLT l1040
+l1039:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -17081,8 +23309,8 @@ l671:
 	ADD R6<<2, R13, R14
 	MOVD 96(R0), R15
 	CMP $4, R15
-	BLT l674
-l673:
+	BLT l1042
+l1041:
 	FMOVQ 0(R10), F4
 	ADD $16, R10
 	FMOVQ 0(R11), F5
@@ -17099,8 +23327,8 @@ l673:
 	WORD $0x4e28cc83 // fmla v3.4s, v4.4s, v8.4s
 	SUB $4, R15
 	CMP $4, R15
-	BGE l673
-l674:
+	BGE l1041
+l1042:
 	MOVD R4, R16
 	WORD $0x6e21d400 // faddp v0.4s, v0.4s, v1.4s
 	WORD $0x6e23d441 // faddp v1.4s, v2.4s, v3.4s
@@ -17112,8 +23340,8 @@ l674:
 	ADD $16, R4
 	SUB $1, R8
 	CMP $1, R8
-	BGE l671
-l672:
+	BGE l1039
+l1040:
 	RET
 
 TEXT ·neonFloat32Dots2(SB), NOSPLIT, $0-8
@@ -17126,8 +23354,8 @@ TEXT ·neonFloat32Dots2(SB), NOSPLIT, $0-8
 	MOVD 128(R0), R7
 	MOVD 104(R0), R8
 	CMP $1, R8
-	BLT l676
-l675:
+	BLT l1044
+l1043:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -17145,8 +23373,8 @@ l675:
 	ADD R6<<2, R14, R15
 	MOVD 96(R0), R16
 	CMP $4, R16
-	BLT l678
-l677:
+	BLT l1046
+l1045:
 	FMOVQ 0(R10), F8
 	ADD $16, R10
 	FMOVQ 0(R11), F9
@@ -17169,8 +23397,8 @@ l677:
 	WORD $0x4e2dcd27 // fmla v7.4s, v9.4s, v13.4s
 	SUB $4, R16
 	CMP $4, R16
-	BGE l677
-l678:
+	BGE l1045
+l1046:
 	MOVD R4, R17
 	ADD R7<<2, R17, R19
 	WORD $0x6e21d400 // faddp v0.4s, v0.4s, v1.4s
@@ -17189,8 +23417,8 @@ l678:
 	ADD $16, R4
 	SUB $1, R8
 	CMP $1, R8
-	BGE l675
-l676:
+	BGE l1043
+l1044:
 	RET
 
 TEXT ·neonFloat32Dots3(SB), NOSPLIT, $0-8
@@ -17203,8 +23431,8 @@ TEXT ·neonFloat32Dots3(SB), NOSPLIT, $0-8
 	MOVD 128(R0), R7
 	MOVD 104(R0), R8
 	CMP $1, R8
-	BLT l680
-l679:
+	BLT l1048
+l1047:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -17227,8 +23455,8 @@ l679:
 	ADD R6<<2, R15, R16
 	MOVD 96(R0), R17
 	CMP $4, R17
-	BLT l682
-l681:
+	BLT l1050
+l1049:
 	FMOVQ 0(R10), F12
 	ADD $16, R10
 	FMOVQ 0(R11), F13
@@ -17257,8 +23485,8 @@ l681:
 	WORD $0x4e32cdcb // fmla v11.4s, v14.4s, v18.4s
 	SUB $4, R17
 	CMP $4, R17
-	BGE l681
-l682:
+	BGE l1049
+l1050:
 	MOVD R4, R19
 	ADD R7<<2, R19, R20
 	ADD R7<<2, R20, R21
@@ -17284,8 +23512,8 @@ l682:
 	ADD $16, R4
 	SUB $1, R8
 	CMP $1, R8
-	BGE l679
-l680:
+	BGE l1047
+l1048:
 	RET
 
 TEXT ·neonFloat32PackA(SB), NOSPLIT, $0-8
@@ -17299,14 +23527,14 @@ TEXT ·neonFloat32PackA(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l684
-l683:
+	BLT l1052
+l1051:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l686
-l685:
+	BLT l1054
+l1053:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVD 16(R8), F0
@@ -17315,14 +23543,14 @@ l685:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l685
-l686:
+	BGE l1053
+l1054:
 	ADD R5<<2, R4, R4
 	ADD $24, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l683
-l684:
+	BGE l1051
+l1052:
 	RET
 
 TEXT ·neonFloat32PackB(SB), NOSPLIT, $0-8
@@ -17336,14 +23564,14 @@ TEXT ·neonFloat32PackB(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l688
-l687:
+	BLT l1056
+l1055:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l690
-l689:
+	BLT l1058
+l1057:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -17356,14 +23584,14 @@ l689:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l689
-l690:
+	BGE l1057
+l1058:
 	ADD R5<<2, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l687
-l688:
+	BGE l1055
+l1056:
 	RET
 
 TEXT ·neonFloat32PackBT(SB), NOSPLIT, $0-8
@@ -17377,12 +23605,12 @@ TEXT ·neonFloat32PackBT(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 56(R0), R8
 	CMP $1, R8
-	BLT l692
-l691:
+	BLT l1060
+l1059:
 	MOVD $4, R7
 	CMP $1, R7
-	BLT l694
-l693:
+	BLT l1062
+l1061:
 	MOVD R4, R9
 	ADD R5<<2, R9, R10
 	ADD R5<<2, R10, R11
@@ -17390,8 +23618,8 @@ l693:
 	MOVD R3, R13
 	MOVD 48(R0), R14
 	CMP $4, R14
-	BLT l696
-l695:
+	BLT l1064
+l1063:
 	FMOVQ 0(R9), F0
 	ADD $16, R9
 	FMOVQ 0(R10), F1
@@ -17415,11 +23643,11 @@ l695:
 	ADD $256, R13
 	SUB $4, R14
 	CMP $4, R14
-	BGE l695
-l696:
+	BGE l1063
+l1064:
 	CMP $1, R14
-	BLT l698
-l697:
+	BLT l1066
+l1065:
 	FMOVS 0(R9), F0
 	ADD $4, R9
 	FMOVS 0(R10), F1
@@ -17435,20 +23663,20 @@ l697:
 	ADD $64, R13
 	SUB $1, R14
 	CMP $1, R14
-	BGE l697
-l698:
+	BGE l1065
+l1066:
 	ADD R5<<4, R4, R4
 	ADD $16, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l693
-l694:
+	BGE l1061
+l1062:
 	ADD R6<<0, R3, R3
 	ADD $-64, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l691
-l692:
+	BGE l1059
+l1060:
 	RET
 
 TEXT ·neonFloat32FromFloat16(SB), NOSPLIT, $0-8
@@ -17460,14 +23688,14 @@ TEXT ·neonFloat32FromFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l700
-l699:
+	BLT l1068
+l1067:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l702
-l701:
+	BLT l1070
+l1069:
 	FMOVD 0(R9), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R8)
@@ -17484,11 +23712,11 @@ l701:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l701
-l702:
+	BGE l1069
+l1070:
 	CMP $4, R10
-	BLT l704
-l703:
+	BLT l1072
+l1071:
 	FMOVD 0(R9), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R8)
@@ -17496,9 +23724,9 @@ l703:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l703
-l704:
-	CBZ R10, l705
+	BGE l1071
+l1072:
+	CBZ R10, l1073
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -17507,13 +23735,13 @@ l704:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $8, R9
-l705:
+l1073:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l699
-l700:
+	BGE l1067
+l1068:
 	RET
 
 TEXT ·neonFloat32ToFloat16(SB), NOSPLIT, $0-8
@@ -17525,14 +23753,14 @@ TEXT ·neonFloat32ToFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l707
-l706:
+	BLT l1075
+l1074:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l709
-l708:
+	BLT l1077
+l1076:
 	FMOVQ 0(R8), F0
 	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
 	FMOVD F0, 0(R9)
@@ -17549,11 +23777,11 @@ l708:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l708
-l709:
+	BGE l1076
+l1077:
 	CMP $4, R10
-	BLT l711
-l710:
+	BLT l1079
+l1078:
 	FMOVQ 0(R8), F0
 	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
 	FMOVD F0, 0(R9)
@@ -17561,9 +23789,9 @@ l710:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l710
-l711:
-	CBZ R10, l712
+	BGE l1078
+l1079:
+	CBZ R10, l1080
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -17572,13 +23800,13 @@ l711:
 	FMOVD F0, 0(R9)
 	ADD $16, R8
 	ADD $8, R9
-l712:
+l1080:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l706
-l707:
+	BGE l1074
+l1075:
 	RET
 
 TEXT ·neonFloat32FromBFloat16(SB), NOSPLIT, $0-8
@@ -17590,14 +23818,14 @@ TEXT ·neonFloat32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l714
-l713:
+	BLT l1082
+l1081:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l716
-l715:
+	BLT l1084
+l1083:
 	FMOVD 0(R9), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R8)
@@ -17614,11 +23842,11 @@ l715:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l715
-l716:
+	BGE l1083
+l1084:
 	CMP $4, R10
-	BLT l718
-l717:
+	BLT l1086
+l1085:
 	FMOVD 0(R9), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R8)
@@ -17626,9 +23854,9 @@ l717:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l717
-l718:
-	CBZ R10, l719
+	BGE l1085
+l1086:
+	CBZ R10, l1087
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -17637,13 +23865,13 @@ l718:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $8, R9
-l719:
+l1087:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l713
-l714:
+	BGE l1081
+l1082:
 	RET
 
 TEXT ·neonFloat32ToBFloat16(SB), NOSPLIT, $0-8
@@ -17655,14 +23883,14 @@ TEXT ·neonFloat32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l721
-l720:
+	BLT l1089
+l1088:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l723
-l722:
+	BLT l1091
+l1090:
 	FMOVQ 0(R8), F0
 	WORD $0x6f300401 // ushr v1.4s, v0.4s, #16
 	FMOVQ 160(R2), F2
@@ -17719,11 +23947,11 @@ l722:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l722
-l723:
+	BGE l1090
+l1091:
 	CMP $4, R10
-	BLT l725
-l724:
+	BLT l1093
+l1092:
 	FMOVQ 0(R8), F0
 	WORD $0x6f300401 // ushr v1.4s, v0.4s, #16
 	FMOVQ 160(R2), F2
@@ -17741,9 +23969,9 @@ l724:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l724
-l725:
-	CBZ R10, l726
+	BGE l1092
+l1093:
+	CBZ R10, l1094
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -17762,13 +23990,13 @@ l725:
 	FMOVD F0, 0(R9)
 	ADD $16, R8
 	ADD $8, R9
-l726:
+l1094:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l720
-l721:
+	BGE l1088
+l1089:
 	RET
 
 TEXT ·neonFloat32FromFloat32(SB), NOSPLIT, $0-8
@@ -17780,14 +24008,14 @@ TEXT ·neonFloat32FromFloat32(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l728
-l727:
+	BLT l1096
+l1095:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l730
-l729:
+	BLT l1098
+l1097:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R8)
 	FMOVQ 16(R9), F0
@@ -17800,20 +24028,20 @@ l729:
 	ADD $64, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l729
-l730:
+	BGE l1097
+l1098:
 	CMP $4, R10
-	BLT l732
-l731:
+	BLT l1100
+l1099:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $16, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l731
-l732:
-	CBZ R10, l733
+	BGE l1099
+l1100:
+	CBZ R10, l1101
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<2, R9, R9
@@ -17821,13 +24049,13 @@ l732:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $16, R9
-l733:
+l1101:
 	ADD R5<<2, R3, R3
 	ADD R6<<2, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l727
-l728:
+	BGE l1095
+l1096:
 	RET
 
 TEXT ·neonFloat32ToFloat32(SB), NOSPLIT, $0-8
@@ -17839,14 +24067,14 @@ TEXT ·neonFloat32ToFloat32(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l735
-l734:
+	BLT l1103
+l1102:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l737
-l736:
+	BLT l1105
+l1104:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -17859,20 +24087,20 @@ l736:
 	ADD $64, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l736
-l737:
+	BGE l1104
+l1105:
 	CMP $4, R10
-	BLT l739
-l738:
+	BLT l1107
+l1106:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $16, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l738
-l739:
-	CBZ R10, l740
+	BGE l1106
+l1107:
+	CBZ R10, l1108
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<2, R9, R9
@@ -17880,13 +24108,13 @@ l739:
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $16, R9
-l740:
+l1108:
 	ADD R5<<2, R3, R3
 	ADD R6<<2, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l734
-l735:
+	BGE l1102
+l1103:
 	RET
 
 TEXT ·neonFloat32FromFloat64(SB), NOSPLIT, $0-8
@@ -17898,14 +24126,14 @@ TEXT ·neonFloat32FromFloat64(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l742
-l741:
+	BLT l1110
+l1109:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l744
-l743:
+	BLT l1112
+l1111:
 	FMOVQ 0(R9), F0
 	WORD $0x0e616800 // fcvtn v0.2s, v0.2d
 	FMOVQ 16(R9), F1
@@ -17930,11 +24158,11 @@ l743:
 	ADD $128, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l743
-l744:
+	BGE l1111
+l1112:
 	CMP $4, R10
-	BLT l746
-l745:
+	BLT l1114
+l1113:
 	FMOVQ 0(R9), F0
 	WORD $0x0e616800 // fcvtn v0.2s, v0.2d
 	FMOVQ 16(R9), F1
@@ -17944,9 +24172,9 @@ l745:
 	ADD $32, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l745
-l746:
-	CBZ R10, l747
+	BGE l1113
+l1114:
+	CBZ R10, l1115
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<3, R9, R9
@@ -17957,13 +24185,13 @@ l746:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $32, R9
-l747:
+l1115:
 	ADD R5<<2, R3, R3
 	ADD R6<<3, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l741
-l742:
+	BGE l1109
+l1110:
 	RET
 
 TEXT ·neonFloat32ToFloat64(SB), NOSPLIT, $0-8
@@ -17975,14 +24203,14 @@ TEXT ·neonFloat32ToFloat64(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l749
-l748:
+	BLT l1117
+l1116:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l751
-l750:
+	BLT l1119
+l1118:
 	FMOVQ 0(R8), F0
 	WORD $0x4e617801 // fcvtl2 v1.2d, v0.4s
 	FMOVQ F1, 16(R9)
@@ -18007,11 +24235,11 @@ l750:
 	ADD $128, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l750
-l751:
+	BGE l1118
+l1119:
 	CMP $4, R10
-	BLT l753
-l752:
+	BLT l1121
+l1120:
 	FMOVQ 0(R8), F0
 	WORD $0x4e617801 // fcvtl2 v1.2d, v0.4s
 	FMOVQ F1, 16(R9)
@@ -18021,9 +24249,9 @@ l752:
 	ADD $32, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l752
-l753:
-	CBZ R10, l754
+	BGE l1120
+l1121:
+	CBZ R10, l1122
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<3, R9, R9
@@ -18034,13 +24262,13 @@ l753:
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $32, R9
-l754:
+l1122:
 	ADD R5<<2, R3, R3
 	ADD R6<<3, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l748
-l749:
+	BGE l1116
+l1117:
 	RET
 
 TEXT ·neonFloat32FromUint8(SB), NOSPLIT, $0-8
@@ -18052,14 +24280,14 @@ TEXT ·neonFloat32FromUint8(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l756
-l755:
+	BLT l1124
+l1123:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l758
-l757:
+	BLT l1126
+l1125:
 	FMOVS 0(R9), F0
 	WORD $0x2f08a400 // uxtl v0.8h, v0.8b
 	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
@@ -18084,11 +24312,11 @@ l757:
 	ADD $16, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l757
-l758:
+	BGE l1125
+l1126:
 	CMP $4, R10
-	BLT l760
-l759:
+	BLT l1128
+l1127:
 	FMOVS 0(R9), F0
 	WORD $0x2f08a400 // uxtl v0.8h, v0.8b
 	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
@@ -18098,9 +24326,9 @@ l759:
 	ADD $4, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l759
-l760:
-	CBZ R10, l761
+	BGE l1127
+l1128:
+	CBZ R10, l1129
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<0, R9, R9
@@ -18111,11 +24339,11 @@ l760:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $4, R9
-l761:
+l1129:
 	ADD R5<<2, R3, R3
 	ADD R6<<0, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l755
-l756:
+	BGE l1123
+l1124:
 	RET

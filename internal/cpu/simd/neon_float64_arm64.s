@@ -102,7 +102,67 @@ DATA constants<>+752(SB)/8, $0xbfe71547652b82fe
 DATA constants<>+760(SB)/8, $0xbfe71547652b82fe
 DATA constants<>+768(SB)/8, $0x3fd9884533d43651
 DATA constants<>+776(SB)/8, $0x3fd9884533d43651
-GLOBL constants<>(SB), RODATA|NOPTR, $784
+DATA constants<>+784(SB)/8, $0x4330000000000000
+DATA constants<>+792(SB)/8, $0x4330000000000000
+DATA constants<>+800(SB)/8, $0x40862fa5e32a2993
+DATA constants<>+808(SB)/8, $0x40862fa5e32a2993
+DATA constants<>+816(SB)/8, $0xc0874e9c65eceee0
+DATA constants<>+824(SB)/8, $0xc0874e9c65eceee0
+DATA constants<>+832(SB)/8, $0x4338000000000000
+DATA constants<>+840(SB)/8, $0x4338000000000000
+DATA constants<>+848(SB)/8, $0x3c7777d0ffda0d24
+DATA constants<>+856(SB)/8, $0x3c7777d0ffda0d24
+DATA constants<>+864(SB)/8, $0xc0430fc1931f09c9
+DATA constants<>+872(SB)/8, $0xc0430fc1931f09c9
+DATA constants<>+880(SB)/8, $0x43380000000003fe
+DATA constants<>+888(SB)/8, $0x43380000000003fe
+DATA constants<>+896(SB)/8, $0x3ca0000000000000
+DATA constants<>+904(SB)/8, $0x3ca0000000000000
+DATA constants<>+912(SB)/8, $0x0010000000000000
+DATA constants<>+920(SB)/8, $0x0010000000000000
+DATA constants<>+928(SB)/8, $0x404a000000000000
+DATA constants<>+936(SB)/8, $0x404a000000000000
+DATA constants<>+944(SB)/8, $0x43300000000003ff
+DATA constants<>+952(SB)/8, $0x43300000000003ff
+DATA constants<>+960(SB)/8, $0x000fffffffffffff
+DATA constants<>+968(SB)/8, $0x000fffffffffffff
+DATA constants<>+976(SB)/8, $0x3ff6a09e667f3bcd
+DATA constants<>+984(SB)/8, $0x3ff6a09e667f3bcd
+DATA constants<>+992(SB)/8, $0xbff0000000000000
+DATA constants<>+1000(SB)/8, $0xbff0000000000000
+DATA constants<>+1008(SB)/8, $0x3fbaf286bca1af28
+DATA constants<>+1016(SB)/8, $0x3fbaf286bca1af28
+DATA constants<>+1024(SB)/8, $0x3fbe1e1e1e1e1e1e
+DATA constants<>+1032(SB)/8, $0x3fbe1e1e1e1e1e1e
+DATA constants<>+1040(SB)/8, $0x3fc1111111111111
+DATA constants<>+1048(SB)/8, $0x3fc1111111111111
+DATA constants<>+1056(SB)/8, $0x3fc3b13b13b13b14
+DATA constants<>+1064(SB)/8, $0x3fc3b13b13b13b14
+DATA constants<>+1072(SB)/8, $0x3fc745d1745d1746
+DATA constants<>+1080(SB)/8, $0x3fc745d1745d1746
+DATA constants<>+1088(SB)/8, $0x3fcc71c71c71c71c
+DATA constants<>+1096(SB)/8, $0x3fcc71c71c71c71c
+DATA constants<>+1104(SB)/8, $0x3fd2492492492492
+DATA constants<>+1112(SB)/8, $0x3fd2492492492492
+DATA constants<>+1120(SB)/8, $0x3fd999999999999a
+DATA constants<>+1128(SB)/8, $0x3fd999999999999a
+DATA constants<>+1136(SB)/8, $0x3fe5555555555555
+DATA constants<>+1144(SB)/8, $0x3fe5555555555555
+DATA constants<>+1152(SB)/8, $0x7ff8000000000001
+DATA constants<>+1160(SB)/8, $0x7ff8000000000001
+DATA constants<>+1168(SB)/8, $0x3fb0842108421084
+DATA constants<>+1176(SB)/8, $0x3fb0842108421084
+DATA constants<>+1184(SB)/8, $0x3fb1a7b9611a7b96
+DATA constants<>+1192(SB)/8, $0x3fb1a7b9611a7b96
+DATA constants<>+1200(SB)/8, $0x3fb2f684bda12f68
+DATA constants<>+1208(SB)/8, $0x3fb2f684bda12f68
+DATA constants<>+1216(SB)/8, $0x3fb47ae147ae147b
+DATA constants<>+1224(SB)/8, $0x3fb47ae147ae147b
+DATA constants<>+1232(SB)/8, $0x3fb642c8590b2164
+DATA constants<>+1240(SB)/8, $0x3fb642c8590b2164
+DATA constants<>+1248(SB)/8, $0x3fb8618618618618
+DATA constants<>+1256(SB)/8, $0x3fb8618618618618
+GLOBL constants<>(SB), RODATA|NOPTR, $1264
 
 TEXT ·neonFloat64MaxRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
@@ -11433,6 +11493,6816 @@ l432:
 l426:
 	RET
 
+TEXT ·neonFloat64FunctionAbs(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l434
+l433:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l436
+l435:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 304(R2), F4
+	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
+	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
+	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
+	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l435
+l436:
+	CMP $2, R8
+	BLT l438
+l437:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 304(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l437
+l438:
+	CMP $1, R8
+	BLT l440
+l439:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 304(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l439
+l440:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l433
+l434:
+	RET
+
+TEXT ·neonFloat64FunctionSign(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l442
+l441:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l444
+l443:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4e241c00 // and v0.16b, v0.16b, v4.16b
+	WORD $0x4e241c21 // and v1.16b, v1.16b, v4.16b
+	WORD $0x4e241c42 // and v2.16b, v2.16b, v4.16b
+	WORD $0x4e241c63 // and v3.16b, v3.16b, v4.16b
+	FMOVQ 32(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l443
+l444:
+	CMP $2, R8
+	BLT l446
+l445:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	FMOVQ 32(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l445
+l446:
+	CMP $1, R8
+	BLT l448
+l447:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	FMOVQ 32(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l447
+l448:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l441
+l442:
+	RET
+
+TEXT ·neonFloat64FunctionCeil(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l450
+l449:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l452
+l451:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
+	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
+	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
+	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
+	FMOVQ 784(R2), F4
+	FMOVQ 304(R2), F5
+	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
+	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
+	WORD $0x4ea51c48 // orr v8.16b, v2.16b, v5.16b
+	WORD $0x4ea51c65 // orr v5.16b, v3.16b, v5.16b
+	FMOVQ 304(R2), F9
+	WORD $0x6e291cc6 // eor v6.16b, v6.16b, v9.16b
+	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
+	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
+	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
+	FMOVQ 784(R2), F9
+	WORD $0x6ee6e486 // fcmgt v6.2d, v4.2d, v6.2d
+	WORD $0x6ee7e487 // fcmgt v7.2d, v4.2d, v7.2d
+	WORD $0x6ee8e488 // fcmgt v8.2d, v4.2d, v8.2d
+	WORD $0x6ee5e484 // fcmgt v4.2d, v4.2d, v5.2d
+	WORD $0x4e261d25 // and v5.16b, v9.16b, v6.16b
+	WORD $0x4e271d26 // and v6.16b, v9.16b, v7.16b
+	WORD $0x4e281d27 // and v7.16b, v9.16b, v8.16b
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	FMOVQ 304(R2), F8
+	WORD $0x4ea81c09 // orr v9.16b, v0.16b, v8.16b
+	WORD $0x4ea81c2a // orr v10.16b, v1.16b, v8.16b
+	WORD $0x4ea81c4b // orr v11.16b, v2.16b, v8.16b
+	WORD $0x4ea81c68 // orr v8.16b, v3.16b, v8.16b
+	FMOVQ 304(R2), F12
+	WORD $0x6e2c1d29 // eor v9.16b, v9.16b, v12.16b
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
+	WORD $0x6e2c1d08 // eor v8.16b, v8.16b, v12.16b
+	WORD $0x4e65d529 // fadd v9.2d, v9.2d, v5.2d
+	WORD $0x4e66d54a // fadd v10.2d, v10.2d, v6.2d
+	WORD $0x4e67d56b // fadd v11.2d, v11.2d, v7.2d
+	WORD $0x4e64d508 // fadd v8.2d, v8.2d, v4.2d
+	WORD $0x4ee5d525 // fsub v5.2d, v9.2d, v5.2d
+	WORD $0x4ee6d546 // fsub v6.2d, v10.2d, v6.2d
+	WORD $0x4ee7d567 // fsub v7.2d, v11.2d, v7.2d
+	WORD $0x4ee4d504 // fsub v4.2d, v8.2d, v4.2d
+	FMOVQ 304(R2), F8
+	WORD $0x4e281c09 // and v9.16b, v0.16b, v8.16b
+	WORD $0x4e281c2a // and v10.16b, v1.16b, v8.16b
+	WORD $0x4e281c4b // and v11.16b, v2.16b, v8.16b
+	WORD $0x4e281c68 // and v8.16b, v3.16b, v8.16b
+	WORD $0x4ea91ca5 // orr v5.16b, v5.16b, v9.16b
+	WORD $0x4eaa1cc6 // orr v6.16b, v6.16b, v10.16b
+	WORD $0x4eab1ce7 // orr v7.16b, v7.16b, v11.16b
+	WORD $0x4ea81c84 // orr v4.16b, v4.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x6ee0e4a0 // fcmgt v0.2d, v5.2d, v0.2d
+	WORD $0x6ee1e4c1 // fcmgt v1.2d, v6.2d, v1.2d
+	WORD $0x6ee2e4e2 // fcmgt v2.2d, v7.2d, v2.2d
+	WORD $0x6ee3e483 // fcmgt v3.2d, v4.2d, v3.2d
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	WORD $0x4ee0d4a0 // fsub v0.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4c1 // fsub v1.2d, v6.2d, v1.2d
+	WORD $0x4ee2d4e2 // fsub v2.2d, v7.2d, v2.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	FMOVQ 304(R2), F4
+	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
+	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
+	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
+	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l451
+l452:
+	CMP $2, R8
+	BLT l454
+l453:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 784(R2), F1
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 784(R2), F3
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 304(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ee0d420 // fsub v0.2d, v1.2d, v0.2d
+	FMOVQ 304(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l453
+l454:
+	CMP $1, R8
+	BLT l456
+l455:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 784(R2), F1
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 784(R2), F3
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 304(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ee0d420 // fsub v0.2d, v1.2d, v0.2d
+	FMOVQ 304(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l455
+l456:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l449
+l450:
+	RET
+
+TEXT ·neonFloat64FunctionFloor(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l458
+l457:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l460
+l459:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 784(R2), F4
+	FMOVQ 304(R2), F5
+	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
+	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
+	WORD $0x4ea51c48 // orr v8.16b, v2.16b, v5.16b
+	WORD $0x4ea51c65 // orr v5.16b, v3.16b, v5.16b
+	FMOVQ 304(R2), F9
+	WORD $0x6e291cc6 // eor v6.16b, v6.16b, v9.16b
+	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
+	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
+	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
+	FMOVQ 784(R2), F9
+	WORD $0x6ee6e486 // fcmgt v6.2d, v4.2d, v6.2d
+	WORD $0x6ee7e487 // fcmgt v7.2d, v4.2d, v7.2d
+	WORD $0x6ee8e488 // fcmgt v8.2d, v4.2d, v8.2d
+	WORD $0x6ee5e484 // fcmgt v4.2d, v4.2d, v5.2d
+	WORD $0x4e261d25 // and v5.16b, v9.16b, v6.16b
+	WORD $0x4e271d26 // and v6.16b, v9.16b, v7.16b
+	WORD $0x4e281d27 // and v7.16b, v9.16b, v8.16b
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	FMOVQ 304(R2), F8
+	WORD $0x4ea81c09 // orr v9.16b, v0.16b, v8.16b
+	WORD $0x4ea81c2a // orr v10.16b, v1.16b, v8.16b
+	WORD $0x4ea81c4b // orr v11.16b, v2.16b, v8.16b
+	WORD $0x4ea81c68 // orr v8.16b, v3.16b, v8.16b
+	FMOVQ 304(R2), F12
+	WORD $0x6e2c1d29 // eor v9.16b, v9.16b, v12.16b
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
+	WORD $0x6e2c1d08 // eor v8.16b, v8.16b, v12.16b
+	WORD $0x4e65d529 // fadd v9.2d, v9.2d, v5.2d
+	WORD $0x4e66d54a // fadd v10.2d, v10.2d, v6.2d
+	WORD $0x4e67d56b // fadd v11.2d, v11.2d, v7.2d
+	WORD $0x4e64d508 // fadd v8.2d, v8.2d, v4.2d
+	WORD $0x4ee5d525 // fsub v5.2d, v9.2d, v5.2d
+	WORD $0x4ee6d546 // fsub v6.2d, v10.2d, v6.2d
+	WORD $0x4ee7d567 // fsub v7.2d, v11.2d, v7.2d
+	WORD $0x4ee4d504 // fsub v4.2d, v8.2d, v4.2d
+	FMOVQ 304(R2), F8
+	WORD $0x4e281c09 // and v9.16b, v0.16b, v8.16b
+	WORD $0x4e281c2a // and v10.16b, v1.16b, v8.16b
+	WORD $0x4e281c4b // and v11.16b, v2.16b, v8.16b
+	WORD $0x4e281c68 // and v8.16b, v3.16b, v8.16b
+	WORD $0x4ea91ca5 // orr v5.16b, v5.16b, v9.16b
+	WORD $0x4eaa1cc6 // orr v6.16b, v6.16b, v10.16b
+	WORD $0x4eab1ce7 // orr v7.16b, v7.16b, v11.16b
+	WORD $0x4ea81c84 // orr v4.16b, v4.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x6ee0e4a0 // fcmgt v0.2d, v5.2d, v0.2d
+	WORD $0x6ee1e4c1 // fcmgt v1.2d, v6.2d, v1.2d
+	WORD $0x6ee2e4e2 // fcmgt v2.2d, v7.2d, v2.2d
+	WORD $0x6ee3e483 // fcmgt v3.2d, v4.2d, v3.2d
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	WORD $0x4ee0d4a0 // fsub v0.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4c1 // fsub v1.2d, v6.2d, v1.2d
+	WORD $0x4ee2d4e2 // fsub v2.2d, v7.2d, v2.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l459
+l460:
+	CMP $2, R8
+	BLT l462
+l461:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 784(R2), F1
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 784(R2), F3
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 304(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ee0d420 // fsub v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l461
+l462:
+	CMP $1, R8
+	BLT l464
+l463:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 784(R2), F1
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 784(R2), F3
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 304(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ee0d420 // fsub v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l463
+l464:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l457
+l458:
+	RET
+
+TEXT ·neonFloat64FunctionNeg(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l466
+l465:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l468
+l467:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
+	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
+	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
+	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l467
+l468:
+	CMP $2, R8
+	BLT l470
+l469:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l469
+l470:
+	CMP $1, R8
+	BLT l472
+l471:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l471
+l472:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l465
+l466:
+	RET
+
+TEXT ·neonFloat64FunctionSquare(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l474
+l473:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l476
+l475:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l475
+l476:
+	CMP $2, R8
+	BLT l478
+l477:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l477
+l478:
+	CMP $1, R8
+	BLT l480
+l479:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l479
+l480:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l473
+l474:
+	RET
+
+TEXT ·neonFloat64FunctionCube(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l482
+l481:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l484
+l483:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l483
+l484:
+	CMP $2, R8
+	BLT l486
+l485:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l485
+l486:
+	CMP $1, R8
+	BLT l488
+l487:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l487
+l488:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l481
+l482:
+	RET
+
+TEXT ·neonFloat64FunctionSqrt(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l490
+l489:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l492
+l491:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6ee1f800 // fsqrt v0.2d, v0.2d
+	WORD $0x6ee1f821 // fsqrt v1.2d, v1.2d
+	WORD $0x6ee1f842 // fsqrt v2.2d, v2.2d
+	WORD $0x6ee1f863 // fsqrt v3.2d, v3.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l491
+l492:
+	CMP $2, R8
+	BLT l494
+l493:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6ee1f800 // fsqrt v0.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l493
+l494:
+	CMP $1, R8
+	BLT l496
+l495:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6ee1f800 // fsqrt v0.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l495
+l496:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l489
+l490:
+	RET
+
+TEXT ·neonFloat64FunctionInverse(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l498
+l497:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l500
+l499:
+	FMOVQ 32(R2), F0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	WORD $0x6e61fc01 // fdiv v1.2d, v0.2d, v1.2d
+	WORD $0x6e62fc02 // fdiv v2.2d, v0.2d, v2.2d
+	WORD $0x6e63fc03 // fdiv v3.2d, v0.2d, v3.2d
+	WORD $0x6e64fc00 // fdiv v0.2d, v0.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l499
+l500:
+	CMP $2, R8
+	BLT l502
+l501:
+	FMOVQ 32(R2), F0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61fc00 // fdiv v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l501
+l502:
+	CMP $1, R8
+	BLT l504
+l503:
+	FMOVQ 32(R2), F0
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61fc00 // fdiv v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l503
+l504:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l497
+l498:
+	RET
+
+TEXT ·neonFloat64FunctionInverseSqrt(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l506
+l505:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l508
+l507:
+	FMOVQ 32(R2), F0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	WORD $0x6ee1f821 // fsqrt v1.2d, v1.2d
+	WORD $0x6ee1f842 // fsqrt v2.2d, v2.2d
+	WORD $0x6ee1f863 // fsqrt v3.2d, v3.2d
+	WORD $0x6ee1f884 // fsqrt v4.2d, v4.2d
+	WORD $0x6e61fc01 // fdiv v1.2d, v0.2d, v1.2d
+	WORD $0x6e62fc02 // fdiv v2.2d, v0.2d, v2.2d
+	WORD $0x6e63fc03 // fdiv v3.2d, v0.2d, v3.2d
+	WORD $0x6e64fc00 // fdiv v0.2d, v0.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l507
+l508:
+	CMP $2, R8
+	BLT l510
+l509:
+	FMOVQ 32(R2), F0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6ee1f821 // fsqrt v1.2d, v1.2d
+	WORD $0x6e61fc00 // fdiv v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l509
+l510:
+	CMP $1, R8
+	BLT l512
+l511:
+	FMOVQ 32(R2), F0
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6ee1f821 // fsqrt v1.2d, v1.2d
+	WORD $0x6e61fc00 // fdiv v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l511
+l512:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l505
+l506:
+	RET
+
+TEXT ·neonFloat64FunctionExp(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l514
+l513:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l516
+l515:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 800(R2), F4
+	WORD $0x4ee0f480 // fmin v0.2d, v4.2d, v0.2d
+	WORD $0x4ee1f481 // fmin v1.2d, v4.2d, v1.2d
+	WORD $0x4ee2f482 // fmin v2.2d, v4.2d, v2.2d
+	WORD $0x4ee3f483 // fmin v3.2d, v4.2d, v3.2d
+	FMOVQ 816(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
+	FMOVQ 832(R2), F4
+	FMOVQ 288(R2), F5
+	WORD $0x6e65dc06 // fmul v6.2d, v0.2d, v5.2d
+	WORD $0x6e65dc27 // fmul v7.2d, v1.2d, v5.2d
+	WORD $0x6e65dc48 // fmul v8.2d, v2.2d, v5.2d
+	WORD $0x6e65dc65 // fmul v5.2d, v3.2d, v5.2d
+	WORD $0x4e64d4c6 // fadd v6.2d, v6.2d, v4.2d
+	WORD $0x4e64d4e7 // fadd v7.2d, v7.2d, v4.2d
+	WORD $0x4e64d508 // fadd v8.2d, v8.2d, v4.2d
+	WORD $0x4e64d4a5 // fadd v5.2d, v5.2d, v4.2d
+	WORD $0x4ee4d4c6 // fsub v6.2d, v6.2d, v4.2d
+	WORD $0x4ee4d4e7 // fsub v7.2d, v7.2d, v4.2d
+	WORD $0x4ee4d508 // fsub v8.2d, v8.2d, v4.2d
+	WORD $0x4ee4d4a4 // fsub v4.2d, v5.2d, v4.2d
+	WORD $0x4ea01c05 // orr v5.16b, v0.16b, v0.16b
+	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
+	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
+	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
+	FMOVQ 288(R2), F12
+	FMOVQ 304(R2), F13
+	WORD $0x6e2d1cce // eor v14.16b, v6.16b, v13.16b
+	WORD $0x6e2d1cef // eor v15.16b, v7.16b, v13.16b
+	WORD $0x6e2d1d10 // eor v16.16b, v8.16b, v13.16b
+	WORD $0x6e2d1c8d // eor v13.16b, v4.16b, v13.16b
+	WORD $0x4e6cccae // fmla v14.2d, v5.2d, v12.2d
+	WORD $0x4e6ccd2f // fmla v15.2d, v9.2d, v12.2d
+	WORD $0x4e6ccd50 // fmla v16.2d, v10.2d, v12.2d
+	WORD $0x4e6ccd6d // fmla v13.2d, v11.2d, v12.2d
+	WORD $0x4ea01c05 // orr v5.16b, v0.16b, v0.16b
+	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
+	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
+	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
+	FMOVQ 848(R2), F12
+	WORD $0x4e6cccae // fmla v14.2d, v5.2d, v12.2d
+	WORD $0x4e6ccd2f // fmla v15.2d, v9.2d, v12.2d
+	WORD $0x4e6ccd50 // fmla v16.2d, v10.2d, v12.2d
+	WORD $0x4e6ccd6d // fmla v13.2d, v11.2d, v12.2d
+	FMOVQ 80(R2), F5
+	FMOVQ 96(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e6eccaa // fmla v10.2d, v5.2d, v14.2d
+	VMOV V9.B16, V11.B16
+	WORD $0x4e6fccab // fmla v11.2d, v5.2d, v15.2d
+	VMOV V9.B16, V12.B16
+	WORD $0x4e70ccac // fmla v12.2d, v5.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 112(R2), F5
+	VMOV V5.B16, V17.B16
+	WORD $0x4e6ecd51 // fmla v17.2d, v10.2d, v14.2d
+	VMOV V5.B16, V10.B16
+	WORD $0x4e6fcd6a // fmla v10.2d, v11.2d, v15.2d
+	VMOV V5.B16, V11.B16
+	WORD $0x4e70cd8b // fmla v11.2d, v12.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	FMOVQ 128(R2), F9
+	VMOV V9.B16, V12.B16
+	WORD $0x4e6ece2c // fmla v12.2d, v17.2d, v14.2d
+	VMOV V9.B16, V17.B16
+	WORD $0x4e6fcd51 // fmla v17.2d, v10.2d, v15.2d
+	VMOV V9.B16, V10.B16
+	WORD $0x4e70cd6a // fmla v10.2d, v11.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 144(R2), F5
+	VMOV V5.B16, V11.B16
+	WORD $0x4e6ecd8b // fmla v11.2d, v12.2d, v14.2d
+	VMOV V5.B16, V12.B16
+	WORD $0x4e6fce2c // fmla v12.2d, v17.2d, v15.2d
+	VMOV V5.B16, V17.B16
+	WORD $0x4e70cd51 // fmla v17.2d, v10.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	FMOVQ 160(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e6ecd6a // fmla v10.2d, v11.2d, v14.2d
+	VMOV V9.B16, V11.B16
+	WORD $0x4e6fcd8b // fmla v11.2d, v12.2d, v15.2d
+	VMOV V9.B16, V12.B16
+	WORD $0x4e70ce2c // fmla v12.2d, v17.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 176(R2), F5
+	VMOV V5.B16, V17.B16
+	WORD $0x4e6ecd51 // fmla v17.2d, v10.2d, v14.2d
+	VMOV V5.B16, V10.B16
+	WORD $0x4e6fcd6a // fmla v10.2d, v11.2d, v15.2d
+	VMOV V5.B16, V11.B16
+	WORD $0x4e70cd8b // fmla v11.2d, v12.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	FMOVQ 192(R2), F9
+	VMOV V9.B16, V12.B16
+	WORD $0x4e6ece2c // fmla v12.2d, v17.2d, v14.2d
+	VMOV V9.B16, V17.B16
+	WORD $0x4e6fcd51 // fmla v17.2d, v10.2d, v15.2d
+	VMOV V9.B16, V10.B16
+	WORD $0x4e70cd6a // fmla v10.2d, v11.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 208(R2), F5
+	VMOV V5.B16, V11.B16
+	WORD $0x4e6ecd8b // fmla v11.2d, v12.2d, v14.2d
+	VMOV V5.B16, V12.B16
+	WORD $0x4e6fce2c // fmla v12.2d, v17.2d, v15.2d
+	VMOV V5.B16, V17.B16
+	WORD $0x4e70cd51 // fmla v17.2d, v10.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	FMOVQ 224(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e6ecd6a // fmla v10.2d, v11.2d, v14.2d
+	VMOV V9.B16, V11.B16
+	WORD $0x4e6fcd8b // fmla v11.2d, v12.2d, v15.2d
+	VMOV V9.B16, V12.B16
+	WORD $0x4e70ce2c // fmla v12.2d, v17.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 240(R2), F5
+	VMOV V5.B16, V17.B16
+	WORD $0x4e6ecd51 // fmla v17.2d, v10.2d, v14.2d
+	VMOV V5.B16, V10.B16
+	WORD $0x4e6fcd6a // fmla v10.2d, v11.2d, v15.2d
+	VMOV V5.B16, V11.B16
+	WORD $0x4e70cd8b // fmla v11.2d, v12.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	FMOVQ 256(R2), F9
+	VMOV V9.B16, V12.B16
+	WORD $0x4e6ece2c // fmla v12.2d, v17.2d, v14.2d
+	VMOV V9.B16, V17.B16
+	WORD $0x4e6fcd51 // fmla v17.2d, v10.2d, v15.2d
+	VMOV V9.B16, V10.B16
+	WORD $0x4e70cd6a // fmla v10.2d, v11.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 272(R2), F5
+	VMOV V5.B16, V11.B16
+	WORD $0x4e6ecd8b // fmla v11.2d, v12.2d, v14.2d
+	VMOV V5.B16, V12.B16
+	WORD $0x4e6fce2c // fmla v12.2d, v17.2d, v15.2d
+	VMOV V5.B16, V17.B16
+	WORD $0x4e70cd51 // fmla v17.2d, v10.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	WORD $0x6e6edd69 // fmul v9.2d, v11.2d, v14.2d
+	WORD $0x6e6fdd8a // fmul v10.2d, v12.2d, v15.2d
+	WORD $0x6e70de2b // fmul v11.2d, v17.2d, v16.2d
+	WORD $0x6e6ddca5 // fmul v5.2d, v5.2d, v13.2d
+	FMOVQ 48(R2), F12
+	WORD $0x4ea61ccd // orr v13.16b, v6.16b, v6.16b
+	WORD $0x4ea71cee // orr v14.16b, v7.16b, v7.16b
+	WORD $0x4ea81d0f // orr v15.16b, v8.16b, v8.16b
+	WORD $0x4ea41c90 // orr v16.16b, v4.16b, v4.16b
+	FMOVQ 368(R2), F17
+	VMOV V12.B16, V18.B16
+	WORD $0x4e71cdb2 // fmla v18.2d, v13.2d, v17.2d
+	VMOV V12.B16, V13.B16
+	WORD $0x4e71cdcd // fmla v13.2d, v14.2d, v17.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e71cdee // fmla v14.2d, v15.2d, v17.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e71ce0f // fmla v15.2d, v16.2d, v17.2d
+	WORD $0x4eecd650 // fsub v16.2d, v18.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d3 // fsub v19.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f4 // fsub v20.2d, v15.2d, v12.2d
+	WORD $0x4ef0d4c6 // fsub v6.2d, v6.2d, v16.2d
+	WORD $0x4ef1d4e7 // fsub v7.2d, v7.2d, v17.2d
+	WORD $0x4ef3d508 // fsub v8.2d, v8.2d, v19.2d
+	WORD $0x4ef4d484 // fsub v4.2d, v4.2d, v20.2d
+	WORD $0x4e6cd4c6 // fadd v6.2d, v6.2d, v12.2d
+	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
+	WORD $0x4e6cd508 // fadd v8.2d, v8.2d, v12.2d
+	WORD $0x4e6cd484 // fadd v4.2d, v4.2d, v12.2d
+	FMOVQ 816(R2), F12
+	WORD $0x4f745650 // shl v16.2d, v18.2d, #52
+	WORD $0x4f7455ad // shl v13.2d, v13.2d, #52
+	WORD $0x4f7455ce // shl v14.2d, v14.2d, #52
+	WORD $0x4f7455ef // shl v15.2d, v15.2d, #52
+	WORD $0x6eece400 // fcmgt v0.2d, v0.2d, v12.2d
+	WORD $0x6eece421 // fcmgt v1.2d, v1.2d, v12.2d
+	WORD $0x6eece442 // fcmgt v2.2d, v2.2d, v12.2d
+	WORD $0x6eece463 // fcmgt v3.2d, v3.2d, v12.2d
+	WORD $0x4e201e00 // and v0.16b, v16.16b, v0.16b
+	WORD $0x4e211da1 // and v1.16b, v13.16b, v1.16b
+	WORD $0x4e221dc2 // and v2.16b, v14.16b, v2.16b
+	WORD $0x4e231de3 // and v3.16b, v15.16b, v3.16b
+	VMOV V0.B16, V12.B16
+	WORD $0x4e60cd2c // fmla v12.2d, v9.2d, v0.2d
+	VMOV V1.B16, V0.B16
+	WORD $0x4e61cd40 // fmla v0.2d, v10.2d, v1.2d
+	VMOV V2.B16, V1.B16
+	WORD $0x4e62cd61 // fmla v1.2d, v11.2d, v2.2d
+	VMOV V3.B16, V2.B16
+	WORD $0x4e63cca2 // fmla v2.2d, v5.2d, v3.2d
+	WORD $0x4f7454c3 // shl v3.2d, v6.2d, #52
+	WORD $0x4f7454e5 // shl v5.2d, v7.2d, #52
+	WORD $0x4f745506 // shl v6.2d, v8.2d, #52
+	WORD $0x4f745484 // shl v4.2d, v4.2d, #52
+	WORD $0x6e63dd83 // fmul v3.2d, v12.2d, v3.2d
+	WORD $0x6e65dc00 // fmul v0.2d, v0.2d, v5.2d
+	WORD $0x6e66dc21 // fmul v1.2d, v1.2d, v6.2d
+	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F3, 0(R1)
+	FMOVQ F0, 16(R1)
+	FMOVQ F1, 32(R1)
+	FMOVQ F2, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l515
+l516:
+	CMP $2, R8
+	BLT l518
+l517:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 800(R2), F1
+	WORD $0x4ee0f420 // fmin v0.2d, v1.2d, v0.2d
+	FMOVQ 816(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 832(R2), F1
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 288(R2), F3
+	FMOVQ 304(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 848(R2), F3
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	FMOVQ 80(R2), F2
+	FMOVQ 96(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 112(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 128(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 144(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 160(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 176(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 192(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 208(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 224(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 240(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 256(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 272(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
+	FMOVQ 48(R2), F3
+	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
+	FMOVQ 368(R2), F5
+	VMOV V3.B16, V6.B16
+	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
+	WORD $0x4ee3d4c4 // fsub v4.2d, v6.2d, v3.2d
+	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
+	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4f7454c4 // shl v4.2d, v6.2d, #52
+	WORD $0x6ee3e400 // fcmgt v0.2d, v0.2d, v3.2d
+	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
+	VMOV V0.B16, V3.B16
+	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
+	WORD $0x4f745420 // shl v0.2d, v1.2d, #52
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l517
+l518:
+	CMP $1, R8
+	BLT l520
+l519:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 800(R2), F1
+	WORD $0x4ee0f420 // fmin v0.2d, v1.2d, v0.2d
+	FMOVQ 816(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 832(R2), F1
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 288(R2), F3
+	FMOVQ 304(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 848(R2), F3
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	FMOVQ 80(R2), F2
+	FMOVQ 96(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 112(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 128(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 144(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 160(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 176(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 192(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 208(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 224(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 240(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 256(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 272(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
+	FMOVQ 48(R2), F3
+	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
+	FMOVQ 368(R2), F5
+	VMOV V3.B16, V6.B16
+	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
+	WORD $0x4ee3d4c4 // fsub v4.2d, v6.2d, v3.2d
+	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
+	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4f7454c4 // shl v4.2d, v6.2d, #52
+	WORD $0x6ee3e400 // fcmgt v0.2d, v0.2d, v3.2d
+	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
+	VMOV V0.B16, V3.B16
+	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
+	WORD $0x4f745420 // shl v0.2d, v1.2d, #52
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l519
+l520:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l513
+l514:
+	RET
+
+TEXT ·neonFloat64FunctionExpm1(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l522
+l521:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l524
+l523:
+	FMOVQ 864(R2), F0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	FMOVQ 800(R2), F5
+	WORD $0x4ee1f4a1 // fmin v1.2d, v5.2d, v1.2d
+	WORD $0x4ee2f4a2 // fmin v2.2d, v5.2d, v2.2d
+	WORD $0x4ee3f4a3 // fmin v3.2d, v5.2d, v3.2d
+	WORD $0x4ee4f4a4 // fmin v4.2d, v5.2d, v4.2d
+	WORD $0x4e61f401 // fmax v1.2d, v0.2d, v1.2d
+	WORD $0x4e62f402 // fmax v2.2d, v0.2d, v2.2d
+	WORD $0x4e63f403 // fmax v3.2d, v0.2d, v3.2d
+	WORD $0x4e64f400 // fmax v0.2d, v0.2d, v4.2d
+	FMOVQ 832(R2), F4
+	FMOVQ 288(R2), F5
+	WORD $0x6e65dc26 // fmul v6.2d, v1.2d, v5.2d
+	WORD $0x6e65dc47 // fmul v7.2d, v2.2d, v5.2d
+	WORD $0x6e65dc68 // fmul v8.2d, v3.2d, v5.2d
+	WORD $0x6e65dc05 // fmul v5.2d, v0.2d, v5.2d
+	WORD $0x4e64d4c6 // fadd v6.2d, v6.2d, v4.2d
+	WORD $0x4e64d4e7 // fadd v7.2d, v7.2d, v4.2d
+	WORD $0x4e64d508 // fadd v8.2d, v8.2d, v4.2d
+	WORD $0x4e64d4a5 // fadd v5.2d, v5.2d, v4.2d
+	WORD $0x4ee4d4c6 // fsub v6.2d, v6.2d, v4.2d
+	WORD $0x4ee4d4e7 // fsub v7.2d, v7.2d, v4.2d
+	WORD $0x4ee4d508 // fsub v8.2d, v8.2d, v4.2d
+	WORD $0x4ee4d4a4 // fsub v4.2d, v5.2d, v4.2d
+	WORD $0x4ea11c25 // orr v5.16b, v1.16b, v1.16b
+	WORD $0x4ea21c49 // orr v9.16b, v2.16b, v2.16b
+	WORD $0x4ea31c6a // orr v10.16b, v3.16b, v3.16b
+	WORD $0x4ea01c0b // orr v11.16b, v0.16b, v0.16b
+	FMOVQ 288(R2), F12
+	FMOVQ 304(R2), F13
+	WORD $0x6e2d1cce // eor v14.16b, v6.16b, v13.16b
+	WORD $0x6e2d1cef // eor v15.16b, v7.16b, v13.16b
+	WORD $0x6e2d1d10 // eor v16.16b, v8.16b, v13.16b
+	WORD $0x6e2d1c8d // eor v13.16b, v4.16b, v13.16b
+	WORD $0x4e6cccae // fmla v14.2d, v5.2d, v12.2d
+	WORD $0x4e6ccd2f // fmla v15.2d, v9.2d, v12.2d
+	WORD $0x4e6ccd50 // fmla v16.2d, v10.2d, v12.2d
+	WORD $0x4e6ccd6d // fmla v13.2d, v11.2d, v12.2d
+	WORD $0x4ea11c21 // orr v1.16b, v1.16b, v1.16b
+	WORD $0x4ea21c42 // orr v2.16b, v2.16b, v2.16b
+	WORD $0x4ea31c63 // orr v3.16b, v3.16b, v3.16b
+	WORD $0x4ea01c00 // orr v0.16b, v0.16b, v0.16b
+	FMOVQ 848(R2), F5
+	WORD $0x4e65cc2e // fmla v14.2d, v1.2d, v5.2d
+	WORD $0x4e65cc4f // fmla v15.2d, v2.2d, v5.2d
+	WORD $0x4e65cc70 // fmla v16.2d, v3.2d, v5.2d
+	WORD $0x4e65cc0d // fmla v13.2d, v0.2d, v5.2d
+	FMOVQ 80(R2), F0
+	FMOVQ 96(R2), F1
+	VMOV V1.B16, V2.B16
+	WORD $0x4e6ecc02 // fmla v2.2d, v0.2d, v14.2d
+	VMOV V1.B16, V3.B16
+	WORD $0x4e6fcc03 // fmla v3.2d, v0.2d, v15.2d
+	VMOV V1.B16, V5.B16
+	WORD $0x4e70cc05 // fmla v5.2d, v0.2d, v16.2d
+	WORD $0x4e6dcc01 // fmla v1.2d, v0.2d, v13.2d
+	FMOVQ 112(R2), F0
+	VMOV V0.B16, V9.B16
+	WORD $0x4e6ecc49 // fmla v9.2d, v2.2d, v14.2d
+	VMOV V0.B16, V2.B16
+	WORD $0x4e6fcc62 // fmla v2.2d, v3.2d, v15.2d
+	VMOV V0.B16, V3.B16
+	WORD $0x4e70cca3 // fmla v3.2d, v5.2d, v16.2d
+	WORD $0x4e6dcc20 // fmla v0.2d, v1.2d, v13.2d
+	FMOVQ 128(R2), F1
+	VMOV V1.B16, V5.B16
+	WORD $0x4e6ecd25 // fmla v5.2d, v9.2d, v14.2d
+	VMOV V1.B16, V9.B16
+	WORD $0x4e6fcc49 // fmla v9.2d, v2.2d, v15.2d
+	VMOV V1.B16, V2.B16
+	WORD $0x4e70cc62 // fmla v2.2d, v3.2d, v16.2d
+	WORD $0x4e6dcc01 // fmla v1.2d, v0.2d, v13.2d
+	FMOVQ 144(R2), F0
+	VMOV V0.B16, V3.B16
+	WORD $0x4e6ecca3 // fmla v3.2d, v5.2d, v14.2d
+	VMOV V0.B16, V5.B16
+	WORD $0x4e6fcd25 // fmla v5.2d, v9.2d, v15.2d
+	VMOV V0.B16, V9.B16
+	WORD $0x4e70cc49 // fmla v9.2d, v2.2d, v16.2d
+	WORD $0x4e6dcc20 // fmla v0.2d, v1.2d, v13.2d
+	FMOVQ 160(R2), F1
+	VMOV V1.B16, V2.B16
+	WORD $0x4e6ecc62 // fmla v2.2d, v3.2d, v14.2d
+	VMOV V1.B16, V3.B16
+	WORD $0x4e6fcca3 // fmla v3.2d, v5.2d, v15.2d
+	VMOV V1.B16, V5.B16
+	WORD $0x4e70cd25 // fmla v5.2d, v9.2d, v16.2d
+	WORD $0x4e6dcc01 // fmla v1.2d, v0.2d, v13.2d
+	FMOVQ 176(R2), F0
+	VMOV V0.B16, V9.B16
+	WORD $0x4e6ecc49 // fmla v9.2d, v2.2d, v14.2d
+	VMOV V0.B16, V2.B16
+	WORD $0x4e6fcc62 // fmla v2.2d, v3.2d, v15.2d
+	VMOV V0.B16, V3.B16
+	WORD $0x4e70cca3 // fmla v3.2d, v5.2d, v16.2d
+	WORD $0x4e6dcc20 // fmla v0.2d, v1.2d, v13.2d
+	FMOVQ 192(R2), F1
+	VMOV V1.B16, V5.B16
+	WORD $0x4e6ecd25 // fmla v5.2d, v9.2d, v14.2d
+	VMOV V1.B16, V9.B16
+	WORD $0x4e6fcc49 // fmla v9.2d, v2.2d, v15.2d
+	VMOV V1.B16, V2.B16
+	WORD $0x4e70cc62 // fmla v2.2d, v3.2d, v16.2d
+	WORD $0x4e6dcc01 // fmla v1.2d, v0.2d, v13.2d
+	FMOVQ 208(R2), F0
+	VMOV V0.B16, V3.B16
+	WORD $0x4e6ecca3 // fmla v3.2d, v5.2d, v14.2d
+	VMOV V0.B16, V5.B16
+	WORD $0x4e6fcd25 // fmla v5.2d, v9.2d, v15.2d
+	VMOV V0.B16, V9.B16
+	WORD $0x4e70cc49 // fmla v9.2d, v2.2d, v16.2d
+	WORD $0x4e6dcc20 // fmla v0.2d, v1.2d, v13.2d
+	FMOVQ 224(R2), F1
+	VMOV V1.B16, V2.B16
+	WORD $0x4e6ecc62 // fmla v2.2d, v3.2d, v14.2d
+	VMOV V1.B16, V3.B16
+	WORD $0x4e6fcca3 // fmla v3.2d, v5.2d, v15.2d
+	VMOV V1.B16, V5.B16
+	WORD $0x4e70cd25 // fmla v5.2d, v9.2d, v16.2d
+	WORD $0x4e6dcc01 // fmla v1.2d, v0.2d, v13.2d
+	FMOVQ 240(R2), F0
+	VMOV V0.B16, V9.B16
+	WORD $0x4e6ecc49 // fmla v9.2d, v2.2d, v14.2d
+	VMOV V0.B16, V2.B16
+	WORD $0x4e6fcc62 // fmla v2.2d, v3.2d, v15.2d
+	VMOV V0.B16, V3.B16
+	WORD $0x4e70cca3 // fmla v3.2d, v5.2d, v16.2d
+	WORD $0x4e6dcc20 // fmla v0.2d, v1.2d, v13.2d
+	FMOVQ 256(R2), F1
+	VMOV V1.B16, V5.B16
+	WORD $0x4e6ecd25 // fmla v5.2d, v9.2d, v14.2d
+	VMOV V1.B16, V9.B16
+	WORD $0x4e6fcc49 // fmla v9.2d, v2.2d, v15.2d
+	VMOV V1.B16, V2.B16
+	WORD $0x4e70cc62 // fmla v2.2d, v3.2d, v16.2d
+	WORD $0x4e6dcc01 // fmla v1.2d, v0.2d, v13.2d
+	FMOVQ 272(R2), F0
+	VMOV V0.B16, V3.B16
+	WORD $0x4e6ecca3 // fmla v3.2d, v5.2d, v14.2d
+	VMOV V0.B16, V5.B16
+	WORD $0x4e6fcd25 // fmla v5.2d, v9.2d, v15.2d
+	VMOV V0.B16, V9.B16
+	WORD $0x4e70cc49 // fmla v9.2d, v2.2d, v16.2d
+	WORD $0x4e6dcc20 // fmla v0.2d, v1.2d, v13.2d
+	WORD $0x6e6edc61 // fmul v1.2d, v3.2d, v14.2d
+	WORD $0x6e6fdca2 // fmul v2.2d, v5.2d, v15.2d
+	WORD $0x6e70dd23 // fmul v3.2d, v9.2d, v16.2d
+	WORD $0x6e6ddc00 // fmul v0.2d, v0.2d, v13.2d
+	FMOVQ 880(R2), F5
+	WORD $0x4e65d4c6 // fadd v6.2d, v6.2d, v5.2d
+	WORD $0x4e65d4e7 // fadd v7.2d, v7.2d, v5.2d
+	WORD $0x4e65d508 // fadd v8.2d, v8.2d, v5.2d
+	WORD $0x4e65d484 // fadd v4.2d, v4.2d, v5.2d
+	WORD $0x4f7454c5 // shl v5.2d, v6.2d, #52
+	WORD $0x4f7454e6 // shl v6.2d, v7.2d, #52
+	WORD $0x4f745507 // shl v7.2d, v8.2d, #52
+	WORD $0x4f745484 // shl v4.2d, v4.2d, #52
+	FMOVQ 368(R2), F8
+	WORD $0x4ee8d4a9 // fsub v9.2d, v5.2d, v8.2d
+	WORD $0x4ee8d4ca // fsub v10.2d, v6.2d, v8.2d
+	WORD $0x4ee8d4eb // fsub v11.2d, v7.2d, v8.2d
+	WORD $0x4ee8d488 // fsub v8.2d, v4.2d, v8.2d
+	WORD $0x4e65cc29 // fmla v9.2d, v1.2d, v5.2d
+	WORD $0x4e66cc4a // fmla v10.2d, v2.2d, v6.2d
+	WORD $0x4e67cc6b // fmla v11.2d, v3.2d, v7.2d
+	WORD $0x4e64cc08 // fmla v8.2d, v0.2d, v4.2d
+	WORD $0x4e69d520 // fadd v0.2d, v9.2d, v9.2d
+	WORD $0x4e6ad541 // fadd v1.2d, v10.2d, v10.2d
+	WORD $0x4e6bd562 // fadd v2.2d, v11.2d, v11.2d
+	WORD $0x4e68d503 // fadd v3.2d, v8.2d, v8.2d
+	FMOVQ 896(R2), F4
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	FMOVQ 304(R2), F9
+	WORD $0x4ea91ca5 // orr v5.16b, v5.16b, v9.16b
+	WORD $0x4ea91cc6 // orr v6.16b, v6.16b, v9.16b
+	WORD $0x4ea91ce7 // orr v7.16b, v7.16b, v9.16b
+	WORD $0x4ea91d08 // orr v8.16b, v8.16b, v9.16b
+	FMOVQ 304(R2), F9
+	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
+	WORD $0x6e291cc6 // eor v6.16b, v6.16b, v9.16b
+	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
+	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x6ee5e485 // fcmgt v5.2d, v4.2d, v5.2d
+	WORD $0x6ee6e486 // fcmgt v6.2d, v4.2d, v6.2d
+	WORD $0x6ee7e487 // fcmgt v7.2d, v4.2d, v7.2d
+	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
+	WORD $0x6e601d25 // bsl v5.16b, v9.16b, v0.16b
+	WORD $0x6e611d46 // bsl v6.16b, v10.16b, v1.16b
+	WORD $0x6e621d67 // bsl v7.16b, v11.16b, v2.16b
+	WORD $0x6e631d84 // bsl v4.16b, v12.16b, v3.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F5, 0(R1)
+	FMOVQ F6, 16(R1)
+	FMOVQ F7, 32(R1)
+	FMOVQ F4, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l523
+l524:
+	CMP $2, R8
+	BLT l526
+l525:
+	FMOVQ 864(R2), F0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 800(R2), F2
+	WORD $0x4ee1f441 // fmin v1.2d, v2.2d, v1.2d
+	WORD $0x4e61f400 // fmax v0.2d, v0.2d, v1.2d
+	FMOVQ 832(R2), F1
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 288(R2), F3
+	FMOVQ 304(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	WORD $0x4ea01c00 // orr v0.16b, v0.16b, v0.16b
+	FMOVQ 848(R2), F2
+	WORD $0x4e62cc04 // fmla v4.2d, v0.2d, v2.2d
+	FMOVQ 80(R2), F0
+	FMOVQ 96(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 112(R2), F0
+	WORD $0x4e64cc40 // fmla v0.2d, v2.2d, v4.2d
+	FMOVQ 128(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 144(R2), F0
+	WORD $0x4e64cc40 // fmla v0.2d, v2.2d, v4.2d
+	FMOVQ 160(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 176(R2), F0
+	WORD $0x4e64cc40 // fmla v0.2d, v2.2d, v4.2d
+	FMOVQ 192(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 208(R2), F0
+	WORD $0x4e64cc40 // fmla v0.2d, v2.2d, v4.2d
+	FMOVQ 224(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 240(R2), F0
+	WORD $0x4e64cc40 // fmla v0.2d, v2.2d, v4.2d
+	FMOVQ 256(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 272(R2), F0
+	WORD $0x4e64cc40 // fmla v0.2d, v2.2d, v4.2d
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	FMOVQ 880(R2), F2
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	WORD $0x4f745421 // shl v1.2d, v1.2d, #52
+	FMOVQ 368(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	WORD $0x4e62d440 // fadd v0.2d, v2.2d, v2.2d
+	FMOVQ 896(R2), F1
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 304(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F1, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l525
+l526:
+	CMP $1, R8
+	BLT l528
+l527:
+	FMOVQ 864(R2), F0
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	FMOVQ 800(R2), F2
+	WORD $0x4ee1f441 // fmin v1.2d, v2.2d, v1.2d
+	WORD $0x4e61f400 // fmax v0.2d, v0.2d, v1.2d
+	FMOVQ 832(R2), F1
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 288(R2), F3
+	FMOVQ 304(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	WORD $0x4ea01c00 // orr v0.16b, v0.16b, v0.16b
+	FMOVQ 848(R2), F2
+	WORD $0x4e62cc04 // fmla v4.2d, v0.2d, v2.2d
+	FMOVQ 80(R2), F0
+	FMOVQ 96(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 112(R2), F0
+	WORD $0x4e64cc40 // fmla v0.2d, v2.2d, v4.2d
+	FMOVQ 128(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 144(R2), F0
+	WORD $0x4e64cc40 // fmla v0.2d, v2.2d, v4.2d
+	FMOVQ 160(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 176(R2), F0
+	WORD $0x4e64cc40 // fmla v0.2d, v2.2d, v4.2d
+	FMOVQ 192(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 208(R2), F0
+	WORD $0x4e64cc40 // fmla v0.2d, v2.2d, v4.2d
+	FMOVQ 224(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 240(R2), F0
+	WORD $0x4e64cc40 // fmla v0.2d, v2.2d, v4.2d
+	FMOVQ 256(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 272(R2), F0
+	WORD $0x4e64cc40 // fmla v0.2d, v2.2d, v4.2d
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	FMOVQ 880(R2), F2
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	WORD $0x4f745421 // shl v1.2d, v1.2d, #52
+	FMOVQ 368(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	WORD $0x4e62d440 // fadd v0.2d, v2.2d, v2.2d
+	FMOVQ 896(R2), F1
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V2.D2]
+	FMOVQ 304(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVD F1, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l527
+l528:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l521
+l522:
+	RET
+
+TEXT ·neonFloat64FunctionLog(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l530
+l529:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l532
+l531:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 912(R2), F4
+	FMOVQ 928(R2), F5
+	WORD $0x6ee0e486 // fcmgt v6.2d, v4.2d, v0.2d
+	WORD $0x6ee1e487 // fcmgt v7.2d, v4.2d, v1.2d
+	WORD $0x6ee2e488 // fcmgt v8.2d, v4.2d, v2.2d
+	WORD $0x6ee3e484 // fcmgt v4.2d, v4.2d, v3.2d
+	WORD $0x4e261ca6 // and v6.16b, v5.16b, v6.16b
+	WORD $0x4e271ca7 // and v7.16b, v5.16b, v7.16b
+	WORD $0x4e281ca8 // and v8.16b, v5.16b, v8.16b
+	WORD $0x4e241ca4 // and v4.16b, v5.16b, v4.16b
+	FMOVQ 48(R2), F5
+	WORD $0x4e65d4c9 // fadd v9.2d, v6.2d, v5.2d
+	WORD $0x4e65d4ea // fadd v10.2d, v7.2d, v5.2d
+	WORD $0x4e65d50b // fadd v11.2d, v8.2d, v5.2d
+	WORD $0x4e65d485 // fadd v5.2d, v4.2d, v5.2d
+	WORD $0x4f745529 // shl v9.2d, v9.2d, #52
+	WORD $0x4f74554a // shl v10.2d, v10.2d, #52
+	WORD $0x4f74556b // shl v11.2d, v11.2d, #52
+	WORD $0x4f7454a5 // shl v5.2d, v5.2d, #52
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdc42 // fmul v2.2d, v2.2d, v11.2d
+	WORD $0x6e65dc63 // fmul v3.2d, v3.2d, v5.2d
+	WORD $0x6f4c0405 // ushr v5.2d, v0.2d, #52
+	WORD $0x6f4c0429 // ushr v9.2d, v1.2d, #52
+	WORD $0x6f4c044a // ushr v10.2d, v2.2d, #52
+	WORD $0x6f4c046b // ushr v11.2d, v3.2d, #52
+	FMOVQ 784(R2), F12
+	WORD $0x4eac1ca5 // orr v5.16b, v5.16b, v12.16b
+	WORD $0x4eac1d29 // orr v9.16b, v9.16b, v12.16b
+	WORD $0x4eac1d4a // orr v10.16b, v10.16b, v12.16b
+	WORD $0x4eac1d6b // orr v11.16b, v11.16b, v12.16b
+	FMOVQ 944(R2), F12
+	WORD $0x4eecd4a5 // fsub v5.2d, v5.2d, v12.2d
+	WORD $0x4eecd529 // fsub v9.2d, v9.2d, v12.2d
+	WORD $0x4eecd54a // fsub v10.2d, v10.2d, v12.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4ee6d4a5 // fsub v5.2d, v5.2d, v6.2d
+	WORD $0x4ee7d526 // fsub v6.2d, v9.2d, v7.2d
+	WORD $0x4ee8d547 // fsub v7.2d, v10.2d, v8.2d
+	WORD $0x4ee4d564 // fsub v4.2d, v11.2d, v4.2d
+	FMOVQ 960(R2), F8
+	WORD $0x4e281c00 // and v0.16b, v0.16b, v8.16b
+	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
+	WORD $0x4e281c42 // and v2.16b, v2.16b, v8.16b
+	WORD $0x4e281c63 // and v3.16b, v3.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x4ea81c00 // orr v0.16b, v0.16b, v8.16b
+	WORD $0x4ea81c21 // orr v1.16b, v1.16b, v8.16b
+	WORD $0x4ea81c42 // orr v2.16b, v2.16b, v8.16b
+	WORD $0x4ea81c63 // orr v3.16b, v3.16b, v8.16b
+	FMOVQ 976(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x6ee8e40a // fcmgt v10.2d, v0.2d, v8.2d
+	WORD $0x6ee8e42b // fcmgt v11.2d, v1.2d, v8.2d
+	WORD $0x6ee8e44c // fcmgt v12.2d, v2.2d, v8.2d
+	WORD $0x6ee8e468 // fcmgt v8.2d, v3.2d, v8.2d
+	WORD $0x4e2a1d2a // and v10.16b, v9.16b, v10.16b
+	WORD $0x4e2b1d2b // and v11.16b, v9.16b, v11.16b
+	WORD $0x4e2c1d2c // and v12.16b, v9.16b, v12.16b
+	WORD $0x4e281d28 // and v8.16b, v9.16b, v8.16b
+	WORD $0x4e6ad4a5 // fadd v5.2d, v5.2d, v10.2d
+	WORD $0x4e6bd4c6 // fadd v6.2d, v6.2d, v11.2d
+	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
+	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
+	FMOVQ 368(R2), F9
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4ee9cd4e // fmls v14.2d, v10.2d, v9.2d
+	VMOV V13.B16, V10.B16
+	WORD $0x4ee9cd6a // fmls v10.2d, v11.2d, v9.2d
+	VMOV V13.B16, V11.B16
+	WORD $0x4ee9cd8b // fmls v11.2d, v12.2d, v9.2d
+	WORD $0x4ee9cd0d // fmls v13.2d, v8.2d, v9.2d
+	FMOVQ 992(R2), F8
+	VMOV V8.B16, V9.B16
+	WORD $0x4e6ecc09 // fmla v9.2d, v0.2d, v14.2d
+	VMOV V8.B16, V0.B16
+	WORD $0x4e6acc20 // fmla v0.2d, v1.2d, v10.2d
+	VMOV V8.B16, V1.B16
+	WORD $0x4e6bcc41 // fmla v1.2d, v2.2d, v11.2d
+	WORD $0x4e6dcc68 // fmla v8.2d, v3.2d, v13.2d
+	FMOVQ 320(R2), F2
+	WORD $0x4e62d523 // fadd v3.2d, v9.2d, v2.2d
+	WORD $0x4e62d40a // fadd v10.2d, v0.2d, v2.2d
+	WORD $0x4e62d42b // fadd v11.2d, v1.2d, v2.2d
+	WORD $0x4e62d502 // fadd v2.2d, v8.2d, v2.2d
+	WORD $0x6e63fd23 // fdiv v3.2d, v9.2d, v3.2d
+	WORD $0x6e6afc0a // fdiv v10.2d, v0.2d, v10.2d
+	WORD $0x6e6bfc2b // fdiv v11.2d, v1.2d, v11.2d
+	WORD $0x6e62fd02 // fdiv v2.2d, v8.2d, v2.2d
+	WORD $0x6e63dc6c // fmul v12.2d, v3.2d, v3.2d
+	WORD $0x6e6add4d // fmul v13.2d, v10.2d, v10.2d
+	WORD $0x6e6bdd6e // fmul v14.2d, v11.2d, v11.2d
+	WORD $0x6e62dc4f // fmul v15.2d, v2.2d, v2.2d
+	FMOVQ 1008(R2), F16
+	FMOVQ 1024(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6cce12 // fmla v18.2d, v16.2d, v12.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e6dce13 // fmla v19.2d, v16.2d, v13.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ece14 // fmla v20.2d, v16.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 1040(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6cce55 // fmla v21.2d, v18.2d, v12.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e6dce72 // fmla v18.2d, v19.2d, v13.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	FMOVQ 1056(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6cceb4 // fmla v20.2d, v21.2d, v12.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e6dce55 // fmla v21.2d, v18.2d, v13.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ece72 // fmla v18.2d, v19.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 1072(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6cce93 // fmla v19.2d, v20.2d, v12.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e6dceb4 // fmla v20.2d, v21.2d, v13.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ece55 // fmla v21.2d, v18.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	FMOVQ 1088(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6cce72 // fmla v18.2d, v19.2d, v12.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e6dce93 // fmla v19.2d, v20.2d, v13.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6eceb4 // fmla v20.2d, v21.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 1104(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6cce55 // fmla v21.2d, v18.2d, v12.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e6dce72 // fmla v18.2d, v19.2d, v13.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	FMOVQ 1120(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6cceb4 // fmla v20.2d, v21.2d, v12.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e6dce55 // fmla v21.2d, v18.2d, v13.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ece72 // fmla v18.2d, v19.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 1136(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6cce93 // fmla v19.2d, v20.2d, v12.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e6dceb4 // fmla v20.2d, v21.2d, v13.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ece55 // fmla v21.2d, v18.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	VMOV V9.B16, V17.B16
+	WORD $0x4eecce71 // fmls v17.2d, v19.2d, v12.2d
+	VMOV V0.B16, V12.B16
+	WORD $0x4eedce8c // fmls v12.2d, v20.2d, v13.2d
+	VMOV V1.B16, V13.B16
+	WORD $0x4eeecead // fmls v13.2d, v21.2d, v14.2d
+	VMOV V8.B16, V14.B16
+	WORD $0x4eefce0e // fmls v14.2d, v16.2d, v15.2d
+	WORD $0x4ee3ce29 // fmls v9.2d, v17.2d, v3.2d
+	WORD $0x4eeacd80 // fmls v0.2d, v12.2d, v10.2d
+	WORD $0x4eebcda1 // fmls v1.2d, v13.2d, v11.2d
+	WORD $0x4ee2cdc8 // fmls v8.2d, v14.2d, v2.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 16(R1), F3
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	FMOVQ 272(R2), F12
+	WORD $0x4e6ccca9 // fmla v9.2d, v5.2d, v12.2d
+	WORD $0x4e6cccc0 // fmla v0.2d, v6.2d, v12.2d
+	WORD $0x4e6ccce1 // fmla v1.2d, v7.2d, v12.2d
+	WORD $0x4e6ccc88 // fmla v8.2d, v4.2d, v12.2d
+	FMOVQ 16(R2), F4
+	WORD $0x4ea21c45 // orr v5.16b, v2.16b, v2.16b
+	WORD $0x4ea31c66 // orr v6.16b, v3.16b, v3.16b
+	WORD $0x4eaa1d47 // orr v7.16b, v10.16b, v10.16b
+	WORD $0x4eab1d6c // orr v12.16b, v11.16b, v11.16b
+	WORD $0x6ee2e48d // fcmgt v13.2d, v4.2d, v2.2d
+	WORD $0x6ee3e48e // fcmgt v14.2d, v4.2d, v3.2d
+	WORD $0x6eeae48f // fcmgt v15.2d, v4.2d, v10.2d
+	WORD $0x6eebe484 // fcmgt v4.2d, v4.2d, v11.2d
+	WORD $0x6e651d2d // bsl v13.16b, v9.16b, v5.16b
+	WORD $0x6e661c0e // bsl v14.16b, v0.16b, v6.16b
+	WORD $0x6e671c2f // bsl v15.16b, v1.16b, v7.16b
+	WORD $0x6e6c1d04 // bsl v4.16b, v8.16b, v12.16b
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	FMOVQ 0(R2), F1
+	WORD $0x4e60e445 // fcmeq v5.2d, v2.2d, v0.2d
+	WORD $0x4e60e466 // fcmeq v6.2d, v3.2d, v0.2d
+	WORD $0x4e60e547 // fcmeq v7.2d, v10.2d, v0.2d
+	WORD $0x4e60e560 // fcmeq v0.2d, v11.2d, v0.2d
+	WORD $0x6e6d1c25 // bsl v5.16b, v1.16b, v13.16b
+	WORD $0x6e6e1c26 // bsl v6.16b, v1.16b, v14.16b
+	WORD $0x6e6f1c27 // bsl v7.16b, v1.16b, v15.16b
+	WORD $0x6e641c20 // bsl v0.16b, v1.16b, v4.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 1152(R2), F4
+	WORD $0x6ee2e422 // fcmgt v2.2d, v1.2d, v2.2d
+	WORD $0x6ee3e423 // fcmgt v3.2d, v1.2d, v3.2d
+	WORD $0x6eeae428 // fcmgt v8.2d, v1.2d, v10.2d
+	WORD $0x6eebe421 // fcmgt v1.2d, v1.2d, v11.2d
+	WORD $0x4e221c82 // and v2.16b, v4.16b, v2.16b
+	WORD $0x4e231c83 // and v3.16b, v4.16b, v3.16b
+	WORD $0x4e281c88 // and v8.16b, v4.16b, v8.16b
+	WORD $0x4e211c81 // and v1.16b, v4.16b, v1.16b
+	WORD $0x4ea21ca2 // orr v2.16b, v5.16b, v2.16b
+	WORD $0x4ea31cc3 // orr v3.16b, v6.16b, v3.16b
+	WORD $0x4ea81ce4 // orr v4.16b, v7.16b, v8.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F2, 0(R1)
+	FMOVQ F3, 16(R1)
+	FMOVQ F4, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l531
+l532:
+	CMP $2, R8
+	BLT l534
+l533:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 912(R2), F1
+	FMOVQ 928(R2), F2
+	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e62d422 // fadd v2.2d, v1.2d, v2.2d
+	WORD $0x4f745442 // shl v2.2d, v2.2d, #52
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	WORD $0x6f4c0402 // ushr v2.2d, v0.2d, #52
+	FMOVQ 784(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 944(R2), F3
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 960(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 976(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	FMOVQ 368(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ee3cc44 // fmls v4.2d, v2.2d, v3.2d
+	FMOVQ 992(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 320(R2), F0
+	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
+	WORD $0x6e60fc40 // fdiv v0.2d, v2.2d, v0.2d
+	WORD $0x6e60dc03 // fmul v3.2d, v0.2d, v0.2d
+	FMOVQ 1008(R2), F4
+	FMOVQ 1024(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1040(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1056(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1072(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1088(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1104(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1120(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1136(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	VMOV V2.B16, V5.B16
+	WORD $0x4ee3cc85 // fmls v5.2d, v4.2d, v3.2d
+	WORD $0x4ee0cca2 // fmls v2.2d, v5.2d, v0.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 272(R2), F3
+	WORD $0x4e63cc22 // fmla v2.2d, v1.2d, v3.2d
+	FMOVQ 16(R2), F1
+	WORD $0x4ea01c03 // orr v3.16b, v0.16b, v0.16b
+	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
+	WORD $0x6e631c41 // bsl v1.16b, v2.16b, v3.16b
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 0(R2), F3
+	WORD $0x4e62e402 // fcmeq v2.2d, v0.2d, v2.2d
+	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 1152(R2), F3
+	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
+	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
+	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l533
+l534:
+	CMP $1, R8
+	BLT l536
+l535:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 912(R2), F1
+	FMOVQ 928(R2), F2
+	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e62d422 // fadd v2.2d, v1.2d, v2.2d
+	WORD $0x4f745442 // shl v2.2d, v2.2d, #52
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	WORD $0x6f4c0402 // ushr v2.2d, v0.2d, #52
+	FMOVQ 784(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 944(R2), F3
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 960(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 976(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	FMOVQ 368(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ee3cc44 // fmls v4.2d, v2.2d, v3.2d
+	FMOVQ 992(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 320(R2), F0
+	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
+	WORD $0x6e60fc40 // fdiv v0.2d, v2.2d, v0.2d
+	WORD $0x6e60dc03 // fmul v3.2d, v0.2d, v0.2d
+	FMOVQ 1008(R2), F4
+	FMOVQ 1024(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1040(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1056(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1072(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1088(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1104(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1120(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1136(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	VMOV V2.B16, V5.B16
+	WORD $0x4ee3cc85 // fmls v5.2d, v4.2d, v3.2d
+	WORD $0x4ee0cca2 // fmls v2.2d, v5.2d, v0.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 272(R2), F3
+	WORD $0x4e63cc22 // fmla v2.2d, v1.2d, v3.2d
+	FMOVQ 16(R2), F1
+	WORD $0x4ea01c03 // orr v3.16b, v0.16b, v0.16b
+	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
+	WORD $0x6e631c41 // bsl v1.16b, v2.16b, v3.16b
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 0(R2), F3
+	WORD $0x4e62e402 // fcmeq v2.2d, v0.2d, v2.2d
+	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 1152(R2), F3
+	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
+	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
+	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l535
+l536:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l529
+l530:
+	RET
+
+TEXT ·neonFloat64FunctionLog2(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l538
+l537:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l540
+l539:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 912(R2), F4
+	FMOVQ 928(R2), F5
+	WORD $0x6ee0e486 // fcmgt v6.2d, v4.2d, v0.2d
+	WORD $0x6ee1e487 // fcmgt v7.2d, v4.2d, v1.2d
+	WORD $0x6ee2e488 // fcmgt v8.2d, v4.2d, v2.2d
+	WORD $0x6ee3e484 // fcmgt v4.2d, v4.2d, v3.2d
+	WORD $0x4e261ca6 // and v6.16b, v5.16b, v6.16b
+	WORD $0x4e271ca7 // and v7.16b, v5.16b, v7.16b
+	WORD $0x4e281ca8 // and v8.16b, v5.16b, v8.16b
+	WORD $0x4e241ca4 // and v4.16b, v5.16b, v4.16b
+	FMOVQ 48(R2), F5
+	WORD $0x4e65d4c9 // fadd v9.2d, v6.2d, v5.2d
+	WORD $0x4e65d4ea // fadd v10.2d, v7.2d, v5.2d
+	WORD $0x4e65d50b // fadd v11.2d, v8.2d, v5.2d
+	WORD $0x4e65d485 // fadd v5.2d, v4.2d, v5.2d
+	WORD $0x4f745529 // shl v9.2d, v9.2d, #52
+	WORD $0x4f74554a // shl v10.2d, v10.2d, #52
+	WORD $0x4f74556b // shl v11.2d, v11.2d, #52
+	WORD $0x4f7454a5 // shl v5.2d, v5.2d, #52
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdc42 // fmul v2.2d, v2.2d, v11.2d
+	WORD $0x6e65dc63 // fmul v3.2d, v3.2d, v5.2d
+	WORD $0x6f4c0405 // ushr v5.2d, v0.2d, #52
+	WORD $0x6f4c0429 // ushr v9.2d, v1.2d, #52
+	WORD $0x6f4c044a // ushr v10.2d, v2.2d, #52
+	WORD $0x6f4c046b // ushr v11.2d, v3.2d, #52
+	FMOVQ 784(R2), F12
+	WORD $0x4eac1ca5 // orr v5.16b, v5.16b, v12.16b
+	WORD $0x4eac1d29 // orr v9.16b, v9.16b, v12.16b
+	WORD $0x4eac1d4a // orr v10.16b, v10.16b, v12.16b
+	WORD $0x4eac1d6b // orr v11.16b, v11.16b, v12.16b
+	FMOVQ 944(R2), F12
+	WORD $0x4eecd4a5 // fsub v5.2d, v5.2d, v12.2d
+	WORD $0x4eecd529 // fsub v9.2d, v9.2d, v12.2d
+	WORD $0x4eecd54a // fsub v10.2d, v10.2d, v12.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4ee6d4a5 // fsub v5.2d, v5.2d, v6.2d
+	WORD $0x4ee7d526 // fsub v6.2d, v9.2d, v7.2d
+	WORD $0x4ee8d547 // fsub v7.2d, v10.2d, v8.2d
+	WORD $0x4ee4d564 // fsub v4.2d, v11.2d, v4.2d
+	FMOVQ 960(R2), F8
+	WORD $0x4e281c00 // and v0.16b, v0.16b, v8.16b
+	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
+	WORD $0x4e281c42 // and v2.16b, v2.16b, v8.16b
+	WORD $0x4e281c63 // and v3.16b, v3.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x4ea81c00 // orr v0.16b, v0.16b, v8.16b
+	WORD $0x4ea81c21 // orr v1.16b, v1.16b, v8.16b
+	WORD $0x4ea81c42 // orr v2.16b, v2.16b, v8.16b
+	WORD $0x4ea81c63 // orr v3.16b, v3.16b, v8.16b
+	FMOVQ 976(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x6ee8e40a // fcmgt v10.2d, v0.2d, v8.2d
+	WORD $0x6ee8e42b // fcmgt v11.2d, v1.2d, v8.2d
+	WORD $0x6ee8e44c // fcmgt v12.2d, v2.2d, v8.2d
+	WORD $0x6ee8e468 // fcmgt v8.2d, v3.2d, v8.2d
+	WORD $0x4e2a1d2a // and v10.16b, v9.16b, v10.16b
+	WORD $0x4e2b1d2b // and v11.16b, v9.16b, v11.16b
+	WORD $0x4e2c1d2c // and v12.16b, v9.16b, v12.16b
+	WORD $0x4e281d28 // and v8.16b, v9.16b, v8.16b
+	WORD $0x4e6ad4a5 // fadd v5.2d, v5.2d, v10.2d
+	WORD $0x4e6bd4c6 // fadd v6.2d, v6.2d, v11.2d
+	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
+	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
+	FMOVQ 368(R2), F9
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4ee9cd4e // fmls v14.2d, v10.2d, v9.2d
+	VMOV V13.B16, V10.B16
+	WORD $0x4ee9cd6a // fmls v10.2d, v11.2d, v9.2d
+	VMOV V13.B16, V11.B16
+	WORD $0x4ee9cd8b // fmls v11.2d, v12.2d, v9.2d
+	WORD $0x4ee9cd0d // fmls v13.2d, v8.2d, v9.2d
+	FMOVQ 992(R2), F8
+	VMOV V8.B16, V9.B16
+	WORD $0x4e6ecc09 // fmla v9.2d, v0.2d, v14.2d
+	VMOV V8.B16, V0.B16
+	WORD $0x4e6acc20 // fmla v0.2d, v1.2d, v10.2d
+	VMOV V8.B16, V1.B16
+	WORD $0x4e6bcc41 // fmla v1.2d, v2.2d, v11.2d
+	WORD $0x4e6dcc68 // fmla v8.2d, v3.2d, v13.2d
+	FMOVQ 320(R2), F2
+	WORD $0x4e62d523 // fadd v3.2d, v9.2d, v2.2d
+	WORD $0x4e62d40a // fadd v10.2d, v0.2d, v2.2d
+	WORD $0x4e62d42b // fadd v11.2d, v1.2d, v2.2d
+	WORD $0x4e62d502 // fadd v2.2d, v8.2d, v2.2d
+	WORD $0x6e63fd23 // fdiv v3.2d, v9.2d, v3.2d
+	WORD $0x6e6afc0a // fdiv v10.2d, v0.2d, v10.2d
+	WORD $0x6e6bfc2b // fdiv v11.2d, v1.2d, v11.2d
+	WORD $0x6e62fd02 // fdiv v2.2d, v8.2d, v2.2d
+	WORD $0x6e63dc6c // fmul v12.2d, v3.2d, v3.2d
+	WORD $0x6e6add4d // fmul v13.2d, v10.2d, v10.2d
+	WORD $0x6e6bdd6e // fmul v14.2d, v11.2d, v11.2d
+	WORD $0x6e62dc4f // fmul v15.2d, v2.2d, v2.2d
+	FMOVQ 1008(R2), F16
+	FMOVQ 1024(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6cce12 // fmla v18.2d, v16.2d, v12.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e6dce13 // fmla v19.2d, v16.2d, v13.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ece14 // fmla v20.2d, v16.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 1040(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6cce55 // fmla v21.2d, v18.2d, v12.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e6dce72 // fmla v18.2d, v19.2d, v13.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	FMOVQ 1056(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6cceb4 // fmla v20.2d, v21.2d, v12.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e6dce55 // fmla v21.2d, v18.2d, v13.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ece72 // fmla v18.2d, v19.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 1072(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6cce93 // fmla v19.2d, v20.2d, v12.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e6dceb4 // fmla v20.2d, v21.2d, v13.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ece55 // fmla v21.2d, v18.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	FMOVQ 1088(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6cce72 // fmla v18.2d, v19.2d, v12.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e6dce93 // fmla v19.2d, v20.2d, v13.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6eceb4 // fmla v20.2d, v21.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 1104(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6cce55 // fmla v21.2d, v18.2d, v12.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e6dce72 // fmla v18.2d, v19.2d, v13.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	FMOVQ 1120(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6cceb4 // fmla v20.2d, v21.2d, v12.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e6dce55 // fmla v21.2d, v18.2d, v13.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ece72 // fmla v18.2d, v19.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 1136(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6cce93 // fmla v19.2d, v20.2d, v12.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e6dceb4 // fmla v20.2d, v21.2d, v13.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ece55 // fmla v21.2d, v18.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	VMOV V9.B16, V17.B16
+	WORD $0x4eecce71 // fmls v17.2d, v19.2d, v12.2d
+	VMOV V0.B16, V12.B16
+	WORD $0x4eedce8c // fmls v12.2d, v20.2d, v13.2d
+	VMOV V1.B16, V13.B16
+	WORD $0x4eeecead // fmls v13.2d, v21.2d, v14.2d
+	VMOV V8.B16, V14.B16
+	WORD $0x4eefce0e // fmls v14.2d, v16.2d, v15.2d
+	WORD $0x4ee3ce29 // fmls v9.2d, v17.2d, v3.2d
+	WORD $0x4eeacd80 // fmls v0.2d, v12.2d, v10.2d
+	WORD $0x4eebcda1 // fmls v1.2d, v13.2d, v11.2d
+	WORD $0x4ee2cdc8 // fmls v8.2d, v14.2d, v2.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 16(R1), F3
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	FMOVQ 288(R2), F12
+	WORD $0x4e6ccd25 // fmla v5.2d, v9.2d, v12.2d
+	WORD $0x4e6ccc06 // fmla v6.2d, v0.2d, v12.2d
+	WORD $0x4e6ccc27 // fmla v7.2d, v1.2d, v12.2d
+	WORD $0x4e6ccd04 // fmla v4.2d, v8.2d, v12.2d
+	FMOVQ 16(R2), F0
+	WORD $0x4ea21c41 // orr v1.16b, v2.16b, v2.16b
+	WORD $0x4ea31c68 // orr v8.16b, v3.16b, v3.16b
+	WORD $0x4eaa1d49 // orr v9.16b, v10.16b, v10.16b
+	WORD $0x4eab1d6c // orr v12.16b, v11.16b, v11.16b
+	WORD $0x6ee2e40d // fcmgt v13.2d, v0.2d, v2.2d
+	WORD $0x6ee3e40e // fcmgt v14.2d, v0.2d, v3.2d
+	WORD $0x6eeae40f // fcmgt v15.2d, v0.2d, v10.2d
+	WORD $0x6eebe400 // fcmgt v0.2d, v0.2d, v11.2d
+	WORD $0x6e611cad // bsl v13.16b, v5.16b, v1.16b
+	WORD $0x6e681cce // bsl v14.16b, v6.16b, v8.16b
+	WORD $0x6e691cef // bsl v15.16b, v7.16b, v9.16b
+	WORD $0x6e6c1c80 // bsl v0.16b, v4.16b, v12.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 0(R2), F4
+	WORD $0x4e61e445 // fcmeq v5.2d, v2.2d, v1.2d
+	WORD $0x4e61e466 // fcmeq v6.2d, v3.2d, v1.2d
+	WORD $0x4e61e547 // fcmeq v7.2d, v10.2d, v1.2d
+	WORD $0x4e61e561 // fcmeq v1.2d, v11.2d, v1.2d
+	WORD $0x6e6d1c85 // bsl v5.16b, v4.16b, v13.16b
+	WORD $0x6e6e1c86 // bsl v6.16b, v4.16b, v14.16b
+	WORD $0x6e6f1c87 // bsl v7.16b, v4.16b, v15.16b
+	WORD $0x6e601c81 // bsl v1.16b, v4.16b, v0.16b
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	FMOVQ 1152(R2), F4
+	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
+	WORD $0x6ee3e403 // fcmgt v3.2d, v0.2d, v3.2d
+	WORD $0x6eeae408 // fcmgt v8.2d, v0.2d, v10.2d
+	WORD $0x6eebe400 // fcmgt v0.2d, v0.2d, v11.2d
+	WORD $0x4e221c82 // and v2.16b, v4.16b, v2.16b
+	WORD $0x4e231c83 // and v3.16b, v4.16b, v3.16b
+	WORD $0x4e281c88 // and v8.16b, v4.16b, v8.16b
+	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
+	WORD $0x4ea21ca2 // orr v2.16b, v5.16b, v2.16b
+	WORD $0x4ea31cc3 // orr v3.16b, v6.16b, v3.16b
+	WORD $0x4ea81ce4 // orr v4.16b, v7.16b, v8.16b
+	WORD $0x4ea01c20 // orr v0.16b, v1.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F2, 0(R1)
+	FMOVQ F3, 16(R1)
+	FMOVQ F4, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l539
+l540:
+	CMP $2, R8
+	BLT l542
+l541:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 912(R2), F1
+	FMOVQ 928(R2), F2
+	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e62d422 // fadd v2.2d, v1.2d, v2.2d
+	WORD $0x4f745442 // shl v2.2d, v2.2d, #52
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	WORD $0x6f4c0402 // ushr v2.2d, v0.2d, #52
+	FMOVQ 784(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 944(R2), F3
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 960(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 976(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	FMOVQ 368(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ee3cc44 // fmls v4.2d, v2.2d, v3.2d
+	FMOVQ 992(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 320(R2), F0
+	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
+	WORD $0x6e60fc40 // fdiv v0.2d, v2.2d, v0.2d
+	WORD $0x6e60dc03 // fmul v3.2d, v0.2d, v0.2d
+	FMOVQ 1008(R2), F4
+	FMOVQ 1024(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1040(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1056(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1072(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1088(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1104(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1120(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1136(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	VMOV V2.B16, V5.B16
+	WORD $0x4ee3cc85 // fmls v5.2d, v4.2d, v3.2d
+	WORD $0x4ee0cca2 // fmls v2.2d, v5.2d, v0.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 288(R2), F3
+	WORD $0x4e63cc41 // fmla v1.2d, v2.2d, v3.2d
+	FMOVQ 16(R2), F2
+	WORD $0x4ea01c03 // orr v3.16b, v0.16b, v0.16b
+	WORD $0x6ee0e442 // fcmgt v2.2d, v2.2d, v0.2d
+	WORD $0x6e631c22 // bsl v2.16b, v1.16b, v3.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 0(R2), F3
+	WORD $0x4e61e401 // fcmeq v1.2d, v0.2d, v1.2d
+	WORD $0x6e621c61 // bsl v1.16b, v3.16b, v2.16b
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 1152(R2), F3
+	WORD $0x6ee0e440 // fcmgt v0.2d, v2.2d, v0.2d
+	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
+	WORD $0x4ea01c20 // orr v0.16b, v1.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l541
+l542:
+	CMP $1, R8
+	BLT l544
+l543:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 912(R2), F1
+	FMOVQ 928(R2), F2
+	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e62d422 // fadd v2.2d, v1.2d, v2.2d
+	WORD $0x4f745442 // shl v2.2d, v2.2d, #52
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	WORD $0x6f4c0402 // ushr v2.2d, v0.2d, #52
+	FMOVQ 784(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 944(R2), F3
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 960(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 976(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	FMOVQ 368(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ee3cc44 // fmls v4.2d, v2.2d, v3.2d
+	FMOVQ 992(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 320(R2), F0
+	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
+	WORD $0x6e60fc40 // fdiv v0.2d, v2.2d, v0.2d
+	WORD $0x6e60dc03 // fmul v3.2d, v0.2d, v0.2d
+	FMOVQ 1008(R2), F4
+	FMOVQ 1024(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1040(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1056(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1072(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1088(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1104(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1120(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1136(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	VMOV V2.B16, V5.B16
+	WORD $0x4ee3cc85 // fmls v5.2d, v4.2d, v3.2d
+	WORD $0x4ee0cca2 // fmls v2.2d, v5.2d, v0.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 288(R2), F3
+	WORD $0x4e63cc41 // fmla v1.2d, v2.2d, v3.2d
+	FMOVQ 16(R2), F2
+	WORD $0x4ea01c03 // orr v3.16b, v0.16b, v0.16b
+	WORD $0x6ee0e442 // fcmgt v2.2d, v2.2d, v0.2d
+	WORD $0x6e631c22 // bsl v2.16b, v1.16b, v3.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 0(R2), F3
+	WORD $0x4e61e401 // fcmeq v1.2d, v0.2d, v1.2d
+	WORD $0x6e621c61 // bsl v1.16b, v3.16b, v2.16b
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 1152(R2), F3
+	WORD $0x6ee0e440 // fcmgt v0.2d, v2.2d, v0.2d
+	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
+	WORD $0x4ea01c20 // orr v0.16b, v1.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l543
+l544:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l537
+l538:
+	RET
+
+TEXT ·neonFloat64FunctionLog1p(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l546
+l545:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l548
+l547:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
+	WORD $0x4e64d421 // fadd v1.2d, v1.2d, v4.2d
+	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
+	WORD $0x4e64d463 // fadd v3.2d, v3.2d, v4.2d
+	FMOVQ 912(R2), F4
+	FMOVQ 928(R2), F5
+	WORD $0x6ee0e486 // fcmgt v6.2d, v4.2d, v0.2d
+	WORD $0x6ee1e487 // fcmgt v7.2d, v4.2d, v1.2d
+	WORD $0x6ee2e488 // fcmgt v8.2d, v4.2d, v2.2d
+	WORD $0x6ee3e484 // fcmgt v4.2d, v4.2d, v3.2d
+	WORD $0x4e261ca6 // and v6.16b, v5.16b, v6.16b
+	WORD $0x4e271ca7 // and v7.16b, v5.16b, v7.16b
+	WORD $0x4e281ca8 // and v8.16b, v5.16b, v8.16b
+	WORD $0x4e241ca4 // and v4.16b, v5.16b, v4.16b
+	FMOVQ 48(R2), F5
+	WORD $0x4e65d4c9 // fadd v9.2d, v6.2d, v5.2d
+	WORD $0x4e65d4ea // fadd v10.2d, v7.2d, v5.2d
+	WORD $0x4e65d50b // fadd v11.2d, v8.2d, v5.2d
+	WORD $0x4e65d485 // fadd v5.2d, v4.2d, v5.2d
+	WORD $0x4f745529 // shl v9.2d, v9.2d, #52
+	WORD $0x4f74554a // shl v10.2d, v10.2d, #52
+	WORD $0x4f74556b // shl v11.2d, v11.2d, #52
+	WORD $0x4f7454a5 // shl v5.2d, v5.2d, #52
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdc42 // fmul v2.2d, v2.2d, v11.2d
+	WORD $0x6e65dc63 // fmul v3.2d, v3.2d, v5.2d
+	WORD $0x6f4c0405 // ushr v5.2d, v0.2d, #52
+	WORD $0x6f4c0429 // ushr v9.2d, v1.2d, #52
+	WORD $0x6f4c044a // ushr v10.2d, v2.2d, #52
+	WORD $0x6f4c046b // ushr v11.2d, v3.2d, #52
+	FMOVQ 784(R2), F12
+	WORD $0x4eac1ca5 // orr v5.16b, v5.16b, v12.16b
+	WORD $0x4eac1d29 // orr v9.16b, v9.16b, v12.16b
+	WORD $0x4eac1d4a // orr v10.16b, v10.16b, v12.16b
+	WORD $0x4eac1d6b // orr v11.16b, v11.16b, v12.16b
+	FMOVQ 944(R2), F12
+	WORD $0x4eecd4a5 // fsub v5.2d, v5.2d, v12.2d
+	WORD $0x4eecd529 // fsub v9.2d, v9.2d, v12.2d
+	WORD $0x4eecd54a // fsub v10.2d, v10.2d, v12.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4ee6d4a5 // fsub v5.2d, v5.2d, v6.2d
+	WORD $0x4ee7d526 // fsub v6.2d, v9.2d, v7.2d
+	WORD $0x4ee8d547 // fsub v7.2d, v10.2d, v8.2d
+	WORD $0x4ee4d564 // fsub v4.2d, v11.2d, v4.2d
+	FMOVQ 960(R2), F8
+	WORD $0x4e281c00 // and v0.16b, v0.16b, v8.16b
+	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
+	WORD $0x4e281c42 // and v2.16b, v2.16b, v8.16b
+	WORD $0x4e281c63 // and v3.16b, v3.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x4ea81c00 // orr v0.16b, v0.16b, v8.16b
+	WORD $0x4ea81c21 // orr v1.16b, v1.16b, v8.16b
+	WORD $0x4ea81c42 // orr v2.16b, v2.16b, v8.16b
+	WORD $0x4ea81c63 // orr v3.16b, v3.16b, v8.16b
+	FMOVQ 976(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x6ee8e40a // fcmgt v10.2d, v0.2d, v8.2d
+	WORD $0x6ee8e42b // fcmgt v11.2d, v1.2d, v8.2d
+	WORD $0x6ee8e44c // fcmgt v12.2d, v2.2d, v8.2d
+	WORD $0x6ee8e468 // fcmgt v8.2d, v3.2d, v8.2d
+	WORD $0x4e2a1d2a // and v10.16b, v9.16b, v10.16b
+	WORD $0x4e2b1d2b // and v11.16b, v9.16b, v11.16b
+	WORD $0x4e2c1d2c // and v12.16b, v9.16b, v12.16b
+	WORD $0x4e281d28 // and v8.16b, v9.16b, v8.16b
+	WORD $0x4e6ad4a5 // fadd v5.2d, v5.2d, v10.2d
+	WORD $0x4e6bd4c6 // fadd v6.2d, v6.2d, v11.2d
+	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
+	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
+	FMOVQ 368(R2), F9
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4ee9cd4e // fmls v14.2d, v10.2d, v9.2d
+	VMOV V13.B16, V10.B16
+	WORD $0x4ee9cd6a // fmls v10.2d, v11.2d, v9.2d
+	VMOV V13.B16, V11.B16
+	WORD $0x4ee9cd8b // fmls v11.2d, v12.2d, v9.2d
+	WORD $0x4ee9cd0d // fmls v13.2d, v8.2d, v9.2d
+	FMOVQ 992(R2), F8
+	VMOV V8.B16, V9.B16
+	WORD $0x4e6ecc09 // fmla v9.2d, v0.2d, v14.2d
+	VMOV V8.B16, V0.B16
+	WORD $0x4e6acc20 // fmla v0.2d, v1.2d, v10.2d
+	VMOV V8.B16, V1.B16
+	WORD $0x4e6bcc41 // fmla v1.2d, v2.2d, v11.2d
+	WORD $0x4e6dcc68 // fmla v8.2d, v3.2d, v13.2d
+	FMOVQ 320(R2), F2
+	WORD $0x4e62d523 // fadd v3.2d, v9.2d, v2.2d
+	WORD $0x4e62d40a // fadd v10.2d, v0.2d, v2.2d
+	WORD $0x4e62d42b // fadd v11.2d, v1.2d, v2.2d
+	WORD $0x4e62d502 // fadd v2.2d, v8.2d, v2.2d
+	WORD $0x6e63fd23 // fdiv v3.2d, v9.2d, v3.2d
+	WORD $0x6e6afc0a // fdiv v10.2d, v0.2d, v10.2d
+	WORD $0x6e6bfc2b // fdiv v11.2d, v1.2d, v11.2d
+	WORD $0x6e62fd02 // fdiv v2.2d, v8.2d, v2.2d
+	WORD $0x6e63dc6c // fmul v12.2d, v3.2d, v3.2d
+	WORD $0x6e6add4d // fmul v13.2d, v10.2d, v10.2d
+	WORD $0x6e6bdd6e // fmul v14.2d, v11.2d, v11.2d
+	WORD $0x6e62dc4f // fmul v15.2d, v2.2d, v2.2d
+	FMOVQ 1008(R2), F16
+	FMOVQ 1024(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6cce12 // fmla v18.2d, v16.2d, v12.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e6dce13 // fmla v19.2d, v16.2d, v13.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ece14 // fmla v20.2d, v16.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 1040(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6cce55 // fmla v21.2d, v18.2d, v12.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e6dce72 // fmla v18.2d, v19.2d, v13.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	FMOVQ 1056(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6cceb4 // fmla v20.2d, v21.2d, v12.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e6dce55 // fmla v21.2d, v18.2d, v13.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ece72 // fmla v18.2d, v19.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 1072(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6cce93 // fmla v19.2d, v20.2d, v12.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e6dceb4 // fmla v20.2d, v21.2d, v13.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ece55 // fmla v21.2d, v18.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	FMOVQ 1088(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6cce72 // fmla v18.2d, v19.2d, v12.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e6dce93 // fmla v19.2d, v20.2d, v13.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6eceb4 // fmla v20.2d, v21.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 1104(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6cce55 // fmla v21.2d, v18.2d, v12.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e6dce72 // fmla v18.2d, v19.2d, v13.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	FMOVQ 1120(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6cceb4 // fmla v20.2d, v21.2d, v12.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e6dce55 // fmla v21.2d, v18.2d, v13.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ece72 // fmla v18.2d, v19.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 1136(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6cce93 // fmla v19.2d, v20.2d, v12.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e6dceb4 // fmla v20.2d, v21.2d, v13.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ece55 // fmla v21.2d, v18.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	VMOV V9.B16, V17.B16
+	WORD $0x4eecce71 // fmls v17.2d, v19.2d, v12.2d
+	VMOV V0.B16, V12.B16
+	WORD $0x4eedce8c // fmls v12.2d, v20.2d, v13.2d
+	VMOV V1.B16, V13.B16
+	WORD $0x4eeecead // fmls v13.2d, v21.2d, v14.2d
+	VMOV V8.B16, V14.B16
+	WORD $0x4eefce0e // fmls v14.2d, v16.2d, v15.2d
+	WORD $0x4ee3ce29 // fmls v9.2d, v17.2d, v3.2d
+	WORD $0x4eeacd80 // fmls v0.2d, v12.2d, v10.2d
+	WORD $0x4eebcda1 // fmls v1.2d, v13.2d, v11.2d
+	WORD $0x4ee2cdc8 // fmls v8.2d, v14.2d, v2.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 16(R1), F3
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	FMOVQ 32(R2), F12
+	WORD $0x4e6cd442 // fadd v2.2d, v2.2d, v12.2d
+	WORD $0x4e6cd463 // fadd v3.2d, v3.2d, v12.2d
+	WORD $0x4e6cd54a // fadd v10.2d, v10.2d, v12.2d
+	WORD $0x4e6cd56b // fadd v11.2d, v11.2d, v12.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F12
+	FMOVQ 16(R1), F13
+	FMOVQ 32(R1), F14
+	FMOVQ 48(R1), F15
+	FMOVQ 32(R2), F16
+	WORD $0x4ef0d451 // fsub v17.2d, v2.2d, v16.2d
+	WORD $0x4ef0d472 // fsub v18.2d, v3.2d, v16.2d
+	WORD $0x4ef0d553 // fsub v19.2d, v10.2d, v16.2d
+	WORD $0x4ef0d570 // fsub v16.2d, v11.2d, v16.2d
+	WORD $0x4ef1d58c // fsub v12.2d, v12.2d, v17.2d
+	WORD $0x4ef2d5ad // fsub v13.2d, v13.2d, v18.2d
+	WORD $0x4ef3d5ce // fsub v14.2d, v14.2d, v19.2d
+	WORD $0x4ef0d5ef // fsub v15.2d, v15.2d, v16.2d
+	WORD $0x6e62fd8c // fdiv v12.2d, v12.2d, v2.2d
+	WORD $0x6e63fdad // fdiv v13.2d, v13.2d, v3.2d
+	WORD $0x6e6afdce // fdiv v14.2d, v14.2d, v10.2d
+	WORD $0x6e6bfdef // fdiv v15.2d, v15.2d, v11.2d
+	FMOVQ 272(R2), F16
+	WORD $0x4e6cd529 // fadd v9.2d, v9.2d, v12.2d
+	WORD $0x4e6dd400 // fadd v0.2d, v0.2d, v13.2d
+	WORD $0x4e6ed421 // fadd v1.2d, v1.2d, v14.2d
+	WORD $0x4e6fd508 // fadd v8.2d, v8.2d, v15.2d
+	WORD $0x4e70cca9 // fmla v9.2d, v5.2d, v16.2d
+	WORD $0x4e70ccc0 // fmla v0.2d, v6.2d, v16.2d
+	WORD $0x4e70cce1 // fmla v1.2d, v7.2d, v16.2d
+	WORD $0x4e70cc88 // fmla v8.2d, v4.2d, v16.2d
+	FMOVQ 16(R2), F4
+	WORD $0x4ea21c45 // orr v5.16b, v2.16b, v2.16b
+	WORD $0x4ea31c66 // orr v6.16b, v3.16b, v3.16b
+	WORD $0x4eaa1d47 // orr v7.16b, v10.16b, v10.16b
+	WORD $0x4eab1d6c // orr v12.16b, v11.16b, v11.16b
+	WORD $0x6ee2e48d // fcmgt v13.2d, v4.2d, v2.2d
+	WORD $0x6ee3e48e // fcmgt v14.2d, v4.2d, v3.2d
+	WORD $0x6eeae48f // fcmgt v15.2d, v4.2d, v10.2d
+	WORD $0x6eebe484 // fcmgt v4.2d, v4.2d, v11.2d
+	WORD $0x6e651d2d // bsl v13.16b, v9.16b, v5.16b
+	WORD $0x6e661c0e // bsl v14.16b, v0.16b, v6.16b
+	WORD $0x6e671c2f // bsl v15.16b, v1.16b, v7.16b
+	WORD $0x6e6c1d04 // bsl v4.16b, v8.16b, v12.16b
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	FMOVQ 0(R2), F1
+	WORD $0x4e60e445 // fcmeq v5.2d, v2.2d, v0.2d
+	WORD $0x4e60e466 // fcmeq v6.2d, v3.2d, v0.2d
+	WORD $0x4e60e547 // fcmeq v7.2d, v10.2d, v0.2d
+	WORD $0x4e60e560 // fcmeq v0.2d, v11.2d, v0.2d
+	WORD $0x6e6d1c25 // bsl v5.16b, v1.16b, v13.16b
+	WORD $0x6e6e1c26 // bsl v6.16b, v1.16b, v14.16b
+	WORD $0x6e6f1c27 // bsl v7.16b, v1.16b, v15.16b
+	WORD $0x6e641c20 // bsl v0.16b, v1.16b, v4.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 1152(R2), F4
+	WORD $0x6ee2e422 // fcmgt v2.2d, v1.2d, v2.2d
+	WORD $0x6ee3e423 // fcmgt v3.2d, v1.2d, v3.2d
+	WORD $0x6eeae428 // fcmgt v8.2d, v1.2d, v10.2d
+	WORD $0x6eebe421 // fcmgt v1.2d, v1.2d, v11.2d
+	WORD $0x4e221c82 // and v2.16b, v4.16b, v2.16b
+	WORD $0x4e231c83 // and v3.16b, v4.16b, v3.16b
+	WORD $0x4e281c88 // and v8.16b, v4.16b, v8.16b
+	WORD $0x4e211c81 // and v1.16b, v4.16b, v1.16b
+	WORD $0x4ea21ca2 // orr v2.16b, v5.16b, v2.16b
+	WORD $0x4ea31cc3 // orr v3.16b, v6.16b, v3.16b
+	WORD $0x4ea81ce4 // orr v4.16b, v7.16b, v8.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	FMOVQ 304(R2), F8
+	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
+	WORD $0x4e281ca5 // and v5.16b, v5.16b, v8.16b
+	WORD $0x4e281cc6 // and v6.16b, v6.16b, v8.16b
+	WORD $0x4e281ce7 // and v7.16b, v7.16b, v8.16b
+	WORD $0x4ea11c41 // orr v1.16b, v2.16b, v1.16b
+	WORD $0x4ea51c62 // orr v2.16b, v3.16b, v5.16b
+	WORD $0x4ea61c83 // orr v3.16b, v4.16b, v6.16b
+	WORD $0x4ea71c00 // orr v0.16b, v0.16b, v7.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l547
+l548:
+	CMP $2, R8
+	BLT l550
+l549:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 32(R2), F1
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	FMOVQ 912(R2), F1
+	FMOVQ 928(R2), F2
+	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e62d422 // fadd v2.2d, v1.2d, v2.2d
+	WORD $0x4f745442 // shl v2.2d, v2.2d, #52
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	WORD $0x6f4c0402 // ushr v2.2d, v0.2d, #52
+	FMOVQ 784(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 944(R2), F3
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 960(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 976(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	FMOVQ 368(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ee3cc44 // fmls v4.2d, v2.2d, v3.2d
+	FMOVQ 992(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 320(R2), F0
+	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
+	WORD $0x6e60fc40 // fdiv v0.2d, v2.2d, v0.2d
+	WORD $0x6e60dc03 // fmul v3.2d, v0.2d, v0.2d
+	FMOVQ 1008(R2), F4
+	FMOVQ 1024(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1040(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1056(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1072(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1088(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1104(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1120(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1136(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	VMOV V2.B16, V5.B16
+	WORD $0x4ee3cc85 // fmls v5.2d, v4.2d, v3.2d
+	WORD $0x4ee0cca2 // fmls v2.2d, v5.2d, v0.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d400 // fadd v0.2d, v0.2d, v3.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ee4d404 // fsub v4.2d, v0.2d, v4.2d
+	WORD $0x4ee4d463 // fsub v3.2d, v3.2d, v4.2d
+	WORD $0x6e60fc63 // fdiv v3.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e63d442 // fadd v2.2d, v2.2d, v3.2d
+	WORD $0x4e64cc22 // fmla v2.2d, v1.2d, v4.2d
+	FMOVQ 16(R2), F1
+	WORD $0x4ea01c03 // orr v3.16b, v0.16b, v0.16b
+	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
+	WORD $0x6e631c41 // bsl v1.16b, v2.16b, v3.16b
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 0(R2), F3
+	WORD $0x4e62e402 // fcmeq v2.2d, v0.2d, v2.2d
+	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 1152(R2), F3
+	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
+	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
+	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 304(R2), F2
+	WORD $0x4e221c21 // and v1.16b, v1.16b, v2.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l549
+l550:
+	CMP $1, R8
+	BLT l552
+l551:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 32(R2), F1
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	FMOVQ 912(R2), F1
+	FMOVQ 928(R2), F2
+	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e62d422 // fadd v2.2d, v1.2d, v2.2d
+	WORD $0x4f745442 // shl v2.2d, v2.2d, #52
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	WORD $0x6f4c0402 // ushr v2.2d, v0.2d, #52
+	FMOVQ 784(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 944(R2), F3
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 960(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 976(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	FMOVQ 368(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ee3cc44 // fmls v4.2d, v2.2d, v3.2d
+	FMOVQ 992(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 320(R2), F0
+	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
+	WORD $0x6e60fc40 // fdiv v0.2d, v2.2d, v0.2d
+	WORD $0x6e60dc03 // fmul v3.2d, v0.2d, v0.2d
+	FMOVQ 1008(R2), F4
+	FMOVQ 1024(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1040(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1056(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1072(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1088(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1104(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 1120(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 1136(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	VMOV V2.B16, V5.B16
+	WORD $0x4ee3cc85 // fmls v5.2d, v4.2d, v3.2d
+	WORD $0x4ee0cca2 // fmls v2.2d, v5.2d, v0.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d400 // fadd v0.2d, v0.2d, v3.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	FMOVQ 32(R2), F4
+	WORD $0x4ee4d404 // fsub v4.2d, v0.2d, v4.2d
+	WORD $0x4ee4d463 // fsub v3.2d, v3.2d, v4.2d
+	WORD $0x6e60fc63 // fdiv v3.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e63d442 // fadd v2.2d, v2.2d, v3.2d
+	WORD $0x4e64cc22 // fmla v2.2d, v1.2d, v4.2d
+	FMOVQ 16(R2), F1
+	WORD $0x4ea01c03 // orr v3.16b, v0.16b, v0.16b
+	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
+	WORD $0x6e631c41 // bsl v1.16b, v2.16b, v3.16b
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 0(R2), F3
+	WORD $0x4e62e402 // fcmeq v2.2d, v0.2d, v2.2d
+	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	FMOVQ 1152(R2), F3
+	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
+	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
+	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	FMOVQ 304(R2), F2
+	WORD $0x4e221c21 // and v1.16b, v1.16b, v2.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l551
+l552:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l545
+l546:
+	RET
+
+TEXT ·neonFloat64FunctionSigmoid(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l554
+l553:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l556
+l555:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 816(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
+	FMOVQ 832(R2), F4
+	FMOVQ 288(R2), F5
+	WORD $0x6e65dc06 // fmul v6.2d, v0.2d, v5.2d
+	WORD $0x6e65dc27 // fmul v7.2d, v1.2d, v5.2d
+	WORD $0x6e65dc48 // fmul v8.2d, v2.2d, v5.2d
+	WORD $0x6e65dc65 // fmul v5.2d, v3.2d, v5.2d
+	WORD $0x4e64d4c6 // fadd v6.2d, v6.2d, v4.2d
+	WORD $0x4e64d4e7 // fadd v7.2d, v7.2d, v4.2d
+	WORD $0x4e64d508 // fadd v8.2d, v8.2d, v4.2d
+	WORD $0x4e64d4a5 // fadd v5.2d, v5.2d, v4.2d
+	WORD $0x4ee4d4c6 // fsub v6.2d, v6.2d, v4.2d
+	WORD $0x4ee4d4e7 // fsub v7.2d, v7.2d, v4.2d
+	WORD $0x4ee4d508 // fsub v8.2d, v8.2d, v4.2d
+	WORD $0x4ee4d4a4 // fsub v4.2d, v5.2d, v4.2d
+	WORD $0x4ea01c05 // orr v5.16b, v0.16b, v0.16b
+	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
+	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
+	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
+	FMOVQ 288(R2), F12
+	FMOVQ 304(R2), F13
+	WORD $0x6e2d1cce // eor v14.16b, v6.16b, v13.16b
+	WORD $0x6e2d1cef // eor v15.16b, v7.16b, v13.16b
+	WORD $0x6e2d1d10 // eor v16.16b, v8.16b, v13.16b
+	WORD $0x6e2d1c8d // eor v13.16b, v4.16b, v13.16b
+	WORD $0x4e6cccae // fmla v14.2d, v5.2d, v12.2d
+	WORD $0x4e6ccd2f // fmla v15.2d, v9.2d, v12.2d
+	WORD $0x4e6ccd50 // fmla v16.2d, v10.2d, v12.2d
+	WORD $0x4e6ccd6d // fmla v13.2d, v11.2d, v12.2d
+	WORD $0x4ea01c05 // orr v5.16b, v0.16b, v0.16b
+	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
+	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
+	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
+	FMOVQ 848(R2), F12
+	WORD $0x4e6cccae // fmla v14.2d, v5.2d, v12.2d
+	WORD $0x4e6ccd2f // fmla v15.2d, v9.2d, v12.2d
+	WORD $0x4e6ccd50 // fmla v16.2d, v10.2d, v12.2d
+	WORD $0x4e6ccd6d // fmla v13.2d, v11.2d, v12.2d
+	FMOVQ 80(R2), F5
+	FMOVQ 96(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e6eccaa // fmla v10.2d, v5.2d, v14.2d
+	VMOV V9.B16, V11.B16
+	WORD $0x4e6fccab // fmla v11.2d, v5.2d, v15.2d
+	VMOV V9.B16, V12.B16
+	WORD $0x4e70ccac // fmla v12.2d, v5.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 112(R2), F5
+	VMOV V5.B16, V17.B16
+	WORD $0x4e6ecd51 // fmla v17.2d, v10.2d, v14.2d
+	VMOV V5.B16, V10.B16
+	WORD $0x4e6fcd6a // fmla v10.2d, v11.2d, v15.2d
+	VMOV V5.B16, V11.B16
+	WORD $0x4e70cd8b // fmla v11.2d, v12.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	FMOVQ 128(R2), F9
+	VMOV V9.B16, V12.B16
+	WORD $0x4e6ece2c // fmla v12.2d, v17.2d, v14.2d
+	VMOV V9.B16, V17.B16
+	WORD $0x4e6fcd51 // fmla v17.2d, v10.2d, v15.2d
+	VMOV V9.B16, V10.B16
+	WORD $0x4e70cd6a // fmla v10.2d, v11.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 144(R2), F5
+	VMOV V5.B16, V11.B16
+	WORD $0x4e6ecd8b // fmla v11.2d, v12.2d, v14.2d
+	VMOV V5.B16, V12.B16
+	WORD $0x4e6fce2c // fmla v12.2d, v17.2d, v15.2d
+	VMOV V5.B16, V17.B16
+	WORD $0x4e70cd51 // fmla v17.2d, v10.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	FMOVQ 160(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e6ecd6a // fmla v10.2d, v11.2d, v14.2d
+	VMOV V9.B16, V11.B16
+	WORD $0x4e6fcd8b // fmla v11.2d, v12.2d, v15.2d
+	VMOV V9.B16, V12.B16
+	WORD $0x4e70ce2c // fmla v12.2d, v17.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 176(R2), F5
+	VMOV V5.B16, V17.B16
+	WORD $0x4e6ecd51 // fmla v17.2d, v10.2d, v14.2d
+	VMOV V5.B16, V10.B16
+	WORD $0x4e6fcd6a // fmla v10.2d, v11.2d, v15.2d
+	VMOV V5.B16, V11.B16
+	WORD $0x4e70cd8b // fmla v11.2d, v12.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	FMOVQ 192(R2), F9
+	VMOV V9.B16, V12.B16
+	WORD $0x4e6ece2c // fmla v12.2d, v17.2d, v14.2d
+	VMOV V9.B16, V17.B16
+	WORD $0x4e6fcd51 // fmla v17.2d, v10.2d, v15.2d
+	VMOV V9.B16, V10.B16
+	WORD $0x4e70cd6a // fmla v10.2d, v11.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 208(R2), F5
+	VMOV V5.B16, V11.B16
+	WORD $0x4e6ecd8b // fmla v11.2d, v12.2d, v14.2d
+	VMOV V5.B16, V12.B16
+	WORD $0x4e6fce2c // fmla v12.2d, v17.2d, v15.2d
+	VMOV V5.B16, V17.B16
+	WORD $0x4e70cd51 // fmla v17.2d, v10.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	FMOVQ 224(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e6ecd6a // fmla v10.2d, v11.2d, v14.2d
+	VMOV V9.B16, V11.B16
+	WORD $0x4e6fcd8b // fmla v11.2d, v12.2d, v15.2d
+	VMOV V9.B16, V12.B16
+	WORD $0x4e70ce2c // fmla v12.2d, v17.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 240(R2), F5
+	VMOV V5.B16, V17.B16
+	WORD $0x4e6ecd51 // fmla v17.2d, v10.2d, v14.2d
+	VMOV V5.B16, V10.B16
+	WORD $0x4e6fcd6a // fmla v10.2d, v11.2d, v15.2d
+	VMOV V5.B16, V11.B16
+	WORD $0x4e70cd8b // fmla v11.2d, v12.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	FMOVQ 256(R2), F9
+	VMOV V9.B16, V12.B16
+	WORD $0x4e6ece2c // fmla v12.2d, v17.2d, v14.2d
+	VMOV V9.B16, V17.B16
+	WORD $0x4e6fcd51 // fmla v17.2d, v10.2d, v15.2d
+	VMOV V9.B16, V10.B16
+	WORD $0x4e70cd6a // fmla v10.2d, v11.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 272(R2), F5
+	VMOV V5.B16, V11.B16
+	WORD $0x4e6ecd8b // fmla v11.2d, v12.2d, v14.2d
+	VMOV V5.B16, V12.B16
+	WORD $0x4e6fce2c // fmla v12.2d, v17.2d, v15.2d
+	VMOV V5.B16, V17.B16
+	WORD $0x4e70cd51 // fmla v17.2d, v10.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	WORD $0x6e6edd69 // fmul v9.2d, v11.2d, v14.2d
+	WORD $0x6e6fdd8a // fmul v10.2d, v12.2d, v15.2d
+	WORD $0x6e70de2b // fmul v11.2d, v17.2d, v16.2d
+	WORD $0x6e6ddca5 // fmul v5.2d, v5.2d, v13.2d
+	FMOVQ 48(R2), F12
+	WORD $0x4ea61ccd // orr v13.16b, v6.16b, v6.16b
+	WORD $0x4ea71cee // orr v14.16b, v7.16b, v7.16b
+	WORD $0x4ea81d0f // orr v15.16b, v8.16b, v8.16b
+	WORD $0x4ea41c90 // orr v16.16b, v4.16b, v4.16b
+	FMOVQ 368(R2), F17
+	VMOV V12.B16, V18.B16
+	WORD $0x4e71cdb2 // fmla v18.2d, v13.2d, v17.2d
+	VMOV V12.B16, V13.B16
+	WORD $0x4e71cdcd // fmla v13.2d, v14.2d, v17.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e71cdee // fmla v14.2d, v15.2d, v17.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e71ce0f // fmla v15.2d, v16.2d, v17.2d
+	WORD $0x4eecd650 // fsub v16.2d, v18.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d3 // fsub v19.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f4 // fsub v20.2d, v15.2d, v12.2d
+	WORD $0x4ef0d4c6 // fsub v6.2d, v6.2d, v16.2d
+	WORD $0x4ef1d4e7 // fsub v7.2d, v7.2d, v17.2d
+	WORD $0x4ef3d508 // fsub v8.2d, v8.2d, v19.2d
+	WORD $0x4ef4d484 // fsub v4.2d, v4.2d, v20.2d
+	WORD $0x4e6cd4c6 // fadd v6.2d, v6.2d, v12.2d
+	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
+	WORD $0x4e6cd508 // fadd v8.2d, v8.2d, v12.2d
+	WORD $0x4e6cd484 // fadd v4.2d, v4.2d, v12.2d
+	FMOVQ 816(R2), F12
+	WORD $0x4f745650 // shl v16.2d, v18.2d, #52
+	WORD $0x4f7455ad // shl v13.2d, v13.2d, #52
+	WORD $0x4f7455ce // shl v14.2d, v14.2d, #52
+	WORD $0x4f7455ef // shl v15.2d, v15.2d, #52
+	WORD $0x6eece400 // fcmgt v0.2d, v0.2d, v12.2d
+	WORD $0x6eece421 // fcmgt v1.2d, v1.2d, v12.2d
+	WORD $0x6eece442 // fcmgt v2.2d, v2.2d, v12.2d
+	WORD $0x6eece463 // fcmgt v3.2d, v3.2d, v12.2d
+	WORD $0x4e201e00 // and v0.16b, v16.16b, v0.16b
+	WORD $0x4e211da1 // and v1.16b, v13.16b, v1.16b
+	WORD $0x4e221dc2 // and v2.16b, v14.16b, v2.16b
+	WORD $0x4e231de3 // and v3.16b, v15.16b, v3.16b
+	VMOV V0.B16, V12.B16
+	WORD $0x4e60cd2c // fmla v12.2d, v9.2d, v0.2d
+	VMOV V1.B16, V0.B16
+	WORD $0x4e61cd40 // fmla v0.2d, v10.2d, v1.2d
+	VMOV V2.B16, V1.B16
+	WORD $0x4e62cd61 // fmla v1.2d, v11.2d, v2.2d
+	VMOV V3.B16, V2.B16
+	WORD $0x4e63cca2 // fmla v2.2d, v5.2d, v3.2d
+	WORD $0x4f7454c3 // shl v3.2d, v6.2d, #52
+	WORD $0x4f7454e5 // shl v5.2d, v7.2d, #52
+	WORD $0x4f745506 // shl v6.2d, v8.2d, #52
+	WORD $0x4f745484 // shl v4.2d, v4.2d, #52
+	WORD $0x6e63dd83 // fmul v3.2d, v12.2d, v3.2d
+	WORD $0x6e65dc00 // fmul v0.2d, v0.2d, v5.2d
+	WORD $0x6e66dc21 // fmul v1.2d, v1.2d, v6.2d
+	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e64d465 // fadd v5.2d, v3.2d, v4.2d
+	WORD $0x4e64d406 // fadd v6.2d, v0.2d, v4.2d
+	WORD $0x4e64d427 // fadd v7.2d, v1.2d, v4.2d
+	WORD $0x4e64d444 // fadd v4.2d, v2.2d, v4.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x6f00e40c // movi v12.2d, #0x0
+	FMOVQ 32(R2), F13
+	WORD $0x6eece508 // fcmgt v8.2d, v8.2d, v12.2d
+	WORD $0x6eece529 // fcmgt v9.2d, v9.2d, v12.2d
+	WORD $0x6eece54a // fcmgt v10.2d, v10.2d, v12.2d
+	WORD $0x6eece56b // fcmgt v11.2d, v11.2d, v12.2d
+	WORD $0x6e631da8 // bsl v8.16b, v13.16b, v3.16b
+	WORD $0x6e601da9 // bsl v9.16b, v13.16b, v0.16b
+	WORD $0x6e611daa // bsl v10.16b, v13.16b, v1.16b
+	WORD $0x6e621dab // bsl v11.16b, v13.16b, v2.16b
+	WORD $0x6e65fd00 // fdiv v0.2d, v8.2d, v5.2d
+	WORD $0x6e66fd21 // fdiv v1.2d, v9.2d, v6.2d
+	WORD $0x6e67fd42 // fdiv v2.2d, v10.2d, v7.2d
+	WORD $0x6e64fd63 // fdiv v3.2d, v11.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l555
+l556:
+	CMP $2, R8
+	BLT l558
+l557:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 816(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 832(R2), F1
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 288(R2), F3
+	FMOVQ 304(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 848(R2), F3
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	FMOVQ 80(R2), F2
+	FMOVQ 96(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 112(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 128(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 144(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 160(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 176(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 192(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 208(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 224(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 240(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 256(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 272(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
+	FMOVQ 48(R2), F3
+	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
+	FMOVQ 368(R2), F5
+	VMOV V3.B16, V6.B16
+	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
+	WORD $0x4ee3d4c4 // fsub v4.2d, v6.2d, v3.2d
+	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
+	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4f7454c4 // shl v4.2d, v6.2d, #52
+	WORD $0x6ee3e400 // fcmgt v0.2d, v0.2d, v3.2d
+	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
+	VMOV V0.B16, V3.B16
+	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
+	WORD $0x4f745420 // shl v0.2d, v1.2d, #52
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
+	FMOVQ 32(R2), F1
+	WORD $0x4e61d401 // fadd v1.2d, v0.2d, v1.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F2
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	FMOVQ 32(R2), F4
+	WORD $0x6ee3e442 // fcmgt v2.2d, v2.2d, v3.2d
+	WORD $0x6e601c82 // bsl v2.16b, v4.16b, v0.16b
+	WORD $0x6e61fc40 // fdiv v0.2d, v2.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l557
+l558:
+	CMP $1, R8
+	BLT l560
+l559:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 816(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 832(R2), F1
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 288(R2), F3
+	FMOVQ 304(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 848(R2), F3
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	FMOVQ 80(R2), F2
+	FMOVQ 96(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 112(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 128(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 144(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 160(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 176(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 192(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 208(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 224(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 240(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 256(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 272(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
+	FMOVQ 48(R2), F3
+	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
+	FMOVQ 368(R2), F5
+	VMOV V3.B16, V6.B16
+	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
+	WORD $0x4ee3d4c4 // fsub v4.2d, v6.2d, v3.2d
+	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
+	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4f7454c4 // shl v4.2d, v6.2d, #52
+	WORD $0x6ee3e400 // fcmgt v0.2d, v0.2d, v3.2d
+	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
+	VMOV V0.B16, V3.B16
+	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
+	WORD $0x4f745420 // shl v0.2d, v1.2d, #52
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
+	FMOVQ 32(R2), F1
+	WORD $0x4e61d401 // fadd v1.2d, v0.2d, v1.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	FMOVQ 32(R2), F4
+	WORD $0x6ee3e442 // fcmgt v2.2d, v2.2d, v3.2d
+	WORD $0x6e601c82 // bsl v2.16b, v4.16b, v0.16b
+	WORD $0x6e61fc40 // fdiv v0.2d, v2.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l559
+l560:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l553
+l554:
+	RET
+
+TEXT ·neonFloat64FunctionSoftplus(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l562
+l561:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l564
+l563:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 816(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
+	FMOVQ 832(R2), F4
+	FMOVQ 288(R2), F5
+	WORD $0x6e65dc06 // fmul v6.2d, v0.2d, v5.2d
+	WORD $0x6e65dc27 // fmul v7.2d, v1.2d, v5.2d
+	WORD $0x6e65dc48 // fmul v8.2d, v2.2d, v5.2d
+	WORD $0x6e65dc65 // fmul v5.2d, v3.2d, v5.2d
+	WORD $0x4e64d4c6 // fadd v6.2d, v6.2d, v4.2d
+	WORD $0x4e64d4e7 // fadd v7.2d, v7.2d, v4.2d
+	WORD $0x4e64d508 // fadd v8.2d, v8.2d, v4.2d
+	WORD $0x4e64d4a5 // fadd v5.2d, v5.2d, v4.2d
+	WORD $0x4ee4d4c6 // fsub v6.2d, v6.2d, v4.2d
+	WORD $0x4ee4d4e7 // fsub v7.2d, v7.2d, v4.2d
+	WORD $0x4ee4d508 // fsub v8.2d, v8.2d, v4.2d
+	WORD $0x4ee4d4a4 // fsub v4.2d, v5.2d, v4.2d
+	WORD $0x4ea01c05 // orr v5.16b, v0.16b, v0.16b
+	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
+	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
+	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
+	FMOVQ 288(R2), F12
+	FMOVQ 304(R2), F13
+	WORD $0x6e2d1cce // eor v14.16b, v6.16b, v13.16b
+	WORD $0x6e2d1cef // eor v15.16b, v7.16b, v13.16b
+	WORD $0x6e2d1d10 // eor v16.16b, v8.16b, v13.16b
+	WORD $0x6e2d1c8d // eor v13.16b, v4.16b, v13.16b
+	WORD $0x4e6cccae // fmla v14.2d, v5.2d, v12.2d
+	WORD $0x4e6ccd2f // fmla v15.2d, v9.2d, v12.2d
+	WORD $0x4e6ccd50 // fmla v16.2d, v10.2d, v12.2d
+	WORD $0x4e6ccd6d // fmla v13.2d, v11.2d, v12.2d
+	WORD $0x4ea01c05 // orr v5.16b, v0.16b, v0.16b
+	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
+	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
+	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
+	FMOVQ 848(R2), F12
+	WORD $0x4e6cccae // fmla v14.2d, v5.2d, v12.2d
+	WORD $0x4e6ccd2f // fmla v15.2d, v9.2d, v12.2d
+	WORD $0x4e6ccd50 // fmla v16.2d, v10.2d, v12.2d
+	WORD $0x4e6ccd6d // fmla v13.2d, v11.2d, v12.2d
+	FMOVQ 80(R2), F5
+	FMOVQ 96(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e6eccaa // fmla v10.2d, v5.2d, v14.2d
+	VMOV V9.B16, V11.B16
+	WORD $0x4e6fccab // fmla v11.2d, v5.2d, v15.2d
+	VMOV V9.B16, V12.B16
+	WORD $0x4e70ccac // fmla v12.2d, v5.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 112(R2), F5
+	VMOV V5.B16, V17.B16
+	WORD $0x4e6ecd51 // fmla v17.2d, v10.2d, v14.2d
+	VMOV V5.B16, V10.B16
+	WORD $0x4e6fcd6a // fmla v10.2d, v11.2d, v15.2d
+	VMOV V5.B16, V11.B16
+	WORD $0x4e70cd8b // fmla v11.2d, v12.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	FMOVQ 128(R2), F9
+	VMOV V9.B16, V12.B16
+	WORD $0x4e6ece2c // fmla v12.2d, v17.2d, v14.2d
+	VMOV V9.B16, V17.B16
+	WORD $0x4e6fcd51 // fmla v17.2d, v10.2d, v15.2d
+	VMOV V9.B16, V10.B16
+	WORD $0x4e70cd6a // fmla v10.2d, v11.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 144(R2), F5
+	VMOV V5.B16, V11.B16
+	WORD $0x4e6ecd8b // fmla v11.2d, v12.2d, v14.2d
+	VMOV V5.B16, V12.B16
+	WORD $0x4e6fce2c // fmla v12.2d, v17.2d, v15.2d
+	VMOV V5.B16, V17.B16
+	WORD $0x4e70cd51 // fmla v17.2d, v10.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	FMOVQ 160(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e6ecd6a // fmla v10.2d, v11.2d, v14.2d
+	VMOV V9.B16, V11.B16
+	WORD $0x4e6fcd8b // fmla v11.2d, v12.2d, v15.2d
+	VMOV V9.B16, V12.B16
+	WORD $0x4e70ce2c // fmla v12.2d, v17.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 176(R2), F5
+	VMOV V5.B16, V17.B16
+	WORD $0x4e6ecd51 // fmla v17.2d, v10.2d, v14.2d
+	VMOV V5.B16, V10.B16
+	WORD $0x4e6fcd6a // fmla v10.2d, v11.2d, v15.2d
+	VMOV V5.B16, V11.B16
+	WORD $0x4e70cd8b // fmla v11.2d, v12.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	FMOVQ 192(R2), F9
+	VMOV V9.B16, V12.B16
+	WORD $0x4e6ece2c // fmla v12.2d, v17.2d, v14.2d
+	VMOV V9.B16, V17.B16
+	WORD $0x4e6fcd51 // fmla v17.2d, v10.2d, v15.2d
+	VMOV V9.B16, V10.B16
+	WORD $0x4e70cd6a // fmla v10.2d, v11.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 208(R2), F5
+	VMOV V5.B16, V11.B16
+	WORD $0x4e6ecd8b // fmla v11.2d, v12.2d, v14.2d
+	VMOV V5.B16, V12.B16
+	WORD $0x4e6fce2c // fmla v12.2d, v17.2d, v15.2d
+	VMOV V5.B16, V17.B16
+	WORD $0x4e70cd51 // fmla v17.2d, v10.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	FMOVQ 224(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e6ecd6a // fmla v10.2d, v11.2d, v14.2d
+	VMOV V9.B16, V11.B16
+	WORD $0x4e6fcd8b // fmla v11.2d, v12.2d, v15.2d
+	VMOV V9.B16, V12.B16
+	WORD $0x4e70ce2c // fmla v12.2d, v17.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 240(R2), F5
+	VMOV V5.B16, V17.B16
+	WORD $0x4e6ecd51 // fmla v17.2d, v10.2d, v14.2d
+	VMOV V5.B16, V10.B16
+	WORD $0x4e6fcd6a // fmla v10.2d, v11.2d, v15.2d
+	VMOV V5.B16, V11.B16
+	WORD $0x4e70cd8b // fmla v11.2d, v12.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	FMOVQ 256(R2), F9
+	VMOV V9.B16, V12.B16
+	WORD $0x4e6ece2c // fmla v12.2d, v17.2d, v14.2d
+	VMOV V9.B16, V17.B16
+	WORD $0x4e6fcd51 // fmla v17.2d, v10.2d, v15.2d
+	VMOV V9.B16, V10.B16
+	WORD $0x4e70cd6a // fmla v10.2d, v11.2d, v16.2d
+	WORD $0x4e6dcca9 // fmla v9.2d, v5.2d, v13.2d
+	FMOVQ 272(R2), F5
+	VMOV V5.B16, V11.B16
+	WORD $0x4e6ecd8b // fmla v11.2d, v12.2d, v14.2d
+	VMOV V5.B16, V12.B16
+	WORD $0x4e6fce2c // fmla v12.2d, v17.2d, v15.2d
+	VMOV V5.B16, V17.B16
+	WORD $0x4e70cd51 // fmla v17.2d, v10.2d, v16.2d
+	WORD $0x4e6dcd25 // fmla v5.2d, v9.2d, v13.2d
+	WORD $0x6e6edd69 // fmul v9.2d, v11.2d, v14.2d
+	WORD $0x6e6fdd8a // fmul v10.2d, v12.2d, v15.2d
+	WORD $0x6e70de2b // fmul v11.2d, v17.2d, v16.2d
+	WORD $0x6e6ddca5 // fmul v5.2d, v5.2d, v13.2d
+	FMOVQ 48(R2), F12
+	WORD $0x4ea61ccd // orr v13.16b, v6.16b, v6.16b
+	WORD $0x4ea71cee // orr v14.16b, v7.16b, v7.16b
+	WORD $0x4ea81d0f // orr v15.16b, v8.16b, v8.16b
+	WORD $0x4ea41c90 // orr v16.16b, v4.16b, v4.16b
+	FMOVQ 368(R2), F17
+	VMOV V12.B16, V18.B16
+	WORD $0x4e71cdb2 // fmla v18.2d, v13.2d, v17.2d
+	VMOV V12.B16, V13.B16
+	WORD $0x4e71cdcd // fmla v13.2d, v14.2d, v17.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e71cdee // fmla v14.2d, v15.2d, v17.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e71ce0f // fmla v15.2d, v16.2d, v17.2d
+	WORD $0x4eecd650 // fsub v16.2d, v18.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d3 // fsub v19.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f4 // fsub v20.2d, v15.2d, v12.2d
+	WORD $0x4ef0d4c6 // fsub v6.2d, v6.2d, v16.2d
+	WORD $0x4ef1d4e7 // fsub v7.2d, v7.2d, v17.2d
+	WORD $0x4ef3d508 // fsub v8.2d, v8.2d, v19.2d
+	WORD $0x4ef4d484 // fsub v4.2d, v4.2d, v20.2d
+	WORD $0x4e6cd4c6 // fadd v6.2d, v6.2d, v12.2d
+	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
+	WORD $0x4e6cd508 // fadd v8.2d, v8.2d, v12.2d
+	WORD $0x4e6cd484 // fadd v4.2d, v4.2d, v12.2d
+	FMOVQ 816(R2), F12
+	WORD $0x4f745650 // shl v16.2d, v18.2d, #52
+	WORD $0x4f7455ad // shl v13.2d, v13.2d, #52
+	WORD $0x4f7455ce // shl v14.2d, v14.2d, #52
+	WORD $0x4f7455ef // shl v15.2d, v15.2d, #52
+	WORD $0x6eece400 // fcmgt v0.2d, v0.2d, v12.2d
+	WORD $0x6eece421 // fcmgt v1.2d, v1.2d, v12.2d
+	WORD $0x6eece442 // fcmgt v2.2d, v2.2d, v12.2d
+	WORD $0x6eece463 // fcmgt v3.2d, v3.2d, v12.2d
+	WORD $0x4e201e00 // and v0.16b, v16.16b, v0.16b
+	WORD $0x4e211da1 // and v1.16b, v13.16b, v1.16b
+	WORD $0x4e221dc2 // and v2.16b, v14.16b, v2.16b
+	WORD $0x4e231de3 // and v3.16b, v15.16b, v3.16b
+	VMOV V0.B16, V12.B16
+	WORD $0x4e60cd2c // fmla v12.2d, v9.2d, v0.2d
+	VMOV V1.B16, V0.B16
+	WORD $0x4e61cd40 // fmla v0.2d, v10.2d, v1.2d
+	VMOV V2.B16, V1.B16
+	WORD $0x4e62cd61 // fmla v1.2d, v11.2d, v2.2d
+	VMOV V3.B16, V2.B16
+	WORD $0x4e63cca2 // fmla v2.2d, v5.2d, v3.2d
+	WORD $0x4f7454c3 // shl v3.2d, v6.2d, #52
+	WORD $0x4f7454e5 // shl v5.2d, v7.2d, #52
+	WORD $0x4f745506 // shl v6.2d, v8.2d, #52
+	WORD $0x4f745484 // shl v4.2d, v4.2d, #52
+	WORD $0x6e63dd83 // fmul v3.2d, v12.2d, v3.2d
+	WORD $0x6e65dc00 // fmul v0.2d, v0.2d, v5.2d
+	WORD $0x6e66dc21 // fmul v1.2d, v1.2d, v6.2d
+	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
+	FMOVQ 320(R2), F4
+	WORD $0x4e64d465 // fadd v5.2d, v3.2d, v4.2d
+	WORD $0x4e64d406 // fadd v6.2d, v0.2d, v4.2d
+	WORD $0x4e64d427 // fadd v7.2d, v1.2d, v4.2d
+	WORD $0x4e64d444 // fadd v4.2d, v2.2d, v4.2d
+	WORD $0x6e65fc65 // fdiv v5.2d, v3.2d, v5.2d
+	WORD $0x6e66fc06 // fdiv v6.2d, v0.2d, v6.2d
+	WORD $0x6e67fc27 // fdiv v7.2d, v1.2d, v7.2d
+	WORD $0x6e64fc44 // fdiv v4.2d, v2.2d, v4.2d
+	WORD $0x6e65dca8 // fmul v8.2d, v5.2d, v5.2d
+	WORD $0x6e66dcc9 // fmul v9.2d, v6.2d, v6.2d
+	WORD $0x6e67dcea // fmul v10.2d, v7.2d, v7.2d
+	WORD $0x6e64dc8b // fmul v11.2d, v4.2d, v4.2d
+	FMOVQ 1168(R2), F12
+	FMOVQ 1184(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e68cd8e // fmla v14.2d, v12.2d, v8.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e69cd8f // fmla v15.2d, v12.2d, v9.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6acd90 // fmla v16.2d, v12.2d, v10.2d
+	WORD $0x4e6bcd8d // fmla v13.2d, v12.2d, v11.2d
+	FMOVQ 1200(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e68cdd1 // fmla v17.2d, v14.2d, v8.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	WORD $0x4e6bcdac // fmla v12.2d, v13.2d, v11.2d
+	FMOVQ 1216(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e68ce30 // fmla v16.2d, v17.2d, v8.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	WORD $0x4e6bcd8d // fmla v13.2d, v12.2d, v11.2d
+	FMOVQ 1232(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e68ce0f // fmla v15.2d, v16.2d, v8.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	WORD $0x4e6bcdac // fmla v12.2d, v13.2d, v11.2d
+	FMOVQ 1248(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e68cdee // fmla v14.2d, v15.2d, v8.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	WORD $0x4e6bcd8d // fmla v13.2d, v12.2d, v11.2d
+	FMOVQ 1008(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e68cdd1 // fmla v17.2d, v14.2d, v8.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	WORD $0x4e6bcdac // fmla v12.2d, v13.2d, v11.2d
+	FMOVQ 1024(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e68ce30 // fmla v16.2d, v17.2d, v8.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	WORD $0x4e6bcd8d // fmla v13.2d, v12.2d, v11.2d
+	FMOVQ 1040(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e68ce0f // fmla v15.2d, v16.2d, v8.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	WORD $0x4e6bcdac // fmla v12.2d, v13.2d, v11.2d
+	FMOVQ 1056(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e68cdee // fmla v14.2d, v15.2d, v8.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	WORD $0x4e6bcd8d // fmla v13.2d, v12.2d, v11.2d
+	FMOVQ 1072(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e68cdd1 // fmla v17.2d, v14.2d, v8.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	WORD $0x4e6bcdac // fmla v12.2d, v13.2d, v11.2d
+	FMOVQ 1088(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e68ce30 // fmla v16.2d, v17.2d, v8.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	WORD $0x4e6bcd8d // fmla v13.2d, v12.2d, v11.2d
+	FMOVQ 1104(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e68ce0f // fmla v15.2d, v16.2d, v8.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	WORD $0x4e6bcdac // fmla v12.2d, v13.2d, v11.2d
+	FMOVQ 1120(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e68cdee // fmla v14.2d, v15.2d, v8.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	WORD $0x4e6bcd8d // fmla v13.2d, v12.2d, v11.2d
+	FMOVQ 1136(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e68cdd1 // fmla v17.2d, v14.2d, v8.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	WORD $0x4e6bcdac // fmla v12.2d, v13.2d, v11.2d
+	VMOV V3.B16, V13.B16
+	WORD $0x4ee8ce2d // fmls v13.2d, v17.2d, v8.2d
+	VMOV V0.B16, V8.B16
+	WORD $0x4ee9cdc8 // fmls v8.2d, v14.2d, v9.2d
+	VMOV V1.B16, V9.B16
+	WORD $0x4eeacde9 // fmls v9.2d, v15.2d, v10.2d
+	VMOV V2.B16, V10.B16
+	WORD $0x4eebcd8a // fmls v10.2d, v12.2d, v11.2d
+	WORD $0x4ee5cda3 // fmls v3.2d, v13.2d, v5.2d
+	WORD $0x4ee6cd00 // fmls v0.2d, v8.2d, v6.2d
+	WORD $0x4ee7cd21 // fmls v1.2d, v9.2d, v7.2d
+	WORD $0x4ee4cd42 // fmls v2.2d, v10.2d, v4.2d
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x4e65f485 // fmax v5.2d, v4.2d, v5.2d
+	WORD $0x4e66f486 // fmax v6.2d, v4.2d, v6.2d
+	WORD $0x4e67f487 // fmax v7.2d, v4.2d, v7.2d
+	WORD $0x4e68f484 // fmax v4.2d, v4.2d, v8.2d
+	WORD $0x4e65d463 // fadd v3.2d, v3.2d, v5.2d
+	WORD $0x4e66d400 // fadd v0.2d, v0.2d, v6.2d
+	WORD $0x4e67d421 // fadd v1.2d, v1.2d, v7.2d
+	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F3, 0(R1)
+	FMOVQ F0, 16(R1)
+	FMOVQ F1, 32(R1)
+	FMOVQ F2, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l563
+l564:
+	CMP $2, R8
+	BLT l566
+l565:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 816(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 832(R2), F1
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 288(R2), F3
+	FMOVQ 304(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 848(R2), F3
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	FMOVQ 80(R2), F2
+	FMOVQ 96(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 112(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 128(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 144(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 160(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 176(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 192(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 208(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 224(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 240(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 256(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 272(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
+	FMOVQ 48(R2), F3
+	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
+	FMOVQ 368(R2), F5
+	VMOV V3.B16, V6.B16
+	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
+	WORD $0x4ee3d4c4 // fsub v4.2d, v6.2d, v3.2d
+	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
+	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4f7454c4 // shl v4.2d, v6.2d, #52
+	WORD $0x6ee3e400 // fcmgt v0.2d, v0.2d, v3.2d
+	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
+	VMOV V0.B16, V3.B16
+	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
+	WORD $0x4f745420 // shl v0.2d, v1.2d, #52
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
+	FMOVQ 320(R2), F1
+	WORD $0x4e61d401 // fadd v1.2d, v0.2d, v1.2d
+	WORD $0x6e61fc01 // fdiv v1.2d, v0.2d, v1.2d
+	WORD $0x6e61dc22 // fmul v2.2d, v1.2d, v1.2d
+	FMOVQ 1168(R2), F3
+	FMOVQ 1184(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1200(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 1216(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1232(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 1248(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 1024(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1040(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 1056(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1072(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 1088(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1104(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 1120(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1136(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	VMOV V0.B16, V4.B16
+	WORD $0x4ee2cc64 // fmls v4.2d, v3.2d, v2.2d
+	WORD $0x4ee1cc80 // fmls v0.2d, v4.2d, v1.2d
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4e62f421 // fmax v1.2d, v1.2d, v2.2d
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l565
+l566:
+	CMP $1, R8
+	BLT l568
+l567:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 816(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 832(R2), F1
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 288(R2), F3
+	FMOVQ 304(R2), F4
+	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
+	FMOVQ 848(R2), F3
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	FMOVQ 80(R2), F2
+	FMOVQ 96(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 112(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 128(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 144(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 160(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 176(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 192(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 208(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 224(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 240(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	FMOVQ 256(R2), F3
+	WORD $0x4e64cc43 // fmla v3.2d, v2.2d, v4.2d
+	FMOVQ 272(R2), F2
+	WORD $0x4e64cc62 // fmla v2.2d, v3.2d, v4.2d
+	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
+	FMOVQ 48(R2), F3
+	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
+	FMOVQ 368(R2), F5
+	VMOV V3.B16, V6.B16
+	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
+	WORD $0x4ee3d4c4 // fsub v4.2d, v6.2d, v3.2d
+	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
+	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4f7454c4 // shl v4.2d, v6.2d, #52
+	WORD $0x6ee3e400 // fcmgt v0.2d, v0.2d, v3.2d
+	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
+	VMOV V0.B16, V3.B16
+	WORD $0x4e60cc43 // fmla v3.2d, v2.2d, v0.2d
+	WORD $0x4f745420 // shl v0.2d, v1.2d, #52
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
+	FMOVQ 320(R2), F1
+	WORD $0x4e61d401 // fadd v1.2d, v0.2d, v1.2d
+	WORD $0x6e61fc01 // fdiv v1.2d, v0.2d, v1.2d
+	WORD $0x6e61dc22 // fmul v2.2d, v1.2d, v1.2d
+	FMOVQ 1168(R2), F3
+	FMOVQ 1184(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1200(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 1216(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1232(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 1248(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 1024(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1040(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 1056(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1072(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 1088(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1104(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 1120(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1136(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	VMOV V0.B16, V4.B16
+	WORD $0x4ee2cc64 // fmls v4.2d, v3.2d, v2.2d
+	WORD $0x4ee1cc80 // fmls v0.2d, v4.2d, v1.2d
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x4e62f421 // fmax v1.2d, v1.2d, v2.2d
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l567
+l568:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l561
+l562:
+	RET
+
+TEXT ·neonFloat64FunctionSub(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l570
+l569:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l572
+l571:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4ee4d400 // fsub v0.2d, v0.2d, v4.2d
+	WORD $0x4ee5d421 // fsub v1.2d, v1.2d, v5.2d
+	WORD $0x4ee6d442 // fsub v2.2d, v2.2d, v6.2d
+	WORD $0x4ee7d463 // fsub v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l571
+l572:
+	CMP $2, R9
+	BLT l574
+l573:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l573
+l574:
+	CMP $1, R9
+	BLT l576
+l575:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l575
+l576:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l569
+l570:
+	RET
+
+TEXT ·neonFloat64FunctionSubScalarX(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R4
+	MOVD 72(R0), R5
+	MOVD 96(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l578
+l577:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l580
+l579:
+	VLD1R (R6), [V0.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	WORD $0x4ee1d401 // fsub v1.2d, v0.2d, v1.2d
+	WORD $0x4ee2d402 // fsub v2.2d, v0.2d, v2.2d
+	WORD $0x4ee3d403 // fsub v3.2d, v0.2d, v3.2d
+	WORD $0x4ee4d400 // fsub v0.2d, v0.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l579
+l580:
+	CMP $2, R9
+	BLT l582
+l581:
+	VLD1R (R6), [V0.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l581
+l582:
+	CMP $1, R9
+	BLT l584
+l583:
+	VLD1R (R6), [V0.D2]
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l583
+l584:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l577
+l578:
+	RET
+
+TEXT ·neonFloat64FunctionSubScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l586
+l585:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l588
+l587:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.D2]
+	WORD $0x4ee4d400 // fsub v0.2d, v0.2d, v4.2d
+	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
+	WORD $0x4ee4d442 // fsub v2.2d, v2.2d, v4.2d
+	WORD $0x4ee4d463 // fsub v3.2d, v3.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l587
+l588:
+	CMP $2, R9
+	BLT l590
+l589:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.D2]
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l589
+l590:
+	CMP $1, R9
+	BLT l592
+l591:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	VLD1R (R6), [V1.D2]
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l591
+l592:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l585
+l586:
+	RET
+
+TEXT ·neonFloat64FunctionDiv(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l594
+l593:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l596
+l595:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e64fc00 // fdiv v0.2d, v0.2d, v4.2d
+	WORD $0x6e65fc21 // fdiv v1.2d, v1.2d, v5.2d
+	WORD $0x6e66fc42 // fdiv v2.2d, v2.2d, v6.2d
+	WORD $0x6e67fc63 // fdiv v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l595
+l596:
+	CMP $2, R9
+	BLT l598
+l597:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61fc00 // fdiv v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l597
+l598:
+	CMP $1, R9
+	BLT l600
+l599:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61fc00 // fdiv v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l599
+l600:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l593
+l594:
+	RET
+
+TEXT ·neonFloat64FunctionDivScalarX(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R4
+	MOVD 72(R0), R5
+	MOVD 96(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l602
+l601:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l604
+l603:
+	VLD1R (R6), [V0.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	WORD $0x6e61fc01 // fdiv v1.2d, v0.2d, v1.2d
+	WORD $0x6e62fc02 // fdiv v2.2d, v0.2d, v2.2d
+	WORD $0x6e63fc03 // fdiv v3.2d, v0.2d, v3.2d
+	WORD $0x6e64fc00 // fdiv v0.2d, v0.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l603
+l604:
+	CMP $2, R9
+	BLT l606
+l605:
+	VLD1R (R6), [V0.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61fc00 // fdiv v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l605
+l606:
+	CMP $1, R9
+	BLT l608
+l607:
+	VLD1R (R6), [V0.D2]
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61fc00 // fdiv v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l607
+l608:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l601
+l602:
+	RET
+
+TEXT ·neonFloat64FunctionDivScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l610
+l609:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l612
+l611:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.D2]
+	WORD $0x6e64fc00 // fdiv v0.2d, v0.2d, v4.2d
+	WORD $0x6e64fc21 // fdiv v1.2d, v1.2d, v4.2d
+	WORD $0x6e64fc42 // fdiv v2.2d, v2.2d, v4.2d
+	WORD $0x6e64fc63 // fdiv v3.2d, v3.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l611
+l612:
+	CMP $2, R9
+	BLT l614
+l613:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.D2]
+	WORD $0x6e61fc00 // fdiv v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l613
+l614:
+	CMP $1, R9
+	BLT l616
+l615:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	VLD1R (R6), [V1.D2]
+	WORD $0x6e61fc00 // fdiv v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l615
+l616:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l609
+l610:
+	RET
+
+TEXT ·neonFloat64FunctionGreater(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l618
+l617:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l620
+l619:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	FMOVQ 32(R2), F8
+	WORD $0x6ee4e400 // fcmgt v0.2d, v0.2d, v4.2d
+	WORD $0x6ee5e421 // fcmgt v1.2d, v1.2d, v5.2d
+	WORD $0x6ee6e442 // fcmgt v2.2d, v2.2d, v6.2d
+	WORD $0x6ee7e463 // fcmgt v3.2d, v3.2d, v7.2d
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l619
+l620:
+	CMP $2, R9
+	BLT l622
+l621:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 32(R2), F2
+	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l621
+l622:
+	CMP $1, R9
+	BLT l624
+l623:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l623
+l624:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l617
+l618:
+	RET
+
+TEXT ·neonFloat64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R4
+	MOVD 72(R0), R5
+	MOVD 96(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l626
+l625:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l628
+l627:
+	VLD1R (R6), [V0.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	FMOVQ 32(R2), F5
+	WORD $0x6ee1e401 // fcmgt v1.2d, v0.2d, v1.2d
+	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
+	WORD $0x6ee3e403 // fcmgt v3.2d, v0.2d, v3.2d
+	WORD $0x6ee4e400 // fcmgt v0.2d, v0.2d, v4.2d
+	WORD $0x4e211ca1 // and v1.16b, v5.16b, v1.16b
+	WORD $0x4e221ca2 // and v2.16b, v5.16b, v2.16b
+	WORD $0x4e231ca3 // and v3.16b, v5.16b, v3.16b
+	WORD $0x4e201ca0 // and v0.16b, v5.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l627
+l628:
+	CMP $2, R9
+	BLT l630
+l629:
+	VLD1R (R6), [V0.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 32(R2), F2
+	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l629
+l630:
+	CMP $1, R9
+	BLT l632
+l631:
+	VLD1R (R6), [V0.D2]
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l631
+l632:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l625
+l626:
+	RET
+
+TEXT ·neonFloat64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l634
+l633:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l636
+l635:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.D2]
+	FMOVQ 32(R2), F5
+	WORD $0x6ee4e400 // fcmgt v0.2d, v0.2d, v4.2d
+	WORD $0x6ee4e421 // fcmgt v1.2d, v1.2d, v4.2d
+	WORD $0x6ee4e442 // fcmgt v2.2d, v2.2d, v4.2d
+	WORD $0x6ee4e463 // fcmgt v3.2d, v3.2d, v4.2d
+	WORD $0x4e201ca0 // and v0.16b, v5.16b, v0.16b
+	WORD $0x4e211ca1 // and v1.16b, v5.16b, v1.16b
+	WORD $0x4e221ca2 // and v2.16b, v5.16b, v2.16b
+	WORD $0x4e231ca3 // and v3.16b, v5.16b, v3.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l635
+l636:
+	CMP $2, R9
+	BLT l638
+l637:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l637
+l638:
+	CMP $1, R9
+	BLT l640
+l639:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	VLD1R (R6), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l639
+l640:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l633
+l634:
+	RET
+
+TEXT ·neonFloat64FunctionGreaterEqual(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l642
+l641:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l644
+l643:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	FMOVQ 32(R2), F8
+	WORD $0x6ee4e400 // fcmgt v0.2d, v0.2d, v4.2d
+	WORD $0x6ee5e421 // fcmgt v1.2d, v1.2d, v5.2d
+	WORD $0x6ee6e442 // fcmgt v2.2d, v2.2d, v6.2d
+	WORD $0x6ee7e463 // fcmgt v3.2d, v3.2d, v7.2d
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	FMOVQ 32(R2), F12
+	WORD $0x4e68e484 // fcmeq v4.2d, v4.2d, v8.2d
+	WORD $0x4e69e4a5 // fcmeq v5.2d, v5.2d, v9.2d
+	WORD $0x4e6ae4c6 // fcmeq v6.2d, v6.2d, v10.2d
+	WORD $0x4e6be4e7 // fcmeq v7.2d, v7.2d, v11.2d
+	WORD $0x4e241d84 // and v4.16b, v12.16b, v4.16b
+	WORD $0x4e251d85 // and v5.16b, v12.16b, v5.16b
+	WORD $0x4e261d86 // and v6.16b, v12.16b, v6.16b
+	WORD $0x4e271d87 // and v7.16b, v12.16b, v7.16b
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l643
+l644:
+	CMP $2, R9
+	BLT l646
+l645:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 32(R2), F2
+	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l645
+l646:
+	CMP $1, R9
+	BLT l648
+l647:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V2.D2]
+	FMOVQ 32(R2), F3
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l647
+l648:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l641
+l642:
+	RET
+
+TEXT ·neonFloat64FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R4
+	MOVD 72(R0), R5
+	MOVD 96(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l650
+l649:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l652
+l651:
+	VLD1R (R6), [V0.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	FMOVQ 32(R2), F5
+	WORD $0x6ee1e401 // fcmgt v1.2d, v0.2d, v1.2d
+	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
+	WORD $0x6ee3e403 // fcmgt v3.2d, v0.2d, v3.2d
+	WORD $0x6ee4e400 // fcmgt v0.2d, v0.2d, v4.2d
+	WORD $0x4e211ca1 // and v1.16b, v5.16b, v1.16b
+	WORD $0x4e221ca2 // and v2.16b, v5.16b, v2.16b
+	WORD $0x4e231ca3 // and v3.16b, v5.16b, v3.16b
+	WORD $0x4e201ca0 // and v0.16b, v5.16b, v0.16b
+	VLD1R (R6), [V4.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	FMOVQ 32(R2), F9
+	WORD $0x4e65e485 // fcmeq v5.2d, v4.2d, v5.2d
+	WORD $0x4e66e486 // fcmeq v6.2d, v4.2d, v6.2d
+	WORD $0x4e67e487 // fcmeq v7.2d, v4.2d, v7.2d
+	WORD $0x4e68e484 // fcmeq v4.2d, v4.2d, v8.2d
+	WORD $0x4e251d25 // and v5.16b, v9.16b, v5.16b
+	WORD $0x4e261d26 // and v6.16b, v9.16b, v6.16b
+	WORD $0x4e271d27 // and v7.16b, v9.16b, v7.16b
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l651
+l652:
+	CMP $2, R9
+	BLT l654
+l653:
+	VLD1R (R6), [V0.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 32(R2), F2
+	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	VLD1R (R6), [V1.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l653
+l654:
+	CMP $1, R9
+	BLT l656
+l655:
+	VLD1R (R6), [V0.D2]
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	VLD1R (R6), [V1.D2]
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V2.D2]
+	FMOVQ 32(R2), F3
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l655
+l656:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l649
+l650:
+	RET
+
+TEXT ·neonFloat64FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l658
+l657:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l660
+l659:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.D2]
+	FMOVQ 32(R2), F5
+	WORD $0x6ee4e400 // fcmgt v0.2d, v0.2d, v4.2d
+	WORD $0x6ee4e421 // fcmgt v1.2d, v1.2d, v4.2d
+	WORD $0x6ee4e442 // fcmgt v2.2d, v2.2d, v4.2d
+	WORD $0x6ee4e463 // fcmgt v3.2d, v3.2d, v4.2d
+	WORD $0x4e201ca0 // and v0.16b, v5.16b, v0.16b
+	WORD $0x4e211ca1 // and v1.16b, v5.16b, v1.16b
+	WORD $0x4e221ca2 // and v2.16b, v5.16b, v2.16b
+	WORD $0x4e231ca3 // and v3.16b, v5.16b, v3.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	VLD1R (R6), [V8.D2]
+	FMOVQ 32(R2), F9
+	WORD $0x4e68e484 // fcmeq v4.2d, v4.2d, v8.2d
+	WORD $0x4e68e4a5 // fcmeq v5.2d, v5.2d, v8.2d
+	WORD $0x4e68e4c6 // fcmeq v6.2d, v6.2d, v8.2d
+	WORD $0x4e68e4e7 // fcmeq v7.2d, v7.2d, v8.2d
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	WORD $0x4e251d25 // and v5.16b, v9.16b, v5.16b
+	WORD $0x4e261d26 // and v6.16b, v9.16b, v6.16b
+	WORD $0x4e271d27 // and v7.16b, v9.16b, v7.16b
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l659
+l660:
+	CMP $2, R9
+	BLT l662
+l661:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R6), [V2.D2]
+	FMOVQ 32(R2), F3
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l661
+l662:
+	CMP $1, R9
+	BLT l664
+l663:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	VLD1R (R6), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	VLD1R (R6), [V2.D2]
+	FMOVQ 32(R2), F3
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l663
+l664:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l657
+l658:
+	RET
+
+TEXT ·neonFloat64FunctionAdd(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l666
+l665:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l668
+l667:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
+	WORD $0x4e65d421 // fadd v1.2d, v1.2d, v5.2d
+	WORD $0x4e66d442 // fadd v2.2d, v2.2d, v6.2d
+	WORD $0x4e67d463 // fadd v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l667
+l668:
+	CMP $2, R9
+	BLT l670
+l669:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l669
+l670:
+	CMP $1, R9
+	BLT l672
+l671:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l671
+l672:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l665
+l666:
+	RET
+
+TEXT ·neonFloat64FunctionAddScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l674
+l673:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l676
+l675:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.D2]
+	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
+	WORD $0x4e64d421 // fadd v1.2d, v1.2d, v4.2d
+	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
+	WORD $0x4e64d463 // fadd v3.2d, v3.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l675
+l676:
+	CMP $2, R9
+	BLT l678
+l677:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.D2]
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l677
+l678:
+	CMP $1, R9
+	BLT l680
+l679:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	VLD1R (R6), [V1.D2]
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l679
+l680:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l673
+l674:
+	RET
+
+TEXT ·neonFloat64FunctionMul(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l682
+l681:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l684
+l683:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l683
+l684:
+	CMP $2, R9
+	BLT l686
+l685:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l685
+l686:
+	CMP $1, R9
+	BLT l688
+l687:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l687
+l688:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l681
+l682:
+	RET
+
+TEXT ·neonFloat64FunctionMulScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l690
+l689:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l692
+l691:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.D2]
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
+	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
+	WORD $0x6e64dc63 // fmul v3.2d, v3.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l691
+l692:
+	CMP $2, R9
+	BLT l694
+l693:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l693
+l694:
+	CMP $1, R9
+	BLT l696
+l695:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	VLD1R (R6), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l695
+l696:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l689
+l690:
+	RET
+
+TEXT ·neonFloat64FunctionEqual(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l698
+l697:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l700
+l699:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	FMOVQ 32(R2), F8
+	WORD $0x4e64e400 // fcmeq v0.2d, v0.2d, v4.2d
+	WORD $0x4e65e421 // fcmeq v1.2d, v1.2d, v5.2d
+	WORD $0x4e66e442 // fcmeq v2.2d, v2.2d, v6.2d
+	WORD $0x4e67e463 // fcmeq v3.2d, v3.2d, v7.2d
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l699
+l700:
+	CMP $2, R9
+	BLT l702
+l701:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 32(R2), F2
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l701
+l702:
+	CMP $1, R9
+	BLT l704
+l703:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l703
+l704:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l697
+l698:
+	RET
+
+TEXT ·neonFloat64FunctionEqualScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l706
+l705:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l708
+l707:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.D2]
+	FMOVQ 32(R2), F5
+	WORD $0x4e64e400 // fcmeq v0.2d, v0.2d, v4.2d
+	WORD $0x4e64e421 // fcmeq v1.2d, v1.2d, v4.2d
+	WORD $0x4e64e442 // fcmeq v2.2d, v2.2d, v4.2d
+	WORD $0x4e64e463 // fcmeq v3.2d, v3.2d, v4.2d
+	WORD $0x4e201ca0 // and v0.16b, v5.16b, v0.16b
+	WORD $0x4e211ca1 // and v1.16b, v5.16b, v1.16b
+	WORD $0x4e221ca2 // and v2.16b, v5.16b, v2.16b
+	WORD $0x4e231ca3 // and v3.16b, v5.16b, v3.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l707
+l708:
+	CMP $2, R9
+	BLT l710
+l709:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l709
+l710:
+	CMP $1, R9
+	BLT l712
+l711:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	VLD1R (R6), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l711
+l712:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l705
+l706:
+	RET
+
+TEXT ·neonFloat64FunctionNotEqual(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l714
+l713:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l716
+l715:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	FMOVQ 32(R2), F8
+	WORD $0x4e64e400 // fcmeq v0.2d, v0.2d, v4.2d
+	WORD $0x4e65e421 // fcmeq v1.2d, v1.2d, v5.2d
+	WORD $0x4e66e442 // fcmeq v2.2d, v2.2d, v6.2d
+	WORD $0x4e67e463 // fcmeq v3.2d, v3.2d, v7.2d
+	WORD $0x4e601d00 // bic v0.16b, v8.16b, v0.16b
+	WORD $0x4e611d01 // bic v1.16b, v8.16b, v1.16b
+	WORD $0x4e621d02 // bic v2.16b, v8.16b, v2.16b
+	WORD $0x4e631d03 // bic v3.16b, v8.16b, v3.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l715
+l716:
+	CMP $2, R9
+	BLT l718
+l717:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 32(R2), F2
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l717
+l718:
+	CMP $1, R9
+	BLT l720
+l719:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l719
+l720:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l713
+l714:
+	RET
+
+TEXT ·neonFloat64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l722
+l721:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l724
+l723:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.D2]
+	FMOVQ 32(R2), F5
+	WORD $0x4e64e400 // fcmeq v0.2d, v0.2d, v4.2d
+	WORD $0x4e64e421 // fcmeq v1.2d, v1.2d, v4.2d
+	WORD $0x4e64e442 // fcmeq v2.2d, v2.2d, v4.2d
+	WORD $0x4e64e463 // fcmeq v3.2d, v3.2d, v4.2d
+	WORD $0x4e601ca0 // bic v0.16b, v5.16b, v0.16b
+	WORD $0x4e611ca1 // bic v1.16b, v5.16b, v1.16b
+	WORD $0x4e621ca2 // bic v2.16b, v5.16b, v2.16b
+	WORD $0x4e631ca3 // bic v3.16b, v5.16b, v3.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l723
+l724:
+	CMP $2, R9
+	BLT l726
+l725:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l725
+l726:
+	CMP $1, R9
+	BLT l728
+l727:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	VLD1R (R6), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l727
+l728:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l721
+l722:
+	RET
+
+TEXT ·neonFloat64FunctionMaximum(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l730
+l729:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l732
+l731:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e64f400 // fmax v0.2d, v0.2d, v4.2d
+	WORD $0x4e65f421 // fmax v1.2d, v1.2d, v5.2d
+	WORD $0x4e66f442 // fmax v2.2d, v2.2d, v6.2d
+	WORD $0x4e67f463 // fmax v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4e68f484 // fmax v4.2d, v4.2d, v8.2d
+	WORD $0x4e69f4a5 // fmax v5.2d, v5.2d, v9.2d
+	WORD $0x4e6af4c6 // fmax v6.2d, v6.2d, v10.2d
+	WORD $0x4e6bf4e7 // fmax v7.2d, v7.2d, v11.2d
+	WORD $0x4ea41c08 // orr v8.16b, v0.16b, v4.16b
+	WORD $0x4ea51c29 // orr v9.16b, v1.16b, v5.16b
+	WORD $0x4ea61c4a // orr v10.16b, v2.16b, v6.16b
+	WORD $0x4ea71c6b // orr v11.16b, v3.16b, v7.16b
+	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
+	WORD $0x6e251c21 // eor v1.16b, v1.16b, v5.16b
+	WORD $0x6e261c42 // eor v2.16b, v2.16b, v6.16b
+	WORD $0x6e271c63 // eor v3.16b, v3.16b, v7.16b
+	FMOVQ 304(R2), F4
+	WORD $0x4e241c00 // and v0.16b, v0.16b, v4.16b
+	WORD $0x4e241c21 // and v1.16b, v1.16b, v4.16b
+	WORD $0x4e241c42 // and v2.16b, v2.16b, v4.16b
+	WORD $0x4e241c63 // and v3.16b, v3.16b, v4.16b
+	WORD $0x6e201d00 // eor v0.16b, v8.16b, v0.16b
+	WORD $0x6e211d21 // eor v1.16b, v9.16b, v1.16b
+	WORD $0x6e221d42 // eor v2.16b, v10.16b, v2.16b
+	WORD $0x6e231d63 // eor v3.16b, v11.16b, v3.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l731
+l732:
+	CMP $2, R9
+	BLT l734
+l733:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e61f400 // fmax v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4e62f421 // fmax v1.2d, v1.2d, v2.2d
+	WORD $0x4ea11c02 // orr v2.16b, v0.16b, v1.16b
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 304(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	WORD $0x6e201c40 // eor v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l733
+l734:
+	CMP $1, R9
+	BLT l736
+l735:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4e61f400 // fmax v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x4e62f421 // fmax v1.2d, v1.2d, v2.2d
+	WORD $0x4ea11c02 // orr v2.16b, v0.16b, v1.16b
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 304(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	WORD $0x6e201c40 // eor v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l735
+l736:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l729
+l730:
+	RET
+
+TEXT ·neonFloat64FunctionMaximumScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l738
+l737:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l740
+l739:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.D2]
+	WORD $0x4e64f400 // fmax v0.2d, v0.2d, v4.2d
+	WORD $0x4e64f421 // fmax v1.2d, v1.2d, v4.2d
+	WORD $0x4e64f442 // fmax v2.2d, v2.2d, v4.2d
+	WORD $0x4e64f463 // fmax v3.2d, v3.2d, v4.2d
+	VLD1R (R6), [V4.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x4e65f485 // fmax v5.2d, v4.2d, v5.2d
+	WORD $0x4e66f486 // fmax v6.2d, v4.2d, v6.2d
+	WORD $0x4e67f487 // fmax v7.2d, v4.2d, v7.2d
+	WORD $0x4e68f484 // fmax v4.2d, v4.2d, v8.2d
+	WORD $0x4ea51c08 // orr v8.16b, v0.16b, v5.16b
+	WORD $0x4ea61c29 // orr v9.16b, v1.16b, v6.16b
+	WORD $0x4ea71c4a // orr v10.16b, v2.16b, v7.16b
+	WORD $0x4ea41c6b // orr v11.16b, v3.16b, v4.16b
+	WORD $0x6e251c00 // eor v0.16b, v0.16b, v5.16b
+	WORD $0x6e261c21 // eor v1.16b, v1.16b, v6.16b
+	WORD $0x6e271c42 // eor v2.16b, v2.16b, v7.16b
+	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
+	FMOVQ 304(R2), F4
+	WORD $0x4e241c00 // and v0.16b, v0.16b, v4.16b
+	WORD $0x4e241c21 // and v1.16b, v1.16b, v4.16b
+	WORD $0x4e241c42 // and v2.16b, v2.16b, v4.16b
+	WORD $0x4e241c63 // and v3.16b, v3.16b, v4.16b
+	WORD $0x6e201d00 // eor v0.16b, v8.16b, v0.16b
+	WORD $0x6e211d21 // eor v1.16b, v9.16b, v1.16b
+	WORD $0x6e221d42 // eor v2.16b, v10.16b, v2.16b
+	WORD $0x6e231d63 // eor v3.16b, v11.16b, v3.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l739
+l740:
+	CMP $2, R9
+	BLT l742
+l741:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.D2]
+	WORD $0x4e61f400 // fmax v0.2d, v0.2d, v1.2d
+	VLD1R (R6), [V1.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4e62f421 // fmax v1.2d, v1.2d, v2.2d
+	WORD $0x4ea11c02 // orr v2.16b, v0.16b, v1.16b
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 304(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	WORD $0x6e201c40 // eor v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l741
+l742:
+	CMP $1, R9
+	BLT l744
+l743:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	VLD1R (R6), [V1.D2]
+	WORD $0x4e61f400 // fmax v0.2d, v0.2d, v1.2d
+	VLD1R (R6), [V1.D2]
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x4e62f421 // fmax v1.2d, v1.2d, v2.2d
+	WORD $0x4ea11c02 // orr v2.16b, v0.16b, v1.16b
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 304(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	WORD $0x6e201c40 // eor v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l743
+l744:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l737
+l738:
+	RET
+
+TEXT ·neonFloat64FunctionMinimum(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l746
+l745:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l748
+l747:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4ee4f400 // fmin v0.2d, v0.2d, v4.2d
+	WORD $0x4ee5f421 // fmin v1.2d, v1.2d, v5.2d
+	WORD $0x4ee6f442 // fmin v2.2d, v2.2d, v6.2d
+	WORD $0x4ee7f463 // fmin v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4ee8f484 // fmin v4.2d, v4.2d, v8.2d
+	WORD $0x4ee9f4a5 // fmin v5.2d, v5.2d, v9.2d
+	WORD $0x4eeaf4c6 // fmin v6.2d, v6.2d, v10.2d
+	WORD $0x4eebf4e7 // fmin v7.2d, v7.2d, v11.2d
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l747
+l748:
+	CMP $2, R9
+	BLT l750
+l749:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ee1f400 // fmin v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4ee2f421 // fmin v1.2d, v1.2d, v2.2d
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l749
+l750:
+	CMP $1, R9
+	BLT l752
+l751:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4ee1f400 // fmin v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x4ee2f421 // fmin v1.2d, v1.2d, v2.2d
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l751
+l752:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l745
+l746:
+	RET
+
+TEXT ·neonFloat64FunctionMinimumScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l754
+l753:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l756
+l755:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.D2]
+	WORD $0x4ee4f400 // fmin v0.2d, v0.2d, v4.2d
+	WORD $0x4ee4f421 // fmin v1.2d, v1.2d, v4.2d
+	WORD $0x4ee4f442 // fmin v2.2d, v2.2d, v4.2d
+	WORD $0x4ee4f463 // fmin v3.2d, v3.2d, v4.2d
+	VLD1R (R6), [V4.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x4ee5f485 // fmin v5.2d, v4.2d, v5.2d
+	WORD $0x4ee6f486 // fmin v6.2d, v4.2d, v6.2d
+	WORD $0x4ee7f487 // fmin v7.2d, v4.2d, v7.2d
+	WORD $0x4ee8f484 // fmin v4.2d, v4.2d, v8.2d
+	WORD $0x4ea51c00 // orr v0.16b, v0.16b, v5.16b
+	WORD $0x4ea61c21 // orr v1.16b, v1.16b, v6.16b
+	WORD $0x4ea71c42 // orr v2.16b, v2.16b, v7.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l755
+l756:
+	CMP $2, R9
+	BLT l758
+l757:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.D2]
+	WORD $0x4ee1f400 // fmin v0.2d, v0.2d, v1.2d
+	VLD1R (R6), [V1.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4ee2f421 // fmin v1.2d, v1.2d, v2.2d
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l757
+l758:
+	CMP $1, R9
+	BLT l760
+l759:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	VLD1R (R6), [V1.D2]
+	WORD $0x4ee1f400 // fmin v0.2d, v0.2d, v1.2d
+	VLD1R (R6), [V1.D2]
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x4ee2f421 // fmin v1.2d, v1.2d, v2.2d
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l759
+l760:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l753
+l754:
+	RET
+
+TEXT ·neonFloat64FunctionSelect(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l762
+l761:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $8, R10
+	BLT l764
+l763:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x4e64e400 // fcmeq v0.2d, v0.2d, v4.2d
+	WORD $0x4e64e421 // fcmeq v1.2d, v1.2d, v4.2d
+	WORD $0x4e64e442 // fcmeq v2.2d, v2.2d, v4.2d
+	WORD $0x4e64e463 // fcmeq v3.2d, v3.2d, v4.2d
+	WORD $0x4e601ca0 // bic v0.16b, v5.16b, v0.16b
+	WORD $0x4e611cc1 // bic v1.16b, v6.16b, v1.16b
+	WORD $0x4e621ce2 // bic v2.16b, v7.16b, v2.16b
+	WORD $0x4e631d03 // bic v3.16b, v8.16b, v3.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e68e484 // fcmeq v4.2d, v4.2d, v8.2d
+	WORD $0x4e68e4a5 // fcmeq v5.2d, v5.2d, v8.2d
+	WORD $0x4e68e4c6 // fcmeq v6.2d, v6.2d, v8.2d
+	WORD $0x4e68e4e7 // fcmeq v7.2d, v7.2d, v8.2d
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	WORD $0x4e251d45 // and v5.16b, v10.16b, v5.16b
+	WORD $0x4e261d66 // and v6.16b, v11.16b, v6.16b
+	WORD $0x4e271d87 // and v7.16b, v12.16b, v7.16b
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R10
+	CMP $8, R10
+	BGE l763
+l764:
+	CMP $2, R10
+	BLT l766
+l765:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R10
+	CMP $2, R10
+	BGE l765
+l766:
+	CMP $1, R10
+	BLT l768
+l767:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R7, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l767
+l768:
+	ADD R8<<3, R4, R4
+	ADD R8<<3, R5, R5
+	ADD R8<<3, R6, R6
+	ADD R8<<3, R7, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l761
+l762:
+	RET
+
+TEXT ·neonFloat64FunctionSelectScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 48(R0), R5
+	MOVD 72(R0), R6
+	MOVD 120(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l770
+l769:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $8, R10
+	BLT l772
+l771:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	VLD1R (R7), [V5.D2]
+	WORD $0x4e64e400 // fcmeq v0.2d, v0.2d, v4.2d
+	WORD $0x4e64e421 // fcmeq v1.2d, v1.2d, v4.2d
+	WORD $0x4e64e442 // fcmeq v2.2d, v2.2d, v4.2d
+	WORD $0x4e64e463 // fcmeq v3.2d, v3.2d, v4.2d
+	WORD $0x4e601ca0 // bic v0.16b, v5.16b, v0.16b
+	WORD $0x4e611ca1 // bic v1.16b, v5.16b, v1.16b
+	WORD $0x4e621ca2 // bic v2.16b, v5.16b, v2.16b
+	WORD $0x4e631ca3 // bic v3.16b, v5.16b, v3.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e68e484 // fcmeq v4.2d, v4.2d, v8.2d
+	WORD $0x4e68e4a5 // fcmeq v5.2d, v5.2d, v8.2d
+	WORD $0x4e68e4c6 // fcmeq v6.2d, v6.2d, v8.2d
+	WORD $0x4e68e4e7 // fcmeq v7.2d, v7.2d, v8.2d
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	WORD $0x4e251d45 // and v5.16b, v10.16b, v5.16b
+	WORD $0x4e261d66 // and v6.16b, v11.16b, v6.16b
+	WORD $0x4e271d87 // and v7.16b, v12.16b, v7.16b
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R10
+	CMP $8, R10
+	BGE l771
+l772:
+	CMP $2, R10
+	BLT l774
+l773:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	VLD1R (R7), [V2.D2]
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R10
+	CMP $2, R10
+	BGE l773
+l774:
+	CMP $1, R10
+	BLT l776
+l775:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	VLD1R (R7), [V2.D2]
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l775
+l776:
+	ADD R8<<3, R4, R4
+	ADD R8<<3, R5, R5
+	ADD R8<<3, R6, R6
+	ADD $8, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l769
+l770:
+	RET
+
+TEXT ·neonFloat64FunctionSelectScalarZ(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 144(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l778
+l777:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $8, R10
+	BLT l780
+l779:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x4e64e400 // fcmeq v0.2d, v0.2d, v4.2d
+	WORD $0x4e64e421 // fcmeq v1.2d, v1.2d, v4.2d
+	WORD $0x4e64e442 // fcmeq v2.2d, v2.2d, v4.2d
+	WORD $0x4e64e463 // fcmeq v3.2d, v3.2d, v4.2d
+	WORD $0x4e601ca0 // bic v0.16b, v5.16b, v0.16b
+	WORD $0x4e611cc1 // bic v1.16b, v6.16b, v1.16b
+	WORD $0x4e621ce2 // bic v2.16b, v7.16b, v2.16b
+	WORD $0x4e631d03 // bic v3.16b, v8.16b, v3.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	VLD1R (R7), [V9.D2]
+	WORD $0x4e68e484 // fcmeq v4.2d, v4.2d, v8.2d
+	WORD $0x4e68e4a5 // fcmeq v5.2d, v5.2d, v8.2d
+	WORD $0x4e68e4c6 // fcmeq v6.2d, v6.2d, v8.2d
+	WORD $0x4e68e4e7 // fcmeq v7.2d, v7.2d, v8.2d
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	WORD $0x4e251d25 // and v5.16b, v9.16b, v5.16b
+	WORD $0x4e261d26 // and v6.16b, v9.16b, v6.16b
+	WORD $0x4e271d27 // and v7.16b, v9.16b, v7.16b
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R10
+	CMP $8, R10
+	BGE l779
+l780:
+	CMP $2, R10
+	BLT l782
+l781:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	VLD1R (R7), [V3.D2]
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R10
+	CMP $2, R10
+	BGE l781
+l782:
+	CMP $1, R10
+	BLT l784
+l783:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	VLD1R (R7), [V3.D2]
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l783
+l784:
+	ADD R8<<3, R4, R4
+	ADD R8<<3, R5, R5
+	ADD R8<<3, R6, R6
+	ADD $8, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l777
+l778:
+	RET
+
+TEXT ·neonFloat64FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 144(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l786
+l785:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $8, R10
+	BLT l788
+l787:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	VLD1R (R6), [V5.D2]
+	WORD $0x4e64e400 // fcmeq v0.2d, v0.2d, v4.2d
+	WORD $0x4e64e421 // fcmeq v1.2d, v1.2d, v4.2d
+	WORD $0x4e64e442 // fcmeq v2.2d, v2.2d, v4.2d
+	WORD $0x4e64e463 // fcmeq v3.2d, v3.2d, v4.2d
+	WORD $0x4e601ca0 // bic v0.16b, v5.16b, v0.16b
+	WORD $0x4e611ca1 // bic v1.16b, v5.16b, v1.16b
+	WORD $0x4e621ca2 // bic v2.16b, v5.16b, v2.16b
+	WORD $0x4e631ca3 // bic v3.16b, v5.16b, v3.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	VLD1R (R7), [V9.D2]
+	WORD $0x4e68e484 // fcmeq v4.2d, v4.2d, v8.2d
+	WORD $0x4e68e4a5 // fcmeq v5.2d, v5.2d, v8.2d
+	WORD $0x4e68e4c6 // fcmeq v6.2d, v6.2d, v8.2d
+	WORD $0x4e68e4e7 // fcmeq v7.2d, v7.2d, v8.2d
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	WORD $0x4e251d25 // and v5.16b, v9.16b, v5.16b
+	WORD $0x4e261d26 // and v6.16b, v9.16b, v6.16b
+	WORD $0x4e271d27 // and v7.16b, v9.16b, v7.16b
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea51c21 // orr v1.16b, v1.16b, v5.16b
+	WORD $0x4ea61c42 // orr v2.16b, v2.16b, v6.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R10
+	CMP $8, R10
+	BGE l787
+l788:
+	CMP $2, R10
+	BLT l790
+l789:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	VLD1R (R6), [V2.D2]
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	VLD1R (R7), [V3.D2]
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R10
+	CMP $2, R10
+	BGE l789
+l790:
+	CMP $1, R10
+	BLT l792
+l791:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	VLD1R (R6), [V2.D2]
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	VLD1R (R7), [V3.D2]
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l791
+l792:
+	ADD R8<<3, R4, R4
+	ADD R8<<3, R5, R5
+	ADD $8, R6
+	ADD $8, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l785
+l786:
+	RET
+
+TEXT ·neonFloat64FunctionFill(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 72(R0), R4
+	MOVD 96(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l794
+l793:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l796
+l795:
+	VLD1R (R5), [V0.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F0, 16(R1)
+	FMOVQ F0, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l795
+l796:
+	CMP $2, R8
+	BLT l798
+l797:
+	VLD1R (R5), [V0.D2]
+	ADD R3<<3, R4, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l797
+l798:
+	CMP $1, R8
+	BLT l800
+l799:
+	VLD1R (R5), [V0.D2]
+	ADD R3<<3, R4, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l799
+l800:
+	ADD R6<<3, R4, R4
+	ADD $8, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l793
+l794:
+	RET
+
 TEXT ·neonFloat64Drain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
@@ -11441,8 +18311,8 @@ TEXT ·neonFloat64Drain(SB), NOSPLIT, $0-8
 	MOVD 48(R0), R5
 	ADD $3, R5
 	CMP $4, R5
-	BLT l434
-l433:
+	BLT l802
+l801:
 	FMOVQ 0(R4), F0
 	FMOVQ 0(R3), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -11459,8 +18329,8 @@ l433:
 	ADD $32, R4
 	SUB $4, R5
 	CMP $4, R5
-	BGE l433
-l434:
+	BGE l801
+l802:
 	RET
 
 TEXT ·neonFloat64Multiply1(SB), NOSPLIT, $0-8
@@ -11475,8 +18345,8 @@ TEXT ·neonFloat64Multiply1(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l436
-l435:
+	BLT l804
+l803:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -11485,8 +18355,8 @@ l435:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l438
-l437:
+	BLT l806
+l805:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -11530,11 +18400,11 @@ l437:
 	ADD $32, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l437
-l438:
+	BGE l805
+l806:
 	CMP $1, R11
-	BLT l440
-l439:
+	BLT l808
+l807:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -11548,8 +18418,8 @@ l439:
 	ADD $8, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l439
-l440:
+	BGE l807
+l808:
 	MOVD R5, R14
 	MOVD R4, R15
 	FMOVQ 0(R14), F4
@@ -11570,8 +18440,8 @@ l440:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l435
-l436:
+	BGE l803
+l804:
 	RET
 
 TEXT ·neonFloat64Multiply2(SB), NOSPLIT, $0-8
@@ -11586,8 +18456,8 @@ TEXT ·neonFloat64Multiply2(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l442
-l441:
+	BLT l810
+l809:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -11601,8 +18471,8 @@ l441:
 	MOVD R12, R13
 	ADD R6<<3, R13, R14
 	CMP $4, R11
-	BLT l444
-l443:
+	BLT l812
+l811:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -11667,11 +18537,11 @@ l443:
 	ADD $32, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l443
-l444:
+	BGE l811
+l812:
 	CMP $1, R11
-	BLT l446
-l445:
+	BLT l814
+l813:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -11691,8 +18561,8 @@ l445:
 	ADD $8, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l445
-l446:
+	BGE l813
+l814:
 	MOVD R5, R15
 	MOVD R4, R16
 	FMOVQ 0(R15), F8
@@ -11727,8 +18597,8 @@ l446:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l441
-l442:
+	BGE l809
+l810:
 	RET
 
 TEXT ·neonFloat64Multiply3(SB), NOSPLIT, $0-8
@@ -11743,8 +18613,8 @@ TEXT ·neonFloat64Multiply3(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l448
-l447:
+	BLT l816
+l815:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -11763,8 +18633,8 @@ l447:
 	ADD R6<<3, R13, R14
 	ADD R6<<3, R14, R15
 	CMP $4, R11
-	BLT l450
-l449:
+	BLT l818
+l817:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -11850,11 +18720,11 @@ l449:
 	ADD $32, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l449
-l450:
+	BGE l817
+l818:
 	CMP $1, R11
-	BLT l452
-l451:
+	BLT l820
+l819:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -11880,8 +18750,8 @@ l451:
 	ADD $8, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l451
-l452:
+	BGE l819
+l820:
 	MOVD R5, R16
 	MOVD R4, R17
 	FMOVQ 0(R16), F12
@@ -11930,8 +18800,8 @@ l452:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l447
-l448:
+	BGE l815
+l816:
 	RET
 
 TEXT ·neonFloat64Multiply4(SB), NOSPLIT, $0-8
@@ -11946,8 +18816,8 @@ TEXT ·neonFloat64Multiply4(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l454
-l453:
+	BLT l822
+l821:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -11971,8 +18841,8 @@ l453:
 	ADD R6<<3, R14, R15
 	ADD R6<<3, R15, R16
 	CMP $4, R11
-	BLT l456
-l455:
+	BLT l824
+l823:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -12079,11 +18949,11 @@ l455:
 	ADD $32, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l455
-l456:
+	BGE l823
+l824:
 	CMP $1, R11
-	BLT l458
-l457:
+	BLT l826
+l825:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -12115,8 +18985,8 @@ l457:
 	ADD $8, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l457
-l458:
+	BGE l825
+l826:
 	MOVD R5, R17
 	MOVD R4, R19
 	FMOVQ 0(R17), F16
@@ -12179,8 +19049,8 @@ l458:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l453
-l454:
+	BGE l821
+l822:
 	RET
 
 TEXT ·neonFloat64Multiply5(SB), NOSPLIT, $0-8
@@ -12195,8 +19065,8 @@ TEXT ·neonFloat64Multiply5(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l460
-l459:
+	BLT l828
+l827:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -12225,8 +19095,8 @@ l459:
 	ADD R6<<3, R15, R16
 	ADD R6<<3, R16, R17
 	CMP $4, R11
-	BLT l462
-l461:
+	BLT l830
+l829:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -12354,11 +19224,11 @@ l461:
 	ADD $32, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l461
-l462:
+	BGE l829
+l830:
 	CMP $1, R11
-	BLT l464
-l463:
+	BLT l832
+l831:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -12396,8 +19266,8 @@ l463:
 	ADD $8, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l463
-l464:
+	BGE l831
+l832:
 	MOVD R5, R19
 	MOVD R4, R20
 	FMOVQ 0(R19), F20
@@ -12474,8 +19344,8 @@ l464:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l459
-l460:
+	BGE l827
+l828:
 	RET
 
 TEXT ·neonFloat64Multiply6(SB), NOSPLIT, $0-8
@@ -12490,8 +19360,8 @@ TEXT ·neonFloat64Multiply6(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l466
-l465:
+	BLT l834
+l833:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -12525,8 +19395,8 @@ l465:
 	ADD R6<<3, R16, R17
 	ADD R6<<3, R17, R19
 	CMP $4, R11
-	BLT l468
-l467:
+	BLT l836
+l835:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -12675,11 +19545,11 @@ l467:
 	ADD $32, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l467
-l468:
+	BGE l835
+l836:
 	CMP $1, R11
-	BLT l470
-l469:
+	BLT l838
+l837:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -12723,8 +19593,8 @@ l469:
 	ADD $8, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l469
-l470:
+	BGE l837
+l838:
 	MOVD R5, R20
 	MOVD R4, R21
 	FMOVQ 0(R20), F24
@@ -12815,8 +19685,8 @@ l470:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l465
-l466:
+	BGE l833
+l834:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked1(SB), NOSPLIT, $0-8
@@ -12831,8 +19701,8 @@ TEXT ·neonFloat64MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l472
-l471:
+	BLT l840
+l839:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -12841,8 +19711,8 @@ l471:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l474
-l473:
+	BLT l842
+l841:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -12886,11 +19756,11 @@ l473:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l473
-l474:
+	BGE l841
+l842:
 	CMP $1, R11
-	BLT l476
-l475:
+	BLT l844
+l843:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -12904,8 +19774,8 @@ l475:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l475
-l476:
+	BGE l843
+l844:
 	MOVD R5, R14
 	MOVD R4, R15
 	FMOVQ 0(R14), F4
@@ -12926,8 +19796,8 @@ l476:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l471
-l472:
+	BGE l839
+l840:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked2(SB), NOSPLIT, $0-8
@@ -12942,8 +19812,8 @@ TEXT ·neonFloat64MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l478
-l477:
+	BLT l846
+l845:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -12956,8 +19826,8 @@ l477:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l480
-l479:
+	BLT l848
+l847:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -13021,11 +19891,11 @@ l479:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l479
-l480:
+	BGE l847
+l848:
 	CMP $1, R11
-	BLT l482
-l481:
+	BLT l850
+l849:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -13044,8 +19914,8 @@ l481:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l481
-l482:
+	BGE l849
+l850:
 	MOVD R5, R14
 	MOVD R4, R15
 	FMOVQ 0(R14), F8
@@ -13080,8 +19950,8 @@ l482:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l477
-l478:
+	BGE l845
+l846:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked3(SB), NOSPLIT, $0-8
@@ -13096,8 +19966,8 @@ TEXT ·neonFloat64MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l484
-l483:
+	BLT l852
+l851:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -13114,8 +19984,8 @@ l483:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l486
-l485:
+	BLT l854
+l853:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -13199,11 +20069,11 @@ l485:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l485
-l486:
+	BGE l853
+l854:
 	CMP $1, R11
-	BLT l488
-l487:
+	BLT l856
+l855:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -13227,8 +20097,8 @@ l487:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l487
-l488:
+	BGE l855
+l856:
 	MOVD R5, R14
 	MOVD R4, R15
 	FMOVQ 0(R14), F12
@@ -13277,8 +20147,8 @@ l488:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l483
-l484:
+	BGE l851
+l852:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked4(SB), NOSPLIT, $0-8
@@ -13293,8 +20163,8 @@ TEXT ·neonFloat64MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l490
-l489:
+	BLT l858
+l857:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -13315,8 +20185,8 @@ l489:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l492
-l491:
+	BLT l860
+l859:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -13420,11 +20290,11 @@ l491:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l491
-l492:
+	BGE l859
+l860:
 	CMP $1, R11
-	BLT l494
-l493:
+	BLT l862
+l861:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -13453,8 +20323,8 @@ l493:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l493
-l494:
+	BGE l861
+l862:
 	MOVD R5, R14
 	MOVD R4, R15
 	FMOVQ 0(R14), F16
@@ -13517,8 +20387,8 @@ l494:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l489
-l490:
+	BGE l857
+l858:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked5(SB), NOSPLIT, $0-8
@@ -13533,8 +20403,8 @@ TEXT ·neonFloat64MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l496
-l495:
+	BLT l864
+l863:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -13559,8 +20429,8 @@ l495:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l498
-l497:
+	BLT l866
+l865:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -13684,11 +20554,11 @@ l497:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l497
-l498:
+	BGE l865
+l866:
 	CMP $1, R11
-	BLT l500
-l499:
+	BLT l868
+l867:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -13722,8 +20592,8 @@ l499:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l499
-l500:
+	BGE l867
+l868:
 	MOVD R5, R14
 	MOVD R4, R15
 	FMOVQ 0(R14), F20
@@ -13800,8 +20670,8 @@ l500:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l495
-l496:
+	BGE l863
+l864:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked6(SB), NOSPLIT, $0-8
@@ -13816,8 +20686,8 @@ TEXT ·neonFloat64MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l502
-l501:
+	BLT l870
+l869:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -13846,8 +20716,8 @@ l501:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l504
-l503:
+	BLT l872
+l871:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -13991,11 +20861,11 @@ l503:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l503
-l504:
+	BGE l871
+l872:
 	CMP $1, R11
-	BLT l506
-l505:
+	BLT l874
+l873:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -14034,8 +20904,8 @@ l505:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l505
-l506:
+	BGE l873
+l874:
 	MOVD R5, R14
 	MOVD R4, R15
 	FMOVQ 0(R14), F24
@@ -14126,8 +20996,8 @@ l506:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l501
-l502:
+	BGE l869
+l870:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace1(SB), NOSPLIT, $0-8
@@ -14142,8 +21012,8 @@ TEXT ·neonFloat64MultiplyInPlace1(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l508
-l507:
+	BLT l876
+l875:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -14154,8 +21024,8 @@ l507:
 	MOVD R3, R14
 	ADD $64, R3
 	CMP $4, R11
-	BLT l510
-l509:
+	BLT l878
+l877:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -14199,11 +21069,11 @@ l509:
 	ADD $32, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l509
-l510:
+	BGE l877
+l878:
 	CMP $1, R11
-	BLT l512
-l511:
+	BLT l880
+l879:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -14217,8 +21087,8 @@ l511:
 	ADD $8, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l511
-l512:
+	BGE l879
+l880:
 	MOVD R5, R15
 	MOVD R4, R16
 	FMOVQ 0(R15), F4
@@ -14239,8 +21109,8 @@ l512:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l507
-l508:
+	BGE l875
+l876:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace2(SB), NOSPLIT, $0-8
@@ -14255,8 +21125,8 @@ TEXT ·neonFloat64MultiplyInPlace2(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l514
-l513:
+	BLT l882
+l881:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -14272,8 +21142,8 @@ l513:
 	MOVD R3, R15
 	ADD $64, R3
 	CMP $4, R11
-	BLT l516
-l515:
+	BLT l884
+l883:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -14338,11 +21208,11 @@ l515:
 	ADD $32, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l515
-l516:
+	BGE l883
+l884:
 	CMP $1, R11
-	BLT l518
-l517:
+	BLT l886
+l885:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -14362,8 +21232,8 @@ l517:
 	ADD $8, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l517
-l518:
+	BGE l885
+l886:
 	MOVD R5, R16
 	MOVD R4, R17
 	FMOVQ 0(R16), F8
@@ -14398,8 +21268,8 @@ l518:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l513
-l514:
+	BGE l881
+l882:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace3(SB), NOSPLIT, $0-8
@@ -14414,8 +21284,8 @@ TEXT ·neonFloat64MultiplyInPlace3(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l520
-l519:
+	BLT l888
+l887:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -14436,8 +21306,8 @@ l519:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R11
-	BLT l522
-l521:
+	BLT l890
+l889:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -14523,11 +21393,11 @@ l521:
 	ADD $32, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l521
-l522:
+	BGE l889
+l890:
 	CMP $1, R11
-	BLT l524
-l523:
+	BLT l892
+l891:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -14553,8 +21423,8 @@ l523:
 	ADD $8, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l523
-l524:
+	BGE l891
+l892:
 	MOVD R5, R17
 	MOVD R4, R19
 	FMOVQ 0(R17), F12
@@ -14603,8 +21473,8 @@ l524:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l519
-l520:
+	BGE l887
+l888:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace4(SB), NOSPLIT, $0-8
@@ -14619,8 +21489,8 @@ TEXT ·neonFloat64MultiplyInPlace4(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l526
-l525:
+	BLT l894
+l893:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -14646,8 +21516,8 @@ l525:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R11
-	BLT l528
-l527:
+	BLT l896
+l895:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -14754,11 +21624,11 @@ l527:
 	ADD $32, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l527
-l528:
+	BGE l895
+l896:
 	CMP $1, R11
-	BLT l530
-l529:
+	BLT l898
+l897:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -14790,8 +21660,8 @@ l529:
 	ADD $8, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l529
-l530:
+	BGE l897
+l898:
 	MOVD R5, R19
 	MOVD R4, R20
 	FMOVQ 0(R19), F16
@@ -14854,8 +21724,8 @@ l530:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l525
-l526:
+	BGE l893
+l894:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace5(SB), NOSPLIT, $0-8
@@ -14870,8 +21740,8 @@ TEXT ·neonFloat64MultiplyInPlace5(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l532
-l531:
+	BLT l900
+l899:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -14902,8 +21772,8 @@ l531:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R11
-	BLT l534
-l533:
+	BLT l902
+l901:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -15031,11 +21901,11 @@ l533:
 	ADD $32, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l533
-l534:
+	BGE l901
+l902:
 	CMP $1, R11
-	BLT l536
-l535:
+	BLT l904
+l903:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -15073,8 +21943,8 @@ l535:
 	ADD $8, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l535
-l536:
+	BGE l903
+l904:
 	MOVD R5, R20
 	MOVD R4, R21
 	FMOVQ 0(R20), F20
@@ -15151,8 +22021,8 @@ l536:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l531
-l532:
+	BGE l899
+l900:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace6(SB), NOSPLIT, $0-8
@@ -15167,8 +22037,8 @@ TEXT ·neonFloat64MultiplyInPlace6(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l538
-l537:
+	BLT l906
+l905:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -15204,8 +22074,8 @@ l537:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R11
-	BLT l540
-l539:
+	BLT l908
+l907:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -15354,11 +22224,11 @@ l539:
 	ADD $32, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l539
-l540:
+	BGE l907
+l908:
 	CMP $1, R11
-	BLT l542
-l541:
+	BLT l910
+l909:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -15402,8 +22272,8 @@ l541:
 	ADD $8, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l541
-l542:
+	BGE l909
+l910:
 	MOVD R5, R21
 	MOVD R4, R22
 	FMOVQ 0(R21), F24
@@ -15494,8 +22364,8 @@ l542:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l537
-l538:
+	BGE l905
+l906:
 	RET
 
 TEXT ·neonFloat64Dots1(SB), NOSPLIT, $0-8
@@ -15508,8 +22378,8 @@ TEXT ·neonFloat64Dots1(SB), NOSPLIT, $0-8
 	MOVD 128(R0), R7
 	MOVD 104(R0), R8
 	CMP $1, R8
-	BLT l544
-l543:
+	BLT l912
+l911:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -15522,8 +22392,8 @@ l543:
 	ADD R6<<3, R13, R14
 	MOVD 96(R0), R15
 	CMP $2, R15
-	BLT l546
-l545:
+	BLT l914
+l913:
 	FMOVQ 0(R10), F4
 	ADD $16, R10
 	FMOVQ 0(R11), F5
@@ -15540,8 +22410,8 @@ l545:
 	WORD $0x4e68cc83 // fmla v3.2d, v4.2d, v8.2d
 	SUB $2, R15
 	CMP $2, R15
-	BGE l545
-l546:
+	BGE l913
+l914:
 	MOVD R4, R16
 	WORD $0x6e61d400 // faddp v0.2d, v0.2d, v1.2d
 	WORD $0x6e63d441 // faddp v1.2d, v2.2d, v3.2d
@@ -15555,8 +22425,8 @@ l546:
 	ADD $32, R4
 	SUB $1, R8
 	CMP $1, R8
-	BGE l543
-l544:
+	BGE l911
+l912:
 	RET
 
 TEXT ·neonFloat64Dots2(SB), NOSPLIT, $0-8
@@ -15569,8 +22439,8 @@ TEXT ·neonFloat64Dots2(SB), NOSPLIT, $0-8
 	MOVD 128(R0), R7
 	MOVD 104(R0), R8
 	CMP $1, R8
-	BLT l548
-l547:
+	BLT l916
+l915:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -15588,8 +22458,8 @@ l547:
 	ADD R6<<3, R14, R15
 	MOVD 96(R0), R16
 	CMP $2, R16
-	BLT l550
-l549:
+	BLT l918
+l917:
 	FMOVQ 0(R10), F8
 	ADD $16, R10
 	FMOVQ 0(R11), F9
@@ -15612,8 +22482,8 @@ l549:
 	WORD $0x4e6dcd27 // fmla v7.2d, v9.2d, v13.2d
 	SUB $2, R16
 	CMP $2, R16
-	BGE l549
-l550:
+	BGE l917
+l918:
 	MOVD R4, R17
 	ADD R7<<3, R17, R19
 	WORD $0x6e61d400 // faddp v0.2d, v0.2d, v1.2d
@@ -15636,8 +22506,8 @@ l550:
 	ADD $32, R4
 	SUB $1, R8
 	CMP $1, R8
-	BGE l547
-l548:
+	BGE l915
+l916:
 	RET
 
 TEXT ·neonFloat64Dots3(SB), NOSPLIT, $0-8
@@ -15650,8 +22520,8 @@ TEXT ·neonFloat64Dots3(SB), NOSPLIT, $0-8
 	MOVD 128(R0), R7
 	MOVD 104(R0), R8
 	CMP $1, R8
-	BLT l552
-l551:
+	BLT l920
+l919:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -15674,8 +22544,8 @@ l551:
 	ADD R6<<3, R15, R16
 	MOVD 96(R0), R17
 	CMP $2, R17
-	BLT l554
-l553:
+	BLT l922
+l921:
 	FMOVQ 0(R10), F12
 	ADD $16, R10
 	FMOVQ 0(R11), F13
@@ -15704,8 +22574,8 @@ l553:
 	WORD $0x4e72cdcb // fmla v11.2d, v14.2d, v18.2d
 	SUB $2, R17
 	CMP $2, R17
-	BGE l553
-l554:
+	BGE l921
+l922:
 	MOVD R4, R19
 	ADD R7<<3, R19, R20
 	ADD R7<<3, R20, R21
@@ -15737,8 +22607,8 @@ l554:
 	ADD $32, R4
 	SUB $1, R8
 	CMP $1, R8
-	BGE l551
-l552:
+	BGE l919
+l920:
 	RET
 
 TEXT ·neonFloat64PackA(SB), NOSPLIT, $0-8
@@ -15752,14 +22622,14 @@ TEXT ·neonFloat64PackA(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l556
-l555:
+	BLT l924
+l923:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l558
-l557:
+	BLT l926
+l925:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -15770,14 +22640,14 @@ l557:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l557
-l558:
+	BGE l925
+l926:
 	ADD R5<<3, R4, R4
 	ADD $48, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l555
-l556:
+	BGE l923
+l924:
 	RET
 
 TEXT ·neonFloat64PackB(SB), NOSPLIT, $0-8
@@ -15791,14 +22661,14 @@ TEXT ·neonFloat64PackB(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l560
-l559:
+	BLT l928
+l927:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l562
-l561:
+	BLT l930
+l929:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -15811,14 +22681,14 @@ l561:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l561
-l562:
+	BGE l929
+l930:
 	ADD R5<<3, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l559
-l560:
+	BGE l927
+l928:
 	RET
 
 TEXT ·neonFloat64PackBT(SB), NOSPLIT, $0-8
@@ -15832,19 +22702,19 @@ TEXT ·neonFloat64PackBT(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 56(R0), R8
 	CMP $1, R8
-	BLT l564
-l563:
+	BLT l932
+l931:
 	MOVD $4, R7
 	CMP $1, R7
-	BLT l566
-l565:
+	BLT l934
+l933:
 	MOVD R4, R9
 	ADD R5<<3, R9, R10
 	MOVD R3, R11
 	MOVD 48(R0), R12
 	CMP $2, R12
-	BLT l568
-l567:
+	BLT l936
+l935:
 	FMOVQ 0(R9), F0
 	ADD $16, R9
 	FMOVQ 0(R10), F1
@@ -15856,11 +22726,11 @@ l567:
 	ADD $128, R11
 	SUB $2, R12
 	CMP $2, R12
-	BGE l567
-l568:
+	BGE l935
+l936:
 	CMP $1, R12
-	BLT l570
-l569:
+	BLT l938
+l937:
 	FMOVD 0(R9), F0
 	ADD $8, R9
 	FMOVD 0(R10), F1
@@ -15870,18 +22740,18 @@ l569:
 	ADD $64, R11
 	SUB $1, R12
 	CMP $1, R12
-	BGE l569
-l570:
+	BGE l937
+l938:
 	ADD R5<<4, R4, R4
 	ADD $16, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l565
-l566:
+	BGE l933
+l934:
 	ADD R6<<0, R3, R3
 	ADD $-64, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l563
-l564:
+	BGE l931
+l932:
 	RET

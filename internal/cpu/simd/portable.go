@@ -58,6 +58,7 @@ func portableSet[T Float]() Set[T] {
 		}),
 		SwiGLU:     out(func(p point) float64 { return times(p.x, logistic(p.x)) * p.y }),
 		SwiGLUGrad: out(func(p point) float64 { return (logistic(p.x) + times(p.x, logistic(p.x)*logistic(-p.x))) * p.y * p.z }),
+		Functions:  portableFunctions[T](),
 		Drain:      drain[T],
 		GEMM:       portableGEMM[T](),
 	}

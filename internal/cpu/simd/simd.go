@@ -78,6 +78,8 @@ type Set[T Float] struct {
 	// These are as in kernel.Activation.
 	GELU, GELUGrad, SwiGLU, SwiGLUGrad Kernel[T]
 
+	Functions Functions[T]
+
 	Drain func(*Drain[T])
 	GEMM  GEMM[T]
 }

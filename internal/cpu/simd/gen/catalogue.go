@@ -105,6 +105,7 @@ func (c catalogue[V]) write() {
 	for _, k := range lineKernels[V]() {
 		fmt.Fprintf(&set, "%s: Kernel[%s]{%s},\n", k.name, c.elem.name, c.variants(k))
 	}
+	fmt.Fprintf(&set, "Functions: %s,\n", c.functions())
 	fmt.Fprintf(&set, "Drain: %s,\nGEMM: %s,\n}\n", c.routine("Drain", "Drain[T]", c.drain), c.gemm())
 	if c.elem.bytes == 4 {
 		fmt.Fprintf(&set, "\nvar %sCodecs = %s\n", c.isa.name, c.codecs())
