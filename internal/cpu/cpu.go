@@ -46,6 +46,8 @@ func (b Backend) Run(op string, call kernel.Call) error {
 	case kernel.Scatter:
 		scatter(c)
 		return nil
+	case kernel.Map:
+		return runMap(c)
 	case kernel.Gather:
 		return gather(c)
 	}

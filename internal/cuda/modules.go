@@ -6,6 +6,7 @@ import (
 	"embed"
 	"fmt"
 	"io"
+	"slices"
 	"unsafe"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
@@ -59,8 +60,8 @@ func (d *Device) function(k kernelName, dynamicShared bool) (uintptr, error) {
 	if f, ok := d.functions[k]; ok {
 		return f, nil
 	}
-	if k.stored == kernel.BFloat16 && d.computeMajor < 8 {
-		return 0, fmt.Errorf("bfloat16 needs compute capability 8, and %s has %d; use float16", d.Name, d.computeMajor)
+	if err := d.checkType(k.stored); err != nil {
+		return 0, err
 	}
 	f, err := d.load(k)
 	if err == nil && dynamicShared {
@@ -73,17 +74,29 @@ func (d *Device) function(k kernelName, dynamicShared bool) (uintptr, error) {
 	return f, nil
 }
 
-func (d *Device) load(k kernelName) (f uintptr, err error) {
+func (d *Device) checkType(stored kernel.Type) error {
+	if stored == kernel.BFloat16 && d.computeMajor < 8 {
+		return fmt.Errorf("bfloat16 needs compute capability 8, and %s has %d; use float16", d.Name, d.computeMajor)
+	}
+	return nil
+}
+
+func (d *Device) load(k kernelName) (uintptr, error) {
 	text, err := readPTX(fmt.Sprintf("%s_%v.ptx.gz", k.source, k.stored))
 	if err != nil {
 		return 0, err
 	}
-	image := append(onlyKernel(text, k.name), 0)
+	return d.compile(onlyKernel(text, k.name), k.name)
+}
+
+// compile has the driver compile PTX, and finds a kernel in it.
+func (d *Device) compile(text []byte, name string) (f uintptr, err error) {
+	image := slices.Concat(text, []byte{0})
 	var module uintptr
 	if err := call(cuModuleLoadData, uintptr(unsafe.Pointer(&module)), uintptr(unsafe.Pointer(&image[0]))); err != nil {
 		return 0, err
 	}
 	d.modules = append(d.modules, module)
-	err = call(cuModuleGetFunction, uintptr(unsafe.Pointer(&f)), module, uintptr(unsafe.Pointer(cString(k.name))))
+	err = call(cuModuleGetFunction, uintptr(unsafe.Pointer(&f)), module, uintptr(unsafe.Pointer(cString(name))))
 	return f, err
 }

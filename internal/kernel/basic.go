@@ -101,6 +101,8 @@ const (
 	GreaterEqual
 	Equal
 	NotEqual
+	Maximum // NaN if either is, and +0 is above −0
+	Minimum // likewise
 )
 
 // Binary sets Y to Func(A, B). An operand of one element repeats. Y may be A or B.

@@ -1,7 +1,5 @@
 // Elementwise kernels. A thread takes several adjacent elements, so that enough bytes are in flight.
-#include "enums/Activation.cuh"
-#include "enums/BinaryFunc.cuh"
-#include "enums/UnaryFunc.cuh"
+#include "functions.cuh"
 #include "pack.cuh"
 
 typedef Compute<Stored> A;
@@ -62,48 +60,7 @@ INLINE A narrowed(double v) {
   return __uint_as_float(__float_as_uint(truncated) | (truncated != v));
 }
 
-__device__ __noinline__ A unaryFunction(int function, A x) {
-  switch (function) {
-  case kernel::Abs: return fabs(x);
-  case kernel::Sign: return signbit(x) ? -1 : 1; // as Gorgonia has it
-  case kernel::Ceil: return ceil(x);
-  case kernel::Floor: return floor(x);
-  case kernel::Sin: return sin(x);
-  case kernel::Cos: return cos(x);
-  case kernel::Exp: return exp(x);
-  case kernel::Log: return log(x);
-  case kernel::Log2: return log2(x);
-  case kernel::Neg: return -x;
-  case kernel::Square: return x * x;
-  case kernel::Sqrt: return sqrt(x);
-  case kernel::Inverse: return 1 / x;
-  case kernel::InverseSqrt: return 1 / sqrt(x);
-  case kernel::Cube: return x * x * x;
-  case kernel::Tanh: return tanh(x);
-  case kernel::Sigmoid: return 1 / (1 + exp(-x));
-  case kernel::Log1p: return log1p(x);
-  case kernel::Expm1: return expm1(x);
-  case kernel::Softplus:
-  default: return (x > 0 ? x : 0) + log1p(exp(-fabs(x)));
-  }
-}
-
-INLINE A binaryFunction(int function, A a, A b) {
-  switch (function) {
-  case kernel::Add: return a + b;
-  case kernel::Sub: return a - b;
-  case kernel::Mul: return a * b;
-  case kernel::Div: return a / b;
-  case kernel::Pow: return pow(a, b);
-  case kernel::Less: return a < b;
-  case kernel::Greater: return a > b;
-  case kernel::LessEqual: return a <= b;
-  case kernel::GreaterEqual: return a >= b;
-  case kernel::Equal: return a == b;
-  case kernel::NotEqual:
-  default: return a != b;
-  }
-}
+__device__ __noinline__ A anyUnaryFunction(int function, A x) { return unaryFunction(function, x); }
 
 extern "C" __global__ void fill(MapArgs m) {
   map<0>(m, [&](A, A) { return narrowed(m.value); });
@@ -127,7 +84,7 @@ extern "C" __global__ void rescale(MapArgs m) {
 }
 
 extern "C" __global__ void unary(MapArgs m) {
-  map<1>(m, [&](A x, A) { return unaryFunction(m.function, x); });
+  map<1>(m, [&](A x, A) { return anyUnaryFunction(m.function, x); });
 }
 
 extern "C" __global__ void binary(MapArgs m) {
@@ -144,41 +101,13 @@ extern "C" __global__ void tanhGrad(MapArgs m) {
   map<2>(m, [](A dy, A y) { return dy * (1 - y * y); });
 }
 
-// Normal is the standard normal distribution at x. Half types take a short fit of its tail, good to 1e-5.
-struct Normal {
-  A below, density;
-  INLINE explicit Normal(A x) {
-    const A e = pow2(x * x * A(-0.5 * CUDART_L2E));
-    density = e * A(0.3989422804014327);
-    if constexpr (sizeof(Stored) == 2) {
-      const float t = __fdividef(1, fmaf(fabsf(x), 0.3f, 1));
-      const float tail = e * t * (0.119982973f + t * (0.115103901f + t * (0.136272664f + t * (0.00604858254f + t * (0.180824741f + t * (-0.049998294f + t * (-0.00823554591f)))))));
-      below = x > 0 ? 1 - tail : tail;
-    } else {
-      below = normcdf(x);
-    }
-  }
-};
-
-// Logistic is σ(x), with 1 − σ(x) apart, since that would cancel.
-struct Logistic {
-  A value, rest;
-  INLINE explicit Logistic(A x) {
-    const A e = pow2(fabs(x) * A(-CUDART_L2E)), r = 1 / (1 + e);
-    value = x > 0 ? r : e * r, rest = x > 0 ? e * r : r;
-  }
-};
-
-// These stop x where the tails have long been 0, so that no infinity multiplies them. The tails pass on NaN.
-INLINE A clampedBelow(A x) { return fmax(x, A(-1024)); }
-INLINE A clamped(A x) { return fmin(clampedBelow(x), A(1024)); }
-
 extern "C" __global__ void activate(MapArgs m) {
+  constexpr bool forHalf = sizeof(Stored) == 2;
   switch (m.function) {
-  case kernel::GELU: return map<1>(m, [](A x, A) { return clampedBelow(x) * Normal(x).below; });
-  case kernel::GELUGrad: return map<2>(m, [](A x, A y) { const Normal n(x); return y * (n.below + clamped(x) * n.density); });
-  case kernel::SwiGLU: return map<2>(m, [](A x, A y) { return clampedBelow(x) * Logistic(x).value * y; });
-  case kernel::SwiGLUGrad: return map<3>(m, [](A x, A y, A z) { const Logistic s(x); return s.value * (1 + clamped(x) * s.rest) * y * z; });
+  case kernel::GELU: return map<1>(m, [](A x, A) { return activation<forHalf>(kernel::GELU, x); });
+  case kernel::GELUGrad: return map<2>(m, [](A x, A y) { return activation<forHalf>(kernel::GELUGrad, x, y); });
+  case kernel::SwiGLU: return map<2>(m, [](A x, A y) { return activation<forHalf>(kernel::SwiGLU, x, y); });
+  case kernel::SwiGLUGrad: return map<3>(m, [](A x, A y, A z) { return activation<forHalf>(kernel::SwiGLUGrad, x, y, z); });
   }
 }
 

@@ -10,6 +10,8 @@ enum BinaryFunc {
   GreaterEqual = 8,
   Less = 5,
   LessEqual = 7,
+  Maximum = 11,
+  Minimum = 12,
   Mul = 2,
   NotEqual = 10,
   Pow = 4,
