@@ -125,7 +125,7 @@ func (p *mapPlan[T]) chooseRows() {
 	p.row = p.n
 	for _, l := range p.layouts {
 		period := p.periodOf(l)
-		if period <= chunk/2 && lcm(p.period, period) <= chunk/2 {
+		if period < p.n && period <= chunk/2 && lcm(p.period, period) <= chunk/2 {
 			p.period = lcm(p.period, period)
 		}
 	}
@@ -209,7 +209,8 @@ func (p *mapPlan[T]) valueOf(c kernel.Map, term int) location {
 func (p *mapPlan[T]) compileInput(input int, isResult bool) location {
 	l, b := p.layouts[input], p.operands[input]
 	length, stride := l.Row(p.n)
-	withinRow, invariant := length%p.row == 0, p.period%p.periodOf(l) == 0
+	withinRow, period := length%p.row == 0, p.periodOf(l)
+	invariant := period < p.n && p.period%period == 0
 	// Results are copied last, by when another output may have overwritten this one.
 	overwritten := isResult && slices.ContainsFunc(p.operands[len(p.layouts):], b.Overlaps)
 	step := mapStep[T]{kind: loadStep, operand: input}

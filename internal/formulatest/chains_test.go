@@ -308,3 +308,25 @@ func TestMoreElementsThanThirtyTwoBitsCount(t *testing.T) {
 		return gpu.Sync()
 	}))
 }
+
+// On the CPU, these have microkernels of their own for whole vectors.
+func TestALoneActivationInAHalfTypeAtEveryLength(t *testing.T) {
+	onEach(t, func(b backend) {
+		x := make([]float64, 300)
+		for i := range x {
+			x[i] = float64(i-40) / 32
+		}
+		for _, half := range []kernel.Type{kernel.Float16, kernel.BFloat16} {
+			for _, term := range []kernel.Term{activation(kernel.GELU), activation(kernel.GELUGrad), activation(kernel.SwiGLU)} {
+				var want []float64
+				for n := len(x); n > 0; n-- {
+					got := b.apply(half, term, slices.Repeat([][]float64{x[:n]}, term.Arity())...)
+					if want == nil {
+						want = got
+					}
+					require.True(b, slices.Equal(want[:n], got), "%d elements of %+v in %v", n, term, half)
+				}
+			}
+		}
+	})
+}
