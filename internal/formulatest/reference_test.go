@@ -38,7 +38,7 @@ func truth(holds bool) float64 {
 	return 0
 }
 
-// On amd64, math.Exp overflows early, and math.Log takes no subnormal number.
+// On amd64, math.Exp overflows early, and math.Log and math.Pow take no subnormal number.
 func exp(x float64) float64 {
 	if x > 700 {
 		return math.Exp(x/2) * math.Exp(x/2)
@@ -51,6 +51,13 @@ func log(x float64) float64 {
 		return math.Log(x*0x1p100) - 100*math.Ln2
 	}
 	return math.Log(x)
+}
+
+func pow(x, y float64) float64 {
+	if x > 0 && x < 0x1p-1022 {
+		return exp(y * log(x))
+	}
+	return math.Pow(x, y)
 }
 
 func sigmoid(x float64) float64 {
@@ -107,7 +114,7 @@ func functions() []function {
 		two("Sub", kernel.Sub, func(x, y float64) float64 { return x - y }),
 		two("Mul", kernel.Mul, func(x, y float64) float64 { return x * y }),
 		two("Div", kernel.Div, func(x, y float64) float64 { return x / y }),
-		two("Pow", kernel.Pow, math.Pow),
+		two("Pow", kernel.Pow, pow),
 		two("Less", kernel.Less, func(x, y float64) float64 { return truth(x < y) }),
 		two("Greater", kernel.Greater, func(x, y float64) float64 { return truth(x > y) }),
 		two("LessEqual", kernel.LessEqual, func(x, y float64) float64 { return truth(x <= y) }),

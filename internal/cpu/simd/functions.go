@@ -33,7 +33,7 @@ type Functions[T Float] struct {
 }
 
 func withGoLoops[T Float](f Functions[T]) Functions[T] {
-	f.Sin, f.Cos, f.Pow = unaryLoop[T](math.Sin), unaryLoop[T](math.Cos), binaryLoop[T](math.Pow)
+	f.Sin, f.Cos, f.Pow = unaryLoop[T](math.Sin), unaryLoop[T](math.Cos), binaryLoop[T](pow)
 	return f
 }
 
@@ -80,6 +80,14 @@ func exp(x float64) float64 {
 		return math.Exp(x-1) * math.E
 	}
 	return math.Exp(x)
+}
+
+// pow is math.Pow, except that on amd64 that takes no subnormal base.
+func pow(x, y float64) float64 {
+	if x != 0 && math.Abs(x) < 0x1p-1022 {
+		return math.Pow(x*0x1p64, y) * math.Exp2(-64*y)
+	}
+	return math.Pow(x, y)
 }
 
 // logParts gives log x as exponent·ln 2 + rest, which do not cancel. math.Log2 loses digits just
