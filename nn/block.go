@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"math"
 
+	"github.com/fusegrad/fusegrad/internal/adapter"
+	"github.com/fusegrad/fusegrad/internal/op"
 	"github.com/fusegrad/fusegrad/ops"
 )
 
-// Residual applies its layers in order, and adds their input to the result.
+// Residual applies its layers in order, and adds their input to the result, which must have its shape.
 type Residual []Layer
 
 // Forward implements [Layer].
@@ -18,7 +20,7 @@ func (r Residual) Forward(x *Node) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	return ops.Add(y, x)
+	return adapter.ApplyOp(op.AddAlike{}, y, x)
 }
 
 // GELU is [ops.GELU] as a layer.

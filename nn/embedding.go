@@ -6,7 +6,7 @@ import (
 	"math/rand/v2"
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
-	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/op"
 )
 
 // Embedding maps ids of shape [...] (int, int32 or int64) to rows of Weight,
@@ -40,21 +40,7 @@ func (l *Embedding) Forward(ids *Node) (*Node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", embeddingName, err)
 	}
-	return gather(embeddingName, table, ids)
-}
-
-// gather picks rows of a matrix.
-func gather(name string, table, ids *Node) (*Node, error) {
-	width := table.Shape()[1]
-	return adapter.Apply(adapter.Def{
-		Name: name, Dtype: table.Dtype(), Shape: append(ids.Shape(), width),
-		Forward: func(a adapter.Args) kernel.Call {
-			return kernel.Gather{Width: width, Table: a.In[0], IDs: a.In[1], Y: a.Out}
-		},
-		Grads: []adapter.Grad{{Inputs: []int{1}, Kernel: func(a adapter.Args) kernel.Call {
-			return kernel.GatherGrad{Width: width, IDs: a.In[1], DY: a.Upstream, DTable: a.Grad}
-		}}},
-	}, table, ids)
+	return adapter.ApplyAs(embeddingName, op.Embedding{}, table, ids)
 }
 
 func (l *Embedding) table(ids *Node) (*Node, error) {

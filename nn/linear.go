@@ -7,7 +7,7 @@ import (
 	"math/rand/v2"
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
-	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/op"
 )
 
 // Linear maps x of shape [..., in] to x·Weightᵀ + Bias, of shape [..., out].
@@ -28,7 +28,8 @@ func NewLinear(params *Params, name string, in, out int) (*Linear, error) {
 
 func newLinear(params *Params, name string, in, out int, bias bool) (l *Linear, err error) {
 	l = new(Linear)
-	if l.Weight, err = params.add(name+".weight", uniformFor(in), out, in); err == nil && bias {
+	l.Weight, err = params.add(name+".weight", uniformFor(in), out, in)
+	if err == nil && bias {
 		l.Bias, err = params.add(name+".bias", uniformFor(in), out)
 	}
 	return l, err
@@ -46,31 +47,7 @@ func (l *Linear) Forward(x *Node) (*Node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", linearName, err)
 	}
-	shape, weights := x.Shape(), l.Weight.value.Shape()
-	out, in := weights[0], weights[1]
-	rows := kernel.Product(shape) / in
-	shape[len(shape)-1] = out
-	grads := []adapter.Grad{
-		{Of: 0, Inputs: []int{1}, Kernel: func(a adapter.Args) kernel.Call {
-			return kernel.MatMul{Batch: 1, M: rows, N: in, K: out, A: a.Upstream, B: a.In[1], C: a.Grad}
-		}},
-		{Of: 1, Inputs: []int{0}, Kernel: func(a adapter.Args) kernel.Call {
-			return kernel.MatMul{Batch: 1, M: out, N: in, K: rows, TransA: true, A: a.Upstream, B: a.In[0], C: a.Grad}
-		}},
-		{Of: 2, Kernel: func(a adapter.Args) kernel.Call {
-			return kernel.Reduce{Lines: kernel.Lines{Outer: 1, Length: rows, Inner: out}, X: a.Upstream, Y: a.Grad}
-		}},
-	}
-	return adapter.Apply(adapter.Def{
-		Name: linearName, Params: fmt.Sprint("bias ", l.Bias != nil), Dtype: x.Dtype(), Shape: shape, Grads: grads[:len(inputs)],
-		Forward: func(a adapter.Args) kernel.Call {
-			product := kernel.MatMul{Batch: 1, M: rows, N: out, K: in, TransB: true, A: a.In[0], B: a.In[1], C: a.Out}
-			if len(a.In) > 2 {
-				product.Bias = a.In[2]
-			}
-			return product
-		},
-	}, inputs...)
+	return adapter.ApplyAs(linearName, op.Linear{}, inputs...)
 }
 
 // inputs checks x against the parameters, and returns it with their nodes.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/op"
 	"github.com/fusegrad/fusegrad/ops"
 )
 
@@ -25,7 +26,7 @@ type MoE struct {
 // NewMoE adds the parameters of name.gate, name.up and name.down. Activation starts as [Tanh].
 func NewMoE(params *Params, name string, width, hidden, experts, topK int) (*MoE, error) {
 	l := &MoE{Activation: Tanh{}, TopK: topK}
-	err := checkTopK(topK, experts)
+	err := op.Route{K: topK}.Check(experts)
 	if err == nil {
 		l.Gate, err = NewLinear(params, name+".gate", width, experts)
 	}
@@ -39,13 +40,6 @@ func NewMoE(params *Params, name string, width, hidden, experts, topK int) (*MoE
 		return nil, fmt.Errorf("nn.NewMoE: %w", err)
 	}
 	return l, nil
-}
-
-func checkTopK(topK, experts int) error {
-	if topK < 1 || topK > experts {
-		return fmt.Errorf("top-k is %d; want from 1 to the number of experts, %d", topK, experts)
-	}
-	return nil
 }
 
 // MoEParts are the results of [MoE.ForwardParts].
@@ -93,17 +87,20 @@ func (l *MoE) forward(x *Node, balanced bool) (parts MoEParts, err error) {
 		return parts, err
 	}
 	outputs, err := Sequential{
-		picking(r.token), l.Up.Over(r.load), l.Activation, l.Down.Over(r.load),
-		picking(r.slot), Reshape{tensor.Shape{tokens, l.TopK, width}},
+		piece(op.Gather{}, r.token), l.Up.Over(r.load), l.Activation, l.Down.Over(r.load),
+		piece(op.Gather{}, r.slot),
 	}.Forward(rows)
 	if err != nil {
 		return parts, err
 	}
-	weights, err := Sequential{Reshape{tensor.Shape{-1, 1}}, picking(r.choice), Cast{in.Dtype}}.Forward(p)
+	weights, err := Sequential{piece(op.Take{}, r.choice), Cast{in.Dtype}}.Forward(p)
 	if err != nil {
 		return parts, err
 	}
-	if parts.Output, err = mix(outputs, weights, in.Shape); err != nil || !balanced {
+	// Each token's row of weights, times the matrix of its experts' outputs.
+	mix := op.MatMul{Batch: tokens, M: 1, N: width, K: l.TopK, Shape: in.Shape}
+	parts.Output, err = adapter.ApplyAs(moeName, mix, weights, outputs)
+	if err != nil || !balanced {
 		return parts, err
 	}
 	parts.Load = r.load
@@ -111,91 +108,28 @@ func (l *MoE) forward(x *Node, balanced bool) (parts MoEParts, err error) {
 	return parts, err
 }
 
-func picking(ids *Node) Layer {
-	return Func(func(table *Node) (*Node, error) { return gather(moeName, table, ids) })
+// piece is an op, as a layer within the mixture. Its other operands follow the layer's input.
+func piece(o adapter.Op, others ...*Node) Layer {
+	return Func(func(x *Node) (*Node, error) { return adapter.ApplyAs(moeName, o, append([]*Node{x}, others...)...) })
 }
 
-// routing is the results of kernel.Route.
+// routing is the results of op.Route.
 type routing struct{ expert, choice, slot, token, load *Node }
 
-func route(p *Node, k int) (r routing, err error) {
-	tokens, experts := p.Shape()[0], p.Shape()[1]
-	if err = checkTopK(k, experts); err == nil && tokens*experts >= 1<<31 {
-		err = fmt.Errorf("%d tokens for %d experts are too many to route", tokens, experts)
-	}
+func route(p *Node, k int) (routing, error) {
+	r, err := adapter.ApplyAll(moeName, op.Route{K: k}, p)
 	if err != nil {
-		return r, fmt.Errorf("%s: %w", moeName, err)
+		return routing{}, err
 	}
-	pairs := tokens * k
-	pack, err := adapter.ApplyPack(adapter.Def{
-		Name: moeName, Params: fmt.Sprint("top ", k), Dtype: tensor.Int32,
-		Forward: func(a adapter.Args) kernel.Call {
-			part := func(i int) kernel.Buffer { return a.Out.Slice(i*pairs, pairs) }
-			return kernel.Route{
-				Tokens: tokens, Experts: experts, K: k, Scores: a.In[0],
-				Expert: part(0), Choice: part(1), Slot: part(2), Token: part(3), Load: a.Out.Slice(4*pairs, experts),
-			}
-		},
-	}, 4*pairs+experts, p)
-	for i, part := range []**Node{&r.expert, &r.choice, &r.slot, &r.token, &r.load} {
-		size := pairs
-		if part == &r.load {
-			size = experts
-		}
-		if err == nil {
-			*part, err = pack.Part(i*pairs, tensor.Shape{size}, false)
-		}
-	}
-	return r, err
-}
-
-// mix adds up each token's outputs, which are [tokens, k, width], each times its weight.
-func mix(outputs, weights *Node, shape tensor.Shape) (*Node, error) {
-	tokens, k, width := outputs.Shape()[0], outputs.Shape()[1], outputs.Shape()[2]
-	return adapter.Apply(adapter.Def{
-		Name: moeName, Params: "mix", Dtype: outputs.Dtype(), Shape: shape,
-		Forward: func(a adapter.Args) kernel.Call {
-			return kernel.MatMul{Batch: tokens, M: 1, N: width, K: k, A: a.In[1], B: a.In[0], C: a.Out}
-		},
-		Grads: []adapter.Grad{
-			{Of: 0, Inputs: []int{1}, Kernel: func(a adapter.Args) kernel.Call {
-				return kernel.MatMul{Batch: tokens, M: k, N: width, K: 1, A: a.In[1], B: a.Upstream, C: a.Grad}
-			}},
-			{Of: 1, Inputs: []int{0}, Kernel: func(a adapter.Args) kernel.Call {
-				return kernel.MatMul{Batch: tokens, M: 1, N: k, K: width, TransB: true, A: a.Upstream, B: a.In[0], C: a.Grad}
-			}},
-		},
-	}, outputs, weights)
+	return routing{r[0], r[1], r[2], r[3], r[4]}, nil
 }
 
 // balance takes Σ f·P as the mean, over the chosen pairs, of their experts' P.
 func balance(p, chosen *Node) (*Node, error) {
 	tokens, experts, pairs := p.Shape()[0], p.Shape()[1], chosen.Shape()[0]
 	return Sequential{
-		columnSums{1 / float64(tokens), tensor.Shape{experts, 1}},
-		picking(chosen),
-		columnSums{float64(experts) / float64(pairs), nil},
+		piece(op.SumAlong(p.Shape(), 0)), piece(op.Scale{Factor: 1 / float64(tokens)}),
+		piece(op.Take{}, chosen),
+		piece(op.SumAlong(chosen.Shape(), 0)), piece(op.Scale{Factor: float64(experts) / float64(pairs)}),
 	}.Forward(p)
-}
-
-// columnSums adds the rows of a matrix, and scales the result.
-type columnSums struct {
-	scale float64
-	shape tensor.Shape
-}
-
-func (l columnSums) Forward(x *Node) (*Node, error) {
-	lines := kernel.Along(x.Shape(), 0)
-	return adapter.Apply(adapter.Def{
-		Name: moeName, Params: fmt.Sprint("sum ", l.scale), Dtype: x.Dtype(), Shape: l.shape,
-		Forward: func(a adapter.Args) kernel.Call {
-			return kernel.Sequence{kernel.Reduce{Lines: lines, X: a.In[0], Y: a.Out}, kernel.Blend{A: l.scale, X: a.Out, Out: a.Out}}
-		},
-		Grads: []adapter.Grad{{Kernel: func(a adapter.Args) kernel.Call {
-			return kernel.Sequence{
-				kernel.StridedCopy{Shape: []int{lines.Length, lines.Inner}, SrcStrides: []int{0, 1}, DstStrides: []int{lines.Inner, 1}, Src: a.Upstream, Dst: a.Grad},
-				kernel.Blend{A: l.scale, X: a.Grad, Out: a.Grad},
-			}
-		}}},
-	}, x)
 }

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
-	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/op"
 	"github.com/fusegrad/fusegrad/ops"
 )
 
@@ -65,7 +65,8 @@ func NewMultiLoRA(params *Params, name string, base *Linear, adapters, rank int)
 	shape := base.Weight.value.Shape()
 	l := &MultiLoRA{Base: base, Down: new(SegmentLinear), Up: new(SegmentLinear), Scale: 1}
 	var err error
-	if l.Down.Weight, err = params.add(name+".down.weight", uniformFor(shape[1]), adapters, shape[1], rank); err == nil {
+	l.Down.Weight, err = params.add(name+".down.weight", uniformFor(shape[1]), adapters, shape[1], rank)
+	if err == nil {
 		l.Up.Weight, err = params.add(name+".up.weight", func(*rand.Rand) float64 { return 0 }, adapters, rank, shape[0])
 	}
 	if err != nil {
@@ -95,20 +96,6 @@ func (l *MultiLoRA) Over(segments *Node, opts ...ops.SegmentOption) Layer {
 		if !slices.Equal(base.Shape(), update.Shape()) {
 			return nil, fmt.Errorf("nn.MultiLoRA: Base gives shape %v, and Up %v", []int(base.Shape()), []int(update.Shape()))
 		}
-		return addScaled("nn.MultiLoRA", base, update, l.Scale)
+		return adapter.ApplyAs("nn.MultiLoRA", op.AddScaled{Factor: l.Scale}, base, update)
 	})
-}
-
-// addScaled is x + scale·y, for nodes of one shape and of any floating-point type.
-func addScaled(name string, x, y *Node, scale float64) (*Node, error) {
-	gradient := func(of int, factor float64) adapter.Grad {
-		return adapter.Grad{Of: of, Kernel: func(a adapter.Args) kernel.Call { return kernel.Blend{A: factor, X: a.Upstream, Out: a.Grad} }}
-	}
-	return adapter.Apply(adapter.Def{
-		Name: name, Params: fmt.Sprint("scale ", scale), Dtype: x.Dtype(), Shape: x.Shape(), InPlace: true,
-		Forward: func(a adapter.Args) kernel.Call {
-			return kernel.Blend{A: 1, B: scale, X: a.In[0], Y: a.In[1], Out: a.Out}
-		},
-		Grads: []adapter.Grad{gradient(0, 1), gradient(1, scale)},
-	}, x, y)
 }

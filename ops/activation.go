@@ -2,44 +2,30 @@ package ops
 
 import (
 	"github.com/fusegrad/fusegrad/internal/adapter"
-	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/op"
 )
 
 // GELU returns x·Φ(x), where Φ is the standard normal distribution function: the exact form, as in PyTorch by default.
 func GELU(x *Node) (*Node, error) {
-	const name = "ops.GELU"
-	in, err := adapter.DescribeFloat("x", x)
-	if err != nil {
-		return nil, invalid(name, err)
-	}
-	return adapter.Apply(adapter.Def{
-		Name: name, Dtype: in.Dtype, Shape: in.Shape, InPlace: true,
-		Forward: func(a adapter.Args) kernel.Call { return kernel.Activate{Func: kernel.GELU, X: a.In[0], Out: a.Out} },
-		Grads: []adapter.Grad{{Inputs: []int{0}, Over: adapter.OverUpstream, Kernel: func(a adapter.Args) kernel.Call {
-			return kernel.Activate{Func: kernel.GELUGrad, X: a.In[0], Y: a.Upstream, Out: a.Grad}
-		}}},
-	}, x)
+	return adapter.ApplyOp(op.GELU{}, x)
 }
 
 // SwiGLU returns gate·σ(gate)·up, for two nodes of one type and shape.
 func SwiGLU(gate, up *Node) (*Node, error) {
-	const name = "ops.SwiGLU"
-	in, err := alike("gate", gate, "up", up)
-	if err != nil {
-		return nil, invalid(name, err)
-	}
-	return adapter.Apply(adapter.Def{
-		Name: name, Dtype: in.Dtype, Shape: in.Shape, InPlace: true,
-		Forward: func(a adapter.Args) kernel.Call {
-			return kernel.Activate{Func: kernel.SwiGLU, X: a.In[0], Y: a.In[1], Out: a.Out}
-		},
-		Grads: []adapter.Grad{
-			{Of: 0, Inputs: []int{0, 1}, Over: adapter.OverUpstream, Kernel: func(a adapter.Args) kernel.Call {
-				return kernel.Activate{Func: kernel.SwiGLUGrad, X: a.In[0], Y: a.In[1], Z: a.Upstream, Out: a.Grad}
-			}},
-			{Of: 1, Inputs: []int{0}, Over: adapter.OverUpstream, Kernel: func(a adapter.Args) kernel.Call {
-				return kernel.Activate{Func: kernel.SwiGLU, X: a.In[0], Y: a.Upstream, Out: a.Grad}
-			}},
-		},
-	}, gate, up)
+	return adapter.ApplyOp(op.SwiGLU{}, gate, up)
 }
+
+// ReLU returns max(x, 0). NaN stays NaN, and the gradient at 0 is 0.
+func ReLU(x *Node) (*Node, error) { return adapter.ApplyOp(op.ReLU{}, x) }
+
+// SiLU returns x·σ(x), where σ is [Sigmoid].
+func SiLU(x *Node) (*Node, error) { return adapter.ApplyOp(op.SiLU{}, x) }
+
+// Sigmoid returns 1/(1 + exp(−x)).
+func Sigmoid(x *Node) (*Node, error) { return adapter.ApplyOp(op.Sigmoid{}, x) }
+
+// Softplus returns log(1 + exp(x)), which does not overflow for a large x.
+func Softplus(x *Node) (*Node, error) { return adapter.ApplyOp(op.Softplus{}, x) }
+
+// Tanh returns the hyperbolic tangent of each element.
+func Tanh(x *Node) (*Node, error) { return adapter.ApplyOp(op.Tanh{}, x) }

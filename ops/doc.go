@@ -1,6 +1,7 @@
 // Package ops provides fused, differentiable ops for Gorgonia graphs: the
-// softmax family, cross-entropy, KL divergence, segment GEMM, attention and the rest
-// of a transformer, in float32, float64 and the types of package half.
+// softmax family, cross-entropy, KL divergence, segment GEMM, attention, the rest of a
+// transformer, and elementwise ops and selections, in float32, float64 and the types
+// of package half.
 //
 // The ops work on Gorgonia's own machines, among its own ops, with nothing to
 // register. Package cuda runs the same graph on a GPU. Inputs may have any rank

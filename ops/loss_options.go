@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/op"
 	"github.com/fusegrad/fusegrad/internal/option"
 )
 
@@ -30,7 +31,7 @@ const defaultIgnoreIndex = -100
 
 // newLossOptions refuses any option that is not among only, unless that is empty.
 func newLossOptions(opts []LossOption, only ...string) (option.Loss, error) {
-	o := option.Loss{Factor: 1, LossParams: kernel.LossParams{Scale: 1, Ignore: defaultIgnoreIndex}}
+	o := option.Loss{Factor: 1, Scale: 1, Ignore: defaultIgnoreIndex}
 	err := option.Apply(&o, opts)
 	for _, name := range o.Given {
 		if err == nil && only != nil && !slices.Contains(only, name) {
@@ -51,7 +52,7 @@ func lossOption(name string, set LossOption) LossOption {
 func WithLabelSmoothing(epsilon float64) LossOption {
 	return lossOption("WithLabelSmoothing", func(o *option.Loss) error {
 		o.Smoothing = epsilon
-		return within("label smoothing", epsilon, 0, 1, "a number in [0, 1]")
+		return op.Within("label smoothing", epsilon, 0, 1, "a number in [0, 1]")
 	})
 }
 
@@ -59,7 +60,7 @@ func WithLabelSmoothing(epsilon float64) LossOption {
 func WithLogitScale(scale float64) LossOption {
 	return lossOption("WithLogitScale", func(o *option.Loss) error {
 		o.Scale = scale
-		return finite("logit scale", scale)
+		return op.Finite("logit scale", scale)
 	})
 }
 
@@ -68,7 +69,7 @@ func WithLogitScale(scale float64) LossOption {
 func WithZLoss(weight float64) LossOption {
 	return lossOption("WithZLoss", func(o *option.Loss) error {
 		o.ZLoss = weight
-		return within("z-loss weight", weight, 0, math.MaxFloat32, "a finite number, 0 or more")
+		return op.Within("z-loss weight", weight, 0, math.MaxFloat32, "a finite number, 0 or more")
 	})
 }
 
@@ -76,7 +77,7 @@ func WithZLoss(weight float64) LossOption {
 func WithSoftCap(limit float64) LossOption {
 	return lossOption("WithSoftCap", func(o *option.Loss) error {
 		o.Cap = limit
-		return within("soft cap", limit, 0, math.MaxFloat32, "a finite number, 0 or more")
+		return op.Within("soft cap", limit, 0, math.MaxFloat32, "a finite number, 0 or more")
 	})
 }
 
@@ -105,7 +106,8 @@ func WithReduction(r Reduction) LossOption {
 // and lse gets none. It is float32 if the logits are of a half type. It cannot go with a logit scale or a soft cap.
 func WithLSE(lse *Node) LossOption {
 	return lossOption("WithLSE", func(o *option.Loss) error {
-		if o.LSE = lse; lse == nil {
+		o.LSE = lse
+		if lse == nil {
 			return errors.New("the LSE is nil")
 		}
 		return nil
@@ -117,7 +119,8 @@ func WithLSE(lse *Node) LossOption {
 // the total weight of the labels, and is 0 if that is 0.
 func WithClassWeights(weights *Node) LossOption {
 	return lossOption("WithClassWeights", func(o *option.Loss) error {
-		if o.Weights = weights; weights == nil {
+		o.Weights = weights
+		if weights == nil {
 			return errors.New("the class weights are nil")
 		}
 		return nil
@@ -141,7 +144,8 @@ func WithInPlaceBackward() LossOption {
 // WithBias adds bias, one element for each class, to the logits of [LinearCrossEntropy].
 func WithBias(bias *Node) LossOption {
 	return lossOption("WithBias", func(o *option.Loss) error {
-		if o.Bias = bias; bias == nil {
+		o.Bias = bias
+		if bias == nil {
 			return errors.New("the bias is nil")
 		}
 		return nil
@@ -152,7 +156,8 @@ func WithBias(bias *Node) LossOption {
 // default is 32 MiB on the CPU, and 512 MiB on a GPU, whose products want larger tiles.
 func WithScratchLimit(bytes int) LossOption {
 	return lossOption("WithScratchLimit", func(o *option.Loss) error {
-		if o.ScratchLimit = bytes; bytes <= 0 {
+		o.ScratchLimit = bytes
+		if bytes <= 0 {
 			return fmt.Errorf("the scratch limit is %d bytes; want more than 0", bytes)
 		}
 		return nil

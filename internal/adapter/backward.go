@@ -114,7 +114,8 @@ func (b *backward) compute(granted bool, values []gorgonia.Value) (out kernel.Bu
 		}
 	}
 	a := b.args(operands)
-	if a.Saved = b.fwd.saved; redo {
+	a.Saved = b.fwd.saved
+	if redo {
 		if a.Out, a.Saved, err = b.redo(a.In, home); err != nil {
 			return out, err
 		}
@@ -152,7 +153,8 @@ func (b *backward) collect(values []gorgonia.Value, home bool) (done kernel.Buff
 
 // redo computes the forward output again, as a native op may have overwritten it.
 func (b *backward) redo(inputs []kernel.Buffer, home bool) (out, saved kernel.Buffer, err error) {
-	if out, saved = b.redone, b.fwd.saved; !home || !out.Present() {
+	out, saved = b.redone, b.fwd.saved
+	if !home || !out.Present() {
 		out = b.fwd.out.NewHost()
 	}
 	if !home || !saved.Present() {

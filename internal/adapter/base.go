@@ -185,7 +185,8 @@ func (b *base) do(run func(granted bool, values []gorgonia.Value) (kernel.Buffer
 // not compute from what may be half overwritten.
 func (b *base) call(run func(bool, []gorgonia.Value) (kernel.Buffer, error), prealloc gorgonia.Value, values []gorgonia.Value) (gorgonia.Value, error) {
 	growStack(0)
-	if err := b.failed; prealloc == nil && err != nil {
+	if prealloc == nil && b.failed != nil {
+		err := b.failed
 		b.failed = nil
 		return nil, err
 	}

@@ -1,6 +1,7 @@
 package adapter
 
 import (
+	"fmt"
 	"slices"
 
 	"gorgonia.org/gorgonia"
@@ -20,6 +21,11 @@ type Collective struct {
 	Scatters bool
 	// Fail is told when the op's work fails, since the other processes would wait for it.
 	Fail func(op string, err error)
+}
+
+// String sets it apart from others over the same processes, as an attribute of an [Op].
+func (c *Collective) String() string {
+	return fmt.Sprint("backward ", c.Backward, ", scatters ", c.Scatters)
 }
 
 func (c *Collective) watch(call kernel.Call) kernel.Call {

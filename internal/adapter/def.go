@@ -4,8 +4,10 @@
 package adapter
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
@@ -17,12 +19,15 @@ import (
 // Node is a Gorgonia node.
 type Node = gorgonia.Node
 
-// Def describes an op.
+// Def describes an [Op] on operands of some types and shapes.
 type Def struct {
-	Name   string // as errors give it
-	Params string // whatever else sets it apart: ops that agree on both are merged
-	Dtype  tensor.Dtype
-	Shape  tensor.Shape
+	Name string // as errors give it; an Op's is filled in
+	// Op, if set, is the op in its canonical form, such as with a negative axis resolved.
+	Op    Op
+	Dtype tensor.Dtype
+	Shape tensor.Shape
+	// Results, if set, are the parts of the output that the caller gets.
+	Results []Result
 
 	Forward func(Args) kernel.Call
 	// InPlace says that Forward is right when Out is In[0].
@@ -37,11 +42,14 @@ type Def struct {
 	// Sweep, if the op has a plan, is what its kernels take their lines from.
 	Sweep      *kernel.Sweep
 	Collective *Collective
-	SoftMax    *SoftMax
+	// Probabilities marks a softmax. Log, if set, then gives their logarithm from the same inputs, with Grads that match.
+	Probabilities bool
+	Log           Op
 
 	// SetTraining, if set, is told the mode of each of Gorgonia's machines that is built.
 	SetTraining func(bool)
 
+	label      string  // ops with one label are merged; by default it is the name
 	factor     float64 // of a part
 	packed     bool    // only part nodes read the output
 	readsInput bool
@@ -102,29 +110,32 @@ func Count(g *gorgonia.ExprGraph, name string) (n int) {
 	return n
 }
 
-// Apply adds the op to the graph of its inputs.
+// Apply adds an op that is no [Op], and has no attributes, to the graph of its inputs.
 func Apply(def Def, inputs ...*Node) (*Node, error) {
 	def.readsInput = true
 	return apply(&def, inputs)
 }
 
-func apply(def *Def, inputs []*Node) (n *Node, err error) {
+// apply makes the node. It comes after its inputs and any others, which it does not read.
+func apply(def *Def, inputs []*Node, others ...*Node) (n *Node, err error) {
 	defer guard(def.Name, &err)
 	if _, err := kernel.SizeOf(value.TypeOf(def.Dtype), def.Shape...); err != nil {
 		return nil, fmt.Errorf("the result's %w", err)
 	}
 	f := &forward{def: def, inputs: len(inputs)}
-	children := append(gorgonia.Nodes(nil), inputs...)
+	children := slices.Concat(inputs, others)
 	for _, g := range def.Grads {
-		if x := inputs[g.Of]; g.Over == OverInput && x.IsVar() && x.DataSize() > 1 {
+		x := inputs[g.Of]
+		if g.Over == OverInput && x.IsVar() && x.DataSize() > 1 {
 			if f.probe, err = marker(probeName, x); err != nil {
 				return nil, err
 			}
 			children = append(children, f.probe)
 		}
 	}
-	f.base = base{name: def.Name, label: def.Name + "{" + def.Params + "}", out: specFor(def.Dtype, def.Shape), overwrites: -1}
-	if f.ordered = def.Collective != nil; f.ordered {
+	f.base = base{name: def.Name, label: cmp.Or(def.label, def.Name), out: specFor(def.Dtype, def.Shape), overwrites: -1}
+	f.ordered = def.Collective != nil
+	if f.ordered {
 		def.Collective.watchAll(def)
 	}
 	if def.InPlace {

@@ -73,12 +73,13 @@ func (f *forward) compute(granted bool, values []gorgonia.Value) (out kernel.Buf
 		return a.Out, f.run(f.def.Forward(a))
 	}
 	first := sure[0]
-	if g := first.grad; g.Over == OverInput && alone(g.Of, a.In) && first.ownsInput(a.In[g.Of]) {
+	g := first.grad
+	if g.Over == OverInput && alone(g.Of, a.In) && first.ownsInput(a.In[g.Of]) {
 		a.Grad = a.In[g.Of]
 	} else {
 		a.Grad = first.output(true)
 	}
-	return a.Out, f.computeFor(sure, a, func(a Args) kernel.Call { return first.grad.Early(a, f.upstream) })
+	return a.Out, f.computeFor(sure, a, func(a Args) kernel.Call { return g.Early(a, f.upstream) })
 }
 
 // sureToRun lists the wanted gradients that are in every machine that has this
@@ -132,7 +133,7 @@ func (f *forward) DiffWRT(inputs int) []bool {
 
 func (f *forward) SymDiff(inputs gorgonia.Nodes, output, upstream *Node) (grads gorgonia.Nodes, err error) {
 	defer guard(f.name, &err)
-	if s := f.def.SoftMax; s != nil && s.Log != nil {
+	if f.def.Log != nil {
 		if ofLog, others := splitUpstream(output, upstream); ofLog != nil {
 			return f.diffThroughLog(inputs, output, ofLog, others)
 		}

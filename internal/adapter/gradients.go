@@ -45,7 +45,7 @@ func CopySharedGradients(nodes gorgonia.Nodes) (copies GradientCopies, err error
 			continue
 		}
 		own, err := Apply(Def{
-			Name: gradientCopyName, Params: fmt.Sprint("for node ", leaf.ID()), Dtype: shared.Dtype(), Shape: shared.Shape(),
+			Name: gradientCopyName, label: fmt.Sprint(gradientCopyName, " for node ", leaf.ID()), Dtype: shared.Dtype(), Shape: shared.Shape(),
 			Forward: func(a Args) kernel.Call { return kernel.Copy{Src: a.In[0], Dst: a.Out} },
 		}, shared)
 		if err != nil {

@@ -28,6 +28,8 @@ type graphState struct {
 	ops    []*base
 	leaves []boundLeaf
 	reads  gorgonia.Nodes
+
+	detached map[*Node]bool // see isDetached
 }
 
 // boundLeaf is a leaf, and the memory that it was last seen to have.

@@ -2,10 +2,12 @@ package adapter
 
 import (
 	"fmt"
+	"slices"
 
 	"gorgonia.org/gorgonia"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/native"
 	"github.com/fusegrad/fusegrad/internal/value"
 )
 
@@ -13,7 +15,7 @@ import (
 // input's gradient added to that input's dual value.
 func (f *forward) DoDiff(_ gorgonia.ExecutionContext, inputs gorgonia.Nodes, output *Node) (err error) {
 	defer guard(f.name, &err)
-	if len(f.def.Grads) == 0 {
+	if len(f.def.Grads) == 0 || !f.ordered && f.graph.isDetached(output) {
 		return nil
 	}
 	upstream, err := output.Grad()
@@ -41,7 +43,8 @@ func (f *forward) DoDiff(_ gorgonia.ExecutionContext, inputs gorgonia.Nodes, out
 	a.Grads = f.termsFor(output)
 	for i, g := range f.def.Grads {
 		total, err := inputs[g.Of].Grad()
-		if a.Grad = a.Grads[i]; err == nil && (i == 0 || !f.def.Joint) {
+		a.Grad = a.Grads[i]
+		if err == nil && (i == 0 || !f.def.Joint) {
 			err = f.run(g.Kernel(a))
 		}
 		if err != nil {
@@ -66,4 +69,38 @@ func (f *forward) termsFor(output *Node) (terms []kernel.Buffer) {
 		f.terms = terms
 	}
 	return terms
+}
+
+// isDetached reports whether no gradient can reach n. The Lisp machine differentiates such a
+// node all the same, with an upstream gradient of 0, which an infinite slope would turn into NaN.
+func (s *graphState) isDetached(n *Node) bool {
+	if n.Graph() != s.g {
+		return false
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if nodes := s.g.AllNodes(); len(s.detached) != len(nodes) {
+		s.detached = detachedAmong(nodes)
+	}
+	return s.detached[n]
+}
+
+// detachedAmong tells for each node whether it has readers, and none of them gives it a gradient.
+func detachedAmong(nodes gorgonia.Nodes) map[*Node]bool {
+	detached, reached := make(map[*Node]bool, len(nodes)), map[*Node]bool{}
+	for _, n := range nodes {
+		detached[n] = false
+	}
+	for _, n := range slices.Backward(nodes) {
+		if n.Type() == nil || IsMarker(n) {
+			continue
+		}
+		f, isOurs := n.Op().(*forward)
+		for i, child := range native.Children(n) {
+			hasGrad := !isOurs || slices.ContainsFunc(f.def.Grads, func(g Grad) bool { return g.Of == i })
+			reached[child] = reached[child] || hasGrad && !detached[n]
+			detached[child] = !reached[child]
+		}
+	}
+	return detached
 }

@@ -13,18 +13,16 @@ import (
 // underflows it then gives −Inf, and its gradient divides by 0. The gradient is mended here for every machine.
 // The value is mended on our machines, which choose their own kernels; Gorgonia's get a warning.
 
-// SoftMax marks an op whose result is probabilities.
-type SoftMax struct {
-	Axis  int
-	Plain bool // of its one input, with no scale or mask
-	// Log is the op that gives their logarithm from the same inputs, if there is one. Its Grads match the op's.
-	Log *Def
+// IsSoftMax reports whether n is any softmax of ours.
+func IsSoftMax(n *Node) bool {
+	f, ok := n.Op().(*forward)
+	return ok && f.def.Probabilities
 }
 
-// SoftMaxOf describes n, if it is any softmax of ours, and is otherwise nil.
-func SoftMaxOf(n *Node) *SoftMax {
+// LogOf returns the op that gives the logarithm of softmax n from its inputs, or nil if there is none.
+func LogOf(n *Node) Op {
 	if f, ok := n.Op().(*forward); ok {
-		return f.def.SoftMax
+		return f.def.Log
 	}
 	return nil
 }
@@ -47,7 +45,7 @@ func softMaxUnderLog(n *Node) *forward {
 	if !isLog(n) {
 		return nil
 	}
-	if p := native.Children(n)[0]; SoftMaxOf(p) != nil {
+	if p := native.Children(n)[0]; IsSoftMax(p) {
 		return p.Op().(*forward)
 	}
 	return nil
@@ -55,7 +53,7 @@ func softMaxUnderLog(n *Node) *forward {
 
 // warnOfLog warns, once for each graph, if a native Log reads these probabilities.
 func (f *forward) warnOfLog() {
-	if f.def.SoftMax == nil || f.logReplaced || !slices.ContainsFunc(native.Readers(f.node), isLog) {
+	if !f.def.Probabilities || f.logReplaced || !slices.ContainsFunc(native.Readers(f.node), isLog) {
 		return
 	}
 	if !f.graph.warnedOfLog.Swap(true) {
@@ -70,12 +68,17 @@ func logStep(n *Node) (Step, bool) {
 	if f == nil {
 		return Step{}, false
 	}
-	if f.def.SoftMax.Log == nil {
+	if f.def.Log == nil {
 		f.warnOfLog()
 		return Step{}, false
 	}
-	log := &forward{base: base{name: f.name}, def: f.def.SoftMax.Log, inputs: f.inputs}
-	s := log.step(native.Children(n)[0], nil)
+	p := native.Children(n)[0]
+	def, err := define(f.name, f.def.Log, native.Children(p)[:f.inputs])
+	if err != nil {
+		return Step{}, false
+	}
+	log := &forward{base: base{name: f.name, label: def.label}, def: def, inputs: f.inputs}
+	s := log.step(p, nil)
 	s.Writes = gorgonia.Nodes{n}
 	return s, true
 }
@@ -84,6 +87,9 @@ func logStep(n *Node) (Step, bool) {
 func Needs(n *Node) gorgonia.Nodes {
 	if s, ok := logStep(n); ok {
 		return s.Reads
+	}
+	if f, ok := n.Op().(*forward); ok {
+		return native.Children(n)[:f.inputs]
 	}
 	return native.Children(n)
 }
@@ -122,7 +128,7 @@ func (f *forward) diffThroughLog(inputs gorgonia.Nodes, output, ofLog *Node, oth
 			native.MarkGradient(n)
 		}
 	}(len(g.AllNodes()))
-	log, err := Apply(*f.def.SoftMax.Log, inputs[:f.inputs]...)
+	log, err := ApplyAs(f.name, f.def.Log, inputs[:f.inputs]...)
 	if err != nil {
 		return nil, err
 	}

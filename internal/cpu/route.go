@@ -9,15 +9,18 @@ import (
 
 func (e engine[T]) route(c kernel.Route) {
 	expert, choice := kernel.Elements[int32](c.Expert), kernel.Elements[int32](c.Choice)
-	parallel.Ranges(c.Tokens, grain/(c.Experts*c.K), func(lo, hi int) {
+	parallel.Ranges(c.Tokens, grain/(4*c.Experts), func(lo, hi int) {
 		for token := lo; token < hi; token++ {
-			scores, last := kernel.Elements[T](c.Scores)[token*c.Experts:][:c.Experts], -1
-			for pair := token * c.K; pair < (token+1)*c.K; pair++ {
-				last = bestAfter(scores, last)
-				expert[pair], choice[pair] = int32(last), int32(token*c.Experts+last)
+			first, best := token*c.Experts, expert[token*c.K:][:c.K]
+			topK(best, kernel.Elements[T](c.Scores)[first:][:c.Experts])
+			for i, e := range best {
+				choice[token*c.K+i] = int32(first) + e
 			}
 		}
 	})
+	if !c.Slot.Present() {
+		return
+	}
 
 	// A counting sort, in which load is by turns each expert's count, next slot, and count again.
 	load, slot, token := kernel.Elements[int32](c.Load), kernel.Elements[int32](c.Slot), kernel.Elements[int32](c.Token)
@@ -38,20 +41,53 @@ func (e engine[T]) route(c kernel.Route) {
 	}
 }
 
-// bestAfter is the next in rank after last, or the first if last is −1.
-func bestAfter[T float32 | float64](scores []T, last int) int {
-	score := func(e int) T {
-		if v := scores[e]; !math.IsNaN(float64(v)) {
-			return v
+// topK sets best to the indices of the largest scores, in order. It is a heapsort that keeps only so many.
+func topK[T float32 | float64](best []int32, scores []T) {
+	r := ranking[T](scores)
+	for i := range best {
+		best[i] = int32(i)
+	}
+	for i := len(best)/2 - 1; i >= 0; i-- {
+		r.siftDown(best, i)
+	}
+	least := r.score(best[0])
+	for i := len(best); i < len(scores); i++ {
+		if scores[i] > least {
+			best[0] = int32(i)
+			r.siftDown(best, 0)
+			least = r.score(best[0])
 		}
+	}
+	for end := len(best) - 1; end > 0; end-- {
+		best[0], best[end] = best[end], best[0]
+		r.siftDown(best[:end], 0)
+	}
+}
+
+// ranking orders the indices of some scores.
+type ranking[T float32 | float64] []T
+
+func (r ranking[T]) score(i int32) T {
+	if math.IsNaN(float64(r[i])) {
 		return T(math.Inf(-1))
 	}
-	beats := func(e, other int) bool { return score(e) > score(other) || score(e) == score(other) && e < other }
-	best := -1
-	for e := range scores {
-		if (last < 0 || beats(last, e)) && (best < 0 || beats(e, best)) {
-			best = e
+	return r[i]
+}
+
+func (r ranking[T]) beats(i, j int32) bool {
+	return r.score(i) > r.score(j) || r.score(i) == r.score(j) && i < j
+}
+
+// siftDown restores a heap, whose root is the last in rank, from one place down.
+func (r ranking[T]) siftDown(heap []int32, at int) {
+	for child := 2*at + 1; child < len(heap); child = 2*at + 1 {
+		if child+1 < len(heap) && r.beats(heap[child], heap[child+1]) {
+			child++
 		}
+		if r.beats(heap[child], heap[at]) {
+			return
+		}
+		heap[at], heap[child] = heap[child], heap[at]
+		at = child
 	}
-	return best
 }

@@ -1,7 +1,6 @@
 package cuda
 
 import (
-	"errors"
 	"fmt"
 	"math"
 
@@ -144,8 +143,9 @@ func (d *Device) route(c kernel.Route) error {
 		tokens: int64(c.Tokens), experts: int64(c.Experts), k: int64(c.K), scores: c.Scores.Device,
 		expert: c.Expert.Device, choice: c.Choice.Device, slot: c.Slot.Device, token: c.Token.Device, load: c.Load.Device,
 	}
-	return errors.Join(
-		launch(d, kernelOf("route", "choose", c.Scores.Type), oneEach(c.Tokens), a),
-		launch(d, kernelOf("route", "order", c.Scores.Type), grid{blocks: c.Experts, threads: maxThreads}, a),
-	)
+	err := launch(d, kernelOf("route", "choose", c.Scores.Type), oneEach(c.Tokens), a)
+	if err != nil || !c.Slot.Present() {
+		return err
+	}
+	return launch(d, kernelOf("route", "order", c.Scores.Type), grid{blocks: c.Experts, threads: maxThreads}, a)
 }

@@ -65,7 +65,7 @@ type SegmentWeightGrad struct {
 
 // Route gives each of Tokens rows of Scores to the K of Experts columns that are
 // largest; ties go to the lowest, and NaN is least. The pairs so made are sorted
-// by expert, and then by token, into slots. All results are Int32.
+// by expert, and then by token, into slots, unless Slot, Token and Load are absent. All results are Int32.
 type Route struct {
 	Tokens, Experts, K int
 	Scores             Buffer

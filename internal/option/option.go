@@ -4,9 +4,11 @@ package option
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/op"
 )
 
 // Apply runs each option on s.
@@ -22,68 +24,45 @@ func Apply[Settings any, Option ~func(*Settings) error](s *Settings, opts []Opti
 	return nil
 }
 
-// Alignment is where the diagonal of a causal mask lies.
-type Alignment int
-
-// The alignments.
-const (
-	NotCausal Alignment = iota
-	TopLeft
-	BottomRight
-)
-
 // Mask is the settings of a masked softmax, or of attention.
 type Mask struct {
 	HideNode, AddNode *adapter.Node
-	Alignment         Alignment
+	Alignment         op.Alignment
 	Scale             *float64
 	Shard             Shard
 	// Rewritten gives the additive mask a gradient, as it had in the native graph.
 	Rewritten bool
 }
 
-// Loss is the settings of a cross-entropy.
+// Masking is what the settings come to.
+func (m Mask) Masking() op.Masking {
+	return op.Masking{Hide: m.HideNode != nil, Add: m.AddNode != nil, Causal: m.Alignment, Learnt: m.Rewritten, Shard: m.Shard}
+}
+
+// Loss is the settings of a loss.
 type Loss struct {
-	kernel.LossParams
-	ScratchLimit       int // 0 unless it is given
-	LSE, Weights, Bias *adapter.Node
-	Given              []string // the names of the options
-	InPlace            bool
-	Shard              Shard
+	Scale, Cap, Smoothing, ZLoss float64
+	Ignore                       int64
+	Reduction                    kernel.Reduction
+	ScratchLimit                 int // 0 unless it is given
+	LSE, Weights, Bias           *adapter.Node
+	Given                        []string // the names of the options
+	InPlace                      bool
+	Shard                        Shard
 	// Rewritten gives the probabilities a gradient, as they had in the native graph, and lets the linear form take them.
 	Rewritten     bool
 	Factor        float64 // of the result
 	ColumnWeights bool    // the linear form's are [H, V]
 }
 
-// Shard says that an op's scores or logits are part of a larger tensor. The zero Shard does not.
-type Shard struct {
-	Op           string
-	Whole, Start []int
-	kernel.Sharding
-	Collective *adapter.Collective // nil if the op does not communicate
+// Attributes is what the settings come to for a cross-entropy.
+func (l Loss) Attributes() op.Loss {
+	return op.Loss{
+		Scale: l.Scale, Cap: l.Cap, Smoothing: l.Smoothing, ZLoss: l.ZLoss, Reduction: l.Reduction, Factor: l.Factor,
+		Ignore: l.Ignore, IgnoreGiven: slices.Contains(l.Given, "WithIgnoreIndex"),
+		Weights: l.Weights != nil, LSE: l.LSE != nil, Learnt: l.Rewritten, Shard: l.Shard,
+	}
 }
 
-// Name is the op's name in errors.
-func (s Shard) Name(unsharded string) string {
-	if s.Whole == nil {
-		return unsharded
-	}
-	return s.Op
-}
-
-// Locate returns the shape of the whole tensor, and where in it a shard begins.
-func (s Shard) Locate(shard []int) (whole, start []int) {
-	if s.Whole == nil {
-		return shard, make([]int, len(shard))
-	}
-	return s.Whole, s.Start
-}
-
-// String is what sets an op apart from one on another shard.
-func (s Shard) String() string {
-	if s.Whole == nil {
-		return ""
-	}
-	return fmt.Sprint(" at ", s.Start, " of ", s.Whole)
-}
+// Shard is how package dist shards an op.
+type Shard = op.Shard

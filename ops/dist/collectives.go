@@ -6,17 +6,22 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/op"
 )
 
 // collective orders an op among the others, and ends the job if it fails.
 func (m *Mesh) collective(c adapter.Collective) *adapter.Collective {
-	c.Fail = func(op string, err error) { m.world.fail(fmt.Errorf("%s: %w", op, err)) }
+	c.Fail = func(name string, err error) { m.world.fail(fmt.Errorf("%s: %w", name, err)) }
 	return &c
 }
 
+func (m *Mesh) exchange(g *group, c adapter.Collective) op.Exchange {
+	return op.Exchange{Group: g, Collective: m.collective(c)}
+}
+
 // open checks an op's operand, here and against the other ranks, and returns its group.
-func (m *Mesh) open(op string, x *Node, axes []string, describe func(adapter.Operand) (string, error)) (in adapter.Operand, g *group, err error) {
-	defer named(op, &err)
+func (m *Mesh) open(name string, x *Node, axes []string, describe func(adapter.Operand) (string, error)) (in adapter.Operand, g *group, err error) {
+	defer named(name, &err)
 	if err := m.check(axes); err != nil {
 		return in, nil, err
 	}
@@ -25,7 +30,7 @@ func (m *Mesh) open(op string, x *Node, axes []string, describe func(adapter.Ope
 	}
 	what, err := describe(in)
 	if err == nil {
-		err = m.world.agree(fmt.Sprintf("%s along %q of %v %s", op, axes, in.Dtype, what))
+		err = m.world.agree(fmt.Sprintf("%s along %q of %v %s", name, axes, in.Dtype, what))
 	}
 	if err == nil {
 		g, err = m.along(axes...)
@@ -34,143 +39,103 @@ func (m *Mesh) open(op string, x *Node, axes []string, describe func(adapter.Ope
 }
 
 // openAlike is open for an x that has one shape within the group, but may have another in the next.
-func (m *Mesh) openAlike(op string, x *Node, axes []string) (adapter.Operand, *group, []string, error) {
+func (m *Mesh) openAlike(name string, x *Node, axes []string) (*group, []string, error) {
 	if len(axes) == 0 && m != nil {
 		axes = m.names
 	}
-	in, g, err := m.open(op, x, axes, func(adapter.Operand) (string, error) { return "over " + m.String(), nil })
+	in, g, err := m.open(name, x, axes, func(adapter.Operand) (string, error) { return "over " + m.String(), nil })
 	if err == nil {
-		err = g.confirm(fmt.Sprint(op, " of shape ", []int(in.Shape)))
+		err = g.confirm(fmt.Sprint(name, " of shape ", []int(in.Shape)))
 	}
-	return in, g, slices.Clone(axes), err
+	return g, axes, err
 }
 
 // AllReduce returns the sum of x over the ranks along some axes, or along all if none is named.
 // The result is one value for them all, so the backward pass sends nothing. Half types are added in float32.
 func (m *Mesh) AllReduce(x *Node, axes ...string) (*Node, error) {
-	const name = "dist.AllReduce"
-	in, g, axes, err := m.openAlike(name, x, axes)
+	name := op.AllReduce{}.Name()
+	g, axes, err := m.openAlike(name, x, axes)
 	if err != nil {
 		return nil, err
 	}
-	return adapter.Apply(adapter.Def{
-		Name: name, Params: g.name, Dtype: in.Dtype, Shape: in.Shape, InPlace: true, Collective: m.collective(adapter.Collective{Joins: m.axes(axes)}),
-		Forward: func(a adapter.Args) kernel.Call { return g.sumInto(a.Out, a.In[0]) },
-		Grads: []adapter.Grad{{
-			Over: adapter.OverUpstream, Kernel: func(a adapter.Args) kernel.Call { return kernel.Copy{Src: a.Upstream, Dst: a.Grad} },
-		}},
-	}, x)
+	return adapter.ApplyOp(op.AllReduce{Exchange: m.exchange(g, adapter.Collective{Joins: m.axes(axes)})}, x)
 }
 
 // Fork returns x, which is the same on the ranks along some axes (or along all), for
 // each to use in its own way. The backward pass all-reduces the gradient.
-func (m *Mesh) Fork(x *Node, axes ...string) (*Node, error) { return m.fork("dist.Fork", x, axes) }
+func (m *Mesh) Fork(x *Node, axes ...string) (*Node, error) { return m.fork(op.Fork{}.Name(), x, axes) }
 
 func (m *Mesh) fork(name string, x *Node, axes []string) (*Node, error) {
-	in, g, axes, err := m.openAlike(name, x, axes)
+	g, axes, err := m.openAlike(name, x, axes)
 	if err != nil {
 		return nil, err
 	}
-	return adapter.Apply(adapter.Def{
-		Name: name, Params: g.name, Dtype: in.Dtype, Shape: in.Shape, InPlace: true, Collective: m.collective(adapter.Collective{Backward: true, Forks: m.axes(axes)}),
-		Forward: func(a adapter.Args) kernel.Call { return kernel.Copy{Src: a.In[0], Dst: a.Out} },
-		Grads:   []adapter.Grad{{Over: adapter.OverUpstream, Kernel: func(a adapter.Args) kernel.Call { return g.sumInto(a.Grad, a.Upstream) }}},
-	}, x)
+	return adapter.ApplyAs(name, op.Fork{Exchange: m.exchange(g, adapter.Collective{Backward: true, Forks: m.axes(axes)})}, x)
 }
 
 // open is Mesh.open for an x of the given shape.
-func (p Partition) open(op string, x *Node, shape []int, axes []string, options string) (adapter.Operand, *group, error) {
+func (p Partition) open(name string, x *Node, shape []int, axes []string, options string) (*group, error) {
 	if err := p.check(); err != nil {
-		return adapter.Operand{}, nil, fmt.Errorf("%s: %w", op, err)
+		return nil, fmt.Errorf("%s: %w", name, err)
 	}
-	return p.mesh.open(op, x, axes, func(in adapter.Operand) (string, error) {
+	_, g, err := p.mesh.open(name, x, axes, func(in adapter.Operand) (string, error) {
 		if !slices.Equal(in.Shape, shape) {
 			return "", fmt.Errorf("got shape %v; for %v, this rank wants %v", []int(in.Shape), p, shape)
 		}
 		return p.String() + options, nil
 	})
+	return g, err
 }
 
-// wholeAlong is the shard's shape, but whole where it is cut along a mesh axis.
-func (p Partition) wholeAlong(op, axis string) ([]int, kernel.Lines, error) {
-	shape, i := p.Shape(), slices.Index(p.spec, axis)
-	if i < 0 || axis == "" {
-		return nil, kernel.Lines{}, fmt.Errorf("%s: the spec %q does not use the mesh axis %q", op, p.spec, axis)
+// wholeAlong is the shard's shape, but whole where it is cut along a mesh axis, and which of its axes that is.
+func (p Partition) wholeAlong(name, axis string) (shape []int, cut int, err error) {
+	shape, cut = p.Shape(), slices.Index(p.spec, axis)
+	if cut < 0 || axis == "" {
+		return nil, 0, fmt.Errorf("%s: the spec %q does not use the mesh axis %q", name, p.spec, axis)
 	}
-	shape[i] = p.whole[i]
-	return shape, kernel.Along(shape, i), nil
+	shape[cut] = p.whole[cut]
+	return shape, cut, nil
 }
 
 // AllGather joins the shards x along a mesh axis. The result is one value for
 // those ranks, so each one's gradient is its own part, and the backward pass sends nothing.
 func (p Partition) AllGather(x *Node, axis string) (*Node, error) {
-	const name = "dist.AllGather"
-	shape, lines, err := p.wholeAlong(name, axis)
+	name := op.AllGather{}.Name()
+	whole, cut, err := p.wholeAlong(name, axis)
 	if err != nil {
 		return nil, err
 	}
-	in, g, err := p.open(name, x, p.shard, []string{axis}, "")
+	g, err := p.open(name, x, p.shard, []string{axis}, "")
 	if err != nil {
 		return nil, err
 	}
-	s := split{g, lines}
-	return adapter.Apply(adapter.Def{
-		Name: name, Params: fmt.Sprint(p, axis), Dtype: in.Dtype, Shape: shape, Collective: p.mesh.collective(adapter.Collective{Joins: p.mesh.axes([]string{axis})}),
-		Forward: func(a adapter.Args) kernel.Call { return s.gather(a.Out, a.In[0]) },
-		Grads:   []adapter.Grad{{Kernel: func(a adapter.Args) kernel.Call { return s.cut(a.Upstream, a.Grad, g.comm.Rank) }}},
-	}, x)
+	exchange := p.mesh.exchange(g, adapter.Collective{Joins: p.mesh.axes([]string{axis})})
+	return adapter.ApplyOp(op.AllGather{Exchange: exchange, Whole: whole, Axis: cut}, x)
 }
 
 // ReduceScatter returns this rank's shard of the sum of x over a mesh axis. x has the
 // shape that [Partition.AllGather] returns. The backward pass is an all-gather.
 func (p Partition) ReduceScatter(x *Node, axis string) (*Node, error) {
-	const name = "dist.ReduceScatter"
-	shape, lines, err := p.wholeAlong(name, axis)
+	name := op.ReduceScatter{}.Name()
+	whole, cut, err := p.wholeAlong(name, axis)
 	if err != nil {
 		return nil, err
 	}
-	in, g, err := p.open(name, x, shape, []string{axis}, "")
+	g, err := p.open(name, x, whole, []string{axis}, "")
 	if err != nil {
 		return nil, err
 	}
-	s := split{g, lines}
-	return adapter.Apply(adapter.Def{
-		Name: name, Params: fmt.Sprint(p, axis), Dtype: in.Dtype, Shape: p.shard,
-		Collective: p.mesh.collective(adapter.Collective{Backward: true, Forks: p.mesh.axes([]string{axis}), Scatters: true}),
-		Forward:    func(a adapter.Args) kernel.Call { return s.reduceScatter(a.Out, a.In[0]) },
-		Grads:      []adapter.Grad{{Kernel: func(a adapter.Args) kernel.Call { return s.gather(a.Grad, a.Upstream) }}},
-	}, x)
+	exchange := p.mesh.exchange(g, adapter.Collective{Backward: true, Forks: p.mesh.axes([]string{axis}), Scatters: true})
+	return adapter.ApplyOp(op.ReduceScatter{Exchange: exchange, Whole: whole, Part: p.shard, Axis: cut}, x)
 }
 
 // Mean returns the mean of the whole tensor of which x is this rank's shard. It is float32
 // if x is of a half type. It costs one all-reduce of one number, and the backward pass sends nothing.
 func (p Partition) Mean(x *Node) (*Node, error) {
-	const name = "dist.Mean"
-	in, g, err := p.open(name, x, p.shard, used(p.spec), "")
+	g, err := p.open(op.Mean{}.Name(), x, p.shard, used(p.spec), "")
 	if err != nil {
 		return nil, err
 	}
-	weight, size := 1/float64(kernel.Product(p.whole)), kernel.Product(p.shard)
-	return adapter.Apply(adapter.Def{
-		Name: name, Params: p.String(), Dtype: in.Wide(), Collective: p.mesh.collective(adapter.Collective{Joins: p.mesh.axes(p.spec)}),
-		Forward: func(a adapter.Args) kernel.Call {
-			return kernel.Sequence{
-				kernel.Reduce{Lines: kernel.Lines{Outer: 1, Length: size, Inner: 1}, X: a.In[0], Y: a.Out},
-				kernel.Blend{A: weight, X: a.Out, Out: a.Out}, g.Sum(a.Out),
-			}
-		},
-		Grads: []adapter.Grad{{Kernel: func(a adapter.Args) kernel.Call { return spread(a.Upstream, weight, a.Grad) }}},
-	}, x)
-}
-
-// spread sets every element of dst to weight times the one element of src.
-func spread(src kernel.Buffer, weight float64, dst kernel.Buffer) kernel.Call {
-	const apart = 16
-	return kernel.WithScratch(2*apart, func(scratch kernel.Buffer) kernel.Call {
-		wide, stored := scratch.As(src.Type).Slice(0, 1), scratch.Slice(apart, apart).As(dst.Type).Slice(0, 1)
-		return kernel.Sequence{
-			kernel.Blend{A: weight, X: src, Out: wide}, kernel.Cast{Src: wide, Dst: stored},
-			kernel.StridedCopy{Shape: []int{dst.Len}, SrcStrides: []int{0}, DstStrides: []int{1}, Src: stored, Dst: dst},
-		}
-	})
+	exchange := p.mesh.exchange(g, adapter.Collective{Joins: p.mesh.axes(p.spec)})
+	return adapter.ApplyOp(op.Mean{Exchange: exchange, Count: kernel.Product(p.whole)}, x)
 }

@@ -7,7 +7,7 @@ import (
 	"github.com/fusegrad/fusegrad/internal/mpi"
 )
 
-// group is some ranks of a mesh, as one op uses them. It is a kernel.Group.
+// group is some ranks of a mesh, as one op uses them. It is a kernel.Group and an op.Group.
 type group struct {
 	*members
 	site int64 // the event at which the op was made
@@ -26,6 +26,8 @@ type members struct {
 	checks mpi.Comm                        // where the ranks meet before a collective
 	links  map[kernel.Workshop]kernel.Link // for the buffers of each device
 }
+
+func (g *group) String() string { return g.name }
 
 // silent reports whether the group's collectives do nothing.
 func (g *group) silent() bool { return g.comm.Size == 1 && g.world.gpuLink != viaNCCL }
@@ -93,8 +95,8 @@ func (g *group) reduce(b kernel.Buffer, takeMax bool) kernel.Call {
 	return g.exchange("all-reduce", &g.world.traffic.AllReduce, b, b.Bytes(), func(l kernel.Link) error { return l.AllReduce(b, takeMax) })
 }
 
-// sumInto adds half values in float32, so that the sum is rounded once.
-func (g *group) sumInto(dst, src kernel.Buffer) kernel.Call {
+// SumInto implements op.Group. It adds half values in float32, so that the sum is rounded once.
+func (g *group) SumInto(dst, src kernel.Buffer) kernel.Call {
 	if !src.Type.IsHalf() || g.silent() {
 		return kernel.Sequence{kernel.Copy{Src: src, Dst: dst}, g.Sum(dst)}
 	}
@@ -102,6 +104,21 @@ func (g *group) sumInto(dst, src kernel.Buffer) kernel.Call {
 		wide := scratch.As(kernel.Float32)
 		return kernel.Sequence{kernel.Cast{Src: src, Dst: wide}, g.Sum(wide), kernel.Cast{Src: wide, Dst: dst}}
 	})
+}
+
+// AllGather implements op.Group.
+func (g *group) AllGather(lines kernel.Lines, whole, part kernel.Buffer) kernel.Call {
+	return split{g, lines}.gather(whole, part)
+}
+
+// ReduceScatter implements op.Group.
+func (g *group) ReduceScatter(lines kernel.Lines, part, whole kernel.Buffer) kernel.Call {
+	return split{g, lines}.reduceScatter(part, whole)
+}
+
+// Own implements op.Group.
+func (g *group) Own(lines kernel.Lines, part, whole kernel.Buffer) kernel.Call {
+	return split{g, lines}.cut(whole, part, g.comm.Rank)
 }
 
 // split is a tensor, cut along its lines among a group. For a collective the parts lie one after another, padded to one size.

@@ -31,7 +31,7 @@ func (p Partition) ScaledSoftMax(x *Node, scale float64, opts ...ops.MaskOption)
 	if err := option.Apply(&o, opts); err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
-	_, g, err := p.open(name, x, p.shard, p.lastAxis(), fmt.Sprint(", scale ", scale, ", causal ", o.Alignment, given(o.HideNode, o.AddNode)))
+	g, err := p.open(name, x, p.shard, p.lastAxis(), fmt.Sprint(", scale ", scale, ", causal ", o.Alignment, given(o.HideNode, o.AddNode)))
 	if err != nil {
 		return nil, err
 	}
@@ -101,7 +101,7 @@ func (p Partition) lossOptions(op string, x *Node, shape []int, labels *Node, op
 		return nil, fmt.Errorf("%s: %w", op, err)
 	}
 	settings := fmt.Sprint(" ", y.IsIndex(), o.Scale, o.Cap, o.Smoothing, o.ZLoss, o.Ignore, o.Reduction, given(o.Weights, o.LSE, o.Bias))
-	_, sameRows, err := p.open(op, x, shape, p.lastAxis(), settings)
+	sameRows, err := p.open(op, x, shape, p.lastAxis(), settings)
 	if err != nil {
 		return nil, err
 	}

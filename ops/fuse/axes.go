@@ -10,6 +10,7 @@ import (
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/native"
+	"github.com/fusegrad/fusegrad/internal/op"
 )
 
 // The rules for native ops along axes, whose values or gradients are wrong for some shapes or on some machine.
@@ -89,33 +90,11 @@ func broadcast(r *rewriter, n *node) (*node, error) {
 }
 
 // slice serves where the native op leaves one element, which it returns as a scalar whatever the node's type.
-// It reads the bounds on each run, since gorgonia.UnsafeLet can move them.
 func slice(r *rewriter, n *node) (*node, error) {
 	if !is(n, "sliceOp") || !isFloat(n) || size(n) > 1 || n.IsScalar() {
 		return nil, nil
 	}
-	x := operand(n, 0)
-	lines := kernel.Along(x.Shape(), native.Int(n, "along"))
-	count := size(n) / lines.Count()
-	selecting := func(use func(selected view) kernel.Call) kernel.Call {
-		start, step := 0, 1
-		if s := native.SliceOf(n); s != nil {
-			start, step = s.Start(), max(s.Step(), 1)
-		}
-		if start < 0 || start+(count-1)*step >= lines.Length {
-			return kernel.Invalid{Err: fmt.Errorf("%d places from %d in steps of %d pass the end of an axis of %d", count, start, step, lines.Length)}
-		}
-		return use(places(lines, start, step, count))
-	}
-	return linear("fuse.Slice", fmt.Sprint("for node ", n.ID()), r.get(x), n.Shape(),
-		func(src, dst kernel.Buffer) kernel.Call {
-			return selecting(func(v view) kernel.Call { return v.to(packed(v.shape...))(src, dst) })
-		},
-		func(src, dst kernel.Buffer) kernel.Call {
-			return selecting(func(v view) kernel.Call {
-				return kernel.Sequence{kernel.Fill{Dst: dst}, packed(v.shape...).to(v)(src, dst)}
-			})
-		})
+	return adapter.ApplyOp(op.NativeSlice{Node: n}, r.get(operand(n, 0)))
 }
 
 // concat has its own gradients. The native ones are Slices, which merge if they are 256 places apart,
@@ -124,25 +103,7 @@ func concat(r *rewriter, n *node) (*node, error) {
 	if !is(n, "concatOp") || !isFloat(n) {
 		return nil, nil
 	}
-	axis := native.Int(n, "axis")
-	def := adapter.Def{Name: "fuse.Concat", Params: fmt.Sprint("axis ", axis), Dtype: n.Dtype(), Shape: n.Shape()}
-	var joins []mapping
-	start := 0
-	for i, part := range native.Children(n) {
-		count := part.Shape()[axis]
-		within := places(kernel.Along(n.Shape(), axis), start, 1, count)
-		alone := packed(within.shape...)
-		joins, start = append(joins, alone.to(within)), start+count
-		def.Grads = append(def.Grads, adapter.Grad{Of: i, Kernel: func(a adapter.Args) kernel.Call { return within.to(alone)(a.Upstream, a.Grad) }})
-	}
-	def.Forward = func(a adapter.Args) kernel.Call {
-		var calls kernel.Sequence
-		for i, join := range joins {
-			calls = append(calls, join(a.In[i], a.Out))
-		}
-		return calls
-	}
-	return adapter.Apply(def, r.operands(n)...)
+	return adapter.ApplyAs("fuse.Concat", op.Concat{Axis: native.Int(n, "axis")}, r.operands(n)...)
 }
 
 // byIndices works along any axis, and checks its indices.
@@ -150,32 +111,7 @@ func byIndices(r *rewriter, n *node) (*node, error) {
 	if !is(n, "byIndicesOp") || !isFloat(n) {
 		return nil, nil
 	}
-	x, ids := r.get(operand(n, 0)), r.get(operand(n, 1))
-	lines := kernel.Along(x.Shape(), native.Int(n, "axis"))
-	exchange, width := []int{1, 0, 2}, lines.Count()
-	if lines.Outer == 1 {
-		exchange = []int{0, 1, 2}
-	}
-	table, err := x, error(nil)
-	if lines.Outer > 1 {
-		table, err = permuted(x, []int{lines.Outer, lines.Length, lines.Inner}, exchange, []int{lines.Length, width})
-	}
-	if err != nil {
-		return nil, err
-	}
-	rows, err := adapter.Apply(adapter.Def{
-		Name: "fuse.ByIndices", Params: fmt.Sprint(width), Dtype: n.Dtype(), Shape: n.Shape(),
-		Forward: func(a adapter.Args) kernel.Call {
-			return kernel.Gather{Width: width, Table: a.In[0], IDs: a.In[1], Y: a.Out}
-		},
-		Grads: []adapter.Grad{{Inputs: []int{1}, Kernel: func(a adapter.Args) kernel.Call {
-			return kernel.GatherGrad{Width: width, IDs: a.In[1], DY: a.Upstream, DTable: a.Grad}
-		}}},
-	}, table, ids)
-	if err != nil {
-		return nil, err
-	}
-	return permuted(rows, []int{size(ids), lines.Outer, lines.Inner}, exchange, n.Shape())
+	return adapter.ApplyAs("fuse.ByIndices", op.Gather{Axis: native.Int(n, "axis")}, r.operands(n)...)
 }
 
 // averagePool divides by the size of the window, padding included. AveragePool2D divides by
@@ -186,19 +122,24 @@ func averagePool(r *rewriter, n *node) (*node, error) {
 	}
 	x := r.get(operand(n, 0))
 	if is(n, "globalAveragePoolOp") {
-		lines := kernel.Lines{Outer: size(n), Length: size(x) / size(n), Inner: 1}
-		sums, err := linear("fuse.Sum", fmt.Sprint(lines), x, n.Shape(), summing(lines), repeating(lines))
+		images := op.Sum{Outer: size(n), Length: size(x) / size(n), Inner: 1, Shape: n.Shape()}
+		sums, err := adapter.ApplyAs("fuse.Sum", images, x)
 		if err != nil {
 			return nil, err
 		}
-		return times(1/float64(lines.Length), sums)
+		return times(1/float64(images.Length), sums)
+	}
+	means := func(x *node, axis int, window, pad, stride string) (*node, error) {
+		return adapter.ApplyAs("fuse.AveragePool", op.WindowMeans{
+			Axis: axis, Window: native.Int(n, window), Pad: native.Int(n, pad), Stride: native.Int(n, stride), Count: n.Shape()[axis],
+		}, x)
 	}
 	// Gorgonia's pools put the south and east padding first.
-	rows, err := windowMeans(x, 2, native.Int(n, "h"), native.Int(n, "padSouth"), native.Int(n, "strideH"), n.Shape()[2])
+	rows, err := means(x, 2, "h", "padSouth", "strideH")
 	if err != nil {
 		return nil, err
 	}
-	return windowMeans(rows, 3, native.Int(n, "w"), native.Int(n, "padEast"), native.Int(n, "strideW"), n.Shape()[3])
+	return means(rows, 3, "w", "padEast", "strideW")
 }
 
 // sparsemax gives the native op what it gets right: the rows of a matrix.

@@ -24,7 +24,7 @@ func valueFault(n *node) string {
 		return "it divides by the width of the image, and not the size of the window"
 	case kind == "sparsemaxOp" && native.Int(n, "axis") != -1:
 		return "it is right only along its default axis"
-	case isUnary(n, "ln") && adapter.SoftMaxOf(operand(n, 0)) != nil:
+	case isUnary(n, "ln") && adapter.IsSoftMax(operand(n, 0)):
 		return "it is -Inf wherever a probability underflows; use ops.LogSoftMax"
 	default:
 		return ""

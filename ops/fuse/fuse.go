@@ -14,6 +14,8 @@ import (
 	"slices"
 
 	"gorgonia.org/gorgonia"
+
+	"github.com/fusegrad/fusegrad/internal/native"
 )
 
 type node = gorgonia.Node
@@ -56,6 +58,11 @@ const (
 type rule struct {
 	name  Rule
 	apply func(r *rewriter, n *node) (*node, error)
+}
+
+// mayMatch reports whether n is one of Gorgonia's ops with a value, or the one op of ours that the rule can improve.
+func (r rule) mayMatch(n *node) bool {
+	return native.Kind(n) != "" && hasValue(n) || r.name == LogSoftMax && isOurLog(n)
 }
 
 // rules are tried in order on each node, from the outputs down, so the largest pattern wins.

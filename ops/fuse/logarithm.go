@@ -7,6 +7,7 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/native"
+	"github.com/fusegrad/fusegrad/internal/op"
 	"github.com/fusegrad/fusegrad/ops"
 )
 
@@ -20,7 +21,7 @@ func logOfProbabilities(r *rewriter, n *node) (*node, error) {
 		}
 		return times(math.Log2E, logs)
 	}
-	p := unary(n, "ln")
+	p := logOperand(n)
 	if hasLog(p) {
 		return r.logOf(p)
 	}
@@ -34,9 +35,12 @@ func logOfProbabilities(r *rewriter, n *node) (*node, error) {
 			return nil, err
 		}
 		var second *node
-		if hasLog(factors[1]) {
+		switch {
+		case hasLog(factors[1]):
 			second, err = r.logOf(factors[1])
-		} else {
+		case isOurLog(n):
+			second, err = ops.Log(r.get(factors[1]))
+		default:
 			second, err = gorgonia.ApplyOp(mending(native.Op(n), nil), r.get(factors[1]))
 		}
 		if err != nil {
@@ -47,17 +51,25 @@ func logOfProbabilities(r *rewriter, n *node) (*node, error) {
 	return nil, nil
 }
 
-func isReshape(n *node) bool { return isAlias(n) || adapter.NameOf(n) == "ops.Reshape" }
+func isOurLog(n *node) bool { return n != nil && adapter.OpOf(n) == op.Log{} }
+
+// logOperand returns what n is the natural logarithm of, by Gorgonia's op or by ours.
+func logOperand(n *node) *node {
+	if isOurLog(n) {
+		return operand(n, 0)
+	}
+	return unary(n, "ln")
+}
 
 // hasLog reports whether n is a softmax with a logarithm of its own, or only moves the elements of one.
 func hasLog(n *node) bool {
 	if n == nil {
 		return false
 	}
-	if own := adapter.SoftMaxOf(n); own != nil {
-		return own.Log != nil
+	if adapter.IsSoftMax(n) {
+		return adapter.LogOf(n) != nil
 	}
-	if isReshape(n) || is(n, "transposeOp") || is(n, "sliceOp") && (size(n) > 1 || n.IsScalar()) {
+	if op.Selects(adapter.OpOf(n)) || isAlias(n) || is(n, "transposeOp") || is(n, "sliceOp") && (size(n) > 1 || n.IsScalar()) {
 		return hasLog(operand(n, 0))
 	}
 	_, ok, _ := asSoftMax(n)
@@ -66,8 +78,8 @@ func hasLog(n *node) bool {
 
 // logOf is the logarithm of a node that hasLog.
 func (r *rewriter) logOf(n *node) (*node, error) {
-	if own := adapter.SoftMaxOf(n); own != nil {
-		return adapter.Apply(*own.Log, r.operands(n)...)
+	if log := adapter.LogOf(n); log != nil {
+		return adapter.ApplyOp(log, r.operands(n)...)
 	}
 	if a, ok, _ := asSoftMax(n); ok {
 		return ops.LogSoftMax(r.get(a.x), a.axis)
@@ -76,7 +88,14 @@ func (r *rewriter) logOf(n *node) (*node, error) {
 	if err != nil {
 		return nil, err
 	}
-	if isReshape(n) {
+	if selection := adapter.OpOf(n); selection != nil {
+		operands := gorgonia.Nodes{logs}
+		for _, indices := range native.Children(n)[1:] {
+			operands = append(operands, r.get(indices))
+		}
+		return adapter.ApplyAs(adapter.NameOf(n), selection, operands...)
+	}
+	if isAlias(n) {
 		return reshaped(logs, n.Shape())
 	}
 	return gorgonia.ApplyOp(ownOp(n), logs)

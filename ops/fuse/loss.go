@@ -29,9 +29,11 @@ func asLoss(n *node) (l loss, ok bool, err error) {
 	}
 	for _, pair := range eitherWay(s.of, "⊙") {
 		logs := unscaled(pair[0], keepsRows)
-		if l.along, ok = asLogSoftMax(logs.of); ok && sums > 0 && sameShape(pair[0], pair[1]) {
+		l.along, ok = asLogSoftMax(logs.of)
+		if ok && sums > 0 && sameShape(pair[0], pair[1]) {
 			l.targets, l.factor, l.logs = pair[1], l.factor*logs.factor, logs.path
-			if err = l.settle(n, last, sums); err == nil || last == n {
+			err = l.settle(n, last, sums)
+			if err == nil || last == n {
 				return l, err == nil, err
 			}
 			return l, false, nil

@@ -164,7 +164,8 @@ func unbroadcast(n *node) *node {
 // perLine returns what n gives each line of x along an axis, if it is one number for each line.
 func perLine(n, x *node, axis int) *node {
 	source, want := unbroadcast(n), x.Shape()
-	if want[axis] = 1; slices.Equal(source.Shape(), want) || source.IsScalar() && kernel.Product(want) == 1 {
+	want[axis] = 1
+	if slices.Equal(source.Shape(), want) || source.IsScalar() && kernel.Product(want) == 1 {
 		return bare(source)
 	}
 	return nil

@@ -160,7 +160,8 @@ func guessEntropies(n *node, unknown []edge, meant map[edge]meaning) (guessed bo
 		log, ok := termIn(edge{weight.reader, 1 - weight.position}, n)
 		if ok && log != e && meant[log] != probabilities {
 			meant[e], guessed = probabilities, true
-			if meant[log] = logarithms; native.Bool(n, "isLog") {
+			meant[log] = logarithms
+			if native.Bool(n, "isLog") {
 				defer delete(meant, log) // as it is, it can be fused further
 			}
 		}

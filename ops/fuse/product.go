@@ -1,12 +1,12 @@
 package fuse
 
 import (
-	"fmt"
 	"slices"
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/native"
+	"github.com/fusegrad/fusegrad/internal/op"
 	"github.com/fusegrad/fusegrad/internal/value"
 )
 
@@ -23,14 +23,17 @@ func asProduct(n *node) (m matMul, ok bool) {
 		if !is(pair[0], "linAlgBinOp") || n.Dims() != 2 || !sameShape(pair[0], pair[1]) || !slices.Equal(bias.Shape(), []int{1, n.Shape()[1]}) {
 			continue
 		}
-		if m, ok = asProduct(pair[0]); ok && m.N == size(bias) {
-			if m.bias, m.path = bias, []*node{n, pair[0]}; value.SameLayout(bare(bias).Shape(), bias.Shape()) {
+		m, ok = asProduct(pair[0])
+		if ok && m.N == size(bias) {
+			m.bias, m.path = bias, []*node{n, pair[0]}
+			if value.SameLayout(bare(bias).Shape(), bias.Shape()) {
 				m.bias = bare(bias)
 			}
 			return m, true
 		}
 	}
-	if m.MatMul, ok = native.Product(n); !ok || !isFloat(n) {
+	m.MatMul, ok = native.Product(n)
+	if !ok || !isFloat(n) {
 		return m, false
 	}
 	m.a, m.b, m.path = operand(n, 0), operand(n, 1), []*node{n}
@@ -67,33 +70,6 @@ func product(r *rewriter, n *node) (*node, error) {
 
 // multiply applies a product to its two factors, and a bias if there is one.
 func multiply(p kernel.MatMul, shape []int, inputs ...*node) (*node, error) {
-	return adapter.Apply(adapter.Def{
-		Name: "fuse.Product", Params: fmt.Sprint(p.Batch, p.M, p.N, p.K, p.TransA, p.TransB), Dtype: inputs[0].Dtype(), Shape: shape,
-		Forward: func(a adapter.Args) kernel.Call {
-			c := p
-			if c.A, c.B, c.C = a.In[0], a.In[1], a.Out; len(a.In) > 2 {
-				c.Bias = a.In[2]
-			}
-			return c
-		},
-		Grads: []adapter.Grad{
-			{Of: 0, Inputs: []int{1}, Kernel: func(a adapter.Args) kernel.Call {
-				return transposedIf(p.TransA, kernel.MatMul{Batch: p.Batch, M: p.M, N: p.K, K: p.N, TransB: !p.TransB, A: a.Upstream, B: a.In[1], C: a.Grad})
-			}},
-			{Of: 1, Inputs: []int{0}, Kernel: func(a adapter.Args) kernel.Call {
-				return transposedIf(p.TransB, kernel.MatMul{Batch: p.Batch, M: p.K, N: p.N, K: p.M, TransA: !p.TransA, A: a.In[0], B: a.Upstream, C: a.Grad})
-			}},
-			{Of: 2, Kernel: func(a adapter.Args) kernel.Call {
-				return kernel.Reduce{Lines: kernel.Lines{Outer: 1, Length: p.M, Inner: p.N}, X: a.Upstream, Y: a.Grad}
-			}},
-		}[:len(inputs)],
-	}, inputs...)
-}
-
-// transposedIf gives the transpose of c's result.
-func transposedIf(transpose bool, c kernel.MatMul) kernel.MatMul {
-	if transpose {
-		c.M, c.N, c.A, c.B, c.TransA, c.TransB = c.N, c.M, c.B, c.A, !c.TransB, !c.TransA
-	}
-	return c
+	product := op.MatMul{Batch: p.Batch, M: p.M, N: p.N, K: p.K, TransA: p.TransA, TransB: p.TransB, Shape: shape}
+	return adapter.ApplyAs("fuse.Product", product, inputs...)
 }

@@ -42,7 +42,8 @@ func ancestors(nodes gorgonia.Nodes) map[*node]bool {
 	found := map[*node]bool{}
 	for stack := slices.Clone(nodes); len(stack) > 0; {
 		n := stack[len(stack)-1]
-		if stack = stack[:len(stack)-1]; !found[n] {
+		stack = stack[:len(stack)-1]
+		if !found[n] {
 			found[n], stack = true, append(stack, native.Children(n)...)
 		}
 	}

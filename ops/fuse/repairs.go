@@ -4,15 +4,13 @@ import (
 	"cmp"
 	"fmt"
 	"math"
-	"math/rand/v2"
 	"slices"
-	"sync/atomic"
 
 	"gorgonia.org/gorgonia"
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
-	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/native"
+	"github.com/fusegrad/fusegrad/internal/op"
 	"github.com/fusegrad/fusegrad/ops"
 )
 
@@ -27,16 +25,16 @@ func reshape(r *rewriter, n *node) (*node, error) {
 	if !is(n, "elemBinOp") || !slices.ContainsFunc(native.Children(n), differs) {
 		return nil, nil
 	}
-	op, operands := ownOp(n), r.operands(n)
+	combine, operands := ownOp(n), r.operands(n)
 	if isWrongOnLisp(n) {
-		op = mending(op, nil)
+		combine = mending(combine, nil)
 	}
 	a, aErr := reshaped(operands[0], n.Shape())
 	b, bErr := reshaped(operands[1], n.Shape())
 	if err := cmp.Or(aErr, bErr); err != nil {
 		return nil, err
 	}
-	return gorgonia.ApplyOp(op, a, b)
+	return gorgonia.ApplyOp(combine, a, b)
 }
 
 // inverseSqrt has the gradient −y³/2. The native one is −1/(2y³).
@@ -53,9 +51,9 @@ func inverseSqrt(r *rewriter, n *node) (*node, error) {
 	})
 }
 
-// scaledResult is factor times op(a, b), for a gradient.
-func scaledResult(factor float64, op func(a, b *node) (*node, error), a, b *node) (*node, error) {
-	y, err := op(a, b)
+// scaledResult is factor times f(a, b), for a gradient.
+func scaledResult(factor float64, f func(a, b *node) (*node, error), a, b *node) (*node, error) {
+	y, err := f(a, b)
 	if err != nil {
 		return nil, err
 	}
@@ -98,8 +96,7 @@ func losesItsBase(n *node) bool {
 	return isOne(minuend) || slices.ContainsFunc(eitherWay(base, "+"), func(terms [2]*node) bool { return isOne(terms[0]) })
 }
 
-// dropout behaves as the native op is meant to: it draws anew on each run. The native op
-// keeps the mode, so that its SetTraining and gorgonia.EvalMode both work as before.
+// dropout has the right gradient, and never shares its input's memory.
 func dropout(r *rewriter, n *node) (*node, error) {
 	if !is(n, "dropoutOp") {
 		return nil, nil
@@ -108,26 +105,5 @@ func dropout(r *rewriter, n *node) (*node, error) {
 	if !(rate >= 0 && rate < 1) || !isFloat(n) {
 		return nil, fmt.Errorf("it drops %v of a %v node; want less than 1 of a floating-point one", rate, n.Dtype())
 	}
-	mode := native.Op(n).(gorgonia.TrainModeOp)
-	var stream atomic.Uint64
-	drop := func(x, y kernel.Buffer) kernel.Call {
-		if !native.Bool(n, "isTraining") {
-			return kernel.Copy{Src: x, Dst: y}
-		}
-		return kernel.WithScratch(kernel.Int64.Size(), func(zero kernel.Buffer) kernel.Call {
-			return kernel.Sequence{
-				kernel.Fill{Dst: zero.As(kernel.Float64)},
-				kernel.Dropout{Rate: rate, Stream: stream.Load(), Seed: zero.As(kernel.Int64), X: x, Y: y},
-			}
-		})
-	}
-	return adapter.Apply(adapter.Def{
-		Name: "fuse.Dropout", Params: fmt.Sprint("rate ", rate, " for node ", n.ID()), Dtype: n.Dtype(), Shape: n.Shape(), InPlace: true,
-		SetTraining: func(training bool) { _ = mode.SetTraining(training) },
-		Forward: func(a adapter.Args) kernel.Call {
-			stream.Store(rand.Uint64())
-			return drop(a.In[0], a.Out)
-		},
-		Grads: []adapter.Grad{{Over: adapter.OverUpstream, Kernel: func(a adapter.Args) kernel.Call { return drop(a.Upstream, a.Grad) }}},
-	}, r.get(operand(n, 0)))
+	return adapter.ApplyOp(op.NativeDropout{Node: n}, r.get(operand(n, 0)))
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/native"
+	"github.com/fusegrad/fusegrad/internal/op"
 	"github.com/fusegrad/fusegrad/internal/value"
 	"github.com/fusegrad/fusegrad/ops"
 )
@@ -86,15 +87,18 @@ func (r *rewriter) replace(n *node) *node {
 	if n.Op() == nil || r.frozen[n] {
 		return n
 	}
-	for i := 0; i < len(r.rules) && native.Kind(n) != "" && n.Type() != nil; i++ {
-		fused, err := r.rules[i].apply(r, n)
+	for _, rule := range r.rules {
+		if !rule.mayMatch(n) {
+			continue
+		}
+		fused, err := rule.apply(r, n)
 		if err == nil && fused != nil {
 			fused, err = reshaped(fused, n.Shape())
 		}
 		if err != nil {
-			r.report.note(Missed, r.rules[i].name, n, err.Error())
+			r.report.note(Missed, rule.name, n, err.Error())
 		} else if fused != nil {
-			r.report.note(Fused, r.rules[i].name, n, "")
+			r.report.note(Fused, rule.name, n, "")
 			return fused
 		}
 	}
@@ -185,7 +189,7 @@ func (r *rewriter) keep(results gorgonia.Nodes) (err error) {
 		n := r.get(old)
 		// A machine may reuse the memory of a node that another reads, so the caller gets a copy.
 		if i < len(results) && isRead(n, isWork) && !n.IsScalar() && len(native.Children(n)) > 0 && value.SpecOf(n).Type() != 0 {
-			if n, err = copied(n); err != nil {
+			if n, err = adapter.ApplyAs("fuse.Copy", op.Copy{}, n); err != nil {
 				return err
 			}
 			results[i], r.live[n] = n, true

@@ -7,6 +7,7 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/native"
+	"github.com/fusegrad/fusegrad/internal/op"
 	"github.com/fusegrad/fusegrad/internal/option"
 	"github.com/fusegrad/fusegrad/ops"
 )
@@ -29,7 +30,8 @@ type expSum struct {
 
 func asExpSum(n *node) (s expSum, ok bool) {
 	s.exps, s.axis = reduction(n, "sumOp")
-	if s.shifted = unary(s.exps, "exp"); s.shifted == nil {
+	s.shifted = unary(s.exps, "exp")
+	if s.shifted == nil {
 		return s, false
 	}
 	s.x = s.shifted
@@ -95,8 +97,8 @@ func asLogSoftMax(n *node) (along, bool) {
 	if a, ok := asNative(n, true); ok {
 		return a, true
 	}
-	if p := unary(n, "ln"); p != nil {
-		if own := adapter.SoftMaxOf(p); own != nil && own.Plain {
+	if p := logOperand(n); p != nil {
+		if own, ok := adapter.OpOf(p).(op.SoftMax); ok && !own.Min && !own.Log {
 			return along{x: operand(p, 0), axis: own.Axis}, true
 		}
 		a, ok, _ := asSoftMax(p)
@@ -194,7 +196,8 @@ func asScores(x *node) scores {
 				rank += 1 << i
 			}
 		}
-		if s.path = append(outer.path[:len(outer.path):len(outer.path)], s.path...); rank > bestRank && sameShape(pair[0], outer.of) && sameShape(pair[1], outer.of) {
+		s.path = append(outer.path[:len(outer.path):len(outer.path)], s.path...)
+		if rank > bestRank && sameShape(pair[0], outer.of) && sameShape(pair[1], outer.of) {
 			best, bestRank = scores{s, pair[1]}, rank
 		}
 	}
