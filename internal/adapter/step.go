@@ -12,7 +12,9 @@ import (
 
 // Step is a node's work, for a machine that manages memory itself.
 type Step struct {
-	Name          string
+	Name          string        // as errors give it
+	Label         string        // with the attributes
+	Sweep         *kernel.Sweep // if it has a plan
 	Reads, Writes gorgonia.Nodes
 	// Over is the node in Reads whose memory the last of Writes may take, if any.
 	Over *Node
@@ -28,12 +30,23 @@ type Step struct {
 func StepOf(n *Node, runs func(*Node) bool) (Step, bool) {
 	switch op := n.Op().(type) {
 	case *forward:
-		return op.step(n, runs), true
+		return op.step(n, runs).of(op), true
 	case *backward:
-		return op.step(n, runs), true
+		return op.step(n, runs).of(op.fwd), true
 	default:
 		return logStep(n)
 	}
+}
+
+// of adds what both passes of an op have in common.
+func (s Step) of(f *forward) Step {
+	s.Sweep = f.def.Sweep
+	if call := s.Call; f.def.SetTraining != nil { // its calls depend on its mode
+		s.Call = func(reads, writes []kernel.Buffer) kernel.Call {
+			return kernel.EachRun(func() kernel.Call { return call(reads, writes) })
+		}
+	}
+	return s
 }
 
 // IsMarker reports whether n exists only for Gorgonia's own machines.
@@ -43,7 +56,7 @@ func IsMarker(n *Node) bool {
 }
 
 func (f *forward) step(n *Node, runs func(*Node) bool) Step {
-	s := Step{Name: f.name, Reads: native.Children(n)[:f.inputs], Writes: gorgonia.Nodes{n}}
+	s := Step{Name: f.name, Label: f.label, Reads: native.Children(n)[:f.inputs], Writes: gorgonia.Nodes{n}}
 	if f.def.InPlace {
 		s.Over = s.Reads[0]
 	}
@@ -80,7 +93,7 @@ func (f *forward) running(runs func(*Node) bool) []*backward {
 
 func (b *backward) step(n *Node, runs func(*Node) bool) Step {
 	children := native.Children(n)
-	s := Step{Name: b.name, Writes: gorgonia.Nodes{n}}
+	s := Step{Name: b.name, Label: b.label, Writes: gorgonia.Nodes{n}}
 	gradients := b.with(func() []*backward { return b.fwd.running(func(other *Node) bool { return n == b.node && runs(other) }) })
 	for _, other := range gradients[1:] {
 		s.Writes = append(s.Writes, other.node)

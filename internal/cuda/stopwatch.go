@@ -15,6 +15,33 @@ var (
 	cuEventElapsedTime = driverFunc("cuEventElapsedTime")
 )
 
+// TimeEach implements kernel.Clock.
+func (d *Device) TimeEach(tasks []kernel.Task) (times []time.Duration, err error) {
+	events := make([]uintptr, len(tasks)+1)
+	for i := range events {
+		if err := call(cuEventCreate, uintptr(unsafe.Pointer(&events[i])), 0); err != nil {
+			return nil, err
+		}
+		defer func() { err = errors.Join(err, call(cuEventDestroy, events[i])) }()
+	}
+	err = call(cuEventRecord, events[0], d.stream)
+	for i := 0; err == nil && i < len(tasks); i++ {
+		err = errors.Join(tasks[i](), call(cuEventRecord, events[i+1], d.stream))
+	}
+	err = errors.Join(err, d.Sync())
+	times = make([]time.Duration, len(tasks))
+	for i := 0; err == nil && i < len(tasks); i++ {
+		times[i], err = elapsed(events[i], events[i+1])
+	}
+	return times, err
+}
+
+func elapsed(start, stop uintptr) (time.Duration, error) {
+	var milliseconds float32
+	err := call(cuEventElapsedTime, uintptr(unsafe.Pointer(&milliseconds)), start, stop)
+	return time.Duration(float64(milliseconds) * float64(time.Millisecond)), err
+}
+
 // Stopwatch is a Device that times its work by the GPU's own clock, for benchmarks.
 type Stopwatch struct {
 	*Device
@@ -44,9 +71,12 @@ func (s *Stopwatch) Time(run func() error) (time.Duration, error) {
 	if err := run(); err != nil {
 		return 0, err
 	}
-	var milliseconds float32
-	err = s.Use(func() error { return call(cuEventElapsedTime, uintptr(unsafe.Pointer(&milliseconds)), s.start, s.stop) })
-	return time.Duration(float64(milliseconds) * float64(time.Millisecond)), err
+	var took time.Duration
+	err = s.Use(func() (err error) {
+		took, err = elapsed(s.start, s.stop)
+		return err
+	})
+	return took, err
 }
 
 // Sync implements kernel.Device.

@@ -6,6 +6,7 @@ package kernel
 import (
 	"errors"
 	"fmt"
+	"time"
 )
 
 // Call is a plain description of one piece of work.
@@ -32,25 +33,32 @@ type Workshop interface {
 // Procedure is work that is made of other calls, and that depends on its data.
 type Procedure struct {
 	Run func(w Workshop, op string) error
+	// Products, if set, has as much arithmetic as Run. It is only for counting that.
+	Products Call
 }
 
 func (Procedure) dataType() Type { return 0 }
 
+// EachRun is a call that is made anew whenever it runs.
+func EachRun(call func() Call) Call {
+	return Procedure{Run: func(w Workshop, op string) error { return w.Run(op, call()) }}
+}
+
 // WithScratch is a call that has working memory. It must not borrow any more.
 func WithScratch(bytes int, call func(scratch Buffer) Call) Call {
-	return Procedure{func(w Workshop, op string) error {
+	return Procedure{Run: func(w Workshop, op string) error {
 		return w.WithScratch(bytes, func(scratch Buffer) error { return w.Run(op, call(scratch)) })
 	}}
 }
 
 // Upload is Workshop.Upload as a call.
 func Upload(dst, host Buffer) Call {
-	return Procedure{func(w Workshop, _ string) error { return w.Upload(dst, host) }}
+	return Procedure{Run: func(w Workshop, _ string) error { return w.Upload(dst, host) }}
 }
 
 // Download is Workshop.Download as a call.
 func Download(host, src Buffer) Call {
-	return Procedure{func(w Workshop, _ string) error { return w.Download(host, src) }}
+	return Procedure{Run: func(w Workshop, _ string) error { return w.Download(host, src) }}
 }
 
 // Device is a back end with memory of its own. Run, Upload and Free are ordered
@@ -65,6 +73,12 @@ type Device interface {
 	Upload(dst, host Buffer) error
 	Download(host, src Buffer) error
 	Sync() error
+}
+
+// Clock is a device that works apart from the host, and so must keep its own time.
+type Clock interface {
+	// TimeEach runs tasks in order, waits for them, and gives what each took on the device.
+	TimeEach(tasks []Task) ([]time.Duration, error)
 }
 
 // ErrClosed is the error of using a device after it is closed.

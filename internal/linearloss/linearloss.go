@@ -25,7 +25,13 @@ type Call struct {
 
 // Procedure is c as a kernel call.
 func (c Call) Procedure() kernel.Call {
-	return kernel.Procedure{Run: func(w kernel.Workshop, op string) error {
+	products := kernel.MatMul{M: c.Rows, N: c.Sizes.Classes, K: c.Sizes.Hidden, A: c.X}
+	for _, result := range []kernel.Buffer{c.State, c.DX, c.DW} {
+		if result.Present() {
+			products.Batch++
+		}
+	}
+	return kernel.Procedure{Products: products, Run: func(w kernel.Workshop, op string) error {
 		return cpu.Backend{}.WithScratch(c.Rows*(kernel.Int64.Size()+kernel.Int32.Size()), (&run{Call: c, shop: w, op: op}).all)
 	}}
 }

@@ -1,7 +1,6 @@
 package machine
 
 import (
-	"errors"
 	"fmt"
 	"log/slog"
 
@@ -12,9 +11,15 @@ import (
 	"github.com/fusegrad/fusegrad/internal/value"
 )
 
-// onHost runs an op that has no device kernel on copies of its operands.
-func (c *compiler) onHost(n *Node) func(reads, writes []kernel.Buffer) error {
-	op, children := n.Op(), native.Children(n)
+// hostOp is an op that has no kernel. It runs as Gorgonia wrote it, on copies of its operands.
+type hostOp struct {
+	device   *Device
+	node     *Node
+	operands []value.Spec
+}
+
+func (c *compiler) onHost(n *Node) hostOp {
+	op := n.Op()
 	if kind := fmt.Sprintf("%T", op); !c.warned[kind] && !c.device.isHost() {
 		c.warned[kind] = true
 		slog.Warn("fusegrad: an op has no device kernel, so it runs on the host through a copy", "op", op.String(), "type", kind)
@@ -22,39 +27,55 @@ func (c *compiler) onHost(n *Node) func(reads, writes []kernel.Buffer) error {
 	if trainable, ok := op.(gorgonia.TrainModeOp); ok {
 		_ = trainable.SetTraining(true) // as Gorgonia's machines do, error and all
 	}
-	return func(reads, writes []kernel.Buffer) (err error) {
+	h := hostOp{device: c.device, node: n}
+	for _, child := range native.Children(n) {
+		h.operands = append(h.operands, value.SpecOf(child))
+	}
+	return h
+}
+
+func (h hostOp) Name() string { return h.node.Op().String() }
+
+func (h hostOp) String() string { return "host{" + h.Name() + "}" }
+
+func (h hostOp) Call(reads, writes []kernel.Buffer) kernel.Call {
+	return kernel.Procedure{Run: func(kernel.Workshop, string) (err error) {
 		operands := make([]gorgonia.Value, len(reads))
-		for i, child := range children {
-			if operands[i], err = c.device.download(value.SpecOf(child), reads[i]); err != nil {
+		for i, spec := range h.operands {
+			operands[i], err = h.device.download(spec, reads[i])
+			if err != nil {
 				return err
 			}
 		}
-		v, err := op.Do(operands...)
+		v, err := h.node.Op().Do(operands...)
 		if err != nil {
 			return err
 		}
-		host, err := value.SpecOf(n).Read(v, new(kernel.Buffer))
+		host, err := value.SpecOf(h.node).Read(v, new(kernel.Buffer))
 		if err != nil {
 			return fmt.Errorf("the result %w", err)
 		}
-		return c.device.Upload(writes[0], host)
-	}
+		return h.device.Upload(writes[0], host)
+	}}
 }
 
-// orNatively leaves a native op to Gorgonia if the CPU back end has no kernel for it.
-func (c *compiler) orNatively(n *Node, run func(reads, writes []kernel.Buffer) error) func(reads, writes []kernel.Buffer) error {
-	natively := c.onHost(n)
-	return func(reads, writes []kernel.Buffer) error {
-		err := run(reads, writes)
-		switch {
-		case !errors.Is(err, errors.ErrUnsupported):
-			return err
-		case native.FailsOnHalf(n):
-			return native.NeedsCast(n)
-		default:
-			return natively(reads, writes[len(writes)-1:])
+// readOp is a gorgonia.Read: it copies a value to a variable of the user's.
+type readOp struct {
+	device *Device
+	spec   value.Spec
+	into   *gorgonia.Value
+}
+
+func (readOp) String() string { return "Read" }
+
+func (r readOp) Call(reads, _ []kernel.Buffer) kernel.Call {
+	return kernel.Procedure{Run: func(kernel.Workshop, string) (err error) {
+		if *r.into != nil && r.spec.IsPacked(*r.into) {
+			return r.spec.Update(*r.into, func(host kernel.Buffer) error { return r.device.Download(host, reads[0]) })
 		}
-	}
+		*r.into, err = r.device.download(r.spec, reads[0])
+		return err
+	}}
 }
 
 // sizeOf is the value of a SizeOf node, which the shapes settle in advance.

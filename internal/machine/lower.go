@@ -49,9 +49,13 @@ func (c *compiler) lower(n *Node) (work adapter.Step, scratch []int) {
 	if work, ok := adapter.StepOf(n, func(n *Node) bool { return c.needed[n] }); ok {
 		return work, nil
 	}
-	work = adapter.Step{Name: n.Op().String(), Reads: native.Children(n), Writes: gorgonia.Nodes{n}}
+	work = adapter.Step{Name: n.Op().String(), Label: n.Op().String(), Reads: native.Children(n), Writes: gorgonia.Nodes{n}}
 	l := &lowering{node: n, reads: work.Reads}
-	if rule := rules[native.Kind(n)]; rule != nil {
+	rule := rules[native.Kind(n)]
+	if native.Kind(n) == "maxOp" && c.device.isHost() { // the CPU has no kernel for it
+		rule = nil
+	}
+	if rule != nil {
 		rule(l)
 	}
 	if l.call != nil {
@@ -81,10 +85,7 @@ var (
 
 func lowerUnary(l *lowering) {
 	if f := slices.Index(unaryNames, l.node.Op().String()); f >= 0 && l.floats(l.reads...) {
-		l.over = l.reads[0]
-		l.call = func(in []kernel.Buffer, out kernel.Buffer) kernel.Call {
-			return kernel.Unary{Func: kernel.UnaryFunc(f), X: in[0], Y: out}
-		}
+		l.elementwise(kernel.Term{Kind: kernel.UnaryTerm, Func: f})
 	}
 }
 
@@ -94,15 +95,27 @@ func lowerBinary(l *lowering) {
 	if f < 0 || !l.floats(l.reads...) {
 		return
 	}
-	for _, operand := range slices.Backward(l.reads) {
-		if size(operand) == size(l.node) {
-			l.over = operand
-		} else if size(operand) != 1 {
+	l.elementwise(kernel.Term{Kind: kernel.BinaryTerm, Func: f, Args: [3]int{0, 1}})
+}
+
+// elementwise applies one term to the operands, each of which is as large as the node or is one element.
+func (l *lowering) elementwise(term kernel.Term) {
+	var m kernel.Map
+	for i, operand := range l.reads {
+		var layout kernel.Layout
+		if size(operand) != size(l.node) {
+			layout = kernel.Layout{Shape: []int{size(l.node)}, Strides: []int{0}}
+		}
+		if !layout.Packed() && size(operand) != 1 {
 			return
 		}
+		m.Layouts = append(m.Layouts, layout)
+		m.Terms = append(m.Terms, kernel.Term{Kind: kernel.InputTerm, Func: i})
 	}
+	m.Results = []int{len(m.Terms)}
+	m.Terms = append(m.Terms, term)
 	l.call = func(in []kernel.Buffer, out kernel.Buffer) kernel.Call {
-		return kernel.Binary{Func: kernel.BinaryFunc(f), A: in[0], B: in[1], Y: out}
+		return kernel.Map{Formula: m.Formula, Layouts: m.Layouts, In: in, Out: []kernel.Buffer{out}}
 	}
 }
 

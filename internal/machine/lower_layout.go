@@ -57,16 +57,18 @@ func reversed(c kernel.StridedCopy) kernel.StridedCopy {
 	return c
 }
 
-// withSection builds the copy of what the node's slice selects on this run.
+// withSection builds the copy of what the node's slice selects, which may change between runs.
 func (l *lowering) withSection(lines kernel.Lines, whole, packed kernel.Buffer, use func(kernel.StridedCopy) kernel.Call) kernel.Call {
-	start, step, count := 0, 1, packed.Len/lines.Count()
-	if s := native.SliceOf(l.node); s != nil {
-		start, step = s.Start(), max(s.Step(), 1)
-	}
-	if start < 0 || start+(count-1)*step >= lines.Length {
-		return kernel.Invalid{Err: fmt.Errorf("%d places from %d in steps of %d pass the end of an axis of %d", count, start, step, lines.Length)}
-	}
-	return use(section(lines, whole, packed, start, step, count))
+	return kernel.EachRun(func() kernel.Call {
+		start, step, count := 0, 1, packed.Len/lines.Count()
+		if s := native.SliceOf(l.node); s != nil {
+			start, step = s.Start(), max(s.Step(), 1)
+		}
+		if start < 0 || start+(count-1)*step >= lines.Length {
+			return kernel.Invalid{Err: fmt.Errorf("%d places from %d in steps of %d pass the end of an axis of %d", count, start, step, lines.Length)}
+		}
+		return use(section(lines, whole, packed, start, step, count))
+	})
 }
 
 func (l *lowering) slicedLines(whole, part *Node) (lines kernel.Lines, ok bool) {

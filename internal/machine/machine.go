@@ -1,6 +1,5 @@
-// Package machine runs a Gorgonia graph on a kernel.Device. It sees the whole
-// graph, so it drops the gradients that nobody asked for and shares memory
-// between values that are never needed at the same time.
+// Package machine runs a Gorgonia graph on a kernel.Device. It lowers the whole graph to a
+// program, runs the passes on that, and prepares each instruction once for all runs.
 package machine
 
 import (
@@ -10,6 +9,7 @@ import (
 	"gorgonia.org/gorgonia"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/program"
 	"github.com/fusegrad/fusegrad/internal/value"
 )
 
@@ -22,15 +22,22 @@ type Config struct {
 	Keep gorgonia.Nodes
 	// Unpooled gives every value an allocation of its own, so that a memory checker sees overruns.
 	Unpooled bool
+	// MemoryLimit, if set, bounds the bytes of the intermediate values.
+	MemoryLimit *int
+	// Skip names passes to leave out.
+	Skip []string
 }
 
 // Machine is a gorgonia.VM.
 type Machine struct {
 	device *Device
-	*program
-	memory      []kernel.Buffer
-	scalarBlock kernel.Buffer
-	closed      bool
+	*compiled
+	steps         []*step
+	places        map[*program.Value]*kernel.Buffer
+	intermediates int
+	memory        []kernel.Buffer
+	scalarBlock   kernel.Buffer
+	closed        bool
 }
 
 // New compiles g for d.
@@ -41,7 +48,12 @@ func New(d *Device, g *gorgonia.ExprGraph, config Config) (*Machine, error) {
 	m := &Machine{device: d}
 	err := d.Use(func() (err error) {
 		defer recoverInto(&err)
-		if m.program, err = compile(d, g, config.Keep); err != nil {
+		m.compiled, err = compile(d, g, config.Keep)
+		if err != nil {
+			return err
+		}
+		m.program, err = optimise(m.program, d.isHost(), config)
+		if err != nil {
 			return err
 		}
 		d.machines[m] = true
@@ -76,7 +88,8 @@ func (m *Machine) load(unpooled bool) error {
 			}
 		}
 	}
-	return nil
+	m.listSteps()
+	return m.prepare()
 }
 
 func recoverInto(err *error) {
@@ -86,41 +99,47 @@ func recoverInto(err *error) {
 }
 
 // RunAll runs the graph once and waits for it.
-func (m *Machine) RunAll() error {
+func (m *Machine) RunAll() error { return m.run(m.runSteps) }
+
+// run binds the inputs, has launch start the steps, and publishes the results.
+func (m *Machine) run(launch func() error) error {
 	return m.device.Use(func() (err error) {
 		defer recoverInto(&err)
 		if m.closed {
 			return errors.New("the machine is closed")
 		}
+		err = m.bindInputs()
+		if err == nil {
+			err = launch()
+		}
 		// Sync comes even after an error, so that no fault is left for the next run.
-		if err := errors.Join(m.launch(), m.device.Sync()); err != nil {
+		if err := errors.Join(err, m.device.Sync()); err != nil {
 			return err
 		}
 		return m.publish()
 	})
 }
 
-func (m *Machine) launch() error {
+func (m *Machine) bindInputs() error {
 	for _, in := range m.inputs {
 		if err := m.bind(in); err != nil {
 			return err
 		}
 	}
+	return m.prepare()
+}
+
+func (m *Machine) runSteps() error {
 	for _, s := range m.steps {
-		if err := s.run(buffers(s.reads), buffers(s.writes)); err != nil {
-			return fmt.Errorf("%s: %w", s.name, err)
+		if err := s.run(); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-func buffers(slots []*slot) []kernel.Buffer {
-	b := make([]kernel.Buffer, len(slots))
-	for i, s := range slots {
-		b[i] = s.buffer
-	}
-	return b
-}
+// String gives the program, an instruction to a line.
+func (m *Machine) String() string { return m.program.String() }
 
 // Reset does nothing: every RunAll starts from the beginning.
 func (m *Machine) Reset() {}
@@ -161,16 +180,8 @@ func (m *Machine) release() (err error) {
 	for _, b := range m.memory {
 		err = errors.Join(err, m.device.Free(b))
 	}
-	m.program, m.memory = new(program), nil
+	m.compiled, m.steps, m.places, m.memory = new(compiled), nil, nil, nil
 	return err
-}
-
-// Bytes is the device memory that the machine holds, apart from kept inputs.
-func (m *Machine) Bytes() (n int) {
-	for _, b := range m.memory {
-		n += b.Bytes()
-	}
-	return n
 }
 
 // download returns a slot's value in new host memory.

@@ -35,7 +35,7 @@ func (m *Machine) publish() error {
 			r.resident.Buffer, v = r.slot.buffer, r.resident
 		case r.slot.scalar >= 0:
 			v = spec.Wrap(scalarAt(scalars, r.slot))
-		case m.device.isHost() && !r.slot.external:
+		case m.device.isHost() && !r.slot.External:
 			v = spec.Wrap(r.slot.buffer)
 		default:
 			if !r.host.Present() {

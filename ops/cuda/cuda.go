@@ -109,6 +109,11 @@ func KeepOnDevice(nodes ...*gorgonia.Node) Option {
 	return func(o *options) { o.Keep = append(o.Keep, nodes...) }
 }
 
+// WithMemoryLimit is [ops.WithMemoryLimit] for a GPU.
+func WithMemoryLimit(bytes int) Option {
+	return func(o *options) { o.MemoryLimit = &bytes }
+}
+
 // Machine runs one graph on a GPU. It is a [gorgonia.VM].
 //
 // Each run uploads the inputs that are not kept. Afterwards these have values:
@@ -137,6 +142,21 @@ func (d *Device) NewMachine(g *gorgonia.ExprGraph, opts ...Option) (*Machine, er
 
 // RunAll runs the graph once and waits for it.
 func (m *Machine) RunAll() error { return m.m.RunAll() }
+
+// Profile is [ops.Machine.Profile], by the GPU's own clock.
+func (m *Machine) Profile() (profile ops.Profile, err error) {
+	timings, err := m.m.Profile()
+	for _, t := range timings {
+		profile = append(profile, ops.Timing(t))
+	}
+	return profile, err
+}
+
+// String gives the machine's program, an instruction to a line.
+func (m *Machine) String() string { return m.m.String() }
+
+// IntermediateBytes is the memory that [WithMemoryLimit] bounds.
+func (m *Machine) IntermediateBytes() int { return m.m.IntermediateBytes() }
 
 // Reset does nothing, since every run starts from the beginning.
 func (m *Machine) Reset() {}
