@@ -10,7 +10,6 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/param"
 )
 
@@ -72,57 +71,58 @@ func NewAdamW(learningRate float64) *AdamW {
 func (o *AdamW) Step(model []gorgonia.ValueGrad) error {
 	if err := o.step(model); err != nil {
 		param.Discard(model...)
-		return fmt.Errorf("nn.AdamW: %w", err)
+		return adamWError(err)
 	}
 	return nil
 }
+
+const adamWName = "nn.AdamW"
+
+func adamWError(err error) error { return fmt.Errorf("%s: %w", adamWName, err) }
 
 func (o *AdamW) step(model []gorgonia.ValueGrad) error {
 	params, err := param.List(model)
 	if err = errors.Join(o.check(), err); err != nil {
 		return err
 	}
-	rate, decays := o.LearningRate, slices.Repeat([]float64{o.WeightDecay}, len(params))
-	if o.Schedule != nil {
-		factor := o.Schedule(o.steps)
-		rate, err = rate*factor, below(fmt.Sprint("the Schedule at step ", o.steps), factor, math.Inf(1))
-	}
-	for i := 0; o.DecayGroups != nil && err == nil && i < len(params); i++ {
-		factor := o.DecayGroups(params[i].Name, params[i].Spec.Shape.Clone())
-		decays[i], err = decays[i]*factor, below("DecayGroups of "+params[i].Name, factor, math.Inf(1))
-	}
+	u, err := o.newUpdate(params)
 	if err != nil {
 		return err
 	}
-	gradScale, err := o.clip(params)
-	if err != nil {
+	if err := u.run(); err != nil {
 		return errors.Join(err, param.ClearGradients(params))
 	}
-	states, err := o.statesOf(params)
-	if err != nil {
-		return err
-	}
-	for i, p := range params {
-		if err := o.apply(p, states[i], rate, decays[i], gradScale); err != nil {
-			return fmt.Errorf("%s: %w", p.Name, err)
-		}
-	}
-	o.steps++
 	// Only now, because without dual values two parameters may share one gradient.
 	return param.ClearGradients(params)
 }
 
-// clip returns what to multiply the gradients by, as PyTorch's clip_grad_norm_ has it.
-func (o *AdamW) clip(params []param.Param) (float64, error) {
-	if o.ClipNorm == 0 {
-		return 1, nil
+// rules gives each parameter its decay, and returns the learning rate of this step.
+func (o *AdamW) rules(params []param.Param) (rate float64, decays []float64, err error) {
+	rate, decays = o.LearningRate, slices.Repeat([]float64{o.WeightDecay}, len(params))
+	if o.Schedule != nil {
+		factor := o.Schedule(o.steps)
+		if !isFactor(factor) {
+			return 0, nil, below(fmt.Sprint("the Schedule at step ", o.steps), factor, math.Inf(1))
+		}
+		rate *= factor
 	}
-	norm, err := param.GradientNorm("nn.AdamW", params)
-	if err == nil && !(norm < math.Inf(1)) {
-		err = fmt.Errorf("the gradients have length %v, which cannot be clipped", norm)
+	if o.DecayGroups == nil {
+		return rate, decays, nil
 	}
-	return min(o.ClipNorm/(norm+1e-6), 1), err
+	shapes := make(tensor.Shape, 0, 2*len(params)) // copies, which DecayGroups may keep or change
+	for i, p := range params {
+		start := len(shapes)
+		shapes = append(shapes, p.Spec.Shape...)
+		factor := o.DecayGroups(p.Name, slices.Clip(shapes[start:]))
+		if !isFactor(factor) {
+			return 0, nil, below("DecayGroups of "+p.Name, factor, math.Inf(1))
+		}
+		decays[i] *= factor
+	}
+	return rate, decays, nil
 }
+
+func isFactor(v float64) bool { return v >= 0 && v < math.Inf(1) }
 
 func below(what string, v, limit float64) error {
 	if !(v >= 0 && v < limit) {
@@ -135,21 +135,4 @@ func (o *AdamW) check() error {
 	inf := math.Inf(1)
 	return cmp.Or(below("LearningRate", o.LearningRate, inf), below("Beta1", o.Beta1, 1), below("Beta2", o.Beta2, 1),
 		below("Epsilon", o.Epsilon, inf), below("WeightDecay", o.WeightDecay, inf), below("ClipNorm", o.ClipNorm, inf))
-}
-
-func (o *AdamW) apply(u param.Param, state *moments, rate, decay, gradScale float64) error {
-	step := float64(state.steps + 1)
-	err := update(u, state, func(w, g, m, v kernel.Buffer) kernel.Call {
-		return kernel.AdamW{
-			Beta1: o.Beta1, Beta2: o.Beta2, GradScale: gradScale, Epsilon: o.Epsilon,
-			Decay:     1 - rate*decay,
-			StepSize:  rate / (1 - math.Pow(o.Beta1, step)),
-			RootScale: 1 / math.Sqrt(1-math.Pow(o.Beta2, step)),
-			W:         w, G: g, M: m, V: v,
-		}
-	})
-	if err == nil {
-		state.steps++
-	}
-	return err
 }

@@ -177,6 +177,7 @@ func (p *Param) set(weights kernel.Buffer) error {
 	for _, r := range p.residents() {
 		err = errors.Join(err, r.Device.Use(func() error {
 			r.Changed = false
+			r.Version++
 			return r.Device.Upload(r.Buffer, weights)
 		}))
 	}

@@ -59,6 +59,11 @@ func compile(name string, g *gorgonia.ExprGraph, opts []MachineOption) (*Machine
 // RunAll runs the graph once.
 func (m *Machine) RunAll() error { return m.m.RunAll() }
 
+// Train is RunAll and then solver.Step(model). If the run fails, there is no step.
+func (m *Machine) Train(solver gorgonia.Solver, model []gorgonia.ValueGrad) error {
+	return m.m.Train(solver, model)
+}
+
 // Reset does nothing, since every run starts from the beginning.
 func (m *Machine) Reset() {}
 

@@ -131,6 +131,8 @@ func (e engine[T]) run(call kernel.Call) error {
 		return e.gatherGrad(c)
 	case kernel.TanhGrad:
 		e.tanhGrad(c)
+	case *kernel.AdamWStep:
+		e.adamWStep(c)
 	case kernel.AdamW:
 		e.adamW(c)
 	case kernel.Fill:

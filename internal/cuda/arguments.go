@@ -4,6 +4,54 @@ package cuda
 
 import "structs"
 
+// From adamw.cu.
+const adamWTile = 8192
+
+// From adamw.cu.
+const adamWThreads = 256
+
+// From adamw.cu.
+type adamWTensor struct {
+	_         structs.HostLayout
+	firstTile int64
+	n         int64
+	halfType  int64
+	decay     float64
+	stepSize  float64
+	rootScale float64
+	least     float64
+	most      float64
+	w         uint64
+	g         uint64
+	m         uint64
+	v         uint64
+	half      uint64
+}
+
+// From adamw.cu.
+type adamWClip struct {
+	_         structs.HostLayout
+	length    float64
+	gradScale float64
+	skips     int64
+}
+
+// From adamw.cu.
+type adamWStepArgs struct {
+	_         structs.HostLayout
+	count     int64
+	tiles     int64
+	beta1     float64
+	beta2     float64
+	epsilon   float64
+	gradScale float64
+	clipNorm  float64
+	tensors   uint64
+	squares   uint64
+	clip      uint64
+	fault     uint64
+}
+
 // From attention.cuh.
 type scoreMask struct {
 	_        structs.HostLayout

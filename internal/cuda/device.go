@@ -28,6 +28,9 @@ type Device struct {
 	blas            *cublas
 	faults          faults
 	links           links
+	transfers       transfers
+	graphs          graphs
+	adamWTensors    []adamWTensor // kept, so that a step allocates nothing
 	uuid            [16]byte
 
 	warnOfTMA        sync.Once
@@ -70,6 +73,7 @@ func open(index int) (*Device, error) {
 	if err := d.describe(index); err != nil {
 		return nil, err
 	}
+	d.graphs.open(index)
 	if err := call(cuContextRetain, uintptr(unsafe.Pointer(&d.context)), uintptr(d.handle)); err != nil {
 		return nil, err
 	}
@@ -116,6 +120,8 @@ func (d *Device) Use(f func() error) error {
 	if d.context == 0 {
 		return kernel.ErrClosed
 	}
+	d.graphs.contextLock.RLock()
+	defer d.graphs.contextLock.RUnlock()
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	if err := call(cuContextSetCurrent, d.context); err != nil {
@@ -127,7 +133,7 @@ func (d *Device) Use(f func() error) error {
 // Close frees all that was allocated on the device.
 func (d *Device) Close() error {
 	return d.Use(func() error {
-		errs := []error{d.links.await(d.stream), call(cuStreamSynchronize, d.stream), d.blas.close(), d.faults.close()}
+		errs := []error{d.links.await(d.stream), call(cuStreamSynchronize, d.stream), d.blas.close(), d.faults.close(), d.transfers.close()}
 		for address := range d.allocations {
 			errs = append(errs, call(cuMemFree, uintptr(address)))
 		}
@@ -144,6 +150,9 @@ func (d *Device) Close() error {
 
 // Alloc implements kernel.Device.
 func (d *Device) Alloc(t kernel.Type, n int) (kernel.Buffer, error) {
+	if d.graphs.capturing {
+		return kernel.Buffer{}, errNotCapturable
+	}
 	var address uint64
 	err := call(cuMemAlloc, uintptr(unsafe.Pointer(&address)), uintptr(n*t.Size()))
 	if failure := (driverError{}); errors.As(err, &failure) && failure.status == statusOutOfMemory {
@@ -174,6 +183,10 @@ func (d *Device) grow(b *kernel.Buffer, bytes int) (_ kernel.Buffer, err error) 
 	if b.Len >= bytes {
 		return b.Slice(0, bytes), nil
 	}
+	if d.graphs.capturing {
+		return kernel.Buffer{}, errNotCapturable
+	}
+	d.graphs.moves++
 	if b.Present() {
 		if err := d.Free(*b); err != nil {
 			return kernel.Buffer{}, err
@@ -200,30 +213,6 @@ func (d *Device) Free(b kernel.Buffer) error {
 	_ = d.links.await(d.stream) // the memory is freed all the same, and Sync reports the failure
 	delete(d.allocations, b.Device)
 	return call(cuMemFree, uintptr(b.Device))
-}
-
-// Upload implements kernel.Device.
-func (d *Device) Upload(dst, host kernel.Buffer) error {
-	return call(cuMemcpyHtoD, uintptr(dst.Device), uintptr(host.Host), uintptr(dst.Bytes()))
-}
-
-// Download implements kernel.Device.
-func (d *Device) Download(host, src kernel.Buffer) error {
-	if err := d.links.await(d.stream); err != nil {
-		return err
-	}
-	return call(cuMemcpyDtoH, uintptr(host.Host), uintptr(src.Device), uintptr(src.Bytes()))
-}
-
-// Sync implements kernel.Device.
-func (d *Device) Sync() error {
-	if err := d.links.await(d.stream); err != nil {
-		return err
-	}
-	if err := call(cuStreamSynchronize, d.stream); err != nil {
-		return err
-	}
-	return d.faults.take()
 }
 
 // Run implements kernel.Backend.
@@ -309,8 +298,8 @@ func (d *Device) Run(op string, c kernel.Call) error {
 		return d.mapElements("binary", mapArgs{function: int64(c.Func)}, c.Y, c.A, c.B)
 	case kernel.TanhGrad:
 		return d.mapElements("tanhGrad", mapArgs{}, c.DX, c.DY, c.Y)
-	case kernel.AdamW:
-		return d.adamW(c)
+	case *kernel.AdamWStep:
+		return d.adamWStep(c)
 	default:
 		return kernel.Unsupported(c)
 	}

@@ -16,13 +16,3 @@ func (d *Device) mapElements(name string, a mapArgs, out kernel.Buffer, in ...ke
 	perThread := max(vectorBytes/out.Type.Size(), 4)
 	return launch(d, kernelOf("elementwise", name, out.Type), oneEach(kernel.CeilDiv(out.Len, perThread)), a)
 }
-
-func (d *Device) adamW(c kernel.AdamW) error {
-	least, most := c.Range()
-	first, second, gainsFit := c.Gains()
-	return launch(d, kernelOf("elementwise", "adamW", c.W.Type), oneEach(c.W.Len), adamWArgs{
-		n: int64(c.W.Len), beta1: c.Beta1, beta2: c.Beta2, gradScale: c.GradScale, gain1: first, gain2: second, gainsFit: flag(gainsFit),
-		decay: c.Decay, stepSize: c.StepSize, rootScale: c.RootScale, epsilon: c.Epsilon, least: least, most: most,
-		w: c.W.Device, g: c.G.Device, m: c.M.Device, v: c.V.Device,
-	})
-}

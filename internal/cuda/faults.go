@@ -11,7 +11,11 @@ import (
 // they write to a record in pinned host memory, which Sync looks at.
 type faults struct {
 	record *fault
-	checks []indexCheck // since the last Sync
+	checks []indexCheck // since the last Sync, numbered from 1
+	// The kernels of a graph keep their numbers from launch to launch. These count down from −1, and are never reused.
+	captured     map[int64]indexCheck
+	lastCaptured int64
+	capturing    bool
 }
 
 type indexCheck struct {
@@ -20,6 +24,7 @@ type indexCheck struct {
 }
 
 func (f *faults) open() error {
+	f.captured = map[int64]indexCheck{}
 	err := call(cuMemHostAlloc, uintptr(unsafe.Pointer(&f.record)), unsafe.Sizeof(fault{}), hostAllocDeviceMap)
 	if err == nil {
 		*f.record = fault{}
@@ -39,8 +44,27 @@ func (f *faults) address() uint64 { return uint64(uintptr(unsafe.Pointer(f.recor
 
 // expect returns the number under which a kernel reports the fault.
 func (f *faults) expect(op string, describe func(row, value int64) error) int64 {
+	if f.capturing {
+		f.lastCaptured--
+		f.captured[f.lastCaptured] = indexCheck{op, describe}
+		return f.lastCaptured
+	}
 	f.checks = append(f.checks, indexCheck{op, describe})
 	return int64(len(f.checks))
+}
+
+// capture gives lasting numbers to the checks that work makes, until forget is called.
+func (f *faults) capture(work func()) (forget func()) {
+	before := f.lastCaptured
+	f.capturing = true
+	defer func() { f.capturing = false }()
+	work()
+	last := f.lastCaptured
+	return func() {
+		for number := last; number < before; number++ {
+			delete(f.captured, number)
+		}
+	}
 }
 
 func (f *faults) take() error {
@@ -49,6 +73,9 @@ func (f *faults) take() error {
 	if found.call == 0 {
 		return nil
 	}
-	c := checks[found.call-1]
+	c := f.captured[found.call]
+	if found.call > 0 {
+		c = checks[found.call-1]
+	}
 	return fmt.Errorf("%s: %w", c.op, c.describe(found.row, found.value))
 }

@@ -46,6 +46,7 @@ func elapsed(start, stop uintptr) (time.Duration, error) {
 type Stopwatch struct {
 	*Device
 	start, stop uintptr
+	stopped     bool
 	filler      kernel.Buffer
 }
 
@@ -79,9 +80,23 @@ func (s *Stopwatch) Time(run func() error) (time.Duration, error) {
 	return took, err
 }
 
+// DownloadLater implements kernel.Queue. Fetching the results is not timed.
+func (s *Stopwatch) DownloadLater(host, src kernel.Buffer) error {
+	return errors.Join(s.recordStop(), s.Device.DownloadLater(host, src))
+}
+
 // Sync implements kernel.Device.
 func (s *Stopwatch) Sync() error {
-	return errors.Join(call(cuEventRecord, s.stop, s.stream), s.Device.Sync())
+	defer func() { s.stopped = false }()
+	return errors.Join(s.recordStop(), s.Device.Sync())
+}
+
+func (s *Stopwatch) recordStop() error {
+	if s.stopped {
+		return nil
+	}
+	s.stopped = true
+	return call(cuEventRecord, s.stop, s.stream)
 }
 
 // Close implements io.Closer.

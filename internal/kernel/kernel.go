@@ -35,6 +35,19 @@ type Procedure struct {
 	Run func(w Workshop, op string) error
 	// Products, if set, has as much arithmetic as Run. It is only for counting that.
 	Products Call
+	// NewPlanner, if set, gives the work of Run in a form that a machine can prepare and replay.
+	NewPlanner func() Planner
+}
+
+// Planner is work whose calls depend on a little data that the host must see, such as which rows are ignored.
+// Each run calls the methods in order, but may replay the calls of an earlier Run in place of a new one.
+type Planner interface {
+	// Plan looks at the data. Runs with the same variant and the same scratch memory make the same calls.
+	Plan(w Workshop) (variant, scratchBytes int, err error)
+	// Load uploads what else the calls need to know of the data.
+	Load(w Workshop, scratch Buffer) error
+	// Run makes the calls, none of which is a Procedure.
+	Run(b Backend, op string, scratch Buffer) error
 }
 
 func (Procedure) dataType() Type { return 0 }
@@ -80,6 +93,26 @@ type Clock interface {
 	// TimeEach runs tasks in order, waits for them, and gives what each took on the device.
 	TimeEach(tasks []Task) ([]time.Duration, error)
 }
+
+// Queue is a device that the host need not wait for between calls.
+type Queue interface {
+	// NewReplay returns work in a form that is cheap to repeat. Each time, work must make the same calls, and
+	// nothing but calls that are no Procedure.
+	NewReplay(work Task) Replay
+	// DownloadLater is Download, but host is filled by the next Sync, if that succeeds.
+	DownloadLater(host, src Buffer) error
+	// SetHostCopies lets Download serve some buffers without a wait, until it is called again.
+	SetHostCopies(copies []HostCopy)
+}
+
+// Replay is work that a device may record, and then launch as one.
+type Replay interface {
+	Run() error
+	Close() error
+}
+
+// HostCopy is a buffer on a device, and host memory with the same contents.
+type HostCopy struct{ Of, Host Buffer }
 
 // ErrClosed is the error of using a device after it is closed.
 var ErrClosed = errors.New("the device is closed")

@@ -3,8 +3,6 @@
 package linearloss
 
 import (
-	"cmp"
-
 	"github.com/fusegrad/fusegrad/internal/cpu"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
@@ -31,52 +29,116 @@ func (c Call) Procedure() kernel.Call {
 			products.Batch++
 		}
 	}
-	return kernel.Procedure{Products: products, Run: func(w kernel.Workshop, op string) error {
-		return cpu.Backend{}.WithScratch(c.Rows*(kernel.Int64.Size()+kernel.Int32.Size()), (&run{Call: c, shop: w, op: op}).all)
+	p := kernel.Procedure{Products: products, Run: func(w kernel.Workshop, op string) error {
+		return cpu.Backend{}.WithScratch(c.hostBytes(), func(host kernel.Buffer) error { return (&run{Call: c, host: host}).all(w, op) })
 	}}
+	if c.Sharding == (kernel.Sharding{}) { // an exchange is a procedure, and may want the scratch memory
+		p.NewPlanner = func() kernel.Planner { return &run{Call: c, host: kernel.NewHost(kernel.Uint8, c.hostBytes())} }
+	}
+	return p
 }
+
+// hostBytes is room for the labels, and for the numbers of the kept rows.
+func (c Call) hostBytes() int { return c.Rows * (kernel.Int64.Size() + kernel.Int32.Size()) }
 
 // AllLogits computes them, in out.
 func (c Call) AllLogits(out kernel.Buffer) kernel.Call {
 	return kernel.MatMul{Batch: 1, M: c.Rows, N: c.Sizes.Classes, K: c.Sizes.Hidden, TransB: !c.Sizes.ColumnWeights, A: c.X, B: c.W, Bias: c.Bias, C: out}
 }
 
-// run is a Call under way. After an error it does nothing more.
+// run is a Call under way, and its kernel.Planner. After an error it makes no more calls.
 type run struct {
 	Call
-	shop kernel.Workshop
-	op   string
-	err  error
-	ids  kernel.Buffer // of the kept rows, on the host; absent if those are all rows or none
-	kept int
+	host kernel.Buffer
+
+	ids          kernel.Buffer // of the kept rows, on the host; absent if those are all rows or none
+	kept         int
+	sweeps       []sweep
+	scratchBytes int
+
+	backend kernel.Backend
+	op      string
+	err     error
 	sweep
 	scratch
 }
 
 func (r *run) do(c kernel.Call) {
 	if r.err == nil {
-		r.err = r.shop.Run(r.op, c)
+		r.err = r.backend.Run(r.op, c)
 	}
 }
 
-func (r *run) all(host kernel.Buffer) error {
-	if err := r.findKeptRows(host); err != nil {
+func (r *run) all(w kernel.Workshop, op string) error {
+	if _, _, err := r.Plan(w); err != nil {
 		return err
 	}
-	want := sweep{loss: !r.Upstream.Present(), dx: r.DX.Present(), dw: r.DW.Present() || r.DBias.Present()}
-	if want.loss {
+	r.begin(w, op)
+	if r.err != nil {
+		return r.err
+	}
+	r.err = w.WithScratch(r.scratchBytes, func(memory kernel.Buffer) error {
+		r.err = r.Load(w, memory)
+		r.runSweeps(memory)
+		return r.err
+	})
+	return r.end()
+}
+
+// Plan implements kernel.Planner. The calls depend on the number of kept rows, and not on which those are.
+func (r *run) Plan(w kernel.Workshop) (variant, scratchBytes int, err error) {
+	kept, err := r.findKeptRows(w)
+	if err != nil {
+		return 0, 0, err
+	}
+	if kept == r.kept && r.scratchBytes > 0 {
+		return kept, r.scratchBytes, nil
+	}
+	r.kept, r.sweeps, r.scratchBytes = kept, nil, alignment
+	if kept > 0 {
+		want := sweep{loss: !r.Upstream.Present(), dx: r.DX.Present(), dw: r.DW.Present() || r.DBias.Present()}
+		r.sweeps = r.Sizes.plan(want, kept, r.ids.Present(), r.X.Host == nil)
+	}
+	for _, s := range r.sweeps {
+		r.scratchBytes = max(r.scratchBytes, r.Sizes.bytes(s, kept, r.ids.Present()))
+	}
+	return kept, r.scratchBytes, nil
+}
+
+// Load implements kernel.Planner. The ids have the same place in every sweep.
+func (r *run) Load(w kernel.Workshop, memory kernel.Buffer) error {
+	if !r.ids.Present() {
+		return nil
+	}
+	return w.Upload(r.Sizes.layOut(&arena{memory: memory}, r.sweeps[0], r.kept, true).ids, r.ids)
+}
+
+// Run implements kernel.Planner.
+func (r *run) Run(b kernel.Backend, op string, memory kernel.Buffer) error {
+	r.begin(b, op)
+	r.runSweeps(memory)
+	return r.end()
+}
+
+func (r *run) begin(b kernel.Backend, op string) {
+	r.backend, r.op, r.err = b, op, nil
+	if !r.Upstream.Present() {
 		r.do(kernel.Fill{Dst: r.State})
 		r.do(r.Sharding.BeginLoss(r.rowsCall()))
 	}
 	r.clear(r.DX, r.kept < r.Rows)
 	r.clear(r.DW, r.kept == 0)
 	r.clear(r.DBias, r.kept == 0)
-	if r.kept > 0 {
-		for _, r.sweep = range r.Sizes.plan(want, r.kept, r.ids.Present(), r.X.Host == nil) {
-			r.err = cmp.Or(r.shop.WithScratch(r.Sizes.bytes(r.sweep, r.kept, r.ids.Present()), r.runSweep), r.err)
-		}
+}
+
+func (r *run) runSweeps(memory kernel.Buffer) {
+	for _, r.sweep = range r.sweeps {
+		r.runSweep(memory)
 	}
-	if want.loss {
+}
+
+func (r *run) end() error {
+	if !r.Upstream.Present() {
 		r.do(r.Sharding.EndLoss(r.rowsCall()))
 	}
 	return r.err
@@ -89,14 +151,13 @@ func (r *run) clear(b kernel.Buffer, needed bool) {
 }
 
 // findKeptRows reads the labels on the host, because the sizes of the products depend on them.
-func (r *run) findKeptRows(host kernel.Buffer) error {
+func (r *run) findKeptRows(w kernel.Workshop) (kept int, err error) {
 	if !r.Labels.Type.IsIndex() {
-		r.kept = r.Rows
-		return nil
+		return r.Rows, nil
 	}
-	labels, ids := host.Slice(0, r.Labels.Bytes()).As(r.Labels.Type), host.From(r.Labels.Bytes()).As(kernel.Int32)
-	if err := r.shop.Download(labels, r.Labels); err != nil {
-		return err
+	labels, ids := r.host.Slice(0, r.Labels.Bytes()).As(r.Labels.Type), r.host.From(r.Labels.Bytes()).As(kernel.Int32)
+	if err := w.Download(labels, r.Labels); err != nil {
+		return 0, err
 	}
 	for row := range r.Rows {
 		label := labels.Index(row)
@@ -104,15 +165,16 @@ func (r *run) findKeptRows(host kernel.Buffer) error {
 			continue
 		}
 		if label < 0 || label >= int64(r.Classes) {
-			return kernel.IndexError{Noun: "label", Value: label, Row: row, Choices: r.Classes}
+			return 0, kernel.IndexError{Noun: "label", Value: label, Row: row, Choices: r.Classes}
 		}
-		kernel.Elements[int32](ids)[r.kept] = int32(row)
-		r.kept++
+		kernel.Elements[int32](ids)[kept] = int32(row)
+		kept++
 	}
-	if r.kept > 0 && r.kept < r.Rows {
-		r.ids = ids.Slice(0, r.kept)
+	r.ids = kernel.Buffer{}
+	if kept > 0 && kept < r.Rows {
+		r.ids = ids.Slice(0, kept)
 	}
-	return nil
+	return kept, nil
 }
 
 func (r *run) rowsCall() kernel.CrossEntropy {
@@ -121,11 +183,8 @@ func (r *run) rowsCall() kernel.CrossEntropy {
 	return c
 }
 
-func (r *run) runSweep(memory kernel.Buffer) error {
+func (r *run) runSweep(memory kernel.Buffer) {
 	r.scratch = r.Sizes.layOut(&arena{memory: memory}, r.sweep, r.kept, r.ids.Present())
-	if r.ids.Present() && r.err == nil {
-		r.err = r.shop.Upload(r.scratch.ids, r.ids)
-	}
 	if r.sweep.dw && r.DBias.Present() {
 		r.do(kernel.Fill{Dst: r.ones, Value: 1})
 	}
@@ -137,13 +196,13 @@ func (r *run) runSweep(memory kernel.Buffer) error {
 	for class := 0; class < r.Sizes.Classes; class += r.classes {
 		tile := kernel.LossTile{FirstClass: class, Classes: min(r.classes, r.Sizes.Classes-class)}
 		for tile.FirstRow = 0; tile.FirstRow < r.kept; tile.FirstRow += r.rows {
-			if tile.Rows = min(r.rows, r.kept-tile.FirstRow); r.ids.Present() {
+			tile.Rows = min(r.rows, r.kept-tile.FirstRow)
+			if r.ids.Present() {
 				tile.RowIDs = r.scratch.ids.Slice(tile.FirstRow, tile.Rows)
 			}
 			r.runTile(tile)
 		}
 	}
-	return r.err
 }
 
 // rowsOf is count rows of an optional matrix.
@@ -156,22 +215,26 @@ func rowsOf(b kernel.Buffer, width, first, count int) kernel.Buffer {
 
 func (r *run) runTile(t kernel.LossTile) {
 	hidden := r.Sizes.Hidden
-	if t.Pitch = t.Classes; r.Labels.Type.IsIndex() { // probabilities are packed, and the logits must lie like them
+	t.Pitch = t.Classes
+	if r.Labels.Type.IsIndex() { // probabilities are packed, and the logits must lie like them
 		t.Pitch = pitchOf(t.Classes)
 	}
 	x, w, logits := rowsOf(r.X, hidden, t.FirstRow, t.Rows), rowsOf(r.W, hidden, t.FirstClass, t.Classes), r.logits.Slice(0, t.Rows*t.Pitch)
 	if t.RowIDs.Present() {
-		if x = r.x.Slice(0, x.Len); t.FirstClass == 0 || t.Rows < r.kept {
+		x = r.x.Slice(0, x.Len)
+		if t.FirstClass == 0 || t.Rows < r.kept {
 			r.do(kernel.Gather{Width: hidden, Table: r.X, IDs: t.RowIDs, Y: x})
 		}
 	}
 	r.do(kernel.MatMul{Batch: 1, M: t.Rows, N: t.Classes, K: hidden, TransB: !r.Sizes.ColumnWeights, A: x, B: w, Bias: rowsOf(r.Bias, 1, t.FirstClass, t.Classes), C: logits, StrideC: t.Pitch})
 
 	loss := r.rowsCall()
-	if loss.Tile, loss.Logits = t, logits; r.sweep.dx || r.sweep.dw {
+	loss.Tile, loss.Logits = t, logits
+	if r.sweep.dx || r.sweep.dw {
 		loss.DX = logits
 	}
-	if loss.Tile.FirstClass += r.Tile.FirstClass; !r.Labels.Type.IsIndex() {
+	loss.Tile.FirstClass += r.Tile.FirstClass
+	if !r.Labels.Type.IsIndex() {
 		loss.Labels = rowsOf(r.Labels, t.Classes, t.FirstRow, t.Rows)
 	}
 	if r.loss {
@@ -208,10 +271,12 @@ func (r *run) runTile(t kernel.LossTile) {
 
 // sum adds a product to result, or if there are sums, to those, which are rounded into result at the last.
 func (r *run) sum(product kernel.MatMul, sums, result kernel.Buffer, first, last bool) {
-	if product.Batch, product.Accumulate, product.C = 1, !first, result; sums.Present() {
+	product.Batch, product.Accumulate, product.C = 1, !first, result
+	if sums.Present() {
 		product.C = sums.Slice(0, result.Len)
 	}
-	if r.do(product); last && sums.Present() {
+	r.do(product)
+	if last && sums.Present() {
 		r.do(kernel.Cast{Src: product.C, Dst: result})
 	}
 }

@@ -134,7 +134,8 @@ func (s Sizes) plan(want sweep, kept int, gathers, onGPU bool) []sweep {
 	}
 	rest := s.byClasses(sweep{dx: want.dx, dw: true}, kept, kept, gathers)
 	for rows := kept; rest.classes < min(s.Classes, thinnest); rows = kernel.CeilDiv(rows, 2) {
-		if rest = s.byClasses(sweep{dw: true}, rows, kept, gathers); rows == 1 {
+		rest = s.byClasses(sweep{dw: true}, rows, kept, gathers)
+		if rows == 1 {
 			break
 		}
 	}

@@ -15,6 +15,7 @@ import (
 // whose graphs share a tensor share its one mirror. Its state is touched only inside Use.
 type Device struct {
 	kernel.Device
+	queue    kernel.Queue // the same device, or nil
 	mirrors  map[unsafe.Pointer]*mirror
 	machines map[*Machine]bool
 }
@@ -22,11 +23,15 @@ type Device struct {
 type mirror struct {
 	*value.Resident
 	users int
+	// A copy that is fetched for work that is planned on the host, and its Version.
+	snapshot        kernel.Buffer
+	snapshotVersion int
 }
 
 // NewDevice prepares d to run machines.
 func NewDevice(d kernel.Device) *Device {
-	return &Device{Device: d, mirrors: map[unsafe.Pointer]*mirror{}, machines: map[*Machine]bool{}}
+	queue, _ := d.(kernel.Queue)
+	return &Device{Device: d, queue: queue, mirrors: map[unsafe.Pointer]*mirror{}, machines: map[*Machine]bool{}}
 }
 
 // CloseMachines closes every machine that is still open.
@@ -96,6 +101,27 @@ func (d *Device) copyBack(m *mirror) error {
 	err := m.Spec.Update(m.Home, func(host kernel.Buffer) error { return d.Download(host, m.Buffer) })
 	m.Changed = err != nil
 	return err
+}
+
+// snapshotOf returns m's elements in host memory. They cross only when they have changed.
+func (d *Device) snapshotOf(m *mirror) (kernel.Buffer, error) {
+	if m.snapshot.Present() && m.snapshotVersion == m.Version {
+		return m.snapshot, nil
+	}
+	host := m.Spec.NewHost()
+	if err := d.Download(host, m.Buffer); err != nil {
+		return kernel.Buffer{}, err
+	}
+	m.snapshot, m.snapshotVersion = host, m.Version
+	return host, nil
+}
+
+// downloadLater fills host by the time that the next Sync has succeeded.
+func (d *Device) downloadLater(host, src kernel.Buffer) error {
+	if d.queue == nil {
+		return d.Download(host, src)
+	}
+	return d.queue.DownloadLater(host, src)
 }
 
 func (d *Device) release(m *mirror) error {

@@ -68,13 +68,17 @@ func (m *Machine) detachOnDevice(in *input, r *value.Resident) error {
 
 // shieldFromReads makes a run on the host use a copy of an input that a Read will fill on the way.
 func (m *Machine) shieldFromReads(in *input) error {
-	filled := func(into *gorgonia.Value) bool { return value.Storage(*into).Overlaps(in.slot.buffer) }
-	if !m.device.isHost() || !slices.ContainsFunc(m.readTargets, filled) {
+	if !m.device.isHost() || !m.readFills(in.slot.buffer) {
 		return nil
 	}
 	err := in.copyValue(&in.packing)
 	in.slot.buffer = in.packing
 	return err
+}
+
+// readFills reports whether a Read writes to some host memory during a run.
+func (m *Machine) readFills(host kernel.Buffer) bool {
+	return slices.ContainsFunc(m.readTargets, func(into *gorgonia.Value) bool { return value.Storage(*into).Overlaps(host) })
 }
 
 // copyValue packs the input's host value into *dst, which is allocated if absent.

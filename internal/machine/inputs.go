@@ -21,6 +21,7 @@ type input struct {
 	private kernel.Buffer // on the device, for a value that is another machine's result
 	packing kernel.Buffer // on the host, for a view
 	home    gorgonia.Value
+	onHost  kernel.Buffer // what was uploaded for this run, if anything
 
 	harmless kernel.Buffer      // the host memory that was last found to be none of the machine's
 	copies   [2]*value.Resident // of this machine's results, the newest first
@@ -43,6 +44,7 @@ func (m *Machine) bind(in *input) error {
 
 func (in *input) bind(d *Device) (err error) {
 	v := in.node.Value()
+	in.onHost = kernel.Buffer{}
 	switch r, resident := v.(*value.Resident); {
 	case d.isHost():
 		in.slot.buffer, err = in.slot.spec.Read(v, &in.packing)
@@ -85,6 +87,7 @@ func (in *input) bindResident(d *Device, r *value.Resident) error {
 func (in *input) adopt(d *Device, v gorgonia.Value) error {
 	if m := in.mirror; m != nil && d.mirrorOf(in.slot.spec, v) == m {
 		// A Let of the same tensor: its contents are meant.
+		m.Version++
 		host, err := m.Spec.Read(v, new(kernel.Buffer))
 		if err == nil {
 			err = d.Upload(m.Buffer, host)
@@ -117,8 +120,16 @@ func (in *input) upload(d *Device, v gorgonia.Value) error {
 	if err != nil {
 		return err
 	}
-	in.slot.buffer = in.staging
+	in.slot.buffer, in.onHost = in.staging, host
 	return d.Upload(in.staging, host)
+}
+
+// boundMirror is the input's mirror, if that is what this run reads.
+func (in *input) boundMirror() *value.Resident {
+	if in.mirror == nil || in.slot.buffer != in.mirror.Buffer {
+		return nil
+	}
+	return in.mirror.Resident
 }
 
 func (in *input) release(d *Device) (err error) {

@@ -5,6 +5,7 @@ package machine
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"gorgonia.org/gorgonia"
 
@@ -24,7 +25,7 @@ type Config struct {
 	Unpooled bool
 	// MemoryLimit, if set, bounds the bytes of the intermediate values.
 	MemoryLimit *int
-	// Skip names passes to leave out.
+	// Skip names passes to leave out, and may name Replay and HalfCopies.
 	Skip []string
 }
 
@@ -33,6 +34,9 @@ type Machine struct {
 	device *Device
 	*compiled
 	steps         []*step
+	casts         []*weightCast // run before the steps, and only if they must
+	stretches     []stretch     // the steps, in groups; nil after any is prepared anew
+	replays       bool
 	places        map[*program.Value]*kernel.Buffer
 	intermediates int
 	memory        []kernel.Buffer
@@ -45,7 +49,7 @@ func New(d *Device, g *gorgonia.ExprGraph, config Config) (*Machine, error) {
 	if g == nil {
 		return nil, errors.New("the graph is nil")
 	}
-	m := &Machine{device: d}
+	m := &Machine{device: d, replays: d.queue != nil && !slices.Contains(config.Skip, Replay)}
 	err := d.Use(func() (err error) {
 		defer recoverInto(&err)
 		m.compiled, err = compile(d, g, config.Keep)
@@ -55,6 +59,9 @@ func New(d *Device, g *gorgonia.ExprGraph, config Config) (*Machine, error) {
 		m.program, err = optimise(m.program, d.isHost(), config)
 		if err != nil {
 			return err
+		}
+		if !d.isHost() && config.MemoryLimit == nil && !slices.Contains(config.Skip, HalfCopies) {
+			m.hoistCasts()
 		}
 		d.machines[m] = true
 		if err = m.load(config.Unpooled); err != nil {
@@ -112,11 +119,16 @@ func (m *Machine) run(launch func() error) error {
 		if err == nil {
 			err = launch()
 		}
+		var scalars kernel.Buffer
+		if err == nil && m.scalarBlock.Present() {
+			scalars = kernel.NewHost(kernel.Uint8, m.scalarBlock.Len) // new, since a value may lie in it
+			err = m.device.downloadLater(scalars, m.scalarBlock)
+		}
 		// Sync comes even after an error, so that no fault is left for the next run.
 		if err := errors.Join(err, m.device.Sync()); err != nil {
 			return err
 		}
-		return m.publish()
+		return m.publish(scalars)
 	})
 }
 
@@ -126,16 +138,10 @@ func (m *Machine) bindInputs() error {
 			return err
 		}
 	}
-	return m.prepare()
-}
-
-func (m *Machine) runSteps() error {
-	for _, s := range m.steps {
-		if err := s.run(); err != nil {
-			return err
-		}
+	if err := m.prepare(); err != nil {
+		return err
 	}
-	return nil
+	return m.refreshCasts()
 }
 
 // String gives the program, an instruction to a line.
@@ -170,6 +176,13 @@ func (m *Machine) release() (err error) {
 	}
 	m.closed = true
 	delete(m.device.machines, m)
+	err = m.dropStretches()
+	for _, s := range m.steps {
+		err = errors.Join(err, s.planned.drop())
+	}
+	for _, c := range m.casts {
+		c.disown()
+	}
 	for _, in := range m.inputs {
 		err = errors.Join(err, in.release(m.device))
 	}
@@ -180,7 +193,7 @@ func (m *Machine) release() (err error) {
 	for _, b := range m.memory {
 		err = errors.Join(err, m.device.Free(b))
 	}
-	m.compiled, m.steps, m.places, m.memory = new(compiled), nil, nil, nil
+	m.compiled, m.steps, m.casts, m.places, m.memory = new(compiled), nil, nil, nil, nil
 	return err
 }
 

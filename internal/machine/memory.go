@@ -35,7 +35,7 @@ func (m *Machine) allocate(unpooled bool) (err error) {
 		return b
 	}
 	plan := program.Plan(m.program)
-	m.intermediates = plan.Intermediate()
+	m.intermediates = plan.Intermediate() + m.halfCopyBytes()
 	m.scalarBlock = alloc(m.scalars * scalarStride)
 	var arena kernel.Buffer
 	if !unpooled {

@@ -2,6 +2,7 @@ package machine
 
 import (
 	"fmt"
+	"slices"
 
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
@@ -17,36 +18,17 @@ type result struct {
 	slot     *slot
 	resident *value.Resident // if it stays on the device
 	host     kernel.Buffer
+	header   *tensor.Dense // of the last run
 }
 
-// publish binds the results. All scalars cross in one copy.
-func (m *Machine) publish() error {
-	var scalars kernel.Buffer
-	if m.scalarBlock.Present() {
-		scalars = kernel.NewHost(kernel.Uint8, m.scalarBlock.Len)
-		if err := m.device.Download(scalars, m.scalarBlock); err != nil {
-			return err
-		}
-	}
+// publish binds the results, given a host copy of the scalar block.
+func (m *Machine) publish(scalars kernel.Buffer) error {
 	for _, r := range m.results {
-		var v gorgonia.Value
-		switch spec := r.slot.spec; {
-		case r.resident != nil:
-			r.resident.Buffer, v = r.slot.buffer, r.resident
-		case r.slot.scalar >= 0:
-			v = spec.Wrap(scalarAt(scalars, r.slot))
-		case m.device.isHost() && !r.slot.External:
-			v = spec.Wrap(r.slot.buffer)
-		default:
-			if !r.host.Present() {
-				r.host = spec.NewHost()
-			}
-			if err := m.device.Download(r.host, r.slot.buffer); err != nil {
-				return err
-			}
-			v = spec.Wrap(r.host)
+		v, err := m.valueOf(r, scalars)
+		if err == nil && v != r.node.Value() {
+			err = gorgonia.UnsafeLet(r.node, v)
 		}
-		if err := gorgonia.UnsafeLet(r.node, v); err != nil {
+		if err != nil {
 			return err
 		}
 	}
@@ -59,6 +41,35 @@ func (m *Machine) publish() error {
 	}
 	m.gradients.Attach()
 	return m.accumulate()
+}
+
+func (m *Machine) valueOf(r *result, scalars kernel.Buffer) (gorgonia.Value, error) {
+	switch spec := r.slot.spec; {
+	case r.resident != nil:
+		r.resident.Buffer = r.slot.buffer
+		return r.resident, nil
+	case r.slot.scalar >= 0:
+		return spec.Wrap(scalarAt(scalars, r.slot)), nil
+	case m.device.isHost() && !r.slot.External:
+		return r.tensorOver(r.slot.buffer), nil
+	default:
+		if !r.host.Present() {
+			r.host = spec.NewHost()
+		}
+		return r.tensorOver(r.host), m.device.Download(r.host, r.slot.buffer)
+	}
+}
+
+// tensorOver keeps the header of the last run, unless the user has reshaped it or Gorgonia has recycled it.
+func (r *result) tensorOver(b kernel.Buffer) gorgonia.Value {
+	spec := r.slot.spec
+	t, _ := r.node.Value().(*tensor.Dense)
+	if t == nil || t != r.header || value.Address(t) != b.Host || !slices.Equal(t.Shape(), spec.Shape) || t.IsMaterializable() || !spec.IsPacked(t) {
+		v := spec.Wrap(b)
+		r.header, _ = v.(*tensor.Dense)
+		return v
+	}
+	return t
 }
 
 // accumulate adds to any dual value that an earlier machine left on an input,

@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -14,6 +15,9 @@ type step struct {
 	places  []*kernel.Buffer // of the reads, and then the writes
 	buffers []kernel.Buffer  // what was at those places when it was prepared
 	task    kernel.Task
+	// needsHost says that the host takes part in the work, which therefore cannot be replayed with its neighbours.
+	needsHost bool
+	planned   *plannedWork // if the work has a planner
 }
 
 // plannedOp is an op whose plan the user may change between runs.
@@ -28,7 +32,11 @@ func (m *Machine) listSteps() {
 		for _, v := range slices.Concat(s.Reads, s.Writes) {
 			s.places = append(s.places, m.places[v])
 		}
-		m.steps = append(m.steps, s)
+		if i < len(m.casts) {
+			m.casts[i].step = s
+		} else {
+			m.steps = append(m.steps, s)
+		}
 	}
 }
 
@@ -44,7 +52,7 @@ func (m *Machine) prepare() error {
 		if s.task != nil && !replanned && s.isCurrent() {
 			continue
 		}
-		if err := s.prepare(m.device.Device); err != nil {
+		if err := errors.Join(m.dropStretches(), m.prepareStep(s)); err != nil {
 			return s.blame(err)
 		}
 	}
@@ -55,8 +63,11 @@ func (s *step) isCurrent() bool {
 	return slices.EqualFunc(s.places, s.buffers, func(place *kernel.Buffer, b kernel.Buffer) bool { return *place == b })
 }
 
-func (s *step) prepare(d kernel.Device) (err error) {
-	s.task, s.buffers = nil, make([]kernel.Buffer, len(s.places))
+func (m *Machine) prepareStep(s *step) (err error) {
+	if err := s.planned.drop(); err != nil {
+		return err
+	}
+	s.task, s.planned, s.buffers = nil, nil, make([]kernel.Buffer, len(s.places))
 	for i, place := range s.places {
 		if !place.Present() {
 			return nil
@@ -65,13 +76,34 @@ func (s *step) prepare(d kernel.Device) (err error) {
 	}
 	reads := len(s.Reads)
 	call := s.Op.Call(s.buffers[:reads:reads], s.buffers[reads:])
-	name := nameOf(s.Op)
-	if preparer, ok := d.(kernel.Preparer); ok {
-		s.task, err = preparer.Prepare(name, call)
-		return err
+	s.needsHost = hasProcedure(call)
+	procedure, _ := call.(kernel.Procedure)
+	shop, isWorkshop := m.device.Device.(kernel.Workshop)
+	if procedure.NewPlanner != nil && isWorkshop {
+		s.planned = m.newPlannedWork(shop, nameOf(s.Op), procedure.NewPlanner())
+		s.task = s.planned.run
+	} else {
+		s.task, err = m.device.prepare(nameOf(s.Op), call)
 	}
-	s.task = func() error { return d.Run(name, call) }
-	return nil
+	if err == nil && s.needsHost && m.device.queue != nil {
+		s.task = m.withHostCopies(s, s.task)
+	}
+	return err
+}
+
+func hasProcedure(call kernel.Call) bool {
+	if calls, ok := call.(kernel.Sequence); ok {
+		return slices.ContainsFunc(calls, hasProcedure)
+	}
+	_, ok := call.(kernel.Procedure)
+	return ok
+}
+
+func (d *Device) prepare(op string, call kernel.Call) (kernel.Task, error) {
+	if preparer, ok := d.Device.(kernel.Preparer); ok {
+		return preparer.Prepare(op, call)
+	}
+	return func() error { return d.Run(op, call) }, nil
 }
 
 func (s *step) run() error {

@@ -7,9 +7,9 @@ import (
 
 	"gorgonia.org/gorgonia"
 
-	"github.com/fusegrad/fusegrad/internal/cpu"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/native"
+	"github.com/fusegrad/fusegrad/internal/parallel"
 	"github.com/fusegrad/fusegrad/internal/value"
 )
 
@@ -95,11 +95,21 @@ func (p *Param) takeGradient(from gorgonia.ValueGrad) (err error) {
 func ClearGradients(params []Param) (err error) {
 	for _, p := range params {
 		if _, onDevice := p.Grad.(*value.Resident); !onDevice && !p.Borrowed {
-			err = errors.Join(err, p.Spec.Update(p.Grad, func(g kernel.Buffer) error { return cpu.Backend{}.Run("", kernel.Fill{Dst: g}) }))
+			err = errors.Join(err, p.Spec.Update(p.Grad, clearHost))
 		}
 	}
 	return err
 }
+
+func clearHost(b kernel.Buffer) error {
+	const grain = 256 << 10
+	parallel.Loop(b.Bytes(), grain, clearLoop{kernel.Elements[byte](b)})
+	return nil
+}
+
+type clearLoop struct{ bytes []byte }
+
+func (l *clearLoop) Run(lo, hi int) { clear(l.bytes[lo:hi]) }
 
 // Discard clears the gradients that the next run would add to, so that a batch that
 // was refused is no part of the next. It passes over whatever List would refuse.

@@ -21,6 +21,23 @@ type Resident struct {
 	// Home is out of date.
 	Home    gorgonia.Value
 	Changed bool
+	// Version must rise whenever the elements of a mirror change.
+	Version int
+	// Half is the copy of the machine that last ran on the mirror. It may be out of date.
+	Half *HalfCopy
+}
+
+// HalfCopy is some weights, rounded to a half type, in a machine's memory. A solver that
+// writes it along with the weights spares the machine's next run that cast.
+type HalfCopy struct {
+	Buffer  kernel.Buffer
+	Of      *Resident // or nil
+	Version int
+}
+
+// IsCurrent reports whether h, which may be nil, holds r as that now is.
+func (h *HalfCopy) IsCurrent(r *Resident) bool {
+	return h != nil && r != nil && h.Of == r && h.Version == r.Version
 }
 
 // ErrReleased is the error of using a value whose machine is gone.

@@ -218,6 +218,11 @@ func (s Spec) IsPacked(v gorgonia.Value) bool {
 	return err == nil && packing == nil
 }
 
+// Packed is Read for a value that IsPacked.
+func (s Spec) Packed(v gorgonia.Value) kernel.Buffer {
+	return Storage(v).As(s.Type()).Slice(0, s.Len())
+}
+
 func (s Spec) matches(v gorgonia.Value) error {
 	if v.Dtype() != s.Dtype || !SameLayout(v.Shape(), s.Shape) {
 		return fmt.Errorf("is %v %v; want %v %v", v.Dtype(), []int(v.Shape()), s.Dtype, []int(s.Shape))

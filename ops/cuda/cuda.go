@@ -140,8 +140,17 @@ func (d *Device) NewMachine(g *gorgonia.ExprGraph, opts ...Option) (*Machine, er
 	return &Machine{m}, nil
 }
 
-// RunAll runs the graph once and waits for it.
+// RunAll runs the graph once and waits for it. From the second run on, the work is launched as CUDA graphs.
 func (m *Machine) RunAll() error { return m.m.RunAll() }
+
+// Train gives the results of RunAll and then solver.Step(model). If the run fails, there is no step.
+//
+// With an *nn.AdamW and weights that are kept on the device, the GPU goes from the run to the
+// step without the host, which waits once for both. The solver's Schedule and DecayGroups are
+// then called before the run, and not after it.
+func (m *Machine) Train(solver gorgonia.Solver, model []gorgonia.ValueGrad) error {
+	return m.m.Train(solver, model)
+}
 
 // Profile is [ops.Machine.Profile], by the GPU's own clock.
 func (m *Machine) Profile() (profile ops.Profile, err error) {
