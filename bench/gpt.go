@@ -8,7 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
-	"slices"
+	"runtime"
 	"time"
 
 	"gorgonia.org/gorgonia"
@@ -38,11 +38,17 @@ type gptRun struct {
 	Seconds float64 // of a step, when they run back to back
 	Peak    int
 	BLAS    string
+
+	allocations uint64 // of a step, on Go's heap
+	profile     ops.Profile
 }
 
 // newGPTJob draws passages in which each token depends on the one before, so that the loss falls.
 func (s *suite) newGPTJob(c model.Config, dtype string, batch, steps int) gptJob {
-	j := gptJob{Config: c, Dtype: dtype, Device: s.device, ISA: s.dev.isa, Threads: threads(), Weights: filepath.Join(s.folder, "weights.safetensors"), WarmUp: 2}
+	j := gptJob{Config: c, Dtype: dtype, Device: s.device, ISA: s.dev.isa, Threads: threads(), WarmUp: 2}
+	if len(s.pythons) > 0 {
+		j.Weights = filepath.Join(s.folder, "weights.safetensors")
+	}
 	r := rand.New(rand.NewPCG(1, 2))
 	for step := range steps {
 		tokens := make([]int, batch*(c.Context+1))
@@ -59,13 +65,20 @@ type gptTrainer struct {
 	ids, labels []int
 	loss        *node
 	weights     gorgonia.Nodes
-	vm          gorgonia.VM
+	vm          gptMachine
 }
 
-// newGPTTrainer also writes the first weights. gpu is nil for the CPU.
+// gptMachine is an ops.Machine or a cuda.Machine.
+type gptMachine interface {
+	gorgonia.VM
+	Train(gorgonia.Solver, []gorgonia.ValueGrad) error
+	Profile() (ops.Profile, error)
+}
+
+// newGPTTrainer also writes the first weights, if there is a file for them. gpu is nil for the CPU.
 func newGPTTrainer(j gptJob, gpu *cuda.Device) (*gptTrainer, error) {
 	gpt, err := model.New(j.Config, tensor.Float32, 1)
-	if err == nil {
+	if err == nil && j.Weights != "" {
 		err = (&nn.Checkpoint{Params: gpt.Params}).Save(j.Weights)
 	}
 	if err != nil {
@@ -88,14 +101,15 @@ func newGPTTrainer(j gptJob, gpu *cuda.Device) (*gptTrainer, error) {
 	if gpu != nil {
 		t.vm, err = gpu.NewMachine(g, cuda.KeepOnDevice(t.weights...))
 	} else {
-		t.vm, err = ops.NewMachine(g)
+		t.vm, err = ops.Compile(g)
 	}
 	return t, err
 }
 
-// wait returns once a GPU has finished the last update, by reading a small weight back.
-func (t *gptTrainer) wait() {
-	slices.MinFunc(t.weights, func(a, b *node) int { return a.DataSize() - b.DataSize() }).Value().Data()
+func allocations() uint64 {
+	var m runtime.MemStats
+	runtime.ReadMemStats(&m)
+	return m.Mallocs
 }
 
 func (s *suite) trainGPT(j gptJob) (run gptRun, err error) {
@@ -113,33 +127,34 @@ func (s *suite) trainGPT(j gptJob) (run gptRun, err error) {
 	defer func() { err = errors.Join(err, t.vm.Close()) }()
 	solver := &nn.AdamW{Beta1: 0.9, Beta2: 0.95, Epsilon: 1e-8, WeightDecay: 0.1, DecayGroups: nn.DecayMatrices, ClipNorm: 1}
 	var start time.Time
-	context := j.Config.Context
+	var allocated uint64
+	context, weights := j.Config.Context, gorgonia.NodesToValueGrads(t.weights)
 	for step, tokens := range j.Batches {
 		if step == j.WarmUp {
-			t.wait()
-			start = time.Now()
+			allocated, start = allocations(), time.Now()
 		}
 		for row := range len(t.ids) / context {
 			passage := tokens[row*(context+1):][:context+1]
 			copy(t.ids[row*context:], passage[:context])
 			copy(t.labels[row*context:], passage[1:])
 		}
-		if err := t.vm.RunAll(); err != nil {
-			return run, err
-		}
 		solver.LearningRate = j.Rates[step]
-		if err := solver.Step(gorgonia.NodesToValueGrads(t.weights)); err != nil {
+		if err := t.vm.Train(solver, weights); err != nil {
 			return run, err
 		}
 		run.Losses = append(run.Losses, float64(t.loss.Value().Data().(float32)))
 	}
-	t.wait()
-	run.Seconds = time.Since(start).Seconds() / float64(len(j.Batches)-j.WarmUp)
+	timed := len(j.Batches) - j.WarmUp
+	run.Seconds = time.Since(start).Seconds() / float64(timed)
+	run.allocations = (allocations() - allocated) / uint64(timed)
 	run.Peak = peakResident()
 	if gpu != nil {
 		run.Peak = gpu.Allocated()
 	}
-	return run, nil
+	if s.profile {
+		run.profile, err = t.vm.Profile()
+	}
+	return run, err
 }
 
 // peakResident is the most memory that this process has held, or 0 if the system does not say.

@@ -65,7 +65,7 @@ func (s *suite) gptSides(j gptJob) []*gptSide {
 
 // compareGPT times whole training steps.
 func (s *suite) compareGPT(out io.Writer) error {
-	const turns = 2
+	turns := 2
 	c := model.Config{Vocabulary: s.vocabulary, Context: 256, Width: 256, Heads: 4, Layers: 4, Classic: true}
 	dtype, batch, steps := "float32", 8, 5
 	if s.dev.gpu != nil {
@@ -73,6 +73,9 @@ func (s *suite) compareGPT(out io.Writer) error {
 		dtype, batch, steps = "bfloat16", 16, 32
 	}
 	sides := s.gptSides(s.newGPTJob(c, dtype, batch, steps))
+	if s.profile {
+		sides, turns = sides[:1], 1
+	}
 	for turn := range turns {
 		for _, side := range sides {
 			run, err := side.train()
@@ -88,12 +91,15 @@ func (s *suite) compareGPT(out io.Writer) error {
 	_, _ = fmt.Fprintf(out, "%s; %d layers, width %d, context %d, batch %d, vocabulary %d, %s.\n\n",
 		s.dev.name, c.Layers, c.Width, c.Context, batch, c.Vocabulary, dtype)
 	printGPT(out, sides, batch*c.Context)
+	if s.profile {
+		printProfile(out, sides[0].first)
+	}
 	return nil
 }
 
 // printGPT gives each side's better turn, and one ratio, against the fastest peer.
 func printGPT(out io.Writer, sides []*gptSide, tokens int) {
-	printColumns(out, "", "step ms", "tokens a second", "peak MiB", "last loss")
+	printColumns(out, "", "step ms", "tokens a second", "peak MiB", "Go allocations a step", "last loss")
 	var seconds []float64
 	var libraries []string
 	for _, side := range sides {
@@ -102,7 +108,7 @@ func printGPT(out io.Writer, sides []*gptSide, tokens int) {
 		if side.first.BLAS != "" {
 			name += ", on " + side.first.BLAS
 		}
-		printCells(out, name, milliseconds(r), cell("%.0f", float64(tokens)/r.seconds), mebibytes(r), cell("%.3f", side.first.Losses[len(side.first.Losses)-1]))
+		printCells(out, name, milliseconds(r), cell("%.0f", float64(tokens)/r.seconds), mebibytes(r), cell("%.0f", float64(side.first.allocations)), cell("%.3f", side.first.Losses[len(side.first.Losses)-1]))
 		seconds = append(seconds, r.seconds)
 		libraries = append(libraries, side.first.BLAS)
 	}

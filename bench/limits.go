@@ -110,7 +110,7 @@ func (w workload) flops() float64 {
 	size := float64(tensor.Shape(w.Shape).TotalSize())
 	switch w.Op {
 	case "linear", "blas", "linear-loss", "segments":
-		return 2 * size * w.products()
+		return 2 * size * w.products() * float64(100-w.Ignored) / 100
 	case "attention": // two products of half the scores, and five more backward
 		return size * float64(w.Shape[2]) * (2 + 2.5*(w.products()-1))
 	default:

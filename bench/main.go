@@ -20,6 +20,7 @@ type config struct {
 	pythons                      []string
 	native, plans, ranks, sweeps bool
 	gpt, parity, rewritten       bool
+	profile                      bool
 	vocabulary                   int
 	budget                       time.Duration
 }
@@ -41,6 +42,7 @@ func main() {
 	flag.BoolVar(&c.plans, "plans", false, "instead, time a softmax under every plan, at many row lengths")
 	flag.BoolVar(&c.ranks, "ranks", false, "instead, under mpirun, time the sharded ops on all the ranks and on one")
 	flag.BoolVar(&c.gpt, "gpt", false, "instead, time the training steps of a GPT")
+	flag.BoolVar(&c.profile, "profile", false, "with -gpt, train once without the peers, and print the time of a run by op")
 	flag.IntVar(&c.vocabulary, "vocabulary", 50257, "of that GPT")
 	flag.BoolVar(&c.parity, "parity", false, "instead, check that a GPT's losses follow PyTorch's")
 	flag.BoolVar(&c.rewritten, "rewritten", false, "instead, time native graphs after fuse.Rewrite, beside the same in the fused ops")

@@ -152,5 +152,9 @@ func fusedLinearLoss(g *graph) (*node, error) {
 	if g.scratchMiB != 0 {
 		opts = append(opts, ops.WithScratchLimit(g.scratchMiB<<20))
 	}
-	return ops.LinearCrossEntropy(x, g.variable("weight", g.Shape[2], g.Shape[1]), g.input("labels", tensor.New(tensor.WithBacking(g.labels()))), opts...)
+	weight, labels := g.variable("weight", g.Shape[2], g.Shape[1]), g.labels()
+	for _, row := range g.random.Perm(len(labels))[:len(labels)*g.Ignored/100] {
+		labels[row] = -100
+	}
+	return ops.LinearCrossEntropy(x, weight, g.input("labels", tensor.New(tensor.WithBacking(labels))), opts...)
 }

@@ -20,6 +20,7 @@ type workload struct {
 	// The lengths and weight indices of ragged segments, so that both sides get the same.
 	Lengths    []int `json:"lengths"`
 	Indices    []int `json:"indices"`
+	Ignored    int   `json:"ignored"` // the percentage of a loss's labels
 	backend    string
 	scratchMiB int // or 0 for the default
 }
@@ -74,6 +75,7 @@ func cpuWorkloads() []workload {
 		training("segments", "float32", 77, 30, 512, 512).ragged(),
 		training("linear-loss", "float32", 512, 256, 50257),
 		training("linear-loss", "float32", 5120, 256, 50257),
+		training("linear-loss", "float32", 5120, 256, 50257).ignoring(75),
 		training("attention", "float32", 4, 8, 1024, 64),
 	}, blockWorkloads("float32", 2)...)
 }
@@ -116,6 +118,7 @@ func gpuWorkloads() (all []workload) {
 	for _, loss.scratchMiB = range []int{0, 2304} {
 		all = append(all, loss)
 	}
+	all = append(all, training("linear-loss", "bfloat16", 8192, 4096, 128256).ignoring(75))
 	return append(append(all, training("segments", "float32", 77, 99, 1024, 1024), training("attention", "float32", 16, 12, 1024, 64)), blockWorkloads("bfloat16", 64)...)
 }
 
@@ -133,6 +136,11 @@ func (w workload) ragged() workload {
 	return w
 }
 
+func (w workload) ignoring(percent int) workload {
+	w.Ignored = percent
+	return w
+}
+
 func (w workload) along(axis int) workload {
 	w.Axis = axis
 	return w
@@ -145,6 +153,9 @@ func (w workload) String() string {
 	}
 	if w.backend != "" {
 		name += " " + w.backend
+	}
+	if w.Ignored != 0 {
+		name += fmt.Sprintf(" with %d%% ignored", w.Ignored)
 	}
 	if w.scratchMiB != 0 {
 		name += fmt.Sprintf(" in %d MiB", w.scratchMiB)

@@ -13,6 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 Function = Callable[..., Tensor]
 Ways = dict[str, Function]
 
+IGNORED = -100
+
 
 @dataclass
 class Workload:
@@ -25,6 +27,7 @@ class Workload:
     backward: bool
     lengths: list[int]
     indices: list[int]
+    ignored: int
     device: str
 
     def constant(self, *shape: int) -> Tensor:
@@ -34,7 +37,10 @@ class Workload:
         return self.constant(*shape).requires_grad_(self.backward)
 
     def labels(self) -> Tensor:
-        return torch.randint(self.shape[-1], self.shape[:1], device=self.device)
+        rows = self.shape[0]
+        labels = torch.randint(self.shape[-1], (rows,), device=self.device)
+        labels[torch.randperm(rows, device=self.device)[: rows * self.ignored // 100]] = IGNORED
+        return labels
 
 
 def ways_of(w: Workload) -> tuple[Ways, list[Tensor]]:
@@ -44,7 +50,15 @@ def ways_of(w: Workload) -> tuple[Ways, list[Tensor]]:
     if w.op == "attention":
         return attention(w), [w.variable(*w.shape) for _ in "qkv"]
     function, args = formula(w)
-    return {"eager": function, "compiled": torch.compile(function, dynamic=False), **in_liger(w)}, args
+    ways: Ways = {"eager": function, "compiled": torch.compile(function, dynamic=False), **in_liger(w)}
+    if w.ignored:
+        return {f"{name}, on the kept rows": partial(on_kept_rows, way) for name, way in ways.items()}, args
+    return ways, args
+
+
+def on_kept_rows(loss: Function, x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    kept = (labels != IGNORED).nonzero().squeeze(1)
+    return loss(x.index_select(0, kept), weight, labels.index_select(0, kept))
 
 
 def formula(w: Workload) -> tuple[Function, list[Tensor]]:

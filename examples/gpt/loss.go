@@ -8,6 +8,7 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
+	"github.com/fusegrad/fusegrad/examples/internal/device"
 	"github.com/fusegrad/fusegrad/nn"
 	"github.com/fusegrad/fusegrad/ops"
 	"github.com/fusegrad/fusegrad/ops/dist"
@@ -24,7 +25,7 @@ type lossGraph struct {
 	ids, labels, seed  *gorgonia.Node
 	loss, vote, wishes *gorgonia.Node
 	weights            gorgonia.Nodes
-	vm                 gorgonia.VM
+	vm                 device.Machine
 }
 
 func intMatrix(g *gorgonia.ExprGraph, name string, shape ...int) *gorgonia.Node {
@@ -70,7 +71,8 @@ func (s *session) newLossGraph(mesh *dist.Mesh, differentiate func(*lossGraph) e
 }
 
 // run returns the mean loss of the passages of text that begin at starts, of which there may be too few for a batch.
-func (l *lossGraph) run(text, starts []int) (float64, error) {
+// Given a solver, it also takes a step on them.
+func (l *lossGraph) run(text, starts []int, solver gorgonia.Solver) (loss float64, err error) {
 	first, rows, context := l.share.Start()[0], l.share.Shape()[0], l.share.Shape()[1]
 	ids, labels := make([]int, rows*context), slices.Repeat([]int{padding}, rows*context)
 	for row, at := range starts[min(first, len(starts)):min(first+rows, len(starts))] {
@@ -80,7 +82,12 @@ func (l *lossGraph) run(text, starts []int) (float64, error) {
 	if err := errors.Join(letInts(l.ids, ids), letInts(l.labels, labels)); err != nil {
 		return 0, err
 	}
-	if err := l.vm.RunAll(); err != nil {
+	if solver != nil {
+		err = l.vm.Train(solver, gorgonia.NodesToValueGrads(l.weights))
+	} else {
+		err = l.vm.RunAll()
+	}
+	if err != nil {
 		return 0, err
 	}
 	return float64(l.loss.Value().Data().(float32)), nil

@@ -27,7 +27,9 @@ const reportsPerRun = 10
 type trainer struct {
 	*session
 	training, evaluation *lossGraph
-	accumulator          *nn.Accumulator
+	// One of these is set: the solver, if each step is one batch of one rank.
+	solver      gorgonia.Solver
+	accumulator *nn.Accumulator
 }
 
 func (s *session) newTrainer() (*trainer, error) {
@@ -47,10 +49,14 @@ func (s *session) newTrainer() (*trainer, error) {
 		s.saved.Scaler = nn.NewLossScaler(solver)
 		solver = s.saved.Scaler
 	}
-	if solver, err = mesh.DataParallel(solver, dataAxis); err != nil {
-		return nil, err
+	t := &trainer{session: s, solver: solver}
+	if s.Accumulate > 1 || s.world.Size() > 1 {
+		parallel, err := mesh.DataParallel(solver, dataAxis)
+		if err != nil {
+			return nil, err
+		}
+		t.solver, t.accumulator = nil, nn.NewAccumulator(parallel)
 	}
-	t := &trainer{session: s, accumulator: nn.NewAccumulator(solver)}
 	if t.training, err = s.newLossGraph(mesh, t.differentiate); err != nil {
 		return nil, err
 	}
@@ -144,9 +150,9 @@ func (t *trainer) step(wantsToStop bool) (mean float64, err error) {
 		if err = errors.Join(err, gorgonia.Let(t.training.seed, int(random.Int32())+t.world.Rank())); err != nil {
 			return 0, err
 		}
-		loss, err := t.training.run(t.data.training, starts)
-		if err != nil {
-			return 0, err
+		loss, err := t.training.run(t.data.training, starts, t.solver)
+		if err != nil || t.accumulator == nil {
+			return loss, err
 		}
 		if err := t.accumulator.Add(weights, float64(tokens)); err != nil {
 			return 0, err
@@ -163,7 +169,7 @@ func (t *trainer) heldOutLoss() (mean float64, err error) {
 		starts[i] = i * ((len(t.data.heldOut) - 1) / len(starts))
 	}
 	for batch := range slices.Chunk(starts, t.Batch) {
-		loss, err := t.evaluation.run(t.data.heldOut, batch)
+		loss, err := t.evaluation.run(t.data.heldOut, batch, nil)
 		if err != nil {
 			return 0, err
 		}

@@ -39,12 +39,18 @@ func Open(kind string, localRank int) (d Device, err error) {
 	return d, err
 }
 
+// Machine is an ops.Machine or a cuda.Machine.
+type Machine interface {
+	gorgonia.VM
+	Train(gorgonia.Solver, []gorgonia.ValueGrad) error
+}
+
 // Machine compiles g. On a GPU, the weights stay there.
-func (d Device) Machine(g *gorgonia.ExprGraph, weights gorgonia.Nodes) (gorgonia.VM, error) {
+func (d Device) Machine(g *gorgonia.ExprGraph, weights gorgonia.Nodes) (Machine, error) {
 	if d.gpu != nil {
 		return d.gpu.NewMachine(g, cuda.KeepOnDevice(weights...))
 	}
-	return ops.NewMachine(g)
+	return ops.Compile(g)
 }
 
 // Name describes the device.
