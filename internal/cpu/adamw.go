@@ -4,26 +4,39 @@ import (
 	"cmp"
 	"math"
 
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
 func (e engine[T]) adamW(c kernel.AdamW) {
-	least, most := c.Range()
-	first, second, gainsFit := c.Gains()
-	e.sweepElements(c.W.Len, func(g *group[T]) {
-		w, grad, m, v := g.of(c.W), g.of(c.G), g.of(c.M), g.of(c.V)
-		squares := g.sum(pass[T]{kernel: &g.SquareSum, x: grad, a: g.zeros[:], next: g.soon(c.G)})[0]
-		smallest := float64(g.shift(v, -1, g.soon(c.V))[0])
-		if inRange := gainsFit && squares*c.GradScale*c.GradScale <= most && smallest*c.Beta2 >= least; !inRange {
-			adamWByRoots(c, g.offset, g.offset+g.length)
-			return
-		}
-		g.apply(pass[T]{kernel: &g.Blend, x: m, y: grad, out: m, a: g.constant(&g.a, c.Beta1), b: g.constant(&g.b, first)})
-		g.apply(pass[T]{kernel: &g.BlendSquare, x: v, y: grad, out: v, a: g.constant(&g.a, c.Beta2), b: g.constant(&g.b, second)})
-		g.apply(pass[T]{
-			kernel: &g.AdamStep, x: w, y: m, z: v, out: w, k: c.Epsilon, next: g.fetch(chunk, []kernel.Buffer{c.G, c.V}),
-			a: g.constant(&g.a, c.Decay), b: g.constant(&g.b, c.StepSize), c: g.constant(&g.c, c.RootScale),
-		})
+	body := adamWBody[T]{AdamW: c}
+	body.least, body.most = c.Range()
+	body.first, body.second, body.gainsFit = c.Gains()
+	forElements(e, c.W.Len, body)
+}
+
+// adamWBody is a call with its Range and its Gains.
+type adamWBody[T simd.Float] struct {
+	kernel.AdamW
+	least, most   float64
+	first, second float64
+	gainsFit      bool
+}
+
+func (c *adamWBody[T]) run(g *group[T]) {
+	w, grad, m, v := g.of(c.W), g.of(c.G), g.of(c.M), g.of(c.V)
+	squares := g.sum(pass[T]{kernel: &g.SquareSum, x: grad, a: g.zeros[:], next: g.soon(c.G)})[0]
+	smallest := float64(g.shift(v, -1, g.soon(c.V))[0])
+	inRange := c.gainsFit && squares*c.GradScale*c.GradScale <= c.most && smallest*c.Beta2 >= c.least
+	if !inRange {
+		adamWByRoots(c.AdamW, g.offset, g.offset+g.length)
+		return
+	}
+	g.apply(pass[T]{kernel: &g.Blend, x: m, y: grad, out: m, a: g.constant(&g.a, c.Beta1), b: g.constant(&g.b, c.first)})
+	g.apply(pass[T]{kernel: &g.BlendSquare, x: v, y: grad, out: v, a: g.constant(&g.a, c.Beta2), b: g.constant(&g.b, c.second)})
+	g.apply(pass[T]{
+		kernel: &g.AdamStep, x: w, y: m, z: v, out: w, k: c.Epsilon, next: g.fetch(chunk, []kernel.Buffer{c.G, c.V}),
+		a: g.constant(&g.a, c.Decay), b: g.constant(&g.b, c.StepSize), c: g.constant(&g.c, c.RootScale),
 	})
 }
 
@@ -53,22 +66,35 @@ func adamWByRoots(c kernel.AdamW, lo, hi int) {
 	}
 }
 
+// sumSquares adds the chunks' sums in order, so that the number of workers does not matter.
 func (e engine[T]) sumSquares(c kernel.SumSquares) {
 	for _, x := range c.X {
-		sums := make([]float64, kernel.CeilDiv(x.Len, chunk))
-		e.sweepElements(x.Len, func(g *group[T]) {
-			sum := &sums[g.offset/chunk]
-			if c.Scale == 0 {
-				*sum = g.sum(pass[T]{kernel: &g.SquareSum, x: g.of(x), a: g.zeros[:], next: g.soon(x)})[0]
-			}
-			if c.Scale != 0 || math.IsInf(*sum, 0) { // perhaps only the squares are too large for T
-				*sum = wideSquares(x.Slice(g.offset, g.length), cmp.Or(c.Scale, 1))
-			}
-		})
+		chunks := kernel.CeilDiv(x.Len, chunk)
+		memory := borrow(chunks * kernel.Float64.Size())
+		sums := kernel.Elements[float64](*memory)[:chunks]
+		forElements(e, x.Len, sumSquaresBody[T]{x, c.Scale, sums})
 		for _, sum := range sums {
 			*c.Total += sum
 		}
+		lentScratch.Put(memory)
 	}
+}
+
+type sumSquaresBody[T simd.Float] struct {
+	x     kernel.Buffer
+	scale float64
+	sums  []float64 // one for each chunk
+}
+
+func (c *sumSquaresBody[T]) run(g *group[T]) {
+	var sum float64
+	if c.scale == 0 {
+		sum = g.sum(pass[T]{kernel: &g.SquareSum, x: g.of(c.x), a: g.zeros[:], next: g.soon(c.x)})[0]
+	}
+	if c.scale != 0 || math.IsInf(sum, 0) { // perhaps only the squares are too large for T
+		sum = wideSquares(c.x.Slice(g.offset, g.length), cmp.Or(c.scale, 1))
+	}
+	c.sums[g.offset/chunk] = sum
 }
 
 // wideSquares sums the squares of scale·x in float64.

@@ -34,15 +34,16 @@ func bufferOf[T simd.Float](s []T) kernel.Buffer {
 }
 
 func (c converter[T]) widen(dst []T, src kernel.Buffer, r rectangle) {
-	c.prepare(dst, src, r).Load(&c.conversion)
+	c.setUp(dst, src, r).Load(&c.conversion)
 }
 
 func (c converter[T]) narrow(dst kernel.Buffer, src []T, r rectangle) {
-	c.prepare(src, dst, r).Store(&c.conversion)
+	c.setUp(src, dst, r).Store(&c.conversion)
 }
 
-// prepare sets up a conversion, and checks its bounds. If T is float64, so must the buffer be.
-func (c converter[T]) prepare(wide []T, stored kernel.Buffer, r rectangle) simd.Codec {
+// setUp fills in a conversion, checks its bounds, and returns its codec.
+// If T is float64, so must the buffer be.
+func (c converter[T]) setUp(wide []T, stored kernel.Buffer, r rectangle) simd.Codec {
 	if r.stride == r.cols && r.wideStride == r.cols {
 		r.rows, r.cols = 1, r.rows*r.cols
 	}
@@ -52,7 +53,8 @@ func (c converter[T]) prepare(wide []T, stored kernel.Buffer, r rectangle) simd.
 	v.Wide, v.Stored = kernel.Elements[float32](bufferOf(wide)), kernel.Elements[byte](stored)
 	v.Rows, v.Cols, v.WideStride, v.StoredStride = r.rows, r.cols*words, r.wideStride*words, r.stride*words
 	const bytesAhead = 2048
-	if v.Ahead = bytesAhead; r.rows > 1 {
+	v.Ahead = bytesAhead
+	if r.rows > 1 {
 		size := stored.Type.Size()
 		v.Ahead = kernel.CeilDiv(bytesAhead, max(r.cols*size, kernel.Alignment)) * r.stride * size
 	}
@@ -80,26 +82,33 @@ func cast(codecs *simd.Codecs, c kernel.Cast) {
 		copyBuffer(kernel.Copy(c))
 		return
 	}
-	parallel.Ranges(c.Src.Len, grain, func(lo, hi int) {
-		v := converter[float32]{codecs, singleScratch.get()}
-		defer singleScratch.put(v.scratch)
-		for ; lo < hi; lo += chunk {
-			r := span(lo, min(chunk, hi-lo))
-			wide := v.chunks[0][:r.cols]
-			switch {
-			case c.Dst.Type == kernel.Float32:
-				v.widen(kernel.Elements[float32](c.Dst)[lo:], c.Src, r)
-				continue
-			case c.Src.Type == kernel.Float32:
-				wide = kernel.Elements[float32](c.Src)[lo:]
-			case c.Src.Type == kernel.Float64:
-				for i, x := range kernel.Elements[float64](c.Src)[lo:][:r.cols] {
-					wide[i] = kernel.RoundToOdd(x)
-				}
-			default:
-				v.widen(wide, c.Src, r)
+	parallel.Loop(c.Src.Len, grain, castBody{c, codecs})
+}
+
+type castBody struct {
+	kernel.Cast
+	codecs *simd.Codecs
+}
+
+func (c *castBody) Run(lo, hi int) {
+	v := converter[float32]{c.codecs, singleScratch.get()}
+	defer singleScratch.put(v.scratch)
+	for ; lo < hi; lo += chunk {
+		r := span(lo, min(chunk, hi-lo))
+		wide := v.chunks[0][:r.cols]
+		switch {
+		case c.Dst.Type == kernel.Float32:
+			v.widen(kernel.Elements[float32](c.Dst)[lo:], c.Src, r)
+			continue
+		case c.Src.Type == kernel.Float32:
+			wide = kernel.Elements[float32](c.Src)[lo:]
+		case c.Src.Type == kernel.Float64:
+			for i, x := range kernel.Elements[float64](c.Src)[lo:][:r.cols] {
+				wide[i] = kernel.RoundToOdd(x)
 			}
-			v.narrow(c.Dst, wide, r)
+		default:
+			v.widen(wide, c.Src, r)
 		}
-	})
+		v.narrow(c.Dst, wide, r)
+	}
 }

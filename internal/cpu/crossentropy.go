@@ -21,16 +21,22 @@ type loss[T simd.Float] struct {
 	state, totals, weights []T
 	exactNorm              float64 // if this call has counted the rows
 	gain                   float64 // since Gain would copy the parameters for each row
+	short                  bool    // a group has many rows, not one
 }
 
-func newLoss[T simd.Float](p kernel.LossParams, in kernel.LossInputs, state kernel.Buffer) *loss[T] {
-	l := &loss[T]{LossParams: p, LossInputs: in, state: kernel.Elements[T](state), weights: kernel.Elements[T](in.Weights), gain: p.Gain()}
-	l.totals = l.state[p.TotalAt(0):]
+func newLoss[T simd.Float](p kernel.LossParams, in kernel.LossInputs, state kernel.Buffer) loss[T] {
+	l := loss[T]{LossParams: p, LossInputs: in, state: kernel.Elements[T](state), weights: kernel.Elements[T](in.Weights), gain: p.Gain()}
+	l.totals, l.short = l.state[p.TotalAt(0):], l.hasShortRows()
 	return l
 }
 
-func (l *loss[T]) sweep() kernel.Sweep {
-	return kernel.Sweep{Lines: l.Lines(), Type: l.Logits.Type, Writes: true, Loss: true}
+func (l *loss[T]) partition() partition {
+	sweep := writing(l.Lines(), l.Logits)
+	if l.short {
+		return partitionOf(sweep, plan{resident: l.Logits.Type.IsHalf()})
+	}
+	sweep.Loss = true
+	return partitionOf(sweep, planFor(sweep))
 }
 
 func (l *loss[T]) plane(p kernel.Plane) []T { return l.state[l.PlaneAt(p):][:l.Rows] }
@@ -92,24 +98,13 @@ func (e engine[T]) crossEntropy(c kernel.CrossEntropy) error {
 			weight, rows = l.norm(weight), l.norm(rows)
 			l.exactNorm = weight
 		}
-		if *l.total(kernel.LossNorm), *l.total(kernel.ZLossNorm) = T(weight), T(rows); l.SharesClasses {
+		*l.total(kernel.LossNorm), *l.total(kernel.ZLossNorm) = T(weight), T(rows)
+		if l.SharesClasses {
 			*l.total(kernel.SmoothedMass) = T(l.smoothedMass())
 		}
 	}
-	if c.Does(kernel.LossRows) && l.goesInGroups() {
-		e.sweepGroups(l, func(s shortRows[T]) {
-			if exps := s.forward(); c.DX.Present() {
-				s.backward(exps, c.DX, func(int) float64 { return c.Upstream })
-			}
-		})
-	} else if c.Does(kernel.LossRows) {
-		e.sweep(l.sweep(), func(g *group[T]) {
-			if r, kept := l.openRow(g, c.DX); kept {
-				if r.forward(); r.dx.Present() {
-					r.backward(c.Upstream)
-				}
-			}
-		})
+	if c.Does(kernel.LossRows) {
+		forGroups(e, l.partition(), crossEntropyBody[T]{l, c.DX, c.Upstream})
 	}
 	if c.Does(kernel.LossEnd) {
 		l.reduce()
@@ -125,6 +120,31 @@ func (e engine[T]) crossEntropy(c kernel.CrossEntropy) error {
 		l.mergeRows()
 	}
 	return nil
+}
+
+type crossEntropyBody[T simd.Float] struct {
+	loss[T]
+	dx       kernel.Buffer
+	upstream float64
+}
+
+func (c *crossEntropyBody[T]) run(g *group[T]) {
+	if c.short {
+		s := c.openShortRows(g)
+		exps := s.forward()
+		if c.dx.Present() {
+			s.backward(exps, c.dx, func(int) float64 { return c.upstream })
+		}
+		return
+	}
+	r, kept := c.openRow(g, c.dx)
+	if !kept {
+		return
+	}
+	r.forward()
+	if c.dx.Present() {
+		r.backward(c.upstream)
+	}
 }
 
 // lossNorm is the state's, before it was rounded.
@@ -151,19 +171,27 @@ func (l *loss[T]) reduce() {
 }
 
 func (e engine[T]) crossEntropyGrad(c kernel.CrossEntropyGrad) {
-	l, upstream := newLoss[T](c.LossParams, c.LossInputs, c.State), kernel.Elements[T](c.Upstream)
-	if l.goesInGroups() {
-		e.sweepGroups(l, func(s shortRows[T]) {
-			s.backward(s.exponentials(), c.DX, func(row int) float64 { return float64(upstream[min(row, len(upstream)-1)]) })
-		})
+	l := newLoss[T](c.LossParams, c.LossInputs, c.State)
+	forGroups(e, l.partition(), crossEntropyGradBody[T]{l, c.DX, kernel.Elements[T](c.Upstream)})
+}
+
+type crossEntropyGradBody[T simd.Float] struct {
+	loss[T]
+	dx       kernel.Buffer
+	upstream []T // one for each row, or one for all
+}
+
+func (c *crossEntropyGradBody[T]) run(g *group[T]) {
+	upstream := func(row int) float64 { return float64(c.upstream[min(row, len(c.upstream)-1)]) }
+	if c.short {
+		s := c.openShortRows(g)
+		s.backward(s.exponentials(), c.dx, upstream)
 		return
 	}
-	e.sweep(l.sweep(), func(g *group[T]) {
-		g.resident = false // it has but one pass
-		if r, kept := l.openRow(g, c.DX); kept {
-			r.backward(float64(upstream[r.row%len(upstream)]))
-		}
-	})
+	g.resident = false // it has but one pass
+	if r, kept := c.openRow(g, c.dx); kept {
+		r.backward(upstream(r.row))
+	}
 }
 
 // saveRow fills a row's planes. halfZ is half the label's shifted logit, and own the exponential of the whole.
@@ -174,7 +202,8 @@ func (l *loss[T]) saveRow(row int, shift T, h, halfZ, own float64, s rowSums) {
 	} else {
 		sum = own + s.others
 		// Log is much faster, and has digits to spare for float32 unless the sum is very near 1.
-		if logSum, miss = math.Log(sum), s.others/sum; sizeOf[T]() == 8 || sum < 1+1e-6 {
+		logSum, miss = math.Log(sum), s.others/sum
+		if sizeOf[T]() == 8 || sum < 1+1e-6 {
 			logSum = math.Log1p(own - 1 + s.others)
 		}
 	}

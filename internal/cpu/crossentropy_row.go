@@ -35,7 +35,8 @@ type lossRow[T simd.Float] struct {
 func (l *loss[T]) openRow(g *group[T], dx kernel.Buffer) (r lossRow[T], kept bool) {
 	r = lossRow[T]{loss: l, g: g, t: g.of(l.Logits), row: l.Tile.Row(g.first), label: -1, spread: l.Smoothing / float64(l.Classes)}
 	if dx.Present() {
-		if r.dx = g.of(dx); dx.Host != l.Logits.Host {
+		r.dx = g.of(dx)
+		if dx.Host != l.Logits.Host {
 			r.nextDX = g.cached(g.upcoming(dx))
 		}
 	}
@@ -57,7 +58,8 @@ func (l *loss[T]) openRow(g *group[T], dx kernel.Buffer) (r lossRow[T], kept boo
 		return r, true
 	}
 	label := int(l.Labels.Index(r.row))
-	if r.h = (1 - l.Smoothing) * l.weight(label); label >= l.Tile.FirstClass && label < l.Tile.FirstClass+g.length {
+	r.h = (1 - l.Smoothing) * l.weight(label)
+	if label >= l.Tile.FirstClass && label < l.Tile.FirstClass+g.length {
 		r.label = label - l.Tile.FirstClass
 	}
 	if l.Smoothing != 0 && l.Weights.Present() {
@@ -151,7 +153,8 @@ func (r *lossRow[T]) sumOthers(m []T) float64 {
 	g := r.g
 	p := pass[T]{kernel: &g.ExpSum, x: r.t, a: m, k: r.gain * math.Log2E, next: g.upcoming(r.Logits)}
 	if r.dx.Present() && (r.plain() || r.Cap == 0 && !r.indexed()) {
-		if r.exps = g.keeping(r.t, r.dx); r.exps.Present() {
+		r.exps = g.keeping(r.t, r.dx)
+		if r.exps.Present() {
 			p.kernel, p.out = &g.ExpStore, r.exps
 		}
 	}

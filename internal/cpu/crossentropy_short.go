@@ -7,9 +7,9 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// goesInGroups reports whether the loss has rows so short that a call for each would cost more than
+// hasShortRows reports whether the loss has rows so short that a call for each would cost more than
 // their arithmetic, and options so plain that one call can take many.
-func (l *loss[T]) goesInGroups() bool {
+func (l *loss[T]) hasShortRows() bool {
 	rows := l.Lines()
 	return rows.Length <= chunk/2 && rows.Length == l.Classes && rows.Pitch <= rows.Length && l.Force == kernel.Auto &&
 		l.indexed() && l.Cap == 0 && !l.LSE.Present() && !l.SharesClasses && (l.Smoothing == 0 || l.weights == nil)
@@ -22,17 +22,16 @@ type shortRows[T simd.Float] struct {
 	labels []int32 // −1 for an ignored row
 }
 
-func (e engine[T]) sweepGroups(l *loss[T], visit func(shortRows[T])) {
-	e.sweepRows(writing(l.Lines(), l.Logits), plan{resident: l.Logits.Type.IsHalf()}, func(g *group[T]) {
-		s := shortRows[T]{l, g, g.labels[:g.count]}
-		for i := range s.labels {
-			label := l.Labels.Index(s.row(i))
-			if s.labels[i] = int32(label); label == l.Ignore {
-				s.labels[i] = -1
-			}
+func (l *loss[T]) openShortRows(g *group[T]) shortRows[T] {
+	s := shortRows[T]{l, g, g.labels[:g.count]}
+	for i := range s.labels {
+		label := l.Labels.Index(s.row(i))
+		if label == l.Ignore {
+			label = -1
 		}
-		visit(s)
-	})
+		s.labels[i] = int32(label)
+	}
+	return s
 }
 
 func (s shortRows[T]) row(i int) int { return s.Tile.Row(s.g.first + i) }
@@ -56,7 +55,8 @@ func (s shortRows[T]) forward() operand {
 	g := s.g
 	x := g.hold(0, g.of(s.Logits))
 	shifts, targetZ := g.shift(x, s.gain, prefetch{}), g.keptTotals[0][:g.count]
-	if clear(targetZ); s.Smoothing != 0 {
+	clear(targetZ)
+	if s.Smoothing != 0 {
 		sums, unit := g.sumBelowPeaks(pass[T]{kernel: &g.Sum, x: x, a: shifts})
 		factor := s.Smoothing / float64(s.Classes) * s.gain * unit
 		for i, sum := range sums {

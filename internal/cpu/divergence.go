@@ -3,6 +3,7 @@ package cpu
 import (
 	"math"
 
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
@@ -23,35 +24,41 @@ func (g *group[T]) distribution(i int, logits kernel.Buffer, scale float64) dist
 
 func (e engine[T]) divergence(c kernel.Divergence) {
 	sweep := writing(c.Lines, c.Student)
-	if sweep.Offline = true; sweep.Force == kernel.Online { // the terms are kept, which needs the maximum first
+	sweep.Offline = true
+	if sweep.Force == kernel.Online { // the terms are kept, which needs the maximum first
 		sweep.Force = kernel.Auto
 	}
-	e.sweep(sweep, func(g *group[T]) {
-		q, p := g.distribution(0, c.Student, c.Scale), g.distribution(1, c.Teacher, c.Scale)
-		// A row's gap is the teacher's mean of the difference between the shifted logits.
-		gaps := g.keptTotals[2][:g.count]
-		if c.Loss.Present() || c.OfTeacher {
-			copy(gaps, g.sum(pass[T]{kernel: &g.WeightedSum, x: p.logits, y: p.terms, a: p.shifts, next: g.upcoming(c.Teacher)}))
-			for i, sum := range g.sum(pass[T]{kernel: &g.WeightedSum, x: q.logits, y: p.terms, a: q.shifts, next: g.upcoming(c.Student)}) {
-				gaps[i] = (gaps[i]-sum)/p.sums[i] + 0*q.sums[i] // which passes on NaN
-			}
-		}
-		for i := 0; i < g.count && c.Loss.Present(); i++ {
-			g.perLine(c.Loss)[i] = T(c.Scale*gaps[i] + math.Log(q.sums[i]/p.sums[i]))
-		}
-		if c.Grad.Present() {
-			g.divergenceGrad(c, p, q, gaps)
-		}
-	})
+	forLines(e, sweep, divergenceBody[T](c))
 }
 
-func (g *group[T]) divergenceGrad(c kernel.Divergence, p, q distribution[T], gaps []float64) {
+type divergenceBody[T simd.Float] kernel.Divergence
+
+func (c *divergenceBody[T]) run(g *group[T]) {
+	q, p := g.distribution(0, c.Student, c.Scale), g.distribution(1, c.Teacher, c.Scale)
+	// A row's gap is the teacher's mean of the difference between the shifted logits.
+	gaps := g.keptTotals[2][:g.count]
+	if c.Loss.Present() || c.OfTeacher {
+		copy(gaps, g.sum(pass[T]{kernel: &g.WeightedSum, x: p.logits, y: p.terms, a: p.shifts, next: g.upcoming(c.Teacher)}))
+		for i, sum := range g.sum(pass[T]{kernel: &g.WeightedSum, x: q.logits, y: p.terms, a: q.shifts, next: g.upcoming(c.Student)}) {
+			gaps[i] = (gaps[i]-sum)/p.sums[i] + 0*q.sums[i] // which passes on NaN
+		}
+	}
+	for i := 0; i < g.count && c.Loss.Present(); i++ {
+		g.perLine(c.Loss)[i] = T(c.Scale*gaps[i] + math.Log(q.sums[i]/p.sums[i]))
+	}
+	if c.Grad.Present() {
+		c.gradient(g, p, q, gaps)
+	}
+}
+
+func (c *divergenceBody[T]) gradient(g *group[T], p, q distribution[T], gaps []float64) {
 	for i := range g.count {
 		factor := c.Scale * c.Factor
 		if c.Upstream.Present() {
 			factor *= c.Upstream.Float((g.first + i) % c.Upstream.Len)
 		}
-		if g.a[i], g.b[i] = T(factor/q.sums[i]), T(-factor/p.sums[i]); c.OfTeacher {
+		g.a[i], g.b[i] = T(factor/q.sums[i]), T(-factor/p.sums[i])
+		if c.OfTeacher {
 			g.b[i], g.c[i] = T(c.Scale*factor/p.sums[i]), T(-gaps[i])
 		}
 	}

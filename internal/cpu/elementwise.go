@@ -4,11 +4,11 @@ import (
 	"math"
 	"sync/atomic"
 
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// The CPU has only the elementwise kernels and reductions that our own ops
-// need. Gorgonia runs its native ops itself.
+// The CPU has only the elementwise kernels that our own ops call by name. A kernel.Map does any other.
 
 // tanhGain is the K at which the Tanh microkernel gives tanh(x).
 const tanhGain = 2 * math.Log2E
@@ -17,16 +17,24 @@ func (e engine[T]) unary(c kernel.Unary) error {
 	if c.Func != kernel.Tanh {
 		return kernel.Unsupported(c)
 	}
-	e.sweepElements(c.Y.Len, func(g *group[T]) {
-		g.apply(pass[T]{kernel: &g.Tanh, x: g.of(c.X), out: g.of(c.Y), k: tanhGain})
-	})
+	forElements(e, c.Y.Len, tanhBody[T](c))
 	return nil
 }
 
+type tanhBody[T simd.Float] kernel.Unary
+
+func (c *tanhBody[T]) run(g *group[T]) {
+	g.apply(pass[T]{kernel: &g.Tanh, x: g.of(c.X), out: g.of(c.Y), k: tanhGain})
+}
+
 func (e engine[T]) tanhGrad(c kernel.TanhGrad) {
-	e.sweepElements(c.DX.Len, func(g *group[T]) {
-		g.apply(pass[T]{kernel: &g.TanhGrad, x: g.of(c.DY), y: g.of(c.Y), out: g.of(c.DX)})
-	})
+	forElements(e, c.DX.Len, tanhGradBody[T](c))
+}
+
+type tanhGradBody[T simd.Float] kernel.TanhGrad
+
+func (c *tanhGradBody[T]) run(g *group[T]) {
+	g.apply(pass[T]{kernel: &g.TanhGrad, x: g.of(c.DY), y: g.of(c.Y), out: g.of(c.DX)})
 }
 
 func (e engine[T]) binary(c kernel.Binary) error {
@@ -42,9 +50,16 @@ func (e engine[T]) binary(c kernel.Binary) error {
 }
 
 func (e engine[T]) affine(out, x kernel.Buffer, factor, term float64) {
-	e.sweepElements(out.Len, func(g *group[T]) {
-		g.apply(pass[T]{kernel: &g.Affine, x: g.of(x), out: g.of(out), a: g.zeros[:], b: g.constant(&g.b, factor), c: g.constant(&g.c, term)})
-	})
+	forElements(e, out.Len, affineBody[T]{out, x, factor, term})
+}
+
+type affineBody[T simd.Float] struct {
+	out, x       kernel.Buffer
+	factor, term float64
+}
+
+func (c *affineBody[T]) run(g *group[T]) {
+	g.apply(pass[T]{kernel: &g.Affine, x: g.of(c.x), out: g.of(c.out), a: g.zeros[:], b: g.constant(&g.b, c.factor), c: g.constant(&g.c, c.term)})
 }
 
 func (e engine[T]) blend(c kernel.Blend) {
@@ -52,49 +67,50 @@ func (e engine[T]) blend(c kernel.Blend) {
 		e.affine(c.Out, c.X, c.A, 0)
 		return
 	}
-	e.sweepElements(c.Out.Len, func(g *group[T]) {
-		g.apply(pass[T]{
-			kernel: &g.Combine, x: g.of(c.X), y: g.of(c.Y), out: g.of(c.Out), next: g.soon(c.X, c.Y),
-			a: g.constant(&g.a, c.A), b: g.constant(&g.b, c.B), c: g.constant(&g.c, math.Copysign(0, -1)),
-		})
+	forElements(e, c.Out.Len, blendBody[T](c))
+}
+
+type blendBody[T simd.Float] kernel.Blend
+
+func (c *blendBody[T]) run(g *group[T]) {
+	g.apply(pass[T]{
+		kernel: &g.Combine, x: g.of(c.X), y: g.of(c.Y), out: g.of(c.Out), next: g.soon(c.X, c.Y),
+		a: g.constant(&g.a, c.A), b: g.constant(&g.b, c.B), c: g.constant(&g.c, math.Copysign(0, -1)),
 	})
 }
 
 func (e engine[T]) fill(c kernel.Fill) {
-	e.sweepElements(c.Dst.Len, func(g *group[T]) {
-		dst := c.Dst.Slice(g.offset, g.length)
-		if c.Value == 0 {
-			clear(kernel.Elements[byte](dst))
-			return
-		}
-		dst.SetFloat(0, c.Value)
-		if dst.Type.IsHalf() {
-			bits := kernel.Elements[uint16](dst)
-			fill(bits, bits[0])
-		} else {
-			fill(kernel.Elements[T](dst), T(c.Value))
-		}
-	})
+	forElements(e, c.Dst.Len, fillBody[T](c))
 }
 
-func (e engine[T]) reduce(c kernel.Reduce) error {
-	if c.Max {
-		return kernel.Unsupported(c)
+type fillBody[T simd.Float] kernel.Fill
+
+func (c *fillBody[T]) run(g *group[T]) {
+	dst := c.Dst.Slice(g.offset, g.length)
+	if c.Value == 0 {
+		clear(kernel.Elements[byte](dst))
+		return
 	}
-	e.sweep(kernel.Sweep{Lines: c.Lines, Type: c.X.Type}, func(g *group[T]) {
-		for i, sum := range g.sum(pass[T]{kernel: &g.Sum, x: g.of(c.X), a: g.zeros[:], next: g.soon(c.X)}) {
-			c.Y.SetFloat(g.first+i, sum)
-		}
-	})
-	return nil
+	dst.SetFloat(0, c.Value)
+	if dst.Type.IsHalf() {
+		bits := kernel.Elements[uint16](dst)
+		fill(bits, bits[0])
+	} else {
+		fill(kernel.Elements[T](dst), T(c.Value))
+	}
 }
 
 func (e engine[T]) rescale(c kernel.Rescale) {
-	e.sweepElements(c.X.Len, func(g *group[T]) {
-		x := g.of(c.X)
-		g.apply(pass[T]{kernel: &g.Affine, x: x, out: x, a: g.zeros[:], b: g.constant(&g.b, c.Factor), c: g.zeros[:], next: g.soon(c.X)})
-		if sum := g.sum(pass[T]{kernel: &g.Sum, x: x, a: g.zeros[:]})[0]; math.IsNaN(sum) || math.IsInf(sum, 0) {
-			atomic.StoreInt32(&kernel.Elements[int32](c.NonFinite)[0], 1)
-		}
-	})
+	forElements(e, c.X.Len, rescaleBody[T](c))
+}
+
+type rescaleBody[T simd.Float] kernel.Rescale
+
+func (c *rescaleBody[T]) run(g *group[T]) {
+	x := g.of(c.X)
+	g.apply(pass[T]{kernel: &g.Affine, x: x, out: x, a: g.zeros[:], b: g.constant(&g.b, c.Factor), c: g.zeros[:], next: g.soon(c.X)})
+	sum := g.sum(pass[T]{kernel: &g.Sum, x: x, a: g.zeros[:]})[0]
+	if math.IsNaN(sum) || math.IsInf(sum, 0) {
+		atomic.StoreInt32(&kernel.Elements[int32](c.NonFinite)[0], 1)
+	}
 }

@@ -1,12 +1,10 @@
 package cpu
 
 import (
-	"slices"
 	"unsafe"
 
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
-	"github.com/fusegrad/fusegrad/internal/parallel"
 )
 
 // A line is summed in blocks, whose sums are added in float64: the error of a
@@ -68,7 +66,8 @@ func (g *group[T]) tileOf(p *pass[T], lo, hi int) *simd.Tile[T] {
 // describe fills in a tile, all but its operands.
 func (g *group[T]) describe(p *pass[T], start, lo, hi int) *simd.Tile[T] {
 	t := &g.tile
-	if t.Rows, t.Cols = g.count, hi-lo; g.columns {
+	t.Rows, t.Cols = g.count, hi-lo
+	if g.columns {
 		t.Rows, t.Cols = t.Cols, t.Rows
 	}
 	t.A, t.B, t.C = g.lineParameter(p.a), g.lineParameter(p.b), g.lineParameter(p.c)
@@ -92,7 +91,8 @@ func (g *group[T]) lineParameter(s []T) []T {
 func (g *group[T]) run(p *pass[T], lo, hi int, acc []T) {
 	step, microkernel := hi-lo, p.kernel.Rows
 	if p.x.staged || p.y.staged || p.z.staged || p.out.staged {
-		if lo = g.runOnHalves(p, lo, hi, acc); lo < hi {
+		lo = g.runOnHalves(p, lo, hi, acc)
+		if lo < hi {
 			step = g.chunkLength()
 		}
 	}
@@ -103,7 +103,8 @@ func (g *group[T]) run(p *pass[T], lo, hi int, acc []T) {
 		end := min(lo+step, hi)
 		t := g.tileOf(p, lo, end)
 		t.Acc = acc
-		if microkernel(t); p.out.staged {
+		microkernel(t)
+		if p.out.staged {
 			g.store(p.out, t.Out, lo, end)
 		}
 	}
@@ -148,40 +149,6 @@ func inPlace[T simd.Float](o *operand, start, end int) []T {
 	return kernel.Elements[T](o.Slice(start, end-start))
 }
 
-// share cuts [0, n) among the workers if the group is split, each with a group of its own.
-func (g *group[T]) share(n, grain int, work func(g *group[T], lo, hi int)) {
-	if !g.split {
-		work(g, 0, n)
-		return
-	}
-	parallel.Ranges(n, grain, func(lo, hi int) {
-		helper := *g
-		helper.scratch = g.pool.get()
-		defer helper.release()
-		work(&helper, lo, hi)
-	})
-}
-
-// blocks returns width numbers for each block of [lo, hi) of the group's one row.
-func (g *group[T]) blocks(lo, hi, width int, reduce func(g *group[T], lo, hi int, results []T)) []T {
-	n := kernel.CeilDiv(max(hi-lo, 0), rowBlock)
-	g.partials = slices.Grow(g.partials[:0], n*width)[:n*width]
-	g.share(n, grain/rowBlock, func(helper *group[T], first, last int) {
-		for i := first; i < last; i++ {
-			reduce(helper, lo+i*rowBlock, min(lo+(i+1)*rowBlock, hi), g.partials[i*width:][:width])
-		}
-	})
-	return g.partials
-}
-
-// reduceSplit runs a reducing pass over each block of a split row.
-func (g *group[T]) reduceSplit(p pass[T], lo, hi int, neutral T) []T {
-	return g.blocks(lo, hi, 1, func(g *group[T], lo, hi int, result []T) {
-		result[0] = neutral
-		g.run(&p, lo, hi, result)
-	})
-}
-
 // sum returns each line's total under a summing pass. The next sum overwrites it.
 func (g *group[T]) sum(p pass[T]) []float64 { return g.sumOver(&p, 0, g.length) }
 
@@ -223,10 +190,6 @@ func (g *group[T]) apply(p pass[T]) {
 		return
 	}
 	g.run(&p, 0, g.length, nil)
-}
-
-func (g *group[T]) applySplit(p pass[T]) {
-	g.share(kernel.CeilDiv(g.length, chunk), grain/chunk, func(g *group[T], lo, hi int) { g.run(&p, lo*chunk, min(hi*chunk, g.length), nil) })
 }
 
 // emit makes the pass that writes the op's result.

@@ -15,8 +15,8 @@ type masking struct {
 	gain  float64 // left for the softmax to apply
 }
 
-func newMasking(c kernel.MaskedSoftMax) *masking {
-	m := &masking{Masks: c.Masks, scale: c.Scale, gain: c.Scale}
+func maskingOf(c kernel.MaskedSoftMax) masking {
+	m := masking{Masks: c.Masks, scale: c.Scale, gain: c.Scale}
 	if c.Add.Present() {
 		m.gain = 1
 	} else if math.Abs(m.gain) < leastGain {
@@ -29,35 +29,48 @@ func newMasking(c kernel.MaskedSoftMax) *masking {
 const leastGain = 1e-30
 
 func (e engine[T]) maskedSoftMax(c kernel.MaskedSoftMax) {
-	m := newMasking(c)
-	e.sweep(kernel.Sweep{Lines: c.Lines, Type: c.X.Type, Writes: true, Masked: true}, func(g *group[T]) {
-		g.masking = m
-		x := g.of(c.X)
-		x.staged, x.masked = true, true
-		var sums []float64
-		switch visible := g.trim(c.Causal, c.Y); {
-		case !c.Y.Present():
-			g.shardStats(c, x, visible)
-		case !visible:
-		case c.Sum.Present():
-			sums = g.normalizeShard(c, x)
-		default:
-			sums = g.normalize(c.X, g.hold(0, x), c.Y, m.gain)
-		}
-		if slices.ContainsFunc(sums, math.IsNaN) {
-			g.clearHidden(x, g.of(c.Y))
-		}
-	})
+	sweep := kernel.Sweep{Lines: c.Lines, Type: c.X.Type, Writes: true, Masked: true}
+	forLines(e, sweep, maskedSoftMaxBody[T]{c, maskingOf(c)})
+}
+
+type maskedSoftMaxBody[T simd.Float] struct {
+	kernel.MaskedSoftMax
+	masking masking
+}
+
+func (c *maskedSoftMaxBody[T]) run(g *group[T]) {
+	g.masking = &c.masking
+	x := g.of(c.X)
+	x.staged, x.masked = true, true
+	visible := g.trim(c.Causal, c.Y)
+	var sums []float64
+	switch {
+	case !c.Y.Present():
+		g.shardStats(&c.MaskedSoftMax, x, visible)
+	case !visible:
+	case c.Sum.Present():
+		sums = g.normalizeShard(&c.MaskedSoftMax, x)
+	default:
+		sums = g.normalize(c.X, g.hold(0, x), c.Y, c.masking.gain)
+	}
+	if slices.ContainsFunc(sums, math.IsNaN) {
+		g.clearHidden(x, g.of(c.Y))
+	}
 }
 
 func (e engine[T]) maskedSoftMaxGrad(c kernel.MaskedSoftMaxGrad) {
-	e.sweep(kernel.Sweep{Lines: c.Lines, Type: c.DY.Type, Writes: true, Masked: true}, func(g *group[T]) {
-		if visible := g.trim(c.Causal, c.DX); c.Dot.Present() {
-			g.shardGradient(c, visible)
-		} else if visible {
-			g.gradient(&g.WeightedSum, &g.KeptProduct, kernel.SoftMaxGrad{Scale: c.Scale, Y: c.Y, DY: c.DY, DX: c.DX})
-		}
-	})
+	forLines(e, kernel.Sweep{Lines: c.Lines, Type: c.DY.Type, Writes: true, Masked: true}, maskedSoftMaxGradBody[T](c))
+}
+
+type maskedSoftMaxGradBody[T simd.Float] kernel.MaskedSoftMaxGrad
+
+func (c *maskedSoftMaxGradBody[T]) run(g *group[T]) {
+	visible := g.trim(c.Causal, c.DX)
+	if c.Dot.Present() {
+		g.shardGradient(kernel.MaskedSoftMaxGrad(*c), visible)
+	} else if visible {
+		g.gradient(&g.WeightedSum, &g.KeptProduct, kernel.SoftMaxGrad{Scale: c.Scale, Y: c.Y, DY: c.DY, DX: c.DX})
+	}
 }
 
 // trim shortens the group to the columns that any of its rows sees, and clears
@@ -71,7 +84,8 @@ func (g *group[T]) trim(causal kernel.Causal, out kernel.Buffer) bool {
 	if !out.Present() {
 		return g.length > 0
 	}
-	if y := g.of(out); g.count > 1 && !y.staged { // one call that prefetches is quicker than one for each row
+	y := g.of(out)
+	if g.count > 1 && !y.staged { // one call that prefetches is quicker than one for each row
 		zeros := g.zeros[:]
 		g.run(&pass[T]{kernel: &g.Affine, x: operand{Buffer: bufferOf(zeros)}, out: y, a: zeros, b: zeros, c: zeros, next: g.upcoming(out)}, g.length, g.stride, nil)
 	} else {
@@ -85,7 +99,8 @@ func (g *group[T]) trim(causal kernel.Causal, out kernel.Buffer) bool {
 
 // maskScratch is the working memory of loadMasked.
 type maskScratch[T simd.Float] struct {
-	a, b [maxLines]T
+	masking masking // for a caller that changes it as it goes
+	a, b    [maxLines]T
 	// columns numbers the places of each row of a tile, whose rows are columnStride apart.
 	columns      [chunk]T
 	columnStride int
@@ -131,7 +146,8 @@ func (g *group[T]) setLastVisible(last []T, lo, hi int) (anyHidden bool) {
 	for i, query := 0, g.first%m.Queries; i < len(last); i++ {
 		visible := m.VisibleTo(query, hi)
 		last[i], anyHidden = T(visible-1-lo), anyHidden || visible < hi
-		if query++; query == m.Queries {
+		query++
+		if query == m.Queries {
 			query = 0
 		}
 	}

@@ -66,7 +66,8 @@ func (g *group[T]) inTensor(lo, hi int) rectangle {
 }
 
 func (g *group[T]) load(dst []T, o operand, lo, hi int) {
-	switch r := g.inTensor(lo, hi); {
+	r := g.inTensor(lo, hi)
+	switch {
 	case o.masked:
 		g.loadMasked(dst, o.Buffer, lo, hi)
 	case g.transposed:
@@ -104,14 +105,14 @@ func transpose[T simd.Float](dst, src []T, rows, cols int) {
 	}
 }
 
-// hasNaN reports whether line i of the group holds NaN in tensor b.
-func (g *group[T]) hasNaN(b kernel.Buffer, i int) bool {
+// lineHas reports whether line i of the group holds, in tensor b, a value that matches.
+func (g *group[T]) lineHas(b kernel.Buffer, i int, matches func(float64) bool) bool {
 	start, step := g.offset+i*g.tensorStride, 1
 	if g.columns && !g.transposed {
 		start, step = g.offset+i, g.tensorStride
 	}
 	for j := range g.length {
-		if v := b.Float(start + j*step); v != v {
+		if matches(b.Float(start + j*step)) {
 			return true
 		}
 	}

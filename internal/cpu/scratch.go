@@ -1,11 +1,11 @@
 package cpu
 
 import (
-	"sync"
 	"unsafe"
 
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/parallel"
 )
 
 // maxLines is the most lines that one group holds.
@@ -26,8 +26,9 @@ type scratch[T simd.Float] struct {
 	arguments[T]
 }
 
-// arguments are those of the microkernels, kept here so that they are not allocated for each call.
+// arguments are those of the microkernels and of a loop's body, kept here so that they are not allocated for each call.
 type arguments[T simd.Float] struct {
+	group         group[T]
 	conversion    simd.Convert
 	tile          simd.Tile[T]
 	drain         simd.Drain[T]
@@ -45,49 +46,33 @@ func (s *scratch[T]) area(i, n int) []T {
 
 func sizeOf[T simd.Float]() int { return int(unsafe.Sizeof(T(0))) }
 
-// freeList keeps scratch memory. Unlike a sync.Pool it outlasts collections, so a
-// warm step never allocates; it holds one item for each task that ever ran at once.
-type freeList[E any] struct {
-	mu   sync.Mutex
-	free []*E
-}
-
-func (l *freeList[E]) get() *E {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if len(l.free) == 0 {
-		return new(E)
-	}
-	item := l.free[len(l.free)-1]
-	l.free = l.free[:len(l.free)-1]
-	return item
-}
-
-func (l *freeList[E]) put(item *E) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.free = append(l.free, item)
-}
-
-type scratchPool[T simd.Float] struct{ freeList[scratch[T]] }
+type scratchPool[T simd.Float] struct{ idle parallel.FreeList[scratch[T]] }
 
 var (
 	singleScratch scratchPool[float32]
 	doubleScratch scratchPool[float64]
-	lentScratch   freeList[kernel.Buffer]
+	lentScratch   parallel.FreeList[kernel.Buffer]
 )
 
+func (p *scratchPool[T]) get() *scratch[T] { return p.idle.Get() }
+
 func (p *scratchPool[T]) put(s *scratch[T]) {
-	s.arguments = arguments[T]{} // or they would keep tensors alive
-	p.freeList.put(s)
+	s.arguments, s.masks.masking = arguments[T]{}, masking{} // or they would keep tensors alive
+	p.idle.Put(s)
+}
+
+// borrow returns at least so many bytes, with stale contents. The caller must put them back in lentScratch.
+func borrow(bytes int) *kernel.Buffer {
+	b := lentScratch.Get()
+	if !b.Present() || b.Len < bytes {
+		*b = kernel.NewHost(kernel.Uint8, bytes)
+	}
+	return b
 }
 
 // WithScratch implements kernel.Workshop.
 func (Backend) WithScratch(bytes int, use func(kernel.Buffer) error) error {
-	b := lentScratch.get()
-	defer lentScratch.put(b)
-	if b.Len < bytes {
-		*b = kernel.NewHost(kernel.Uint8, bytes)
-	}
+	b := borrow(bytes)
+	defer lentScratch.Put(b)
 	return use(b.Slice(0, bytes))
 }

@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/parallel"
 )
@@ -18,7 +19,7 @@ type schedule struct {
 	jobs     []job
 }
 
-var schedules freeList[schedule]
+var schedules parallel.FreeList[schedule]
 
 // job is one product, or for a weight's gradient a sum of them, cut into tasks.
 type job struct {
@@ -78,8 +79,8 @@ func (s *schedule) find(task, columns int) (j job, row, column int) {
 }
 
 func (e engine[T]) segmentMatMul(c kernel.SegmentMatMul) error {
-	s := schedules.get()
-	defer schedules.put(s)
+	s := schedules.Get()
+	defer schedules.Put(s)
 	if err := s.read(c.Segments); err != nil {
 		return err
 	}
@@ -88,19 +89,40 @@ func (e engine[T]) segmentMatMul(c kernel.SegmentMatMul) error {
 		product := kernel.MatMul{Batch: 1, M: run.rows, N: c.N, K: c.K, TransB: c.TransW}
 		tasks = s.add(tasks, s.segments[i:i+1], product, max(float64(run.rows)/float64(c.Rows), 1/float64(len(s.segments))), e.blockOfC)
 	}
-	e.runProducts(tasks, c.Rows*c.K*c.N, func(g *gemm[T], task int) {
-		j, row, column := s.find(task, c.N)
-		run := j.segments[0]
-		g.a, g.c = matrix{c.X, c.K, false}, matrix{c.Y, c.N, false}
-		g.b, g.depth = packedMatrix(c.W, run.weight, c.K, c.N, c.TransW), c.K
-		g.block(run.start+row, min(j.height, run.rows-row), column, min(j.width, c.N-column), run.rows <= fewRows)
-	})
+	parallel.LoopBy(tasks, tasksPerRange(tasks, c.Rows*c.K*c.N), segmentMatMulBody[T]{c, e, s})
 	return nil
 }
 
+// tasksPerRange is how many tasks a worker takes at a time, of some that come to so many multiplications in all.
+func tasksPerRange(tasks, flops int) int {
+	const smallest = 1 << 16 // multiplications that are worth taking on their own
+	if flops < flopsPerTask/4 {
+		return max(tasks, 1)
+	}
+	return kernel.CeilDiv(smallest*tasks, flops)
+}
+
+type segmentMatMulBody[T simd.Float] struct {
+	kernel.SegmentMatMul
+	engine   engine[T]
+	schedule *schedule
+}
+
+func (c *segmentMatMulBody[T]) Run(lo, hi int) {
+	g := gemm[T]{GEMM: &c.engine.GEMM, converter: c.engine.converter()}
+	defer c.engine.scratch.put(g.scratch)
+	g.a, g.c, g.depth = matrix{c.X, c.K, false}, matrix{c.Y, c.N, false}, c.K
+	for task := lo; task < hi; task++ {
+		j, row, column := c.schedule.find(task, c.N)
+		run := j.segments[0]
+		g.b = packedMatrix(c.W, run.weight, c.K, c.N, c.TransW)
+		g.block(run.start+row, min(j.height, run.rows-row), column, min(j.width, c.N-column), run.rows <= fewRows)
+	}
+}
+
 func (e engine[T]) segmentWeightGrad(c kernel.SegmentWeightGrad) error {
-	s := schedules.get()
-	defer schedules.put(s)
+	s := schedules.Get()
+	defer schedules.Put(s)
 	if err := s.read(c.Segments); err != nil {
 		return err
 	}
@@ -118,11 +140,23 @@ func (e engine[T]) segmentWeightGrad(c kernel.SegmentWeightGrad) error {
 		product := kernel.MatMul{Batch: 1, M: c.K, N: c.N, K: rows, TransA: true}
 		tasks, rest = s.add(tasks, rest[:n], product, float64(rows)/float64(c.Rows), e.blockOfC), rest[n:]
 	}
-	e.runProducts(tasks, c.Rows*c.K*c.N, func(g *gemm[T], task int) {
-		j, row, column := s.find(task, c.N)
-		g.a, g.b = matrix{c.A, c.K, true}, matrix{c.B, c.N, false}
+	parallel.LoopBy(tasks, tasksPerRange(tasks, c.Rows*c.K*c.N), segmentWeightGradBody[T]{c, e, s})
+	return nil
+}
+
+type segmentWeightGradBody[T simd.Float] struct {
+	kernel.SegmentWeightGrad
+	engine   engine[T]
+	schedule *schedule
+}
+
+func (c *segmentWeightGradBody[T]) Run(lo, hi int) {
+	g := gemm[T]{GEMM: &c.engine.GEMM, converter: c.engine.converter()}
+	defer c.engine.scratch.put(g.scratch)
+	g.a, g.b = matrix{c.A, c.K, true}, matrix{c.B, c.N, false}
+	for task := lo; task < hi; task++ {
+		j, row, column := c.schedule.find(task, c.N)
 		g.c, g.runs = packedMatrix(c.DW, j.segments[0].weight, c.K, c.N, false), j.segments
 		g.block(row, min(j.height, c.K-row), column, min(j.width, c.N-column), false)
-	})
-	return nil
+	}
 }

@@ -11,10 +11,11 @@ import (
 
 func signOf[T simd.Float](gain float64) T { return T(math.Copysign(1, -lowest(gain))) }
 
-func (g *group[T]) shardStats(c kernel.MaskedSoftMax, x operand, visible bool) {
+func (g *group[T]) shardStats(c *kernel.MaskedSoftMax, x operand, visible bool) {
 	peaks, sums, gain := g.perLine(c.Peak), g.perLine(c.Sum), g.masking.gain
 	fill(peaks, T(math.Inf(-1)))
-	if clear(sums); !visible {
+	clear(sums)
+	if !visible {
 		return
 	}
 	shifts, totals := g.exponentials(c.X, g.hold(0, x), operand{}, gain, g.upcoming(c.X))
@@ -25,10 +26,11 @@ func (g *group[T]) shardStats(c kernel.MaskedSoftMax, x operand, visible bool) {
 	}
 }
 
-func (g *group[T]) normalizeShard(c kernel.MaskedSoftMax, x operand) (sums []float64) {
+func (g *group[T]) normalizeShard(c *kernel.MaskedSoftMax, x operand) (sums []float64) {
 	peaks, gain := g.perLine(c.Peak), g.masking.gain
 	for i, sum := range g.perLine(c.Sum) {
-		if g.a[i], g.b[i], g.totals[i] = 0, 0, float64(sum); sum != 0 {
+		g.a[i], g.b[i], g.totals[i] = 0, 0, float64(sum)
+		if sum != 0 {
 			g.a[i], g.b[i] = signOf[T](gain)*peaks[i], 1/sum
 		}
 	}
@@ -73,7 +75,8 @@ func (r *lossRow[T]) saveShard(peak T, s rowSums) {
 	sign := signOf[T](r.Gain())
 	*r.saved(kernel.ShardPeak), *r.saved(kernel.WholePeak) = sign*peak, sign*peak
 	*r.saved(kernel.ShardOthers), *r.saved(kernel.ShardMass), *r.saved(kernel.ShardTargetZ) = T(s.others), T(s.mass), T(s.targetZ)
-	if *r.saved(kernel.ShardOwn) = sign * T(s.own); !r.indexed() {
+	*r.saved(kernel.ShardOwn) = sign * T(s.own)
+	if !r.indexed() {
 		*r.saved(kernel.ShardOwn) = T(s.mass)
 	}
 }
@@ -82,7 +85,8 @@ func (l *loss[T]) rebaseRows() {
 	gain, whole, mass := math.Abs(l.Gain()), l.plane(kernel.WholePeak), l.plane(kernel.ShardMass)
 	others, targetZ := l.plane(kernel.ShardOthers), l.plane(kernel.ShardTargetZ)
 	for row, peak := range l.plane(kernel.ShardPeak) {
-		if others[row] = rebased(others[row], peak, whole[row], gain); math.IsInf(float64(peak), 0) {
+		others[row] = rebased(others[row], peak, whole[row], gain)
+		if math.IsInf(float64(peak), 0) {
 			peak = 0
 		}
 		targetZ[row] += T(2 * weighted(float64(mass[row]), gain*halfGap(float64(peak), float64(whole[row]))))

@@ -12,18 +12,22 @@ func writing(lines kernel.Lines, t kernel.Buffer) kernel.Sweep {
 }
 
 func (e engine[T]) softMax(c kernel.SoftMax) {
-	e.sweep(writing(c.Lines, c.X), func(g *group[T]) {
-		x := g.hold(0, g.of(c.X))
-		if !c.Log {
-			g.normalize(c.X, x, c.Y, c.Scale)
-			return
-		}
-		shifts, sums := g.exponentials(c.X, x, operand{}, c.Scale, g.upcoming(c.X))
-		for i, sum := range sums {
-			g.b[i], g.c[i] = T(c.Scale), T(-math.Log(sum))
-		}
-		g.emit(pass[T]{kernel: &g.Affine, x: x, out: g.of(c.Y), a: shifts, b: g.b[:], c: g.c[:], next: g.cached(g.soon(c.Y))})
-	})
+	forLines(e, writing(c.Lines, c.X), softMaxBody[T](c))
+}
+
+type softMaxBody[T simd.Float] kernel.SoftMax
+
+func (c *softMaxBody[T]) run(g *group[T]) {
+	x := g.hold(0, g.of(c.X))
+	if !c.Log {
+		g.normalize(c.X, x, c.Y, c.Scale)
+		return
+	}
+	shifts, sums := g.exponentials(c.X, x, operand{}, c.Scale, g.upcoming(c.X))
+	for i, sum := range sums {
+		g.b[i], g.c[i] = T(c.Scale), T(-math.Log(sum))
+	}
+	g.emit(pass[T]{kernel: &g.Affine, x: x, out: g.of(c.Y), a: shifts, b: g.b[:], c: g.c[:], next: g.cached(g.soon(c.Y))})
 }
 
 // normalize writes the softmax of scale·x, the group's part of tensor, and returns the lines' sums.
@@ -41,7 +45,8 @@ func (g *group[T]) normalize(tensor kernel.Buffer, x operand, y kernel.Buffer, s
 	}
 	shifts, sums := g.exponentials(tensor, x, last.x, scale, next)
 	for i, sum := range sums {
-		if g.b[i] = 0; sum != 0 {
+		g.b[i] = 0
+		if sum != 0 {
 			g.b[i] = T(1 / sum)
 		}
 	}
@@ -56,11 +61,17 @@ func (g *group[T]) normalize(tensor kernel.Buffer, x operand, y kernel.Buffer, s
 }
 
 func (e engine[T]) softMaxGrad(c kernel.SoftMaxGrad) {
-	total, combine := &e.Dot, &e.Product
+	forLines(e, writing(c.Lines, c.DX), softMaxGradBody[T](c))
+}
+
+type softMaxGradBody[T simd.Float] kernel.SoftMaxGrad
+
+func (c *softMaxGradBody[T]) run(g *group[T]) {
 	if c.Log {
-		total, combine = &e.Sum, &e.MinusExp
+		g.gradient(&g.Sum, &g.MinusExp, kernel.SoftMaxGrad(*c))
+	} else {
+		g.gradient(&g.Dot, &g.Product, kernel.SoftMaxGrad(*c))
 	}
-	e.sweep(writing(c.Lines, c.DX), func(g *group[T]) { g.gradient(total, combine, c) })
 }
 
 // gradient takes a total of each line, and then combines it with dy and y.
@@ -70,7 +81,8 @@ func (g *group[T]) gradient(total, combine *simd.Kernel[T], c kernel.SoftMaxGrad
 		dy, y = g.hold(0, dy), g.hold(1, y)
 	}
 	p, last := pass[T]{kernel: total, x: dy, y: y, a: g.zeros[:], k: c.Scale}, g.upcoming(c.DY, c.Y)
-	if p.next = g.cached(g.soon(c.DX)); g.ahead == 0 {
+	p.next = g.cached(g.soon(c.DX))
+	if g.ahead == 0 {
 		p.next, last = g.soon(c.DY, c.Y), p.next
 	}
 	if g.columns { // the strip has left the cache again
@@ -91,7 +103,7 @@ func (g *group[T]) statistics(x, maxima, sums kernel.Buffer) []float64 {
 	shifts, totals := g.exponentials(x, g.hold(0, g.of(x)), operand{}, 1, g.upcoming(x))
 	for i, sum := range totals {
 		m[i], s[i] = shifts[i], T(sum)
-		if math.IsNaN(sum) && g.hasNaN(x, i) { // the hardware's maximum drops NaN
+		if math.IsNaN(sum) && g.lineHas(x, i, math.IsNaN) { // the hardware's maximum drops NaN
 			m[i] = s[i]
 		}
 	}
@@ -99,43 +111,60 @@ func (g *group[T]) statistics(x, maxima, sums kernel.Buffer) []float64 {
 }
 
 func (e engine[T]) stats(c kernel.Stats) {
-	e.sweep(kernel.Sweep{Lines: c.Lines, Type: c.X.Type}, func(g *group[T]) { g.statistics(c.X, c.Max, c.Sum) })
+	forLines(e, kernel.Sweep{Lines: c.Lines, Type: c.X.Type}, statsBody[T](c))
 }
 
+type statsBody[T simd.Float] kernel.Stats
+
+func (c *statsBody[T]) run(g *group[T]) { g.statistics(c.X, c.Max, c.Sum) }
+
 func (e engine[T]) statsGrad(c kernel.StatsGrad) {
-	e.sweep(writing(c.Lines, c.X), func(g *group[T]) {
-		x, m, sum := g.hold(0, g.of(c.X)), g.perLine(c.Max), g.perLine(c.Sum)
-		dMax, dSum := g.perLine(c.DMax), g.perLine(c.DSum)
-		for i, ties := range g.sum(pass[T]{kernel: &g.CountEqual, x: x, a: m}) {
-			g.c[i] = T((float64(dMax[i]) - float64(dSum[i])*float64(sum[i])) / ties)
-		}
-		g.emit(pass[T]{kernel: &g.ExpAndTies, x: x, out: g.of(c.DX), a: m, b: dSum, c: g.c[:], k: math.Log2E})
-	})
+	forLines(e, writing(c.Lines, c.X), statsGradBody[T](c))
+}
+
+type statsGradBody[T simd.Float] kernel.StatsGrad
+
+func (c *statsGradBody[T]) run(g *group[T]) {
+	x, m, sum := g.hold(0, g.of(c.X)), g.perLine(c.Max), g.perLine(c.Sum)
+	dMax, dSum := g.perLine(c.DMax), g.perLine(c.DSum)
+	for i, ties := range g.sum(pass[T]{kernel: &g.CountEqual, x: x, a: m}) {
+		g.c[i] = T((float64(dMax[i]) - float64(dSum[i])*float64(sum[i])) / ties)
+	}
+	g.emit(pass[T]{kernel: &g.ExpAndTies, x: x, out: g.of(c.DX), a: m, b: dSum, c: g.c[:], k: math.Log2E})
 }
 
 func (e engine[T]) logSumExp(c kernel.LogSumExp) {
-	e.sweep(kernel.Sweep{Lines: c.Lines, Type: c.X.Type}, func(g *group[T]) {
-		m, y := g.perLine(c.Max), g.perLine(c.Y)
-		for i, sum := range g.statistics(c.X, c.Max, c.Sum) {
-			if y[i] = m[i]; !math.IsInf(float64(m[i]), 0) {
-				y[i] = T(float64(m[i]) + math.Log(sum))
-			}
+	forLines(e, kernel.Sweep{Lines: c.Lines, Type: c.X.Type}, logSumExpBody[T](c))
+}
+
+type logSumExpBody[T simd.Float] kernel.LogSumExp
+
+func (c *logSumExpBody[T]) run(g *group[T]) {
+	m, y := g.perLine(c.Max), g.perLine(c.Y)
+	for i, sum := range g.statistics(c.X, c.Max, c.Sum) {
+		y[i] = m[i]
+		if !math.IsInf(float64(m[i]), 0) {
+			y[i] = T(float64(m[i]) + math.Log(sum))
 		}
-	})
+	}
 }
 
 func (e engine[T]) logSumExpGrad(c kernel.LogSumExpGrad) {
-	e.sweep(writing(c.Lines, c.X), func(g *group[T]) {
-		dy, m := g.perLine(c.DY), g.perLine(c.Max)
-		for i, sum := range g.perLine(c.Sum) {
-			g.a[i], g.b[i] = m[i], dy[i]/sum
-			if dy[i] == 0 && math.IsInf(float64(m[i]), -1) {
-				g.a[i], g.b[i] = 0, 0
-			}
+	forLines(e, writing(c.Lines, c.X), logSumExpGradBody[T](c))
+}
+
+type logSumExpGradBody[T simd.Float] kernel.LogSumExpGrad
+
+func (c *logSumExpGradBody[T]) run(g *group[T]) {
+	dy, m := g.perLine(c.DY), g.perLine(c.Max)
+	for i, sum := range g.perLine(c.Sum) {
+		g.a[i], g.b[i] = m[i], dy[i]/sum
+		if dy[i] == 0 && math.IsInf(float64(m[i]), -1) {
+			g.a[i], g.b[i] = 0, 0
 		}
-		g.emit(pass[T]{
-			kernel: &g.ExpAffine, x: g.of(c.X), out: g.of(c.DX),
-			a: g.a[:], b: g.b[:], c: g.zeros[:], k: math.Log2E, next: g.cached(g.soon(c.DX)),
-		})
+	}
+	g.emit(pass[T]{
+		kernel: &g.ExpAffine, x: g.of(c.X), out: g.of(c.DX),
+		a: g.a[:], b: g.b[:], c: g.zeros[:], k: math.Log2E, next: g.cached(g.soon(c.DX)),
 	})
 }

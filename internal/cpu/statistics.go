@@ -4,7 +4,9 @@ import (
 	"math"
 	"slices"
 
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/parallel"
 )
 
 // lowest is the x at which scale·x is −Inf.
@@ -56,18 +58,46 @@ func (r *running) merge(shift, sum float64) {
 
 // gatherOnline merges [lo, hi) of the group's one row into r. It reads each block once, and twice more from the cache.
 func (g *group[T]) gatherOnline(r *running, x operand, lo, hi int, next prefetch) {
-	scale := r.scale
-	results := g.blocks(lo, hi, 2, func(g *group[T], lo, hi int, result []T) {
-		p := g.peakPass(x, scale)
-		result[0], result[1] = T(lowest(scale)), 0
-		g.run(&p, lo, hi, result[:1])
-		if p.kernel, p.a, p.k, p.next = &g.ExpSum, result[:1], scale*math.Log2E, next; result[0] == T(lowest(scale)) {
-			p.a = g.zeros[:]
-		}
-		g.run(&p, lo, hi, result[1:])
-	})
+	online := onlineBlocks[T]{g, x, r.scale, next, g.blocks(lo, hi, 2)}
+	if g.split {
+		parallel.Loop(online.blocks.count, grain/rowBlock, online)
+	} else {
+		online.reduce(g, 0, online.blocks.count)
+	}
+	results := online.blocks.results
 	for i := 0; i < len(results); i += 2 {
 		r.merge(float64(results[i]), float64(results[i+1]))
+	}
+}
+
+// onlineBlocks finds the shift and the sum of exponentials of each block of a row.
+type onlineBlocks[T simd.Float] struct {
+	row    *group[T]
+	x      operand
+	scale  float64
+	next   prefetch
+	blocks rowBlocks[T]
+}
+
+func (o *onlineBlocks[T]) Run(first, last int) {
+	g := o.row.fork()
+	defer g.release()
+	o.reduce(g, first, last)
+}
+
+func (o *onlineBlocks[T]) reduce(g *group[T], first, last int) {
+	empty := T(lowest(o.scale))
+	peak, exp := g.peakPass(o.x, o.scale), pass[T]{kernel: &g.ExpSum, x: o.x, k: o.scale * math.Log2E, next: o.next}
+	for i := first; i < last; i++ {
+		lo, hi, results := o.blocks.at(i)
+		shift, sum := results[:1], results[1:]
+		shift[0], sum[0] = empty, 0
+		g.run(&peak, lo, hi, shift)
+		exp.a = shift
+		if shift[0] == empty {
+			exp.a = g.zeros[:]
+		}
+		g.run(&exp, lo, hi, sum)
 	}
 }
 
@@ -119,7 +149,8 @@ func (g *group[T]) exponentials(tensor kernel.Buffer, x, kept operand, scale flo
 		return g.a[:1], g.totals[:1]
 	}
 	p := pass[T]{kernel: &g.ExpSum, x: x, a: g.shift(x, scale, g.firstRead(tensor)), k: scale * math.Log2E, next: next}
-	if g.zeroEmptyShifts(scale); kept.Present() {
+	g.zeroEmptyShifts(scale)
+	if kept.Present() {
 		p.kernel, p.out = &g.ExpStore, kept
 	}
 	return p.a, g.sumOver(&p, 0, g.length)
