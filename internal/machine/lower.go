@@ -51,11 +51,7 @@ func (c *compiler) lower(n *Node) (work adapter.Step, scratch []int) {
 	}
 	work = adapter.Step{Name: n.Op().String(), Label: n.Op().String(), Reads: native.Children(n), Writes: gorgonia.Nodes{n}}
 	l := &lowering{node: n, reads: work.Reads}
-	rule := rules[native.Kind(n)]
-	if native.Kind(n) == "maxOp" && c.device.isHost() { // the CPU has no kernel for it
-		rule = nil
-	}
-	if rule != nil {
+	if rule, ok := rules[native.Kind(n)]; ok {
 		rule(l)
 	}
 	if l.call != nil {
