@@ -14,9 +14,9 @@ type activateBody[T simd.Float] kernel.Activate
 
 func (c *activateBody[T]) run(g *group[T]) {
 	formula := [...]*simd.Kernel[T]{&g.GELU, &g.GELUGrad, &g.SwiGLU, &g.SwiGLUGrad}[c.Func]
-	p := pass[T]{kernel: formula, x: g.of(c.X), out: g.of(c.Out), next: g.soon(c.X, c.Out)}
+	p := pass[T]{kernel: formula, x: g.of(c.X), out: g.of(c.Out), next: g.prefetchAhead(c.X, c.Out)}
 	if c.Y.Present() {
-		p.y, p.next = g.of(c.Y), g.soon(c.X, c.Y)
+		p.y, p.next = g.of(c.Y), g.prefetchAhead(c.X, c.Y)
 	}
 	if c.Z.Present() {
 		p.z = g.of(c.Z)
@@ -78,5 +78,5 @@ func (c *dropoutBody[T]) run(g *group[T]) {
 		draws := kernel.Scramble(next)
 		kept[i], kept[i+1] = factors[(least-1-draws&low)>>63], factors[(least-1-draws>>32&low)>>63]
 	}
-	g.apply(pass[T]{kernel: &g.KeptProduct, x: g.of(c.x), y: operand{Buffer: bufferOf(kept)}, out: g.of(c.y), a: g.zeros[:], k: 1, next: g.soon(c.x, c.y)})
+	g.apply(pass[T]{kernel: &g.KeptProduct, x: g.of(c.x), y: operand{Buffer: bufferOf(kept)}, out: g.of(c.y), a: g.zeros[:], k: 1, next: g.prefetchAhead(c.x, c.y)})
 }

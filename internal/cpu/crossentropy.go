@@ -233,7 +233,7 @@ func (g *group[T]) sumBelowPeaks(p pass[T]) (sums []float64, unit float64) {
 	if !slices.ContainsFunc(sums, func(sum float64) bool { return math.IsInf(sum, 0) }) {
 		return sums, 1
 	}
-	shrunk := g.spare(shrunkArea)
+	shrunk := g.scratchOperand(shrunkArea)
 	g.apply(pass[T]{kernel: &g.Affine, x: p.x, out: shrunk, a: g.zeros[:], b: g.constant(&g.b, 1/largeUnit), c: g.zeros[:]})
 	for i, peak := range p.a[:g.count] {
 		g.c[i] = peak / largeUnit

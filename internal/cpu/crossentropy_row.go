@@ -37,7 +37,7 @@ func (l *loss[T]) openRow(g *group[T], dx kernel.Buffer) (r lossRow[T], kept boo
 	if dx.Present() {
 		r.dx = g.of(dx)
 		if dx.Host != l.Logits.Host {
-			r.nextDX = g.cached(g.upcoming(dx))
+			r.nextDX = g.unlessStreaming(g.prefetchNext(dx))
 		}
 	}
 	if l.ignores(r.row) {
@@ -47,11 +47,11 @@ func (l *loss[T]) openRow(g *group[T], dx kernel.Buffer) (r lossRow[T], kept boo
 		return r, false
 	}
 	if l.Cap != 0 {
-		capped := g.spare(cappedArea)
+		capped := g.scratchOperand(cappedArea)
 		g.apply(pass[T]{kernel: &g.Tanh, x: r.t, out: capped, k: tanhGain * l.Scale / l.Cap})
 		r.t = capped
 	} else if !l.LSE.Present() {
-		r.t = g.hold(0, r.t)
+		r.t = g.loadResident(0, r.t)
 	}
 	if !l.indexed() {
 		r.targets, r.spread = l.probabilities(g), 1
@@ -72,7 +72,7 @@ func (l *loss[T]) openRow(g *group[T], dx kernel.Buffer) (r lossRow[T], kept boo
 func (l *loss[T]) probabilities(g *group[T]) operand {
 	q := g.of(l.Labels)
 	if l.Smoothing != 0 {
-		smoothed := g.spare(targetsArea)
+		smoothed := g.scratchOperand(targetsArea)
 		g.apply(pass[T]{
 			kernel: &g.Affine, x: q, out: smoothed, a: g.zeros[:],
 			b: g.constant(&g.b, 1-l.Smoothing), c: g.constant(&g.c, l.Smoothing/float64(l.Classes)),
@@ -80,7 +80,7 @@ func (l *loss[T]) probabilities(g *group[T]) operand {
 		q = smoothed
 	}
 	if l.Weights.Present() {
-		scaled := g.spare(targetsArea)
+		scaled := g.scratchOperand(targetsArea)
 		g.apply(pass[T]{kernel: &g.Product, x: q, y: operand{Buffer: l.Weights.Slice(l.Tile.FirstClass, g.length)}, out: scaled, a: g.zeros[:], k: 1})
 		q = scaled
 	}
@@ -92,7 +92,7 @@ func (r *lossRow[T]) plain() bool { return !r.targets.Present() && r.Cap == 0 }
 
 func (r *lossRow[T]) saved(p kernel.Plane) *T { return r.at(p, r.row) }
 
-// rowSums are what the forward pass gathers, about the row's shift.
+// rowSums are what the forward pass sums, about the row's shift.
 type rowSums struct {
 	own                   float64 // the label's t
 	others, mass, targetZ float64
@@ -106,9 +106,9 @@ func (r *lossRow[T]) forward() {
 	case r.LSE.Present():
 		m = kernel.Elements[T](r.LSE)[r.row:]
 	case g.online:
-		m, s.others = r.gatherOnline()
+		m, s.others = r.sumOthersOnline()
 	default:
-		m = g.shift(r.t, gain, g.firstRead(r.Logits))
+		m = g.shift(r.t, gain, g.prefetchFirstRead(r.Logits))
 	}
 	peak := m[0]
 	if r.SharesClasses && peak == T(lowest(gain)) {
@@ -151,9 +151,9 @@ func (r *lossRow[T]) save(shift T, s rowSums) {
 // sumOthers sums the exponentials of every class but the label.
 func (r *lossRow[T]) sumOthers(m []T) float64 {
 	g := r.g
-	p := pass[T]{kernel: &g.ExpSum, x: r.t, a: m, k: r.gain * math.Log2E, next: g.upcoming(r.Logits)}
+	p := pass[T]{kernel: &g.ExpSum, x: r.t, a: m, k: r.gain * math.Log2E, next: g.prefetchNext(r.Logits)}
 	if r.dx.Present() && (r.plain() || r.Cap == 0 && !r.indexed()) {
-		r.exps = g.keeping(r.t, r.dx)
+		r.exps = g.intermediate(r.t, r.dx)
 		if r.exps.Present() {
 			p.kernel, p.out = &g.ExpStore, r.exps
 		}
@@ -162,12 +162,12 @@ func (r *lossRow[T]) sumOthers(m []T) float64 {
 	return before + g.sumOver(&p, r.label+1, g.length)[0]
 }
 
-// gatherOnline finds the shift and sumOthers together.
-func (r *lossRow[T]) gatherOnline() (m []T, others float64) {
+// sumOthersOnline finds the shift and sumOthers together.
+func (r *lossRow[T]) sumOthersOnline() (m []T, others float64) {
 	g := r.g
-	s := running{scale: r.gain, shift: lowest(r.gain)}
-	g.gatherOnline(&s, r.t, 0, r.label, g.soon(r.Logits))
-	g.gatherOnline(&s, r.t, r.label+1, g.length, g.soon(r.Logits))
+	s := onlineSum{scale: r.gain, shift: lowest(r.gain)}
+	g.onlineRow(&s, r.t, 0, r.label, g.prefetchAhead(r.Logits))
+	g.onlineRow(&s, r.t, r.label+1, g.length, g.prefetchAhead(r.Logits))
 	if r.label >= 0 {
 		s.merge(r.t.Float(r.label), 0)
 	}
@@ -193,21 +193,21 @@ func (r *lossRow[T]) backward(upstream float64) {
 	}
 
 	p := pass[T]{
-		kernel: &g.ExpAffine, x: r.t, out: r.dx, a: m, k: gain * math.Log2E, next: g.upcoming(r.Logits),
+		kernel: &g.ExpAffine, x: r.t, out: r.dx, a: m, k: gain * math.Log2E, next: g.prefetchNext(r.Logits),
 		b: g.constant(&g.b, (perP+perLoss*r.h)/sum), c: g.constant(&g.c, uniform),
 	}
 	if r.exps.Present() && !r.indexed() {
-		g.emit(pass[T]{kernel: &g.Combine, x: r.exps, y: r.targets, out: r.dx, a: p.b, b: g.constant(&g.a, -perLoss), c: p.c, next: g.upcoming(r.Labels)})
+		g.applyLast(pass[T]{kernel: &g.Combine, x: r.exps, y: r.targets, out: r.dx, a: p.b, b: g.constant(&g.a, -perLoss), c: p.c, next: g.prefetchNext(r.Labels)})
 		return
 	}
 	if r.exps.Present() {
 		p.kernel, p.x, p.a, p.next = &g.Affine, r.exps, g.zeros[:], r.nextDX
 	}
 	if r.plain() {
-		g.emit(p)
+		g.applyLast(p)
 	} else {
 		if r.dx.staged { // so that the gradient is rounded once
-			p.out = g.spare(gradientArea)
+			p.out = g.scratchOperand(gradientArea)
 		}
 		g.apply(p)
 	}

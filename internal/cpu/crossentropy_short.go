@@ -37,8 +37,8 @@ func (l *loss[T]) openShortRows(g *group[T]) shortRows[T] {
 func (s shortRows[T]) row(i int) int { return s.Tile.Row(s.g.first + i) }
 
 func (s shortRows[T]) exponentiate(x operand, shifts []T) operand {
-	g, exps := s.g, s.g.spare(1)
-	g.run(&pass[T]{kernel: &g.ExpStore, x: x, out: exps, a: shifts, k: s.gain * math.Log2E, next: g.upcoming(s.Logits)}, 0, g.length, g.constant(&g.acc, 0))
+	g, exps := s.g, s.g.scratchOperand(1)
+	g.run(&pass[T]{kernel: &g.ExpStore, x: x, out: exps, a: shifts, k: s.gain * math.Log2E, next: g.prefetchNext(s.Logits)}, 0, g.length, g.constant(&g.acc, 0))
 	return exps
 }
 
@@ -47,13 +47,13 @@ func (s shortRows[T]) exponentials() operand {
 	for i := range s.labels {
 		s.g.a[i] = *s.at(kernel.RowShift, s.row(i))
 	}
-	return s.exponentiate(s.g.hold(0, s.g.of(s.Logits)), s.g.a[:])
+	return s.exponentiate(s.g.loadResident(0, s.g.of(s.Logits)), s.g.a[:])
 }
 
 // forward fills the planes, and returns the exponentials.
 func (s shortRows[T]) forward() operand {
 	g := s.g
-	x := g.hold(0, g.of(s.Logits))
+	x := g.loadResident(0, g.of(s.Logits))
 	shifts, targetZ := g.shift(x, s.gain, prefetch{}), g.keptTotals[0][:g.count]
 	clear(targetZ)
 	if s.Smoothing != 0 {
@@ -100,7 +100,7 @@ func (s shortRows[T]) backward(exps operand, dx kernel.Buffer, upstream func(row
 	if out.staged {
 		dz = exps
 	}
-	g.apply(pass[T]{kernel: &g.Affine, x: exps, out: dz, a: g.zeros[:], b: g.b[:], c: g.c[:], next: g.upcoming(dx)})
+	g.apply(pass[T]{kernel: &g.Affine, x: exps, out: dz, a: g.zeros[:], b: g.b[:], c: g.c[:], next: g.prefetchNext(dx)})
 	values := kernel.Elements[T](dz.Buffer)
 	for i, label := range s.labels {
 		if label >= 0 {

@@ -15,8 +15,8 @@ type distribution[T any] struct {
 }
 
 func (g *group[T]) distribution(i int, logits kernel.Buffer, scale float64) distribution[T] {
-	d := distribution[T]{logits: g.hold(i, g.of(logits)), terms: g.spare(2 + i), shifts: g.area(4+i, g.count), sums: g.keptTotals[i][:g.count]}
-	shifts, sums := g.exponentials(logits, d.logits, d.terms, scale, g.upcoming(logits))
+	d := distribution[T]{logits: g.loadResident(i, g.of(logits)), terms: g.scratchOperand(2 + i), shifts: g.area(4+i, g.count), sums: g.keptTotals[i][:g.count]}
+	shifts, sums := g.exponentials(logits, d.logits, d.terms, scale, g.prefetchNext(logits))
 	copy(d.shifts, shifts)
 	copy(d.sums, sums)
 	return d
@@ -38,8 +38,8 @@ func (c *divergenceBody[T]) run(g *group[T]) {
 	// A row's gap is the teacher's mean of the difference between the shifted logits.
 	gaps := g.keptTotals[2][:g.count]
 	if c.Loss.Present() || c.OfTeacher {
-		copy(gaps, g.sum(pass[T]{kernel: &g.WeightedSum, x: p.logits, y: p.terms, a: p.shifts, next: g.upcoming(c.Teacher)}))
-		for i, sum := range g.sum(pass[T]{kernel: &g.WeightedSum, x: q.logits, y: p.terms, a: q.shifts, next: g.upcoming(c.Student)}) {
+		copy(gaps, g.sum(pass[T]{kernel: &g.WeightedSum, x: p.logits, y: p.terms, a: p.shifts, next: g.prefetchNext(c.Teacher)}))
+		for i, sum := range g.sum(pass[T]{kernel: &g.WeightedSum, x: q.logits, y: p.terms, a: q.shifts, next: g.prefetchNext(c.Student)}) {
 			gaps[i] = (gaps[i]-sum)/p.sums[i] + 0*q.sums[i] // which passes on NaN
 		}
 	}
@@ -63,13 +63,13 @@ func (c *divergenceBody[T]) gradient(g *group[T], p, q distribution[T], gaps []f
 		}
 	}
 	if !c.OfTeacher {
-		g.emit(pass[T]{kernel: &g.Combine, x: q.terms, y: p.terms, out: g.of(c.Grad), a: g.a[:], b: g.b[:], c: g.zeros[:], next: g.cached(g.soon(c.Grad))})
+		g.applyLast(pass[T]{kernel: &g.Combine, x: q.terms, y: p.terms, out: g.of(c.Grad), a: g.a[:], b: g.b[:], c: g.zeros[:], next: g.unlessStreaming(g.prefetchAhead(c.Grad))})
 		return
 	}
-	ones, difference, shifted := g.constant(&g.acc, 1), q.terms, g.spare(6)
+	ones, difference, shifted := g.constant(&g.acc, 1), q.terms, g.scratchOperand(6)
 	g.apply(pass[T]{kernel: &g.Affine, x: q.logits, out: difference, a: q.shifts, b: g.constant(&g.a, -1), c: g.c[:]})
 	g.apply(pass[T]{kernel: &g.Affine, x: p.logits, out: shifted, a: p.shifts, b: ones, c: g.zeros[:]})
 	g.apply(pass[T]{kernel: &g.Blend, x: shifted, y: difference, out: difference, a: ones, b: ones})
 	g.apply(pass[T]{kernel: &g.KeptProduct, x: difference, y: p.terms, out: difference, a: g.zeros[:], k: 1})
-	g.emit(pass[T]{kernel: &g.Affine, x: difference, out: g.of(c.Grad), a: g.zeros[:], b: g.b[:], c: g.zeros[:]})
+	g.applyLast(pass[T]{kernel: &g.Affine, x: difference, out: g.of(c.Grad), a: g.zeros[:], b: g.b[:], c: g.zeros[:]})
 }

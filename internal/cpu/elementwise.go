@@ -74,7 +74,7 @@ type blendBody[T simd.Float] kernel.Blend
 
 func (c *blendBody[T]) run(g *group[T]) {
 	g.apply(pass[T]{
-		kernel: &g.Combine, x: g.of(c.X), y: g.of(c.Y), out: g.of(c.Out), next: g.soon(c.X, c.Y),
+		kernel: &g.Combine, x: g.of(c.X), y: g.of(c.Y), out: g.of(c.Out), next: g.prefetchAhead(c.X, c.Y),
 		a: g.constant(&g.a, c.A), b: g.constant(&g.b, c.B), c: g.constant(&g.c, math.Copysign(0, -1)),
 	})
 }
@@ -108,7 +108,7 @@ type rescaleBody[T simd.Float] kernel.Rescale
 
 func (c *rescaleBody[T]) run(g *group[T]) {
 	x := g.of(c.X)
-	g.apply(pass[T]{kernel: &g.Affine, x: x, out: x, a: g.zeros[:], b: g.constant(&g.b, c.Factor), c: g.zeros[:], next: g.soon(c.X)})
+	g.apply(pass[T]{kernel: &g.Affine, x: x, out: x, a: g.zeros[:], b: g.constant(&g.b, c.Factor), c: g.zeros[:], next: g.prefetchAhead(c.X)})
 	sum := g.sum(pass[T]{kernel: &g.Sum, x: x, a: g.zeros[:]})[0]
 	if math.IsNaN(sum) || math.IsInf(sum, 0) {
 		atomic.StoreInt32(&kernel.Elements[int32](c.NonFinite)[0], 1)

@@ -192,8 +192,8 @@ func (g *group[T]) apply(p pass[T]) {
 	g.run(&p, 0, g.length, nil)
 }
 
-// emit makes the pass that writes the op's result.
-func (g *group[T]) emit(p pass[T]) {
+// applyLast makes the pass that writes the op's result.
+func (g *group[T]) applyLast(p pass[T]) {
 	if !g.canStream() || p.kernel.Stream == nil || p.out.Host == p.x.Host || p.x.staged {
 		g.apply(p)
 		return
@@ -207,16 +207,16 @@ func (g *group[T]) canStream() bool {
 	return g.streams && !g.columns && !g.split && g.length == g.stride && (bytes >= 4<<10 || bytes%kernel.Alignment == 0)
 }
 
-// keeping returns where to keep values, made from x, that one more pass will turn
+// intermediate returns where to keep values, made from x, that one more pass will turn
 // into out. It is absent if they are better computed again.
-func (g *group[T]) keeping(x, out operand) operand {
+func (g *group[T]) intermediate(x, out operand) operand {
 	switch {
 	case g.resident:
 		return x
 	case g.online:
 		return operand{}
 	case (out.staged || g.canStream() && x.Host != out.Host) && !g.columns && !g.split && g.count*g.length*sizeOf[T]() <= onlineBytes:
-		return g.spare(0)
+		return g.scratchOperand(0)
 	case out.staged:
 		return operand{}
 	default:
@@ -231,11 +231,11 @@ func (g *group[T]) constant(dst *[maxLines]T, v float64) []T {
 }
 
 func fill[T kernel.Element](s []T, v T) {
-	const byHand, mostCopied = 32, 1024
-	for i := range s[:min(len(s), byHand)] {
+	const mostStored, mostCopied = 32, 1024
+	for i := range s[:min(len(s), mostStored)] {
 		s[i] = v
 	}
-	for done := byHand; done < len(s); {
+	for done := mostStored; done < len(s); {
 		done += copy(s[done:], s[:min(done, mostCopied)])
 	}
 }

@@ -42,7 +42,7 @@ func (c *maskedSoftMaxBody[T]) run(g *group[T]) {
 	g.masking = &c.masking
 	x := g.of(c.X)
 	x.staged, x.masked = true, true
-	visible := g.trim(c.Causal, c.Y)
+	visible := g.trimCausal(c.Causal, c.Y)
 	var sums []float64
 	switch {
 	case !c.Y.Present():
@@ -51,7 +51,7 @@ func (c *maskedSoftMaxBody[T]) run(g *group[T]) {
 	case c.Sum.Present():
 		sums = g.normalizeShard(&c.MaskedSoftMax, x)
 	default:
-		sums = g.normalize(c.X, g.hold(0, x), c.Y, c.masking.gain)
+		sums = g.normalize(c.X, g.loadResident(0, x), c.Y, c.masking.gain)
 	}
 	if slices.ContainsFunc(sums, math.IsNaN) {
 		g.clearHidden(x, g.of(c.Y))
@@ -65,7 +65,7 @@ func (e engine[T]) maskedSoftMaxGrad(c kernel.MaskedSoftMaxGrad) {
 type maskedSoftMaxGradBody[T simd.Float] kernel.MaskedSoftMaxGrad
 
 func (c *maskedSoftMaxGradBody[T]) run(g *group[T]) {
-	visible := g.trim(c.Causal, c.DX)
+	visible := g.trimCausal(c.Causal, c.DX)
 	if c.Dot.Present() {
 		g.shardGradient(kernel.MaskedSoftMaxGrad(*c), visible)
 	} else if visible {
@@ -73,9 +73,9 @@ func (c *maskedSoftMaxGradBody[T]) run(g *group[T]) {
 	}
 }
 
-// trim shortens the group to the columns that any of its rows sees, and clears
+// trimCausal shortens the group to the columns that any of its rows sees, and clears
 // the rest of any out. It reports whether any are left.
-func (g *group[T]) trim(causal kernel.Causal, out kernel.Buffer) bool {
+func (g *group[T]) trimCausal(causal kernel.Causal, out kernel.Buffer) bool {
 	if causal.Queries == 0 {
 		return true
 	}
@@ -87,7 +87,7 @@ func (g *group[T]) trim(causal kernel.Causal, out kernel.Buffer) bool {
 	y := g.of(out)
 	if g.count > 1 && !y.staged { // one call that prefetches is quicker than one for each row
 		zeros := g.zeros[:]
-		g.run(&pass[T]{kernel: &g.Affine, x: operand{Buffer: bufferOf(zeros)}, out: y, a: zeros, b: zeros, c: zeros, next: g.upcoming(out)}, g.length, g.stride, nil)
+		g.run(&pass[T]{kernel: &g.Affine, x: operand{Buffer: bufferOf(zeros)}, out: y, a: zeros, b: zeros, c: zeros, next: g.prefetchNext(out)}, g.length, g.stride, nil)
 	} else {
 		bytes, size := kernel.Elements[byte](y.Buffer), out.Type.Size()
 		for i := range g.count {

@@ -23,8 +23,8 @@ func (g *group[T]) perLine(b kernel.Buffer) []T {
 	return kernel.Elements[T](b)[g.first : g.first+g.count]
 }
 
-// spare returns an operand in the i-th area of scratch memory.
-func (g *group[T]) spare(i int) operand {
+// scratchOperand returns an operand in the i-th area of scratch memory.
+func (g *group[T]) scratchOperand(i int) operand {
 	_, end := g.extent(0, g.length)
 	return operand{Buffer: bufferOf(g.area(i, end))}
 }
@@ -40,12 +40,12 @@ func (g *group[T]) extent(lo, hi int) (start, end int) {
 // chunkLength is how much of the lines one chunk holds. Rows that share a group fit whole.
 func (g *group[T]) chunkLength() int { return int(chunk / uint32(g.count)) }
 
-// hold reads a tensor into the i-th area if the plan is to read it once, and otherwise leaves it.
-func (g *group[T]) hold(i int, o operand) operand {
+// loadResident reads a tensor into the i-th area if the plan is to read it once, and otherwise leaves it.
+func (g *group[T]) loadResident(i int, o operand) operand {
 	if !g.resident {
 		return o
 	}
-	held := g.spare(i)
+	held := g.scratchOperand(i)
 	for lo, step := 0, g.chunkLength(); lo < g.length; lo += step {
 		start, _ := g.extent(lo, lo)
 		g.load(kernel.Elements[T](held.Buffer)[start:], o, lo, min(lo+step, g.length))

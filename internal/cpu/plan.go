@@ -14,7 +14,8 @@ const (
 	splitLength              = 4 * grain
 )
 
-// plan is how one sweep goes. Only split depends on the number of workers, and it changes no result.
+// plan is how a kernel goes over the lines of a kernel.Sweep.
+// Only split depends on the number of workers, and it changes no result.
 type plan struct {
 	columns    bool // the lines lie across the vectors
 	transposed bool // and to get there, rows are transposed

@@ -11,7 +11,8 @@ type prefetch struct {
 	size          int
 }
 
-func (g *group[T]) fetch(ahead int, tensors []kernel.Buffer) prefetch {
+// prefetchAt prefetches so many elements after those that a pass is at.
+func (g *group[T]) prefetchAt(ahead int, tensors []kernel.Buffer) prefetch {
 	if g.packs { // the conversions prefetch for themselves
 		return prefetch{}
 	}
@@ -20,37 +21,37 @@ func (g *group[T]) fetch(ahead int, tensors []kernel.Buffer) prefetch {
 	return prefetch{uintptr(tensors[0].Host) + skip, uintptr(tensors[len(tensors)-1].Host) + skip, size}
 }
 
-// upcoming prefetches the next group's part of one or two tensors, or failing that is soon.
-func (g *group[T]) upcoming(tensors ...kernel.Buffer) prefetch {
+// prefetchNext prefetches the next group's part of one or two tensors, or failing that is prefetchAhead.
+func (g *group[T]) prefetchNext(tensors ...kernel.Buffer) prefetch {
 	if g.ahead == 0 {
-		return g.soon(tensors...)
+		return g.prefetchAhead(tensors...)
 	}
-	return g.fetch(g.ahead, tensors)
+	return g.prefetchAt(g.ahead, tensors)
 }
 
-// soon prefetches just ahead of the pass.
-func (g *group[T]) soon(tensors ...kernel.Buffer) prefetch {
+// prefetchAhead prefetches just ahead of the pass.
+func (g *group[T]) prefetchAhead(tensors ...kernel.Buffer) prefetch {
 	const bytes = 2048
 	switch {
 	case g.columns:
-		return g.fetch(kernel.CeilDiv(bytes, g.count*sizeOf[T]())*g.stride, tensors)
+		return g.prefetchAt(kernel.CeilDiv(bytes, g.count*sizeOf[T]())*g.stride, tensors)
 	case g.online: // the block in hand has been read already
-		return g.fetch(chunk, tensors)
+		return g.prefetchAt(chunk, tensors)
 	default:
-		return g.fetch(bytes/tensors[0].Type.Size(), tensors)
+		return g.prefetchAt(bytes/tensors[0].Type.Size(), tensors)
 	}
 }
 
-// firstRead is for the pass that is first to read x, which the last group may have fetched already.
-func (g *group[T]) firstRead(x kernel.Buffer) prefetch {
+// prefetchFirstRead is for the pass that is first to read x, which the last group may have fetched already.
+func (g *group[T]) prefetchFirstRead(x kernel.Buffer) prefetch {
 	if g.ahead != 0 || g.resident {
 		return prefetch{}
 	}
-	return g.soon(x)
+	return g.prefetchAhead(x)
 }
 
-// cached gives p unless the output is streamed, and so not to be brought into the cache.
-func (g *group[T]) cached(p prefetch) prefetch {
+// unlessStreaming gives p unless the output is streamed, and so not to be brought into the cache.
+func (g *group[T]) unlessStreaming(p prefetch) prefetch {
 	if g.canStream() {
 		return prefetch{}
 	}

@@ -18,7 +18,7 @@ func (g *group[T]) shardStats(c *kernel.MaskedSoftMax, x operand, visible bool) 
 	if !visible {
 		return
 	}
-	shifts, totals := g.exponentials(c.X, g.hold(0, x), operand{}, gain, g.upcoming(c.X))
+	shifts, totals := g.exponentials(c.X, g.loadResident(0, x), operand{}, gain, g.prefetchNext(c.X))
 	for i, sum := range totals {
 		if sum != 0 {
 			peaks[i], sums[i] = signOf[T](gain)*shifts[i], T(sum)
@@ -34,12 +34,12 @@ func (g *group[T]) normalizeShard(c *kernel.MaskedSoftMax, x operand) (sums []fl
 			g.a[i], g.b[i] = signOf[T](gain)*peaks[i], 1/sum
 		}
 	}
-	g.emit(pass[T]{kernel: &g.ExpAffine, x: x, out: g.of(c.Y), a: g.a[:], b: g.b[:], c: g.zeros[:], k: gain * math.Log2E, next: g.soon(c.X, c.Y)})
+	g.applyLast(pass[T]{kernel: &g.ExpAffine, x: x, out: g.of(c.Y), a: g.a[:], b: g.b[:], c: g.zeros[:], k: gain * math.Log2E, next: g.prefetchAhead(c.X, c.Y)})
 	return g.totals[:g.count]
 }
 
 func (g *group[T]) shardGradient(c kernel.MaskedSoftMaxGrad, visible bool) {
-	dots, p := g.perLine(c.Dot), pass[T]{x: g.of(c.DY), y: g.of(c.Y), k: c.Scale, next: g.soon(c.DY, c.Y)}
+	dots, p := g.perLine(c.Dot), pass[T]{x: g.of(c.DY), y: g.of(c.Y), k: c.Scale, next: g.prefetchAhead(c.DY, c.Y)}
 	if !c.DX.Present() {
 		clear(dots)
 	}
@@ -47,7 +47,7 @@ func (g *group[T]) shardGradient(c kernel.MaskedSoftMaxGrad, visible bool) {
 	case !visible:
 	case c.DX.Present():
 		p.kernel, p.a, p.out = &g.KeptProduct, dots, g.of(c.DX)
-		g.emit(p)
+		g.applyLast(p)
 	default:
 		p.kernel, p.a = &g.WeightedSum, g.zeros[:]
 		for i, dot := range g.sum(p) {

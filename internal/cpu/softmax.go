@@ -18,28 +18,28 @@ func (e engine[T]) softMax(c kernel.SoftMax) {
 type softMaxBody[T simd.Float] kernel.SoftMax
 
 func (c *softMaxBody[T]) run(g *group[T]) {
-	x := g.hold(0, g.of(c.X))
+	x := g.loadResident(0, g.of(c.X))
 	if !c.Log {
 		g.normalize(c.X, x, c.Y, c.Scale)
 		return
 	}
-	shifts, sums := g.exponentials(c.X, x, operand{}, c.Scale, g.upcoming(c.X))
+	shifts, sums := g.exponentials(c.X, x, operand{}, c.Scale, g.prefetchNext(c.X))
 	for i, sum := range sums {
 		g.b[i], g.c[i] = T(c.Scale), T(-math.Log(sum))
 	}
-	g.emit(pass[T]{kernel: &g.Affine, x: x, out: g.of(c.Y), a: shifts, b: g.b[:], c: g.c[:], next: g.cached(g.soon(c.Y))})
+	g.applyLast(pass[T]{kernel: &g.Affine, x: x, out: g.of(c.Y), a: shifts, b: g.b[:], c: g.c[:], next: g.unlessStreaming(g.prefetchAhead(c.Y))})
 }
 
 // normalize writes the softmax of scale·x, the group's part of tensor, and returns the lines' sums.
 func (g *group[T]) normalize(tensor kernel.Buffer, x operand, y kernel.Buffer, scale float64) []float64 {
-	last := pass[T]{kernel: &g.Affine, out: g.of(y), a: g.zeros[:], b: g.b[:], c: g.zeros[:], next: g.cached(g.upcoming(y))}
-	last.x = g.keeping(x, last.out)
-	next := g.upcoming(tensor)
+	last := pass[T]{kernel: &g.Affine, out: g.of(y), a: g.zeros[:], b: g.b[:], c: g.zeros[:], next: g.unlessStreaming(g.prefetchNext(y))}
+	last.x = g.intermediate(x, last.out)
+	next := g.prefetchNext(tensor)
 	if g.ahead == 0 && last.x.Present() { // the first pass has read x, so memory is free for y
-		next, last.next = g.cached(g.soon(y)), prefetch{}
+		next, last.next = g.unlessStreaming(g.prefetchAhead(y)), prefetch{}
 		if !g.columns && !g.split {
 			// The last pass is short, so it takes on only the first half of the next row.
-			last.next = g.fetch(g.stride, []kernel.Buffer{tensor})
+			last.next = g.prefetchAt(g.stride, []kernel.Buffer{tensor})
 			last.next.size /= 2
 		}
 	}
@@ -53,10 +53,10 @@ func (g *group[T]) normalize(tensor kernel.Buffer, x operand, y kernel.Buffer, s
 	if !last.x.Present() {
 		last.kernel, last.x, last.a, last.k = &g.ExpAffine, x, shifts, scale*math.Log2E
 		if !g.canStream() {
-			last.next = g.soon(tensor, y)
+			last.next = g.prefetchAhead(tensor, y)
 		}
 	}
-	g.emit(last)
+	g.applyLast(last)
 	return sums
 }
 
@@ -78,15 +78,15 @@ func (c *softMaxGradBody[T]) run(g *group[T]) {
 func (g *group[T]) gradient(total, combine *simd.Kernel[T], c kernel.SoftMaxGrad) {
 	dy, y := g.of(c.DY), g.of(c.Y)
 	if g.columns {
-		dy, y = g.hold(0, dy), g.hold(1, y)
+		dy, y = g.loadResident(0, dy), g.loadResident(1, y)
 	}
-	p, last := pass[T]{kernel: total, x: dy, y: y, a: g.zeros[:], k: c.Scale}, g.upcoming(c.DY, c.Y)
-	p.next = g.cached(g.soon(c.DX))
+	p, last := pass[T]{kernel: total, x: dy, y: y, a: g.zeros[:], k: c.Scale}, g.prefetchNext(c.DY, c.Y)
+	p.next = g.unlessStreaming(g.prefetchAhead(c.DX))
 	if g.ahead == 0 {
-		p.next, last = g.soon(c.DY, c.Y), p.next
+		p.next, last = g.prefetchAhead(c.DY, c.Y), p.next
 	}
 	if g.columns { // the strip has left the cache again
-		last = g.soon(c.DX, c.Y)
+		last = g.prefetchAhead(c.DX, c.Y)
 	}
 	if c.Log {
 		p.y = operand{}
@@ -94,13 +94,13 @@ func (g *group[T]) gradient(total, combine *simd.Kernel[T], c kernel.SoftMaxGrad
 	for i, sum := range g.sum(p) {
 		g.a[i] = T(sum)
 	}
-	g.emit(pass[T]{kernel: combine, x: dy, y: y, out: g.of(c.DX), a: g.a[:], k: c.Scale, next: last})
+	g.applyLast(pass[T]{kernel: combine, x: dy, y: y, out: g.of(c.DX), a: g.a[:], k: c.Scale, next: last})
 }
 
 // statistics stores each line's maximum and sum, and returns the sums unrounded.
 func (g *group[T]) statistics(x, maxima, sums kernel.Buffer) []float64 {
 	m, s := g.perLine(maxima), g.perLine(sums)
-	shifts, totals := g.exponentials(x, g.hold(0, g.of(x)), operand{}, 1, g.upcoming(x))
+	shifts, totals := g.exponentials(x, g.loadResident(0, g.of(x)), operand{}, 1, g.prefetchNext(x))
 	for i, sum := range totals {
 		m[i], s[i] = shifts[i], T(sum)
 		if math.IsNaN(sum) && g.lineHas(x, i, math.IsNaN) { // the hardware's maximum drops NaN
@@ -125,12 +125,12 @@ func (e engine[T]) statsGrad(c kernel.StatsGrad) {
 type statsGradBody[T simd.Float] kernel.StatsGrad
 
 func (c *statsGradBody[T]) run(g *group[T]) {
-	x, m, sum := g.hold(0, g.of(c.X)), g.perLine(c.Max), g.perLine(c.Sum)
+	x, m, sum := g.loadResident(0, g.of(c.X)), g.perLine(c.Max), g.perLine(c.Sum)
 	dMax, dSum := g.perLine(c.DMax), g.perLine(c.DSum)
 	for i, ties := range g.sum(pass[T]{kernel: &g.CountEqual, x: x, a: m}) {
 		g.c[i] = T((float64(dMax[i]) - float64(dSum[i])*float64(sum[i])) / ties)
 	}
-	g.emit(pass[T]{kernel: &g.ExpAndTies, x: x, out: g.of(c.DX), a: m, b: dSum, c: g.c[:], k: math.Log2E})
+	g.applyLast(pass[T]{kernel: &g.ExpAndTies, x: x, out: g.of(c.DX), a: m, b: dSum, c: g.c[:], k: math.Log2E})
 }
 
 func (e engine[T]) logSumExp(c kernel.LogSumExp) {
@@ -163,8 +163,8 @@ func (c *logSumExpGradBody[T]) run(g *group[T]) {
 			g.a[i], g.b[i] = 0, 0
 		}
 	}
-	g.emit(pass[T]{
+	g.applyLast(pass[T]{
 		kernel: &g.ExpAffine, x: g.of(c.X), out: g.of(c.DX),
-		a: g.a[:], b: g.b[:], c: g.zeros[:], k: math.Log2E, next: g.cached(g.soon(c.DX)),
+		a: g.a[:], b: g.b[:], c: g.zeros[:], k: math.Log2E, next: g.unlessStreaming(g.prefetchAhead(c.DX)),
 	})
 }

@@ -17,8 +17,8 @@ func lowest(scale float64) float64 {
 	return math.Inf(-1)
 }
 
-// peakPass finds the x at which scale·x is largest.
-func (g *group[T]) peakPass(x operand, scale float64) pass[T] {
+// maxPass finds the x at which scale·x is largest.
+func (g *group[T]) maxPass(x operand, scale float64) pass[T] {
 	if scale < 0 {
 		return pass[T]{kernel: &g.Min, x: x}
 	}
@@ -27,7 +27,7 @@ func (g *group[T]) peakPass(x operand, scale float64) pass[T] {
 
 // shift returns, in g.a, the x of each line at which scale·x is largest.
 func (g *group[T]) shift(x operand, scale float64, next prefetch) []T {
-	p, m := g.peakPass(x, scale), g.constant(&g.a, lowest(scale))
+	p, m := g.maxPass(x, scale), g.constant(&g.a, lowest(scale))
 	p.next = next
 	switch {
 	case !g.split:
@@ -40,11 +40,12 @@ func (g *group[T]) shift(x operand, scale float64, next prefetch) []T {
 	return m
 }
 
-// running is a shift with the sum of exp(scale·(x − shift)) so far. While all is −Inf, the sum is 0.
-type running struct{ scale, shift, sum float64 }
+// onlineSum is a shift with the sum of exp(scale·(x − shift)) so far. While all is −Inf, the sum is 0.
+type onlineSum struct{ scale, shift, sum float64 }
 
-func (r *running) merge(shift, sum float64) {
-	switch gap := r.scale * (shift - r.shift); {
+func (r *onlineSum) merge(shift, sum float64) {
+	gap := r.scale * (shift - r.shift)
+	switch {
 	case shift == lowest(r.scale):
 		r.sum += sum
 	case r.shift == lowest(r.scale):
@@ -56,8 +57,8 @@ func (r *running) merge(shift, sum float64) {
 	}
 }
 
-// gatherOnline merges [lo, hi) of the group's one row into r. It reads each block once, and twice more from the cache.
-func (g *group[T]) gatherOnline(r *running, x operand, lo, hi int, next prefetch) {
+// onlineRow merges [lo, hi) of the group's one row into r. It reads each block once, and twice more from the cache.
+func (g *group[T]) onlineRow(r *onlineSum, x operand, lo, hi int, next prefetch) {
 	online := onlineBlocks[T]{g, x, r.scale, next, g.blocks(lo, hi, 2)}
 	if g.split {
 		parallel.Loop(online.blocks.count, grain/rowBlock, online)
@@ -87,7 +88,7 @@ func (o *onlineBlocks[T]) Run(first, last int) {
 
 func (o *onlineBlocks[T]) reduce(g *group[T], first, last int) {
 	empty := T(lowest(o.scale))
-	peak, exp := g.peakPass(o.x, o.scale), pass[T]{kernel: &g.ExpSum, x: o.x, k: o.scale * math.Log2E, next: o.next}
+	peak, exp := g.maxPass(o.x, o.scale), pass[T]{kernel: &g.ExpSum, x: o.x, k: o.scale * math.Log2E, next: o.next}
 	for i := first; i < last; i++ {
 		lo, hi, results := o.blocks.at(i)
 		shift, sum := results[:1], results[1:]
@@ -101,10 +102,10 @@ func (o *onlineBlocks[T]) reduce(g *group[T], first, last int) {
 	}
 }
 
-// gatherColumns is gatherOnline for a strip of columns.
-func (g *group[T]) gatherColumns(x operand, scale float64, next prefetch) (shifts []T, sums []float64) {
+// onlineColumns is onlineRow for a strip of columns.
+func (g *group[T]) onlineColumns(x operand, scale float64, next prefetch) (shifts []T, sums []float64) {
 	empty := T(lowest(scale))
-	peak, exp := g.peakPass(x, scale), pass[T]{kernel: &g.ExpSum, x: x, a: g.constant(&g.c, 0), k: scale * math.Log2E, next: next}
+	peak, exp := g.maxPass(x, scale), pass[T]{kernel: &g.ExpSum, x: x, a: g.constant(&g.c, 0), k: scale * math.Log2E, next: next}
 	peaks, shifts, sums := g.constant(&g.b, lowest(scale)), g.constant(&g.a, lowest(scale)), g.totals[:g.count]
 	clear(sums)
 	clear(g.acc[:g.count])
@@ -113,7 +114,7 @@ func (g *group[T]) gatherColumns(x operand, scale float64, next prefetch) (shift
 		g.run(&peak, lo, hi, peaks)
 		for i, v := range peaks {
 			if v != shifts[i] {
-				r := running{scale, float64(shifts[i]), sums[i]}
+				r := onlineSum{scale, float64(shifts[i]), sums[i]}
 				r.merge(float64(v), 0)
 				shifts[i], sums[i], exp.a[i] = v, r.sum, v
 			}
@@ -136,11 +137,11 @@ func (g *group[T]) gatherColumns(x operand, scale float64, next prefetch) (shift
 // reaches its sum, with no test in any loop. Under masks a line of −Inf gets 0 for both.
 func (g *group[T]) exponentials(tensor kernel.Buffer, x, kept operand, scale float64, next prefetch) (shifts []T, sums []float64) {
 	if g.online && g.columns {
-		return g.gatherColumns(x, scale, g.fetch(columnBlock*g.stride, []kernel.Buffer{tensor}))
+		return g.onlineColumns(x, scale, g.prefetchAt(columnBlock*g.stride, []kernel.Buffer{tensor}))
 	}
 	if g.online {
-		r := running{scale: scale, shift: lowest(scale)}
-		g.gatherOnline(&r, x, 0, g.length, g.soon(tensor))
+		r := onlineSum{scale: scale, shift: lowest(scale)}
+		g.onlineRow(&r, x, 0, g.length, g.prefetchAhead(tensor))
 		if r.shift == lowest(scale) && g.masking == nil {
 			r.sum = math.NaN()
 		}
@@ -148,7 +149,7 @@ func (g *group[T]) exponentials(tensor kernel.Buffer, x, kept operand, scale flo
 		g.zeroEmptyShifts(scale)
 		return g.a[:1], g.totals[:1]
 	}
-	p := pass[T]{kernel: &g.ExpSum, x: x, a: g.shift(x, scale, g.firstRead(tensor)), k: scale * math.Log2E, next: next}
+	p := pass[T]{kernel: &g.ExpSum, x: x, a: g.shift(x, scale, g.prefetchFirstRead(tensor)), k: scale * math.Log2E, next: next}
 	g.zeroEmptyShifts(scale)
 	if kept.Present() {
 		p.kernel, p.out = &g.ExpStore, kept
