@@ -7,9 +7,9 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// goesInGroups reports whether the loss has rows so short that a call for each would cost more than
+// hasShortRows reports whether the loss has rows so short that a call for each would cost more than
 // their arithmetic, and options so plain that one call can take many.
-func (l *loss[T]) goesInGroups() bool {
+func (l *loss[T]) hasShortRows() bool {
 	rows := l.Lines()
 	return rows.Length <= chunk/2 && rows.Length == l.Classes && rows.Pitch <= rows.Length && l.Force == kernel.Auto &&
 		l.indexed() && l.Cap == 0 && !l.LSE.Present() && !l.SharesClasses && (l.Smoothing == 0 || l.weights == nil)
@@ -22,24 +22,23 @@ type shortRows[T simd.Float] struct {
 	labels []int32 // −1 for an ignored row
 }
 
-func (e engine[T]) sweepGroups(l *loss[T], visit func(shortRows[T])) {
-	e.sweepRows(writing(l.Lines(), l.Logits), plan{resident: l.Logits.Type.IsHalf()}, func(g *group[T]) {
-		s := shortRows[T]{l, g, g.labels[:g.count]}
-		for i := range s.labels {
-			label := l.Labels.Index(s.row(i))
-			if s.labels[i] = int32(label); label == l.Ignore {
-				s.labels[i] = -1
-			}
+func (l *loss[T]) openShortRows(g *group[T]) shortRows[T] {
+	s := shortRows[T]{l, g, g.labels[:g.count]}
+	for i := range s.labels {
+		label := l.Labels.Index(s.row(i))
+		if label == l.Ignore {
+			label = -1
 		}
-		visit(s)
-	})
+		s.labels[i] = int32(label)
+	}
+	return s
 }
 
 func (s shortRows[T]) row(i int) int { return s.Tile.Row(s.g.first + i) }
 
 func (s shortRows[T]) exponentiate(x operand, shifts []T) operand {
-	g, exps := s.g, s.g.spare(1)
-	g.run(&pass[T]{kernel: &g.ExpStore, x: x, out: exps, a: shifts, k: s.gain * math.Log2E, next: g.upcoming(s.Logits)}, 0, g.length, g.constant(&g.acc, 0))
+	g, exps := s.g, s.g.scratchOperand(1)
+	g.run(&pass[T]{kernel: &g.ExpStore, x: x, out: exps, a: shifts, k: s.gain * math.Log2E, next: g.prefetchNext(s.Logits)}, 0, g.length, g.constant(&g.acc, 0))
 	return exps
 }
 
@@ -48,15 +47,16 @@ func (s shortRows[T]) exponentials() operand {
 	for i := range s.labels {
 		s.g.a[i] = *s.at(kernel.RowShift, s.row(i))
 	}
-	return s.exponentiate(s.g.hold(0, s.g.of(s.Logits)), s.g.a[:])
+	return s.exponentiate(s.g.loadResident(0, s.g.of(s.Logits)), s.g.a[:])
 }
 
 // forward fills the planes, and returns the exponentials.
 func (s shortRows[T]) forward() operand {
 	g := s.g
-	x := g.hold(0, g.of(s.Logits))
+	x := g.loadResident(0, g.of(s.Logits))
 	shifts, targetZ := g.shift(x, s.gain, prefetch{}), g.keptTotals[0][:g.count]
-	if clear(targetZ); s.Smoothing != 0 {
+	clear(targetZ)
+	if s.Smoothing != 0 {
 		sums, unit := g.sumBelowPeaks(pass[T]{kernel: &g.Sum, x: x, a: shifts})
 		factor := s.Smoothing / float64(s.Classes) * s.gain * unit
 		for i, sum := range sums {
@@ -100,7 +100,7 @@ func (s shortRows[T]) backward(exps operand, dx kernel.Buffer, upstream func(row
 	if out.staged {
 		dz = exps
 	}
-	g.apply(pass[T]{kernel: &g.Affine, x: exps, out: dz, a: g.zeros[:], b: g.b[:], c: g.c[:], next: g.upcoming(dx)})
+	g.apply(pass[T]{kernel: &g.Affine, x: exps, out: dz, a: g.zeros[:], b: g.b[:], c: g.c[:], next: g.prefetchNext(dx)})
 	values := kernel.Elements[T](dz.Buffer)
 	for i, label := range s.labels {
 		if label >= 0 {
