@@ -21,8 +21,8 @@ import (
 	"github.com/fusegrad/fusegrad/ops/half"
 )
 
-// smallGPT is a model on a machine, with its batch.
-type smallGPT struct {
+// gptOnMachine is a model on a machine, with its batch.
+type gptOnMachine struct {
 	*model.GPT
 	*machine.Machine
 	ids, labels []int
@@ -42,7 +42,7 @@ func newGPTWeights(dt tensor.Dtype) *model.GPT {
 	return get(model.New(model.Config{Vocabulary: gptVocabulary, Context: gptContext, Width: 64, Heads: 1, Layers: 1, Classic: true}, dt, 1))
 }
 
-func newSmallGPT(t *testing.T, d *machine.Device, dt tensor.Dtype, config machine.Config) *smallGPT {
+func newGPTOnMachine(t *testing.T, d *machine.Device, dt tensor.Dtype, config machine.Config) *gptOnMachine {
 	t.Helper()
 	weights := dt
 	if isHalf(dt) {
@@ -51,9 +51,9 @@ func newSmallGPT(t *testing.T, d *machine.Device, dt tensor.Dtype, config machin
 	return startGPT(t, d, newGPTWeights(weights), dt, config, false)
 }
 
-func startGPT(t *testing.T, d *machine.Device, weights *model.GPT, dt tensor.Dtype, config machine.Config, keepsLabels bool) *smallGPT {
+func startGPT(t *testing.T, d *machine.Device, weights *model.GPT, dt tensor.Dtype, config machine.Config, keepsLabels bool) *gptOnMachine {
 	t.Helper()
-	s, g := &smallGPT{GPT: weights, ids: make([]int, gptBatch*gptContext), labels: make([]int, gptBatch*gptContext)}, gorgonia.NewGraph()
+	s, g := &gptOnMachine{GPT: weights, ids: make([]int, gptBatch*gptContext), labels: make([]int, gptBatch*gptContext)}, gorgonia.NewGraph()
 	s.labelNode = leaf(g, "labels", labelsOf(s.labels, gptBatch, gptContext))
 	s.loss = must(nn.Sequential{s.Features(dt, nil), nn.LinearCrossEntropyLoss{Output: s.Tokens.Tied(), Labels: s.labelNode}}.
 		Forward(leaf(g, "ids", labelsOf(s.ids, gptBatch, gptContext))))
@@ -76,7 +76,7 @@ func startGPT(t *testing.T, d *machine.Device, weights *model.GPT, dt tensor.Dty
 }
 
 // draw fills in a batch, with so many labels ignored.
-func (s *smallGPT) draw(seed, ignored int) {
+func (s *gptOnMachine) draw(seed, ignored int) {
 	r := seeded(seed)
 	for i := range s.ids {
 		s.ids[i], s.labels[i] = r.IntN(gptVocabulary), r.IntN(gptVocabulary)
@@ -86,16 +86,16 @@ func (s *smallGPT) draw(seed, ignored int) {
 	}
 }
 
-func (s *smallGPT) train() error { return s.Train(s.solver, s.model) }
+func (s *gptOnMachine) train() error { return s.Train(s.solver, s.model) }
 
-func (s *smallGPT) runAndStep() error {
+func (s *gptOnMachine) runAndStep() error {
 	if err := s.RunAll(); err != nil {
 		return err
 	}
 	return s.solver.Step(s.model)
 }
 
-func requireSameGPT(t *testing.T, want, got *smallGPT, when ...any) {
+func requireSameGPT(t *testing.T, want, got *gptOnMachine, when ...any) {
 	t.Helper()
 	same := func(a, b gorgonia.Value) bool {
 		return slices.Equal(kernel.Elements[byte](packed(a)), kernel.Elements[byte](packed(b)))
@@ -110,9 +110,9 @@ func requireSameGPT(t *testing.T, want, got *smallGPT, when ...any) {
 func TestTrainIsRunAllAndStep(t *testing.T) {
 	compare := func(t *testing.T, d *machine.Device) {
 		for _, dt := range allTypes {
-			want, got := newSmallGPT(t, d, dt, plainly), newSmallGPT(t, d, dt, machine.Config{})
+			want, got := newGPTOnMachine(t, d, dt, plainly), newGPTOnMachine(t, d, dt, machine.Config{})
 			for step, ignored := range []int{0, 0, 0, 24, 24, 24, 5, 0, 0} {
-				for _, s := range []*smallGPT{want, got} {
+				for _, s := range []*gptOnMachine{want, got} {
 					s.draw(step, ignored)
 					s.solver.ClipNorm = float64(step%3) / 2
 				}
@@ -133,7 +133,7 @@ func TestASteadyStepWaitsOnceAndCastsNoWeight(t *testing.T) {
 	for _, keepsLabels := range []bool{false, true} {
 		counts := map[bool]int{}
 		for _, skips := range []bool{false, true} {
-			r, config := newRecorder(), machine.Config{}
+			r, config := newSimulatedQueue(), machine.Config{}
 			if skips {
 				config.Skip = []string{machine.HalfCopies}
 			}
@@ -162,33 +162,35 @@ func TestEveryChangeToAWeightShowsInTheNextRun(t *testing.T) {
 		return valueOf(tensor.Float32, values, n.Shape()...)
 	}
 	onEachQueue(t, func(t *testing.T, d *machine.Device, _ func() int) {
-		for name, change := range map[string]func(s *smallGPT, saved string){
-			"a Let of new tensors": func(s *smallGPT, _ string) {
+		for name, change := range map[string]func(s *gptOnMachine, saved string){
+			"a Let of new tensors": func(s *gptOnMachine, _ string) {
 				for _, w := range s.weights {
 					require.NoError(t, gorgonia.Let(w, halved(w)))
 				}
 			},
-			"a Let of the same tensor": func(s *smallGPT, _ string) {
+			"a Let of the same tensor": func(s *gptOnMachine, _ string) {
 				table := s.Tokens.Weight.Value()
 				table.Float32s()[7]++
 				require.NoError(t, gorgonia.Let(must(s.Tokens.Weight.Node(s.loss.Graph())), table))
 			},
-			"another solver": func(s *smallGPT, _ string) { require.NoError(t, nn.NewAdamW(0.1).Step(s.model)) },
-			"a checkpoint":   func(s *smallGPT, saved string) { require.NoError(t, (&nn.Checkpoint{Params: s.Params}).Load(saved)) },
-			"another machine": func(s *smallGPT, _ string) {
+			"another solver": func(s *gptOnMachine, _ string) { require.NoError(t, nn.NewAdamW(0.1).Step(s.model)) },
+			"a checkpoint": func(s *gptOnMachine, saved string) {
+				require.NoError(t, (&nn.Checkpoint{Params: s.Params}).Load(saved))
+			},
+			"another machine": func(s *gptOnMachine, _ string) {
 				other := startGPT(t, d, s.GPT, half.Float16, machine.Config{}, false)
 				require.NoError(t, errors.Join(other.train(), other.train(), other.Close()))
 			},
-			"a step after the machine that ran last is closed": func(s *smallGPT, _ string) {
+			"a step after the machine that ran last is closed": func(s *gptOnMachine, _ string) {
 				other := startGPT(t, d, s.GPT, half.BFloat16, machine.Config{}, false)
 				require.NoError(t, errors.Join(other.RunAll(), other.Close(), s.solver.Step(s.model)))
 			},
 		} {
-			want, got := newSmallGPT(t, d, half.BFloat16, plainly), newSmallGPT(t, d, half.BFloat16, machine.Config{})
+			want, got := newGPTOnMachine(t, d, half.BFloat16, plainly), newGPTOnMachine(t, d, half.BFloat16, machine.Config{})
 			saved := filepath.Join(t.TempDir(), "weights")
 			require.NoError(t, (&nn.Checkpoint{Params: want.Params}).Save(saved))
 			for step := range 5 {
-				for _, s := range []*smallGPT{want, got} {
+				for _, s := range []*gptOnMachine{want, got} {
 					s.draw(step, 0)
 					if step == 3 {
 						change(s, saved)
@@ -202,7 +204,7 @@ func TestEveryChangeToAWeightShowsInTheNextRun(t *testing.T) {
 }
 
 func TestAWriteToAHostWeightShowsInTheNextRun(t *testing.T) {
-	s := newSmallGPT(t, nil, half.BFloat16, machine.Config{})
+	s := newGPTOnMachine(t, nil, half.BFloat16, machine.Config{})
 	require.NoError(t, errors.Join(s.train(), s.train()))
 	clear(s.Tokens.Weight.Value().Float32s())
 	require.NoError(t, s.RunAll())
@@ -211,7 +213,7 @@ func TestAWriteToAHostWeightShowsInTheNextRun(t *testing.T) {
 
 func TestAStepThatFailsChangesNothing(t *testing.T) {
 	onEachQueue(t, func(t *testing.T, d *machine.Device, _ func() int) {
-		want, got := newSmallGPT(t, d, half.BFloat16, plainly), newSmallGPT(t, d, half.BFloat16, machine.Config{})
+		want, got := newGPTOnMachine(t, d, half.BFloat16, plainly), newGPTOnMachine(t, d, half.BFloat16, machine.Config{})
 		for step := range 4 {
 			got.draw(step, 0)
 			got.ids[5] = gptVocabulary + step
@@ -295,7 +297,7 @@ func (c *countedSteps) Step(model []gorgonia.ValueGrad) error {
 }
 
 func TestTrainCallsTheStepOfAnyOtherSolver(t *testing.T) {
-	s := newSmallGPT(t, machine.NewDevice(newRecorder()), tensor.Float32, machine.Config{})
+	s := newGPTOnMachine(t, machine.NewDevice(newSimulatedQueue()), tensor.Float32, machine.Config{})
 	solver := &countedSteps{AdamW: s.solver}
 	for range 3 {
 		require.NoError(t, s.Train(solver, s.model))
@@ -305,7 +307,7 @@ func TestTrainCallsTheStepOfAnyOtherSolver(t *testing.T) {
 
 func TestKeptLabelsAreFetchedAgainAfterALet(t *testing.T) {
 	onEachQueue(t, func(t *testing.T, d *machine.Device, _ func() int) {
-		want := newSmallGPT(t, d, tensor.Float32, plainly)
+		want := newGPTOnMachine(t, d, tensor.Float32, plainly)
 		got := startGPT(t, d, newGPTWeights(tensor.Float32), tensor.Float32, machine.Config{}, true)
 		for step, ignored := range []int{3, 3, 3, 32, 0} {
 			want.draw(step, ignored)
@@ -349,19 +351,19 @@ func TestAReplayFollowsItsInputsAndPlan(t *testing.T) {
 
 // Each device moves its workspaces while its first machine has graphs, and captures while the others work.
 func TestDevicesOfOneGPUReplaySideBySide(t *testing.T) {
-	want := newSmallGPT(t, rawGPU(t), half.BFloat16, plainly)
+	want := newGPTOnMachine(t, rawGPU(t), half.BFloat16, plainly)
 	const steps = 8
 	for step := range steps {
 		want.draw(step, 0)
 		require.NoError(t, want.train())
 	}
-	var all []*smallGPT
+	var all []*gptOnMachine
 	var done sync.WaitGroup
 	errs := make([]error, 3)
 	for i := range errs {
 		d := get(gpu.Open(0))
 		t.Cleanup(func() { require.NoError(t, d.Close()) })
-		s := newSmallGPT(t, machine.NewDevice(d), half.BFloat16, machine.Config{})
+		s := newGPTOnMachine(t, machine.NewDevice(d), half.BFloat16, machine.Config{})
 		all = append(all, s)
 		done.Go(func() {
 			for step := range steps {
@@ -384,7 +386,7 @@ func TestDevicesOfOneGPUReplaySideBySide(t *testing.T) {
 
 func TestASteadyStepAllocatesLittle(t *testing.T) {
 	check := func(t *testing.T, d *machine.Device) {
-		s := newSmallGPT(t, d, half.BFloat16, machine.Config{})
+		s := newGPTOnMachine(t, d, half.BFloat16, machine.Config{})
 		s.draw(1, 8)
 		require.NoError(t, errors.Join(s.train(), s.train(), s.train()))
 		var err error

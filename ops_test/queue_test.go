@@ -8,9 +8,9 @@ import (
 	"github.com/fusegrad/fusegrad/internal/machine"
 )
 
-// recorder is a simulator that treats work as a GPU does: a replay repeats
+// simulatedQueue is a simulator that treats work as a GPU does: a replay repeats
 // the calls of its second run, whatever the machine has done since.
-type recorder struct {
+type simulatedQueue struct {
 	*simulator
 	scratch    kernel.Buffer
 	recording  *[]kernel.Call
@@ -21,9 +21,9 @@ type recorder struct {
 	waits, casts, replayed, open int
 }
 
-func newRecorder() *recorder { return &recorder{simulator: newSimulator()} }
+func newSimulatedQueue() *simulatedQueue { return &simulatedQueue{simulator: newSimulator()} }
 
-func (r *recorder) Run(op string, call kernel.Call) error {
+func (r *simulatedQueue) Run(op string, call kernel.Call) error {
 	switch c := call.(type) {
 	case kernel.Sequence:
 		return c.RunOn(r, op)
@@ -51,7 +51,7 @@ func (r *recorder) Run(op string, call kernel.Call) error {
 	return err
 }
 
-func (r *recorder) WithScratch(bytes int, use func(kernel.Buffer) error) error {
+func (r *simulatedQueue) WithScratch(bytes int, use func(kernel.Buffer) error) error {
 	if r.scratch.Len < bytes {
 		r.scratch = kernel.NewHost(kernel.Uint8, bytes)
 	}
@@ -59,9 +59,9 @@ func (r *recorder) WithScratch(bytes int, use func(kernel.Buffer) error) error {
 	return use(r.scratch.Slice(0, bytes))
 }
 
-func (r *recorder) SetHostCopies(copies []kernel.HostCopy) { r.hostCopies = copies }
+func (r *simulatedQueue) SetHostCopies(copies []kernel.HostCopy) { r.hostCopies = copies }
 
-func (r *recorder) Download(host, src kernel.Buffer) error {
+func (r *simulatedQueue) Download(host, src kernel.Buffer) error {
 	for _, c := range r.hostCopies {
 		if c.Of == src {
 			return r.simulator.Download(host, c.Host)
@@ -71,12 +71,12 @@ func (r *recorder) Download(host, src kernel.Buffer) error {
 	return r.simulator.Download(host, src)
 }
 
-func (r *recorder) DownloadLater(host, src kernel.Buffer) error {
+func (r *simulatedQueue) DownloadLater(host, src kernel.Buffer) error {
 	r.arriving = append(r.arriving, [2]kernel.Buffer{host, src})
 	return nil
 }
 
-func (r *recorder) Sync() error {
+func (r *simulatedQueue) Sync() error {
 	err := r.fault
 	for _, a := range r.arriving {
 		err = errors.Join(err, r.simulator.Download(a[0], a[1]))
@@ -85,13 +85,13 @@ func (r *recorder) Sync() error {
 	return err
 }
 
-func (r *recorder) NewReplay(work kernel.Task) kernel.Replay {
+func (r *simulatedQueue) NewReplay(work kernel.Task) kernel.Replay {
 	r.open++
 	return &recording{device: r, work: work}
 }
 
 type recording struct {
-	device *recorder
+	device *simulatedQueue
 	work   kernel.Task
 	runs   int
 	calls  []kernel.Call
@@ -122,8 +122,8 @@ func (r *recording) Close() error {
 // onEachQueue runs a test on the devices that replay. replayed counts their replays so far.
 func onEachQueue(t *testing.T, test func(t *testing.T, d *machine.Device, replayed func() int)) {
 	t.Helper()
-	t.Run("recorder", func(t *testing.T) {
-		r := newRecorder()
+	t.Run("simulated-queue", func(t *testing.T) {
+		r := newSimulatedQueue()
 		test(t, machine.NewDevice(r), func() int { return r.replayed })
 	})
 	t.Run(onGPU.name, func(t *testing.T) {
