@@ -178,8 +178,11 @@ func runWhereReady(call *kernel.AdamWStep, params []param.Param) error {
 // launchOnDevice is called inside Use. The half copies that are current stay so, whether or not the kernel takes the step.
 func launchOnDevice(call *kernel.AdamWStep, params []param.Param) error {
 	for i, p := range params {
-		t, w := &call.Tensors[i], p.Weights.(*value.Resident)
-		t.W, t.G = w.Buffer, p.Grad.(*value.Resident).Buffer
+		t, w, g := &call.Tensors[i], p.Weights.(*value.Resident), p.Grad.(*value.Resident)
+		t.W, t.G = w.Buffer, g.Buffer
+		if g.Deferred.IsPending() {
+			t.G = g.Narrow
+		}
 		hasHalf := w.Half.IsCurrent(w)
 		w.Changed = true
 		w.Version++

@@ -41,7 +41,7 @@ func (r *simulatedQueue) Run(op string, call kernel.Call) error {
 		*r.recording = append(*r.recording, call)
 		return nil
 	}
-	if c, ok := call.(kernel.Cast); ok && c.Dst.Type.IsHalf() {
+	if _, ok := call.(kernel.Cast); ok {
 		r.casts++
 	}
 	err := r.simulator.Run(op, call)

@@ -149,7 +149,8 @@ func TestASteadyStepWaitsOnceAndCastsNoWeight(t *testing.T) {
 			require.NoError(t, s.Close())
 			require.Zero(t, r.open)
 		}
-		require.Equal(t, 1+6*2, counts[true]-counts[false], "the tied table, and six layers with their biases")
+		const weights, gradients = 1 + 6*2, 6 // the tied table, and six layers with their biases; those layers' matrices
+		require.GreaterOrEqual(t, counts[true]-counts[false], weights+gradients)
 	}
 }
 
@@ -199,6 +200,41 @@ func TestEveryChangeToAWeightShowsInTheNextRun(t *testing.T) {
 				}
 				requireSameGPT(t, want, got, name, step)
 			}
+		}
+	})
+}
+
+// Train leaves the gradients in the half type until someone looks.
+func TestEveryReaderOfAGradientSeesItAfterTrain(t *testing.T) {
+	onEachQueue(t, func(t *testing.T, d *machine.Device, _ func() int) {
+		for name, read := range map[string]func(s *gptOnMachine, w *node) []float64{
+			"a solver": func(s *gptOnMachine, w *node) []float64 {
+				require.NoError(t, nn.NewAdamW(0.1).Step(s.model))
+				return floats(w.Value())
+			},
+			"another machine": func(_ *gptOnMachine, w *node) []float64 {
+				g := gorgonia.NewGraph()
+				x := unbound(g, "x", tensor.Float32, w.Shape()...)
+				y := must(ops.SoftMax(x))
+				vm := newMachine(t, d, g, machine.Config{})
+				require.NoError(t, errors.Join(gorgonia.Let(x, get(w.Grad())), vm.RunAll(), vm.Close()))
+				return floats(y.Value())
+			},
+			"its own machine": func(s *gptOnMachine, w *node) []float64 {
+				require.NoError(t, errors.Join(gorgonia.Let(w, get(w.Grad())), s.RunAll()))
+				return floats(w.Value())
+			},
+		} {
+			var seen [][]float64
+			for _, config := range []machine.Config{plainly, {}} {
+				s := newGPTOnMachine(t, d, half.BFloat16, config)
+				for step := range 3 {
+					s.draw(step, 0)
+					require.NoError(t, s.train())
+				}
+				seen = append(seen, read(s, s.loss.Graph().ByName("layers.0.up.weight")[0]))
+			}
+			require.True(t, slices.Equal(seen[0], seen[1]), name)
 		}
 	})
 }

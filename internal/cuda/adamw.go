@@ -52,7 +52,7 @@ func (d *Device) tableOf(tensors []kernel.AdamWTensor) (table kernel.Buffer, til
 		t := &tensors[i]
 		least, most := t.Range()
 		d.adamWTensors = append(d.adamWTensors, adamWTensor{
-			firstTile: int64(tiles), n: int64(t.W.Len), halfType: int64(t.Half.Type),
+			firstTile: int64(tiles), n: int64(t.W.Len), gradientType: int64(t.G.Type), halfType: int64(t.Half.Type),
 			decay: t.Decay, stepSize: t.StepSize, rootScale: t.RootScale, least: least, most: most,
 			w: t.W.Device, g: t.G.Device, m: t.M.Device, v: t.V.Device, half: t.Half.Device,
 		})

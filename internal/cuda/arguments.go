@@ -12,20 +12,21 @@ const adamWThreads = 256
 
 // From adamw.cu.
 type adamWTensor struct {
-	_         structs.HostLayout
-	firstTile int64
-	n         int64
-	halfType  int64
-	decay     float64
-	stepSize  float64
-	rootScale float64
-	least     float64
-	most      float64
-	w         uint64
-	g         uint64
-	m         uint64
-	v         uint64
-	half      uint64
+	_            structs.HostLayout
+	firstTile    int64
+	n            int64
+	gradientType int64
+	halfType     int64
+	decay        float64
+	stepSize     float64
+	rootScale    float64
+	least        float64
+	most         float64
+	w            uint64
+	g            uint64
+	m            uint64
+	v            uint64
+	half         uint64
 }
 
 // From adamw.cu.

@@ -11,7 +11,7 @@ type AdamWStep struct {
 	Length Buffer
 }
 
-// AdamWTensor is one tensor's part of a step.
+// AdamWTensor is one tensor's part of a step. If W is Float32, G may be of a half type.
 type AdamWTensor struct {
 	AdamW
 	Half Buffer // optional: receives the new W, which must be Float32, as Cast rounds it

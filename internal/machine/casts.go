@@ -8,7 +8,7 @@ import (
 	"github.com/fusegrad/fusegrad/internal/value"
 )
 
-// HalfCopies, in Config.Skip, has every run cast the weights anew.
+// HalfCopies, in Config.Skip, has every run cast the weights anew, and widen their gradients at once.
 const HalfCopies = "half copies"
 
 // weightCast is an instruction that only rounds kept weights to a half type. Its result outlasts

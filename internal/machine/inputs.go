@@ -72,6 +72,9 @@ func (in *input) bindResident(d *Device, r *value.Resident) error {
 		in.slot.buffer = r.Buffer
 		return nil
 	}
+	if err := r.Deferred.Settle(); err != nil {
+		return err
+	}
 	// Another machine's result may be freed, or change, while this one's results still point at it.
 	if !in.private.Present() {
 		var err error

@@ -34,8 +34,10 @@ type Machine struct {
 	device *Device
 	*compiled
 	steps         []*step
-	casts         []*weightCast // run before the steps, and only if they must
-	stretches     []stretch     // the steps, in groups; nil after any is prepared anew
+	casts         []*weightCast     // run before the steps, and only if they must
+	stretches     []stretch         // the steps, in groups; nil after any is prepared anew
+	gradientCasts []*value.Resident // what the last steps write, which Train defers
+	deferred      *value.Deferred
 	replays       bool
 	places        map[*program.Value]*kernel.Buffer
 	intermediates int
@@ -50,6 +52,7 @@ func New(d *Device, g *gorgonia.ExprGraph, config Config) (*Machine, error) {
 		return nil, errors.New("the graph is nil")
 	}
 	m := &Machine{device: d, replays: d.queue != nil && !slices.Contains(config.Skip, Replay)}
+	m.deferred = &value.Deferred{Run: m.runDeferred}
 	err := d.Use(func() (err error) {
 		defer recoverInto(&err)
 		m.compiled, err = compile(d, g, config.Keep)
@@ -62,6 +65,7 @@ func New(d *Device, g *gorgonia.ExprGraph, config Config) (*Machine, error) {
 		}
 		if !d.isHost() && config.MemoryLimit == nil && !slices.Contains(config.Skip, HalfCopies) {
 			m.hoistCasts()
+			m.sinkGradientCasts()
 		}
 		d.machines[m] = true
 		if err = m.load(config.Unpooled); err != nil {
@@ -96,6 +100,7 @@ func (m *Machine) load(unpooled bool) error {
 		}
 	}
 	m.listSteps()
+	m.locateNarrowGradients()
 	return m.prepare()
 }
 
@@ -133,11 +138,15 @@ func (m *Machine) run(launch func() error) error {
 }
 
 func (m *Machine) bindInputs() error {
+	if err := m.settleForFeedback(); err != nil {
+		return err
+	}
 	for _, in := range m.inputs {
 		if err := m.bind(in); err != nil {
 			return err
 		}
 	}
+	m.deferred.Pending.Store(false) // this run replaces those gradients
 	if err := m.prepare(); err != nil {
 		return err
 	}
@@ -176,6 +185,7 @@ func (m *Machine) release() (err error) {
 	}
 	m.closed = true
 	delete(m.device.machines, m)
+	m.deferred.Pending.Store(false)
 	err = m.dropStretches()
 	for _, s := range m.steps {
 		err = errors.Join(err, s.planned.drop())

@@ -17,19 +17,27 @@ type stretch struct {
 }
 
 func (m *Machine) runSteps() error {
-	if !m.replays {
-		return runEach(m.steps)
+	if err := m.runUndeferred(); err != nil {
+		return err
 	}
+	return m.deferred.Settle()
+}
+
+// runUndeferred leaves the deferred casts pending. They are the last stretch, even if there are none.
+func (m *Machine) runUndeferred() error {
 	if m.stretches == nil {
 		m.listStretches()
 	}
-	for _, s := range m.stretches {
+	for _, s := range m.stretches[:len(m.stretches)-1] {
 		if err := s.run(); err != nil {
 			return err
 		}
 	}
+	m.deferred.Pending.Store(len(m.gradientCasts) > 0)
 	return nil
 }
+
+func (m *Machine) runDeferred() error { return m.stretches[len(m.stretches)-1].run() }
 
 func runEach(steps []*step) error {
 	for _, s := range steps {
@@ -41,19 +49,25 @@ func runEach(steps []*step) error {
 }
 
 func (m *Machine) listStretches() {
-	for rest := m.steps; len(rest) > 0; {
+	undeferred := len(m.steps) - len(m.gradientCasts)
+	for rest := m.steps[:undeferred]; len(rest) > 0; {
 		length := slices.IndexFunc(rest, func(s *step) bool { return s.needsHost })
-		if length == 0 {
-			m.stretches, rest = append(m.stretches, stretch{run: rest[0].run}), rest[1:]
-			continue
-		}
 		if length < 0 {
 			length = len(rest)
 		}
-		steps := rest[:length]
-		replay := m.device.queue.NewReplay(func() error { return runEach(steps) })
-		m.stretches, rest = append(m.stretches, stretch{replay.Run, replay}), rest[length:]
+		length = max(length, 1)
+		m.stretches, rest = append(m.stretches, m.newStretch(rest[:length])), rest[length:]
 	}
+	m.stretches = append(m.stretches, m.newStretch(m.steps[undeferred:]))
+}
+
+func (m *Machine) newStretch(steps []*step) stretch {
+	run := func() error { return runEach(steps) }
+	if !m.replays || len(steps) == 0 || steps[0].needsHost {
+		return stretch{run: run}
+	}
+	replay := m.device.queue.NewReplay(run)
+	return stretch{replay.Run, replay}
 }
 
 func (m *Machine) dropStretches() (err error) {

@@ -83,6 +83,9 @@ func (m *Machine) accumulate() error {
 		host := grad.spec.NewHost()
 		total, err := in.node.Grad()
 		if err == nil {
+			err = m.deferred.Settle()
+		}
+		if err == nil {
 			err = m.device.Download(host, grad.buffer)
 		}
 		if err == nil {

@@ -23,7 +23,7 @@ func (m *Machine) Train(solver gorgonia.Solver, model []gorgonia.ValueGrad) erro
 		return solver.Step(model)
 	}
 	err := m.run(func() error {
-		if err := m.runSteps(); err != nil {
+		if err := m.runUndeferred(); err != nil {
 			return err
 		}
 		return update.Launch()
@@ -40,7 +40,7 @@ func (m *Machine) updateAhead(solver gorgonia.Solver, model []gorgonia.ValueGrad
 	if m.device.isHost() || planner == nil {
 		return nil
 	}
-	params, err := param.List(model)
+	params, err := param.ListAhead(model)
 	if err != nil {
 		return nil
 	}

@@ -25,7 +25,20 @@ type Param struct {
 }
 
 // List checks a model.
-func List(model []gorgonia.ValueGrad) ([]Param, error) { return list(model, true) }
+func List(model []gorgonia.ValueGrad) ([]Param, error) {
+	params, err := list(model, true)
+	for _, p := range params {
+		if r, onDevice := p.Grad.(*value.Resident); onDevice && r.Deferred.IsPending() {
+			if err := r.Device.Use(r.Deferred.Settle); err != nil {
+				return nil, fmt.Errorf("the gradient of %s: %w", p.Name, err)
+			}
+		}
+	}
+	return params, err
+}
+
+// ListAhead is List before a run, which will replace the gradients: they are not to be read.
+func ListAhead(model []gorgonia.ValueGrad) ([]Param, error) { return list(model, true) }
 
 // ListWeights is List without the gradients, for a machine that need not have run.
 func ListWeights(model []gorgonia.ValueGrad) ([]Param, error) { return list(model, false) }

@@ -3,6 +3,7 @@ package value
 import (
 	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/chewxy/hm"
 	"gorgonia.org/gorgonia"
@@ -25,6 +26,29 @@ type Resident struct {
 	Version int
 	// Half is the copy of the machine that last ran on the mirror. It may be out of date.
 	Half *HalfCopy
+	// Deferred is set for a gradient that its machine computes in a half type, in Narrow, and
+	// may not have widened into Buffer yet. Settle it before Buffer is used.
+	Deferred *Deferred
+	Narrow   kernel.Buffer
+}
+
+// Deferred is work on a device that is put off until someone wants its results.
+type Deferred struct {
+	Pending atomic.Bool
+	Run     kernel.Task
+}
+
+// IsPending reports whether d, which may be nil, has yet to run.
+func (d *Deferred) IsPending() bool { return d != nil && d.Pending.Load() }
+
+// Settle runs d if it is pending. It is called inside Use.
+func (d *Deferred) Settle() error {
+	if !d.IsPending() {
+		return nil
+	}
+	err := d.Run()
+	d.Pending.Store(err != nil)
+	return err
 }
 
 // HalfCopy is some weights, rounded to a half type, in a machine's memory. A solver that
@@ -52,6 +76,9 @@ func (r *Resident) Fetch() (gorgonia.Value, error) {
 	err = r.Device.Use(func() error {
 		if !r.Buffer.Present() {
 			return ErrReleased
+		}
+		if err := r.Deferred.Settle(); err != nil {
+			return err
 		}
 		return r.Device.Download(host, r.Buffer)
 	})

@@ -12,11 +12,11 @@ constexpr int width = 16 / sizeof(A), vectorsPerThread = adamWTile / adamWThread
 typedef Pack<A, width> Vector;
 
 MIRRORED struct AdamWTensor {
-  i64 firstTile, n, halfType;
+  i64 firstTile, n, gradientType, halfType;
   double decay, stepSize, rootScale;
   double least, most; // as kernel.AdamW.Range
   A *w;
-  const A *g;
+  const void *g; // of type A, or of a half type if that is float32
   A *m, *v;
   void *half; // optional: receives w, rounded to halfType
 };
@@ -52,19 +52,42 @@ INLINE const AdamWTensor &tensorOfBlock(const AdamWStepArgs &a) {
 // startOf is the index in its tensor of the thread's k-th vector.
 INLINE i64 startOf(const AdamWTensor &t, int k) { return (blockIdx.x - t.firstTile) * adamWTile + (k * adamWThreads + threadIdx.x) * width; }
 
+// withGradient calls f with the gradient as a pointer of its own type.
+template <class F> INLINE void withGradient(const AdamWTensor &t, F f) {
+  if constexpr (sizeof(A) == 4) {
+    if (t.gradientType == kernel::Float16) return f((const float16 *)t.g);
+    if (t.gradientType == kernel::BFloat16) return f((const bfloat16 *)t.g);
+  }
+  f((const A *)t.g);
+}
+
+template <class G> INLINE bool isAligned(const G *p) { return size_t(p) % (width * sizeof(G)) == 0; }
+
+template <class G> INLINE Vector readVector(const G *p) {
+  if constexpr (sizeof(G) == 2) {
+    const uint2 bits = __ldg((const uint2 *)p);
+    const Pack<G, width> stored = {{bits.x, bits.y}};
+    return {{stored.get(0), stored.get(1), stored.get(2), stored.get(3)}};
+  } else {
+    return *(const Vector *)p;
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(adamWThreads) sumGradientSquares(const __grid_constant__ AdamWStepArgs a) {
   const AdamWTensor t = tensorOfBlock(a);
   Vector g[vectorsPerThread];
-  if (size_t(t.g) % sizeof(Vector) == 0 && (blockIdx.x - t.firstTile + 1) * adamWTile <= t.n) {
+  withGradient(t, [&](auto *gradient) {
+    if (isAligned(gradient) && (blockIdx.x - t.firstTile + 1) * adamWTile <= t.n) {
 #pragma unroll
-    for (int k = 0; k < vectorsPerThread; k++) g[k] = *(const Vector *)(t.g + startOf(t, k));
-  } else {
+      for (int k = 0; k < vectorsPerThread; k++) g[k] = readVector(gradient + startOf(t, k));
+      return;
+    }
 #pragma unroll
     for (int k = 0; k < vectorsPerThread; k++) {
 #pragma unroll
-      for (int e = 0; e < width; e++) g[k].at[e] = startOf(t, k) + e < t.n ? t.g[startOf(t, k) + e] : 0;
+      for (int e = 0; e < width; e++) g[k].at[e] = startOf(t, k) + e < t.n ? A(gradient[startOf(t, k) + e]) : 0;
     }
-  }
+  });
   double plain = 0, shrunk = 0;
 #pragma unroll
   for (int k = 0; k < vectorsPerThread; k++) {
@@ -124,9 +147,10 @@ __device__ __noinline__ void updateSingly(const AdamWStepArgs &a, const AdamWTen
   const Rule rule(a, t, gradScale);
 #pragma unroll 1
   for (i64 i = first; i < min(first + width, t.n); i++) {
-    A w = t.w[i], m = t.m[i], v = t.v[i];
-    if (!rule.advance(w, t.g[i], m, v)) {
-      const double g = t.g[i] * gradScale, before = t.v[i];
+    A w = t.w[i], m = t.m[i], v = t.v[i], unscaled;
+    withGradient(t, [&](auto *gradient) { unscaled = A(gradient[i]); });
+    if (!rule.advance(w, unscaled, m, v)) {
+      const double g = unscaled * gradScale, before = t.v[i];
       const double root = hypot(sqrt(a.beta2) * (before >= 0 ? sqrt(before) : -before), sqrt(1 - a.beta2) * g), square = root * root;
       const double mean = a.beta1 * t.m[i] + (1 - a.beta1) * g;
       m = mean;
@@ -151,7 +175,8 @@ extern "C" __global__ void __launch_bounds__(adamWThreads, 4) updateWeights(cons
   const AdamWTensor &entry = tensorOfBlock(a);
   const AdamWTensor t = entry;
   const Rule rule(a, t, a.clip->gradScale);
-  const bool aligned = (size_t(t.w) | size_t(t.g) | size_t(t.m) | size_t(t.v) | 2 * size_t(t.half)) % sizeof(Vector) == 0;
+  bool aligned = isAligned(t.w) && isAligned(t.m) && isAligned(t.v) && isAligned((const float16 *)t.half);
+  withGradient(t, [&](auto *gradient) { aligned &= isAligned(gradient); });
   unsigned left = 0; // a bit for each vector that must go singly
 #pragma unroll 1
   for (int k = 0; k < vectorsPerThread; k++) {
@@ -161,7 +186,8 @@ extern "C" __global__ void __launch_bounds__(adamWThreads, 4) updateWeights(cons
       continue;
     }
     Vector w = *(const Vector *)(t.w + i), m = *(const Vector *)(t.m + i), v = *(const Vector *)(t.v + i);
-    const Vector g = *(const Vector *)(t.g + i);
+    Vector g;
+    withGradient(t, [&](auto *gradient) { g = readVector(gradient + i); });
     bool inRange = true;
 #pragma unroll
     for (int e = 0; e < width; e++) inRange &= rule.advance(w.at[e], g.at[e], m.at[e], v.at[e]);
