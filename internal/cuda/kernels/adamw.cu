@@ -67,7 +67,10 @@ template <class G> INLINE Vector readVector(const G *p) {
   if constexpr (sizeof(G) == 2) {
     const uint2 bits = __ldg((const uint2 *)p);
     const Pack<G, width> stored = {{bits.x, bits.y}};
-    return {{stored.get(0), stored.get(1), stored.get(2), stored.get(3)}};
+    Vector wide;
+#pragma unroll
+    for (int e = 0; e < width; e++) wide.at[e] = stored.get(e);
+    return wide;
   } else {
     return *(const Vector *)p;
   }
