@@ -13,19 +13,6 @@ import (
 // A result lies in memory that the next run reuses. So an input that has been
 // given a result of the same machine is bound to a copy before that run starts.
 
-// settleForFeedback widens the last run's gradients if one is now an input, before any upload takes their memory.
-func (m *Machine) settleForFeedback() error {
-	if !m.deferred.IsPending() {
-		return nil
-	}
-	for _, in := range m.inputs {
-		if r, ok := in.node.Value().(*value.Resident); ok && r.Deferred == m.deferred {
-			return m.deferred.Settle()
-		}
-	}
-	return nil
-}
-
 // detach binds the input to a copy of its value, if that is in the machine's own memory.
 func (m *Machine) detach(in *input) error {
 	v := in.node.Value()
@@ -61,6 +48,9 @@ func (m *Machine) detachOnDevice(in *input, r *value.Resident) error {
 		return nil
 	}
 	if err := in.slot.spec.Check(r); err != nil {
+		return err
+	}
+	if err := r.Deferred.Settle(); err != nil {
 		return err
 	}
 	next := in.copies[1]

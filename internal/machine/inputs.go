@@ -29,18 +29,17 @@ type input struct {
 
 // bind points the input's slot at its current value.
 func (m *Machine) bind(in *input) error {
-	err := m.detach(in)
-	if err == nil {
-		err = in.bind(m.device)
-	}
+	err := in.bind(m.device)
 	if err == nil {
 		err = m.shieldFromReads(in)
 	}
 	if err != nil {
-		return fmt.Errorf("the value of %s %w", in.node.Name(), err)
+		return in.blame(err)
 	}
 	return nil
 }
+
+func (in *input) blame(err error) error { return fmt.Errorf("the value of %s %w", in.node.Name(), err) }
 
 func (in *input) bind(d *Device) (err error) {
 	v := in.node.Value()

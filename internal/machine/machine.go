@@ -138,8 +138,11 @@ func (m *Machine) run(launch func() error) error {
 }
 
 func (m *Machine) bindInputs() error {
-	if err := m.settleForFeedback(); err != nil {
-		return err
+	// All before any upload, which may take the memory of a result.
+	for _, in := range m.inputs {
+		if err := m.detach(in); err != nil {
+			return in.blame(err)
+		}
 	}
 	for _, in := range m.inputs {
 		if err := m.bind(in); err != nil {
