@@ -16,12 +16,12 @@ import (
 )
 
 type config struct {
-	device, filter, gomlx        string
-	pythons                      []string
-	native, plans, ranks, sweeps bool
-	gpt, parity, rewritten       bool
-	vocabulary                   int
-	budget                       time.Duration
+	device, filter, gomlx            string
+	pythons                          []string
+	native, plans, ranks, sweeps     bool
+	gpt, parity, rewritten, machines bool
+	vocabulary                       int
+	budget                           time.Duration
 }
 
 func main() {
@@ -44,6 +44,7 @@ func main() {
 	flag.IntVar(&c.vocabulary, "vocabulary", 50257, "of that GPT")
 	flag.BoolVar(&c.parity, "parity", false, "instead, check that a GPT's losses follow PyTorch's")
 	flag.BoolVar(&c.rewritten, "rewritten", false, "instead, time native graphs after fuse.Rewrite, beside the same in the fused ops")
+	flag.BoolVar(&c.machines, "machines", false, "instead, time fused chains of native ops, and a model under a memory limit")
 	flag.DurationVar(&c.budget, "time", time.Second, "time to spend on each contender in each case")
 	flag.Parse()
 	if err := run(c, os.Stdout); err != nil {
@@ -73,6 +74,8 @@ func (s *suite) run(out io.Writer, filter *regexp.Regexp) (err error) {
 		return s.comparePlans(out, filter)
 	case s.rewritten:
 		return s.compareRewritten(out)
+	case s.machines:
+		return s.compareMachines(out)
 	case s.gpt:
 		return s.compareGPT(out)
 	case s.parity:
