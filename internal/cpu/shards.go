@@ -11,13 +11,14 @@ import (
 
 func signOf[T simd.Float](gain float64) T { return T(math.Copysign(1, -lowest(gain))) }
 
-func (g *group[T]) shardStats(c kernel.MaskedSoftMax, x operand, visible bool) {
+func (g *group[T]) shardStats(c *kernel.MaskedSoftMax, x operand, visible bool) {
 	peaks, sums, gain := g.perLine(c.Peak), g.perLine(c.Sum), g.masking.gain
 	fill(peaks, T(math.Inf(-1)))
-	if clear(sums); !visible {
+	clear(sums)
+	if !visible {
 		return
 	}
-	shifts, totals := g.exponentials(c.X, g.hold(0, x), operand{}, gain, g.upcoming(c.X))
+	shifts, totals := g.exponentials(c.X, g.loadResident(0, x), operand{}, gain, g.prefetchNext(c.X))
 	for i, sum := range totals {
 		if sum != 0 {
 			peaks[i], sums[i] = signOf[T](gain)*shifts[i], T(sum)
@@ -25,19 +26,20 @@ func (g *group[T]) shardStats(c kernel.MaskedSoftMax, x operand, visible bool) {
 	}
 }
 
-func (g *group[T]) normalizeShard(c kernel.MaskedSoftMax, x operand) (sums []float64) {
+func (g *group[T]) normalizeShard(c *kernel.MaskedSoftMax, x operand) (sums []float64) {
 	peaks, gain := g.perLine(c.Peak), g.masking.gain
 	for i, sum := range g.perLine(c.Sum) {
-		if g.a[i], g.b[i], g.totals[i] = 0, 0, float64(sum); sum != 0 {
+		g.a[i], g.b[i], g.totals[i] = 0, 0, float64(sum)
+		if sum != 0 {
 			g.a[i], g.b[i] = signOf[T](gain)*peaks[i], 1/sum
 		}
 	}
-	g.emit(pass[T]{kernel: &g.ExpAffine, x: x, out: g.of(c.Y), a: g.a[:], b: g.b[:], c: g.zeros[:], k: gain * math.Log2E, next: g.soon(c.X, c.Y)})
+	g.applyLast(pass[T]{kernel: &g.ExpAffine, x: x, out: g.of(c.Y), a: g.a[:], b: g.b[:], c: g.zeros[:], k: gain * math.Log2E, next: g.prefetchAhead(c.X, c.Y)})
 	return g.totals[:g.count]
 }
 
 func (g *group[T]) shardGradient(c kernel.MaskedSoftMaxGrad, visible bool) {
-	dots, p := g.perLine(c.Dot), pass[T]{x: g.of(c.DY), y: g.of(c.Y), k: c.Scale, next: g.soon(c.DY, c.Y)}
+	dots, p := g.perLine(c.Dot), pass[T]{x: g.of(c.DY), y: g.of(c.Y), k: c.Scale, next: g.prefetchAhead(c.DY, c.Y)}
 	if !c.DX.Present() {
 		clear(dots)
 	}
@@ -45,7 +47,7 @@ func (g *group[T]) shardGradient(c kernel.MaskedSoftMaxGrad, visible bool) {
 	case !visible:
 	case c.DX.Present():
 		p.kernel, p.a, p.out = &g.KeptProduct, dots, g.of(c.DX)
-		g.emit(p)
+		g.applyLast(p)
 	default:
 		p.kernel, p.a = &g.WeightedSum, g.zeros[:]
 		for i, dot := range g.sum(p) {
@@ -73,7 +75,8 @@ func (r *lossRow[T]) saveShard(peak T, s rowSums) {
 	sign := signOf[T](r.Gain())
 	*r.saved(kernel.ShardPeak), *r.saved(kernel.WholePeak) = sign*peak, sign*peak
 	*r.saved(kernel.ShardOthers), *r.saved(kernel.ShardMass), *r.saved(kernel.ShardTargetZ) = T(s.others), T(s.mass), T(s.targetZ)
-	if *r.saved(kernel.ShardOwn) = sign * T(s.own); !r.indexed() {
+	*r.saved(kernel.ShardOwn) = sign * T(s.own)
+	if !r.indexed() {
 		*r.saved(kernel.ShardOwn) = T(s.mass)
 	}
 }
@@ -82,7 +85,8 @@ func (l *loss[T]) rebaseRows() {
 	gain, whole, mass := math.Abs(l.Gain()), l.plane(kernel.WholePeak), l.plane(kernel.ShardMass)
 	others, targetZ := l.plane(kernel.ShardOthers), l.plane(kernel.ShardTargetZ)
 	for row, peak := range l.plane(kernel.ShardPeak) {
-		if others[row] = rebased(others[row], peak, whole[row], gain); math.IsInf(float64(peak), 0) {
+		others[row] = rebased(others[row], peak, whole[row], gain)
+		if math.IsInf(float64(peak), 0) {
 			peak = 0
 		}
 		targetZ[row] += T(2 * weighted(float64(mass[row]), gain*halfGap(float64(peak), float64(whole[row]))))
