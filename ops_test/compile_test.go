@@ -140,7 +140,7 @@ func nativeChain(dt tensor.Dtype, x, gain, bias, upstream []float64) gorgonia.No
 	in := leaf(g, "x", valueOf(dt, x, len(x)/width, width))
 	scaled := must(gorgonia.BroadcastHadamardProd(in, leaf(g, "gain", valueOf(dt, gain, 1, width)), nil, []byte{0}))
 	shifted := must(gorgonia.BroadcastAdd(scaled, leaf(g, "bias", valueOf(dt, bias, 1, width)), nil, []byte{0}))
-	y := must(gorgonia.Sub(times(must(ops.Tanh(shifted)), in), times(in, in)))
+	y := must(gorgonia.Sub(times(must(nn.Tanh{}.Forward(shifted)), in), times(in, in)))
 	gorgonia.WithName("y")(y)
 	dx := get(gorgonia.Backpropagate(gorgonia.Nodes{y}, gorgonia.Nodes{leaf(g, "upstream", valueOf(dt, upstream, in.Shape()...))}, gorgonia.Nodes{in}))
 	return gorgonia.Nodes{y, dx[0]}

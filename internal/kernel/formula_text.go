@@ -13,7 +13,7 @@ var termNames = map[TermKind][]string{
 	},
 	BinaryTerm: {
 		Add: "add", Sub: "sub", Mul: "mul", Div: "div", Pow: "pow",
-		Less: "lt", Greater: "gt", LessEqual: "le", GreaterEqual: "ge", Equal: "eq", NotEqual: "ne",
+		Less: "lt", Greater: "gt", LessEqual: "le", GreaterEqual: "ge", Equal: "eq", NotEqual: "ne", Maximum: "max", Minimum: "min",
 	},
 	ActivationTerm: {GELU: "gelu", GELUGrad: "geluGrad", SwiGLU: "swiglu", SwiGLUGrad: "swigluGrad"},
 	RoundTerm:      {Float16: "float16", BFloat16: "bfloat16"},
