@@ -225,28 +225,6 @@ type mapArgs struct {
 	seed       indices
 }
 
-// From elementwise.cu.
-type adamWArgs struct {
-	_         structs.HostLayout
-	n         int64
-	gainsFit  int64
-	beta1     float64
-	beta2     float64
-	gradScale float64
-	gain1     float64
-	gain2     float64
-	decay     float64
-	stepSize  float64
-	rootScale float64
-	epsilon   float64
-	least     float64
-	most      float64
-	w         uint64
-	g         uint64
-	m         uint64
-	v         uint64
-}
-
 // From flash.cuh.
 type flashArgs struct {
 	_         structs.HostLayout

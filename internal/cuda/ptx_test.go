@@ -77,7 +77,7 @@ func TestAKernelIsLoadedAloneAndWhole(t *testing.T) {
 
 func TestArgumentsAreAsLargeAsTheKernelsExpect(t *testing.T) {
 	byKernel := map[string]uintptr{
-		"adamW": unsafe.Sizeof(adamWArgs{}), "schedule": unsafe.Sizeof(scheduleArgs{}), "stridedCopy": unsafe.Sizeof(stridedArgs{}),
+		"schedule": unsafe.Sizeof(scheduleArgs{}), "stridedCopy": unsafe.Sizeof(stridedArgs{}),
 		"rotateSingly": unsafe.Sizeof(rotateArgs{}), "rotateVectors": unsafe.Sizeof(rotateArgs{}), "sumSquares": unsafe.Sizeof(squaresArgs{}),
 	}
 	bySource := map[string]uintptr{

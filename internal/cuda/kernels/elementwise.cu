@@ -129,33 +129,3 @@ extern "C" __global__ void dropout(MapArgs m) {
     return k++, draw >= least ? x * A(m.value) : 0;
   });
 }
-
-MIRRORED struct AdamWArgs {
-  i64 n, gainsFit;
-  double beta1, beta2, gradScale, gain1, gain2, decay, stepSize, rootScale, epsilon;
-  double least, most; // as kernel.AdamW.Range
-  A *w;
-  const A *g;
-  A *m, *v;
-};
-
-// adamWByRoots updates an element slowly, without squaring its gradient.
-INLINE void adamWByRoots(const AdamWArgs &a, i64 i) {
-  const double g = a.g[i] * a.gradScale, before = a.v[i];
-  const double root = hypot(sqrt(a.beta2) * (before >= 0 ? sqrt(before) : -before), sqrt(1 - a.beta2) * g), v = root * root;
-  const double m = a.beta1 * a.m[i] + (1 - a.beta1) * g;
-  a.m[i] = m, a.v[i] = v < a.least || v > a.most ? -root : v;
-  a.w[i] = a.decay * a.w[i] - a.stepSize * (m == 0 ? 0 : m / (root * a.rootScale + a.epsilon));
-}
-
-extern "C" __global__ void adamW(const __grid_constant__ AdamWArgs a) {
-  const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (i >= a.n) return;
-  const A w = a.w[i], g = a.g[i], before = a.v[i];
-  const A m = a.m[i] * A(a.beta1) + g * A(a.gain1);
-  const A v = before * A(a.beta2) + g * A(a.gain2) * g;
-  const A next = w * A(a.decay) - A(a.stepSize) * (m / (sqrt(v) * A(a.rootScale) + A(a.epsilon)));
-  const bool inRange = a.gainsFit && before >= 0 && v >= A(a.least) && v <= A(a.most);
-  if (inRange) a.m[i] = m, a.v[i] = v, a.w[i] = next;
-  else adamWByRoots(a, i);
-}
