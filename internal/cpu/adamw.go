@@ -66,18 +66,23 @@ func adamWByRoots(c kernel.AdamW, lo, hi int) {
 	}
 }
 
-// sumSquares adds the chunks' sums in order, so that the number of workers does not matter.
 func (e engine[T]) sumSquares(c kernel.SumSquares) {
 	for _, x := range c.X {
-		chunks := kernel.CeilDiv(x.Len, chunk)
-		memory := borrow(chunks * kernel.Float64.Size())
-		sums := kernel.Elements[float64](*memory)[:chunks]
-		forElements(e, x.Len, sumSquaresBody[T]{x, c.Scale, sums})
-		for _, sum := range sums {
-			*c.Total += sum
-		}
-		lentScratch.Put(memory)
+		*c.Total = e.addSquares(*c.Total, x, c.Scale)
 	}
+}
+
+// addSquares adds the chunks' sums to total in order, so that the number of workers does not matter.
+func (e engine[T]) addSquares(total float64, x kernel.Buffer, scale float64) float64 {
+	chunks := kernel.CeilDiv(x.Len, chunk)
+	memory := borrow(chunks * kernel.Float64.Size())
+	defer lentScratch.Put(memory)
+	sums := kernel.Elements[float64](*memory)[:chunks]
+	forElements(e, x.Len, sumSquaresBody[T]{x, scale, sums})
+	for _, sum := range sums {
+		total += sum
+	}
+	return total
 }
 
 type sumSquaresBody[T simd.Float] struct {

@@ -26,12 +26,10 @@ func (e engine[T]) adamWStep(c *kernel.AdamWStep) {
 }
 
 func (e engine[T]) gradientLength(tensors []kernel.AdamWTensor) float64 {
-	gradients := make([]kernel.Buffer, len(tensors))
-	for i := range tensors {
-		gradients[i] = tensors[i].G
-	}
 	length, _ := kernel.Length(func(scale float64) (total float64, _ error) {
-		e.sumSquares(kernel.SumSquares{X: gradients, Scale: scale, Total: &total})
+		for i := range tensors {
+			total = e.addSquares(total, tensors[i].G, scale)
+		}
 		return total, nil
 	})
 	return length

@@ -87,9 +87,9 @@ type mapPlan[T simd.Float] struct {
 func (p *mapPlan[T]) compile(e engine[T], c kernel.Map) {
 	p.engine, p.n = e, c.Out[0].Len
 	p.operands = append(append(p.operands[:0], c.In...), c.Out...)
-	p.layouts = p.layouts[:0]
-	for _, l := range c.Layouts {
-		p.layouts = append(p.layouts, l.Simplified())
+	p.layouts = slices.Grow(p.layouts[:0], len(c.Layouts))[:len(c.Layouts)]
+	for i, l := range c.Layouts {
+		p.layouts[i] = l.SimplifiedIn(p.layouts[i])
 	}
 	p.setup, p.body, p.free = p.setup[:0], p.body[:0], p.free[:0]
 	p.registers, p.scalars = 0, 0

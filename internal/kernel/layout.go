@@ -2,8 +2,11 @@ package kernel
 
 // Simplified is the same layout in the fewest axes. It is the zero Layout if the elements are packed,
 // and has one axis, of stride 0, if they are all one element.
-func (l Layout) Simplified() Layout {
-	var s Layout
+func (l Layout) Simplified() Layout { return l.SimplifiedIn(Layout{}) }
+
+// SimplifiedIn is Simplified in the memory of room, as far as that goes.
+func (l Layout) SimplifiedIn(room Layout) Layout {
+	s := Layout{Shape: room.Shape[:0], Strides: room.Strides[:0]}
 	for axis, size := range l.Shape {
 		stride, last := l.Strides[axis], len(s.Shape)-1
 		switch {
@@ -17,7 +20,7 @@ func (l Layout) Simplified() Layout {
 		}
 	}
 	if len(s.Shape) == 1 && s.Strides[0] == 1 {
-		return Layout{}
+		return Layout{Shape: s.Shape[:0], Strides: s.Strides[:0]}
 	}
 	return s
 }

@@ -13,21 +13,12 @@ type Body[B any] interface {
 // Loop cuts [0, n) into ranges of at least grain and runs body on each. The cuts depend on the
 // number of workers, so results must not depend on the cuts. Once warm, it allocates nothing.
 func Loop[B any, P Body[B]](n, grain int, body B) {
-	runLoop[B, P](cuts{n: n, ranges: rangeCount(n, grain)}, &body)
+	runLoop[B, P](cuts{n: n, ranges: Tasks(n, grain)}, &body)
 }
 
 // LoopBy is Loop with ranges of exactly step, but for the last, whatever the number of workers.
 func LoopBy[B any, P Body[B]](n, step int, body B) {
 	runLoop[B, P](cuts{n: n, ranges: (n + step - 1) / step, step: step}, &body)
-}
-
-func rangeCount(n, grain int) int {
-	const rangesPerWorker = 16
-	most := n / max(grain, 1)
-	if most <= 1 || Workers() == 1 {
-		return 1
-	}
-	return min(most, Workers()*rangesPerWorker)
 }
 
 // cuts divides [0, n) into ranges: of step each, or as equal as can be if step is 0.
