@@ -35,17 +35,18 @@ const (
 // head is one task's work on one head of keys.
 type head[T simd.Float] struct {
 	rows[T]
-	kernel.Attending
+	*kernel.AttentionArgs
 	panel             int // the width of one
 	paddedDim         int
 	gain              float64 // what is left of the scale once the scores are computed
-	keys, mixed       []T     // the areas keysAcross and alongDim
+	keys, along       []T     // the areas keysAcross and alongDim
 	masker            *group[T]
+	queryHead         int // of the strip, counted through the batch
 	first, count, row int // of the strip: its first query, its size, and its first row in the batch
 }
 
-func (e engine[T]) newHead(c kernel.Attending) *head[T] {
-	h := &head[T]{rows: e.newRows(), Attending: c, panel: e.GEMM.Width, gain: c.Scale}
+func (e engine[T]) newHead(c *kernel.AttentionArgs) head[T] {
+	h := head[T]{rows: e.newRows(), AttentionArgs: c, panel: e.GEMM.Width, gain: c.Scale}
 	h.paddedDim = h.padded(c.Dim)
 	if c.Masks.Hide.Present() || c.Masks.Add.Present() {
 		h.masker = &group[T]{Set: e.Set, converter: h.converter, stride: scorePitch, tensorStride: scorePitch, masking: &masking{scale: 1, gain: 1}}
@@ -66,22 +67,38 @@ func (h *head[T]) visible(query int) int {
 	return h.Masks.VisibleTo(query, h.Keys)
 }
 
+// readRows returns n positions of a head, packed. Rows that lie apart are copied, since they may all fall into a few sets of the cache.
+func (h *head[T]) readRows(area int, t kernel.HeadTensor, index, first, n int) []T {
+	at := t.Offset(index, first)
+	if t.Position == t.Dim {
+		return h.read(area, t.Buffer, at, n*t.Dim)
+	}
+	values := h.area(area, n*t.Dim)
+	h.widen(values, t.Buffer, rectangle{at, n, t.Dim, t.Position, t.Dim})
+	return values
+}
+
+// readStrip returns the strip's rows of a tensor of the shape of Q.
+func (h *head[T]) readStrip(area int, b kernel.Buffer, strides kernel.HeadStrides) []T {
+	return h.readRows(area, h.OfQueries(b, strides), h.queryHead, h.first, h.count)
+}
+
 // packAcross packs the first n rows of a head, transposed.
-func (h *head[T]) packAcross(area int, b kernel.Buffer, index, n int) []T {
+func (h *head[T]) packAcross(area int, t kernel.HeadTensor, index, n int) []T {
 	packed, g := h.area(area, h.padded(h.Keys)*h.Dim), gemm[T]{converter: h.converter}
 	for lo := 0; lo < n; lo += keyBlock {
 		size := min(keyBlock, n-lo)
-		g.pack(h.GEMM.PackBT, packed[lo*h.Dim:], h.read(widenedRows, b, (index*h.Keys+lo)*h.Dim, size*h.Dim), h.Dim, h.Dim, h.panel, size, true)
+		g.pack(h.GEMM.PackBT, packed[lo*h.Dim:], h.readRows(widenedRows, t, index, lo, size), h.Dim, h.Dim, h.panel, size, true)
 	}
 	return packed
 }
 
 // packAlong packs the first n rows of a head, with room for a whole block in each panel.
-func (h *head[T]) packAlong(b kernel.Buffer, index, n int) []T {
+func (h *head[T]) packAlong(t kernel.HeadTensor, index, n int) []T {
 	packed, g := h.area(alongDim, kernel.CeilDiv(h.Keys, keyBlock)*keyBlock*h.paddedDim), gemm[T]{converter: h.converter}
 	for lo := 0; lo < n; lo += keyBlock {
 		size := min(keyBlock, n-lo)
-		src := h.read(widenedRows, b, (index*h.Keys+lo)*h.Dim, size*h.Dim)
+		src := h.readRows(widenedRows, t, index, lo, size)
 		for j := 0; j < h.Dim; j += h.panel {
 			g.pack(h.GEMM.PackB, packed[lo*h.paddedDim+j*keyBlock:], src[j:], h.Dim, size, h.panel, min(h.panel, h.Dim-j), false)
 		}
@@ -95,7 +112,8 @@ func (h *head[T]) multiply(family *[simd.PanelRows]func(*simd.Product[T]), p sim
 		size, next := min(simd.PanelRows, n-i), &h.product
 		*next = p
 		next.A, next.C = p.A[i*p.ARow:][:(size-1)*p.ARow+p.Depth], p.C[i*p.CRow:][:(size-1)*p.CRow+p.Panels*h.panel]
-		if next.Init, next.InitRow, next.Next = h.zeros[:], 0, uintptr(address(p.B)); p.Init != nil {
+		next.Init, next.InitRow, next.Next = h.zeros[:], 0, uintptr(address(p.B))
+		if p.Init != nil {
 			next.Init, next.InitRow = next.C, p.CRow
 		}
 		family[size-1](next)
@@ -111,11 +129,11 @@ func (h *head[T]) dots(area int, strip, across []T, lo, n int) []T {
 	return tile
 }
 
-// mix adds to sums the product of a tile and n of the rows of h.mixed, from lo on.
-func (h *head[T]) mix(sums, tile []T, lo, n int) {
+// addProduct adds to sums the product of a tile and n of the rows of h.along, from lo on.
+func (h *head[T]) addProduct(sums, tile []T, lo, n int) {
 	for j := 0; j < h.Dim; j += h.panel {
 		h.multiply(&h.GEMM.Multiply, simd.Product[T]{
-			A: tile, ARow: scorePitch, B: h.mixed[lo*h.paddedDim+j*keyBlock:][:n*h.panel], Depth: n, Panels: 1, C: sums[j:], Init: sums, CRow: h.paddedDim,
+			A: tile, ARow: scorePitch, B: h.along[lo*h.paddedDim+j*keyBlock:][:n*h.panel], Depth: n, Panels: 1, C: sums[j:], Init: sums, CRow: h.paddedDim,
 		}, h.count)
 	}
 }
@@ -151,30 +169,30 @@ func (h *head[T]) scores(queries []T, lo, n int) []T {
 // strips visits the queries [lo, hi) of each head that reads this one's keys.
 func (h *head[T]) strips(index, lo, hi int, visit func(seen int)) {
 	group := h.Heads / h.KeyHeads
-	for queryHead := index * group; queryHead < (index+1)*group; queryHead++ {
+	for h.queryHead = index * group; h.queryHead < (index+1)*group; h.queryHead++ {
 		for h.first = lo; h.first < hi; h.first += stripRows {
-			h.count, h.row = min(stripRows, hi-h.first), queryHead*h.Queries+h.first
+			h.count, h.row = min(stripRows, hi-h.first), h.queryHead*h.Queries+h.first
 			visit(h.visible(h.first + h.count - 1))
 		}
 	}
 }
 
 // storeStrip writes the strip's rows of a tensor, each times its factor.
-func (h *head[T]) storeStrip(to kernel.Buffer, sums, factors []T) {
+func (h *head[T]) storeStrip(to kernel.HeadTensor, sums, factors []T) {
 	h.run(&h.Affine, simd.Tile[T]{X: sums, Out: sums, A: h.zeros[:], B: factors, C: h.zeros[:], Rows: h.count, Cols: h.Dim, Stride: h.paddedDim})
-	h.narrow(to, sums, rectangle{h.row * h.Dim, h.count, h.Dim, h.Dim, h.paddedDim})
+	h.narrow(to.Buffer, sums, rectangle{to.Offset(h.queryHead, h.first), h.count, h.Dim, to.Position, h.paddedDim})
 }
 
-// forHeads runs tasks of about so many multiplications each.
-func (e engine[T]) forHeads(c kernel.Attending, tasks int, task func(h *head[T], i int)) {
-	bunch := kernel.CeilDiv(flopsPerTask/4, max(c.Batch*c.Heads*c.Queries*c.Keys*c.Dim/tasks, 1))
-	parallel.For(kernel.CeilDiv(tasks, bunch), func(first int) {
-		h := e.newHead(c)
-		defer h.release()
-		for i := first * bunch; i < min((first+1)*bunch, tasks); i++ {
-			task(h, i)
-		}
-	})
+// tasksPerRange bunches the tasks of a small call.
+func tasksPerRange(c *kernel.AttentionArgs, tasks int) int {
+	return kernel.CeilDiv(flopsPerTask/4, max(c.Batch*c.Heads*c.Queries*c.Keys*c.Dim/tasks, 1))
+}
+
+// attentionLoop has a task for each part of the queries of each head of keys.
+type attentionLoop[T simd.Float] struct {
+	e              engine[T]
+	c              kernel.Attention
+	parts, perPart int
 }
 
 func (e engine[T]) attention(c kernel.Attention) {
@@ -182,18 +200,26 @@ func (e engine[T]) attention(c kernel.Attention) {
 	heads, strips := c.Batch*c.KeyHeads, kernel.CeilDiv(c.Queries, stripRows)
 	perPart := kernel.CeilDiv(strips, kernel.CeilDiv(4*parallel.Workers(), heads)) * stripRows
 	parts := kernel.CeilDiv(c.Queries, perPart)
-	e.forHeads(c.Attending, heads*parts, func(h *head[T], task int) {
-		index, lo := task/parts, (parts-1-task%parts)*perPart
-		hi := min(lo+perPart, c.Queries)
-		h.keys, h.mixed = h.packAcross(keysAcross, c.K, index, h.visible(hi-1)), h.packAlong(c.V, index, h.visible(hi-1))
-		h.strips(index, lo, hi, func(seen int) { h.forward(&c, seen) })
-	})
+	parallel.LoopBy(heads*parts, tasksPerRange(&c.Attending, heads*parts), attentionLoop[T]{e, c, parts, perPart})
+}
+
+func (l *attentionLoop[T]) Run(firstTask, endTask int) {
+	c := &l.c
+	h := l.e.newHead(&c.Attending)
+	defer h.release()
+	for task := firstTask; task < endTask; task++ {
+		index, lo := task/l.parts, (l.parts-1-task%l.parts)*l.perPart
+		hi := min(lo+l.perPart, c.Queries)
+		h.keys = h.packAcross(keysAcross, c.OfKeys(c.K, c.KStrides), index, h.visible(hi-1))
+		h.along = h.packAlong(c.OfKeys(c.V, c.VStrides), index, h.visible(hi-1))
+		h.strips(index, lo, hi, func(seen int) { h.forward(c, seen) })
+	}
 }
 
 // forward saves each query's shift, and the reciprocal of its sum, or 0 if it sees nothing.
 func (h *head[T]) forward(c *kernel.Attention, seen int) {
 	var totals [stripRows]float64
-	queries, sums := h.read(widenedRows, c.Q, h.row*h.Dim, h.count*h.Dim), h.area(stripSums, h.count*h.paddedDim)
+	queries, sums := h.readStrip(widenedRows, c.Q, c.QStrides), h.area(stripSums, h.count*h.paddedDim)
 	peaks, shifts, decays, parts := h.c[:h.count], h.c[stripRows:][:h.count], h.b[:h.count], h.acc[:h.count]
 	fill(peaks, T(math.Inf(-1)))
 	clear(shifts)
@@ -204,7 +230,8 @@ func (h *head[T]) forward(c *kernel.Attention, seen int) {
 		h.over(&h.Max, n, simd.Tile[T]{X: s, Acc: peaks})
 		raised := false
 		for i, peak := range peaks {
-			if decays[i] = 1; peak == shifts[i] || peak == T(math.Inf(-1)) {
+			decays[i] = 1
+			if peak == shifts[i] || peak == T(math.Inf(-1)) {
 				continue
 			}
 			if totals[i] != 0 {
@@ -220,14 +247,15 @@ func (h *head[T]) forward(c *kernel.Attention, seen int) {
 		for i, part := range parts {
 			totals[i] += float64(part)
 		}
-		h.mix(sums, s, lo, n)
+		h.addProduct(sums, s, lo, n)
 	}
 	saved := kernel.Elements[T](c.Saved)
 	norms := saved[len(saved)/2+h.row:][:h.count]
 	for i := range norms {
-		if saved[h.row+i], norms[i] = shifts[i], 0; totals[i] != 0 {
+		saved[h.row+i], norms[i] = shifts[i], 0
+		if totals[i] != 0 {
 			norms[i] = T(1 / totals[i])
 		}
 	}
-	h.storeStrip(c.Out, sums, norms)
+	h.storeStrip(c.OfQueries(c.Out, c.OutStrides), sums, norms)
 }

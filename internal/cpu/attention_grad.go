@@ -5,34 +5,50 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/parallel"
 )
 
 // headGrad is a head with the sums of its keys' and values' gradients. Each is transposed, a block of keys at a time.
 type headGrad[T simd.Float] struct {
-	*head[T]
+	head[T]
 	values, dKeys, dValues []T
 }
 
-// attentionGrad gives each head of keys to one task, so that its sums go in one order.
+// attentionGradLoop gives each head of keys to one task, so that its sums go in one order.
+type attentionGradLoop[T simd.Float] struct {
+	e engine[T]
+	c kernel.AttentionGrad
+}
+
 func (e engine[T]) attentionGrad(c kernel.AttentionGrad) {
-	e.forHeads(c.Attending, c.Batch*c.KeyHeads, func(h *head[T], index int) {
-		seen, size := h.visible(c.Queries-1), kernel.CeilDiv(c.Keys, keyBlock)*scorePitch*c.Dim
-		g := headGrad[T]{h, h.packAcross(valuesAcross, c.V, index, seen), h.area(keyGradSums, size), h.area(valueGradSums, size)}
-		h.keys, h.mixed = h.packAcross(keysAcross, c.K, index, seen), h.packAlong(c.K, index, seen)
-		h.makeKeysFinite(seen)
+	heads := c.Batch * c.KeyHeads
+	parallel.LoopBy(heads, tasksPerRange(&c.Attending, heads), attentionGradLoop[T]{e, c})
+}
+
+func (l *attentionGradLoop[T]) Run(lo, hi int) {
+	c := &l.c
+	g := headGrad[T]{head: l.e.newHead(&c.Attending)}
+	defer g.release()
+	seen, size := g.visible(c.Queries-1), kernel.CeilDiv(c.Keys, keyBlock)*scorePitch*c.Dim
+	keys, values := c.OfKeys(c.K, c.KStrides), c.OfKeys(c.V, c.VStrides)
+	g.dKeys, g.dValues = g.area(keyGradSums, size), g.area(valueGradSums, size)
+	for index := lo; index < hi; index++ {
+		g.values = g.packAcross(valuesAcross, values, index, seen)
+		g.keys, g.along = g.packAcross(keysAcross, keys, index, seen), g.packAlong(keys, index, seen)
+		g.makeKeysFinite(seen)
 		clear(g.dKeys)
 		clear(g.dValues)
-		h.strips(index, 0, c.Queries, func(seen int) { g.backward(&c, seen) })
-		g.storeTransposed(c.DK, g.dKeys, index, c.Scale)
-		g.storeTransposed(c.DV, g.dValues, index, 1)
-	})
+		g.strips(index, 0, c.Queries, func(seen int) { g.backward(c, seen) })
+		g.storeTransposed(c.OfKeys(c.DK, c.DKStrides), g.dKeys, index, c.Scale)
+		g.storeTransposed(c.OfKeys(c.DV, c.DVStrides), g.dValues, index, 1)
+	}
 }
 
 // makeKeysFinite keeps a hidden key from reaching the queries' gradient as 0·NaN.
 func (h *head[T]) makeKeysFinite(seen int) {
 	for lo := 0; lo < seen; lo += keyBlock {
 		for j := 0; j < h.Dim; j += h.panel {
-			keys := h.mixed[lo*h.paddedDim+j*keyBlock:][:min(keyBlock, seen-lo)*h.panel]
+			keys := h.along[lo*h.paddedDim+j*keyBlock:][:min(keyBlock, seen-lo)*h.panel]
 			if float64(h.dot(keys, keys)) < math.Inf(1) {
 				continue
 			}
@@ -45,13 +61,13 @@ func (h *head[T]) makeKeysFinite(seen int) {
 	}
 }
 
-func (g headGrad[T]) backward(c *kernel.AttentionGrad, seen int) {
-	at, size, saved := g.row*g.Dim, g.count*g.Dim, kernel.Elements[T](c.Saved)
+func (g *headGrad[T]) backward(c *kernel.AttentionGrad, seen int) {
+	size, saved := g.count*g.Dim, kernel.Elements[T](c.Saved)
 	shifts, norms, deltas := saved[g.row:][:g.count], saved[len(saved)/2+g.row:][:g.count], g.c[:g.count]
-	upstream := g.read(widenedUpstream, c.DOut, at, size)
+	upstream := g.readStrip(widenedUpstream, c.DOut, c.DOutStrides)
 	clear(deltas)
-	g.run(&g.Dot, simd.Tile[T]{X: upstream, Y: g.read(widenedRows, c.Out, at, size), Acc: deltas, Rows: g.count, Cols: g.Dim, Stride: g.Dim})
-	queries, sums, transposed := g.read(widenedRows, c.Q, at, size), g.area(stripSums, g.count*g.paddedDim), g.area(transposedStrips, 2*size)
+	g.run(&g.Dot, simd.Tile[T]{X: upstream, Y: g.readStrip(widenedRows, c.Out, c.OutStrides), Acc: deltas, Rows: g.count, Cols: g.Dim, Stride: g.Dim})
+	queries, sums, transposed := g.readStrip(widenedRows, c.Q, c.QStrides), g.area(stripSums, g.count*g.paddedDim), g.area(transposedStrips, 2*size)
 	transpose(transposed, queries, g.count, g.Dim)
 	transpose(transposed[size:], upstream, g.count, g.Dim)
 	clear(sums)
@@ -68,16 +84,17 @@ func (g headGrad[T]) backward(c *kernel.AttentionGrad, seen int) {
 			g.addTransposed(g.dKeys, transposed, dScores, lo, n)
 		}
 		if c.DQ.Present() {
-			g.mix(sums, dScores, lo, n)
+			g.addProduct(sums, dScores, lo, n)
 		}
 	}
-	if fill(g.b[:g.count], T(g.Scale)); c.DQ.Present() {
-		g.storeStrip(c.DQ, sums, g.b[:])
+	if c.DQ.Present() {
+		fill(g.b[:g.count], T(g.Scale))
+		g.storeStrip(c.OfQueries(c.DQ, c.DQStrides), sums, g.b[:])
 	}
 }
 
 // addTransposed adds strip·tile, where strip is Dim × count, to the block of sums that begins at key lo.
-func (g headGrad[T]) addTransposed(sums, strip, tile []T, lo, n int) {
+func (g *headGrad[T]) addTransposed(sums, strip, tile []T, lo, n int) {
 	for i := 0; n < g.padded(n) && i < g.count; i++ {
 		clear(tile[i*scorePitch:][n:g.padded(n)])
 	}
@@ -87,16 +104,21 @@ func (g headGrad[T]) addTransposed(sums, strip, tile []T, lo, n int) {
 	}, g.Dim)
 }
 
-func (g headGrad[T]) storeTransposed(to kernel.Buffer, sums []T, index int, factor float64) {
+func (g *headGrad[T]) storeTransposed(to kernel.HeadTensor, sums []T, index int, factor float64) {
 	for lo := 0; to.Present() && lo < g.Keys; lo += keyBlock {
-		at, n := (index*g.Keys+lo)*g.Dim, min(keyBlock, g.Keys-lo)
-		block, out := sums[lo/keyBlock*scorePitch*g.Dim:], g.target(widenedRows, to, at, n*g.Dim)
+		at, n := to.Offset(index, lo), min(keyBlock, g.Keys-lo)
+		block, out, pitch := sums[lo/keyBlock*scorePitch*g.Dim:], g.area(widenedRows, n*g.Dim), g.Dim
+		if to.Type == typeOf[T]() {
+			out, pitch = kernel.Elements[T](to.Buffer)[at:], to.Position
+		}
 		for key := range n {
-			row := out[key*g.Dim:][:g.Dim]
+			row := out[key*pitch:][:g.Dim]
 			for j := range row {
 				row[j] = block[j*scorePitch+key] * T(factor)
 			}
 		}
-		g.write(to, at, out)
+		if to.Type != typeOf[T]() {
+			g.narrow(to.Buffer, out, rectangle{at, n, g.Dim, to.Position, g.Dim})
+		}
 	}
 }

@@ -16,6 +16,15 @@ type scoreMask struct {
 }
 
 // From attention.cuh.
+type headTensor struct {
+	_        structs.HostLayout
+	data     uint64
+	perBatch int64
+	perHead  int64
+	perRow   int64
+}
+
+// From attention.cuh.
 type attentionArgs struct {
 	_             structs.HostLayout
 	batch         int64
@@ -28,14 +37,14 @@ type attentionArgs struct {
 	scale         float64
 	diagonal      int64
 	general       int64
-	q             uint64
-	k             uint64
-	v             uint64
-	dOut          uint64
-	out           uint64
-	dq            uint64
-	dk            uint64
-	dv            uint64
+	q             headTensor
+	k             headTensor
+	v             headTensor
+	dOut          headTensor
+	out           headTensor
+	dq            headTensor
+	dk            headTensor
+	dv            headTensor
 	saved         uint64
 	offsets       uint64
 	hide          scoreMask

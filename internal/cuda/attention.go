@@ -8,7 +8,7 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-func scoreMaskOf(m kernel.Mask, c kernel.Attending) scoreMask {
+func scoreMaskOf(m kernel.Mask, c kernel.AttentionArgs) scoreMask {
 	stride := func(rows int) int64 { return int64(m.Offset(rows) - m.Start) }
 	s := scoreMask{data: m.Device, typ: int64(m.Type), perKey: int64(m.Step)}
 	s.perBatch, s.perHead, s.perQuery = stride(c.Heads*c.Queries), stride(c.Queries), stride(1)
@@ -18,14 +18,21 @@ func scoreMaskOf(m kernel.Mask, c kernel.Attending) scoreMask {
 // attentionSide is how many rows a warp group owns, or a block without tensor cores.
 const attentionSide = 64
 
+func headTensorOf(t kernel.HeadTensor) headTensor {
+	return headTensor{data: t.Device, perBatch: int64(t.Batch), perHead: int64(t.Head), perRow: int64(t.Position)}
+}
+
 func newAttentionArgs(c kernel.AttentionGrad) attentionArgs {
 	a := attentionArgs{
 		batch: int64(c.Batch), heads: int64(c.Heads), keyHeads: int64(c.KeyHeads), queries: int64(c.Queries), keys: int64(c.Keys), dim: int64(c.Dim),
 		paddedQueries: int64(kernel.CeilDiv(c.Queries, attentionSide) * attentionSide), scale: c.Scale, diagonal: int64(c.Keys),
 		general: flag(c.Masks.Hide.Present() || c.Masks.Add.Present() || c.Scale < 1e-30),
-		q:       c.Q.Device, k: c.K.Device, v: c.V.Device, dOut: c.DOut.Device, out: c.Out.Device, dq: c.DQ.Device, dk: c.DK.Device, dv: c.DV.Device,
-		saved: c.Saved.Device, hide: scoreMaskOf(c.Masks.Hide, c.Attending), add: scoreMaskOf(c.Masks.Add, c.Attending),
+		saved:   c.Saved.Device, hide: scoreMaskOf(c.Masks.Hide, c.Attending), add: scoreMaskOf(c.Masks.Add, c.Attending),
 	}
+	a.q, a.dq = headTensorOf(c.OfQueries(c.Q, c.QStrides)), headTensorOf(c.OfQueries(c.DQ, c.DQStrides))
+	a.k, a.dk = headTensorOf(c.OfKeys(c.K, c.KStrides)), headTensorOf(c.OfKeys(c.DK, c.DKStrides))
+	a.v, a.dv = headTensorOf(c.OfKeys(c.V, c.VStrides)), headTensorOf(c.OfKeys(c.DV, c.DVStrides))
+	a.out, a.dOut = headTensorOf(c.OfQueries(c.Out, c.OutStrides)), headTensorOf(c.OfQueries(c.DOut, c.DOutStrides))
 	if c.Masks.Queries > 0 {
 		a.diagonal = int64(c.Masks.Diagonal)
 	}
@@ -46,15 +53,15 @@ func (d *Device) attention(c kernel.AttentionGrad) error {
 		return fmt.Errorf("there are %d queries, %d keys and %d heads in all; a GPU takes at most %d of each", c.Queries, c.Keys, c.Batch*c.Heads, most)
 	}
 	plan := d.flashPlanFor(c.Attending, true)
-	if plan != nil && c.Dim%flashDimStep != 0 {
+	if plan != nil && !inWholeVectors(c) {
 		return d.attendPadded(c)
 	}
 	a := newAttentionArgs(c)
-	var finiteKeys kernel.Buffer
+	finiteKeys := c.OfKeys(kernel.Buffer{}, kernel.HeadStrides{})
 	if c.DOut.Present() {
 		rows := int(a.batch * a.heads * a.paddedQueries)
 		offsets := 2 * rows * c.Saved.Type.Size()
-		work, err := d.workspace(offsets + c.K.Bytes()*int(flag(plan != nil)))
+		work, err := d.workspace(offsets + c.Batch*finiteKeys.Batch*c.K.Type.Size()*int(flag(plan != nil)))
 		if err != nil {
 			return err
 		}
@@ -69,7 +76,7 @@ func (d *Device) attention(c kernel.AttentionGrad) error {
 		plan = d.flashPlanFor(c.Attending, false)
 	}
 	if plan != nil {
-		return plan.run(d, c, a, maps, finiteKeys.Device)
+		return plan.run(d, c, a, maps, headTensorOf(finiteKeys))
 	}
 	if !c.DOut.Present() {
 		return d.attendPlainly("forward", c.Q.Type, a, 1, false)
@@ -100,32 +107,34 @@ func (d *Device) attendPlainly(name string, stored kernel.Type, a attentionArgs,
 	return launch(d, kernelOf("attention", name, stored), g, a)
 }
 
-// attendPadded works on copies whose rows are whole vectors.
+// inWholeVectors reports whether every row of c's tensors is made of aligned vectors, as the tensor cores' kernels need.
+func inWholeVectors(c kernel.AttentionGrad) bool {
+	return !slices.ContainsFunc(c.Operands(), func(o kernel.HeadOperand) bool {
+		return (o.Dim|o.Batch|o.Head|o.Position)%flashDimStep != 0 || o.Device%vectorBytes != 0
+	})
+}
+
+// attendPadded works on packed copies whose rows are whole vectors.
 func (d *Device) attendPadded(c kernel.AttentionGrad) error {
-	dim, padded := c.Dim, kernel.CeilDiv(c.Dim, flashDimStep)*flashDimStep
-	inputs, outputs := []*kernel.Buffer{&c.Q, &c.K, &c.V}, []*kernel.Buffer{&c.Out}
-	if c.DOut.Present() {
-		inputs, outputs = append(inputs, &c.Out, &c.DOut), []*kernel.Buffer{&c.DQ, &c.DK, &c.DV}
+	padded := kernel.CeilDiv(c.Dim, flashDimStep) * flashDimStep
+	size := func(o kernel.HeadOperand) int { return o.Batches * o.Heads * o.Length * padded }
+	operands, elements := c.Operands(), 0
+	for _, o := range operands {
+		elements += size(o)
 	}
-	all, bytes := slices.Concat(inputs, outputs), 0
-	for _, b := range all {
-		bytes += b.Bytes() / dim * padded
-	}
-	return d.WithScratch(bytes, func(scratch kernel.Buffer) error {
+	return d.WithScratch(elements*c.Q.Type.Size(), func(scratch kernel.Buffer) error {
 		scratch = scratch.As(c.Q.Type)
 		before, after, used := kernel.Sequence{kernel.Fill{Dst: scratch}}, kernel.Sequence{}, 0
-		for i, b := range all {
-			if !b.Present() {
-				continue
-			}
-			shape, narrow, wide := []int{b.Len / dim, dim}, []int{dim, 1}, []int{padded, 1}
-			copied := scratch.Slice(used, shape[0]*padded)
-			if used += copied.Len; i < len(inputs) {
-				before = append(before, kernel.StridedCopy{Shape: shape, SrcStrides: narrow, DstStrides: wide, Src: *b, Dst: copied})
+		for _, o := range operands {
+			copied, given := scratch.Slice(used, size(o)), o.Layout()
+			wide := kernel.PackedStrides([]int{o.Batches, o.Heads, o.Length, padded})
+			if o.Written {
+				after = append(after, kernel.StridedCopy{Shape: given.Shape, SrcStrides: wide, DstStrides: given.Strides, Src: copied, Dst: o.Buffer})
 			} else {
-				after = append(after, kernel.StridedCopy{Shape: shape, SrcStrides: wide, DstStrides: narrow, Src: copied, Dst: *b})
+				before = append(before, kernel.StridedCopy{Shape: given.Shape, SrcStrides: given.Strides, DstStrides: wide, Src: o.Buffer, Dst: copied})
 			}
-			*b = copied
+			o.Replace(copied, kernel.HeadStrides{})
+			used += copied.Len
 		}
 		c.Dim = padded
 		return d.Run("", kernel.Sequence{before, c, after})

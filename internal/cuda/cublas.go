@@ -14,10 +14,15 @@ import (
 )
 
 type cublas struct {
-	handle                                    uintptr
-	create, destroy, setStream, setMath, gemm dynlib.Func
-	alpha, beta                               uint64    // in the compute type's bits
-	lt                                        *cublasLt // or nil
+	handle                                                  uintptr
+	create, destroy, setStream, setMath, setWorkspace, gemm dynlib.Func
+	lt                                                      *cublasLt // or nil
+	// workspace never moves. Without it, cuBLAS would allocate inside a recorded graph.
+	workspace kernel.Buffer
+
+	// What the library reads, on the heap.
+	alpha, beta uint64 // in the compute type's bits
+	attribute   uint64
 }
 
 // Constants of cublas_api.h and library_types.h.
@@ -105,9 +110,9 @@ func tryCUBLAS(stream uintptr, path string) (*cublas, error) {
 	b := &cublas{
 		create: dynlib.Func{Name: "cublasCreate_v2"}, destroy: dynlib.Func{Name: "cublasDestroy_v2"},
 		setStream: dynlib.Func{Name: "cublasSetStream_v2"}, setMath: dynlib.Func{Name: "cublasSetMathMode"},
-		gemm: dynlib.Func{Name: "cublasGemmStridedBatchedEx"}, lt: bindCUBLASLt(lib),
+		setWorkspace: dynlib.Func{Name: "cublasSetWorkspace_v2"}, gemm: dynlib.Func{Name: "cublasGemmStridedBatchedEx"}, lt: bindCUBLASLt(lib),
 	}
-	if err := lib.Bind(&b.create, &b.destroy, &b.setStream, &b.setMath, &b.gemm); err != nil {
+	if err := lib.Bind(&b.create, &b.destroy, &b.setStream, &b.setMath, &b.setWorkspace, &b.gemm); err != nil {
 		return nil, err
 	}
 	if err := blasCall(&b.create, uintptr(unsafe.Pointer(&b.handle))); err != nil {
@@ -120,26 +125,64 @@ func (b *cublas) close() error {
 	if b == nil {
 		return nil
 	}
-	return blasCall(&b.destroy, b.handle)
+	return errors.Join(b.lt.dropPlans(), blasCall(&b.destroy, b.handle))
 }
 
-func (d *Device) multiply(c kernel.MatMul) (err error) {
+// blasWorkspaceBytes is what NVIDIA recommends for the card.
+func (l limits) blasWorkspaceBytes() int {
+	if l.computeMajor >= 9 {
+		return 32 << 20
+	}
+	return 4 << 20
+}
+
+// readyCUBLAS checks that cuBLAS can take c, and starts it on first use.
+func (d *Device) readyCUBLAS(c kernel.MatMul) error {
 	if max(c.Batch, c.M, c.N, c.K) > math.MaxInt32 {
 		return fmt.Errorf("a product of %d×%d by %d×%d has a side too long for cuBLAS", c.M, c.K, c.K, c.N)
 	}
-	if d.blas == nil {
-		if d.blas, err = d.findCUBLAS(); err != nil {
+	if d.blas != nil {
+		return nil
+	}
+	b, err := d.findCUBLAS()
+	if err != nil {
+		return err
+	}
+	b.workspace, err = d.Alloc(kernel.Uint8, d.blasWorkspaceBytes())
+	if err != nil {
+		return errors.Join(err, b.close())
+	}
+	d.blas = b
+	return blasCall(&b.setWorkspace, b.handle, uintptr(b.workspace.Device), uintptr(b.workspace.Bytes()))
+}
+
+// setFactors makes the next product of type t add to a matrix, or not.
+func (b *cublas) setFactors(t kernel.Type, adds bool) {
+	b.alpha, b.beta = uint64(math.Float32bits(1)), 0
+	if t == kernel.Float64 {
+		b.alpha = math.Float64bits(1)
+	}
+	if adds {
+		b.beta = b.alpha
+	}
+}
+
+func (d *Device) multiply(c kernel.MatMul) error {
+	if err := d.readyCUBLAS(c); err != nil {
+		return err
+	}
+	if ltAlways && !c.Bias.Present() {
+		var addend kernel.Buffer
+		if c.Accumulate {
+			addend = c.C
+		}
+		if done, err := d.multiplyAndAdd(c, addend); done || err != nil {
 			return err
 		}
 	}
-	b, compute := d.blas, uintptr(blasCompute32)
-	b.alpha, b.beta = uint64(math.Float32bits(1)), 0
-	if c.C.Type == kernel.Float64 {
-		b.alpha, compute = math.Float64bits(1), blasCompute64
-	}
 	lda, ldb, ldc := c.Strides()
 	if c.Bias.Present() {
-		if done, err := d.multiplyWithBias(c); done || err != nil {
+		if done, err := d.multiplyAndAdd(c, kernel.Buffer{}); done || err != nil {
 			return err
 		}
 		err := d.stridedCopy(kernel.StridedCopy{
@@ -149,9 +192,11 @@ func (d *Device) multiply(c kernel.MatMul) (err error) {
 			return err
 		}
 	}
-	if c.Accumulate || c.Bias.Present() {
-		b.beta = b.alpha
+	b, compute := d.blas, uintptr(blasCompute32)
+	if c.C.Type == kernel.Float64 {
+		compute = blasCompute64
 	}
+	b.setFactors(c.C.Type, c.Accumulate || c.Bias.Present())
 	// cuBLAS is column-major, so it is asked for Cᵀ = Bᵀ·Aᵀ.
 	return blasCall(&b.gemm, b.handle, uintptr(flag(c.TransB)), uintptr(flag(c.TransA)), uintptr(c.N), uintptr(c.M), uintptr(c.K),
 		uintptr(unsafe.Pointer(&b.alpha)),

@@ -31,7 +31,7 @@ var flashPlans = []flashPlan{
 }
 
 // flashPlanFor is nil if no tensor cores serve. The kernels for 9.0 need TMA, and run on nothing newer.
-func (l limits) flashPlanFor(c kernel.Attending, withTMA bool) *flashPlan {
+func (l limits) flashPlanFor(c kernel.AttentionArgs, withTMA bool) *flashPlan {
 	for i := range flashPlans {
 		p := &flashPlans[i]
 		runs := p.generation == 9 && l.computeMajor == 9 && withTMA || p.generation == 8 && l.computeMajor >= 8
@@ -73,17 +73,15 @@ func (p *flashPlan) mostShared() int {
 type flashMaps struct{ q, k, v, dOut, finiteKeys tensorMap }
 
 // describe encodes every map of a pass before its first launch, so that a refusal leaves nothing half done.
-func (m *flashMaps) describe(c kernel.AttentionGrad, finiteKeys kernel.Buffer) error {
-	queries := func(to *tensorMap, b kernel.Buffer) error { return to.stack(b, c.Batch*c.Heads, c.Queries, c.Dim) }
-	keys := func(to *tensorMap, b kernel.Buffer) error { return to.stack(b, c.Batch*c.KeyHeads, c.Keys, c.Dim) }
-	err := cmp.Or(queries(&m.q, c.Q), keys(&m.k, c.K), keys(&m.v, c.V))
+func (m *flashMaps) describe(c kernel.AttentionGrad, finiteKeys kernel.HeadTensor) error {
+	err := cmp.Or(m.q.heads(c.OfQueries(c.Q, c.QStrides)), m.k.heads(c.OfKeys(c.K, c.KStrides)), m.v.heads(c.OfKeys(c.V, c.VStrides)))
 	if err == nil && c.DOut.Present() {
-		err = cmp.Or(queries(&m.dOut, c.DOut), keys(&m.finiteKeys, finiteKeys))
+		err = cmp.Or(m.dOut.heads(c.OfQueries(c.DOut, c.DOutStrides)), m.finiteKeys.heads(finiteKeys))
 	}
 	return err
 }
 
-func (p *flashPlan) run(d *Device, c kernel.AttentionGrad, a attentionArgs, maps flashMaps, finiteKeys uint64) error {
+func (p *flashPlan) run(d *Device, c kernel.AttentionGrad, a attentionArgs, maps flashMaps, finiteKeys headTensor) error {
 	if !c.DOut.Present() {
 		return p.launch(d, p.forward, c.Q.Type, a, maps)
 	}
@@ -93,7 +91,12 @@ func (p *flashPlan) run(d *Device, c kernel.AttentionGrad, a attentionArgs, maps
 		}
 		// The kernels write both, so one that is not wanted goes where the finite keys will.
 		both := a
-		both.dk, both.dv = cmp.Or(a.dk, finiteKeys), cmp.Or(a.dv, finiteKeys)
+		if !c.DK.Present() {
+			both.dk = finiteKeys
+		}
+		if !c.DV.Present() {
+			both.dv = finiteKeys
+		}
 		if err := p.launch(d, shape, c.Q.Type, both, maps); err != nil {
 			return err
 		}
@@ -102,7 +105,7 @@ func (p *flashPlan) run(d *Device, c kernel.AttentionGrad, a attentionArgs, maps
 		return nil
 	}
 	a.dk = finiteKeys
-	if err := launch(d, kernelOf("attention", "finiteKeys", c.Q.Type), oneEach(c.K.Bytes()/vectorBytes), a); err != nil {
+	if err := launch(d, kernelOf("attention", "finiteKeys", c.Q.Type), oneEach(c.Batch*c.KeyHeads*c.Keys*c.Dim/flashDimStep), a); err != nil {
 		return err
 	}
 	a.k, maps.k = finiteKeys, maps.finiteKeys

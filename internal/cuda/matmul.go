@@ -6,6 +6,9 @@ import "github.com/fusegrad/fusegrad/internal/kernel"
 // them apart. cuBLAS is several times slower unless such a side is whole vectors.
 func (d *Device) matMul(c kernel.MatMul) error {
 	const vector, long = 8, 1024
+	if c.Epilogue != nil {
+		return d.matMulWithEpilogue(c)
+	}
 	c.StrideA, c.StrideB, c.StrideC = c.Strides()
 	if c.Batch > 1 || !c.A.Type.IsHalf() || (c.StrideA|c.StrideB|c.StrideC)%vector != 0 {
 		return d.multiply(c)
@@ -37,6 +40,30 @@ func (d *Device) matMul(c kernel.MatMul) error {
 		return err
 	}
 	return d.multiply(rest)
+}
+
+// matMulWithEpilogue is one kernel if the epilogue only adds. cuBLASLt's activations are not ours:
+// its GELU is the approximation by tanh, and its ReLU does not keep NaN.
+func (d *Device) matMulWithEpilogue(c kernel.MatMul) error {
+	if err := d.readyCUBLAS(c); err != nil {
+		return err
+	}
+	addend, isRow := c.Addend()
+	if addend.Present() && !(isRow && c.Bias.Present()) {
+		fused := c
+		if isRow {
+			fused.Bias, addend = addend, kernel.Buffer{}
+		}
+		if done, err := d.multiplyAndAdd(fused, addend); done || err != nil {
+			return err
+		}
+	}
+	epilogue := c.Epilogue
+	c.Epilogue = nil
+	if err := d.matMul(c); err != nil {
+		return err
+	}
+	return d.Run("", *epilogue)
 }
 
 // throughFloat32 lets a product in two parts be rounded once.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"log/slog"
+	"os"
 	"unsafe"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
@@ -44,21 +45,35 @@ func (h *hopperArgs) describe(p segmentProduct) (err error) {
 
 // stack describes count matrices of half elements.
 func (m *tensorMap) stack(b kernel.Buffer, count, rows, columns int) error {
-	return m.encode(b.Device, [3]int{columns, rows, count}, 2*columns, 2*columns*rows)
+	return m.encode(b.Device, []int{columns, rows, count}, 2*columns, 2*columns*rows)
 }
 
 // windows describes a matrix for inWindow in sm90.cu. Its origin lies before the matrix, and is never touched.
 func (m *tensorMap) windows(b kernel.Buffer, rows, columns int) error {
 	pitch := 2 * columns
-	return m.encode(b.Device-uint64(sm90Tiling.rows*pitch), [3]int{columns, sm90Tiling.rows, rows + 1}, pitch, pitch)
+	return m.encode(b.Device-uint64(sm90Tiling.rows*pitch), []int{columns, sm90Tiling.rows, rows + 1}, pitch, pitch)
 }
 
-func (m *tensorMap) encode(origin uint64, sizes [3]int, rowBytes, outerBytes int) error {
+// heads describes an operand of attention.
+func (m *tensorMap) heads(t kernel.HeadTensor) error {
+	promotion := uintptr(mapPromote256)
+	if t.Position != t.Dim && os.Getenv("STRIDES_PROMOTE") != "" {
+		promotion = 2
+	}
+	return m.encodeP(promotion, t.Device, []int{t.Dim, t.Length, t.Heads, t.Batches}, 2*t.Position, 2*t.Head, 2*t.Batch)
+}
+
+func (m *tensorMap) encode(origin uint64, sizes []int, strides ...int) error {
+	return m.encodeP(mapPromote256, origin, sizes, strides...)
+}
+
+// encode takes up to four sizes, the innermost first, and the strides in bytes of all but that one.
+func (m *tensorMap) encodeP(promotion uintptr, origin uint64, sizes []int, strides ...int) error {
 	aligned := kernel.NewHost(kernel.Uint8, int(unsafe.Sizeof(*m)))
-	strides, box, steps := [2]int{rowBytes, outerBytes}, [3]uint32{boxSide, boxSide, 1}, [3]uint32{1, 1, 1}
+	box, steps := [4]uint32{boxSide, boxSide, 1, 1}, [4]uint32{1, 1, 1, 1}
 	err := call(cuTensorMapEncode, uintptr(aligned.Host), mapUint16, uintptr(len(sizes)), uintptr(origin),
-		uintptr(unsafe.Pointer(&sizes)), uintptr(unsafe.Pointer(&strides)), uintptr(unsafe.Pointer(&box)), uintptr(unsafe.Pointer(&steps)),
-		0, mapSwizzle128, mapPromote256, 0)
+		uintptr(unsafe.Pointer(&sizes[0])), uintptr(unsafe.Pointer(&strides[0])), uintptr(unsafe.Pointer(&box)), uintptr(unsafe.Pointer(&steps)),
+		0, mapSwizzle128, promotion, 0)
 	*m = *(*tensorMap)(aligned.Host)
 	return err
 }

@@ -13,6 +13,9 @@ type MatMul struct {
 	Accumulate bool
 	// The strides between stored rows, for a Batch of 1. They are 0 for a packed matrix.
 	StrideA, StrideB, StrideC int
+	// Epilogue, if set, runs on the product as if it were the next call. Its first input is C, which must be packed and
+	// may be one of its outputs too. No other operand of the Map overlaps C, and no output overlaps A, B or Bias.
+	Epilogue *Map
 }
 
 // Strides fills in those of packed matrices.

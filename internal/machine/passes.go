@@ -18,6 +18,9 @@ type Pass struct {
 var Passes = []Pass{
 	{"dead code", program.DropDeadCode},
 	{"views", program.FoldViews},
+	{"products", program.JoinProducts},
+	{"views", program.FoldViews},
+	{"strides", program.UseStrides},
 	{"schedule", program.Schedule},
 	{"fuse", program.Fuse},
 	{"schedule", program.Schedule},

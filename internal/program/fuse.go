@@ -5,7 +5,7 @@ import "slices"
 // Fuse joins Maps, so that a chain of elementwise work is one pass over memory. Where a backward
 // chain would read many values of a forward one, it computes them again from that one's inputs.
 func Fuse(p Program) Program {
-	f := fuser{slices.Clone(p), usesOf(p)}
+	f := fuser{editor{slices.Clone(p), usesOf(p)}}
 	for _, phase := range []func(i int) bool{f.takeProducer, f.joinNeighbour, f.repeatProducer} {
 		for i := range f.Program {
 			for again := f.Program[i].computeType() != 0; again; {
@@ -13,21 +13,11 @@ func Fuse(p Program) Program {
 			}
 		}
 	}
-	return DropDeadCode(slices.DeleteFunc(f.Program, func(in Instruction) bool { return in.Op == nil }))
+	return f.finished()
 }
 
-// fuser leaves a zero Instruction where it takes one away, so that positions hold.
-// Each of its phases tries one change to the Map at i, and reports whether it made one.
-type fuser struct {
-	Program
-	uses
-}
-
-func (f fuser) set(i int, in Instruction) {
-	f.remove(i, f.Program[i])
-	f.Program[i] = in
-	f.add(i, in)
-}
+// fuser's phases each try one change to the Map at i, and report whether they made one.
+type fuser struct{ editor }
 
 // producers lists the Maps whose outputs the one at i reads, and that it could join, the latest first.
 func (f fuser) producers(i int) (found []int) {
@@ -99,11 +89,6 @@ func (f fuser) merge(first, second, at int) bool {
 	f.set(second, Instruction{})
 	f.set(at, joined)
 	return true
-}
-
-// onlyFor reports whether nothing needs v but the instruction at i.
-func (f fuser) onlyFor(v *Value, i int) bool {
-	return v.Role == Temporary && slices.Equal(f.readers[v], []int{i})
 }
 
 // repeatProducer has a Map compute what an earlier one stores only for it, if it then reads no more than it saves.

@@ -1,5 +1,8 @@
 // Package program is a graph's work as data: a list of instructions over values, and the passes
-// that rewrite it. It knows neither Gorgonia nor any device. No pass changes a bit of any result.
+// that rewrite it. It knows neither Gorgonia nor any device.
+//
+// The passes that change products (JoinProducts, UseStrides and AddEpilogues) may change how their
+// sums are ordered and where they are rounded. No other pass changes a bit of any result.
 package program
 
 import (

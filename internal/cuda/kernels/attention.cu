@@ -8,7 +8,7 @@ extern "C" __global__ void prepareRows(const __grid_constant__ AttentionArgs a) 
   i64 head = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / 8;
   const i64 padded = head, query = takeRemainder(head, a.paddedQueries), row = head * a.queries + query;
   const bool inside = query < a.queries;
-  const Stored *out = a.out + row * a.dim, *dOut = a.dOut + row * a.dim;
+  const Stored *out = a.out.rowOf(head, a.heads, query), *dOut = a.dOut.rowOf(head, a.heads, query);
   A delta = 0;
   if (inside && a.dim % vector == 0 && (size_t(out) | size_t(dOut)) % 16 == 0) {
     for (int i = threadIdx.x % 8; i < a.dim / vector; i += 8) {
@@ -23,16 +23,18 @@ extern "C" __global__ void prepareRows(const __grid_constant__ AttentionArgs a) 
   if (threadIdx.x % 8 == 0) a.offsets[padded] = {inside ? a.saved[row].first + (a.general ? 0 : a.saved[row].second) : infinity<A>(), delta};
 }
 
-// finiteKeys copies k to dk, a vector to a thread.
+// finiteKeys copies k to dk, which is packed, a vector to a thread.
 extern "C" __global__ void finiteKeys(const __grid_constant__ AttentionArgs a) {
   typedef Pack<Stored, vector> Vector;
   const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (i >= a.batch * a.keyHeads * a.keys * a.dim / vector) return;
-  const Vector k = ((const Vector *)a.k)[i];
+  i64 rest = i;
+  const int column = takeRemainder(rest, a.dim / vector), key = takeRemainder(rest, a.keys), head = takeRemainder(rest, a.keyHeads);
+  const Vector k = ((const Vector *)a.k.at(rest, head, key))[column];
   A values[vector];
 #pragma unroll
   for (int e = 0; e < vector; e++) values[e] = madeFinite(k.get(e));
-  ((Vector *)a.dk)[i] = Vector::of(values);
+  ((Vector *)a.dk.data)[i] = Vector::of(values);
 }
 
 // A block owns side rows, and takes their columns in slices of width. A thread has some adjacent rows:
@@ -47,8 +49,10 @@ INLINE const Run &runAt(const A *p) { return *(const Run *)p; }
 // Matrix is one head of a tensor, from some row on.
 struct Matrix {
   const Stored *data;
+  i64 pitch;
   int length, dim;
-  INLINE Matrix(const Stored *tensor, i64 length, i64 dim, int2 at) : data(tensor + (at.x * length + at.y) * dim), length(length - at.y), dim(dim) {}
+  INLINE Matrix(const HeadTensor &tensor, int heads, int length, int dim, int2 at)
+      : data(tensor.rowOf(at.x, heads, at.y)), pitch(tensor.perRow), length(length - at.y), dim(dim) {}
 
   // copyTo pads with zeros. It returns whether this thread met a number that is not finite.
   template <int Count> INLINE bool copyTo(Line (&tile)[Count], int slice, bool makeFinite = false) const {
@@ -56,11 +60,11 @@ struct Matrix {
     constexpr int apart = threads / across;
     const int first = threadIdx.x / across, column = slice * width + threadIdx.x % across * run;
     bool infinite = false;
-    if (makeFinite || dim % run != 0 || size_t(data) % sizeof(Vector) != 0) {
+    if (makeFinite || (dim | int(pitch)) % run != 0 || size_t(data) % sizeof(Vector) != 0) {
 #pragma unroll 1
       for (int e = 0; e < Count / apart * run; e++) {
         const int row = first + e / run * apart, j = column + e % run;
-        const A v = row < length && j < dim ? A(data[row * dim + j]) : A(0);
+        const A v = row < length && j < dim ? A(data[row * pitch + j]) : A(0);
         tile[row][j - slice * width] = makeFinite ? madeFinite(v) : v, infinite |= !isfinite(v);
       }
       return infinite;
@@ -68,7 +72,7 @@ struct Matrix {
     Vector held[Count / apart] = {};
 #pragma unroll
     for (int i = 0; i < Count / apart; i++)
-      if (first + i * apart < length && column < dim) held[i] = *(const Vector *)(data + (first + i * apart) * dim + column);
+      if (first + i * apart < length && column < dim) held[i] = *(const Vector *)(data + (first + i * apart) * pitch + column);
 #pragma unroll
     for (int i = 0; i < Count / apart; i++) {
       Run wide;
@@ -86,8 +90,8 @@ template <int Step> struct alignas(16) Shared {
   Line streamed[2][Step], own[2][side];
 };
 
-// addDots adds a slice's part of own·streamedᵀ.
-template <int N> INLINE void addDots(A (&sums)[rows][N], const Line *own, const Line *streamed, int columns) {
+// addQK adds a slice's part of own·streamedᵀ.
+template <int N> INLINE void addQK(A (&sums)[rows][N], const Line *own, const Line *streamed, int columns) {
   own += threadIdx.x / across * rows, streamed += threadIdx.x % across;
 #pragma unroll 2
   for (int k = 0; k < columns; k += run) {
@@ -103,8 +107,8 @@ template <int N> INLINE void addDots(A (&sums)[rows][N], const Line *own, const 
   }
 }
 
-// mix adds weights·streamed. The weights of a row pass between the threads of one warp only.
-template <int N, int Pitch> INLINE void mix(A (&sums)[rows][run], const A (&own)[rows][N], A (*weights)[Pitch], const Line *streamed) {
+// addPV adds weights·streamed. The weights of a row pass between the threads of one warp only.
+template <int N, int Pitch> INLINE void addPV(A (&sums)[rows][run], const A (&own)[rows][N], A (*weights)[Pitch], const Line *streamed) {
   const int lane = threadIdx.x % across;
   __syncwarp();
 #pragma unroll
@@ -141,7 +145,9 @@ template <int Wants, int Step> INLINE void attend(const AttentionArgs &a) {
   constexpr int columns = Step / across;
   const int row = threadIdx.x / across * rows, lane = threadIdx.x % across, slices = gridDim.y;
   const A rate = a.scale * CUDART_L2E;
-  auto matrix = [&](bool ofKeys, int which, int2 at) { return Matrix(ofKeys ? (which ? a.v : a.k) : (which ? a.dOut : a.q), ofKeys ? a.keys : a.queries, a.dim, at); };
+  auto matrix = [&](bool ofKeys, int which, int2 at) {
+    return ofKeys ? Matrix(which ? a.v : a.k, a.keyHeads, a.keys, a.dim, at) : Matrix(which ? a.dOut : a.q, a.heads, a.queries, a.dim, at);
+  };
   A sums[rows][run] = {}, dValues[rows][run] = {}, top[rows], total[rows] = {};
 #pragma unroll
   for (int i = 0; i < rows; i++) top[i] = -infinity<A>();
@@ -155,7 +161,7 @@ template <int Wants, int Step> INLINE void attend(const AttentionArgs &a) {
     };
     A p[rows][columns] = {}, dP[rows][columns] = {};
     bool infinite = false;
-    // The block's own slice comes last, so that it is there to be mixed.
+    // The block's own slice comes last, so that it is there for addPV.
     for (int left = slices - 1; left >= 0; left--) {
       const int slice = (blockIdx.y + left) % slices, depth = min(width, int(a.dim) - slice * width);
       __syncthreads();
@@ -163,8 +169,8 @@ template <int Wants, int Step> INLINE void attend(const AttentionArgs &a) {
       infinite = matrix(!ownsKeys, 0, at).copyTo(s.streamed[0], slice);
       if (!forward || left == 0) matrix(!ownsKeys, 1, at).copyTo(s.streamed[1], slice);
       infinite = __syncthreads_or(Wants == queryGrads && infinite);
-      addDots(p, s.own[0], s.streamed[0], depth);
-      if (!forward) addDots(dP, s.own[1], s.streamed[1], depth);
+      addQK(p, s.own[0], s.streamed[0], depth);
+      if (!forward) addQK(dP, s.own[1], s.streamed[1], depth);
     }
     if (Wants == queryGrads && infinite) {
       __syncthreads();
@@ -206,11 +212,12 @@ template <int Wants, int Step> INLINE void attend(const AttentionArgs &a) {
       for (int j = 0; j < run; j++) sums[i][j] *= decay;
       top[i] = next, total[i] = total[i] * decay + part;
     }
-    if (Wants != queryGrads) mix(forward ? sums : dValues, p, s.weights + row, s.streamed[1]);
-    if (!forward) mix(sums, dP, s.weights + row, s.streamed[0]);
+    if (Wants != queryGrads) addPV(forward ? sums : dValues, p, s.weights + row, s.streamed[1]);
+    if (!forward) addPV(sums, dP, s.weights + row, s.streamed[0]);
   }
 
-  Stored *result = forward ? a.out : ownsKeys ? a.dk : a.dq;
+  const HeadTensor &result = forward ? a.out : ownsKeys ? a.dk : a.dq;
+  const int heads = ownsKeys ? a.keyHeads : a.heads;
   const i64 length = ownsKeys ? a.keys : a.queries;
 #pragma unroll
   for (int i = 0; i < rows; i++) {
@@ -218,11 +225,12 @@ template <int Wants, int Step> INLINE void attend(const AttentionArgs &a) {
     if (work.first + row + i >= length) continue;
     const i64 line = work.head * length + work.first + row + i;
     if (forward && lane == 0 && blockIdx.y == 0) a.saved[line] = savedFor(top[i], sum);
+    Stored *resultRow = result.rowOf(work.head, heads, work.first + row + i), *valueRow = a.dv.rowOf(work.head, heads, work.first + row + i);
 #pragma unroll
     for (int j = 0; j < run; j++) {
       const int column = blockIdx.y * width + lane * run + j;
-      if (column < a.dim && result) result[line * a.dim + column] = Stored(sums[i][j] * factor);
-      if (column < a.dim && ownsKeys && a.dv) a.dv[line * a.dim + column] = Stored(dValues[i][j]);
+      if (column < a.dim && result.data) resultRow[column] = Stored(sums[i][j] * factor);
+      if (column < a.dim && ownsKeys && a.dv.data) valueRow[column] = Stored(dValues[i][j]);
     }
   }
 }

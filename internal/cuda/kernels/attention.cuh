@@ -1,5 +1,7 @@
-// What the attention kernels share. A block owns some rows of one side, queries
-// or keys, and streams the other side past them. So no sum crosses blocks.
+// What the attention kernels share. They compute the scores a tile at a time, and again for the gradients,
+// instead of storing them ("FlashAttention-2", Dao, 2023). A block owns some rows of one side, queries or
+// keys, and streams the other side past them. Unlike in the paper, the queries' gradient has a kernel of
+// its own, so no sum crosses blocks and every run gives the same bits.
 //
 // Scores are in base 2. The forward pass saves each query's shift and the
 // logarithm of its sum; the backward pass adds δ = Σ dOut·out, and then
@@ -16,6 +18,16 @@ MIRRORED struct ScoreMask {
   i64 type, perBatch, perHead, perQuery, perKey;
 };
 
+// HeadTensor is batch × heads × length × dim, of which only the last axis need be packed.
+MIRRORED struct HeadTensor {
+  Stored *data;
+  i64 perBatch, perHead, perRow;
+
+  INLINE Stored *at(int batch, int head, int row) const { return data + batch * perBatch + head * perHead + row * perRow; }
+  // head counts through the batch, each entry of which has so many heads.
+  INLINE Stored *rowOf(int head, int heads, int row) const { return at(head / heads, head % heads, row); }
+};
+
 struct alignas(2 * sizeof(A)) Pair {
   A first, second;
 };
@@ -26,8 +38,7 @@ MIRRORED struct AttentionArgs {
   double scale;
   i64 diagonal; // query i sees the keys up to i + diagonal
   i64 general;  // there are masks, or the scale is not positive
-  const Stored *q, *k, *v, *dOut;
-  Stored *out, *dq, *dk, *dv;
+  HeadTensor q, k, v, dOut, out, dq, dk, dv;
   Pair *saved;   // shift and logSum
   Pair *offsets; // shift, plus logSum unless general, and δ; padded
   ScoreMask hide, add;

@@ -1,7 +1,7 @@
 // Attention on tensor cores, for heads of up to VARIANT elements, a multiple of 8.
-// Each warp group owns 64 rows. Nothing makes the groups keep step, so one's
-// exponentials overlap another's products; the last warp to leave a stage refills it.
-#include "attention.cuh"
+// Each warp group owns 64 rows. Nothing makes the groups keep step, so one's exponentials overlap
+// another's products, as in "FlashAttention-3" (Shah and others, 2024). There is no producer warp:
+// the last warp to leave a stage refills it.
 #include "tiles.cuh"
 
 constexpr int width = VARIANT;
@@ -20,6 +20,7 @@ template <int Wants, int Groups, int Step, int Stages> struct Block : Work<Wants
   struct Signals {
     Arrival own, full[Stages];
     unsigned left[Stages];
+    int batch; // kept here, since the loop has no register to spare
   };
   const FlashArgs &f;
   const AttentionArgs &a;
@@ -27,12 +28,14 @@ template <int Wants, int Groups, int Step, int Stages> struct Block : Work<Wants
   char *memory;
   int groupFirst, row; // the warp group's first row, and the thread's
 
-  INLINE unsigned ownTile(int which) const { return sharedAddress(memory) + which * ownBytes; }
-  INLINE unsigned stepTile(int step, int which) const { return ownTile(owned) + (step % Stages * 2 + which) * stepBytes; }
+  INLINE SharedTile<rows, width> ownTile(int which) const { return {sharedAddress(memory) + which * ownBytes}; }
+  INLINE SharedTile<Step, width> stepTile(int step, int which) const { return {ownTile(owned).address + (step % Stages * 2 + which) * stepBytes}; }
   INLINE char *stepOffsets(int step) const { return memory + owned * ownBytes + Stages * 2 * stepBytes + step % Stages * offsetBytes; }
-  INLINE Source source(bool ofKeys, int which) const {
-    if (ofKeys) return {which ? f.v : f.k, which ? a.v : a.k, int(a.keys), int(a.dim)};
-    return {which ? f.dOut : f.q, which ? a.dOut : a.q, int(a.queries), int(a.dim)};
+  INLINE int headsOf(bool ofKeys) const { return ofKeys ? a.keyHeads : a.heads; }
+  INLINE GlobalTile source(bool ofKeys, int which, int batch, int2 at) const {
+    const int headInBatch = at.x - batch * headsOf(ofKeys);
+    if (ofKeys) return {which ? f.v : f.k, which ? a.v : a.k, int(a.keys), int(a.dim), batch, headInBatch, at.y};
+    return {which ? f.dOut : f.q, which ? a.dOut : a.q, int(a.queries), int(a.dim), batch, headInBatch, at.y};
   }
 
   INLINE Block(const FlashArgs &f, Signals &signals) : Base(f.attention), f(f), a(f.attention), signals(signals) {
@@ -40,12 +43,12 @@ template <int Wants, int Groups, int Step, int Stages> struct Block : Work<Wants
     memory = (char *)dynamicShared + (-sharedAddress(dynamicShared) & 1023); // as the swizzle needs
     groupFirst = first + __shfl_sync(~0u, threadIdx.x / 128, 0) * 64, row = first + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
     if (threadIdx.x < Stages) signals.full[threadIdx.x].open(), signals.left[threadIdx.x] = 0;
-    if (threadIdx.x == 0) signals.own.open();
+    if (threadIdx.x == 0) signals.own.open(), signals.batch = head / headsOf(ownsKeys);
     __syncthreads();
     if (threadIdx.x < 32) {
       signals.own.expect(owned * ownBytes);
 #pragma unroll
-      for (int i = 0; i < owned; i++) signals.own.template load<rows, width>(ownTile(i), source(ownsKeys, i), head, first);
+      for (int i = 0; i < owned; i++) signals.own.load(ownTile(i), source(ownsKeys, i, signals.batch, {head, first}));
       signals.own.sent();
 #pragma unroll 1
       for (int step = 0; step < min(steps, Stages); step++) fetch(step);
@@ -55,9 +58,10 @@ template <int Wants, int Groups, int Step, int Stages> struct Block : Work<Wants
   INLINE void fetch(int step) {
     Arrival &full = signals.full[step % Stages];
     const int2 at = this->at(step);
+    const int batch = signals.batch;
     full.expect(2 * stepBytes + offsetBytes);
 #pragma unroll
-    for (int i = 0; i < 2; i++) full.load<Step, width>(stepTile(step, i), source(!ownsKeys, i), at.x, at.y);
+    for (int i = 0; i < 2; i++) full.load(stepTile(step, i), source(!ownsKeys, i, batch, at));
     if (ownsKeys) full.loadBytes(sharedAddress(stepOffsets(step)), a.offsets + at.x * a.paddedQueries + at.y, offsetBytes);
     full.sent();
   }
@@ -83,7 +87,7 @@ template <int Wants, int Groups, int Step, int Stages> struct Block : Work<Wants
   }
 
   // mask hides scores. Under general it also scales them, and for a gradient subtracts all that is saved.
-  template <bool General> INLINE void mask(float (&s)[Step / 2], int2 at) const {
+  template <bool General> INLINE void mask(Accumulator<Step> &s, int2 at) const {
     if constexpr (General) {
       const int queryHead = ownsKeys ? at.x : head;
       unsigned long long hidden = 0;
@@ -112,7 +116,7 @@ template <int Wants, int Groups, int Step, int Stages> struct Block : Work<Wants
   }
 
   // store goes through the warp's rows of an own tile, which turns fragments into whole vectors.
-  INLINE void store(Stored *tensor, const float (&sums)[width / 2], float upper, float lower, int which) {
+  INLINE void store(const HeadTensor &tensor, const Accumulator<width> &sums, float upper, float lower, int which) {
     const int lane = threadIdx.x % 32, top = threadIdx.x / 32 * 16, length = ownsKeys ? a.keys : a.queries;
     char *tile = memory + which * ownBytes;
     asm volatile("bar.sync %0, 128;" ::"r"(threadIdx.x / 128 + 1) : "memory");
@@ -122,23 +126,27 @@ template <int Wants, int Groups, int Step, int Stages> struct Block : Work<Wants
       *(Pack<Stored, 2> *)(tile + placeOf<rows>(row - first + e / 2 % 2 * 8, e / 4) + lane % 4 * 4) = Pack<Stored, 2>::of({sums[e] * factor, sums[e + 1] * factor});
     }
     __syncwarp();
+    Stored *firstRow = tensor.at(signals.batch, head - signals.batch * headsOf(ownsKeys), first);
 #pragma unroll 4
     for (int e = lane; e < 16 * width / 8; e += 32) {
       const int i = top + e / (width / 8), vector = e % (width / 8);
-      if (first + i < length && vector * 8 < int(a.dim)) *(int4 *)(tensor + (i64(head) * length + first + i) * a.dim + vector * 8) = *(int4 *)(tile + placeOf<rows>(i, vector));
+      if (first + i < length && vector * 8 < int(a.dim)) *(int4 *)(firstRow + i * tensor.perRow + vector * 8) = *(int4 *)(tile + placeOf<rows>(i, vector));
     }
   }
 };
 
+// The forward pass keeps each row's running maximum and sum, and rescales its output when the maximum
+// rises ("Online normalizer calculation for softmax", Milakov and Gimelshein, 2018).
 template <bool General, int Wants, int Groups, int Step, int Stages> INLINE std::enable_if_t<Wants == outputs> attend(const FlashArgs &f) {
   typedef Block<outputs, Groups, Step, Stages> B;
   __shared__ typename B::Signals signals;
   B b(f, signals);
   const float rate = General ? 1 : b.a.scale * CUDART_L2E;
-  float out[width / 2] = {}, top[2] = {-infinity<A>(), -infinity<A>()}, total[2] = {};
+  Accumulator<width> out = {};
+  float top[2] = {-infinity<A>(), -infinity<A>()}, total[2] = {};
   b.stream([&](int step, int2 at) {
-    float s[Step / 2];
-    startDots<B::rows, width>(s, b.ownTile(0), b.stepTile(step, 0));
+    Accumulator<Step> s;
+    mmaQK(s, b.ownTile(0), b.stepTile(step, 0));
     await<0>(s);
     b.template mask<General>(s, at);
 #pragma unroll
@@ -157,8 +165,8 @@ template <bool General, int Wants, int Groups, int Step, int Stages> INLINE std:
 #pragma unroll
       for (int j = 0; j < width / 4; j++) out[j / 2 * 4 + 2 * i + j % 2] *= decay;
     }
-    Weights<Step> p(s);
-    startMix(out, p, b.stepTile(step, 1));
+    LeftFragment<Step> p(s);
+    mmaPV(out, p, b.stepTile(step, 1));
     await<0>(out);
   });
 #pragma unroll
@@ -170,22 +178,23 @@ template <bool General, int Wants, int Groups, int Step, int Stages> INLINE std:
   b.store(b.a.out, out, total[0], total[1], 0);
 }
 
+// The backward pass computes the probabilities again from what was saved (algorithm 2 of "FlashAttention-2").
 template <bool General, int Wants, int Groups, int Step, int Stages> INLINE std::enable_if_t<Wants != outputs> attend(const FlashArgs &f) {
   typedef Block<Wants, Groups, Step, Stages> B;
   constexpr bool ofScores = Wants != valueGrads, ofValues = Wants & valueGrads;
   __shared__ typename B::Signals signals;
   B b(f, signals);
   const float rate = b.a.scale * CUDART_L2E, scale = b.a.scale;
-  float dOwn[width / 2] = {}, dValues[width / 2] = {};
+  Accumulator<width> dOwn = {}, dValues = {};
   Pair ownOffsets[2];
 #pragma unroll
   for (int i = 0; i < 2 && !B::ownsKeys; i++) ownOffsets[i] = b.a.offsets[b.head * b.a.paddedQueries + min(b.row + 8 * i, int(b.a.queries) - 1)];
   b.stream([&](int step, int2 at) {
     auto offsets = [&](int e) { return B::ownsKeys ? ((const Pack<float, 4> *)b.stepOffsets(step))[e / 4 * 4 + threadIdx.x % 4] : Pack<float, 4>(); };
     auto offset = [&](int e) { return B::ownsKeys ? Pair{offsets(e).at[e % 2 * 2], offsets(e).at[e % 2 * 2 + 1]} : ownOffsets[e / 2 % 2]; };
-    float s[Step / 2], dP[Step / 2];
-    startDots<B::rows, width>(s, b.ownTile(0), b.stepTile(step, 0));
-    if (ofScores) startDots<B::rows, width>(dP, b.ownTile(1), b.stepTile(step, 1));
+    Accumulator<Step> s, dP;
+    mmaQK(s, b.ownTile(0), b.stepTile(step, 0));
+    if (ofScores) mmaQK(dP, b.ownTile(1), b.stepTile(step, 1));
     await<ofScores>(s);
     b.template mask<General>(s, at);
 #pragma unroll
@@ -195,9 +204,9 @@ template <bool General, int Wants, int Groups, int Step, int Stages> INLINE std:
 #pragma unroll
       for (int e = 0; e < Step / 2; e++) dP[e] = s[e] * (dP[e] - offset(e).second);
     }
-    Weights<Step> p(s), dScores(ofScores ? dP : s);
-    if (ofValues) startMix(dValues, p, b.stepTile(step, 1));
-    if (ofScores) startMix(dOwn, dScores, b.stepTile(step, 0));
+    LeftFragment<Step> p(s), dScores(ofScores ? dP : s);
+    if (ofValues) mmaPV(dValues, p, b.stepTile(step, 1));
+    if (ofScores) mmaPV(dOwn, dScores, b.stepTile(step, 0));
     if (ofValues) await<0>(dValues);
     if (ofScores) await<0>(dOwn);
   });

@@ -1,0 +1,425 @@
+package program
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// JoinProducts makes one product of those that share a factor, such as the projections to queries, keys and
+// values or their weights' gradients, and one of a sum of products, such as their input's gradient.
+//
+// The other factors must then lie side by side. That is free where they are copied or cast anyway, and is
+// otherwise done only if it moves far fewer bytes than it saves. The parts are left as copies of views,
+// which FoldViews and UseStrides remove.
+func JoinProducts(p Program) Program {
+	j := productJoiner{editor: editor{p, usesOf(p)}, products: map[*Value]product{}, places: map[*Value]place{}}
+	var outputs []*Value
+	for _, in := range p {
+		if pr, ok := in.asProduct(); ok {
+			j.products[pr.c] = pr
+			outputs = append(outputs, pr.c)
+		}
+	}
+	// In this order each step finds the matrices that the last has laid out, and keeps their order.
+	for _, step := range []func(product){j.joinForward, j.joinSum, j.joinWeightGradients} {
+		for _, c := range outputs {
+			if pr, ok := j.products[c]; ok {
+				step(pr)
+			}
+		}
+	}
+	return DropDeadCode(j.Program)
+}
+
+// product is a plain product of whole values.
+type product struct {
+	kernel.MatMul
+	a, b, bias, c *Value
+	in            Instruction
+}
+
+func (in Instruction) asProduct() (product, bool) {
+	var d draft
+	c, ok := d.callOf(in).(kernel.MatMul)
+	if !ok || c.Batch != 1 || c.Epilogue != nil || c.StrideA|c.StrideB|c.StrideC != 0 || len(in.Writes) != 1 {
+		return product{}, false
+	}
+	p := product{c, d.whole(c.A), d.whole(c.B), d.whole(c.Bias), d.whole(c.C), in}
+	whole := p.a != nil && p.b != nil && p.c != nil && c.Bias.Present() == (p.bias != nil)
+	return p, whole && c.A.Len == c.M*c.K && c.B.Len == c.K*c.N && c.C.Len == c.M*c.N
+}
+
+// axis is one of the three sizes of a product.
+type axis int
+
+const (
+	alongM axis = iota
+	alongN
+	alongK
+)
+
+func (p *product) size(along axis) *int { return [...]*int{&p.M, &p.N, &p.K}[along] }
+
+// operand is a matrix of a product that has some axis, with the number of rows in which it is laid beside others along that.
+type operand struct {
+	value **Value
+	rows  int
+}
+
+// operands lists them for an axis, the result last.
+func (p *product) operands(along axis) []operand {
+	rowsIf := func(isLastAxis bool, rows int) int {
+		if isLastAxis {
+			return rows
+		}
+		return 1
+	}
+	switch {
+	case along == alongM:
+		return []operand{{&p.a, rowsIf(p.TransA, p.K)}, {&p.c, 1}}
+	case along == alongK:
+		return []operand{{&p.a, rowsIf(!p.TransA, p.M)}, {&p.b, rowsIf(p.TransB, p.N)}}
+	case p.bias != nil:
+		return []operand{{&p.b, rowsIf(!p.TransB, p.K)}, {&p.bias, 1}, {&p.c, p.M}}
+	default:
+		return []operand{{&p.b, rowsIf(!p.TransB, p.K)}, {&p.c, p.M}}
+	}
+}
+
+// matches reports whether two products differ only along an axis, and would be aligned if laid along it.
+func (p product) matches(other product, along axis) bool {
+	for _, o := range other.operands(along) {
+		if (*o.value).Bytes()/o.rows%vectorBytes != 0 {
+			return false
+		}
+	}
+	*other.size(along) = *p.size(along)
+	return p.M == other.M && p.N == other.N && p.K == other.K && p.TransA == other.TransA && p.TransB == other.TransB &&
+		p.A.Type == other.A.Type && p.C.Type == other.C.Type && p.Bias.Type == other.Bias.Type && (p.bias == nil || along == alongN)
+}
+
+// place is where a value lies beside others.
+type place struct {
+	joined      *Value
+	rows, index int
+	parts       []*Value
+}
+
+type productJoiner struct {
+	editor
+	products map[*Value]product // those that are not joined, by their results
+	places   map[*Value]place
+}
+
+func (j *productJoiner) joinForward(p product) {
+	if !p.TransA {
+		j.joinSharing(p, p.a, alongN)
+	}
+}
+
+// joinWeightGradients takes xᵀ·dy, and dyᵀ·x for weights that are stored transposed.
+func (j *productJoiner) joinWeightGradients(p product) {
+	if p.TransA && !j.joinSharing(p, p.b, alongM) {
+		j.joinSharing(p, p.a, alongN)
+	}
+}
+
+func (j *productJoiner) joinSharing(p product, shared *Value, along axis) bool {
+	var group []product
+	for _, at := range j.readers[shared] {
+		for _, c := range j.Program[at].Writes {
+			other, ok := j.products[c]
+			if ok && p.matches(other, along) && (along == alongN && other.a == shared || along == alongM && other.b == shared) {
+				group = append(group, other)
+			}
+		}
+	}
+	group = j.neighbours(p, group)
+	if len(group) < 2 {
+		return false
+	}
+	r := j.newRewrite(group, along)
+	return r.commit((len(group) - 1) * shared.Bytes())
+}
+
+// joinSum joins the products in the tree of additions that p is a leaf of.
+func (j *productJoiner) joinSum(p product) {
+	root := p.c
+	for j.isAddend(root) {
+		root = j.Program[j.readers[root][0]].Writes[0]
+	}
+	if root == p.c || p.TransA {
+		return
+	}
+	leaves, additions := j.termsOf(root)
+	var group []product
+	for _, leaf := range leaves {
+		if other, ok := j.products[leaf]; ok && j.isAddend(leaf) && p.matches(other, alongK) {
+			group = append(group, other)
+		}
+	}
+	group = j.neighbours(p, group)
+	if len(group) < 2 {
+		return
+	}
+	r := j.newRewrite(group, alongK)
+	// Each product leaves the tree, and with it its addition; the last one's place is the joined product's.
+	standsFor := map[*Value]*Value{group[len(group)-1].c: r.result}
+	for _, member := range group[:len(group)-1] {
+		standsFor[member.c] = nil
+	}
+	for _, at := range additions {
+		in := j.Program[at].renamed(func(v *Value) *Value {
+			if other, replaced := standsFor[v]; replaced {
+				return other
+			}
+			return v
+		})
+		switch kept := cmp.Or(in.Reads...); {
+		case !slices.Contains(in.Reads, nil):
+			r.replacements[at] = Program{in}
+		case in.Writes[0] == root:
+			r.replacements[at] = Program{viewOf(kept, View{}, root)}
+			r.replacements[at][0].Nodes = in.Nodes
+		default:
+			r.replacements[at], standsFor[in.Writes[0]] = nil, kept
+		}
+	}
+	const passesOfAnAddition = 3
+	r.commit((len(group) - 1) * passesOfAnAddition * root.Bytes())
+}
+
+func (in Instruction) isAddition() bool {
+	m, ok := in.Op.(Map)
+	return ok && m.IsSum() && len(distinct(in.Reads)) == 2 && len(in.Reads) == 2 && m.Views[0].plain() && m.Views[1].plain() &&
+		!slices.ContainsFunc(in.Reads, func(v *Value) bool { return v.Type != in.Writes[0].Type || v.Len() != in.Writes[0].Len() })
+}
+
+// isAddend reports whether nothing needs v but one addition.
+func (j *productJoiner) isAddend(v *Value) bool {
+	return v.Role == Temporary && len(j.readers[v]) == 1 && j.Program[j.readers[v][0]].isAddition()
+}
+
+// termsOf gives the leaves of the tree of additions that ends in sum, and the additions' positions, each after its operands'.
+func (j *productJoiner) termsOf(sum *Value) (leaves []*Value, additions []int) {
+	var visit func(at int)
+	visit = func(at int) {
+		for _, v := range j.Program[at].Reads {
+			if writer, written := j.writer[v]; written && j.isAddend(v) && j.Program[writer].isAddition() {
+				visit(writer)
+			} else {
+				leaves = append(leaves, v)
+			}
+		}
+		additions = append(additions, at)
+	}
+	visit(j.writer[sum])
+	return leaves, additions
+}
+
+// neighbours keeps p and the candidates that follow it before any other heavy work does. Joining
+// products that lie farther apart would keep their operands in memory all the while.
+func (j *productJoiner) neighbours(p product, candidates []product) (near []product) {
+	slices.SortFunc(candidates, func(x, y product) int { return cmp.Compare(j.writer[x.c], j.writer[y.c]) })
+	first := slices.IndexFunc(candidates, func(other product) bool { return other.c == p.c })
+	if first < 0 {
+		return nil
+	}
+	related := func(v *Value) bool {
+		return slices.ContainsFunc(candidates, func(other product) bool {
+			joined := j.places[v].joined
+			return v == other.a || v == other.b || joined != nil && joined == j.places[other.a].joined || v == j.places[other.a].joined
+		})
+	}
+	isOtherWork := func(in Instruction) bool {
+		flops, _ := in.Flops()
+		return flops > 0 && !slices.ContainsFunc(in.Reads, related)
+	}
+	near = candidates[first : first+1]
+	for last := first + 1; last < len(candidates); last++ {
+		if slices.ContainsFunc(j.Program[j.writer[candidates[last-1].c]:j.writer[candidates[last].c]], isOtherWork) {
+			break
+		}
+		near = candidates[first : last+1]
+	}
+	return near
+}
+
+// rewrite is the joining of some products, before it is known to pay.
+type rewrite struct {
+	*productJoiner
+	group        []product
+	result       *Value
+	replacements map[int]Program // of the instructions at some positions
+	newPlaces    map[*Value]place
+	cost         int // the bytes that new copies move
+}
+
+func (j *productJoiner) newRewrite(group []product, along axis) *rewrite {
+	r := &rewrite{productJoiner: j, group: group, replacements: map[int]Program{}, newPlaces: map[*Value]place{}}
+	position := j.writer[group[len(group)-1].c]
+	group = slices.Clone(group)
+	slices.SortStableFunc(group, func(x, y product) int {
+		return cmp.Or(cmp.Compare(j.places[x.b].index, j.places[y.b].index), cmp.Compare(j.places[x.a].index, j.places[y.a].index))
+	})
+	joined := group[0]
+	*joined.size(along) = 0
+	var replaced []Instruction
+	for _, member := range group {
+		*joined.size(along) += *member.size(along)
+		replaced = append(replaced, member.in)
+		r.replacements[j.writer[member.c]] = nil
+	}
+	r.result = &Value{Type: joined.c.Type, Shape: []int{joined.M, joined.N}}
+	var copies Program
+	for i, o := range joined.operands(along) {
+		var parts []*Value
+		for _, member := range group {
+			parts = append(parts, *member.operands(along)[i].value)
+		}
+		if o.value == &joined.c {
+			copies = r.split(r.result, o.rows, parts)
+		} else {
+			*o.value = r.concat(parts, o.rows, position)
+		}
+	}
+	var d draft
+	joined.A, joined.B, joined.Bias, joined.C = d.buffer(joined.a), d.buffer(joined.b), d.buffer(joined.bias), d.buffer(r.result)
+	r.replacements[position] = slices.Concat(r.replacements[position], Program{d.instruction(joined.MatMul, replaced...)}, copies)
+	return r
+}
+
+func sideBySide(parts []*Value, rows int) Concat {
+	c := Concat{Rows: rows, Views: make([]View, len(parts))}
+	for _, v := range parts {
+		c.Widths = append(c.Widths, v.Len()/rows)
+	}
+	return c
+}
+
+// split returns the copies of a joined result to its parts.
+func (r *rewrite) split(joined *Value, rows int, parts []*Value) (copies Program) {
+	layout := sideBySide(parts, rows)
+	for i, v := range parts {
+		copies = append(copies, viewOf(joined, layout.part(i), v))
+		if !r.isReadThroughViews(v, joined, layout.part(i), nil) {
+			r.cost += 2 * v.Bytes()
+		}
+	}
+	return copies
+}
+
+// isReadThroughViews reports whether later passes could do without v, if it were a copy of a view. Some readers are known to go.
+func (r *rewrite) isReadThroughViews(v, src *Value, view View, gone []int) bool {
+	return v.Role == Temporary && !slices.ContainsFunc(r.readers[v], func(at int) bool {
+		in := r.Program[at]
+		_, takesStrides := in.redirected(v, src, view)
+		return !takesStrides && in.computeType() == 0 && !slices.Contains(gone, at)
+	})
+}
+
+// concat returns the parts side by side, by the given position. Where a part is itself a copy, the joined
+// value is made from that copy's source, and the part becomes a view of it.
+func (r *rewrite) concat(parts []*Value, rows, position int) *Value {
+	if known := r.places[parts[0]]; known.rows == rows && slices.Equal(known.parts, parts) {
+		return known.joined
+	}
+	c := sideBySide(parts, rows)
+	joined := &Value{Type: parts[0].Type, Shape: []int{rows, total(c.Widths)}}
+	in := Instruction{Reads: slices.Clone(parts), Writes: []*Value{joined}}
+	sums := r.columnSums(parts, rows)
+	var copies Program
+	lastCopy := -1
+	for i, v := range parts {
+		r.newPlaces[v] = place{joined, rows, i, parts}
+		at, written := r.writer[v]
+		_, taken := r.replacements[at]
+		if !written || taken || !c.take(i, r.Program[at]) || !r.isReadThroughViews(v, joined, c.part(i), sums) {
+			c.Views[i] = View{}
+			r.cost += 2 * v.Bytes()
+			continue
+		}
+		in.Reads[i], in.Nodes = r.Program[at].Reads[0], append(in.Nodes, r.Program[at].Nodes...)
+		copies = append(copies, viewOf(joined, c.part(i), v))
+		r.replacements[at], lastCopy = nil, max(lastCopy, at)
+	}
+	if lastCopy >= 0 {
+		position = lastCopy
+	}
+	in.Op = c
+	r.replacements[position] = slices.Concat(r.replacements[position], Program{in}, copies, r.joinColumnSums(sums, joined, c))
+	return joined
+}
+
+// take makes read i do the work of in, if that is a copy or a cast which c can make.
+func (c Concat) take(i int, in Instruction) bool {
+	m, ok := in.Op.(Map)
+	if !ok || !m.isIdentity() {
+		return false
+	}
+	c.Views[i] = m.Views[0]
+	_, divides := c.move(i)
+	return divides && (in.Reads[0].Type == in.Writes[0].Type || c.Rows == 1 && m.Views[0].Packed())
+}
+
+// columnSums finds for each part an instruction that adds up its rows, as a bias's gradient does. It is nil unless all have one.
+func (r *rewrite) columnSums(parts []*Value, rows int) (positions []int) {
+	for _, v := range parts {
+		i := slices.IndexFunc(r.readers[v], func(at int) bool {
+			var d draft
+			c, ok := d.callOf(r.Program[at]).(kernel.Reduce)
+			_, taken := r.replacements[at]
+			return ok && !taken && !slices.Contains(positions, at) && !c.Max && c.Lines == kernel.Lines{Outer: 1, Length: rows, Inner: v.Len() / rows} &&
+				len(r.Program[at].Writes) == 1 && d.whole(c.Y) != nil && c.Y.Type == v.Type
+		})
+		if i < 0 {
+			return nil
+		}
+		positions = append(positions, r.readers[v][i])
+	}
+	return positions
+}
+
+func (r *rewrite) joinColumnSums(positions []int, joined *Value, c Concat) (p Program) {
+	if positions == nil {
+		return nil
+	}
+	sums := &Value{Type: joined.Type, Shape: joined.Shape[1:]}
+	var replaced []Instruction
+	for i, at := range positions {
+		replaced = append(replaced, r.Program[at])
+		p = append(p, viewOf(sums, View{Offset: c.part(i).Offset}, r.Program[at].Writes[0]))
+		r.replacements[at] = nil
+	}
+	var d draft
+	call := kernel.Reduce{Lines: kernel.Along(joined.Shape, 0), X: d.buffer(joined), Y: d.buffer(sums)}
+	return slices.Insert(p, 0, d.instruction(call, replaced...))
+}
+
+// commit makes the change, unless it costs more than half of the bytes that it saves, or one product needs another's result.
+func (r *rewrite) commit(saved int) bool {
+	if 2*r.cost > saved {
+		return false
+	}
+	var p Program
+	for i, in := range r.Program {
+		if replacement, ok := r.replacements[i]; ok {
+			p = append(p, replacement...)
+		} else {
+			p = append(p, in)
+		}
+	}
+	p, ok := sorted(p)
+	if !ok {
+		return false
+	}
+	r.editor = editor{p, usesOf(p)}
+	maps.Copy(r.places, r.newPlaces)
+	for _, member := range r.group {
+		delete(r.products, member.c)
+	}
+	return true
+}
