@@ -49,7 +49,9 @@ func (e engine[T]) newHead(c *kernel.AttentionArgs) head[T] {
 	h := head[T]{rows: e.newRows(), AttentionArgs: c, panel: e.GEMM.Width, gain: c.Scale}
 	h.paddedDim = h.padded(c.Dim)
 	if c.Masks.Hide.Present() || c.Masks.Add.Present() {
-		h.masker = &group[T]{Set: e.Set, converter: h.converter, stride: scorePitch, tensorStride: scorePitch, masking: &masking{scale: 1, gain: 1}}
+		h.masks.masking = masking{scale: 1, gain: 1}
+		h.group = group[T]{Set: e.Set, converter: h.converter, stride: scorePitch, tensorStride: scorePitch, masking: &h.masks.masking}
+		h.masker = &h.group
 	}
 	if c.Masks.Add.Present() || c.Scale < leastGain {
 		h.gain = 1
@@ -183,8 +185,8 @@ func (h *head[T]) storeStrip(to kernel.HeadTensor, sums, factors []T) {
 	h.narrow(to.Buffer, sums, rectangle{to.Offset(h.queryHead, h.first), h.count, h.Dim, to.Position, h.paddedDim})
 }
 
-// tasksPerRange bunches the tasks of a small call.
-func tasksPerRange(c *kernel.AttentionArgs, tasks int) int {
+// attentionTasksPerRange bunches the tasks of a small call.
+func attentionTasksPerRange(c *kernel.AttentionArgs, tasks int) int {
 	return kernel.CeilDiv(flopsPerTask/4, max(c.Batch*c.Heads*c.Queries*c.Keys*c.Dim/tasks, 1))
 }
 
@@ -200,7 +202,7 @@ func (e engine[T]) attention(c kernel.Attention) {
 	heads, strips := c.Batch*c.KeyHeads, kernel.CeilDiv(c.Queries, stripRows)
 	perPart := kernel.CeilDiv(strips, kernel.CeilDiv(4*parallel.Workers(), heads)) * stripRows
 	parts := kernel.CeilDiv(c.Queries, perPart)
-	parallel.LoopBy(heads*parts, tasksPerRange(&c.Attending, heads*parts), attentionLoop[T]{e, c, parts, perPart})
+	parallel.LoopBy(heads*parts, attentionTasksPerRange(&c.Attending, heads*parts), attentionLoop[T]{e, c, parts, perPart})
 }
 
 func (l *attentionLoop[T]) Run(firstTask, endTask int) {

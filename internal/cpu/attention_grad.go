@@ -22,7 +22,7 @@ type attentionGradLoop[T simd.Float] struct {
 
 func (e engine[T]) attentionGrad(c kernel.AttentionGrad) {
 	heads := c.Batch * c.KeyHeads
-	parallel.LoopBy(heads, tasksPerRange(&c.Attending, heads), attentionGradLoop[T]{e, c})
+	parallel.LoopBy(heads, attentionTasksPerRange(&c.Attending, heads), attentionGradLoop[T]{e, c})
 }
 
 func (l *attentionGradLoop[T]) Run(lo, hi int) {

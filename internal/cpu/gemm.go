@@ -64,35 +64,36 @@ type gemm[T simd.Float] struct {
 	runs       []segment
 }
 
+// matMulLoop has a task for each block of C.
+type matMulLoop[T simd.Float] struct {
+	e             engine[T]
+	c             kernel.MatMul
+	height, width int // of a block
+	down, across  int // the blocks of one matrix
+}
+
 func (e engine[T]) matMul(c kernel.MatMul) {
-	height, width := e.blockOfC(c, parallel.Workers())
-	down, across := kernel.CeilDiv(c.M, height), kernel.CeilDiv(c.N, width)
+	l := matMulLoop[T]{e: e, c: c}
+	l.height, l.width = e.blockOfC(c, parallel.Workers())
+	l.down, l.across = kernel.CeilDiv(c.M, l.height), kernel.CeilDiv(c.N, l.width)
+	tasks := c.Batch * l.down * l.across
+	parallel.LoopBy(tasks, tasksPerRange(tasks, c.Batch*c.M*c.N*c.K), l)
+}
+
+func (l *matMulLoop[T]) Run(lo, hi int) {
+	c := &l.c
+	g := gemm[T]{GEMM: &l.e.GEMM, converter: l.e.converter(), bias: c.Bias, accumulate: c.Accumulate, depth: c.K}
+	defer l.e.scratch.put(g.scratch)
 	strideA, strideB, strideC := c.Strides()
-	e.runProducts(c.Batch*down*across, c.Batch*c.M*c.N*c.K, func(g *gemm[T], i int) {
-		batch, row, column := i/(down*across), i/across%down*height, i%across*width
+	for i := lo; i < hi; i++ {
+		batch, row, column := i/(l.down*l.across), i/l.across%l.down*l.height, i%l.across*l.width
 		g.a, g.b = matrix{c.A.From(batch * c.M * c.K), strideA, c.TransA}, matrix{c.B.From(batch * c.K * c.N), strideB, c.TransB}
-		g.c, g.bias, g.accumulate, g.depth = matrix{c.C.From(batch * c.M * c.N), strideC, false}, c.Bias, c.Accumulate, c.K
-		g.block(row, min(height, c.M-row), column, min(width, c.N-column), streamed(c))
-	})
+		g.c = matrix{c.C.From(batch * c.M * c.N), strideC, false}
+		g.block(row, min(l.height, c.M-row), column, min(l.width, c.N-column), streamed(*c))
+	}
 }
 
 func streamed(c kernel.MatMul) bool { return c.M <= fewRows && !c.TransA }
-
-// runProducts runs tasks that come to so many multiplications in all.
-func (e engine[T]) runProducts(tasks, flops int, task func(g *gemm[T], i int)) {
-	const smallest = 1 << 16 // multiplications that are worth taking on their own
-	bunch := kernel.CeilDiv(smallest*tasks, flops)
-	if flops < flopsPerTask/4 {
-		bunch = tasks
-	}
-	parallel.For(kernel.CeilDiv(tasks, bunch), func(first int) {
-		g := &gemm[T]{GEMM: &e.GEMM, converter: e.converter()}
-		defer e.scratch.put(g.scratch)
-		for i := first * bunch; i < min((first+1)*bunch, tasks); i++ {
-			task(g, i)
-		}
-	})
-}
 
 // blockOfC sizes the tasks. Cutting the rows repeats the packing of B, so it is
 // done only as far as it takes to keep the workers evenly busy.
@@ -108,12 +109,14 @@ func (e engine[T]) blockOfC(c kernel.MatMul, workers int) (height, width int) {
 	workers = min(workers, c.Batch*max(c.M, fewRows)*c.N*c.K/flopsPerTask)
 	down := 1
 	for workers > 1 && c.M/(down+1) >= minHeight {
-		if tasks := c.Batch * across * down; tasks%workers == 0 || tasks >= tasksPerWorker*workers {
+		tasks := c.Batch * across * down
+		if tasks%workers == 0 || tasks >= tasksPerWorker*workers {
 			break
 		}
 		down++
 	}
-	if spare := workers / (c.Batch * across * down); spare > 1 {
+	spare := workers / (c.Batch * across * down)
+	if spare > 1 {
 		width = kernel.CeilDiv(width/panel, spare) * panel
 	}
 	return kernel.CeilDiv(kernel.CeilDiv(c.M, down), simd.PanelRows) * simd.PanelRows, width
@@ -181,7 +184,8 @@ func (g *gemm[T]) sumSlab(c []T, stride int, first []T, row, height, column, wid
 			p.A, p.ARow = a[i*aRow:], aRow
 			p.Next = uintptr(address(p.A)) + uintptr(simd.PanelRows*aRow*sizeOf[T]())
 			p.C = c[(top+i)*stride:][:(n-1)*stride+width]
-			if p.Init, p.InitRow = first, 0; first == nil {
+			p.Init, p.InitRow = first, 0
+			if first == nil {
 				p.Init, p.InitRow = p.C, stride
 			}
 			g.multiply(p, n, width)
@@ -195,7 +199,8 @@ func (g *gemm[T]) multiply(p *simd.Product[T], rows, width int) {
 	if g.a.transposed {
 		microkernel = g.MultiplyPacked[rows-1]
 	}
-	if p.Panels = width / g.Width; p.Panels > 0 {
+	p.Panels = width / g.Width
+	if p.Panels > 0 {
 		microkernel(p)
 	}
 	done := p.Panels * g.Width
@@ -231,7 +236,8 @@ func (g *gemm[T]) read(m matrix, area, row, rows, column, cols int) (values []T,
 
 // readA returns rows of A, each of which begins stride elements after the last: row-major, or else in panels.
 func (g *gemm[T]) readA(row, rows, k, depth int) (a []T, stride int) {
-	if a, stride = g.read(g.a, widened, row, rows, k, depth); !g.a.transposed {
+	a, stride = g.read(g.a, widened, row, rows, k, depth)
+	if !g.a.transposed {
 		return a, stride
 	}
 	packed := g.area(packedA, packedARows*depth)
@@ -262,7 +268,8 @@ func (g *gemm[T]) pack(whole func(*simd.Pack[T]), dst, src []T, stride, depth, p
 		g.packing = simd.Pack[T]{Dst: dst[:panels*panel*depth], Src: src, Depth: depth, Panels: panels, Stride: stride}
 		whole(&g.packing)
 	}
-	if done := panels * panel; done < n {
+	done := panels * panel
+	if done < n {
 		skip := done
 		if transposed {
 			skip *= stride

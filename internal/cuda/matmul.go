@@ -70,10 +70,11 @@ func (d *Device) matMulWithEpilogue(c kernel.MatMul) error {
 func (d *Device) throughFloat32(c kernel.MatMul) error {
 	result := c.C.Slice(0, c.M*c.N)
 	sums, err := d.workspace(2 * result.Bytes())
-	if c.C = sums.As(kernel.Float32); err == nil {
-		err = d.matMul(c)
-	}
 	if err != nil {
+		return err
+	}
+	c.C = sums.As(kernel.Float32)
+	if err := d.matMul(c); err != nil {
 		return err
 	}
 	return d.cast(kernel.Cast{Src: c.C, Dst: result})

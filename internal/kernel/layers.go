@@ -20,10 +20,11 @@ type MatMul struct {
 
 // Strides fills in those of packed matrices.
 func (c MatMul) Strides() (a, b, out int) {
-	if a = c.K; c.TransA {
+	a, b = c.K, c.N
+	if c.TransA {
 		a = c.M
 	}
-	if b = c.N; c.TransB {
+	if c.TransB {
 		b = c.K
 	}
 	return cmp.Or(c.StrideA, a), cmp.Or(c.StrideB, b), cmp.Or(c.StrideC, c.N)

@@ -1,0 +1,129 @@
+package ops_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/machine"
+	"github.com/fusegrad/fusegrad/internal/value"
+	"github.com/fusegrad/fusegrad/nn"
+	"github.com/fusegrad/fusegrad/ops"
+	"github.com/fusegrad/fusegrad/ops/half"
+)
+
+// onHostAndDevices also runs the kernels of older GPUs.
+func onHostAndDevices(t *testing.T, test func(t *testing.T, open func() *machine.Device)) {
+	t.Run("host", func(t *testing.T) { test(t, machine.NewHost) })
+	t.Run(simulated.name, func(t *testing.T) { test(t, func() *machine.Device { return machine.NewDevice(newSimulator()) }) })
+	for _, major := range []int{9, 8} {
+		t.Run(fmt.Sprint("cuda-", major), func(t *testing.T) {
+			defer gpuToPretendWith(t).Pretend(major)()
+			test(t, func() *machine.Device { return rawGPU(t) })
+		})
+	}
+}
+
+// runSkipping runs a trial without some passes, and also returns the program.
+func runSkipping(t *testing.T, c trial, d *machine.Device, skip ...string) (results [][]float64, program string) {
+	c.once = true
+	o := c.run(t, backend{start: func(t *testing.T, g *gorgonia.ExprGraph, _ gorgonia.Nodes) gorgonia.VM {
+		vm := newMachine(t, d, g, machine.Config{Unpooled: true, Skip: skip})
+		program = vm.String()
+		return vm
+	}})
+	for _, v := range append(o.outputs, o.grads...) {
+		results = append(results, floats(v))
+	}
+	return results, program
+}
+
+// betweenMergedHeads is c on tensors of shape [batch, seq, heads·dim].
+func (c attentionCase) betweenMergedHeads() trial {
+	split := c.trial()
+	return trial{wrt: 3, upstream: split.upstream, inputs: []gorgonia.Value{
+		valueOf(c.dt, c.q, c.batch, c.queries, c.heads*c.dim),
+		valueOf(c.dt, c.k, c.batch, c.keys, c.keyHeads*c.dim), valueOf(c.dt, c.v, c.batch, c.keys, c.keyHeads*c.dim),
+	}, build: func(in []*node) []*node {
+		heads := []*node{must(ops.SplitHeads(in[0], c.heads)), must(ops.SplitHeads(in[1], c.keyHeads)), must(ops.SplitHeads(in[2], c.keyHeads))}
+		return []*node{must(ops.MergeHeads(split.build(heads)[0]))}
+	}}
+}
+
+func TestAttentionThroughStridesGivesTheBitsOfCopies(t *testing.T) {
+	onHostAndDevices(t, func(t *testing.T, open func() *machine.Device) {
+		for _, dt := range []tensor.Dtype{tensor.Float32, tensor.Float64, half.Float16, half.BFloat16} {
+			for seed, c := range []attentionCase{
+				{batch: 2, heads: 4, keyHeads: 2, queries: 70, keys: 270, dim: 64, causal: "bottom right"},
+				{batch: 3, heads: 3, keyHeads: 3, queries: 9, keys: 5, dim: 21},
+				{batch: 2, heads: 2, keyHeads: 1, queries: 66, keys: 20, dim: 128, addShape: []int{2, 2, 1, 20}},
+				{batch: 1, heads: 2, keyHeads: 2, queries: 10, keys: 10, dim: 200, causal: "top left"},
+			} {
+				c.dt = dt
+				merged := c.drawn(seed).betweenMergedHeads()
+				want, before := runSkipping(t, merged, open(), "strides")
+				got, after := runSkipping(t, merged, open())
+				require.Equal(t, want, got, c)
+				require.Regexp(t, `copy\(.* by `, before)
+				require.NotRegexp(t, `copy\(input`, after)
+			}
+		}
+	})
+}
+
+// layerTrial applies layers in the type dt to x, and differentiates with respect to that and to the parameters.
+func layerTrial(dt tensor.Dtype, params *nn.Params, layer nn.Layer, shape ...int) func(t *testing.T, d *machine.Device, skip ...string) ([][]float64, string) {
+	return func(t *testing.T, d *machine.Device, skip ...string) (results [][]float64, program string) {
+		r, g := seeded(1), gorgonia.NewGraph()
+		x := leaf(g, "x", randomValue(r, dt, 1, shape...))
+		y := must(layer.Forward(x))
+		cost := trial{upstream: [][]float64{normals(r, kernel.Product(y.Shape()), 1)}}.cost([]*node{y})
+		var output gorgonia.Value
+		gorgonia.Read(y, &output)
+		wrt := append(params.Nodes(g), x)
+		get(gorgonia.Grad(cost, wrt...))
+		vm := newMachine(t, d, g, machine.Config{Skip: skip})
+		defer func() { require.NoError(t, vm.Close()) }()
+		require.NoError(t, vm.RunAll())
+		var grads []float64 // together, since that of the keys' bias is only rounding error
+		for _, n := range wrt[:len(wrt)-1] {
+			grads = append(grads, floats(get(n.Grad()))...)
+		}
+		return [][]float64{floats(output), floats(get(x.Grad())), grads}, vm.String()
+	}
+}
+
+func TestLayersWithJoinedProductsAgreeWithSeparateOnes(t *testing.T) {
+	attention := func(c nn.AttentionConfig) func(*nn.Params) nn.Layer {
+		c.Width, c.Heads, c.Options = 32, 4, []ops.MaskOption{ops.WithCausal()}
+		return func(p *nn.Params) nn.Layer { return nn.Residual{get(nn.NewSelfAttention(p, "a", c))} }
+	}
+	onHostAndDevices(t, func(t *testing.T, open func() *machine.Device) {
+		for name, c := range map[string]struct {
+			layer func(*nn.Params) nn.Layer
+			saved int // instructions, at the least
+		}{
+			"GPT-2":  {attention(nn.AttentionConfig{Bias: true}), 12},
+			"Llama":  {attention(nn.AttentionConfig{KeyHeads: 2, Position: nn.Rotary{}}), 7},
+			"SwiGLU": {func(p *nn.Params) nn.Layer { return get(nn.NewSwiGLU(p, "f", 32, 48)) }, 0},
+		} {
+			for _, dt := range []tensor.Dtype{tensor.Float32, half.BFloat16} {
+				params := nn.NewParams(value.Compute(dt), 1)
+				run := layerTrial(dt, params, c.layer(params), 8, 50, 32)
+				want, before := run(t, open(), "products", "strides", "epilogues")
+				got, after := run(t, open())
+				t.Log(name, "\n", after)
+				for i := range want {
+					requireNear(t, fmt.Sprint(name, " ", dt, " ", i), dt, got[i], want[i], 0)
+				}
+				require.Contains(t, after, "concat", name)
+				require.LessOrEqual(t, strings.Count(after, "\n")+c.saved, strings.Count(before, "\n"), "%s:\n%s", name, after)
+			}
+		}
+	})
+}
