@@ -220,32 +220,35 @@ func (j *productJoiner) termsOf(sum *Value) (leaves []*Value, additions []int) {
 	return leaves, additions
 }
 
-// neighbours keeps p and the candidates that follow it before any other heavy work does. Joining
+// neighbours keeps p and the candidates that no other heavy work separates from it. Joining
 // products that lie farther apart would keep their operands in memory all the while.
-func (j *productJoiner) neighbours(p product, candidates []product) (near []product) {
+func (j *productJoiner) neighbours(p product, candidates []product) []product {
 	slices.SortFunc(candidates, func(x, y product) int { return cmp.Compare(j.writer[x.c], j.writer[y.c]) })
 	first := slices.IndexFunc(candidates, func(other product) bool { return other.c == p.c })
 	if first < 0 {
 		return nil
 	}
-	related := func(v *Value) bool {
-		return slices.ContainsFunc(candidates, func(other product) bool {
-			joined := j.places[v].joined
-			return v == other.a || v == other.b || joined != nil && joined == j.places[other.a].joined || v == j.places[other.a].joined
-		})
+	factors := map[*Value]bool{}
+	for _, other := range candidates {
+		for _, v := range []*Value{other.a, other.b} {
+			factors[v], factors[j.places[v].joined] = true, true
+		}
 	}
 	isOtherWork := func(in Instruction) bool {
 		flops, _ := in.Flops()
-		return flops > 0 && !slices.ContainsFunc(in.Reads, related)
+		return flops > 0 && !slices.ContainsFunc(in.Reads, func(v *Value) bool { return factors[v] })
 	}
-	near = candidates[first : first+1]
-	for last := first + 1; last < len(candidates); last++ {
-		if slices.ContainsFunc(j.Program[j.writer[candidates[last-1].c]:j.writer[candidates[last].c]], isOtherWork) {
-			break
-		}
-		near = candidates[first : last+1]
+	nearNext := func(i int) bool {
+		return !slices.ContainsFunc(j.Program[j.writer[candidates[i].c]:j.writer[candidates[i+1].c]], isOtherWork)
 	}
-	return near
+	last := first
+	for first > 0 && nearNext(first-1) {
+		first--
+	}
+	for last+1 < len(candidates) && nearNext(last) {
+		last++
+	}
+	return candidates[first : last+1]
 }
 
 // rewrite is the joining of some products, before it is known to pay.

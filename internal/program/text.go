@@ -27,7 +27,7 @@ func (p Program) String() string {
 			}
 		}
 		for _, v := range in.Writes {
-			writes = append(writes, fmt.Sprint(name(v), " ", v.Type, v.Shape))
+			writes = append(writes, fmt.Sprintf("%s %v%v", name(v), v.Type, v.Shape))
 		}
 		if len(writes) > 0 {
 			text.WriteString(strings.Join(writes, ", ") + " = ")
