@@ -104,7 +104,7 @@ func (e engine[T]) run(call kernel.Call) error {
 	case kernel.Divergence:
 		e.divergence(c)
 	case kernel.MatMul:
-		e.matMul(c)
+		return e.matMulWithEpilogue(c)
 	case kernel.SegmentMatMul:
 		return e.segmentMatMul(c)
 	case kernel.SegmentWeightGrad:

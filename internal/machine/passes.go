@@ -35,6 +35,7 @@ func optimise(p program.Program, onHost bool, config Config) (program.Program, e
 			p = pass.Run(p)
 		}
 	}
+	p = addEpilogues(p, onHost, config)
 	switch {
 	case config.MemoryLimit == nil:
 		return p, nil
