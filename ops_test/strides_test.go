@@ -2,7 +2,6 @@ package ops_test
 
 import (
 	"fmt"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -105,24 +104,25 @@ func TestLayersWithJoinedProductsAgreeWithSeparateOnes(t *testing.T) {
 	}
 	onHostAndDevices(t, func(t *testing.T, open func() *machine.Device) {
 		for name, c := range map[string]struct {
-			layer func(*nn.Params) nn.Layer
-			saved int // instructions, at the least
+			layer  func(*nn.Params) nn.Layer
+			joined []string // the shapes of the products, forward and for the weights
 		}{
-			"GPT-2":  {attention(nn.AttentionConfig{Bias: true}), 12},
-			"Llama":  {attention(nn.AttentionConfig{KeyHeads: 2, Position: nn.Rotary{}}), 7},
-			"SwiGLU": {func(p *nn.Params) nn.Layer { return get(nn.NewSwiGLU(p, "f", 32, 48)) }, 0},
+			"GPT-2":  {attention(nn.AttentionConfig{Bias: true}), []string{"[400 96] =", "[96 32] ="}},
+			"Llama":  {attention(nn.AttentionConfig{KeyHeads: 2, Position: nn.Rotary{}}), []string{"[400 64] =", "[64 32] ="}},
+			"SwiGLU": {func(p *nn.Params) nn.Layer { return get(nn.NewSwiGLU(p, "f", 32, 48)) }, nil},
 		} {
 			for _, dt := range []tensor.Dtype{tensor.Float32, half.BFloat16} {
 				params := nn.NewParams(value.Compute(dt), 1)
 				run := layerTrial(dt, params, c.layer(params), 8, 50, 32)
 				want, before := run(t, open(), "products", "strides", "epilogues")
 				got, after := run(t, open())
-				t.Log(name, "\n", after)
 				for i := range want {
 					requireNear(t, fmt.Sprint(name, " ", dt, " ", i), dt, got[i], want[i], 0)
 				}
-				require.Contains(t, after, "concat", name)
-				require.LessOrEqual(t, strings.Count(after, "\n")+c.saved, strings.Count(before, "\n"), "%s:\n%s", name, after)
+				for _, shape := range c.joined {
+					require.NotContains(t, before, shape, name)
+					require.Contains(t, after, shape, name)
+				}
 			}
 		}
 	})

@@ -62,28 +62,43 @@ type gemm[T simd.Float] struct {
 	accumulate bool
 	depth      int
 	runs       []segment
+	epilogue   epilogue[T]
+	finalDepth int // at which a slab leaves C itself complete, or 0
 }
 
 // matMulLoop has a task for each block of C.
 type matMulLoop[T simd.Float] struct {
 	e             engine[T]
 	c             kernel.MatMul
-	height, width int // of a block
-	down, across  int // the blocks of one matrix
+	height, width int         // of a block
+	down, across  int         // the blocks of one matrix
+	epilogue      *mapPlan[T] // or nil
 }
 
-func (e engine[T]) matMul(c kernel.MatMul) {
+func (e engine[T]) cutProduct(c kernel.MatMul) matMulLoop[T] {
 	l := matMulLoop[T]{e: e, c: c}
 	l.height, l.width = e.blockOfC(c, parallel.Workers())
 	l.down, l.across = kernel.CeilDiv(c.M, l.height), kernel.CeilDiv(c.N, l.width)
-	tasks := c.Batch * l.down * l.across
-	parallel.LoopBy(tasks, tasksPerRange(tasks, c.Batch*c.M*c.N*c.K), l)
+	return l
 }
+
+func (l *matMulLoop[T]) tasks() int { return l.c.Batch * l.down * l.across }
+
+func (l *matMulLoop[T]) bunch() int { return tasksPerRange(l.tasks(), l.c.Batch*l.c.M*l.c.N*l.c.K) }
+
+func (l *matMulLoop[T]) start() { parallel.LoopBy(l.tasks(), l.bunch(), *l) }
 
 func (l *matMulLoop[T]) Run(lo, hi int) {
 	c := &l.c
 	g := gemm[T]{GEMM: &l.e.GEMM, converter: l.e.converter(), bias: c.Bias, accumulate: c.Accumulate, depth: c.K}
 	defer l.e.scratch.put(g.scratch)
+	if l.epilogue != nil {
+		g.epilogue = epilogue[T]{l.epilogue.newWorker(), c.N}
+		defer l.e.scratch.put(g.epilogue.scratch)
+	}
+	if c.C.Type == typeOf[T]() && !streamed(*c) {
+		g.finalDepth = c.K
+	}
 	strideA, strideB, strideC := c.Strides()
 	for i := lo; i < hi; i++ {
 		batch, row, column := i/(l.down*l.across), i/l.across%l.down*l.height, i%l.across*l.width
@@ -134,6 +149,9 @@ func widestBlock[T simd.Float](depth int) int {
 func (g *gemm[T]) block(row, height, column, width int, streams bool) {
 	if g.c.Type == typeOf[T]() {
 		g.sumInto(kernel.Elements[T](g.c.Buffer)[row*g.c.stride+column:], g.c.stride, row, height, column, width, streams)
+		if streams {
+			g.epilogue.finish(row, height, column, width)
+		}
 		return
 	}
 	step := max(wideCElements/width/packedARows, 1) * packedARows
@@ -142,6 +160,7 @@ func (g *gemm[T]) block(row, height, column, width int, streams bool) {
 		c := g.area(wideC, rows*width)
 		g.sumInto(c, width, top, rows, column, width, streams)
 		g.narrow(g.c.Buffer, c, rectangle{top*g.c.stride + column, rows, width, g.c.stride, width})
+		g.epilogue.finish(top, rows, column, width)
 	}
 }
 
@@ -189,6 +208,9 @@ func (g *gemm[T]) sumSlab(c []T, stride int, first []T, row, height, column, wid
 				p.Init, p.InitRow = p.C, stride
 			}
 			g.multiply(p, n, width)
+		}
+		if k+depth == g.finalDepth {
+			g.epilogue.finish(row+top, rows, column, width)
 		}
 	}
 }

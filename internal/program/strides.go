@@ -183,6 +183,7 @@ func (in Instruction) redirected(v, to *Value, view View) (Instruction, bool) {
 		widthA, widthB, _ := c.Strides()
 		matrix(&c.A, &c.StrideA, widthA)
 		matrix(&c.B, &c.StrideB, widthB)
+		matrix(&c.Bias, new(int), c.N)
 		call = c
 	default:
 		return in, false
