@@ -127,3 +127,28 @@ func TestLayersWithJoinedProductsAgreeWithSeparateOnes(t *testing.T) {
 		}
 	})
 }
+
+func TestAnAdditionToAProductIsItsEpilogue(t *testing.T) {
+	onHostAndDevices(t, func(t *testing.T, open func() *machine.Device) {
+		for _, dt := range []tensor.Dtype{tensor.Float32, tensor.Float64} {
+			for _, width := range []int{64, 21} { // cuBLASLt takes only the first
+				r := seeded(width)
+				inputs := []gorgonia.Value{randomValue(r, dt, 1, 40, 32), randomValue(r, dt, 1, 32, width), randomValue(r, dt, 1, 1, width), randomValue(r, dt, 1, 40, width)}
+				for _, add := range []func(product *node, in []*node) *node{
+					func(product *node, in []*node) *node { return must(gorgonia.BroadcastAdd(product, in[2], nil, []byte{0})) },
+					func(product *node, in []*node) *node { return must(gorgonia.Add(in[3], product)) },
+				} {
+					c := trial{wrt: 2, inputs: inputs, upstream: [][]float64{normals(r, 40*width, 1)}, build: func(in []*node) []*node {
+						return []*node{must(ops.SoftMax(add(must(gorgonia.Mul(in[0], in[1])), in), 1))}
+					}}
+					want, _ := runSkipping(t, c, open(), "epilogues")
+					got, program := runSkipping(t, c, open())
+					require.Contains(t, program, "then map{add(")
+					for i := range want {
+						requireNear(t, fmt.Sprint(dt, width), dt, got[i], want[i], 0)
+					}
+				}
+			}
+		}
+	})
+}
