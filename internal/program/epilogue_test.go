@@ -39,7 +39,7 @@ func TestAMapThatReadsAProductOutOfOrderIsNoEpilogue(t *testing.T) {
 func TestAnEpilogueChangesNoBitOnTheCPU(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
 	for _, b := range []*builder{{t: kernel.Float32}, {t: kernel.Float64}, {t: kernel.BFloat16}} {
-		for i, size := range [][3]int{{3, 1100, 70}, {200, 10, 30}, {210, 100, 600}, {110, 530, 140}, {1, 1, 1}, {130, 200, 130}} {
+		for i, size := range [][3]int{{3, 1100, 70}, {200, 10, 30}, {210, 100, 600}, {110, 530, 140}, {1, 24, 8}, {130, 200, 130}} {
 			b.Program = nil
 			product, y := b.biasedLayer(size[0], size[1], size[2])
 			if i%2 == 0 {
