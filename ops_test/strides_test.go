@@ -63,13 +63,15 @@ func TestAttentionThroughStridesGivesTheBitsOfCopies(t *testing.T) {
 				{batch: 2, heads: 2, keyHeads: 1, queries: 66, keys: 20, dim: 128, addShape: []int{2, 2, 1, 20}},
 				{batch: 1, heads: 2, keyHeads: 2, queries: 10, keys: 10, dim: 200, causal: "top left"},
 			} {
-				c.dt = dt
-				merged := c.drawn(seed).betweenMergedHeads()
-				want, before := runSkipping(t, merged, open(), "strides")
-				got, after := runSkipping(t, merged, open())
-				require.Equal(t, want, got, c)
-				require.Regexp(t, `copy\(.* by `, before)
-				require.NotRegexp(t, `copy\(input`, after)
+				t.Run(fmt.Sprint(dt, "-", c.dim), func(t *testing.T) {
+					c.dt = dt
+					merged := c.drawn(seed).betweenMergedHeads()
+					want, before := runSkipping(t, merged, open(), "strides")
+					got, after := runSkipping(t, merged, open())
+					require.Equal(t, want, got, c)
+					require.Regexp(t, `copy\(.* by `, before)
+					require.NotRegexp(t, `copy\(input`, after)
+				})
 			}
 		}
 	})
@@ -135,7 +137,9 @@ func TestAnAdditionToAProductIsItsEpilogue(t *testing.T) {
 				r := seeded(width)
 				inputs := []gorgonia.Value{randomValue(r, dt, 1, 40, 32), randomValue(r, dt, 1, 32, width), randomValue(r, dt, 1, 1, width), randomValue(r, dt, 1, 40, width)}
 				for _, add := range []func(product *node, in []*node) *node{
-					func(product *node, in []*node) *node { return must(gorgonia.BroadcastAdd(product, in[2], nil, []byte{0})) },
+					func(product *node, in []*node) *node {
+						return must(gorgonia.BroadcastAdd(product, in[2], nil, []byte{0}))
+					},
 					func(product *node, in []*node) *node { return must(gorgonia.Add(in[3], product)) },
 				} {
 					c := trial{wrt: 2, inputs: inputs, upstream: [][]float64{normals(r, 40*width, 1)}, build: func(in []*node) []*node {

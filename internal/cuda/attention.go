@@ -49,7 +49,8 @@ func (a *attentionArgs) blocks(ofKeys bool, rows int) int {
 
 // attention is the backward pass if c has DOut, and otherwise the forward pass.
 func (d *Device) attention(c kernel.AttentionGrad) error {
-	if most := math.MaxInt32 / 4; max(c.Queries, c.Keys, c.Batch*c.Heads) > most {
+	const most = math.MaxInt32 / 4
+	if max(c.Queries, c.Keys, c.Batch*c.Heads) > most {
 		return fmt.Errorf("there are %d queries, %d keys and %d heads in all; a GPU takes at most %d of each", c.Queries, c.Keys, c.Batch*c.Heads, most)
 	}
 	plan := d.flashPlanFor(c.Attending, true)

@@ -171,20 +171,17 @@ func (d *Device) multiply(c kernel.MatMul) error {
 	if err := d.readyCUBLAS(c); err != nil {
 		return err
 	}
-	if ltAlways && !c.Bias.Present() {
-		var addend kernel.Buffer
-		if c.Accumulate {
-			addend = c.C
-		}
-		if done, err := d.multiplyAndAdd(c, addend); done || err != nil {
+	// On plain products cuBLASLt is no faster.
+	if c.Accumulate && c.A.Type.IsHalf() {
+		if done, err := d.multiplyAndAdd(c, c.C); done || err != nil {
 			return err
 		}
 	}
-	lda, ldb, ldc := c.Strides()
 	if c.Bias.Present() {
 		if done, err := d.multiplyAndAdd(c, kernel.Buffer{}); done || err != nil {
 			return err
 		}
+		_, _, ldc := c.Strides()
 		err := d.stridedCopy(kernel.StridedCopy{
 			Shape: []int{c.Batch * c.M, c.N}, SrcStrides: []int{0, 1}, DstStrides: []int{ldc, 1}, Src: c.Bias, Dst: c.C,
 		})
@@ -192,6 +189,12 @@ func (d *Device) multiply(c kernel.MatMul) error {
 			return err
 		}
 	}
+	return d.gemm(c)
+}
+
+// gemm takes any bias to be in C already.
+func (d *Device) gemm(c kernel.MatMul) error {
+	lda, ldb, ldc := c.Strides()
 	b, compute := d.blas, uintptr(blasCompute32)
 	if c.C.Type == kernel.Float64 {
 		compute = blasCompute64

@@ -2,7 +2,6 @@ package cuda
 
 import (
 	"errors"
-	"os"
 	"unsafe"
 
 	"github.com/fusegrad/fusegrad/internal/dynlib"
@@ -32,8 +31,8 @@ type ltShape struct {
 // Timing its candidates would make the choice, and so the rounding, differ from run to run.
 type ltPlan struct {
 	product uintptr
-	layouts [3]uintptr    // of B, A and C
-	choice  [8][12]uint64 // a cublasLtMatmulHeuristicResult_t
+	layouts [3]uintptr // of B, A and C
+	choice  [12]uint64 // a cublasLtMatmulHeuristicResult_t
 	choices int32
 }
 
@@ -49,12 +48,6 @@ const (
 
 // ltMostPlans bounds the cache, since some products' sizes depend on their data.
 const ltMostPlans = 1024
-
-var (
-	ltAlways         = os.Getenv("STRIDES_LT") != ""
-	ltRank, ltWanted = 0, 1
-	ltForced         uint64
-)
 
 // bindCUBLASLt finds it among what cuBLAS has loaded, or returns nil.
 func bindCUBLASLt(lib dynlib.Library) *cublasLt {
@@ -113,7 +106,7 @@ func (b *cublas) chooseKernel(p *ltPlan, alignment uint64) error {
 		err = errors.Join(err, b.setAttribute(&l.setPreference, *preference, operand, alignment, 4))
 	}
 	unsupported := blasCall(&l.choose, b.handle, p.product, p.layouts[0], p.layouts[1], p.layouts[2], p.layouts[2], *preference,
-		uintptr(ltWanted), uintptr(unsafe.Pointer(&p.choice)), uintptr(unsafe.Pointer(&p.choices)))
+		1, uintptr(unsafe.Pointer(&p.choice)), uintptr(unsafe.Pointer(&p.choices)))
 	if unsupported != nil {
 		p.choices = 0
 	}
@@ -180,11 +173,8 @@ func (d *Device) multiplyAndAdd(c kernel.MatMul, addend kernel.Buffer) (done boo
 	if c.Bias.Present() {
 		s.epilogue = ltAddBias
 	}
-	if ltForced != 0 {
-		s.epilogue = ltForced
-	}
 	p, err := b.planFor(s, c.Bias)
-	if err != nil || int(p.choices) <= ltRank {
+	if err != nil || p.choices == 0 {
 		return false, err
 	}
 	if err := b.setAttribute(&b.lt.setProduct, p.product, ltBias, c.Bias.Device, 8); err != nil {
@@ -196,5 +186,5 @@ func (d *Device) multiplyAndAdd(c kernel.MatMul, addend kernel.Buffer) (done boo
 	}
 	return true, blasCall(&b.lt.run, b.handle, p.product, uintptr(unsafe.Pointer(&b.alpha)), uintptr(c.B.Device), p.layouts[0], uintptr(c.A.Device), p.layouts[1],
 		uintptr(unsafe.Pointer(&b.beta)), uintptr(addend.Device), p.layouts[2], uintptr(c.C.Device), p.layouts[2],
-		uintptr(unsafe.Pointer(&p.choice[ltRank])), uintptr(b.workspace.Device), uintptr(b.workspace.Bytes()), d.stream)
+		uintptr(unsafe.Pointer(&p.choice)), uintptr(b.workspace.Device), uintptr(b.workspace.Bytes()), d.stream)
 }

@@ -43,7 +43,7 @@ func (d *Device) matMul(c kernel.MatMul) error {
 }
 
 // matMulWithEpilogue is one kernel if the epilogue only adds. cuBLASLt's activations are not ours:
-// its GELU is the approximation by tanh, and its ReLU does not keep NaN.
+// its GELU is the approximation by tanh, and its ReLU promises nothing of NaN and differs from Rectify at −Inf.
 func (d *Device) matMulWithEpilogue(c kernel.MatMul) error {
 	if err := d.readyCUBLAS(c); err != nil {
 		return err

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"log/slog"
-	"os"
 	"unsafe"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
@@ -22,7 +21,8 @@ const (
 // refusesTMA takes the result of encoding some maps. If the driver refused one, the
 // caller turns to kernels that need none, and the user is told once why they are slower.
 func (d *Device) refusesTMA(err error) bool {
-	if err = cmp.Or(err, d.pretendedRefusal); err != nil {
+	err = cmp.Or(err, d.pretendedRefusal)
+	if err != nil {
 		d.warnOfTMA.Do(func() {
 			slog.Warn("fusegrad: the driver refused a TMA descriptor, so slower kernels are used", slog.Any("reason", err))
 		})
@@ -56,24 +56,16 @@ func (m *tensorMap) windows(b kernel.Buffer, rows, columns int) error {
 
 // heads describes an operand of attention.
 func (m *tensorMap) heads(t kernel.HeadTensor) error {
-	promotion := uintptr(mapPromote256)
-	if t.Position != t.Dim && os.Getenv("STRIDES_PROMOTE") != "" {
-		promotion = 2
-	}
-	return m.encodeP(promotion, t.Device, []int{t.Dim, t.Length, t.Heads, t.Batches}, 2*t.Position, 2*t.Head, 2*t.Batch)
-}
-
-func (m *tensorMap) encode(origin uint64, sizes []int, strides ...int) error {
-	return m.encodeP(mapPromote256, origin, sizes, strides...)
+	return m.encode(t.Device, []int{t.Dim, t.Length, t.Heads, t.Batches}, 2*t.Position, 2*t.Head, 2*t.Batch)
 }
 
 // encode takes up to four sizes, the innermost first, and the strides in bytes of all but that one.
-func (m *tensorMap) encodeP(promotion uintptr, origin uint64, sizes []int, strides ...int) error {
+func (m *tensorMap) encode(origin uint64, sizes []int, strides ...int) error {
 	aligned := kernel.NewHost(kernel.Uint8, int(unsafe.Sizeof(*m)))
 	box, steps := [4]uint32{boxSide, boxSide, 1, 1}, [4]uint32{1, 1, 1, 1}
 	err := call(cuTensorMapEncode, uintptr(aligned.Host), mapUint16, uintptr(len(sizes)), uintptr(origin),
 		uintptr(unsafe.Pointer(&sizes[0])), uintptr(unsafe.Pointer(&strides[0])), uintptr(unsafe.Pointer(&box)), uintptr(unsafe.Pointer(&steps)),
-		0, mapSwizzle128, promotion, 0)
+		0, mapSwizzle128, mapPromote256, 0)
 	*m = *(*tensorMap)(aligned.Host)
 	return err
 }
