@@ -77,10 +77,11 @@ func TestAKernelIsLoadedAloneAndWhole(t *testing.T) {
 
 func TestArgumentsAreAsLargeAsTheKernelsExpect(t *testing.T) {
 	byKernel := map[string]uintptr{
-		"adamW": unsafe.Sizeof(adamWArgs{}), "schedule": unsafe.Sizeof(scheduleArgs{}), "stridedCopy": unsafe.Sizeof(stridedArgs{}),
+		"schedule": unsafe.Sizeof(scheduleArgs{}), "stridedCopy": unsafe.Sizeof(stridedArgs{}),
 		"rotateSingly": unsafe.Sizeof(rotateArgs{}), "rotateVectors": unsafe.Sizeof(rotateArgs{}), "sumSquares": unsafe.Sizeof(squaresArgs{}),
 	}
 	bySource := map[string]uintptr{
+		"adamw": unsafe.Sizeof(adamWStepArgs{}),
 		"lines": unsafe.Sizeof(linesArgs{}), "crossentropy": unsafe.Sizeof(lossArgs{}), "divergence": unsafe.Sizeof(divergenceArgs{}),
 		"segments": unsafe.Sizeof(segmentArgs{}), "sm80": unsafe.Sizeof(segmentArgs{}), "sm90": unsafe.Sizeof(hopperArgs{}), "route": unsafe.Sizeof(routeArgs{}),
 		"attention": unsafe.Sizeof(attentionArgs{}), "flash80": unsafe.Sizeof(flashArgs{}), "flash90": unsafe.Sizeof(flashArgs{}), "block": unsafe.Sizeof(normArgs{}),
