@@ -18,6 +18,9 @@ type Pass struct {
 var Passes = []Pass{
 	{"dead code", program.DropDeadCode},
 	{"views", program.FoldViews},
+	{"products", program.JoinProducts},
+	{"views", program.FoldViews},
+	{"strides", program.UseStrides},
 	{"schedule", program.Schedule},
 	{"fuse", program.Fuse},
 	{"schedule", program.Schedule},
@@ -32,6 +35,7 @@ func optimise(p program.Program, onHost bool, config Config) (program.Program, e
 			p = pass.Run(p)
 		}
 	}
+	p = addEpilogues(p, onHost, config)
 	switch {
 	case config.MemoryLimit == nil:
 		return p, nil
