@@ -41,6 +41,7 @@ type gptRun struct {
 
 	allocations uint64 // of a step, on Go's heap
 	profile     ops.Profile
+	solverTime  time.Duration // of a Step by itself, under -profile
 }
 
 // newGPTJob draws passages in which each token depends on the one before, so that the loss falls.
@@ -151,9 +152,16 @@ func (s *suite) trainGPT(j gptJob) (run gptRun, err error) {
 	if gpu != nil {
 		run.Peak = gpu.Allocated()
 	}
-	if s.profile {
-		run.profile, err = t.vm.Profile()
+	if !s.profile {
+		return run, nil
 	}
+	run.profile, err = t.vm.Profile()
+	if err != nil {
+		return run, err
+	}
+	start = time.Now()
+	err = solver.Step(weights) // which waits, since it clips
+	run.solverTime = time.Since(start)
 	return run, err
 }
 

@@ -28,7 +28,8 @@ func printProfile(out io.Writer, run gptRun) {
 		totals[key] = opTotal{t.Op, t.Bytes, total.count + 1, total.time + t.Time, total.least + t.Share*t.Time.Seconds()}
 		all += t.Time
 	}
-	_, _ = fmt.Fprintf(out, "\nA run's %d instructions take %.2f ms, launched one by one. The solver's step is not among them.\n\n", len(run.profile), all.Seconds()*1e3)
+	_, _ = fmt.Fprintf(out, "\nA run's %d instructions take %.2f ms, launched one by one. The solver's Step after it takes %.2f ms.\n\n",
+		len(run.profile), all.Seconds()*1e3, run.solverTime.Seconds()*1e3)
 	printColumns(out, "op", "MiB each", "count", "ms in all", "of the limit")
 	for _, t := range slices.SortedFunc(maps.Values(totals), func(a, b opTotal) int { return cmp.Compare(b.time, a.time) }) {
 		printCells(out, fmt.Sprintf("%.*s", longestName, t.op), cell("%.1f", float64(t.bytes)/(1<<20)), fmt.Sprint(t.count),

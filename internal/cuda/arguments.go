@@ -264,6 +264,9 @@ type gatherArgs struct {
 	call    int64
 }
 
+// From layout.cu.
+const gatherGradColumns = 256
+
 // From lines.cu.
 type linesArgs struct {
 	_          structs.HostLayout

@@ -85,9 +85,10 @@ func (d *Device) gatherGrad(c kernel.GatherGrad) error {
 	if err := d.mapElements("fill", mapArgs{}, sums); err != nil {
 		return err
 	}
-	// Every warp reads all the ids, so there are only enough of them to fill the card.
-	g := grid{blocks: kernel.CeilDiv(c.Width, warp), threads: defaultThreads}
-	g.blocksY = ceilPow2(kernel.CeilDiv(d.multiprocessors*residentThreads/defaultThreads, g.blocks))
+	// Every warp reads all the ids, so there are only enough of them to keep the card busy.
+	const blocksPerMultiprocessor = 2
+	g := grid{blocks: kernel.CeilDiv(c.Width, gatherGradColumns), threads: defaultThreads}
+	g.blocksY = ceilPow2(kernel.CeilDiv(d.multiprocessors*blocksPerMultiprocessor, g.blocks))
 	err := launch(d, kernelOf("layout", "gatherGrad", c.DY.Type), g, newGatherArgs(c.Width, c.IDs, sums, c.DY))
 	if err != nil || sums == c.DTable {
 		return err

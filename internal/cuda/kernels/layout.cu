@@ -69,20 +69,38 @@ extern "C" __global__ void scatter(GatherArgs a) {
   for (i64 j = threadIdx.x % 32; j < a.width; j += 32) a.table[id * a.width + j] = a.rows[row * a.width + j];
 }
 
+MIRRORED constexpr int gatherGradColumns = 256;
+
 // gatherGrad adds rows into a cleared table of Compute<Stored>. Each warp owns the ids that equal
-// its number modulo the number of warps, a power of two, and 32 columns. It adds
+// its number modulo the number of warps, a power of two, and gatherGradColumns columns. It adds
 // in the order of the rows, so there are no atomics and the sums are repeatable.
 extern "C" __global__ void gatherGrad(GatherArgs a) {
+  typedef Compute<Stored> A;
+  constexpr int perLane = gatherGradColumns / 32, ahead = 8;
   const int lane = threadIdx.x % 32;
   const i64 warps = gridDim.y * blockDim.x / 32, warp = (blockIdx.y * blockDim.x + threadIdx.x) / 32;
-  const i64 column = i64(blockIdx.x) * 32 + lane;
-  for (i64 first = 0; first < a.count; first += 32) {
-    const i64 candidate = first + lane < a.count ? a.ids[first + lane] : -1;
-    unsigned mine = __ballot_sync(~0u, candidate >= 0 && candidate < a.choices && (candidate & (warps - 1)) == warp);
-    for (; mine; mine &= mine - 1) {
-      const int k = __ffs(mine) - 1;
-      const i64 id = __shfl_sync(~0u, candidate, k);
-      if (column < a.width) ((Compute<Stored> *)a.table)[id * a.width + column] += Compute<Stored>(a.rows[(first + k) * a.width + column]);
+  const i64 column = i64(blockIdx.x) * gatherGradColumns + lane;
+  const auto addRow = [&](i64 row, i64 id) {
+    A *sums = (A *)a.table + id * a.width + column;
+    const Stored *terms = a.rows + row * a.width + column;
+    A added[perLane];
+#pragma unroll
+    for (int j = 0; j < perLane; j++) added[j] = column + 32 * j < a.width ? sums[32 * j] + A(terms[32 * j]) : 0;
+#pragma unroll
+    for (int j = 0; j < perLane; j++)
+      if (column + 32 * j < a.width) sums[32 * j] = added[j];
+  };
+  for (i64 first = 0; first < a.count; first += 32 * ahead) {
+    i64 candidates[ahead]; // loaded together, so that their latencies overlap
+#pragma unroll
+    for (int k = 0; k < ahead; k++) candidates[k] = first + 32 * k + lane < a.count ? a.ids[first + 32 * k + lane] : -1;
+#pragma unroll
+    for (int k = 0; k < ahead; k++) {
+      const i64 id = candidates[k];
+      for (unsigned mine = __ballot_sync(~0u, id >= 0 && id < a.choices && (id & (warps - 1)) == warp); mine; mine &= mine - 1) {
+        const int owner = __ffs(mine) - 1;
+        addRow(first + 32 * k + owner, __shfl_sync(~0u, id, owner));
+      }
     }
   }
 }
