@@ -154,6 +154,24 @@ func TestASteadyStepWaitsOnceAndCastsNoWeight(t *testing.T) {
 	}
 }
 
+func TestHalfCopiesAreNotKeptAtTheCostOfMemory(t *testing.T) {
+	const layers, width = 8, 1536
+	var bytes []int
+	for _, config := range []machine.Config{plainly, {}} {
+		g := gorgonia.NewGraph()
+		x := unbound(g, "x", half.BFloat16, 2, width)
+		for i := range layers {
+			w := unbound(g, string(rune('a'+i)), tensor.Float32, width, width)
+			x, config.Keep = must(ops.Linear(x, must(ops.Cast(w, half.BFloat16)), nil)), append(config.Keep, w)
+		}
+		get(gorgonia.Grad(must(ops.CrossEntropy(x, unbound(g, "labels", tensor.Int, 2))), config.Keep...))
+		vm := newMachine(t, machine.NewDevice(newSimulator()), g, config)
+		bytes = append(bytes, vm.Bytes())
+		require.NoError(t, vm.Close())
+	}
+	require.LessOrEqual(t, bytes[1], bytes[0]+16<<20)
+}
+
 func TestEveryChangeToAWeightShowsInTheNextRun(t *testing.T) {
 	halved := func(n *node) gorgonia.Value {
 		values := floats(n.Value())

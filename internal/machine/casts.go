@@ -8,7 +8,7 @@ import (
 	"github.com/fusegrad/fusegrad/internal/value"
 )
 
-// HalfCopies, in Config.Skip, has every run cast the weights anew, and widen their gradients at once.
+// HalfCopies is the name in Config.Skip that has every run cast the weights anew, and widen their gradients at once.
 const HalfCopies = "half copies"
 
 // weightCast is an instruction that only rounds kept weights to a half type. Its result outlasts
@@ -21,11 +21,11 @@ type weightCast struct {
 }
 
 // hoistCasts moves the casts of weights to the start of the program, in the order of m.casts, and makes their results last.
-// That costs little memory where the weights are trained, since the backward pass reads the results too.
-func (m *Machine) hoistCasts() {
+// As a rule that costs no memory, since the backward pass reads them, and they are alive at the peak anyway.
+func (m *Machine) hoistCasts(bytes int) {
 	weights := map[*program.Value]*input{}
 	for _, in := range m.inputs {
-		if in.kept && in.slot.Type == kernel.Float32 && m.slots[in.node.Deriv()] != nil {
+		if m.isMasterWeight(in) {
 			weights[in.slot.Value] = in
 		}
 	}
@@ -39,7 +39,38 @@ func (m *Machine) hoistCasts() {
 		in.Writes[0].Role = program.Constant
 		casts, m.casts = append(casts, in), append(m.casts, c)
 	}
-	m.program = append(casts, rest...)
+	if m.adoptIfNoLarger(slices.Concat(casts, rest), bytes) {
+		return
+	}
+	for _, in := range casts {
+		in.Writes[0].Role = program.Temporary
+	}
+	m.casts = nil
+}
+
+// moveCasts lets a solver take over the casts of the weights and of their gradients.
+func (m *Machine) moveCasts() {
+	if !slices.ContainsFunc(m.inputs, m.isMasterWeight) {
+		return
+	}
+	bytes := program.Plan(m.program).Bytes
+	m.hoistCasts(bytes)
+	m.sinkGradientCasts(bytes)
+}
+
+func (m *Machine) isMasterWeight(in *input) bool {
+	return in.kept && in.slot.Type == kernel.Float32 && m.slots[in.node.Deriv()] != nil
+}
+
+// adoptIfNoLarger makes p the program, if its arena is about as small as bytes. It is larger
+// where a model's weights outweigh its activations, and then memory matters more than the casts.
+func (m *Machine) adoptIfNoLarger(p program.Program, bytes int) bool {
+	const slack = 16 << 20
+	if program.Plan(p).Bytes > bytes+slack {
+		return false
+	}
+	m.program = p
+	return true
 }
 
 func asWeightCast(in program.Instruction, weights map[*program.Value]*input) *weightCast {

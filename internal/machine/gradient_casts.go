@@ -10,7 +10,7 @@ import (
 
 // sinkGradientCasts moves to the end of the program the instructions that only widen a kept gradient,
 // in the order of m.gradientCasts. A solver can read what they read, so Train leaves them pending.
-func (m *Machine) sinkGradientCasts() {
+func (m *Machine) sinkGradientCasts(bytes int) {
 	gradients := map[*program.Value]*value.Resident{}
 	for _, r := range m.results {
 		if r.resident != nil && !r.slot.External && slices.ContainsFunc(r.node.DerivOf(), (*Node).IsVar) {
@@ -30,7 +30,9 @@ func (m *Machine) sinkGradientCasts() {
 		}
 		casts, m.gradientCasts = append(casts, in), append(m.gradientCasts, gradients[in.Writes[0]])
 	}
-	m.program = append(rest, casts...)
+	if !m.adoptIfNoLarger(slices.Concat(rest, casts), bytes) {
+		m.gradientCasts = nil
+	}
 }
 
 // widens reports whether in only casts a part of a half temporary to all of a float32 value.

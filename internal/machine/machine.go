@@ -64,8 +64,7 @@ func New(d *Device, g *gorgonia.ExprGraph, config Config) (*Machine, error) {
 			return err
 		}
 		if !d.isHost() && config.MemoryLimit == nil && !slices.Contains(config.Skip, HalfCopies) {
-			m.hoistCasts()
-			m.sinkGradientCasts()
+			m.moveCasts()
 		}
 		d.machines[m] = true
 		if err = m.load(config.Unpooled); err != nil {

@@ -7,7 +7,7 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// Replay, in Config.Skip, has a device launch every kernel by itself.
+// Replay is the name in Config.Skip that has a device launch every kernel by itself.
 const Replay = "replay"
 
 // stretch is the most steps in a row that the device can replay, or one step that needs the host.
