@@ -5,6 +5,7 @@ import (
 	"math"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"sync"
 	"testing"
 
@@ -156,15 +157,15 @@ func TestASteadyStepWaitsOnceAndCastsNoWeight(t *testing.T) {
 
 func TestHalfCopiesAreNotKeptAtTheCostOfMemory(t *testing.T) {
 	const layers, width = 8, 1536
+	g, params := gorgonia.NewGraph(), nn.NewParams(tensor.Float32, 1)
+	x := unbound(g, "x", half.BFloat16, 2, width)
+	for i := range layers {
+		x = must(get(nn.NewLinear(params, strconv.Itoa(i), width, width)).Forward(x))
+	}
+	get(gorgonia.Grad(must(ops.CrossEntropy(x, unbound(g, "labels", tensor.Int, 2))), params.Nodes(g)...))
 	var bytes []int
 	for _, config := range []machine.Config{plainly, {}} {
-		g := gorgonia.NewGraph()
-		x := unbound(g, "x", half.BFloat16, 2, width)
-		for i := range layers {
-			w := unbound(g, string(rune('a'+i)), tensor.Float32, width, width)
-			x, config.Keep = must(ops.Linear(x, must(ops.Cast(w, half.BFloat16)), nil)), append(config.Keep, w)
-		}
-		get(gorgonia.Grad(must(ops.CrossEntropy(x, unbound(g, "labels", tensor.Int, 2))), config.Keep...))
+		config.Keep = params.Nodes(g)
 		vm := newMachine(t, machine.NewDevice(newSimulator()), g, config)
 		bytes = append(bytes, vm.Bytes())
 		require.NoError(t, vm.Close())
