@@ -6,6 +6,9 @@ import "github.com/fusegrad/fusegrad/internal/kernel"
 // them apart. cuBLAS is several times slower unless such a side is whole vectors.
 func (d *Device) matMul(c kernel.MatMul) error {
 	const vector, long = 8, 1024
+	if c.Epilogue != nil {
+		return d.matMulWithEpilogue(c)
+	}
 	c.StrideA, c.StrideB, c.StrideC = c.Strides()
 	if c.Batch > 1 || !c.A.Type.IsHalf() || (c.StrideA|c.StrideB|c.StrideC)%vector != 0 {
 		return d.multiply(c)
@@ -39,14 +42,39 @@ func (d *Device) matMul(c kernel.MatMul) error {
 	return d.multiply(rest)
 }
 
+// matMulWithEpilogue is one kernel if the epilogue only adds. cuBLASLt's activations are not ours:
+// its GELU is the approximation by tanh, and its ReLU promises nothing of NaN and differs from Rectify at −Inf.
+func (d *Device) matMulWithEpilogue(c kernel.MatMul) error {
+	if err := d.readyCUBLAS(c); err != nil {
+		return err
+	}
+	addend, isRow := c.Addend()
+	if addend.Present() && !(isRow && c.Bias.Present()) {
+		fused := c
+		if isRow {
+			fused.Bias, addend = addend, kernel.Buffer{}
+		}
+		if done, err := d.multiplyAndAdd(fused, addend); done || err != nil {
+			return err
+		}
+	}
+	epilogue := c.Epilogue
+	c.Epilogue = nil
+	if err := d.matMul(c); err != nil {
+		return err
+	}
+	return d.Run("", *epilogue)
+}
+
 // throughFloat32 lets a product in two parts be rounded once.
 func (d *Device) throughFloat32(c kernel.MatMul) error {
 	result := c.C.Slice(0, c.M*c.N)
 	sums, err := d.workspace(2 * result.Bytes())
-	if c.C = sums.As(kernel.Float32); err == nil {
-		err = d.matMul(c)
-	}
 	if err != nil {
+		return err
+	}
+	c.C = sums.As(kernel.Float32)
+	if err := d.matMul(c); err != nil {
 		return err
 	}
 	return d.cast(kernel.Cast{Src: c.C, Dst: result})
