@@ -5,6 +5,7 @@ import (
 	"math"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"sync"
 	"testing"
 
@@ -152,6 +153,24 @@ func TestASteadyStepWaitsOnceAndCastsNoWeight(t *testing.T) {
 		const weights, gradients = 1 + 6*2, 6 // the tied table, and six layers with their biases; those layers' matrices
 		require.GreaterOrEqual(t, counts[true]-counts[false], weights+gradients)
 	}
+}
+
+func TestHalfCopiesAreNotKeptAtTheCostOfMemory(t *testing.T) {
+	const layers, width = 8, 1536
+	g, params := gorgonia.NewGraph(), nn.NewParams(tensor.Float32, 1)
+	x := unbound(g, "x", half.BFloat16, 2, width)
+	for i := range layers {
+		x = must(get(nn.NewLinear(params, strconv.Itoa(i), width, width)).Forward(x))
+	}
+	get(gorgonia.Grad(must(ops.CrossEntropy(x, unbound(g, "labels", tensor.Int, 2))), params.Nodes(g)...))
+	var bytes []int
+	for _, config := range []machine.Config{plainly, {}} {
+		config.Keep = params.Nodes(g)
+		vm := newMachine(t, machine.NewDevice(newSimulator()), g, config)
+		bytes = append(bytes, vm.Bytes())
+		require.NoError(t, vm.Close())
+	}
+	require.LessOrEqual(t, bytes[1], bytes[0]+16<<20)
 }
 
 func TestEveryChangeToAWeightShowsInTheNextRun(t *testing.T) {
