@@ -4,6 +4,55 @@ package cuda
 
 import "structs"
 
+// From adamw.cu.
+const adamWTile = 8192
+
+// From adamw.cu.
+const adamWThreads = 256
+
+// From adamw.cu.
+type adamWTensor struct {
+	_            structs.HostLayout
+	firstTile    int64
+	n            int64
+	gradientType int64
+	halfType     int64
+	decay        float64
+	stepSize     float64
+	rootScale    float64
+	least        float64
+	most         float64
+	w            uint64
+	g            uint64
+	m            uint64
+	v            uint64
+	half         uint64
+}
+
+// From adamw.cu.
+type adamWClip struct {
+	_         structs.HostLayout
+	length    float64
+	gradScale float64
+	skips     int64
+}
+
+// From adamw.cu.
+type adamWStepArgs struct {
+	_         structs.HostLayout
+	count     int64
+	tiles     int64
+	beta1     float64
+	beta2     float64
+	epsilon   float64
+	gradScale float64
+	clipNorm  float64
+	tensors   uint64
+	squares   uint64
+	clip      uint64
+	fault     uint64
+}
+
 // From attention.cuh.
 type scoreMask struct {
 	_        structs.HostLayout
@@ -13,6 +62,15 @@ type scoreMask struct {
 	perHead  int64
 	perQuery int64
 	perKey   int64
+}
+
+// From attention.cuh.
+type headTensor struct {
+	_        structs.HostLayout
+	data     uint64
+	perBatch int64
+	perHead  int64
+	perRow   int64
 }
 
 // From attention.cuh.
@@ -28,14 +86,14 @@ type attentionArgs struct {
 	scale         float64
 	diagonal      int64
 	general       int64
-	q             uint64
-	k             uint64
-	v             uint64
-	dOut          uint64
-	out           uint64
-	dq            uint64
-	dk            uint64
-	dv            uint64
+	q             headTensor
+	k             headTensor
+	v             headTensor
+	dOut          headTensor
+	out           headTensor
+	dq            headTensor
+	dk            headTensor
+	dv            headTensor
 	saved         uint64
 	offsets       uint64
 	hide          scoreMask
@@ -176,28 +234,6 @@ type mapArgs struct {
 	seed       indices
 }
 
-// From elementwise.cu.
-type adamWArgs struct {
-	_         structs.HostLayout
-	n         int64
-	gainsFit  int64
-	beta1     float64
-	beta2     float64
-	gradScale float64
-	gain1     float64
-	gain2     float64
-	decay     float64
-	stepSize  float64
-	rootScale float64
-	epsilon   float64
-	least     float64
-	most      float64
-	w         uint64
-	g         uint64
-	m         uint64
-	v         uint64
-}
-
 // From flash.cuh.
 type flashArgs struct {
 	_         structs.HostLayout
@@ -236,6 +272,9 @@ type gatherArgs struct {
 	fault   uint64
 	call    int64
 }
+
+// From layout.cu.
+const gatherGradColumns = 256
 
 // From lines.cu.
 type linesArgs struct {

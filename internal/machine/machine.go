@@ -1,15 +1,16 @@
-// Package machine runs a Gorgonia graph on a kernel.Device. It sees the whole
-// graph, so it drops the gradients that nobody asked for and shares memory
-// between values that are never needed at the same time.
+// Package machine runs a Gorgonia graph on a kernel.Device. It lowers the whole graph to a
+// program, runs the passes on that, and prepares each instruction once for all runs.
 package machine
 
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"gorgonia.org/gorgonia"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/program"
 	"github.com/fusegrad/fusegrad/internal/value"
 )
 
@@ -22,15 +23,27 @@ type Config struct {
 	Keep gorgonia.Nodes
 	// Unpooled gives every value an allocation of its own, so that a memory checker sees overruns.
 	Unpooled bool
+	// MemoryLimit, if set, bounds the bytes of the intermediate values.
+	MemoryLimit *int
+	// Skip names passes to leave out, and may name Replay and HalfCopies.
+	Skip []string
 }
 
 // Machine is a gorgonia.VM.
 type Machine struct {
 	device *Device
-	*program
-	memory      []kernel.Buffer
-	scalarBlock kernel.Buffer
-	closed      bool
+	*compiled
+	steps         []*step
+	casts         []*weightCast     // run before the steps, and only if they must
+	stretches     []stretch         // the steps, in groups; nil after any is prepared anew
+	gradientCasts []*value.Resident // what the last steps write, which Train defers
+	deferred      *value.Deferred
+	replays       bool
+	places        map[*program.Value]*kernel.Buffer
+	intermediates int
+	memory        []kernel.Buffer
+	scalarBlock   kernel.Buffer
+	closed        bool
 }
 
 // New compiles g for d.
@@ -38,11 +51,20 @@ func New(d *Device, g *gorgonia.ExprGraph, config Config) (*Machine, error) {
 	if g == nil {
 		return nil, errors.New("the graph is nil")
 	}
-	m := &Machine{device: d}
+	m := &Machine{device: d, replays: d.queue != nil && !slices.Contains(config.Skip, Replay)}
+	m.deferred = &value.Deferred{Run: m.runDeferred}
 	err := d.Use(func() (err error) {
 		defer recoverInto(&err)
-		if m.program, err = compile(d, g, config.Keep); err != nil {
+		m.compiled, err = compile(d, g, config.Keep)
+		if err != nil {
 			return err
+		}
+		m.program, err = optimise(m.program, d.isHost(), config)
+		if err != nil {
+			return err
+		}
+		if !d.isHost() && config.MemoryLimit == nil && !slices.Contains(config.Skip, HalfCopies) {
+			m.moveCasts()
 		}
 		d.machines[m] = true
 		if err = m.load(config.Unpooled); err != nil {
@@ -76,7 +98,9 @@ func (m *Machine) load(unpooled bool) error {
 			}
 		}
 	}
-	return nil
+	m.listSteps()
+	m.locateNarrowGradients()
+	return m.prepare()
 }
 
 func recoverInto(err *error) {
@@ -86,41 +110,53 @@ func recoverInto(err *error) {
 }
 
 // RunAll runs the graph once and waits for it.
-func (m *Machine) RunAll() error {
+func (m *Machine) RunAll() error { return m.run(m.runSteps) }
+
+// run binds the inputs, has launch start the steps, and publishes the results.
+func (m *Machine) run(launch func() error) error {
 	return m.device.Use(func() (err error) {
 		defer recoverInto(&err)
 		if m.closed {
 			return errors.New("the machine is closed")
 		}
+		err = m.bindInputs()
+		if err == nil {
+			err = launch()
+		}
+		var scalars kernel.Buffer
+		if err == nil && m.scalarBlock.Present() {
+			scalars = kernel.NewHost(kernel.Uint8, m.scalarBlock.Len) // new, since a value may lie in it
+			err = m.device.downloadLater(scalars, m.scalarBlock)
+		}
 		// Sync comes even after an error, so that no fault is left for the next run.
-		if err := errors.Join(m.launch(), m.device.Sync()); err != nil {
+		if err := errors.Join(err, m.device.Sync()); err != nil {
 			return err
 		}
-		return m.publish()
+		return m.publish(scalars)
 	})
 }
 
-func (m *Machine) launch() error {
+func (m *Machine) bindInputs() error {
+	// All before any upload, which may take the memory of a result.
+	for _, in := range m.inputs {
+		if err := m.detach(in); err != nil {
+			return in.blame(err)
+		}
+	}
 	for _, in := range m.inputs {
 		if err := m.bind(in); err != nil {
 			return err
 		}
 	}
-	for _, s := range m.steps {
-		if err := s.run(buffers(s.reads), buffers(s.writes)); err != nil {
-			return fmt.Errorf("%s: %w", s.name, err)
-		}
+	m.deferred.Pending.Store(false) // this run replaces those gradients
+	if err := m.prepare(); err != nil {
+		return err
 	}
-	return nil
+	return m.refreshCasts()
 }
 
-func buffers(slots []*slot) []kernel.Buffer {
-	b := make([]kernel.Buffer, len(slots))
-	for i, s := range slots {
-		b[i] = s.buffer
-	}
-	return b
-}
+// String gives the program, an instruction to a line.
+func (m *Machine) String() string { return m.program.String() }
 
 // Reset does nothing: every RunAll starts from the beginning.
 func (m *Machine) Reset() {}
@@ -151,6 +187,14 @@ func (m *Machine) release() (err error) {
 	}
 	m.closed = true
 	delete(m.device.machines, m)
+	m.deferred.Pending.Store(false)
+	err = m.dropStretches()
+	for _, s := range m.steps {
+		err = errors.Join(err, s.planned.drop())
+	}
+	for _, c := range m.casts {
+		c.disown()
+	}
 	for _, in := range m.inputs {
 		err = errors.Join(err, in.release(m.device))
 	}
@@ -161,16 +205,8 @@ func (m *Machine) release() (err error) {
 	for _, b := range m.memory {
 		err = errors.Join(err, m.device.Free(b))
 	}
-	m.program, m.memory = new(program), nil
+	m.compiled, m.steps, m.casts, m.places, m.memory = new(compiled), nil, nil, nil, nil
 	return err
-}
-
-// Bytes is the device memory that the machine holds, apart from kept inputs.
-func (m *Machine) Bytes() (n int) {
-	for _, b := range m.memory {
-		n += b.Bytes()
-	}
-	return n
 }
 
 // download returns a slot's value in new host memory.

@@ -7,9 +7,9 @@ import (
 
 	"gorgonia.org/gorgonia"
 
-	"github.com/fusegrad/fusegrad/internal/cpu"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/native"
+	"github.com/fusegrad/fusegrad/internal/parallel"
 	"github.com/fusegrad/fusegrad/internal/value"
 )
 
@@ -25,7 +25,20 @@ type Param struct {
 }
 
 // List checks a model.
-func List(model []gorgonia.ValueGrad) ([]Param, error) { return list(model, true) }
+func List(model []gorgonia.ValueGrad) ([]Param, error) {
+	params, err := list(model, true)
+	for _, p := range params {
+		if r, onDevice := p.Grad.(*value.Resident); onDevice && r.Deferred.IsPending() {
+			if err := r.Device.Use(r.Deferred.Settle); err != nil {
+				return nil, fmt.Errorf("the gradient of %s: %w", p.Name, err)
+			}
+		}
+	}
+	return params, err
+}
+
+// ListAhead is List before a run, which will replace the gradients: they are not to be read.
+func ListAhead(model []gorgonia.ValueGrad) ([]Param, error) { return list(model, true) }
 
 // ListWeights is List without the gradients, for a machine that need not have run.
 func ListWeights(model []gorgonia.ValueGrad) ([]Param, error) { return list(model, false) }
@@ -95,11 +108,21 @@ func (p *Param) takeGradient(from gorgonia.ValueGrad) (err error) {
 func ClearGradients(params []Param) (err error) {
 	for _, p := range params {
 		if _, onDevice := p.Grad.(*value.Resident); !onDevice && !p.Borrowed {
-			err = errors.Join(err, p.Spec.Update(p.Grad, func(g kernel.Buffer) error { return cpu.Backend{}.Run("", kernel.Fill{Dst: g}) }))
+			err = errors.Join(err, p.Spec.Update(p.Grad, clearHost))
 		}
 	}
 	return err
 }
+
+func clearHost(b kernel.Buffer) error {
+	const grain = 256 << 10
+	parallel.Loop(b.Bytes(), grain, clearLoop{kernel.Elements[byte](b)})
+	return nil
+}
+
+type clearLoop struct{ bytes []byte }
+
+func (l *clearLoop) Run(lo, hi int) { clear(l.bytes[lo:hi]) }
 
 // Discard clears the gradients that the next run would add to, so that a batch that
 // was refused is no part of the next. It passes over whatever List would refuse.
