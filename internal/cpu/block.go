@@ -6,24 +6,6 @@ import (
 	"github.com/fusegrad/fusegrad/internal/parallel"
 )
 
-func (e engine[T]) activate(c kernel.Activate) {
-	forElements(e, c.Out.Len, activateBody[T](c))
-}
-
-type activateBody[T simd.Float] kernel.Activate
-
-func (c *activateBody[T]) run(g *group[T]) {
-	formula := [...]*simd.Kernel[T]{&g.GELU, &g.GELUGrad, &g.SwiGLU, &g.SwiGLUGrad}[c.Func]
-	p := pass[T]{kernel: formula, x: g.of(c.X), out: g.of(c.Out), next: g.prefetchAhead(c.X, c.Out)}
-	if c.Y.Present() {
-		p.y, p.next = g.of(c.Y), g.prefetchAhead(c.X, c.Y)
-	}
-	if c.Z.Present() {
-		p.z = g.of(c.Z)
-	}
-	g.apply(p)
-}
-
 func (e engine[T]) rotate(c kernel.Rotate) {
 	positions, perTile := c.Cosines.Len/c.Width, min(max(chunk/c.Width, 1), maxLines)
 	tiles := kernel.CeilDiv(positions, perTile)

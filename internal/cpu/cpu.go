@@ -117,8 +117,6 @@ func (e engine[T]) run(call kernel.Call) error {
 		e.norm(c)
 	case kernel.NormGrad:
 		return e.normGrad(c)
-	case kernel.Activate:
-		e.activate(c)
 	case kernel.Rotate:
 		e.rotate(c)
 	case kernel.Dropout:
@@ -131,8 +129,6 @@ func (e engine[T]) run(call kernel.Call) error {
 		e.blend(c)
 	case kernel.GatherGrad:
 		return e.gatherGrad(c)
-	case kernel.TanhGrad:
-		e.tanhGrad(c)
 	case *kernel.AdamWStep:
 		e.adamWStep(c)
 	case kernel.AdamW:

@@ -27,16 +27,6 @@ func (c *tanhBody[T]) run(g *group[T]) {
 	g.apply(pass[T]{kernel: &g.Tanh, x: g.of(c.X), out: g.of(c.Y), k: tanhGain})
 }
 
-func (e engine[T]) tanhGrad(c kernel.TanhGrad) {
-	forElements(e, c.DX.Len, tanhGradBody[T](c))
-}
-
-type tanhGradBody[T simd.Float] kernel.TanhGrad
-
-func (c *tanhGradBody[T]) run(g *group[T]) {
-	g.apply(pass[T]{kernel: &g.TanhGrad, x: g.of(c.DY), y: g.of(c.Y), out: g.of(c.DX)})
-}
-
 func (e engine[T]) binary(c kernel.Binary) error {
 	if c.Func != kernel.Add || c.A.Len != c.Y.Len {
 		return kernel.Unsupported(c)

@@ -223,10 +223,8 @@ type mapArgs struct {
 	function   int64
 	a          uint64
 	b          uint64
-	c          uint64
 	aStep      int64
 	bStep      int64
-	cStep      int64
 	out        uint64
 	value      float64
 	otherValue float64

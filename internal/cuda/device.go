@@ -262,8 +262,6 @@ func (d *Device) Run(op string, c kernel.Call) error {
 		return d.norm(c)
 	case kernel.NormGrad:
 		return d.normGrad(c)
-	case kernel.Activate:
-		return d.mapElements("activate", mapArgs{function: int64(c.Func)}, c.Out, c.X, c.Y, c.Z)
 	case kernel.Rotate:
 		return d.rotate(c)
 	case kernel.Dropout:
@@ -298,8 +296,6 @@ func (d *Device) Run(op string, c kernel.Call) error {
 		return d.mapElements("unary", mapArgs{function: int64(c.Func)}, c.Y, c.X)
 	case kernel.Binary:
 		return d.mapElements("binary", mapArgs{function: int64(c.Func)}, c.Y, c.A, c.B)
-	case kernel.TanhGrad:
-		return d.mapElements("tanhGrad", mapArgs{}, c.DX, c.DY, c.Y)
 	case *kernel.AdamWStep:
 		return d.adamWStep(c)
 	default:

@@ -8,11 +8,10 @@ func (d *Device) cast(c kernel.Cast) error {
 
 func (d *Device) mapElements(name string, a mapArgs, out kernel.Buffer, in ...kernel.Buffer) error {
 	a.n, a.out = int64(out.Len), out.Device
-	var operands [3]kernel.Buffer
+	var operands [2]kernel.Buffer
 	copy(operands[:], in)
 	a.a, a.aStep = operands[0].Device, flag(operands[0].Len > 1)
 	a.b, a.bStep = operands[1].Device, flag(operands[1].Len > 1)
-	a.c, a.cStep = operands[2].Device, flag(operands[2].Len > 1)
 	perThread := max(vectorBytes/out.Type.Size(), 4)
 	return launch(d, kernelOf("elementwise", name, out.Type), oneEach(kernel.CeilDiv(out.Len, perThread)), a)
 }

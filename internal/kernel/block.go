@@ -38,12 +38,6 @@ const (
 	SwiGLUGrad                   // y·z·silu′(x)
 )
 
-// Activate sets Out, which may be any of the inputs, to Func.
-type Activate struct {
-	Func         Activation
-	X, Y, Z, Out Buffer
-}
-
 // Rotate turns element j of each row of X with element j + Width/2, into Y. The tables have one
 // row for each position, and serve the rows of X by turns. A row of Cosines has the cosines twice;
 // one of Sines has the sines negated, and then the sines. Back turns the other way.
@@ -75,7 +69,6 @@ func Scramble(x uint64) uint64 {
 	return x ^ x>>31
 }
 
-func (c Norm) dataType() Type     { return c.X.Type }
-func (c Activate) dataType() Type { return c.X.Type }
-func (c Rotate) dataType() Type   { return c.X.Type }
-func (c Dropout) dataType() Type  { return c.X.Type }
+func (c Norm) dataType() Type    { return c.X.Type }
+func (c Rotate) dataType() Type  { return c.X.Type }
+func (c Dropout) dataType() Type { return c.X.Type }

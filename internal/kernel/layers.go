@@ -51,9 +51,6 @@ type GatherGrad struct {
 	IDs, DY, DTable Buffer
 }
 
-// TanhGrad sets DX to DY·(1 − Y²). DX may be DY.
-type TanhGrad struct{ Y, DY, DX Buffer }
-
 // Rescale multiplies X by Factor, and sets the one element of NonFinite, an
 // Int32, to 1 if X holds NaN or an infinity. Otherwise it leaves that alone.
 type Rescale struct {
@@ -65,6 +62,5 @@ func (c Rescale) dataType() Type    { return c.X.Type }
 func (c MatMul) dataType() Type     { return c.C.Type }
 func (c Gather) dataType() Type     { return c.Y.Type }
 func (c GatherGrad) dataType() Type { return c.DY.Type }
-func (c TanhGrad) dataType() Type   { return c.DX.Type }
 func (c Scatter) dataType() Type    { return c.Y.Type }
 func (c Blend) dataType() Type      { return c.Out.Type }

@@ -8,8 +8,8 @@ constexpr int perThread = sizeof(Stored) == 2 ? 8 : 4;
 
 MIRRORED struct MapArgs {
   i64 n, function;
-  const Stored *a, *b, *c;
-  i64 aStep, bStep, cStep; // 0 repeats one element
+  const Stored *a, *b;
+  i64 aStep, bStep; // 0 repeats one element
   Stored *out;
   double value, otherValue;
   int *flag;
@@ -32,16 +32,12 @@ template <class T> INLINE void read(Compute<T> (&values)[perThread], const T *p,
 template <int Inputs, class T = Stored, class F> INLINE void map(const MapArgs &m, F f) {
   typedef Pack<Stored, perThread> Vector;
   const i64 first = (i64(blockIdx.x) * blockDim.x + threadIdx.x) * perThread;
-  Compute<T> a[perThread] = {}, b[perThread] = {}, c[perThread] = {};
+  Compute<T> a[perThread] = {}, b[perThread] = {};
   if (Inputs > 0) read(a, (const T *)m.a, first, m.aStep, m.n);
   if (Inputs > 1) read(b, (const T *)m.b, first, m.bStep, m.n);
-  if (Inputs > 2) read(c, (const T *)m.c, first, m.cStep, m.n);
   A results[perThread];
 #pragma unroll
-  for (int k = 0; k < perThread; k++) {
-    if constexpr (Inputs > 2) results[k] = f(a[k], b[k], c[k]);
-    else results[k] = f(a[k], b[k]);
-  }
+  for (int k = 0; k < perThread; k++) results[k] = f(a[k], b[k]);
   const Vector v = Vector::of(results);
   if (first + perThread <= m.n && size_t(m.out) % sizeof(Vector) == 0) {
     *(Vector *)(m.out + first) = v;
@@ -95,20 +91,6 @@ extern "C" __global__ void binary(MapArgs m) {
 extern "C" __global__ void blend(MapArgs m) {
   if (m.b) map<2>(m, [&](A a, A b) { return a * A(m.value) + b * A(m.otherValue); });
   else map<1>(m, [&](A a, A) { return a * A(m.value); });
-}
-
-extern "C" __global__ void tanhGrad(MapArgs m) {
-  map<2>(m, [](A dy, A y) { return dy * (1 - y * y); });
-}
-
-extern "C" __global__ void activate(MapArgs m) {
-  constexpr bool forHalf = sizeof(Stored) == 2;
-  switch (m.function) {
-  case kernel::GELU: return map<1>(m, [](A x, A) { return activation<forHalf>(kernel::GELU, x); });
-  case kernel::GELUGrad: return map<2>(m, [](A x, A y) { return activation<forHalf>(kernel::GELUGrad, x, y); });
-  case kernel::SwiGLU: return map<2>(m, [](A x, A y) { return activation<forHalf>(kernel::SwiGLU, x, y); });
-  case kernel::SwiGLUGrad: return map<3>(m, [](A x, A y, A z) { return activation<forHalf>(kernel::SwiGLUGrad, x, y, z); });
-  }
 }
 
 // scramble is kernel.Scramble.
