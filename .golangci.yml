@@ -20,6 +20,10 @@ linters:
       rules:
         - name: redefines-builtin-id # SoftMaxStats names a result max
           disabled: true
+  exclusions:
+    rules:
+      - path: internal/op/ # adapter.Op documents these two methods for every op
+        text: exported method \w+\.(Name|Define) should have comment
 formatters:
   enable:
     - gofmt

@@ -8,8 +8,8 @@ import (
 
 // Log returns the natural logarithm of each element.
 //
-// If x is the result of [SoftMax], [SoftMin] or [ScaledSoftMax], or a [Reshape], [Slice] or [Gather] of one,
-// Log works from the scores. It and its gradient then stay finite where a probability underflows.
+// If x is the result of [SoftMax], [SoftMin] or [ScaledSoftMax], or a [Reshape], [Slice], [Gather] or [Detach]
+// of one, Log works from the scores. It and its gradient then stay finite where a probability underflows.
 func Log(x *Node) (*Node, error) {
 	if x != nil && hasLog(x) {
 		return logFromScores(x)

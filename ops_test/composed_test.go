@@ -79,11 +79,12 @@ func TestAModelOfExportedOpsTrains(t *testing.T) {
 			get(gorgonia.Grad(cost, weights...))
 
 			var vm gorgonia.VM
-			if b.name == plainTape.name {
+			switch {
+			case b.name == plainTape.name:
 				vm = halfTape.start(t, g, weights)
-			} else if b.accumulates {
+			case b.accumulates:
 				vm = b.start(t, g, weights)
-			} else {
+			default:
 				vm = b.startKeeping(t, g, weights...)
 			}
 			solver, costs := nn.NewAdamW(0.01), []float64(nil)

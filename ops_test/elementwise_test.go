@@ -253,3 +253,13 @@ func TestEntropyThroughLogIsFinite(t *testing.T) {
 		require.InDeltaSlice(t, repeated(0, 4), floats(o.grads[0]), 1e-6)
 	})
 }
+
+func TestLogOfDetachedProbabilitiesIsFiniteAndHasNoGradient(t *testing.T) {
+	onEach(t, machineBackends(), func(t *testing.T, b backend) {
+		o := trial{inputs: []gorgonia.Value{valueOf(tensor.Float32, []float64{200, 0}, 2)}, upstream: [][]float64{{1, 2}}, build: one(func(x *node) (*node, error) {
+			return nn.Residual{nn.SoftMax{}, nn.Detach{}, nn.Log{}}.Forward(x)
+		})}.run(t, b)
+		require.Equal(t, []float64{200, -200}, floats(o.outputs[0]))
+		require.Equal(t, []float64{1, 2}, floats(o.grads[0]))
+	})
+}

@@ -35,8 +35,7 @@ func broadcastLayout(small, whole []int) kernel.Layout {
 			strides[axis] = 0
 		}
 	}
-	c := view{shape: whole, strides: strides}.merged(packed(whole...))
-	return kernel.Layout{Shape: c.Shape, Strides: c.SrcStrides}
+	return kernel.Layout{Shape: whole, Strides: strides}.Simplified()
 }
 
 // sums is the gradient of a broadcast: one reduction for each run of repeated axes, each of the result of the last.

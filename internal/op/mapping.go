@@ -37,7 +37,7 @@ func inPlace(def adapter.Def) adapter.Def {
 // An elementwise function can then be taken before o as well as after it.
 func Selects(o adapter.Op) bool {
 	switch o.(type) {
-	case Copy, Reshape, Transpose, Slice, Gather, Take:
+	case Copy, Detach, Reshape, Transpose, Slice, Gather, Take:
 		return true
 	default:
 		return false

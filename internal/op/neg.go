@@ -9,7 +9,7 @@ func (Neg) Name() string { return "ops.Neg" }
 
 func (Neg) Define(in adapter.Operands) (adapter.Def, error) {
 	return unary{
-		value:    func(x expr) expr { return neg(x) },
+		value:    neg,
 		gradient: func(_, _, dy expr) expr { return neg(dy) },
 	}.define(in)
 }
