@@ -134,13 +134,13 @@ func TestAGPTIsTheSameWithoutEachPass(t *testing.T) {
 	})
 }
 
-// nativeChain is tanh(x·gain + bias)·x − x², in Gorgonia's own ops, under an upstream gradient. It returns that, and the gradient of x.
+// nativeChain is tanh(x·gain + bias)·x + x², mostly in Gorgonia's own ops, under an upstream gradient. It returns that, and the gradient of x.
 func nativeChain(dt tensor.Dtype, x, gain, bias, upstream []float64) gorgonia.Nodes {
 	g, width := gorgonia.NewGraph(), len(gain)
 	in := leaf(g, "x", valueOf(dt, x, len(x)/width, width))
 	scaled := must(gorgonia.BroadcastHadamardProd(in, leaf(g, "gain", valueOf(dt, gain, 1, width)), nil, []byte{0}))
 	shifted := must(gorgonia.BroadcastAdd(scaled, leaf(g, "bias", valueOf(dt, bias, 1, width)), nil, []byte{0}))
-	y := must(gorgonia.Sub(times(must(nn.Tanh{}.Forward(shifted)), in), times(in, in)))
+	y := must(gorgonia.Add(times(must(ops.Tanh(shifted)), in), times(in, in)))
 	gorgonia.WithName("y")(y)
 	dx := get(gorgonia.Backpropagate(gorgonia.Nodes{y}, gorgonia.Nodes{leaf(g, "upstream", valueOf(dt, upstream, in.Shape()...))}, gorgonia.Nodes{in}))
 	return gorgonia.Nodes{y, dx[0]}
@@ -152,8 +152,8 @@ func TestAnElementwiseChainWithBroadcastsIsOneInstructionInEveryType(t *testing.
 	want := resultsOf(t, get(ops.Compile(exact[0].Graph())), exact)
 	for i, v := range x {
 		tanh := math.Tanh(v*gain[i%12] + bias[i%12])
-		require.InDelta(t, tanh*v-v*v, want[0][i], 1e-14)
-		require.InDelta(t, upstream[i]*(tanh+v*gain[i%12]*(1-tanh*tanh)-2*v), want[1][i], 1e-14)
+		require.InDelta(t, tanh*v+v*v, want[0][i], 1e-14)
+		require.InDelta(t, upstream[i]*(tanh+v*gain[i%12]*(1-tanh*tanh)+2*v), want[1][i], 1e-14)
 	}
 	onEachCompiler(t, func(t *testing.T, compile func(*gorgonia.ExprGraph, int) (limitedMachine, error)) {
 		for _, dt := range allTypes {
