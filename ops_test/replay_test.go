@@ -450,5 +450,6 @@ func TestASteadyStepAllocatesLittle(t *testing.T) {
 		t.Log(allocations, "allocations")
 		require.Less(t, allocations, 100.0)
 	}
+	t.Run("host", func(t *testing.T) { check(t, nil) })
 	t.Run(onGPU.name, func(t *testing.T) { check(t, rawGPU(t)) })
 }
