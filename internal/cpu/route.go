@@ -3,26 +3,19 @@ package cpu
 import (
 	"math"
 
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/parallel"
 )
 
 func (e engine[T]) route(c kernel.Route) {
-	expert, choice := kernel.Elements[int32](c.Expert), kernel.Elements[int32](c.Choice)
-	parallel.Ranges(c.Tokens, grain/(4*c.Experts), func(lo, hi int) {
-		for token := lo; token < hi; token++ {
-			first, best := token*c.Experts, expert[token*c.K:][:c.K]
-			topK(best, kernel.Elements[T](c.Scores)[first:][:c.Experts])
-			for i, e := range best {
-				choice[token*c.K+i] = int32(first) + e
-			}
-		}
-	})
+	parallel.Loop(c.Tokens, grain/(4*c.Experts), topKBody[T](c))
 	if !c.Slot.Present() {
 		return
 	}
 
 	// A counting sort, in which load is by turns each expert's count, next slot, and count again.
+	expert := kernel.Elements[int32](c.Expert)
 	load, slot, token := kernel.Elements[int32](c.Load), kernel.Elements[int32](c.Slot), kernel.Elements[int32](c.Token)
 	clear(load)
 	for _, e := range expert {
@@ -38,6 +31,20 @@ func (e engine[T]) route(c kernel.Route) {
 	}
 	for e := len(load) - 1; e > 0; e-- {
 		load[e] -= load[e-1]
+	}
+}
+
+type topKBody[T simd.Float] kernel.Route
+
+// Run chooses the experts of tokens [lo, hi).
+func (c *topKBody[T]) Run(lo, hi int) {
+	expert, choice := kernel.Elements[int32](c.Expert), kernel.Elements[int32](c.Choice)
+	for token := lo; token < hi; token++ {
+		first, best := token*c.Experts, expert[token*c.K:][:c.K]
+		topK(best, kernel.Elements[T](c.Scores)[first:][:c.Experts])
+		for i, e := range best {
+			choice[token*c.K+i] = int32(first) + e
+		}
 	}
 }
 

@@ -3,7 +3,6 @@ package parallel
 
 import (
 	"runtime"
-	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -27,11 +26,7 @@ type job struct {
 var (
 	latest    atomic.Pointer[job]
 	lingering atomic.Int64
-	idleJobs  = sync.Pool{New: func() any {
-		j := &job{finished: make(chan struct{}, 1)}
-		j.helper = func() { help(j) }
-		return j
-	}}
+	idleJobs  FreeList[job]
 )
 
 // Workers is the number of goroutines that For may use.
@@ -47,7 +42,10 @@ func For(tasks int, run func(task int)) {
 		}
 		return
 	}
-	j := idleJobs.Get().(*job)
+	j := idleJobs.Get()
+	if j.finished == nil {
+		j.setUp()
+	}
 	j.run, j.tasks = run, int64(tasks)
 	j.unfinished.Store(j.tasks)
 	j.unclaimed.Store(j.tasks)
@@ -88,6 +86,11 @@ func Ranges(n, grain int, run func(lo, hi int)) {
 		return
 	}
 	For(tasks, func(task int) { run(n*task/tasks, n*(task+1)/tasks) })
+}
+
+func (j *job) setUp() {
+	j.finished = make(chan struct{}, 1)
+	j.helper = func() { help(j) }
 }
 
 func help(j *job) {
