@@ -33,6 +33,13 @@ func depth(n *gorgonia.Node) (d int) {
 	return d
 }
 
+// opName leaves out the op's kind and attributes.
+func opName(n *gorgonia.Node) string {
+	name, _, _ := strings.Cut(strings.TrimSuffix(n.Op().String(), " false"), "{")
+	name, _, _ = strings.Cut(name, ":")
+	return name
+}
+
 // place puts an input right above its reader.
 func (p *panel) place(n *gorgonia.Node, readerRow int) [2]int {
 	if at, done := p.places[n]; done {
@@ -41,7 +48,10 @@ func (p *panel) place(n *gorgonia.Node, readerRow int) [2]int {
 	row, text, colour := depth(n), n.Name(), "#fff"
 	if n.IsVar() {
 		row, colour = readerRow-1, "#eee"
-	} else if text, _, _ = strings.Cut(strings.TrimSuffix(n.Op().String(), " false"), "{"); strings.Contains(text, ".") {
+	} else {
+		text = opName(n)
+	}
+	if !n.IsVar() && strings.Contains(text, ".") {
 		colour = "#cfe8cf"
 	}
 	if strings.Contains(n.Name(), "{part") {

@@ -10,6 +10,11 @@ func (d *Device) copy(c kernel.Copy) error {
 	if c.Src.Device == c.Dst.Device {
 		return nil
 	}
+	// In a replayed graph the driver's own copy is a fifth slower than a kernel.
+	const large = 1 << 20
+	if c.Dst.Type.IsFloat() && c.Src.Type == c.Dst.Type && c.Dst.Bytes() >= large {
+		return d.runMap(kernel.Map{Formula: kernel.Identity, Layouts: []kernel.Layout{{}}, In: []kernel.Buffer{c.Src}, Out: []kernel.Buffer{c.Dst}})
+	}
 	return call(cuMemcpyDtoDAsync, uintptr(c.Dst.Device), uintptr(c.Src.Device), uintptr(c.Dst.Bytes()), d.stream)
 }
 

@@ -6,6 +6,9 @@ type Formula struct {
 	Results []int // the term that each output receives
 }
 
+// Identity is the formula of a copy.
+var Identity = Formula{Terms: []Term{{Kind: InputTerm}}, Results: []int{0}}
+
 // TermKind says what a term does.
 type TermKind uint8
 

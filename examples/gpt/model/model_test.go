@@ -29,6 +29,10 @@ type trainer struct {
 
 type newMachine func(*gorgonia.ExprGraph, gorgonia.Nodes) (gorgonia.VM, error)
 
+func on(d device.Device) newMachine {
+	return func(g *gorgonia.ExprGraph, weights gorgonia.Nodes) (gorgonia.VM, error) { return d.Machine(g, weights) }
+}
+
 func tape(g *gorgonia.ExprGraph, _ gorgonia.Nodes) (gorgonia.VM, error) {
 	return gorgonia.NewTapeMachine(g), nil
 }
@@ -89,7 +93,7 @@ func TestFloat32TracksFloat64(t *testing.T) {
 			for _, classic := range []bool{false, true} {
 				want := newTrainer(t, classic, tensor.Float64, tape).train()
 				require.Less(t, want[31], want[0]-1)
-				require.InEpsilonSlice(t, want, newTrainer(t, classic, tensor.Float32, dev.Machine).train(), 1e-4)
+				require.InEpsilonSlice(t, want, newTrainer(t, classic, tensor.Float32, on(dev)).train(), 1e-4)
 			}
 			require.NoError(t, dev.Close())
 		})
@@ -97,7 +101,7 @@ func TestFloat32TracksFloat64(t *testing.T) {
 }
 
 func TestEveryGradientAgreesWithFiniteDifferences(t *testing.T) {
-	for _, machine := range []newMachine{tape, device.Device{}.Machine} {
+	for _, machine := range []newMachine{tape, on(device.Device{})} {
 		for _, classic := range []bool{false, true} {
 			r, random := newTrainer(t, classic, tensor.Float64, machine), rand.New(rand.NewPCG(3, 4))
 			for i, p := range r.Params.All() {
