@@ -79,11 +79,13 @@ func TestArgumentsAreAsLargeAsTheKernelsExpect(t *testing.T) {
 	byKernel := map[string]uintptr{
 		"adamW": unsafe.Sizeof(adamWArgs{}), "schedule": unsafe.Sizeof(scheduleArgs{}), "stridedCopy": unsafe.Sizeof(stridedArgs{}),
 		"rotateSingly": unsafe.Sizeof(rotateArgs{}), "rotateVectors": unsafe.Sizeof(rotateArgs{}), "sumSquares": unsafe.Sizeof(squaresArgs{}),
+		"sumParts": unsafe.Sizeof(sumPartsArgs{}),
 	}
 	bySource := map[string]uintptr{
 		"lines": unsafe.Sizeof(linesArgs{}), "crossentropy": unsafe.Sizeof(lossArgs{}), "divergence": unsafe.Sizeof(divergenceArgs{}),
 		"segments": unsafe.Sizeof(segmentArgs{}), "sm80": unsafe.Sizeof(segmentArgs{}), "sm90": unsafe.Sizeof(hopperArgs{}), "route": unsafe.Sizeof(routeArgs{}),
-		"attention": unsafe.Sizeof(attentionArgs{}), "flash80": unsafe.Sizeof(flashArgs{}), "flash90": unsafe.Sizeof(flashArgs{}), "block": unsafe.Sizeof(normArgs{}),
+		"attention": unsafe.Sizeof(attentionArgs{}), "flash80": unsafe.Sizeof(flashArgs{}), "flash90": unsafe.Sizeof(flashArgs{}), 
+		"norm": unsafe.Sizeof(normArgs{}), "normregisters": unsafe.Sizeof(normArgs{}),
 		"masked": unsafe.Sizeof(maskedArgs{}), "elementwise": unsafe.Sizeof(mapArgs{}), "layout": unsafe.Sizeof(gatherArgs{}),
 	}
 	entry := regexp.MustCompile(`\.entry (\w+)\(\s*\.param \.align (\d+) \.b8 \w+\[(\d+)\]`)

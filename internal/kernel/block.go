@@ -7,6 +7,8 @@ type Norm struct {
 	Centred          bool
 	Epsilon          float64
 	X, Gain, Bias, Y Buffer
+	// Addends, if present, are first added into X, which may be either of them.
+	Addends [2]Buffer
 }
 
 // Rows is the number of rows.
@@ -21,10 +23,14 @@ func (c Norm) Rescue() float64 {
 	return 0x1p90
 }
 
-// NormGrad is the backward pass of Norm, whose Y it does not read. It computes the gradients that are present.
+// NormGrad is the backward pass of Norm, whose Y and Addends it does not read. It computes the gradients that are present.
 type NormGrad struct {
 	Norm
 	DY, DX, DGain, DBias Buffer
+	// Residual, if present, is added to DX once that is rounded to its type. DX may be Residual.
+	Residual Buffer
+	// DXSum, if present, receives the sum of the rows of DX, in their type or the one that they are computed in.
+	DXSum Buffer
 }
 
 // Activation is a formula of the elements x, y and z. At an infinite x it has its limit.
