@@ -43,25 +43,6 @@ type attentionArgs struct {
 }
 
 // From block.cu.
-type normArgs struct {
-	_           structs.HostLayout
-	rows        int64
-	width       int64
-	centred     int64
-	team        int64
-	rowsPerPart int64
-	epsilon     float64
-	rescue      float64
-	x           uint64
-	dy          uint64
-	gain        uint64
-	bias        uint64
-	out         uint64
-	statistics  uint64
-	partials    uint64
-}
-
-// From block.cu.
 type rotateArgs struct {
 	_         structs.HostLayout
 	pairs     int64
@@ -285,6 +266,51 @@ type maskedArgs struct {
 	hide     mask
 	add      mask
 }
+
+// From norm.cu.
+type sumPartsArgs struct {
+	_        structs.HostLayout
+	parts    int64
+	width    int64
+	partials uint64
+	totals   [columnSums]uint64
+	isWide   [columnSums]int64
+}
+
+// From norm.cuh.
+const columnSums = 3
+
+// From norm.cuh.
+type normArgs struct {
+	_           structs.HostLayout
+	rows        int64
+	width       int64
+	centred     int64
+	team        int64
+	rowsPerPart int64
+	sumsDX      int64
+	ahead       int64
+	epsilon     float64
+	rescue      float64
+	addends     [2]uint64
+	dy          uint64
+	residual    uint64
+	gain        uint64
+	bias        uint64
+	x           uint64
+	out         uint64
+	statistics  uint64
+	partials    uint64
+}
+
+// From normregisters.cu.
+const mostVectorsHeld = 4
+
+// From normregisters.cu.
+const fewVectorsHeld = 2
+
+// From normregisters.cu.
+const mostNormThreads = 512
 
 // From places.cuh.
 type sweep struct {
