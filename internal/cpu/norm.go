@@ -15,6 +15,7 @@ const (
 	normUpstream
 	normGained
 	normResult
+	normAddend
 )
 
 // normRows makes a norm's many short passes. It changes one tile in place, since a copy would cost as much as some of them.
@@ -25,8 +26,8 @@ type normRows[T simd.Float] struct {
 	rescue float64 // since Rescue would copy the call for each row
 }
 
-func (e engine[T]) newNormRows(c *kernel.Norm) *normRows[T] {
-	r := &normRows[T]{rows: e.newRows(), Norm: c, rescue: c.Rescue()}
+func (e engine[T]) newNormRows(c *kernel.Norm) normRows[T] {
+	r := normRows[T]{rows: e.newRows(), Norm: c, rescue: c.Rescue()}
 	r.tile = simd.Tile[T]{A: r.a[:], B: r.b[:], C: r.c[:], Acc: r.acc[:], Rows: 1, K: 1}
 	r.ones = r.temporary[:min(c.Width, rowBlock)]
 	fill(r.ones, 1)
@@ -37,8 +38,12 @@ func (e engine[T]) newNormRows(c *kernel.Norm) *normRows[T] {
 func (r *normRows[T]) fetch(b *kernel.Buffer, row int) {
 	t := &r.tile
 	t.NextSize = b.Type.Size()
-	t.Next = uintptr(b.Host) + uintptr(row*r.Width*t.NextSize)
+	t.Next = rowAddress(b, row, r.Width)
 	t.NextToo = t.Next
+}
+
+func rowAddress(b *kernel.Buffer, row, width int) uintptr {
+	return uintptr(b.Host) + uintptr(row*width*b.Type.Size())
 }
 
 func (r *normRows[T]) pass(k *simd.Kernel[T], out, x, y, z []T, a, b, c float64) {
@@ -53,7 +58,8 @@ func (r *normRows[T]) mean(k *simd.Kernel[T], x, y []T, a T) (total float64) {
 	t := &r.tile
 	r.a[0] = a
 	for lo := 0; lo < len(x); lo += rowBlock {
-		if t.X, t.Y, t.Cols, r.acc[0] = x[lo:], r.ones, min(rowBlock, len(x)-lo), 0; y != nil {
+		t.X, t.Y, t.Cols, r.acc[0] = x[lo:], r.ones, min(rowBlock, len(x)-lo), 0
+		if y != nil {
 			t.Y = y[lo:]
 		}
 		k.Rows(t)
@@ -78,7 +84,8 @@ func (r *normRows[T]) normalise(row int) (n []T, rate float64) {
 	mean, square := r.moments(x)
 	square += r.Epsilon
 	scale := 1.0
-	if inRange := square*r.rescue >= 1 && square <= math.MaxFloat64; !inRange {
+	inRange := square*r.rescue >= 1 && square <= math.MaxFloat64
+	if !inRange {
 		other := 1 / r.rescue
 		if square < 1 {
 			other = r.rescue
@@ -95,51 +102,99 @@ func (r *normRows[T]) normalise(row int) (n []T, rate float64) {
 	return n, rate * scale
 }
 
-func (e engine[T]) norm(c kernel.Norm) {
-	gain, bias, last := kernel.Elements[T](c.Gain), kernel.Elements[T](c.Bias), &e.Product
-	if bias != nil {
-		last = &e.MulAdd
-	}
-	parallel.Ranges(c.Rows(), grain/c.Width, func(lo, hi int) {
-		r := e.newNormRows(&c)
-		defer r.release()
-		for row := lo; row < hi; row++ {
-			n, _ := r.normalise(row)
-			y := r.target(normResult, c.Y, row*c.Width, c.Width)
-			r.fetch(&c.Y, row+1)
-			r.pass(last, y, n, gain, bias, 0, 0, 0)
-			r.write(c.Y, row*c.Width, y)
-		}
-	})
+// add sets out to x + y. It may be either.
+func (r *normRows[T]) add(out, x, y []T) { r.pass(&r.Blend, out, x, y, nil, 1, 1, 0) }
+
+func (e engine[T]) norm(c kernel.Norm) { parallel.Loop(c.Rows(), grain/c.Width, normBody[T]{c, e}) }
+
+type normBody[T simd.Float] struct {
+	kernel.Norm
+	engine engine[T]
 }
 
-// normGrad sums the gradients of the gain and the bias in fixed parts, so that the number of workers does not matter.
+func (c *normBody[T]) Run(lo, hi int) {
+	r := c.engine.newNormRows(&c.Norm)
+	defer r.release()
+	gain, bias, last := kernel.Elements[T](c.Gain), kernel.Elements[T](c.Bias), &r.Product
+	if bias != nil {
+		last = &r.MulAdd
+	}
+	for row := lo; row < hi; row++ {
+		if c.Addends[0].Present() {
+			r.addAddends(row)
+		}
+		n, _ := r.normalise(row)
+		y := r.target(normResult, c.Y, row*c.Width, c.Width)
+		r.fetch(&c.Y, row+1)
+		r.pass(last, y, n, gain, bias, 0, 0, 0)
+		r.write(c.Y, row*c.Width, y)
+	}
+}
+
+// addAddends stores a row of X. Reading that back finds it in the cache, and rounded to its type.
+func (r *normRows[T]) addAddends(row int) {
+	at := row * r.Width
+	first, second := r.read(normInput, r.Addends[0], at, r.Width), r.read(normAddend, r.Addends[1], at, r.Width)
+	sum := r.target(normInput, r.X, at, r.Width)
+	r.fetch(&r.Addends[0], row+1)
+	r.tile.NextToo = rowAddress(&r.Addends[1], row+1, r.Width)
+	r.add(sum, first, second)
+	r.write(r.X, at, sum)
+}
+
+// The sums of columns that the backward pass makes.
+const (
+	gainSum = iota
+	biasSum
+	dxSum
+	columnSums
+)
+
+// normGrad sums columns in fixed parts, so that the number of workers does not matter.
 func (e engine[T]) normGrad(c kernel.NormGrad) error {
 	perPart := max(grain/c.Width, int(math.Sqrt(float64(c.Rows()))), 1)
 	parts := kernel.CeilDiv(c.Rows(), perPart)
-	return Backend{}.WithScratch(2*parts*c.Width*sizeOf[T](), func(scratch kernel.Buffer) error {
-		partials := kernel.Elements[T](scratch)
-		parallel.For(parts, func(part int) {
-			r := e.newNormRows(&c.Norm)
-			defer r.release()
-			dGain, dBias := partials[part*c.Width:][:c.Width], partials[(parts+part)*c.Width:][:c.Width]
-			clear(dGain)
-			clear(dBias)
-			for row := part * perPart; row < min((part+1)*perPart, c.Rows()); row++ {
-				r.normGradRow(&c, row, dGain, dBias)
-			}
-		})
-		for i, total := range []kernel.Buffer{c.DGain, c.DBias} {
+	return Backend{}.WithScratch(columnSums*parts*c.Width*sizeOf[T](), func(scratch kernel.Buffer) error {
+		body := normGradBody[T]{NormGrad: c, engine: e, perPart: perPart}
+		for i := range columnSums {
+			body.partials[i] = kernel.Elements[T](scratch)[i*parts*c.Width:][:parts*c.Width]
+		}
+		parallel.LoopBy(c.Rows(), perPart, body)
+		for i, total := range [columnSums]kernel.Buffer{gainSum: c.DGain, biasSum: c.DBias, dxSum: c.DXSum} {
 			if !total.Present() {
 				continue
 			}
-			sums := bufferOf(partials[i*parts*c.Width:][:parts*c.Width])
-			if err := e.reduce(kernel.Reduce{Lines: kernel.Lines{Outer: 1, Length: parts, Inner: c.Width}, X: sums, Y: total}); err != nil {
+			lines := kernel.Lines{Outer: 1, Length: parts, Inner: c.Width}
+			if err := e.reduce(kernel.Reduce{Lines: lines, X: bufferOf(body.partials[i]), Y: total}); err != nil {
 				return err
 			}
 		}
 		return nil
 	})
+}
+
+// normGradBody takes one part of the rows at a time.
+type normGradBody[T simd.Float] struct {
+	kernel.NormGrad
+	engine   engine[T]
+	perPart  int
+	partials [columnSums][]T // a row for each part
+}
+
+func (c *normGradBody[T]) Run(lo, hi int) {
+	r := c.engine.newNormRows(&c.Norm)
+	defer r.release()
+	var sums [columnSums][]T
+	for i := range sums {
+		sums[i] = c.partials[i][lo/c.perPart*c.Width:][:c.Width]
+		clear(sums[i])
+	}
+	for row := lo; row < hi; row++ {
+		r.normGradRow(&c.NormGrad, row, sums[gainSum], sums[biasSum])
+		if c.DXSum.Present() {
+			r.add(sums[dxSum], sums[dxSum], r.read(normResult, c.DX, row*c.Width, c.Width))
+		}
+	}
 }
 
 // With g = dy·gain and n the normalised x, dx = (g − mean g − n·mean(g·n))·rate.
@@ -150,7 +205,7 @@ func (r *normRows[T]) normGradRow(c *kernel.NormGrad, row int, dGain, dBias []T)
 	r.fetch(&c.DY, row+1)
 	r.pass(&r.MulAdd, dGain, dy, n, dGain, 0, 0, 0)
 	if c.DBias.Present() {
-		r.pass(&r.Blend, dBias, dy, dBias, nil, 1, 1, 0)
+		r.add(dBias, dy, dBias)
 	}
 	if !c.DX.Present() {
 		return
@@ -162,6 +217,20 @@ func (r *normRows[T]) normGradRow(c *kernel.NormGrad, row int, dGain, dBias []T)
 	if c.Centred {
 		mean = r.mean(&r.Dot, g, nil, 0)
 	}
-	r.pass(&r.Combine, dx, g, n, nil, rate, -rate*r.mean(&r.Dot, g, n, 0), -rate*mean)
+	slope := r.mean(&r.Dot, g, n, 0)
+	if !c.Residual.Present() {
+		r.pass(&r.Combine, dx, g, n, nil, rate, -rate*slope, -rate*mean)
+		r.write(c.DX, at, dx)
+		return
+	}
+	// DX may be Residual. In a half type that is safe in its area by now, and a trip through DX rounds the row.
+	residual := r.read(normAddend, c.Residual, at, c.Width)
+	r.fetch(&c.Residual, row+1)
+	r.pass(&r.Combine, g, g, n, nil, rate, -rate*slope, -rate*mean)
+	if c.DX.Type.IsHalf() {
+		r.write(c.DX, at, g)
+		g = r.read(normGained, c.DX, at, c.Width)
+	}
+	r.add(dx, g, residual)
 	r.write(c.DX, at, dx)
 }
