@@ -20,6 +20,9 @@ var Passes = []Pass{
 	{"views", program.FoldViews},
 	{"schedule", program.Schedule},
 	{"fuse", program.Fuse},
+	{"add and norm", program.FuseAddsIntoNorms},
+	{"norm gradient and add", program.FuseAddsIntoNormGradients},
+	{"norm gradient and sum", program.FuseSumsIntoNormGradients},
 	{"schedule", program.Schedule},
 }
 

@@ -87,7 +87,9 @@ func (f fuser) replacePair(first, second int, joined Instruction) {
 	if !f.canHoist(first, second) {
 		at = second
 	}
-	neededSooner := func(v *Value) bool { return len(f.readers[v]) > 0 && f.readers[v][0] < at }
+	neededSooner := func(v *Value) bool {
+		return slices.Contains(joined.Reads, v) || len(f.readers[v]) > 0 && f.readers[v][0] < at
+	}
 	if slices.ContainsFunc(f.Program[first].Writes, neededSooner) {
 		return
 	}

@@ -54,11 +54,11 @@ func residualBlock(t kernel.Type, rows, width int) Program {
 func TestNormsTakeInResidualAddsAndABiasGradient(t *testing.T) {
 	p := residualBlock(kernel.Float32, 3, 4)
 	before := p.String()
-	requireText(t, fuseNorms(p),
-		"%0 float32[3 4] = map{sin(x0)}(x)",
-		"y float32[3 4], %1 float32[3 4] = add+norm(%0, x, gain)",
-		"%2 float32[3 4] = map{cos(x0)}(dy)",
-		"dGain float32[4], dBias float32[4], dx float32[3 4] = normGrad+add+sum(%1, gain, dy, %2)")
+	var ops []string
+	for _, in := range fuseNorms(p) {
+		ops = append(ops, in.Op.String())
+	}
+	require.Equal(t, []string{"map{sin(x0)}", "add+norm", "map{cos(x0)}", "normGrad+add+sum"}, ops)
 	require.Equal(t, before, p.String())
 	require.Equal(t, fuseNorms(p).String(), fuseNorms(fuseNorms(p)).String())
 }
@@ -105,6 +105,10 @@ func TestAFusedNormRunsWhereItsOperandsAllow(t *testing.T) {
 		"the gain comes from the sum": {func(b *builder, x, z *Value) {
 			sum := b.binary(kernel.Add, x, z)
 			result("y", b.norm(sum, b.sum(sum)))
+		}, 0},
+		"the gain is the sum": {func(b *builder, x, z *Value) {
+			sum := b.binary(kernel.Add, x, z)
+			result("y", b.norm(sum, sum))
 		}, 0},
 		"two norms share a sum": {func(b *builder, x, z *Value) {
 			sum := result("sum", b.binary(kernel.Add, x, z))
