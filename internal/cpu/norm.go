@@ -150,27 +150,21 @@ const (
 	columnSums
 )
 
-// normGrad sums columns in fixed parts, so that the number of workers does not matter.
 func (e engine[T]) normGrad(c kernel.NormGrad) error {
-	perPart := max(grain/c.Width, int(math.Sqrt(float64(c.Rows()))), 1)
-	parts := kernel.CeilDiv(c.Rows(), perPart)
-	return Backend{}.WithScratch(columnSums*parts*c.Width*sizeOf[T](), func(scratch kernel.Buffer) error {
-		body := normGradBody[T]{NormGrad: c, engine: e, perPart: perPart}
-		for i := range columnSums {
-			body.partials[i] = kernel.Elements[T](scratch)[i*parts*c.Width:][:parts*c.Width]
+	parts, perPart := rowParts(c.Rows(), c.Width, 1)
+	scratch := borrow(columnSums * parts * c.Width * sizeOf[T]())
+	defer lentScratch.Put(scratch)
+	body := normGradBody[T]{NormGrad: c, engine: e, perPart: perPart}
+	for i := range columnSums {
+		body.partials[i] = kernel.Elements[T](*scratch)[i*parts*c.Width:][:parts*c.Width]
+	}
+	parallel.LoopBy(c.Rows(), perPart, body)
+	for i, total := range [columnSums]kernel.Buffer{gainSum: c.DGain, biasSum: c.DBias, dxSum: c.DXSum} {
+		if err := e.sumParts(total, body.partials[i]); err != nil {
+			return err
 		}
-		parallel.LoopBy(c.Rows(), perPart, body)
-		for i, total := range [columnSums]kernel.Buffer{gainSum: c.DGain, biasSum: c.DBias, dxSum: c.DXSum} {
-			if !total.Present() {
-				continue
-			}
-			lines := kernel.Lines{Outer: 1, Length: parts, Inner: c.Width}
-			if err := e.reduce(kernel.Reduce{Lines: lines, X: bufferOf(body.partials[i]), Y: total}); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
+	}
+	return nil
 }
 
 // normGradBody takes one part of the rows at a time.

@@ -22,17 +22,19 @@ func FuseSumsIntoNormGradients(p Program) Program { return eachNorm(p, fuser.tak
 
 func eachNorm(p Program, change func(f fuser, i int, n normWork)) Program {
 	f := fuser{slices.Clone(p), usesOf(p)}
-	gone := func(in Instruction) bool { return in.Op == nil }
 	for i := range p {
-		if gone(f.Program[i]) {
+		if f.Program[i].isGone() {
 			continue
 		}
 		if n, ok := asNorm(f.Program[i]); ok {
 			change(f, i, n)
 		}
 	}
-	return slices.DeleteFunc(f.Program, gone)
+	return slices.DeleteFunc(f.Program, Instruction.isGone)
 }
+
+// isGone reports whether in is the gap that a fuser leaves.
+func (in Instruction) isGone() bool { return in.Op == nil }
 
 func (f fuser) takeAddends(i int, n normWork) {
 	at, written := f.writer[n.values[normX]]
@@ -72,7 +74,10 @@ func (f fuser) takeResidual(i int, n normWork) {
 
 func (f fuser) takeRowSum(i int, n normWork) {
 	readers := f.readers[n.values[normDX]]
-	found := slices.IndexFunc(readers, func(at int) bool { return f.Program[at].sumsRows(n.values[normDX], n.Width) })
+	found := slices.IndexFunc(readers, func(at int) bool {
+		width, ok := f.Program[at].rowSumOf(n.values[normDX])
+		return ok && width == n.Width
+	})
 	if found < 0 || n.values[normDXSum] != nil {
 		return
 	}
@@ -144,11 +149,11 @@ func (in Instruction) whole(b kernel.Buffer) *Value {
 	return v
 }
 
-// sumsRows reports whether in only adds up the rows of x, which are of some width.
-func (in Instruction) sumsRows(x *Value, width int) bool {
+// rowSumOf gives the length of x's rows, if in only adds them up.
+func (in Instruction) rowSumOf(x *Value) (width int, ok bool) {
 	c, ok := in.soleCall().(kernel.Reduce)
-	return ok && !c.Max && c.Lines == kernel.Lines{Outer: 1, Length: x.Len() / width, Inner: width} &&
-		len(in.Reads) == 1 && in.whole(c.X) == x && len(in.Writes) == 1 && in.whole(c.Y) == in.Writes[0]
+	ofWholes := len(in.Reads) == 1 && in.whole(c.X) == x && len(in.Writes) == 1 && in.whole(c.Y) == in.Writes[0]
+	return c.Inner, ok && ofWholes && !c.Max && c.Outer == 1
 }
 
 // normOperand is a buffer of kernel.Norm or kernel.NormGrad.

@@ -1,0 +1,73 @@
+package program
+
+import (
+	"slices"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// FuseSumsIntoMaps has a Map add up the rows of its outputs, where a bias's gradient would read them again. No pass
+// can see into the Map afterwards. The terms are added in another order than by a sum of its own, so the last bits may differ.
+func FuseSumsIntoMaps(p Program) Program {
+	f := fuser{slices.Clone(p), usesOf(p)}
+	for i, in := range p {
+		if in.computeType() != 0 {
+			f.takeSums(i)
+		}
+	}
+	return slices.DeleteFunc(f.Program, Instruction.isGone)
+}
+
+// Smaller matrices have too little work for a part of their rows, and mostly stay in a cache.
+const fewestRowsToSum, shortestRowToSum = 64, 64
+
+func (f fuser) takeSums(i int) {
+	in := f.Program[i]
+	op := mapAndSum{Map: in.Op.(Map), summed: make([]bool, len(in.Writes))}
+	var sums []*Value
+	nodes := slices.Clone(in.Nodes)
+	for k, out := range in.Writes {
+		found := slices.IndexFunc(f.readers[out], func(at int) bool {
+			width, ok := f.Program[at].rowSumOf(out)
+			large := ok && width >= shortestRowToSum && out.Len() >= fewestRowsToSum*width
+			return large && (len(sums) == 0 || sums[0].Len() == width)
+		})
+		if found < 0 {
+			continue
+		}
+		at := f.readers[out][found]
+		op.summed[k] = true
+		sums, nodes = append(sums, f.Program[at].Writes[0]), append(nodes, f.Program[at].Nodes...)
+		f.set(at, Instruction{})
+	}
+	if len(sums) == 0 {
+		return
+	}
+	joined := Instruction{Op: op, Reads: in.Reads, Writes: slices.Concat(sums, in.Writes), Nodes: nodes}
+	for _, v := range in.overwritable(len(in.Writes) - 1) {
+		if v.Role == Temporary && f.lastRead(v) == i {
+			joined.Over = v
+		}
+	}
+	f.set(i, joined)
+}
+
+// mapAndSum writes the sums, and then the Map's outputs.
+type mapAndSum struct {
+	Map
+	summed []bool // of each output
+}
+
+func (m mapAndSum) String() string { return m.Map.String() + "+sum" }
+
+// Call implements Op.
+func (m mapAndSum) Call(reads, writes []kernel.Buffer) kernel.Call {
+	sums, outputs := writes[:len(writes)-len(m.summed)], writes[len(writes)-len(m.summed):]
+	c := kernel.MapAndSum{Map: m.formulaCall(reads, outputs), Sums: make([]kernel.Buffer, len(outputs))}
+	for i, summed := range m.summed {
+		if summed {
+			c.Sums[i], sums = sums[0], sums[1:]
+		}
+	}
+	return c
+}
