@@ -20,7 +20,7 @@ type hostOp struct {
 
 func (c *compiler) onHost(n *Node) hostOp {
 	op := n.Op()
-	if kind := fmt.Sprintf("%T", op); !c.warned[kind] && !c.device.isHost() {
+	if kind := fmt.Sprintf("%T", native.Op(n)); !c.warned[kind] && !c.device.isHost() {
 		c.warned[kind] = true
 		slog.Warn("fusegrad: an op has no device kernel, so it runs on the host through a copy", "op", op.String(), "type", kind)
 	}
