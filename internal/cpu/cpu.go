@@ -47,7 +47,9 @@ func (b Backend) Run(op string, call kernel.Call) error {
 		scatter(c)
 		return nil
 	case kernel.Map:
-		return runMap(c)
+		return runMap(c, nil)
+	case kernel.MapAndSum:
+		return runMap(c.Map, c.Sums)
 	case kernel.Gather:
 		return gather(c)
 	}

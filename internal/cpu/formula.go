@@ -11,8 +11,14 @@ import (
 
 // Prepare implements kernel.Preparer. The task of a kernel.Map allocates nothing.
 func (b Backend) Prepare(op string, call kernel.Call) (kernel.Task, error) {
-	c, ok := call.(kernel.Map)
-	if !ok {
+	var c kernel.Map
+	var sums []kernel.Buffer
+	switch call := call.(type) {
+	case kernel.Map:
+		c = call
+	case kernel.MapAndSum:
+		c, sums = call.Map, call.Sums
+	default:
 		return func() error { return b.Run(op, call) }, nil
 	}
 	m := new(compiledMap)
@@ -27,24 +33,23 @@ func (b Backend) Prepare(op string, call kernel.Call) (kernel.Task, error) {
 			}
 			chosen = now
 		}
-		m.run()
-		return nil
+		return m.runAndSum(sums)
 	}, nil
 }
 
 var idleMaps = sync.Pool{New: func() any { return new(compiledMap) }}
 
-func runMap(c kernel.Map) error {
+func runMap(c kernel.Map, sums []kernel.Buffer) error {
 	m := idleMaps.Get().(*compiledMap)
 	defer idleMaps.Put(m)
 	if err := m.compile(c); err != nil {
 		return err
 	}
-	m.run()
+	err := m.runAndSum(sums)
 	// Or they would keep tensors alive.
 	clear(m.single.operands)
 	clear(m.double.operands)
-	return nil
+	return err
 }
 
 // compiledMap is a plan in either type.

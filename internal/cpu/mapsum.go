@@ -24,15 +24,21 @@ func (e engine[T]) sumParts(total kernel.Buffer, partials []T) error {
 	return e.reduce(kernel.Reduce{Lines: lines, X: bufferOf(partials), Y: total})
 }
 
-// runAndSum is run, for the Map of c.
-func (m *compiledMap) runAndSum(c kernel.MapAndSum) error {
-	if m.isDouble {
-		return m.double.evaluateAndSum(c)
+// runAndSum is run, with the sums of a kernel.MapAndSum if there are any.
+func (m *compiledMap) runAndSum(sums []kernel.Buffer) error {
+	switch {
+	case sums == nil:
+		m.run()
+		return nil
+	case m.isDouble:
+		return m.double.evaluateAndSum(sums)
+	default:
+		return m.single.evaluateAndSum(sums)
 	}
-	return m.single.evaluateAndSum(c)
 }
 
-func (p *mapPlan[T]) evaluateAndSum(c kernel.MapAndSum) error {
+func (p *mapPlan[T]) evaluateAndSum(sums []kernel.Buffer) error {
+	c := kernel.MapAndSum{Map: kernel.Map{Out: p.operands[len(p.layouts):]}, Sums: sums}
 	width := c.Width()
 	parts, perPart := rowParts(p.n/width, width, p.rowsInPeriod(width))
 	scratch := borrow(len(c.Sums) * parts * width * sizeOf[T]())

@@ -305,6 +305,8 @@ func (d *Device) Run(op string, c kernel.Call) error {
 		return d.mapElements("rescale", mapArgs{value: c.Factor, flag: c.NonFinite.Device}, c.X, c.X)
 	case kernel.Map:
 		return d.runMap(c)
+	case kernel.MapAndSum:
+		return d.mapAndSum(c)
 	case kernel.Unary:
 		return d.mapElements("unary", mapArgs{function: int64(c.Func)}, c.Y, c.X)
 	case kernel.Binary:

@@ -38,6 +38,11 @@ type printer struct {
 }
 
 func printFormula(plan formulaPlan) (string, error) {
+	return printKernel(plan, unsafe.Sizeof(formulaArgs{}), (*printer).body)
+}
+
+// printKernel gives a module of one kernel, whose argument begins with formulaArgs.
+func printKernel(plan formulaPlan, argumentBytes uintptr, body func(*printer)) (string, error) {
 	library, err := termLibraries[plan.computed()]()
 	if err != nil {
 		return "", err
@@ -52,10 +57,10 @@ func printFormula(plan formulaPlan) (string, error) {
 	if plan.wide {
 		p.offset = "u64"
 	}
-	p.body()
+	body(&p)
 
 	var entry strings.Builder
-	fmt.Fprintf(&entry, ".visible .entry %s(.param .align 8 .b8 args[%d])\n.maxntid %d, 1, 1\n{\n", formulaEntry, unsafe.Sizeof(formulaArgs{}), defaultThreads)
+	fmt.Fprintf(&entry, ".visible .entry %s(.param .align 8 .b8 args[%d])\n.maxntid %d, 1, 1\n{\n", formulaEntry, argumentBytes, defaultThreads)
 	for _, class := range [][2]string{
 		{valueRegister, p.float}, {offsetRegister, p.offset}, {addressRegister, "u64"},
 		{wordRegister, "b32"}, {halfRegister, "b16"}, {predicateRegister, "pred"},
@@ -127,31 +132,43 @@ func (p *printer) count(offset uintptr) string {
 	return p.compute(offsetRegister, "cvt."+p.offset+".u64", p.argument(offset))
 }
 
-func (p *printer) body() {
+func (p *printer) loadBases() {
 	var args formulaArgs
 	for i := range p.operands {
 		p.bases = append(p.bases, p.compute(addressRegister, "cvta.to.global.u64", p.argument(unsafe.Offsetof(args.operands)+8*uintptr(i))))
 	}
+}
+
+func (p *printer) body() {
+	var args formulaArgs
+	p.loadBases()
 	groups, block, thread := p.count(unsafe.Offsetof(args.groups)), p.special("%ctaid.x"), p.special("%tid.x")
 	if p.hasTail {
 		p.emit("@!%s bra.uni $L__tail", p.below(p.arithmetic("add", block, 1), p.special("%nctaid.x")))
 	}
 	first := p.arithmetic("mad.lo", block, defaultThreads*p.unroll, thread)
 	p.emit("@!%s ret", p.below(first, groups))
-	own := []laneGroup{{first: p.arithmetic("mul.lo", first, p.lanes), lanes: p.lanes}}
-	for i := 1; i < p.unroll; i++ {
-		// In place of a group past the end, the first is read again, so that no branch parts the loads.
-		next := p.arithmetic("add", first, i*defaultThreads)
-		exists := p.below(next, groups)
-		next = p.arithmetic("selp", next, first, exists)
-		own = append(own, laneGroup{first: p.arithmetic("mul.lo", next, p.lanes), lanes: p.lanes, guard: "@" + exists + " "})
-	}
-	p.evaluate(own)
+	p.evaluate(p.groupsFrom(first, fmt.Sprint(defaultThreads), groups))
+	p.emit("ret")
 	if p.hasTail {
 		p.code.WriteString("$L__tail:\n")
 		p.emit("@!%s ret", p.below(thread, p.count(unsafe.Offsetof(args.tail))))
 		p.evaluate([]laneGroup{{first: p.arithmetic("mad.lo", groups, p.lanes, thread), lanes: 1}})
+		p.emit("ret")
 	}
+}
+
+// groupsFrom gives the groups that a thread takes at once, a step apart, of so many in all.
+func (p *printer) groupsFrom(first, step, groups string) []laneGroup {
+	own := []laneGroup{{first: p.arithmetic("mul.lo", first, p.lanes), lanes: p.lanes}}
+	for i := 1; i < p.unroll; i++ {
+		// In place of a group past the end, the first is read again, so that no branch parts the loads.
+		next := p.arithmetic("mad.lo", step, i, first)
+		exists := p.below(next, groups)
+		next = p.arithmetic("selp", next, first, exists)
+		own = append(own, laneGroup{first: p.arithmetic("mul.lo", next, p.lanes), lanes: p.lanes, guard: "@" + exists + " "})
+	}
+	return own
 }
 
 // laneGroup is some adjacent elements.
@@ -161,9 +178,9 @@ type laneGroup struct {
 	guard string // of its stores
 }
 
-// evaluate emits every load before any store, since an output may be an input.
-func (p *printer) evaluate(groups []laneGroup) {
-	values := make([][][]string, len(groups)) // by group, term and lane
+// evaluate emits every load before any store, since an output may be an input. It returns the values, by group, term and lane.
+func (p *printer) evaluate(groups []laneGroup) [][][]string {
+	values := make([][][]string, len(groups))
 	for g, group := range groups {
 		values[g] = make([][]string, len(p.Terms))
 		for i, t := range p.Terms {
@@ -184,7 +201,19 @@ func (p *printer) evaluate(groups []laneGroup) {
 			p.store(p.firstOutput()+i, group, values[g][term])
 		}
 	}
-	p.emit("ret")
+	return values
+}
+
+// rounded is a value as it would be read back from memory of some type.
+func (p *printer) rounded(stored kernel.Type, value string) string {
+	switch stored {
+	case kernel.BFloat16: // a pair whose lower half is 0 is the rounded float32
+		return p.compute(valueRegister, "mov.b32", p.narrowPair(stored, p.literal(0), value))
+	case kernel.Float16:
+		return p.widen(stored, p.narrow(stored, value))
+	default:
+		return value
+	}
 }
 
 // term computes a term in each lane, or once where the lanes have the same arguments.
@@ -213,10 +242,7 @@ func (p *printer) termOf(index int, args [3]string) string {
 		holds := p.compute(predicateRegister, "setp.neu."+p.float, args[0], p.literal(0))
 		return p.compute(valueRegister, "selp."+p.float, args[1], args[2], holds)
 	case kernel.RoundTerm:
-		if kernel.Type(t.Func) == kernel.BFloat16 { // a pair whose lower half is 0 is the rounded float32
-			return p.compute(valueRegister, "mov.b32", p.narrowPair(kernel.BFloat16, p.literal(0), args[0]))
-		}
-		return p.widen(kernel.Float16, p.narrow(kernel.Float16, args[0]))
+		return p.rounded(kernel.Type(t.Func), args[0])
 	}
 	template := map[kernel.TermKind]string{kernel.UnaryTerm: "unaryTerm", kernel.BinaryTerm: "binaryTerm", kernel.ActivationTerm: "activationTerm"}[t.Kind]
 	if t.Kind == kernel.ActivationTerm && p.forHalf[index] {

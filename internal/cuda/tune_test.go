@@ -81,5 +81,21 @@ func TestTune(t *testing.T) {
 			}
 			tune.vectors, tune.early, tune.ahead = 0, 0, 0
 		}
+		for _, w := range []int{3072, 768} {
+			m := 16384 * w
+			gelu := func(b func(int) kernel.Buffer) kernel.MapAndSum {
+				c := chainOf(kernel.BFloat16, m, kernel.Layout{}, kernel.Term{Kind: kernel.ActivationTerm, Func: int(kernel.GELUGrad)})
+				c.In, c.Out = []kernel.Buffer{b(0), b(1)}, []kernel.Buffer{b(2)}
+				return kernel.MapAndSum{Map: c, Sums: []kernel.Buffer{small[0].Slice(0, w)}}
+			}
+			fmt.Printf("gelu %d map %.1f, then sum %.1f;", w, time(m, func(b func(int) kernel.Buffer) kernel.Call { return gelu(b).Map }),
+				time(m, func(b func(int) kernel.Buffer) kernel.Call { return kernel.Sequence{gelu(b).Map, gelu(b).Reduction(0)} }))
+			for _, tuneMap.unroll = range []int{1, 2, 4} {
+				for _, tuneMap.threads = range []int{512, 768, 1024, 1536, 2048} {
+					fmt.Printf(" %v %.1f", tuneMap, time(m, func(b func(int) kernel.Buffer) kernel.Call { return gelu(b) }))
+				}
+			}
+			fmt.Println()
+		}
 	})
 }

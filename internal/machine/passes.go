@@ -23,6 +23,7 @@ var Passes = []Pass{
 	{"add and norm", program.FuseAddsIntoNorms},
 	{"norm gradient and add", program.FuseAddsIntoNormGradients},
 	{"norm gradient and sum", program.FuseSumsIntoNormGradients},
+	{"map and sum", program.FuseSumsIntoMaps},
 	{"schedule", program.Schedule},
 }
 

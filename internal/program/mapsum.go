@@ -11,7 +11,7 @@ import (
 func FuseSumsIntoMaps(p Program) Program {
 	f := fuser{slices.Clone(p), usesOf(p)}
 	for i, in := range p {
-		if in.computeType() != 0 {
+		if in.computeType() != 0 && !in.Op.(Map).isIdentity() { // a copy has kernels of its own
 			f.takeSums(i)
 		}
 	}
@@ -63,7 +63,7 @@ func (m mapAndSum) String() string { return m.Map.String() + "+sum" }
 // Call implements Op.
 func (m mapAndSum) Call(reads, writes []kernel.Buffer) kernel.Call {
 	sums, outputs := writes[:len(writes)-len(m.summed)], writes[len(writes)-len(m.summed):]
-	c := kernel.MapAndSum{Map: m.formulaCall(reads, outputs), Sums: make([]kernel.Buffer, len(outputs))}
+	c := kernel.MapAndSum{Map: m.Map.Call(reads, outputs).(kernel.Map), Sums: make([]kernel.Buffer, len(outputs))}
 	for i, summed := range m.summed {
 		if summed {
 			c.Sums[i], sums = sums[0], sums[1:]
