@@ -2,6 +2,7 @@ package ops_test
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -27,7 +28,7 @@ func residualStack(t *testing.T, dt tensor.Dtype, rows, width int) (g *gorgonia.
 		name := func(part string) string { return fmt.Sprint(part, i) }
 		layers = append(layers, nn.Residual{
 			get(nn.NewLayerNorm(params, name("norm"), width)),
-			get(nn.NewLinear(params, name("up"), width, 16)), nn.GELU{}, get(nn.NewLinear(params, name("down"), 16, width)),
+			get(nn.NewLinear(params, name("up"), width, 520)), nn.GELU{}, get(nn.NewLinear(params, name("down"), 520, width)),
 		})
 	}
 	layers = append(layers, get(nn.NewRMSNorm(params, "last", width)))
@@ -41,7 +42,7 @@ func residualStack(t *testing.T, dt tensor.Dtype, rows, width int) (g *gorgonia.
 }
 
 func TestNormsTakeInTheAddsAndSumsAroundThem(t *testing.T) {
-	passes := []string{"add and norm", "norm gradient and add", "norm gradient and sum"}
+	passes := []string{"add and norm", "norm gradient and add", "norm gradient and sum", "map and sum"}
 	onEachDevice(t, func(t *testing.T, d *machine.Device) {
 		for _, dt := range []tensor.Dtype{tensor.Float32, half.BFloat16} {
 			for _, width := range []int{37, 768} {
@@ -56,7 +57,9 @@ func TestNormsTakeInTheAddsAndSumsAroundThem(t *testing.T) {
 					return all
 				}
 				want := gradients(passes)
-				require.Equal(t, want, gradients(passes[2:]), "%v, %d wide", dt, width)
+				for i, got := range gradients(passes[2:]) {
+					require.True(t, slices.Equal(want[i], got), "the bits of gradient %d, in %v and %d wide", i, dt, width)
+				}
 				for i, got := range gradients(nil) {
 					requireWithin(t, fmt.Sprint("gradient ", i), got, want[i], func(int) float64 { return 2 * ulp(dt, largest(want[i])) * sumRoundings(dt) })
 				}

@@ -76,13 +76,7 @@ func TestFusedNormsKeepTheBitsInNoMoreMemory(t *testing.T) {
 
 				got := run(t, FuseSumsIntoNormGradients(added))
 				require.Equal(t, want["dx"], got["dx"])
-				elements := func(bytes []byte) kernel.Buffer {
-					return kernel.Buffer{Type: stored, Len: len(bytes) / stored.Size(), Host: unsafe.Pointer(&bytes[0])}
-				}
-				rounding := map[kernel.Type]float64{kernel.BFloat16: 0x1p-7, kernel.Float16: 0x1p-10, kernel.Float32: 1e-6, kernel.Float64: 2e-15}[stored]
-				for i := range shape[1] {
-					require.InEpsilon(t, elements(want["dBias"]).Float(i), elements(got["dBias"]).Float(i), rounding)
-				}
+				requireSumsNear(t, stored, want["dBias"], got["dBias"])
 			})
 		}
 	}
@@ -166,5 +160,17 @@ func TestAFusedNormRunsWhereItsOperandsAllow(t *testing.T) {
 			require.Len(t, fused, len(p)-c.fewer, fused.String())
 			require.Equal(t, run(t, p), run(t, fused))
 		})
+	}
+}
+
+// requireSumsNear allows for another order of adding, where the terms do not cancel.
+func requireSumsNear(t *testing.T, stored kernel.Type, want, got []byte) {
+	t.Helper()
+	elements := func(bytes []byte) kernel.Buffer {
+		return kernel.Buffer{Type: stored, Len: len(bytes) / stored.Size(), Host: unsafe.Pointer(&bytes[0])}
+	}
+	rounding := map[kernel.Type]float64{kernel.BFloat16: 0x1p-7, kernel.Float16: 0x1p-10, kernel.Float32: 1e-6, kernel.Float64: 2e-15}[stored]
+	for i := range elements(want).Len {
+		require.InEpsilon(t, elements(want).Float(i), elements(got).Float(i), rounding)
 	}
 }
