@@ -18,21 +18,20 @@ type mapSumArgs struct {
 	partials uint64 // for each output that is summed, a group for each thread
 }
 
-var tuneMap = struct{ threads, unroll int }{1024, 2}
-
 func (d *Device) mapAndSum(c kernel.MapAndSum) error {
 	if err := c.Check(); err != nil {
 		return err
 	}
 	// With few groups in a row, there would be too many partial sums for the few blocks of sumParts.
-	const fewestGroups, fewestRowsPerPart = 64, 4
+	const fewestGroups = 64
+	const threadsPerMultiprocessor, fewestRowsPerPart = 1024, 4
 	plan, width := planFormula(c.Map), c.Width()
 	groups, rows := width/plan.lanes, c.Out[0].Len/width
 	if width%plan.lanes != 0 || groups < fewestGroups {
 		return d.mapThenSum(c)
 	}
-	parts := max(min(d.multiprocessors*tuneMap.threads/groups, rows/fewestRowsPerPart), 1)
-	plan.unroll = tuneMap.unroll
+	parts := max(min(d.multiprocessors*threadsPerMultiprocessor/groups, rows/fewestRowsPerPart), 1)
+	plan.unroll = 1 // the loop does as well, with fewer registers
 
 	var summed []int
 	for i, total := range c.Sums {

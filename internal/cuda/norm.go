@@ -8,7 +8,7 @@ import (
 
 func newNormArgs(c kernel.Norm) normArgs {
 	return normArgs{
-		rows: int64(c.Rows()), width: int64(c.Width), centred: flag(c.Centred), epsilon: c.Epsilon, rescue: c.Rescue(),
+		rows: int64(c.Rows()), width: int64(c.Width), centred: flag(c.Centred), epsilon: c.Epsilon, rescue: c.Rescue(), share: 1 / float64(c.Width),
 		x: c.X.Device, gain: c.Gain.Device, bias: c.Bias.Device,
 	}
 }
@@ -21,14 +21,11 @@ var (
 	normGradKernels = [mostVectorsHeld + 1]string{1: "normaliseGrad1", "normaliseGrad2", "normaliseGrad3", "normaliseGrad4"}
 )
 
-var tune struct{ vectors, early, ahead, threads, general int }
+var tune struct{ vectors, general int }
 
 // mostThreads is the largest block that the kernels are compiled for.
 func (s rowShare) mostThreads() int {
-	if s.vectors <= fewVectorsHeld {
-		return mostNormThreads
-	}
-	return mostNormThreads / 2
+	return [...]int{1: threadsHolding2, threadsHolding2, threadsHolding3, threadsHolding4}[s.vectors]
 }
 
 // shareRow finds the share that leaves the fewest threads idle, and among equals the first in order of preference.
@@ -90,18 +87,13 @@ func (d *Device) normGrad(c kernel.NormGrad) error {
 	}
 	// One block fills a multiprocessor's registers, and more blocks would only leave more parts to add.
 	teams := share.mostThreads() / share.team
-	g := grid{blocks: min(kernel.CeilDiv(c.Rows(), teams), d.multiprocessors*max(tune.threads, 1)), threads: teams * share.team}
+	g := grid{blocks: min(kernel.CeilDiv(c.Rows(), teams), d.multiprocessors), threads: teams * share.team}
 	partials, err := d.workspace(columnSums * g.blocks * c.Width * c.Gain.Type.Size())
 	if err != nil {
 		return err
 	}
 	a.team, a.sumsDX, a.partials = int64(share.team), flag(c.DXSum.Present()), partials.Device
-	a.ahead = int64(tune.ahead)
-	name := normGradKernels[share.vectors]
-	if tune.early != 0 {
-		name = "normaliseGradEarly" + name[len(name)-1:]
-	}
-	if err := launch(d, kernelOf("normregisters", name, c.X.Type), g, a); err != nil {
+	if err := launch(d, kernelOf("normregisters", normGradKernels[share.vectors], c.X.Type), g, a); err != nil {
 		return err
 	}
 	return d.sumParts(c.X.Type, g.blocks, partials, c.DGain, c.DBias, c.DXSum)

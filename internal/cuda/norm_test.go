@@ -2,7 +2,6 @@ package cuda
 
 import (
 	"errors"
-	"fmt"
 	"math"
 	"math/rand/v2"
 	"testing"
@@ -74,8 +73,11 @@ func (r normRig) near(what string, width int, want, got kernel.Buffer) {
 	for start := 0; start < want.Len; start += width {
 		var difference, length float64
 		for i := start; i < start+width; i++ {
-			difference, length = math.Hypot(difference, got.Float(i)-want.Float(i)), math.Hypot(length, want.Float(i))
+			off := got.Float(i) - want.Float(i)
+			difference += off * off
+			length += want.Float(i) * want.Float(i)
 		}
+		difference, length = math.Sqrt(difference), math.Sqrt(length)
 		require.True(r, difference <= tolerance*length, "row %d of %s is off by %g of %g", start/width, what, difference, length)
 	}
 }
@@ -137,8 +139,8 @@ func TestNormsOfEveryWidth(t *testing.T) {
 		t.Run(stored.String(), func(t *testing.T) {
 			withNormRig(t, func(r normRig) {
 				for _, shape := range [][2]int{
-					{9, 7}, {300, 136}, {5001, 256}, {3, 520}, {1500, 768}, {1, 1024}, {1201, 1024}, {37, 1280}, {50, 1600}, {5, 2047},
-					{601, 2048}, {30, 3072}, {301, 4096}, {7, 5120}, {3, 8192}, {3, 8200}, {2, 9001},
+					{9, 7}, {300, 136}, {2200, 256}, {3, 520}, {1700, 768}, {1, 1024}, {1101, 1024}, {37, 1280}, {20, 1600}, {5, 2047},
+					{21, 2048}, {9, 3072}, {281, 4096}, {7, 5120}, {3, 8192}, {3, 8200}, {2, 9001},
 				} {
 					for _, centred := range []bool{false, true} {
 						t.Log(shape, centred)
@@ -152,13 +154,13 @@ func TestNormsOfEveryWidth(t *testing.T) {
 
 // Teams of one block meet rows that need rescuing at different times.
 func TestNormsOfHardRowsAmongEasyOnes(t *testing.T) {
-	kinds := []struct{ mean, deviation float64 }{{0, 1}, {0, 1e20}, {1e6, 1e4}, {0, 1e-25}, {1e30, 1e28}, {0, 3}, {-50, 1}}
+	kinds := []struct{ mean, deviation float64 }{{0, 1}, {0, 1e20}, {1e6, 1e4}, {0, 1e-25}, {1e30, 1e28}, {0, 1e5}, {-50, 1}, {0, 1e-5}, {0, 3e4}}
 	for _, stored := range []kernel.Type{kernel.BFloat16, kernel.Float32} {
 		withNormRig(t, func(r normRig) {
 			for _, width := range []int{100, 768, 1000, 4096} {
 				for _, centred := range []bool{false, true} {
-					t.Log(fmt.Sprint(stored, width, centred))
-					x := r.tensor(stored, 400000/width*width, func(i int) float64 {
+					t.Log(stored, width, centred)
+					x := r.tensor(stored, 300000/width*width, func(i int) float64 {
 						kind := kinds[i/width%len(kinds)]
 						return kind.mean + kind.deviation*r.random.NormFloat64()
 					})

@@ -2,6 +2,7 @@ package cuda
 
 import (
 	"fmt"
+	"os"
 	"slices"
 	"testing"
 
@@ -40,7 +41,7 @@ func TestTune(t *testing.T) {
 			slices.Sort(ts)
 			return ts[4].Seconds() * 1e6
 		}
-		for _, s := range [][2]int{{65536, 1024}, {16384, 768}, {32768, 2048}, {16384, 4096}, {8192, 8192}, {131072, 512}, {262144, 256}, {40000, 1600}, {512, 1024}} {
+		for _, s := range [][2]int{{65536, 1024}, {16384, 768}, {32768, 2048}, {16384, 4096}, {8192, 8192}, {131072, 512}, {262144, 256}, {40000, 1600}, {20000, 3072}, {12000, 5120}, {50000, 1280}, {512, 1024}} {
 			w, m := s[1], s[0]*s[1]
 			fmt.Printf("== %v copy %.1f\n", s, time(m, func(b func(int) kernel.Buffer) kernel.Call { return kernel.Copy{Src: b(0), Dst: b(1)} }))
 			norm := func(b func(int) kernel.Buffer, mode int) kernel.NormGrad {
@@ -73,29 +74,12 @@ func TestTune(t *testing.T) {
 					continue
 				}
 				fmt.Print("V", tune.vectors, " fwd", three(false))
-				for _, v := range [][2]int{{0, 0}, {0, 1}, {0, 2}, {1, 0}, {1, 2}} {
-					tune.early, tune.ahead = v[0], v[1]
-					fmt.Printf(" |e%da%d%s", v[0], v[1], three(true))
-				}
+				fmt.Print(" bwd", three(true))
 				fmt.Println()
 			}
-			tune.vectors, tune.early, tune.ahead = 0, 0, 0
-		}
-		for _, w := range []int{3072, 768} {
-			m := 16384 * w
-			gelu := func(b func(int) kernel.Buffer) kernel.MapAndSum {
-				c := chainOf(kernel.BFloat16, m, kernel.Layout{}, kernel.Term{Kind: kernel.ActivationTerm, Func: int(kernel.GELUGrad)})
-				c.In, c.Out = []kernel.Buffer{b(0), b(1)}, []kernel.Buffer{b(2)}
-				return kernel.MapAndSum{Map: c, Sums: []kernel.Buffer{small[0].Slice(0, w)}}
-			}
-			fmt.Printf("gelu %d map %.1f, then sum %.1f;", w, time(m, func(b func(int) kernel.Buffer) kernel.Call { return gelu(b).Map }),
-				time(m, func(b func(int) kernel.Buffer) kernel.Call { return kernel.Sequence{gelu(b).Map, gelu(b).Reduction(0)} }))
-			for _, tuneMap.unroll = range []int{1, 2, 4} {
-				for _, tuneMap.threads = range []int{512, 768, 1024, 1536, 2048} {
-					fmt.Printf(" %v %.1f", tuneMap, time(m, func(b func(int) kernel.Buffer) kernel.Call { return gelu(b) }))
-				}
-			}
-			fmt.Println()
+			tune.vectors = 0
 		}
 	})
 }
+
+func init() { fmt.Sscan(os.Getenv("V"), &tune.vectors) }

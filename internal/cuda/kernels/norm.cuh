@@ -8,8 +8,9 @@ MIRRORED constexpr int columnSums = 3;
 
 // The fields are as in kernel.Norm and kernel.NormGrad. A team is the threads that share a row.
 MIRRORED struct NormArgs {
-  i64 rows, width, centred, team, rowsPerPart, sumsDX, ahead;
+  i64 rows, width, centred, team, rowsPerPart, sumsDX;
   double epsilon, rescue;
+  double share; // 1/width
   const Stored *addends[2];
   const Stored *dy, *residual;
   const A *gain, *bias;
