@@ -106,7 +106,7 @@ func (e engine[T]) run(call kernel.Call) error {
 	case kernel.Divergence:
 		e.divergence(c)
 	case kernel.MatMul:
-		e.matMul(c)
+		return e.matMulWithEpilogue(c)
 	case kernel.SegmentMatMul:
 		return e.segmentMatMul(c)
 	case kernel.SegmentWeightGrad:
@@ -135,6 +135,8 @@ func (e engine[T]) run(call kernel.Call) error {
 		return e.gatherGrad(c)
 	case kernel.TanhGrad:
 		e.tanhGrad(c)
+	case *kernel.AdamWStep:
+		e.adamWStep(c)
 	case kernel.AdamW:
 		e.adamW(c)
 	case kernel.Fill:

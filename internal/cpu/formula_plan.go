@@ -87,9 +87,9 @@ type mapPlan[T simd.Float] struct {
 func (p *mapPlan[T]) compile(e engine[T], c kernel.Map) {
 	p.engine, p.n = e, c.Out[0].Len
 	p.operands = append(append(p.operands[:0], c.In...), c.Out...)
-	p.layouts = p.layouts[:0]
-	for _, l := range c.Layouts {
-		p.layouts = append(p.layouts, l.Simplified())
+	p.layouts = slices.Grow(p.layouts[:0], len(c.Layouts))[:len(c.Layouts)]
+	for i, l := range c.Layouts {
+		p.layouts[i] = l.SimplifiedIn(p.layouts[i])
 	}
 	p.setup, p.body, p.free = p.setup[:0], p.body[:0], p.free[:0]
 	p.registers, p.scalars = 0, 0
@@ -125,7 +125,7 @@ func (p *mapPlan[T]) chooseRows() {
 	p.row = p.n
 	for _, l := range p.layouts {
 		period := p.periodOf(l)
-		if period <= chunk/2 && lcm(p.period, period) <= chunk/2 {
+		if period < p.n && period <= chunk/2 && lcm(p.period, period) <= chunk/2 {
 			p.period = lcm(p.period, period)
 		}
 	}
@@ -209,7 +209,8 @@ func (p *mapPlan[T]) valueOf(c kernel.Map, term int) location {
 func (p *mapPlan[T]) compileInput(input int, isResult bool) location {
 	l, b := p.layouts[input], p.operands[input]
 	length, stride := l.Row(p.n)
-	withinRow, invariant := length%p.row == 0, p.period%p.periodOf(l) == 0
+	withinRow, period := length%p.row == 0, p.periodOf(l)
+	invariant := period < p.n && p.period%period == 0
 	// Results are copied last, by when another output may have overwritten this one.
 	overwritten := isResult && slices.ContainsFunc(p.operands[len(p.layouts):], b.Overlaps)
 	step := mapStep[T]{kind: loadStep, operand: input}

@@ -13,14 +13,18 @@ type MatMul struct {
 	Accumulate bool
 	// The strides between stored rows, for a Batch of 1. They are 0 for a packed matrix.
 	StrideA, StrideB, StrideC int
+	// Epilogue, if set, runs on the product as if it were the next call. Its first input is C, which must be packed and
+	// may be one of its outputs too. No other operand of the Map overlaps C, and no output overlaps A, B or Bias.
+	Epilogue *Map
 }
 
 // Strides fills in those of packed matrices.
 func (c MatMul) Strides() (a, b, out int) {
-	if a = c.K; c.TransA {
+	a, b = c.K, c.N
+	if c.TransA {
 		a = c.M
 	}
-	if b = c.N; c.TransB {
+	if c.TransB {
 		b = c.K
 	}
 	return cmp.Or(c.StrideA, a), cmp.Or(c.StrideB, b), cmp.Or(c.StrideC, c.N)
