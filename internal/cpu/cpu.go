@@ -47,9 +47,9 @@ func (b Backend) Run(op string, call kernel.Call) error {
 		scatter(c)
 		return nil
 	case kernel.Map:
-		return runMap(c, nil)
+		return runMap(c)
 	case kernel.MapAndSum:
-		return runMap(c.Map, c.Sums)
+		return runMapAndSum(c)
 	case kernel.Gather:
 		return gather(c)
 	}

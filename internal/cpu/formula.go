@@ -11,14 +11,8 @@ import (
 
 // Prepare implements kernel.Preparer. The task of a kernel.Map allocates nothing.
 func (b Backend) Prepare(op string, call kernel.Call) (kernel.Task, error) {
-	var c kernel.Map
-	var sums []kernel.Buffer
-	switch call := call.(type) {
-	case kernel.Map:
-		c = call
-	case kernel.MapAndSum:
-		c, sums = call.Map, call.Sums
-	default:
+	c, ok := call.(kernel.Map)
+	if !ok {
 		return func() error { return b.Run(op, call) }, nil
 	}
 	m := new(compiledMap)
@@ -33,23 +27,24 @@ func (b Backend) Prepare(op string, call kernel.Call) (kernel.Task, error) {
 			}
 			chosen = now
 		}
-		return m.runAndSum(sums)
+		m.run()
+		return nil
 	}, nil
 }
 
 var idleMaps = sync.Pool{New: func() any { return new(compiledMap) }}
 
-func runMap(c kernel.Map, sums []kernel.Buffer) error {
+func runMap(c kernel.Map) error {
 	m := idleMaps.Get().(*compiledMap)
 	defer idleMaps.Put(m)
 	if err := m.compile(c); err != nil {
 		return err
 	}
-	err := m.runAndSum(sums)
+	m.run()
 	// Or they would keep tensors alive.
 	clear(m.single.operands)
 	clear(m.double.operands)
-	return err
+	return nil
 }
 
 // compiledMap is a plan in either type.

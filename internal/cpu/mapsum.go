@@ -24,21 +24,26 @@ func (e engine[T]) sumParts(total kernel.Buffer, partials []T) error {
 	return e.reduce(kernel.Reduce{Lines: lines, X: bufferOf(partials), Y: total})
 }
 
-// runAndSum is run, with the sums of a kernel.MapAndSum if there are any.
-func (m *compiledMap) runAndSum(sums []kernel.Buffer) error {
-	switch {
-	case sums == nil:
-		m.run()
-		return nil
-	case m.isDouble:
-		return m.double.evaluateAndSum(sums)
-	default:
-		return m.single.evaluateAndSum(sums)
+// idleMapsThatSum outlasts collections, so that a warm call allocates nothing.
+var idleMapsThatSum parallel.FreeList[compiledMap]
+
+func runMapAndSum(c kernel.MapAndSum) error {
+	m := idleMapsThatSum.Get()
+	defer func() {
+		clear(m.single.operands) // or they would keep tensors alive
+		clear(m.double.operands)
+		idleMapsThatSum.Put(m)
+	}()
+	if err := m.compile(c.Map); err != nil {
+		return err
 	}
+	if m.isDouble {
+		return m.double.evaluateAndSum(c)
+	}
+	return m.single.evaluateAndSum(c)
 }
 
-func (p *mapPlan[T]) evaluateAndSum(sums []kernel.Buffer) error {
-	c := kernel.MapAndSum{Map: kernel.Map{Out: p.operands[len(p.layouts):]}, Sums: sums}
+func (p *mapPlan[T]) evaluateAndSum(c kernel.MapAndSum) error {
 	width := c.Width()
 	parts, perPart := rowParts(p.n/width, width, p.rowsInPeriod(width))
 	scratch := borrow(len(c.Sums) * parts * width * sizeOf[T]())

@@ -328,9 +328,9 @@ type normArgs struct {
 	team        int64
 	rowsPerPart int64
 	sumsDX      int64
-	ahead       int64
 	epsilon     float64
 	rescue      float64
+	share       float64
 	addends     [2]uint64
 	dy          uint64
 	residual    uint64
@@ -346,10 +346,13 @@ type normArgs struct {
 const mostVectorsHeld = 4
 
 // From normregisters.cu.
-const fewVectorsHeld = 2
+const threadsHolding2 = 512
 
 // From normregisters.cu.
-const mostNormThreads = 512
+const threadsHolding3 = 384
+
+// From normregisters.cu.
+const threadsHolding4 = 256
 
 // From places.cuh.
 type sweep struct {

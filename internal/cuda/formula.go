@@ -35,7 +35,7 @@ func (d *Device) prepareMap(c kernel.Map) (kernel.Task, error) {
 	}
 	plan := planFormula(c)
 	name := kernelOf(plan.key(), formulaEntry, plan.newestType())
-	if err := d.compileFormula(name, func() (string, error) { return printFormula(plan) }); err != nil {
+	if err := d.compileFormula(name, plan); err != nil {
 		return nil, err
 	}
 	args := formulaArgs{groups: uint64(n / plan.lanes), tail: uint64(n % plan.lanes)}
@@ -49,14 +49,14 @@ func (d *Device) prepareMap(c kernel.Map) (kernel.Task, error) {
 	return func() error { return launch(d, name, g, args) }, nil
 }
 
-func (d *Device) compileFormula(name kernelName, printed func() (string, error)) error {
+func (d *Device) compileFormula(name kernelName, plan formulaPlan) error {
 	if _, ok := d.functions[name]; ok {
 		return nil
 	}
 	if err := d.checkType(name.stored); err != nil {
 		return err
 	}
-	text, err := printed()
+	text, err := printFormula(plan)
 	if err != nil {
 		return err
 	}

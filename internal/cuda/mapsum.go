@@ -40,8 +40,7 @@ func (d *Device) mapAndSum(c kernel.MapAndSum) error {
 		}
 	}
 	name := kernelOf(fmt.Sprint("sum", summed, plan.key()), formulaEntry, plan.newestType())
-	err := d.compileFormula(name, func() (string, error) { return printMapAndSum(plan, summed) })
-	if err != nil {
+	if err := d.compileMapAndSum(name, plan, summed); err != nil {
 		return err
 	}
 	partials, err := d.workspace(len(summed) * parts * width * plan.computed().Size())
@@ -70,6 +69,24 @@ func (d *Device) mapThenSum(c kernel.MapAndSum) error {
 		if err == nil && total.Present() {
 			err = d.reduce(c.Reduction(i))
 		}
+	}
+	return err
+}
+
+func (d *Device) compileMapAndSum(name kernelName, plan formulaPlan, summed []int) error {
+	if _, ok := d.functions[name]; ok {
+		return nil
+	}
+	if err := d.checkType(name.stored); err != nil {
+		return err
+	}
+	text, err := printMapAndSum(plan, summed)
+	if err != nil {
+		return err
+	}
+	f, err := d.compile([]byte(text), name.name)
+	if err == nil {
+		d.functions[name] = f
 	}
 	return err
 }

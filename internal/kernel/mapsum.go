@@ -2,8 +2,8 @@ package kernel
 
 import "slices"
 
-// MapAndSum is a Map that also adds up the rows of some outputs, as they are stored, without
-// reading them back from memory. Such a sum is the gradient of an operand that was broadcast.
+// MapAndSum is a Map that also adds up the rows of some outputs, which are packed, as they are stored,
+// without reading them back from memory. Such a sum is the gradient of an operand that was broadcast.
 type MapAndSum struct {
 	Map
 	// Sums has one buffer for each output: absent, or of its type or the one that it is computed in.
