@@ -9,47 +9,47 @@ import (
 // FuseSumsIntoMaps has a Map add up the rows of its outputs, where a bias's gradient would read them again. No pass
 // can see into the Map afterwards. The terms are added in another order than by a sum of its own, so the last bits may differ.
 func FuseSumsIntoMaps(p Program) Program {
-	f := fuser{slices.Clone(p), usesOf(p)}
+	e := editor{slices.Clone(p), usesOf(p)}
 	for i, in := range p {
 		if in.computeType() != 0 && !in.Op.(Map).isIdentity() { // a copy has kernels of its own
-			f.takeSums(i)
+			e.takeSums(i)
 		}
 	}
-	return slices.DeleteFunc(f.Program, Instruction.isGone)
+	return e.finished()
 }
 
 // Smaller matrices have too little work for a part of their rows, and mostly stay in a cache.
 const fewestRowsToSum, shortestRowToSum = 64, 64
 
-func (f fuser) takeSums(i int) {
-	in := f.Program[i]
+func (e editor) takeSums(i int) {
+	in := e.Program[i]
 	op := mapAndSum{Map: in.Op.(Map), summed: make([]bool, len(in.Writes))}
 	var sums []*Value
 	nodes := slices.Clone(in.Nodes)
 	for k, out := range in.Writes {
-		found := slices.IndexFunc(f.readers[out], func(at int) bool {
-			width, ok := f.Program[at].rowSumOf(out)
+		found := slices.IndexFunc(e.readers[out], func(at int) bool {
+			width, ok := e.Program[at].rowSumOf(out)
 			large := ok && width >= shortestRowToSum && out.Len() >= fewestRowsToSum*width
 			return large && (len(sums) == 0 || sums[0].Len() == width)
 		})
 		if found < 0 {
 			continue
 		}
-		at := f.readers[out][found]
+		at := e.readers[out][found]
 		op.summed[k] = true
-		sums, nodes = append(sums, f.Program[at].Writes[0]), append(nodes, f.Program[at].Nodes...)
-		f.set(at, Instruction{})
+		sums, nodes = append(sums, e.Program[at].Writes[0]), append(nodes, e.Program[at].Nodes...)
+		e.set(at, Instruction{})
 	}
 	if len(sums) == 0 {
 		return
 	}
 	joined := Instruction{Op: op, Reads: in.Reads, Writes: slices.Concat(sums, in.Writes), Nodes: nodes}
 	for _, v := range in.overwritable(len(in.Writes) - 1) {
-		if v.Role == Temporary && f.lastRead(v) == i {
+		if v.Role == Temporary && e.lastRead(v) == i {
 			joined.Over = v
 		}
 	}
-	f.set(i, joined)
+	e.set(i, joined)
 }
 
 // mapAndSum writes the sums, and then the Map's outputs.

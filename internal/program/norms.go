@@ -21,20 +21,17 @@ func FuseAddsIntoNormGradients(p Program) Program { return eachNorm(p, fuser.tak
 func FuseSumsIntoNormGradients(p Program) Program { return eachNorm(p, fuser.takeRowSum) }
 
 func eachNorm(p Program, change func(f fuser, i int, n normWork)) Program {
-	f := fuser{slices.Clone(p), usesOf(p)}
+	f := fuser{editor{slices.Clone(p), usesOf(p)}}
 	for i := range p {
-		if f.Program[i].isGone() {
+		if f.Program[i].Op == nil {
 			continue
 		}
 		if n, ok := asNorm(f.Program[i]); ok {
 			change(f, i, n)
 		}
 	}
-	return slices.DeleteFunc(f.Program, Instruction.isGone)
+	return f.finished()
 }
-
-// isGone reports whether in is the gap that a fuser leaves.
-func (in Instruction) isGone() bool { return in.Op == nil }
 
 func (f fuser) takeAddends(i int, n normWork) {
 	at, written := f.writer[n.values[normX]]
