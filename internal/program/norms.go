@@ -35,13 +35,10 @@ func eachNorm(p Program, change func(f fuser, i int, n normWork)) Program {
 
 func (f fuser) takeAddends(i int, n normWork) {
 	at, written := f.writer[n.values[normX]]
-	if n.backward || n.values[normSum] != nil || !written {
+	if n.backward || n.values[normSum] != nil || !written || !f.Program[at].isAddition() {
 		return
 	}
-	first, second, ok := f.Program[at].asAdd()
-	if !ok {
-		return
-	}
+	first, second := f.Program[at].Reads[0], f.Program[at].Reads[1]
 	if !f.onlyFor(first, at) { // the sum may take the first one's memory
 		first, second = second, first
 	}
@@ -54,17 +51,11 @@ func (f fuser) takeAddends(i int, n normWork) {
 func (f fuser) takeResidual(i int, n normWork) {
 	dx := n.values[normDX]
 	at := f.lastRead(dx)
-	if at < 0 || !f.onlyFor(dx, at) || n.values[normResidual] != nil || n.values[normDXSum] != nil {
+	if at < 0 || !f.onlyFor(dx, at) || !f.Program[at].isAddition() || n.values[normResidual] != nil || n.values[normDXSum] != nil {
 		return
 	}
-	residual, other, ok := f.Program[at].asAdd()
-	if residual == dx {
-		residual = other
-	}
-	if !ok || residual == dx {
-		return
-	}
-	n.values[normResidual], n.values[normDX] = residual, f.Program[at].Writes[0]
+	add := f.Program[at]
+	n.values[normResidual], n.values[normDX] = add.Reads[1-slices.Index(add.Reads, dx)], add.Writes[0]
 	n.label += "+add"
 	f.replacePair(i, at, n.instruction())
 }
@@ -99,30 +90,6 @@ func (f fuser) replacePair(first, second int, joined Instruction) {
 	f.set(first, Instruction{})
 	f.set(second, Instruction{})
 	f.set(at, joined)
-}
-
-// asAdd returns the two values whose sum in is, if it does no more than add, and all three are alike.
-func (in Instruction) asAdd() (first, second *Value, ok bool) {
-	m, isMap := in.Op.(Map)
-	if !isMap || len(m.Results) != 1 {
-		return nil, nil, false
-	}
-	sum, term := in.Writes[0], m.Terms[m.Results[0]]
-	if term.Kind != kernel.BinaryTerm || term.Func != int(kernel.Add) {
-		return nil, nil, false
-	}
-	var addends [2]*Value
-	for i := range addends {
-		argument := m.Terms[term.Args[i]]
-		if argument.Kind != kernel.InputTerm {
-			return nil, nil, false
-		}
-		addends[i] = in.Reads[argument.Func]
-		if !m.Views[argument.Func].plain() || addends[i].Type != sum.Type || addends[i].Len() != sum.Len() {
-			return nil, nil, false
-		}
-	}
-	return addends[0], addends[1], true
 }
 
 // soleCall is in's call, out of any sequence that holds nothing else. It is nil for what must stay as it is.

@@ -112,7 +112,7 @@ func TestAFusedNormRunsWhereItsOperandsAllow(t *testing.T) {
 		"a value is added to itself": {func(b *builder, x, _ *Value) {
 			x = b.unary(kernel.Sin, x)
 			result("y", b.norm(b.binary(kernel.Add, x, x), b.gain(x)))
-		}, 1},
+		}, 0},
 		"a difference": {func(b *builder, x, z *Value) { result("y", b.norm(b.binary(kernel.Sub, x, z), b.gain(x))) }, 0},
 		"a transposed addend": {func(b *builder, x, z *Value) {
 			result("y", b.norm(b.binary(kernel.Add, x, b.view(z, 0, []int{4, 4}, []int{1, 4})), b.gain(x)))
