@@ -26,7 +26,6 @@ var Passes = []Pass{
 	{"add and norm", program.FuseAddsIntoNorms},
 	{"norm gradient and add", program.FuseAddsIntoNormGradients},
 	{"norm gradient and sum", program.FuseSumsIntoNormGradients},
-	{"map and sum", program.FuseSumsIntoMaps},
 	{"schedule", program.Schedule},
 }
 
@@ -40,6 +39,9 @@ func optimise(p program.Program, onHost bool, config Config) (program.Program, e
 		}
 	}
 	p = addEpilogues(p, onHost, config)
+	if !slices.Contains(config.Skip, "map and sum") { // only now, since a Map saves more as an epilogue
+		p = program.FuseSumsIntoMaps(p)
+	}
 	switch {
 	case config.MemoryLimit == nil:
 		return p, nil
