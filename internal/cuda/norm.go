@@ -21,8 +21,6 @@ var (
 	normGradKernels = [mostVectorsHeld + 1]string{1: "normaliseGrad1", "normaliseGrad2", "normaliseGrad3", "normaliseGrad4"}
 )
 
-var tune struct{ vectors, general int }
-
 // mostThreads is the largest block that the kernels are compiled for.
 func (s rowShare) mostThreads() int {
 	return [...]int{1: threadsHolding2, threadsHolding2, threadsHolding3, threadsHolding4}[s.vectors]
@@ -33,13 +31,10 @@ func (s rowShare) mostThreads() int {
 func shareRow(width int, preferred [mostVectorsHeld]int, operands ...kernel.Buffer) (best rowShare, ok bool) {
 	perVector := vectorBytes / operands[0].Type.Size()
 	vectors := width / perVector
-	if !inVectors(width, operands) || vectors < warp || tune.general != 0 {
+	if !inVectors(width, operands) || vectors < warp {
 		return best, false
 	}
 	for _, each := range preferred {
-		if tune.vectors != 0 && each != tune.vectors {
-			continue
-		}
 		s := rowShare{team: kernel.CeilDiv(vectors, each*warp) * warp, vectors: each}
 		if s.team <= s.mostThreads() && (!ok || s.team*s.vectors < best.team*best.vectors) {
 			best, ok = s, true
