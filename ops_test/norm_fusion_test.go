@@ -43,12 +43,13 @@ func residualStack(t *testing.T, dt tensor.Dtype, rows, width int) (g *gorgonia.
 
 func TestNormsTakeInTheAddsAndSumsAroundThem(t *testing.T) {
 	passes := []string{"add and norm", "norm gradient and add", "norm gradient and sum", "map and sum"}
+	noEpilogues := []string{"epilogues"} // they would take the forward adds, and round otherwise
 	onEachDevice(t, func(t *testing.T, d *machine.Device) {
 		for _, dt := range []tensor.Dtype{tensor.Float32, half.BFloat16} {
 			for _, width := range []int{37, 768} {
 				gradients := func(skip []string) (all [][]float64) {
 					g, weights := residualStack(t, dt, 70, width)
-					vm := newMachine(t, d, g, machine.Config{Skip: skip})
+					vm := newMachine(t, d, g, machine.Config{Skip: slices.Concat(skip, noEpilogues)})
 					defer func() { require.NoError(t, vm.Close()) }()
 					require.NoError(t, vm.RunAll())
 					for _, w := range weights {
@@ -68,7 +69,7 @@ func TestNormsTakeInTheAddsAndSumsAroundThem(t *testing.T) {
 	})
 
 	g, _ := residualStack(t, half.BFloat16, 4, 8)
-	vm := newMachine(t, machine.NewHost(), g, machine.Config{})
+	vm := newMachine(t, machine.NewHost(), g, machine.Config{Skip: noEpilogues})
 	defer func() { require.NoError(t, vm.Close()) }()
 	var forward, added, summed int
 	for _, timing := range get(vm.Profile()) {

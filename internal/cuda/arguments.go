@@ -341,9 +341,6 @@ type normArgs struct {
 }
 
 // From normregisters.cu.
-const mostVectorsHeld = 4
-
-// From normregisters.cu.
 const threadsHolding2 = 512
 
 // From normregisters.cu.

@@ -16,9 +16,10 @@ func newNormArgs(c kernel.Norm) normArgs {
 // rowShare is how the kernels of normregisters.cu share out a row: to a team of threads, with some vectors each.
 type rowShare struct{ team, vectors int }
 
+// The kernels for one vector a thread, for two, and so on. The backward pass also keeps sums, and is no faster with more than two.
 var (
-	normKernels     = [mostVectorsHeld + 1]string{1: "normalise1", "normalise2", "normalise3", "normalise4"}
-	normGradKernels = [mostVectorsHeld + 1]string{1: "normaliseGrad1", "normaliseGrad2", "normaliseGrad3", "normaliseGrad4"}
+	normKernels     = []string{"normalise1", "normalise2", "normalise3", "normalise4"}
+	normGradKernels = []string{"normaliseGrad1", "normaliseGrad2"}
 )
 
 // mostThreads is the largest block that the kernels are compiled for.
@@ -26,21 +27,15 @@ func (s rowShare) mostThreads() int {
 	return [...]int{1: threadsHolding2, threadsHolding2, threadsHolding3, threadsHolding4}[s.vectors]
 }
 
-// shareRow finds the share that leaves the fewest threads idle, and among equals the first in order of preference.
-// It fails if the row does not fit in registers, or would leave much of a warp idle.
-func shareRow(width int, preferred [mostVectorsHeld]int, operands ...kernel.Buffer) (best rowShare, ok bool) {
-	perVector := vectorBytes / operands[0].Type.Size()
-	vectors := width / perVector
+// shareRow takes the fewest warps that hold a row. It fails if the row does not fit in registers, or would leave much of a warp idle.
+func shareRow(width, mostVectors int, operands ...kernel.Buffer) (s rowShare, ok bool) {
+	vectors := width * operands[0].Type.Size() / vectorBytes
 	if !inVectors(width, operands) || vectors < warp {
-		return best, false
+		return s, false
 	}
-	for _, each := range preferred {
-		s := rowShare{team: kernel.CeilDiv(vectors, each*warp) * warp, vectors: each}
-		if s.team <= s.mostThreads() && (!ok || s.team*s.vectors < best.team*best.vectors) {
-			best, ok = s, true
-		}
-	}
-	return best, ok
+	s.team = kernel.CeilDiv(vectors, mostVectors*warp) * warp
+	s.vectors = kernel.CeilDiv(vectors, s.team)
+	return s, s.team <= s.mostThreads()
 }
 
 // generalTeam gives a row to a warp, or if it is long, to a block.
@@ -56,7 +51,7 @@ func (d *Device) norm(c kernel.Norm) error {
 	a := newNormArgs(c)
 	a.out, a.addends = c.Y.Device, [2]uint64{c.Addends[0].Device, c.Addends[1].Device}
 	operands := []kernel.Buffer{c.X, c.Y, c.Gain, c.Bias, c.Addends[0], c.Addends[1]}
-	share, held := shareRow(c.Width, [...]int{4, 3, 2, 1}, operands...)
+	share, held := shareRow(c.Width, len(normKernels), operands...)
 	if !held {
 		team, g := generalTeam(c)
 		a.team = int64(team)
@@ -69,14 +64,14 @@ func (d *Device) norm(c kernel.Norm) error {
 	}
 	a.team = int64(share.team)
 	g := grid{blocks: kernel.CeilDiv(c.Rows(), teams), threads: teams * share.team}
-	return launch(d, kernelOf("normregisters", normKernels[share.vectors], c.X.Type), g, a)
+	return launch(d, kernelOf("normregisters", normKernels[share.vectors-1], c.X.Type), g, a)
 }
 
 func (d *Device) normGrad(c kernel.NormGrad) error {
 	a := newNormArgs(c.Norm)
 	a.dy, a.residual, a.out = c.DY.Device, c.Residual.Device, c.DX.Device
 	operands := []kernel.Buffer{c.X, c.DY, c.DX, c.Gain, c.Residual}
-	share, held := shareRow(c.Width, [...]int{2, 3, 4, 1}, operands...)
+	share, held := shareRow(c.Width, len(normGradKernels), operands...)
 	if !held {
 		return d.generalNormGrad(c, a, operands)
 	}
@@ -88,7 +83,7 @@ func (d *Device) normGrad(c kernel.NormGrad) error {
 		return err
 	}
 	a.team, a.sumsDX, a.partials = int64(share.team), flag(c.DXSum.Present()), partials.Device
-	if err := launch(d, kernelOf("normregisters", normGradKernels[share.vectors], c.X.Type), g, a); err != nil {
+	if err := launch(d, kernelOf("normregisters", normGradKernels[share.vectors-1], c.X.Type), g, a); err != nil {
 		return err
 	}
 	return d.sumParts(c.X.Type, g.blocks, partials, c.DGain, c.DBias, c.DXSum)

@@ -140,7 +140,7 @@ func TestNormsOfEveryWidth(t *testing.T) {
 			withNormRig(t, func(r normRig) {
 				for _, shape := range [][2]int{
 					{9, 7}, {300, 136}, {2200, 256}, {3, 520}, {1700, 768}, {1, 1024}, {1101, 1024}, {37, 1280}, {20, 1600}, {5, 2047},
-					{21, 2048}, {9, 3072}, {281, 4096}, {7, 5120}, {3, 8192}, {3, 8200}, {2, 9224}, {2, 9001},
+					{21, 2048}, {9, 3072}, {281, 4096}, {7, 5120}, {3, 8192}, {3, 8200}, {5, 512}, {2, 9001},
 				} {
 					for _, centred := range []bool{false, true} {
 						t.Log(shape, centred)
@@ -171,14 +171,17 @@ func TestNormsOfHardRowsAmongEasyOnes(t *testing.T) {
 	}
 }
 
-func TestRealModelsRowsAreHeldWithNoIdleThread(t *testing.T) {
-	for _, width := range []int{768, 1024, 1280, 1536, 2048, 2560, 3072, 3584, 4096, 5120, 7168, 8192} {
-		share, ok := shareRow(width, [...]int{2, 3, 4, 1}, kernel.Buffer{Type: kernel.BFloat16})
-		require.True(t, ok, width)
-		require.Equal(t, width, 8*share.team*share.vectors)
-	}
-	for _, b := range []kernel.Buffer{{Type: kernel.BFloat16, Len: 9224}, {Type: kernel.Float32, Len: 1022}, {Type: kernel.Float32, Len: 1024, Device: 8}} {
-		_, ok := shareRow(b.Len, [...]int{2, 3, 4, 1}, b)
-		require.False(t, ok, b)
+func TestRealModelsRowsAreHeldInRegisters(t *testing.T) {
+	for _, most := range []int{len(normKernels), len(normGradKernels)} {
+		for _, width := range []int{256, 768, 1024, 1280, 1600, 2048, 2560, 3072, 3584, 4096, 5120, 7168, 8192} {
+			share, ok := shareRow(width, most, kernel.Buffer{Type: kernel.BFloat16})
+			require.True(t, ok, width)
+			require.LessOrEqual(t, share.vectors, most)
+			require.GreaterOrEqual(t, 8*share.team*share.vectors, width)
+		}
+		for _, b := range []kernel.Buffer{{Type: kernel.BFloat16, Len: 8200}, {Type: kernel.Float32, Len: 1022}, {Type: kernel.Float32, Len: 1024, Device: 8}} {
+			_, ok := shareRow(b.Len, most, b)
+			require.False(t, ok, b)
+		}
 	}
 }

@@ -23,10 +23,15 @@ var Passes = []Pass{
 	{"strides", program.UseStrides},
 	{"schedule", program.Schedule},
 	{"fuse", program.Fuse},
-	{"add and norm", program.FuseAddsIntoNorms},
 	{"norm gradient and add", program.FuseAddsIntoNormGradients},
 	{"norm gradient and sum", program.FuseSumsIntoNormGradients},
 	{"schedule", program.Schedule},
+}
+
+// latePasses take the Maps that no product has taken, since an epilogue saves more.
+var latePasses = []Pass{
+	{"add and norm", program.FuseAddsIntoNorms},
+	{"map and sum", program.FuseSumsIntoMaps},
 }
 
 // How many flops take as long as moving a byte, roughly. They only rank what is cheap to recompute.
@@ -39,8 +44,10 @@ func optimise(p program.Program, onHost bool, config Config) (program.Program, e
 		}
 	}
 	p = addEpilogues(p, onHost, config)
-	if !slices.Contains(config.Skip, "map and sum") { // only now, since a Map saves more as an epilogue
-		p = program.FuseSumsIntoMaps(p)
+	for _, pass := range latePasses {
+		if !slices.Contains(config.Skip, pass.Name) {
+			p = pass.Run(p)
+		}
 	}
 	switch {
 	case config.MemoryLimit == nil:

@@ -5,8 +5,7 @@
 // The instructions take nearly as long as the memory, so an ordinary row's way has few branches and no division.
 #include "norm.cuh"
 
-MIRRORED constexpr int mostVectorsHeld = 4;
-// The largest blocks that have registers enough for up to two, for three and for four vectors a thread.
+// The largest blocks, for up to two, for three and for four vectors a thread.
 MIRRORED constexpr int threadsHolding2 = 512;
 MIRRORED constexpr int threadsHolding3 = 384;
 MIRRORED constexpr int threadsHolding4 = 256;
@@ -301,12 +300,14 @@ template <int V> INLINE void normaliseGrad(const NormArgs &a) {
   if (a.sumsDX) storePartials(a, 2, ofDX, (A *)shared);
 }
 
-#define HOLDING(V)                                                                                                     \
-  extern "C" __global__ void __launch_bounds__(threadsFor(V), V < 4 ? 2 : 3) normalise##V(const __grid_constant__ NormArgs a) { normalise<V>(a); } \
+#define FORWARD(V)                                                                                                     \
+  extern "C" __global__ void __launch_bounds__(threadsFor(V), V < 4 ? 2 : 3) normalise##V(const __grid_constant__ NormArgs a) { normalise<V>(a); }
+#define BACKWARD(V)                                                                                                    \
   extern "C" __global__ void __launch_bounds__(threadsFor(V), 1) normaliseGrad##V(const __grid_constant__ NormArgs a) { normaliseGrad<V>(a); }
 
-HOLDING(1)
-HOLDING(2)
-HOLDING(3)
-HOLDING(4)
-static_assert(mostVectorsHeld == 4, "each count needs its kernels");
+FORWARD(1)
+FORWARD(2)
+FORWARD(3)
+FORWARD(4)
+BACKWARD(1)
+BACKWARD(2)
