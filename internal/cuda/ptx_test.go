@@ -85,7 +85,7 @@ func TestArgumentsAreAsLargeAsTheKernelsExpect(t *testing.T) {
 		"adamw": unsafe.Sizeof(adamWStepArgs{}),
 		"lines": unsafe.Sizeof(linesArgs{}), "crossentropy": unsafe.Sizeof(lossArgs{}), "divergence": unsafe.Sizeof(divergenceArgs{}),
 		"segments": unsafe.Sizeof(segmentArgs{}), "sm80": unsafe.Sizeof(segmentArgs{}), "sm90": unsafe.Sizeof(hopperArgs{}), "route": unsafe.Sizeof(routeArgs{}),
-		"attention": unsafe.Sizeof(attentionArgs{}), "flash80": unsafe.Sizeof(flashArgs{}), "flash90": unsafe.Sizeof(flashArgs{}), 
+		"attention": unsafe.Sizeof(attentionArgs{}), "flash80": unsafe.Sizeof(flashArgs{}), "flash90": unsafe.Sizeof(flashArgs{}),
 		"norm": unsafe.Sizeof(normArgs{}), "normregisters": unsafe.Sizeof(normArgs{}),
 		"masked": unsafe.Sizeof(maskedArgs{}), "elementwise": unsafe.Sizeof(mapArgs{}), "layout": unsafe.Sizeof(gatherArgs{}),
 	}
