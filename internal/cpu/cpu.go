@@ -48,6 +48,8 @@ func (b Backend) Run(op string, call kernel.Call) error {
 		return nil
 	case kernel.Map:
 		return runMap(c)
+	case kernel.MapAndSum:
+		return runMapAndSum(c)
 	case kernel.Gather:
 		return gather(c)
 	}
