@@ -70,7 +70,8 @@ func (s shortRows[T]) forward() operand {
 		owns[i], terms[at] = terms[at], 0
 	}
 	for i, others := range g.sum(pass[T]{kernel: &g.Sum, x: exps, a: g.zeros[:]}) {
-		if label := int(s.labels[i]); label >= 0 {
+		label := int(s.labels[i])
+		if label >= 0 {
 			at := i*g.length + label
 			sums := rowSums{others: others, mass: s.Smoothing, targetZ: targetZ[i]}
 			s.saveRow(s.row(i), shifts[i], (1-s.Smoothing)*s.weight(label), s.gain*halfGap(float64(logits[at]), float64(shifts[i])), float64(owns[i]), sums)

@@ -1,7 +1,6 @@
 package cpu
 
 import (
-	"sync"
 	"unsafe"
 
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
@@ -9,12 +8,8 @@ import (
 	"github.com/fusegrad/fusegrad/internal/parallel"
 )
 
-// Prepare implements kernel.Preparer. The task of a kernel.Map allocates nothing.
-func (b Backend) Prepare(op string, call kernel.Call) (kernel.Task, error) {
-	c, ok := call.(kernel.Map)
-	if !ok {
-		return func() error { return b.Run(op, call) }, nil
-	}
+// prepareMap compiles c once, and again only if the instruction set changes.
+func prepareMap(c kernel.Map) (kernel.Task, error) {
 	m := new(compiledMap)
 	chosen := forced.Load()
 	if err := m.compile(c); err != nil {
@@ -32,10 +27,10 @@ func (b Backend) Prepare(op string, call kernel.Call) (kernel.Task, error) {
 	}, nil
 }
 
-var idleMaps = sync.Pool{New: func() any { return new(compiledMap) }}
+var idleMaps parallel.FreeList[compiledMap]
 
 func runMap(c kernel.Map) error {
-	m := idleMaps.Get().(*compiledMap)
+	m := idleMaps.Get()
 	defer idleMaps.Put(m)
 	if err := m.compile(c); err != nil {
 		return err
@@ -152,7 +147,8 @@ func (w *mapWorker[T]) runOnHalves(lo, hi int) int {
 }
 
 func (w *mapWorker[T]) locate(operand, offset int) {
-	if b := &w.plan.operands[operand]; b.Type == typeOf[T]() {
+	b := &w.plan.operands[operand]
+	if b.Type == typeOf[T]() {
 		w.operands[operand] = &kernel.Elements[T](*b)[offset]
 	}
 }
@@ -170,7 +166,8 @@ func (w *mapWorker[T]) at(l location) []T {
 
 func (w *mapWorker[T]) run(steps []mapStep[T]) {
 	for i := range steps {
-		switch s := &steps[i]; s.kind {
+		s := &steps[i]
+		switch s.kind {
 		case applyStep:
 			w.apply(s)
 		case constantStep:

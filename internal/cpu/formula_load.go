@@ -19,7 +19,8 @@ func (w *mapWorker[T]) load(dst []T, src kernel.Buffer, l kernel.Layout) {
 	length, stride := l.Row(w.plan.n)
 	for at := w.first; len(dst) > 0; {
 		m := stridedMatrix{start: l.Offset(at), rows: 1, cols: min(length-at%length, len(dst)), colStride: stride}
-		if axis := len(l.Shape) - 2; axis >= 0 && m.cols == length {
+		axis := len(l.Shape) - 2
+		if axis >= 0 && m.cols == length {
 			m.rows = min(len(dst)/length, l.Shape[axis]-at/length%l.Shape[axis])
 			m.rowStride = l.Strides[axis]
 		}

@@ -334,7 +334,8 @@ func (p *mapPlan[T]) sharePrefetches() {
 	}
 	for slot := range 2 {
 		for i := range p.body {
-			if s := &p.body[i]; s.prefetches && len(streams) > 0 {
+			s := &p.body[i]
+			if s.prefetches && len(streams) > 0 {
 				s.next[slot], s.nextCount = streams[0], slot+1
 				streams = streams[1:]
 			}

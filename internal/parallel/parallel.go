@@ -67,7 +67,7 @@ func For(tasks int, run func(task int)) {
 	}
 }
 
-// Tasks is the number of runs of at least grain into which Ranges cuts [0, n).
+// Tasks is the number of runs of at least grain into which Loop cuts [0, n).
 func Tasks(n, grain int) int {
 	const tasksPerWorker = 16
 	most := n / max(grain, 1)
@@ -75,17 +75,6 @@ func Tasks(n, grain int) int {
 		return 1
 	}
 	return min(most, Workers()*tasksPerWorker)
-}
-
-// Ranges cuts [0, n) into runs of at least grain and calls run on each. The
-// cuts depend on the number of workers, so results must not depend on the cuts.
-func Ranges(n, grain int, run func(lo, hi int)) {
-	tasks := Tasks(n, grain)
-	if tasks == 1 {
-		run(0, n)
-		return
-	}
-	For(tasks, func(task int) { run(n*task/tasks, n*(task+1)/tasks) })
 }
 
 func (j *job) setUp() {
