@@ -23,7 +23,7 @@ type adamWBody[T simd.Float] struct {
 	gainsFit      bool
 }
 
-func (c *adamWBody[T]) run(g *group[T]) {
+func (c *adamWBody[T]) RunGroup(g *group[T]) {
 	w, grad, m, v := g.of(c.W), g.of(c.G), g.of(c.M), g.of(c.V)
 	squares := g.sum(pass[T]{kernel: &g.SquareSum, x: grad, a: g.zeros[:], next: g.prefetchAhead(c.G)})[0]
 	smallest := float64(g.shift(v, -1, g.prefetchAhead(c.V))[0])
@@ -91,7 +91,7 @@ type sumSquaresBody[T simd.Float] struct {
 	sums  []float64 // one for each chunk
 }
 
-func (c *sumSquaresBody[T]) run(g *group[T]) {
+func (c *sumSquaresBody[T]) RunGroup(g *group[T]) {
 	var sum float64
 	if c.scale == 0 {
 		sum = g.sum(pass[T]{kernel: &g.SquareSum, x: g.of(c.x), a: g.zeros[:], next: g.prefetchAhead(c.x)})[0]

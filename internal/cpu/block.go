@@ -53,7 +53,7 @@ type dropoutBody[T simd.Float] struct {
 	scale   T
 }
 
-func (c *dropoutBody[T]) run(g *group[T]) {
+func (c *dropoutBody[T]) RunGroup(g *group[T]) {
 	const low = 1<<kernel.DrawBits - 1
 	kept, least, factors := g.area(0, chunk), c.least, [2]T{0, c.scale}
 	for i, next := 0, c.counter+uint64(g.offset/2); i < g.length; i, next = i+2, next+1 {

@@ -128,7 +128,7 @@ type crossEntropyBody[T simd.Float] struct {
 	upstream float64
 }
 
-func (c *crossEntropyBody[T]) run(g *group[T]) {
+func (c *crossEntropyBody[T]) RunGroup(g *group[T]) {
 	if c.short {
 		s := c.openShortRows(g)
 		exps := s.forward()
@@ -181,7 +181,7 @@ type crossEntropyGradBody[T simd.Float] struct {
 	upstream []T // one for each row, or one for all
 }
 
-func (c *crossEntropyGradBody[T]) run(g *group[T]) {
+func (c *crossEntropyGradBody[T]) RunGroup(g *group[T]) {
 	upstream := func(row int) float64 { return float64(c.upstream[min(row, len(c.upstream)-1)]) }
 	if c.short {
 		s := c.openShortRows(g)

@@ -33,7 +33,7 @@ func (e engine[T]) divergence(c kernel.Divergence) {
 
 type divergenceBody[T simd.Float] kernel.Divergence
 
-func (c *divergenceBody[T]) run(g *group[T]) {
+func (c *divergenceBody[T]) RunGroup(g *group[T]) {
 	q, p := g.distribution(0, c.Student, c.Scale), g.distribution(1, c.Teacher, c.Scale)
 	// A row's gap is the teacher's mean of the difference between the shifted logits.
 	gaps := g.keptTotals[2][:g.count]

@@ -23,7 +23,7 @@ func (e engine[T]) unary(c kernel.Unary) error {
 
 type tanhBody[T simd.Float] kernel.Unary
 
-func (c *tanhBody[T]) run(g *group[T]) {
+func (c *tanhBody[T]) RunGroup(g *group[T]) {
 	g.apply(pass[T]{kernel: &g.Tanh, x: g.of(c.X), out: g.of(c.Y), k: tanhGain})
 }
 
@@ -48,7 +48,7 @@ type affineBody[T simd.Float] struct {
 	factor, term float64
 }
 
-func (c *affineBody[T]) run(g *group[T]) {
+func (c *affineBody[T]) RunGroup(g *group[T]) {
 	g.apply(pass[T]{kernel: &g.Affine, x: g.of(c.x), out: g.of(c.out), a: g.zeros[:], b: g.constant(&g.b, c.factor), c: g.constant(&g.c, c.term)})
 }
 
@@ -62,7 +62,7 @@ func (e engine[T]) blend(c kernel.Blend) {
 
 type blendBody[T simd.Float] kernel.Blend
 
-func (c *blendBody[T]) run(g *group[T]) {
+func (c *blendBody[T]) RunGroup(g *group[T]) {
 	g.apply(pass[T]{
 		kernel: &g.Combine, x: g.of(c.X), y: g.of(c.Y), out: g.of(c.Out), next: g.prefetchAhead(c.X, c.Y),
 		a: g.constant(&g.a, c.A), b: g.constant(&g.b, c.B), c: g.constant(&g.c, math.Copysign(0, -1)),
@@ -75,7 +75,7 @@ func (e engine[T]) fill(c kernel.Fill) {
 
 type fillBody[T simd.Float] kernel.Fill
 
-func (c *fillBody[T]) run(g *group[T]) {
+func (c *fillBody[T]) RunGroup(g *group[T]) {
 	dst := c.Dst.Slice(g.offset, g.length)
 	if c.Value == 0 {
 		clear(kernel.Elements[byte](dst))
@@ -96,7 +96,7 @@ func (e engine[T]) rescale(c kernel.Rescale) {
 
 type rescaleBody[T simd.Float] kernel.Rescale
 
-func (c *rescaleBody[T]) run(g *group[T]) {
+func (c *rescaleBody[T]) RunGroup(g *group[T]) {
 	x := g.of(c.X)
 	g.apply(pass[T]{kernel: &g.Affine, x: x, out: x, a: g.zeros[:], b: g.constant(&g.b, c.Factor), c: g.zeros[:], next: g.prefetchAhead(c.X)})
 	sum := g.sum(pass[T]{kernel: &g.Sum, x: x, a: g.zeros[:]})[0]

@@ -25,7 +25,7 @@ const (
 // a struct B, so that the loop allocates nothing, and all workers share one copy of it.
 type groupBody[T simd.Float, B any] interface {
 	*B
-	run(g *group[T])
+	RunGroup(g *group[T])
 }
 
 // forLines cuts lines into groups and runs body on each, in parallel. No line's
@@ -50,7 +50,7 @@ func (l *groupLoop[T, B, P]) Run(lo, hi int) {
 	defer g.release()
 	for i := lo; i < hi; i++ {
 		g.moveTo(&l.partition, i)
-		P(&l.body).run(g)
+		P(&l.body).RunGroup(g)
 	}
 }
 
@@ -72,7 +72,7 @@ func (l *elementLoop[T, B, P]) Run(lo, hi int) {
 	for i := lo; i < hi; i++ {
 		g.offset = i * chunk
 		g.length = min(chunk, l.n-g.offset)
-		P(&l.body).run(g)
+		P(&l.body).RunGroup(g)
 	}
 }
 

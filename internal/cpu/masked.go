@@ -38,7 +38,7 @@ type maskedSoftMaxBody[T simd.Float] struct {
 	masking masking
 }
 
-func (c *maskedSoftMaxBody[T]) run(g *group[T]) {
+func (c *maskedSoftMaxBody[T]) RunGroup(g *group[T]) {
 	g.masking = &c.masking
 	x := g.of(c.X)
 	x.staged, x.masked = true, true
@@ -64,7 +64,7 @@ func (e engine[T]) maskedSoftMaxGrad(c kernel.MaskedSoftMaxGrad) {
 
 type maskedSoftMaxGradBody[T simd.Float] kernel.MaskedSoftMaxGrad
 
-func (c *maskedSoftMaxGradBody[T]) run(g *group[T]) {
+func (c *maskedSoftMaxGradBody[T]) RunGroup(g *group[T]) {
 	visible := g.trimCausal(c.Causal, c.DX)
 	if c.Dot.Present() {
 		g.shardGradient(kernel.MaskedSoftMaxGrad(*c), visible)

@@ -14,7 +14,7 @@ func (e engine[T]) reduce(c kernel.Reduce) error {
 
 type reduceBody[T simd.Float] kernel.Reduce
 
-func (c *reduceBody[T]) run(g *group[T]) {
+func (c *reduceBody[T]) RunGroup(g *group[T]) {
 	if c.Max {
 		c.maxima(g)
 		return

@@ -17,7 +17,7 @@ func (e engine[T]) softMax(c kernel.SoftMax) {
 
 type softMaxBody[T simd.Float] kernel.SoftMax
 
-func (c *softMaxBody[T]) run(g *group[T]) {
+func (c *softMaxBody[T]) RunGroup(g *group[T]) {
 	x := g.loadResident(0, g.of(c.X))
 	if !c.Log {
 		g.normalize(c.X, x, c.Y, c.Scale)
@@ -66,7 +66,7 @@ func (e engine[T]) softMaxGrad(c kernel.SoftMaxGrad) {
 
 type softMaxGradBody[T simd.Float] kernel.SoftMaxGrad
 
-func (c *softMaxGradBody[T]) run(g *group[T]) {
+func (c *softMaxGradBody[T]) RunGroup(g *group[T]) {
 	if c.Log {
 		g.gradient(&g.Sum, &g.MinusExp, kernel.SoftMaxGrad(*c))
 	} else {
@@ -116,7 +116,7 @@ func (e engine[T]) stats(c kernel.Stats) {
 
 type statsBody[T simd.Float] kernel.Stats
 
-func (c *statsBody[T]) run(g *group[T]) { g.statistics(c.X, c.Max, c.Sum) }
+func (c *statsBody[T]) RunGroup(g *group[T]) { g.statistics(c.X, c.Max, c.Sum) }
 
 func (e engine[T]) statsGrad(c kernel.StatsGrad) {
 	forLines(e, writing(c.Lines, c.X), statsGradBody[T](c))
@@ -124,7 +124,7 @@ func (e engine[T]) statsGrad(c kernel.StatsGrad) {
 
 type statsGradBody[T simd.Float] kernel.StatsGrad
 
-func (c *statsGradBody[T]) run(g *group[T]) {
+func (c *statsGradBody[T]) RunGroup(g *group[T]) {
 	x, m, sum := g.loadResident(0, g.of(c.X)), g.perLine(c.Max), g.perLine(c.Sum)
 	dMax, dSum := g.perLine(c.DMax), g.perLine(c.DSum)
 	for i, ties := range g.sum(pass[T]{kernel: &g.CountEqual, x: x, a: m}) {
@@ -139,7 +139,7 @@ func (e engine[T]) logSumExp(c kernel.LogSumExp) {
 
 type logSumExpBody[T simd.Float] kernel.LogSumExp
 
-func (c *logSumExpBody[T]) run(g *group[T]) {
+func (c *logSumExpBody[T]) RunGroup(g *group[T]) {
 	m, y := g.perLine(c.Max), g.perLine(c.Y)
 	for i, sum := range g.statistics(c.X, c.Max, c.Sum) {
 		y[i] = m[i]
@@ -155,7 +155,7 @@ func (e engine[T]) logSumExpGrad(c kernel.LogSumExpGrad) {
 
 type logSumExpGradBody[T simd.Float] kernel.LogSumExpGrad
 
-func (c *logSumExpGradBody[T]) run(g *group[T]) {
+func (c *logSumExpGradBody[T]) RunGroup(g *group[T]) {
 	dy, m := g.perLine(c.DY), g.perLine(c.Max)
 	for i, sum := range g.perLine(c.Sum) {
 		g.a[i], g.b[i] = m[i], dy[i]/sum
