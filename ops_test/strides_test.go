@@ -111,7 +111,7 @@ func TestLayersWithJoinedProductsAgreeWithSeparateOnes(t *testing.T) {
 		}{
 			"GPT-2":  {attention(nn.AttentionConfig{Bias: true}), []string{"[400 96] =", "[96 32] ="}},
 			"Llama":  {attention(nn.AttentionConfig{KeyHeads: 2, Position: nn.Rotary{}}), []string{"[400 64] =", "[64 32] ="}},
-			"SwiGLU": {func(p *nn.Params) nn.Layer { return get(nn.NewSwiGLU(p, "f", 32, 48)) }, nil},
+			"SwiGLU": {func(p *nn.Params) nn.Layer { return get(nn.NewSwiGLU(p, "f", 32, 256)) }, nil},
 		} {
 			for _, dt := range []tensor.Dtype{tensor.Float32, half.BFloat16} {
 				params := nn.NewParams(value.Compute(dt), 1)

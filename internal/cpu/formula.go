@@ -111,25 +111,42 @@ type mapWorker[T simd.Float] struct {
 }
 
 func (p *mapPlan[T]) evaluateRange(lo, hi int) {
-	w := mapWorker[T]{converter: p.converter(), plan: p}
+	w := p.newWorker()
 	defer p.scratch.put(w.scratch)
+	w.evaluateRange(lo, hi)
+}
+
+// newWorker takes scratch memory, which the caller must put back.
+func (p *mapPlan[T]) newWorker() mapWorker[T] {
+	w := mapWorker[T]{converter: p.converter(), plan: p, pitch: kernel.CeilDiv(p.tile, simd.HalfStep) * simd.HalfStep, n: p.tile}
 	w.tile.Rows, w.tile.K = 1, tanhGain
+	memory := w.area(0, p.registers*w.pitch+p.scalars)
+	w.registers, w.scalars = memory, memory[p.registers*w.pitch:]
+	w.run(p.setup)
+	return w
+}
+
+// evaluateRange must begin at a multiple of the plan's period.
+func (w *mapWorker[T]) evaluateRange(lo, hi int) {
+	p := w.plan
 	if p.onHalves != nil {
 		lo = w.runOnHalves(lo, hi)
 	}
-	w.pitch = kernel.CeilDiv(p.tile, simd.HalfStep) * simd.HalfStep
-	memory := w.area(0, p.registers*w.pitch+p.scalars)
-	w.registers, w.scalars = memory, memory[p.registers*w.pitch:]
-
-	w.first, w.n = 0, p.tile
-	w.run(p.setup)
 	for w.first = lo; w.first < hi; w.first += w.n {
 		w.n = min(p.tile, hi-w.first, p.row-w.first%p.row)
 		for i := len(p.layouts); i < len(p.operands); i++ {
-			w.locate(i, w.first)
+			w.locate(i, w.outputOffset(i))
 		}
 		w.run(p.body)
 	}
+}
+
+// outputOffset is where the tile begins in an operand that is an output.
+func (w *mapWorker[T]) outputOffset(operand int) int {
+	if w.plan.outLayouts == nil {
+		return w.first
+	}
+	return w.plan.outLayouts[operand-len(w.plan.layouts)].Offset(w.first)
 }
 
 // bytesAhead is the least distance at which a step prefetches.
@@ -184,7 +201,7 @@ func (w *mapWorker[T]) run(steps []mapStep[T]) {
 			w.narrow(halves, values, span(0, len(values)))
 			w.widen(w.at(s.out), halves, span(0, len(values)))
 		case storeStep:
-			w.narrow(w.plan.operands[s.out.index], w.at(s.args[0]), span(w.first, w.n))
+			w.narrow(w.plan.operands[s.out.index], w.at(s.args[0]), span(w.outputOffset(s.out.index), w.n))
 		}
 	}
 }

@@ -63,12 +63,13 @@ type mapStep[T simd.Float] struct {
 // mapPlan is a kernel.Map, compiled. Its slices are kept from one compilation to the next.
 type mapPlan[T simd.Float] struct {
 	engine[T]
-	operands []kernel.Buffer // the inputs, and then the outputs
-	layouts  []kernel.Layout // of the inputs, simplified
-	n        int
-	tile     int
-	row      int // no tile crosses a multiple of it
-	period   int // tile is a multiple of it
+	operands   []kernel.Buffer // the inputs, and then the outputs
+	layouts    []kernel.Layout // of the inputs, simplified
+	outLayouts []kernel.Layout // as in the call
+	n          int
+	tile       int
+	row        int // no tile crosses a multiple of it
+	period     int // tile is a multiple of it
 
 	setup, body        []mapStep[T] // for the first tile, and for each
 	registers, scalars int
@@ -85,9 +86,9 @@ type mapPlan[T simd.Float] struct {
 
 // compile takes a call that has passed its Check.
 func (p *mapPlan[T]) compile(e engine[T], c kernel.Map) {
-	p.engine, p.n = e, c.Out[0].Len
+	p.engine, p.n = e, c.Len()
 	p.operands = append(append(p.operands[:0], c.In...), c.Out...)
-	p.layouts = p.layouts[:0]
+	p.layouts, p.outLayouts = p.layouts[:0], c.OutLayouts
 	for _, l := range c.Layouts {
 		p.layouts = append(p.layouts, l.Simplified())
 	}
@@ -119,7 +120,11 @@ func (p *mapPlan[T]) chooseRows() {
 		length, _ := l.Row(p.n)
 		p.row = gcd(p.row, length)
 	}
-	if p.row >= longRow {
+	for _, l := range p.outLayouts {
+		length, _ := l.Row(p.n)
+		p.row = gcd(p.row, length)
+	}
+	if p.row >= longRow || p.outLayouts != nil { // a tile of an output must be in one piece
 		return
 	}
 	p.row = p.n
@@ -345,7 +350,7 @@ func (p *mapPlan[T]) sharePrefetches() {
 // halfVariant finds a microkernel for a lone activation of its inputs, all packed and of one half type.
 func (p *mapPlan[T]) halfVariant(c kernel.Map) func(*simd.Tile[T]) {
 	t, half := c.Terms[c.Results[0]], c.Out[0].Type
-	if t.Kind != kernel.ActivationTerm || !half.IsHalf() || len(c.Out) > 1 || t.Arity() != len(c.In) || len(c.In) > 2 {
+	if t.Kind != kernel.ActivationTerm || !half.IsHalf() || len(c.Out) > 1 || c.OutLayouts != nil || t.Arity() != len(c.In) || len(c.In) > 2 {
 		return nil
 	}
 	for i, in := range c.In {

@@ -66,28 +66,3 @@ func (w *epilogue[T]) finish(row, height, column, width int) {
 		w.evaluateRange(i*w.columns+column, i*w.columns+column+width)
 	}
 }
-
-// newWorker takes scratch memory, which the caller must put back.
-func (p *mapPlan[T]) newWorker() mapWorker[T] {
-	w := mapWorker[T]{converter: p.converter(), plan: p, pitch: kernel.CeilDiv(p.tile, simd.HalfStep) * simd.HalfStep, n: p.tile}
-	w.tile.Rows, w.tile.K = 1, tanhGain
-	memory := w.area(0, p.registers*w.pitch+p.scalars)
-	w.registers, w.scalars = memory, memory[p.registers*w.pitch:]
-	w.run(p.setup)
-	return w
-}
-
-// evaluateRange must begin at a multiple of the plan's period.
-func (w *mapWorker[T]) evaluateRange(lo, hi int) {
-	p := w.plan
-	if p.onHalves != nil {
-		lo = w.runOnHalves(lo, hi)
-	}
-	for w.first = lo; w.first < hi; w.first += w.n {
-		w.n = min(p.tile, hi-w.first, p.row-w.first%p.row)
-		for i := len(p.layouts); i < len(p.operands); i++ {
-			w.locate(i, w.first)
-		}
-		w.run(p.body)
-	}
-}

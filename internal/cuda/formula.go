@@ -29,7 +29,7 @@ func (d *Device) prepareMap(c kernel.Map) (kernel.Task, error) {
 	if err := c.Check(); err != nil {
 		return nil, err
 	}
-	n := c.Out[0].Len
+	n := c.Len()
 	if n == 0 {
 		return func() error { return nil }, nil
 	}
@@ -93,7 +93,7 @@ type formulaOperand struct {
 }
 
 func planFormula(c kernel.Map) formulaPlan {
-	n, buffers := c.Out[0].Len, slices.Concat(c.In, c.Out)
+	n, buffers := c.Len(), slices.Concat(c.In, c.Out)
 	p := formulaPlan{Formula: c.Formula, lanes: vectorBytes, unroll: 1, operands: make([]formulaOperand, len(buffers))}
 	reach := n
 	for i, b := range buffers {
@@ -101,13 +101,22 @@ func planFormula(c kernel.Map) formulaPlan {
 		o.stored = b.Type
 		if i < len(c.In) {
 			o.layout = c.Layouts[i].Simplified()
-			reach = max(reach, o.layout.Offset(n-1))
+		} else {
+			o.layout = c.OutLayout(i - len(c.In)).Simplified()
 		}
+		reach = max(reach, o.layout.Offset(n-1))
 		// With one access for each group, a warp covers memory without gaps.
 		if i >= len(c.In) {
 			p.lanes = min(p.lanes, widestAccess(b, o.layout, vectorBytes))
 		} else if o.layout.Packed() {
 			p.lanes = min(p.lanes, vectorBytes/b.Type.Size())
+		}
+		if i >= len(c.In) && !o.layout.Packed() { // a group is stored at once, so it must not cross the end of a row
+			length, stride := o.layout.Row(n)
+			p.lanes = min(p.lanes, length&-length)
+			if stride != 1 {
+				p.lanes = 1
+			}
 		}
 	}
 	p.hasTail, p.wide = n%p.lanes != 0, reach >= math.MaxInt32

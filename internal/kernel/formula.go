@@ -53,7 +53,7 @@ func (l Layout) Packed() bool { return len(l.Shape) == 0 }
 
 // Map evaluates a formula for every element of the outputs, in one pass over memory.
 //
-// The outputs are packed and equally long. Each input has a layout for that many elements. All are
+// The outputs are equally long, and packed unless OutLayouts says otherwise. Each input has a layout for that many elements. All are
 // floating-point, and computed in one type: so either all are Float64, or none is. Terms stay in
 // that type, and a result is rounded once, as it is stored. An output may be the very memory of a
 // packed input whose elements are as large; every input is read before any output is written there.
@@ -62,6 +62,27 @@ type Map struct {
 	Formula
 	Layouts []Layout
 	In, Out []Buffer
+	// OutLayouts, if set, has one for each output: packed, or a matrix whose rows are packed and lie
+	// apart. Such matrices may lie side by side, and nothing between their rows is written.
+	OutLayouts []Layout
+}
+
+// OutLayout is the layout of output i.
+func (c Map) OutLayout(i int) Layout {
+	if c.OutLayouts == nil {
+		return Layout{}
+	}
+	return c.OutLayouts[i]
+}
+
+// Len is the number of elements of each output.
+func (c Map) Len() int { return c.outputLen(0) }
+
+func (c Map) outputLen(i int) int {
+	if l := c.OutLayout(i); !l.Packed() {
+		return Product(l.Shape)
+	}
+	return c.Out[i].Len
 }
 
 // MaxMapOperands bounds the inputs and the outputs of a Map together, and MaxMapTerms its terms.

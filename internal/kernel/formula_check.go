@@ -13,6 +13,8 @@ func (c Map) Check() error {
 		return fmt.Errorf("a formula of %d results has %d outputs", len(c.Results), len(c.Out))
 	case len(c.In) != len(c.Layouts):
 		return fmt.Errorf("a formula has %d inputs and %d layouts", len(c.In), len(c.Layouts))
+	case c.OutLayouts != nil && len(c.Out) != len(c.OutLayouts):
+		return fmt.Errorf("a formula has %d outputs and %d layouts for them", len(c.Out), len(c.OutLayouts))
 	case len(c.In)+len(c.Out) > MaxMapOperands:
 		return fmt.Errorf("a formula has %d inputs and outputs; the most is %d", len(c.In)+len(c.Out), MaxMapOperands)
 	case len(c.Terms) > MaxMapTerms:
@@ -66,20 +68,44 @@ func (c Map) checkType(t Type) error {
 }
 
 func (c Map) checkOutput(i int) error {
-	out := c.Out[i]
+	out, l := c.Out[i], c.OutLayout(i)
 	switch {
 	case c.Results[i] < 0 || c.Results[i] >= len(c.Terms):
 		return fmt.Errorf("receives term %d of %d", c.Results[i], len(c.Terms))
-	case out.Len != c.Out[0].Len:
-		return fmt.Errorf("has %d elements; want %d", out.Len, c.Out[0].Len)
-	case slices.ContainsFunc(c.Out[:i], out.sharesMemory):
-		return errors.New("overlaps another output")
+	case !l.Packed() && !l.isRowsWithin(out.Len):
+		return fmt.Errorf("has shape %v and strides %v; want packed rows within its %d elements", l.Shape, l.Strides, out.Len)
+	case c.outputLen(i) != c.Len():
+		return fmt.Errorf("has %d elements; want %d", c.outputLen(i), c.Len())
+	}
+	for j, other := range c.Out[:i] {
+		if out.sharesMemory(other) && !c.areSideBySide(i, j) {
+			return errors.New("overlaps another output")
+		}
 	}
 	return c.checkType(out.Type)
 }
 
+func (l Layout) isRowsWithin(length int) bool {
+	if len(l.Shape) != 2 || len(l.Strides) != 2 {
+		return false
+	}
+	rows, width, stride := l.Shape[0], l.Shape[1], l.Strides[0]
+	return rows > 0 && width > 0 && l.Strides[1] == 1 && width <= stride && width <= length && rows-1 <= (length-width)/stride
+}
+
+// areSideBySide reports whether two outputs are different columns of one matrix.
+func (c Map) areSideBySide(i, j int) bool {
+	l, other, size := c.OutLayout(i), c.OutLayout(j), uint64(c.Out[i].Type.Size())
+	if l.Packed() || !slices.Equal(l.Shape, other.Shape) || !slices.Equal(l.Strides, other.Strides) || c.Out[i].Type != c.Out[j].Type {
+		return false
+	}
+	a, b := c.Out[i].address(), c.Out[j].address()
+	apart := int((max(a, b) - min(a, b)) / size)
+	return l.Shape[1] <= apart && apart <= l.Strides[0]-l.Shape[1]
+}
+
 func (c Map) checkInput(i int) error {
-	in, l, n := c.In[i], c.Layouts[i], c.Out[0].Len
+	in, l, n := c.In[i], c.Layouts[i], c.Len()
 	if err := c.checkType(in.Type); err != nil || n == 0 {
 		return err
 	}
@@ -96,7 +122,7 @@ func (c Map) checkInput(i int) error {
 		if !in.sharesMemory(out) {
 			continue
 		}
-		if in.address() != out.address() || in.Type.Size() != out.Type.Size() || !l.Simplified().Packed() {
+		if in.address() != out.address() || in.Type.Size() != out.Type.Size() || !l.Simplified().Packed() || !c.OutLayout(j).Packed() {
 			return fmt.Errorf("overlaps output %d, and not element for element", j)
 		}
 	}

@@ -23,6 +23,7 @@ var Passes = []Pass{
 	{"strides", program.UseStrides},
 	{"schedule", program.Schedule},
 	{"fuse", program.Fuse},
+	{"side by side", program.WriteSideBySide},
 	{"schedule", program.Schedule},
 }
 

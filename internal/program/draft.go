@@ -20,6 +20,13 @@ func (d *draft) buffer(v *Value) kernel.Buffer {
 	return kernel.Buffer{Type: v.Type, Len: v.Len(), Device: uint64(slices.Index(d.values, v)+1) << operandShift}
 }
 
+func (d *draft) buffers(values []*Value) (list []kernel.Buffer) {
+	for _, v := range values {
+		list = append(list, d.buffer(v))
+	}
+	return list
+}
+
 // locate finds the value that b is a part of, if any, and where in it that begins.
 func (d *draft) locate(b kernel.Buffer) (v *Value, offset int) {
 	return Instruction{Reads: d.values}.locate(b)
@@ -114,6 +121,16 @@ func replaceBuffers(call kernel.Call, replace func(b kernel.Buffer, written bool
 			}
 		}
 	}
+	inMap := func(m kernel.Map, firstIsWritten bool) kernel.Map {
+		m.In, m.Out = slices.Clone(m.In), slices.Clone(m.Out)
+		for i := range m.In {
+			each(i == 0 && firstIsWritten, &m.In[i])
+		}
+		for i := range m.Out {
+			each(true, &m.Out[i])
+		}
+		return m
+	}
 	switch c := call.(type) {
 	case kernel.MatMul:
 		if c.Accumulate {
@@ -122,17 +139,11 @@ func replaceBuffers(call kernel.Call, replace func(b kernel.Buffer, written bool
 		each(false, &c.A, &c.B, &c.Bias)
 		each(true, &c.C)
 		if c.Epilogue != nil {
-			m := *c.Epilogue
-			m.In, m.Out = slices.Clone(m.In), slices.Clone(m.Out)
-			for i := range m.In {
-				each(i == 0, &m.In[i])
-			}
-			for i := range m.Out {
-				each(true, &m.Out[i])
-			}
-			c.Epilogue = &m
+			c.Epilogue = new(inMap(*c.Epilogue, true))
 		}
 		return c
+	case kernel.Map:
+		return inMap(c, false)
 	case kernel.Reduce:
 		each(false, &c.X)
 		each(true, &c.Y)

@@ -45,7 +45,7 @@ func (e editor) withEpilogue(first, second int, gains func(kernel.MatMul) bool) 
 	if over >= 0 && e.onlyFor(result, second) {
 		c.C = d.buffer(in.Writes[over])
 	}
-	epilogue := kernel.Map{Formula: swapInputs(m.Formula, 0, input)}
+	epilogue := kernel.Map{Formula: swapInputs(m.Formula, 0, input), Out: d.buffers(in.Writes)}
 	for i, view := range m.Views {
 		b := d.buffer(in.Reads[i]).From(view.Offset)
 		if view.Packed() {
@@ -55,9 +55,6 @@ func (e editor) withEpilogue(first, second int, gains func(kernel.MatMul) bool) 
 	}
 	epilogue.In[input], epilogue.Layouts[input] = epilogue.In[0], epilogue.Layouts[0]
 	epilogue.In[0], epilogue.Layouts[0] = c.C, kernel.Layout{}
-	for _, v := range in.Writes {
-		epilogue.Out = append(epilogue.Out, d.buffer(v))
-	}
 	c.Epilogue = &epilogue
 	joined := d.instruction(c, e.Program[first], in)
 	op := joined.Op.(draftedOp)
