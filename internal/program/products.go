@@ -24,8 +24,9 @@ func JoinProducts(p Program) Program {
 	}
 	// In this order each step finds the matrices that the last has laid out, and keeps their order.
 	for _, step := range []func(product){j.joinForward, j.joinSum, j.joinWeightGradients} {
+		j.tried = map[*Value]bool{}
 		for _, c := range outputs {
-			if pr, ok := j.products[c]; ok {
+			if pr, ok := j.products[c]; ok && !j.tried[c] {
 				step(pr)
 			}
 		}
@@ -110,6 +111,7 @@ type place struct {
 type productJoiner struct {
 	editor
 	products map[*Value]product // those that are not joined, by their results
+	tried    map[*Value]bool    // the results of those that this step has tried to join
 	places   map[*Value]place
 }
 
@@ -240,11 +242,12 @@ func (j *productJoiner) neighbours(p product, candidates []product) []product {
 	nearNext := func(i int) bool {
 		return !slices.ContainsFunc(j.Program[j.writer[candidates[i].c]:j.writer[candidates[i+1].c]], isOtherWork)
 	}
+	const most = 8 // a loop over one weight has as many as it has steps
 	last := first
-	for first > 0 && nearNext(first-1) {
+	for first > 0 && last-first+1 < most && nearNext(first-1) {
 		first--
 	}
-	for last+1 < len(candidates) && nearNext(last) {
+	for last+1 < len(candidates) && last-first+1 < most && nearNext(last) {
 		last++
 	}
 	return candidates[first : last+1]

@@ -200,6 +200,9 @@ func (r *rewrite) joinColumnSums(positions []int, joined *Value, c Concat) (p Pr
 
 // commit makes the change, unless it costs more than half of the bytes that it saves, or one product needs another's result.
 func (r *rewrite) commit(saved int) bool {
+	for _, member := range r.group {
+		r.tried[member.c] = true
+	}
 	if 2*r.cost > saved {
 		return false
 	}
