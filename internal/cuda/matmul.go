@@ -49,7 +49,7 @@ func (d *Device) matMulWithEpilogue(c kernel.MatMul) error {
 		return err
 	}
 	addend, isRow := c.Addend()
-	if addend.Present() && !(isRow && c.Bias.Present()) {
+	if addend.Present() {
 		fused := c
 		if isRow {
 			fused.Bias, addend = addend, kernel.Buffer{}

@@ -3,14 +3,14 @@ package kernel
 import "slices"
 
 // Addend is the operand that an epilogue adds to the product, if it does no more than that, and in place.
-// It is of C's type, and either as large as C or, if isRow, N long and added to every row.
+// It is of C's type, and either as large as C or, if isRow, a bias for a product that has none.
 func (c MatMul) Addend() (addend Buffer, isRow bool) {
 	m := c.Epilogue
 	if m == nil || len(m.In) != 2 || !m.IsSum() || m.Out[0] != c.C || m.In[1].Type != c.C.Type {
 		return Buffer{}, false
 	}
 	layout := m.Layouts[1]
-	isRow = slices.Equal(layout.Shape, []int{c.M, c.N}) && slices.Equal(layout.Strides, []int{0, 1})
+	isRow = !c.Bias.Present() && slices.Equal(layout.Shape, []int{c.M, c.N}) && slices.Equal(layout.Strides, []int{0, 1})
 	if !isRow && !layout.Packed() {
 		return Buffer{}, false
 	}

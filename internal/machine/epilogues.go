@@ -14,8 +14,8 @@ func addEpilogues(p program.Program, onHost bool, config Config) program.Program
 	}
 	return program.AddEpilogues(p, func(c kernel.MatMul) bool {
 		if !onHost {
-			addend, isRow := c.Addend()
-			return addend.Present() && !(isRow && c.Bias.Present())
+			addend, _ := c.Addend()
+			return addend.Present()
 		}
 		// The CPU runs any formula, with the same bits. But under a limit, a Map
 		// whose input is kept is worth more as something that is cheap to compute again.
