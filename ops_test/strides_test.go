@@ -111,7 +111,7 @@ func TestLayersWithJoinedProductsAgreeWithSeparateOnes(t *testing.T) {
 		}{
 			"GPT-2":  {attention(nn.AttentionConfig{Bias: true}), []string{"[400 96] =", "[96 32] ="}},
 			"Llama":  {attention(nn.AttentionConfig{KeyHeads: 2, Position: nn.Rotary{}}), []string{"[400 64] =", "[64 32] ="}},
-			"SwiGLU": {func(p *nn.Params) nn.Layer { return get(nn.NewSwiGLU(p, "f", 32, 256)) }, nil},
+			"SwiGLU": {func(p *nn.Params) nn.Layer { return get(nn.NewSwiGLU(p, "f", 32, 256)) }, []string{"[400 512] =", "[512 32] ="}},
 		} {
 			for _, dt := range []tensor.Dtype{tensor.Float32, half.BFloat16} {
 				params := nn.NewParams(value.Compute(dt), 1)
@@ -120,6 +120,10 @@ func TestLayersWithJoinedProductsAgreeWithSeparateOnes(t *testing.T) {
 				got, after := run(t, open())
 				for i := range want {
 					requireNear(t, fmt.Sprint(name, " ", dt, " ", i), dt, got[i], want[i], 0)
+				}
+				if name == "SwiGLU" && !isHalf(dt) { // weights this wide are joined only where they are cast anyway
+					require.NotContains(t, after, "concat")
+					continue
 				}
 				for _, shape := range c.joined {
 					require.NotContains(t, before, shape, name)

@@ -60,8 +60,8 @@ func (d *draft) callOf(in Instruction) kernel.Call {
 	return call
 }
 
-// instruction makes call the work of the instructions that it replaces, under the name of the first.
-func (d *draft) instruction(call kernel.Call, replaced ...Instruction) Instruction {
+// instruction makes call the work of the instructions that it replaces, under the name of the first, which it prints before a remark.
+func (d *draft) instruction(call kernel.Call, remark string, replaced ...Instruction) Instruction {
 	var in Instruction
 	replaceBuffers(call, func(b kernel.Buffer, written bool) kernel.Buffer {
 		v, _ := d.locate(b)
@@ -74,7 +74,7 @@ func (d *draft) instruction(call kernel.Call, replaced ...Instruction) Instructi
 	})
 	in.Reads, in.Writes = distinct(in.Reads), distinct(in.Writes)
 	operands := draft{slices.Concat(in.Reads, in.Writes)}
-	op := draftedOp{name: NameOf(replaced[0].Op), label: replaced[0].Op.String()}
+	op := draftedOp{name: NameOf(replaced[0].Op), label: replaced[0].Op.String() + remark}
 	op.call = replaceBuffers(call, func(b kernel.Buffer, _ bool) kernel.Buffer {
 		v, offset := d.locate(b)
 		return operands.buffer(v).Slice(offset, b.Len)

@@ -56,11 +56,7 @@ func (e editor) withEpilogue(first, second int, gains func(kernel.MatMul) bool) 
 	epilogue.In[input], epilogue.Layouts[input] = epilogue.In[0], epilogue.Layouts[0]
 	epilogue.In[0], epilogue.Layouts[0] = c.C, kernel.Layout{}
 	c.Epilogue = &epilogue
-	joined := d.instruction(c, e.Program[first], in)
-	op := joined.Op.(draftedOp)
-	op.label += " then " + Map{epilogue.Formula, m.Views}.String()
-	joined.Op = op
-	return joined, gains(c)
+	return d.instruction(c, " then "+Map{epilogue.Formula, m.Views}.String(), e.Program[first], in), gains(c)
 }
 
 func swapInputs(f kernel.Formula, i, j int) kernel.Formula {

@@ -2,6 +2,7 @@ package program
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"slices"
 
@@ -48,9 +49,11 @@ func (j *productJoiner) newRewrite(group []product, along axis) *rewrite {
 	}
 	var d draft
 	joined.A, joined.B, joined.Bias, joined.C = d.buffer(joined.a), d.buffer(joined.b), d.buffer(joined.bias), d.buffer(r.result)
-	r.replacements[position] = slices.Concat(r.replacements[position], Program{d.instruction(joined.MatMul, replaced...)}, copies)
+	r.replacements[position] = slices.Concat(r.replacements[position], Program{d.instruction(joined.MatMul, andMore(replaced), replaced...)}, copies)
 	return r
 }
+
+func andMore(joined []Instruction) string { return fmt.Sprintf(" and %d more", len(joined)-1) }
 
 func sideBySide(parts []*Value, rows int) Concat {
 	c := Concat{Rows: rows, Views: make([]View, len(parts))}
@@ -195,7 +198,7 @@ func (r *rewrite) joinColumnSums(positions []int, joined *Value, c Concat) (p Pr
 	}
 	var d draft
 	call := kernel.Reduce{Lines: kernel.Along(joined.Shape, 0), X: d.buffer(joined), Y: d.buffer(sums)}
-	return slices.Insert(p, 0, d.instruction(call, replaced...))
+	return slices.Insert(p, 0, d.instruction(call, andMore(replaced), replaced...))
 }
 
 // commit makes the change, unless it costs more than half of the bytes that it saves, or one product needs another's result.

@@ -43,7 +43,7 @@ func (b *builder) master(name string, shape ...int) *Value {
 
 func joinAndFold(p Program) Program { return UseStrides(FoldViews(JoinProducts(FoldViews(p)))) }
 
-func count(p Program, op string) int { return strings.Count(p.String(), "= "+op+"(") }
+func count(p Program, op string) int { return strings.Count(p.String(), "= "+op) }
 
 // requireClose compares the float32 results of two programs.
 func requireClose(t *testing.T, want, got Program, tolerance float64) {
@@ -68,7 +68,7 @@ func TestCastWeightsAreJoinedWithoutACopy(t *testing.T) {
 	joined := joinAndFold(b.Program)
 	requireText(t, joined,
 		"%0 bfloat16[1 256] = concat(gate, up)",
-		"%1 bfloat16[2 32] = product(x, %0)",
+		"%1 bfloat16[2 32] = product and 1 more(x, %0)",
 		"y bfloat16[2 16] = map{mul(x0, x1)}(%1[2 16] by [32 1], %1+16[2 16] by [32 1])")
 	require.Equal(t, run(t, b.Program), run(t, joined))
 	for _, call := range joined[0].symbolicCall().(kernel.Sequence) {

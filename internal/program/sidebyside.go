@@ -32,7 +32,7 @@ func WriteSideBySide(p Program) Program {
 			call.Out[output], call.OutLayouts[output] = d.buffer(in.Writes[0]).From(part.Offset), part.Layout
 		}
 		e.set(i, Instruction{})
-		e.set(at, d.instruction(call, writer, in))
+		e.set(at, d.instruction(call, " side by side", writer, in))
 	}
 	return e.finished()
 }

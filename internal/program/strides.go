@@ -188,7 +188,7 @@ func (in Instruction) redirected(v, to *Value, view View) (Instruction, bool) {
 	default:
 		return in, false
 	}
-	in = d.instruction(call, in)
+	in = d.instruction(call, "", in)
 	return in, !slices.Contains(in.Reads, v) && !slices.Contains(in.Writes, v)
 }
 
