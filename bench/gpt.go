@@ -39,7 +39,8 @@ type gptRun struct {
 	Peak    int
 	BLAS    string
 
-	allocations uint64 // of a step, on Go's heap
+	allocations uint64        // of a step, on Go's heap
+	startUp     time.Duration // building the machine, and its first step
 	profile     ops.Profile
 	solverTime  time.Duration // of a Step by itself, under -profile
 }
@@ -67,6 +68,7 @@ type gptTrainer struct {
 	loss        *node
 	weights     gorgonia.Nodes
 	vm          gptMachine
+	begun       time.Time // when the machine began to be built
 }
 
 // gptMachine is an ops.Machine or a cuda.Machine.
@@ -99,6 +101,7 @@ func newGPTTrainer(j gptJob, gpu *cuda.Device) (*gptTrainer, error) {
 	if _, err := gorgonia.Grad(t.loss, t.weights...); err != nil {
 		return nil, err
 	}
+	t.begun = time.Now()
 	if gpu != nil {
 		t.vm, err = gpu.NewMachine(g, cuda.KeepOnDevice(t.weights...))
 	} else {
@@ -142,6 +145,9 @@ func (s *suite) trainGPT(j gptJob) (run gptRun, err error) {
 		solver.LearningRate = j.Rates[step]
 		if err := t.vm.Train(solver, weights); err != nil {
 			return run, err
+		}
+		if step == 0 {
+			run.startUp = time.Since(t.begun)
 		}
 		run.Losses = append(run.Losses, float64(t.loss.Value().Data().(float32)))
 	}

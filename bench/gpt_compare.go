@@ -91,6 +91,7 @@ func (s *suite) compareGPT(out io.Writer) error {
 	_, _ = fmt.Fprintf(out, "%s; %d layers, width %d, context %d, batch %d, vocabulary %d, %s.\n\n",
 		s.dev.name, c.Layers, c.Width, c.Context, batch, c.Vocabulary, dtype)
 	printGPT(out, sides, batch*c.Context)
+	_, _ = fmt.Fprintf(out, "\nBuilding our machine and taking its first step take %.1f s.\n", sides[0].first.startUp.Seconds())
 	if s.profile {
 		printProfile(out, sides[0].first)
 	}

@@ -193,10 +193,6 @@ var calls = map[string]func(o *operands) kernel.Call{
 	"Dropout": func(o *operands) kernel.Call {
 		return kernel.Dropout{Rate: 0.5, Seed: o.ids(1, 1000), X: o.matrix(), Y: o.matrix()}
 	},
-	"Unary": func(o *operands) kernel.Call { return kernel.Unary{Func: kernel.Tanh, X: o.matrix(), Y: o.matrix()} },
-	"Binary": func(o *operands) kernel.Call {
-		return kernel.Binary{Func: kernel.Add, A: o.matrix(), B: o.tensor(1), Y: o.matrix()}
-	},
 	"Blend": func(o *operands) kernel.Call {
 		return kernel.Blend{A: 2, B: 3, X: o.matrix(), Y: o.matrix(), Out: o.matrix()}
 	},

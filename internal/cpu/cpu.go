@@ -139,10 +139,6 @@ func (e engine[T]) run(call kernel.Call) error {
 		e.fill(c)
 	case kernel.Reduce:
 		return e.reduce(c)
-	case kernel.Unary:
-		return e.unary(c)
-	case kernel.Binary:
-		return e.binary(c)
 	default:
 		return kernel.Unsupported(c)
 	}

@@ -13,32 +13,6 @@ import (
 // tanhGain is the K at which the Tanh microkernel gives tanh(x).
 const tanhGain = 2 * math.Log2E
 
-func (e engine[T]) unary(c kernel.Unary) error {
-	if c.Func != kernel.Tanh {
-		return kernel.Unsupported(c)
-	}
-	forElements(e, c.Y.Len, tanhBody[T](c))
-	return nil
-}
-
-type tanhBody[T simd.Float] kernel.Unary
-
-func (c *tanhBody[T]) RunGroup(g *group[T]) {
-	g.apply(pass[T]{kernel: &g.Tanh, x: g.of(c.X), out: g.of(c.Y), k: tanhGain})
-}
-
-func (e engine[T]) binary(c kernel.Binary) error {
-	if c.Func != kernel.Add || c.A.Len != c.Y.Len {
-		return kernel.Unsupported(c)
-	}
-	if c.B.Len > 1 {
-		e.blend(kernel.Blend{A: 1, B: 1, X: c.A, Y: c.B, Out: c.Y})
-	} else {
-		e.affine(c.Y, c.A, 1, c.B.Float(0))
-	}
-	return nil
-}
-
 func (e engine[T]) affine(out, x kernel.Buffer, factor, term float64) {
 	forElements(e, out.Len, affineBody[T]{out, x, factor, term})
 }

@@ -294,10 +294,6 @@ func (d *Device) Run(op string, c kernel.Call) error {
 		return d.runMap(c)
 	case kernel.MapAndSum:
 		return d.mapAndSum(c)
-	case kernel.Unary:
-		return d.mapElements("unary", mapArgs{function: int64(c.Func)}, c.Y, c.X)
-	case kernel.Binary:
-		return d.mapElements("binary", mapArgs{function: int64(c.Func)}, c.Y, c.A, c.B)
 	case *kernel.AdamWStep:
 		return d.adamWStep(c)
 	default:

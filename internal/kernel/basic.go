@@ -79,12 +79,6 @@ const (
 	Softplus
 )
 
-// Unary sets Y to Func(X). Y may be X.
-type Unary struct {
-	Func UnaryFunc
-	X, Y Buffer
-}
-
 // BinaryFunc is a function applied to each pair of elements. Comparisons give 1 or 0.
 type BinaryFunc int
 
@@ -105,18 +99,10 @@ const (
 	Minimum // likewise
 )
 
-// Binary sets Y to Func(A, B). An operand of one element repeats. Y may be A or B.
-type Binary struct {
-	Func    BinaryFunc
-	A, B, Y Buffer
-}
-
 func (Sequence) dataType() Type      { return 0 }
 func (c Copy) dataType() Type        { return c.Dst.Type }
 func (c Fill) dataType() Type        { return c.Dst.Type }
 func (c StridedCopy) dataType() Type { return c.Dst.Type }
 func (c Reduce) dataType() Type      { return c.X.Type }
-func (c Unary) dataType() Type       { return c.X.Type }
-func (c Binary) dataType() Type      { return c.Y.Type }
 func (Invalid) dataType() Type       { return 0 }
 func (c Cast) dataType() Type        { return c.Dst.Type }

@@ -10,28 +10,34 @@ import (
 // Pass is a named step from a lowered program to the one that runs.
 type Pass struct {
 	Name string
-	Run  func(program.Program) program.Program
+	run  func(program.Program, target) program.Program
 }
 
-// Passes are in the order in which they run. Scheduling comes before fusion too, so that a sum
-// of gradients is not joined into one instruction that needs all its terms at once.
+// target is what a pass may need to know of the machine.
+type target struct{ onHost, limited bool }
+
+func anywhere(pass func(program.Program) program.Program) func(program.Program, target) program.Program {
+	return func(p program.Program, _ target) program.Program { return pass(p) }
+}
+
+// Passes are in the order in which they run. Scheduling comes before fusion too, so that a sum of gradients is
+// not joined into one instruction that needs all its terms at once. The last two take only the Maps that no
+// product has taken, since an epilogue saves more.
 var Passes = []Pass{
-	{"dead code", program.DropDeadCode},
-	{"views", program.FoldViews},
-	{"products", program.JoinProducts},
-	{"views", program.FoldViews},
-	{"strides", program.UseStrides},
-	{"schedule", program.Schedule},
-	{"fuse", program.Fuse},
-	{"norm gradient and add", program.FuseAddsIntoNormGradients},
-	{"norm gradient and sum", program.FuseSumsIntoNormGradients},
-	{"schedule", program.Schedule},
-}
-
-// latePasses take the Maps that no product has taken, since an epilogue saves more.
-var latePasses = []Pass{
-	{"add and norm", program.FuseAddsIntoNorms},
-	{"map and sum", program.FuseSumsIntoMaps},
+	{"dead code", anywhere(program.DropDeadCode)},
+	{"views", anywhere(program.FoldViews)},
+	{"products", anywhere(program.JoinProducts)},
+	{"views", anywhere(program.FoldViews)},
+	{"strides", anywhere(program.UseStrides)},
+	{"schedule", anywhere(program.Schedule)},
+	{"fuse", anywhere(program.Fuse)},
+	{"side by side", anywhere(program.WriteSideBySide)},
+	{"norm gradient and add", anywhere(program.FuseAddsIntoNormGradients)},
+	{"norm gradient and sum", anywhere(program.FuseSumsIntoNormGradients)},
+	{"schedule", anywhere(program.Schedule)},
+	{"epilogues", addEpilogues},
+	{"add and norm", anywhere(program.FuseAddsIntoNorms)},
+	{"map and sum", anywhere(program.FuseSumsIntoMaps)},
 }
 
 // How many flops take as long as moving a byte, roughly. They only rank what is cheap to recompute.
@@ -40,13 +46,7 @@ const hostBalance, deviceBalance = 10, 200
 func optimise(p program.Program, onHost bool, config Config) (program.Program, error) {
 	for _, pass := range Passes {
 		if !slices.Contains(config.Skip, pass.Name) {
-			p = pass.Run(p)
-		}
-	}
-	p = addEpilogues(p, onHost, config)
-	for _, pass := range latePasses {
-		if !slices.Contains(config.Skip, pass.Name) {
-			p = pass.Run(p)
+			p = pass.run(p, target{onHost, config.MemoryLimit != nil})
 		}
 	}
 	switch {

@@ -59,6 +59,23 @@ func (e HalfEngine) add(s Spec, a tensor.Tensor, b kernel.Buffer, opts []tensor.
 		tensor.WithEngine(e)(sum)
 	}
 	return sum, s.Update(sum, func(out kernel.Buffer) error {
-		return cpu.Backend{}.Run("Add", kernel.Binary{Func: kernel.Add, A: first, B: b, Y: out})
+		return cpu.Backend{}.Run("Add", addition(out, first, b))
 	})
+}
+
+var sumFormula = kernel.Formula{
+	Terms: []kernel.Term{
+		{Kind: kernel.InputTerm, Func: 0}, {Kind: kernel.InputTerm, Func: 1},
+		{Kind: kernel.BinaryTerm, Func: int(kernel.Add), Args: [3]int{0, 1}},
+	},
+	Results: []int{2},
+}
+
+// addition sets out, which may be a, to a + b. A b of one element repeats.
+func addition(out, a, b kernel.Buffer) kernel.Map {
+	layouts := make([]kernel.Layout, 2)
+	if b.Len < out.Len {
+		layouts[1] = kernel.Layout{Shape: []int{out.Len}, Strides: []int{0}}
+	}
+	return kernel.Map{Formula: sumFormula, Layouts: layouts, In: []kernel.Buffer{a, b}, Out: []kernel.Buffer{out}}
 }

@@ -208,7 +208,7 @@ func (s Spec) Update(v gorgonia.Value, change func(kernel.Buffer) error) error {
 // AddTo adds the host buffer b to total.
 func AddTo(s Spec, total gorgonia.Value, b kernel.Buffer) error {
 	return s.Update(total, func(sum kernel.Buffer) error {
-		return cpu.Backend{}.Run("", kernel.Binary{Func: kernel.Add, A: sum, B: b, Y: sum})
+		return cpu.Backend{}.Run("", addition(sum, sum, b))
 	})
 }
 

@@ -1,5 +1,4 @@
 // Elementwise kernels. A thread takes several adjacent elements, so that enough bytes are in flight.
-#include "functions.cuh"
 #include "pack.cuh"
 
 typedef Compute<Stored> A;
@@ -56,8 +55,6 @@ INLINE A narrowed(double v) {
   return __uint_as_float(__float_as_uint(truncated) | (truncated != v));
 }
 
-__device__ __noinline__ A anyUnaryFunction(int function, A x) { return unaryFunction(function, x); }
-
 extern "C" __global__ void fill(MapArgs m) {
   map<0>(m, [&](A, A) { return narrowed(m.value); });
 }
@@ -77,15 +74,6 @@ extern "C" __global__ void rescale(MapArgs m) {
     if (!isfinite(x)) *m.flag = 1;
     return x * A(m.value);
   });
-}
-
-extern "C" __global__ void unary(MapArgs m) {
-  map<1>(m, [&](A x, A) { return anyUnaryFunction(m.function, x); });
-}
-
-extern "C" __global__ void binary(MapArgs m) {
-  if (m.function == kernel::Add) return map<2>(m, Add());
-  map<2>(m, [&](A a, A b) { return binaryFunction(m.function, a, b); });
 }
 
 extern "C" __global__ void blend(MapArgs m) {
