@@ -34,7 +34,7 @@ var flashPlans = []flashPlan{
 func (l limits) flashPlanFor(c kernel.AttentionArgs, withTMA bool) *flashPlan {
 	for i := range flashPlans {
 		p := &flashPlans[i]
-		runs := p.generation == 9 && l.computeMajor == 9 && withTMA // those for 8.0 have not yet run with strides
+		runs := p.generation == 9 && l.computeMajor == 9 && withTMA || p.generation == 8 && l.computeMajor >= 8
 		if runs && c.Q.Type.IsHalf() && c.Dim <= p.width && p.mostShared() <= l.sharedPerBlock-staticShared {
 			return p
 		}
