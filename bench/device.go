@@ -78,11 +78,11 @@ func (d *device) planOf(y *node) (ops.Plan, error) {
 	if d.gpu == nil {
 		return ops.PlanOf(y)
 	}
-	sweep, err := adapter.SweepOf(y)
+	problem, err := adapter.ProblemOf(y)
 	if err != nil {
 		return ops.PlanAuto, err
 	}
-	plan, err := d.gpu.PlanFor(*sweep)
+	plan, err := d.gpu.PlanFor(*problem)
 	return ops.Plan(plan), err
 }
 

@@ -62,7 +62,7 @@ func (a *accumulating) add(params []param.Param, all []param.Gradients) (err err
 		var calls kernel.Sequence
 		for j, grad := range g.Buffers {
 			sum := a.sums[i][j].Buffer
-			c := kernel.Blend{A: 1 / float64(a.batches), X: grad, B: 1, Y: sum, Out: sum}
+			c := kernel.Axpby{A: 1 / float64(a.batches), X: grad, B: 1, Y: sum, Out: sum}
 			switch a.added {
 			case 0:
 				c.Y = kernel.Buffer{}

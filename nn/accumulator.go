@@ -75,7 +75,7 @@ func (a *Accumulator) add(model []gorgonia.ValueGrad, weight float64) error {
 		return err
 	}
 	for i, p := range params {
-		if err := blend(a.means[i], a.weight/total, p, whole[0]/total); err != nil {
+		if err := updateMean(a.means[i], a.weight/total, p, whole[0]/total); err != nil {
 			a.Reset()
 			return fmt.Errorf("%s: %w; the batches before it are dropped too", p.Name, err)
 		}
@@ -120,13 +120,13 @@ func (a *Accumulator) prepare(params []param.Param) (err error) {
 	return nil
 }
 
-// blend sets mean to keep·mean + take·gradient. With a keep of 0, the mean is not read.
-func blend(mean *storage, keep float64, p param.Param, take float64) error {
+// updateMean sets mean to keep·mean + take·gradient. With a keep of 0, the mean is not read.
+func updateMean(mean *storage, keep float64, p param.Param, take float64) error {
 	grad, err := p.Gradient()
 	if err != nil {
 		return err
 	}
-	c := kernel.Blend{A: take, X: grad, Out: mean.Buffer}
+	c := kernel.Axpby{A: take, X: grad, Out: mean.Buffer}
 	if keep > 0 {
 		c.B, c.Y = keep, mean.Buffer
 	}
@@ -200,7 +200,7 @@ func gradientOf(mean *storage, share float64, p param.Param, onHost bool) (_ gor
 		err = param.Run(mean.device, flushName, kernel.Fill{Dst: mean.Buffer})
 	case 1:
 	default:
-		err = param.Run(mean.device, flushName, kernel.Blend{A: share, X: mean.Buffer, Out: mean.Buffer})
+		err = param.Run(mean.device, flushName, kernel.Axpby{A: share, X: mean.Buffer, Out: mean.Buffer})
 	}
 	if err != nil {
 		return nil, err

@@ -45,11 +45,11 @@ func (p Plan) String() string {
 // PlanOf tells which plan the op that made y takes on the CPU, at the present
 // GOMAXPROCS. A GPU has a method of the same name.
 func PlanOf(y *Node) (Plan, error) {
-	sweep, err := adapter.SweepOf(y)
+	problem, err := adapter.ProblemOf(y)
 	if err != nil {
 		return PlanAuto, invalid("ops.PlanOf", err)
 	}
-	return Plan(cpu.PlanFor(*sweep)), nil
+	return Plan(cpu.PlanFor(*problem)), nil
 }
 
 // ForcePlan makes the op that made y take plan p from its next run on, on any
@@ -57,11 +57,11 @@ func PlanOf(y *Node) (Plan, error) {
 // [ScaledSoftMax] and the losses cannot be made to take. On a GPU, [PlanOnePass]
 // is an error at run time if the row does not fit.
 func ForcePlan(y *Node, p Plan) error {
-	sweep, err := adapter.SweepOf(y)
-	if err == nil && !sweep.Allows(kernel.Plan(p)) {
+	problem, err := adapter.ProblemOf(y)
+	if err == nil && !problem.Allows(kernel.Plan(p)) {
 		var allowed []Plan
 		for other := range Plan(len(planNames)) {
-			if sweep.Allows(kernel.Plan(other)) {
+			if problem.Allows(kernel.Plan(other)) {
 				allowed = append(allowed, other)
 			}
 		}
@@ -70,7 +70,7 @@ func ForcePlan(y *Node, p Plan) error {
 	if err != nil {
 		return invalid("ops.ForcePlan", err)
 	}
-	sweep.Force = kernel.Plan(p)
+	problem.Force = kernel.Plan(p)
 	return nil
 }
 
@@ -81,8 +81,8 @@ func DisableOnline(g *gorgonia.ExprGraph) error {
 		return invalid("ops.DisableOnline", errors.New("the graph is nil"))
 	}
 	for _, n := range g.AllNodes() {
-		if sweep, err := adapter.SweepOf(n); err == nil {
-			sweep.Offline = true
+		if problem, err := adapter.ProblemOf(n); err == nil {
+			problem.Offline = true
 		}
 	}
 	return nil

@@ -229,7 +229,7 @@ func TestResidualsShareNoGradientThatMatters(t *testing.T) {
 func keptByDropout(n int, rate float64, seed, stream uint64) []float64 {
 	factors := make([]float64, n)
 	for i := range factors {
-		draw := kernel.Scramble(kernel.Scramble(kernel.Scramble(seed)+stream)+uint64(i/2)) >> (i % 2 * 32) % (1 << 24)
+		draw := kernel.SplitMix64(kernel.SplitMix64(kernel.SplitMix64(seed)+stream)+uint64(i/2)) >> (i % 2 * 32) % (1 << 24)
 		factors[i] = truth(float64(draw) >= math.Round(rate*(1<<24))) / (1 - rate)
 	}
 	return factors
@@ -237,7 +237,7 @@ func keptByDropout(n int, rate float64, seed, stream uint64) []float64 {
 
 func TestDropout(t *testing.T) {
 	const n, rate = 20_001, 0.25
-	require.Equal(t, uint64(0xe220a8397b1dcdaf), kernel.Scramble(1), "SplitMix64 begins with this")
+	require.Equal(t, uint64(0xe220a8397b1dcdaf), kernel.SplitMix64(1), "SplitMix64 begins with this")
 	first, second, otherSeed := keptByDropout(n, rate, 7, 0), keptByDropout(n, rate, 7, 1), keptByDropout(n, rate, 8, 0)
 	for _, other := range [][]float64{repeated(1, n), second, otherSeed, append(first[1:], 1)} {
 		require.InDelta(t, 1, dotOf(first, other)/n, 0.025, "the masks are unbiased and independent")

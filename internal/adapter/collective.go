@@ -29,7 +29,7 @@ func (c *Collective) String() string {
 }
 
 func (c *Collective) watch(call kernel.Call) kernel.Call {
-	return kernel.Procedure{Run: func(w kernel.Workshop, op string) error {
+	return kernel.Procedure{Run: func(w kernel.Executor, op string) error {
 		err := w.Run(op, call)
 		if err != nil {
 			c.Fail(op, err)

@@ -39,8 +39,8 @@ type Def struct {
 	// Saves is how many numbers, of the type that Dtype is computed in, Forward leaves for
 	// the gradients. Those must read the output.
 	Saves int
-	// Sweep, if the op has a plan, is what its kernels take their lines from.
-	Sweep      *kernel.Sweep
+	// Problem, if the op has a plan, is what its kernels take their lines from.
+	Problem    *kernel.Problem
 	Collective *Collective
 	// Probabilities marks a softmax. Log, if set, then gives their logarithm from the same inputs, with Grads that match.
 	Probabilities bool
@@ -144,13 +144,13 @@ func apply(def *Def, inputs []*Node, others ...*Node) (n *Node, err error) {
 	return f.attach(f, children)
 }
 
-// SweepOf returns the Sweep of the op whose result, or one of whose results, n is.
-func SweepOf(n *Node) (*kernel.Sweep, error) {
+// ProblemOf returns the Problem of the op whose result, or one of whose results, n is.
+func ProblemOf(n *Node) (*kernel.Problem, error) {
 	if n == nil {
 		return nil, errors.New("the node is nil")
 	}
-	if f, ok := n.Op().(*forward); ok && f.def.Sweep != nil {
-		return f.def.Sweep, nil
+	if f, ok := n.Op().(*forward); ok && f.def.Problem != nil {
+		return f.def.Problem, nil
 	}
 	return nil, fmt.Errorf("%s is not the result of a fused softmax or loss", n.Name())
 }

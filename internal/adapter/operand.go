@@ -68,9 +68,9 @@ func (o Operand) Companions() string {
 	return fmt.Sprint(o.Dtype, " or ", o.Wide())
 }
 
-// Sweep describes the lines of o along a resolved axis.
-func (o Operand) Sweep(axis int) *kernel.Sweep {
-	return &kernel.Sweep{Lines: kernel.Along(o.Shape, axis), Type: value.TypeOf(o.Dtype)}
+// Problem describes the lines of o along a resolved axis.
+func (o Operand) Problem(axis int) *kernel.Problem {
+	return &kernel.Problem{Lines: kernel.Along(o.Shape, axis), Type: value.TypeOf(o.Dtype)}
 }
 
 // Axis resolves an axis of o, counting a negative one from the end.

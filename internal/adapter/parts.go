@@ -44,7 +44,7 @@ func (r Result) selection(pack *Node) Def {
 	whole := pack.Op().(*forward).def
 	def := Def{
 		Name: whole.Name, label: fmt.Sprint(whole.Name, "{part ", r.Offset, r.Differentiable, r.Factor, "}"),
-		Dtype: whole.Dtype, Shape: r.Shape, Sweep: whole.Sweep, factor: r.Factor,
+		Dtype: whole.Dtype, Shape: r.Shape, Problem: whole.Problem, factor: r.Factor,
 		Forward: func(a Args) kernel.Call { return r.move(r.In(a.In[0]), a.Out) },
 	}
 	if r.Differentiable {
@@ -59,5 +59,5 @@ func (r Result) move(src, dst kernel.Buffer) kernel.Call {
 	if r.Factor == 1 {
 		return kernel.Copy{Src: src, Dst: dst}
 	}
-	return kernel.Blend{A: r.Factor, X: src, Out: dst}
+	return kernel.Axpby{A: r.Factor, X: src, Out: dst}
 }

@@ -12,16 +12,16 @@ import (
 
 // Step is a node's work, for a machine that manages memory itself.
 type Step struct {
-	Name          string        // as errors give it
-	Label         string        // with the attributes
-	Sweep         *kernel.Sweep // if it has a plan
+	Name          string          // as errors give it
+	Label         string          // with the attributes
+	Problem       *kernel.Problem // if it has a plan
 	Reads, Writes gorgonia.Nodes
 	// Over is the node in Reads whose memory the last of Writes may take, if any.
 	Over *Node
-	// Saves, if it has a shape, is one more write, before the others. Recalls, if set,
+	// Saves, if it has a shape, is one more write, before the others. SavedBy, if set,
 	// is the node whose such write is one more read, after the others.
 	Saves   value.Spec
-	Recalls *Node
+	SavedBy *Node
 	Call    func(reads, writes []kernel.Buffer) kernel.Call
 }
 
@@ -40,7 +40,7 @@ func StepOf(n *Node, runs func(*Node) bool) (Step, bool) {
 
 // of adds what both passes of an op have in common.
 func (s Step) of(f *forward) Step {
-	s.Sweep = f.def.Sweep
+	s.Problem = f.def.Problem
 	if call := s.Call; f.def.SetTraining != nil { // its calls depend on its mode
 		s.Call = func(reads, writes []kernel.Buffer) kernel.Call {
 			return kernel.EachRun(func() kernel.Call { return call(reads, writes) })
@@ -105,7 +105,7 @@ func (b *backward) step(n *Node, runs func(*Node) bool) Step {
 		}
 	}
 	if b.fwd.def.Saves > 0 {
-		s.Recalls = children[1]
+		s.SavedBy = children[1]
 	}
 	if b.overwrites >= 0 {
 		s.Over = children[b.overwrites]
@@ -118,7 +118,7 @@ func (b *backward) step(n *Node, runs func(*Node) bool) Step {
 			operands[at] = reads[i]
 		}
 		a := b.args(operands).writing(gradients, writes)
-		if s.Recalls != nil {
+		if s.SavedBy != nil {
 			a.Saved = reads[len(reads)-1]
 		}
 		return b.grad.Kernel(a)

@@ -32,8 +32,8 @@ func (c *adamWBody[T]) RunGroup(g *group[T]) {
 		adamWByRoots(c.AdamW, g.offset, g.offset+g.length)
 		return
 	}
-	g.apply(pass[T]{kernel: &g.Blend, x: m, y: grad, out: m, a: g.constant(&g.a, c.Beta1), b: g.constant(&g.b, c.first)})
-	g.apply(pass[T]{kernel: &g.BlendSquare, x: v, y: grad, out: v, a: g.constant(&g.a, c.Beta2), b: g.constant(&g.b, c.second)})
+	g.apply(pass[T]{kernel: &g.Axpby, x: m, y: grad, out: m, a: g.constant(&g.a, c.Beta1), b: g.constant(&g.b, c.first)})
+	g.apply(pass[T]{kernel: &g.AxpbySquared, x: v, y: grad, out: v, a: g.constant(&g.a, c.Beta2), b: g.constant(&g.b, c.second)})
 	g.apply(pass[T]{
 		kernel: &g.AdamStep, x: w, y: m, z: v, out: w, k: c.Epsilon, next: g.prefetchAt(chunk, []kernel.Buffer{c.G, c.V}),
 		a: g.constant(&g.a, c.Decay), b: g.constant(&g.b, c.StepSize), c: g.constant(&g.c, c.RootScale),

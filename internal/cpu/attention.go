@@ -202,12 +202,12 @@ func (e engine[T]) attention(c kernel.Attention) {
 	heads, strips := c.Batch*c.KeyHeads, kernel.CeilDiv(c.Queries, stripRows)
 	perPart := kernel.CeilDiv(strips, kernel.CeilDiv(4*parallel.Workers(), heads)) * stripRows
 	parts := kernel.CeilDiv(c.Queries, perPart)
-	parallel.LoopBy(heads*parts, attentionTasksPerRange(&c.Attending, heads*parts), attentionLoop[T]{e, c, parts, perPart})
+	parallel.LoopBy(heads*parts, attentionTasksPerRange(&c.AttentionArgs, heads*parts), attentionLoop[T]{e, c, parts, perPart})
 }
 
 func (l *attentionLoop[T]) Run(firstTask, endTask int) {
 	c := &l.c
-	h := l.e.newHead(&c.Attending)
+	h := l.e.newHead(&c.AttentionArgs)
 	defer h.release()
 	for task := firstTask; task < endTask; task++ {
 		index, lo := task/l.parts, (l.parts-1-task%l.parts)*l.perPart

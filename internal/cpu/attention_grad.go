@@ -22,12 +22,12 @@ type attentionGradLoop[T simd.Float] struct {
 
 func (e engine[T]) attentionGrad(c kernel.AttentionGrad) {
 	heads := c.Batch * c.KeyHeads
-	parallel.LoopBy(heads, attentionTasksPerRange(&c.Attending, heads), attentionGradLoop[T]{e, c})
+	parallel.LoopBy(heads, attentionTasksPerRange(&c.AttentionArgs, heads), attentionGradLoop[T]{e, c})
 }
 
 func (l *attentionGradLoop[T]) Run(lo, hi int) {
 	c := &l.c
-	g := headGrad[T]{head: l.e.newHead(&c.Attending)}
+	g := headGrad[T]{head: l.e.newHead(&c.AttentionArgs)}
 	defer g.release()
 	seen, size := g.visible(c.Queries-1), kernel.CeilDiv(c.Keys, keyBlock)*scorePitch*c.Dim
 	keys, values := c.OfKeys(c.K, c.KStrides), c.OfKeys(c.V, c.VStrides)

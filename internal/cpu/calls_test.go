@@ -193,8 +193,8 @@ var calls = map[string]func(o *operands) kernel.Call{
 	"Dropout": func(o *operands) kernel.Call {
 		return kernel.Dropout{Rate: 0.5, Seed: o.ids(1, 1000), X: o.matrix(), Y: o.matrix()}
 	},
-	"Blend": func(o *operands) kernel.Call {
-		return kernel.Blend{A: 2, B: 3, X: o.matrix(), Y: o.matrix(), Out: o.matrix()}
+	"Axpby": func(o *operands) kernel.Call {
+		return kernel.Axpby{A: 2, B: 3, X: o.matrix(), Y: o.matrix(), Out: o.matrix()}
 	},
 	"Rescale": func(o *operands) kernel.Call {
 		return kernel.Rescale{Factor: -1, X: o.matrix(), NonFinite: o.buffer(kernel.Int32, 1)}

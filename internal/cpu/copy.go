@@ -71,10 +71,10 @@ func (c *stridedCopyBody[E]) Run(lo, hi int) {
 	}
 }
 
-// Upload implements kernel.Workshop.
+// Upload implements kernel.Executor.
 func (b Backend) Upload(dst, host kernel.Buffer) error { return b.Download(dst, host) }
 
-// Download implements kernel.Workshop.
+// Download implements kernel.Executor.
 func (Backend) Download(host, src kernel.Buffer) error {
 	copyBuffer(kernel.Copy{Src: src, Dst: host})
 	return nil

@@ -127,8 +127,8 @@ func (e engine[T]) run(call kernel.Call) error {
 		e.sumSquares(c)
 	case kernel.Route:
 		e.route(c)
-	case kernel.Blend:
-		e.blend(c)
+	case kernel.Axpby:
+		e.axpby(c)
 	case kernel.GatherGrad:
 		return e.gatherGrad(c)
 	case *kernel.AdamWStep:

@@ -31,12 +31,12 @@ func newLoss[T simd.Float](p kernel.LossParams, in kernel.LossInputs, state kern
 }
 
 func (l *loss[T]) partition() partition {
-	sweep := writing(l.Lines(), l.Logits)
+	problem := writing(l.Lines(), l.Logits)
 	if l.short {
-		return partitionOf(sweep, plan{resident: l.Logits.Type.IsHalf()})
+		return partitionOf(problem, plan{resident: l.Logits.Type.IsHalf()})
 	}
-	sweep.Loss = true
-	return partitionOf(sweep, planFor(sweep))
+	problem.Loss = true
+	return partitionOf(problem, planFor(problem))
 }
 
 func (l *loss[T]) plane(p kernel.Plane) []T { return l.state[l.PlaneAt(p):][:l.Rows] }

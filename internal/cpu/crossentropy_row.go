@@ -216,11 +216,11 @@ func (r *lossRow[T]) backward(upstream float64) {
 		dz.SetFloat(r.label, atLabel+uniform)
 	}
 	if r.targets.Present() {
-		blend := pass[T]{kernel: &g.Blend, x: dz, y: r.targets, out: r.dx, a: g.constant(&g.a, 1), b: g.constant(&g.b, -perLoss*r.spread)}
+		axpby := pass[T]{kernel: &g.Axpby, x: dz, y: r.targets, out: r.dx, a: g.constant(&g.a, 1), b: g.constant(&g.b, -perLoss*r.spread)}
 		if r.Cap != 0 {
-			blend.out = dz
+			axpby.out = dz
 		}
-		g.apply(blend)
+		g.apply(axpby)
 	}
 	if r.Cap != 0 {
 		g.apply(pass[T]{kernel: &g.TanhGrad, x: dz, y: r.t, out: r.dx})

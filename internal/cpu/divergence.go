@@ -23,12 +23,12 @@ func (g *group[T]) distribution(i int, logits kernel.Buffer, scale float64) dist
 }
 
 func (e engine[T]) divergence(c kernel.Divergence) {
-	sweep := writing(c.Lines, c.Student)
-	sweep.Offline = true
-	if sweep.Force == kernel.Online { // the terms are kept, which needs the maximum first
-		sweep.Force = kernel.Auto
+	problem := writing(c.Lines, c.Student)
+	problem.Offline = true
+	if problem.Force == kernel.Online { // the terms are kept, which needs the maximum first
+		problem.Force = kernel.Auto
 	}
-	forLines(e, sweep, divergenceBody[T](c))
+	forLines(e, problem, divergenceBody[T](c))
 }
 
 type divergenceBody[T simd.Float] kernel.Divergence
@@ -69,7 +69,7 @@ func (c *divergenceBody[T]) gradient(g *group[T], p, q distribution[T], gaps []f
 	ones, difference, shifted := g.constant(&g.acc, 1), q.terms, g.scratchOperand(6)
 	g.apply(pass[T]{kernel: &g.Affine, x: q.logits, out: difference, a: q.shifts, b: g.constant(&g.a, -1), c: g.c[:]})
 	g.apply(pass[T]{kernel: &g.Affine, x: p.logits, out: shifted, a: p.shifts, b: ones, c: g.zeros[:]})
-	g.apply(pass[T]{kernel: &g.Blend, x: shifted, y: difference, out: difference, a: ones, b: ones})
+	g.apply(pass[T]{kernel: &g.Axpby, x: shifted, y: difference, out: difference, a: ones, b: ones})
 	g.apply(pass[T]{kernel: &g.KeptProduct, x: difference, y: p.terms, out: difference, a: g.zeros[:], k: 1})
 	g.applyLast(pass[T]{kernel: &g.Affine, x: difference, out: g.of(c.Grad), a: g.zeros[:], b: g.b[:], c: g.zeros[:]})
 }

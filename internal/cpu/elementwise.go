@@ -26,17 +26,17 @@ func (c *affineBody[T]) RunGroup(g *group[T]) {
 	g.apply(pass[T]{kernel: &g.Affine, x: g.of(c.x), out: g.of(c.out), a: g.zeros[:], b: g.constant(&g.b, c.factor), c: g.constant(&g.c, c.term)})
 }
 
-func (e engine[T]) blend(c kernel.Blend) {
+func (e engine[T]) axpby(c kernel.Axpby) {
 	if !c.Y.Present() {
 		e.affine(c.Out, c.X, c.A, 0)
 		return
 	}
-	forElements(e, c.Out.Len, blendBody[T](c))
+	forElements(e, c.Out.Len, axpbyBody[T](c))
 }
 
-type blendBody[T simd.Float] kernel.Blend
+type axpbyBody[T simd.Float] kernel.Axpby
 
-func (c *blendBody[T]) RunGroup(g *group[T]) {
+func (c *axpbyBody[T]) RunGroup(g *group[T]) {
 	g.apply(pass[T]{
 		kernel: &g.Combine, x: g.of(c.X), y: g.of(c.Y), out: g.of(c.Out), next: g.prefetchAhead(c.X, c.Y),
 		a: g.constant(&g.a, c.A), b: g.constant(&g.b, c.B), c: g.constant(&g.c, math.Copysign(0, -1)),

@@ -88,7 +88,7 @@ func (c *gatherGradBody[T]) addRows(r rows[T], sums []T, first int) {
 		if at >= 0 && at < len(sums) {
 			r.widen(dy, c.DY, span(row*c.Width, c.Width))
 			t.X, t.Out = sums[at:][:c.Width], sums[at:][:c.Width]
-			r.Blend.Rows(t)
+			r.Axpby.Rows(t)
 		}
 	}
 }

@@ -30,7 +30,7 @@ type groupBody[T simd.Float, B any] interface {
 
 // forLines cuts lines into groups and runs body on each, in parallel. No line's
 // arithmetic depends on the number of workers.
-func forLines[T simd.Float, B any, P groupBody[T, B]](e engine[T], s kernel.Sweep, body B) {
+func forLines[T simd.Float, B any, P groupBody[T, B]](e engine[T], s kernel.Problem, body B) {
 	forGroups[T, B, P](e, partitionOf(s, planFor(s)), body)
 }
 

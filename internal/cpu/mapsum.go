@@ -90,7 +90,7 @@ func (c *mapSumBody[T]) Run(lo, hi int) {
 			}
 			sum, stored := sumOf(i), r.read(0, c.Out[i], first*c.width, (end-first)*c.width)
 			for at := 0; at < len(stored); at += c.width {
-				r.run(&r.Blend, simd.Tile[T]{X: sum, Y: stored[at:], Out: sum, A: r.a[:], B: r.a[:], K: 1, Rows: 1, Cols: c.width})
+				r.run(&r.Axpby, simd.Tile[T]{X: sum, Y: stored[at:], Out: sum, A: r.a[:], B: r.a[:], K: 1, Rows: 1, Cols: c.width})
 			}
 		}
 	}

@@ -29,8 +29,8 @@ func maskingOf(c kernel.MaskedSoftMax) masking {
 const leastGain = 1e-30
 
 func (e engine[T]) maskedSoftMax(c kernel.MaskedSoftMax) {
-	sweep := kernel.Sweep{Lines: c.Lines, Type: c.X.Type, Writes: true, Masked: true}
-	forLines(e, sweep, maskedSoftMaxBody[T]{c, maskingOf(c)})
+	problem := kernel.Problem{Lines: c.Lines, Type: c.X.Type, Writes: true, Masked: true}
+	forLines(e, problem, maskedSoftMaxBody[T]{c, maskingOf(c)})
 }
 
 type maskedSoftMaxBody[T simd.Float] struct {
@@ -59,7 +59,7 @@ func (c *maskedSoftMaxBody[T]) RunGroup(g *group[T]) {
 }
 
 func (e engine[T]) maskedSoftMaxGrad(c kernel.MaskedSoftMaxGrad) {
-	forLines(e, kernel.Sweep{Lines: c.Lines, Type: c.DY.Type, Writes: true, Masked: true}, maskedSoftMaxGradBody[T](c))
+	forLines(e, kernel.Problem{Lines: c.Lines, Type: c.DY.Type, Writes: true, Masked: true}, maskedSoftMaxGradBody[T](c))
 }
 
 type maskedSoftMaxGradBody[T simd.Float] kernel.MaskedSoftMaxGrad
@@ -126,7 +126,7 @@ func (g *group[T]) loadMasked(dst []T, x kernel.Buffer, lo, hi int) {
 	}
 	if m.Add.Present() {
 		g.constant(&s.a, m.scale)
-		combine(&g.Blend, g.readMask(&m.Add, lo, hi), 1)
+		combine(&g.Axpby, g.readMask(&m.Add, lo, hi), 1)
 	}
 	if m.Hide.Present() {
 		g.constant(&s.a, 0)

@@ -103,7 +103,7 @@ func (r *normRows[T]) normalise(row int) (n []T, rate float64) {
 }
 
 // add sets out to x + y. It may be either.
-func (r *normRows[T]) add(out, x, y []T) { r.pass(&r.Blend, out, x, y, nil, 1, 1, 0) }
+func (r *normRows[T]) add(out, x, y []T) { r.pass(&r.Axpby, out, x, y, nil, 1, 1, 0) }
 
 func (e engine[T]) norm(c kernel.Norm) { parallel.Loop(c.Rows(), grain/c.Width, normBody[T]{c, e}) }
 

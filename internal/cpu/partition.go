@@ -18,7 +18,7 @@ type partition struct {
 	streams    bool // results are written past the cache
 }
 
-func partitionOf(s kernel.Sweep, how plan) partition {
+func partitionOf(s kernel.Problem, how plan) partition {
 	p := partition{Lines: s.Lines, plan: how}
 	p.streams = !s.Type.IsHalf() && s.Size()*s.Type.Size() >= streamBytes && simd.StreamingPays(parallel.Workers())
 	switch {

@@ -14,7 +14,7 @@ const (
 	splitLength              = 4 * grain
 )
 
-// plan is how a kernel goes over the lines of a kernel.Sweep.
+// plan is how a kernel goes over the lines of a kernel.Problem.
 // Only split depends on the number of workers, and it changes no result.
 type plan struct {
 	columns    bool // the lines lie across the vectors
@@ -24,7 +24,7 @@ type plan struct {
 	split      bool // each pass over a row is shared among the workers
 }
 
-func planFor(s kernel.Sweep) (p plan) {
+func planFor(s kernel.Problem) (p plan) {
 	auto := s.Force == kernel.Auto
 	if s.Inner > 1 {
 		return plan{columns: true, online: !s.Offline && s.Length*min(s.Inner, maxLines)*s.Type.Size() >= 2*onlineBytes}
@@ -39,8 +39,8 @@ func planFor(s kernel.Sweep) (p plan) {
 	return p
 }
 
-// PlanFor names the plan that a sweep takes.
-func PlanFor(s kernel.Sweep) kernel.Plan {
+// PlanFor names the plan that a problem takes.
+func PlanFor(s kernel.Problem) kernel.Plan {
 	switch p := planFor(s); {
 	case p.columns:
 		return kernel.Across

@@ -8,7 +8,7 @@ import (
 )
 
 func (e engine[T]) reduce(c kernel.Reduce) error {
-	forLines(e, kernel.Sweep{Lines: c.Lines, Type: c.X.Type}, reduceBody[T](c))
+	forLines(e, kernel.Problem{Lines: c.Lines, Type: c.X.Type}, reduceBody[T](c))
 	return nil
 }
 

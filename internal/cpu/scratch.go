@@ -70,7 +70,7 @@ func borrow(bytes int) *kernel.Buffer {
 	return b
 }
 
-// WithScratch implements kernel.Workshop.
+// WithScratch implements kernel.Executor.
 func (Backend) WithScratch(bytes int, use func(kernel.Buffer) error) error {
 	b := borrow(bytes)
 	defer lentScratch.Put(b)

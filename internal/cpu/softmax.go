@@ -7,8 +7,8 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-func writing(lines kernel.Lines, t kernel.Buffer) kernel.Sweep {
-	return kernel.Sweep{Lines: lines, Type: t.Type, Writes: true}
+func writing(lines kernel.Lines, t kernel.Buffer) kernel.Problem {
+	return kernel.Problem{Lines: lines, Type: t.Type, Writes: true}
 }
 
 func (e engine[T]) softMax(c kernel.SoftMax) {
@@ -111,7 +111,7 @@ func (g *group[T]) statistics(x, maxima, sums kernel.Buffer) []float64 {
 }
 
 func (e engine[T]) stats(c kernel.Stats) {
-	forLines(e, kernel.Sweep{Lines: c.Lines, Type: c.X.Type}, statsBody[T](c))
+	forLines(e, kernel.Problem{Lines: c.Lines, Type: c.X.Type}, statsBody[T](c))
 }
 
 type statsBody[T simd.Float] kernel.Stats
@@ -134,7 +134,7 @@ func (c *statsGradBody[T]) RunGroup(g *group[T]) {
 }
 
 func (e engine[T]) logSumExp(c kernel.LogSumExp) {
-	forLines(e, kernel.Sweep{Lines: c.Lines, Type: c.X.Type}, logSumExpBody[T](c))
+	forLines(e, kernel.Problem{Lines: c.Lines, Type: c.X.Type}, logSumExpBody[T](c))
 }
 
 type logSumExpBody[T simd.Float] kernel.LogSumExp

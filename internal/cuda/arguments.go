@@ -150,7 +150,7 @@ type tensorMap struct {
 // From crossentropy.cu.
 type lossArgs struct {
 	_                structs.HostLayout
-	sweep            sweep
+	partition        partition
 	scale            float64
 	cap              float64
 	gain             float64
@@ -185,7 +185,7 @@ type lossArgs struct {
 // From divergence.cu.
 type divergenceArgs struct {
 	_            structs.HostLayout
-	sweep        sweep
+	partition    partition
 	scale        float64
 	factor       float64
 	ofTeacher    int64
@@ -255,10 +255,13 @@ type gatherArgs struct {
 // From layout.cu.
 const gatherGradColumns = 256
 
+// From line_loop.cuh.
+const stateBytes = 48
+
 // From lines.cu.
 type linesArgs struct {
 	_          structs.HostLayout
-	sweep      sweep
+	partition  partition
 	scale      float64
 	takesMax   int64
 	wideResult int64
@@ -289,19 +292,19 @@ type mask struct {
 
 // From masked.cu.
 type maskedArgs struct {
-	_        structs.HostLayout
-	sweep    sweep
-	scale    float64
-	queries  int64
-	diagonal int64
-	x        uint64
-	y        uint64
-	out      uint64
-	from     uint64
-	peak     uint64
-	sum      uint64
-	hide     mask
-	add      mask
+	_         structs.HostLayout
+	partition partition
+	scale     float64
+	queries   int64
+	diagonal  int64
+	x         uint64
+	y         uint64
+	out       uint64
+	from      uint64
+	peak      uint64
+	sum       uint64
+	hide      mask
+	add       mask
 }
 
 // From norm.cu.
@@ -350,7 +353,7 @@ const threadsHolding3 = 384
 const threadsHolding4 = 256
 
 // From places.cuh.
-type sweep struct {
+type partition struct {
 	_          structs.HostLayout
 	lines      int64
 	length     int64
@@ -439,6 +442,3 @@ type hopperArgs struct {
 	c       tensorMap
 	product segmentArgs
 }
-
-// From sweep.cuh.
-const stateBytes = 48

@@ -27,7 +27,7 @@ func newAttentionArgs(c kernel.AttentionGrad) attentionArgs {
 		batch: int64(c.Batch), heads: int64(c.Heads), keyHeads: int64(c.KeyHeads), queries: int64(c.Queries), keys: int64(c.Keys), dim: int64(c.Dim),
 		paddedQueries: int64(kernel.CeilDiv(c.Queries, attentionSide) * attentionSide), scale: c.Scale, diagonal: int64(c.Keys),
 		general: flag(c.Masks.Hide.Present() || c.Masks.Add.Present() || c.Scale < 1e-30),
-		saved:   c.Saved.Device, hide: scoreMaskOf(c.Masks.Hide, c.Attending), add: scoreMaskOf(c.Masks.Add, c.Attending),
+		saved:   c.Saved.Device, hide: scoreMaskOf(c.Masks.Hide, c.AttentionArgs), add: scoreMaskOf(c.Masks.Add, c.AttentionArgs),
 	}
 	a.q, a.dq = headTensorOf(c.OfQueries(c.Q, c.QStrides)), headTensorOf(c.OfQueries(c.DQ, c.DQStrides))
 	a.k, a.dk = headTensorOf(c.OfKeys(c.K, c.KStrides)), headTensorOf(c.OfKeys(c.DK, c.DKStrides))
@@ -53,7 +53,7 @@ func (d *Device) attention(c kernel.AttentionGrad) error {
 	if max(c.Queries, c.Keys, c.Batch*c.Heads) > most {
 		return fmt.Errorf("there are %d queries, %d keys and %d heads in all; a GPU takes at most %d of each", c.Queries, c.Keys, c.Batch*c.Heads, most)
 	}
-	plan := d.flashPlanFor(c.Attending, true)
+	plan := d.flashPlanFor(c.AttentionArgs, true)
 	if plan != nil && !inWholeVectors(c) {
 		return d.attendPadded(c)
 	}
@@ -74,7 +74,7 @@ func (d *Device) attention(c kernel.AttentionGrad) error {
 	}
 	var maps flashMaps
 	if plan != nil && plan.generation == 9 && d.refusesTMA(maps.describe(c, finiteKeys)) {
-		plan = d.flashPlanFor(c.Attending, false)
+		plan = d.flashPlanFor(c.AttentionArgs, false)
 	}
 	if plan != nil {
 		return plan.run(d, c, a, maps, headTensorOf(finiteKeys))

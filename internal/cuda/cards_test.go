@@ -63,8 +63,8 @@ func (f *fakeDriver) attend(d *Device, stored kernel.Type, dim int) (forward, ba
 	f.t.Helper()
 	b := kernel.Buffer{Type: stored, Len: 128 * dim, Device: 1 << 30}
 	a := kernel.Attention{
-		Attending: kernel.Attending{Batch: 1, Heads: 1, KeyHeads: 1, Queries: 128, Keys: 128, Dim: dim, Scale: 1, Q: b, K: b, V: b},
-		Out:       b, Saved: b.As(stored.Compute()),
+		AttentionArgs: kernel.AttentionArgs{Batch: 1, Heads: 1, KeyHeads: 1, Queries: 128, Keys: 128, Dim: dim, Scale: 1, Q: b, K: b, V: b},
+		Out:           b, Saved: b.As(stored.Compute()),
 	}
 	return f.lastSource(d, a), f.lastSource(d, kernel.AttentionGrad{Attention: a, DOut: b, DQ: b, DK: b, DV: b})
 }

@@ -18,15 +18,15 @@ func newLossArgs(p kernel.LossParams, in kernel.LossInputs, state, dx kernel.Buf
 	return a
 }
 
-// sweepRows runs the plain kernel, which needs fewer registers, where the options allow.
-func (a *lossArgs) sweepRows(d *Device, pass string, rows kernel.Lines, stored kernel.Type, gathers bool) error {
+// launchOnRows runs the plain kernel, which needs fewer registers, where the options allow.
+func (a *lossArgs) launchOnRows(d *Device, pass string, rows kernel.Lines, stored kernel.Type, gathers bool) error {
 	name := "plain"
 	if a.cap != 0 || a.smoothing != 0 || a.probabilities != 0 || gathers && (a.lse != 0 || a.sharesClasses != 0) {
 		name = "general"
 	}
-	k := sweepKernel{source: "crossentropy", name: name + pass, stored: stored, inputs: 1, gathers: gathers, shifts: gathers, emits: a.dx != 0}
+	k := lineKernel{source: "crossentropy", name: name + pass, stored: stored, inputs: 1, gathers: gathers, shifts: gathers, emits: a.dx != 0}
 	k.brief, k.tiny = name == "plain", name == "plain"
-	return launchSweep(d, k, rows, a, &a.sweep)
+	return launchOnLines(d, k, rows, a, &a.partition)
 }
 
 // sumRows launches a kernel that is built on the function of that name.
@@ -63,7 +63,7 @@ func (d *Device) crossEntropy(op string, c kernel.CrossEntropy) error {
 		}
 	}
 	if c.Does(kernel.LossRows) {
-		if err := a.sweepRows(d, "Loss", c.Lines(), c.Logits.Type, true); err != nil {
+		if err := a.launchOnRows(d, "Loss", c.Lines(), c.Logits.Type, true); err != nil {
 			return err
 		}
 	}
@@ -76,5 +76,5 @@ func (d *Device) crossEntropy(op string, c kernel.CrossEntropy) error {
 func (d *Device) crossEntropyGrad(c kernel.CrossEntropyGrad) error {
 	a := newLossArgs(c.LossParams, c.LossInputs, c.State, c.DX)
 	a.upstream = c.Upstream.Device
-	return a.sweepRows(d, "LossGrad", c.Lines(), c.Logits.Type, false)
+	return a.launchOnRows(d, "LossGrad", c.Lines(), c.Logits.Type, false)
 }

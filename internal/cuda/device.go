@@ -170,7 +170,7 @@ func (d *Device) Alloc(t kernel.Type, n int) (kernel.Buffer, error) {
 // workspace returns memory that is the caller's until the next kernel call.
 func (d *Device) workspace(bytes int) (kernel.Buffer, error) { return d.grow(&d.work, bytes) }
 
-// WithScratch implements kernel.Workshop.
+// WithScratch implements kernel.Executor.
 func (d *Device) WithScratch(bytes int, use func(kernel.Buffer) error) error {
 	scratch, err := d.grow(&d.scratch, bytes)
 	if err != nil {
@@ -272,8 +272,8 @@ func (d *Device) Run(op string, c kernel.Call) error {
 		return d.route(c)
 	case kernel.Procedure:
 		return c.Run(d, op)
-	case kernel.Blend:
-		return d.mapElements("blend", mapArgs{value: c.A, otherValue: c.B}, c.Out, c.X, c.Y)
+	case kernel.Axpby:
+		return d.mapElements("axpby", mapArgs{value: c.A, otherValue: c.B}, c.Out, c.X, c.Y)
 	case kernel.Scatter:
 		return d.scatter(c)
 	case kernel.Gather:

@@ -18,7 +18,7 @@ func (d *Device) maskedSoftMax(c kernel.MaskedSoftMax) error {
 		scale: c.Scale, queries: int64(c.Queries), diagonal: int64(c.Diagonal),
 		x: c.X.Device, out: c.Y.Device, peak: c.Peak.Device, sum: c.Sum.Device, hide: maskOf(c.Hide), add: maskOf(c.Add),
 	}
-	k := sweepKernel{source: "masked", name: "causal", stored: c.X.Type, inputs: 1, gathers: true, shifts: true, emits: true, brief: true}
+	k := lineKernel{source: "masked", name: "causal", stored: c.X.Type, inputs: 1, gathers: true, shifts: true, emits: true, brief: true}
 	switch {
 	case !c.Y.Present():
 		k.name, k.brief, k.emits = "shardStats", false, false
@@ -27,19 +27,19 @@ func (d *Device) maskedSoftMax(c kernel.MaskedSoftMax) error {
 	case c.Hide.Present() || c.Add.Present():
 		k.name, k.brief = "masked", false
 	}
-	return launchSweep(d, k, c.Lines, &a, &a.sweep)
+	return launchOnLines(d, k, c.Lines, &a, &a.partition)
 }
 
 func (d *Device) maskedSoftMaxGrad(c kernel.MaskedSoftMaxGrad) error {
 	a := maskedArgs{scale: c.Scale, queries: int64(c.Queries), diagonal: int64(c.Diagonal), x: c.DY.Device, y: c.Y.Device, out: c.DX.Device, sum: c.Dot.Device}
-	k := sweepKernel{source: "masked", name: "maskedGrad", stored: c.DY.Type, inputs: 2, gathers: true, emits: c.DX.Present(), brief: true}
+	k := lineKernel{source: "masked", name: "maskedGrad", stored: c.DY.Type, inputs: 2, gathers: true, emits: c.DX.Present(), brief: true}
 	if k.emits && c.Dot.Present() {
 		k.name, k.brief, k.gathers = "shardGrad", false, false
 	}
-	return launchSweep(d, k, c.Lines, &a, &a.sweep)
+	return launchOnLines(d, k, c.Lines, &a, &a.partition)
 }
 
 func (d *Device) rebase(c kernel.Rebase) error {
-	a := maskedArgs{sweep: sweep{lines: int64(c.Sum.Len)}, scale: c.Gain, from: c.From.Device, peak: c.To.Device, sum: c.Sum.Device}
+	a := maskedArgs{partition: partition{lines: int64(c.Sum.Len)}, scale: c.Gain, from: c.From.Device, peak: c.To.Device, sum: c.Sum.Device}
 	return launch(d, kernelOf("masked", "rebase", c.Sum.Type), oneEach(c.Sum.Len), a)
 }

@@ -28,8 +28,8 @@ const (
 	sector       = 8 // threads, whose vectors fill a cache line
 )
 
-// sweepKernel describes a kernel built on sweep.cuh.
-type sweepKernel struct {
+// lineKernel describes a kernel built on line_loop.cuh.
+type lineKernel struct {
 	source, name   string
 	stored         kernel.Type
 	inputs         int
@@ -39,22 +39,22 @@ type sweepKernel struct {
 	shifts         bool // what it gathers includes a running maximum
 }
 
-func (k sweepKernel) width() int { return vectorBytes / k.stored.Size() }
+func (k lineKernel) width() int { return vectorBytes / k.stored.Size() }
 
-type sweepPlan struct {
+type linePlan struct {
 	name kernel.Plan
-	sweep
+	partition
 	grid
 	brief bool
 }
 
-// PlanFor names the plan that a sweep takes.
-func (l limits) PlanFor(s kernel.Sweep) (kernel.Plan, error) {
-	p, err := l.plan(s.Lines, sweepKernel{stored: s.Type, inputs: 1, gathers: true, shifts: true, emits: s.Writes})
+// PlanFor names the plan that a problem takes.
+func (l limits) PlanFor(s kernel.Problem) (kernel.Plan, error) {
+	p, err := l.plan(s.Lines, lineKernel{stored: s.Type, inputs: 1, gathers: true, shifts: true, emits: s.Writes})
 	return p.name, err
 }
 
-func (l limits) plan(lines kernel.Lines, k sweepKernel) (p sweepPlan, err error) {
+func (l limits) plan(lines kernel.Lines, k lineKernel) (p linePlan, err error) {
 	if !k.shifts && lines.Force != kernel.Split && lines.Force != kernel.Across {
 		lines.Force = kernel.Auto
 	}
@@ -95,7 +95,7 @@ func (l limits) plan(lines kernel.Lines, k sweepKernel) (p sweepPlan, err error)
 func ceilPow2(n int) int { return 1 << bits.Len(uint(n-1)) }
 
 // vectorsOf counts the vectors that length elements of a row may touch.
-func vectorsOf(lines kernel.Lines, length int, k sweepKernel) int {
+func vectorsOf(lines kernel.Lines, length int, k lineKernel) int {
 	if lines.Length%k.width() != 0 { // rows then begin within a vector
 		length += k.width() - 1
 	}
@@ -114,39 +114,39 @@ func cut(lines kernel.Lines, batchLength, linesAtOnce int) (parts, partLength in
 	return kernel.CeilDiv(lines.Length, partLength), partLength
 }
 
-func (l limits) planColumns(lines kernel.Lines) sweepPlan {
+func (l limits) planColumns(lines kernel.Lines) linePlan {
 	team := min(columnTeam, ceilPow2(kernel.CeilDiv(lines.Length, columnDepth)))
 	if lines.Count() < warp { // too few lines for a warp to lie across
 		team = min(columnThreads/ceilPow2(lines.Count()), ceilPow2(kernel.CeilDiv(lines.Length, columnDepth)))
 	}
 	across := columnThreads / team
 	parts, partLength := cut(lines, team*columnDepth, l.multiprocessors*residentThreads/team)
-	return sweepPlan{
+	return linePlan{
 		kernel.Across,
-		sweep{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
+		partition{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
 		grid{blocks: kernel.CeilDiv(lines.Count(), across) * parts, threads: columnThreads},
 		false,
 	}
 }
 
 // planShortRows gives each row a warp, or a part of one.
-func planShortRows(lines kernel.Lines, k sweepKernel) sweepPlan {
+func planShortRows(lines kernel.Lines, k lineKernel) linePlan {
 	vectors, name := vectorsOf(lines, lines.Length, k), kernel.OnePass
 	team := max(ceilPow2(kernel.CeilDiv(vectors, rowDepth)), min(ceilPow2(vectors), sector))
 	if team < warp || lines.Force == kernel.Across {
 		team, name = min(team, warp/2), kernel.Across
 	}
 	parts, partLength := cut(lines, team*rowDepth*k.width(), 0)
-	return sweepPlan{
+	return linePlan{
 		name,
-		sweep{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
+		partition{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
 		grid{blocks: kernel.CeilDiv(lines.Outer*parts*team, shortRowThreads), threads: shortRowThreads, mayShare: true},
 		vectors <= team*rowDepth,
 	}
 }
 
 // tinyLayout names the variant of TinyRows that suits, if one does, and gives its team.
-func tinyLayout(lines kernel.Lines, k sweepKernel) (name string, team int) {
+func tinyLayout(lines kernel.Lines, k lineKernel) (name string, team int) {
 	switch vectors, whole := lines.Length/k.width(), lines.Length%k.width() == 0; {
 	case !k.tiny || lines.Inner > 1 || lines.Pitch > lines.Length || lines.Force != kernel.Auto:
 		return "", 0
@@ -166,7 +166,7 @@ func tinyLayout(lines kernel.Lines, k sweepKernel) (name string, team int) {
 }
 
 // planRows gives each row, or part of a row, a block of up to limit threads.
-func (l limits) planRows(lines kernel.Lines, k sweepKernel, limit int) sweepPlan {
+func (l limits) planRows(lines kernel.Lines, k lineKernel, limit int) linePlan {
 	mayStash, maySplit := k.gathers && k.emits, lines.Force == kernel.Auto || lines.Force == kernel.Split
 	if !mayStash || maySplit && 2*lines.Outer <= l.multiprocessors {
 		limit = defaultThreads
@@ -186,9 +186,9 @@ func (l limits) planRows(lines kernel.Lines, k sweepKernel, limit int) sweepPlan
 	vectors := vectorsOf(lines, min(partLength, lines.Length), k)
 	batches := kernel.CeilDiv(vectors, limit*rowDepth)
 	team := kernel.CeilDiv(vectors, batches*rowDepth*warp) * warp
-	p := sweepPlan{
+	p := linePlan{
 		kernel.Split,
-		sweep{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
+		partition{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
 		grid{blocks: lines.Outer * parts, threads: team, mayShare: true},
 		false,
 	}

@@ -19,13 +19,10 @@ type AttentionArgs struct {
 	QStrides, KStrides, VStrides               HeadStrides
 }
 
-// Attending is the former name of AttentionArgs.
-type Attending = AttentionArgs
-
 // Attention sets Out to softmax(Scale·Q·Kᵀ)·V. Saved receives two numbers for each
 // query, in the type that Q is computed in, which only this back end's AttentionGrad can read.
 type Attention struct {
-	Attending
+	AttentionArgs
 	Out, Saved Buffer
 	OutStrides HeadStrides
 }

@@ -54,7 +54,7 @@ type Rotate struct {
 }
 
 // Dropout sets Y, which may be X, to X/(1 − Rate), or to 0 where the element's draw is below Least.
-// Elements 2i and 2i + 1 draw the low DrawBits of each half of Scramble(Scramble(Scramble(seed) + Stream) + i).
+// Elements 2i and 2i + 1 draw the low DrawBits of each half of SplitMix64(SplitMix64(SplitMix64(seed) + Stream) + i).
 type Dropout struct {
 	Rate       float64
 	Stream     uint64
@@ -67,8 +67,8 @@ const DrawBits = 24
 // Least is the smallest draw that keeps an element.
 func (c Dropout) Least() float64 { return float64(int(c.Rate*(1<<DrawBits) + 0.5)) }
 
-// Scramble is the x-th number of the generator SplitMix64.
-func Scramble(x uint64) uint64 {
+// SplitMix64 is the x-th number of the generator SplitMix64.
+func SplitMix64(x uint64) uint64 {
 	x *= 0x9e3779b97f4a7c15
 	x = (x ^ x>>30) * 0xbf58476d1ce4e5b9
 	x = (x ^ x>>27) * 0x94d049bb133111eb

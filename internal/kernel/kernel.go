@@ -21,8 +21,8 @@ type Backend interface {
 	Run(op string, c Call) error
 }
 
-// Workshop is a back end that a Procedure can work in.
-type Workshop interface {
+// Executor is a back end that a Procedure can work in.
+type Executor interface {
 	Backend
 	// WithScratch lends memory with stale contents, which is kept for the next time.
 	WithScratch(bytes int, use func(Buffer) error) error
@@ -32,7 +32,7 @@ type Workshop interface {
 
 // Procedure is work that is made of other calls, and that depends on its data.
 type Procedure struct {
-	Run func(w Workshop, op string) error
+	Run func(w Executor, op string) error
 	// Products, if set, has as much arithmetic as Run. It is only for counting that.
 	Products Call
 	// NewPlanner, if set, gives the work of Run in a form that a machine can prepare and replay.
@@ -43,9 +43,9 @@ type Procedure struct {
 // Each run calls the methods in order, but may replay the calls of an earlier Run in place of a new one.
 type Planner interface {
 	// Plan looks at the data. Runs with the same variant and the same scratch memory make the same calls.
-	Plan(w Workshop) (variant, scratchBytes int, err error)
+	Plan(w Executor) (variant, scratchBytes int, err error)
 	// Load uploads what else the calls need to know of the data.
-	Load(w Workshop, scratch Buffer) error
+	Load(w Executor, scratch Buffer) error
 	// Run makes the calls, none of which is a Procedure.
 	Run(b Backend, op string, scratch Buffer) error
 }
@@ -54,24 +54,24 @@ func (Procedure) dataType() Type { return 0 }
 
 // EachRun is a call that is made anew whenever it runs.
 func EachRun(call func() Call) Call {
-	return Procedure{Run: func(w Workshop, op string) error { return w.Run(op, call()) }}
+	return Procedure{Run: func(w Executor, op string) error { return w.Run(op, call()) }}
 }
 
 // WithScratch is a call that has working memory. It must not borrow any more.
 func WithScratch(bytes int, call func(scratch Buffer) Call) Call {
-	return Procedure{Run: func(w Workshop, op string) error {
+	return Procedure{Run: func(w Executor, op string) error {
 		return w.WithScratch(bytes, func(scratch Buffer) error { return w.Run(op, call(scratch)) })
 	}}
 }
 
-// Upload is Workshop.Upload as a call.
+// Upload is Executor.Upload as a call.
 func Upload(dst, host Buffer) Call {
-	return Procedure{Run: func(w Workshop, _ string) error { return w.Upload(dst, host) }}
+	return Procedure{Run: func(w Executor, _ string) error { return w.Upload(dst, host) }}
 }
 
-// Download is Workshop.Download as a call.
+// Download is Executor.Download as a call.
 func Download(host, src Buffer) Call {
-	return Procedure{Run: func(w Workshop, _ string) error { return w.Download(host, src) }}
+	return Procedure{Run: func(w Executor, _ string) error { return w.Download(host, src) }}
 }
 
 // Device is a back end with memory of its own. Run, Upload and Free are ordered

@@ -33,8 +33,8 @@ func (c MatMul) Strides() (a, b, out int) {
 // Scatter sets row IDs[i] of Table to row i of Y. The ids are valid, and none repeats.
 type Scatter Gather
 
-// Blend sets Out to A·X + B·Y, or to A·X if Y is absent. Out may be either.
-type Blend struct {
+// Axpby sets Out to A·X + B·Y, or to A·X if Y is absent. Out may be either.
+type Axpby struct {
 	A, B      float64
 	X, Y, Out Buffer
 }
@@ -63,4 +63,4 @@ func (c MatMul) dataType() Type     { return c.C.Type }
 func (c Gather) dataType() Type     { return c.Y.Type }
 func (c GatherGrad) dataType() Type { return c.DY.Type }
 func (c Scatter) dataType() Type    { return c.Y.Type }
-func (c Blend) dataType() Type      { return c.Out.Type }
+func (c Axpby) dataType() Type      { return c.Out.Type }

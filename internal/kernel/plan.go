@@ -19,8 +19,8 @@ type Planning struct {
 	Offline bool // never keep a running maximum
 }
 
-// Sweep is all that a back end chooses a plan by.
-type Sweep struct {
+// Problem is all that a back end chooses a plan by.
+type Problem struct {
 	Lines
 	Type   Type
 	Writes bool // a result for every element, not just for every line
@@ -29,7 +29,7 @@ type Sweep struct {
 }
 
 // Allows reports whether p can be forced.
-func (s Sweep) Allows(p Plan) bool {
+func (s Problem) Allows(p Plan) bool {
 	switch p {
 	case Auto:
 		return true

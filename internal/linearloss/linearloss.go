@@ -29,7 +29,7 @@ func (c Call) Procedure() kernel.Call {
 			products.Batch++
 		}
 	}
-	p := kernel.Procedure{Products: products, Run: func(w kernel.Workshop, op string) error {
+	p := kernel.Procedure{Products: products, Run: func(w kernel.Executor, op string) error {
 		return cpu.Backend{}.WithScratch(c.hostBytes(), func(host kernel.Buffer) error { return (&run{Call: c, host: host}).all(w, op) })
 	}}
 	if c.Sharding == (kernel.Sharding{}) { // an exchange is a procedure, and may want the scratch memory
@@ -53,13 +53,13 @@ type run struct {
 
 	ids          kernel.Buffer // of the kept rows, on the host; absent if those are all rows or none
 	kept         int
-	sweeps       []sweep
+	traversals   []traversal
 	scratchBytes int
 
 	backend kernel.Backend
 	op      string
 	err     error
-	sweep
+	traversal
 	scratch
 }
 
@@ -69,7 +69,7 @@ func (r *run) do(c kernel.Call) {
 	}
 }
 
-func (r *run) all(w kernel.Workshop, op string) error {
+func (r *run) all(w kernel.Executor, op string) error {
 	if _, _, err := r.Plan(w); err != nil {
 		return err
 	}
@@ -79,14 +79,14 @@ func (r *run) all(w kernel.Workshop, op string) error {
 	}
 	r.err = w.WithScratch(r.scratchBytes, func(memory kernel.Buffer) error {
 		r.err = r.Load(w, memory)
-		r.runSweeps(memory)
+		r.runTraversals(memory)
 		return r.err
 	})
 	return r.end()
 }
 
 // Plan implements kernel.Planner. The calls depend on the number of kept rows, and not on which those are.
-func (r *run) Plan(w kernel.Workshop) (variant, scratchBytes int, err error) {
+func (r *run) Plan(w kernel.Executor) (variant, scratchBytes int, err error) {
 	kept, err := r.findKeptRows(w)
 	if err != nil {
 		return 0, 0, err
@@ -94,29 +94,29 @@ func (r *run) Plan(w kernel.Workshop) (variant, scratchBytes int, err error) {
 	if kept == r.kept && r.scratchBytes > 0 {
 		return kept, r.scratchBytes, nil
 	}
-	r.kept, r.sweeps, r.scratchBytes = kept, nil, alignment
+	r.kept, r.traversals, r.scratchBytes = kept, nil, alignment
 	if kept > 0 {
-		want := sweep{loss: !r.Upstream.Present(), dx: r.DX.Present(), dw: r.DW.Present() || r.DBias.Present()}
-		r.sweeps = r.Sizes.plan(want, kept, r.ids.Present(), r.X.Host == nil)
+		want := traversal{loss: !r.Upstream.Present(), dx: r.DX.Present(), dw: r.DW.Present() || r.DBias.Present()}
+		r.traversals = r.Sizes.plan(want, kept, r.ids.Present(), r.X.Host == nil)
 	}
-	for _, s := range r.sweeps {
+	for _, s := range r.traversals {
 		r.scratchBytes = max(r.scratchBytes, r.Sizes.bytes(s, kept, r.ids.Present()))
 	}
 	return kept, r.scratchBytes, nil
 }
 
-// Load implements kernel.Planner. The ids have the same place in every sweep.
-func (r *run) Load(w kernel.Workshop, memory kernel.Buffer) error {
+// Load implements kernel.Planner. The ids have the same place in every traversal.
+func (r *run) Load(w kernel.Executor, memory kernel.Buffer) error {
 	if !r.ids.Present() {
 		return nil
 	}
-	return w.Upload(r.Sizes.layOut(&arena{memory: memory}, r.sweeps[0], r.kept, true).ids, r.ids)
+	return w.Upload(r.Sizes.layOut(&arena{memory: memory}, r.traversals[0], r.kept, true).ids, r.ids)
 }
 
 // Run implements kernel.Planner.
 func (r *run) Run(b kernel.Backend, op string, memory kernel.Buffer) error {
 	r.begin(b, op)
-	r.runSweeps(memory)
+	r.runTraversals(memory)
 	return r.end()
 }
 
@@ -131,9 +131,9 @@ func (r *run) begin(b kernel.Backend, op string) {
 	r.clear(r.DBias, r.kept == 0)
 }
 
-func (r *run) runSweeps(memory kernel.Buffer) {
-	for _, r.sweep = range r.sweeps {
-		r.runSweep(memory)
+func (r *run) runTraversals(memory kernel.Buffer) {
+	for _, r.traversal = range r.traversals {
+		r.runTraversal(memory)
 	}
 }
 
@@ -151,7 +151,7 @@ func (r *run) clear(b kernel.Buffer, needed bool) {
 }
 
 // findKeptRows reads the labels on the host, because the sizes of the products depend on them.
-func (r *run) findKeptRows(w kernel.Workshop) (kept int, err error) {
+func (r *run) findKeptRows(w kernel.Executor) (kept int, err error) {
 	if !r.Labels.Type.IsIndex() {
 		return r.Rows, nil
 	}
@@ -183,9 +183,9 @@ func (r *run) rowsCall() kernel.CrossEntropy {
 	return c
 }
 
-func (r *run) runSweep(memory kernel.Buffer) {
-	r.scratch = r.Sizes.layOut(&arena{memory: memory}, r.sweep, r.kept, r.ids.Present())
-	if r.sweep.dw && r.DBias.Present() {
+func (r *run) runTraversal(memory kernel.Buffer) {
+	r.scratch = r.Sizes.layOut(&arena{memory: memory}, r.traversal, r.kept, r.ids.Present())
+	if r.traversal.dw && r.DBias.Present() {
 		r.do(kernel.Fill{Dst: r.ones, Value: 1})
 	}
 	if r.Upstream.Present() {
@@ -230,7 +230,7 @@ func (r *run) runTile(t kernel.LossTile) {
 
 	loss := r.rowsCall()
 	loss.Tile, loss.Logits = t, logits
-	if r.sweep.dx || r.sweep.dw {
+	if r.traversal.dx || r.traversal.dw {
 		loss.DX = logits
 	}
 	loss.Tile.FirstClass += r.Tile.FirstClass
@@ -244,18 +244,18 @@ func (r *run) runTile(t kernel.LossTile) {
 	}
 
 	first, last := t.FirstRow == 0, t.FirstRow+t.Rows == r.kept
-	if r.sweep.dw && r.DW.Present() {
+	if r.traversal.dw && r.DW.Present() {
 		product := kernel.MatMul{M: t.Classes, N: hidden, K: t.Rows, TransA: true, A: logits, StrideA: t.Pitch, B: x}
 		if r.Sizes.ColumnWeights {
 			product = kernel.MatMul{M: hidden, N: t.Classes, K: t.Rows, TransA: true, A: x, B: logits, StrideB: t.Pitch}
 		}
 		r.sum(product, r.scratch.dw, rowsOf(r.DW, hidden, t.FirstClass, t.Classes), first, last)
 	}
-	if r.sweep.dw && r.DBias.Present() {
+	if r.traversal.dw && r.DBias.Present() {
 		product := kernel.MatMul{M: 1, N: t.Classes, K: t.Rows, A: r.ones.Slice(0, t.Rows), B: logits, StrideB: t.Pitch}
 		r.sum(product, r.dBias, rowsOf(r.DBias, 1, t.FirstClass, t.Classes), first, last)
 	}
-	if !r.sweep.dx {
+	if !r.traversal.dx {
 		return
 	}
 	dx := rowsOf(r.DX, hidden, t.FirstRow, t.Rows)

@@ -33,11 +33,11 @@ type Sizes struct {
 	ColumnWeights bool
 }
 
-// A sweep goes over the logits tile by tile. By rows, each tile has all classes, so it can
+// A traversal goes over the logits tile by tile. By rows, each tile has all classes, so it can
 // give the loss and finishes its rows of the gradient of x. By classes, each finishes its
 // rows of the weights' gradient. A gradient that is summed over several tiles needs room to
 // be summed in float32 if it is of a half type, and that is what decides between the two.
-type sweep struct {
+type traversal struct {
 	byClasses     bool
 	rows, classes int // of a tile
 	loss, dx, dw  bool
@@ -53,14 +53,14 @@ func (s Sizes) on(gpu bool) Sizes {
 	return s
 }
 
-// Check reports a limit that leaves no room for some sweep, on any device.
+// Check reports a limit that leaves no room for some traversal, on any device.
 func (s Sizes) Check() error {
 	s = s.on(false)
 	if s.Rows > math.MaxInt32 {
 		return fmt.Errorf("x has %d rows; want at most %d", s.Rows, math.MaxInt32)
 	}
-	least := max(s.bytes(sweep{rows: 1, classes: s.Classes, dx: true, dw: !s.Type.IsHalf()}, s.Rows, true),
-		s.bytes(sweep{byClasses: true, rows: 1, classes: classStep, dw: true}, s.Rows, true))
+	least := max(s.bytes(traversal{rows: 1, classes: s.Classes, dx: true, dw: !s.Type.IsHalf()}, s.Rows, true),
+		s.bytes(traversal{byClasses: true, rows: 1, classes: classStep, dw: true}, s.Rows, true))
 	if least > s.budget() {
 		return fmt.Errorf("the scratch limit is %d bytes; %d rows of %d classes need %d or more", s.Limit, s.Rows, s.Classes, least*16/15+16)
 	}
@@ -70,7 +70,7 @@ func (s Sizes) Check() error {
 // budget leaves room for the panels that a GEMM packs.
 func (s Sizes) budget() int { return s.Limit - s.Limit/16 }
 
-func (s Sizes) bytes(w sweep, kept int, gathers bool) int {
+func (s Sizes) bytes(w traversal, kept int, gathers bool) int {
 	var a arena
 	s.layOut(&a, w, kept, gathers)
 	return a.used
@@ -109,40 +109,40 @@ func evenly(n, most, step int) int {
 	return kernel.CeilDiv(kernel.CeilDiv(n, kernel.CeilDiv(n, most/step*step)), step) * step
 }
 
-func (s Sizes) byRows(w sweep, kept int, gathers bool) sweep {
+func (s Sizes) byRows(w traversal, kept int, gathers bool) traversal {
 	w.classes = s.Classes
 	w.rows = largest(kept, func(n int) bool { w.rows = n; return s.bytes(w, kept, gathers) <= s.budget() })
 	w.rows = evenly(kept, w.rows, map[bool]int{true: widestAligned, false: 1}[w.rows >= 4*widestAligned])
 	return w
 }
 
-func (s Sizes) byClasses(w sweep, rows, kept int, gathers bool) sweep {
+func (s Sizes) byClasses(w traversal, rows, kept int, gathers bool) traversal {
 	w.byClasses, w.rows = true, rows
 	w.classes = largest(s.Classes, func(n int) bool { w.classes = n; return s.bytes(w, kept, gathers) <= s.budget() })
 	w.classes = evenly(s.Classes, w.classes, map[bool]int{true: widestAligned, false: classStep}[w.classes >= widestAligned])
 	return w
 }
 
-// plan lists the sweeps that give what is wanted, with as few products as the limit allows.
-func (s Sizes) plan(want sweep, kept int, gathers, onGPU bool) []sweep {
+// plan lists the traversals that give what is wanted, with as few products as the limit allows.
+func (s Sizes) plan(want traversal, kept int, gathers, onGPU bool) []traversal {
 	s = s.on(onGPU)
 	// With fewer rows than this, adding to float32 sums takes longer than another product.
 	fewestRows := map[bool]int{false: thinnest, true: 1024}[onGPU]
 	all := s.byRows(want, kept, gathers)
 	if !want.dw || all.rows >= min(kept, fewestRows) || all.rows > 0 && !s.Type.IsHalf() {
-		return []sweep{all}
+		return []traversal{all}
 	}
-	rest := s.byClasses(sweep{dx: want.dx, dw: true}, kept, kept, gathers)
+	rest := s.byClasses(traversal{dx: want.dx, dw: true}, kept, kept, gathers)
 	for rows := kept; rest.classes < min(s.Classes, thinnest); rows = kernel.CeilDiv(rows, 2) {
-		rest = s.byClasses(sweep{dw: true}, rows, kept, gathers)
+		rest = s.byClasses(traversal{dw: true}, rows, kept, gathers)
 		if rows == 1 {
 			break
 		}
 	}
-	if first := (sweep{loss: want.loss, dx: want.dx && !rest.dx}); first.loss || first.dx {
-		return []sweep{s.byRows(first, kept, gathers), rest}
+	if first := (traversal{loss: want.loss, dx: want.dx && !rest.dx}); first.loss || first.dx {
+		return []traversal{s.byRows(first, kept, gathers), rest}
 	}
-	return []sweep{rest}
+	return []traversal{rest}
 }
 
 // arena hands out aligned parts of scratch memory, or without any, just counts them.
@@ -162,14 +162,14 @@ func (a *arena) take(needed bool, t kernel.Type, n int) (b kernel.Buffer) {
 	return b
 }
 
-// scratch is the memory of one sweep. What it does not need is absent.
+// scratch is the memory of one traversal. What it does not need is absent.
 type scratch struct {
 	upstream, ids, ones, logits kernel.Buffer
 	x                           kernel.Buffer // a tile's kept rows of x, and then of its gradient
 	dx, dw, dBias               kernel.Buffer // sums
 }
 
-func (s Sizes) layOut(a *arena, w sweep, kept int, gathers bool) (m scratch) {
+func (s Sizes) layOut(a *arena, w traversal, kept int, gathers bool) (m scratch) {
 	wide := s.Type.Compute()
 	m.upstream, m.ids = a.take(true, wide, 1), a.take(gathers, kernel.Int32, kept)
 	m.ones, m.logits = a.take(w.dw, s.Type, w.rows), a.take(true, s.Type, w.rows*pitchOf(w.classes))

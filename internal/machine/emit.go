@@ -81,8 +81,8 @@ func (c *compiler) emit(n *Node) error {
 		}
 		in.Reads = append(in.Reads, c.slots[read].Value)
 	}
-	if work.Recalls != nil {
-		in.Reads = append(in.Reads, c.saved[work.Recalls])
+	if work.SavedBy != nil {
+		in.Reads = append(in.Reads, c.saved[work.SavedBy])
 	}
 	if work.Saves.Shape != nil {
 		c.saved[n] = temporary(work.Saves)
@@ -101,8 +101,8 @@ func (c *compiler) emit(n *Node) error {
 	if over := c.slots[work.Over]; over != nil {
 		in.Over = over.Value
 	}
-	if work.Sweep != nil {
-		c.planned = append(c.planned, plannedOp{sweep: work.Sweep})
+	if work.Problem != nil {
+		c.planned = append(c.planned, plannedOp{problem: work.Problem})
 	}
 	c.program = append(c.program, program.Inspect(in))
 	for _, write := range work.Writes {

@@ -39,7 +39,7 @@ func (h hostOp) Name() string { return h.node.Op().String() }
 func (h hostOp) String() string { return "host{" + h.Name() + "}" }
 
 func (h hostOp) Call(reads, writes []kernel.Buffer) kernel.Call {
-	return kernel.Procedure{Run: func(kernel.Workshop, string) (err error) {
+	return kernel.Procedure{Run: func(kernel.Executor, string) (err error) {
 		operands := make([]gorgonia.Value, len(reads))
 		for i, spec := range h.operands {
 			operands[i], err = h.device.download(spec, reads[i])
@@ -69,7 +69,7 @@ type readOp struct {
 func (readOp) String() string { return "Read" }
 
 func (r readOp) Call(reads, _ []kernel.Buffer) kernel.Call {
-	return kernel.Procedure{Run: func(kernel.Workshop, string) (err error) {
+	return kernel.Procedure{Run: func(kernel.Executor, string) (err error) {
 		if *r.into != nil && r.spec.IsPacked(*r.into) {
 			return r.spec.Update(*r.into, func(host kernel.Buffer) error { return r.device.Download(host, reads[0]) })
 		}

@@ -8,11 +8,11 @@ import (
 
 // plannedWork runs a kernel.Planner. It keeps the calls of the last variant, and repeats them while that lasts.
 type plannedWork struct {
-	machine *Machine
-	shop    kernel.Workshop
-	op      string
-	planner kernel.Planner
-	runIn   func(scratch kernel.Buffer) error // a method value, made once
+	machine  *Machine
+	executor kernel.Executor
+	op       string
+	planner  kernel.Planner
+	runIn    func(scratch kernel.Buffer) error // a method value, made once
 
 	variant int
 	scratch kernel.Buffer // absent if no calls are kept
@@ -20,21 +20,21 @@ type plannedWork struct {
 	replay  kernel.Replay // or nil
 }
 
-func (m *Machine) newPlannedWork(shop kernel.Workshop, op string, planner kernel.Planner) *plannedWork {
-	w := &plannedWork{machine: m, shop: shop, op: op, planner: planner}
+func (m *Machine) newPlannedWork(executor kernel.Executor, op string, planner kernel.Planner) *plannedWork {
+	w := &plannedWork{machine: m, executor: executor, op: op, planner: planner}
 	w.runIn = w.loadAndRun
 	return w
 }
 
 func (w *plannedWork) run() error {
-	variant, scratchBytes, err := w.planner.Plan(w.shop)
+	variant, scratchBytes, err := w.planner.Plan(w.executor)
 	if err == nil && variant != w.variant {
 		w.variant, err = variant, w.drop()
 	}
 	if err != nil {
 		return err
 	}
-	return w.shop.WithScratch(scratchBytes, w.runIn)
+	return w.executor.WithScratch(scratchBytes, w.runIn)
 }
 
 func (w *plannedWork) loadAndRun(scratch kernel.Buffer) error {
@@ -43,7 +43,7 @@ func (w *plannedWork) loadAndRun(scratch kernel.Buffer) error {
 			return err
 		}
 	}
-	if err := w.planner.Load(w.shop, scratch); err != nil {
+	if err := w.planner.Load(w.executor, scratch); err != nil {
 		return err
 	}
 	if w.replay != nil {

@@ -22,7 +22,7 @@ type step struct {
 
 // plannedOp is an op whose plan the user may change between runs.
 type plannedOp struct {
-	sweep    *kernel.Sweep
+	problem  *kernel.Problem
 	prepared kernel.Planning
 }
 
@@ -45,8 +45,8 @@ func (m *Machine) prepare() error {
 	replanned := false
 	for i := range m.planned {
 		op := &m.planned[i]
-		replanned = replanned || op.prepared != op.sweep.Planning
-		op.prepared = op.sweep.Planning
+		replanned = replanned || op.prepared != op.problem.Planning
+		op.prepared = op.problem.Planning
 	}
 	for _, s := range m.steps {
 		if s.task != nil && !replanned && s.isCurrent() {
@@ -78,12 +78,12 @@ func (m *Machine) prepareStep(s *step) (err error) {
 	call := s.Op.Call(s.buffers[:reads:reads], s.buffers[reads:])
 	s.needsHost = hasProcedure(call)
 	procedure, _ := call.(kernel.Procedure)
-	shop, isWorkshop := m.device.Device.(kernel.Workshop)
-	if procedure.NewPlanner != nil && isWorkshop {
-		s.planned = m.newPlannedWork(shop, nameOf(s.Op), procedure.NewPlanner())
+	executor, isExecutor := m.device.Device.(kernel.Executor)
+	if procedure.NewPlanner != nil && isExecutor {
+		s.planned = m.newPlannedWork(executor, program.NameOf(s.Op), procedure.NewPlanner())
 		s.task = s.planned.run
 	} else {
-		s.task, err = m.device.prepare(nameOf(s.Op), call)
+		s.task, err = m.device.prepare(program.NameOf(s.Op), call)
 	}
 	if err == nil && s.needsHost && m.device.queue != nil {
 		s.task = m.withHostCopies(s, s.task)
@@ -113,12 +113,4 @@ func (s *step) run() error {
 	return nil
 }
 
-func (s *step) blame(err error) error { return fmt.Errorf("%s: %w", nameOf(s.Op), err) }
-
-// nameOf is what errors call an op.
-func nameOf(op program.Op) string {
-	if named, ok := op.(interface{ Name() string }); ok {
-		return named.Name()
-	}
-	return op.String()
-}
+func (s *step) blame(err error) error { return fmt.Errorf("%s: %w", program.NameOf(s.Op), err) }

@@ -34,7 +34,7 @@ func (o Attention) Define(in adapter.Operands) (adapter.Def, error) {
 		return adapter.Def{}, err
 	}
 	forward := func(a adapter.Args) kernel.Attention {
-		c := kernel.Attention{Attending: sizes, Out: a.Out, Saved: a.Saved}
+		c := kernel.Attention{AttentionArgs: sizes, Out: a.Out, Saved: a.Saved}
 		c.Q, c.K, c.V, c.Masks = a.In[0], a.In[1], a.In[2], m.with(a.In)
 		return c
 	}
@@ -56,7 +56,7 @@ func (o Attention) Define(in adapter.Operands) (adapter.Def, error) {
 	}, nil
 }
 
-func attentionSizes(in adapter.Operands) (q adapter.Operand, sizes kernel.Attending, err error) {
+func attentionSizes(in adapter.Operands) (q adapter.Operand, sizes kernel.AttentionArgs, err error) {
 	q, qErr := in.Float(0, "q")
 	k, kErr := in.Float(1, "k")
 	v, vErr := in.Float(2, "v")
@@ -73,7 +73,7 @@ func attentionSizes(in adapter.Operands) (q adapter.Operand, sizes kernel.Attend
 	case q.Shape[3] > kernel.MaxHeadSize:
 		err = fmt.Errorf("q has heads of size %d; want at most %d", q.Shape[3], kernel.MaxHeadSize)
 	default:
-		sizes = kernel.Attending{Batch: q.Shape[0], Heads: q.Shape[1], KeyHeads: k.Shape[1], Queries: q.Shape[2], Keys: k.Shape[2], Dim: q.Shape[3]}
+		sizes = kernel.AttentionArgs{Batch: q.Shape[0], Heads: q.Shape[1], KeyHeads: k.Shape[1], Queries: q.Shape[2], Keys: k.Shape[2], Dim: q.Shape[3]}
 	}
 	return q, sizes, err
 }

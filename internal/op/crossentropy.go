@@ -34,7 +34,7 @@ func (o CrossEntropy) Define(in adapter.Operands) (adapter.Def, error) {
 		return o.Shard.CrossEntropy(kernel.CrossEntropy{LossParams: l.params(), LossInputs: l.inputs(a), State: a.Out, Upstream: upstream, DX: a.Grad})
 	}
 	def := adapter.Def{
-		Dtype: logits.Wide(), Shape: tensor.Shape{l.StateLen()}, Sweep: l.sweep, Collective: o.Shard.Collective,
+		Dtype: logits.Wide(), Shape: tensor.Shape{l.StateLen()}, Problem: l.problem, Collective: o.Shard.Collective,
 		Results: []adapter.Result{l.result(o.Factor)},
 		Forward: func(a adapter.Args) kernel.Call { return forward(a, 0) },
 		Grads: []adapter.Grad{{Inputs: upTo(in.Len()), Output: true, Early: l.early(forward), Kernel: func(a adapter.Args) kernel.Call {

@@ -28,11 +28,11 @@ func (o KLDivergence) Define(in adapter.Operands) (adapter.Def, error) {
 	if err != nil {
 		return adapter.Def{}, err
 	}
-	sweep := x.Sweep(last)
-	sweep.Writes = true
+	problem := x.Problem(last)
+	problem.Writes = true
 	rows := newRowLosses(x.Shape[:last], o.Reduction)
 	call := func(a adapter.Args) kernel.Divergence {
-		return kernel.Divergence{Lines: sweep.Lines, Scale: o.Scale, Student: a.In[0], Teacher: a.In[1], Grad: a.Grad, Factor: 1}
+		return kernel.Divergence{Lines: problem.Lines, Scale: o.Scale, Student: a.In[0], Teacher: a.In[1], Grad: a.Grad, Factor: 1}
 	}
 	forward := func(a adapter.Args, upstream float64) kernel.Call {
 		c := call(a)
@@ -52,7 +52,7 @@ func (o KLDivergence) Define(in adapter.Operands) (adapter.Def, error) {
 		ofStudent.Over = adapter.OverInput
 	}
 	return adapter.Def{
-		Dtype: x.Wide(), Shape: rows.shape(), Sweep: sweep, Results: []adapter.Result{rows.result},
+		Dtype: x.Wide(), Shape: rows.shape(), Problem: problem, Results: []adapter.Result{rows.result},
 		Forward: func(a adapter.Args) kernel.Call { return forward(a, 0) },
 		Grads:   []adapter.Grad{ofStudent, grad(1)},
 	}, nil

@@ -49,7 +49,7 @@ func (o LinearCrossEntropy) Define(in adapter.Operands) (adapter.Def, error) {
 		return c.Procedure()
 	}
 	def := adapter.Def{
-		Dtype: x.Wide(), Shape: tensor.Shape{l.StateLen()}, Joint: true, Sweep: l.sweep, Collective: o.Shard.Collective,
+		Dtype: x.Wide(), Shape: tensor.Shape{l.StateLen()}, Joint: true, Problem: l.problem, Collective: o.Shard.Collective,
 		Results: []adapter.Result{l.result(o.Factor)},
 		Forward: func(a adapter.Args) kernel.Call { return call(a, 0) },
 	}
@@ -90,6 +90,6 @@ func (o LinearCrossEntropy) check(in adapter.Operands) (x adapter.Operand, l *lo
 	if o.Bias {
 		err = expect(in, weightAt+1, "the bias", x.Dtype, tensor.Shape{classes})
 	}
-	sizes = linearloss.Sizes{Rows: l.Rows, Hidden: w.Shape[1], Classes: classes, Type: l.sweep.Type, Limit: o.ScratchLimit, ColumnWeights: o.ColumnWeights}
+	sizes = linearloss.Sizes{Rows: l.Rows, Hidden: w.Shape[1], Classes: classes, Type: l.problem.Type, Limit: o.ScratchLimit, ColumnWeights: o.ColumnWeights}
 	return x, l, sizes, errors.Join(err, sizes.Check())
 }

@@ -17,17 +17,17 @@ func (o LogSumExp) Define(in adapter.Operands) (adapter.Def, error) {
 	if err != nil {
 		return adapter.Def{}, err
 	}
-	sweep := x.Sweep(axis)
-	n := sweep.Count()
+	problem := x.Problem(axis)
+	n := problem.Count()
 	return adapter.Def{
-		Op: LogSumExp{axis}, Dtype: x.Wide(), Shape: tensor.Shape{3 * n}, Sweep: sweep,
+		Op: LogSumExp{axis}, Dtype: x.Wide(), Shape: tensor.Shape{3 * n}, Problem: problem,
 		Results: []adapter.Result{result(0, withAxis(x.Shape, axis))},
 		Forward: func(a adapter.Args) kernel.Call {
-			return kernel.LogSumExp{Lines: sweep.Lines, X: a.In[0], Y: a.Out.Slice(0, n), Max: a.Out.Slice(n, n), Sum: a.Out.Slice(2*n, n)}
+			return kernel.LogSumExp{Lines: problem.Lines, X: a.In[0], Y: a.Out.Slice(0, n), Max: a.Out.Slice(n, n), Sum: a.Out.Slice(2*n, n)}
 		},
 		Grads: []adapter.Grad{{Inputs: []int{0}, Output: true, Kernel: func(a adapter.Args) kernel.Call {
 			return kernel.LogSumExpGrad{
-				Lines: sweep.Lines, X: a.In[0], Max: a.Out.Slice(n, n), Sum: a.Out.Slice(2*n, n),
+				Lines: problem.Lines, X: a.In[0], Max: a.Out.Slice(n, n), Sum: a.Out.Slice(2*n, n),
 				DY: a.Upstream.Slice(0, n), DX: a.Grad,
 			}
 		}}},

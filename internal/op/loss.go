@@ -29,7 +29,7 @@ type Loss struct {
 type loss struct {
 	kernel.LossParams
 	rows             tensor.Shape
-	sweep            *kernel.Sweep
+	problem          *kernel.Problem
 	weightsAt, lseAt int // among the operands, or 0 for none
 	operands         int // how many there are, up to and with those
 }
@@ -40,8 +40,8 @@ func (o Loss) on(logits adapter.Operand, in adapter.Operands) (*loss, error) {
 		return nil, err
 	}
 	whole, start := o.Shard.locate(logits.Shape)
-	l := &loss{rows: logits.Shape[:last], sweep: logits.Sweep(last), operands: 2}
-	l.sweep.Writes, l.sweep.Loss = true, true
+	l := &loss{rows: logits.Shape[:last], problem: logits.Problem(last), operands: 2}
+	l.problem.Writes, l.problem.Loss = true, true
 	l.LossParams = kernel.LossParams{
 		Rows: kernel.Product(l.rows), Classes: whole[last],
 		Scale: o.Scale, Cap: o.Cap, Smoothing: o.Smoothing, ZLoss: o.ZLoss, Ignore: o.Ignore, Reduction: o.Reduction,
@@ -108,7 +108,7 @@ func (l *loss) upstream(a adapter.Args) kernel.Buffer { return l.result(1).In(a.
 // params has the plan, which the user may change between runs.
 func (l *loss) params() kernel.LossParams {
 	p := l.LossParams
-	p.Planning = l.sweep.Planning
+	p.Planning = l.problem.Planning
 	return p
 }
 
@@ -138,10 +138,10 @@ func (l *loss) targetsGrad(logits, upstream kernel.Buffer, constant float64, gra
 		logs := scratch.As(grad.Type)
 		calls := kernel.Sequence{kernel.SoftMax{Lines: kernel.Lines{Outer: l.Rows, Length: l.Classes, Inner: 1}, Scale: 1, Log: true, X: logits, Y: logs}}
 		if !upstream.Present() {
-			return append(calls, kernel.Blend{A: -constant, X: logs, Out: grad})
+			return append(calls, kernel.Axpby{A: -constant, X: logs, Out: grad})
 		}
 		return append(calls,
 			kernel.MatMul{Batch: upstream.Len, M: 1, K: 1, N: grad.Len / upstream.Len, A: upstream, B: logs, C: grad},
-			kernel.Blend{A: -1, X: grad, Out: grad})
+			kernel.Axpby{A: -1, X: grad, Out: grad})
 	})
 }

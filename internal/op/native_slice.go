@@ -23,7 +23,7 @@ func (o NativeSlice) Define(in adapter.Operands) (adapter.Def, error) {
 	count := kernel.Product(o.Node.Shape()) / lines.Count()
 	selecting := func(use func(selected view) mapping) mapping {
 		return func(src, dst kernel.Buffer) kernel.Call {
-			return kernel.Procedure{Run: func(w kernel.Workshop, name string) error {
+			return kernel.Procedure{Run: func(w kernel.Executor, name string) error {
 				selected, err := o.selected(lines, count)
 				if err != nil {
 					return err

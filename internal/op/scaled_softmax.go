@@ -21,19 +21,19 @@ func (o ScaledSoftMax) Define(in adapter.Operands) (adapter.Def, error) {
 	if err != nil {
 		return adapter.Def{}, err
 	}
-	sweep := x.Sweep(len(x.Shape) - 1)
-	sweep.Writes, sweep.Masked = true, true
+	problem := x.Problem(len(x.Shape) - 1)
+	problem.Writes, problem.Masked = true, true
 	def := adapter.Def{
-		Dtype: x.Dtype, Shape: x.Shape, Sweep: sweep, Collective: o.Shard.Collective, Probabilities: true,
+		Dtype: x.Dtype, Shape: x.Shape, Problem: problem, Collective: o.Shard.Collective, Probabilities: true,
 		Forward: func(a adapter.Args) kernel.Call {
-			c := kernel.MaskedSoftMax{Lines: sweep.Lines, Masks: m.with(a.In), Scale: o.Scale, X: a.In[0], Y: a.Out}
+			c := kernel.MaskedSoftMax{Lines: problem.Lines, Masks: m.with(a.In), Scale: o.Scale, X: a.In[0], Y: a.Out}
 			if o.Shard.SameRows != nil {
 				return withStats(c, a.In[len(a.In)-1])
 			}
 			return c
 		},
 		Grads: []adapter.Grad{{Output: true, Over: adapter.OverUpstream, Kernel: func(a adapter.Args) kernel.Call {
-			return o.Shard.MaskedSoftMaxGrad(kernel.MaskedSoftMaxGrad{Lines: sweep.Lines, Causal: m.Causal, Scale: o.Scale, Y: a.Out, DY: a.Upstream, DX: a.Grad})
+			return o.Shard.MaskedSoftMaxGrad(kernel.MaskedSoftMaxGrad{Lines: problem.Lines, Causal: m.Causal, Scale: o.Scale, Y: a.Out, DY: a.Upstream, DX: a.Grad})
 		}}},
 	}
 	if o.Learnt && o.Add {

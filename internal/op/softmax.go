@@ -32,15 +32,15 @@ func (o SoftMax) Define(in adapter.Operands) (adapter.Def, error) {
 	if o.Min {
 		scale = -1
 	}
-	sweep := x.Sweep(axis)
-	sweep.Writes = true
+	problem := x.Problem(axis)
+	problem.Writes = true
 	def := adapter.Def{
-		Op: o, Dtype: x.Dtype, Shape: x.Shape, Sweep: sweep,
+		Op: o, Dtype: x.Dtype, Shape: x.Shape, Problem: problem,
 		Forward: func(a adapter.Args) kernel.Call {
-			return kernel.SoftMax{Lines: sweep.Lines, Scale: scale, Log: o.Log, X: a.In[0], Y: a.Out}
+			return kernel.SoftMax{Lines: problem.Lines, Scale: scale, Log: o.Log, X: a.In[0], Y: a.Out}
 		},
 		Grads: []adapter.Grad{{Output: true, Over: adapter.OverUpstream, Kernel: func(a adapter.Args) kernel.Call {
-			return kernel.SoftMaxGrad{Lines: sweep.Lines, Scale: scale, Log: o.Log, Y: a.Out, DY: a.Upstream, DX: a.Grad}
+			return kernel.SoftMaxGrad{Lines: problem.Lines, Scale: scale, Log: o.Log, Y: a.Out, DY: a.Upstream, DX: a.Grad}
 		}}},
 	}
 	if !o.Log {

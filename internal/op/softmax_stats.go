@@ -17,19 +17,19 @@ func (o SoftMaxStats) Define(in adapter.Operands) (adapter.Def, error) {
 	if err != nil {
 		return adapter.Def{}, err
 	}
-	sweep := x.Sweep(axis)
-	n, shape := sweep.Count(), withAxis(x.Shape, axis, 1)
+	problem := x.Problem(axis)
+	n, shape := problem.Count(), withAxis(x.Shape, axis, 1)
 	peak, sum := result(0, shape), result(n, shape)
 	peak.Optional, sum.Optional = true, true
 	return adapter.Def{
-		Op: SoftMaxStats{axis}, Dtype: x.Wide(), Shape: tensor.Shape{2 * n}, Sweep: sweep,
+		Op: SoftMaxStats{axis}, Dtype: x.Wide(), Shape: tensor.Shape{2 * n}, Problem: problem,
 		Results: []adapter.Result{peak, sum},
 		Forward: func(a adapter.Args) kernel.Call {
-			return kernel.Stats{Lines: sweep.Lines, X: a.In[0], Max: peak.In(a.Out), Sum: sum.In(a.Out)}
+			return kernel.Stats{Lines: problem.Lines, X: a.In[0], Max: peak.In(a.Out), Sum: sum.In(a.Out)}
 		},
 		Grads: []adapter.Grad{{Inputs: []int{0}, Output: true, Kernel: func(a adapter.Args) kernel.Call {
 			return kernel.StatsGrad{
-				Lines: sweep.Lines, X: a.In[0], Max: peak.In(a.Out), Sum: sum.In(a.Out),
+				Lines: problem.Lines, X: a.In[0], Max: peak.In(a.Out), Sum: sum.In(a.Out),
 				DMax: peak.In(a.Upstream), DSum: sum.In(a.Upstream), DX: a.Grad,
 			}
 		}}},

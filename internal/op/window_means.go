@@ -43,7 +43,7 @@ func scaledSum(factor float64, copies []mapping) mapping {
 			term := scratch.As(dst.Type).Slice(0, dst.Len)
 			calls := kernel.Sequence{kernel.Fill{Dst: dst}}
 			for _, move := range copies {
-				calls = append(calls, kernel.Fill{Dst: term}, move(src, term), kernel.Blend{A: 1, X: dst, B: factor, Y: term, Out: dst})
+				calls = append(calls, kernel.Fill{Dst: term}, move(src, term), kernel.Axpby{A: 1, X: dst, B: factor, Y: term, Out: dst})
 			}
 			return calls
 		})

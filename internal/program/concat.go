@@ -23,7 +23,7 @@ func (c Concat) Call(reads, writes []kernel.Buffer) kernel.Call {
 		m, _ := c.move(i)
 		if c.Rows == 1 {
 			part := writes[0].Slice(m.dstOffset, c.Widths[i])
-			calls = append(calls, Map{identity, c.Views[i : i+1]}.Call(reads[i:i+1], []kernel.Buffer{part}))
+			calls = append(calls, Map{kernel.Identity, c.Views[i : i+1]}.Call(reads[i:i+1], []kernel.Buffer{part}))
 			continue
 		}
 		calls = append(calls, kernel.StridedCopy{
@@ -77,5 +77,5 @@ func total(sizes []int) (n int) {
 
 // viewOf is the instruction that copies a view of src to dst.
 func viewOf(src *Value, view View, dst *Value) Instruction {
-	return Instruction{Op: Map{identity, []View{view}}, Reads: []*Value{src}, Writes: []*Value{dst}}
+	return Instruction{Op: Map{kernel.Identity, []View{view}}, Reads: []*Value{src}, Writes: []*Value{dst}}
 }

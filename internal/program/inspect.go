@@ -59,7 +59,7 @@ func Inspect(in Instruction) Instruction {
 
 func asMap(call kernel.Call) (kernel.Map, bool) {
 	moving := func(src, dst kernel.Buffer, layout kernel.Layout) kernel.Map {
-		return kernel.Map{Formula: identity, Layouts: []kernel.Layout{layout}, In: []kernel.Buffer{src}, Out: []kernel.Buffer{dst}}
+		return kernel.Map{Formula: kernel.Identity, Layouts: []kernel.Layout{layout}, In: []kernel.Buffer{src}, Out: []kernel.Buffer{dst}}
 	}
 	switch c := call.(type) {
 	case kernel.Map:

@@ -109,10 +109,8 @@ type Map struct {
 	Views []View
 }
 
-var identity = kernel.Formula{Terms: []kernel.Term{{Kind: kernel.InputTerm}}, Results: []int{0}}
-
 func (m Map) isIdentity() bool {
-	return len(m.Views) == 1 && slices.Equal(m.Terms, identity.Terms) && len(m.Results) == 1
+	return len(m.Views) == 1 && slices.Equal(m.Terms, kernel.Identity.Terms) && len(m.Results) == 1
 }
 
 // Call implements Op. What only moves elements keeps its own kernel, which takes any type.

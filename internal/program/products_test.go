@@ -31,7 +31,7 @@ func (b *builder) multiply(x, y *Value, transX, transY bool) *Value {
 func (b *builder) cast(x *Value, to kernel.Type) *Value {
 	defer func(t kernel.Type) { b.t = t }(b.t)
 	b.t = to
-	return b.add(Map{identity, []View{{}}}, x.Shape, x)
+	return b.add(Map{kernel.Identity, []View{{}}}, x.Shape, x)
 }
 
 // master is a float32 input, cast to the builder's type.

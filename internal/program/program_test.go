@@ -35,7 +35,7 @@ func randomProgram(r *rand.Rand) Program {
 			v = b.effect("effect", x)
 		case 6:
 			b.t = []kernel.Type{kernel.Float32, kernel.BFloat16, kernel.Float16}[r.IntN(3)]
-			v = b.add(Map{identity, []View{{}}}, square, x)
+			v = b.add(Map{kernel.Identity, []View{{}}}, square, x)
 		case 7, 8:
 			v = b.unary([]kernel.UnaryFunc{kernel.Tanh, kernel.Neg, kernel.Sigmoid}[r.IntN(3)], x)
 		default:

@@ -25,7 +25,7 @@ func (b *builder) attention(q, k, v *Value) (out *Value, backward func(dOut *Val
 	like := func() *Value { return &Value{Type: b.t, Shape: q.Shape} }
 	forward := func(in []kernel.Buffer, saved, out kernel.Buffer) kernel.Attention {
 		args := kernel.AttentionArgs{Batch: batch, Heads: heads, KeyHeads: heads, Queries: seq, Keys: seq, Dim: dim, Scale: 1, Q: in[0], K: in[1], V: in[2]}
-		return kernel.Attention{Attending: args, Saved: saved, Out: out}
+		return kernel.Attention{AttentionArgs: args, Saved: saved, Out: out}
 	}
 	out, saved := like(), &Value{Type: b.t.Compute(), Shape: []int{2 * batch * heads * seq}}
 	op := testOp{"attention", func(r, w []kernel.Buffer) kernel.Call { return forward(r, w[0], w[1]) }}

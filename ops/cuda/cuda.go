@@ -70,9 +70,9 @@ func (d *Device) Allocated() int { return d.gpu.Allocated() }
 // PlanOf tells which plan the op that made y takes on this GPU. See [ops.Plan].
 func (d *Device) PlanOf(y *gorgonia.Node) (ops.Plan, error) {
 	plan := kernel.Auto
-	sweep, err := adapter.SweepOf(y)
+	problem, err := adapter.ProblemOf(y)
 	if err == nil {
-		plan, err = d.gpu.PlanFor(*sweep)
+		plan, err = d.gpu.PlanFor(*problem)
 	}
 	if err != nil {
 		return ops.PlanAuto, fmt.Errorf("cuda.PlanOf: %w", err)

@@ -24,10 +24,10 @@ type offer struct {
 }
 
 // connect links the ranks' GPUs through NCCL if every rank can.
-func (g *group) connect(shop kernel.Workshop) (_ kernel.Link, err error) {
+func (g *group) connect(executor kernel.Executor) (_ kernel.Link, err error) {
 	offers := make([]offer, g.comm.Size)
 	mine, obstacle := &offers[g.comm.Rank], errors.New("another rank cannot use it")
-	linker, ok := shop.(kernel.Linker)
+	linker, ok := executor.(kernel.Linker)
 	if ok && g.world.gpuLink != viaHost {
 		if mine.identity, err = linker.Identity(), linker.CanLink(); err == nil && g.comm.Rank == 0 {
 			mine.id, err = linker.NewLinkID()
@@ -61,7 +61,7 @@ func (g *group) connect(shop kernel.Workshop) (_ kernel.Link, err error) {
 	case g.world.gpuLink != viaHost:
 		g.world.warnOnce("fusegrad: GPU collectives go through host memory, and not NCCL", slog.Any("reason", obstacle))
 	}
-	return staged{shop, g.checks.Blocking()}, nil
+	return staged{executor, g.checks.Blocking()}, nil
 }
 
 func (w *World) watchLinks(l kernel.Linker) {
@@ -84,8 +84,8 @@ func (w *World) linkErr() (err error) {
 
 // staged is a link for device buffers, by way of copies on the host.
 type staged struct {
-	shop kernel.Workshop
-	host kernel.Link
+	executor kernel.Executor
+	host     kernel.Link
 }
 
 // through copies in, a part of all, to the host, and after the exchange copies out back.
@@ -94,13 +94,13 @@ func (s staged) through(all, in, out kernel.Buffer, exchange func(onHost func(ke
 		onHost := func(b kernel.Buffer) kernel.Buffer {
 			return scratch.Slice(int(b.Device-all.Device), b.Bytes()).As(b.Type)
 		}
-		if err := s.shop.Download(onHost(in), in); err != nil {
+		if err := s.executor.Download(onHost(in), in); err != nil {
 			return err
 		}
 		if err := exchange(onHost); err != nil {
 			return err
 		}
-		return s.shop.Upload(out, onHost(out))
+		return s.executor.Upload(out, onHost(out))
 	})
 }
 

@@ -73,10 +73,10 @@ type testRank struct {
 }
 
 // sum adds up n copies of rank + 1 through one of the ops, and returns the last.
-func (r testRank) sum(op int, shop kernel.Workshop, n int) (float64, error) {
+func (r testRank) sum(op int, executor kernel.Executor, n int) (float64, error) {
 	b := kernel.Buffer{Type: kernel.Float32, Len: n, Device: 64}
 	host := kernel.NewHost(b.Type, n)
-	if gpu, ok := shop.(*fakeGPU); ok {
+	if gpu, ok := executor.(*fakeGPU); ok {
 		host = gpu.view(b)
 	} else {
 		b = host
@@ -84,7 +84,7 @@ func (r testRank) sum(op int, shop kernel.Workshop, n int) (float64, error) {
 	for i := range n {
 		host.SetFloat(i, float64(r.Rank()+1))
 	}
-	err := r.ops[op].Sum(b).(kernel.Procedure).Run(shop, fmt.Sprint("op", op))
+	err := r.ops[op].Sum(b).(kernel.Procedure).Run(executor, fmt.Sprint("op", op))
 	return host.Float(n - 1), err
 }
 
@@ -120,9 +120,9 @@ func TestRanksInStepAddUpOnEachDevice(t *testing.T) {
 	}
 	runTestRank(t, func(r testRank) error {
 		second := r.newGPU()
-		for i, shop := range []kernel.Workshop{r.gpu, cpu.Backend{}, second, r.gpu, second, cpu.Backend{}} {
+		for i, executor := range []kernel.Executor{r.gpu, cpu.Backend{}, second, r.gpu, second, cpu.Backend{}} {
 			for _, n := range []int{1, 5000} {
-				sum, err := r.sum(i%2, shop, n)
+				sum, err := r.sum(i%2, executor, n)
 				require.NoError(t, err)
 				require.Equal(t, 3.0, sum)
 			}
@@ -150,10 +150,10 @@ func TestGPURanksThatPartWaysEndTheJob(t *testing.T) {
 			return r.sum(0, r.gpu, 2+r.Rank())
 		}},
 		{"another device", viaNCCL, `rank 1 reached .* on a newly opened GPU`, func(r testRank) (float64, error) {
-			return r.sum(0, []kernel.Workshop{r.gpu, r.newGPU()}[r.Rank()], 2)
+			return r.sum(0, []kernel.Executor{r.gpu, r.newGPU()}[r.Rank()], 2)
 		}},
 		{"the CPU", viaNCCL, `rank 1 reached the all-reduce of op0 \(call 2\) on the CPU`, func(r testRank) (float64, error) {
-			return r.sum(0, []kernel.Workshop{r.gpu, cpu.Backend{}}[r.Rank()], 2)
+			return r.sum(0, []kernel.Executor{r.gpu, cpu.Backend{}}[r.Rank()], 2)
 		}},
 		{"a link that fails", viaNCCL, `dist: rank \d of 2: the peer is gone`, func(r testRank) (float64, error) {
 			r.gpu.cutOff = true

@@ -24,7 +24,7 @@ type members struct {
 	lanes  []mpi.Comm
 	dealt  int
 	checks mpi.Comm                        // where the ranks meet before a collective
-	links  map[kernel.Workshop]kernel.Link // for the buffers of each device
+	links  map[kernel.Executor]kernel.Link // for the buffers of each device
 }
 
 func (g *group) String() string { return g.name }
@@ -45,7 +45,7 @@ const smallBytes = 4 << 10
 
 // enter records a collective on b, and returns the link to run it on. The ranks first make sure that they
 // are in the same one, unless it is small and on the host. NCCL has no lanes: it pairs up whatever comes next.
-func (g *group) enter(what string, shop kernel.Workshop, b kernel.Buffer) (kernel.Link, error) {
+func (g *group) enter(what string, executor kernel.Executor, b kernel.Buffer) (kernel.Link, error) {
 	if b.Host != nil {
 		g.world.record(what + " on the CPU")
 		if b.Bytes() <= smallBytes {
@@ -54,26 +54,26 @@ func (g *group) enter(what string, shop kernel.Workshop, b kernel.Buffer) (kerne
 		return g.comm.Blocking(), g.meet(fmt.Sprintf("%s on the CPU, of %d %v", what, b.Len, b.Type))
 	}
 	g.world.record(what + " on a GPU")
-	link, place := g.links[shop], "a GPU"
+	link, place := g.links[executor], "a GPU"
 	if link == nil {
 		place = "a newly opened GPU"
 	}
 	err := g.meet(fmt.Sprintf("%s on %s, of %d %v", what, place, b.Len, b.Type))
 	if err == nil && link == nil {
-		link, err = g.connect(shop)
-		g.links[shop] = link
+		link, err = g.connect(executor)
+		g.links[executor] = link
 	}
 	return link, err
 }
 
 // exchange is one collective on b. sent is how many bytes of it are this rank's to give.
 func (g *group) exchange(kind string, tally *Tally, b kernel.Buffer, sent int, run func(kernel.Link) error) kernel.Call {
-	return kernel.Procedure{Run: func(shop kernel.Workshop, op string) error {
+	return kernel.Procedure{Run: func(executor kernel.Executor, op string) error {
 		w := g.world
 		if err := w.usable(); err != nil || g.comm.Size == 1 && (b.Host != nil || g.silent()) {
 			return err
 		}
-		link, err := g.enter(fmt.Sprintf("the %s of %s (call %d)", kind, op, g.site), shop, b)
+		link, err := g.enter(fmt.Sprintf("the %s of %s (call %d)", kind, op, g.site), executor, b)
 		if err == nil {
 			w.count(tally, sent)
 			err = run(link)

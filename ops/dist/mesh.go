@@ -104,7 +104,7 @@ func (m *Mesh) along(axes ...string) (*group, error) {
 		if err != nil {
 			return nil, err
 		}
-		w.groups[key] = &members{world: w, name: key, checks: checks, links: map[kernel.Workshop]kernel.Link{}}
+		w.groups[key] = &members{world: w, name: key, checks: checks, links: map[kernel.Executor]kernel.Link{}}
 	}
 	all := w.groups[key]
 	if len(all.lanes) < lanes {

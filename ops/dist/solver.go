@@ -129,14 +129,14 @@ func (d *dataParallel) sumInBuckets(gradients []kernel.Buffer) kernel.Call {
 		}
 		for _, g := range gradients {
 			if g.Len > bucket.Len/2 {
-				calls = append(calls, d.Sum(g), kernel.Blend{A: d.factor, X: g, Out: g})
+				calls = append(calls, d.Sum(g), kernel.Axpby{A: d.factor, X: g, Out: g})
 				continue
 			}
 			if filled+g.Len > bucket.Len {
 				flush()
 			}
 			place := bucket.Slice(filled, g.Len)
-			calls, unpack = append(calls, kernel.Copy{Src: g, Dst: place}), append(unpack, kernel.Blend{A: d.factor, X: place, Out: g})
+			calls, unpack = append(calls, kernel.Copy{Src: g, Dst: place}), append(unpack, kernel.Axpby{A: d.factor, X: place, Out: g})
 			filled += g.Len
 		}
 		flush()

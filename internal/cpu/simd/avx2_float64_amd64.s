@@ -6661,9 +6661,9 @@ l215:
 	VZEROUPPER
 	RET
 
-// func avx2Float64BlendRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx2Float64AxpbyRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, FMA3
-TEXT ·avx2Float64BlendRows(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64AxpbyRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -6762,9 +6762,9 @@ l221:
 	VZEROUPPER
 	RET
 
-// func avx2Float64BlendColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx2Float64AxpbyColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, FMA3
-TEXT ·avx2Float64BlendColumns(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64AxpbyColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -6867,9 +6867,9 @@ l227:
 	VZEROUPPER
 	RET
 
-// func avx2Float64BlendSquareRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx2Float64AxpbySquaredRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, FMA3
-TEXT ·avx2Float64BlendSquareRows(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64AxpbySquaredRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -6980,9 +6980,9 @@ l233:
 	VZEROUPPER
 	RET
 
-// func avx2Float64BlendSquareColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx2Float64AxpbySquaredColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, FMA3
-TEXT ·avx2Float64BlendSquareColumns(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64AxpbySquaredColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX

@@ -6643,9 +6643,9 @@ l215:
 	VZEROUPPER
 	RET
 
-// func avx512Float64BlendRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx512Float64AxpbyRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64BlendRows(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64AxpbyRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -6743,9 +6743,9 @@ l221:
 	VZEROUPPER
 	RET
 
-// func avx512Float64BlendColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx512Float64AxpbyColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64BlendColumns(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64AxpbyColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -6847,9 +6847,9 @@ l227:
 	VZEROUPPER
 	RET
 
-// func avx512Float64BlendSquareRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx512Float64AxpbySquaredRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64BlendSquareRows(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64AxpbySquaredRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -6959,9 +6959,9 @@ l233:
 	VZEROUPPER
 	RET
 
-// func avx512Float64BlendSquareColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx512Float64AxpbySquaredColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2
-TEXT ·avx512Float64BlendSquareColumns(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64AxpbySquaredColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX

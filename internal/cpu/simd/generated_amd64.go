@@ -188,16 +188,16 @@ func avx2Float32MinusExpRowsFloat16XYOut(t *Tile[float32])
 func avx2Float32MinusExpRowsBFloat16XYOut(t *Tile[float32])
 
 //go:noescape
-func avx2Float32BlendRows(t *Tile[float32])
+func avx2Float32AxpbyRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32BlendColumns(t *Tile[float32])
+func avx2Float32AxpbyColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32BlendSquareRows(t *Tile[float32])
+func avx2Float32AxpbySquaredRows(t *Tile[float32])
 
 //go:noescape
-func avx2Float32BlendSquareColumns(t *Tile[float32])
+func avx2Float32AxpbySquaredColumns(t *Tile[float32])
 
 //go:noescape
 func avx2Float32AdamStepRows(t *Tile[float32])
@@ -557,14 +557,14 @@ var avx2Float32 = Set[float32]{
 	MinusExp: Kernel[float32]{Rows: avx2Float32MinusExpRows, Columns: avx2Float32MinusExpColumns, Stream: avx2Float32MinusExpStream,
 		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: avx2Float32MinusExpRowsFloat16XYOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: avx2Float32MinusExpRowsBFloat16XYOut}},
-	Blend:       Kernel[float32]{Rows: avx2Float32BlendRows, Columns: avx2Float32BlendColumns},
-	BlendSquare: Kernel[float32]{Rows: avx2Float32BlendSquareRows, Columns: avx2Float32BlendSquareColumns},
-	AdamStep:    Kernel[float32]{Rows: avx2Float32AdamStepRows, Columns: avx2Float32AdamStepColumns},
-	Tanh:        Kernel[float32]{Rows: avx2Float32TanhRows, Columns: avx2Float32TanhColumns},
-	TanhGrad:    Kernel[float32]{Rows: avx2Float32TanhGradRows, Columns: avx2Float32TanhGradColumns},
-	SquareSum:   Kernel[float32]{Rows: avx2Float32SquareSumRows, Columns: avx2Float32SquareSumColumns},
-	MulAdd:      Kernel[float32]{Rows: avx2Float32MulAddRows, Columns: avx2Float32MulAddColumns},
-	Combine:     Kernel[float32]{Rows: avx2Float32CombineRows, Columns: avx2Float32CombineColumns},
+	Axpby:        Kernel[float32]{Rows: avx2Float32AxpbyRows, Columns: avx2Float32AxpbyColumns},
+	AxpbySquared: Kernel[float32]{Rows: avx2Float32AxpbySquaredRows, Columns: avx2Float32AxpbySquaredColumns},
+	AdamStep:     Kernel[float32]{Rows: avx2Float32AdamStepRows, Columns: avx2Float32AdamStepColumns},
+	Tanh:         Kernel[float32]{Rows: avx2Float32TanhRows, Columns: avx2Float32TanhColumns},
+	TanhGrad:     Kernel[float32]{Rows: avx2Float32TanhGradRows, Columns: avx2Float32TanhGradColumns},
+	SquareSum:    Kernel[float32]{Rows: avx2Float32SquareSumRows, Columns: avx2Float32SquareSumColumns},
+	MulAdd:       Kernel[float32]{Rows: avx2Float32MulAddRows, Columns: avx2Float32MulAddColumns},
+	Combine:      Kernel[float32]{Rows: avx2Float32CombineRows, Columns: avx2Float32CombineColumns},
 	GELU: Kernel[float32]{Rows: avx2Float32GELURows, Columns: avx2Float32GELUColumns,
 		Float16:  HalfKernels[float32]{HalfX | HalfOut: avx2Float32GELURowsFloat16XOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfOut: avx2Float32GELURowsBFloat16XOut}},
@@ -760,16 +760,16 @@ func avx2Float64MinusExpColumns(t *Tile[float64])
 func avx2Float64MinusExpStream(t *Tile[float64])
 
 //go:noescape
-func avx2Float64BlendRows(t *Tile[float64])
+func avx2Float64AxpbyRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64BlendColumns(t *Tile[float64])
+func avx2Float64AxpbyColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64BlendSquareRows(t *Tile[float64])
+func avx2Float64AxpbySquaredRows(t *Tile[float64])
 
 //go:noescape
-func avx2Float64BlendSquareColumns(t *Tile[float64])
+func avx2Float64AxpbySquaredColumns(t *Tile[float64])
 
 //go:noescape
 func avx2Float64AdamStepRows(t *Tile[float64])
@@ -1045,33 +1045,33 @@ func avx2Float64PackB(t *Pack[float64])
 func avx2Float64PackBT(t *Pack[float64])
 
 var avx2Float64 = Set[float64]{
-	Max:         Kernel[float64]{Rows: avx2Float64MaxRows, Columns: avx2Float64MaxColumns},
-	Min:         Kernel[float64]{Rows: avx2Float64MinRows, Columns: avx2Float64MinColumns},
-	Sum:         Kernel[float64]{Rows: avx2Float64SumRows, Columns: avx2Float64SumColumns},
-	Dot:         Kernel[float64]{Rows: avx2Float64DotRows, Columns: avx2Float64DotColumns},
-	WeightedSum: Kernel[float64]{Rows: avx2Float64WeightedSumRows, Columns: avx2Float64WeightedSumColumns},
-	CountEqual:  Kernel[float64]{Rows: avx2Float64CountEqualRows, Columns: avx2Float64CountEqualColumns},
-	ExpSum:      Kernel[float64]{Rows: avx2Float64ExpSumRows, Columns: avx2Float64ExpSumColumns},
-	ExpStore:    Kernel[float64]{Rows: avx2Float64ExpStoreRows, Columns: avx2Float64ExpStoreColumns},
-	ExpAffine:   Kernel[float64]{Rows: avx2Float64ExpAffineRows, Columns: avx2Float64ExpAffineColumns, Stream: avx2Float64ExpAffineStream},
-	ExpAndTies:  Kernel[float64]{Rows: avx2Float64ExpAndTiesRows, Columns: avx2Float64ExpAndTiesColumns},
-	Affine:      Kernel[float64]{Rows: avx2Float64AffineRows, Columns: avx2Float64AffineColumns, Stream: avx2Float64AffineStream},
-	Product:     Kernel[float64]{Rows: avx2Float64ProductRows, Columns: avx2Float64ProductColumns, Stream: avx2Float64ProductStream},
-	KeptProduct: Kernel[float64]{Rows: avx2Float64KeptProductRows, Columns: avx2Float64KeptProductColumns, Stream: avx2Float64KeptProductStream},
-	Hide:        Kernel[float64]{Rows: avx2Float64HideRows, Columns: avx2Float64HideColumns},
-	MinusExp:    Kernel[float64]{Rows: avx2Float64MinusExpRows, Columns: avx2Float64MinusExpColumns, Stream: avx2Float64MinusExpStream},
-	Blend:       Kernel[float64]{Rows: avx2Float64BlendRows, Columns: avx2Float64BlendColumns},
-	BlendSquare: Kernel[float64]{Rows: avx2Float64BlendSquareRows, Columns: avx2Float64BlendSquareColumns},
-	AdamStep:    Kernel[float64]{Rows: avx2Float64AdamStepRows, Columns: avx2Float64AdamStepColumns},
-	Tanh:        Kernel[float64]{Rows: avx2Float64TanhRows, Columns: avx2Float64TanhColumns},
-	TanhGrad:    Kernel[float64]{Rows: avx2Float64TanhGradRows, Columns: avx2Float64TanhGradColumns},
-	SquareSum:   Kernel[float64]{Rows: avx2Float64SquareSumRows, Columns: avx2Float64SquareSumColumns},
-	MulAdd:      Kernel[float64]{Rows: avx2Float64MulAddRows, Columns: avx2Float64MulAddColumns},
-	Combine:     Kernel[float64]{Rows: avx2Float64CombineRows, Columns: avx2Float64CombineColumns},
-	GELU:        Kernel[float64]{Rows: avx2Float64GELURows, Columns: avx2Float64GELUColumns},
-	GELUGrad:    Kernel[float64]{Rows: avx2Float64GELUGradRows, Columns: avx2Float64GELUGradColumns},
-	SwiGLU:      Kernel[float64]{Rows: avx2Float64SwiGLURows, Columns: avx2Float64SwiGLUColumns},
-	SwiGLUGrad:  Kernel[float64]{Rows: avx2Float64SwiGLUGradRows, Columns: avx2Float64SwiGLUGradColumns},
+	Max:          Kernel[float64]{Rows: avx2Float64MaxRows, Columns: avx2Float64MaxColumns},
+	Min:          Kernel[float64]{Rows: avx2Float64MinRows, Columns: avx2Float64MinColumns},
+	Sum:          Kernel[float64]{Rows: avx2Float64SumRows, Columns: avx2Float64SumColumns},
+	Dot:          Kernel[float64]{Rows: avx2Float64DotRows, Columns: avx2Float64DotColumns},
+	WeightedSum:  Kernel[float64]{Rows: avx2Float64WeightedSumRows, Columns: avx2Float64WeightedSumColumns},
+	CountEqual:   Kernel[float64]{Rows: avx2Float64CountEqualRows, Columns: avx2Float64CountEqualColumns},
+	ExpSum:       Kernel[float64]{Rows: avx2Float64ExpSumRows, Columns: avx2Float64ExpSumColumns},
+	ExpStore:     Kernel[float64]{Rows: avx2Float64ExpStoreRows, Columns: avx2Float64ExpStoreColumns},
+	ExpAffine:    Kernel[float64]{Rows: avx2Float64ExpAffineRows, Columns: avx2Float64ExpAffineColumns, Stream: avx2Float64ExpAffineStream},
+	ExpAndTies:   Kernel[float64]{Rows: avx2Float64ExpAndTiesRows, Columns: avx2Float64ExpAndTiesColumns},
+	Affine:       Kernel[float64]{Rows: avx2Float64AffineRows, Columns: avx2Float64AffineColumns, Stream: avx2Float64AffineStream},
+	Product:      Kernel[float64]{Rows: avx2Float64ProductRows, Columns: avx2Float64ProductColumns, Stream: avx2Float64ProductStream},
+	KeptProduct:  Kernel[float64]{Rows: avx2Float64KeptProductRows, Columns: avx2Float64KeptProductColumns, Stream: avx2Float64KeptProductStream},
+	Hide:         Kernel[float64]{Rows: avx2Float64HideRows, Columns: avx2Float64HideColumns},
+	MinusExp:     Kernel[float64]{Rows: avx2Float64MinusExpRows, Columns: avx2Float64MinusExpColumns, Stream: avx2Float64MinusExpStream},
+	Axpby:        Kernel[float64]{Rows: avx2Float64AxpbyRows, Columns: avx2Float64AxpbyColumns},
+	AxpbySquared: Kernel[float64]{Rows: avx2Float64AxpbySquaredRows, Columns: avx2Float64AxpbySquaredColumns},
+	AdamStep:     Kernel[float64]{Rows: avx2Float64AdamStepRows, Columns: avx2Float64AdamStepColumns},
+	Tanh:         Kernel[float64]{Rows: avx2Float64TanhRows, Columns: avx2Float64TanhColumns},
+	TanhGrad:     Kernel[float64]{Rows: avx2Float64TanhGradRows, Columns: avx2Float64TanhGradColumns},
+	SquareSum:    Kernel[float64]{Rows: avx2Float64SquareSumRows, Columns: avx2Float64SquareSumColumns},
+	MulAdd:       Kernel[float64]{Rows: avx2Float64MulAddRows, Columns: avx2Float64MulAddColumns},
+	Combine:      Kernel[float64]{Rows: avx2Float64CombineRows, Columns: avx2Float64CombineColumns},
+	GELU:         Kernel[float64]{Rows: avx2Float64GELURows, Columns: avx2Float64GELUColumns},
+	GELUGrad:     Kernel[float64]{Rows: avx2Float64GELUGradRows, Columns: avx2Float64GELUGradColumns},
+	SwiGLU:       Kernel[float64]{Rows: avx2Float64SwiGLURows, Columns: avx2Float64SwiGLUColumns},
+	SwiGLUGrad:   Kernel[float64]{Rows: avx2Float64SwiGLUGradRows, Columns: avx2Float64SwiGLUGradColumns},
 	Functions: withGoLoops(Functions[float64]{
 		Abs:          Function[float64]{0: avx2Float64FunctionAbs},
 		Sign:         Function[float64]{0: avx2Float64FunctionSign},
@@ -1326,16 +1326,16 @@ func avx512Float32MinusExpRowsFloat16XYOut(t *Tile[float32])
 func avx512Float32MinusExpRowsBFloat16XYOut(t *Tile[float32])
 
 //go:noescape
-func avx512Float32BlendRows(t *Tile[float32])
+func avx512Float32AxpbyRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32BlendColumns(t *Tile[float32])
+func avx512Float32AxpbyColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32BlendSquareRows(t *Tile[float32])
+func avx512Float32AxpbySquaredRows(t *Tile[float32])
 
 //go:noescape
-func avx512Float32BlendSquareColumns(t *Tile[float32])
+func avx512Float32AxpbySquaredColumns(t *Tile[float32])
 
 //go:noescape
 func avx512Float32AdamStepRows(t *Tile[float32])
@@ -1695,14 +1695,14 @@ var avx512Float32 = Set[float32]{
 	MinusExp: Kernel[float32]{Rows: avx512Float32MinusExpRows, Columns: avx512Float32MinusExpColumns, Stream: avx512Float32MinusExpStream,
 		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: avx512Float32MinusExpRowsFloat16XYOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: avx512Float32MinusExpRowsBFloat16XYOut}},
-	Blend:       Kernel[float32]{Rows: avx512Float32BlendRows, Columns: avx512Float32BlendColumns},
-	BlendSquare: Kernel[float32]{Rows: avx512Float32BlendSquareRows, Columns: avx512Float32BlendSquareColumns},
-	AdamStep:    Kernel[float32]{Rows: avx512Float32AdamStepRows, Columns: avx512Float32AdamStepColumns},
-	Tanh:        Kernel[float32]{Rows: avx512Float32TanhRows, Columns: avx512Float32TanhColumns},
-	TanhGrad:    Kernel[float32]{Rows: avx512Float32TanhGradRows, Columns: avx512Float32TanhGradColumns},
-	SquareSum:   Kernel[float32]{Rows: avx512Float32SquareSumRows, Columns: avx512Float32SquareSumColumns},
-	MulAdd:      Kernel[float32]{Rows: avx512Float32MulAddRows, Columns: avx512Float32MulAddColumns},
-	Combine:     Kernel[float32]{Rows: avx512Float32CombineRows, Columns: avx512Float32CombineColumns},
+	Axpby:        Kernel[float32]{Rows: avx512Float32AxpbyRows, Columns: avx512Float32AxpbyColumns},
+	AxpbySquared: Kernel[float32]{Rows: avx512Float32AxpbySquaredRows, Columns: avx512Float32AxpbySquaredColumns},
+	AdamStep:     Kernel[float32]{Rows: avx512Float32AdamStepRows, Columns: avx512Float32AdamStepColumns},
+	Tanh:         Kernel[float32]{Rows: avx512Float32TanhRows, Columns: avx512Float32TanhColumns},
+	TanhGrad:     Kernel[float32]{Rows: avx512Float32TanhGradRows, Columns: avx512Float32TanhGradColumns},
+	SquareSum:    Kernel[float32]{Rows: avx512Float32SquareSumRows, Columns: avx512Float32SquareSumColumns},
+	MulAdd:       Kernel[float32]{Rows: avx512Float32MulAddRows, Columns: avx512Float32MulAddColumns},
+	Combine:      Kernel[float32]{Rows: avx512Float32CombineRows, Columns: avx512Float32CombineColumns},
 	GELU: Kernel[float32]{Rows: avx512Float32GELURows, Columns: avx512Float32GELUColumns,
 		Float16:  HalfKernels[float32]{HalfX | HalfOut: avx512Float32GELURowsFloat16XOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfOut: avx512Float32GELURowsBFloat16XOut}},
@@ -1898,16 +1898,16 @@ func avx512Float64MinusExpColumns(t *Tile[float64])
 func avx512Float64MinusExpStream(t *Tile[float64])
 
 //go:noescape
-func avx512Float64BlendRows(t *Tile[float64])
+func avx512Float64AxpbyRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64BlendColumns(t *Tile[float64])
+func avx512Float64AxpbyColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64BlendSquareRows(t *Tile[float64])
+func avx512Float64AxpbySquaredRows(t *Tile[float64])
 
 //go:noescape
-func avx512Float64BlendSquareColumns(t *Tile[float64])
+func avx512Float64AxpbySquaredColumns(t *Tile[float64])
 
 //go:noescape
 func avx512Float64AdamStepRows(t *Tile[float64])
@@ -2183,33 +2183,33 @@ func avx512Float64PackB(t *Pack[float64])
 func avx512Float64PackBT(t *Pack[float64])
 
 var avx512Float64 = Set[float64]{
-	Max:         Kernel[float64]{Rows: avx512Float64MaxRows, Columns: avx512Float64MaxColumns},
-	Min:         Kernel[float64]{Rows: avx512Float64MinRows, Columns: avx512Float64MinColumns},
-	Sum:         Kernel[float64]{Rows: avx512Float64SumRows, Columns: avx512Float64SumColumns},
-	Dot:         Kernel[float64]{Rows: avx512Float64DotRows, Columns: avx512Float64DotColumns},
-	WeightedSum: Kernel[float64]{Rows: avx512Float64WeightedSumRows, Columns: avx512Float64WeightedSumColumns},
-	CountEqual:  Kernel[float64]{Rows: avx512Float64CountEqualRows, Columns: avx512Float64CountEqualColumns},
-	ExpSum:      Kernel[float64]{Rows: avx512Float64ExpSumRows, Columns: avx512Float64ExpSumColumns},
-	ExpStore:    Kernel[float64]{Rows: avx512Float64ExpStoreRows, Columns: avx512Float64ExpStoreColumns},
-	ExpAffine:   Kernel[float64]{Rows: avx512Float64ExpAffineRows, Columns: avx512Float64ExpAffineColumns, Stream: avx512Float64ExpAffineStream},
-	ExpAndTies:  Kernel[float64]{Rows: avx512Float64ExpAndTiesRows, Columns: avx512Float64ExpAndTiesColumns},
-	Affine:      Kernel[float64]{Rows: avx512Float64AffineRows, Columns: avx512Float64AffineColumns, Stream: avx512Float64AffineStream},
-	Product:     Kernel[float64]{Rows: avx512Float64ProductRows, Columns: avx512Float64ProductColumns, Stream: avx512Float64ProductStream},
-	KeptProduct: Kernel[float64]{Rows: avx512Float64KeptProductRows, Columns: avx512Float64KeptProductColumns, Stream: avx512Float64KeptProductStream},
-	Hide:        Kernel[float64]{Rows: avx512Float64HideRows, Columns: avx512Float64HideColumns},
-	MinusExp:    Kernel[float64]{Rows: avx512Float64MinusExpRows, Columns: avx512Float64MinusExpColumns, Stream: avx512Float64MinusExpStream},
-	Blend:       Kernel[float64]{Rows: avx512Float64BlendRows, Columns: avx512Float64BlendColumns},
-	BlendSquare: Kernel[float64]{Rows: avx512Float64BlendSquareRows, Columns: avx512Float64BlendSquareColumns},
-	AdamStep:    Kernel[float64]{Rows: avx512Float64AdamStepRows, Columns: avx512Float64AdamStepColumns},
-	Tanh:        Kernel[float64]{Rows: avx512Float64TanhRows, Columns: avx512Float64TanhColumns},
-	TanhGrad:    Kernel[float64]{Rows: avx512Float64TanhGradRows, Columns: avx512Float64TanhGradColumns},
-	SquareSum:   Kernel[float64]{Rows: avx512Float64SquareSumRows, Columns: avx512Float64SquareSumColumns},
-	MulAdd:      Kernel[float64]{Rows: avx512Float64MulAddRows, Columns: avx512Float64MulAddColumns},
-	Combine:     Kernel[float64]{Rows: avx512Float64CombineRows, Columns: avx512Float64CombineColumns},
-	GELU:        Kernel[float64]{Rows: avx512Float64GELURows, Columns: avx512Float64GELUColumns},
-	GELUGrad:    Kernel[float64]{Rows: avx512Float64GELUGradRows, Columns: avx512Float64GELUGradColumns},
-	SwiGLU:      Kernel[float64]{Rows: avx512Float64SwiGLURows, Columns: avx512Float64SwiGLUColumns},
-	SwiGLUGrad:  Kernel[float64]{Rows: avx512Float64SwiGLUGradRows, Columns: avx512Float64SwiGLUGradColumns},
+	Max:          Kernel[float64]{Rows: avx512Float64MaxRows, Columns: avx512Float64MaxColumns},
+	Min:          Kernel[float64]{Rows: avx512Float64MinRows, Columns: avx512Float64MinColumns},
+	Sum:          Kernel[float64]{Rows: avx512Float64SumRows, Columns: avx512Float64SumColumns},
+	Dot:          Kernel[float64]{Rows: avx512Float64DotRows, Columns: avx512Float64DotColumns},
+	WeightedSum:  Kernel[float64]{Rows: avx512Float64WeightedSumRows, Columns: avx512Float64WeightedSumColumns},
+	CountEqual:   Kernel[float64]{Rows: avx512Float64CountEqualRows, Columns: avx512Float64CountEqualColumns},
+	ExpSum:       Kernel[float64]{Rows: avx512Float64ExpSumRows, Columns: avx512Float64ExpSumColumns},
+	ExpStore:     Kernel[float64]{Rows: avx512Float64ExpStoreRows, Columns: avx512Float64ExpStoreColumns},
+	ExpAffine:    Kernel[float64]{Rows: avx512Float64ExpAffineRows, Columns: avx512Float64ExpAffineColumns, Stream: avx512Float64ExpAffineStream},
+	ExpAndTies:   Kernel[float64]{Rows: avx512Float64ExpAndTiesRows, Columns: avx512Float64ExpAndTiesColumns},
+	Affine:       Kernel[float64]{Rows: avx512Float64AffineRows, Columns: avx512Float64AffineColumns, Stream: avx512Float64AffineStream},
+	Product:      Kernel[float64]{Rows: avx512Float64ProductRows, Columns: avx512Float64ProductColumns, Stream: avx512Float64ProductStream},
+	KeptProduct:  Kernel[float64]{Rows: avx512Float64KeptProductRows, Columns: avx512Float64KeptProductColumns, Stream: avx512Float64KeptProductStream},
+	Hide:         Kernel[float64]{Rows: avx512Float64HideRows, Columns: avx512Float64HideColumns},
+	MinusExp:     Kernel[float64]{Rows: avx512Float64MinusExpRows, Columns: avx512Float64MinusExpColumns, Stream: avx512Float64MinusExpStream},
+	Axpby:        Kernel[float64]{Rows: avx512Float64AxpbyRows, Columns: avx512Float64AxpbyColumns},
+	AxpbySquared: Kernel[float64]{Rows: avx512Float64AxpbySquaredRows, Columns: avx512Float64AxpbySquaredColumns},
+	AdamStep:     Kernel[float64]{Rows: avx512Float64AdamStepRows, Columns: avx512Float64AdamStepColumns},
+	Tanh:         Kernel[float64]{Rows: avx512Float64TanhRows, Columns: avx512Float64TanhColumns},
+	TanhGrad:     Kernel[float64]{Rows: avx512Float64TanhGradRows, Columns: avx512Float64TanhGradColumns},
+	SquareSum:    Kernel[float64]{Rows: avx512Float64SquareSumRows, Columns: avx512Float64SquareSumColumns},
+	MulAdd:       Kernel[float64]{Rows: avx512Float64MulAddRows, Columns: avx512Float64MulAddColumns},
+	Combine:      Kernel[float64]{Rows: avx512Float64CombineRows, Columns: avx512Float64CombineColumns},
+	GELU:         Kernel[float64]{Rows: avx512Float64GELURows, Columns: avx512Float64GELUColumns},
+	GELUGrad:     Kernel[float64]{Rows: avx512Float64GELUGradRows, Columns: avx512Float64GELUGradColumns},
+	SwiGLU:       Kernel[float64]{Rows: avx512Float64SwiGLURows, Columns: avx512Float64SwiGLUColumns},
+	SwiGLUGrad:   Kernel[float64]{Rows: avx512Float64SwiGLUGradRows, Columns: avx512Float64SwiGLUGradColumns},
 	Functions: withGoLoops(Functions[float64]{
 		Abs:          Function[float64]{0: avx512Float64FunctionAbs},
 		Sign:         Function[float64]{0: avx512Float64FunctionSign},

@@ -173,16 +173,16 @@ func neonFloat32MinusExpRowsFloat16XYOut(t *Tile[float32])
 func neonFloat32MinusExpRowsBFloat16XYOut(t *Tile[float32])
 
 //go:noescape
-func neonFloat32BlendRows(t *Tile[float32])
+func neonFloat32AxpbyRows(t *Tile[float32])
 
 //go:noescape
-func neonFloat32BlendColumns(t *Tile[float32])
+func neonFloat32AxpbyColumns(t *Tile[float32])
 
 //go:noescape
-func neonFloat32BlendSquareRows(t *Tile[float32])
+func neonFloat32AxpbySquaredRows(t *Tile[float32])
 
 //go:noescape
-func neonFloat32BlendSquareColumns(t *Tile[float32])
+func neonFloat32AxpbySquaredColumns(t *Tile[float32])
 
 //go:noescape
 func neonFloat32AdamStepRows(t *Tile[float32])
@@ -542,14 +542,14 @@ var neonFloat32 = Set[float32]{
 	MinusExp: Kernel[float32]{Rows: neonFloat32MinusExpRows, Columns: neonFloat32MinusExpColumns,
 		Float16:  HalfKernels[float32]{HalfX | HalfY | HalfOut: neonFloat32MinusExpRowsFloat16XYOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfY | HalfOut: neonFloat32MinusExpRowsBFloat16XYOut}},
-	Blend:       Kernel[float32]{Rows: neonFloat32BlendRows, Columns: neonFloat32BlendColumns},
-	BlendSquare: Kernel[float32]{Rows: neonFloat32BlendSquareRows, Columns: neonFloat32BlendSquareColumns},
-	AdamStep:    Kernel[float32]{Rows: neonFloat32AdamStepRows, Columns: neonFloat32AdamStepColumns},
-	Tanh:        Kernel[float32]{Rows: neonFloat32TanhRows, Columns: neonFloat32TanhColumns},
-	TanhGrad:    Kernel[float32]{Rows: neonFloat32TanhGradRows, Columns: neonFloat32TanhGradColumns},
-	SquareSum:   Kernel[float32]{Rows: neonFloat32SquareSumRows, Columns: neonFloat32SquareSumColumns},
-	MulAdd:      Kernel[float32]{Rows: neonFloat32MulAddRows, Columns: neonFloat32MulAddColumns},
-	Combine:     Kernel[float32]{Rows: neonFloat32CombineRows, Columns: neonFloat32CombineColumns},
+	Axpby:        Kernel[float32]{Rows: neonFloat32AxpbyRows, Columns: neonFloat32AxpbyColumns},
+	AxpbySquared: Kernel[float32]{Rows: neonFloat32AxpbySquaredRows, Columns: neonFloat32AxpbySquaredColumns},
+	AdamStep:     Kernel[float32]{Rows: neonFloat32AdamStepRows, Columns: neonFloat32AdamStepColumns},
+	Tanh:         Kernel[float32]{Rows: neonFloat32TanhRows, Columns: neonFloat32TanhColumns},
+	TanhGrad:     Kernel[float32]{Rows: neonFloat32TanhGradRows, Columns: neonFloat32TanhGradColumns},
+	SquareSum:    Kernel[float32]{Rows: neonFloat32SquareSumRows, Columns: neonFloat32SquareSumColumns},
+	MulAdd:       Kernel[float32]{Rows: neonFloat32MulAddRows, Columns: neonFloat32MulAddColumns},
+	Combine:      Kernel[float32]{Rows: neonFloat32CombineRows, Columns: neonFloat32CombineColumns},
 	GELU: Kernel[float32]{Rows: neonFloat32GELURows, Columns: neonFloat32GELUColumns,
 		Float16:  HalfKernels[float32]{HalfX | HalfOut: neonFloat32GELURowsFloat16XOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfOut: neonFloat32GELURowsBFloat16XOut}},
@@ -730,16 +730,16 @@ func neonFloat64MinusExpRows(t *Tile[float64])
 func neonFloat64MinusExpColumns(t *Tile[float64])
 
 //go:noescape
-func neonFloat64BlendRows(t *Tile[float64])
+func neonFloat64AxpbyRows(t *Tile[float64])
 
 //go:noescape
-func neonFloat64BlendColumns(t *Tile[float64])
+func neonFloat64AxpbyColumns(t *Tile[float64])
 
 //go:noescape
-func neonFloat64BlendSquareRows(t *Tile[float64])
+func neonFloat64AxpbySquaredRows(t *Tile[float64])
 
 //go:noescape
-func neonFloat64BlendSquareColumns(t *Tile[float64])
+func neonFloat64AxpbySquaredColumns(t *Tile[float64])
 
 //go:noescape
 func neonFloat64AdamStepRows(t *Tile[float64])
@@ -1015,33 +1015,33 @@ func neonFloat64PackB(t *Pack[float64])
 func neonFloat64PackBT(t *Pack[float64])
 
 var neonFloat64 = Set[float64]{
-	Max:         Kernel[float64]{Rows: neonFloat64MaxRows, Columns: neonFloat64MaxColumns},
-	Min:         Kernel[float64]{Rows: neonFloat64MinRows, Columns: neonFloat64MinColumns},
-	Sum:         Kernel[float64]{Rows: neonFloat64SumRows, Columns: neonFloat64SumColumns},
-	Dot:         Kernel[float64]{Rows: neonFloat64DotRows, Columns: neonFloat64DotColumns},
-	WeightedSum: Kernel[float64]{Rows: neonFloat64WeightedSumRows, Columns: neonFloat64WeightedSumColumns},
-	CountEqual:  Kernel[float64]{Rows: neonFloat64CountEqualRows, Columns: neonFloat64CountEqualColumns},
-	ExpSum:      Kernel[float64]{Rows: neonFloat64ExpSumRows, Columns: neonFloat64ExpSumColumns},
-	ExpStore:    Kernel[float64]{Rows: neonFloat64ExpStoreRows, Columns: neonFloat64ExpStoreColumns},
-	ExpAffine:   Kernel[float64]{Rows: neonFloat64ExpAffineRows, Columns: neonFloat64ExpAffineColumns},
-	ExpAndTies:  Kernel[float64]{Rows: neonFloat64ExpAndTiesRows, Columns: neonFloat64ExpAndTiesColumns},
-	Affine:      Kernel[float64]{Rows: neonFloat64AffineRows, Columns: neonFloat64AffineColumns},
-	Product:     Kernel[float64]{Rows: neonFloat64ProductRows, Columns: neonFloat64ProductColumns},
-	KeptProduct: Kernel[float64]{Rows: neonFloat64KeptProductRows, Columns: neonFloat64KeptProductColumns},
-	Hide:        Kernel[float64]{Rows: neonFloat64HideRows, Columns: neonFloat64HideColumns},
-	MinusExp:    Kernel[float64]{Rows: neonFloat64MinusExpRows, Columns: neonFloat64MinusExpColumns},
-	Blend:       Kernel[float64]{Rows: neonFloat64BlendRows, Columns: neonFloat64BlendColumns},
-	BlendSquare: Kernel[float64]{Rows: neonFloat64BlendSquareRows, Columns: neonFloat64BlendSquareColumns},
-	AdamStep:    Kernel[float64]{Rows: neonFloat64AdamStepRows, Columns: neonFloat64AdamStepColumns},
-	Tanh:        Kernel[float64]{Rows: neonFloat64TanhRows, Columns: neonFloat64TanhColumns},
-	TanhGrad:    Kernel[float64]{Rows: neonFloat64TanhGradRows, Columns: neonFloat64TanhGradColumns},
-	SquareSum:   Kernel[float64]{Rows: neonFloat64SquareSumRows, Columns: neonFloat64SquareSumColumns},
-	MulAdd:      Kernel[float64]{Rows: neonFloat64MulAddRows, Columns: neonFloat64MulAddColumns},
-	Combine:     Kernel[float64]{Rows: neonFloat64CombineRows, Columns: neonFloat64CombineColumns},
-	GELU:        Kernel[float64]{Rows: neonFloat64GELURows, Columns: neonFloat64GELUColumns},
-	GELUGrad:    Kernel[float64]{Rows: neonFloat64GELUGradRows, Columns: neonFloat64GELUGradColumns},
-	SwiGLU:      Kernel[float64]{Rows: neonFloat64SwiGLURows, Columns: neonFloat64SwiGLUColumns},
-	SwiGLUGrad:  Kernel[float64]{Rows: neonFloat64SwiGLUGradRows, Columns: neonFloat64SwiGLUGradColumns},
+	Max:          Kernel[float64]{Rows: neonFloat64MaxRows, Columns: neonFloat64MaxColumns},
+	Min:          Kernel[float64]{Rows: neonFloat64MinRows, Columns: neonFloat64MinColumns},
+	Sum:          Kernel[float64]{Rows: neonFloat64SumRows, Columns: neonFloat64SumColumns},
+	Dot:          Kernel[float64]{Rows: neonFloat64DotRows, Columns: neonFloat64DotColumns},
+	WeightedSum:  Kernel[float64]{Rows: neonFloat64WeightedSumRows, Columns: neonFloat64WeightedSumColumns},
+	CountEqual:   Kernel[float64]{Rows: neonFloat64CountEqualRows, Columns: neonFloat64CountEqualColumns},
+	ExpSum:       Kernel[float64]{Rows: neonFloat64ExpSumRows, Columns: neonFloat64ExpSumColumns},
+	ExpStore:     Kernel[float64]{Rows: neonFloat64ExpStoreRows, Columns: neonFloat64ExpStoreColumns},
+	ExpAffine:    Kernel[float64]{Rows: neonFloat64ExpAffineRows, Columns: neonFloat64ExpAffineColumns},
+	ExpAndTies:   Kernel[float64]{Rows: neonFloat64ExpAndTiesRows, Columns: neonFloat64ExpAndTiesColumns},
+	Affine:       Kernel[float64]{Rows: neonFloat64AffineRows, Columns: neonFloat64AffineColumns},
+	Product:      Kernel[float64]{Rows: neonFloat64ProductRows, Columns: neonFloat64ProductColumns},
+	KeptProduct:  Kernel[float64]{Rows: neonFloat64KeptProductRows, Columns: neonFloat64KeptProductColumns},
+	Hide:         Kernel[float64]{Rows: neonFloat64HideRows, Columns: neonFloat64HideColumns},
+	MinusExp:     Kernel[float64]{Rows: neonFloat64MinusExpRows, Columns: neonFloat64MinusExpColumns},
+	Axpby:        Kernel[float64]{Rows: neonFloat64AxpbyRows, Columns: neonFloat64AxpbyColumns},
+	AxpbySquared: Kernel[float64]{Rows: neonFloat64AxpbySquaredRows, Columns: neonFloat64AxpbySquaredColumns},
+	AdamStep:     Kernel[float64]{Rows: neonFloat64AdamStepRows, Columns: neonFloat64AdamStepColumns},
+	Tanh:         Kernel[float64]{Rows: neonFloat64TanhRows, Columns: neonFloat64TanhColumns},
+	TanhGrad:     Kernel[float64]{Rows: neonFloat64TanhGradRows, Columns: neonFloat64TanhGradColumns},
+	SquareSum:    Kernel[float64]{Rows: neonFloat64SquareSumRows, Columns: neonFloat64SquareSumColumns},
+	MulAdd:       Kernel[float64]{Rows: neonFloat64MulAddRows, Columns: neonFloat64MulAddColumns},
+	Combine:      Kernel[float64]{Rows: neonFloat64CombineRows, Columns: neonFloat64CombineColumns},
+	GELU:         Kernel[float64]{Rows: neonFloat64GELURows, Columns: neonFloat64GELUColumns},
+	GELUGrad:     Kernel[float64]{Rows: neonFloat64GELUGradRows, Columns: neonFloat64GELUGradColumns},
+	SwiGLU:       Kernel[float64]{Rows: neonFloat64SwiGLURows, Columns: neonFloat64SwiGLUColumns},
+	SwiGLUGrad:   Kernel[float64]{Rows: neonFloat64SwiGLUGradRows, Columns: neonFloat64SwiGLUGradColumns},
 	Functions: withGoLoops(Functions[float64]{
 		Abs:          Function[float64]{0: neonFloat64FunctionAbs},
 		Sign:         Function[float64]{0: neonFloat64FunctionSign},

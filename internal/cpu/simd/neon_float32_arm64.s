@@ -6811,7 +6811,7 @@ l344:
 l342:
 	RET
 
-TEXT ·neonFloat32BlendRows(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32AxpbyRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -6906,7 +6906,7 @@ l352:
 l346:
 	RET
 
-TEXT ·neonFloat32BlendColumns(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32AxpbyColumns(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -7011,7 +7011,7 @@ l360:
 l354:
 	RET
 
-TEXT ·neonFloat32BlendSquareRows(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32AxpbySquaredRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -7121,7 +7121,7 @@ l368:
 l362:
 	RET
 
-TEXT ·neonFloat32BlendSquareColumns(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32AxpbySquaredColumns(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4

@@ -5217,7 +5217,7 @@ l240:
 l234:
 	RET
 
-TEXT ·neonFloat64BlendRows(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64AxpbyRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -5312,7 +5312,7 @@ l248:
 l242:
 	RET
 
-TEXT ·neonFloat64BlendColumns(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64AxpbyColumns(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -5417,7 +5417,7 @@ l256:
 l250:
 	RET
 
-TEXT ·neonFloat64BlendSquareRows(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64AxpbySquaredRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -5527,7 +5527,7 @@ l264:
 l258:
 	RET
 
-TEXT ·neonFloat64BlendSquareColumns(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64AxpbySquaredColumns(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4

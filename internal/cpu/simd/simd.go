@@ -52,29 +52,29 @@ const HalfStep = 16
 // 2^(K·(x − a)): exactly 0 where it would be subnormal, and undefined where it
 // would overflow.
 type Set[T Float] struct {
-	Max         Kernel[T] // acc = max(acc, x); on a line with NaN, anything
-	Min         Kernel[T] // acc = min(acc, x); likewise
-	Sum         Kernel[T] // acc += x − a, along a row in float64
-	Dot         Kernel[T] // acc += x·y
-	WeightedSum Kernel[T] // acc += (x − a)·y where y ≠ 0
-	CountEqual  Kernel[T] // acc += [x = a]
-	ExpSum      Kernel[T] // acc += e
-	ExpStore    Kernel[T] // out = e; acc += e
-	ExpAffine   Kernel[T] // out = e·b + c
-	ExpAndTies  Kernel[T] // out = e·b + [x = a]·c
-	Affine      Kernel[T] // out = (x − a)·b + c
-	Product     Kernel[T] // out = (x − a)·y·K
-	KeptProduct Kernel[T] // the same, but 0 where y = 0
-	Hide        Kernel[T] // out = c where y > a, and x elsewhere
-	MinusExp    Kernel[T] // out = (x − a·exp(y))·K
-	Blend       Kernel[T] // out = x·a + y·b
-	BlendSquare Kernel[T] // out = x·a + y²·b
-	AdamStep    Kernel[T] // out = x·a − b·y / (√z·c + K)
-	Tanh        Kernel[T] // out = tanh(x·K·ln2/2)
-	TanhGrad    Kernel[T] // out = x·(1 − y²)
-	SquareSum   Kernel[T] // acc += (x − a)²
-	MulAdd      Kernel[T] // out = x·y + z
-	Combine     Kernel[T] // out = x·a + y·b + c
+	Max          Kernel[T] // acc = max(acc, x); on a line with NaN, anything
+	Min          Kernel[T] // acc = min(acc, x); likewise
+	Sum          Kernel[T] // acc += x − a, along a row in float64
+	Dot          Kernel[T] // acc += x·y
+	WeightedSum  Kernel[T] // acc += (x − a)·y where y ≠ 0
+	CountEqual   Kernel[T] // acc += [x = a]
+	ExpSum       Kernel[T] // acc += e
+	ExpStore     Kernel[T] // out = e; acc += e
+	ExpAffine    Kernel[T] // out = e·b + c
+	ExpAndTies   Kernel[T] // out = e·b + [x = a]·c
+	Affine       Kernel[T] // out = (x − a)·b + c
+	Product      Kernel[T] // out = (x − a)·y·K
+	KeptProduct  Kernel[T] // the same, but 0 where y = 0
+	Hide         Kernel[T] // out = c where y > a, and x elsewhere
+	MinusExp     Kernel[T] // out = (x − a·exp(y))·K
+	Axpby        Kernel[T] // out = x·a + y·b
+	AxpbySquared Kernel[T] // out = x·a + y²·b
+	AdamStep     Kernel[T] // out = x·a − b·y / (√z·c + K)
+	Tanh         Kernel[T] // out = tanh(x·K·ln2/2)
+	TanhGrad     Kernel[T] // out = x·(1 − y²)
+	SquareSum    Kernel[T] // acc += (x − a)²
+	MulAdd       Kernel[T] // out = x·y + z
+	Combine      Kernel[T] // out = x·a + y·b + c
 	// These are as in kernel.Activation.
 	GELU, GELUGrad, SwiGLU, SwiGLUGrad Kernel[T]
 

@@ -5,17 +5,17 @@
 //   dz   = (h + Σq)·p − h·[c = label] − q
 #include "enums/Plane.cuh"
 #include "enums/Total.cuh"
-#include "sweep.cuh"
+#include "line_loop.cuh"
 
 typedef Compute<Stored> A;
 
 using namespace kernel;
 
 MIRRORED struct LossArgs {
-  Sweep sweep;
+  Partition partition;
   double scale, cap, gain, smoothing, zLoss, constantUpstream;
   i64 ignore, mean, perRowUpstream, sharesRows, sharesClasses;
-  i64 rows, classes, firstRow, firstClass; // the sweep may cover only a tile of these
+  i64 rows, classes, firstRow, firstClass; // a launch may cover only a tile of these
   const int *rowIDs;
   const Stored *logits;
   const void *probabilities;
@@ -153,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(1024) lossTotals(const __grid_const
 
 // LossRow is what both passes share. Without General there is no soft cap, no
 // q, no given log-sum-exp and no shard of a row. Here t is the logit or its tanh, with the sign of the gain.
-template <bool General, bool Gathers> struct LossRow : SweepOp<Stored, 1, Gathers> {
+template <bool General, bool Gathers> struct LossRow : LineOp<Stored, 1, Gathers> {
   const LossArgs &a;
   A sign, rate, squeeze, spread;
   bool kept = false;
@@ -183,7 +183,7 @@ template <bool General, bool Gathers> struct LossRow : SweepOp<Stored, 1, Gather
 
   INLINE void open(const Place &place) {
     lo = place.lo, hi = place.hi;
-    start = place.line * a.sweep.pitch + place.origin;
+    start = place.line * a.partition.pitch + place.origin;
     weights = a.weights + a.firstClass + place.origin;
     if (!place.active) return;
     kept = true;
@@ -248,7 +248,7 @@ template <bool General> struct Loss : LossRow<General, true> {
 
   INLINE bool begin(const Place &place) {
     this->open(place);
-    if (!this->a.sweep.merges) restart(place);
+    if (!this->a.partition.merges) restart(place);
     return this->kept && (!given() || this->dense());
   }
 
@@ -309,7 +309,7 @@ template <bool General> struct Loss : LossRow<General, true> {
       return;
     }
     const bool indexed = !(General && a.probabilities), shard = General && a.sharesClasses;
-    const bool owns = indexed && (!shard || size_t(a.labels[row] - a.firstClass) < a.sweep.length);
+    const bool owns = indexed && (!shard || size_t(a.labels[row] - a.firstClass) < a.partition.length);
     const A own = owns ? state.own : -infinity<A>();
     if (given()) state.others.max = a.lse[row];
     else state.others.raise(own, this->rate);
@@ -340,11 +340,11 @@ template <bool General> struct LossGrad : LossRow<General, false> {
   }
 };
 
-SWEEP_KERNEL(plainLossRows, Rows, LossArgs, Loss<false>)
-SWEEP_KERNEL(generalLossRows, Rows, LossArgs, Loss<true>)
-SWEEP_KERNEL(plainLossGradRows, Rows, LossArgs, LossGrad<false>)
-SWEEP_KERNEL(generalLossGradRows, Rows, LossArgs, LossGrad<true>)
-SWEEP_KERNEL(plainLossBriefRows, BriefRows, LossArgs, Loss<false>)
-SWEEP_KERNEL(plainLossGradBriefRows, BriefRows, LossArgs, LossGrad<false>)
+LINE_LOOP_KERNEL(plainLossRows, Rows, LossArgs, Loss<false>)
+LINE_LOOP_KERNEL(generalLossRows, Rows, LossArgs, Loss<true>)
+LINE_LOOP_KERNEL(plainLossGradRows, Rows, LossArgs, LossGrad<false>)
+LINE_LOOP_KERNEL(generalLossGradRows, Rows, LossArgs, LossGrad<true>)
+LINE_LOOP_KERNEL(plainLossBriefRows, BriefRows, LossArgs, Loss<false>)
+LINE_LOOP_KERNEL(plainLossGradBriefRows, BriefRows, LossArgs, LossGrad<false>)
 TINY_KERNELS(plainLoss, LossArgs, Loss<false>)
 TINY_KERNELS(plainLossGrad, LossArgs, LossGrad<false>)

@@ -1,8 +1,8 @@
 // The KL divergence of two softmaxes, and either gradient, from one read of both.
-#include "sweep.cuh"
+#include "line_loop.cuh"
 
 MIRRORED struct DivergenceArgs {
-  Sweep sweep;
+  Partition partition;
   double scale, factor;
   i64 ofTeacher, upstreamStep;
   const Stored *student, *teacher;
@@ -11,7 +11,7 @@ MIRRORED struct DivergenceArgs {
   Stored *grad;
 };
 
-struct Divergence : SweepOp<Stored, 2, true> {
+struct Divergence : LineOp<Stored, 2, true> {
   static constexpr bool shifts = true;
   // gap sums the teacher's terms times the difference between the shifted logits.
   struct State {
@@ -75,4 +75,4 @@ struct Divergence : SweepOp<Stored, 2, true> {
   }
 };
 
-SWEEP_KERNEL(divergenceRows, Rows, DivergenceArgs, Divergence)
+LINE_LOOP_KERNEL(divergenceRows, Rows, DivergenceArgs, Divergence)

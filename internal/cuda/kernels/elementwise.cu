@@ -76,13 +76,13 @@ extern "C" __global__ void rescale(MapArgs m) {
   });
 }
 
-extern "C" __global__ void blend(MapArgs m) {
+extern "C" __global__ void axpby(MapArgs m) {
   if (m.b) map<2>(m, [&](A a, A b) { return a * A(m.value) + b * A(m.otherValue); });
   else map<1>(m, [&](A a, A) { return a * A(m.value); });
 }
 
-// scramble is kernel.Scramble.
-INLINE size_t scramble(size_t x) {
+// splitMix64 is kernel.SplitMix64.
+INLINE size_t splitMix64(size_t x) {
   x *= 0x9e3779b97f4a7c15;
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
   x = (x ^ x >> 27) * 0x94d049bb133111eb;
@@ -91,11 +91,11 @@ INLINE size_t scramble(size_t x) {
 
 // Here function is the stream, value the factor, and otherValue the least draw that is kept.
 extern "C" __global__ void dropout(MapArgs m) {
-  const size_t base = scramble(scramble(m.seed[0]) + m.function) + (size_t(blockIdx.x) * blockDim.x + threadIdx.x) * perThread / 2;
+  const size_t base = splitMix64(splitMix64(m.seed[0]) + m.function) + (size_t(blockIdx.x) * blockDim.x + threadIdx.x) * perThread / 2;
   const unsigned least = m.otherValue;
   int k = 0;
   map<1>(m, [&](A x, A) {
-    const unsigned draw = scramble(base + k / 2) >> k % 2 * 32 & 0xffffff;
+    const unsigned draw = splitMix64(base + k / 2) >> k % 2 * 32 & 0xffffff;
     return k++, draw >= least ? x * A(m.value) : 0;
   });
 }

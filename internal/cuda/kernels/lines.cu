@@ -1,8 +1,8 @@
 // The softmax family, and sums and maxima along an axis.
-#include "sweep.cuh"
+#include "line_loop.cuh"
 
 MIRRORED struct LinesArgs {
-  Sweep sweep;
+  Partition partition;
   double scale;
   i64 takesMax, wideResult; // of a reduction
   const void *x, *y;
@@ -80,7 +80,7 @@ template <class T> struct StatsGrad : SummingOp<T, 1> {
 };
 
 // dSum is the upstream gradient.
-template <class T> struct LogSumExpGrad : SweepOp<T, 1, false> {
+template <class T> struct LogSumExpGrad : LineOp<T, 1, false> {
   typedef Compute<T> A;
   const LinesArgs &a;
   A max, factor;
@@ -94,7 +94,7 @@ template <class T> struct LogSumExpGrad : SweepOp<T, 1, false> {
   INLINE A emit(A x, A, int) const { return pow2((x - max) * A(CUDART_L2E)) * factor; }
 };
 
-template <class T> struct Reduce : SweepOp<T, 1, true> {
+template <class T> struct Reduce : LineOp<T, 1, true> {
   typedef Compute<T> A;
   struct State {
     A sum = 0, max = -infinity<A>();
@@ -127,8 +127,8 @@ template <class T> struct Reduce : SweepOp<T, 1, true> {
 };
 
 #define BOTH_LAYOUTS(name, ...)                                                                                        \
-  SWEEP_KERNEL(name##Rows, Rows, LinesArgs, __VA_ARGS__)                                                               \
-  SWEEP_KERNEL(name##Columns, Columns, LinesArgs, __VA_ARGS__)
+  LINE_LOOP_KERNEL(name##Rows, Rows, LinesArgs, __VA_ARGS__)                                                               \
+  LINE_LOOP_KERNEL(name##Columns, Columns, LinesArgs, __VA_ARGS__)
 
 #define ALL_LAYOUTS(name, ...) BOTH_LAYOUTS(name, __VA_ARGS__) TINY_KERNELS(name, LinesArgs, __VA_ARGS__)
 

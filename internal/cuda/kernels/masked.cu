@@ -1,5 +1,5 @@
 // Scaled softmax under masks. Here t is the scaled x, over the gain, or −Inf where it is hidden.
-#include "sweep.cuh"
+#include "line_loop.cuh"
 
 typedef Compute<Stored> A;
 
@@ -19,7 +19,7 @@ MIRRORED struct Mask {
 };
 
 MIRRORED struct MaskedArgs {
-  Sweep sweep;
+  Partition partition;
   double scale;
   i64 queries, diagonal;
   const Stored *x, *y;
@@ -27,7 +27,7 @@ MIRRORED struct MaskedArgs {
   A *from, *peak, *sum; // of shards of rows; for the gradient, sum is Σ y·dy
   Mask hide, add;
 
-  INLINE i64 visible(i64 row) const { return queries ? takeRemainder(row, queries) + diagonal + 1 : sweep.length; }
+  INLINE i64 visible(i64 row) const { return queries ? takeRemainder(row, queries) + diagonal + 1 : partition.length; }
 };
 
 // hiddenBits has bit e set, for e in [from, to), if element at + e·step of a mask is above 0.
@@ -98,7 +98,7 @@ struct ShardSoftMax : MaskedSoftMax<true> {
 // Here scale is the gain.
 extern "C" __global__ void rebase(const __grid_constant__ MaskedArgs a) {
   const i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (row < a.sweep.lines) a.sum[row] = rebased(a.sum[row], a.from[row], a.peak[row], a.scale);
+  if (row < a.partition.lines) a.sum[row] = rebased(a.sum[row], a.from[row], a.peak[row], a.scale);
 }
 
 // x is the upstream gradient and y the forward output.
@@ -129,11 +129,11 @@ struct ShardGrad : MaskedSoftMaxGrad {
   INLINE void finish(const Place &place) { state = a.sum[place.line]; }
 };
 
-SWEEP_KERNEL(shardStatsRows, Rows, MaskedArgs, ShardStats)
-SWEEP_KERNEL(shardRows, Rows, MaskedArgs, ShardSoftMax)
-SWEEP_KERNEL(shardGradRows, Rows, MaskedArgs, ShardGrad)
-SWEEP_KERNEL(causalRows, Rows, MaskedArgs, MaskedSoftMax<false>)
-SWEEP_KERNEL(causalBriefRows, BriefRows, MaskedArgs, MaskedSoftMax<false>)
-SWEEP_KERNEL(maskedRows, Rows, MaskedArgs, MaskedSoftMax<true>)
-SWEEP_KERNEL(maskedGradRows, Rows, MaskedArgs, MaskedSoftMaxGrad)
-SWEEP_KERNEL(maskedGradBriefRows, BriefRows, MaskedArgs, MaskedSoftMaxGrad)
+LINE_LOOP_KERNEL(shardStatsRows, Rows, MaskedArgs, ShardStats)
+LINE_LOOP_KERNEL(shardRows, Rows, MaskedArgs, ShardSoftMax)
+LINE_LOOP_KERNEL(shardGradRows, Rows, MaskedArgs, ShardGrad)
+LINE_LOOP_KERNEL(causalRows, Rows, MaskedArgs, MaskedSoftMax<false>)
+LINE_LOOP_KERNEL(causalBriefRows, BriefRows, MaskedArgs, MaskedSoftMax<false>)
+LINE_LOOP_KERNEL(maskedRows, Rows, MaskedArgs, MaskedSoftMax<true>)
+LINE_LOOP_KERNEL(maskedGradRows, Rows, MaskedArgs, MaskedSoftMaxGrad)
+LINE_LOOP_KERNEL(maskedGradBriefRows, BriefRows, MaskedArgs, MaskedSoftMaxGrad)

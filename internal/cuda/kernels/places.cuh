@@ -3,9 +3,9 @@
 
 #include "pack.cuh"
 
-// Sweep is the host's plan. A line may be cut into parts, one per team: then
+// Partition is the host's plan. A line may be cut into parts, one per team: then
 // one launch saves the parts' states, and a later one merges them and emits.
-MIRRORED struct Sweep {
+MIRRORED struct Partition {
   i64 lines, length, inner, pitch;
   i64 team;
   i64 parts, partLength;
@@ -39,7 +39,7 @@ template <class T> struct Rows : Place {
   i64 offset;
   int team;
 
-  INLINE explicit Rows(const Sweep &s, bool brief = false) : team(s.team) {
+  INLINE explicit Rows(const Partition &s, bool brief = false) : team(s.team) {
     i64 unit = blockIdx.x;
     lane = threadIdx.x;
     if (brief || team <= 32) {
@@ -113,7 +113,7 @@ template <class T> struct Rows : Place {
 template <class T> struct BriefRows : Rows<T> {
   static constexpr bool brief = true, stashes = false;
   static constexpr int maxThreads = 128, minBlocks = 1;
-  INLINE explicit BriefRows(const Sweep &s) : Rows<T>(s, true) {}
+  INLINE explicit BriefRows(const Partition &s) : Rows<T>(s, true) {}
   template <class A, class F> INLINE A reduce(A v, A, F f) const { return warpReduce(v, this->team, f); }
 };
 
@@ -126,7 +126,7 @@ template <class T, int Width, int Depth> struct TinyRows : Place {
   i64 offset;
   int team;
 
-  INLINE explicit TinyRows(const Sweep &s) : team(s.team) {
+  INLINE explicit TinyRows(const Partition &s) : team(s.team) {
     line = (i64(blockIdx.x) * blockDim.x + threadIdx.x) >> (__ffs(team) - 1), lane = threadIdx.x & (team - 1);
     active = line < s.lines, part = origin = lo = 0, hi = end = active ? s.length : 0, offset = line * s.length;
   }
@@ -159,7 +159,7 @@ template <class T> struct Columns : Place {
   i64 offset, stride;
   int team;
 
-  INLINE explicit Columns(const Sweep &s) : stride(s.inner), team(s.team) {
+  INLINE explicit Columns(const Partition &s) : stride(s.inner), team(s.team) {
     int across = blockDim.x / team;
     lane = threadIdx.x / across;
     part = blockIdx.x % s.parts;

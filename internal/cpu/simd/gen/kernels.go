@@ -86,10 +86,10 @@ func lineKernels[V any]() []lineKernel[V] {
 			p := b.exp2(b.in("Y"), b.number(math.Log2E), b.precision().exp2m1)
 			return b.mul(b.mulFrom(p, b.param("A"), b.in("X")), b.k())
 		}},
-		{name: "Blend", fields: "X Y Out A B", formula: func(b algebra[V]) V {
+		{name: "Axpby", fields: "X Y Out A B", formula: func(b algebra[V]) V {
 			return b.mulAdd(b.in("X"), b.param("A"), b.mul(b.in("Y"), b.param("B")))
 		}},
-		{name: "BlendSquare", fields: "X Y Out A B", formula: func(b algebra[V]) V {
+		{name: "AxpbySquared", fields: "X Y Out A B", formula: func(b algebra[V]) V {
 			return b.mulAdd(b.in("X"), b.param("A"), b.mul(b.mul(b.in("Y"), b.param("B")), b.in("Y")))
 		}},
 		{name: "AdamStep", fields: "X Y Z Out A B C", prefetches: 2, formula: func(b algebra[V]) V {

@@ -4,7 +4,7 @@
 // shared memory (its first batches); only what fits neither is read again.
 //
 // An op supplies:
-//   inputs, in[], out     the tensors that are swept; out is null if nothing is emitted
+//   inputs, in[], out     the tensors that it goes along; out is null if nothing is emitted
 //   gathers, State state  whether it gathers, and what
 //   trims, visible(line)  whether a line's end is hidden: neither read nor emitted, but set to 0
 //   begin(place)          sets up the line, and says whether gather must read it
@@ -29,7 +29,7 @@ template <class A, int Inputs, int Width, int Depth> struct Batch {
   INLINE int index(int i) const { return first + i / Width * step + i % Width; }
 };
 
-template <class T, class Layout, class Op> INLINE void sweep(const Sweep &s, Op op) {
+template <class T, class Layout, class Op> INLINE void lineLoop(const Partition &s, Op op) {
   typedef Compute<T> A;
   typedef typename Layout::Vector Vector;
   constexpr int inputs = Op::inputs, width = Layout::width, depth = Layout::depth;
@@ -145,8 +145,8 @@ template <class T, class Layout, class Op> INLINE void sweep(const Sweep &s, Op 
   }
 }
 
-// SweepOp holds the defaults of an op.
-template <class T, int Inputs, bool Gathers> struct SweepOp {
+// LineOp holds the defaults of an op.
+template <class T, int Inputs, bool Gathers> struct LineOp {
   typedef Compute<T> A;
   static constexpr int inputs = Inputs;
   static constexpr bool gathers = Gathers, shifts = false, trims = false;
@@ -161,7 +161,7 @@ template <class T, int Inputs, bool Gathers> struct SweepOp {
 };
 
 // SummingOp gathers one sum.
-template <class T, int Inputs, class Sum = Compute<T>> struct SummingOp : SweepOp<T, Inputs, true> {
+template <class T, int Inputs, class Sum = Compute<T>> struct SummingOp : LineOp<T, Inputs, true> {
   Sum state = 0;
   INLINE void merge(Sum other) { state += other; }
   template <class Layout> INLINE void reduce(const Layout &place) { state = place.reduce(state, Sum(0), Add()); }
@@ -228,7 +228,7 @@ template <class A> struct Online {
 template <class A> INLINE A rateOf(double scale) { return fmax(A(fabs(scale) * CUDART_L2E), A(1e-30)); }
 
 // OnlineOp gathers the statistics of a softmax of scale·x. Its t is x with the sign of the scale.
-template <class T> struct OnlineOp : SweepOp<T, 1, true> {
+template <class T> struct OnlineOp : LineOp<T, 1, true> {
   typedef Compute<T> A;
   static constexpr bool shifts = true;
   Online<A> state;
@@ -245,15 +245,15 @@ template <class T> struct OnlineOp : SweepOp<T, 1, true> {
   template <class Layout> INLINE void reduce(const Layout &place) { state.reduce(place, rate); }
 };
 
-#define SWEEP_KERNEL(name, Layout, Args, ...)                                                                          \
+#define LINE_LOOP_KERNEL(name, Layout, Args, ...)                                                                          \
   extern "C" __global__ void __launch_bounds__(Layout<Stored>::maxThreads, Layout<Stored>::minBlocks)                  \
       name(const __grid_constant__ Args a) {                                                                           \
-    sweep<Stored, Layout<Stored>>(a.sweep, __VA_ARGS__(a));                                                            \
+    lineLoop<Stored, Layout<Stored>>(a.partition, __VA_ARGS__(a));                                                            \
   }
 
 #define TINY_KERNELS(name, ...)                                                                                        \
-  SWEEP_KERNEL(name##OneVector, OneVector, __VA_ARGS__)                                                                \
-  SWEEP_KERNEL(name##TwoVectors, TwoVectors, __VA_ARGS__)                                                              \
-  SWEEP_KERNEL(name##TwoElements, TwoElements, __VA_ARGS__)                                                            \
-  SWEEP_KERNEL(name##FourElements, FourElements, __VA_ARGS__)                                                          \
-  SWEEP_KERNEL(name##EightElements, EightElements, __VA_ARGS__)
+  LINE_LOOP_KERNEL(name##OneVector, OneVector, __VA_ARGS__)                                                                \
+  LINE_LOOP_KERNEL(name##TwoVectors, TwoVectors, __VA_ARGS__)                                                              \
+  LINE_LOOP_KERNEL(name##TwoElements, TwoElements, __VA_ARGS__)                                                            \
+  LINE_LOOP_KERNEL(name##FourElements, FourElements, __VA_ARGS__)                                                          \
+  LINE_LOOP_KERNEL(name##EightElements, EightElements, __VA_ARGS__)

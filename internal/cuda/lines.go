@@ -2,8 +2,8 @@ package cuda
 
 import "github.com/fusegrad/fusegrad/internal/kernel"
 
-// launchSweep launches k over lines. plan is the field of args that receives the plan.
-func launchSweep[Args any](d *Device, k sweepKernel, lines kernel.Lines, args *Args, plan *sweep) error {
+// launchOnLines launches k over lines. plan is the field of args that receives the plan.
+func launchOnLines[Args any](d *Device, k lineKernel, lines kernel.Lines, args *Args, plan *partition) error {
 	p, err := d.plan(lines, k)
 	if err != nil {
 		return err
@@ -17,7 +17,7 @@ func launchSweep[Args any](d *Device, k sweepKernel, lines kernel.Lines, args *A
 	if layout, team := tinyLayout(lines, k); team > 0 && p.rounds == 1 {
 		function.name, p.team, p.grid = k.name+layout, int64(team), oneEach(lines.Outer*team)
 	}
-	if *plan = p.sweep; k.gathers && p.parts > 1 {
+	if *plan = p.partition; k.gathers && p.parts > 1 {
 		// Each round ends in a launch that saves the parts' states for the next to merge.
 		bytes := lines.Count() * int(p.parts) * stateBytes
 		states, err := d.workspace(int(p.rounds) * bytes)
