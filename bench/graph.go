@@ -32,7 +32,8 @@ func newGraph(w workload, build func(*graph) (*node, error)) (*graph, error) {
 	if err != nil {
 		return nil, err
 	}
-	if g.output = y; !y.IsScalar() {
+	g.output = y
+	if !y.IsScalar() {
 		g.tensors = append(g.tensors, y)
 	}
 	switch {

@@ -50,7 +50,8 @@ func (s *suite) measureLimits() (l limits, err error) {
 		l.halfFlops = rate(forward("linear", "bfloat16", 16384, 4096, 8192), workload.flops)
 		return l, err
 	}
-	if l.bytes = rate(forward("copy", "float32", 1<<14, 1<<12), workload.traffic); err == nil {
+	l.bytes = rate(forward("copy", "float32", 1<<14, 1<<12), workload.traffic)
+	if err == nil {
 		l.flops, err = peakOfCPU()
 	}
 	l.halfFlops = l.flops

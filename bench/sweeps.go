@@ -19,7 +19,8 @@ type sweepTable struct {
 // powersAndOdd lists the powers of two up to most, with an odd number between each pair.
 func powersAndOdd(most int) (sizes []int) {
 	for n := 1; n <= most; n *= 2 {
-		if sizes = append(sizes, n); n > 1 && n < most {
+		sizes = append(sizes, n)
+		if n > 1 && n < most {
 			sizes = append(sizes, n*3/2|1)
 		}
 	}

@@ -59,7 +59,8 @@ func floats(b kernel.Buffer) []float64 {
 func widened(inputs []input) []input {
 	wide := make([]input, len(inputs))
 	for i, in := range inputs {
-		if wide[i] = in; in.Type().IsFloat() {
+		wide[i] = in
+		if in.Type().IsFloat() {
 			wide[i] = floatInput(tensor.Float64, in.Shape, floats(in.data), in.fixed)
 		}
 	}

@@ -26,7 +26,8 @@ type SelfAttention struct {
 
 // NewSelfAttention adds the linear layers name.query, name.key, name.value and name.output.
 func NewSelfAttention(params *Params, name string, c AttentionConfig) (*SelfAttention, error) {
-	if c.KeyHeads = cmp.Or(c.KeyHeads, c.Heads); c.Heads < 1 || c.KeyHeads < 1 || c.Width%c.Heads != 0 || c.Heads%c.KeyHeads != 0 {
+	c.KeyHeads = cmp.Or(c.KeyHeads, c.Heads)
+	if c.Heads < 1 || c.KeyHeads < 1 || c.Width%c.Heads != 0 || c.Heads%c.KeyHeads != 0 {
 		return nil, fmt.Errorf("nn.NewSelfAttention: Width, Heads and KeyHeads are %d, %d and %d; want each a multiple of the next", c.Width, c.Heads, c.KeyHeads)
 	}
 	l, keyWidth := SelfAttention{AttentionConfig: c}, c.Width/c.Heads*c.KeyHeads

@@ -84,7 +84,8 @@ func (c *Checkpoint) save(path string) error {
 		if err == nil && (strings.HasPrefix(p.name, ownPrefix) || !utf8.ValidString(p.name)) {
 			err = fmt.Errorf("its name must be UTF-8, and not begin with %q", ownPrefix)
 		}
-		if tensors[p.name] = (tensorfile.Tensor{Buffer: weights, Sizes: p.value.Shape()}); err == nil && c.Solver != nil {
+		tensors[p.name] = (tensorfile.Tensor{Buffer: weights, Sizes: p.value.Shape()})
+		if err == nil && c.Solver != nil {
 			err = c.Solver.saveMoments(tensors, p)
 		}
 		if err != nil {
@@ -105,7 +106,8 @@ func (c *Checkpoint) save(path string) error {
 func (o *AdamW) saveMoments(tensors map[string]tensorfile.Tensor, p *Param) error {
 	stepsName, mName, vName := momentNames(p)
 	state := o.states.Find(p.identity())
-	if tensors[stepsName] = count(0); state == nil || state.steps == 0 {
+	tensors[stepsName] = count(0)
+	if state == nil || state.steps == 0 {
 		return nil
 	}
 	m, mErr := state.m.fetch()
@@ -208,7 +210,8 @@ func (c *Checkpoint) load(file *tensorfile.File) error {
 	}
 	var scaler []float64
 	if c.Scaler != nil {
-		if scaler = kernel.Elements[float64](r.tensor(scalerState, kernel.Float64, 3)); r.err == nil && !(scaler[0] >= leastFactor && scaler[0] <= mostFactor) {
+		scaler = kernel.Elements[float64](r.tensor(scalerState, kernel.Float64, 3))
+		if r.err == nil && !(scaler[0] >= leastFactor && scaler[0] <= mostFactor) {
 			r.err = fmt.Errorf("tensor %q has a factor of %v", scalerState, scaler[0])
 		}
 	}

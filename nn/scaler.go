@@ -126,7 +126,8 @@ func (s *LossScaler) step(model []gorgonia.ValueGrad) error {
 	if err := param.StepWith(s.solver, model, updates); err != nil {
 		return err
 	}
-	if s.good++; s.good < s.GrowthInterval {
+	s.good++
+	if s.good < s.GrowthInterval {
 		return nil
 	}
 	s.good = 0

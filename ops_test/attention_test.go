@@ -78,7 +78,8 @@ func (c attentionCase) reference() (results [4][]float64) {
 		p, top, sum := repeated(-inf, c.keys), -inf, 0.0
 		for j := range min(last+1, c.keys) {
 			if c.hideShape == nil || c.hide[broadcastAt(c.hideShape, b, h, i, j)] <= 0 {
-				if p[j] = scale * dotOf(own(c.q), key(c.k, j)); c.addShape != nil {
+				p[j] = scale * dotOf(own(c.q), key(c.k, j))
+				if c.addShape != nil {
 					p[j] += c.add[broadcastAt(c.addShape, b, h, i, j)]
 				}
 				top = max(top, p[j])
@@ -92,7 +93,8 @@ func (c attentionCase) reference() (results [4][]float64) {
 			addScaledTo(own(results[0]), key(c.v, j), p[j]/sum)
 		}
 		for j, delta := 0, dotOf(own(c.upstream), own(results[0])); j < c.keys && top > -inf; j++ {
-			if dScore := scale * p[j] / sum * (dotOf(own(c.upstream), key(c.v, j)) - delta); p[j] > 0 {
+			dScore := scale * p[j] / sum * (dotOf(own(c.upstream), key(c.v, j)) - delta)
+			if p[j] > 0 {
 				addScaledTo(own(results[1]), key(c.k, j), dScore)
 				addScaledTo(key(results[2], j), own(c.q), dScore)
 				addScaledTo(key(results[3], j), own(c.upstream), p[j]/sum)
@@ -145,7 +147,8 @@ func (c attentionCase) check(t *testing.T, b backend) {
 // onEachGeneration also runs the kernels of older GPUs.
 func onEachGeneration(t *testing.T, backends []backend, test func(t *testing.T, b backend)) {
 	onEach(t, backends, func(t *testing.T, b backend) {
-		if test(t, b); b.name == onGPUUnpooled.name {
+		test(t, b)
+		if b.name == onGPUUnpooled.name {
 			t.Run("sm80", func(t *testing.T) {
 				defer get(internalGPU()).Pretend(8)()
 				test(t, b)

@@ -258,7 +258,8 @@ func TestDropout(t *testing.T) {
 			}}.run(t, b)
 			times := func(values, factors []float64) (products []float64) {
 				for i, f := range factors {
-					if products = append(products, 0); f != 0 {
+					products = append(products, 0)
+					if f != 0 {
 						products[i] = values[i] * f
 					}
 				}

@@ -154,12 +154,14 @@ func randomLoss(r *rand.Rand, dt tensor.Dtype, shape []int) lossCase {
 	if r.IntN(4) == 0 {
 		// Each row adds up to about 1, and on purpose not exactly.
 		c.probabilities = mapped(exact(r, rows*classes), func(_ int, v float64) float64 { return math.Ldexp(v, 2-bits.Len(uint(classes))) })
-		if c.wideLabels = r.IntN(2) == 0; !c.wideLabels {
+		c.wideLabels = r.IntN(2) == 0
+		if !c.wideLabels {
 			c.probabilities = rounded(dt, c.probabilities)
 		}
 	} else {
 		for row := range rows {
-			if c.labels = append(c.labels, r.IntN(classes)); row%3 == 1 {
+			c.labels = append(c.labels, r.IntN(classes))
+			if row%3 == 1 {
 				c.labels[row] = c.ignore
 			}
 		}

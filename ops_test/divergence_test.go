@@ -59,7 +59,8 @@ func TestDivergenceAgainstItsReference(t *testing.T) {
 			}
 			student, teacher := normals(r, rows*shape[1], 2), normals(r, rows*shape[1], 2)
 			for i := 1; i < len(teacher); i++ {
-				if teacher[i] += 50; i%shape[1] > 0 && r.IntN(5) == 0 { // masked in the teacher, and now and then in both
+				teacher[i] += 50
+				if i%shape[1] > 0 && r.IntN(5) == 0 { // masked in the teacher, and now and then in both
 					teacher[i], student[i] = -inf, []float64{student[i], -inf}[r.IntN(2)]
 				}
 			}

@@ -39,7 +39,8 @@ func held(t *testing.T, b backend) int {
 	for range 3 { // pools and cleanups each take a collection
 		runtime.GC()
 	}
-	if runtime.ReadMemStats(&m); b.name == onGPU.name {
+	runtime.ReadMemStats(&m)
+	if b.name == onGPU.name {
 		return int(m.HeapAlloc) + openGPU(t).Allocated()
 	}
 	return int(m.HeapAlloc)
@@ -54,7 +55,8 @@ func TestMemoryIsFlatOverTenThousandSteps(t *testing.T) {
 		weights, solver := gpt.Params.Nodes(loss.Graph()), nn.NewAdamW(0.003)
 		get(gorgonia.Grad(loss, weights...))
 		var vm gorgonia.VM
-		if solver.ClipNorm = 1; b.name == onGPU.name {
+		solver.ClipNorm = 1
+		if b.name == onGPU.name {
 			vm = get(openGPU(t).NewMachine(loss.Graph(), cuda.KeepOnDevice(weights...)))
 		} else {
 			vm = b.start(t, loss.Graph(), weights)

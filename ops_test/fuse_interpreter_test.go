@@ -69,7 +69,8 @@ func (s *sketch) evaluate(cost *cell) bool {
 		}
 	}
 	for _, c := range s.cells {
-		if c.adjoint = 0; c.f != nil {
+		c.adjoint = 0
+		if c.f != nil {
 			x := make([]float64, len(c.args))
 			for i, arg := range c.args {
 				x[i] = arg.value
@@ -199,7 +200,8 @@ func (*sketch) indices(shape ...int) [][]int {
 func (x twin) at(index ...int) *cell {
 	offset := 0
 	for axis, n := range x.Shape() {
-		if offset *= n; n > 1 {
+		offset *= n
+		if n > 1 {
 			offset += index[axis]
 		}
 	}

@@ -28,7 +28,8 @@ func randomGraph(seed int, dt tensor.Dtype, chosen []pattern) (*algebra, []term)
 		built := p.build(a, operands[0], operands[1], operands[2])
 		unused := slices.DeleteFunc(operands, func(x term) bool { return len(internal.Readers(x.node)) > 0 })
 		for _, y := range append(built, unused...) {
-			if results = append(results, y); y.Dims() == 2 {
+			results = append(results, y)
+			if y.Dims() == 2 {
 				pool = append(pool, y)
 			}
 			if !y.IsScalar() {
@@ -325,7 +326,8 @@ func TestRulesCanBeSwitchedOff(t *testing.T) {
 		cost, _, _ := classifier()
 		_, report, err := fuse.Rewriter{Without: without}.Rewrite(cost)
 		require.NoError(t, err)
-		if without = append(without, rule); rule != "" {
+		without = append(without, rule)
+		if rule != "" {
 			require.Equal(t, 1, report.Count(rule))
 		} else {
 			require.Contains(t, report.String(), "this native op is left, and it gives NaN")

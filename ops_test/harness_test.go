@@ -176,7 +176,8 @@ func (c trial) cost(outputs []*node) (cost *node) {
 			y = must(ops.Reshape(y, shape))
 		}
 		weights := leaf(y.Graph(), fmt.Sprint("upstream ", i), valueOf(y.Dtype(), u, shape...))
-		if term := must(gorgonia.Sum(must(gorgonia.HadamardProd(weights, y)))); cost == nil {
+		term := must(gorgonia.Sum(must(gorgonia.HadamardProd(weights, y))))
+		if cost == nil {
 			cost = term
 		} else {
 			cost = must(gorgonia.Add(cost, term))

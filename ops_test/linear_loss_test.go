@@ -44,7 +44,8 @@ func randomLinearLoss(r *rand.Rand, dt tensor.Dtype, hidden int, shape ...int) l
 		c.bias = coarse(classes, 0.125)
 		logits = mapped(logits, func(i int, v float64) float64 { return v + c.bias[i%classes] })
 	}
-	if c.logits = valueOf(dt, logits, shape...); c.lse != nil {
+	c.logits = valueOf(dt, logits, shape...)
+	if c.lse != nil {
 		c.lse = c.want().lse
 	}
 	return c

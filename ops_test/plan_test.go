@@ -160,7 +160,8 @@ func TestTheChoiceOfPlan(t *testing.T) {
 	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
 		planOf, column := ops.PlanOf, 0
 		if b.isa == nil {
-			if planOf, column = openGPU(t).PlanOf, 1; !isHopper(t) {
+			planOf, column = openGPU(t).PlanOf, 1
+			if !isHopper(t) {
 				t.Skip("the thresholds follow the card's shared memory")
 			}
 		}

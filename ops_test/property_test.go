@@ -38,7 +38,8 @@ func (d dice) size(most int) int {
 func (d dice) shape(leastRank int) []int {
 	shape := mappedInts(leastRank+d.IntN(5-leastRank), func(int) int { return 1 + d.IntN(4) })
 	shape[len(shape)-1] = d.size(300)
-	if long := d.IntN(len(shape)); d.IntN(3) == 0 || kernel.Product(shape) == 1 {
+	long := d.IntN(len(shape))
+	if d.IntN(3) == 0 || kernel.Product(shape) == 1 {
 		shape[long] = 1 + d.size(70)
 	}
 	return shape
@@ -62,7 +63,8 @@ func (d dice) disguise(v gorgonia.Value) gorgonia.Value {
 	last, elements := len(shape)-1, kernel.Elements[byte](packed(v))
 	size, transposed := len(elements)/v.Size(), last > 0 && d.IntN(2) == 0
 	stored, place := shape.Clone(), func(i int) int { return i/shape[last]*(shape[last]+3) + 1 + i%shape[last] }
-	if stored[last] += 3; transposed {
+	stored[last] += 3
+	if transposed {
 		stored, place = slices.Concat(shape[last:], shape[:last]), func(i int) int { return i%shape[last]*(v.Size()/shape[last]) + i/shape[last] }
 	}
 	spec := value.Spec{Dtype: v.Dtype(), Shape: stored}

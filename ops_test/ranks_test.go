@@ -22,7 +22,8 @@ import (
 func onRanks(t *testing.T, sizes []int, test func(w *dist.World)) {
 	t.Helper()
 	require.NoError(t, dist.Run(func(w *dist.World) error {
-		if test(w); t.Failed() {
+		test(w)
+		if t.Failed() {
 			return errors.New("the test failed")
 		}
 		return nil

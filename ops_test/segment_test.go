@@ -128,7 +128,8 @@ func randomSegments(r *rand.Rand, dt tensor.Dtype, lengths, sizes []int) segment
 		c.lengths = append(c.lengths, choose(lengths))
 	}
 	c.lengths[r.IntN(len(c.lengths))] += 2
-	if c.weights = len(c.lengths) + 1; r.IntN(2) == 0 {
+	c.weights = len(c.lengths) + 1
+	if r.IntN(2) == 0 {
 		c.weights = 2 + r.IntN(3)
 		for range c.lengths {
 			c.indices = append(c.indices, r.IntN(c.weights))
@@ -248,7 +249,8 @@ func TestSegmentsChangeBetweenRunsAndAreChecked(t *testing.T) {
 					}
 					require.NoError(t, gorgonia.Let(bounds, labelsOf(step.bounds, len(step.bounds))))
 					require.NoError(t, gorgonia.Let(indices, labelsOf(step.indices, 3)))
-					if vm.Reset(); step.message != "" {
+					vm.Reset()
+					if step.message != "" {
 						require.ErrorContains(t, vm.RunAll(), "ops.SegmentMatMul: "+step.message)
 						continue
 					}

@@ -52,7 +52,8 @@ func newShardedLoss(seed int, dt tensor.Dtype, mayHaveProbabilities bool) (l sha
 	}
 	// The first ranks keep no row, and the labels lie at the ends of shards.
 	l.labels = labelsOf([]int{-100, -100, -100, 0, 41, 42, -100, 20, shardedClasses - 1}, shardedRows)
-	if l.probabilities = mayHaveProbabilities && r.IntN(4) == 0; l.probabilities {
+	l.probabilities = mayHaveProbabilities && r.IntN(4) == 0
+	if l.probabilities {
 		l.labels = valueOf(dt, positive(shardedRows*shardedClasses, 2.0/shardedClasses), shardedRows, shardedClasses)
 	}
 	if l.reduction == ops.ReduceNone {

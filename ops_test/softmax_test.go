@@ -153,7 +153,8 @@ func TestSoftMaxFamilyAsFunctionAndLayer(t *testing.T) {
 				}
 				x := randomValue(seeded(i), dt, 2, shape...)
 				op.verify(t, b, x, -1)
-				if asLayer := op; op.layer != nil {
+				asLayer := op
+				if op.layer != nil {
 					asLayer.build = func(x *node, axis int) []*node { return []*node{must(op.layer(axis).Forward(x))} }
 					asLayer.verify(t, b, x, len(shape)-1)
 				}

@@ -44,7 +44,8 @@ func load(path string, context int) (d *dataset, v corpus.Vocabulary, err error)
 			training = append(training, stretch...)
 		}
 	}
-	if v = corpus.NewVocabulary(training, maxVocabulary); len(v.Words) == 1 {
+	v = corpus.NewVocabulary(training, maxVocabulary)
+	if len(v.Words) == 1 {
 		return nil, v, fmt.Errorf("%s repeats no word, so there is nothing to learn", path)
 	}
 	return &dataset{filepath.Base(path), crc32.ChecksumIEEE([]byte(text)), idsOf(v, training), idsOf(v, heldOut)}, v, nil

@@ -58,7 +58,8 @@ func (s *session) newLossGraph(mesh *dist.Mesh, differentiate func(*lossGraph) e
 	if l.loss, err = l.share.LinearCrossEntropy(x, tied, l.labels, opts...); err != nil {
 		return nil, err
 	}
-	if l.weights = s.gpt.Params.Nodes(g); differentiate != nil {
+	l.weights = s.gpt.Params.Nodes(g)
+	if differentiate != nil {
 		// The ranks get a signal at different moments, and must stop after the same step.
 		l.vote = gorgonia.NewScalar(g, tensor.Float32, gorgonia.WithName("stop"), gorgonia.WithValue(float32(0)))
 		l.wishes, err = mesh.AllReduce(l.vote)

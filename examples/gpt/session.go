@@ -71,7 +71,8 @@ func (s *session) open() (err error) {
 	if s.gpt, err = model.New(s.Config, tensor.Float32, s.Seed); err != nil {
 		return err
 	}
-	if s.saved.Params = s.gpt.Params; s.sampleOnly {
+	s.saved.Params = s.gpt.Params
+	if s.sampleOnly {
 		return s.saved.Load(s.checkpoint)
 	}
 	return nil

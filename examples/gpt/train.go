@@ -107,7 +107,8 @@ func (s *session) train(ctx context.Context) error {
 			break
 		}
 	}
-	if s.say("saved step %d in %s; %s", s.saved.Step, s.checkpoint, s.dev.Memory()); s.saved.Step < s.Steps {
+	s.say("saved step %d in %s; %s", s.saved.Step, s.checkpoint, s.dev.Memory())
+	if s.saved.Step < s.Steps {
 		s.say("go on with -resume")
 	}
 	return nil

@@ -38,7 +38,8 @@ func load(path string) (*dataset, error) {
 			d.training, seen = append(d.training, at), append(seen, words[at])
 		}
 	}
-	if d.Vocabulary = corpus.NewVocabulary(seen, maxVocabulary); len(d.Words) == 1 {
+	d.Vocabulary = corpus.NewVocabulary(seen, maxVocabulary)
+	if len(d.Words) == 1 {
 		return nil, fmt.Errorf("%s repeats no word, so there is nothing to learn", path)
 	}
 	for _, w := range words {

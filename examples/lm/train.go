@@ -78,7 +78,8 @@ func (t *trainer) newLossGraph(withGradients bool) (l *lossGraph, err error) {
 		return nil, err
 	}
 	gorgonia.Read(l.loss, &l.value)
-	if l.weights = t.params.Nodes(g); withGradients {
+	l.weights = t.params.Nodes(g)
+	if withGradients {
 		if err := t.differentiate(l.loss, l.weights); err != nil {
 			return nil, err
 		}
@@ -92,7 +93,8 @@ func (t *trainer) newLossGraph(withGradients bool) (l *lossGraph, err error) {
 }
 
 func (t *trainer) differentiate(cost *gorgonia.Node, weights gorgonia.Nodes) (err error) {
-	if t.solver = t.adamW; t.activations == half.Float16 {
+	t.solver = t.adamW
+	if t.activations == half.Float16 {
 		scaler := nn.NewLossScaler(t.adamW)
 		if cost, err = scaler.Scale(cost); err != nil {
 			return err

@@ -75,7 +75,8 @@ func asRows(x *Node, axis int) rows {
 	if axis < -rank || axis >= rank {
 		panic(fmt.Sprintf("axis %d is outside [%d, %d)", axis, -rank, rank))
 	}
-	if axis = (axis + rank) % rank; axis != rank-1 {
+	axis = (axis + rank) % rank
+	if axis != rank-1 {
 		x = must(gorgonia.Transpose(x, append(slices.Delete(axes(rank), axis, axis+1), axis)...))
 	}
 	shape := x.Shape()
@@ -93,7 +94,8 @@ func axes(rank int) []int {
 // restore gives a matrix like r the layout of the tensor that r came from.
 func (r rows) restore(y *Node) *Node {
 	last := len(r.shape) - 1
-	if y = reshape(y, r.shape...); r.axis == last {
+	y = reshape(y, r.shape...)
+	if r.axis == last {
 		return y
 	}
 	return must(gorgonia.Transpose(y, slices.Insert(axes(last), r.axis, last)...))

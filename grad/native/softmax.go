@@ -64,7 +64,8 @@ func SoftMaxStats(x *Node, axis int) (max, sum *Node, err error) {
 // and is added after scaling, so −Inf hides. Each row needs a place that is visible.
 func ScaledSoftMax(x *Node, scale float64, mask *Node) (y *Node, err error) {
 	defer caught("ScaledSoftMax", &err)
-	if x = scaled(x, scale); mask != nil {
+	x = scaled(x, scale)
+	if mask != nil {
 		x = add(x, mask)
 	}
 	return SoftMax(x, -1)

@@ -41,7 +41,8 @@ func StepOf(n *Node, runs func(*Node) bool) (Step, bool) {
 // of adds what both passes of an op have in common.
 func (s Step) of(f *forward) Step {
 	s.Problem = f.def.Problem
-	if call := s.Call; f.def.SetTraining != nil { // its calls depend on its mode
+	call := s.Call
+	if f.def.SetTraining != nil { // its calls depend on its mode
 		s.Call = func(reads, writes []kernel.Buffer) kernel.Call {
 			return kernel.EachRun(func() kernel.Call { return call(reads, writes) })
 		}
@@ -78,7 +79,8 @@ func (f *forward) step(n *Node, runs func(*Node) bool) Step {
 		s.Writes = append(s.Writes, b.node)
 	}
 	g := gradients[0].grad
-	if s.Over = nil; g.Over == OverInput {
+	s.Over = nil
+	if g.Over == OverInput {
 		s.Over = s.Reads[g.Of]
 	}
 	s.Call = func(reads, writes []kernel.Buffer) kernel.Call {

@@ -33,9 +33,11 @@ func (a *lossArgs) launchOnRows(d *Device, pass string, rows kernel.Lines, store
 func (a *lossArgs) sumRows(d *Device, name string, stored kernel.Type) error {
 	const rowsPerPart, partialBytes = 4 * maxThreads, 3 * 8
 	k, parts := kernelOf("crossentropy", name, stored), min(int(a.rows)/rowsPerPart, 2*d.multiprocessors)
-	if a.parts = int64(parts); parts > 1 {
+	a.parts = int64(parts)
+	if parts > 1 {
 		partials, err := d.workspace(parts * partialBytes)
-		if a.partials = partials.Device; err == nil {
+		a.partials = partials.Device
+		if err == nil {
 			err = launch(d, k, grid{blocks: parts, threads: maxThreads}, *a)
 		}
 		if err != nil {

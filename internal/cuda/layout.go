@@ -22,7 +22,8 @@ func (d *Device) stridedCopy(c kernel.StridedCopy) error {
 	a := stridedArgs{n: 1, elementBytes: int64(c.Dst.Type.Size()), src: c.Src.Device, dst: c.Dst.Device}
 	for axis, n := range c.Shape {
 		size, from, to, last := int64(n), int64(c.SrcStrides[axis]), int64(c.DstStrides[axis]), a.axes-1
-		switch a.n *= size; {
+		a.n *= size
+		switch {
 		case size == 1:
 		case last >= 0 && a.srcStrides[last] == size*from && a.dstStrides[last] == size*to:
 			a.shape[last], a.srcStrides[last], a.dstStrides[last] = a.shape[last]*size, from, to

@@ -17,7 +17,8 @@ func launchOnLines[Args any](d *Device, k lineKernel, lines kernel.Lines, args *
 	if layout, team := tinyLayout(lines, k); team > 0 && p.rounds == 1 {
 		function.name, p.team, p.grid = k.name+layout, int64(team), oneEach(lines.Outer*team)
 	}
-	if *plan = p.partition; k.gathers && p.parts > 1 {
+	*plan = p.partition
+	if k.gathers && p.parts > 1 {
 		// Each round ends in a launch that saves the parts' states for the next to merge.
 		bytes := lines.Count() * int(p.parts) * stateBytes
 		states, err := d.workspace(int(p.rounds) * bytes)
@@ -31,7 +32,8 @@ func launchOnLines[Args any](d *Device, k lineKernel, lines kernel.Lines, args *
 			}
 			plan.merged, plan.merges = plan.saved, p.parts
 		}
-		if plan.rounds, plan.saved = 1, 0; !k.emits {
+		plan.rounds, plan.saved = 1, 0
+		if !k.emits {
 			p.blocks, plan.parts = kernel.CeilDiv(lines.Count(), p.threads/int(p.team)), 1
 		}
 	}

@@ -147,7 +147,8 @@ func planShortRows(lines kernel.Lines, k lineKernel) linePlan {
 
 // tinyLayout names the variant of TinyRows that suits, if one does, and gives its team.
 func tinyLayout(lines kernel.Lines, k lineKernel) (name string, team int) {
-	switch vectors, whole := lines.Length/k.width(), lines.Length%k.width() == 0; {
+	vectors, whole := lines.Length/k.width(), lines.Length%k.width() == 0
+	switch {
 	case !k.tiny || lines.Inner > 1 || lines.Pitch > lines.Length || lines.Force != kernel.Auto:
 		return "", 0
 	case whole && vectors == 1:
@@ -202,7 +203,8 @@ func (l limits) planRows(lines kernel.Lines, k lineKernel, limit int) linePlan {
 		p.stashed = int64(min(batches-1, budget/perBatch))
 		p.shared = int(p.stashed) * perBatch
 	}
-	if p.name = kernel.Online; int(p.stashed) == batches-1 {
+	p.name = kernel.Online
+	if int(p.stashed) == batches-1 {
 		p.name = kernel.OnePass
 	}
 	return p

@@ -96,7 +96,8 @@ func (d *Device) multiplySegments(op string, p segmentProduct) error {
 		down = (int(a.schedule.parts) + p.Weights) * kernel.CeilDiv(p.k, t.rows)
 	}
 	t.blocks = down * kernel.CeilDiv(p.n, t.columns)
-	if name := kernelOf(t.source, formKernels[p.form], p.c.Type); t.source != sm90Tiling.source {
+	name := kernelOf(t.source, formKernels[p.form], p.c.Type)
+	if t.source != sm90Tiling.source {
 		err = launch(d, name, t.grid, a)
 	} else {
 		t.blocks, h.product = min(t.blocks, d.multiprocessors), a

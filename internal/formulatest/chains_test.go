@@ -181,7 +181,8 @@ func checkMulAdd(b backend, stored kernel.Type, n, skip int, l kernel.Layout) {
 	}
 	b.run(a, c)
 	for i, offset := range offsets(l, n) {
-		if got, want := c.Out[0].Float(i), float64(i%13*(offset%17+1)); got != want {
+		got, want := c.Out[0].Float(i), float64(i%13*(offset%17+1))
+		if got != want {
 			b.Fatalf("element %d of %d in %v, from %d, with layout %v, is %v; want %v", i, n, stored, skip, l, got, want)
 		}
 	}

@@ -71,7 +71,8 @@ func (s Sharding) EndLoss(c CrossEntropy) Call {
 			s.SameRows.Sum(c.State.Slice(c.PlaneAt(ShardOthers), sums*c.Rows)), c.stage(LossMerge),
 		}
 	}
-	if calls = append(calls, c.stage(LossEnd)); s.OtherRows != nil {
+	calls = append(calls, c.stage(LossEnd))
+	if s.OtherRows != nil {
 		calls = append(calls, s.OtherRows.Sum(c.State.Slice(c.TotalAt(TotalLoss), 1)))
 	}
 	return calls

@@ -126,7 +126,8 @@ func (d *Device) downloadLater(host, src kernel.Buffer) error {
 
 func (d *Device) release(m *mirror) error {
 	err := d.copyBack(m)
-	if m.users--; m.users == 0 {
+	m.users--
+	if m.users == 0 {
 		delete(d.mirrors, value.Address(m.Home))
 		err = errors.Join(err, d.Free(m.Buffer))
 		m.Buffer = kernel.Buffer{}

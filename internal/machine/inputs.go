@@ -103,7 +103,8 @@ func (in *input) adopt(d *Device, v gorgonia.Value) error {
 		if err != nil {
 			return err
 		}
-		if in.mirror = next; m != nil {
+		in.mirror = next
+		if m != nil {
 			if err := d.release(m); err != nil {
 				return err
 			}

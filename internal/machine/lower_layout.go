@@ -25,7 +25,8 @@ func (l *lowering) pack(shape, strides []int) {
 
 func lowerRepeat(l *lowering) {
 	x, axis := l.reads[0], native.Int(l.node, "along")
-	if shape := x.Shape(); native.ReadsShapeOnly(l.reads[1]) && size(l.node)%size(x) == 0 {
+	shape := x.Shape()
+	if native.ReadsShapeOnly(l.reads[1]) && size(l.node)%size(x) == 0 {
 		inner := kernel.Product(shape[min(axis+1, len(shape)):])
 		l.pack([]int{size(x) / inner, size(l.node) / size(x), inner}, []int{inner, 0, 1})
 	}
@@ -72,7 +73,8 @@ func (l *lowering) withSection(lines kernel.Lines, whole, packed kernel.Buffer, 
 }
 
 func (l *lowering) slicedLines(whole, part *Node) (lines kernel.Lines, ok bool) {
-	if shape, axis := whole.Shape(), native.Int(l.node, "along"); axis < len(shape) {
+	shape, axis := whole.Shape(), native.Int(l.node, "along")
+	if axis < len(shape) {
 		lines = kernel.Along(shape, axis)
 		ok = size(part)%lines.Count() == 0
 	}

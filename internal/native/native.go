@@ -172,7 +172,8 @@ func SliceOf(n *Node) tensor.Slice {
 // SoftMaxAxis is the axis of a SoftMax node, or of its gradient. By default
 // that is the last, but Gorgonia takes a matrix of one column for a vector.
 func SoftMaxAxis(n *Node) (axis int, ok bool) {
-	switch axis = Int(n, "axis"); {
+	axis = Int(n, "axis")
+	switch {
 	case axis == -1 && n.Shape().IsColVec():
 		axis = 0
 	case axis < 0:

@@ -21,7 +21,8 @@ func Product(n *Node) (p kernel.MatMul, ok bool) {
 		p.M, p.N = a, b
 	case len(shape) >= 2:
 		rows := len(shape) - 2
-		if p.Batch, p.M, p.K = kernel.Product(shape[:rows]), shape[rows], shape[rows+1]; p.TransA {
+		p.Batch, p.M, p.K = kernel.Product(shape[:rows]), shape[rows], shape[rows+1]
+		if p.TransA {
 			p.M, p.K = p.K, p.M
 		}
 		p.N = b / max(p.Batch*p.K, 1)

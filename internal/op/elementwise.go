@@ -87,7 +87,8 @@ func (e elementwise) grad(of int, gradient expr) adapter.Grad {
 	p := e.pass(gradient)
 	g := p.grad(of)
 	sums := sumsTo(e.operands[of].Shape, e.shape)
-	switch whole, isUpstream := e.isWhole(of), gradient.is(upstreamSource); {
+	whole, isUpstream := e.isWhole(of), gradient.is(upstreamSource)
+	switch {
 	case whole && isUpstream:
 		g.Identity, g.Kernel = slices.Equal(e.operands[of].Shape, e.shape), copyUpstream
 	case whole:

@@ -22,7 +22,8 @@ type Key struct {
 func KeyOf(weights gorgonia.Value) Key {
 	key := Key{value.Address(weights), value.TypeOf(weights.Dtype()), kernel.Product(weights.Shape())}
 	if r, onDevice := weights.(*value.Resident); onDevice {
-		if key.memory = value.Address(r.Home); key.memory == nil {
+		key.memory = value.Address(r.Home)
+		if key.memory == nil {
 			key.memory = unsafe.Pointer(r)
 		}
 	}

@@ -75,10 +75,12 @@ func describe(p gorgonia.ValueGrad) (u Param, err error) {
 	case *Mean:
 		u.Node = p.Of.Node
 	}
-	if u.Weights = p.Value(); u.Weights == nil {
+	u.Weights = p.Value()
+	if u.Weights == nil {
 		return u, errors.New("it has no value")
 	}
-	if u.Spec = (value.Spec{Dtype: u.Weights.Dtype(), Shape: u.Weights.Shape()}); !u.Spec.Type().IsFloat() {
+	u.Spec = (value.Spec{Dtype: u.Weights.Dtype(), Shape: u.Weights.Shape()})
+	if !u.Spec.Type().IsFloat() {
 		return u, fmt.Errorf("it has type %v; want float32 or float64", u.Spec.Dtype)
 	}
 	if u.Spec.Type().IsHalf() {

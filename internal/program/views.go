@@ -22,7 +22,8 @@ func elideReshapes(p Program) Program {
 			kept = append(kept, in)
 			continue
 		}
-		switch src, dst := resolve(in.Reads[0]), in.Writes[0]; {
+		src, dst := resolve(in.Reads[0]), in.Writes[0]
+		switch {
 		case dst.Role == Temporary:
 			aliases[dst] = src
 		case src.Role == Temporary:

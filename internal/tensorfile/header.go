@@ -126,7 +126,8 @@ func (e entry) check() error {
 	}
 	for _, d := range e.Shape {
 		var carry uint64
-		if carry, size = bits.Mul64(size, d); carry != 0 {
+		carry, size = bits.Mul64(size, d)
+		if carry != 0 {
 			return fmt.Errorf("multiplication overflow in the size of shape %v", e.Shape)
 		}
 	}

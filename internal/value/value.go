@@ -107,7 +107,8 @@ func (s Spec) layout(v gorgonia.Value) (storage kernel.Buffer, packing *kernel.S
 	if _, onDevice := v.(*Resident); onDevice {
 		return storage, nil, errors.New("is on a device; close that device's machine first")
 	}
-	if storage = Storage(v); !storage.Present() {
+	storage = Storage(v)
+	if !storage.Present() {
 		return storage, nil, fmt.Errorf("is a %T, not a dense tensor in host memory", v)
 	}
 	if err := s.matches(v); err != nil {
@@ -154,7 +155,8 @@ func strided(shape, strides []int) (c *kernel.StridedCopy, reach int) {
 			reach += (d - 1) * stride
 		}
 	}
-	if c.DstStrides = kernel.PackedStrides(c.Shape); slices.Equal(c.SrcStrides, c.DstStrides) {
+	c.DstStrides = kernel.PackedStrides(c.Shape)
+	if slices.Equal(c.SrcStrides, c.DstStrides) {
 		return nil, reach
 	}
 	return c, reach

@@ -29,14 +29,17 @@ func (g *group) connect(executor kernel.Executor) (_ kernel.Link, err error) {
 	mine, obstacle := &offers[g.comm.Rank], errors.New("another rank cannot use it")
 	linker, ok := executor.(kernel.Linker)
 	if ok && g.world.gpuLink != viaHost {
-		if mine.identity, err = linker.Identity(), linker.CanLink(); err == nil && g.comm.Rank == 0 {
+		mine.identity, err = linker.Identity(), linker.CanLink()
+		if err == nil && g.comm.Rank == 0 {
 			mine.id, err = linker.NewLinkID()
 		}
-		if mine.canLink = err == nil; err != nil {
+		mine.canLink = err == nil
+		if err != nil {
 			obstacle = err
 		}
 	}
-	if size := int(unsafe.Sizeof(*mine)); len(offers) > 1 {
+	size := int(unsafe.Sizeof(*mine))
+	if len(offers) > 1 {
 		all := kernel.Buffer{Type: kernel.Uint8, Len: size * len(offers), Host: unsafe.Pointer(&offers[0])}
 		g.world.count(&g.world.traffic.Checks, size)
 		if err := g.checks.AllGather(all, all.Slice(g.comm.Rank*size, size)); err != nil {

@@ -86,7 +86,8 @@ func (m *Mesh) along(axes ...string) (*group, error) {
 	w, spanned := m.world, make([]bool, len(m.names))
 	colour, index, size := 0, 0, 1
 	for i, name := range m.names {
-		if spanned[i] = slices.Contains(axes, name); spanned[i] {
+		spanned[i] = slices.Contains(axes, name)
+		if spanned[i] {
 			index, size = index*m.sizes[i]+m.indices[i], size*m.sizes[i]
 		} else {
 			colour = colour*m.sizes[i] + m.indices[i]

@@ -105,7 +105,8 @@ func (p Partition) Gather(shard gorgonia.Value) (_ *tensor.Dense, err error) {
 	}
 	spec := value.Spec{Dtype: shard.Dtype(), Shape: p.Shape()}
 	for i, axis := range p.spec {
-		if spec.Shape[i] = p.whole[i]; axis == "" && i > 0 { // the first is copied in any case
+		spec.Shape[i] = p.whole[i]
+		if axis == "" && i > 0 { // the first is copied in any case
 			continue
 		}
 		g, err := p.mesh.along(axis)

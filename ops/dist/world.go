@@ -63,7 +63,8 @@ func Run(program func(*World) error) error {
 			w.fail(errors.New("the program's goroutine exited"))
 		}
 	}()
-	if err, returned = program(w), true; err != nil {
+	err, returned = program(w), true
+	if err != nil {
 		w.fail(err)
 	}
 	agreed := w.agree("the end of the program")

@@ -55,7 +55,8 @@ func (r Report) String() string {
 			if e.Outcome != outcome {
 				continue
 			}
-			if counts[key]++; counts[key] == 1 {
+			counts[key]++
+			if counts[key] == 1 {
 				firsts = append(firsts, e)
 			}
 		}

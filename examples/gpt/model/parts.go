@@ -40,7 +40,8 @@ func (b *builder) norm(name string) nn.Layer {
 func (b *builder) embedding(name string, count int) *nn.Embedding {
 	const deviation = 0.02
 	l, err := nn.NewEmbedding(b.Params, name, count, b.Width)
-	if b.add(l, err); err != nil {
+	b.add(l, err)
+	if err != nil {
 		return nil
 	}
 	var factor any = deviation

@@ -30,7 +30,8 @@ func Words(text string) (words []string) {
 		if start >= 0 {
 			words = append(words, text[start:i])
 		}
-		if start, open = i, letter; unicode.IsSpace(r) || !unicode.IsGraphic(r) || r == '_' {
+		start, open = i, letter
+		if unicode.IsSpace(r) || !unicode.IsGraphic(r) || r == '_' {
 			start = -1
 		}
 	}
@@ -93,7 +94,8 @@ func (v Vocabulary) ID(word string) int { return v.ids[word] }
 func DrawKnown(random *rand.Rand, p []float32) int {
 	rest := random.Float32() * (1 - p[Unknown])
 	for id := len(p) - 1; id > Unknown+1; id-- {
-		if rest -= p[id]; rest < 0 {
+		rest -= p[id]
+		if rest < 0 {
 			return id
 		}
 	}

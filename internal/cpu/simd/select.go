@@ -34,7 +34,8 @@ var Best = sync.OnceValues(func() (ISA, error) { return bestUpTo(os.Getenv(CapVa
 func bestUpTo(limit string) (ISA, error) {
 	rank := len(ranking)
 	if limit != "" {
-		if rank = slices.Index(ranking, strings.ToLower(limit)); rank < 0 {
+		rank = slices.Index(ranking, strings.ToLower(limit))
+		if rank < 0 {
 			return ISA{}, fmt.Errorf("%s is %q; want one of %s", CapVariable, limit, strings.Join(ranking, ", "))
 		}
 	}

@@ -173,7 +173,8 @@ func (a *arm) pattern(bits uint64) vector {
 
 func (a *arm) scalar() scalar {
 	const first, platform, last = 2, 18, 25
-	if a.scalars++; first+a.scalars-1 == platform {
+	a.scalars++
+	if first+a.scalars-1 == platform {
 		a.scalars++
 	}
 	if first+a.scalars-1 > last {
@@ -253,7 +254,8 @@ func (a *arm) finish() {
 		registers := make([]int, len(s.vectors))
 		for j, v := range s.vectors {
 			if _, known := assigned[v]; !known {
-				if assigned[v] = slices.IndexFunc(busyUntil[:], func(until int) bool { return until <= i }); s.copies && last[s.vectors[1]] == i {
+				assigned[v] = slices.IndexFunc(busyUntil[:], func(until int) bool { return until <= i })
+				if s.copies && last[s.vectors[1]] == i {
 					assigned[v] = assigned[s.vectors[1]]
 				}
 				busyUntil[assigned[v]] = last[v]

@@ -38,7 +38,8 @@ func (a *arm) line(k lineKernel[vectors], along layout, half halfFields) {
 func (l *armLine) row() {
 	perRow, left := l.kernel.reduce != noReduction && l.layout == alongRows, l.field("Cols")
 	var acc vector
-	if l.emit("MOVD $0, %s", l.column); perRow {
+	l.emit("MOVD $0, %s", l.column)
+	if perRow {
 		acc = l.pattern(l.bitsOf(l.kernel.reduce.neutral()))
 	}
 	steps := []int{bundleWidth * l.lanes(), l.lanes(), 1}
@@ -102,7 +103,8 @@ func (l *armLine) step(acc vector) {
 // foldLanes combines the lanes of the row's result into its element of Acc.
 func (l *armLine) foldLanes(acc vector) {
 	combine, pairwise := l.combine()
-	if acc = l.op(pairwise, acc, acc); l.widens() {
+	acc = l.op(pairwise, acc, acc)
+	if l.widens() {
 		acc, combine = l.op(narrowLow, acc), fadd
 	} else if l.elem.bytes == 4 {
 		acc = l.op(pairwise, acc, acc)

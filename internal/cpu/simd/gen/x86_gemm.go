@@ -90,7 +90,8 @@ func (l *productLoop) clearSums(rows int, c reg.Register) {
 			v := l.vector()
 			l.VXORPS(v, v, v)
 			l.acc[i] = append(l.acc[i], v)
-			if at := j*l.isa.bytes + cacheLine - 1; j*l.isa.bytes%cacheLine == 0 && l.form == packedProduct {
+			at := j*l.isa.bytes + cacheLine - 1
+			if j*l.isa.bytes%cacheLine == 0 && l.form == packedProduct {
 				l.PREFETCHT1(next.row(i).Offset(at))
 			} else if j*l.isa.bytes%cacheLine == 0 && l.form == plainProduct {
 				l.PREFETCHT0(tile.row(i).Offset(at))
@@ -140,7 +141,8 @@ func (l *productLoop) loadB(offset int) (row []reg.VecVirtual) {
 	for j := range l.isa.gemmVectors {
 		at := operand.Mem{Base: l.right, Disp: offset + j*l.isa.bytes}
 		row = append(row, l.vector())
-		switch l.VMOVUPS(at, row[j]); {
+		l.VMOVUPS(at, row[j])
+		switch {
 		case at.Disp%cacheLine != 0:
 		case l.form == inPlaceProduct:
 			l.PREFETCHT1(at.Idx(l.next, 1))

@@ -130,7 +130,8 @@ func (l *lineLoop) step(width int, mask reg.Register) {
 	case l.layout == downColumns:
 		l.store("Acc", l.binary(l.combine(), v, l.in("Acc")))
 	default:
-		if v = l.padded(v, l.kernel.reduce.neutral()); l.widens() {
+		v = l.padded(v, l.kernel.reduce.neutral())
+		if l.widens() {
 			v = l.widened(v)
 		}
 		for n := width / 2; n > 0; n /= 2 {
