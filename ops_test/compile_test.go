@@ -207,3 +207,24 @@ func TestAPreparedMachineFollowsWhatChangesBetweenRuns(t *testing.T) {
 		require.NoError(t, vm.Close())
 	})
 }
+
+// Under a limit other Maps become epilogues, which must not change how a bias's gradient is summed.
+func TestAMemoryLimitChangesNoBitOfGatedLayersWithBiases(t *testing.T) {
+	onEachCompiler(t, func(t *testing.T, compile func(*gorgonia.ExprGraph, int) (limitedMachine, error)) {
+		const rows, width = 1500, 32
+		g, params := gorgonia.NewGraph(), nn.NewParams(tensor.Float32, 1)
+		x := leaf(g, "x", randomValue(seeded(1), tensor.Float32, 1, rows, width))
+		linear := func(x *node) *node {
+			return must(get(nn.NewLinear(params, fmt.Sprint("layer", len(params.All())), width, width)).Forward(x))
+		}
+		for range 6 {
+			gate := linear(x)
+			x = linear(must(ops.SwiGLU(gate, linear(must(ops.Tanh(gate))))))
+		}
+		gradients := get(gorgonia.Grad(sum(must(ops.Square(x))), params.Nodes(g)...))
+		unlimited := get(compile(g, -1))
+		limit := unlimited.IntermediateBytes() * 3 / 4
+		want := resultsOf(t, unlimited, gradients)
+		require.True(t, slices.EqualFunc(want, resultsOf(t, get(compile(g, limit)), gradients), slices.Equal))
+	})
+}

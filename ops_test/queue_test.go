@@ -34,7 +34,7 @@ func (r *simulatedQueue) Run(op string, call kernel.Call) error {
 		return c.Run(r, op)
 	case *kernel.AdamWStep:
 		if r.fault != nil {
-			return nil
+			return nil //nolint:nilerr // as on a GPU, the step is called off and Sync reports why
 		}
 	}
 	if r.recording != nil {

@@ -21,8 +21,8 @@ func anywhere(pass func(program.Program) program.Program) func(program.Program, 
 }
 
 // Passes are in the order in which they run. Scheduling comes before fusion too, so that a sum of gradients is
-// not joined into one instruction that needs all its terms at once. The last two take only the Maps that no
-// product has taken, since an epilogue saves more.
+// not joined into one instruction that needs all its terms at once. Epilogues depend on whether there is a memory
+// limit, so no pass that may change a bit comes after them. They do come before "add and norm", which saves less.
 var Passes = []Pass{
 	{"dead code", anywhere(program.DropDeadCode)},
 	{"views", anywhere(program.FoldViews)},
@@ -35,9 +35,9 @@ var Passes = []Pass{
 	{"norm gradient and add", anywhere(program.FuseAddsIntoNormGradients)},
 	{"norm gradient and sum", anywhere(program.FuseSumsIntoNormGradients)},
 	{"schedule", anywhere(program.Schedule)},
+	{"map and sum", anywhere(program.FuseSumsIntoMaps)},
 	{"epilogues", addEpilogues},
 	{"add and norm", anywhere(program.FuseAddsIntoNorms)},
-	{"map and sum", anywhere(program.FuseSumsIntoMaps)},
 }
 
 // How many flops take as long as moving a byte, roughly. They only rank what is cheap to recompute.
