@@ -36,7 +36,7 @@ func TestARowHasOneRatioAgainstTheFastestPeer(t *testing.T) {
 	var row strings.Builder
 	s.printRow(&row, training("dropout", "float32", 1), comparison{
 		fused: result{seconds: 0.002}, native: result{seconds: 0.08},
-		peers: map[string][]float64{"eager": {0.004}, "compiled": {0.009, 0.001, 0.001}},
+		peers: map[string][]float64{"unable": nil, "eager": {0.004}, "compiled": {0.009, 0.001, 0.001}},
 	})
 	require.Contains(t, row.String(), "| compiled 1.00 | **0.50×** | eager 4.00; Gorgonia 80.0 |")
 }

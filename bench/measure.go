@@ -38,7 +38,9 @@ func (r comparison) ranking() (peers []timing) {
 		peers = append(peers, timing{"Gorgonia", r.native.seconds})
 	}
 	for way, samples := range r.peers {
-		peers = append(peers, timing{way, median(samples)})
+		if len(samples) > 0 { // GoMLX answers with none for what it cannot run
+			peers = append(peers, timing{way, median(samples)})
+		}
 	}
 	slices.SortFunc(peers, func(a, b timing) int { return cmp.Compare(a.seconds, b.seconds) })
 	return peers
