@@ -61,7 +61,8 @@ func (d *device) machine(g *graph) (gorgonia.VM, error) {
 	if d.gpu == nil {
 		return gorgonia.NewTapeMachine(part), nil
 	}
-	return machine.New(d.machines, part, machine.Config{Keep: g.tensors})
+	// With the upstream gradient at hand, an elementwise op's two passes would fuse into one, as they never do in a model.
+	return machine.New(d.machines, part, machine.Config{Keep: g.tensors, Skip: []string{"fuse"}})
 }
 
 // time runs a step, and gives its wall time on the CPU, or its time on the GPU.

@@ -24,7 +24,7 @@ def device_times(step: Step, seconds: float) -> list[float]:
 
     As for fusegrad, a large fill goes before each step. Here it also marks where the step begins.
     """
-    filler = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    filler = torch.empty(1 << 30, dtype=torch.int8, device="cuda")
 
     def marked_step() -> None:
         filler.fill_(1)
@@ -37,7 +37,7 @@ def device_times(step: Step, seconds: float) -> list[float]:
     samples: list[float] = []
     busy_until = 0
     for event in sorted(events, key=lambda e: e.start_ns()):
-        if "FillFunctor<unsigned char>" in event.name():
+        if "FillFunctor<signed char>" in event.name():
             samples.append(0)
         elif samples:
             samples[-1] += max(event.end_ns() - max(event.start_ns(), busy_until), 0) / 1e9
