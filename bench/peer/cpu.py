@@ -1,5 +1,6 @@
 """Makes sure that PyTorch on the CPU uses the instructions that fusegrad does."""
 
+import ctypes
 import sys
 
 import torch
@@ -21,6 +22,12 @@ def require_vectors(isa: str) -> None:
     eager = torch.backends.cpu.get_cpu_capability().lower()
     if isa.startswith("avx") and eager != isa:
         sys.exit(f"fusegrad uses {isa}, and eager PyTorch {eager}")
+
+
+def release_memory() -> None:
+    """Returns what malloc keeps warm, which over many workloads would fill the machine."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def blas() -> str:

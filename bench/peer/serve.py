@@ -70,6 +70,7 @@ def serve(device: str, threads: str, isa: str) -> None:
         if w != current:
             steps.clear()
             torch.cuda.empty_cache()
+            cpu.release_memory()
             current, steps = w, prepare(w)
         samples = {name: clock(step, request["seconds"]) for name, step in steps.items()}
         if device == "cpu":
