@@ -10,7 +10,6 @@ import (
 
 	"github.com/fusegrad/fusegrad/examples/internal/device"
 	"github.com/fusegrad/fusegrad/nn"
-	"github.com/fusegrad/fusegrad/ops"
 	"github.com/fusegrad/fusegrad/ops/dist"
 )
 
@@ -50,12 +49,8 @@ func (s *session) newLossGraph(mesh *dist.Mesh, differentiate func(*lossGraph) e
 	if err != nil {
 		return nil, err
 	}
-	var opts []ops.LossOption
-	if s.device == "cuda" {
-		opts = append(opts, ops.WithScratchLimit(512<<20))
-	}
 	tied := gorgonia.Must(nn.Cast{To: s.activations}.Forward(gorgonia.Must(s.gpt.Tokens.Weight.Node(g))))
-	if l.loss, err = l.share.LinearCrossEntropy(x, tied, l.labels, opts...); err != nil {
+	if l.loss, err = l.share.LinearCrossEntropy(x, tied, l.labels); err != nil {
 		return nil, err
 	}
 	l.weights = s.gpt.Params.Nodes(g)
