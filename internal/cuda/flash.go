@@ -70,13 +70,23 @@ func (p *flashPlan) mostShared() int {
 }
 
 // flashMaps describe the operands to the kernels for 9.0. The others ignore them.
-type flashMaps struct{ q, k, v, dOut, finiteKeys tensorMap }
+type flashMaps struct {
+	q, dOut          tensorMap
+	k, v, finiteKeys keyMaps
+}
+
+// keyMaps describe keys or values for steps of one box's side, and of two.
+type keyMaps struct{ short, tall tensorMap }
+
+func (m *keyMaps) describe(t kernel.HeadTensor) error {
+	return cmp.Or(m.short.heads(t, boxSide), m.tall.heads(t, 2*boxSide))
+}
 
 // describe encodes every map of a pass before its first launch, so that a refusal leaves nothing half done.
 func (m *flashMaps) describe(c kernel.AttentionGrad, finiteKeys kernel.HeadTensor) error {
-	err := cmp.Or(m.q.heads(c.OfQueries(c.Q, c.QStrides)), m.k.heads(c.OfKeys(c.K, c.KStrides)), m.v.heads(c.OfKeys(c.V, c.VStrides)))
+	err := cmp.Or(m.q.heads(c.OfQueries(c.Q, c.QStrides), boxSide), m.k.describe(c.OfKeys(c.K, c.KStrides)), m.v.describe(c.OfKeys(c.V, c.VStrides)))
 	if err == nil && c.DOut.Present() {
-		err = cmp.Or(m.dOut.heads(c.OfQueries(c.DOut, c.DOutStrides)), m.finiteKeys.heads(finiteKeys))
+		err = cmp.Or(m.dOut.heads(c.OfQueries(c.DOut, c.DOutStrides), boxSide), m.finiteKeys.describe(finiteKeys))
 	}
 	return err
 }
@@ -118,6 +128,9 @@ func (p *flashPlan) launch(d *Device, s flashShape, stored kernel.Type, a attent
 		name, step = name+"General", attentionSide
 	}
 	g := grid{blocks: a.blocks(p.ownsKeys(s), rows), threads: 2 * rows, shared: p.shared(s, step), mayShare: true}
-	f := flashArgs{q: maps.q, k: maps.k, v: maps.v, dOut: maps.dOut, attention: a}
+	f := flashArgs{q: maps.q, k: maps.k.short, v: maps.v.short, dOut: maps.dOut, attention: a}
+	if step == 2*boxSide { // only kernels that stream the keys take such steps
+		f.k, f.v = maps.k.tall, maps.v.tall
+	}
 	return launch(d, kernelOf(fmt.Sprintf("flash%d0-%d", p.generation, p.width), name, stored), g, f)
 }

@@ -45,24 +45,24 @@ func (h *hopperArgs) describe(p segmentProduct) (err error) {
 
 // stack describes count matrices of half elements.
 func (m *tensorMap) stack(b kernel.Buffer, count, rows, columns int) error {
-	return m.encode(b.Device, []int{columns, rows, count}, 2*columns, 2*columns*rows)
+	return m.encode(b.Device, boxSide, []int{columns, rows, count}, 2*columns, 2*columns*rows)
 }
 
 // windows describes a matrix for inWindow in sm90.cu. Its origin lies before the matrix, and is never touched.
 func (m *tensorMap) windows(b kernel.Buffer, rows, columns int) error {
 	pitch := 2 * columns
-	return m.encode(b.Device-uint64(sm90Tiling.rows*pitch), []int{columns, sm90Tiling.rows, rows + 1}, pitch, pitch)
+	return m.encode(b.Device-uint64(sm90Tiling.rows*pitch), boxSide, []int{columns, sm90Tiling.rows, rows + 1}, pitch, pitch)
 }
 
-// heads describes an operand of attention.
-func (m *tensorMap) heads(t kernel.HeadTensor) error {
-	return m.encode(t.Device, []int{t.Dim, t.Length, t.Heads, t.Batches}, 2*t.Position, 2*t.Head, 2*t.Batch)
+// heads describes an operand of attention, to be loaded boxRows rows at a time.
+func (m *tensorMap) heads(t kernel.HeadTensor, boxRows uint32) error {
+	return m.encode(t.Device, boxRows, []int{t.Dim, t.Length, t.Heads, t.Batches}, 2*t.Position, 2*t.Head, 2*t.Batch)
 }
 
 // encode takes up to four sizes, the innermost first, and the strides in bytes of all but that one.
-func (m *tensorMap) encode(origin uint64, sizes []int, strides ...int) error {
+func (m *tensorMap) encode(origin uint64, boxRows uint32, sizes []int, strides ...int) error {
 	aligned := kernel.NewHost(kernel.Uint8, int(unsafe.Sizeof(*m)))
-	box, steps := [4]uint32{boxSide, boxSide, 1, 1}, [4]uint32{1, 1, 1, 1}
+	box, steps := [4]uint32{boxSide, boxRows, 1, 1}, [4]uint32{1, 1, 1, 1}
 	err := call(cuTensorMapEncode, uintptr(aligned.Host), mapUint16, uintptr(len(sizes)), uintptr(origin),
 		uintptr(unsafe.Pointer(&sizes[0])), uintptr(unsafe.Pointer(&strides[0])), uintptr(unsafe.Pointer(&box)), uintptr(unsafe.Pointer(&steps)),
 		0, mapSwizzle128, mapPromote256, 0)

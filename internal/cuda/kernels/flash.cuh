@@ -48,20 +48,21 @@ template <int Wants, int Groups, int Step, int Stages> struct Block : Work<Wants
     if (threadIdx.x < 32) {
       signals.own.expect(owned * ownBytes);
 #pragma unroll
-      for (int i = 0; i < owned; i++) signals.own.load(ownTile(i), source(ownsKeys, i, signals.batch, {head, first}));
+      for (int i = 0; i < owned; i++) signals.own.template load<64>(ownTile(i), source(ownsKeys, i, signals.batch, {head, first}));
       signals.own.sent();
 #pragma unroll 1
       for (int step = 0; step < min(steps, Stages); step++) fetch(step);
     }
   }
 
+  // A box is a whole step tall, since the warp that issues the loads holds up its group's next product.
   INLINE void fetch(int step) {
     Arrival &full = signals.full[step % Stages];
     const int2 at = this->at(step);
     const int batch = signals.batch;
     full.expect(2 * stepBytes + offsetBytes);
 #pragma unroll
-    for (int i = 0; i < 2; i++) full.load(stepTile(step, i), source(!ownsKeys, i, batch, at));
+    for (int i = 0; i < 2; i++) full.load<Step>(stepTile(step, i), source(!ownsKeys, i, batch, at));
     if (ownsKeys) full.loadBytes(sharedAddress(stepOffsets(step)), a.offsets + at.x * a.paddedQueries + at.y, offsetBytes);
     full.sent();
   }

@@ -42,12 +42,13 @@ struct Arrival : Barrier {
   INLINE void expect(int bytes) {
     if (threadIdx.x % 32 == 0) arriveExpecting(bytes);
   }
-  template <int Rows, int Columns> INLINE void load(SharedTile<Rows, Columns> tile, GlobalTile from) {
+  // BoxRows is the height of the map's box.
+  template <int BoxRows, int Rows, int Columns> INLINE void load(SharedTile<Rows, Columns> tile, GlobalTile from) {
     if (threadIdx.x % 32 != 0) return;
 #pragma unroll
     for (int j = 0; j < Columns; j += box)
 #pragma unroll
-      for (int i = 0; i < Rows; i += box)
+      for (int i = 0; i < Rows; i += BoxRows)
         asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2,%3,%4,%5}], [%6];"
                      ::"r"(tile.address + placeOf<Rows>(i, j / 8)), "l"(&from.map), "r"(j), "r"(from.first + i), "r"(from.head), "r"(from.batch),
                        "r"(sharedAddress(this)) : "memory");
@@ -119,7 +120,7 @@ struct Arrival {
   INLINE void copy(unsigned to, const void *from, int bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
   }
-  template <int Rows, int Columns> INLINE void load(SharedTile<Rows, Columns> tile, GlobalTile from) {
+  template <int, int Rows, int Columns> INLINE void load(SharedTile<Rows, Columns> tile, GlobalTile from) {
     const Stored *head = from.tensor.at(from.batch, from.head, 0);
 #pragma unroll 4
     for (int e = threadIdx.x % 32; e < Rows * Columns / 8; e += 32) {
