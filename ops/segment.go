@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
+	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/op"
 	"github.com/fusegrad/fusegrad/internal/option"
 )
@@ -20,9 +21,10 @@ func SegmentMatMul(x, weights, segments *Node, opts ...SegmentOption) (*Node, er
 	var s segmentProduct
 	s.ScratchLimit = defaultScratchLimit
 	if err := option.Apply(&s, opts); err != nil {
-		return nil, invalid(s.Name(), err)
+		return nil, invalid(op.SegmentMatMul{}.Name(), err)
 	}
-	return adapter.ApplyOp(s.SegmentMatMul, append([]*Node{x, weights, segments}, given(s.indices)...)...)
+	product := op.SegmentMatMul{ColumnMajor: s.columnMajor, Offsets: s.Offsets, SegmentTuning: s.SegmentTuning}
+	return adapter.ApplyOp(product, append([]*Node{x, weights, segments}, given(s.indices)...)...)
 }
 
 // SegmentOption changes [SegmentMatMul] from its default.
@@ -43,7 +45,7 @@ func WithWeightIndices(indices *Node) SegmentOption {
 // WithColumnMajor says that weights is [n, out, in].
 func WithColumnMajor() SegmentOption {
 	return func(s *segmentProduct) error {
-		s.ColumnMajor = true
+		s.columnMajor = true
 		return nil
 	}
 }
@@ -80,7 +82,9 @@ func WithSegmentScratchLimit(bytes int) SegmentOption {
 	}
 }
 
+// segmentProduct gathers the options. SegmentOption makes what it embeds a part of the API.
 type segmentProduct struct {
-	op.SegmentMatMul
-	indices *Node
+	kernel.Segments
+	indices     *Node
+	columnMajor bool
 }
