@@ -74,7 +74,7 @@ func readOnlyBy(n *Node, these ...*Node) bool {
 // private reports whether n's memory is out of reach of the user and of every
 // node but n's direct readers, not counting the path through via.
 func private(n, via *Node) bool {
-	if n.IsVar() || native.IsConstant(n) || n.IsScalar() || slices.ContainsFunc(n.DerivOf(), (*Node).IsVar) {
+	if n.IsVar() || native.IsConstant(n) || n.IsScalar() || native.IsInputGradient(n) {
 		return false
 	}
 	if slices.ContainsFunc(native.Readers(n), func(r *Node) bool { return r != via && mayAlias(r) }) {
@@ -91,7 +91,7 @@ func private(n, via *Node) bool {
 	}
 	source := native.Overwritable(n)
 	return source == nil || source.IsVar() || native.IsConstant(source) ||
-		slices.ContainsFunc(source.DerivOf(), (*Node).IsVar) || private(source, nil)
+		native.IsInputGradient(source) || private(source, nil)
 }
 
 // exposed reports whether a native op may write over an alias of n.

@@ -117,7 +117,7 @@ func (c *compiler) isResult(n *Node) bool {
 	switch {
 	case n.Type() == nil || n.IsVar() || native.IsConstant(n) || adapter.IsMarker(n):
 		return false
-	case c.kept[n] || slices.ContainsFunc(n.DerivOf(), (*Node).IsVar):
+	case c.kept[n] || native.IsInputGradient(n):
 		return true
 	case native.IsGradient(n):
 		return false

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/native"
 	"github.com/fusegrad/fusegrad/internal/program"
 	"github.com/fusegrad/fusegrad/internal/value"
 )
@@ -13,7 +14,7 @@ import (
 func (m *Machine) sinkGradientCasts(bytes int) {
 	gradients := map[*program.Value]*value.Resident{}
 	for _, r := range m.results {
-		if r.resident != nil && !r.slot.External && slices.ContainsFunc(r.node.DerivOf(), (*Node).IsVar) {
+		if r.resident != nil && !r.slot.External && native.IsInputGradient(r.node) {
 			gradients[r.slot.Value] = r.resident
 		}
 	}

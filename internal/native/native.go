@@ -5,6 +5,7 @@ package native
 
 import (
 	"reflect"
+	"slices"
 
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
@@ -128,6 +129,9 @@ func IsGradient(n *Node) bool {
 	group := reflect.ValueOf(n).Elem().FieldByName("group").String()
 	return group == "gradients" || group == "undifferentiated nodes"
 }
+
+// IsInputGradient reports whether n is the gradient of an input, such as a weight.
+func IsInputGradient(n *Node) bool { return slices.ContainsFunc(n.DerivOf(), (*Node).IsVar) }
 
 // ReadTarget returns the variable that a gorgonia.Read statement fills, or nil for any other node.
 func ReadTarget(n *Node) *gorgonia.Value {
