@@ -140,7 +140,7 @@ func (e engine[T]) run(call kernel.Call) error {
 	case kernel.Reduce:
 		return e.reduce(c)
 	default:
-		return kernel.Unsupported(c)
+		return e.runLayers(c)
 	}
 	return nil
 }
