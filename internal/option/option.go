@@ -24,21 +24,6 @@ func Apply[Settings any, Option ~func(*Settings) error](s *Settings, opts []Opti
 	return nil
 }
 
-// Mask is the settings of a masked softmax, or of attention.
-type Mask struct {
-	HideNode, AddNode *adapter.Node
-	Alignment         op.Alignment
-	Scale             *float64
-	Shard             Shard
-	// Rewritten gives the additive mask a gradient, as it had in the native graph.
-	Rewritten bool
-}
-
-// Masking is what the settings come to.
-func (m Mask) Masking() op.Masking {
-	return op.Masking{Hide: m.HideNode != nil, Add: m.AddNode != nil, Causal: m.Alignment, Learnt: m.Rewritten, Shard: m.Shard}
-}
-
 // Loss is the settings of a loss.
 type Loss struct {
 	Scale, Cap, Smoothing, ZLoss float64
