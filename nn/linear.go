@@ -12,9 +12,12 @@ import (
 
 // Linear maps x of shape [..., in] to x·Weightᵀ + Bias, of shape [..., out].
 // If x is of a half type, float32 parameters are cast to that type on the way.
+// Parameters of a half type serve an x of any floating-point type.
 type Linear struct {
 	Weight *Param // [out, in]
 	Bias   *Param // [out], or nil for none
+	// Transposed says that Weight is [in, out], as GPT-2 stores it.
+	Transposed bool
 }
 
 // NewLinear adds the parameters name.weight and name.bias, drawn uniformly from ±1/√in as in PyTorch.
@@ -22,6 +25,15 @@ func NewLinear(params *Params, name string, in, out int) (*Linear, error) {
 	l, err := newLinear(params, name, in, out, true)
 	if err != nil {
 		return nil, fmt.Errorf("nn.NewLinear: %w", err)
+	}
+	return l, nil
+}
+
+// NewLinearWithoutBias is [NewLinear] with name.weight alone.
+func NewLinearWithoutBias(params *Params, name string, in, out int) (*Linear, error) {
+	l, err := newLinear(params, name, in, out, false)
+	if err != nil {
+		return nil, fmt.Errorf("nn.NewLinearWithoutBias: %w", err)
 	}
 	return l, nil
 }
@@ -47,7 +59,21 @@ func (l *Linear) Forward(x *Node) (*Node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", linearName, err)
 	}
-	return adapter.ApplyAs(linearName, op.Linear{}, inputs...)
+	if !l.Transposed {
+		return adapter.ApplyAs(linearName, op.Linear{}, inputs...)
+	}
+	in, out := l.sizes()
+	shape := x.Shape().Clone()
+	shape[len(shape)-1] = out
+	return adapter.ApplyAs(linearName, op.MatMul{Batch: 1, M: x.Shape().TotalSize() / in, N: out, K: in, Shape: shape}, inputs...)
+}
+
+func (l *Linear) sizes() (in, out int) {
+	shape := l.Weight.value.Shape()
+	if l.Transposed {
+		return shape[0], shape[1]
+	}
+	return shape[1], shape[0]
 }
 
 // inputs checks x against the parameters, and returns it with their nodes.
@@ -60,13 +86,14 @@ func (l *Linear) inputs(x *Node) ([]*Node, error) {
 		return nil, err
 	}
 	w := l.Weight.value
-	if len(in.Shape) == 0 || in.Shape[len(in.Shape)-1] != w.Shape()[1] || !in.GoesWith(w.Dtype()) {
-		return nil, fmt.Errorf("x is %v %v; %s wants %v [... %d]", in.Dtype, []int(in.Shape), l.Weight.name, w.Dtype(), w.Shape()[1])
+	width, outputs := l.sizes()
+	if len(in.Shape) == 0 || in.Shape[len(in.Shape)-1] != width || !l.Weight.suits(in) {
+		return nil, fmt.Errorf("x is %v %v; %s wants %v [... %d]", in.Dtype, []int(in.Shape), l.Weight.name, w.Dtype(), width)
 	}
 	params := []*Param{l.Weight}
 	if b := l.Bias; b != nil {
-		if !b.hasRank(1) || b.value.Size() != w.Shape()[0] || b.value.Dtype() != w.Dtype() {
-			return nil, fmt.Errorf("its Bias is not %v [%d], as %s wants", w.Dtype(), w.Shape()[0], l.Weight.name)
+		if !b.hasRank(1) || b.value.Size() != outputs || b.value.Dtype() != w.Dtype() {
+			return nil, fmt.Errorf("its Bias is not %v [%d], as %s wants", w.Dtype(), outputs, l.Weight.name)
 		}
 		params = append(params, b)
 	}

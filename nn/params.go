@@ -60,14 +60,53 @@ func (p *Params) Nodes(g *gorgonia.ExprGraph) (nodes gorgonia.Nodes) {
 	return nodes
 }
 
-func (p *Params) add(name string, draw func(*rand.Rand) float64, shape ...int) (*Param, error) {
+// Add makes a parameter of weights, for a layer of your own. It copies nothing, so training changes
+// that tensor. The tensor must be packed, and may have another floating-point type than the rest.
+func (p *Params) Add(name string, weights *tensor.Dense) (*Param, error) {
+	err := p.checkName(name)
+	if err == nil {
+		err = checkWeights(name, weights)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("nn.Params.Add: %w", err)
+	}
+	param := &Param{name: name, value: weights}
+	p.all = append(p.all, param)
+	return param, nil
+}
+
+func checkWeights(name string, weights *tensor.Dense) error {
 	switch {
-	case p == nil:
-		return nil, errors.New("params is nil")
-	case !value.TypeOf(p.dtype).IsFloat():
+	case name == "":
+		return errors.New("the name is empty")
+	case weights == nil:
+		return fmt.Errorf("the weights of %s are nil", name)
+	case !value.TypeOf(weights.Dtype()).IsFloat():
+		return fmt.Errorf("%s has type %s; want %s", name, value.Name(weights.Dtype()), value.FloatNames)
+	case weights.Dims() == 0 || weights.Size() == 0:
+		return fmt.Errorf("%s has shape %v; want at least one axis and one element", name, []int(weights.Shape()))
+	case !value.Spec{Dtype: weights.Dtype(), Shape: weights.Shape()}.IsPacked(weights):
+		return fmt.Errorf("%s is a view with gaps, a lazy transpose or a masked tensor; materialize it first", name)
+	}
+	return nil
+}
+
+func (p *Params) checkName(name string) error {
+	if p == nil {
+		return errors.New("params is nil")
+	}
+	if slices.ContainsFunc(p.all, func(other *Param) bool { return other.name == name }) {
+		return fmt.Errorf("the name %q is taken; Gorgonia would merge the two nodes", name)
+	}
+	return nil
+}
+
+func (p *Params) add(name string, draw func(*rand.Rand) float64, shape ...int) (*Param, error) {
+	if err := p.checkName(name); err != nil {
+		return nil, err
+	}
+	if !value.TypeOf(p.dtype).IsFloat() {
 		return nil, fmt.Errorf("parameters have type %s; want %s", value.Name(p.dtype), value.FloatNames)
-	case slices.ContainsFunc(p.all, func(other *Param) bool { return other.name == name }):
-		return nil, fmt.Errorf("the name %q is taken; Gorgonia would merge the two nodes", name)
 	}
 	if slices.ContainsFunc(shape, func(d int) bool { return d < 1 }) {
 		return nil, fmt.Errorf("%s cannot have shape %v", name, shape)
@@ -98,7 +137,8 @@ type Param struct {
 	nodes []weak.Pointer[Node] // in the graphs that are still in use
 }
 
-// Name is the name of the parameter, and of its nodes.
+// Name is the name of the parameter, and of its nodes. Where a graph holds several
+// parameters of one name, as of a model and its copy, the later nodes end in #2, #3 and so on.
 func (p *Param) Name() string { return p.name }
 
 // Value returns the weights themselves, which every graph shares. While they
@@ -113,16 +153,40 @@ func (p *Param) Node(g *gorgonia.ExprGraph) (*Node, error) {
 	if n := p.find(g); n != nil {
 		return n, nil
 	}
-	if len(g.ByName(p.name)) > 0 {
-		return nil, fmt.Errorf("the graph has another node named %q", p.name)
+	name, err := p.freeName(g)
+	if err != nil {
+		return nil, err
 	}
 	// A header of its own, because Gorgonia's Mul transposes its operands' headers for a moment.
-	n := gorgonia.NewTensor(g, p.value.Dtype(), p.value.Dims(), gorgonia.WithName(p.name),
+	n := gorgonia.NewTensor(g, p.value.Dtype(), p.value.Dims(), gorgonia.WithName(name),
 		gorgonia.WithShape(p.value.Shape()...), gorgonia.WithValue(p.value.ShallowClone()))
+	param.NoteOwner(n, p.identity().Key)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.nodes = append(slices.DeleteFunc(p.nodes, func(n weak.Pointer[Node]) bool { return n.Value() == nil }), weak.Make(n))
 	return n, nil
+}
+
+// nodeName is the name of the parameter's node in a graph that has some namesakes of it already.
+func (p *Param) nodeName(namesakes int) string {
+	if namesakes == 0 {
+		return p.name
+	}
+	return fmt.Sprintf("%s#%d", p.name, namesakes+1)
+}
+
+// freeName steps around the nodes of other parameters, which Gorgonia would merge with a new one of their name.
+func (p *Param) freeName(g *gorgonia.ExprGraph) (string, error) {
+	for namesakes := 0; ; namesakes++ {
+		name := p.nodeName(namesakes)
+		taken := g.ByName(name)
+		if len(taken) == 0 {
+			return name, nil
+		}
+		if !param.HasOtherOwner(taken[0], p.identity().Key) {
+			return "", fmt.Errorf("the graph has another node named %q", name)
+		}
+	}
 }
 
 // liveNodes are the nodes that still hold the weights.
@@ -184,26 +248,36 @@ func (p *Param) set(weights kernel.Buffer) error {
 	return err
 }
 
-// nodeFor is the parameter's node in the graph of x, cast if x is of a half type and the parameter is float32.
+// nodeFor is the parameter's node in the graph of x, cast to the type of x if it suits that.
 func (p *Param) nodeFor(x *Node) (*Node, error) {
 	in, err := adapter.DescribeFloat("x", x)
 	if err != nil {
 		return nil, err
 	}
 	n, err := p.Node(x.Graph())
-	if err != nil || !in.GoesWith(n.Dtype()) {
+	if err != nil || !p.suits(in) {
 		return n, err
 	}
 	return ops.Cast(n, in.Dtype)
 }
 
+// suits reports whether p can be used with x: as it is, as float32 master weights, or as weights stored in a half type.
+func (p *Param) suits(x adapter.Operand) bool {
+	return x.GoesWith(p.value.Dtype()) || p.spec().Type().IsHalf()
+}
+
 func (p *Param) find(g *gorgonia.ExprGraph) *Node {
-	for _, n := range g.ByName(p.name) {
-		if n.IsVar() && p.isValueOf(n) {
-			return n
+	for namesakes := 0; ; namesakes++ {
+		named := g.ByName(p.nodeName(namesakes))
+		if len(named) == 0 {
+			return nil
+		}
+		for _, n := range named {
+			if n.IsVar() && p.isValueOf(n) {
+				return n
+			}
 		}
 	}
-	return nil
 }
 
 func (p *Param) hasRank(rank int) bool { return p != nil && p.value != nil && p.value.Dims() == rank }

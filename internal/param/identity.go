@@ -2,6 +2,7 @@ package param
 
 import (
 	"iter"
+	"sync"
 	"unsafe"
 	"weak"
 
@@ -95,15 +96,40 @@ func (t *Table[T]) All() iter.Seq[*T] {
 	}
 }
 
-var loads notes[int]
+// loads counts by address. It cannot be notes, since weights may be a mapped file, to which there is no weak pointer.
+// A count that outlives its weights is harmless: only its changes matter.
+var loads struct {
+	sync.Mutex
+	counts map[uintptr]int
+}
 
-// NoteLoad records that a checkpoint has replaced some weights, which are on Go's heap.
-func NoteLoad(weights Key) { loads.set(weights.memory, loads.get(weights.memory)+1) }
+// NoteLoad records that a checkpoint has replaced some weights.
+func NoteLoad(weights Key) {
+	loads.Lock()
+	defer loads.Unlock()
+	if loads.counts == nil {
+		loads.counts = map[uintptr]int{}
+	}
+	loads.counts[uintptr(weights.memory)]++
+}
 
 // Loads is a count that rises whenever a checkpoint replaces the weights of any of params.
 func Loads(params []Param) (n int) {
+	loads.Lock()
+	defer loads.Unlock()
 	for _, p := range params {
-		n += loads.get(p.memory)
+		n += loads.counts[uintptr(p.memory)]
 	}
 	return n
+}
+
+var owners notes[uintptr] // by node, the address of the weights that it was made for
+
+// NoteOwner records that n was made for a layer's weights.
+func NoteOwner(n *gorgonia.Node, weights Key) { owners.set(unsafe.Pointer(n), uintptr(weights.memory)) }
+
+// HasOtherOwner reports whether n was made for a layer's weights, other than these.
+func HasOtherOwner(n *gorgonia.Node, weights Key) bool {
+	owner := owners.get(unsafe.Pointer(n))
+	return owner != 0 && owner != uintptr(weights.memory)
 }
