@@ -11,7 +11,8 @@ import (
 )
 
 // SegmentMatMul multiplies each run of rows of x, which is [rows, in], by its own
-// matrix of weights, which is [n, in, out]. The result is [rows, out].
+// matrix of weights, which is [n, in, out]. The result is [rows, out], of the type of x.
+// The weights have that type too or, on the CPU and if it is float32, a half type.
 //
 // segments is a vector of the runs' lengths (int, int32 or int64), and may change
 // on every run. Run i uses matrix i. A run may be empty, and a matrix that none

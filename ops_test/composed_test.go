@@ -118,7 +118,7 @@ func TestBadArgumentsOfExportedOps(t *testing.T) {
 		{errorOf(nn.Residual{nn.Slice{End: 1}}.Forward(x)), "ops.Add: a is float32 [1 3] and b is float32 [2 3]; want one type and shape"},
 		{errorOf(ops.Scale(wide, nan)), "ops.Scale: factor is NaN; want a finite number"},
 		{errorOf(ops.Scale(x, 1e39)), "ops.Scale: factor is 1e+39; want a number that is finite in float32"},
-		{errorOf(ops.Linear(x, of(3, 2), nil)), "ops.Linear: x is float32 [2 3] and weight is float32 [3 2]; want [... in] and [out in], of one type"},
+		{errorOf(ops.Linear(x, of(3, 2), nil)), "ops.Linear: x is float32 [2 3] and weight is float32 [3 2]; want [... in] and [out in], of one type, or float32 and a half type"},
 		{errorOf(ops.Linear(x, wide, nil)), "weight is float64 [2 3]"},
 		{errorOf(ops.Linear(x, x, of(3))), "ops.Linear: bias has shape [3]; want [2]"},
 		{errorOf(ops.Linear(x, nil, nil)), "ops.Linear: weight is nil"},

@@ -1,11 +1,24 @@
 package cuda
 
-import "github.com/fusegrad/fusegrad/internal/kernel"
+import (
+	"errors"
+	"fmt"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// mixedProduct is the error for a product of float32 and a half type.
+func mixedProduct(a, b, c kernel.Buffer) error {
+	return fmt.Errorf("%w: the GPU has no product of %v and %v into %v; cast the input to the type of the weights", errors.ErrUnsupported, a.Type, b.Type, c.Type)
+}
 
 // matMul cuts the last few elements off a long side that lies along memory, and multiplies
 // them apart. cuBLAS is several times slower unless such a side is whole vectors.
 func (d *Device) matMul(c kernel.MatMul) error {
 	const vector, long = 8, 1024
+	if c.Mixed() {
+		return mixedProduct(c.A, c.B, c.C)
+	}
 	if c.Epilogue != nil {
 		return d.matMulWithEpilogue(c)
 	}

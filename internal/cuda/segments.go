@@ -30,6 +30,9 @@ type segmentProduct struct {
 }
 
 func (d *Device) segmentMatMul(op string, c kernel.SegmentMatMul) error {
+	if c.W.Type != c.X.Type {
+		return mixedProduct(c.X, c.W, c.Y)
+	}
 	form := byRowMajor
 	if c.TransW {
 		form = byColumnMajor
@@ -38,6 +41,9 @@ func (d *Device) segmentMatMul(op string, c kernel.SegmentMatMul) error {
 }
 
 func (d *Device) segmentWeightGrad(op string, c kernel.SegmentWeightGrad) error {
+	if c.DW.Type != c.A.Type {
+		return mixedProduct(c.A, c.B, c.DW)
+	}
 	return d.multiplySegments(op, segmentProduct{c.Segments, weightGrad, c.K, c.N, c.A, c.B, c.DW})
 }
 

@@ -5,6 +5,7 @@ import "cmp"
 // MatMul sets each of Batch M×N matrices C to A·B, plus Bias (optional, N long) on
 // every row. A is stored M×K, or K×M if TransA; B likewise K×N or N×K. C has
 // their type, or without a bias may have the one that they are computed in.
+// A mixed product, which a back end may refuse, has float32 and one half type in any of the four.
 type MatMul struct {
 	Batch, M, N, K int
 	TransA, TransB bool
@@ -17,6 +18,9 @@ type MatMul struct {
 	// may be one of its outputs too. No other operand of the Map overlaps C, and no output overlaps A, B or Bias.
 	Epilogue *Map
 }
+
+// Mixed reports whether the factors differ in type, or are wider than C.
+func (c MatMul) Mixed() bool { return c.A.Type != c.B.Type || c.C.Type.Size() < c.A.Type.Size() }
 
 // Strides fills in those of packed matrices.
 func (c MatMul) Strides() (a, b, out int) {

@@ -48,6 +48,7 @@ func (s Segments) WeightError(segment, index int64) error {
 
 // SegmentMatMul sets each run of Y, which is Rows×N, to that of X, which is
 // Rows×K, times its matrix of W. Those are K×N, or N×K if TransW.
+// W may be of a half type where X and Y are float32, which a back end may refuse.
 type SegmentMatMul struct {
 	Segments
 	K, N    int
@@ -56,7 +57,7 @@ type SegmentMatMul struct {
 }
 
 // SegmentWeightGrad sets each K×N matrix of DW to the sum of Aᵀ·B over its runs,
-// in their order. A is Rows×K, and B is Rows×N.
+// in their order. A is Rows×K, and B is Rows×N. DW may be of any type that W may.
 type SegmentWeightGrad struct {
 	Segments
 	K, N     int

@@ -22,12 +22,16 @@ func (Linear) Define(in adapter.Operands) (adapter.Def, error) {
 		return adapter.Def{}, err
 	}
 	last := len(x.Shape) - 1
-	if last < 0 || len(w.Shape) != 2 || w.Shape[1] != x.Shape[last] || w.Dtype != x.Dtype {
-		return adapter.Def{}, fmt.Errorf("%s and %s; want [... in] and [out in], of one type", describe(x), describe(w))
+	if last < 0 || len(w.Shape) != 2 || w.Shape[1] != x.Shape[last] || !multiplies(x, w) {
+		return adapter.Def{}, fmt.Errorf("%s and %s; want [... in] and [out in], %s", describe(x), describe(w), factorTypes)
 	}
 	outputs := w.Shape[0]
 	if in.Len() > 2 {
-		if err := expect(in, 2, "bias", x.Dtype, tensor.Shape{outputs}); err != nil {
+		bias, err := in.Any(2, "bias")
+		if err == nil {
+			err = bias.Expect(biasType(x, w, bias), tensor.Shape{outputs})
+		}
+		if err != nil {
 			return adapter.Def{}, err
 		}
 	}

@@ -69,8 +69,8 @@ func (o SegmentMatMul) checkMatrices(in adapter.Operands) (x, w adapter.Operand,
 	if err := cmp.Or(xErr, wErr); err != nil {
 		return x, w, err
 	}
-	if len(x.Shape) != 2 || len(w.Shape) != 3 || w.Dtype != x.Dtype {
-		return x, w, fmt.Errorf("%s and %s; want [rows in] and [n in out], of one type", describe(x), describe(w))
+	if len(x.Shape) != 2 || len(w.Shape) != 3 || !multiplies(x, w) {
+		return x, w, fmt.Errorf("%s and %s; want [rows in] and [n in out], %s", describe(x), describe(w), factorTypes)
 	}
 	inputs, outputs := o.sides(w)
 	if inputs == x.Shape[1] {

@@ -98,7 +98,7 @@ func (p product) matches(other product, along axis) bool {
 	}
 	*other.size(along) = *p.size(along)
 	return p.M == other.M && p.N == other.N && p.K == other.K && p.TransA == other.TransA && p.TransB == other.TransB &&
-		p.A.Type == other.A.Type && p.C.Type == other.C.Type && p.Bias.Type == other.Bias.Type && (p.bias == nil || along == alongN)
+		p.A.Type == other.A.Type && p.B.Type == other.B.Type && p.C.Type == other.C.Type && p.Bias.Type == other.Bias.Type && (p.bias == nil || along == alongN)
 }
 
 // place is where a value lies beside others.
