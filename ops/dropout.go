@@ -1,6 +1,8 @@
 package ops
 
 import (
+	"gorgonia.org/gorgonia"
+
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/op"
 )
@@ -20,7 +22,18 @@ func Dropout(x *Node, rate float64, seed *Node) (*Node, error) {
 		return x, nil
 	}
 	if x.Graph() != nil {
-		dropout.Stream = adapter.Count(x.Graph(), dropout.Name())
+		dropout.Stream = dropoutsIn(x.Graph())
 	}
 	return adapter.ApplyOp(dropout, x, seed)
+}
+
+// dropoutsIn counts those within attention too.
+func dropoutsIn(g *gorgonia.ExprGraph) int {
+	count := adapter.Count(g, op.Dropout{}.Name())
+	for _, n := range g.AllNodes() {
+		if attention, ok := adapter.OpOf(n).(op.Attention); ok && attention.Dropout.Rate != 0 {
+			count++
+		}
+	}
+	return count
 }

@@ -21,10 +21,17 @@ func ScaledSoftMax(x *Node, scale float64, opts ...MaskOption) (*Node, error) {
 	if m.Scale != nil {
 		err = errors.Join(err, errors.New("WithScale applies only to Attention; the scale is an argument here"))
 	}
+	if m.SeedNode != nil && m.Shard.Whole != nil {
+		err = errors.Join(err, errors.New("WithDropout cannot be sharded"))
+	}
 	if err != nil {
 		return nil, invalid(softMax.Name(), err)
 	}
-	inputs := append([]*Node{x}, given(m.HideNode, m.AddNode)...)
+	masks, err := maskInputs(softMax.Name(), m)
+	if err != nil {
+		return nil, err
+	}
+	inputs := append([]*Node{x}, masks...)
 	if m.Shard.SameRows != nil {
 		stats, err := adapter.ApplyOp(op.RowStats(softMax), inputs...)
 		if err != nil {
@@ -32,5 +39,12 @@ func ScaledSoftMax(x *Node, scale float64, opts ...MaskOption) (*Node, error) {
 		}
 		inputs = append(inputs, stats)
 	}
-	return adapter.ApplyOp(softMax, inputs...)
+	y, err := adapter.ApplyOp(softMax, inputs...)
+	if err != nil {
+		return nil, err
+	}
+	if y, err = Dropout(y, m.Rate, m.SeedNode); err != nil {
+		return nil, invalid(softMax.Name(), err)
+	}
+	return y, nil
 }

@@ -11,7 +11,6 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/fusegrad/fusegrad/internal/option"
 	"github.com/fusegrad/fusegrad/ops"
 )
 
@@ -166,16 +165,12 @@ func TestLogOfScaledSoftMaxOnLongRows(t *testing.T) {
 	for i, g := range grad {
 		ofMask[maskAt(i)] += g
 	}
-	learnt := func(m *option.Mask) error { //nolint:unparam // it is a MaskOption
-		m.Rewritten = true
-		return nil
-	}
 	onEach(t, append(ownMachines(), onGPUUnpooled), func(t *testing.T, b backend) {
 		o := trial{
 			inputs: []gorgonia.Value{valueOf(tensor.Float64, x, 2, 3, length), valueOf(tensor.Float64, mask, 2, 1, length)},
 			wrt:    2, upstream: [][]float64{upstream},
 			build: func(in []*node) []*node {
-				return []*node{must(gorgonia.Log(must(ops.ScaledSoftMax(in[0], 1, ops.WithAdditiveMask(in[1]), learnt))))}
+				return []*node{must(gorgonia.Log(must(ops.ScaledSoftMax(in[0], 1, ops.WithScoreBias(in[1])))))}
 			},
 		}.run(t, b)
 		requireClose(t, "value", tensor.Float64, floats(o.outputs[0]), logs)

@@ -12,76 +12,114 @@ import (
 type headGrad[T simd.Float] struct {
 	head[T]
 	values, dKeys, dValues []T
+	dBias                  []T // the task's lane
+	sinkTerms              []T // one for each query of the call
 }
 
 // attentionGradLoop gives each head of keys to one task, so that its sums go in one order.
 type attentionGradLoop[T simd.Float] struct {
-	e engine[T]
-	c kernel.AttentionGrad
+	e                engine[T]
+	c                kernel.AttentionGrad
+	lanes            biasLanes
+	dBias, sinkTerms []T
 }
 
 func (e engine[T]) attentionGrad(c kernel.AttentionGrad) {
-	heads := c.Batch * c.KeyHeads
-	parallel.LoopBy(heads, attentionTasksPerRange(&c.AttentionArgs, heads), attentionGradLoop[T]{e, c})
+	l := attentionGradLoop[T]{e: e, c: c, lanes: biasLanesFor(&c)}
+	if c.DBias.Present() || c.DSinks.Present() {
+		size := l.lanes.count*c.DBias.Len + c.Rows()
+		lent := borrow(size * sizeOf[T]())
+		defer lentScratch.Put(lent)
+		memory := kernel.Elements[T](lent.Slice(0, size*sizeOf[T]()))
+		l.sinkTerms, l.dBias = memory[:c.Rows()], memory[c.Rows():]
+		clear(l.dBias)
+	}
+	tasks := l.lanes.tasks()
+	parallel.LoopBy(tasks, attentionTasksPerRange(&c.AttentionArgs, tasks), l)
+	if c.DBias.Present() {
+		e.sumLanes(c.DBias, l.dBias)
+	}
+	if c.DSinks.Present() {
+		sumSinkTerms(&c, l.sinkTerms)
+	}
 }
 
 func (l *attentionGradLoop[T]) Run(lo, hi int) {
 	c := &l.c
-	g := headGrad[T]{head: l.e.newHead(&c.AttentionArgs)}
+	g := headGrad[T]{head: l.e.newHead(&c.AttentionArgs), sinkTerms: l.sinkTerms}
 	defer g.release()
-	seen, size := g.visible(c.Queries-1), kernel.CeilDiv(c.Keys, keyBlock)*scorePitch*c.Dim
-	keys, values := c.OfKeys(c.K, c.KStrides), c.OfKeys(c.V, c.VStrides)
-	g.dKeys, g.dValues = g.area(keyGradSums, size), g.area(valueGradSums, size)
-	for index := lo; index < hi; index++ {
-		g.values = g.packAcross(valuesAcross, values, index, seen)
-		g.keys, g.along = g.packAcross(keysAcross, keys, index, seen), g.packAlong(keys, index, seen)
-		g.makeKeysFinite(seen)
-		clear(g.dKeys)
-		clear(g.dValues)
-		g.strips(index, 0, c.Queries, func(seen int) { g.backward(c, seen) })
-		g.storeTransposed(c.OfKeys(c.DK, c.DKStrides), g.dKeys, index, c.Scale)
-		g.storeTransposed(c.OfKeys(c.DV, c.DVStrides), g.dValues, index, 1)
-	}
-}
-
-// makeKeysFinite keeps a hidden key from reaching the queries' gradient as 0·NaN.
-func (h *head[T]) makeKeysFinite(seen int) {
-	for lo := 0; lo < seen; lo += keyBlock {
-		for j := 0; j < h.Dim; j += h.panel {
-			keys := h.along[lo*h.paddedDim+j*keyBlock:][:min(keyBlock, seen-lo)*h.panel]
-			if float64(h.dot(keys, keys)) < math.Inf(1) {
-				continue
-			}
-			for i, k := range keys {
-				if !(math.Abs(float64(k)) < math.Inf(1)) {
-					keys[i] = 0
-				}
-			}
+	size := kernel.CeilDiv(c.Keys, keyBlock) * scorePitch
+	g.dKeys, g.dValues = g.area(keyGradSums, size*c.Dim), g.area(valueGradSums, size*c.ValueSize())
+	for task := lo; task < hi; task++ {
+		g.dBias = l.dBias[task%l.lanes.count*c.DBias.Len:][:c.DBias.Len]
+		for index := range l.lanes.heads(task) {
+			g.backwardOfHead(c, index)
 		}
 	}
 }
 
-func (g *headGrad[T]) backward(c *kernel.AttentionGrad, seen int) {
-	size, saved := g.count*g.Dim, kernel.Elements[T](c.Saved)
-	shifts, norms, deltas := saved[g.row:][:g.count], saved[len(saved)/2+g.row:][:g.count], g.c[:g.count]
-	upstream := g.readStrip(widenedUpstream, c.DOut, c.DOutStrides)
+func (g *headGrad[T]) backwardOfHead(c *kernel.AttentionGrad, index int) {
+	first, end := g.seenBy(index, 0, c.Queries)
+	keys := c.OfKeys(c.K, c.KStrides)
+	g.values = g.packAcross(valuesAcross, c.OfValues(c.V, c.VStrides), index, first, end)
+	g.keys = g.packAcross(keysAcross, keys, index, first, end)
+	g.packAlong(keys, index, first, end)
+	clear(g.dKeys)
+	clear(g.dValues)
+	g.strips(index, 0, c.Queries, func() { g.backward(c) })
+	g.storeTransposed(c.OfKeys(c.DK, c.DKStrides), g.dKeys, index, c.Scale)
+	g.storeTransposed(c.OfValues(c.DV, c.DVStrides), g.dValues, index, 1)
+}
+
+// deltas gives what the gradient of each of a query's scores loses for the denominator's sake.
+func (g *headGrad[T]) deltas(c *kernel.AttentionGrad, upstream []T) []T {
+	deltas, out := g.c[:g.count], g.readStrip(widenedRows, c.OfResults(c.Out, c.OutStrides))
 	clear(deltas)
-	g.run(&g.Dot, simd.Tile[T]{X: upstream, Y: g.readStrip(widenedRows, c.Out, c.OutStrides), Acc: deltas, Rows: g.count, Cols: g.Dim, Stride: g.Dim})
-	queries, sums, transposed := g.readStrip(widenedRows, c.Q, c.QStrides), g.area(stripSums, g.count*g.paddedDim), g.area(transposedStrips, 2*size)
-	transpose(transposed, queries, g.count, g.Dim)
-	transpose(transposed[size:], upstream, g.count, g.Dim)
-	clear(sums)
-	for lo := 0; lo < seen; lo += keyBlock {
-		n := min(keyBlock, seen-lo)
-		p := g.scores(queries, lo, n)
+	g.run(&g.Dot, simd.Tile[T]{X: upstream, Y: out, Acc: deltas, Rows: g.count, Cols: g.ValueSize(), Stride: g.ValueSize()})
+	for i := 0; c.DLSE.Present() && i < g.count; i++ {
+		deltas[i] -= kernel.Elements[T](c.DLSE)[g.row+i]
+	}
+	for i := 0; c.DSinks.Present() && i < g.count; i++ {
+		g.sinkTerms[g.row+i] = -deltas[i] * g.saved(&c.Attention, savedSinkShares)[i]
+	}
+	return deltas
+}
+
+func (g *headGrad[T]) backward(c *kernel.AttentionGrad) {
+	shifts, norms := g.saved(&c.Attention, savedShifts), g.saved(&c.Attention, savedNorms)
+	upstream := g.readStrip(widenedUpstream, c.OfResults(c.DOut, c.DOutStrides))
+	deltas := g.deltas(c, upstream)
+	queries, sums := g.readStrip(widenedRows, c.OfQueries(c.Q, c.QStrides)), g.newSums()
+	transposed := g.area(transposedStrips, len(queries)+len(upstream))
+	queriesDown, upstreamDown := transposed[:len(queries)], transposed[len(queries):]
+	transpose(queriesDown, queries, g.count, g.Dim)
+	transpose(upstreamDown, upstream, g.count, g.ValueSize())
+	var tanhSquared []T
+	if g.Masks.Cap != 0 {
+		tanhSquared = g.newTile(tanhSquaredTile)
+	}
+	for lo, n := range g.tiles() {
+		p := g.scores(queries, tanhSquared, lo, n)
 		g.over(&g.ExpAffine, n, simd.Tile[T]{X: p, Out: p, A: shifts, B: norms, C: g.zeros[:], K: T(g.gain * math.Log2E)})
-		if c.DV.Present() {
-			g.addTransposed(g.dValues, transposed[size:], p, lo, n)
+		dScores, weights := g.dots(scoreGradTile, upstream, g.values, lo, n), p
+		if factors := g.dropoutFactors(lo, n); factors != nil {
+			g.keptProduct(dScores, dScores, factors, n)
+			g.keptProduct(factors, p, factors, n)
+			weights = factors
 		}
-		dScores := g.dots(scoreGradTile, upstream, g.values, lo, n)
 		g.over(&g.KeptProduct, n, simd.Tile[T]{X: dScores, Y: p, Out: dScores, A: deltas, K: 1})
+		if c.DV.Present() {
+			g.addTransposed(g.dValues, upstreamDown, weights, lo, n)
+		}
+		if c.DBias.Present() {
+			g.addToBias(dScores, lo, n)
+		}
+		if tanhSquared != nil {
+			fill(g.a[:g.count], 1)
+			g.over(&g.KeptProduct, n, simd.Tile[T]{X: tanhSquared, Y: dScores, Out: dScores, A: g.a[:], K: -1})
+		}
 		if c.DK.Present() {
-			g.addTransposed(g.dKeys, transposed, dScores, lo, n)
+			g.addTransposed(g.dKeys, queriesDown, dScores, lo, n)
 		}
 		if c.DQ.Present() {
 			g.addProduct(sums, dScores, lo, n)
@@ -93,32 +131,45 @@ func (g *headGrad[T]) backward(c *kernel.AttentionGrad, seen int) {
 	}
 }
 
-// addTransposed adds strip·tile, where strip is Dim × count, to the block of sums that begins at key lo.
+// addTransposed adds strip·tile, where strip has a column for each query, to the sums of the tile's keys.
 func (g *headGrad[T]) addTransposed(sums, strip, tile []T, lo, n int) {
 	for i := 0; n < g.padded(n) && i < g.count; i++ {
 		clear(tile[i*scorePitch:][n:g.padded(n)])
 	}
+	dim := len(strip) / g.count
 	g.multiply(&g.GEMM.MultiplyInPlace, simd.Product[T]{
 		A: strip, ARow: g.count, B: tile, BRow: scorePitch, Depth: g.count, Panels: g.padded(n) / g.panel,
-		C: sums[lo/keyBlock*scorePitch*g.Dim:], Init: sums, CRow: scorePitch,
-	}, g.Dim)
+		C: sums[lo/keyBlock*scorePitch*dim+lo%keyBlock:], Init: sums, CRow: scorePitch,
+	}, dim)
 }
 
 func (g *headGrad[T]) storeTransposed(to kernel.HeadTensor, sums []T, index int, factor float64) {
 	for lo := 0; to.Present() && lo < g.Keys; lo += keyBlock {
 		at, n := to.Offset(index, lo), min(keyBlock, g.Keys-lo)
-		block, out, pitch := sums[lo/keyBlock*scorePitch*g.Dim:], g.area(widenedRows, n*g.Dim), g.Dim
+		block, out, pitch := sums[lo/keyBlock*scorePitch*to.Dim:], g.area(widenedRows, n*to.Dim), to.Dim
 		if to.Type == typeOf[T]() {
 			out, pitch = kernel.Elements[T](to.Buffer)[at:], to.Position
 		}
 		for key := range n {
-			row := out[key*pitch:][:g.Dim]
+			row := out[key*pitch:][:to.Dim]
 			for j := range row {
 				row[j] = block[j*scorePitch+key] * T(factor)
 			}
 		}
 		if to.Type != typeOf[T]() {
-			g.narrow(to.Buffer, out, rectangle{at, n, g.Dim, to.Position, g.Dim})
+			g.narrow(to.Buffer, out, rectangle{at, n, to.Dim, to.Position, to.Dim})
 		}
+	}
+}
+
+func sumSinkTerms[T simd.Float](c *kernel.AttentionGrad, terms []T) {
+	for head := range c.Heads {
+		var sum float64
+		for entry := range c.Batch {
+			for _, term := range terms[(entry*c.Heads+head)*c.Queries:][:c.Queries] {
+				sum += float64(term)
+			}
+		}
+		c.DSinks.SetFloat(head, sum)
 	}
 }

@@ -153,11 +153,11 @@ var calls = map[string]func(o *operands) kernel.Call{
 	},
 	"MaskedSoftMax": func(o *operands) kernel.Call {
 		rows, _ := kernel.NewBroadcast([]int{1, o.width}, []int{o.rows, o.width})
-		masks := kernel.Masks{Causal: kernel.Causal{Queries: o.rows}, Add: kernel.Mask{Buffer: o.tensor(o.width), Broadcast: rows}}
+		masks := kernel.Masks{Bounds: kernel.Bounds{Causal: kernel.Causal{Queries: o.rows}}, Add: kernel.Mask{Buffer: o.tensor(o.width), Broadcast: rows}}
 		return kernel.MaskedSoftMax{Lines: o.lines(kernel.Auto), Masks: masks, Scale: 1, X: o.matrix(), Y: o.matrix()}
 	},
 	"MaskedSoftMaxGrad": func(o *operands) kernel.Call {
-		return kernel.MaskedSoftMaxGrad{Lines: o.lines(kernel.Auto), Causal: kernel.Causal{Queries: o.rows}, Scale: 1, Y: o.matrix(), DY: o.matrix(), DX: o.matrix()}
+		return kernel.MaskedSoftMaxGrad{Lines: o.lines(kernel.Auto), Bounds: kernel.Bounds{Causal: kernel.Causal{Queries: o.rows}}, Scale: 1, Y: o.matrix(), DY: o.matrix(), DX: o.matrix()}
 	},
 	"Rebase": func(o *operands) kernel.Call {
 		return kernel.Rebase{Gain: 1, From: o.perRow(), To: o.perRow(), Sum: o.perRow()}

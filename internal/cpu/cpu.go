@@ -52,6 +52,8 @@ func (b Backend) Run(op string, call kernel.Call) error {
 		return runMapAndSum(c)
 	case kernel.Gather:
 		return gather(c)
+	case kernel.DocumentSpans:
+		return documentSpans(c)
 	}
 	isa, err := ISA()
 	if err != nil {

@@ -31,6 +31,7 @@ type group[T simd.Float] struct {
 	ahead                int  // elements to the next group, or 0 if the cache cannot hold both
 	streams              bool
 	masking              *masking
+	skipped              int // hidden columns that lie before offset
 }
 
 // pass is one microkernel with its operands.

@@ -11,13 +11,17 @@ import (
 // masking is how a masked operand is read: what is hidden becomes the x at which gain·x is −Inf.
 type masking struct {
 	kernel.Masks
-	scale float64 // applied in reading, if there is a mask to add
-	gain  float64 // left for the softmax to apply
+	tanhFactor float64 // of x, if there is a cap
+	scale      float64 // applied in reading, after the tanh, if there is a mask to add
+	gain       float64 // left for the softmax to apply
 }
 
 func maskingOf(c kernel.MaskedSoftMax) masking {
 	m := masking{Masks: c.Masks, scale: c.Scale, gain: c.Scale}
-	if c.Add.Present() {
+	if c.Cap != 0 {
+		m.tanhFactor, m.scale, m.gain = c.Scale/c.Cap, c.Cap, c.Cap
+	}
+	if c.Adds() {
 		m.gain = 1
 	} else if math.Abs(m.gain) < leastGain {
 		m.gain = math.Copysign(leastGain, m.gain)
@@ -40,14 +44,19 @@ type maskedSoftMaxBody[T simd.Float] struct {
 
 func (c *maskedSoftMaxBody[T]) RunGroup(g *group[T]) {
 	g.masking = &c.masking
+	visible := g.trim(&c.Bounds, c.Y)
 	x := g.of(c.X)
 	x.staged, x.masked = true, true
-	visible := g.trimCausal(c.Causal, c.Y)
 	var sums []float64
 	switch {
 	case !c.Y.Present():
 		g.shardStats(&c.MaskedSoftMax, x, visible)
 	case !visible:
+		if c.Sinks.Present() {
+			fill(g.perLine(c.SinkShares), 1)
+		}
+	case c.Sinks.Present():
+		sums = g.normalizeWithSinks(&c.MaskedSoftMax, g.loadResident(0, x))
 	case c.Sum.Present():
 		sums = g.normalizeShard(&c.MaskedSoftMax, x)
 	default:
@@ -58,6 +67,38 @@ func (c *maskedSoftMaxBody[T]) RunGroup(g *group[T]) {
 	}
 }
 
+// normalizeWithSinks returns numbers that are NaN for the rows that are.
+func (g *group[T]) normalizeWithSinks(c *kernel.MaskedSoftMax, x operand) []float64 {
+	gain, shares := g.masking.gain, g.perLine(c.SinkShares)
+	shifts, sums := g.exponentials(c.X, x, operand{}, gain, g.prefetchNext(c.X))
+	for i, sum := range sums {
+		norm, share := withSink(sum, gain*float64(shifts[i]), sinkOf(&c.Masks, g.first+i))
+		g.b[i], shares[i], sums[i] = T(norm), T(share), norm
+	}
+	g.applyLast(pass[T]{kernel: &g.ExpAffine, x: x, out: g.of(c.Y), a: shifts, b: g.b[:], c: g.zeros[:], k: gain * math.Log2E, next: g.prefetchAhead(c.X, c.Y)})
+	return sums
+}
+
+// sinkOf is a row's sink, or −Inf if there is none.
+func sinkOf(m *kernel.Masks, row int) float64 {
+	if !m.Sinks.Present() {
+		return math.Inf(-1)
+	}
+	return m.Sinks.Float(m.Sinks.Offset(row))
+}
+
+// withSink takes the sum of a row's exp(score − peak). It gives the factor that makes probabilities of those, and the sink's probability.
+func withSink(sum, peak, sink float64) (norm, share float64) {
+	switch {
+	case sum == 0:
+		return 0, 1
+	case math.IsInf(sink, -1):
+		return 1 / sum, 0
+	}
+	ofSink := math.Exp(sink - peak)
+	return 1 / (sum + ofSink), 1 / (1 + sum/ofSink)
+}
+
 func (e engine[T]) maskedSoftMaxGrad(c kernel.MaskedSoftMaxGrad) {
 	forLines(e, kernel.Problem{Lines: c.Lines, Type: c.DY.Type, Writes: true, Masked: true}, maskedSoftMaxGradBody[T](c))
 }
@@ -65,7 +106,7 @@ func (e engine[T]) maskedSoftMaxGrad(c kernel.MaskedSoftMaxGrad) {
 type maskedSoftMaxGradBody[T simd.Float] kernel.MaskedSoftMaxGrad
 
 func (c *maskedSoftMaxGradBody[T]) RunGroup(g *group[T]) {
-	visible := g.trimCausal(c.Causal, c.DX)
+	visible := g.trim(&c.Bounds, c.DX)
 	if c.Dot.Present() {
 		g.shardGradient(kernel.MaskedSoftMaxGrad(*c), visible)
 	} else if visible {
@@ -73,16 +114,48 @@ func (c *maskedSoftMaxGradBody[T]) RunGroup(g *group[T]) {
 	}
 }
 
-// trimCausal shortens the group to the columns that any of its rows sees, and clears
+// trim shortens the group to the columns that any of its rows sees, and clears
 // the rest of any out. It reports whether any are left.
-func (g *group[T]) trimCausal(causal kernel.Causal, out kernel.Buffer) bool {
-	if causal.Queries == 0 {
+func (g *group[T]) trim(b *kernel.Bounds, out kernel.Buffer) bool {
+	g.skipped = 0
+	if !b.Any() {
 		return true
 	}
-	longest := min(g.first%causal.Queries+g.count, causal.Queries) - 1
-	g.length = min(kernel.CeilDiv(causal.VisibleTo(longest, g.stride), simd.HalfStep)*simd.HalfStep, g.stride)
+	lo, hi := g.span(b)
+	g.trimEnd(hi, out)
+	// Rows that may share a group keep their start, so that their sums do not depend on their neighbours.
+	if g.stride > chunk/2 {
+		g.trimStart(lo, out)
+	}
+	return g.length > 0
+}
+
+// span holds all the columns that the group's rows see. lo is that of its last row.
+func (g *group[T]) span(b *kernel.Bounds) (lo, hi int) {
+	if !b.HidesLeft() {
+		return b.Span(min(g.first%b.Queries+g.count, b.Queries)-1, g.stride)
+	}
+	for i := range g.count {
+		var end int
+		lo, end = b.Span(g.first+i, g.stride)
+		hi = max(hi, end)
+	}
+	return lo, hi
+}
+
+// trimStart is for a group of one row.
+func (g *group[T]) trimStart(lo int, out kernel.Buffer) {
+	g.skipped = lo / simd.HalfStep * simd.HalfStep
+	if out.Present() && g.skipped > 0 {
+		clear(kernel.Elements[byte](out.Slice(g.offset, g.skipped)))
+	}
+	g.offset, g.length = g.offset+g.skipped, g.length-g.skipped
+}
+
+func (g *group[T]) trimEnd(hi int, out kernel.Buffer) {
+	g.length = min(kernel.CeilDiv(hi, simd.HalfStep)*simd.HalfStep, g.stride)
 	if !out.Present() {
-		return g.length > 0
+		return
 	}
 	y := g.of(out)
 	if g.count > 1 && !y.staged { // one call that prefetches is quicker than one for each row
@@ -94,105 +167,6 @@ func (g *group[T]) trimCausal(causal kernel.Causal, out kernel.Buffer) bool {
 			clear(bytes[(i*g.stride+g.length)*size : (i+1)*g.stride*size])
 		}
 	}
-	return g.length > 0
-}
-
-// maskScratch is the working memory of loadMasked.
-type maskScratch[T simd.Float] struct {
-	masking masking // for a caller that changes it as it goes
-	a, b    [maxLines]T
-	// columns numbers the places of each row of a tile, whose rows are columnStride apart.
-	columns      [chunk]T
-	columnStride int
-}
-
-// loadMasked fills dst from columns [lo, hi) of the group's rows.
-func (g *group[T]) loadMasked(dst []T, x kernel.Buffer, lo, hi int) {
-	m, s := g.masking, &g.masks
-	start, end := g.extent(lo, hi)
-	dst, src := dst[:end-start], dst[:end-start]
-	loaded := x.Type != typeOf[T]()
-	if loaded {
-		g.widen(dst, x, g.inTensor(lo, hi))
-	} else {
-		src = kernel.Elements[T](x)[start:end]
-	}
-	combine := func(k *simd.Kernel[T], y []T, b float64) {
-		t := &g.tile
-		t.X, t.Y, t.Out, t.Rows, t.Cols, t.Stride = src, y[:len(dst)], dst, g.count, hi-lo, g.stride
-		t.A, t.B, t.C = s.a[:], g.constant(&s.b, b), s.b[:]
-		k.Rows(t)
-		src, loaded = dst, true
-	}
-	if m.Add.Present() {
-		g.constant(&s.a, m.scale)
-		combine(&g.Axpby, g.readMask(&m.Add, lo, hi), 1)
-	}
-	if m.Hide.Present() {
-		g.constant(&s.a, 0)
-		combine(&g.Hide, g.readMask(&m.Hide, lo, hi), lowest(m.gain))
-	}
-	if m.Queries > 0 && g.setLastVisible(s.a[:g.count], lo, hi) {
-		combine(&g.Hide, s.numberedColumns(min(g.stride, chunk)), lowest(m.gain))
-	}
-	if !loaded {
-		g.widen(dst, x, g.inTensor(lo, hi))
-	}
-}
-
-// setLastVisible counts from column lo, and reports whether any row ends before column hi.
-func (g *group[T]) setLastVisible(last []T, lo, hi int) (anyHidden bool) {
-	m := g.masking
-	for i, query := 0, g.first%m.Queries; i < len(last); i++ {
-		visible := m.VisibleTo(query, hi)
-		last[i], anyHidden = T(visible-1-lo), anyHidden || visible < hi
-		query++
-		if query == m.Queries {
-			query = 0
-		}
-	}
-	return anyHidden
-}
-
-func (s *maskScratch[T]) numberedColumns(stride int) []T {
-	for i := 0; s.columnStride != stride && i < chunk; i++ {
-		s.columns[i] = T(i % stride)
-	}
-	s.columnStride = stride
-	return s.columns[:]
-}
-
-// readMask lays out columns [lo, hi) of the group's rows of a mask as a tile.
-func (g *group[T]) readMask(m *kernel.Mask, lo, hi int) []T {
-	converts := m.Type == typeOf[T]() || sizeOf[T]() == 4 && m.Type != kernel.Float64
-	for i := 0; i < g.count; {
-		r := rectangle{m.Offset(g.first+i) + lo*m.Step, 1, hi - lo, m.Strides[0], g.stride}
-		tile := g.temporary[i*g.stride:]
-		if m.Step == 1 && converts {
-			if m.Axes > 0 && g.count > 1 { // as many rows as lie evenly apart
-				r.rows = min(g.count-i, m.Sizes[0]-(g.first+i)%m.Sizes[0])
-			}
-			g.widen(tile, m.Buffer, r)
-		} else {
-			readSlowly(tile[:r.cols], m, r.start)
-		}
-		i += r.rows
-	}
-	return g.temporary[:]
-}
-
-func readSlowly[T simd.Float](row []T, m *kernel.Mask, start int) {
-	read := row[:1+(len(row)-1)*m.Step]
-	for j := range read {
-		if m.Type == kernel.Uint8 {
-			read[j] = T(kernel.Elements[uint8](m.Buffer)[start+j])
-		} else if v := m.Float(start + j); v > 0 && T(v) == 0 { // a float64 mask on float32 scores
-			read[j] = 1
-		} else {
-			read[j] = T(v)
-		}
-	}
-	fill(row[len(read):], read[0])
 }
 
 // clearHidden puts zeros back in the rows that NaN has spoiled.

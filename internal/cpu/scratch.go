@@ -19,7 +19,7 @@ type scratch[T simd.Float] struct {
 	keptTotals   [3][maxLines]float64
 	labels       [maxLines]int32
 	partials     []T
-	areas        [12][]T
+	areas        [16][]T
 	chunks       [3][chunk]T // staged operands
 	temporary    [chunk]T    // used in staging
 	masks        maskScratch[T]

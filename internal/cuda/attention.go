@@ -47,8 +47,28 @@ func (a *attentionArgs) blocks(ofKeys bool, rows int) int {
 	return int(a.batch*a.heads) * kernel.CeilDiv(int(a.queries), rows)
 }
 
+// reduceAttention is reduceMasks for the whole call.
+func reduceAttention(c *kernel.AttentionGrad) error {
+	switch {
+	case c.ValueDim != 0:
+		return lacks("a v with a head size of its own")
+	case c.SharedKeys:
+		return lacks("a k and v that the batch shares")
+	case c.Dropout.Seed.Present():
+		return lacks("WithDropout")
+	case c.LSE.Present():
+		return lacks("the log-sum-exp of attention")
+	case c.DBias.Present():
+		return lacks("the gradient of WithScoreBias, with fewer heads of keys than of queries,")
+	}
+	return reduceMasks(&c.Masks)
+}
+
 // attention is the backward pass if c has DOut, and otherwise the forward pass.
 func (d *Device) attention(c kernel.AttentionGrad) error {
+	if err := reduceAttention(&c); err != nil {
+		return err
+	}
 	const most = math.MaxInt32 / 4
 	if max(c.Queries, c.Keys, c.Batch*c.Heads) > most {
 		return fmt.Errorf("there are %d queries, %d keys and %d heads in all; a GPU takes at most %d of each", c.Queries, c.Keys, c.Batch*c.Heads, most)

@@ -1,6 +1,11 @@
 package cuda
 
-import "github.com/fusegrad/fusegrad/internal/kernel"
+import (
+	"errors"
+	"fmt"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
 
 // This does not compile unless the kernels have room for every axis.
 var _ [kernel.MaxMaskAxes]int64 = mask{}.sizes
@@ -13,7 +18,33 @@ func maskOf(m kernel.Mask) mask {
 	return a
 }
 
+func lacks(what string) error {
+	return fmt.Errorf("%w: %s has no GPU kernel; run this graph on the CPU", errors.ErrUnsupported, what)
+}
+
+// reduceMasks leaves m with nothing but Causal, Hide and Add, which is all that the kernels take.
+func reduceMasks(m *kernel.Masks) error {
+	switch {
+	case m.Documents.Spans.Present():
+		return lacks("WithDocuments")
+	case m.Window.Queries > 0:
+		return lacks("the left bound of WithWindow")
+	case m.Cap != 0:
+		return lacks("WithScoreCap")
+	case m.Sinks.Present():
+		return lacks("WithSinks")
+	case m.Add.Present() && m.Bias.Present():
+		return lacks("WithScoreBias beside WithAdditiveMask")
+	case m.Bias.Present():
+		m.Add, m.Bias = m.Bias, kernel.Mask{}
+	}
+	return nil
+}
+
 func (d *Device) maskedSoftMax(c kernel.MaskedSoftMax) error {
+	if err := reduceMasks(&c.Masks); err != nil {
+		return err
+	}
 	a := maskedArgs{
 		scale: c.Scale, queries: int64(c.Queries), diagonal: int64(c.Diagonal),
 		x: c.X.Device, out: c.Y.Device, peak: c.Peak.Device, sum: c.Sum.Device, hide: maskOf(c.Hide), add: maskOf(c.Add),

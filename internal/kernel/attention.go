@@ -2,7 +2,7 @@ package kernel
 
 import "cmp"
 
-// MaxHeadSize bounds AttentionArgs.Dim.
+// MaxHeadSize bounds AttentionArgs.Dim and ValueDim.
 const MaxHeadSize = 256
 
 // HeadStrides counts the elements from one entry of the batch, one head and one position to
@@ -17,14 +17,35 @@ type AttentionArgs struct {
 	Masks                                      Masks
 	Q, K, V                                    Buffer
 	QStrides, KStrides, VStrides               HeadStrides
+
+	ValueDim   int  // the size of the heads of V and Out, or 0 for Dim
+	SharedKeys bool // K and V have a batch of 1
+	// Dropout, if it has a Seed, drops what it would of all the probabilities, were they held. It has no X or Y.
+	Dropout Dropout
 }
 
-// Attention sets Out to softmax(Scale·Q·Kᵀ)·V. Saved receives two numbers for each
-// query, in the type that Q is computed in, which only this back end's AttentionGrad can read.
+// ValueSize is the size of the heads of V and Out.
+func (c *AttentionArgs) ValueSize() int { return cmp.Or(c.ValueDim, c.Dim) }
+
+// KeyBatch is the size of the batch of K and V.
+func (c *AttentionArgs) KeyBatch() int {
+	if c.SharedKeys {
+		return 1
+	}
+	return c.Batch
+}
+
+// Rows counts the queries of all heads.
+func (c *AttentionArgs) Rows() int { return c.Batch * c.Heads * c.Queries }
+
+// Attention sets Out to softmax(Scale·Q·Kᵀ)·V. Saved receives two numbers for each query, and a third
+// if there are sinks, in the type that Q is computed in, which only this back end's AttentionGrad can read.
 type Attention struct {
 	AttentionArgs
 	Out, Saved Buffer
 	OutStrides HeadStrides
+	// LSE, if present, receives the logarithm of each query's denominator. It, Out and their gradients then have the type of Saved.
+	LSE Buffer
 }
 
 // AttentionGrad is the backward pass of Attention. It computes the gradients that are present.
@@ -33,6 +54,9 @@ type AttentionGrad struct {
 	Attention
 	DOut, DQ, DK, DV                             Buffer
 	DOutStrides, DQStrides, DKStrides, DVStrides HeadStrides
+
+	DLSE          Buffer // the upstream gradient of LSE, if that is present
+	DBias, DSinks Buffer
 }
 
 func (c AttentionArgs) dataType() Type { return c.Q.Type }
@@ -46,17 +70,27 @@ type HeadTensor struct {
 
 // OfQueries describes a tensor of the shape of Q.
 func (c *AttentionArgs) OfQueries(b Buffer, s HeadStrides) HeadTensor {
-	return c.tensor(b, s, c.Heads, c.Queries)
+	return newHeadTensor(b, s, c.Batch, c.Heads, c.Queries, c.Dim)
 }
 
 // OfKeys describes a tensor of the shape of K.
 func (c *AttentionArgs) OfKeys(b Buffer, s HeadStrides) HeadTensor {
-	return c.tensor(b, s, c.KeyHeads, c.Keys)
+	return newHeadTensor(b, s, c.KeyBatch(), c.KeyHeads, c.Keys, c.Dim)
 }
 
-func (c *AttentionArgs) tensor(b Buffer, s HeadStrides, heads, length int) HeadTensor {
-	packed := HeadStrides{Batch: heads * length * c.Dim, Head: length * c.Dim, Position: c.Dim}
-	return HeadTensor{Buffer: b, HeadStrides: cmp.Or(s, packed), Batches: c.Batch, Heads: heads, Length: length, Dim: c.Dim}
+// OfValues describes a tensor of the shape of V.
+func (c *AttentionArgs) OfValues(b Buffer, s HeadStrides) HeadTensor {
+	return newHeadTensor(b, s, c.KeyBatch(), c.KeyHeads, c.Keys, c.ValueSize())
+}
+
+// OfResults describes a tensor of the shape of Out.
+func (c *AttentionArgs) OfResults(b Buffer, s HeadStrides) HeadTensor {
+	return newHeadTensor(b, s, c.Batch, c.Heads, c.Queries, c.ValueSize())
+}
+
+func newHeadTensor(b Buffer, s HeadStrides, batch, heads, length, dim int) HeadTensor {
+	packed := HeadStrides{Batch: heads * length * dim, Head: length * dim, Position: dim}
+	return HeadTensor{Buffer: b, HeadStrides: cmp.Or(s, packed), Batches: batch, Heads: heads, Length: length, Dim: dim}
 }
 
 // Offset is where a position of a head begins. Heads are counted through the batch.
@@ -89,11 +123,11 @@ func (c *AttentionGrad) Operands() (list []HeadOperand) {
 	}
 	add(c.OfQueries, &c.Q, &c.QStrides, false)
 	add(c.OfKeys, &c.K, &c.KStrides, false)
-	add(c.OfKeys, &c.V, &c.VStrides, false)
-	add(c.OfQueries, &c.Out, &c.OutStrides, !c.DOut.Present())
-	add(c.OfQueries, &c.DOut, &c.DOutStrides, false)
+	add(c.OfValues, &c.V, &c.VStrides, false)
+	add(c.OfResults, &c.Out, &c.OutStrides, !c.DOut.Present())
+	add(c.OfResults, &c.DOut, &c.DOutStrides, false)
 	add(c.OfQueries, &c.DQ, &c.DQStrides, true)
 	add(c.OfKeys, &c.DK, &c.DKStrides, true)
-	add(c.OfKeys, &c.DV, &c.DVStrides, true)
+	add(c.OfValues, &c.DV, &c.DVStrides, true)
 	return list
 }

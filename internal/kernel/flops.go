@@ -19,9 +19,9 @@ func Flops(call Call) (flops float64, factors Type) {
 	case SegmentWeightGrad:
 		return productFlops(c.Rows, c.K, c.N), c.A.Type
 	case Attention:
-		return 2 * scoreFlops(c), c.Q.Type
+		return scoreFlops(c, c.Dim+c.ValueSize()), c.Q.Type
 	case AttentionGrad:
-		return 5 * scoreFlops(c.Attention), c.Q.Type
+		return scoreFlops(c.Attention, 3*c.Dim+2*c.ValueSize()), c.Q.Type
 	default:
 		return 0, 0
 	}
@@ -35,15 +35,12 @@ func productFlops(sizes ...int) float64 {
 	return flops
 }
 
-// scoreFlops counts one product over the scores that a causal mask leaves.
-func scoreFlops(c Attention) float64 {
-	visible := 0
+// scoreFlops counts products of some total depth over the visible scores. Documents are not known ahead, so they hide nothing here.
+func scoreFlops(c Attention, depth int) float64 {
+	bounds, visible := Bounds{Causal: c.Masks.Causal, Window: c.Masks.Window}, 0
 	for query := range c.Queries {
-		if c.Masks.Queries > 0 {
-			visible += min(max(query+c.Masks.Diagonal+1, 0), c.Keys)
-		} else {
-			visible += c.Keys
-		}
+		lo, hi := bounds.Span(query, c.Keys)
+		visible += hi - lo
 	}
-	return productFlops(c.Batch, c.Heads, visible, c.Dim)
+	return productFlops(c.Batch, c.Heads, visible, depth)
 }

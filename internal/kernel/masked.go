@@ -1,13 +1,9 @@
 package kernel
 
-import "math"
-
-// Causal hides, in each matrix of Queries rows, the columns j > i + Diagonal of
-// row i. The zero Causal hides nothing.
-type Causal struct{ Queries, Diagonal int }
-
-// VisibleTo is how many of the first length columns a query sees.
-func (c Causal) VisibleTo(query, length int) int { return min(max(query+c.Diagonal+1, 0), length) }
+import (
+	"cmp"
+	"math"
+)
 
 // MaxMaskAxes bounds Broadcast.Axes.
 const MaxMaskAxes = 6
@@ -56,15 +52,27 @@ type Mask struct {
 	Broadcast
 }
 
-// Masks are what a masked softmax hides and adds.
+// Masks say how scores become probabilities. A scaled score s becomes Cap·tanh(s/Cap), unless
+// Cap is 0; then Add and Bias are added, and then some scores are hidden.
 type Masks struct {
-	Causal
+	Bounds
+	Cap  float64
 	Hide Mask // of any type but an index; it hides where it is above 0
-	Add  Mask // of the rows' type, or the type that they are computed in
+	// These are of the rows' type, or the type that they are computed in. A row's one
+	// element of Sinks is a further score, which only adds to the denominator.
+	Add, Bias, Sinks Mask
 }
 
-// MaskedSoftMax sets each row of Y to the softmax of Scale·X + Add over what is
-// not hidden. Hidden places, and rows with nothing above −Inf, are 0.
+// Adds reports whether anything is added to the scores.
+func (m *Masks) Adds() bool { return m.Add.Present() || m.Bias.Present() }
+
+// Buffers lists all that m may read.
+func (m *Masks) Buffers() []*Buffer {
+	return []*Buffer{&m.Hide.Buffer, &m.Add.Buffer, &m.Bias.Buffer, &m.Sinks.Buffer, &m.Documents.Spans}
+}
+
+// MaskedSoftMax sets each row of Y to the softmax of Scale·X under the Masks.
+// Hidden places, and rows with nothing above −Inf, are 0.
 type MaskedSoftMax struct {
 	Lines
 	Masks
@@ -74,14 +82,16 @@ type MaskedSoftMax struct {
 	// Without Y the call writes them: the largest score over Gain, and the sum of
 	// exp(score − Gain·Peak). With Y it takes them to be those of the whole rows.
 	Peak, Sum Buffer
+	// SinkShares must go with Sinks, and receives the probability of each row's sink.
+	SinkShares Buffer
 }
 
 // Gain is the factor that Peak leaves out.
 func (c MaskedSoftMax) Gain() float64 {
-	if c.Add.Present() {
+	if c.Adds() {
 		return 1
 	}
-	return math.Abs(c.Scale)
+	return cmp.Or(c.Cap, math.Abs(c.Scale))
 }
 
 // Rebase multiplies each Sum by exp(Gain·(From − To)), unless From is infinite.
@@ -90,11 +100,11 @@ type Rebase struct {
 	From, To, Sum Buffer
 }
 
-// MaskedSoftMaxGrad is the backward pass of MaskedSoftMax. It needs no mask: where
-// Y is 0, DY counts for nothing and DX is 0. DX may be DY.
+// MaskedSoftMaxGrad is the backward pass of MaskedSoftMax, but for the cap. It needs no mask: where
+// Y is 0, DY counts for nothing and DX is 0. The Bounds only save work. DX may be DY.
 type MaskedSoftMaxGrad struct {
 	Lines
-	Causal
+	Bounds
 	Scale     float64
 	Y, DY, DX Buffer
 	// Dot is each row's Σ Y·DY, and is to DX as MaskedSoftMax.Sum is to Y.

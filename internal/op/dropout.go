@@ -20,20 +20,13 @@ func (Dropout) Name() string { return "ops.Dropout" }
 func (o Dropout) Define(in adapter.Operands) (adapter.Def, error) {
 	x, err := in.Float(0, "x")
 	if err == nil {
-		err = Within("rate", o.Rate, 0, math.Nextafter(1, 0), "a number in [0, 1)")
+		err = o.check(in, 1)
 	}
 	if err != nil {
 		return adapter.Def{}, err
-	}
-	seed, err := in.Any(1, "seed")
-	if err != nil {
-		return adapter.Def{}, err
-	}
-	if !seed.IsIndex() || kernel.Product(seed.Shape) != 1 {
-		return adapter.Def{}, fmt.Errorf("%s; want one int, int32 or int64", describe(seed))
 	}
 	drop := func(seed, x, y kernel.Buffer) kernel.Call {
-		return kernel.Dropout{Rate: o.Rate, Stream: uint64(o.Stream), Seed: seed, X: x, Y: y}
+		return o.call(seed, x, y)
 	}
 	return adapter.Def{
 		Dtype: x.Dtype, Shape: x.Shape, InPlace: true,
@@ -42,4 +35,20 @@ func (o Dropout) Define(in adapter.Operands) (adapter.Def, error) {
 			return drop(a.In[1], a.Upstream, a.Grad)
 		}}},
 	}, nil
+}
+
+// check takes the number of the operand that is the seed.
+func (o Dropout) check(in adapter.Operands, at int) error {
+	if err := Within("rate", o.Rate, 0, math.Nextafter(1, 0), "a number in [0, 1)"); err != nil {
+		return err
+	}
+	seed, err := in.Any(at, "seed")
+	if err == nil && (!seed.IsIndex() || kernel.Product(seed.Shape) != 1) {
+		err = fmt.Errorf("%s; want one int, int32 or int64", describe(seed))
+	}
+	return err
+}
+
+func (o Dropout) call(seed, x, y kernel.Buffer) kernel.Dropout {
+	return kernel.Dropout{Rate: o.Rate, Stream: uint64(o.Stream), Seed: seed, X: x, Y: y}
 }

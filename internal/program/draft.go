@@ -149,12 +149,15 @@ func replaceBuffers(call kernel.Call, replace func(b kernel.Buffer, written bool
 		each(true, &c.Y)
 		return c
 	case kernel.Attention:
-		each(false, &c.Q, &c.K, &c.V, &c.Masks.Hide.Buffer, &c.Masks.Add.Buffer)
-		each(true, &c.Saved, &c.Out)
+		each(false, &c.Q, &c.K, &c.V, &c.Dropout.Seed)
+		each(false, c.Masks.Buffers()...)
+		each(true, &c.Saved, &c.Out, &c.LSE)
 		return c
 	case kernel.AttentionGrad:
-		each(false, &c.Q, &c.K, &c.V, &c.Masks.Hide.Buffer, &c.Masks.Add.Buffer, &c.Saved, &c.Out, &c.DOut)
-		each(true, &c.DQ, &c.DK, &c.DV)
+		each(false, &c.Q, &c.K, &c.V, &c.Dropout.Seed)
+		each(false, c.Masks.Buffers()...)
+		each(false, &c.Saved, &c.Out, &c.DOut, &c.LSE, &c.DLSE)
+		each(true, &c.DQ, &c.DK, &c.DV, &c.DBias, &c.DSinks)
 		return c
 	default:
 		return nil

@@ -8,7 +8,6 @@ import (
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/native"
 	"github.com/fusegrad/fusegrad/internal/op"
-	"github.com/fusegrad/fusegrad/internal/option"
 	"github.com/fusegrad/fusegrad/ops"
 )
 
@@ -216,7 +215,7 @@ func (s scores) options(r *rewriter, shape []int) ([]ops.MaskOption, error) {
 	} else { // it was added under another shape
 		mask, err = reshaped(r.get(s.mask), shape)
 	}
-	return []ops.MaskOption{ops.WithAdditiveMask(mask), func(m *option.Mask) error { m.Rewritten = true; return nil }}, err
+	return []ops.MaskOption{ops.WithScoreBias(mask)}, err // a mask cannot be told from a learnt bias
 }
 
 func scaledSoftMax(r *rewriter, n *node) (*node, error) {

@@ -1,0 +1,108 @@
+package cpu
+
+import (
+	"math"
+
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
+
+// A tile has a row for each query of the strip, and a column for each of n keys from lo on.
+
+func (h *head[T]) newTile(area int) []T { return h.area(area, stripRows*scorePitch) }
+
+// multiply runs a family of microkernels down n rows. Without Init the product is not added to anything.
+func (h *head[T]) multiply(family *[simd.PanelRows]func(*simd.Product[T]), p simd.Product[T], n int) {
+	for i := 0; i < n; i += simd.PanelRows {
+		size, next := min(simd.PanelRows, n-i), &h.product
+		*next = p
+		next.A, next.C = p.A[i*p.ARow:][:(size-1)*p.ARow+p.Depth], p.C[i*p.CRow:][:(size-1)*p.CRow+p.Panels*h.panel]
+		next.Init, next.InitRow, next.Next = h.zeros[:], 0, uintptr(address(p.B))
+		if p.Init != nil {
+			next.Init, next.InitRow = next.C, p.CRow
+		}
+		family[size-1](next)
+	}
+}
+
+// dots multiplies the strip's rows by packed ones, into a tile.
+func (h *head[T]) dots(area int, strip, across []T, lo, n int) []T {
+	tile, dim := h.newTile(area), len(strip)/h.count
+	h.multiply(&h.GEMM.Multiply, simd.Product[T]{
+		A: strip, ARow: dim, B: across[lo*dim:][:h.padded(n)*dim], Depth: dim, Panels: h.padded(n) / h.panel, C: tile, CRow: scorePitch,
+	}, h.count)
+	return tile
+}
+
+// addProduct adds to sums the product of a tile and its keys' rows of h.along.
+func (h *head[T]) addProduct(sums, tile []T, lo, n int) {
+	for j := 0; j < h.alongSize; j += h.panel {
+		h.multiply(&h.GEMM.Multiply, simd.Product[T]{
+			A: tile, ARow: scorePitch, B: h.alongPanel(lo, n, j), Depth: n, Panels: 1, C: sums[j:], Init: sums, CRow: h.padded(h.alongSize),
+		}, h.count)
+	}
+}
+
+// over makes a pass over n columns of the strip's tiles.
+func (h *head[T]) over(k *simd.Kernel[T], n int, t simd.Tile[T]) {
+	t.Rows, t.Cols, t.Stride = h.count, n, scorePitch
+	h.run(k, t)
+}
+
+// keptProduct sets out to x·y, or to 0 where y is.
+func (h *head[T]) keptProduct(out, x, y []T, n int) {
+	h.over(&h.KeptProduct, n, simd.Tile[T]{X: x, Y: y, Out: out, A: h.zeros[:], K: 1})
+}
+
+// scores gives a tile of scores over h.gain, with −Inf where they are hidden. Under a cap, it leaves the square of each tanh in any tanhSquared.
+func (h *head[T]) scores(queries, tanhSquared []T, lo, n int) []T {
+	s := h.dots(scoreTile, queries, h.keys, lo, n)
+	if h.Masks.Cap != 0 {
+		h.over(&h.Tanh, n, simd.Tile[T]{X: s, Out: s, K: T(tanhGain * h.Scale / h.Masks.Cap)})
+		if tanhSquared != nil {
+			h.keptProduct(tanhSquared, s, s, n)
+		}
+	}
+	if h.gain != h.factor {
+		fill(h.b[:h.count], T(h.factor))
+		h.over(&h.Affine, n, simd.Tile[T]{X: s, Out: s, A: h.zeros[:], B: h.b[:], C: h.zeros[:]})
+	}
+	if g := h.masker; g != nil {
+		g.skipped = lo
+		for i := 0; i < h.count; i += g.count {
+			g.first, g.count = h.row+i, min(chunk/scorePitch, h.count-i)
+			g.loadMasked(s[i*scorePitch:], bufferOf(s[i*scorePitch:]), 0, n)
+		}
+	}
+	for i := 0; i < h.count && h.ends[i] < lo+n; i++ {
+		fill(s[i*scorePitch:][max(h.ends[i]-lo, 0):n], T(math.Inf(-1)))
+	}
+	for i := h.count - 1; i >= 0 && h.starts[i] > lo; i-- {
+		fill(s[i*scorePitch:][:min(h.starts[i]-lo, n)], T(math.Inf(-1)))
+	}
+	return s
+}
+
+// dropoutFactors gives a tile of 0 and 1/(1 − rate), or nil if there is no dropout.
+func (h *head[T]) dropoutFactors(lo, n int) []T {
+	d := &h.Dropout
+	if !d.Seed.Present() {
+		return nil
+	}
+	const low = 1<<kernel.DrawBits - 1
+	tile, counter := h.newTile(dropoutTile), kernel.SplitMix64(kernel.SplitMix64(uint64(d.Seed.Index(0)))+d.Stream)
+	least, factors := uint64(d.Least()), [2]T{0, T(1 / (1 - d.Rate))}
+	for i := range h.count {
+		element, row := (h.row+i)*h.Keys+lo, tile[i*scorePitch:][:n+1]
+		next, j := counter+uint64(element/2), 0
+		if element%2 == 1 {
+			row[0] = factors[(least-1-kernel.SplitMix64(next)>>32&low)>>63]
+			next, j = next+1, 1
+		}
+		for ; j < n; j, next = j+2, next+1 {
+			draws := kernel.SplitMix64(next)
+			row[j], row[j+1] = factors[(least-1-draws&low)>>63], factors[(least-1-draws>>32&low)>>63]
+		}
+	}
+	return tile
+}

@@ -1,0 +1,318 @@
+package ops_test
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"runtime"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/grad/native"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/value"
+	"github.com/fusegrad/fusegrad/ops"
+)
+
+// optionCase is attention under any options, with any shapes of k and v.
+type optionCase struct {
+	scoreOptions
+	keyBatch, keyHeads, dim, valueDim int
+	q, k, v, upstream                 []float64
+	dLSE                              []float64 // nil to leave out that result
+}
+
+func (c optionCase) String() string {
+	return fmt.Sprint(c.scoreOptions, " keys=", []int{c.keyBatch, c.keyHeads, c.dim, c.valueDim}, " lse=", c.dLSE != nil)
+}
+
+func (c optionCase) rows() int { return c.batch * c.heads * c.queries }
+
+// keyAt numbers the key that a row sees in column j.
+func (c optionCase) keyAt(row, j int) int {
+	b, h, _ := c.place(row)
+	return (b%c.keyBatch*c.keyHeads+h/(c.heads/c.keyHeads))*c.keys + j
+}
+
+// filled draws the tensors. A key that no query sees holds NaN and Inf.
+func (c optionCase) filled(r *rand.Rand, lse bool) optionCase {
+	draw := func(n int) []float64 { return rounded(c.dt, normals(r, n, 1)) }
+	seen := make([]bool, c.keyBatch*c.keyHeads*c.keys)
+	c.q, c.upstream, c.k, c.v = draw(c.rows()*c.dim), draw(c.rows()*c.valueDim), draw(len(seen)*c.dim), draw(len(seen)*c.valueDim)
+	if lse {
+		c.dLSE = draw(c.rows())
+	}
+	for row := range c.rows() {
+		for j := range c.keys {
+			seen[c.keyAt(row, j)] = seen[c.keyAt(row, j)] || c.sees(row, j)
+		}
+	}
+	for key, isSeen := range seen {
+		if !isSeen {
+			c.k[key*c.dim+r.IntN(c.dim)], c.v[key*c.valueDim+r.IntN(c.valueDim)] = pickFrom(r, nan, inf), pickFrom(r, nan, -inf)
+		}
+	}
+	return c
+}
+
+func drawOptionCase(r *rand.Rand, dt tensor.Dtype, lengths ...int) optionCase {
+	c := optionCase{scoreOptions: drawOptions(r, dt, lengths...), dim: pickFrom(r, 1, 8, 20)}
+	c.keyBatch, c.keyHeads, c.valueDim = pickFrom(r, 1, c.batch, c.batch), pickFrom(r, 1, min(2, c.heads), c.heads), pickFrom(r, c.dim, c.dim, 3, 70)
+	return c.filled(r, r.IntN(3) == 0)
+}
+
+// reference gives the results, and then the gradients.
+func (c optionCase) reference() []expected {
+	out, lse := newExpected("out", len(c.upstream)), newExpected("lse", c.rows())
+	dq, dk, dv := newExpected("dq", len(c.q)), newExpected("dk", len(c.k)), newExpected("dv", len(c.v))
+	factors, grads := c.dropoutFactors(), c.newParameterGrads()
+	for row := range c.rows() {
+		query, upstream := c.q[row*c.dim:][:c.dim], c.upstream[row*c.valueDim:][:c.valueDim]
+		s := c.softMax(row, func(j int) float64 { return dotOf(query, c.k[c.keyAt(row, j)*c.dim:]) })
+		lse.values[row], lse.terms[row] = s.lse, 1
+		dp, dLSE := make([]float64, len(s.keys)), 0.0
+		for n, j := range s.keys {
+			at, factor := c.keyAt(row, j)*c.valueDim, factors[row*c.keys+j]
+			dp[n] = factor * dotOf(upstream, c.v[at:])
+			for d, u := range upstream {
+				out.add(row*c.valueDim+d, factor*s.p[n]*c.v[at+d], 0)
+				dv.add(at+d, factor*s.p[n]*u, 0)
+			}
+		}
+		if c.dLSE != nil {
+			dLSE = c.dLSE[row]
+		}
+		grads.backward(row, s, dp, dLSE, func(n int, plus, minus float64) {
+			at := c.keyAt(row, s.keys[n]) * c.dim
+			for d, q := range query {
+				dq.add(row*c.dim+d, plus*c.k[at+d], minus*c.k[at+d])
+				dk.add(at+d, plus*q, minus*q)
+			}
+		})
+	}
+	results := []expected{out}
+	if c.dLSE != nil {
+		results = append(results, lse)
+	}
+	return slices.Concat(results, []expected{dq, dk, dv}, grads.list())
+}
+
+func (c optionCase) trial() trial {
+	inputs := append([]gorgonia.Value{
+		valueOf(c.dt, c.q, c.batch, c.heads, c.queries, c.dim),
+		valueOf(c.dt, c.k, c.keyBatch, c.keyHeads, c.keys, c.dim), valueOf(c.dt, c.v, c.keyBatch, c.keyHeads, c.keys, c.valueDim),
+	}, c.parameters()...)
+	run := trial{inputs: inputs, wrt: len(inputs), upstream: [][]float64{c.upstream}}
+	if c.dLSE != nil {
+		run.upstream = append(run.upstream, c.dLSE)
+	}
+	run.build = func(in []*node) []*node {
+		opts := append(c.options(in[0].Graph(), in[3:]), ops.WithScale(c.scale))
+		if c.dLSE == nil {
+			return []*node{must(ops.Attention(in[0], in[1], in[2], opts...))}
+		}
+		out, lse, err := ops.AttentionWithLSE(in[0], in[1], in[2], opts...)
+		return []*node{must(out, err), lse}
+	}
+	return run
+}
+
+func (c optionCase) check(t *testing.T, b backend) {
+	t.Helper()
+	if isHalf(c.dt) && b.lisp {
+		return
+	}
+	o := c.trial().run(t, b)
+	for i, want := range c.reference() {
+		dt := c.dt
+		if want.name == "lse" {
+			dt = value.Compute(dt)
+		}
+		want.require(t, c, dt, slices.Concat(o.outputs, o.grads)[i])
+	}
+}
+
+func TestAttentionTakesEveryOption(t *testing.T) {
+	onEach(t, onHost(allBackends()), func(t *testing.T, b backend) {
+		for seed := range seeds(b, 48) {
+			drawOptionCase(seeded(seed), allTypes[seed%4], 1, 2, 7, 17, 50).check(t, b)
+		}
+	})
+}
+
+// longOptionCases span several blocks of keys.
+func longOptionCases() (cases []optionCase) {
+	r := seeded(2)
+	for i, o := range []scoreOptions{
+		{queries: 700, keys: 700, ids: packedIDs(r, 2*700, 200), causal: topLeft},
+		{queries: 600, keys: 600, ids: packedIDs(r, 2*600, 300), limit: 2, rate: 0.25, sinks: []float64{1, 4}},
+		{queries: 330, keys: 801, window: []int{280, -1}, causal: bottomRight, rate: 0.5, biasShape: []int{1, 1, 1, 801}},
+		{queries: 640, keys: 530, window: []int{70, 33}, biasShape: []int{1, 2, 640, 530}, hideShape: []int{2, 1, 1, 530}},
+	} {
+		o.dt, o.batch, o.heads, o.scale = allTypes[i], 2, 2, 0.5
+		if o.biasShape != nil {
+			o.bias = rounded(o.dt, normals(r, kernel.Product(o.biasShape), 1))
+		}
+		if o.hideShape != nil {
+			o.hide = normals(r, kernel.Product(o.hideShape), 1)
+		}
+		cases = append(cases, optionCase{scoreOptions: o, keyBatch: 1 + i/2, keyHeads: 1 + i%2, dim: 4, valueDim: 3}.filled(r, i == 1))
+	}
+	return cases
+}
+
+func TestAttentionSkipsTiles(t *testing.T) {
+	heavy(t)
+	cases := longOptionCases()
+	onEach(t, onHost(kernelBackends()[1:]), func(t *testing.T, b backend) {
+		for _, c := range cases {
+			c.check(t, b)
+		}
+	})
+}
+
+func TestAttentionsOptionsGiveTheSameBitsOnAnyThreads(t *testing.T) {
+	heavy(t)
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
+	for _, c := range longOptionCases() {
+		var first [][]float64
+		for _, threads := range []int{1, 7} {
+			runtime.GOMAXPROCS(threads)
+			o := c.trial().run(t, planned)
+			for i, v := range slices.Concat(o.outputs, o.grads) {
+				if threads == 1 {
+					first = append(first, floats(v))
+				}
+				require.True(t, slices.Equal(first[i], floats(v)), "result %d of %v", i, c)
+			}
+		}
+	}
+}
+
+func TestGarbageInVReachesOnlyTheQueriesThatSeeIt(t *testing.T) {
+	onEach(t, onHost(kernelBackends()), func(t *testing.T, b backend) {
+		for _, dt := range allTypes {
+			o := scoreOptions{dt: dt, batch: 1, heads: 1, queries: 12, keys: 12, scale: 0.5, window: []int{2, 0}}
+			c := optionCase{scoreOptions: o, keyBatch: 1, keyHeads: 1, dim: 4, valueDim: 4}.filled(seeded(3), false)
+			c.v[1*4+2], c.v[6*4] = nan, -inf
+			want := c.reference()[0]
+			require.Equal(t, -inf, want.values[8*4])
+			want.require(t, c, dt, c.trial().run(t, b).outputs[0])
+		}
+	})
+}
+
+func TestExtremeSinks(t *testing.T) {
+	onEach(t, onHost(fastest()), func(t *testing.T, b backend) {
+		o := scoreOptions{dt: tensor.Float32, batch: 1, heads: 4, queries: 3, keys: 5, scale: 0.5, sinks: []float64{-inf, -1e30, 1e4, 60}}
+		optionCase{scoreOptions: o, keyBatch: 1, keyHeads: 1, dim: 4, valueDim: 4}.filled(seeded(4), true).check(t, b)
+		o.checkSoftMax(t, b, seeded(4), false)
+	})
+}
+
+func TestDocumentsChangeFromRunToRun(t *testing.T) {
+	onEach(t, []backend{plainTape, planned, simulated}, func(t *testing.T, b backend) {
+		g := gorgonia.NewGraph()
+		ids := leaf(g, "ids", labelsOf([]int32{0, 0, 0, 0}, 4))
+		x := leaf(g, "x", valueOf(tensor.Float32, nil, 1, 1, 4, 1))
+		v := leaf(g, "v", valueOf(tensor.Float32, []float64{1, 3, 8, 12}, 1, 1, 4, 1))
+		out := must(ops.Attention(x, x, v, ops.WithDocuments(ids)))
+		vm := b.start(t, g, nil)
+		defer func() { require.NoError(t, vm.Close()) }()
+		run := func(documents ...int32) error {
+			vm.Reset()
+			require.NoError(t, gorgonia.Let(ids, labelsOf(documents, 4)))
+			return vm.RunAll()
+		}
+		require.NoError(t, run(5, 5, 2, 2))
+		require.Equal(t, []float64{2, 2, 10, 10}, floats(out.Value()))
+		require.ErrorContains(t, run(5, 2, 2, 5), "ops.WithDocuments: id 5 comes back at position 3 of row 0")
+		require.NoError(t, run(7, 7, 7, 7))
+		require.Equal(t, []float64{6, 6, 6, 6}, floats(out.Value()))
+	})
+}
+
+func TestEachDropoutOfAGraphDrawsAfresh(t *testing.T) {
+	g := gorgonia.NewGraph()
+	identity := make([]float64, 64)
+	for i := range 8 {
+		identity[9*i] = 1
+	}
+	x, v := leaf(g, "x", valueOf(tensor.Float32, nil, 1, 1, 8, 8)), leaf(g, "v", valueOf(tensor.Float32, identity, 1, 1, 8, 8))
+	drop := ops.WithDropout(0.5, dropoutSeed(g))
+	all := []*node{must(ops.Attention(x, x, v, drop)), must(ops.ScaledSoftMax(x, 1, drop)), must(ops.Attention(x, x, v, drop))}
+	require.NoError(t, get(ops.NewMachine(g)).RunAll())
+	for i, y := range all {
+		require.NotEqual(t, floats(y.Value()), floats(all[(i+1)%3].Value()))
+	}
+}
+
+func TestAttentionsOptionsAgainstTheNativeGraph(t *testing.T) {
+	r := seeded(5)
+	o := scoreOptions{dt: tensor.Float64, batch: 2, heads: 3, queries: 6, keys: 6, window: []int{2, 1}, ids: []int{0, 0, 0, 0, 1, 1, 4, 3, 3, 3, 3, 3}}
+	dense := make([]float64, kernel.Product(o.shape()))
+	for i := range dense {
+		dense[i] = -1e30 * truth(!o.sees(i/6, i%6))
+	}
+	draw := func(shape ...int) gorgonia.Value { return randomValue(r, tensor.Float64, 1, shape...) }
+	onEach(t, []backend{plainTape, planned}, func(t *testing.T, b backend) {
+		checkGradient(t, b,
+			func(in ...*node) (*node, error) {
+				return ops.Attention(in[0], in[1], in[2], append(o.options(in[0].Graph(), nil), ops.WithScoreBias(in[3]))...)
+			},
+			func(in ...*node) (*node, error) {
+				mask := must(gorgonia.Add(in[3], leaf(in[0].Graph(), "mask", valueOf(tensor.Float64, dense, o.shape()...))))
+				return native.Attention(in[0], in[1], in[2], 0.5, mask)
+			},
+			allVaried([]gorgonia.Value{draw(2, 3, 6, 4), draw(2, 3, 6, 4), draw(2, 3, 6, 4), draw(2, 3, 6, 6)})...)
+
+		// Finite differences alone, of all the options at once, through both results.
+		all := o
+		all.limit, all.rate, all.bias, all.sinks = 1.5, 0.25, []float64{}, []float64{}
+		checkGradient(t, b, func(in ...*node) (*node, error) {
+			out, lse, err := ops.AttentionWithLSE(in[0], in[1], in[2], all.options(in[0].Graph(), in[3:])...)
+			if err != nil {
+				return nil, err
+			}
+			return ops.Mul(must(gorgonia.Tanh(out)), must(ops.Reshape(lse, []int{2, 3, 6, 1})))
+		}, nil, allVaried([]gorgonia.Value{draw(2, 3, 6, 4), draw(1, 1, 6, 4), draw(1, 1, 6, 2), draw(3, 1, 6), draw(3)})...)
+	})
+}
+
+// Only a learnt bias can tell the model to copy the value two places back.
+func TestAPositionBiasIsLearnt(t *testing.T) {
+	const seq = 8
+	g, r := gorgonia.NewGraph(), seeded(6)
+	values := normals(r, 16*seq, 1)
+	targets := make([]float64, len(values))
+	for i := range targets {
+		if i%seq >= 2 {
+			targets[i] = values[i-2]
+		}
+	}
+	x, v := leaf(g, "x", valueOf(tensor.Float32, nil, 16, 1, seq, 1)), leaf(g, "v", valueOf(tensor.Float32, values, 16, 1, seq, 1))
+	bias, sinks := leaf(g, "bias", valueOf(tensor.Float32, nil, seq, seq)), leaf(g, "sinks", valueOf(tensor.Float32, nil, 1))
+	out := must(ops.Attention(x, x, v, ops.WithWindow(3, 0), ops.WithScoreBias(bias), ops.WithSinks(sinks)))
+	loss := must(gorgonia.Mean(must(gorgonia.Square(must(gorgonia.Sub(out, leaf(g, "targets", valueOf(tensor.Float32, targets, 16, 1, seq, 1))))))))
+	get(gorgonia.Grad(loss, bias, sinks))
+	vm, solver := get(ops.NewMachine(g)), gorgonia.NewAdamSolver(gorgonia.WithLearnRate(0.2))
+	for range 100 {
+		require.NoError(t, vm.RunAll())
+		require.NoError(t, solver.Step(gorgonia.NodesToValueGrads(gorgonia.Nodes{bias, sinks})))
+		vm.Reset()
+	}
+	require.Less(t, floats(loss.Value())[0], 0.01)
+}
+
+func TestAGPURefusesTheOptionsThatItLacks(t *testing.T) {
+	openGPU(t)
+	for _, o := range []scoreOptions{{limit: 2}, {rate: 0.5}, {window: []int{1, 0}}, {sinks: []float64{0}}, {ids: []int{0, 0, 1, 1}}} {
+		o.dt, o.batch, o.heads, o.queries, o.keys, o.scale = tensor.Float32, 1, 1, 4, 4, 1
+		_, err := optionCase{scoreOptions: o, keyBatch: 1, keyHeads: 1, dim: 8, valueDim: 8}.filled(seeded(1), false).trial().try(t, onGPU)
+		require.ErrorIs(t, err, errors.ErrUnsupported, o)
+	}
+}
