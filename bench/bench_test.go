@@ -18,6 +18,9 @@ func TestEveryRecipeRunsOnSmallShapes(t *testing.T) {
 		if w.Op == "split-heads" {
 			w.Shape[2] = 64
 		}
+		if w.Documents != nil {
+			w = w.packed()
+		}
 		if w.Lengths != nil {
 			w = w.ragged()
 		}

@@ -106,6 +106,17 @@ func (w workload) traffic() float64 {
 
 func (w workload) hasProducts() bool { return w.flops() > 0 || w.Lengths != nil }
 
+// meanKeys is the length of the document that a query of attention is in, on average.
+func (w workload) meanKeys() (mean float64) {
+	if w.Documents == nil {
+		return float64(w.Shape[2])
+	}
+	for _, length := range w.Documents {
+		mean += float64(length*length) / float64(w.Shape[2])
+	}
+	return mean
+}
+
 // flops counts those of the matrix products.
 func (w workload) flops() float64 {
 	size := float64(tensor.Shape(w.Shape).TotalSize())
@@ -113,7 +124,7 @@ func (w workload) flops() float64 {
 	case "linear", "blas", "linear-loss", "segments":
 		return 2 * size * w.products() * float64(100-w.Ignored) / 100
 	case "attention": // two products of half the scores, and five more backward
-		return size * float64(w.Shape[2]) * (2 + 2.5*(w.products()-1))
+		return size * w.meanKeys() * (2 + 2.5*(w.products()-1))
 	default:
 		return 0
 	}

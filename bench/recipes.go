@@ -64,10 +64,8 @@ var recipes = map[string]recipe{
 	"grouped":     {fused: fusedSegments},
 	"ragged":      {fused: fusedSegments},
 	"linear-loss": {fused: fusedLinearLoss},
-	"attention": {fused: func(g *graph) (*node, error) {
-		return ops.Attention(g.variable("q", g.Shape...), g.variable("k", g.Shape...), g.variable("v", g.Shape...), ops.WithCausal())
-	}},
-	"rms-norm": ofOne(5, func(g *graph, x *node) (*node, error) { return ops.RMSNorm(x, g.variable("gain", g.Shape[1]), 1e-5) }),
+	"attention":   {fused: fusedAttention},
+	"rms-norm":    ofOne(5, func(g *graph, x *node) (*node, error) { return ops.RMSNorm(x, g.variable("gain", g.Shape[1]), 1e-5) }),
 	"layer-norm": ofOne(5, func(g *graph, x *node) (*node, error) {
 		return ops.LayerNorm(x, g.variable("gain", g.Shape[1]), g.variable("bias", g.Shape[1]), 1e-5)
 	}),
@@ -157,4 +155,16 @@ func fusedLinearLoss(g *graph) (*node, error) {
 		labels[row] = -100
 	}
 	return ops.LinearCrossEntropy(x, weight, g.input("labels", tensor.New(tensor.WithBacking(labels))), opts...)
+}
+
+func fusedAttention(g *graph) (*node, error) {
+	opts := []ops.MaskOption{ops.WithCausal()}
+	if g.Documents != nil {
+		var ids []int
+		for id, length := range g.Documents {
+			ids = append(ids, slices.Repeat([]int{id}, length)...)
+		}
+		opts = append(opts, ops.WithDocuments(g.input("documents", tensor.New(tensor.WithBacking(ids)))))
+	}
+	return ops.Attention(g.variable("q", g.Shape...), g.variable("k", g.Shape...), g.variable("v", g.Shape...), opts...)
 }

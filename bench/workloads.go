@@ -20,7 +20,8 @@ type workload struct {
 	// The lengths and weight indices of ragged segments, so that both sides get the same.
 	Lengths    []int `json:"lengths"`
 	Indices    []int `json:"indices"`
-	Ignored    int   `json:"ignored"` // the percentage of a loss's labels
+	Documents  []int `json:"documents"` // the lengths of those in a packed row
+	Ignored    int   `json:"ignored"`   // the percentage of a loss's labels
 	backend    string
 	scratchMiB int // or 0 for the default
 }
@@ -77,6 +78,7 @@ func cpuWorkloads() []workload {
 		training("linear-loss", "float32", 5120, 256, 50257),
 		training("linear-loss", "float32", 5120, 256, 50257).ignoring(75),
 		training("attention", "float32", 4, 8, 1024, 64),
+		training("attention", "float32", 1, 8, 8192, 64).packed(),
 	}, blockWorkloads("float32", 2)...)
 }
 
@@ -136,6 +138,16 @@ func (w workload) ragged() workload {
 	return w
 }
 
+// packed fills attention's row with documents of 256 to 768 tokens.
+func (w workload) packed() workload {
+	r := rand.New(rand.NewPCG(1, 2))
+	w.Documents = nil
+	for left := w.Shape[2]; left > 0; left -= w.Documents[len(w.Documents)-1] {
+		w.Documents = append(w.Documents, min(256+r.IntN(513), left))
+	}
+	return w
+}
+
 func (w workload) ignoring(percent int) workload {
 	w.Ignored = percent
 	return w
@@ -153,6 +165,9 @@ func (w workload) String() string {
 	}
 	if w.backend != "" {
 		name += " " + w.backend
+	}
+	if w.Documents != nil {
+		name += fmt.Sprintf(" in %d documents", len(w.Documents))
 	}
 	if w.Ignored != 0 {
 		name += fmt.Sprintf(" with %d%% ignored", w.Ignored)

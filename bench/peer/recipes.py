@@ -27,6 +27,7 @@ class Workload:
     backward: bool
     lengths: list[int]
     indices: list[int]
+    documents: list[int]
     ignored: int
     device: str
 
@@ -181,6 +182,12 @@ def ragged(w: Workload) -> tuple[Ways, list[Tensor]]:
 def attention(w: Workload) -> Ways:
     """Has no compiled way, since that would call the same kernels."""
     attend = partial(F.scaled_dot_product_attention, is_causal=True)
+
+    def by_document(*args: Tensor) -> Tensor:
+        return torch.cat([attend(*parts) for parts in zip(*(x.split(w.documents, 2) for x in args))], 2)
+
+    if w.documents:
+        return {"one call a document": by_document}
     if w.device != "cuda" or w.dtype == "float32":
         return {"eager": attend}
 

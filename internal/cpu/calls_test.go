@@ -107,6 +107,18 @@ func (o *operands) attention(masked bool) kernel.Call {
 	return kernel.Sequence{c, kernel.AttentionGrad{Attention: c, DOut: heads(), DQ: heads(), DK: heads(), DV: heads()}}
 }
 
+// fullAttention has every option.
+func (o *operands) fullAttention() kernel.Call {
+	c := o.attention(true).(kernel.Sequence)[1].(kernel.AttentionGrad)
+	spans := kernel.DocumentSpans{Length: o.rows, IDs: o.buffer(kernel.Int32, o.rows), Spans: o.buffer(kernel.Int32, 2*o.rows)}
+	m := &c.Masks
+	m.Cap, m.Window, m.Documents = 2, kernel.Window{Queries: o.rows, Diagonal: -o.rows / 2}, kernel.Documents{Spans: spans.Spans, Rows: 2 * o.rows}
+	m.Bias, m.Sinks.Buffer = m.Add, o.tensor(2)
+	c.Dropout, c.Saved = kernel.Dropout{Rate: 0.5, Seed: o.ids(1, 9)}, o.wide(6*o.rows)
+	c.DBias, c.DSinks = o.tensor(o.rows), o.tensor(2)
+	return kernel.Sequence{spans, c.Attention, c}
+}
+
 // segments has three matrices, of which the middle one has no rows.
 func (o *operands) segments() kernel.Segments {
 	lengths, first := o.buffer(kernel.Int32, 3), o.random.IntN(o.rows)
@@ -231,6 +243,7 @@ var calls = map[string]func(o *operands) kernel.Call{
 		return kernel.Sequence{c, kernel.NormGrad{Norm: c, DY: o.matrix(), DX: o.matrix(), DGain: o.wide(o.width), DBias: o.wide(o.width)}}
 	},
 	"Attention":        func(o *operands) kernel.Call { return o.attention(false) },
+	"Attention/full":   (*operands).fullAttention,
 	"Attention/masked": func(o *operands) kernel.Call { return o.attention(true) },
 	"SegmentMatMul": func(o *operands) kernel.Call {
 		return kernel.SegmentMatMul{Segments: o.segments(), K: productDepth, N: o.width, X: o.tensor(o.rows * productDepth), W: o.tensor(3 * productDepth * o.width), Y: o.matrix()}

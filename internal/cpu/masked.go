@@ -53,7 +53,7 @@ func (c *maskedSoftMaxBody[T]) RunGroup(g *group[T]) {
 		g.shardStats(&c.MaskedSoftMax, x, visible)
 	case !visible:
 		if c.Sinks.Present() {
-			fill(g.perLine(c.SinkShares), 1)
+			fill(g.perLine(c.SinkShares), 1) // nothing else has any probability
 		}
 	case c.Sinks.Present():
 		sums = g.normalizeWithSinks(&c.MaskedSoftMax, g.loadResident(0, x))
@@ -90,6 +90,8 @@ func sinkOf(m *kernel.Masks, row int) float64 {
 // withSink takes the sum of a row's exp(score − peak). It gives the factor that makes probabilities of those, and the sink's probability.
 func withSink(sum, peak, sink float64) (norm, share float64) {
 	switch {
+	case sum == 0 && math.IsInf(sink, -1):
+		return 0, 0
 	case sum == 0:
 		return 0, 1
 	case math.IsInf(sink, -1):
