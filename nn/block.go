@@ -1,9 +1,6 @@
 package nn
 
 import (
-	"cmp"
-	"errors"
-	"fmt"
 	"math"
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
@@ -29,6 +26,12 @@ type GELU struct{}
 // Forward implements [Layer].
 func (GELU) Forward(x *Node) (*Node, error) { return ops.GELU(x) }
 
+// GELUTanh is [ops.GELUTanh] as a layer.
+type GELUTanh struct{}
+
+// Forward implements [Layer].
+func (GELUTanh) Forward(x *Node) (*Node, error) { return ops.GELUTanh(x) }
+
 // Dropout is [ops.Dropout] as a layer. Its Seed ties it to one graph. With none, as for evaluation, it does nothing.
 type Dropout struct {
 	Rate float64
@@ -43,15 +46,6 @@ func (l Dropout) Forward(x *Node) (*Node, error) {
 	return ops.Dropout(x, l.Rate, l.Seed)
 }
 
-// Rotary is [ops.Rotary] as a layer. A Base of 0 stands for 10000.
-type Rotary struct {
-	Base  float64
-	First int
-}
-
-// Forward implements [Layer].
-func (l Rotary) Forward(x *Node) (*Node, error) { return ops.Rotary(x, cmp.Or(l.Base, 10000), l.First) }
-
 // SplitHeads is [ops.SplitHeads] as a layer.
 type SplitHeads struct{ Heads int }
 
@@ -63,32 +57,3 @@ type MergeHeads struct{}
 
 // Forward implements [Layer].
 func (MergeHeads) Forward(x *Node) (*Node, error) { return ops.MergeHeads(x) }
-
-// SwiGLU is a feed-forward block: Down of the [ops.SwiGLU] of Gate and Up.
-type SwiGLU struct{ Gate, Up, Down *Linear }
-
-// NewSwiGLU adds the parameters name.gate.weight, name.up.weight and name.down.weight. It has no biases.
-func NewSwiGLU(params *Params, name string, width, hidden int) (*SwiGLU, error) {
-	var l SwiGLU
-	var errs [3]error
-	l.Gate, errs[0] = newLinear(params, name+".gate", width, hidden, false)
-	l.Up, errs[1] = newLinear(params, name+".up", width, hidden, false)
-	l.Down, errs[2] = newLinear(params, name+".down", hidden, width, false)
-	if err := cmp.Or(errs[:]...); err != nil {
-		return nil, fmt.Errorf("nn.NewSwiGLU: %w", err)
-	}
-	return &l, nil
-}
-
-// Forward implements [Layer].
-func (l *SwiGLU) Forward(x *Node) (*Node, error) {
-	if l == nil {
-		return nil, errors.New("nn.SwiGLU: the layer is nil")
-	}
-	gate, gateErr := l.Gate.Forward(x)
-	up, upErr := l.Up.Forward(x)
-	if err := cmp.Or(gateErr, upErr); err != nil {
-		return nil, err
-	}
-	return Sequential{Func(func(gate *Node) (*Node, error) { return ops.SwiGLU(gate, up) }), l.Down}.Forward(gate)
-}

@@ -10,6 +10,21 @@ func GELU(x *Node) (*Node, error) {
 	return adapter.ApplyOp(op.GELU{}, x)
 }
 
+// GELUTanh returns x/2·(1 + tanh(√(2/π)·(x + 0.044715·x³))), the approximation of [GELU] that GPT-2 and Gemma were trained with.
+func GELUTanh(x *Node) (*Node, error) {
+	return adapter.ApplyOp(op.GELUTanh{}, x)
+}
+
+// GeGLU returns [GELU] of gate, times up, for two nodes of one type and shape.
+func GeGLU(gate, up *Node) (*Node, error) {
+	return adapter.ApplyOp(op.GeGLU{}, gate, up)
+}
+
+// GeGLUTanh is [GeGLU] with [GELUTanh], as in Gemma.
+func GeGLUTanh(gate, up *Node) (*Node, error) {
+	return adapter.ApplyOp(op.GeGLUTanh{}, gate, up)
+}
+
 // SwiGLU returns gate·σ(gate)·up, for two nodes of one type and shape.
 func SwiGLU(gate, up *Node) (*Node, error) {
 	return adapter.ApplyOp(op.SwiGLU{}, gate, up)

@@ -2,6 +2,8 @@ package cuda
 
 import (
 	"cmp"
+	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
@@ -23,6 +25,9 @@ func widthFor(source, name string, length int, operands ...kernel.Buffer) (kerne
 }
 
 func (d *Device) rotate(c kernel.Rotate) error {
+	if c.Kept > 0 || c.Interleaved || c.Sequences > 1 {
+		return fmt.Errorf("%w: no kernel for a rotation that is partial, interleaved or different for each sequence", errors.ErrUnsupported)
+	}
 	k, n := widthFor("block", "rotate", c.Width/2, c.X, c.Y, c.Cosines, c.Sines)
 	return launch(d, k, oneEach(c.X.Len/2/n), rotateArgs{
 		pairs: int64(c.X.Len / 2), half: int64(c.Width / 2), positions: int64(c.Cosines.Len / c.Width), back: flag(c.Back),

@@ -44,15 +44,6 @@ const (
 	SwiGLUGrad                   // y·z·silu′(x)
 )
 
-// Rotate turns element j of each row of X with element j + Width/2, into Y. The tables have one
-// row for each position, and serve the rows of X by turns. A row of Cosines has the cosines twice;
-// one of Sines has the sines negated, and then the sines. Back turns the other way.
-type Rotate struct {
-	Width                int
-	Back                 bool
-	X, Cosines, Sines, Y Buffer
-}
-
 // Dropout sets Y, which may be X, to X/(1 − Rate), or to 0 where the element's draw is below Least.
 // Elements 2i and 2i + 1 draw the low DrawBits of each half of SplitMix64(SplitMix64(SplitMix64(seed) + Stream) + i).
 type Dropout struct {
@@ -76,5 +67,4 @@ func SplitMix64(x uint64) uint64 {
 }
 
 func (c Norm) dataType() Type    { return c.X.Type }
-func (c Rotate) dataType() Type  { return c.X.Type }
 func (c Dropout) dataType() Type { return c.X.Type }

@@ -32,7 +32,7 @@ func (Rotary) Define(in adapter.Operands) (adapter.Def, error) {
 	}
 	width, size := want.Shape[2], want.Len()/2
 	turn := func(back bool, x, table, y kernel.Buffer) kernel.Call {
-		return kernel.Rotate{Width: width, Back: back, X: x, Cosines: table.Slice(0, size), Sines: table.Slice(size, size), Y: y}
+		return kernel.Rotate{Pairing: kernel.Pairing{Width: width}, Back: back, X: x, Cosines: table.Slice(0, size), Sines: table.Slice(size, size), Y: y}
 	}
 	return adapter.Def{
 		Dtype: x.Dtype, Shape: x.Shape,
