@@ -145,6 +145,15 @@ func (p *Param) Name() string { return p.name }
 // are kept on a GPU it is as of the last copy to the host.
 func (p *Param) Value() *tensor.Dense { return p.value }
 
+// Fetch returns the weights as they now are. That is [Param.Value], or a copy if a GPU has changed them since.
+func (p *Param) Fetch() (*tensor.Dense, error) {
+	weights, err := p.fetch()
+	if err != nil {
+		return nil, fmt.Errorf("nn.Param.Fetch: %s: %w", p.name, err)
+	}
+	return p.spec().Dense(weights), nil
+}
+
 // Node returns the parameter's node in g, adding it if need be.
 func (p *Param) Node(g *gorgonia.ExprGraph) (*Node, error) {
 	if g == nil {
@@ -231,6 +240,19 @@ func (p *Param) fetch() (kernel.Buffer, error) {
 	return p.spec().Fetch(p.value)
 }
 
+// fetchAs is fetch in some type.
+func (p *Param) fetchAs(t kernel.Type) (kernel.Buffer, error) {
+	weights, err := p.fetch()
+	if err != nil || weights.Type == t {
+		return weights, err
+	}
+	converted, err := kernel.AllocHost(t, weights.Len)
+	if err != nil {
+		return converted, err
+	}
+	return converted, cpu.Backend{}.Run("", kernel.Cast{Src: weights, Dst: converted})
+}
+
 // set replaces the weights, on the host and on every device, and drops the gradients of the old ones.
 func (p *Param) set(weights kernel.Buffer) error {
 	param.NoteLoad(param.KeyOf(p.value))
@@ -249,13 +271,14 @@ func (p *Param) set(weights kernel.Buffer) error {
 }
 
 // nodeFor is the parameter's node in the graph of x, cast to the type of x if it suits that.
+// Half weights stay as they are beside a float32 x, since products widen them as they read.
 func (p *Param) nodeFor(x *Node) (*Node, error) {
 	in, err := adapter.DescribeFloat("x", x)
 	if err != nil {
 		return nil, err
 	}
 	n, err := p.Node(x.Graph())
-	if err != nil || !p.suits(in) {
+	if err != nil || !p.suits(in) || in.Dtype == tensor.Float32 {
 		return n, err
 	}
 	return ops.Cast(n, in.Dtype)

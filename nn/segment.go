@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"math/rand/v2"
 	"slices"
 
 	"github.com/fusegrad/fusegrad/internal/adapter"
@@ -62,12 +61,12 @@ func NewMultiLoRA(params *Params, name string, base *Linear, adapters, rank int)
 	if base == nil || !base.Weight.hasRank(2) {
 		return nil, errors.New("nn.NewMultiLoRA: base has no Weight; make it with NewLinear")
 	}
-	shape := base.Weight.value.Shape()
+	in, out := base.sizes()
 	l := &MultiLoRA{Base: base, Down: new(SegmentLinear), Up: new(SegmentLinear), Scale: 1}
 	var err error
-	l.Down.Weight, err = params.add(name+".down.weight", uniformFor(shape[1]), adapters, shape[1], rank)
+	l.Down.Weight, err = params.add(name+".down.weight", uniformFor(in), adapters, in, rank)
 	if err == nil {
-		l.Up.Weight, err = params.add(name+".up.weight", func(*rand.Rand) float64 { return 0 }, adapters, rank, shape[0])
+		l.Up.Weight, err = params.add(name+".up.weight", constantly(0), adapters, rank, out)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("nn.NewMultiLoRA: %w", err)
