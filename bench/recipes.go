@@ -63,6 +63,8 @@ var recipes = map[string]recipe{
 	"segments":    {fused: fusedSegments},
 	"grouped":     {fused: fusedSegments},
 	"ragged":      {fused: fusedSegments},
+	"experts":     {fused: fusedExperts},
+	"frozen":      {fused: fusedFrozen},
 	"linear-loss": {fused: fusedLinearLoss},
 	"attention":   {fused: fusedAttention},
 	"rms-norm":    ofOne(5, func(g *graph, x *node) (*node, error) { return ops.RMSNorm(x, g.variable("gain", g.Shape[1]), 1e-5) }),

@@ -79,7 +79,7 @@ func cpuWorkloads() []workload {
 		training("linear-loss", "float32", 5120, 256, 50257).ignoring(75),
 		training("attention", "float32", 4, 8, 1024, 64),
 		training("attention", "float32", 1, 8, 8192, 64).packed(),
-	}, blockWorkloads("float32", 2)...)
+	}, append(productWorkloads(), blockWorkloads("float32", 2)...)...)
 }
 
 // gpuWorkloads have inputs that do not fit the second-level cache.

@@ -82,7 +82,7 @@ func (l *MoE) forward(x *Node, balanced bool) (parts MoEParts, err error) {
 	if err != nil {
 		return parts, err
 	}
-	r, err := route(p, l.TopK)
+	r, err := route(moeName, p, l.TopK)
 	if err != nil {
 		return parts, err
 	}
@@ -109,15 +109,18 @@ func (l *MoE) forward(x *Node, balanced bool) (parts MoEParts, err error) {
 }
 
 // piece is an op, as a layer within the mixture. Its other operands follow the layer's input.
-func piece(o adapter.Op, others ...*Node) Layer {
-	return Func(func(x *Node) (*Node, error) { return adapter.ApplyAs(moeName, o, append([]*Node{x}, others...)...) })
+func piece(o adapter.Op, others ...*Node) Layer { return pieceOf(moeName, o, others...) }
+
+// pieceOf is piece, within the layer of some name.
+func pieceOf(name string, o adapter.Op, others ...*Node) Layer {
+	return Func(func(x *Node) (*Node, error) { return adapter.ApplyAs(name, o, append([]*Node{x}, others...)...) })
 }
 
 // routing is the results of op.Route.
 type routing struct{ expert, choice, slot, token, load *Node }
 
-func route(p *Node, k int) (routing, error) {
-	r, err := adapter.ApplyAll(moeName, op.Route{K: k}, p)
+func route(name string, p *Node, k int) (routing, error) {
+	r, err := adapter.ApplyAll(name, op.Route{K: k}, p)
 	if err != nil {
 		return routing{}, err
 	}

@@ -48,6 +48,8 @@ def ways_of(w: Workload) -> tuple[Ways, list[Tensor]]:
     """Returns the functions that compute w, by name, and their arguments."""
     if w.op in ("ragged", "grouped"):
         return ragged(w)
+    if w.op == "experts":
+        return experts(w)
     if w.op == "attention":
         return attention(w), [w.variable(*w.shape) for _ in "qkv"]
     function, args = formula(w)
@@ -71,6 +73,8 @@ def formula(w: Workload) -> tuple[Function, list[Tensor]]:
         return (lambda x, weight, y: F.cross_entropy(F.linear(x, weight), y)), [w.variable(*shape[:2]), weight, w.labels()]
     if op in ("linear", "blas"):
         return (lambda x, weight: F.linear(x, weight)), [w.variable(*shape[:2]), w.variable(shape[2], shape[1])]
+    if op == "frozen":
+        return (lambda x, weight: F.linear(x, weight)), [w.variable(*shape[:2]), w.constant(shape[2], shape[1])]
     x = w.variable(*shape)
     if op == "cross-entropy":
         return (lambda x, y: F.cross_entropy(x, y)), [x, w.labels()]
@@ -177,6 +181,26 @@ def ragged(w: Workload) -> tuple[Ways, list[Tensor]]:
     if w.op == "grouped":
         return {"grouped product": grouped}, args
     return {"loop": loop, "gather and grouped product": lambda x, weights: grouped(x, weights.index_select(0, chosen))}, args
+
+
+def experts(w: Workload) -> tuple[Ways, list[Tensor]]:
+    """Gives each expert tensors of its own, which spares autograd the stacking of their gradients."""
+    tokens, width, hidden, count, top_k = w.shape
+
+    def weight(rows: int, columns: int) -> Tensor:
+        return (w.constant(rows, columns) * (3 * columns) ** -0.5).requires_grad_(w.backward)
+
+    def loop(x: Tensor, router: Tensor, *matrices: Tensor) -> Tensor:
+        logits, chosen = F.linear(x, router).topk(top_k)
+        p, y = logits.softmax(-1), torch.zeros_like(x)
+        for e in range(count):
+            token, place = torch.where(chosen == e)
+            gate, up = F.linear(x.index_select(0, token), matrices[e]).chunk(2, -1)
+            y.index_add_(0, token, F.linear(F.silu(gate) * up, matrices[count + e]) * p[token, place, None])
+        return y
+
+    matrices = [weight(2 * hidden, width) for _ in range(count)] + [weight(width, hidden) for _ in range(count)]
+    return {"loop": loop}, [w.variable(tokens, width), weight(count, width), *matrices]
 
 
 def attention(w: Workload) -> Ways:

@@ -126,6 +126,24 @@ func (o *operands) segments() kernel.Segments {
 	return kernel.Segments{Rows: o.rows, Weights: 3, Bounds: lengths}
 }
 
+// experts is both passes, with two of three for each row.
+func (o *operands) experts() kernel.Call {
+	const experts, topK = 3, 2
+	pairs := func() kernel.Buffer { return o.buffer(kernel.Int32, topK*o.rows) }
+	r := kernel.Route{Tokens: o.rows, Experts: experts, K: topK, Scores: o.wide(o.rows * experts)}
+	r.Expert, r.Choice, r.Slot, r.Token, r.Load = pairs(), pairs(), pairs(), pairs(), o.buffer(kernel.Int32, experts)
+	stack := func(matrices int) kernel.Buffer { return o.tensor(matrices * experts * productDepth * o.width) }
+	c := kernel.GatedExperts{
+		Tokens: o.rows, Width: o.width, Hidden: productDepth, X: o.matrix(), Y: o.matrix(), GateUp: stack(2), Down: stack(1),
+		Weights: o.wide(topK * o.rows), Slot: r.Slot, Token: r.Token, Load: r.Load, Saved: o.wide(topK * o.rows * 2 * productDepth),
+	}
+	padding := o.buffer(kernel.Uint8, o.rows)
+	return kernel.Sequence{
+		r, c, kernel.GatedExpertsGrad{GatedExperts: c, DY: o.matrix(), DX: o.matrix(), DGateUp: stack(2), DDown: stack(1), DWeights: o.wide(topK * o.rows)},
+		kernel.ExpertLoad{Expert: r.Expert, Padding: padding, Load: r.Load}, kernel.MeanWeights{Padding: padding, Y: o.perRow()},
+	}
+}
+
 const productDepth = 12 // of the products
 
 // calls has every kind of call, and every way through each that starts loops of its own.
@@ -245,6 +263,7 @@ var calls = map[string]func(o *operands) kernel.Call{
 	"Attention":        func(o *operands) kernel.Call { return o.attention(false) },
 	"Attention/full":   (*operands).fullAttention,
 	"Attention/masked": func(o *operands) kernel.Call { return o.attention(true) },
+	"GatedExperts":     func(o *operands) kernel.Call { return o.experts() },
 	"SegmentMatMul": func(o *operands) kernel.Call {
 		return kernel.SegmentMatMul{Segments: o.segments(), K: productDepth, N: o.width, X: o.tensor(o.rows * productDepth), W: o.tensor(3 * productDepth * o.width), Y: o.matrix()}
 	},

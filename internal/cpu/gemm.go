@@ -26,6 +26,7 @@ const (
 	packedA
 	widened
 	wideC
+	tokenSums
 )
 
 // matrix is a row-major matrix, or its transpose, within a buffer.
@@ -33,6 +34,7 @@ type matrix struct {
 	kernel.Buffer
 	stride     int
 	transposed bool
+	rows       []int32 // if set, stored row i is row rows[i] of the buffer
 }
 
 // ahead is what to prefetch while part is in use: the element at offset, unless part is a widened copy.
@@ -50,7 +52,7 @@ func packedMatrix(b kernel.Buffer, i, rows, cols int, transposed bool) matrix {
 	if transposed {
 		rows, cols = cols, rows
 	}
-	return matrix{b.Slice(i*rows*cols, rows*cols), cols, transposed}
+	return matrix{Buffer: b.Slice(i*rows*cols, rows*cols), stride: cols, transposed: transposed}
 }
 
 // gemm computes blocks of c = a·b + bias. The inner index runs to depth, or over runs if there are any.
@@ -65,6 +67,9 @@ type gemm[T simd.Float] struct {
 	epilogue   epilogue[T]
 	finalDepth int // at which a slab leaves C itself complete, or 0
 }
+
+// newGEMM takes scratch memory, which the caller must put back.
+func (e engine[T]) newGEMM() gemm[T] { return gemm[T]{GEMM: &e.GEMM, converter: e.converter()} }
 
 // matMulLoop has a task for each block of C.
 type matMulLoop[T simd.Float] struct {
@@ -90,7 +95,8 @@ func (l *matMulLoop[T]) start() { parallel.LoopBy(l.tasks(), l.bunch(), *l) }
 
 func (l *matMulLoop[T]) Run(lo, hi int) {
 	c := &l.c
-	g := gemm[T]{GEMM: &l.e.GEMM, converter: l.e.converter(), bias: c.Bias, accumulate: c.Accumulate, depth: c.K}
+	g := l.e.newGEMM()
+	g.bias, g.accumulate, g.depth = c.Bias, c.Accumulate, c.K
 	defer l.e.scratch.put(g.scratch)
 	if l.epilogue != nil {
 		g.epilogue = epilogue[T]{l.epilogue.newWorker(), c.N}
@@ -102,8 +108,9 @@ func (l *matMulLoop[T]) Run(lo, hi int) {
 	strideA, strideB, strideC := c.Strides()
 	for i := lo; i < hi; i++ {
 		batch, row, column := i/(l.down*l.across), i/l.across%l.down*l.height, i%l.across*l.width
-		g.a, g.b = matrix{c.A.From(batch * c.M * c.K), strideA, c.TransA}, matrix{c.B.From(batch * c.K * c.N), strideB, c.TransB}
-		g.c = matrix{c.C.From(batch * c.M * c.N), strideC, false}
+		g.a = matrix{Buffer: c.A.From(batch * c.M * c.K), stride: strideA, transposed: c.TransA}
+		g.b = matrix{Buffer: c.B.From(batch * c.K * c.N), stride: strideB, transposed: c.TransB}
+		g.c = matrix{Buffer: c.C.From(batch * c.M * c.N), stride: strideC}
 		g.block(row, min(l.height, c.M-row), column, min(l.width, c.N-column), streamed(*c))
 	}
 }
@@ -242,10 +249,17 @@ func (g *gemm[T]) multiply(p *simd.Product[T], rows, width int) {
 	}
 }
 
-// read returns a part of m as it is stored, in T, with its stride. If it must be widened, that is done in the given area.
+// read returns a part of m as it is stored, in T, with its stride. If it must be widened or gathered, that is done in the given area.
 func (g *gemm[T]) read(m matrix, area, row, rows, column, cols int) (values []T, stride int) {
 	if m.transposed {
 		row, rows, column, cols = column, cols, row, rows
+	}
+	if m.rows != nil {
+		values = g.area(area, rows*cols)
+		for i, at := range m.rows[row : row+rows] {
+			g.widen(values[i*cols:], m.Buffer, span(int(at)*m.stride+column, cols))
+		}
+		return values, cols
 	}
 	start := row*m.stride + column
 	if m.Type == typeOf[T]() {

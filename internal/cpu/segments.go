@@ -78,18 +78,28 @@ func (s *schedule) find(task, columns int) (j job, row, column int) {
 	return j, (task - j.firstTask) / across * j.height, (task - j.firstTask) % across * j.width
 }
 
+// cutProducts makes a job of each segment's share of some rows, and returns the number of tasks.
+func (s *schedule) cutProducts(rows int, product kernel.MatMul, cut func(kernel.MatMul, int) (int, int)) (tasks int) {
+	for i, run := range s.segments {
+		product.Batch, product.M = 1, run.rows
+		tasks = s.add(tasks, s.segments[i:i+1], product, max(float64(run.rows)/float64(rows), 1/float64(len(s.segments))), cut)
+	}
+	return tasks
+}
+
 func (e engine[T]) segmentMatMul(c kernel.SegmentMatMul) error {
+	return e.gatheredSegmentMatMul(c, nil)
+}
+
+// gatheredSegmentMatMul takes the given rows of X, or if those are nil, all in order.
+func (e engine[T]) gatheredSegmentMatMul(c kernel.SegmentMatMul, rowsOfX []int32) error {
 	s := schedules.Get()
 	defer schedules.Put(s)
 	if err := s.read(c.Segments); err != nil {
 		return err
 	}
-	tasks := 0
-	for i, run := range s.segments {
-		product := kernel.MatMul{Batch: 1, M: run.rows, N: c.N, K: c.K, TransB: c.TransW}
-		tasks = s.add(tasks, s.segments[i:i+1], product, max(float64(run.rows)/float64(c.Rows), 1/float64(len(s.segments))), e.blockOfC)
-	}
-	parallel.LoopBy(tasks, tasksPerRange(tasks, c.Rows*c.K*c.N), segmentMatMulBody[T]{c, e, s})
+	tasks := s.cutProducts(c.Rows, kernel.MatMul{N: c.N, K: c.K, TransB: c.TransW}, e.blockOfC)
+	parallel.LoopBy(tasks, tasksPerRange(tasks, c.Rows*c.K*c.N), segmentMatMulBody[T]{c, e, s, rowsOfX})
 	return nil
 }
 
@@ -106,12 +116,13 @@ type segmentMatMulBody[T simd.Float] struct {
 	kernel.SegmentMatMul
 	engine   engine[T]
 	schedule *schedule
+	rowsOfX  []int32
 }
 
 func (c *segmentMatMulBody[T]) Run(lo, hi int) {
-	g := gemm[T]{GEMM: &c.engine.GEMM, converter: c.engine.converter()}
+	g := c.engine.newGEMM()
 	defer c.engine.scratch.put(g.scratch)
-	g.a, g.c, g.depth = matrix{c.X, c.K, false}, matrix{c.Y, c.N, false}, c.K
+	g.a, g.c, g.depth = matrix{Buffer: c.X, stride: c.K, rows: c.rowsOfX}, matrix{Buffer: c.Y, stride: c.N}, c.K
 	for task := lo; task < hi; task++ {
 		j, row, column := c.schedule.find(task, c.N)
 		run := j.segments[0]
@@ -121,6 +132,11 @@ func (c *segmentMatMulBody[T]) Run(lo, hi int) {
 }
 
 func (e engine[T]) segmentWeightGrad(c kernel.SegmentWeightGrad) error {
+	return e.gatheredWeightGrad(c, nil, nil)
+}
+
+// gatheredWeightGrad takes the given rows of A and of B, or where those are nil, all in order.
+func (e engine[T]) gatheredWeightGrad(c kernel.SegmentWeightGrad, rowsOfA, rowsOfB []int32) error {
 	s := schedules.Get()
 	defer schedules.Put(s)
 	if err := s.read(c.Segments); err != nil {
@@ -140,20 +156,22 @@ func (e engine[T]) segmentWeightGrad(c kernel.SegmentWeightGrad) error {
 		product := kernel.MatMul{Batch: 1, M: c.K, N: c.N, K: rows, TransA: true}
 		tasks, rest = s.add(tasks, rest[:n], product, float64(rows)/float64(c.Rows), e.blockOfC), rest[n:]
 	}
-	parallel.LoopBy(tasks, tasksPerRange(tasks, c.Rows*c.K*c.N), segmentWeightGradBody[T]{c, e, s})
+	parallel.LoopBy(tasks, tasksPerRange(tasks, c.Rows*c.K*c.N), segmentWeightGradBody[T]{c, e, s, rowsOfA, rowsOfB})
 	return nil
 }
 
 type segmentWeightGradBody[T simd.Float] struct {
 	kernel.SegmentWeightGrad
-	engine   engine[T]
-	schedule *schedule
+	engine           engine[T]
+	schedule         *schedule
+	rowsOfA, rowsOfB []int32
 }
 
 func (c *segmentWeightGradBody[T]) Run(lo, hi int) {
-	g := gemm[T]{GEMM: &c.engine.GEMM, converter: c.engine.converter()}
+	g := c.engine.newGEMM()
 	defer c.engine.scratch.put(g.scratch)
-	g.a, g.b = matrix{c.A, c.K, true}, matrix{c.B, c.N, false}
+	g.a = matrix{Buffer: c.A, stride: c.K, transposed: true, rows: c.rowsOfA}
+	g.b = matrix{Buffer: c.B, stride: c.N, rows: c.rowsOfB}
 	for task := lo; task < hi; task++ {
 		j, row, column := c.schedule.find(task, c.N)
 		g.c, g.runs = packedMatrix(c.DW, j.segments[0].weight, c.K, c.N, false), j.segments

@@ -18,6 +18,10 @@ func Flops(call Call) (flops float64, factors Type) {
 		return productFlops(c.Rows, c.K, c.N), c.X.Type
 	case SegmentWeightGrad:
 		return productFlops(c.Rows, c.K, c.N), c.A.Type
+	case GatedExperts:
+		return c.flops(3), c.X.Type
+	case GatedExpertsGrad:
+		return c.flops(c.products()), c.X.Type
 	case Attention:
 		return scoreFlops(c, c.Dim+c.ValueSize()), c.Q.Type
 	case AttentionGrad:

@@ -1,0 +1,39 @@
+package main
+
+import (
+	"github.com/fusegrad/fusegrad/nn"
+	"github.com/fusegrad/fusegrad/ops"
+	"github.com/fusegrad/fusegrad/ops/half"
+)
+
+// productWorkloads are those of experts, and of fine-tuning SmolLM2-135M with adapters of rank 16.
+func productWorkloads() []workload {
+	return []workload{
+		training("experts", "float32", 1024, 512, 1024, 8, 2),
+		forward("linear", "bfloat16", 1536, 1536, 1536),
+		training("linear", "bfloat16", 1536, 1536, 1536),
+		training("frozen", "float32", 1024, 576, 576),
+		training("frozen", "float32", 1024, 576, 1536),
+		training("frozen", "float32", 1024, 1536, 576),
+		training("linear", "float32", 1024, 576, 16),
+		training("linear", "float32", 1024, 16, 1536),
+	}
+}
+
+// The shape of an experts workload is tokens, width, hidden, experts, and how many of those a token takes.
+func fusedExperts(g *graph) (*node, error) {
+	params := nn.NewParams(g.dtype(), 1)
+	layer, err := nn.NewGatedMoE(params, "moe", nn.GatedMoEConfig{Width: g.Shape[1], Hidden: g.Shape[2], Experts: g.Shape[3], TopK: g.Shape[4], Renormalize: true})
+	if err != nil {
+		return nil, err
+	}
+	y, err := layer.Forward(g.variable("x", g.Shape[:2]...))
+	weights := params.Nodes(g.ExprGraph)
+	g.variables, g.tensors = append(g.variables, weights...), append(g.tensors, weights...)
+	return y, err
+}
+
+// fusedFrozen is a linear layer whose weights are bfloat16 and get no gradient. PyTorch has a float32 copy of them.
+func fusedFrozen(g *graph) (*node, error) {
+	return ops.Linear(g.variable("x", g.Shape[:2]...), g.input("weight", g.normal(half.BFloat16, []int{g.Shape[2], g.Shape[1]})), nil)
+}

@@ -1,0 +1,146 @@
+package cpu
+
+import (
+	"slices"
+
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/parallel"
+)
+
+// gatedExperts takes two loops. The first gathers tokens as it reads them, and applies SwiGLU and the
+// pair's weight to each block while that is in the cache. The second adds its products to their tokens.
+func (e engine[T]) gatedExperts(c kernel.GatedExperts) error {
+	s := schedules.Get()
+	defer schedules.Put(s)
+	if err := s.read(c.Segments()); err != nil {
+		return err
+	}
+	slots := c.Token.Len
+	memory := borrow(slots * (c.Hidden + 1) * sizeOf[T]())
+	defer lentScratch.Put(memory)
+	hidden, weights := kernel.Elements[T](*memory)[:slots*c.Hidden], kernel.Elements[T](*memory)[slots*c.Hidden:]
+	for pair, slot := range kernel.Elements[int32](c.Slot) {
+		weights[slot] = kernel.Elements[T](c.Weights)[pair]
+	}
+	tasks := s.cutProducts(slots, kernel.MatMul{N: c.Hidden, K: c.Width, TransB: true}, e.blockOfC)
+	parallel.LoopBy(tasks, tasksPerRange(tasks, 2*slots*c.Width*c.Hidden), gateUpBody[T]{c, e, s, hidden, weights})
+	e.multiplyAndScatter(s, c.Token, kernel.SegmentMatMul{K: c.Hidden, N: c.Width, TransW: true, X: bufferOf(hidden), W: c.Down, Y: c.Y})
+	return nil
+}
+
+type gateUpBody[T simd.Float] struct {
+	kernel.GatedExperts
+	engine          engine[T]
+	schedule        *schedule
+	hidden, weights []T // by slot
+}
+
+func (c *gateUpBody[T]) Run(lo, hi int) {
+	g := c.engine.newGEMM()
+	defer c.engine.scratch.put(g.scratch)
+	g.a, g.depth = matrix{Buffer: c.X, stride: c.Width, rows: kernel.Elements[int32](c.Token)}, c.Width
+	g.c = matrix{Buffer: c.Saved, stride: 2 * c.Hidden}
+	rows := rowKernels[T]{c.engine.Set, g.scratch}
+	for task := lo; task < hi; task++ {
+		j, row, column := c.schedule.find(task, c.Hidden)
+		run := j.segments[0]
+		top, height, width := run.start+row, min(j.height, run.rows-row), min(j.width, c.Hidden-column)
+		g.b = packedMatrix(c.GateUp, run.weight, c.Width, 2*c.Hidden, true)
+		g.block(top, height, column, width, run.rows <= fewRows)
+		g.block(top, height, c.Hidden+column, width, run.rows <= fewRows)
+		for slot := top; slot < top+height; slot++ {
+			saved, hidden := kernel.Elements[T](c.Saved)[slot*2*c.Hidden+column:], c.hidden[slot*c.Hidden+column:][:width]
+			rows.swiGLU(hidden, saved, saved[c.Hidden:])
+			rows.scale(hidden, hidden, c.weights[slot])
+		}
+	}
+}
+
+// multiplyAndScatter is a segment product, each of whose rows is added to its token's row of Y. A task owns
+// a block of Y and takes the experts in order, so a token's sum depends on no other token.
+func (e engine[T]) multiplyAndScatter(s *schedule, token kernel.Buffer, c kernel.SegmentMatMul) {
+	body := scatteringBody[T]{SegmentMatMul: c, engine: e, segments: s.segments, token: kernel.Elements[int32](token)}
+	tokens, panels := c.Y.Len/c.N, kernel.CeilDiv(c.N, e.GEMM.Width)
+	// Cutting the tokens repeats the packing of the weights, so that comes last.
+	workers := parallel.Workers()
+	across := min(kernel.CeilDiv(kernel.CeilDiv(c.N*sizeOf[T](), packedBRow), workers)*workers, panels)
+	body.width = kernel.CeilDiv(panels, across) * e.GEMM.Width
+	across = kernel.CeilDiv(c.N, body.width)
+	const tallest = 8192 // bounds a task's memory
+	body.height = min(max(kernel.CeilDiv(tokens, max(workers/across, 1)), packedARows), tallest)
+	tasks := across * kernel.CeilDiv(tokens, body.height)
+	parallel.LoopBy(tasks, tasksPerRange(tasks, token.Len*c.K*c.N), body)
+}
+
+type scatteringBody[T simd.Float] struct {
+	kernel.SegmentMatMul
+	engine        engine[T]
+	segments      []segment
+	token         []int32 // of each slot, ascending within a segment
+	height, width int     // of a block
+}
+
+func (c *scatteringBody[T]) Run(lo, hi int) {
+	g := c.engine.newGEMM()
+	defer c.engine.scratch.put(g.scratch)
+	g.a, g.depth = matrix{Buffer: c.X, stride: c.K}, c.K
+	across := kernel.CeilDiv(c.N, c.width)
+	for task := lo; task < hi; task++ {
+		top, column := task/across*c.height, task%across*c.width
+		height, width := min(c.height, c.Y.Len/c.N-top), min(c.width, c.N-column)
+		sums := g.area(tokenSums, height*width)
+		clear(sums)
+		for _, run := range c.segments {
+			c.addExpert(&g, sums, run, top, column, width)
+		}
+		g.narrow(c.Y, sums, rectangle{top*c.N + column, height, width, c.N, width})
+	}
+}
+
+// addExpert adds one expert's part to sums, whose rows are those of the tokens from top on.
+func (c *scatteringBody[T]) addExpert(g *gemm[T], sums []T, run segment, top, column, width int) {
+	tokens := c.token[run.start:][:run.rows]
+	first, _ := slices.BinarySearch(tokens, int32(top))
+	end, _ := slices.BinarySearch(tokens, int32(top+len(sums)/width))
+	if first == end {
+		return
+	}
+	products := g.area(wideC, (end-first)*width)
+	g.b = packedMatrix(c.W, run.weight, c.K, c.N, c.TransW)
+	g.sumInto(products, width, run.start+first, end-first, column, width, run.rows <= fewRows)
+	rows := rowKernels[T]{c.engine.Set, g.scratch}
+	for i, token := range tokens[first:end] {
+		rows.add(sums[(int(token)-top)*width:][:width], products[i*width:])
+	}
+}
+
+// rowKernels runs microkernels on single rows that are in the cache. Each is as long as the first argument.
+type rowKernels[T simd.Float] struct {
+	set     *simd.Set[T]
+	scratch *scratch[T]
+}
+
+func (r rowKernels[T]) run(routine func(*simd.Tile[T]), out, x, y, z []T) {
+	s, here := r.scratch, uintptr(address(x))
+	s.tile = simd.Tile[T]{
+		X: x, Y: y, Z: z, Out: out, A: s.zeros[:], B: s.b[:], C: s.zeros[:], Acc: s.acc[:],
+		Rows: 1, Cols: len(out), Next: here, NextToo: here, NextSize: sizeOf[T](),
+	}
+	routine(&s.tile)
+}
+
+func (r rowKernels[T]) swiGLU(out, gate, up []T) { r.run(r.set.SwiGLU.Rows, out, gate, up, nil) }
+
+func (r rowKernels[T]) add(sum, term []T) { r.run(r.set.Functions.Add[0], sum, sum, term, nil) }
+
+func (r rowKernels[T]) scale(out, x []T, factor T) {
+	r.scratch.b[0] = factor
+	r.run(r.set.Affine.Rows, out, x, nil, nil)
+}
+
+func (r rowKernels[T]) dot(x, y []T) T {
+	r.scratch.acc[0] = 0
+	r.run(r.set.Dot.Rows, x, x, y, nil)
+	return r.scratch.acc[0]
+}
