@@ -248,6 +248,20 @@ var calls = map[string]func(o *operands) kernel.Call{
 			Expert: pairs(), Choice: pairs(), Slot: pairs(), Token: pairs(), Load: o.buffer(kernel.Int32, o.width),
 		}
 	},
+	"CachedAttention": func(o *operands) kernel.Call {
+		const pages = 9 // the scattered positions of 270 tokens reach a second span
+		heads := func(n int) kernel.Buffer { return o.tensor(n * o.rows * productDepth) }
+		return kernel.CachedAttention{
+			Batch: 1, Length: o.rows, Heads: 4, KeyHeads: 2, Dim: productDepth, Scale: 1, PagesEach: pages, Positions: o.ids(o.rows, o.width),
+			Q: heads(4), K: heads(2), V: heads(2), Out: heads(4), Cache: o.tensor(pages * 2 * 2 * kernel.PageSize * productDepth),
+		}
+	},
+	"Sample": func(o *operands) kernel.Call {
+		return kernel.Sample{
+			Rows: o.rows, Classes: o.width, Logits: o.matrix(), Seeds: o.ids(o.rows, o.rows), TopK: o.ids(o.rows, o.width),
+			Penalty: o.perRow(), History: o.ids(o.rows, o.width), IDs: o.buffer(kernel.Int32, o.rows), LogProbs: o.perRow(),
+		}
+	},
 	"Map":            func(o *operands) kernel.Call { return o.formula() },
 	"Map/inSequence": func(o *operands) kernel.Call { return kernel.Sequence{o.formula(), o.formula()} },
 	"MatMul": func(o *operands) kernel.Call {
