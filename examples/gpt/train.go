@@ -111,7 +111,8 @@ func (s *session) train(ctx context.Context) error {
 	if s.saved.Step < s.Steps {
 		s.say("go on with -resume")
 	}
-	return nil
+	// This brings the weights back from a GPU, for the sample.
+	return errors.Join(t.training.vm.Close(), t.evaluation.vm.Close())
 }
 
 func (t *trainer) trainUntilReport(ctx context.Context) (stopped bool, err error) {

@@ -218,7 +218,7 @@ var calls = map[string]func(o *operands) kernel.Call{
 		return kernel.Reduce{Lines: o.oneRow(kernel.Auto), Max: true, X: o.matrix(), Y: o.tensor(1)}
 	},
 	"Rotate": func(o *operands) kernel.Call {
-		return kernel.Rotate{Width: o.width, X: o.matrix(), Cosines: o.wide(o.rows * o.width), Sines: o.wide(o.rows * o.width), Y: o.matrix()}
+		return kernel.Rotate{Pairing: kernel.Pairing{Width: o.width}, X: o.matrix(), Cosines: o.wide(o.rows * o.width), Sines: o.wide(o.rows * o.width), Y: o.matrix()}
 	},
 	"Dropout": func(o *operands) kernel.Call {
 		return kernel.Dropout{Rate: 0.5, Seed: o.ids(1, 1000), X: o.matrix(), Y: o.matrix()}

@@ -54,16 +54,23 @@ func (b *builder) embedding(name string, count int) *nn.Embedding {
 }
 
 func (m *GPT) embed(ids *gorgonia.Node) (*gorgonia.Node, error) {
-	x, err := m.Tokens.Forward(ids)
-	if err != nil || m.places == nil {
-		return x, err
+	if m.places == nil {
+		return m.Tokens.Forward(ids)
 	}
 	positions := make([]int, ids.Shape().TotalSize())
 	for i := range positions {
 		positions[i] = i % ids.Shape()[1]
 	}
 	table := tensor.New(tensor.WithShape(ids.Shape()...), tensor.WithBacking(positions))
-	places, err := m.places.Forward(gorgonia.NodeFromAny(ids.Graph(), table, gorgonia.WithName("positions")))
+	return m.embedAt(ids, gorgonia.NodeFromAny(ids.Graph(), table, gorgonia.WithName("positions")))
+}
+
+func (m *GPT) embedAt(ids, positions *gorgonia.Node) (*gorgonia.Node, error) {
+	x, err := m.Tokens.Forward(ids)
+	if err != nil || m.places == nil {
+		return x, err
+	}
+	places, err := m.places.Forward(positions)
 	if err != nil {
 		return nil, err
 	}
