@@ -15,9 +15,21 @@ func replace(path string, write func(io.Writer) error) error {
 	if err != nil {
 		return err
 	}
+	draft, err := writeBeside(path, write)
+	if err != nil {
+		return err
+	}
+	if err := rename(draft, path); err != nil {
+		return errors.Join(err, os.Remove(draft))
+	}
+	return nil
+}
+
+// writeBeside makes a file to take the place of path, with the mode and the owner of what is there.
+func writeBeside(path string, write func(io.Writer) error) (draft string, err error) {
 	old, err := os.Stat(path)
 	if err == nil && !old.Mode().IsRegular() {
-		return fmt.Errorf("%s is not a plain file", path)
+		return "", fmt.Errorf("%s is not a plain file", path)
 	}
 	mode := os.FileMode(0o666)
 	if old != nil {
@@ -25,20 +37,24 @@ func replace(path string, write func(io.Writer) error) error {
 	}
 	file, err := os.OpenFile(path+"."+rand.Text()[:8]+".partial", os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
 	if err != nil {
-		return err
+		return "", err
 	}
 	if old != nil {
 		keepOwner(file, old)
 		_ = file.Chmod(old.Mode()) // to undo the umask; some file systems have no modes
 	}
-	if err = errors.Join(write(file), file.Sync(), file.Close()); err == nil {
-		err = os.Rename(file.Name(), path)
+	if err := errors.Join(write(file), file.Sync(), file.Close()); err != nil {
+		return "", errors.Join(err, os.Remove(file.Name()))
 	}
-	if err != nil {
-		return errors.Join(err, os.Remove(file.Name()))
+	return file.Name(), nil
+}
+
+// rename makes the new name outlast a power cut, on the systems that allow it.
+func rename(from, to string) error {
+	if err := os.Rename(from, to); err != nil {
+		return err
 	}
-	// This makes the new name outlast a power cut, on the systems that allow it.
-	if folder, err := os.Open(filepath.Dir(path)); err == nil {
+	if folder, err := os.Open(filepath.Dir(to)); err == nil {
 		_, _ = folder.Sync(), folder.Close()
 	}
 	return nil

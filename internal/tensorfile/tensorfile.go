@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"math"
 	"os"
 	"slices"
@@ -46,14 +47,17 @@ func unsigned(sizes []int) []uint64 {
 
 // Write replaces the file at path in one step.
 func Write(path string, tensors map[string]Tensor, metadata map[string]string) error {
+	return replace(path, func(file io.Writer) error { return Encode(file, tensors, metadata) })
+}
+
+// Encode writes the bytes of a file.
+func Encode(w io.Writer, tensors map[string]Tensor, metadata map[string]string) error {
 	views := map[string]view{}
 	for name, t := range tensors {
 		views[name] = view{t}
 	}
-	return replace(path, func(file io.Writer) error {
-		buffered := bufio.NewWriter(file)
-		return errors.Join(safetensors.SerializeToWriter(views, metadata, buffered), buffered.Flush())
-	})
+	buffered := bufio.NewWriter(w)
+	return errors.Join(safetensors.SerializeToWriter(views, metadata, buffered), buffered.Flush())
 }
 
 // File has passed the format's checks. Its tensors are read as they are asked for.
@@ -120,29 +124,65 @@ func newFile(data io.ReaderAt, size int64) (*File, error) {
 	return &File{h, data}, nil
 }
 
-// Tensor reads a tensor that must have some shape. Floating-point types are converted.
-func (f *File) Tensor(name string, want kernel.Type, shape []int) (b kernel.Buffer, err error) {
+// Names lists the tensors, in order.
+func (f *File) Names() []string { return slices.Sorted(maps.Keys(f.tensors)) }
+
+// Describe gives a tensor's type and shape.
+func (f *File) Describe(name string) (stored kernel.Type, shape []int, err error) {
 	e, found := f.tensors[name]
 	if !found {
-		return b, fmt.Errorf("it has no tensor %q", name)
+		return 0, nil, fmt.Errorf("it has no tensor %q", name)
 	}
 	stored, known := typeNamed(e.Dtype)
-	if !known || stored.IsFloat() != want.IsFloat() {
-		return b, fmt.Errorf("tensor %q has type %s, which cannot be read as %v", name, e.Dtype, dtypes[want])
+	if !known {
+		return 0, nil, fmt.Errorf("tensor %q has type %s; want F16, BF16, F32 or F64", name, e.Dtype)
+	}
+	for _, size := range e.Shape {
+		shape = append(shape, int(min(size, math.MaxInt)))
+	}
+	return stored, shape, nil
+}
+
+// Check confirms that a tensor has some shape, and can be read as some type.
+func (f *File) Check(name string, want kernel.Type, shape []int) error {
+	e, found := f.tensors[name]
+	if !found {
+		return fmt.Errorf("it has no tensor %q", name)
+	}
+	if stored, known := typeNamed(e.Dtype); !known || stored.IsFloat() != want.IsFloat() {
+		return fmt.Errorf("tensor %q has type %s, which cannot be read as %v", name, e.Dtype, dtypes[want])
 	}
 	if !slices.Equal(e.Shape, unsigned(shape)) {
-		return b, fmt.Errorf("tensor %q has shape %v; want %v", name, e.Shape, shape)
+		return fmt.Errorf("tensor %q has shape %v; want %v", name, e.Shape, shape)
 	}
-	if b, err = kernel.AllocHost(stored, shape...); err == nil {
-		_, err = f.data.ReadAt(kernel.Elements[byte](b), f.dataStart+int64(e.Offsets[0]))
+	return nil
+}
+
+// Tensor reads a tensor that must have some shape. Floating-point types are converted.
+func (f *File) Tensor(name string, want kernel.Type, shape []int) (b kernel.Buffer, err error) {
+	if err := f.Check(name, want, shape); err != nil {
+		return b, err
 	}
-	if err == nil && stored != want {
-		b, err = convert(b, want)
-	}
-	if err != nil {
+	if b, err = kernel.AllocHost(want, shape...); err != nil {
 		return b, fmt.Errorf("tensor %q: %w", name, err)
 	}
-	return b, nil
+	return b, f.ReadInto(b, name)
+}
+
+// ReadInto fills dst with a tensor that has passed [File.Check] for it.
+func (f *File) ReadInto(dst kernel.Buffer, name string) (err error) {
+	e := f.tensors[name]
+	stored, _ := typeNamed(e.Dtype)
+	start := f.dataStart + int64(e.Offsets[0])
+	if stored == dst.Type {
+		_, err = f.data.ReadAt(kernel.Elements[byte](dst), start)
+	} else {
+		err = convert(dst, io.NewSectionReader(f.data, start, int64(dst.Len*stored.Size())), stored)
+	}
+	if err != nil {
+		return fmt.Errorf("tensor %q: %w", name, err)
+	}
+	return nil
 }
 
 func typeNamed(name string) (kernel.Type, bool) {
@@ -154,19 +194,34 @@ func typeNamed(name string) (kernel.Type, bool) {
 	return 0, false
 }
 
-// convert rounds src to another type, but no finite number to an infinity.
-func convert(src kernel.Buffer, to kernel.Type) (kernel.Buffer, error) {
-	dst, err := kernel.AllocHost(to, src.Len)
-	if err == nil {
-		err = cpu.Backend{}.Run("", kernel.Cast{Src: src, Dst: dst})
-	}
-	if err != nil || to.Size() > src.Type.Size() {
-		return dst, err
-	}
-	for i := range dst.Len {
-		if math.IsInf(dst.Float(i), 0) && !math.IsInf(src.Float(i), 0) {
-			return dst, fmt.Errorf("element %d is %v, which is too large for %v", i, src.Float(i), to)
+// convert rounds elements of another type into dst, but no finite number to an infinity.
+// It works by pieces, so that the tensor is never held twice.
+func convert(dst kernel.Buffer, data io.Reader, stored kernel.Type) error {
+	staging := kernel.NewHost(stored, min(dst.Len, 1<<18))
+	for first := 0; first < dst.Len; first += staging.Len {
+		n := min(staging.Len, dst.Len-first)
+		from, to := staging.Slice(0, n), dst.Slice(first, n)
+		if _, err := io.ReadFull(data, kernel.Elements[byte](from)); err != nil {
+			return err
+		}
+		if err := (cpu.Backend{}).Run("", kernel.Cast{Src: from, Dst: to}); err != nil {
+			return err
+		}
+		if i := firstOverflow(from, to); i >= 0 {
+			return fmt.Errorf("element %d is %v, which is too large for %v", first+i, from.Float(i), to.Type)
 		}
 	}
-	return dst, nil
+	return nil
+}
+
+func firstOverflow(from, to kernel.Buffer) int {
+	if to.Type.Size() > from.Type.Size() {
+		return -1
+	}
+	for i := range to.Len {
+		if math.IsInf(to.Float(i), 0) && !math.IsInf(from.Float(i), 0) {
+			return i
+		}
+	}
+	return -1
 }
