@@ -3,6 +3,7 @@ package ops_test
 import (
 	"cmp"
 	"math"
+	"runtime"
 	"slices"
 	"testing"
 
@@ -247,6 +248,20 @@ func TestGatedMoEInHalfTypes(t *testing.T) {
 			requireClose(t, "gradients", dt, slices.Concat(grads...), slices.Concat(wantGrads...))
 		}
 	})
+}
+
+func TestGatedMoEKeepsTokensApart(t *testing.T) {
+	const tokens, width = 230, 150
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
+	l, _ := newGatedMoE(tensor.Float32, nn.GatedMoEConfig{Width: width, Hidden: 90, Experts: 6, TopK: 3, Renormalize: true, SharedHidden: 20, GateShared: true})
+	x := normals(seeded(1), tokens*width, 1)
+	x[len(x)-1] = nan
+	want := runGated(t, l, valueOf(tensor.Float32, x, tokens, width), nil).y
+	require.True(t, math.IsNaN(want[len(want)-width]))
+	for i, n := range []int{1, 7, 64, tokens - 1} {
+		runtime.GOMAXPROCS(1 + 2*i)
+		require.Equal(t, want[:n*width], runGated(t, l, valueOf(tensor.Float32, x[:n*width], n, width), nil).y, "%d tokens", n)
+	}
 }
 
 func TestGatedMoELearnsWithFrozenExpertsOrWithout(t *testing.T) {

@@ -24,7 +24,7 @@ func (e engine[T]) gatedExperts(c kernel.GatedExperts) error {
 		weights[slot] = kernel.Elements[T](c.Weights)[pair]
 	}
 	tasks := s.cutProducts(slots, kernel.MatMul{N: c.Hidden, K: c.Width, TransB: true}, e.blockOfC)
-	parallel.LoopBy(tasks, tasksPerRange(tasks, 2*slots*c.Width*c.Hidden), gateUpBody[T]{c, e, s, hidden, weights})
+	parallel.LoopBy(tasks, tasksPerRange(tasks, 2*s.work), gateUpBody[T]{c, e, s, hidden, weights})
 	e.multiplyAndScatter(s, c.Token, kernel.SegmentMatMul{K: c.Hidden, N: c.Width, TransW: true, X: bufferOf(hidden), W: c.Down, Y: c.Y})
 	return nil
 }
@@ -47,8 +47,8 @@ func (c *gateUpBody[T]) Run(lo, hi int) {
 		run := j.segments[0]
 		top, height, width := run.start+row, min(j.height, run.rows-row), min(j.width, c.Hidden-column)
 		g.b = packedMatrix(c.GateUp, run.weight, c.Width, 2*c.Hidden, true)
-		g.block(top, height, column, width, run.rows <= fewRows)
-		g.block(top, height, c.Hidden+column, width, run.rows <= fewRows)
+		g.block(top, height, column, width)
+		g.block(top, height, c.Hidden+column, width)
 		for slot := top; slot < top+height; slot++ {
 			saved, hidden := kernel.Elements[T](c.Saved)[slot*2*c.Hidden+column:], c.hidden[slot*c.Hidden+column:][:width]
 			rows.swiGLU(hidden, saved, saved[c.Hidden:])
@@ -64,13 +64,13 @@ func (e engine[T]) multiplyAndScatter(s *schedule, token kernel.Buffer, c kernel
 	tokens, panels := c.Y.Len/c.N, kernel.CeilDiv(c.N, e.GEMM.Width)
 	// Cutting the tokens repeats the packing of the weights, so that comes last.
 	workers := parallel.Workers()
-	across := min(kernel.CeilDiv(kernel.CeilDiv(c.N*sizeOf[T](), packedBRow), workers)*workers, panels)
+	across := min(kernel.CeilDiv(kernel.CeilDiv(c.N, widestBlock(&e.GEMM, c.K)), workers)*workers, panels)
 	body.width = kernel.CeilDiv(panels, across) * e.GEMM.Width
 	across = kernel.CeilDiv(c.N, body.width)
 	const tallest = 8192 // bounds a task's memory
 	body.height = min(max(kernel.CeilDiv(tokens, max(workers/across, 1)), packedARows), tallest)
 	tasks := across * kernel.CeilDiv(tokens, body.height)
-	parallel.LoopBy(tasks, tasksPerRange(tasks, token.Len*c.K*c.N), body)
+	parallel.LoopBy(tasks, tasksPerRange(tasks, work(kernel.MatMul{Batch: 1, M: token.Len, N: c.N, K: c.K})), body)
 }
 
 type scatteringBody[T simd.Float] struct {
@@ -108,39 +108,10 @@ func (c *scatteringBody[T]) addExpert(g *gemm[T], sums []T, run segment, top, co
 	}
 	products := g.area(wideC, (end-first)*width)
 	g.b = packedMatrix(c.W, run.weight, c.K, c.N, c.TransW)
-	g.sumInto(products, width, run.start+first, end-first, column, width, run.rows <= fewRows)
+	g.sumInto(target[T]{run.start + first, end - first, column, width, products, width, false})
 	rows := rowKernels[T]{c.engine.Set, g.scratch}
 	for i, token := range tokens[first:end] {
-		rows.add(sums[(int(token)-top)*width:][:width], products[i*width:])
+		sum := sums[(int(token)-top)*width:][:width]
+		rows.add(sum, sum, products[i*width:])
 	}
-}
-
-// rowKernels runs microkernels on single rows that are in the cache. Each is as long as the first argument.
-type rowKernels[T simd.Float] struct {
-	set     *simd.Set[T]
-	scratch *scratch[T]
-}
-
-func (r rowKernels[T]) run(routine func(*simd.Tile[T]), out, x, y, z []T) {
-	s, here := r.scratch, uintptr(address(x))
-	s.tile = simd.Tile[T]{
-		X: x, Y: y, Z: z, Out: out, A: s.zeros[:], B: s.b[:], C: s.zeros[:], Acc: s.acc[:],
-		Rows: 1, Cols: len(out), Next: here, NextToo: here, NextSize: sizeOf[T](),
-	}
-	routine(&s.tile)
-}
-
-func (r rowKernels[T]) swiGLU(out, gate, up []T) { r.run(r.set.SwiGLU.Rows, out, gate, up, nil) }
-
-func (r rowKernels[T]) add(sum, term []T) { r.run(r.set.Functions.Add[0], sum, sum, term, nil) }
-
-func (r rowKernels[T]) scale(out, x []T, factor T) {
-	r.scratch.b[0] = factor
-	r.run(r.set.Affine.Rows, out, x, nil, nil)
-}
-
-func (r rowKernels[T]) dot(x, y []T) T {
-	r.scratch.acc[0] = 0
-	r.run(r.set.Dot.Rows, x, x, y, nil)
-	return r.scratch.acc[0]
 }

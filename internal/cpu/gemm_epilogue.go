@@ -45,7 +45,7 @@ func (l *matMulLoop[T]) suits(p *mapPlan[T]) bool {
 	busy := kernel.CeilDiv(l.tasks(), l.bunch()) >= parallel.Workers()
 	loadsAtOnce := p.period%p.n == 0 // a small plan takes C for a constant, and would read it too early
 	wholeRows := l.across == 1
-	return busy && !loadsAtOnce && l.c.Batch == 1 && (wholeRows && l.c.N%p.period == 0 || p.period == 1 && l.width >= shortestRun)
+	return busy && !l.transposedC && !loadsAtOnce && l.c.Batch == 1 && (wholeRows && l.c.N%p.period == 0 || p.period == 1 && l.width >= shortestRun)
 }
 
 // epilogue evaluates a formula on parts of a matrix. Without a plan it does nothing.

@@ -1,70 +1,142 @@
 package cpu
 
-import "github.com/fusegrad/fusegrad/internal/cpu/simd"
-
-// A product of a few rows uses each element of B only a few times, so packing
-// would cost more than it saves. These read B once, in the order in which it lies.
-const (
-	fewRows = 3 * simd.PanelRows
-	// streamedElements of B are taken at a time, to stay in the first-level cache for a second group of rows.
-	streamedElements = 4096
-	// streamedWidth is the most columns of a task. They must fit a chunk.
-	streamedWidth = 1024
+import (
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
+	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// stream adds to c the product of the few rows of A from row on.
-func (g *gemm[T]) stream(c []T, stride, row, rows, column, width int) {
-	a, aRow := g.read(g.a, packedA, row, rows, 0, g.depth)
-	whole, depth := width/g.Width*g.Width, g.depth
+// A product of a few rows uses each element of B only a few times, so packing would cost more than it saves.
+// These read B where it lies, and prefetch each piece of it while they work on the one before.
+const (
+	dotRows    = 48 // the most for a transposed B
+	extendRows = 48 // and for one that is not
+	// The rows of B in a piece, for one tile of rows and for more.
+	pieceDepth = 8
+	pieceDeep  = 32
+)
+
+// streams reports whether so many rows are computed without packing.
+func streams(a, b matrix, rows, depth int) bool {
+	if b.transposed {
+		return rows <= dotRows && !a.transposed && depth%simd.HalfStep == 0
+	}
+	return rows <= extendRows
+}
+
+// stream is sumRun over the whole depth, for a few rows.
+func (g *gemm[T]) stream(t target[T], first []T) {
+	unit := g.Width
 	if g.b.transposed {
-		whole, depth = width/simd.DotColumns*simd.DotColumns, g.depth/simd.HalfStep*simd.HalfStep
-		g.streamAlongDepth(c, stride, a, aRow, rows, column, whole, depth)
-	} else {
-		g.streamAlongWidth(c, stride, a, aRow, rows, column, whole)
+		unit = 2 * g.Strip
 	}
-	// What is left over is narrow, and goes the usual way.
-	for j := 0; depth < g.depth && j < whole; j += packedBRow / sizeOf[T]() {
-		g.sumSlab(c[j:], stride, nil, row, rows, column+j, min(packedBRow/sizeOf[T](), whole-j), depth, g.depth-depth)
+	whole := t
+	whole.width = t.width / unit * unit
+	if whole.width > 0 {
+		a, stride := g.read(g.a, stagedA, g.a.part(t.row, t.height, 0, g.depth), !g.a.transposed)
+		if g.b.transposed {
+			g.streamColumns(whole, first, a, stride)
+		} else {
+			g.streamRows(whole, first, a, stride)
+		}
 	}
-	for k := 0; whole < width && k < g.depth; k += g.Depth {
-		g.sumSlab(c[whole:], stride, nil, row, rows, column+whole, width-whole, k, min(g.Depth, g.depth-k))
+	if whole.width < t.width { // what is left over is narrow, and is packed
+		rest := t.from(whole.width)
+		rest.final = false
+		g.sumRun(rest, tail(first, whole.width), segment{rows: g.depth})
+	}
+	if t.final {
+		g.epilogue.finish(t.row, t.height, t.column, t.width)
 	}
 }
 
-func (g *gemm[T]) streamAlongWidth(c []T, stride int, a []T, aRow, rows, column, width int) {
-	const shallowest = 8
-	p := &g.product
-	p.Panels, p.ARow, p.CRow, p.InitRow = width/g.Width, aRow, stride, stride
-	for k := 0; width > 0 && k < g.depth; k += p.Depth {
-		// Not from the width, which depends on the number of workers.
-		p.Depth = min(max(streamedElements/min(g.b.stride, streamedWidth), shallowest), g.depth-k)
-		p.B, p.BRow = g.read(g.b, widened, k, p.Depth, column, width)
-		p.Next = g.b.ahead(address(p.B), (k+p.Depth)*g.b.stride+column)
-		for i := 0; i < rows; i += simd.PanelRows {
-			n := min(simd.PanelRows, rows-i)
-			p.A, p.C = a[i*aRow+k:][:(n-1)*aRow+p.Depth], c[i*stride:][:(n-1)*stride+width]
-			p.Init = p.C
-			g.MultiplyInPlace[n-1](p)
-			p.Next = uintptr(address(p.B))
+// tail is s[i:], or nil if s is.
+func tail[T any](s []T, i int) []T {
+	if s == nil {
+		return nil
+	}
+	return s[i:]
+}
+
+// addressOfB is that of an element of a stored row, which may lie past the end: it is only for prefetching.
+func (g *gemm[T]) addressOfB(row, column int) uintptr {
+	return uintptr(g.b.Host) + uintptr((row*g.b.stride+column)*g.b.Type.Size())
+}
+
+// streamColumns takes a transposed B a few stored rows at a time. The prefetching of the next
+// few runs through memory in order, and is spread evenly over all the calls on these.
+func (g *gemm[T]) streamColumns(t target[T], first, a []T, aRow int) {
+	p, columns, slab := &g.product, 2*g.Strip, slabDepth(g.GEMM, g.depth)
+	tiles := kernel.CeilDiv(t.height, simd.PanelRows)
+	height := kernel.CeilDiv(t.height, tiles)
+	p.ARow, p.CRow = aRow, t.stride
+	for j := 0; j < t.width; j += columns {
+		p.Next, p.NextStep = g.addressOfB(t.column+j+columns, 0), kernel.CeilDiv(kernel.Alignment, tiles)
+		if j+columns == t.width || g.b.stride > 2*g.depth {
+			p.Next, p.NextStep = uintptr(address(a)), 0
+		}
+		init := tail(first, j)
+		for k := 0; k < g.depth; k += slab {
+			depth := min(slab, g.depth-k)
+			b := g.readB(k, depth, t.column+j, columns)
+			p.B, p.BRow, p.Depth = b.values, b.stride, g.elements(depth)
+			for i := 0; i < t.height; i += height {
+				n := min(height, t.height-i)
+				p.A, p.C = a[i*aRow+g.elements(k):][:(n-1)*aRow+p.Depth], t.sums[i*t.stride+j:][:(n-1)*t.stride+columns]
+				beginAt(p, init)
+				b.Dots[n-1](p)
+				p.Next += uintptr(p.NextStep * columns * depth * g.b.Type.Size() / kernel.Alignment)
+			}
+			init = nil
 		}
 	}
 }
 
-func (g *gemm[T]) streamAlongDepth(c []T, stride int, a []T, aRow, rows, column, width, depth int) {
-	if depth == 0 {
-		return
+// streamRows takes a row-major B a few rows at a time. The sums of a slab are kept aside until it is complete.
+func (g *gemm[T]) streamRows(t target[T], first, a []T, stride int) {
+	p, slab := &g.product, slabDepth(g.GEMM, g.depth)
+	p.ARow, p.ADepth = stride, 1
+	if g.a.transposed {
+		p.ARow, p.ADepth = 1, stride
 	}
-	p, step := &g.product, max(streamedElements/depth/simd.DotColumns, 1)*simd.DotColumns
-	p.Depth, p.ARow, p.CRow = depth, aRow, stride
-	for j := 0; j < width; j += step {
-		columns := min(step, width-j)
-		p.B, p.BRow = g.read(g.b, widened, 0, depth, column+j, columns)
-		p.Panels, p.Next = columns/simd.DotColumns, g.b.ahead(address(p.B), (column+j+step)*g.b.stride)
-		for i := 0; i < rows; i += simd.DotRows {
-			n := min(simd.DotRows, rows-i)
-			p.A, p.C = a[i*aRow:][:(n-1)*aRow+depth], c[i*stride+j:][:(n-1)*stride+columns]
-			g.Dots[n-1](p)
+	p.CRow, p.Panels = t.width+g.Strip, t.width/g.Width // an odd number of cache lines spreads the rows over the sets
+	sums, rows := g.area(slabSums, t.height*p.CRow), rowKernels[T]{g.set, g.scratch}
+	for k := 0; k < g.depth; k += slab {
+		g.extend(t, sums, a, k, min(k+slab, g.depth))
+		for i := range t.height {
+			c, init := t.sums[i*t.stride:][:t.width], first
+			if first == nil {
+				init = c
+			}
+			rows.add(c, init, sums[i*p.CRow:])
+		}
+		first = nil
+	}
+}
+
+// extend sets sums to the product over depths [lo, hi).
+func (g *gemm[T]) extend(t target[T], sums, a []T, lo, hi int) {
+	p, init, piece := &g.product, g.zeros[:t.width], pieceDepth
+	if t.height > simd.PanelRows {
+		piece = pieceDeep
+	}
+	piece *= termsPerElement(g.GEMM)
+	tiles := kernel.CeilDiv(t.height, simd.PanelRows)
+	height := kernel.CeilDiv(t.height, tiles)
+	for k := lo; k < hi; k += piece {
+		depth := min(piece, hi-k)
+		b := g.readB(k, depth, t.column, t.width)
+		p.B, p.BRow, p.Depth = b.values, b.stride, g.elements(depth)
+		p.Next = uintptr(address(p.B))
+		if p.Next == g.addressOfB(k, t.column) && k+depth < g.depth {
+			p.Next = g.addressOfB(k+depth, t.column)
+		}
+		for i := 0; i < t.height; i += height {
+			n := min(height, t.height-i)
+			p.A, p.C = a[i*p.ARow+g.elements(k)*p.ADepth:][:(n-1)*p.ARow+(p.Depth-1)*p.ADepth+1], sums[i*p.CRow:][:(n-1)*p.CRow+t.width]
+			beginAt(p, init)
+			b.Extend[n-1](p)
 			p.Next = uintptr(address(p.B))
 		}
+		init = nil
 	}
 }

@@ -17,6 +17,7 @@ type segment struct{ start, rows, weight int }
 type schedule struct {
 	segments []segment
 	jobs     []job
+	work     int // of all the jobs
 }
 
 var schedules parallel.FreeList[schedule]
@@ -29,7 +30,7 @@ type job struct {
 }
 
 func (s *schedule) read(c kernel.Segments) error {
-	s.segments, s.jobs = s.segments[:0], s.jobs[:0]
+	s.segments, s.jobs, s.work = s.segments[:0], s.jobs[:0], 0
 	var from int64
 	if c.Offsets {
 		from = c.Bounds.Index(0)
@@ -67,6 +68,7 @@ func (s *schedule) add(tasks int, segments []segment, product kernel.MatMul, sha
 	workers := min(int(math.Ceil(share*sharesPerWorker*float64(parallel.Workers()))), parallel.Workers())
 	height, width := cut(product, workers)
 	s.jobs = append(s.jobs, job{segments, tasks, height, width})
+	s.work += work(product)
 	return tasks + kernel.CeilDiv(product.M, height)*kernel.CeilDiv(product.N, width)
 }
 
@@ -98,18 +100,9 @@ func (e engine[T]) gatheredSegmentMatMul(c kernel.SegmentMatMul, rowsOfX []int32
 	if err := s.read(c.Segments); err != nil {
 		return err
 	}
-	tasks := s.cutProducts(c.Rows, kernel.MatMul{N: c.N, K: c.K, TransB: c.TransW}, e.blockOfC)
-	parallel.LoopBy(tasks, tasksPerRange(tasks, c.Rows*c.K*c.N), segmentMatMulBody[T]{c, e, s, rowsOfX})
+	tasks := s.cutProducts(c.Rows, kernel.MatMul{N: c.N, K: c.K, TransB: c.TransW, A: c.X, B: c.W}, e.blockOfC)
+	parallel.LoopBy(tasks, tasksPerRange(tasks, s.work), segmentMatMulBody[T]{c, e, s, rowsOfX})
 	return nil
-}
-
-// tasksPerRange is how many tasks a worker takes at a time, of some that come to so many multiplications in all.
-func tasksPerRange(tasks, flops int) int {
-	const smallest = 1 << 16 // multiplications that are worth taking on their own
-	if flops < flopsPerTask/4 {
-		return max(tasks, 1)
-	}
-	return kernel.CeilDiv(smallest*tasks, flops)
 }
 
 type segmentMatMulBody[T simd.Float] struct {
@@ -127,7 +120,7 @@ func (c *segmentMatMulBody[T]) Run(lo, hi int) {
 		j, row, column := c.schedule.find(task, c.N)
 		run := j.segments[0]
 		g.b = packedMatrix(c.W, run.weight, c.K, c.N, c.TransW)
-		g.block(run.start+row, min(j.height, run.rows-row), column, min(j.width, c.N-column), run.rows <= fewRows)
+		g.block(run.start+row, min(j.height, run.rows-row), column, min(j.width, c.N-column))
 	}
 }
 
@@ -153,10 +146,10 @@ func (e engine[T]) gatheredWeightGrad(c kernel.SegmentWeightGrad, rowsOfA, rowsO
 			e.fill(kernel.Fill{Dst: c.DW.Slice(weight*c.K*c.N, c.K*c.N)})
 			continue
 		}
-		product := kernel.MatMul{Batch: 1, M: c.K, N: c.N, K: rows, TransA: true}
+		product := kernel.MatMul{Batch: 1, M: c.K, N: c.N, K: rows, TransA: true, A: c.A, B: c.B}
 		tasks, rest = s.add(tasks, rest[:n], product, float64(rows)/float64(c.Rows), e.blockOfC), rest[n:]
 	}
-	parallel.LoopBy(tasks, tasksPerRange(tasks, c.Rows*c.K*c.N), segmentWeightGradBody[T]{c, e, s, rowsOfA, rowsOfB})
+	parallel.LoopBy(tasks, tasksPerRange(tasks, s.work), segmentWeightGradBody[T]{c, e, s, rowsOfA, rowsOfB})
 	return nil
 }
 
@@ -175,6 +168,6 @@ func (c *segmentWeightGradBody[T]) Run(lo, hi int) {
 	for task := lo; task < hi; task++ {
 		j, row, column := c.schedule.find(task, c.N)
 		g.c, g.runs = packedMatrix(c.DW, j.segments[0].weight, c.K, c.N, false), j.segments
-		g.block(row, min(j.height, c.K-row), column, min(j.width, c.N-column), false)
+		g.block(row, min(j.height, c.K-row), column, min(j.width, c.N-column))
 	}
 }

@@ -22271,9 +22271,547 @@ l796:
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply1(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32PackRowsPlain(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32PackRowsPlain(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   64(DX), DX
+	SHLQ   $0x02, DX
+	MOVQ   t+0(FP), BX
+	MOVQ   72(BX), BX
+	SHLQ   $0x02, BX
+	MOVQ   t+0(FP), BX
+	MOVQ   48(BX), BX
+	IMUL3Q $0x00000040, BX, BX
+	MOVQ   t+0(FP), SI
+	MOVQ   48(SI), SI
+
+l797:
+	MOVQ CX, DI
+	MOVQ AX, R8
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
+
+l798:
+	PREFETCHT1 (DI)(DX*8)
+	VMOVUPS    (DI), Y0
+	VMOVUPS    Y0, (R8)
+	VMOVUPS    32(DI), Y0
+	VMOVUPS    Y0, 32(R8)
+	ADDQ       $0x00000040, DI
+	ADDQ       BX, R8
+	DECQ       R9
+	JG         l798
+	ADDQ       DX, CX
+	ADDQ       $0x00000040, AX
+	DECQ       SI
+	JG         l797
+	VZEROUPPER
+	RET
+
+// func avx2Float32PackStripPlain(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32PackStripPlain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 64(AX), AX
+	SHLQ $0x02, AX
+	LEAQ (AX)(AX*2), CX
+	MOVQ t+0(FP), DX
+	MOVQ (DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 24(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 72(DI), DI
+	SHLQ $0x02, DI
+	CMPQ SI, $0x10
+	JL   l800
+
+l799:
+	IMUL3Q         $0x00000010, AX, R8
+	ADDQ           BX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	MOVQ           BX, R9
+	MOVQ           DX, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y0
+	VINSERTF128    $0x01, (R12), Y0, Y0
+	VBROADCASTF128 (R11)(AX*1), Y1
+	VINSERTF128    $0x01, (R12)(AX*1), Y1, Y1
+	VBROADCASTF128 (R11)(AX*2), Y2
+	VINSERTF128    $0x01, (R12)(AX*2), Y2, Y2
+	VBROADCASTF128 (R11)(CX*1), Y3
+	VINSERTF128    $0x01, (R12)(CX*1), Y3, Y3
+	VUNPCKLPS      Y1, Y0, Y4
+	VUNPCKHPS      Y1, Y0, Y0
+	VUNPCKLPS      Y3, Y2, Y1
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPD      Y1, Y4, Y3
+	VUNPCKHPD      Y1, Y4, Y1
+	VUNPCKLPD      Y2, Y0, Y4
+	VUNPCKHPD      Y2, Y0, Y0
+	VMOVUPS        Y3, (R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y1, (R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y4, (R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y0, (R10)
+	ADDQ           DI, R10
+	MOVQ           DX, R10
+	MOVQ           R9, DX
+	LEAQ           (DX)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (DX), Y0
+	VINSERTF128    $0x01, (R11), Y0, Y0
+	VBROADCASTF128 (DX)(AX*1), Y1
+	VINSERTF128    $0x01, (R11)(AX*1), Y1, Y1
+	VBROADCASTF128 (DX)(AX*2), Y2
+	VINSERTF128    $0x01, (R11)(AX*2), Y2, Y2
+	VBROADCASTF128 (DX)(CX*1), Y3
+	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
+	VUNPCKLPS      Y1, Y0, Y4
+	VUNPCKHPS      Y1, Y0, Y0
+	VUNPCKLPS      Y3, Y2, Y1
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPD      Y1, Y4, Y3
+	VUNPCKHPD      Y1, Y4, Y1
+	VUNPCKLPD      Y2, Y0, Y4
+	VUNPCKHPD      Y2, Y0, Y0
+	VMOVUPS        Y3, 32(R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y1, 32(R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y4, 32(R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y0, 32(R10)
+	ADDQ           DI, R10
+	ADDQ           $0x10, BX
+	MOVQ           R10, DX
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	MOVQ           BX, R9
+	MOVQ           DX, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y0
+	VINSERTF128    $0x01, (R12), Y0, Y0
+	VBROADCASTF128 (R11)(AX*1), Y1
+	VINSERTF128    $0x01, (R12)(AX*1), Y1, Y1
+	VBROADCASTF128 (R11)(AX*2), Y2
+	VINSERTF128    $0x01, (R12)(AX*2), Y2, Y2
+	VBROADCASTF128 (R11)(CX*1), Y3
+	VINSERTF128    $0x01, (R12)(CX*1), Y3, Y3
+	VUNPCKLPS      Y1, Y0, Y4
+	VUNPCKHPS      Y1, Y0, Y0
+	VUNPCKLPS      Y3, Y2, Y1
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPD      Y1, Y4, Y3
+	VUNPCKHPD      Y1, Y4, Y1
+	VUNPCKLPD      Y2, Y0, Y4
+	VUNPCKHPD      Y2, Y0, Y0
+	VMOVUPS        Y3, (R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y1, (R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y4, (R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y0, (R10)
+	ADDQ           DI, R10
+	MOVQ           DX, R10
+	MOVQ           R9, DX
+	LEAQ           (DX)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (DX), Y0
+	VINSERTF128    $0x01, (R11), Y0, Y0
+	VBROADCASTF128 (DX)(AX*1), Y1
+	VINSERTF128    $0x01, (R11)(AX*1), Y1, Y1
+	VBROADCASTF128 (DX)(AX*2), Y2
+	VINSERTF128    $0x01, (R11)(AX*2), Y2, Y2
+	VBROADCASTF128 (DX)(CX*1), Y3
+	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
+	VUNPCKLPS      Y1, Y0, Y4
+	VUNPCKHPS      Y1, Y0, Y0
+	VUNPCKLPS      Y3, Y2, Y1
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPD      Y1, Y4, Y3
+	VUNPCKHPD      Y1, Y4, Y1
+	VUNPCKLPD      Y2, Y0, Y4
+	VUNPCKHPD      Y2, Y0, Y0
+	VMOVUPS        Y3, 32(R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y1, 32(R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y4, 32(R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y0, 32(R10)
+	ADDQ           DI, R10
+	ADDQ           $0x10, BX
+	MOVQ           R10, DX
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	MOVQ           BX, R9
+	MOVQ           DX, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y0
+	VINSERTF128    $0x01, (R12), Y0, Y0
+	VBROADCASTF128 (R11)(AX*1), Y1
+	VINSERTF128    $0x01, (R12)(AX*1), Y1, Y1
+	VBROADCASTF128 (R11)(AX*2), Y2
+	VINSERTF128    $0x01, (R12)(AX*2), Y2, Y2
+	VBROADCASTF128 (R11)(CX*1), Y3
+	VINSERTF128    $0x01, (R12)(CX*1), Y3, Y3
+	VUNPCKLPS      Y1, Y0, Y4
+	VUNPCKHPS      Y1, Y0, Y0
+	VUNPCKLPS      Y3, Y2, Y1
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPD      Y1, Y4, Y3
+	VUNPCKHPD      Y1, Y4, Y1
+	VUNPCKLPD      Y2, Y0, Y4
+	VUNPCKHPD      Y2, Y0, Y0
+	VMOVUPS        Y3, (R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y1, (R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y4, (R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y0, (R10)
+	ADDQ           DI, R10
+	MOVQ           DX, R10
+	MOVQ           R9, DX
+	LEAQ           (DX)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (DX), Y0
+	VINSERTF128    $0x01, (R11), Y0, Y0
+	VBROADCASTF128 (DX)(AX*1), Y1
+	VINSERTF128    $0x01, (R11)(AX*1), Y1, Y1
+	VBROADCASTF128 (DX)(AX*2), Y2
+	VINSERTF128    $0x01, (R11)(AX*2), Y2, Y2
+	VBROADCASTF128 (DX)(CX*1), Y3
+	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
+	VUNPCKLPS      Y1, Y0, Y4
+	VUNPCKHPS      Y1, Y0, Y0
+	VUNPCKLPS      Y3, Y2, Y1
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPD      Y1, Y4, Y3
+	VUNPCKHPD      Y1, Y4, Y1
+	VUNPCKLPD      Y2, Y0, Y4
+	VUNPCKHPD      Y2, Y0, Y0
+	VMOVUPS        Y3, 32(R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y1, 32(R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y4, 32(R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y0, 32(R10)
+	ADDQ           DI, R10
+	ADDQ           $0x10, BX
+	MOVQ           R10, DX
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	MOVQ           BX, R8
+	MOVQ           DX, R9
+	MOVQ           R8, R10
+	LEAQ           (R10)(AX*4), R8
+	MOVQ           R8, R11
+	LEAQ           (R11)(AX*4), R8
+	VBROADCASTF128 (R10), Y0
+	VINSERTF128    $0x01, (R11), Y0, Y0
+	VBROADCASTF128 (R10)(AX*1), Y1
+	VINSERTF128    $0x01, (R11)(AX*1), Y1, Y1
+	VBROADCASTF128 (R10)(AX*2), Y2
+	VINSERTF128    $0x01, (R11)(AX*2), Y2, Y2
+	VBROADCASTF128 (R10)(CX*1), Y3
+	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
+	VUNPCKLPS      Y1, Y0, Y4
+	VUNPCKHPS      Y1, Y0, Y0
+	VUNPCKLPS      Y3, Y2, Y1
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPD      Y1, Y4, Y3
+	VUNPCKHPD      Y1, Y4, Y1
+	VUNPCKLPD      Y2, Y0, Y4
+	VUNPCKHPD      Y2, Y0, Y0
+	VMOVUPS        Y3, (R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y1, (R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y4, (R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y0, (R9)
+	ADDQ           DI, R9
+	MOVQ           DX, R9
+	MOVQ           R8, DX
+	LEAQ           (DX)(AX*4), R8
+	MOVQ           R8, R10
+	LEAQ           (R10)(AX*4), R8
+	VBROADCASTF128 (DX), Y0
+	VINSERTF128    $0x01, (R10), Y0, Y0
+	VBROADCASTF128 (DX)(AX*1), Y1
+	VINSERTF128    $0x01, (R10)(AX*1), Y1, Y1
+	VBROADCASTF128 (DX)(AX*2), Y2
+	VINSERTF128    $0x01, (R10)(AX*2), Y2, Y2
+	VBROADCASTF128 (DX)(CX*1), Y3
+	VINSERTF128    $0x01, (R10)(CX*1), Y3, Y3
+	VUNPCKLPS      Y1, Y0, Y4
+	VUNPCKHPS      Y1, Y0, Y0
+	VUNPCKLPS      Y3, Y2, Y1
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPD      Y1, Y4, Y3
+	VUNPCKHPD      Y1, Y4, Y1
+	VUNPCKLPD      Y2, Y0, Y4
+	VUNPCKHPD      Y2, Y0, Y0
+	VMOVUPS        Y3, 32(R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y1, 32(R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y4, 32(R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y0, 32(R9)
+	ADDQ           DI, R9
+	ADDQ           $0x10, BX
+	MOVQ           R9, DX
+	SUBQ           $0x10, SI
+	CMPQ           SI, $0x10
+	JGE            l799
+
+l800:
+	CMPQ SI, $0x04
+	JL   l802
+
+l801:
+	MOVQ           BX, R8
+	MOVQ           DX, R9
+	MOVQ           R8, R10
+	LEAQ           (R10)(AX*4), R8
+	MOVQ           R8, R11
+	LEAQ           (R11)(AX*4), R8
+	VBROADCASTF128 (R10), Y0
+	VINSERTF128    $0x01, (R11), Y0, Y0
+	VBROADCASTF128 (R10)(AX*1), Y1
+	VINSERTF128    $0x01, (R11)(AX*1), Y1, Y1
+	VBROADCASTF128 (R10)(AX*2), Y2
+	VINSERTF128    $0x01, (R11)(AX*2), Y2, Y2
+	VBROADCASTF128 (R10)(CX*1), Y3
+	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
+	VUNPCKLPS      Y1, Y0, Y4
+	VUNPCKHPS      Y1, Y0, Y0
+	VUNPCKLPS      Y3, Y2, Y1
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPD      Y1, Y4, Y3
+	VUNPCKHPD      Y1, Y4, Y1
+	VUNPCKLPD      Y2, Y0, Y4
+	VUNPCKHPD      Y2, Y0, Y0
+	VMOVUPS        Y3, (R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y1, (R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y4, (R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y0, (R9)
+	ADDQ           DI, R9
+	MOVQ           DX, R9
+	MOVQ           R8, DX
+	LEAQ           (DX)(AX*4), R8
+	MOVQ           R8, R10
+	LEAQ           (R10)(AX*4), R8
+	VBROADCASTF128 (DX), Y0
+	VINSERTF128    $0x01, (R10), Y0, Y0
+	VBROADCASTF128 (DX)(AX*1), Y1
+	VINSERTF128    $0x01, (R10)(AX*1), Y1, Y1
+	VBROADCASTF128 (DX)(AX*2), Y2
+	VINSERTF128    $0x01, (R10)(AX*2), Y2, Y2
+	VBROADCASTF128 (DX)(CX*1), Y3
+	VINSERTF128    $0x01, (R10)(CX*1), Y3, Y3
+	VUNPCKLPS      Y1, Y0, Y4
+	VUNPCKHPS      Y1, Y0, Y0
+	VUNPCKLPS      Y3, Y2, Y1
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPD      Y1, Y4, Y3
+	VUNPCKHPD      Y1, Y4, Y1
+	VUNPCKLPD      Y2, Y0, Y4
+	VUNPCKHPD      Y2, Y0, Y0
+	VMOVUPS        Y3, 32(R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y1, 32(R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y4, 32(R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y0, 32(R9)
+	ADDQ           DI, R9
+	ADDQ           $0x10, BX
+	MOVQ           R9, DX
+	SUBQ           $0x04, SI
+	CMPQ           SI, $0x04
+	JGE            l801
+
+l802:
+	VZEROUPPER
+	RET
+
+// func avx2Float32PackA(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32PackA(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 64(DX), DX
+	SHLQ $0x02, DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	SHLQ $0x02, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l803:
+	MOVQ CX, DI
+	MOVQ AX, R8
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
+
+l804:
+	PREFETCHT1 (DI)(DX*8)
+	VMOVUPS    (DI), X0
+	VMOVUPS    X0, (R8)
+	VMOVSD     16(DI), X0
+	VMOVSD     X0, 16(R8)
+	ADDQ       $0x00000018, DI
+	ADDQ       BX, R8
+	DECQ       R9
+	JG         l804
+	ADDQ       DX, CX
+	ADDQ       $0x00000018, AX
+	DECQ       SI
+	JG         l803
+	VZEROUPPER
+	RET
+
+// func avx2Float32PackBT(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32PackBT(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 64(DX), DX
+	SHLQ $0x02, DX
+	MOVQ t+0(FP), BX
+	MOVQ 56(BX), BX
+
+l805:
+	MOVQ $0x00000004, SI
+
+l806:
+	MOVQ CX, R8
+	LEAQ (CX)(DX*2), R9
+	ADDQ DX, R9
+	MOVQ t+0(FP), DI
+	MOVQ 48(DI), R10
+	MOVQ AX, DI
+	LEAQ (CX)(DX*8), R11
+
+l807:
+	CMPQ       R10, $0x04
+	JL         l808
+	PREFETCHT1 (R11)
+	ADDQ       $0x40, R11
+	VMOVUPS    (R8), X0
+	VMOVUPS    (R8)(DX*1), X1
+	VMOVUPS    (R8)(DX*2), X2
+	VMOVUPS    (R9), X3
+	VUNPCKLPS  X1, X0, X4
+	VUNPCKHPS  X1, X0, X0
+	VUNPCKLPS  X3, X2, X1
+	VUNPCKHPS  X3, X2, X2
+	VUNPCKLPD  X1, X4, X3
+	VUNPCKHPD  X1, X4, X1
+	VUNPCKLPD  X2, X0, X4
+	VUNPCKHPD  X2, X0, X0
+	VMOVUPS    X3, (DI)
+	VMOVUPS    X1, 64(DI)
+	VMOVUPS    X4, 128(DI)
+	VMOVUPS    X0, 192(DI)
+	ADDQ       $0x00000010, R8
+	ADDQ       $0x00000010, R9
+	ADDQ       $0x00000100, DI
+	SUBQ       $0x04, R10
+	JMP        l807
+
+l808:
+l809:
+	CMPQ   R10, $0x01
+	JL     l810
+	VMOVSS (R8), X0
+	VMOVSS X0, (DI)
+	VMOVSS (R8)(DX*1), X0
+	VMOVSS X0, 4(DI)
+	VMOVSS (R8)(DX*2), X0
+	VMOVSS X0, 8(DI)
+	VMOVSS (R9), X0
+	VMOVSS X0, 12(DI)
+	ADDQ   $0x00000004, R8
+	ADDQ   $0x00000004, R9
+	ADDQ   $0x00000040, DI
+	SUBQ   $0x01, R10
+	JMP    l809
+
+l810:
+	LEAQ (CX)(DX*4), CX
+	ADDQ $0x10, AX
+	DECQ SI
+	JG   l806
+	LEAQ -48(DI), AX
+	DECQ BX
+	JG   l805
+	VZEROUPPER
+	RET
+
+// func avx2Float32Multiply1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32Multiply1(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -22287,7 +22825,7 @@ TEXT ·avx2Float32Multiply1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l797:
+l811:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -22308,15 +22846,15 @@ l797:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l799
+	JL         l813
 
-l798:
+l812:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -22345,13 +22883,13 @@ l798:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l798
+	JGE          l812
 
-l799:
+l813:
 	CMPQ R11, $0x01
-	JL   l801
+	JL   l815
 
-l800:
+l814:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -22365,9 +22903,9 @@ l800:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l800
+	JGE          l814
 
-l801:
+l815:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -22387,13 +22925,13 @@ l801:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l797
+	JG      l811
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply2(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32Multiply2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32Multiply2(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -22407,7 +22945,7 @@ TEXT ·avx2Float32Multiply2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l802:
+l816:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -22431,15 +22969,15 @@ l802:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l804
+	JL         l818
 
-l803:
+l817:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -22480,13 +23018,13 @@ l803:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l803
+	JGE          l817
 
-l804:
+l818:
 	CMPQ R11, $0x01
-	JL   l806
+	JL   l820
 
-l805:
+l819:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -22503,9 +23041,9 @@ l805:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l805
+	JGE          l819
 
-l806:
+l820:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -22529,13 +23067,13 @@ l806:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l802
+	JG      l816
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply3(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32Multiply3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32Multiply3(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -22549,7 +23087,7 @@ TEXT ·avx2Float32Multiply3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l807:
+l821:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -22576,15 +23114,15 @@ l807:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l809
+	JL         l823
 
-l808:
+l822:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -22637,13 +23175,13 @@ l808:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l808
+	JGE          l822
 
-l809:
+l823:
 	CMPQ R11, $0x01
-	JL   l811
+	JL   l825
 
-l810:
+l824:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -22663,9 +23201,9 @@ l810:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l810
+	JGE          l824
 
-l811:
+l825:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -22693,13 +23231,13 @@ l811:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l807
+	JG      l821
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply4(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32Multiply4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32Multiply4(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -22713,7 +23251,7 @@ TEXT ·avx2Float32Multiply4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l812:
+l826:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -22743,15 +23281,15 @@ l812:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l814
+	JL         l828
 
-l813:
+l827:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -22816,13 +23354,13 @@ l813:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l813
+	JGE          l827
 
-l814:
+l828:
 	CMPQ R11, $0x01
-	JL   l816
+	JL   l830
 
-l815:
+l829:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -22845,9 +23383,9 @@ l815:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l815
+	JGE          l829
 
-l816:
+l830:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -22879,13 +23417,13 @@ l816:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l812
+	JG      l826
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply5(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32Multiply5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32Multiply5(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -22899,7 +23437,7 @@ TEXT ·avx2Float32Multiply5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l817:
+l831:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -22932,15 +23470,15 @@ l817:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l819
+	JL         l833
 
-l818:
+l832:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -23017,13 +23555,13 @@ l818:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l818
+	JGE          l832
 
-l819:
+l833:
 	CMPQ R11, $0x01
-	JL   l821
+	JL   l835
 
-l820:
+l834:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -23049,9 +23587,9 @@ l820:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l820
+	JGE          l834
 
-l821:
+l835:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -23087,13 +23625,13 @@ l821:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l817
+	JG      l831
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply6(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32Multiply6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32Multiply6(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -23107,7 +23645,7 @@ TEXT ·avx2Float32Multiply6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l822:
+l836:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -23143,15 +23681,15 @@ l822:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l824
+	JL         l838
 
-l823:
+l837:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -23240,13 +23778,13 @@ l823:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l823
+	JGE          l837
 
-l824:
+l838:
 	CMPQ R11, $0x01
-	JL   l826
+	JL   l840
 
-l825:
+l839:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -23275,9 +23813,9 @@ l825:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l825
+	JGE          l839
 
-l826:
+l840:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -23317,13 +23855,13 @@ l826:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l822
+	JG      l836
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyPacked1(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32MultiplyPacked1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32MultiplyPacked1(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -23337,7 +23875,7 @@ TEXT ·avx2Float32MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l827:
+l841:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -23358,15 +23896,15 @@ l827:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l829
+	JL         l843
 
-l828:
+l842:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -23391,13 +23929,13 @@ l828:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l828
+	JGE          l842
 
-l829:
+l843:
 	CMPQ R8, $0x01
-	JL   l831
+	JL   l845
 
-l830:
+l844:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -23407,9 +23945,9 @@ l830:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l830
+	JGE          l844
 
-l831:
+l845:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -23429,13 +23967,13 @@ l831:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l827
+	JG      l841
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyPacked2(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32MultiplyPacked2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32MultiplyPacked2(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -23449,7 +23987,7 @@ TEXT ·avx2Float32MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l832:
+l846:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -23473,15 +24011,15 @@ l832:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l834
+	JL         l848
 
-l833:
+l847:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -23518,13 +24056,13 @@ l833:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l833
+	JGE          l847
 
-l834:
+l848:
 	CMPQ R8, $0x01
-	JL   l836
+	JL   l850
 
-l835:
+l849:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -23537,9 +24075,9 @@ l835:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l835
+	JGE          l849
 
-l836:
+l850:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -23563,13 +24101,13 @@ l836:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l832
+	JG      l846
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyPacked3(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32MultiplyPacked3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32MultiplyPacked3(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -23583,7 +24121,7 @@ TEXT ·avx2Float32MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l837:
+l851:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -23610,15 +24148,15 @@ l837:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l839
+	JL         l853
 
-l838:
+l852:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -23667,13 +24205,13 @@ l838:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l838
+	JGE          l852
 
-l839:
+l853:
 	CMPQ R8, $0x01
-	JL   l841
+	JL   l855
 
-l840:
+l854:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -23689,9 +24227,9 @@ l840:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l840
+	JGE          l854
 
-l841:
+l855:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -23719,13 +24257,13 @@ l841:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l837
+	JG      l851
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyPacked4(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32MultiplyPacked4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32MultiplyPacked4(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -23739,7 +24277,7 @@ TEXT ·avx2Float32MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l842:
+l856:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -23769,15 +24307,15 @@ l842:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l844
+	JL         l858
 
-l843:
+l857:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -23838,13 +24376,13 @@ l843:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l843
+	JGE          l857
 
-l844:
+l858:
 	CMPQ R8, $0x01
-	JL   l846
+	JL   l860
 
-l845:
+l859:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -23863,9 +24401,9 @@ l845:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l845
+	JGE          l859
 
-l846:
+l860:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -23897,13 +24435,13 @@ l846:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l842
+	JG      l856
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyPacked5(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32MultiplyPacked5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32MultiplyPacked5(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -23917,7 +24455,7 @@ TEXT ·avx2Float32MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l847:
+l861:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -23950,15 +24488,15 @@ l847:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l849
+	JL         l863
 
-l848:
+l862:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -24031,13 +24569,13 @@ l848:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l848
+	JGE          l862
 
-l849:
+l863:
 	CMPQ R8, $0x01
-	JL   l851
+	JL   l865
 
-l850:
+l864:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -24059,9 +24597,9 @@ l850:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l850
+	JGE          l864
 
-l851:
+l865:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24097,13 +24635,13 @@ l851:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l847
+	JG      l861
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyPacked6(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32MultiplyPacked6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32MultiplyPacked6(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -24117,7 +24655,7 @@ TEXT ·avx2Float32MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l852:
+l866:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24153,15 +24691,15 @@ l852:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l854
+	JL         l868
 
-l853:
+l867:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -24246,13 +24784,13 @@ l853:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l853
+	JGE          l867
 
-l854:
+l868:
 	CMPQ R8, $0x01
-	JL   l856
+	JL   l870
 
-l855:
+l869:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -24277,9 +24815,9 @@ l855:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l855
+	JGE          l869
 
-l856:
+l870:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24319,13 +24857,13 @@ l856:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l852
+	JG      l866
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyInPlace1(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32Narrow1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32MultiplyInPlace1(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -24339,7 +24877,151 @@ TEXT ·avx2Float32MultiplyInPlace1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l857:
+l871:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l873
+
+l872:
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l872
+
+l873:
+	CMPQ R12, $0x01
+	JL   l875
+
+l874:
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l874
+
+l875:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R9
+	LEAQ    (AX)(DI*2), R10
+	ADDQ    DI, R10
+	VADDPS  (R8), Y0, Y0
+	VMOVUPS Y0, (R9)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l871
+	VZEROUPPER
+	RET
+
+// func avx2Float32Narrow2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32Narrow2Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l876:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -24359,7 +25041,2089 @@ l857:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l878
+
+l877:
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS (R8)(DX*1), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 4(R8)(DX*1), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 8(R8)(DX*1), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 12(R8)(DX*1), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 16(R8)(DX*1), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 20(R8)(DX*1), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 24(R8)(DX*1), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 28(R8)(DX*1), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l877
+
+l878:
+	CMPQ R12, $0x01
+	JL   l880
+
+l879:
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS (R8)(DX*1), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l879
+
+l880:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x02, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPS  (R8), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPS  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R10)(R9*1)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l876
+	VZEROUPPER
+	RET
+
+// func avx2Float32Narrow3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32Narrow3Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l881:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l883
+
+l882:
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS (R8)(DX*1), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS (R8)(DX*2), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 4(R8)(DX*1), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 4(R8)(DX*2), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 8(R8)(DX*1), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 8(R8)(DX*2), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 12(R8)(DX*1), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 12(R8)(DX*2), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 16(R8)(DX*1), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 16(R8)(DX*2), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 20(R8)(DX*1), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 20(R8)(DX*2), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 24(R8)(DX*1), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 24(R8)(DX*2), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 28(R8)(DX*1), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 28(R8)(DX*2), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l882
+
+l883:
+	CMPQ R12, $0x01
+	JL   l885
+
+l884:
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS (R8)(DX*1), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS (R8)(DX*2), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l884
+
+l885:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x02, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPS  (R8), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPS  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R10)(R9*1)
+	VADDPS  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R10)(R9*2)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l881
+	VZEROUPPER
+	RET
+
+// func avx2Float32Narrow4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32Narrow4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l886:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l888
+
+l887:
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS (R8)(DX*1), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS (R8)(DX*2), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS (DI), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 4(R8)(DX*1), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 4(R8)(DX*2), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 4(DI), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 8(R8)(DX*1), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 8(R8)(DX*2), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 8(DI), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 12(R8)(DX*1), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 12(R8)(DX*2), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 12(DI), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 16(R8)(DX*1), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 16(R8)(DX*2), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 16(DI), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 20(R8)(DX*1), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 20(R8)(DX*2), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 20(DI), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 24(R8)(DX*1), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 24(R8)(DX*2), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 24(DI), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 28(R8)(DX*1), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 28(R8)(DX*2), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 28(DI), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l887
+
+l888:
+	CMPQ R12, $0x01
+	JL   l890
+
+l889:
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS (R8)(DX*1), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS (R8)(DX*2), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS (DI), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l889
+
+l890:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPS  (R9), Y3, Y3
+	VMOVUPS Y3, (R12)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l886
+	VZEROUPPER
+	RET
+
+// func avx2Float32Narrow5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32Narrow5Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l891:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l893
+
+l892:
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*2), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS (DI), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS (DI)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 4(R8)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R8)(DX*2), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 4(DI), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 4(DI)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 8(R8)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 8(R8)(DX*2), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 8(DI), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 8(DI)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 12(R8)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 12(R8)(DX*2), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 12(DI), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 12(DI)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 16(R8)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 16(R8)(DX*2), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 16(DI), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 16(DI)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 20(R8)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 20(R8)(DX*2), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 20(DI), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 20(DI)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 24(R8)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 24(R8)(DX*2), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 24(DI), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 24(DI)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 28(R8)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 28(R8)(DX*2), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 28(DI), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 28(DI)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l892
+
+l893:
+	CMPQ R12, $0x01
+	JL   l895
+
+l894:
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*2), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS (DI), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS (DI)(DX*1), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l894
+
+l895:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPS  (R9), Y3, Y3
+	VMOVUPS Y3, (R12)
+	VADDPS  (R9)(DI*1), Y4, Y4
+	VMOVUPS Y4, (R12)(R10*1)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l891
+	VZEROUPPER
+	RET
+
+// func avx2Float32Narrow6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32Narrow6Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l896:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l898
+
+l897:
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS (R8)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS (R8)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS (DI), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS (DI)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS (DI)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 4(R8)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 4(R8)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 4(DI), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 4(DI)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 4(DI)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 8(R8)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 8(R8)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 8(DI), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 8(DI)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 8(DI)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 12(R8)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 12(R8)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(DI), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 12(DI)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 12(DI)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 16(R8)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 16(R8)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 16(DI), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 16(DI)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 16(DI)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 20(R8)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 20(R8)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 20(DI), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 20(DI)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 20(DI)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 24(R8)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 24(R8)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 24(DI), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 24(DI)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 24(DI)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 28(R8)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 28(R8)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 28(DI), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 28(DI)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 28(DI)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l897
+
+l898:
+	CMPQ R12, $0x01
+	JL   l900
+
+l899:
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS (R8)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS (R8)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS (DI), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS (DI)(DX*1), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS (DI)(DX*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l899
+
+l900:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPS  (R9), Y3, Y3
+	VMOVUPS Y3, (R12)
+	VADDPS  (R9)(DI*1), Y4, Y4
+	VMOVUPS Y4, (R12)(R10*1)
+	VADDPS  (R9)(DI*2), Y5, Y5
+	VMOVUPS Y5, (R12)(R10*2)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l896
+	VZEROUPPER
+	RET
+
+// func avx2Float32NarrowPacked1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3
+TEXT ·avx2Float32NarrowPacked1Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l901:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l903
+
+l902:
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l902
+
+l903:
+	CMPQ R10, $0x01
+	JL   l905
+
+l904:
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Y2
+	VFMADD231PS  Y1, Y2, Y0
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l904
+
+l905:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R9
+	LEAQ    (AX)(DI*2), R10
+	ADDQ    DI, R10
+	VADDPS  (R8), Y0, Y0
+	VMOVUPS Y0, (R9)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l901
+	VZEROUPPER
+	RET
+
+// func avx2Float32NarrowPacked2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3
+TEXT ·avx2Float32NarrowPacked2Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l906:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l908
+
+l907:
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 4(R8), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 28(R8), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 52(R8), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 76(R8), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 100(R8), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 124(R8), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 148(R8), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 172(R8), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l907
+
+l908:
+	CMPQ R10, $0x01
+	JL   l910
+
+l909:
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	VBROADCASTSS 4(R8), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l909
+
+l910:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x02, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPS  (R8), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPS  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R10)(R9*1)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l906
+	VZEROUPPER
+	RET
+
+// func avx2Float32NarrowPacked3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3
+TEXT ·avx2Float32NarrowPacked3Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l911:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l913
+
+l912:
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 4(R8), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 8(R8), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 28(R8), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 32(R8), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 52(R8), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 56(R8), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 76(R8), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 80(R8), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 100(R8), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 104(R8), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 124(R8), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 128(R8), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 148(R8), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 152(R8), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 172(R8), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 176(R8), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l912
+
+l913:
+	CMPQ R10, $0x01
+	JL   l915
+
+l914:
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 4(R8), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 8(R8), Y4
+	VFMADD231PS  Y3, Y4, Y2
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l914
+
+l915:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x02, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPS  (R8), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPS  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R10)(R9*1)
+	VADDPS  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R10)(R9*2)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l911
+	VZEROUPPER
+	RET
+
+// func avx2Float32NarrowPacked4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3
+TEXT ·avx2Float32NarrowPacked4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l916:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l918
+
+l917:
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 4(R8), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 28(R8), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 32(R8), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 36(R8), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 52(R8), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 56(R8), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 60(R8), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 76(R8), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 80(R8), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 84(R8), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 100(R8), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 104(R8), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 108(R8), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 124(R8), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 128(R8), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 132(R8), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 148(R8), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 152(R8), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 156(R8), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 172(R8), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 176(R8), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 180(R8), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l917
+
+l918:
+	CMPQ R10, $0x01
+	JL   l920
+
+l919:
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 4(R8), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l919
+
+l920:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPS  (R9), Y3, Y3
+	VMOVUPS Y3, (R12)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l916
+	VZEROUPPER
+	RET
+
+// func avx2Float32NarrowPacked5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3
+TEXT ·avx2Float32NarrowPacked5Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l921:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l923
+
+l922:
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 8(R8), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 12(R8), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 16(R8), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 28(R8), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 32(R8), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 36(R8), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 40(R8), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 52(R8), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 56(R8), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 60(R8), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 64(R8), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 76(R8), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 80(R8), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 84(R8), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 88(R8), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 100(R8), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 104(R8), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 108(R8), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 112(R8), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 124(R8), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 128(R8), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 132(R8), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 136(R8), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 148(R8), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 152(R8), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 156(R8), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 160(R8), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 172(R8), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 176(R8), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 180(R8), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 184(R8), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l922
+
+l923:
+	CMPQ R10, $0x01
+	JL   l925
+
+l924:
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 8(R8), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 12(R8), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 16(R8), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l924
+
+l925:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPS  (R9), Y3, Y3
+	VMOVUPS Y3, (R12)
+	VADDPS  (R9)(DI*1), Y4, Y4
+	VMOVUPS Y4, (R12)(R10*1)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l921
+	VZEROUPPER
+	RET
+
+// func avx2Float32NarrowPacked6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3
+TEXT ·avx2Float32NarrowPacked6Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l926:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l928
+
+l927:
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 4(R8), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 16(R8), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 20(R8), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 28(R8), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 32(R8), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 36(R8), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 40(R8), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 44(R8), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 52(R8), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 56(R8), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 60(R8), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 64(R8), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 68(R8), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 76(R8), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 80(R8), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 84(R8), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 88(R8), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 92(R8), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 100(R8), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 104(R8), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 108(R8), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 112(R8), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 116(R8), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 124(R8), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 128(R8), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 132(R8), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 136(R8), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 140(R8), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 148(R8), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 152(R8), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 156(R8), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 160(R8), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 164(R8), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 172(R8), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 176(R8), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 180(R8), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 184(R8), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 188(R8), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l927
+
+l928:
+	CMPQ R10, $0x01
+	JL   l930
+
+l929:
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 4(R8), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 16(R8), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 20(R8), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l929
+
+l930:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPS  (R9), Y3, Y3
+	VMOVUPS Y3, (R12)
+	VADDPS  (R9)(DI*1), Y4, Y4
+	VMOVUPS Y4, (R12)(R10*1)
+	VADDPS  (R9)(DI*2), Y5, Y5
+	VMOVUPS Y5, (R12)(R10*2)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l926
+	VZEROUPPER
+	RET
+
+// func avx2Float32MultiplyInPlace1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l931:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -24371,9 +27135,9 @@ l857:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l859
+	JL     l933
 
-l858:
+l932:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -24406,13 +27170,13 @@ l858:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l858
+	JGE          l932
 
-l859:
+l933:
 	CMPQ R12, $0x01
-	JL   l861
+	JL   l935
 
-l860:
+l934:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -24424,9 +27188,9 @@ l860:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l860
+	JGE          l934
 
-l861:
+l935:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -24446,13 +27210,13 @@ l861:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l857
+	JG      l931
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyInPlace2(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32MultiplyInPlace2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32MultiplyInPlace2(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -24466,7 +27230,7 @@ TEXT ·avx2Float32MultiplyInPlace2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l862:
+l936:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -24488,7 +27252,7 @@ l862:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -24500,9 +27264,9 @@ l862:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l864
+	JL     l938
 
-l863:
+l937:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -24547,13 +27311,13 @@ l863:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l863
+	JGE          l937
 
-l864:
+l938:
 	CMPQ R12, $0x01
-	JL   l866
+	JL   l940
 
-l865:
+l939:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -24568,9 +27332,9 @@ l865:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l865
+	JGE          l939
 
-l866:
+l940:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -24594,13 +27358,13 @@ l866:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l862
+	JG      l936
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyInPlace3(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32MultiplyInPlace3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32MultiplyInPlace3(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -24614,7 +27378,7 @@ TEXT ·avx2Float32MultiplyInPlace3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l867:
+l941:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -24638,7 +27402,7 @@ l867:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -24650,9 +27414,9 @@ l867:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l869
+	JL     l943
 
-l868:
+l942:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -24709,13 +27473,13 @@ l868:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l868
+	JGE          l942
 
-l869:
+l943:
 	CMPQ R12, $0x01
-	JL   l871
+	JL   l945
 
-l870:
+l944:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -24733,9 +27497,9 @@ l870:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l870
+	JGE          l944
 
-l871:
+l945:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -24763,13 +27527,13 @@ l871:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l867
+	JG      l941
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyInPlace4(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32MultiplyInPlace4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32MultiplyInPlace4(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -24783,7 +27547,7 @@ TEXT ·avx2Float32MultiplyInPlace4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l872:
+l946:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -24809,7 +27573,7 @@ l872:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -24821,9 +27585,9 @@ l872:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l874
+	JL     l948
 
-l873:
+l947:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -24892,13 +27656,13 @@ l873:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l873
+	JGE          l947
 
-l874:
+l948:
 	CMPQ R12, $0x01
-	JL   l876
+	JL   l950
 
-l875:
+l949:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -24919,9 +27683,9 @@ l875:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l875
+	JGE          l949
 
-l876:
+l950:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -24953,13 +27717,13 @@ l876:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l872
+	JG      l946
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyInPlace5(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32MultiplyInPlace5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32MultiplyInPlace5(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -24973,7 +27737,7 @@ TEXT ·avx2Float32MultiplyInPlace5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l877:
+l951:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -25001,7 +27765,7 @@ l877:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -25013,9 +27777,9 @@ l877:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l879
+	JL     l953
 
-l878:
+l952:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -25096,13 +27860,13 @@ l878:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l878
+	JGE          l952
 
-l879:
+l953:
 	CMPQ R12, $0x01
-	JL   l881
+	JL   l955
 
-l880:
+l954:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -25126,9 +27890,9 @@ l880:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l880
+	JGE          l954
 
-l881:
+l955:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -25164,13 +27928,13 @@ l881:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l877
+	JG      l951
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyInPlace6(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32MultiplyInPlace6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32MultiplyInPlace6(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -25184,7 +27948,7 @@ TEXT ·avx2Float32MultiplyInPlace6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l882:
+l956:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -25214,7 +27978,7 @@ l882:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -25226,9 +27990,9 @@ l882:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l884
+	JL     l958
 
-l883:
+l957:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -25321,13 +28085,13 @@ l883:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l883
+	JGE          l957
 
-l884:
+l958:
 	CMPQ R12, $0x01
-	JL   l886
+	JL   l960
 
-l885:
+l959:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -25354,9 +28118,9 @@ l885:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l885
+	JGE          l959
 
-l886:
+l960:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -25396,508 +28160,7746 @@ l886:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l882
+	JG      l956
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots1(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32Dots1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32Dots1(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32Dots1Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x02, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l961:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   160(R9), R9
+	IMULQ  DX, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	ADDQ   R10, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x04
+	JL     l963
+
+l962:
+	MOVQ           DI, R11
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	MOVQ           R11, R12
+	LEAQ           (R12)(DX*4), R11
+	MOVQ           R11, R13
+	LEAQ           (R13)(DX*4), R11
+	VBROADCASTF128 (R12), Y4
+	VINSERTF128    $0x01, (R13), Y4, Y4
+	VBROADCASTF128 (R12)(DX*1), Y5
+	VINSERTF128    $0x01, (R13)(DX*1), Y5, Y5
+	VBROADCASTF128 (R12)(DX*2), Y6
+	VINSERTF128    $0x01, (R13)(DX*2), Y6, Y6
+	VBROADCASTF128 (R12)(BX*1), Y7
+	VINSERTF128    $0x01, (R13)(BX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R8), Y6
+	VFMADD231PS    Y7, Y6, Y0
+	VBROADCASTSS   4(R8), Y6
+	VFMADD231PS    Y5, Y6, Y0
+	VBROADCASTSS   8(R8), Y5
+	VFMADD231PS    Y8, Y5, Y0
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	MOVQ           R11, R12
+	LEAQ           (R12)(DX*4), R11
+	MOVQ           R11, R13
+	LEAQ           (R13)(DX*4), R11
+	VBROADCASTF128 (R12), Y4
+	VINSERTF128    $0x01, (R13), Y4, Y4
+	VBROADCASTF128 (R12)(DX*1), Y5
+	VINSERTF128    $0x01, (R13)(DX*1), Y5, Y5
+	VBROADCASTF128 (R12)(DX*2), Y6
+	VINSERTF128    $0x01, (R13)(DX*2), Y6, Y6
+	VBROADCASTF128 (R12)(BX*1), Y7
+	VINSERTF128    $0x01, (R13)(BX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R8), Y6
+	VFMADD231PS    Y7, Y6, Y1
+	VBROADCASTSS   4(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   8(R8), Y5
+	VFMADD231PS    Y8, Y5, Y1
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	MOVQ           R11, R12
+	LEAQ           (R12)(DX*4), R11
+	MOVQ           R11, R13
+	LEAQ           (R13)(DX*4), R11
+	VBROADCASTF128 (R12), Y4
+	VINSERTF128    $0x01, (R13), Y4, Y4
+	VBROADCASTF128 (R12)(DX*1), Y5
+	VINSERTF128    $0x01, (R13)(DX*1), Y5, Y5
+	VBROADCASTF128 (R12)(DX*2), Y6
+	VINSERTF128    $0x01, (R13)(DX*2), Y6, Y6
+	VBROADCASTF128 (R12)(BX*1), Y7
+	VINSERTF128    $0x01, (R13)(BX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R8), Y6
+	VFMADD231PS    Y7, Y6, Y2
+	VBROADCASTSS   4(R8), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   8(R8), Y5
+	VFMADD231PS    Y8, Y5, Y2
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	MOVQ           R11, R12
+	LEAQ           (R12)(DX*4), R11
+	MOVQ           R11, R13
+	LEAQ           (R13)(DX*4), R11
+	VBROADCASTF128 (R12), Y4
+	VINSERTF128    $0x01, (R13), Y4, Y4
+	VBROADCASTF128 (R12)(DX*1), Y5
+	VINSERTF128    $0x01, (R13)(DX*1), Y5, Y5
+	VBROADCASTF128 (R12)(DX*2), Y6
+	VINSERTF128    $0x01, (R13)(DX*2), Y6, Y6
+	VBROADCASTF128 (R12)(BX*1), Y7
+	VINSERTF128    $0x01, (R13)(BX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R8), Y6
+	VFMADD231PS    Y7, Y6, Y3
+	VBROADCASTSS   4(R8), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	VBROADCASTSS   8(R8), Y5
+	VFMADD231PS    Y8, Y5, Y3
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	ADDQ           $0x10, DI
+	ADDQ           $0x10, R8
+	ADDQ           $0x10, SI
+	SUBQ           $0x04, R10
+	CMPQ           R10, $0x04
+	JGE            l962
+
+l963:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R8
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R8)
+	VADDPS  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R8)
+	VADDPS  64(R9), Y2, Y2
+	VMOVUPS Y2, 64(R8)
+	VADDPS  96(R9), Y3, Y3
+	VMOVUPS Y3, 96(R8)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l961
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32Dots2Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x02, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l964:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x04
+	JL     l966
+
+l965:
+	MOVQ           R9, R12
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	MOVQ           R12, R14
+	LEAQ           (R14)(DX*4), R12
+	VBROADCASTF128 (R13), Y4
+	VINSERTF128    $0x01, (R14), Y4, Y4
+	VBROADCASTF128 (R13)(DX*1), Y5
+	VINSERTF128    $0x01, (R14)(DX*1), Y5, Y5
+	VBROADCASTF128 (R13)(DX*2), Y6
+	VINSERTF128    $0x01, (R14)(DX*2), Y6, Y6
+	VBROADCASTF128 (R13)(BX*1), Y7
+	VINSERTF128    $0x01, (R14)(BX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R8), Y6
+	VFMADD231PS    Y7, Y6, Y0
+	VBROADCASTSS   (R8)(DI*1), Y6
+	VFMADD231PS    Y7, Y6, Y2
+	VBROADCASTSS   4(R8), Y6
+	VFMADD231PS    Y5, Y6, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   8(R8), Y5
+	VFMADD231PS    Y8, Y5, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y5
+	VFMADD231PS    Y8, Y5, Y2
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	MOVQ           R12, R14
+	LEAQ           (R14)(DX*4), R12
+	VBROADCASTF128 (R13), Y4
+	VINSERTF128    $0x01, (R14), Y4, Y4
+	VBROADCASTF128 (R13)(DX*1), Y5
+	VINSERTF128    $0x01, (R14)(DX*1), Y5, Y5
+	VBROADCASTF128 (R13)(DX*2), Y6
+	VINSERTF128    $0x01, (R14)(DX*2), Y6, Y6
+	VBROADCASTF128 (R13)(BX*1), Y7
+	VINSERTF128    $0x01, (R14)(BX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R8), Y6
+	VFMADD231PS    Y7, Y6, Y1
+	VBROADCASTSS   (R8)(DI*1), Y6
+	VFMADD231PS    Y7, Y6, Y3
+	VBROADCASTSS   4(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	VBROADCASTSS   8(R8), Y5
+	VFMADD231PS    Y8, Y5, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y5
+	VFMADD231PS    Y8, Y5, Y3
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	ADDQ           $0x10, R9
+	ADDQ           $0x10, R8
+	ADDQ           $0x10, SI
+	SUBQ           $0x04, R11
+	CMPQ           R11, $0x04
+	JGE            l965
+
+l966:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPS  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R10)
+	VADDPS  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R10)(DI*1)
+	VADDPS  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R10)(DI*1)
+	ADDQ    $0x10, CX
+	CMPQ    CX, $0x20
+	JL      l964
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32Dots3Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x02, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l967:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x04
+	JL     l969
+
+l968:
+	MOVQ           R9, R12
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	MOVQ           R12, R14
+	LEAQ           (R14)(DX*4), R12
+	VBROADCASTF128 (R13), Y6
+	VINSERTF128    $0x01, (R14), Y6, Y6
+	VBROADCASTF128 (R13)(DX*1), Y7
+	VINSERTF128    $0x01, (R14)(DX*1), Y7, Y7
+	VBROADCASTF128 (R13)(DX*2), Y8
+	VINSERTF128    $0x01, (R14)(DX*2), Y8, Y8
+	VBROADCASTF128 (R13)(BX*1), Y9
+	VINSERTF128    $0x01, (R14)(BX*1), Y9, Y9
+	VUNPCKLPS      Y7, Y6, Y10
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPS      Y9, Y8, Y7
+	VUNPCKHPS      Y9, Y8, Y8
+	VUNPCKLPD      Y7, Y10, Y9
+	VUNPCKHPD      Y7, Y10, Y7
+	VUNPCKLPD      Y8, Y6, Y10
+	VUNPCKHPD      Y8, Y6, Y6
+	VBROADCASTSS   (R8), Y8
+	VFMADD231PS    Y9, Y8, Y0
+	VBROADCASTSS   (R8)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y2
+	VBROADCASTSS   (R8)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y4
+	VBROADCASTSS   4(R8), Y8
+	VFMADD231PS    Y7, Y8, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   4(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   8(R8), Y7
+	VFMADD231PS    Y10, Y7, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y2
+	VBROADCASTSS   8(R8)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y4
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(R8)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	MOVQ           R12, R14
+	LEAQ           (R14)(DX*4), R12
+	VBROADCASTF128 (R13), Y6
+	VINSERTF128    $0x01, (R14), Y6, Y6
+	VBROADCASTF128 (R13)(DX*1), Y7
+	VINSERTF128    $0x01, (R14)(DX*1), Y7, Y7
+	VBROADCASTF128 (R13)(DX*2), Y8
+	VINSERTF128    $0x01, (R14)(DX*2), Y8, Y8
+	VBROADCASTF128 (R13)(BX*1), Y9
+	VINSERTF128    $0x01, (R14)(BX*1), Y9, Y9
+	VUNPCKLPS      Y7, Y6, Y10
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPS      Y9, Y8, Y7
+	VUNPCKHPS      Y9, Y8, Y8
+	VUNPCKLPD      Y7, Y10, Y9
+	VUNPCKHPD      Y7, Y10, Y7
+	VUNPCKLPD      Y8, Y6, Y10
+	VUNPCKHPD      Y8, Y6, Y6
+	VBROADCASTSS   (R8), Y8
+	VFMADD231PS    Y9, Y8, Y1
+	VBROADCASTSS   (R8)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y3
+	VBROADCASTSS   (R8)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y5
+	VBROADCASTSS   4(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   4(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	VBROADCASTSS   8(R8), Y7
+	VFMADD231PS    Y10, Y7, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y3
+	VBROADCASTSS   8(R8)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y5
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   12(R8)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	ADDQ           $0x10, R9
+	ADDQ           $0x10, R8
+	ADDQ           $0x10, SI
+	SUBQ           $0x04, R11
+	CMPQ           R11, $0x04
+	JGE            l968
+
+l969:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPS  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R10)
+	VADDPS  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R10)(DI*1)
+	VADDPS  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R10)(DI*1)
+	VADDPS  (R9)(R8*2), Y4, Y4
+	VMOVUPS Y4, (R10)(DI*2)
+	VADDPS  32(R9)(R8*2), Y5, Y5
+	VMOVUPS Y5, 32(R10)(DI*2)
+	ADDQ    $0x10, CX
+	CMPQ    CX, $0x20
+	JL      l967
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32Dots4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x02, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l970:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x04
+	JL     l972
+
+l971:
+	MOVQ           R9, R12
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	MOVQ           R12, R14
+	LEAQ           (R14)(DX*4), R12
+	VBROADCASTF128 (R13), Y4
+	VINSERTF128    $0x01, (R14), Y4, Y4
+	VBROADCASTF128 (R13)(DX*1), Y5
+	VINSERTF128    $0x01, (R14)(DX*1), Y5, Y5
+	VBROADCASTF128 (R13)(DX*2), Y6
+	VINSERTF128    $0x01, (R14)(DX*2), Y6, Y6
+	VBROADCASTF128 (R13)(BX*1), Y7
+	VINSERTF128    $0x01, (R14)(BX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R8), Y6
+	VFMADD231PS    Y7, Y6, Y0
+	VBROADCASTSS   (R8)(DI*1), Y6
+	VFMADD231PS    Y7, Y6, Y1
+	VBROADCASTSS   (R8)(DI*2), Y6
+	VFMADD231PS    Y7, Y6, Y2
+	VBROADCASTSS   (SI), Y6
+	VFMADD231PS    Y7, Y6, Y3
+	VBROADCASTSS   4(R8), Y6
+	VFMADD231PS    Y5, Y6, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   4(R8)(DI*2), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   4(SI), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	VBROADCASTSS   8(R8), Y5
+	VFMADD231PS    Y8, Y5, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y5
+	VFMADD231PS    Y8, Y5, Y1
+	VBROADCASTSS   8(R8)(DI*2), Y5
+	VFMADD231PS    Y8, Y5, Y2
+	VBROADCASTSS   8(SI), Y5
+	VFMADD231PS    Y8, Y5, Y3
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   12(R8)(DI*2), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VBROADCASTSS   12(SI), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	ADDQ           $0x10, R9
+	ADDQ           $0x10, R8
+	ADDQ           $0x10, SI
+	SUBQ           $0x04, R11
+	CMPQ           R11, $0x04
+	JGE            l971
+
+l972:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  (R9)(R8*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPS  (R9)(R8*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPS  (DI), Y3, Y3
+	VMOVUPS Y3, (SI)
+	ADDQ    $0x08, CX
+	CMPQ    CX, $0x20
+	JL      l970
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32Dots5Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x02, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l973:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x04
+	JL     l975
+
+l974:
+	MOVQ           R9, R12
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	MOVQ           R12, R14
+	LEAQ           (R14)(DX*4), R12
+	VBROADCASTF128 (R13), Y5
+	VINSERTF128    $0x01, (R14), Y5, Y5
+	VBROADCASTF128 (R13)(DX*1), Y6
+	VINSERTF128    $0x01, (R14)(DX*1), Y6, Y6
+	VBROADCASTF128 (R13)(DX*2), Y7
+	VINSERTF128    $0x01, (R14)(DX*2), Y7, Y7
+	VBROADCASTF128 (R13)(BX*1), Y8
+	VINSERTF128    $0x01, (R14)(BX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VBROADCASTSS   (R8), Y7
+	VFMADD231PS    Y8, Y7, Y0
+	VBROADCASTSS   (R8)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y1
+	VBROADCASTSS   (R8)(DI*2), Y7
+	VFMADD231PS    Y8, Y7, Y2
+	VBROADCASTSS   (SI), Y7
+	VFMADD231PS    Y8, Y7, Y3
+	VBROADCASTSS   (SI)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y4
+	VBROADCASTSS   4(R8), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   4(R8)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   4(SI), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   4(SI)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VBROADCASTSS   8(R8), Y6
+	VFMADD231PS    Y9, Y6, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y1
+	VBROADCASTSS   8(R8)(DI*2), Y6
+	VFMADD231PS    Y9, Y6, Y2
+	VBROADCASTSS   8(SI), Y6
+	VFMADD231PS    Y9, Y6, Y3
+	VBROADCASTSS   8(SI)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y4
+	VBROADCASTSS   12(R8), Y6
+	VFMADD231PS    Y5, Y6, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   12(R8)(DI*2), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   12(SI), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	VBROADCASTSS   12(SI)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y4
+	ADDQ           $0x10, R9
+	ADDQ           $0x10, R8
+	ADDQ           $0x10, SI
+	SUBQ           $0x04, R11
+	CMPQ           R11, $0x04
+	JGE            l974
+
+l975:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  (R9)(R8*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPS  (R9)(R8*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPS  (DI), Y3, Y3
+	VMOVUPS Y3, (SI)
+	VADDPS  (DI)(R8*1), Y4, Y4
+	VMOVUPS Y4, (SI)(R10*1)
+	ADDQ    $0x08, CX
+	CMPQ    CX, $0x20
+	JL      l973
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32Dots6Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x02, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l976:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x04
+	JL     l978
+
+l977:
+	MOVQ           R9, R12
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	MOVQ           R12, R14
+	LEAQ           (R14)(DX*4), R12
+	VBROADCASTF128 (R13), Y6
+	VINSERTF128    $0x01, (R14), Y6, Y6
+	VBROADCASTF128 (R13)(DX*1), Y7
+	VINSERTF128    $0x01, (R14)(DX*1), Y7, Y7
+	VBROADCASTF128 (R13)(DX*2), Y8
+	VINSERTF128    $0x01, (R14)(DX*2), Y8, Y8
+	VBROADCASTF128 (R13)(BX*1), Y9
+	VINSERTF128    $0x01, (R14)(BX*1), Y9, Y9
+	VUNPCKLPS      Y7, Y6, Y10
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPS      Y9, Y8, Y7
+	VUNPCKHPS      Y9, Y8, Y8
+	VUNPCKLPD      Y7, Y10, Y9
+	VUNPCKHPD      Y7, Y10, Y7
+	VUNPCKLPD      Y8, Y6, Y10
+	VUNPCKHPD      Y8, Y6, Y6
+	VBROADCASTSS   (R8), Y8
+	VFMADD231PS    Y9, Y8, Y0
+	VBROADCASTSS   (R8)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y1
+	VBROADCASTSS   (R8)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y2
+	VBROADCASTSS   (SI), Y8
+	VFMADD231PS    Y9, Y8, Y3
+	VBROADCASTSS   (SI)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y4
+	VBROADCASTSS   (SI)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y5
+	VBROADCASTSS   4(R8), Y8
+	VFMADD231PS    Y7, Y8, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   4(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   4(SI), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   4(SI)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   4(SI)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	VBROADCASTSS   8(R8), Y7
+	VFMADD231PS    Y10, Y7, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y1
+	VBROADCASTSS   8(R8)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y2
+	VBROADCASTSS   8(SI), Y7
+	VFMADD231PS    Y10, Y7, Y3
+	VBROADCASTSS   8(SI)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y4
+	VBROADCASTSS   8(SI)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y5
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R8)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(SI), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   12(SI)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VBROADCASTSS   12(SI)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	ADDQ           $0x10, R9
+	ADDQ           $0x10, R8
+	ADDQ           $0x10, SI
+	SUBQ           $0x04, R11
+	CMPQ           R11, $0x04
+	JGE            l977
+
+l978:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  (R9)(R8*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPS  (R9)(R8*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPS  (DI), Y3, Y3
+	VMOVUPS Y3, (SI)
+	VADDPS  (DI)(R8*1), Y4, Y4
+	VMOVUPS Y4, (SI)(R10*1)
+	VADDPS  (DI)(R8*2), Y5, Y5
+	VMOVUPS Y5, (SI)(R10*2)
+	ADDQ    $0x08, CX
+	CMPQ    CX, $0x20
+	JL      l976
+	VZEROUPPER
+	RET
+
+// func avx2Float32Extend1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 48(CX), CX
+	MOVQ 72(CX), CX
 	MOVQ t+0(FP), DX
 	MOVQ 112(DX), DX
 	SHLQ $0x02, DX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	SHLQ $0x02, DX
-	MOVQ t+0(FP), BX
-	MOVQ 144(BX), BX
-	SUBQ AX, BX
+	XORQ BX, BX
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l887:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	MOVQ   t+0(FP), DI
-	MOVQ   (DI), DI
-	MOVQ   AX, R8
-	LEAQ   (AX)(DX*2), R9
-	ADDQ   DX, R9
-	MOVQ   t+0(FP), R10
-	MOVQ   96(R10), R10
-	SHLQ   $0x02, R10
-	SHRQ   $0x05, R10
+l979:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000040, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l981
 
-l888:
-	VMOVUPS      (DI), Y4
-	LEAQ         (R8), R11
-	VMOVUPS      (R11), Y5
-	PREFETCHT1   (R11)(BX*1)
-	VFMADD231PS  Y4, Y5, Y0
-	LEAQ         (R8)(DX*1), R11
-	VMOVUPS      (R11), Y5
-	PREFETCHT1   (R11)(BX*1)
-	VFMADD231PS  Y4, Y5, Y1
-	LEAQ         (R8)(DX*2), R11
-	VMOVUPS      (R11), Y5
-	PREFETCHT1   (R11)(BX*1)
-	VFMADD231PS  Y4, Y5, Y2
-	LEAQ         (R9), R11
-	VMOVUPS      (R11), Y5
-	PREFETCHT1   (R11)(BX*1)
-	VFMADD231PS  Y4, Y5, Y3
-	ADDQ         $0x20, DI
-	ADDQ         $0x20, R8
-	ADDQ         $0x20, R9
-	DECQ         R10
-	JG           l888
-	MOVQ         t+0(FP), DI
-	MOVQ         128(DI), DI
-	SHLQ         $0x02, DI
-	VEXTRACTF128 $0x01, Y0, X4
-	VADDPS       X4, X0, X0
-	VEXTRACTF128 $0x01, Y1, X4
-	VADDPS       X4, X1, X1
-	VEXTRACTF128 $0x01, Y2, X4
-	VADDPS       X4, X2, X2
-	VEXTRACTF128 $0x01, Y3, X4
-	VADDPS       X4, X3, X3
-	VUNPCKHPS    X1, X0, X4
-	VUNPCKLPS    X1, X0, X0
-	VADDPS       X4, X0, X0
-	VUNPCKHPS    X3, X2, X4
-	VUNPCKLPS    X3, X2, X2
-	VADDPS       X4, X2, X2
-	VUNPCKHPD    X2, X0, X4
-	VUNPCKLPD    X2, X0, X0
-	VADDPS       X4, X0, X0
-	VADDPS       (CX), X0, X0
-	VMOVUPS      X0, (CX)
-	LEAQ         (AX)(DX*4), AX
-	ADDQ         $0x10, CX
-	DECQ         SI
-	JG           l887
+l980:
+	VMOVUPS      (R11), Y2
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y3
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y2
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y3
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y2
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y3
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y2
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y3
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l980
+
+l981:
+	CMPQ R13, $0x01
+	JL   l983
+
+l982:
+	VMOVUPS      (R11), Y2
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y3
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l982
+
+l983:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l979
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots2(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32Extend2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32Dots2(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 48(CX), CX
+	MOVQ 72(CX), CX
 	MOVQ t+0(FP), DX
 	MOVQ 112(DX), DX
 	SHLQ $0x02, DX
-	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
-	SHLQ $0x02, BX
+	XORQ BX, BX
 	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
-	SUBQ AX, SI
-	MOVQ t+0(FP), DI
-	MOVQ 104(DI), DI
+	MOVQ 104(SI), SI
 
-l889:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	MOVQ   t+0(FP), R8
-	MOVQ   (R8), R8
-	MOVQ   AX, R9
-	LEAQ   (AX)(BX*2), R10
-	ADDQ   BX, R10
-	MOVQ   t+0(FP), R11
-	MOVQ   96(R11), R11
-	SHLQ   $0x02, R11
-	SHRQ   $0x05, R11
+l984:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000040, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l986
 
-l890:
-	VMOVUPS      (R8), Y8
-	VMOVUPS      (R8)(DX*1), Y9
-	LEAQ         (R9), R12
-	VMOVUPS      (R12), Y10
-	PREFETCHT1   (R12)(SI*1)
+l985:
+	VMOVUPS      (R11), Y4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y5
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y5
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y5
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y5
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l985
+
+l986:
+	CMPQ R13, $0x01
+	JL   l988
+
+l987:
+	VMOVUPS      (R11), Y4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y5
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l987
+
+l988:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l984
+	VZEROUPPER
+	RET
+
+// func avx2Float32Extend3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32Extend3Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l989:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000040, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l991
+
+l990:
+	VMOVUPS      (R11), Y6
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R8)(DX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R8)(DX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y6
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R8)(DX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R8)(DX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y6
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R8)(DX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R8)(DX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y6
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R8)(DX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R8)(DX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l990
+
+l991:
+	CMPQ R13, $0x01
+	JL   l993
+
+l992:
+	VMOVUPS      (R11), Y6
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R8)(DX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R8)(DX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l992
+
+l993:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l989
+	VZEROUPPER
+	RET
+
+// func avx2Float32Extend4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32Extend4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l994:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	VMOVUPS (R9), Y6
+	VMOVUPS 32(R9), Y7
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000040, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l996
+
+l995:
+	VMOVUPS      (R11), Y8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y9
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y10
 	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y4
-	LEAQ         (R9)(BX*1), R12
-	VMOVUPS      (R12), Y10
-	PREFETCHT1   (R12)(SI*1)
-	VFMADD231PS  Y8, Y10, Y1
-	VFMADD231PS  Y9, Y10, Y5
-	LEAQ         (R9)(BX*2), R12
-	VMOVUPS      (R12), Y10
-	PREFETCHT1   (R12)(SI*1)
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R8)(DX*1), Y10
 	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y6
-	LEAQ         (R10), R12
-	VMOVUPS      (R12), Y10
-	PREFETCHT1   (R12)(SI*1)
-	VFMADD231PS  Y8, Y10, Y3
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R8)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (DI), Y10
+	VFMADD231PS  Y8, Y10, Y6
 	VFMADD231PS  Y9, Y10, Y7
-	ADDQ         $0x20, R8
-	ADDQ         $0x20, R9
-	ADDQ         $0x20, R10
-	DECQ         R11
-	JG           l890
-	MOVQ         t+0(FP), R8
-	MOVQ         128(R8), R8
-	SHLQ         $0x02, R8
-	VEXTRACTF128 $0x01, Y0, X8
-	VADDPS       X8, X0, X0
-	VEXTRACTF128 $0x01, Y1, X8
-	VADDPS       X8, X1, X1
-	VEXTRACTF128 $0x01, Y2, X8
-	VADDPS       X8, X2, X2
-	VEXTRACTF128 $0x01, Y3, X8
-	VADDPS       X8, X3, X3
-	VUNPCKHPS    X1, X0, X8
-	VUNPCKLPS    X1, X0, X0
-	VADDPS       X8, X0, X0
-	VUNPCKHPS    X3, X2, X8
-	VUNPCKLPS    X3, X2, X2
-	VADDPS       X8, X2, X2
-	VUNPCKHPD    X2, X0, X8
-	VUNPCKLPD    X2, X0, X0
-	VADDPS       X8, X0, X0
-	VADDPS       (CX), X0, X0
-	VMOVUPS      X0, (CX)
-	VEXTRACTF128 $0x01, Y4, X0
-	VADDPS       X0, X4, X4
-	VEXTRACTF128 $0x01, Y5, X0
-	VADDPS       X0, X5, X5
-	VEXTRACTF128 $0x01, Y6, X0
-	VADDPS       X0, X6, X6
-	VEXTRACTF128 $0x01, Y7, X0
-	VADDPS       X0, X7, X7
-	VUNPCKHPS    X5, X4, X0
-	VUNPCKLPS    X5, X4, X4
-	VADDPS       X0, X4, X4
-	VUNPCKHPS    X7, X6, X0
-	VUNPCKLPS    X7, X6, X6
-	VADDPS       X0, X6, X6
-	VUNPCKHPD    X6, X4, X0
-	VUNPCKLPD    X6, X4, X4
-	VADDPS       X0, X4, X4
-	VADDPS       (CX)(R8*1), X4, X4
-	VMOVUPS      X4, (CX)(R8*1)
-	LEAQ         (AX)(BX*4), AX
-	ADDQ         $0x10, CX
-	DECQ         DI
-	JG           l889
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y9
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R8)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R8)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (DI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y9
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R8)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R8)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (DI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y9
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R8)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R8)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (DI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l995
+
+l996:
+	CMPQ R13, $0x01
+	JL   l998
+
+l997:
+	VMOVUPS      (R11), Y8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y9
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R8)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R8)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (DI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l997
+
+l998:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	VMOVUPS Y6, (R9)
+	VMOVUPS Y7, 32(R9)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l994
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots3(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float32Extend5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32Dots3(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 48(CX), CX
+	MOVQ 72(CX), CX
 	MOVQ t+0(FP), DX
 	MOVQ 112(DX), DX
 	SHLQ $0x02, DX
-	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
-	SHLQ $0x02, BX
+	XORQ BX, BX
 	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
-	SUBQ AX, SI
-	MOVQ t+0(FP), DI
-	MOVQ 104(DI), DI
+	MOVQ 104(SI), SI
 
-l891:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	VXORPS Y8, Y8, Y8
-	VXORPS Y9, Y9, Y9
-	VXORPS Y10, Y10, Y10
-	VXORPS Y11, Y11, Y11
-	MOVQ   t+0(FP), R8
-	MOVQ   (R8), R8
-	MOVQ   AX, R9
-	LEAQ   (AX)(BX*2), R10
-	ADDQ   BX, R10
-	MOVQ   t+0(FP), R11
-	MOVQ   96(R11), R11
-	SHLQ   $0x02, R11
-	SHRQ   $0x05, R11
+l999:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	VMOVUPS (R9), Y6
+	VMOVUPS 32(R9), Y7
+	VMOVUPS (R9)(DI*1), Y8
+	VMOVUPS 32(R9)(DI*1), Y9
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000040, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1001
 
-l892:
-	VMOVUPS      (R8), Y12
-	VMOVUPS      (R8)(DX*1), Y13
-	VMOVUPS      (R8)(DX*2), Y14
-	LEAQ         (R9), R12
-	VMOVUPS      (R12), Y15
-	PREFETCHT1   (R12)(SI*1)
-	VFMADD231PS  Y12, Y15, Y0
-	VFMADD231PS  Y13, Y15, Y4
-	VFMADD231PS  Y14, Y15, Y8
-	LEAQ         (R9)(BX*1), R12
-	VMOVUPS      (R12), Y15
-	PREFETCHT1   (R12)(SI*1)
-	VFMADD231PS  Y12, Y15, Y1
-	VFMADD231PS  Y13, Y15, Y5
-	VFMADD231PS  Y14, Y15, Y9
-	LEAQ         (R9)(BX*2), R12
-	VMOVUPS      (R12), Y15
-	PREFETCHT1   (R12)(SI*1)
-	VFMADD231PS  Y12, Y15, Y2
-	VFMADD231PS  Y13, Y15, Y6
-	VFMADD231PS  Y14, Y15, Y10
-	LEAQ         (R10), R12
-	VMOVUPS      (R12), Y15
-	PREFETCHT1   (R12)(SI*1)
-	VFMADD231PS  Y12, Y15, Y3
-	VFMADD231PS  Y13, Y15, Y7
-	VFMADD231PS  Y14, Y15, Y11
-	ADDQ         $0x20, R8
-	ADDQ         $0x20, R9
-	ADDQ         $0x20, R10
-	DECQ         R11
-	JG           l892
-	MOVQ         t+0(FP), R8
-	MOVQ         128(R8), R8
-	SHLQ         $0x02, R8
-	VEXTRACTF128 $0x01, Y0, X12
-	VADDPS       X12, X0, X0
-	VEXTRACTF128 $0x01, Y1, X12
-	VADDPS       X12, X1, X1
-	VEXTRACTF128 $0x01, Y2, X12
-	VADDPS       X12, X2, X2
-	VEXTRACTF128 $0x01, Y3, X12
-	VADDPS       X12, X3, X3
-	VUNPCKHPS    X1, X0, X12
-	VUNPCKLPS    X1, X0, X0
-	VADDPS       X12, X0, X0
-	VUNPCKHPS    X3, X2, X12
-	VUNPCKLPS    X3, X2, X2
-	VADDPS       X12, X2, X2
-	VUNPCKHPD    X2, X0, X12
-	VUNPCKLPD    X2, X0, X0
-	VADDPS       X12, X0, X0
-	VADDPS       (CX), X0, X0
-	VMOVUPS      X0, (CX)
-	VEXTRACTF128 $0x01, Y4, X0
-	VADDPS       X0, X4, X4
-	VEXTRACTF128 $0x01, Y5, X0
-	VADDPS       X0, X5, X5
-	VEXTRACTF128 $0x01, Y6, X0
-	VADDPS       X0, X6, X6
-	VEXTRACTF128 $0x01, Y7, X0
-	VADDPS       X0, X7, X7
-	VUNPCKHPS    X5, X4, X0
-	VUNPCKLPS    X5, X4, X4
-	VADDPS       X0, X4, X4
-	VUNPCKHPS    X7, X6, X0
-	VUNPCKLPS    X7, X6, X6
-	VADDPS       X0, X6, X6
-	VUNPCKHPD    X6, X4, X0
-	VUNPCKLPD    X6, X4, X4
-	VADDPS       X0, X4, X4
-	VADDPS       (CX)(R8*1), X4, X4
-	VMOVUPS      X4, (CX)(R8*1)
-	VEXTRACTF128 $0x01, Y8, X0
-	VADDPS       X0, X8, X8
-	VEXTRACTF128 $0x01, Y9, X0
-	VADDPS       X0, X9, X9
-	VEXTRACTF128 $0x01, Y10, X0
-	VADDPS       X0, X10, X10
-	VEXTRACTF128 $0x01, Y11, X0
-	VADDPS       X0, X11, X11
-	VUNPCKHPS    X9, X8, X0
-	VUNPCKLPS    X9, X8, X8
-	VADDPS       X0, X8, X8
-	VUNPCKHPS    X11, X10, X0
-	VUNPCKLPS    X11, X10, X10
-	VADDPS       X0, X10, X10
-	VUNPCKHPD    X10, X8, X0
-	VUNPCKLPD    X10, X8, X8
-	VADDPS       X0, X8, X8
-	VADDPS       (CX)(R8*2), X8, X8
-	VMOVUPS      X8, (CX)(R8*2)
-	LEAQ         (AX)(BX*4), AX
-	ADDQ         $0x10, CX
-	DECQ         DI
-	JG           l891
+l1000:
+	VMOVUPS      (R11), Y10
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R8)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R8)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (DI), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y10
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R8)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R8)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (DI), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y10
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R8)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R8)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (DI), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y10
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R8)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R8)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (DI), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1000
+
+l1001:
+	CMPQ R13, $0x01
+	JL   l1003
+
+l1002:
+	VMOVUPS      (R11), Y10
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R8)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R8)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (DI), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1002
+
+l1003:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	VMOVUPS Y6, (R9)
+	VMOVUPS Y7, 32(R9)
+	VMOVUPS Y8, (R9)(DI*1)
+	VMOVUPS Y9, 32(R9)(DI*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l999
 	VZEROUPPER
 	RET
 
-// func avx2Float32PackA(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32PackA(SB), NOSPLIT, $0-8
+// func avx2Float32Extend6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32Extend6Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1004:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	VMOVUPS (R9), Y6
+	VMOVUPS 32(R9), Y7
+	VMOVUPS (R9)(DI*1), Y8
+	VMOVUPS 32(R9)(DI*1), Y9
+	VMOVUPS (R9)(DI*2), Y10
+	VMOVUPS 32(R9)(DI*2), Y11
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000040, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1006
+
+l1005:
+	VMOVUPS      (R11), Y12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R8)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R8)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R8)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R8)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R8)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R8)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R8)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R8)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1005
+
+l1006:
+	CMPQ R13, $0x01
+	JL   l1008
+
+l1007:
+	VMOVUPS      (R11), Y12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R8)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R8)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1007
+
+l1008:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	VMOVUPS Y6, (R9)
+	VMOVUPS Y7, 32(R9)
+	VMOVUPS Y8, (R9)(DI*1)
+	VMOVUPS Y9, 32(R9)(DI*1)
+	VMOVUPS Y10, (R9)(DI*2)
+	VMOVUPS Y11, 32(R9)(DI*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1004
+	VZEROUPPER
+	RET
+
+// func avx2Float32PackRowsFloat16(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, F16C, MMX+
+TEXT ·avx2Float32PackRowsFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), AX
 	MOVQ   (AX), AX
 	MOVQ   t+0(FP), CX
 	MOVQ   24(CX), CX
 	MOVQ   t+0(FP), DX
 	MOVQ   64(DX), DX
-	SHLQ   $0x02, DX
+	SHLQ   $0x01, DX
 	MOVQ   t+0(FP), BX
-	MOVQ   48(BX), BX
-	IMUL3Q $0x00000018, BX, BX
-	MOVQ   t+0(FP), SI
-	MOVQ   48(SI), SI
-
-l893:
-	MOVQ CX, DI
-	MOVQ AX, R8
-	MOVQ t+0(FP), R9
-	MOVQ 56(R9), R9
-
-l894:
-	PREFETCHT1 (DI)(DX*8)
-	VMOVUPS    (DI), X0
-	VMOVUPS    X0, (R8)
-	VMOVSD     16(DI), X0
-	VMOVSD     X0, 16(R8)
-	ADDQ       $0x00000018, DI
-	ADDQ       BX, R8
-	DECQ       R9
-	JG         l894
-	ADDQ       DX, CX
-	ADDQ       $0x00000018, AX
-	DECQ       SI
-	JG         l893
-	VZEROUPPER
-	RET
-
-// func avx2Float32PackB(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32PackB(SB), NOSPLIT, $0-8
-	MOVQ   t+0(FP), AX
-	MOVQ   (AX), AX
-	MOVQ   t+0(FP), CX
-	MOVQ   24(CX), CX
-	MOVQ   t+0(FP), DX
-	MOVQ   64(DX), DX
-	SHLQ   $0x02, DX
+	MOVQ   72(BX), BX
+	SHLQ   $0x02, BX
 	MOVQ   t+0(FP), BX
 	MOVQ   48(BX), BX
 	IMUL3Q $0x00000040, BX, BX
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l895:
+l1009:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l896:
+l1010:
 	PREFETCHT1 (DI)(DX*8)
-	VMOVUPS    (DI), Y0
+	VCVTPH2PS  (DI), Y0
 	VMOVUPS    Y0, (R8)
-	VMOVUPS    32(DI), Y0
+	VCVTPH2PS  16(DI), Y0
 	VMOVUPS    Y0, 32(R8)
-	ADDQ       $0x00000040, DI
+	ADDQ       $0x00000020, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l896
+	JG         l1010
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l895
+	JG         l1009
 	VZEROUPPER
 	RET
 
-// func avx2Float32PackBT(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32PackBT(SB), NOSPLIT, $0-8
+// func avx2Float32PackStripFloat16(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, F16C, MMX+
+TEXT ·avx2Float32PackStripFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
+	MOVQ 64(AX), AX
+	SHLQ $0x01, AX
+	LEAQ (AX)(AX*2), CX
 	MOVQ t+0(FP), DX
-	MOVQ 64(DX), DX
-	SHLQ $0x02, DX
+	MOVQ (DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 56(BX), BX
-
-l897:
-	MOVQ $0x00000004, SI
-
-l898:
-	MOVQ CX, R8
-	LEAQ (CX)(DX*2), R9
-	ADDQ DX, R9
+	MOVQ 24(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 48(DI), R10
-	MOVQ AX, DI
-	LEAQ (CX)(DX*8), R11
+	MOVQ 72(DI), DI
+	SHLQ $0x02, DI
+	CMPQ SI, $0x20
+	JL   l1012
 
-l899:
-	CMPQ       R10, $0x04
-	JL         l900
-	PREFETCHT1 (R11)
-	ADDQ       $0x40, R11
-	VMOVUPS    (R8), X0
-	VMOVUPS    (R8)(DX*1), X1
-	VUNPCKLPS  X1, X0, X2
-	VUNPCKHPS  X1, X0, X0
-	VMOVUPS    (R8)(DX*2), X1
-	VMOVUPS    (R9), X3
-	VUNPCKLPS  X3, X1, X4
-	VUNPCKHPS  X3, X1, X1
-	VUNPCKLPD  X4, X2, X3
-	VUNPCKHPD  X4, X2, X2
-	VUNPCKLPD  X1, X0, X4
-	VUNPCKHPD  X1, X0, X0
-	VMOVUPS    X3, (DI)
-	VMOVUPS    X2, 64(DI)
-	VMOVUPS    X4, 128(DI)
-	VMOVUPS    X0, 192(DI)
-	ADDQ       $0x00000010, R8
-	ADDQ       $0x00000010, R9
-	ADDQ       $0x00000100, DI
-	SUBQ       $0x04, R10
-	JMP        l899
+l1011:
+	IMUL3Q     $0x00000010, AX, R8
+	ADDQ       BX, R8
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	MOVQ       BX, R9
+	MOVQ       DX, R10
+	MOVQ       R9, R11
+	LEAQ       (R11)(AX*4), R9
+	MOVQ       R9, R12
+	LEAQ       (R12)(AX*4), R9
+	VMOVSD     (R11), X0
+	VMOVHPS    (R12), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (R11)(AX*1), X1
+	VMOVHPS    (R12)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (R11)(AX*2), X2
+	VMOVHPS    (R12)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (R11)(CX*1), X3
+	VMOVHPS    (R12)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y1, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y4, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y0, (R10)
+	ADDQ       DI, R10
+	MOVQ       DX, R10
+	MOVQ       R9, DX
+	LEAQ       (DX)(AX*4), R9
+	MOVQ       R9, R11
+	LEAQ       (R11)(AX*4), R9
+	VMOVSD     (DX), X0
+	VMOVHPS    (R11), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (DX)(AX*1), X1
+	VMOVHPS    (R11)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (DX)(AX*2), X2
+	VMOVHPS    (R11)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (DX)(CX*1), X3
+	VMOVHPS    (R11)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y1, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y4, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y0, 32(R10)
+	ADDQ       DI, R10
+	ADDQ       $0x08, BX
+	MOVQ       R10, DX
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	MOVQ       BX, R9
+	MOVQ       DX, R10
+	MOVQ       R9, R11
+	LEAQ       (R11)(AX*4), R9
+	MOVQ       R9, R12
+	LEAQ       (R12)(AX*4), R9
+	VMOVSD     (R11), X0
+	VMOVHPS    (R12), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (R11)(AX*1), X1
+	VMOVHPS    (R12)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (R11)(AX*2), X2
+	VMOVHPS    (R12)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (R11)(CX*1), X3
+	VMOVHPS    (R12)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y1, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y4, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y0, (R10)
+	ADDQ       DI, R10
+	MOVQ       DX, R10
+	MOVQ       R9, DX
+	LEAQ       (DX)(AX*4), R9
+	MOVQ       R9, R11
+	LEAQ       (R11)(AX*4), R9
+	VMOVSD     (DX), X0
+	VMOVHPS    (R11), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (DX)(AX*1), X1
+	VMOVHPS    (R11)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (DX)(AX*2), X2
+	VMOVHPS    (R11)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (DX)(CX*1), X3
+	VMOVHPS    (R11)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y1, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y4, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y0, 32(R10)
+	ADDQ       DI, R10
+	ADDQ       $0x08, BX
+	MOVQ       R10, DX
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	MOVQ       BX, R9
+	MOVQ       DX, R10
+	MOVQ       R9, R11
+	LEAQ       (R11)(AX*4), R9
+	MOVQ       R9, R12
+	LEAQ       (R12)(AX*4), R9
+	VMOVSD     (R11), X0
+	VMOVHPS    (R12), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (R11)(AX*1), X1
+	VMOVHPS    (R12)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (R11)(AX*2), X2
+	VMOVHPS    (R12)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (R11)(CX*1), X3
+	VMOVHPS    (R12)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y1, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y4, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y0, (R10)
+	ADDQ       DI, R10
+	MOVQ       DX, R10
+	MOVQ       R9, DX
+	LEAQ       (DX)(AX*4), R9
+	MOVQ       R9, R11
+	LEAQ       (R11)(AX*4), R9
+	VMOVSD     (DX), X0
+	VMOVHPS    (R11), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (DX)(AX*1), X1
+	VMOVHPS    (R11)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (DX)(AX*2), X2
+	VMOVHPS    (R11)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (DX)(CX*1), X3
+	VMOVHPS    (R11)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y1, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y4, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y0, 32(R10)
+	ADDQ       DI, R10
+	ADDQ       $0x08, BX
+	MOVQ       R10, DX
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	MOVQ       BX, R9
+	MOVQ       DX, R10
+	MOVQ       R9, R11
+	LEAQ       (R11)(AX*4), R9
+	MOVQ       R9, R12
+	LEAQ       (R12)(AX*4), R9
+	VMOVSD     (R11), X0
+	VMOVHPS    (R12), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (R11)(AX*1), X1
+	VMOVHPS    (R12)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (R11)(AX*2), X2
+	VMOVHPS    (R12)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (R11)(CX*1), X3
+	VMOVHPS    (R12)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y1, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y4, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y0, (R10)
+	ADDQ       DI, R10
+	MOVQ       DX, R10
+	MOVQ       R9, DX
+	LEAQ       (DX)(AX*4), R9
+	MOVQ       R9, R11
+	LEAQ       (R11)(AX*4), R9
+	VMOVSD     (DX), X0
+	VMOVHPS    (R11), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (DX)(AX*1), X1
+	VMOVHPS    (R11)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (DX)(AX*2), X2
+	VMOVHPS    (R11)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (DX)(CX*1), X3
+	VMOVHPS    (R11)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y1, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y4, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y0, 32(R10)
+	ADDQ       DI, R10
+	ADDQ       $0x08, BX
+	MOVQ       R10, DX
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	MOVQ       BX, R9
+	MOVQ       DX, R10
+	MOVQ       R9, R11
+	LEAQ       (R11)(AX*4), R9
+	MOVQ       R9, R12
+	LEAQ       (R12)(AX*4), R9
+	VMOVSD     (R11), X0
+	VMOVHPS    (R12), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (R11)(AX*1), X1
+	VMOVHPS    (R12)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (R11)(AX*2), X2
+	VMOVHPS    (R12)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (R11)(CX*1), X3
+	VMOVHPS    (R12)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y1, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y4, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y0, (R10)
+	ADDQ       DI, R10
+	MOVQ       DX, R10
+	MOVQ       R9, DX
+	LEAQ       (DX)(AX*4), R9
+	MOVQ       R9, R11
+	LEAQ       (R11)(AX*4), R9
+	VMOVSD     (DX), X0
+	VMOVHPS    (R11), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (DX)(AX*1), X1
+	VMOVHPS    (R11)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (DX)(AX*2), X2
+	VMOVHPS    (R11)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (DX)(CX*1), X3
+	VMOVHPS    (R11)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y1, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y4, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y0, 32(R10)
+	ADDQ       DI, R10
+	ADDQ       $0x08, BX
+	MOVQ       R10, DX
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	MOVQ       BX, R9
+	MOVQ       DX, R10
+	MOVQ       R9, R11
+	LEAQ       (R11)(AX*4), R9
+	MOVQ       R9, R12
+	LEAQ       (R12)(AX*4), R9
+	VMOVSD     (R11), X0
+	VMOVHPS    (R12), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (R11)(AX*1), X1
+	VMOVHPS    (R12)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (R11)(AX*2), X2
+	VMOVHPS    (R12)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (R11)(CX*1), X3
+	VMOVHPS    (R12)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y1, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y4, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y0, (R10)
+	ADDQ       DI, R10
+	MOVQ       DX, R10
+	MOVQ       R9, DX
+	LEAQ       (DX)(AX*4), R9
+	MOVQ       R9, R11
+	LEAQ       (R11)(AX*4), R9
+	VMOVSD     (DX), X0
+	VMOVHPS    (R11), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (DX)(AX*1), X1
+	VMOVHPS    (R11)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (DX)(AX*2), X2
+	VMOVHPS    (R11)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (DX)(CX*1), X3
+	VMOVHPS    (R11)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y1, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y4, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y0, 32(R10)
+	ADDQ       DI, R10
+	ADDQ       $0x08, BX
+	MOVQ       R10, DX
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	MOVQ       BX, R9
+	MOVQ       DX, R10
+	MOVQ       R9, R11
+	LEAQ       (R11)(AX*4), R9
+	MOVQ       R9, R12
+	LEAQ       (R12)(AX*4), R9
+	VMOVSD     (R11), X0
+	VMOVHPS    (R12), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (R11)(AX*1), X1
+	VMOVHPS    (R12)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (R11)(AX*2), X2
+	VMOVHPS    (R12)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (R11)(CX*1), X3
+	VMOVHPS    (R12)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y1, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y4, (R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y0, (R10)
+	ADDQ       DI, R10
+	MOVQ       DX, R10
+	MOVQ       R9, DX
+	LEAQ       (DX)(AX*4), R9
+	MOVQ       R9, R11
+	LEAQ       (R11)(AX*4), R9
+	VMOVSD     (DX), X0
+	VMOVHPS    (R11), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (DX)(AX*1), X1
+	VMOVHPS    (R11)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (DX)(AX*2), X2
+	VMOVHPS    (R11)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (DX)(CX*1), X3
+	VMOVHPS    (R11)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y1, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y4, 32(R10)
+	ADDQ       DI, R10
+	VMOVUPS    Y0, 32(R10)
+	ADDQ       DI, R10
+	ADDQ       $0x08, BX
+	MOVQ       R10, DX
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	PREFETCHT1 63(R8)
+	ADDQ       AX, R8
+	MOVQ       BX, R8
+	MOVQ       DX, R9
+	MOVQ       R8, R10
+	LEAQ       (R10)(AX*4), R8
+	MOVQ       R8, R11
+	LEAQ       (R11)(AX*4), R8
+	VMOVSD     (R10), X0
+	VMOVHPS    (R11), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (R10)(AX*1), X1
+	VMOVHPS    (R11)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (R10)(AX*2), X2
+	VMOVHPS    (R11)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (R10)(CX*1), X3
+	VMOVHPS    (R11)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, (R9)
+	ADDQ       DI, R9
+	VMOVUPS    Y1, (R9)
+	ADDQ       DI, R9
+	VMOVUPS    Y4, (R9)
+	ADDQ       DI, R9
+	VMOVUPS    Y0, (R9)
+	ADDQ       DI, R9
+	MOVQ       DX, R9
+	MOVQ       R8, DX
+	LEAQ       (DX)(AX*4), R8
+	MOVQ       R8, R10
+	LEAQ       (R10)(AX*4), R8
+	VMOVSD     (DX), X0
+	VMOVHPS    (R10), X0, X0
+	VCVTPH2PS  X0, Y0
+	VMOVSD     (DX)(AX*1), X1
+	VMOVHPS    (R10)(AX*1), X1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVSD     (DX)(AX*2), X2
+	VMOVHPS    (R10)(AX*2), X2, X2
+	VCVTPH2PS  X2, Y2
+	VMOVSD     (DX)(CX*1), X3
+	VMOVHPS    (R10)(CX*1), X3, X3
+	VCVTPH2PS  X3, Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    Y3, 32(R9)
+	ADDQ       DI, R9
+	VMOVUPS    Y1, 32(R9)
+	ADDQ       DI, R9
+	VMOVUPS    Y4, 32(R9)
+	ADDQ       DI, R9
+	VMOVUPS    Y0, 32(R9)
+	ADDQ       DI, R9
+	ADDQ       $0x08, BX
+	MOVQ       R9, DX
+	SUBQ       $0x20, SI
+	CMPQ       SI, $0x20
+	JGE        l1011
 
-l900:
-l901:
-	CMPQ   R10, $0x01
-	JL     l902
-	VMOVSS (R8), X0
-	VMOVSS X0, (DI)
-	VMOVSS (R8)(DX*1), X0
-	VMOVSS X0, 4(DI)
-	VMOVSS (R8)(DX*2), X0
-	VMOVSS X0, 8(DI)
-	VMOVSS (R9), X0
-	VMOVSS X0, 12(DI)
-	ADDQ   $0x00000004, R8
-	ADDQ   $0x00000004, R9
-	ADDQ   $0x00000040, DI
-	SUBQ   $0x01, R10
-	JMP    l901
+l1012:
+	CMPQ SI, $0x04
+	JL   l1014
 
-l902:
-	LEAQ (CX)(DX*4), CX
-	ADDQ $0x10, AX
-	DECQ SI
-	JG   l898
-	LEAQ -48(DI), AX
-	DECQ BX
-	JG   l897
+l1013:
+	MOVQ      BX, R8
+	MOVQ      DX, R9
+	MOVQ      R8, R10
+	LEAQ      (R10)(AX*4), R8
+	MOVQ      R8, R11
+	LEAQ      (R11)(AX*4), R8
+	VMOVSD    (R10), X0
+	VMOVHPS   (R11), X0, X0
+	VCVTPH2PS X0, Y0
+	VMOVSD    (R10)(AX*1), X1
+	VMOVHPS   (R11)(AX*1), X1, X1
+	VCVTPH2PS X1, Y1
+	VMOVSD    (R10)(AX*2), X2
+	VMOVHPS   (R11)(AX*2), X2, X2
+	VCVTPH2PS X2, Y2
+	VMOVSD    (R10)(CX*1), X3
+	VMOVHPS   (R11)(CX*1), X3, X3
+	VCVTPH2PS X3, Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, (R9)
+	ADDQ      DI, R9
+	VMOVUPS   Y1, (R9)
+	ADDQ      DI, R9
+	VMOVUPS   Y4, (R9)
+	ADDQ      DI, R9
+	VMOVUPS   Y0, (R9)
+	ADDQ      DI, R9
+	MOVQ      DX, R9
+	MOVQ      R8, DX
+	LEAQ      (DX)(AX*4), R8
+	MOVQ      R8, R10
+	LEAQ      (R10)(AX*4), R8
+	VMOVSD    (DX), X0
+	VMOVHPS   (R10), X0, X0
+	VCVTPH2PS X0, Y0
+	VMOVSD    (DX)(AX*1), X1
+	VMOVHPS   (R10)(AX*1), X1, X1
+	VCVTPH2PS X1, Y1
+	VMOVSD    (DX)(AX*2), X2
+	VMOVHPS   (R10)(AX*2), X2, X2
+	VCVTPH2PS X2, Y2
+	VMOVSD    (DX)(CX*1), X3
+	VMOVHPS   (R10)(CX*1), X3, X3
+	VCVTPH2PS X3, Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 32(R9)
+	ADDQ      DI, R9
+	VMOVUPS   Y1, 32(R9)
+	ADDQ      DI, R9
+	VMOVUPS   Y4, 32(R9)
+	ADDQ      DI, R9
+	VMOVUPS   Y0, 32(R9)
+	ADDQ      DI, R9
+	ADDQ      $0x08, BX
+	MOVQ      R9, DX
+	SUBQ      $0x04, SI
+	CMPQ      SI, $0x04
+	JGE       l1013
+
+l1014:
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots1Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32Dots1Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x01, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1015:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   160(R9), R9
+	IMULQ  DX, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	ADDQ   R10, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x04
+	JL     l1017
+
+l1016:
+	MOVQ         DI, R11
+	PREFETCHT1   (AX)
+	ADDQ         R9, AX
+	MOVQ         R11, R12
+	LEAQ         (R12)(DX*4), R11
+	MOVQ         R11, R13
+	LEAQ         (R13)(DX*4), R11
+	VMOVSD       (R12), X4
+	VMOVHPS      (R13), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R12)(DX*1), X5
+	VMOVHPS      (R13)(DX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R12)(DX*2), X6
+	VMOVHPS      (R13)(DX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(BX*1), X7
+	VMOVHPS      (R13)(BX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y0
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	PREFETCHT1   (AX)
+	ADDQ         R9, AX
+	MOVQ         R11, R12
+	LEAQ         (R12)(DX*4), R11
+	MOVQ         R11, R13
+	LEAQ         (R13)(DX*4), R11
+	VMOVSD       (R12), X4
+	VMOVHPS      (R13), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R12)(DX*1), X5
+	VMOVHPS      (R13)(DX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R12)(DX*2), X6
+	VMOVHPS      (R13)(DX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(BX*1), X7
+	VMOVHPS      (R13)(BX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y1
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y1
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	PREFETCHT1   (AX)
+	ADDQ         R9, AX
+	MOVQ         R11, R12
+	LEAQ         (R12)(DX*4), R11
+	MOVQ         R11, R13
+	LEAQ         (R13)(DX*4), R11
+	VMOVSD       (R12), X4
+	VMOVHPS      (R13), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R12)(DX*1), X5
+	VMOVHPS      (R13)(DX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R12)(DX*2), X6
+	VMOVHPS      (R13)(DX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(BX*1), X7
+	VMOVHPS      (R13)(BX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y2
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	PREFETCHT1   (AX)
+	ADDQ         R9, AX
+	MOVQ         R11, R12
+	LEAQ         (R12)(DX*4), R11
+	MOVQ         R11, R13
+	LEAQ         (R13)(DX*4), R11
+	VMOVSD       (R12), X4
+	VMOVHPS      (R13), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R12)(DX*1), X5
+	VMOVHPS      (R13)(DX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R12)(DX*2), X6
+	VMOVHPS      (R13)(DX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(BX*1), X7
+	VMOVHPS      (R13)(BX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y3
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x08, DI
+	ADDQ         $0x10, R8
+	ADDQ         $0x10, SI
+	SUBQ         $0x04, R10
+	CMPQ         R10, $0x04
+	JGE          l1016
+
+l1017:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R8
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R8)
+	VADDPS  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R8)
+	VADDPS  64(R9), Y2, Y2
+	VMOVUPS Y2, 64(R8)
+	VADDPS  96(R9), Y3, Y3
+	VMOVUPS Y3, 96(R8)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1015
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots2Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32Dots2Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x01, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1018:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x04
+	JL     l1020
+
+l1019:
+	MOVQ         R9, R12
+	PREFETCHT1   (AX)
+	ADDQ         R10, AX
+	MOVQ         R12, R13
+	LEAQ         (R13)(DX*4), R12
+	MOVQ         R12, R14
+	LEAQ         (R14)(DX*4), R12
+	VMOVSD       (R13), X4
+	VMOVHPS      (R14), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R13)(DX*1), X5
+	VMOVHPS      (R14)(DX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R13)(DX*2), X6
+	VMOVHPS      (R14)(DX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R13)(BX*1), X7
+	VMOVHPS      (R14)(BX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VBROADCASTSS (R8)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y2
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	PREFETCHT1   (AX)
+	ADDQ         R10, AX
+	MOVQ         R12, R13
+	LEAQ         (R13)(DX*4), R12
+	MOVQ         R12, R14
+	LEAQ         (R14)(DX*4), R12
+	VMOVSD       (R13), X4
+	VMOVHPS      (R14), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R13)(DX*1), X5
+	VMOVHPS      (R14)(DX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R13)(DX*2), X6
+	VMOVHPS      (R14)(DX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R13)(BX*1), X7
+	VMOVHPS      (R14)(BX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y1
+	VBROADCASTSS (R8)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R8)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y1
+	VBROADCASTSS 8(R8)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y3
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 12(R8)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x08, R9
+	ADDQ         $0x10, R8
+	ADDQ         $0x10, SI
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
+	JGE          l1019
+
+l1020:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPS  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R10)
+	VADDPS  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R10)(DI*1)
+	VADDPS  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R10)(DI*1)
+	ADDQ    $0x10, CX
+	CMPQ    CX, $0x20
+	JL      l1018
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots3Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32Dots3Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x01, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1021:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x04
+	JL     l1023
+
+l1022:
+	MOVQ         R9, R12
+	PREFETCHT1   (AX)
+	ADDQ         R10, AX
+	MOVQ         R12, R13
+	LEAQ         (R13)(DX*4), R12
+	MOVQ         R12, R14
+	LEAQ         (R14)(DX*4), R12
+	VMOVSD       (R13), X6
+	VMOVHPS      (R14), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R13)(DX*1), X7
+	VMOVHPS      (R14)(DX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R13)(DX*2), X8
+	VMOVHPS      (R14)(DX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R13)(BX*1), X9
+	VMOVHPS      (R14)(BX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VBROADCASTSS (R8)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VBROADCASTSS (R8)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VBROADCASTSS 4(R8), Y8
+	VFMADD231PS  Y7, Y8, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y2
+	VBROADCASTSS 4(R8)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y4
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y10, Y7, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y2
+	VBROADCASTSS 8(R8)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y4
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(R8)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	PREFETCHT1   (AX)
+	ADDQ         R10, AX
+	MOVQ         R12, R13
+	LEAQ         (R13)(DX*4), R12
+	MOVQ         R12, R14
+	LEAQ         (R14)(DX*4), R12
+	VMOVSD       (R13), X6
+	VMOVHPS      (R14), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R13)(DX*1), X7
+	VMOVHPS      (R14)(DX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R13)(DX*2), X8
+	VMOVHPS      (R14)(DX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R13)(BX*1), X9
+	VMOVHPS      (R14)(BX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y9, Y8, Y1
+	VBROADCASTSS (R8)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y3
+	VBROADCASTSS (R8)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y5
+	VBROADCASTSS 4(R8), Y8
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(R8)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 4(R8)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y5
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y10, Y7, Y1
+	VBROADCASTSS 8(R8)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y3
+	VBROADCASTSS 8(R8)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y5
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 12(R8)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 12(R8)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         $0x08, R9
+	ADDQ         $0x10, R8
+	ADDQ         $0x10, SI
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
+	JGE          l1022
+
+l1023:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPS  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R10)
+	VADDPS  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R10)(DI*1)
+	VADDPS  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R10)(DI*1)
+	VADDPS  (R9)(R8*2), Y4, Y4
+	VMOVUPS Y4, (R10)(DI*2)
+	VADDPS  32(R9)(R8*2), Y5, Y5
+	VMOVUPS Y5, 32(R10)(DI*2)
+	ADDQ    $0x10, CX
+	CMPQ    CX, $0x20
+	JL      l1021
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots4Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32Dots4Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x01, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1024:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x04
+	JL     l1026
+
+l1025:
+	MOVQ         R9, R12
+	PREFETCHT1   (AX)
+	ADDQ         R10, AX
+	MOVQ         R12, R13
+	LEAQ         (R13)(DX*4), R12
+	MOVQ         R12, R14
+	LEAQ         (R14)(DX*4), R12
+	VMOVSD       (R13), X4
+	VMOVHPS      (R14), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R13)(DX*1), X5
+	VMOVHPS      (R14)(DX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R13)(DX*2), X6
+	VMOVHPS      (R14)(DX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R13)(BX*1), X7
+	VMOVHPS      (R14)(BX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VBROADCASTSS (R8)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y1
+	VBROADCASTSS (R8)(DI*2), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VBROADCASTSS (SI), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R8)(DI*2), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 4(SI), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y1
+	VBROADCASTSS 8(R8)(DI*2), Y5
+	VFMADD231PS  Y8, Y5, Y2
+	VBROADCASTSS 8(SI), Y5
+	VFMADD231PS  Y8, Y5, Y3
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 12(R8)(DI*2), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	VBROADCASTSS 12(SI), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x08, R9
+	ADDQ         $0x10, R8
+	ADDQ         $0x10, SI
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
+	JGE          l1025
+
+l1026:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  (R9)(R8*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPS  (R9)(R8*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPS  (DI), Y3, Y3
+	VMOVUPS Y3, (SI)
+	ADDQ    $0x08, CX
+	CMPQ    CX, $0x20
+	JL      l1024
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots5Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32Dots5Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x01, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1027:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x04
+	JL     l1029
+
+l1028:
+	MOVQ         R9, R12
+	PREFETCHT1   (AX)
+	ADDQ         R10, AX
+	MOVQ         R12, R13
+	LEAQ         (R13)(DX*4), R12
+	MOVQ         R12, R14
+	LEAQ         (R14)(DX*4), R12
+	VMOVSD       (R13), X5
+	VMOVHPS      (R14), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R13)(DX*1), X6
+	VMOVHPS      (R14)(DX*1), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R13)(DX*2), X7
+	VMOVHPS      (R14)(DX*2), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R13)(BX*1), X8
+	VMOVHPS      (R14)(BX*1), X8, X8
+	VCVTPH2PS    X8, Y8
+	VUNPCKLPS    Y6, Y5, Y9
+	VUNPCKHPS    Y6, Y5, Y5
+	VUNPCKLPS    Y8, Y7, Y6
+	VUNPCKHPS    Y8, Y7, Y7
+	VUNPCKLPD    Y6, Y9, Y8
+	VUNPCKHPD    Y6, Y9, Y6
+	VUNPCKLPD    Y7, Y5, Y9
+	VUNPCKHPD    Y7, Y5, Y5
+	VBROADCASTSS (R8), Y7
+	VFMADD231PS  Y8, Y7, Y0
+	VBROADCASTSS (R8)(DI*1), Y7
+	VFMADD231PS  Y8, Y7, Y1
+	VBROADCASTSS (R8)(DI*2), Y7
+	VFMADD231PS  Y8, Y7, Y2
+	VBROADCASTSS (SI), Y7
+	VFMADD231PS  Y8, Y7, Y3
+	VBROADCASTSS (SI)(DI*1), Y7
+	VFMADD231PS  Y8, Y7, Y4
+	VBROADCASTSS 4(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 4(R8)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 4(SI), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 4(SI)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 8(R8), Y6
+	VFMADD231PS  Y9, Y6, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y6
+	VFMADD231PS  Y9, Y6, Y1
+	VBROADCASTSS 8(R8)(DI*2), Y6
+	VFMADD231PS  Y9, Y6, Y2
+	VBROADCASTSS 8(SI), Y6
+	VFMADD231PS  Y9, Y6, Y3
+	VBROADCASTSS 8(SI)(DI*1), Y6
+	VFMADD231PS  Y9, Y6, Y4
+	VBROADCASTSS 12(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 12(R8)(DI*2), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 12(SI), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 12(SI)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y4
+	ADDQ         $0x08, R9
+	ADDQ         $0x10, R8
+	ADDQ         $0x10, SI
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
+	JGE          l1028
+
+l1029:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  (R9)(R8*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPS  (R9)(R8*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPS  (DI), Y3, Y3
+	VMOVUPS Y3, (SI)
+	VADDPS  (DI)(R8*1), Y4, Y4
+	VMOVUPS Y4, (SI)(R10*1)
+	ADDQ    $0x08, CX
+	CMPQ    CX, $0x20
+	JL      l1027
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots6Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32Dots6Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x01, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1030:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x04
+	JL     l1032
+
+l1031:
+	MOVQ         R9, R12
+	PREFETCHT1   (AX)
+	ADDQ         R10, AX
+	MOVQ         R12, R13
+	LEAQ         (R13)(DX*4), R12
+	MOVQ         R12, R14
+	LEAQ         (R14)(DX*4), R12
+	VMOVSD       (R13), X6
+	VMOVHPS      (R14), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R13)(DX*1), X7
+	VMOVHPS      (R14)(DX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R13)(DX*2), X8
+	VMOVHPS      (R14)(DX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R13)(BX*1), X9
+	VMOVHPS      (R14)(BX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VBROADCASTSS (R8)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y1
+	VBROADCASTSS (R8)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VBROADCASTSS (SI), Y8
+	VFMADD231PS  Y9, Y8, Y3
+	VBROADCASTSS (SI)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VBROADCASTSS (SI)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y5
+	VBROADCASTSS 4(R8), Y8
+	VFMADD231PS  Y7, Y8, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(R8)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y2
+	VBROADCASTSS 4(SI), Y8
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 4(SI)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y4
+	VBROADCASTSS 4(SI)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y5
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y10, Y7, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y1
+	VBROADCASTSS 8(R8)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y2
+	VBROADCASTSS 8(SI), Y7
+	VFMADD231PS  Y10, Y7, Y3
+	VBROADCASTSS 8(SI)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y4
+	VBROADCASTSS 8(SI)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y5
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 12(R8)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(SI), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 12(SI)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS 12(SI)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         $0x08, R9
+	ADDQ         $0x10, R8
+	ADDQ         $0x10, SI
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
+	JGE          l1031
+
+l1032:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  (R9)(R8*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPS  (R9)(R8*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPS  (DI), Y3, Y3
+	VMOVUPS Y3, (SI)
+	VADDPS  (DI)(R8*1), Y4, Y4
+	VMOVUPS Y4, (SI)(R10*1)
+	VADDPS  (DI)(R8*2), Y5, Y5
+	VMOVUPS Y5, (SI)(R10*2)
+	ADDQ    $0x08, CX
+	CMPQ    CX, $0x20
+	JL      l1030
+	VZEROUPPER
+	RET
+
+// func avx2Float32Extend1Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32Extend1Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1033:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000020, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1035
+
+l1034:
+	VCVTPH2PS    (R11), Y2
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y3
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y2
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y3
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y2
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y3
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y2
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y3
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1034
+
+l1035:
+	CMPQ R13, $0x01
+	JL   l1037
+
+l1036:
+	VCVTPH2PS    (R11), Y2
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y3
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1036
+
+l1037:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1033
+	VZEROUPPER
+	RET
+
+// func avx2Float32Extend2Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32Extend2Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1038:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000020, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1040
+
+l1039:
+	VCVTPH2PS    (R11), Y4
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y5
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y4
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y5
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y4
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y5
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y4
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y5
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1039
+
+l1040:
+	CMPQ R13, $0x01
+	JL   l1042
+
+l1041:
+	VCVTPH2PS    (R11), Y4
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y5
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1041
+
+l1042:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1038
+	VZEROUPPER
+	RET
+
+// func avx2Float32Extend3Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32Extend3Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1043:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000020, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1045
+
+l1044:
+	VCVTPH2PS    (R11), Y6
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R8)(DX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R8)(DX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y6
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R8)(DX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R8)(DX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y6
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R8)(DX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R8)(DX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y6
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R8)(DX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R8)(DX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1044
+
+l1045:
+	CMPQ R13, $0x01
+	JL   l1047
+
+l1046:
+	VCVTPH2PS    (R11), Y6
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R8)(DX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R8)(DX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1046
+
+l1047:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1043
+	VZEROUPPER
+	RET
+
+// func avx2Float32Extend4Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32Extend4Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1048:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	VMOVUPS (R9), Y6
+	VMOVUPS 32(R9), Y7
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000020, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1050
+
+l1049:
+	VCVTPH2PS    (R11), Y8
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y9
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R8)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R8)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (DI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y8
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y9
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R8)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R8)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (DI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y8
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y9
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R8)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R8)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (DI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y8
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y9
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R8)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R8)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (DI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1049
+
+l1050:
+	CMPQ R13, $0x01
+	JL   l1052
+
+l1051:
+	VCVTPH2PS    (R11), Y8
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y9
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R8)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R8)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (DI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1051
+
+l1052:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	VMOVUPS Y6, (R9)
+	VMOVUPS Y7, 32(R9)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1048
+	VZEROUPPER
+	RET
+
+// func avx2Float32Extend5Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32Extend5Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1053:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	VMOVUPS (R9), Y6
+	VMOVUPS 32(R9), Y7
+	VMOVUPS (R9)(DI*1), Y8
+	VMOVUPS 32(R9)(DI*1), Y9
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000020, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1055
+
+l1054:
+	VCVTPH2PS    (R11), Y10
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R8)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R8)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (DI), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y10
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R8)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R8)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (DI), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y10
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R8)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R8)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (DI), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y10
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R8)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R8)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (DI), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1054
+
+l1055:
+	CMPQ R13, $0x01
+	JL   l1057
+
+l1056:
+	VCVTPH2PS    (R11), Y10
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R8)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R8)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (DI), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1056
+
+l1057:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	VMOVUPS Y6, (R9)
+	VMOVUPS Y7, 32(R9)
+	VMOVUPS Y8, (R9)(DI*1)
+	VMOVUPS Y9, 32(R9)(DI*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1053
+	VZEROUPPER
+	RET
+
+// func avx2Float32Extend6Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32Extend6Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1058:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	VMOVUPS (R9), Y6
+	VMOVUPS 32(R9), Y7
+	VMOVUPS (R9)(DI*1), Y8
+	VMOVUPS 32(R9)(DI*1), Y9
+	VMOVUPS (R9)(DI*2), Y10
+	VMOVUPS 32(R9)(DI*2), Y11
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000020, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1060
+
+l1059:
+	VCVTPH2PS    (R11), Y12
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R8)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R8)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y12
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R8)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R8)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y12
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R8)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R8)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Y12
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R8)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R8)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1059
+
+l1060:
+	CMPQ R13, $0x01
+	JL   l1062
+
+l1061:
+	VCVTPH2PS    (R11), Y12
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    16(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R8)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R8)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1061
+
+l1062:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	VMOVUPS Y6, (R9)
+	VMOVUPS Y7, 32(R9)
+	VMOVUPS Y8, (R9)(DI*1)
+	VMOVUPS Y9, 32(R9)(DI*1)
+	VMOVUPS Y10, (R9)(DI*2)
+	VMOVUPS Y11, 32(R9)(DI*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1058
+	VZEROUPPER
+	RET
+
+// func avx2Float32PackRowsBFloat16(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, AVX2, MMX+
+TEXT ·avx2Float32PackRowsBFloat16(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   64(DX), DX
+	SHLQ   $0x01, DX
+	MOVQ   t+0(FP), BX
+	MOVQ   72(BX), BX
+	SHLQ   $0x02, BX
+	MOVQ   t+0(FP), BX
+	MOVQ   48(BX), BX
+	IMUL3Q $0x00000040, BX, BX
+	MOVQ   t+0(FP), SI
+	MOVQ   48(SI), SI
+
+l1063:
+	MOVQ CX, DI
+	MOVQ AX, R8
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
+
+l1064:
+	PREFETCHT1 (DI)(DX*8)
+	VPMOVZXWD  (DI), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, (R8)
+	VPMOVZXWD  16(DI), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, 32(R8)
+	ADDQ       $0x00000020, DI
+	ADDQ       BX, R8
+	DECQ       R9
+	JG         l1064
+	ADDQ       DX, CX
+	ADDQ       $0x00000040, AX
+	DECQ       SI
+	JG         l1063
+	VZEROUPPER
+	RET
+
+// func avx2Float32PackStripBFloat16(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, AVX2, MMX+
+TEXT ·avx2Float32PackStripBFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         64(AX), AX
+	SHLQ         $0x01, AX
+	LEAQ         (AX)(AX*2), CX
+	VBROADCASTSS cffff<>+0(SB), Y0
+	VPSLLD       $0x10, Y0, Y0
+	MOVQ         t+0(FP), DX
+	MOVQ         (DX), DX
+	MOVQ         t+0(FP), BX
+	MOVQ         24(BX), BX
+	MOVQ         t+0(FP), SI
+	MOVQ         48(SI), SI
+	MOVQ         t+0(FP), DI
+	MOVQ         72(DI), DI
+	SHLQ         $0x02, DI
+	CMPQ         SI, $0x20
+	JL           l1066
+
+l1065:
+	IMUL3Q         $0x00000010, AX, R8
+	ADDQ           BX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	MOVQ           BX, R9
+	MOVQ           DX, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y1
+	VINSERTF128    $0x01, (R12), Y1, Y1
+	VBROADCASTF128 (R11)(AX*1), Y2
+	VINSERTF128    $0x01, (R12)(AX*1), Y2, Y2
+	VBROADCASTF128 (R11)(AX*2), Y3
+	VINSERTF128    $0x01, (R12)(AX*2), Y3, Y3
+	VBROADCASTF128 (R11)(CX*1), Y4
+	VINSERTF128    $0x01, (R12)(CX*1), Y4, Y4
+	VUNPCKLPS      Y2, Y1, Y5
+	VUNPCKHPS      Y2, Y1, Y1
+	VUNPCKLPS      Y4, Y3, Y2
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPD      Y2, Y5, Y4
+	VUNPCKHPD      Y2, Y5, Y2
+	VUNPCKLPD      Y3, Y1, Y5
+	VUNPCKHPD      Y3, Y1, Y1
+	VPSLLD         $0x10, Y4, Y3
+	VMOVUPS        Y3, (R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y4, Y4
+	VMOVUPS        Y4, (R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y2, Y3
+	VMOVUPS        Y3, (R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y2, Y2
+	VMOVUPS        Y2, (R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y5, Y2
+	VMOVUPS        Y2, (R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y5, Y5
+	VMOVUPS        Y5, (R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y1, Y2
+	VMOVUPS        Y2, (R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y1, Y1
+	VMOVUPS        Y1, (R10)
+	ADDQ           DI, R10
+	MOVQ           DX, R10
+	MOVQ           R9, DX
+	LEAQ           (DX)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (DX), Y1
+	VINSERTF128    $0x01, (R11), Y1, Y1
+	VBROADCASTF128 (DX)(AX*1), Y2
+	VINSERTF128    $0x01, (R11)(AX*1), Y2, Y2
+	VBROADCASTF128 (DX)(AX*2), Y3
+	VINSERTF128    $0x01, (R11)(AX*2), Y3, Y3
+	VBROADCASTF128 (DX)(CX*1), Y4
+	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
+	VUNPCKLPS      Y2, Y1, Y5
+	VUNPCKHPS      Y2, Y1, Y1
+	VUNPCKLPS      Y4, Y3, Y2
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPD      Y2, Y5, Y4
+	VUNPCKHPD      Y2, Y5, Y2
+	VUNPCKLPD      Y3, Y1, Y5
+	VUNPCKHPD      Y3, Y1, Y1
+	VPSLLD         $0x10, Y4, Y3
+	VMOVUPS        Y3, 32(R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y4, Y4
+	VMOVUPS        Y4, 32(R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y2, Y3
+	VMOVUPS        Y3, 32(R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y2, Y2
+	VMOVUPS        Y2, 32(R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y5, Y2
+	VMOVUPS        Y2, 32(R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y5, Y5
+	VMOVUPS        Y5, 32(R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y1, Y2
+	VMOVUPS        Y2, 32(R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y1, Y1
+	VMOVUPS        Y1, 32(R10)
+	ADDQ           DI, R10
+	ADDQ           $0x10, BX
+	MOVQ           R10, DX
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	MOVQ           BX, R9
+	MOVQ           DX, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y1
+	VINSERTF128    $0x01, (R12), Y1, Y1
+	VBROADCASTF128 (R11)(AX*1), Y2
+	VINSERTF128    $0x01, (R12)(AX*1), Y2, Y2
+	VBROADCASTF128 (R11)(AX*2), Y3
+	VINSERTF128    $0x01, (R12)(AX*2), Y3, Y3
+	VBROADCASTF128 (R11)(CX*1), Y4
+	VINSERTF128    $0x01, (R12)(CX*1), Y4, Y4
+	VUNPCKLPS      Y2, Y1, Y5
+	VUNPCKHPS      Y2, Y1, Y1
+	VUNPCKLPS      Y4, Y3, Y2
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPD      Y2, Y5, Y4
+	VUNPCKHPD      Y2, Y5, Y2
+	VUNPCKLPD      Y3, Y1, Y5
+	VUNPCKHPD      Y3, Y1, Y1
+	VPSLLD         $0x10, Y4, Y3
+	VMOVUPS        Y3, (R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y4, Y4
+	VMOVUPS        Y4, (R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y2, Y3
+	VMOVUPS        Y3, (R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y2, Y2
+	VMOVUPS        Y2, (R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y5, Y2
+	VMOVUPS        Y2, (R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y5, Y5
+	VMOVUPS        Y5, (R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y1, Y2
+	VMOVUPS        Y2, (R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y1, Y1
+	VMOVUPS        Y1, (R10)
+	ADDQ           DI, R10
+	MOVQ           DX, R10
+	MOVQ           R9, DX
+	LEAQ           (DX)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (DX), Y1
+	VINSERTF128    $0x01, (R11), Y1, Y1
+	VBROADCASTF128 (DX)(AX*1), Y2
+	VINSERTF128    $0x01, (R11)(AX*1), Y2, Y2
+	VBROADCASTF128 (DX)(AX*2), Y3
+	VINSERTF128    $0x01, (R11)(AX*2), Y3, Y3
+	VBROADCASTF128 (DX)(CX*1), Y4
+	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
+	VUNPCKLPS      Y2, Y1, Y5
+	VUNPCKHPS      Y2, Y1, Y1
+	VUNPCKLPS      Y4, Y3, Y2
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPD      Y2, Y5, Y4
+	VUNPCKHPD      Y2, Y5, Y2
+	VUNPCKLPD      Y3, Y1, Y5
+	VUNPCKHPD      Y3, Y1, Y1
+	VPSLLD         $0x10, Y4, Y3
+	VMOVUPS        Y3, 32(R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y4, Y4
+	VMOVUPS        Y4, 32(R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y2, Y3
+	VMOVUPS        Y3, 32(R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y2, Y2
+	VMOVUPS        Y2, 32(R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y5, Y2
+	VMOVUPS        Y2, 32(R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y5, Y5
+	VMOVUPS        Y5, 32(R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y1, Y2
+	VMOVUPS        Y2, 32(R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y1, Y1
+	VMOVUPS        Y1, 32(R10)
+	ADDQ           DI, R10
+	ADDQ           $0x10, BX
+	MOVQ           R10, DX
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	MOVQ           BX, R9
+	MOVQ           DX, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y1
+	VINSERTF128    $0x01, (R12), Y1, Y1
+	VBROADCASTF128 (R11)(AX*1), Y2
+	VINSERTF128    $0x01, (R12)(AX*1), Y2, Y2
+	VBROADCASTF128 (R11)(AX*2), Y3
+	VINSERTF128    $0x01, (R12)(AX*2), Y3, Y3
+	VBROADCASTF128 (R11)(CX*1), Y4
+	VINSERTF128    $0x01, (R12)(CX*1), Y4, Y4
+	VUNPCKLPS      Y2, Y1, Y5
+	VUNPCKHPS      Y2, Y1, Y1
+	VUNPCKLPS      Y4, Y3, Y2
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPD      Y2, Y5, Y4
+	VUNPCKHPD      Y2, Y5, Y2
+	VUNPCKLPD      Y3, Y1, Y5
+	VUNPCKHPD      Y3, Y1, Y1
+	VPSLLD         $0x10, Y4, Y3
+	VMOVUPS        Y3, (R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y4, Y4
+	VMOVUPS        Y4, (R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y2, Y3
+	VMOVUPS        Y3, (R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y2, Y2
+	VMOVUPS        Y2, (R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y5, Y2
+	VMOVUPS        Y2, (R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y5, Y5
+	VMOVUPS        Y5, (R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y1, Y2
+	VMOVUPS        Y2, (R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y1, Y1
+	VMOVUPS        Y1, (R10)
+	ADDQ           DI, R10
+	MOVQ           DX, R10
+	MOVQ           R9, DX
+	LEAQ           (DX)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (DX), Y1
+	VINSERTF128    $0x01, (R11), Y1, Y1
+	VBROADCASTF128 (DX)(AX*1), Y2
+	VINSERTF128    $0x01, (R11)(AX*1), Y2, Y2
+	VBROADCASTF128 (DX)(AX*2), Y3
+	VINSERTF128    $0x01, (R11)(AX*2), Y3, Y3
+	VBROADCASTF128 (DX)(CX*1), Y4
+	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
+	VUNPCKLPS      Y2, Y1, Y5
+	VUNPCKHPS      Y2, Y1, Y1
+	VUNPCKLPS      Y4, Y3, Y2
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPD      Y2, Y5, Y4
+	VUNPCKHPD      Y2, Y5, Y2
+	VUNPCKLPD      Y3, Y1, Y5
+	VUNPCKHPD      Y3, Y1, Y1
+	VPSLLD         $0x10, Y4, Y3
+	VMOVUPS        Y3, 32(R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y4, Y4
+	VMOVUPS        Y4, 32(R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y2, Y3
+	VMOVUPS        Y3, 32(R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y2, Y2
+	VMOVUPS        Y2, 32(R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y5, Y2
+	VMOVUPS        Y2, 32(R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y5, Y5
+	VMOVUPS        Y5, 32(R10)
+	ADDQ           DI, R10
+	VPSLLD         $0x10, Y1, Y2
+	VMOVUPS        Y2, 32(R10)
+	ADDQ           DI, R10
+	VANDPS         Y0, Y1, Y1
+	VMOVUPS        Y1, 32(R10)
+	ADDQ           DI, R10
+	ADDQ           $0x10, BX
+	MOVQ           R10, DX
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	MOVQ           BX, R8
+	MOVQ           DX, R9
+	MOVQ           R8, R10
+	LEAQ           (R10)(AX*4), R8
+	MOVQ           R8, R11
+	LEAQ           (R11)(AX*4), R8
+	VBROADCASTF128 (R10), Y1
+	VINSERTF128    $0x01, (R11), Y1, Y1
+	VBROADCASTF128 (R10)(AX*1), Y2
+	VINSERTF128    $0x01, (R11)(AX*1), Y2, Y2
+	VBROADCASTF128 (R10)(AX*2), Y3
+	VINSERTF128    $0x01, (R11)(AX*2), Y3, Y3
+	VBROADCASTF128 (R10)(CX*1), Y4
+	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
+	VUNPCKLPS      Y2, Y1, Y5
+	VUNPCKHPS      Y2, Y1, Y1
+	VUNPCKLPS      Y4, Y3, Y2
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPD      Y2, Y5, Y4
+	VUNPCKHPD      Y2, Y5, Y2
+	VUNPCKLPD      Y3, Y1, Y5
+	VUNPCKHPD      Y3, Y1, Y1
+	VPSLLD         $0x10, Y4, Y3
+	VMOVUPS        Y3, (R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y4, Y4
+	VMOVUPS        Y4, (R9)
+	ADDQ           DI, R9
+	VPSLLD         $0x10, Y2, Y3
+	VMOVUPS        Y3, (R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y2, Y2
+	VMOVUPS        Y2, (R9)
+	ADDQ           DI, R9
+	VPSLLD         $0x10, Y5, Y2
+	VMOVUPS        Y2, (R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y5, Y5
+	VMOVUPS        Y5, (R9)
+	ADDQ           DI, R9
+	VPSLLD         $0x10, Y1, Y2
+	VMOVUPS        Y2, (R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y1, Y1
+	VMOVUPS        Y1, (R9)
+	ADDQ           DI, R9
+	MOVQ           DX, R9
+	MOVQ           R8, DX
+	LEAQ           (DX)(AX*4), R8
+	MOVQ           R8, R10
+	LEAQ           (R10)(AX*4), R8
+	VBROADCASTF128 (DX), Y1
+	VINSERTF128    $0x01, (R10), Y1, Y1
+	VBROADCASTF128 (DX)(AX*1), Y2
+	VINSERTF128    $0x01, (R10)(AX*1), Y2, Y2
+	VBROADCASTF128 (DX)(AX*2), Y3
+	VINSERTF128    $0x01, (R10)(AX*2), Y3, Y3
+	VBROADCASTF128 (DX)(CX*1), Y4
+	VINSERTF128    $0x01, (R10)(CX*1), Y4, Y4
+	VUNPCKLPS      Y2, Y1, Y5
+	VUNPCKHPS      Y2, Y1, Y1
+	VUNPCKLPS      Y4, Y3, Y2
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPD      Y2, Y5, Y4
+	VUNPCKHPD      Y2, Y5, Y2
+	VUNPCKLPD      Y3, Y1, Y5
+	VUNPCKHPD      Y3, Y1, Y1
+	VPSLLD         $0x10, Y4, Y3
+	VMOVUPS        Y3, 32(R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y4, Y4
+	VMOVUPS        Y4, 32(R9)
+	ADDQ           DI, R9
+	VPSLLD         $0x10, Y2, Y3
+	VMOVUPS        Y3, 32(R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y2, Y2
+	VMOVUPS        Y2, 32(R9)
+	ADDQ           DI, R9
+	VPSLLD         $0x10, Y5, Y2
+	VMOVUPS        Y2, 32(R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y5, Y5
+	VMOVUPS        Y5, 32(R9)
+	ADDQ           DI, R9
+	VPSLLD         $0x10, Y1, Y2
+	VMOVUPS        Y2, 32(R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y1, Y1
+	VMOVUPS        Y1, 32(R9)
+	ADDQ           DI, R9
+	ADDQ           $0x10, BX
+	MOVQ           R9, DX
+	SUBQ           $0x20, SI
+	CMPQ           SI, $0x20
+	JGE            l1065
+
+l1066:
+	CMPQ SI, $0x08
+	JL   l1068
+
+l1067:
+	MOVQ           BX, R8
+	MOVQ           DX, R9
+	MOVQ           R8, R10
+	LEAQ           (R10)(AX*4), R8
+	MOVQ           R8, R11
+	LEAQ           (R11)(AX*4), R8
+	VBROADCASTF128 (R10), Y1
+	VINSERTF128    $0x01, (R11), Y1, Y1
+	VBROADCASTF128 (R10)(AX*1), Y2
+	VINSERTF128    $0x01, (R11)(AX*1), Y2, Y2
+	VBROADCASTF128 (R10)(AX*2), Y3
+	VINSERTF128    $0x01, (R11)(AX*2), Y3, Y3
+	VBROADCASTF128 (R10)(CX*1), Y4
+	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
+	VUNPCKLPS      Y2, Y1, Y5
+	VUNPCKHPS      Y2, Y1, Y1
+	VUNPCKLPS      Y4, Y3, Y2
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPD      Y2, Y5, Y4
+	VUNPCKHPD      Y2, Y5, Y2
+	VUNPCKLPD      Y3, Y1, Y5
+	VUNPCKHPD      Y3, Y1, Y1
+	VPSLLD         $0x10, Y4, Y3
+	VMOVUPS        Y3, (R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y4, Y4
+	VMOVUPS        Y4, (R9)
+	ADDQ           DI, R9
+	VPSLLD         $0x10, Y2, Y3
+	VMOVUPS        Y3, (R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y2, Y2
+	VMOVUPS        Y2, (R9)
+	ADDQ           DI, R9
+	VPSLLD         $0x10, Y5, Y2
+	VMOVUPS        Y2, (R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y5, Y5
+	VMOVUPS        Y5, (R9)
+	ADDQ           DI, R9
+	VPSLLD         $0x10, Y1, Y2
+	VMOVUPS        Y2, (R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y1, Y1
+	VMOVUPS        Y1, (R9)
+	ADDQ           DI, R9
+	MOVQ           DX, R9
+	MOVQ           R8, DX
+	LEAQ           (DX)(AX*4), R8
+	MOVQ           R8, R10
+	LEAQ           (R10)(AX*4), R8
+	VBROADCASTF128 (DX), Y1
+	VINSERTF128    $0x01, (R10), Y1, Y1
+	VBROADCASTF128 (DX)(AX*1), Y2
+	VINSERTF128    $0x01, (R10)(AX*1), Y2, Y2
+	VBROADCASTF128 (DX)(AX*2), Y3
+	VINSERTF128    $0x01, (R10)(AX*2), Y3, Y3
+	VBROADCASTF128 (DX)(CX*1), Y4
+	VINSERTF128    $0x01, (R10)(CX*1), Y4, Y4
+	VUNPCKLPS      Y2, Y1, Y5
+	VUNPCKHPS      Y2, Y1, Y1
+	VUNPCKLPS      Y4, Y3, Y2
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPD      Y2, Y5, Y4
+	VUNPCKHPD      Y2, Y5, Y2
+	VUNPCKLPD      Y3, Y1, Y5
+	VUNPCKHPD      Y3, Y1, Y1
+	VPSLLD         $0x10, Y4, Y3
+	VMOVUPS        Y3, 32(R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y4, Y4
+	VMOVUPS        Y4, 32(R9)
+	ADDQ           DI, R9
+	VPSLLD         $0x10, Y2, Y3
+	VMOVUPS        Y3, 32(R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y2, Y2
+	VMOVUPS        Y2, 32(R9)
+	ADDQ           DI, R9
+	VPSLLD         $0x10, Y5, Y2
+	VMOVUPS        Y2, 32(R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y5, Y5
+	VMOVUPS        Y5, 32(R9)
+	ADDQ           DI, R9
+	VPSLLD         $0x10, Y1, Y2
+	VMOVUPS        Y2, 32(R9)
+	ADDQ           DI, R9
+	VANDPS         Y0, Y1, Y1
+	VMOVUPS        Y1, 32(R9)
+	ADDQ           DI, R9
+	ADDQ           $0x10, BX
+	MOVQ           R9, DX
+	SUBQ           $0x08, SI
+	CMPQ           SI, $0x08
+	JGE            l1067
+
+l1068:
+	VZEROUPPER
+	RET
+
+DATA cffff<>+0(SB)/8, $0x000000000000ffff
+GLOBL cffff<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float32Dots1BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32Dots1BFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         152(AX), AX
+	MOVQ         t+0(FP), CX
+	MOVQ         120(CX), DX
+	SHLQ         $0x01, DX
+	LEAQ         (DX)(DX*2), BX
+	VBROADCASTSS cffff<>+0(SB), Y0
+	VPSLLD       $0x10, Y0, Y0
+	XORQ         CX, CX
+
+l1069:
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   160(R9), R9
+	IMULQ  DX, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	ADDQ   R10, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l1071
+
+l1070:
+	MOVQ           DI, R11
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	MOVQ           R11, R12
+	LEAQ           (R12)(DX*4), R11
+	MOVQ           R11, R13
+	LEAQ           (R13)(DX*4), R11
+	VBROADCASTF128 (R12), Y5
+	VINSERTF128    $0x01, (R13), Y5, Y5
+	VBROADCASTF128 (R12)(DX*1), Y6
+	VINSERTF128    $0x01, (R13)(DX*1), Y6, Y6
+	VBROADCASTF128 (R12)(DX*2), Y7
+	VINSERTF128    $0x01, (R13)(DX*2), Y7, Y7
+	VBROADCASTF128 (R12)(BX*1), Y8
+	VINSERTF128    $0x01, (R13)(BX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R8), Y10
+	VFMADD231PS    Y7, Y10, Y1
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R8), Y7
+	VFMADD231PS    Y8, Y7, Y1
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R8), Y6
+	VFMADD231PS    Y9, Y6, Y1
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	MOVQ           R11, R12
+	LEAQ           (R12)(DX*4), R11
+	MOVQ           R11, R13
+	LEAQ           (R13)(DX*4), R11
+	VBROADCASTF128 (R12), Y5
+	VINSERTF128    $0x01, (R13), Y5, Y5
+	VBROADCASTF128 (R12)(DX*1), Y6
+	VINSERTF128    $0x01, (R13)(DX*1), Y6, Y6
+	VBROADCASTF128 (R12)(DX*2), Y7
+	VINSERTF128    $0x01, (R13)(DX*2), Y7, Y7
+	VBROADCASTF128 (R12)(BX*1), Y8
+	VINSERTF128    $0x01, (R13)(BX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R8), Y10
+	VFMADD231PS    Y7, Y10, Y2
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R8), Y7
+	VFMADD231PS    Y8, Y7, Y2
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R8), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R8), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R8), Y6
+	VFMADD231PS    Y9, Y6, Y2
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R8), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R8), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	MOVQ           R11, R12
+	LEAQ           (R12)(DX*4), R11
+	MOVQ           R11, R13
+	LEAQ           (R13)(DX*4), R11
+	VBROADCASTF128 (R12), Y5
+	VINSERTF128    $0x01, (R13), Y5, Y5
+	VBROADCASTF128 (R12)(DX*1), Y6
+	VINSERTF128    $0x01, (R13)(DX*1), Y6, Y6
+	VBROADCASTF128 (R12)(DX*2), Y7
+	VINSERTF128    $0x01, (R13)(DX*2), Y7, Y7
+	VBROADCASTF128 (R12)(BX*1), Y8
+	VINSERTF128    $0x01, (R13)(BX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R8), Y10
+	VFMADD231PS    Y7, Y10, Y3
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R8), Y7
+	VFMADD231PS    Y8, Y7, Y3
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R8), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R8), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R8), Y6
+	VFMADD231PS    Y9, Y6, Y3
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R8), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R8), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	MOVQ           R11, R12
+	LEAQ           (R12)(DX*4), R11
+	MOVQ           R11, R13
+	LEAQ           (R13)(DX*4), R11
+	VBROADCASTF128 (R12), Y5
+	VINSERTF128    $0x01, (R13), Y5, Y5
+	VBROADCASTF128 (R12)(DX*1), Y6
+	VINSERTF128    $0x01, (R13)(DX*1), Y6, Y6
+	VBROADCASTF128 (R12)(DX*2), Y7
+	VINSERTF128    $0x01, (R13)(DX*2), Y7, Y7
+	VBROADCASTF128 (R12)(BX*1), Y8
+	VINSERTF128    $0x01, (R13)(BX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R8), Y10
+	VFMADD231PS    Y7, Y10, Y4
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R8), Y7
+	VFMADD231PS    Y8, Y7, Y4
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R8), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R8), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R8), Y6
+	VFMADD231PS    Y9, Y6, Y4
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R8), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R8), Y6
+	VFMADD231PS    Y5, Y6, Y4
+	ADDQ           $0x10, DI
+	ADDQ           $0x20, R8
+	ADDQ           $0x20, SI
+	SUBQ           $0x08, R10
+	CMPQ           R10, $0x08
+	JGE            l1070
+
+l1071:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R8
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Y1, Y1
+	VMOVUPS Y1, (R8)
+	VADDPS  32(R9), Y2, Y2
+	VMOVUPS Y2, 32(R8)
+	VADDPS  64(R9), Y3, Y3
+	VMOVUPS Y3, 64(R8)
+	VADDPS  96(R9), Y4, Y4
+	VMOVUPS Y4, 96(R8)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1069
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots2BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32Dots2BFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         152(AX), AX
+	MOVQ         t+0(FP), CX
+	MOVQ         120(CX), DX
+	SHLQ         $0x01, DX
+	LEAQ         (DX)(DX*2), BX
+	VBROADCASTSS cffff<>+0(SB), Y0
+	VPSLLD       $0x10, Y0, Y0
+	XORQ         CX, CX
+
+l1072:
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l1074
+
+l1073:
+	MOVQ           R9, R12
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	MOVQ           R12, R14
+	LEAQ           (R14)(DX*4), R12
+	VBROADCASTF128 (R13), Y5
+	VINSERTF128    $0x01, (R14), Y5, Y5
+	VBROADCASTF128 (R13)(DX*1), Y6
+	VINSERTF128    $0x01, (R14)(DX*1), Y6, Y6
+	VBROADCASTF128 (R13)(DX*2), Y7
+	VINSERTF128    $0x01, (R14)(DX*2), Y7, Y7
+	VBROADCASTF128 (R13)(BX*1), Y8
+	VINSERTF128    $0x01, (R14)(BX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R8), Y10
+	VFMADD231PS    Y7, Y10, Y1
+	VBROADCASTSS   (R8)(DI*1), Y10
+	VFMADD231PS    Y7, Y10, Y3
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R8), Y7
+	VFMADD231PS    Y8, Y7, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y3
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R8), Y6
+	VFMADD231PS    Y9, Y6, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y3
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	MOVQ           R12, R14
+	LEAQ           (R14)(DX*4), R12
+	VBROADCASTF128 (R13), Y5
+	VINSERTF128    $0x01, (R14), Y5, Y5
+	VBROADCASTF128 (R13)(DX*1), Y6
+	VINSERTF128    $0x01, (R14)(DX*1), Y6, Y6
+	VBROADCASTF128 (R13)(DX*2), Y7
+	VINSERTF128    $0x01, (R14)(DX*2), Y7, Y7
+	VBROADCASTF128 (R13)(BX*1), Y8
+	VINSERTF128    $0x01, (R14)(BX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R8), Y10
+	VFMADD231PS    Y7, Y10, Y2
+	VBROADCASTSS   (R8)(DI*1), Y10
+	VFMADD231PS    Y7, Y10, Y4
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R8), Y7
+	VFMADD231PS    Y8, Y7, Y2
+	VBROADCASTSS   4(R8)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y4
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R8), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   8(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R8), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   16(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R8), Y6
+	VFMADD231PS    Y9, Y6, Y2
+	VBROADCASTSS   20(R8)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y4
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R8), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   24(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R8), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   28(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y4
+	ADDQ           $0x10, R9
+	ADDQ           $0x20, R8
+	ADDQ           $0x20, SI
+	SUBQ           $0x08, R11
+	CMPQ           R11, $0x08
+	JGE            l1073
+
+l1074:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Y1, Y1
+	VMOVUPS Y1, (R10)
+	VADDPS  32(R9), Y2, Y2
+	VMOVUPS Y2, 32(R10)
+	VADDPS  (R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, (R10)(DI*1)
+	VADDPS  32(R9)(R8*1), Y4, Y4
+	VMOVUPS Y4, 32(R10)(DI*1)
+	ADDQ    $0x10, CX
+	CMPQ    CX, $0x20
+	JL      l1072
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots3BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32Dots3BFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         152(AX), AX
+	MOVQ         t+0(FP), CX
+	MOVQ         120(CX), DX
+	SHLQ         $0x01, DX
+	LEAQ         (DX)(DX*2), BX
+	VBROADCASTSS cffff<>+0(SB), Y0
+	VPSLLD       $0x10, Y0, Y0
+	XORQ         CX, CX
+
+l1075:
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l1077
+
+l1076:
+	MOVQ           R9, R12
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	MOVQ           R12, R14
+	LEAQ           (R14)(DX*4), R12
+	VBROADCASTF128 (R13), Y7
+	VINSERTF128    $0x01, (R14), Y7, Y7
+	VBROADCASTF128 (R13)(DX*1), Y8
+	VINSERTF128    $0x01, (R14)(DX*1), Y8, Y8
+	VBROADCASTF128 (R13)(DX*2), Y9
+	VINSERTF128    $0x01, (R14)(DX*2), Y9, Y9
+	VBROADCASTF128 (R13)(BX*1), Y10
+	VINSERTF128    $0x01, (R14)(BX*1), Y10, Y10
+	VUNPCKLPS      Y8, Y7, Y11
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPS      Y10, Y9, Y8
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y8, Y11, Y10
+	VUNPCKHPD      Y8, Y11, Y8
+	VUNPCKLPD      Y9, Y7, Y11
+	VUNPCKHPD      Y9, Y7, Y7
+	VPSLLD         $0x10, Y10, Y9
+	VBROADCASTSS   (R8), Y12
+	VFMADD231PS    Y9, Y12, Y1
+	VBROADCASTSS   (R8)(DI*1), Y12
+	VFMADD231PS    Y9, Y12, Y3
+	VBROADCASTSS   (R8)(DI*2), Y12
+	VFMADD231PS    Y9, Y12, Y5
+	VANDPS         Y0, Y10, Y10
+	VBROADCASTSS   4(R8), Y9
+	VFMADD231PS    Y10, Y9, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y9
+	VFMADD231PS    Y10, Y9, Y3
+	VBROADCASTSS   4(R8)(DI*2), Y9
+	VFMADD231PS    Y10, Y9, Y5
+	VPSLLD         $0x10, Y8, Y9
+	VBROADCASTSS   8(R8), Y10
+	VFMADD231PS    Y9, Y10, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y10
+	VFMADD231PS    Y9, Y10, Y3
+	VBROADCASTSS   8(R8)(DI*2), Y10
+	VFMADD231PS    Y9, Y10, Y5
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   12(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   12(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VPSLLD         $0x10, Y11, Y8
+	VBROADCASTSS   16(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   16(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VANDPS         Y0, Y11, Y11
+	VBROADCASTSS   20(R8), Y8
+	VFMADD231PS    Y11, Y8, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y8
+	VFMADD231PS    Y11, Y8, Y3
+	VBROADCASTSS   20(R8)(DI*2), Y8
+	VFMADD231PS    Y11, Y8, Y5
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   24(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   24(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   28(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   28(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	MOVQ           R12, R14
+	LEAQ           (R14)(DX*4), R12
+	VBROADCASTF128 (R13), Y7
+	VINSERTF128    $0x01, (R14), Y7, Y7
+	VBROADCASTF128 (R13)(DX*1), Y8
+	VINSERTF128    $0x01, (R14)(DX*1), Y8, Y8
+	VBROADCASTF128 (R13)(DX*2), Y9
+	VINSERTF128    $0x01, (R14)(DX*2), Y9, Y9
+	VBROADCASTF128 (R13)(BX*1), Y10
+	VINSERTF128    $0x01, (R14)(BX*1), Y10, Y10
+	VUNPCKLPS      Y8, Y7, Y11
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPS      Y10, Y9, Y8
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y8, Y11, Y10
+	VUNPCKHPD      Y8, Y11, Y8
+	VUNPCKLPD      Y9, Y7, Y11
+	VUNPCKHPD      Y9, Y7, Y7
+	VPSLLD         $0x10, Y10, Y9
+	VBROADCASTSS   (R8), Y12
+	VFMADD231PS    Y9, Y12, Y2
+	VBROADCASTSS   (R8)(DI*1), Y12
+	VFMADD231PS    Y9, Y12, Y4
+	VBROADCASTSS   (R8)(DI*2), Y12
+	VFMADD231PS    Y9, Y12, Y6
+	VANDPS         Y0, Y10, Y10
+	VBROADCASTSS   4(R8), Y9
+	VFMADD231PS    Y10, Y9, Y2
+	VBROADCASTSS   4(R8)(DI*1), Y9
+	VFMADD231PS    Y10, Y9, Y4
+	VBROADCASTSS   4(R8)(DI*2), Y9
+	VFMADD231PS    Y10, Y9, Y6
+	VPSLLD         $0x10, Y8, Y9
+	VBROADCASTSS   8(R8), Y10
+	VFMADD231PS    Y9, Y10, Y2
+	VBROADCASTSS   8(R8)(DI*1), Y10
+	VFMADD231PS    Y9, Y10, Y4
+	VBROADCASTSS   8(R8)(DI*2), Y10
+	VFMADD231PS    Y9, Y10, Y6
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   12(R8), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   12(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   12(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VPSLLD         $0x10, Y11, Y8
+	VBROADCASTSS   16(R8), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   16(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   16(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VANDPS         Y0, Y11, Y11
+	VBROADCASTSS   20(R8), Y8
+	VFMADD231PS    Y11, Y8, Y2
+	VBROADCASTSS   20(R8)(DI*1), Y8
+	VFMADD231PS    Y11, Y8, Y4
+	VBROADCASTSS   20(R8)(DI*2), Y8
+	VFMADD231PS    Y11, Y8, Y6
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   24(R8), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   24(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   24(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   28(R8), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   28(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   28(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y6
+	ADDQ           $0x10, R9
+	ADDQ           $0x20, R8
+	ADDQ           $0x20, SI
+	SUBQ           $0x08, R11
+	CMPQ           R11, $0x08
+	JGE            l1076
+
+l1077:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Y1, Y1
+	VMOVUPS Y1, (R10)
+	VADDPS  32(R9), Y2, Y2
+	VMOVUPS Y2, 32(R10)
+	VADDPS  (R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, (R10)(DI*1)
+	VADDPS  32(R9)(R8*1), Y4, Y4
+	VMOVUPS Y4, 32(R10)(DI*1)
+	VADDPS  (R9)(R8*2), Y5, Y5
+	VMOVUPS Y5, (R10)(DI*2)
+	VADDPS  32(R9)(R8*2), Y6, Y6
+	VMOVUPS Y6, 32(R10)(DI*2)
+	ADDQ    $0x10, CX
+	CMPQ    CX, $0x20
+	JL      l1075
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots4BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32Dots4BFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         152(AX), AX
+	MOVQ         t+0(FP), CX
+	MOVQ         120(CX), DX
+	SHLQ         $0x01, DX
+	LEAQ         (DX)(DX*2), BX
+	VBROADCASTSS cffff<>+0(SB), Y0
+	VPSLLD       $0x10, Y0, Y0
+	XORQ         CX, CX
+
+l1078:
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l1080
+
+l1079:
+	MOVQ           R9, R12
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	MOVQ           R12, R14
+	LEAQ           (R14)(DX*4), R12
+	VBROADCASTF128 (R13), Y5
+	VINSERTF128    $0x01, (R14), Y5, Y5
+	VBROADCASTF128 (R13)(DX*1), Y6
+	VINSERTF128    $0x01, (R14)(DX*1), Y6, Y6
+	VBROADCASTF128 (R13)(DX*2), Y7
+	VINSERTF128    $0x01, (R14)(DX*2), Y7, Y7
+	VBROADCASTF128 (R13)(BX*1), Y8
+	VINSERTF128    $0x01, (R14)(BX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R8), Y10
+	VFMADD231PS    Y7, Y10, Y1
+	VBROADCASTSS   (R8)(DI*1), Y10
+	VFMADD231PS    Y7, Y10, Y2
+	VBROADCASTSS   (R8)(DI*2), Y10
+	VFMADD231PS    Y7, Y10, Y3
+	VBROADCASTSS   (SI), Y10
+	VFMADD231PS    Y7, Y10, Y4
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R8), Y7
+	VFMADD231PS    Y8, Y7, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y2
+	VBROADCASTSS   4(R8)(DI*2), Y7
+	VFMADD231PS    Y8, Y7, Y3
+	VBROADCASTSS   4(SI), Y7
+	VFMADD231PS    Y8, Y7, Y4
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   8(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   8(SI), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(R8)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   12(SI), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   16(R8)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   16(SI), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R8), Y6
+	VFMADD231PS    Y9, Y6, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y2
+	VBROADCASTSS   20(R8)(DI*2), Y6
+	VFMADD231PS    Y9, Y6, Y3
+	VBROADCASTSS   20(SI), Y6
+	VFMADD231PS    Y9, Y6, Y4
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   24(R8)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   24(SI), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   28(R8)(DI*2), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	VBROADCASTSS   28(SI), Y6
+	VFMADD231PS    Y5, Y6, Y4
+	ADDQ           $0x10, R9
+	ADDQ           $0x20, R8
+	ADDQ           $0x20, SI
+	SUBQ           $0x08, R11
+	CMPQ           R11, $0x08
+	JGE            l1079
+
+l1080:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Y1, Y1
+	VMOVUPS Y1, (R11)
+	VADDPS  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*1)
+	VADDPS  (R9)(R8*2), Y3, Y3
+	VMOVUPS Y3, (R11)(R10*2)
+	VADDPS  (DI), Y4, Y4
+	VMOVUPS Y4, (SI)
+	ADDQ    $0x08, CX
+	CMPQ    CX, $0x20
+	JL      l1078
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots5BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32Dots5BFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         152(AX), AX
+	MOVQ         t+0(FP), CX
+	MOVQ         120(CX), DX
+	SHLQ         $0x01, DX
+	LEAQ         (DX)(DX*2), BX
+	VBROADCASTSS cffff<>+0(SB), Y0
+	VPSLLD       $0x10, Y0, Y0
+	XORQ         CX, CX
+
+l1081:
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l1083
+
+l1082:
+	MOVQ           R9, R12
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	MOVQ           R12, R14
+	LEAQ           (R14)(DX*4), R12
+	VBROADCASTF128 (R13), Y6
+	VINSERTF128    $0x01, (R14), Y6, Y6
+	VBROADCASTF128 (R13)(DX*1), Y7
+	VINSERTF128    $0x01, (R14)(DX*1), Y7, Y7
+	VBROADCASTF128 (R13)(DX*2), Y8
+	VINSERTF128    $0x01, (R14)(DX*2), Y8, Y8
+	VBROADCASTF128 (R13)(BX*1), Y9
+	VINSERTF128    $0x01, (R14)(BX*1), Y9, Y9
+	VUNPCKLPS      Y7, Y6, Y10
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPS      Y9, Y8, Y7
+	VUNPCKHPS      Y9, Y8, Y8
+	VUNPCKLPD      Y7, Y10, Y9
+	VUNPCKHPD      Y7, Y10, Y7
+	VUNPCKLPD      Y8, Y6, Y10
+	VUNPCKHPD      Y8, Y6, Y6
+	VPSLLD         $0x10, Y9, Y8
+	VBROADCASTSS   (R8), Y11
+	VFMADD231PS    Y8, Y11, Y1
+	VBROADCASTSS   (R8)(DI*1), Y11
+	VFMADD231PS    Y8, Y11, Y2
+	VBROADCASTSS   (R8)(DI*2), Y11
+	VFMADD231PS    Y8, Y11, Y3
+	VBROADCASTSS   (SI), Y11
+	VFMADD231PS    Y8, Y11, Y4
+	VBROADCASTSS   (SI)(DI*1), Y11
+	VFMADD231PS    Y8, Y11, Y5
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   4(R8), Y8
+	VFMADD231PS    Y9, Y8, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y2
+	VBROADCASTSS   4(R8)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y3
+	VBROADCASTSS   4(SI), Y8
+	VFMADD231PS    Y9, Y8, Y4
+	VBROADCASTSS   4(SI)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y5
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   8(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   8(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   8(SI), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   8(SI)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   12(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   12(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   12(SI), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   12(SI)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	VPSLLD         $0x10, Y10, Y7
+	VBROADCASTSS   16(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   16(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   16(SI), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   16(SI)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	VANDPS         Y0, Y10, Y10
+	VBROADCASTSS   20(R8), Y7
+	VFMADD231PS    Y10, Y7, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y2
+	VBROADCASTSS   20(R8)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y3
+	VBROADCASTSS   20(SI), Y7
+	VFMADD231PS    Y10, Y7, Y4
+	VBROADCASTSS   20(SI)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y5
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   24(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   24(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   24(SI), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   24(SI)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   28(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   28(R8)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   28(SI), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VBROADCASTSS   28(SI)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	ADDQ           $0x10, R9
+	ADDQ           $0x20, R8
+	ADDQ           $0x20, SI
+	SUBQ           $0x08, R11
+	CMPQ           R11, $0x08
+	JGE            l1082
+
+l1083:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Y1, Y1
+	VMOVUPS Y1, (R11)
+	VADDPS  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*1)
+	VADDPS  (R9)(R8*2), Y3, Y3
+	VMOVUPS Y3, (R11)(R10*2)
+	VADDPS  (DI), Y4, Y4
+	VMOVUPS Y4, (SI)
+	VADDPS  (DI)(R8*1), Y5, Y5
+	VMOVUPS Y5, (SI)(R10*1)
+	ADDQ    $0x08, CX
+	CMPQ    CX, $0x20
+	JL      l1081
+	VZEROUPPER
+	RET
+
+// func avx2Float32Dots6BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32Dots6BFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         152(AX), AX
+	MOVQ         t+0(FP), CX
+	MOVQ         120(CX), DX
+	SHLQ         $0x01, DX
+	LEAQ         (DX)(DX*2), BX
+	VBROADCASTSS cffff<>+0(SB), Y0
+	VPSLLD       $0x10, Y0, Y0
+	XORQ         CX, CX
+
+l1084:
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l1086
+
+l1085:
+	MOVQ           R9, R12
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	MOVQ           R12, R14
+	LEAQ           (R14)(DX*4), R12
+	VBROADCASTF128 (R13), Y7
+	VINSERTF128    $0x01, (R14), Y7, Y7
+	VBROADCASTF128 (R13)(DX*1), Y8
+	VINSERTF128    $0x01, (R14)(DX*1), Y8, Y8
+	VBROADCASTF128 (R13)(DX*2), Y9
+	VINSERTF128    $0x01, (R14)(DX*2), Y9, Y9
+	VBROADCASTF128 (R13)(BX*1), Y10
+	VINSERTF128    $0x01, (R14)(BX*1), Y10, Y10
+	VUNPCKLPS      Y8, Y7, Y11
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPS      Y10, Y9, Y8
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y8, Y11, Y10
+	VUNPCKHPD      Y8, Y11, Y8
+	VUNPCKLPD      Y9, Y7, Y11
+	VUNPCKHPD      Y9, Y7, Y7
+	VPSLLD         $0x10, Y10, Y9
+	VBROADCASTSS   (R8), Y12
+	VFMADD231PS    Y9, Y12, Y1
+	VBROADCASTSS   (R8)(DI*1), Y12
+	VFMADD231PS    Y9, Y12, Y2
+	VBROADCASTSS   (R8)(DI*2), Y12
+	VFMADD231PS    Y9, Y12, Y3
+	VBROADCASTSS   (SI), Y12
+	VFMADD231PS    Y9, Y12, Y4
+	VBROADCASTSS   (SI)(DI*1), Y12
+	VFMADD231PS    Y9, Y12, Y5
+	VBROADCASTSS   (SI)(DI*2), Y12
+	VFMADD231PS    Y9, Y12, Y6
+	VANDPS         Y0, Y10, Y10
+	VBROADCASTSS   4(R8), Y9
+	VFMADD231PS    Y10, Y9, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y9
+	VFMADD231PS    Y10, Y9, Y2
+	VBROADCASTSS   4(R8)(DI*2), Y9
+	VFMADD231PS    Y10, Y9, Y3
+	VBROADCASTSS   4(SI), Y9
+	VFMADD231PS    Y10, Y9, Y4
+	VBROADCASTSS   4(SI)(DI*1), Y9
+	VFMADD231PS    Y10, Y9, Y5
+	VBROADCASTSS   4(SI)(DI*2), Y9
+	VFMADD231PS    Y10, Y9, Y6
+	VPSLLD         $0x10, Y8, Y9
+	VBROADCASTSS   8(R8), Y10
+	VFMADD231PS    Y9, Y10, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y10
+	VFMADD231PS    Y9, Y10, Y2
+	VBROADCASTSS   8(R8)(DI*2), Y10
+	VFMADD231PS    Y9, Y10, Y3
+	VBROADCASTSS   8(SI), Y10
+	VFMADD231PS    Y9, Y10, Y4
+	VBROADCASTSS   8(SI)(DI*1), Y10
+	VFMADD231PS    Y9, Y10, Y5
+	VBROADCASTSS   8(SI)(DI*2), Y10
+	VFMADD231PS    Y9, Y10, Y6
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   12(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   12(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   12(SI), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   12(SI)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VBROADCASTSS   12(SI)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VPSLLD         $0x10, Y11, Y8
+	VBROADCASTSS   16(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   16(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   16(SI), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   16(SI)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VBROADCASTSS   16(SI)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VANDPS         Y0, Y11, Y11
+	VBROADCASTSS   20(R8), Y8
+	VFMADD231PS    Y11, Y8, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y8
+	VFMADD231PS    Y11, Y8, Y2
+	VBROADCASTSS   20(R8)(DI*2), Y8
+	VFMADD231PS    Y11, Y8, Y3
+	VBROADCASTSS   20(SI), Y8
+	VFMADD231PS    Y11, Y8, Y4
+	VBROADCASTSS   20(SI)(DI*1), Y8
+	VFMADD231PS    Y11, Y8, Y5
+	VBROADCASTSS   20(SI)(DI*2), Y8
+	VFMADD231PS    Y11, Y8, Y6
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   24(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   24(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   24(SI), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   24(SI)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VBROADCASTSS   24(SI)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   28(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   28(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   28(SI), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   28(SI)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	VBROADCASTSS   28(SI)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y6
+	ADDQ           $0x10, R9
+	ADDQ           $0x20, R8
+	ADDQ           $0x20, SI
+	SUBQ           $0x08, R11
+	CMPQ           R11, $0x08
+	JGE            l1085
+
+l1086:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Y1, Y1
+	VMOVUPS Y1, (R11)
+	VADDPS  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*1)
+	VADDPS  (R9)(R8*2), Y3, Y3
+	VMOVUPS Y3, (R11)(R10*2)
+	VADDPS  (DI), Y4, Y4
+	VMOVUPS Y4, (SI)
+	VADDPS  (DI)(R8*1), Y5, Y5
+	VMOVUPS Y5, (SI)(R10*1)
+	VADDPS  (DI)(R8*2), Y6, Y6
+	VMOVUPS Y6, (SI)(R10*2)
+	ADDQ    $0x08, CX
+	CMPQ    CX, $0x20
+	JL      l1084
+	VZEROUPPER
+	RET
+
+// func avx2Float32Extend1BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32Extend1BFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1087:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000020, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1089
+
+l1088:
+	VPMOVZXWD    (R11), Y2
+	VPSLLD       $0x10, Y2, Y2
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y3
+	VPSLLD       $0x10, Y3, Y3
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y2
+	VPSLLD       $0x10, Y2, Y2
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y3
+	VPSLLD       $0x10, Y3, Y3
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y2
+	VPSLLD       $0x10, Y2, Y2
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y3
+	VPSLLD       $0x10, Y3, Y3
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y2
+	VPSLLD       $0x10, Y2, Y2
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y3
+	VPSLLD       $0x10, Y3, Y3
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1088
+
+l1089:
+	CMPQ R13, $0x01
+	JL   l1091
+
+l1090:
+	VPMOVZXWD    (R11), Y2
+	VPSLLD       $0x10, Y2, Y2
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y3
+	VPSLLD       $0x10, Y3, Y3
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1090
+
+l1091:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1087
+	VZEROUPPER
+	RET
+
+// func avx2Float32Extend2BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32Extend2BFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1092:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000020, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1094
+
+l1093:
+	VPMOVZXWD    (R11), Y4
+	VPSLLD       $0x10, Y4, Y4
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y5
+	VPSLLD       $0x10, Y5, Y5
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y4
+	VPSLLD       $0x10, Y4, Y4
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y5
+	VPSLLD       $0x10, Y5, Y5
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y4
+	VPSLLD       $0x10, Y4, Y4
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y5
+	VPSLLD       $0x10, Y5, Y5
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y4
+	VPSLLD       $0x10, Y4, Y4
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y5
+	VPSLLD       $0x10, Y5, Y5
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1093
+
+l1094:
+	CMPQ R13, $0x01
+	JL   l1096
+
+l1095:
+	VPMOVZXWD    (R11), Y4
+	VPSLLD       $0x10, Y4, Y4
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y5
+	VPSLLD       $0x10, Y5, Y5
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R8)(DX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1095
+
+l1096:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1092
+	VZEROUPPER
+	RET
+
+// func avx2Float32Extend3BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32Extend3BFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1097:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000020, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1099
+
+l1098:
+	VPMOVZXWD    (R11), Y6
+	VPSLLD       $0x10, Y6, Y6
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y7
+	VPSLLD       $0x10, Y7, Y7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R8)(DX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R8)(DX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y6
+	VPSLLD       $0x10, Y6, Y6
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y7
+	VPSLLD       $0x10, Y7, Y7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R8)(DX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R8)(DX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y6
+	VPSLLD       $0x10, Y6, Y6
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y7
+	VPSLLD       $0x10, Y7, Y7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R8)(DX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R8)(DX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y6
+	VPSLLD       $0x10, Y6, Y6
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y7
+	VPSLLD       $0x10, Y7, Y7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R8)(DX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R8)(DX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1098
+
+l1099:
+	CMPQ R13, $0x01
+	JL   l1101
+
+l1100:
+	VPMOVZXWD    (R11), Y6
+	VPSLLD       $0x10, Y6, Y6
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y7
+	VPSLLD       $0x10, Y7, Y7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R8)(DX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R8)(DX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1100
+
+l1101:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1097
+	VZEROUPPER
+	RET
+
+// func avx2Float32Extend4BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32Extend4BFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1102:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	VMOVUPS (R9), Y6
+	VMOVUPS 32(R9), Y7
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000020, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1104
+
+l1103:
+	VPMOVZXWD    (R11), Y8
+	VPSLLD       $0x10, Y8, Y8
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y9
+	VPSLLD       $0x10, Y9, Y9
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R8)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R8)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (DI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y8
+	VPSLLD       $0x10, Y8, Y8
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y9
+	VPSLLD       $0x10, Y9, Y9
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R8)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R8)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (DI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y8
+	VPSLLD       $0x10, Y8, Y8
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y9
+	VPSLLD       $0x10, Y9, Y9
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R8)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R8)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (DI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y8
+	VPSLLD       $0x10, Y8, Y8
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y9
+	VPSLLD       $0x10, Y9, Y9
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R8)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R8)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (DI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1103
+
+l1104:
+	CMPQ R13, $0x01
+	JL   l1106
+
+l1105:
+	VPMOVZXWD    (R11), Y8
+	VPSLLD       $0x10, Y8, Y8
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y9
+	VPSLLD       $0x10, Y9, Y9
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R8)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R8)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (DI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1105
+
+l1106:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	VMOVUPS Y6, (R9)
+	VMOVUPS Y7, 32(R9)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1102
+	VZEROUPPER
+	RET
+
+// func avx2Float32Extend5BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32Extend5BFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1107:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	VMOVUPS (R9), Y6
+	VMOVUPS 32(R9), Y7
+	VMOVUPS (R9)(DI*1), Y8
+	VMOVUPS 32(R9)(DI*1), Y9
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000020, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1109
+
+l1108:
+	VPMOVZXWD    (R11), Y10
+	VPSLLD       $0x10, Y10, Y10
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y11
+	VPSLLD       $0x10, Y11, Y11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R8)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R8)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (DI), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y10
+	VPSLLD       $0x10, Y10, Y10
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y11
+	VPSLLD       $0x10, Y11, Y11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R8)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R8)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (DI), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y10
+	VPSLLD       $0x10, Y10, Y10
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y11
+	VPSLLD       $0x10, Y11, Y11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R8)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R8)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (DI), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y10
+	VPSLLD       $0x10, Y10, Y10
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y11
+	VPSLLD       $0x10, Y11, Y11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R8)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R8)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (DI), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1108
+
+l1109:
+	CMPQ R13, $0x01
+	JL   l1111
+
+l1110:
+	VPMOVZXWD    (R11), Y10
+	VPSLLD       $0x10, Y10, Y10
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y11
+	VPSLLD       $0x10, Y11, Y11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R8)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R8)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (DI), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1110
+
+l1111:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	VMOVUPS Y6, (R9)
+	VMOVUPS Y7, 32(R9)
+	VMOVUPS Y8, (R9)(DI*1)
+	VMOVUPS Y9, 32(R9)(DI*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1107
+	VZEROUPPER
+	RET
+
+// func avx2Float32Extend6BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32Extend6BFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1112:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	VMOVUPS (R9), Y6
+	VMOVUPS 32(R9), Y7
+	VMOVUPS (R9)(DI*1), Y8
+	VMOVUPS 32(R9)(DI*1), Y9
+	VMOVUPS (R9)(DI*2), Y10
+	VMOVUPS 32(R9)(DI*2), Y11
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000020, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1114
+
+l1113:
+	VPMOVZXWD    (R11), Y12
+	VPSLLD       $0x10, Y12, Y12
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y13
+	VPSLLD       $0x10, Y13, Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R8)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R8)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y12
+	VPSLLD       $0x10, Y12, Y12
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y13
+	VPSLLD       $0x10, Y13, Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R8)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R8)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y12
+	VPSLLD       $0x10, Y12, Y12
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y13
+	VPSLLD       $0x10, Y13, Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R8)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R8)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Y12
+	VPSLLD       $0x10, Y12, Y12
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y13
+	VPSLLD       $0x10, Y13, Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R8)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R8)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1113
+
+l1114:
+	CMPQ R13, $0x01
+	JL   l1116
+
+l1115:
+	VPMOVZXWD    (R11), Y12
+	VPSLLD       $0x10, Y12, Y12
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    16(R11), Y13
+	VPSLLD       $0x10, Y13, Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R8)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R8)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1115
+
+l1116:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	VMOVUPS Y6, (R9)
+	VMOVUPS Y7, 32(R9)
+	VMOVUPS Y8, (R9)(DI*1)
+	VMOVUPS Y9, 32(R9)(DI*1)
+	VMOVUPS Y10, (R9)(DI*2)
+	VMOVUPS Y11, 32(R9)(DI*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1112
 	VZEROUPPER
 	RET
 
@@ -25916,14 +35918,14 @@ TEXT ·avx2Float32FromFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l903:
+l1117:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l905
+	JG   l1119
 
-l904:
+l1118:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
@@ -25935,31 +35937,31 @@ l904:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l904
+	JLE        l1118
 
-l905:
+l1119:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l907
+	JG   l1121
 
-l906:
+l1120:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l906
+	JLE        l1120
 
-l907:
+l1121:
 	CMPQ       DI, DX
-	JE         l908
+	JE         l1122
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l908:
+l1122:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -25970,7 +35972,7 @@ l908:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l903
+	JG     l1117
 	VZEROUPPER
 	RET
 
@@ -25989,14 +35991,14 @@ TEXT ·avx2Float32ToFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l909:
+l1123:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l911
+	JG   l1125
 
-l910:
+l1124:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
@@ -26008,31 +36010,31 @@ l910:
 	VCVTPS2PH  $0x00, Y0, 48(CX)(DI*2)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l910
+	JLE        l1124
 
-l911:
+l1125:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l913
+	JG   l1127
 
-l912:
+l1126:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l912
+	JLE        l1126
 
-l913:
+l1127:
 	CMPQ       DI, DX
-	JE         l914
+	JE         l1128
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 
-l914:
+l1128:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -26043,7 +36045,7 @@ l914:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l909
+	JG     l1123
 	VZEROUPPER
 	RET
 
@@ -26062,14 +36064,14 @@ TEXT ·avx2Float32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l915:
+l1129:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l917
+	JG   l1131
 
-l916:
+l1130:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
@@ -26085,33 +36087,33 @@ l916:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l916
+	JLE        l1130
 
-l917:
+l1131:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l919
+	JG   l1133
 
-l918:
+l1132:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l918
+	JLE        l1132
 
-l919:
+l1133:
 	CMPQ       DI, DX
-	JE         l920
+	JE         l1134
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l920:
+l1134:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -26122,7 +36124,7 @@ l920:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l915
+	JG     l1129
 	VZEROUPPER
 	RET
 
@@ -26141,14 +36143,14 @@ TEXT ·avx2Float32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l921:
+l1135:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l923
+	JG   l1137
 
-l922:
+l1136:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -26212,15 +36214,15 @@ l922:
 	VMOVUPS      X1, 48(CX)(DI*2)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l922
+	JLE          l1136
 
-l923:
+l1137:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l925
+	JG   l1139
 
-l924:
+l1138:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -26239,11 +36241,11 @@ l924:
 	VMOVUPS      X1, (CX)(DI*2)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l924
+	JLE          l1138
 
-l925:
+l1139:
 	CMPQ         DI, DX
-	JE           l926
+	JE           l1140
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -26262,7 +36264,7 @@ l925:
 	VPACKUSDW    X0, X1, X1
 	VMOVUPS      X1, (CX)(DI*2)
 
-l926:
+l1140:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -26273,7 +36275,7 @@ l926:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l921
+	JG     l1135
 	VZEROUPPER
 	RET
 
@@ -26292,14 +36294,14 @@ TEXT ·avx2Float32FromFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l927:
+l1141:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l929
+	JG   l1143
 
-l928:
+l1142:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
@@ -26312,31 +36314,31 @@ l928:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l928
+	JLE        l1142
 
-l929:
+l1143:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l931
+	JG   l1145
 
-l930:
+l1144:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l930
+	JLE        l1144
 
-l931:
+l1145:
 	CMPQ       DI, DX
-	JE         l932
+	JE         l1146
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l932:
+l1146:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -26347,7 +36349,7 @@ l932:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l927
+	JG     l1141
 	VZEROUPPER
 	RET
 
@@ -26366,14 +36368,14 @@ TEXT ·avx2Float32ToFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l933:
+l1147:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l935
+	JG   l1149
 
-l934:
+l1148:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
@@ -26386,31 +36388,31 @@ l934:
 	VMOVUPS    Y0, 96(CX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l934
+	JLE        l1148
 
-l935:
+l1149:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l937
+	JG   l1151
 
-l936:
+l1150:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l936
+	JLE        l1150
 
-l937:
+l1151:
 	CMPQ       DI, DX
-	JE         l938
+	JE         l1152
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 
-l938:
+l1152:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -26421,7 +36423,7 @@ l938:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l933
+	JG     l1147
 	VZEROUPPER
 	RET
 
@@ -26440,14 +36442,14 @@ TEXT ·avx2Float32FromFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l939:
+l1153:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l941
+	JG   l1155
 
-l940:
+l1154:
 	PREFETCHT1  (BX)(DI*8)
 	PREFETCHT1  64(BX)(DI*8)
 	PREFETCHT1  128(BX)(DI*8)
@@ -26470,15 +36472,15 @@ l940:
 	VMOVUPS     Y3, 96(AX)(DI*4)
 	ADDQ        $0x20, DI
 	CMPQ        DI, R8
-	JLE         l940
+	JLE         l1154
 
-l941:
+l1155:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l943
+	JG   l1157
 
-l942:
+l1156:
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X4
 	VCVTPD2PSY  32(CX)(DI*8), X0
@@ -26486,11 +36488,11 @@ l942:
 	VMOVUPS     Y4, (AX)(DI*4)
 	ADDQ        $0x08, DI
 	CMPQ        DI, R8
-	JLE         l942
+	JLE         l1156
 
-l943:
+l1157:
 	CMPQ        DI, DX
-	JE          l944
+	JE          l1158
 	LEAQ        -8(DX), DI
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X5
@@ -26498,7 +36500,7 @@ l943:
 	VINSERTF128 $0x01, X0, Y5, Y5
 	VMOVUPS     Y5, (AX)(DI*4)
 
-l944:
+l1158:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -26509,7 +36511,7 @@ l944:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l939
+	JG     l1153
 	VZEROUPPER
 	RET
 
@@ -26528,14 +36530,14 @@ TEXT ·avx2Float32ToFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l945:
+l1159:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l947
+	JG   l1161
 
-l946:
+l1160:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	PREFETCHT1   128(BX)(DI*8)
@@ -26566,15 +36568,15 @@ l946:
 	VMOVUPS      Y1, 224(CX)(DI*8)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l946
+	JLE          l1160
 
-l947:
+l1161:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l949
+	JG   l1163
 
-l948:
+l1162:
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
 	VEXTRACTF128 $0x01, Y0, X1
@@ -26584,11 +36586,11 @@ l948:
 	VMOVUPS      Y1, 32(CX)(DI*8)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l948
+	JLE          l1162
 
-l949:
+l1163:
 	CMPQ         DI, DX
-	JE           l950
+	JE           l1164
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -26598,7 +36600,7 @@ l949:
 	VMOVUPS      Y0, (CX)(DI*8)
 	VMOVUPS      Y1, 32(CX)(DI*8)
 
-l950:
+l1164:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -26609,7 +36611,7 @@ l950:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l945
+	JG     l1159
 	VZEROUPPER
 	RET
 
@@ -26628,14 +36630,14 @@ TEXT ·avx2Float32FromUint8(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l951:
+l1165:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l953
+	JG   l1167
 
-l952:
+l1166:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
@@ -26651,33 +36653,33 @@ l952:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l952
+	JLE        l1166
 
-l953:
+l1167:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l955
+	JG   l1169
 
-l954:
+l1168:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l954
+	JLE        l1168
 
-l955:
+l1169:
 	CMPQ       DI, DX
-	JE         l956
+	JE         l1170
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l956:
+l1170:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -26688,6 +36690,6 @@ l956:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l951
+	JG     l1165
 	VZEROUPPER
 	RET

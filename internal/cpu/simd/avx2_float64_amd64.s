@@ -19336,9 +19336,357 @@ l636:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64PackRowsPlain(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64PackRowsPlain(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   64(DX), DX
+	SHLQ   $0x03, DX
+	MOVQ   t+0(FP), BX
+	MOVQ   72(BX), BX
+	SHLQ   $0x03, BX
+	MOVQ   t+0(FP), BX
+	MOVQ   48(BX), BX
+	IMUL3Q $0x00000040, BX, BX
+	MOVQ   t+0(FP), SI
+	MOVQ   48(SI), SI
+
+l637:
+	MOVQ CX, DI
+	MOVQ AX, R8
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
+
+l638:
+	PREFETCHT1 (DI)(DX*8)
+	VMOVUPS    (DI), Y0
+	VMOVUPS    Y0, (R8)
+	VMOVUPS    32(DI), Y0
+	VMOVUPS    Y0, 32(R8)
+	ADDQ       $0x00000040, DI
+	ADDQ       BX, R8
+	DECQ       R9
+	JG         l638
+	ADDQ       DX, CX
+	ADDQ       $0x00000040, AX
+	DECQ       SI
+	JG         l637
+	VZEROUPPER
+	RET
+
+// func avx2Float64PackStripPlain(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64PackStripPlain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 64(AX), AX
+	SHLQ $0x03, AX
+	LEAQ (AX)(AX*2), CX
+	MOVQ t+0(FP), DX
+	MOVQ (DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 24(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 72(DI), DI
+	SHLQ $0x03, DI
+	CMPQ SI, $0x08
+	JL   l640
+
+l639:
+	IMUL3Q         $0x00000008, AX, R8
+	ADDQ           BX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	MOVQ           BX, R9
+	MOVQ           DX, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R11), Y0
+	VINSERTF128    $0x01, (R11)(AX*2), Y0, Y0
+	VBROADCASTF128 (R11)(AX*1), Y1
+	VINSERTF128    $0x01, (R11)(CX*1), Y1, Y1
+	VUNPCKLPD      Y1, Y0, Y2
+	VUNPCKHPD      Y1, Y0, Y0
+	VMOVUPS        Y2, (R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y0, (R10)
+	ADDQ           DI, R10
+	MOVQ           DX, R10
+	MOVQ           R9, DX
+	LEAQ           (DX)(AX*4), R9
+	VBROADCASTF128 (DX), Y0
+	VINSERTF128    $0x01, (DX)(AX*2), Y0, Y0
+	VBROADCASTF128 (DX)(AX*1), Y1
+	VINSERTF128    $0x01, (DX)(CX*1), Y1, Y1
+	VUNPCKLPD      Y1, Y0, Y2
+	VUNPCKHPD      Y1, Y0, Y0
+	VMOVUPS        Y2, 32(R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y0, 32(R10)
+	ADDQ           DI, R10
+	ADDQ           $0x10, BX
+	MOVQ           R10, DX
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	MOVQ           BX, R9
+	MOVQ           DX, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R11), Y0
+	VINSERTF128    $0x01, (R11)(AX*2), Y0, Y0
+	VBROADCASTF128 (R11)(AX*1), Y1
+	VINSERTF128    $0x01, (R11)(CX*1), Y1, Y1
+	VUNPCKLPD      Y1, Y0, Y2
+	VUNPCKHPD      Y1, Y0, Y0
+	VMOVUPS        Y2, (R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y0, (R10)
+	ADDQ           DI, R10
+	MOVQ           DX, R10
+	MOVQ           R9, DX
+	LEAQ           (DX)(AX*4), R9
+	VBROADCASTF128 (DX), Y0
+	VINSERTF128    $0x01, (DX)(AX*2), Y0, Y0
+	VBROADCASTF128 (DX)(AX*1), Y1
+	VINSERTF128    $0x01, (DX)(CX*1), Y1, Y1
+	VUNPCKLPD      Y1, Y0, Y2
+	VUNPCKHPD      Y1, Y0, Y0
+	VMOVUPS        Y2, 32(R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y0, 32(R10)
+	ADDQ           DI, R10
+	ADDQ           $0x10, BX
+	MOVQ           R10, DX
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	MOVQ           BX, R9
+	MOVQ           DX, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R11), Y0
+	VINSERTF128    $0x01, (R11)(AX*2), Y0, Y0
+	VBROADCASTF128 (R11)(AX*1), Y1
+	VINSERTF128    $0x01, (R11)(CX*1), Y1, Y1
+	VUNPCKLPD      Y1, Y0, Y2
+	VUNPCKHPD      Y1, Y0, Y0
+	VMOVUPS        Y2, (R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y0, (R10)
+	ADDQ           DI, R10
+	MOVQ           DX, R10
+	MOVQ           R9, DX
+	LEAQ           (DX)(AX*4), R9
+	VBROADCASTF128 (DX), Y0
+	VINSERTF128    $0x01, (DX)(AX*2), Y0, Y0
+	VBROADCASTF128 (DX)(AX*1), Y1
+	VINSERTF128    $0x01, (DX)(CX*1), Y1, Y1
+	VUNPCKLPD      Y1, Y0, Y2
+	VUNPCKHPD      Y1, Y0, Y0
+	VMOVUPS        Y2, 32(R10)
+	ADDQ           DI, R10
+	VMOVUPS        Y0, 32(R10)
+	ADDQ           DI, R10
+	ADDQ           $0x10, BX
+	MOVQ           R10, DX
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	PREFETCHT1     63(R8)
+	ADDQ           AX, R8
+	MOVQ           BX, R8
+	MOVQ           DX, R9
+	MOVQ           R8, R10
+	LEAQ           (R10)(AX*4), R8
+	VBROADCASTF128 (R10), Y0
+	VINSERTF128    $0x01, (R10)(AX*2), Y0, Y0
+	VBROADCASTF128 (R10)(AX*1), Y1
+	VINSERTF128    $0x01, (R10)(CX*1), Y1, Y1
+	VUNPCKLPD      Y1, Y0, Y2
+	VUNPCKHPD      Y1, Y0, Y0
+	VMOVUPS        Y2, (R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y0, (R9)
+	ADDQ           DI, R9
+	MOVQ           DX, R9
+	MOVQ           R8, DX
+	LEAQ           (DX)(AX*4), R8
+	VBROADCASTF128 (DX), Y0
+	VINSERTF128    $0x01, (DX)(AX*2), Y0, Y0
+	VBROADCASTF128 (DX)(AX*1), Y1
+	VINSERTF128    $0x01, (DX)(CX*1), Y1, Y1
+	VUNPCKLPD      Y1, Y0, Y2
+	VUNPCKHPD      Y1, Y0, Y0
+	VMOVUPS        Y2, 32(R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y0, 32(R9)
+	ADDQ           DI, R9
+	ADDQ           $0x10, BX
+	MOVQ           R9, DX
+	SUBQ           $0x08, SI
+	CMPQ           SI, $0x08
+	JGE            l639
+
+l640:
+	CMPQ SI, $0x02
+	JL   l642
+
+l641:
+	MOVQ           BX, R8
+	MOVQ           DX, R9
+	MOVQ           R8, R10
+	LEAQ           (R10)(AX*4), R8
+	VBROADCASTF128 (R10), Y0
+	VINSERTF128    $0x01, (R10)(AX*2), Y0, Y0
+	VBROADCASTF128 (R10)(AX*1), Y1
+	VINSERTF128    $0x01, (R10)(CX*1), Y1, Y1
+	VUNPCKLPD      Y1, Y0, Y2
+	VUNPCKHPD      Y1, Y0, Y0
+	VMOVUPS        Y2, (R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y0, (R9)
+	ADDQ           DI, R9
+	MOVQ           DX, R9
+	MOVQ           R8, DX
+	LEAQ           (DX)(AX*4), R8
+	VBROADCASTF128 (DX), Y0
+	VINSERTF128    $0x01, (DX)(AX*2), Y0, Y0
+	VBROADCASTF128 (DX)(AX*1), Y1
+	VINSERTF128    $0x01, (DX)(CX*1), Y1, Y1
+	VUNPCKLPD      Y1, Y0, Y2
+	VUNPCKHPD      Y1, Y0, Y0
+	VMOVUPS        Y2, 32(R9)
+	ADDQ           DI, R9
+	VMOVUPS        Y0, 32(R9)
+	ADDQ           DI, R9
+	ADDQ           $0x10, BX
+	MOVQ           R9, DX
+	SUBQ           $0x02, SI
+	CMPQ           SI, $0x02
+	JGE            l641
+
+l642:
+	VZEROUPPER
+	RET
+
+// func avx2Float64PackA(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64PackA(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 64(DX), DX
+	SHLQ $0x03, DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	SHLQ $0x03, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l643:
+	MOVQ CX, DI
+	MOVQ AX, R8
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
+
+l644:
+	PREFETCHT1 (DI)(DX*8)
+	VMOVUPS    (DI), Y0
+	VMOVUPS    Y0, (R8)
+	VMOVUPS    32(DI), X0
+	VMOVUPS    X0, 32(R8)
+	ADDQ       $0x00000030, DI
+	ADDQ       BX, R8
+	DECQ       R9
+	JG         l644
+	ADDQ       DX, CX
+	ADDQ       $0x00000030, AX
+	DECQ       SI
+	JG         l643
+	VZEROUPPER
+	RET
+
+// func avx2Float64PackBT(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64PackBT(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 64(DX), DX
+	SHLQ $0x03, DX
+	MOVQ t+0(FP), BX
+	MOVQ 56(BX), BX
+
+l645:
+	MOVQ $0x00000004, SI
+
+l646:
+	MOVQ CX, R8
+	LEAQ (CX)(DX*2), R9
+	ADDQ DX, R9
+	MOVQ t+0(FP), DI
+	MOVQ 48(DI), R10
+	MOVQ AX, DI
+	LEAQ (CX)(DX*4), R11
+
+l647:
+	CMPQ       R10, $0x02
+	JL         l648
+	PREFETCHT1 (R11)
+	ADDQ       $0x20, R11
+	VMOVUPS    (R8), X0
+	VMOVUPS    (R8)(DX*1), X1
+	VUNPCKLPD  X1, X0, X2
+	VUNPCKHPD  X1, X0, X0
+	VMOVUPS    X2, (DI)
+	VMOVUPS    X0, 64(DI)
+	ADDQ       $0x00000010, R8
+	ADDQ       $0x00000010, R9
+	ADDQ       $0x00000080, DI
+	SUBQ       $0x02, R10
+	JMP        l647
+
+l648:
+l649:
+	CMPQ   R10, $0x01
+	JL     l650
+	VMOVSD (R8), X0
+	VMOVSD X0, (DI)
+	VMOVSD (R8)(DX*1), X0
+	VMOVSD X0, 8(DI)
+	ADDQ   $0x00000008, R8
+	ADDQ   $0x00000008, R9
+	ADDQ   $0x00000040, DI
+	SUBQ   $0x01, R10
+	JMP    l649
+
+l650:
+	LEAQ (CX)(DX*2), CX
+	ADDQ $0x10, AX
+	DECQ SI
+	JG   l646
+	LEAQ -48(DI), AX
+	DECQ BX
+	JG   l645
+	VZEROUPPER
+	RET
+
+// func avx2Float64Multiply1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64Multiply1(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -19352,7 +19700,7 @@ TEXT ·avx2Float64Multiply1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l637:
+l651:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -19373,15 +19721,15 @@ l637:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l639
+	JL         l653
 
-l638:
+l652:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -19410,13 +19758,13 @@ l638:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l638
+	JGE          l652
 
-l639:
+l653:
 	CMPQ R11, $0x01
-	JL   l641
+	JL   l655
 
-l640:
+l654:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -19430,9 +19778,9 @@ l640:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l640
+	JGE          l654
 
-l641:
+l655:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -19452,13 +19800,13 @@ l641:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l637
+	JG      l651
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64Multiply2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64Multiply2(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -19472,7 +19820,7 @@ TEXT ·avx2Float64Multiply2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l642:
+l656:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -19496,15 +19844,15 @@ l642:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l644
+	JL         l658
 
-l643:
+l657:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -19545,13 +19893,13 @@ l643:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l643
+	JGE          l657
 
-l644:
+l658:
 	CMPQ R11, $0x01
-	JL   l646
+	JL   l660
 
-l645:
+l659:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -19568,9 +19916,9 @@ l645:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l645
+	JGE          l659
 
-l646:
+l660:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -19594,13 +19942,13 @@ l646:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l642
+	JG      l656
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64Multiply3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64Multiply3(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -19614,7 +19962,7 @@ TEXT ·avx2Float64Multiply3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l647:
+l661:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -19641,15 +19989,15 @@ l647:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l649
+	JL         l663
 
-l648:
+l662:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -19702,13 +20050,13 @@ l648:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l648
+	JGE          l662
 
-l649:
+l663:
 	CMPQ R11, $0x01
-	JL   l651
+	JL   l665
 
-l650:
+l664:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -19728,9 +20076,9 @@ l650:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l650
+	JGE          l664
 
-l651:
+l665:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -19758,13 +20106,13 @@ l651:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l647
+	JG      l661
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply4(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64Multiply4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64Multiply4(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -19778,7 +20126,7 @@ TEXT ·avx2Float64Multiply4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l652:
+l666:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -19808,15 +20156,15 @@ l652:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l654
+	JL         l668
 
-l653:
+l667:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -19881,13 +20229,13 @@ l653:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l653
+	JGE          l667
 
-l654:
+l668:
 	CMPQ R11, $0x01
-	JL   l656
+	JL   l670
 
-l655:
+l669:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -19910,9 +20258,9 @@ l655:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l655
+	JGE          l669
 
-l656:
+l670:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -19944,13 +20292,13 @@ l656:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l652
+	JG      l666
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply5(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64Multiply5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64Multiply5(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -19964,7 +20312,7 @@ TEXT ·avx2Float64Multiply5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l657:
+l671:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -19997,15 +20345,15 @@ l657:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l659
+	JL         l673
 
-l658:
+l672:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -20082,13 +20430,13 @@ l658:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l658
+	JGE          l672
 
-l659:
+l673:
 	CMPQ R11, $0x01
-	JL   l661
+	JL   l675
 
-l660:
+l674:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -20114,9 +20462,9 @@ l660:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l660
+	JGE          l674
 
-l661:
+l675:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -20152,13 +20500,13 @@ l661:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l657
+	JG      l671
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply6(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64Multiply6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64Multiply6(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -20172,7 +20520,7 @@ TEXT ·avx2Float64Multiply6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l662:
+l676:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -20208,15 +20556,15 @@ l662:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l664
+	JL         l678
 
-l663:
+l677:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -20305,13 +20653,13 @@ l663:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l663
+	JGE          l677
 
-l664:
+l678:
 	CMPQ R11, $0x01
-	JL   l666
+	JL   l680
 
-l665:
+l679:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -20340,9 +20688,9 @@ l665:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l665
+	JGE          l679
 
-l666:
+l680:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -20382,13 +20730,13 @@ l666:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l662
+	JG      l676
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyPacked1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64MultiplyPacked1(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -20402,7 +20750,7 @@ TEXT ·avx2Float64MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l667:
+l681:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -20423,15 +20771,15 @@ l667:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l669
+	JL         l683
 
-l668:
+l682:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -20456,13 +20804,13 @@ l668:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l668
+	JGE          l682
 
-l669:
+l683:
 	CMPQ R8, $0x01
-	JL   l671
+	JL   l685
 
-l670:
+l684:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -20472,9 +20820,9 @@ l670:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l670
+	JGE          l684
 
-l671:
+l685:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -20494,13 +20842,13 @@ l671:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l667
+	JG      l681
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyPacked2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64MultiplyPacked2(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -20514,7 +20862,7 @@ TEXT ·avx2Float64MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l672:
+l686:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -20538,15 +20886,15 @@ l672:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l674
+	JL         l688
 
-l673:
+l687:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -20583,13 +20931,13 @@ l673:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l673
+	JGE          l687
 
-l674:
+l688:
 	CMPQ R8, $0x01
-	JL   l676
+	JL   l690
 
-l675:
+l689:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -20602,9 +20950,9 @@ l675:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l675
+	JGE          l689
 
-l676:
+l690:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -20628,13 +20976,13 @@ l676:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l672
+	JG      l686
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyPacked3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64MultiplyPacked3(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -20648,7 +20996,7 @@ TEXT ·avx2Float64MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l677:
+l691:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -20675,15 +21023,15 @@ l677:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l679
+	JL         l693
 
-l678:
+l692:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -20732,13 +21080,13 @@ l678:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l678
+	JGE          l692
 
-l679:
+l693:
 	CMPQ R8, $0x01
-	JL   l681
+	JL   l695
 
-l680:
+l694:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -20754,9 +21102,9 @@ l680:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l680
+	JGE          l694
 
-l681:
+l695:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -20784,13 +21132,13 @@ l681:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l677
+	JG      l691
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked4(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyPacked4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64MultiplyPacked4(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -20804,7 +21152,7 @@ TEXT ·avx2Float64MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l682:
+l696:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -20834,15 +21182,15 @@ l682:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l684
+	JL         l698
 
-l683:
+l697:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -20903,13 +21251,13 @@ l683:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l683
+	JGE          l697
 
-l684:
+l698:
 	CMPQ R8, $0x01
-	JL   l686
+	JL   l700
 
-l685:
+l699:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -20928,9 +21276,9 @@ l685:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l685
+	JGE          l699
 
-l686:
+l700:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -20962,13 +21310,13 @@ l686:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l682
+	JG      l696
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked5(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyPacked5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64MultiplyPacked5(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -20982,7 +21330,7 @@ TEXT ·avx2Float64MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l687:
+l701:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -21015,15 +21363,15 @@ l687:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l689
+	JL         l703
 
-l688:
+l702:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -21096,13 +21444,13 @@ l688:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l688
+	JGE          l702
 
-l689:
+l703:
 	CMPQ R8, $0x01
-	JL   l691
+	JL   l705
 
-l690:
+l704:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -21124,9 +21472,9 @@ l690:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l690
+	JGE          l704
 
-l691:
+l705:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -21162,13 +21510,13 @@ l691:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l687
+	JG      l701
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked6(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyPacked6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64MultiplyPacked6(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -21182,7 +21530,7 @@ TEXT ·avx2Float64MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l692:
+l706:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -21218,15 +21566,15 @@ l692:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l694
+	JL         l708
 
-l693:
+l707:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -21311,13 +21659,13 @@ l693:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l693
+	JGE          l707
 
-l694:
+l708:
 	CMPQ R8, $0x01
-	JL   l696
+	JL   l710
 
-l695:
+l709:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -21342,9 +21690,9 @@ l695:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l695
+	JGE          l709
 
-l696:
+l710:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -21384,13 +21732,13 @@ l696:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l692
+	JG      l706
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyInPlace1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64Narrow1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64MultiplyInPlace1(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -21404,7 +21752,151 @@ TEXT ·avx2Float64MultiplyInPlace1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l697:
+l711:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l713
+
+l712:
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSD 32(R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSD 40(R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSD 48(R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSD 56(R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	ADDQ         $0x00000040, R8
+	ADDQ         $0x00000040, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000040, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l712
+
+l713:
+	CMPQ R12, $0x01
+	JL   l715
+
+l714:
+	VMOVUPS      (R10), Y1
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000008, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l714
+
+l715:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R9
+	LEAQ    (AX)(DI*2), R10
+	ADDQ    DI, R10
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R9)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l711
+	VZEROUPPER
+	RET
+
+// func avx2Float64Narrow2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Narrow2Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l716:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -21424,7 +21916,2089 @@ l697:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l718
+
+l717:
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD (R8)(DX*1), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 8(R8)(DX*1), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 16(R8)(DX*1), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 24(R8)(DX*1), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSD 32(R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 32(R8)(DX*1), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSD 40(R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 40(R8)(DX*1), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSD 48(R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 48(R8)(DX*1), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSD 56(R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 56(R8)(DX*1), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	ADDQ         $0x00000040, R8
+	ADDQ         $0x00000040, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000040, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l717
+
+l718:
+	CMPQ R12, $0x01
+	JL   l720
+
+l719:
+	VMOVUPS      (R10), Y2
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD (R8)(DX*1), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000008, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l719
+
+l720:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x03, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPD  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R10)(R9*1)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l716
+	VZEROUPPER
+	RET
+
+// func avx2Float64Narrow3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Narrow3Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l721:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l723
+
+l722:
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD (R8)(DX*1), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD (R8)(DX*2), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 8(R8)(DX*1), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 8(R8)(DX*2), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 16(R8)(DX*1), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 16(R8)(DX*2), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 24(R8)(DX*1), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 24(R8)(DX*2), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSD 32(R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 32(R8)(DX*1), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 32(R8)(DX*2), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSD 40(R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 40(R8)(DX*1), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 40(R8)(DX*2), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSD 48(R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 48(R8)(DX*1), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 48(R8)(DX*2), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSD 56(R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 56(R8)(DX*1), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 56(R8)(DX*2), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	ADDQ         $0x00000040, R8
+	ADDQ         $0x00000040, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000040, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l722
+
+l723:
+	CMPQ R12, $0x01
+	JL   l725
+
+l724:
+	VMOVUPS      (R10), Y3
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD (R8)(DX*1), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD (R8)(DX*2), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000008, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l724
+
+l725:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x03, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPD  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R10)(R9*1)
+	VADDPD  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R10)(R9*2)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l721
+	VZEROUPPER
+	RET
+
+// func avx2Float64Narrow4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Narrow4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l726:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l728
+
+l727:
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD (R8)(DX*1), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD (R8)(DX*2), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD (DI), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 8(R8)(DX*1), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 8(R8)(DX*2), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 8(DI), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 16(R8)(DX*1), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 16(R8)(DX*2), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 16(DI), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 24(R8)(DX*1), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 24(R8)(DX*2), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 24(DI), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSD 32(R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 32(R8)(DX*1), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 32(R8)(DX*2), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 32(DI), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSD 40(R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 40(R8)(DX*1), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 40(R8)(DX*2), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 40(DI), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSD 48(R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 48(R8)(DX*1), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 48(R8)(DX*2), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 48(DI), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSD 56(R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 56(R8)(DX*1), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 56(R8)(DX*2), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 56(DI), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	ADDQ         $0x00000040, R8
+	ADDQ         $0x00000040, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000040, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l727
+
+l728:
+	CMPQ R12, $0x01
+	JL   l730
+
+l729:
+	VMOVUPS      (R10), Y4
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD (R8)(DX*1), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD (R8)(DX*2), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD (DI), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000008, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l729
+
+l730:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPD  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPD  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPD  (R9), Y3, Y3
+	VMOVUPS Y3, (R12)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l726
+	VZEROUPPER
+	RET
+
+// func avx2Float64Narrow5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Narrow5Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l731:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l733
+
+l732:
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD (R8)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD (R8)(DX*2), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD (DI), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD (DI)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 8(R8)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 8(R8)(DX*2), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 8(DI), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 8(DI)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 16(R8)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 16(R8)(DX*2), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 16(DI), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 16(DI)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 24(R8)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 24(R8)(DX*2), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 24(DI), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 24(DI)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSD 32(R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 32(R8)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 32(R8)(DX*2), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 32(DI), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 32(DI)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSD 40(R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 40(R8)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 40(R8)(DX*2), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 40(DI), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 40(DI)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSD 48(R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 48(R8)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 48(R8)(DX*2), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 48(DI), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 48(DI)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSD 56(R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 56(R8)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 56(R8)(DX*2), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 56(DI), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 56(DI)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	ADDQ         $0x00000040, R8
+	ADDQ         $0x00000040, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000040, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l732
+
+l733:
+	CMPQ R12, $0x01
+	JL   l735
+
+l734:
+	VMOVUPS      (R10), Y5
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD (R8)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD (R8)(DX*2), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD (DI), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD (DI)(DX*1), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000008, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l734
+
+l735:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPD  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPD  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPD  (R9), Y3, Y3
+	VMOVUPS Y3, (R12)
+	VADDPD  (R9)(DI*1), Y4, Y4
+	VMOVUPS Y4, (R12)(R10*1)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l731
+	VZEROUPPER
+	RET
+
+// func avx2Float64Narrow6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Narrow6Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l736:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l738
+
+l737:
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD (R8)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD (R8)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD (DI), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD (DI)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD (DI)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 8(R8)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 8(R8)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 8(DI), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 8(DI)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 8(DI)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 16(R8)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 16(R8)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 16(DI), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 16(DI)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 16(DI)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 24(R8)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 24(R8)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 24(DI), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 24(DI)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 24(DI)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSD 32(R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 32(R8)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 32(R8)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 32(DI), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 32(DI)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 32(DI)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSD 40(R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 40(R8)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 40(R8)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 40(DI), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 40(DI)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 40(DI)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSD 48(R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 48(R8)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 48(R8)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 48(DI), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 48(DI)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 48(DI)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSD 56(R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 56(R8)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 56(R8)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 56(DI), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 56(DI)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 56(DI)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	ADDQ         $0x00000040, R8
+	ADDQ         $0x00000040, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000040, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l737
+
+l738:
+	CMPQ R12, $0x01
+	JL   l740
+
+l739:
+	VMOVUPS      (R10), Y6
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD (R8)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD (R8)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD (DI), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD (DI)(DX*1), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD (DI)(DX*2), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000008, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l739
+
+l740:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPD  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPD  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPD  (R9), Y3, Y3
+	VMOVUPS Y3, (R12)
+	VADDPD  (R9)(DI*1), Y4, Y4
+	VMOVUPS Y4, (R12)(R10*1)
+	VADDPD  (R9)(DI*2), Y5, Y5
+	VMOVUPS Y5, (R12)(R10*2)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l736
+	VZEROUPPER
+	RET
+
+// func avx2Float64NarrowPacked1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3
+TEXT ·avx2Float64NarrowPacked1Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l741:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x03, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l743
+
+l742:
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSD 48(R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSD 96(R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSD 144(R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSD 192(R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSD 240(R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSD 288(R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSD 336(R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	ADDQ         $0x00000180, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l742
+
+l743:
+	CMPQ R10, $0x01
+	JL   l745
+
+l744:
+	VMOVUPS      (DI), Y1
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Y2
+	VFMADD231PD  Y1, Y2, Y0
+	ADDQ         $0x00000030, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l744
+
+l745:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R9
+	LEAQ    (AX)(DI*2), R10
+	ADDQ    DI, R10
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R9)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l741
+	VZEROUPPER
+	RET
+
+// func avx2Float64NarrowPacked2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3
+TEXT ·avx2Float64NarrowPacked2Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l746:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x03, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l748
+
+l747:
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 8(R8), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSD 48(R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 56(R8), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSD 96(R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 104(R8), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSD 144(R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 152(R8), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSD 192(R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 200(R8), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSD 240(R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 248(R8), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSD 288(R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 296(R8), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSD 336(R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 344(R8), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	ADDQ         $0x00000180, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l747
+
+l748:
+	CMPQ R10, $0x01
+	JL   l750
+
+l749:
+	VMOVUPS      (DI), Y2
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Y3
+	VFMADD231PD  Y2, Y3, Y0
+	VBROADCASTSD 8(R8), Y3
+	VFMADD231PD  Y2, Y3, Y1
+	ADDQ         $0x00000030, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l749
+
+l750:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x03, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPD  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R10)(R9*1)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l746
+	VZEROUPPER
+	RET
+
+// func avx2Float64NarrowPacked3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3
+TEXT ·avx2Float64NarrowPacked3Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l751:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x03, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l753
+
+l752:
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 8(R8), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 16(R8), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSD 48(R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 56(R8), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 64(R8), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSD 96(R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 104(R8), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 112(R8), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSD 144(R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 152(R8), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 160(R8), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSD 192(R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 200(R8), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 208(R8), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSD 240(R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 248(R8), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 256(R8), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSD 288(R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 296(R8), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 304(R8), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSD 336(R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 344(R8), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 352(R8), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	ADDQ         $0x00000180, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l752
+
+l753:
+	CMPQ R10, $0x01
+	JL   l755
+
+l754:
+	VMOVUPS      (DI), Y3
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Y4
+	VFMADD231PD  Y3, Y4, Y0
+	VBROADCASTSD 8(R8), Y4
+	VFMADD231PD  Y3, Y4, Y1
+	VBROADCASTSD 16(R8), Y4
+	VFMADD231PD  Y3, Y4, Y2
+	ADDQ         $0x00000030, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l754
+
+l755:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x03, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPD  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R10)(R9*1)
+	VADDPD  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R10)(R9*2)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l751
+	VZEROUPPER
+	RET
+
+// func avx2Float64NarrowPacked4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3
+TEXT ·avx2Float64NarrowPacked4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l756:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x03, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l758
+
+l757:
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 8(R8), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 16(R8), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 24(R8), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSD 48(R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 56(R8), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 64(R8), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 72(R8), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSD 96(R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 104(R8), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 112(R8), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 120(R8), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSD 144(R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 152(R8), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 160(R8), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 168(R8), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSD 192(R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 200(R8), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 208(R8), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 216(R8), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSD 240(R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 248(R8), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 256(R8), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 264(R8), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSD 288(R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 296(R8), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 304(R8), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 312(R8), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSD 336(R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 344(R8), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 352(R8), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 360(R8), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	ADDQ         $0x00000180, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l757
+
+l758:
+	CMPQ R10, $0x01
+	JL   l760
+
+l759:
+	VMOVUPS      (DI), Y4
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Y5
+	VFMADD231PD  Y4, Y5, Y0
+	VBROADCASTSD 8(R8), Y5
+	VFMADD231PD  Y4, Y5, Y1
+	VBROADCASTSD 16(R8), Y5
+	VFMADD231PD  Y4, Y5, Y2
+	VBROADCASTSD 24(R8), Y5
+	VFMADD231PD  Y4, Y5, Y3
+	ADDQ         $0x00000030, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l759
+
+l760:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPD  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPD  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPD  (R9), Y3, Y3
+	VMOVUPS Y3, (R12)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l756
+	VZEROUPPER
+	RET
+
+// func avx2Float64NarrowPacked5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3
+TEXT ·avx2Float64NarrowPacked5Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l761:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x03, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l763
+
+l762:
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 8(R8), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 16(R8), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 24(R8), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 32(R8), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSD 48(R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 56(R8), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 64(R8), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 72(R8), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 80(R8), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSD 96(R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 104(R8), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 112(R8), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 120(R8), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 128(R8), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSD 144(R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 152(R8), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 160(R8), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 168(R8), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 176(R8), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSD 192(R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 200(R8), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 208(R8), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 216(R8), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 224(R8), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSD 240(R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 248(R8), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 256(R8), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 264(R8), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 272(R8), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSD 288(R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 296(R8), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 304(R8), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 312(R8), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 320(R8), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSD 336(R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 344(R8), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 352(R8), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 360(R8), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 368(R8), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	ADDQ         $0x00000180, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l762
+
+l763:
+	CMPQ R10, $0x01
+	JL   l765
+
+l764:
+	VMOVUPS      (DI), Y5
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Y6
+	VFMADD231PD  Y5, Y6, Y0
+	VBROADCASTSD 8(R8), Y6
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 16(R8), Y6
+	VFMADD231PD  Y5, Y6, Y2
+	VBROADCASTSD 24(R8), Y6
+	VFMADD231PD  Y5, Y6, Y3
+	VBROADCASTSD 32(R8), Y6
+	VFMADD231PD  Y5, Y6, Y4
+	ADDQ         $0x00000030, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l764
+
+l765:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPD  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPD  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPD  (R9), Y3, Y3
+	VMOVUPS Y3, (R12)
+	VADDPD  (R9)(DI*1), Y4, Y4
+	VMOVUPS Y4, (R12)(R10*1)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l761
+	VZEROUPPER
+	RET
+
+// func avx2Float64NarrowPacked6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3
+TEXT ·avx2Float64NarrowPacked6Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l766:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x03, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000020, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l768
+
+l767:
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 8(R8), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 16(R8), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 24(R8), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 32(R8), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 40(R8), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSD 48(R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 56(R8), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 64(R8), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 72(R8), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 80(R8), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 88(R8), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSD 96(R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 104(R8), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 112(R8), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 120(R8), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 128(R8), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 136(R8), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSD 144(R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 152(R8), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 160(R8), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 168(R8), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 176(R8), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 184(R8), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSD 192(R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 200(R8), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 208(R8), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 216(R8), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 224(R8), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 232(R8), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSD 240(R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 248(R8), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 256(R8), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 264(R8), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 272(R8), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 280(R8), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSD 288(R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 296(R8), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 304(R8), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 312(R8), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 320(R8), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 328(R8), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSD 336(R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 344(R8), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 352(R8), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 360(R8), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 368(R8), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 376(R8), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	ADDQ         $0x00000180, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l767
+
+l768:
+	CMPQ R10, $0x01
+	JL   l770
+
+l769:
+	VMOVUPS      (DI), Y6
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Y7
+	VFMADD231PD  Y6, Y7, Y0
+	VBROADCASTSD 8(R8), Y7
+	VFMADD231PD  Y6, Y7, Y1
+	VBROADCASTSD 16(R8), Y7
+	VFMADD231PD  Y6, Y7, Y2
+	VBROADCASTSD 24(R8), Y7
+	VFMADD231PD  Y6, Y7, Y3
+	VBROADCASTSD 32(R8), Y7
+	VFMADD231PD  Y6, Y7, Y4
+	VBROADCASTSD 40(R8), Y7
+	VFMADD231PD  Y6, Y7, Y5
+	ADDQ         $0x00000030, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l769
+
+l770:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R8), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPD  (R8)(DI*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPD  (R8)(DI*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPD  (R9), Y3, Y3
+	VMOVUPS Y3, (R12)
+	VADDPD  (R9)(DI*1), Y4, Y4
+	VMOVUPS Y4, (R12)(R10*1)
+	VADDPD  (R9)(DI*2), Y5, Y5
+	VMOVUPS Y5, (R12)(R10*2)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	DECQ    SI
+	JG      l766
+	VZEROUPPER
+	RET
+
+// func avx2Float64MultiplyInPlace1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l771:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -21436,9 +24010,9 @@ l697:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l699
+	JL     l773
 
-l698:
+l772:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -21471,13 +24045,13 @@ l698:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l698
+	JGE          l772
 
-l699:
+l773:
 	CMPQ R12, $0x01
-	JL   l701
+	JL   l775
 
-l700:
+l774:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -21489,9 +24063,9 @@ l700:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l700
+	JGE          l774
 
-l701:
+l775:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -21511,13 +24085,13 @@ l701:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l697
+	JG      l771
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyInPlace2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyInPlace2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64MultiplyInPlace2(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -21531,7 +24105,7 @@ TEXT ·avx2Float64MultiplyInPlace2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l702:
+l776:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -21553,7 +24127,7 @@ l702:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -21565,9 +24139,9 @@ l702:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l704
+	JL     l778
 
-l703:
+l777:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -21612,13 +24186,13 @@ l703:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l703
+	JGE          l777
 
-l704:
+l778:
 	CMPQ R12, $0x01
-	JL   l706
+	JL   l780
 
-l705:
+l779:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -21633,9 +24207,9 @@ l705:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l705
+	JGE          l779
 
-l706:
+l780:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -21659,13 +24233,13 @@ l706:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l702
+	JG      l776
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyInPlace3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyInPlace3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64MultiplyInPlace3(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -21679,7 +24253,7 @@ TEXT ·avx2Float64MultiplyInPlace3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l707:
+l781:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -21703,7 +24277,7 @@ l707:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -21715,9 +24289,9 @@ l707:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l709
+	JL     l783
 
-l708:
+l782:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -21774,13 +24348,13 @@ l708:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l708
+	JGE          l782
 
-l709:
+l783:
 	CMPQ R12, $0x01
-	JL   l711
+	JL   l785
 
-l710:
+l784:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -21798,9 +24372,9 @@ l710:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l710
+	JGE          l784
 
-l711:
+l785:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -21828,13 +24402,13 @@ l711:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l707
+	JG      l781
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyInPlace4(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyInPlace4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64MultiplyInPlace4(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -21848,7 +24422,7 @@ TEXT ·avx2Float64MultiplyInPlace4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l712:
+l786:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -21874,7 +24448,7 @@ l712:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -21886,9 +24460,9 @@ l712:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l714
+	JL     l788
 
-l713:
+l787:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -21957,13 +24531,13 @@ l713:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l713
+	JGE          l787
 
-l714:
+l788:
 	CMPQ R12, $0x01
-	JL   l716
+	JL   l790
 
-l715:
+l789:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -21984,9 +24558,9 @@ l715:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l715
+	JGE          l789
 
-l716:
+l790:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -22018,13 +24592,13 @@ l716:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l712
+	JG      l786
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyInPlace5(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyInPlace5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64MultiplyInPlace5(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -22038,7 +24612,7 @@ TEXT ·avx2Float64MultiplyInPlace5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l717:
+l791:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -22066,7 +24640,7 @@ l717:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -22078,9 +24652,9 @@ l717:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l719
+	JL     l793
 
-l718:
+l792:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -22161,13 +24735,13 @@ l718:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l718
+	JGE          l792
 
-l719:
+l793:
 	CMPQ R12, $0x01
-	JL   l721
+	JL   l795
 
-l720:
+l794:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -22191,9 +24765,9 @@ l720:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l720
+	JGE          l794
 
-l721:
+l795:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -22229,13 +24803,13 @@ l721:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l717
+	JG      l791
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyInPlace6(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64MultiplyInPlace6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64MultiplyInPlace6(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -22249,7 +24823,7 @@ TEXT ·avx2Float64MultiplyInPlace6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l722:
+l796:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -22279,7 +24853,7 @@ l722:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -22291,9 +24865,9 @@ l722:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l724
+	JL     l798
 
-l723:
+l797:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -22386,13 +24960,13 @@ l723:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l723
+	JGE          l797
 
-l724:
+l798:
 	CMPQ R12, $0x01
-	JL   l726
+	JL   l800
 
-l725:
+l799:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -22419,9 +24993,9 @@ l725:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l725
+	JGE          l799
 
-l726:
+l800:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -22461,487 +25035,1738 @@ l726:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l722
+	JG      l796
 	VZEROUPPER
 	RET
 
-// func avx2Float64Dots1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64Dots1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64Dots1(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64Dots1Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x03, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l801:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x03, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   160(R9), R9
+	IMULQ  DX, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	ADDQ   R10, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x02
+	JL     l803
+
+l802:
+	MOVQ           DI, R11
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	MOVQ           R11, R12
+	LEAQ           (R12)(DX*4), R11
+	VBROADCASTF128 (R12), Y4
+	VINSERTF128    $0x01, (R12)(DX*2), Y4, Y4
+	VBROADCASTF128 (R12)(DX*1), Y5
+	VINSERTF128    $0x01, (R12)(BX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R8), Y5
+	VFMADD231PD    Y6, Y5, Y0
+	VBROADCASTSD   8(R8), Y5
+	VFMADD231PD    Y4, Y5, Y0
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	MOVQ           R11, R12
+	LEAQ           (R12)(DX*4), R11
+	VBROADCASTF128 (R12), Y4
+	VINSERTF128    $0x01, (R12)(DX*2), Y4, Y4
+	VBROADCASTF128 (R12)(DX*1), Y5
+	VINSERTF128    $0x01, (R12)(BX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R8), Y5
+	VFMADD231PD    Y6, Y5, Y1
+	VBROADCASTSD   8(R8), Y5
+	VFMADD231PD    Y4, Y5, Y1
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	MOVQ           R11, R12
+	LEAQ           (R12)(DX*4), R11
+	VBROADCASTF128 (R12), Y4
+	VINSERTF128    $0x01, (R12)(DX*2), Y4, Y4
+	VBROADCASTF128 (R12)(DX*1), Y5
+	VINSERTF128    $0x01, (R12)(BX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R8), Y5
+	VFMADD231PD    Y6, Y5, Y2
+	VBROADCASTSD   8(R8), Y5
+	VFMADD231PD    Y4, Y5, Y2
+	PREFETCHT1     (AX)
+	ADDQ           R9, AX
+	MOVQ           R11, R12
+	LEAQ           (R12)(DX*4), R11
+	VBROADCASTF128 (R12), Y4
+	VINSERTF128    $0x01, (R12)(DX*2), Y4, Y4
+	VBROADCASTF128 (R12)(DX*1), Y5
+	VINSERTF128    $0x01, (R12)(BX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R8), Y5
+	VFMADD231PD    Y6, Y5, Y3
+	VBROADCASTSD   8(R8), Y5
+	VFMADD231PD    Y4, Y5, Y3
+	ADDQ           $0x10, DI
+	ADDQ           $0x10, R8
+	ADDQ           $0x10, SI
+	SUBQ           $0x02, R10
+	CMPQ           R10, $0x02
+	JGE            l802
+
+l803:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*8), SI
+	LEAQ    (DI)(CX*8), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    SI, R8
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPD  (R9), Y0, Y0
+	VMOVUPS Y0, (R8)
+	VADDPD  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R8)
+	VADDPD  64(R9), Y2, Y2
+	VMOVUPS Y2, 64(R8)
+	VADDPD  96(R9), Y3, Y3
+	VMOVUPS Y3, 96(R8)
+	ADDQ    $0x10, CX
+	CMPQ    CX, $0x10
+	JL      l801
+	VZEROUPPER
+	RET
+
+// func avx2Float64Dots2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Dots2Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x03, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l804:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x03, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x02
+	JL     l806
+
+l805:
+	MOVQ           R9, R12
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	VBROADCASTF128 (R13), Y4
+	VINSERTF128    $0x01, (R13)(DX*2), Y4, Y4
+	VBROADCASTF128 (R13)(DX*1), Y5
+	VINSERTF128    $0x01, (R13)(BX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R8), Y5
+	VFMADD231PD    Y6, Y5, Y0
+	VBROADCASTSD   (R8)(DI*1), Y5
+	VFMADD231PD    Y6, Y5, Y2
+	VBROADCASTSD   8(R8), Y5
+	VFMADD231PD    Y4, Y5, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y5
+	VFMADD231PD    Y4, Y5, Y2
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	VBROADCASTF128 (R13), Y4
+	VINSERTF128    $0x01, (R13)(DX*2), Y4, Y4
+	VBROADCASTF128 (R13)(DX*1), Y5
+	VINSERTF128    $0x01, (R13)(BX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R8), Y5
+	VFMADD231PD    Y6, Y5, Y1
+	VBROADCASTSD   (R8)(DI*1), Y5
+	VFMADD231PD    Y6, Y5, Y3
+	VBROADCASTSD   8(R8), Y5
+	VFMADD231PD    Y4, Y5, Y1
+	VBROADCASTSD   8(R8)(DI*1), Y5
+	VFMADD231PD    Y4, Y5, Y3
+	ADDQ           $0x10, R9
+	ADDQ           $0x10, R8
+	ADDQ           $0x10, SI
+	SUBQ           $0x02, R11
+	CMPQ           R11, $0x02
+	JGE            l805
+
+l806:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*8), SI
+	LEAQ    (DI)(CX*8), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPD  (R9), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPD  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R10)
+	VADDPD  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R10)(DI*1)
+	VADDPD  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R10)(DI*1)
+	ADDQ    $0x08, CX
+	CMPQ    CX, $0x10
+	JL      l804
+	VZEROUPPER
+	RET
+
+// func avx2Float64Dots3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Dots3Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x03, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l807:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x03, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x02
+	JL     l809
+
+l808:
+	MOVQ           R9, R12
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	VBROADCASTF128 (R13), Y6
+	VINSERTF128    $0x01, (R13)(DX*2), Y6, Y6
+	VBROADCASTF128 (R13)(DX*1), Y7
+	VINSERTF128    $0x01, (R13)(BX*1), Y7, Y7
+	VUNPCKLPD      Y7, Y6, Y8
+	VUNPCKHPD      Y7, Y6, Y6
+	VBROADCASTSD   (R8), Y7
+	VFMADD231PD    Y8, Y7, Y0
+	VBROADCASTSD   (R8)(DI*1), Y7
+	VFMADD231PD    Y8, Y7, Y2
+	VBROADCASTSD   (R8)(DI*2), Y7
+	VFMADD231PD    Y8, Y7, Y4
+	VBROADCASTSD   8(R8), Y7
+	VFMADD231PD    Y6, Y7, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y7
+	VFMADD231PD    Y6, Y7, Y2
+	VBROADCASTSD   8(R8)(DI*2), Y7
+	VFMADD231PD    Y6, Y7, Y4
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	VBROADCASTF128 (R13), Y6
+	VINSERTF128    $0x01, (R13)(DX*2), Y6, Y6
+	VBROADCASTF128 (R13)(DX*1), Y7
+	VINSERTF128    $0x01, (R13)(BX*1), Y7, Y7
+	VUNPCKLPD      Y7, Y6, Y8
+	VUNPCKHPD      Y7, Y6, Y6
+	VBROADCASTSD   (R8), Y7
+	VFMADD231PD    Y8, Y7, Y1
+	VBROADCASTSD   (R8)(DI*1), Y7
+	VFMADD231PD    Y8, Y7, Y3
+	VBROADCASTSD   (R8)(DI*2), Y7
+	VFMADD231PD    Y8, Y7, Y5
+	VBROADCASTSD   8(R8), Y7
+	VFMADD231PD    Y6, Y7, Y1
+	VBROADCASTSD   8(R8)(DI*1), Y7
+	VFMADD231PD    Y6, Y7, Y3
+	VBROADCASTSD   8(R8)(DI*2), Y7
+	VFMADD231PD    Y6, Y7, Y5
+	ADDQ           $0x10, R9
+	ADDQ           $0x10, R8
+	ADDQ           $0x10, SI
+	SUBQ           $0x02, R11
+	CMPQ           R11, $0x02
+	JGE            l808
+
+l809:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*8), SI
+	LEAQ    (DI)(CX*8), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPD  (R9), Y0, Y0
+	VMOVUPS Y0, (R10)
+	VADDPD  32(R9), Y1, Y1
+	VMOVUPS Y1, 32(R10)
+	VADDPD  (R9)(R8*1), Y2, Y2
+	VMOVUPS Y2, (R10)(DI*1)
+	VADDPD  32(R9)(R8*1), Y3, Y3
+	VMOVUPS Y3, 32(R10)(DI*1)
+	VADDPD  (R9)(R8*2), Y4, Y4
+	VMOVUPS Y4, (R10)(DI*2)
+	VADDPD  32(R9)(R8*2), Y5, Y5
+	VMOVUPS Y5, 32(R10)(DI*2)
+	ADDQ    $0x08, CX
+	CMPQ    CX, $0x10
+	JL      l807
+	VZEROUPPER
+	RET
+
+// func avx2Float64Dots4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Dots4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x03, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l810:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x03, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x02
+	JL     l812
+
+l811:
+	MOVQ           R9, R12
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	VBROADCASTF128 (R13), Y4
+	VINSERTF128    $0x01, (R13)(DX*2), Y4, Y4
+	VBROADCASTF128 (R13)(DX*1), Y5
+	VINSERTF128    $0x01, (R13)(BX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R8), Y5
+	VFMADD231PD    Y6, Y5, Y0
+	VBROADCASTSD   (R8)(DI*1), Y5
+	VFMADD231PD    Y6, Y5, Y1
+	VBROADCASTSD   (R8)(DI*2), Y5
+	VFMADD231PD    Y6, Y5, Y2
+	VBROADCASTSD   (SI), Y5
+	VFMADD231PD    Y6, Y5, Y3
+	VBROADCASTSD   8(R8), Y5
+	VFMADD231PD    Y4, Y5, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y5
+	VFMADD231PD    Y4, Y5, Y1
+	VBROADCASTSD   8(R8)(DI*2), Y5
+	VFMADD231PD    Y4, Y5, Y2
+	VBROADCASTSD   8(SI), Y5
+	VFMADD231PD    Y4, Y5, Y3
+	ADDQ           $0x10, R9
+	ADDQ           $0x10, R8
+	ADDQ           $0x10, SI
+	SUBQ           $0x02, R11
+	CMPQ           R11, $0x02
+	JGE            l811
+
+l812:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*8), SI
+	LEAQ    (DI)(CX*8), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPD  (R9), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPD  (R9)(R8*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPD  (R9)(R8*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPD  (DI), Y3, Y3
+	VMOVUPS Y3, (SI)
+	ADDQ    $0x04, CX
+	CMPQ    CX, $0x10
+	JL      l810
+	VZEROUPPER
+	RET
+
+// func avx2Float64Dots5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Dots5Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x03, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l813:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x03, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x02
+	JL     l815
+
+l814:
+	MOVQ           R9, R12
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	VBROADCASTF128 (R13), Y5
+	VINSERTF128    $0x01, (R13)(DX*2), Y5, Y5
+	VBROADCASTF128 (R13)(DX*1), Y6
+	VINSERTF128    $0x01, (R13)(BX*1), Y6, Y6
+	VUNPCKLPD      Y6, Y5, Y7
+	VUNPCKHPD      Y6, Y5, Y5
+	VBROADCASTSD   (R8), Y6
+	VFMADD231PD    Y7, Y6, Y0
+	VBROADCASTSD   (R8)(DI*1), Y6
+	VFMADD231PD    Y7, Y6, Y1
+	VBROADCASTSD   (R8)(DI*2), Y6
+	VFMADD231PD    Y7, Y6, Y2
+	VBROADCASTSD   (SI), Y6
+	VFMADD231PD    Y7, Y6, Y3
+	VBROADCASTSD   (SI)(DI*1), Y6
+	VFMADD231PD    Y7, Y6, Y4
+	VBROADCASTSD   8(R8), Y6
+	VFMADD231PD    Y5, Y6, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y6
+	VFMADD231PD    Y5, Y6, Y1
+	VBROADCASTSD   8(R8)(DI*2), Y6
+	VFMADD231PD    Y5, Y6, Y2
+	VBROADCASTSD   8(SI), Y6
+	VFMADD231PD    Y5, Y6, Y3
+	VBROADCASTSD   8(SI)(DI*1), Y6
+	VFMADD231PD    Y5, Y6, Y4
+	ADDQ           $0x10, R9
+	ADDQ           $0x10, R8
+	ADDQ           $0x10, SI
+	SUBQ           $0x02, R11
+	CMPQ           R11, $0x02
+	JGE            l814
+
+l815:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*8), SI
+	LEAQ    (DI)(CX*8), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPD  (R9), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPD  (R9)(R8*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPD  (R9)(R8*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPD  (DI), Y3, Y3
+	VMOVUPS Y3, (SI)
+	VADDPD  (DI)(R8*1), Y4, Y4
+	VMOVUPS Y4, (SI)(R10*1)
+	ADDQ    $0x04, CX
+	CMPQ    CX, $0x10
+	JL      l813
+	VZEROUPPER
+	RET
+
+// func avx2Float64Dots6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Dots6Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x03, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l816:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x03, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x02
+	JL     l818
+
+l817:
+	MOVQ           R9, R12
+	PREFETCHT1     (AX)
+	ADDQ           R10, AX
+	MOVQ           R12, R13
+	LEAQ           (R13)(DX*4), R12
+	VBROADCASTF128 (R13), Y6
+	VINSERTF128    $0x01, (R13)(DX*2), Y6, Y6
+	VBROADCASTF128 (R13)(DX*1), Y7
+	VINSERTF128    $0x01, (R13)(BX*1), Y7, Y7
+	VUNPCKLPD      Y7, Y6, Y8
+	VUNPCKHPD      Y7, Y6, Y6
+	VBROADCASTSD   (R8), Y7
+	VFMADD231PD    Y8, Y7, Y0
+	VBROADCASTSD   (R8)(DI*1), Y7
+	VFMADD231PD    Y8, Y7, Y1
+	VBROADCASTSD   (R8)(DI*2), Y7
+	VFMADD231PD    Y8, Y7, Y2
+	VBROADCASTSD   (SI), Y7
+	VFMADD231PD    Y8, Y7, Y3
+	VBROADCASTSD   (SI)(DI*1), Y7
+	VFMADD231PD    Y8, Y7, Y4
+	VBROADCASTSD   (SI)(DI*2), Y7
+	VFMADD231PD    Y8, Y7, Y5
+	VBROADCASTSD   8(R8), Y7
+	VFMADD231PD    Y6, Y7, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y7
+	VFMADD231PD    Y6, Y7, Y1
+	VBROADCASTSD   8(R8)(DI*2), Y7
+	VFMADD231PD    Y6, Y7, Y2
+	VBROADCASTSD   8(SI), Y7
+	VFMADD231PD    Y6, Y7, Y3
+	VBROADCASTSD   8(SI)(DI*1), Y7
+	VFMADD231PD    Y6, Y7, Y4
+	VBROADCASTSD   8(SI)(DI*2), Y7
+	VFMADD231PD    Y6, Y7, Y5
+	ADDQ           $0x10, R9
+	ADDQ           $0x10, R8
+	ADDQ           $0x10, SI
+	SUBQ           $0x02, R11
+	CMPQ           R11, $0x02
+	JGE            l817
+
+l818:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*8), SI
+	LEAQ    (DI)(CX*8), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPD  (R9), Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPD  (R9)(R8*1), Y1, Y1
+	VMOVUPS Y1, (R11)(R10*1)
+	VADDPD  (R9)(R8*2), Y2, Y2
+	VMOVUPS Y2, (R11)(R10*2)
+	VADDPD  (DI), Y3, Y3
+	VMOVUPS Y3, (SI)
+	VADDPD  (DI)(R8*1), Y4, Y4
+	VMOVUPS Y4, (SI)(R10*1)
+	VADDPD  (DI)(R8*2), Y5, Y5
+	VMOVUPS Y5, (SI)(R10*2)
+	ADDQ    $0x04, CX
+	CMPQ    CX, $0x10
+	JL      l816
+	VZEROUPPER
+	RET
+
+// func avx2Float64Extend1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 48(CX), CX
+	MOVQ 72(CX), CX
 	MOVQ t+0(FP), DX
 	MOVQ 112(DX), DX
 	SHLQ $0x03, DX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	SHLQ $0x03, DX
-	MOVQ t+0(FP), BX
-	MOVQ 144(BX), BX
-	SUBQ AX, BX
+	XORQ BX, BX
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l727:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	MOVQ   t+0(FP), DI
-	MOVQ   (DI), DI
-	MOVQ   AX, R8
-	LEAQ   (AX)(DX*2), R9
-	ADDQ   DX, R9
-	MOVQ   t+0(FP), R10
-	MOVQ   96(R10), R10
-	SHLQ   $0x03, R10
-	SHRQ   $0x05, R10
+l819:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x03, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000040, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l821
 
-l728:
-	VMOVUPS      (DI), Y4
-	LEAQ         (R8), R11
-	VMOVUPS      (R11), Y5
-	PREFETCHT1   (R11)(BX*1)
-	VFMADD231PD  Y4, Y5, Y0
-	LEAQ         (R8)(DX*1), R11
-	VMOVUPS      (R11), Y5
-	PREFETCHT1   (R11)(BX*1)
-	VFMADD231PD  Y4, Y5, Y1
-	LEAQ         (R8)(DX*2), R11
-	VMOVUPS      (R11), Y5
-	PREFETCHT1   (R11)(BX*1)
-	VFMADD231PD  Y4, Y5, Y2
-	LEAQ         (R9), R11
-	VMOVUPS      (R11), Y5
-	PREFETCHT1   (R11)(BX*1)
-	VFMADD231PD  Y4, Y5, Y3
-	ADDQ         $0x20, DI
-	ADDQ         $0x20, R8
-	ADDQ         $0x20, R9
-	DECQ         R10
-	JG           l728
-	MOVQ         t+0(FP), DI
-	MOVQ         128(DI), DI
-	SHLQ         $0x03, DI
-	VEXTRACTF128 $0x01, Y0, X4
-	VADDPD       X4, X0, X0
-	VEXTRACTF128 $0x01, Y1, X4
-	VADDPD       X4, X1, X1
-	VEXTRACTF128 $0x01, Y2, X4
-	VADDPD       X4, X2, X2
-	VEXTRACTF128 $0x01, Y3, X4
-	VADDPD       X4, X3, X3
-	VUNPCKHPD    X1, X0, X4
-	VUNPCKLPD    X1, X0, X0
-	VADDPD       X4, X0, X0
-	VUNPCKHPD    X3, X2, X4
-	VUNPCKLPD    X3, X2, X2
-	VADDPD       X4, X2, X2
-	VADDPD       (CX), X0, X0
-	VMOVUPS      X0, (CX)
-	VADDPD       16(CX), X2, X2
-	VMOVUPS      X2, 16(CX)
-	LEAQ         (AX)(DX*4), AX
-	ADDQ         $0x20, CX
-	DECQ         SI
-	JG           l727
+l820:
+	VMOVUPS      (R11), Y2
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y3
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y2
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y3
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y2
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y3
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y2
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y3
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l820
+
+l821:
+	CMPQ R13, $0x01
+	JL   l823
+
+l822:
+	VMOVUPS      (R11), Y2
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y3
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l822
+
+l823:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l819
 	VZEROUPPER
 	RET
 
-// func avx2Float64Dots2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64Extend2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64Dots2(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 48(CX), CX
+	MOVQ 72(CX), CX
 	MOVQ t+0(FP), DX
 	MOVQ 112(DX), DX
 	SHLQ $0x03, DX
-	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
-	SHLQ $0x03, BX
+	XORQ BX, BX
 	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
-	SUBQ AX, SI
-	MOVQ t+0(FP), DI
-	MOVQ 104(DI), DI
+	MOVQ 104(SI), SI
 
-l729:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	MOVQ   t+0(FP), R8
-	MOVQ   (R8), R8
-	MOVQ   AX, R9
-	LEAQ   (AX)(BX*2), R10
-	ADDQ   BX, R10
-	MOVQ   t+0(FP), R11
-	MOVQ   96(R11), R11
-	SHLQ   $0x03, R11
-	SHRQ   $0x05, R11
+l824:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x03, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000040, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l826
 
-l730:
-	VMOVUPS      (R8), Y8
-	VMOVUPS      (R8)(DX*1), Y9
-	LEAQ         (R9), R12
-	VMOVUPS      (R12), Y10
-	PREFETCHT1   (R12)(SI*1)
+l825:
+	VMOVUPS      (R11), Y4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y5
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD (R8)(DX*1), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y5
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD (R8)(DX*1), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y5
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD (R8)(DX*1), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y5
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD (R8)(DX*1), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l825
+
+l826:
+	CMPQ R13, $0x01
+	JL   l828
+
+l827:
+	VMOVUPS      (R11), Y4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y5
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD (R8)(DX*1), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l827
+
+l828:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l824
+	VZEROUPPER
+	RET
+
+// func avx2Float64Extend3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Extend3Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l829:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x03, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000040, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l831
+
+l830:
+	VMOVUPS      (R11), Y6
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y7
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD (R8)(DX*1), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD (R8)(DX*2), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y6
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y7
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD (R8)(DX*1), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD (R8)(DX*2), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y6
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y7
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD (R8)(DX*1), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD (R8)(DX*2), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y6
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y7
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD (R8)(DX*1), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD (R8)(DX*2), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l830
+
+l831:
+	CMPQ R13, $0x01
+	JL   l833
+
+l832:
+	VMOVUPS      (R11), Y6
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y7
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD (R8)(DX*1), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD (R8)(DX*2), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l832
+
+l833:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l829
+	VZEROUPPER
+	RET
+
+// func avx2Float64Extend4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Extend4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l834:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	VMOVUPS (R9), Y6
+	VMOVUPS 32(R9), Y7
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x03, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000040, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l836
+
+l835:
+	VMOVUPS      (R11), Y8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y9
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y10
 	VFMADD231PD  Y8, Y10, Y0
-	VFMADD231PD  Y9, Y10, Y4
-	LEAQ         (R9)(BX*1), R12
-	VMOVUPS      (R12), Y10
-	PREFETCHT1   (R12)(SI*1)
-	VFMADD231PD  Y8, Y10, Y1
-	VFMADD231PD  Y9, Y10, Y5
-	LEAQ         (R9)(BX*2), R12
-	VMOVUPS      (R12), Y10
-	PREFETCHT1   (R12)(SI*1)
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD (R8)(DX*1), Y10
 	VFMADD231PD  Y8, Y10, Y2
-	VFMADD231PD  Y9, Y10, Y6
-	LEAQ         (R10), R12
-	VMOVUPS      (R12), Y10
-	PREFETCHT1   (R12)(SI*1)
-	VFMADD231PD  Y8, Y10, Y3
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD (R8)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD (DI), Y10
+	VFMADD231PD  Y8, Y10, Y6
 	VFMADD231PD  Y9, Y10, Y7
-	ADDQ         $0x20, R8
-	ADDQ         $0x20, R9
-	ADDQ         $0x20, R10
-	DECQ         R11
-	JG           l730
-	MOVQ         t+0(FP), R8
-	MOVQ         128(R8), R8
-	SHLQ         $0x03, R8
-	VEXTRACTF128 $0x01, Y0, X8
-	VADDPD       X8, X0, X0
-	VEXTRACTF128 $0x01, Y1, X8
-	VADDPD       X8, X1, X1
-	VEXTRACTF128 $0x01, Y2, X8
-	VADDPD       X8, X2, X2
-	VEXTRACTF128 $0x01, Y3, X8
-	VADDPD       X8, X3, X3
-	VUNPCKHPD    X1, X0, X8
-	VUNPCKLPD    X1, X0, X0
-	VADDPD       X8, X0, X0
-	VUNPCKHPD    X3, X2, X8
-	VUNPCKLPD    X3, X2, X2
-	VADDPD       X8, X2, X2
-	VADDPD       (CX), X0, X0
-	VMOVUPS      X0, (CX)
-	VADDPD       16(CX), X2, X2
-	VMOVUPS      X2, 16(CX)
-	VEXTRACTF128 $0x01, Y4, X0
-	VADDPD       X0, X4, X4
-	VEXTRACTF128 $0x01, Y5, X0
-	VADDPD       X0, X5, X5
-	VEXTRACTF128 $0x01, Y6, X0
-	VADDPD       X0, X6, X6
-	VEXTRACTF128 $0x01, Y7, X0
-	VADDPD       X0, X7, X7
-	VUNPCKHPD    X5, X4, X0
-	VUNPCKLPD    X5, X4, X4
-	VADDPD       X0, X4, X4
-	VUNPCKHPD    X7, X6, X0
-	VUNPCKLPD    X7, X6, X6
-	VADDPD       X0, X6, X6
-	VADDPD       (CX)(R8*1), X4, X4
-	VMOVUPS      X4, (CX)(R8*1)
-	VADDPD       16(CX)(R8*1), X6, X6
-	VMOVUPS      X6, 16(CX)(R8*1)
-	LEAQ         (AX)(BX*4), AX
-	ADDQ         $0x20, CX
-	DECQ         DI
-	JG           l729
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y9
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD (R8)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD (R8)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD (DI), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y9
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD (R8)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD (R8)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD (DI), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y9
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD (R8)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD (R8)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD (DI), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l835
+
+l836:
+	CMPQ R13, $0x01
+	JL   l838
+
+l837:
+	VMOVUPS      (R11), Y8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y9
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD (R8)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD (R8)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD (DI), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l837
+
+l838:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	VMOVUPS Y6, (R9)
+	VMOVUPS Y7, 32(R9)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l834
 	VZEROUPPER
 	RET
 
-// func avx2Float64Dots3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx2Float64Extend5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64Dots3(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 48(CX), CX
+	MOVQ 72(CX), CX
 	MOVQ t+0(FP), DX
 	MOVQ 112(DX), DX
 	SHLQ $0x03, DX
-	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
-	SHLQ $0x03, BX
+	XORQ BX, BX
 	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
-	SUBQ AX, SI
-	MOVQ t+0(FP), DI
-	MOVQ 104(DI), DI
+	MOVQ 104(SI), SI
 
-l731:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	VXORPS Y8, Y8, Y8
-	VXORPS Y9, Y9, Y9
-	VXORPS Y10, Y10, Y10
-	VXORPS Y11, Y11, Y11
-	MOVQ   t+0(FP), R8
-	MOVQ   (R8), R8
-	MOVQ   AX, R9
-	LEAQ   (AX)(BX*2), R10
-	ADDQ   BX, R10
-	MOVQ   t+0(FP), R11
-	MOVQ   96(R11), R11
-	SHLQ   $0x03, R11
-	SHRQ   $0x05, R11
+l839:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	VMOVUPS (R9), Y6
+	VMOVUPS 32(R9), Y7
+	VMOVUPS (R9)(DI*1), Y8
+	VMOVUPS 32(R9)(DI*1), Y9
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x03, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000040, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l841
 
-l732:
-	VMOVUPS      (R8), Y12
-	VMOVUPS      (R8)(DX*1), Y13
-	VMOVUPS      (R8)(DX*2), Y14
-	LEAQ         (R9), R12
-	VMOVUPS      (R12), Y15
-	PREFETCHT1   (R12)(SI*1)
-	VFMADD231PD  Y12, Y15, Y0
-	VFMADD231PD  Y13, Y15, Y4
-	VFMADD231PD  Y14, Y15, Y8
-	LEAQ         (R9)(BX*1), R12
-	VMOVUPS      (R12), Y15
-	PREFETCHT1   (R12)(SI*1)
-	VFMADD231PD  Y12, Y15, Y1
-	VFMADD231PD  Y13, Y15, Y5
-	VFMADD231PD  Y14, Y15, Y9
-	LEAQ         (R9)(BX*2), R12
-	VMOVUPS      (R12), Y15
-	PREFETCHT1   (R12)(SI*1)
-	VFMADD231PD  Y12, Y15, Y2
-	VFMADD231PD  Y13, Y15, Y6
-	VFMADD231PD  Y14, Y15, Y10
-	LEAQ         (R10), R12
-	VMOVUPS      (R12), Y15
-	PREFETCHT1   (R12)(SI*1)
-	VFMADD231PD  Y12, Y15, Y3
-	VFMADD231PD  Y13, Y15, Y7
-	VFMADD231PD  Y14, Y15, Y11
-	ADDQ         $0x20, R8
-	ADDQ         $0x20, R9
-	ADDQ         $0x20, R10
-	DECQ         R11
-	JG           l732
-	MOVQ         t+0(FP), R8
-	MOVQ         128(R8), R8
-	SHLQ         $0x03, R8
-	VEXTRACTF128 $0x01, Y0, X12
-	VADDPD       X12, X0, X0
-	VEXTRACTF128 $0x01, Y1, X12
-	VADDPD       X12, X1, X1
-	VEXTRACTF128 $0x01, Y2, X12
-	VADDPD       X12, X2, X2
-	VEXTRACTF128 $0x01, Y3, X12
-	VADDPD       X12, X3, X3
-	VUNPCKHPD    X1, X0, X12
-	VUNPCKLPD    X1, X0, X0
-	VADDPD       X12, X0, X0
-	VUNPCKHPD    X3, X2, X12
-	VUNPCKLPD    X3, X2, X2
-	VADDPD       X12, X2, X2
-	VADDPD       (CX), X0, X0
-	VMOVUPS      X0, (CX)
-	VADDPD       16(CX), X2, X2
-	VMOVUPS      X2, 16(CX)
-	VEXTRACTF128 $0x01, Y4, X0
-	VADDPD       X0, X4, X4
-	VEXTRACTF128 $0x01, Y5, X0
-	VADDPD       X0, X5, X5
-	VEXTRACTF128 $0x01, Y6, X0
-	VADDPD       X0, X6, X6
-	VEXTRACTF128 $0x01, Y7, X0
-	VADDPD       X0, X7, X7
-	VUNPCKHPD    X5, X4, X0
-	VUNPCKLPD    X5, X4, X4
-	VADDPD       X0, X4, X4
-	VUNPCKHPD    X7, X6, X0
-	VUNPCKLPD    X7, X6, X6
-	VADDPD       X0, X6, X6
-	VADDPD       (CX)(R8*1), X4, X4
-	VMOVUPS      X4, (CX)(R8*1)
-	VADDPD       16(CX)(R8*1), X6, X6
-	VMOVUPS      X6, 16(CX)(R8*1)
-	VEXTRACTF128 $0x01, Y8, X0
-	VADDPD       X0, X8, X8
-	VEXTRACTF128 $0x01, Y9, X0
-	VADDPD       X0, X9, X9
-	VEXTRACTF128 $0x01, Y10, X0
-	VADDPD       X0, X10, X10
-	VEXTRACTF128 $0x01, Y11, X0
-	VADDPD       X0, X11, X11
-	VUNPCKHPD    X9, X8, X0
-	VUNPCKLPD    X9, X8, X8
-	VADDPD       X0, X8, X8
-	VUNPCKHPD    X11, X10, X0
-	VUNPCKLPD    X11, X10, X10
-	VADDPD       X0, X10, X10
-	VADDPD       (CX)(R8*2), X8, X8
-	VMOVUPS      X8, (CX)(R8*2)
-	VADDPD       16(CX)(R8*2), X10, X10
-	VMOVUPS      X10, 16(CX)(R8*2)
-	LEAQ         (AX)(BX*4), AX
-	ADDQ         $0x20, CX
-	DECQ         DI
-	JG           l731
+l840:
+	VMOVUPS      (R11), Y10
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y11
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD (R8)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD (R8)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD (DI), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD (DI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y10
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y11
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD (R8)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD (R8)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD (DI), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD (DI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y10
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y11
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD (R8)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD (R8)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD (DI), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD (DI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y10
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y11
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD (R8)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD (R8)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD (DI), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD (DI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l840
+
+l841:
+	CMPQ R13, $0x01
+	JL   l843
+
+l842:
+	VMOVUPS      (R11), Y10
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y11
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD (R8)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD (R8)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD (DI), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD (DI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l842
+
+l843:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	VMOVUPS Y6, (R9)
+	VMOVUPS Y7, 32(R9)
+	VMOVUPS Y8, (R9)(DI*1)
+	VMOVUPS Y9, 32(R9)(DI*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l839
 	VZEROUPPER
 	RET
 
-// func avx2Float64PackA(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64PackA(SB), NOSPLIT, $0-8
-	MOVQ   t+0(FP), AX
-	MOVQ   (AX), AX
-	MOVQ   t+0(FP), CX
-	MOVQ   24(CX), CX
-	MOVQ   t+0(FP), DX
-	MOVQ   64(DX), DX
-	SHLQ   $0x03, DX
-	MOVQ   t+0(FP), BX
-	MOVQ   48(BX), BX
-	IMUL3Q $0x00000030, BX, BX
-	MOVQ   t+0(FP), SI
-	MOVQ   48(SI), SI
-
-l733:
-	MOVQ CX, DI
-	MOVQ AX, R8
-	MOVQ t+0(FP), R9
-	MOVQ 56(R9), R9
-
-l734:
-	PREFETCHT1 (DI)(DX*8)
-	VMOVUPS    (DI), Y0
-	VMOVUPS    Y0, (R8)
-	VMOVUPS    32(DI), X0
-	VMOVUPS    X0, 32(R8)
-	ADDQ       $0x00000030, DI
-	ADDQ       BX, R8
-	DECQ       R9
-	JG         l734
-	ADDQ       DX, CX
-	ADDQ       $0x00000030, AX
-	DECQ       SI
-	JG         l733
-	VZEROUPPER
-	RET
-
-// func avx2Float64PackB(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64PackB(SB), NOSPLIT, $0-8
-	MOVQ   t+0(FP), AX
-	MOVQ   (AX), AX
-	MOVQ   t+0(FP), CX
-	MOVQ   24(CX), CX
-	MOVQ   t+0(FP), DX
-	MOVQ   64(DX), DX
-	SHLQ   $0x03, DX
-	MOVQ   t+0(FP), BX
-	MOVQ   48(BX), BX
-	IMUL3Q $0x00000040, BX, BX
-	MOVQ   t+0(FP), SI
-	MOVQ   48(SI), SI
-
-l735:
-	MOVQ CX, DI
-	MOVQ AX, R8
-	MOVQ t+0(FP), R9
-	MOVQ 56(R9), R9
-
-l736:
-	PREFETCHT1 (DI)(DX*8)
-	VMOVUPS    (DI), Y0
-	VMOVUPS    Y0, (R8)
-	VMOVUPS    32(DI), Y0
-	VMOVUPS    Y0, 32(R8)
-	ADDQ       $0x00000040, DI
-	ADDQ       BX, R8
-	DECQ       R9
-	JG         l736
-	ADDQ       DX, CX
-	ADDQ       $0x00000040, AX
-	DECQ       SI
-	JG         l735
-	VZEROUPPER
-	RET
-
-// func avx2Float64PackBT(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64PackBT(SB), NOSPLIT, $0-8
+// func avx2Float64Extend6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
+	MOVQ 72(CX), CX
 	MOVQ t+0(FP), DX
-	MOVQ 64(DX), DX
+	MOVQ 112(DX), DX
 	SHLQ $0x03, DX
-	MOVQ t+0(FP), BX
-	MOVQ 56(BX), BX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
 
-l737:
-	MOVQ $0x00000004, SI
+l844:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Y0
+	VMOVUPS 32(R8), Y1
+	VMOVUPS (R8)(DI*1), Y2
+	VMOVUPS 32(R8)(DI*1), Y3
+	VMOVUPS (R8)(DI*2), Y4
+	VMOVUPS 32(R8)(DI*2), Y5
+	VMOVUPS (R9), Y6
+	VMOVUPS 32(R9), Y7
+	VMOVUPS (R9)(DI*1), Y8
+	VMOVUPS 32(R9)(DI*1), Y9
+	VMOVUPS (R9)(DI*2), Y10
+	VMOVUPS 32(R9)(DI*2), Y11
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x03, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000040, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l846
 
-l738:
-	MOVQ CX, R8
-	LEAQ (CX)(DX*2), R9
-	ADDQ DX, R9
-	MOVQ t+0(FP), DI
-	MOVQ 48(DI), R10
-	MOVQ AX, DI
-	LEAQ (CX)(DX*4), R11
+l845:
+	VMOVUPS      (R11), Y12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD (R8)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD (R8)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD (DI), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD (DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD (DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD (R8)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD (R8)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD (DI), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD (DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD (DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD (R8)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD (R8)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD (DI), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD (DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD (DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Y12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD (R8)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD (R8)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD (DI), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD (DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD (DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l845
 
-l739:
-	CMPQ       R10, $0x02
-	JL         l740
-	PREFETCHT1 (R11)
-	ADDQ       $0x20, R11
-	VMOVUPS    (R8), X0
-	VMOVUPS    (R8)(DX*1), X1
-	VUNPCKLPD  X1, X0, X2
-	VUNPCKHPD  X1, X0, X0
-	VMOVUPS    X2, (DI)
-	VMOVUPS    X0, 64(DI)
-	ADDQ       $0x00000010, R8
-	ADDQ       $0x00000010, R9
-	ADDQ       $0x00000080, DI
-	SUBQ       $0x02, R10
-	JMP        l739
+l846:
+	CMPQ R13, $0x01
+	JL   l848
 
-l740:
-l741:
-	CMPQ   R10, $0x01
-	JL     l742
-	VMOVSD (R8), X0
-	VMOVSD X0, (DI)
-	VMOVSD (R8)(DX*1), X0
-	VMOVSD X0, 8(DI)
-	ADDQ   $0x00000008, R8
-	ADDQ   $0x00000008, R9
-	ADDQ   $0x00000040, DI
-	SUBQ   $0x01, R10
-	JMP    l741
+l847:
+	VMOVUPS      (R11), Y12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD (R8)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD (R8)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD (DI), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD (DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD (DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l847
 
-l742:
-	LEAQ (CX)(DX*2), CX
-	ADDQ $0x10, AX
-	DECQ SI
-	JG   l738
-	LEAQ -48(DI), AX
-	DECQ BX
-	JG   l737
+l848:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, (R8)(DI*1)
+	VMOVUPS Y3, 32(R8)(DI*1)
+	VMOVUPS Y4, (R8)(DI*2)
+	VMOVUPS Y5, 32(R8)(DI*2)
+	VMOVUPS Y6, (R9)
+	VMOVUPS Y7, 32(R9)
+	VMOVUPS Y8, (R9)(DI*1)
+	VMOVUPS Y9, 32(R9)(DI*1)
+	VMOVUPS Y10, (R9)(DI*2)
+	VMOVUPS Y11, 32(R9)(DI*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l844
 	VZEROUPPER
 	RET

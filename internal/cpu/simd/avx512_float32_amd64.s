@@ -23959,9 +23959,447 @@ l796:
 	VZEROUPPER
 	RET
 
-// func avx512Float32Multiply1(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32PackRowsPlain(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32PackRowsPlain(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   64(DX), DX
+	SHLQ   $0x02, DX
+	MOVQ   t+0(FP), BX
+	MOVQ   72(BX), BX
+	SHLQ   $0x02, BX
+	MOVQ   t+0(FP), BX
+	MOVQ   48(BX), BX
+	IMUL3Q $0x00000100, BX, BX
+	MOVQ   t+0(FP), SI
+	MOVQ   48(SI), SI
+
+l797:
+	MOVQ CX, DI
+	MOVQ AX, R8
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
+
+l798:
+	PREFETCHT1 (DI)(DX*8)
+	PREFETCHT1 64(DI)(DX*8)
+	PREFETCHT1 128(DI)(DX*8)
+	PREFETCHT1 192(DI)(DX*8)
+	VMOVUPS    (DI), Z0
+	VMOVUPS    Z0, (R8)
+	VMOVUPS    64(DI), Z0
+	VMOVUPS    Z0, 64(R8)
+	VMOVUPS    128(DI), Z0
+	VMOVUPS    Z0, 128(R8)
+	VMOVUPS    192(DI), Z0
+	VMOVUPS    Z0, 192(R8)
+	ADDQ       $0x00000100, DI
+	ADDQ       BX, R8
+	DECQ       R9
+	JG         l798
+	ADDQ       DX, CX
+	ADDQ       $0x00000100, AX
+	DECQ       SI
+	JG         l797
+	VZEROUPPER
+	RET
+
+// func avx512Float32PackStripPlain(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32PackStripPlain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 64(AX), AX
+	SHLQ $0x02, AX
+	LEAQ (AX)(AX*2), CX
+	MOVQ t+0(FP), DX
+	MOVQ (DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 24(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 72(DI), DI
+	SHLQ $0x02, DI
+	CMPQ SI, $0x10
+	JL   l800
+
+l799:
+	IMUL3Q          $0x00000010, AX, R8
+	ADDQ            BX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	MOVQ            BX, R9
+	MOVQ            R9, R10
+	LEAQ            (R10)(AX*4), R9
+	MOVQ            R9, R11
+	LEAQ            (R11)(AX*4), R9
+	VBROADCASTF64X4 (R10), Z0
+	VINSERTF64X4    $0x01, (R11), Z0, Z0
+	VBROADCASTF64X4 (R10)(AX*1), Z1
+	VINSERTF64X4    $0x01, (R11)(AX*1), Z1, Z1
+	VBROADCASTF64X4 (R10)(AX*2), Z2
+	VINSERTF64X4    $0x01, (R11)(AX*2), Z2, Z2
+	VBROADCASTF64X4 (R10)(CX*1), Z3
+	VINSERTF64X4    $0x01, (R11)(CX*1), Z3, Z3
+	VUNPCKLPS       Z1, Z0, Z4
+	VUNPCKHPS       Z1, Z0, Z0
+	VUNPCKLPS       Z3, Z2, Z1
+	VUNPCKHPS       Z3, Z2, Z2
+	VUNPCKLPD       Z1, Z4, Z3
+	VUNPCKHPD       Z1, Z4, Z1
+	VUNPCKLPD       Z2, Z0, Z4
+	VUNPCKHPD       Z2, Z0, Z0
+	MOVQ            R9, R10
+	LEAQ            (R10)(AX*4), R9
+	MOVQ            R9, R11
+	LEAQ            (R11)(AX*4), R9
+	VBROADCASTF64X4 (R10), Z2
+	VINSERTF64X4    $0x01, (R11), Z2, Z2
+	VBROADCASTF64X4 (R10)(AX*1), Z5
+	VINSERTF64X4    $0x01, (R11)(AX*1), Z5, Z5
+	VBROADCASTF64X4 (R10)(AX*2), Z6
+	VINSERTF64X4    $0x01, (R11)(AX*2), Z6, Z6
+	VBROADCASTF64X4 (R10)(CX*1), Z7
+	VINSERTF64X4    $0x01, (R11)(CX*1), Z7, Z7
+	VUNPCKLPS       Z5, Z2, Z8
+	VUNPCKHPS       Z5, Z2, Z2
+	VUNPCKLPS       Z7, Z6, Z5
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPD       Z5, Z8, Z7
+	VUNPCKHPD       Z5, Z8, Z5
+	VUNPCKLPD       Z6, Z2, Z8
+	VUNPCKHPD       Z6, Z2, Z2
+	VSHUFF32X4      $0x88, Z7, Z3, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z5, Z1, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z8, Z4, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z2, Z0, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z7, Z3, Z3
+	VMOVUPS         Z3, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z5, Z1, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z8, Z4, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z2, Z0, Z0
+	VMOVUPS         Z0, (DX)
+	ADDQ            DI, DX
+	ADDQ            $0x20, BX
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	MOVQ            BX, R8
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	MOVQ            R8, R10
+	LEAQ            (R10)(AX*4), R8
+	VBROADCASTF64X4 (R9), Z0
+	VINSERTF64X4    $0x01, (R10), Z0, Z0
+	VBROADCASTF64X4 (R9)(AX*1), Z1
+	VINSERTF64X4    $0x01, (R10)(AX*1), Z1, Z1
+	VBROADCASTF64X4 (R9)(AX*2), Z2
+	VINSERTF64X4    $0x01, (R10)(AX*2), Z2, Z2
+	VBROADCASTF64X4 (R9)(CX*1), Z3
+	VINSERTF64X4    $0x01, (R10)(CX*1), Z3, Z3
+	VUNPCKLPS       Z1, Z0, Z4
+	VUNPCKHPS       Z1, Z0, Z0
+	VUNPCKLPS       Z3, Z2, Z1
+	VUNPCKHPS       Z3, Z2, Z2
+	VUNPCKLPD       Z1, Z4, Z3
+	VUNPCKHPD       Z1, Z4, Z1
+	VUNPCKLPD       Z2, Z0, Z4
+	VUNPCKHPD       Z2, Z0, Z0
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	MOVQ            R8, R10
+	LEAQ            (R10)(AX*4), R8
+	VBROADCASTF64X4 (R9), Z2
+	VINSERTF64X4    $0x01, (R10), Z2, Z2
+	VBROADCASTF64X4 (R9)(AX*1), Z5
+	VINSERTF64X4    $0x01, (R10)(AX*1), Z5, Z5
+	VBROADCASTF64X4 (R9)(AX*2), Z6
+	VINSERTF64X4    $0x01, (R10)(AX*2), Z6, Z6
+	VBROADCASTF64X4 (R9)(CX*1), Z7
+	VINSERTF64X4    $0x01, (R10)(CX*1), Z7, Z7
+	VUNPCKLPS       Z5, Z2, Z8
+	VUNPCKHPS       Z5, Z2, Z2
+	VUNPCKLPS       Z7, Z6, Z5
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPD       Z5, Z8, Z7
+	VUNPCKHPD       Z5, Z8, Z5
+	VUNPCKLPD       Z6, Z2, Z8
+	VUNPCKHPD       Z6, Z2, Z2
+	VSHUFF32X4      $0x88, Z7, Z3, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z5, Z1, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z8, Z4, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z2, Z0, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z7, Z3, Z3
+	VMOVUPS         Z3, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z5, Z1, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z8, Z4, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z2, Z0, Z0
+	VMOVUPS         Z0, (DX)
+	ADDQ            DI, DX
+	ADDQ            $0x20, BX
+	SUBQ            $0x10, SI
+	CMPQ            SI, $0x10
+	JGE             l799
+
+l800:
+	CMPQ SI, $0x08
+	JL   l802
+
+l801:
+	MOVQ            BX, R8
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	MOVQ            R8, R10
+	LEAQ            (R10)(AX*4), R8
+	VBROADCASTF64X4 (R9), Z0
+	VINSERTF64X4    $0x01, (R10), Z0, Z0
+	VBROADCASTF64X4 (R9)(AX*1), Z1
+	VINSERTF64X4    $0x01, (R10)(AX*1), Z1, Z1
+	VBROADCASTF64X4 (R9)(AX*2), Z2
+	VINSERTF64X4    $0x01, (R10)(AX*2), Z2, Z2
+	VBROADCASTF64X4 (R9)(CX*1), Z3
+	VINSERTF64X4    $0x01, (R10)(CX*1), Z3, Z3
+	VUNPCKLPS       Z1, Z0, Z4
+	VUNPCKHPS       Z1, Z0, Z0
+	VUNPCKLPS       Z3, Z2, Z1
+	VUNPCKHPS       Z3, Z2, Z2
+	VUNPCKLPD       Z1, Z4, Z3
+	VUNPCKHPD       Z1, Z4, Z1
+	VUNPCKLPD       Z2, Z0, Z4
+	VUNPCKHPD       Z2, Z0, Z0
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	MOVQ            R8, R10
+	LEAQ            (R10)(AX*4), R8
+	VBROADCASTF64X4 (R9), Z2
+	VINSERTF64X4    $0x01, (R10), Z2, Z2
+	VBROADCASTF64X4 (R9)(AX*1), Z5
+	VINSERTF64X4    $0x01, (R10)(AX*1), Z5, Z5
+	VBROADCASTF64X4 (R9)(AX*2), Z6
+	VINSERTF64X4    $0x01, (R10)(AX*2), Z6, Z6
+	VBROADCASTF64X4 (R9)(CX*1), Z7
+	VINSERTF64X4    $0x01, (R10)(CX*1), Z7, Z7
+	VUNPCKLPS       Z5, Z2, Z8
+	VUNPCKHPS       Z5, Z2, Z2
+	VUNPCKLPS       Z7, Z6, Z5
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPD       Z5, Z8, Z7
+	VUNPCKHPD       Z5, Z8, Z5
+	VUNPCKLPD       Z6, Z2, Z8
+	VUNPCKHPD       Z6, Z2, Z2
+	VSHUFF32X4      $0x88, Z7, Z3, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z5, Z1, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z8, Z4, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z2, Z0, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z7, Z3, Z3
+	VMOVUPS         Z3, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z5, Z1, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z8, Z4, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z2, Z0, Z0
+	VMOVUPS         Z0, (DX)
+	ADDQ            DI, DX
+	ADDQ            $0x20, BX
+	SUBQ            $0x08, SI
+	CMPQ            SI, $0x08
+	JGE             l801
+
+l802:
+	VZEROUPPER
+	RET
+
+// func avx512Float32PackA(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, MMX+
+TEXT ·avx512Float32PackA(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 64(DX), DX
+	SHLQ $0x02, DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	SHLQ $0x02, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l803:
+	MOVQ CX, DI
+	MOVQ AX, R8
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
+
+l804:
+	PREFETCHT1 (DI)(DX*8)
+	VMOVUPS    (DI), X0
+	VMOVUPS    X0, (R8)
+	VMOVSD     16(DI), X0
+	VMOVSD     X0, 16(R8)
+	ADDQ       $0x00000018, DI
+	ADDQ       BX, R8
+	DECQ       R9
+	JG         l804
+	ADDQ       DX, CX
+	ADDQ       $0x00000018, AX
+	DECQ       SI
+	JG         l803
+	VZEROUPPER
+	RET
+
+// func avx512Float32PackBT(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, MMX+
+TEXT ·avx512Float32PackBT(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 64(DX), DX
+	SHLQ $0x02, DX
+	MOVQ t+0(FP), BX
+	MOVQ 56(BX), BX
+
+l805:
+	MOVQ $0x00000010, SI
+
+l806:
+	MOVQ CX, R8
+	LEAQ (CX)(DX*2), R9
+	ADDQ DX, R9
+	MOVQ t+0(FP), DI
+	MOVQ 48(DI), R10
+	MOVQ AX, DI
+	LEAQ (CX)(DX*8), R11
+
+l807:
+	CMPQ       R10, $0x04
+	JL         l808
+	PREFETCHT1 (R11)
+	ADDQ       $0x40, R11
+	VMOVUPS    (R8), X0
+	VMOVUPS    (R8)(DX*1), X1
+	VMOVUPS    (R8)(DX*2), X2
+	VMOVUPS    (R9), X3
+	VUNPCKLPS  X1, X0, X4
+	VUNPCKHPS  X1, X0, X0
+	VUNPCKLPS  X3, X2, X1
+	VUNPCKHPS  X3, X2, X2
+	VUNPCKLPD  X1, X4, X3
+	VUNPCKHPD  X1, X4, X1
+	VUNPCKLPD  X2, X0, X4
+	VUNPCKHPD  X2, X0, X0
+	VMOVUPS    X3, (DI)
+	VMOVUPS    X1, 256(DI)
+	VMOVUPS    X4, 512(DI)
+	VMOVUPS    X0, 768(DI)
+	ADDQ       $0x00000010, R8
+	ADDQ       $0x00000010, R9
+	ADDQ       $0x00000400, DI
+	SUBQ       $0x04, R10
+	JMP        l807
+
+l808:
+l809:
+	CMPQ   R10, $0x01
+	JL     l810
+	VMOVSS (R8), X0
+	VMOVSS X0, (DI)
+	VMOVSS (R8)(DX*1), X0
+	VMOVSS X0, 4(DI)
+	VMOVSS (R8)(DX*2), X0
+	VMOVSS X0, 8(DI)
+	VMOVSS (R9), X0
+	VMOVSS X0, 12(DI)
+	ADDQ   $0x00000004, R8
+	ADDQ   $0x00000004, R9
+	ADDQ   $0x00000100, DI
+	SUBQ   $0x01, R10
+	JMP    l809
+
+l810:
+	LEAQ (CX)(DX*4), CX
+	ADDQ $0x10, AX
+	DECQ SI
+	JG   l806
+	LEAQ -240(DI), AX
+	DECQ BX
+	JG   l805
+	VZEROUPPER
+	RET
+
+// func avx512Float32Multiply1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32Multiply1(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -23975,7 +24413,7 @@ TEXT ·avx512Float32Multiply1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l797:
+l811:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24001,15 +24439,15 @@ l797:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l799
+	JL         l813
 
-l798:
+l812:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -24070,13 +24508,13 @@ l798:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l798
+	JGE          l812
 
-l799:
+l813:
 	CMPQ R11, $0x01
-	JL   l801
+	JL   l815
 
-l800:
+l814:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -24098,9 +24536,9 @@ l800:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l800
+	JGE          l814
 
-l801:
+l815:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24124,13 +24562,13 @@ l801:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l797
+	JG      l811
 	VZEROUPPER
 	RET
 
-// func avx512Float32Multiply2(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32Multiply2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32Multiply2(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -24144,7 +24582,7 @@ TEXT ·avx512Float32Multiply2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l802:
+l816:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24178,15 +24616,15 @@ l802:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l804
+	JL         l818
 
-l803:
+l817:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -24267,13 +24705,13 @@ l803:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l803
+	JGE          l817
 
-l804:
+l818:
 	CMPQ R11, $0x01
-	JL   l806
+	JL   l820
 
-l805:
+l819:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -24300,9 +24738,9 @@ l805:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l805
+	JGE          l819
 
-l806:
+l820:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24334,13 +24772,13 @@ l806:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l802
+	JG      l816
 	VZEROUPPER
 	RET
 
-// func avx512Float32Multiply3(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32Multiply3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32Multiply3(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -24354,7 +24792,7 @@ TEXT ·avx512Float32Multiply3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l807:
+l821:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24396,15 +24834,15 @@ l807:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l809
+	JL         l823
 
-l808:
+l822:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -24505,13 +24943,13 @@ l808:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l808
+	JGE          l822
 
-l809:
+l823:
 	CMPQ R11, $0x01
-	JL   l811
+	JL   l825
 
-l810:
+l824:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -24543,9 +24981,9 @@ l810:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l810
+	JGE          l824
 
-l811:
+l825:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24585,13 +25023,13 @@ l811:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l807
+	JG      l821
 	VZEROUPPER
 	RET
 
-// func avx512Float32Multiply4(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32Multiply4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32Multiply4(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -24605,7 +25043,7 @@ TEXT ·avx512Float32Multiply4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l812:
+l826:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24655,15 +25093,15 @@ l812:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l814
+	JL         l828
 
-l813:
+l827:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -24784,13 +25222,13 @@ l813:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l813
+	JGE          l827
 
-l814:
+l828:
 	CMPQ R11, $0x01
-	JL   l816
+	JL   l830
 
-l815:
+l829:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -24827,9 +25265,9 @@ l815:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l815
+	JGE          l829
 
-l816:
+l830:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24877,13 +25315,13 @@ l816:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l812
+	JG      l826
 	VZEROUPPER
 	RET
 
-// func avx512Float32Multiply5(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32Multiply5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32Multiply5(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -24897,7 +25335,7 @@ TEXT ·avx512Float32Multiply5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l817:
+l831:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24955,15 +25393,15 @@ l817:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l819
+	JL         l833
 
-l818:
+l832:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -25104,13 +25542,13 @@ l818:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l818
+	JGE          l832
 
-l819:
+l833:
 	CMPQ R11, $0x01
-	JL   l821
+	JL   l835
 
-l820:
+l834:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -25152,9 +25590,9 @@ l820:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l820
+	JGE          l834
 
-l821:
+l835:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -25210,13 +25648,13 @@ l821:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l817
+	JG      l831
 	VZEROUPPER
 	RET
 
-// func avx512Float32Multiply6(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32Multiply6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32Multiply6(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -25230,7 +25668,7 @@ TEXT ·avx512Float32Multiply6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l822:
+l836:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -25296,15 +25734,15 @@ l822:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l824
+	JL         l838
 
-l823:
+l837:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -25465,13 +25903,13 @@ l823:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l823
+	JGE          l837
 
-l824:
+l838:
 	CMPQ R11, $0x01
-	JL   l826
+	JL   l840
 
-l825:
+l839:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -25518,9 +25956,9 @@ l825:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l825
+	JGE          l839
 
-l826:
+l840:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -25584,13 +26022,13 @@ l826:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l822
+	JG      l836
 	VZEROUPPER
 	RET
 
-// func avx512Float32MultiplyPacked1(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32MultiplyPacked1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32MultiplyPacked1(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -25604,7 +26042,7 @@ TEXT ·avx512Float32MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l827:
+l841:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -25630,15 +26068,15 @@ l827:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l829
+	JL         l843
 
-l828:
+l842:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -25695,13 +26133,13 @@ l828:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l828
+	JGE          l842
 
-l829:
+l843:
 	CMPQ R8, $0x01
-	JL   l831
+	JL   l845
 
-l830:
+l844:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -25719,9 +26157,9 @@ l830:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l830
+	JGE          l844
 
-l831:
+l845:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -25745,13 +26183,13 @@ l831:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l827
+	JG      l841
 	VZEROUPPER
 	RET
 
-// func avx512Float32MultiplyPacked2(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32MultiplyPacked2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32MultiplyPacked2(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -25765,7 +26203,7 @@ TEXT ·avx512Float32MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l832:
+l846:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -25799,15 +26237,15 @@ l832:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l834
+	JL         l848
 
-l833:
+l847:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -25884,13 +26322,13 @@ l833:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l833
+	JGE          l847
 
-l834:
+l848:
 	CMPQ R8, $0x01
-	JL   l836
+	JL   l850
 
-l835:
+l849:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -25913,9 +26351,9 @@ l835:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l835
+	JGE          l849
 
-l836:
+l850:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -25947,13 +26385,13 @@ l836:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l832
+	JG      l846
 	VZEROUPPER
 	RET
 
-// func avx512Float32MultiplyPacked3(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32MultiplyPacked3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32MultiplyPacked3(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -25967,7 +26405,7 @@ TEXT ·avx512Float32MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l837:
+l851:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26009,15 +26447,15 @@ l837:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l839
+	JL         l853
 
-l838:
+l852:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -26114,13 +26552,13 @@ l838:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l838
+	JGE          l852
 
-l839:
+l853:
 	CMPQ R8, $0x01
-	JL   l841
+	JL   l855
 
-l840:
+l854:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -26148,9 +26586,9 @@ l840:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l840
+	JGE          l854
 
-l841:
+l855:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26190,13 +26628,13 @@ l841:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l837
+	JG      l851
 	VZEROUPPER
 	RET
 
-// func avx512Float32MultiplyPacked4(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32MultiplyPacked4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32MultiplyPacked4(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -26210,7 +26648,7 @@ TEXT ·avx512Float32MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l842:
+l856:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26260,15 +26698,15 @@ l842:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l844
+	JL         l858
 
-l843:
+l857:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -26385,13 +26823,13 @@ l843:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l843
+	JGE          l857
 
-l844:
+l858:
 	CMPQ R8, $0x01
-	JL   l846
+	JL   l860
 
-l845:
+l859:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -26424,9 +26862,9 @@ l845:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l845
+	JGE          l859
 
-l846:
+l860:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26474,13 +26912,13 @@ l846:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l842
+	JG      l856
 	VZEROUPPER
 	RET
 
-// func avx512Float32MultiplyPacked5(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32MultiplyPacked5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32MultiplyPacked5(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -26494,7 +26932,7 @@ TEXT ·avx512Float32MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l847:
+l861:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26552,15 +26990,15 @@ l847:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l849
+	JL         l863
 
-l848:
+l862:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -26697,13 +27135,13 @@ l848:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l848
+	JGE          l862
 
-l849:
+l863:
 	CMPQ R8, $0x01
-	JL   l851
+	JL   l865
 
-l850:
+l864:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -26741,9 +27179,9 @@ l850:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l850
+	JGE          l864
 
-l851:
+l865:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26799,13 +27237,13 @@ l851:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l847
+	JG      l861
 	VZEROUPPER
 	RET
 
-// func avx512Float32MultiplyPacked6(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32MultiplyPacked6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32MultiplyPacked6(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -26819,7 +27257,7 @@ TEXT ·avx512Float32MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l852:
+l866:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26885,15 +27323,15 @@ l852:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l854
+	JL         l868
 
-l853:
+l867:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -27050,13 +27488,13 @@ l853:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l853
+	JGE          l867
 
-l854:
+l868:
 	CMPQ R8, $0x01
-	JL   l856
+	JL   l870
 
-l855:
+l869:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -27099,9 +27537,9 @@ l855:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l855
+	JGE          l869
 
-l856:
+l870:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27165,13 +27603,13 @@ l856:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l852
+	JG      l866
 	VZEROUPPER
 	RET
 
-// func avx512Float32MultiplyInPlace1(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32Narrow1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32MultiplyInPlace1(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -27185,7 +27623,502 @@ TEXT ·avx512Float32MultiplyInPlace1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l857:
+l871:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l873
+
+l872:
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l872
+
+l873:
+	CMPQ R12, $0x01
+	JL   l875
+
+l874:
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l874
+
+l875:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R9
+	LEAQ    (AX)(DI*2), R10
+	ADDQ    DI, R10
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R9)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l871
+	VZEROUPPER
+	RET
+
+// func avx512Float32Narrow2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Narrow2Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l876:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l878
+
+l877:
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS (R8)(DX*1), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 4(R8)(DX*1), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 8(R8)(DX*1), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 12(R8)(DX*1), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 16(R8)(DX*1), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 20(R8)(DX*1), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 24(R8)(DX*1), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 28(R8)(DX*1), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l877
+
+l878:
+	CMPQ R12, $0x01
+	JL   l880
+
+l879:
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS (R8)(DX*1), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l879
+
+l880:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x02, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R10)(R9*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l876
+	VZEROUPPER
+	RET
+
+// func avx512Float32Narrow3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Narrow3Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l881:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l883
+
+l882:
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS (R8)(DX*1), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS (R8)(DX*2), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 4(R8)(DX*1), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 4(R8)(DX*2), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 8(R8)(DX*1), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 8(R8)(DX*2), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 12(R8)(DX*1), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 12(R8)(DX*2), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 16(R8)(DX*1), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 16(R8)(DX*2), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 20(R8)(DX*1), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 20(R8)(DX*2), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 24(R8)(DX*1), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 24(R8)(DX*2), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 28(R8)(DX*1), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 28(R8)(DX*2), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l882
+
+l883:
+	CMPQ R12, $0x01
+	JL   l885
+
+l884:
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS (R8)(DX*1), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS (R8)(DX*2), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l884
+
+l885:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x02, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R10)(R9*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R10)(R9*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l881
+	VZEROUPPER
+	RET
+
+// func avx512Float32Narrow4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Narrow4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l886:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27207,7 +28140,1738 @@ l857:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l888
+
+l887:
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS (R8)(DX*1), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS (R8)(DX*2), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS (DI), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 4(R8)(DX*1), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 4(R8)(DX*2), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 4(DI), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 8(R8)(DX*1), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 8(R8)(DX*2), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 8(DI), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 12(R8)(DX*1), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 12(R8)(DX*2), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 12(DI), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 16(R8)(DX*1), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 16(R8)(DX*2), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 16(DI), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 20(R8)(DX*1), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 20(R8)(DX*2), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 20(DI), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 24(R8)(DX*1), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 24(R8)(DX*2), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 24(DI), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 28(R8)(DX*1), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 28(R8)(DX*2), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 28(DI), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l887
+
+l888:
+	CMPQ R12, $0x01
+	JL   l890
+
+l889:
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS (R8)(DX*1), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS (R8)(DX*2), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS (DI), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l889
+
+l890:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPS  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l886
+	VZEROUPPER
+	RET
+
+// func avx512Float32Narrow5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Narrow5Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l891:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l893
+
+l892:
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS (R8)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS (R8)(DX*2), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS (DI), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS (DI)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 4(R8)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 4(R8)(DX*2), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 4(DI), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 4(DI)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 8(R8)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 8(R8)(DX*2), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 8(DI), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 8(DI)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 12(R8)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 12(R8)(DX*2), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 12(DI), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 12(DI)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 16(R8)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 16(R8)(DX*2), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 16(DI), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 16(DI)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 20(R8)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 20(R8)(DX*2), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 20(DI), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 20(DI)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 24(R8)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 24(R8)(DX*2), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 24(DI), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 24(DI)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 28(R8)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 28(R8)(DX*2), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 28(DI), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 28(DI)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l892
+
+l893:
+	CMPQ R12, $0x01
+	JL   l895
+
+l894:
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS (R8)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS (R8)(DX*2), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS (DI), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS (DI)(DX*1), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l894
+
+l895:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPS  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	VADDPS  (R9)(DI*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R10*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l891
+	VZEROUPPER
+	RET
+
+// func avx512Float32Narrow6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Narrow6Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l896:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l898
+
+l897:
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS (R8)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS (R8)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS (DI), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS (DI)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS (DI)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 4(R8)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 4(R8)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 4(DI), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 4(DI)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 4(DI)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 8(R8)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 8(R8)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 8(DI), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 8(DI)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 8(DI)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 12(R8)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 12(R8)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 12(DI), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 12(DI)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 12(DI)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 16(R8)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 16(R8)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 16(DI), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 16(DI)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 16(DI)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 20(R8)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 20(R8)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 20(DI), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 20(DI)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 20(DI)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 24(R8)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 24(R8)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 24(DI), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 24(DI)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 24(DI)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 28(R8)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 28(R8)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 28(DI), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 28(DI)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 28(DI)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l897
+
+l898:
+	CMPQ R12, $0x01
+	JL   l900
+
+l899:
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS (R8)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS (R8)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS (DI), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS (DI)(DX*1), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS (DI)(DX*2), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l899
+
+l900:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPS  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	VADDPS  (R9)(DI*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R10*1)
+	VADDPS  (R9)(DI*2), Z5, Z5
+	VMOVUPS Z5, (R12)(R10*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l896
+	VZEROUPPER
+	RET
+
+// func avx512Float32NarrowPacked1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·avx512Float32NarrowPacked1Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l901:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l903
+
+l902:
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l902
+
+l903:
+	CMPQ R10, $0x01
+	JL   l905
+
+l904:
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z2
+	VFMADD231PS  Z1, Z2, Z0
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l904
+
+l905:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R9
+	LEAQ    (AX)(DI*2), R10
+	ADDQ    DI, R10
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R9)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l901
+	VZEROUPPER
+	RET
+
+// func avx512Float32NarrowPacked2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·avx512Float32NarrowPacked2Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l906:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l908
+
+l907:
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 4(R8), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 28(R8), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 52(R8), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 76(R8), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 100(R8), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 124(R8), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 148(R8), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 172(R8), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l907
+
+l908:
+	CMPQ R10, $0x01
+	JL   l910
+
+l909:
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z3
+	VFMADD231PS  Z2, Z3, Z0
+	VBROADCASTSS 4(R8), Z3
+	VFMADD231PS  Z2, Z3, Z1
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l909
+
+l910:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x02, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R10)(R9*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l906
+	VZEROUPPER
+	RET
+
+// func avx512Float32NarrowPacked3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·avx512Float32NarrowPacked3Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l911:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l913
+
+l912:
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 4(R8), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 8(R8), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 28(R8), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 32(R8), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 52(R8), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 56(R8), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 76(R8), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 80(R8), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 100(R8), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 104(R8), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 124(R8), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 128(R8), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 148(R8), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 152(R8), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 172(R8), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 176(R8), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l912
+
+l913:
+	CMPQ R10, $0x01
+	JL   l915
+
+l914:
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z4
+	VFMADD231PS  Z3, Z4, Z0
+	VBROADCASTSS 4(R8), Z4
+	VFMADD231PS  Z3, Z4, Z1
+	VBROADCASTSS 8(R8), Z4
+	VFMADD231PS  Z3, Z4, Z2
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l914
+
+l915:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x02, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R10)(R9*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R10)(R9*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l911
+	VZEROUPPER
+	RET
+
+// func avx512Float32NarrowPacked4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·avx512Float32NarrowPacked4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l916:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l918
+
+l917:
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 4(R8), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 8(R8), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 12(R8), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 28(R8), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 32(R8), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 36(R8), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 52(R8), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 56(R8), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 60(R8), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 76(R8), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 80(R8), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 84(R8), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 100(R8), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 104(R8), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 108(R8), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 124(R8), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 128(R8), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 132(R8), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 148(R8), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 152(R8), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 156(R8), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 172(R8), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 176(R8), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 180(R8), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l917
+
+l918:
+	CMPQ R10, $0x01
+	JL   l920
+
+l919:
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z5
+	VFMADD231PS  Z4, Z5, Z0
+	VBROADCASTSS 4(R8), Z5
+	VFMADD231PS  Z4, Z5, Z1
+	VBROADCASTSS 8(R8), Z5
+	VFMADD231PS  Z4, Z5, Z2
+	VBROADCASTSS 12(R8), Z5
+	VFMADD231PS  Z4, Z5, Z3
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l919
+
+l920:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPS  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l916
+	VZEROUPPER
+	RET
+
+// func avx512Float32NarrowPacked5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·avx512Float32NarrowPacked5Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l921:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l923
+
+l922:
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 4(R8), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 8(R8), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 12(R8), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 16(R8), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 28(R8), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 32(R8), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 36(R8), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 40(R8), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 52(R8), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 56(R8), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 60(R8), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 64(R8), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 76(R8), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 80(R8), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 84(R8), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 88(R8), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 100(R8), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 104(R8), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 108(R8), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 112(R8), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 124(R8), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 128(R8), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 132(R8), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 136(R8), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 148(R8), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 152(R8), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 156(R8), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 160(R8), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 172(R8), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 176(R8), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 180(R8), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 184(R8), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l922
+
+l923:
+	CMPQ R10, $0x01
+	JL   l925
+
+l924:
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z6
+	VFMADD231PS  Z5, Z6, Z0
+	VBROADCASTSS 4(R8), Z6
+	VFMADD231PS  Z5, Z6, Z1
+	VBROADCASTSS 8(R8), Z6
+	VFMADD231PS  Z5, Z6, Z2
+	VBROADCASTSS 12(R8), Z6
+	VFMADD231PS  Z5, Z6, Z3
+	VBROADCASTSS 16(R8), Z6
+	VFMADD231PS  Z5, Z6, Z4
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l924
+
+l925:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPS  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	VADDPS  (R9)(DI*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R10*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l921
+	VZEROUPPER
+	RET
+
+// func avx512Float32NarrowPacked6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·avx512Float32NarrowPacked6Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l926:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l928
+
+l927:
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 4(R8), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 8(R8), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 12(R8), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 16(R8), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 20(R8), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 28(R8), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 32(R8), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 36(R8), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 40(R8), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 44(R8), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 52(R8), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 56(R8), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 60(R8), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 64(R8), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 68(R8), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 76(R8), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 80(R8), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 84(R8), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 88(R8), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 92(R8), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 100(R8), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 104(R8), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 108(R8), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 112(R8), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 116(R8), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 124(R8), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 128(R8), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 132(R8), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 136(R8), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 140(R8), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 148(R8), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 152(R8), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 156(R8), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 160(R8), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 164(R8), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 172(R8), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 176(R8), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 180(R8), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 184(R8), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 188(R8), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l927
+
+l928:
+	CMPQ R10, $0x01
+	JL   l930
+
+l929:
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 4(R8), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS 8(R8), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS 12(R8), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS 16(R8), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS 20(R8), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l929
+
+l930:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPS  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	VADDPS  (R9)(DI*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R10*1)
+	VADDPS  (R9)(DI*2), Z5, Z5
+	VMOVUPS Z5, (R12)(R10*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l926
+	VZEROUPPER
+	RET
+
+// func avx512Float32MultiplyInPlace1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l931:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -27219,9 +29883,9 @@ l857:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l859
+	JL     l933
 
-l858:
+l932:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -27282,13 +29946,13 @@ l858:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l858
+	JGE          l932
 
-l859:
+l933:
 	CMPQ R12, $0x01
-	JL   l861
+	JL   l935
 
-l860:
+l934:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -27307,9 +29971,9 @@ l860:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l860
+	JGE          l934
 
-l861:
+l935:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27333,13 +29997,13 @@ l861:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l857
+	JG      l931
 	VZEROUPPER
 	RET
 
-// func avx512Float32MultiplyInPlace2(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32MultiplyInPlace2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32MultiplyInPlace2(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -27353,7 +30017,7 @@ TEXT ·avx512Float32MultiplyInPlace2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l862:
+l936:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27379,7 +30043,7 @@ l862:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -27391,9 +30055,9 @@ l862:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l864
+	JL     l938
 
-l863:
+l937:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -27474,13 +30138,13 @@ l863:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l863
+	JGE          l937
 
-l864:
+l938:
 	CMPQ R12, $0x01
-	JL   l866
+	JL   l940
 
-l865:
+l939:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -27504,9 +30168,9 @@ l865:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l865
+	JGE          l939
 
-l866:
+l940:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27538,13 +30202,13 @@ l866:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l862
+	JG      l936
 	VZEROUPPER
 	RET
 
-// func avx512Float32MultiplyInPlace3(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32MultiplyInPlace3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32MultiplyInPlace3(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -27558,7 +30222,7 @@ TEXT ·avx512Float32MultiplyInPlace3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l867:
+l941:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27588,7 +30252,7 @@ l867:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -27600,9 +30264,9 @@ l867:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l869
+	JL     l943
 
-l868:
+l942:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -27703,13 +30367,13 @@ l868:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l868
+	JGE          l942
 
-l869:
+l943:
 	CMPQ R12, $0x01
-	JL   l871
+	JL   l945
 
-l870:
+l944:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -27738,9 +30402,9 @@ l870:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l870
+	JGE          l944
 
-l871:
+l945:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27780,13 +30444,13 @@ l871:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l867
+	JG      l941
 	VZEROUPPER
 	RET
 
-// func avx512Float32MultiplyInPlace4(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32MultiplyInPlace4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32MultiplyInPlace4(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -27800,7 +30464,7 @@ TEXT ·avx512Float32MultiplyInPlace4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l872:
+l946:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27834,7 +30498,7 @@ l872:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -27846,9 +30510,9 @@ l872:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l874
+	JL     l948
 
-l873:
+l947:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -27969,13 +30633,13 @@ l873:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l873
+	JGE          l947
 
-l874:
+l948:
 	CMPQ R12, $0x01
-	JL   l876
+	JL   l950
 
-l875:
+l949:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -28009,9 +30673,9 @@ l875:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l875
+	JGE          l949
 
-l876:
+l950:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28059,13 +30723,13 @@ l876:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l872
+	JG      l946
 	VZEROUPPER
 	RET
 
-// func avx512Float32MultiplyInPlace5(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32MultiplyInPlace5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32MultiplyInPlace5(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -28079,7 +30743,7 @@ TEXT ·avx512Float32MultiplyInPlace5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l877:
+l951:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28117,7 +30781,7 @@ l877:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -28129,9 +30793,9 @@ l877:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l879
+	JL     l953
 
-l878:
+l952:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -28272,13 +30936,13 @@ l878:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l878
+	JGE          l952
 
-l879:
+l953:
 	CMPQ R12, $0x01
-	JL   l881
+	JL   l955
 
-l880:
+l954:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -28317,9 +30981,9 @@ l880:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l880
+	JGE          l954
 
-l881:
+l955:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28375,13 +31039,13 @@ l881:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l877
+	JG      l951
 	VZEROUPPER
 	RET
 
-// func avx512Float32MultiplyInPlace6(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float32MultiplyInPlace6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float32MultiplyInPlace6(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -28395,7 +31059,7 @@ TEXT ·avx512Float32MultiplyInPlace6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l882:
+l956:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28437,7 +31101,7 @@ l882:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -28449,9 +31113,9 @@ l882:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l884
+	JL     l958
 
-l883:
+l957:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -28612,13 +31276,13 @@ l883:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l883
+	JGE          l957
 
-l884:
+l958:
 	CMPQ R12, $0x01
-	JL   l886
+	JL   l960
 
-l885:
+l959:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -28662,9 +31326,9 @@ l885:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l885
+	JGE          l959
 
-l886:
+l960:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28728,124 +31392,832 @@ l886:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l882
+	JG      l956
 	VZEROUPPER
 	RET
 
-// func avx512Float32Dots1(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
-// Requires: AVX, AVX512DQ, AVX512F, AVX512VL, MMX+
-TEXT ·avx512Float32Dots1(SB), NOSPLIT, $0-8
+// func avx512Float32Dots1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Dots1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
-	MOVQ 24(AX), AX
+	MOVQ 152(AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 48(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 112(DX), DX
+	MOVQ 120(CX), DX
 	SHLQ $0x02, DX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	SHLQ $0x02, DX
-	MOVQ t+0(FP), BX
-	MOVQ 144(BX), BX
-	SUBQ AX, BX
-	MOVQ t+0(FP), SI
-	MOVQ 104(SI), SI
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
 
-l887:
+l961:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   160(R9), R9
+	IMULQ  DX, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	ADDQ   R10, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l963
+
+l962:
+	MOVQ            DI, R11
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z2
+	VINSERTF64X4    $0x01, (R13), Z2, Z2
+	VBROADCASTF64X4 (R12)(DX*1), Z3
+	VINSERTF64X4    $0x01, (R13)(DX*1), Z3, Z3
+	VBROADCASTF64X4 (R12)(DX*2), Z4
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z4, Z4
+	VBROADCASTF64X4 (R12)(BX*1), Z5
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z5, Z5
+	VUNPCKLPS       Z3, Z2, Z6
+	VUNPCKHPS       Z3, Z2, Z2
+	VUNPCKLPS       Z5, Z4, Z3
+	VUNPCKHPS       Z5, Z4, Z4
+	VUNPCKLPD       Z3, Z6, Z5
+	VUNPCKHPD       Z3, Z6, Z3
+	VUNPCKLPD       Z4, Z2, Z6
+	VUNPCKHPD       Z4, Z2, Z2
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z4
+	VINSERTF64X4    $0x01, (R13), Z4, Z4
+	VBROADCASTF64X4 (R12)(DX*1), Z7
+	VINSERTF64X4    $0x01, (R13)(DX*1), Z7, Z7
+	VBROADCASTF64X4 (R12)(DX*2), Z8
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z8, Z8
+	VBROADCASTF64X4 (R12)(BX*1), Z9
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z9, Z9
+	VUNPCKLPS       Z7, Z4, Z10
+	VUNPCKHPS       Z7, Z4, Z4
+	VUNPCKLPS       Z9, Z8, Z7
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPD       Z7, Z10, Z9
+	VUNPCKHPD       Z7, Z10, Z7
+	VUNPCKLPD       Z8, Z4, Z10
+	VUNPCKHPD       Z8, Z4, Z4
+	VSHUFF32X4      $0x88, Z9, Z5, Z8
+	VBROADCASTSS    (R8), Z11
+	VFMADD231PS     Z8, Z11, Z0
+	VSHUFF32X4      $0x88, Z7, Z3, Z8
+	VBROADCASTSS    4(R8), Z11
+	VFMADD231PS     Z8, Z11, Z0
+	VSHUFF32X4      $0x88, Z10, Z6, Z8
+	VBROADCASTSS    8(R8), Z11
+	VFMADD231PS     Z8, Z11, Z0
+	VSHUFF32X4      $0x88, Z4, Z2, Z8
+	VBROADCASTSS    12(R8), Z11
+	VFMADD231PS     Z8, Z11, Z0
+	VSHUFF32X4      $0xdd, Z9, Z5, Z5
+	VBROADCASTSS    16(R8), Z8
+	VFMADD231PS     Z5, Z8, Z0
+	VSHUFF32X4      $0xdd, Z7, Z3, Z3
+	VBROADCASTSS    20(R8), Z5
+	VFMADD231PS     Z3, Z5, Z0
+	VSHUFF32X4      $0xdd, Z10, Z6, Z3
+	VBROADCASTSS    24(R8), Z5
+	VFMADD231PS     Z3, Z5, Z0
+	VSHUFF32X4      $0xdd, Z4, Z2, Z2
+	VBROADCASTSS    28(R8), Z3
+	VFMADD231PS     Z2, Z3, Z0
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z2
+	VINSERTF64X4    $0x01, (R13), Z2, Z2
+	VBROADCASTF64X4 (R12)(DX*1), Z3
+	VINSERTF64X4    $0x01, (R13)(DX*1), Z3, Z3
+	VBROADCASTF64X4 (R12)(DX*2), Z4
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z4, Z4
+	VBROADCASTF64X4 (R12)(BX*1), Z5
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z5, Z5
+	VUNPCKLPS       Z3, Z2, Z6
+	VUNPCKHPS       Z3, Z2, Z2
+	VUNPCKLPS       Z5, Z4, Z3
+	VUNPCKHPS       Z5, Z4, Z4
+	VUNPCKLPD       Z3, Z6, Z5
+	VUNPCKHPD       Z3, Z6, Z3
+	VUNPCKLPD       Z4, Z2, Z6
+	VUNPCKHPD       Z4, Z2, Z2
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z4
+	VINSERTF64X4    $0x01, (R13), Z4, Z4
+	VBROADCASTF64X4 (R12)(DX*1), Z7
+	VINSERTF64X4    $0x01, (R13)(DX*1), Z7, Z7
+	VBROADCASTF64X4 (R12)(DX*2), Z8
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z8, Z8
+	VBROADCASTF64X4 (R12)(BX*1), Z9
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z9, Z9
+	VUNPCKLPS       Z7, Z4, Z10
+	VUNPCKHPS       Z7, Z4, Z4
+	VUNPCKLPS       Z9, Z8, Z7
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPD       Z7, Z10, Z9
+	VUNPCKHPD       Z7, Z10, Z7
+	VUNPCKLPD       Z8, Z4, Z10
+	VUNPCKHPD       Z8, Z4, Z4
+	VSHUFF32X4      $0x88, Z9, Z5, Z8
+	VBROADCASTSS    (R8), Z11
+	VFMADD231PS     Z8, Z11, Z1
+	VSHUFF32X4      $0x88, Z7, Z3, Z8
+	VBROADCASTSS    4(R8), Z11
+	VFMADD231PS     Z8, Z11, Z1
+	VSHUFF32X4      $0x88, Z10, Z6, Z8
+	VBROADCASTSS    8(R8), Z11
+	VFMADD231PS     Z8, Z11, Z1
+	VSHUFF32X4      $0x88, Z4, Z2, Z8
+	VBROADCASTSS    12(R8), Z11
+	VFMADD231PS     Z8, Z11, Z1
+	VSHUFF32X4      $0xdd, Z9, Z5, Z5
+	VBROADCASTSS    16(R8), Z8
+	VFMADD231PS     Z5, Z8, Z1
+	VSHUFF32X4      $0xdd, Z7, Z3, Z3
+	VBROADCASTSS    20(R8), Z5
+	VFMADD231PS     Z3, Z5, Z1
+	VSHUFF32X4      $0xdd, Z10, Z6, Z3
+	VBROADCASTSS    24(R8), Z5
+	VFMADD231PS     Z3, Z5, Z1
+	VSHUFF32X4      $0xdd, Z4, Z2, Z2
+	VBROADCASTSS    28(R8), Z3
+	VFMADD231PS     Z2, Z3, Z1
+	ADDQ            $0x20, DI
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R10
+	CMPQ            R10, $0x08
+	JGE             l962
+
+l963:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R8
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R8)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R8)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l961
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Dots2Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x02, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l964:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
 	MOVQ   t+0(FP), DI
-	MOVQ   (DI), DI
-	MOVQ   AX, R8
-	LEAQ   (AX)(DX*2), R9
-	ADDQ   DX, R9
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
 	MOVQ   t+0(FP), R10
-	MOVQ   96(R10), R10
-	SHLQ   $0x02, R10
-	SHRQ   $0x06, R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l966
 
-l888:
-	VMOVUPS       (DI), Z4
-	LEAQ          (R8), R11
-	VMOVUPS       (R11), Z5
-	PREFETCHT1    (R11)(BX*1)
-	VFMADD231PS   Z4, Z5, Z0
-	LEAQ          (R8)(DX*1), R11
-	VMOVUPS       (R11), Z5
-	PREFETCHT1    (R11)(BX*1)
-	VFMADD231PS   Z4, Z5, Z1
-	LEAQ          (R8)(DX*2), R11
-	VMOVUPS       (R11), Z5
-	PREFETCHT1    (R11)(BX*1)
-	VFMADD231PS   Z4, Z5, Z2
-	LEAQ          (R9), R11
-	VMOVUPS       (R11), Z5
-	PREFETCHT1    (R11)(BX*1)
-	VFMADD231PS   Z4, Z5, Z3
-	ADDQ          $0x40, DI
-	ADDQ          $0x40, R8
-	ADDQ          $0x40, R9
-	DECQ          R10
-	JG            l888
-	MOVQ          t+0(FP), DI
-	MOVQ          128(DI), DI
-	SHLQ          $0x02, DI
-	VEXTRACTF64X4 $0x01, Z0, Y4
-	VADDPS        Y4, Y0, Y0
-	VEXTRACTF32X4 $0x01, Y0, X4
-	VADDPS        X4, X0, X0
-	VEXTRACTF64X4 $0x01, Z1, Y4
-	VADDPS        Y4, Y1, Y1
-	VEXTRACTF32X4 $0x01, Y1, X4
-	VADDPS        X4, X1, X1
-	VEXTRACTF64X4 $0x01, Z2, Y4
-	VADDPS        Y4, Y2, Y2
-	VEXTRACTF32X4 $0x01, Y2, X4
-	VADDPS        X4, X2, X2
-	VEXTRACTF64X4 $0x01, Z3, Y4
-	VADDPS        Y4, Y3, Y3
-	VEXTRACTF32X4 $0x01, Y3, X4
-	VADDPS        X4, X3, X3
-	VUNPCKHPS     X1, X0, X4
-	VUNPCKLPS     X1, X0, X0
-	VADDPS        X4, X0, X0
-	VUNPCKHPS     X3, X2, X4
-	VUNPCKLPS     X3, X2, X2
-	VADDPS        X4, X2, X2
-	VUNPCKHPD     X2, X0, X4
-	VUNPCKLPD     X2, X0, X0
-	VADDPS        X4, X0, X0
-	VADDPS        (CX), X0, X0
-	VMOVUPS       X0, (CX)
-	LEAQ          (AX)(DX*4), AX
-	ADDQ          $0x10, CX
-	DECQ          SI
-	JG            l887
+l965:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z4
+	VINSERTF64X4    $0x01, (R14), Z4, Z4
+	VBROADCASTF64X4 (R13)(DX*1), Z5
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z5, Z5
+	VBROADCASTF64X4 (R13)(DX*2), Z6
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z6, Z6
+	VBROADCASTF64X4 (R13)(BX*1), Z7
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z7, Z7
+	VUNPCKLPS       Z5, Z4, Z8
+	VUNPCKHPS       Z5, Z4, Z4
+	VUNPCKLPS       Z7, Z6, Z5
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPD       Z5, Z8, Z7
+	VUNPCKHPD       Z5, Z8, Z5
+	VUNPCKLPD       Z6, Z4, Z8
+	VUNPCKHPD       Z6, Z4, Z4
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z6
+	VINSERTF64X4    $0x01, (R14), Z6, Z6
+	VBROADCASTF64X4 (R13)(DX*1), Z9
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z9, Z9
+	VBROADCASTF64X4 (R13)(DX*2), Z10
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z10, Z10
+	VBROADCASTF64X4 (R13)(BX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z11, Z11
+	VUNPCKLPS       Z9, Z6, Z12
+	VUNPCKHPS       Z9, Z6, Z6
+	VUNPCKLPS       Z11, Z10, Z9
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPD       Z9, Z12, Z11
+	VUNPCKHPD       Z9, Z12, Z9
+	VUNPCKLPD       Z10, Z6, Z12
+	VUNPCKHPD       Z10, Z6, Z6
+	VSHUFF32X4      $0x88, Z11, Z7, Z10
+	VBROADCASTSS    (R8), Z13
+	VFMADD231PS     Z10, Z13, Z0
+	VBROADCASTSS    (R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z2
+	VSHUFF32X4      $0x88, Z9, Z5, Z10
+	VBROADCASTSS    4(R8), Z13
+	VFMADD231PS     Z10, Z13, Z0
+	VBROADCASTSS    4(R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z2
+	VSHUFF32X4      $0x88, Z12, Z8, Z10
+	VBROADCASTSS    8(R8), Z13
+	VFMADD231PS     Z10, Z13, Z0
+	VBROADCASTSS    8(R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z2
+	VSHUFF32X4      $0x88, Z6, Z4, Z10
+	VBROADCASTSS    12(R8), Z13
+	VFMADD231PS     Z10, Z13, Z0
+	VBROADCASTSS    12(R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z2
+	VSHUFF32X4      $0xdd, Z11, Z7, Z7
+	VBROADCASTSS    16(R8), Z10
+	VFMADD231PS     Z7, Z10, Z0
+	VBROADCASTSS    16(R8)(DI*1), Z10
+	VFMADD231PS     Z7, Z10, Z2
+	VSHUFF32X4      $0xdd, Z9, Z5, Z5
+	VBROADCASTSS    20(R8), Z7
+	VFMADD231PS     Z5, Z7, Z0
+	VBROADCASTSS    20(R8)(DI*1), Z7
+	VFMADD231PS     Z5, Z7, Z2
+	VSHUFF32X4      $0xdd, Z12, Z8, Z5
+	VBROADCASTSS    24(R8), Z7
+	VFMADD231PS     Z5, Z7, Z0
+	VBROADCASTSS    24(R8)(DI*1), Z7
+	VFMADD231PS     Z5, Z7, Z2
+	VSHUFF32X4      $0xdd, Z6, Z4, Z4
+	VBROADCASTSS    28(R8), Z5
+	VFMADD231PS     Z4, Z5, Z0
+	VBROADCASTSS    28(R8)(DI*1), Z5
+	VFMADD231PS     Z4, Z5, Z2
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z4
+	VINSERTF64X4    $0x01, (R14), Z4, Z4
+	VBROADCASTF64X4 (R13)(DX*1), Z5
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z5, Z5
+	VBROADCASTF64X4 (R13)(DX*2), Z6
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z6, Z6
+	VBROADCASTF64X4 (R13)(BX*1), Z7
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z7, Z7
+	VUNPCKLPS       Z5, Z4, Z8
+	VUNPCKHPS       Z5, Z4, Z4
+	VUNPCKLPS       Z7, Z6, Z5
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPD       Z5, Z8, Z7
+	VUNPCKHPD       Z5, Z8, Z5
+	VUNPCKLPD       Z6, Z4, Z8
+	VUNPCKHPD       Z6, Z4, Z4
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z6
+	VINSERTF64X4    $0x01, (R14), Z6, Z6
+	VBROADCASTF64X4 (R13)(DX*1), Z9
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z9, Z9
+	VBROADCASTF64X4 (R13)(DX*2), Z10
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z10, Z10
+	VBROADCASTF64X4 (R13)(BX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z11, Z11
+	VUNPCKLPS       Z9, Z6, Z12
+	VUNPCKHPS       Z9, Z6, Z6
+	VUNPCKLPS       Z11, Z10, Z9
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPD       Z9, Z12, Z11
+	VUNPCKHPD       Z9, Z12, Z9
+	VUNPCKLPD       Z10, Z6, Z12
+	VUNPCKHPD       Z10, Z6, Z6
+	VSHUFF32X4      $0x88, Z11, Z7, Z10
+	VBROADCASTSS    (R8), Z13
+	VFMADD231PS     Z10, Z13, Z1
+	VBROADCASTSS    (R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z3
+	VSHUFF32X4      $0x88, Z9, Z5, Z10
+	VBROADCASTSS    4(R8), Z13
+	VFMADD231PS     Z10, Z13, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z3
+	VSHUFF32X4      $0x88, Z12, Z8, Z10
+	VBROADCASTSS    8(R8), Z13
+	VFMADD231PS     Z10, Z13, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z3
+	VSHUFF32X4      $0x88, Z6, Z4, Z10
+	VBROADCASTSS    12(R8), Z13
+	VFMADD231PS     Z10, Z13, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z3
+	VSHUFF32X4      $0xdd, Z11, Z7, Z7
+	VBROADCASTSS    16(R8), Z10
+	VFMADD231PS     Z7, Z10, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z10
+	VFMADD231PS     Z7, Z10, Z3
+	VSHUFF32X4      $0xdd, Z9, Z5, Z5
+	VBROADCASTSS    20(R8), Z7
+	VFMADD231PS     Z5, Z7, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z7
+	VFMADD231PS     Z5, Z7, Z3
+	VSHUFF32X4      $0xdd, Z12, Z8, Z5
+	VBROADCASTSS    24(R8), Z7
+	VFMADD231PS     Z5, Z7, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z7
+	VFMADD231PS     Z5, Z7, Z3
+	VSHUFF32X4      $0xdd, Z6, Z4, Z4
+	VBROADCASTSS    28(R8), Z5
+	VFMADD231PS     Z4, Z5, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z5
+	VFMADD231PS     Z4, Z5, Z3
+	ADDQ            $0x20, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R11
+	CMPQ            R11, $0x08
+	JGE             l965
+
+l966:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R10)
+	VADDPS  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R10)(DI*1)
+	VADDPS  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R10)(DI*1)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l964
 	VZEROUPPER
 	RET
 
-// func avx512Float32Dots2(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
-// Requires: AVX, AVX512DQ, AVX512F, AVX512VL, MMX+
-TEXT ·avx512Float32Dots2(SB), NOSPLIT, $0-8
+// func avx512Float32Dots3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Dots3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
-	MOVQ 24(AX), AX
+	MOVQ 152(AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 48(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 112(DX), DX
+	MOVQ 120(CX), DX
 	SHLQ $0x02, DX
-	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
-	SHLQ $0x02, BX
-	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
-	SUBQ AX, SI
-	MOVQ t+0(FP), DI
-	MOVQ 104(DI), DI
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
 
-l889:
+l967:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l969
+
+l968:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z6
+	VINSERTF64X4    $0x01, (R14), Z6, Z6
+	VBROADCASTF64X4 (R13)(DX*1), Z7
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z7, Z7
+	VBROADCASTF64X4 (R13)(DX*2), Z8
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z8, Z8
+	VBROADCASTF64X4 (R13)(BX*1), Z9
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z9, Z9
+	VUNPCKLPS       Z7, Z6, Z10
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPS       Z9, Z8, Z7
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPD       Z7, Z10, Z9
+	VUNPCKHPD       Z7, Z10, Z7
+	VUNPCKLPD       Z8, Z6, Z10
+	VUNPCKHPD       Z8, Z6, Z6
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z8
+	VINSERTF64X4    $0x01, (R14), Z8, Z8
+	VBROADCASTF64X4 (R13)(DX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z11, Z11
+	VBROADCASTF64X4 (R13)(DX*2), Z12
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z12, Z12
+	VBROADCASTF64X4 (R13)(BX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z13, Z13
+	VUNPCKLPS       Z11, Z8, Z14
+	VUNPCKHPS       Z11, Z8, Z8
+	VUNPCKLPS       Z13, Z12, Z11
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPD       Z11, Z14, Z13
+	VUNPCKHPD       Z11, Z14, Z11
+	VUNPCKLPD       Z12, Z8, Z14
+	VUNPCKHPD       Z12, Z8, Z8
+	VSHUFF32X4      $0x88, Z13, Z9, Z12
+	VBROADCASTSS    (R8), Z15
+	VFMADD231PS     Z12, Z15, Z0
+	VBROADCASTSS    (R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z2
+	VBROADCASTSS    (R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z4
+	VSHUFF32X4      $0x88, Z11, Z7, Z12
+	VBROADCASTSS    4(R8), Z15
+	VFMADD231PS     Z12, Z15, Z0
+	VBROADCASTSS    4(R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z2
+	VBROADCASTSS    4(R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z4
+	VSHUFF32X4      $0x88, Z14, Z10, Z12
+	VBROADCASTSS    8(R8), Z15
+	VFMADD231PS     Z12, Z15, Z0
+	VBROADCASTSS    8(R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z2
+	VBROADCASTSS    8(R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z4
+	VSHUFF32X4      $0x88, Z8, Z6, Z12
+	VBROADCASTSS    12(R8), Z15
+	VFMADD231PS     Z12, Z15, Z0
+	VBROADCASTSS    12(R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z2
+	VBROADCASTSS    12(R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z4
+	VSHUFF32X4      $0xdd, Z13, Z9, Z9
+	VBROADCASTSS    16(R8), Z12
+	VFMADD231PS     Z9, Z12, Z0
+	VBROADCASTSS    16(R8)(DI*1), Z12
+	VFMADD231PS     Z9, Z12, Z2
+	VBROADCASTSS    16(R8)(DI*2), Z12
+	VFMADD231PS     Z9, Z12, Z4
+	VSHUFF32X4      $0xdd, Z11, Z7, Z7
+	VBROADCASTSS    20(R8), Z9
+	VFMADD231PS     Z7, Z9, Z0
+	VBROADCASTSS    20(R8)(DI*1), Z9
+	VFMADD231PS     Z7, Z9, Z2
+	VBROADCASTSS    20(R8)(DI*2), Z9
+	VFMADD231PS     Z7, Z9, Z4
+	VSHUFF32X4      $0xdd, Z14, Z10, Z7
+	VBROADCASTSS    24(R8), Z9
+	VFMADD231PS     Z7, Z9, Z0
+	VBROADCASTSS    24(R8)(DI*1), Z9
+	VFMADD231PS     Z7, Z9, Z2
+	VBROADCASTSS    24(R8)(DI*2), Z9
+	VFMADD231PS     Z7, Z9, Z4
+	VSHUFF32X4      $0xdd, Z8, Z6, Z6
+	VBROADCASTSS    28(R8), Z7
+	VFMADD231PS     Z6, Z7, Z0
+	VBROADCASTSS    28(R8)(DI*1), Z7
+	VFMADD231PS     Z6, Z7, Z2
+	VBROADCASTSS    28(R8)(DI*2), Z7
+	VFMADD231PS     Z6, Z7, Z4
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z6
+	VINSERTF64X4    $0x01, (R14), Z6, Z6
+	VBROADCASTF64X4 (R13)(DX*1), Z7
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z7, Z7
+	VBROADCASTF64X4 (R13)(DX*2), Z8
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z8, Z8
+	VBROADCASTF64X4 (R13)(BX*1), Z9
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z9, Z9
+	VUNPCKLPS       Z7, Z6, Z10
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPS       Z9, Z8, Z7
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPD       Z7, Z10, Z9
+	VUNPCKHPD       Z7, Z10, Z7
+	VUNPCKLPD       Z8, Z6, Z10
+	VUNPCKHPD       Z8, Z6, Z6
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z8
+	VINSERTF64X4    $0x01, (R14), Z8, Z8
+	VBROADCASTF64X4 (R13)(DX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z11, Z11
+	VBROADCASTF64X4 (R13)(DX*2), Z12
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z12, Z12
+	VBROADCASTF64X4 (R13)(BX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z13, Z13
+	VUNPCKLPS       Z11, Z8, Z14
+	VUNPCKHPS       Z11, Z8, Z8
+	VUNPCKLPS       Z13, Z12, Z11
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPD       Z11, Z14, Z13
+	VUNPCKHPD       Z11, Z14, Z11
+	VUNPCKLPD       Z12, Z8, Z14
+	VUNPCKHPD       Z12, Z8, Z8
+	VSHUFF32X4      $0x88, Z13, Z9, Z12
+	VBROADCASTSS    (R8), Z15
+	VFMADD231PS     Z12, Z15, Z1
+	VBROADCASTSS    (R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z3
+	VBROADCASTSS    (R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z5
+	VSHUFF32X4      $0x88, Z11, Z7, Z12
+	VBROADCASTSS    4(R8), Z15
+	VFMADD231PS     Z12, Z15, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z5
+	VSHUFF32X4      $0x88, Z14, Z10, Z12
+	VBROADCASTSS    8(R8), Z15
+	VFMADD231PS     Z12, Z15, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z5
+	VSHUFF32X4      $0x88, Z8, Z6, Z12
+	VBROADCASTSS    12(R8), Z15
+	VFMADD231PS     Z12, Z15, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z5
+	VSHUFF32X4      $0xdd, Z13, Z9, Z9
+	VBROADCASTSS    16(R8), Z12
+	VFMADD231PS     Z9, Z12, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z12
+	VFMADD231PS     Z9, Z12, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z12
+	VFMADD231PS     Z9, Z12, Z5
+	VSHUFF32X4      $0xdd, Z11, Z7, Z7
+	VBROADCASTSS    20(R8), Z9
+	VFMADD231PS     Z7, Z9, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z9
+	VFMADD231PS     Z7, Z9, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z9
+	VFMADD231PS     Z7, Z9, Z5
+	VSHUFF32X4      $0xdd, Z14, Z10, Z7
+	VBROADCASTSS    24(R8), Z9
+	VFMADD231PS     Z7, Z9, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z9
+	VFMADD231PS     Z7, Z9, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z9
+	VFMADD231PS     Z7, Z9, Z5
+	VSHUFF32X4      $0xdd, Z8, Z6, Z6
+	VBROADCASTSS    28(R8), Z7
+	VFMADD231PS     Z6, Z7, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z7
+	VFMADD231PS     Z6, Z7, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z7
+	VFMADD231PS     Z6, Z7, Z5
+	ADDQ            $0x20, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R11
+	CMPQ            R11, $0x08
+	JGE             l968
+
+l969:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R10)
+	VADDPS  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R10)(DI*1)
+	VADDPS  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R10)(DI*1)
+	VADDPS  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R10)(DI*2)
+	VADDPS  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R10)(DI*2)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l967
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Dots4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x02, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l970:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -28854,128 +32226,728 @@ l889:
 	VXORPS Z5, Z5, Z5
 	VXORPS Z6, Z6, Z6
 	VXORPS Z7, Z7, Z7
-	MOVQ   t+0(FP), R8
-	MOVQ   (R8), R8
-	MOVQ   AX, R9
-	LEAQ   (AX)(BX*2), R10
-	ADDQ   BX, R10
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
-	SHLQ   $0x02, R11
-	SHRQ   $0x06, R11
+	CMPQ   R11, $0x08
+	JL     l972
 
-l890:
-	VMOVUPS       (R8), Z8
-	VMOVUPS       (R8)(DX*1), Z9
-	LEAQ          (R9), R12
-	VMOVUPS       (R12), Z10
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PS   Z8, Z10, Z0
-	VFMADD231PS   Z9, Z10, Z4
-	LEAQ          (R9)(BX*1), R12
-	VMOVUPS       (R12), Z10
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PS   Z8, Z10, Z1
-	VFMADD231PS   Z9, Z10, Z5
-	LEAQ          (R9)(BX*2), R12
-	VMOVUPS       (R12), Z10
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PS   Z8, Z10, Z2
-	VFMADD231PS   Z9, Z10, Z6
-	LEAQ          (R10), R12
-	VMOVUPS       (R12), Z10
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PS   Z8, Z10, Z3
-	VFMADD231PS   Z9, Z10, Z7
-	ADDQ          $0x40, R8
-	ADDQ          $0x40, R9
-	ADDQ          $0x40, R10
-	DECQ          R11
-	JG            l890
-	MOVQ          t+0(FP), R8
-	MOVQ          128(R8), R8
-	SHLQ          $0x02, R8
-	VEXTRACTF64X4 $0x01, Z0, Y8
-	VADDPS        Y8, Y0, Y0
-	VEXTRACTF32X4 $0x01, Y0, X8
-	VADDPS        X8, X0, X0
-	VEXTRACTF64X4 $0x01, Z1, Y8
-	VADDPS        Y8, Y1, Y1
-	VEXTRACTF32X4 $0x01, Y1, X8
-	VADDPS        X8, X1, X1
-	VEXTRACTF64X4 $0x01, Z2, Y8
-	VADDPS        Y8, Y2, Y2
-	VEXTRACTF32X4 $0x01, Y2, X8
-	VADDPS        X8, X2, X2
-	VEXTRACTF64X4 $0x01, Z3, Y8
-	VADDPS        Y8, Y3, Y3
-	VEXTRACTF32X4 $0x01, Y3, X8
-	VADDPS        X8, X3, X3
-	VUNPCKHPS     X1, X0, X8
-	VUNPCKLPS     X1, X0, X0
-	VADDPS        X8, X0, X0
-	VUNPCKHPS     X3, X2, X8
-	VUNPCKLPS     X3, X2, X2
-	VADDPS        X8, X2, X2
-	VUNPCKHPD     X2, X0, X8
-	VUNPCKLPD     X2, X0, X0
-	VADDPS        X8, X0, X0
-	VADDPS        (CX), X0, X0
-	VMOVUPS       X0, (CX)
-	VEXTRACTF64X4 $0x01, Z4, Y0
-	VADDPS        Y0, Y4, Y4
-	VEXTRACTF32X4 $0x01, Y4, X0
-	VADDPS        X0, X4, X4
-	VEXTRACTF64X4 $0x01, Z5, Y0
-	VADDPS        Y0, Y5, Y5
-	VEXTRACTF32X4 $0x01, Y5, X0
-	VADDPS        X0, X5, X5
-	VEXTRACTF64X4 $0x01, Z6, Y0
-	VADDPS        Y0, Y6, Y6
-	VEXTRACTF32X4 $0x01, Y6, X0
-	VADDPS        X0, X6, X6
-	VEXTRACTF64X4 $0x01, Z7, Y0
-	VADDPS        Y0, Y7, Y7
-	VEXTRACTF32X4 $0x01, Y7, X0
-	VADDPS        X0, X7, X7
-	VUNPCKHPS     X5, X4, X0
-	VUNPCKLPS     X5, X4, X4
-	VADDPS        X0, X4, X4
-	VUNPCKHPS     X7, X6, X0
-	VUNPCKLPS     X7, X6, X6
-	VADDPS        X0, X6, X6
-	VUNPCKHPD     X6, X4, X0
-	VUNPCKLPD     X6, X4, X4
-	VADDPS        X0, X4, X4
-	VADDPS        (CX)(R8*1), X4, X4
-	VMOVUPS       X4, (CX)(R8*1)
-	LEAQ          (AX)(BX*4), AX
-	ADDQ          $0x10, CX
-	DECQ          DI
-	JG            l889
+l971:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z8
+	VINSERTF64X4    $0x01, (R14), Z8, Z8
+	VBROADCASTF64X4 (R13)(DX*1), Z9
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z9, Z9
+	VBROADCASTF64X4 (R13)(DX*2), Z10
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z10, Z10
+	VBROADCASTF64X4 (R13)(BX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z11, Z11
+	VUNPCKLPS       Z9, Z8, Z12
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPS       Z11, Z10, Z9
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPD       Z9, Z12, Z11
+	VUNPCKHPD       Z9, Z12, Z9
+	VUNPCKLPD       Z10, Z8, Z12
+	VUNPCKHPD       Z10, Z8, Z8
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z10
+	VINSERTF64X4    $0x01, (R14), Z10, Z10
+	VBROADCASTF64X4 (R13)(DX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z13, Z13
+	VBROADCASTF64X4 (R13)(DX*2), Z14
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z14, Z14
+	VBROADCASTF64X4 (R13)(BX*1), Z15
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z15, Z15
+	VUNPCKLPS       Z13, Z10, Z16
+	VUNPCKHPS       Z13, Z10, Z10
+	VUNPCKLPS       Z15, Z14, Z13
+	VUNPCKHPS       Z15, Z14, Z14
+	VUNPCKLPD       Z13, Z16, Z15
+	VUNPCKHPD       Z13, Z16, Z13
+	VUNPCKLPD       Z14, Z10, Z16
+	VUNPCKHPD       Z14, Z10, Z10
+	VSHUFF32X4      $0x88, Z15, Z11, Z14
+	VBROADCASTSS    (R8), Z17
+	VFMADD231PS     Z14, Z17, Z0
+	VBROADCASTSS    (R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z2
+	VBROADCASTSS    (R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z4
+	VBROADCASTSS    (SI), Z17
+	VFMADD231PS     Z14, Z17, Z6
+	VSHUFF32X4      $0x88, Z13, Z9, Z14
+	VBROADCASTSS    4(R8), Z17
+	VFMADD231PS     Z14, Z17, Z0
+	VBROADCASTSS    4(R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z2
+	VBROADCASTSS    4(R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z4
+	VBROADCASTSS    4(SI), Z17
+	VFMADD231PS     Z14, Z17, Z6
+	VSHUFF32X4      $0x88, Z16, Z12, Z14
+	VBROADCASTSS    8(R8), Z17
+	VFMADD231PS     Z14, Z17, Z0
+	VBROADCASTSS    8(R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z2
+	VBROADCASTSS    8(R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z4
+	VBROADCASTSS    8(SI), Z17
+	VFMADD231PS     Z14, Z17, Z6
+	VSHUFF32X4      $0x88, Z10, Z8, Z14
+	VBROADCASTSS    12(R8), Z17
+	VFMADD231PS     Z14, Z17, Z0
+	VBROADCASTSS    12(R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z2
+	VBROADCASTSS    12(R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z4
+	VBROADCASTSS    12(SI), Z17
+	VFMADD231PS     Z14, Z17, Z6
+	VSHUFF32X4      $0xdd, Z15, Z11, Z11
+	VBROADCASTSS    16(R8), Z14
+	VFMADD231PS     Z11, Z14, Z0
+	VBROADCASTSS    16(R8)(DI*1), Z14
+	VFMADD231PS     Z11, Z14, Z2
+	VBROADCASTSS    16(R8)(DI*2), Z14
+	VFMADD231PS     Z11, Z14, Z4
+	VBROADCASTSS    16(SI), Z14
+	VFMADD231PS     Z11, Z14, Z6
+	VSHUFF32X4      $0xdd, Z13, Z9, Z9
+	VBROADCASTSS    20(R8), Z11
+	VFMADD231PS     Z9, Z11, Z0
+	VBROADCASTSS    20(R8)(DI*1), Z11
+	VFMADD231PS     Z9, Z11, Z2
+	VBROADCASTSS    20(R8)(DI*2), Z11
+	VFMADD231PS     Z9, Z11, Z4
+	VBROADCASTSS    20(SI), Z11
+	VFMADD231PS     Z9, Z11, Z6
+	VSHUFF32X4      $0xdd, Z16, Z12, Z9
+	VBROADCASTSS    24(R8), Z11
+	VFMADD231PS     Z9, Z11, Z0
+	VBROADCASTSS    24(R8)(DI*1), Z11
+	VFMADD231PS     Z9, Z11, Z2
+	VBROADCASTSS    24(R8)(DI*2), Z11
+	VFMADD231PS     Z9, Z11, Z4
+	VBROADCASTSS    24(SI), Z11
+	VFMADD231PS     Z9, Z11, Z6
+	VSHUFF32X4      $0xdd, Z10, Z8, Z8
+	VBROADCASTSS    28(R8), Z9
+	VFMADD231PS     Z8, Z9, Z0
+	VBROADCASTSS    28(R8)(DI*1), Z9
+	VFMADD231PS     Z8, Z9, Z2
+	VBROADCASTSS    28(R8)(DI*2), Z9
+	VFMADD231PS     Z8, Z9, Z4
+	VBROADCASTSS    28(SI), Z9
+	VFMADD231PS     Z8, Z9, Z6
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z8
+	VINSERTF64X4    $0x01, (R14), Z8, Z8
+	VBROADCASTF64X4 (R13)(DX*1), Z9
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z9, Z9
+	VBROADCASTF64X4 (R13)(DX*2), Z10
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z10, Z10
+	VBROADCASTF64X4 (R13)(BX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z11, Z11
+	VUNPCKLPS       Z9, Z8, Z12
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPS       Z11, Z10, Z9
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPD       Z9, Z12, Z11
+	VUNPCKHPD       Z9, Z12, Z9
+	VUNPCKLPD       Z10, Z8, Z12
+	VUNPCKHPD       Z10, Z8, Z8
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z10
+	VINSERTF64X4    $0x01, (R14), Z10, Z10
+	VBROADCASTF64X4 (R13)(DX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z13, Z13
+	VBROADCASTF64X4 (R13)(DX*2), Z14
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z14, Z14
+	VBROADCASTF64X4 (R13)(BX*1), Z15
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z15, Z15
+	VUNPCKLPS       Z13, Z10, Z16
+	VUNPCKHPS       Z13, Z10, Z10
+	VUNPCKLPS       Z15, Z14, Z13
+	VUNPCKHPS       Z15, Z14, Z14
+	VUNPCKLPD       Z13, Z16, Z15
+	VUNPCKHPD       Z13, Z16, Z13
+	VUNPCKLPD       Z14, Z10, Z16
+	VUNPCKHPD       Z14, Z10, Z10
+	VSHUFF32X4      $0x88, Z15, Z11, Z14
+	VBROADCASTSS    (R8), Z17
+	VFMADD231PS     Z14, Z17, Z1
+	VBROADCASTSS    (R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z3
+	VBROADCASTSS    (R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z5
+	VBROADCASTSS    (SI), Z17
+	VFMADD231PS     Z14, Z17, Z7
+	VSHUFF32X4      $0x88, Z13, Z9, Z14
+	VBROADCASTSS    4(R8), Z17
+	VFMADD231PS     Z14, Z17, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z5
+	VBROADCASTSS    4(SI), Z17
+	VFMADD231PS     Z14, Z17, Z7
+	VSHUFF32X4      $0x88, Z16, Z12, Z14
+	VBROADCASTSS    8(R8), Z17
+	VFMADD231PS     Z14, Z17, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z5
+	VBROADCASTSS    8(SI), Z17
+	VFMADD231PS     Z14, Z17, Z7
+	VSHUFF32X4      $0x88, Z10, Z8, Z14
+	VBROADCASTSS    12(R8), Z17
+	VFMADD231PS     Z14, Z17, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z5
+	VBROADCASTSS    12(SI), Z17
+	VFMADD231PS     Z14, Z17, Z7
+	VSHUFF32X4      $0xdd, Z15, Z11, Z11
+	VBROADCASTSS    16(R8), Z14
+	VFMADD231PS     Z11, Z14, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z14
+	VFMADD231PS     Z11, Z14, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z14
+	VFMADD231PS     Z11, Z14, Z5
+	VBROADCASTSS    16(SI), Z14
+	VFMADD231PS     Z11, Z14, Z7
+	VSHUFF32X4      $0xdd, Z13, Z9, Z9
+	VBROADCASTSS    20(R8), Z11
+	VFMADD231PS     Z9, Z11, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z11
+	VFMADD231PS     Z9, Z11, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z11
+	VFMADD231PS     Z9, Z11, Z5
+	VBROADCASTSS    20(SI), Z11
+	VFMADD231PS     Z9, Z11, Z7
+	VSHUFF32X4      $0xdd, Z16, Z12, Z9
+	VBROADCASTSS    24(R8), Z11
+	VFMADD231PS     Z9, Z11, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z11
+	VFMADD231PS     Z9, Z11, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z11
+	VFMADD231PS     Z9, Z11, Z5
+	VBROADCASTSS    24(SI), Z11
+	VFMADD231PS     Z9, Z11, Z7
+	VSHUFF32X4      $0xdd, Z10, Z8, Z8
+	VBROADCASTSS    28(R8), Z9
+	VFMADD231PS     Z8, Z9, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z9
+	VFMADD231PS     Z8, Z9, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z9
+	VFMADD231PS     Z8, Z9, Z5
+	VBROADCASTSS    28(SI), Z9
+	VFMADD231PS     Z8, Z9, Z7
+	ADDQ            $0x20, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R11
+	CMPQ            R11, $0x08
+	JGE             l971
+
+l972:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPS  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*2)
+	VADDPS  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*2)
+	VADDPS  (DI), Z6, Z6
+	VMOVUPS Z6, (SI)
+	VADDPS  64(DI), Z7, Z7
+	VMOVUPS Z7, 64(SI)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l970
 	VZEROUPPER
 	RET
 
-// func avx512Float32Dots3(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
-// Requires: AVX, AVX512DQ, AVX512F, AVX512VL, MMX+
-TEXT ·avx512Float32Dots3(SB), NOSPLIT, $0-8
+// func avx512Float32Dots5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Dots5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
-	MOVQ 24(AX), AX
+	MOVQ 152(AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 48(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 112(DX), DX
+	MOVQ 120(CX), DX
 	SHLQ $0x02, DX
-	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
-	SHLQ $0x02, BX
-	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
-	SUBQ AX, SI
-	MOVQ t+0(FP), DI
-	MOVQ 104(DI), DI
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
 
-l891:
+l973:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	VXORPS Z8, Z8, Z8
+	VXORPS Z9, Z9, Z9
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l975
+
+l974:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z10
+	VINSERTF64X4    $0x01, (R14), Z10, Z10
+	VBROADCASTF64X4 (R13)(DX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z11, Z11
+	VBROADCASTF64X4 (R13)(DX*2), Z12
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z12, Z12
+	VBROADCASTF64X4 (R13)(BX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z13, Z13
+	VUNPCKLPS       Z11, Z10, Z14
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPS       Z13, Z12, Z11
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPD       Z11, Z14, Z13
+	VUNPCKHPD       Z11, Z14, Z11
+	VUNPCKLPD       Z12, Z10, Z14
+	VUNPCKHPD       Z12, Z10, Z10
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z12
+	VINSERTF64X4    $0x01, (R14), Z12, Z12
+	VBROADCASTF64X4 (R13)(DX*1), Z15
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z15, Z15
+	VBROADCASTF64X4 (R13)(DX*2), Z16
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z16, Z16
+	VBROADCASTF64X4 (R13)(BX*1), Z17
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z17, Z17
+	VUNPCKLPS       Z15, Z12, Z18
+	VUNPCKHPS       Z15, Z12, Z12
+	VUNPCKLPS       Z17, Z16, Z15
+	VUNPCKHPS       Z17, Z16, Z16
+	VUNPCKLPD       Z15, Z18, Z17
+	VUNPCKHPD       Z15, Z18, Z15
+	VUNPCKLPD       Z16, Z12, Z18
+	VUNPCKHPD       Z16, Z12, Z12
+	VSHUFF32X4      $0x88, Z17, Z13, Z16
+	VBROADCASTSS    (R8), Z19
+	VFMADD231PS     Z16, Z19, Z0
+	VBROADCASTSS    (R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z2
+	VBROADCASTSS    (R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z4
+	VBROADCASTSS    (SI), Z19
+	VFMADD231PS     Z16, Z19, Z6
+	VBROADCASTSS    (SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z8
+	VSHUFF32X4      $0x88, Z15, Z11, Z16
+	VBROADCASTSS    4(R8), Z19
+	VFMADD231PS     Z16, Z19, Z0
+	VBROADCASTSS    4(R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z2
+	VBROADCASTSS    4(R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z4
+	VBROADCASTSS    4(SI), Z19
+	VFMADD231PS     Z16, Z19, Z6
+	VBROADCASTSS    4(SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z8
+	VSHUFF32X4      $0x88, Z18, Z14, Z16
+	VBROADCASTSS    8(R8), Z19
+	VFMADD231PS     Z16, Z19, Z0
+	VBROADCASTSS    8(R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z2
+	VBROADCASTSS    8(R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z4
+	VBROADCASTSS    8(SI), Z19
+	VFMADD231PS     Z16, Z19, Z6
+	VBROADCASTSS    8(SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z8
+	VSHUFF32X4      $0x88, Z12, Z10, Z16
+	VBROADCASTSS    12(R8), Z19
+	VFMADD231PS     Z16, Z19, Z0
+	VBROADCASTSS    12(R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z2
+	VBROADCASTSS    12(R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z4
+	VBROADCASTSS    12(SI), Z19
+	VFMADD231PS     Z16, Z19, Z6
+	VBROADCASTSS    12(SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z8
+	VSHUFF32X4      $0xdd, Z17, Z13, Z13
+	VBROADCASTSS    16(R8), Z16
+	VFMADD231PS     Z13, Z16, Z0
+	VBROADCASTSS    16(R8)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z2
+	VBROADCASTSS    16(R8)(DI*2), Z16
+	VFMADD231PS     Z13, Z16, Z4
+	VBROADCASTSS    16(SI), Z16
+	VFMADD231PS     Z13, Z16, Z6
+	VBROADCASTSS    16(SI)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z8
+	VSHUFF32X4      $0xdd, Z15, Z11, Z11
+	VBROADCASTSS    20(R8), Z13
+	VFMADD231PS     Z11, Z13, Z0
+	VBROADCASTSS    20(R8)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z2
+	VBROADCASTSS    20(R8)(DI*2), Z13
+	VFMADD231PS     Z11, Z13, Z4
+	VBROADCASTSS    20(SI), Z13
+	VFMADD231PS     Z11, Z13, Z6
+	VBROADCASTSS    20(SI)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z8
+	VSHUFF32X4      $0xdd, Z18, Z14, Z11
+	VBROADCASTSS    24(R8), Z13
+	VFMADD231PS     Z11, Z13, Z0
+	VBROADCASTSS    24(R8)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z2
+	VBROADCASTSS    24(R8)(DI*2), Z13
+	VFMADD231PS     Z11, Z13, Z4
+	VBROADCASTSS    24(SI), Z13
+	VFMADD231PS     Z11, Z13, Z6
+	VBROADCASTSS    24(SI)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z8
+	VSHUFF32X4      $0xdd, Z12, Z10, Z10
+	VBROADCASTSS    28(R8), Z11
+	VFMADD231PS     Z10, Z11, Z0
+	VBROADCASTSS    28(R8)(DI*1), Z11
+	VFMADD231PS     Z10, Z11, Z2
+	VBROADCASTSS    28(R8)(DI*2), Z11
+	VFMADD231PS     Z10, Z11, Z4
+	VBROADCASTSS    28(SI), Z11
+	VFMADD231PS     Z10, Z11, Z6
+	VBROADCASTSS    28(SI)(DI*1), Z11
+	VFMADD231PS     Z10, Z11, Z8
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z10
+	VINSERTF64X4    $0x01, (R14), Z10, Z10
+	VBROADCASTF64X4 (R13)(DX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z11, Z11
+	VBROADCASTF64X4 (R13)(DX*2), Z12
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z12, Z12
+	VBROADCASTF64X4 (R13)(BX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z13, Z13
+	VUNPCKLPS       Z11, Z10, Z14
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPS       Z13, Z12, Z11
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPD       Z11, Z14, Z13
+	VUNPCKHPD       Z11, Z14, Z11
+	VUNPCKLPD       Z12, Z10, Z14
+	VUNPCKHPD       Z12, Z10, Z10
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z12
+	VINSERTF64X4    $0x01, (R14), Z12, Z12
+	VBROADCASTF64X4 (R13)(DX*1), Z15
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z15, Z15
+	VBROADCASTF64X4 (R13)(DX*2), Z16
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z16, Z16
+	VBROADCASTF64X4 (R13)(BX*1), Z17
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z17, Z17
+	VUNPCKLPS       Z15, Z12, Z18
+	VUNPCKHPS       Z15, Z12, Z12
+	VUNPCKLPS       Z17, Z16, Z15
+	VUNPCKHPS       Z17, Z16, Z16
+	VUNPCKLPD       Z15, Z18, Z17
+	VUNPCKHPD       Z15, Z18, Z15
+	VUNPCKLPD       Z16, Z12, Z18
+	VUNPCKHPD       Z16, Z12, Z12
+	VSHUFF32X4      $0x88, Z17, Z13, Z16
+	VBROADCASTSS    (R8), Z19
+	VFMADD231PS     Z16, Z19, Z1
+	VBROADCASTSS    (R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z3
+	VBROADCASTSS    (R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z5
+	VBROADCASTSS    (SI), Z19
+	VFMADD231PS     Z16, Z19, Z7
+	VBROADCASTSS    (SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z9
+	VSHUFF32X4      $0x88, Z15, Z11, Z16
+	VBROADCASTSS    4(R8), Z19
+	VFMADD231PS     Z16, Z19, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z5
+	VBROADCASTSS    4(SI), Z19
+	VFMADD231PS     Z16, Z19, Z7
+	VBROADCASTSS    4(SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z9
+	VSHUFF32X4      $0x88, Z18, Z14, Z16
+	VBROADCASTSS    8(R8), Z19
+	VFMADD231PS     Z16, Z19, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z5
+	VBROADCASTSS    8(SI), Z19
+	VFMADD231PS     Z16, Z19, Z7
+	VBROADCASTSS    8(SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z9
+	VSHUFF32X4      $0x88, Z12, Z10, Z16
+	VBROADCASTSS    12(R8), Z19
+	VFMADD231PS     Z16, Z19, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z5
+	VBROADCASTSS    12(SI), Z19
+	VFMADD231PS     Z16, Z19, Z7
+	VBROADCASTSS    12(SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z9
+	VSHUFF32X4      $0xdd, Z17, Z13, Z13
+	VBROADCASTSS    16(R8), Z16
+	VFMADD231PS     Z13, Z16, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z16
+	VFMADD231PS     Z13, Z16, Z5
+	VBROADCASTSS    16(SI), Z16
+	VFMADD231PS     Z13, Z16, Z7
+	VBROADCASTSS    16(SI)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z9
+	VSHUFF32X4      $0xdd, Z15, Z11, Z11
+	VBROADCASTSS    20(R8), Z13
+	VFMADD231PS     Z11, Z13, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z13
+	VFMADD231PS     Z11, Z13, Z5
+	VBROADCASTSS    20(SI), Z13
+	VFMADD231PS     Z11, Z13, Z7
+	VBROADCASTSS    20(SI)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z9
+	VSHUFF32X4      $0xdd, Z18, Z14, Z11
+	VBROADCASTSS    24(R8), Z13
+	VFMADD231PS     Z11, Z13, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z13
+	VFMADD231PS     Z11, Z13, Z5
+	VBROADCASTSS    24(SI), Z13
+	VFMADD231PS     Z11, Z13, Z7
+	VBROADCASTSS    24(SI)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z9
+	VSHUFF32X4      $0xdd, Z12, Z10, Z10
+	VBROADCASTSS    28(R8), Z11
+	VFMADD231PS     Z10, Z11, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z11
+	VFMADD231PS     Z10, Z11, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z11
+	VFMADD231PS     Z10, Z11, Z5
+	VBROADCASTSS    28(SI), Z11
+	VFMADD231PS     Z10, Z11, Z7
+	VBROADCASTSS    28(SI)(DI*1), Z11
+	VFMADD231PS     Z10, Z11, Z9
+	ADDQ            $0x20, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R11
+	CMPQ            R11, $0x08
+	JGE             l974
+
+l975:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPS  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*2)
+	VADDPS  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*2)
+	VADDPS  (DI), Z6, Z6
+	VMOVUPS Z6, (SI)
+	VADDPS  64(DI), Z7, Z7
+	VMOVUPS Z7, 64(SI)
+	VADDPS  (DI)(R8*1), Z8, Z8
+	VMOVUPS Z8, (SI)(R10*1)
+	VADDPS  64(DI)(R8*1), Z9, Z9
+	VMOVUPS Z9, 64(SI)(R10*1)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l973
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Dots6Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x02, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l976:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -28988,303 +32960,19419 @@ l891:
 	VXORPS Z9, Z9, Z9
 	VXORPS Z10, Z10, Z10
 	VXORPS Z11, Z11, Z11
-	MOVQ   t+0(FP), R8
-	MOVQ   (R8), R8
-	MOVQ   AX, R9
-	LEAQ   (AX)(BX*2), R10
-	ADDQ   BX, R10
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
-	SHLQ   $0x02, R11
-	SHRQ   $0x06, R11
+	CMPQ   R11, $0x08
+	JL     l978
 
-l892:
-	VMOVUPS       (R8), Z12
-	VMOVUPS       (R8)(DX*1), Z13
-	VMOVUPS       (R8)(DX*2), Z14
-	LEAQ          (R9), R12
-	VMOVUPS       (R12), Z15
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PS   Z12, Z15, Z0
-	VFMADD231PS   Z13, Z15, Z4
-	VFMADD231PS   Z14, Z15, Z8
-	LEAQ          (R9)(BX*1), R12
-	VMOVUPS       (R12), Z15
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PS   Z12, Z15, Z1
-	VFMADD231PS   Z13, Z15, Z5
-	VFMADD231PS   Z14, Z15, Z9
-	LEAQ          (R9)(BX*2), R12
-	VMOVUPS       (R12), Z15
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PS   Z12, Z15, Z2
-	VFMADD231PS   Z13, Z15, Z6
-	VFMADD231PS   Z14, Z15, Z10
-	LEAQ          (R10), R12
-	VMOVUPS       (R12), Z15
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PS   Z12, Z15, Z3
-	VFMADD231PS   Z13, Z15, Z7
-	VFMADD231PS   Z14, Z15, Z11
-	ADDQ          $0x40, R8
-	ADDQ          $0x40, R9
-	ADDQ          $0x40, R10
-	DECQ          R11
-	JG            l892
-	MOVQ          t+0(FP), R8
-	MOVQ          128(R8), R8
-	SHLQ          $0x02, R8
-	VEXTRACTF64X4 $0x01, Z0, Y12
-	VADDPS        Y12, Y0, Y0
-	VEXTRACTF32X4 $0x01, Y0, X12
-	VADDPS        X12, X0, X0
-	VEXTRACTF64X4 $0x01, Z1, Y12
-	VADDPS        Y12, Y1, Y1
-	VEXTRACTF32X4 $0x01, Y1, X12
-	VADDPS        X12, X1, X1
-	VEXTRACTF64X4 $0x01, Z2, Y12
-	VADDPS        Y12, Y2, Y2
-	VEXTRACTF32X4 $0x01, Y2, X12
-	VADDPS        X12, X2, X2
-	VEXTRACTF64X4 $0x01, Z3, Y12
-	VADDPS        Y12, Y3, Y3
-	VEXTRACTF32X4 $0x01, Y3, X12
-	VADDPS        X12, X3, X3
-	VUNPCKHPS     X1, X0, X12
-	VUNPCKLPS     X1, X0, X0
-	VADDPS        X12, X0, X0
-	VUNPCKHPS     X3, X2, X12
-	VUNPCKLPS     X3, X2, X2
-	VADDPS        X12, X2, X2
-	VUNPCKHPD     X2, X0, X12
-	VUNPCKLPD     X2, X0, X0
-	VADDPS        X12, X0, X0
-	VADDPS        (CX), X0, X0
-	VMOVUPS       X0, (CX)
-	VEXTRACTF64X4 $0x01, Z4, Y0
-	VADDPS        Y0, Y4, Y4
-	VEXTRACTF32X4 $0x01, Y4, X0
-	VADDPS        X0, X4, X4
-	VEXTRACTF64X4 $0x01, Z5, Y0
-	VADDPS        Y0, Y5, Y5
-	VEXTRACTF32X4 $0x01, Y5, X0
-	VADDPS        X0, X5, X5
-	VEXTRACTF64X4 $0x01, Z6, Y0
-	VADDPS        Y0, Y6, Y6
-	VEXTRACTF32X4 $0x01, Y6, X0
-	VADDPS        X0, X6, X6
-	VEXTRACTF64X4 $0x01, Z7, Y0
-	VADDPS        Y0, Y7, Y7
-	VEXTRACTF32X4 $0x01, Y7, X0
-	VADDPS        X0, X7, X7
-	VUNPCKHPS     X5, X4, X0
-	VUNPCKLPS     X5, X4, X4
-	VADDPS        X0, X4, X4
-	VUNPCKHPS     X7, X6, X0
-	VUNPCKLPS     X7, X6, X6
-	VADDPS        X0, X6, X6
-	VUNPCKHPD     X6, X4, X0
-	VUNPCKLPD     X6, X4, X4
-	VADDPS        X0, X4, X4
-	VADDPS        (CX)(R8*1), X4, X4
-	VMOVUPS       X4, (CX)(R8*1)
-	VEXTRACTF64X4 $0x01, Z8, Y0
-	VADDPS        Y0, Y8, Y8
-	VEXTRACTF32X4 $0x01, Y8, X0
-	VADDPS        X0, X8, X8
-	VEXTRACTF64X4 $0x01, Z9, Y0
-	VADDPS        Y0, Y9, Y9
-	VEXTRACTF32X4 $0x01, Y9, X0
-	VADDPS        X0, X9, X9
-	VEXTRACTF64X4 $0x01, Z10, Y0
-	VADDPS        Y0, Y10, Y10
-	VEXTRACTF32X4 $0x01, Y10, X0
-	VADDPS        X0, X10, X10
-	VEXTRACTF64X4 $0x01, Z11, Y0
-	VADDPS        Y0, Y11, Y11
-	VEXTRACTF32X4 $0x01, Y11, X0
-	VADDPS        X0, X11, X11
-	VUNPCKHPS     X9, X8, X0
-	VUNPCKLPS     X9, X8, X8
-	VADDPS        X0, X8, X8
-	VUNPCKHPS     X11, X10, X0
-	VUNPCKLPS     X11, X10, X10
-	VADDPS        X0, X10, X10
-	VUNPCKHPD     X10, X8, X0
-	VUNPCKLPD     X10, X8, X8
-	VADDPS        X0, X8, X8
-	VADDPS        (CX)(R8*2), X8, X8
-	VMOVUPS       X8, (CX)(R8*2)
-	LEAQ          (AX)(BX*4), AX
-	ADDQ          $0x10, CX
-	DECQ          DI
-	JG            l891
+l977:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z12
+	VINSERTF64X4    $0x01, (R14), Z12, Z12
+	VBROADCASTF64X4 (R13)(DX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z13, Z13
+	VBROADCASTF64X4 (R13)(DX*2), Z14
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z14, Z14
+	VBROADCASTF64X4 (R13)(BX*1), Z15
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z15, Z15
+	VUNPCKLPS       Z13, Z12, Z16
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPS       Z15, Z14, Z13
+	VUNPCKHPS       Z15, Z14, Z14
+	VUNPCKLPD       Z13, Z16, Z15
+	VUNPCKHPD       Z13, Z16, Z13
+	VUNPCKLPD       Z14, Z12, Z16
+	VUNPCKHPD       Z14, Z12, Z12
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z14
+	VINSERTF64X4    $0x01, (R14), Z14, Z14
+	VBROADCASTF64X4 (R13)(DX*1), Z17
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z17, Z17
+	VBROADCASTF64X4 (R13)(DX*2), Z18
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z18, Z18
+	VBROADCASTF64X4 (R13)(BX*1), Z19
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z19, Z19
+	VUNPCKLPS       Z17, Z14, Z20
+	VUNPCKHPS       Z17, Z14, Z14
+	VUNPCKLPS       Z19, Z18, Z17
+	VUNPCKHPS       Z19, Z18, Z18
+	VUNPCKLPD       Z17, Z20, Z19
+	VUNPCKHPD       Z17, Z20, Z17
+	VUNPCKLPD       Z18, Z14, Z20
+	VUNPCKHPD       Z18, Z14, Z14
+	VSHUFF32X4      $0x88, Z19, Z15, Z18
+	VBROADCASTSS    (R8), Z21
+	VFMADD231PS     Z18, Z21, Z0
+	VBROADCASTSS    (R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z2
+	VBROADCASTSS    (R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z4
+	VBROADCASTSS    (SI), Z21
+	VFMADD231PS     Z18, Z21, Z6
+	VBROADCASTSS    (SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z8
+	VBROADCASTSS    (SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z10
+	VSHUFF32X4      $0x88, Z17, Z13, Z18
+	VBROADCASTSS    4(R8), Z21
+	VFMADD231PS     Z18, Z21, Z0
+	VBROADCASTSS    4(R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z2
+	VBROADCASTSS    4(R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z4
+	VBROADCASTSS    4(SI), Z21
+	VFMADD231PS     Z18, Z21, Z6
+	VBROADCASTSS    4(SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z8
+	VBROADCASTSS    4(SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z10
+	VSHUFF32X4      $0x88, Z20, Z16, Z18
+	VBROADCASTSS    8(R8), Z21
+	VFMADD231PS     Z18, Z21, Z0
+	VBROADCASTSS    8(R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z2
+	VBROADCASTSS    8(R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z4
+	VBROADCASTSS    8(SI), Z21
+	VFMADD231PS     Z18, Z21, Z6
+	VBROADCASTSS    8(SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z8
+	VBROADCASTSS    8(SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z10
+	VSHUFF32X4      $0x88, Z14, Z12, Z18
+	VBROADCASTSS    12(R8), Z21
+	VFMADD231PS     Z18, Z21, Z0
+	VBROADCASTSS    12(R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z2
+	VBROADCASTSS    12(R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z4
+	VBROADCASTSS    12(SI), Z21
+	VFMADD231PS     Z18, Z21, Z6
+	VBROADCASTSS    12(SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z8
+	VBROADCASTSS    12(SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z10
+	VSHUFF32X4      $0xdd, Z19, Z15, Z15
+	VBROADCASTSS    16(R8), Z18
+	VFMADD231PS     Z15, Z18, Z0
+	VBROADCASTSS    16(R8)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z2
+	VBROADCASTSS    16(R8)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z4
+	VBROADCASTSS    16(SI), Z18
+	VFMADD231PS     Z15, Z18, Z6
+	VBROADCASTSS    16(SI)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z8
+	VBROADCASTSS    16(SI)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z10
+	VSHUFF32X4      $0xdd, Z17, Z13, Z13
+	VBROADCASTSS    20(R8), Z15
+	VFMADD231PS     Z13, Z15, Z0
+	VBROADCASTSS    20(R8)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z2
+	VBROADCASTSS    20(R8)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z4
+	VBROADCASTSS    20(SI), Z15
+	VFMADD231PS     Z13, Z15, Z6
+	VBROADCASTSS    20(SI)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z8
+	VBROADCASTSS    20(SI)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z10
+	VSHUFF32X4      $0xdd, Z20, Z16, Z13
+	VBROADCASTSS    24(R8), Z15
+	VFMADD231PS     Z13, Z15, Z0
+	VBROADCASTSS    24(R8)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z2
+	VBROADCASTSS    24(R8)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z4
+	VBROADCASTSS    24(SI), Z15
+	VFMADD231PS     Z13, Z15, Z6
+	VBROADCASTSS    24(SI)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z8
+	VBROADCASTSS    24(SI)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z10
+	VSHUFF32X4      $0xdd, Z14, Z12, Z12
+	VBROADCASTSS    28(R8), Z13
+	VFMADD231PS     Z12, Z13, Z0
+	VBROADCASTSS    28(R8)(DI*1), Z13
+	VFMADD231PS     Z12, Z13, Z2
+	VBROADCASTSS    28(R8)(DI*2), Z13
+	VFMADD231PS     Z12, Z13, Z4
+	VBROADCASTSS    28(SI), Z13
+	VFMADD231PS     Z12, Z13, Z6
+	VBROADCASTSS    28(SI)(DI*1), Z13
+	VFMADD231PS     Z12, Z13, Z8
+	VBROADCASTSS    28(SI)(DI*2), Z13
+	VFMADD231PS     Z12, Z13, Z10
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z12
+	VINSERTF64X4    $0x01, (R14), Z12, Z12
+	VBROADCASTF64X4 (R13)(DX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z13, Z13
+	VBROADCASTF64X4 (R13)(DX*2), Z14
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z14, Z14
+	VBROADCASTF64X4 (R13)(BX*1), Z15
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z15, Z15
+	VUNPCKLPS       Z13, Z12, Z16
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPS       Z15, Z14, Z13
+	VUNPCKHPS       Z15, Z14, Z14
+	VUNPCKLPD       Z13, Z16, Z15
+	VUNPCKHPD       Z13, Z16, Z13
+	VUNPCKLPD       Z14, Z12, Z16
+	VUNPCKHPD       Z14, Z12, Z12
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z14
+	VINSERTF64X4    $0x01, (R14), Z14, Z14
+	VBROADCASTF64X4 (R13)(DX*1), Z17
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z17, Z17
+	VBROADCASTF64X4 (R13)(DX*2), Z18
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z18, Z18
+	VBROADCASTF64X4 (R13)(BX*1), Z19
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z19, Z19
+	VUNPCKLPS       Z17, Z14, Z20
+	VUNPCKHPS       Z17, Z14, Z14
+	VUNPCKLPS       Z19, Z18, Z17
+	VUNPCKHPS       Z19, Z18, Z18
+	VUNPCKLPD       Z17, Z20, Z19
+	VUNPCKHPD       Z17, Z20, Z17
+	VUNPCKLPD       Z18, Z14, Z20
+	VUNPCKHPD       Z18, Z14, Z14
+	VSHUFF32X4      $0x88, Z19, Z15, Z18
+	VBROADCASTSS    (R8), Z21
+	VFMADD231PS     Z18, Z21, Z1
+	VBROADCASTSS    (R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z3
+	VBROADCASTSS    (R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z5
+	VBROADCASTSS    (SI), Z21
+	VFMADD231PS     Z18, Z21, Z7
+	VBROADCASTSS    (SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z9
+	VBROADCASTSS    (SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z11
+	VSHUFF32X4      $0x88, Z17, Z13, Z18
+	VBROADCASTSS    4(R8), Z21
+	VFMADD231PS     Z18, Z21, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z5
+	VBROADCASTSS    4(SI), Z21
+	VFMADD231PS     Z18, Z21, Z7
+	VBROADCASTSS    4(SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z9
+	VBROADCASTSS    4(SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z11
+	VSHUFF32X4      $0x88, Z20, Z16, Z18
+	VBROADCASTSS    8(R8), Z21
+	VFMADD231PS     Z18, Z21, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z5
+	VBROADCASTSS    8(SI), Z21
+	VFMADD231PS     Z18, Z21, Z7
+	VBROADCASTSS    8(SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z9
+	VBROADCASTSS    8(SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z11
+	VSHUFF32X4      $0x88, Z14, Z12, Z18
+	VBROADCASTSS    12(R8), Z21
+	VFMADD231PS     Z18, Z21, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z5
+	VBROADCASTSS    12(SI), Z21
+	VFMADD231PS     Z18, Z21, Z7
+	VBROADCASTSS    12(SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z9
+	VBROADCASTSS    12(SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z11
+	VSHUFF32X4      $0xdd, Z19, Z15, Z15
+	VBROADCASTSS    16(R8), Z18
+	VFMADD231PS     Z15, Z18, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z5
+	VBROADCASTSS    16(SI), Z18
+	VFMADD231PS     Z15, Z18, Z7
+	VBROADCASTSS    16(SI)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z9
+	VBROADCASTSS    16(SI)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z11
+	VSHUFF32X4      $0xdd, Z17, Z13, Z13
+	VBROADCASTSS    20(R8), Z15
+	VFMADD231PS     Z13, Z15, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z5
+	VBROADCASTSS    20(SI), Z15
+	VFMADD231PS     Z13, Z15, Z7
+	VBROADCASTSS    20(SI)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z9
+	VBROADCASTSS    20(SI)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z11
+	VSHUFF32X4      $0xdd, Z20, Z16, Z13
+	VBROADCASTSS    24(R8), Z15
+	VFMADD231PS     Z13, Z15, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z5
+	VBROADCASTSS    24(SI), Z15
+	VFMADD231PS     Z13, Z15, Z7
+	VBROADCASTSS    24(SI)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z9
+	VBROADCASTSS    24(SI)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z11
+	VSHUFF32X4      $0xdd, Z14, Z12, Z12
+	VBROADCASTSS    28(R8), Z13
+	VFMADD231PS     Z12, Z13, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z13
+	VFMADD231PS     Z12, Z13, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z13
+	VFMADD231PS     Z12, Z13, Z5
+	VBROADCASTSS    28(SI), Z13
+	VFMADD231PS     Z12, Z13, Z7
+	VBROADCASTSS    28(SI)(DI*1), Z13
+	VFMADD231PS     Z12, Z13, Z9
+	VBROADCASTSS    28(SI)(DI*2), Z13
+	VFMADD231PS     Z12, Z13, Z11
+	ADDQ            $0x20, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R11
+	CMPQ            R11, $0x08
+	JGE             l977
+
+l978:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPS  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*2)
+	VADDPS  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*2)
+	VADDPS  (DI), Z6, Z6
+	VMOVUPS Z6, (SI)
+	VADDPS  64(DI), Z7, Z7
+	VMOVUPS Z7, 64(SI)
+	VADDPS  (DI)(R8*1), Z8, Z8
+	VMOVUPS Z8, (SI)(R10*1)
+	VADDPS  64(DI)(R8*1), Z9, Z9
+	VMOVUPS Z9, 64(SI)(R10*1)
+	VADDPS  (DI)(R8*2), Z10, Z10
+	VMOVUPS Z10, (SI)(R10*2)
+	VADDPS  64(DI)(R8*2), Z11, Z11
+	VMOVUPS Z11, 64(SI)(R10*2)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l976
 	VZEROUPPER
 	RET
 
-// func avx512Float32PackA(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
-// Requires: AVX, MMX+
-TEXT ·avx512Float32PackA(SB), NOSPLIT, $0-8
-	MOVQ   t+0(FP), AX
-	MOVQ   (AX), AX
-	MOVQ   t+0(FP), CX
-	MOVQ   24(CX), CX
-	MOVQ   t+0(FP), DX
-	MOVQ   64(DX), DX
-	SHLQ   $0x02, DX
-	MOVQ   t+0(FP), BX
-	MOVQ   48(BX), BX
-	IMUL3Q $0x00000018, BX, BX
-	MOVQ   t+0(FP), SI
-	MOVQ   48(SI), SI
-
-l893:
-	MOVQ CX, DI
-	MOVQ AX, R8
-	MOVQ t+0(FP), R9
-	MOVQ 56(R9), R9
-
-l894:
-	PREFETCHT1 (DI)(DX*8)
-	VMOVUPS    (DI), X0
-	VMOVUPS    X0, (R8)
-	VMOVSD     16(DI), X0
-	VMOVSD     X0, 16(R8)
-	ADDQ       $0x00000018, DI
-	ADDQ       BX, R8
-	DECQ       R9
-	JG         l894
-	ADDQ       DX, CX
-	ADDQ       $0x00000018, AX
-	DECQ       SI
-	JG         l893
-	VZEROUPPER
-	RET
-
-// func avx512Float32PackB(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
+// func avx512Float32Extend1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512F, MMX+
-TEXT ·avx512Float32PackB(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32Extend1Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l979:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l981
+
+l980:
+	VMOVUPS      (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z5
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z6
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z7
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z5
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z6
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z7
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z5
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z6
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z7
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z5
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z6
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z7
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l980
+
+l981:
+	CMPQ R13, $0x01
+	JL   l983
+
+l982:
+	VMOVUPS      (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z5
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z6
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z7
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l982
+
+l983:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l979
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend2Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l984:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l986
+
+l985:
+	VMOVUPS      (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z9
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z10
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z11
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z9
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z10
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z11
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z9
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z10
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z11
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z9
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z10
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z11
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l985
+
+l986:
+	CMPQ R13, $0x01
+	JL   l988
+
+l987:
+	VMOVUPS      (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z9
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z10
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z11
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l987
+
+l988:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l984
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend3Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l989:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l991
+
+l990:
+	VMOVUPS      (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z13
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z14
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z15
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z13
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z14
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z15
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z13
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z14
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z15
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z13
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z14
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z15
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l990
+
+l991:
+	CMPQ R13, $0x01
+	JL   l993
+
+l992:
+	VMOVUPS      (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z13
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z14
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z15
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l992
+
+l993:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l989
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l994:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 192(R9), Z15
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l996
+
+l995:
+	VMOVUPS      (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z17
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z18
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z19
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z17
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z18
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z19
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z17
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z18
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z19
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z17
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z18
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z19
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l995
+
+l996:
+	CMPQ R13, $0x01
+	JL   l998
+
+l997:
+	VMOVUPS      (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z17
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z18
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z19
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l997
+
+l998:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	VMOVUPS Z12, (R9)
+	VMOVUPS Z13, 64(R9)
+	VMOVUPS Z14, 128(R9)
+	VMOVUPS Z15, 192(R9)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l994
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend5Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l999:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 192(R9), Z15
+	VMOVUPS (R9)(DI*1), Z16
+	VMOVUPS 64(R9)(DI*1), Z17
+	VMOVUPS 128(R9)(DI*1), Z18
+	VMOVUPS 192(R9)(DI*1), Z19
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1001
+
+l1000:
+	VMOVUPS      (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z21
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z22
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z23
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z21
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z22
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z23
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z21
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z22
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z23
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z21
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z22
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z23
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1000
+
+l1001:
+	CMPQ R13, $0x01
+	JL   l1003
+
+l1002:
+	VMOVUPS      (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z21
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z22
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z23
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1002
+
+l1003:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	VMOVUPS Z12, (R9)
+	VMOVUPS Z13, 64(R9)
+	VMOVUPS Z14, 128(R9)
+	VMOVUPS Z15, 192(R9)
+	VMOVUPS Z16, (R9)(DI*1)
+	VMOVUPS Z17, 64(R9)(DI*1)
+	VMOVUPS Z18, 128(R9)(DI*1)
+	VMOVUPS Z19, 192(R9)(DI*1)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l999
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend6Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1004:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 192(R9), Z15
+	VMOVUPS (R9)(DI*1), Z16
+	VMOVUPS 64(R9)(DI*1), Z17
+	VMOVUPS 128(R9)(DI*1), Z18
+	VMOVUPS 192(R9)(DI*1), Z19
+	VMOVUPS (R9)(DI*2), Z20
+	VMOVUPS 64(R9)(DI*2), Z21
+	VMOVUPS 128(R9)(DI*2), Z22
+	VMOVUPS 192(R9)(DI*2), Z23
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1006
+
+l1005:
+	VMOVUPS      (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z25
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z26
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z27
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z25
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z26
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z27
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z25
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z26
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z27
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z25
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z26
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z27
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1005
+
+l1006:
+	CMPQ R13, $0x01
+	JL   l1008
+
+l1007:
+	VMOVUPS      (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z25
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z26
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z27
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1007
+
+l1008:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	VMOVUPS Z12, (R9)
+	VMOVUPS Z13, 64(R9)
+	VMOVUPS Z14, 128(R9)
+	VMOVUPS Z15, 192(R9)
+	VMOVUPS Z16, (R9)(DI*1)
+	VMOVUPS Z17, 64(R9)(DI*1)
+	VMOVUPS Z18, 128(R9)(DI*1)
+	VMOVUPS Z19, 192(R9)(DI*1)
+	VMOVUPS Z20, (R9)(DI*2)
+	VMOVUPS Z21, 64(R9)(DI*2)
+	VMOVUPS Z22, 128(R9)(DI*2)
+	VMOVUPS Z23, 192(R9)(DI*2)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1004
+	VZEROUPPER
+	RET
+
+// func avx512Float32PackRowsFloat16(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32PackRowsFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), AX
 	MOVQ   (AX), AX
 	MOVQ   t+0(FP), CX
 	MOVQ   24(CX), CX
 	MOVQ   t+0(FP), DX
 	MOVQ   64(DX), DX
-	SHLQ   $0x02, DX
+	SHLQ   $0x01, DX
+	MOVQ   t+0(FP), BX
+	MOVQ   72(BX), BX
+	SHLQ   $0x02, BX
 	MOVQ   t+0(FP), BX
 	MOVQ   48(BX), BX
 	IMUL3Q $0x00000100, BX, BX
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l895:
+l1009:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l896:
+l1010:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
-	PREFETCHT1 128(DI)(DX*8)
-	PREFETCHT1 192(DI)(DX*8)
-	VMOVUPS    (DI), Z0
+	VCVTPH2PS  (DI), Z0
 	VMOVUPS    Z0, (R8)
-	VMOVUPS    64(DI), Z0
+	VCVTPH2PS  32(DI), Z0
 	VMOVUPS    Z0, 64(R8)
-	VMOVUPS    128(DI), Z0
+	VCVTPH2PS  64(DI), Z0
 	VMOVUPS    Z0, 128(R8)
-	VMOVUPS    192(DI), Z0
+	VCVTPH2PS  96(DI), Z0
 	VMOVUPS    Z0, 192(R8)
-	ADDQ       $0x00000100, DI
+	ADDQ       $0x00000080, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l896
+	JG         l1010
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l895
+	JG         l1009
 	VZEROUPPER
 	RET
 
-// func avx512Float32PackBT(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int})
-// Requires: AVX, MMX+
-TEXT ·avx512Float32PackBT(SB), NOSPLIT, $0-8
+// func avx512Float32PackStripFloat16(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32PackStripFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 64(AX), AX
+	SHLQ $0x01, AX
+	LEAQ (AX)(AX*2), CX
+	MOVQ t+0(FP), DX
+	MOVQ (DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 24(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 72(DI), DI
+	SHLQ $0x02, DI
+	CMPQ SI, $0x20
+	JL   l1012
+
+l1011:
+	IMUL3Q          $0x00000010, AX, R8
+	ADDQ            BX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	MOVQ            BX, R9
+	MOVQ            R9, R10
+	LEAQ            (R10)(AX*4), R9
+	MOVQ            R9, R11
+	LEAQ            (R11)(AX*4), R9
+	VBROADCASTF32X4 (R10), Y0
+	VINSERTF32X4    $0x01, (R11), Y0, Y0
+	VCVTPH2PS       Y0, Z0
+	VBROADCASTF32X4 (R10)(AX*1), Y1
+	VINSERTF32X4    $0x01, (R11)(AX*1), Y1, Y1
+	VCVTPH2PS       Y1, Z1
+	VBROADCASTF32X4 (R10)(AX*2), Y2
+	VINSERTF32X4    $0x01, (R11)(AX*2), Y2, Y2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 (R10)(CX*1), Y3
+	VINSERTF32X4    $0x01, (R11)(CX*1), Y3, Y3
+	VCVTPH2PS       Y3, Z3
+	VUNPCKLPS       Z1, Z0, Z4
+	VUNPCKHPS       Z1, Z0, Z0
+	VUNPCKLPS       Z3, Z2, Z1
+	VUNPCKHPS       Z3, Z2, Z2
+	VUNPCKLPD       Z1, Z4, Z3
+	VUNPCKHPD       Z1, Z4, Z1
+	VUNPCKLPD       Z2, Z0, Z4
+	VUNPCKHPD       Z2, Z0, Z0
+	MOVQ            R9, R10
+	LEAQ            (R10)(AX*4), R9
+	MOVQ            R9, R11
+	LEAQ            (R11)(AX*4), R9
+	VBROADCASTF32X4 (R10), Y2
+	VINSERTF32X4    $0x01, (R11), Y2, Y2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 (R10)(AX*1), Y5
+	VINSERTF32X4    $0x01, (R11)(AX*1), Y5, Y5
+	VCVTPH2PS       Y5, Z5
+	VBROADCASTF32X4 (R10)(AX*2), Y6
+	VINSERTF32X4    $0x01, (R11)(AX*2), Y6, Y6
+	VCVTPH2PS       Y6, Z6
+	VBROADCASTF32X4 (R10)(CX*1), Y7
+	VINSERTF32X4    $0x01, (R11)(CX*1), Y7, Y7
+	VCVTPH2PS       Y7, Z7
+	VUNPCKLPS       Z5, Z2, Z8
+	VUNPCKHPS       Z5, Z2, Z2
+	VUNPCKLPS       Z7, Z6, Z5
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPD       Z5, Z8, Z7
+	VUNPCKHPD       Z5, Z8, Z5
+	VUNPCKLPD       Z6, Z2, Z8
+	VUNPCKHPD       Z6, Z2, Z2
+	VSHUFF32X4      $0x88, Z7, Z3, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z5, Z1, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z8, Z4, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z2, Z0, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z7, Z3, Z3
+	VMOVUPS         Z3, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z5, Z1, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z8, Z4, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z2, Z0, Z0
+	VMOVUPS         Z0, (DX)
+	ADDQ            DI, DX
+	ADDQ            $0x10, BX
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	MOVQ            BX, R9
+	MOVQ            R9, R10
+	LEAQ            (R10)(AX*4), R9
+	MOVQ            R9, R11
+	LEAQ            (R11)(AX*4), R9
+	VBROADCASTF32X4 (R10), Y0
+	VINSERTF32X4    $0x01, (R11), Y0, Y0
+	VCVTPH2PS       Y0, Z0
+	VBROADCASTF32X4 (R10)(AX*1), Y1
+	VINSERTF32X4    $0x01, (R11)(AX*1), Y1, Y1
+	VCVTPH2PS       Y1, Z1
+	VBROADCASTF32X4 (R10)(AX*2), Y2
+	VINSERTF32X4    $0x01, (R11)(AX*2), Y2, Y2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 (R10)(CX*1), Y3
+	VINSERTF32X4    $0x01, (R11)(CX*1), Y3, Y3
+	VCVTPH2PS       Y3, Z3
+	VUNPCKLPS       Z1, Z0, Z4
+	VUNPCKHPS       Z1, Z0, Z0
+	VUNPCKLPS       Z3, Z2, Z1
+	VUNPCKHPS       Z3, Z2, Z2
+	VUNPCKLPD       Z1, Z4, Z3
+	VUNPCKHPD       Z1, Z4, Z1
+	VUNPCKLPD       Z2, Z0, Z4
+	VUNPCKHPD       Z2, Z0, Z0
+	MOVQ            R9, R10
+	LEAQ            (R10)(AX*4), R9
+	MOVQ            R9, R11
+	LEAQ            (R11)(AX*4), R9
+	VBROADCASTF32X4 (R10), Y2
+	VINSERTF32X4    $0x01, (R11), Y2, Y2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 (R10)(AX*1), Y5
+	VINSERTF32X4    $0x01, (R11)(AX*1), Y5, Y5
+	VCVTPH2PS       Y5, Z5
+	VBROADCASTF32X4 (R10)(AX*2), Y6
+	VINSERTF32X4    $0x01, (R11)(AX*2), Y6, Y6
+	VCVTPH2PS       Y6, Z6
+	VBROADCASTF32X4 (R10)(CX*1), Y7
+	VINSERTF32X4    $0x01, (R11)(CX*1), Y7, Y7
+	VCVTPH2PS       Y7, Z7
+	VUNPCKLPS       Z5, Z2, Z8
+	VUNPCKHPS       Z5, Z2, Z2
+	VUNPCKLPS       Z7, Z6, Z5
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPD       Z5, Z8, Z7
+	VUNPCKHPD       Z5, Z8, Z5
+	VUNPCKLPD       Z6, Z2, Z8
+	VUNPCKHPD       Z6, Z2, Z2
+	VSHUFF32X4      $0x88, Z7, Z3, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z5, Z1, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z8, Z4, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z2, Z0, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z7, Z3, Z3
+	VMOVUPS         Z3, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z5, Z1, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z8, Z4, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z2, Z0, Z0
+	VMOVUPS         Z0, (DX)
+	ADDQ            DI, DX
+	ADDQ            $0x10, BX
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	MOVQ            BX, R9
+	MOVQ            R9, R10
+	LEAQ            (R10)(AX*4), R9
+	MOVQ            R9, R11
+	LEAQ            (R11)(AX*4), R9
+	VBROADCASTF32X4 (R10), Y0
+	VINSERTF32X4    $0x01, (R11), Y0, Y0
+	VCVTPH2PS       Y0, Z0
+	VBROADCASTF32X4 (R10)(AX*1), Y1
+	VINSERTF32X4    $0x01, (R11)(AX*1), Y1, Y1
+	VCVTPH2PS       Y1, Z1
+	VBROADCASTF32X4 (R10)(AX*2), Y2
+	VINSERTF32X4    $0x01, (R11)(AX*2), Y2, Y2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 (R10)(CX*1), Y3
+	VINSERTF32X4    $0x01, (R11)(CX*1), Y3, Y3
+	VCVTPH2PS       Y3, Z3
+	VUNPCKLPS       Z1, Z0, Z4
+	VUNPCKHPS       Z1, Z0, Z0
+	VUNPCKLPS       Z3, Z2, Z1
+	VUNPCKHPS       Z3, Z2, Z2
+	VUNPCKLPD       Z1, Z4, Z3
+	VUNPCKHPD       Z1, Z4, Z1
+	VUNPCKLPD       Z2, Z0, Z4
+	VUNPCKHPD       Z2, Z0, Z0
+	MOVQ            R9, R10
+	LEAQ            (R10)(AX*4), R9
+	MOVQ            R9, R11
+	LEAQ            (R11)(AX*4), R9
+	VBROADCASTF32X4 (R10), Y2
+	VINSERTF32X4    $0x01, (R11), Y2, Y2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 (R10)(AX*1), Y5
+	VINSERTF32X4    $0x01, (R11)(AX*1), Y5, Y5
+	VCVTPH2PS       Y5, Z5
+	VBROADCASTF32X4 (R10)(AX*2), Y6
+	VINSERTF32X4    $0x01, (R11)(AX*2), Y6, Y6
+	VCVTPH2PS       Y6, Z6
+	VBROADCASTF32X4 (R10)(CX*1), Y7
+	VINSERTF32X4    $0x01, (R11)(CX*1), Y7, Y7
+	VCVTPH2PS       Y7, Z7
+	VUNPCKLPS       Z5, Z2, Z8
+	VUNPCKHPS       Z5, Z2, Z2
+	VUNPCKLPS       Z7, Z6, Z5
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPD       Z5, Z8, Z7
+	VUNPCKHPD       Z5, Z8, Z5
+	VUNPCKLPD       Z6, Z2, Z8
+	VUNPCKHPD       Z6, Z2, Z2
+	VSHUFF32X4      $0x88, Z7, Z3, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z5, Z1, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z8, Z4, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z2, Z0, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z7, Z3, Z3
+	VMOVUPS         Z3, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z5, Z1, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z8, Z4, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z2, Z0, Z0
+	VMOVUPS         Z0, (DX)
+	ADDQ            DI, DX
+	ADDQ            $0x10, BX
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	MOVQ            BX, R8
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	MOVQ            R8, R10
+	LEAQ            (R10)(AX*4), R8
+	VBROADCASTF32X4 (R9), Y0
+	VINSERTF32X4    $0x01, (R10), Y0, Y0
+	VCVTPH2PS       Y0, Z0
+	VBROADCASTF32X4 (R9)(AX*1), Y1
+	VINSERTF32X4    $0x01, (R10)(AX*1), Y1, Y1
+	VCVTPH2PS       Y1, Z1
+	VBROADCASTF32X4 (R9)(AX*2), Y2
+	VINSERTF32X4    $0x01, (R10)(AX*2), Y2, Y2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 (R9)(CX*1), Y3
+	VINSERTF32X4    $0x01, (R10)(CX*1), Y3, Y3
+	VCVTPH2PS       Y3, Z3
+	VUNPCKLPS       Z1, Z0, Z4
+	VUNPCKHPS       Z1, Z0, Z0
+	VUNPCKLPS       Z3, Z2, Z1
+	VUNPCKHPS       Z3, Z2, Z2
+	VUNPCKLPD       Z1, Z4, Z3
+	VUNPCKHPD       Z1, Z4, Z1
+	VUNPCKLPD       Z2, Z0, Z4
+	VUNPCKHPD       Z2, Z0, Z0
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	MOVQ            R8, R10
+	LEAQ            (R10)(AX*4), R8
+	VBROADCASTF32X4 (R9), Y2
+	VINSERTF32X4    $0x01, (R10), Y2, Y2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 (R9)(AX*1), Y5
+	VINSERTF32X4    $0x01, (R10)(AX*1), Y5, Y5
+	VCVTPH2PS       Y5, Z5
+	VBROADCASTF32X4 (R9)(AX*2), Y6
+	VINSERTF32X4    $0x01, (R10)(AX*2), Y6, Y6
+	VCVTPH2PS       Y6, Z6
+	VBROADCASTF32X4 (R9)(CX*1), Y7
+	VINSERTF32X4    $0x01, (R10)(CX*1), Y7, Y7
+	VCVTPH2PS       Y7, Z7
+	VUNPCKLPS       Z5, Z2, Z8
+	VUNPCKHPS       Z5, Z2, Z2
+	VUNPCKLPS       Z7, Z6, Z5
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPD       Z5, Z8, Z7
+	VUNPCKHPD       Z5, Z8, Z5
+	VUNPCKLPD       Z6, Z2, Z8
+	VUNPCKHPD       Z6, Z2, Z2
+	VSHUFF32X4      $0x88, Z7, Z3, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z5, Z1, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z8, Z4, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z2, Z0, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z7, Z3, Z3
+	VMOVUPS         Z3, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z5, Z1, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z8, Z4, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z2, Z0, Z0
+	VMOVUPS         Z0, (DX)
+	ADDQ            DI, DX
+	ADDQ            $0x10, BX
+	SUBQ            $0x20, SI
+	CMPQ            SI, $0x20
+	JGE             l1011
+
+l1012:
+	CMPQ SI, $0x08
+	JL   l1014
+
+l1013:
+	MOVQ            BX, R8
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	MOVQ            R8, R10
+	LEAQ            (R10)(AX*4), R8
+	VBROADCASTF32X4 (R9), Y0
+	VINSERTF32X4    $0x01, (R10), Y0, Y0
+	VCVTPH2PS       Y0, Z0
+	VBROADCASTF32X4 (R9)(AX*1), Y1
+	VINSERTF32X4    $0x01, (R10)(AX*1), Y1, Y1
+	VCVTPH2PS       Y1, Z1
+	VBROADCASTF32X4 (R9)(AX*2), Y2
+	VINSERTF32X4    $0x01, (R10)(AX*2), Y2, Y2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 (R9)(CX*1), Y3
+	VINSERTF32X4    $0x01, (R10)(CX*1), Y3, Y3
+	VCVTPH2PS       Y3, Z3
+	VUNPCKLPS       Z1, Z0, Z4
+	VUNPCKHPS       Z1, Z0, Z0
+	VUNPCKLPS       Z3, Z2, Z1
+	VUNPCKHPS       Z3, Z2, Z2
+	VUNPCKLPD       Z1, Z4, Z3
+	VUNPCKHPD       Z1, Z4, Z1
+	VUNPCKLPD       Z2, Z0, Z4
+	VUNPCKHPD       Z2, Z0, Z0
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	MOVQ            R8, R10
+	LEAQ            (R10)(AX*4), R8
+	VBROADCASTF32X4 (R9), Y2
+	VINSERTF32X4    $0x01, (R10), Y2, Y2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 (R9)(AX*1), Y5
+	VINSERTF32X4    $0x01, (R10)(AX*1), Y5, Y5
+	VCVTPH2PS       Y5, Z5
+	VBROADCASTF32X4 (R9)(AX*2), Y6
+	VINSERTF32X4    $0x01, (R10)(AX*2), Y6, Y6
+	VCVTPH2PS       Y6, Z6
+	VBROADCASTF32X4 (R9)(CX*1), Y7
+	VINSERTF32X4    $0x01, (R10)(CX*1), Y7, Y7
+	VCVTPH2PS       Y7, Z7
+	VUNPCKLPS       Z5, Z2, Z8
+	VUNPCKHPS       Z5, Z2, Z2
+	VUNPCKLPS       Z7, Z6, Z5
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPD       Z5, Z8, Z7
+	VUNPCKHPD       Z5, Z8, Z5
+	VUNPCKLPD       Z6, Z2, Z8
+	VUNPCKHPD       Z6, Z2, Z2
+	VSHUFF32X4      $0x88, Z7, Z3, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z5, Z1, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z8, Z4, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z2, Z0, Z6
+	VMOVUPS         Z6, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z7, Z3, Z3
+	VMOVUPS         Z3, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z5, Z1, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z8, Z4, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z2, Z0, Z0
+	VMOVUPS         Z0, (DX)
+	ADDQ            DI, DX
+	ADDQ            $0x10, BX
+	SUBQ            $0x08, SI
+	CMPQ            SI, $0x08
+	JGE             l1013
+
+l1014:
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots1Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32Dots1Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x01, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1015:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   160(R9), R9
+	IMULQ  DX, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	ADDQ   R10, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l1017
+
+l1016:
+	MOVQ            DI, R11
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF32X4 (R12), Y2
+	VINSERTF32X4    $0x01, (R13), Y2, Y2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 (R12)(DX*1), Y3
+	VINSERTF32X4    $0x01, (R13)(DX*1), Y3, Y3
+	VCVTPH2PS       Y3, Z3
+	VBROADCASTF32X4 (R12)(DX*2), Y4
+	VINSERTF32X4    $0x01, (R13)(DX*2), Y4, Y4
+	VCVTPH2PS       Y4, Z4
+	VBROADCASTF32X4 (R12)(BX*1), Y5
+	VINSERTF32X4    $0x01, (R13)(BX*1), Y5, Y5
+	VCVTPH2PS       Y5, Z5
+	VUNPCKLPS       Z3, Z2, Z6
+	VUNPCKHPS       Z3, Z2, Z2
+	VUNPCKLPS       Z5, Z4, Z3
+	VUNPCKHPS       Z5, Z4, Z4
+	VUNPCKLPD       Z3, Z6, Z5
+	VUNPCKHPD       Z3, Z6, Z3
+	VUNPCKLPD       Z4, Z2, Z6
+	VUNPCKHPD       Z4, Z2, Z2
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF32X4 (R12), Y4
+	VINSERTF32X4    $0x01, (R13), Y4, Y4
+	VCVTPH2PS       Y4, Z4
+	VBROADCASTF32X4 (R12)(DX*1), Y7
+	VINSERTF32X4    $0x01, (R13)(DX*1), Y7, Y7
+	VCVTPH2PS       Y7, Z7
+	VBROADCASTF32X4 (R12)(DX*2), Y8
+	VINSERTF32X4    $0x01, (R13)(DX*2), Y8, Y8
+	VCVTPH2PS       Y8, Z8
+	VBROADCASTF32X4 (R12)(BX*1), Y9
+	VINSERTF32X4    $0x01, (R13)(BX*1), Y9, Y9
+	VCVTPH2PS       Y9, Z9
+	VUNPCKLPS       Z7, Z4, Z10
+	VUNPCKHPS       Z7, Z4, Z4
+	VUNPCKLPS       Z9, Z8, Z7
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPD       Z7, Z10, Z9
+	VUNPCKHPD       Z7, Z10, Z7
+	VUNPCKLPD       Z8, Z4, Z10
+	VUNPCKHPD       Z8, Z4, Z4
+	VSHUFF32X4      $0x88, Z9, Z5, Z8
+	VBROADCASTSS    (R8), Z11
+	VFMADD231PS     Z8, Z11, Z0
+	VSHUFF32X4      $0x88, Z7, Z3, Z8
+	VBROADCASTSS    4(R8), Z11
+	VFMADD231PS     Z8, Z11, Z0
+	VSHUFF32X4      $0x88, Z10, Z6, Z8
+	VBROADCASTSS    8(R8), Z11
+	VFMADD231PS     Z8, Z11, Z0
+	VSHUFF32X4      $0x88, Z4, Z2, Z8
+	VBROADCASTSS    12(R8), Z11
+	VFMADD231PS     Z8, Z11, Z0
+	VSHUFF32X4      $0xdd, Z9, Z5, Z5
+	VBROADCASTSS    16(R8), Z8
+	VFMADD231PS     Z5, Z8, Z0
+	VSHUFF32X4      $0xdd, Z7, Z3, Z3
+	VBROADCASTSS    20(R8), Z5
+	VFMADD231PS     Z3, Z5, Z0
+	VSHUFF32X4      $0xdd, Z10, Z6, Z3
+	VBROADCASTSS    24(R8), Z5
+	VFMADD231PS     Z3, Z5, Z0
+	VSHUFF32X4      $0xdd, Z4, Z2, Z2
+	VBROADCASTSS    28(R8), Z3
+	VFMADD231PS     Z2, Z3, Z0
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF32X4 (R12), Y2
+	VINSERTF32X4    $0x01, (R13), Y2, Y2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 (R12)(DX*1), Y3
+	VINSERTF32X4    $0x01, (R13)(DX*1), Y3, Y3
+	VCVTPH2PS       Y3, Z3
+	VBROADCASTF32X4 (R12)(DX*2), Y4
+	VINSERTF32X4    $0x01, (R13)(DX*2), Y4, Y4
+	VCVTPH2PS       Y4, Z4
+	VBROADCASTF32X4 (R12)(BX*1), Y5
+	VINSERTF32X4    $0x01, (R13)(BX*1), Y5, Y5
+	VCVTPH2PS       Y5, Z5
+	VUNPCKLPS       Z3, Z2, Z6
+	VUNPCKHPS       Z3, Z2, Z2
+	VUNPCKLPS       Z5, Z4, Z3
+	VUNPCKHPS       Z5, Z4, Z4
+	VUNPCKLPD       Z3, Z6, Z5
+	VUNPCKHPD       Z3, Z6, Z3
+	VUNPCKLPD       Z4, Z2, Z6
+	VUNPCKHPD       Z4, Z2, Z2
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF32X4 (R12), Y4
+	VINSERTF32X4    $0x01, (R13), Y4, Y4
+	VCVTPH2PS       Y4, Z4
+	VBROADCASTF32X4 (R12)(DX*1), Y7
+	VINSERTF32X4    $0x01, (R13)(DX*1), Y7, Y7
+	VCVTPH2PS       Y7, Z7
+	VBROADCASTF32X4 (R12)(DX*2), Y8
+	VINSERTF32X4    $0x01, (R13)(DX*2), Y8, Y8
+	VCVTPH2PS       Y8, Z8
+	VBROADCASTF32X4 (R12)(BX*1), Y9
+	VINSERTF32X4    $0x01, (R13)(BX*1), Y9, Y9
+	VCVTPH2PS       Y9, Z9
+	VUNPCKLPS       Z7, Z4, Z10
+	VUNPCKHPS       Z7, Z4, Z4
+	VUNPCKLPS       Z9, Z8, Z7
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPD       Z7, Z10, Z9
+	VUNPCKHPD       Z7, Z10, Z7
+	VUNPCKLPD       Z8, Z4, Z10
+	VUNPCKHPD       Z8, Z4, Z4
+	VSHUFF32X4      $0x88, Z9, Z5, Z8
+	VBROADCASTSS    (R8), Z11
+	VFMADD231PS     Z8, Z11, Z1
+	VSHUFF32X4      $0x88, Z7, Z3, Z8
+	VBROADCASTSS    4(R8), Z11
+	VFMADD231PS     Z8, Z11, Z1
+	VSHUFF32X4      $0x88, Z10, Z6, Z8
+	VBROADCASTSS    8(R8), Z11
+	VFMADD231PS     Z8, Z11, Z1
+	VSHUFF32X4      $0x88, Z4, Z2, Z8
+	VBROADCASTSS    12(R8), Z11
+	VFMADD231PS     Z8, Z11, Z1
+	VSHUFF32X4      $0xdd, Z9, Z5, Z5
+	VBROADCASTSS    16(R8), Z8
+	VFMADD231PS     Z5, Z8, Z1
+	VSHUFF32X4      $0xdd, Z7, Z3, Z3
+	VBROADCASTSS    20(R8), Z5
+	VFMADD231PS     Z3, Z5, Z1
+	VSHUFF32X4      $0xdd, Z10, Z6, Z3
+	VBROADCASTSS    24(R8), Z5
+	VFMADD231PS     Z3, Z5, Z1
+	VSHUFF32X4      $0xdd, Z4, Z2, Z2
+	VBROADCASTSS    28(R8), Z3
+	VFMADD231PS     Z2, Z3, Z1
+	ADDQ            $0x10, DI
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R10
+	CMPQ            R10, $0x08
+	JGE             l1016
+
+l1017:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R8
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R8)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R8)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1015
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots2Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32Dots2Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x01, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1018:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l1020
+
+l1019:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y4
+	VINSERTF32X4    $0x01, (R14), Y4, Y4
+	VCVTPH2PS       Y4, Z4
+	VBROADCASTF32X4 (R13)(DX*1), Y5
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y5, Y5
+	VCVTPH2PS       Y5, Z5
+	VBROADCASTF32X4 (R13)(DX*2), Y6
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y6, Y6
+	VCVTPH2PS       Y6, Z6
+	VBROADCASTF32X4 (R13)(BX*1), Y7
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y7, Y7
+	VCVTPH2PS       Y7, Z7
+	VUNPCKLPS       Z5, Z4, Z8
+	VUNPCKHPS       Z5, Z4, Z4
+	VUNPCKLPS       Z7, Z6, Z5
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPD       Z5, Z8, Z7
+	VUNPCKHPD       Z5, Z8, Z5
+	VUNPCKLPD       Z6, Z4, Z8
+	VUNPCKHPD       Z6, Z4, Z4
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y6
+	VINSERTF32X4    $0x01, (R14), Y6, Y6
+	VCVTPH2PS       Y6, Z6
+	VBROADCASTF32X4 (R13)(DX*1), Y9
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y9, Y9
+	VCVTPH2PS       Y9, Z9
+	VBROADCASTF32X4 (R13)(DX*2), Y10
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y10, Y10
+	VCVTPH2PS       Y10, Z10
+	VBROADCASTF32X4 (R13)(BX*1), Y11
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y11, Y11
+	VCVTPH2PS       Y11, Z11
+	VUNPCKLPS       Z9, Z6, Z12
+	VUNPCKHPS       Z9, Z6, Z6
+	VUNPCKLPS       Z11, Z10, Z9
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPD       Z9, Z12, Z11
+	VUNPCKHPD       Z9, Z12, Z9
+	VUNPCKLPD       Z10, Z6, Z12
+	VUNPCKHPD       Z10, Z6, Z6
+	VSHUFF32X4      $0x88, Z11, Z7, Z10
+	VBROADCASTSS    (R8), Z13
+	VFMADD231PS     Z10, Z13, Z0
+	VBROADCASTSS    (R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z2
+	VSHUFF32X4      $0x88, Z9, Z5, Z10
+	VBROADCASTSS    4(R8), Z13
+	VFMADD231PS     Z10, Z13, Z0
+	VBROADCASTSS    4(R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z2
+	VSHUFF32X4      $0x88, Z12, Z8, Z10
+	VBROADCASTSS    8(R8), Z13
+	VFMADD231PS     Z10, Z13, Z0
+	VBROADCASTSS    8(R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z2
+	VSHUFF32X4      $0x88, Z6, Z4, Z10
+	VBROADCASTSS    12(R8), Z13
+	VFMADD231PS     Z10, Z13, Z0
+	VBROADCASTSS    12(R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z2
+	VSHUFF32X4      $0xdd, Z11, Z7, Z7
+	VBROADCASTSS    16(R8), Z10
+	VFMADD231PS     Z7, Z10, Z0
+	VBROADCASTSS    16(R8)(DI*1), Z10
+	VFMADD231PS     Z7, Z10, Z2
+	VSHUFF32X4      $0xdd, Z9, Z5, Z5
+	VBROADCASTSS    20(R8), Z7
+	VFMADD231PS     Z5, Z7, Z0
+	VBROADCASTSS    20(R8)(DI*1), Z7
+	VFMADD231PS     Z5, Z7, Z2
+	VSHUFF32X4      $0xdd, Z12, Z8, Z5
+	VBROADCASTSS    24(R8), Z7
+	VFMADD231PS     Z5, Z7, Z0
+	VBROADCASTSS    24(R8)(DI*1), Z7
+	VFMADD231PS     Z5, Z7, Z2
+	VSHUFF32X4      $0xdd, Z6, Z4, Z4
+	VBROADCASTSS    28(R8), Z5
+	VFMADD231PS     Z4, Z5, Z0
+	VBROADCASTSS    28(R8)(DI*1), Z5
+	VFMADD231PS     Z4, Z5, Z2
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y4
+	VINSERTF32X4    $0x01, (R14), Y4, Y4
+	VCVTPH2PS       Y4, Z4
+	VBROADCASTF32X4 (R13)(DX*1), Y5
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y5, Y5
+	VCVTPH2PS       Y5, Z5
+	VBROADCASTF32X4 (R13)(DX*2), Y6
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y6, Y6
+	VCVTPH2PS       Y6, Z6
+	VBROADCASTF32X4 (R13)(BX*1), Y7
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y7, Y7
+	VCVTPH2PS       Y7, Z7
+	VUNPCKLPS       Z5, Z4, Z8
+	VUNPCKHPS       Z5, Z4, Z4
+	VUNPCKLPS       Z7, Z6, Z5
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPD       Z5, Z8, Z7
+	VUNPCKHPD       Z5, Z8, Z5
+	VUNPCKLPD       Z6, Z4, Z8
+	VUNPCKHPD       Z6, Z4, Z4
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y6
+	VINSERTF32X4    $0x01, (R14), Y6, Y6
+	VCVTPH2PS       Y6, Z6
+	VBROADCASTF32X4 (R13)(DX*1), Y9
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y9, Y9
+	VCVTPH2PS       Y9, Z9
+	VBROADCASTF32X4 (R13)(DX*2), Y10
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y10, Y10
+	VCVTPH2PS       Y10, Z10
+	VBROADCASTF32X4 (R13)(BX*1), Y11
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y11, Y11
+	VCVTPH2PS       Y11, Z11
+	VUNPCKLPS       Z9, Z6, Z12
+	VUNPCKHPS       Z9, Z6, Z6
+	VUNPCKLPS       Z11, Z10, Z9
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPD       Z9, Z12, Z11
+	VUNPCKHPD       Z9, Z12, Z9
+	VUNPCKLPD       Z10, Z6, Z12
+	VUNPCKHPD       Z10, Z6, Z6
+	VSHUFF32X4      $0x88, Z11, Z7, Z10
+	VBROADCASTSS    (R8), Z13
+	VFMADD231PS     Z10, Z13, Z1
+	VBROADCASTSS    (R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z3
+	VSHUFF32X4      $0x88, Z9, Z5, Z10
+	VBROADCASTSS    4(R8), Z13
+	VFMADD231PS     Z10, Z13, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z3
+	VSHUFF32X4      $0x88, Z12, Z8, Z10
+	VBROADCASTSS    8(R8), Z13
+	VFMADD231PS     Z10, Z13, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z3
+	VSHUFF32X4      $0x88, Z6, Z4, Z10
+	VBROADCASTSS    12(R8), Z13
+	VFMADD231PS     Z10, Z13, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z3
+	VSHUFF32X4      $0xdd, Z11, Z7, Z7
+	VBROADCASTSS    16(R8), Z10
+	VFMADD231PS     Z7, Z10, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z10
+	VFMADD231PS     Z7, Z10, Z3
+	VSHUFF32X4      $0xdd, Z9, Z5, Z5
+	VBROADCASTSS    20(R8), Z7
+	VFMADD231PS     Z5, Z7, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z7
+	VFMADD231PS     Z5, Z7, Z3
+	VSHUFF32X4      $0xdd, Z12, Z8, Z5
+	VBROADCASTSS    24(R8), Z7
+	VFMADD231PS     Z5, Z7, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z7
+	VFMADD231PS     Z5, Z7, Z3
+	VSHUFF32X4      $0xdd, Z6, Z4, Z4
+	VBROADCASTSS    28(R8), Z5
+	VFMADD231PS     Z4, Z5, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z5
+	VFMADD231PS     Z4, Z5, Z3
+	ADDQ            $0x10, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R11
+	CMPQ            R11, $0x08
+	JGE             l1019
+
+l1020:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R10)
+	VADDPS  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R10)(DI*1)
+	VADDPS  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R10)(DI*1)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1018
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots3Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32Dots3Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x01, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1021:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l1023
+
+l1022:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y6
+	VINSERTF32X4    $0x01, (R14), Y6, Y6
+	VCVTPH2PS       Y6, Z6
+	VBROADCASTF32X4 (R13)(DX*1), Y7
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y7, Y7
+	VCVTPH2PS       Y7, Z7
+	VBROADCASTF32X4 (R13)(DX*2), Y8
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y8, Y8
+	VCVTPH2PS       Y8, Z8
+	VBROADCASTF32X4 (R13)(BX*1), Y9
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y9, Y9
+	VCVTPH2PS       Y9, Z9
+	VUNPCKLPS       Z7, Z6, Z10
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPS       Z9, Z8, Z7
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPD       Z7, Z10, Z9
+	VUNPCKHPD       Z7, Z10, Z7
+	VUNPCKLPD       Z8, Z6, Z10
+	VUNPCKHPD       Z8, Z6, Z6
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y8
+	VINSERTF32X4    $0x01, (R14), Y8, Y8
+	VCVTPH2PS       Y8, Z8
+	VBROADCASTF32X4 (R13)(DX*1), Y11
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y11, Y11
+	VCVTPH2PS       Y11, Z11
+	VBROADCASTF32X4 (R13)(DX*2), Y12
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y12, Y12
+	VCVTPH2PS       Y12, Z12
+	VBROADCASTF32X4 (R13)(BX*1), Y13
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y13, Y13
+	VCVTPH2PS       Y13, Z13
+	VUNPCKLPS       Z11, Z8, Z14
+	VUNPCKHPS       Z11, Z8, Z8
+	VUNPCKLPS       Z13, Z12, Z11
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPD       Z11, Z14, Z13
+	VUNPCKHPD       Z11, Z14, Z11
+	VUNPCKLPD       Z12, Z8, Z14
+	VUNPCKHPD       Z12, Z8, Z8
+	VSHUFF32X4      $0x88, Z13, Z9, Z12
+	VBROADCASTSS    (R8), Z15
+	VFMADD231PS     Z12, Z15, Z0
+	VBROADCASTSS    (R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z2
+	VBROADCASTSS    (R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z4
+	VSHUFF32X4      $0x88, Z11, Z7, Z12
+	VBROADCASTSS    4(R8), Z15
+	VFMADD231PS     Z12, Z15, Z0
+	VBROADCASTSS    4(R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z2
+	VBROADCASTSS    4(R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z4
+	VSHUFF32X4      $0x88, Z14, Z10, Z12
+	VBROADCASTSS    8(R8), Z15
+	VFMADD231PS     Z12, Z15, Z0
+	VBROADCASTSS    8(R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z2
+	VBROADCASTSS    8(R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z4
+	VSHUFF32X4      $0x88, Z8, Z6, Z12
+	VBROADCASTSS    12(R8), Z15
+	VFMADD231PS     Z12, Z15, Z0
+	VBROADCASTSS    12(R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z2
+	VBROADCASTSS    12(R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z4
+	VSHUFF32X4      $0xdd, Z13, Z9, Z9
+	VBROADCASTSS    16(R8), Z12
+	VFMADD231PS     Z9, Z12, Z0
+	VBROADCASTSS    16(R8)(DI*1), Z12
+	VFMADD231PS     Z9, Z12, Z2
+	VBROADCASTSS    16(R8)(DI*2), Z12
+	VFMADD231PS     Z9, Z12, Z4
+	VSHUFF32X4      $0xdd, Z11, Z7, Z7
+	VBROADCASTSS    20(R8), Z9
+	VFMADD231PS     Z7, Z9, Z0
+	VBROADCASTSS    20(R8)(DI*1), Z9
+	VFMADD231PS     Z7, Z9, Z2
+	VBROADCASTSS    20(R8)(DI*2), Z9
+	VFMADD231PS     Z7, Z9, Z4
+	VSHUFF32X4      $0xdd, Z14, Z10, Z7
+	VBROADCASTSS    24(R8), Z9
+	VFMADD231PS     Z7, Z9, Z0
+	VBROADCASTSS    24(R8)(DI*1), Z9
+	VFMADD231PS     Z7, Z9, Z2
+	VBROADCASTSS    24(R8)(DI*2), Z9
+	VFMADD231PS     Z7, Z9, Z4
+	VSHUFF32X4      $0xdd, Z8, Z6, Z6
+	VBROADCASTSS    28(R8), Z7
+	VFMADD231PS     Z6, Z7, Z0
+	VBROADCASTSS    28(R8)(DI*1), Z7
+	VFMADD231PS     Z6, Z7, Z2
+	VBROADCASTSS    28(R8)(DI*2), Z7
+	VFMADD231PS     Z6, Z7, Z4
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y6
+	VINSERTF32X4    $0x01, (R14), Y6, Y6
+	VCVTPH2PS       Y6, Z6
+	VBROADCASTF32X4 (R13)(DX*1), Y7
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y7, Y7
+	VCVTPH2PS       Y7, Z7
+	VBROADCASTF32X4 (R13)(DX*2), Y8
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y8, Y8
+	VCVTPH2PS       Y8, Z8
+	VBROADCASTF32X4 (R13)(BX*1), Y9
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y9, Y9
+	VCVTPH2PS       Y9, Z9
+	VUNPCKLPS       Z7, Z6, Z10
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPS       Z9, Z8, Z7
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPD       Z7, Z10, Z9
+	VUNPCKHPD       Z7, Z10, Z7
+	VUNPCKLPD       Z8, Z6, Z10
+	VUNPCKHPD       Z8, Z6, Z6
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y8
+	VINSERTF32X4    $0x01, (R14), Y8, Y8
+	VCVTPH2PS       Y8, Z8
+	VBROADCASTF32X4 (R13)(DX*1), Y11
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y11, Y11
+	VCVTPH2PS       Y11, Z11
+	VBROADCASTF32X4 (R13)(DX*2), Y12
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y12, Y12
+	VCVTPH2PS       Y12, Z12
+	VBROADCASTF32X4 (R13)(BX*1), Y13
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y13, Y13
+	VCVTPH2PS       Y13, Z13
+	VUNPCKLPS       Z11, Z8, Z14
+	VUNPCKHPS       Z11, Z8, Z8
+	VUNPCKLPS       Z13, Z12, Z11
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPD       Z11, Z14, Z13
+	VUNPCKHPD       Z11, Z14, Z11
+	VUNPCKLPD       Z12, Z8, Z14
+	VUNPCKHPD       Z12, Z8, Z8
+	VSHUFF32X4      $0x88, Z13, Z9, Z12
+	VBROADCASTSS    (R8), Z15
+	VFMADD231PS     Z12, Z15, Z1
+	VBROADCASTSS    (R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z3
+	VBROADCASTSS    (R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z5
+	VSHUFF32X4      $0x88, Z11, Z7, Z12
+	VBROADCASTSS    4(R8), Z15
+	VFMADD231PS     Z12, Z15, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z5
+	VSHUFF32X4      $0x88, Z14, Z10, Z12
+	VBROADCASTSS    8(R8), Z15
+	VFMADD231PS     Z12, Z15, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z5
+	VSHUFF32X4      $0x88, Z8, Z6, Z12
+	VBROADCASTSS    12(R8), Z15
+	VFMADD231PS     Z12, Z15, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z5
+	VSHUFF32X4      $0xdd, Z13, Z9, Z9
+	VBROADCASTSS    16(R8), Z12
+	VFMADD231PS     Z9, Z12, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z12
+	VFMADD231PS     Z9, Z12, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z12
+	VFMADD231PS     Z9, Z12, Z5
+	VSHUFF32X4      $0xdd, Z11, Z7, Z7
+	VBROADCASTSS    20(R8), Z9
+	VFMADD231PS     Z7, Z9, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z9
+	VFMADD231PS     Z7, Z9, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z9
+	VFMADD231PS     Z7, Z9, Z5
+	VSHUFF32X4      $0xdd, Z14, Z10, Z7
+	VBROADCASTSS    24(R8), Z9
+	VFMADD231PS     Z7, Z9, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z9
+	VFMADD231PS     Z7, Z9, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z9
+	VFMADD231PS     Z7, Z9, Z5
+	VSHUFF32X4      $0xdd, Z8, Z6, Z6
+	VBROADCASTSS    28(R8), Z7
+	VFMADD231PS     Z6, Z7, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z7
+	VFMADD231PS     Z6, Z7, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z7
+	VFMADD231PS     Z6, Z7, Z5
+	ADDQ            $0x10, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R11
+	CMPQ            R11, $0x08
+	JGE             l1022
+
+l1023:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R10)
+	VADDPS  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R10)(DI*1)
+	VADDPS  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R10)(DI*1)
+	VADDPS  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R10)(DI*2)
+	VADDPS  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R10)(DI*2)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1021
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots4Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32Dots4Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x01, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1024:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l1026
+
+l1025:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y8
+	VINSERTF32X4    $0x01, (R14), Y8, Y8
+	VCVTPH2PS       Y8, Z8
+	VBROADCASTF32X4 (R13)(DX*1), Y9
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y9, Y9
+	VCVTPH2PS       Y9, Z9
+	VBROADCASTF32X4 (R13)(DX*2), Y10
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y10, Y10
+	VCVTPH2PS       Y10, Z10
+	VBROADCASTF32X4 (R13)(BX*1), Y11
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y11, Y11
+	VCVTPH2PS       Y11, Z11
+	VUNPCKLPS       Z9, Z8, Z12
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPS       Z11, Z10, Z9
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPD       Z9, Z12, Z11
+	VUNPCKHPD       Z9, Z12, Z9
+	VUNPCKLPD       Z10, Z8, Z12
+	VUNPCKHPD       Z10, Z8, Z8
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y10
+	VINSERTF32X4    $0x01, (R14), Y10, Y10
+	VCVTPH2PS       Y10, Z10
+	VBROADCASTF32X4 (R13)(DX*1), Y13
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y13, Y13
+	VCVTPH2PS       Y13, Z13
+	VBROADCASTF32X4 (R13)(DX*2), Y14
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y14, Y14
+	VCVTPH2PS       Y14, Z14
+	VBROADCASTF32X4 (R13)(BX*1), Y15
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y15, Y15
+	VCVTPH2PS       Y15, Z15
+	VUNPCKLPS       Z13, Z10, Z16
+	VUNPCKHPS       Z13, Z10, Z10
+	VUNPCKLPS       Z15, Z14, Z13
+	VUNPCKHPS       Z15, Z14, Z14
+	VUNPCKLPD       Z13, Z16, Z15
+	VUNPCKHPD       Z13, Z16, Z13
+	VUNPCKLPD       Z14, Z10, Z16
+	VUNPCKHPD       Z14, Z10, Z10
+	VSHUFF32X4      $0x88, Z15, Z11, Z14
+	VBROADCASTSS    (R8), Z17
+	VFMADD231PS     Z14, Z17, Z0
+	VBROADCASTSS    (R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z2
+	VBROADCASTSS    (R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z4
+	VBROADCASTSS    (SI), Z17
+	VFMADD231PS     Z14, Z17, Z6
+	VSHUFF32X4      $0x88, Z13, Z9, Z14
+	VBROADCASTSS    4(R8), Z17
+	VFMADD231PS     Z14, Z17, Z0
+	VBROADCASTSS    4(R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z2
+	VBROADCASTSS    4(R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z4
+	VBROADCASTSS    4(SI), Z17
+	VFMADD231PS     Z14, Z17, Z6
+	VSHUFF32X4      $0x88, Z16, Z12, Z14
+	VBROADCASTSS    8(R8), Z17
+	VFMADD231PS     Z14, Z17, Z0
+	VBROADCASTSS    8(R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z2
+	VBROADCASTSS    8(R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z4
+	VBROADCASTSS    8(SI), Z17
+	VFMADD231PS     Z14, Z17, Z6
+	VSHUFF32X4      $0x88, Z10, Z8, Z14
+	VBROADCASTSS    12(R8), Z17
+	VFMADD231PS     Z14, Z17, Z0
+	VBROADCASTSS    12(R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z2
+	VBROADCASTSS    12(R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z4
+	VBROADCASTSS    12(SI), Z17
+	VFMADD231PS     Z14, Z17, Z6
+	VSHUFF32X4      $0xdd, Z15, Z11, Z11
+	VBROADCASTSS    16(R8), Z14
+	VFMADD231PS     Z11, Z14, Z0
+	VBROADCASTSS    16(R8)(DI*1), Z14
+	VFMADD231PS     Z11, Z14, Z2
+	VBROADCASTSS    16(R8)(DI*2), Z14
+	VFMADD231PS     Z11, Z14, Z4
+	VBROADCASTSS    16(SI), Z14
+	VFMADD231PS     Z11, Z14, Z6
+	VSHUFF32X4      $0xdd, Z13, Z9, Z9
+	VBROADCASTSS    20(R8), Z11
+	VFMADD231PS     Z9, Z11, Z0
+	VBROADCASTSS    20(R8)(DI*1), Z11
+	VFMADD231PS     Z9, Z11, Z2
+	VBROADCASTSS    20(R8)(DI*2), Z11
+	VFMADD231PS     Z9, Z11, Z4
+	VBROADCASTSS    20(SI), Z11
+	VFMADD231PS     Z9, Z11, Z6
+	VSHUFF32X4      $0xdd, Z16, Z12, Z9
+	VBROADCASTSS    24(R8), Z11
+	VFMADD231PS     Z9, Z11, Z0
+	VBROADCASTSS    24(R8)(DI*1), Z11
+	VFMADD231PS     Z9, Z11, Z2
+	VBROADCASTSS    24(R8)(DI*2), Z11
+	VFMADD231PS     Z9, Z11, Z4
+	VBROADCASTSS    24(SI), Z11
+	VFMADD231PS     Z9, Z11, Z6
+	VSHUFF32X4      $0xdd, Z10, Z8, Z8
+	VBROADCASTSS    28(R8), Z9
+	VFMADD231PS     Z8, Z9, Z0
+	VBROADCASTSS    28(R8)(DI*1), Z9
+	VFMADD231PS     Z8, Z9, Z2
+	VBROADCASTSS    28(R8)(DI*2), Z9
+	VFMADD231PS     Z8, Z9, Z4
+	VBROADCASTSS    28(SI), Z9
+	VFMADD231PS     Z8, Z9, Z6
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y8
+	VINSERTF32X4    $0x01, (R14), Y8, Y8
+	VCVTPH2PS       Y8, Z8
+	VBROADCASTF32X4 (R13)(DX*1), Y9
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y9, Y9
+	VCVTPH2PS       Y9, Z9
+	VBROADCASTF32X4 (R13)(DX*2), Y10
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y10, Y10
+	VCVTPH2PS       Y10, Z10
+	VBROADCASTF32X4 (R13)(BX*1), Y11
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y11, Y11
+	VCVTPH2PS       Y11, Z11
+	VUNPCKLPS       Z9, Z8, Z12
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPS       Z11, Z10, Z9
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPD       Z9, Z12, Z11
+	VUNPCKHPD       Z9, Z12, Z9
+	VUNPCKLPD       Z10, Z8, Z12
+	VUNPCKHPD       Z10, Z8, Z8
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y10
+	VINSERTF32X4    $0x01, (R14), Y10, Y10
+	VCVTPH2PS       Y10, Z10
+	VBROADCASTF32X4 (R13)(DX*1), Y13
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y13, Y13
+	VCVTPH2PS       Y13, Z13
+	VBROADCASTF32X4 (R13)(DX*2), Y14
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y14, Y14
+	VCVTPH2PS       Y14, Z14
+	VBROADCASTF32X4 (R13)(BX*1), Y15
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y15, Y15
+	VCVTPH2PS       Y15, Z15
+	VUNPCKLPS       Z13, Z10, Z16
+	VUNPCKHPS       Z13, Z10, Z10
+	VUNPCKLPS       Z15, Z14, Z13
+	VUNPCKHPS       Z15, Z14, Z14
+	VUNPCKLPD       Z13, Z16, Z15
+	VUNPCKHPD       Z13, Z16, Z13
+	VUNPCKLPD       Z14, Z10, Z16
+	VUNPCKHPD       Z14, Z10, Z10
+	VSHUFF32X4      $0x88, Z15, Z11, Z14
+	VBROADCASTSS    (R8), Z17
+	VFMADD231PS     Z14, Z17, Z1
+	VBROADCASTSS    (R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z3
+	VBROADCASTSS    (R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z5
+	VBROADCASTSS    (SI), Z17
+	VFMADD231PS     Z14, Z17, Z7
+	VSHUFF32X4      $0x88, Z13, Z9, Z14
+	VBROADCASTSS    4(R8), Z17
+	VFMADD231PS     Z14, Z17, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z5
+	VBROADCASTSS    4(SI), Z17
+	VFMADD231PS     Z14, Z17, Z7
+	VSHUFF32X4      $0x88, Z16, Z12, Z14
+	VBROADCASTSS    8(R8), Z17
+	VFMADD231PS     Z14, Z17, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z5
+	VBROADCASTSS    8(SI), Z17
+	VFMADD231PS     Z14, Z17, Z7
+	VSHUFF32X4      $0x88, Z10, Z8, Z14
+	VBROADCASTSS    12(R8), Z17
+	VFMADD231PS     Z14, Z17, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z5
+	VBROADCASTSS    12(SI), Z17
+	VFMADD231PS     Z14, Z17, Z7
+	VSHUFF32X4      $0xdd, Z15, Z11, Z11
+	VBROADCASTSS    16(R8), Z14
+	VFMADD231PS     Z11, Z14, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z14
+	VFMADD231PS     Z11, Z14, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z14
+	VFMADD231PS     Z11, Z14, Z5
+	VBROADCASTSS    16(SI), Z14
+	VFMADD231PS     Z11, Z14, Z7
+	VSHUFF32X4      $0xdd, Z13, Z9, Z9
+	VBROADCASTSS    20(R8), Z11
+	VFMADD231PS     Z9, Z11, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z11
+	VFMADD231PS     Z9, Z11, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z11
+	VFMADD231PS     Z9, Z11, Z5
+	VBROADCASTSS    20(SI), Z11
+	VFMADD231PS     Z9, Z11, Z7
+	VSHUFF32X4      $0xdd, Z16, Z12, Z9
+	VBROADCASTSS    24(R8), Z11
+	VFMADD231PS     Z9, Z11, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z11
+	VFMADD231PS     Z9, Z11, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z11
+	VFMADD231PS     Z9, Z11, Z5
+	VBROADCASTSS    24(SI), Z11
+	VFMADD231PS     Z9, Z11, Z7
+	VSHUFF32X4      $0xdd, Z10, Z8, Z8
+	VBROADCASTSS    28(R8), Z9
+	VFMADD231PS     Z8, Z9, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z9
+	VFMADD231PS     Z8, Z9, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z9
+	VFMADD231PS     Z8, Z9, Z5
+	VBROADCASTSS    28(SI), Z9
+	VFMADD231PS     Z8, Z9, Z7
+	ADDQ            $0x10, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R11
+	CMPQ            R11, $0x08
+	JGE             l1025
+
+l1026:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPS  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*2)
+	VADDPS  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*2)
+	VADDPS  (DI), Z6, Z6
+	VMOVUPS Z6, (SI)
+	VADDPS  64(DI), Z7, Z7
+	VMOVUPS Z7, 64(SI)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1024
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots5Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32Dots5Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x01, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1027:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	VXORPS Z8, Z8, Z8
+	VXORPS Z9, Z9, Z9
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l1029
+
+l1028:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y10
+	VINSERTF32X4    $0x01, (R14), Y10, Y10
+	VCVTPH2PS       Y10, Z10
+	VBROADCASTF32X4 (R13)(DX*1), Y11
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y11, Y11
+	VCVTPH2PS       Y11, Z11
+	VBROADCASTF32X4 (R13)(DX*2), Y12
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y12, Y12
+	VCVTPH2PS       Y12, Z12
+	VBROADCASTF32X4 (R13)(BX*1), Y13
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y13, Y13
+	VCVTPH2PS       Y13, Z13
+	VUNPCKLPS       Z11, Z10, Z14
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPS       Z13, Z12, Z11
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPD       Z11, Z14, Z13
+	VUNPCKHPD       Z11, Z14, Z11
+	VUNPCKLPD       Z12, Z10, Z14
+	VUNPCKHPD       Z12, Z10, Z10
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y12
+	VINSERTF32X4    $0x01, (R14), Y12, Y12
+	VCVTPH2PS       Y12, Z12
+	VBROADCASTF32X4 (R13)(DX*1), Y15
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y15, Y15
+	VCVTPH2PS       Y15, Z15
+	VBROADCASTF32X4 (R13)(DX*2), Y16
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y16, Y16
+	VCVTPH2PS       Y16, Z16
+	VBROADCASTF32X4 (R13)(BX*1), Y17
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y17, Y17
+	VCVTPH2PS       Y17, Z17
+	VUNPCKLPS       Z15, Z12, Z18
+	VUNPCKHPS       Z15, Z12, Z12
+	VUNPCKLPS       Z17, Z16, Z15
+	VUNPCKHPS       Z17, Z16, Z16
+	VUNPCKLPD       Z15, Z18, Z17
+	VUNPCKHPD       Z15, Z18, Z15
+	VUNPCKLPD       Z16, Z12, Z18
+	VUNPCKHPD       Z16, Z12, Z12
+	VSHUFF32X4      $0x88, Z17, Z13, Z16
+	VBROADCASTSS    (R8), Z19
+	VFMADD231PS     Z16, Z19, Z0
+	VBROADCASTSS    (R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z2
+	VBROADCASTSS    (R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z4
+	VBROADCASTSS    (SI), Z19
+	VFMADD231PS     Z16, Z19, Z6
+	VBROADCASTSS    (SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z8
+	VSHUFF32X4      $0x88, Z15, Z11, Z16
+	VBROADCASTSS    4(R8), Z19
+	VFMADD231PS     Z16, Z19, Z0
+	VBROADCASTSS    4(R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z2
+	VBROADCASTSS    4(R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z4
+	VBROADCASTSS    4(SI), Z19
+	VFMADD231PS     Z16, Z19, Z6
+	VBROADCASTSS    4(SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z8
+	VSHUFF32X4      $0x88, Z18, Z14, Z16
+	VBROADCASTSS    8(R8), Z19
+	VFMADD231PS     Z16, Z19, Z0
+	VBROADCASTSS    8(R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z2
+	VBROADCASTSS    8(R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z4
+	VBROADCASTSS    8(SI), Z19
+	VFMADD231PS     Z16, Z19, Z6
+	VBROADCASTSS    8(SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z8
+	VSHUFF32X4      $0x88, Z12, Z10, Z16
+	VBROADCASTSS    12(R8), Z19
+	VFMADD231PS     Z16, Z19, Z0
+	VBROADCASTSS    12(R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z2
+	VBROADCASTSS    12(R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z4
+	VBROADCASTSS    12(SI), Z19
+	VFMADD231PS     Z16, Z19, Z6
+	VBROADCASTSS    12(SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z8
+	VSHUFF32X4      $0xdd, Z17, Z13, Z13
+	VBROADCASTSS    16(R8), Z16
+	VFMADD231PS     Z13, Z16, Z0
+	VBROADCASTSS    16(R8)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z2
+	VBROADCASTSS    16(R8)(DI*2), Z16
+	VFMADD231PS     Z13, Z16, Z4
+	VBROADCASTSS    16(SI), Z16
+	VFMADD231PS     Z13, Z16, Z6
+	VBROADCASTSS    16(SI)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z8
+	VSHUFF32X4      $0xdd, Z15, Z11, Z11
+	VBROADCASTSS    20(R8), Z13
+	VFMADD231PS     Z11, Z13, Z0
+	VBROADCASTSS    20(R8)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z2
+	VBROADCASTSS    20(R8)(DI*2), Z13
+	VFMADD231PS     Z11, Z13, Z4
+	VBROADCASTSS    20(SI), Z13
+	VFMADD231PS     Z11, Z13, Z6
+	VBROADCASTSS    20(SI)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z8
+	VSHUFF32X4      $0xdd, Z18, Z14, Z11
+	VBROADCASTSS    24(R8), Z13
+	VFMADD231PS     Z11, Z13, Z0
+	VBROADCASTSS    24(R8)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z2
+	VBROADCASTSS    24(R8)(DI*2), Z13
+	VFMADD231PS     Z11, Z13, Z4
+	VBROADCASTSS    24(SI), Z13
+	VFMADD231PS     Z11, Z13, Z6
+	VBROADCASTSS    24(SI)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z8
+	VSHUFF32X4      $0xdd, Z12, Z10, Z10
+	VBROADCASTSS    28(R8), Z11
+	VFMADD231PS     Z10, Z11, Z0
+	VBROADCASTSS    28(R8)(DI*1), Z11
+	VFMADD231PS     Z10, Z11, Z2
+	VBROADCASTSS    28(R8)(DI*2), Z11
+	VFMADD231PS     Z10, Z11, Z4
+	VBROADCASTSS    28(SI), Z11
+	VFMADD231PS     Z10, Z11, Z6
+	VBROADCASTSS    28(SI)(DI*1), Z11
+	VFMADD231PS     Z10, Z11, Z8
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y10
+	VINSERTF32X4    $0x01, (R14), Y10, Y10
+	VCVTPH2PS       Y10, Z10
+	VBROADCASTF32X4 (R13)(DX*1), Y11
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y11, Y11
+	VCVTPH2PS       Y11, Z11
+	VBROADCASTF32X4 (R13)(DX*2), Y12
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y12, Y12
+	VCVTPH2PS       Y12, Z12
+	VBROADCASTF32X4 (R13)(BX*1), Y13
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y13, Y13
+	VCVTPH2PS       Y13, Z13
+	VUNPCKLPS       Z11, Z10, Z14
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPS       Z13, Z12, Z11
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPD       Z11, Z14, Z13
+	VUNPCKHPD       Z11, Z14, Z11
+	VUNPCKLPD       Z12, Z10, Z14
+	VUNPCKHPD       Z12, Z10, Z10
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y12
+	VINSERTF32X4    $0x01, (R14), Y12, Y12
+	VCVTPH2PS       Y12, Z12
+	VBROADCASTF32X4 (R13)(DX*1), Y15
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y15, Y15
+	VCVTPH2PS       Y15, Z15
+	VBROADCASTF32X4 (R13)(DX*2), Y16
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y16, Y16
+	VCVTPH2PS       Y16, Z16
+	VBROADCASTF32X4 (R13)(BX*1), Y17
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y17, Y17
+	VCVTPH2PS       Y17, Z17
+	VUNPCKLPS       Z15, Z12, Z18
+	VUNPCKHPS       Z15, Z12, Z12
+	VUNPCKLPS       Z17, Z16, Z15
+	VUNPCKHPS       Z17, Z16, Z16
+	VUNPCKLPD       Z15, Z18, Z17
+	VUNPCKHPD       Z15, Z18, Z15
+	VUNPCKLPD       Z16, Z12, Z18
+	VUNPCKHPD       Z16, Z12, Z12
+	VSHUFF32X4      $0x88, Z17, Z13, Z16
+	VBROADCASTSS    (R8), Z19
+	VFMADD231PS     Z16, Z19, Z1
+	VBROADCASTSS    (R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z3
+	VBROADCASTSS    (R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z5
+	VBROADCASTSS    (SI), Z19
+	VFMADD231PS     Z16, Z19, Z7
+	VBROADCASTSS    (SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z9
+	VSHUFF32X4      $0x88, Z15, Z11, Z16
+	VBROADCASTSS    4(R8), Z19
+	VFMADD231PS     Z16, Z19, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z5
+	VBROADCASTSS    4(SI), Z19
+	VFMADD231PS     Z16, Z19, Z7
+	VBROADCASTSS    4(SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z9
+	VSHUFF32X4      $0x88, Z18, Z14, Z16
+	VBROADCASTSS    8(R8), Z19
+	VFMADD231PS     Z16, Z19, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z5
+	VBROADCASTSS    8(SI), Z19
+	VFMADD231PS     Z16, Z19, Z7
+	VBROADCASTSS    8(SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z9
+	VSHUFF32X4      $0x88, Z12, Z10, Z16
+	VBROADCASTSS    12(R8), Z19
+	VFMADD231PS     Z16, Z19, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z5
+	VBROADCASTSS    12(SI), Z19
+	VFMADD231PS     Z16, Z19, Z7
+	VBROADCASTSS    12(SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z9
+	VSHUFF32X4      $0xdd, Z17, Z13, Z13
+	VBROADCASTSS    16(R8), Z16
+	VFMADD231PS     Z13, Z16, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z16
+	VFMADD231PS     Z13, Z16, Z5
+	VBROADCASTSS    16(SI), Z16
+	VFMADD231PS     Z13, Z16, Z7
+	VBROADCASTSS    16(SI)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z9
+	VSHUFF32X4      $0xdd, Z15, Z11, Z11
+	VBROADCASTSS    20(R8), Z13
+	VFMADD231PS     Z11, Z13, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z13
+	VFMADD231PS     Z11, Z13, Z5
+	VBROADCASTSS    20(SI), Z13
+	VFMADD231PS     Z11, Z13, Z7
+	VBROADCASTSS    20(SI)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z9
+	VSHUFF32X4      $0xdd, Z18, Z14, Z11
+	VBROADCASTSS    24(R8), Z13
+	VFMADD231PS     Z11, Z13, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z13
+	VFMADD231PS     Z11, Z13, Z5
+	VBROADCASTSS    24(SI), Z13
+	VFMADD231PS     Z11, Z13, Z7
+	VBROADCASTSS    24(SI)(DI*1), Z13
+	VFMADD231PS     Z11, Z13, Z9
+	VSHUFF32X4      $0xdd, Z12, Z10, Z10
+	VBROADCASTSS    28(R8), Z11
+	VFMADD231PS     Z10, Z11, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z11
+	VFMADD231PS     Z10, Z11, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z11
+	VFMADD231PS     Z10, Z11, Z5
+	VBROADCASTSS    28(SI), Z11
+	VFMADD231PS     Z10, Z11, Z7
+	VBROADCASTSS    28(SI)(DI*1), Z11
+	VFMADD231PS     Z10, Z11, Z9
+	ADDQ            $0x10, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R11
+	CMPQ            R11, $0x08
+	JGE             l1028
+
+l1029:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPS  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*2)
+	VADDPS  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*2)
+	VADDPS  (DI), Z6, Z6
+	VMOVUPS Z6, (SI)
+	VADDPS  64(DI), Z7, Z7
+	VMOVUPS Z7, 64(SI)
+	VADDPS  (DI)(R8*1), Z8, Z8
+	VMOVUPS Z8, (SI)(R10*1)
+	VADDPS  64(DI)(R8*1), Z9, Z9
+	VMOVUPS Z9, 64(SI)(R10*1)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1027
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots6Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32Dots6Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x01, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1030:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	VXORPS Z8, Z8, Z8
+	VXORPS Z9, Z9, Z9
+	VXORPS Z10, Z10, Z10
+	VXORPS Z11, Z11, Z11
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l1032
+
+l1031:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y12
+	VINSERTF32X4    $0x01, (R14), Y12, Y12
+	VCVTPH2PS       Y12, Z12
+	VBROADCASTF32X4 (R13)(DX*1), Y13
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y13, Y13
+	VCVTPH2PS       Y13, Z13
+	VBROADCASTF32X4 (R13)(DX*2), Y14
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y14, Y14
+	VCVTPH2PS       Y14, Z14
+	VBROADCASTF32X4 (R13)(BX*1), Y15
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y15, Y15
+	VCVTPH2PS       Y15, Z15
+	VUNPCKLPS       Z13, Z12, Z16
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPS       Z15, Z14, Z13
+	VUNPCKHPS       Z15, Z14, Z14
+	VUNPCKLPD       Z13, Z16, Z15
+	VUNPCKHPD       Z13, Z16, Z13
+	VUNPCKLPD       Z14, Z12, Z16
+	VUNPCKHPD       Z14, Z12, Z12
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y14
+	VINSERTF32X4    $0x01, (R14), Y14, Y14
+	VCVTPH2PS       Y14, Z14
+	VBROADCASTF32X4 (R13)(DX*1), Y17
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y17, Y17
+	VCVTPH2PS       Y17, Z17
+	VBROADCASTF32X4 (R13)(DX*2), Y18
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y18, Y18
+	VCVTPH2PS       Y18, Z18
+	VBROADCASTF32X4 (R13)(BX*1), Y19
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y19, Y19
+	VCVTPH2PS       Y19, Z19
+	VUNPCKLPS       Z17, Z14, Z20
+	VUNPCKHPS       Z17, Z14, Z14
+	VUNPCKLPS       Z19, Z18, Z17
+	VUNPCKHPS       Z19, Z18, Z18
+	VUNPCKLPD       Z17, Z20, Z19
+	VUNPCKHPD       Z17, Z20, Z17
+	VUNPCKLPD       Z18, Z14, Z20
+	VUNPCKHPD       Z18, Z14, Z14
+	VSHUFF32X4      $0x88, Z19, Z15, Z18
+	VBROADCASTSS    (R8), Z21
+	VFMADD231PS     Z18, Z21, Z0
+	VBROADCASTSS    (R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z2
+	VBROADCASTSS    (R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z4
+	VBROADCASTSS    (SI), Z21
+	VFMADD231PS     Z18, Z21, Z6
+	VBROADCASTSS    (SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z8
+	VBROADCASTSS    (SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z10
+	VSHUFF32X4      $0x88, Z17, Z13, Z18
+	VBROADCASTSS    4(R8), Z21
+	VFMADD231PS     Z18, Z21, Z0
+	VBROADCASTSS    4(R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z2
+	VBROADCASTSS    4(R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z4
+	VBROADCASTSS    4(SI), Z21
+	VFMADD231PS     Z18, Z21, Z6
+	VBROADCASTSS    4(SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z8
+	VBROADCASTSS    4(SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z10
+	VSHUFF32X4      $0x88, Z20, Z16, Z18
+	VBROADCASTSS    8(R8), Z21
+	VFMADD231PS     Z18, Z21, Z0
+	VBROADCASTSS    8(R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z2
+	VBROADCASTSS    8(R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z4
+	VBROADCASTSS    8(SI), Z21
+	VFMADD231PS     Z18, Z21, Z6
+	VBROADCASTSS    8(SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z8
+	VBROADCASTSS    8(SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z10
+	VSHUFF32X4      $0x88, Z14, Z12, Z18
+	VBROADCASTSS    12(R8), Z21
+	VFMADD231PS     Z18, Z21, Z0
+	VBROADCASTSS    12(R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z2
+	VBROADCASTSS    12(R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z4
+	VBROADCASTSS    12(SI), Z21
+	VFMADD231PS     Z18, Z21, Z6
+	VBROADCASTSS    12(SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z8
+	VBROADCASTSS    12(SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z10
+	VSHUFF32X4      $0xdd, Z19, Z15, Z15
+	VBROADCASTSS    16(R8), Z18
+	VFMADD231PS     Z15, Z18, Z0
+	VBROADCASTSS    16(R8)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z2
+	VBROADCASTSS    16(R8)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z4
+	VBROADCASTSS    16(SI), Z18
+	VFMADD231PS     Z15, Z18, Z6
+	VBROADCASTSS    16(SI)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z8
+	VBROADCASTSS    16(SI)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z10
+	VSHUFF32X4      $0xdd, Z17, Z13, Z13
+	VBROADCASTSS    20(R8), Z15
+	VFMADD231PS     Z13, Z15, Z0
+	VBROADCASTSS    20(R8)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z2
+	VBROADCASTSS    20(R8)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z4
+	VBROADCASTSS    20(SI), Z15
+	VFMADD231PS     Z13, Z15, Z6
+	VBROADCASTSS    20(SI)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z8
+	VBROADCASTSS    20(SI)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z10
+	VSHUFF32X4      $0xdd, Z20, Z16, Z13
+	VBROADCASTSS    24(R8), Z15
+	VFMADD231PS     Z13, Z15, Z0
+	VBROADCASTSS    24(R8)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z2
+	VBROADCASTSS    24(R8)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z4
+	VBROADCASTSS    24(SI), Z15
+	VFMADD231PS     Z13, Z15, Z6
+	VBROADCASTSS    24(SI)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z8
+	VBROADCASTSS    24(SI)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z10
+	VSHUFF32X4      $0xdd, Z14, Z12, Z12
+	VBROADCASTSS    28(R8), Z13
+	VFMADD231PS     Z12, Z13, Z0
+	VBROADCASTSS    28(R8)(DI*1), Z13
+	VFMADD231PS     Z12, Z13, Z2
+	VBROADCASTSS    28(R8)(DI*2), Z13
+	VFMADD231PS     Z12, Z13, Z4
+	VBROADCASTSS    28(SI), Z13
+	VFMADD231PS     Z12, Z13, Z6
+	VBROADCASTSS    28(SI)(DI*1), Z13
+	VFMADD231PS     Z12, Z13, Z8
+	VBROADCASTSS    28(SI)(DI*2), Z13
+	VFMADD231PS     Z12, Z13, Z10
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y12
+	VINSERTF32X4    $0x01, (R14), Y12, Y12
+	VCVTPH2PS       Y12, Z12
+	VBROADCASTF32X4 (R13)(DX*1), Y13
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y13, Y13
+	VCVTPH2PS       Y13, Z13
+	VBROADCASTF32X4 (R13)(DX*2), Y14
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y14, Y14
+	VCVTPH2PS       Y14, Z14
+	VBROADCASTF32X4 (R13)(BX*1), Y15
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y15, Y15
+	VCVTPH2PS       Y15, Z15
+	VUNPCKLPS       Z13, Z12, Z16
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPS       Z15, Z14, Z13
+	VUNPCKHPS       Z15, Z14, Z14
+	VUNPCKLPD       Z13, Z16, Z15
+	VUNPCKHPD       Z13, Z16, Z13
+	VUNPCKLPD       Z14, Z12, Z16
+	VUNPCKHPD       Z14, Z12, Z12
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF32X4 (R13), Y14
+	VINSERTF32X4    $0x01, (R14), Y14, Y14
+	VCVTPH2PS       Y14, Z14
+	VBROADCASTF32X4 (R13)(DX*1), Y17
+	VINSERTF32X4    $0x01, (R14)(DX*1), Y17, Y17
+	VCVTPH2PS       Y17, Z17
+	VBROADCASTF32X4 (R13)(DX*2), Y18
+	VINSERTF32X4    $0x01, (R14)(DX*2), Y18, Y18
+	VCVTPH2PS       Y18, Z18
+	VBROADCASTF32X4 (R13)(BX*1), Y19
+	VINSERTF32X4    $0x01, (R14)(BX*1), Y19, Y19
+	VCVTPH2PS       Y19, Z19
+	VUNPCKLPS       Z17, Z14, Z20
+	VUNPCKHPS       Z17, Z14, Z14
+	VUNPCKLPS       Z19, Z18, Z17
+	VUNPCKHPS       Z19, Z18, Z18
+	VUNPCKLPD       Z17, Z20, Z19
+	VUNPCKHPD       Z17, Z20, Z17
+	VUNPCKLPD       Z18, Z14, Z20
+	VUNPCKHPD       Z18, Z14, Z14
+	VSHUFF32X4      $0x88, Z19, Z15, Z18
+	VBROADCASTSS    (R8), Z21
+	VFMADD231PS     Z18, Z21, Z1
+	VBROADCASTSS    (R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z3
+	VBROADCASTSS    (R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z5
+	VBROADCASTSS    (SI), Z21
+	VFMADD231PS     Z18, Z21, Z7
+	VBROADCASTSS    (SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z9
+	VBROADCASTSS    (SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z11
+	VSHUFF32X4      $0x88, Z17, Z13, Z18
+	VBROADCASTSS    4(R8), Z21
+	VFMADD231PS     Z18, Z21, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z5
+	VBROADCASTSS    4(SI), Z21
+	VFMADD231PS     Z18, Z21, Z7
+	VBROADCASTSS    4(SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z9
+	VBROADCASTSS    4(SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z11
+	VSHUFF32X4      $0x88, Z20, Z16, Z18
+	VBROADCASTSS    8(R8), Z21
+	VFMADD231PS     Z18, Z21, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z5
+	VBROADCASTSS    8(SI), Z21
+	VFMADD231PS     Z18, Z21, Z7
+	VBROADCASTSS    8(SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z9
+	VBROADCASTSS    8(SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z11
+	VSHUFF32X4      $0x88, Z14, Z12, Z18
+	VBROADCASTSS    12(R8), Z21
+	VFMADD231PS     Z18, Z21, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z5
+	VBROADCASTSS    12(SI), Z21
+	VFMADD231PS     Z18, Z21, Z7
+	VBROADCASTSS    12(SI)(DI*1), Z21
+	VFMADD231PS     Z18, Z21, Z9
+	VBROADCASTSS    12(SI)(DI*2), Z21
+	VFMADD231PS     Z18, Z21, Z11
+	VSHUFF32X4      $0xdd, Z19, Z15, Z15
+	VBROADCASTSS    16(R8), Z18
+	VFMADD231PS     Z15, Z18, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z5
+	VBROADCASTSS    16(SI), Z18
+	VFMADD231PS     Z15, Z18, Z7
+	VBROADCASTSS    16(SI)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z9
+	VBROADCASTSS    16(SI)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z11
+	VSHUFF32X4      $0xdd, Z17, Z13, Z13
+	VBROADCASTSS    20(R8), Z15
+	VFMADD231PS     Z13, Z15, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z5
+	VBROADCASTSS    20(SI), Z15
+	VFMADD231PS     Z13, Z15, Z7
+	VBROADCASTSS    20(SI)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z9
+	VBROADCASTSS    20(SI)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z11
+	VSHUFF32X4      $0xdd, Z20, Z16, Z13
+	VBROADCASTSS    24(R8), Z15
+	VFMADD231PS     Z13, Z15, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z5
+	VBROADCASTSS    24(SI), Z15
+	VFMADD231PS     Z13, Z15, Z7
+	VBROADCASTSS    24(SI)(DI*1), Z15
+	VFMADD231PS     Z13, Z15, Z9
+	VBROADCASTSS    24(SI)(DI*2), Z15
+	VFMADD231PS     Z13, Z15, Z11
+	VSHUFF32X4      $0xdd, Z14, Z12, Z12
+	VBROADCASTSS    28(R8), Z13
+	VFMADD231PS     Z12, Z13, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z13
+	VFMADD231PS     Z12, Z13, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z13
+	VFMADD231PS     Z12, Z13, Z5
+	VBROADCASTSS    28(SI), Z13
+	VFMADD231PS     Z12, Z13, Z7
+	VBROADCASTSS    28(SI)(DI*1), Z13
+	VFMADD231PS     Z12, Z13, Z9
+	VBROADCASTSS    28(SI)(DI*2), Z13
+	VFMADD231PS     Z12, Z13, Z11
+	ADDQ            $0x10, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R11
+	CMPQ            R11, $0x08
+	JGE             l1031
+
+l1032:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPS  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*2)
+	VADDPS  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*2)
+	VADDPS  (DI), Z6, Z6
+	VMOVUPS Z6, (SI)
+	VADDPS  64(DI), Z7, Z7
+	VMOVUPS Z7, 64(SI)
+	VADDPS  (DI)(R8*1), Z8, Z8
+	VMOVUPS Z8, (SI)(R10*1)
+	VADDPS  64(DI)(R8*1), Z9, Z9
+	VMOVUPS Z9, 64(SI)(R10*1)
+	VADDPS  (DI)(R8*2), Z10, Z10
+	VMOVUPS Z10, (SI)(R10*2)
+	VADDPS  64(DI)(R8*2), Z11, Z11
+	VMOVUPS Z11, 64(SI)(R10*2)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1030
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend1Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend1Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1033:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000080, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1035
+
+l1034:
+	VCVTPH2PS    (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z5
+	VCVTPH2PS    64(R11), Z6
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z5
+	VCVTPH2PS    64(R11), Z6
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z5
+	VCVTPH2PS    64(R11), Z6
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z5
+	VCVTPH2PS    64(R11), Z6
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1034
+
+l1035:
+	CMPQ R13, $0x01
+	JL   l1037
+
+l1036:
+	VCVTPH2PS    (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z5
+	VCVTPH2PS    64(R11), Z6
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1036
+
+l1037:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1033
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend2Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend2Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1038:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000080, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1040
+
+l1039:
+	VCVTPH2PS    (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z9
+	VCVTPH2PS    64(R11), Z10
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z9
+	VCVTPH2PS    64(R11), Z10
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z9
+	VCVTPH2PS    64(R11), Z10
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z9
+	VCVTPH2PS    64(R11), Z10
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1039
+
+l1040:
+	CMPQ R13, $0x01
+	JL   l1042
+
+l1041:
+	VCVTPH2PS    (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z9
+	VCVTPH2PS    64(R11), Z10
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1041
+
+l1042:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1038
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend3Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend3Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1043:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000080, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1045
+
+l1044:
+	VCVTPH2PS    (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z13
+	VCVTPH2PS    64(R11), Z14
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z15
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z13
+	VCVTPH2PS    64(R11), Z14
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z15
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z13
+	VCVTPH2PS    64(R11), Z14
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z15
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z13
+	VCVTPH2PS    64(R11), Z14
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z15
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1044
+
+l1045:
+	CMPQ R13, $0x01
+	JL   l1047
+
+l1046:
+	VCVTPH2PS    (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z13
+	VCVTPH2PS    64(R11), Z14
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z15
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1046
+
+l1047:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1043
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend4Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend4Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1048:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 192(R9), Z15
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000080, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1050
+
+l1049:
+	VCVTPH2PS    (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z17
+	VCVTPH2PS    64(R11), Z18
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z19
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z17
+	VCVTPH2PS    64(R11), Z18
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z19
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z17
+	VCVTPH2PS    64(R11), Z18
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z19
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z17
+	VCVTPH2PS    64(R11), Z18
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z19
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1049
+
+l1050:
+	CMPQ R13, $0x01
+	JL   l1052
+
+l1051:
+	VCVTPH2PS    (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z17
+	VCVTPH2PS    64(R11), Z18
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z19
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1051
+
+l1052:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	VMOVUPS Z12, (R9)
+	VMOVUPS Z13, 64(R9)
+	VMOVUPS Z14, 128(R9)
+	VMOVUPS Z15, 192(R9)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1048
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend5Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend5Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1053:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 192(R9), Z15
+	VMOVUPS (R9)(DI*1), Z16
+	VMOVUPS 64(R9)(DI*1), Z17
+	VMOVUPS 128(R9)(DI*1), Z18
+	VMOVUPS 192(R9)(DI*1), Z19
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000080, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1055
+
+l1054:
+	VCVTPH2PS    (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z21
+	VCVTPH2PS    64(R11), Z22
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z23
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z21
+	VCVTPH2PS    64(R11), Z22
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z23
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z21
+	VCVTPH2PS    64(R11), Z22
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z23
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z21
+	VCVTPH2PS    64(R11), Z22
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z23
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1054
+
+l1055:
+	CMPQ R13, $0x01
+	JL   l1057
+
+l1056:
+	VCVTPH2PS    (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z21
+	VCVTPH2PS    64(R11), Z22
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z23
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1056
+
+l1057:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	VMOVUPS Z12, (R9)
+	VMOVUPS Z13, 64(R9)
+	VMOVUPS Z14, 128(R9)
+	VMOVUPS Z15, 192(R9)
+	VMOVUPS Z16, (R9)(DI*1)
+	VMOVUPS Z17, 64(R9)(DI*1)
+	VMOVUPS Z18, 128(R9)(DI*1)
+	VMOVUPS Z19, 192(R9)(DI*1)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1053
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend6Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend6Float16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1058:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 192(R9), Z15
+	VMOVUPS (R9)(DI*1), Z16
+	VMOVUPS 64(R9)(DI*1), Z17
+	VMOVUPS 128(R9)(DI*1), Z18
+	VMOVUPS 192(R9)(DI*1), Z19
+	VMOVUPS (R9)(DI*2), Z20
+	VMOVUPS 64(R9)(DI*2), Z21
+	VMOVUPS 128(R9)(DI*2), Z22
+	VMOVUPS 192(R9)(DI*2), Z23
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000080, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1060
+
+l1059:
+	VCVTPH2PS    (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z25
+	VCVTPH2PS    64(R11), Z26
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z25
+	VCVTPH2PS    64(R11), Z26
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z25
+	VCVTPH2PS    64(R11), Z26
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VCVTPH2PS    (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z25
+	VCVTPH2PS    64(R11), Z26
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1059
+
+l1060:
+	CMPQ R13, $0x01
+	JL   l1062
+
+l1061:
+	VCVTPH2PS    (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VCVTPH2PS    32(R11), Z25
+	VCVTPH2PS    64(R11), Z26
+	PREFETCHT1   64(R11)(R9*1)
+	VCVTPH2PS    96(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1061
+
+l1062:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	VMOVUPS Z12, (R9)
+	VMOVUPS Z13, 64(R9)
+	VMOVUPS Z14, 128(R9)
+	VMOVUPS Z15, 192(R9)
+	VMOVUPS Z16, (R9)(DI*1)
+	VMOVUPS Z17, 64(R9)(DI*1)
+	VMOVUPS Z18, 128(R9)(DI*1)
+	VMOVUPS Z19, 192(R9)(DI*1)
+	VMOVUPS Z20, (R9)(DI*2)
+	VMOVUPS Z21, 64(R9)(DI*2)
+	VMOVUPS Z22, 128(R9)(DI*2)
+	VMOVUPS Z23, 192(R9)(DI*2)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1058
+	VZEROUPPER
+	RET
+
+// func avx512Float32PackRowsBFloat16(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32PackRowsBFloat16(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   64(DX), DX
+	SHLQ   $0x01, DX
+	MOVQ   t+0(FP), BX
+	MOVQ   72(BX), BX
+	SHLQ   $0x02, BX
+	MOVQ   t+0(FP), BX
+	MOVQ   48(BX), BX
+	IMUL3Q $0x00000100, BX, BX
+	MOVQ   t+0(FP), SI
+	MOVQ   48(SI), SI
+
+l1063:
+	MOVQ CX, DI
+	MOVQ AX, R8
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
+
+l1064:
+	PREFETCHT1 (DI)(DX*8)
+	PREFETCHT1 64(DI)(DX*8)
+	VPMOVZXWD  (DI), Z0
+	VPSLLD     $0x10, Z0, Z0
+	VMOVUPS    Z0, (R8)
+	VPMOVZXWD  32(DI), Z0
+	VPSLLD     $0x10, Z0, Z0
+	VMOVUPS    Z0, 64(R8)
+	VPMOVZXWD  64(DI), Z0
+	VPSLLD     $0x10, Z0, Z0
+	VMOVUPS    Z0, 128(R8)
+	VPMOVZXWD  96(DI), Z0
+	VPSLLD     $0x10, Z0, Z0
+	VMOVUPS    Z0, 192(R8)
+	ADDQ       $0x00000080, DI
+	ADDQ       BX, R8
+	DECQ       R9
+	JG         l1064
+	ADDQ       DX, CX
+	ADDQ       $0x00000100, AX
+	DECQ       SI
+	JG         l1063
+	VZEROUPPER
+	RET
+
+// func avx512Float32PackStripBFloat16(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32PackStripBFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         64(AX), AX
+	SHLQ         $0x01, AX
+	LEAQ         (AX)(AX*2), CX
+	VBROADCASTSS cffff<>+0(SB), Z0
+	VPSLLD       $0x10, Z0, Z0
+	MOVQ         t+0(FP), DX
+	MOVQ         (DX), DX
+	MOVQ         t+0(FP), BX
+	MOVQ         24(BX), BX
+	MOVQ         t+0(FP), SI
+	MOVQ         48(SI), SI
+	MOVQ         t+0(FP), DI
+	MOVQ         72(DI), DI
+	SHLQ         $0x02, DI
+	CMPQ         SI, $0x20
+	JL           l1066
+
+l1065:
+	IMUL3Q          $0x00000010, AX, R8
+	ADDQ            BX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	MOVQ            BX, R9
+	MOVQ            R9, R10
+	LEAQ            (R10)(AX*4), R9
+	MOVQ            R9, R11
+	LEAQ            (R11)(AX*4), R9
+	VBROADCASTF64X4 (R10), Z1
+	VINSERTF64X4    $0x01, (R11), Z1, Z1
+	VBROADCASTF64X4 (R10)(AX*1), Z2
+	VINSERTF64X4    $0x01, (R11)(AX*1), Z2, Z2
+	VBROADCASTF64X4 (R10)(AX*2), Z3
+	VINSERTF64X4    $0x01, (R11)(AX*2), Z3, Z3
+	VBROADCASTF64X4 (R10)(CX*1), Z4
+	VINSERTF64X4    $0x01, (R11)(CX*1), Z4, Z4
+	VUNPCKLPS       Z2, Z1, Z5
+	VUNPCKHPS       Z2, Z1, Z1
+	VUNPCKLPS       Z4, Z3, Z2
+	VUNPCKHPS       Z4, Z3, Z3
+	VUNPCKLPD       Z2, Z5, Z4
+	VUNPCKHPD       Z2, Z5, Z2
+	VUNPCKLPD       Z3, Z1, Z5
+	VUNPCKHPD       Z3, Z1, Z1
+	MOVQ            R9, R10
+	LEAQ            (R10)(AX*4), R9
+	MOVQ            R9, R11
+	LEAQ            (R11)(AX*4), R9
+	VBROADCASTF64X4 (R10), Z3
+	VINSERTF64X4    $0x01, (R11), Z3, Z3
+	VBROADCASTF64X4 (R10)(AX*1), Z6
+	VINSERTF64X4    $0x01, (R11)(AX*1), Z6, Z6
+	VBROADCASTF64X4 (R10)(AX*2), Z7
+	VINSERTF64X4    $0x01, (R11)(AX*2), Z7, Z7
+	VBROADCASTF64X4 (R10)(CX*1), Z8
+	VINSERTF64X4    $0x01, (R11)(CX*1), Z8, Z8
+	VUNPCKLPS       Z6, Z3, Z9
+	VUNPCKHPS       Z6, Z3, Z3
+	VUNPCKLPS       Z8, Z7, Z6
+	VUNPCKHPS       Z8, Z7, Z7
+	VUNPCKLPD       Z6, Z9, Z8
+	VUNPCKHPD       Z6, Z9, Z6
+	VUNPCKLPD       Z7, Z3, Z9
+	VUNPCKHPD       Z7, Z3, Z3
+	VSHUFF32X4      $0x88, Z8, Z4, Z7
+	VPSLLD          $0x10, Z7, Z10
+	VMOVUPS         Z10, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z7, Z7
+	VMOVUPS         Z7, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z6, Z2, Z7
+	VPSLLD          $0x10, Z7, Z10
+	VMOVUPS         Z10, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z7, Z7
+	VMOVUPS         Z7, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z9, Z5, Z7
+	VPSLLD          $0x10, Z7, Z10
+	VMOVUPS         Z10, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z7, Z7
+	VMOVUPS         Z7, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z3, Z1, Z7
+	VPSLLD          $0x10, Z7, Z10
+	VMOVUPS         Z10, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z7, Z7
+	VMOVUPS         Z7, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z8, Z4, Z4
+	VPSLLD          $0x10, Z4, Z7
+	VMOVUPS         Z7, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z4, Z4
+	VMOVUPS         Z4, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z6, Z2, Z2
+	VPSLLD          $0x10, Z2, Z4
+	VMOVUPS         Z4, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z2, Z2
+	VMOVUPS         Z2, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z9, Z5, Z2
+	VPSLLD          $0x10, Z2, Z4
+	VMOVUPS         Z4, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z2, Z2
+	VMOVUPS         Z2, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z3, Z1, Z1
+	VPSLLD          $0x10, Z1, Z2
+	VMOVUPS         Z2, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z1, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	ADDQ            $0x20, BX
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	MOVQ            BX, R8
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	MOVQ            R8, R10
+	LEAQ            (R10)(AX*4), R8
+	VBROADCASTF64X4 (R9), Z1
+	VINSERTF64X4    $0x01, (R10), Z1, Z1
+	VBROADCASTF64X4 (R9)(AX*1), Z2
+	VINSERTF64X4    $0x01, (R10)(AX*1), Z2, Z2
+	VBROADCASTF64X4 (R9)(AX*2), Z3
+	VINSERTF64X4    $0x01, (R10)(AX*2), Z3, Z3
+	VBROADCASTF64X4 (R9)(CX*1), Z4
+	VINSERTF64X4    $0x01, (R10)(CX*1), Z4, Z4
+	VUNPCKLPS       Z2, Z1, Z5
+	VUNPCKHPS       Z2, Z1, Z1
+	VUNPCKLPS       Z4, Z3, Z2
+	VUNPCKHPS       Z4, Z3, Z3
+	VUNPCKLPD       Z2, Z5, Z4
+	VUNPCKHPD       Z2, Z5, Z2
+	VUNPCKLPD       Z3, Z1, Z5
+	VUNPCKHPD       Z3, Z1, Z1
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	MOVQ            R8, R10
+	LEAQ            (R10)(AX*4), R8
+	VBROADCASTF64X4 (R9), Z3
+	VINSERTF64X4    $0x01, (R10), Z3, Z3
+	VBROADCASTF64X4 (R9)(AX*1), Z6
+	VINSERTF64X4    $0x01, (R10)(AX*1), Z6, Z6
+	VBROADCASTF64X4 (R9)(AX*2), Z7
+	VINSERTF64X4    $0x01, (R10)(AX*2), Z7, Z7
+	VBROADCASTF64X4 (R9)(CX*1), Z8
+	VINSERTF64X4    $0x01, (R10)(CX*1), Z8, Z8
+	VUNPCKLPS       Z6, Z3, Z9
+	VUNPCKHPS       Z6, Z3, Z3
+	VUNPCKLPS       Z8, Z7, Z6
+	VUNPCKHPS       Z8, Z7, Z7
+	VUNPCKLPD       Z6, Z9, Z8
+	VUNPCKHPD       Z6, Z9, Z6
+	VUNPCKLPD       Z7, Z3, Z9
+	VUNPCKHPD       Z7, Z3, Z3
+	VSHUFF32X4      $0x88, Z8, Z4, Z7
+	VPSLLD          $0x10, Z7, Z10
+	VMOVUPS         Z10, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z7, Z7
+	VMOVUPS         Z7, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z6, Z2, Z7
+	VPSLLD          $0x10, Z7, Z10
+	VMOVUPS         Z10, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z7, Z7
+	VMOVUPS         Z7, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z9, Z5, Z7
+	VPSLLD          $0x10, Z7, Z10
+	VMOVUPS         Z10, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z7, Z7
+	VMOVUPS         Z7, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z3, Z1, Z7
+	VPSLLD          $0x10, Z7, Z10
+	VMOVUPS         Z10, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z7, Z7
+	VMOVUPS         Z7, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z8, Z4, Z4
+	VPSLLD          $0x10, Z4, Z7
+	VMOVUPS         Z7, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z4, Z4
+	VMOVUPS         Z4, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z6, Z2, Z2
+	VPSLLD          $0x10, Z2, Z4
+	VMOVUPS         Z4, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z2, Z2
+	VMOVUPS         Z2, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z9, Z5, Z2
+	VPSLLD          $0x10, Z2, Z4
+	VMOVUPS         Z4, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z2, Z2
+	VMOVUPS         Z2, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z3, Z1, Z1
+	VPSLLD          $0x10, Z1, Z2
+	VMOVUPS         Z2, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z1, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	ADDQ            $0x20, BX
+	SUBQ            $0x20, SI
+	CMPQ            SI, $0x20
+	JGE             l1065
+
+l1066:
+	CMPQ SI, $0x10
+	JL   l1068
+
+l1067:
+	MOVQ            BX, R8
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	MOVQ            R8, R10
+	LEAQ            (R10)(AX*4), R8
+	VBROADCASTF64X4 (R9), Z1
+	VINSERTF64X4    $0x01, (R10), Z1, Z1
+	VBROADCASTF64X4 (R9)(AX*1), Z2
+	VINSERTF64X4    $0x01, (R10)(AX*1), Z2, Z2
+	VBROADCASTF64X4 (R9)(AX*2), Z3
+	VINSERTF64X4    $0x01, (R10)(AX*2), Z3, Z3
+	VBROADCASTF64X4 (R9)(CX*1), Z4
+	VINSERTF64X4    $0x01, (R10)(CX*1), Z4, Z4
+	VUNPCKLPS       Z2, Z1, Z5
+	VUNPCKHPS       Z2, Z1, Z1
+	VUNPCKLPS       Z4, Z3, Z2
+	VUNPCKHPS       Z4, Z3, Z3
+	VUNPCKLPD       Z2, Z5, Z4
+	VUNPCKHPD       Z2, Z5, Z2
+	VUNPCKLPD       Z3, Z1, Z5
+	VUNPCKHPD       Z3, Z1, Z1
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	MOVQ            R8, R10
+	LEAQ            (R10)(AX*4), R8
+	VBROADCASTF64X4 (R9), Z3
+	VINSERTF64X4    $0x01, (R10), Z3, Z3
+	VBROADCASTF64X4 (R9)(AX*1), Z6
+	VINSERTF64X4    $0x01, (R10)(AX*1), Z6, Z6
+	VBROADCASTF64X4 (R9)(AX*2), Z7
+	VINSERTF64X4    $0x01, (R10)(AX*2), Z7, Z7
+	VBROADCASTF64X4 (R9)(CX*1), Z8
+	VINSERTF64X4    $0x01, (R10)(CX*1), Z8, Z8
+	VUNPCKLPS       Z6, Z3, Z9
+	VUNPCKHPS       Z6, Z3, Z3
+	VUNPCKLPS       Z8, Z7, Z6
+	VUNPCKHPS       Z8, Z7, Z7
+	VUNPCKLPD       Z6, Z9, Z8
+	VUNPCKHPD       Z6, Z9, Z6
+	VUNPCKLPD       Z7, Z3, Z9
+	VUNPCKHPD       Z7, Z3, Z3
+	VSHUFF32X4      $0x88, Z8, Z4, Z7
+	VPSLLD          $0x10, Z7, Z10
+	VMOVUPS         Z10, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z7, Z7
+	VMOVUPS         Z7, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z6, Z2, Z7
+	VPSLLD          $0x10, Z7, Z10
+	VMOVUPS         Z10, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z7, Z7
+	VMOVUPS         Z7, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z9, Z5, Z7
+	VPSLLD          $0x10, Z7, Z10
+	VMOVUPS         Z10, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z7, Z7
+	VMOVUPS         Z7, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z3, Z1, Z7
+	VPSLLD          $0x10, Z7, Z10
+	VMOVUPS         Z10, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z7, Z7
+	VMOVUPS         Z7, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z8, Z4, Z4
+	VPSLLD          $0x10, Z4, Z7
+	VMOVUPS         Z7, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z4, Z4
+	VMOVUPS         Z4, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z6, Z2, Z2
+	VPSLLD          $0x10, Z2, Z4
+	VMOVUPS         Z4, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z2, Z2
+	VMOVUPS         Z2, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z9, Z5, Z2
+	VPSLLD          $0x10, Z2, Z4
+	VMOVUPS         Z4, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z2, Z2
+	VMOVUPS         Z2, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z3, Z1, Z1
+	VPSLLD          $0x10, Z1, Z2
+	VMOVUPS         Z2, (DX)
+	ADDQ            DI, DX
+	VANDPS          Z0, Z1, Z1
+	VMOVUPS         Z1, (DX)
+	ADDQ            DI, DX
+	ADDQ            $0x20, BX
+	SUBQ            $0x10, SI
+	CMPQ            SI, $0x10
+	JGE             l1067
+
+l1068:
+	VZEROUPPER
+	RET
+
+DATA cffff<>+0(SB)/8, $0x000000000000ffff
+GLOBL cffff<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float32Dots1BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Dots1BFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         152(AX), AX
+	MOVQ         t+0(FP), CX
+	MOVQ         120(CX), DX
+	SHLQ         $0x01, DX
+	LEAQ         (DX)(DX*2), BX
+	VBROADCASTSS cffff<>+0(SB), Z0
+	VPSLLD       $0x10, Z0, Z0
+	XORQ         CX, CX
+
+l1069:
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   160(R9), R9
+	IMULQ  DX, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	ADDQ   R10, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x10
+	JL     l1071
+
+l1070:
+	MOVQ            DI, R11
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z3
+	VINSERTF64X4    $0x01, (R13), Z3, Z3
+	VBROADCASTF64X4 (R12)(DX*1), Z4
+	VINSERTF64X4    $0x01, (R13)(DX*1), Z4, Z4
+	VBROADCASTF64X4 (R12)(DX*2), Z5
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z5, Z5
+	VBROADCASTF64X4 (R12)(BX*1), Z6
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z6, Z6
+	VUNPCKLPS       Z4, Z3, Z7
+	VUNPCKHPS       Z4, Z3, Z3
+	VUNPCKLPS       Z6, Z5, Z4
+	VUNPCKHPS       Z6, Z5, Z5
+	VUNPCKLPD       Z4, Z7, Z6
+	VUNPCKHPD       Z4, Z7, Z4
+	VUNPCKLPD       Z5, Z3, Z7
+	VUNPCKHPD       Z5, Z3, Z3
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z5
+	VINSERTF64X4    $0x01, (R13), Z5, Z5
+	VBROADCASTF64X4 (R12)(DX*1), Z8
+	VINSERTF64X4    $0x01, (R13)(DX*1), Z8, Z8
+	VBROADCASTF64X4 (R12)(DX*2), Z9
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z9, Z9
+	VBROADCASTF64X4 (R12)(BX*1), Z10
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z10, Z10
+	VUNPCKLPS       Z8, Z5, Z11
+	VUNPCKHPS       Z8, Z5, Z5
+	VUNPCKLPS       Z10, Z9, Z8
+	VUNPCKHPS       Z10, Z9, Z9
+	VUNPCKLPD       Z8, Z11, Z10
+	VUNPCKHPD       Z8, Z11, Z8
+	VUNPCKLPD       Z9, Z5, Z11
+	VUNPCKHPD       Z9, Z5, Z5
+	VSHUFF32X4      $0x88, Z10, Z6, Z9
+	VPSLLD          $0x10, Z9, Z12
+	VBROADCASTSS    (R8), Z13
+	VFMADD231PS     Z12, Z13, Z1
+	VANDPS          Z0, Z9, Z9
+	VBROADCASTSS    4(R8), Z12
+	VFMADD231PS     Z9, Z12, Z1
+	VSHUFF32X4      $0x88, Z8, Z4, Z9
+	VPSLLD          $0x10, Z9, Z12
+	VBROADCASTSS    8(R8), Z13
+	VFMADD231PS     Z12, Z13, Z1
+	VANDPS          Z0, Z9, Z9
+	VBROADCASTSS    12(R8), Z12
+	VFMADD231PS     Z9, Z12, Z1
+	VSHUFF32X4      $0x88, Z11, Z7, Z9
+	VPSLLD          $0x10, Z9, Z12
+	VBROADCASTSS    16(R8), Z13
+	VFMADD231PS     Z12, Z13, Z1
+	VANDPS          Z0, Z9, Z9
+	VBROADCASTSS    20(R8), Z12
+	VFMADD231PS     Z9, Z12, Z1
+	VSHUFF32X4      $0x88, Z5, Z3, Z9
+	VPSLLD          $0x10, Z9, Z12
+	VBROADCASTSS    24(R8), Z13
+	VFMADD231PS     Z12, Z13, Z1
+	VANDPS          Z0, Z9, Z9
+	VBROADCASTSS    28(R8), Z12
+	VFMADD231PS     Z9, Z12, Z1
+	VSHUFF32X4      $0xdd, Z10, Z6, Z6
+	VPSLLD          $0x10, Z6, Z9
+	VBROADCASTSS    32(R8), Z10
+	VFMADD231PS     Z9, Z10, Z1
+	VANDPS          Z0, Z6, Z6
+	VBROADCASTSS    36(R8), Z9
+	VFMADD231PS     Z6, Z9, Z1
+	VSHUFF32X4      $0xdd, Z8, Z4, Z4
+	VPSLLD          $0x10, Z4, Z6
+	VBROADCASTSS    40(R8), Z8
+	VFMADD231PS     Z6, Z8, Z1
+	VANDPS          Z0, Z4, Z4
+	VBROADCASTSS    44(R8), Z6
+	VFMADD231PS     Z4, Z6, Z1
+	VSHUFF32X4      $0xdd, Z11, Z7, Z4
+	VPSLLD          $0x10, Z4, Z6
+	VBROADCASTSS    48(R8), Z7
+	VFMADD231PS     Z6, Z7, Z1
+	VANDPS          Z0, Z4, Z4
+	VBROADCASTSS    52(R8), Z6
+	VFMADD231PS     Z4, Z6, Z1
+	VSHUFF32X4      $0xdd, Z5, Z3, Z3
+	VPSLLD          $0x10, Z3, Z4
+	VBROADCASTSS    56(R8), Z5
+	VFMADD231PS     Z4, Z5, Z1
+	VANDPS          Z0, Z3, Z3
+	VBROADCASTSS    60(R8), Z4
+	VFMADD231PS     Z3, Z4, Z1
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z3
+	VINSERTF64X4    $0x01, (R13), Z3, Z3
+	VBROADCASTF64X4 (R12)(DX*1), Z4
+	VINSERTF64X4    $0x01, (R13)(DX*1), Z4, Z4
+	VBROADCASTF64X4 (R12)(DX*2), Z5
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z5, Z5
+	VBROADCASTF64X4 (R12)(BX*1), Z6
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z6, Z6
+	VUNPCKLPS       Z4, Z3, Z7
+	VUNPCKHPS       Z4, Z3, Z3
+	VUNPCKLPS       Z6, Z5, Z4
+	VUNPCKHPS       Z6, Z5, Z5
+	VUNPCKLPD       Z4, Z7, Z6
+	VUNPCKHPD       Z4, Z7, Z4
+	VUNPCKLPD       Z5, Z3, Z7
+	VUNPCKHPD       Z5, Z3, Z3
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z5
+	VINSERTF64X4    $0x01, (R13), Z5, Z5
+	VBROADCASTF64X4 (R12)(DX*1), Z8
+	VINSERTF64X4    $0x01, (R13)(DX*1), Z8, Z8
+	VBROADCASTF64X4 (R12)(DX*2), Z9
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z9, Z9
+	VBROADCASTF64X4 (R12)(BX*1), Z10
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z10, Z10
+	VUNPCKLPS       Z8, Z5, Z11
+	VUNPCKHPS       Z8, Z5, Z5
+	VUNPCKLPS       Z10, Z9, Z8
+	VUNPCKHPS       Z10, Z9, Z9
+	VUNPCKLPD       Z8, Z11, Z10
+	VUNPCKHPD       Z8, Z11, Z8
+	VUNPCKLPD       Z9, Z5, Z11
+	VUNPCKHPD       Z9, Z5, Z5
+	VSHUFF32X4      $0x88, Z10, Z6, Z9
+	VPSLLD          $0x10, Z9, Z12
+	VBROADCASTSS    (R8), Z13
+	VFMADD231PS     Z12, Z13, Z2
+	VANDPS          Z0, Z9, Z9
+	VBROADCASTSS    4(R8), Z12
+	VFMADD231PS     Z9, Z12, Z2
+	VSHUFF32X4      $0x88, Z8, Z4, Z9
+	VPSLLD          $0x10, Z9, Z12
+	VBROADCASTSS    8(R8), Z13
+	VFMADD231PS     Z12, Z13, Z2
+	VANDPS          Z0, Z9, Z9
+	VBROADCASTSS    12(R8), Z12
+	VFMADD231PS     Z9, Z12, Z2
+	VSHUFF32X4      $0x88, Z11, Z7, Z9
+	VPSLLD          $0x10, Z9, Z12
+	VBROADCASTSS    16(R8), Z13
+	VFMADD231PS     Z12, Z13, Z2
+	VANDPS          Z0, Z9, Z9
+	VBROADCASTSS    20(R8), Z12
+	VFMADD231PS     Z9, Z12, Z2
+	VSHUFF32X4      $0x88, Z5, Z3, Z9
+	VPSLLD          $0x10, Z9, Z12
+	VBROADCASTSS    24(R8), Z13
+	VFMADD231PS     Z12, Z13, Z2
+	VANDPS          Z0, Z9, Z9
+	VBROADCASTSS    28(R8), Z12
+	VFMADD231PS     Z9, Z12, Z2
+	VSHUFF32X4      $0xdd, Z10, Z6, Z6
+	VPSLLD          $0x10, Z6, Z9
+	VBROADCASTSS    32(R8), Z10
+	VFMADD231PS     Z9, Z10, Z2
+	VANDPS          Z0, Z6, Z6
+	VBROADCASTSS    36(R8), Z9
+	VFMADD231PS     Z6, Z9, Z2
+	VSHUFF32X4      $0xdd, Z8, Z4, Z4
+	VPSLLD          $0x10, Z4, Z6
+	VBROADCASTSS    40(R8), Z8
+	VFMADD231PS     Z6, Z8, Z2
+	VANDPS          Z0, Z4, Z4
+	VBROADCASTSS    44(R8), Z6
+	VFMADD231PS     Z4, Z6, Z2
+	VSHUFF32X4      $0xdd, Z11, Z7, Z4
+	VPSLLD          $0x10, Z4, Z6
+	VBROADCASTSS    48(R8), Z7
+	VFMADD231PS     Z6, Z7, Z2
+	VANDPS          Z0, Z4, Z4
+	VBROADCASTSS    52(R8), Z6
+	VFMADD231PS     Z4, Z6, Z2
+	VSHUFF32X4      $0xdd, Z5, Z3, Z3
+	VPSLLD          $0x10, Z3, Z4
+	VBROADCASTSS    56(R8), Z5
+	VFMADD231PS     Z4, Z5, Z2
+	VANDPS          Z0, Z3, Z3
+	VBROADCASTSS    60(R8), Z4
+	VFMADD231PS     Z3, Z4, Z2
+	ADDQ            $0x20, DI
+	ADDQ            $0x40, R8
+	ADDQ            $0x40, SI
+	SUBQ            $0x10, R10
+	CMPQ            R10, $0x10
+	JGE             l1070
+
+l1071:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R8
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Z1, Z1
+	VMOVUPS Z1, (R8)
+	VADDPS  64(R9), Z2, Z2
+	VMOVUPS Z2, 64(R8)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1069
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots2BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Dots2BFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         152(AX), AX
+	MOVQ         t+0(FP), CX
+	MOVQ         120(CX), DX
+	SHLQ         $0x01, DX
+	LEAQ         (DX)(DX*2), BX
+	VBROADCASTSS cffff<>+0(SB), Z0
+	VPSLLD       $0x10, Z0, Z0
+	XORQ         CX, CX
+
+l1072:
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x10
+	JL     l1074
+
+l1073:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z5
+	VINSERTF64X4    $0x01, (R14), Z5, Z5
+	VBROADCASTF64X4 (R13)(DX*1), Z6
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z6, Z6
+	VBROADCASTF64X4 (R13)(DX*2), Z7
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z7, Z7
+	VBROADCASTF64X4 (R13)(BX*1), Z8
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z8, Z8
+	VUNPCKLPS       Z6, Z5, Z9
+	VUNPCKHPS       Z6, Z5, Z5
+	VUNPCKLPS       Z8, Z7, Z6
+	VUNPCKHPS       Z8, Z7, Z7
+	VUNPCKLPD       Z6, Z9, Z8
+	VUNPCKHPD       Z6, Z9, Z6
+	VUNPCKLPD       Z7, Z5, Z9
+	VUNPCKHPD       Z7, Z5, Z5
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z7
+	VINSERTF64X4    $0x01, (R14), Z7, Z7
+	VBROADCASTF64X4 (R13)(DX*1), Z10
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z10, Z10
+	VBROADCASTF64X4 (R13)(DX*2), Z11
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z11, Z11
+	VBROADCASTF64X4 (R13)(BX*1), Z12
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z12, Z12
+	VUNPCKLPS       Z10, Z7, Z13
+	VUNPCKHPS       Z10, Z7, Z7
+	VUNPCKLPS       Z12, Z11, Z10
+	VUNPCKHPS       Z12, Z11, Z11
+	VUNPCKLPD       Z10, Z13, Z12
+	VUNPCKHPD       Z10, Z13, Z10
+	VUNPCKLPD       Z11, Z7, Z13
+	VUNPCKHPD       Z11, Z7, Z7
+	VSHUFF32X4      $0x88, Z12, Z8, Z11
+	VPSLLD          $0x10, Z11, Z14
+	VBROADCASTSS    (R8), Z15
+	VFMADD231PS     Z14, Z15, Z1
+	VBROADCASTSS    (R8)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z3
+	VANDPS          Z0, Z11, Z11
+	VBROADCASTSS    4(R8), Z14
+	VFMADD231PS     Z11, Z14, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z14
+	VFMADD231PS     Z11, Z14, Z3
+	VSHUFF32X4      $0x88, Z10, Z6, Z11
+	VPSLLD          $0x10, Z11, Z14
+	VBROADCASTSS    8(R8), Z15
+	VFMADD231PS     Z14, Z15, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z3
+	VANDPS          Z0, Z11, Z11
+	VBROADCASTSS    12(R8), Z14
+	VFMADD231PS     Z11, Z14, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z14
+	VFMADD231PS     Z11, Z14, Z3
+	VSHUFF32X4      $0x88, Z13, Z9, Z11
+	VPSLLD          $0x10, Z11, Z14
+	VBROADCASTSS    16(R8), Z15
+	VFMADD231PS     Z14, Z15, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z3
+	VANDPS          Z0, Z11, Z11
+	VBROADCASTSS    20(R8), Z14
+	VFMADD231PS     Z11, Z14, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z14
+	VFMADD231PS     Z11, Z14, Z3
+	VSHUFF32X4      $0x88, Z7, Z5, Z11
+	VPSLLD          $0x10, Z11, Z14
+	VBROADCASTSS    24(R8), Z15
+	VFMADD231PS     Z14, Z15, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z3
+	VANDPS          Z0, Z11, Z11
+	VBROADCASTSS    28(R8), Z14
+	VFMADD231PS     Z11, Z14, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z14
+	VFMADD231PS     Z11, Z14, Z3
+	VSHUFF32X4      $0xdd, Z12, Z8, Z8
+	VPSLLD          $0x10, Z8, Z11
+	VBROADCASTSS    32(R8), Z12
+	VFMADD231PS     Z11, Z12, Z1
+	VBROADCASTSS    32(R8)(DI*1), Z12
+	VFMADD231PS     Z11, Z12, Z3
+	VANDPS          Z0, Z8, Z8
+	VBROADCASTSS    36(R8), Z11
+	VFMADD231PS     Z8, Z11, Z1
+	VBROADCASTSS    36(R8)(DI*1), Z11
+	VFMADD231PS     Z8, Z11, Z3
+	VSHUFF32X4      $0xdd, Z10, Z6, Z6
+	VPSLLD          $0x10, Z6, Z8
+	VBROADCASTSS    40(R8), Z10
+	VFMADD231PS     Z8, Z10, Z1
+	VBROADCASTSS    40(R8)(DI*1), Z10
+	VFMADD231PS     Z8, Z10, Z3
+	VANDPS          Z0, Z6, Z6
+	VBROADCASTSS    44(R8), Z8
+	VFMADD231PS     Z6, Z8, Z1
+	VBROADCASTSS    44(R8)(DI*1), Z8
+	VFMADD231PS     Z6, Z8, Z3
+	VSHUFF32X4      $0xdd, Z13, Z9, Z6
+	VPSLLD          $0x10, Z6, Z8
+	VBROADCASTSS    48(R8), Z9
+	VFMADD231PS     Z8, Z9, Z1
+	VBROADCASTSS    48(R8)(DI*1), Z9
+	VFMADD231PS     Z8, Z9, Z3
+	VANDPS          Z0, Z6, Z6
+	VBROADCASTSS    52(R8), Z8
+	VFMADD231PS     Z6, Z8, Z1
+	VBROADCASTSS    52(R8)(DI*1), Z8
+	VFMADD231PS     Z6, Z8, Z3
+	VSHUFF32X4      $0xdd, Z7, Z5, Z5
+	VPSLLD          $0x10, Z5, Z6
+	VBROADCASTSS    56(R8), Z7
+	VFMADD231PS     Z6, Z7, Z1
+	VBROADCASTSS    56(R8)(DI*1), Z7
+	VFMADD231PS     Z6, Z7, Z3
+	VANDPS          Z0, Z5, Z5
+	VBROADCASTSS    60(R8), Z6
+	VFMADD231PS     Z5, Z6, Z1
+	VBROADCASTSS    60(R8)(DI*1), Z6
+	VFMADD231PS     Z5, Z6, Z3
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z5
+	VINSERTF64X4    $0x01, (R14), Z5, Z5
+	VBROADCASTF64X4 (R13)(DX*1), Z6
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z6, Z6
+	VBROADCASTF64X4 (R13)(DX*2), Z7
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z7, Z7
+	VBROADCASTF64X4 (R13)(BX*1), Z8
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z8, Z8
+	VUNPCKLPS       Z6, Z5, Z9
+	VUNPCKHPS       Z6, Z5, Z5
+	VUNPCKLPS       Z8, Z7, Z6
+	VUNPCKHPS       Z8, Z7, Z7
+	VUNPCKLPD       Z6, Z9, Z8
+	VUNPCKHPD       Z6, Z9, Z6
+	VUNPCKLPD       Z7, Z5, Z9
+	VUNPCKHPD       Z7, Z5, Z5
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z7
+	VINSERTF64X4    $0x01, (R14), Z7, Z7
+	VBROADCASTF64X4 (R13)(DX*1), Z10
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z10, Z10
+	VBROADCASTF64X4 (R13)(DX*2), Z11
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z11, Z11
+	VBROADCASTF64X4 (R13)(BX*1), Z12
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z12, Z12
+	VUNPCKLPS       Z10, Z7, Z13
+	VUNPCKHPS       Z10, Z7, Z7
+	VUNPCKLPS       Z12, Z11, Z10
+	VUNPCKHPS       Z12, Z11, Z11
+	VUNPCKLPD       Z10, Z13, Z12
+	VUNPCKHPD       Z10, Z13, Z10
+	VUNPCKLPD       Z11, Z7, Z13
+	VUNPCKHPD       Z11, Z7, Z7
+	VSHUFF32X4      $0x88, Z12, Z8, Z11
+	VPSLLD          $0x10, Z11, Z14
+	VBROADCASTSS    (R8), Z15
+	VFMADD231PS     Z14, Z15, Z2
+	VBROADCASTSS    (R8)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z4
+	VANDPS          Z0, Z11, Z11
+	VBROADCASTSS    4(R8), Z14
+	VFMADD231PS     Z11, Z14, Z2
+	VBROADCASTSS    4(R8)(DI*1), Z14
+	VFMADD231PS     Z11, Z14, Z4
+	VSHUFF32X4      $0x88, Z10, Z6, Z11
+	VPSLLD          $0x10, Z11, Z14
+	VBROADCASTSS    8(R8), Z15
+	VFMADD231PS     Z14, Z15, Z2
+	VBROADCASTSS    8(R8)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z4
+	VANDPS          Z0, Z11, Z11
+	VBROADCASTSS    12(R8), Z14
+	VFMADD231PS     Z11, Z14, Z2
+	VBROADCASTSS    12(R8)(DI*1), Z14
+	VFMADD231PS     Z11, Z14, Z4
+	VSHUFF32X4      $0x88, Z13, Z9, Z11
+	VPSLLD          $0x10, Z11, Z14
+	VBROADCASTSS    16(R8), Z15
+	VFMADD231PS     Z14, Z15, Z2
+	VBROADCASTSS    16(R8)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z4
+	VANDPS          Z0, Z11, Z11
+	VBROADCASTSS    20(R8), Z14
+	VFMADD231PS     Z11, Z14, Z2
+	VBROADCASTSS    20(R8)(DI*1), Z14
+	VFMADD231PS     Z11, Z14, Z4
+	VSHUFF32X4      $0x88, Z7, Z5, Z11
+	VPSLLD          $0x10, Z11, Z14
+	VBROADCASTSS    24(R8), Z15
+	VFMADD231PS     Z14, Z15, Z2
+	VBROADCASTSS    24(R8)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z4
+	VANDPS          Z0, Z11, Z11
+	VBROADCASTSS    28(R8), Z14
+	VFMADD231PS     Z11, Z14, Z2
+	VBROADCASTSS    28(R8)(DI*1), Z14
+	VFMADD231PS     Z11, Z14, Z4
+	VSHUFF32X4      $0xdd, Z12, Z8, Z8
+	VPSLLD          $0x10, Z8, Z11
+	VBROADCASTSS    32(R8), Z12
+	VFMADD231PS     Z11, Z12, Z2
+	VBROADCASTSS    32(R8)(DI*1), Z12
+	VFMADD231PS     Z11, Z12, Z4
+	VANDPS          Z0, Z8, Z8
+	VBROADCASTSS    36(R8), Z11
+	VFMADD231PS     Z8, Z11, Z2
+	VBROADCASTSS    36(R8)(DI*1), Z11
+	VFMADD231PS     Z8, Z11, Z4
+	VSHUFF32X4      $0xdd, Z10, Z6, Z6
+	VPSLLD          $0x10, Z6, Z8
+	VBROADCASTSS    40(R8), Z10
+	VFMADD231PS     Z8, Z10, Z2
+	VBROADCASTSS    40(R8)(DI*1), Z10
+	VFMADD231PS     Z8, Z10, Z4
+	VANDPS          Z0, Z6, Z6
+	VBROADCASTSS    44(R8), Z8
+	VFMADD231PS     Z6, Z8, Z2
+	VBROADCASTSS    44(R8)(DI*1), Z8
+	VFMADD231PS     Z6, Z8, Z4
+	VSHUFF32X4      $0xdd, Z13, Z9, Z6
+	VPSLLD          $0x10, Z6, Z8
+	VBROADCASTSS    48(R8), Z9
+	VFMADD231PS     Z8, Z9, Z2
+	VBROADCASTSS    48(R8)(DI*1), Z9
+	VFMADD231PS     Z8, Z9, Z4
+	VANDPS          Z0, Z6, Z6
+	VBROADCASTSS    52(R8), Z8
+	VFMADD231PS     Z6, Z8, Z2
+	VBROADCASTSS    52(R8)(DI*1), Z8
+	VFMADD231PS     Z6, Z8, Z4
+	VSHUFF32X4      $0xdd, Z7, Z5, Z5
+	VPSLLD          $0x10, Z5, Z6
+	VBROADCASTSS    56(R8), Z7
+	VFMADD231PS     Z6, Z7, Z2
+	VBROADCASTSS    56(R8)(DI*1), Z7
+	VFMADD231PS     Z6, Z7, Z4
+	VANDPS          Z0, Z5, Z5
+	VBROADCASTSS    60(R8), Z6
+	VFMADD231PS     Z5, Z6, Z2
+	VBROADCASTSS    60(R8)(DI*1), Z6
+	VFMADD231PS     Z5, Z6, Z4
+	ADDQ            $0x20, R9
+	ADDQ            $0x40, R8
+	ADDQ            $0x40, SI
+	SUBQ            $0x10, R11
+	CMPQ            R11, $0x10
+	JGE             l1073
+
+l1074:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Z1, Z1
+	VMOVUPS Z1, (R10)
+	VADDPS  64(R9), Z2, Z2
+	VMOVUPS Z2, 64(R10)
+	VADDPS  (R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, (R10)(DI*1)
+	VADDPS  64(R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, 64(R10)(DI*1)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1072
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots3BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Dots3BFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         152(AX), AX
+	MOVQ         t+0(FP), CX
+	MOVQ         120(CX), DX
+	SHLQ         $0x01, DX
+	LEAQ         (DX)(DX*2), BX
+	VBROADCASTSS cffff<>+0(SB), Z0
+	VPSLLD       $0x10, Z0, Z0
+	XORQ         CX, CX
+
+l1075:
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x10
+	JL     l1077
+
+l1076:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z7
+	VINSERTF64X4    $0x01, (R14), Z7, Z7
+	VBROADCASTF64X4 (R13)(DX*1), Z8
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z8, Z8
+	VBROADCASTF64X4 (R13)(DX*2), Z9
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z9, Z9
+	VBROADCASTF64X4 (R13)(BX*1), Z10
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z10, Z10
+	VUNPCKLPS       Z8, Z7, Z11
+	VUNPCKHPS       Z8, Z7, Z7
+	VUNPCKLPS       Z10, Z9, Z8
+	VUNPCKHPS       Z10, Z9, Z9
+	VUNPCKLPD       Z8, Z11, Z10
+	VUNPCKHPD       Z8, Z11, Z8
+	VUNPCKLPD       Z9, Z7, Z11
+	VUNPCKHPD       Z9, Z7, Z7
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z9
+	VINSERTF64X4    $0x01, (R14), Z9, Z9
+	VBROADCASTF64X4 (R13)(DX*1), Z12
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z12, Z12
+	VBROADCASTF64X4 (R13)(DX*2), Z13
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z13, Z13
+	VBROADCASTF64X4 (R13)(BX*1), Z14
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z14, Z14
+	VUNPCKLPS       Z12, Z9, Z15
+	VUNPCKHPS       Z12, Z9, Z9
+	VUNPCKLPS       Z14, Z13, Z12
+	VUNPCKHPS       Z14, Z13, Z13
+	VUNPCKLPD       Z12, Z15, Z14
+	VUNPCKHPD       Z12, Z15, Z12
+	VUNPCKLPD       Z13, Z9, Z15
+	VUNPCKHPD       Z13, Z9, Z9
+	VSHUFF32X4      $0x88, Z14, Z10, Z13
+	VPSLLD          $0x10, Z13, Z16
+	VBROADCASTSS    (R8), Z17
+	VFMADD231PS     Z16, Z17, Z1
+	VBROADCASTSS    (R8)(DI*1), Z17
+	VFMADD231PS     Z16, Z17, Z3
+	VBROADCASTSS    (R8)(DI*2), Z17
+	VFMADD231PS     Z16, Z17, Z5
+	VANDPS          Z0, Z13, Z13
+	VBROADCASTSS    4(R8), Z16
+	VFMADD231PS     Z13, Z16, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z16
+	VFMADD231PS     Z13, Z16, Z5
+	VSHUFF32X4      $0x88, Z12, Z8, Z13
+	VPSLLD          $0x10, Z13, Z16
+	VBROADCASTSS    8(R8), Z17
+	VFMADD231PS     Z16, Z17, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z17
+	VFMADD231PS     Z16, Z17, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z17
+	VFMADD231PS     Z16, Z17, Z5
+	VANDPS          Z0, Z13, Z13
+	VBROADCASTSS    12(R8), Z16
+	VFMADD231PS     Z13, Z16, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z16
+	VFMADD231PS     Z13, Z16, Z5
+	VSHUFF32X4      $0x88, Z15, Z11, Z13
+	VPSLLD          $0x10, Z13, Z16
+	VBROADCASTSS    16(R8), Z17
+	VFMADD231PS     Z16, Z17, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z17
+	VFMADD231PS     Z16, Z17, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z17
+	VFMADD231PS     Z16, Z17, Z5
+	VANDPS          Z0, Z13, Z13
+	VBROADCASTSS    20(R8), Z16
+	VFMADD231PS     Z13, Z16, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z16
+	VFMADD231PS     Z13, Z16, Z5
+	VSHUFF32X4      $0x88, Z9, Z7, Z13
+	VPSLLD          $0x10, Z13, Z16
+	VBROADCASTSS    24(R8), Z17
+	VFMADD231PS     Z16, Z17, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z17
+	VFMADD231PS     Z16, Z17, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z17
+	VFMADD231PS     Z16, Z17, Z5
+	VANDPS          Z0, Z13, Z13
+	VBROADCASTSS    28(R8), Z16
+	VFMADD231PS     Z13, Z16, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z16
+	VFMADD231PS     Z13, Z16, Z5
+	VSHUFF32X4      $0xdd, Z14, Z10, Z10
+	VPSLLD          $0x10, Z10, Z13
+	VBROADCASTSS    32(R8), Z14
+	VFMADD231PS     Z13, Z14, Z1
+	VBROADCASTSS    32(R8)(DI*1), Z14
+	VFMADD231PS     Z13, Z14, Z3
+	VBROADCASTSS    32(R8)(DI*2), Z14
+	VFMADD231PS     Z13, Z14, Z5
+	VANDPS          Z0, Z10, Z10
+	VBROADCASTSS    36(R8), Z13
+	VFMADD231PS     Z10, Z13, Z1
+	VBROADCASTSS    36(R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z3
+	VBROADCASTSS    36(R8)(DI*2), Z13
+	VFMADD231PS     Z10, Z13, Z5
+	VSHUFF32X4      $0xdd, Z12, Z8, Z8
+	VPSLLD          $0x10, Z8, Z10
+	VBROADCASTSS    40(R8), Z12
+	VFMADD231PS     Z10, Z12, Z1
+	VBROADCASTSS    40(R8)(DI*1), Z12
+	VFMADD231PS     Z10, Z12, Z3
+	VBROADCASTSS    40(R8)(DI*2), Z12
+	VFMADD231PS     Z10, Z12, Z5
+	VANDPS          Z0, Z8, Z8
+	VBROADCASTSS    44(R8), Z10
+	VFMADD231PS     Z8, Z10, Z1
+	VBROADCASTSS    44(R8)(DI*1), Z10
+	VFMADD231PS     Z8, Z10, Z3
+	VBROADCASTSS    44(R8)(DI*2), Z10
+	VFMADD231PS     Z8, Z10, Z5
+	VSHUFF32X4      $0xdd, Z15, Z11, Z8
+	VPSLLD          $0x10, Z8, Z10
+	VBROADCASTSS    48(R8), Z11
+	VFMADD231PS     Z10, Z11, Z1
+	VBROADCASTSS    48(R8)(DI*1), Z11
+	VFMADD231PS     Z10, Z11, Z3
+	VBROADCASTSS    48(R8)(DI*2), Z11
+	VFMADD231PS     Z10, Z11, Z5
+	VANDPS          Z0, Z8, Z8
+	VBROADCASTSS    52(R8), Z10
+	VFMADD231PS     Z8, Z10, Z1
+	VBROADCASTSS    52(R8)(DI*1), Z10
+	VFMADD231PS     Z8, Z10, Z3
+	VBROADCASTSS    52(R8)(DI*2), Z10
+	VFMADD231PS     Z8, Z10, Z5
+	VSHUFF32X4      $0xdd, Z9, Z7, Z7
+	VPSLLD          $0x10, Z7, Z8
+	VBROADCASTSS    56(R8), Z9
+	VFMADD231PS     Z8, Z9, Z1
+	VBROADCASTSS    56(R8)(DI*1), Z9
+	VFMADD231PS     Z8, Z9, Z3
+	VBROADCASTSS    56(R8)(DI*2), Z9
+	VFMADD231PS     Z8, Z9, Z5
+	VANDPS          Z0, Z7, Z7
+	VBROADCASTSS    60(R8), Z8
+	VFMADD231PS     Z7, Z8, Z1
+	VBROADCASTSS    60(R8)(DI*1), Z8
+	VFMADD231PS     Z7, Z8, Z3
+	VBROADCASTSS    60(R8)(DI*2), Z8
+	VFMADD231PS     Z7, Z8, Z5
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z7
+	VINSERTF64X4    $0x01, (R14), Z7, Z7
+	VBROADCASTF64X4 (R13)(DX*1), Z8
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z8, Z8
+	VBROADCASTF64X4 (R13)(DX*2), Z9
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z9, Z9
+	VBROADCASTF64X4 (R13)(BX*1), Z10
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z10, Z10
+	VUNPCKLPS       Z8, Z7, Z11
+	VUNPCKHPS       Z8, Z7, Z7
+	VUNPCKLPS       Z10, Z9, Z8
+	VUNPCKHPS       Z10, Z9, Z9
+	VUNPCKLPD       Z8, Z11, Z10
+	VUNPCKHPD       Z8, Z11, Z8
+	VUNPCKLPD       Z9, Z7, Z11
+	VUNPCKHPD       Z9, Z7, Z7
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z9
+	VINSERTF64X4    $0x01, (R14), Z9, Z9
+	VBROADCASTF64X4 (R13)(DX*1), Z12
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z12, Z12
+	VBROADCASTF64X4 (R13)(DX*2), Z13
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z13, Z13
+	VBROADCASTF64X4 (R13)(BX*1), Z14
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z14, Z14
+	VUNPCKLPS       Z12, Z9, Z15
+	VUNPCKHPS       Z12, Z9, Z9
+	VUNPCKLPS       Z14, Z13, Z12
+	VUNPCKHPS       Z14, Z13, Z13
+	VUNPCKLPD       Z12, Z15, Z14
+	VUNPCKHPD       Z12, Z15, Z12
+	VUNPCKLPD       Z13, Z9, Z15
+	VUNPCKHPD       Z13, Z9, Z9
+	VSHUFF32X4      $0x88, Z14, Z10, Z13
+	VPSLLD          $0x10, Z13, Z16
+	VBROADCASTSS    (R8), Z17
+	VFMADD231PS     Z16, Z17, Z2
+	VBROADCASTSS    (R8)(DI*1), Z17
+	VFMADD231PS     Z16, Z17, Z4
+	VBROADCASTSS    (R8)(DI*2), Z17
+	VFMADD231PS     Z16, Z17, Z6
+	VANDPS          Z0, Z13, Z13
+	VBROADCASTSS    4(R8), Z16
+	VFMADD231PS     Z13, Z16, Z2
+	VBROADCASTSS    4(R8)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z4
+	VBROADCASTSS    4(R8)(DI*2), Z16
+	VFMADD231PS     Z13, Z16, Z6
+	VSHUFF32X4      $0x88, Z12, Z8, Z13
+	VPSLLD          $0x10, Z13, Z16
+	VBROADCASTSS    8(R8), Z17
+	VFMADD231PS     Z16, Z17, Z2
+	VBROADCASTSS    8(R8)(DI*1), Z17
+	VFMADD231PS     Z16, Z17, Z4
+	VBROADCASTSS    8(R8)(DI*2), Z17
+	VFMADD231PS     Z16, Z17, Z6
+	VANDPS          Z0, Z13, Z13
+	VBROADCASTSS    12(R8), Z16
+	VFMADD231PS     Z13, Z16, Z2
+	VBROADCASTSS    12(R8)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z4
+	VBROADCASTSS    12(R8)(DI*2), Z16
+	VFMADD231PS     Z13, Z16, Z6
+	VSHUFF32X4      $0x88, Z15, Z11, Z13
+	VPSLLD          $0x10, Z13, Z16
+	VBROADCASTSS    16(R8), Z17
+	VFMADD231PS     Z16, Z17, Z2
+	VBROADCASTSS    16(R8)(DI*1), Z17
+	VFMADD231PS     Z16, Z17, Z4
+	VBROADCASTSS    16(R8)(DI*2), Z17
+	VFMADD231PS     Z16, Z17, Z6
+	VANDPS          Z0, Z13, Z13
+	VBROADCASTSS    20(R8), Z16
+	VFMADD231PS     Z13, Z16, Z2
+	VBROADCASTSS    20(R8)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z4
+	VBROADCASTSS    20(R8)(DI*2), Z16
+	VFMADD231PS     Z13, Z16, Z6
+	VSHUFF32X4      $0x88, Z9, Z7, Z13
+	VPSLLD          $0x10, Z13, Z16
+	VBROADCASTSS    24(R8), Z17
+	VFMADD231PS     Z16, Z17, Z2
+	VBROADCASTSS    24(R8)(DI*1), Z17
+	VFMADD231PS     Z16, Z17, Z4
+	VBROADCASTSS    24(R8)(DI*2), Z17
+	VFMADD231PS     Z16, Z17, Z6
+	VANDPS          Z0, Z13, Z13
+	VBROADCASTSS    28(R8), Z16
+	VFMADD231PS     Z13, Z16, Z2
+	VBROADCASTSS    28(R8)(DI*1), Z16
+	VFMADD231PS     Z13, Z16, Z4
+	VBROADCASTSS    28(R8)(DI*2), Z16
+	VFMADD231PS     Z13, Z16, Z6
+	VSHUFF32X4      $0xdd, Z14, Z10, Z10
+	VPSLLD          $0x10, Z10, Z13
+	VBROADCASTSS    32(R8), Z14
+	VFMADD231PS     Z13, Z14, Z2
+	VBROADCASTSS    32(R8)(DI*1), Z14
+	VFMADD231PS     Z13, Z14, Z4
+	VBROADCASTSS    32(R8)(DI*2), Z14
+	VFMADD231PS     Z13, Z14, Z6
+	VANDPS          Z0, Z10, Z10
+	VBROADCASTSS    36(R8), Z13
+	VFMADD231PS     Z10, Z13, Z2
+	VBROADCASTSS    36(R8)(DI*1), Z13
+	VFMADD231PS     Z10, Z13, Z4
+	VBROADCASTSS    36(R8)(DI*2), Z13
+	VFMADD231PS     Z10, Z13, Z6
+	VSHUFF32X4      $0xdd, Z12, Z8, Z8
+	VPSLLD          $0x10, Z8, Z10
+	VBROADCASTSS    40(R8), Z12
+	VFMADD231PS     Z10, Z12, Z2
+	VBROADCASTSS    40(R8)(DI*1), Z12
+	VFMADD231PS     Z10, Z12, Z4
+	VBROADCASTSS    40(R8)(DI*2), Z12
+	VFMADD231PS     Z10, Z12, Z6
+	VANDPS          Z0, Z8, Z8
+	VBROADCASTSS    44(R8), Z10
+	VFMADD231PS     Z8, Z10, Z2
+	VBROADCASTSS    44(R8)(DI*1), Z10
+	VFMADD231PS     Z8, Z10, Z4
+	VBROADCASTSS    44(R8)(DI*2), Z10
+	VFMADD231PS     Z8, Z10, Z6
+	VSHUFF32X4      $0xdd, Z15, Z11, Z8
+	VPSLLD          $0x10, Z8, Z10
+	VBROADCASTSS    48(R8), Z11
+	VFMADD231PS     Z10, Z11, Z2
+	VBROADCASTSS    48(R8)(DI*1), Z11
+	VFMADD231PS     Z10, Z11, Z4
+	VBROADCASTSS    48(R8)(DI*2), Z11
+	VFMADD231PS     Z10, Z11, Z6
+	VANDPS          Z0, Z8, Z8
+	VBROADCASTSS    52(R8), Z10
+	VFMADD231PS     Z8, Z10, Z2
+	VBROADCASTSS    52(R8)(DI*1), Z10
+	VFMADD231PS     Z8, Z10, Z4
+	VBROADCASTSS    52(R8)(DI*2), Z10
+	VFMADD231PS     Z8, Z10, Z6
+	VSHUFF32X4      $0xdd, Z9, Z7, Z7
+	VPSLLD          $0x10, Z7, Z8
+	VBROADCASTSS    56(R8), Z9
+	VFMADD231PS     Z8, Z9, Z2
+	VBROADCASTSS    56(R8)(DI*1), Z9
+	VFMADD231PS     Z8, Z9, Z4
+	VBROADCASTSS    56(R8)(DI*2), Z9
+	VFMADD231PS     Z8, Z9, Z6
+	VANDPS          Z0, Z7, Z7
+	VBROADCASTSS    60(R8), Z8
+	VFMADD231PS     Z7, Z8, Z2
+	VBROADCASTSS    60(R8)(DI*1), Z8
+	VFMADD231PS     Z7, Z8, Z4
+	VBROADCASTSS    60(R8)(DI*2), Z8
+	VFMADD231PS     Z7, Z8, Z6
+	ADDQ            $0x20, R9
+	ADDQ            $0x40, R8
+	ADDQ            $0x40, SI
+	SUBQ            $0x10, R11
+	CMPQ            R11, $0x10
+	JGE             l1076
+
+l1077:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Z1, Z1
+	VMOVUPS Z1, (R10)
+	VADDPS  64(R9), Z2, Z2
+	VMOVUPS Z2, 64(R10)
+	VADDPS  (R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, (R10)(DI*1)
+	VADDPS  64(R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, 64(R10)(DI*1)
+	VADDPS  (R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, (R10)(DI*2)
+	VADDPS  64(R9)(R8*2), Z6, Z6
+	VMOVUPS Z6, 64(R10)(DI*2)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1075
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots4BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Dots4BFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         152(AX), AX
+	MOVQ         t+0(FP), CX
+	MOVQ         120(CX), DX
+	SHLQ         $0x01, DX
+	LEAQ         (DX)(DX*2), BX
+	VBROADCASTSS cffff<>+0(SB), Z0
+	VPSLLD       $0x10, Z0, Z0
+	XORQ         CX, CX
+
+l1078:
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	VXORPS Z8, Z8, Z8
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x10
+	JL     l1080
+
+l1079:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z9
+	VINSERTF64X4    $0x01, (R14), Z9, Z9
+	VBROADCASTF64X4 (R13)(DX*1), Z10
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z10, Z10
+	VBROADCASTF64X4 (R13)(DX*2), Z11
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z11, Z11
+	VBROADCASTF64X4 (R13)(BX*1), Z12
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z12, Z12
+	VUNPCKLPS       Z10, Z9, Z13
+	VUNPCKHPS       Z10, Z9, Z9
+	VUNPCKLPS       Z12, Z11, Z10
+	VUNPCKHPS       Z12, Z11, Z11
+	VUNPCKLPD       Z10, Z13, Z12
+	VUNPCKHPD       Z10, Z13, Z10
+	VUNPCKLPD       Z11, Z9, Z13
+	VUNPCKHPD       Z11, Z9, Z9
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z11
+	VINSERTF64X4    $0x01, (R14), Z11, Z11
+	VBROADCASTF64X4 (R13)(DX*1), Z14
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z14, Z14
+	VBROADCASTF64X4 (R13)(DX*2), Z15
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z15, Z15
+	VBROADCASTF64X4 (R13)(BX*1), Z16
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z16, Z16
+	VUNPCKLPS       Z14, Z11, Z17
+	VUNPCKHPS       Z14, Z11, Z11
+	VUNPCKLPS       Z16, Z15, Z14
+	VUNPCKHPS       Z16, Z15, Z15
+	VUNPCKLPD       Z14, Z17, Z16
+	VUNPCKHPD       Z14, Z17, Z14
+	VUNPCKLPD       Z15, Z11, Z17
+	VUNPCKHPD       Z15, Z11, Z11
+	VSHUFF32X4      $0x88, Z16, Z12, Z15
+	VPSLLD          $0x10, Z15, Z18
+	VBROADCASTSS    (R8), Z19
+	VFMADD231PS     Z18, Z19, Z1
+	VBROADCASTSS    (R8)(DI*1), Z19
+	VFMADD231PS     Z18, Z19, Z3
+	VBROADCASTSS    (R8)(DI*2), Z19
+	VFMADD231PS     Z18, Z19, Z5
+	VBROADCASTSS    (SI), Z19
+	VFMADD231PS     Z18, Z19, Z7
+	VANDPS          Z0, Z15, Z15
+	VBROADCASTSS    4(R8), Z18
+	VFMADD231PS     Z15, Z18, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z5
+	VBROADCASTSS    4(SI), Z18
+	VFMADD231PS     Z15, Z18, Z7
+	VSHUFF32X4      $0x88, Z14, Z10, Z15
+	VPSLLD          $0x10, Z15, Z18
+	VBROADCASTSS    8(R8), Z19
+	VFMADD231PS     Z18, Z19, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z19
+	VFMADD231PS     Z18, Z19, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z19
+	VFMADD231PS     Z18, Z19, Z5
+	VBROADCASTSS    8(SI), Z19
+	VFMADD231PS     Z18, Z19, Z7
+	VANDPS          Z0, Z15, Z15
+	VBROADCASTSS    12(R8), Z18
+	VFMADD231PS     Z15, Z18, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z5
+	VBROADCASTSS    12(SI), Z18
+	VFMADD231PS     Z15, Z18, Z7
+	VSHUFF32X4      $0x88, Z17, Z13, Z15
+	VPSLLD          $0x10, Z15, Z18
+	VBROADCASTSS    16(R8), Z19
+	VFMADD231PS     Z18, Z19, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z19
+	VFMADD231PS     Z18, Z19, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z19
+	VFMADD231PS     Z18, Z19, Z5
+	VBROADCASTSS    16(SI), Z19
+	VFMADD231PS     Z18, Z19, Z7
+	VANDPS          Z0, Z15, Z15
+	VBROADCASTSS    20(R8), Z18
+	VFMADD231PS     Z15, Z18, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z5
+	VBROADCASTSS    20(SI), Z18
+	VFMADD231PS     Z15, Z18, Z7
+	VSHUFF32X4      $0x88, Z11, Z9, Z15
+	VPSLLD          $0x10, Z15, Z18
+	VBROADCASTSS    24(R8), Z19
+	VFMADD231PS     Z18, Z19, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z19
+	VFMADD231PS     Z18, Z19, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z19
+	VFMADD231PS     Z18, Z19, Z5
+	VBROADCASTSS    24(SI), Z19
+	VFMADD231PS     Z18, Z19, Z7
+	VANDPS          Z0, Z15, Z15
+	VBROADCASTSS    28(R8), Z18
+	VFMADD231PS     Z15, Z18, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z5
+	VBROADCASTSS    28(SI), Z18
+	VFMADD231PS     Z15, Z18, Z7
+	VSHUFF32X4      $0xdd, Z16, Z12, Z12
+	VPSLLD          $0x10, Z12, Z15
+	VBROADCASTSS    32(R8), Z16
+	VFMADD231PS     Z15, Z16, Z1
+	VBROADCASTSS    32(R8)(DI*1), Z16
+	VFMADD231PS     Z15, Z16, Z3
+	VBROADCASTSS    32(R8)(DI*2), Z16
+	VFMADD231PS     Z15, Z16, Z5
+	VBROADCASTSS    32(SI), Z16
+	VFMADD231PS     Z15, Z16, Z7
+	VANDPS          Z0, Z12, Z12
+	VBROADCASTSS    36(R8), Z15
+	VFMADD231PS     Z12, Z15, Z1
+	VBROADCASTSS    36(R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z3
+	VBROADCASTSS    36(R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z5
+	VBROADCASTSS    36(SI), Z15
+	VFMADD231PS     Z12, Z15, Z7
+	VSHUFF32X4      $0xdd, Z14, Z10, Z10
+	VPSLLD          $0x10, Z10, Z12
+	VBROADCASTSS    40(R8), Z14
+	VFMADD231PS     Z12, Z14, Z1
+	VBROADCASTSS    40(R8)(DI*1), Z14
+	VFMADD231PS     Z12, Z14, Z3
+	VBROADCASTSS    40(R8)(DI*2), Z14
+	VFMADD231PS     Z12, Z14, Z5
+	VBROADCASTSS    40(SI), Z14
+	VFMADD231PS     Z12, Z14, Z7
+	VANDPS          Z0, Z10, Z10
+	VBROADCASTSS    44(R8), Z12
+	VFMADD231PS     Z10, Z12, Z1
+	VBROADCASTSS    44(R8)(DI*1), Z12
+	VFMADD231PS     Z10, Z12, Z3
+	VBROADCASTSS    44(R8)(DI*2), Z12
+	VFMADD231PS     Z10, Z12, Z5
+	VBROADCASTSS    44(SI), Z12
+	VFMADD231PS     Z10, Z12, Z7
+	VSHUFF32X4      $0xdd, Z17, Z13, Z10
+	VPSLLD          $0x10, Z10, Z12
+	VBROADCASTSS    48(R8), Z13
+	VFMADD231PS     Z12, Z13, Z1
+	VBROADCASTSS    48(R8)(DI*1), Z13
+	VFMADD231PS     Z12, Z13, Z3
+	VBROADCASTSS    48(R8)(DI*2), Z13
+	VFMADD231PS     Z12, Z13, Z5
+	VBROADCASTSS    48(SI), Z13
+	VFMADD231PS     Z12, Z13, Z7
+	VANDPS          Z0, Z10, Z10
+	VBROADCASTSS    52(R8), Z12
+	VFMADD231PS     Z10, Z12, Z1
+	VBROADCASTSS    52(R8)(DI*1), Z12
+	VFMADD231PS     Z10, Z12, Z3
+	VBROADCASTSS    52(R8)(DI*2), Z12
+	VFMADD231PS     Z10, Z12, Z5
+	VBROADCASTSS    52(SI), Z12
+	VFMADD231PS     Z10, Z12, Z7
+	VSHUFF32X4      $0xdd, Z11, Z9, Z9
+	VPSLLD          $0x10, Z9, Z10
+	VBROADCASTSS    56(R8), Z11
+	VFMADD231PS     Z10, Z11, Z1
+	VBROADCASTSS    56(R8)(DI*1), Z11
+	VFMADD231PS     Z10, Z11, Z3
+	VBROADCASTSS    56(R8)(DI*2), Z11
+	VFMADD231PS     Z10, Z11, Z5
+	VBROADCASTSS    56(SI), Z11
+	VFMADD231PS     Z10, Z11, Z7
+	VANDPS          Z0, Z9, Z9
+	VBROADCASTSS    60(R8), Z10
+	VFMADD231PS     Z9, Z10, Z1
+	VBROADCASTSS    60(R8)(DI*1), Z10
+	VFMADD231PS     Z9, Z10, Z3
+	VBROADCASTSS    60(R8)(DI*2), Z10
+	VFMADD231PS     Z9, Z10, Z5
+	VBROADCASTSS    60(SI), Z10
+	VFMADD231PS     Z9, Z10, Z7
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z9
+	VINSERTF64X4    $0x01, (R14), Z9, Z9
+	VBROADCASTF64X4 (R13)(DX*1), Z10
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z10, Z10
+	VBROADCASTF64X4 (R13)(DX*2), Z11
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z11, Z11
+	VBROADCASTF64X4 (R13)(BX*1), Z12
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z12, Z12
+	VUNPCKLPS       Z10, Z9, Z13
+	VUNPCKHPS       Z10, Z9, Z9
+	VUNPCKLPS       Z12, Z11, Z10
+	VUNPCKHPS       Z12, Z11, Z11
+	VUNPCKLPD       Z10, Z13, Z12
+	VUNPCKHPD       Z10, Z13, Z10
+	VUNPCKLPD       Z11, Z9, Z13
+	VUNPCKHPD       Z11, Z9, Z9
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z11
+	VINSERTF64X4    $0x01, (R14), Z11, Z11
+	VBROADCASTF64X4 (R13)(DX*1), Z14
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z14, Z14
+	VBROADCASTF64X4 (R13)(DX*2), Z15
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z15, Z15
+	VBROADCASTF64X4 (R13)(BX*1), Z16
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z16, Z16
+	VUNPCKLPS       Z14, Z11, Z17
+	VUNPCKHPS       Z14, Z11, Z11
+	VUNPCKLPS       Z16, Z15, Z14
+	VUNPCKHPS       Z16, Z15, Z15
+	VUNPCKLPD       Z14, Z17, Z16
+	VUNPCKHPD       Z14, Z17, Z14
+	VUNPCKLPD       Z15, Z11, Z17
+	VUNPCKHPD       Z15, Z11, Z11
+	VSHUFF32X4      $0x88, Z16, Z12, Z15
+	VPSLLD          $0x10, Z15, Z18
+	VBROADCASTSS    (R8), Z19
+	VFMADD231PS     Z18, Z19, Z2
+	VBROADCASTSS    (R8)(DI*1), Z19
+	VFMADD231PS     Z18, Z19, Z4
+	VBROADCASTSS    (R8)(DI*2), Z19
+	VFMADD231PS     Z18, Z19, Z6
+	VBROADCASTSS    (SI), Z19
+	VFMADD231PS     Z18, Z19, Z8
+	VANDPS          Z0, Z15, Z15
+	VBROADCASTSS    4(R8), Z18
+	VFMADD231PS     Z15, Z18, Z2
+	VBROADCASTSS    4(R8)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z4
+	VBROADCASTSS    4(R8)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z6
+	VBROADCASTSS    4(SI), Z18
+	VFMADD231PS     Z15, Z18, Z8
+	VSHUFF32X4      $0x88, Z14, Z10, Z15
+	VPSLLD          $0x10, Z15, Z18
+	VBROADCASTSS    8(R8), Z19
+	VFMADD231PS     Z18, Z19, Z2
+	VBROADCASTSS    8(R8)(DI*1), Z19
+	VFMADD231PS     Z18, Z19, Z4
+	VBROADCASTSS    8(R8)(DI*2), Z19
+	VFMADD231PS     Z18, Z19, Z6
+	VBROADCASTSS    8(SI), Z19
+	VFMADD231PS     Z18, Z19, Z8
+	VANDPS          Z0, Z15, Z15
+	VBROADCASTSS    12(R8), Z18
+	VFMADD231PS     Z15, Z18, Z2
+	VBROADCASTSS    12(R8)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z4
+	VBROADCASTSS    12(R8)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z6
+	VBROADCASTSS    12(SI), Z18
+	VFMADD231PS     Z15, Z18, Z8
+	VSHUFF32X4      $0x88, Z17, Z13, Z15
+	VPSLLD          $0x10, Z15, Z18
+	VBROADCASTSS    16(R8), Z19
+	VFMADD231PS     Z18, Z19, Z2
+	VBROADCASTSS    16(R8)(DI*1), Z19
+	VFMADD231PS     Z18, Z19, Z4
+	VBROADCASTSS    16(R8)(DI*2), Z19
+	VFMADD231PS     Z18, Z19, Z6
+	VBROADCASTSS    16(SI), Z19
+	VFMADD231PS     Z18, Z19, Z8
+	VANDPS          Z0, Z15, Z15
+	VBROADCASTSS    20(R8), Z18
+	VFMADD231PS     Z15, Z18, Z2
+	VBROADCASTSS    20(R8)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z4
+	VBROADCASTSS    20(R8)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z6
+	VBROADCASTSS    20(SI), Z18
+	VFMADD231PS     Z15, Z18, Z8
+	VSHUFF32X4      $0x88, Z11, Z9, Z15
+	VPSLLD          $0x10, Z15, Z18
+	VBROADCASTSS    24(R8), Z19
+	VFMADD231PS     Z18, Z19, Z2
+	VBROADCASTSS    24(R8)(DI*1), Z19
+	VFMADD231PS     Z18, Z19, Z4
+	VBROADCASTSS    24(R8)(DI*2), Z19
+	VFMADD231PS     Z18, Z19, Z6
+	VBROADCASTSS    24(SI), Z19
+	VFMADD231PS     Z18, Z19, Z8
+	VANDPS          Z0, Z15, Z15
+	VBROADCASTSS    28(R8), Z18
+	VFMADD231PS     Z15, Z18, Z2
+	VBROADCASTSS    28(R8)(DI*1), Z18
+	VFMADD231PS     Z15, Z18, Z4
+	VBROADCASTSS    28(R8)(DI*2), Z18
+	VFMADD231PS     Z15, Z18, Z6
+	VBROADCASTSS    28(SI), Z18
+	VFMADD231PS     Z15, Z18, Z8
+	VSHUFF32X4      $0xdd, Z16, Z12, Z12
+	VPSLLD          $0x10, Z12, Z15
+	VBROADCASTSS    32(R8), Z16
+	VFMADD231PS     Z15, Z16, Z2
+	VBROADCASTSS    32(R8)(DI*1), Z16
+	VFMADD231PS     Z15, Z16, Z4
+	VBROADCASTSS    32(R8)(DI*2), Z16
+	VFMADD231PS     Z15, Z16, Z6
+	VBROADCASTSS    32(SI), Z16
+	VFMADD231PS     Z15, Z16, Z8
+	VANDPS          Z0, Z12, Z12
+	VBROADCASTSS    36(R8), Z15
+	VFMADD231PS     Z12, Z15, Z2
+	VBROADCASTSS    36(R8)(DI*1), Z15
+	VFMADD231PS     Z12, Z15, Z4
+	VBROADCASTSS    36(R8)(DI*2), Z15
+	VFMADD231PS     Z12, Z15, Z6
+	VBROADCASTSS    36(SI), Z15
+	VFMADD231PS     Z12, Z15, Z8
+	VSHUFF32X4      $0xdd, Z14, Z10, Z10
+	VPSLLD          $0x10, Z10, Z12
+	VBROADCASTSS    40(R8), Z14
+	VFMADD231PS     Z12, Z14, Z2
+	VBROADCASTSS    40(R8)(DI*1), Z14
+	VFMADD231PS     Z12, Z14, Z4
+	VBROADCASTSS    40(R8)(DI*2), Z14
+	VFMADD231PS     Z12, Z14, Z6
+	VBROADCASTSS    40(SI), Z14
+	VFMADD231PS     Z12, Z14, Z8
+	VANDPS          Z0, Z10, Z10
+	VBROADCASTSS    44(R8), Z12
+	VFMADD231PS     Z10, Z12, Z2
+	VBROADCASTSS    44(R8)(DI*1), Z12
+	VFMADD231PS     Z10, Z12, Z4
+	VBROADCASTSS    44(R8)(DI*2), Z12
+	VFMADD231PS     Z10, Z12, Z6
+	VBROADCASTSS    44(SI), Z12
+	VFMADD231PS     Z10, Z12, Z8
+	VSHUFF32X4      $0xdd, Z17, Z13, Z10
+	VPSLLD          $0x10, Z10, Z12
+	VBROADCASTSS    48(R8), Z13
+	VFMADD231PS     Z12, Z13, Z2
+	VBROADCASTSS    48(R8)(DI*1), Z13
+	VFMADD231PS     Z12, Z13, Z4
+	VBROADCASTSS    48(R8)(DI*2), Z13
+	VFMADD231PS     Z12, Z13, Z6
+	VBROADCASTSS    48(SI), Z13
+	VFMADD231PS     Z12, Z13, Z8
+	VANDPS          Z0, Z10, Z10
+	VBROADCASTSS    52(R8), Z12
+	VFMADD231PS     Z10, Z12, Z2
+	VBROADCASTSS    52(R8)(DI*1), Z12
+	VFMADD231PS     Z10, Z12, Z4
+	VBROADCASTSS    52(R8)(DI*2), Z12
+	VFMADD231PS     Z10, Z12, Z6
+	VBROADCASTSS    52(SI), Z12
+	VFMADD231PS     Z10, Z12, Z8
+	VSHUFF32X4      $0xdd, Z11, Z9, Z9
+	VPSLLD          $0x10, Z9, Z10
+	VBROADCASTSS    56(R8), Z11
+	VFMADD231PS     Z10, Z11, Z2
+	VBROADCASTSS    56(R8)(DI*1), Z11
+	VFMADD231PS     Z10, Z11, Z4
+	VBROADCASTSS    56(R8)(DI*2), Z11
+	VFMADD231PS     Z10, Z11, Z6
+	VBROADCASTSS    56(SI), Z11
+	VFMADD231PS     Z10, Z11, Z8
+	VANDPS          Z0, Z9, Z9
+	VBROADCASTSS    60(R8), Z10
+	VFMADD231PS     Z9, Z10, Z2
+	VBROADCASTSS    60(R8)(DI*1), Z10
+	VFMADD231PS     Z9, Z10, Z4
+	VBROADCASTSS    60(R8)(DI*2), Z10
+	VFMADD231PS     Z9, Z10, Z6
+	VBROADCASTSS    60(SI), Z10
+	VFMADD231PS     Z9, Z10, Z8
+	ADDQ            $0x20, R9
+	ADDQ            $0x40, R8
+	ADDQ            $0x40, SI
+	SUBQ            $0x10, R11
+	CMPQ            R11, $0x10
+	JGE             l1079
+
+l1080:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Z1, Z1
+	VMOVUPS Z1, (R11)
+	VADDPS  64(R9), Z2, Z2
+	VMOVUPS Z2, 64(R11)
+	VADDPS  (R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, 64(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, (R11)(R10*2)
+	VADDPS  64(R9)(R8*2), Z6, Z6
+	VMOVUPS Z6, 64(R11)(R10*2)
+	VADDPS  (DI), Z7, Z7
+	VMOVUPS Z7, (SI)
+	VADDPS  64(DI), Z8, Z8
+	VMOVUPS Z8, 64(SI)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1078
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots5BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Dots5BFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         152(AX), AX
+	MOVQ         t+0(FP), CX
+	MOVQ         120(CX), DX
+	SHLQ         $0x01, DX
+	LEAQ         (DX)(DX*2), BX
+	VBROADCASTSS cffff<>+0(SB), Z0
+	VPSLLD       $0x10, Z0, Z0
+	XORQ         CX, CX
+
+l1081:
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	VXORPS Z8, Z8, Z8
+	VXORPS Z9, Z9, Z9
+	VXORPS Z10, Z10, Z10
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x10
+	JL     l1083
+
+l1082:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z11
+	VINSERTF64X4    $0x01, (R14), Z11, Z11
+	VBROADCASTF64X4 (R13)(DX*1), Z12
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z12, Z12
+	VBROADCASTF64X4 (R13)(DX*2), Z13
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z13, Z13
+	VBROADCASTF64X4 (R13)(BX*1), Z14
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z14, Z14
+	VUNPCKLPS       Z12, Z11, Z15
+	VUNPCKHPS       Z12, Z11, Z11
+	VUNPCKLPS       Z14, Z13, Z12
+	VUNPCKHPS       Z14, Z13, Z13
+	VUNPCKLPD       Z12, Z15, Z14
+	VUNPCKHPD       Z12, Z15, Z12
+	VUNPCKLPD       Z13, Z11, Z15
+	VUNPCKHPD       Z13, Z11, Z11
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z13
+	VINSERTF64X4    $0x01, (R14), Z13, Z13
+	VBROADCASTF64X4 (R13)(DX*1), Z16
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z16, Z16
+	VBROADCASTF64X4 (R13)(DX*2), Z17
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z17, Z17
+	VBROADCASTF64X4 (R13)(BX*1), Z18
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z18, Z18
+	VUNPCKLPS       Z16, Z13, Z19
+	VUNPCKHPS       Z16, Z13, Z13
+	VUNPCKLPS       Z18, Z17, Z16
+	VUNPCKHPS       Z18, Z17, Z17
+	VUNPCKLPD       Z16, Z19, Z18
+	VUNPCKHPD       Z16, Z19, Z16
+	VUNPCKLPD       Z17, Z13, Z19
+	VUNPCKHPD       Z17, Z13, Z13
+	VSHUFF32X4      $0x88, Z18, Z14, Z17
+	VPSLLD          $0x10, Z17, Z20
+	VBROADCASTSS    (R8), Z21
+	VFMADD231PS     Z20, Z21, Z1
+	VBROADCASTSS    (R8)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z3
+	VBROADCASTSS    (R8)(DI*2), Z21
+	VFMADD231PS     Z20, Z21, Z5
+	VBROADCASTSS    (SI), Z21
+	VFMADD231PS     Z20, Z21, Z7
+	VBROADCASTSS    (SI)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z9
+	VANDPS          Z0, Z17, Z17
+	VBROADCASTSS    4(R8), Z20
+	VFMADD231PS     Z17, Z20, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z20
+	VFMADD231PS     Z17, Z20, Z5
+	VBROADCASTSS    4(SI), Z20
+	VFMADD231PS     Z17, Z20, Z7
+	VBROADCASTSS    4(SI)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z9
+	VSHUFF32X4      $0x88, Z16, Z12, Z17
+	VPSLLD          $0x10, Z17, Z20
+	VBROADCASTSS    8(R8), Z21
+	VFMADD231PS     Z20, Z21, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z21
+	VFMADD231PS     Z20, Z21, Z5
+	VBROADCASTSS    8(SI), Z21
+	VFMADD231PS     Z20, Z21, Z7
+	VBROADCASTSS    8(SI)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z9
+	VANDPS          Z0, Z17, Z17
+	VBROADCASTSS    12(R8), Z20
+	VFMADD231PS     Z17, Z20, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z20
+	VFMADD231PS     Z17, Z20, Z5
+	VBROADCASTSS    12(SI), Z20
+	VFMADD231PS     Z17, Z20, Z7
+	VBROADCASTSS    12(SI)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z9
+	VSHUFF32X4      $0x88, Z19, Z15, Z17
+	VPSLLD          $0x10, Z17, Z20
+	VBROADCASTSS    16(R8), Z21
+	VFMADD231PS     Z20, Z21, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z21
+	VFMADD231PS     Z20, Z21, Z5
+	VBROADCASTSS    16(SI), Z21
+	VFMADD231PS     Z20, Z21, Z7
+	VBROADCASTSS    16(SI)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z9
+	VANDPS          Z0, Z17, Z17
+	VBROADCASTSS    20(R8), Z20
+	VFMADD231PS     Z17, Z20, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z20
+	VFMADD231PS     Z17, Z20, Z5
+	VBROADCASTSS    20(SI), Z20
+	VFMADD231PS     Z17, Z20, Z7
+	VBROADCASTSS    20(SI)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z9
+	VSHUFF32X4      $0x88, Z13, Z11, Z17
+	VPSLLD          $0x10, Z17, Z20
+	VBROADCASTSS    24(R8), Z21
+	VFMADD231PS     Z20, Z21, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z21
+	VFMADD231PS     Z20, Z21, Z5
+	VBROADCASTSS    24(SI), Z21
+	VFMADD231PS     Z20, Z21, Z7
+	VBROADCASTSS    24(SI)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z9
+	VANDPS          Z0, Z17, Z17
+	VBROADCASTSS    28(R8), Z20
+	VFMADD231PS     Z17, Z20, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z20
+	VFMADD231PS     Z17, Z20, Z5
+	VBROADCASTSS    28(SI), Z20
+	VFMADD231PS     Z17, Z20, Z7
+	VBROADCASTSS    28(SI)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z9
+	VSHUFF32X4      $0xdd, Z18, Z14, Z14
+	VPSLLD          $0x10, Z14, Z17
+	VBROADCASTSS    32(R8), Z18
+	VFMADD231PS     Z17, Z18, Z1
+	VBROADCASTSS    32(R8)(DI*1), Z18
+	VFMADD231PS     Z17, Z18, Z3
+	VBROADCASTSS    32(R8)(DI*2), Z18
+	VFMADD231PS     Z17, Z18, Z5
+	VBROADCASTSS    32(SI), Z18
+	VFMADD231PS     Z17, Z18, Z7
+	VBROADCASTSS    32(SI)(DI*1), Z18
+	VFMADD231PS     Z17, Z18, Z9
+	VANDPS          Z0, Z14, Z14
+	VBROADCASTSS    36(R8), Z17
+	VFMADD231PS     Z14, Z17, Z1
+	VBROADCASTSS    36(R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z3
+	VBROADCASTSS    36(R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z5
+	VBROADCASTSS    36(SI), Z17
+	VFMADD231PS     Z14, Z17, Z7
+	VBROADCASTSS    36(SI)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z9
+	VSHUFF32X4      $0xdd, Z16, Z12, Z12
+	VPSLLD          $0x10, Z12, Z14
+	VBROADCASTSS    40(R8), Z16
+	VFMADD231PS     Z14, Z16, Z1
+	VBROADCASTSS    40(R8)(DI*1), Z16
+	VFMADD231PS     Z14, Z16, Z3
+	VBROADCASTSS    40(R8)(DI*2), Z16
+	VFMADD231PS     Z14, Z16, Z5
+	VBROADCASTSS    40(SI), Z16
+	VFMADD231PS     Z14, Z16, Z7
+	VBROADCASTSS    40(SI)(DI*1), Z16
+	VFMADD231PS     Z14, Z16, Z9
+	VANDPS          Z0, Z12, Z12
+	VBROADCASTSS    44(R8), Z14
+	VFMADD231PS     Z12, Z14, Z1
+	VBROADCASTSS    44(R8)(DI*1), Z14
+	VFMADD231PS     Z12, Z14, Z3
+	VBROADCASTSS    44(R8)(DI*2), Z14
+	VFMADD231PS     Z12, Z14, Z5
+	VBROADCASTSS    44(SI), Z14
+	VFMADD231PS     Z12, Z14, Z7
+	VBROADCASTSS    44(SI)(DI*1), Z14
+	VFMADD231PS     Z12, Z14, Z9
+	VSHUFF32X4      $0xdd, Z19, Z15, Z12
+	VPSLLD          $0x10, Z12, Z14
+	VBROADCASTSS    48(R8), Z15
+	VFMADD231PS     Z14, Z15, Z1
+	VBROADCASTSS    48(R8)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z3
+	VBROADCASTSS    48(R8)(DI*2), Z15
+	VFMADD231PS     Z14, Z15, Z5
+	VBROADCASTSS    48(SI), Z15
+	VFMADD231PS     Z14, Z15, Z7
+	VBROADCASTSS    48(SI)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z9
+	VANDPS          Z0, Z12, Z12
+	VBROADCASTSS    52(R8), Z14
+	VFMADD231PS     Z12, Z14, Z1
+	VBROADCASTSS    52(R8)(DI*1), Z14
+	VFMADD231PS     Z12, Z14, Z3
+	VBROADCASTSS    52(R8)(DI*2), Z14
+	VFMADD231PS     Z12, Z14, Z5
+	VBROADCASTSS    52(SI), Z14
+	VFMADD231PS     Z12, Z14, Z7
+	VBROADCASTSS    52(SI)(DI*1), Z14
+	VFMADD231PS     Z12, Z14, Z9
+	VSHUFF32X4      $0xdd, Z13, Z11, Z11
+	VPSLLD          $0x10, Z11, Z12
+	VBROADCASTSS    56(R8), Z13
+	VFMADD231PS     Z12, Z13, Z1
+	VBROADCASTSS    56(R8)(DI*1), Z13
+	VFMADD231PS     Z12, Z13, Z3
+	VBROADCASTSS    56(R8)(DI*2), Z13
+	VFMADD231PS     Z12, Z13, Z5
+	VBROADCASTSS    56(SI), Z13
+	VFMADD231PS     Z12, Z13, Z7
+	VBROADCASTSS    56(SI)(DI*1), Z13
+	VFMADD231PS     Z12, Z13, Z9
+	VANDPS          Z0, Z11, Z11
+	VBROADCASTSS    60(R8), Z12
+	VFMADD231PS     Z11, Z12, Z1
+	VBROADCASTSS    60(R8)(DI*1), Z12
+	VFMADD231PS     Z11, Z12, Z3
+	VBROADCASTSS    60(R8)(DI*2), Z12
+	VFMADD231PS     Z11, Z12, Z5
+	VBROADCASTSS    60(SI), Z12
+	VFMADD231PS     Z11, Z12, Z7
+	VBROADCASTSS    60(SI)(DI*1), Z12
+	VFMADD231PS     Z11, Z12, Z9
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z11
+	VINSERTF64X4    $0x01, (R14), Z11, Z11
+	VBROADCASTF64X4 (R13)(DX*1), Z12
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z12, Z12
+	VBROADCASTF64X4 (R13)(DX*2), Z13
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z13, Z13
+	VBROADCASTF64X4 (R13)(BX*1), Z14
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z14, Z14
+	VUNPCKLPS       Z12, Z11, Z15
+	VUNPCKHPS       Z12, Z11, Z11
+	VUNPCKLPS       Z14, Z13, Z12
+	VUNPCKHPS       Z14, Z13, Z13
+	VUNPCKLPD       Z12, Z15, Z14
+	VUNPCKHPD       Z12, Z15, Z12
+	VUNPCKLPD       Z13, Z11, Z15
+	VUNPCKHPD       Z13, Z11, Z11
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z13
+	VINSERTF64X4    $0x01, (R14), Z13, Z13
+	VBROADCASTF64X4 (R13)(DX*1), Z16
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z16, Z16
+	VBROADCASTF64X4 (R13)(DX*2), Z17
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z17, Z17
+	VBROADCASTF64X4 (R13)(BX*1), Z18
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z18, Z18
+	VUNPCKLPS       Z16, Z13, Z19
+	VUNPCKHPS       Z16, Z13, Z13
+	VUNPCKLPS       Z18, Z17, Z16
+	VUNPCKHPS       Z18, Z17, Z17
+	VUNPCKLPD       Z16, Z19, Z18
+	VUNPCKHPD       Z16, Z19, Z16
+	VUNPCKLPD       Z17, Z13, Z19
+	VUNPCKHPD       Z17, Z13, Z13
+	VSHUFF32X4      $0x88, Z18, Z14, Z17
+	VPSLLD          $0x10, Z17, Z20
+	VBROADCASTSS    (R8), Z21
+	VFMADD231PS     Z20, Z21, Z2
+	VBROADCASTSS    (R8)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z4
+	VBROADCASTSS    (R8)(DI*2), Z21
+	VFMADD231PS     Z20, Z21, Z6
+	VBROADCASTSS    (SI), Z21
+	VFMADD231PS     Z20, Z21, Z8
+	VBROADCASTSS    (SI)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z10
+	VANDPS          Z0, Z17, Z17
+	VBROADCASTSS    4(R8), Z20
+	VFMADD231PS     Z17, Z20, Z2
+	VBROADCASTSS    4(R8)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z4
+	VBROADCASTSS    4(R8)(DI*2), Z20
+	VFMADD231PS     Z17, Z20, Z6
+	VBROADCASTSS    4(SI), Z20
+	VFMADD231PS     Z17, Z20, Z8
+	VBROADCASTSS    4(SI)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z10
+	VSHUFF32X4      $0x88, Z16, Z12, Z17
+	VPSLLD          $0x10, Z17, Z20
+	VBROADCASTSS    8(R8), Z21
+	VFMADD231PS     Z20, Z21, Z2
+	VBROADCASTSS    8(R8)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z4
+	VBROADCASTSS    8(R8)(DI*2), Z21
+	VFMADD231PS     Z20, Z21, Z6
+	VBROADCASTSS    8(SI), Z21
+	VFMADD231PS     Z20, Z21, Z8
+	VBROADCASTSS    8(SI)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z10
+	VANDPS          Z0, Z17, Z17
+	VBROADCASTSS    12(R8), Z20
+	VFMADD231PS     Z17, Z20, Z2
+	VBROADCASTSS    12(R8)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z4
+	VBROADCASTSS    12(R8)(DI*2), Z20
+	VFMADD231PS     Z17, Z20, Z6
+	VBROADCASTSS    12(SI), Z20
+	VFMADD231PS     Z17, Z20, Z8
+	VBROADCASTSS    12(SI)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z10
+	VSHUFF32X4      $0x88, Z19, Z15, Z17
+	VPSLLD          $0x10, Z17, Z20
+	VBROADCASTSS    16(R8), Z21
+	VFMADD231PS     Z20, Z21, Z2
+	VBROADCASTSS    16(R8)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z4
+	VBROADCASTSS    16(R8)(DI*2), Z21
+	VFMADD231PS     Z20, Z21, Z6
+	VBROADCASTSS    16(SI), Z21
+	VFMADD231PS     Z20, Z21, Z8
+	VBROADCASTSS    16(SI)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z10
+	VANDPS          Z0, Z17, Z17
+	VBROADCASTSS    20(R8), Z20
+	VFMADD231PS     Z17, Z20, Z2
+	VBROADCASTSS    20(R8)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z4
+	VBROADCASTSS    20(R8)(DI*2), Z20
+	VFMADD231PS     Z17, Z20, Z6
+	VBROADCASTSS    20(SI), Z20
+	VFMADD231PS     Z17, Z20, Z8
+	VBROADCASTSS    20(SI)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z10
+	VSHUFF32X4      $0x88, Z13, Z11, Z17
+	VPSLLD          $0x10, Z17, Z20
+	VBROADCASTSS    24(R8), Z21
+	VFMADD231PS     Z20, Z21, Z2
+	VBROADCASTSS    24(R8)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z4
+	VBROADCASTSS    24(R8)(DI*2), Z21
+	VFMADD231PS     Z20, Z21, Z6
+	VBROADCASTSS    24(SI), Z21
+	VFMADD231PS     Z20, Z21, Z8
+	VBROADCASTSS    24(SI)(DI*1), Z21
+	VFMADD231PS     Z20, Z21, Z10
+	VANDPS          Z0, Z17, Z17
+	VBROADCASTSS    28(R8), Z20
+	VFMADD231PS     Z17, Z20, Z2
+	VBROADCASTSS    28(R8)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z4
+	VBROADCASTSS    28(R8)(DI*2), Z20
+	VFMADD231PS     Z17, Z20, Z6
+	VBROADCASTSS    28(SI), Z20
+	VFMADD231PS     Z17, Z20, Z8
+	VBROADCASTSS    28(SI)(DI*1), Z20
+	VFMADD231PS     Z17, Z20, Z10
+	VSHUFF32X4      $0xdd, Z18, Z14, Z14
+	VPSLLD          $0x10, Z14, Z17
+	VBROADCASTSS    32(R8), Z18
+	VFMADD231PS     Z17, Z18, Z2
+	VBROADCASTSS    32(R8)(DI*1), Z18
+	VFMADD231PS     Z17, Z18, Z4
+	VBROADCASTSS    32(R8)(DI*2), Z18
+	VFMADD231PS     Z17, Z18, Z6
+	VBROADCASTSS    32(SI), Z18
+	VFMADD231PS     Z17, Z18, Z8
+	VBROADCASTSS    32(SI)(DI*1), Z18
+	VFMADD231PS     Z17, Z18, Z10
+	VANDPS          Z0, Z14, Z14
+	VBROADCASTSS    36(R8), Z17
+	VFMADD231PS     Z14, Z17, Z2
+	VBROADCASTSS    36(R8)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z4
+	VBROADCASTSS    36(R8)(DI*2), Z17
+	VFMADD231PS     Z14, Z17, Z6
+	VBROADCASTSS    36(SI), Z17
+	VFMADD231PS     Z14, Z17, Z8
+	VBROADCASTSS    36(SI)(DI*1), Z17
+	VFMADD231PS     Z14, Z17, Z10
+	VSHUFF32X4      $0xdd, Z16, Z12, Z12
+	VPSLLD          $0x10, Z12, Z14
+	VBROADCASTSS    40(R8), Z16
+	VFMADD231PS     Z14, Z16, Z2
+	VBROADCASTSS    40(R8)(DI*1), Z16
+	VFMADD231PS     Z14, Z16, Z4
+	VBROADCASTSS    40(R8)(DI*2), Z16
+	VFMADD231PS     Z14, Z16, Z6
+	VBROADCASTSS    40(SI), Z16
+	VFMADD231PS     Z14, Z16, Z8
+	VBROADCASTSS    40(SI)(DI*1), Z16
+	VFMADD231PS     Z14, Z16, Z10
+	VANDPS          Z0, Z12, Z12
+	VBROADCASTSS    44(R8), Z14
+	VFMADD231PS     Z12, Z14, Z2
+	VBROADCASTSS    44(R8)(DI*1), Z14
+	VFMADD231PS     Z12, Z14, Z4
+	VBROADCASTSS    44(R8)(DI*2), Z14
+	VFMADD231PS     Z12, Z14, Z6
+	VBROADCASTSS    44(SI), Z14
+	VFMADD231PS     Z12, Z14, Z8
+	VBROADCASTSS    44(SI)(DI*1), Z14
+	VFMADD231PS     Z12, Z14, Z10
+	VSHUFF32X4      $0xdd, Z19, Z15, Z12
+	VPSLLD          $0x10, Z12, Z14
+	VBROADCASTSS    48(R8), Z15
+	VFMADD231PS     Z14, Z15, Z2
+	VBROADCASTSS    48(R8)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z4
+	VBROADCASTSS    48(R8)(DI*2), Z15
+	VFMADD231PS     Z14, Z15, Z6
+	VBROADCASTSS    48(SI), Z15
+	VFMADD231PS     Z14, Z15, Z8
+	VBROADCASTSS    48(SI)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z10
+	VANDPS          Z0, Z12, Z12
+	VBROADCASTSS    52(R8), Z14
+	VFMADD231PS     Z12, Z14, Z2
+	VBROADCASTSS    52(R8)(DI*1), Z14
+	VFMADD231PS     Z12, Z14, Z4
+	VBROADCASTSS    52(R8)(DI*2), Z14
+	VFMADD231PS     Z12, Z14, Z6
+	VBROADCASTSS    52(SI), Z14
+	VFMADD231PS     Z12, Z14, Z8
+	VBROADCASTSS    52(SI)(DI*1), Z14
+	VFMADD231PS     Z12, Z14, Z10
+	VSHUFF32X4      $0xdd, Z13, Z11, Z11
+	VPSLLD          $0x10, Z11, Z12
+	VBROADCASTSS    56(R8), Z13
+	VFMADD231PS     Z12, Z13, Z2
+	VBROADCASTSS    56(R8)(DI*1), Z13
+	VFMADD231PS     Z12, Z13, Z4
+	VBROADCASTSS    56(R8)(DI*2), Z13
+	VFMADD231PS     Z12, Z13, Z6
+	VBROADCASTSS    56(SI), Z13
+	VFMADD231PS     Z12, Z13, Z8
+	VBROADCASTSS    56(SI)(DI*1), Z13
+	VFMADD231PS     Z12, Z13, Z10
+	VANDPS          Z0, Z11, Z11
+	VBROADCASTSS    60(R8), Z12
+	VFMADD231PS     Z11, Z12, Z2
+	VBROADCASTSS    60(R8)(DI*1), Z12
+	VFMADD231PS     Z11, Z12, Z4
+	VBROADCASTSS    60(R8)(DI*2), Z12
+	VFMADD231PS     Z11, Z12, Z6
+	VBROADCASTSS    60(SI), Z12
+	VFMADD231PS     Z11, Z12, Z8
+	VBROADCASTSS    60(SI)(DI*1), Z12
+	VFMADD231PS     Z11, Z12, Z10
+	ADDQ            $0x20, R9
+	ADDQ            $0x40, R8
+	ADDQ            $0x40, SI
+	SUBQ            $0x10, R11
+	CMPQ            R11, $0x10
+	JGE             l1082
+
+l1083:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Z1, Z1
+	VMOVUPS Z1, (R11)
+	VADDPS  64(R9), Z2, Z2
+	VMOVUPS Z2, 64(R11)
+	VADDPS  (R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, 64(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, (R11)(R10*2)
+	VADDPS  64(R9)(R8*2), Z6, Z6
+	VMOVUPS Z6, 64(R11)(R10*2)
+	VADDPS  (DI), Z7, Z7
+	VMOVUPS Z7, (SI)
+	VADDPS  64(DI), Z8, Z8
+	VMOVUPS Z8, 64(SI)
+	VADDPS  (DI)(R8*1), Z9, Z9
+	VMOVUPS Z9, (SI)(R10*1)
+	VADDPS  64(DI)(R8*1), Z10, Z10
+	VMOVUPS Z10, 64(SI)(R10*1)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1081
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots6BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Dots6BFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         152(AX), AX
+	MOVQ         t+0(FP), CX
+	MOVQ         120(CX), DX
+	SHLQ         $0x01, DX
+	LEAQ         (DX)(DX*2), BX
+	VBROADCASTSS cffff<>+0(SB), Z0
+	VPSLLD       $0x10, Z0, Z0
+	XORQ         CX, CX
+
+l1084:
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	VXORPS Z8, Z8, Z8
+	VXORPS Z9, Z9, Z9
+	VXORPS Z10, Z10, Z10
+	VXORPS Z11, Z11, Z11
+	VXORPS Z12, Z12, Z12
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x10
+	JL     l1086
+
+l1085:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z13
+	VINSERTF64X4    $0x01, (R14), Z13, Z13
+	VBROADCASTF64X4 (R13)(DX*1), Z14
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z14, Z14
+	VBROADCASTF64X4 (R13)(DX*2), Z15
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z15, Z15
+	VBROADCASTF64X4 (R13)(BX*1), Z16
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z16, Z16
+	VUNPCKLPS       Z14, Z13, Z17
+	VUNPCKHPS       Z14, Z13, Z13
+	VUNPCKLPS       Z16, Z15, Z14
+	VUNPCKHPS       Z16, Z15, Z15
+	VUNPCKLPD       Z14, Z17, Z16
+	VUNPCKHPD       Z14, Z17, Z14
+	VUNPCKLPD       Z15, Z13, Z17
+	VUNPCKHPD       Z15, Z13, Z13
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z15
+	VINSERTF64X4    $0x01, (R14), Z15, Z15
+	VBROADCASTF64X4 (R13)(DX*1), Z18
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z18, Z18
+	VBROADCASTF64X4 (R13)(DX*2), Z19
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z19, Z19
+	VBROADCASTF64X4 (R13)(BX*1), Z20
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z20, Z20
+	VUNPCKLPS       Z18, Z15, Z21
+	VUNPCKHPS       Z18, Z15, Z15
+	VUNPCKLPS       Z20, Z19, Z18
+	VUNPCKHPS       Z20, Z19, Z19
+	VUNPCKLPD       Z18, Z21, Z20
+	VUNPCKHPD       Z18, Z21, Z18
+	VUNPCKLPD       Z19, Z15, Z21
+	VUNPCKHPD       Z19, Z15, Z15
+	VSHUFF32X4      $0x88, Z20, Z16, Z19
+	VPSLLD          $0x10, Z19, Z22
+	VBROADCASTSS    (R8), Z23
+	VFMADD231PS     Z22, Z23, Z1
+	VBROADCASTSS    (R8)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z3
+	VBROADCASTSS    (R8)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z5
+	VBROADCASTSS    (SI), Z23
+	VFMADD231PS     Z22, Z23, Z7
+	VBROADCASTSS    (SI)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z9
+	VBROADCASTSS    (SI)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z11
+	VANDPS          Z0, Z19, Z19
+	VBROADCASTSS    4(R8), Z22
+	VFMADD231PS     Z19, Z22, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z5
+	VBROADCASTSS    4(SI), Z22
+	VFMADD231PS     Z19, Z22, Z7
+	VBROADCASTSS    4(SI)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z9
+	VBROADCASTSS    4(SI)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z11
+	VSHUFF32X4      $0x88, Z18, Z14, Z19
+	VPSLLD          $0x10, Z19, Z22
+	VBROADCASTSS    8(R8), Z23
+	VFMADD231PS     Z22, Z23, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z5
+	VBROADCASTSS    8(SI), Z23
+	VFMADD231PS     Z22, Z23, Z7
+	VBROADCASTSS    8(SI)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z9
+	VBROADCASTSS    8(SI)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z11
+	VANDPS          Z0, Z19, Z19
+	VBROADCASTSS    12(R8), Z22
+	VFMADD231PS     Z19, Z22, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z5
+	VBROADCASTSS    12(SI), Z22
+	VFMADD231PS     Z19, Z22, Z7
+	VBROADCASTSS    12(SI)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z9
+	VBROADCASTSS    12(SI)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z11
+	VSHUFF32X4      $0x88, Z21, Z17, Z19
+	VPSLLD          $0x10, Z19, Z22
+	VBROADCASTSS    16(R8), Z23
+	VFMADD231PS     Z22, Z23, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z5
+	VBROADCASTSS    16(SI), Z23
+	VFMADD231PS     Z22, Z23, Z7
+	VBROADCASTSS    16(SI)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z9
+	VBROADCASTSS    16(SI)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z11
+	VANDPS          Z0, Z19, Z19
+	VBROADCASTSS    20(R8), Z22
+	VFMADD231PS     Z19, Z22, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z5
+	VBROADCASTSS    20(SI), Z22
+	VFMADD231PS     Z19, Z22, Z7
+	VBROADCASTSS    20(SI)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z9
+	VBROADCASTSS    20(SI)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z11
+	VSHUFF32X4      $0x88, Z15, Z13, Z19
+	VPSLLD          $0x10, Z19, Z22
+	VBROADCASTSS    24(R8), Z23
+	VFMADD231PS     Z22, Z23, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z5
+	VBROADCASTSS    24(SI), Z23
+	VFMADD231PS     Z22, Z23, Z7
+	VBROADCASTSS    24(SI)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z9
+	VBROADCASTSS    24(SI)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z11
+	VANDPS          Z0, Z19, Z19
+	VBROADCASTSS    28(R8), Z22
+	VFMADD231PS     Z19, Z22, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z5
+	VBROADCASTSS    28(SI), Z22
+	VFMADD231PS     Z19, Z22, Z7
+	VBROADCASTSS    28(SI)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z9
+	VBROADCASTSS    28(SI)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z11
+	VSHUFF32X4      $0xdd, Z20, Z16, Z16
+	VPSLLD          $0x10, Z16, Z19
+	VBROADCASTSS    32(R8), Z20
+	VFMADD231PS     Z19, Z20, Z1
+	VBROADCASTSS    32(R8)(DI*1), Z20
+	VFMADD231PS     Z19, Z20, Z3
+	VBROADCASTSS    32(R8)(DI*2), Z20
+	VFMADD231PS     Z19, Z20, Z5
+	VBROADCASTSS    32(SI), Z20
+	VFMADD231PS     Z19, Z20, Z7
+	VBROADCASTSS    32(SI)(DI*1), Z20
+	VFMADD231PS     Z19, Z20, Z9
+	VBROADCASTSS    32(SI)(DI*2), Z20
+	VFMADD231PS     Z19, Z20, Z11
+	VANDPS          Z0, Z16, Z16
+	VBROADCASTSS    36(R8), Z19
+	VFMADD231PS     Z16, Z19, Z1
+	VBROADCASTSS    36(R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z3
+	VBROADCASTSS    36(R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z5
+	VBROADCASTSS    36(SI), Z19
+	VFMADD231PS     Z16, Z19, Z7
+	VBROADCASTSS    36(SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z9
+	VBROADCASTSS    36(SI)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z11
+	VSHUFF32X4      $0xdd, Z18, Z14, Z14
+	VPSLLD          $0x10, Z14, Z16
+	VBROADCASTSS    40(R8), Z18
+	VFMADD231PS     Z16, Z18, Z1
+	VBROADCASTSS    40(R8)(DI*1), Z18
+	VFMADD231PS     Z16, Z18, Z3
+	VBROADCASTSS    40(R8)(DI*2), Z18
+	VFMADD231PS     Z16, Z18, Z5
+	VBROADCASTSS    40(SI), Z18
+	VFMADD231PS     Z16, Z18, Z7
+	VBROADCASTSS    40(SI)(DI*1), Z18
+	VFMADD231PS     Z16, Z18, Z9
+	VBROADCASTSS    40(SI)(DI*2), Z18
+	VFMADD231PS     Z16, Z18, Z11
+	VANDPS          Z0, Z14, Z14
+	VBROADCASTSS    44(R8), Z16
+	VFMADD231PS     Z14, Z16, Z1
+	VBROADCASTSS    44(R8)(DI*1), Z16
+	VFMADD231PS     Z14, Z16, Z3
+	VBROADCASTSS    44(R8)(DI*2), Z16
+	VFMADD231PS     Z14, Z16, Z5
+	VBROADCASTSS    44(SI), Z16
+	VFMADD231PS     Z14, Z16, Z7
+	VBROADCASTSS    44(SI)(DI*1), Z16
+	VFMADD231PS     Z14, Z16, Z9
+	VBROADCASTSS    44(SI)(DI*2), Z16
+	VFMADD231PS     Z14, Z16, Z11
+	VSHUFF32X4      $0xdd, Z21, Z17, Z14
+	VPSLLD          $0x10, Z14, Z16
+	VBROADCASTSS    48(R8), Z17
+	VFMADD231PS     Z16, Z17, Z1
+	VBROADCASTSS    48(R8)(DI*1), Z17
+	VFMADD231PS     Z16, Z17, Z3
+	VBROADCASTSS    48(R8)(DI*2), Z17
+	VFMADD231PS     Z16, Z17, Z5
+	VBROADCASTSS    48(SI), Z17
+	VFMADD231PS     Z16, Z17, Z7
+	VBROADCASTSS    48(SI)(DI*1), Z17
+	VFMADD231PS     Z16, Z17, Z9
+	VBROADCASTSS    48(SI)(DI*2), Z17
+	VFMADD231PS     Z16, Z17, Z11
+	VANDPS          Z0, Z14, Z14
+	VBROADCASTSS    52(R8), Z16
+	VFMADD231PS     Z14, Z16, Z1
+	VBROADCASTSS    52(R8)(DI*1), Z16
+	VFMADD231PS     Z14, Z16, Z3
+	VBROADCASTSS    52(R8)(DI*2), Z16
+	VFMADD231PS     Z14, Z16, Z5
+	VBROADCASTSS    52(SI), Z16
+	VFMADD231PS     Z14, Z16, Z7
+	VBROADCASTSS    52(SI)(DI*1), Z16
+	VFMADD231PS     Z14, Z16, Z9
+	VBROADCASTSS    52(SI)(DI*2), Z16
+	VFMADD231PS     Z14, Z16, Z11
+	VSHUFF32X4      $0xdd, Z15, Z13, Z13
+	VPSLLD          $0x10, Z13, Z14
+	VBROADCASTSS    56(R8), Z15
+	VFMADD231PS     Z14, Z15, Z1
+	VBROADCASTSS    56(R8)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z3
+	VBROADCASTSS    56(R8)(DI*2), Z15
+	VFMADD231PS     Z14, Z15, Z5
+	VBROADCASTSS    56(SI), Z15
+	VFMADD231PS     Z14, Z15, Z7
+	VBROADCASTSS    56(SI)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z9
+	VBROADCASTSS    56(SI)(DI*2), Z15
+	VFMADD231PS     Z14, Z15, Z11
+	VANDPS          Z0, Z13, Z13
+	VBROADCASTSS    60(R8), Z14
+	VFMADD231PS     Z13, Z14, Z1
+	VBROADCASTSS    60(R8)(DI*1), Z14
+	VFMADD231PS     Z13, Z14, Z3
+	VBROADCASTSS    60(R8)(DI*2), Z14
+	VFMADD231PS     Z13, Z14, Z5
+	VBROADCASTSS    60(SI), Z14
+	VFMADD231PS     Z13, Z14, Z7
+	VBROADCASTSS    60(SI)(DI*1), Z14
+	VFMADD231PS     Z13, Z14, Z9
+	VBROADCASTSS    60(SI)(DI*2), Z14
+	VFMADD231PS     Z13, Z14, Z11
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z13
+	VINSERTF64X4    $0x01, (R14), Z13, Z13
+	VBROADCASTF64X4 (R13)(DX*1), Z14
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z14, Z14
+	VBROADCASTF64X4 (R13)(DX*2), Z15
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z15, Z15
+	VBROADCASTF64X4 (R13)(BX*1), Z16
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z16, Z16
+	VUNPCKLPS       Z14, Z13, Z17
+	VUNPCKHPS       Z14, Z13, Z13
+	VUNPCKLPS       Z16, Z15, Z14
+	VUNPCKHPS       Z16, Z15, Z15
+	VUNPCKLPD       Z14, Z17, Z16
+	VUNPCKHPD       Z14, Z17, Z14
+	VUNPCKLPD       Z15, Z13, Z17
+	VUNPCKHPD       Z15, Z13, Z13
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z15
+	VINSERTF64X4    $0x01, (R14), Z15, Z15
+	VBROADCASTF64X4 (R13)(DX*1), Z18
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z18, Z18
+	VBROADCASTF64X4 (R13)(DX*2), Z19
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z19, Z19
+	VBROADCASTF64X4 (R13)(BX*1), Z20
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z20, Z20
+	VUNPCKLPS       Z18, Z15, Z21
+	VUNPCKHPS       Z18, Z15, Z15
+	VUNPCKLPS       Z20, Z19, Z18
+	VUNPCKHPS       Z20, Z19, Z19
+	VUNPCKLPD       Z18, Z21, Z20
+	VUNPCKHPD       Z18, Z21, Z18
+	VUNPCKLPD       Z19, Z15, Z21
+	VUNPCKHPD       Z19, Z15, Z15
+	VSHUFF32X4      $0x88, Z20, Z16, Z19
+	VPSLLD          $0x10, Z19, Z22
+	VBROADCASTSS    (R8), Z23
+	VFMADD231PS     Z22, Z23, Z2
+	VBROADCASTSS    (R8)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z4
+	VBROADCASTSS    (R8)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z6
+	VBROADCASTSS    (SI), Z23
+	VFMADD231PS     Z22, Z23, Z8
+	VBROADCASTSS    (SI)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z10
+	VBROADCASTSS    (SI)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z12
+	VANDPS          Z0, Z19, Z19
+	VBROADCASTSS    4(R8), Z22
+	VFMADD231PS     Z19, Z22, Z2
+	VBROADCASTSS    4(R8)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z4
+	VBROADCASTSS    4(R8)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z6
+	VBROADCASTSS    4(SI), Z22
+	VFMADD231PS     Z19, Z22, Z8
+	VBROADCASTSS    4(SI)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z10
+	VBROADCASTSS    4(SI)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z12
+	VSHUFF32X4      $0x88, Z18, Z14, Z19
+	VPSLLD          $0x10, Z19, Z22
+	VBROADCASTSS    8(R8), Z23
+	VFMADD231PS     Z22, Z23, Z2
+	VBROADCASTSS    8(R8)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z4
+	VBROADCASTSS    8(R8)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z6
+	VBROADCASTSS    8(SI), Z23
+	VFMADD231PS     Z22, Z23, Z8
+	VBROADCASTSS    8(SI)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z10
+	VBROADCASTSS    8(SI)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z12
+	VANDPS          Z0, Z19, Z19
+	VBROADCASTSS    12(R8), Z22
+	VFMADD231PS     Z19, Z22, Z2
+	VBROADCASTSS    12(R8)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z4
+	VBROADCASTSS    12(R8)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z6
+	VBROADCASTSS    12(SI), Z22
+	VFMADD231PS     Z19, Z22, Z8
+	VBROADCASTSS    12(SI)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z10
+	VBROADCASTSS    12(SI)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z12
+	VSHUFF32X4      $0x88, Z21, Z17, Z19
+	VPSLLD          $0x10, Z19, Z22
+	VBROADCASTSS    16(R8), Z23
+	VFMADD231PS     Z22, Z23, Z2
+	VBROADCASTSS    16(R8)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z4
+	VBROADCASTSS    16(R8)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z6
+	VBROADCASTSS    16(SI), Z23
+	VFMADD231PS     Z22, Z23, Z8
+	VBROADCASTSS    16(SI)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z10
+	VBROADCASTSS    16(SI)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z12
+	VANDPS          Z0, Z19, Z19
+	VBROADCASTSS    20(R8), Z22
+	VFMADD231PS     Z19, Z22, Z2
+	VBROADCASTSS    20(R8)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z4
+	VBROADCASTSS    20(R8)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z6
+	VBROADCASTSS    20(SI), Z22
+	VFMADD231PS     Z19, Z22, Z8
+	VBROADCASTSS    20(SI)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z10
+	VBROADCASTSS    20(SI)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z12
+	VSHUFF32X4      $0x88, Z15, Z13, Z19
+	VPSLLD          $0x10, Z19, Z22
+	VBROADCASTSS    24(R8), Z23
+	VFMADD231PS     Z22, Z23, Z2
+	VBROADCASTSS    24(R8)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z4
+	VBROADCASTSS    24(R8)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z6
+	VBROADCASTSS    24(SI), Z23
+	VFMADD231PS     Z22, Z23, Z8
+	VBROADCASTSS    24(SI)(DI*1), Z23
+	VFMADD231PS     Z22, Z23, Z10
+	VBROADCASTSS    24(SI)(DI*2), Z23
+	VFMADD231PS     Z22, Z23, Z12
+	VANDPS          Z0, Z19, Z19
+	VBROADCASTSS    28(R8), Z22
+	VFMADD231PS     Z19, Z22, Z2
+	VBROADCASTSS    28(R8)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z4
+	VBROADCASTSS    28(R8)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z6
+	VBROADCASTSS    28(SI), Z22
+	VFMADD231PS     Z19, Z22, Z8
+	VBROADCASTSS    28(SI)(DI*1), Z22
+	VFMADD231PS     Z19, Z22, Z10
+	VBROADCASTSS    28(SI)(DI*2), Z22
+	VFMADD231PS     Z19, Z22, Z12
+	VSHUFF32X4      $0xdd, Z20, Z16, Z16
+	VPSLLD          $0x10, Z16, Z19
+	VBROADCASTSS    32(R8), Z20
+	VFMADD231PS     Z19, Z20, Z2
+	VBROADCASTSS    32(R8)(DI*1), Z20
+	VFMADD231PS     Z19, Z20, Z4
+	VBROADCASTSS    32(R8)(DI*2), Z20
+	VFMADD231PS     Z19, Z20, Z6
+	VBROADCASTSS    32(SI), Z20
+	VFMADD231PS     Z19, Z20, Z8
+	VBROADCASTSS    32(SI)(DI*1), Z20
+	VFMADD231PS     Z19, Z20, Z10
+	VBROADCASTSS    32(SI)(DI*2), Z20
+	VFMADD231PS     Z19, Z20, Z12
+	VANDPS          Z0, Z16, Z16
+	VBROADCASTSS    36(R8), Z19
+	VFMADD231PS     Z16, Z19, Z2
+	VBROADCASTSS    36(R8)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z4
+	VBROADCASTSS    36(R8)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z6
+	VBROADCASTSS    36(SI), Z19
+	VFMADD231PS     Z16, Z19, Z8
+	VBROADCASTSS    36(SI)(DI*1), Z19
+	VFMADD231PS     Z16, Z19, Z10
+	VBROADCASTSS    36(SI)(DI*2), Z19
+	VFMADD231PS     Z16, Z19, Z12
+	VSHUFF32X4      $0xdd, Z18, Z14, Z14
+	VPSLLD          $0x10, Z14, Z16
+	VBROADCASTSS    40(R8), Z18
+	VFMADD231PS     Z16, Z18, Z2
+	VBROADCASTSS    40(R8)(DI*1), Z18
+	VFMADD231PS     Z16, Z18, Z4
+	VBROADCASTSS    40(R8)(DI*2), Z18
+	VFMADD231PS     Z16, Z18, Z6
+	VBROADCASTSS    40(SI), Z18
+	VFMADD231PS     Z16, Z18, Z8
+	VBROADCASTSS    40(SI)(DI*1), Z18
+	VFMADD231PS     Z16, Z18, Z10
+	VBROADCASTSS    40(SI)(DI*2), Z18
+	VFMADD231PS     Z16, Z18, Z12
+	VANDPS          Z0, Z14, Z14
+	VBROADCASTSS    44(R8), Z16
+	VFMADD231PS     Z14, Z16, Z2
+	VBROADCASTSS    44(R8)(DI*1), Z16
+	VFMADD231PS     Z14, Z16, Z4
+	VBROADCASTSS    44(R8)(DI*2), Z16
+	VFMADD231PS     Z14, Z16, Z6
+	VBROADCASTSS    44(SI), Z16
+	VFMADD231PS     Z14, Z16, Z8
+	VBROADCASTSS    44(SI)(DI*1), Z16
+	VFMADD231PS     Z14, Z16, Z10
+	VBROADCASTSS    44(SI)(DI*2), Z16
+	VFMADD231PS     Z14, Z16, Z12
+	VSHUFF32X4      $0xdd, Z21, Z17, Z14
+	VPSLLD          $0x10, Z14, Z16
+	VBROADCASTSS    48(R8), Z17
+	VFMADD231PS     Z16, Z17, Z2
+	VBROADCASTSS    48(R8)(DI*1), Z17
+	VFMADD231PS     Z16, Z17, Z4
+	VBROADCASTSS    48(R8)(DI*2), Z17
+	VFMADD231PS     Z16, Z17, Z6
+	VBROADCASTSS    48(SI), Z17
+	VFMADD231PS     Z16, Z17, Z8
+	VBROADCASTSS    48(SI)(DI*1), Z17
+	VFMADD231PS     Z16, Z17, Z10
+	VBROADCASTSS    48(SI)(DI*2), Z17
+	VFMADD231PS     Z16, Z17, Z12
+	VANDPS          Z0, Z14, Z14
+	VBROADCASTSS    52(R8), Z16
+	VFMADD231PS     Z14, Z16, Z2
+	VBROADCASTSS    52(R8)(DI*1), Z16
+	VFMADD231PS     Z14, Z16, Z4
+	VBROADCASTSS    52(R8)(DI*2), Z16
+	VFMADD231PS     Z14, Z16, Z6
+	VBROADCASTSS    52(SI), Z16
+	VFMADD231PS     Z14, Z16, Z8
+	VBROADCASTSS    52(SI)(DI*1), Z16
+	VFMADD231PS     Z14, Z16, Z10
+	VBROADCASTSS    52(SI)(DI*2), Z16
+	VFMADD231PS     Z14, Z16, Z12
+	VSHUFF32X4      $0xdd, Z15, Z13, Z13
+	VPSLLD          $0x10, Z13, Z14
+	VBROADCASTSS    56(R8), Z15
+	VFMADD231PS     Z14, Z15, Z2
+	VBROADCASTSS    56(R8)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z4
+	VBROADCASTSS    56(R8)(DI*2), Z15
+	VFMADD231PS     Z14, Z15, Z6
+	VBROADCASTSS    56(SI), Z15
+	VFMADD231PS     Z14, Z15, Z8
+	VBROADCASTSS    56(SI)(DI*1), Z15
+	VFMADD231PS     Z14, Z15, Z10
+	VBROADCASTSS    56(SI)(DI*2), Z15
+	VFMADD231PS     Z14, Z15, Z12
+	VANDPS          Z0, Z13, Z13
+	VBROADCASTSS    60(R8), Z14
+	VFMADD231PS     Z13, Z14, Z2
+	VBROADCASTSS    60(R8)(DI*1), Z14
+	VFMADD231PS     Z13, Z14, Z4
+	VBROADCASTSS    60(R8)(DI*2), Z14
+	VFMADD231PS     Z13, Z14, Z6
+	VBROADCASTSS    60(SI), Z14
+	VFMADD231PS     Z13, Z14, Z8
+	VBROADCASTSS    60(SI)(DI*1), Z14
+	VFMADD231PS     Z13, Z14, Z10
+	VBROADCASTSS    60(SI)(DI*2), Z14
+	VFMADD231PS     Z13, Z14, Z12
+	ADDQ            $0x20, R9
+	ADDQ            $0x40, R8
+	ADDQ            $0x40, SI
+	SUBQ            $0x10, R11
+	CMPQ            R11, $0x10
+	JGE             l1085
+
+l1086:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Z1, Z1
+	VMOVUPS Z1, (R11)
+	VADDPS  64(R9), Z2, Z2
+	VMOVUPS Z2, 64(R11)
+	VADDPS  (R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, 64(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, (R11)(R10*2)
+	VADDPS  64(R9)(R8*2), Z6, Z6
+	VMOVUPS Z6, 64(R11)(R10*2)
+	VADDPS  (DI), Z7, Z7
+	VMOVUPS Z7, (SI)
+	VADDPS  64(DI), Z8, Z8
+	VMOVUPS Z8, 64(SI)
+	VADDPS  (DI)(R8*1), Z9, Z9
+	VMOVUPS Z9, (SI)(R10*1)
+	VADDPS  64(DI)(R8*1), Z10, Z10
+	VMOVUPS Z10, 64(SI)(R10*1)
+	VADDPS  (DI)(R8*2), Z11, Z11
+	VMOVUPS Z11, (SI)(R10*2)
+	VADDPS  64(DI)(R8*2), Z12, Z12
+	VMOVUPS Z12, 64(SI)(R10*2)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1084
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend1BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend1BFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1087:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000080, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1089
+
+l1088:
+	VPMOVZXWD    (R11), Z4
+	VPSLLD       $0x10, Z4, Z4
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VPMOVZXWD    64(R11), Z6
+	VPSLLD       $0x10, Z6, Z6
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z7
+	VPSLLD       $0x10, Z7, Z7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z4
+	VPSLLD       $0x10, Z4, Z4
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VPMOVZXWD    64(R11), Z6
+	VPSLLD       $0x10, Z6, Z6
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z7
+	VPSLLD       $0x10, Z7, Z7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z4
+	VPSLLD       $0x10, Z4, Z4
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VPMOVZXWD    64(R11), Z6
+	VPSLLD       $0x10, Z6, Z6
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z7
+	VPSLLD       $0x10, Z7, Z7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z4
+	VPSLLD       $0x10, Z4, Z4
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VPMOVZXWD    64(R11), Z6
+	VPSLLD       $0x10, Z6, Z6
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z7
+	VPSLLD       $0x10, Z7, Z7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1088
+
+l1089:
+	CMPQ R13, $0x01
+	JL   l1091
+
+l1090:
+	VPMOVZXWD    (R11), Z4
+	VPSLLD       $0x10, Z4, Z4
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VPMOVZXWD    64(R11), Z6
+	VPSLLD       $0x10, Z6, Z6
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z7
+	VPSLLD       $0x10, Z7, Z7
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	VFMADD231PS  Z4, Z8, Z0
+	VFMADD231PS  Z5, Z8, Z1
+	VFMADD231PS  Z6, Z8, Z2
+	VFMADD231PS  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1090
+
+l1091:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1087
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend2BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend2BFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1092:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000080, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1094
+
+l1093:
+	VPMOVZXWD    (R11), Z8
+	VPSLLD       $0x10, Z8, Z8
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z9
+	VPSLLD       $0x10, Z9, Z9
+	VPMOVZXWD    64(R11), Z10
+	VPSLLD       $0x10, Z10, Z10
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z11
+	VPSLLD       $0x10, Z11, Z11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z8
+	VPSLLD       $0x10, Z8, Z8
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z9
+	VPSLLD       $0x10, Z9, Z9
+	VPMOVZXWD    64(R11), Z10
+	VPSLLD       $0x10, Z10, Z10
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z11
+	VPSLLD       $0x10, Z11, Z11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z8
+	VPSLLD       $0x10, Z8, Z8
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z9
+	VPSLLD       $0x10, Z9, Z9
+	VPMOVZXWD    64(R11), Z10
+	VPSLLD       $0x10, Z10, Z10
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z11
+	VPSLLD       $0x10, Z11, Z11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z8
+	VPSLLD       $0x10, Z8, Z8
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z9
+	VPSLLD       $0x10, Z9, Z9
+	VPMOVZXWD    64(R11), Z10
+	VPSLLD       $0x10, Z10, Z10
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z11
+	VPSLLD       $0x10, Z11, Z11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1093
+
+l1094:
+	CMPQ R13, $0x01
+	JL   l1096
+
+l1095:
+	VPMOVZXWD    (R11), Z8
+	VPSLLD       $0x10, Z8, Z8
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z9
+	VPSLLD       $0x10, Z9, Z9
+	VPMOVZXWD    64(R11), Z10
+	VPSLLD       $0x10, Z10, Z10
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z11
+	VPSLLD       $0x10, Z11, Z11
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	VFMADD231PS  Z8, Z12, Z0
+	VFMADD231PS  Z9, Z12, Z1
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	VFMADD231PS  Z8, Z12, Z4
+	VFMADD231PS  Z9, Z12, Z5
+	VFMADD231PS  Z10, Z12, Z6
+	VFMADD231PS  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1095
+
+l1096:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1092
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend3BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend3BFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1097:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000080, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1099
+
+l1098:
+	VPMOVZXWD    (R11), Z12
+	VPSLLD       $0x10, Z12, Z12
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z13
+	VPSLLD       $0x10, Z13, Z13
+	VPMOVZXWD    64(R11), Z14
+	VPSLLD       $0x10, Z14, Z14
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z15
+	VPSLLD       $0x10, Z15, Z15
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z12
+	VPSLLD       $0x10, Z12, Z12
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z13
+	VPSLLD       $0x10, Z13, Z13
+	VPMOVZXWD    64(R11), Z14
+	VPSLLD       $0x10, Z14, Z14
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z15
+	VPSLLD       $0x10, Z15, Z15
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z12
+	VPSLLD       $0x10, Z12, Z12
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z13
+	VPSLLD       $0x10, Z13, Z13
+	VPMOVZXWD    64(R11), Z14
+	VPSLLD       $0x10, Z14, Z14
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z15
+	VPSLLD       $0x10, Z15, Z15
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z12
+	VPSLLD       $0x10, Z12, Z12
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z13
+	VPSLLD       $0x10, Z13, Z13
+	VPMOVZXWD    64(R11), Z14
+	VPSLLD       $0x10, Z14, Z14
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z15
+	VPSLLD       $0x10, Z15, Z15
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1098
+
+l1099:
+	CMPQ R13, $0x01
+	JL   l1101
+
+l1100:
+	VPMOVZXWD    (R11), Z12
+	VPSLLD       $0x10, Z12, Z12
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z13
+	VPSLLD       $0x10, Z13, Z13
+	VPMOVZXWD    64(R11), Z14
+	VPSLLD       $0x10, Z14, Z14
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z15
+	VPSLLD       $0x10, Z15, Z15
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	VFMADD231PS  Z12, Z16, Z0
+	VFMADD231PS  Z13, Z16, Z1
+	VFMADD231PS  Z14, Z16, Z2
+	VFMADD231PS  Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	VFMADD231PS  Z12, Z16, Z4
+	VFMADD231PS  Z13, Z16, Z5
+	VFMADD231PS  Z14, Z16, Z6
+	VFMADD231PS  Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	VFMADD231PS  Z12, Z16, Z8
+	VFMADD231PS  Z13, Z16, Z9
+	VFMADD231PS  Z14, Z16, Z10
+	VFMADD231PS  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1100
+
+l1101:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1097
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend4BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend4BFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1102:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 192(R9), Z15
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000080, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1104
+
+l1103:
+	VPMOVZXWD    (R11), Z16
+	VPSLLD       $0x10, Z16, Z16
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z17
+	VPSLLD       $0x10, Z17, Z17
+	VPMOVZXWD    64(R11), Z18
+	VPSLLD       $0x10, Z18, Z18
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z19
+	VPSLLD       $0x10, Z19, Z19
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z16
+	VPSLLD       $0x10, Z16, Z16
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z17
+	VPSLLD       $0x10, Z17, Z17
+	VPMOVZXWD    64(R11), Z18
+	VPSLLD       $0x10, Z18, Z18
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z19
+	VPSLLD       $0x10, Z19, Z19
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z16
+	VPSLLD       $0x10, Z16, Z16
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z17
+	VPSLLD       $0x10, Z17, Z17
+	VPMOVZXWD    64(R11), Z18
+	VPSLLD       $0x10, Z18, Z18
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z19
+	VPSLLD       $0x10, Z19, Z19
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z16
+	VPSLLD       $0x10, Z16, Z16
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z17
+	VPSLLD       $0x10, Z17, Z17
+	VPMOVZXWD    64(R11), Z18
+	VPSLLD       $0x10, Z18, Z18
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z19
+	VPSLLD       $0x10, Z19, Z19
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1103
+
+l1104:
+	CMPQ R13, $0x01
+	JL   l1106
+
+l1105:
+	VPMOVZXWD    (R11), Z16
+	VPSLLD       $0x10, Z16, Z16
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z17
+	VPSLLD       $0x10, Z17, Z17
+	VPMOVZXWD    64(R11), Z18
+	VPSLLD       $0x10, Z18, Z18
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z19
+	VPSLLD       $0x10, Z19, Z19
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z16, Z20, Z0
+	VFMADD231PS  Z17, Z20, Z1
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z16, Z20, Z4
+	VFMADD231PS  Z17, Z20, Z5
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	VFMADD231PS  Z16, Z20, Z8
+	VFMADD231PS  Z17, Z20, Z9
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z16, Z20, Z12
+	VFMADD231PS  Z17, Z20, Z13
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1105
+
+l1106:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	VMOVUPS Z12, (R9)
+	VMOVUPS Z13, 64(R9)
+	VMOVUPS Z14, 128(R9)
+	VMOVUPS Z15, 192(R9)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1102
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend5BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend5BFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1107:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 192(R9), Z15
+	VMOVUPS (R9)(DI*1), Z16
+	VMOVUPS 64(R9)(DI*1), Z17
+	VMOVUPS 128(R9)(DI*1), Z18
+	VMOVUPS 192(R9)(DI*1), Z19
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000080, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1109
+
+l1108:
+	VPMOVZXWD    (R11), Z20
+	VPSLLD       $0x10, Z20, Z20
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z21
+	VPSLLD       $0x10, Z21, Z21
+	VPMOVZXWD    64(R11), Z22
+	VPSLLD       $0x10, Z22, Z22
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z23
+	VPSLLD       $0x10, Z23, Z23
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z20
+	VPSLLD       $0x10, Z20, Z20
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z21
+	VPSLLD       $0x10, Z21, Z21
+	VPMOVZXWD    64(R11), Z22
+	VPSLLD       $0x10, Z22, Z22
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z23
+	VPSLLD       $0x10, Z23, Z23
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z20
+	VPSLLD       $0x10, Z20, Z20
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z21
+	VPSLLD       $0x10, Z21, Z21
+	VPMOVZXWD    64(R11), Z22
+	VPSLLD       $0x10, Z22, Z22
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z23
+	VPSLLD       $0x10, Z23, Z23
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z20
+	VPSLLD       $0x10, Z20, Z20
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z21
+	VPSLLD       $0x10, Z21, Z21
+	VPMOVZXWD    64(R11), Z22
+	VPSLLD       $0x10, Z22, Z22
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z23
+	VPSLLD       $0x10, Z23, Z23
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1108
+
+l1109:
+	CMPQ R13, $0x01
+	JL   l1111
+
+l1110:
+	VPMOVZXWD    (R11), Z20
+	VPSLLD       $0x10, Z20, Z20
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z21
+	VPSLLD       $0x10, Z21, Z21
+	VPMOVZXWD    64(R11), Z22
+	VPSLLD       $0x10, Z22, Z22
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z23
+	VPSLLD       $0x10, Z23, Z23
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z20, Z24, Z0
+	VFMADD231PS  Z21, Z24, Z1
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z4
+	VFMADD231PS  Z21, Z24, Z5
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z20, Z24, Z8
+	VFMADD231PS  Z21, Z24, Z9
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z20, Z24, Z12
+	VFMADD231PS  Z21, Z24, Z13
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z20, Z24, Z16
+	VFMADD231PS  Z21, Z24, Z17
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1110
+
+l1111:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	VMOVUPS Z12, (R9)
+	VMOVUPS Z13, 64(R9)
+	VMOVUPS Z14, 128(R9)
+	VMOVUPS Z15, 192(R9)
+	VMOVUPS Z16, (R9)(DI*1)
+	VMOVUPS Z17, 64(R9)(DI*1)
+	VMOVUPS Z18, 128(R9)(DI*1)
+	VMOVUPS Z19, 192(R9)(DI*1)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1107
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend6BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32Extend6BFloat16(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1112:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 192(R9), Z15
+	VMOVUPS (R9)(DI*1), Z16
+	VMOVUPS 64(R9)(DI*1), Z17
+	VMOVUPS 128(R9)(DI*1), Z18
+	VMOVUPS 192(R9)(DI*1), Z19
+	VMOVUPS (R9)(DI*2), Z20
+	VMOVUPS 64(R9)(DI*2), Z21
+	VMOVUPS 128(R9)(DI*2), Z22
+	VMOVUPS 192(R9)(DI*2), Z23
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x01, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000080, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1114
+
+l1113:
+	VPMOVZXWD    (R11), Z24
+	VPSLLD       $0x10, Z24, Z24
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z25
+	VPSLLD       $0x10, Z25, Z25
+	VPMOVZXWD    64(R11), Z26
+	VPSLLD       $0x10, Z26, Z26
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z27
+	VPSLLD       $0x10, Z27, Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z24
+	VPSLLD       $0x10, Z24, Z24
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z25
+	VPSLLD       $0x10, Z25, Z25
+	VPMOVZXWD    64(R11), Z26
+	VPSLLD       $0x10, Z26, Z26
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z27
+	VPSLLD       $0x10, Z27, Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z24
+	VPSLLD       $0x10, Z24, Z24
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z25
+	VPSLLD       $0x10, Z25, Z25
+	VPMOVZXWD    64(R11), Z26
+	VPSLLD       $0x10, Z26, Z26
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z27
+	VPSLLD       $0x10, Z27, Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VPMOVZXWD    (R11), Z24
+	VPSLLD       $0x10, Z24, Z24
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z25
+	VPSLLD       $0x10, Z25, Z25
+	VPMOVZXWD    64(R11), Z26
+	VPSLLD       $0x10, Z26, Z26
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z27
+	VPSLLD       $0x10, Z27, Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1113
+
+l1114:
+	CMPQ R13, $0x01
+	JL   l1116
+
+l1115:
+	VPMOVZXWD    (R11), Z24
+	VPSLLD       $0x10, Z24, Z24
+	PREFETCHT1   (R11)(R9*1)
+	VPMOVZXWD    32(R11), Z25
+	VPSLLD       $0x10, Z25, Z25
+	VPMOVZXWD    64(R11), Z26
+	VPSLLD       $0x10, Z26, Z26
+	PREFETCHT1   64(R11)(R9*1)
+	VPMOVZXWD    96(R11), Z27
+	VPSLLD       $0x10, Z27, Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z24, Z28, Z0
+	VFMADD231PS  Z25, Z28, Z1
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z4
+	VFMADD231PS  Z25, Z28, Z5
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z8
+	VFMADD231PS  Z25, Z28, Z9
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z24, Z28, Z12
+	VFMADD231PS  Z25, Z28, Z13
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z24, Z28, Z16
+	VFMADD231PS  Z25, Z28, Z17
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z24, Z28, Z20
+	VFMADD231PS  Z25, Z28, Z21
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1115
+
+l1116:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	VMOVUPS Z12, (R9)
+	VMOVUPS Z13, 64(R9)
+	VMOVUPS Z14, 128(R9)
+	VMOVUPS Z15, 192(R9)
+	VMOVUPS Z16, (R9)(DI*1)
+	VMOVUPS Z17, 64(R9)(DI*1)
+	VMOVUPS Z18, 128(R9)(DI*1)
+	VMOVUPS Z19, 192(R9)(DI*1)
+	VMOVUPS Z20, (R9)(DI*2)
+	VMOVUPS Z21, 64(R9)(DI*2)
+	VMOVUPS Z22, 128(R9)(DI*2)
+	VMOVUPS Z23, 192(R9)(DI*2)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1112
+	VZEROUPPER
+	RET
+
+// func avx512Float32Multiply1Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Multiply1Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l1117:
+	MOVQ       t+0(FP), R8
+	MOVQ       128(R8), R8
+	SHLQ       $0x02, R8
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R11
+	ADDQ       R8, R11
+	MOVQ       R9, R11
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R10)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R10)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R10)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R10)
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R10
+	MOVQ       152(R10), R10
+	ADDQ       SI, R10
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
+	JL         l1119
+
+l1118:
+	VMOVUPS      (AX), Z4
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z5
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z6
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z7
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z8
+	LONG $0x483ef262; WORD $0xc452 // VDPBF16PS Z4, Z8, Z0
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	LONG $0x483ef262; WORD $0xd652 // VDPBF16PS Z6, Z8, Z2
+	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
+	VMOVUPS      256(AX), Z4
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z5
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z6
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z7
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 4(R9), Z8
+	LONG $0x483ef262; WORD $0xc452 // VDPBF16PS Z4, Z8, Z0
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	LONG $0x483ef262; WORD $0xd652 // VDPBF16PS Z6, Z8, Z2
+	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
+	VMOVUPS      512(AX), Z4
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z5
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z6
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z7
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 8(R9), Z8
+	LONG $0x483ef262; WORD $0xc452 // VDPBF16PS Z4, Z8, Z0
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	LONG $0x483ef262; WORD $0xd652 // VDPBF16PS Z6, Z8, Z2
+	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
+	VMOVUPS      768(AX), Z4
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z5
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z6
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z7
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 12(R9), Z8
+	LONG $0x483ef262; WORD $0xc452 // VDPBF16PS Z4, Z8, Z0
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	LONG $0x483ef262; WORD $0xd652 // VDPBF16PS Z6, Z8, Z2
+	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
+	ADDQ         $0x00000010, R9
+	ADDQ         $0x00000010, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
+	JGE          l1118
+
+l1119:
+	CMPQ R11, $0x01
+	JL   l1121
+
+l1120:
+	VMOVUPS      (AX), Z4
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z5
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z6
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z7
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z8
+	LONG $0x483ef262; WORD $0xc452 // VDPBF16PS Z4, Z8, Z0
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	LONG $0x483ef262; WORD $0xd652 // VDPBF16PS Z6, Z8, Z2
+	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
+	ADDQ         $0x00000004, R9
+	ADDQ         $0x00000004, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
+	JGE          l1120
+
+l1121:
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    CX, R10
+	LEAQ    (CX)(R8*2), R11
+	ADDQ    R8, R11
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R10)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R10)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R10)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l1117
+	VZEROUPPER
+	RET
+
+// func avx512Float32Multiply2Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Multiply2Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l1122:
+	MOVQ       t+0(FP), R8
+	MOVQ       128(R8), R8
+	SHLQ       $0x02, R8
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R11
+	ADDQ       R8, R11
+	MOVQ       R9, R11
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R10)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R10)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R10)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R10)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 63(R10)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 127(R10)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 191(R10)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 255(R10)(R8*1)
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R10
+	MOVQ       152(R10), R10
+	ADDQ       SI, R10
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
+	JL         l1124
+
+l1123:
+	VMOVUPS      (AX), Z8
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z9
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z10
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z11
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z12
+	LONG $0x481ed262; WORD $0xc052 // VDPBF16PS Z8, Z12, Z0
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	LONG $0x481ed262; WORD $0xd252 // VDPBF16PS Z10, Z12, Z2
+	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
+	VBROADCASTSS (R9)(BX*1), Z12
+	LONG $0x481ed262; WORD $0xe052 // VDPBF16PS Z8, Z12, Z4
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	LONG $0x481ed262; WORD $0xf252 // VDPBF16PS Z10, Z12, Z6
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	VMOVUPS      256(AX), Z8
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z9
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z10
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z11
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 4(R9), Z12
+	LONG $0x481ed262; WORD $0xc052 // VDPBF16PS Z8, Z12, Z0
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	LONG $0x481ed262; WORD $0xd252 // VDPBF16PS Z10, Z12, Z2
+	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
+	VBROADCASTSS 4(R9)(BX*1), Z12
+	LONG $0x481ed262; WORD $0xe052 // VDPBF16PS Z8, Z12, Z4
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	LONG $0x481ed262; WORD $0xf252 // VDPBF16PS Z10, Z12, Z6
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	VMOVUPS      512(AX), Z8
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z9
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z10
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z11
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 8(R9), Z12
+	LONG $0x481ed262; WORD $0xc052 // VDPBF16PS Z8, Z12, Z0
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	LONG $0x481ed262; WORD $0xd252 // VDPBF16PS Z10, Z12, Z2
+	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
+	VBROADCASTSS 8(R9)(BX*1), Z12
+	LONG $0x481ed262; WORD $0xe052 // VDPBF16PS Z8, Z12, Z4
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	LONG $0x481ed262; WORD $0xf252 // VDPBF16PS Z10, Z12, Z6
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	VMOVUPS      768(AX), Z8
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z9
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z10
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z11
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 12(R9), Z12
+	LONG $0x481ed262; WORD $0xc052 // VDPBF16PS Z8, Z12, Z0
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	LONG $0x481ed262; WORD $0xd252 // VDPBF16PS Z10, Z12, Z2
+	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
+	VBROADCASTSS 12(R9)(BX*1), Z12
+	LONG $0x481ed262; WORD $0xe052 // VDPBF16PS Z8, Z12, Z4
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	LONG $0x481ed262; WORD $0xf252 // VDPBF16PS Z10, Z12, Z6
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	ADDQ         $0x00000010, R9
+	ADDQ         $0x00000010, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
+	JGE          l1123
+
+l1124:
+	CMPQ R11, $0x01
+	JL   l1126
+
+l1125:
+	VMOVUPS      (AX), Z8
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z9
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z10
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z11
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z12
+	LONG $0x481ed262; WORD $0xc052 // VDPBF16PS Z8, Z12, Z0
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	LONG $0x481ed262; WORD $0xd252 // VDPBF16PS Z10, Z12, Z2
+	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
+	VBROADCASTSS (R9)(BX*1), Z12
+	LONG $0x481ed262; WORD $0xe052 // VDPBF16PS Z8, Z12, Z4
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	LONG $0x481ed262; WORD $0xf252 // VDPBF16PS Z10, Z12, Z6
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	ADDQ         $0x00000004, R9
+	ADDQ         $0x00000004, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
+	JGE          l1125
+
+l1126:
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    CX, R11
+	LEAQ    (CX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R11)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R11)
+	VADDPS  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*1)
+	VADDPS  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R11)(R10*1)
+	VADDPS  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R11)(R10*1)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l1122
+	VZEROUPPER
+	RET
+
+// func avx512Float32Multiply3Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Multiply3Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l1127:
+	MOVQ       t+0(FP), R8
+	MOVQ       128(R8), R8
+	SHLQ       $0x02, R8
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R11
+	ADDQ       R8, R11
+	MOVQ       R9, R11
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R10)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R10)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R10)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R10)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 63(R10)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 127(R10)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 191(R10)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 255(R10)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 63(R10)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 127(R10)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 191(R10)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 255(R10)(R8*2)
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R10
+	MOVQ       152(R10), R10
+	ADDQ       SI, R10
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
+	JL         l1129
+
+l1128:
+	VMOVUPS      (AX), Z12
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z13
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z14
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z15
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z16
+	LONG $0x407ed262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z0
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	LONG $0x407ed262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z2
+	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VBROADCASTSS (R9)(BX*1), Z16
+	LONG $0x407ed262; WORD $0xe452 // VDPBF16PS Z12, Z16, Z4
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	LONG $0x407ed262; WORD $0xf652 // VDPBF16PS Z14, Z16, Z6
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VBROADCASTSS (R9)(BX*2), Z16
+	LONG $0x407e5262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z8
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	VMOVUPS      256(AX), Z12
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z13
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z14
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z15
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 4(R9), Z16
+	LONG $0x407ed262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z0
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	LONG $0x407ed262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z2
+	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VBROADCASTSS 4(R9)(BX*1), Z16
+	LONG $0x407ed262; WORD $0xe452 // VDPBF16PS Z12, Z16, Z4
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	LONG $0x407ed262; WORD $0xf652 // VDPBF16PS Z14, Z16, Z6
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VBROADCASTSS 4(R9)(BX*2), Z16
+	LONG $0x407e5262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z8
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	VMOVUPS      512(AX), Z12
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z13
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z14
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z15
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 8(R9), Z16
+	LONG $0x407ed262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z0
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	LONG $0x407ed262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z2
+	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VBROADCASTSS 8(R9)(BX*1), Z16
+	LONG $0x407ed262; WORD $0xe452 // VDPBF16PS Z12, Z16, Z4
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	LONG $0x407ed262; WORD $0xf652 // VDPBF16PS Z14, Z16, Z6
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VBROADCASTSS 8(R9)(BX*2), Z16
+	LONG $0x407e5262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z8
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	VMOVUPS      768(AX), Z12
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z13
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z14
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z15
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 12(R9), Z16
+	LONG $0x407ed262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z0
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	LONG $0x407ed262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z2
+	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VBROADCASTSS 12(R9)(BX*1), Z16
+	LONG $0x407ed262; WORD $0xe452 // VDPBF16PS Z12, Z16, Z4
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	LONG $0x407ed262; WORD $0xf652 // VDPBF16PS Z14, Z16, Z6
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VBROADCASTSS 12(R9)(BX*2), Z16
+	LONG $0x407e5262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z8
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	ADDQ         $0x00000010, R9
+	ADDQ         $0x00000010, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
+	JGE          l1128
+
+l1129:
+	CMPQ R11, $0x01
+	JL   l1131
+
+l1130:
+	VMOVUPS      (AX), Z12
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z13
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z14
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z15
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z16
+	LONG $0x407ed262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z0
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	LONG $0x407ed262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z2
+	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VBROADCASTSS (R9)(BX*1), Z16
+	LONG $0x407ed262; WORD $0xe452 // VDPBF16PS Z12, Z16, Z4
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	LONG $0x407ed262; WORD $0xf652 // VDPBF16PS Z14, Z16, Z6
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VBROADCASTSS (R9)(BX*2), Z16
+	LONG $0x407e5262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z8
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	ADDQ         $0x00000004, R9
+	ADDQ         $0x00000004, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
+	JGE          l1130
+
+l1131:
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    CX, R11
+	LEAQ    (CX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R11)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R11)
+	VADDPS  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*1)
+	VADDPS  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R11)(R10*1)
+	VADDPS  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R11)(R10*2)
+	VADDPS  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R11)(R10*2)
+	VADDPS  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R11)(R10*2)
+	VADDPS  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R11)(R10*2)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l1127
+	VZEROUPPER
+	RET
+
+// func avx512Float32Multiply4Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Multiply4Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l1132:
+	MOVQ       t+0(FP), R8
+	MOVQ       128(R8), R8
+	SHLQ       $0x02, R8
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R11
+	ADDQ       R8, R11
+	MOVQ       R9, R12
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R10)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R10)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R10)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R10)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 63(R10)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 127(R10)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 191(R10)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 255(R10)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 63(R10)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 127(R10)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 191(R10)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 255(R10)(R8*2)
+	VXORPS     Z12, Z12, Z12
+	PREFETCHT0 63(R11)
+	VXORPS     Z13, Z13, Z13
+	PREFETCHT0 127(R11)
+	VXORPS     Z14, Z14, Z14
+	PREFETCHT0 191(R11)
+	VXORPS     Z15, Z15, Z15
+	PREFETCHT0 255(R11)
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R10
+	MOVQ       152(R10), R10
+	ADDQ       SI, R10
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
+	JL         l1134
+
+l1133:
+	VMOVUPS      (AX), Z16
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z17
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z18
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z19
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z20
+	LONG $0x405eb262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z0
+	LONG $0x405eb262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z1
+	LONG $0x405eb262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z2
+	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VBROADCASTSS (R9)(BX*1), Z20
+	LONG $0x405eb262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z4
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	LONG $0x405eb262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z6
+	LONG $0x405eb262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z7
+	VBROADCASTSS (R9)(BX*2), Z20
+	LONG $0x405e3262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z8
+	LONG $0x405e3262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z9
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	LONG $0x405e3262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z11
+	VBROADCASTSS (R8), Z20
+	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
+	LONG $0x405e3262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z13
+	LONG $0x405e3262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z14
+	LONG $0x405e3262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z15
+	VMOVUPS      256(AX), Z16
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z17
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z18
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z19
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 4(R9), Z20
+	LONG $0x405eb262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z0
+	LONG $0x405eb262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z1
+	LONG $0x405eb262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z2
+	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VBROADCASTSS 4(R9)(BX*1), Z20
+	LONG $0x405eb262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z4
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	LONG $0x405eb262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z6
+	LONG $0x405eb262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z7
+	VBROADCASTSS 4(R9)(BX*2), Z20
+	LONG $0x405e3262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z8
+	LONG $0x405e3262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z9
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	LONG $0x405e3262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z11
+	VBROADCASTSS 4(R8), Z20
+	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
+	LONG $0x405e3262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z13
+	LONG $0x405e3262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z14
+	LONG $0x405e3262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z15
+	VMOVUPS      512(AX), Z16
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z17
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z18
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z19
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 8(R9), Z20
+	LONG $0x405eb262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z0
+	LONG $0x405eb262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z1
+	LONG $0x405eb262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z2
+	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VBROADCASTSS 8(R9)(BX*1), Z20
+	LONG $0x405eb262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z4
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	LONG $0x405eb262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z6
+	LONG $0x405eb262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z7
+	VBROADCASTSS 8(R9)(BX*2), Z20
+	LONG $0x405e3262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z8
+	LONG $0x405e3262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z9
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	LONG $0x405e3262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z11
+	VBROADCASTSS 8(R8), Z20
+	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
+	LONG $0x405e3262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z13
+	LONG $0x405e3262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z14
+	LONG $0x405e3262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z15
+	VMOVUPS      768(AX), Z16
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z17
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z18
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z19
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 12(R9), Z20
+	LONG $0x405eb262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z0
+	LONG $0x405eb262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z1
+	LONG $0x405eb262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z2
+	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VBROADCASTSS 12(R9)(BX*1), Z20
+	LONG $0x405eb262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z4
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	LONG $0x405eb262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z6
+	LONG $0x405eb262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z7
+	VBROADCASTSS 12(R9)(BX*2), Z20
+	LONG $0x405e3262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z8
+	LONG $0x405e3262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z9
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	LONG $0x405e3262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z11
+	VBROADCASTSS 12(R8), Z20
+	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
+	LONG $0x405e3262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z13
+	LONG $0x405e3262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z14
+	LONG $0x405e3262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z15
+	ADDQ         $0x00000010, R9
+	ADDQ         $0x00000010, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
+	JGE          l1133
+
+l1134:
+	CMPQ R11, $0x01
+	JL   l1136
+
+l1135:
+	VMOVUPS      (AX), Z16
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z17
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z18
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z19
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z20
+	LONG $0x405eb262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z0
+	LONG $0x405eb262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z1
+	LONG $0x405eb262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z2
+	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VBROADCASTSS (R9)(BX*1), Z20
+	LONG $0x405eb262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z4
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	LONG $0x405eb262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z6
+	LONG $0x405eb262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z7
+	VBROADCASTSS (R9)(BX*2), Z20
+	LONG $0x405e3262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z8
+	LONG $0x405e3262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z9
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	LONG $0x405e3262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z11
+	VBROADCASTSS (R8), Z20
+	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
+	LONG $0x405e3262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z13
+	LONG $0x405e3262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z14
+	LONG $0x405e3262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z15
+	ADDQ         $0x00000004, R9
+	ADDQ         $0x00000004, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
+	JGE          l1135
+
+l1136:
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    128(R11), R11
+	SHLQ    $0x02, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R12)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R12)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R12)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R12)
+	VADDPS  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R11*1)
+	VADDPS  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R12)(R11*1)
+	VADDPS  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R12)(R11*1)
+	VADDPS  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R12)(R11*1)
+	VADDPS  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R12)(R11*2)
+	VADDPS  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R12)(R11*2)
+	VADDPS  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R12)(R11*2)
+	VADDPS  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R12)(R11*2)
+	VADDPS  (R10), Z12, Z12
+	VMOVUPS Z12, (R13)
+	VADDPS  64(R10), Z13, Z13
+	VMOVUPS Z13, 64(R13)
+	VADDPS  128(R10), Z14, Z14
+	VMOVUPS Z14, 128(R13)
+	VADDPS  192(R10), Z15, Z15
+	VMOVUPS Z15, 192(R13)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l1132
+	VZEROUPPER
+	RET
+
+// func avx512Float32Multiply5Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Multiply5Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l1137:
+	MOVQ       t+0(FP), R8
+	MOVQ       128(R8), R8
+	SHLQ       $0x02, R8
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R11
+	ADDQ       R8, R11
+	MOVQ       R9, R12
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R10)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R10)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R10)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R10)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 63(R10)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 127(R10)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 191(R10)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 255(R10)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 63(R10)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 127(R10)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 191(R10)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 255(R10)(R8*2)
+	VXORPS     Z12, Z12, Z12
+	PREFETCHT0 63(R11)
+	VXORPS     Z13, Z13, Z13
+	PREFETCHT0 127(R11)
+	VXORPS     Z14, Z14, Z14
+	PREFETCHT0 191(R11)
+	VXORPS     Z15, Z15, Z15
+	PREFETCHT0 255(R11)
+	VXORPS     Z16, Z16, Z16
+	PREFETCHT0 63(R11)(R8*1)
+	VXORPS     Z17, Z17, Z17
+	PREFETCHT0 127(R11)(R8*1)
+	VXORPS     Z18, Z18, Z18
+	PREFETCHT0 191(R11)(R8*1)
+	VXORPS     Z19, Z19, Z19
+	PREFETCHT0 255(R11)(R8*1)
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R10
+	MOVQ       152(R10), R10
+	ADDQ       SI, R10
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
+	JL         l1139
+
+l1138:
+	VMOVUPS      (AX), Z20
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z21
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z22
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z23
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z24
+	LONG $0x403eb262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z0
+	LONG $0x403eb262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z1
+	LONG $0x403eb262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z2
+	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VBROADCASTSS (R9)(BX*1), Z24
+	LONG $0x403eb262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z4
+	LONG $0x403eb262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z5
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	VBROADCASTSS (R9)(BX*2), Z24
+	LONG $0x403e3262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z8
+	LONG $0x403e3262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z9
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	LONG $0x403e3262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z11
+	VBROADCASTSS (R8), Z24
+	LONG $0x403e3262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z12
+	LONG $0x403e3262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z13
+	LONG $0x403e3262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z14
+	LONG $0x403e3262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z15
+	VBROADCASTSS (R8)(BX*1), Z24
+	LONG $0x403ea262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z16
+	LONG $0x403ea262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z17
+	LONG $0x403ea262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z18
+	LONG $0x403ea262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z19
+	VMOVUPS      256(AX), Z20
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z21
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z22
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z23
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 4(R9), Z24
+	LONG $0x403eb262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z0
+	LONG $0x403eb262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z1
+	LONG $0x403eb262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z2
+	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VBROADCASTSS 4(R9)(BX*1), Z24
+	LONG $0x403eb262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z4
+	LONG $0x403eb262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z5
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	VBROADCASTSS 4(R9)(BX*2), Z24
+	LONG $0x403e3262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z8
+	LONG $0x403e3262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z9
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	LONG $0x403e3262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z11
+	VBROADCASTSS 4(R8), Z24
+	LONG $0x403e3262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z12
+	LONG $0x403e3262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z13
+	LONG $0x403e3262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z14
+	LONG $0x403e3262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z15
+	VBROADCASTSS 4(R8)(BX*1), Z24
+	LONG $0x403ea262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z16
+	LONG $0x403ea262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z17
+	LONG $0x403ea262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z18
+	LONG $0x403ea262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z19
+	VMOVUPS      512(AX), Z20
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z21
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z22
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z23
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 8(R9), Z24
+	LONG $0x403eb262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z0
+	LONG $0x403eb262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z1
+	LONG $0x403eb262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z2
+	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VBROADCASTSS 8(R9)(BX*1), Z24
+	LONG $0x403eb262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z4
+	LONG $0x403eb262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z5
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	VBROADCASTSS 8(R9)(BX*2), Z24
+	LONG $0x403e3262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z8
+	LONG $0x403e3262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z9
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	LONG $0x403e3262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z11
+	VBROADCASTSS 8(R8), Z24
+	LONG $0x403e3262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z12
+	LONG $0x403e3262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z13
+	LONG $0x403e3262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z14
+	LONG $0x403e3262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z15
+	VBROADCASTSS 8(R8)(BX*1), Z24
+	LONG $0x403ea262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z16
+	LONG $0x403ea262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z17
+	LONG $0x403ea262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z18
+	LONG $0x403ea262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z19
+	VMOVUPS      768(AX), Z20
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z21
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z22
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z23
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 12(R9), Z24
+	LONG $0x403eb262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z0
+	LONG $0x403eb262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z1
+	LONG $0x403eb262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z2
+	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VBROADCASTSS 12(R9)(BX*1), Z24
+	LONG $0x403eb262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z4
+	LONG $0x403eb262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z5
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	VBROADCASTSS 12(R9)(BX*2), Z24
+	LONG $0x403e3262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z8
+	LONG $0x403e3262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z9
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	LONG $0x403e3262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z11
+	VBROADCASTSS 12(R8), Z24
+	LONG $0x403e3262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z12
+	LONG $0x403e3262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z13
+	LONG $0x403e3262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z14
+	LONG $0x403e3262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z15
+	VBROADCASTSS 12(R8)(BX*1), Z24
+	LONG $0x403ea262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z16
+	LONG $0x403ea262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z17
+	LONG $0x403ea262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z18
+	LONG $0x403ea262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z19
+	ADDQ         $0x00000010, R9
+	ADDQ         $0x00000010, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
+	JGE          l1138
+
+l1139:
+	CMPQ R11, $0x01
+	JL   l1141
+
+l1140:
+	VMOVUPS      (AX), Z20
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z21
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z22
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z23
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z24
+	LONG $0x403eb262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z0
+	LONG $0x403eb262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z1
+	LONG $0x403eb262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z2
+	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VBROADCASTSS (R9)(BX*1), Z24
+	LONG $0x403eb262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z4
+	LONG $0x403eb262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z5
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	VBROADCASTSS (R9)(BX*2), Z24
+	LONG $0x403e3262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z8
+	LONG $0x403e3262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z9
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	LONG $0x403e3262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z11
+	VBROADCASTSS (R8), Z24
+	LONG $0x403e3262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z12
+	LONG $0x403e3262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z13
+	LONG $0x403e3262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z14
+	LONG $0x403e3262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z15
+	VBROADCASTSS (R8)(BX*1), Z24
+	LONG $0x403ea262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z16
+	LONG $0x403ea262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z17
+	LONG $0x403ea262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z18
+	LONG $0x403ea262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z19
+	ADDQ         $0x00000004, R9
+	ADDQ         $0x00000004, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
+	JGE          l1140
+
+l1141:
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    128(R11), R11
+	SHLQ    $0x02, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R12)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R12)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R12)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R12)
+	VADDPS  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R11*1)
+	VADDPS  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R12)(R11*1)
+	VADDPS  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R12)(R11*1)
+	VADDPS  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R12)(R11*1)
+	VADDPS  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R12)(R11*2)
+	VADDPS  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R12)(R11*2)
+	VADDPS  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R12)(R11*2)
+	VADDPS  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R12)(R11*2)
+	VADDPS  (R10), Z12, Z12
+	VMOVUPS Z12, (R13)
+	VADDPS  64(R10), Z13, Z13
+	VMOVUPS Z13, 64(R13)
+	VADDPS  128(R10), Z14, Z14
+	VMOVUPS Z14, 128(R13)
+	VADDPS  192(R10), Z15, Z15
+	VMOVUPS Z15, 192(R13)
+	VADDPS  (R10)(R8*1), Z16, Z16
+	VMOVUPS Z16, (R13)(R11*1)
+	VADDPS  64(R10)(R8*1), Z17, Z17
+	VMOVUPS Z17, 64(R13)(R11*1)
+	VADDPS  128(R10)(R8*1), Z18, Z18
+	VMOVUPS Z18, 128(R13)(R11*1)
+	VADDPS  192(R10)(R8*1), Z19, Z19
+	VMOVUPS Z19, 192(R13)(R11*1)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l1137
+	VZEROUPPER
+	RET
+
+// func avx512Float32Multiply6Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Multiply6Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l1142:
+	MOVQ       t+0(FP), R8
+	MOVQ       128(R8), R8
+	SHLQ       $0x02, R8
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R11
+	ADDQ       R8, R11
+	MOVQ       R9, R12
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 63(R10)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 127(R10)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 191(R10)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 255(R10)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 63(R10)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 127(R10)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 191(R10)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 255(R10)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 63(R10)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 127(R10)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 191(R10)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 255(R10)(R8*2)
+	VXORPS     Z12, Z12, Z12
+	PREFETCHT0 63(R11)
+	VXORPS     Z13, Z13, Z13
+	PREFETCHT0 127(R11)
+	VXORPS     Z14, Z14, Z14
+	PREFETCHT0 191(R11)
+	VXORPS     Z15, Z15, Z15
+	PREFETCHT0 255(R11)
+	VXORPS     Z16, Z16, Z16
+	PREFETCHT0 63(R11)(R8*1)
+	VXORPS     Z17, Z17, Z17
+	PREFETCHT0 127(R11)(R8*1)
+	VXORPS     Z18, Z18, Z18
+	PREFETCHT0 191(R11)(R8*1)
+	VXORPS     Z19, Z19, Z19
+	PREFETCHT0 255(R11)(R8*1)
+	VXORPS     Z20, Z20, Z20
+	PREFETCHT0 63(R11)(R8*2)
+	VXORPS     Z21, Z21, Z21
+	PREFETCHT0 127(R11)(R8*2)
+	VXORPS     Z22, Z22, Z22
+	PREFETCHT0 191(R11)(R8*2)
+	VXORPS     Z23, Z23, Z23
+	PREFETCHT0 255(R11)(R8*2)
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R10
+	MOVQ       152(R10), R10
+	ADDQ       SI, R10
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R11
+	MOVQ       96(R11), R11
+	CMPQ       R11, $0x04
+	JL         l1144
+
+l1143:
+	VMOVUPS      (AX), Z24
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z25
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z26
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z27
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z28
+	LONG $0x401e9262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z0
+	LONG $0x401e9262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z1
+	LONG $0x401e9262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z2
+	LONG $0x401e9262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z3
+	VBROADCASTSS (R9)(BX*1), Z28
+	LONG $0x401e9262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z4
+	LONG $0x401e9262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z5
+	LONG $0x401e9262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z6
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	VBROADCASTSS (R9)(BX*2), Z28
+	LONG $0x401e1262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z8
+	LONG $0x401e1262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z9
+	LONG $0x401e1262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z10
+	LONG $0x401e1262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z11
+	VBROADCASTSS (R8), Z28
+	LONG $0x401e1262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z12
+	LONG $0x401e1262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z13
+	LONG $0x401e1262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z14
+	LONG $0x401e1262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z15
+	VBROADCASTSS (R8)(BX*1), Z28
+	LONG $0x401e8262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z16
+	LONG $0x401e8262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z17
+	LONG $0x401e8262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z18
+	LONG $0x401e8262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z19
+	VBROADCASTSS (R8)(BX*2), Z28
+	LONG $0x401e8262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z20
+	LONG $0x401e8262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z21
+	LONG $0x401e8262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z22
+	LONG $0x401e8262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z23
+	VMOVUPS      256(AX), Z24
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z25
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z26
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z27
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 4(R9), Z28
+	LONG $0x401e9262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z0
+	LONG $0x401e9262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z1
+	LONG $0x401e9262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z2
+	LONG $0x401e9262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z3
+	VBROADCASTSS 4(R9)(BX*1), Z28
+	LONG $0x401e9262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z4
+	LONG $0x401e9262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z5
+	LONG $0x401e9262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z6
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	VBROADCASTSS 4(R9)(BX*2), Z28
+	LONG $0x401e1262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z8
+	LONG $0x401e1262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z9
+	LONG $0x401e1262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z10
+	LONG $0x401e1262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z11
+	VBROADCASTSS 4(R8), Z28
+	LONG $0x401e1262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z12
+	LONG $0x401e1262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z13
+	LONG $0x401e1262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z14
+	LONG $0x401e1262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z15
+	VBROADCASTSS 4(R8)(BX*1), Z28
+	LONG $0x401e8262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z16
+	LONG $0x401e8262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z17
+	LONG $0x401e8262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z18
+	LONG $0x401e8262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z19
+	VBROADCASTSS 4(R8)(BX*2), Z28
+	LONG $0x401e8262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z20
+	LONG $0x401e8262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z21
+	LONG $0x401e8262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z22
+	LONG $0x401e8262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z23
+	VMOVUPS      512(AX), Z24
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z25
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z26
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z27
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 8(R9), Z28
+	LONG $0x401e9262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z0
+	LONG $0x401e9262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z1
+	LONG $0x401e9262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z2
+	LONG $0x401e9262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z3
+	VBROADCASTSS 8(R9)(BX*1), Z28
+	LONG $0x401e9262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z4
+	LONG $0x401e9262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z5
+	LONG $0x401e9262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z6
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	VBROADCASTSS 8(R9)(BX*2), Z28
+	LONG $0x401e1262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z8
+	LONG $0x401e1262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z9
+	LONG $0x401e1262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z10
+	LONG $0x401e1262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z11
+	VBROADCASTSS 8(R8), Z28
+	LONG $0x401e1262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z12
+	LONG $0x401e1262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z13
+	LONG $0x401e1262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z14
+	LONG $0x401e1262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z15
+	VBROADCASTSS 8(R8)(BX*1), Z28
+	LONG $0x401e8262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z16
+	LONG $0x401e8262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z17
+	LONG $0x401e8262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z18
+	LONG $0x401e8262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z19
+	VBROADCASTSS 8(R8)(BX*2), Z28
+	LONG $0x401e8262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z20
+	LONG $0x401e8262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z21
+	LONG $0x401e8262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z22
+	LONG $0x401e8262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z23
+	VMOVUPS      768(AX), Z24
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z25
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z26
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z27
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 12(R9), Z28
+	LONG $0x401e9262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z0
+	LONG $0x401e9262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z1
+	LONG $0x401e9262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z2
+	LONG $0x401e9262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z3
+	VBROADCASTSS 12(R9)(BX*1), Z28
+	LONG $0x401e9262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z4
+	LONG $0x401e9262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z5
+	LONG $0x401e9262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z6
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	VBROADCASTSS 12(R9)(BX*2), Z28
+	LONG $0x401e1262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z8
+	LONG $0x401e1262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z9
+	LONG $0x401e1262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z10
+	LONG $0x401e1262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z11
+	VBROADCASTSS 12(R8), Z28
+	LONG $0x401e1262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z12
+	LONG $0x401e1262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z13
+	LONG $0x401e1262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z14
+	LONG $0x401e1262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z15
+	VBROADCASTSS 12(R8)(BX*1), Z28
+	LONG $0x401e8262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z16
+	LONG $0x401e8262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z17
+	LONG $0x401e8262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z18
+	LONG $0x401e8262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z19
+	VBROADCASTSS 12(R8)(BX*2), Z28
+	LONG $0x401e8262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z20
+	LONG $0x401e8262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z21
+	LONG $0x401e8262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z22
+	LONG $0x401e8262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z23
+	ADDQ         $0x00000010, R9
+	ADDQ         $0x00000010, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
+	JGE          l1143
+
+l1144:
+	CMPQ R11, $0x01
+	JL   l1146
+
+l1145:
+	VMOVUPS      (AX), Z24
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z25
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z26
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z27
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z28
+	LONG $0x401e9262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z0
+	LONG $0x401e9262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z1
+	LONG $0x401e9262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z2
+	LONG $0x401e9262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z3
+	VBROADCASTSS (R9)(BX*1), Z28
+	LONG $0x401e9262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z4
+	LONG $0x401e9262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z5
+	LONG $0x401e9262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z6
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	VBROADCASTSS (R9)(BX*2), Z28
+	LONG $0x401e1262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z8
+	LONG $0x401e1262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z9
+	LONG $0x401e1262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z10
+	LONG $0x401e1262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z11
+	VBROADCASTSS (R8), Z28
+	LONG $0x401e1262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z12
+	LONG $0x401e1262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z13
+	LONG $0x401e1262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z14
+	LONG $0x401e1262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z15
+	VBROADCASTSS (R8)(BX*1), Z28
+	LONG $0x401e8262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z16
+	LONG $0x401e8262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z17
+	LONG $0x401e8262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z18
+	LONG $0x401e8262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z19
+	VBROADCASTSS (R8)(BX*2), Z28
+	LONG $0x401e8262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z20
+	LONG $0x401e8262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z21
+	LONG $0x401e8262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z22
+	LONG $0x401e8262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z23
+	ADDQ         $0x00000004, R9
+	ADDQ         $0x00000004, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000004, R10
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
+	JGE          l1145
+
+l1146:
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    128(R11), R11
+	SHLQ    $0x02, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R12)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R12)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R12)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R12)
+	VADDPS  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R11*1)
+	VADDPS  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R12)(R11*1)
+	VADDPS  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R12)(R11*1)
+	VADDPS  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R12)(R11*1)
+	VADDPS  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R12)(R11*2)
+	VADDPS  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R12)(R11*2)
+	VADDPS  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R12)(R11*2)
+	VADDPS  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R12)(R11*2)
+	VADDPS  (R10), Z12, Z12
+	VMOVUPS Z12, (R13)
+	VADDPS  64(R10), Z13, Z13
+	VMOVUPS Z13, 64(R13)
+	VADDPS  128(R10), Z14, Z14
+	VMOVUPS Z14, 128(R13)
+	VADDPS  192(R10), Z15, Z15
+	VMOVUPS Z15, 192(R13)
+	VADDPS  (R10)(R8*1), Z16, Z16
+	VMOVUPS Z16, (R13)(R11*1)
+	VADDPS  64(R10)(R8*1), Z17, Z17
+	VMOVUPS Z17, 64(R13)(R11*1)
+	VADDPS  128(R10)(R8*1), Z18, Z18
+	VMOVUPS Z18, 128(R13)(R11*1)
+	VADDPS  192(R10)(R8*1), Z19, Z19
+	VMOVUPS Z19, 192(R13)(R11*1)
+	VADDPS  (R10)(R8*2), Z20, Z20
+	VMOVUPS Z20, (R13)(R11*2)
+	VADDPS  64(R10)(R8*2), Z21, Z21
+	VMOVUPS Z21, 64(R13)(R11*2)
+	VADDPS  128(R10)(R8*2), Z22, Z22
+	VMOVUPS Z22, 128(R13)(R11*2)
+	VADDPS  192(R10)(R8*2), Z23, Z23
+	VMOVUPS Z23, 192(R13)(R11*2)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l1142
+	VZEROUPPER
+	RET
+
+// func avx512Float32MultiplyPacked1Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32MultiplyPacked1Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l1147:
+	MOVQ       t+0(FP), R8
+	MOVQ       128(R8), R8
+	SHLQ       $0x02, R8
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	MOVQ       R9, R10
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT1 63(R10)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT1 127(R10)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT1 191(R10)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT1 255(R10)
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       152(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l1149
+
+l1148:
+	VMOVUPS      (AX), Z4
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z5
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z6
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z7
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z8
+	LONG $0x483ef262; WORD $0xc452 // VDPBF16PS Z4, Z8, Z0
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	LONG $0x483ef262; WORD $0xd652 // VDPBF16PS Z6, Z8, Z2
+	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
+	VMOVUPS      256(AX), Z4
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z5
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z6
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z7
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 24(R9), Z8
+	LONG $0x483ef262; WORD $0xc452 // VDPBF16PS Z4, Z8, Z0
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	LONG $0x483ef262; WORD $0xd652 // VDPBF16PS Z6, Z8, Z2
+	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
+	VMOVUPS      512(AX), Z4
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z5
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z6
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z7
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 48(R9), Z8
+	LONG $0x483ef262; WORD $0xc452 // VDPBF16PS Z4, Z8, Z0
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	LONG $0x483ef262; WORD $0xd652 // VDPBF16PS Z6, Z8, Z2
+	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
+	VMOVUPS      768(AX), Z4
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z5
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z6
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z7
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 72(R9), Z8
+	LONG $0x483ef262; WORD $0xc452 // VDPBF16PS Z4, Z8, Z0
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	LONG $0x483ef262; WORD $0xd652 // VDPBF16PS Z6, Z8, Z2
+	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l1148
+
+l1149:
+	CMPQ R8, $0x01
+	JL   l1151
+
+l1150:
+	VMOVUPS      (AX), Z4
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z5
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z6
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z7
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z8
+	LONG $0x483ef262; WORD $0xc452 // VDPBF16PS Z4, Z8, Z0
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	LONG $0x483ef262; WORD $0xd652 // VDPBF16PS Z6, Z8, Z2
+	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l1150
+
+l1151:
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R8
+	MOVQ    128(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    CX, R10
+	LEAQ    (CX)(R8*2), R11
+	ADDQ    R8, R11
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R10)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R10)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R10)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l1147
+	VZEROUPPER
+	RET
+
+// func avx512Float32MultiplyPacked2Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32MultiplyPacked2Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l1152:
+	MOVQ       t+0(FP), R8
+	MOVQ       128(R8), R8
+	SHLQ       $0x02, R8
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	MOVQ       R9, R10
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT1 63(R10)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT1 127(R10)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT1 191(R10)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT1 255(R10)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT1 63(R10)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT1 127(R10)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT1 191(R10)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT1 255(R10)(R8*1)
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       152(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l1154
+
+l1153:
+	VMOVUPS      (AX), Z8
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z9
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z10
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z11
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z12
+	LONG $0x481ed262; WORD $0xc052 // VDPBF16PS Z8, Z12, Z0
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	LONG $0x481ed262; WORD $0xd252 // VDPBF16PS Z10, Z12, Z2
+	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
+	VBROADCASTSS 4(R9), Z12
+	LONG $0x481ed262; WORD $0xe052 // VDPBF16PS Z8, Z12, Z4
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	LONG $0x481ed262; WORD $0xf252 // VDPBF16PS Z10, Z12, Z6
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	VMOVUPS      256(AX), Z8
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z9
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z10
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z11
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 24(R9), Z12
+	LONG $0x481ed262; WORD $0xc052 // VDPBF16PS Z8, Z12, Z0
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	LONG $0x481ed262; WORD $0xd252 // VDPBF16PS Z10, Z12, Z2
+	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
+	VBROADCASTSS 28(R9), Z12
+	LONG $0x481ed262; WORD $0xe052 // VDPBF16PS Z8, Z12, Z4
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	LONG $0x481ed262; WORD $0xf252 // VDPBF16PS Z10, Z12, Z6
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	VMOVUPS      512(AX), Z8
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z9
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z10
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z11
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 48(R9), Z12
+	LONG $0x481ed262; WORD $0xc052 // VDPBF16PS Z8, Z12, Z0
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	LONG $0x481ed262; WORD $0xd252 // VDPBF16PS Z10, Z12, Z2
+	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
+	VBROADCASTSS 52(R9), Z12
+	LONG $0x481ed262; WORD $0xe052 // VDPBF16PS Z8, Z12, Z4
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	LONG $0x481ed262; WORD $0xf252 // VDPBF16PS Z10, Z12, Z6
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	VMOVUPS      768(AX), Z8
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z9
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z10
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z11
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 72(R9), Z12
+	LONG $0x481ed262; WORD $0xc052 // VDPBF16PS Z8, Z12, Z0
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	LONG $0x481ed262; WORD $0xd252 // VDPBF16PS Z10, Z12, Z2
+	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
+	VBROADCASTSS 76(R9), Z12
+	LONG $0x481ed262; WORD $0xe052 // VDPBF16PS Z8, Z12, Z4
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	LONG $0x481ed262; WORD $0xf252 // VDPBF16PS Z10, Z12, Z6
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l1153
+
+l1154:
+	CMPQ R8, $0x01
+	JL   l1156
+
+l1155:
+	VMOVUPS      (AX), Z8
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z9
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z10
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z11
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z12
+	LONG $0x481ed262; WORD $0xc052 // VDPBF16PS Z8, Z12, Z0
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	LONG $0x481ed262; WORD $0xd252 // VDPBF16PS Z10, Z12, Z2
+	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
+	VBROADCASTSS 4(R9), Z12
+	LONG $0x481ed262; WORD $0xe052 // VDPBF16PS Z8, Z12, Z4
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	LONG $0x481ed262; WORD $0xf252 // VDPBF16PS Z10, Z12, Z6
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l1155
+
+l1156:
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    CX, R11
+	LEAQ    (CX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R11)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R11)
+	VADDPS  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*1)
+	VADDPS  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R11)(R10*1)
+	VADDPS  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R11)(R10*1)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l1152
+	VZEROUPPER
+	RET
+
+// func avx512Float32MultiplyPacked3Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32MultiplyPacked3Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l1157:
+	MOVQ       t+0(FP), R8
+	MOVQ       128(R8), R8
+	SHLQ       $0x02, R8
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	MOVQ       R9, R10
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT1 63(R10)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT1 127(R10)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT1 191(R10)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT1 255(R10)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT1 63(R10)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT1 127(R10)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT1 191(R10)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT1 255(R10)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT1 63(R10)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT1 127(R10)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT1 191(R10)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT1 255(R10)(R8*2)
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       152(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l1159
+
+l1158:
+	VMOVUPS      (AX), Z12
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z13
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z14
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z15
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z16
+	LONG $0x407ed262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z0
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	LONG $0x407ed262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z2
+	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VBROADCASTSS 4(R9), Z16
+	LONG $0x407ed262; WORD $0xe452 // VDPBF16PS Z12, Z16, Z4
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	LONG $0x407ed262; WORD $0xf652 // VDPBF16PS Z14, Z16, Z6
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VBROADCASTSS 8(R9), Z16
+	LONG $0x407e5262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z8
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	VMOVUPS      256(AX), Z12
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z13
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z14
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z15
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 24(R9), Z16
+	LONG $0x407ed262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z0
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	LONG $0x407ed262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z2
+	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VBROADCASTSS 28(R9), Z16
+	LONG $0x407ed262; WORD $0xe452 // VDPBF16PS Z12, Z16, Z4
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	LONG $0x407ed262; WORD $0xf652 // VDPBF16PS Z14, Z16, Z6
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VBROADCASTSS 32(R9), Z16
+	LONG $0x407e5262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z8
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	VMOVUPS      512(AX), Z12
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z13
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z14
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z15
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 48(R9), Z16
+	LONG $0x407ed262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z0
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	LONG $0x407ed262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z2
+	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VBROADCASTSS 52(R9), Z16
+	LONG $0x407ed262; WORD $0xe452 // VDPBF16PS Z12, Z16, Z4
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	LONG $0x407ed262; WORD $0xf652 // VDPBF16PS Z14, Z16, Z6
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VBROADCASTSS 56(R9), Z16
+	LONG $0x407e5262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z8
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	VMOVUPS      768(AX), Z12
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z13
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z14
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z15
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 72(R9), Z16
+	LONG $0x407ed262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z0
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	LONG $0x407ed262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z2
+	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VBROADCASTSS 76(R9), Z16
+	LONG $0x407ed262; WORD $0xe452 // VDPBF16PS Z12, Z16, Z4
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	LONG $0x407ed262; WORD $0xf652 // VDPBF16PS Z14, Z16, Z6
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VBROADCASTSS 80(R9), Z16
+	LONG $0x407e5262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z8
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l1158
+
+l1159:
+	CMPQ R8, $0x01
+	JL   l1161
+
+l1160:
+	VMOVUPS      (AX), Z12
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z13
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z14
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z15
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z16
+	LONG $0x407ed262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z0
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	LONG $0x407ed262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z2
+	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VBROADCASTSS 4(R9), Z16
+	LONG $0x407ed262; WORD $0xe452 // VDPBF16PS Z12, Z16, Z4
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	LONG $0x407ed262; WORD $0xf652 // VDPBF16PS Z14, Z16, Z6
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VBROADCASTSS 8(R9), Z16
+	LONG $0x407e5262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z8
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l1160
+
+l1161:
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    CX, R11
+	LEAQ    (CX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R11)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R11)
+	VADDPS  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*1)
+	VADDPS  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R11)(R10*1)
+	VADDPS  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R11)(R10*2)
+	VADDPS  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R11)(R10*2)
+	VADDPS  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R11)(R10*2)
+	VADDPS  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R11)(R10*2)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l1157
+	VZEROUPPER
+	RET
+
+// func avx512Float32MultiplyPacked4Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32MultiplyPacked4Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l1162:
+	MOVQ       t+0(FP), R8
+	MOVQ       128(R8), R8
+	SHLQ       $0x02, R8
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	MOVQ       R9, R10
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT1 63(R10)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT1 127(R10)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT1 191(R10)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT1 255(R10)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT1 63(R10)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT1 127(R10)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT1 191(R10)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT1 255(R10)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT1 63(R10)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT1 127(R10)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT1 191(R10)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT1 255(R10)(R8*2)
+	VXORPS     Z12, Z12, Z12
+	PREFETCHT1 63(R9)
+	VXORPS     Z13, Z13, Z13
+	PREFETCHT1 127(R9)
+	VXORPS     Z14, Z14, Z14
+	PREFETCHT1 191(R9)
+	VXORPS     Z15, Z15, Z15
+	PREFETCHT1 255(R9)
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       152(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l1164
+
+l1163:
+	VMOVUPS      (AX), Z16
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z17
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z18
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z19
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z20
+	LONG $0x405eb262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z0
+	LONG $0x405eb262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z1
+	LONG $0x405eb262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z2
+	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VBROADCASTSS 4(R9), Z20
+	LONG $0x405eb262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z4
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	LONG $0x405eb262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z6
+	LONG $0x405eb262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z7
+	VBROADCASTSS 8(R9), Z20
+	LONG $0x405e3262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z8
+	LONG $0x405e3262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z9
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	LONG $0x405e3262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z11
+	VBROADCASTSS 12(R9), Z20
+	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
+	LONG $0x405e3262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z13
+	LONG $0x405e3262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z14
+	LONG $0x405e3262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z15
+	VMOVUPS      256(AX), Z16
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z17
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z18
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z19
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 24(R9), Z20
+	LONG $0x405eb262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z0
+	LONG $0x405eb262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z1
+	LONG $0x405eb262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z2
+	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VBROADCASTSS 28(R9), Z20
+	LONG $0x405eb262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z4
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	LONG $0x405eb262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z6
+	LONG $0x405eb262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z7
+	VBROADCASTSS 32(R9), Z20
+	LONG $0x405e3262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z8
+	LONG $0x405e3262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z9
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	LONG $0x405e3262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z11
+	VBROADCASTSS 36(R9), Z20
+	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
+	LONG $0x405e3262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z13
+	LONG $0x405e3262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z14
+	LONG $0x405e3262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z15
+	VMOVUPS      512(AX), Z16
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z17
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z18
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z19
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 48(R9), Z20
+	LONG $0x405eb262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z0
+	LONG $0x405eb262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z1
+	LONG $0x405eb262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z2
+	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VBROADCASTSS 52(R9), Z20
+	LONG $0x405eb262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z4
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	LONG $0x405eb262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z6
+	LONG $0x405eb262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z7
+	VBROADCASTSS 56(R9), Z20
+	LONG $0x405e3262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z8
+	LONG $0x405e3262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z9
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	LONG $0x405e3262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z11
+	VBROADCASTSS 60(R9), Z20
+	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
+	LONG $0x405e3262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z13
+	LONG $0x405e3262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z14
+	LONG $0x405e3262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z15
+	VMOVUPS      768(AX), Z16
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z17
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z18
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z19
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 72(R9), Z20
+	LONG $0x405eb262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z0
+	LONG $0x405eb262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z1
+	LONG $0x405eb262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z2
+	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VBROADCASTSS 76(R9), Z20
+	LONG $0x405eb262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z4
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	LONG $0x405eb262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z6
+	LONG $0x405eb262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z7
+	VBROADCASTSS 80(R9), Z20
+	LONG $0x405e3262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z8
+	LONG $0x405e3262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z9
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	LONG $0x405e3262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z11
+	VBROADCASTSS 84(R9), Z20
+	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
+	LONG $0x405e3262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z13
+	LONG $0x405e3262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z14
+	LONG $0x405e3262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z15
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l1163
+
+l1164:
+	CMPQ R8, $0x01
+	JL   l1166
+
+l1165:
+	VMOVUPS      (AX), Z16
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z17
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z18
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z19
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z20
+	LONG $0x405eb262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z0
+	LONG $0x405eb262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z1
+	LONG $0x405eb262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z2
+	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VBROADCASTSS 4(R9), Z20
+	LONG $0x405eb262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z4
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	LONG $0x405eb262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z6
+	LONG $0x405eb262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z7
+	VBROADCASTSS 8(R9), Z20
+	LONG $0x405e3262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z8
+	LONG $0x405e3262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z9
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	LONG $0x405e3262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z11
+	VBROADCASTSS 12(R9), Z20
+	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
+	LONG $0x405e3262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z13
+	LONG $0x405e3262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z14
+	LONG $0x405e3262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z15
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l1165
+
+l1166:
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    128(R11), R11
+	SHLQ    $0x02, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R12)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R12)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R12)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R12)
+	VADDPS  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R11*1)
+	VADDPS  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R12)(R11*1)
+	VADDPS  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R12)(R11*1)
+	VADDPS  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R12)(R11*1)
+	VADDPS  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R12)(R11*2)
+	VADDPS  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R12)(R11*2)
+	VADDPS  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R12)(R11*2)
+	VADDPS  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R12)(R11*2)
+	VADDPS  (R10), Z12, Z12
+	VMOVUPS Z12, (R13)
+	VADDPS  64(R10), Z13, Z13
+	VMOVUPS Z13, 64(R13)
+	VADDPS  128(R10), Z14, Z14
+	VMOVUPS Z14, 128(R13)
+	VADDPS  192(R10), Z15, Z15
+	VMOVUPS Z15, 192(R13)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l1162
+	VZEROUPPER
+	RET
+
+// func avx512Float32MultiplyPacked5Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32MultiplyPacked5Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l1167:
+	MOVQ       t+0(FP), R8
+	MOVQ       128(R8), R8
+	SHLQ       $0x02, R8
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	MOVQ       R9, R10
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT1 63(R10)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT1 127(R10)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT1 191(R10)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT1 255(R10)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT1 63(R10)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT1 127(R10)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT1 191(R10)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT1 255(R10)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT1 63(R10)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT1 127(R10)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT1 191(R10)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT1 255(R10)(R8*2)
+	VXORPS     Z12, Z12, Z12
+	PREFETCHT1 63(R9)
+	VXORPS     Z13, Z13, Z13
+	PREFETCHT1 127(R9)
+	VXORPS     Z14, Z14, Z14
+	PREFETCHT1 191(R9)
+	VXORPS     Z15, Z15, Z15
+	PREFETCHT1 255(R9)
+	VXORPS     Z16, Z16, Z16
+	PREFETCHT1 63(R9)(R8*1)
+	VXORPS     Z17, Z17, Z17
+	PREFETCHT1 127(R9)(R8*1)
+	VXORPS     Z18, Z18, Z18
+	PREFETCHT1 191(R9)(R8*1)
+	VXORPS     Z19, Z19, Z19
+	PREFETCHT1 255(R9)(R8*1)
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       152(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l1169
+
+l1168:
+	VMOVUPS      (AX), Z20
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z21
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z22
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z23
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z24
+	LONG $0x403eb262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z0
+	LONG $0x403eb262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z1
+	LONG $0x403eb262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z2
+	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VBROADCASTSS 4(R9), Z24
+	LONG $0x403eb262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z4
+	LONG $0x403eb262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z5
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	VBROADCASTSS 8(R9), Z24
+	LONG $0x403e3262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z8
+	LONG $0x403e3262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z9
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	LONG $0x403e3262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z11
+	VBROADCASTSS 12(R9), Z24
+	LONG $0x403e3262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z12
+	LONG $0x403e3262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z13
+	LONG $0x403e3262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z14
+	LONG $0x403e3262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z15
+	VBROADCASTSS 16(R9), Z24
+	LONG $0x403ea262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z16
+	LONG $0x403ea262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z17
+	LONG $0x403ea262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z18
+	LONG $0x403ea262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z19
+	VMOVUPS      256(AX), Z20
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z21
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z22
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z23
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 24(R9), Z24
+	LONG $0x403eb262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z0
+	LONG $0x403eb262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z1
+	LONG $0x403eb262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z2
+	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VBROADCASTSS 28(R9), Z24
+	LONG $0x403eb262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z4
+	LONG $0x403eb262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z5
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	VBROADCASTSS 32(R9), Z24
+	LONG $0x403e3262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z8
+	LONG $0x403e3262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z9
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	LONG $0x403e3262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z11
+	VBROADCASTSS 36(R9), Z24
+	LONG $0x403e3262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z12
+	LONG $0x403e3262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z13
+	LONG $0x403e3262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z14
+	LONG $0x403e3262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z15
+	VBROADCASTSS 40(R9), Z24
+	LONG $0x403ea262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z16
+	LONG $0x403ea262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z17
+	LONG $0x403ea262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z18
+	LONG $0x403ea262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z19
+	VMOVUPS      512(AX), Z20
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z21
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z22
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z23
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 48(R9), Z24
+	LONG $0x403eb262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z0
+	LONG $0x403eb262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z1
+	LONG $0x403eb262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z2
+	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VBROADCASTSS 52(R9), Z24
+	LONG $0x403eb262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z4
+	LONG $0x403eb262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z5
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	VBROADCASTSS 56(R9), Z24
+	LONG $0x403e3262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z8
+	LONG $0x403e3262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z9
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	LONG $0x403e3262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z11
+	VBROADCASTSS 60(R9), Z24
+	LONG $0x403e3262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z12
+	LONG $0x403e3262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z13
+	LONG $0x403e3262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z14
+	LONG $0x403e3262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z15
+	VBROADCASTSS 64(R9), Z24
+	LONG $0x403ea262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z16
+	LONG $0x403ea262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z17
+	LONG $0x403ea262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z18
+	LONG $0x403ea262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z19
+	VMOVUPS      768(AX), Z20
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z21
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z22
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z23
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 72(R9), Z24
+	LONG $0x403eb262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z0
+	LONG $0x403eb262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z1
+	LONG $0x403eb262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z2
+	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VBROADCASTSS 76(R9), Z24
+	LONG $0x403eb262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z4
+	LONG $0x403eb262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z5
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	VBROADCASTSS 80(R9), Z24
+	LONG $0x403e3262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z8
+	LONG $0x403e3262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z9
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	LONG $0x403e3262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z11
+	VBROADCASTSS 84(R9), Z24
+	LONG $0x403e3262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z12
+	LONG $0x403e3262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z13
+	LONG $0x403e3262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z14
+	LONG $0x403e3262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z15
+	VBROADCASTSS 88(R9), Z24
+	LONG $0x403ea262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z16
+	LONG $0x403ea262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z17
+	LONG $0x403ea262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z18
+	LONG $0x403ea262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z19
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l1168
+
+l1169:
+	CMPQ R8, $0x01
+	JL   l1171
+
+l1170:
+	VMOVUPS      (AX), Z20
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z21
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z22
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z23
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z24
+	LONG $0x403eb262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z0
+	LONG $0x403eb262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z1
+	LONG $0x403eb262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z2
+	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VBROADCASTSS 4(R9), Z24
+	LONG $0x403eb262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z4
+	LONG $0x403eb262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z5
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	VBROADCASTSS 8(R9), Z24
+	LONG $0x403e3262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z8
+	LONG $0x403e3262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z9
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	LONG $0x403e3262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z11
+	VBROADCASTSS 12(R9), Z24
+	LONG $0x403e3262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z12
+	LONG $0x403e3262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z13
+	LONG $0x403e3262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z14
+	LONG $0x403e3262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z15
+	VBROADCASTSS 16(R9), Z24
+	LONG $0x403ea262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z16
+	LONG $0x403ea262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z17
+	LONG $0x403ea262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z18
+	LONG $0x403ea262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z19
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l1170
+
+l1171:
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    128(R11), R11
+	SHLQ    $0x02, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R12)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R12)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R12)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R12)
+	VADDPS  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R11*1)
+	VADDPS  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R12)(R11*1)
+	VADDPS  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R12)(R11*1)
+	VADDPS  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R12)(R11*1)
+	VADDPS  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R12)(R11*2)
+	VADDPS  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R12)(R11*2)
+	VADDPS  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R12)(R11*2)
+	VADDPS  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R12)(R11*2)
+	VADDPS  (R10), Z12, Z12
+	VMOVUPS Z12, (R13)
+	VADDPS  64(R10), Z13, Z13
+	VMOVUPS Z13, 64(R13)
+	VADDPS  128(R10), Z14, Z14
+	VMOVUPS Z14, 128(R13)
+	VADDPS  192(R10), Z15, Z15
+	VMOVUPS Z15, 192(R13)
+	VADDPS  (R10)(R8*1), Z16, Z16
+	VMOVUPS Z16, (R13)(R11*1)
+	VADDPS  64(R10)(R8*1), Z17, Z17
+	VMOVUPS Z17, 64(R13)(R11*1)
+	VADDPS  128(R10)(R8*1), Z18, Z18
+	VMOVUPS Z18, 128(R13)(R11*1)
+	VADDPS  192(R10)(R8*1), Z19, Z19
+	VMOVUPS Z19, 192(R13)(R11*1)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l1167
+	VZEROUPPER
+	RET
+
+// func avx512Float32MultiplyPacked6Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32MultiplyPacked6Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 48(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 112(BX), BX
+	SHLQ $0x02, BX
+	XORQ SI, SI
+	MOVQ t+0(FP), DI
+	MOVQ 104(DI), DI
+
+l1172:
+	MOVQ       t+0(FP), R8
+	MOVQ       128(R8), R8
+	SHLQ       $0x02, R8
+	IMUL3Q     $0x00000006, R8, R9
+	ADDQ       CX, R9
+	MOVQ       CX, R10
+	LEAQ       (CX)(R8*2), R10
+	ADDQ       R8, R10
+	MOVQ       R9, R10
+	LEAQ       (R9)(R8*2), R9
+	ADDQ       R8, R9
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT1 63(R10)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT1 127(R10)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT1 191(R10)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT1 255(R10)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT1 63(R10)(R8*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT1 127(R10)(R8*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT1 191(R10)(R8*1)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT1 255(R10)(R8*1)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT1 63(R10)(R8*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT1 127(R10)(R8*2)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT1 191(R10)(R8*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT1 255(R10)(R8*2)
+	VXORPS     Z12, Z12, Z12
+	PREFETCHT1 63(R9)
+	VXORPS     Z13, Z13, Z13
+	PREFETCHT1 127(R9)
+	VXORPS     Z14, Z14, Z14
+	PREFETCHT1 191(R9)
+	VXORPS     Z15, Z15, Z15
+	PREFETCHT1 255(R9)
+	VXORPS     Z16, Z16, Z16
+	PREFETCHT1 63(R9)(R8*1)
+	VXORPS     Z17, Z17, Z17
+	PREFETCHT1 127(R9)(R8*1)
+	VXORPS     Z18, Z18, Z18
+	PREFETCHT1 191(R9)(R8*1)
+	VXORPS     Z19, Z19, Z19
+	PREFETCHT1 255(R9)(R8*1)
+	VXORPS     Z20, Z20, Z20
+	PREFETCHT1 63(R9)(R8*2)
+	VXORPS     Z21, Z21, Z21
+	PREFETCHT1 127(R9)(R8*2)
+	VXORPS     Z22, Z22, Z22
+	PREFETCHT1 191(R9)(R8*2)
+	VXORPS     Z23, Z23, Z23
+	PREFETCHT1 255(R9)(R8*2)
+	MOVQ       t+0(FP), R8
+	MOVQ       (R8), R8
+	MOVQ       R8, R9
+	LEAQ       (R8)(BX*2), R8
+	ADDQ       BX, R8
+	MOVQ       t+0(FP), R8
+	MOVQ       152(R8), R8
+	ADDQ       SI, R8
+	LEAQ       (SI)(BX*2), SI
+	MOVQ       t+0(FP), R8
+	MOVQ       96(R8), R8
+	CMPQ       R8, $0x04
+	JL         l1174
+
+l1173:
+	VMOVUPS      (AX), Z24
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z25
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z26
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z27
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z28
+	LONG $0x401e9262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z0
+	LONG $0x401e9262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z1
+	LONG $0x401e9262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z2
+	LONG $0x401e9262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z3
+	VBROADCASTSS 4(R9), Z28
+	LONG $0x401e9262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z4
+	LONG $0x401e9262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z5
+	LONG $0x401e9262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z6
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	VBROADCASTSS 8(R9), Z28
+	LONG $0x401e1262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z8
+	LONG $0x401e1262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z9
+	LONG $0x401e1262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z10
+	LONG $0x401e1262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z11
+	VBROADCASTSS 12(R9), Z28
+	LONG $0x401e1262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z12
+	LONG $0x401e1262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z13
+	LONG $0x401e1262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z14
+	LONG $0x401e1262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z15
+	VBROADCASTSS 16(R9), Z28
+	LONG $0x401e8262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z16
+	LONG $0x401e8262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z17
+	LONG $0x401e8262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z18
+	LONG $0x401e8262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z19
+	VBROADCASTSS 20(R9), Z28
+	LONG $0x401e8262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z20
+	LONG $0x401e8262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z21
+	LONG $0x401e8262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z22
+	LONG $0x401e8262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z23
+	VMOVUPS      256(AX), Z24
+	PREFETCHT0   768(AX)
+	VMOVUPS      320(AX), Z25
+	PREFETCHT0   832(AX)
+	VMOVUPS      384(AX), Z26
+	PREFETCHT0   896(AX)
+	VMOVUPS      448(AX), Z27
+	PREFETCHT0   960(AX)
+	VBROADCASTSS 24(R9), Z28
+	LONG $0x401e9262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z0
+	LONG $0x401e9262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z1
+	LONG $0x401e9262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z2
+	LONG $0x401e9262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z3
+	VBROADCASTSS 28(R9), Z28
+	LONG $0x401e9262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z4
+	LONG $0x401e9262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z5
+	LONG $0x401e9262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z6
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	VBROADCASTSS 32(R9), Z28
+	LONG $0x401e1262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z8
+	LONG $0x401e1262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z9
+	LONG $0x401e1262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z10
+	LONG $0x401e1262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z11
+	VBROADCASTSS 36(R9), Z28
+	LONG $0x401e1262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z12
+	LONG $0x401e1262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z13
+	LONG $0x401e1262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z14
+	LONG $0x401e1262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z15
+	VBROADCASTSS 40(R9), Z28
+	LONG $0x401e8262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z16
+	LONG $0x401e8262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z17
+	LONG $0x401e8262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z18
+	LONG $0x401e8262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z19
+	VBROADCASTSS 44(R9), Z28
+	LONG $0x401e8262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z20
+	LONG $0x401e8262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z21
+	LONG $0x401e8262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z22
+	LONG $0x401e8262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z23
+	VMOVUPS      512(AX), Z24
+	PREFETCHT0   1024(AX)
+	VMOVUPS      576(AX), Z25
+	PREFETCHT0   1088(AX)
+	VMOVUPS      640(AX), Z26
+	PREFETCHT0   1152(AX)
+	VMOVUPS      704(AX), Z27
+	PREFETCHT0   1216(AX)
+	VBROADCASTSS 48(R9), Z28
+	LONG $0x401e9262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z0
+	LONG $0x401e9262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z1
+	LONG $0x401e9262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z2
+	LONG $0x401e9262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z3
+	VBROADCASTSS 52(R9), Z28
+	LONG $0x401e9262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z4
+	LONG $0x401e9262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z5
+	LONG $0x401e9262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z6
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	VBROADCASTSS 56(R9), Z28
+	LONG $0x401e1262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z8
+	LONG $0x401e1262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z9
+	LONG $0x401e1262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z10
+	LONG $0x401e1262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z11
+	VBROADCASTSS 60(R9), Z28
+	LONG $0x401e1262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z12
+	LONG $0x401e1262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z13
+	LONG $0x401e1262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z14
+	LONG $0x401e1262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z15
+	VBROADCASTSS 64(R9), Z28
+	LONG $0x401e8262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z16
+	LONG $0x401e8262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z17
+	LONG $0x401e8262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z18
+	LONG $0x401e8262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z19
+	VBROADCASTSS 68(R9), Z28
+	LONG $0x401e8262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z20
+	LONG $0x401e8262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z21
+	LONG $0x401e8262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z22
+	LONG $0x401e8262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z23
+	VMOVUPS      768(AX), Z24
+	PREFETCHT0   1280(AX)
+	VMOVUPS      832(AX), Z25
+	PREFETCHT0   1344(AX)
+	VMOVUPS      896(AX), Z26
+	PREFETCHT0   1408(AX)
+	VMOVUPS      960(AX), Z27
+	PREFETCHT0   1472(AX)
+	VBROADCASTSS 72(R9), Z28
+	LONG $0x401e9262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z0
+	LONG $0x401e9262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z1
+	LONG $0x401e9262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z2
+	LONG $0x401e9262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z3
+	VBROADCASTSS 76(R9), Z28
+	LONG $0x401e9262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z4
+	LONG $0x401e9262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z5
+	LONG $0x401e9262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z6
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	VBROADCASTSS 80(R9), Z28
+	LONG $0x401e1262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z8
+	LONG $0x401e1262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z9
+	LONG $0x401e1262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z10
+	LONG $0x401e1262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z11
+	VBROADCASTSS 84(R9), Z28
+	LONG $0x401e1262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z12
+	LONG $0x401e1262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z13
+	LONG $0x401e1262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z14
+	LONG $0x401e1262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z15
+	VBROADCASTSS 88(R9), Z28
+	LONG $0x401e8262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z16
+	LONG $0x401e8262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z17
+	LONG $0x401e8262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z18
+	LONG $0x401e8262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z19
+	VBROADCASTSS 92(R9), Z28
+	LONG $0x401e8262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z20
+	LONG $0x401e8262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z21
+	LONG $0x401e8262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z22
+	LONG $0x401e8262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z23
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000400, AX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
+	JGE          l1173
+
+l1174:
+	CMPQ R8, $0x01
+	JL   l1176
+
+l1175:
+	VMOVUPS      (AX), Z24
+	PREFETCHT0   512(AX)
+	VMOVUPS      64(AX), Z25
+	PREFETCHT0   576(AX)
+	VMOVUPS      128(AX), Z26
+	PREFETCHT0   640(AX)
+	VMOVUPS      192(AX), Z27
+	PREFETCHT0   704(AX)
+	VBROADCASTSS (R9), Z28
+	LONG $0x401e9262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z0
+	LONG $0x401e9262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z1
+	LONG $0x401e9262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z2
+	LONG $0x401e9262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z3
+	VBROADCASTSS 4(R9), Z28
+	LONG $0x401e9262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z4
+	LONG $0x401e9262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z5
+	LONG $0x401e9262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z6
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	VBROADCASTSS 8(R9), Z28
+	LONG $0x401e1262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z8
+	LONG $0x401e1262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z9
+	LONG $0x401e1262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z10
+	LONG $0x401e1262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z11
+	VBROADCASTSS 12(R9), Z28
+	LONG $0x401e1262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z12
+	LONG $0x401e1262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z13
+	LONG $0x401e1262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z14
+	LONG $0x401e1262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z15
+	VBROADCASTSS 16(R9), Z28
+	LONG $0x401e8262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z16
+	LONG $0x401e8262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z17
+	LONG $0x401e8262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z18
+	LONG $0x401e8262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z19
+	VBROADCASTSS 20(R9), Z28
+	LONG $0x401e8262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z20
+	LONG $0x401e8262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z21
+	LONG $0x401e8262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z22
+	LONG $0x401e8262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z23
+	ADDQ         $0x00000018, R9
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
+	JGE          l1175
+
+l1176:
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DX, R9
+	LEAQ    (DX)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    128(R11), R11
+	SHLQ    $0x02, R11
+	MOVQ    CX, R12
+	LEAQ    (CX)(R11*2), R13
+	ADDQ    R11, R13
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R12)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R12)
+	VADDPS  128(R9), Z2, Z2
+	VMOVUPS Z2, 128(R12)
+	VADDPS  192(R9), Z3, Z3
+	VMOVUPS Z3, 192(R12)
+	VADDPS  (R9)(R8*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R11*1)
+	VADDPS  64(R9)(R8*1), Z5, Z5
+	VMOVUPS Z5, 64(R12)(R11*1)
+	VADDPS  128(R9)(R8*1), Z6, Z6
+	VMOVUPS Z6, 128(R12)(R11*1)
+	VADDPS  192(R9)(R8*1), Z7, Z7
+	VMOVUPS Z7, 192(R12)(R11*1)
+	VADDPS  (R9)(R8*2), Z8, Z8
+	VMOVUPS Z8, (R12)(R11*2)
+	VADDPS  64(R9)(R8*2), Z9, Z9
+	VMOVUPS Z9, 64(R12)(R11*2)
+	VADDPS  128(R9)(R8*2), Z10, Z10
+	VMOVUPS Z10, 128(R12)(R11*2)
+	VADDPS  192(R9)(R8*2), Z11, Z11
+	VMOVUPS Z11, 192(R12)(R11*2)
+	VADDPS  (R10), Z12, Z12
+	VMOVUPS Z12, (R13)
+	VADDPS  64(R10), Z13, Z13
+	VMOVUPS Z13, 64(R13)
+	VADDPS  128(R10), Z14, Z14
+	VMOVUPS Z14, 128(R13)
+	VADDPS  192(R10), Z15, Z15
+	VMOVUPS Z15, 192(R13)
+	VADDPS  (R10)(R8*1), Z16, Z16
+	VMOVUPS Z16, (R13)(R11*1)
+	VADDPS  64(R10)(R8*1), Z17, Z17
+	VMOVUPS Z17, 64(R13)(R11*1)
+	VADDPS  128(R10)(R8*1), Z18, Z18
+	VMOVUPS Z18, 128(R13)(R11*1)
+	VADDPS  192(R10)(R8*1), Z19, Z19
+	VMOVUPS Z19, 192(R13)(R11*1)
+	VADDPS  (R10)(R8*2), Z20, Z20
+	VMOVUPS Z20, (R13)(R11*2)
+	VADDPS  64(R10)(R8*2), Z21, Z21
+	VMOVUPS Z21, 64(R13)(R11*2)
+	VADDPS  128(R10)(R8*2), Z22, Z22
+	VMOVUPS Z22, 128(R13)(R11*2)
+	VADDPS  192(R10)(R8*2), Z23, Z23
+	VMOVUPS Z23, 192(R13)(R11*2)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, DX
+	DECQ    DI
+	JG      l1172
+	VZEROUPPER
+	RET
+
+// func avx512Float32Narrow1Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Narrow1Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1177:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l1179
+
+l1178:
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l1178
+
+l1179:
+	CMPQ R12, $0x01
+	JL   l1181
+
+l1180:
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l1180
+
+l1181:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R9
+	LEAQ    (AX)(DI*2), R10
+	ADDQ    DI, R10
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R9)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1177
+	VZEROUPPER
+	RET
+
+// func avx512Float32Narrow2Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Narrow2Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1182:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l1184
+
+l1183:
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS (R8)(DX*1), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 4(R8)(DX*1), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 8(R8)(DX*1), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 12(R8)(DX*1), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 16(R8)(DX*1), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 20(R8)(DX*1), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 24(R8)(DX*1), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 28(R8)(DX*1), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l1183
+
+l1184:
+	CMPQ R12, $0x01
+	JL   l1186
+
+l1185:
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS (R8)(DX*1), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l1185
+
+l1186:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x02, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R10)(R9*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1182
+	VZEROUPPER
+	RET
+
+// func avx512Float32Narrow3Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Narrow3Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1187:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l1189
+
+l1188:
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS (R8)(DX*1), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS (R8)(DX*2), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 4(R8)(DX*1), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 4(R8)(DX*2), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 8(R8)(DX*1), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 8(R8)(DX*2), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 12(R8)(DX*1), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 12(R8)(DX*2), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 16(R8)(DX*1), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 16(R8)(DX*2), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 20(R8)(DX*1), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 20(R8)(DX*2), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 24(R8)(DX*1), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 24(R8)(DX*2), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 28(R8)(DX*1), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 28(R8)(DX*2), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l1188
+
+l1189:
+	CMPQ R12, $0x01
+	JL   l1191
+
+l1190:
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS (R8)(DX*1), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS (R8)(DX*2), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l1190
+
+l1191:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x02, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R10)(R9*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R10)(R9*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1187
+	VZEROUPPER
+	RET
+
+// func avx512Float32Narrow4Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Narrow4Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1192:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l1194
+
+l1193:
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS (R8)(DX*1), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS (R8)(DX*2), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS (DI), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 4(R8)(DX*1), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 4(R8)(DX*2), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 4(DI), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 8(R8)(DX*1), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 8(R8)(DX*2), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 8(DI), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 12(R8)(DX*1), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 12(R8)(DX*2), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 12(DI), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 16(R8)(DX*1), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 16(R8)(DX*2), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 16(DI), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 20(R8)(DX*1), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 20(R8)(DX*2), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 20(DI), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 24(R8)(DX*1), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 24(R8)(DX*2), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 24(DI), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 28(R8)(DX*1), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 28(R8)(DX*2), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 28(DI), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l1193
+
+l1194:
+	CMPQ R12, $0x01
+	JL   l1196
+
+l1195:
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS (R8)(DX*1), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS (R8)(DX*2), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS (DI), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l1195
+
+l1196:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPS  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1192
+	VZEROUPPER
+	RET
+
+// func avx512Float32Narrow5Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Narrow5Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1197:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l1199
+
+l1198:
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS (R8)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS (R8)(DX*2), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS (DI), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS (DI)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 4(R8)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 4(R8)(DX*2), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 4(DI), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 4(DI)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 8(R8)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 8(R8)(DX*2), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 8(DI), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 8(DI)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 12(R8)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 12(R8)(DX*2), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 12(DI), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 12(DI)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 16(R8)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 16(R8)(DX*2), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 16(DI), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 16(DI)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 20(R8)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 20(R8)(DX*2), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 20(DI), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 20(DI)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 24(R8)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 24(R8)(DX*2), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 24(DI), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 24(DI)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 28(R8)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 28(R8)(DX*2), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 28(DI), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 28(DI)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l1198
+
+l1199:
+	CMPQ R12, $0x01
+	JL   l1201
+
+l1200:
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS (R8)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS (R8)(DX*2), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS (DI), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS (DI)(DX*1), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l1200
+
+l1201:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPS  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	VADDPS  (R9)(DI*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R10*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1197
+	VZEROUPPER
+	RET
+
+// func avx512Float32Narrow6Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Narrow6Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1202:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x02, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l1204
+
+l1203:
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS (R8)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS (R8)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS (DI), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS (DI)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS (DI)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS 4(R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 4(R8)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 4(R8)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 4(DI), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 4(DI)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 4(DI)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS 8(R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 8(R8)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 8(R8)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 8(DI), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 8(DI)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 8(DI)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS 12(R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 12(R8)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 12(R8)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 12(DI), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 12(DI)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 12(DI)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS 16(R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 16(R8)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 16(R8)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 16(DI), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 16(DI)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 16(DI)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS 20(R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 20(R8)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 20(R8)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 20(DI), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 20(DI)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 20(DI)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS 24(R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 24(R8)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 24(R8)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 24(DI), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 24(DI)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 24(DI)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS 28(R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 28(R8)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 28(R8)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 28(DI), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 28(DI)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 28(DI)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	ADDQ         $0x00000020, R8
+	ADDQ         $0x00000020, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000020, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l1203
+
+l1204:
+	CMPQ R12, $0x01
+	JL   l1206
+
+l1205:
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSS (R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS (R8)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS (R8)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS (DI), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS (DI)(DX*1), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS (DI)(DX*2), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000004, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000004, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l1205
+
+l1206:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPS  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	VADDPS  (R9)(DI*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R10*1)
+	VADDPS  (R9)(DI*2), Z5, Z5
+	VMOVUPS Z5, (R12)(R10*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1202
+	VZEROUPPER
+	RET
+
+// func avx512Float32NarrowPacked1Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI
+TEXT ·avx512Float32NarrowPacked1Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1207:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l1209
+
+l1208:
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l1208
+
+l1209:
+	CMPQ R10, $0x01
+	JL   l1211
+
+l1210:
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z2
+	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l1210
+
+l1211:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R9
+	LEAQ    (AX)(DI*2), R10
+	ADDQ    DI, R10
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R9)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1207
+	VZEROUPPER
+	RET
+
+// func avx512Float32NarrowPacked2Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI
+TEXT ·avx512Float32NarrowPacked2Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1212:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l1214
+
+l1213:
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 4(R8), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 28(R8), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 52(R8), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 76(R8), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 100(R8), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 124(R8), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 148(R8), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 172(R8), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l1213
+
+l1214:
+	CMPQ R10, $0x01
+	JL   l1216
+
+l1215:
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	VBROADCASTSS 4(R8), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l1215
+
+l1216:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x02, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R10)(R9*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1212
+	VZEROUPPER
+	RET
+
+// func avx512Float32NarrowPacked3Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI
+TEXT ·avx512Float32NarrowPacked3Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1217:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l1219
+
+l1218:
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 4(R8), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 8(R8), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 28(R8), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 32(R8), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 52(R8), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 56(R8), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 76(R8), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 80(R8), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 100(R8), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 104(R8), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 124(R8), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 128(R8), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 148(R8), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 152(R8), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 172(R8), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 176(R8), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l1218
+
+l1219:
+	CMPQ R10, $0x01
+	JL   l1221
+
+l1220:
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z4
+	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
+	VBROADCASTSS 4(R8), Z4
+	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
+	VBROADCASTSS 8(R8), Z4
+	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l1220
+
+l1221:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x02, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R10)(R9*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R10)(R9*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1217
+	VZEROUPPER
+	RET
+
+// func avx512Float32NarrowPacked4Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI
+TEXT ·avx512Float32NarrowPacked4Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1222:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l1224
+
+l1223:
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 4(R8), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 8(R8), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 12(R8), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 28(R8), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 32(R8), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 36(R8), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 52(R8), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 56(R8), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 60(R8), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 76(R8), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 80(R8), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 84(R8), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 100(R8), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 104(R8), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 108(R8), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 124(R8), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 128(R8), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 132(R8), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 148(R8), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 152(R8), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 156(R8), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 172(R8), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 176(R8), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 180(R8), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l1223
+
+l1224:
+	CMPQ R10, $0x01
+	JL   l1226
+
+l1225:
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS 4(R8), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS 8(R8), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	VBROADCASTSS 12(R8), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l1225
+
+l1226:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPS  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1222
+	VZEROUPPER
+	RET
+
+// func avx512Float32NarrowPacked5Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI
+TEXT ·avx512Float32NarrowPacked5Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1227:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l1229
+
+l1228:
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 4(R8), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 8(R8), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 12(R8), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 16(R8), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 28(R8), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 32(R8), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 36(R8), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 40(R8), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 52(R8), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 56(R8), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 60(R8), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 64(R8), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 76(R8), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 80(R8), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 84(R8), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 88(R8), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 100(R8), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 104(R8), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 108(R8), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 112(R8), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 124(R8), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 128(R8), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 132(R8), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 136(R8), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 148(R8), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 152(R8), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 156(R8), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 160(R8), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 172(R8), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 176(R8), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 180(R8), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 184(R8), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l1228
+
+l1229:
+	CMPQ R10, $0x01
+	JL   l1231
+
+l1230:
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z6
+	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
+	VBROADCASTSS 4(R8), Z6
+	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
+	VBROADCASTSS 8(R8), Z6
+	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
+	VBROADCASTSS 12(R8), Z6
+	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
+	VBROADCASTSS 16(R8), Z6
+	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l1230
+
+l1231:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPS  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	VADDPS  (R9)(DI*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R10*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1227
+	VZEROUPPER
+	RET
+
+// func avx512Float32NarrowPacked6Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI
+TEXT ·avx512Float32NarrowPacked6Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1232:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x02, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x02, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l1234
+
+l1233:
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 4(R8), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 8(R8), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 12(R8), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 16(R8), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 20(R8), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS 24(R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 28(R8), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 32(R8), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 36(R8), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 40(R8), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 44(R8), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS 48(R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 52(R8), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 56(R8), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 60(R8), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 64(R8), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 68(R8), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS 72(R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 76(R8), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 80(R8), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 84(R8), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 88(R8), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 92(R8), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS 96(R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 100(R8), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 104(R8), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 108(R8), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 112(R8), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 116(R8), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS 120(R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 124(R8), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 128(R8), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 132(R8), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 136(R8), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 140(R8), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS 144(R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 148(R8), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 152(R8), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 156(R8), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 160(R8), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 164(R8), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS 168(R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 172(R8), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 176(R8), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 180(R8), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 184(R8), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 188(R8), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	ADDQ         $0x000000c0, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l1233
+
+l1234:
+	CMPQ R10, $0x01
+	JL   l1236
+
+l1235:
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSS (R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS 4(R8), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS 8(R8), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS 12(R8), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS 16(R8), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	VBROADCASTSS 20(R8), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l1235
+
+l1236:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPS  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPS  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPS  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	VADDPS  (R9)(DI*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R10*1)
+	VADDPS  (R9)(DI*2), Z5, Z5
+	VMOVUPS Z5, (R12)(R10*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l1232
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots1Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Dots1Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x02, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1237:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   160(R9), R9
+	IMULQ  DX, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	ADDQ   R10, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l1239
+
+l1238:
+	MOVQ            DI, R11
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z2
+	VINSERTF64X4    $0x01, (R13), Z2, Z2
+	VBROADCASTF64X4 (R12)(DX*1), Z3
+	VINSERTF64X4    $0x01, (R13)(DX*1), Z3, Z3
+	VBROADCASTF64X4 (R12)(DX*2), Z4
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z4, Z4
+	VBROADCASTF64X4 (R12)(BX*1), Z5
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z5, Z5
+	VUNPCKLPS       Z3, Z2, Z6
+	VUNPCKHPS       Z3, Z2, Z2
+	VUNPCKLPS       Z5, Z4, Z3
+	VUNPCKHPS       Z5, Z4, Z4
+	VUNPCKLPD       Z3, Z6, Z5
+	VUNPCKHPD       Z3, Z6, Z3
+	VUNPCKLPD       Z4, Z2, Z6
+	VUNPCKHPD       Z4, Z2, Z2
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z4
+	VINSERTF64X4    $0x01, (R13), Z4, Z4
+	VBROADCASTF64X4 (R12)(DX*1), Z7
+	VINSERTF64X4    $0x01, (R13)(DX*1), Z7, Z7
+	VBROADCASTF64X4 (R12)(DX*2), Z8
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z8, Z8
+	VBROADCASTF64X4 (R12)(BX*1), Z9
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z9, Z9
+	VUNPCKLPS       Z7, Z4, Z10
+	VUNPCKHPS       Z7, Z4, Z4
+	VUNPCKLPS       Z9, Z8, Z7
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPD       Z7, Z10, Z9
+	VUNPCKHPD       Z7, Z10, Z7
+	VUNPCKLPD       Z8, Z4, Z10
+	VUNPCKHPD       Z8, Z4, Z4
+	VSHUFF32X4      $0x88, Z9, Z5, Z8
+	VBROADCASTSS    (R8), Z11
+	LONG $0x4826d262; WORD $0xc052 // VDPBF16PS Z8, Z11, Z0
+	VSHUFF32X4      $0x88, Z7, Z3, Z8
+	VBROADCASTSS    4(R8), Z11
+	LONG $0x4826d262; WORD $0xc052 // VDPBF16PS Z8, Z11, Z0
+	VSHUFF32X4      $0x88, Z10, Z6, Z8
+	VBROADCASTSS    8(R8), Z11
+	LONG $0x4826d262; WORD $0xc052 // VDPBF16PS Z8, Z11, Z0
+	VSHUFF32X4      $0x88, Z4, Z2, Z8
+	VBROADCASTSS    12(R8), Z11
+	LONG $0x4826d262; WORD $0xc052 // VDPBF16PS Z8, Z11, Z0
+	VSHUFF32X4      $0xdd, Z9, Z5, Z5
+	VBROADCASTSS    16(R8), Z8
+	LONG $0x483ef262; WORD $0xc552 // VDPBF16PS Z5, Z8, Z0
+	VSHUFF32X4      $0xdd, Z7, Z3, Z3
+	VBROADCASTSS    20(R8), Z5
+	LONG $0x4856f262; WORD $0xc352 // VDPBF16PS Z3, Z5, Z0
+	VSHUFF32X4      $0xdd, Z10, Z6, Z3
+	VBROADCASTSS    24(R8), Z5
+	LONG $0x4856f262; WORD $0xc352 // VDPBF16PS Z3, Z5, Z0
+	VSHUFF32X4      $0xdd, Z4, Z2, Z2
+	VBROADCASTSS    28(R8), Z3
+	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z2
+	VINSERTF64X4    $0x01, (R13), Z2, Z2
+	VBROADCASTF64X4 (R12)(DX*1), Z3
+	VINSERTF64X4    $0x01, (R13)(DX*1), Z3, Z3
+	VBROADCASTF64X4 (R12)(DX*2), Z4
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z4, Z4
+	VBROADCASTF64X4 (R12)(BX*1), Z5
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z5, Z5
+	VUNPCKLPS       Z3, Z2, Z6
+	VUNPCKHPS       Z3, Z2, Z2
+	VUNPCKLPS       Z5, Z4, Z3
+	VUNPCKHPS       Z5, Z4, Z4
+	VUNPCKLPD       Z3, Z6, Z5
+	VUNPCKHPD       Z3, Z6, Z3
+	VUNPCKLPD       Z4, Z2, Z6
+	VUNPCKHPD       Z4, Z2, Z2
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	MOVQ            R11, R13
+	LEAQ            (R13)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z4
+	VINSERTF64X4    $0x01, (R13), Z4, Z4
+	VBROADCASTF64X4 (R12)(DX*1), Z7
+	VINSERTF64X4    $0x01, (R13)(DX*1), Z7, Z7
+	VBROADCASTF64X4 (R12)(DX*2), Z8
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z8, Z8
+	VBROADCASTF64X4 (R12)(BX*1), Z9
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z9, Z9
+	VUNPCKLPS       Z7, Z4, Z10
+	VUNPCKHPS       Z7, Z4, Z4
+	VUNPCKLPS       Z9, Z8, Z7
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPD       Z7, Z10, Z9
+	VUNPCKHPD       Z7, Z10, Z7
+	VUNPCKLPD       Z8, Z4, Z10
+	VUNPCKHPD       Z8, Z4, Z4
+	VSHUFF32X4      $0x88, Z9, Z5, Z8
+	VBROADCASTSS    (R8), Z11
+	LONG $0x4826d262; WORD $0xc852 // VDPBF16PS Z8, Z11, Z1
+	VSHUFF32X4      $0x88, Z7, Z3, Z8
+	VBROADCASTSS    4(R8), Z11
+	LONG $0x4826d262; WORD $0xc852 // VDPBF16PS Z8, Z11, Z1
+	VSHUFF32X4      $0x88, Z10, Z6, Z8
+	VBROADCASTSS    8(R8), Z11
+	LONG $0x4826d262; WORD $0xc852 // VDPBF16PS Z8, Z11, Z1
+	VSHUFF32X4      $0x88, Z4, Z2, Z8
+	VBROADCASTSS    12(R8), Z11
+	LONG $0x4826d262; WORD $0xc852 // VDPBF16PS Z8, Z11, Z1
+	VSHUFF32X4      $0xdd, Z9, Z5, Z5
+	VBROADCASTSS    16(R8), Z8
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	VSHUFF32X4      $0xdd, Z7, Z3, Z3
+	VBROADCASTSS    20(R8), Z5
+	LONG $0x4856f262; WORD $0xcb52 // VDPBF16PS Z3, Z5, Z1
+	VSHUFF32X4      $0xdd, Z10, Z6, Z3
+	VBROADCASTSS    24(R8), Z5
+	LONG $0x4856f262; WORD $0xcb52 // VDPBF16PS Z3, Z5, Z1
+	VSHUFF32X4      $0xdd, Z4, Z2, Z2
+	VBROADCASTSS    28(R8), Z3
+	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	ADDQ            $0x20, DI
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R10
+	CMPQ            R10, $0x08
+	JGE             l1238
+
+l1239:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R8
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R8)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R8)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1237
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots2Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Dots2Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x02, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1240:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l1242
+
+l1241:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z4
+	VINSERTF64X4    $0x01, (R14), Z4, Z4
+	VBROADCASTF64X4 (R13)(DX*1), Z5
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z5, Z5
+	VBROADCASTF64X4 (R13)(DX*2), Z6
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z6, Z6
+	VBROADCASTF64X4 (R13)(BX*1), Z7
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z7, Z7
+	VUNPCKLPS       Z5, Z4, Z8
+	VUNPCKHPS       Z5, Z4, Z4
+	VUNPCKLPS       Z7, Z6, Z5
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPD       Z5, Z8, Z7
+	VUNPCKHPD       Z5, Z8, Z5
+	VUNPCKLPD       Z6, Z4, Z8
+	VUNPCKHPD       Z6, Z4, Z4
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z6
+	VINSERTF64X4    $0x01, (R14), Z6, Z6
+	VBROADCASTF64X4 (R13)(DX*1), Z9
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z9, Z9
+	VBROADCASTF64X4 (R13)(DX*2), Z10
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z10, Z10
+	VBROADCASTF64X4 (R13)(BX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z11, Z11
+	VUNPCKLPS       Z9, Z6, Z12
+	VUNPCKHPS       Z9, Z6, Z6
+	VUNPCKLPS       Z11, Z10, Z9
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPD       Z9, Z12, Z11
+	VUNPCKHPD       Z9, Z12, Z9
+	VUNPCKLPD       Z10, Z6, Z12
+	VUNPCKHPD       Z10, Z6, Z6
+	VSHUFF32X4      $0x88, Z11, Z7, Z10
+	VBROADCASTSS    (R8), Z13
+	LONG $0x4816d262; WORD $0xc252 // VDPBF16PS Z10, Z13, Z0
+	VBROADCASTSS    (R8)(DI*1), Z13
+	LONG $0x4816d262; WORD $0xd252 // VDPBF16PS Z10, Z13, Z2
+	VSHUFF32X4      $0x88, Z9, Z5, Z10
+	VBROADCASTSS    4(R8), Z13
+	LONG $0x4816d262; WORD $0xc252 // VDPBF16PS Z10, Z13, Z0
+	VBROADCASTSS    4(R8)(DI*1), Z13
+	LONG $0x4816d262; WORD $0xd252 // VDPBF16PS Z10, Z13, Z2
+	VSHUFF32X4      $0x88, Z12, Z8, Z10
+	VBROADCASTSS    8(R8), Z13
+	LONG $0x4816d262; WORD $0xc252 // VDPBF16PS Z10, Z13, Z0
+	VBROADCASTSS    8(R8)(DI*1), Z13
+	LONG $0x4816d262; WORD $0xd252 // VDPBF16PS Z10, Z13, Z2
+	VSHUFF32X4      $0x88, Z6, Z4, Z10
+	VBROADCASTSS    12(R8), Z13
+	LONG $0x4816d262; WORD $0xc252 // VDPBF16PS Z10, Z13, Z0
+	VBROADCASTSS    12(R8)(DI*1), Z13
+	LONG $0x4816d262; WORD $0xd252 // VDPBF16PS Z10, Z13, Z2
+	VSHUFF32X4      $0xdd, Z11, Z7, Z7
+	VBROADCASTSS    16(R8), Z10
+	LONG $0x482ef262; WORD $0xc752 // VDPBF16PS Z7, Z10, Z0
+	VBROADCASTSS    16(R8)(DI*1), Z10
+	LONG $0x482ef262; WORD $0xd752 // VDPBF16PS Z7, Z10, Z2
+	VSHUFF32X4      $0xdd, Z9, Z5, Z5
+	VBROADCASTSS    20(R8), Z7
+	LONG $0x4846f262; WORD $0xc552 // VDPBF16PS Z5, Z7, Z0
+	VBROADCASTSS    20(R8)(DI*1), Z7
+	LONG $0x4846f262; WORD $0xd552 // VDPBF16PS Z5, Z7, Z2
+	VSHUFF32X4      $0xdd, Z12, Z8, Z5
+	VBROADCASTSS    24(R8), Z7
+	LONG $0x4846f262; WORD $0xc552 // VDPBF16PS Z5, Z7, Z0
+	VBROADCASTSS    24(R8)(DI*1), Z7
+	LONG $0x4846f262; WORD $0xd552 // VDPBF16PS Z5, Z7, Z2
+	VSHUFF32X4      $0xdd, Z6, Z4, Z4
+	VBROADCASTSS    28(R8), Z5
+	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
+	VBROADCASTSS    28(R8)(DI*1), Z5
+	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z4
+	VINSERTF64X4    $0x01, (R14), Z4, Z4
+	VBROADCASTF64X4 (R13)(DX*1), Z5
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z5, Z5
+	VBROADCASTF64X4 (R13)(DX*2), Z6
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z6, Z6
+	VBROADCASTF64X4 (R13)(BX*1), Z7
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z7, Z7
+	VUNPCKLPS       Z5, Z4, Z8
+	VUNPCKHPS       Z5, Z4, Z4
+	VUNPCKLPS       Z7, Z6, Z5
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPD       Z5, Z8, Z7
+	VUNPCKHPD       Z5, Z8, Z5
+	VUNPCKLPD       Z6, Z4, Z8
+	VUNPCKHPD       Z6, Z4, Z4
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z6
+	VINSERTF64X4    $0x01, (R14), Z6, Z6
+	VBROADCASTF64X4 (R13)(DX*1), Z9
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z9, Z9
+	VBROADCASTF64X4 (R13)(DX*2), Z10
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z10, Z10
+	VBROADCASTF64X4 (R13)(BX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z11, Z11
+	VUNPCKLPS       Z9, Z6, Z12
+	VUNPCKHPS       Z9, Z6, Z6
+	VUNPCKLPS       Z11, Z10, Z9
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPD       Z9, Z12, Z11
+	VUNPCKHPD       Z9, Z12, Z9
+	VUNPCKLPD       Z10, Z6, Z12
+	VUNPCKHPD       Z10, Z6, Z6
+	VSHUFF32X4      $0x88, Z11, Z7, Z10
+	VBROADCASTSS    (R8), Z13
+	LONG $0x4816d262; WORD $0xca52 // VDPBF16PS Z10, Z13, Z1
+	VBROADCASTSS    (R8)(DI*1), Z13
+	LONG $0x4816d262; WORD $0xda52 // VDPBF16PS Z10, Z13, Z3
+	VSHUFF32X4      $0x88, Z9, Z5, Z10
+	VBROADCASTSS    4(R8), Z13
+	LONG $0x4816d262; WORD $0xca52 // VDPBF16PS Z10, Z13, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z13
+	LONG $0x4816d262; WORD $0xda52 // VDPBF16PS Z10, Z13, Z3
+	VSHUFF32X4      $0x88, Z12, Z8, Z10
+	VBROADCASTSS    8(R8), Z13
+	LONG $0x4816d262; WORD $0xca52 // VDPBF16PS Z10, Z13, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z13
+	LONG $0x4816d262; WORD $0xda52 // VDPBF16PS Z10, Z13, Z3
+	VSHUFF32X4      $0x88, Z6, Z4, Z10
+	VBROADCASTSS    12(R8), Z13
+	LONG $0x4816d262; WORD $0xca52 // VDPBF16PS Z10, Z13, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z13
+	LONG $0x4816d262; WORD $0xda52 // VDPBF16PS Z10, Z13, Z3
+	VSHUFF32X4      $0xdd, Z11, Z7, Z7
+	VBROADCASTSS    16(R8), Z10
+	LONG $0x482ef262; WORD $0xcf52 // VDPBF16PS Z7, Z10, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z10
+	LONG $0x482ef262; WORD $0xdf52 // VDPBF16PS Z7, Z10, Z3
+	VSHUFF32X4      $0xdd, Z9, Z5, Z5
+	VBROADCASTSS    20(R8), Z7
+	LONG $0x4846f262; WORD $0xcd52 // VDPBF16PS Z5, Z7, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z7
+	LONG $0x4846f262; WORD $0xdd52 // VDPBF16PS Z5, Z7, Z3
+	VSHUFF32X4      $0xdd, Z12, Z8, Z5
+	VBROADCASTSS    24(R8), Z7
+	LONG $0x4846f262; WORD $0xcd52 // VDPBF16PS Z5, Z7, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z7
+	LONG $0x4846f262; WORD $0xdd52 // VDPBF16PS Z5, Z7, Z3
+	VSHUFF32X4      $0xdd, Z6, Z4, Z4
+	VBROADCASTSS    28(R8), Z5
+	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z5
+	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	ADDQ            $0x20, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R11
+	CMPQ            R11, $0x08
+	JGE             l1241
+
+l1242:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R10)
+	VADDPS  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R10)(DI*1)
+	VADDPS  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R10)(DI*1)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1240
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots3Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Dots3Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x02, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1243:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l1245
+
+l1244:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z6
+	VINSERTF64X4    $0x01, (R14), Z6, Z6
+	VBROADCASTF64X4 (R13)(DX*1), Z7
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z7, Z7
+	VBROADCASTF64X4 (R13)(DX*2), Z8
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z8, Z8
+	VBROADCASTF64X4 (R13)(BX*1), Z9
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z9, Z9
+	VUNPCKLPS       Z7, Z6, Z10
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPS       Z9, Z8, Z7
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPD       Z7, Z10, Z9
+	VUNPCKHPD       Z7, Z10, Z7
+	VUNPCKLPD       Z8, Z6, Z10
+	VUNPCKHPD       Z8, Z6, Z6
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z8
+	VINSERTF64X4    $0x01, (R14), Z8, Z8
+	VBROADCASTF64X4 (R13)(DX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z11, Z11
+	VBROADCASTF64X4 (R13)(DX*2), Z12
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z12, Z12
+	VBROADCASTF64X4 (R13)(BX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z13, Z13
+	VUNPCKLPS       Z11, Z8, Z14
+	VUNPCKHPS       Z11, Z8, Z8
+	VUNPCKLPS       Z13, Z12, Z11
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPD       Z11, Z14, Z13
+	VUNPCKHPD       Z11, Z14, Z11
+	VUNPCKLPD       Z12, Z8, Z14
+	VUNPCKHPD       Z12, Z8, Z8
+	VSHUFF32X4      $0x88, Z13, Z9, Z12
+	VBROADCASTSS    (R8), Z15
+	LONG $0x4806d262; WORD $0xc452 // VDPBF16PS Z12, Z15, Z0
+	VBROADCASTSS    (R8)(DI*1), Z15
+	LONG $0x4806d262; WORD $0xd452 // VDPBF16PS Z12, Z15, Z2
+	VBROADCASTSS    (R8)(DI*2), Z15
+	LONG $0x4806d262; WORD $0xe452 // VDPBF16PS Z12, Z15, Z4
+	VSHUFF32X4      $0x88, Z11, Z7, Z12
+	VBROADCASTSS    4(R8), Z15
+	LONG $0x4806d262; WORD $0xc452 // VDPBF16PS Z12, Z15, Z0
+	VBROADCASTSS    4(R8)(DI*1), Z15
+	LONG $0x4806d262; WORD $0xd452 // VDPBF16PS Z12, Z15, Z2
+	VBROADCASTSS    4(R8)(DI*2), Z15
+	LONG $0x4806d262; WORD $0xe452 // VDPBF16PS Z12, Z15, Z4
+	VSHUFF32X4      $0x88, Z14, Z10, Z12
+	VBROADCASTSS    8(R8), Z15
+	LONG $0x4806d262; WORD $0xc452 // VDPBF16PS Z12, Z15, Z0
+	VBROADCASTSS    8(R8)(DI*1), Z15
+	LONG $0x4806d262; WORD $0xd452 // VDPBF16PS Z12, Z15, Z2
+	VBROADCASTSS    8(R8)(DI*2), Z15
+	LONG $0x4806d262; WORD $0xe452 // VDPBF16PS Z12, Z15, Z4
+	VSHUFF32X4      $0x88, Z8, Z6, Z12
+	VBROADCASTSS    12(R8), Z15
+	LONG $0x4806d262; WORD $0xc452 // VDPBF16PS Z12, Z15, Z0
+	VBROADCASTSS    12(R8)(DI*1), Z15
+	LONG $0x4806d262; WORD $0xd452 // VDPBF16PS Z12, Z15, Z2
+	VBROADCASTSS    12(R8)(DI*2), Z15
+	LONG $0x4806d262; WORD $0xe452 // VDPBF16PS Z12, Z15, Z4
+	VSHUFF32X4      $0xdd, Z13, Z9, Z9
+	VBROADCASTSS    16(R8), Z12
+	LONG $0x481ed262; WORD $0xc152 // VDPBF16PS Z9, Z12, Z0
+	VBROADCASTSS    16(R8)(DI*1), Z12
+	LONG $0x481ed262; WORD $0xd152 // VDPBF16PS Z9, Z12, Z2
+	VBROADCASTSS    16(R8)(DI*2), Z12
+	LONG $0x481ed262; WORD $0xe152 // VDPBF16PS Z9, Z12, Z4
+	VSHUFF32X4      $0xdd, Z11, Z7, Z7
+	VBROADCASTSS    20(R8), Z9
+	LONG $0x4836f262; WORD $0xc752 // VDPBF16PS Z7, Z9, Z0
+	VBROADCASTSS    20(R8)(DI*1), Z9
+	LONG $0x4836f262; WORD $0xd752 // VDPBF16PS Z7, Z9, Z2
+	VBROADCASTSS    20(R8)(DI*2), Z9
+	LONG $0x4836f262; WORD $0xe752 // VDPBF16PS Z7, Z9, Z4
+	VSHUFF32X4      $0xdd, Z14, Z10, Z7
+	VBROADCASTSS    24(R8), Z9
+	LONG $0x4836f262; WORD $0xc752 // VDPBF16PS Z7, Z9, Z0
+	VBROADCASTSS    24(R8)(DI*1), Z9
+	LONG $0x4836f262; WORD $0xd752 // VDPBF16PS Z7, Z9, Z2
+	VBROADCASTSS    24(R8)(DI*2), Z9
+	LONG $0x4836f262; WORD $0xe752 // VDPBF16PS Z7, Z9, Z4
+	VSHUFF32X4      $0xdd, Z8, Z6, Z6
+	VBROADCASTSS    28(R8), Z7
+	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
+	VBROADCASTSS    28(R8)(DI*1), Z7
+	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
+	VBROADCASTSS    28(R8)(DI*2), Z7
+	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z6
+	VINSERTF64X4    $0x01, (R14), Z6, Z6
+	VBROADCASTF64X4 (R13)(DX*1), Z7
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z7, Z7
+	VBROADCASTF64X4 (R13)(DX*2), Z8
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z8, Z8
+	VBROADCASTF64X4 (R13)(BX*1), Z9
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z9, Z9
+	VUNPCKLPS       Z7, Z6, Z10
+	VUNPCKHPS       Z7, Z6, Z6
+	VUNPCKLPS       Z9, Z8, Z7
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPD       Z7, Z10, Z9
+	VUNPCKHPD       Z7, Z10, Z7
+	VUNPCKLPD       Z8, Z6, Z10
+	VUNPCKHPD       Z8, Z6, Z6
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z8
+	VINSERTF64X4    $0x01, (R14), Z8, Z8
+	VBROADCASTF64X4 (R13)(DX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z11, Z11
+	VBROADCASTF64X4 (R13)(DX*2), Z12
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z12, Z12
+	VBROADCASTF64X4 (R13)(BX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z13, Z13
+	VUNPCKLPS       Z11, Z8, Z14
+	VUNPCKHPS       Z11, Z8, Z8
+	VUNPCKLPS       Z13, Z12, Z11
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPD       Z11, Z14, Z13
+	VUNPCKHPD       Z11, Z14, Z11
+	VUNPCKLPD       Z12, Z8, Z14
+	VUNPCKHPD       Z12, Z8, Z8
+	VSHUFF32X4      $0x88, Z13, Z9, Z12
+	VBROADCASTSS    (R8), Z15
+	LONG $0x4806d262; WORD $0xcc52 // VDPBF16PS Z12, Z15, Z1
+	VBROADCASTSS    (R8)(DI*1), Z15
+	LONG $0x4806d262; WORD $0xdc52 // VDPBF16PS Z12, Z15, Z3
+	VBROADCASTSS    (R8)(DI*2), Z15
+	LONG $0x4806d262; WORD $0xec52 // VDPBF16PS Z12, Z15, Z5
+	VSHUFF32X4      $0x88, Z11, Z7, Z12
+	VBROADCASTSS    4(R8), Z15
+	LONG $0x4806d262; WORD $0xcc52 // VDPBF16PS Z12, Z15, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z15
+	LONG $0x4806d262; WORD $0xdc52 // VDPBF16PS Z12, Z15, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z15
+	LONG $0x4806d262; WORD $0xec52 // VDPBF16PS Z12, Z15, Z5
+	VSHUFF32X4      $0x88, Z14, Z10, Z12
+	VBROADCASTSS    8(R8), Z15
+	LONG $0x4806d262; WORD $0xcc52 // VDPBF16PS Z12, Z15, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z15
+	LONG $0x4806d262; WORD $0xdc52 // VDPBF16PS Z12, Z15, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z15
+	LONG $0x4806d262; WORD $0xec52 // VDPBF16PS Z12, Z15, Z5
+	VSHUFF32X4      $0x88, Z8, Z6, Z12
+	VBROADCASTSS    12(R8), Z15
+	LONG $0x4806d262; WORD $0xcc52 // VDPBF16PS Z12, Z15, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z15
+	LONG $0x4806d262; WORD $0xdc52 // VDPBF16PS Z12, Z15, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z15
+	LONG $0x4806d262; WORD $0xec52 // VDPBF16PS Z12, Z15, Z5
+	VSHUFF32X4      $0xdd, Z13, Z9, Z9
+	VBROADCASTSS    16(R8), Z12
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z12
+	LONG $0x481ed262; WORD $0xd952 // VDPBF16PS Z9, Z12, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z12
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	VSHUFF32X4      $0xdd, Z11, Z7, Z7
+	VBROADCASTSS    20(R8), Z9
+	LONG $0x4836f262; WORD $0xcf52 // VDPBF16PS Z7, Z9, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z9
+	LONG $0x4836f262; WORD $0xdf52 // VDPBF16PS Z7, Z9, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z9
+	LONG $0x4836f262; WORD $0xef52 // VDPBF16PS Z7, Z9, Z5
+	VSHUFF32X4      $0xdd, Z14, Z10, Z7
+	VBROADCASTSS    24(R8), Z9
+	LONG $0x4836f262; WORD $0xcf52 // VDPBF16PS Z7, Z9, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z9
+	LONG $0x4836f262; WORD $0xdf52 // VDPBF16PS Z7, Z9, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z9
+	LONG $0x4836f262; WORD $0xef52 // VDPBF16PS Z7, Z9, Z5
+	VSHUFF32X4      $0xdd, Z8, Z6, Z6
+	VBROADCASTSS    28(R8), Z7
+	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z7
+	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z7
+	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	ADDQ            $0x20, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R11
+	CMPQ            R11, $0x08
+	JGE             l1244
+
+l1245:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R10)
+	VADDPS  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R10)(DI*1)
+	VADDPS  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R10)(DI*1)
+	VADDPS  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R10)(DI*2)
+	VADDPS  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R10)(DI*2)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1243
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots4Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Dots4Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x02, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1246:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l1248
+
+l1247:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z8
+	VINSERTF64X4    $0x01, (R14), Z8, Z8
+	VBROADCASTF64X4 (R13)(DX*1), Z9
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z9, Z9
+	VBROADCASTF64X4 (R13)(DX*2), Z10
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z10, Z10
+	VBROADCASTF64X4 (R13)(BX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z11, Z11
+	VUNPCKLPS       Z9, Z8, Z12
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPS       Z11, Z10, Z9
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPD       Z9, Z12, Z11
+	VUNPCKHPD       Z9, Z12, Z9
+	VUNPCKLPD       Z10, Z8, Z12
+	VUNPCKHPD       Z10, Z8, Z8
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z10
+	VINSERTF64X4    $0x01, (R14), Z10, Z10
+	VBROADCASTF64X4 (R13)(DX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z13, Z13
+	VBROADCASTF64X4 (R13)(DX*2), Z14
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z14, Z14
+	VBROADCASTF64X4 (R13)(BX*1), Z15
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z15, Z15
+	VUNPCKLPS       Z13, Z10, Z16
+	VUNPCKHPS       Z13, Z10, Z10
+	VUNPCKLPS       Z15, Z14, Z13
+	VUNPCKHPS       Z15, Z14, Z14
+	VUNPCKLPD       Z13, Z16, Z15
+	VUNPCKHPD       Z13, Z16, Z13
+	VUNPCKLPD       Z14, Z10, Z16
+	VUNPCKHPD       Z14, Z10, Z10
+	VSHUFF32X4      $0x88, Z15, Z11, Z14
+	VBROADCASTSS    (R8), Z17
+	LONG $0x4076d262; WORD $0xc652 // VDPBF16PS Z14, Z17, Z0
+	VBROADCASTSS    (R8)(DI*1), Z17
+	LONG $0x4076d262; WORD $0xd652 // VDPBF16PS Z14, Z17, Z2
+	VBROADCASTSS    (R8)(DI*2), Z17
+	LONG $0x4076d262; WORD $0xe652 // VDPBF16PS Z14, Z17, Z4
+	VBROADCASTSS    (SI), Z17
+	LONG $0x4076d262; WORD $0xf652 // VDPBF16PS Z14, Z17, Z6
+	VSHUFF32X4      $0x88, Z13, Z9, Z14
+	VBROADCASTSS    4(R8), Z17
+	LONG $0x4076d262; WORD $0xc652 // VDPBF16PS Z14, Z17, Z0
+	VBROADCASTSS    4(R8)(DI*1), Z17
+	LONG $0x4076d262; WORD $0xd652 // VDPBF16PS Z14, Z17, Z2
+	VBROADCASTSS    4(R8)(DI*2), Z17
+	LONG $0x4076d262; WORD $0xe652 // VDPBF16PS Z14, Z17, Z4
+	VBROADCASTSS    4(SI), Z17
+	LONG $0x4076d262; WORD $0xf652 // VDPBF16PS Z14, Z17, Z6
+	VSHUFF32X4      $0x88, Z16, Z12, Z14
+	VBROADCASTSS    8(R8), Z17
+	LONG $0x4076d262; WORD $0xc652 // VDPBF16PS Z14, Z17, Z0
+	VBROADCASTSS    8(R8)(DI*1), Z17
+	LONG $0x4076d262; WORD $0xd652 // VDPBF16PS Z14, Z17, Z2
+	VBROADCASTSS    8(R8)(DI*2), Z17
+	LONG $0x4076d262; WORD $0xe652 // VDPBF16PS Z14, Z17, Z4
+	VBROADCASTSS    8(SI), Z17
+	LONG $0x4076d262; WORD $0xf652 // VDPBF16PS Z14, Z17, Z6
+	VSHUFF32X4      $0x88, Z10, Z8, Z14
+	VBROADCASTSS    12(R8), Z17
+	LONG $0x4076d262; WORD $0xc652 // VDPBF16PS Z14, Z17, Z0
+	VBROADCASTSS    12(R8)(DI*1), Z17
+	LONG $0x4076d262; WORD $0xd652 // VDPBF16PS Z14, Z17, Z2
+	VBROADCASTSS    12(R8)(DI*2), Z17
+	LONG $0x4076d262; WORD $0xe652 // VDPBF16PS Z14, Z17, Z4
+	VBROADCASTSS    12(SI), Z17
+	LONG $0x4076d262; WORD $0xf652 // VDPBF16PS Z14, Z17, Z6
+	VSHUFF32X4      $0xdd, Z15, Z11, Z11
+	VBROADCASTSS    16(R8), Z14
+	LONG $0x480ed262; WORD $0xc352 // VDPBF16PS Z11, Z14, Z0
+	VBROADCASTSS    16(R8)(DI*1), Z14
+	LONG $0x480ed262; WORD $0xd352 // VDPBF16PS Z11, Z14, Z2
+	VBROADCASTSS    16(R8)(DI*2), Z14
+	LONG $0x480ed262; WORD $0xe352 // VDPBF16PS Z11, Z14, Z4
+	VBROADCASTSS    16(SI), Z14
+	LONG $0x480ed262; WORD $0xf352 // VDPBF16PS Z11, Z14, Z6
+	VSHUFF32X4      $0xdd, Z13, Z9, Z9
+	VBROADCASTSS    20(R8), Z11
+	LONG $0x4826d262; WORD $0xc152 // VDPBF16PS Z9, Z11, Z0
+	VBROADCASTSS    20(R8)(DI*1), Z11
+	LONG $0x4826d262; WORD $0xd152 // VDPBF16PS Z9, Z11, Z2
+	VBROADCASTSS    20(R8)(DI*2), Z11
+	LONG $0x4826d262; WORD $0xe152 // VDPBF16PS Z9, Z11, Z4
+	VBROADCASTSS    20(SI), Z11
+	LONG $0x4826d262; WORD $0xf152 // VDPBF16PS Z9, Z11, Z6
+	VSHUFF32X4      $0xdd, Z16, Z12, Z9
+	VBROADCASTSS    24(R8), Z11
+	LONG $0x4826d262; WORD $0xc152 // VDPBF16PS Z9, Z11, Z0
+	VBROADCASTSS    24(R8)(DI*1), Z11
+	LONG $0x4826d262; WORD $0xd152 // VDPBF16PS Z9, Z11, Z2
+	VBROADCASTSS    24(R8)(DI*2), Z11
+	LONG $0x4826d262; WORD $0xe152 // VDPBF16PS Z9, Z11, Z4
+	VBROADCASTSS    24(SI), Z11
+	LONG $0x4826d262; WORD $0xf152 // VDPBF16PS Z9, Z11, Z6
+	VSHUFF32X4      $0xdd, Z10, Z8, Z8
+	VBROADCASTSS    28(R8), Z9
+	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
+	VBROADCASTSS    28(R8)(DI*1), Z9
+	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
+	VBROADCASTSS    28(R8)(DI*2), Z9
+	LONG $0x4836d262; WORD $0xe052 // VDPBF16PS Z8, Z9, Z4
+	VBROADCASTSS    28(SI), Z9
+	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z8
+	VINSERTF64X4    $0x01, (R14), Z8, Z8
+	VBROADCASTF64X4 (R13)(DX*1), Z9
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z9, Z9
+	VBROADCASTF64X4 (R13)(DX*2), Z10
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z10, Z10
+	VBROADCASTF64X4 (R13)(BX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z11, Z11
+	VUNPCKLPS       Z9, Z8, Z12
+	VUNPCKHPS       Z9, Z8, Z8
+	VUNPCKLPS       Z11, Z10, Z9
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPD       Z9, Z12, Z11
+	VUNPCKHPD       Z9, Z12, Z9
+	VUNPCKLPD       Z10, Z8, Z12
+	VUNPCKHPD       Z10, Z8, Z8
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z10
+	VINSERTF64X4    $0x01, (R14), Z10, Z10
+	VBROADCASTF64X4 (R13)(DX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z13, Z13
+	VBROADCASTF64X4 (R13)(DX*2), Z14
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z14, Z14
+	VBROADCASTF64X4 (R13)(BX*1), Z15
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z15, Z15
+	VUNPCKLPS       Z13, Z10, Z16
+	VUNPCKHPS       Z13, Z10, Z10
+	VUNPCKLPS       Z15, Z14, Z13
+	VUNPCKHPS       Z15, Z14, Z14
+	VUNPCKLPD       Z13, Z16, Z15
+	VUNPCKHPD       Z13, Z16, Z13
+	VUNPCKLPD       Z14, Z10, Z16
+	VUNPCKHPD       Z14, Z10, Z10
+	VSHUFF32X4      $0x88, Z15, Z11, Z14
+	VBROADCASTSS    (R8), Z17
+	LONG $0x4076d262; WORD $0xce52 // VDPBF16PS Z14, Z17, Z1
+	VBROADCASTSS    (R8)(DI*1), Z17
+	LONG $0x4076d262; WORD $0xde52 // VDPBF16PS Z14, Z17, Z3
+	VBROADCASTSS    (R8)(DI*2), Z17
+	LONG $0x4076d262; WORD $0xee52 // VDPBF16PS Z14, Z17, Z5
+	VBROADCASTSS    (SI), Z17
+	LONG $0x4076d262; WORD $0xfe52 // VDPBF16PS Z14, Z17, Z7
+	VSHUFF32X4      $0x88, Z13, Z9, Z14
+	VBROADCASTSS    4(R8), Z17
+	LONG $0x4076d262; WORD $0xce52 // VDPBF16PS Z14, Z17, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z17
+	LONG $0x4076d262; WORD $0xde52 // VDPBF16PS Z14, Z17, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z17
+	LONG $0x4076d262; WORD $0xee52 // VDPBF16PS Z14, Z17, Z5
+	VBROADCASTSS    4(SI), Z17
+	LONG $0x4076d262; WORD $0xfe52 // VDPBF16PS Z14, Z17, Z7
+	VSHUFF32X4      $0x88, Z16, Z12, Z14
+	VBROADCASTSS    8(R8), Z17
+	LONG $0x4076d262; WORD $0xce52 // VDPBF16PS Z14, Z17, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z17
+	LONG $0x4076d262; WORD $0xde52 // VDPBF16PS Z14, Z17, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z17
+	LONG $0x4076d262; WORD $0xee52 // VDPBF16PS Z14, Z17, Z5
+	VBROADCASTSS    8(SI), Z17
+	LONG $0x4076d262; WORD $0xfe52 // VDPBF16PS Z14, Z17, Z7
+	VSHUFF32X4      $0x88, Z10, Z8, Z14
+	VBROADCASTSS    12(R8), Z17
+	LONG $0x4076d262; WORD $0xce52 // VDPBF16PS Z14, Z17, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z17
+	LONG $0x4076d262; WORD $0xde52 // VDPBF16PS Z14, Z17, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z17
+	LONG $0x4076d262; WORD $0xee52 // VDPBF16PS Z14, Z17, Z5
+	VBROADCASTSS    12(SI), Z17
+	LONG $0x4076d262; WORD $0xfe52 // VDPBF16PS Z14, Z17, Z7
+	VSHUFF32X4      $0xdd, Z15, Z11, Z11
+	VBROADCASTSS    16(R8), Z14
+	LONG $0x480ed262; WORD $0xcb52 // VDPBF16PS Z11, Z14, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z14
+	LONG $0x480ed262; WORD $0xdb52 // VDPBF16PS Z11, Z14, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z14
+	LONG $0x480ed262; WORD $0xeb52 // VDPBF16PS Z11, Z14, Z5
+	VBROADCASTSS    16(SI), Z14
+	LONG $0x480ed262; WORD $0xfb52 // VDPBF16PS Z11, Z14, Z7
+	VSHUFF32X4      $0xdd, Z13, Z9, Z9
+	VBROADCASTSS    20(R8), Z11
+	LONG $0x4826d262; WORD $0xc952 // VDPBF16PS Z9, Z11, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z11
+	LONG $0x4826d262; WORD $0xd952 // VDPBF16PS Z9, Z11, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z11
+	LONG $0x4826d262; WORD $0xe952 // VDPBF16PS Z9, Z11, Z5
+	VBROADCASTSS    20(SI), Z11
+	LONG $0x4826d262; WORD $0xf952 // VDPBF16PS Z9, Z11, Z7
+	VSHUFF32X4      $0xdd, Z16, Z12, Z9
+	VBROADCASTSS    24(R8), Z11
+	LONG $0x4826d262; WORD $0xc952 // VDPBF16PS Z9, Z11, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z11
+	LONG $0x4826d262; WORD $0xd952 // VDPBF16PS Z9, Z11, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z11
+	LONG $0x4826d262; WORD $0xe952 // VDPBF16PS Z9, Z11, Z5
+	VBROADCASTSS    24(SI), Z11
+	LONG $0x4826d262; WORD $0xf952 // VDPBF16PS Z9, Z11, Z7
+	VSHUFF32X4      $0xdd, Z10, Z8, Z8
+	VBROADCASTSS    28(R8), Z9
+	LONG $0x4836d262; WORD $0xc852 // VDPBF16PS Z8, Z9, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z9
+	LONG $0x4836d262; WORD $0xd852 // VDPBF16PS Z8, Z9, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z9
+	LONG $0x4836d262; WORD $0xe852 // VDPBF16PS Z8, Z9, Z5
+	VBROADCASTSS    28(SI), Z9
+	LONG $0x4836d262; WORD $0xf852 // VDPBF16PS Z8, Z9, Z7
+	ADDQ            $0x20, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R11
+	CMPQ            R11, $0x08
+	JGE             l1247
+
+l1248:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPS  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*2)
+	VADDPS  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*2)
+	VADDPS  (DI), Z6, Z6
+	VMOVUPS Z6, (SI)
+	VADDPS  64(DI), Z7, Z7
+	VMOVUPS Z7, 64(SI)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1246
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots5Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Dots5Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x02, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1249:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	VXORPS Z8, Z8, Z8
+	VXORPS Z9, Z9, Z9
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l1251
+
+l1250:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z10
+	VINSERTF64X4    $0x01, (R14), Z10, Z10
+	VBROADCASTF64X4 (R13)(DX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z11, Z11
+	VBROADCASTF64X4 (R13)(DX*2), Z12
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z12, Z12
+	VBROADCASTF64X4 (R13)(BX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z13, Z13
+	VUNPCKLPS       Z11, Z10, Z14
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPS       Z13, Z12, Z11
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPD       Z11, Z14, Z13
+	VUNPCKHPD       Z11, Z14, Z11
+	VUNPCKLPD       Z12, Z10, Z14
+	VUNPCKHPD       Z12, Z10, Z10
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z12
+	VINSERTF64X4    $0x01, (R14), Z12, Z12
+	VBROADCASTF64X4 (R13)(DX*1), Z15
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z15, Z15
+	VBROADCASTF64X4 (R13)(DX*2), Z16
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z16, Z16
+	VBROADCASTF64X4 (R13)(BX*1), Z17
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z17, Z17
+	VUNPCKLPS       Z15, Z12, Z18
+	VUNPCKHPS       Z15, Z12, Z12
+	VUNPCKLPS       Z17, Z16, Z15
+	VUNPCKHPS       Z17, Z16, Z16
+	VUNPCKLPD       Z15, Z18, Z17
+	VUNPCKHPD       Z15, Z18, Z15
+	VUNPCKLPD       Z16, Z12, Z18
+	VUNPCKHPD       Z16, Z12, Z12
+	VSHUFF32X4      $0x88, Z17, Z13, Z16
+	VBROADCASTSS    (R8), Z19
+	LONG $0x4066b262; WORD $0xc052 // VDPBF16PS Z16, Z19, Z0
+	VBROADCASTSS    (R8)(DI*1), Z19
+	LONG $0x4066b262; WORD $0xd052 // VDPBF16PS Z16, Z19, Z2
+	VBROADCASTSS    (R8)(DI*2), Z19
+	LONG $0x4066b262; WORD $0xe052 // VDPBF16PS Z16, Z19, Z4
+	VBROADCASTSS    (SI), Z19
+	LONG $0x4066b262; WORD $0xf052 // VDPBF16PS Z16, Z19, Z6
+	VBROADCASTSS    (SI)(DI*1), Z19
+	LONG $0x40663262; WORD $0xc052 // VDPBF16PS Z16, Z19, Z8
+	VSHUFF32X4      $0x88, Z15, Z11, Z16
+	VBROADCASTSS    4(R8), Z19
+	LONG $0x4066b262; WORD $0xc052 // VDPBF16PS Z16, Z19, Z0
+	VBROADCASTSS    4(R8)(DI*1), Z19
+	LONG $0x4066b262; WORD $0xd052 // VDPBF16PS Z16, Z19, Z2
+	VBROADCASTSS    4(R8)(DI*2), Z19
+	LONG $0x4066b262; WORD $0xe052 // VDPBF16PS Z16, Z19, Z4
+	VBROADCASTSS    4(SI), Z19
+	LONG $0x4066b262; WORD $0xf052 // VDPBF16PS Z16, Z19, Z6
+	VBROADCASTSS    4(SI)(DI*1), Z19
+	LONG $0x40663262; WORD $0xc052 // VDPBF16PS Z16, Z19, Z8
+	VSHUFF32X4      $0x88, Z18, Z14, Z16
+	VBROADCASTSS    8(R8), Z19
+	LONG $0x4066b262; WORD $0xc052 // VDPBF16PS Z16, Z19, Z0
+	VBROADCASTSS    8(R8)(DI*1), Z19
+	LONG $0x4066b262; WORD $0xd052 // VDPBF16PS Z16, Z19, Z2
+	VBROADCASTSS    8(R8)(DI*2), Z19
+	LONG $0x4066b262; WORD $0xe052 // VDPBF16PS Z16, Z19, Z4
+	VBROADCASTSS    8(SI), Z19
+	LONG $0x4066b262; WORD $0xf052 // VDPBF16PS Z16, Z19, Z6
+	VBROADCASTSS    8(SI)(DI*1), Z19
+	LONG $0x40663262; WORD $0xc052 // VDPBF16PS Z16, Z19, Z8
+	VSHUFF32X4      $0x88, Z12, Z10, Z16
+	VBROADCASTSS    12(R8), Z19
+	LONG $0x4066b262; WORD $0xc052 // VDPBF16PS Z16, Z19, Z0
+	VBROADCASTSS    12(R8)(DI*1), Z19
+	LONG $0x4066b262; WORD $0xd052 // VDPBF16PS Z16, Z19, Z2
+	VBROADCASTSS    12(R8)(DI*2), Z19
+	LONG $0x4066b262; WORD $0xe052 // VDPBF16PS Z16, Z19, Z4
+	VBROADCASTSS    12(SI), Z19
+	LONG $0x4066b262; WORD $0xf052 // VDPBF16PS Z16, Z19, Z6
+	VBROADCASTSS    12(SI)(DI*1), Z19
+	LONG $0x40663262; WORD $0xc052 // VDPBF16PS Z16, Z19, Z8
+	VSHUFF32X4      $0xdd, Z17, Z13, Z13
+	VBROADCASTSS    16(R8), Z16
+	LONG $0x407ed262; WORD $0xc552 // VDPBF16PS Z13, Z16, Z0
+	VBROADCASTSS    16(R8)(DI*1), Z16
+	LONG $0x407ed262; WORD $0xd552 // VDPBF16PS Z13, Z16, Z2
+	VBROADCASTSS    16(R8)(DI*2), Z16
+	LONG $0x407ed262; WORD $0xe552 // VDPBF16PS Z13, Z16, Z4
+	VBROADCASTSS    16(SI), Z16
+	LONG $0x407ed262; WORD $0xf552 // VDPBF16PS Z13, Z16, Z6
+	VBROADCASTSS    16(SI)(DI*1), Z16
+	LONG $0x407e5262; WORD $0xc552 // VDPBF16PS Z13, Z16, Z8
+	VSHUFF32X4      $0xdd, Z15, Z11, Z11
+	VBROADCASTSS    20(R8), Z13
+	LONG $0x4816d262; WORD $0xc352 // VDPBF16PS Z11, Z13, Z0
+	VBROADCASTSS    20(R8)(DI*1), Z13
+	LONG $0x4816d262; WORD $0xd352 // VDPBF16PS Z11, Z13, Z2
+	VBROADCASTSS    20(R8)(DI*2), Z13
+	LONG $0x4816d262; WORD $0xe352 // VDPBF16PS Z11, Z13, Z4
+	VBROADCASTSS    20(SI), Z13
+	LONG $0x4816d262; WORD $0xf352 // VDPBF16PS Z11, Z13, Z6
+	VBROADCASTSS    20(SI)(DI*1), Z13
+	LONG $0x48165262; WORD $0xc352 // VDPBF16PS Z11, Z13, Z8
+	VSHUFF32X4      $0xdd, Z18, Z14, Z11
+	VBROADCASTSS    24(R8), Z13
+	LONG $0x4816d262; WORD $0xc352 // VDPBF16PS Z11, Z13, Z0
+	VBROADCASTSS    24(R8)(DI*1), Z13
+	LONG $0x4816d262; WORD $0xd352 // VDPBF16PS Z11, Z13, Z2
+	VBROADCASTSS    24(R8)(DI*2), Z13
+	LONG $0x4816d262; WORD $0xe352 // VDPBF16PS Z11, Z13, Z4
+	VBROADCASTSS    24(SI), Z13
+	LONG $0x4816d262; WORD $0xf352 // VDPBF16PS Z11, Z13, Z6
+	VBROADCASTSS    24(SI)(DI*1), Z13
+	LONG $0x48165262; WORD $0xc352 // VDPBF16PS Z11, Z13, Z8
+	VSHUFF32X4      $0xdd, Z12, Z10, Z10
+	VBROADCASTSS    28(R8), Z11
+	LONG $0x4826d262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z0
+	VBROADCASTSS    28(R8)(DI*1), Z11
+	LONG $0x4826d262; WORD $0xd252 // VDPBF16PS Z10, Z11, Z2
+	VBROADCASTSS    28(R8)(DI*2), Z11
+	LONG $0x4826d262; WORD $0xe252 // VDPBF16PS Z10, Z11, Z4
+	VBROADCASTSS    28(SI), Z11
+	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
+	VBROADCASTSS    28(SI)(DI*1), Z11
+	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z10
+	VINSERTF64X4    $0x01, (R14), Z10, Z10
+	VBROADCASTF64X4 (R13)(DX*1), Z11
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z11, Z11
+	VBROADCASTF64X4 (R13)(DX*2), Z12
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z12, Z12
+	VBROADCASTF64X4 (R13)(BX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z13, Z13
+	VUNPCKLPS       Z11, Z10, Z14
+	VUNPCKHPS       Z11, Z10, Z10
+	VUNPCKLPS       Z13, Z12, Z11
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPD       Z11, Z14, Z13
+	VUNPCKHPD       Z11, Z14, Z11
+	VUNPCKLPD       Z12, Z10, Z14
+	VUNPCKHPD       Z12, Z10, Z10
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z12
+	VINSERTF64X4    $0x01, (R14), Z12, Z12
+	VBROADCASTF64X4 (R13)(DX*1), Z15
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z15, Z15
+	VBROADCASTF64X4 (R13)(DX*2), Z16
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z16, Z16
+	VBROADCASTF64X4 (R13)(BX*1), Z17
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z17, Z17
+	VUNPCKLPS       Z15, Z12, Z18
+	VUNPCKHPS       Z15, Z12, Z12
+	VUNPCKLPS       Z17, Z16, Z15
+	VUNPCKHPS       Z17, Z16, Z16
+	VUNPCKLPD       Z15, Z18, Z17
+	VUNPCKHPD       Z15, Z18, Z15
+	VUNPCKLPD       Z16, Z12, Z18
+	VUNPCKHPD       Z16, Z12, Z12
+	VSHUFF32X4      $0x88, Z17, Z13, Z16
+	VBROADCASTSS    (R8), Z19
+	LONG $0x4066b262; WORD $0xc852 // VDPBF16PS Z16, Z19, Z1
+	VBROADCASTSS    (R8)(DI*1), Z19
+	LONG $0x4066b262; WORD $0xd852 // VDPBF16PS Z16, Z19, Z3
+	VBROADCASTSS    (R8)(DI*2), Z19
+	LONG $0x4066b262; WORD $0xe852 // VDPBF16PS Z16, Z19, Z5
+	VBROADCASTSS    (SI), Z19
+	LONG $0x4066b262; WORD $0xf852 // VDPBF16PS Z16, Z19, Z7
+	VBROADCASTSS    (SI)(DI*1), Z19
+	LONG $0x40663262; WORD $0xc852 // VDPBF16PS Z16, Z19, Z9
+	VSHUFF32X4      $0x88, Z15, Z11, Z16
+	VBROADCASTSS    4(R8), Z19
+	LONG $0x4066b262; WORD $0xc852 // VDPBF16PS Z16, Z19, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z19
+	LONG $0x4066b262; WORD $0xd852 // VDPBF16PS Z16, Z19, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z19
+	LONG $0x4066b262; WORD $0xe852 // VDPBF16PS Z16, Z19, Z5
+	VBROADCASTSS    4(SI), Z19
+	LONG $0x4066b262; WORD $0xf852 // VDPBF16PS Z16, Z19, Z7
+	VBROADCASTSS    4(SI)(DI*1), Z19
+	LONG $0x40663262; WORD $0xc852 // VDPBF16PS Z16, Z19, Z9
+	VSHUFF32X4      $0x88, Z18, Z14, Z16
+	VBROADCASTSS    8(R8), Z19
+	LONG $0x4066b262; WORD $0xc852 // VDPBF16PS Z16, Z19, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z19
+	LONG $0x4066b262; WORD $0xd852 // VDPBF16PS Z16, Z19, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z19
+	LONG $0x4066b262; WORD $0xe852 // VDPBF16PS Z16, Z19, Z5
+	VBROADCASTSS    8(SI), Z19
+	LONG $0x4066b262; WORD $0xf852 // VDPBF16PS Z16, Z19, Z7
+	VBROADCASTSS    8(SI)(DI*1), Z19
+	LONG $0x40663262; WORD $0xc852 // VDPBF16PS Z16, Z19, Z9
+	VSHUFF32X4      $0x88, Z12, Z10, Z16
+	VBROADCASTSS    12(R8), Z19
+	LONG $0x4066b262; WORD $0xc852 // VDPBF16PS Z16, Z19, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z19
+	LONG $0x4066b262; WORD $0xd852 // VDPBF16PS Z16, Z19, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z19
+	LONG $0x4066b262; WORD $0xe852 // VDPBF16PS Z16, Z19, Z5
+	VBROADCASTSS    12(SI), Z19
+	LONG $0x4066b262; WORD $0xf852 // VDPBF16PS Z16, Z19, Z7
+	VBROADCASTSS    12(SI)(DI*1), Z19
+	LONG $0x40663262; WORD $0xc852 // VDPBF16PS Z16, Z19, Z9
+	VSHUFF32X4      $0xdd, Z17, Z13, Z13
+	VBROADCASTSS    16(R8), Z16
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z16
+	LONG $0x407ed262; WORD $0xdd52 // VDPBF16PS Z13, Z16, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z16
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	VBROADCASTSS    16(SI), Z16
+	LONG $0x407ed262; WORD $0xfd52 // VDPBF16PS Z13, Z16, Z7
+	VBROADCASTSS    16(SI)(DI*1), Z16
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	VSHUFF32X4      $0xdd, Z15, Z11, Z11
+	VBROADCASTSS    20(R8), Z13
+	LONG $0x4816d262; WORD $0xcb52 // VDPBF16PS Z11, Z13, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z13
+	LONG $0x4816d262; WORD $0xdb52 // VDPBF16PS Z11, Z13, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z13
+	LONG $0x4816d262; WORD $0xeb52 // VDPBF16PS Z11, Z13, Z5
+	VBROADCASTSS    20(SI), Z13
+	LONG $0x4816d262; WORD $0xfb52 // VDPBF16PS Z11, Z13, Z7
+	VBROADCASTSS    20(SI)(DI*1), Z13
+	LONG $0x48165262; WORD $0xcb52 // VDPBF16PS Z11, Z13, Z9
+	VSHUFF32X4      $0xdd, Z18, Z14, Z11
+	VBROADCASTSS    24(R8), Z13
+	LONG $0x4816d262; WORD $0xcb52 // VDPBF16PS Z11, Z13, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z13
+	LONG $0x4816d262; WORD $0xdb52 // VDPBF16PS Z11, Z13, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z13
+	LONG $0x4816d262; WORD $0xeb52 // VDPBF16PS Z11, Z13, Z5
+	VBROADCASTSS    24(SI), Z13
+	LONG $0x4816d262; WORD $0xfb52 // VDPBF16PS Z11, Z13, Z7
+	VBROADCASTSS    24(SI)(DI*1), Z13
+	LONG $0x48165262; WORD $0xcb52 // VDPBF16PS Z11, Z13, Z9
+	VSHUFF32X4      $0xdd, Z12, Z10, Z10
+	VBROADCASTSS    28(R8), Z11
+	LONG $0x4826d262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z11
+	LONG $0x4826d262; WORD $0xda52 // VDPBF16PS Z10, Z11, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z11
+	LONG $0x4826d262; WORD $0xea52 // VDPBF16PS Z10, Z11, Z5
+	VBROADCASTSS    28(SI), Z11
+	LONG $0x4826d262; WORD $0xfa52 // VDPBF16PS Z10, Z11, Z7
+	VBROADCASTSS    28(SI)(DI*1), Z11
+	LONG $0x48265262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z9
+	ADDQ            $0x20, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R11
+	CMPQ            R11, $0x08
+	JGE             l1250
+
+l1251:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPS  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*2)
+	VADDPS  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*2)
+	VADDPS  (DI), Z6, Z6
+	VMOVUPS Z6, (SI)
+	VADDPS  64(DI), Z7, Z7
+	VMOVUPS Z7, 64(SI)
+	VADDPS  (DI)(R8*1), Z8, Z8
+	VMOVUPS Z8, (SI)(R10*1)
+	VADDPS  64(DI)(R8*1), Z9, Z9
+	VMOVUPS Z9, 64(SI)(R10*1)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1249
+	VZEROUPPER
+	RET
+
+// func avx512Float32Dots6Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Dots6Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x02, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l1252:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	VXORPS Z8, Z8, Z8
+	VXORPS Z9, Z9, Z9
+	VXORPS Z10, Z10, Z10
+	VXORPS Z11, Z11, Z11
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x08
+	JL     l1254
+
+l1253:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z12
+	VINSERTF64X4    $0x01, (R14), Z12, Z12
+	VBROADCASTF64X4 (R13)(DX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z13, Z13
+	VBROADCASTF64X4 (R13)(DX*2), Z14
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z14, Z14
+	VBROADCASTF64X4 (R13)(BX*1), Z15
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z15, Z15
+	VUNPCKLPS       Z13, Z12, Z16
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPS       Z15, Z14, Z13
+	VUNPCKHPS       Z15, Z14, Z14
+	VUNPCKLPD       Z13, Z16, Z15
+	VUNPCKHPD       Z13, Z16, Z13
+	VUNPCKLPD       Z14, Z12, Z16
+	VUNPCKHPD       Z14, Z12, Z12
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z14
+	VINSERTF64X4    $0x01, (R14), Z14, Z14
+	VBROADCASTF64X4 (R13)(DX*1), Z17
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z17, Z17
+	VBROADCASTF64X4 (R13)(DX*2), Z18
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z18, Z18
+	VBROADCASTF64X4 (R13)(BX*1), Z19
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z19, Z19
+	VUNPCKLPS       Z17, Z14, Z20
+	VUNPCKHPS       Z17, Z14, Z14
+	VUNPCKLPS       Z19, Z18, Z17
+	VUNPCKHPS       Z19, Z18, Z18
+	VUNPCKLPD       Z17, Z20, Z19
+	VUNPCKHPD       Z17, Z20, Z17
+	VUNPCKLPD       Z18, Z14, Z20
+	VUNPCKHPD       Z18, Z14, Z14
+	VSHUFF32X4      $0x88, Z19, Z15, Z18
+	VBROADCASTSS    (R8), Z21
+	LONG $0x4056b262; WORD $0xc252 // VDPBF16PS Z18, Z21, Z0
+	VBROADCASTSS    (R8)(DI*1), Z21
+	LONG $0x4056b262; WORD $0xd252 // VDPBF16PS Z18, Z21, Z2
+	VBROADCASTSS    (R8)(DI*2), Z21
+	LONG $0x4056b262; WORD $0xe252 // VDPBF16PS Z18, Z21, Z4
+	VBROADCASTSS    (SI), Z21
+	LONG $0x4056b262; WORD $0xf252 // VDPBF16PS Z18, Z21, Z6
+	VBROADCASTSS    (SI)(DI*1), Z21
+	LONG $0x40563262; WORD $0xc252 // VDPBF16PS Z18, Z21, Z8
+	VBROADCASTSS    (SI)(DI*2), Z21
+	LONG $0x40563262; WORD $0xd252 // VDPBF16PS Z18, Z21, Z10
+	VSHUFF32X4      $0x88, Z17, Z13, Z18
+	VBROADCASTSS    4(R8), Z21
+	LONG $0x4056b262; WORD $0xc252 // VDPBF16PS Z18, Z21, Z0
+	VBROADCASTSS    4(R8)(DI*1), Z21
+	LONG $0x4056b262; WORD $0xd252 // VDPBF16PS Z18, Z21, Z2
+	VBROADCASTSS    4(R8)(DI*2), Z21
+	LONG $0x4056b262; WORD $0xe252 // VDPBF16PS Z18, Z21, Z4
+	VBROADCASTSS    4(SI), Z21
+	LONG $0x4056b262; WORD $0xf252 // VDPBF16PS Z18, Z21, Z6
+	VBROADCASTSS    4(SI)(DI*1), Z21
+	LONG $0x40563262; WORD $0xc252 // VDPBF16PS Z18, Z21, Z8
+	VBROADCASTSS    4(SI)(DI*2), Z21
+	LONG $0x40563262; WORD $0xd252 // VDPBF16PS Z18, Z21, Z10
+	VSHUFF32X4      $0x88, Z20, Z16, Z18
+	VBROADCASTSS    8(R8), Z21
+	LONG $0x4056b262; WORD $0xc252 // VDPBF16PS Z18, Z21, Z0
+	VBROADCASTSS    8(R8)(DI*1), Z21
+	LONG $0x4056b262; WORD $0xd252 // VDPBF16PS Z18, Z21, Z2
+	VBROADCASTSS    8(R8)(DI*2), Z21
+	LONG $0x4056b262; WORD $0xe252 // VDPBF16PS Z18, Z21, Z4
+	VBROADCASTSS    8(SI), Z21
+	LONG $0x4056b262; WORD $0xf252 // VDPBF16PS Z18, Z21, Z6
+	VBROADCASTSS    8(SI)(DI*1), Z21
+	LONG $0x40563262; WORD $0xc252 // VDPBF16PS Z18, Z21, Z8
+	VBROADCASTSS    8(SI)(DI*2), Z21
+	LONG $0x40563262; WORD $0xd252 // VDPBF16PS Z18, Z21, Z10
+	VSHUFF32X4      $0x88, Z14, Z12, Z18
+	VBROADCASTSS    12(R8), Z21
+	LONG $0x4056b262; WORD $0xc252 // VDPBF16PS Z18, Z21, Z0
+	VBROADCASTSS    12(R8)(DI*1), Z21
+	LONG $0x4056b262; WORD $0xd252 // VDPBF16PS Z18, Z21, Z2
+	VBROADCASTSS    12(R8)(DI*2), Z21
+	LONG $0x4056b262; WORD $0xe252 // VDPBF16PS Z18, Z21, Z4
+	VBROADCASTSS    12(SI), Z21
+	LONG $0x4056b262; WORD $0xf252 // VDPBF16PS Z18, Z21, Z6
+	VBROADCASTSS    12(SI)(DI*1), Z21
+	LONG $0x40563262; WORD $0xc252 // VDPBF16PS Z18, Z21, Z8
+	VBROADCASTSS    12(SI)(DI*2), Z21
+	LONG $0x40563262; WORD $0xd252 // VDPBF16PS Z18, Z21, Z10
+	VSHUFF32X4      $0xdd, Z19, Z15, Z15
+	VBROADCASTSS    16(R8), Z18
+	LONG $0x406ed262; WORD $0xc752 // VDPBF16PS Z15, Z18, Z0
+	VBROADCASTSS    16(R8)(DI*1), Z18
+	LONG $0x406ed262; WORD $0xd752 // VDPBF16PS Z15, Z18, Z2
+	VBROADCASTSS    16(R8)(DI*2), Z18
+	LONG $0x406ed262; WORD $0xe752 // VDPBF16PS Z15, Z18, Z4
+	VBROADCASTSS    16(SI), Z18
+	LONG $0x406ed262; WORD $0xf752 // VDPBF16PS Z15, Z18, Z6
+	VBROADCASTSS    16(SI)(DI*1), Z18
+	LONG $0x406e5262; WORD $0xc752 // VDPBF16PS Z15, Z18, Z8
+	VBROADCASTSS    16(SI)(DI*2), Z18
+	LONG $0x406e5262; WORD $0xd752 // VDPBF16PS Z15, Z18, Z10
+	VSHUFF32X4      $0xdd, Z17, Z13, Z13
+	VBROADCASTSS    20(R8), Z15
+	LONG $0x4806d262; WORD $0xc552 // VDPBF16PS Z13, Z15, Z0
+	VBROADCASTSS    20(R8)(DI*1), Z15
+	LONG $0x4806d262; WORD $0xd552 // VDPBF16PS Z13, Z15, Z2
+	VBROADCASTSS    20(R8)(DI*2), Z15
+	LONG $0x4806d262; WORD $0xe552 // VDPBF16PS Z13, Z15, Z4
+	VBROADCASTSS    20(SI), Z15
+	LONG $0x4806d262; WORD $0xf552 // VDPBF16PS Z13, Z15, Z6
+	VBROADCASTSS    20(SI)(DI*1), Z15
+	LONG $0x48065262; WORD $0xc552 // VDPBF16PS Z13, Z15, Z8
+	VBROADCASTSS    20(SI)(DI*2), Z15
+	LONG $0x48065262; WORD $0xd552 // VDPBF16PS Z13, Z15, Z10
+	VSHUFF32X4      $0xdd, Z20, Z16, Z13
+	VBROADCASTSS    24(R8), Z15
+	LONG $0x4806d262; WORD $0xc552 // VDPBF16PS Z13, Z15, Z0
+	VBROADCASTSS    24(R8)(DI*1), Z15
+	LONG $0x4806d262; WORD $0xd552 // VDPBF16PS Z13, Z15, Z2
+	VBROADCASTSS    24(R8)(DI*2), Z15
+	LONG $0x4806d262; WORD $0xe552 // VDPBF16PS Z13, Z15, Z4
+	VBROADCASTSS    24(SI), Z15
+	LONG $0x4806d262; WORD $0xf552 // VDPBF16PS Z13, Z15, Z6
+	VBROADCASTSS    24(SI)(DI*1), Z15
+	LONG $0x48065262; WORD $0xc552 // VDPBF16PS Z13, Z15, Z8
+	VBROADCASTSS    24(SI)(DI*2), Z15
+	LONG $0x48065262; WORD $0xd552 // VDPBF16PS Z13, Z15, Z10
+	VSHUFF32X4      $0xdd, Z14, Z12, Z12
+	VBROADCASTSS    28(R8), Z13
+	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
+	VBROADCASTSS    28(R8)(DI*1), Z13
+	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
+	VBROADCASTSS    28(R8)(DI*2), Z13
+	LONG $0x4816d262; WORD $0xe452 // VDPBF16PS Z12, Z13, Z4
+	VBROADCASTSS    28(SI), Z13
+	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
+	VBROADCASTSS    28(SI)(DI*1), Z13
+	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
+	VBROADCASTSS    28(SI)(DI*2), Z13
+	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z12
+	VINSERTF64X4    $0x01, (R14), Z12, Z12
+	VBROADCASTF64X4 (R13)(DX*1), Z13
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z13, Z13
+	VBROADCASTF64X4 (R13)(DX*2), Z14
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z14, Z14
+	VBROADCASTF64X4 (R13)(BX*1), Z15
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z15, Z15
+	VUNPCKLPS       Z13, Z12, Z16
+	VUNPCKHPS       Z13, Z12, Z12
+	VUNPCKLPS       Z15, Z14, Z13
+	VUNPCKHPS       Z15, Z14, Z14
+	VUNPCKLPD       Z13, Z16, Z15
+	VUNPCKHPD       Z13, Z16, Z13
+	VUNPCKLPD       Z14, Z12, Z16
+	VUNPCKHPD       Z14, Z12, Z12
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	MOVQ            R12, R14
+	LEAQ            (R14)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z14
+	VINSERTF64X4    $0x01, (R14), Z14, Z14
+	VBROADCASTF64X4 (R13)(DX*1), Z17
+	VINSERTF64X4    $0x01, (R14)(DX*1), Z17, Z17
+	VBROADCASTF64X4 (R13)(DX*2), Z18
+	VINSERTF64X4    $0x01, (R14)(DX*2), Z18, Z18
+	VBROADCASTF64X4 (R13)(BX*1), Z19
+	VINSERTF64X4    $0x01, (R14)(BX*1), Z19, Z19
+	VUNPCKLPS       Z17, Z14, Z20
+	VUNPCKHPS       Z17, Z14, Z14
+	VUNPCKLPS       Z19, Z18, Z17
+	VUNPCKHPS       Z19, Z18, Z18
+	VUNPCKLPD       Z17, Z20, Z19
+	VUNPCKHPD       Z17, Z20, Z17
+	VUNPCKLPD       Z18, Z14, Z20
+	VUNPCKHPD       Z18, Z14, Z14
+	VSHUFF32X4      $0x88, Z19, Z15, Z18
+	VBROADCASTSS    (R8), Z21
+	LONG $0x4056b262; WORD $0xca52 // VDPBF16PS Z18, Z21, Z1
+	VBROADCASTSS    (R8)(DI*1), Z21
+	LONG $0x4056b262; WORD $0xda52 // VDPBF16PS Z18, Z21, Z3
+	VBROADCASTSS    (R8)(DI*2), Z21
+	LONG $0x4056b262; WORD $0xea52 // VDPBF16PS Z18, Z21, Z5
+	VBROADCASTSS    (SI), Z21
+	LONG $0x4056b262; WORD $0xfa52 // VDPBF16PS Z18, Z21, Z7
+	VBROADCASTSS    (SI)(DI*1), Z21
+	LONG $0x40563262; WORD $0xca52 // VDPBF16PS Z18, Z21, Z9
+	VBROADCASTSS    (SI)(DI*2), Z21
+	LONG $0x40563262; WORD $0xda52 // VDPBF16PS Z18, Z21, Z11
+	VSHUFF32X4      $0x88, Z17, Z13, Z18
+	VBROADCASTSS    4(R8), Z21
+	LONG $0x4056b262; WORD $0xca52 // VDPBF16PS Z18, Z21, Z1
+	VBROADCASTSS    4(R8)(DI*1), Z21
+	LONG $0x4056b262; WORD $0xda52 // VDPBF16PS Z18, Z21, Z3
+	VBROADCASTSS    4(R8)(DI*2), Z21
+	LONG $0x4056b262; WORD $0xea52 // VDPBF16PS Z18, Z21, Z5
+	VBROADCASTSS    4(SI), Z21
+	LONG $0x4056b262; WORD $0xfa52 // VDPBF16PS Z18, Z21, Z7
+	VBROADCASTSS    4(SI)(DI*1), Z21
+	LONG $0x40563262; WORD $0xca52 // VDPBF16PS Z18, Z21, Z9
+	VBROADCASTSS    4(SI)(DI*2), Z21
+	LONG $0x40563262; WORD $0xda52 // VDPBF16PS Z18, Z21, Z11
+	VSHUFF32X4      $0x88, Z20, Z16, Z18
+	VBROADCASTSS    8(R8), Z21
+	LONG $0x4056b262; WORD $0xca52 // VDPBF16PS Z18, Z21, Z1
+	VBROADCASTSS    8(R8)(DI*1), Z21
+	LONG $0x4056b262; WORD $0xda52 // VDPBF16PS Z18, Z21, Z3
+	VBROADCASTSS    8(R8)(DI*2), Z21
+	LONG $0x4056b262; WORD $0xea52 // VDPBF16PS Z18, Z21, Z5
+	VBROADCASTSS    8(SI), Z21
+	LONG $0x4056b262; WORD $0xfa52 // VDPBF16PS Z18, Z21, Z7
+	VBROADCASTSS    8(SI)(DI*1), Z21
+	LONG $0x40563262; WORD $0xca52 // VDPBF16PS Z18, Z21, Z9
+	VBROADCASTSS    8(SI)(DI*2), Z21
+	LONG $0x40563262; WORD $0xda52 // VDPBF16PS Z18, Z21, Z11
+	VSHUFF32X4      $0x88, Z14, Z12, Z18
+	VBROADCASTSS    12(R8), Z21
+	LONG $0x4056b262; WORD $0xca52 // VDPBF16PS Z18, Z21, Z1
+	VBROADCASTSS    12(R8)(DI*1), Z21
+	LONG $0x4056b262; WORD $0xda52 // VDPBF16PS Z18, Z21, Z3
+	VBROADCASTSS    12(R8)(DI*2), Z21
+	LONG $0x4056b262; WORD $0xea52 // VDPBF16PS Z18, Z21, Z5
+	VBROADCASTSS    12(SI), Z21
+	LONG $0x4056b262; WORD $0xfa52 // VDPBF16PS Z18, Z21, Z7
+	VBROADCASTSS    12(SI)(DI*1), Z21
+	LONG $0x40563262; WORD $0xca52 // VDPBF16PS Z18, Z21, Z9
+	VBROADCASTSS    12(SI)(DI*2), Z21
+	LONG $0x40563262; WORD $0xda52 // VDPBF16PS Z18, Z21, Z11
+	VSHUFF32X4      $0xdd, Z19, Z15, Z15
+	VBROADCASTSS    16(R8), Z18
+	LONG $0x406ed262; WORD $0xcf52 // VDPBF16PS Z15, Z18, Z1
+	VBROADCASTSS    16(R8)(DI*1), Z18
+	LONG $0x406ed262; WORD $0xdf52 // VDPBF16PS Z15, Z18, Z3
+	VBROADCASTSS    16(R8)(DI*2), Z18
+	LONG $0x406ed262; WORD $0xef52 // VDPBF16PS Z15, Z18, Z5
+	VBROADCASTSS    16(SI), Z18
+	LONG $0x406ed262; WORD $0xff52 // VDPBF16PS Z15, Z18, Z7
+	VBROADCASTSS    16(SI)(DI*1), Z18
+	LONG $0x406e5262; WORD $0xcf52 // VDPBF16PS Z15, Z18, Z9
+	VBROADCASTSS    16(SI)(DI*2), Z18
+	LONG $0x406e5262; WORD $0xdf52 // VDPBF16PS Z15, Z18, Z11
+	VSHUFF32X4      $0xdd, Z17, Z13, Z13
+	VBROADCASTSS    20(R8), Z15
+	LONG $0x4806d262; WORD $0xcd52 // VDPBF16PS Z13, Z15, Z1
+	VBROADCASTSS    20(R8)(DI*1), Z15
+	LONG $0x4806d262; WORD $0xdd52 // VDPBF16PS Z13, Z15, Z3
+	VBROADCASTSS    20(R8)(DI*2), Z15
+	LONG $0x4806d262; WORD $0xed52 // VDPBF16PS Z13, Z15, Z5
+	VBROADCASTSS    20(SI), Z15
+	LONG $0x4806d262; WORD $0xfd52 // VDPBF16PS Z13, Z15, Z7
+	VBROADCASTSS    20(SI)(DI*1), Z15
+	LONG $0x48065262; WORD $0xcd52 // VDPBF16PS Z13, Z15, Z9
+	VBROADCASTSS    20(SI)(DI*2), Z15
+	LONG $0x48065262; WORD $0xdd52 // VDPBF16PS Z13, Z15, Z11
+	VSHUFF32X4      $0xdd, Z20, Z16, Z13
+	VBROADCASTSS    24(R8), Z15
+	LONG $0x4806d262; WORD $0xcd52 // VDPBF16PS Z13, Z15, Z1
+	VBROADCASTSS    24(R8)(DI*1), Z15
+	LONG $0x4806d262; WORD $0xdd52 // VDPBF16PS Z13, Z15, Z3
+	VBROADCASTSS    24(R8)(DI*2), Z15
+	LONG $0x4806d262; WORD $0xed52 // VDPBF16PS Z13, Z15, Z5
+	VBROADCASTSS    24(SI), Z15
+	LONG $0x4806d262; WORD $0xfd52 // VDPBF16PS Z13, Z15, Z7
+	VBROADCASTSS    24(SI)(DI*1), Z15
+	LONG $0x48065262; WORD $0xcd52 // VDPBF16PS Z13, Z15, Z9
+	VBROADCASTSS    24(SI)(DI*2), Z15
+	LONG $0x48065262; WORD $0xdd52 // VDPBF16PS Z13, Z15, Z11
+	VSHUFF32X4      $0xdd, Z14, Z12, Z12
+	VBROADCASTSS    28(R8), Z13
+	LONG $0x4816d262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z1
+	VBROADCASTSS    28(R8)(DI*1), Z13
+	LONG $0x4816d262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z3
+	VBROADCASTSS    28(R8)(DI*2), Z13
+	LONG $0x4816d262; WORD $0xec52 // VDPBF16PS Z12, Z13, Z5
+	VBROADCASTSS    28(SI), Z13
+	LONG $0x4816d262; WORD $0xfc52 // VDPBF16PS Z12, Z13, Z7
+	VBROADCASTSS    28(SI)(DI*1), Z13
+	LONG $0x48165262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z9
+	VBROADCASTSS    28(SI)(DI*2), Z13
+	LONG $0x48165262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z11
+	ADDQ            $0x20, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x08, R11
+	CMPQ            R11, $0x08
+	JGE             l1253
+
+l1254:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*4), SI
+	LEAQ    (DI)(CX*4), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x02, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPS  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPS  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*1)
+	VADDPS  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R11)(R10*1)
+	VADDPS  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*2)
+	VADDPS  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*2)
+	VADDPS  (DI), Z6, Z6
+	VMOVUPS Z6, (SI)
+	VADDPS  64(DI), Z7, Z7
+	VMOVUPS Z7, 64(SI)
+	VADDPS  (DI)(R8*1), Z8, Z8
+	VMOVUPS Z8, (SI)(R10*1)
+	VADDPS  64(DI)(R8*1), Z9, Z9
+	VMOVUPS Z9, 64(SI)(R10*1)
+	VADDPS  (DI)(R8*2), Z10, Z10
+	VMOVUPS Z10, (SI)(R10*2)
+	VADDPS  64(DI)(R8*2), Z11, Z11
+	VMOVUPS Z11, 64(SI)(R10*2)
+	ADDQ    $0x20, CX
+	CMPQ    CX, $0x20
+	JL      l1252
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend1Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Extend1Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1255:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1257
+
+l1256:
+	VMOVUPS      (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z5
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z6
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z7
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	LONG $0x483ef262; WORD $0xc452 // VDPBF16PS Z4, Z8, Z0
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	LONG $0x483ef262; WORD $0xd652 // VDPBF16PS Z6, Z8, Z2
+	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z5
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z6
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z7
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	LONG $0x483ef262; WORD $0xc452 // VDPBF16PS Z4, Z8, Z0
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	LONG $0x483ef262; WORD $0xd652 // VDPBF16PS Z6, Z8, Z2
+	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z5
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z6
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z7
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	LONG $0x483ef262; WORD $0xc452 // VDPBF16PS Z4, Z8, Z0
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	LONG $0x483ef262; WORD $0xd652 // VDPBF16PS Z6, Z8, Z2
+	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z5
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z6
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z7
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	LONG $0x483ef262; WORD $0xc452 // VDPBF16PS Z4, Z8, Z0
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	LONG $0x483ef262; WORD $0xd652 // VDPBF16PS Z6, Z8, Z2
+	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1256
+
+l1257:
+	CMPQ R13, $0x01
+	JL   l1259
+
+l1258:
+	VMOVUPS      (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z5
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z6
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z7
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z8
+	LONG $0x483ef262; WORD $0xc452 // VDPBF16PS Z4, Z8, Z0
+	LONG $0x483ef262; WORD $0xcd52 // VDPBF16PS Z5, Z8, Z1
+	LONG $0x483ef262; WORD $0xd652 // VDPBF16PS Z6, Z8, Z2
+	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1258
+
+l1259:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1255
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend2Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Extend2Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1260:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1262
+
+l1261:
+	VMOVUPS      (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z9
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z10
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z11
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	LONG $0x481ed262; WORD $0xc052 // VDPBF16PS Z8, Z12, Z0
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	LONG $0x481ed262; WORD $0xd252 // VDPBF16PS Z10, Z12, Z2
+	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	LONG $0x481ed262; WORD $0xe052 // VDPBF16PS Z8, Z12, Z4
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	LONG $0x481ed262; WORD $0xf252 // VDPBF16PS Z10, Z12, Z6
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z9
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z10
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z11
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	LONG $0x481ed262; WORD $0xc052 // VDPBF16PS Z8, Z12, Z0
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	LONG $0x481ed262; WORD $0xd252 // VDPBF16PS Z10, Z12, Z2
+	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	LONG $0x481ed262; WORD $0xe052 // VDPBF16PS Z8, Z12, Z4
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	LONG $0x481ed262; WORD $0xf252 // VDPBF16PS Z10, Z12, Z6
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z9
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z10
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z11
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	LONG $0x481ed262; WORD $0xc052 // VDPBF16PS Z8, Z12, Z0
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	LONG $0x481ed262; WORD $0xd252 // VDPBF16PS Z10, Z12, Z2
+	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	LONG $0x481ed262; WORD $0xe052 // VDPBF16PS Z8, Z12, Z4
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	LONG $0x481ed262; WORD $0xf252 // VDPBF16PS Z10, Z12, Z6
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z9
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z10
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z11
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	LONG $0x481ed262; WORD $0xc052 // VDPBF16PS Z8, Z12, Z0
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	LONG $0x481ed262; WORD $0xd252 // VDPBF16PS Z10, Z12, Z2
+	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	LONG $0x481ed262; WORD $0xe052 // VDPBF16PS Z8, Z12, Z4
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	LONG $0x481ed262; WORD $0xf252 // VDPBF16PS Z10, Z12, Z6
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1261
+
+l1262:
+	CMPQ R13, $0x01
+	JL   l1264
+
+l1263:
+	VMOVUPS      (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z9
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z10
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z11
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z12
+	LONG $0x481ed262; WORD $0xc052 // VDPBF16PS Z8, Z12, Z0
+	LONG $0x481ed262; WORD $0xc952 // VDPBF16PS Z9, Z12, Z1
+	LONG $0x481ed262; WORD $0xd252 // VDPBF16PS Z10, Z12, Z2
+	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
+	VBROADCASTSS (R8)(DX*1), Z12
+	LONG $0x481ed262; WORD $0xe052 // VDPBF16PS Z8, Z12, Z4
+	LONG $0x481ed262; WORD $0xe952 // VDPBF16PS Z9, Z12, Z5
+	LONG $0x481ed262; WORD $0xf252 // VDPBF16PS Z10, Z12, Z6
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1263
+
+l1264:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1260
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend3Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Extend3Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1265:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1267
+
+l1266:
+	VMOVUPS      (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z13
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z14
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z15
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	LONG $0x407ed262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z0
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	LONG $0x407ed262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z2
+	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	LONG $0x407ed262; WORD $0xe452 // VDPBF16PS Z12, Z16, Z4
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	LONG $0x407ed262; WORD $0xf652 // VDPBF16PS Z14, Z16, Z6
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	LONG $0x407e5262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z8
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z13
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z14
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z15
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	LONG $0x407ed262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z0
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	LONG $0x407ed262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z2
+	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	LONG $0x407ed262; WORD $0xe452 // VDPBF16PS Z12, Z16, Z4
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	LONG $0x407ed262; WORD $0xf652 // VDPBF16PS Z14, Z16, Z6
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	LONG $0x407e5262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z8
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z13
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z14
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z15
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	LONG $0x407ed262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z0
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	LONG $0x407ed262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z2
+	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	LONG $0x407ed262; WORD $0xe452 // VDPBF16PS Z12, Z16, Z4
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	LONG $0x407ed262; WORD $0xf652 // VDPBF16PS Z14, Z16, Z6
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	LONG $0x407e5262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z8
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z13
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z14
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z15
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	LONG $0x407ed262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z0
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	LONG $0x407ed262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z2
+	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	LONG $0x407ed262; WORD $0xe452 // VDPBF16PS Z12, Z16, Z4
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	LONG $0x407ed262; WORD $0xf652 // VDPBF16PS Z14, Z16, Z6
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	LONG $0x407e5262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z8
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1266
+
+l1267:
+	CMPQ R13, $0x01
+	JL   l1269
+
+l1268:
+	VMOVUPS      (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z13
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z14
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z15
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z16
+	LONG $0x407ed262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z0
+	LONG $0x407ed262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z1
+	LONG $0x407ed262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z2
+	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VBROADCASTSS (R8)(DX*1), Z16
+	LONG $0x407ed262; WORD $0xe452 // VDPBF16PS Z12, Z16, Z4
+	LONG $0x407ed262; WORD $0xed52 // VDPBF16PS Z13, Z16, Z5
+	LONG $0x407ed262; WORD $0xf652 // VDPBF16PS Z14, Z16, Z6
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VBROADCASTSS (R8)(DX*2), Z16
+	LONG $0x407e5262; WORD $0xc452 // VDPBF16PS Z12, Z16, Z8
+	LONG $0x407e5262; WORD $0xcd52 // VDPBF16PS Z13, Z16, Z9
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1268
+
+l1269:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1265
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend4Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Extend4Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1270:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 192(R9), Z15
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1272
+
+l1271:
+	VMOVUPS      (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z17
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z18
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z19
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	LONG $0x405eb262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z0
+	LONG $0x405eb262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z1
+	LONG $0x405eb262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z2
+	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	LONG $0x405eb262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z4
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	LONG $0x405eb262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z6
+	LONG $0x405eb262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	LONG $0x405e3262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z8
+	LONG $0x405e3262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z9
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	LONG $0x405e3262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
+	LONG $0x405e3262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z13
+	LONG $0x405e3262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z14
+	LONG $0x405e3262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z17
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z18
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z19
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	LONG $0x405eb262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z0
+	LONG $0x405eb262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z1
+	LONG $0x405eb262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z2
+	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	LONG $0x405eb262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z4
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	LONG $0x405eb262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z6
+	LONG $0x405eb262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	LONG $0x405e3262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z8
+	LONG $0x405e3262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z9
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	LONG $0x405e3262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
+	LONG $0x405e3262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z13
+	LONG $0x405e3262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z14
+	LONG $0x405e3262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z17
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z18
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z19
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	LONG $0x405eb262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z0
+	LONG $0x405eb262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z1
+	LONG $0x405eb262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z2
+	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	LONG $0x405eb262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z4
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	LONG $0x405eb262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z6
+	LONG $0x405eb262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	LONG $0x405e3262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z8
+	LONG $0x405e3262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z9
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	LONG $0x405e3262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
+	LONG $0x405e3262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z13
+	LONG $0x405e3262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z14
+	LONG $0x405e3262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z17
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z18
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z19
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	LONG $0x405eb262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z0
+	LONG $0x405eb262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z1
+	LONG $0x405eb262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z2
+	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	LONG $0x405eb262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z4
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	LONG $0x405eb262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z6
+	LONG $0x405eb262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	LONG $0x405e3262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z8
+	LONG $0x405e3262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z9
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	LONG $0x405e3262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
+	LONG $0x405e3262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z13
+	LONG $0x405e3262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z14
+	LONG $0x405e3262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1271
+
+l1272:
+	CMPQ R13, $0x01
+	JL   l1274
+
+l1273:
+	VMOVUPS      (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z17
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z18
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z19
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z20
+	LONG $0x405eb262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z0
+	LONG $0x405eb262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z1
+	LONG $0x405eb262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z2
+	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VBROADCASTSS (R8)(DX*1), Z20
+	LONG $0x405eb262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z4
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	LONG $0x405eb262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z6
+	LONG $0x405eb262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z7
+	VBROADCASTSS (R8)(DX*2), Z20
+	LONG $0x405e3262; WORD $0xc052 // VDPBF16PS Z16, Z20, Z8
+	LONG $0x405e3262; WORD $0xc952 // VDPBF16PS Z17, Z20, Z9
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	LONG $0x405e3262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z11
+	VBROADCASTSS (DI), Z20
+	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
+	LONG $0x405e3262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z13
+	LONG $0x405e3262; WORD $0xf252 // VDPBF16PS Z18, Z20, Z14
+	LONG $0x405e3262; WORD $0xfb52 // VDPBF16PS Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1273
+
+l1274:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	VMOVUPS Z12, (R9)
+	VMOVUPS Z13, 64(R9)
+	VMOVUPS Z14, 128(R9)
+	VMOVUPS Z15, 192(R9)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1270
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend5Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Extend5Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1275:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 192(R9), Z15
+	VMOVUPS (R9)(DI*1), Z16
+	VMOVUPS 64(R9)(DI*1), Z17
+	VMOVUPS 128(R9)(DI*1), Z18
+	VMOVUPS 192(R9)(DI*1), Z19
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1277
+
+l1276:
+	VMOVUPS      (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z21
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z22
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z23
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	LONG $0x403eb262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z0
+	LONG $0x403eb262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z1
+	LONG $0x403eb262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z2
+	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	LONG $0x403eb262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z4
+	LONG $0x403eb262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z5
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	LONG $0x403e3262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z8
+	LONG $0x403e3262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z9
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	LONG $0x403e3262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	LONG $0x403e3262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z12
+	LONG $0x403e3262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z13
+	LONG $0x403e3262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z14
+	LONG $0x403e3262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	LONG $0x403ea262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z16
+	LONG $0x403ea262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z17
+	LONG $0x403ea262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z18
+	LONG $0x403ea262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z21
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z22
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z23
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	LONG $0x403eb262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z0
+	LONG $0x403eb262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z1
+	LONG $0x403eb262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z2
+	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	LONG $0x403eb262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z4
+	LONG $0x403eb262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z5
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	LONG $0x403e3262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z8
+	LONG $0x403e3262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z9
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	LONG $0x403e3262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	LONG $0x403e3262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z12
+	LONG $0x403e3262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z13
+	LONG $0x403e3262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z14
+	LONG $0x403e3262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	LONG $0x403ea262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z16
+	LONG $0x403ea262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z17
+	LONG $0x403ea262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z18
+	LONG $0x403ea262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z21
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z22
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z23
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	LONG $0x403eb262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z0
+	LONG $0x403eb262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z1
+	LONG $0x403eb262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z2
+	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	LONG $0x403eb262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z4
+	LONG $0x403eb262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z5
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	LONG $0x403e3262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z8
+	LONG $0x403e3262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z9
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	LONG $0x403e3262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	LONG $0x403e3262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z12
+	LONG $0x403e3262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z13
+	LONG $0x403e3262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z14
+	LONG $0x403e3262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	LONG $0x403ea262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z16
+	LONG $0x403ea262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z17
+	LONG $0x403ea262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z18
+	LONG $0x403ea262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z21
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z22
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z23
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	LONG $0x403eb262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z0
+	LONG $0x403eb262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z1
+	LONG $0x403eb262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z2
+	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	LONG $0x403eb262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z4
+	LONG $0x403eb262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z5
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	LONG $0x403e3262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z8
+	LONG $0x403e3262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z9
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	LONG $0x403e3262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	LONG $0x403e3262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z12
+	LONG $0x403e3262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z13
+	LONG $0x403e3262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z14
+	LONG $0x403e3262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	LONG $0x403ea262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z16
+	LONG $0x403ea262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z17
+	LONG $0x403ea262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z18
+	LONG $0x403ea262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1276
+
+l1277:
+	CMPQ R13, $0x01
+	JL   l1279
+
+l1278:
+	VMOVUPS      (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z21
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z22
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z23
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z24
+	LONG $0x403eb262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z0
+	LONG $0x403eb262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z1
+	LONG $0x403eb262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z2
+	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VBROADCASTSS (R8)(DX*1), Z24
+	LONG $0x403eb262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z4
+	LONG $0x403eb262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z5
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	VBROADCASTSS (R8)(DX*2), Z24
+	LONG $0x403e3262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z8
+	LONG $0x403e3262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z9
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	LONG $0x403e3262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z11
+	VBROADCASTSS (DI), Z24
+	LONG $0x403e3262; WORD $0xe452 // VDPBF16PS Z20, Z24, Z12
+	LONG $0x403e3262; WORD $0xed52 // VDPBF16PS Z21, Z24, Z13
+	LONG $0x403e3262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z14
+	LONG $0x403e3262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z15
+	VBROADCASTSS (DI)(DX*1), Z24
+	LONG $0x403ea262; WORD $0xc452 // VDPBF16PS Z20, Z24, Z16
+	LONG $0x403ea262; WORD $0xcd52 // VDPBF16PS Z21, Z24, Z17
+	LONG $0x403ea262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z18
+	LONG $0x403ea262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1278
+
+l1279:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	VMOVUPS Z12, (R9)
+	VMOVUPS Z13, 64(R9)
+	VMOVUPS Z14, 128(R9)
+	VMOVUPS Z15, 192(R9)
+	VMOVUPS Z16, (R9)(DI*1)
+	VMOVUPS Z17, 64(R9)(DI*1)
+	VMOVUPS Z18, 128(R9)(DI*1)
+	VMOVUPS Z19, 192(R9)(DI*1)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1275
+	VZEROUPPER
+	RET
+
+// func avx512Float32Extend6Pairs(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, AVX512VNNI, MMX+
+TEXT ·avx512Float32Extend6Pairs(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x02, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l1280:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 192(R9), Z15
+	VMOVUPS (R9)(DI*1), Z16
+	VMOVUPS 64(R9)(DI*1), Z17
+	VMOVUPS 128(R9)(DI*1), Z18
+	VMOVUPS 192(R9)(DI*1), Z19
+	VMOVUPS (R9)(DI*2), Z20
+	VMOVUPS 64(R9)(DI*2), Z21
+	VMOVUPS 128(R9)(DI*2), Z22
+	VMOVUPS 192(R9)(DI*2), Z23
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x02, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x02, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l1282
+
+l1281:
+	VMOVUPS      (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z25
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z26
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z27
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	LONG $0x401e9262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z0
+	LONG $0x401e9262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z1
+	LONG $0x401e9262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z2
+	LONG $0x401e9262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	LONG $0x401e9262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z4
+	LONG $0x401e9262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z5
+	LONG $0x401e9262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z6
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	LONG $0x401e1262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z8
+	LONG $0x401e1262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z9
+	LONG $0x401e1262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z10
+	LONG $0x401e1262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	LONG $0x401e1262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z12
+	LONG $0x401e1262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z13
+	LONG $0x401e1262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z14
+	LONG $0x401e1262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	LONG $0x401e8262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z16
+	LONG $0x401e8262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z17
+	LONG $0x401e8262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z18
+	LONG $0x401e8262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	LONG $0x401e8262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z20
+	LONG $0x401e8262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z21
+	LONG $0x401e8262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z22
+	LONG $0x401e8262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z25
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z26
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z27
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	LONG $0x401e9262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z0
+	LONG $0x401e9262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z1
+	LONG $0x401e9262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z2
+	LONG $0x401e9262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	LONG $0x401e9262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z4
+	LONG $0x401e9262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z5
+	LONG $0x401e9262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z6
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	LONG $0x401e1262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z8
+	LONG $0x401e1262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z9
+	LONG $0x401e1262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z10
+	LONG $0x401e1262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	LONG $0x401e1262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z12
+	LONG $0x401e1262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z13
+	LONG $0x401e1262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z14
+	LONG $0x401e1262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	LONG $0x401e8262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z16
+	LONG $0x401e8262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z17
+	LONG $0x401e8262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z18
+	LONG $0x401e8262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	LONG $0x401e8262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z20
+	LONG $0x401e8262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z21
+	LONG $0x401e8262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z22
+	LONG $0x401e8262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z25
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z26
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z27
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	LONG $0x401e9262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z0
+	LONG $0x401e9262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z1
+	LONG $0x401e9262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z2
+	LONG $0x401e9262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	LONG $0x401e9262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z4
+	LONG $0x401e9262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z5
+	LONG $0x401e9262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z6
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	LONG $0x401e1262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z8
+	LONG $0x401e1262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z9
+	LONG $0x401e1262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z10
+	LONG $0x401e1262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	LONG $0x401e1262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z12
+	LONG $0x401e1262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z13
+	LONG $0x401e1262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z14
+	LONG $0x401e1262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	LONG $0x401e8262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z16
+	LONG $0x401e8262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z17
+	LONG $0x401e8262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z18
+	LONG $0x401e8262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	LONG $0x401e8262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z20
+	LONG $0x401e8262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z21
+	LONG $0x401e8262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z22
+	LONG $0x401e8262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z25
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z26
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z27
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	LONG $0x401e9262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z0
+	LONG $0x401e9262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z1
+	LONG $0x401e9262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z2
+	LONG $0x401e9262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	LONG $0x401e9262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z4
+	LONG $0x401e9262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z5
+	LONG $0x401e9262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z6
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	LONG $0x401e1262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z8
+	LONG $0x401e1262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z9
+	LONG $0x401e1262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z10
+	LONG $0x401e1262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	LONG $0x401e1262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z12
+	LONG $0x401e1262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z13
+	LONG $0x401e1262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z14
+	LONG $0x401e1262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	LONG $0x401e8262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z16
+	LONG $0x401e8262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z17
+	LONG $0x401e8262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z18
+	LONG $0x401e8262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	LONG $0x401e8262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z20
+	LONG $0x401e8262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z21
+	LONG $0x401e8262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z22
+	LONG $0x401e8262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l1281
+
+l1282:
+	CMPQ R13, $0x01
+	JL   l1284
+
+l1283:
+	VMOVUPS      (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z25
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z26
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z27
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSS (R8), Z28
+	LONG $0x401e9262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z0
+	LONG $0x401e9262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z1
+	LONG $0x401e9262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z2
+	LONG $0x401e9262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z3
+	VBROADCASTSS (R8)(DX*1), Z28
+	LONG $0x401e9262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z4
+	LONG $0x401e9262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z5
+	LONG $0x401e9262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z6
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	VBROADCASTSS (R8)(DX*2), Z28
+	LONG $0x401e1262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z8
+	LONG $0x401e1262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z9
+	LONG $0x401e1262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z10
+	LONG $0x401e1262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z11
+	VBROADCASTSS (DI), Z28
+	LONG $0x401e1262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z12
+	LONG $0x401e1262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z13
+	LONG $0x401e1262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z14
+	LONG $0x401e1262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z15
+	VBROADCASTSS (DI)(DX*1), Z28
+	LONG $0x401e8262; WORD $0xc052 // VDPBF16PS Z24, Z28, Z16
+	LONG $0x401e8262; WORD $0xc952 // VDPBF16PS Z25, Z28, Z17
+	LONG $0x401e8262; WORD $0xd252 // VDPBF16PS Z26, Z28, Z18
+	LONG $0x401e8262; WORD $0xdb52 // VDPBF16PS Z27, Z28, Z19
+	VBROADCASTSS (DI)(DX*2), Z28
+	LONG $0x401e8262; WORD $0xe052 // VDPBF16PS Z24, Z28, Z20
+	LONG $0x401e8262; WORD $0xe952 // VDPBF16PS Z25, Z28, Z21
+	LONG $0x401e8262; WORD $0xf252 // VDPBF16PS Z26, Z28, Z22
+	LONG $0x401e8262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l1283
+
+l1284:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x02, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	VMOVUPS Z12, (R9)
+	VMOVUPS Z13, 64(R9)
+	VMOVUPS Z14, 128(R9)
+	VMOVUPS Z15, 192(R9)
+	VMOVUPS Z16, (R9)(DI*1)
+	VMOVUPS Z17, 64(R9)(DI*1)
+	VMOVUPS Z18, 128(R9)(DI*1)
+	VMOVUPS Z19, 192(R9)(DI*1)
+	VMOVUPS Z20, (R9)(DI*2)
+	VMOVUPS Z21, 64(R9)(DI*2)
+	VMOVUPS Z22, 128(R9)(DI*2)
+	VMOVUPS Z23, 192(R9)(DI*2)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l1280
+	VZEROUPPER
+	RET
+
+// func avx512Float32Interleave(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32Interleave(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
 	MOVQ 24(CX), CX
 	MOVQ t+0(FP), DX
 	MOVQ 64(DX), DX
-	SHLQ $0x02, DX
+	SHLQ $0x01, DX
 	MOVQ t+0(FP), BX
-	MOVQ 56(BX), BX
+	MOVQ 72(BX), BX
+	SHLQ $0x02, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
 
-l897:
-	MOVQ $0x00000010, SI
+l1285:
+	MOVQ CX, DI
+	MOVQ AX, R8
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R10
 
-l898:
-	MOVQ CX, R8
-	LEAQ (CX)(DX*2), R9
-	ADDQ DX, R9
-	MOVQ t+0(FP), DI
-	MOVQ 48(DI), R10
-	MOVQ AX, DI
-	LEAQ (CX)(DX*8), R11
-
-l899:
-	CMPQ       R10, $0x04
-	JL         l900
-	PREFETCHT1 (R11)
-	ADDQ       $0x40, R11
-	VMOVUPS    (R8), X0
-	VMOVUPS    (R8)(DX*1), X1
-	VUNPCKLPS  X1, X0, X2
-	VUNPCKHPS  X1, X0, X0
-	VMOVUPS    (R8)(DX*2), X1
-	VMOVUPS    (R9), X3
-	VUNPCKLPS  X3, X1, X4
-	VUNPCKHPS  X3, X1, X1
-	VUNPCKLPD  X4, X2, X3
-	VUNPCKHPD  X4, X2, X2
-	VUNPCKLPD  X1, X0, X4
-	VUNPCKHPD  X1, X0, X0
-	VMOVUPS    X3, (DI)
-	VMOVUPS    X2, 256(DI)
-	VMOVUPS    X4, 512(DI)
-	VMOVUPS    X0, 768(DI)
-	ADDQ       $0x00000010, R8
-	ADDQ       $0x00000010, R9
-	ADDQ       $0x00000400, DI
-	SUBQ       $0x04, R10
-	JMP        l899
-
-l900:
-l901:
-	CMPQ   R10, $0x01
-	JL     l902
-	VMOVSS (R8), X0
-	VMOVSS X0, (DI)
-	VMOVSS (R8)(DX*1), X0
-	VMOVSS X0, 4(DI)
-	VMOVSS (R8)(DX*2), X0
-	VMOVSS X0, 8(DI)
-	VMOVSS (R9), X0
-	VMOVSS X0, 12(DI)
-	ADDQ   $0x00000004, R8
-	ADDQ   $0x00000004, R9
-	ADDQ   $0x00000100, DI
-	SUBQ   $0x01, R10
-	JMP    l901
-
-l902:
-	LEAQ (CX)(DX*4), CX
-	ADDQ $0x10, AX
-	DECQ SI
-	JG   l898
-	LEAQ -240(DI), AX
-	DECQ BX
-	JG   l897
+l1286:
+	VPMOVZXWD  (DI), Z0
+	VPMOVZXWD  (DI)(DX*1), Z1
+	VPSLLD     $0x10, Z1, Z1
+	VORPS      Z1, Z0, Z0
+	VMOVUPS    Z0, (R8)
+	LEAQ       (DI)(DX*8), R9
+	PREFETCHT1 (R9)(DX*8)
+	ADDQ       DX, R9
+	PREFETCHT1 (R9)(DX*8)
+	ADDQ       $0x20, DI
+	ADDQ       $0x40, R8
+	DECQ       R10
+	JG         l1286
+	LEAQ       (CX)(DX*2), CX
+	ADDQ       BX, AX
+	DECQ       SI
+	JG         l1285
 	VZEROUPPER
 	RET
 
@@ -29303,14 +52391,14 @@ TEXT ·avx512Float32FromFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l903:
+l1287:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l905
+	JG   l1289
 
-l904:
+l1288:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
@@ -29323,31 +52411,31 @@ l904:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l904
+	JLE        l1288
 
-l905:
+l1289:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l907
+	JG   l1291
 
-l906:
+l1290:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l906
+	JLE        l1290
 
-l907:
+l1291:
 	CMPQ       DI, DX
-	JE         l908
+	JE         l1292
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l908:
+l1292:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -29358,7 +52446,7 @@ l908:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l903
+	JG     l1287
 	VZEROUPPER
 	RET
 
@@ -29377,14 +52465,14 @@ TEXT ·avx512Float32ToFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l909:
+l1293:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l911
+	JG   l1295
 
-l910:
+l1294:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
@@ -29397,31 +52485,31 @@ l910:
 	VCVTPS2PH  $0x00, Z0, 96(CX)(DI*2)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l910
+	JLE        l1294
 
-l911:
+l1295:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l913
+	JG   l1297
 
-l912:
+l1296:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
 	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l912
+	JLE        l1296
 
-l913:
+l1297:
 	CMPQ       DI, DX
-	JE         l914
+	JE         l1298
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
 	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
 
-l914:
+l1298:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -29432,7 +52520,7 @@ l914:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l909
+	JG     l1293
 	VZEROUPPER
 	RET
 
@@ -29451,14 +52539,14 @@ TEXT ·avx512Float32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l915:
+l1299:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l917
+	JG   l1301
 
-l916:
+l1300:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
@@ -29475,33 +52563,33 @@ l916:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l916
+	JLE        l1300
 
-l917:
+l1301:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l919
+	JG   l1303
 
-l918:
+l1302:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
 	VPSLLD     $0x10, Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l918
+	JLE        l1302
 
-l919:
+l1303:
 	CMPQ       DI, DX
-	JE         l920
+	JE         l1304
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
 	VPSLLD     $0x10, Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l920:
+l1304:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -29512,7 +52600,7 @@ l920:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l915
+	JG     l1299
 	VZEROUPPER
 	RET
 
@@ -29531,14 +52619,14 @@ TEXT ·avx512Float32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l921:
+l1305:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l923
+	JG   l1307
 
-l922:
+l1306:
 	PREFETCHT1   (BX)(DI*2)
 	PREFETCHT1   64(BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
@@ -29591,15 +52679,15 @@ l922:
 	VPMOVDW      Z1, 96(CX)(DI*2)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l922
+	JLE          l1306
 
-l923:
+l1307:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l925
+	JG   l1309
 
-l924:
+l1308:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
 	VPSRLD       $0x10, Z0, Z1
@@ -29615,11 +52703,11 @@ l924:
 	VPMOVDW      Z1, (CX)(DI*2)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l924
+	JLE          l1308
 
-l925:
+l1309:
 	CMPQ         DI, DX
-	JE           l926
+	JE           l1310
 	LEAQ         -16(DX), DI
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
@@ -29635,7 +52723,7 @@ l925:
 	VPSRLD       $0x10, Z1, Z1
 	VPMOVDW      Z1, (CX)(DI*2)
 
-l926:
+l1310:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -29646,7 +52734,7 @@ l926:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l921
+	JG     l1305
 	VZEROUPPER
 	RET
 
@@ -29665,14 +52753,14 @@ TEXT ·avx512Float32FromFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l927:
+l1311:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l929
+	JG   l1313
 
-l928:
+l1312:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	PREFETCHT1 128(BX)(DI*4)
@@ -29687,31 +52775,31 @@ l928:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l928
+	JLE        l1312
 
-l929:
+l1313:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l931
+	JG   l1315
 
-l930:
+l1314:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l930
+	JLE        l1314
 
-l931:
+l1315:
 	CMPQ       DI, DX
-	JE         l932
+	JE         l1316
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l932:
+l1316:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -29722,7 +52810,7 @@ l932:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l927
+	JG     l1311
 	VZEROUPPER
 	RET
 
@@ -29741,14 +52829,14 @@ TEXT ·avx512Float32ToFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l933:
+l1317:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l935
+	JG   l1319
 
-l934:
+l1318:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	PREFETCHT1 128(BX)(DI*4)
@@ -29763,31 +52851,31 @@ l934:
 	VMOVUPS    Z0, 192(CX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l934
+	JLE        l1318
 
-l935:
+l1319:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l937
+	JG   l1321
 
-l936:
+l1320:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Z0
 	VMOVUPS    Z0, (CX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l936
+	JLE        l1320
 
-l937:
+l1321:
 	CMPQ       DI, DX
-	JE         l938
+	JE         l1322
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Z0
 	VMOVUPS    Z0, (CX)(DI*4)
 
-l938:
+l1322:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -29798,7 +52886,7 @@ l938:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l933
+	JG     l1317
 	VZEROUPPER
 	RET
 
@@ -29817,14 +52905,14 @@ TEXT ·avx512Float32FromFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l939:
+l1323:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l941
+	JG   l1325
 
-l940:
+l1324:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	PREFETCHT1   128(BX)(DI*8)
@@ -29851,15 +52939,15 @@ l940:
 	VMOVUPS      Z3, 192(AX)(DI*4)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l940
+	JLE          l1324
 
-l941:
+l1325:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l943
+	JG   l1327
 
-l942:
+l1326:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	VCVTPD2PS    (CX)(DI*8), Y4
@@ -29868,11 +52956,11 @@ l942:
 	VMOVUPS      Z4, (AX)(DI*4)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l942
+	JLE          l1326
 
-l943:
+l1327:
 	CMPQ         DI, DX
-	JE           l944
+	JE           l1328
 	LEAQ         -16(DX), DI
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
@@ -29881,7 +52969,7 @@ l943:
 	VINSERTF64X4 $0x01, Y0, Z5, Z5
 	VMOVUPS      Z5, (AX)(DI*4)
 
-l944:
+l1328:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -29892,7 +52980,7 @@ l944:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l939
+	JG     l1323
 	VZEROUPPER
 	RET
 
@@ -29911,14 +52999,14 @@ TEXT ·avx512Float32ToFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l945:
+l1329:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l947
+	JG   l1331
 
-l946:
+l1330:
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
 	PREFETCHT1    128(BX)(DI*8)
@@ -29953,15 +53041,15 @@ l946:
 	VMOVUPS       Z1, 448(CX)(DI*8)
 	ADDQ          $0x40, DI
 	CMPQ          DI, R8
-	JLE           l946
+	JLE           l1330
 
-l947:
+l1331:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l949
+	JG   l1333
 
-l948:
+l1332:
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
 	VMOVUPS       (AX)(DI*4), Z0
@@ -29972,11 +53060,11 @@ l948:
 	VMOVUPS       Z1, 64(CX)(DI*8)
 	ADDQ          $0x10, DI
 	CMPQ          DI, R8
-	JLE           l948
+	JLE           l1332
 
-l949:
+l1333:
 	CMPQ          DI, DX
-	JE            l950
+	JE            l1334
 	LEAQ          -16(DX), DI
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
@@ -29987,7 +53075,7 @@ l949:
 	VMOVUPS       Z0, (CX)(DI*8)
 	VMOVUPS       Z1, 64(CX)(DI*8)
 
-l950:
+l1334:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -29998,7 +53086,7 @@ l950:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l945
+	JG     l1329
 	VZEROUPPER
 	RET
 
@@ -30017,14 +53105,14 @@ TEXT ·avx512Float32FromUint8(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l951:
+l1335:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l953
+	JG   l1337
 
-l952:
+l1336:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
@@ -30040,33 +53128,33 @@ l952:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l952
+	JLE        l1336
 
-l953:
+l1337:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l955
+	JG   l1339
 
-l954:
+l1338:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l954
+	JLE        l1338
 
-l955:
+l1339:
 	CMPQ       DI, DX
-	JE         l956
+	JE         l1340
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l956:
+l1340:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -30077,6 +53165,6 @@ l956:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l951
+	JG     l1335
 	VZEROUPPER
 	RET

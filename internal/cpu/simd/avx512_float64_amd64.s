@@ -20989,9 +20989,311 @@ l636:
 	VZEROUPPER
 	RET
 
-// func avx512Float64Multiply1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64PackRowsPlain(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float64PackRowsPlain(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   (AX), AX
+	MOVQ   t+0(FP), CX
+	MOVQ   24(CX), CX
+	MOVQ   t+0(FP), DX
+	MOVQ   64(DX), DX
+	SHLQ   $0x03, DX
+	MOVQ   t+0(FP), BX
+	MOVQ   72(BX), BX
+	SHLQ   $0x03, BX
+	MOVQ   t+0(FP), BX
+	MOVQ   48(BX), BX
+	IMUL3Q $0x00000100, BX, BX
+	MOVQ   t+0(FP), SI
+	MOVQ   48(SI), SI
+
+l637:
+	MOVQ CX, DI
+	MOVQ AX, R8
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
+
+l638:
+	PREFETCHT1 (DI)(DX*8)
+	PREFETCHT1 64(DI)(DX*8)
+	PREFETCHT1 128(DI)(DX*8)
+	PREFETCHT1 192(DI)(DX*8)
+	VMOVUPS    (DI), Z0
+	VMOVUPS    Z0, (R8)
+	VMOVUPS    64(DI), Z0
+	VMOVUPS    Z0, 64(R8)
+	VMOVUPS    128(DI), Z0
+	VMOVUPS    Z0, 128(R8)
+	VMOVUPS    192(DI), Z0
+	VMOVUPS    Z0, 192(R8)
+	ADDQ       $0x00000100, DI
+	ADDQ       BX, R8
+	DECQ       R9
+	JG         l638
+	ADDQ       DX, CX
+	ADDQ       $0x00000100, AX
+	DECQ       SI
+	JG         l637
+	VZEROUPPER
+	RET
+
+// func avx512Float64PackStripPlain(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float64PackStripPlain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 64(AX), AX
+	SHLQ $0x03, AX
+	LEAQ (AX)(AX*2), CX
+	MOVQ t+0(FP), DX
+	MOVQ (DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 24(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 72(DI), DI
+	SHLQ $0x03, DI
+	CMPQ SI, $0x08
+	JL   l640
+
+l639:
+	IMUL3Q          $0x00000008, AX, R8
+	ADDQ            BX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	MOVQ            BX, R9
+	MOVQ            R9, R10
+	LEAQ            (R10)(AX*4), R9
+	VBROADCASTF64X4 (R10), Z0
+	VINSERTF64X4    $0x01, (R10)(AX*2), Z0, Z0
+	VBROADCASTF64X4 (R10)(AX*1), Z1
+	VINSERTF64X4    $0x01, (R10)(CX*1), Z1, Z1
+	VUNPCKLPD       Z1, Z0, Z2
+	VUNPCKHPD       Z1, Z0, Z0
+	MOVQ            R9, R10
+	LEAQ            (R10)(AX*4), R9
+	VBROADCASTF64X4 (R10), Z1
+	VINSERTF64X4    $0x01, (R10)(AX*2), Z1, Z1
+	VBROADCASTF64X4 (R10)(AX*1), Z3
+	VINSERTF64X4    $0x01, (R10)(CX*1), Z3, Z3
+	VUNPCKLPD       Z3, Z1, Z4
+	VUNPCKHPD       Z3, Z1, Z1
+	VSHUFF32X4      $0x88, Z4, Z2, Z3
+	VMOVUPS         Z3, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z1, Z0, Z3
+	VMOVUPS         Z3, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z4, Z2, Z2
+	VMOVUPS         Z2, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z1, Z0, Z0
+	VMOVUPS         Z0, (DX)
+	ADDQ            DI, DX
+	ADDQ            $0x20, BX
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	PREFETCHT1      63(R8)
+	ADDQ            AX, R8
+	MOVQ            BX, R8
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	VBROADCASTF64X4 (R9), Z0
+	VINSERTF64X4    $0x01, (R9)(AX*2), Z0, Z0
+	VBROADCASTF64X4 (R9)(AX*1), Z1
+	VINSERTF64X4    $0x01, (R9)(CX*1), Z1, Z1
+	VUNPCKLPD       Z1, Z0, Z2
+	VUNPCKHPD       Z1, Z0, Z0
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	VBROADCASTF64X4 (R9), Z1
+	VINSERTF64X4    $0x01, (R9)(AX*2), Z1, Z1
+	VBROADCASTF64X4 (R9)(AX*1), Z3
+	VINSERTF64X4    $0x01, (R9)(CX*1), Z3, Z3
+	VUNPCKLPD       Z3, Z1, Z4
+	VUNPCKHPD       Z3, Z1, Z1
+	VSHUFF32X4      $0x88, Z4, Z2, Z3
+	VMOVUPS         Z3, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z1, Z0, Z3
+	VMOVUPS         Z3, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z4, Z2, Z2
+	VMOVUPS         Z2, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z1, Z0, Z0
+	VMOVUPS         Z0, (DX)
+	ADDQ            DI, DX
+	ADDQ            $0x20, BX
+	SUBQ            $0x08, SI
+	CMPQ            SI, $0x08
+	JGE             l639
+
+l640:
+	CMPQ SI, $0x04
+	JL   l642
+
+l641:
+	MOVQ            BX, R8
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	VBROADCASTF64X4 (R9), Z0
+	VINSERTF64X4    $0x01, (R9)(AX*2), Z0, Z0
+	VBROADCASTF64X4 (R9)(AX*1), Z1
+	VINSERTF64X4    $0x01, (R9)(CX*1), Z1, Z1
+	VUNPCKLPD       Z1, Z0, Z2
+	VUNPCKHPD       Z1, Z0, Z0
+	MOVQ            R8, R9
+	LEAQ            (R9)(AX*4), R8
+	VBROADCASTF64X4 (R9), Z1
+	VINSERTF64X4    $0x01, (R9)(AX*2), Z1, Z1
+	VBROADCASTF64X4 (R9)(AX*1), Z3
+	VINSERTF64X4    $0x01, (R9)(CX*1), Z3, Z3
+	VUNPCKLPD       Z3, Z1, Z4
+	VUNPCKHPD       Z3, Z1, Z1
+	VSHUFF32X4      $0x88, Z4, Z2, Z3
+	VMOVUPS         Z3, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0x88, Z1, Z0, Z3
+	VMOVUPS         Z3, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z4, Z2, Z2
+	VMOVUPS         Z2, (DX)
+	ADDQ            DI, DX
+	VSHUFF32X4      $0xdd, Z1, Z0, Z0
+	VMOVUPS         Z0, (DX)
+	ADDQ            DI, DX
+	ADDQ            $0x20, BX
+	SUBQ            $0x04, SI
+	CMPQ            SI, $0x04
+	JGE             l641
+
+l642:
+	VZEROUPPER
+	RET
+
+// func avx512Float64PackA(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, MMX+
+TEXT ·avx512Float64PackA(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 64(DX), DX
+	SHLQ $0x03, DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	SHLQ $0x03, BX
+	MOVQ t+0(FP), SI
+	MOVQ 48(SI), SI
+
+l643:
+	MOVQ CX, DI
+	MOVQ AX, R8
+	MOVQ t+0(FP), R9
+	MOVQ 56(R9), R9
+
+l644:
+	PREFETCHT1 (DI)(DX*8)
+	VMOVUPS    (DI), X0
+	VMOVUPS    X0, (R8)
+	VMOVUPS    16(DI), X0
+	VMOVUPS    X0, 16(R8)
+	VMOVUPS    32(DI), X0
+	VMOVUPS    X0, 32(R8)
+	ADDQ       $0x00000030, DI
+	ADDQ       BX, R8
+	DECQ       R9
+	JG         l644
+	ADDQ       DX, CX
+	ADDQ       $0x00000030, AX
+	DECQ       SI
+	JG         l643
+	VZEROUPPER
+	RET
+
+// func avx512Float64PackBT(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int; Pitch int})
+// Requires: AVX, MMX+
+TEXT ·avx512Float64PackBT(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 64(DX), DX
+	SHLQ $0x03, DX
+	MOVQ t+0(FP), BX
+	MOVQ 56(BX), BX
+
+l645:
+	MOVQ $0x00000010, SI
+
+l646:
+	MOVQ CX, R8
+	LEAQ (CX)(DX*2), R9
+	ADDQ DX, R9
+	MOVQ t+0(FP), DI
+	MOVQ 48(DI), R10
+	MOVQ AX, DI
+	LEAQ (CX)(DX*4), R11
+
+l647:
+	CMPQ       R10, $0x02
+	JL         l648
+	PREFETCHT1 (R11)
+	ADDQ       $0x20, R11
+	VMOVUPS    (R8), X0
+	VMOVUPS    (R8)(DX*1), X1
+	VUNPCKLPD  X1, X0, X2
+	VUNPCKHPD  X1, X0, X0
+	VMOVUPS    X2, (DI)
+	VMOVUPS    X0, 256(DI)
+	ADDQ       $0x00000010, R8
+	ADDQ       $0x00000010, R9
+	ADDQ       $0x00000200, DI
+	SUBQ       $0x02, R10
+	JMP        l647
+
+l648:
+l649:
+	CMPQ   R10, $0x01
+	JL     l650
+	VMOVSD (R8), X0
+	VMOVSD X0, (DI)
+	VMOVSD (R8)(DX*1), X0
+	VMOVSD X0, 8(DI)
+	ADDQ   $0x00000008, R8
+	ADDQ   $0x00000008, R9
+	ADDQ   $0x00000100, DI
+	SUBQ   $0x01, R10
+	JMP    l649
+
+l650:
+	LEAQ (CX)(DX*2), CX
+	ADDQ $0x10, AX
+	DECQ SI
+	JG   l646
+	LEAQ -240(DI), AX
+	DECQ BX
+	JG   l645
+	VZEROUPPER
+	RET
+
+// func avx512Float64Multiply1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64Multiply1(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -21005,7 +21307,7 @@ TEXT ·avx512Float64Multiply1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l637:
+l651:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -21031,15 +21333,15 @@ l637:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l639
+	JL         l653
 
-l638:
+l652:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -21100,13 +21402,13 @@ l638:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l638
+	JGE          l652
 
-l639:
+l653:
 	CMPQ R11, $0x01
-	JL   l641
+	JL   l655
 
-l640:
+l654:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -21128,9 +21430,9 @@ l640:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l640
+	JGE          l654
 
-l641:
+l655:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -21154,13 +21456,13 @@ l641:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l637
+	JG      l651
 	VZEROUPPER
 	RET
 
-// func avx512Float64Multiply2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64Multiply2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64Multiply2(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -21174,7 +21476,7 @@ TEXT ·avx512Float64Multiply2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l642:
+l656:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -21208,15 +21510,15 @@ l642:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l644
+	JL         l658
 
-l643:
+l657:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -21297,13 +21599,13 @@ l643:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l643
+	JGE          l657
 
-l644:
+l658:
 	CMPQ R11, $0x01
-	JL   l646
+	JL   l660
 
-l645:
+l659:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -21330,9 +21632,9 @@ l645:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l645
+	JGE          l659
 
-l646:
+l660:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -21364,13 +21666,13 @@ l646:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l642
+	JG      l656
 	VZEROUPPER
 	RET
 
-// func avx512Float64Multiply3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64Multiply3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64Multiply3(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -21384,7 +21686,7 @@ TEXT ·avx512Float64Multiply3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l647:
+l661:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -21426,15 +21728,15 @@ l647:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l649
+	JL         l663
 
-l648:
+l662:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -21535,13 +21837,13 @@ l648:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l648
+	JGE          l662
 
-l649:
+l663:
 	CMPQ R11, $0x01
-	JL   l651
+	JL   l665
 
-l650:
+l664:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -21573,9 +21875,9 @@ l650:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l650
+	JGE          l664
 
-l651:
+l665:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -21615,13 +21917,13 @@ l651:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l647
+	JG      l661
 	VZEROUPPER
 	RET
 
-// func avx512Float64Multiply4(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64Multiply4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64Multiply4(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -21635,7 +21937,7 @@ TEXT ·avx512Float64Multiply4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l652:
+l666:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -21685,15 +21987,15 @@ l652:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l654
+	JL         l668
 
-l653:
+l667:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -21814,13 +22116,13 @@ l653:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l653
+	JGE          l667
 
-l654:
+l668:
 	CMPQ R11, $0x01
-	JL   l656
+	JL   l670
 
-l655:
+l669:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -21857,9 +22159,9 @@ l655:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l655
+	JGE          l669
 
-l656:
+l670:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -21907,13 +22209,13 @@ l656:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l652
+	JG      l666
 	VZEROUPPER
 	RET
 
-// func avx512Float64Multiply5(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64Multiply5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64Multiply5(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -21927,7 +22229,7 @@ TEXT ·avx512Float64Multiply5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l657:
+l671:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -21985,15 +22287,15 @@ l657:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l659
+	JL         l673
 
-l658:
+l672:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -22134,13 +22436,13 @@ l658:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l658
+	JGE          l672
 
-l659:
+l673:
 	CMPQ R11, $0x01
-	JL   l661
+	JL   l675
 
-l660:
+l674:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -22182,9 +22484,9 @@ l660:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l660
+	JGE          l674
 
-l661:
+l675:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -22240,13 +22542,13 @@ l661:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l657
+	JG      l671
 	VZEROUPPER
 	RET
 
-// func avx512Float64Multiply6(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64Multiply6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64Multiply6(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -22260,7 +22562,7 @@ TEXT ·avx512Float64Multiply6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l662:
+l676:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -22326,15 +22628,15 @@ l662:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R10
-	MOVQ       144(R10), R10
+	MOVQ       152(R10), R10
 	ADDQ       SI, R10
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l664
+	JL         l678
 
-l663:
+l677:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -22495,13 +22797,13 @@ l663:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l663
+	JGE          l677
 
-l664:
+l678:
 	CMPQ R11, $0x01
-	JL   l666
+	JL   l680
 
-l665:
+l679:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -22548,9 +22850,9 @@ l665:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l665
+	JGE          l679
 
-l666:
+l680:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -22614,13 +22916,13 @@ l666:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l662
+	JG      l676
 	VZEROUPPER
 	RET
 
-// func avx512Float64MultiplyPacked1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64MultiplyPacked1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64MultiplyPacked1(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -22634,7 +22936,7 @@ TEXT ·avx512Float64MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l667:
+l681:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -22660,15 +22962,15 @@ l667:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l669
+	JL         l683
 
-l668:
+l682:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -22725,13 +23027,13 @@ l668:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l668
+	JGE          l682
 
-l669:
+l683:
 	CMPQ R8, $0x01
-	JL   l671
+	JL   l685
 
-l670:
+l684:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -22749,9 +23051,9 @@ l670:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l670
+	JGE          l684
 
-l671:
+l685:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -22775,13 +23077,13 @@ l671:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l667
+	JG      l681
 	VZEROUPPER
 	RET
 
-// func avx512Float64MultiplyPacked2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64MultiplyPacked2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64MultiplyPacked2(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -22795,7 +23097,7 @@ TEXT ·avx512Float64MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l672:
+l686:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -22829,15 +23131,15 @@ l672:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l674
+	JL         l688
 
-l673:
+l687:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -22914,13 +23216,13 @@ l673:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l673
+	JGE          l687
 
-l674:
+l688:
 	CMPQ R8, $0x01
-	JL   l676
+	JL   l690
 
-l675:
+l689:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -22943,9 +23245,9 @@ l675:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l675
+	JGE          l689
 
-l676:
+l690:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -22977,13 +23279,13 @@ l676:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l672
+	JG      l686
 	VZEROUPPER
 	RET
 
-// func avx512Float64MultiplyPacked3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64MultiplyPacked3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64MultiplyPacked3(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -22997,7 +23299,7 @@ TEXT ·avx512Float64MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l677:
+l691:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23039,15 +23341,15 @@ l677:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l679
+	JL         l693
 
-l678:
+l692:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -23144,13 +23446,13 @@ l678:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l678
+	JGE          l692
 
-l679:
+l693:
 	CMPQ R8, $0x01
-	JL   l681
+	JL   l695
 
-l680:
+l694:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -23178,9 +23480,9 @@ l680:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l680
+	JGE          l694
 
-l681:
+l695:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23220,13 +23522,13 @@ l681:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l677
+	JG      l691
 	VZEROUPPER
 	RET
 
-// func avx512Float64MultiplyPacked4(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64MultiplyPacked4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64MultiplyPacked4(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -23240,7 +23542,7 @@ TEXT ·avx512Float64MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l682:
+l696:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23290,15 +23592,15 @@ l682:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l684
+	JL         l698
 
-l683:
+l697:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -23415,13 +23717,13 @@ l683:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l683
+	JGE          l697
 
-l684:
+l698:
 	CMPQ R8, $0x01
-	JL   l686
+	JL   l700
 
-l685:
+l699:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -23454,9 +23756,9 @@ l685:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l685
+	JGE          l699
 
-l686:
+l700:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23504,13 +23806,13 @@ l686:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l682
+	JG      l696
 	VZEROUPPER
 	RET
 
-// func avx512Float64MultiplyPacked5(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64MultiplyPacked5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64MultiplyPacked5(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -23524,7 +23826,7 @@ TEXT ·avx512Float64MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l687:
+l701:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23582,15 +23884,15 @@ l687:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l689
+	JL         l703
 
-l688:
+l702:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -23727,13 +24029,13 @@ l688:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l688
+	JGE          l702
 
-l689:
+l703:
 	CMPQ R8, $0x01
-	JL   l691
+	JL   l705
 
-l690:
+l704:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -23771,9 +24073,9 @@ l690:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l690
+	JGE          l704
 
-l691:
+l705:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23829,13 +24131,13 @@ l691:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l687
+	JG      l701
 	VZEROUPPER
 	RET
 
-// func avx512Float64MultiplyPacked6(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64MultiplyPacked6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64MultiplyPacked6(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -23849,7 +24151,7 @@ TEXT ·avx512Float64MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l692:
+l706:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23915,15 +24217,15 @@ l692:
 	LEAQ       (R8)(BX*2), R8
 	ADDQ       BX, R8
 	MOVQ       t+0(FP), R8
-	MOVQ       144(R8), R8
+	MOVQ       152(R8), R8
 	ADDQ       SI, R8
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l694
+	JL         l708
 
-l693:
+l707:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -24080,13 +24382,13 @@ l693:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l693
+	JGE          l707
 
-l694:
+l708:
 	CMPQ R8, $0x01
-	JL   l696
+	JL   l710
 
-l695:
+l709:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -24129,9 +24431,9 @@ l695:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l695
+	JGE          l709
 
-l696:
+l710:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24195,13 +24497,13 @@ l696:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l692
+	JG      l706
 	VZEROUPPER
 	RET
 
-// func avx512Float64MultiplyInPlace1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64Narrow1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64MultiplyInPlace1(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -24215,7 +24517,502 @@ TEXT ·avx512Float64MultiplyInPlace1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l697:
+l711:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l713
+
+l712:
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSD 32(R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSD 40(R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSD 48(R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSD 56(R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	ADDQ         $0x00000040, R8
+	ADDQ         $0x00000040, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000040, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l712
+
+l713:
+	CMPQ R12, $0x01
+	JL   l715
+
+l714:
+	VMOVUPS      (R10), Z1
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000008, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l714
+
+l715:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R9
+	LEAQ    (AX)(DI*2), R10
+	ADDQ    DI, R10
+	VADDPD  (R8), Z0, Z0
+	VMOVUPS Z0, (R9)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l711
+	VZEROUPPER
+	RET
+
+// func avx512Float64Narrow2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64Narrow2Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l716:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l718
+
+l717:
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD (R8)(DX*1), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 8(R8)(DX*1), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 16(R8)(DX*1), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 24(R8)(DX*1), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSD 32(R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 32(R8)(DX*1), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSD 40(R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 40(R8)(DX*1), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSD 48(R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 48(R8)(DX*1), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSD 56(R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 56(R8)(DX*1), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	ADDQ         $0x00000040, R8
+	ADDQ         $0x00000040, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000040, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l717
+
+l718:
+	CMPQ R12, $0x01
+	JL   l720
+
+l719:
+	VMOVUPS      (R10), Z2
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD (R8)(DX*1), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000008, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l719
+
+l720:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x03, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPD  (R8), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPD  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R10)(R9*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l716
+	VZEROUPPER
+	RET
+
+// func avx512Float64Narrow3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64Narrow3Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l721:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l723
+
+l722:
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD (R8)(DX*1), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD (R8)(DX*2), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 8(R8)(DX*1), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 8(R8)(DX*2), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 16(R8)(DX*1), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 16(R8)(DX*2), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 24(R8)(DX*1), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 24(R8)(DX*2), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSD 32(R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 32(R8)(DX*1), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 32(R8)(DX*2), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSD 40(R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 40(R8)(DX*1), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 40(R8)(DX*2), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSD 48(R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 48(R8)(DX*1), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 48(R8)(DX*2), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSD 56(R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 56(R8)(DX*1), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 56(R8)(DX*2), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	ADDQ         $0x00000040, R8
+	ADDQ         $0x00000040, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000040, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l722
+
+l723:
+	CMPQ R12, $0x01
+	JL   l725
+
+l724:
+	VMOVUPS      (R10), Z3
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD (R8)(DX*1), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD (R8)(DX*2), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000008, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l724
+
+l725:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x03, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPD  (R8), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPD  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R10)(R9*1)
+	VADDPD  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R10)(R9*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l721
+	VZEROUPPER
+	RET
+
+// func avx512Float64Narrow4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64Narrow4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l726:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -24237,7 +25034,1738 @@ l697:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l728
+
+l727:
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD (R8)(DX*1), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD (R8)(DX*2), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD (DI), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 8(R8)(DX*1), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 8(R8)(DX*2), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 8(DI), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 16(R8)(DX*1), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 16(R8)(DX*2), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 16(DI), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 24(R8)(DX*1), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 24(R8)(DX*2), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 24(DI), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSD 32(R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 32(R8)(DX*1), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 32(R8)(DX*2), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 32(DI), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSD 40(R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 40(R8)(DX*1), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 40(R8)(DX*2), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 40(DI), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSD 48(R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 48(R8)(DX*1), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 48(R8)(DX*2), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 48(DI), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSD 56(R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 56(R8)(DX*1), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 56(R8)(DX*2), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 56(DI), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	ADDQ         $0x00000040, R8
+	ADDQ         $0x00000040, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000040, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l727
+
+l728:
+	CMPQ R12, $0x01
+	JL   l730
+
+l729:
+	VMOVUPS      (R10), Z4
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD (R8)(DX*1), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD (R8)(DX*2), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD (DI), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000008, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l729
+
+l730:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPD  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPD  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPD  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l726
+	VZEROUPPER
+	RET
+
+// func avx512Float64Narrow5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64Narrow5Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l731:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l733
+
+l732:
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD (R8)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD (R8)(DX*2), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD (DI), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD (DI)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 8(R8)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 8(R8)(DX*2), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 8(DI), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 8(DI)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 16(R8)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 16(R8)(DX*2), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 16(DI), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 16(DI)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 24(R8)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 24(R8)(DX*2), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 24(DI), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 24(DI)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSD 32(R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 32(R8)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 32(R8)(DX*2), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 32(DI), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 32(DI)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSD 40(R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 40(R8)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 40(R8)(DX*2), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 40(DI), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 40(DI)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSD 48(R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 48(R8)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 48(R8)(DX*2), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 48(DI), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 48(DI)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSD 56(R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 56(R8)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 56(R8)(DX*2), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 56(DI), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 56(DI)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	ADDQ         $0x00000040, R8
+	ADDQ         $0x00000040, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000040, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l732
+
+l733:
+	CMPQ R12, $0x01
+	JL   l735
+
+l734:
+	VMOVUPS      (R10), Z5
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD (R8)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD (R8)(DX*2), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD (DI), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD (DI)(DX*1), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000008, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l734
+
+l735:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPD  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPD  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPD  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	VADDPD  (R9)(DI*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R10*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l731
+	VZEROUPPER
+	RET
+
+// func avx512Float64Narrow6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64Narrow6Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l736:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	MOVQ   t+0(FP), R11
+	MOVQ   120(R11), R11
+	SHLQ   $0x03, R11
+	ADDQ   BX, R10
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R12
+	MOVQ   96(R12), R12
+	CMPQ   R12, $0x08
+	JL     l738
+
+l737:
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD (R8)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD (R8)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD (DI), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD (DI)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD (DI)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSD 8(R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 8(R8)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 8(R8)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 8(DI), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 8(DI)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 8(DI)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSD 16(R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 16(R8)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 16(R8)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 16(DI), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 16(DI)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 16(DI)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSD 24(R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 24(R8)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 24(R8)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 24(DI), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 24(DI)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 24(DI)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSD 32(R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 32(R8)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 32(R8)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 32(DI), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 32(DI)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 32(DI)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSD 40(R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 40(R8)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 40(R8)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 40(DI), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 40(DI)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 40(DI)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSD 48(R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 48(R8)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 48(R8)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 48(DI), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 48(DI)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 48(DI)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSD 56(R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 56(R8)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 56(R8)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 56(DI), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 56(DI)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 56(DI)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	ADDQ         $0x00000040, R8
+	ADDQ         $0x00000040, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000040, R9
+	SUBQ         $0x08, R12
+	CMPQ         R12, $0x08
+	JGE          l737
+
+l738:
+	CMPQ R12, $0x01
+	JL   l740
+
+l739:
+	VMOVUPS      (R10), Z6
+	ADDQ         R11, R10
+	VBROADCASTSD (R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD (R8)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD (R8)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD (DI), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD (DI)(DX*1), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD (DI)(DX*2), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	ADDQ         $0x00000008, R8
+	ADDQ         $0x00000008, DI
+	MOVQ         R9, R13
+	LEAQ         (R9)(DX*2), R14
+	ADDQ         DX, R14
+	PREFETCHT1   (R13)
+	PREFETCHT1   (R13)(DX*1)
+	PREFETCHT1   (R13)(DX*2)
+	PREFETCHT1   (R14)
+	PREFETCHT1   (R14)(DX*1)
+	PREFETCHT1   (R14)(DX*2)
+	ADDQ         $0x00000008, R9
+	SUBQ         $0x01, R12
+	CMPQ         R12, $0x01
+	JGE          l739
+
+l740:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPD  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPD  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPD  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	VADDPD  (R9)(DI*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R10*1)
+	VADDPD  (R9)(DI*2), Z5, Z5
+	VMOVUPS Z5, (R12)(R10*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l736
+	VZEROUPPER
+	RET
+
+// func avx512Float64NarrowPacked1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·avx512Float64NarrowPacked1Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l741:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x03, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l743
+
+l742:
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSD 48(R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSD 96(R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSD 144(R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSD 192(R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSD 240(R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSD 288(R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSD 336(R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	ADDQ         $0x00000180, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l742
+
+l743:
+	CMPQ R10, $0x01
+	JL   l745
+
+l744:
+	VMOVUPS      (DI), Z1
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Z2
+	VFMADD231PD  Z1, Z2, Z0
+	ADDQ         $0x00000030, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l744
+
+l745:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R9
+	LEAQ    (AX)(DI*2), R10
+	ADDQ    DI, R10
+	VADDPD  (R8), Z0, Z0
+	VMOVUPS Z0, (R9)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l741
+	VZEROUPPER
+	RET
+
+// func avx512Float64NarrowPacked2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·avx512Float64NarrowPacked2Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l746:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x03, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l748
+
+l747:
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 8(R8), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSD 48(R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 56(R8), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSD 96(R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 104(R8), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSD 144(R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 152(R8), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSD 192(R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 200(R8), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSD 240(R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 248(R8), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSD 288(R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 296(R8), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSD 336(R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 344(R8), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	ADDQ         $0x00000180, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l747
+
+l748:
+	CMPQ R10, $0x01
+	JL   l750
+
+l749:
+	VMOVUPS      (DI), Z2
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Z3
+	VFMADD231PD  Z2, Z3, Z0
+	VBROADCASTSD 8(R8), Z3
+	VFMADD231PD  Z2, Z3, Z1
+	ADDQ         $0x00000030, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l749
+
+l750:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x03, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPD  (R8), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPD  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R10)(R9*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l746
+	VZEROUPPER
+	RET
+
+// func avx512Float64NarrowPacked3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·avx512Float64NarrowPacked3Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l751:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x03, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l753
+
+l752:
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 8(R8), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 16(R8), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSD 48(R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 56(R8), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 64(R8), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSD 96(R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 104(R8), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 112(R8), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSD 144(R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 152(R8), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 160(R8), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSD 192(R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 200(R8), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 208(R8), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSD 240(R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 248(R8), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 256(R8), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSD 288(R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 296(R8), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 304(R8), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSD 336(R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 344(R8), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 352(R8), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	ADDQ         $0x00000180, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l752
+
+l753:
+	CMPQ R10, $0x01
+	JL   l755
+
+l754:
+	VMOVUPS      (DI), Z3
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Z4
+	VFMADD231PD  Z3, Z4, Z0
+	VBROADCASTSD 8(R8), Z4
+	VFMADD231PD  Z3, Z4, Z1
+	VBROADCASTSD 16(R8), Z4
+	VFMADD231PD  Z3, Z4, Z2
+	ADDQ         $0x00000030, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l754
+
+l755:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R9
+	MOVQ    128(R9), R9
+	SHLQ    $0x03, R9
+	MOVQ    AX, R10
+	LEAQ    (AX)(R9*2), R11
+	ADDQ    R9, R11
+	VADDPD  (R8), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPD  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R10)(R9*1)
+	VADDPD  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R10)(R9*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l751
+	VZEROUPPER
+	RET
+
+// func avx512Float64NarrowPacked4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·avx512Float64NarrowPacked4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l756:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x03, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l758
+
+l757:
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 8(R8), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 16(R8), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 24(R8), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSD 48(R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 56(R8), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 64(R8), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 72(R8), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSD 96(R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 104(R8), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 112(R8), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 120(R8), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSD 144(R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 152(R8), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 160(R8), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 168(R8), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSD 192(R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 200(R8), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 208(R8), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 216(R8), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSD 240(R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 248(R8), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 256(R8), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 264(R8), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSD 288(R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 296(R8), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 304(R8), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 312(R8), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSD 336(R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 344(R8), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 352(R8), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 360(R8), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	ADDQ         $0x00000180, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l757
+
+l758:
+	CMPQ R10, $0x01
+	JL   l760
+
+l759:
+	VMOVUPS      (DI), Z4
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Z5
+	VFMADD231PD  Z4, Z5, Z0
+	VBROADCASTSD 8(R8), Z5
+	VFMADD231PD  Z4, Z5, Z1
+	VBROADCASTSD 16(R8), Z5
+	VFMADD231PD  Z4, Z5, Z2
+	VBROADCASTSD 24(R8), Z5
+	VFMADD231PD  Z4, Z5, Z3
+	ADDQ         $0x00000030, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l759
+
+l760:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPD  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPD  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPD  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l756
+	VZEROUPPER
+	RET
+
+// func avx512Float64NarrowPacked5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·avx512Float64NarrowPacked5Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l761:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x03, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l763
+
+l762:
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 8(R8), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 16(R8), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 24(R8), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 32(R8), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSD 48(R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 56(R8), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 64(R8), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 72(R8), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 80(R8), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSD 96(R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 104(R8), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 112(R8), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 120(R8), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 128(R8), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSD 144(R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 152(R8), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 160(R8), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 168(R8), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 176(R8), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSD 192(R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 200(R8), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 208(R8), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 216(R8), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 224(R8), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSD 240(R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 248(R8), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 256(R8), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 264(R8), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 272(R8), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSD 288(R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 296(R8), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 304(R8), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 312(R8), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 320(R8), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSD 336(R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 344(R8), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 352(R8), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 360(R8), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 368(R8), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	ADDQ         $0x00000180, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l762
+
+l763:
+	CMPQ R10, $0x01
+	JL   l765
+
+l764:
+	VMOVUPS      (DI), Z5
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Z6
+	VFMADD231PD  Z5, Z6, Z0
+	VBROADCASTSD 8(R8), Z6
+	VFMADD231PD  Z5, Z6, Z1
+	VBROADCASTSD 16(R8), Z6
+	VFMADD231PD  Z5, Z6, Z2
+	VBROADCASTSD 24(R8), Z6
+	VFMADD231PD  Z5, Z6, Z3
+	VBROADCASTSD 32(R8), Z6
+	VFMADD231PD  Z5, Z6, Z4
+	ADDQ         $0x00000030, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l764
+
+l765:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPD  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPD  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPD  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	VADDPD  (R9)(DI*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R10*1)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l761
+	VZEROUPPER
+	RET
+
+// func avx512Float64NarrowPacked6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·avx512Float64NarrowPacked6Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l766:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), DI
+	MOVQ   152(DI), DI
+	MOVQ   t+0(FP), DI
+	MOVQ   24(DI), DI
+	MOVQ   t+0(FP), R9
+	MOVQ   120(R9), R9
+	SHLQ   $0x03, R9
+	ADDQ   BX, DI
+	ADDQ   $0x00000040, BX
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x08
+	JL     l768
+
+l767:
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 8(R8), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 16(R8), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 24(R8), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 32(R8), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 40(R8), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSD 48(R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 56(R8), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 64(R8), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 72(R8), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 80(R8), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 88(R8), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSD 96(R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 104(R8), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 112(R8), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 120(R8), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 128(R8), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 136(R8), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSD 144(R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 152(R8), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 160(R8), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 168(R8), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 176(R8), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 184(R8), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSD 192(R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 200(R8), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 208(R8), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 216(R8), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 224(R8), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 232(R8), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSD 240(R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 248(R8), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 256(R8), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 264(R8), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 272(R8), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 280(R8), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSD 288(R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 296(R8), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 304(R8), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 312(R8), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 320(R8), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 328(R8), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSD 336(R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 344(R8), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 352(R8), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 360(R8), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 368(R8), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 376(R8), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	ADDQ         $0x00000180, R8
+	SUBQ         $0x08, R10
+	CMPQ         R10, $0x08
+	JGE          l767
+
+l768:
+	CMPQ R10, $0x01
+	JL   l770
+
+l769:
+	VMOVUPS      (DI), Z6
+	ADDQ         R9, DI
+	VBROADCASTSD (R8), Z7
+	VFMADD231PD  Z6, Z7, Z0
+	VBROADCASTSD 8(R8), Z7
+	VFMADD231PD  Z6, Z7, Z1
+	VBROADCASTSD 16(R8), Z7
+	VFMADD231PD  Z6, Z7, Z2
+	VBROADCASTSD 24(R8), Z7
+	VFMADD231PD  Z6, Z7, Z3
+	VBROADCASTSD 32(R8), Z7
+	VFMADD231PD  Z6, Z7, Z4
+	VBROADCASTSD 40(R8), Z7
+	VFMADD231PD  Z6, Z7, Z5
+	ADDQ         $0x00000030, R8
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          l769
+
+l770:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    AX, R11
+	LEAQ    (AX)(R10*2), R12
+	ADDQ    R10, R12
+	VADDPD  (R8), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPD  (R8)(DI*1), Z1, Z1
+	VMOVUPS Z1, (R11)(R10*1)
+	VADDPD  (R8)(DI*2), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*2)
+	VADDPD  (R9), Z3, Z3
+	VMOVUPS Z3, (R12)
+	VADDPD  (R9)(DI*1), Z4, Z4
+	VMOVUPS Z4, (R12)(R10*1)
+	VADDPD  (R9)(DI*2), Z5, Z5
+	VMOVUPS Z5, (R12)(R10*2)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	DECQ    SI
+	JG      l766
+	VZEROUPPER
+	RET
+
+// func avx512Float64MultiplyInPlace1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l771:
+	MOVQ   t+0(FP), DI
+	MOVQ   128(DI), DI
+	SHLQ   $0x03, DI
+	IMUL3Q $0x00000006, DI, R8
+	ADDQ   AX, R8
+	MOVQ   AX, R9
+	LEAQ   (AX)(DI*2), R9
+	ADDQ   DI, R9
+	MOVQ   R8, R9
+	LEAQ   (R8)(DI*2), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	MOVQ   t+0(FP), DI
+	MOVQ   (DI), DI
+	MOVQ   DI, R8
+	LEAQ   (DI)(DX*2), DI
+	ADDQ   DX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -24249,9 +26777,9 @@ l697:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l699
+	JL     l773
 
-l698:
+l772:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -24312,13 +26840,13 @@ l698:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l698
+	JGE          l772
 
-l699:
+l773:
 	CMPQ R12, $0x01
-	JL   l701
+	JL   l775
 
-l700:
+l774:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -24337,9 +26865,9 @@ l700:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l700
+	JGE          l774
 
-l701:
+l775:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -24363,13 +26891,13 @@ l701:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l697
+	JG      l771
 	VZEROUPPER
 	RET
 
-// func avx512Float64MultiplyInPlace2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64MultiplyInPlace2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64MultiplyInPlace2(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -24383,7 +26911,7 @@ TEXT ·avx512Float64MultiplyInPlace2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l702:
+l776:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -24409,7 +26937,7 @@ l702:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -24421,9 +26949,9 @@ l702:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l704
+	JL     l778
 
-l703:
+l777:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -24504,13 +27032,13 @@ l703:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l703
+	JGE          l777
 
-l704:
+l778:
 	CMPQ R12, $0x01
-	JL   l706
+	JL   l780
 
-l705:
+l779:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -24534,9 +27062,9 @@ l705:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l705
+	JGE          l779
 
-l706:
+l780:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -24568,13 +27096,13 @@ l706:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l702
+	JG      l776
 	VZEROUPPER
 	RET
 
-// func avx512Float64MultiplyInPlace3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64MultiplyInPlace3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64MultiplyInPlace3(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -24588,7 +27116,7 @@ TEXT ·avx512Float64MultiplyInPlace3(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l707:
+l781:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -24618,7 +27146,7 @@ l707:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -24630,9 +27158,9 @@ l707:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l709
+	JL     l783
 
-l708:
+l782:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -24733,13 +27261,13 @@ l708:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l708
+	JGE          l782
 
-l709:
+l783:
 	CMPQ R12, $0x01
-	JL   l711
+	JL   l785
 
-l710:
+l784:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -24768,9 +27296,9 @@ l710:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l710
+	JGE          l784
 
-l711:
+l785:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -24810,13 +27338,13 @@ l711:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l707
+	JG      l781
 	VZEROUPPER
 	RET
 
-// func avx512Float64MultiplyInPlace4(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64MultiplyInPlace4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64MultiplyInPlace4(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -24830,7 +27358,7 @@ TEXT ·avx512Float64MultiplyInPlace4(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l712:
+l786:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -24864,7 +27392,7 @@ l712:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -24876,9 +27404,9 @@ l712:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l714
+	JL     l788
 
-l713:
+l787:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -24999,13 +27527,13 @@ l713:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l713
+	JGE          l787
 
-l714:
+l788:
 	CMPQ R12, $0x01
-	JL   l716
+	JL   l790
 
-l715:
+l789:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -25039,9 +27567,9 @@ l715:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l715
+	JGE          l789
 
-l716:
+l790:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25089,13 +27617,13 @@ l716:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l712
+	JG      l786
 	VZEROUPPER
 	RET
 
-// func avx512Float64MultiplyInPlace5(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64MultiplyInPlace5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64MultiplyInPlace5(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -25109,7 +27637,7 @@ TEXT ·avx512Float64MultiplyInPlace5(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l717:
+l791:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25147,7 +27675,7 @@ l717:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -25159,9 +27687,9 @@ l717:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l719
+	JL     l793
 
-l718:
+l792:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -25302,13 +27830,13 @@ l718:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l718
+	JGE          l792
 
-l719:
+l793:
 	CMPQ R12, $0x01
-	JL   l721
+	JL   l795
 
-l720:
+l794:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -25347,9 +27875,9 @@ l720:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l720
+	JGE          l794
 
-l721:
+l795:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25405,13 +27933,13 @@ l721:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l717
+	JG      l791
 	VZEROUPPER
 	RET
 
-// func avx512Float64MultiplyInPlace6(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
+// func avx512Float64MultiplyInPlace6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·avx512Float64MultiplyInPlace6(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), AX
@@ -25425,7 +27953,7 @@ TEXT ·avx512Float64MultiplyInPlace6(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l722:
+l796:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25467,7 +27995,7 @@ l722:
 	LEAQ   (DI)(DX*2), DI
 	ADDQ   DX, DI
 	MOVQ   t+0(FP), R9
-	MOVQ   144(R9), R9
+	MOVQ   152(R9), R9
 	MOVQ   t+0(FP), R10
 	MOVQ   24(R10), R10
 	MOVQ   t+0(FP), R11
@@ -25479,9 +28007,9 @@ l722:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l724
+	JL     l798
 
-l723:
+l797:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -25642,13 +28170,13 @@ l723:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l723
+	JGE          l797
 
-l724:
+l798:
 	CMPQ R12, $0x01
-	JL   l726
+	JL   l800
 
-l725:
+l799:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -25692,9 +28220,9 @@ l725:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l725
+	JGE          l799
 
-l726:
+l800:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25758,123 +28286,520 @@ l726:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l722
+	JG      l796
 	VZEROUPPER
 	RET
 
-// func avx512Float64Dots1(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
-// Requires: AVX, AVX512DQ, AVX512F, AVX512VL, MMX+
-TEXT ·avx512Float64Dots1(SB), NOSPLIT, $0-8
+// func avx512Float64Dots1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64Dots1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
-	MOVQ 24(AX), AX
+	MOVQ 152(AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 48(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 112(DX), DX
+	MOVQ 120(CX), DX
 	SHLQ $0x03, DX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	SHLQ $0x03, DX
-	MOVQ t+0(FP), BX
-	MOVQ 144(BX), BX
-	SUBQ AX, BX
-	MOVQ t+0(FP), SI
-	MOVQ 104(SI), SI
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
 
-l727:
+l801:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x03, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, DI
+	MOVQ   t+0(FP), R9
+	MOVQ   160(R9), R9
+	IMULQ  DX, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   24(R10), R10
+	ADDQ   R10, DI
+	MOVQ   t+0(FP), R10
+	MOVQ   96(R10), R10
+	CMPQ   R10, $0x04
+	JL     l803
+
+l802:
+	MOVQ            DI, R11
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z2
+	VINSERTF64X4    $0x01, (R12)(DX*2), Z2, Z2
+	VBROADCASTF64X4 (R12)(DX*1), Z3
+	VINSERTF64X4    $0x01, (R12)(BX*1), Z3, Z3
+	VUNPCKLPD       Z3, Z2, Z4
+	VUNPCKHPD       Z3, Z2, Z2
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z3
+	VINSERTF64X4    $0x01, (R12)(DX*2), Z3, Z3
+	VBROADCASTF64X4 (R12)(DX*1), Z5
+	VINSERTF64X4    $0x01, (R12)(BX*1), Z5, Z5
+	VUNPCKLPD       Z5, Z3, Z6
+	VUNPCKHPD       Z5, Z3, Z3
+	VSHUFF32X4      $0x88, Z6, Z4, Z5
+	VBROADCASTSD    (R8), Z7
+	VFMADD231PD     Z5, Z7, Z0
+	VSHUFF32X4      $0x88, Z3, Z2, Z5
+	VBROADCASTSD    8(R8), Z7
+	VFMADD231PD     Z5, Z7, Z0
+	VSHUFF32X4      $0xdd, Z6, Z4, Z4
+	VBROADCASTSD    16(R8), Z5
+	VFMADD231PD     Z4, Z5, Z0
+	VSHUFF32X4      $0xdd, Z3, Z2, Z2
+	VBROADCASTSD    24(R8), Z3
+	VFMADD231PD     Z2, Z3, Z0
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	PREFETCHT1      (AX)
+	ADDQ            R9, AX
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z2
+	VINSERTF64X4    $0x01, (R12)(DX*2), Z2, Z2
+	VBROADCASTF64X4 (R12)(DX*1), Z3
+	VINSERTF64X4    $0x01, (R12)(BX*1), Z3, Z3
+	VUNPCKLPD       Z3, Z2, Z4
+	VUNPCKHPD       Z3, Z2, Z2
+	MOVQ            R11, R12
+	LEAQ            (R12)(DX*4), R11
+	VBROADCASTF64X4 (R12), Z3
+	VINSERTF64X4    $0x01, (R12)(DX*2), Z3, Z3
+	VBROADCASTF64X4 (R12)(DX*1), Z5
+	VINSERTF64X4    $0x01, (R12)(BX*1), Z5, Z5
+	VUNPCKLPD       Z5, Z3, Z6
+	VUNPCKHPD       Z5, Z3, Z3
+	VSHUFF32X4      $0x88, Z6, Z4, Z5
+	VBROADCASTSD    (R8), Z7
+	VFMADD231PD     Z5, Z7, Z1
+	VSHUFF32X4      $0x88, Z3, Z2, Z5
+	VBROADCASTSD    8(R8), Z7
+	VFMADD231PD     Z5, Z7, Z1
+	VSHUFF32X4      $0xdd, Z6, Z4, Z4
+	VBROADCASTSD    16(R8), Z5
+	VFMADD231PD     Z4, Z5, Z1
+	VSHUFF32X4      $0xdd, Z3, Z2, Z2
+	VBROADCASTSD    24(R8), Z3
+	VFMADD231PD     Z2, Z3, Z1
+	ADDQ            $0x20, DI
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x04, R10
+	CMPQ            R10, $0x04
+	JGE             l802
+
+l803:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*8), SI
+	LEAQ    (DI)(CX*8), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    SI, R8
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPD  (R9), Z0, Z0
+	VMOVUPS Z0, (R8)
+	VADDPD  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R8)
+	ADDQ    $0x10, CX
+	CMPQ    CX, $0x10
+	JL      l801
+	VZEROUPPER
+	RET
+
+// func avx512Float64Dots2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64Dots2Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x03, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l804:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
 	MOVQ   t+0(FP), DI
-	MOVQ   (DI), DI
-	MOVQ   AX, R8
-	LEAQ   (AX)(DX*2), R9
-	ADDQ   DX, R9
+	MOVQ   112(DI), DI
+	SHLQ   $0x03, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
 	MOVQ   t+0(FP), R10
-	MOVQ   96(R10), R10
-	SHLQ   $0x03, R10
-	SHRQ   $0x06, R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x04
+	JL     l806
 
-l728:
-	VMOVUPS       (DI), Z4
-	LEAQ          (R8), R11
-	VMOVUPS       (R11), Z5
-	PREFETCHT1    (R11)(BX*1)
-	VFMADD231PD   Z4, Z5, Z0
-	LEAQ          (R8)(DX*1), R11
-	VMOVUPS       (R11), Z5
-	PREFETCHT1    (R11)(BX*1)
-	VFMADD231PD   Z4, Z5, Z1
-	LEAQ          (R8)(DX*2), R11
-	VMOVUPS       (R11), Z5
-	PREFETCHT1    (R11)(BX*1)
-	VFMADD231PD   Z4, Z5, Z2
-	LEAQ          (R9), R11
-	VMOVUPS       (R11), Z5
-	PREFETCHT1    (R11)(BX*1)
-	VFMADD231PD   Z4, Z5, Z3
-	ADDQ          $0x40, DI
-	ADDQ          $0x40, R8
-	ADDQ          $0x40, R9
-	DECQ          R10
-	JG            l728
-	MOVQ          t+0(FP), DI
-	MOVQ          128(DI), DI
-	SHLQ          $0x03, DI
-	VEXTRACTF64X4 $0x01, Z0, Y4
-	VADDPD        Y4, Y0, Y0
-	VEXTRACTF32X4 $0x01, Y0, X4
-	VADDPD        X4, X0, X0
-	VEXTRACTF64X4 $0x01, Z1, Y4
-	VADDPD        Y4, Y1, Y1
-	VEXTRACTF32X4 $0x01, Y1, X4
-	VADDPD        X4, X1, X1
-	VEXTRACTF64X4 $0x01, Z2, Y4
-	VADDPD        Y4, Y2, Y2
-	VEXTRACTF32X4 $0x01, Y2, X4
-	VADDPD        X4, X2, X2
-	VEXTRACTF64X4 $0x01, Z3, Y4
-	VADDPD        Y4, Y3, Y3
-	VEXTRACTF32X4 $0x01, Y3, X4
-	VADDPD        X4, X3, X3
-	VUNPCKHPD     X1, X0, X4
-	VUNPCKLPD     X1, X0, X0
-	VADDPD        X4, X0, X0
-	VUNPCKHPD     X3, X2, X4
-	VUNPCKLPD     X3, X2, X2
-	VADDPD        X4, X2, X2
-	VADDPD        (CX), X0, X0
-	VMOVUPS       X0, (CX)
-	VADDPD        16(CX), X2, X2
-	VMOVUPS       X2, 16(CX)
-	LEAQ          (AX)(DX*4), AX
-	ADDQ          $0x20, CX
-	DECQ          SI
-	JG            l727
+l805:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z4
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z4, Z4
+	VBROADCASTF64X4 (R13)(DX*1), Z5
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z5, Z5
+	VUNPCKLPD       Z5, Z4, Z6
+	VUNPCKHPD       Z5, Z4, Z4
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z5
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z5, Z5
+	VBROADCASTF64X4 (R13)(DX*1), Z7
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z7, Z7
+	VUNPCKLPD       Z7, Z5, Z8
+	VUNPCKHPD       Z7, Z5, Z5
+	VSHUFF32X4      $0x88, Z8, Z6, Z7
+	VBROADCASTSD    (R8), Z9
+	VFMADD231PD     Z7, Z9, Z0
+	VBROADCASTSD    (R8)(DI*1), Z9
+	VFMADD231PD     Z7, Z9, Z2
+	VSHUFF32X4      $0x88, Z5, Z4, Z7
+	VBROADCASTSD    8(R8), Z9
+	VFMADD231PD     Z7, Z9, Z0
+	VBROADCASTSD    8(R8)(DI*1), Z9
+	VFMADD231PD     Z7, Z9, Z2
+	VSHUFF32X4      $0xdd, Z8, Z6, Z6
+	VBROADCASTSD    16(R8), Z7
+	VFMADD231PD     Z6, Z7, Z0
+	VBROADCASTSD    16(R8)(DI*1), Z7
+	VFMADD231PD     Z6, Z7, Z2
+	VSHUFF32X4      $0xdd, Z5, Z4, Z4
+	VBROADCASTSD    24(R8), Z5
+	VFMADD231PD     Z4, Z5, Z0
+	VBROADCASTSD    24(R8)(DI*1), Z5
+	VFMADD231PD     Z4, Z5, Z2
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z4
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z4, Z4
+	VBROADCASTF64X4 (R13)(DX*1), Z5
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z5, Z5
+	VUNPCKLPD       Z5, Z4, Z6
+	VUNPCKHPD       Z5, Z4, Z4
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z5
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z5, Z5
+	VBROADCASTF64X4 (R13)(DX*1), Z7
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z7, Z7
+	VUNPCKLPD       Z7, Z5, Z8
+	VUNPCKHPD       Z7, Z5, Z5
+	VSHUFF32X4      $0x88, Z8, Z6, Z7
+	VBROADCASTSD    (R8), Z9
+	VFMADD231PD     Z7, Z9, Z1
+	VBROADCASTSD    (R8)(DI*1), Z9
+	VFMADD231PD     Z7, Z9, Z3
+	VSHUFF32X4      $0x88, Z5, Z4, Z7
+	VBROADCASTSD    8(R8), Z9
+	VFMADD231PD     Z7, Z9, Z1
+	VBROADCASTSD    8(R8)(DI*1), Z9
+	VFMADD231PD     Z7, Z9, Z3
+	VSHUFF32X4      $0xdd, Z8, Z6, Z6
+	VBROADCASTSD    16(R8), Z7
+	VFMADD231PD     Z6, Z7, Z1
+	VBROADCASTSD    16(R8)(DI*1), Z7
+	VFMADD231PD     Z6, Z7, Z3
+	VSHUFF32X4      $0xdd, Z5, Z4, Z4
+	VBROADCASTSD    24(R8), Z5
+	VFMADD231PD     Z4, Z5, Z1
+	VBROADCASTSD    24(R8)(DI*1), Z5
+	VFMADD231PD     Z4, Z5, Z3
+	ADDQ            $0x20, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x04, R11
+	CMPQ            R11, $0x04
+	JGE             l805
+
+l806:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*8), SI
+	LEAQ    (DI)(CX*8), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPD  (R9), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPD  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R10)
+	VADDPD  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R10)(DI*1)
+	VADDPD  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R10)(DI*1)
+	ADDQ    $0x10, CX
+	CMPQ    CX, $0x10
+	JL      l804
 	VZEROUPPER
 	RET
 
-// func avx512Float64Dots2(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
-// Requires: AVX, AVX512DQ, AVX512F, AVX512VL, MMX+
-TEXT ·avx512Float64Dots2(SB), NOSPLIT, $0-8
+// func avx512Float64Dots3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64Dots3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
-	MOVQ 24(AX), AX
+	MOVQ 152(AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 48(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 112(DX), DX
+	MOVQ 120(CX), DX
 	SHLQ $0x03, DX
-	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
-	SHLQ $0x03, BX
-	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
-	SUBQ AX, SI
-	MOVQ t+0(FP), DI
-	MOVQ 104(DI), DI
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
 
-l729:
+l807:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x03, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x04
+	JL     l809
+
+l808:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z6
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z6, Z6
+	VBROADCASTF64X4 (R13)(DX*1), Z7
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z7, Z7
+	VUNPCKLPD       Z7, Z6, Z8
+	VUNPCKHPD       Z7, Z6, Z6
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z7
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z7, Z7
+	VBROADCASTF64X4 (R13)(DX*1), Z9
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z9, Z9
+	VUNPCKLPD       Z9, Z7, Z10
+	VUNPCKHPD       Z9, Z7, Z7
+	VSHUFF32X4      $0x88, Z10, Z8, Z9
+	VBROADCASTSD    (R8), Z11
+	VFMADD231PD     Z9, Z11, Z0
+	VBROADCASTSD    (R8)(DI*1), Z11
+	VFMADD231PD     Z9, Z11, Z2
+	VBROADCASTSD    (R8)(DI*2), Z11
+	VFMADD231PD     Z9, Z11, Z4
+	VSHUFF32X4      $0x88, Z7, Z6, Z9
+	VBROADCASTSD    8(R8), Z11
+	VFMADD231PD     Z9, Z11, Z0
+	VBROADCASTSD    8(R8)(DI*1), Z11
+	VFMADD231PD     Z9, Z11, Z2
+	VBROADCASTSD    8(R8)(DI*2), Z11
+	VFMADD231PD     Z9, Z11, Z4
+	VSHUFF32X4      $0xdd, Z10, Z8, Z8
+	VBROADCASTSD    16(R8), Z9
+	VFMADD231PD     Z8, Z9, Z0
+	VBROADCASTSD    16(R8)(DI*1), Z9
+	VFMADD231PD     Z8, Z9, Z2
+	VBROADCASTSD    16(R8)(DI*2), Z9
+	VFMADD231PD     Z8, Z9, Z4
+	VSHUFF32X4      $0xdd, Z7, Z6, Z6
+	VBROADCASTSD    24(R8), Z7
+	VFMADD231PD     Z6, Z7, Z0
+	VBROADCASTSD    24(R8)(DI*1), Z7
+	VFMADD231PD     Z6, Z7, Z2
+	VBROADCASTSD    24(R8)(DI*2), Z7
+	VFMADD231PD     Z6, Z7, Z4
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z6
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z6, Z6
+	VBROADCASTF64X4 (R13)(DX*1), Z7
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z7, Z7
+	VUNPCKLPD       Z7, Z6, Z8
+	VUNPCKHPD       Z7, Z6, Z6
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z7
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z7, Z7
+	VBROADCASTF64X4 (R13)(DX*1), Z9
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z9, Z9
+	VUNPCKLPD       Z9, Z7, Z10
+	VUNPCKHPD       Z9, Z7, Z7
+	VSHUFF32X4      $0x88, Z10, Z8, Z9
+	VBROADCASTSD    (R8), Z11
+	VFMADD231PD     Z9, Z11, Z1
+	VBROADCASTSD    (R8)(DI*1), Z11
+	VFMADD231PD     Z9, Z11, Z3
+	VBROADCASTSD    (R8)(DI*2), Z11
+	VFMADD231PD     Z9, Z11, Z5
+	VSHUFF32X4      $0x88, Z7, Z6, Z9
+	VBROADCASTSD    8(R8), Z11
+	VFMADD231PD     Z9, Z11, Z1
+	VBROADCASTSD    8(R8)(DI*1), Z11
+	VFMADD231PD     Z9, Z11, Z3
+	VBROADCASTSD    8(R8)(DI*2), Z11
+	VFMADD231PD     Z9, Z11, Z5
+	VSHUFF32X4      $0xdd, Z10, Z8, Z8
+	VBROADCASTSD    16(R8), Z9
+	VFMADD231PD     Z8, Z9, Z1
+	VBROADCASTSD    16(R8)(DI*1), Z9
+	VFMADD231PD     Z8, Z9, Z3
+	VBROADCASTSD    16(R8)(DI*2), Z9
+	VFMADD231PD     Z8, Z9, Z5
+	VSHUFF32X4      $0xdd, Z7, Z6, Z6
+	VBROADCASTSD    24(R8), Z7
+	VFMADD231PD     Z6, Z7, Z1
+	VBROADCASTSD    24(R8)(DI*1), Z7
+	VFMADD231PD     Z6, Z7, Z3
+	VBROADCASTSD    24(R8)(DI*2), Z7
+	VFMADD231PD     Z6, Z7, Z5
+	ADDQ            $0x20, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x04, R11
+	CMPQ            R11, $0x04
+	JGE             l808
+
+l809:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*8), SI
+	LEAQ    (DI)(CX*8), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    SI, R10
+	LEAQ    (SI)(DI*2), SI
+	ADDQ    DI, SI
+	VADDPD  (R9), Z0, Z0
+	VMOVUPS Z0, (R10)
+	VADDPD  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R10)
+	VADDPD  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R10)(DI*1)
+	VADDPD  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R10)(DI*1)
+	VADDPD  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R10)(DI*2)
+	VADDPD  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R10)(DI*2)
+	ADDQ    $0x10, CX
+	CMPQ    CX, $0x10
+	JL      l807
+	VZEROUPPER
+	RET
+
+// func avx512Float64Dots4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64Dots4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x03, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l810:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -25883,126 +28808,440 @@ l729:
 	VXORPS Z5, Z5, Z5
 	VXORPS Z6, Z6, Z6
 	VXORPS Z7, Z7, Z7
-	MOVQ   t+0(FP), R8
-	MOVQ   (R8), R8
-	MOVQ   AX, R9
-	LEAQ   (AX)(BX*2), R10
-	ADDQ   BX, R10
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x03, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
-	SHLQ   $0x03, R11
-	SHRQ   $0x06, R11
+	CMPQ   R11, $0x04
+	JL     l812
 
-l730:
-	VMOVUPS       (R8), Z8
-	VMOVUPS       (R8)(DX*1), Z9
-	LEAQ          (R9), R12
-	VMOVUPS       (R12), Z10
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PD   Z8, Z10, Z0
-	VFMADD231PD   Z9, Z10, Z4
-	LEAQ          (R9)(BX*1), R12
-	VMOVUPS       (R12), Z10
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PD   Z8, Z10, Z1
-	VFMADD231PD   Z9, Z10, Z5
-	LEAQ          (R9)(BX*2), R12
-	VMOVUPS       (R12), Z10
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PD   Z8, Z10, Z2
-	VFMADD231PD   Z9, Z10, Z6
-	LEAQ          (R10), R12
-	VMOVUPS       (R12), Z10
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PD   Z8, Z10, Z3
-	VFMADD231PD   Z9, Z10, Z7
-	ADDQ          $0x40, R8
-	ADDQ          $0x40, R9
-	ADDQ          $0x40, R10
-	DECQ          R11
-	JG            l730
-	MOVQ          t+0(FP), R8
-	MOVQ          128(R8), R8
-	SHLQ          $0x03, R8
-	VEXTRACTF64X4 $0x01, Z0, Y8
-	VADDPD        Y8, Y0, Y0
-	VEXTRACTF32X4 $0x01, Y0, X8
-	VADDPD        X8, X0, X0
-	VEXTRACTF64X4 $0x01, Z1, Y8
-	VADDPD        Y8, Y1, Y1
-	VEXTRACTF32X4 $0x01, Y1, X8
-	VADDPD        X8, X1, X1
-	VEXTRACTF64X4 $0x01, Z2, Y8
-	VADDPD        Y8, Y2, Y2
-	VEXTRACTF32X4 $0x01, Y2, X8
-	VADDPD        X8, X2, X2
-	VEXTRACTF64X4 $0x01, Z3, Y8
-	VADDPD        Y8, Y3, Y3
-	VEXTRACTF32X4 $0x01, Y3, X8
-	VADDPD        X8, X3, X3
-	VUNPCKHPD     X1, X0, X8
-	VUNPCKLPD     X1, X0, X0
-	VADDPD        X8, X0, X0
-	VUNPCKHPD     X3, X2, X8
-	VUNPCKLPD     X3, X2, X2
-	VADDPD        X8, X2, X2
-	VADDPD        (CX), X0, X0
-	VMOVUPS       X0, (CX)
-	VADDPD        16(CX), X2, X2
-	VMOVUPS       X2, 16(CX)
-	VEXTRACTF64X4 $0x01, Z4, Y0
-	VADDPD        Y0, Y4, Y4
-	VEXTRACTF32X4 $0x01, Y4, X0
-	VADDPD        X0, X4, X4
-	VEXTRACTF64X4 $0x01, Z5, Y0
-	VADDPD        Y0, Y5, Y5
-	VEXTRACTF32X4 $0x01, Y5, X0
-	VADDPD        X0, X5, X5
-	VEXTRACTF64X4 $0x01, Z6, Y0
-	VADDPD        Y0, Y6, Y6
-	VEXTRACTF32X4 $0x01, Y6, X0
-	VADDPD        X0, X6, X6
-	VEXTRACTF64X4 $0x01, Z7, Y0
-	VADDPD        Y0, Y7, Y7
-	VEXTRACTF32X4 $0x01, Y7, X0
-	VADDPD        X0, X7, X7
-	VUNPCKHPD     X5, X4, X0
-	VUNPCKLPD     X5, X4, X4
-	VADDPD        X0, X4, X4
-	VUNPCKHPD     X7, X6, X0
-	VUNPCKLPD     X7, X6, X6
-	VADDPD        X0, X6, X6
-	VADDPD        (CX)(R8*1), X4, X4
-	VMOVUPS       X4, (CX)(R8*1)
-	VADDPD        16(CX)(R8*1), X6, X6
-	VMOVUPS       X6, 16(CX)(R8*1)
-	LEAQ          (AX)(BX*4), AX
-	ADDQ          $0x20, CX
-	DECQ          DI
-	JG            l729
+l811:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z8
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z8, Z8
+	VBROADCASTF64X4 (R13)(DX*1), Z9
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z9, Z9
+	VUNPCKLPD       Z9, Z8, Z10
+	VUNPCKHPD       Z9, Z8, Z8
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z9
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z9, Z9
+	VBROADCASTF64X4 (R13)(DX*1), Z11
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z11, Z11
+	VUNPCKLPD       Z11, Z9, Z12
+	VUNPCKHPD       Z11, Z9, Z9
+	VSHUFF32X4      $0x88, Z12, Z10, Z11
+	VBROADCASTSD    (R8), Z13
+	VFMADD231PD     Z11, Z13, Z0
+	VBROADCASTSD    (R8)(DI*1), Z13
+	VFMADD231PD     Z11, Z13, Z2
+	VBROADCASTSD    (R8)(DI*2), Z13
+	VFMADD231PD     Z11, Z13, Z4
+	VBROADCASTSD    (SI), Z13
+	VFMADD231PD     Z11, Z13, Z6
+	VSHUFF32X4      $0x88, Z9, Z8, Z11
+	VBROADCASTSD    8(R8), Z13
+	VFMADD231PD     Z11, Z13, Z0
+	VBROADCASTSD    8(R8)(DI*1), Z13
+	VFMADD231PD     Z11, Z13, Z2
+	VBROADCASTSD    8(R8)(DI*2), Z13
+	VFMADD231PD     Z11, Z13, Z4
+	VBROADCASTSD    8(SI), Z13
+	VFMADD231PD     Z11, Z13, Z6
+	VSHUFF32X4      $0xdd, Z12, Z10, Z10
+	VBROADCASTSD    16(R8), Z11
+	VFMADD231PD     Z10, Z11, Z0
+	VBROADCASTSD    16(R8)(DI*1), Z11
+	VFMADD231PD     Z10, Z11, Z2
+	VBROADCASTSD    16(R8)(DI*2), Z11
+	VFMADD231PD     Z10, Z11, Z4
+	VBROADCASTSD    16(SI), Z11
+	VFMADD231PD     Z10, Z11, Z6
+	VSHUFF32X4      $0xdd, Z9, Z8, Z8
+	VBROADCASTSD    24(R8), Z9
+	VFMADD231PD     Z8, Z9, Z0
+	VBROADCASTSD    24(R8)(DI*1), Z9
+	VFMADD231PD     Z8, Z9, Z2
+	VBROADCASTSD    24(R8)(DI*2), Z9
+	VFMADD231PD     Z8, Z9, Z4
+	VBROADCASTSD    24(SI), Z9
+	VFMADD231PD     Z8, Z9, Z6
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z8
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z8, Z8
+	VBROADCASTF64X4 (R13)(DX*1), Z9
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z9, Z9
+	VUNPCKLPD       Z9, Z8, Z10
+	VUNPCKHPD       Z9, Z8, Z8
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z9
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z9, Z9
+	VBROADCASTF64X4 (R13)(DX*1), Z11
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z11, Z11
+	VUNPCKLPD       Z11, Z9, Z12
+	VUNPCKHPD       Z11, Z9, Z9
+	VSHUFF32X4      $0x88, Z12, Z10, Z11
+	VBROADCASTSD    (R8), Z13
+	VFMADD231PD     Z11, Z13, Z1
+	VBROADCASTSD    (R8)(DI*1), Z13
+	VFMADD231PD     Z11, Z13, Z3
+	VBROADCASTSD    (R8)(DI*2), Z13
+	VFMADD231PD     Z11, Z13, Z5
+	VBROADCASTSD    (SI), Z13
+	VFMADD231PD     Z11, Z13, Z7
+	VSHUFF32X4      $0x88, Z9, Z8, Z11
+	VBROADCASTSD    8(R8), Z13
+	VFMADD231PD     Z11, Z13, Z1
+	VBROADCASTSD    8(R8)(DI*1), Z13
+	VFMADD231PD     Z11, Z13, Z3
+	VBROADCASTSD    8(R8)(DI*2), Z13
+	VFMADD231PD     Z11, Z13, Z5
+	VBROADCASTSD    8(SI), Z13
+	VFMADD231PD     Z11, Z13, Z7
+	VSHUFF32X4      $0xdd, Z12, Z10, Z10
+	VBROADCASTSD    16(R8), Z11
+	VFMADD231PD     Z10, Z11, Z1
+	VBROADCASTSD    16(R8)(DI*1), Z11
+	VFMADD231PD     Z10, Z11, Z3
+	VBROADCASTSD    16(R8)(DI*2), Z11
+	VFMADD231PD     Z10, Z11, Z5
+	VBROADCASTSD    16(SI), Z11
+	VFMADD231PD     Z10, Z11, Z7
+	VSHUFF32X4      $0xdd, Z9, Z8, Z8
+	VBROADCASTSD    24(R8), Z9
+	VFMADD231PD     Z8, Z9, Z1
+	VBROADCASTSD    24(R8)(DI*1), Z9
+	VFMADD231PD     Z8, Z9, Z3
+	VBROADCASTSD    24(R8)(DI*2), Z9
+	VFMADD231PD     Z8, Z9, Z5
+	VBROADCASTSD    24(SI), Z9
+	VFMADD231PD     Z8, Z9, Z7
+	ADDQ            $0x20, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x04, R11
+	CMPQ            R11, $0x04
+	JGE             l811
+
+l812:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*8), SI
+	LEAQ    (DI)(CX*8), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPD  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPD  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPD  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*1)
+	VADDPD  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R11)(R10*1)
+	VADDPD  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*2)
+	VADDPD  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*2)
+	VADDPD  (DI), Z6, Z6
+	VMOVUPS Z6, (SI)
+	VADDPD  64(DI), Z7, Z7
+	VMOVUPS Z7, 64(SI)
+	ADDQ    $0x10, CX
+	CMPQ    CX, $0x10
+	JL      l810
 	VZEROUPPER
 	RET
 
-// func avx512Float64Dots3(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; Next uintptr})
-// Requires: AVX, AVX512DQ, AVX512F, AVX512VL, MMX+
-TEXT ·avx512Float64Dots3(SB), NOSPLIT, $0-8
+// func avx512Float64Dots5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64Dots5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
-	MOVQ 24(AX), AX
+	MOVQ 152(AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 48(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 112(DX), DX
+	MOVQ 120(CX), DX
 	SHLQ $0x03, DX
-	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
-	SHLQ $0x03, BX
-	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
-	SUBQ AX, SI
-	MOVQ t+0(FP), DI
-	MOVQ 104(DI), DI
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
 
-l731:
+l813:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	VXORPS Z8, Z8, Z8
+	VXORPS Z9, Z9, Z9
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x03, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   96(R11), R11
+	CMPQ   R11, $0x04
+	JL     l815
+
+l814:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z10
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z10, Z10
+	VBROADCASTF64X4 (R13)(DX*1), Z11
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z11, Z11
+	VUNPCKLPD       Z11, Z10, Z12
+	VUNPCKHPD       Z11, Z10, Z10
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z11
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z11, Z11
+	VBROADCASTF64X4 (R13)(DX*1), Z13
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z13, Z13
+	VUNPCKLPD       Z13, Z11, Z14
+	VUNPCKHPD       Z13, Z11, Z11
+	VSHUFF32X4      $0x88, Z14, Z12, Z13
+	VBROADCASTSD    (R8), Z15
+	VFMADD231PD     Z13, Z15, Z0
+	VBROADCASTSD    (R8)(DI*1), Z15
+	VFMADD231PD     Z13, Z15, Z2
+	VBROADCASTSD    (R8)(DI*2), Z15
+	VFMADD231PD     Z13, Z15, Z4
+	VBROADCASTSD    (SI), Z15
+	VFMADD231PD     Z13, Z15, Z6
+	VBROADCASTSD    (SI)(DI*1), Z15
+	VFMADD231PD     Z13, Z15, Z8
+	VSHUFF32X4      $0x88, Z11, Z10, Z13
+	VBROADCASTSD    8(R8), Z15
+	VFMADD231PD     Z13, Z15, Z0
+	VBROADCASTSD    8(R8)(DI*1), Z15
+	VFMADD231PD     Z13, Z15, Z2
+	VBROADCASTSD    8(R8)(DI*2), Z15
+	VFMADD231PD     Z13, Z15, Z4
+	VBROADCASTSD    8(SI), Z15
+	VFMADD231PD     Z13, Z15, Z6
+	VBROADCASTSD    8(SI)(DI*1), Z15
+	VFMADD231PD     Z13, Z15, Z8
+	VSHUFF32X4      $0xdd, Z14, Z12, Z12
+	VBROADCASTSD    16(R8), Z13
+	VFMADD231PD     Z12, Z13, Z0
+	VBROADCASTSD    16(R8)(DI*1), Z13
+	VFMADD231PD     Z12, Z13, Z2
+	VBROADCASTSD    16(R8)(DI*2), Z13
+	VFMADD231PD     Z12, Z13, Z4
+	VBROADCASTSD    16(SI), Z13
+	VFMADD231PD     Z12, Z13, Z6
+	VBROADCASTSD    16(SI)(DI*1), Z13
+	VFMADD231PD     Z12, Z13, Z8
+	VSHUFF32X4      $0xdd, Z11, Z10, Z10
+	VBROADCASTSD    24(R8), Z11
+	VFMADD231PD     Z10, Z11, Z0
+	VBROADCASTSD    24(R8)(DI*1), Z11
+	VFMADD231PD     Z10, Z11, Z2
+	VBROADCASTSD    24(R8)(DI*2), Z11
+	VFMADD231PD     Z10, Z11, Z4
+	VBROADCASTSD    24(SI), Z11
+	VFMADD231PD     Z10, Z11, Z6
+	VBROADCASTSD    24(SI)(DI*1), Z11
+	VFMADD231PD     Z10, Z11, Z8
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z10
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z10, Z10
+	VBROADCASTF64X4 (R13)(DX*1), Z11
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z11, Z11
+	VUNPCKLPD       Z11, Z10, Z12
+	VUNPCKHPD       Z11, Z10, Z10
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z11
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z11, Z11
+	VBROADCASTF64X4 (R13)(DX*1), Z13
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z13, Z13
+	VUNPCKLPD       Z13, Z11, Z14
+	VUNPCKHPD       Z13, Z11, Z11
+	VSHUFF32X4      $0x88, Z14, Z12, Z13
+	VBROADCASTSD    (R8), Z15
+	VFMADD231PD     Z13, Z15, Z1
+	VBROADCASTSD    (R8)(DI*1), Z15
+	VFMADD231PD     Z13, Z15, Z3
+	VBROADCASTSD    (R8)(DI*2), Z15
+	VFMADD231PD     Z13, Z15, Z5
+	VBROADCASTSD    (SI), Z15
+	VFMADD231PD     Z13, Z15, Z7
+	VBROADCASTSD    (SI)(DI*1), Z15
+	VFMADD231PD     Z13, Z15, Z9
+	VSHUFF32X4      $0x88, Z11, Z10, Z13
+	VBROADCASTSD    8(R8), Z15
+	VFMADD231PD     Z13, Z15, Z1
+	VBROADCASTSD    8(R8)(DI*1), Z15
+	VFMADD231PD     Z13, Z15, Z3
+	VBROADCASTSD    8(R8)(DI*2), Z15
+	VFMADD231PD     Z13, Z15, Z5
+	VBROADCASTSD    8(SI), Z15
+	VFMADD231PD     Z13, Z15, Z7
+	VBROADCASTSD    8(SI)(DI*1), Z15
+	VFMADD231PD     Z13, Z15, Z9
+	VSHUFF32X4      $0xdd, Z14, Z12, Z12
+	VBROADCASTSD    16(R8), Z13
+	VFMADD231PD     Z12, Z13, Z1
+	VBROADCASTSD    16(R8)(DI*1), Z13
+	VFMADD231PD     Z12, Z13, Z3
+	VBROADCASTSD    16(R8)(DI*2), Z13
+	VFMADD231PD     Z12, Z13, Z5
+	VBROADCASTSD    16(SI), Z13
+	VFMADD231PD     Z12, Z13, Z7
+	VBROADCASTSD    16(SI)(DI*1), Z13
+	VFMADD231PD     Z12, Z13, Z9
+	VSHUFF32X4      $0xdd, Z11, Z10, Z10
+	VBROADCASTSD    24(R8), Z11
+	VFMADD231PD     Z10, Z11, Z1
+	VBROADCASTSD    24(R8)(DI*1), Z11
+	VFMADD231PD     Z10, Z11, Z3
+	VBROADCASTSD    24(R8)(DI*2), Z11
+	VFMADD231PD     Z10, Z11, Z5
+	VBROADCASTSD    24(SI), Z11
+	VFMADD231PD     Z10, Z11, Z7
+	VBROADCASTSD    24(SI)(DI*1), Z11
+	VFMADD231PD     Z10, Z11, Z9
+	ADDQ            $0x20, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x04, R11
+	CMPQ            R11, $0x04
+	JGE             l814
+
+l815:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*8), SI
+	LEAQ    (DI)(CX*8), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPD  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPD  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPD  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*1)
+	VADDPD  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R11)(R10*1)
+	VADDPD  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*2)
+	VADDPD  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*2)
+	VADDPD  (DI), Z6, Z6
+	VMOVUPS Z6, (SI)
+	VADDPD  64(DI), Z7, Z7
+	VMOVUPS Z7, 64(SI)
+	VADDPD  (DI)(R8*1), Z8, Z8
+	VMOVUPS Z8, (SI)(R10*1)
+	VADDPD  64(DI)(R8*1), Z9, Z9
+	VMOVUPS Z9, 64(SI)(R10*1)
+	ADDQ    $0x10, CX
+	CMPQ    CX, $0x10
+	JL      l813
+	VZEROUPPER
+	RET
+
+// func avx512Float64Dots6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float64Dots6Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 152(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 120(CX), DX
+	SHLQ $0x03, DX
+	LEAQ (DX)(DX*2), BX
+	XORQ CX, CX
+
+l816:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -26015,287 +29254,1699 @@ l731:
 	VXORPS Z9, Z9, Z9
 	VXORPS Z10, Z10, Z10
 	VXORPS Z11, Z11, Z11
-	MOVQ   t+0(FP), R8
-	MOVQ   (R8), R8
-	MOVQ   AX, R9
-	LEAQ   (AX)(BX*2), R10
-	ADDQ   BX, R10
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x03, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   CX, R9
+	MOVQ   t+0(FP), R10
+	MOVQ   160(R10), R10
+	IMULQ  DX, R9
+	MOVQ   t+0(FP), R11
+	MOVQ   24(R11), R11
+	ADDQ   R11, R9
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
-	SHLQ   $0x03, R11
-	SHRQ   $0x06, R11
+	CMPQ   R11, $0x04
+	JL     l818
 
-l732:
-	VMOVUPS       (R8), Z12
-	VMOVUPS       (R8)(DX*1), Z13
-	VMOVUPS       (R8)(DX*2), Z14
-	LEAQ          (R9), R12
-	VMOVUPS       (R12), Z15
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PD   Z12, Z15, Z0
-	VFMADD231PD   Z13, Z15, Z4
-	VFMADD231PD   Z14, Z15, Z8
-	LEAQ          (R9)(BX*1), R12
-	VMOVUPS       (R12), Z15
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PD   Z12, Z15, Z1
-	VFMADD231PD   Z13, Z15, Z5
-	VFMADD231PD   Z14, Z15, Z9
-	LEAQ          (R9)(BX*2), R12
-	VMOVUPS       (R12), Z15
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PD   Z12, Z15, Z2
-	VFMADD231PD   Z13, Z15, Z6
-	VFMADD231PD   Z14, Z15, Z10
-	LEAQ          (R10), R12
-	VMOVUPS       (R12), Z15
-	PREFETCHT1    (R12)(SI*1)
-	VFMADD231PD   Z12, Z15, Z3
-	VFMADD231PD   Z13, Z15, Z7
-	VFMADD231PD   Z14, Z15, Z11
-	ADDQ          $0x40, R8
-	ADDQ          $0x40, R9
-	ADDQ          $0x40, R10
-	DECQ          R11
-	JG            l732
-	MOVQ          t+0(FP), R8
-	MOVQ          128(R8), R8
-	SHLQ          $0x03, R8
-	VEXTRACTF64X4 $0x01, Z0, Y12
-	VADDPD        Y12, Y0, Y0
-	VEXTRACTF32X4 $0x01, Y0, X12
-	VADDPD        X12, X0, X0
-	VEXTRACTF64X4 $0x01, Z1, Y12
-	VADDPD        Y12, Y1, Y1
-	VEXTRACTF32X4 $0x01, Y1, X12
-	VADDPD        X12, X1, X1
-	VEXTRACTF64X4 $0x01, Z2, Y12
-	VADDPD        Y12, Y2, Y2
-	VEXTRACTF32X4 $0x01, Y2, X12
-	VADDPD        X12, X2, X2
-	VEXTRACTF64X4 $0x01, Z3, Y12
-	VADDPD        Y12, Y3, Y3
-	VEXTRACTF32X4 $0x01, Y3, X12
-	VADDPD        X12, X3, X3
-	VUNPCKHPD     X1, X0, X12
-	VUNPCKLPD     X1, X0, X0
-	VADDPD        X12, X0, X0
-	VUNPCKHPD     X3, X2, X12
-	VUNPCKLPD     X3, X2, X2
-	VADDPD        X12, X2, X2
-	VADDPD        (CX), X0, X0
-	VMOVUPS       X0, (CX)
-	VADDPD        16(CX), X2, X2
-	VMOVUPS       X2, 16(CX)
-	VEXTRACTF64X4 $0x01, Z4, Y0
-	VADDPD        Y0, Y4, Y4
-	VEXTRACTF32X4 $0x01, Y4, X0
-	VADDPD        X0, X4, X4
-	VEXTRACTF64X4 $0x01, Z5, Y0
-	VADDPD        Y0, Y5, Y5
-	VEXTRACTF32X4 $0x01, Y5, X0
-	VADDPD        X0, X5, X5
-	VEXTRACTF64X4 $0x01, Z6, Y0
-	VADDPD        Y0, Y6, Y6
-	VEXTRACTF32X4 $0x01, Y6, X0
-	VADDPD        X0, X6, X6
-	VEXTRACTF64X4 $0x01, Z7, Y0
-	VADDPD        Y0, Y7, Y7
-	VEXTRACTF32X4 $0x01, Y7, X0
-	VADDPD        X0, X7, X7
-	VUNPCKHPD     X5, X4, X0
-	VUNPCKLPD     X5, X4, X4
-	VADDPD        X0, X4, X4
-	VUNPCKHPD     X7, X6, X0
-	VUNPCKLPD     X7, X6, X6
-	VADDPD        X0, X6, X6
-	VADDPD        (CX)(R8*1), X4, X4
-	VMOVUPS       X4, (CX)(R8*1)
-	VADDPD        16(CX)(R8*1), X6, X6
-	VMOVUPS       X6, 16(CX)(R8*1)
-	VEXTRACTF64X4 $0x01, Z8, Y0
-	VADDPD        Y0, Y8, Y8
-	VEXTRACTF32X4 $0x01, Y8, X0
-	VADDPD        X0, X8, X8
-	VEXTRACTF64X4 $0x01, Z9, Y0
-	VADDPD        Y0, Y9, Y9
-	VEXTRACTF32X4 $0x01, Y9, X0
-	VADDPD        X0, X9, X9
-	VEXTRACTF64X4 $0x01, Z10, Y0
-	VADDPD        Y0, Y10, Y10
-	VEXTRACTF32X4 $0x01, Y10, X0
-	VADDPD        X0, X10, X10
-	VEXTRACTF64X4 $0x01, Z11, Y0
-	VADDPD        Y0, Y11, Y11
-	VEXTRACTF32X4 $0x01, Y11, X0
-	VADDPD        X0, X11, X11
-	VUNPCKHPD     X9, X8, X0
-	VUNPCKLPD     X9, X8, X8
-	VADDPD        X0, X8, X8
-	VUNPCKHPD     X11, X10, X0
-	VUNPCKLPD     X11, X10, X10
-	VADDPD        X0, X10, X10
-	VADDPD        (CX)(R8*2), X8, X8
-	VMOVUPS       X8, (CX)(R8*2)
-	VADDPD        16(CX)(R8*2), X10, X10
-	VMOVUPS       X10, 16(CX)(R8*2)
-	LEAQ          (AX)(BX*4), AX
-	ADDQ          $0x20, CX
-	DECQ          DI
-	JG            l731
+l817:
+	MOVQ            R9, R12
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z12
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z12, Z12
+	VBROADCASTF64X4 (R13)(DX*1), Z13
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z13, Z13
+	VUNPCKLPD       Z13, Z12, Z14
+	VUNPCKHPD       Z13, Z12, Z12
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z13
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z13, Z13
+	VBROADCASTF64X4 (R13)(DX*1), Z15
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z15, Z15
+	VUNPCKLPD       Z15, Z13, Z16
+	VUNPCKHPD       Z15, Z13, Z13
+	VSHUFF32X4      $0x88, Z16, Z14, Z15
+	VBROADCASTSD    (R8), Z17
+	VFMADD231PD     Z15, Z17, Z0
+	VBROADCASTSD    (R8)(DI*1), Z17
+	VFMADD231PD     Z15, Z17, Z2
+	VBROADCASTSD    (R8)(DI*2), Z17
+	VFMADD231PD     Z15, Z17, Z4
+	VBROADCASTSD    (SI), Z17
+	VFMADD231PD     Z15, Z17, Z6
+	VBROADCASTSD    (SI)(DI*1), Z17
+	VFMADD231PD     Z15, Z17, Z8
+	VBROADCASTSD    (SI)(DI*2), Z17
+	VFMADD231PD     Z15, Z17, Z10
+	VSHUFF32X4      $0x88, Z13, Z12, Z15
+	VBROADCASTSD    8(R8), Z17
+	VFMADD231PD     Z15, Z17, Z0
+	VBROADCASTSD    8(R8)(DI*1), Z17
+	VFMADD231PD     Z15, Z17, Z2
+	VBROADCASTSD    8(R8)(DI*2), Z17
+	VFMADD231PD     Z15, Z17, Z4
+	VBROADCASTSD    8(SI), Z17
+	VFMADD231PD     Z15, Z17, Z6
+	VBROADCASTSD    8(SI)(DI*1), Z17
+	VFMADD231PD     Z15, Z17, Z8
+	VBROADCASTSD    8(SI)(DI*2), Z17
+	VFMADD231PD     Z15, Z17, Z10
+	VSHUFF32X4      $0xdd, Z16, Z14, Z14
+	VBROADCASTSD    16(R8), Z15
+	VFMADD231PD     Z14, Z15, Z0
+	VBROADCASTSD    16(R8)(DI*1), Z15
+	VFMADD231PD     Z14, Z15, Z2
+	VBROADCASTSD    16(R8)(DI*2), Z15
+	VFMADD231PD     Z14, Z15, Z4
+	VBROADCASTSD    16(SI), Z15
+	VFMADD231PD     Z14, Z15, Z6
+	VBROADCASTSD    16(SI)(DI*1), Z15
+	VFMADD231PD     Z14, Z15, Z8
+	VBROADCASTSD    16(SI)(DI*2), Z15
+	VFMADD231PD     Z14, Z15, Z10
+	VSHUFF32X4      $0xdd, Z13, Z12, Z12
+	VBROADCASTSD    24(R8), Z13
+	VFMADD231PD     Z12, Z13, Z0
+	VBROADCASTSD    24(R8)(DI*1), Z13
+	VFMADD231PD     Z12, Z13, Z2
+	VBROADCASTSD    24(R8)(DI*2), Z13
+	VFMADD231PD     Z12, Z13, Z4
+	VBROADCASTSD    24(SI), Z13
+	VFMADD231PD     Z12, Z13, Z6
+	VBROADCASTSD    24(SI)(DI*1), Z13
+	VFMADD231PD     Z12, Z13, Z8
+	VBROADCASTSD    24(SI)(DI*2), Z13
+	VFMADD231PD     Z12, Z13, Z10
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	PREFETCHT1      (AX)
+	ADDQ            R10, AX
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z12
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z12, Z12
+	VBROADCASTF64X4 (R13)(DX*1), Z13
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z13, Z13
+	VUNPCKLPD       Z13, Z12, Z14
+	VUNPCKHPD       Z13, Z12, Z12
+	MOVQ            R12, R13
+	LEAQ            (R13)(DX*4), R12
+	VBROADCASTF64X4 (R13), Z13
+	VINSERTF64X4    $0x01, (R13)(DX*2), Z13, Z13
+	VBROADCASTF64X4 (R13)(DX*1), Z15
+	VINSERTF64X4    $0x01, (R13)(BX*1), Z15, Z15
+	VUNPCKLPD       Z15, Z13, Z16
+	VUNPCKHPD       Z15, Z13, Z13
+	VSHUFF32X4      $0x88, Z16, Z14, Z15
+	VBROADCASTSD    (R8), Z17
+	VFMADD231PD     Z15, Z17, Z1
+	VBROADCASTSD    (R8)(DI*1), Z17
+	VFMADD231PD     Z15, Z17, Z3
+	VBROADCASTSD    (R8)(DI*2), Z17
+	VFMADD231PD     Z15, Z17, Z5
+	VBROADCASTSD    (SI), Z17
+	VFMADD231PD     Z15, Z17, Z7
+	VBROADCASTSD    (SI)(DI*1), Z17
+	VFMADD231PD     Z15, Z17, Z9
+	VBROADCASTSD    (SI)(DI*2), Z17
+	VFMADD231PD     Z15, Z17, Z11
+	VSHUFF32X4      $0x88, Z13, Z12, Z15
+	VBROADCASTSD    8(R8), Z17
+	VFMADD231PD     Z15, Z17, Z1
+	VBROADCASTSD    8(R8)(DI*1), Z17
+	VFMADD231PD     Z15, Z17, Z3
+	VBROADCASTSD    8(R8)(DI*2), Z17
+	VFMADD231PD     Z15, Z17, Z5
+	VBROADCASTSD    8(SI), Z17
+	VFMADD231PD     Z15, Z17, Z7
+	VBROADCASTSD    8(SI)(DI*1), Z17
+	VFMADD231PD     Z15, Z17, Z9
+	VBROADCASTSD    8(SI)(DI*2), Z17
+	VFMADD231PD     Z15, Z17, Z11
+	VSHUFF32X4      $0xdd, Z16, Z14, Z14
+	VBROADCASTSD    16(R8), Z15
+	VFMADD231PD     Z14, Z15, Z1
+	VBROADCASTSD    16(R8)(DI*1), Z15
+	VFMADD231PD     Z14, Z15, Z3
+	VBROADCASTSD    16(R8)(DI*2), Z15
+	VFMADD231PD     Z14, Z15, Z5
+	VBROADCASTSD    16(SI), Z15
+	VFMADD231PD     Z14, Z15, Z7
+	VBROADCASTSD    16(SI)(DI*1), Z15
+	VFMADD231PD     Z14, Z15, Z9
+	VBROADCASTSD    16(SI)(DI*2), Z15
+	VFMADD231PD     Z14, Z15, Z11
+	VSHUFF32X4      $0xdd, Z13, Z12, Z12
+	VBROADCASTSD    24(R8), Z13
+	VFMADD231PD     Z12, Z13, Z1
+	VBROADCASTSD    24(R8)(DI*1), Z13
+	VFMADD231PD     Z12, Z13, Z3
+	VBROADCASTSD    24(R8)(DI*2), Z13
+	VFMADD231PD     Z12, Z13, Z5
+	VBROADCASTSD    24(SI), Z13
+	VFMADD231PD     Z12, Z13, Z7
+	VBROADCASTSD    24(SI)(DI*1), Z13
+	VFMADD231PD     Z12, Z13, Z9
+	VBROADCASTSD    24(SI)(DI*2), Z13
+	VFMADD231PD     Z12, Z13, Z11
+	ADDQ            $0x20, R9
+	ADDQ            $0x20, R8
+	ADDQ            $0x20, SI
+	SUBQ            $0x04, R11
+	CMPQ            R11, $0x04
+	JGE             l817
+
+l818:
+	MOVQ    t+0(FP), SI
+	MOVQ    48(SI), SI
+	MOVQ    t+0(FP), DI
+	MOVQ    72(DI), DI
+	LEAQ    (SI)(CX*8), SI
+	LEAQ    (DI)(CX*8), DI
+	MOVQ    t+0(FP), R8
+	MOVQ    136(R8), R8
+	SHLQ    $0x03, R8
+	MOVQ    DI, R9
+	LEAQ    (DI)(R8*2), DI
+	ADDQ    R8, DI
+	MOVQ    t+0(FP), R10
+	MOVQ    128(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    SI, R11
+	LEAQ    (SI)(R10*2), SI
+	ADDQ    R10, SI
+	VADDPD  (R9), Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPD  64(R9), Z1, Z1
+	VMOVUPS Z1, 64(R11)
+	VADDPD  (R9)(R8*1), Z2, Z2
+	VMOVUPS Z2, (R11)(R10*1)
+	VADDPD  64(R9)(R8*1), Z3, Z3
+	VMOVUPS Z3, 64(R11)(R10*1)
+	VADDPD  (R9)(R8*2), Z4, Z4
+	VMOVUPS Z4, (R11)(R10*2)
+	VADDPD  64(R9)(R8*2), Z5, Z5
+	VMOVUPS Z5, 64(R11)(R10*2)
+	VADDPD  (DI), Z6, Z6
+	VMOVUPS Z6, (SI)
+	VADDPD  64(DI), Z7, Z7
+	VMOVUPS Z7, 64(SI)
+	VADDPD  (DI)(R8*1), Z8, Z8
+	VMOVUPS Z8, (SI)(R10*1)
+	VADDPD  64(DI)(R8*1), Z9, Z9
+	VMOVUPS Z9, 64(SI)(R10*1)
+	VADDPD  (DI)(R8*2), Z10, Z10
+	VMOVUPS Z10, (SI)(R10*2)
+	VADDPD  64(DI)(R8*2), Z11, Z11
+	VMOVUPS Z11, 64(SI)(R10*2)
+	ADDQ    $0x10, CX
+	CMPQ    CX, $0x10
+	JL      l816
 	VZEROUPPER
 	RET
 
-// func avx512Float64PackA(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
-// Requires: AVX, MMX+
-TEXT ·avx512Float64PackA(SB), NOSPLIT, $0-8
-	MOVQ   t+0(FP), AX
-	MOVQ   (AX), AX
-	MOVQ   t+0(FP), CX
-	MOVQ   24(CX), CX
-	MOVQ   t+0(FP), DX
-	MOVQ   64(DX), DX
-	SHLQ   $0x03, DX
-	MOVQ   t+0(FP), BX
-	MOVQ   48(BX), BX
-	IMUL3Q $0x00000030, BX, BX
-	MOVQ   t+0(FP), SI
-	MOVQ   48(SI), SI
-
-l733:
-	MOVQ CX, DI
-	MOVQ AX, R8
-	MOVQ t+0(FP), R9
-	MOVQ 56(R9), R9
-
-l734:
-	PREFETCHT1 (DI)(DX*8)
-	VMOVUPS    (DI), X0
-	VMOVUPS    X0, (R8)
-	VMOVUPS    16(DI), X0
-	VMOVUPS    X0, 16(R8)
-	VMOVUPS    32(DI), X0
-	VMOVUPS    X0, 32(R8)
-	ADDQ       $0x00000030, DI
-	ADDQ       BX, R8
-	DECQ       R9
-	JG         l734
-	ADDQ       DX, CX
-	ADDQ       $0x00000030, AX
-	DECQ       SI
-	JG         l733
-	VZEROUPPER
-	RET
-
-// func avx512Float64PackB(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
+// func avx512Float64Extend1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
 // Requires: AVX, AVX512F, MMX+
-TEXT ·avx512Float64PackB(SB), NOSPLIT, $0-8
-	MOVQ   t+0(FP), AX
-	MOVQ   (AX), AX
-	MOVQ   t+0(FP), CX
-	MOVQ   24(CX), CX
-	MOVQ   t+0(FP), DX
-	MOVQ   64(DX), DX
-	SHLQ   $0x03, DX
-	MOVQ   t+0(FP), BX
-	MOVQ   48(BX), BX
-	IMUL3Q $0x00000100, BX, BX
-	MOVQ   t+0(FP), SI
-	MOVQ   48(SI), SI
+TEXT ·avx512Float64Extend1Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
 
-l735:
-	MOVQ CX, DI
-	MOVQ AX, R8
-	MOVQ t+0(FP), R9
-	MOVQ 56(R9), R9
+l819:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x03, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l821
 
-l736:
-	PREFETCHT1 (DI)(DX*8)
-	PREFETCHT1 64(DI)(DX*8)
-	PREFETCHT1 128(DI)(DX*8)
-	PREFETCHT1 192(DI)(DX*8)
-	VMOVUPS    (DI), Z0
-	VMOVUPS    Z0, (R8)
-	VMOVUPS    64(DI), Z0
-	VMOVUPS    Z0, 64(R8)
-	VMOVUPS    128(DI), Z0
-	VMOVUPS    Z0, 128(R8)
-	VMOVUPS    192(DI), Z0
-	VMOVUPS    Z0, 192(R8)
-	ADDQ       $0x00000100, DI
-	ADDQ       BX, R8
-	DECQ       R9
-	JG         l736
-	ADDQ       DX, CX
-	ADDQ       $0x00000100, AX
-	DECQ       SI
-	JG         l735
+l820:
+	VMOVUPS      (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z5
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z6
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z7
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z8
+	VFMADD231PD  Z4, Z8, Z0
+	VFMADD231PD  Z5, Z8, Z1
+	VFMADD231PD  Z6, Z8, Z2
+	VFMADD231PD  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z5
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z6
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z7
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z8
+	VFMADD231PD  Z4, Z8, Z0
+	VFMADD231PD  Z5, Z8, Z1
+	VFMADD231PD  Z6, Z8, Z2
+	VFMADD231PD  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z5
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z6
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z7
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z8
+	VFMADD231PD  Z4, Z8, Z0
+	VFMADD231PD  Z5, Z8, Z1
+	VFMADD231PD  Z6, Z8, Z2
+	VFMADD231PD  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z5
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z6
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z7
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z8
+	VFMADD231PD  Z4, Z8, Z0
+	VFMADD231PD  Z5, Z8, Z1
+	VFMADD231PD  Z6, Z8, Z2
+	VFMADD231PD  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l820
+
+l821:
+	CMPQ R13, $0x01
+	JL   l823
+
+l822:
+	VMOVUPS      (R11), Z4
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z5
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z6
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z7
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z8
+	VFMADD231PD  Z4, Z8, Z0
+	VFMADD231PD  Z5, Z8, Z1
+	VFMADD231PD  Z6, Z8, Z2
+	VFMADD231PD  Z7, Z8, Z3
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l822
+
+l823:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l819
 	VZEROUPPER
 	RET
 
-// func avx512Float64PackBT(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int})
-// Requires: AVX, MMX+
-TEXT ·avx512Float64PackBT(SB), NOSPLIT, $0-8
+// func avx512Float64Extend2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float64Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
+	MOVQ 72(CX), CX
 	MOVQ t+0(FP), DX
-	MOVQ 64(DX), DX
+	MOVQ 112(DX), DX
 	SHLQ $0x03, DX
-	MOVQ t+0(FP), BX
-	MOVQ 56(BX), BX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
 
-l737:
-	MOVQ $0x00000010, SI
+l824:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x03, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l826
 
-l738:
-	MOVQ CX, R8
-	LEAQ (CX)(DX*2), R9
-	ADDQ DX, R9
-	MOVQ t+0(FP), DI
-	MOVQ 48(DI), R10
-	MOVQ AX, DI
-	LEAQ (CX)(DX*4), R11
+l825:
+	VMOVUPS      (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z9
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z10
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z11
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z12
+	VFMADD231PD  Z8, Z12, Z0
+	VFMADD231PD  Z9, Z12, Z1
+	VFMADD231PD  Z10, Z12, Z2
+	VFMADD231PD  Z11, Z12, Z3
+	VBROADCASTSD (R8)(DX*1), Z12
+	VFMADD231PD  Z8, Z12, Z4
+	VFMADD231PD  Z9, Z12, Z5
+	VFMADD231PD  Z10, Z12, Z6
+	VFMADD231PD  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z9
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z10
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z11
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z12
+	VFMADD231PD  Z8, Z12, Z0
+	VFMADD231PD  Z9, Z12, Z1
+	VFMADD231PD  Z10, Z12, Z2
+	VFMADD231PD  Z11, Z12, Z3
+	VBROADCASTSD (R8)(DX*1), Z12
+	VFMADD231PD  Z8, Z12, Z4
+	VFMADD231PD  Z9, Z12, Z5
+	VFMADD231PD  Z10, Z12, Z6
+	VFMADD231PD  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z9
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z10
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z11
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z12
+	VFMADD231PD  Z8, Z12, Z0
+	VFMADD231PD  Z9, Z12, Z1
+	VFMADD231PD  Z10, Z12, Z2
+	VFMADD231PD  Z11, Z12, Z3
+	VBROADCASTSD (R8)(DX*1), Z12
+	VFMADD231PD  Z8, Z12, Z4
+	VFMADD231PD  Z9, Z12, Z5
+	VFMADD231PD  Z10, Z12, Z6
+	VFMADD231PD  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z9
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z10
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z11
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z12
+	VFMADD231PD  Z8, Z12, Z0
+	VFMADD231PD  Z9, Z12, Z1
+	VFMADD231PD  Z10, Z12, Z2
+	VFMADD231PD  Z11, Z12, Z3
+	VBROADCASTSD (R8)(DX*1), Z12
+	VFMADD231PD  Z8, Z12, Z4
+	VFMADD231PD  Z9, Z12, Z5
+	VFMADD231PD  Z10, Z12, Z6
+	VFMADD231PD  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l825
 
-l739:
-	CMPQ       R10, $0x02
-	JL         l740
-	PREFETCHT1 (R11)
-	ADDQ       $0x20, R11
-	VMOVUPS    (R8), X0
-	VMOVUPS    (R8)(DX*1), X1
-	VUNPCKLPD  X1, X0, X2
-	VUNPCKHPD  X1, X0, X0
-	VMOVUPS    X2, (DI)
-	VMOVUPS    X0, 256(DI)
-	ADDQ       $0x00000010, R8
-	ADDQ       $0x00000010, R9
-	ADDQ       $0x00000200, DI
-	SUBQ       $0x02, R10
-	JMP        l739
+l826:
+	CMPQ R13, $0x01
+	JL   l828
 
-l740:
-l741:
-	CMPQ   R10, $0x01
-	JL     l742
-	VMOVSD (R8), X0
-	VMOVSD X0, (DI)
-	VMOVSD (R8)(DX*1), X0
-	VMOVSD X0, 8(DI)
-	ADDQ   $0x00000008, R8
-	ADDQ   $0x00000008, R9
-	ADDQ   $0x00000100, DI
-	SUBQ   $0x01, R10
-	JMP    l741
+l827:
+	VMOVUPS      (R11), Z8
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z9
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z10
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z11
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z12
+	VFMADD231PD  Z8, Z12, Z0
+	VFMADD231PD  Z9, Z12, Z1
+	VFMADD231PD  Z10, Z12, Z2
+	VFMADD231PD  Z11, Z12, Z3
+	VBROADCASTSD (R8)(DX*1), Z12
+	VFMADD231PD  Z8, Z12, Z4
+	VFMADD231PD  Z9, Z12, Z5
+	VFMADD231PD  Z10, Z12, Z6
+	VFMADD231PD  Z11, Z12, Z7
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l827
 
-l742:
-	LEAQ (CX)(DX*2), CX
-	ADDQ $0x10, AX
-	DECQ SI
-	JG   l738
-	LEAQ -240(DI), AX
-	DECQ BX
-	JG   l737
+l828:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l824
+	VZEROUPPER
+	RET
+
+// func avx512Float64Extend3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float64Extend3Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l829:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x03, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l831
+
+l830:
+	VMOVUPS      (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z13
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z14
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z15
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z16
+	VFMADD231PD  Z12, Z16, Z0
+	VFMADD231PD  Z13, Z16, Z1
+	VFMADD231PD  Z14, Z16, Z2
+	VFMADD231PD  Z15, Z16, Z3
+	VBROADCASTSD (R8)(DX*1), Z16
+	VFMADD231PD  Z12, Z16, Z4
+	VFMADD231PD  Z13, Z16, Z5
+	VFMADD231PD  Z14, Z16, Z6
+	VFMADD231PD  Z15, Z16, Z7
+	VBROADCASTSD (R8)(DX*2), Z16
+	VFMADD231PD  Z12, Z16, Z8
+	VFMADD231PD  Z13, Z16, Z9
+	VFMADD231PD  Z14, Z16, Z10
+	VFMADD231PD  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z13
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z14
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z15
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z16
+	VFMADD231PD  Z12, Z16, Z0
+	VFMADD231PD  Z13, Z16, Z1
+	VFMADD231PD  Z14, Z16, Z2
+	VFMADD231PD  Z15, Z16, Z3
+	VBROADCASTSD (R8)(DX*1), Z16
+	VFMADD231PD  Z12, Z16, Z4
+	VFMADD231PD  Z13, Z16, Z5
+	VFMADD231PD  Z14, Z16, Z6
+	VFMADD231PD  Z15, Z16, Z7
+	VBROADCASTSD (R8)(DX*2), Z16
+	VFMADD231PD  Z12, Z16, Z8
+	VFMADD231PD  Z13, Z16, Z9
+	VFMADD231PD  Z14, Z16, Z10
+	VFMADD231PD  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z13
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z14
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z15
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z16
+	VFMADD231PD  Z12, Z16, Z0
+	VFMADD231PD  Z13, Z16, Z1
+	VFMADD231PD  Z14, Z16, Z2
+	VFMADD231PD  Z15, Z16, Z3
+	VBROADCASTSD (R8)(DX*1), Z16
+	VFMADD231PD  Z12, Z16, Z4
+	VFMADD231PD  Z13, Z16, Z5
+	VFMADD231PD  Z14, Z16, Z6
+	VFMADD231PD  Z15, Z16, Z7
+	VBROADCASTSD (R8)(DX*2), Z16
+	VFMADD231PD  Z12, Z16, Z8
+	VFMADD231PD  Z13, Z16, Z9
+	VFMADD231PD  Z14, Z16, Z10
+	VFMADD231PD  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z13
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z14
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z15
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z16
+	VFMADD231PD  Z12, Z16, Z0
+	VFMADD231PD  Z13, Z16, Z1
+	VFMADD231PD  Z14, Z16, Z2
+	VFMADD231PD  Z15, Z16, Z3
+	VBROADCASTSD (R8)(DX*1), Z16
+	VFMADD231PD  Z12, Z16, Z4
+	VFMADD231PD  Z13, Z16, Z5
+	VFMADD231PD  Z14, Z16, Z6
+	VFMADD231PD  Z15, Z16, Z7
+	VBROADCASTSD (R8)(DX*2), Z16
+	VFMADD231PD  Z12, Z16, Z8
+	VFMADD231PD  Z13, Z16, Z9
+	VFMADD231PD  Z14, Z16, Z10
+	VFMADD231PD  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l830
+
+l831:
+	CMPQ R13, $0x01
+	JL   l833
+
+l832:
+	VMOVUPS      (R11), Z12
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z13
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z14
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z15
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z16
+	VFMADD231PD  Z12, Z16, Z0
+	VFMADD231PD  Z13, Z16, Z1
+	VFMADD231PD  Z14, Z16, Z2
+	VFMADD231PD  Z15, Z16, Z3
+	VBROADCASTSD (R8)(DX*1), Z16
+	VFMADD231PD  Z12, Z16, Z4
+	VFMADD231PD  Z13, Z16, Z5
+	VFMADD231PD  Z14, Z16, Z6
+	VFMADD231PD  Z15, Z16, Z7
+	VBROADCASTSD (R8)(DX*2), Z16
+	VFMADD231PD  Z12, Z16, Z8
+	VFMADD231PD  Z13, Z16, Z9
+	VFMADD231PD  Z14, Z16, Z10
+	VFMADD231PD  Z15, Z16, Z11
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l832
+
+l833:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l829
+	VZEROUPPER
+	RET
+
+// func avx512Float64Extend4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float64Extend4Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l834:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 192(R9), Z15
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x03, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l836
+
+l835:
+	VMOVUPS      (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z17
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z18
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z19
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z20
+	VFMADD231PD  Z16, Z20, Z0
+	VFMADD231PD  Z17, Z20, Z1
+	VFMADD231PD  Z18, Z20, Z2
+	VFMADD231PD  Z19, Z20, Z3
+	VBROADCASTSD (R8)(DX*1), Z20
+	VFMADD231PD  Z16, Z20, Z4
+	VFMADD231PD  Z17, Z20, Z5
+	VFMADD231PD  Z18, Z20, Z6
+	VFMADD231PD  Z19, Z20, Z7
+	VBROADCASTSD (R8)(DX*2), Z20
+	VFMADD231PD  Z16, Z20, Z8
+	VFMADD231PD  Z17, Z20, Z9
+	VFMADD231PD  Z18, Z20, Z10
+	VFMADD231PD  Z19, Z20, Z11
+	VBROADCASTSD (DI), Z20
+	VFMADD231PD  Z16, Z20, Z12
+	VFMADD231PD  Z17, Z20, Z13
+	VFMADD231PD  Z18, Z20, Z14
+	VFMADD231PD  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z17
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z18
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z19
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z20
+	VFMADD231PD  Z16, Z20, Z0
+	VFMADD231PD  Z17, Z20, Z1
+	VFMADD231PD  Z18, Z20, Z2
+	VFMADD231PD  Z19, Z20, Z3
+	VBROADCASTSD (R8)(DX*1), Z20
+	VFMADD231PD  Z16, Z20, Z4
+	VFMADD231PD  Z17, Z20, Z5
+	VFMADD231PD  Z18, Z20, Z6
+	VFMADD231PD  Z19, Z20, Z7
+	VBROADCASTSD (R8)(DX*2), Z20
+	VFMADD231PD  Z16, Z20, Z8
+	VFMADD231PD  Z17, Z20, Z9
+	VFMADD231PD  Z18, Z20, Z10
+	VFMADD231PD  Z19, Z20, Z11
+	VBROADCASTSD (DI), Z20
+	VFMADD231PD  Z16, Z20, Z12
+	VFMADD231PD  Z17, Z20, Z13
+	VFMADD231PD  Z18, Z20, Z14
+	VFMADD231PD  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z17
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z18
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z19
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z20
+	VFMADD231PD  Z16, Z20, Z0
+	VFMADD231PD  Z17, Z20, Z1
+	VFMADD231PD  Z18, Z20, Z2
+	VFMADD231PD  Z19, Z20, Z3
+	VBROADCASTSD (R8)(DX*1), Z20
+	VFMADD231PD  Z16, Z20, Z4
+	VFMADD231PD  Z17, Z20, Z5
+	VFMADD231PD  Z18, Z20, Z6
+	VFMADD231PD  Z19, Z20, Z7
+	VBROADCASTSD (R8)(DX*2), Z20
+	VFMADD231PD  Z16, Z20, Z8
+	VFMADD231PD  Z17, Z20, Z9
+	VFMADD231PD  Z18, Z20, Z10
+	VFMADD231PD  Z19, Z20, Z11
+	VBROADCASTSD (DI), Z20
+	VFMADD231PD  Z16, Z20, Z12
+	VFMADD231PD  Z17, Z20, Z13
+	VFMADD231PD  Z18, Z20, Z14
+	VFMADD231PD  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z17
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z18
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z19
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z20
+	VFMADD231PD  Z16, Z20, Z0
+	VFMADD231PD  Z17, Z20, Z1
+	VFMADD231PD  Z18, Z20, Z2
+	VFMADD231PD  Z19, Z20, Z3
+	VBROADCASTSD (R8)(DX*1), Z20
+	VFMADD231PD  Z16, Z20, Z4
+	VFMADD231PD  Z17, Z20, Z5
+	VFMADD231PD  Z18, Z20, Z6
+	VFMADD231PD  Z19, Z20, Z7
+	VBROADCASTSD (R8)(DX*2), Z20
+	VFMADD231PD  Z16, Z20, Z8
+	VFMADD231PD  Z17, Z20, Z9
+	VFMADD231PD  Z18, Z20, Z10
+	VFMADD231PD  Z19, Z20, Z11
+	VBROADCASTSD (DI), Z20
+	VFMADD231PD  Z16, Z20, Z12
+	VFMADD231PD  Z17, Z20, Z13
+	VFMADD231PD  Z18, Z20, Z14
+	VFMADD231PD  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l835
+
+l836:
+	CMPQ R13, $0x01
+	JL   l838
+
+l837:
+	VMOVUPS      (R11), Z16
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z17
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z18
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z19
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z20
+	VFMADD231PD  Z16, Z20, Z0
+	VFMADD231PD  Z17, Z20, Z1
+	VFMADD231PD  Z18, Z20, Z2
+	VFMADD231PD  Z19, Z20, Z3
+	VBROADCASTSD (R8)(DX*1), Z20
+	VFMADD231PD  Z16, Z20, Z4
+	VFMADD231PD  Z17, Z20, Z5
+	VFMADD231PD  Z18, Z20, Z6
+	VFMADD231PD  Z19, Z20, Z7
+	VBROADCASTSD (R8)(DX*2), Z20
+	VFMADD231PD  Z16, Z20, Z8
+	VFMADD231PD  Z17, Z20, Z9
+	VFMADD231PD  Z18, Z20, Z10
+	VFMADD231PD  Z19, Z20, Z11
+	VBROADCASTSD (DI), Z20
+	VFMADD231PD  Z16, Z20, Z12
+	VFMADD231PD  Z17, Z20, Z13
+	VFMADD231PD  Z18, Z20, Z14
+	VFMADD231PD  Z19, Z20, Z15
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l837
+
+l838:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	VMOVUPS Z12, (R9)
+	VMOVUPS Z13, 64(R9)
+	VMOVUPS Z14, 128(R9)
+	VMOVUPS Z15, 192(R9)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l834
+	VZEROUPPER
+	RET
+
+// func avx512Float64Extend5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float64Extend5Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l839:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 192(R9), Z15
+	VMOVUPS (R9)(DI*1), Z16
+	VMOVUPS 64(R9)(DI*1), Z17
+	VMOVUPS 128(R9)(DI*1), Z18
+	VMOVUPS 192(R9)(DI*1), Z19
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x03, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l841
+
+l840:
+	VMOVUPS      (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z21
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z22
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z23
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z24
+	VFMADD231PD  Z20, Z24, Z0
+	VFMADD231PD  Z21, Z24, Z1
+	VFMADD231PD  Z22, Z24, Z2
+	VFMADD231PD  Z23, Z24, Z3
+	VBROADCASTSD (R8)(DX*1), Z24
+	VFMADD231PD  Z20, Z24, Z4
+	VFMADD231PD  Z21, Z24, Z5
+	VFMADD231PD  Z22, Z24, Z6
+	VFMADD231PD  Z23, Z24, Z7
+	VBROADCASTSD (R8)(DX*2), Z24
+	VFMADD231PD  Z20, Z24, Z8
+	VFMADD231PD  Z21, Z24, Z9
+	VFMADD231PD  Z22, Z24, Z10
+	VFMADD231PD  Z23, Z24, Z11
+	VBROADCASTSD (DI), Z24
+	VFMADD231PD  Z20, Z24, Z12
+	VFMADD231PD  Z21, Z24, Z13
+	VFMADD231PD  Z22, Z24, Z14
+	VFMADD231PD  Z23, Z24, Z15
+	VBROADCASTSD (DI)(DX*1), Z24
+	VFMADD231PD  Z20, Z24, Z16
+	VFMADD231PD  Z21, Z24, Z17
+	VFMADD231PD  Z22, Z24, Z18
+	VFMADD231PD  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z21
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z22
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z23
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z24
+	VFMADD231PD  Z20, Z24, Z0
+	VFMADD231PD  Z21, Z24, Z1
+	VFMADD231PD  Z22, Z24, Z2
+	VFMADD231PD  Z23, Z24, Z3
+	VBROADCASTSD (R8)(DX*1), Z24
+	VFMADD231PD  Z20, Z24, Z4
+	VFMADD231PD  Z21, Z24, Z5
+	VFMADD231PD  Z22, Z24, Z6
+	VFMADD231PD  Z23, Z24, Z7
+	VBROADCASTSD (R8)(DX*2), Z24
+	VFMADD231PD  Z20, Z24, Z8
+	VFMADD231PD  Z21, Z24, Z9
+	VFMADD231PD  Z22, Z24, Z10
+	VFMADD231PD  Z23, Z24, Z11
+	VBROADCASTSD (DI), Z24
+	VFMADD231PD  Z20, Z24, Z12
+	VFMADD231PD  Z21, Z24, Z13
+	VFMADD231PD  Z22, Z24, Z14
+	VFMADD231PD  Z23, Z24, Z15
+	VBROADCASTSD (DI)(DX*1), Z24
+	VFMADD231PD  Z20, Z24, Z16
+	VFMADD231PD  Z21, Z24, Z17
+	VFMADD231PD  Z22, Z24, Z18
+	VFMADD231PD  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z21
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z22
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z23
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z24
+	VFMADD231PD  Z20, Z24, Z0
+	VFMADD231PD  Z21, Z24, Z1
+	VFMADD231PD  Z22, Z24, Z2
+	VFMADD231PD  Z23, Z24, Z3
+	VBROADCASTSD (R8)(DX*1), Z24
+	VFMADD231PD  Z20, Z24, Z4
+	VFMADD231PD  Z21, Z24, Z5
+	VFMADD231PD  Z22, Z24, Z6
+	VFMADD231PD  Z23, Z24, Z7
+	VBROADCASTSD (R8)(DX*2), Z24
+	VFMADD231PD  Z20, Z24, Z8
+	VFMADD231PD  Z21, Z24, Z9
+	VFMADD231PD  Z22, Z24, Z10
+	VFMADD231PD  Z23, Z24, Z11
+	VBROADCASTSD (DI), Z24
+	VFMADD231PD  Z20, Z24, Z12
+	VFMADD231PD  Z21, Z24, Z13
+	VFMADD231PD  Z22, Z24, Z14
+	VFMADD231PD  Z23, Z24, Z15
+	VBROADCASTSD (DI)(DX*1), Z24
+	VFMADD231PD  Z20, Z24, Z16
+	VFMADD231PD  Z21, Z24, Z17
+	VFMADD231PD  Z22, Z24, Z18
+	VFMADD231PD  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z21
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z22
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z23
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z24
+	VFMADD231PD  Z20, Z24, Z0
+	VFMADD231PD  Z21, Z24, Z1
+	VFMADD231PD  Z22, Z24, Z2
+	VFMADD231PD  Z23, Z24, Z3
+	VBROADCASTSD (R8)(DX*1), Z24
+	VFMADD231PD  Z20, Z24, Z4
+	VFMADD231PD  Z21, Z24, Z5
+	VFMADD231PD  Z22, Z24, Z6
+	VFMADD231PD  Z23, Z24, Z7
+	VBROADCASTSD (R8)(DX*2), Z24
+	VFMADD231PD  Z20, Z24, Z8
+	VFMADD231PD  Z21, Z24, Z9
+	VFMADD231PD  Z22, Z24, Z10
+	VFMADD231PD  Z23, Z24, Z11
+	VBROADCASTSD (DI), Z24
+	VFMADD231PD  Z20, Z24, Z12
+	VFMADD231PD  Z21, Z24, Z13
+	VFMADD231PD  Z22, Z24, Z14
+	VFMADD231PD  Z23, Z24, Z15
+	VBROADCASTSD (DI)(DX*1), Z24
+	VFMADD231PD  Z20, Z24, Z16
+	VFMADD231PD  Z21, Z24, Z17
+	VFMADD231PD  Z22, Z24, Z18
+	VFMADD231PD  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l840
+
+l841:
+	CMPQ R13, $0x01
+	JL   l843
+
+l842:
+	VMOVUPS      (R11), Z20
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z21
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z22
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z23
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z24
+	VFMADD231PD  Z20, Z24, Z0
+	VFMADD231PD  Z21, Z24, Z1
+	VFMADD231PD  Z22, Z24, Z2
+	VFMADD231PD  Z23, Z24, Z3
+	VBROADCASTSD (R8)(DX*1), Z24
+	VFMADD231PD  Z20, Z24, Z4
+	VFMADD231PD  Z21, Z24, Z5
+	VFMADD231PD  Z22, Z24, Z6
+	VFMADD231PD  Z23, Z24, Z7
+	VBROADCASTSD (R8)(DX*2), Z24
+	VFMADD231PD  Z20, Z24, Z8
+	VFMADD231PD  Z21, Z24, Z9
+	VFMADD231PD  Z22, Z24, Z10
+	VFMADD231PD  Z23, Z24, Z11
+	VBROADCASTSD (DI), Z24
+	VFMADD231PD  Z20, Z24, Z12
+	VFMADD231PD  Z21, Z24, Z13
+	VFMADD231PD  Z22, Z24, Z14
+	VFMADD231PD  Z23, Z24, Z15
+	VBROADCASTSD (DI)(DX*1), Z24
+	VFMADD231PD  Z20, Z24, Z16
+	VFMADD231PD  Z21, Z24, Z17
+	VFMADD231PD  Z22, Z24, Z18
+	VFMADD231PD  Z23, Z24, Z19
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l842
+
+l843:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	VMOVUPS Z12, (R9)
+	VMOVUPS Z13, 64(R9)
+	VMOVUPS Z14, 128(R9)
+	VMOVUPS Z15, 192(R9)
+	VMOVUPS Z16, (R9)(DI*1)
+	VMOVUPS Z17, 64(R9)(DI*1)
+	VMOVUPS Z18, 128(R9)(DI*1)
+	VMOVUPS Z19, 192(R9)(DI*1)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l839
+	VZEROUPPER
+	RET
+
+// func avx512Float64Extend6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float64Extend6Plain(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), AX
+	MOVQ 48(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 112(DX), DX
+	SHLQ $0x03, DX
+	XORQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 104(SI), SI
+
+l844:
+	MOVQ    t+0(FP), DI
+	MOVQ    136(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    CX, R8
+	LEAQ    (CX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS (R8), Z0
+	VMOVUPS 64(R8), Z1
+	VMOVUPS 128(R8), Z2
+	VMOVUPS 192(R8), Z3
+	VMOVUPS (R8)(DI*1), Z4
+	VMOVUPS 64(R8)(DI*1), Z5
+	VMOVUPS 128(R8)(DI*1), Z6
+	VMOVUPS 192(R8)(DI*1), Z7
+	VMOVUPS (R8)(DI*2), Z8
+	VMOVUPS 64(R8)(DI*2), Z9
+	VMOVUPS 128(R8)(DI*2), Z10
+	VMOVUPS 192(R8)(DI*2), Z11
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 192(R9), Z15
+	VMOVUPS (R9)(DI*1), Z16
+	VMOVUPS 64(R9)(DI*1), Z17
+	VMOVUPS 128(R9)(DI*1), Z18
+	VMOVUPS 192(R9)(DI*1), Z19
+	VMOVUPS (R9)(DI*2), Z20
+	VMOVUPS 64(R9)(DI*2), Z21
+	VMOVUPS 128(R9)(DI*2), Z22
+	VMOVUPS 192(R9)(DI*2), Z23
+	MOVQ    t+0(FP), DI
+	MOVQ    (DI), DI
+	MOVQ    DI, R8
+	LEAQ    (DI)(DX*2), DI
+	ADDQ    DX, DI
+	MOVQ    t+0(FP), R9
+	MOVQ    152(R9), R9
+	MOVQ    t+0(FP), R10
+	MOVQ    144(R10), R10
+	SHLQ    $0x03, R10
+	MOVQ    t+0(FP), R11
+	MOVQ    24(R11), R11
+	MOVQ    t+0(FP), R12
+	MOVQ    120(R12), R12
+	SHLQ    $0x03, R12
+	SUBQ    R11, R9
+	ADDQ    BX, R11
+	ADDQ    $0x00000100, BX
+	MOVQ    t+0(FP), R13
+	MOVQ    96(R13), R13
+	CMPQ    R13, $0x04
+	JL      l846
+
+l845:
+	VMOVUPS      (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z25
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z26
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z27
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z28
+	VFMADD231PD  Z24, Z28, Z0
+	VFMADD231PD  Z25, Z28, Z1
+	VFMADD231PD  Z26, Z28, Z2
+	VFMADD231PD  Z27, Z28, Z3
+	VBROADCASTSD (R8)(DX*1), Z28
+	VFMADD231PD  Z24, Z28, Z4
+	VFMADD231PD  Z25, Z28, Z5
+	VFMADD231PD  Z26, Z28, Z6
+	VFMADD231PD  Z27, Z28, Z7
+	VBROADCASTSD (R8)(DX*2), Z28
+	VFMADD231PD  Z24, Z28, Z8
+	VFMADD231PD  Z25, Z28, Z9
+	VFMADD231PD  Z26, Z28, Z10
+	VFMADD231PD  Z27, Z28, Z11
+	VBROADCASTSD (DI), Z28
+	VFMADD231PD  Z24, Z28, Z12
+	VFMADD231PD  Z25, Z28, Z13
+	VFMADD231PD  Z26, Z28, Z14
+	VFMADD231PD  Z27, Z28, Z15
+	VBROADCASTSD (DI)(DX*1), Z28
+	VFMADD231PD  Z24, Z28, Z16
+	VFMADD231PD  Z25, Z28, Z17
+	VFMADD231PD  Z26, Z28, Z18
+	VFMADD231PD  Z27, Z28, Z19
+	VBROADCASTSD (DI)(DX*2), Z28
+	VFMADD231PD  Z24, Z28, Z20
+	VFMADD231PD  Z25, Z28, Z21
+	VFMADD231PD  Z26, Z28, Z22
+	VFMADD231PD  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z25
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z26
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z27
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z28
+	VFMADD231PD  Z24, Z28, Z0
+	VFMADD231PD  Z25, Z28, Z1
+	VFMADD231PD  Z26, Z28, Z2
+	VFMADD231PD  Z27, Z28, Z3
+	VBROADCASTSD (R8)(DX*1), Z28
+	VFMADD231PD  Z24, Z28, Z4
+	VFMADD231PD  Z25, Z28, Z5
+	VFMADD231PD  Z26, Z28, Z6
+	VFMADD231PD  Z27, Z28, Z7
+	VBROADCASTSD (R8)(DX*2), Z28
+	VFMADD231PD  Z24, Z28, Z8
+	VFMADD231PD  Z25, Z28, Z9
+	VFMADD231PD  Z26, Z28, Z10
+	VFMADD231PD  Z27, Z28, Z11
+	VBROADCASTSD (DI), Z28
+	VFMADD231PD  Z24, Z28, Z12
+	VFMADD231PD  Z25, Z28, Z13
+	VFMADD231PD  Z26, Z28, Z14
+	VFMADD231PD  Z27, Z28, Z15
+	VBROADCASTSD (DI)(DX*1), Z28
+	VFMADD231PD  Z24, Z28, Z16
+	VFMADD231PD  Z25, Z28, Z17
+	VFMADD231PD  Z26, Z28, Z18
+	VFMADD231PD  Z27, Z28, Z19
+	VBROADCASTSD (DI)(DX*2), Z28
+	VFMADD231PD  Z24, Z28, Z20
+	VFMADD231PD  Z25, Z28, Z21
+	VFMADD231PD  Z26, Z28, Z22
+	VFMADD231PD  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z25
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z26
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z27
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z28
+	VFMADD231PD  Z24, Z28, Z0
+	VFMADD231PD  Z25, Z28, Z1
+	VFMADD231PD  Z26, Z28, Z2
+	VFMADD231PD  Z27, Z28, Z3
+	VBROADCASTSD (R8)(DX*1), Z28
+	VFMADD231PD  Z24, Z28, Z4
+	VFMADD231PD  Z25, Z28, Z5
+	VFMADD231PD  Z26, Z28, Z6
+	VFMADD231PD  Z27, Z28, Z7
+	VBROADCASTSD (R8)(DX*2), Z28
+	VFMADD231PD  Z24, Z28, Z8
+	VFMADD231PD  Z25, Z28, Z9
+	VFMADD231PD  Z26, Z28, Z10
+	VFMADD231PD  Z27, Z28, Z11
+	VBROADCASTSD (DI), Z28
+	VFMADD231PD  Z24, Z28, Z12
+	VFMADD231PD  Z25, Z28, Z13
+	VFMADD231PD  Z26, Z28, Z14
+	VFMADD231PD  Z27, Z28, Z15
+	VBROADCASTSD (DI)(DX*1), Z28
+	VFMADD231PD  Z24, Z28, Z16
+	VFMADD231PD  Z25, Z28, Z17
+	VFMADD231PD  Z26, Z28, Z18
+	VFMADD231PD  Z27, Z28, Z19
+	VBROADCASTSD (DI)(DX*2), Z28
+	VFMADD231PD  Z24, Z28, Z20
+	VFMADD231PD  Z25, Z28, Z21
+	VFMADD231PD  Z26, Z28, Z22
+	VFMADD231PD  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	VMOVUPS      (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z25
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z26
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z27
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z28
+	VFMADD231PD  Z24, Z28, Z0
+	VFMADD231PD  Z25, Z28, Z1
+	VFMADD231PD  Z26, Z28, Z2
+	VFMADD231PD  Z27, Z28, Z3
+	VBROADCASTSD (R8)(DX*1), Z28
+	VFMADD231PD  Z24, Z28, Z4
+	VFMADD231PD  Z25, Z28, Z5
+	VFMADD231PD  Z26, Z28, Z6
+	VFMADD231PD  Z27, Z28, Z7
+	VBROADCASTSD (R8)(DX*2), Z28
+	VFMADD231PD  Z24, Z28, Z8
+	VFMADD231PD  Z25, Z28, Z9
+	VFMADD231PD  Z26, Z28, Z10
+	VFMADD231PD  Z27, Z28, Z11
+	VBROADCASTSD (DI), Z28
+	VFMADD231PD  Z24, Z28, Z12
+	VFMADD231PD  Z25, Z28, Z13
+	VFMADD231PD  Z26, Z28, Z14
+	VFMADD231PD  Z27, Z28, Z15
+	VBROADCASTSD (DI)(DX*1), Z28
+	VFMADD231PD  Z24, Z28, Z16
+	VFMADD231PD  Z25, Z28, Z17
+	VFMADD231PD  Z26, Z28, Z18
+	VFMADD231PD  Z27, Z28, Z19
+	VBROADCASTSD (DI)(DX*2), Z28
+	VFMADD231PD  Z24, Z28, Z20
+	VFMADD231PD  Z25, Z28, Z21
+	VFMADD231PD  Z26, Z28, Z22
+	VFMADD231PD  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x04, R13
+	CMPQ         R13, $0x04
+	JGE          l845
+
+l846:
+	CMPQ R13, $0x01
+	JL   l848
+
+l847:
+	VMOVUPS      (R11), Z24
+	PREFETCHT1   (R11)(R9*1)
+	VMOVUPS      64(R11), Z25
+	PREFETCHT1   64(R11)(R9*1)
+	VMOVUPS      128(R11), Z26
+	PREFETCHT1   128(R11)(R9*1)
+	VMOVUPS      192(R11), Z27
+	PREFETCHT1   192(R11)(R9*1)
+	ADDQ         R12, R11
+	VBROADCASTSD (R8), Z28
+	VFMADD231PD  Z24, Z28, Z0
+	VFMADD231PD  Z25, Z28, Z1
+	VFMADD231PD  Z26, Z28, Z2
+	VFMADD231PD  Z27, Z28, Z3
+	VBROADCASTSD (R8)(DX*1), Z28
+	VFMADD231PD  Z24, Z28, Z4
+	VFMADD231PD  Z25, Z28, Z5
+	VFMADD231PD  Z26, Z28, Z6
+	VFMADD231PD  Z27, Z28, Z7
+	VBROADCASTSD (R8)(DX*2), Z28
+	VFMADD231PD  Z24, Z28, Z8
+	VFMADD231PD  Z25, Z28, Z9
+	VFMADD231PD  Z26, Z28, Z10
+	VFMADD231PD  Z27, Z28, Z11
+	VBROADCASTSD (DI), Z28
+	VFMADD231PD  Z24, Z28, Z12
+	VFMADD231PD  Z25, Z28, Z13
+	VFMADD231PD  Z26, Z28, Z14
+	VFMADD231PD  Z27, Z28, Z15
+	VBROADCASTSD (DI)(DX*1), Z28
+	VFMADD231PD  Z24, Z28, Z16
+	VFMADD231PD  Z25, Z28, Z17
+	VFMADD231PD  Z26, Z28, Z18
+	VFMADD231PD  Z27, Z28, Z19
+	VBROADCASTSD (DI)(DX*2), Z28
+	VFMADD231PD  Z24, Z28, Z20
+	VFMADD231PD  Z25, Z28, Z21
+	VFMADD231PD  Z26, Z28, Z22
+	VFMADD231PD  Z27, Z28, Z23
+	ADDQ         R10, R8
+	ADDQ         R10, DI
+	SUBQ         $0x01, R13
+	CMPQ         R13, $0x01
+	JGE          l847
+
+l848:
+	MOVQ    t+0(FP), DI
+	MOVQ    128(DI), DI
+	SHLQ    $0x03, DI
+	MOVQ    AX, R8
+	LEAQ    (AX)(DI*2), R9
+	ADDQ    DI, R9
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, (R8)(DI*1)
+	VMOVUPS Z5, 64(R8)(DI*1)
+	VMOVUPS Z6, 128(R8)(DI*1)
+	VMOVUPS Z7, 192(R8)(DI*1)
+	VMOVUPS Z8, (R8)(DI*2)
+	VMOVUPS Z9, 64(R8)(DI*2)
+	VMOVUPS Z10, 128(R8)(DI*2)
+	VMOVUPS Z11, 192(R8)(DI*2)
+	VMOVUPS Z12, (R9)
+	VMOVUPS Z13, 64(R9)
+	VMOVUPS Z14, 128(R9)
+	VMOVUPS Z15, 192(R9)
+	VMOVUPS Z16, (R9)(DI*1)
+	VMOVUPS Z17, 64(R9)(DI*1)
+	VMOVUPS Z18, 128(R9)(DI*1)
+	VMOVUPS Z19, 192(R9)(DI*1)
+	VMOVUPS Z20, (R9)(DI*2)
+	VMOVUPS Z21, 64(R9)(DI*2)
+	VMOVUPS Z22, 128(R9)(DI*2)
+	VMOVUPS Z23, 192(R9)(DI*2)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	DECQ    SI
+	JG      l844
 	VZEROUPPER
 	RET

@@ -419,76 +419,226 @@ func avx2Float32FunctionFill(t *Tile[float32])
 func avx2Float32Drain(t *Drain[float32])
 
 //go:noescape
-func avx2Float32Multiply1(t *Product[float32])
+func avx2Float32PackRowsPlain(t *Pack[float32])
 
 //go:noescape
-func avx2Float32Multiply2(t *Product[float32])
-
-//go:noescape
-func avx2Float32Multiply3(t *Product[float32])
-
-//go:noescape
-func avx2Float32Multiply4(t *Product[float32])
-
-//go:noescape
-func avx2Float32Multiply5(t *Product[float32])
-
-//go:noescape
-func avx2Float32Multiply6(t *Product[float32])
-
-//go:noescape
-func avx2Float32MultiplyPacked1(t *Product[float32])
-
-//go:noescape
-func avx2Float32MultiplyPacked2(t *Product[float32])
-
-//go:noescape
-func avx2Float32MultiplyPacked3(t *Product[float32])
-
-//go:noescape
-func avx2Float32MultiplyPacked4(t *Product[float32])
-
-//go:noescape
-func avx2Float32MultiplyPacked5(t *Product[float32])
-
-//go:noescape
-func avx2Float32MultiplyPacked6(t *Product[float32])
-
-//go:noescape
-func avx2Float32MultiplyInPlace1(t *Product[float32])
-
-//go:noescape
-func avx2Float32MultiplyInPlace2(t *Product[float32])
-
-//go:noescape
-func avx2Float32MultiplyInPlace3(t *Product[float32])
-
-//go:noescape
-func avx2Float32MultiplyInPlace4(t *Product[float32])
-
-//go:noescape
-func avx2Float32MultiplyInPlace5(t *Product[float32])
-
-//go:noescape
-func avx2Float32MultiplyInPlace6(t *Product[float32])
-
-//go:noescape
-func avx2Float32Dots1(t *Product[float32])
-
-//go:noescape
-func avx2Float32Dots2(t *Product[float32])
-
-//go:noescape
-func avx2Float32Dots3(t *Product[float32])
+func avx2Float32PackStripPlain(t *Pack[float32])
 
 //go:noescape
 func avx2Float32PackA(t *Pack[float32])
 
 //go:noescape
-func avx2Float32PackB(t *Pack[float32])
+func avx2Float32PackBT(t *Pack[float32])
 
 //go:noescape
-func avx2Float32PackBT(t *Pack[float32])
+func avx2Float32Multiply1Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Multiply2Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Multiply3Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Multiply4Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Multiply5Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Multiply6Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyPacked1Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyPacked2Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyPacked3Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyPacked4Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyPacked5Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyPacked6Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Narrow1Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Narrow2Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Narrow3Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Narrow4Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Narrow5Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Narrow6Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32NarrowPacked1Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32NarrowPacked2Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32NarrowPacked3Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32NarrowPacked4Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32NarrowPacked5Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32NarrowPacked6Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyInPlace1Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyInPlace2Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyInPlace3Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyInPlace4Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyInPlace5Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32MultiplyInPlace6Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots1Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots2Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots3Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots4Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots5Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots6Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend1Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend2Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend3Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend4Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend5Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend6Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32PackRowsFloat16(t *Pack[float32])
+
+//go:noescape
+func avx2Float32PackStripFloat16(t *Pack[float32])
+
+//go:noescape
+func avx2Float32Dots1Float16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots2Float16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots3Float16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots4Float16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots5Float16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots6Float16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend1Float16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend2Float16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend3Float16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend4Float16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend5Float16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend6Float16(t *Product[float32])
+
+//go:noescape
+func avx2Float32PackRowsBFloat16(t *Pack[float32])
+
+//go:noescape
+func avx2Float32PackStripBFloat16(t *Pack[float32])
+
+//go:noescape
+func avx2Float32Dots1BFloat16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots2BFloat16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots3BFloat16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots4BFloat16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots5BFloat16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Dots6BFloat16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend1BFloat16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend2BFloat16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend3BFloat16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend4BFloat16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend5BFloat16(t *Product[float32])
+
+//go:noescape
+func avx2Float32Extend6BFloat16(t *Product[float32])
 
 //go:noescape
 func avx2Float32FromFloat16(t *Convert)
@@ -608,40 +758,116 @@ var avx2Float32 = Set[float32]{
 	}),
 	Drain: avx2Float32Drain,
 	GEMM: GEMM[float32]{
-		Width: 16,
-		Depth: 256,
+		Width:  16,
+		Strip:  16,
+		Lanes:  8,
+		Depth:  256,
+		PackA:  avx2Float32PackA,
+		PackB:  avx2Float32PackRowsPlain,
+		PackBT: avx2Float32PackBT,
 		Multiply: [...]func(*Product[float32]){
-			avx2Float32Multiply1,
-			avx2Float32Multiply2,
-			avx2Float32Multiply3,
-			avx2Float32Multiply4,
-			avx2Float32Multiply5,
-			avx2Float32Multiply6,
+			avx2Float32Multiply1Plain,
+			avx2Float32Multiply2Plain,
+			avx2Float32Multiply3Plain,
+			avx2Float32Multiply4Plain,
+			avx2Float32Multiply5Plain,
+			avx2Float32Multiply6Plain,
 		},
 		MultiplyPacked: [...]func(*Product[float32]){
-			avx2Float32MultiplyPacked1,
-			avx2Float32MultiplyPacked2,
-			avx2Float32MultiplyPacked3,
-			avx2Float32MultiplyPacked4,
-			avx2Float32MultiplyPacked5,
-			avx2Float32MultiplyPacked6,
+			avx2Float32MultiplyPacked1Plain,
+			avx2Float32MultiplyPacked2Plain,
+			avx2Float32MultiplyPacked3Plain,
+			avx2Float32MultiplyPacked4Plain,
+			avx2Float32MultiplyPacked5Plain,
+			avx2Float32MultiplyPacked6Plain,
+		},
+		Narrow: [...]func(*Product[float32]){
+			avx2Float32Narrow1Plain,
+			avx2Float32Narrow2Plain,
+			avx2Float32Narrow3Plain,
+			avx2Float32Narrow4Plain,
+			avx2Float32Narrow5Plain,
+			avx2Float32Narrow6Plain,
+		},
+		NarrowPacked: [...]func(*Product[float32]){
+			avx2Float32NarrowPacked1Plain,
+			avx2Float32NarrowPacked2Plain,
+			avx2Float32NarrowPacked3Plain,
+			avx2Float32NarrowPacked4Plain,
+			avx2Float32NarrowPacked5Plain,
+			avx2Float32NarrowPacked6Plain,
 		},
 		MultiplyInPlace: [...]func(*Product[float32]){
-			avx2Float32MultiplyInPlace1,
-			avx2Float32MultiplyInPlace2,
-			avx2Float32MultiplyInPlace3,
-			avx2Float32MultiplyInPlace4,
-			avx2Float32MultiplyInPlace5,
-			avx2Float32MultiplyInPlace6,
+			avx2Float32MultiplyInPlace1Plain,
+			avx2Float32MultiplyInPlace2Plain,
+			avx2Float32MultiplyInPlace3Plain,
+			avx2Float32MultiplyInPlace4Plain,
+			avx2Float32MultiplyInPlace5Plain,
+			avx2Float32MultiplyInPlace6Plain,
 		},
-		Dots: [...]func(*Product[float32]){
-			avx2Float32Dots1,
-			avx2Float32Dots2,
-			avx2Float32Dots3,
+		Plain: Reader[float32]{
+			Step: 4,
+			Dots: [...]func(*Product[float32]){
+				avx2Float32Dots1Plain,
+				avx2Float32Dots2Plain,
+				avx2Float32Dots3Plain,
+				avx2Float32Dots4Plain,
+				avx2Float32Dots5Plain,
+				avx2Float32Dots6Plain,
+			},
+			Extend: [...]func(*Product[float32]){
+				avx2Float32Extend1Plain,
+				avx2Float32Extend2Plain,
+				avx2Float32Extend3Plain,
+				avx2Float32Extend4Plain,
+				avx2Float32Extend5Plain,
+				avx2Float32Extend6Plain,
+			},
+			PackRows:  avx2Float32PackRowsPlain,
+			PackStrip: avx2Float32PackStripPlain,
 		},
-		PackA:  avx2Float32PackA,
-		PackB:  avx2Float32PackB,
-		PackBT: avx2Float32PackBT,
+		Float16: Reader[float32]{
+			Step: 4,
+			Dots: [...]func(*Product[float32]){
+				avx2Float32Dots1Float16,
+				avx2Float32Dots2Float16,
+				avx2Float32Dots3Float16,
+				avx2Float32Dots4Float16,
+				avx2Float32Dots5Float16,
+				avx2Float32Dots6Float16,
+			},
+			Extend: [...]func(*Product[float32]){
+				avx2Float32Extend1Float16,
+				avx2Float32Extend2Float16,
+				avx2Float32Extend3Float16,
+				avx2Float32Extend4Float16,
+				avx2Float32Extend5Float16,
+				avx2Float32Extend6Float16,
+			},
+			PackRows:  avx2Float32PackRowsFloat16,
+			PackStrip: avx2Float32PackStripFloat16,
+		},
+		BFloat16: Reader[float32]{
+			Step: 8,
+			Dots: [...]func(*Product[float32]){
+				avx2Float32Dots1BFloat16,
+				avx2Float32Dots2BFloat16,
+				avx2Float32Dots3BFloat16,
+				avx2Float32Dots4BFloat16,
+				avx2Float32Dots5BFloat16,
+				avx2Float32Dots6BFloat16,
+			},
+			Extend: [...]func(*Product[float32]){
+				avx2Float32Extend1BFloat16,
+				avx2Float32Extend2BFloat16,
+				avx2Float32Extend3BFloat16,
+				avx2Float32Extend4BFloat16,
+				avx2Float32Extend5BFloat16,
+				avx2Float32Extend6BFloat16,
+			},
+			PackRows:  avx2Float32PackRowsBFloat16,
+			PackStrip: avx2Float32PackStripBFloat16,
+		},
 	},
 }
 
@@ -973,76 +1199,142 @@ func avx2Float64FunctionFill(t *Tile[float64])
 func avx2Float64Drain(t *Drain[float64])
 
 //go:noescape
-func avx2Float64Multiply1(t *Product[float64])
+func avx2Float64PackRowsPlain(t *Pack[float64])
 
 //go:noescape
-func avx2Float64Multiply2(t *Product[float64])
-
-//go:noescape
-func avx2Float64Multiply3(t *Product[float64])
-
-//go:noescape
-func avx2Float64Multiply4(t *Product[float64])
-
-//go:noescape
-func avx2Float64Multiply5(t *Product[float64])
-
-//go:noescape
-func avx2Float64Multiply6(t *Product[float64])
-
-//go:noescape
-func avx2Float64MultiplyPacked1(t *Product[float64])
-
-//go:noescape
-func avx2Float64MultiplyPacked2(t *Product[float64])
-
-//go:noescape
-func avx2Float64MultiplyPacked3(t *Product[float64])
-
-//go:noescape
-func avx2Float64MultiplyPacked4(t *Product[float64])
-
-//go:noescape
-func avx2Float64MultiplyPacked5(t *Product[float64])
-
-//go:noescape
-func avx2Float64MultiplyPacked6(t *Product[float64])
-
-//go:noescape
-func avx2Float64MultiplyInPlace1(t *Product[float64])
-
-//go:noescape
-func avx2Float64MultiplyInPlace2(t *Product[float64])
-
-//go:noescape
-func avx2Float64MultiplyInPlace3(t *Product[float64])
-
-//go:noescape
-func avx2Float64MultiplyInPlace4(t *Product[float64])
-
-//go:noescape
-func avx2Float64MultiplyInPlace5(t *Product[float64])
-
-//go:noescape
-func avx2Float64MultiplyInPlace6(t *Product[float64])
-
-//go:noescape
-func avx2Float64Dots1(t *Product[float64])
-
-//go:noescape
-func avx2Float64Dots2(t *Product[float64])
-
-//go:noescape
-func avx2Float64Dots3(t *Product[float64])
+func avx2Float64PackStripPlain(t *Pack[float64])
 
 //go:noescape
 func avx2Float64PackA(t *Pack[float64])
 
 //go:noescape
-func avx2Float64PackB(t *Pack[float64])
+func avx2Float64PackBT(t *Pack[float64])
 
 //go:noescape
-func avx2Float64PackBT(t *Pack[float64])
+func avx2Float64Multiply1Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Multiply2Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Multiply3Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Multiply4Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Multiply5Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Multiply6Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyPacked1Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyPacked2Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyPacked3Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyPacked4Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyPacked5Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyPacked6Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Narrow1Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Narrow2Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Narrow3Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Narrow4Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Narrow5Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Narrow6Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64NarrowPacked1Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64NarrowPacked2Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64NarrowPacked3Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64NarrowPacked4Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64NarrowPacked5Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64NarrowPacked6Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyInPlace1Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyInPlace2Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyInPlace3Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyInPlace4Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyInPlace5Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64MultiplyInPlace6Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Dots1Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Dots2Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Dots3Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Dots4Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Dots5Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Dots6Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Extend1Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Extend2Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Extend3Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Extend4Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Extend5Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64Extend6Plain(t *Product[float64])
 
 var avx2Float64 = Set[float64]{
 	Max:          Kernel[float64]{Rows: avx2Float64MaxRows, Columns: avx2Float64MaxColumns},
@@ -1105,40 +1397,74 @@ var avx2Float64 = Set[float64]{
 	}),
 	Drain: avx2Float64Drain,
 	GEMM: GEMM[float64]{
-		Width: 8,
-		Depth: 256,
+		Width:  8,
+		Strip:  8,
+		Lanes:  4,
+		Depth:  256,
+		PackA:  avx2Float64PackA,
+		PackB:  avx2Float64PackRowsPlain,
+		PackBT: avx2Float64PackBT,
 		Multiply: [...]func(*Product[float64]){
-			avx2Float64Multiply1,
-			avx2Float64Multiply2,
-			avx2Float64Multiply3,
-			avx2Float64Multiply4,
-			avx2Float64Multiply5,
-			avx2Float64Multiply6,
+			avx2Float64Multiply1Plain,
+			avx2Float64Multiply2Plain,
+			avx2Float64Multiply3Plain,
+			avx2Float64Multiply4Plain,
+			avx2Float64Multiply5Plain,
+			avx2Float64Multiply6Plain,
 		},
 		MultiplyPacked: [...]func(*Product[float64]){
-			avx2Float64MultiplyPacked1,
-			avx2Float64MultiplyPacked2,
-			avx2Float64MultiplyPacked3,
-			avx2Float64MultiplyPacked4,
-			avx2Float64MultiplyPacked5,
-			avx2Float64MultiplyPacked6,
+			avx2Float64MultiplyPacked1Plain,
+			avx2Float64MultiplyPacked2Plain,
+			avx2Float64MultiplyPacked3Plain,
+			avx2Float64MultiplyPacked4Plain,
+			avx2Float64MultiplyPacked5Plain,
+			avx2Float64MultiplyPacked6Plain,
+		},
+		Narrow: [...]func(*Product[float64]){
+			avx2Float64Narrow1Plain,
+			avx2Float64Narrow2Plain,
+			avx2Float64Narrow3Plain,
+			avx2Float64Narrow4Plain,
+			avx2Float64Narrow5Plain,
+			avx2Float64Narrow6Plain,
+		},
+		NarrowPacked: [...]func(*Product[float64]){
+			avx2Float64NarrowPacked1Plain,
+			avx2Float64NarrowPacked2Plain,
+			avx2Float64NarrowPacked3Plain,
+			avx2Float64NarrowPacked4Plain,
+			avx2Float64NarrowPacked5Plain,
+			avx2Float64NarrowPacked6Plain,
 		},
 		MultiplyInPlace: [...]func(*Product[float64]){
-			avx2Float64MultiplyInPlace1,
-			avx2Float64MultiplyInPlace2,
-			avx2Float64MultiplyInPlace3,
-			avx2Float64MultiplyInPlace4,
-			avx2Float64MultiplyInPlace5,
-			avx2Float64MultiplyInPlace6,
+			avx2Float64MultiplyInPlace1Plain,
+			avx2Float64MultiplyInPlace2Plain,
+			avx2Float64MultiplyInPlace3Plain,
+			avx2Float64MultiplyInPlace4Plain,
+			avx2Float64MultiplyInPlace5Plain,
+			avx2Float64MultiplyInPlace6Plain,
 		},
-		Dots: [...]func(*Product[float64]){
-			avx2Float64Dots1,
-			avx2Float64Dots2,
-			avx2Float64Dots3,
+		Plain: Reader[float64]{
+			Step: 2,
+			Dots: [...]func(*Product[float64]){
+				avx2Float64Dots1Plain,
+				avx2Float64Dots2Plain,
+				avx2Float64Dots3Plain,
+				avx2Float64Dots4Plain,
+				avx2Float64Dots5Plain,
+				avx2Float64Dots6Plain,
+			},
+			Extend: [...]func(*Product[float64]){
+				avx2Float64Extend1Plain,
+				avx2Float64Extend2Plain,
+				avx2Float64Extend3Plain,
+				avx2Float64Extend4Plain,
+				avx2Float64Extend5Plain,
+				avx2Float64Extend6Plain,
+			},
+			PackRows:  avx2Float64PackRowsPlain,
+			PackStrip: avx2Float64PackStripPlain,
 		},
-		PackA:  avx2Float64PackA,
-		PackB:  avx2Float64PackB,
-		PackBT: avx2Float64PackBT,
 	},
 }
 
@@ -1557,76 +1883,401 @@ func avx512Float32FunctionFill(t *Tile[float32])
 func avx512Float32Drain(t *Drain[float32])
 
 //go:noescape
-func avx512Float32Multiply1(t *Product[float32])
+func avx512Float32PackRowsPlain(t *Pack[float32])
 
 //go:noescape
-func avx512Float32Multiply2(t *Product[float32])
-
-//go:noescape
-func avx512Float32Multiply3(t *Product[float32])
-
-//go:noescape
-func avx512Float32Multiply4(t *Product[float32])
-
-//go:noescape
-func avx512Float32Multiply5(t *Product[float32])
-
-//go:noescape
-func avx512Float32Multiply6(t *Product[float32])
-
-//go:noescape
-func avx512Float32MultiplyPacked1(t *Product[float32])
-
-//go:noescape
-func avx512Float32MultiplyPacked2(t *Product[float32])
-
-//go:noescape
-func avx512Float32MultiplyPacked3(t *Product[float32])
-
-//go:noescape
-func avx512Float32MultiplyPacked4(t *Product[float32])
-
-//go:noescape
-func avx512Float32MultiplyPacked5(t *Product[float32])
-
-//go:noescape
-func avx512Float32MultiplyPacked6(t *Product[float32])
-
-//go:noescape
-func avx512Float32MultiplyInPlace1(t *Product[float32])
-
-//go:noescape
-func avx512Float32MultiplyInPlace2(t *Product[float32])
-
-//go:noescape
-func avx512Float32MultiplyInPlace3(t *Product[float32])
-
-//go:noescape
-func avx512Float32MultiplyInPlace4(t *Product[float32])
-
-//go:noescape
-func avx512Float32MultiplyInPlace5(t *Product[float32])
-
-//go:noescape
-func avx512Float32MultiplyInPlace6(t *Product[float32])
-
-//go:noescape
-func avx512Float32Dots1(t *Product[float32])
-
-//go:noescape
-func avx512Float32Dots2(t *Product[float32])
-
-//go:noescape
-func avx512Float32Dots3(t *Product[float32])
+func avx512Float32PackStripPlain(t *Pack[float32])
 
 //go:noescape
 func avx512Float32PackA(t *Pack[float32])
 
 //go:noescape
-func avx512Float32PackB(t *Pack[float32])
+func avx512Float32PackBT(t *Pack[float32])
 
 //go:noescape
-func avx512Float32PackBT(t *Pack[float32])
+func avx512Float32Multiply1Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Multiply2Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Multiply3Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Multiply4Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Multiply5Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Multiply6Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyPacked1Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyPacked2Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyPacked3Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyPacked4Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyPacked5Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyPacked6Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Narrow1Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Narrow2Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Narrow3Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Narrow4Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Narrow5Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Narrow6Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32NarrowPacked1Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32NarrowPacked2Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32NarrowPacked3Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32NarrowPacked4Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32NarrowPacked5Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32NarrowPacked6Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyInPlace1Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyInPlace2Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyInPlace3Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyInPlace4Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyInPlace5Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyInPlace6Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots1Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots2Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots3Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots4Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots5Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots6Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend1Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend2Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend3Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend4Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend5Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend6Plain(t *Product[float32])
+
+//go:noescape
+func avx512Float32PackRowsFloat16(t *Pack[float32])
+
+//go:noescape
+func avx512Float32PackStripFloat16(t *Pack[float32])
+
+//go:noescape
+func avx512Float32Dots1Float16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots2Float16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots3Float16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots4Float16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots5Float16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots6Float16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend1Float16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend2Float16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend3Float16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend4Float16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend5Float16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend6Float16(t *Product[float32])
+
+//go:noescape
+func avx512Float32PackRowsBFloat16(t *Pack[float32])
+
+//go:noescape
+func avx512Float32PackStripBFloat16(t *Pack[float32])
+
+//go:noescape
+func avx512Float32Dots1BFloat16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots2BFloat16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots3BFloat16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots4BFloat16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots5BFloat16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots6BFloat16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend1BFloat16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend2BFloat16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend3BFloat16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend4BFloat16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend5BFloat16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend6BFloat16(t *Product[float32])
+
+//go:noescape
+func avx512Float32Multiply1Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Multiply2Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Multiply3Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Multiply4Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Multiply5Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Multiply6Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyPacked1Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyPacked2Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyPacked3Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyPacked4Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyPacked5Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32MultiplyPacked6Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Narrow1Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Narrow2Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Narrow3Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Narrow4Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Narrow5Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Narrow6Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32NarrowPacked1Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32NarrowPacked2Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32NarrowPacked3Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32NarrowPacked4Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32NarrowPacked5Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32NarrowPacked6Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots1Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots2Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots3Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots4Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots5Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Dots6Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend1Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend2Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend3Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend4Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend5Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Extend6Pairs(t *Product[float32])
+
+//go:noescape
+func avx512Float32Interleave(t *Pack[float32])
+
+var avx512Pairs = GEMM[float32]{
+	Width:  64,
+	Strip:  16,
+	Lanes:  16,
+	Depth:  512,
+	PackA:  avx512Float32PackA,
+	PackB:  avx512Float32PackRowsPlain,
+	PackBT: avx512Float32PackBT,
+	Multiply: [...]func(*Product[float32]){
+		avx512Float32Multiply1Pairs,
+		avx512Float32Multiply2Pairs,
+		avx512Float32Multiply3Pairs,
+		avx512Float32Multiply4Pairs,
+		avx512Float32Multiply5Pairs,
+		avx512Float32Multiply6Pairs,
+	},
+	MultiplyPacked: [...]func(*Product[float32]){
+		avx512Float32MultiplyPacked1Pairs,
+		avx512Float32MultiplyPacked2Pairs,
+		avx512Float32MultiplyPacked3Pairs,
+		avx512Float32MultiplyPacked4Pairs,
+		avx512Float32MultiplyPacked5Pairs,
+		avx512Float32MultiplyPacked6Pairs,
+	},
+	Narrow: [...]func(*Product[float32]){
+		avx512Float32Narrow1Pairs,
+		avx512Float32Narrow2Pairs,
+		avx512Float32Narrow3Pairs,
+		avx512Float32Narrow4Pairs,
+		avx512Float32Narrow5Pairs,
+		avx512Float32Narrow6Pairs,
+	},
+	NarrowPacked: [...]func(*Product[float32]){
+		avx512Float32NarrowPacked1Pairs,
+		avx512Float32NarrowPacked2Pairs,
+		avx512Float32NarrowPacked3Pairs,
+		avx512Float32NarrowPacked4Pairs,
+		avx512Float32NarrowPacked5Pairs,
+		avx512Float32NarrowPacked6Pairs,
+	},
+	Plain: Reader[float32]{
+		Step: 8,
+		Dots: [...]func(*Product[float32]){
+			avx512Float32Dots1Pairs,
+			avx512Float32Dots2Pairs,
+			avx512Float32Dots3Pairs,
+			avx512Float32Dots4Pairs,
+			avx512Float32Dots5Pairs,
+			avx512Float32Dots6Pairs,
+		},
+		Extend: [...]func(*Product[float32]){
+			avx512Float32Extend1Pairs,
+			avx512Float32Extend2Pairs,
+			avx512Float32Extend3Pairs,
+			avx512Float32Extend4Pairs,
+			avx512Float32Extend5Pairs,
+			avx512Float32Extend6Pairs,
+		},
+		PackRows:  avx512Float32PackRowsPlain,
+		PackStrip: avx512Float32PackStripPlain,
+	},
+	Interleave: avx512Float32Interleave,
+}
 
 //go:noescape
 func avx512Float32FromFloat16(t *Convert)
@@ -1746,40 +2397,116 @@ var avx512Float32 = Set[float32]{
 	}),
 	Drain: avx512Float32Drain,
 	GEMM: GEMM[float32]{
-		Width: 64,
-		Depth: 512,
+		Width:  64,
+		Strip:  16,
+		Lanes:  16,
+		Depth:  512,
+		PackA:  avx512Float32PackA,
+		PackB:  avx512Float32PackRowsPlain,
+		PackBT: avx512Float32PackBT,
 		Multiply: [...]func(*Product[float32]){
-			avx512Float32Multiply1,
-			avx512Float32Multiply2,
-			avx512Float32Multiply3,
-			avx512Float32Multiply4,
-			avx512Float32Multiply5,
-			avx512Float32Multiply6,
+			avx512Float32Multiply1Plain,
+			avx512Float32Multiply2Plain,
+			avx512Float32Multiply3Plain,
+			avx512Float32Multiply4Plain,
+			avx512Float32Multiply5Plain,
+			avx512Float32Multiply6Plain,
 		},
 		MultiplyPacked: [...]func(*Product[float32]){
-			avx512Float32MultiplyPacked1,
-			avx512Float32MultiplyPacked2,
-			avx512Float32MultiplyPacked3,
-			avx512Float32MultiplyPacked4,
-			avx512Float32MultiplyPacked5,
-			avx512Float32MultiplyPacked6,
+			avx512Float32MultiplyPacked1Plain,
+			avx512Float32MultiplyPacked2Plain,
+			avx512Float32MultiplyPacked3Plain,
+			avx512Float32MultiplyPacked4Plain,
+			avx512Float32MultiplyPacked5Plain,
+			avx512Float32MultiplyPacked6Plain,
+		},
+		Narrow: [...]func(*Product[float32]){
+			avx512Float32Narrow1Plain,
+			avx512Float32Narrow2Plain,
+			avx512Float32Narrow3Plain,
+			avx512Float32Narrow4Plain,
+			avx512Float32Narrow5Plain,
+			avx512Float32Narrow6Plain,
+		},
+		NarrowPacked: [...]func(*Product[float32]){
+			avx512Float32NarrowPacked1Plain,
+			avx512Float32NarrowPacked2Plain,
+			avx512Float32NarrowPacked3Plain,
+			avx512Float32NarrowPacked4Plain,
+			avx512Float32NarrowPacked5Plain,
+			avx512Float32NarrowPacked6Plain,
 		},
 		MultiplyInPlace: [...]func(*Product[float32]){
-			avx512Float32MultiplyInPlace1,
-			avx512Float32MultiplyInPlace2,
-			avx512Float32MultiplyInPlace3,
-			avx512Float32MultiplyInPlace4,
-			avx512Float32MultiplyInPlace5,
-			avx512Float32MultiplyInPlace6,
+			avx512Float32MultiplyInPlace1Plain,
+			avx512Float32MultiplyInPlace2Plain,
+			avx512Float32MultiplyInPlace3Plain,
+			avx512Float32MultiplyInPlace4Plain,
+			avx512Float32MultiplyInPlace5Plain,
+			avx512Float32MultiplyInPlace6Plain,
 		},
-		Dots: [...]func(*Product[float32]){
-			avx512Float32Dots1,
-			avx512Float32Dots2,
-			avx512Float32Dots3,
+		Plain: Reader[float32]{
+			Step: 8,
+			Dots: [...]func(*Product[float32]){
+				avx512Float32Dots1Plain,
+				avx512Float32Dots2Plain,
+				avx512Float32Dots3Plain,
+				avx512Float32Dots4Plain,
+				avx512Float32Dots5Plain,
+				avx512Float32Dots6Plain,
+			},
+			Extend: [...]func(*Product[float32]){
+				avx512Float32Extend1Plain,
+				avx512Float32Extend2Plain,
+				avx512Float32Extend3Plain,
+				avx512Float32Extend4Plain,
+				avx512Float32Extend5Plain,
+				avx512Float32Extend6Plain,
+			},
+			PackRows:  avx512Float32PackRowsPlain,
+			PackStrip: avx512Float32PackStripPlain,
 		},
-		PackA:  avx512Float32PackA,
-		PackB:  avx512Float32PackB,
-		PackBT: avx512Float32PackBT,
+		Float16: Reader[float32]{
+			Step: 8,
+			Dots: [...]func(*Product[float32]){
+				avx512Float32Dots1Float16,
+				avx512Float32Dots2Float16,
+				avx512Float32Dots3Float16,
+				avx512Float32Dots4Float16,
+				avx512Float32Dots5Float16,
+				avx512Float32Dots6Float16,
+			},
+			Extend: [...]func(*Product[float32]){
+				avx512Float32Extend1Float16,
+				avx512Float32Extend2Float16,
+				avx512Float32Extend3Float16,
+				avx512Float32Extend4Float16,
+				avx512Float32Extend5Float16,
+				avx512Float32Extend6Float16,
+			},
+			PackRows:  avx512Float32PackRowsFloat16,
+			PackStrip: avx512Float32PackStripFloat16,
+		},
+		BFloat16: Reader[float32]{
+			Step: 16,
+			Dots: [...]func(*Product[float32]){
+				avx512Float32Dots1BFloat16,
+				avx512Float32Dots2BFloat16,
+				avx512Float32Dots3BFloat16,
+				avx512Float32Dots4BFloat16,
+				avx512Float32Dots5BFloat16,
+				avx512Float32Dots6BFloat16,
+			},
+			Extend: [...]func(*Product[float32]){
+				avx512Float32Extend1BFloat16,
+				avx512Float32Extend2BFloat16,
+				avx512Float32Extend3BFloat16,
+				avx512Float32Extend4BFloat16,
+				avx512Float32Extend5BFloat16,
+				avx512Float32Extend6BFloat16,
+			},
+			PackRows:  avx512Float32PackRowsBFloat16,
+			PackStrip: avx512Float32PackStripBFloat16,
+		},
 	},
 }
 
@@ -2111,76 +2838,142 @@ func avx512Float64FunctionFill(t *Tile[float64])
 func avx512Float64Drain(t *Drain[float64])
 
 //go:noescape
-func avx512Float64Multiply1(t *Product[float64])
+func avx512Float64PackRowsPlain(t *Pack[float64])
 
 //go:noescape
-func avx512Float64Multiply2(t *Product[float64])
-
-//go:noescape
-func avx512Float64Multiply3(t *Product[float64])
-
-//go:noescape
-func avx512Float64Multiply4(t *Product[float64])
-
-//go:noescape
-func avx512Float64Multiply5(t *Product[float64])
-
-//go:noescape
-func avx512Float64Multiply6(t *Product[float64])
-
-//go:noescape
-func avx512Float64MultiplyPacked1(t *Product[float64])
-
-//go:noescape
-func avx512Float64MultiplyPacked2(t *Product[float64])
-
-//go:noescape
-func avx512Float64MultiplyPacked3(t *Product[float64])
-
-//go:noescape
-func avx512Float64MultiplyPacked4(t *Product[float64])
-
-//go:noescape
-func avx512Float64MultiplyPacked5(t *Product[float64])
-
-//go:noescape
-func avx512Float64MultiplyPacked6(t *Product[float64])
-
-//go:noescape
-func avx512Float64MultiplyInPlace1(t *Product[float64])
-
-//go:noescape
-func avx512Float64MultiplyInPlace2(t *Product[float64])
-
-//go:noescape
-func avx512Float64MultiplyInPlace3(t *Product[float64])
-
-//go:noescape
-func avx512Float64MultiplyInPlace4(t *Product[float64])
-
-//go:noescape
-func avx512Float64MultiplyInPlace5(t *Product[float64])
-
-//go:noescape
-func avx512Float64MultiplyInPlace6(t *Product[float64])
-
-//go:noescape
-func avx512Float64Dots1(t *Product[float64])
-
-//go:noescape
-func avx512Float64Dots2(t *Product[float64])
-
-//go:noescape
-func avx512Float64Dots3(t *Product[float64])
+func avx512Float64PackStripPlain(t *Pack[float64])
 
 //go:noescape
 func avx512Float64PackA(t *Pack[float64])
 
 //go:noescape
-func avx512Float64PackB(t *Pack[float64])
+func avx512Float64PackBT(t *Pack[float64])
 
 //go:noescape
-func avx512Float64PackBT(t *Pack[float64])
+func avx512Float64Multiply1Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Multiply2Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Multiply3Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Multiply4Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Multiply5Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Multiply6Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyPacked1Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyPacked2Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyPacked3Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyPacked4Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyPacked5Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyPacked6Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Narrow1Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Narrow2Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Narrow3Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Narrow4Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Narrow5Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Narrow6Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64NarrowPacked1Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64NarrowPacked2Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64NarrowPacked3Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64NarrowPacked4Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64NarrowPacked5Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64NarrowPacked6Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyInPlace1Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyInPlace2Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyInPlace3Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyInPlace4Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyInPlace5Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64MultiplyInPlace6Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Dots1Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Dots2Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Dots3Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Dots4Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Dots5Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Dots6Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Extend1Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Extend2Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Extend3Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Extend4Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Extend5Plain(t *Product[float64])
+
+//go:noescape
+func avx512Float64Extend6Plain(t *Product[float64])
 
 var avx512Float64 = Set[float64]{
 	Max:          Kernel[float64]{Rows: avx512Float64MaxRows, Columns: avx512Float64MaxColumns},
@@ -2243,39 +3036,73 @@ var avx512Float64 = Set[float64]{
 	}),
 	Drain: avx512Float64Drain,
 	GEMM: GEMM[float64]{
-		Width: 32,
-		Depth: 512,
+		Width:  32,
+		Strip:  8,
+		Lanes:  8,
+		Depth:  512,
+		PackA:  avx512Float64PackA,
+		PackB:  avx512Float64PackRowsPlain,
+		PackBT: avx512Float64PackBT,
 		Multiply: [...]func(*Product[float64]){
-			avx512Float64Multiply1,
-			avx512Float64Multiply2,
-			avx512Float64Multiply3,
-			avx512Float64Multiply4,
-			avx512Float64Multiply5,
-			avx512Float64Multiply6,
+			avx512Float64Multiply1Plain,
+			avx512Float64Multiply2Plain,
+			avx512Float64Multiply3Plain,
+			avx512Float64Multiply4Plain,
+			avx512Float64Multiply5Plain,
+			avx512Float64Multiply6Plain,
 		},
 		MultiplyPacked: [...]func(*Product[float64]){
-			avx512Float64MultiplyPacked1,
-			avx512Float64MultiplyPacked2,
-			avx512Float64MultiplyPacked3,
-			avx512Float64MultiplyPacked4,
-			avx512Float64MultiplyPacked5,
-			avx512Float64MultiplyPacked6,
+			avx512Float64MultiplyPacked1Plain,
+			avx512Float64MultiplyPacked2Plain,
+			avx512Float64MultiplyPacked3Plain,
+			avx512Float64MultiplyPacked4Plain,
+			avx512Float64MultiplyPacked5Plain,
+			avx512Float64MultiplyPacked6Plain,
+		},
+		Narrow: [...]func(*Product[float64]){
+			avx512Float64Narrow1Plain,
+			avx512Float64Narrow2Plain,
+			avx512Float64Narrow3Plain,
+			avx512Float64Narrow4Plain,
+			avx512Float64Narrow5Plain,
+			avx512Float64Narrow6Plain,
+		},
+		NarrowPacked: [...]func(*Product[float64]){
+			avx512Float64NarrowPacked1Plain,
+			avx512Float64NarrowPacked2Plain,
+			avx512Float64NarrowPacked3Plain,
+			avx512Float64NarrowPacked4Plain,
+			avx512Float64NarrowPacked5Plain,
+			avx512Float64NarrowPacked6Plain,
 		},
 		MultiplyInPlace: [...]func(*Product[float64]){
-			avx512Float64MultiplyInPlace1,
-			avx512Float64MultiplyInPlace2,
-			avx512Float64MultiplyInPlace3,
-			avx512Float64MultiplyInPlace4,
-			avx512Float64MultiplyInPlace5,
-			avx512Float64MultiplyInPlace6,
+			avx512Float64MultiplyInPlace1Plain,
+			avx512Float64MultiplyInPlace2Plain,
+			avx512Float64MultiplyInPlace3Plain,
+			avx512Float64MultiplyInPlace4Plain,
+			avx512Float64MultiplyInPlace5Plain,
+			avx512Float64MultiplyInPlace6Plain,
 		},
-		Dots: [...]func(*Product[float64]){
-			avx512Float64Dots1,
-			avx512Float64Dots2,
-			avx512Float64Dots3,
+		Plain: Reader[float64]{
+			Step: 4,
+			Dots: [...]func(*Product[float64]){
+				avx512Float64Dots1Plain,
+				avx512Float64Dots2Plain,
+				avx512Float64Dots3Plain,
+				avx512Float64Dots4Plain,
+				avx512Float64Dots5Plain,
+				avx512Float64Dots6Plain,
+			},
+			Extend: [...]func(*Product[float64]){
+				avx512Float64Extend1Plain,
+				avx512Float64Extend2Plain,
+				avx512Float64Extend3Plain,
+				avx512Float64Extend4Plain,
+				avx512Float64Extend5Plain,
+				avx512Float64Extend6Plain,
+			},
+			PackRows:  avx512Float64PackRowsPlain,
+			PackStrip: avx512Float64PackStripPlain,
 		},
-		PackA:  avx512Float64PackA,
-		PackB:  avx512Float64PackB,
-		PackBT: avx512Float64PackBT,
 	},
 }

@@ -404,76 +404,226 @@ func neonFloat32FunctionFill(t *Tile[float32])
 func neonFloat32Drain(t *Drain[float32])
 
 //go:noescape
-func neonFloat32Multiply1(t *Product[float32])
+func neonFloat32PackRowsPlain(t *Pack[float32])
 
 //go:noescape
-func neonFloat32Multiply2(t *Product[float32])
-
-//go:noescape
-func neonFloat32Multiply3(t *Product[float32])
-
-//go:noescape
-func neonFloat32Multiply4(t *Product[float32])
-
-//go:noescape
-func neonFloat32Multiply5(t *Product[float32])
-
-//go:noescape
-func neonFloat32Multiply6(t *Product[float32])
-
-//go:noescape
-func neonFloat32MultiplyPacked1(t *Product[float32])
-
-//go:noescape
-func neonFloat32MultiplyPacked2(t *Product[float32])
-
-//go:noescape
-func neonFloat32MultiplyPacked3(t *Product[float32])
-
-//go:noescape
-func neonFloat32MultiplyPacked4(t *Product[float32])
-
-//go:noescape
-func neonFloat32MultiplyPacked5(t *Product[float32])
-
-//go:noescape
-func neonFloat32MultiplyPacked6(t *Product[float32])
-
-//go:noescape
-func neonFloat32MultiplyInPlace1(t *Product[float32])
-
-//go:noescape
-func neonFloat32MultiplyInPlace2(t *Product[float32])
-
-//go:noescape
-func neonFloat32MultiplyInPlace3(t *Product[float32])
-
-//go:noescape
-func neonFloat32MultiplyInPlace4(t *Product[float32])
-
-//go:noescape
-func neonFloat32MultiplyInPlace5(t *Product[float32])
-
-//go:noescape
-func neonFloat32MultiplyInPlace6(t *Product[float32])
-
-//go:noescape
-func neonFloat32Dots1(t *Product[float32])
-
-//go:noescape
-func neonFloat32Dots2(t *Product[float32])
-
-//go:noescape
-func neonFloat32Dots3(t *Product[float32])
+func neonFloat32PackStripPlain(t *Pack[float32])
 
 //go:noescape
 func neonFloat32PackA(t *Pack[float32])
 
 //go:noescape
-func neonFloat32PackB(t *Pack[float32])
+func neonFloat32PackBT(t *Pack[float32])
 
 //go:noescape
-func neonFloat32PackBT(t *Pack[float32])
+func neonFloat32Multiply1Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Multiply2Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Multiply3Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Multiply4Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Multiply5Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Multiply6Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32MultiplyPacked1Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32MultiplyPacked2Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32MultiplyPacked3Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32MultiplyPacked4Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32MultiplyPacked5Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32MultiplyPacked6Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Narrow1Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Narrow2Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Narrow3Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Narrow4Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Narrow5Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Narrow6Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32NarrowPacked1Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32NarrowPacked2Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32NarrowPacked3Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32NarrowPacked4Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32NarrowPacked5Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32NarrowPacked6Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32MultiplyInPlace1Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32MultiplyInPlace2Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32MultiplyInPlace3Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32MultiplyInPlace4Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32MultiplyInPlace5Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32MultiplyInPlace6Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots1Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots2Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots3Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots4Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots5Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots6Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend1Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend2Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend3Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend4Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend5Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend6Plain(t *Product[float32])
+
+//go:noescape
+func neonFloat32PackRowsFloat16(t *Pack[float32])
+
+//go:noescape
+func neonFloat32PackStripFloat16(t *Pack[float32])
+
+//go:noescape
+func neonFloat32Dots1Float16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots2Float16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots3Float16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots4Float16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots5Float16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots6Float16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend1Float16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend2Float16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend3Float16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend4Float16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend5Float16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend6Float16(t *Product[float32])
+
+//go:noescape
+func neonFloat32PackRowsBFloat16(t *Pack[float32])
+
+//go:noescape
+func neonFloat32PackStripBFloat16(t *Pack[float32])
+
+//go:noescape
+func neonFloat32Dots1BFloat16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots2BFloat16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots3BFloat16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots4BFloat16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots5BFloat16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Dots6BFloat16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend1BFloat16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend2BFloat16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend3BFloat16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend4BFloat16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend5BFloat16(t *Product[float32])
+
+//go:noescape
+func neonFloat32Extend6BFloat16(t *Product[float32])
 
 //go:noescape
 func neonFloat32FromFloat16(t *Convert)
@@ -593,40 +743,116 @@ var neonFloat32 = Set[float32]{
 	}),
 	Drain: neonFloat32Drain,
 	GEMM: GEMM[float32]{
-		Width: 16,
-		Depth: 512,
+		Width:  16,
+		Strip:  16,
+		Lanes:  4,
+		Depth:  512,
+		PackA:  neonFloat32PackA,
+		PackB:  neonFloat32PackRowsPlain,
+		PackBT: neonFloat32PackBT,
 		Multiply: [...]func(*Product[float32]){
-			neonFloat32Multiply1,
-			neonFloat32Multiply2,
-			neonFloat32Multiply3,
-			neonFloat32Multiply4,
-			neonFloat32Multiply5,
-			neonFloat32Multiply6,
+			neonFloat32Multiply1Plain,
+			neonFloat32Multiply2Plain,
+			neonFloat32Multiply3Plain,
+			neonFloat32Multiply4Plain,
+			neonFloat32Multiply5Plain,
+			neonFloat32Multiply6Plain,
 		},
 		MultiplyPacked: [...]func(*Product[float32]){
-			neonFloat32MultiplyPacked1,
-			neonFloat32MultiplyPacked2,
-			neonFloat32MultiplyPacked3,
-			neonFloat32MultiplyPacked4,
-			neonFloat32MultiplyPacked5,
-			neonFloat32MultiplyPacked6,
+			neonFloat32MultiplyPacked1Plain,
+			neonFloat32MultiplyPacked2Plain,
+			neonFloat32MultiplyPacked3Plain,
+			neonFloat32MultiplyPacked4Plain,
+			neonFloat32MultiplyPacked5Plain,
+			neonFloat32MultiplyPacked6Plain,
+		},
+		Narrow: [...]func(*Product[float32]){
+			neonFloat32Narrow1Plain,
+			neonFloat32Narrow2Plain,
+			neonFloat32Narrow3Plain,
+			neonFloat32Narrow4Plain,
+			neonFloat32Narrow5Plain,
+			neonFloat32Narrow6Plain,
+		},
+		NarrowPacked: [...]func(*Product[float32]){
+			neonFloat32NarrowPacked1Plain,
+			neonFloat32NarrowPacked2Plain,
+			neonFloat32NarrowPacked3Plain,
+			neonFloat32NarrowPacked4Plain,
+			neonFloat32NarrowPacked5Plain,
+			neonFloat32NarrowPacked6Plain,
 		},
 		MultiplyInPlace: [...]func(*Product[float32]){
-			neonFloat32MultiplyInPlace1,
-			neonFloat32MultiplyInPlace2,
-			neonFloat32MultiplyInPlace3,
-			neonFloat32MultiplyInPlace4,
-			neonFloat32MultiplyInPlace5,
-			neonFloat32MultiplyInPlace6,
+			neonFloat32MultiplyInPlace1Plain,
+			neonFloat32MultiplyInPlace2Plain,
+			neonFloat32MultiplyInPlace3Plain,
+			neonFloat32MultiplyInPlace4Plain,
+			neonFloat32MultiplyInPlace5Plain,
+			neonFloat32MultiplyInPlace6Plain,
 		},
-		Dots: [...]func(*Product[float32]){
-			neonFloat32Dots1,
-			neonFloat32Dots2,
-			neonFloat32Dots3,
+		Plain: Reader[float32]{
+			Step: 4,
+			Dots: [...]func(*Product[float32]){
+				neonFloat32Dots1Plain,
+				neonFloat32Dots2Plain,
+				neonFloat32Dots3Plain,
+				neonFloat32Dots4Plain,
+				neonFloat32Dots5Plain,
+				neonFloat32Dots6Plain,
+			},
+			Extend: [...]func(*Product[float32]){
+				neonFloat32Extend1Plain,
+				neonFloat32Extend2Plain,
+				neonFloat32Extend3Plain,
+				neonFloat32Extend4Plain,
+				neonFloat32Extend5Plain,
+				neonFloat32Extend6Plain,
+			},
+			PackRows:  neonFloat32PackRowsPlain,
+			PackStrip: neonFloat32PackStripPlain,
 		},
-		PackA:  neonFloat32PackA,
-		PackB:  neonFloat32PackB,
-		PackBT: neonFloat32PackBT,
+		Float16: Reader[float32]{
+			Step: 4,
+			Dots: [...]func(*Product[float32]){
+				neonFloat32Dots1Float16,
+				neonFloat32Dots2Float16,
+				neonFloat32Dots3Float16,
+				neonFloat32Dots4Float16,
+				neonFloat32Dots5Float16,
+				neonFloat32Dots6Float16,
+			},
+			Extend: [...]func(*Product[float32]){
+				neonFloat32Extend1Float16,
+				neonFloat32Extend2Float16,
+				neonFloat32Extend3Float16,
+				neonFloat32Extend4Float16,
+				neonFloat32Extend5Float16,
+				neonFloat32Extend6Float16,
+			},
+			PackRows:  neonFloat32PackRowsFloat16,
+			PackStrip: neonFloat32PackStripFloat16,
+		},
+		BFloat16: Reader[float32]{
+			Step: 4,
+			Dots: [...]func(*Product[float32]){
+				neonFloat32Dots1BFloat16,
+				neonFloat32Dots2BFloat16,
+				neonFloat32Dots3BFloat16,
+				neonFloat32Dots4BFloat16,
+				neonFloat32Dots5BFloat16,
+				neonFloat32Dots6BFloat16,
+			},
+			Extend: [...]func(*Product[float32]){
+				neonFloat32Extend1BFloat16,
+				neonFloat32Extend2BFloat16,
+				neonFloat32Extend3BFloat16,
+				neonFloat32Extend4BFloat16,
+				neonFloat32Extend5BFloat16,
+				neonFloat32Extend6BFloat16,
+			},
+			PackRows:  neonFloat32PackRowsBFloat16,
+			PackStrip: neonFloat32PackStripBFloat16,
+		},
 	},
 }
 
@@ -943,76 +1169,142 @@ func neonFloat64FunctionFill(t *Tile[float64])
 func neonFloat64Drain(t *Drain[float64])
 
 //go:noescape
-func neonFloat64Multiply1(t *Product[float64])
+func neonFloat64PackRowsPlain(t *Pack[float64])
 
 //go:noescape
-func neonFloat64Multiply2(t *Product[float64])
-
-//go:noescape
-func neonFloat64Multiply3(t *Product[float64])
-
-//go:noescape
-func neonFloat64Multiply4(t *Product[float64])
-
-//go:noescape
-func neonFloat64Multiply5(t *Product[float64])
-
-//go:noescape
-func neonFloat64Multiply6(t *Product[float64])
-
-//go:noescape
-func neonFloat64MultiplyPacked1(t *Product[float64])
-
-//go:noescape
-func neonFloat64MultiplyPacked2(t *Product[float64])
-
-//go:noescape
-func neonFloat64MultiplyPacked3(t *Product[float64])
-
-//go:noescape
-func neonFloat64MultiplyPacked4(t *Product[float64])
-
-//go:noescape
-func neonFloat64MultiplyPacked5(t *Product[float64])
-
-//go:noescape
-func neonFloat64MultiplyPacked6(t *Product[float64])
-
-//go:noescape
-func neonFloat64MultiplyInPlace1(t *Product[float64])
-
-//go:noescape
-func neonFloat64MultiplyInPlace2(t *Product[float64])
-
-//go:noescape
-func neonFloat64MultiplyInPlace3(t *Product[float64])
-
-//go:noescape
-func neonFloat64MultiplyInPlace4(t *Product[float64])
-
-//go:noescape
-func neonFloat64MultiplyInPlace5(t *Product[float64])
-
-//go:noescape
-func neonFloat64MultiplyInPlace6(t *Product[float64])
-
-//go:noescape
-func neonFloat64Dots1(t *Product[float64])
-
-//go:noescape
-func neonFloat64Dots2(t *Product[float64])
-
-//go:noescape
-func neonFloat64Dots3(t *Product[float64])
+func neonFloat64PackStripPlain(t *Pack[float64])
 
 //go:noescape
 func neonFloat64PackA(t *Pack[float64])
 
 //go:noescape
-func neonFloat64PackB(t *Pack[float64])
+func neonFloat64PackBT(t *Pack[float64])
 
 //go:noescape
-func neonFloat64PackBT(t *Pack[float64])
+func neonFloat64Multiply1Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Multiply2Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Multiply3Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Multiply4Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Multiply5Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Multiply6Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64MultiplyPacked1Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64MultiplyPacked2Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64MultiplyPacked3Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64MultiplyPacked4Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64MultiplyPacked5Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64MultiplyPacked6Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Narrow1Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Narrow2Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Narrow3Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Narrow4Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Narrow5Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Narrow6Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64NarrowPacked1Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64NarrowPacked2Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64NarrowPacked3Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64NarrowPacked4Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64NarrowPacked5Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64NarrowPacked6Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64MultiplyInPlace1Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64MultiplyInPlace2Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64MultiplyInPlace3Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64MultiplyInPlace4Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64MultiplyInPlace5Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64MultiplyInPlace6Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Dots1Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Dots2Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Dots3Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Dots4Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Dots5Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Dots6Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Extend1Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Extend2Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Extend3Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Extend4Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Extend5Plain(t *Product[float64])
+
+//go:noescape
+func neonFloat64Extend6Plain(t *Product[float64])
 
 var neonFloat64 = Set[float64]{
 	Max:          Kernel[float64]{Rows: neonFloat64MaxRows, Columns: neonFloat64MaxColumns},
@@ -1075,39 +1367,73 @@ var neonFloat64 = Set[float64]{
 	}),
 	Drain: neonFloat64Drain,
 	GEMM: GEMM[float64]{
-		Width: 8,
-		Depth: 512,
+		Width:  8,
+		Strip:  8,
+		Lanes:  2,
+		Depth:  512,
+		PackA:  neonFloat64PackA,
+		PackB:  neonFloat64PackRowsPlain,
+		PackBT: neonFloat64PackBT,
 		Multiply: [...]func(*Product[float64]){
-			neonFloat64Multiply1,
-			neonFloat64Multiply2,
-			neonFloat64Multiply3,
-			neonFloat64Multiply4,
-			neonFloat64Multiply5,
-			neonFloat64Multiply6,
+			neonFloat64Multiply1Plain,
+			neonFloat64Multiply2Plain,
+			neonFloat64Multiply3Plain,
+			neonFloat64Multiply4Plain,
+			neonFloat64Multiply5Plain,
+			neonFloat64Multiply6Plain,
 		},
 		MultiplyPacked: [...]func(*Product[float64]){
-			neonFloat64MultiplyPacked1,
-			neonFloat64MultiplyPacked2,
-			neonFloat64MultiplyPacked3,
-			neonFloat64MultiplyPacked4,
-			neonFloat64MultiplyPacked5,
-			neonFloat64MultiplyPacked6,
+			neonFloat64MultiplyPacked1Plain,
+			neonFloat64MultiplyPacked2Plain,
+			neonFloat64MultiplyPacked3Plain,
+			neonFloat64MultiplyPacked4Plain,
+			neonFloat64MultiplyPacked5Plain,
+			neonFloat64MultiplyPacked6Plain,
+		},
+		Narrow: [...]func(*Product[float64]){
+			neonFloat64Narrow1Plain,
+			neonFloat64Narrow2Plain,
+			neonFloat64Narrow3Plain,
+			neonFloat64Narrow4Plain,
+			neonFloat64Narrow5Plain,
+			neonFloat64Narrow6Plain,
+		},
+		NarrowPacked: [...]func(*Product[float64]){
+			neonFloat64NarrowPacked1Plain,
+			neonFloat64NarrowPacked2Plain,
+			neonFloat64NarrowPacked3Plain,
+			neonFloat64NarrowPacked4Plain,
+			neonFloat64NarrowPacked5Plain,
+			neonFloat64NarrowPacked6Plain,
 		},
 		MultiplyInPlace: [...]func(*Product[float64]){
-			neonFloat64MultiplyInPlace1,
-			neonFloat64MultiplyInPlace2,
-			neonFloat64MultiplyInPlace3,
-			neonFloat64MultiplyInPlace4,
-			neonFloat64MultiplyInPlace5,
-			neonFloat64MultiplyInPlace6,
+			neonFloat64MultiplyInPlace1Plain,
+			neonFloat64MultiplyInPlace2Plain,
+			neonFloat64MultiplyInPlace3Plain,
+			neonFloat64MultiplyInPlace4Plain,
+			neonFloat64MultiplyInPlace5Plain,
+			neonFloat64MultiplyInPlace6Plain,
 		},
-		Dots: [...]func(*Product[float64]){
-			neonFloat64Dots1,
-			neonFloat64Dots2,
-			neonFloat64Dots3,
+		Plain: Reader[float64]{
+			Step: 2,
+			Dots: [...]func(*Product[float64]){
+				neonFloat64Dots1Plain,
+				neonFloat64Dots2Plain,
+				neonFloat64Dots3Plain,
+				neonFloat64Dots4Plain,
+				neonFloat64Dots5Plain,
+				neonFloat64Dots6Plain,
+			},
+			Extend: [...]func(*Product[float64]){
+				neonFloat64Extend1Plain,
+				neonFloat64Extend2Plain,
+				neonFloat64Extend3Plain,
+				neonFloat64Extend4Plain,
+				neonFloat64Extend5Plain,
+				neonFloat64Extend6Plain,
+			},
+			PackRows:  neonFloat64PackRowsPlain,
+			PackStrip: neonFloat64PackStripPlain,
 		},
-		PackA:  neonFloat64PackA,
-		PackB:  neonFloat64PackB,
-		PackBT: neonFloat64PackBT,
 	},
 }

@@ -19250,7 +19250,291 @@ l929:
 l930:
 	RET
 
-TEXT ·neonFloat32Multiply1(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32PackRowsPlain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R3
+	MOVD 24(R0), R4
+	MOVD 64(R0), R5
+	MOVD 48(R0), R6
+	MOVD $64, R1
+	MUL R1, R6
+	MOVD 48(R0), R7
+	CMP $1, R7
+	BLT l932
+l931:
+	MOVD R4, R8
+	MOVD R3, R9
+	MOVD 56(R0), R10
+	CMP $1, R10
+	BLT l934
+l933:
+	FMOVQ 0(R8), F0
+	FMOVQ F0, 0(R9)
+	FMOVQ 16(R8), F0
+	FMOVQ F0, 16(R9)
+	FMOVQ 32(R8), F0
+	FMOVQ F0, 32(R9)
+	FMOVQ 48(R8), F0
+	FMOVQ F0, 48(R9)
+	ADD $64, R8
+	ADD R6<<0, R9, R9
+	SUB $1, R10
+	CMP $1, R10
+	BGE l933
+l934:
+	ADD R5<<2, R4, R4
+	ADD $64, R3
+	SUB $1, R7
+	CMP $1, R7
+	BGE l931
+l932:
+	RET
+
+TEXT ·neonFloat32PackStripPlain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R3
+	MOVD 24(R0), R4
+	MOVD 64(R0), R5
+	MOVD 72(R0), R6
+	MOVD 48(R0), R8
+	CMP $4, R8
+	BLT l936
+l935:
+	MOVD R4, R9
+	MOVD R3, R7
+	FMOVQ 0(R9), F0
+	ADD R5<<2, R9, R9
+	FMOVQ 0(R9), F1
+	ADD R5<<2, R9, R9
+	FMOVQ 0(R9), F2
+	ADD R5<<2, R9, R9
+	FMOVQ 0(R9), F3
+	ADD R5<<2, R9, R9
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 0(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 0(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 0(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 0(R7)
+	ADD R6<<2, R7, R7
+	MOVD R3, R7
+	FMOVQ 0(R9), F0
+	ADD R5<<2, R9, R9
+	FMOVQ 0(R9), F1
+	ADD R5<<2, R9, R9
+	FMOVQ 0(R9), F2
+	ADD R5<<2, R9, R9
+	FMOVQ 0(R9), F3
+	ADD R5<<2, R9, R9
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 16(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 16(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 16(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 16(R7)
+	ADD R6<<2, R7, R7
+	MOVD R3, R7
+	FMOVQ 0(R9), F0
+	ADD R5<<2, R9, R9
+	FMOVQ 0(R9), F1
+	ADD R5<<2, R9, R9
+	FMOVQ 0(R9), F2
+	ADD R5<<2, R9, R9
+	FMOVQ 0(R9), F3
+	ADD R5<<2, R9, R9
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 32(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 32(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 32(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 32(R7)
+	ADD R6<<2, R7, R7
+	MOVD R3, R7
+	FMOVQ 0(R9), F0
+	ADD R5<<2, R9, R9
+	FMOVQ 0(R9), F1
+	ADD R5<<2, R9, R9
+	FMOVQ 0(R9), F2
+	ADD R5<<2, R9, R9
+	FMOVQ 0(R9), F3
+	ADD R5<<2, R9, R9
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 48(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 48(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 48(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 48(R7)
+	ADD R6<<2, R7, R7
+	ADD $16, R4
+	MOVD R7, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l935
+l936:
+	RET
+
+TEXT ·neonFloat32PackA(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R3
+	MOVD 24(R0), R4
+	MOVD 64(R0), R5
+	MOVD 48(R0), R6
+	MOVD $24, R1
+	MUL R1, R6
+	MOVD 72(R0), R7
+	MOVD 48(R0), R8
+	CMP $1, R8
+	BLT l938
+l937:
+	MOVD R4, R9
+	MOVD R3, R10
+	MOVD 56(R0), R11
+	CMP $1, R11
+	BLT l940
+l939:
+	FMOVQ 0(R9), F0
+	FMOVQ F0, 0(R10)
+	FMOVD 16(R9), F0
+	FMOVD F0, 16(R10)
+	ADD $24, R9
+	ADD R7<<2, R10, R10
+	SUB $1, R11
+	CMP $1, R11
+	BGE l939
+l940:
+	ADD R5<<2, R4, R4
+	ADD $24, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l937
+l938:
+	RET
+
+TEXT ·neonFloat32PackBT(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R3
+	MOVD 24(R0), R4
+	MOVD 64(R0), R5
+	MOVD 48(R0), R6
+	MOVD $64, R1
+	MUL R1, R6
+	MOVD 56(R0), R8
+	CMP $1, R8
+	BLT l942
+l941:
+	MOVD $4, R7
+	CMP $1, R7
+	BLT l944
+l943:
+	MOVD R4, R9
+	ADD R5<<2, R9, R10
+	ADD R5<<2, R10, R11
+	ADD R5<<2, R11, R12
+	MOVD R3, R13
+	MOVD 48(R0), R14
+	CMP $4, R14
+	BLT l946
+l945:
+	FMOVQ 0(R9), F0
+	ADD $16, R9
+	FMOVQ 0(R10), F1
+	ADD $16, R10
+	FMOVQ 0(R11), F2
+	ADD $16, R11
+	FMOVQ 0(R12), F3
+	ADD $16, R12
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 0(R13)
+	FMOVQ F4, 64(R13)
+	FMOVQ F1, 128(R13)
+	FMOVQ F0, 192(R13)
+	ADD $256, R13
+	SUB $4, R14
+	CMP $4, R14
+	BGE l945
+l946:
+	CMP $1, R14
+	BLT l948
+l947:
+	FMOVS 0(R9), F0
+	ADD $4, R9
+	FMOVS 0(R10), F1
+	ADD $4, R10
+	FMOVS 0(R11), F2
+	ADD $4, R11
+	FMOVS 0(R12), F3
+	ADD $4, R12
+	FMOVS F0, 0(R13)
+	FMOVS F1, 4(R13)
+	FMOVS F2, 8(R13)
+	FMOVS F3, 12(R13)
+	ADD $64, R13
+	SUB $1, R14
+	CMP $1, R14
+	BGE l947
+l948:
+	ADD R5<<4, R4, R4
+	ADD $16, R3
+	SUB $1, R7
+	CMP $1, R7
+	BGE l943
+l944:
+	ADD R6<<0, R3, R3
+	ADD $-64, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l941
+l942:
+	RET
+
+TEXT ·neonFloat32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -19262,8 +19546,8 @@ TEXT ·neonFloat32Multiply1(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l932
-l931:
+	BLT l950
+l949:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19272,8 +19556,8 @@ l931:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l934
-l933:
+	BLT l952
+l951:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -19317,11 +19601,11 @@ l933:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l933
-l934:
+	BGE l951
+l952:
 	CMP $1, R11
-	BLT l936
-l935:
+	BLT l954
+l953:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -19335,33 +19619,33 @@ l935:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l935
-l936:
+	BGE l953
+l954:
 	MOVD R5, R14
-	MOVD R4, R15
 	FMOVQ 0(R14), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R15)
+	FMOVQ 16(R14), F4
+	WORD $0x4e24d421 // fadd v1.4s, v1.4s, v4.4s
+	FMOVQ 32(R14), F4
+	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
+	FMOVQ 48(R14), F4
+	WORD $0x4e24d463 // fadd v3.4s, v3.4s, v4.4s
 	ADD R9<<2, R14, R14
+	MOVD R4, R15
+	FMOVQ F0, 0(R15)
+	FMOVQ F1, 16(R15)
+	FMOVQ F2, 32(R15)
+	FMOVQ F3, 48(R15)
 	ADD R8<<2, R15, R15
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l931
-l932:
+	BGE l949
+l950:
 	RET
 
-TEXT ·neonFloat32Multiply2(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -19373,8 +19657,8 @@ TEXT ·neonFloat32Multiply2(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l938
-l937:
+	BLT l956
+l955:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19388,8 +19672,8 @@ l937:
 	MOVD R12, R13
 	ADD R6<<2, R13, R14
 	CMP $4, R11
-	BLT l940
-l939:
+	BLT l958
+l957:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -19454,11 +19738,11 @@ l939:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l939
-l940:
+	BGE l957
+l958:
 	CMP $1, R11
-	BLT l942
-l941:
+	BLT l960
+l959:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -19478,47 +19762,47 @@ l941:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l941
-l942:
+	BGE l959
+l960:
 	MOVD R5, R15
-	MOVD R4, R16
 	FMOVQ 0(R15), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
-	FMOVQ F0, 0(R16)
-	FMOVQ 16(R15), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R16)
-	FMOVQ 32(R15), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R16)
-	FMOVQ 48(R15), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R16)
+	FMOVQ 16(R15), F8
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	FMOVQ 32(R15), F8
+	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
+	FMOVQ 48(R15), F8
+	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
 	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F8
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 16(R15), F8
+	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
+	FMOVQ 32(R15), F8
+	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
+	FMOVQ 48(R15), F8
+	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
+	ADD R9<<2, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	FMOVQ F1, 16(R16)
+	FMOVQ F2, 32(R16)
+	FMOVQ F3, 48(R16)
 	ADD R8<<2, R16, R16
-	FMOVQ 0(R15), F0
-	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 0(R16)
-	FMOVQ 16(R15), F0
-	WORD $0x4e20d4a0 // fadd v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 16(R16)
-	FMOVQ 32(R15), F0
-	WORD $0x4e20d4c0 // fadd v0.4s, v6.4s, v0.4s
-	FMOVQ F0, 32(R16)
-	FMOVQ 48(R15), F0
-	WORD $0x4e20d4e0 // fadd v0.4s, v7.4s, v0.4s
-	FMOVQ F0, 48(R16)
-	ADD R9<<2, R15, R15
+	FMOVQ F4, 0(R16)
+	FMOVQ F5, 16(R16)
+	FMOVQ F6, 32(R16)
+	FMOVQ F7, 48(R16)
 	ADD R8<<2, R16, R16
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l937
-l938:
+	BGE l955
+l956:
 	RET
 
-TEXT ·neonFloat32Multiply3(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -19530,8 +19814,8 @@ TEXT ·neonFloat32Multiply3(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l944
-l943:
+	BLT l962
+l961:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19550,8 +19834,8 @@ l943:
 	ADD R6<<2, R13, R14
 	ADD R6<<2, R14, R15
 	CMP $4, R11
-	BLT l946
-l945:
+	BLT l964
+l963:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -19637,11 +19921,11 @@ l945:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l945
-l946:
+	BGE l963
+l964:
 	CMP $1, R11
-	BLT l948
-l947:
+	BLT l966
+l965:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -19667,61 +19951,61 @@ l947:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l947
-l948:
+	BGE l965
+l966:
 	MOVD R5, R16
-	MOVD R4, R17
 	FMOVQ 0(R16), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
-	FMOVQ F0, 0(R17)
-	FMOVQ 16(R16), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R17)
-	FMOVQ 32(R16), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R17)
-	FMOVQ 48(R16), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R17)
+	FMOVQ 16(R16), F12
+	WORD $0x4e2cd421 // fadd v1.4s, v1.4s, v12.4s
+	FMOVQ 32(R16), F12
+	WORD $0x4e2cd442 // fadd v2.4s, v2.4s, v12.4s
+	FMOVQ 48(R16), F12
+	WORD $0x4e2cd463 // fadd v3.4s, v3.4s, v12.4s
 	ADD R9<<2, R16, R16
+	FMOVQ 0(R16), F12
+	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
+	FMOVQ 16(R16), F12
+	WORD $0x4e2cd4a5 // fadd v5.4s, v5.4s, v12.4s
+	FMOVQ 32(R16), F12
+	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
+	FMOVQ 48(R16), F12
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	ADD R9<<2, R16, R16
+	FMOVQ 0(R16), F12
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	FMOVQ 16(R16), F12
+	WORD $0x4e2cd529 // fadd v9.4s, v9.4s, v12.4s
+	FMOVQ 32(R16), F12
+	WORD $0x4e2cd54a // fadd v10.4s, v10.4s, v12.4s
+	FMOVQ 48(R16), F12
+	WORD $0x4e2cd56b // fadd v11.4s, v11.4s, v12.4s
+	ADD R9<<2, R16, R16
+	MOVD R4, R17
+	FMOVQ F0, 0(R17)
+	FMOVQ F1, 16(R17)
+	FMOVQ F2, 32(R17)
+	FMOVQ F3, 48(R17)
 	ADD R8<<2, R17, R17
-	FMOVQ 0(R16), F0
-	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 0(R17)
-	FMOVQ 16(R16), F0
-	WORD $0x4e20d4a0 // fadd v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 16(R17)
-	FMOVQ 32(R16), F0
-	WORD $0x4e20d4c0 // fadd v0.4s, v6.4s, v0.4s
-	FMOVQ F0, 32(R17)
-	FMOVQ 48(R16), F0
-	WORD $0x4e20d4e0 // fadd v0.4s, v7.4s, v0.4s
-	FMOVQ F0, 48(R17)
-	ADD R9<<2, R16, R16
+	FMOVQ F4, 0(R17)
+	FMOVQ F5, 16(R17)
+	FMOVQ F6, 32(R17)
+	FMOVQ F7, 48(R17)
 	ADD R8<<2, R17, R17
-	FMOVQ 0(R16), F0
-	WORD $0x4e20d500 // fadd v0.4s, v8.4s, v0.4s
-	FMOVQ F0, 0(R17)
-	FMOVQ 16(R16), F0
-	WORD $0x4e20d520 // fadd v0.4s, v9.4s, v0.4s
-	FMOVQ F0, 16(R17)
-	FMOVQ 32(R16), F0
-	WORD $0x4e20d540 // fadd v0.4s, v10.4s, v0.4s
-	FMOVQ F0, 32(R17)
-	FMOVQ 48(R16), F0
-	WORD $0x4e20d560 // fadd v0.4s, v11.4s, v0.4s
-	FMOVQ F0, 48(R17)
-	ADD R9<<2, R16, R16
+	FMOVQ F8, 0(R17)
+	FMOVQ F9, 16(R17)
+	FMOVQ F10, 32(R17)
+	FMOVQ F11, 48(R17)
 	ADD R8<<2, R17, R17
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l943
-l944:
+	BGE l961
+l962:
 	RET
 
-TEXT ·neonFloat32Multiply4(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -19733,8 +20017,8 @@ TEXT ·neonFloat32Multiply4(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l950
-l949:
+	BLT l968
+l967:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19758,8 +20042,8 @@ l949:
 	ADD R6<<2, R14, R15
 	ADD R6<<2, R15, R16
 	CMP $4, R11
-	BLT l952
-l951:
+	BLT l970
+l969:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -19866,11 +20150,11 @@ l951:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l951
-l952:
+	BGE l969
+l970:
 	CMP $1, R11
-	BLT l954
-l953:
+	BLT l972
+l971:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -19902,75 +20186,75 @@ l953:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l953
-l954:
+	BGE l971
+l972:
 	MOVD R5, R17
-	MOVD R4, R19
 	FMOVQ 0(R17), F16
 	WORD $0x4e30d400 // fadd v0.4s, v0.4s, v16.4s
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R17), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R19)
-	FMOVQ 32(R17), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R19)
-	FMOVQ 48(R17), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R19)
+	FMOVQ 16(R17), F16
+	WORD $0x4e30d421 // fadd v1.4s, v1.4s, v16.4s
+	FMOVQ 32(R17), F16
+	WORD $0x4e30d442 // fadd v2.4s, v2.4s, v16.4s
+	FMOVQ 48(R17), F16
+	WORD $0x4e30d463 // fadd v3.4s, v3.4s, v16.4s
 	ADD R9<<2, R17, R17
+	FMOVQ 0(R17), F16
+	WORD $0x4e30d484 // fadd v4.4s, v4.4s, v16.4s
+	FMOVQ 16(R17), F16
+	WORD $0x4e30d4a5 // fadd v5.4s, v5.4s, v16.4s
+	FMOVQ 32(R17), F16
+	WORD $0x4e30d4c6 // fadd v6.4s, v6.4s, v16.4s
+	FMOVQ 48(R17), F16
+	WORD $0x4e30d4e7 // fadd v7.4s, v7.4s, v16.4s
+	ADD R9<<2, R17, R17
+	FMOVQ 0(R17), F16
+	WORD $0x4e30d508 // fadd v8.4s, v8.4s, v16.4s
+	FMOVQ 16(R17), F16
+	WORD $0x4e30d529 // fadd v9.4s, v9.4s, v16.4s
+	FMOVQ 32(R17), F16
+	WORD $0x4e30d54a // fadd v10.4s, v10.4s, v16.4s
+	FMOVQ 48(R17), F16
+	WORD $0x4e30d56b // fadd v11.4s, v11.4s, v16.4s
+	ADD R9<<2, R17, R17
+	FMOVQ 0(R17), F16
+	WORD $0x4e30d58c // fadd v12.4s, v12.4s, v16.4s
+	FMOVQ 16(R17), F16
+	WORD $0x4e30d5ad // fadd v13.4s, v13.4s, v16.4s
+	FMOVQ 32(R17), F16
+	WORD $0x4e30d5ce // fadd v14.4s, v14.4s, v16.4s
+	FMOVQ 48(R17), F16
+	WORD $0x4e30d5ef // fadd v15.4s, v15.4s, v16.4s
+	ADD R9<<2, R17, R17
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	FMOVQ F1, 16(R19)
+	FMOVQ F2, 32(R19)
+	FMOVQ F3, 48(R19)
 	ADD R8<<2, R19, R19
-	FMOVQ 0(R17), F0
-	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R17), F0
-	WORD $0x4e20d4a0 // fadd v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 16(R19)
-	FMOVQ 32(R17), F0
-	WORD $0x4e20d4c0 // fadd v0.4s, v6.4s, v0.4s
-	FMOVQ F0, 32(R19)
-	FMOVQ 48(R17), F0
-	WORD $0x4e20d4e0 // fadd v0.4s, v7.4s, v0.4s
-	FMOVQ F0, 48(R19)
-	ADD R9<<2, R17, R17
+	FMOVQ F4, 0(R19)
+	FMOVQ F5, 16(R19)
+	FMOVQ F6, 32(R19)
+	FMOVQ F7, 48(R19)
 	ADD R8<<2, R19, R19
-	FMOVQ 0(R17), F0
-	WORD $0x4e20d500 // fadd v0.4s, v8.4s, v0.4s
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R17), F0
-	WORD $0x4e20d520 // fadd v0.4s, v9.4s, v0.4s
-	FMOVQ F0, 16(R19)
-	FMOVQ 32(R17), F0
-	WORD $0x4e20d540 // fadd v0.4s, v10.4s, v0.4s
-	FMOVQ F0, 32(R19)
-	FMOVQ 48(R17), F0
-	WORD $0x4e20d560 // fadd v0.4s, v11.4s, v0.4s
-	FMOVQ F0, 48(R19)
-	ADD R9<<2, R17, R17
+	FMOVQ F8, 0(R19)
+	FMOVQ F9, 16(R19)
+	FMOVQ F10, 32(R19)
+	FMOVQ F11, 48(R19)
 	ADD R8<<2, R19, R19
-	FMOVQ 0(R17), F0
-	WORD $0x4e20d580 // fadd v0.4s, v12.4s, v0.4s
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R17), F0
-	WORD $0x4e20d5a0 // fadd v0.4s, v13.4s, v0.4s
-	FMOVQ F0, 16(R19)
-	FMOVQ 32(R17), F0
-	WORD $0x4e20d5c0 // fadd v0.4s, v14.4s, v0.4s
-	FMOVQ F0, 32(R19)
-	FMOVQ 48(R17), F0
-	WORD $0x4e20d5e0 // fadd v0.4s, v15.4s, v0.4s
-	FMOVQ F0, 48(R19)
-	ADD R9<<2, R17, R17
+	FMOVQ F12, 0(R19)
+	FMOVQ F13, 16(R19)
+	FMOVQ F14, 32(R19)
+	FMOVQ F15, 48(R19)
 	ADD R8<<2, R19, R19
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l949
-l950:
+	BGE l967
+l968:
 	RET
 
-TEXT ·neonFloat32Multiply5(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -19982,8 +20266,8 @@ TEXT ·neonFloat32Multiply5(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l956
-l955:
+	BLT l974
+l973:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20012,8 +20296,8 @@ l955:
 	ADD R6<<2, R15, R16
 	ADD R6<<2, R16, R17
 	CMP $4, R11
-	BLT l958
-l957:
+	BLT l976
+l975:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -20141,11 +20425,11 @@ l957:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l957
-l958:
+	BGE l975
+l976:
 	CMP $1, R11
-	BLT l960
-l959:
+	BLT l978
+l977:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -20183,89 +20467,89 @@ l959:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l959
-l960:
+	BGE l977
+l978:
 	MOVD R5, R19
-	MOVD R4, R20
 	FMOVQ 0(R19), F20
 	WORD $0x4e34d400 // fadd v0.4s, v0.4s, v20.4s
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R20)
+	FMOVQ 16(R19), F20
+	WORD $0x4e34d421 // fadd v1.4s, v1.4s, v20.4s
+	FMOVQ 32(R19), F20
+	WORD $0x4e34d442 // fadd v2.4s, v2.4s, v20.4s
+	FMOVQ 48(R19), F20
+	WORD $0x4e34d463 // fadd v3.4s, v3.4s, v20.4s
 	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F20
+	WORD $0x4e34d484 // fadd v4.4s, v4.4s, v20.4s
+	FMOVQ 16(R19), F20
+	WORD $0x4e34d4a5 // fadd v5.4s, v5.4s, v20.4s
+	FMOVQ 32(R19), F20
+	WORD $0x4e34d4c6 // fadd v6.4s, v6.4s, v20.4s
+	FMOVQ 48(R19), F20
+	WORD $0x4e34d4e7 // fadd v7.4s, v7.4s, v20.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F20
+	WORD $0x4e34d508 // fadd v8.4s, v8.4s, v20.4s
+	FMOVQ 16(R19), F20
+	WORD $0x4e34d529 // fadd v9.4s, v9.4s, v20.4s
+	FMOVQ 32(R19), F20
+	WORD $0x4e34d54a // fadd v10.4s, v10.4s, v20.4s
+	FMOVQ 48(R19), F20
+	WORD $0x4e34d56b // fadd v11.4s, v11.4s, v20.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F20
+	WORD $0x4e34d58c // fadd v12.4s, v12.4s, v20.4s
+	FMOVQ 16(R19), F20
+	WORD $0x4e34d5ad // fadd v13.4s, v13.4s, v20.4s
+	FMOVQ 32(R19), F20
+	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
+	FMOVQ 48(R19), F20
+	WORD $0x4e34d5ef // fadd v15.4s, v15.4s, v20.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F20
+	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
+	FMOVQ 16(R19), F20
+	WORD $0x4e34d631 // fadd v17.4s, v17.4s, v20.4s
+	FMOVQ 32(R19), F20
+	WORD $0x4e34d652 // fadd v18.4s, v18.4s, v20.4s
+	FMOVQ 48(R19), F20
+	WORD $0x4e34d673 // fadd v19.4s, v19.4s, v20.4s
+	ADD R9<<2, R19, R19
+	MOVD R4, R20
+	FMOVQ F0, 0(R20)
+	FMOVQ F1, 16(R20)
+	FMOVQ F2, 32(R20)
+	FMOVQ F3, 48(R20)
 	ADD R8<<2, R20, R20
-	FMOVQ 0(R19), F0
-	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e20d4a0 // fadd v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e20d4c0 // fadd v0.4s, v6.4s, v0.4s
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e20d4e0 // fadd v0.4s, v7.4s, v0.4s
-	FMOVQ F0, 48(R20)
-	ADD R9<<2, R19, R19
+	FMOVQ F4, 0(R20)
+	FMOVQ F5, 16(R20)
+	FMOVQ F6, 32(R20)
+	FMOVQ F7, 48(R20)
 	ADD R8<<2, R20, R20
-	FMOVQ 0(R19), F0
-	WORD $0x4e20d500 // fadd v0.4s, v8.4s, v0.4s
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e20d520 // fadd v0.4s, v9.4s, v0.4s
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e20d540 // fadd v0.4s, v10.4s, v0.4s
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e20d560 // fadd v0.4s, v11.4s, v0.4s
-	FMOVQ F0, 48(R20)
-	ADD R9<<2, R19, R19
+	FMOVQ F8, 0(R20)
+	FMOVQ F9, 16(R20)
+	FMOVQ F10, 32(R20)
+	FMOVQ F11, 48(R20)
 	ADD R8<<2, R20, R20
-	FMOVQ 0(R19), F0
-	WORD $0x4e20d580 // fadd v0.4s, v12.4s, v0.4s
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e20d5a0 // fadd v0.4s, v13.4s, v0.4s
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e20d5c0 // fadd v0.4s, v14.4s, v0.4s
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e20d5e0 // fadd v0.4s, v15.4s, v0.4s
-	FMOVQ F0, 48(R20)
-	ADD R9<<2, R19, R19
+	FMOVQ F12, 0(R20)
+	FMOVQ F13, 16(R20)
+	FMOVQ F14, 32(R20)
+	FMOVQ F15, 48(R20)
 	ADD R8<<2, R20, R20
-	FMOVQ 0(R19), F0
-	WORD $0x4e20d600 // fadd v0.4s, v16.4s, v0.4s
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e20d620 // fadd v0.4s, v17.4s, v0.4s
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e20d640 // fadd v0.4s, v18.4s, v0.4s
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e20d660 // fadd v0.4s, v19.4s, v0.4s
-	FMOVQ F0, 48(R20)
-	ADD R9<<2, R19, R19
+	FMOVQ F16, 0(R20)
+	FMOVQ F17, 16(R20)
+	FMOVQ F18, 32(R20)
+	FMOVQ F19, 48(R20)
 	ADD R8<<2, R20, R20
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l955
-l956:
+	BGE l973
+l974:
 	RET
 
-TEXT ·neonFloat32Multiply6(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -20277,8 +20561,8 @@ TEXT ·neonFloat32Multiply6(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l962
-l961:
+	BLT l980
+l979:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20312,8 +20596,8 @@ l961:
 	ADD R6<<2, R16, R17
 	ADD R6<<2, R17, R19
 	CMP $4, R11
-	BLT l964
-l963:
+	BLT l982
+l981:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -20462,11 +20746,11 @@ l963:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l963
-l964:
+	BGE l981
+l982:
 	CMP $1, R11
-	BLT l966
-l965:
+	BLT l984
+l983:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -20510,103 +20794,103 @@ l965:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l965
-l966:
+	BGE l983
+l984:
 	MOVD R5, R20
-	MOVD R4, R21
 	FMOVQ 0(R20), F24
 	WORD $0x4e38d400 // fadd v0.4s, v0.4s, v24.4s
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R21)
+	FMOVQ 16(R20), F24
+	WORD $0x4e38d421 // fadd v1.4s, v1.4s, v24.4s
+	FMOVQ 32(R20), F24
+	WORD $0x4e38d442 // fadd v2.4s, v2.4s, v24.4s
+	FMOVQ 48(R20), F24
+	WORD $0x4e38d463 // fadd v3.4s, v3.4s, v24.4s
 	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F24
+	WORD $0x4e38d484 // fadd v4.4s, v4.4s, v24.4s
+	FMOVQ 16(R20), F24
+	WORD $0x4e38d4a5 // fadd v5.4s, v5.4s, v24.4s
+	FMOVQ 32(R20), F24
+	WORD $0x4e38d4c6 // fadd v6.4s, v6.4s, v24.4s
+	FMOVQ 48(R20), F24
+	WORD $0x4e38d4e7 // fadd v7.4s, v7.4s, v24.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F24
+	WORD $0x4e38d508 // fadd v8.4s, v8.4s, v24.4s
+	FMOVQ 16(R20), F24
+	WORD $0x4e38d529 // fadd v9.4s, v9.4s, v24.4s
+	FMOVQ 32(R20), F24
+	WORD $0x4e38d54a // fadd v10.4s, v10.4s, v24.4s
+	FMOVQ 48(R20), F24
+	WORD $0x4e38d56b // fadd v11.4s, v11.4s, v24.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F24
+	WORD $0x4e38d58c // fadd v12.4s, v12.4s, v24.4s
+	FMOVQ 16(R20), F24
+	WORD $0x4e38d5ad // fadd v13.4s, v13.4s, v24.4s
+	FMOVQ 32(R20), F24
+	WORD $0x4e38d5ce // fadd v14.4s, v14.4s, v24.4s
+	FMOVQ 48(R20), F24
+	WORD $0x4e38d5ef // fadd v15.4s, v15.4s, v24.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F24
+	WORD $0x4e38d610 // fadd v16.4s, v16.4s, v24.4s
+	FMOVQ 16(R20), F24
+	WORD $0x4e38d631 // fadd v17.4s, v17.4s, v24.4s
+	FMOVQ 32(R20), F24
+	WORD $0x4e38d652 // fadd v18.4s, v18.4s, v24.4s
+	FMOVQ 48(R20), F24
+	WORD $0x4e38d673 // fadd v19.4s, v19.4s, v24.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F24
+	WORD $0x4e38d694 // fadd v20.4s, v20.4s, v24.4s
+	FMOVQ 16(R20), F24
+	WORD $0x4e38d6b5 // fadd v21.4s, v21.4s, v24.4s
+	FMOVQ 32(R20), F24
+	WORD $0x4e38d6d6 // fadd v22.4s, v22.4s, v24.4s
+	FMOVQ 48(R20), F24
+	WORD $0x4e38d6f7 // fadd v23.4s, v23.4s, v24.4s
+	ADD R9<<2, R20, R20
+	MOVD R4, R21
+	FMOVQ F0, 0(R21)
+	FMOVQ F1, 16(R21)
+	FMOVQ F2, 32(R21)
+	FMOVQ F3, 48(R21)
 	ADD R8<<2, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e20d4a0 // fadd v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e20d4c0 // fadd v0.4s, v6.4s, v0.4s
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e20d4e0 // fadd v0.4s, v7.4s, v0.4s
-	FMOVQ F0, 48(R21)
-	ADD R9<<2, R20, R20
+	FMOVQ F4, 0(R21)
+	FMOVQ F5, 16(R21)
+	FMOVQ F6, 32(R21)
+	FMOVQ F7, 48(R21)
 	ADD R8<<2, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e20d500 // fadd v0.4s, v8.4s, v0.4s
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e20d520 // fadd v0.4s, v9.4s, v0.4s
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e20d540 // fadd v0.4s, v10.4s, v0.4s
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e20d560 // fadd v0.4s, v11.4s, v0.4s
-	FMOVQ F0, 48(R21)
-	ADD R9<<2, R20, R20
+	FMOVQ F8, 0(R21)
+	FMOVQ F9, 16(R21)
+	FMOVQ F10, 32(R21)
+	FMOVQ F11, 48(R21)
 	ADD R8<<2, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e20d580 // fadd v0.4s, v12.4s, v0.4s
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e20d5a0 // fadd v0.4s, v13.4s, v0.4s
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e20d5c0 // fadd v0.4s, v14.4s, v0.4s
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e20d5e0 // fadd v0.4s, v15.4s, v0.4s
-	FMOVQ F0, 48(R21)
-	ADD R9<<2, R20, R20
+	FMOVQ F12, 0(R21)
+	FMOVQ F13, 16(R21)
+	FMOVQ F14, 32(R21)
+	FMOVQ F15, 48(R21)
 	ADD R8<<2, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e20d600 // fadd v0.4s, v16.4s, v0.4s
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e20d620 // fadd v0.4s, v17.4s, v0.4s
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e20d640 // fadd v0.4s, v18.4s, v0.4s
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e20d660 // fadd v0.4s, v19.4s, v0.4s
-	FMOVQ F0, 48(R21)
-	ADD R9<<2, R20, R20
+	FMOVQ F16, 0(R21)
+	FMOVQ F17, 16(R21)
+	FMOVQ F18, 32(R21)
+	FMOVQ F19, 48(R21)
 	ADD R8<<2, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e20d680 // fadd v0.4s, v20.4s, v0.4s
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e20d6a0 // fadd v0.4s, v21.4s, v0.4s
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e20d6c0 // fadd v0.4s, v22.4s, v0.4s
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e20d6e0 // fadd v0.4s, v23.4s, v0.4s
-	FMOVQ F0, 48(R21)
-	ADD R9<<2, R20, R20
+	FMOVQ F20, 0(R21)
+	FMOVQ F21, 16(R21)
+	FMOVQ F22, 32(R21)
+	FMOVQ F23, 48(R21)
 	ADD R8<<2, R21, R21
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l961
-l962:
+	BGE l979
+l980:
 	RET
 
-TEXT ·neonFloat32MultiplyPacked1(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -20618,8 +20902,8 @@ TEXT ·neonFloat32MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l968
-l967:
+	BLT l986
+l985:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20628,8 +20912,8 @@ l967:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l970
-l969:
+	BLT l988
+l987:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -20673,11 +20957,11 @@ l969:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l969
-l970:
+	BGE l987
+l988:
 	CMP $1, R11
-	BLT l972
-l971:
+	BLT l990
+l989:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -20691,33 +20975,33 @@ l971:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l971
-l972:
+	BGE l989
+l990:
 	MOVD R5, R14
-	MOVD R4, R15
 	FMOVQ 0(R14), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R15)
+	FMOVQ 16(R14), F4
+	WORD $0x4e24d421 // fadd v1.4s, v1.4s, v4.4s
+	FMOVQ 32(R14), F4
+	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
+	FMOVQ 48(R14), F4
+	WORD $0x4e24d463 // fadd v3.4s, v3.4s, v4.4s
 	ADD R9<<2, R14, R14
+	MOVD R4, R15
+	FMOVQ F0, 0(R15)
+	FMOVQ F1, 16(R15)
+	FMOVQ F2, 32(R15)
+	FMOVQ F3, 48(R15)
 	ADD R8<<2, R15, R15
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l967
-l968:
+	BGE l985
+l986:
 	RET
 
-TEXT ·neonFloat32MultiplyPacked2(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -20729,8 +21013,8 @@ TEXT ·neonFloat32MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l974
-l973:
+	BLT l992
+l991:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20743,8 +21027,8 @@ l973:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l976
-l975:
+	BLT l994
+l993:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -20808,11 +21092,11 @@ l975:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l975
-l976:
+	BGE l993
+l994:
 	CMP $1, R11
-	BLT l978
-l977:
+	BLT l996
+l995:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -20831,47 +21115,47 @@ l977:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l977
-l978:
+	BGE l995
+l996:
 	MOVD R5, R14
-	MOVD R4, R15
 	FMOVQ 0(R14), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R15)
+	FMOVQ 16(R14), F8
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	FMOVQ 32(R14), F8
+	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
+	FMOVQ 48(R14), F8
+	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
 	ADD R9<<2, R14, R14
+	FMOVQ 0(R14), F8
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 16(R14), F8
+	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
+	FMOVQ 32(R14), F8
+	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
+	FMOVQ 48(R14), F8
+	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
+	ADD R9<<2, R14, R14
+	MOVD R4, R15
+	FMOVQ F0, 0(R15)
+	FMOVQ F1, 16(R15)
+	FMOVQ F2, 32(R15)
+	FMOVQ F3, 48(R15)
 	ADD R8<<2, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d4a0 // fadd v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d4c0 // fadd v0.4s, v6.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d4e0 // fadd v0.4s, v7.4s, v0.4s
-	FMOVQ F0, 48(R15)
-	ADD R9<<2, R14, R14
+	FMOVQ F4, 0(R15)
+	FMOVQ F5, 16(R15)
+	FMOVQ F6, 32(R15)
+	FMOVQ F7, 48(R15)
 	ADD R8<<2, R15, R15
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l973
-l974:
+	BGE l991
+l992:
 	RET
 
-TEXT ·neonFloat32MultiplyPacked3(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -20883,8 +21167,8 @@ TEXT ·neonFloat32MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l980
-l979:
+	BLT l998
+l997:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20901,8 +21185,8 @@ l979:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l982
-l981:
+	BLT l1000
+l999:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -20986,11 +21270,11 @@ l981:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l981
-l982:
+	BGE l999
+l1000:
 	CMP $1, R11
-	BLT l984
-l983:
+	BLT l1002
+l1001:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -21014,61 +21298,61 @@ l983:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l983
-l984:
+	BGE l1001
+l1002:
 	MOVD R5, R14
-	MOVD R4, R15
 	FMOVQ 0(R14), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R15)
+	FMOVQ 16(R14), F12
+	WORD $0x4e2cd421 // fadd v1.4s, v1.4s, v12.4s
+	FMOVQ 32(R14), F12
+	WORD $0x4e2cd442 // fadd v2.4s, v2.4s, v12.4s
+	FMOVQ 48(R14), F12
+	WORD $0x4e2cd463 // fadd v3.4s, v3.4s, v12.4s
 	ADD R9<<2, R14, R14
+	FMOVQ 0(R14), F12
+	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
+	FMOVQ 16(R14), F12
+	WORD $0x4e2cd4a5 // fadd v5.4s, v5.4s, v12.4s
+	FMOVQ 32(R14), F12
+	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
+	FMOVQ 48(R14), F12
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	ADD R9<<2, R14, R14
+	FMOVQ 0(R14), F12
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	FMOVQ 16(R14), F12
+	WORD $0x4e2cd529 // fadd v9.4s, v9.4s, v12.4s
+	FMOVQ 32(R14), F12
+	WORD $0x4e2cd54a // fadd v10.4s, v10.4s, v12.4s
+	FMOVQ 48(R14), F12
+	WORD $0x4e2cd56b // fadd v11.4s, v11.4s, v12.4s
+	ADD R9<<2, R14, R14
+	MOVD R4, R15
+	FMOVQ F0, 0(R15)
+	FMOVQ F1, 16(R15)
+	FMOVQ F2, 32(R15)
+	FMOVQ F3, 48(R15)
 	ADD R8<<2, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d4a0 // fadd v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d4c0 // fadd v0.4s, v6.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d4e0 // fadd v0.4s, v7.4s, v0.4s
-	FMOVQ F0, 48(R15)
-	ADD R9<<2, R14, R14
+	FMOVQ F4, 0(R15)
+	FMOVQ F5, 16(R15)
+	FMOVQ F6, 32(R15)
+	FMOVQ F7, 48(R15)
 	ADD R8<<2, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e20d500 // fadd v0.4s, v8.4s, v0.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d520 // fadd v0.4s, v9.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d540 // fadd v0.4s, v10.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d560 // fadd v0.4s, v11.4s, v0.4s
-	FMOVQ F0, 48(R15)
-	ADD R9<<2, R14, R14
+	FMOVQ F8, 0(R15)
+	FMOVQ F9, 16(R15)
+	FMOVQ F10, 32(R15)
+	FMOVQ F11, 48(R15)
 	ADD R8<<2, R15, R15
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l979
-l980:
+	BGE l997
+l998:
 	RET
 
-TEXT ·neonFloat32MultiplyPacked4(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -21080,8 +21364,8 @@ TEXT ·neonFloat32MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l986
-l985:
+	BLT l1004
+l1003:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21102,8 +21386,8 @@ l985:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l988
-l987:
+	BLT l1006
+l1005:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -21207,11 +21491,11 @@ l987:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l987
-l988:
+	BGE l1005
+l1006:
 	CMP $1, R11
-	BLT l990
-l989:
+	BLT l1008
+l1007:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -21240,75 +21524,75 @@ l989:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l989
-l990:
+	BGE l1007
+l1008:
 	MOVD R5, R14
-	MOVD R4, R15
 	FMOVQ 0(R14), F16
 	WORD $0x4e30d400 // fadd v0.4s, v0.4s, v16.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R15)
+	FMOVQ 16(R14), F16
+	WORD $0x4e30d421 // fadd v1.4s, v1.4s, v16.4s
+	FMOVQ 32(R14), F16
+	WORD $0x4e30d442 // fadd v2.4s, v2.4s, v16.4s
+	FMOVQ 48(R14), F16
+	WORD $0x4e30d463 // fadd v3.4s, v3.4s, v16.4s
 	ADD R9<<2, R14, R14
+	FMOVQ 0(R14), F16
+	WORD $0x4e30d484 // fadd v4.4s, v4.4s, v16.4s
+	FMOVQ 16(R14), F16
+	WORD $0x4e30d4a5 // fadd v5.4s, v5.4s, v16.4s
+	FMOVQ 32(R14), F16
+	WORD $0x4e30d4c6 // fadd v6.4s, v6.4s, v16.4s
+	FMOVQ 48(R14), F16
+	WORD $0x4e30d4e7 // fadd v7.4s, v7.4s, v16.4s
+	ADD R9<<2, R14, R14
+	FMOVQ 0(R14), F16
+	WORD $0x4e30d508 // fadd v8.4s, v8.4s, v16.4s
+	FMOVQ 16(R14), F16
+	WORD $0x4e30d529 // fadd v9.4s, v9.4s, v16.4s
+	FMOVQ 32(R14), F16
+	WORD $0x4e30d54a // fadd v10.4s, v10.4s, v16.4s
+	FMOVQ 48(R14), F16
+	WORD $0x4e30d56b // fadd v11.4s, v11.4s, v16.4s
+	ADD R9<<2, R14, R14
+	FMOVQ 0(R14), F16
+	WORD $0x4e30d58c // fadd v12.4s, v12.4s, v16.4s
+	FMOVQ 16(R14), F16
+	WORD $0x4e30d5ad // fadd v13.4s, v13.4s, v16.4s
+	FMOVQ 32(R14), F16
+	WORD $0x4e30d5ce // fadd v14.4s, v14.4s, v16.4s
+	FMOVQ 48(R14), F16
+	WORD $0x4e30d5ef // fadd v15.4s, v15.4s, v16.4s
+	ADD R9<<2, R14, R14
+	MOVD R4, R15
+	FMOVQ F0, 0(R15)
+	FMOVQ F1, 16(R15)
+	FMOVQ F2, 32(R15)
+	FMOVQ F3, 48(R15)
 	ADD R8<<2, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d4a0 // fadd v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d4c0 // fadd v0.4s, v6.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d4e0 // fadd v0.4s, v7.4s, v0.4s
-	FMOVQ F0, 48(R15)
-	ADD R9<<2, R14, R14
+	FMOVQ F4, 0(R15)
+	FMOVQ F5, 16(R15)
+	FMOVQ F6, 32(R15)
+	FMOVQ F7, 48(R15)
 	ADD R8<<2, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e20d500 // fadd v0.4s, v8.4s, v0.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d520 // fadd v0.4s, v9.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d540 // fadd v0.4s, v10.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d560 // fadd v0.4s, v11.4s, v0.4s
-	FMOVQ F0, 48(R15)
-	ADD R9<<2, R14, R14
+	FMOVQ F8, 0(R15)
+	FMOVQ F9, 16(R15)
+	FMOVQ F10, 32(R15)
+	FMOVQ F11, 48(R15)
 	ADD R8<<2, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e20d580 // fadd v0.4s, v12.4s, v0.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d5a0 // fadd v0.4s, v13.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d5c0 // fadd v0.4s, v14.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d5e0 // fadd v0.4s, v15.4s, v0.4s
-	FMOVQ F0, 48(R15)
-	ADD R9<<2, R14, R14
+	FMOVQ F12, 0(R15)
+	FMOVQ F13, 16(R15)
+	FMOVQ F14, 32(R15)
+	FMOVQ F15, 48(R15)
 	ADD R8<<2, R15, R15
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l985
-l986:
+	BGE l1003
+l1004:
 	RET
 
-TEXT ·neonFloat32MultiplyPacked5(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -21320,8 +21604,8 @@ TEXT ·neonFloat32MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l992
-l991:
+	BLT l1010
+l1009:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21346,8 +21630,8 @@ l991:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l994
-l993:
+	BLT l1012
+l1011:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -21471,11 +21755,11 @@ l993:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l993
-l994:
+	BGE l1011
+l1012:
 	CMP $1, R11
-	BLT l996
-l995:
+	BLT l1014
+l1013:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -21509,89 +21793,89 @@ l995:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l995
-l996:
+	BGE l1013
+l1014:
 	MOVD R5, R14
-	MOVD R4, R15
 	FMOVQ 0(R14), F20
 	WORD $0x4e34d400 // fadd v0.4s, v0.4s, v20.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R15)
+	FMOVQ 16(R14), F20
+	WORD $0x4e34d421 // fadd v1.4s, v1.4s, v20.4s
+	FMOVQ 32(R14), F20
+	WORD $0x4e34d442 // fadd v2.4s, v2.4s, v20.4s
+	FMOVQ 48(R14), F20
+	WORD $0x4e34d463 // fadd v3.4s, v3.4s, v20.4s
 	ADD R9<<2, R14, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e34d484 // fadd v4.4s, v4.4s, v20.4s
+	FMOVQ 16(R14), F20
+	WORD $0x4e34d4a5 // fadd v5.4s, v5.4s, v20.4s
+	FMOVQ 32(R14), F20
+	WORD $0x4e34d4c6 // fadd v6.4s, v6.4s, v20.4s
+	FMOVQ 48(R14), F20
+	WORD $0x4e34d4e7 // fadd v7.4s, v7.4s, v20.4s
+	ADD R9<<2, R14, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e34d508 // fadd v8.4s, v8.4s, v20.4s
+	FMOVQ 16(R14), F20
+	WORD $0x4e34d529 // fadd v9.4s, v9.4s, v20.4s
+	FMOVQ 32(R14), F20
+	WORD $0x4e34d54a // fadd v10.4s, v10.4s, v20.4s
+	FMOVQ 48(R14), F20
+	WORD $0x4e34d56b // fadd v11.4s, v11.4s, v20.4s
+	ADD R9<<2, R14, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e34d58c // fadd v12.4s, v12.4s, v20.4s
+	FMOVQ 16(R14), F20
+	WORD $0x4e34d5ad // fadd v13.4s, v13.4s, v20.4s
+	FMOVQ 32(R14), F20
+	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
+	FMOVQ 48(R14), F20
+	WORD $0x4e34d5ef // fadd v15.4s, v15.4s, v20.4s
+	ADD R9<<2, R14, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
+	FMOVQ 16(R14), F20
+	WORD $0x4e34d631 // fadd v17.4s, v17.4s, v20.4s
+	FMOVQ 32(R14), F20
+	WORD $0x4e34d652 // fadd v18.4s, v18.4s, v20.4s
+	FMOVQ 48(R14), F20
+	WORD $0x4e34d673 // fadd v19.4s, v19.4s, v20.4s
+	ADD R9<<2, R14, R14
+	MOVD R4, R15
+	FMOVQ F0, 0(R15)
+	FMOVQ F1, 16(R15)
+	FMOVQ F2, 32(R15)
+	FMOVQ F3, 48(R15)
 	ADD R8<<2, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d4a0 // fadd v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d4c0 // fadd v0.4s, v6.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d4e0 // fadd v0.4s, v7.4s, v0.4s
-	FMOVQ F0, 48(R15)
-	ADD R9<<2, R14, R14
+	FMOVQ F4, 0(R15)
+	FMOVQ F5, 16(R15)
+	FMOVQ F6, 32(R15)
+	FMOVQ F7, 48(R15)
 	ADD R8<<2, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e20d500 // fadd v0.4s, v8.4s, v0.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d520 // fadd v0.4s, v9.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d540 // fadd v0.4s, v10.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d560 // fadd v0.4s, v11.4s, v0.4s
-	FMOVQ F0, 48(R15)
-	ADD R9<<2, R14, R14
+	FMOVQ F8, 0(R15)
+	FMOVQ F9, 16(R15)
+	FMOVQ F10, 32(R15)
+	FMOVQ F11, 48(R15)
 	ADD R8<<2, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e20d580 // fadd v0.4s, v12.4s, v0.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d5a0 // fadd v0.4s, v13.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d5c0 // fadd v0.4s, v14.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d5e0 // fadd v0.4s, v15.4s, v0.4s
-	FMOVQ F0, 48(R15)
-	ADD R9<<2, R14, R14
+	FMOVQ F12, 0(R15)
+	FMOVQ F13, 16(R15)
+	FMOVQ F14, 32(R15)
+	FMOVQ F15, 48(R15)
 	ADD R8<<2, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e20d600 // fadd v0.4s, v16.4s, v0.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d620 // fadd v0.4s, v17.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d640 // fadd v0.4s, v18.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d660 // fadd v0.4s, v19.4s, v0.4s
-	FMOVQ F0, 48(R15)
-	ADD R9<<2, R14, R14
+	FMOVQ F16, 0(R15)
+	FMOVQ F17, 16(R15)
+	FMOVQ F18, 32(R15)
+	FMOVQ F19, 48(R15)
 	ADD R8<<2, R15, R15
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l991
-l992:
+	BGE l1009
+l1010:
 	RET
 
-TEXT ·neonFloat32MultiplyPacked6(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -21603,8 +21887,8 @@ TEXT ·neonFloat32MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l998
-l997:
+	BLT l1016
+l1015:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21633,8 +21917,8 @@ l997:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1000
-l999:
+	BLT l1018
+l1017:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -21778,11 +22062,11 @@ l999:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l999
-l1000:
+	BGE l1017
+l1018:
 	CMP $1, R11
-	BLT l1002
-l1001:
+	BLT l1020
+l1019:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -21821,103 +22105,103 @@ l1001:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1001
-l1002:
+	BGE l1019
+l1020:
 	MOVD R5, R14
-	MOVD R4, R15
 	FMOVQ 0(R14), F24
 	WORD $0x4e38d400 // fadd v0.4s, v0.4s, v24.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R15)
+	FMOVQ 16(R14), F24
+	WORD $0x4e38d421 // fadd v1.4s, v1.4s, v24.4s
+	FMOVQ 32(R14), F24
+	WORD $0x4e38d442 // fadd v2.4s, v2.4s, v24.4s
+	FMOVQ 48(R14), F24
+	WORD $0x4e38d463 // fadd v3.4s, v3.4s, v24.4s
 	ADD R9<<2, R14, R14
+	FMOVQ 0(R14), F24
+	WORD $0x4e38d484 // fadd v4.4s, v4.4s, v24.4s
+	FMOVQ 16(R14), F24
+	WORD $0x4e38d4a5 // fadd v5.4s, v5.4s, v24.4s
+	FMOVQ 32(R14), F24
+	WORD $0x4e38d4c6 // fadd v6.4s, v6.4s, v24.4s
+	FMOVQ 48(R14), F24
+	WORD $0x4e38d4e7 // fadd v7.4s, v7.4s, v24.4s
+	ADD R9<<2, R14, R14
+	FMOVQ 0(R14), F24
+	WORD $0x4e38d508 // fadd v8.4s, v8.4s, v24.4s
+	FMOVQ 16(R14), F24
+	WORD $0x4e38d529 // fadd v9.4s, v9.4s, v24.4s
+	FMOVQ 32(R14), F24
+	WORD $0x4e38d54a // fadd v10.4s, v10.4s, v24.4s
+	FMOVQ 48(R14), F24
+	WORD $0x4e38d56b // fadd v11.4s, v11.4s, v24.4s
+	ADD R9<<2, R14, R14
+	FMOVQ 0(R14), F24
+	WORD $0x4e38d58c // fadd v12.4s, v12.4s, v24.4s
+	FMOVQ 16(R14), F24
+	WORD $0x4e38d5ad // fadd v13.4s, v13.4s, v24.4s
+	FMOVQ 32(R14), F24
+	WORD $0x4e38d5ce // fadd v14.4s, v14.4s, v24.4s
+	FMOVQ 48(R14), F24
+	WORD $0x4e38d5ef // fadd v15.4s, v15.4s, v24.4s
+	ADD R9<<2, R14, R14
+	FMOVQ 0(R14), F24
+	WORD $0x4e38d610 // fadd v16.4s, v16.4s, v24.4s
+	FMOVQ 16(R14), F24
+	WORD $0x4e38d631 // fadd v17.4s, v17.4s, v24.4s
+	FMOVQ 32(R14), F24
+	WORD $0x4e38d652 // fadd v18.4s, v18.4s, v24.4s
+	FMOVQ 48(R14), F24
+	WORD $0x4e38d673 // fadd v19.4s, v19.4s, v24.4s
+	ADD R9<<2, R14, R14
+	FMOVQ 0(R14), F24
+	WORD $0x4e38d694 // fadd v20.4s, v20.4s, v24.4s
+	FMOVQ 16(R14), F24
+	WORD $0x4e38d6b5 // fadd v21.4s, v21.4s, v24.4s
+	FMOVQ 32(R14), F24
+	WORD $0x4e38d6d6 // fadd v22.4s, v22.4s, v24.4s
+	FMOVQ 48(R14), F24
+	WORD $0x4e38d6f7 // fadd v23.4s, v23.4s, v24.4s
+	ADD R9<<2, R14, R14
+	MOVD R4, R15
+	FMOVQ F0, 0(R15)
+	FMOVQ F1, 16(R15)
+	FMOVQ F2, 32(R15)
+	FMOVQ F3, 48(R15)
 	ADD R8<<2, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d4a0 // fadd v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d4c0 // fadd v0.4s, v6.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d4e0 // fadd v0.4s, v7.4s, v0.4s
-	FMOVQ F0, 48(R15)
-	ADD R9<<2, R14, R14
+	FMOVQ F4, 0(R15)
+	FMOVQ F5, 16(R15)
+	FMOVQ F6, 32(R15)
+	FMOVQ F7, 48(R15)
 	ADD R8<<2, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e20d500 // fadd v0.4s, v8.4s, v0.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d520 // fadd v0.4s, v9.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d540 // fadd v0.4s, v10.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d560 // fadd v0.4s, v11.4s, v0.4s
-	FMOVQ F0, 48(R15)
-	ADD R9<<2, R14, R14
+	FMOVQ F8, 0(R15)
+	FMOVQ F9, 16(R15)
+	FMOVQ F10, 32(R15)
+	FMOVQ F11, 48(R15)
 	ADD R8<<2, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e20d580 // fadd v0.4s, v12.4s, v0.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d5a0 // fadd v0.4s, v13.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d5c0 // fadd v0.4s, v14.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d5e0 // fadd v0.4s, v15.4s, v0.4s
-	FMOVQ F0, 48(R15)
-	ADD R9<<2, R14, R14
+	FMOVQ F12, 0(R15)
+	FMOVQ F13, 16(R15)
+	FMOVQ F14, 32(R15)
+	FMOVQ F15, 48(R15)
 	ADD R8<<2, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e20d600 // fadd v0.4s, v16.4s, v0.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d620 // fadd v0.4s, v17.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d640 // fadd v0.4s, v18.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d660 // fadd v0.4s, v19.4s, v0.4s
-	FMOVQ F0, 48(R15)
-	ADD R9<<2, R14, R14
+	FMOVQ F16, 0(R15)
+	FMOVQ F17, 16(R15)
+	FMOVQ F18, 32(R15)
+	FMOVQ F19, 48(R15)
 	ADD R8<<2, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e20d680 // fadd v0.4s, v20.4s, v0.4s
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e20d6a0 // fadd v0.4s, v21.4s, v0.4s
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e20d6c0 // fadd v0.4s, v22.4s, v0.4s
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e20d6e0 // fadd v0.4s, v23.4s, v0.4s
-	FMOVQ F0, 48(R15)
-	ADD R9<<2, R14, R14
+	FMOVQ F20, 0(R15)
+	FMOVQ F21, 16(R15)
+	FMOVQ F22, 32(R15)
+	FMOVQ F23, 48(R15)
 	ADD R8<<2, R15, R15
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l997
-l998:
+	BGE l1015
+l1016:
 	RET
 
-TEXT ·neonFloat32MultiplyInPlace1(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -21929,8 +22213,1385 @@ TEXT ·neonFloat32MultiplyInPlace1(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1004
-l1003:
+	BLT l1022
+l1021:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	MOVD R3, R14
+	ADD $16, R3
+	CMP $4, R11
+	BLT l1024
+l1023:
+	FMOVQ 0(R14), F1
+	FMOVS 0(R13), F2
+	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F1
+	FMOVS 4(R13), F2
+	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F1
+	FMOVS 8(R13), F2
+	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F1
+	FMOVS 12(R13), F2
+	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
+	ADD R7<<2, R14, R14
+	ADD $16, R13
+	SUB $4, R11
+	CMP $4, R11
+	BGE l1023
+l1024:
+	CMP $1, R11
+	BLT l1026
+l1025:
+	FMOVQ 0(R14), F1
+	FMOVS 0(R13), F2
+	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
+	ADD R7<<2, R14, R14
+	ADD $4, R13
+	SUB $1, R11
+	CMP $1, R11
+	BGE l1025
+l1026:
+	MOVD R5, R15
+	FMOVQ 0(R15), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R9<<2, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	ADD R8<<2, R16, R16
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1021
+l1022:
+	RET
+
+TEXT ·neonFloat32Narrow2Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1028
+l1027:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	ADD R6<<2, R13, R14
+	MOVD R3, R15
+	ADD $16, R3
+	CMP $4, R11
+	BLT l1030
+l1029:
+	FMOVQ 0(R15), F2
+	FMOVS 0(R13), F3
+	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
+	FMOVS 0(R14), F3
+	WORD $0x4f831041 // fmla v1.4s, v2.4s, v3.s[0]
+	ADD R7<<2, R15, R15
+	FMOVQ 0(R15), F2
+	FMOVS 4(R13), F3
+	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
+	FMOVS 4(R14), F3
+	WORD $0x4f831041 // fmla v1.4s, v2.4s, v3.s[0]
+	ADD R7<<2, R15, R15
+	FMOVQ 0(R15), F2
+	FMOVS 8(R13), F3
+	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
+	FMOVS 8(R14), F3
+	WORD $0x4f831041 // fmla v1.4s, v2.4s, v3.s[0]
+	ADD R7<<2, R15, R15
+	FMOVQ 0(R15), F2
+	FMOVS 12(R13), F3
+	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
+	FMOVS 12(R14), F3
+	WORD $0x4f831041 // fmla v1.4s, v2.4s, v3.s[0]
+	ADD R7<<2, R15, R15
+	ADD $16, R13
+	ADD $16, R14
+	SUB $4, R11
+	CMP $4, R11
+	BGE l1029
+l1030:
+	CMP $1, R11
+	BLT l1032
+l1031:
+	FMOVQ 0(R15), F2
+	FMOVS 0(R13), F3
+	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
+	FMOVS 0(R14), F3
+	WORD $0x4f831041 // fmla v1.4s, v2.4s, v3.s[0]
+	ADD R7<<2, R15, R15
+	ADD $4, R13
+	ADD $4, R14
+	SUB $1, R11
+	CMP $1, R11
+	BGE l1031
+l1032:
+	MOVD R5, R16
+	FMOVQ 0(R16), F2
+	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
+	ADD R9<<2, R16, R16
+	FMOVQ 0(R16), F2
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	ADD R9<<2, R16, R16
+	MOVD R4, R17
+	FMOVQ F0, 0(R17)
+	ADD R8<<2, R17, R17
+	FMOVQ F1, 0(R17)
+	ADD R8<<2, R17, R17
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1027
+l1028:
+	RET
+
+TEXT ·neonFloat32Narrow3Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1034
+l1033:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	ADD R6<<2, R13, R14
+	ADD R6<<2, R14, R15
+	MOVD R3, R16
+	ADD $16, R3
+	CMP $4, R11
+	BLT l1036
+l1035:
+	FMOVQ 0(R16), F3
+	FMOVS 0(R13), F4
+	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
+	FMOVS 0(R14), F4
+	WORD $0x4f841061 // fmla v1.4s, v3.4s, v4.s[0]
+	FMOVS 0(R15), F4
+	WORD $0x4f841062 // fmla v2.4s, v3.4s, v4.s[0]
+	ADD R7<<2, R16, R16
+	FMOVQ 0(R16), F3
+	FMOVS 4(R13), F4
+	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
+	FMOVS 4(R14), F4
+	WORD $0x4f841061 // fmla v1.4s, v3.4s, v4.s[0]
+	FMOVS 4(R15), F4
+	WORD $0x4f841062 // fmla v2.4s, v3.4s, v4.s[0]
+	ADD R7<<2, R16, R16
+	FMOVQ 0(R16), F3
+	FMOVS 8(R13), F4
+	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
+	FMOVS 8(R14), F4
+	WORD $0x4f841061 // fmla v1.4s, v3.4s, v4.s[0]
+	FMOVS 8(R15), F4
+	WORD $0x4f841062 // fmla v2.4s, v3.4s, v4.s[0]
+	ADD R7<<2, R16, R16
+	FMOVQ 0(R16), F3
+	FMOVS 12(R13), F4
+	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
+	FMOVS 12(R14), F4
+	WORD $0x4f841061 // fmla v1.4s, v3.4s, v4.s[0]
+	FMOVS 12(R15), F4
+	WORD $0x4f841062 // fmla v2.4s, v3.4s, v4.s[0]
+	ADD R7<<2, R16, R16
+	ADD $16, R13
+	ADD $16, R14
+	ADD $16, R15
+	SUB $4, R11
+	CMP $4, R11
+	BGE l1035
+l1036:
+	CMP $1, R11
+	BLT l1038
+l1037:
+	FMOVQ 0(R16), F3
+	FMOVS 0(R13), F4
+	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
+	FMOVS 0(R14), F4
+	WORD $0x4f841061 // fmla v1.4s, v3.4s, v4.s[0]
+	FMOVS 0(R15), F4
+	WORD $0x4f841062 // fmla v2.4s, v3.4s, v4.s[0]
+	ADD R7<<2, R16, R16
+	ADD $4, R13
+	ADD $4, R14
+	ADD $4, R15
+	SUB $1, R11
+	CMP $1, R11
+	BGE l1037
+l1038:
+	MOVD R5, R17
+	FMOVQ 0(R17), F3
+	WORD $0x4e23d400 // fadd v0.4s, v0.4s, v3.4s
+	ADD R9<<2, R17, R17
+	FMOVQ 0(R17), F3
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	ADD R9<<2, R17, R17
+	FMOVQ 0(R17), F3
+	WORD $0x4e23d442 // fadd v2.4s, v2.4s, v3.4s
+	ADD R9<<2, R17, R17
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	ADD R8<<2, R19, R19
+	FMOVQ F1, 0(R19)
+	ADD R8<<2, R19, R19
+	FMOVQ F2, 0(R19)
+	ADD R8<<2, R19, R19
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1033
+l1034:
+	RET
+
+TEXT ·neonFloat32Narrow4Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1040
+l1039:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	ADD R6<<2, R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	MOVD R3, R17
+	ADD $16, R3
+	CMP $4, R11
+	BLT l1042
+l1041:
+	FMOVQ 0(R17), F4
+	FMOVS 0(R13), F5
+	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
+	FMOVS 0(R14), F5
+	WORD $0x4f851081 // fmla v1.4s, v4.4s, v5.s[0]
+	FMOVS 0(R15), F5
+	WORD $0x4f851082 // fmla v2.4s, v4.4s, v5.s[0]
+	FMOVS 0(R16), F5
+	WORD $0x4f851083 // fmla v3.4s, v4.4s, v5.s[0]
+	ADD R7<<2, R17, R17
+	FMOVQ 0(R17), F4
+	FMOVS 4(R13), F5
+	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
+	FMOVS 4(R14), F5
+	WORD $0x4f851081 // fmla v1.4s, v4.4s, v5.s[0]
+	FMOVS 4(R15), F5
+	WORD $0x4f851082 // fmla v2.4s, v4.4s, v5.s[0]
+	FMOVS 4(R16), F5
+	WORD $0x4f851083 // fmla v3.4s, v4.4s, v5.s[0]
+	ADD R7<<2, R17, R17
+	FMOVQ 0(R17), F4
+	FMOVS 8(R13), F5
+	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
+	FMOVS 8(R14), F5
+	WORD $0x4f851081 // fmla v1.4s, v4.4s, v5.s[0]
+	FMOVS 8(R15), F5
+	WORD $0x4f851082 // fmla v2.4s, v4.4s, v5.s[0]
+	FMOVS 8(R16), F5
+	WORD $0x4f851083 // fmla v3.4s, v4.4s, v5.s[0]
+	ADD R7<<2, R17, R17
+	FMOVQ 0(R17), F4
+	FMOVS 12(R13), F5
+	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
+	FMOVS 12(R14), F5
+	WORD $0x4f851081 // fmla v1.4s, v4.4s, v5.s[0]
+	FMOVS 12(R15), F5
+	WORD $0x4f851082 // fmla v2.4s, v4.4s, v5.s[0]
+	FMOVS 12(R16), F5
+	WORD $0x4f851083 // fmla v3.4s, v4.4s, v5.s[0]
+	ADD R7<<2, R17, R17
+	ADD $16, R13
+	ADD $16, R14
+	ADD $16, R15
+	ADD $16, R16
+	SUB $4, R11
+	CMP $4, R11
+	BGE l1041
+l1042:
+	CMP $1, R11
+	BLT l1044
+l1043:
+	FMOVQ 0(R17), F4
+	FMOVS 0(R13), F5
+	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
+	FMOVS 0(R14), F5
+	WORD $0x4f851081 // fmla v1.4s, v4.4s, v5.s[0]
+	FMOVS 0(R15), F5
+	WORD $0x4f851082 // fmla v2.4s, v4.4s, v5.s[0]
+	FMOVS 0(R16), F5
+	WORD $0x4f851083 // fmla v3.4s, v4.4s, v5.s[0]
+	ADD R7<<2, R17, R17
+	ADD $4, R13
+	ADD $4, R14
+	ADD $4, R15
+	ADD $4, R16
+	SUB $1, R11
+	CMP $1, R11
+	BGE l1043
+l1044:
+	MOVD R5, R19
+	FMOVQ 0(R19), F4
+	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F4
+	WORD $0x4e24d421 // fadd v1.4s, v1.4s, v4.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F4
+	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F4
+	WORD $0x4e24d463 // fadd v3.4s, v3.4s, v4.4s
+	ADD R9<<2, R19, R19
+	MOVD R4, R20
+	FMOVQ F0, 0(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F1, 0(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F2, 0(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F3, 0(R20)
+	ADD R8<<2, R20, R20
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1039
+l1040:
+	RET
+
+TEXT ·neonFloat32Narrow5Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1046
+l1045:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	ADD R6<<2, R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	MOVD R3, R19
+	ADD $16, R3
+	CMP $4, R11
+	BLT l1048
+l1047:
+	FMOVQ 0(R19), F5
+	FMOVS 0(R13), F6
+	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
+	FMOVS 0(R14), F6
+	WORD $0x4f8610a1 // fmla v1.4s, v5.4s, v6.s[0]
+	FMOVS 0(R15), F6
+	WORD $0x4f8610a2 // fmla v2.4s, v5.4s, v6.s[0]
+	FMOVS 0(R16), F6
+	WORD $0x4f8610a3 // fmla v3.4s, v5.4s, v6.s[0]
+	FMOVS 0(R17), F6
+	WORD $0x4f8610a4 // fmla v4.4s, v5.4s, v6.s[0]
+	ADD R7<<2, R19, R19
+	FMOVQ 0(R19), F5
+	FMOVS 4(R13), F6
+	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
+	FMOVS 4(R14), F6
+	WORD $0x4f8610a1 // fmla v1.4s, v5.4s, v6.s[0]
+	FMOVS 4(R15), F6
+	WORD $0x4f8610a2 // fmla v2.4s, v5.4s, v6.s[0]
+	FMOVS 4(R16), F6
+	WORD $0x4f8610a3 // fmla v3.4s, v5.4s, v6.s[0]
+	FMOVS 4(R17), F6
+	WORD $0x4f8610a4 // fmla v4.4s, v5.4s, v6.s[0]
+	ADD R7<<2, R19, R19
+	FMOVQ 0(R19), F5
+	FMOVS 8(R13), F6
+	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
+	FMOVS 8(R14), F6
+	WORD $0x4f8610a1 // fmla v1.4s, v5.4s, v6.s[0]
+	FMOVS 8(R15), F6
+	WORD $0x4f8610a2 // fmla v2.4s, v5.4s, v6.s[0]
+	FMOVS 8(R16), F6
+	WORD $0x4f8610a3 // fmla v3.4s, v5.4s, v6.s[0]
+	FMOVS 8(R17), F6
+	WORD $0x4f8610a4 // fmla v4.4s, v5.4s, v6.s[0]
+	ADD R7<<2, R19, R19
+	FMOVQ 0(R19), F5
+	FMOVS 12(R13), F6
+	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
+	FMOVS 12(R14), F6
+	WORD $0x4f8610a1 // fmla v1.4s, v5.4s, v6.s[0]
+	FMOVS 12(R15), F6
+	WORD $0x4f8610a2 // fmla v2.4s, v5.4s, v6.s[0]
+	FMOVS 12(R16), F6
+	WORD $0x4f8610a3 // fmla v3.4s, v5.4s, v6.s[0]
+	FMOVS 12(R17), F6
+	WORD $0x4f8610a4 // fmla v4.4s, v5.4s, v6.s[0]
+	ADD R7<<2, R19, R19
+	ADD $16, R13
+	ADD $16, R14
+	ADD $16, R15
+	ADD $16, R16
+	ADD $16, R17
+	SUB $4, R11
+	CMP $4, R11
+	BGE l1047
+l1048:
+	CMP $1, R11
+	BLT l1050
+l1049:
+	FMOVQ 0(R19), F5
+	FMOVS 0(R13), F6
+	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
+	FMOVS 0(R14), F6
+	WORD $0x4f8610a1 // fmla v1.4s, v5.4s, v6.s[0]
+	FMOVS 0(R15), F6
+	WORD $0x4f8610a2 // fmla v2.4s, v5.4s, v6.s[0]
+	FMOVS 0(R16), F6
+	WORD $0x4f8610a3 // fmla v3.4s, v5.4s, v6.s[0]
+	FMOVS 0(R17), F6
+	WORD $0x4f8610a4 // fmla v4.4s, v5.4s, v6.s[0]
+	ADD R7<<2, R19, R19
+	ADD $4, R13
+	ADD $4, R14
+	ADD $4, R15
+	ADD $4, R16
+	ADD $4, R17
+	SUB $1, R11
+	CMP $1, R11
+	BGE l1049
+l1050:
+	MOVD R5, R20
+	FMOVQ 0(R20), F5
+	WORD $0x4e25d400 // fadd v0.4s, v0.4s, v5.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F5
+	WORD $0x4e25d421 // fadd v1.4s, v1.4s, v5.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F5
+	WORD $0x4e25d442 // fadd v2.4s, v2.4s, v5.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F5
+	WORD $0x4e25d463 // fadd v3.4s, v3.4s, v5.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F5
+	WORD $0x4e25d484 // fadd v4.4s, v4.4s, v5.4s
+	ADD R9<<2, R20, R20
+	MOVD R4, R21
+	FMOVQ F0, 0(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F1, 0(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F2, 0(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F3, 0(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F4, 0(R21)
+	ADD R8<<2, R21, R21
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1045
+l1046:
+	RET
+
+TEXT ·neonFloat32Narrow6Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1052
+l1051:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	ADD R6<<2, R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	MOVD R3, R20
+	ADD $16, R3
+	CMP $4, R11
+	BLT l1054
+l1053:
+	FMOVQ 0(R20), F6
+	FMOVS 0(R13), F7
+	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
+	FMOVS 0(R14), F7
+	WORD $0x4f8710c1 // fmla v1.4s, v6.4s, v7.s[0]
+	FMOVS 0(R15), F7
+	WORD $0x4f8710c2 // fmla v2.4s, v6.4s, v7.s[0]
+	FMOVS 0(R16), F7
+	WORD $0x4f8710c3 // fmla v3.4s, v6.4s, v7.s[0]
+	FMOVS 0(R17), F7
+	WORD $0x4f8710c4 // fmla v4.4s, v6.4s, v7.s[0]
+	FMOVS 0(R19), F7
+	WORD $0x4f8710c5 // fmla v5.4s, v6.4s, v7.s[0]
+	ADD R7<<2, R20, R20
+	FMOVQ 0(R20), F6
+	FMOVS 4(R13), F7
+	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
+	FMOVS 4(R14), F7
+	WORD $0x4f8710c1 // fmla v1.4s, v6.4s, v7.s[0]
+	FMOVS 4(R15), F7
+	WORD $0x4f8710c2 // fmla v2.4s, v6.4s, v7.s[0]
+	FMOVS 4(R16), F7
+	WORD $0x4f8710c3 // fmla v3.4s, v6.4s, v7.s[0]
+	FMOVS 4(R17), F7
+	WORD $0x4f8710c4 // fmla v4.4s, v6.4s, v7.s[0]
+	FMOVS 4(R19), F7
+	WORD $0x4f8710c5 // fmla v5.4s, v6.4s, v7.s[0]
+	ADD R7<<2, R20, R20
+	FMOVQ 0(R20), F6
+	FMOVS 8(R13), F7
+	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
+	FMOVS 8(R14), F7
+	WORD $0x4f8710c1 // fmla v1.4s, v6.4s, v7.s[0]
+	FMOVS 8(R15), F7
+	WORD $0x4f8710c2 // fmla v2.4s, v6.4s, v7.s[0]
+	FMOVS 8(R16), F7
+	WORD $0x4f8710c3 // fmla v3.4s, v6.4s, v7.s[0]
+	FMOVS 8(R17), F7
+	WORD $0x4f8710c4 // fmla v4.4s, v6.4s, v7.s[0]
+	FMOVS 8(R19), F7
+	WORD $0x4f8710c5 // fmla v5.4s, v6.4s, v7.s[0]
+	ADD R7<<2, R20, R20
+	FMOVQ 0(R20), F6
+	FMOVS 12(R13), F7
+	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
+	FMOVS 12(R14), F7
+	WORD $0x4f8710c1 // fmla v1.4s, v6.4s, v7.s[0]
+	FMOVS 12(R15), F7
+	WORD $0x4f8710c2 // fmla v2.4s, v6.4s, v7.s[0]
+	FMOVS 12(R16), F7
+	WORD $0x4f8710c3 // fmla v3.4s, v6.4s, v7.s[0]
+	FMOVS 12(R17), F7
+	WORD $0x4f8710c4 // fmla v4.4s, v6.4s, v7.s[0]
+	FMOVS 12(R19), F7
+	WORD $0x4f8710c5 // fmla v5.4s, v6.4s, v7.s[0]
+	ADD R7<<2, R20, R20
+	ADD $16, R13
+	ADD $16, R14
+	ADD $16, R15
+	ADD $16, R16
+	ADD $16, R17
+	ADD $16, R19
+	SUB $4, R11
+	CMP $4, R11
+	BGE l1053
+l1054:
+	CMP $1, R11
+	BLT l1056
+l1055:
+	FMOVQ 0(R20), F6
+	FMOVS 0(R13), F7
+	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
+	FMOVS 0(R14), F7
+	WORD $0x4f8710c1 // fmla v1.4s, v6.4s, v7.s[0]
+	FMOVS 0(R15), F7
+	WORD $0x4f8710c2 // fmla v2.4s, v6.4s, v7.s[0]
+	FMOVS 0(R16), F7
+	WORD $0x4f8710c3 // fmla v3.4s, v6.4s, v7.s[0]
+	FMOVS 0(R17), F7
+	WORD $0x4f8710c4 // fmla v4.4s, v6.4s, v7.s[0]
+	FMOVS 0(R19), F7
+	WORD $0x4f8710c5 // fmla v5.4s, v6.4s, v7.s[0]
+	ADD R7<<2, R20, R20
+	ADD $4, R13
+	ADD $4, R14
+	ADD $4, R15
+	ADD $4, R16
+	ADD $4, R17
+	ADD $4, R19
+	SUB $1, R11
+	CMP $1, R11
+	BGE l1055
+l1056:
+	MOVD R5, R21
+	FMOVQ 0(R21), F6
+	WORD $0x4e26d400 // fadd v0.4s, v0.4s, v6.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F6
+	WORD $0x4e26d421 // fadd v1.4s, v1.4s, v6.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F6
+	WORD $0x4e26d442 // fadd v2.4s, v2.4s, v6.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F6
+	WORD $0x4e26d463 // fadd v3.4s, v3.4s, v6.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F6
+	WORD $0x4e26d484 // fadd v4.4s, v4.4s, v6.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F6
+	WORD $0x4e26d4a5 // fadd v5.4s, v5.4s, v6.4s
+	ADD R9<<2, R21, R21
+	MOVD R4, R22
+	FMOVQ F0, 0(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F1, 0(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F2, 0(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F3, 0(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F4, 0(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F5, 0(R22)
+	ADD R8<<2, R22, R22
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1051
+l1052:
+	RET
+
+TEXT ·neonFloat32NarrowPacked1Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1058
+l1057:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	MOVD R3, R14
+	ADD $16, R3
+	CMP $4, R11
+	BLT l1060
+l1059:
+	FMOVQ 0(R14), F1
+	FMOVS 0(R13), F2
+	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F1
+	FMOVS 24(R13), F2
+	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F1
+	FMOVS 48(R13), F2
+	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F1
+	FMOVS 72(R13), F2
+	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
+	ADD R7<<2, R14, R14
+	ADD $96, R13
+	SUB $4, R11
+	CMP $4, R11
+	BGE l1059
+l1060:
+	CMP $1, R11
+	BLT l1062
+l1061:
+	FMOVQ 0(R14), F1
+	FMOVS 0(R13), F2
+	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
+	ADD R7<<2, R14, R14
+	ADD $24, R13
+	SUB $1, R11
+	CMP $1, R11
+	BGE l1061
+l1062:
+	MOVD R5, R15
+	FMOVQ 0(R15), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R9<<2, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	ADD R8<<2, R16, R16
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1057
+l1058:
+	RET
+
+TEXT ·neonFloat32NarrowPacked2Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1064
+l1063:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	MOVD R3, R14
+	ADD $16, R3
+	CMP $4, R11
+	BLT l1066
+l1065:
+	FMOVQ 0(R14), F2
+	FMOVS 0(R13), F3
+	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
+	FMOVS 4(R13), F3
+	WORD $0x4f831041 // fmla v1.4s, v2.4s, v3.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F2
+	FMOVS 24(R13), F3
+	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
+	FMOVS 28(R13), F3
+	WORD $0x4f831041 // fmla v1.4s, v2.4s, v3.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F2
+	FMOVS 48(R13), F3
+	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
+	FMOVS 52(R13), F3
+	WORD $0x4f831041 // fmla v1.4s, v2.4s, v3.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F2
+	FMOVS 72(R13), F3
+	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
+	FMOVS 76(R13), F3
+	WORD $0x4f831041 // fmla v1.4s, v2.4s, v3.s[0]
+	ADD R7<<2, R14, R14
+	ADD $96, R13
+	SUB $4, R11
+	CMP $4, R11
+	BGE l1065
+l1066:
+	CMP $1, R11
+	BLT l1068
+l1067:
+	FMOVQ 0(R14), F2
+	FMOVS 0(R13), F3
+	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
+	FMOVS 4(R13), F3
+	WORD $0x4f831041 // fmla v1.4s, v2.4s, v3.s[0]
+	ADD R7<<2, R14, R14
+	ADD $24, R13
+	SUB $1, R11
+	CMP $1, R11
+	BGE l1067
+l1068:
+	MOVD R5, R15
+	FMOVQ 0(R15), F2
+	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
+	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F2
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	ADD R9<<2, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	ADD R8<<2, R16, R16
+	FMOVQ F1, 0(R16)
+	ADD R8<<2, R16, R16
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1063
+l1064:
+	RET
+
+TEXT ·neonFloat32NarrowPacked3Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1070
+l1069:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	MOVD R3, R14
+	ADD $16, R3
+	CMP $4, R11
+	BLT l1072
+l1071:
+	FMOVQ 0(R14), F3
+	FMOVS 0(R13), F4
+	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
+	FMOVS 4(R13), F4
+	WORD $0x4f841061 // fmla v1.4s, v3.4s, v4.s[0]
+	FMOVS 8(R13), F4
+	WORD $0x4f841062 // fmla v2.4s, v3.4s, v4.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F3
+	FMOVS 24(R13), F4
+	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
+	FMOVS 28(R13), F4
+	WORD $0x4f841061 // fmla v1.4s, v3.4s, v4.s[0]
+	FMOVS 32(R13), F4
+	WORD $0x4f841062 // fmla v2.4s, v3.4s, v4.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F3
+	FMOVS 48(R13), F4
+	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
+	FMOVS 52(R13), F4
+	WORD $0x4f841061 // fmla v1.4s, v3.4s, v4.s[0]
+	FMOVS 56(R13), F4
+	WORD $0x4f841062 // fmla v2.4s, v3.4s, v4.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F3
+	FMOVS 72(R13), F4
+	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
+	FMOVS 76(R13), F4
+	WORD $0x4f841061 // fmla v1.4s, v3.4s, v4.s[0]
+	FMOVS 80(R13), F4
+	WORD $0x4f841062 // fmla v2.4s, v3.4s, v4.s[0]
+	ADD R7<<2, R14, R14
+	ADD $96, R13
+	SUB $4, R11
+	CMP $4, R11
+	BGE l1071
+l1072:
+	CMP $1, R11
+	BLT l1074
+l1073:
+	FMOVQ 0(R14), F3
+	FMOVS 0(R13), F4
+	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
+	FMOVS 4(R13), F4
+	WORD $0x4f841061 // fmla v1.4s, v3.4s, v4.s[0]
+	FMOVS 8(R13), F4
+	WORD $0x4f841062 // fmla v2.4s, v3.4s, v4.s[0]
+	ADD R7<<2, R14, R14
+	ADD $24, R13
+	SUB $1, R11
+	CMP $1, R11
+	BGE l1073
+l1074:
+	MOVD R5, R15
+	FMOVQ 0(R15), F3
+	WORD $0x4e23d400 // fadd v0.4s, v0.4s, v3.4s
+	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F3
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F3
+	WORD $0x4e23d442 // fadd v2.4s, v2.4s, v3.4s
+	ADD R9<<2, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	ADD R8<<2, R16, R16
+	FMOVQ F1, 0(R16)
+	ADD R8<<2, R16, R16
+	FMOVQ F2, 0(R16)
+	ADD R8<<2, R16, R16
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1069
+l1070:
+	RET
+
+TEXT ·neonFloat32NarrowPacked4Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1076
+l1075:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	MOVD R3, R14
+	ADD $16, R3
+	CMP $4, R11
+	BLT l1078
+l1077:
+	FMOVQ 0(R14), F4
+	FMOVS 0(R13), F5
+	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
+	FMOVS 4(R13), F5
+	WORD $0x4f851081 // fmla v1.4s, v4.4s, v5.s[0]
+	FMOVS 8(R13), F5
+	WORD $0x4f851082 // fmla v2.4s, v4.4s, v5.s[0]
+	FMOVS 12(R13), F5
+	WORD $0x4f851083 // fmla v3.4s, v4.4s, v5.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F4
+	FMOVS 24(R13), F5
+	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
+	FMOVS 28(R13), F5
+	WORD $0x4f851081 // fmla v1.4s, v4.4s, v5.s[0]
+	FMOVS 32(R13), F5
+	WORD $0x4f851082 // fmla v2.4s, v4.4s, v5.s[0]
+	FMOVS 36(R13), F5
+	WORD $0x4f851083 // fmla v3.4s, v4.4s, v5.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F4
+	FMOVS 48(R13), F5
+	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
+	FMOVS 52(R13), F5
+	WORD $0x4f851081 // fmla v1.4s, v4.4s, v5.s[0]
+	FMOVS 56(R13), F5
+	WORD $0x4f851082 // fmla v2.4s, v4.4s, v5.s[0]
+	FMOVS 60(R13), F5
+	WORD $0x4f851083 // fmla v3.4s, v4.4s, v5.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F4
+	FMOVS 72(R13), F5
+	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
+	FMOVS 76(R13), F5
+	WORD $0x4f851081 // fmla v1.4s, v4.4s, v5.s[0]
+	FMOVS 80(R13), F5
+	WORD $0x4f851082 // fmla v2.4s, v4.4s, v5.s[0]
+	FMOVS 84(R13), F5
+	WORD $0x4f851083 // fmla v3.4s, v4.4s, v5.s[0]
+	ADD R7<<2, R14, R14
+	ADD $96, R13
+	SUB $4, R11
+	CMP $4, R11
+	BGE l1077
+l1078:
+	CMP $1, R11
+	BLT l1080
+l1079:
+	FMOVQ 0(R14), F4
+	FMOVS 0(R13), F5
+	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
+	FMOVS 4(R13), F5
+	WORD $0x4f851081 // fmla v1.4s, v4.4s, v5.s[0]
+	FMOVS 8(R13), F5
+	WORD $0x4f851082 // fmla v2.4s, v4.4s, v5.s[0]
+	FMOVS 12(R13), F5
+	WORD $0x4f851083 // fmla v3.4s, v4.4s, v5.s[0]
+	ADD R7<<2, R14, R14
+	ADD $24, R13
+	SUB $1, R11
+	CMP $1, R11
+	BGE l1079
+l1080:
+	MOVD R5, R15
+	FMOVQ 0(R15), F4
+	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
+	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F4
+	WORD $0x4e24d421 // fadd v1.4s, v1.4s, v4.4s
+	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F4
+	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
+	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F4
+	WORD $0x4e24d463 // fadd v3.4s, v3.4s, v4.4s
+	ADD R9<<2, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	ADD R8<<2, R16, R16
+	FMOVQ F1, 0(R16)
+	ADD R8<<2, R16, R16
+	FMOVQ F2, 0(R16)
+	ADD R8<<2, R16, R16
+	FMOVQ F3, 0(R16)
+	ADD R8<<2, R16, R16
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1075
+l1076:
+	RET
+
+TEXT ·neonFloat32NarrowPacked5Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1082
+l1081:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	MOVD R3, R14
+	ADD $16, R3
+	CMP $4, R11
+	BLT l1084
+l1083:
+	FMOVQ 0(R14), F5
+	FMOVS 0(R13), F6
+	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
+	FMOVS 4(R13), F6
+	WORD $0x4f8610a1 // fmla v1.4s, v5.4s, v6.s[0]
+	FMOVS 8(R13), F6
+	WORD $0x4f8610a2 // fmla v2.4s, v5.4s, v6.s[0]
+	FMOVS 12(R13), F6
+	WORD $0x4f8610a3 // fmla v3.4s, v5.4s, v6.s[0]
+	FMOVS 16(R13), F6
+	WORD $0x4f8610a4 // fmla v4.4s, v5.4s, v6.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F5
+	FMOVS 24(R13), F6
+	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
+	FMOVS 28(R13), F6
+	WORD $0x4f8610a1 // fmla v1.4s, v5.4s, v6.s[0]
+	FMOVS 32(R13), F6
+	WORD $0x4f8610a2 // fmla v2.4s, v5.4s, v6.s[0]
+	FMOVS 36(R13), F6
+	WORD $0x4f8610a3 // fmla v3.4s, v5.4s, v6.s[0]
+	FMOVS 40(R13), F6
+	WORD $0x4f8610a4 // fmla v4.4s, v5.4s, v6.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F5
+	FMOVS 48(R13), F6
+	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
+	FMOVS 52(R13), F6
+	WORD $0x4f8610a1 // fmla v1.4s, v5.4s, v6.s[0]
+	FMOVS 56(R13), F6
+	WORD $0x4f8610a2 // fmla v2.4s, v5.4s, v6.s[0]
+	FMOVS 60(R13), F6
+	WORD $0x4f8610a3 // fmla v3.4s, v5.4s, v6.s[0]
+	FMOVS 64(R13), F6
+	WORD $0x4f8610a4 // fmla v4.4s, v5.4s, v6.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F5
+	FMOVS 72(R13), F6
+	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
+	FMOVS 76(R13), F6
+	WORD $0x4f8610a1 // fmla v1.4s, v5.4s, v6.s[0]
+	FMOVS 80(R13), F6
+	WORD $0x4f8610a2 // fmla v2.4s, v5.4s, v6.s[0]
+	FMOVS 84(R13), F6
+	WORD $0x4f8610a3 // fmla v3.4s, v5.4s, v6.s[0]
+	FMOVS 88(R13), F6
+	WORD $0x4f8610a4 // fmla v4.4s, v5.4s, v6.s[0]
+	ADD R7<<2, R14, R14
+	ADD $96, R13
+	SUB $4, R11
+	CMP $4, R11
+	BGE l1083
+l1084:
+	CMP $1, R11
+	BLT l1086
+l1085:
+	FMOVQ 0(R14), F5
+	FMOVS 0(R13), F6
+	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
+	FMOVS 4(R13), F6
+	WORD $0x4f8610a1 // fmla v1.4s, v5.4s, v6.s[0]
+	FMOVS 8(R13), F6
+	WORD $0x4f8610a2 // fmla v2.4s, v5.4s, v6.s[0]
+	FMOVS 12(R13), F6
+	WORD $0x4f8610a3 // fmla v3.4s, v5.4s, v6.s[0]
+	FMOVS 16(R13), F6
+	WORD $0x4f8610a4 // fmla v4.4s, v5.4s, v6.s[0]
+	ADD R7<<2, R14, R14
+	ADD $24, R13
+	SUB $1, R11
+	CMP $1, R11
+	BGE l1085
+l1086:
+	MOVD R5, R15
+	FMOVQ 0(R15), F5
+	WORD $0x4e25d400 // fadd v0.4s, v0.4s, v5.4s
+	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F5
+	WORD $0x4e25d421 // fadd v1.4s, v1.4s, v5.4s
+	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F5
+	WORD $0x4e25d442 // fadd v2.4s, v2.4s, v5.4s
+	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F5
+	WORD $0x4e25d463 // fadd v3.4s, v3.4s, v5.4s
+	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F5
+	WORD $0x4e25d484 // fadd v4.4s, v4.4s, v5.4s
+	ADD R9<<2, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	ADD R8<<2, R16, R16
+	FMOVQ F1, 0(R16)
+	ADD R8<<2, R16, R16
+	FMOVQ F2, 0(R16)
+	ADD R8<<2, R16, R16
+	FMOVQ F3, 0(R16)
+	ADD R8<<2, R16, R16
+	FMOVQ F4, 0(R16)
+	ADD R8<<2, R16, R16
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1081
+l1082:
+	RET
+
+TEXT ·neonFloat32NarrowPacked6Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1088
+l1087:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	MOVD R3, R14
+	ADD $16, R3
+	CMP $4, R11
+	BLT l1090
+l1089:
+	FMOVQ 0(R14), F6
+	FMOVS 0(R13), F7
+	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
+	FMOVS 4(R13), F7
+	WORD $0x4f8710c1 // fmla v1.4s, v6.4s, v7.s[0]
+	FMOVS 8(R13), F7
+	WORD $0x4f8710c2 // fmla v2.4s, v6.4s, v7.s[0]
+	FMOVS 12(R13), F7
+	WORD $0x4f8710c3 // fmla v3.4s, v6.4s, v7.s[0]
+	FMOVS 16(R13), F7
+	WORD $0x4f8710c4 // fmla v4.4s, v6.4s, v7.s[0]
+	FMOVS 20(R13), F7
+	WORD $0x4f8710c5 // fmla v5.4s, v6.4s, v7.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F6
+	FMOVS 24(R13), F7
+	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
+	FMOVS 28(R13), F7
+	WORD $0x4f8710c1 // fmla v1.4s, v6.4s, v7.s[0]
+	FMOVS 32(R13), F7
+	WORD $0x4f8710c2 // fmla v2.4s, v6.4s, v7.s[0]
+	FMOVS 36(R13), F7
+	WORD $0x4f8710c3 // fmla v3.4s, v6.4s, v7.s[0]
+	FMOVS 40(R13), F7
+	WORD $0x4f8710c4 // fmla v4.4s, v6.4s, v7.s[0]
+	FMOVS 44(R13), F7
+	WORD $0x4f8710c5 // fmla v5.4s, v6.4s, v7.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F6
+	FMOVS 48(R13), F7
+	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
+	FMOVS 52(R13), F7
+	WORD $0x4f8710c1 // fmla v1.4s, v6.4s, v7.s[0]
+	FMOVS 56(R13), F7
+	WORD $0x4f8710c2 // fmla v2.4s, v6.4s, v7.s[0]
+	FMOVS 60(R13), F7
+	WORD $0x4f8710c3 // fmla v3.4s, v6.4s, v7.s[0]
+	FMOVS 64(R13), F7
+	WORD $0x4f8710c4 // fmla v4.4s, v6.4s, v7.s[0]
+	FMOVS 68(R13), F7
+	WORD $0x4f8710c5 // fmla v5.4s, v6.4s, v7.s[0]
+	ADD R7<<2, R14, R14
+	FMOVQ 0(R14), F6
+	FMOVS 72(R13), F7
+	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
+	FMOVS 76(R13), F7
+	WORD $0x4f8710c1 // fmla v1.4s, v6.4s, v7.s[0]
+	FMOVS 80(R13), F7
+	WORD $0x4f8710c2 // fmla v2.4s, v6.4s, v7.s[0]
+	FMOVS 84(R13), F7
+	WORD $0x4f8710c3 // fmla v3.4s, v6.4s, v7.s[0]
+	FMOVS 88(R13), F7
+	WORD $0x4f8710c4 // fmla v4.4s, v6.4s, v7.s[0]
+	FMOVS 92(R13), F7
+	WORD $0x4f8710c5 // fmla v5.4s, v6.4s, v7.s[0]
+	ADD R7<<2, R14, R14
+	ADD $96, R13
+	SUB $4, R11
+	CMP $4, R11
+	BGE l1089
+l1090:
+	CMP $1, R11
+	BLT l1092
+l1091:
+	FMOVQ 0(R14), F6
+	FMOVS 0(R13), F7
+	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
+	FMOVS 4(R13), F7
+	WORD $0x4f8710c1 // fmla v1.4s, v6.4s, v7.s[0]
+	FMOVS 8(R13), F7
+	WORD $0x4f8710c2 // fmla v2.4s, v6.4s, v7.s[0]
+	FMOVS 12(R13), F7
+	WORD $0x4f8710c3 // fmla v3.4s, v6.4s, v7.s[0]
+	FMOVS 16(R13), F7
+	WORD $0x4f8710c4 // fmla v4.4s, v6.4s, v7.s[0]
+	FMOVS 20(R13), F7
+	WORD $0x4f8710c5 // fmla v5.4s, v6.4s, v7.s[0]
+	ADD R7<<2, R14, R14
+	ADD $24, R13
+	SUB $1, R11
+	CMP $1, R11
+	BGE l1091
+l1092:
+	MOVD R5, R15
+	FMOVQ 0(R15), F6
+	WORD $0x4e26d400 // fadd v0.4s, v0.4s, v6.4s
+	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F6
+	WORD $0x4e26d421 // fadd v1.4s, v1.4s, v6.4s
+	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F6
+	WORD $0x4e26d442 // fadd v2.4s, v2.4s, v6.4s
+	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F6
+	WORD $0x4e26d463 // fadd v3.4s, v3.4s, v6.4s
+	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F6
+	WORD $0x4e26d484 // fadd v4.4s, v4.4s, v6.4s
+	ADD R9<<2, R15, R15
+	FMOVQ 0(R15), F6
+	WORD $0x4e26d4a5 // fadd v5.4s, v5.4s, v6.4s
+	ADD R9<<2, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	ADD R8<<2, R16, R16
+	FMOVQ F1, 0(R16)
+	ADD R8<<2, R16, R16
+	FMOVQ F2, 0(R16)
+	ADD R8<<2, R16, R16
+	FMOVQ F3, 0(R16)
+	ADD R8<<2, R16, R16
+	FMOVQ F4, 0(R16)
+	ADD R8<<2, R16, R16
+	FMOVQ F5, 0(R16)
+	ADD R8<<2, R16, R16
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1087
+l1088:
+	RET
+
+TEXT ·neonFloat32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1094
+l1093:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21941,8 +23602,8 @@ l1003:
 	MOVD R3, R14
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1006
-l1005:
+	BLT l1096
+l1095:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -21986,11 +23647,11 @@ l1005:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1005
-l1006:
+	BGE l1095
+l1096:
 	CMP $1, R11
-	BLT l1008
-l1007:
+	BLT l1098
+l1097:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -22004,33 +23665,33 @@ l1007:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1007
-l1008:
+	BGE l1097
+l1098:
 	MOVD R5, R15
-	MOVD R4, R16
 	FMOVQ 0(R15), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
-	FMOVQ F0, 0(R16)
-	FMOVQ 16(R15), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R16)
-	FMOVQ 32(R15), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R16)
-	FMOVQ 48(R15), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R16)
+	FMOVQ 16(R15), F4
+	WORD $0x4e24d421 // fadd v1.4s, v1.4s, v4.4s
+	FMOVQ 32(R15), F4
+	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
+	FMOVQ 48(R15), F4
+	WORD $0x4e24d463 // fadd v3.4s, v3.4s, v4.4s
 	ADD R9<<2, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	FMOVQ F1, 16(R16)
+	FMOVQ F2, 32(R16)
+	FMOVQ F3, 48(R16)
 	ADD R8<<2, R16, R16
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1003
-l1004:
+	BGE l1093
+l1094:
 	RET
 
-TEXT ·neonFloat32MultiplyInPlace2(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -22042,8 +23703,8 @@ TEXT ·neonFloat32MultiplyInPlace2(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1010
-l1009:
+	BLT l1100
+l1099:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22059,8 +23720,8 @@ l1009:
 	MOVD R3, R15
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1012
-l1011:
+	BLT l1102
+l1101:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -22125,11 +23786,11 @@ l1011:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1011
-l1012:
+	BGE l1101
+l1102:
 	CMP $1, R11
-	BLT l1014
-l1013:
+	BLT l1104
+l1103:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -22149,47 +23810,47 @@ l1013:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1013
-l1014:
+	BGE l1103
+l1104:
 	MOVD R5, R16
-	MOVD R4, R17
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
-	FMOVQ F0, 0(R17)
-	FMOVQ 16(R16), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R17)
-	FMOVQ 32(R16), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R17)
-	FMOVQ 48(R16), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R17)
+	FMOVQ 16(R16), F8
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	FMOVQ 32(R16), F8
+	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
+	FMOVQ 48(R16), F8
+	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
 	ADD R9<<2, R16, R16
+	FMOVQ 0(R16), F8
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 16(R16), F8
+	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
+	FMOVQ 32(R16), F8
+	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
+	FMOVQ 48(R16), F8
+	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
+	ADD R9<<2, R16, R16
+	MOVD R4, R17
+	FMOVQ F0, 0(R17)
+	FMOVQ F1, 16(R17)
+	FMOVQ F2, 32(R17)
+	FMOVQ F3, 48(R17)
 	ADD R8<<2, R17, R17
-	FMOVQ 0(R16), F0
-	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 0(R17)
-	FMOVQ 16(R16), F0
-	WORD $0x4e20d4a0 // fadd v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 16(R17)
-	FMOVQ 32(R16), F0
-	WORD $0x4e20d4c0 // fadd v0.4s, v6.4s, v0.4s
-	FMOVQ F0, 32(R17)
-	FMOVQ 48(R16), F0
-	WORD $0x4e20d4e0 // fadd v0.4s, v7.4s, v0.4s
-	FMOVQ F0, 48(R17)
-	ADD R9<<2, R16, R16
+	FMOVQ F4, 0(R17)
+	FMOVQ F5, 16(R17)
+	FMOVQ F6, 32(R17)
+	FMOVQ F7, 48(R17)
 	ADD R8<<2, R17, R17
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1009
-l1010:
+	BGE l1099
+l1100:
 	RET
 
-TEXT ·neonFloat32MultiplyInPlace3(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -22201,8 +23862,8 @@ TEXT ·neonFloat32MultiplyInPlace3(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1016
-l1015:
+	BLT l1106
+l1105:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22223,8 +23884,8 @@ l1015:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1018
-l1017:
+	BLT l1108
+l1107:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -22310,11 +23971,11 @@ l1017:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1017
-l1018:
+	BGE l1107
+l1108:
 	CMP $1, R11
-	BLT l1020
-l1019:
+	BLT l1110
+l1109:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -22340,61 +24001,61 @@ l1019:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1019
-l1020:
+	BGE l1109
+l1110:
 	MOVD R5, R17
-	MOVD R4, R19
 	FMOVQ 0(R17), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R17), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R19)
-	FMOVQ 32(R17), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R19)
-	FMOVQ 48(R17), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R19)
+	FMOVQ 16(R17), F12
+	WORD $0x4e2cd421 // fadd v1.4s, v1.4s, v12.4s
+	FMOVQ 32(R17), F12
+	WORD $0x4e2cd442 // fadd v2.4s, v2.4s, v12.4s
+	FMOVQ 48(R17), F12
+	WORD $0x4e2cd463 // fadd v3.4s, v3.4s, v12.4s
 	ADD R9<<2, R17, R17
+	FMOVQ 0(R17), F12
+	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
+	FMOVQ 16(R17), F12
+	WORD $0x4e2cd4a5 // fadd v5.4s, v5.4s, v12.4s
+	FMOVQ 32(R17), F12
+	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
+	FMOVQ 48(R17), F12
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	ADD R9<<2, R17, R17
+	FMOVQ 0(R17), F12
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	FMOVQ 16(R17), F12
+	WORD $0x4e2cd529 // fadd v9.4s, v9.4s, v12.4s
+	FMOVQ 32(R17), F12
+	WORD $0x4e2cd54a // fadd v10.4s, v10.4s, v12.4s
+	FMOVQ 48(R17), F12
+	WORD $0x4e2cd56b // fadd v11.4s, v11.4s, v12.4s
+	ADD R9<<2, R17, R17
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	FMOVQ F1, 16(R19)
+	FMOVQ F2, 32(R19)
+	FMOVQ F3, 48(R19)
 	ADD R8<<2, R19, R19
-	FMOVQ 0(R17), F0
-	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R17), F0
-	WORD $0x4e20d4a0 // fadd v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 16(R19)
-	FMOVQ 32(R17), F0
-	WORD $0x4e20d4c0 // fadd v0.4s, v6.4s, v0.4s
-	FMOVQ F0, 32(R19)
-	FMOVQ 48(R17), F0
-	WORD $0x4e20d4e0 // fadd v0.4s, v7.4s, v0.4s
-	FMOVQ F0, 48(R19)
-	ADD R9<<2, R17, R17
+	FMOVQ F4, 0(R19)
+	FMOVQ F5, 16(R19)
+	FMOVQ F6, 32(R19)
+	FMOVQ F7, 48(R19)
 	ADD R8<<2, R19, R19
-	FMOVQ 0(R17), F0
-	WORD $0x4e20d500 // fadd v0.4s, v8.4s, v0.4s
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R17), F0
-	WORD $0x4e20d520 // fadd v0.4s, v9.4s, v0.4s
-	FMOVQ F0, 16(R19)
-	FMOVQ 32(R17), F0
-	WORD $0x4e20d540 // fadd v0.4s, v10.4s, v0.4s
-	FMOVQ F0, 32(R19)
-	FMOVQ 48(R17), F0
-	WORD $0x4e20d560 // fadd v0.4s, v11.4s, v0.4s
-	FMOVQ F0, 48(R19)
-	ADD R9<<2, R17, R17
+	FMOVQ F8, 0(R19)
+	FMOVQ F9, 16(R19)
+	FMOVQ F10, 32(R19)
+	FMOVQ F11, 48(R19)
 	ADD R8<<2, R19, R19
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1015
-l1016:
+	BGE l1105
+l1106:
 	RET
 
-TEXT ·neonFloat32MultiplyInPlace4(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -22406,8 +24067,8 @@ TEXT ·neonFloat32MultiplyInPlace4(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1022
-l1021:
+	BLT l1112
+l1111:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22433,8 +24094,8 @@ l1021:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1024
-l1023:
+	BLT l1114
+l1113:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -22541,11 +24202,11 @@ l1023:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1023
-l1024:
+	BGE l1113
+l1114:
 	CMP $1, R11
-	BLT l1026
-l1025:
+	BLT l1116
+l1115:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -22577,75 +24238,75 @@ l1025:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1025
-l1026:
+	BGE l1115
+l1116:
 	MOVD R5, R19
-	MOVD R4, R20
 	FMOVQ 0(R19), F16
 	WORD $0x4e30d400 // fadd v0.4s, v0.4s, v16.4s
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R20)
+	FMOVQ 16(R19), F16
+	WORD $0x4e30d421 // fadd v1.4s, v1.4s, v16.4s
+	FMOVQ 32(R19), F16
+	WORD $0x4e30d442 // fadd v2.4s, v2.4s, v16.4s
+	FMOVQ 48(R19), F16
+	WORD $0x4e30d463 // fadd v3.4s, v3.4s, v16.4s
 	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F16
+	WORD $0x4e30d484 // fadd v4.4s, v4.4s, v16.4s
+	FMOVQ 16(R19), F16
+	WORD $0x4e30d4a5 // fadd v5.4s, v5.4s, v16.4s
+	FMOVQ 32(R19), F16
+	WORD $0x4e30d4c6 // fadd v6.4s, v6.4s, v16.4s
+	FMOVQ 48(R19), F16
+	WORD $0x4e30d4e7 // fadd v7.4s, v7.4s, v16.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F16
+	WORD $0x4e30d508 // fadd v8.4s, v8.4s, v16.4s
+	FMOVQ 16(R19), F16
+	WORD $0x4e30d529 // fadd v9.4s, v9.4s, v16.4s
+	FMOVQ 32(R19), F16
+	WORD $0x4e30d54a // fadd v10.4s, v10.4s, v16.4s
+	FMOVQ 48(R19), F16
+	WORD $0x4e30d56b // fadd v11.4s, v11.4s, v16.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F16
+	WORD $0x4e30d58c // fadd v12.4s, v12.4s, v16.4s
+	FMOVQ 16(R19), F16
+	WORD $0x4e30d5ad // fadd v13.4s, v13.4s, v16.4s
+	FMOVQ 32(R19), F16
+	WORD $0x4e30d5ce // fadd v14.4s, v14.4s, v16.4s
+	FMOVQ 48(R19), F16
+	WORD $0x4e30d5ef // fadd v15.4s, v15.4s, v16.4s
+	ADD R9<<2, R19, R19
+	MOVD R4, R20
+	FMOVQ F0, 0(R20)
+	FMOVQ F1, 16(R20)
+	FMOVQ F2, 32(R20)
+	FMOVQ F3, 48(R20)
 	ADD R8<<2, R20, R20
-	FMOVQ 0(R19), F0
-	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e20d4a0 // fadd v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e20d4c0 // fadd v0.4s, v6.4s, v0.4s
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e20d4e0 // fadd v0.4s, v7.4s, v0.4s
-	FMOVQ F0, 48(R20)
-	ADD R9<<2, R19, R19
+	FMOVQ F4, 0(R20)
+	FMOVQ F5, 16(R20)
+	FMOVQ F6, 32(R20)
+	FMOVQ F7, 48(R20)
 	ADD R8<<2, R20, R20
-	FMOVQ 0(R19), F0
-	WORD $0x4e20d500 // fadd v0.4s, v8.4s, v0.4s
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e20d520 // fadd v0.4s, v9.4s, v0.4s
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e20d540 // fadd v0.4s, v10.4s, v0.4s
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e20d560 // fadd v0.4s, v11.4s, v0.4s
-	FMOVQ F0, 48(R20)
-	ADD R9<<2, R19, R19
+	FMOVQ F8, 0(R20)
+	FMOVQ F9, 16(R20)
+	FMOVQ F10, 32(R20)
+	FMOVQ F11, 48(R20)
 	ADD R8<<2, R20, R20
-	FMOVQ 0(R19), F0
-	WORD $0x4e20d580 // fadd v0.4s, v12.4s, v0.4s
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e20d5a0 // fadd v0.4s, v13.4s, v0.4s
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e20d5c0 // fadd v0.4s, v14.4s, v0.4s
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e20d5e0 // fadd v0.4s, v15.4s, v0.4s
-	FMOVQ F0, 48(R20)
-	ADD R9<<2, R19, R19
+	FMOVQ F12, 0(R20)
+	FMOVQ F13, 16(R20)
+	FMOVQ F14, 32(R20)
+	FMOVQ F15, 48(R20)
 	ADD R8<<2, R20, R20
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1021
-l1022:
+	BGE l1111
+l1112:
 	RET
 
-TEXT ·neonFloat32MultiplyInPlace5(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -22657,8 +24318,8 @@ TEXT ·neonFloat32MultiplyInPlace5(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1028
-l1027:
+	BLT l1118
+l1117:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22689,8 +24350,8 @@ l1027:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1030
-l1029:
+	BLT l1120
+l1119:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -22818,11 +24479,11 @@ l1029:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1029
-l1030:
+	BGE l1119
+l1120:
 	CMP $1, R11
-	BLT l1032
-l1031:
+	BLT l1122
+l1121:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -22860,89 +24521,89 @@ l1031:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1031
-l1032:
+	BGE l1121
+l1122:
 	MOVD R5, R20
-	MOVD R4, R21
 	FMOVQ 0(R20), F20
 	WORD $0x4e34d400 // fadd v0.4s, v0.4s, v20.4s
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R21)
+	FMOVQ 16(R20), F20
+	WORD $0x4e34d421 // fadd v1.4s, v1.4s, v20.4s
+	FMOVQ 32(R20), F20
+	WORD $0x4e34d442 // fadd v2.4s, v2.4s, v20.4s
+	FMOVQ 48(R20), F20
+	WORD $0x4e34d463 // fadd v3.4s, v3.4s, v20.4s
 	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F20
+	WORD $0x4e34d484 // fadd v4.4s, v4.4s, v20.4s
+	FMOVQ 16(R20), F20
+	WORD $0x4e34d4a5 // fadd v5.4s, v5.4s, v20.4s
+	FMOVQ 32(R20), F20
+	WORD $0x4e34d4c6 // fadd v6.4s, v6.4s, v20.4s
+	FMOVQ 48(R20), F20
+	WORD $0x4e34d4e7 // fadd v7.4s, v7.4s, v20.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F20
+	WORD $0x4e34d508 // fadd v8.4s, v8.4s, v20.4s
+	FMOVQ 16(R20), F20
+	WORD $0x4e34d529 // fadd v9.4s, v9.4s, v20.4s
+	FMOVQ 32(R20), F20
+	WORD $0x4e34d54a // fadd v10.4s, v10.4s, v20.4s
+	FMOVQ 48(R20), F20
+	WORD $0x4e34d56b // fadd v11.4s, v11.4s, v20.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F20
+	WORD $0x4e34d58c // fadd v12.4s, v12.4s, v20.4s
+	FMOVQ 16(R20), F20
+	WORD $0x4e34d5ad // fadd v13.4s, v13.4s, v20.4s
+	FMOVQ 32(R20), F20
+	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
+	FMOVQ 48(R20), F20
+	WORD $0x4e34d5ef // fadd v15.4s, v15.4s, v20.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F20
+	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
+	FMOVQ 16(R20), F20
+	WORD $0x4e34d631 // fadd v17.4s, v17.4s, v20.4s
+	FMOVQ 32(R20), F20
+	WORD $0x4e34d652 // fadd v18.4s, v18.4s, v20.4s
+	FMOVQ 48(R20), F20
+	WORD $0x4e34d673 // fadd v19.4s, v19.4s, v20.4s
+	ADD R9<<2, R20, R20
+	MOVD R4, R21
+	FMOVQ F0, 0(R21)
+	FMOVQ F1, 16(R21)
+	FMOVQ F2, 32(R21)
+	FMOVQ F3, 48(R21)
 	ADD R8<<2, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e20d4a0 // fadd v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e20d4c0 // fadd v0.4s, v6.4s, v0.4s
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e20d4e0 // fadd v0.4s, v7.4s, v0.4s
-	FMOVQ F0, 48(R21)
-	ADD R9<<2, R20, R20
+	FMOVQ F4, 0(R21)
+	FMOVQ F5, 16(R21)
+	FMOVQ F6, 32(R21)
+	FMOVQ F7, 48(R21)
 	ADD R8<<2, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e20d500 // fadd v0.4s, v8.4s, v0.4s
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e20d520 // fadd v0.4s, v9.4s, v0.4s
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e20d540 // fadd v0.4s, v10.4s, v0.4s
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e20d560 // fadd v0.4s, v11.4s, v0.4s
-	FMOVQ F0, 48(R21)
-	ADD R9<<2, R20, R20
+	FMOVQ F8, 0(R21)
+	FMOVQ F9, 16(R21)
+	FMOVQ F10, 32(R21)
+	FMOVQ F11, 48(R21)
 	ADD R8<<2, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e20d580 // fadd v0.4s, v12.4s, v0.4s
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e20d5a0 // fadd v0.4s, v13.4s, v0.4s
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e20d5c0 // fadd v0.4s, v14.4s, v0.4s
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e20d5e0 // fadd v0.4s, v15.4s, v0.4s
-	FMOVQ F0, 48(R21)
-	ADD R9<<2, R20, R20
+	FMOVQ F12, 0(R21)
+	FMOVQ F13, 16(R21)
+	FMOVQ F14, 32(R21)
+	FMOVQ F15, 48(R21)
 	ADD R8<<2, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e20d600 // fadd v0.4s, v16.4s, v0.4s
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e20d620 // fadd v0.4s, v17.4s, v0.4s
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e20d640 // fadd v0.4s, v18.4s, v0.4s
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e20d660 // fadd v0.4s, v19.4s, v0.4s
-	FMOVQ F0, 48(R21)
-	ADD R9<<2, R20, R20
+	FMOVQ F16, 0(R21)
+	FMOVQ F17, 16(R21)
+	FMOVQ F18, 32(R21)
+	FMOVQ F19, 48(R21)
 	ADD R8<<2, R21, R21
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1027
-l1028:
+	BGE l1117
+l1118:
 	RET
 
-TEXT ·neonFloat32MultiplyInPlace6(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -22954,8 +24615,8 @@ TEXT ·neonFloat32MultiplyInPlace6(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1034
-l1033:
+	BLT l1124
+l1123:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22991,8 +24652,8 @@ l1033:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1036
-l1035:
+	BLT l1126
+l1125:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -23141,11 +24802,11 @@ l1035:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1035
-l1036:
+	BGE l1125
+l1126:
 	CMP $1, R11
-	BLT l1038
-l1037:
+	BLT l1128
+l1127:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -23189,173 +24850,116 @@ l1037:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1037
-l1038:
+	BGE l1127
+l1128:
 	MOVD R5, R21
-	MOVD R4, R22
 	FMOVQ 0(R21), F24
 	WORD $0x4e38d400 // fadd v0.4s, v0.4s, v24.4s
-	FMOVQ F0, 0(R22)
-	FMOVQ 16(R21), F0
-	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 16(R22)
-	FMOVQ 32(R21), F0
-	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 32(R22)
-	FMOVQ 48(R21), F0
-	WORD $0x4e20d460 // fadd v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 48(R22)
+	FMOVQ 16(R21), F24
+	WORD $0x4e38d421 // fadd v1.4s, v1.4s, v24.4s
+	FMOVQ 32(R21), F24
+	WORD $0x4e38d442 // fadd v2.4s, v2.4s, v24.4s
+	FMOVQ 48(R21), F24
+	WORD $0x4e38d463 // fadd v3.4s, v3.4s, v24.4s
 	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F24
+	WORD $0x4e38d484 // fadd v4.4s, v4.4s, v24.4s
+	FMOVQ 16(R21), F24
+	WORD $0x4e38d4a5 // fadd v5.4s, v5.4s, v24.4s
+	FMOVQ 32(R21), F24
+	WORD $0x4e38d4c6 // fadd v6.4s, v6.4s, v24.4s
+	FMOVQ 48(R21), F24
+	WORD $0x4e38d4e7 // fadd v7.4s, v7.4s, v24.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F24
+	WORD $0x4e38d508 // fadd v8.4s, v8.4s, v24.4s
+	FMOVQ 16(R21), F24
+	WORD $0x4e38d529 // fadd v9.4s, v9.4s, v24.4s
+	FMOVQ 32(R21), F24
+	WORD $0x4e38d54a // fadd v10.4s, v10.4s, v24.4s
+	FMOVQ 48(R21), F24
+	WORD $0x4e38d56b // fadd v11.4s, v11.4s, v24.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F24
+	WORD $0x4e38d58c // fadd v12.4s, v12.4s, v24.4s
+	FMOVQ 16(R21), F24
+	WORD $0x4e38d5ad // fadd v13.4s, v13.4s, v24.4s
+	FMOVQ 32(R21), F24
+	WORD $0x4e38d5ce // fadd v14.4s, v14.4s, v24.4s
+	FMOVQ 48(R21), F24
+	WORD $0x4e38d5ef // fadd v15.4s, v15.4s, v24.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F24
+	WORD $0x4e38d610 // fadd v16.4s, v16.4s, v24.4s
+	FMOVQ 16(R21), F24
+	WORD $0x4e38d631 // fadd v17.4s, v17.4s, v24.4s
+	FMOVQ 32(R21), F24
+	WORD $0x4e38d652 // fadd v18.4s, v18.4s, v24.4s
+	FMOVQ 48(R21), F24
+	WORD $0x4e38d673 // fadd v19.4s, v19.4s, v24.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F24
+	WORD $0x4e38d694 // fadd v20.4s, v20.4s, v24.4s
+	FMOVQ 16(R21), F24
+	WORD $0x4e38d6b5 // fadd v21.4s, v21.4s, v24.4s
+	FMOVQ 32(R21), F24
+	WORD $0x4e38d6d6 // fadd v22.4s, v22.4s, v24.4s
+	FMOVQ 48(R21), F24
+	WORD $0x4e38d6f7 // fadd v23.4s, v23.4s, v24.4s
+	ADD R9<<2, R21, R21
+	MOVD R4, R22
+	FMOVQ F0, 0(R22)
+	FMOVQ F1, 16(R22)
+	FMOVQ F2, 32(R22)
+	FMOVQ F3, 48(R22)
 	ADD R8<<2, R22, R22
-	FMOVQ 0(R21), F0
-	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 0(R22)
-	FMOVQ 16(R21), F0
-	WORD $0x4e20d4a0 // fadd v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 16(R22)
-	FMOVQ 32(R21), F0
-	WORD $0x4e20d4c0 // fadd v0.4s, v6.4s, v0.4s
-	FMOVQ F0, 32(R22)
-	FMOVQ 48(R21), F0
-	WORD $0x4e20d4e0 // fadd v0.4s, v7.4s, v0.4s
-	FMOVQ F0, 48(R22)
-	ADD R9<<2, R21, R21
+	FMOVQ F4, 0(R22)
+	FMOVQ F5, 16(R22)
+	FMOVQ F6, 32(R22)
+	FMOVQ F7, 48(R22)
 	ADD R8<<2, R22, R22
-	FMOVQ 0(R21), F0
-	WORD $0x4e20d500 // fadd v0.4s, v8.4s, v0.4s
-	FMOVQ F0, 0(R22)
-	FMOVQ 16(R21), F0
-	WORD $0x4e20d520 // fadd v0.4s, v9.4s, v0.4s
-	FMOVQ F0, 16(R22)
-	FMOVQ 32(R21), F0
-	WORD $0x4e20d540 // fadd v0.4s, v10.4s, v0.4s
-	FMOVQ F0, 32(R22)
-	FMOVQ 48(R21), F0
-	WORD $0x4e20d560 // fadd v0.4s, v11.4s, v0.4s
-	FMOVQ F0, 48(R22)
-	ADD R9<<2, R21, R21
+	FMOVQ F8, 0(R22)
+	FMOVQ F9, 16(R22)
+	FMOVQ F10, 32(R22)
+	FMOVQ F11, 48(R22)
 	ADD R8<<2, R22, R22
-	FMOVQ 0(R21), F0
-	WORD $0x4e20d580 // fadd v0.4s, v12.4s, v0.4s
-	FMOVQ F0, 0(R22)
-	FMOVQ 16(R21), F0
-	WORD $0x4e20d5a0 // fadd v0.4s, v13.4s, v0.4s
-	FMOVQ F0, 16(R22)
-	FMOVQ 32(R21), F0
-	WORD $0x4e20d5c0 // fadd v0.4s, v14.4s, v0.4s
-	FMOVQ F0, 32(R22)
-	FMOVQ 48(R21), F0
-	WORD $0x4e20d5e0 // fadd v0.4s, v15.4s, v0.4s
-	FMOVQ F0, 48(R22)
-	ADD R9<<2, R21, R21
+	FMOVQ F12, 0(R22)
+	FMOVQ F13, 16(R22)
+	FMOVQ F14, 32(R22)
+	FMOVQ F15, 48(R22)
 	ADD R8<<2, R22, R22
-	FMOVQ 0(R21), F0
-	WORD $0x4e20d600 // fadd v0.4s, v16.4s, v0.4s
-	FMOVQ F0, 0(R22)
-	FMOVQ 16(R21), F0
-	WORD $0x4e20d620 // fadd v0.4s, v17.4s, v0.4s
-	FMOVQ F0, 16(R22)
-	FMOVQ 32(R21), F0
-	WORD $0x4e20d640 // fadd v0.4s, v18.4s, v0.4s
-	FMOVQ F0, 32(R22)
-	FMOVQ 48(R21), F0
-	WORD $0x4e20d660 // fadd v0.4s, v19.4s, v0.4s
-	FMOVQ F0, 48(R22)
-	ADD R9<<2, R21, R21
+	FMOVQ F16, 0(R22)
+	FMOVQ F17, 16(R22)
+	FMOVQ F18, 32(R22)
+	FMOVQ F19, 48(R22)
 	ADD R8<<2, R22, R22
-	FMOVQ 0(R21), F0
-	WORD $0x4e20d680 // fadd v0.4s, v20.4s, v0.4s
-	FMOVQ F0, 0(R22)
-	FMOVQ 16(R21), F0
-	WORD $0x4e20d6a0 // fadd v0.4s, v21.4s, v0.4s
-	FMOVQ F0, 16(R22)
-	FMOVQ 32(R21), F0
-	WORD $0x4e20d6c0 // fadd v0.4s, v22.4s, v0.4s
-	FMOVQ F0, 32(R22)
-	FMOVQ 48(R21), F0
-	WORD $0x4e20d6e0 // fadd v0.4s, v23.4s, v0.4s
-	FMOVQ F0, 48(R22)
-	ADD R9<<2, R21, R21
+	FMOVQ F20, 0(R22)
+	FMOVQ F21, 16(R22)
+	FMOVQ F22, 32(R22)
+	FMOVQ F23, 48(R22)
 	ADD R8<<2, R22, R22
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1033
-l1034:
+	BGE l1123
+l1124:
 	RET
 
-TEXT ·neonFloat32Dots1(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32Dots1Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
 	MOVD 48(R0), R4
-	MOVD 112(R0), R5
-	MOVD 120(R0), R6
-	MOVD 128(R0), R7
-	MOVD 104(R0), R8
-	CMP $1, R8
-	BLT l1040
-l1039:
-	WORD $0x6f00e400 // movi v0.2d, #0x0
-	WORD $0x6f00e401 // movi v1.2d, #0x0
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	MOVD 0(R0), R9
-	MOVD R9, R10
-	MOVD R3, R11
-	ADD R6<<2, R11, R12
-	ADD R6<<2, R12, R13
-	ADD R6<<2, R13, R14
-	MOVD 96(R0), R15
-	CMP $4, R15
-	BLT l1042
-l1041:
-	FMOVQ 0(R10), F4
-	ADD $16, R10
-	FMOVQ 0(R11), F5
-	ADD $16, R11
-	FMOVQ 0(R12), F6
-	ADD $16, R12
-	FMOVQ 0(R13), F7
-	ADD $16, R13
-	FMOVQ 0(R14), F8
-	ADD $16, R14
-	WORD $0x4e25cc80 // fmla v0.4s, v4.4s, v5.4s
-	WORD $0x4e26cc81 // fmla v1.4s, v4.4s, v6.4s
-	WORD $0x4e27cc82 // fmla v2.4s, v4.4s, v7.4s
-	WORD $0x4e28cc83 // fmla v3.4s, v4.4s, v8.4s
-	SUB $4, R15
-	CMP $4, R15
-	BGE l1041
-l1042:
-	MOVD R4, R16
-	WORD $0x6e21d400 // faddp v0.4s, v0.4s, v1.4s
-	WORD $0x6e23d441 // faddp v1.4s, v2.4s, v3.4s
-	WORD $0x6e21d400 // faddp v0.4s, v0.4s, v1.4s
-	FMOVQ 0(R16), F1
-	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 0(R16)
-	ADD R6<<4, R3, R3
-	ADD $16, R4
-	SUB $1, R8
-	CMP $1, R8
-	BGE l1039
-l1040:
-	RET
-
-TEXT ·neonFloat32Dots2(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 24(R0), R3
-	MOVD 48(R0), R4
-	MOVD 112(R0), R5
-	MOVD 120(R0), R6
-	MOVD 128(R0), R7
-	MOVD 104(R0), R8
-	CMP $1, R8
-	BLT l1044
-l1043:
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $1, R10
+	CMP $1, R10
+	BLT l1130
+l1129:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23364,75 +24968,417 @@ l1043:
 	WORD $0x6f00e405 // movi v5.2d, #0x0
 	WORD $0x6f00e406 // movi v6.2d, #0x0
 	WORD $0x6f00e407 // movi v7.2d, #0x0
-	MOVD 0(R0), R9
-	MOVD R9, R10
-	ADD R5<<2, R10, R11
-	MOVD R3, R12
-	ADD R6<<2, R12, R13
-	ADD R6<<2, R13, R14
-	ADD R6<<2, R14, R15
-	MOVD 96(R0), R16
-	CMP $4, R16
-	BLT l1046
-l1045:
-	FMOVQ 0(R10), F8
-	ADD $16, R10
-	FMOVQ 0(R11), F9
-	ADD $16, R11
-	FMOVQ 0(R12), F10
-	ADD $16, R12
-	FMOVQ 0(R13), F11
-	ADD $16, R13
-	FMOVQ 0(R14), F12
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	MOVD R3, R11
+	MOVD 96(R0), R15
+	CMP $4, R15
+	BLT l1132
+l1131:
+	FMOVQ 0(R14), F8
 	ADD $16, R14
-	FMOVQ 0(R15), F13
-	ADD $16, R15
-	WORD $0x4e2acd00 // fmla v0.4s, v8.4s, v10.4s
-	WORD $0x4e2bcd01 // fmla v1.4s, v8.4s, v11.4s
-	WORD $0x4e2ccd02 // fmla v2.4s, v8.4s, v12.4s
-	WORD $0x4e2dcd03 // fmla v3.4s, v8.4s, v13.4s
-	WORD $0x4e2acd24 // fmla v4.4s, v9.4s, v10.4s
-	WORD $0x4e2bcd25 // fmla v5.4s, v9.4s, v11.4s
-	WORD $0x4e2ccd26 // fmla v6.4s, v9.4s, v12.4s
-	WORD $0x4e2dcd27 // fmla v7.4s, v9.4s, v13.4s
-	SUB $4, R16
-	CMP $4, R16
-	BGE l1045
-l1046:
+	MOVD R11, R12
+	FMOVQ 0(R12), F9
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F12
+	ADD R7<<2, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881180 // fmla v0.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a0 // fmla v0.4s, v13.4s, v8.s[1]
+	WORD $0x4f881940 // fmla v0.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81920 // fmla v0.4s, v9.4s, v8.s[3]
+	FMOVQ 0(R12), F9
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F12
+	ADD R7<<2, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881181 // fmla v1.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a1 // fmla v1.4s, v13.4s, v8.s[1]
+	WORD $0x4f881941 // fmla v1.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81921 // fmla v1.4s, v9.4s, v8.s[3]
+	FMOVQ 0(R12), F9
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F12
+	ADD R7<<2, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881182 // fmla v2.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a2 // fmla v2.4s, v13.4s, v8.s[1]
+	WORD $0x4f881942 // fmla v2.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81922 // fmla v2.4s, v9.4s, v8.s[3]
+	FMOVQ 0(R12), F9
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F12
+	ADD R7<<2, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881183 // fmla v3.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a3 // fmla v3.4s, v13.4s, v8.s[1]
+	WORD $0x4f881943 // fmla v3.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81923 // fmla v3.4s, v9.4s, v8.s[3]
+	FMOVQ 0(R12), F9
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F12
+	ADD R7<<2, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881184 // fmla v4.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a4 // fmla v4.4s, v13.4s, v8.s[1]
+	WORD $0x4f881944 // fmla v4.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81924 // fmla v4.4s, v9.4s, v8.s[3]
+	FMOVQ 0(R12), F9
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F12
+	ADD R7<<2, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881185 // fmla v5.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a5 // fmla v5.4s, v13.4s, v8.s[1]
+	WORD $0x4f881945 // fmla v5.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81925 // fmla v5.4s, v9.4s, v8.s[3]
+	FMOVQ 0(R12), F9
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F12
+	ADD R7<<2, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881186 // fmla v6.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a6 // fmla v6.4s, v13.4s, v8.s[1]
+	WORD $0x4f881946 // fmla v6.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81926 // fmla v6.4s, v9.4s, v8.s[3]
+	FMOVQ 0(R12), F9
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F12
+	ADD R7<<2, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881187 // fmla v7.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a7 // fmla v7.4s, v13.4s, v8.s[1]
+	WORD $0x4f881947 // fmla v7.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81927 // fmla v7.4s, v9.4s, v8.s[3]
+	ADD $16, R11
+	SUB $4, R15
+	CMP $4, R15
+	BGE l1131
+l1132:
+	MOVD R5, R16
+	FMOVQ 0(R16), F8
+	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
+	FMOVQ 16(R16), F8
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	FMOVQ 32(R16), F8
+	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
+	FMOVQ 48(R16), F8
+	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
+	FMOVQ 64(R16), F8
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 80(R16), F8
+	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
+	FMOVQ 96(R16), F8
+	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
+	FMOVQ 112(R16), F8
+	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
+	ADD R9<<2, R16, R16
 	MOVD R4, R17
-	ADD R7<<2, R17, R19
-	WORD $0x6e21d400 // faddp v0.4s, v0.4s, v1.4s
-	WORD $0x6e23d441 // faddp v1.4s, v2.4s, v3.4s
-	WORD $0x6e21d400 // faddp v0.4s, v0.4s, v1.4s
-	FMOVQ 0(R17), F1
-	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
 	FMOVQ F0, 0(R17)
-	WORD $0x6e25d480 // faddp v0.4s, v4.4s, v5.4s
-	WORD $0x6e27d4c1 // faddp v1.4s, v6.4s, v7.4s
-	WORD $0x6e21d400 // faddp v0.4s, v0.4s, v1.4s
-	FMOVQ 0(R19), F1
-	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 0(R19)
-	ADD R6<<4, R3, R3
-	ADD $16, R4
-	SUB $1, R8
-	CMP $1, R8
-	BGE l1043
-l1044:
+	FMOVQ F1, 16(R17)
+	FMOVQ F2, 32(R17)
+	FMOVQ F3, 48(R17)
+	FMOVQ F4, 64(R17)
+	FMOVQ F5, 80(R17)
+	FMOVQ F6, 96(R17)
+	FMOVQ F7, 112(R17)
+	ADD R8<<2, R17, R17
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD $128, R4
+	ADD $128, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1129
+l1130:
 	RET
 
-TEXT ·neonFloat32Dots3(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32Dots2Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
 	MOVD 48(R0), R4
-	MOVD 112(R0), R5
-	MOVD 120(R0), R6
-	MOVD 128(R0), R7
-	MOVD 104(R0), R8
-	CMP $1, R8
-	BLT l1048
-l1047:
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $2, R10
+	CMP $1, R10
+	BLT l1134
+l1133:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	MOVD R3, R11
+	MOVD 96(R0), R16
+	CMP $4, R16
+	BLT l1136
+l1135:
+	FMOVQ 0(R14), F8
+	ADD $16, R14
+	FMOVQ 0(R15), F9
+	ADD $16, R15
+	MOVD R11, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F12
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F13
+	ADD R7<<2, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a0 // fmla v0.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a4 // fmla v4.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c0 // fmla v0.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c4 // fmla v4.4s, v14.4s, v9.s[1]
+	WORD $0x4f881960 // fmla v0.4s, v11.4s, v8.s[2]
+	WORD $0x4f891964 // fmla v4.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81940 // fmla v0.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91944 // fmla v4.4s, v10.4s, v9.s[3]
+	FMOVQ 0(R12), F10
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F12
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F13
+	ADD R7<<2, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a1 // fmla v1.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a5 // fmla v5.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c1 // fmla v1.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c5 // fmla v5.4s, v14.4s, v9.s[1]
+	WORD $0x4f881961 // fmla v1.4s, v11.4s, v8.s[2]
+	WORD $0x4f891965 // fmla v5.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81941 // fmla v1.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91945 // fmla v5.4s, v10.4s, v9.s[3]
+	FMOVQ 0(R12), F10
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F12
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F13
+	ADD R7<<2, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a2 // fmla v2.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a6 // fmla v6.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c2 // fmla v2.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c6 // fmla v6.4s, v14.4s, v9.s[1]
+	WORD $0x4f881962 // fmla v2.4s, v11.4s, v8.s[2]
+	WORD $0x4f891966 // fmla v6.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81942 // fmla v2.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91946 // fmla v6.4s, v10.4s, v9.s[3]
+	FMOVQ 0(R12), F10
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F12
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F13
+	ADD R7<<2, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a3 // fmla v3.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a7 // fmla v7.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c3 // fmla v3.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c7 // fmla v7.4s, v14.4s, v9.s[1]
+	WORD $0x4f881963 // fmla v3.4s, v11.4s, v8.s[2]
+	WORD $0x4f891967 // fmla v7.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81943 // fmla v3.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91947 // fmla v7.4s, v10.4s, v9.s[3]
+	ADD $16, R11
+	SUB $4, R16
+	CMP $4, R16
+	BGE l1135
+l1136:
+	MOVD R5, R17
+	FMOVQ 0(R17), F8
+	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
+	FMOVQ 16(R17), F8
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	FMOVQ 32(R17), F8
+	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
+	FMOVQ 48(R17), F8
+	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
+	ADD R9<<2, R17, R17
+	FMOVQ 0(R17), F8
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 16(R17), F8
+	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
+	FMOVQ 32(R17), F8
+	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
+	FMOVQ 48(R17), F8
+	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
+	ADD R9<<2, R17, R17
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	FMOVQ F1, 16(R19)
+	FMOVQ F2, 32(R19)
+	FMOVQ F3, 48(R19)
+	ADD R8<<2, R19, R19
+	FMOVQ F4, 0(R19)
+	FMOVQ F5, 16(R19)
+	FMOVQ F6, 32(R19)
+	FMOVQ F7, 48(R19)
+	ADD R8<<2, R19, R19
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1133
+l1134:
+	RET
+
+TEXT ·neonFloat32Dots3Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $2, R10
+	CMP $1, R10
+	BLT l1138
+l1137:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23445,115 +25391,1990 @@ l1047:
 	WORD $0x6f00e409 // movi v9.2d, #0x0
 	WORD $0x6f00e40a // movi v10.2d, #0x0
 	WORD $0x6f00e40b // movi v11.2d, #0x0
-	MOVD 0(R0), R9
-	MOVD R9, R10
-	ADD R5<<2, R10, R11
-	ADD R5<<2, R11, R12
-	MOVD R3, R13
-	ADD R6<<2, R13, R14
+	MOVD 0(R0), R13
+	MOVD R13, R14
 	ADD R6<<2, R14, R15
 	ADD R6<<2, R15, R16
+	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $4, R17
-	BLT l1050
-l1049:
-	FMOVQ 0(R10), F12
-	ADD $16, R10
-	FMOVQ 0(R11), F13
-	ADD $16, R11
-	FMOVQ 0(R12), F14
-	ADD $16, R12
-	FMOVQ 0(R13), F15
-	ADD $16, R13
-	FMOVQ 0(R14), F16
+	BLT l1140
+l1139:
+	FMOVQ 0(R14), F12
 	ADD $16, R14
-	FMOVQ 0(R15), F17
+	FMOVQ 0(R15), F13
 	ADD $16, R15
-	FMOVQ 0(R16), F18
+	FMOVQ 0(R16), F14
 	ADD $16, R16
-	WORD $0x4e2fcd80 // fmla v0.4s, v12.4s, v15.4s
-	WORD $0x4e30cd81 // fmla v1.4s, v12.4s, v16.4s
-	WORD $0x4e31cd82 // fmla v2.4s, v12.4s, v17.4s
-	WORD $0x4e32cd83 // fmla v3.4s, v12.4s, v18.4s
-	WORD $0x4e2fcda4 // fmla v4.4s, v13.4s, v15.4s
-	WORD $0x4e30cda5 // fmla v5.4s, v13.4s, v16.4s
-	WORD $0x4e31cda6 // fmla v6.4s, v13.4s, v17.4s
-	WORD $0x4e32cda7 // fmla v7.4s, v13.4s, v18.4s
-	WORD $0x4e2fcdc8 // fmla v8.4s, v14.4s, v15.4s
-	WORD $0x4e30cdc9 // fmla v9.4s, v14.4s, v16.4s
-	WORD $0x4e31cdca // fmla v10.4s, v14.4s, v17.4s
-	WORD $0x4e32cdcb // fmla v11.4s, v14.4s, v18.4s
+	MOVD R11, R12
+	FMOVQ 0(R12), F15
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F16
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F17
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F18
+	ADD R7<<2, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1240 // fmla v0.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1244 // fmla v4.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1248 // fmla v8.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1260 // fmla v0.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1264 // fmla v4.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1268 // fmla v8.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a00 // fmla v0.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a04 // fmla v4.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a08 // fmla v8.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e0 // fmla v0.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e4 // fmla v4.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e8 // fmla v8.4s, v15.4s, v14.s[3]
+	FMOVQ 0(R12), F15
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F16
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F17
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F18
+	ADD R7<<2, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1241 // fmla v1.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1245 // fmla v5.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1249 // fmla v9.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1261 // fmla v1.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1265 // fmla v5.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1269 // fmla v9.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a01 // fmla v1.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a05 // fmla v5.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a09 // fmla v9.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e1 // fmla v1.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e5 // fmla v5.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e9 // fmla v9.4s, v15.4s, v14.s[3]
+	FMOVQ 0(R12), F15
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F16
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F17
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F18
+	ADD R7<<2, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1242 // fmla v2.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1246 // fmla v6.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e124a // fmla v10.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1262 // fmla v2.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1266 // fmla v6.4s, v19.4s, v13.s[1]
+	WORD $0x4fae126a // fmla v10.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a02 // fmla v2.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a06 // fmla v6.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a0a // fmla v10.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e2 // fmla v2.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e6 // fmla v6.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19ea // fmla v10.4s, v15.4s, v14.s[3]
+	FMOVQ 0(R12), F15
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F16
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F17
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F18
+	ADD R7<<2, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1243 // fmla v3.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1247 // fmla v7.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e124b // fmla v11.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1263 // fmla v3.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1267 // fmla v7.4s, v19.4s, v13.s[1]
+	WORD $0x4fae126b // fmla v11.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a03 // fmla v3.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a07 // fmla v7.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a0b // fmla v11.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e3 // fmla v3.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e7 // fmla v7.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19eb // fmla v11.4s, v15.4s, v14.s[3]
+	ADD $16, R11
 	SUB $4, R17
 	CMP $4, R17
-	BGE l1049
-l1050:
-	MOVD R4, R19
-	ADD R7<<2, R19, R20
-	ADD R7<<2, R20, R21
-	WORD $0x6e21d400 // faddp v0.4s, v0.4s, v1.4s
-	WORD $0x6e23d441 // faddp v1.4s, v2.4s, v3.4s
-	WORD $0x6e21d400 // faddp v0.4s, v0.4s, v1.4s
-	FMOVQ 0(R19), F1
-	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 0(R19)
-	WORD $0x6e25d480 // faddp v0.4s, v4.4s, v5.4s
-	WORD $0x6e27d4c1 // faddp v1.4s, v6.4s, v7.4s
-	WORD $0x6e21d400 // faddp v0.4s, v0.4s, v1.4s
-	FMOVQ 0(R20), F1
-	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	BGE l1139
+l1140:
+	MOVD R5, R19
+	FMOVQ 0(R19), F12
+	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
+	FMOVQ 16(R19), F12
+	WORD $0x4e2cd421 // fadd v1.4s, v1.4s, v12.4s
+	FMOVQ 32(R19), F12
+	WORD $0x4e2cd442 // fadd v2.4s, v2.4s, v12.4s
+	FMOVQ 48(R19), F12
+	WORD $0x4e2cd463 // fadd v3.4s, v3.4s, v12.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F12
+	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
+	FMOVQ 16(R19), F12
+	WORD $0x4e2cd4a5 // fadd v5.4s, v5.4s, v12.4s
+	FMOVQ 32(R19), F12
+	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
+	FMOVQ 48(R19), F12
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F12
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	FMOVQ 16(R19), F12
+	WORD $0x4e2cd529 // fadd v9.4s, v9.4s, v12.4s
+	FMOVQ 32(R19), F12
+	WORD $0x4e2cd54a // fadd v10.4s, v10.4s, v12.4s
+	FMOVQ 48(R19), F12
+	WORD $0x4e2cd56b // fadd v11.4s, v11.4s, v12.4s
+	ADD R9<<2, R19, R19
+	MOVD R4, R20
 	FMOVQ F0, 0(R20)
-	WORD $0x6e29d500 // faddp v0.4s, v8.4s, v9.4s
-	WORD $0x6e2bd541 // faddp v1.4s, v10.4s, v11.4s
-	WORD $0x6e21d400 // faddp v0.4s, v0.4s, v1.4s
-	FMOVQ 0(R21), F1
-	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 0(R21)
-	ADD R6<<4, R3, R3
-	ADD $16, R4
-	SUB $1, R8
-	CMP $1, R8
-	BGE l1047
-l1048:
-	RET
-
-TEXT ·neonFloat32PackA(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R3
-	MOVD 24(R0), R4
-	MOVD 64(R0), R5
-	MOVD 48(R0), R6
-	MOVD $24, R1
-	MUL R1, R6
-	MOVD 48(R0), R7
-	CMP $1, R7
-	BLT l1052
-l1051:
-	MOVD R4, R8
-	MOVD R3, R9
-	MOVD 56(R0), R10
-	CMP $1, R10
-	BLT l1054
-l1053:
-	FMOVQ 0(R8), F0
-	FMOVQ F0, 0(R9)
-	FMOVD 16(R8), F0
-	FMOVD F0, 16(R9)
-	ADD $24, R8
-	ADD R6<<0, R9, R9
+	FMOVQ F1, 16(R20)
+	FMOVQ F2, 32(R20)
+	FMOVQ F3, 48(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F4, 0(R20)
+	FMOVQ F5, 16(R20)
+	FMOVQ F6, 32(R20)
+	FMOVQ F7, 48(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F8, 0(R20)
+	FMOVQ F9, 16(R20)
+	FMOVQ F10, 32(R20)
+	FMOVQ F11, 48(R20)
+	ADD R8<<2, R20, R20
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD $64, R4
+	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1053
-l1054:
-	ADD R5<<2, R4, R4
-	ADD $24, R3
-	SUB $1, R7
-	CMP $1, R7
-	BGE l1051
-l1052:
+	BGE l1137
+l1138:
 	RET
 
-TEXT ·neonFloat32PackB(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32Dots4Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $4, R10
+	CMP $1, R10
+	BLT l1142
+l1141:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	MOVD R3, R11
+	MOVD 96(R0), R19
+	CMP $4, R19
+	BLT l1144
+l1143:
+	FMOVQ 0(R14), F8
+	ADD $16, R14
+	FMOVQ 0(R15), F9
+	ADD $16, R15
+	FMOVQ 0(R16), F10
+	ADD $16, R16
+	FMOVQ 0(R17), F11
+	ADD $16, R17
+	MOVD R11, R12
+	FMOVQ 0(R12), F12
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F13
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F14
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F15
+	ADD R7<<2, R12, R12
+	WORD $0x4e8d2990 // trn1 v16.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4e8f29cd // trn1 v13.4s, v14.4s, v15.4s
+	WORD $0x4e8f69ce // trn2 v14.4s, v14.4s, v15.4s
+	WORD $0x4ecd2a0f // trn1 v15.2d, v16.2d, v13.2d
+	WORD $0x4ecd6a0d // trn2 v13.2d, v16.2d, v13.2d
+	WORD $0x4ece2990 // trn1 v16.2d, v12.2d, v14.2d
+	WORD $0x4ece698c // trn2 v12.2d, v12.2d, v14.2d
+	WORD $0x4f8811e0 // fmla v0.4s, v15.4s, v8.s[0]
+	WORD $0x4f8911e2 // fmla v2.4s, v15.4s, v9.s[0]
+	WORD $0x4f8a11e4 // fmla v4.4s, v15.4s, v10.s[0]
+	WORD $0x4f8b11e6 // fmla v6.4s, v15.4s, v11.s[0]
+	WORD $0x4fa81200 // fmla v0.4s, v16.4s, v8.s[1]
+	WORD $0x4fa91202 // fmla v2.4s, v16.4s, v9.s[1]
+	WORD $0x4faa1204 // fmla v4.4s, v16.4s, v10.s[1]
+	WORD $0x4fab1206 // fmla v6.4s, v16.4s, v11.s[1]
+	WORD $0x4f8819a0 // fmla v0.4s, v13.4s, v8.s[2]
+	WORD $0x4f8919a2 // fmla v2.4s, v13.4s, v9.s[2]
+	WORD $0x4f8a19a4 // fmla v4.4s, v13.4s, v10.s[2]
+	WORD $0x4f8b19a6 // fmla v6.4s, v13.4s, v11.s[2]
+	WORD $0x4fa81980 // fmla v0.4s, v12.4s, v8.s[3]
+	WORD $0x4fa91982 // fmla v2.4s, v12.4s, v9.s[3]
+	WORD $0x4faa1984 // fmla v4.4s, v12.4s, v10.s[3]
+	WORD $0x4fab1986 // fmla v6.4s, v12.4s, v11.s[3]
+	FMOVQ 0(R12), F12
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F13
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F14
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F15
+	ADD R7<<2, R12, R12
+	WORD $0x4e8d2990 // trn1 v16.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4e8f29cd // trn1 v13.4s, v14.4s, v15.4s
+	WORD $0x4e8f69ce // trn2 v14.4s, v14.4s, v15.4s
+	WORD $0x4ecd2a0f // trn1 v15.2d, v16.2d, v13.2d
+	WORD $0x4ecd6a0d // trn2 v13.2d, v16.2d, v13.2d
+	WORD $0x4ece2990 // trn1 v16.2d, v12.2d, v14.2d
+	WORD $0x4ece698c // trn2 v12.2d, v12.2d, v14.2d
+	WORD $0x4f8811e1 // fmla v1.4s, v15.4s, v8.s[0]
+	WORD $0x4f8911e3 // fmla v3.4s, v15.4s, v9.s[0]
+	WORD $0x4f8a11e5 // fmla v5.4s, v15.4s, v10.s[0]
+	WORD $0x4f8b11e7 // fmla v7.4s, v15.4s, v11.s[0]
+	WORD $0x4fa81201 // fmla v1.4s, v16.4s, v8.s[1]
+	WORD $0x4fa91203 // fmla v3.4s, v16.4s, v9.s[1]
+	WORD $0x4faa1205 // fmla v5.4s, v16.4s, v10.s[1]
+	WORD $0x4fab1207 // fmla v7.4s, v16.4s, v11.s[1]
+	WORD $0x4f8819a1 // fmla v1.4s, v13.4s, v8.s[2]
+	WORD $0x4f8919a3 // fmla v3.4s, v13.4s, v9.s[2]
+	WORD $0x4f8a19a5 // fmla v5.4s, v13.4s, v10.s[2]
+	WORD $0x4f8b19a7 // fmla v7.4s, v13.4s, v11.s[2]
+	WORD $0x4fa81981 // fmla v1.4s, v12.4s, v8.s[3]
+	WORD $0x4fa91983 // fmla v3.4s, v12.4s, v9.s[3]
+	WORD $0x4faa1985 // fmla v5.4s, v12.4s, v10.s[3]
+	WORD $0x4fab1987 // fmla v7.4s, v12.4s, v11.s[3]
+	ADD $16, R11
+	SUB $4, R19
+	CMP $4, R19
+	BGE l1143
+l1144:
+	MOVD R5, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
+	ADD R9<<2, R20, R20
+	MOVD R4, R21
+	FMOVQ F0, 0(R21)
+	FMOVQ F1, 16(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F2, 0(R21)
+	FMOVQ F3, 16(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F4, 0(R21)
+	FMOVQ F5, 16(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F6, 0(R21)
+	FMOVQ F7, 16(R21)
+	ADD R8<<2, R21, R21
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD $32, R4
+	ADD $32, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1141
+l1142:
+	RET
+
+TEXT ·neonFloat32Dots5Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $4, R10
+	CMP $1, R10
+	BLT l1146
+l1145:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	MOVD R3, R11
+	MOVD 96(R0), R20
+	CMP $4, R20
+	BLT l1148
+l1147:
+	FMOVQ 0(R14), F10
+	ADD $16, R14
+	FMOVQ 0(R15), F11
+	ADD $16, R15
+	FMOVQ 0(R16), F12
+	ADD $16, R16
+	FMOVQ 0(R17), F13
+	ADD $16, R17
+	FMOVQ 0(R19), F14
+	ADD $16, R19
+	MOVD R11, R12
+	FMOVQ 0(R12), F15
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F16
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F17
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F18
+	ADD R7<<2, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8a1240 // fmla v0.4s, v18.4s, v10.s[0]
+	WORD $0x4f8b1242 // fmla v2.4s, v18.4s, v11.s[0]
+	WORD $0x4f8c1244 // fmla v4.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1246 // fmla v6.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1248 // fmla v8.4s, v18.4s, v14.s[0]
+	WORD $0x4faa1260 // fmla v0.4s, v19.4s, v10.s[1]
+	WORD $0x4fab1262 // fmla v2.4s, v19.4s, v11.s[1]
+	WORD $0x4fac1264 // fmla v4.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1266 // fmla v6.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1268 // fmla v8.4s, v19.4s, v14.s[1]
+	WORD $0x4f8a1a00 // fmla v0.4s, v16.4s, v10.s[2]
+	WORD $0x4f8b1a02 // fmla v2.4s, v16.4s, v11.s[2]
+	WORD $0x4f8c1a04 // fmla v4.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a06 // fmla v6.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a08 // fmla v8.4s, v16.4s, v14.s[2]
+	WORD $0x4faa19e0 // fmla v0.4s, v15.4s, v10.s[3]
+	WORD $0x4fab19e2 // fmla v2.4s, v15.4s, v11.s[3]
+	WORD $0x4fac19e4 // fmla v4.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e6 // fmla v6.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e8 // fmla v8.4s, v15.4s, v14.s[3]
+	FMOVQ 0(R12), F15
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F16
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F17
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F18
+	ADD R7<<2, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8a1241 // fmla v1.4s, v18.4s, v10.s[0]
+	WORD $0x4f8b1243 // fmla v3.4s, v18.4s, v11.s[0]
+	WORD $0x4f8c1245 // fmla v5.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1247 // fmla v7.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1249 // fmla v9.4s, v18.4s, v14.s[0]
+	WORD $0x4faa1261 // fmla v1.4s, v19.4s, v10.s[1]
+	WORD $0x4fab1263 // fmla v3.4s, v19.4s, v11.s[1]
+	WORD $0x4fac1265 // fmla v5.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1267 // fmla v7.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1269 // fmla v9.4s, v19.4s, v14.s[1]
+	WORD $0x4f8a1a01 // fmla v1.4s, v16.4s, v10.s[2]
+	WORD $0x4f8b1a03 // fmla v3.4s, v16.4s, v11.s[2]
+	WORD $0x4f8c1a05 // fmla v5.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a07 // fmla v7.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a09 // fmla v9.4s, v16.4s, v14.s[2]
+	WORD $0x4faa19e1 // fmla v1.4s, v15.4s, v10.s[3]
+	WORD $0x4fab19e3 // fmla v3.4s, v15.4s, v11.s[3]
+	WORD $0x4fac19e5 // fmla v5.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e7 // fmla v7.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e9 // fmla v9.4s, v15.4s, v14.s[3]
+	ADD $16, R11
+	SUB $4, R20
+	CMP $4, R20
+	BGE l1147
+l1148:
+	MOVD R5, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad421 // fadd v1.4s, v1.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad442 // fadd v2.4s, v2.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad463 // fadd v3.4s, v3.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad484 // fadd v4.4s, v4.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad4a5 // fadd v5.4s, v5.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad4c6 // fadd v6.4s, v6.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad4e7 // fadd v7.4s, v7.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad508 // fadd v8.4s, v8.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad529 // fadd v9.4s, v9.4s, v10.4s
+	ADD R9<<2, R21, R21
+	MOVD R4, R22
+	FMOVQ F0, 0(R22)
+	FMOVQ F1, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F2, 0(R22)
+	FMOVQ F3, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F4, 0(R22)
+	FMOVQ F5, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F6, 0(R22)
+	FMOVQ F7, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F8, 0(R22)
+	FMOVQ F9, 16(R22)
+	ADD R8<<2, R22, R22
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD $32, R4
+	ADD $32, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1145
+l1146:
+	RET
+
+TEXT ·neonFloat32Dots6Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $4, R10
+	CMP $1, R10
+	BLT l1150
+l1149:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	WORD $0x6f00e40a // movi v10.2d, #0x0
+	WORD $0x6f00e40b // movi v11.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	ADD R6<<2, R19, R20
+	MOVD R3, R11
+	MOVD 96(R0), R21
+	CMP $4, R21
+	BLT l1152
+l1151:
+	FMOVQ 0(R14), F12
+	ADD $16, R14
+	FMOVQ 0(R15), F13
+	ADD $16, R15
+	FMOVQ 0(R16), F14
+	ADD $16, R16
+	FMOVQ 0(R17), F15
+	ADD $16, R17
+	FMOVQ 0(R19), F16
+	ADD $16, R19
+	FMOVQ 0(R20), F17
+	ADD $16, R20
+	MOVD R11, R12
+	FMOVQ 0(R12), F18
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F19
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F20
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F21
+	ADD R7<<2, R12, R12
+	WORD $0x4e932a56 // trn1 v22.4s, v18.4s, v19.4s
+	WORD $0x4e936a52 // trn2 v18.4s, v18.4s, v19.4s
+	WORD $0x4e952a93 // trn1 v19.4s, v20.4s, v21.4s
+	WORD $0x4e956a94 // trn2 v20.4s, v20.4s, v21.4s
+	WORD $0x4ed32ad5 // trn1 v21.2d, v22.2d, v19.2d
+	WORD $0x4ed36ad3 // trn2 v19.2d, v22.2d, v19.2d
+	WORD $0x4ed42a56 // trn1 v22.2d, v18.2d, v20.2d
+	WORD $0x4ed46a52 // trn2 v18.2d, v18.2d, v20.2d
+	WORD $0x4f8c12a0 // fmla v0.4s, v21.4s, v12.s[0]
+	WORD $0x4f8d12a2 // fmla v2.4s, v21.4s, v13.s[0]
+	WORD $0x4f8e12a4 // fmla v4.4s, v21.4s, v14.s[0]
+	WORD $0x4f8f12a6 // fmla v6.4s, v21.4s, v15.s[0]
+	WORD $0x4f9012a8 // fmla v8.4s, v21.4s, v16.s[0]
+	WORD $0x4f9112aa // fmla v10.4s, v21.4s, v17.s[0]
+	WORD $0x4fac12c0 // fmla v0.4s, v22.4s, v12.s[1]
+	WORD $0x4fad12c2 // fmla v2.4s, v22.4s, v13.s[1]
+	WORD $0x4fae12c4 // fmla v4.4s, v22.4s, v14.s[1]
+	WORD $0x4faf12c6 // fmla v6.4s, v22.4s, v15.s[1]
+	WORD $0x4fb012c8 // fmla v8.4s, v22.4s, v16.s[1]
+	WORD $0x4fb112ca // fmla v10.4s, v22.4s, v17.s[1]
+	WORD $0x4f8c1a60 // fmla v0.4s, v19.4s, v12.s[2]
+	WORD $0x4f8d1a62 // fmla v2.4s, v19.4s, v13.s[2]
+	WORD $0x4f8e1a64 // fmla v4.4s, v19.4s, v14.s[2]
+	WORD $0x4f8f1a66 // fmla v6.4s, v19.4s, v15.s[2]
+	WORD $0x4f901a68 // fmla v8.4s, v19.4s, v16.s[2]
+	WORD $0x4f911a6a // fmla v10.4s, v19.4s, v17.s[2]
+	WORD $0x4fac1a40 // fmla v0.4s, v18.4s, v12.s[3]
+	WORD $0x4fad1a42 // fmla v2.4s, v18.4s, v13.s[3]
+	WORD $0x4fae1a44 // fmla v4.4s, v18.4s, v14.s[3]
+	WORD $0x4faf1a46 // fmla v6.4s, v18.4s, v15.s[3]
+	WORD $0x4fb01a48 // fmla v8.4s, v18.4s, v16.s[3]
+	WORD $0x4fb11a4a // fmla v10.4s, v18.4s, v17.s[3]
+	FMOVQ 0(R12), F18
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F19
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F20
+	ADD R7<<2, R12, R12
+	FMOVQ 0(R12), F21
+	ADD R7<<2, R12, R12
+	WORD $0x4e932a56 // trn1 v22.4s, v18.4s, v19.4s
+	WORD $0x4e936a52 // trn2 v18.4s, v18.4s, v19.4s
+	WORD $0x4e952a93 // trn1 v19.4s, v20.4s, v21.4s
+	WORD $0x4e956a94 // trn2 v20.4s, v20.4s, v21.4s
+	WORD $0x4ed32ad5 // trn1 v21.2d, v22.2d, v19.2d
+	WORD $0x4ed36ad3 // trn2 v19.2d, v22.2d, v19.2d
+	WORD $0x4ed42a56 // trn1 v22.2d, v18.2d, v20.2d
+	WORD $0x4ed46a52 // trn2 v18.2d, v18.2d, v20.2d
+	WORD $0x4f8c12a1 // fmla v1.4s, v21.4s, v12.s[0]
+	WORD $0x4f8d12a3 // fmla v3.4s, v21.4s, v13.s[0]
+	WORD $0x4f8e12a5 // fmla v5.4s, v21.4s, v14.s[0]
+	WORD $0x4f8f12a7 // fmla v7.4s, v21.4s, v15.s[0]
+	WORD $0x4f9012a9 // fmla v9.4s, v21.4s, v16.s[0]
+	WORD $0x4f9112ab // fmla v11.4s, v21.4s, v17.s[0]
+	WORD $0x4fac12c1 // fmla v1.4s, v22.4s, v12.s[1]
+	WORD $0x4fad12c3 // fmla v3.4s, v22.4s, v13.s[1]
+	WORD $0x4fae12c5 // fmla v5.4s, v22.4s, v14.s[1]
+	WORD $0x4faf12c7 // fmla v7.4s, v22.4s, v15.s[1]
+	WORD $0x4fb012c9 // fmla v9.4s, v22.4s, v16.s[1]
+	WORD $0x4fb112cb // fmla v11.4s, v22.4s, v17.s[1]
+	WORD $0x4f8c1a61 // fmla v1.4s, v19.4s, v12.s[2]
+	WORD $0x4f8d1a63 // fmla v3.4s, v19.4s, v13.s[2]
+	WORD $0x4f8e1a65 // fmla v5.4s, v19.4s, v14.s[2]
+	WORD $0x4f8f1a67 // fmla v7.4s, v19.4s, v15.s[2]
+	WORD $0x4f901a69 // fmla v9.4s, v19.4s, v16.s[2]
+	WORD $0x4f911a6b // fmla v11.4s, v19.4s, v17.s[2]
+	WORD $0x4fac1a41 // fmla v1.4s, v18.4s, v12.s[3]
+	WORD $0x4fad1a43 // fmla v3.4s, v18.4s, v13.s[3]
+	WORD $0x4fae1a45 // fmla v5.4s, v18.4s, v14.s[3]
+	WORD $0x4faf1a47 // fmla v7.4s, v18.4s, v15.s[3]
+	WORD $0x4fb01a49 // fmla v9.4s, v18.4s, v16.s[3]
+	WORD $0x4fb11a4b // fmla v11.4s, v18.4s, v17.s[3]
+	ADD $16, R11
+	SUB $4, R21
+	CMP $4, R21
+	BGE l1151
+l1152:
+	MOVD R5, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd421 // fadd v1.4s, v1.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd442 // fadd v2.4s, v2.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd463 // fadd v3.4s, v3.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd4a5 // fadd v5.4s, v5.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd529 // fadd v9.4s, v9.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd54a // fadd v10.4s, v10.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd56b // fadd v11.4s, v11.4s, v12.4s
+	ADD R9<<2, R22, R22
+	MOVD R4, R23
+	FMOVQ F0, 0(R23)
+	FMOVQ F1, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F2, 0(R23)
+	FMOVQ F3, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F4, 0(R23)
+	FMOVQ F5, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F6, 0(R23)
+	FMOVQ F7, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F8, 0(R23)
+	FMOVQ F9, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F10, 0(R23)
+	FMOVQ F11, 16(R23)
+	ADD R8<<2, R23, R23
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD $32, R4
+	ADD $32, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1149
+l1150:
+	RET
+
+TEXT ·neonFloat32Extend1Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1154
+l1153:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	MOVD R3, R16
+	ADD $64, R3
+	CMP $4, R12
+	BLT l1156
+l1155:
+	FMOVQ 0(R16), F4
+	FMOVQ 16(R16), F5
+	FMOVQ 32(R16), F6
+	FMOVQ 48(R16), F7
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<2, R16, R16
+	ADD R13<<2, R15, R15
+	FMOVQ 0(R16), F4
+	FMOVQ 16(R16), F5
+	FMOVQ 32(R16), F6
+	FMOVQ 48(R16), F7
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<2, R16, R16
+	ADD R13<<2, R15, R15
+	FMOVQ 0(R16), F4
+	FMOVQ 16(R16), F5
+	FMOVQ 32(R16), F6
+	FMOVQ 48(R16), F7
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<2, R16, R16
+	ADD R13<<2, R15, R15
+	FMOVQ 0(R16), F4
+	FMOVQ 16(R16), F5
+	FMOVQ 32(R16), F6
+	FMOVQ 48(R16), F7
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<2, R16, R16
+	ADD R13<<2, R15, R15
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1155
+l1156:
+	CMP $1, R12
+	BLT l1158
+l1157:
+	FMOVQ 0(R16), F4
+	FMOVQ 16(R16), F5
+	FMOVQ 32(R16), F6
+	FMOVQ 48(R16), F7
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<2, R16, R16
+	ADD R13<<2, R15, R15
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1157
+l1158:
+	MOVD R4, R17
+	FMOVQ F0, 0(R17)
+	FMOVQ F1, 16(R17)
+	FMOVQ F2, 32(R17)
+	FMOVQ F3, 48(R17)
+	ADD R8<<2, R17, R17
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1153
+l1154:
+	RET
+
+TEXT ·neonFloat32Extend2Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1160
+l1159:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	MOVD R3, R17
+	ADD $64, R3
+	CMP $4, R12
+	BLT l1162
+l1161:
+	FMOVQ 0(R17), F8
+	FMOVQ 16(R17), F9
+	FMOVQ 32(R17), F10
+	FMOVQ 48(R17), F11
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<2, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	FMOVQ 0(R17), F8
+	FMOVQ 16(R17), F9
+	FMOVQ 32(R17), F10
+	FMOVQ 48(R17), F11
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<2, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	FMOVQ 0(R17), F8
+	FMOVQ 16(R17), F9
+	FMOVQ 32(R17), F10
+	FMOVQ 48(R17), F11
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<2, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	FMOVQ 0(R17), F8
+	FMOVQ 16(R17), F9
+	FMOVQ 32(R17), F10
+	FMOVQ 48(R17), F11
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<2, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1161
+l1162:
+	CMP $1, R12
+	BLT l1164
+l1163:
+	FMOVQ 0(R17), F8
+	FMOVQ 16(R17), F9
+	FMOVQ 32(R17), F10
+	FMOVQ 48(R17), F11
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<2, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1163
+l1164:
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	FMOVQ F1, 16(R19)
+	FMOVQ F2, 32(R19)
+	FMOVQ F3, 48(R19)
+	ADD R8<<2, R19, R19
+	FMOVQ F4, 0(R19)
+	FMOVQ F5, 16(R19)
+	FMOVQ F6, 32(R19)
+	FMOVQ F7, 48(R19)
+	ADD R8<<2, R19, R19
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1159
+l1160:
+	RET
+
+TEXT ·neonFloat32Extend3Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1166
+l1165:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	MOVD R3, R19
+	ADD $64, R3
+	CMP $4, R12
+	BLT l1168
+l1167:
+	FMOVQ 0(R19), F12
+	FMOVQ 16(R19), F13
+	FMOVQ 32(R19), F14
+	FMOVQ 48(R19), F15
+	FMOVS 0(R15), F16
+	WORD $0x4f901180 // fmla v0.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a1 // fmla v1.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c2 // fmla v2.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e3 // fmla v3.4s, v15.4s, v16.s[0]
+	FMOVS 0(R16), F16
+	WORD $0x4f901184 // fmla v4.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a5 // fmla v5.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c6 // fmla v6.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e7 // fmla v7.4s, v15.4s, v16.s[0]
+	FMOVS 0(R17), F16
+	WORD $0x4f901188 // fmla v8.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a9 // fmla v9.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011ca // fmla v10.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011eb // fmla v11.4s, v15.4s, v16.s[0]
+	ADD R7<<2, R19, R19
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	FMOVQ 0(R19), F12
+	FMOVQ 16(R19), F13
+	FMOVQ 32(R19), F14
+	FMOVQ 48(R19), F15
+	FMOVS 0(R15), F16
+	WORD $0x4f901180 // fmla v0.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a1 // fmla v1.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c2 // fmla v2.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e3 // fmla v3.4s, v15.4s, v16.s[0]
+	FMOVS 0(R16), F16
+	WORD $0x4f901184 // fmla v4.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a5 // fmla v5.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c6 // fmla v6.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e7 // fmla v7.4s, v15.4s, v16.s[0]
+	FMOVS 0(R17), F16
+	WORD $0x4f901188 // fmla v8.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a9 // fmla v9.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011ca // fmla v10.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011eb // fmla v11.4s, v15.4s, v16.s[0]
+	ADD R7<<2, R19, R19
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	FMOVQ 0(R19), F12
+	FMOVQ 16(R19), F13
+	FMOVQ 32(R19), F14
+	FMOVQ 48(R19), F15
+	FMOVS 0(R15), F16
+	WORD $0x4f901180 // fmla v0.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a1 // fmla v1.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c2 // fmla v2.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e3 // fmla v3.4s, v15.4s, v16.s[0]
+	FMOVS 0(R16), F16
+	WORD $0x4f901184 // fmla v4.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a5 // fmla v5.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c6 // fmla v6.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e7 // fmla v7.4s, v15.4s, v16.s[0]
+	FMOVS 0(R17), F16
+	WORD $0x4f901188 // fmla v8.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a9 // fmla v9.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011ca // fmla v10.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011eb // fmla v11.4s, v15.4s, v16.s[0]
+	ADD R7<<2, R19, R19
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	FMOVQ 0(R19), F12
+	FMOVQ 16(R19), F13
+	FMOVQ 32(R19), F14
+	FMOVQ 48(R19), F15
+	FMOVS 0(R15), F16
+	WORD $0x4f901180 // fmla v0.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a1 // fmla v1.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c2 // fmla v2.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e3 // fmla v3.4s, v15.4s, v16.s[0]
+	FMOVS 0(R16), F16
+	WORD $0x4f901184 // fmla v4.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a5 // fmla v5.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c6 // fmla v6.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e7 // fmla v7.4s, v15.4s, v16.s[0]
+	FMOVS 0(R17), F16
+	WORD $0x4f901188 // fmla v8.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a9 // fmla v9.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011ca // fmla v10.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011eb // fmla v11.4s, v15.4s, v16.s[0]
+	ADD R7<<2, R19, R19
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1167
+l1168:
+	CMP $1, R12
+	BLT l1170
+l1169:
+	FMOVQ 0(R19), F12
+	FMOVQ 16(R19), F13
+	FMOVQ 32(R19), F14
+	FMOVQ 48(R19), F15
+	FMOVS 0(R15), F16
+	WORD $0x4f901180 // fmla v0.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a1 // fmla v1.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c2 // fmla v2.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e3 // fmla v3.4s, v15.4s, v16.s[0]
+	FMOVS 0(R16), F16
+	WORD $0x4f901184 // fmla v4.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a5 // fmla v5.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c6 // fmla v6.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e7 // fmla v7.4s, v15.4s, v16.s[0]
+	FMOVS 0(R17), F16
+	WORD $0x4f901188 // fmla v8.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a9 // fmla v9.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011ca // fmla v10.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011eb // fmla v11.4s, v15.4s, v16.s[0]
+	ADD R7<<2, R19, R19
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1169
+l1170:
+	MOVD R4, R20
+	FMOVQ F0, 0(R20)
+	FMOVQ F1, 16(R20)
+	FMOVQ F2, 32(R20)
+	FMOVQ F3, 48(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F4, 0(R20)
+	FMOVQ F5, 16(R20)
+	FMOVQ F6, 32(R20)
+	FMOVQ F7, 48(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F8, 0(R20)
+	FMOVQ F9, 16(R20)
+	FMOVQ F10, 32(R20)
+	FMOVQ F11, 48(R20)
+	ADD R8<<2, R20, R20
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1165
+l1166:
+	RET
+
+TEXT ·neonFloat32Extend4Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1172
+l1171:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F12
+	FMOVQ 16(R11), F13
+	FMOVQ 32(R11), F14
+	FMOVQ 48(R11), F15
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	MOVD R3, R20
+	ADD $64, R3
+	CMP $4, R12
+	BLT l1174
+l1173:
+	FMOVQ 0(R20), F16
+	FMOVQ 16(R20), F17
+	FMOVQ 32(R20), F18
+	FMOVQ 48(R20), F19
+	FMOVS 0(R15), F20
+	WORD $0x4f941200 // fmla v0.4s, v16.4s, v20.s[0]
+	WORD $0x4f941221 // fmla v1.4s, v17.4s, v20.s[0]
+	WORD $0x4f941242 // fmla v2.4s, v18.4s, v20.s[0]
+	WORD $0x4f941263 // fmla v3.4s, v19.4s, v20.s[0]
+	FMOVS 0(R16), F20
+	WORD $0x4f941204 // fmla v4.4s, v16.4s, v20.s[0]
+	WORD $0x4f941225 // fmla v5.4s, v17.4s, v20.s[0]
+	WORD $0x4f941246 // fmla v6.4s, v18.4s, v20.s[0]
+	WORD $0x4f941267 // fmla v7.4s, v19.4s, v20.s[0]
+	FMOVS 0(R17), F20
+	WORD $0x4f941208 // fmla v8.4s, v16.4s, v20.s[0]
+	WORD $0x4f941229 // fmla v9.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124a // fmla v10.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126b // fmla v11.4s, v19.4s, v20.s[0]
+	FMOVS 0(R19), F20
+	WORD $0x4f94120c // fmla v12.4s, v16.4s, v20.s[0]
+	WORD $0x4f94122d // fmla v13.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124e // fmla v14.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126f // fmla v15.4s, v19.4s, v20.s[0]
+	ADD R7<<2, R20, R20
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	FMOVQ 0(R20), F16
+	FMOVQ 16(R20), F17
+	FMOVQ 32(R20), F18
+	FMOVQ 48(R20), F19
+	FMOVS 0(R15), F20
+	WORD $0x4f941200 // fmla v0.4s, v16.4s, v20.s[0]
+	WORD $0x4f941221 // fmla v1.4s, v17.4s, v20.s[0]
+	WORD $0x4f941242 // fmla v2.4s, v18.4s, v20.s[0]
+	WORD $0x4f941263 // fmla v3.4s, v19.4s, v20.s[0]
+	FMOVS 0(R16), F20
+	WORD $0x4f941204 // fmla v4.4s, v16.4s, v20.s[0]
+	WORD $0x4f941225 // fmla v5.4s, v17.4s, v20.s[0]
+	WORD $0x4f941246 // fmla v6.4s, v18.4s, v20.s[0]
+	WORD $0x4f941267 // fmla v7.4s, v19.4s, v20.s[0]
+	FMOVS 0(R17), F20
+	WORD $0x4f941208 // fmla v8.4s, v16.4s, v20.s[0]
+	WORD $0x4f941229 // fmla v9.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124a // fmla v10.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126b // fmla v11.4s, v19.4s, v20.s[0]
+	FMOVS 0(R19), F20
+	WORD $0x4f94120c // fmla v12.4s, v16.4s, v20.s[0]
+	WORD $0x4f94122d // fmla v13.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124e // fmla v14.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126f // fmla v15.4s, v19.4s, v20.s[0]
+	ADD R7<<2, R20, R20
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	FMOVQ 0(R20), F16
+	FMOVQ 16(R20), F17
+	FMOVQ 32(R20), F18
+	FMOVQ 48(R20), F19
+	FMOVS 0(R15), F20
+	WORD $0x4f941200 // fmla v0.4s, v16.4s, v20.s[0]
+	WORD $0x4f941221 // fmla v1.4s, v17.4s, v20.s[0]
+	WORD $0x4f941242 // fmla v2.4s, v18.4s, v20.s[0]
+	WORD $0x4f941263 // fmla v3.4s, v19.4s, v20.s[0]
+	FMOVS 0(R16), F20
+	WORD $0x4f941204 // fmla v4.4s, v16.4s, v20.s[0]
+	WORD $0x4f941225 // fmla v5.4s, v17.4s, v20.s[0]
+	WORD $0x4f941246 // fmla v6.4s, v18.4s, v20.s[0]
+	WORD $0x4f941267 // fmla v7.4s, v19.4s, v20.s[0]
+	FMOVS 0(R17), F20
+	WORD $0x4f941208 // fmla v8.4s, v16.4s, v20.s[0]
+	WORD $0x4f941229 // fmla v9.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124a // fmla v10.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126b // fmla v11.4s, v19.4s, v20.s[0]
+	FMOVS 0(R19), F20
+	WORD $0x4f94120c // fmla v12.4s, v16.4s, v20.s[0]
+	WORD $0x4f94122d // fmla v13.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124e // fmla v14.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126f // fmla v15.4s, v19.4s, v20.s[0]
+	ADD R7<<2, R20, R20
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	FMOVQ 0(R20), F16
+	FMOVQ 16(R20), F17
+	FMOVQ 32(R20), F18
+	FMOVQ 48(R20), F19
+	FMOVS 0(R15), F20
+	WORD $0x4f941200 // fmla v0.4s, v16.4s, v20.s[0]
+	WORD $0x4f941221 // fmla v1.4s, v17.4s, v20.s[0]
+	WORD $0x4f941242 // fmla v2.4s, v18.4s, v20.s[0]
+	WORD $0x4f941263 // fmla v3.4s, v19.4s, v20.s[0]
+	FMOVS 0(R16), F20
+	WORD $0x4f941204 // fmla v4.4s, v16.4s, v20.s[0]
+	WORD $0x4f941225 // fmla v5.4s, v17.4s, v20.s[0]
+	WORD $0x4f941246 // fmla v6.4s, v18.4s, v20.s[0]
+	WORD $0x4f941267 // fmla v7.4s, v19.4s, v20.s[0]
+	FMOVS 0(R17), F20
+	WORD $0x4f941208 // fmla v8.4s, v16.4s, v20.s[0]
+	WORD $0x4f941229 // fmla v9.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124a // fmla v10.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126b // fmla v11.4s, v19.4s, v20.s[0]
+	FMOVS 0(R19), F20
+	WORD $0x4f94120c // fmla v12.4s, v16.4s, v20.s[0]
+	WORD $0x4f94122d // fmla v13.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124e // fmla v14.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126f // fmla v15.4s, v19.4s, v20.s[0]
+	ADD R7<<2, R20, R20
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1173
+l1174:
+	CMP $1, R12
+	BLT l1176
+l1175:
+	FMOVQ 0(R20), F16
+	FMOVQ 16(R20), F17
+	FMOVQ 32(R20), F18
+	FMOVQ 48(R20), F19
+	FMOVS 0(R15), F20
+	WORD $0x4f941200 // fmla v0.4s, v16.4s, v20.s[0]
+	WORD $0x4f941221 // fmla v1.4s, v17.4s, v20.s[0]
+	WORD $0x4f941242 // fmla v2.4s, v18.4s, v20.s[0]
+	WORD $0x4f941263 // fmla v3.4s, v19.4s, v20.s[0]
+	FMOVS 0(R16), F20
+	WORD $0x4f941204 // fmla v4.4s, v16.4s, v20.s[0]
+	WORD $0x4f941225 // fmla v5.4s, v17.4s, v20.s[0]
+	WORD $0x4f941246 // fmla v6.4s, v18.4s, v20.s[0]
+	WORD $0x4f941267 // fmla v7.4s, v19.4s, v20.s[0]
+	FMOVS 0(R17), F20
+	WORD $0x4f941208 // fmla v8.4s, v16.4s, v20.s[0]
+	WORD $0x4f941229 // fmla v9.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124a // fmla v10.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126b // fmla v11.4s, v19.4s, v20.s[0]
+	FMOVS 0(R19), F20
+	WORD $0x4f94120c // fmla v12.4s, v16.4s, v20.s[0]
+	WORD $0x4f94122d // fmla v13.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124e // fmla v14.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126f // fmla v15.4s, v19.4s, v20.s[0]
+	ADD R7<<2, R20, R20
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1175
+l1176:
+	MOVD R4, R21
+	FMOVQ F0, 0(R21)
+	FMOVQ F1, 16(R21)
+	FMOVQ F2, 32(R21)
+	FMOVQ F3, 48(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F4, 0(R21)
+	FMOVQ F5, 16(R21)
+	FMOVQ F6, 32(R21)
+	FMOVQ F7, 48(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F8, 0(R21)
+	FMOVQ F9, 16(R21)
+	FMOVQ F10, 32(R21)
+	FMOVQ F11, 48(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F12, 0(R21)
+	FMOVQ F13, 16(R21)
+	FMOVQ F14, 32(R21)
+	FMOVQ F15, 48(R21)
+	ADD R8<<2, R21, R21
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1171
+l1172:
+	RET
+
+TEXT ·neonFloat32Extend5Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1178
+l1177:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F12
+	FMOVQ 16(R11), F13
+	FMOVQ 32(R11), F14
+	FMOVQ 48(R11), F15
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F16
+	FMOVQ 16(R11), F17
+	FMOVQ 32(R11), F18
+	FMOVQ 48(R11), F19
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	ADD R6<<2, R19, R20
+	MOVD R3, R21
+	ADD $64, R3
+	CMP $4, R12
+	BLT l1180
+l1179:
+	FMOVQ 0(R21), F20
+	FMOVQ 16(R21), F21
+	FMOVQ 32(R21), F22
+	FMOVQ 48(R21), F23
+	FMOVS 0(R15), F24
+	WORD $0x4f981280 // fmla v0.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a1 // fmla v1.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c2 // fmla v2.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e3 // fmla v3.4s, v23.4s, v24.s[0]
+	FMOVS 0(R16), F24
+	WORD $0x4f981284 // fmla v4.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a5 // fmla v5.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c6 // fmla v6.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e7 // fmla v7.4s, v23.4s, v24.s[0]
+	FMOVS 0(R17), F24
+	WORD $0x4f981288 // fmla v8.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a9 // fmla v9.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ca // fmla v10.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812eb // fmla v11.4s, v23.4s, v24.s[0]
+	FMOVS 0(R19), F24
+	WORD $0x4f98128c // fmla v12.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812ad // fmla v13.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ce // fmla v14.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812ef // fmla v15.4s, v23.4s, v24.s[0]
+	FMOVS 0(R20), F24
+	WORD $0x4f981290 // fmla v16.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812b1 // fmla v17.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812d2 // fmla v18.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812f3 // fmla v19.4s, v23.4s, v24.s[0]
+	ADD R7<<2, R21, R21
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	FMOVQ 0(R21), F20
+	FMOVQ 16(R21), F21
+	FMOVQ 32(R21), F22
+	FMOVQ 48(R21), F23
+	FMOVS 0(R15), F24
+	WORD $0x4f981280 // fmla v0.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a1 // fmla v1.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c2 // fmla v2.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e3 // fmla v3.4s, v23.4s, v24.s[0]
+	FMOVS 0(R16), F24
+	WORD $0x4f981284 // fmla v4.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a5 // fmla v5.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c6 // fmla v6.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e7 // fmla v7.4s, v23.4s, v24.s[0]
+	FMOVS 0(R17), F24
+	WORD $0x4f981288 // fmla v8.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a9 // fmla v9.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ca // fmla v10.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812eb // fmla v11.4s, v23.4s, v24.s[0]
+	FMOVS 0(R19), F24
+	WORD $0x4f98128c // fmla v12.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812ad // fmla v13.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ce // fmla v14.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812ef // fmla v15.4s, v23.4s, v24.s[0]
+	FMOVS 0(R20), F24
+	WORD $0x4f981290 // fmla v16.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812b1 // fmla v17.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812d2 // fmla v18.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812f3 // fmla v19.4s, v23.4s, v24.s[0]
+	ADD R7<<2, R21, R21
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	FMOVQ 0(R21), F20
+	FMOVQ 16(R21), F21
+	FMOVQ 32(R21), F22
+	FMOVQ 48(R21), F23
+	FMOVS 0(R15), F24
+	WORD $0x4f981280 // fmla v0.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a1 // fmla v1.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c2 // fmla v2.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e3 // fmla v3.4s, v23.4s, v24.s[0]
+	FMOVS 0(R16), F24
+	WORD $0x4f981284 // fmla v4.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a5 // fmla v5.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c6 // fmla v6.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e7 // fmla v7.4s, v23.4s, v24.s[0]
+	FMOVS 0(R17), F24
+	WORD $0x4f981288 // fmla v8.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a9 // fmla v9.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ca // fmla v10.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812eb // fmla v11.4s, v23.4s, v24.s[0]
+	FMOVS 0(R19), F24
+	WORD $0x4f98128c // fmla v12.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812ad // fmla v13.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ce // fmla v14.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812ef // fmla v15.4s, v23.4s, v24.s[0]
+	FMOVS 0(R20), F24
+	WORD $0x4f981290 // fmla v16.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812b1 // fmla v17.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812d2 // fmla v18.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812f3 // fmla v19.4s, v23.4s, v24.s[0]
+	ADD R7<<2, R21, R21
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	FMOVQ 0(R21), F20
+	FMOVQ 16(R21), F21
+	FMOVQ 32(R21), F22
+	FMOVQ 48(R21), F23
+	FMOVS 0(R15), F24
+	WORD $0x4f981280 // fmla v0.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a1 // fmla v1.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c2 // fmla v2.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e3 // fmla v3.4s, v23.4s, v24.s[0]
+	FMOVS 0(R16), F24
+	WORD $0x4f981284 // fmla v4.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a5 // fmla v5.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c6 // fmla v6.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e7 // fmla v7.4s, v23.4s, v24.s[0]
+	FMOVS 0(R17), F24
+	WORD $0x4f981288 // fmla v8.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a9 // fmla v9.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ca // fmla v10.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812eb // fmla v11.4s, v23.4s, v24.s[0]
+	FMOVS 0(R19), F24
+	WORD $0x4f98128c // fmla v12.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812ad // fmla v13.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ce // fmla v14.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812ef // fmla v15.4s, v23.4s, v24.s[0]
+	FMOVS 0(R20), F24
+	WORD $0x4f981290 // fmla v16.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812b1 // fmla v17.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812d2 // fmla v18.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812f3 // fmla v19.4s, v23.4s, v24.s[0]
+	ADD R7<<2, R21, R21
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1179
+l1180:
+	CMP $1, R12
+	BLT l1182
+l1181:
+	FMOVQ 0(R21), F20
+	FMOVQ 16(R21), F21
+	FMOVQ 32(R21), F22
+	FMOVQ 48(R21), F23
+	FMOVS 0(R15), F24
+	WORD $0x4f981280 // fmla v0.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a1 // fmla v1.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c2 // fmla v2.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e3 // fmla v3.4s, v23.4s, v24.s[0]
+	FMOVS 0(R16), F24
+	WORD $0x4f981284 // fmla v4.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a5 // fmla v5.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c6 // fmla v6.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e7 // fmla v7.4s, v23.4s, v24.s[0]
+	FMOVS 0(R17), F24
+	WORD $0x4f981288 // fmla v8.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a9 // fmla v9.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ca // fmla v10.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812eb // fmla v11.4s, v23.4s, v24.s[0]
+	FMOVS 0(R19), F24
+	WORD $0x4f98128c // fmla v12.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812ad // fmla v13.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ce // fmla v14.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812ef // fmla v15.4s, v23.4s, v24.s[0]
+	FMOVS 0(R20), F24
+	WORD $0x4f981290 // fmla v16.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812b1 // fmla v17.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812d2 // fmla v18.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812f3 // fmla v19.4s, v23.4s, v24.s[0]
+	ADD R7<<2, R21, R21
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1181
+l1182:
+	MOVD R4, R22
+	FMOVQ F0, 0(R22)
+	FMOVQ F1, 16(R22)
+	FMOVQ F2, 32(R22)
+	FMOVQ F3, 48(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F4, 0(R22)
+	FMOVQ F5, 16(R22)
+	FMOVQ F6, 32(R22)
+	FMOVQ F7, 48(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F8, 0(R22)
+	FMOVQ F9, 16(R22)
+	FMOVQ F10, 32(R22)
+	FMOVQ F11, 48(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F12, 0(R22)
+	FMOVQ F13, 16(R22)
+	FMOVQ F14, 32(R22)
+	FMOVQ F15, 48(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F16, 0(R22)
+	FMOVQ F17, 16(R22)
+	FMOVQ F18, 32(R22)
+	FMOVQ F19, 48(R22)
+	ADD R8<<2, R22, R22
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1177
+l1178:
+	RET
+
+TEXT ·neonFloat32Extend6Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1184
+l1183:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F12
+	FMOVQ 16(R11), F13
+	FMOVQ 32(R11), F14
+	FMOVQ 48(R11), F15
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F16
+	FMOVQ 16(R11), F17
+	FMOVQ 32(R11), F18
+	FMOVQ 48(R11), F19
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F20
+	FMOVQ 16(R11), F21
+	FMOVQ 32(R11), F22
+	FMOVQ 48(R11), F23
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	ADD R6<<2, R19, R20
+	ADD R6<<2, R20, R21
+	MOVD R3, R22
+	ADD $64, R3
+	CMP $4, R12
+	BLT l1186
+l1185:
+	FMOVQ 0(R22), F24
+	FMOVQ 16(R22), F25
+	FMOVQ 32(R22), F26
+	FMOVQ 48(R22), F27
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<2, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	FMOVQ 0(R22), F24
+	FMOVQ 16(R22), F25
+	FMOVQ 32(R22), F26
+	FMOVQ 48(R22), F27
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<2, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	FMOVQ 0(R22), F24
+	FMOVQ 16(R22), F25
+	FMOVQ 32(R22), F26
+	FMOVQ 48(R22), F27
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<2, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	FMOVQ 0(R22), F24
+	FMOVQ 16(R22), F25
+	FMOVQ 32(R22), F26
+	FMOVQ 48(R22), F27
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<2, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1185
+l1186:
+	CMP $1, R12
+	BLT l1188
+l1187:
+	FMOVQ 0(R22), F24
+	FMOVQ 16(R22), F25
+	FMOVQ 32(R22), F26
+	FMOVQ 48(R22), F27
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<2, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1187
+l1188:
+	MOVD R4, R23
+	FMOVQ F0, 0(R23)
+	FMOVQ F1, 16(R23)
+	FMOVQ F2, 32(R23)
+	FMOVQ F3, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F4, 0(R23)
+	FMOVQ F5, 16(R23)
+	FMOVQ F6, 32(R23)
+	FMOVQ F7, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F8, 0(R23)
+	FMOVQ F9, 16(R23)
+	FMOVQ F10, 32(R23)
+	FMOVQ F11, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F12, 0(R23)
+	FMOVQ F13, 16(R23)
+	FMOVQ F14, 32(R23)
+	FMOVQ F15, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F16, 0(R23)
+	FMOVQ F17, 16(R23)
+	FMOVQ F18, 32(R23)
+	FMOVQ F19, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F20, 0(R23)
+	FMOVQ F21, 16(R23)
+	FMOVQ F22, 32(R23)
+	FMOVQ F23, 48(R23)
+	ADD R8<<2, R23, R23
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1183
+l1184:
+	RET
+
+TEXT ·neonFloat32PackRowsFloat16(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R3
@@ -23564,70 +27385,65 @@ TEXT ·neonFloat32PackB(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1056
-l1055:
+	BLT l1190
+l1189:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l1058
-l1057:
-	FMOVQ 0(R8), F0
+	BLT l1192
+l1191:
+	FMOVD 0(R8), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R9)
-	FMOVQ 16(R8), F0
+	FMOVD 8(R8), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 16(R9)
-	FMOVQ 32(R8), F0
+	FMOVD 16(R8), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 32(R9)
-	FMOVQ 48(R8), F0
+	FMOVD 24(R8), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 48(R9)
-	ADD $64, R8
+	ADD $32, R8
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1057
-l1058:
-	ADD R5<<2, R4, R4
+	BGE l1191
+l1192:
+	ADD R5<<1, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1055
-l1056:
+	BGE l1189
+l1190:
 	RET
 
-TEXT ·neonFloat32PackBT(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32PackStripFloat16(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R3
 	MOVD 24(R0), R4
 	MOVD 64(R0), R5
-	MOVD 48(R0), R6
-	MOVD $64, R1
-	MUL R1, R6
-	MOVD 56(R0), R8
-	CMP $1, R8
-	BLT l1060
-l1059:
-	MOVD $4, R7
-	CMP $1, R7
-	BLT l1062
-l1061:
+	MOVD 72(R0), R6
+	MOVD 48(R0), R8
+	CMP $4, R8
+	BLT l1194
+l1193:
 	MOVD R4, R9
-	ADD R5<<2, R9, R10
-	ADD R5<<2, R10, R11
-	ADD R5<<2, R11, R12
-	MOVD R3, R13
-	MOVD 48(R0), R14
-	CMP $4, R14
-	BLT l1064
-l1063:
-	FMOVQ 0(R9), F0
-	ADD $16, R9
-	FMOVQ 0(R10), F1
-	ADD $16, R10
-	FMOVQ 0(R11), F2
-	ADD $16, R11
-	FMOVQ 0(R12), F3
-	ADD $16, R12
+	MOVD R3, R7
+	FMOVD 0(R9), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F1
+	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F2
+	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F3
+	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
+	ADD R5<<1, R9, R9
 	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
 	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
 	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
@@ -23636,47 +27452,5560 @@ l1063:
 	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
 	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
 	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
-	FMOVQ F3, 0(R13)
-	FMOVQ F4, 64(R13)
-	FMOVQ F1, 128(R13)
-	FMOVQ F0, 192(R13)
-	ADD $256, R13
-	SUB $4, R14
-	CMP $4, R14
-	BGE l1063
-l1064:
-	CMP $1, R14
-	BLT l1066
-l1065:
-	FMOVS 0(R9), F0
-	ADD $4, R9
-	FMOVS 0(R10), F1
-	ADD $4, R10
-	FMOVS 0(R11), F2
-	ADD $4, R11
-	FMOVS 0(R12), F3
-	ADD $4, R12
-	FMOVS F0, 0(R13)
-	FMOVS F1, 4(R13)
-	FMOVS F2, 8(R13)
-	FMOVS F3, 12(R13)
-	ADD $64, R13
-	SUB $1, R14
-	CMP $1, R14
-	BGE l1065
-l1066:
-	ADD R5<<4, R4, R4
-	ADD $16, R3
+	FMOVQ F3, 0(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 0(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 0(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 0(R7)
+	ADD R6<<2, R7, R7
+	MOVD R3, R7
+	FMOVD 0(R9), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F1
+	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F2
+	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F3
+	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
+	ADD R5<<1, R9, R9
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 16(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 16(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 16(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 16(R7)
+	ADD R6<<2, R7, R7
+	MOVD R3, R7
+	FMOVD 0(R9), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F1
+	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F2
+	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F3
+	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
+	ADD R5<<1, R9, R9
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 32(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 32(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 32(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 32(R7)
+	ADD R6<<2, R7, R7
+	MOVD R3, R7
+	FMOVD 0(R9), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F1
+	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F2
+	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F3
+	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
+	ADD R5<<1, R9, R9
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 48(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 48(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 48(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 48(R7)
+	ADD R6<<2, R7, R7
+	ADD $8, R4
+	MOVD R7, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l1193
+l1194:
+	RET
+
+TEXT ·neonFloat32Dots1Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $1, R10
+	CMP $1, R10
+	BLT l1196
+l1195:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	MOVD R3, R11
+	MOVD 96(R0), R15
+	CMP $4, R15
+	BLT l1198
+l1197:
+	FMOVQ 0(R14), F8
+	ADD $16, R14
+	MOVD R11, R12
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881180 // fmla v0.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a0 // fmla v0.4s, v13.4s, v8.s[1]
+	WORD $0x4f881940 // fmla v0.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81920 // fmla v0.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881181 // fmla v1.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a1 // fmla v1.4s, v13.4s, v8.s[1]
+	WORD $0x4f881941 // fmla v1.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81921 // fmla v1.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881182 // fmla v2.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a2 // fmla v2.4s, v13.4s, v8.s[1]
+	WORD $0x4f881942 // fmla v2.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81922 // fmla v2.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881183 // fmla v3.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a3 // fmla v3.4s, v13.4s, v8.s[1]
+	WORD $0x4f881943 // fmla v3.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81923 // fmla v3.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881184 // fmla v4.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a4 // fmla v4.4s, v13.4s, v8.s[1]
+	WORD $0x4f881944 // fmla v4.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81924 // fmla v4.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881185 // fmla v5.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a5 // fmla v5.4s, v13.4s, v8.s[1]
+	WORD $0x4f881945 // fmla v5.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81925 // fmla v5.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881186 // fmla v6.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a6 // fmla v6.4s, v13.4s, v8.s[1]
+	WORD $0x4f881946 // fmla v6.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81926 // fmla v6.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881187 // fmla v7.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a7 // fmla v7.4s, v13.4s, v8.s[1]
+	WORD $0x4f881947 // fmla v7.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81927 // fmla v7.4s, v9.4s, v8.s[3]
+	ADD $8, R11
+	SUB $4, R15
+	CMP $4, R15
+	BGE l1197
+l1198:
+	MOVD R5, R16
+	FMOVQ 0(R16), F8
+	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
+	FMOVQ 16(R16), F8
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	FMOVQ 32(R16), F8
+	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
+	FMOVQ 48(R16), F8
+	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
+	FMOVQ 64(R16), F8
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 80(R16), F8
+	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
+	FMOVQ 96(R16), F8
+	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
+	FMOVQ 112(R16), F8
+	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
+	ADD R9<<2, R16, R16
+	MOVD R4, R17
+	FMOVQ F0, 0(R17)
+	FMOVQ F1, 16(R17)
+	FMOVQ F2, 32(R17)
+	FMOVQ F3, 48(R17)
+	FMOVQ F4, 64(R17)
+	FMOVQ F5, 80(R17)
+	FMOVQ F6, 96(R17)
+	FMOVQ F7, 112(R17)
+	ADD R8<<2, R17, R17
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $128, R4
+	ADD $128, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1195
+l1196:
+	RET
+
+TEXT ·neonFloat32Dots2Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $2, R10
+	CMP $1, R10
+	BLT l1200
+l1199:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	MOVD R3, R11
+	MOVD 96(R0), R16
+	CMP $4, R16
+	BLT l1202
+l1201:
+	FMOVQ 0(R14), F8
+	ADD $16, R14
+	FMOVQ 0(R15), F9
+	ADD $16, R15
+	MOVD R11, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a0 // fmla v0.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a4 // fmla v4.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c0 // fmla v0.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c4 // fmla v4.4s, v14.4s, v9.s[1]
+	WORD $0x4f881960 // fmla v0.4s, v11.4s, v8.s[2]
+	WORD $0x4f891964 // fmla v4.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81940 // fmla v0.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91944 // fmla v4.4s, v10.4s, v9.s[3]
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a1 // fmla v1.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a5 // fmla v5.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c1 // fmla v1.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c5 // fmla v5.4s, v14.4s, v9.s[1]
+	WORD $0x4f881961 // fmla v1.4s, v11.4s, v8.s[2]
+	WORD $0x4f891965 // fmla v5.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81941 // fmla v1.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91945 // fmla v5.4s, v10.4s, v9.s[3]
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a2 // fmla v2.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a6 // fmla v6.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c2 // fmla v2.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c6 // fmla v6.4s, v14.4s, v9.s[1]
+	WORD $0x4f881962 // fmla v2.4s, v11.4s, v8.s[2]
+	WORD $0x4f891966 // fmla v6.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81942 // fmla v2.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91946 // fmla v6.4s, v10.4s, v9.s[3]
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a3 // fmla v3.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a7 // fmla v7.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c3 // fmla v3.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c7 // fmla v7.4s, v14.4s, v9.s[1]
+	WORD $0x4f881963 // fmla v3.4s, v11.4s, v8.s[2]
+	WORD $0x4f891967 // fmla v7.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81943 // fmla v3.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91947 // fmla v7.4s, v10.4s, v9.s[3]
+	ADD $8, R11
+	SUB $4, R16
+	CMP $4, R16
+	BGE l1201
+l1202:
+	MOVD R5, R17
+	FMOVQ 0(R17), F8
+	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
+	FMOVQ 16(R17), F8
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	FMOVQ 32(R17), F8
+	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
+	FMOVQ 48(R17), F8
+	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
+	ADD R9<<2, R17, R17
+	FMOVQ 0(R17), F8
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 16(R17), F8
+	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
+	FMOVQ 32(R17), F8
+	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
+	FMOVQ 48(R17), F8
+	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
+	ADD R9<<2, R17, R17
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	FMOVQ F1, 16(R19)
+	FMOVQ F2, 32(R19)
+	FMOVQ F3, 48(R19)
+	ADD R8<<2, R19, R19
+	FMOVQ F4, 0(R19)
+	FMOVQ F5, 16(R19)
+	FMOVQ F6, 32(R19)
+	FMOVQ F7, 48(R19)
+	ADD R8<<2, R19, R19
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1199
+l1200:
+	RET
+
+TEXT ·neonFloat32Dots3Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $2, R10
+	CMP $1, R10
+	BLT l1204
+l1203:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	WORD $0x6f00e40a // movi v10.2d, #0x0
+	WORD $0x6f00e40b // movi v11.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	MOVD R3, R11
+	MOVD 96(R0), R17
+	CMP $4, R17
+	BLT l1206
+l1205:
+	FMOVQ 0(R14), F12
+	ADD $16, R14
+	FMOVQ 0(R15), F13
+	ADD $16, R15
+	FMOVQ 0(R16), F14
+	ADD $16, R16
+	MOVD R11, R12
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1240 // fmla v0.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1244 // fmla v4.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1248 // fmla v8.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1260 // fmla v0.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1264 // fmla v4.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1268 // fmla v8.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a00 // fmla v0.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a04 // fmla v4.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a08 // fmla v8.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e0 // fmla v0.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e4 // fmla v4.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e8 // fmla v8.4s, v15.4s, v14.s[3]
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1241 // fmla v1.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1245 // fmla v5.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1249 // fmla v9.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1261 // fmla v1.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1265 // fmla v5.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1269 // fmla v9.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a01 // fmla v1.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a05 // fmla v5.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a09 // fmla v9.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e1 // fmla v1.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e5 // fmla v5.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e9 // fmla v9.4s, v15.4s, v14.s[3]
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1242 // fmla v2.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1246 // fmla v6.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e124a // fmla v10.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1262 // fmla v2.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1266 // fmla v6.4s, v19.4s, v13.s[1]
+	WORD $0x4fae126a // fmla v10.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a02 // fmla v2.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a06 // fmla v6.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a0a // fmla v10.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e2 // fmla v2.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e6 // fmla v6.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19ea // fmla v10.4s, v15.4s, v14.s[3]
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1243 // fmla v3.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1247 // fmla v7.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e124b // fmla v11.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1263 // fmla v3.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1267 // fmla v7.4s, v19.4s, v13.s[1]
+	WORD $0x4fae126b // fmla v11.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a03 // fmla v3.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a07 // fmla v7.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a0b // fmla v11.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e3 // fmla v3.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e7 // fmla v7.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19eb // fmla v11.4s, v15.4s, v14.s[3]
+	ADD $8, R11
+	SUB $4, R17
+	CMP $4, R17
+	BGE l1205
+l1206:
+	MOVD R5, R19
+	FMOVQ 0(R19), F12
+	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
+	FMOVQ 16(R19), F12
+	WORD $0x4e2cd421 // fadd v1.4s, v1.4s, v12.4s
+	FMOVQ 32(R19), F12
+	WORD $0x4e2cd442 // fadd v2.4s, v2.4s, v12.4s
+	FMOVQ 48(R19), F12
+	WORD $0x4e2cd463 // fadd v3.4s, v3.4s, v12.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F12
+	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
+	FMOVQ 16(R19), F12
+	WORD $0x4e2cd4a5 // fadd v5.4s, v5.4s, v12.4s
+	FMOVQ 32(R19), F12
+	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
+	FMOVQ 48(R19), F12
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F12
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	FMOVQ 16(R19), F12
+	WORD $0x4e2cd529 // fadd v9.4s, v9.4s, v12.4s
+	FMOVQ 32(R19), F12
+	WORD $0x4e2cd54a // fadd v10.4s, v10.4s, v12.4s
+	FMOVQ 48(R19), F12
+	WORD $0x4e2cd56b // fadd v11.4s, v11.4s, v12.4s
+	ADD R9<<2, R19, R19
+	MOVD R4, R20
+	FMOVQ F0, 0(R20)
+	FMOVQ F1, 16(R20)
+	FMOVQ F2, 32(R20)
+	FMOVQ F3, 48(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F4, 0(R20)
+	FMOVQ F5, 16(R20)
+	FMOVQ F6, 32(R20)
+	FMOVQ F7, 48(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F8, 0(R20)
+	FMOVQ F9, 16(R20)
+	FMOVQ F10, 32(R20)
+	FMOVQ F11, 48(R20)
+	ADD R8<<2, R20, R20
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1203
+l1204:
+	RET
+
+TEXT ·neonFloat32Dots4Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $4, R10
+	CMP $1, R10
+	BLT l1208
+l1207:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	MOVD R3, R11
+	MOVD 96(R0), R19
+	CMP $4, R19
+	BLT l1210
+l1209:
+	FMOVQ 0(R14), F8
+	ADD $16, R14
+	FMOVQ 0(R15), F9
+	ADD $16, R15
+	FMOVQ 0(R16), F10
+	ADD $16, R16
+	FMOVQ 0(R17), F11
+	ADD $16, R17
+	MOVD R11, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F14
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8d2990 // trn1 v16.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4e8f29cd // trn1 v13.4s, v14.4s, v15.4s
+	WORD $0x4e8f69ce // trn2 v14.4s, v14.4s, v15.4s
+	WORD $0x4ecd2a0f // trn1 v15.2d, v16.2d, v13.2d
+	WORD $0x4ecd6a0d // trn2 v13.2d, v16.2d, v13.2d
+	WORD $0x4ece2990 // trn1 v16.2d, v12.2d, v14.2d
+	WORD $0x4ece698c // trn2 v12.2d, v12.2d, v14.2d
+	WORD $0x4f8811e0 // fmla v0.4s, v15.4s, v8.s[0]
+	WORD $0x4f8911e2 // fmla v2.4s, v15.4s, v9.s[0]
+	WORD $0x4f8a11e4 // fmla v4.4s, v15.4s, v10.s[0]
+	WORD $0x4f8b11e6 // fmla v6.4s, v15.4s, v11.s[0]
+	WORD $0x4fa81200 // fmla v0.4s, v16.4s, v8.s[1]
+	WORD $0x4fa91202 // fmla v2.4s, v16.4s, v9.s[1]
+	WORD $0x4faa1204 // fmla v4.4s, v16.4s, v10.s[1]
+	WORD $0x4fab1206 // fmla v6.4s, v16.4s, v11.s[1]
+	WORD $0x4f8819a0 // fmla v0.4s, v13.4s, v8.s[2]
+	WORD $0x4f8919a2 // fmla v2.4s, v13.4s, v9.s[2]
+	WORD $0x4f8a19a4 // fmla v4.4s, v13.4s, v10.s[2]
+	WORD $0x4f8b19a6 // fmla v6.4s, v13.4s, v11.s[2]
+	WORD $0x4fa81980 // fmla v0.4s, v12.4s, v8.s[3]
+	WORD $0x4fa91982 // fmla v2.4s, v12.4s, v9.s[3]
+	WORD $0x4faa1984 // fmla v4.4s, v12.4s, v10.s[3]
+	WORD $0x4fab1986 // fmla v6.4s, v12.4s, v11.s[3]
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F14
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8d2990 // trn1 v16.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4e8f29cd // trn1 v13.4s, v14.4s, v15.4s
+	WORD $0x4e8f69ce // trn2 v14.4s, v14.4s, v15.4s
+	WORD $0x4ecd2a0f // trn1 v15.2d, v16.2d, v13.2d
+	WORD $0x4ecd6a0d // trn2 v13.2d, v16.2d, v13.2d
+	WORD $0x4ece2990 // trn1 v16.2d, v12.2d, v14.2d
+	WORD $0x4ece698c // trn2 v12.2d, v12.2d, v14.2d
+	WORD $0x4f8811e1 // fmla v1.4s, v15.4s, v8.s[0]
+	WORD $0x4f8911e3 // fmla v3.4s, v15.4s, v9.s[0]
+	WORD $0x4f8a11e5 // fmla v5.4s, v15.4s, v10.s[0]
+	WORD $0x4f8b11e7 // fmla v7.4s, v15.4s, v11.s[0]
+	WORD $0x4fa81201 // fmla v1.4s, v16.4s, v8.s[1]
+	WORD $0x4fa91203 // fmla v3.4s, v16.4s, v9.s[1]
+	WORD $0x4faa1205 // fmla v5.4s, v16.4s, v10.s[1]
+	WORD $0x4fab1207 // fmla v7.4s, v16.4s, v11.s[1]
+	WORD $0x4f8819a1 // fmla v1.4s, v13.4s, v8.s[2]
+	WORD $0x4f8919a3 // fmla v3.4s, v13.4s, v9.s[2]
+	WORD $0x4f8a19a5 // fmla v5.4s, v13.4s, v10.s[2]
+	WORD $0x4f8b19a7 // fmla v7.4s, v13.4s, v11.s[2]
+	WORD $0x4fa81981 // fmla v1.4s, v12.4s, v8.s[3]
+	WORD $0x4fa91983 // fmla v3.4s, v12.4s, v9.s[3]
+	WORD $0x4faa1985 // fmla v5.4s, v12.4s, v10.s[3]
+	WORD $0x4fab1987 // fmla v7.4s, v12.4s, v11.s[3]
+	ADD $8, R11
+	SUB $4, R19
+	CMP $4, R19
+	BGE l1209
+l1210:
+	MOVD R5, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
+	ADD R9<<2, R20, R20
+	MOVD R4, R21
+	FMOVQ F0, 0(R21)
+	FMOVQ F1, 16(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F2, 0(R21)
+	FMOVQ F3, 16(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F4, 0(R21)
+	FMOVQ F5, 16(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F6, 0(R21)
+	FMOVQ F7, 16(R21)
+	ADD R8<<2, R21, R21
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $32, R4
+	ADD $32, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1207
+l1208:
+	RET
+
+TEXT ·neonFloat32Dots5Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $4, R10
+	CMP $1, R10
+	BLT l1212
+l1211:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	MOVD R3, R11
+	MOVD 96(R0), R20
+	CMP $4, R20
+	BLT l1214
+l1213:
+	FMOVQ 0(R14), F10
+	ADD $16, R14
+	FMOVQ 0(R15), F11
+	ADD $16, R15
+	FMOVQ 0(R16), F12
+	ADD $16, R16
+	FMOVQ 0(R17), F13
+	ADD $16, R17
+	FMOVQ 0(R19), F14
+	ADD $16, R19
+	MOVD R11, R12
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8a1240 // fmla v0.4s, v18.4s, v10.s[0]
+	WORD $0x4f8b1242 // fmla v2.4s, v18.4s, v11.s[0]
+	WORD $0x4f8c1244 // fmla v4.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1246 // fmla v6.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1248 // fmla v8.4s, v18.4s, v14.s[0]
+	WORD $0x4faa1260 // fmla v0.4s, v19.4s, v10.s[1]
+	WORD $0x4fab1262 // fmla v2.4s, v19.4s, v11.s[1]
+	WORD $0x4fac1264 // fmla v4.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1266 // fmla v6.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1268 // fmla v8.4s, v19.4s, v14.s[1]
+	WORD $0x4f8a1a00 // fmla v0.4s, v16.4s, v10.s[2]
+	WORD $0x4f8b1a02 // fmla v2.4s, v16.4s, v11.s[2]
+	WORD $0x4f8c1a04 // fmla v4.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a06 // fmla v6.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a08 // fmla v8.4s, v16.4s, v14.s[2]
+	WORD $0x4faa19e0 // fmla v0.4s, v15.4s, v10.s[3]
+	WORD $0x4fab19e2 // fmla v2.4s, v15.4s, v11.s[3]
+	WORD $0x4fac19e4 // fmla v4.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e6 // fmla v6.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e8 // fmla v8.4s, v15.4s, v14.s[3]
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8a1241 // fmla v1.4s, v18.4s, v10.s[0]
+	WORD $0x4f8b1243 // fmla v3.4s, v18.4s, v11.s[0]
+	WORD $0x4f8c1245 // fmla v5.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1247 // fmla v7.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1249 // fmla v9.4s, v18.4s, v14.s[0]
+	WORD $0x4faa1261 // fmla v1.4s, v19.4s, v10.s[1]
+	WORD $0x4fab1263 // fmla v3.4s, v19.4s, v11.s[1]
+	WORD $0x4fac1265 // fmla v5.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1267 // fmla v7.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1269 // fmla v9.4s, v19.4s, v14.s[1]
+	WORD $0x4f8a1a01 // fmla v1.4s, v16.4s, v10.s[2]
+	WORD $0x4f8b1a03 // fmla v3.4s, v16.4s, v11.s[2]
+	WORD $0x4f8c1a05 // fmla v5.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a07 // fmla v7.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a09 // fmla v9.4s, v16.4s, v14.s[2]
+	WORD $0x4faa19e1 // fmla v1.4s, v15.4s, v10.s[3]
+	WORD $0x4fab19e3 // fmla v3.4s, v15.4s, v11.s[3]
+	WORD $0x4fac19e5 // fmla v5.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e7 // fmla v7.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e9 // fmla v9.4s, v15.4s, v14.s[3]
+	ADD $8, R11
+	SUB $4, R20
+	CMP $4, R20
+	BGE l1213
+l1214:
+	MOVD R5, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad421 // fadd v1.4s, v1.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad442 // fadd v2.4s, v2.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad463 // fadd v3.4s, v3.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad484 // fadd v4.4s, v4.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad4a5 // fadd v5.4s, v5.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad4c6 // fadd v6.4s, v6.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad4e7 // fadd v7.4s, v7.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad508 // fadd v8.4s, v8.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad529 // fadd v9.4s, v9.4s, v10.4s
+	ADD R9<<2, R21, R21
+	MOVD R4, R22
+	FMOVQ F0, 0(R22)
+	FMOVQ F1, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F2, 0(R22)
+	FMOVQ F3, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F4, 0(R22)
+	FMOVQ F5, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F6, 0(R22)
+	FMOVQ F7, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F8, 0(R22)
+	FMOVQ F9, 16(R22)
+	ADD R8<<2, R22, R22
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $32, R4
+	ADD $32, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1211
+l1212:
+	RET
+
+TEXT ·neonFloat32Dots6Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $4, R10
+	CMP $1, R10
+	BLT l1216
+l1215:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	WORD $0x6f00e40a // movi v10.2d, #0x0
+	WORD $0x6f00e40b // movi v11.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	ADD R6<<2, R19, R20
+	MOVD R3, R11
+	MOVD 96(R0), R21
+	CMP $4, R21
+	BLT l1218
+l1217:
+	FMOVQ 0(R14), F12
+	ADD $16, R14
+	FMOVQ 0(R15), F13
+	ADD $16, R15
+	FMOVQ 0(R16), F14
+	ADD $16, R16
+	FMOVQ 0(R17), F15
+	ADD $16, R17
+	FMOVQ 0(R19), F16
+	ADD $16, R19
+	FMOVQ 0(R20), F17
+	ADD $16, R20
+	MOVD R11, R12
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F19
+	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F20
+	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F21
+	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e932a56 // trn1 v22.4s, v18.4s, v19.4s
+	WORD $0x4e936a52 // trn2 v18.4s, v18.4s, v19.4s
+	WORD $0x4e952a93 // trn1 v19.4s, v20.4s, v21.4s
+	WORD $0x4e956a94 // trn2 v20.4s, v20.4s, v21.4s
+	WORD $0x4ed32ad5 // trn1 v21.2d, v22.2d, v19.2d
+	WORD $0x4ed36ad3 // trn2 v19.2d, v22.2d, v19.2d
+	WORD $0x4ed42a56 // trn1 v22.2d, v18.2d, v20.2d
+	WORD $0x4ed46a52 // trn2 v18.2d, v18.2d, v20.2d
+	WORD $0x4f8c12a0 // fmla v0.4s, v21.4s, v12.s[0]
+	WORD $0x4f8d12a2 // fmla v2.4s, v21.4s, v13.s[0]
+	WORD $0x4f8e12a4 // fmla v4.4s, v21.4s, v14.s[0]
+	WORD $0x4f8f12a6 // fmla v6.4s, v21.4s, v15.s[0]
+	WORD $0x4f9012a8 // fmla v8.4s, v21.4s, v16.s[0]
+	WORD $0x4f9112aa // fmla v10.4s, v21.4s, v17.s[0]
+	WORD $0x4fac12c0 // fmla v0.4s, v22.4s, v12.s[1]
+	WORD $0x4fad12c2 // fmla v2.4s, v22.4s, v13.s[1]
+	WORD $0x4fae12c4 // fmla v4.4s, v22.4s, v14.s[1]
+	WORD $0x4faf12c6 // fmla v6.4s, v22.4s, v15.s[1]
+	WORD $0x4fb012c8 // fmla v8.4s, v22.4s, v16.s[1]
+	WORD $0x4fb112ca // fmla v10.4s, v22.4s, v17.s[1]
+	WORD $0x4f8c1a60 // fmla v0.4s, v19.4s, v12.s[2]
+	WORD $0x4f8d1a62 // fmla v2.4s, v19.4s, v13.s[2]
+	WORD $0x4f8e1a64 // fmla v4.4s, v19.4s, v14.s[2]
+	WORD $0x4f8f1a66 // fmla v6.4s, v19.4s, v15.s[2]
+	WORD $0x4f901a68 // fmla v8.4s, v19.4s, v16.s[2]
+	WORD $0x4f911a6a // fmla v10.4s, v19.4s, v17.s[2]
+	WORD $0x4fac1a40 // fmla v0.4s, v18.4s, v12.s[3]
+	WORD $0x4fad1a42 // fmla v2.4s, v18.4s, v13.s[3]
+	WORD $0x4fae1a44 // fmla v4.4s, v18.4s, v14.s[3]
+	WORD $0x4faf1a46 // fmla v6.4s, v18.4s, v15.s[3]
+	WORD $0x4fb01a48 // fmla v8.4s, v18.4s, v16.s[3]
+	WORD $0x4fb11a4a // fmla v10.4s, v18.4s, v17.s[3]
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F19
+	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F20
+	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F21
+	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e932a56 // trn1 v22.4s, v18.4s, v19.4s
+	WORD $0x4e936a52 // trn2 v18.4s, v18.4s, v19.4s
+	WORD $0x4e952a93 // trn1 v19.4s, v20.4s, v21.4s
+	WORD $0x4e956a94 // trn2 v20.4s, v20.4s, v21.4s
+	WORD $0x4ed32ad5 // trn1 v21.2d, v22.2d, v19.2d
+	WORD $0x4ed36ad3 // trn2 v19.2d, v22.2d, v19.2d
+	WORD $0x4ed42a56 // trn1 v22.2d, v18.2d, v20.2d
+	WORD $0x4ed46a52 // trn2 v18.2d, v18.2d, v20.2d
+	WORD $0x4f8c12a1 // fmla v1.4s, v21.4s, v12.s[0]
+	WORD $0x4f8d12a3 // fmla v3.4s, v21.4s, v13.s[0]
+	WORD $0x4f8e12a5 // fmla v5.4s, v21.4s, v14.s[0]
+	WORD $0x4f8f12a7 // fmla v7.4s, v21.4s, v15.s[0]
+	WORD $0x4f9012a9 // fmla v9.4s, v21.4s, v16.s[0]
+	WORD $0x4f9112ab // fmla v11.4s, v21.4s, v17.s[0]
+	WORD $0x4fac12c1 // fmla v1.4s, v22.4s, v12.s[1]
+	WORD $0x4fad12c3 // fmla v3.4s, v22.4s, v13.s[1]
+	WORD $0x4fae12c5 // fmla v5.4s, v22.4s, v14.s[1]
+	WORD $0x4faf12c7 // fmla v7.4s, v22.4s, v15.s[1]
+	WORD $0x4fb012c9 // fmla v9.4s, v22.4s, v16.s[1]
+	WORD $0x4fb112cb // fmla v11.4s, v22.4s, v17.s[1]
+	WORD $0x4f8c1a61 // fmla v1.4s, v19.4s, v12.s[2]
+	WORD $0x4f8d1a63 // fmla v3.4s, v19.4s, v13.s[2]
+	WORD $0x4f8e1a65 // fmla v5.4s, v19.4s, v14.s[2]
+	WORD $0x4f8f1a67 // fmla v7.4s, v19.4s, v15.s[2]
+	WORD $0x4f901a69 // fmla v9.4s, v19.4s, v16.s[2]
+	WORD $0x4f911a6b // fmla v11.4s, v19.4s, v17.s[2]
+	WORD $0x4fac1a41 // fmla v1.4s, v18.4s, v12.s[3]
+	WORD $0x4fad1a43 // fmla v3.4s, v18.4s, v13.s[3]
+	WORD $0x4fae1a45 // fmla v5.4s, v18.4s, v14.s[3]
+	WORD $0x4faf1a47 // fmla v7.4s, v18.4s, v15.s[3]
+	WORD $0x4fb01a49 // fmla v9.4s, v18.4s, v16.s[3]
+	WORD $0x4fb11a4b // fmla v11.4s, v18.4s, v17.s[3]
+	ADD $8, R11
+	SUB $4, R21
+	CMP $4, R21
+	BGE l1217
+l1218:
+	MOVD R5, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd421 // fadd v1.4s, v1.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd442 // fadd v2.4s, v2.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd463 // fadd v3.4s, v3.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd4a5 // fadd v5.4s, v5.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd529 // fadd v9.4s, v9.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd54a // fadd v10.4s, v10.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd56b // fadd v11.4s, v11.4s, v12.4s
+	ADD R9<<2, R22, R22
+	MOVD R4, R23
+	FMOVQ F0, 0(R23)
+	FMOVQ F1, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F2, 0(R23)
+	FMOVQ F3, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F4, 0(R23)
+	FMOVQ F5, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F6, 0(R23)
+	FMOVQ F7, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F8, 0(R23)
+	FMOVQ F9, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F10, 0(R23)
+	FMOVQ F11, 16(R23)
+	ADD R8<<2, R23, R23
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $32, R4
+	ADD $32, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1215
+l1216:
+	RET
+
+TEXT ·neonFloat32Extend1Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1220
+l1219:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	MOVD R3, R16
+	ADD $32, R3
+	CMP $4, R12
+	BLT l1222
+l1221:
+	FMOVD 0(R16), F4
+	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
+	FMOVD 8(R16), F5
+	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
+	FMOVD 16(R16), F6
+	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
+	FMOVD 24(R16), F7
+	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<1, R16, R16
+	ADD R13<<2, R15, R15
+	FMOVD 0(R16), F4
+	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
+	FMOVD 8(R16), F5
+	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
+	FMOVD 16(R16), F6
+	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
+	FMOVD 24(R16), F7
+	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<1, R16, R16
+	ADD R13<<2, R15, R15
+	FMOVD 0(R16), F4
+	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
+	FMOVD 8(R16), F5
+	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
+	FMOVD 16(R16), F6
+	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
+	FMOVD 24(R16), F7
+	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<1, R16, R16
+	ADD R13<<2, R15, R15
+	FMOVD 0(R16), F4
+	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
+	FMOVD 8(R16), F5
+	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
+	FMOVD 16(R16), F6
+	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
+	FMOVD 24(R16), F7
+	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<1, R16, R16
+	ADD R13<<2, R15, R15
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1221
+l1222:
+	CMP $1, R12
+	BLT l1224
+l1223:
+	FMOVD 0(R16), F4
+	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
+	FMOVD 8(R16), F5
+	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
+	FMOVD 16(R16), F6
+	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
+	FMOVD 24(R16), F7
+	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<1, R16, R16
+	ADD R13<<2, R15, R15
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1223
+l1224:
+	MOVD R4, R17
+	FMOVQ F0, 0(R17)
+	FMOVQ F1, 16(R17)
+	FMOVQ F2, 32(R17)
+	FMOVQ F3, 48(R17)
+	ADD R8<<2, R17, R17
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1219
+l1220:
+	RET
+
+TEXT ·neonFloat32Extend2Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1226
+l1225:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	MOVD R3, R17
+	ADD $32, R3
+	CMP $4, R12
+	BLT l1228
+l1227:
+	FMOVD 0(R17), F8
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	FMOVD 8(R17), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	FMOVD 16(R17), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVD 24(R17), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<1, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	FMOVD 0(R17), F8
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	FMOVD 8(R17), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	FMOVD 16(R17), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVD 24(R17), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<1, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	FMOVD 0(R17), F8
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	FMOVD 8(R17), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	FMOVD 16(R17), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVD 24(R17), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<1, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	FMOVD 0(R17), F8
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	FMOVD 8(R17), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	FMOVD 16(R17), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVD 24(R17), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<1, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1227
+l1228:
+	CMP $1, R12
+	BLT l1230
+l1229:
+	FMOVD 0(R17), F8
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	FMOVD 8(R17), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	FMOVD 16(R17), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVD 24(R17), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<1, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1229
+l1230:
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	FMOVQ F1, 16(R19)
+	FMOVQ F2, 32(R19)
+	FMOVQ F3, 48(R19)
+	ADD R8<<2, R19, R19
+	FMOVQ F4, 0(R19)
+	FMOVQ F5, 16(R19)
+	FMOVQ F6, 32(R19)
+	FMOVQ F7, 48(R19)
+	ADD R8<<2, R19, R19
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1225
+l1226:
+	RET
+
+TEXT ·neonFloat32Extend3Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1232
+l1231:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	MOVD R3, R19
+	ADD $32, R3
+	CMP $4, R12
+	BLT l1234
+l1233:
+	FMOVD 0(R19), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	FMOVD 8(R19), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	FMOVD 16(R19), F14
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	FMOVD 24(R19), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	FMOVS 0(R15), F16
+	WORD $0x4f901180 // fmla v0.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a1 // fmla v1.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c2 // fmla v2.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e3 // fmla v3.4s, v15.4s, v16.s[0]
+	FMOVS 0(R16), F16
+	WORD $0x4f901184 // fmla v4.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a5 // fmla v5.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c6 // fmla v6.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e7 // fmla v7.4s, v15.4s, v16.s[0]
+	FMOVS 0(R17), F16
+	WORD $0x4f901188 // fmla v8.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a9 // fmla v9.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011ca // fmla v10.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011eb // fmla v11.4s, v15.4s, v16.s[0]
+	ADD R7<<1, R19, R19
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	FMOVD 0(R19), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	FMOVD 8(R19), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	FMOVD 16(R19), F14
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	FMOVD 24(R19), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	FMOVS 0(R15), F16
+	WORD $0x4f901180 // fmla v0.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a1 // fmla v1.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c2 // fmla v2.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e3 // fmla v3.4s, v15.4s, v16.s[0]
+	FMOVS 0(R16), F16
+	WORD $0x4f901184 // fmla v4.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a5 // fmla v5.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c6 // fmla v6.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e7 // fmla v7.4s, v15.4s, v16.s[0]
+	FMOVS 0(R17), F16
+	WORD $0x4f901188 // fmla v8.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a9 // fmla v9.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011ca // fmla v10.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011eb // fmla v11.4s, v15.4s, v16.s[0]
+	ADD R7<<1, R19, R19
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	FMOVD 0(R19), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	FMOVD 8(R19), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	FMOVD 16(R19), F14
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	FMOVD 24(R19), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	FMOVS 0(R15), F16
+	WORD $0x4f901180 // fmla v0.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a1 // fmla v1.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c2 // fmla v2.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e3 // fmla v3.4s, v15.4s, v16.s[0]
+	FMOVS 0(R16), F16
+	WORD $0x4f901184 // fmla v4.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a5 // fmla v5.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c6 // fmla v6.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e7 // fmla v7.4s, v15.4s, v16.s[0]
+	FMOVS 0(R17), F16
+	WORD $0x4f901188 // fmla v8.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a9 // fmla v9.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011ca // fmla v10.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011eb // fmla v11.4s, v15.4s, v16.s[0]
+	ADD R7<<1, R19, R19
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	FMOVD 0(R19), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	FMOVD 8(R19), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	FMOVD 16(R19), F14
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	FMOVD 24(R19), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	FMOVS 0(R15), F16
+	WORD $0x4f901180 // fmla v0.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a1 // fmla v1.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c2 // fmla v2.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e3 // fmla v3.4s, v15.4s, v16.s[0]
+	FMOVS 0(R16), F16
+	WORD $0x4f901184 // fmla v4.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a5 // fmla v5.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c6 // fmla v6.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e7 // fmla v7.4s, v15.4s, v16.s[0]
+	FMOVS 0(R17), F16
+	WORD $0x4f901188 // fmla v8.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a9 // fmla v9.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011ca // fmla v10.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011eb // fmla v11.4s, v15.4s, v16.s[0]
+	ADD R7<<1, R19, R19
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1233
+l1234:
+	CMP $1, R12
+	BLT l1236
+l1235:
+	FMOVD 0(R19), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	FMOVD 8(R19), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	FMOVD 16(R19), F14
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	FMOVD 24(R19), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	FMOVS 0(R15), F16
+	WORD $0x4f901180 // fmla v0.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a1 // fmla v1.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c2 // fmla v2.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e3 // fmla v3.4s, v15.4s, v16.s[0]
+	FMOVS 0(R16), F16
+	WORD $0x4f901184 // fmla v4.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a5 // fmla v5.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c6 // fmla v6.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e7 // fmla v7.4s, v15.4s, v16.s[0]
+	FMOVS 0(R17), F16
+	WORD $0x4f901188 // fmla v8.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a9 // fmla v9.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011ca // fmla v10.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011eb // fmla v11.4s, v15.4s, v16.s[0]
+	ADD R7<<1, R19, R19
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1235
+l1236:
+	MOVD R4, R20
+	FMOVQ F0, 0(R20)
+	FMOVQ F1, 16(R20)
+	FMOVQ F2, 32(R20)
+	FMOVQ F3, 48(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F4, 0(R20)
+	FMOVQ F5, 16(R20)
+	FMOVQ F6, 32(R20)
+	FMOVQ F7, 48(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F8, 0(R20)
+	FMOVQ F9, 16(R20)
+	FMOVQ F10, 32(R20)
+	FMOVQ F11, 48(R20)
+	ADD R8<<2, R20, R20
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1231
+l1232:
+	RET
+
+TEXT ·neonFloat32Extend4Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1238
+l1237:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F12
+	FMOVQ 16(R11), F13
+	FMOVQ 32(R11), F14
+	FMOVQ 48(R11), F15
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	MOVD R3, R20
+	ADD $32, R3
+	CMP $4, R12
+	BLT l1240
+l1239:
+	FMOVD 0(R20), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	FMOVD 8(R20), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	FMOVD 16(R20), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	FMOVD 24(R20), F19
+	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
+	FMOVS 0(R15), F20
+	WORD $0x4f941200 // fmla v0.4s, v16.4s, v20.s[0]
+	WORD $0x4f941221 // fmla v1.4s, v17.4s, v20.s[0]
+	WORD $0x4f941242 // fmla v2.4s, v18.4s, v20.s[0]
+	WORD $0x4f941263 // fmla v3.4s, v19.4s, v20.s[0]
+	FMOVS 0(R16), F20
+	WORD $0x4f941204 // fmla v4.4s, v16.4s, v20.s[0]
+	WORD $0x4f941225 // fmla v5.4s, v17.4s, v20.s[0]
+	WORD $0x4f941246 // fmla v6.4s, v18.4s, v20.s[0]
+	WORD $0x4f941267 // fmla v7.4s, v19.4s, v20.s[0]
+	FMOVS 0(R17), F20
+	WORD $0x4f941208 // fmla v8.4s, v16.4s, v20.s[0]
+	WORD $0x4f941229 // fmla v9.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124a // fmla v10.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126b // fmla v11.4s, v19.4s, v20.s[0]
+	FMOVS 0(R19), F20
+	WORD $0x4f94120c // fmla v12.4s, v16.4s, v20.s[0]
+	WORD $0x4f94122d // fmla v13.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124e // fmla v14.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126f // fmla v15.4s, v19.4s, v20.s[0]
+	ADD R7<<1, R20, R20
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	FMOVD 0(R20), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	FMOVD 8(R20), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	FMOVD 16(R20), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	FMOVD 24(R20), F19
+	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
+	FMOVS 0(R15), F20
+	WORD $0x4f941200 // fmla v0.4s, v16.4s, v20.s[0]
+	WORD $0x4f941221 // fmla v1.4s, v17.4s, v20.s[0]
+	WORD $0x4f941242 // fmla v2.4s, v18.4s, v20.s[0]
+	WORD $0x4f941263 // fmla v3.4s, v19.4s, v20.s[0]
+	FMOVS 0(R16), F20
+	WORD $0x4f941204 // fmla v4.4s, v16.4s, v20.s[0]
+	WORD $0x4f941225 // fmla v5.4s, v17.4s, v20.s[0]
+	WORD $0x4f941246 // fmla v6.4s, v18.4s, v20.s[0]
+	WORD $0x4f941267 // fmla v7.4s, v19.4s, v20.s[0]
+	FMOVS 0(R17), F20
+	WORD $0x4f941208 // fmla v8.4s, v16.4s, v20.s[0]
+	WORD $0x4f941229 // fmla v9.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124a // fmla v10.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126b // fmla v11.4s, v19.4s, v20.s[0]
+	FMOVS 0(R19), F20
+	WORD $0x4f94120c // fmla v12.4s, v16.4s, v20.s[0]
+	WORD $0x4f94122d // fmla v13.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124e // fmla v14.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126f // fmla v15.4s, v19.4s, v20.s[0]
+	ADD R7<<1, R20, R20
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	FMOVD 0(R20), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	FMOVD 8(R20), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	FMOVD 16(R20), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	FMOVD 24(R20), F19
+	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
+	FMOVS 0(R15), F20
+	WORD $0x4f941200 // fmla v0.4s, v16.4s, v20.s[0]
+	WORD $0x4f941221 // fmla v1.4s, v17.4s, v20.s[0]
+	WORD $0x4f941242 // fmla v2.4s, v18.4s, v20.s[0]
+	WORD $0x4f941263 // fmla v3.4s, v19.4s, v20.s[0]
+	FMOVS 0(R16), F20
+	WORD $0x4f941204 // fmla v4.4s, v16.4s, v20.s[0]
+	WORD $0x4f941225 // fmla v5.4s, v17.4s, v20.s[0]
+	WORD $0x4f941246 // fmla v6.4s, v18.4s, v20.s[0]
+	WORD $0x4f941267 // fmla v7.4s, v19.4s, v20.s[0]
+	FMOVS 0(R17), F20
+	WORD $0x4f941208 // fmla v8.4s, v16.4s, v20.s[0]
+	WORD $0x4f941229 // fmla v9.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124a // fmla v10.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126b // fmla v11.4s, v19.4s, v20.s[0]
+	FMOVS 0(R19), F20
+	WORD $0x4f94120c // fmla v12.4s, v16.4s, v20.s[0]
+	WORD $0x4f94122d // fmla v13.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124e // fmla v14.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126f // fmla v15.4s, v19.4s, v20.s[0]
+	ADD R7<<1, R20, R20
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	FMOVD 0(R20), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	FMOVD 8(R20), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	FMOVD 16(R20), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	FMOVD 24(R20), F19
+	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
+	FMOVS 0(R15), F20
+	WORD $0x4f941200 // fmla v0.4s, v16.4s, v20.s[0]
+	WORD $0x4f941221 // fmla v1.4s, v17.4s, v20.s[0]
+	WORD $0x4f941242 // fmla v2.4s, v18.4s, v20.s[0]
+	WORD $0x4f941263 // fmla v3.4s, v19.4s, v20.s[0]
+	FMOVS 0(R16), F20
+	WORD $0x4f941204 // fmla v4.4s, v16.4s, v20.s[0]
+	WORD $0x4f941225 // fmla v5.4s, v17.4s, v20.s[0]
+	WORD $0x4f941246 // fmla v6.4s, v18.4s, v20.s[0]
+	WORD $0x4f941267 // fmla v7.4s, v19.4s, v20.s[0]
+	FMOVS 0(R17), F20
+	WORD $0x4f941208 // fmla v8.4s, v16.4s, v20.s[0]
+	WORD $0x4f941229 // fmla v9.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124a // fmla v10.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126b // fmla v11.4s, v19.4s, v20.s[0]
+	FMOVS 0(R19), F20
+	WORD $0x4f94120c // fmla v12.4s, v16.4s, v20.s[0]
+	WORD $0x4f94122d // fmla v13.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124e // fmla v14.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126f // fmla v15.4s, v19.4s, v20.s[0]
+	ADD R7<<1, R20, R20
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1239
+l1240:
+	CMP $1, R12
+	BLT l1242
+l1241:
+	FMOVD 0(R20), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	FMOVD 8(R20), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	FMOVD 16(R20), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	FMOVD 24(R20), F19
+	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
+	FMOVS 0(R15), F20
+	WORD $0x4f941200 // fmla v0.4s, v16.4s, v20.s[0]
+	WORD $0x4f941221 // fmla v1.4s, v17.4s, v20.s[0]
+	WORD $0x4f941242 // fmla v2.4s, v18.4s, v20.s[0]
+	WORD $0x4f941263 // fmla v3.4s, v19.4s, v20.s[0]
+	FMOVS 0(R16), F20
+	WORD $0x4f941204 // fmla v4.4s, v16.4s, v20.s[0]
+	WORD $0x4f941225 // fmla v5.4s, v17.4s, v20.s[0]
+	WORD $0x4f941246 // fmla v6.4s, v18.4s, v20.s[0]
+	WORD $0x4f941267 // fmla v7.4s, v19.4s, v20.s[0]
+	FMOVS 0(R17), F20
+	WORD $0x4f941208 // fmla v8.4s, v16.4s, v20.s[0]
+	WORD $0x4f941229 // fmla v9.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124a // fmla v10.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126b // fmla v11.4s, v19.4s, v20.s[0]
+	FMOVS 0(R19), F20
+	WORD $0x4f94120c // fmla v12.4s, v16.4s, v20.s[0]
+	WORD $0x4f94122d // fmla v13.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124e // fmla v14.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126f // fmla v15.4s, v19.4s, v20.s[0]
+	ADD R7<<1, R20, R20
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1241
+l1242:
+	MOVD R4, R21
+	FMOVQ F0, 0(R21)
+	FMOVQ F1, 16(R21)
+	FMOVQ F2, 32(R21)
+	FMOVQ F3, 48(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F4, 0(R21)
+	FMOVQ F5, 16(R21)
+	FMOVQ F6, 32(R21)
+	FMOVQ F7, 48(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F8, 0(R21)
+	FMOVQ F9, 16(R21)
+	FMOVQ F10, 32(R21)
+	FMOVQ F11, 48(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F12, 0(R21)
+	FMOVQ F13, 16(R21)
+	FMOVQ F14, 32(R21)
+	FMOVQ F15, 48(R21)
+	ADD R8<<2, R21, R21
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1237
+l1238:
+	RET
+
+TEXT ·neonFloat32Extend5Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1244
+l1243:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F12
+	FMOVQ 16(R11), F13
+	FMOVQ 32(R11), F14
+	FMOVQ 48(R11), F15
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F16
+	FMOVQ 16(R11), F17
+	FMOVQ 32(R11), F18
+	FMOVQ 48(R11), F19
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	ADD R6<<2, R19, R20
+	MOVD R3, R21
+	ADD $32, R3
+	CMP $4, R12
+	BLT l1246
+l1245:
+	FMOVD 0(R21), F20
+	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
+	FMOVD 8(R21), F21
+	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
+	FMOVD 16(R21), F22
+	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
+	FMOVD 24(R21), F23
+	WORD $0x0e217af7 // fcvtl v23.4s, v23.4h
+	FMOVS 0(R15), F24
+	WORD $0x4f981280 // fmla v0.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a1 // fmla v1.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c2 // fmla v2.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e3 // fmla v3.4s, v23.4s, v24.s[0]
+	FMOVS 0(R16), F24
+	WORD $0x4f981284 // fmla v4.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a5 // fmla v5.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c6 // fmla v6.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e7 // fmla v7.4s, v23.4s, v24.s[0]
+	FMOVS 0(R17), F24
+	WORD $0x4f981288 // fmla v8.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a9 // fmla v9.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ca // fmla v10.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812eb // fmla v11.4s, v23.4s, v24.s[0]
+	FMOVS 0(R19), F24
+	WORD $0x4f98128c // fmla v12.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812ad // fmla v13.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ce // fmla v14.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812ef // fmla v15.4s, v23.4s, v24.s[0]
+	FMOVS 0(R20), F24
+	WORD $0x4f981290 // fmla v16.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812b1 // fmla v17.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812d2 // fmla v18.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812f3 // fmla v19.4s, v23.4s, v24.s[0]
+	ADD R7<<1, R21, R21
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	FMOVD 0(R21), F20
+	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
+	FMOVD 8(R21), F21
+	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
+	FMOVD 16(R21), F22
+	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
+	FMOVD 24(R21), F23
+	WORD $0x0e217af7 // fcvtl v23.4s, v23.4h
+	FMOVS 0(R15), F24
+	WORD $0x4f981280 // fmla v0.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a1 // fmla v1.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c2 // fmla v2.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e3 // fmla v3.4s, v23.4s, v24.s[0]
+	FMOVS 0(R16), F24
+	WORD $0x4f981284 // fmla v4.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a5 // fmla v5.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c6 // fmla v6.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e7 // fmla v7.4s, v23.4s, v24.s[0]
+	FMOVS 0(R17), F24
+	WORD $0x4f981288 // fmla v8.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a9 // fmla v9.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ca // fmla v10.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812eb // fmla v11.4s, v23.4s, v24.s[0]
+	FMOVS 0(R19), F24
+	WORD $0x4f98128c // fmla v12.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812ad // fmla v13.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ce // fmla v14.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812ef // fmla v15.4s, v23.4s, v24.s[0]
+	FMOVS 0(R20), F24
+	WORD $0x4f981290 // fmla v16.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812b1 // fmla v17.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812d2 // fmla v18.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812f3 // fmla v19.4s, v23.4s, v24.s[0]
+	ADD R7<<1, R21, R21
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	FMOVD 0(R21), F20
+	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
+	FMOVD 8(R21), F21
+	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
+	FMOVD 16(R21), F22
+	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
+	FMOVD 24(R21), F23
+	WORD $0x0e217af7 // fcvtl v23.4s, v23.4h
+	FMOVS 0(R15), F24
+	WORD $0x4f981280 // fmla v0.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a1 // fmla v1.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c2 // fmla v2.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e3 // fmla v3.4s, v23.4s, v24.s[0]
+	FMOVS 0(R16), F24
+	WORD $0x4f981284 // fmla v4.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a5 // fmla v5.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c6 // fmla v6.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e7 // fmla v7.4s, v23.4s, v24.s[0]
+	FMOVS 0(R17), F24
+	WORD $0x4f981288 // fmla v8.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a9 // fmla v9.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ca // fmla v10.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812eb // fmla v11.4s, v23.4s, v24.s[0]
+	FMOVS 0(R19), F24
+	WORD $0x4f98128c // fmla v12.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812ad // fmla v13.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ce // fmla v14.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812ef // fmla v15.4s, v23.4s, v24.s[0]
+	FMOVS 0(R20), F24
+	WORD $0x4f981290 // fmla v16.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812b1 // fmla v17.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812d2 // fmla v18.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812f3 // fmla v19.4s, v23.4s, v24.s[0]
+	ADD R7<<1, R21, R21
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	FMOVD 0(R21), F20
+	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
+	FMOVD 8(R21), F21
+	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
+	FMOVD 16(R21), F22
+	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
+	FMOVD 24(R21), F23
+	WORD $0x0e217af7 // fcvtl v23.4s, v23.4h
+	FMOVS 0(R15), F24
+	WORD $0x4f981280 // fmla v0.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a1 // fmla v1.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c2 // fmla v2.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e3 // fmla v3.4s, v23.4s, v24.s[0]
+	FMOVS 0(R16), F24
+	WORD $0x4f981284 // fmla v4.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a5 // fmla v5.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c6 // fmla v6.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e7 // fmla v7.4s, v23.4s, v24.s[0]
+	FMOVS 0(R17), F24
+	WORD $0x4f981288 // fmla v8.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a9 // fmla v9.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ca // fmla v10.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812eb // fmla v11.4s, v23.4s, v24.s[0]
+	FMOVS 0(R19), F24
+	WORD $0x4f98128c // fmla v12.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812ad // fmla v13.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ce // fmla v14.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812ef // fmla v15.4s, v23.4s, v24.s[0]
+	FMOVS 0(R20), F24
+	WORD $0x4f981290 // fmla v16.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812b1 // fmla v17.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812d2 // fmla v18.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812f3 // fmla v19.4s, v23.4s, v24.s[0]
+	ADD R7<<1, R21, R21
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1245
+l1246:
+	CMP $1, R12
+	BLT l1248
+l1247:
+	FMOVD 0(R21), F20
+	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
+	FMOVD 8(R21), F21
+	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
+	FMOVD 16(R21), F22
+	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
+	FMOVD 24(R21), F23
+	WORD $0x0e217af7 // fcvtl v23.4s, v23.4h
+	FMOVS 0(R15), F24
+	WORD $0x4f981280 // fmla v0.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a1 // fmla v1.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c2 // fmla v2.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e3 // fmla v3.4s, v23.4s, v24.s[0]
+	FMOVS 0(R16), F24
+	WORD $0x4f981284 // fmla v4.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a5 // fmla v5.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c6 // fmla v6.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e7 // fmla v7.4s, v23.4s, v24.s[0]
+	FMOVS 0(R17), F24
+	WORD $0x4f981288 // fmla v8.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a9 // fmla v9.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ca // fmla v10.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812eb // fmla v11.4s, v23.4s, v24.s[0]
+	FMOVS 0(R19), F24
+	WORD $0x4f98128c // fmla v12.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812ad // fmla v13.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ce // fmla v14.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812ef // fmla v15.4s, v23.4s, v24.s[0]
+	FMOVS 0(R20), F24
+	WORD $0x4f981290 // fmla v16.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812b1 // fmla v17.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812d2 // fmla v18.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812f3 // fmla v19.4s, v23.4s, v24.s[0]
+	ADD R7<<1, R21, R21
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1247
+l1248:
+	MOVD R4, R22
+	FMOVQ F0, 0(R22)
+	FMOVQ F1, 16(R22)
+	FMOVQ F2, 32(R22)
+	FMOVQ F3, 48(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F4, 0(R22)
+	FMOVQ F5, 16(R22)
+	FMOVQ F6, 32(R22)
+	FMOVQ F7, 48(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F8, 0(R22)
+	FMOVQ F9, 16(R22)
+	FMOVQ F10, 32(R22)
+	FMOVQ F11, 48(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F12, 0(R22)
+	FMOVQ F13, 16(R22)
+	FMOVQ F14, 32(R22)
+	FMOVQ F15, 48(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F16, 0(R22)
+	FMOVQ F17, 16(R22)
+	FMOVQ F18, 32(R22)
+	FMOVQ F19, 48(R22)
+	ADD R8<<2, R22, R22
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1243
+l1244:
+	RET
+
+TEXT ·neonFloat32Extend6Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1250
+l1249:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F12
+	FMOVQ 16(R11), F13
+	FMOVQ 32(R11), F14
+	FMOVQ 48(R11), F15
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F16
+	FMOVQ 16(R11), F17
+	FMOVQ 32(R11), F18
+	FMOVQ 48(R11), F19
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F20
+	FMOVQ 16(R11), F21
+	FMOVQ 32(R11), F22
+	FMOVQ 48(R11), F23
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	ADD R6<<2, R19, R20
+	ADD R6<<2, R20, R21
+	MOVD R3, R22
+	ADD $32, R3
+	CMP $4, R12
+	BLT l1252
+l1251:
+	FMOVD 0(R22), F24
+	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
+	FMOVD 8(R22), F25
+	WORD $0x0e217b39 // fcvtl v25.4s, v25.4h
+	FMOVD 16(R22), F26
+	WORD $0x0e217b5a // fcvtl v26.4s, v26.4h
+	FMOVD 24(R22), F27
+	WORD $0x0e217b7b // fcvtl v27.4s, v27.4h
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<1, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	FMOVD 0(R22), F24
+	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
+	FMOVD 8(R22), F25
+	WORD $0x0e217b39 // fcvtl v25.4s, v25.4h
+	FMOVD 16(R22), F26
+	WORD $0x0e217b5a // fcvtl v26.4s, v26.4h
+	FMOVD 24(R22), F27
+	WORD $0x0e217b7b // fcvtl v27.4s, v27.4h
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<1, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	FMOVD 0(R22), F24
+	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
+	FMOVD 8(R22), F25
+	WORD $0x0e217b39 // fcvtl v25.4s, v25.4h
+	FMOVD 16(R22), F26
+	WORD $0x0e217b5a // fcvtl v26.4s, v26.4h
+	FMOVD 24(R22), F27
+	WORD $0x0e217b7b // fcvtl v27.4s, v27.4h
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<1, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	FMOVD 0(R22), F24
+	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
+	FMOVD 8(R22), F25
+	WORD $0x0e217b39 // fcvtl v25.4s, v25.4h
+	FMOVD 16(R22), F26
+	WORD $0x0e217b5a // fcvtl v26.4s, v26.4h
+	FMOVD 24(R22), F27
+	WORD $0x0e217b7b // fcvtl v27.4s, v27.4h
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<1, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1251
+l1252:
+	CMP $1, R12
+	BLT l1254
+l1253:
+	FMOVD 0(R22), F24
+	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
+	FMOVD 8(R22), F25
+	WORD $0x0e217b39 // fcvtl v25.4s, v25.4h
+	FMOVD 16(R22), F26
+	WORD $0x0e217b5a // fcvtl v26.4s, v26.4h
+	FMOVD 24(R22), F27
+	WORD $0x0e217b7b // fcvtl v27.4s, v27.4h
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<1, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1253
+l1254:
+	MOVD R4, R23
+	FMOVQ F0, 0(R23)
+	FMOVQ F1, 16(R23)
+	FMOVQ F2, 32(R23)
+	FMOVQ F3, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F4, 0(R23)
+	FMOVQ F5, 16(R23)
+	FMOVQ F6, 32(R23)
+	FMOVQ F7, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F8, 0(R23)
+	FMOVQ F9, 16(R23)
+	FMOVQ F10, 32(R23)
+	FMOVQ F11, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F12, 0(R23)
+	FMOVQ F13, 16(R23)
+	FMOVQ F14, 32(R23)
+	FMOVQ F15, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F16, 0(R23)
+	FMOVQ F17, 16(R23)
+	FMOVQ F18, 32(R23)
+	FMOVQ F19, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F20, 0(R23)
+	FMOVQ F21, 16(R23)
+	FMOVQ F22, 32(R23)
+	FMOVQ F23, 48(R23)
+	ADD R8<<2, R23, R23
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1249
+l1250:
+	RET
+
+TEXT ·neonFloat32PackRowsBFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R3
+	MOVD 24(R0), R4
+	MOVD 64(R0), R5
+	MOVD 48(R0), R6
+	MOVD $64, R1
+	MUL R1, R6
+	MOVD 48(R0), R7
+	CMP $1, R7
+	BLT l1256
+l1255:
+	MOVD R4, R8
+	MOVD R3, R9
+	MOVD 56(R0), R10
+	CMP $1, R10
+	BLT l1258
+l1257:
+	FMOVD 0(R8), F0
+	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
+	FMOVQ F0, 0(R9)
+	FMOVD 8(R8), F0
+	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
+	FMOVQ F0, 16(R9)
+	FMOVD 16(R8), F0
+	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
+	FMOVQ F0, 32(R9)
+	FMOVD 24(R8), F0
+	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
+	FMOVQ F0, 48(R9)
+	ADD $32, R8
+	ADD R6<<0, R9, R9
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1257
+l1258:
+	ADD R5<<1, R4, R4
+	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1061
-l1062:
-	ADD R6<<0, R3, R3
-	ADD $-64, R3
-	SUB $1, R8
-	CMP $1, R8
-	BGE l1059
-l1060:
+	BGE l1255
+l1256:
+	RET
+
+TEXT ·neonFloat32PackStripBFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R3
+	MOVD 24(R0), R4
+	MOVD 64(R0), R5
+	MOVD 72(R0), R6
+	MOVD 48(R0), R8
+	CMP $4, R8
+	BLT l1260
+l1259:
+	MOVD R4, R9
+	MOVD R3, R7
+	FMOVD 0(R9), F0
+	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F1
+	WORD $0x2e613821 // shll v1.4s, v1.4h, #16
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F2
+	WORD $0x2e613842 // shll v2.4s, v2.4h, #16
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F3
+	WORD $0x2e613863 // shll v3.4s, v3.4h, #16
+	ADD R5<<1, R9, R9
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 0(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 0(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 0(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 0(R7)
+	ADD R6<<2, R7, R7
+	MOVD R3, R7
+	FMOVD 0(R9), F0
+	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F1
+	WORD $0x2e613821 // shll v1.4s, v1.4h, #16
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F2
+	WORD $0x2e613842 // shll v2.4s, v2.4h, #16
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F3
+	WORD $0x2e613863 // shll v3.4s, v3.4h, #16
+	ADD R5<<1, R9, R9
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 16(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 16(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 16(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 16(R7)
+	ADD R6<<2, R7, R7
+	MOVD R3, R7
+	FMOVD 0(R9), F0
+	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F1
+	WORD $0x2e613821 // shll v1.4s, v1.4h, #16
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F2
+	WORD $0x2e613842 // shll v2.4s, v2.4h, #16
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F3
+	WORD $0x2e613863 // shll v3.4s, v3.4h, #16
+	ADD R5<<1, R9, R9
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 32(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 32(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 32(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 32(R7)
+	ADD R6<<2, R7, R7
+	MOVD R3, R7
+	FMOVD 0(R9), F0
+	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F1
+	WORD $0x2e613821 // shll v1.4s, v1.4h, #16
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F2
+	WORD $0x2e613842 // shll v2.4s, v2.4h, #16
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F3
+	WORD $0x2e613863 // shll v3.4s, v3.4h, #16
+	ADD R5<<1, R9, R9
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 48(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 48(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 48(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 48(R7)
+	ADD R6<<2, R7, R7
+	ADD $8, R4
+	MOVD R7, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l1259
+l1260:
+	RET
+
+TEXT ·neonFloat32Dots1BFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $1, R10
+	CMP $1, R10
+	BLT l1262
+l1261:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	MOVD R3, R11
+	MOVD 96(R0), R15
+	CMP $4, R15
+	BLT l1264
+l1263:
+	FMOVQ 0(R14), F8
+	ADD $16, R14
+	MOVD R11, R12
+	FMOVD 0(R12), F9
+	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881180 // fmla v0.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a0 // fmla v0.4s, v13.4s, v8.s[1]
+	WORD $0x4f881940 // fmla v0.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81920 // fmla v0.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881181 // fmla v1.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a1 // fmla v1.4s, v13.4s, v8.s[1]
+	WORD $0x4f881941 // fmla v1.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81921 // fmla v1.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881182 // fmla v2.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a2 // fmla v2.4s, v13.4s, v8.s[1]
+	WORD $0x4f881942 // fmla v2.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81922 // fmla v2.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881183 // fmla v3.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a3 // fmla v3.4s, v13.4s, v8.s[1]
+	WORD $0x4f881943 // fmla v3.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81923 // fmla v3.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881184 // fmla v4.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a4 // fmla v4.4s, v13.4s, v8.s[1]
+	WORD $0x4f881944 // fmla v4.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81924 // fmla v4.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881185 // fmla v5.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a5 // fmla v5.4s, v13.4s, v8.s[1]
+	WORD $0x4f881945 // fmla v5.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81925 // fmla v5.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881186 // fmla v6.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a6 // fmla v6.4s, v13.4s, v8.s[1]
+	WORD $0x4f881946 // fmla v6.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81926 // fmla v6.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881187 // fmla v7.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a7 // fmla v7.4s, v13.4s, v8.s[1]
+	WORD $0x4f881947 // fmla v7.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81927 // fmla v7.4s, v9.4s, v8.s[3]
+	ADD $8, R11
+	SUB $4, R15
+	CMP $4, R15
+	BGE l1263
+l1264:
+	MOVD R5, R16
+	FMOVQ 0(R16), F8
+	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
+	FMOVQ 16(R16), F8
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	FMOVQ 32(R16), F8
+	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
+	FMOVQ 48(R16), F8
+	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
+	FMOVQ 64(R16), F8
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 80(R16), F8
+	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
+	FMOVQ 96(R16), F8
+	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
+	FMOVQ 112(R16), F8
+	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
+	ADD R9<<2, R16, R16
+	MOVD R4, R17
+	FMOVQ F0, 0(R17)
+	FMOVQ F1, 16(R17)
+	FMOVQ F2, 32(R17)
+	FMOVQ F3, 48(R17)
+	FMOVQ F4, 64(R17)
+	FMOVQ F5, 80(R17)
+	FMOVQ F6, 96(R17)
+	FMOVQ F7, 112(R17)
+	ADD R8<<2, R17, R17
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $128, R4
+	ADD $128, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1261
+l1262:
+	RET
+
+TEXT ·neonFloat32Dots2BFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $2, R10
+	CMP $1, R10
+	BLT l1266
+l1265:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	MOVD R3, R11
+	MOVD 96(R0), R16
+	CMP $4, R16
+	BLT l1268
+l1267:
+	FMOVQ 0(R14), F8
+	ADD $16, R14
+	FMOVQ 0(R15), F9
+	ADD $16, R15
+	MOVD R11, R12
+	FMOVD 0(R12), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x2e6139ad // shll v13.4s, v13.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a0 // fmla v0.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a4 // fmla v4.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c0 // fmla v0.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c4 // fmla v4.4s, v14.4s, v9.s[1]
+	WORD $0x4f881960 // fmla v0.4s, v11.4s, v8.s[2]
+	WORD $0x4f891964 // fmla v4.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81940 // fmla v0.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91944 // fmla v4.4s, v10.4s, v9.s[3]
+	FMOVD 0(R12), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x2e6139ad // shll v13.4s, v13.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a1 // fmla v1.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a5 // fmla v5.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c1 // fmla v1.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c5 // fmla v5.4s, v14.4s, v9.s[1]
+	WORD $0x4f881961 // fmla v1.4s, v11.4s, v8.s[2]
+	WORD $0x4f891965 // fmla v5.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81941 // fmla v1.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91945 // fmla v5.4s, v10.4s, v9.s[3]
+	FMOVD 0(R12), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x2e6139ad // shll v13.4s, v13.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a2 // fmla v2.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a6 // fmla v6.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c2 // fmla v2.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c6 // fmla v6.4s, v14.4s, v9.s[1]
+	WORD $0x4f881962 // fmla v2.4s, v11.4s, v8.s[2]
+	WORD $0x4f891966 // fmla v6.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81942 // fmla v2.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91946 // fmla v6.4s, v10.4s, v9.s[3]
+	FMOVD 0(R12), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x2e6139ad // shll v13.4s, v13.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a3 // fmla v3.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a7 // fmla v7.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c3 // fmla v3.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c7 // fmla v7.4s, v14.4s, v9.s[1]
+	WORD $0x4f881963 // fmla v3.4s, v11.4s, v8.s[2]
+	WORD $0x4f891967 // fmla v7.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81943 // fmla v3.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91947 // fmla v7.4s, v10.4s, v9.s[3]
+	ADD $8, R11
+	SUB $4, R16
+	CMP $4, R16
+	BGE l1267
+l1268:
+	MOVD R5, R17
+	FMOVQ 0(R17), F8
+	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
+	FMOVQ 16(R17), F8
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	FMOVQ 32(R17), F8
+	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
+	FMOVQ 48(R17), F8
+	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
+	ADD R9<<2, R17, R17
+	FMOVQ 0(R17), F8
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 16(R17), F8
+	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
+	FMOVQ 32(R17), F8
+	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
+	FMOVQ 48(R17), F8
+	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
+	ADD R9<<2, R17, R17
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	FMOVQ F1, 16(R19)
+	FMOVQ F2, 32(R19)
+	FMOVQ F3, 48(R19)
+	ADD R8<<2, R19, R19
+	FMOVQ F4, 0(R19)
+	FMOVQ F5, 16(R19)
+	FMOVQ F6, 32(R19)
+	FMOVQ F7, 48(R19)
+	ADD R8<<2, R19, R19
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1265
+l1266:
+	RET
+
+TEXT ·neonFloat32Dots3BFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $2, R10
+	CMP $1, R10
+	BLT l1270
+l1269:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	WORD $0x6f00e40a // movi v10.2d, #0x0
+	WORD $0x6f00e40b // movi v11.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	MOVD R3, R11
+	MOVD 96(R0), R17
+	CMP $4, R17
+	BLT l1272
+l1271:
+	FMOVQ 0(R14), F12
+	ADD $16, R14
+	FMOVQ 0(R15), F13
+	ADD $16, R15
+	FMOVQ 0(R16), F14
+	ADD $16, R16
+	MOVD R11, R12
+	FMOVD 0(R12), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1240 // fmla v0.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1244 // fmla v4.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1248 // fmla v8.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1260 // fmla v0.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1264 // fmla v4.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1268 // fmla v8.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a00 // fmla v0.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a04 // fmla v4.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a08 // fmla v8.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e0 // fmla v0.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e4 // fmla v4.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e8 // fmla v8.4s, v15.4s, v14.s[3]
+	FMOVD 0(R12), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1241 // fmla v1.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1245 // fmla v5.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1249 // fmla v9.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1261 // fmla v1.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1265 // fmla v5.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1269 // fmla v9.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a01 // fmla v1.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a05 // fmla v5.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a09 // fmla v9.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e1 // fmla v1.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e5 // fmla v5.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e9 // fmla v9.4s, v15.4s, v14.s[3]
+	FMOVD 0(R12), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1242 // fmla v2.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1246 // fmla v6.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e124a // fmla v10.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1262 // fmla v2.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1266 // fmla v6.4s, v19.4s, v13.s[1]
+	WORD $0x4fae126a // fmla v10.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a02 // fmla v2.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a06 // fmla v6.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a0a // fmla v10.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e2 // fmla v2.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e6 // fmla v6.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19ea // fmla v10.4s, v15.4s, v14.s[3]
+	FMOVD 0(R12), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1243 // fmla v3.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1247 // fmla v7.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e124b // fmla v11.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1263 // fmla v3.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1267 // fmla v7.4s, v19.4s, v13.s[1]
+	WORD $0x4fae126b // fmla v11.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a03 // fmla v3.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a07 // fmla v7.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a0b // fmla v11.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e3 // fmla v3.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e7 // fmla v7.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19eb // fmla v11.4s, v15.4s, v14.s[3]
+	ADD $8, R11
+	SUB $4, R17
+	CMP $4, R17
+	BGE l1271
+l1272:
+	MOVD R5, R19
+	FMOVQ 0(R19), F12
+	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
+	FMOVQ 16(R19), F12
+	WORD $0x4e2cd421 // fadd v1.4s, v1.4s, v12.4s
+	FMOVQ 32(R19), F12
+	WORD $0x4e2cd442 // fadd v2.4s, v2.4s, v12.4s
+	FMOVQ 48(R19), F12
+	WORD $0x4e2cd463 // fadd v3.4s, v3.4s, v12.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F12
+	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
+	FMOVQ 16(R19), F12
+	WORD $0x4e2cd4a5 // fadd v5.4s, v5.4s, v12.4s
+	FMOVQ 32(R19), F12
+	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
+	FMOVQ 48(R19), F12
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F12
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	FMOVQ 16(R19), F12
+	WORD $0x4e2cd529 // fadd v9.4s, v9.4s, v12.4s
+	FMOVQ 32(R19), F12
+	WORD $0x4e2cd54a // fadd v10.4s, v10.4s, v12.4s
+	FMOVQ 48(R19), F12
+	WORD $0x4e2cd56b // fadd v11.4s, v11.4s, v12.4s
+	ADD R9<<2, R19, R19
+	MOVD R4, R20
+	FMOVQ F0, 0(R20)
+	FMOVQ F1, 16(R20)
+	FMOVQ F2, 32(R20)
+	FMOVQ F3, 48(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F4, 0(R20)
+	FMOVQ F5, 16(R20)
+	FMOVQ F6, 32(R20)
+	FMOVQ F7, 48(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F8, 0(R20)
+	FMOVQ F9, 16(R20)
+	FMOVQ F10, 32(R20)
+	FMOVQ F11, 48(R20)
+	ADD R8<<2, R20, R20
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1269
+l1270:
+	RET
+
+TEXT ·neonFloat32Dots4BFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $4, R10
+	CMP $1, R10
+	BLT l1274
+l1273:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	MOVD R3, R11
+	MOVD 96(R0), R19
+	CMP $4, R19
+	BLT l1276
+l1275:
+	FMOVQ 0(R14), F8
+	ADD $16, R14
+	FMOVQ 0(R15), F9
+	ADD $16, R15
+	FMOVQ 0(R16), F10
+	ADD $16, R16
+	FMOVQ 0(R17), F11
+	ADD $16, R17
+	MOVD R11, R12
+	FMOVD 0(R12), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x2e6139ad // shll v13.4s, v13.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F14
+	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e8d2990 // trn1 v16.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4e8f29cd // trn1 v13.4s, v14.4s, v15.4s
+	WORD $0x4e8f69ce // trn2 v14.4s, v14.4s, v15.4s
+	WORD $0x4ecd2a0f // trn1 v15.2d, v16.2d, v13.2d
+	WORD $0x4ecd6a0d // trn2 v13.2d, v16.2d, v13.2d
+	WORD $0x4ece2990 // trn1 v16.2d, v12.2d, v14.2d
+	WORD $0x4ece698c // trn2 v12.2d, v12.2d, v14.2d
+	WORD $0x4f8811e0 // fmla v0.4s, v15.4s, v8.s[0]
+	WORD $0x4f8911e2 // fmla v2.4s, v15.4s, v9.s[0]
+	WORD $0x4f8a11e4 // fmla v4.4s, v15.4s, v10.s[0]
+	WORD $0x4f8b11e6 // fmla v6.4s, v15.4s, v11.s[0]
+	WORD $0x4fa81200 // fmla v0.4s, v16.4s, v8.s[1]
+	WORD $0x4fa91202 // fmla v2.4s, v16.4s, v9.s[1]
+	WORD $0x4faa1204 // fmla v4.4s, v16.4s, v10.s[1]
+	WORD $0x4fab1206 // fmla v6.4s, v16.4s, v11.s[1]
+	WORD $0x4f8819a0 // fmla v0.4s, v13.4s, v8.s[2]
+	WORD $0x4f8919a2 // fmla v2.4s, v13.4s, v9.s[2]
+	WORD $0x4f8a19a4 // fmla v4.4s, v13.4s, v10.s[2]
+	WORD $0x4f8b19a6 // fmla v6.4s, v13.4s, v11.s[2]
+	WORD $0x4fa81980 // fmla v0.4s, v12.4s, v8.s[3]
+	WORD $0x4fa91982 // fmla v2.4s, v12.4s, v9.s[3]
+	WORD $0x4faa1984 // fmla v4.4s, v12.4s, v10.s[3]
+	WORD $0x4fab1986 // fmla v6.4s, v12.4s, v11.s[3]
+	FMOVD 0(R12), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x2e6139ad // shll v13.4s, v13.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F14
+	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e8d2990 // trn1 v16.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4e8f29cd // trn1 v13.4s, v14.4s, v15.4s
+	WORD $0x4e8f69ce // trn2 v14.4s, v14.4s, v15.4s
+	WORD $0x4ecd2a0f // trn1 v15.2d, v16.2d, v13.2d
+	WORD $0x4ecd6a0d // trn2 v13.2d, v16.2d, v13.2d
+	WORD $0x4ece2990 // trn1 v16.2d, v12.2d, v14.2d
+	WORD $0x4ece698c // trn2 v12.2d, v12.2d, v14.2d
+	WORD $0x4f8811e1 // fmla v1.4s, v15.4s, v8.s[0]
+	WORD $0x4f8911e3 // fmla v3.4s, v15.4s, v9.s[0]
+	WORD $0x4f8a11e5 // fmla v5.4s, v15.4s, v10.s[0]
+	WORD $0x4f8b11e7 // fmla v7.4s, v15.4s, v11.s[0]
+	WORD $0x4fa81201 // fmla v1.4s, v16.4s, v8.s[1]
+	WORD $0x4fa91203 // fmla v3.4s, v16.4s, v9.s[1]
+	WORD $0x4faa1205 // fmla v5.4s, v16.4s, v10.s[1]
+	WORD $0x4fab1207 // fmla v7.4s, v16.4s, v11.s[1]
+	WORD $0x4f8819a1 // fmla v1.4s, v13.4s, v8.s[2]
+	WORD $0x4f8919a3 // fmla v3.4s, v13.4s, v9.s[2]
+	WORD $0x4f8a19a5 // fmla v5.4s, v13.4s, v10.s[2]
+	WORD $0x4f8b19a7 // fmla v7.4s, v13.4s, v11.s[2]
+	WORD $0x4fa81981 // fmla v1.4s, v12.4s, v8.s[3]
+	WORD $0x4fa91983 // fmla v3.4s, v12.4s, v9.s[3]
+	WORD $0x4faa1985 // fmla v5.4s, v12.4s, v10.s[3]
+	WORD $0x4fab1987 // fmla v7.4s, v12.4s, v11.s[3]
+	ADD $8, R11
+	SUB $4, R19
+	CMP $4, R19
+	BGE l1275
+l1276:
+	MOVD R5, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
+	ADD R9<<2, R20, R20
+	MOVD R4, R21
+	FMOVQ F0, 0(R21)
+	FMOVQ F1, 16(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F2, 0(R21)
+	FMOVQ F3, 16(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F4, 0(R21)
+	FMOVQ F5, 16(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F6, 0(R21)
+	FMOVQ F7, 16(R21)
+	ADD R8<<2, R21, R21
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $32, R4
+	ADD $32, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1273
+l1274:
+	RET
+
+TEXT ·neonFloat32Dots5BFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $4, R10
+	CMP $1, R10
+	BLT l1278
+l1277:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	MOVD R3, R11
+	MOVD 96(R0), R20
+	CMP $4, R20
+	BLT l1280
+l1279:
+	FMOVQ 0(R14), F10
+	ADD $16, R14
+	FMOVQ 0(R15), F11
+	ADD $16, R15
+	FMOVQ 0(R16), F12
+	ADD $16, R16
+	FMOVQ 0(R17), F13
+	ADD $16, R17
+	FMOVQ 0(R19), F14
+	ADD $16, R19
+	MOVD R11, R12
+	FMOVD 0(R12), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8a1240 // fmla v0.4s, v18.4s, v10.s[0]
+	WORD $0x4f8b1242 // fmla v2.4s, v18.4s, v11.s[0]
+	WORD $0x4f8c1244 // fmla v4.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1246 // fmla v6.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1248 // fmla v8.4s, v18.4s, v14.s[0]
+	WORD $0x4faa1260 // fmla v0.4s, v19.4s, v10.s[1]
+	WORD $0x4fab1262 // fmla v2.4s, v19.4s, v11.s[1]
+	WORD $0x4fac1264 // fmla v4.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1266 // fmla v6.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1268 // fmla v8.4s, v19.4s, v14.s[1]
+	WORD $0x4f8a1a00 // fmla v0.4s, v16.4s, v10.s[2]
+	WORD $0x4f8b1a02 // fmla v2.4s, v16.4s, v11.s[2]
+	WORD $0x4f8c1a04 // fmla v4.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a06 // fmla v6.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a08 // fmla v8.4s, v16.4s, v14.s[2]
+	WORD $0x4faa19e0 // fmla v0.4s, v15.4s, v10.s[3]
+	WORD $0x4fab19e2 // fmla v2.4s, v15.4s, v11.s[3]
+	WORD $0x4fac19e4 // fmla v4.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e6 // fmla v6.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e8 // fmla v8.4s, v15.4s, v14.s[3]
+	FMOVD 0(R12), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8a1241 // fmla v1.4s, v18.4s, v10.s[0]
+	WORD $0x4f8b1243 // fmla v3.4s, v18.4s, v11.s[0]
+	WORD $0x4f8c1245 // fmla v5.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1247 // fmla v7.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1249 // fmla v9.4s, v18.4s, v14.s[0]
+	WORD $0x4faa1261 // fmla v1.4s, v19.4s, v10.s[1]
+	WORD $0x4fab1263 // fmla v3.4s, v19.4s, v11.s[1]
+	WORD $0x4fac1265 // fmla v5.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1267 // fmla v7.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1269 // fmla v9.4s, v19.4s, v14.s[1]
+	WORD $0x4f8a1a01 // fmla v1.4s, v16.4s, v10.s[2]
+	WORD $0x4f8b1a03 // fmla v3.4s, v16.4s, v11.s[2]
+	WORD $0x4f8c1a05 // fmla v5.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a07 // fmla v7.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a09 // fmla v9.4s, v16.4s, v14.s[2]
+	WORD $0x4faa19e1 // fmla v1.4s, v15.4s, v10.s[3]
+	WORD $0x4fab19e3 // fmla v3.4s, v15.4s, v11.s[3]
+	WORD $0x4fac19e5 // fmla v5.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e7 // fmla v7.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e9 // fmla v9.4s, v15.4s, v14.s[3]
+	ADD $8, R11
+	SUB $4, R20
+	CMP $4, R20
+	BGE l1279
+l1280:
+	MOVD R5, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad421 // fadd v1.4s, v1.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad442 // fadd v2.4s, v2.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad463 // fadd v3.4s, v3.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad484 // fadd v4.4s, v4.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad4a5 // fadd v5.4s, v5.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad4c6 // fadd v6.4s, v6.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad4e7 // fadd v7.4s, v7.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad508 // fadd v8.4s, v8.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad529 // fadd v9.4s, v9.4s, v10.4s
+	ADD R9<<2, R21, R21
+	MOVD R4, R22
+	FMOVQ F0, 0(R22)
+	FMOVQ F1, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F2, 0(R22)
+	FMOVQ F3, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F4, 0(R22)
+	FMOVQ F5, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F6, 0(R22)
+	FMOVQ F7, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F8, 0(R22)
+	FMOVQ F9, 16(R22)
+	ADD R8<<2, R22, R22
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $32, R4
+	ADD $32, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1277
+l1278:
+	RET
+
+TEXT ·neonFloat32Dots6BFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $4, R10
+	CMP $1, R10
+	BLT l1282
+l1281:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	WORD $0x6f00e40a // movi v10.2d, #0x0
+	WORD $0x6f00e40b // movi v11.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	ADD R6<<2, R19, R20
+	MOVD R3, R11
+	MOVD 96(R0), R21
+	CMP $4, R21
+	BLT l1284
+l1283:
+	FMOVQ 0(R14), F12
+	ADD $16, R14
+	FMOVQ 0(R15), F13
+	ADD $16, R15
+	FMOVQ 0(R16), F14
+	ADD $16, R16
+	FMOVQ 0(R17), F15
+	ADD $16, R17
+	FMOVQ 0(R19), F16
+	ADD $16, R19
+	FMOVQ 0(R20), F17
+	ADD $16, R20
+	MOVD R11, R12
+	FMOVD 0(R12), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F19
+	WORD $0x2e613a73 // shll v19.4s, v19.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F20
+	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F21
+	WORD $0x2e613ab5 // shll v21.4s, v21.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e932a56 // trn1 v22.4s, v18.4s, v19.4s
+	WORD $0x4e936a52 // trn2 v18.4s, v18.4s, v19.4s
+	WORD $0x4e952a93 // trn1 v19.4s, v20.4s, v21.4s
+	WORD $0x4e956a94 // trn2 v20.4s, v20.4s, v21.4s
+	WORD $0x4ed32ad5 // trn1 v21.2d, v22.2d, v19.2d
+	WORD $0x4ed36ad3 // trn2 v19.2d, v22.2d, v19.2d
+	WORD $0x4ed42a56 // trn1 v22.2d, v18.2d, v20.2d
+	WORD $0x4ed46a52 // trn2 v18.2d, v18.2d, v20.2d
+	WORD $0x4f8c12a0 // fmla v0.4s, v21.4s, v12.s[0]
+	WORD $0x4f8d12a2 // fmla v2.4s, v21.4s, v13.s[0]
+	WORD $0x4f8e12a4 // fmla v4.4s, v21.4s, v14.s[0]
+	WORD $0x4f8f12a6 // fmla v6.4s, v21.4s, v15.s[0]
+	WORD $0x4f9012a8 // fmla v8.4s, v21.4s, v16.s[0]
+	WORD $0x4f9112aa // fmla v10.4s, v21.4s, v17.s[0]
+	WORD $0x4fac12c0 // fmla v0.4s, v22.4s, v12.s[1]
+	WORD $0x4fad12c2 // fmla v2.4s, v22.4s, v13.s[1]
+	WORD $0x4fae12c4 // fmla v4.4s, v22.4s, v14.s[1]
+	WORD $0x4faf12c6 // fmla v6.4s, v22.4s, v15.s[1]
+	WORD $0x4fb012c8 // fmla v8.4s, v22.4s, v16.s[1]
+	WORD $0x4fb112ca // fmla v10.4s, v22.4s, v17.s[1]
+	WORD $0x4f8c1a60 // fmla v0.4s, v19.4s, v12.s[2]
+	WORD $0x4f8d1a62 // fmla v2.4s, v19.4s, v13.s[2]
+	WORD $0x4f8e1a64 // fmla v4.4s, v19.4s, v14.s[2]
+	WORD $0x4f8f1a66 // fmla v6.4s, v19.4s, v15.s[2]
+	WORD $0x4f901a68 // fmla v8.4s, v19.4s, v16.s[2]
+	WORD $0x4f911a6a // fmla v10.4s, v19.4s, v17.s[2]
+	WORD $0x4fac1a40 // fmla v0.4s, v18.4s, v12.s[3]
+	WORD $0x4fad1a42 // fmla v2.4s, v18.4s, v13.s[3]
+	WORD $0x4fae1a44 // fmla v4.4s, v18.4s, v14.s[3]
+	WORD $0x4faf1a46 // fmla v6.4s, v18.4s, v15.s[3]
+	WORD $0x4fb01a48 // fmla v8.4s, v18.4s, v16.s[3]
+	WORD $0x4fb11a4a // fmla v10.4s, v18.4s, v17.s[3]
+	FMOVD 0(R12), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F19
+	WORD $0x2e613a73 // shll v19.4s, v19.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F20
+	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F21
+	WORD $0x2e613ab5 // shll v21.4s, v21.4h, #16
+	ADD R7<<1, R12, R12
+	WORD $0x4e932a56 // trn1 v22.4s, v18.4s, v19.4s
+	WORD $0x4e936a52 // trn2 v18.4s, v18.4s, v19.4s
+	WORD $0x4e952a93 // trn1 v19.4s, v20.4s, v21.4s
+	WORD $0x4e956a94 // trn2 v20.4s, v20.4s, v21.4s
+	WORD $0x4ed32ad5 // trn1 v21.2d, v22.2d, v19.2d
+	WORD $0x4ed36ad3 // trn2 v19.2d, v22.2d, v19.2d
+	WORD $0x4ed42a56 // trn1 v22.2d, v18.2d, v20.2d
+	WORD $0x4ed46a52 // trn2 v18.2d, v18.2d, v20.2d
+	WORD $0x4f8c12a1 // fmla v1.4s, v21.4s, v12.s[0]
+	WORD $0x4f8d12a3 // fmla v3.4s, v21.4s, v13.s[0]
+	WORD $0x4f8e12a5 // fmla v5.4s, v21.4s, v14.s[0]
+	WORD $0x4f8f12a7 // fmla v7.4s, v21.4s, v15.s[0]
+	WORD $0x4f9012a9 // fmla v9.4s, v21.4s, v16.s[0]
+	WORD $0x4f9112ab // fmla v11.4s, v21.4s, v17.s[0]
+	WORD $0x4fac12c1 // fmla v1.4s, v22.4s, v12.s[1]
+	WORD $0x4fad12c3 // fmla v3.4s, v22.4s, v13.s[1]
+	WORD $0x4fae12c5 // fmla v5.4s, v22.4s, v14.s[1]
+	WORD $0x4faf12c7 // fmla v7.4s, v22.4s, v15.s[1]
+	WORD $0x4fb012c9 // fmla v9.4s, v22.4s, v16.s[1]
+	WORD $0x4fb112cb // fmla v11.4s, v22.4s, v17.s[1]
+	WORD $0x4f8c1a61 // fmla v1.4s, v19.4s, v12.s[2]
+	WORD $0x4f8d1a63 // fmla v3.4s, v19.4s, v13.s[2]
+	WORD $0x4f8e1a65 // fmla v5.4s, v19.4s, v14.s[2]
+	WORD $0x4f8f1a67 // fmla v7.4s, v19.4s, v15.s[2]
+	WORD $0x4f901a69 // fmla v9.4s, v19.4s, v16.s[2]
+	WORD $0x4f911a6b // fmla v11.4s, v19.4s, v17.s[2]
+	WORD $0x4fac1a41 // fmla v1.4s, v18.4s, v12.s[3]
+	WORD $0x4fad1a43 // fmla v3.4s, v18.4s, v13.s[3]
+	WORD $0x4fae1a45 // fmla v5.4s, v18.4s, v14.s[3]
+	WORD $0x4faf1a47 // fmla v7.4s, v18.4s, v15.s[3]
+	WORD $0x4fb01a49 // fmla v9.4s, v18.4s, v16.s[3]
+	WORD $0x4fb11a4b // fmla v11.4s, v18.4s, v17.s[3]
+	ADD $8, R11
+	SUB $4, R21
+	CMP $4, R21
+	BGE l1283
+l1284:
+	MOVD R5, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd421 // fadd v1.4s, v1.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd442 // fadd v2.4s, v2.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd463 // fadd v3.4s, v3.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd4a5 // fadd v5.4s, v5.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd529 // fadd v9.4s, v9.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd54a // fadd v10.4s, v10.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd56b // fadd v11.4s, v11.4s, v12.4s
+	ADD R9<<2, R22, R22
+	MOVD R4, R23
+	FMOVQ F0, 0(R23)
+	FMOVQ F1, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F2, 0(R23)
+	FMOVQ F3, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F4, 0(R23)
+	FMOVQ F5, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F6, 0(R23)
+	FMOVQ F7, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F8, 0(R23)
+	FMOVQ F9, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F10, 0(R23)
+	FMOVQ F11, 16(R23)
+	ADD R8<<2, R23, R23
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $32, R4
+	ADD $32, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1281
+l1282:
+	RET
+
+TEXT ·neonFloat32Extend1BFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1286
+l1285:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	MOVD R3, R16
+	ADD $32, R3
+	CMP $4, R12
+	BLT l1288
+l1287:
+	FMOVD 0(R16), F4
+	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
+	FMOVD 8(R16), F5
+	WORD $0x2e6138a5 // shll v5.4s, v5.4h, #16
+	FMOVD 16(R16), F6
+	WORD $0x2e6138c6 // shll v6.4s, v6.4h, #16
+	FMOVD 24(R16), F7
+	WORD $0x2e6138e7 // shll v7.4s, v7.4h, #16
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<1, R16, R16
+	ADD R13<<2, R15, R15
+	FMOVD 0(R16), F4
+	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
+	FMOVD 8(R16), F5
+	WORD $0x2e6138a5 // shll v5.4s, v5.4h, #16
+	FMOVD 16(R16), F6
+	WORD $0x2e6138c6 // shll v6.4s, v6.4h, #16
+	FMOVD 24(R16), F7
+	WORD $0x2e6138e7 // shll v7.4s, v7.4h, #16
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<1, R16, R16
+	ADD R13<<2, R15, R15
+	FMOVD 0(R16), F4
+	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
+	FMOVD 8(R16), F5
+	WORD $0x2e6138a5 // shll v5.4s, v5.4h, #16
+	FMOVD 16(R16), F6
+	WORD $0x2e6138c6 // shll v6.4s, v6.4h, #16
+	FMOVD 24(R16), F7
+	WORD $0x2e6138e7 // shll v7.4s, v7.4h, #16
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<1, R16, R16
+	ADD R13<<2, R15, R15
+	FMOVD 0(R16), F4
+	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
+	FMOVD 8(R16), F5
+	WORD $0x2e6138a5 // shll v5.4s, v5.4h, #16
+	FMOVD 16(R16), F6
+	WORD $0x2e6138c6 // shll v6.4s, v6.4h, #16
+	FMOVD 24(R16), F7
+	WORD $0x2e6138e7 // shll v7.4s, v7.4h, #16
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<1, R16, R16
+	ADD R13<<2, R15, R15
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1287
+l1288:
+	CMP $1, R12
+	BLT l1290
+l1289:
+	FMOVD 0(R16), F4
+	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
+	FMOVD 8(R16), F5
+	WORD $0x2e6138a5 // shll v5.4s, v5.4h, #16
+	FMOVD 16(R16), F6
+	WORD $0x2e6138c6 // shll v6.4s, v6.4h, #16
+	FMOVD 24(R16), F7
+	WORD $0x2e6138e7 // shll v7.4s, v7.4h, #16
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<1, R16, R16
+	ADD R13<<2, R15, R15
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1289
+l1290:
+	MOVD R4, R17
+	FMOVQ F0, 0(R17)
+	FMOVQ F1, 16(R17)
+	FMOVQ F2, 32(R17)
+	FMOVQ F3, 48(R17)
+	ADD R8<<2, R17, R17
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1285
+l1286:
+	RET
+
+TEXT ·neonFloat32Extend2BFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1292
+l1291:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	MOVD R3, R17
+	ADD $32, R3
+	CMP $4, R12
+	BLT l1294
+l1293:
+	FMOVD 0(R17), F8
+	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
+	FMOVD 8(R17), F9
+	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
+	FMOVD 16(R17), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	FMOVD 24(R17), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<1, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	FMOVD 0(R17), F8
+	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
+	FMOVD 8(R17), F9
+	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
+	FMOVD 16(R17), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	FMOVD 24(R17), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<1, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	FMOVD 0(R17), F8
+	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
+	FMOVD 8(R17), F9
+	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
+	FMOVD 16(R17), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	FMOVD 24(R17), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<1, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	FMOVD 0(R17), F8
+	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
+	FMOVD 8(R17), F9
+	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
+	FMOVD 16(R17), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	FMOVD 24(R17), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<1, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1293
+l1294:
+	CMP $1, R12
+	BLT l1296
+l1295:
+	FMOVD 0(R17), F8
+	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
+	FMOVD 8(R17), F9
+	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
+	FMOVD 16(R17), F10
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
+	FMOVD 24(R17), F11
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<1, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1295
+l1296:
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	FMOVQ F1, 16(R19)
+	FMOVQ F2, 32(R19)
+	FMOVQ F3, 48(R19)
+	ADD R8<<2, R19, R19
+	FMOVQ F4, 0(R19)
+	FMOVQ F5, 16(R19)
+	FMOVQ F6, 32(R19)
+	FMOVQ F7, 48(R19)
+	ADD R8<<2, R19, R19
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1291
+l1292:
+	RET
+
+TEXT ·neonFloat32Extend3BFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1298
+l1297:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	MOVD R3, R19
+	ADD $32, R3
+	CMP $4, R12
+	BLT l1300
+l1299:
+	FMOVD 0(R19), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	FMOVD 8(R19), F13
+	WORD $0x2e6139ad // shll v13.4s, v13.4h, #16
+	FMOVD 16(R19), F14
+	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
+	FMOVD 24(R19), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	FMOVS 0(R15), F16
+	WORD $0x4f901180 // fmla v0.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a1 // fmla v1.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c2 // fmla v2.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e3 // fmla v3.4s, v15.4s, v16.s[0]
+	FMOVS 0(R16), F16
+	WORD $0x4f901184 // fmla v4.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a5 // fmla v5.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c6 // fmla v6.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e7 // fmla v7.4s, v15.4s, v16.s[0]
+	FMOVS 0(R17), F16
+	WORD $0x4f901188 // fmla v8.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a9 // fmla v9.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011ca // fmla v10.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011eb // fmla v11.4s, v15.4s, v16.s[0]
+	ADD R7<<1, R19, R19
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	FMOVD 0(R19), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	FMOVD 8(R19), F13
+	WORD $0x2e6139ad // shll v13.4s, v13.4h, #16
+	FMOVD 16(R19), F14
+	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
+	FMOVD 24(R19), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	FMOVS 0(R15), F16
+	WORD $0x4f901180 // fmla v0.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a1 // fmla v1.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c2 // fmla v2.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e3 // fmla v3.4s, v15.4s, v16.s[0]
+	FMOVS 0(R16), F16
+	WORD $0x4f901184 // fmla v4.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a5 // fmla v5.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c6 // fmla v6.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e7 // fmla v7.4s, v15.4s, v16.s[0]
+	FMOVS 0(R17), F16
+	WORD $0x4f901188 // fmla v8.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a9 // fmla v9.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011ca // fmla v10.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011eb // fmla v11.4s, v15.4s, v16.s[0]
+	ADD R7<<1, R19, R19
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	FMOVD 0(R19), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	FMOVD 8(R19), F13
+	WORD $0x2e6139ad // shll v13.4s, v13.4h, #16
+	FMOVD 16(R19), F14
+	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
+	FMOVD 24(R19), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	FMOVS 0(R15), F16
+	WORD $0x4f901180 // fmla v0.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a1 // fmla v1.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c2 // fmla v2.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e3 // fmla v3.4s, v15.4s, v16.s[0]
+	FMOVS 0(R16), F16
+	WORD $0x4f901184 // fmla v4.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a5 // fmla v5.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c6 // fmla v6.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e7 // fmla v7.4s, v15.4s, v16.s[0]
+	FMOVS 0(R17), F16
+	WORD $0x4f901188 // fmla v8.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a9 // fmla v9.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011ca // fmla v10.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011eb // fmla v11.4s, v15.4s, v16.s[0]
+	ADD R7<<1, R19, R19
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	FMOVD 0(R19), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	FMOVD 8(R19), F13
+	WORD $0x2e6139ad // shll v13.4s, v13.4h, #16
+	FMOVD 16(R19), F14
+	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
+	FMOVD 24(R19), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	FMOVS 0(R15), F16
+	WORD $0x4f901180 // fmla v0.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a1 // fmla v1.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c2 // fmla v2.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e3 // fmla v3.4s, v15.4s, v16.s[0]
+	FMOVS 0(R16), F16
+	WORD $0x4f901184 // fmla v4.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a5 // fmla v5.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c6 // fmla v6.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e7 // fmla v7.4s, v15.4s, v16.s[0]
+	FMOVS 0(R17), F16
+	WORD $0x4f901188 // fmla v8.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a9 // fmla v9.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011ca // fmla v10.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011eb // fmla v11.4s, v15.4s, v16.s[0]
+	ADD R7<<1, R19, R19
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1299
+l1300:
+	CMP $1, R12
+	BLT l1302
+l1301:
+	FMOVD 0(R19), F12
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
+	FMOVD 8(R19), F13
+	WORD $0x2e6139ad // shll v13.4s, v13.4h, #16
+	FMOVD 16(R19), F14
+	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
+	FMOVD 24(R19), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	FMOVS 0(R15), F16
+	WORD $0x4f901180 // fmla v0.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a1 // fmla v1.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c2 // fmla v2.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e3 // fmla v3.4s, v15.4s, v16.s[0]
+	FMOVS 0(R16), F16
+	WORD $0x4f901184 // fmla v4.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a5 // fmla v5.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011c6 // fmla v6.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011e7 // fmla v7.4s, v15.4s, v16.s[0]
+	FMOVS 0(R17), F16
+	WORD $0x4f901188 // fmla v8.4s, v12.4s, v16.s[0]
+	WORD $0x4f9011a9 // fmla v9.4s, v13.4s, v16.s[0]
+	WORD $0x4f9011ca // fmla v10.4s, v14.4s, v16.s[0]
+	WORD $0x4f9011eb // fmla v11.4s, v15.4s, v16.s[0]
+	ADD R7<<1, R19, R19
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1301
+l1302:
+	MOVD R4, R20
+	FMOVQ F0, 0(R20)
+	FMOVQ F1, 16(R20)
+	FMOVQ F2, 32(R20)
+	FMOVQ F3, 48(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F4, 0(R20)
+	FMOVQ F5, 16(R20)
+	FMOVQ F6, 32(R20)
+	FMOVQ F7, 48(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F8, 0(R20)
+	FMOVQ F9, 16(R20)
+	FMOVQ F10, 32(R20)
+	FMOVQ F11, 48(R20)
+	ADD R8<<2, R20, R20
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1297
+l1298:
+	RET
+
+TEXT ·neonFloat32Extend4BFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1304
+l1303:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F12
+	FMOVQ 16(R11), F13
+	FMOVQ 32(R11), F14
+	FMOVQ 48(R11), F15
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	MOVD R3, R20
+	ADD $32, R3
+	CMP $4, R12
+	BLT l1306
+l1305:
+	FMOVD 0(R20), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	FMOVD 8(R20), F17
+	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
+	FMOVD 16(R20), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	FMOVD 24(R20), F19
+	WORD $0x2e613a73 // shll v19.4s, v19.4h, #16
+	FMOVS 0(R15), F20
+	WORD $0x4f941200 // fmla v0.4s, v16.4s, v20.s[0]
+	WORD $0x4f941221 // fmla v1.4s, v17.4s, v20.s[0]
+	WORD $0x4f941242 // fmla v2.4s, v18.4s, v20.s[0]
+	WORD $0x4f941263 // fmla v3.4s, v19.4s, v20.s[0]
+	FMOVS 0(R16), F20
+	WORD $0x4f941204 // fmla v4.4s, v16.4s, v20.s[0]
+	WORD $0x4f941225 // fmla v5.4s, v17.4s, v20.s[0]
+	WORD $0x4f941246 // fmla v6.4s, v18.4s, v20.s[0]
+	WORD $0x4f941267 // fmla v7.4s, v19.4s, v20.s[0]
+	FMOVS 0(R17), F20
+	WORD $0x4f941208 // fmla v8.4s, v16.4s, v20.s[0]
+	WORD $0x4f941229 // fmla v9.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124a // fmla v10.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126b // fmla v11.4s, v19.4s, v20.s[0]
+	FMOVS 0(R19), F20
+	WORD $0x4f94120c // fmla v12.4s, v16.4s, v20.s[0]
+	WORD $0x4f94122d // fmla v13.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124e // fmla v14.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126f // fmla v15.4s, v19.4s, v20.s[0]
+	ADD R7<<1, R20, R20
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	FMOVD 0(R20), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	FMOVD 8(R20), F17
+	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
+	FMOVD 16(R20), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	FMOVD 24(R20), F19
+	WORD $0x2e613a73 // shll v19.4s, v19.4h, #16
+	FMOVS 0(R15), F20
+	WORD $0x4f941200 // fmla v0.4s, v16.4s, v20.s[0]
+	WORD $0x4f941221 // fmla v1.4s, v17.4s, v20.s[0]
+	WORD $0x4f941242 // fmla v2.4s, v18.4s, v20.s[0]
+	WORD $0x4f941263 // fmla v3.4s, v19.4s, v20.s[0]
+	FMOVS 0(R16), F20
+	WORD $0x4f941204 // fmla v4.4s, v16.4s, v20.s[0]
+	WORD $0x4f941225 // fmla v5.4s, v17.4s, v20.s[0]
+	WORD $0x4f941246 // fmla v6.4s, v18.4s, v20.s[0]
+	WORD $0x4f941267 // fmla v7.4s, v19.4s, v20.s[0]
+	FMOVS 0(R17), F20
+	WORD $0x4f941208 // fmla v8.4s, v16.4s, v20.s[0]
+	WORD $0x4f941229 // fmla v9.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124a // fmla v10.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126b // fmla v11.4s, v19.4s, v20.s[0]
+	FMOVS 0(R19), F20
+	WORD $0x4f94120c // fmla v12.4s, v16.4s, v20.s[0]
+	WORD $0x4f94122d // fmla v13.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124e // fmla v14.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126f // fmla v15.4s, v19.4s, v20.s[0]
+	ADD R7<<1, R20, R20
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	FMOVD 0(R20), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	FMOVD 8(R20), F17
+	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
+	FMOVD 16(R20), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	FMOVD 24(R20), F19
+	WORD $0x2e613a73 // shll v19.4s, v19.4h, #16
+	FMOVS 0(R15), F20
+	WORD $0x4f941200 // fmla v0.4s, v16.4s, v20.s[0]
+	WORD $0x4f941221 // fmla v1.4s, v17.4s, v20.s[0]
+	WORD $0x4f941242 // fmla v2.4s, v18.4s, v20.s[0]
+	WORD $0x4f941263 // fmla v3.4s, v19.4s, v20.s[0]
+	FMOVS 0(R16), F20
+	WORD $0x4f941204 // fmla v4.4s, v16.4s, v20.s[0]
+	WORD $0x4f941225 // fmla v5.4s, v17.4s, v20.s[0]
+	WORD $0x4f941246 // fmla v6.4s, v18.4s, v20.s[0]
+	WORD $0x4f941267 // fmla v7.4s, v19.4s, v20.s[0]
+	FMOVS 0(R17), F20
+	WORD $0x4f941208 // fmla v8.4s, v16.4s, v20.s[0]
+	WORD $0x4f941229 // fmla v9.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124a // fmla v10.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126b // fmla v11.4s, v19.4s, v20.s[0]
+	FMOVS 0(R19), F20
+	WORD $0x4f94120c // fmla v12.4s, v16.4s, v20.s[0]
+	WORD $0x4f94122d // fmla v13.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124e // fmla v14.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126f // fmla v15.4s, v19.4s, v20.s[0]
+	ADD R7<<1, R20, R20
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	FMOVD 0(R20), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	FMOVD 8(R20), F17
+	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
+	FMOVD 16(R20), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	FMOVD 24(R20), F19
+	WORD $0x2e613a73 // shll v19.4s, v19.4h, #16
+	FMOVS 0(R15), F20
+	WORD $0x4f941200 // fmla v0.4s, v16.4s, v20.s[0]
+	WORD $0x4f941221 // fmla v1.4s, v17.4s, v20.s[0]
+	WORD $0x4f941242 // fmla v2.4s, v18.4s, v20.s[0]
+	WORD $0x4f941263 // fmla v3.4s, v19.4s, v20.s[0]
+	FMOVS 0(R16), F20
+	WORD $0x4f941204 // fmla v4.4s, v16.4s, v20.s[0]
+	WORD $0x4f941225 // fmla v5.4s, v17.4s, v20.s[0]
+	WORD $0x4f941246 // fmla v6.4s, v18.4s, v20.s[0]
+	WORD $0x4f941267 // fmla v7.4s, v19.4s, v20.s[0]
+	FMOVS 0(R17), F20
+	WORD $0x4f941208 // fmla v8.4s, v16.4s, v20.s[0]
+	WORD $0x4f941229 // fmla v9.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124a // fmla v10.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126b // fmla v11.4s, v19.4s, v20.s[0]
+	FMOVS 0(R19), F20
+	WORD $0x4f94120c // fmla v12.4s, v16.4s, v20.s[0]
+	WORD $0x4f94122d // fmla v13.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124e // fmla v14.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126f // fmla v15.4s, v19.4s, v20.s[0]
+	ADD R7<<1, R20, R20
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1305
+l1306:
+	CMP $1, R12
+	BLT l1308
+l1307:
+	FMOVD 0(R20), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	FMOVD 8(R20), F17
+	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
+	FMOVD 16(R20), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	FMOVD 24(R20), F19
+	WORD $0x2e613a73 // shll v19.4s, v19.4h, #16
+	FMOVS 0(R15), F20
+	WORD $0x4f941200 // fmla v0.4s, v16.4s, v20.s[0]
+	WORD $0x4f941221 // fmla v1.4s, v17.4s, v20.s[0]
+	WORD $0x4f941242 // fmla v2.4s, v18.4s, v20.s[0]
+	WORD $0x4f941263 // fmla v3.4s, v19.4s, v20.s[0]
+	FMOVS 0(R16), F20
+	WORD $0x4f941204 // fmla v4.4s, v16.4s, v20.s[0]
+	WORD $0x4f941225 // fmla v5.4s, v17.4s, v20.s[0]
+	WORD $0x4f941246 // fmla v6.4s, v18.4s, v20.s[0]
+	WORD $0x4f941267 // fmla v7.4s, v19.4s, v20.s[0]
+	FMOVS 0(R17), F20
+	WORD $0x4f941208 // fmla v8.4s, v16.4s, v20.s[0]
+	WORD $0x4f941229 // fmla v9.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124a // fmla v10.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126b // fmla v11.4s, v19.4s, v20.s[0]
+	FMOVS 0(R19), F20
+	WORD $0x4f94120c // fmla v12.4s, v16.4s, v20.s[0]
+	WORD $0x4f94122d // fmla v13.4s, v17.4s, v20.s[0]
+	WORD $0x4f94124e // fmla v14.4s, v18.4s, v20.s[0]
+	WORD $0x4f94126f // fmla v15.4s, v19.4s, v20.s[0]
+	ADD R7<<1, R20, R20
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1307
+l1308:
+	MOVD R4, R21
+	FMOVQ F0, 0(R21)
+	FMOVQ F1, 16(R21)
+	FMOVQ F2, 32(R21)
+	FMOVQ F3, 48(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F4, 0(R21)
+	FMOVQ F5, 16(R21)
+	FMOVQ F6, 32(R21)
+	FMOVQ F7, 48(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F8, 0(R21)
+	FMOVQ F9, 16(R21)
+	FMOVQ F10, 32(R21)
+	FMOVQ F11, 48(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F12, 0(R21)
+	FMOVQ F13, 16(R21)
+	FMOVQ F14, 32(R21)
+	FMOVQ F15, 48(R21)
+	ADD R8<<2, R21, R21
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1303
+l1304:
+	RET
+
+TEXT ·neonFloat32Extend5BFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1310
+l1309:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F12
+	FMOVQ 16(R11), F13
+	FMOVQ 32(R11), F14
+	FMOVQ 48(R11), F15
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F16
+	FMOVQ 16(R11), F17
+	FMOVQ 32(R11), F18
+	FMOVQ 48(R11), F19
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	ADD R6<<2, R19, R20
+	MOVD R3, R21
+	ADD $32, R3
+	CMP $4, R12
+	BLT l1312
+l1311:
+	FMOVD 0(R21), F20
+	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
+	FMOVD 8(R21), F21
+	WORD $0x2e613ab5 // shll v21.4s, v21.4h, #16
+	FMOVD 16(R21), F22
+	WORD $0x2e613ad6 // shll v22.4s, v22.4h, #16
+	FMOVD 24(R21), F23
+	WORD $0x2e613af7 // shll v23.4s, v23.4h, #16
+	FMOVS 0(R15), F24
+	WORD $0x4f981280 // fmla v0.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a1 // fmla v1.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c2 // fmla v2.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e3 // fmla v3.4s, v23.4s, v24.s[0]
+	FMOVS 0(R16), F24
+	WORD $0x4f981284 // fmla v4.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a5 // fmla v5.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c6 // fmla v6.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e7 // fmla v7.4s, v23.4s, v24.s[0]
+	FMOVS 0(R17), F24
+	WORD $0x4f981288 // fmla v8.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a9 // fmla v9.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ca // fmla v10.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812eb // fmla v11.4s, v23.4s, v24.s[0]
+	FMOVS 0(R19), F24
+	WORD $0x4f98128c // fmla v12.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812ad // fmla v13.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ce // fmla v14.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812ef // fmla v15.4s, v23.4s, v24.s[0]
+	FMOVS 0(R20), F24
+	WORD $0x4f981290 // fmla v16.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812b1 // fmla v17.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812d2 // fmla v18.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812f3 // fmla v19.4s, v23.4s, v24.s[0]
+	ADD R7<<1, R21, R21
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	FMOVD 0(R21), F20
+	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
+	FMOVD 8(R21), F21
+	WORD $0x2e613ab5 // shll v21.4s, v21.4h, #16
+	FMOVD 16(R21), F22
+	WORD $0x2e613ad6 // shll v22.4s, v22.4h, #16
+	FMOVD 24(R21), F23
+	WORD $0x2e613af7 // shll v23.4s, v23.4h, #16
+	FMOVS 0(R15), F24
+	WORD $0x4f981280 // fmla v0.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a1 // fmla v1.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c2 // fmla v2.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e3 // fmla v3.4s, v23.4s, v24.s[0]
+	FMOVS 0(R16), F24
+	WORD $0x4f981284 // fmla v4.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a5 // fmla v5.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c6 // fmla v6.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e7 // fmla v7.4s, v23.4s, v24.s[0]
+	FMOVS 0(R17), F24
+	WORD $0x4f981288 // fmla v8.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a9 // fmla v9.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ca // fmla v10.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812eb // fmla v11.4s, v23.4s, v24.s[0]
+	FMOVS 0(R19), F24
+	WORD $0x4f98128c // fmla v12.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812ad // fmla v13.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ce // fmla v14.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812ef // fmla v15.4s, v23.4s, v24.s[0]
+	FMOVS 0(R20), F24
+	WORD $0x4f981290 // fmla v16.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812b1 // fmla v17.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812d2 // fmla v18.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812f3 // fmla v19.4s, v23.4s, v24.s[0]
+	ADD R7<<1, R21, R21
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	FMOVD 0(R21), F20
+	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
+	FMOVD 8(R21), F21
+	WORD $0x2e613ab5 // shll v21.4s, v21.4h, #16
+	FMOVD 16(R21), F22
+	WORD $0x2e613ad6 // shll v22.4s, v22.4h, #16
+	FMOVD 24(R21), F23
+	WORD $0x2e613af7 // shll v23.4s, v23.4h, #16
+	FMOVS 0(R15), F24
+	WORD $0x4f981280 // fmla v0.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a1 // fmla v1.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c2 // fmla v2.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e3 // fmla v3.4s, v23.4s, v24.s[0]
+	FMOVS 0(R16), F24
+	WORD $0x4f981284 // fmla v4.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a5 // fmla v5.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c6 // fmla v6.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e7 // fmla v7.4s, v23.4s, v24.s[0]
+	FMOVS 0(R17), F24
+	WORD $0x4f981288 // fmla v8.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a9 // fmla v9.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ca // fmla v10.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812eb // fmla v11.4s, v23.4s, v24.s[0]
+	FMOVS 0(R19), F24
+	WORD $0x4f98128c // fmla v12.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812ad // fmla v13.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ce // fmla v14.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812ef // fmla v15.4s, v23.4s, v24.s[0]
+	FMOVS 0(R20), F24
+	WORD $0x4f981290 // fmla v16.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812b1 // fmla v17.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812d2 // fmla v18.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812f3 // fmla v19.4s, v23.4s, v24.s[0]
+	ADD R7<<1, R21, R21
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	FMOVD 0(R21), F20
+	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
+	FMOVD 8(R21), F21
+	WORD $0x2e613ab5 // shll v21.4s, v21.4h, #16
+	FMOVD 16(R21), F22
+	WORD $0x2e613ad6 // shll v22.4s, v22.4h, #16
+	FMOVD 24(R21), F23
+	WORD $0x2e613af7 // shll v23.4s, v23.4h, #16
+	FMOVS 0(R15), F24
+	WORD $0x4f981280 // fmla v0.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a1 // fmla v1.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c2 // fmla v2.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e3 // fmla v3.4s, v23.4s, v24.s[0]
+	FMOVS 0(R16), F24
+	WORD $0x4f981284 // fmla v4.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a5 // fmla v5.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c6 // fmla v6.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e7 // fmla v7.4s, v23.4s, v24.s[0]
+	FMOVS 0(R17), F24
+	WORD $0x4f981288 // fmla v8.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a9 // fmla v9.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ca // fmla v10.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812eb // fmla v11.4s, v23.4s, v24.s[0]
+	FMOVS 0(R19), F24
+	WORD $0x4f98128c // fmla v12.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812ad // fmla v13.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ce // fmla v14.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812ef // fmla v15.4s, v23.4s, v24.s[0]
+	FMOVS 0(R20), F24
+	WORD $0x4f981290 // fmla v16.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812b1 // fmla v17.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812d2 // fmla v18.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812f3 // fmla v19.4s, v23.4s, v24.s[0]
+	ADD R7<<1, R21, R21
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1311
+l1312:
+	CMP $1, R12
+	BLT l1314
+l1313:
+	FMOVD 0(R21), F20
+	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
+	FMOVD 8(R21), F21
+	WORD $0x2e613ab5 // shll v21.4s, v21.4h, #16
+	FMOVD 16(R21), F22
+	WORD $0x2e613ad6 // shll v22.4s, v22.4h, #16
+	FMOVD 24(R21), F23
+	WORD $0x2e613af7 // shll v23.4s, v23.4h, #16
+	FMOVS 0(R15), F24
+	WORD $0x4f981280 // fmla v0.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a1 // fmla v1.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c2 // fmla v2.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e3 // fmla v3.4s, v23.4s, v24.s[0]
+	FMOVS 0(R16), F24
+	WORD $0x4f981284 // fmla v4.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a5 // fmla v5.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812c6 // fmla v6.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812e7 // fmla v7.4s, v23.4s, v24.s[0]
+	FMOVS 0(R17), F24
+	WORD $0x4f981288 // fmla v8.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812a9 // fmla v9.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ca // fmla v10.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812eb // fmla v11.4s, v23.4s, v24.s[0]
+	FMOVS 0(R19), F24
+	WORD $0x4f98128c // fmla v12.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812ad // fmla v13.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812ce // fmla v14.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812ef // fmla v15.4s, v23.4s, v24.s[0]
+	FMOVS 0(R20), F24
+	WORD $0x4f981290 // fmla v16.4s, v20.4s, v24.s[0]
+	WORD $0x4f9812b1 // fmla v17.4s, v21.4s, v24.s[0]
+	WORD $0x4f9812d2 // fmla v18.4s, v22.4s, v24.s[0]
+	WORD $0x4f9812f3 // fmla v19.4s, v23.4s, v24.s[0]
+	ADD R7<<1, R21, R21
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1313
+l1314:
+	MOVD R4, R22
+	FMOVQ F0, 0(R22)
+	FMOVQ F1, 16(R22)
+	FMOVQ F2, 32(R22)
+	FMOVQ F3, 48(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F4, 0(R22)
+	FMOVQ F5, 16(R22)
+	FMOVQ F6, 32(R22)
+	FMOVQ F7, 48(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F8, 0(R22)
+	FMOVQ F9, 16(R22)
+	FMOVQ F10, 32(R22)
+	FMOVQ F11, 48(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F12, 0(R22)
+	FMOVQ F13, 16(R22)
+	FMOVQ F14, 32(R22)
+	FMOVQ F15, 48(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F16, 0(R22)
+	FMOVQ F17, 16(R22)
+	FMOVQ F18, 32(R22)
+	FMOVQ F19, 48(R22)
+	ADD R8<<2, R22, R22
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1309
+l1310:
+	RET
+
+TEXT ·neonFloat32Extend6BFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1316
+l1315:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F12
+	FMOVQ 16(R11), F13
+	FMOVQ 32(R11), F14
+	FMOVQ 48(R11), F15
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F16
+	FMOVQ 16(R11), F17
+	FMOVQ 32(R11), F18
+	FMOVQ 48(R11), F19
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F20
+	FMOVQ 16(R11), F21
+	FMOVQ 32(R11), F22
+	FMOVQ 48(R11), F23
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	ADD R6<<2, R19, R20
+	ADD R6<<2, R20, R21
+	MOVD R3, R22
+	ADD $32, R3
+	CMP $4, R12
+	BLT l1318
+l1317:
+	FMOVD 0(R22), F24
+	WORD $0x2e613b18 // shll v24.4s, v24.4h, #16
+	FMOVD 8(R22), F25
+	WORD $0x2e613b39 // shll v25.4s, v25.4h, #16
+	FMOVD 16(R22), F26
+	WORD $0x2e613b5a // shll v26.4s, v26.4h, #16
+	FMOVD 24(R22), F27
+	WORD $0x2e613b7b // shll v27.4s, v27.4h, #16
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<1, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	FMOVD 0(R22), F24
+	WORD $0x2e613b18 // shll v24.4s, v24.4h, #16
+	FMOVD 8(R22), F25
+	WORD $0x2e613b39 // shll v25.4s, v25.4h, #16
+	FMOVD 16(R22), F26
+	WORD $0x2e613b5a // shll v26.4s, v26.4h, #16
+	FMOVD 24(R22), F27
+	WORD $0x2e613b7b // shll v27.4s, v27.4h, #16
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<1, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	FMOVD 0(R22), F24
+	WORD $0x2e613b18 // shll v24.4s, v24.4h, #16
+	FMOVD 8(R22), F25
+	WORD $0x2e613b39 // shll v25.4s, v25.4h, #16
+	FMOVD 16(R22), F26
+	WORD $0x2e613b5a // shll v26.4s, v26.4h, #16
+	FMOVD 24(R22), F27
+	WORD $0x2e613b7b // shll v27.4s, v27.4h, #16
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<1, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	FMOVD 0(R22), F24
+	WORD $0x2e613b18 // shll v24.4s, v24.4h, #16
+	FMOVD 8(R22), F25
+	WORD $0x2e613b39 // shll v25.4s, v25.4h, #16
+	FMOVD 16(R22), F26
+	WORD $0x2e613b5a // shll v26.4s, v26.4h, #16
+	FMOVD 24(R22), F27
+	WORD $0x2e613b7b // shll v27.4s, v27.4h, #16
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<1, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1317
+l1318:
+	CMP $1, R12
+	BLT l1320
+l1319:
+	FMOVD 0(R22), F24
+	WORD $0x2e613b18 // shll v24.4s, v24.4h, #16
+	FMOVD 8(R22), F25
+	WORD $0x2e613b39 // shll v25.4s, v25.4h, #16
+	FMOVD 16(R22), F26
+	WORD $0x2e613b5a // shll v26.4s, v26.4h, #16
+	FMOVD 24(R22), F27
+	WORD $0x2e613b7b // shll v27.4s, v27.4h, #16
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<1, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1319
+l1320:
+	MOVD R4, R23
+	FMOVQ F0, 0(R23)
+	FMOVQ F1, 16(R23)
+	FMOVQ F2, 32(R23)
+	FMOVQ F3, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F4, 0(R23)
+	FMOVQ F5, 16(R23)
+	FMOVQ F6, 32(R23)
+	FMOVQ F7, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F8, 0(R23)
+	FMOVQ F9, 16(R23)
+	FMOVQ F10, 32(R23)
+	FMOVQ F11, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F12, 0(R23)
+	FMOVQ F13, 16(R23)
+	FMOVQ F14, 32(R23)
+	FMOVQ F15, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F16, 0(R23)
+	FMOVQ F17, 16(R23)
+	FMOVQ F18, 32(R23)
+	FMOVQ F19, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F20, 0(R23)
+	FMOVQ F21, 16(R23)
+	FMOVQ F22, 32(R23)
+	FMOVQ F23, 48(R23)
+	ADD R8<<2, R23, R23
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1315
+l1316:
 	RET
 
 TEXT ·neonFloat32FromFloat16(SB), NOSPLIT, $0-8
@@ -23688,14 +33017,14 @@ TEXT ·neonFloat32FromFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1068
-l1067:
+	BLT l1322
+l1321:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1070
-l1069:
+	BLT l1324
+l1323:
 	FMOVD 0(R9), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R8)
@@ -23712,11 +33041,11 @@ l1069:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1069
-l1070:
+	BGE l1323
+l1324:
 	CMP $4, R10
-	BLT l1072
-l1071:
+	BLT l1326
+l1325:
 	FMOVD 0(R9), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R8)
@@ -23724,9 +33053,9 @@ l1071:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1071
-l1072:
-	CBZ R10, l1073
+	BGE l1325
+l1326:
+	CBZ R10, l1327
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -23735,13 +33064,13 @@ l1072:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $8, R9
-l1073:
+l1327:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1067
-l1068:
+	BGE l1321
+l1322:
 	RET
 
 TEXT ·neonFloat32ToFloat16(SB), NOSPLIT, $0-8
@@ -23753,14 +33082,14 @@ TEXT ·neonFloat32ToFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1075
-l1074:
+	BLT l1329
+l1328:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1077
-l1076:
+	BLT l1331
+l1330:
 	FMOVQ 0(R8), F0
 	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
 	FMOVD F0, 0(R9)
@@ -23777,11 +33106,11 @@ l1076:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1076
-l1077:
+	BGE l1330
+l1331:
 	CMP $4, R10
-	BLT l1079
-l1078:
+	BLT l1333
+l1332:
 	FMOVQ 0(R8), F0
 	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
 	FMOVD F0, 0(R9)
@@ -23789,9 +33118,9 @@ l1078:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1078
-l1079:
-	CBZ R10, l1080
+	BGE l1332
+l1333:
+	CBZ R10, l1334
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -23800,13 +33129,13 @@ l1079:
 	FMOVD F0, 0(R9)
 	ADD $16, R8
 	ADD $8, R9
-l1080:
+l1334:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1074
-l1075:
+	BGE l1328
+l1329:
 	RET
 
 TEXT ·neonFloat32FromBFloat16(SB), NOSPLIT, $0-8
@@ -23818,14 +33147,14 @@ TEXT ·neonFloat32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1082
-l1081:
+	BLT l1336
+l1335:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1084
-l1083:
+	BLT l1338
+l1337:
 	FMOVD 0(R9), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R8)
@@ -23842,11 +33171,11 @@ l1083:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1083
-l1084:
+	BGE l1337
+l1338:
 	CMP $4, R10
-	BLT l1086
-l1085:
+	BLT l1340
+l1339:
 	FMOVD 0(R9), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R8)
@@ -23854,9 +33183,9 @@ l1085:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1085
-l1086:
-	CBZ R10, l1087
+	BGE l1339
+l1340:
+	CBZ R10, l1341
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -23865,13 +33194,13 @@ l1086:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $8, R9
-l1087:
+l1341:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1081
-l1082:
+	BGE l1335
+l1336:
 	RET
 
 TEXT ·neonFloat32ToBFloat16(SB), NOSPLIT, $0-8
@@ -23883,14 +33212,14 @@ TEXT ·neonFloat32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1089
-l1088:
+	BLT l1343
+l1342:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1091
-l1090:
+	BLT l1345
+l1344:
 	FMOVQ 0(R8), F0
 	WORD $0x6f300401 // ushr v1.4s, v0.4s, #16
 	FMOVQ 160(R2), F2
@@ -23947,11 +33276,11 @@ l1090:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1090
-l1091:
+	BGE l1344
+l1345:
 	CMP $4, R10
-	BLT l1093
-l1092:
+	BLT l1347
+l1346:
 	FMOVQ 0(R8), F0
 	WORD $0x6f300401 // ushr v1.4s, v0.4s, #16
 	FMOVQ 160(R2), F2
@@ -23969,9 +33298,9 @@ l1092:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1092
-l1093:
-	CBZ R10, l1094
+	BGE l1346
+l1347:
+	CBZ R10, l1348
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -23990,13 +33319,13 @@ l1093:
 	FMOVD F0, 0(R9)
 	ADD $16, R8
 	ADD $8, R9
-l1094:
+l1348:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1088
-l1089:
+	BGE l1342
+l1343:
 	RET
 
 TEXT ·neonFloat32FromFloat32(SB), NOSPLIT, $0-8
@@ -24008,14 +33337,14 @@ TEXT ·neonFloat32FromFloat32(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1096
-l1095:
+	BLT l1350
+l1349:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1098
-l1097:
+	BLT l1352
+l1351:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R8)
 	FMOVQ 16(R9), F0
@@ -24028,20 +33357,20 @@ l1097:
 	ADD $64, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1097
-l1098:
+	BGE l1351
+l1352:
 	CMP $4, R10
-	BLT l1100
-l1099:
+	BLT l1354
+l1353:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $16, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1099
-l1100:
-	CBZ R10, l1101
+	BGE l1353
+l1354:
+	CBZ R10, l1355
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<2, R9, R9
@@ -24049,13 +33378,13 @@ l1100:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $16, R9
-l1101:
+l1355:
 	ADD R5<<2, R3, R3
 	ADD R6<<2, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1095
-l1096:
+	BGE l1349
+l1350:
 	RET
 
 TEXT ·neonFloat32ToFloat32(SB), NOSPLIT, $0-8
@@ -24067,14 +33396,14 @@ TEXT ·neonFloat32ToFloat32(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1103
-l1102:
+	BLT l1357
+l1356:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1105
-l1104:
+	BLT l1359
+l1358:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -24087,20 +33416,20 @@ l1104:
 	ADD $64, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1104
-l1105:
+	BGE l1358
+l1359:
 	CMP $4, R10
-	BLT l1107
-l1106:
+	BLT l1361
+l1360:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $16, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1106
-l1107:
-	CBZ R10, l1108
+	BGE l1360
+l1361:
+	CBZ R10, l1362
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<2, R9, R9
@@ -24108,13 +33437,13 @@ l1107:
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $16, R9
-l1108:
+l1362:
 	ADD R5<<2, R3, R3
 	ADD R6<<2, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1102
-l1103:
+	BGE l1356
+l1357:
 	RET
 
 TEXT ·neonFloat32FromFloat64(SB), NOSPLIT, $0-8
@@ -24126,14 +33455,14 @@ TEXT ·neonFloat32FromFloat64(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1110
-l1109:
+	BLT l1364
+l1363:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1112
-l1111:
+	BLT l1366
+l1365:
 	FMOVQ 0(R9), F0
 	WORD $0x0e616800 // fcvtn v0.2s, v0.2d
 	FMOVQ 16(R9), F1
@@ -24158,11 +33487,11 @@ l1111:
 	ADD $128, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1111
-l1112:
+	BGE l1365
+l1366:
 	CMP $4, R10
-	BLT l1114
-l1113:
+	BLT l1368
+l1367:
 	FMOVQ 0(R9), F0
 	WORD $0x0e616800 // fcvtn v0.2s, v0.2d
 	FMOVQ 16(R9), F1
@@ -24172,9 +33501,9 @@ l1113:
 	ADD $32, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1113
-l1114:
-	CBZ R10, l1115
+	BGE l1367
+l1368:
+	CBZ R10, l1369
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<3, R9, R9
@@ -24185,13 +33514,13 @@ l1114:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $32, R9
-l1115:
+l1369:
 	ADD R5<<2, R3, R3
 	ADD R6<<3, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1109
-l1110:
+	BGE l1363
+l1364:
 	RET
 
 TEXT ·neonFloat32ToFloat64(SB), NOSPLIT, $0-8
@@ -24203,14 +33532,14 @@ TEXT ·neonFloat32ToFloat64(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1117
-l1116:
+	BLT l1371
+l1370:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1119
-l1118:
+	BLT l1373
+l1372:
 	FMOVQ 0(R8), F0
 	WORD $0x4e617801 // fcvtl2 v1.2d, v0.4s
 	FMOVQ F1, 16(R9)
@@ -24235,11 +33564,11 @@ l1118:
 	ADD $128, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1118
-l1119:
+	BGE l1372
+l1373:
 	CMP $4, R10
-	BLT l1121
-l1120:
+	BLT l1375
+l1374:
 	FMOVQ 0(R8), F0
 	WORD $0x4e617801 // fcvtl2 v1.2d, v0.4s
 	FMOVQ F1, 16(R9)
@@ -24249,9 +33578,9 @@ l1120:
 	ADD $32, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1120
-l1121:
-	CBZ R10, l1122
+	BGE l1374
+l1375:
+	CBZ R10, l1376
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<3, R9, R9
@@ -24262,13 +33591,13 @@ l1121:
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $32, R9
-l1122:
+l1376:
 	ADD R5<<2, R3, R3
 	ADD R6<<3, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1116
-l1117:
+	BGE l1370
+l1371:
 	RET
 
 TEXT ·neonFloat32FromUint8(SB), NOSPLIT, $0-8
@@ -24280,14 +33609,14 @@ TEXT ·neonFloat32FromUint8(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1124
-l1123:
+	BLT l1378
+l1377:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1126
-l1125:
+	BLT l1380
+l1379:
 	FMOVS 0(R9), F0
 	WORD $0x2f08a400 // uxtl v0.8h, v0.8b
 	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
@@ -24312,11 +33641,11 @@ l1125:
 	ADD $16, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1125
-l1126:
+	BGE l1379
+l1380:
 	CMP $4, R10
-	BLT l1128
-l1127:
+	BLT l1382
+l1381:
 	FMOVS 0(R9), F0
 	WORD $0x2f08a400 // uxtl v0.8h, v0.8b
 	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
@@ -24326,9 +33655,9 @@ l1127:
 	ADD $4, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1127
-l1128:
-	CBZ R10, l1129
+	BGE l1381
+l1382:
+	CBZ R10, l1383
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<0, R9, R9
@@ -24339,11 +33668,11 @@ l1128:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $4, R9
-l1129:
+l1383:
 	ADD R5<<2, R3, R3
 	ADD R6<<0, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1123
-l1124:
+	BGE l1377
+l1378:
 	RET

@@ -18333,7 +18333,217 @@ l801:
 l802:
 	RET
 
-TEXT ·neonFloat64Multiply1(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64PackRowsPlain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R3
+	MOVD 24(R0), R4
+	MOVD 64(R0), R5
+	MOVD 48(R0), R6
+	MOVD $64, R1
+	MUL R1, R6
+	MOVD 48(R0), R7
+	CMP $1, R7
+	BLT l804
+l803:
+	MOVD R4, R8
+	MOVD R3, R9
+	MOVD 56(R0), R10
+	CMP $1, R10
+	BLT l806
+l805:
+	FMOVQ 0(R8), F0
+	FMOVQ F0, 0(R9)
+	FMOVQ 16(R8), F0
+	FMOVQ F0, 16(R9)
+	FMOVQ 32(R8), F0
+	FMOVQ F0, 32(R9)
+	FMOVQ 48(R8), F0
+	FMOVQ F0, 48(R9)
+	ADD $64, R8
+	ADD R6<<0, R9, R9
+	SUB $1, R10
+	CMP $1, R10
+	BGE l805
+l806:
+	ADD R5<<3, R4, R4
+	ADD $64, R3
+	SUB $1, R7
+	CMP $1, R7
+	BGE l803
+l804:
+	RET
+
+TEXT ·neonFloat64PackStripPlain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R3
+	MOVD 24(R0), R4
+	MOVD 64(R0), R5
+	MOVD 72(R0), R6
+	MOVD 48(R0), R8
+	CMP $2, R8
+	BLT l808
+l807:
+	MOVD R4, R9
+	MOVD R3, R7
+	FMOVQ 0(R9), F0
+	ADD R5<<3, R9, R9
+	FMOVQ 0(R9), F1
+	ADD R5<<3, R9, R9
+	WORD $0x4ec12802 // trn1 v2.2d, v0.2d, v1.2d
+	WORD $0x4ec16800 // trn2 v0.2d, v0.2d, v1.2d
+	FMOVQ F2, 0(R7)
+	ADD R6<<3, R7, R7
+	FMOVQ F0, 0(R7)
+	ADD R6<<3, R7, R7
+	MOVD R3, R7
+	FMOVQ 0(R9), F0
+	ADD R5<<3, R9, R9
+	FMOVQ 0(R9), F1
+	ADD R5<<3, R9, R9
+	WORD $0x4ec12802 // trn1 v2.2d, v0.2d, v1.2d
+	WORD $0x4ec16800 // trn2 v0.2d, v0.2d, v1.2d
+	FMOVQ F2, 16(R7)
+	ADD R6<<3, R7, R7
+	FMOVQ F0, 16(R7)
+	ADD R6<<3, R7, R7
+	MOVD R3, R7
+	FMOVQ 0(R9), F0
+	ADD R5<<3, R9, R9
+	FMOVQ 0(R9), F1
+	ADD R5<<3, R9, R9
+	WORD $0x4ec12802 // trn1 v2.2d, v0.2d, v1.2d
+	WORD $0x4ec16800 // trn2 v0.2d, v0.2d, v1.2d
+	FMOVQ F2, 32(R7)
+	ADD R6<<3, R7, R7
+	FMOVQ F0, 32(R7)
+	ADD R6<<3, R7, R7
+	MOVD R3, R7
+	FMOVQ 0(R9), F0
+	ADD R5<<3, R9, R9
+	FMOVQ 0(R9), F1
+	ADD R5<<3, R9, R9
+	WORD $0x4ec12802 // trn1 v2.2d, v0.2d, v1.2d
+	WORD $0x4ec16800 // trn2 v0.2d, v0.2d, v1.2d
+	FMOVQ F2, 48(R7)
+	ADD R6<<3, R7, R7
+	FMOVQ F0, 48(R7)
+	ADD R6<<3, R7, R7
+	ADD $16, R4
+	MOVD R7, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l807
+l808:
+	RET
+
+TEXT ·neonFloat64PackA(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R3
+	MOVD 24(R0), R4
+	MOVD 64(R0), R5
+	MOVD 48(R0), R6
+	MOVD $48, R1
+	MUL R1, R6
+	MOVD 72(R0), R7
+	MOVD 48(R0), R8
+	CMP $1, R8
+	BLT l810
+l809:
+	MOVD R4, R9
+	MOVD R3, R10
+	MOVD 56(R0), R11
+	CMP $1, R11
+	BLT l812
+l811:
+	FMOVQ 0(R9), F0
+	FMOVQ F0, 0(R10)
+	FMOVQ 16(R9), F0
+	FMOVQ F0, 16(R10)
+	FMOVQ 32(R9), F0
+	FMOVQ F0, 32(R10)
+	ADD $48, R9
+	ADD R7<<3, R10, R10
+	SUB $1, R11
+	CMP $1, R11
+	BGE l811
+l812:
+	ADD R5<<3, R4, R4
+	ADD $48, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l809
+l810:
+	RET
+
+TEXT ·neonFloat64PackBT(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R3
+	MOVD 24(R0), R4
+	MOVD 64(R0), R5
+	MOVD 48(R0), R6
+	MOVD $64, R1
+	MUL R1, R6
+	MOVD 56(R0), R8
+	CMP $1, R8
+	BLT l814
+l813:
+	MOVD $4, R7
+	CMP $1, R7
+	BLT l816
+l815:
+	MOVD R4, R9
+	ADD R5<<3, R9, R10
+	MOVD R3, R11
+	MOVD 48(R0), R12
+	CMP $2, R12
+	BLT l818
+l817:
+	FMOVQ 0(R9), F0
+	ADD $16, R9
+	FMOVQ 0(R10), F1
+	ADD $16, R10
+	WORD $0x4ec12802 // trn1 v2.2d, v0.2d, v1.2d
+	WORD $0x4ec16800 // trn2 v0.2d, v0.2d, v1.2d
+	FMOVQ F2, 0(R11)
+	FMOVQ F0, 64(R11)
+	ADD $128, R11
+	SUB $2, R12
+	CMP $2, R12
+	BGE l817
+l818:
+	CMP $1, R12
+	BLT l820
+l819:
+	FMOVD 0(R9), F0
+	ADD $8, R9
+	FMOVD 0(R10), F1
+	ADD $8, R10
+	FMOVD F0, 0(R11)
+	FMOVD F1, 8(R11)
+	ADD $64, R11
+	SUB $1, R12
+	CMP $1, R12
+	BGE l819
+l820:
+	ADD R5<<4, R4, R4
+	ADD $16, R3
+	SUB $1, R7
+	CMP $1, R7
+	BGE l815
+l816:
+	ADD R6<<0, R3, R3
+	ADD $-64, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l813
+l814:
+	RET
+
+TEXT ·neonFloat64Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -18345,8 +18555,8 @@ TEXT ·neonFloat64Multiply1(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l804
-l803:
+	BLT l822
+l821:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -18355,8 +18565,8 @@ l803:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l806
-l805:
+	BLT l824
+l823:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -18400,11 +18610,11 @@ l805:
 	ADD $32, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l805
-l806:
+	BGE l823
+l824:
 	CMP $1, R11
-	BLT l808
-l807:
+	BLT l826
+l825:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -18418,33 +18628,33 @@ l807:
 	ADD $8, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l807
-l808:
+	BGE l825
+l826:
 	MOVD R5, R14
-	MOVD R4, R15
 	FMOVQ 0(R14), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R15)
+	FMOVQ 16(R14), F4
+	WORD $0x4e64d421 // fadd v1.2d, v1.2d, v4.2d
+	FMOVQ 32(R14), F4
+	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
+	FMOVQ 48(R14), F4
+	WORD $0x4e64d463 // fadd v3.2d, v3.2d, v4.2d
 	ADD R9<<3, R14, R14
+	MOVD R4, R15
+	FMOVQ F0, 0(R15)
+	FMOVQ F1, 16(R15)
+	FMOVQ F2, 32(R15)
+	FMOVQ F3, 48(R15)
 	ADD R8<<3, R15, R15
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l803
-l804:
+	BGE l821
+l822:
 	RET
 
-TEXT ·neonFloat64Multiply2(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -18456,8 +18666,8 @@ TEXT ·neonFloat64Multiply2(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l810
-l809:
+	BLT l828
+l827:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -18471,8 +18681,8 @@ l809:
 	MOVD R12, R13
 	ADD R6<<3, R13, R14
 	CMP $4, R11
-	BLT l812
-l811:
+	BLT l830
+l829:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -18537,11 +18747,11 @@ l811:
 	ADD $32, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l811
-l812:
+	BGE l829
+l830:
 	CMP $1, R11
-	BLT l814
-l813:
+	BLT l832
+l831:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -18561,47 +18771,47 @@ l813:
 	ADD $8, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l813
-l814:
+	BGE l831
+l832:
 	MOVD R5, R15
-	MOVD R4, R16
 	FMOVQ 0(R15), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
-	FMOVQ F0, 0(R16)
-	FMOVQ 16(R15), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R16)
-	FMOVQ 32(R15), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R16)
-	FMOVQ 48(R15), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R16)
+	FMOVQ 16(R15), F8
+	WORD $0x4e68d421 // fadd v1.2d, v1.2d, v8.2d
+	FMOVQ 32(R15), F8
+	WORD $0x4e68d442 // fadd v2.2d, v2.2d, v8.2d
+	FMOVQ 48(R15), F8
+	WORD $0x4e68d463 // fadd v3.2d, v3.2d, v8.2d
 	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F8
+	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
+	FMOVQ 16(R15), F8
+	WORD $0x4e68d4a5 // fadd v5.2d, v5.2d, v8.2d
+	FMOVQ 32(R15), F8
+	WORD $0x4e68d4c6 // fadd v6.2d, v6.2d, v8.2d
+	FMOVQ 48(R15), F8
+	WORD $0x4e68d4e7 // fadd v7.2d, v7.2d, v8.2d
+	ADD R9<<3, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	FMOVQ F1, 16(R16)
+	FMOVQ F2, 32(R16)
+	FMOVQ F3, 48(R16)
 	ADD R8<<3, R16, R16
-	FMOVQ 0(R15), F0
-	WORD $0x4e60d480 // fadd v0.2d, v4.2d, v0.2d
-	FMOVQ F0, 0(R16)
-	FMOVQ 16(R15), F0
-	WORD $0x4e60d4a0 // fadd v0.2d, v5.2d, v0.2d
-	FMOVQ F0, 16(R16)
-	FMOVQ 32(R15), F0
-	WORD $0x4e60d4c0 // fadd v0.2d, v6.2d, v0.2d
-	FMOVQ F0, 32(R16)
-	FMOVQ 48(R15), F0
-	WORD $0x4e60d4e0 // fadd v0.2d, v7.2d, v0.2d
-	FMOVQ F0, 48(R16)
-	ADD R9<<3, R15, R15
+	FMOVQ F4, 0(R16)
+	FMOVQ F5, 16(R16)
+	FMOVQ F6, 32(R16)
+	FMOVQ F7, 48(R16)
 	ADD R8<<3, R16, R16
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l809
-l810:
+	BGE l827
+l828:
 	RET
 
-TEXT ·neonFloat64Multiply3(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -18613,8 +18823,8 @@ TEXT ·neonFloat64Multiply3(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l816
-l815:
+	BLT l834
+l833:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -18633,8 +18843,8 @@ l815:
 	ADD R6<<3, R13, R14
 	ADD R6<<3, R14, R15
 	CMP $4, R11
-	BLT l818
-l817:
+	BLT l836
+l835:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -18720,11 +18930,11 @@ l817:
 	ADD $32, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l817
-l818:
+	BGE l835
+l836:
 	CMP $1, R11
-	BLT l820
-l819:
+	BLT l838
+l837:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -18750,61 +18960,61 @@ l819:
 	ADD $8, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l819
-l820:
+	BGE l837
+l838:
 	MOVD R5, R16
-	MOVD R4, R17
 	FMOVQ 0(R16), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
-	FMOVQ F0, 0(R17)
-	FMOVQ 16(R16), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R17)
-	FMOVQ 32(R16), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R17)
-	FMOVQ 48(R16), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R17)
+	FMOVQ 16(R16), F12
+	WORD $0x4e6cd421 // fadd v1.2d, v1.2d, v12.2d
+	FMOVQ 32(R16), F12
+	WORD $0x4e6cd442 // fadd v2.2d, v2.2d, v12.2d
+	FMOVQ 48(R16), F12
+	WORD $0x4e6cd463 // fadd v3.2d, v3.2d, v12.2d
 	ADD R9<<3, R16, R16
+	FMOVQ 0(R16), F12
+	WORD $0x4e6cd484 // fadd v4.2d, v4.2d, v12.2d
+	FMOVQ 16(R16), F12
+	WORD $0x4e6cd4a5 // fadd v5.2d, v5.2d, v12.2d
+	FMOVQ 32(R16), F12
+	WORD $0x4e6cd4c6 // fadd v6.2d, v6.2d, v12.2d
+	FMOVQ 48(R16), F12
+	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
+	ADD R9<<3, R16, R16
+	FMOVQ 0(R16), F12
+	WORD $0x4e6cd508 // fadd v8.2d, v8.2d, v12.2d
+	FMOVQ 16(R16), F12
+	WORD $0x4e6cd529 // fadd v9.2d, v9.2d, v12.2d
+	FMOVQ 32(R16), F12
+	WORD $0x4e6cd54a // fadd v10.2d, v10.2d, v12.2d
+	FMOVQ 48(R16), F12
+	WORD $0x4e6cd56b // fadd v11.2d, v11.2d, v12.2d
+	ADD R9<<3, R16, R16
+	MOVD R4, R17
+	FMOVQ F0, 0(R17)
+	FMOVQ F1, 16(R17)
+	FMOVQ F2, 32(R17)
+	FMOVQ F3, 48(R17)
 	ADD R8<<3, R17, R17
-	FMOVQ 0(R16), F0
-	WORD $0x4e60d480 // fadd v0.2d, v4.2d, v0.2d
-	FMOVQ F0, 0(R17)
-	FMOVQ 16(R16), F0
-	WORD $0x4e60d4a0 // fadd v0.2d, v5.2d, v0.2d
-	FMOVQ F0, 16(R17)
-	FMOVQ 32(R16), F0
-	WORD $0x4e60d4c0 // fadd v0.2d, v6.2d, v0.2d
-	FMOVQ F0, 32(R17)
-	FMOVQ 48(R16), F0
-	WORD $0x4e60d4e0 // fadd v0.2d, v7.2d, v0.2d
-	FMOVQ F0, 48(R17)
-	ADD R9<<3, R16, R16
+	FMOVQ F4, 0(R17)
+	FMOVQ F5, 16(R17)
+	FMOVQ F6, 32(R17)
+	FMOVQ F7, 48(R17)
 	ADD R8<<3, R17, R17
-	FMOVQ 0(R16), F0
-	WORD $0x4e60d500 // fadd v0.2d, v8.2d, v0.2d
-	FMOVQ F0, 0(R17)
-	FMOVQ 16(R16), F0
-	WORD $0x4e60d520 // fadd v0.2d, v9.2d, v0.2d
-	FMOVQ F0, 16(R17)
-	FMOVQ 32(R16), F0
-	WORD $0x4e60d540 // fadd v0.2d, v10.2d, v0.2d
-	FMOVQ F0, 32(R17)
-	FMOVQ 48(R16), F0
-	WORD $0x4e60d560 // fadd v0.2d, v11.2d, v0.2d
-	FMOVQ F0, 48(R17)
-	ADD R9<<3, R16, R16
+	FMOVQ F8, 0(R17)
+	FMOVQ F9, 16(R17)
+	FMOVQ F10, 32(R17)
+	FMOVQ F11, 48(R17)
 	ADD R8<<3, R17, R17
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l815
-l816:
+	BGE l833
+l834:
 	RET
 
-TEXT ·neonFloat64Multiply4(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -18816,8 +19026,8 @@ TEXT ·neonFloat64Multiply4(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l822
-l821:
+	BLT l840
+l839:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -18841,8 +19051,8 @@ l821:
 	ADD R6<<3, R14, R15
 	ADD R6<<3, R15, R16
 	CMP $4, R11
-	BLT l824
-l823:
+	BLT l842
+l841:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -18949,11 +19159,11 @@ l823:
 	ADD $32, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l823
-l824:
+	BGE l841
+l842:
 	CMP $1, R11
-	BLT l826
-l825:
+	BLT l844
+l843:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -18985,75 +19195,75 @@ l825:
 	ADD $8, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l825
-l826:
+	BGE l843
+l844:
 	MOVD R5, R17
-	MOVD R4, R19
 	FMOVQ 0(R17), F16
 	WORD $0x4e70d400 // fadd v0.2d, v0.2d, v16.2d
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R17), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R19)
-	FMOVQ 32(R17), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R19)
-	FMOVQ 48(R17), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R19)
+	FMOVQ 16(R17), F16
+	WORD $0x4e70d421 // fadd v1.2d, v1.2d, v16.2d
+	FMOVQ 32(R17), F16
+	WORD $0x4e70d442 // fadd v2.2d, v2.2d, v16.2d
+	FMOVQ 48(R17), F16
+	WORD $0x4e70d463 // fadd v3.2d, v3.2d, v16.2d
 	ADD R9<<3, R17, R17
+	FMOVQ 0(R17), F16
+	WORD $0x4e70d484 // fadd v4.2d, v4.2d, v16.2d
+	FMOVQ 16(R17), F16
+	WORD $0x4e70d4a5 // fadd v5.2d, v5.2d, v16.2d
+	FMOVQ 32(R17), F16
+	WORD $0x4e70d4c6 // fadd v6.2d, v6.2d, v16.2d
+	FMOVQ 48(R17), F16
+	WORD $0x4e70d4e7 // fadd v7.2d, v7.2d, v16.2d
+	ADD R9<<3, R17, R17
+	FMOVQ 0(R17), F16
+	WORD $0x4e70d508 // fadd v8.2d, v8.2d, v16.2d
+	FMOVQ 16(R17), F16
+	WORD $0x4e70d529 // fadd v9.2d, v9.2d, v16.2d
+	FMOVQ 32(R17), F16
+	WORD $0x4e70d54a // fadd v10.2d, v10.2d, v16.2d
+	FMOVQ 48(R17), F16
+	WORD $0x4e70d56b // fadd v11.2d, v11.2d, v16.2d
+	ADD R9<<3, R17, R17
+	FMOVQ 0(R17), F16
+	WORD $0x4e70d58c // fadd v12.2d, v12.2d, v16.2d
+	FMOVQ 16(R17), F16
+	WORD $0x4e70d5ad // fadd v13.2d, v13.2d, v16.2d
+	FMOVQ 32(R17), F16
+	WORD $0x4e70d5ce // fadd v14.2d, v14.2d, v16.2d
+	FMOVQ 48(R17), F16
+	WORD $0x4e70d5ef // fadd v15.2d, v15.2d, v16.2d
+	ADD R9<<3, R17, R17
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	FMOVQ F1, 16(R19)
+	FMOVQ F2, 32(R19)
+	FMOVQ F3, 48(R19)
 	ADD R8<<3, R19, R19
-	FMOVQ 0(R17), F0
-	WORD $0x4e60d480 // fadd v0.2d, v4.2d, v0.2d
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R17), F0
-	WORD $0x4e60d4a0 // fadd v0.2d, v5.2d, v0.2d
-	FMOVQ F0, 16(R19)
-	FMOVQ 32(R17), F0
-	WORD $0x4e60d4c0 // fadd v0.2d, v6.2d, v0.2d
-	FMOVQ F0, 32(R19)
-	FMOVQ 48(R17), F0
-	WORD $0x4e60d4e0 // fadd v0.2d, v7.2d, v0.2d
-	FMOVQ F0, 48(R19)
-	ADD R9<<3, R17, R17
+	FMOVQ F4, 0(R19)
+	FMOVQ F5, 16(R19)
+	FMOVQ F6, 32(R19)
+	FMOVQ F7, 48(R19)
 	ADD R8<<3, R19, R19
-	FMOVQ 0(R17), F0
-	WORD $0x4e60d500 // fadd v0.2d, v8.2d, v0.2d
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R17), F0
-	WORD $0x4e60d520 // fadd v0.2d, v9.2d, v0.2d
-	FMOVQ F0, 16(R19)
-	FMOVQ 32(R17), F0
-	WORD $0x4e60d540 // fadd v0.2d, v10.2d, v0.2d
-	FMOVQ F0, 32(R19)
-	FMOVQ 48(R17), F0
-	WORD $0x4e60d560 // fadd v0.2d, v11.2d, v0.2d
-	FMOVQ F0, 48(R19)
-	ADD R9<<3, R17, R17
+	FMOVQ F8, 0(R19)
+	FMOVQ F9, 16(R19)
+	FMOVQ F10, 32(R19)
+	FMOVQ F11, 48(R19)
 	ADD R8<<3, R19, R19
-	FMOVQ 0(R17), F0
-	WORD $0x4e60d580 // fadd v0.2d, v12.2d, v0.2d
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R17), F0
-	WORD $0x4e60d5a0 // fadd v0.2d, v13.2d, v0.2d
-	FMOVQ F0, 16(R19)
-	FMOVQ 32(R17), F0
-	WORD $0x4e60d5c0 // fadd v0.2d, v14.2d, v0.2d
-	FMOVQ F0, 32(R19)
-	FMOVQ 48(R17), F0
-	WORD $0x4e60d5e0 // fadd v0.2d, v15.2d, v0.2d
-	FMOVQ F0, 48(R19)
-	ADD R9<<3, R17, R17
+	FMOVQ F12, 0(R19)
+	FMOVQ F13, 16(R19)
+	FMOVQ F14, 32(R19)
+	FMOVQ F15, 48(R19)
 	ADD R8<<3, R19, R19
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l821
-l822:
+	BGE l839
+l840:
 	RET
 
-TEXT ·neonFloat64Multiply5(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -19065,8 +19275,8 @@ TEXT ·neonFloat64Multiply5(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l828
-l827:
+	BLT l846
+l845:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19095,8 +19305,8 @@ l827:
 	ADD R6<<3, R15, R16
 	ADD R6<<3, R16, R17
 	CMP $4, R11
-	BLT l830
-l829:
+	BLT l848
+l847:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -19224,11 +19434,11 @@ l829:
 	ADD $32, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l829
-l830:
+	BGE l847
+l848:
 	CMP $1, R11
-	BLT l832
-l831:
+	BLT l850
+l849:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -19266,89 +19476,89 @@ l831:
 	ADD $8, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l831
-l832:
+	BGE l849
+l850:
 	MOVD R5, R19
-	MOVD R4, R20
 	FMOVQ 0(R19), F20
 	WORD $0x4e74d400 // fadd v0.2d, v0.2d, v20.2d
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R20)
+	FMOVQ 16(R19), F20
+	WORD $0x4e74d421 // fadd v1.2d, v1.2d, v20.2d
+	FMOVQ 32(R19), F20
+	WORD $0x4e74d442 // fadd v2.2d, v2.2d, v20.2d
+	FMOVQ 48(R19), F20
+	WORD $0x4e74d463 // fadd v3.2d, v3.2d, v20.2d
 	ADD R9<<3, R19, R19
+	FMOVQ 0(R19), F20
+	WORD $0x4e74d484 // fadd v4.2d, v4.2d, v20.2d
+	FMOVQ 16(R19), F20
+	WORD $0x4e74d4a5 // fadd v5.2d, v5.2d, v20.2d
+	FMOVQ 32(R19), F20
+	WORD $0x4e74d4c6 // fadd v6.2d, v6.2d, v20.2d
+	FMOVQ 48(R19), F20
+	WORD $0x4e74d4e7 // fadd v7.2d, v7.2d, v20.2d
+	ADD R9<<3, R19, R19
+	FMOVQ 0(R19), F20
+	WORD $0x4e74d508 // fadd v8.2d, v8.2d, v20.2d
+	FMOVQ 16(R19), F20
+	WORD $0x4e74d529 // fadd v9.2d, v9.2d, v20.2d
+	FMOVQ 32(R19), F20
+	WORD $0x4e74d54a // fadd v10.2d, v10.2d, v20.2d
+	FMOVQ 48(R19), F20
+	WORD $0x4e74d56b // fadd v11.2d, v11.2d, v20.2d
+	ADD R9<<3, R19, R19
+	FMOVQ 0(R19), F20
+	WORD $0x4e74d58c // fadd v12.2d, v12.2d, v20.2d
+	FMOVQ 16(R19), F20
+	WORD $0x4e74d5ad // fadd v13.2d, v13.2d, v20.2d
+	FMOVQ 32(R19), F20
+	WORD $0x4e74d5ce // fadd v14.2d, v14.2d, v20.2d
+	FMOVQ 48(R19), F20
+	WORD $0x4e74d5ef // fadd v15.2d, v15.2d, v20.2d
+	ADD R9<<3, R19, R19
+	FMOVQ 0(R19), F20
+	WORD $0x4e74d610 // fadd v16.2d, v16.2d, v20.2d
+	FMOVQ 16(R19), F20
+	WORD $0x4e74d631 // fadd v17.2d, v17.2d, v20.2d
+	FMOVQ 32(R19), F20
+	WORD $0x4e74d652 // fadd v18.2d, v18.2d, v20.2d
+	FMOVQ 48(R19), F20
+	WORD $0x4e74d673 // fadd v19.2d, v19.2d, v20.2d
+	ADD R9<<3, R19, R19
+	MOVD R4, R20
+	FMOVQ F0, 0(R20)
+	FMOVQ F1, 16(R20)
+	FMOVQ F2, 32(R20)
+	FMOVQ F3, 48(R20)
 	ADD R8<<3, R20, R20
-	FMOVQ 0(R19), F0
-	WORD $0x4e60d480 // fadd v0.2d, v4.2d, v0.2d
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e60d4a0 // fadd v0.2d, v5.2d, v0.2d
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e60d4c0 // fadd v0.2d, v6.2d, v0.2d
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e60d4e0 // fadd v0.2d, v7.2d, v0.2d
-	FMOVQ F0, 48(R20)
-	ADD R9<<3, R19, R19
+	FMOVQ F4, 0(R20)
+	FMOVQ F5, 16(R20)
+	FMOVQ F6, 32(R20)
+	FMOVQ F7, 48(R20)
 	ADD R8<<3, R20, R20
-	FMOVQ 0(R19), F0
-	WORD $0x4e60d500 // fadd v0.2d, v8.2d, v0.2d
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e60d520 // fadd v0.2d, v9.2d, v0.2d
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e60d540 // fadd v0.2d, v10.2d, v0.2d
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e60d560 // fadd v0.2d, v11.2d, v0.2d
-	FMOVQ F0, 48(R20)
-	ADD R9<<3, R19, R19
+	FMOVQ F8, 0(R20)
+	FMOVQ F9, 16(R20)
+	FMOVQ F10, 32(R20)
+	FMOVQ F11, 48(R20)
 	ADD R8<<3, R20, R20
-	FMOVQ 0(R19), F0
-	WORD $0x4e60d580 // fadd v0.2d, v12.2d, v0.2d
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e60d5a0 // fadd v0.2d, v13.2d, v0.2d
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e60d5c0 // fadd v0.2d, v14.2d, v0.2d
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e60d5e0 // fadd v0.2d, v15.2d, v0.2d
-	FMOVQ F0, 48(R20)
-	ADD R9<<3, R19, R19
+	FMOVQ F12, 0(R20)
+	FMOVQ F13, 16(R20)
+	FMOVQ F14, 32(R20)
+	FMOVQ F15, 48(R20)
 	ADD R8<<3, R20, R20
-	FMOVQ 0(R19), F0
-	WORD $0x4e60d600 // fadd v0.2d, v16.2d, v0.2d
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e60d620 // fadd v0.2d, v17.2d, v0.2d
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e60d640 // fadd v0.2d, v18.2d, v0.2d
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e60d660 // fadd v0.2d, v19.2d, v0.2d
-	FMOVQ F0, 48(R20)
-	ADD R9<<3, R19, R19
+	FMOVQ F16, 0(R20)
+	FMOVQ F17, 16(R20)
+	FMOVQ F18, 32(R20)
+	FMOVQ F19, 48(R20)
 	ADD R8<<3, R20, R20
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l827
-l828:
+	BGE l845
+l846:
 	RET
 
-TEXT ·neonFloat64Multiply6(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -19360,8 +19570,8 @@ TEXT ·neonFloat64Multiply6(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l834
-l833:
+	BLT l852
+l851:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19395,8 +19605,8 @@ l833:
 	ADD R6<<3, R16, R17
 	ADD R6<<3, R17, R19
 	CMP $4, R11
-	BLT l836
-l835:
+	BLT l854
+l853:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -19545,11 +19755,11 @@ l835:
 	ADD $32, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l835
-l836:
+	BGE l853
+l854:
 	CMP $1, R11
-	BLT l838
-l837:
+	BLT l856
+l855:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -19593,103 +19803,103 @@ l837:
 	ADD $8, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l837
-l838:
+	BGE l855
+l856:
 	MOVD R5, R20
-	MOVD R4, R21
 	FMOVQ 0(R20), F24
 	WORD $0x4e78d400 // fadd v0.2d, v0.2d, v24.2d
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R21)
+	FMOVQ 16(R20), F24
+	WORD $0x4e78d421 // fadd v1.2d, v1.2d, v24.2d
+	FMOVQ 32(R20), F24
+	WORD $0x4e78d442 // fadd v2.2d, v2.2d, v24.2d
+	FMOVQ 48(R20), F24
+	WORD $0x4e78d463 // fadd v3.2d, v3.2d, v24.2d
 	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F24
+	WORD $0x4e78d484 // fadd v4.2d, v4.2d, v24.2d
+	FMOVQ 16(R20), F24
+	WORD $0x4e78d4a5 // fadd v5.2d, v5.2d, v24.2d
+	FMOVQ 32(R20), F24
+	WORD $0x4e78d4c6 // fadd v6.2d, v6.2d, v24.2d
+	FMOVQ 48(R20), F24
+	WORD $0x4e78d4e7 // fadd v7.2d, v7.2d, v24.2d
+	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F24
+	WORD $0x4e78d508 // fadd v8.2d, v8.2d, v24.2d
+	FMOVQ 16(R20), F24
+	WORD $0x4e78d529 // fadd v9.2d, v9.2d, v24.2d
+	FMOVQ 32(R20), F24
+	WORD $0x4e78d54a // fadd v10.2d, v10.2d, v24.2d
+	FMOVQ 48(R20), F24
+	WORD $0x4e78d56b // fadd v11.2d, v11.2d, v24.2d
+	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F24
+	WORD $0x4e78d58c // fadd v12.2d, v12.2d, v24.2d
+	FMOVQ 16(R20), F24
+	WORD $0x4e78d5ad // fadd v13.2d, v13.2d, v24.2d
+	FMOVQ 32(R20), F24
+	WORD $0x4e78d5ce // fadd v14.2d, v14.2d, v24.2d
+	FMOVQ 48(R20), F24
+	WORD $0x4e78d5ef // fadd v15.2d, v15.2d, v24.2d
+	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F24
+	WORD $0x4e78d610 // fadd v16.2d, v16.2d, v24.2d
+	FMOVQ 16(R20), F24
+	WORD $0x4e78d631 // fadd v17.2d, v17.2d, v24.2d
+	FMOVQ 32(R20), F24
+	WORD $0x4e78d652 // fadd v18.2d, v18.2d, v24.2d
+	FMOVQ 48(R20), F24
+	WORD $0x4e78d673 // fadd v19.2d, v19.2d, v24.2d
+	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F24
+	WORD $0x4e78d694 // fadd v20.2d, v20.2d, v24.2d
+	FMOVQ 16(R20), F24
+	WORD $0x4e78d6b5 // fadd v21.2d, v21.2d, v24.2d
+	FMOVQ 32(R20), F24
+	WORD $0x4e78d6d6 // fadd v22.2d, v22.2d, v24.2d
+	FMOVQ 48(R20), F24
+	WORD $0x4e78d6f7 // fadd v23.2d, v23.2d, v24.2d
+	ADD R9<<3, R20, R20
+	MOVD R4, R21
+	FMOVQ F0, 0(R21)
+	FMOVQ F1, 16(R21)
+	FMOVQ F2, 32(R21)
+	FMOVQ F3, 48(R21)
 	ADD R8<<3, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e60d480 // fadd v0.2d, v4.2d, v0.2d
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e60d4a0 // fadd v0.2d, v5.2d, v0.2d
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e60d4c0 // fadd v0.2d, v6.2d, v0.2d
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e60d4e0 // fadd v0.2d, v7.2d, v0.2d
-	FMOVQ F0, 48(R21)
-	ADD R9<<3, R20, R20
+	FMOVQ F4, 0(R21)
+	FMOVQ F5, 16(R21)
+	FMOVQ F6, 32(R21)
+	FMOVQ F7, 48(R21)
 	ADD R8<<3, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e60d500 // fadd v0.2d, v8.2d, v0.2d
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e60d520 // fadd v0.2d, v9.2d, v0.2d
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e60d540 // fadd v0.2d, v10.2d, v0.2d
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e60d560 // fadd v0.2d, v11.2d, v0.2d
-	FMOVQ F0, 48(R21)
-	ADD R9<<3, R20, R20
+	FMOVQ F8, 0(R21)
+	FMOVQ F9, 16(R21)
+	FMOVQ F10, 32(R21)
+	FMOVQ F11, 48(R21)
 	ADD R8<<3, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e60d580 // fadd v0.2d, v12.2d, v0.2d
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e60d5a0 // fadd v0.2d, v13.2d, v0.2d
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e60d5c0 // fadd v0.2d, v14.2d, v0.2d
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e60d5e0 // fadd v0.2d, v15.2d, v0.2d
-	FMOVQ F0, 48(R21)
-	ADD R9<<3, R20, R20
+	FMOVQ F12, 0(R21)
+	FMOVQ F13, 16(R21)
+	FMOVQ F14, 32(R21)
+	FMOVQ F15, 48(R21)
 	ADD R8<<3, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e60d600 // fadd v0.2d, v16.2d, v0.2d
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e60d620 // fadd v0.2d, v17.2d, v0.2d
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e60d640 // fadd v0.2d, v18.2d, v0.2d
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e60d660 // fadd v0.2d, v19.2d, v0.2d
-	FMOVQ F0, 48(R21)
-	ADD R9<<3, R20, R20
+	FMOVQ F16, 0(R21)
+	FMOVQ F17, 16(R21)
+	FMOVQ F18, 32(R21)
+	FMOVQ F19, 48(R21)
 	ADD R8<<3, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e60d680 // fadd v0.2d, v20.2d, v0.2d
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e60d6a0 // fadd v0.2d, v21.2d, v0.2d
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e60d6c0 // fadd v0.2d, v22.2d, v0.2d
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e60d6e0 // fadd v0.2d, v23.2d, v0.2d
-	FMOVQ F0, 48(R21)
-	ADD R9<<3, R20, R20
+	FMOVQ F20, 0(R21)
+	FMOVQ F21, 16(R21)
+	FMOVQ F22, 32(R21)
+	FMOVQ F23, 48(R21)
 	ADD R8<<3, R21, R21
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l833
-l834:
+	BGE l851
+l852:
 	RET
 
-TEXT ·neonFloat64MultiplyPacked1(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -19701,8 +19911,8 @@ TEXT ·neonFloat64MultiplyPacked1(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l840
-l839:
+	BLT l858
+l857:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19711,8 +19921,8 @@ l839:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l842
-l841:
+	BLT l860
+l859:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -19756,11 +19966,11 @@ l841:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l841
-l842:
+	BGE l859
+l860:
 	CMP $1, R11
-	BLT l844
-l843:
+	BLT l862
+l861:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -19774,33 +19984,33 @@ l843:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l843
-l844:
+	BGE l861
+l862:
 	MOVD R5, R14
-	MOVD R4, R15
 	FMOVQ 0(R14), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R15)
+	FMOVQ 16(R14), F4
+	WORD $0x4e64d421 // fadd v1.2d, v1.2d, v4.2d
+	FMOVQ 32(R14), F4
+	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
+	FMOVQ 48(R14), F4
+	WORD $0x4e64d463 // fadd v3.2d, v3.2d, v4.2d
 	ADD R9<<3, R14, R14
+	MOVD R4, R15
+	FMOVQ F0, 0(R15)
+	FMOVQ F1, 16(R15)
+	FMOVQ F2, 32(R15)
+	FMOVQ F3, 48(R15)
 	ADD R8<<3, R15, R15
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l839
-l840:
+	BGE l857
+l858:
 	RET
 
-TEXT ·neonFloat64MultiplyPacked2(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -19812,8 +20022,8 @@ TEXT ·neonFloat64MultiplyPacked2(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l846
-l845:
+	BLT l864
+l863:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19826,8 +20036,8 @@ l845:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l848
-l847:
+	BLT l866
+l865:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -19891,11 +20101,11 @@ l847:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l847
-l848:
+	BGE l865
+l866:
 	CMP $1, R11
-	BLT l850
-l849:
+	BLT l868
+l867:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -19914,47 +20124,47 @@ l849:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l849
-l850:
+	BGE l867
+l868:
 	MOVD R5, R14
-	MOVD R4, R15
 	FMOVQ 0(R14), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R15)
+	FMOVQ 16(R14), F8
+	WORD $0x4e68d421 // fadd v1.2d, v1.2d, v8.2d
+	FMOVQ 32(R14), F8
+	WORD $0x4e68d442 // fadd v2.2d, v2.2d, v8.2d
+	FMOVQ 48(R14), F8
+	WORD $0x4e68d463 // fadd v3.2d, v3.2d, v8.2d
 	ADD R9<<3, R14, R14
+	FMOVQ 0(R14), F8
+	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
+	FMOVQ 16(R14), F8
+	WORD $0x4e68d4a5 // fadd v5.2d, v5.2d, v8.2d
+	FMOVQ 32(R14), F8
+	WORD $0x4e68d4c6 // fadd v6.2d, v6.2d, v8.2d
+	FMOVQ 48(R14), F8
+	WORD $0x4e68d4e7 // fadd v7.2d, v7.2d, v8.2d
+	ADD R9<<3, R14, R14
+	MOVD R4, R15
+	FMOVQ F0, 0(R15)
+	FMOVQ F1, 16(R15)
+	FMOVQ F2, 32(R15)
+	FMOVQ F3, 48(R15)
 	ADD R8<<3, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e60d480 // fadd v0.2d, v4.2d, v0.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d4a0 // fadd v0.2d, v5.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d4c0 // fadd v0.2d, v6.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d4e0 // fadd v0.2d, v7.2d, v0.2d
-	FMOVQ F0, 48(R15)
-	ADD R9<<3, R14, R14
+	FMOVQ F4, 0(R15)
+	FMOVQ F5, 16(R15)
+	FMOVQ F6, 32(R15)
+	FMOVQ F7, 48(R15)
 	ADD R8<<3, R15, R15
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l845
-l846:
+	BGE l863
+l864:
 	RET
 
-TEXT ·neonFloat64MultiplyPacked3(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -19966,8 +20176,8 @@ TEXT ·neonFloat64MultiplyPacked3(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l852
-l851:
+	BLT l870
+l869:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19984,8 +20194,8 @@ l851:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l854
-l853:
+	BLT l872
+l871:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -20069,11 +20279,11 @@ l853:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l853
-l854:
+	BGE l871
+l872:
 	CMP $1, R11
-	BLT l856
-l855:
+	BLT l874
+l873:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -20097,61 +20307,61 @@ l855:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l855
-l856:
+	BGE l873
+l874:
 	MOVD R5, R14
-	MOVD R4, R15
 	FMOVQ 0(R14), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R15)
+	FMOVQ 16(R14), F12
+	WORD $0x4e6cd421 // fadd v1.2d, v1.2d, v12.2d
+	FMOVQ 32(R14), F12
+	WORD $0x4e6cd442 // fadd v2.2d, v2.2d, v12.2d
+	FMOVQ 48(R14), F12
+	WORD $0x4e6cd463 // fadd v3.2d, v3.2d, v12.2d
 	ADD R9<<3, R14, R14
+	FMOVQ 0(R14), F12
+	WORD $0x4e6cd484 // fadd v4.2d, v4.2d, v12.2d
+	FMOVQ 16(R14), F12
+	WORD $0x4e6cd4a5 // fadd v5.2d, v5.2d, v12.2d
+	FMOVQ 32(R14), F12
+	WORD $0x4e6cd4c6 // fadd v6.2d, v6.2d, v12.2d
+	FMOVQ 48(R14), F12
+	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
+	ADD R9<<3, R14, R14
+	FMOVQ 0(R14), F12
+	WORD $0x4e6cd508 // fadd v8.2d, v8.2d, v12.2d
+	FMOVQ 16(R14), F12
+	WORD $0x4e6cd529 // fadd v9.2d, v9.2d, v12.2d
+	FMOVQ 32(R14), F12
+	WORD $0x4e6cd54a // fadd v10.2d, v10.2d, v12.2d
+	FMOVQ 48(R14), F12
+	WORD $0x4e6cd56b // fadd v11.2d, v11.2d, v12.2d
+	ADD R9<<3, R14, R14
+	MOVD R4, R15
+	FMOVQ F0, 0(R15)
+	FMOVQ F1, 16(R15)
+	FMOVQ F2, 32(R15)
+	FMOVQ F3, 48(R15)
 	ADD R8<<3, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e60d480 // fadd v0.2d, v4.2d, v0.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d4a0 // fadd v0.2d, v5.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d4c0 // fadd v0.2d, v6.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d4e0 // fadd v0.2d, v7.2d, v0.2d
-	FMOVQ F0, 48(R15)
-	ADD R9<<3, R14, R14
+	FMOVQ F4, 0(R15)
+	FMOVQ F5, 16(R15)
+	FMOVQ F6, 32(R15)
+	FMOVQ F7, 48(R15)
 	ADD R8<<3, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e60d500 // fadd v0.2d, v8.2d, v0.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d520 // fadd v0.2d, v9.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d540 // fadd v0.2d, v10.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d560 // fadd v0.2d, v11.2d, v0.2d
-	FMOVQ F0, 48(R15)
-	ADD R9<<3, R14, R14
+	FMOVQ F8, 0(R15)
+	FMOVQ F9, 16(R15)
+	FMOVQ F10, 32(R15)
+	FMOVQ F11, 48(R15)
 	ADD R8<<3, R15, R15
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l851
-l852:
+	BGE l869
+l870:
 	RET
 
-TEXT ·neonFloat64MultiplyPacked4(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -20163,8 +20373,8 @@ TEXT ·neonFloat64MultiplyPacked4(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l858
-l857:
+	BLT l876
+l875:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20185,8 +20395,8 @@ l857:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l860
-l859:
+	BLT l878
+l877:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -20290,11 +20500,11 @@ l859:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l859
-l860:
+	BGE l877
+l878:
 	CMP $1, R11
-	BLT l862
-l861:
+	BLT l880
+l879:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -20323,75 +20533,75 @@ l861:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l861
-l862:
+	BGE l879
+l880:
 	MOVD R5, R14
-	MOVD R4, R15
 	FMOVQ 0(R14), F16
 	WORD $0x4e70d400 // fadd v0.2d, v0.2d, v16.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R15)
+	FMOVQ 16(R14), F16
+	WORD $0x4e70d421 // fadd v1.2d, v1.2d, v16.2d
+	FMOVQ 32(R14), F16
+	WORD $0x4e70d442 // fadd v2.2d, v2.2d, v16.2d
+	FMOVQ 48(R14), F16
+	WORD $0x4e70d463 // fadd v3.2d, v3.2d, v16.2d
 	ADD R9<<3, R14, R14
+	FMOVQ 0(R14), F16
+	WORD $0x4e70d484 // fadd v4.2d, v4.2d, v16.2d
+	FMOVQ 16(R14), F16
+	WORD $0x4e70d4a5 // fadd v5.2d, v5.2d, v16.2d
+	FMOVQ 32(R14), F16
+	WORD $0x4e70d4c6 // fadd v6.2d, v6.2d, v16.2d
+	FMOVQ 48(R14), F16
+	WORD $0x4e70d4e7 // fadd v7.2d, v7.2d, v16.2d
+	ADD R9<<3, R14, R14
+	FMOVQ 0(R14), F16
+	WORD $0x4e70d508 // fadd v8.2d, v8.2d, v16.2d
+	FMOVQ 16(R14), F16
+	WORD $0x4e70d529 // fadd v9.2d, v9.2d, v16.2d
+	FMOVQ 32(R14), F16
+	WORD $0x4e70d54a // fadd v10.2d, v10.2d, v16.2d
+	FMOVQ 48(R14), F16
+	WORD $0x4e70d56b // fadd v11.2d, v11.2d, v16.2d
+	ADD R9<<3, R14, R14
+	FMOVQ 0(R14), F16
+	WORD $0x4e70d58c // fadd v12.2d, v12.2d, v16.2d
+	FMOVQ 16(R14), F16
+	WORD $0x4e70d5ad // fadd v13.2d, v13.2d, v16.2d
+	FMOVQ 32(R14), F16
+	WORD $0x4e70d5ce // fadd v14.2d, v14.2d, v16.2d
+	FMOVQ 48(R14), F16
+	WORD $0x4e70d5ef // fadd v15.2d, v15.2d, v16.2d
+	ADD R9<<3, R14, R14
+	MOVD R4, R15
+	FMOVQ F0, 0(R15)
+	FMOVQ F1, 16(R15)
+	FMOVQ F2, 32(R15)
+	FMOVQ F3, 48(R15)
 	ADD R8<<3, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e60d480 // fadd v0.2d, v4.2d, v0.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d4a0 // fadd v0.2d, v5.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d4c0 // fadd v0.2d, v6.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d4e0 // fadd v0.2d, v7.2d, v0.2d
-	FMOVQ F0, 48(R15)
-	ADD R9<<3, R14, R14
+	FMOVQ F4, 0(R15)
+	FMOVQ F5, 16(R15)
+	FMOVQ F6, 32(R15)
+	FMOVQ F7, 48(R15)
 	ADD R8<<3, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e60d500 // fadd v0.2d, v8.2d, v0.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d520 // fadd v0.2d, v9.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d540 // fadd v0.2d, v10.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d560 // fadd v0.2d, v11.2d, v0.2d
-	FMOVQ F0, 48(R15)
-	ADD R9<<3, R14, R14
+	FMOVQ F8, 0(R15)
+	FMOVQ F9, 16(R15)
+	FMOVQ F10, 32(R15)
+	FMOVQ F11, 48(R15)
 	ADD R8<<3, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e60d580 // fadd v0.2d, v12.2d, v0.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d5a0 // fadd v0.2d, v13.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d5c0 // fadd v0.2d, v14.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d5e0 // fadd v0.2d, v15.2d, v0.2d
-	FMOVQ F0, 48(R15)
-	ADD R9<<3, R14, R14
+	FMOVQ F12, 0(R15)
+	FMOVQ F13, 16(R15)
+	FMOVQ F14, 32(R15)
+	FMOVQ F15, 48(R15)
 	ADD R8<<3, R15, R15
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l857
-l858:
+	BGE l875
+l876:
 	RET
 
-TEXT ·neonFloat64MultiplyPacked5(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -20403,8 +20613,8 @@ TEXT ·neonFloat64MultiplyPacked5(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l864
-l863:
+	BLT l882
+l881:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20429,8 +20639,8 @@ l863:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l866
-l865:
+	BLT l884
+l883:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -20554,11 +20764,11 @@ l865:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l865
-l866:
+	BGE l883
+l884:
 	CMP $1, R11
-	BLT l868
-l867:
+	BLT l886
+l885:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -20592,89 +20802,89 @@ l867:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l867
-l868:
+	BGE l885
+l886:
 	MOVD R5, R14
-	MOVD R4, R15
 	FMOVQ 0(R14), F20
 	WORD $0x4e74d400 // fadd v0.2d, v0.2d, v20.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R15)
+	FMOVQ 16(R14), F20
+	WORD $0x4e74d421 // fadd v1.2d, v1.2d, v20.2d
+	FMOVQ 32(R14), F20
+	WORD $0x4e74d442 // fadd v2.2d, v2.2d, v20.2d
+	FMOVQ 48(R14), F20
+	WORD $0x4e74d463 // fadd v3.2d, v3.2d, v20.2d
 	ADD R9<<3, R14, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e74d484 // fadd v4.2d, v4.2d, v20.2d
+	FMOVQ 16(R14), F20
+	WORD $0x4e74d4a5 // fadd v5.2d, v5.2d, v20.2d
+	FMOVQ 32(R14), F20
+	WORD $0x4e74d4c6 // fadd v6.2d, v6.2d, v20.2d
+	FMOVQ 48(R14), F20
+	WORD $0x4e74d4e7 // fadd v7.2d, v7.2d, v20.2d
+	ADD R9<<3, R14, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e74d508 // fadd v8.2d, v8.2d, v20.2d
+	FMOVQ 16(R14), F20
+	WORD $0x4e74d529 // fadd v9.2d, v9.2d, v20.2d
+	FMOVQ 32(R14), F20
+	WORD $0x4e74d54a // fadd v10.2d, v10.2d, v20.2d
+	FMOVQ 48(R14), F20
+	WORD $0x4e74d56b // fadd v11.2d, v11.2d, v20.2d
+	ADD R9<<3, R14, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e74d58c // fadd v12.2d, v12.2d, v20.2d
+	FMOVQ 16(R14), F20
+	WORD $0x4e74d5ad // fadd v13.2d, v13.2d, v20.2d
+	FMOVQ 32(R14), F20
+	WORD $0x4e74d5ce // fadd v14.2d, v14.2d, v20.2d
+	FMOVQ 48(R14), F20
+	WORD $0x4e74d5ef // fadd v15.2d, v15.2d, v20.2d
+	ADD R9<<3, R14, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e74d610 // fadd v16.2d, v16.2d, v20.2d
+	FMOVQ 16(R14), F20
+	WORD $0x4e74d631 // fadd v17.2d, v17.2d, v20.2d
+	FMOVQ 32(R14), F20
+	WORD $0x4e74d652 // fadd v18.2d, v18.2d, v20.2d
+	FMOVQ 48(R14), F20
+	WORD $0x4e74d673 // fadd v19.2d, v19.2d, v20.2d
+	ADD R9<<3, R14, R14
+	MOVD R4, R15
+	FMOVQ F0, 0(R15)
+	FMOVQ F1, 16(R15)
+	FMOVQ F2, 32(R15)
+	FMOVQ F3, 48(R15)
 	ADD R8<<3, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e60d480 // fadd v0.2d, v4.2d, v0.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d4a0 // fadd v0.2d, v5.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d4c0 // fadd v0.2d, v6.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d4e0 // fadd v0.2d, v7.2d, v0.2d
-	FMOVQ F0, 48(R15)
-	ADD R9<<3, R14, R14
+	FMOVQ F4, 0(R15)
+	FMOVQ F5, 16(R15)
+	FMOVQ F6, 32(R15)
+	FMOVQ F7, 48(R15)
 	ADD R8<<3, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e60d500 // fadd v0.2d, v8.2d, v0.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d520 // fadd v0.2d, v9.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d540 // fadd v0.2d, v10.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d560 // fadd v0.2d, v11.2d, v0.2d
-	FMOVQ F0, 48(R15)
-	ADD R9<<3, R14, R14
+	FMOVQ F8, 0(R15)
+	FMOVQ F9, 16(R15)
+	FMOVQ F10, 32(R15)
+	FMOVQ F11, 48(R15)
 	ADD R8<<3, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e60d580 // fadd v0.2d, v12.2d, v0.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d5a0 // fadd v0.2d, v13.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d5c0 // fadd v0.2d, v14.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d5e0 // fadd v0.2d, v15.2d, v0.2d
-	FMOVQ F0, 48(R15)
-	ADD R9<<3, R14, R14
+	FMOVQ F12, 0(R15)
+	FMOVQ F13, 16(R15)
+	FMOVQ F14, 32(R15)
+	FMOVQ F15, 48(R15)
 	ADD R8<<3, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e60d600 // fadd v0.2d, v16.2d, v0.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d620 // fadd v0.2d, v17.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d640 // fadd v0.2d, v18.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d660 // fadd v0.2d, v19.2d, v0.2d
-	FMOVQ F0, 48(R15)
-	ADD R9<<3, R14, R14
+	FMOVQ F16, 0(R15)
+	FMOVQ F17, 16(R15)
+	FMOVQ F18, 32(R15)
+	FMOVQ F19, 48(R15)
 	ADD R8<<3, R15, R15
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l863
-l864:
+	BGE l881
+l882:
 	RET
 
-TEXT ·neonFloat64MultiplyPacked6(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -20686,8 +20896,8 @@ TEXT ·neonFloat64MultiplyPacked6(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l870
-l869:
+	BLT l888
+l887:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20716,8 +20926,8 @@ l869:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l872
-l871:
+	BLT l890
+l889:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -20861,11 +21071,11 @@ l871:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l871
-l872:
+	BGE l889
+l890:
 	CMP $1, R11
-	BLT l874
-l873:
+	BLT l892
+l891:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -20904,103 +21114,103 @@ l873:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l873
-l874:
+	BGE l891
+l892:
 	MOVD R5, R14
-	MOVD R4, R15
 	FMOVQ 0(R14), F24
 	WORD $0x4e78d400 // fadd v0.2d, v0.2d, v24.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R15)
+	FMOVQ 16(R14), F24
+	WORD $0x4e78d421 // fadd v1.2d, v1.2d, v24.2d
+	FMOVQ 32(R14), F24
+	WORD $0x4e78d442 // fadd v2.2d, v2.2d, v24.2d
+	FMOVQ 48(R14), F24
+	WORD $0x4e78d463 // fadd v3.2d, v3.2d, v24.2d
 	ADD R9<<3, R14, R14
+	FMOVQ 0(R14), F24
+	WORD $0x4e78d484 // fadd v4.2d, v4.2d, v24.2d
+	FMOVQ 16(R14), F24
+	WORD $0x4e78d4a5 // fadd v5.2d, v5.2d, v24.2d
+	FMOVQ 32(R14), F24
+	WORD $0x4e78d4c6 // fadd v6.2d, v6.2d, v24.2d
+	FMOVQ 48(R14), F24
+	WORD $0x4e78d4e7 // fadd v7.2d, v7.2d, v24.2d
+	ADD R9<<3, R14, R14
+	FMOVQ 0(R14), F24
+	WORD $0x4e78d508 // fadd v8.2d, v8.2d, v24.2d
+	FMOVQ 16(R14), F24
+	WORD $0x4e78d529 // fadd v9.2d, v9.2d, v24.2d
+	FMOVQ 32(R14), F24
+	WORD $0x4e78d54a // fadd v10.2d, v10.2d, v24.2d
+	FMOVQ 48(R14), F24
+	WORD $0x4e78d56b // fadd v11.2d, v11.2d, v24.2d
+	ADD R9<<3, R14, R14
+	FMOVQ 0(R14), F24
+	WORD $0x4e78d58c // fadd v12.2d, v12.2d, v24.2d
+	FMOVQ 16(R14), F24
+	WORD $0x4e78d5ad // fadd v13.2d, v13.2d, v24.2d
+	FMOVQ 32(R14), F24
+	WORD $0x4e78d5ce // fadd v14.2d, v14.2d, v24.2d
+	FMOVQ 48(R14), F24
+	WORD $0x4e78d5ef // fadd v15.2d, v15.2d, v24.2d
+	ADD R9<<3, R14, R14
+	FMOVQ 0(R14), F24
+	WORD $0x4e78d610 // fadd v16.2d, v16.2d, v24.2d
+	FMOVQ 16(R14), F24
+	WORD $0x4e78d631 // fadd v17.2d, v17.2d, v24.2d
+	FMOVQ 32(R14), F24
+	WORD $0x4e78d652 // fadd v18.2d, v18.2d, v24.2d
+	FMOVQ 48(R14), F24
+	WORD $0x4e78d673 // fadd v19.2d, v19.2d, v24.2d
+	ADD R9<<3, R14, R14
+	FMOVQ 0(R14), F24
+	WORD $0x4e78d694 // fadd v20.2d, v20.2d, v24.2d
+	FMOVQ 16(R14), F24
+	WORD $0x4e78d6b5 // fadd v21.2d, v21.2d, v24.2d
+	FMOVQ 32(R14), F24
+	WORD $0x4e78d6d6 // fadd v22.2d, v22.2d, v24.2d
+	FMOVQ 48(R14), F24
+	WORD $0x4e78d6f7 // fadd v23.2d, v23.2d, v24.2d
+	ADD R9<<3, R14, R14
+	MOVD R4, R15
+	FMOVQ F0, 0(R15)
+	FMOVQ F1, 16(R15)
+	FMOVQ F2, 32(R15)
+	FMOVQ F3, 48(R15)
 	ADD R8<<3, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e60d480 // fadd v0.2d, v4.2d, v0.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d4a0 // fadd v0.2d, v5.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d4c0 // fadd v0.2d, v6.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d4e0 // fadd v0.2d, v7.2d, v0.2d
-	FMOVQ F0, 48(R15)
-	ADD R9<<3, R14, R14
+	FMOVQ F4, 0(R15)
+	FMOVQ F5, 16(R15)
+	FMOVQ F6, 32(R15)
+	FMOVQ F7, 48(R15)
 	ADD R8<<3, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e60d500 // fadd v0.2d, v8.2d, v0.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d520 // fadd v0.2d, v9.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d540 // fadd v0.2d, v10.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d560 // fadd v0.2d, v11.2d, v0.2d
-	FMOVQ F0, 48(R15)
-	ADD R9<<3, R14, R14
+	FMOVQ F8, 0(R15)
+	FMOVQ F9, 16(R15)
+	FMOVQ F10, 32(R15)
+	FMOVQ F11, 48(R15)
 	ADD R8<<3, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e60d580 // fadd v0.2d, v12.2d, v0.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d5a0 // fadd v0.2d, v13.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d5c0 // fadd v0.2d, v14.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d5e0 // fadd v0.2d, v15.2d, v0.2d
-	FMOVQ F0, 48(R15)
-	ADD R9<<3, R14, R14
+	FMOVQ F12, 0(R15)
+	FMOVQ F13, 16(R15)
+	FMOVQ F14, 32(R15)
+	FMOVQ F15, 48(R15)
 	ADD R8<<3, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e60d600 // fadd v0.2d, v16.2d, v0.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d620 // fadd v0.2d, v17.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d640 // fadd v0.2d, v18.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d660 // fadd v0.2d, v19.2d, v0.2d
-	FMOVQ F0, 48(R15)
-	ADD R9<<3, R14, R14
+	FMOVQ F16, 0(R15)
+	FMOVQ F17, 16(R15)
+	FMOVQ F18, 32(R15)
+	FMOVQ F19, 48(R15)
 	ADD R8<<3, R15, R15
-	FMOVQ 0(R14), F0
-	WORD $0x4e60d680 // fadd v0.2d, v20.2d, v0.2d
-	FMOVQ F0, 0(R15)
-	FMOVQ 16(R14), F0
-	WORD $0x4e60d6a0 // fadd v0.2d, v21.2d, v0.2d
-	FMOVQ F0, 16(R15)
-	FMOVQ 32(R14), F0
-	WORD $0x4e60d6c0 // fadd v0.2d, v22.2d, v0.2d
-	FMOVQ F0, 32(R15)
-	FMOVQ 48(R14), F0
-	WORD $0x4e60d6e0 // fadd v0.2d, v23.2d, v0.2d
-	FMOVQ F0, 48(R15)
-	ADD R9<<3, R14, R14
+	FMOVQ F20, 0(R15)
+	FMOVQ F21, 16(R15)
+	FMOVQ F22, 32(R15)
+	FMOVQ F23, 48(R15)
 	ADD R8<<3, R15, R15
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l869
-l870:
+	BGE l887
+l888:
 	RET
 
-TEXT ·neonFloat64MultiplyInPlace1(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -21012,8 +21222,1385 @@ TEXT ·neonFloat64MultiplyInPlace1(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l876
-l875:
+	BLT l894
+l893:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	MOVD R3, R14
+	ADD $16, R3
+	CMP $4, R11
+	BLT l896
+l895:
+	FMOVQ 0(R14), F1
+	FMOVD 0(R13), F2
+	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F1
+	FMOVD 8(R13), F2
+	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F1
+	FMOVD 16(R13), F2
+	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F1
+	FMOVD 24(R13), F2
+	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
+	ADD R7<<3, R14, R14
+	ADD $32, R13
+	SUB $4, R11
+	CMP $4, R11
+	BGE l895
+l896:
+	CMP $1, R11
+	BLT l898
+l897:
+	FMOVQ 0(R14), F1
+	FMOVD 0(R13), F2
+	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
+	ADD R7<<3, R14, R14
+	ADD $8, R13
+	SUB $1, R11
+	CMP $1, R11
+	BGE l897
+l898:
+	MOVD R5, R15
+	FMOVQ 0(R15), F1
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R9<<3, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	ADD R8<<3, R16, R16
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l893
+l894:
+	RET
+
+TEXT ·neonFloat64Narrow2Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l900
+l899:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	ADD R6<<3, R13, R14
+	MOVD R3, R15
+	ADD $16, R3
+	CMP $4, R11
+	BLT l902
+l901:
+	FMOVQ 0(R15), F2
+	FMOVD 0(R13), F3
+	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
+	FMOVD 0(R14), F3
+	WORD $0x4fc31041 // fmla v1.2d, v2.2d, v3.d[0]
+	ADD R7<<3, R15, R15
+	FMOVQ 0(R15), F2
+	FMOVD 8(R13), F3
+	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
+	FMOVD 8(R14), F3
+	WORD $0x4fc31041 // fmla v1.2d, v2.2d, v3.d[0]
+	ADD R7<<3, R15, R15
+	FMOVQ 0(R15), F2
+	FMOVD 16(R13), F3
+	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
+	FMOVD 16(R14), F3
+	WORD $0x4fc31041 // fmla v1.2d, v2.2d, v3.d[0]
+	ADD R7<<3, R15, R15
+	FMOVQ 0(R15), F2
+	FMOVD 24(R13), F3
+	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
+	FMOVD 24(R14), F3
+	WORD $0x4fc31041 // fmla v1.2d, v2.2d, v3.d[0]
+	ADD R7<<3, R15, R15
+	ADD $32, R13
+	ADD $32, R14
+	SUB $4, R11
+	CMP $4, R11
+	BGE l901
+l902:
+	CMP $1, R11
+	BLT l904
+l903:
+	FMOVQ 0(R15), F2
+	FMOVD 0(R13), F3
+	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
+	FMOVD 0(R14), F3
+	WORD $0x4fc31041 // fmla v1.2d, v2.2d, v3.d[0]
+	ADD R7<<3, R15, R15
+	ADD $8, R13
+	ADD $8, R14
+	SUB $1, R11
+	CMP $1, R11
+	BGE l903
+l904:
+	MOVD R5, R16
+	FMOVQ 0(R16), F2
+	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
+	ADD R9<<3, R16, R16
+	FMOVQ 0(R16), F2
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	ADD R9<<3, R16, R16
+	MOVD R4, R17
+	FMOVQ F0, 0(R17)
+	ADD R8<<3, R17, R17
+	FMOVQ F1, 0(R17)
+	ADD R8<<3, R17, R17
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l899
+l900:
+	RET
+
+TEXT ·neonFloat64Narrow3Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l906
+l905:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	ADD R6<<3, R13, R14
+	ADD R6<<3, R14, R15
+	MOVD R3, R16
+	ADD $16, R3
+	CMP $4, R11
+	BLT l908
+l907:
+	FMOVQ 0(R16), F3
+	FMOVD 0(R13), F4
+	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
+	FMOVD 0(R14), F4
+	WORD $0x4fc41061 // fmla v1.2d, v3.2d, v4.d[0]
+	FMOVD 0(R15), F4
+	WORD $0x4fc41062 // fmla v2.2d, v3.2d, v4.d[0]
+	ADD R7<<3, R16, R16
+	FMOVQ 0(R16), F3
+	FMOVD 8(R13), F4
+	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
+	FMOVD 8(R14), F4
+	WORD $0x4fc41061 // fmla v1.2d, v3.2d, v4.d[0]
+	FMOVD 8(R15), F4
+	WORD $0x4fc41062 // fmla v2.2d, v3.2d, v4.d[0]
+	ADD R7<<3, R16, R16
+	FMOVQ 0(R16), F3
+	FMOVD 16(R13), F4
+	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
+	FMOVD 16(R14), F4
+	WORD $0x4fc41061 // fmla v1.2d, v3.2d, v4.d[0]
+	FMOVD 16(R15), F4
+	WORD $0x4fc41062 // fmla v2.2d, v3.2d, v4.d[0]
+	ADD R7<<3, R16, R16
+	FMOVQ 0(R16), F3
+	FMOVD 24(R13), F4
+	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
+	FMOVD 24(R14), F4
+	WORD $0x4fc41061 // fmla v1.2d, v3.2d, v4.d[0]
+	FMOVD 24(R15), F4
+	WORD $0x4fc41062 // fmla v2.2d, v3.2d, v4.d[0]
+	ADD R7<<3, R16, R16
+	ADD $32, R13
+	ADD $32, R14
+	ADD $32, R15
+	SUB $4, R11
+	CMP $4, R11
+	BGE l907
+l908:
+	CMP $1, R11
+	BLT l910
+l909:
+	FMOVQ 0(R16), F3
+	FMOVD 0(R13), F4
+	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
+	FMOVD 0(R14), F4
+	WORD $0x4fc41061 // fmla v1.2d, v3.2d, v4.d[0]
+	FMOVD 0(R15), F4
+	WORD $0x4fc41062 // fmla v2.2d, v3.2d, v4.d[0]
+	ADD R7<<3, R16, R16
+	ADD $8, R13
+	ADD $8, R14
+	ADD $8, R15
+	SUB $1, R11
+	CMP $1, R11
+	BGE l909
+l910:
+	MOVD R5, R17
+	FMOVQ 0(R17), F3
+	WORD $0x4e63d400 // fadd v0.2d, v0.2d, v3.2d
+	ADD R9<<3, R17, R17
+	FMOVQ 0(R17), F3
+	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
+	ADD R9<<3, R17, R17
+	FMOVQ 0(R17), F3
+	WORD $0x4e63d442 // fadd v2.2d, v2.2d, v3.2d
+	ADD R9<<3, R17, R17
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	ADD R8<<3, R19, R19
+	FMOVQ F1, 0(R19)
+	ADD R8<<3, R19, R19
+	FMOVQ F2, 0(R19)
+	ADD R8<<3, R19, R19
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l905
+l906:
+	RET
+
+TEXT ·neonFloat64Narrow4Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l912
+l911:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	ADD R6<<3, R13, R14
+	ADD R6<<3, R14, R15
+	ADD R6<<3, R15, R16
+	MOVD R3, R17
+	ADD $16, R3
+	CMP $4, R11
+	BLT l914
+l913:
+	FMOVQ 0(R17), F4
+	FMOVD 0(R13), F5
+	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
+	FMOVD 0(R14), F5
+	WORD $0x4fc51081 // fmla v1.2d, v4.2d, v5.d[0]
+	FMOVD 0(R15), F5
+	WORD $0x4fc51082 // fmla v2.2d, v4.2d, v5.d[0]
+	FMOVD 0(R16), F5
+	WORD $0x4fc51083 // fmla v3.2d, v4.2d, v5.d[0]
+	ADD R7<<3, R17, R17
+	FMOVQ 0(R17), F4
+	FMOVD 8(R13), F5
+	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
+	FMOVD 8(R14), F5
+	WORD $0x4fc51081 // fmla v1.2d, v4.2d, v5.d[0]
+	FMOVD 8(R15), F5
+	WORD $0x4fc51082 // fmla v2.2d, v4.2d, v5.d[0]
+	FMOVD 8(R16), F5
+	WORD $0x4fc51083 // fmla v3.2d, v4.2d, v5.d[0]
+	ADD R7<<3, R17, R17
+	FMOVQ 0(R17), F4
+	FMOVD 16(R13), F5
+	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
+	FMOVD 16(R14), F5
+	WORD $0x4fc51081 // fmla v1.2d, v4.2d, v5.d[0]
+	FMOVD 16(R15), F5
+	WORD $0x4fc51082 // fmla v2.2d, v4.2d, v5.d[0]
+	FMOVD 16(R16), F5
+	WORD $0x4fc51083 // fmla v3.2d, v4.2d, v5.d[0]
+	ADD R7<<3, R17, R17
+	FMOVQ 0(R17), F4
+	FMOVD 24(R13), F5
+	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
+	FMOVD 24(R14), F5
+	WORD $0x4fc51081 // fmla v1.2d, v4.2d, v5.d[0]
+	FMOVD 24(R15), F5
+	WORD $0x4fc51082 // fmla v2.2d, v4.2d, v5.d[0]
+	FMOVD 24(R16), F5
+	WORD $0x4fc51083 // fmla v3.2d, v4.2d, v5.d[0]
+	ADD R7<<3, R17, R17
+	ADD $32, R13
+	ADD $32, R14
+	ADD $32, R15
+	ADD $32, R16
+	SUB $4, R11
+	CMP $4, R11
+	BGE l913
+l914:
+	CMP $1, R11
+	BLT l916
+l915:
+	FMOVQ 0(R17), F4
+	FMOVD 0(R13), F5
+	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
+	FMOVD 0(R14), F5
+	WORD $0x4fc51081 // fmla v1.2d, v4.2d, v5.d[0]
+	FMOVD 0(R15), F5
+	WORD $0x4fc51082 // fmla v2.2d, v4.2d, v5.d[0]
+	FMOVD 0(R16), F5
+	WORD $0x4fc51083 // fmla v3.2d, v4.2d, v5.d[0]
+	ADD R7<<3, R17, R17
+	ADD $8, R13
+	ADD $8, R14
+	ADD $8, R15
+	ADD $8, R16
+	SUB $1, R11
+	CMP $1, R11
+	BGE l915
+l916:
+	MOVD R5, R19
+	FMOVQ 0(R19), F4
+	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
+	ADD R9<<3, R19, R19
+	FMOVQ 0(R19), F4
+	WORD $0x4e64d421 // fadd v1.2d, v1.2d, v4.2d
+	ADD R9<<3, R19, R19
+	FMOVQ 0(R19), F4
+	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
+	ADD R9<<3, R19, R19
+	FMOVQ 0(R19), F4
+	WORD $0x4e64d463 // fadd v3.2d, v3.2d, v4.2d
+	ADD R9<<3, R19, R19
+	MOVD R4, R20
+	FMOVQ F0, 0(R20)
+	ADD R8<<3, R20, R20
+	FMOVQ F1, 0(R20)
+	ADD R8<<3, R20, R20
+	FMOVQ F2, 0(R20)
+	ADD R8<<3, R20, R20
+	FMOVQ F3, 0(R20)
+	ADD R8<<3, R20, R20
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l911
+l912:
+	RET
+
+TEXT ·neonFloat64Narrow5Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l918
+l917:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	ADD R6<<3, R13, R14
+	ADD R6<<3, R14, R15
+	ADD R6<<3, R15, R16
+	ADD R6<<3, R16, R17
+	MOVD R3, R19
+	ADD $16, R3
+	CMP $4, R11
+	BLT l920
+l919:
+	FMOVQ 0(R19), F5
+	FMOVD 0(R13), F6
+	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
+	FMOVD 0(R14), F6
+	WORD $0x4fc610a1 // fmla v1.2d, v5.2d, v6.d[0]
+	FMOVD 0(R15), F6
+	WORD $0x4fc610a2 // fmla v2.2d, v5.2d, v6.d[0]
+	FMOVD 0(R16), F6
+	WORD $0x4fc610a3 // fmla v3.2d, v5.2d, v6.d[0]
+	FMOVD 0(R17), F6
+	WORD $0x4fc610a4 // fmla v4.2d, v5.2d, v6.d[0]
+	ADD R7<<3, R19, R19
+	FMOVQ 0(R19), F5
+	FMOVD 8(R13), F6
+	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
+	FMOVD 8(R14), F6
+	WORD $0x4fc610a1 // fmla v1.2d, v5.2d, v6.d[0]
+	FMOVD 8(R15), F6
+	WORD $0x4fc610a2 // fmla v2.2d, v5.2d, v6.d[0]
+	FMOVD 8(R16), F6
+	WORD $0x4fc610a3 // fmla v3.2d, v5.2d, v6.d[0]
+	FMOVD 8(R17), F6
+	WORD $0x4fc610a4 // fmla v4.2d, v5.2d, v6.d[0]
+	ADD R7<<3, R19, R19
+	FMOVQ 0(R19), F5
+	FMOVD 16(R13), F6
+	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
+	FMOVD 16(R14), F6
+	WORD $0x4fc610a1 // fmla v1.2d, v5.2d, v6.d[0]
+	FMOVD 16(R15), F6
+	WORD $0x4fc610a2 // fmla v2.2d, v5.2d, v6.d[0]
+	FMOVD 16(R16), F6
+	WORD $0x4fc610a3 // fmla v3.2d, v5.2d, v6.d[0]
+	FMOVD 16(R17), F6
+	WORD $0x4fc610a4 // fmla v4.2d, v5.2d, v6.d[0]
+	ADD R7<<3, R19, R19
+	FMOVQ 0(R19), F5
+	FMOVD 24(R13), F6
+	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
+	FMOVD 24(R14), F6
+	WORD $0x4fc610a1 // fmla v1.2d, v5.2d, v6.d[0]
+	FMOVD 24(R15), F6
+	WORD $0x4fc610a2 // fmla v2.2d, v5.2d, v6.d[0]
+	FMOVD 24(R16), F6
+	WORD $0x4fc610a3 // fmla v3.2d, v5.2d, v6.d[0]
+	FMOVD 24(R17), F6
+	WORD $0x4fc610a4 // fmla v4.2d, v5.2d, v6.d[0]
+	ADD R7<<3, R19, R19
+	ADD $32, R13
+	ADD $32, R14
+	ADD $32, R15
+	ADD $32, R16
+	ADD $32, R17
+	SUB $4, R11
+	CMP $4, R11
+	BGE l919
+l920:
+	CMP $1, R11
+	BLT l922
+l921:
+	FMOVQ 0(R19), F5
+	FMOVD 0(R13), F6
+	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
+	FMOVD 0(R14), F6
+	WORD $0x4fc610a1 // fmla v1.2d, v5.2d, v6.d[0]
+	FMOVD 0(R15), F6
+	WORD $0x4fc610a2 // fmla v2.2d, v5.2d, v6.d[0]
+	FMOVD 0(R16), F6
+	WORD $0x4fc610a3 // fmla v3.2d, v5.2d, v6.d[0]
+	FMOVD 0(R17), F6
+	WORD $0x4fc610a4 // fmla v4.2d, v5.2d, v6.d[0]
+	ADD R7<<3, R19, R19
+	ADD $8, R13
+	ADD $8, R14
+	ADD $8, R15
+	ADD $8, R16
+	ADD $8, R17
+	SUB $1, R11
+	CMP $1, R11
+	BGE l921
+l922:
+	MOVD R5, R20
+	FMOVQ 0(R20), F5
+	WORD $0x4e65d400 // fadd v0.2d, v0.2d, v5.2d
+	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F5
+	WORD $0x4e65d421 // fadd v1.2d, v1.2d, v5.2d
+	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F5
+	WORD $0x4e65d442 // fadd v2.2d, v2.2d, v5.2d
+	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F5
+	WORD $0x4e65d463 // fadd v3.2d, v3.2d, v5.2d
+	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F5
+	WORD $0x4e65d484 // fadd v4.2d, v4.2d, v5.2d
+	ADD R9<<3, R20, R20
+	MOVD R4, R21
+	FMOVQ F0, 0(R21)
+	ADD R8<<3, R21, R21
+	FMOVQ F1, 0(R21)
+	ADD R8<<3, R21, R21
+	FMOVQ F2, 0(R21)
+	ADD R8<<3, R21, R21
+	FMOVQ F3, 0(R21)
+	ADD R8<<3, R21, R21
+	FMOVQ F4, 0(R21)
+	ADD R8<<3, R21, R21
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l917
+l918:
+	RET
+
+TEXT ·neonFloat64Narrow6Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l924
+l923:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	ADD R6<<3, R13, R14
+	ADD R6<<3, R14, R15
+	ADD R6<<3, R15, R16
+	ADD R6<<3, R16, R17
+	ADD R6<<3, R17, R19
+	MOVD R3, R20
+	ADD $16, R3
+	CMP $4, R11
+	BLT l926
+l925:
+	FMOVQ 0(R20), F6
+	FMOVD 0(R13), F7
+	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
+	FMOVD 0(R14), F7
+	WORD $0x4fc710c1 // fmla v1.2d, v6.2d, v7.d[0]
+	FMOVD 0(R15), F7
+	WORD $0x4fc710c2 // fmla v2.2d, v6.2d, v7.d[0]
+	FMOVD 0(R16), F7
+	WORD $0x4fc710c3 // fmla v3.2d, v6.2d, v7.d[0]
+	FMOVD 0(R17), F7
+	WORD $0x4fc710c4 // fmla v4.2d, v6.2d, v7.d[0]
+	FMOVD 0(R19), F7
+	WORD $0x4fc710c5 // fmla v5.2d, v6.2d, v7.d[0]
+	ADD R7<<3, R20, R20
+	FMOVQ 0(R20), F6
+	FMOVD 8(R13), F7
+	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
+	FMOVD 8(R14), F7
+	WORD $0x4fc710c1 // fmla v1.2d, v6.2d, v7.d[0]
+	FMOVD 8(R15), F7
+	WORD $0x4fc710c2 // fmla v2.2d, v6.2d, v7.d[0]
+	FMOVD 8(R16), F7
+	WORD $0x4fc710c3 // fmla v3.2d, v6.2d, v7.d[0]
+	FMOVD 8(R17), F7
+	WORD $0x4fc710c4 // fmla v4.2d, v6.2d, v7.d[0]
+	FMOVD 8(R19), F7
+	WORD $0x4fc710c5 // fmla v5.2d, v6.2d, v7.d[0]
+	ADD R7<<3, R20, R20
+	FMOVQ 0(R20), F6
+	FMOVD 16(R13), F7
+	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
+	FMOVD 16(R14), F7
+	WORD $0x4fc710c1 // fmla v1.2d, v6.2d, v7.d[0]
+	FMOVD 16(R15), F7
+	WORD $0x4fc710c2 // fmla v2.2d, v6.2d, v7.d[0]
+	FMOVD 16(R16), F7
+	WORD $0x4fc710c3 // fmla v3.2d, v6.2d, v7.d[0]
+	FMOVD 16(R17), F7
+	WORD $0x4fc710c4 // fmla v4.2d, v6.2d, v7.d[0]
+	FMOVD 16(R19), F7
+	WORD $0x4fc710c5 // fmla v5.2d, v6.2d, v7.d[0]
+	ADD R7<<3, R20, R20
+	FMOVQ 0(R20), F6
+	FMOVD 24(R13), F7
+	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
+	FMOVD 24(R14), F7
+	WORD $0x4fc710c1 // fmla v1.2d, v6.2d, v7.d[0]
+	FMOVD 24(R15), F7
+	WORD $0x4fc710c2 // fmla v2.2d, v6.2d, v7.d[0]
+	FMOVD 24(R16), F7
+	WORD $0x4fc710c3 // fmla v3.2d, v6.2d, v7.d[0]
+	FMOVD 24(R17), F7
+	WORD $0x4fc710c4 // fmla v4.2d, v6.2d, v7.d[0]
+	FMOVD 24(R19), F7
+	WORD $0x4fc710c5 // fmla v5.2d, v6.2d, v7.d[0]
+	ADD R7<<3, R20, R20
+	ADD $32, R13
+	ADD $32, R14
+	ADD $32, R15
+	ADD $32, R16
+	ADD $32, R17
+	ADD $32, R19
+	SUB $4, R11
+	CMP $4, R11
+	BGE l925
+l926:
+	CMP $1, R11
+	BLT l928
+l927:
+	FMOVQ 0(R20), F6
+	FMOVD 0(R13), F7
+	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
+	FMOVD 0(R14), F7
+	WORD $0x4fc710c1 // fmla v1.2d, v6.2d, v7.d[0]
+	FMOVD 0(R15), F7
+	WORD $0x4fc710c2 // fmla v2.2d, v6.2d, v7.d[0]
+	FMOVD 0(R16), F7
+	WORD $0x4fc710c3 // fmla v3.2d, v6.2d, v7.d[0]
+	FMOVD 0(R17), F7
+	WORD $0x4fc710c4 // fmla v4.2d, v6.2d, v7.d[0]
+	FMOVD 0(R19), F7
+	WORD $0x4fc710c5 // fmla v5.2d, v6.2d, v7.d[0]
+	ADD R7<<3, R20, R20
+	ADD $8, R13
+	ADD $8, R14
+	ADD $8, R15
+	ADD $8, R16
+	ADD $8, R17
+	ADD $8, R19
+	SUB $1, R11
+	CMP $1, R11
+	BGE l927
+l928:
+	MOVD R5, R21
+	FMOVQ 0(R21), F6
+	WORD $0x4e66d400 // fadd v0.2d, v0.2d, v6.2d
+	ADD R9<<3, R21, R21
+	FMOVQ 0(R21), F6
+	WORD $0x4e66d421 // fadd v1.2d, v1.2d, v6.2d
+	ADD R9<<3, R21, R21
+	FMOVQ 0(R21), F6
+	WORD $0x4e66d442 // fadd v2.2d, v2.2d, v6.2d
+	ADD R9<<3, R21, R21
+	FMOVQ 0(R21), F6
+	WORD $0x4e66d463 // fadd v3.2d, v3.2d, v6.2d
+	ADD R9<<3, R21, R21
+	FMOVQ 0(R21), F6
+	WORD $0x4e66d484 // fadd v4.2d, v4.2d, v6.2d
+	ADD R9<<3, R21, R21
+	FMOVQ 0(R21), F6
+	WORD $0x4e66d4a5 // fadd v5.2d, v5.2d, v6.2d
+	ADD R9<<3, R21, R21
+	MOVD R4, R22
+	FMOVQ F0, 0(R22)
+	ADD R8<<3, R22, R22
+	FMOVQ F1, 0(R22)
+	ADD R8<<3, R22, R22
+	FMOVQ F2, 0(R22)
+	ADD R8<<3, R22, R22
+	FMOVQ F3, 0(R22)
+	ADD R8<<3, R22, R22
+	FMOVQ F4, 0(R22)
+	ADD R8<<3, R22, R22
+	FMOVQ F5, 0(R22)
+	ADD R8<<3, R22, R22
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l923
+l924:
+	RET
+
+TEXT ·neonFloat64NarrowPacked1Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l930
+l929:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	MOVD R3, R14
+	ADD $16, R3
+	CMP $4, R11
+	BLT l932
+l931:
+	FMOVQ 0(R14), F1
+	FMOVD 0(R13), F2
+	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F1
+	FMOVD 48(R13), F2
+	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F1
+	FMOVD 96(R13), F2
+	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F1
+	FMOVD 144(R13), F2
+	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
+	ADD R7<<3, R14, R14
+	ADD $192, R13
+	SUB $4, R11
+	CMP $4, R11
+	BGE l931
+l932:
+	CMP $1, R11
+	BLT l934
+l933:
+	FMOVQ 0(R14), F1
+	FMOVD 0(R13), F2
+	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
+	ADD R7<<3, R14, R14
+	ADD $48, R13
+	SUB $1, R11
+	CMP $1, R11
+	BGE l933
+l934:
+	MOVD R5, R15
+	FMOVQ 0(R15), F1
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R9<<3, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	ADD R8<<3, R16, R16
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l929
+l930:
+	RET
+
+TEXT ·neonFloat64NarrowPacked2Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l936
+l935:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	MOVD R3, R14
+	ADD $16, R3
+	CMP $4, R11
+	BLT l938
+l937:
+	FMOVQ 0(R14), F2
+	FMOVD 0(R13), F3
+	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
+	FMOVD 8(R13), F3
+	WORD $0x4fc31041 // fmla v1.2d, v2.2d, v3.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F2
+	FMOVD 48(R13), F3
+	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
+	FMOVD 56(R13), F3
+	WORD $0x4fc31041 // fmla v1.2d, v2.2d, v3.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F2
+	FMOVD 96(R13), F3
+	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
+	FMOVD 104(R13), F3
+	WORD $0x4fc31041 // fmla v1.2d, v2.2d, v3.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F2
+	FMOVD 144(R13), F3
+	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
+	FMOVD 152(R13), F3
+	WORD $0x4fc31041 // fmla v1.2d, v2.2d, v3.d[0]
+	ADD R7<<3, R14, R14
+	ADD $192, R13
+	SUB $4, R11
+	CMP $4, R11
+	BGE l937
+l938:
+	CMP $1, R11
+	BLT l940
+l939:
+	FMOVQ 0(R14), F2
+	FMOVD 0(R13), F3
+	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
+	FMOVD 8(R13), F3
+	WORD $0x4fc31041 // fmla v1.2d, v2.2d, v3.d[0]
+	ADD R7<<3, R14, R14
+	ADD $48, R13
+	SUB $1, R11
+	CMP $1, R11
+	BGE l939
+l940:
+	MOVD R5, R15
+	FMOVQ 0(R15), F2
+	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
+	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F2
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	ADD R9<<3, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	ADD R8<<3, R16, R16
+	FMOVQ F1, 0(R16)
+	ADD R8<<3, R16, R16
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l935
+l936:
+	RET
+
+TEXT ·neonFloat64NarrowPacked3Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l942
+l941:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	MOVD R3, R14
+	ADD $16, R3
+	CMP $4, R11
+	BLT l944
+l943:
+	FMOVQ 0(R14), F3
+	FMOVD 0(R13), F4
+	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
+	FMOVD 8(R13), F4
+	WORD $0x4fc41061 // fmla v1.2d, v3.2d, v4.d[0]
+	FMOVD 16(R13), F4
+	WORD $0x4fc41062 // fmla v2.2d, v3.2d, v4.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F3
+	FMOVD 48(R13), F4
+	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
+	FMOVD 56(R13), F4
+	WORD $0x4fc41061 // fmla v1.2d, v3.2d, v4.d[0]
+	FMOVD 64(R13), F4
+	WORD $0x4fc41062 // fmla v2.2d, v3.2d, v4.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F3
+	FMOVD 96(R13), F4
+	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
+	FMOVD 104(R13), F4
+	WORD $0x4fc41061 // fmla v1.2d, v3.2d, v4.d[0]
+	FMOVD 112(R13), F4
+	WORD $0x4fc41062 // fmla v2.2d, v3.2d, v4.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F3
+	FMOVD 144(R13), F4
+	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
+	FMOVD 152(R13), F4
+	WORD $0x4fc41061 // fmla v1.2d, v3.2d, v4.d[0]
+	FMOVD 160(R13), F4
+	WORD $0x4fc41062 // fmla v2.2d, v3.2d, v4.d[0]
+	ADD R7<<3, R14, R14
+	ADD $192, R13
+	SUB $4, R11
+	CMP $4, R11
+	BGE l943
+l944:
+	CMP $1, R11
+	BLT l946
+l945:
+	FMOVQ 0(R14), F3
+	FMOVD 0(R13), F4
+	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
+	FMOVD 8(R13), F4
+	WORD $0x4fc41061 // fmla v1.2d, v3.2d, v4.d[0]
+	FMOVD 16(R13), F4
+	WORD $0x4fc41062 // fmla v2.2d, v3.2d, v4.d[0]
+	ADD R7<<3, R14, R14
+	ADD $48, R13
+	SUB $1, R11
+	CMP $1, R11
+	BGE l945
+l946:
+	MOVD R5, R15
+	FMOVQ 0(R15), F3
+	WORD $0x4e63d400 // fadd v0.2d, v0.2d, v3.2d
+	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F3
+	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
+	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F3
+	WORD $0x4e63d442 // fadd v2.2d, v2.2d, v3.2d
+	ADD R9<<3, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	ADD R8<<3, R16, R16
+	FMOVQ F1, 0(R16)
+	ADD R8<<3, R16, R16
+	FMOVQ F2, 0(R16)
+	ADD R8<<3, R16, R16
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l941
+l942:
+	RET
+
+TEXT ·neonFloat64NarrowPacked4Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l948
+l947:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	MOVD R3, R14
+	ADD $16, R3
+	CMP $4, R11
+	BLT l950
+l949:
+	FMOVQ 0(R14), F4
+	FMOVD 0(R13), F5
+	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
+	FMOVD 8(R13), F5
+	WORD $0x4fc51081 // fmla v1.2d, v4.2d, v5.d[0]
+	FMOVD 16(R13), F5
+	WORD $0x4fc51082 // fmla v2.2d, v4.2d, v5.d[0]
+	FMOVD 24(R13), F5
+	WORD $0x4fc51083 // fmla v3.2d, v4.2d, v5.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F4
+	FMOVD 48(R13), F5
+	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
+	FMOVD 56(R13), F5
+	WORD $0x4fc51081 // fmla v1.2d, v4.2d, v5.d[0]
+	FMOVD 64(R13), F5
+	WORD $0x4fc51082 // fmla v2.2d, v4.2d, v5.d[0]
+	FMOVD 72(R13), F5
+	WORD $0x4fc51083 // fmla v3.2d, v4.2d, v5.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F4
+	FMOVD 96(R13), F5
+	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
+	FMOVD 104(R13), F5
+	WORD $0x4fc51081 // fmla v1.2d, v4.2d, v5.d[0]
+	FMOVD 112(R13), F5
+	WORD $0x4fc51082 // fmla v2.2d, v4.2d, v5.d[0]
+	FMOVD 120(R13), F5
+	WORD $0x4fc51083 // fmla v3.2d, v4.2d, v5.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F4
+	FMOVD 144(R13), F5
+	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
+	FMOVD 152(R13), F5
+	WORD $0x4fc51081 // fmla v1.2d, v4.2d, v5.d[0]
+	FMOVD 160(R13), F5
+	WORD $0x4fc51082 // fmla v2.2d, v4.2d, v5.d[0]
+	FMOVD 168(R13), F5
+	WORD $0x4fc51083 // fmla v3.2d, v4.2d, v5.d[0]
+	ADD R7<<3, R14, R14
+	ADD $192, R13
+	SUB $4, R11
+	CMP $4, R11
+	BGE l949
+l950:
+	CMP $1, R11
+	BLT l952
+l951:
+	FMOVQ 0(R14), F4
+	FMOVD 0(R13), F5
+	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
+	FMOVD 8(R13), F5
+	WORD $0x4fc51081 // fmla v1.2d, v4.2d, v5.d[0]
+	FMOVD 16(R13), F5
+	WORD $0x4fc51082 // fmla v2.2d, v4.2d, v5.d[0]
+	FMOVD 24(R13), F5
+	WORD $0x4fc51083 // fmla v3.2d, v4.2d, v5.d[0]
+	ADD R7<<3, R14, R14
+	ADD $48, R13
+	SUB $1, R11
+	CMP $1, R11
+	BGE l951
+l952:
+	MOVD R5, R15
+	FMOVQ 0(R15), F4
+	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
+	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F4
+	WORD $0x4e64d421 // fadd v1.2d, v1.2d, v4.2d
+	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F4
+	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
+	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F4
+	WORD $0x4e64d463 // fadd v3.2d, v3.2d, v4.2d
+	ADD R9<<3, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	ADD R8<<3, R16, R16
+	FMOVQ F1, 0(R16)
+	ADD R8<<3, R16, R16
+	FMOVQ F2, 0(R16)
+	ADD R8<<3, R16, R16
+	FMOVQ F3, 0(R16)
+	ADD R8<<3, R16, R16
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l947
+l948:
+	RET
+
+TEXT ·neonFloat64NarrowPacked5Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l954
+l953:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	MOVD R3, R14
+	ADD $16, R3
+	CMP $4, R11
+	BLT l956
+l955:
+	FMOVQ 0(R14), F5
+	FMOVD 0(R13), F6
+	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
+	FMOVD 8(R13), F6
+	WORD $0x4fc610a1 // fmla v1.2d, v5.2d, v6.d[0]
+	FMOVD 16(R13), F6
+	WORD $0x4fc610a2 // fmla v2.2d, v5.2d, v6.d[0]
+	FMOVD 24(R13), F6
+	WORD $0x4fc610a3 // fmla v3.2d, v5.2d, v6.d[0]
+	FMOVD 32(R13), F6
+	WORD $0x4fc610a4 // fmla v4.2d, v5.2d, v6.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F5
+	FMOVD 48(R13), F6
+	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
+	FMOVD 56(R13), F6
+	WORD $0x4fc610a1 // fmla v1.2d, v5.2d, v6.d[0]
+	FMOVD 64(R13), F6
+	WORD $0x4fc610a2 // fmla v2.2d, v5.2d, v6.d[0]
+	FMOVD 72(R13), F6
+	WORD $0x4fc610a3 // fmla v3.2d, v5.2d, v6.d[0]
+	FMOVD 80(R13), F6
+	WORD $0x4fc610a4 // fmla v4.2d, v5.2d, v6.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F5
+	FMOVD 96(R13), F6
+	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
+	FMOVD 104(R13), F6
+	WORD $0x4fc610a1 // fmla v1.2d, v5.2d, v6.d[0]
+	FMOVD 112(R13), F6
+	WORD $0x4fc610a2 // fmla v2.2d, v5.2d, v6.d[0]
+	FMOVD 120(R13), F6
+	WORD $0x4fc610a3 // fmla v3.2d, v5.2d, v6.d[0]
+	FMOVD 128(R13), F6
+	WORD $0x4fc610a4 // fmla v4.2d, v5.2d, v6.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F5
+	FMOVD 144(R13), F6
+	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
+	FMOVD 152(R13), F6
+	WORD $0x4fc610a1 // fmla v1.2d, v5.2d, v6.d[0]
+	FMOVD 160(R13), F6
+	WORD $0x4fc610a2 // fmla v2.2d, v5.2d, v6.d[0]
+	FMOVD 168(R13), F6
+	WORD $0x4fc610a3 // fmla v3.2d, v5.2d, v6.d[0]
+	FMOVD 176(R13), F6
+	WORD $0x4fc610a4 // fmla v4.2d, v5.2d, v6.d[0]
+	ADD R7<<3, R14, R14
+	ADD $192, R13
+	SUB $4, R11
+	CMP $4, R11
+	BGE l955
+l956:
+	CMP $1, R11
+	BLT l958
+l957:
+	FMOVQ 0(R14), F5
+	FMOVD 0(R13), F6
+	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
+	FMOVD 8(R13), F6
+	WORD $0x4fc610a1 // fmla v1.2d, v5.2d, v6.d[0]
+	FMOVD 16(R13), F6
+	WORD $0x4fc610a2 // fmla v2.2d, v5.2d, v6.d[0]
+	FMOVD 24(R13), F6
+	WORD $0x4fc610a3 // fmla v3.2d, v5.2d, v6.d[0]
+	FMOVD 32(R13), F6
+	WORD $0x4fc610a4 // fmla v4.2d, v5.2d, v6.d[0]
+	ADD R7<<3, R14, R14
+	ADD $48, R13
+	SUB $1, R11
+	CMP $1, R11
+	BGE l957
+l958:
+	MOVD R5, R15
+	FMOVQ 0(R15), F5
+	WORD $0x4e65d400 // fadd v0.2d, v0.2d, v5.2d
+	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F5
+	WORD $0x4e65d421 // fadd v1.2d, v1.2d, v5.2d
+	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F5
+	WORD $0x4e65d442 // fadd v2.2d, v2.2d, v5.2d
+	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F5
+	WORD $0x4e65d463 // fadd v3.2d, v3.2d, v5.2d
+	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F5
+	WORD $0x4e65d484 // fadd v4.2d, v4.2d, v5.2d
+	ADD R9<<3, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	ADD R8<<3, R16, R16
+	FMOVQ F1, 0(R16)
+	ADD R8<<3, R16, R16
+	FMOVQ F2, 0(R16)
+	ADD R8<<3, R16, R16
+	FMOVQ F3, 0(R16)
+	ADD R8<<3, R16, R16
+	FMOVQ F4, 0(R16)
+	ADD R8<<3, R16, R16
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l953
+l954:
+	RET
+
+TEXT ·neonFloat64NarrowPacked6Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l960
+l959:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	MOVD 96(R0), R11
+	MOVD 0(R0), R12
+	MOVD R12, R13
+	MOVD R3, R14
+	ADD $16, R3
+	CMP $4, R11
+	BLT l962
+l961:
+	FMOVQ 0(R14), F6
+	FMOVD 0(R13), F7
+	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
+	FMOVD 8(R13), F7
+	WORD $0x4fc710c1 // fmla v1.2d, v6.2d, v7.d[0]
+	FMOVD 16(R13), F7
+	WORD $0x4fc710c2 // fmla v2.2d, v6.2d, v7.d[0]
+	FMOVD 24(R13), F7
+	WORD $0x4fc710c3 // fmla v3.2d, v6.2d, v7.d[0]
+	FMOVD 32(R13), F7
+	WORD $0x4fc710c4 // fmla v4.2d, v6.2d, v7.d[0]
+	FMOVD 40(R13), F7
+	WORD $0x4fc710c5 // fmla v5.2d, v6.2d, v7.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F6
+	FMOVD 48(R13), F7
+	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
+	FMOVD 56(R13), F7
+	WORD $0x4fc710c1 // fmla v1.2d, v6.2d, v7.d[0]
+	FMOVD 64(R13), F7
+	WORD $0x4fc710c2 // fmla v2.2d, v6.2d, v7.d[0]
+	FMOVD 72(R13), F7
+	WORD $0x4fc710c3 // fmla v3.2d, v6.2d, v7.d[0]
+	FMOVD 80(R13), F7
+	WORD $0x4fc710c4 // fmla v4.2d, v6.2d, v7.d[0]
+	FMOVD 88(R13), F7
+	WORD $0x4fc710c5 // fmla v5.2d, v6.2d, v7.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F6
+	FMOVD 96(R13), F7
+	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
+	FMOVD 104(R13), F7
+	WORD $0x4fc710c1 // fmla v1.2d, v6.2d, v7.d[0]
+	FMOVD 112(R13), F7
+	WORD $0x4fc710c2 // fmla v2.2d, v6.2d, v7.d[0]
+	FMOVD 120(R13), F7
+	WORD $0x4fc710c3 // fmla v3.2d, v6.2d, v7.d[0]
+	FMOVD 128(R13), F7
+	WORD $0x4fc710c4 // fmla v4.2d, v6.2d, v7.d[0]
+	FMOVD 136(R13), F7
+	WORD $0x4fc710c5 // fmla v5.2d, v6.2d, v7.d[0]
+	ADD R7<<3, R14, R14
+	FMOVQ 0(R14), F6
+	FMOVD 144(R13), F7
+	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
+	FMOVD 152(R13), F7
+	WORD $0x4fc710c1 // fmla v1.2d, v6.2d, v7.d[0]
+	FMOVD 160(R13), F7
+	WORD $0x4fc710c2 // fmla v2.2d, v6.2d, v7.d[0]
+	FMOVD 168(R13), F7
+	WORD $0x4fc710c3 // fmla v3.2d, v6.2d, v7.d[0]
+	FMOVD 176(R13), F7
+	WORD $0x4fc710c4 // fmla v4.2d, v6.2d, v7.d[0]
+	FMOVD 184(R13), F7
+	WORD $0x4fc710c5 // fmla v5.2d, v6.2d, v7.d[0]
+	ADD R7<<3, R14, R14
+	ADD $192, R13
+	SUB $4, R11
+	CMP $4, R11
+	BGE l961
+l962:
+	CMP $1, R11
+	BLT l964
+l963:
+	FMOVQ 0(R14), F6
+	FMOVD 0(R13), F7
+	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
+	FMOVD 8(R13), F7
+	WORD $0x4fc710c1 // fmla v1.2d, v6.2d, v7.d[0]
+	FMOVD 16(R13), F7
+	WORD $0x4fc710c2 // fmla v2.2d, v6.2d, v7.d[0]
+	FMOVD 24(R13), F7
+	WORD $0x4fc710c3 // fmla v3.2d, v6.2d, v7.d[0]
+	FMOVD 32(R13), F7
+	WORD $0x4fc710c4 // fmla v4.2d, v6.2d, v7.d[0]
+	FMOVD 40(R13), F7
+	WORD $0x4fc710c5 // fmla v5.2d, v6.2d, v7.d[0]
+	ADD R7<<3, R14, R14
+	ADD $48, R13
+	SUB $1, R11
+	CMP $1, R11
+	BGE l963
+l964:
+	MOVD R5, R15
+	FMOVQ 0(R15), F6
+	WORD $0x4e66d400 // fadd v0.2d, v0.2d, v6.2d
+	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F6
+	WORD $0x4e66d421 // fadd v1.2d, v1.2d, v6.2d
+	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F6
+	WORD $0x4e66d442 // fadd v2.2d, v2.2d, v6.2d
+	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F6
+	WORD $0x4e66d463 // fadd v3.2d, v3.2d, v6.2d
+	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F6
+	WORD $0x4e66d484 // fadd v4.2d, v4.2d, v6.2d
+	ADD R9<<3, R15, R15
+	FMOVQ 0(R15), F6
+	WORD $0x4e66d4a5 // fadd v5.2d, v5.2d, v6.2d
+	ADD R9<<3, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	ADD R8<<3, R16, R16
+	FMOVQ F1, 0(R16)
+	ADD R8<<3, R16, R16
+	FMOVQ F2, 0(R16)
+	ADD R8<<3, R16, R16
+	FMOVQ F3, 0(R16)
+	ADD R8<<3, R16, R16
+	FMOVQ F4, 0(R16)
+	ADD R8<<3, R16, R16
+	FMOVQ F5, 0(R16)
+	ADD R8<<3, R16, R16
+	ADD $16, R4
+	ADD $16, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l959
+l960:
+	RET
+
+TEXT ·neonFloat64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l966
+l965:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21024,8 +22611,8 @@ l875:
 	MOVD R3, R14
 	ADD $64, R3
 	CMP $4, R11
-	BLT l878
-l877:
+	BLT l968
+l967:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -21069,11 +22656,11 @@ l877:
 	ADD $32, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l877
-l878:
+	BGE l967
+l968:
 	CMP $1, R11
-	BLT l880
-l879:
+	BLT l970
+l969:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -21087,33 +22674,33 @@ l879:
 	ADD $8, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l879
-l880:
+	BGE l969
+l970:
 	MOVD R5, R15
-	MOVD R4, R16
 	FMOVQ 0(R15), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
-	FMOVQ F0, 0(R16)
-	FMOVQ 16(R15), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R16)
-	FMOVQ 32(R15), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R16)
-	FMOVQ 48(R15), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R16)
+	FMOVQ 16(R15), F4
+	WORD $0x4e64d421 // fadd v1.2d, v1.2d, v4.2d
+	FMOVQ 32(R15), F4
+	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
+	FMOVQ 48(R15), F4
+	WORD $0x4e64d463 // fadd v3.2d, v3.2d, v4.2d
 	ADD R9<<3, R15, R15
+	MOVD R4, R16
+	FMOVQ F0, 0(R16)
+	FMOVQ F1, 16(R16)
+	FMOVQ F2, 32(R16)
+	FMOVQ F3, 48(R16)
 	ADD R8<<3, R16, R16
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l875
-l876:
+	BGE l965
+l966:
 	RET
 
-TEXT ·neonFloat64MultiplyInPlace2(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -21125,8 +22712,8 @@ TEXT ·neonFloat64MultiplyInPlace2(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l882
-l881:
+	BLT l972
+l971:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21142,8 +22729,8 @@ l881:
 	MOVD R3, R15
 	ADD $64, R3
 	CMP $4, R11
-	BLT l884
-l883:
+	BLT l974
+l973:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -21208,11 +22795,11 @@ l883:
 	ADD $32, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l883
-l884:
+	BGE l973
+l974:
 	CMP $1, R11
-	BLT l886
-l885:
+	BLT l976
+l975:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -21232,47 +22819,47 @@ l885:
 	ADD $8, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l885
-l886:
+	BGE l975
+l976:
 	MOVD R5, R16
-	MOVD R4, R17
 	FMOVQ 0(R16), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
-	FMOVQ F0, 0(R17)
-	FMOVQ 16(R16), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R17)
-	FMOVQ 32(R16), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R17)
-	FMOVQ 48(R16), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R17)
+	FMOVQ 16(R16), F8
+	WORD $0x4e68d421 // fadd v1.2d, v1.2d, v8.2d
+	FMOVQ 32(R16), F8
+	WORD $0x4e68d442 // fadd v2.2d, v2.2d, v8.2d
+	FMOVQ 48(R16), F8
+	WORD $0x4e68d463 // fadd v3.2d, v3.2d, v8.2d
 	ADD R9<<3, R16, R16
+	FMOVQ 0(R16), F8
+	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
+	FMOVQ 16(R16), F8
+	WORD $0x4e68d4a5 // fadd v5.2d, v5.2d, v8.2d
+	FMOVQ 32(R16), F8
+	WORD $0x4e68d4c6 // fadd v6.2d, v6.2d, v8.2d
+	FMOVQ 48(R16), F8
+	WORD $0x4e68d4e7 // fadd v7.2d, v7.2d, v8.2d
+	ADD R9<<3, R16, R16
+	MOVD R4, R17
+	FMOVQ F0, 0(R17)
+	FMOVQ F1, 16(R17)
+	FMOVQ F2, 32(R17)
+	FMOVQ F3, 48(R17)
 	ADD R8<<3, R17, R17
-	FMOVQ 0(R16), F0
-	WORD $0x4e60d480 // fadd v0.2d, v4.2d, v0.2d
-	FMOVQ F0, 0(R17)
-	FMOVQ 16(R16), F0
-	WORD $0x4e60d4a0 // fadd v0.2d, v5.2d, v0.2d
-	FMOVQ F0, 16(R17)
-	FMOVQ 32(R16), F0
-	WORD $0x4e60d4c0 // fadd v0.2d, v6.2d, v0.2d
-	FMOVQ F0, 32(R17)
-	FMOVQ 48(R16), F0
-	WORD $0x4e60d4e0 // fadd v0.2d, v7.2d, v0.2d
-	FMOVQ F0, 48(R17)
-	ADD R9<<3, R16, R16
+	FMOVQ F4, 0(R17)
+	FMOVQ F5, 16(R17)
+	FMOVQ F6, 32(R17)
+	FMOVQ F7, 48(R17)
 	ADD R8<<3, R17, R17
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l881
-l882:
+	BGE l971
+l972:
 	RET
 
-TEXT ·neonFloat64MultiplyInPlace3(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -21284,8 +22871,8 @@ TEXT ·neonFloat64MultiplyInPlace3(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l888
-l887:
+	BLT l978
+l977:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21306,8 +22893,8 @@ l887:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R11
-	BLT l890
-l889:
+	BLT l980
+l979:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -21393,11 +22980,11 @@ l889:
 	ADD $32, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l889
-l890:
+	BGE l979
+l980:
 	CMP $1, R11
-	BLT l892
-l891:
+	BLT l982
+l981:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -21423,61 +23010,61 @@ l891:
 	ADD $8, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l891
-l892:
+	BGE l981
+l982:
 	MOVD R5, R17
-	MOVD R4, R19
 	FMOVQ 0(R17), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R17), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R19)
-	FMOVQ 32(R17), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R19)
-	FMOVQ 48(R17), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R19)
+	FMOVQ 16(R17), F12
+	WORD $0x4e6cd421 // fadd v1.2d, v1.2d, v12.2d
+	FMOVQ 32(R17), F12
+	WORD $0x4e6cd442 // fadd v2.2d, v2.2d, v12.2d
+	FMOVQ 48(R17), F12
+	WORD $0x4e6cd463 // fadd v3.2d, v3.2d, v12.2d
 	ADD R9<<3, R17, R17
+	FMOVQ 0(R17), F12
+	WORD $0x4e6cd484 // fadd v4.2d, v4.2d, v12.2d
+	FMOVQ 16(R17), F12
+	WORD $0x4e6cd4a5 // fadd v5.2d, v5.2d, v12.2d
+	FMOVQ 32(R17), F12
+	WORD $0x4e6cd4c6 // fadd v6.2d, v6.2d, v12.2d
+	FMOVQ 48(R17), F12
+	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
+	ADD R9<<3, R17, R17
+	FMOVQ 0(R17), F12
+	WORD $0x4e6cd508 // fadd v8.2d, v8.2d, v12.2d
+	FMOVQ 16(R17), F12
+	WORD $0x4e6cd529 // fadd v9.2d, v9.2d, v12.2d
+	FMOVQ 32(R17), F12
+	WORD $0x4e6cd54a // fadd v10.2d, v10.2d, v12.2d
+	FMOVQ 48(R17), F12
+	WORD $0x4e6cd56b // fadd v11.2d, v11.2d, v12.2d
+	ADD R9<<3, R17, R17
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	FMOVQ F1, 16(R19)
+	FMOVQ F2, 32(R19)
+	FMOVQ F3, 48(R19)
 	ADD R8<<3, R19, R19
-	FMOVQ 0(R17), F0
-	WORD $0x4e60d480 // fadd v0.2d, v4.2d, v0.2d
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R17), F0
-	WORD $0x4e60d4a0 // fadd v0.2d, v5.2d, v0.2d
-	FMOVQ F0, 16(R19)
-	FMOVQ 32(R17), F0
-	WORD $0x4e60d4c0 // fadd v0.2d, v6.2d, v0.2d
-	FMOVQ F0, 32(R19)
-	FMOVQ 48(R17), F0
-	WORD $0x4e60d4e0 // fadd v0.2d, v7.2d, v0.2d
-	FMOVQ F0, 48(R19)
-	ADD R9<<3, R17, R17
+	FMOVQ F4, 0(R19)
+	FMOVQ F5, 16(R19)
+	FMOVQ F6, 32(R19)
+	FMOVQ F7, 48(R19)
 	ADD R8<<3, R19, R19
-	FMOVQ 0(R17), F0
-	WORD $0x4e60d500 // fadd v0.2d, v8.2d, v0.2d
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R17), F0
-	WORD $0x4e60d520 // fadd v0.2d, v9.2d, v0.2d
-	FMOVQ F0, 16(R19)
-	FMOVQ 32(R17), F0
-	WORD $0x4e60d540 // fadd v0.2d, v10.2d, v0.2d
-	FMOVQ F0, 32(R19)
-	FMOVQ 48(R17), F0
-	WORD $0x4e60d560 // fadd v0.2d, v11.2d, v0.2d
-	FMOVQ F0, 48(R19)
-	ADD R9<<3, R17, R17
+	FMOVQ F8, 0(R19)
+	FMOVQ F9, 16(R19)
+	FMOVQ F10, 32(R19)
+	FMOVQ F11, 48(R19)
 	ADD R8<<3, R19, R19
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l887
-l888:
+	BGE l977
+l978:
 	RET
 
-TEXT ·neonFloat64MultiplyInPlace4(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -21489,8 +23076,8 @@ TEXT ·neonFloat64MultiplyInPlace4(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l894
-l893:
+	BLT l984
+l983:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21516,8 +23103,8 @@ l893:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R11
-	BLT l896
-l895:
+	BLT l986
+l985:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -21624,11 +23211,11 @@ l895:
 	ADD $32, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l895
-l896:
+	BGE l985
+l986:
 	CMP $1, R11
-	BLT l898
-l897:
+	BLT l988
+l987:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -21660,75 +23247,75 @@ l897:
 	ADD $8, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l897
-l898:
+	BGE l987
+l988:
 	MOVD R5, R19
-	MOVD R4, R20
 	FMOVQ 0(R19), F16
 	WORD $0x4e70d400 // fadd v0.2d, v0.2d, v16.2d
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R20)
+	FMOVQ 16(R19), F16
+	WORD $0x4e70d421 // fadd v1.2d, v1.2d, v16.2d
+	FMOVQ 32(R19), F16
+	WORD $0x4e70d442 // fadd v2.2d, v2.2d, v16.2d
+	FMOVQ 48(R19), F16
+	WORD $0x4e70d463 // fadd v3.2d, v3.2d, v16.2d
 	ADD R9<<3, R19, R19
+	FMOVQ 0(R19), F16
+	WORD $0x4e70d484 // fadd v4.2d, v4.2d, v16.2d
+	FMOVQ 16(R19), F16
+	WORD $0x4e70d4a5 // fadd v5.2d, v5.2d, v16.2d
+	FMOVQ 32(R19), F16
+	WORD $0x4e70d4c6 // fadd v6.2d, v6.2d, v16.2d
+	FMOVQ 48(R19), F16
+	WORD $0x4e70d4e7 // fadd v7.2d, v7.2d, v16.2d
+	ADD R9<<3, R19, R19
+	FMOVQ 0(R19), F16
+	WORD $0x4e70d508 // fadd v8.2d, v8.2d, v16.2d
+	FMOVQ 16(R19), F16
+	WORD $0x4e70d529 // fadd v9.2d, v9.2d, v16.2d
+	FMOVQ 32(R19), F16
+	WORD $0x4e70d54a // fadd v10.2d, v10.2d, v16.2d
+	FMOVQ 48(R19), F16
+	WORD $0x4e70d56b // fadd v11.2d, v11.2d, v16.2d
+	ADD R9<<3, R19, R19
+	FMOVQ 0(R19), F16
+	WORD $0x4e70d58c // fadd v12.2d, v12.2d, v16.2d
+	FMOVQ 16(R19), F16
+	WORD $0x4e70d5ad // fadd v13.2d, v13.2d, v16.2d
+	FMOVQ 32(R19), F16
+	WORD $0x4e70d5ce // fadd v14.2d, v14.2d, v16.2d
+	FMOVQ 48(R19), F16
+	WORD $0x4e70d5ef // fadd v15.2d, v15.2d, v16.2d
+	ADD R9<<3, R19, R19
+	MOVD R4, R20
+	FMOVQ F0, 0(R20)
+	FMOVQ F1, 16(R20)
+	FMOVQ F2, 32(R20)
+	FMOVQ F3, 48(R20)
 	ADD R8<<3, R20, R20
-	FMOVQ 0(R19), F0
-	WORD $0x4e60d480 // fadd v0.2d, v4.2d, v0.2d
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e60d4a0 // fadd v0.2d, v5.2d, v0.2d
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e60d4c0 // fadd v0.2d, v6.2d, v0.2d
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e60d4e0 // fadd v0.2d, v7.2d, v0.2d
-	FMOVQ F0, 48(R20)
-	ADD R9<<3, R19, R19
+	FMOVQ F4, 0(R20)
+	FMOVQ F5, 16(R20)
+	FMOVQ F6, 32(R20)
+	FMOVQ F7, 48(R20)
 	ADD R8<<3, R20, R20
-	FMOVQ 0(R19), F0
-	WORD $0x4e60d500 // fadd v0.2d, v8.2d, v0.2d
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e60d520 // fadd v0.2d, v9.2d, v0.2d
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e60d540 // fadd v0.2d, v10.2d, v0.2d
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e60d560 // fadd v0.2d, v11.2d, v0.2d
-	FMOVQ F0, 48(R20)
-	ADD R9<<3, R19, R19
+	FMOVQ F8, 0(R20)
+	FMOVQ F9, 16(R20)
+	FMOVQ F10, 32(R20)
+	FMOVQ F11, 48(R20)
 	ADD R8<<3, R20, R20
-	FMOVQ 0(R19), F0
-	WORD $0x4e60d580 // fadd v0.2d, v12.2d, v0.2d
-	FMOVQ F0, 0(R20)
-	FMOVQ 16(R19), F0
-	WORD $0x4e60d5a0 // fadd v0.2d, v13.2d, v0.2d
-	FMOVQ F0, 16(R20)
-	FMOVQ 32(R19), F0
-	WORD $0x4e60d5c0 // fadd v0.2d, v14.2d, v0.2d
-	FMOVQ F0, 32(R20)
-	FMOVQ 48(R19), F0
-	WORD $0x4e60d5e0 // fadd v0.2d, v15.2d, v0.2d
-	FMOVQ F0, 48(R20)
-	ADD R9<<3, R19, R19
+	FMOVQ F12, 0(R20)
+	FMOVQ F13, 16(R20)
+	FMOVQ F14, 32(R20)
+	FMOVQ F15, 48(R20)
 	ADD R8<<3, R20, R20
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l893
-l894:
+	BGE l983
+l984:
 	RET
 
-TEXT ·neonFloat64MultiplyInPlace5(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -21740,8 +23327,8 @@ TEXT ·neonFloat64MultiplyInPlace5(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l900
-l899:
+	BLT l990
+l989:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21772,8 +23359,8 @@ l899:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R11
-	BLT l902
-l901:
+	BLT l992
+l991:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -21901,11 +23488,11 @@ l901:
 	ADD $32, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l901
-l902:
+	BGE l991
+l992:
 	CMP $1, R11
-	BLT l904
-l903:
+	BLT l994
+l993:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -21943,89 +23530,89 @@ l903:
 	ADD $8, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l903
-l904:
+	BGE l993
+l994:
 	MOVD R5, R20
-	MOVD R4, R21
 	FMOVQ 0(R20), F20
 	WORD $0x4e74d400 // fadd v0.2d, v0.2d, v20.2d
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R21)
+	FMOVQ 16(R20), F20
+	WORD $0x4e74d421 // fadd v1.2d, v1.2d, v20.2d
+	FMOVQ 32(R20), F20
+	WORD $0x4e74d442 // fadd v2.2d, v2.2d, v20.2d
+	FMOVQ 48(R20), F20
+	WORD $0x4e74d463 // fadd v3.2d, v3.2d, v20.2d
 	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F20
+	WORD $0x4e74d484 // fadd v4.2d, v4.2d, v20.2d
+	FMOVQ 16(R20), F20
+	WORD $0x4e74d4a5 // fadd v5.2d, v5.2d, v20.2d
+	FMOVQ 32(R20), F20
+	WORD $0x4e74d4c6 // fadd v6.2d, v6.2d, v20.2d
+	FMOVQ 48(R20), F20
+	WORD $0x4e74d4e7 // fadd v7.2d, v7.2d, v20.2d
+	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F20
+	WORD $0x4e74d508 // fadd v8.2d, v8.2d, v20.2d
+	FMOVQ 16(R20), F20
+	WORD $0x4e74d529 // fadd v9.2d, v9.2d, v20.2d
+	FMOVQ 32(R20), F20
+	WORD $0x4e74d54a // fadd v10.2d, v10.2d, v20.2d
+	FMOVQ 48(R20), F20
+	WORD $0x4e74d56b // fadd v11.2d, v11.2d, v20.2d
+	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F20
+	WORD $0x4e74d58c // fadd v12.2d, v12.2d, v20.2d
+	FMOVQ 16(R20), F20
+	WORD $0x4e74d5ad // fadd v13.2d, v13.2d, v20.2d
+	FMOVQ 32(R20), F20
+	WORD $0x4e74d5ce // fadd v14.2d, v14.2d, v20.2d
+	FMOVQ 48(R20), F20
+	WORD $0x4e74d5ef // fadd v15.2d, v15.2d, v20.2d
+	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F20
+	WORD $0x4e74d610 // fadd v16.2d, v16.2d, v20.2d
+	FMOVQ 16(R20), F20
+	WORD $0x4e74d631 // fadd v17.2d, v17.2d, v20.2d
+	FMOVQ 32(R20), F20
+	WORD $0x4e74d652 // fadd v18.2d, v18.2d, v20.2d
+	FMOVQ 48(R20), F20
+	WORD $0x4e74d673 // fadd v19.2d, v19.2d, v20.2d
+	ADD R9<<3, R20, R20
+	MOVD R4, R21
+	FMOVQ F0, 0(R21)
+	FMOVQ F1, 16(R21)
+	FMOVQ F2, 32(R21)
+	FMOVQ F3, 48(R21)
 	ADD R8<<3, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e60d480 // fadd v0.2d, v4.2d, v0.2d
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e60d4a0 // fadd v0.2d, v5.2d, v0.2d
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e60d4c0 // fadd v0.2d, v6.2d, v0.2d
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e60d4e0 // fadd v0.2d, v7.2d, v0.2d
-	FMOVQ F0, 48(R21)
-	ADD R9<<3, R20, R20
+	FMOVQ F4, 0(R21)
+	FMOVQ F5, 16(R21)
+	FMOVQ F6, 32(R21)
+	FMOVQ F7, 48(R21)
 	ADD R8<<3, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e60d500 // fadd v0.2d, v8.2d, v0.2d
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e60d520 // fadd v0.2d, v9.2d, v0.2d
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e60d540 // fadd v0.2d, v10.2d, v0.2d
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e60d560 // fadd v0.2d, v11.2d, v0.2d
-	FMOVQ F0, 48(R21)
-	ADD R9<<3, R20, R20
+	FMOVQ F8, 0(R21)
+	FMOVQ F9, 16(R21)
+	FMOVQ F10, 32(R21)
+	FMOVQ F11, 48(R21)
 	ADD R8<<3, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e60d580 // fadd v0.2d, v12.2d, v0.2d
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e60d5a0 // fadd v0.2d, v13.2d, v0.2d
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e60d5c0 // fadd v0.2d, v14.2d, v0.2d
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e60d5e0 // fadd v0.2d, v15.2d, v0.2d
-	FMOVQ F0, 48(R21)
-	ADD R9<<3, R20, R20
+	FMOVQ F12, 0(R21)
+	FMOVQ F13, 16(R21)
+	FMOVQ F14, 32(R21)
+	FMOVQ F15, 48(R21)
 	ADD R8<<3, R21, R21
-	FMOVQ 0(R20), F0
-	WORD $0x4e60d600 // fadd v0.2d, v16.2d, v0.2d
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R20), F0
-	WORD $0x4e60d620 // fadd v0.2d, v17.2d, v0.2d
-	FMOVQ F0, 16(R21)
-	FMOVQ 32(R20), F0
-	WORD $0x4e60d640 // fadd v0.2d, v18.2d, v0.2d
-	FMOVQ F0, 32(R21)
-	FMOVQ 48(R20), F0
-	WORD $0x4e60d660 // fadd v0.2d, v19.2d, v0.2d
-	FMOVQ F0, 48(R21)
-	ADD R9<<3, R20, R20
+	FMOVQ F16, 0(R21)
+	FMOVQ F17, 16(R21)
+	FMOVQ F18, 32(R21)
+	FMOVQ F19, 48(R21)
 	ADD R8<<3, R21, R21
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l899
-l900:
+	BGE l989
+l990:
 	RET
 
-TEXT ·neonFloat64MultiplyInPlace6(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -22037,8 +23624,8 @@ TEXT ·neonFloat64MultiplyInPlace6(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l906
-l905:
+	BLT l996
+l995:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22074,8 +23661,8 @@ l905:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R11
-	BLT l908
-l907:
+	BLT l998
+l997:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -22224,11 +23811,11 @@ l907:
 	ADD $32, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l907
-l908:
+	BGE l997
+l998:
 	CMP $1, R11
-	BLT l910
-l909:
+	BLT l1000
+l999:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -22272,175 +23859,116 @@ l909:
 	ADD $8, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l909
-l910:
+	BGE l999
+l1000:
 	MOVD R5, R21
-	MOVD R4, R22
 	FMOVQ 0(R21), F24
 	WORD $0x4e78d400 // fadd v0.2d, v0.2d, v24.2d
-	FMOVQ F0, 0(R22)
-	FMOVQ 16(R21), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R22)
-	FMOVQ 32(R21), F0
-	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
-	FMOVQ F0, 32(R22)
-	FMOVQ 48(R21), F0
-	WORD $0x4e60d460 // fadd v0.2d, v3.2d, v0.2d
-	FMOVQ F0, 48(R22)
+	FMOVQ 16(R21), F24
+	WORD $0x4e78d421 // fadd v1.2d, v1.2d, v24.2d
+	FMOVQ 32(R21), F24
+	WORD $0x4e78d442 // fadd v2.2d, v2.2d, v24.2d
+	FMOVQ 48(R21), F24
+	WORD $0x4e78d463 // fadd v3.2d, v3.2d, v24.2d
 	ADD R9<<3, R21, R21
+	FMOVQ 0(R21), F24
+	WORD $0x4e78d484 // fadd v4.2d, v4.2d, v24.2d
+	FMOVQ 16(R21), F24
+	WORD $0x4e78d4a5 // fadd v5.2d, v5.2d, v24.2d
+	FMOVQ 32(R21), F24
+	WORD $0x4e78d4c6 // fadd v6.2d, v6.2d, v24.2d
+	FMOVQ 48(R21), F24
+	WORD $0x4e78d4e7 // fadd v7.2d, v7.2d, v24.2d
+	ADD R9<<3, R21, R21
+	FMOVQ 0(R21), F24
+	WORD $0x4e78d508 // fadd v8.2d, v8.2d, v24.2d
+	FMOVQ 16(R21), F24
+	WORD $0x4e78d529 // fadd v9.2d, v9.2d, v24.2d
+	FMOVQ 32(R21), F24
+	WORD $0x4e78d54a // fadd v10.2d, v10.2d, v24.2d
+	FMOVQ 48(R21), F24
+	WORD $0x4e78d56b // fadd v11.2d, v11.2d, v24.2d
+	ADD R9<<3, R21, R21
+	FMOVQ 0(R21), F24
+	WORD $0x4e78d58c // fadd v12.2d, v12.2d, v24.2d
+	FMOVQ 16(R21), F24
+	WORD $0x4e78d5ad // fadd v13.2d, v13.2d, v24.2d
+	FMOVQ 32(R21), F24
+	WORD $0x4e78d5ce // fadd v14.2d, v14.2d, v24.2d
+	FMOVQ 48(R21), F24
+	WORD $0x4e78d5ef // fadd v15.2d, v15.2d, v24.2d
+	ADD R9<<3, R21, R21
+	FMOVQ 0(R21), F24
+	WORD $0x4e78d610 // fadd v16.2d, v16.2d, v24.2d
+	FMOVQ 16(R21), F24
+	WORD $0x4e78d631 // fadd v17.2d, v17.2d, v24.2d
+	FMOVQ 32(R21), F24
+	WORD $0x4e78d652 // fadd v18.2d, v18.2d, v24.2d
+	FMOVQ 48(R21), F24
+	WORD $0x4e78d673 // fadd v19.2d, v19.2d, v24.2d
+	ADD R9<<3, R21, R21
+	FMOVQ 0(R21), F24
+	WORD $0x4e78d694 // fadd v20.2d, v20.2d, v24.2d
+	FMOVQ 16(R21), F24
+	WORD $0x4e78d6b5 // fadd v21.2d, v21.2d, v24.2d
+	FMOVQ 32(R21), F24
+	WORD $0x4e78d6d6 // fadd v22.2d, v22.2d, v24.2d
+	FMOVQ 48(R21), F24
+	WORD $0x4e78d6f7 // fadd v23.2d, v23.2d, v24.2d
+	ADD R9<<3, R21, R21
+	MOVD R4, R22
+	FMOVQ F0, 0(R22)
+	FMOVQ F1, 16(R22)
+	FMOVQ F2, 32(R22)
+	FMOVQ F3, 48(R22)
 	ADD R8<<3, R22, R22
-	FMOVQ 0(R21), F0
-	WORD $0x4e60d480 // fadd v0.2d, v4.2d, v0.2d
-	FMOVQ F0, 0(R22)
-	FMOVQ 16(R21), F0
-	WORD $0x4e60d4a0 // fadd v0.2d, v5.2d, v0.2d
-	FMOVQ F0, 16(R22)
-	FMOVQ 32(R21), F0
-	WORD $0x4e60d4c0 // fadd v0.2d, v6.2d, v0.2d
-	FMOVQ F0, 32(R22)
-	FMOVQ 48(R21), F0
-	WORD $0x4e60d4e0 // fadd v0.2d, v7.2d, v0.2d
-	FMOVQ F0, 48(R22)
-	ADD R9<<3, R21, R21
+	FMOVQ F4, 0(R22)
+	FMOVQ F5, 16(R22)
+	FMOVQ F6, 32(R22)
+	FMOVQ F7, 48(R22)
 	ADD R8<<3, R22, R22
-	FMOVQ 0(R21), F0
-	WORD $0x4e60d500 // fadd v0.2d, v8.2d, v0.2d
-	FMOVQ F0, 0(R22)
-	FMOVQ 16(R21), F0
-	WORD $0x4e60d520 // fadd v0.2d, v9.2d, v0.2d
-	FMOVQ F0, 16(R22)
-	FMOVQ 32(R21), F0
-	WORD $0x4e60d540 // fadd v0.2d, v10.2d, v0.2d
-	FMOVQ F0, 32(R22)
-	FMOVQ 48(R21), F0
-	WORD $0x4e60d560 // fadd v0.2d, v11.2d, v0.2d
-	FMOVQ F0, 48(R22)
-	ADD R9<<3, R21, R21
+	FMOVQ F8, 0(R22)
+	FMOVQ F9, 16(R22)
+	FMOVQ F10, 32(R22)
+	FMOVQ F11, 48(R22)
 	ADD R8<<3, R22, R22
-	FMOVQ 0(R21), F0
-	WORD $0x4e60d580 // fadd v0.2d, v12.2d, v0.2d
-	FMOVQ F0, 0(R22)
-	FMOVQ 16(R21), F0
-	WORD $0x4e60d5a0 // fadd v0.2d, v13.2d, v0.2d
-	FMOVQ F0, 16(R22)
-	FMOVQ 32(R21), F0
-	WORD $0x4e60d5c0 // fadd v0.2d, v14.2d, v0.2d
-	FMOVQ F0, 32(R22)
-	FMOVQ 48(R21), F0
-	WORD $0x4e60d5e0 // fadd v0.2d, v15.2d, v0.2d
-	FMOVQ F0, 48(R22)
-	ADD R9<<3, R21, R21
+	FMOVQ F12, 0(R22)
+	FMOVQ F13, 16(R22)
+	FMOVQ F14, 32(R22)
+	FMOVQ F15, 48(R22)
 	ADD R8<<3, R22, R22
-	FMOVQ 0(R21), F0
-	WORD $0x4e60d600 // fadd v0.2d, v16.2d, v0.2d
-	FMOVQ F0, 0(R22)
-	FMOVQ 16(R21), F0
-	WORD $0x4e60d620 // fadd v0.2d, v17.2d, v0.2d
-	FMOVQ F0, 16(R22)
-	FMOVQ 32(R21), F0
-	WORD $0x4e60d640 // fadd v0.2d, v18.2d, v0.2d
-	FMOVQ F0, 32(R22)
-	FMOVQ 48(R21), F0
-	WORD $0x4e60d660 // fadd v0.2d, v19.2d, v0.2d
-	FMOVQ F0, 48(R22)
-	ADD R9<<3, R21, R21
+	FMOVQ F16, 0(R22)
+	FMOVQ F17, 16(R22)
+	FMOVQ F18, 32(R22)
+	FMOVQ F19, 48(R22)
 	ADD R8<<3, R22, R22
-	FMOVQ 0(R21), F0
-	WORD $0x4e60d680 // fadd v0.2d, v20.2d, v0.2d
-	FMOVQ F0, 0(R22)
-	FMOVQ 16(R21), F0
-	WORD $0x4e60d6a0 // fadd v0.2d, v21.2d, v0.2d
-	FMOVQ F0, 16(R22)
-	FMOVQ 32(R21), F0
-	WORD $0x4e60d6c0 // fadd v0.2d, v22.2d, v0.2d
-	FMOVQ F0, 32(R22)
-	FMOVQ 48(R21), F0
-	WORD $0x4e60d6e0 // fadd v0.2d, v23.2d, v0.2d
-	FMOVQ F0, 48(R22)
-	ADD R9<<3, R21, R21
+	FMOVQ F20, 0(R22)
+	FMOVQ F21, 16(R22)
+	FMOVQ F22, 32(R22)
+	FMOVQ F23, 48(R22)
 	ADD R8<<3, R22, R22
 	ADD $64, R4
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l905
-l906:
+	BGE l995
+l996:
 	RET
 
-TEXT ·neonFloat64Dots1(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64Dots1Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
 	MOVD 48(R0), R4
-	MOVD 112(R0), R5
-	MOVD 120(R0), R6
-	MOVD 128(R0), R7
-	MOVD 104(R0), R8
-	CMP $1, R8
-	BLT l912
-l911:
-	WORD $0x6f00e400 // movi v0.2d, #0x0
-	WORD $0x6f00e401 // movi v1.2d, #0x0
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	MOVD 0(R0), R9
-	MOVD R9, R10
-	MOVD R3, R11
-	ADD R6<<3, R11, R12
-	ADD R6<<3, R12, R13
-	ADD R6<<3, R13, R14
-	MOVD 96(R0), R15
-	CMP $2, R15
-	BLT l914
-l913:
-	FMOVQ 0(R10), F4
-	ADD $16, R10
-	FMOVQ 0(R11), F5
-	ADD $16, R11
-	FMOVQ 0(R12), F6
-	ADD $16, R12
-	FMOVQ 0(R13), F7
-	ADD $16, R13
-	FMOVQ 0(R14), F8
-	ADD $16, R14
-	WORD $0x4e65cc80 // fmla v0.2d, v4.2d, v5.2d
-	WORD $0x4e66cc81 // fmla v1.2d, v4.2d, v6.2d
-	WORD $0x4e67cc82 // fmla v2.2d, v4.2d, v7.2d
-	WORD $0x4e68cc83 // fmla v3.2d, v4.2d, v8.2d
-	SUB $2, R15
-	CMP $2, R15
-	BGE l913
-l914:
-	MOVD R4, R16
-	WORD $0x6e61d400 // faddp v0.2d, v0.2d, v1.2d
-	WORD $0x6e63d441 // faddp v1.2d, v2.2d, v3.2d
-	FMOVQ 0(R16), F2
-	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
-	FMOVQ F0, 0(R16)
-	FMOVQ 16(R16), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R16)
-	ADD R6<<5, R3, R3
-	ADD $32, R4
-	SUB $1, R8
-	CMP $1, R8
-	BGE l911
-l912:
-	RET
-
-TEXT ·neonFloat64Dots2(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 24(R0), R3
-	MOVD 48(R0), R4
-	MOVD 112(R0), R5
-	MOVD 120(R0), R6
-	MOVD 128(R0), R7
-	MOVD 104(R0), R8
-	CMP $1, R8
-	BLT l916
-l915:
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $1, R10
+	CMP $1, R10
+	BLT l1002
+l1001:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22449,79 +23977,265 @@ l915:
 	WORD $0x6f00e405 // movi v5.2d, #0x0
 	WORD $0x6f00e406 // movi v6.2d, #0x0
 	WORD $0x6f00e407 // movi v7.2d, #0x0
-	MOVD 0(R0), R9
-	MOVD R9, R10
-	ADD R5<<3, R10, R11
-	MOVD R3, R12
-	ADD R6<<3, R12, R13
-	ADD R6<<3, R13, R14
-	ADD R6<<3, R14, R15
-	MOVD 96(R0), R16
-	CMP $2, R16
-	BLT l918
-l917:
-	FMOVQ 0(R10), F8
-	ADD $16, R10
-	FMOVQ 0(R11), F9
-	ADD $16, R11
-	FMOVQ 0(R12), F10
-	ADD $16, R12
-	FMOVQ 0(R13), F11
-	ADD $16, R13
-	FMOVQ 0(R14), F12
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	MOVD R3, R11
+	MOVD 96(R0), R15
+	CMP $2, R15
+	BLT l1004
+l1003:
+	FMOVQ 0(R14), F8
 	ADD $16, R14
-	FMOVQ 0(R15), F13
-	ADD $16, R15
-	WORD $0x4e6acd00 // fmla v0.2d, v8.2d, v10.2d
-	WORD $0x4e6bcd01 // fmla v1.2d, v8.2d, v11.2d
-	WORD $0x4e6ccd02 // fmla v2.2d, v8.2d, v12.2d
-	WORD $0x4e6dcd03 // fmla v3.2d, v8.2d, v13.2d
-	WORD $0x4e6acd24 // fmla v4.2d, v9.2d, v10.2d
-	WORD $0x4e6bcd25 // fmla v5.2d, v9.2d, v11.2d
-	WORD $0x4e6ccd26 // fmla v6.2d, v9.2d, v12.2d
-	WORD $0x4e6dcd27 // fmla v7.2d, v9.2d, v13.2d
-	SUB $2, R16
-	CMP $2, R16
-	BGE l917
-l918:
+	MOVD R11, R12
+	FMOVQ 0(R12), F9
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<3, R12, R12
+	WORD $0x4eca292b // trn1 v11.2d, v9.2d, v10.2d
+	WORD $0x4eca6929 // trn2 v9.2d, v9.2d, v10.2d
+	WORD $0x4fc81160 // fmla v0.2d, v11.2d, v8.d[0]
+	WORD $0x4fc81920 // fmla v0.2d, v9.2d, v8.d[1]
+	FMOVQ 0(R12), F9
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<3, R12, R12
+	WORD $0x4eca292b // trn1 v11.2d, v9.2d, v10.2d
+	WORD $0x4eca6929 // trn2 v9.2d, v9.2d, v10.2d
+	WORD $0x4fc81161 // fmla v1.2d, v11.2d, v8.d[0]
+	WORD $0x4fc81921 // fmla v1.2d, v9.2d, v8.d[1]
+	FMOVQ 0(R12), F9
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<3, R12, R12
+	WORD $0x4eca292b // trn1 v11.2d, v9.2d, v10.2d
+	WORD $0x4eca6929 // trn2 v9.2d, v9.2d, v10.2d
+	WORD $0x4fc81162 // fmla v2.2d, v11.2d, v8.d[0]
+	WORD $0x4fc81922 // fmla v2.2d, v9.2d, v8.d[1]
+	FMOVQ 0(R12), F9
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<3, R12, R12
+	WORD $0x4eca292b // trn1 v11.2d, v9.2d, v10.2d
+	WORD $0x4eca6929 // trn2 v9.2d, v9.2d, v10.2d
+	WORD $0x4fc81163 // fmla v3.2d, v11.2d, v8.d[0]
+	WORD $0x4fc81923 // fmla v3.2d, v9.2d, v8.d[1]
+	FMOVQ 0(R12), F9
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<3, R12, R12
+	WORD $0x4eca292b // trn1 v11.2d, v9.2d, v10.2d
+	WORD $0x4eca6929 // trn2 v9.2d, v9.2d, v10.2d
+	WORD $0x4fc81164 // fmla v4.2d, v11.2d, v8.d[0]
+	WORD $0x4fc81924 // fmla v4.2d, v9.2d, v8.d[1]
+	FMOVQ 0(R12), F9
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<3, R12, R12
+	WORD $0x4eca292b // trn1 v11.2d, v9.2d, v10.2d
+	WORD $0x4eca6929 // trn2 v9.2d, v9.2d, v10.2d
+	WORD $0x4fc81165 // fmla v5.2d, v11.2d, v8.d[0]
+	WORD $0x4fc81925 // fmla v5.2d, v9.2d, v8.d[1]
+	FMOVQ 0(R12), F9
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<3, R12, R12
+	WORD $0x4eca292b // trn1 v11.2d, v9.2d, v10.2d
+	WORD $0x4eca6929 // trn2 v9.2d, v9.2d, v10.2d
+	WORD $0x4fc81166 // fmla v6.2d, v11.2d, v8.d[0]
+	WORD $0x4fc81926 // fmla v6.2d, v9.2d, v8.d[1]
+	FMOVQ 0(R12), F9
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<3, R12, R12
+	WORD $0x4eca292b // trn1 v11.2d, v9.2d, v10.2d
+	WORD $0x4eca6929 // trn2 v9.2d, v9.2d, v10.2d
+	WORD $0x4fc81167 // fmla v7.2d, v11.2d, v8.d[0]
+	WORD $0x4fc81927 // fmla v7.2d, v9.2d, v8.d[1]
+	ADD $16, R11
+	SUB $2, R15
+	CMP $2, R15
+	BGE l1003
+l1004:
+	MOVD R5, R16
+	FMOVQ 0(R16), F8
+	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
+	FMOVQ 16(R16), F8
+	WORD $0x4e68d421 // fadd v1.2d, v1.2d, v8.2d
+	FMOVQ 32(R16), F8
+	WORD $0x4e68d442 // fadd v2.2d, v2.2d, v8.2d
+	FMOVQ 48(R16), F8
+	WORD $0x4e68d463 // fadd v3.2d, v3.2d, v8.2d
+	FMOVQ 64(R16), F8
+	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
+	FMOVQ 80(R16), F8
+	WORD $0x4e68d4a5 // fadd v5.2d, v5.2d, v8.2d
+	FMOVQ 96(R16), F8
+	WORD $0x4e68d4c6 // fadd v6.2d, v6.2d, v8.2d
+	FMOVQ 112(R16), F8
+	WORD $0x4e68d4e7 // fadd v7.2d, v7.2d, v8.2d
+	ADD R9<<3, R16, R16
 	MOVD R4, R17
-	ADD R7<<3, R17, R19
-	WORD $0x6e61d400 // faddp v0.2d, v0.2d, v1.2d
-	WORD $0x6e63d441 // faddp v1.2d, v2.2d, v3.2d
-	FMOVQ 0(R17), F2
-	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
 	FMOVQ F0, 0(R17)
-	FMOVQ 16(R17), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R17)
-	WORD $0x6e65d480 // faddp v0.2d, v4.2d, v5.2d
-	WORD $0x6e67d4c1 // faddp v1.2d, v6.2d, v7.2d
-	FMOVQ 0(R19), F2
-	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R19), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R19)
-	ADD R6<<5, R3, R3
-	ADD $32, R4
-	SUB $1, R8
-	CMP $1, R8
-	BGE l915
-l916:
+	FMOVQ F1, 16(R17)
+	FMOVQ F2, 32(R17)
+	FMOVQ F3, 48(R17)
+	FMOVQ F4, 64(R17)
+	FMOVQ F5, 80(R17)
+	FMOVQ F6, 96(R17)
+	FMOVQ F7, 112(R17)
+	ADD R8<<3, R17, R17
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD $128, R4
+	ADD $128, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1001
+l1002:
 	RET
 
-TEXT ·neonFloat64Dots3(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64Dots2Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
 	MOVD 48(R0), R4
-	MOVD 112(R0), R5
-	MOVD 120(R0), R6
-	MOVD 128(R0), R7
-	MOVD 104(R0), R8
-	CMP $1, R8
-	BLT l920
-l919:
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $2, R10
+	CMP $1, R10
+	BLT l1006
+l1005:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<3, R14, R15
+	MOVD R3, R11
+	MOVD 96(R0), R16
+	CMP $2, R16
+	BLT l1008
+l1007:
+	FMOVQ 0(R14), F8
+	ADD $16, R14
+	FMOVQ 0(R15), F9
+	ADD $16, R15
+	MOVD R11, R12
+	FMOVQ 0(R12), F10
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<3, R12, R12
+	WORD $0x4ecb294c // trn1 v12.2d, v10.2d, v11.2d
+	WORD $0x4ecb694a // trn2 v10.2d, v10.2d, v11.2d
+	WORD $0x4fc81180 // fmla v0.2d, v12.2d, v8.d[0]
+	WORD $0x4fc91184 // fmla v4.2d, v12.2d, v9.d[0]
+	WORD $0x4fc81940 // fmla v0.2d, v10.2d, v8.d[1]
+	WORD $0x4fc91944 // fmla v4.2d, v10.2d, v9.d[1]
+	FMOVQ 0(R12), F10
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<3, R12, R12
+	WORD $0x4ecb294c // trn1 v12.2d, v10.2d, v11.2d
+	WORD $0x4ecb694a // trn2 v10.2d, v10.2d, v11.2d
+	WORD $0x4fc81181 // fmla v1.2d, v12.2d, v8.d[0]
+	WORD $0x4fc91185 // fmla v5.2d, v12.2d, v9.d[0]
+	WORD $0x4fc81941 // fmla v1.2d, v10.2d, v8.d[1]
+	WORD $0x4fc91945 // fmla v5.2d, v10.2d, v9.d[1]
+	FMOVQ 0(R12), F10
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<3, R12, R12
+	WORD $0x4ecb294c // trn1 v12.2d, v10.2d, v11.2d
+	WORD $0x4ecb694a // trn2 v10.2d, v10.2d, v11.2d
+	WORD $0x4fc81182 // fmla v2.2d, v12.2d, v8.d[0]
+	WORD $0x4fc91186 // fmla v6.2d, v12.2d, v9.d[0]
+	WORD $0x4fc81942 // fmla v2.2d, v10.2d, v8.d[1]
+	WORD $0x4fc91946 // fmla v6.2d, v10.2d, v9.d[1]
+	FMOVQ 0(R12), F10
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F11
+	ADD R7<<3, R12, R12
+	WORD $0x4ecb294c // trn1 v12.2d, v10.2d, v11.2d
+	WORD $0x4ecb694a // trn2 v10.2d, v10.2d, v11.2d
+	WORD $0x4fc81183 // fmla v3.2d, v12.2d, v8.d[0]
+	WORD $0x4fc91187 // fmla v7.2d, v12.2d, v9.d[0]
+	WORD $0x4fc81943 // fmla v3.2d, v10.2d, v8.d[1]
+	WORD $0x4fc91947 // fmla v7.2d, v10.2d, v9.d[1]
+	ADD $16, R11
+	SUB $2, R16
+	CMP $2, R16
+	BGE l1007
+l1008:
+	MOVD R5, R17
+	FMOVQ 0(R17), F8
+	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
+	FMOVQ 16(R17), F8
+	WORD $0x4e68d421 // fadd v1.2d, v1.2d, v8.2d
+	FMOVQ 32(R17), F8
+	WORD $0x4e68d442 // fadd v2.2d, v2.2d, v8.2d
+	FMOVQ 48(R17), F8
+	WORD $0x4e68d463 // fadd v3.2d, v3.2d, v8.2d
+	ADD R9<<3, R17, R17
+	FMOVQ 0(R17), F8
+	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
+	FMOVQ 16(R17), F8
+	WORD $0x4e68d4a5 // fadd v5.2d, v5.2d, v8.2d
+	FMOVQ 32(R17), F8
+	WORD $0x4e68d4c6 // fadd v6.2d, v6.2d, v8.2d
+	FMOVQ 48(R17), F8
+	WORD $0x4e68d4e7 // fadd v7.2d, v7.2d, v8.2d
+	ADD R9<<3, R17, R17
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	FMOVQ F1, 16(R19)
+	FMOVQ F2, 32(R19)
+	FMOVQ F3, 48(R19)
+	ADD R8<<3, R19, R19
+	FMOVQ F4, 0(R19)
+	FMOVQ F5, 16(R19)
+	FMOVQ F6, 32(R19)
+	FMOVQ F7, 48(R19)
+	ADD R8<<3, R19, R19
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1005
+l1006:
+	RET
+
+TEXT ·neonFloat64Dots3Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $2, R10
+	CMP $1, R10
+	BLT l1010
+l1009:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22534,224 +24248,1801 @@ l919:
 	WORD $0x6f00e409 // movi v9.2d, #0x0
 	WORD $0x6f00e40a // movi v10.2d, #0x0
 	WORD $0x6f00e40b // movi v11.2d, #0x0
-	MOVD 0(R0), R9
-	MOVD R9, R10
-	ADD R5<<3, R10, R11
-	ADD R5<<3, R11, R12
-	MOVD R3, R13
-	ADD R6<<3, R13, R14
+	MOVD 0(R0), R13
+	MOVD R13, R14
 	ADD R6<<3, R14, R15
 	ADD R6<<3, R15, R16
+	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $2, R17
-	BLT l922
-l921:
-	FMOVQ 0(R10), F12
-	ADD $16, R10
-	FMOVQ 0(R11), F13
-	ADD $16, R11
-	FMOVQ 0(R12), F14
-	ADD $16, R12
-	FMOVQ 0(R13), F15
-	ADD $16, R13
-	FMOVQ 0(R14), F16
+	BLT l1012
+l1011:
+	FMOVQ 0(R14), F12
 	ADD $16, R14
-	FMOVQ 0(R15), F17
+	FMOVQ 0(R15), F13
 	ADD $16, R15
-	FMOVQ 0(R16), F18
+	FMOVQ 0(R16), F14
 	ADD $16, R16
-	WORD $0x4e6fcd80 // fmla v0.2d, v12.2d, v15.2d
-	WORD $0x4e70cd81 // fmla v1.2d, v12.2d, v16.2d
-	WORD $0x4e71cd82 // fmla v2.2d, v12.2d, v17.2d
-	WORD $0x4e72cd83 // fmla v3.2d, v12.2d, v18.2d
-	WORD $0x4e6fcda4 // fmla v4.2d, v13.2d, v15.2d
-	WORD $0x4e70cda5 // fmla v5.2d, v13.2d, v16.2d
-	WORD $0x4e71cda6 // fmla v6.2d, v13.2d, v17.2d
-	WORD $0x4e72cda7 // fmla v7.2d, v13.2d, v18.2d
-	WORD $0x4e6fcdc8 // fmla v8.2d, v14.2d, v15.2d
-	WORD $0x4e70cdc9 // fmla v9.2d, v14.2d, v16.2d
-	WORD $0x4e71cdca // fmla v10.2d, v14.2d, v17.2d
-	WORD $0x4e72cdcb // fmla v11.2d, v14.2d, v18.2d
+	MOVD R11, R12
+	FMOVQ 0(R12), F15
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F16
+	ADD R7<<3, R12, R12
+	WORD $0x4ed029f1 // trn1 v17.2d, v15.2d, v16.2d
+	WORD $0x4ed069ef // trn2 v15.2d, v15.2d, v16.2d
+	WORD $0x4fcc1220 // fmla v0.2d, v17.2d, v12.d[0]
+	WORD $0x4fcd1224 // fmla v4.2d, v17.2d, v13.d[0]
+	WORD $0x4fce1228 // fmla v8.2d, v17.2d, v14.d[0]
+	WORD $0x4fcc19e0 // fmla v0.2d, v15.2d, v12.d[1]
+	WORD $0x4fcd19e4 // fmla v4.2d, v15.2d, v13.d[1]
+	WORD $0x4fce19e8 // fmla v8.2d, v15.2d, v14.d[1]
+	FMOVQ 0(R12), F15
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F16
+	ADD R7<<3, R12, R12
+	WORD $0x4ed029f1 // trn1 v17.2d, v15.2d, v16.2d
+	WORD $0x4ed069ef // trn2 v15.2d, v15.2d, v16.2d
+	WORD $0x4fcc1221 // fmla v1.2d, v17.2d, v12.d[0]
+	WORD $0x4fcd1225 // fmla v5.2d, v17.2d, v13.d[0]
+	WORD $0x4fce1229 // fmla v9.2d, v17.2d, v14.d[0]
+	WORD $0x4fcc19e1 // fmla v1.2d, v15.2d, v12.d[1]
+	WORD $0x4fcd19e5 // fmla v5.2d, v15.2d, v13.d[1]
+	WORD $0x4fce19e9 // fmla v9.2d, v15.2d, v14.d[1]
+	FMOVQ 0(R12), F15
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F16
+	ADD R7<<3, R12, R12
+	WORD $0x4ed029f1 // trn1 v17.2d, v15.2d, v16.2d
+	WORD $0x4ed069ef // trn2 v15.2d, v15.2d, v16.2d
+	WORD $0x4fcc1222 // fmla v2.2d, v17.2d, v12.d[0]
+	WORD $0x4fcd1226 // fmla v6.2d, v17.2d, v13.d[0]
+	WORD $0x4fce122a // fmla v10.2d, v17.2d, v14.d[0]
+	WORD $0x4fcc19e2 // fmla v2.2d, v15.2d, v12.d[1]
+	WORD $0x4fcd19e6 // fmla v6.2d, v15.2d, v13.d[1]
+	WORD $0x4fce19ea // fmla v10.2d, v15.2d, v14.d[1]
+	FMOVQ 0(R12), F15
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F16
+	ADD R7<<3, R12, R12
+	WORD $0x4ed029f1 // trn1 v17.2d, v15.2d, v16.2d
+	WORD $0x4ed069ef // trn2 v15.2d, v15.2d, v16.2d
+	WORD $0x4fcc1223 // fmla v3.2d, v17.2d, v12.d[0]
+	WORD $0x4fcd1227 // fmla v7.2d, v17.2d, v13.d[0]
+	WORD $0x4fce122b // fmla v11.2d, v17.2d, v14.d[0]
+	WORD $0x4fcc19e3 // fmla v3.2d, v15.2d, v12.d[1]
+	WORD $0x4fcd19e7 // fmla v7.2d, v15.2d, v13.d[1]
+	WORD $0x4fce19eb // fmla v11.2d, v15.2d, v14.d[1]
+	ADD $16, R11
 	SUB $2, R17
 	CMP $2, R17
-	BGE l921
-l922:
-	MOVD R4, R19
-	ADD R7<<3, R19, R20
-	ADD R7<<3, R20, R21
-	WORD $0x6e61d400 // faddp v0.2d, v0.2d, v1.2d
-	WORD $0x6e63d441 // faddp v1.2d, v2.2d, v3.2d
-	FMOVQ 0(R19), F2
-	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
-	FMOVQ F0, 0(R19)
-	FMOVQ 16(R19), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R19)
-	WORD $0x6e65d480 // faddp v0.2d, v4.2d, v5.2d
-	WORD $0x6e67d4c1 // faddp v1.2d, v6.2d, v7.2d
-	FMOVQ 0(R20), F2
-	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
+	BGE l1011
+l1012:
+	MOVD R5, R19
+	FMOVQ 0(R19), F12
+	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
+	FMOVQ 16(R19), F12
+	WORD $0x4e6cd421 // fadd v1.2d, v1.2d, v12.2d
+	FMOVQ 32(R19), F12
+	WORD $0x4e6cd442 // fadd v2.2d, v2.2d, v12.2d
+	FMOVQ 48(R19), F12
+	WORD $0x4e6cd463 // fadd v3.2d, v3.2d, v12.2d
+	ADD R9<<3, R19, R19
+	FMOVQ 0(R19), F12
+	WORD $0x4e6cd484 // fadd v4.2d, v4.2d, v12.2d
+	FMOVQ 16(R19), F12
+	WORD $0x4e6cd4a5 // fadd v5.2d, v5.2d, v12.2d
+	FMOVQ 32(R19), F12
+	WORD $0x4e6cd4c6 // fadd v6.2d, v6.2d, v12.2d
+	FMOVQ 48(R19), F12
+	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
+	ADD R9<<3, R19, R19
+	FMOVQ 0(R19), F12
+	WORD $0x4e6cd508 // fadd v8.2d, v8.2d, v12.2d
+	FMOVQ 16(R19), F12
+	WORD $0x4e6cd529 // fadd v9.2d, v9.2d, v12.2d
+	FMOVQ 32(R19), F12
+	WORD $0x4e6cd54a // fadd v10.2d, v10.2d, v12.2d
+	FMOVQ 48(R19), F12
+	WORD $0x4e6cd56b // fadd v11.2d, v11.2d, v12.2d
+	ADD R9<<3, R19, R19
+	MOVD R4, R20
 	FMOVQ F0, 0(R20)
-	FMOVQ 16(R20), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R20)
-	WORD $0x6e69d500 // faddp v0.2d, v8.2d, v9.2d
-	WORD $0x6e6bd541 // faddp v1.2d, v10.2d, v11.2d
-	FMOVQ 0(R21), F2
-	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
-	FMOVQ F0, 0(R21)
-	FMOVQ 16(R21), F0
-	WORD $0x4e60d420 // fadd v0.2d, v1.2d, v0.2d
-	FMOVQ F0, 16(R21)
-	ADD R6<<5, R3, R3
-	ADD $32, R4
-	SUB $1, R8
-	CMP $1, R8
-	BGE l919
-l920:
-	RET
-
-TEXT ·neonFloat64PackA(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R3
-	MOVD 24(R0), R4
-	MOVD 64(R0), R5
-	MOVD 48(R0), R6
-	MOVD $48, R1
-	MUL R1, R6
-	MOVD 48(R0), R7
-	CMP $1, R7
-	BLT l924
-l923:
-	MOVD R4, R8
-	MOVD R3, R9
-	MOVD 56(R0), R10
-	CMP $1, R10
-	BLT l926
-l925:
-	FMOVQ 0(R8), F0
-	FMOVQ F0, 0(R9)
-	FMOVQ 16(R8), F0
-	FMOVQ F0, 16(R9)
-	FMOVQ 32(R8), F0
-	FMOVQ F0, 32(R9)
-	ADD $48, R8
-	ADD R6<<0, R9, R9
+	FMOVQ F1, 16(R20)
+	FMOVQ F2, 32(R20)
+	FMOVQ F3, 48(R20)
+	ADD R8<<3, R20, R20
+	FMOVQ F4, 0(R20)
+	FMOVQ F5, 16(R20)
+	FMOVQ F6, 32(R20)
+	FMOVQ F7, 48(R20)
+	ADD R8<<3, R20, R20
+	FMOVQ F8, 0(R20)
+	FMOVQ F9, 16(R20)
+	FMOVQ F10, 32(R20)
+	FMOVQ F11, 48(R20)
+	ADD R8<<3, R20, R20
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD $64, R4
+	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l925
-l926:
-	ADD R5<<3, R4, R4
-	ADD $48, R3
-	SUB $1, R7
-	CMP $1, R7
-	BGE l923
-l924:
+	BGE l1009
+l1010:
 	RET
 
-TEXT ·neonFloat64PackB(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64Dots4Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R3
-	MOVD 24(R0), R4
-	MOVD 64(R0), R5
-	MOVD 48(R0), R6
-	MOVD $64, R1
-	MUL R1, R6
-	MOVD 48(R0), R7
-	CMP $1, R7
-	BLT l928
-l927:
-	MOVD R4, R8
-	MOVD R3, R9
-	MOVD 56(R0), R10
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $4, R10
 	CMP $1, R10
-	BLT l930
-l929:
-	FMOVQ 0(R8), F0
-	FMOVQ F0, 0(R9)
-	FMOVQ 16(R8), F0
-	FMOVQ F0, 16(R9)
-	FMOVQ 32(R8), F0
-	FMOVQ F0, 32(R9)
-	FMOVQ 48(R8), F0
-	FMOVQ F0, 48(R9)
-	ADD $64, R8
-	ADD R6<<0, R9, R9
-	SUB $1, R10
-	CMP $1, R10
-	BGE l929
-l930:
-	ADD R5<<3, R4, R4
-	ADD $64, R3
-	SUB $1, R7
-	CMP $1, R7
-	BGE l927
-l928:
-	RET
-
-TEXT ·neonFloat64PackBT(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R3
-	MOVD 24(R0), R4
-	MOVD 64(R0), R5
-	MOVD 48(R0), R6
-	MOVD $64, R1
-	MUL R1, R6
-	MOVD 56(R0), R8
-	CMP $1, R8
-	BLT l932
-l931:
-	MOVD $4, R7
-	CMP $1, R7
-	BLT l934
-l933:
-	MOVD R4, R9
-	ADD R5<<3, R9, R10
+	BLT l1014
+l1013:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<3, R14, R15
+	ADD R6<<3, R15, R16
+	ADD R6<<3, R16, R17
 	MOVD R3, R11
-	MOVD 48(R0), R12
-	CMP $2, R12
-	BLT l936
-l935:
-	FMOVQ 0(R9), F0
-	ADD $16, R9
-	FMOVQ 0(R10), F1
-	ADD $16, R10
-	WORD $0x4ec12802 // trn1 v2.2d, v0.2d, v1.2d
-	WORD $0x4ec16800 // trn2 v0.2d, v0.2d, v1.2d
-	FMOVQ F2, 0(R11)
-	FMOVQ F0, 64(R11)
-	ADD $128, R11
-	SUB $2, R12
-	CMP $2, R12
-	BGE l935
-l936:
+	MOVD 96(R0), R19
+	CMP $2, R19
+	BLT l1016
+l1015:
+	FMOVQ 0(R14), F8
+	ADD $16, R14
+	FMOVQ 0(R15), F9
+	ADD $16, R15
+	FMOVQ 0(R16), F10
+	ADD $16, R16
+	FMOVQ 0(R17), F11
+	ADD $16, R17
+	MOVD R11, R12
+	FMOVQ 0(R12), F12
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F13
+	ADD R7<<3, R12, R12
+	WORD $0x4ecd298e // trn1 v14.2d, v12.2d, v13.2d
+	WORD $0x4ecd698c // trn2 v12.2d, v12.2d, v13.2d
+	WORD $0x4fc811c0 // fmla v0.2d, v14.2d, v8.d[0]
+	WORD $0x4fc911c2 // fmla v2.2d, v14.2d, v9.d[0]
+	WORD $0x4fca11c4 // fmla v4.2d, v14.2d, v10.d[0]
+	WORD $0x4fcb11c6 // fmla v6.2d, v14.2d, v11.d[0]
+	WORD $0x4fc81980 // fmla v0.2d, v12.2d, v8.d[1]
+	WORD $0x4fc91982 // fmla v2.2d, v12.2d, v9.d[1]
+	WORD $0x4fca1984 // fmla v4.2d, v12.2d, v10.d[1]
+	WORD $0x4fcb1986 // fmla v6.2d, v12.2d, v11.d[1]
+	FMOVQ 0(R12), F12
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F13
+	ADD R7<<3, R12, R12
+	WORD $0x4ecd298e // trn1 v14.2d, v12.2d, v13.2d
+	WORD $0x4ecd698c // trn2 v12.2d, v12.2d, v13.2d
+	WORD $0x4fc811c1 // fmla v1.2d, v14.2d, v8.d[0]
+	WORD $0x4fc911c3 // fmla v3.2d, v14.2d, v9.d[0]
+	WORD $0x4fca11c5 // fmla v5.2d, v14.2d, v10.d[0]
+	WORD $0x4fcb11c7 // fmla v7.2d, v14.2d, v11.d[0]
+	WORD $0x4fc81981 // fmla v1.2d, v12.2d, v8.d[1]
+	WORD $0x4fc91983 // fmla v3.2d, v12.2d, v9.d[1]
+	WORD $0x4fca1985 // fmla v5.2d, v12.2d, v10.d[1]
+	WORD $0x4fcb1987 // fmla v7.2d, v12.2d, v11.d[1]
+	ADD $16, R11
+	SUB $2, R19
+	CMP $2, R19
+	BGE l1015
+l1016:
+	MOVD R5, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
+	FMOVQ 16(R20), F8
+	WORD $0x4e68d421 // fadd v1.2d, v1.2d, v8.2d
+	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e68d442 // fadd v2.2d, v2.2d, v8.2d
+	FMOVQ 16(R20), F8
+	WORD $0x4e68d463 // fadd v3.2d, v3.2d, v8.2d
+	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
+	FMOVQ 16(R20), F8
+	WORD $0x4e68d4a5 // fadd v5.2d, v5.2d, v8.2d
+	ADD R9<<3, R20, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e68d4c6 // fadd v6.2d, v6.2d, v8.2d
+	FMOVQ 16(R20), F8
+	WORD $0x4e68d4e7 // fadd v7.2d, v7.2d, v8.2d
+	ADD R9<<3, R20, R20
+	MOVD R4, R21
+	FMOVQ F0, 0(R21)
+	FMOVQ F1, 16(R21)
+	ADD R8<<3, R21, R21
+	FMOVQ F2, 0(R21)
+	FMOVQ F3, 16(R21)
+	ADD R8<<3, R21, R21
+	FMOVQ F4, 0(R21)
+	FMOVQ F5, 16(R21)
+	ADD R8<<3, R21, R21
+	FMOVQ F6, 0(R21)
+	FMOVQ F7, 16(R21)
+	ADD R8<<3, R21, R21
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD $32, R4
+	ADD $32, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1013
+l1014:
+	RET
+
+TEXT ·neonFloat64Dots5Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $4, R10
+	CMP $1, R10
+	BLT l1018
+l1017:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<3, R14, R15
+	ADD R6<<3, R15, R16
+	ADD R6<<3, R16, R17
+	ADD R6<<3, R17, R19
+	MOVD R3, R11
+	MOVD 96(R0), R20
+	CMP $2, R20
+	BLT l1020
+l1019:
+	FMOVQ 0(R14), F10
+	ADD $16, R14
+	FMOVQ 0(R15), F11
+	ADD $16, R15
+	FMOVQ 0(R16), F12
+	ADD $16, R16
+	FMOVQ 0(R17), F13
+	ADD $16, R17
+	FMOVQ 0(R19), F14
+	ADD $16, R19
+	MOVD R11, R12
+	FMOVQ 0(R12), F15
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F16
+	ADD R7<<3, R12, R12
+	WORD $0x4ed029f1 // trn1 v17.2d, v15.2d, v16.2d
+	WORD $0x4ed069ef // trn2 v15.2d, v15.2d, v16.2d
+	WORD $0x4fca1220 // fmla v0.2d, v17.2d, v10.d[0]
+	WORD $0x4fcb1222 // fmla v2.2d, v17.2d, v11.d[0]
+	WORD $0x4fcc1224 // fmla v4.2d, v17.2d, v12.d[0]
+	WORD $0x4fcd1226 // fmla v6.2d, v17.2d, v13.d[0]
+	WORD $0x4fce1228 // fmla v8.2d, v17.2d, v14.d[0]
+	WORD $0x4fca19e0 // fmla v0.2d, v15.2d, v10.d[1]
+	WORD $0x4fcb19e2 // fmla v2.2d, v15.2d, v11.d[1]
+	WORD $0x4fcc19e4 // fmla v4.2d, v15.2d, v12.d[1]
+	WORD $0x4fcd19e6 // fmla v6.2d, v15.2d, v13.d[1]
+	WORD $0x4fce19e8 // fmla v8.2d, v15.2d, v14.d[1]
+	FMOVQ 0(R12), F15
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F16
+	ADD R7<<3, R12, R12
+	WORD $0x4ed029f1 // trn1 v17.2d, v15.2d, v16.2d
+	WORD $0x4ed069ef // trn2 v15.2d, v15.2d, v16.2d
+	WORD $0x4fca1221 // fmla v1.2d, v17.2d, v10.d[0]
+	WORD $0x4fcb1223 // fmla v3.2d, v17.2d, v11.d[0]
+	WORD $0x4fcc1225 // fmla v5.2d, v17.2d, v12.d[0]
+	WORD $0x4fcd1227 // fmla v7.2d, v17.2d, v13.d[0]
+	WORD $0x4fce1229 // fmla v9.2d, v17.2d, v14.d[0]
+	WORD $0x4fca19e1 // fmla v1.2d, v15.2d, v10.d[1]
+	WORD $0x4fcb19e3 // fmla v3.2d, v15.2d, v11.d[1]
+	WORD $0x4fcc19e5 // fmla v5.2d, v15.2d, v12.d[1]
+	WORD $0x4fcd19e7 // fmla v7.2d, v15.2d, v13.d[1]
+	WORD $0x4fce19e9 // fmla v9.2d, v15.2d, v14.d[1]
+	ADD $16, R11
+	SUB $2, R20
+	CMP $2, R20
+	BGE l1019
+l1020:
+	MOVD R5, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e6ad400 // fadd v0.2d, v0.2d, v10.2d
+	FMOVQ 16(R21), F10
+	WORD $0x4e6ad421 // fadd v1.2d, v1.2d, v10.2d
+	ADD R9<<3, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e6ad442 // fadd v2.2d, v2.2d, v10.2d
+	FMOVQ 16(R21), F10
+	WORD $0x4e6ad463 // fadd v3.2d, v3.2d, v10.2d
+	ADD R9<<3, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e6ad484 // fadd v4.2d, v4.2d, v10.2d
+	FMOVQ 16(R21), F10
+	WORD $0x4e6ad4a5 // fadd v5.2d, v5.2d, v10.2d
+	ADD R9<<3, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e6ad4c6 // fadd v6.2d, v6.2d, v10.2d
+	FMOVQ 16(R21), F10
+	WORD $0x4e6ad4e7 // fadd v7.2d, v7.2d, v10.2d
+	ADD R9<<3, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e6ad508 // fadd v8.2d, v8.2d, v10.2d
+	FMOVQ 16(R21), F10
+	WORD $0x4e6ad529 // fadd v9.2d, v9.2d, v10.2d
+	ADD R9<<3, R21, R21
+	MOVD R4, R22
+	FMOVQ F0, 0(R22)
+	FMOVQ F1, 16(R22)
+	ADD R8<<3, R22, R22
+	FMOVQ F2, 0(R22)
+	FMOVQ F3, 16(R22)
+	ADD R8<<3, R22, R22
+	FMOVQ F4, 0(R22)
+	FMOVQ F5, 16(R22)
+	ADD R8<<3, R22, R22
+	FMOVQ F6, 0(R22)
+	FMOVQ F7, 16(R22)
+	ADD R8<<3, R22, R22
+	FMOVQ F8, 0(R22)
+	FMOVQ F9, 16(R22)
+	ADD R8<<3, R22, R22
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD $32, R4
+	ADD $32, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1017
+l1018:
+	RET
+
+TEXT ·neonFloat64Dots6Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $4, R10
+	CMP $1, R10
+	BLT l1022
+l1021:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	WORD $0x6f00e40a // movi v10.2d, #0x0
+	WORD $0x6f00e40b // movi v11.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<3, R14, R15
+	ADD R6<<3, R15, R16
+	ADD R6<<3, R16, R17
+	ADD R6<<3, R17, R19
+	ADD R6<<3, R19, R20
+	MOVD R3, R11
+	MOVD 96(R0), R21
+	CMP $2, R21
+	BLT l1024
+l1023:
+	FMOVQ 0(R14), F12
+	ADD $16, R14
+	FMOVQ 0(R15), F13
+	ADD $16, R15
+	FMOVQ 0(R16), F14
+	ADD $16, R16
+	FMOVQ 0(R17), F15
+	ADD $16, R17
+	FMOVQ 0(R19), F16
+	ADD $16, R19
+	FMOVQ 0(R20), F17
+	ADD $16, R20
+	MOVD R11, R12
+	FMOVQ 0(R12), F18
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F19
+	ADD R7<<3, R12, R12
+	WORD $0x4ed32a54 // trn1 v20.2d, v18.2d, v19.2d
+	WORD $0x4ed36a52 // trn2 v18.2d, v18.2d, v19.2d
+	WORD $0x4fcc1280 // fmla v0.2d, v20.2d, v12.d[0]
+	WORD $0x4fcd1282 // fmla v2.2d, v20.2d, v13.d[0]
+	WORD $0x4fce1284 // fmla v4.2d, v20.2d, v14.d[0]
+	WORD $0x4fcf1286 // fmla v6.2d, v20.2d, v15.d[0]
+	WORD $0x4fd01288 // fmla v8.2d, v20.2d, v16.d[0]
+	WORD $0x4fd1128a // fmla v10.2d, v20.2d, v17.d[0]
+	WORD $0x4fcc1a40 // fmla v0.2d, v18.2d, v12.d[1]
+	WORD $0x4fcd1a42 // fmla v2.2d, v18.2d, v13.d[1]
+	WORD $0x4fce1a44 // fmla v4.2d, v18.2d, v14.d[1]
+	WORD $0x4fcf1a46 // fmla v6.2d, v18.2d, v15.d[1]
+	WORD $0x4fd01a48 // fmla v8.2d, v18.2d, v16.d[1]
+	WORD $0x4fd11a4a // fmla v10.2d, v18.2d, v17.d[1]
+	FMOVQ 0(R12), F18
+	ADD R7<<3, R12, R12
+	FMOVQ 0(R12), F19
+	ADD R7<<3, R12, R12
+	WORD $0x4ed32a54 // trn1 v20.2d, v18.2d, v19.2d
+	WORD $0x4ed36a52 // trn2 v18.2d, v18.2d, v19.2d
+	WORD $0x4fcc1281 // fmla v1.2d, v20.2d, v12.d[0]
+	WORD $0x4fcd1283 // fmla v3.2d, v20.2d, v13.d[0]
+	WORD $0x4fce1285 // fmla v5.2d, v20.2d, v14.d[0]
+	WORD $0x4fcf1287 // fmla v7.2d, v20.2d, v15.d[0]
+	WORD $0x4fd01289 // fmla v9.2d, v20.2d, v16.d[0]
+	WORD $0x4fd1128b // fmla v11.2d, v20.2d, v17.d[0]
+	WORD $0x4fcc1a41 // fmla v1.2d, v18.2d, v12.d[1]
+	WORD $0x4fcd1a43 // fmla v3.2d, v18.2d, v13.d[1]
+	WORD $0x4fce1a45 // fmla v5.2d, v18.2d, v14.d[1]
+	WORD $0x4fcf1a47 // fmla v7.2d, v18.2d, v15.d[1]
+	WORD $0x4fd01a49 // fmla v9.2d, v18.2d, v16.d[1]
+	WORD $0x4fd11a4b // fmla v11.2d, v18.2d, v17.d[1]
+	ADD $16, R11
+	SUB $2, R21
+	CMP $2, R21
+	BGE l1023
+l1024:
+	MOVD R5, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
+	FMOVQ 16(R22), F12
+	WORD $0x4e6cd421 // fadd v1.2d, v1.2d, v12.2d
+	ADD R9<<3, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e6cd442 // fadd v2.2d, v2.2d, v12.2d
+	FMOVQ 16(R22), F12
+	WORD $0x4e6cd463 // fadd v3.2d, v3.2d, v12.2d
+	ADD R9<<3, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e6cd484 // fadd v4.2d, v4.2d, v12.2d
+	FMOVQ 16(R22), F12
+	WORD $0x4e6cd4a5 // fadd v5.2d, v5.2d, v12.2d
+	ADD R9<<3, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e6cd4c6 // fadd v6.2d, v6.2d, v12.2d
+	FMOVQ 16(R22), F12
+	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
+	ADD R9<<3, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e6cd508 // fadd v8.2d, v8.2d, v12.2d
+	FMOVQ 16(R22), F12
+	WORD $0x4e6cd529 // fadd v9.2d, v9.2d, v12.2d
+	ADD R9<<3, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e6cd54a // fadd v10.2d, v10.2d, v12.2d
+	FMOVQ 16(R22), F12
+	WORD $0x4e6cd56b // fadd v11.2d, v11.2d, v12.2d
+	ADD R9<<3, R22, R22
+	MOVD R4, R23
+	FMOVQ F0, 0(R23)
+	FMOVQ F1, 16(R23)
+	ADD R8<<3, R23, R23
+	FMOVQ F2, 0(R23)
+	FMOVQ F3, 16(R23)
+	ADD R8<<3, R23, R23
+	FMOVQ F4, 0(R23)
+	FMOVQ F5, 16(R23)
+	ADD R8<<3, R23, R23
+	FMOVQ F6, 0(R23)
+	FMOVQ F7, 16(R23)
+	ADD R8<<3, R23, R23
+	FMOVQ F8, 0(R23)
+	FMOVQ F9, 16(R23)
+	ADD R8<<3, R23, R23
+	FMOVQ F10, 0(R23)
+	FMOVQ F11, 16(R23)
+	ADD R8<<3, R23, R23
+	ADD R7<<4, R3, R3
+	ADD R7<<4, R3, R3
+	ADD $32, R4
+	ADD $32, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1021
+l1022:
+	RET
+
+TEXT ·neonFloat64Extend1Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1026
+l1025:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<3, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	MOVD R3, R16
+	ADD $64, R3
+	CMP $4, R12
+	BLT l1028
+l1027:
+	FMOVQ 0(R16), F4
+	FMOVQ 16(R16), F5
+	FMOVQ 32(R16), F6
+	FMOVQ 48(R16), F7
+	FMOVD 0(R15), F8
+	WORD $0x4fc81080 // fmla v0.2d, v4.2d, v8.d[0]
+	WORD $0x4fc810a1 // fmla v1.2d, v5.2d, v8.d[0]
+	WORD $0x4fc810c2 // fmla v2.2d, v6.2d, v8.d[0]
+	WORD $0x4fc810e3 // fmla v3.2d, v7.2d, v8.d[0]
+	ADD R7<<3, R16, R16
+	ADD R13<<3, R15, R15
+	FMOVQ 0(R16), F4
+	FMOVQ 16(R16), F5
+	FMOVQ 32(R16), F6
+	FMOVQ 48(R16), F7
+	FMOVD 0(R15), F8
+	WORD $0x4fc81080 // fmla v0.2d, v4.2d, v8.d[0]
+	WORD $0x4fc810a1 // fmla v1.2d, v5.2d, v8.d[0]
+	WORD $0x4fc810c2 // fmla v2.2d, v6.2d, v8.d[0]
+	WORD $0x4fc810e3 // fmla v3.2d, v7.2d, v8.d[0]
+	ADD R7<<3, R16, R16
+	ADD R13<<3, R15, R15
+	FMOVQ 0(R16), F4
+	FMOVQ 16(R16), F5
+	FMOVQ 32(R16), F6
+	FMOVQ 48(R16), F7
+	FMOVD 0(R15), F8
+	WORD $0x4fc81080 // fmla v0.2d, v4.2d, v8.d[0]
+	WORD $0x4fc810a1 // fmla v1.2d, v5.2d, v8.d[0]
+	WORD $0x4fc810c2 // fmla v2.2d, v6.2d, v8.d[0]
+	WORD $0x4fc810e3 // fmla v3.2d, v7.2d, v8.d[0]
+	ADD R7<<3, R16, R16
+	ADD R13<<3, R15, R15
+	FMOVQ 0(R16), F4
+	FMOVQ 16(R16), F5
+	FMOVQ 32(R16), F6
+	FMOVQ 48(R16), F7
+	FMOVD 0(R15), F8
+	WORD $0x4fc81080 // fmla v0.2d, v4.2d, v8.d[0]
+	WORD $0x4fc810a1 // fmla v1.2d, v5.2d, v8.d[0]
+	WORD $0x4fc810c2 // fmla v2.2d, v6.2d, v8.d[0]
+	WORD $0x4fc810e3 // fmla v3.2d, v7.2d, v8.d[0]
+	ADD R7<<3, R16, R16
+	ADD R13<<3, R15, R15
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1027
+l1028:
 	CMP $1, R12
-	BLT l938
-l937:
-	FMOVD 0(R9), F0
-	ADD $8, R9
-	FMOVD 0(R10), F1
-	ADD $8, R10
-	FMOVD F0, 0(R11)
-	FMOVD F1, 8(R11)
-	ADD $64, R11
+	BLT l1030
+l1029:
+	FMOVQ 0(R16), F4
+	FMOVQ 16(R16), F5
+	FMOVQ 32(R16), F6
+	FMOVQ 48(R16), F7
+	FMOVD 0(R15), F8
+	WORD $0x4fc81080 // fmla v0.2d, v4.2d, v8.d[0]
+	WORD $0x4fc810a1 // fmla v1.2d, v5.2d, v8.d[0]
+	WORD $0x4fc810c2 // fmla v2.2d, v6.2d, v8.d[0]
+	WORD $0x4fc810e3 // fmla v3.2d, v7.2d, v8.d[0]
+	ADD R7<<3, R16, R16
+	ADD R13<<3, R15, R15
 	SUB $1, R12
 	CMP $1, R12
-	BGE l937
-l938:
-	ADD R5<<4, R4, R4
-	ADD $16, R3
-	SUB $1, R7
-	CMP $1, R7
-	BGE l933
-l934:
-	ADD R6<<0, R3, R3
-	ADD $-64, R3
-	SUB $1, R8
-	CMP $1, R8
-	BGE l931
-l932:
+	BGE l1029
+l1030:
+	MOVD R4, R17
+	FMOVQ F0, 0(R17)
+	FMOVQ F1, 16(R17)
+	FMOVQ F2, 32(R17)
+	FMOVQ F3, 48(R17)
+	ADD R8<<3, R17, R17
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1025
+l1026:
+	RET
+
+TEXT ·neonFloat64Extend2Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1032
+l1031:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<3, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<3, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<3, R15, R16
+	MOVD R3, R17
+	ADD $64, R3
+	CMP $4, R12
+	BLT l1034
+l1033:
+	FMOVQ 0(R17), F8
+	FMOVQ 16(R17), F9
+	FMOVQ 32(R17), F10
+	FMOVQ 48(R17), F11
+	FMOVD 0(R15), F12
+	WORD $0x4fcc1100 // fmla v0.2d, v8.2d, v12.d[0]
+	WORD $0x4fcc1121 // fmla v1.2d, v9.2d, v12.d[0]
+	WORD $0x4fcc1142 // fmla v2.2d, v10.2d, v12.d[0]
+	WORD $0x4fcc1163 // fmla v3.2d, v11.2d, v12.d[0]
+	FMOVD 0(R16), F12
+	WORD $0x4fcc1104 // fmla v4.2d, v8.2d, v12.d[0]
+	WORD $0x4fcc1125 // fmla v5.2d, v9.2d, v12.d[0]
+	WORD $0x4fcc1146 // fmla v6.2d, v10.2d, v12.d[0]
+	WORD $0x4fcc1167 // fmla v7.2d, v11.2d, v12.d[0]
+	ADD R7<<3, R17, R17
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	FMOVQ 0(R17), F8
+	FMOVQ 16(R17), F9
+	FMOVQ 32(R17), F10
+	FMOVQ 48(R17), F11
+	FMOVD 0(R15), F12
+	WORD $0x4fcc1100 // fmla v0.2d, v8.2d, v12.d[0]
+	WORD $0x4fcc1121 // fmla v1.2d, v9.2d, v12.d[0]
+	WORD $0x4fcc1142 // fmla v2.2d, v10.2d, v12.d[0]
+	WORD $0x4fcc1163 // fmla v3.2d, v11.2d, v12.d[0]
+	FMOVD 0(R16), F12
+	WORD $0x4fcc1104 // fmla v4.2d, v8.2d, v12.d[0]
+	WORD $0x4fcc1125 // fmla v5.2d, v9.2d, v12.d[0]
+	WORD $0x4fcc1146 // fmla v6.2d, v10.2d, v12.d[0]
+	WORD $0x4fcc1167 // fmla v7.2d, v11.2d, v12.d[0]
+	ADD R7<<3, R17, R17
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	FMOVQ 0(R17), F8
+	FMOVQ 16(R17), F9
+	FMOVQ 32(R17), F10
+	FMOVQ 48(R17), F11
+	FMOVD 0(R15), F12
+	WORD $0x4fcc1100 // fmla v0.2d, v8.2d, v12.d[0]
+	WORD $0x4fcc1121 // fmla v1.2d, v9.2d, v12.d[0]
+	WORD $0x4fcc1142 // fmla v2.2d, v10.2d, v12.d[0]
+	WORD $0x4fcc1163 // fmla v3.2d, v11.2d, v12.d[0]
+	FMOVD 0(R16), F12
+	WORD $0x4fcc1104 // fmla v4.2d, v8.2d, v12.d[0]
+	WORD $0x4fcc1125 // fmla v5.2d, v9.2d, v12.d[0]
+	WORD $0x4fcc1146 // fmla v6.2d, v10.2d, v12.d[0]
+	WORD $0x4fcc1167 // fmla v7.2d, v11.2d, v12.d[0]
+	ADD R7<<3, R17, R17
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	FMOVQ 0(R17), F8
+	FMOVQ 16(R17), F9
+	FMOVQ 32(R17), F10
+	FMOVQ 48(R17), F11
+	FMOVD 0(R15), F12
+	WORD $0x4fcc1100 // fmla v0.2d, v8.2d, v12.d[0]
+	WORD $0x4fcc1121 // fmla v1.2d, v9.2d, v12.d[0]
+	WORD $0x4fcc1142 // fmla v2.2d, v10.2d, v12.d[0]
+	WORD $0x4fcc1163 // fmla v3.2d, v11.2d, v12.d[0]
+	FMOVD 0(R16), F12
+	WORD $0x4fcc1104 // fmla v4.2d, v8.2d, v12.d[0]
+	WORD $0x4fcc1125 // fmla v5.2d, v9.2d, v12.d[0]
+	WORD $0x4fcc1146 // fmla v6.2d, v10.2d, v12.d[0]
+	WORD $0x4fcc1167 // fmla v7.2d, v11.2d, v12.d[0]
+	ADD R7<<3, R17, R17
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1033
+l1034:
+	CMP $1, R12
+	BLT l1036
+l1035:
+	FMOVQ 0(R17), F8
+	FMOVQ 16(R17), F9
+	FMOVQ 32(R17), F10
+	FMOVQ 48(R17), F11
+	FMOVD 0(R15), F12
+	WORD $0x4fcc1100 // fmla v0.2d, v8.2d, v12.d[0]
+	WORD $0x4fcc1121 // fmla v1.2d, v9.2d, v12.d[0]
+	WORD $0x4fcc1142 // fmla v2.2d, v10.2d, v12.d[0]
+	WORD $0x4fcc1163 // fmla v3.2d, v11.2d, v12.d[0]
+	FMOVD 0(R16), F12
+	WORD $0x4fcc1104 // fmla v4.2d, v8.2d, v12.d[0]
+	WORD $0x4fcc1125 // fmla v5.2d, v9.2d, v12.d[0]
+	WORD $0x4fcc1146 // fmla v6.2d, v10.2d, v12.d[0]
+	WORD $0x4fcc1167 // fmla v7.2d, v11.2d, v12.d[0]
+	ADD R7<<3, R17, R17
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1035
+l1036:
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	FMOVQ F1, 16(R19)
+	FMOVQ F2, 32(R19)
+	FMOVQ F3, 48(R19)
+	ADD R8<<3, R19, R19
+	FMOVQ F4, 0(R19)
+	FMOVQ F5, 16(R19)
+	FMOVQ F6, 32(R19)
+	FMOVQ F7, 48(R19)
+	ADD R8<<3, R19, R19
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1031
+l1032:
+	RET
+
+TEXT ·neonFloat64Extend3Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1038
+l1037:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<3, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<3, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<3, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<3, R15, R16
+	ADD R6<<3, R16, R17
+	MOVD R3, R19
+	ADD $64, R3
+	CMP $4, R12
+	BLT l1040
+l1039:
+	FMOVQ 0(R19), F12
+	FMOVQ 16(R19), F13
+	FMOVQ 32(R19), F14
+	FMOVQ 48(R19), F15
+	FMOVD 0(R15), F16
+	WORD $0x4fd01180 // fmla v0.2d, v12.2d, v16.d[0]
+	WORD $0x4fd011a1 // fmla v1.2d, v13.2d, v16.d[0]
+	WORD $0x4fd011c2 // fmla v2.2d, v14.2d, v16.d[0]
+	WORD $0x4fd011e3 // fmla v3.2d, v15.2d, v16.d[0]
+	FMOVD 0(R16), F16
+	WORD $0x4fd01184 // fmla v4.2d, v12.2d, v16.d[0]
+	WORD $0x4fd011a5 // fmla v5.2d, v13.2d, v16.d[0]
+	WORD $0x4fd011c6 // fmla v6.2d, v14.2d, v16.d[0]
+	WORD $0x4fd011e7 // fmla v7.2d, v15.2d, v16.d[0]
+	FMOVD 0(R17), F16
+	WORD $0x4fd01188 // fmla v8.2d, v12.2d, v16.d[0]
+	WORD $0x4fd011a9 // fmla v9.2d, v13.2d, v16.d[0]
+	WORD $0x4fd011ca // fmla v10.2d, v14.2d, v16.d[0]
+	WORD $0x4fd011eb // fmla v11.2d, v15.2d, v16.d[0]
+	ADD R7<<3, R19, R19
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	FMOVQ 0(R19), F12
+	FMOVQ 16(R19), F13
+	FMOVQ 32(R19), F14
+	FMOVQ 48(R19), F15
+	FMOVD 0(R15), F16
+	WORD $0x4fd01180 // fmla v0.2d, v12.2d, v16.d[0]
+	WORD $0x4fd011a1 // fmla v1.2d, v13.2d, v16.d[0]
+	WORD $0x4fd011c2 // fmla v2.2d, v14.2d, v16.d[0]
+	WORD $0x4fd011e3 // fmla v3.2d, v15.2d, v16.d[0]
+	FMOVD 0(R16), F16
+	WORD $0x4fd01184 // fmla v4.2d, v12.2d, v16.d[0]
+	WORD $0x4fd011a5 // fmla v5.2d, v13.2d, v16.d[0]
+	WORD $0x4fd011c6 // fmla v6.2d, v14.2d, v16.d[0]
+	WORD $0x4fd011e7 // fmla v7.2d, v15.2d, v16.d[0]
+	FMOVD 0(R17), F16
+	WORD $0x4fd01188 // fmla v8.2d, v12.2d, v16.d[0]
+	WORD $0x4fd011a9 // fmla v9.2d, v13.2d, v16.d[0]
+	WORD $0x4fd011ca // fmla v10.2d, v14.2d, v16.d[0]
+	WORD $0x4fd011eb // fmla v11.2d, v15.2d, v16.d[0]
+	ADD R7<<3, R19, R19
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	FMOVQ 0(R19), F12
+	FMOVQ 16(R19), F13
+	FMOVQ 32(R19), F14
+	FMOVQ 48(R19), F15
+	FMOVD 0(R15), F16
+	WORD $0x4fd01180 // fmla v0.2d, v12.2d, v16.d[0]
+	WORD $0x4fd011a1 // fmla v1.2d, v13.2d, v16.d[0]
+	WORD $0x4fd011c2 // fmla v2.2d, v14.2d, v16.d[0]
+	WORD $0x4fd011e3 // fmla v3.2d, v15.2d, v16.d[0]
+	FMOVD 0(R16), F16
+	WORD $0x4fd01184 // fmla v4.2d, v12.2d, v16.d[0]
+	WORD $0x4fd011a5 // fmla v5.2d, v13.2d, v16.d[0]
+	WORD $0x4fd011c6 // fmla v6.2d, v14.2d, v16.d[0]
+	WORD $0x4fd011e7 // fmla v7.2d, v15.2d, v16.d[0]
+	FMOVD 0(R17), F16
+	WORD $0x4fd01188 // fmla v8.2d, v12.2d, v16.d[0]
+	WORD $0x4fd011a9 // fmla v9.2d, v13.2d, v16.d[0]
+	WORD $0x4fd011ca // fmla v10.2d, v14.2d, v16.d[0]
+	WORD $0x4fd011eb // fmla v11.2d, v15.2d, v16.d[0]
+	ADD R7<<3, R19, R19
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	FMOVQ 0(R19), F12
+	FMOVQ 16(R19), F13
+	FMOVQ 32(R19), F14
+	FMOVQ 48(R19), F15
+	FMOVD 0(R15), F16
+	WORD $0x4fd01180 // fmla v0.2d, v12.2d, v16.d[0]
+	WORD $0x4fd011a1 // fmla v1.2d, v13.2d, v16.d[0]
+	WORD $0x4fd011c2 // fmla v2.2d, v14.2d, v16.d[0]
+	WORD $0x4fd011e3 // fmla v3.2d, v15.2d, v16.d[0]
+	FMOVD 0(R16), F16
+	WORD $0x4fd01184 // fmla v4.2d, v12.2d, v16.d[0]
+	WORD $0x4fd011a5 // fmla v5.2d, v13.2d, v16.d[0]
+	WORD $0x4fd011c6 // fmla v6.2d, v14.2d, v16.d[0]
+	WORD $0x4fd011e7 // fmla v7.2d, v15.2d, v16.d[0]
+	FMOVD 0(R17), F16
+	WORD $0x4fd01188 // fmla v8.2d, v12.2d, v16.d[0]
+	WORD $0x4fd011a9 // fmla v9.2d, v13.2d, v16.d[0]
+	WORD $0x4fd011ca // fmla v10.2d, v14.2d, v16.d[0]
+	WORD $0x4fd011eb // fmla v11.2d, v15.2d, v16.d[0]
+	ADD R7<<3, R19, R19
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1039
+l1040:
+	CMP $1, R12
+	BLT l1042
+l1041:
+	FMOVQ 0(R19), F12
+	FMOVQ 16(R19), F13
+	FMOVQ 32(R19), F14
+	FMOVQ 48(R19), F15
+	FMOVD 0(R15), F16
+	WORD $0x4fd01180 // fmla v0.2d, v12.2d, v16.d[0]
+	WORD $0x4fd011a1 // fmla v1.2d, v13.2d, v16.d[0]
+	WORD $0x4fd011c2 // fmla v2.2d, v14.2d, v16.d[0]
+	WORD $0x4fd011e3 // fmla v3.2d, v15.2d, v16.d[0]
+	FMOVD 0(R16), F16
+	WORD $0x4fd01184 // fmla v4.2d, v12.2d, v16.d[0]
+	WORD $0x4fd011a5 // fmla v5.2d, v13.2d, v16.d[0]
+	WORD $0x4fd011c6 // fmla v6.2d, v14.2d, v16.d[0]
+	WORD $0x4fd011e7 // fmla v7.2d, v15.2d, v16.d[0]
+	FMOVD 0(R17), F16
+	WORD $0x4fd01188 // fmla v8.2d, v12.2d, v16.d[0]
+	WORD $0x4fd011a9 // fmla v9.2d, v13.2d, v16.d[0]
+	WORD $0x4fd011ca // fmla v10.2d, v14.2d, v16.d[0]
+	WORD $0x4fd011eb // fmla v11.2d, v15.2d, v16.d[0]
+	ADD R7<<3, R19, R19
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1041
+l1042:
+	MOVD R4, R20
+	FMOVQ F0, 0(R20)
+	FMOVQ F1, 16(R20)
+	FMOVQ F2, 32(R20)
+	FMOVQ F3, 48(R20)
+	ADD R8<<3, R20, R20
+	FMOVQ F4, 0(R20)
+	FMOVQ F5, 16(R20)
+	FMOVQ F6, 32(R20)
+	FMOVQ F7, 48(R20)
+	ADD R8<<3, R20, R20
+	FMOVQ F8, 0(R20)
+	FMOVQ F9, 16(R20)
+	FMOVQ F10, 32(R20)
+	FMOVQ F11, 48(R20)
+	ADD R8<<3, R20, R20
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1037
+l1038:
+	RET
+
+TEXT ·neonFloat64Extend4Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1044
+l1043:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<3, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<3, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<3, R11, R11
+	FMOVQ 0(R11), F12
+	FMOVQ 16(R11), F13
+	FMOVQ 32(R11), F14
+	FMOVQ 48(R11), F15
+	ADD R9<<3, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<3, R15, R16
+	ADD R6<<3, R16, R17
+	ADD R6<<3, R17, R19
+	MOVD R3, R20
+	ADD $64, R3
+	CMP $4, R12
+	BLT l1046
+l1045:
+	FMOVQ 0(R20), F16
+	FMOVQ 16(R20), F17
+	FMOVQ 32(R20), F18
+	FMOVQ 48(R20), F19
+	FMOVD 0(R15), F20
+	WORD $0x4fd41200 // fmla v0.2d, v16.2d, v20.d[0]
+	WORD $0x4fd41221 // fmla v1.2d, v17.2d, v20.d[0]
+	WORD $0x4fd41242 // fmla v2.2d, v18.2d, v20.d[0]
+	WORD $0x4fd41263 // fmla v3.2d, v19.2d, v20.d[0]
+	FMOVD 0(R16), F20
+	WORD $0x4fd41204 // fmla v4.2d, v16.2d, v20.d[0]
+	WORD $0x4fd41225 // fmla v5.2d, v17.2d, v20.d[0]
+	WORD $0x4fd41246 // fmla v6.2d, v18.2d, v20.d[0]
+	WORD $0x4fd41267 // fmla v7.2d, v19.2d, v20.d[0]
+	FMOVD 0(R17), F20
+	WORD $0x4fd41208 // fmla v8.2d, v16.2d, v20.d[0]
+	WORD $0x4fd41229 // fmla v9.2d, v17.2d, v20.d[0]
+	WORD $0x4fd4124a // fmla v10.2d, v18.2d, v20.d[0]
+	WORD $0x4fd4126b // fmla v11.2d, v19.2d, v20.d[0]
+	FMOVD 0(R19), F20
+	WORD $0x4fd4120c // fmla v12.2d, v16.2d, v20.d[0]
+	WORD $0x4fd4122d // fmla v13.2d, v17.2d, v20.d[0]
+	WORD $0x4fd4124e // fmla v14.2d, v18.2d, v20.d[0]
+	WORD $0x4fd4126f // fmla v15.2d, v19.2d, v20.d[0]
+	ADD R7<<3, R20, R20
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	ADD R13<<3, R19, R19
+	FMOVQ 0(R20), F16
+	FMOVQ 16(R20), F17
+	FMOVQ 32(R20), F18
+	FMOVQ 48(R20), F19
+	FMOVD 0(R15), F20
+	WORD $0x4fd41200 // fmla v0.2d, v16.2d, v20.d[0]
+	WORD $0x4fd41221 // fmla v1.2d, v17.2d, v20.d[0]
+	WORD $0x4fd41242 // fmla v2.2d, v18.2d, v20.d[0]
+	WORD $0x4fd41263 // fmla v3.2d, v19.2d, v20.d[0]
+	FMOVD 0(R16), F20
+	WORD $0x4fd41204 // fmla v4.2d, v16.2d, v20.d[0]
+	WORD $0x4fd41225 // fmla v5.2d, v17.2d, v20.d[0]
+	WORD $0x4fd41246 // fmla v6.2d, v18.2d, v20.d[0]
+	WORD $0x4fd41267 // fmla v7.2d, v19.2d, v20.d[0]
+	FMOVD 0(R17), F20
+	WORD $0x4fd41208 // fmla v8.2d, v16.2d, v20.d[0]
+	WORD $0x4fd41229 // fmla v9.2d, v17.2d, v20.d[0]
+	WORD $0x4fd4124a // fmla v10.2d, v18.2d, v20.d[0]
+	WORD $0x4fd4126b // fmla v11.2d, v19.2d, v20.d[0]
+	FMOVD 0(R19), F20
+	WORD $0x4fd4120c // fmla v12.2d, v16.2d, v20.d[0]
+	WORD $0x4fd4122d // fmla v13.2d, v17.2d, v20.d[0]
+	WORD $0x4fd4124e // fmla v14.2d, v18.2d, v20.d[0]
+	WORD $0x4fd4126f // fmla v15.2d, v19.2d, v20.d[0]
+	ADD R7<<3, R20, R20
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	ADD R13<<3, R19, R19
+	FMOVQ 0(R20), F16
+	FMOVQ 16(R20), F17
+	FMOVQ 32(R20), F18
+	FMOVQ 48(R20), F19
+	FMOVD 0(R15), F20
+	WORD $0x4fd41200 // fmla v0.2d, v16.2d, v20.d[0]
+	WORD $0x4fd41221 // fmla v1.2d, v17.2d, v20.d[0]
+	WORD $0x4fd41242 // fmla v2.2d, v18.2d, v20.d[0]
+	WORD $0x4fd41263 // fmla v3.2d, v19.2d, v20.d[0]
+	FMOVD 0(R16), F20
+	WORD $0x4fd41204 // fmla v4.2d, v16.2d, v20.d[0]
+	WORD $0x4fd41225 // fmla v5.2d, v17.2d, v20.d[0]
+	WORD $0x4fd41246 // fmla v6.2d, v18.2d, v20.d[0]
+	WORD $0x4fd41267 // fmla v7.2d, v19.2d, v20.d[0]
+	FMOVD 0(R17), F20
+	WORD $0x4fd41208 // fmla v8.2d, v16.2d, v20.d[0]
+	WORD $0x4fd41229 // fmla v9.2d, v17.2d, v20.d[0]
+	WORD $0x4fd4124a // fmla v10.2d, v18.2d, v20.d[0]
+	WORD $0x4fd4126b // fmla v11.2d, v19.2d, v20.d[0]
+	FMOVD 0(R19), F20
+	WORD $0x4fd4120c // fmla v12.2d, v16.2d, v20.d[0]
+	WORD $0x4fd4122d // fmla v13.2d, v17.2d, v20.d[0]
+	WORD $0x4fd4124e // fmla v14.2d, v18.2d, v20.d[0]
+	WORD $0x4fd4126f // fmla v15.2d, v19.2d, v20.d[0]
+	ADD R7<<3, R20, R20
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	ADD R13<<3, R19, R19
+	FMOVQ 0(R20), F16
+	FMOVQ 16(R20), F17
+	FMOVQ 32(R20), F18
+	FMOVQ 48(R20), F19
+	FMOVD 0(R15), F20
+	WORD $0x4fd41200 // fmla v0.2d, v16.2d, v20.d[0]
+	WORD $0x4fd41221 // fmla v1.2d, v17.2d, v20.d[0]
+	WORD $0x4fd41242 // fmla v2.2d, v18.2d, v20.d[0]
+	WORD $0x4fd41263 // fmla v3.2d, v19.2d, v20.d[0]
+	FMOVD 0(R16), F20
+	WORD $0x4fd41204 // fmla v4.2d, v16.2d, v20.d[0]
+	WORD $0x4fd41225 // fmla v5.2d, v17.2d, v20.d[0]
+	WORD $0x4fd41246 // fmla v6.2d, v18.2d, v20.d[0]
+	WORD $0x4fd41267 // fmla v7.2d, v19.2d, v20.d[0]
+	FMOVD 0(R17), F20
+	WORD $0x4fd41208 // fmla v8.2d, v16.2d, v20.d[0]
+	WORD $0x4fd41229 // fmla v9.2d, v17.2d, v20.d[0]
+	WORD $0x4fd4124a // fmla v10.2d, v18.2d, v20.d[0]
+	WORD $0x4fd4126b // fmla v11.2d, v19.2d, v20.d[0]
+	FMOVD 0(R19), F20
+	WORD $0x4fd4120c // fmla v12.2d, v16.2d, v20.d[0]
+	WORD $0x4fd4122d // fmla v13.2d, v17.2d, v20.d[0]
+	WORD $0x4fd4124e // fmla v14.2d, v18.2d, v20.d[0]
+	WORD $0x4fd4126f // fmla v15.2d, v19.2d, v20.d[0]
+	ADD R7<<3, R20, R20
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	ADD R13<<3, R19, R19
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1045
+l1046:
+	CMP $1, R12
+	BLT l1048
+l1047:
+	FMOVQ 0(R20), F16
+	FMOVQ 16(R20), F17
+	FMOVQ 32(R20), F18
+	FMOVQ 48(R20), F19
+	FMOVD 0(R15), F20
+	WORD $0x4fd41200 // fmla v0.2d, v16.2d, v20.d[0]
+	WORD $0x4fd41221 // fmla v1.2d, v17.2d, v20.d[0]
+	WORD $0x4fd41242 // fmla v2.2d, v18.2d, v20.d[0]
+	WORD $0x4fd41263 // fmla v3.2d, v19.2d, v20.d[0]
+	FMOVD 0(R16), F20
+	WORD $0x4fd41204 // fmla v4.2d, v16.2d, v20.d[0]
+	WORD $0x4fd41225 // fmla v5.2d, v17.2d, v20.d[0]
+	WORD $0x4fd41246 // fmla v6.2d, v18.2d, v20.d[0]
+	WORD $0x4fd41267 // fmla v7.2d, v19.2d, v20.d[0]
+	FMOVD 0(R17), F20
+	WORD $0x4fd41208 // fmla v8.2d, v16.2d, v20.d[0]
+	WORD $0x4fd41229 // fmla v9.2d, v17.2d, v20.d[0]
+	WORD $0x4fd4124a // fmla v10.2d, v18.2d, v20.d[0]
+	WORD $0x4fd4126b // fmla v11.2d, v19.2d, v20.d[0]
+	FMOVD 0(R19), F20
+	WORD $0x4fd4120c // fmla v12.2d, v16.2d, v20.d[0]
+	WORD $0x4fd4122d // fmla v13.2d, v17.2d, v20.d[0]
+	WORD $0x4fd4124e // fmla v14.2d, v18.2d, v20.d[0]
+	WORD $0x4fd4126f // fmla v15.2d, v19.2d, v20.d[0]
+	ADD R7<<3, R20, R20
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	ADD R13<<3, R19, R19
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1047
+l1048:
+	MOVD R4, R21
+	FMOVQ F0, 0(R21)
+	FMOVQ F1, 16(R21)
+	FMOVQ F2, 32(R21)
+	FMOVQ F3, 48(R21)
+	ADD R8<<3, R21, R21
+	FMOVQ F4, 0(R21)
+	FMOVQ F5, 16(R21)
+	FMOVQ F6, 32(R21)
+	FMOVQ F7, 48(R21)
+	ADD R8<<3, R21, R21
+	FMOVQ F8, 0(R21)
+	FMOVQ F9, 16(R21)
+	FMOVQ F10, 32(R21)
+	FMOVQ F11, 48(R21)
+	ADD R8<<3, R21, R21
+	FMOVQ F12, 0(R21)
+	FMOVQ F13, 16(R21)
+	FMOVQ F14, 32(R21)
+	FMOVQ F15, 48(R21)
+	ADD R8<<3, R21, R21
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1043
+l1044:
+	RET
+
+TEXT ·neonFloat64Extend5Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1050
+l1049:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<3, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<3, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<3, R11, R11
+	FMOVQ 0(R11), F12
+	FMOVQ 16(R11), F13
+	FMOVQ 32(R11), F14
+	FMOVQ 48(R11), F15
+	ADD R9<<3, R11, R11
+	FMOVQ 0(R11), F16
+	FMOVQ 16(R11), F17
+	FMOVQ 32(R11), F18
+	FMOVQ 48(R11), F19
+	ADD R9<<3, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<3, R15, R16
+	ADD R6<<3, R16, R17
+	ADD R6<<3, R17, R19
+	ADD R6<<3, R19, R20
+	MOVD R3, R21
+	ADD $64, R3
+	CMP $4, R12
+	BLT l1052
+l1051:
+	FMOVQ 0(R21), F20
+	FMOVQ 16(R21), F21
+	FMOVQ 32(R21), F22
+	FMOVQ 48(R21), F23
+	FMOVD 0(R15), F24
+	WORD $0x4fd81280 // fmla v0.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812a1 // fmla v1.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812c2 // fmla v2.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812e3 // fmla v3.2d, v23.2d, v24.d[0]
+	FMOVD 0(R16), F24
+	WORD $0x4fd81284 // fmla v4.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812a5 // fmla v5.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812c6 // fmla v6.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812e7 // fmla v7.2d, v23.2d, v24.d[0]
+	FMOVD 0(R17), F24
+	WORD $0x4fd81288 // fmla v8.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812a9 // fmla v9.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812ca // fmla v10.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812eb // fmla v11.2d, v23.2d, v24.d[0]
+	FMOVD 0(R19), F24
+	WORD $0x4fd8128c // fmla v12.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812ad // fmla v13.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812ce // fmla v14.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812ef // fmla v15.2d, v23.2d, v24.d[0]
+	FMOVD 0(R20), F24
+	WORD $0x4fd81290 // fmla v16.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812b1 // fmla v17.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812d2 // fmla v18.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812f3 // fmla v19.2d, v23.2d, v24.d[0]
+	ADD R7<<3, R21, R21
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	ADD R13<<3, R19, R19
+	ADD R13<<3, R20, R20
+	FMOVQ 0(R21), F20
+	FMOVQ 16(R21), F21
+	FMOVQ 32(R21), F22
+	FMOVQ 48(R21), F23
+	FMOVD 0(R15), F24
+	WORD $0x4fd81280 // fmla v0.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812a1 // fmla v1.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812c2 // fmla v2.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812e3 // fmla v3.2d, v23.2d, v24.d[0]
+	FMOVD 0(R16), F24
+	WORD $0x4fd81284 // fmla v4.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812a5 // fmla v5.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812c6 // fmla v6.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812e7 // fmla v7.2d, v23.2d, v24.d[0]
+	FMOVD 0(R17), F24
+	WORD $0x4fd81288 // fmla v8.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812a9 // fmla v9.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812ca // fmla v10.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812eb // fmla v11.2d, v23.2d, v24.d[0]
+	FMOVD 0(R19), F24
+	WORD $0x4fd8128c // fmla v12.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812ad // fmla v13.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812ce // fmla v14.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812ef // fmla v15.2d, v23.2d, v24.d[0]
+	FMOVD 0(R20), F24
+	WORD $0x4fd81290 // fmla v16.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812b1 // fmla v17.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812d2 // fmla v18.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812f3 // fmla v19.2d, v23.2d, v24.d[0]
+	ADD R7<<3, R21, R21
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	ADD R13<<3, R19, R19
+	ADD R13<<3, R20, R20
+	FMOVQ 0(R21), F20
+	FMOVQ 16(R21), F21
+	FMOVQ 32(R21), F22
+	FMOVQ 48(R21), F23
+	FMOVD 0(R15), F24
+	WORD $0x4fd81280 // fmla v0.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812a1 // fmla v1.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812c2 // fmla v2.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812e3 // fmla v3.2d, v23.2d, v24.d[0]
+	FMOVD 0(R16), F24
+	WORD $0x4fd81284 // fmla v4.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812a5 // fmla v5.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812c6 // fmla v6.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812e7 // fmla v7.2d, v23.2d, v24.d[0]
+	FMOVD 0(R17), F24
+	WORD $0x4fd81288 // fmla v8.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812a9 // fmla v9.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812ca // fmla v10.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812eb // fmla v11.2d, v23.2d, v24.d[0]
+	FMOVD 0(R19), F24
+	WORD $0x4fd8128c // fmla v12.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812ad // fmla v13.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812ce // fmla v14.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812ef // fmla v15.2d, v23.2d, v24.d[0]
+	FMOVD 0(R20), F24
+	WORD $0x4fd81290 // fmla v16.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812b1 // fmla v17.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812d2 // fmla v18.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812f3 // fmla v19.2d, v23.2d, v24.d[0]
+	ADD R7<<3, R21, R21
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	ADD R13<<3, R19, R19
+	ADD R13<<3, R20, R20
+	FMOVQ 0(R21), F20
+	FMOVQ 16(R21), F21
+	FMOVQ 32(R21), F22
+	FMOVQ 48(R21), F23
+	FMOVD 0(R15), F24
+	WORD $0x4fd81280 // fmla v0.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812a1 // fmla v1.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812c2 // fmla v2.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812e3 // fmla v3.2d, v23.2d, v24.d[0]
+	FMOVD 0(R16), F24
+	WORD $0x4fd81284 // fmla v4.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812a5 // fmla v5.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812c6 // fmla v6.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812e7 // fmla v7.2d, v23.2d, v24.d[0]
+	FMOVD 0(R17), F24
+	WORD $0x4fd81288 // fmla v8.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812a9 // fmla v9.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812ca // fmla v10.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812eb // fmla v11.2d, v23.2d, v24.d[0]
+	FMOVD 0(R19), F24
+	WORD $0x4fd8128c // fmla v12.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812ad // fmla v13.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812ce // fmla v14.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812ef // fmla v15.2d, v23.2d, v24.d[0]
+	FMOVD 0(R20), F24
+	WORD $0x4fd81290 // fmla v16.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812b1 // fmla v17.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812d2 // fmla v18.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812f3 // fmla v19.2d, v23.2d, v24.d[0]
+	ADD R7<<3, R21, R21
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	ADD R13<<3, R19, R19
+	ADD R13<<3, R20, R20
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1051
+l1052:
+	CMP $1, R12
+	BLT l1054
+l1053:
+	FMOVQ 0(R21), F20
+	FMOVQ 16(R21), F21
+	FMOVQ 32(R21), F22
+	FMOVQ 48(R21), F23
+	FMOVD 0(R15), F24
+	WORD $0x4fd81280 // fmla v0.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812a1 // fmla v1.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812c2 // fmla v2.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812e3 // fmla v3.2d, v23.2d, v24.d[0]
+	FMOVD 0(R16), F24
+	WORD $0x4fd81284 // fmla v4.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812a5 // fmla v5.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812c6 // fmla v6.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812e7 // fmla v7.2d, v23.2d, v24.d[0]
+	FMOVD 0(R17), F24
+	WORD $0x4fd81288 // fmla v8.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812a9 // fmla v9.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812ca // fmla v10.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812eb // fmla v11.2d, v23.2d, v24.d[0]
+	FMOVD 0(R19), F24
+	WORD $0x4fd8128c // fmla v12.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812ad // fmla v13.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812ce // fmla v14.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812ef // fmla v15.2d, v23.2d, v24.d[0]
+	FMOVD 0(R20), F24
+	WORD $0x4fd81290 // fmla v16.2d, v20.2d, v24.d[0]
+	WORD $0x4fd812b1 // fmla v17.2d, v21.2d, v24.d[0]
+	WORD $0x4fd812d2 // fmla v18.2d, v22.2d, v24.d[0]
+	WORD $0x4fd812f3 // fmla v19.2d, v23.2d, v24.d[0]
+	ADD R7<<3, R21, R21
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	ADD R13<<3, R19, R19
+	ADD R13<<3, R20, R20
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1053
+l1054:
+	MOVD R4, R22
+	FMOVQ F0, 0(R22)
+	FMOVQ F1, 16(R22)
+	FMOVQ F2, 32(R22)
+	FMOVQ F3, 48(R22)
+	ADD R8<<3, R22, R22
+	FMOVQ F4, 0(R22)
+	FMOVQ F5, 16(R22)
+	FMOVQ F6, 32(R22)
+	FMOVQ F7, 48(R22)
+	ADD R8<<3, R22, R22
+	FMOVQ F8, 0(R22)
+	FMOVQ F9, 16(R22)
+	FMOVQ F10, 32(R22)
+	FMOVQ F11, 48(R22)
+	ADD R8<<3, R22, R22
+	FMOVQ F12, 0(R22)
+	FMOVQ F13, 16(R22)
+	FMOVQ F14, 32(R22)
+	FMOVQ F15, 48(R22)
+	ADD R8<<3, R22, R22
+	FMOVQ F16, 0(R22)
+	FMOVQ F17, 16(R22)
+	FMOVQ F18, 32(R22)
+	FMOVQ F19, 48(R22)
+	ADD R8<<3, R22, R22
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1049
+l1050:
+	RET
+
+TEXT ·neonFloat64Extend6Plain(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1056
+l1055:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<3, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<3, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<3, R11, R11
+	FMOVQ 0(R11), F12
+	FMOVQ 16(R11), F13
+	FMOVQ 32(R11), F14
+	FMOVQ 48(R11), F15
+	ADD R9<<3, R11, R11
+	FMOVQ 0(R11), F16
+	FMOVQ 16(R11), F17
+	FMOVQ 32(R11), F18
+	FMOVQ 48(R11), F19
+	ADD R9<<3, R11, R11
+	FMOVQ 0(R11), F20
+	FMOVQ 16(R11), F21
+	FMOVQ 32(R11), F22
+	FMOVQ 48(R11), F23
+	ADD R9<<3, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<3, R15, R16
+	ADD R6<<3, R16, R17
+	ADD R6<<3, R17, R19
+	ADD R6<<3, R19, R20
+	ADD R6<<3, R20, R21
+	MOVD R3, R22
+	ADD $64, R3
+	CMP $4, R12
+	BLT l1058
+l1057:
+	FMOVQ 0(R22), F24
+	FMOVQ 16(R22), F25
+	FMOVQ 32(R22), F26
+	FMOVQ 48(R22), F27
+	FMOVD 0(R15), F28
+	WORD $0x4fdc1300 // fmla v0.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1321 // fmla v1.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1342 // fmla v2.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1363 // fmla v3.2d, v27.2d, v28.d[0]
+	FMOVD 0(R16), F28
+	WORD $0x4fdc1304 // fmla v4.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1325 // fmla v5.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1346 // fmla v6.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1367 // fmla v7.2d, v27.2d, v28.d[0]
+	FMOVD 0(R17), F28
+	WORD $0x4fdc1308 // fmla v8.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1329 // fmla v9.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc134a // fmla v10.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc136b // fmla v11.2d, v27.2d, v28.d[0]
+	FMOVD 0(R19), F28
+	WORD $0x4fdc130c // fmla v12.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc132d // fmla v13.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc134e // fmla v14.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc136f // fmla v15.2d, v27.2d, v28.d[0]
+	FMOVD 0(R20), F28
+	WORD $0x4fdc1310 // fmla v16.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1331 // fmla v17.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1352 // fmla v18.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1373 // fmla v19.2d, v27.2d, v28.d[0]
+	FMOVD 0(R21), F28
+	WORD $0x4fdc1314 // fmla v20.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1335 // fmla v21.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1356 // fmla v22.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1377 // fmla v23.2d, v27.2d, v28.d[0]
+	ADD R7<<3, R22, R22
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	ADD R13<<3, R19, R19
+	ADD R13<<3, R20, R20
+	ADD R13<<3, R21, R21
+	FMOVQ 0(R22), F24
+	FMOVQ 16(R22), F25
+	FMOVQ 32(R22), F26
+	FMOVQ 48(R22), F27
+	FMOVD 0(R15), F28
+	WORD $0x4fdc1300 // fmla v0.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1321 // fmla v1.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1342 // fmla v2.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1363 // fmla v3.2d, v27.2d, v28.d[0]
+	FMOVD 0(R16), F28
+	WORD $0x4fdc1304 // fmla v4.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1325 // fmla v5.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1346 // fmla v6.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1367 // fmla v7.2d, v27.2d, v28.d[0]
+	FMOVD 0(R17), F28
+	WORD $0x4fdc1308 // fmla v8.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1329 // fmla v9.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc134a // fmla v10.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc136b // fmla v11.2d, v27.2d, v28.d[0]
+	FMOVD 0(R19), F28
+	WORD $0x4fdc130c // fmla v12.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc132d // fmla v13.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc134e // fmla v14.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc136f // fmla v15.2d, v27.2d, v28.d[0]
+	FMOVD 0(R20), F28
+	WORD $0x4fdc1310 // fmla v16.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1331 // fmla v17.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1352 // fmla v18.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1373 // fmla v19.2d, v27.2d, v28.d[0]
+	FMOVD 0(R21), F28
+	WORD $0x4fdc1314 // fmla v20.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1335 // fmla v21.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1356 // fmla v22.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1377 // fmla v23.2d, v27.2d, v28.d[0]
+	ADD R7<<3, R22, R22
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	ADD R13<<3, R19, R19
+	ADD R13<<3, R20, R20
+	ADD R13<<3, R21, R21
+	FMOVQ 0(R22), F24
+	FMOVQ 16(R22), F25
+	FMOVQ 32(R22), F26
+	FMOVQ 48(R22), F27
+	FMOVD 0(R15), F28
+	WORD $0x4fdc1300 // fmla v0.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1321 // fmla v1.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1342 // fmla v2.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1363 // fmla v3.2d, v27.2d, v28.d[0]
+	FMOVD 0(R16), F28
+	WORD $0x4fdc1304 // fmla v4.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1325 // fmla v5.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1346 // fmla v6.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1367 // fmla v7.2d, v27.2d, v28.d[0]
+	FMOVD 0(R17), F28
+	WORD $0x4fdc1308 // fmla v8.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1329 // fmla v9.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc134a // fmla v10.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc136b // fmla v11.2d, v27.2d, v28.d[0]
+	FMOVD 0(R19), F28
+	WORD $0x4fdc130c // fmla v12.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc132d // fmla v13.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc134e // fmla v14.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc136f // fmla v15.2d, v27.2d, v28.d[0]
+	FMOVD 0(R20), F28
+	WORD $0x4fdc1310 // fmla v16.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1331 // fmla v17.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1352 // fmla v18.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1373 // fmla v19.2d, v27.2d, v28.d[0]
+	FMOVD 0(R21), F28
+	WORD $0x4fdc1314 // fmla v20.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1335 // fmla v21.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1356 // fmla v22.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1377 // fmla v23.2d, v27.2d, v28.d[0]
+	ADD R7<<3, R22, R22
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	ADD R13<<3, R19, R19
+	ADD R13<<3, R20, R20
+	ADD R13<<3, R21, R21
+	FMOVQ 0(R22), F24
+	FMOVQ 16(R22), F25
+	FMOVQ 32(R22), F26
+	FMOVQ 48(R22), F27
+	FMOVD 0(R15), F28
+	WORD $0x4fdc1300 // fmla v0.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1321 // fmla v1.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1342 // fmla v2.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1363 // fmla v3.2d, v27.2d, v28.d[0]
+	FMOVD 0(R16), F28
+	WORD $0x4fdc1304 // fmla v4.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1325 // fmla v5.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1346 // fmla v6.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1367 // fmla v7.2d, v27.2d, v28.d[0]
+	FMOVD 0(R17), F28
+	WORD $0x4fdc1308 // fmla v8.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1329 // fmla v9.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc134a // fmla v10.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc136b // fmla v11.2d, v27.2d, v28.d[0]
+	FMOVD 0(R19), F28
+	WORD $0x4fdc130c // fmla v12.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc132d // fmla v13.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc134e // fmla v14.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc136f // fmla v15.2d, v27.2d, v28.d[0]
+	FMOVD 0(R20), F28
+	WORD $0x4fdc1310 // fmla v16.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1331 // fmla v17.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1352 // fmla v18.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1373 // fmla v19.2d, v27.2d, v28.d[0]
+	FMOVD 0(R21), F28
+	WORD $0x4fdc1314 // fmla v20.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1335 // fmla v21.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1356 // fmla v22.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1377 // fmla v23.2d, v27.2d, v28.d[0]
+	ADD R7<<3, R22, R22
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	ADD R13<<3, R19, R19
+	ADD R13<<3, R20, R20
+	ADD R13<<3, R21, R21
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1057
+l1058:
+	CMP $1, R12
+	BLT l1060
+l1059:
+	FMOVQ 0(R22), F24
+	FMOVQ 16(R22), F25
+	FMOVQ 32(R22), F26
+	FMOVQ 48(R22), F27
+	FMOVD 0(R15), F28
+	WORD $0x4fdc1300 // fmla v0.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1321 // fmla v1.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1342 // fmla v2.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1363 // fmla v3.2d, v27.2d, v28.d[0]
+	FMOVD 0(R16), F28
+	WORD $0x4fdc1304 // fmla v4.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1325 // fmla v5.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1346 // fmla v6.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1367 // fmla v7.2d, v27.2d, v28.d[0]
+	FMOVD 0(R17), F28
+	WORD $0x4fdc1308 // fmla v8.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1329 // fmla v9.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc134a // fmla v10.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc136b // fmla v11.2d, v27.2d, v28.d[0]
+	FMOVD 0(R19), F28
+	WORD $0x4fdc130c // fmla v12.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc132d // fmla v13.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc134e // fmla v14.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc136f // fmla v15.2d, v27.2d, v28.d[0]
+	FMOVD 0(R20), F28
+	WORD $0x4fdc1310 // fmla v16.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1331 // fmla v17.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1352 // fmla v18.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1373 // fmla v19.2d, v27.2d, v28.d[0]
+	FMOVD 0(R21), F28
+	WORD $0x4fdc1314 // fmla v20.2d, v24.2d, v28.d[0]
+	WORD $0x4fdc1335 // fmla v21.2d, v25.2d, v28.d[0]
+	WORD $0x4fdc1356 // fmla v22.2d, v26.2d, v28.d[0]
+	WORD $0x4fdc1377 // fmla v23.2d, v27.2d, v28.d[0]
+	ADD R7<<3, R22, R22
+	ADD R13<<3, R15, R15
+	ADD R13<<3, R16, R16
+	ADD R13<<3, R17, R17
+	ADD R13<<3, R19, R19
+	ADD R13<<3, R20, R20
+	ADD R13<<3, R21, R21
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1059
+l1060:
+	MOVD R4, R23
+	FMOVQ F0, 0(R23)
+	FMOVQ F1, 16(R23)
+	FMOVQ F2, 32(R23)
+	FMOVQ F3, 48(R23)
+	ADD R8<<3, R23, R23
+	FMOVQ F4, 0(R23)
+	FMOVQ F5, 16(R23)
+	FMOVQ F6, 32(R23)
+	FMOVQ F7, 48(R23)
+	ADD R8<<3, R23, R23
+	FMOVQ F8, 0(R23)
+	FMOVQ F9, 16(R23)
+	FMOVQ F10, 32(R23)
+	FMOVQ F11, 48(R23)
+	ADD R8<<3, R23, R23
+	FMOVQ F12, 0(R23)
+	FMOVQ F13, 16(R23)
+	FMOVQ F14, 32(R23)
+	FMOVQ F15, 48(R23)
+	ADD R8<<3, R23, R23
+	FMOVQ F16, 0(R23)
+	FMOVQ F17, 16(R23)
+	FMOVQ F18, 32(R23)
+	FMOVQ F19, 48(R23)
+	ADD R8<<3, R23, R23
+	FMOVQ F20, 0(R23)
+	FMOVQ F21, 16(R23)
+	FMOVQ F22, 32(R23)
+	FMOVQ F23, 48(R23)
+	ADD R8<<3, R23, R23
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1055
+l1056:
 	RET

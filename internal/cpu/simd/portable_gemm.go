@@ -5,8 +5,10 @@ const portableWidth = 8
 func portableGEMM[T Float]() GEMM[T] {
 	g := GEMM[T]{
 		Width:  portableWidth,
+		Strip:  portableWidth,
+		Lanes:  portableWidth,
 		Depth:  256,
-		PackA:  func(p *Pack[T]) { PackPanels(p, PanelRows, p.Panels*PanelRows, false) },
+		PackA:  packA[T],
 		PackB:  func(p *Pack[T]) { PackPanels(p, portableWidth, p.Panels*portableWidth, false) },
 		PackBT: func(p *Pack[T]) { PackPanels(p, portableWidth, p.Panels*portableWidth, true) },
 	}
@@ -14,22 +16,50 @@ func portableGEMM[T Float]() GEMM[T] {
 		g.Multiply[i] = func(p *Product[T]) { multiply(p, i+1, p.ARow, 1, p.Depth*portableWidth, portableWidth) }
 		g.MultiplyPacked[i] = func(p *Product[T]) { multiply(p, i+1, 1, PanelRows, p.Depth*portableWidth, portableWidth) }
 		g.MultiplyInPlace[i] = func(p *Product[T]) { multiply(p, i+1, p.ARow, 1, portableWidth, p.BRow) }
+		g.NarrowPacked[i] = func(p *Product[T]) { multiply(p, i+1, 1, PanelRows, portableWidth, p.BRow) }
 	}
-	for i := range g.Dots {
-		g.Dots[i] = func(p *Product[T]) { dots(p, i+1) }
+	g.Narrow = g.MultiplyInPlace
+	g.Plain = Reader[T]{
+		Step:      1,
+		PackRows:  g.PackB,
+		PackStrip: packStrip[T],
+	}
+	for i := range PanelRows {
+		g.Plain.Dots[i] = func(p *Product[T]) {
+			dots(p, i+1, 0)
+			dots(p, i+1, 1)
+		}
+		g.Plain.Extend[i] = func(p *Product[T]) { extend(p, i+1) }
 	}
 	return g
 }
 
-func dots[T Float](p *Product[T], rows int) {
-	for i := range rows {
-		for j := range p.Panels * DotColumns {
+// sums are a row of a panel of C.
+type sums[T Float] = [portableWidth]T
+
+func dots[T Float](p *Product[T], rows, panel int) {
+	b := p.B[panel*portableWidth*p.BRow:]
+	for row := range rows {
+		a := p.A[row*p.ARow:][:p.Depth]
+		var s sums[T]
+		for j := 0; j < portableWidth; j += 4 {
+			b0, b1 := b[j*p.BRow:][:len(a)], b[(j+1)*p.BRow:][:len(a)]
+			b2, b3 := b[(j+2)*p.BRow:][:len(a)], b[(j+3)*p.BRow:][:len(a)]
 			var s0, s1, s2, s3 T
-			a, b := p.A[i*p.ARow:][:p.Depth], p.B[j*p.BRow:][:p.Depth]
-			for k := 0; k+3 < len(a); k += 4 {
-				s0, s1, s2, s3 = s0+a[k]*b[k], s1+a[k+1]*b[k+1], s2+a[k+2]*b[k+2], s3+a[k+3]*b[k+3]
+			for k, x := range a {
+				s0, s1, s2, s3 = s0+x*b0[k], s1+x*b1[k], s2+x*b2[k], s3+x*b3[k]
 			}
-			p.C[i*p.CRow+j] += s0 + s1 + (s2 + s3)
+			s[j], s[j+1], s[j+2], s[j+3] = s0, s1, s2, s3
+		}
+		finishRow(p, s, panel, row)
+	}
+}
+
+func extend[T Float](p *Product[T], rows int) {
+	for column := 0; column < p.Panels*portableWidth; column += portableWidth {
+		for row := range rows {
+			s := addTerms(sums[T](p.Init[row*p.InitRow+column:]), p.A[row*p.ARow:], p.B[column:], p.Depth, p.ADepth, p.BRow)
+			copy(p.C[row*p.CRow+column:], s[:])
 		}
 	}
 }
@@ -37,22 +67,42 @@ func dots[T Float](p *Product[T], rows int) {
 func multiply[T Float](p *Product[T], rows, aRow, aDepth, bPanel, bDepth int) {
 	for panel := range p.Panels {
 		for row := range rows {
-			multiplyRow(p, p.A[row*aRow:], p.B[panel*bPanel:], aDepth, bDepth, panel, row)
+			finishRow(p, addTerms(sums[T]{}, p.A[row*aRow:], p.B[panel*bPanel:], p.Depth, aDepth, bDepth), panel, row)
 		}
 	}
 }
 
-// multiplyRow names its sums one by one, since Go keeps no array in registers.
-func multiplyRow[T Float](p *Product[T], left, right []T, aDepth, bDepth, panel, row int) {
-	var s0, s1, s2, s3, s4, s5, s6, s7 T
-	for k := range p.Depth {
-		a, b := left[k*aDepth], (*[portableWidth]T)(right[k*bDepth:])
+// addTerms names its sums one by one, since Go keeps no array in registers.
+func addTerms[T Float](s sums[T], left, right []T, depth, aDepth, bDepth int) sums[T] {
+	s0, s1, s2, s3, s4, s5, s6, s7 := s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7]
+	for k := range depth {
+		a, b := left[k*aDepth], (*sums[T])(right[k*bDepth:])
 		s0, s1, s2, s3 = s0+a*b[0], s1+a*b[1], s2+a*b[2], s3+a*b[3]
 		s4, s5, s6, s7 = s4+a*b[4], s5+a*b[5], s6+a*b[6], s7+a*b[7]
 	}
+	return sums[T]{s0, s1, s2, s3, s4, s5, s6, s7}
+}
+
+func finishRow[T Float](p *Product[T], s sums[T], panel, row int) {
 	init, c := p.Init[row*p.InitRow+panel*portableWidth:], p.C[row*p.CRow+panel*portableWidth:]
-	for j, s := range [...]T{s0, s1, s2, s3, s4, s5, s6, s7} {
-		c[j] = init[j] + s
+	for j, sum := range s {
+		c[j] = init[j] + sum
+	}
+}
+
+func packA[T Float](p *Pack[T]) {
+	for panel := range p.Panels {
+		for k := range p.Depth {
+			copy(p.Dst[panel*p.Pitch+k*PanelRows:], p.Src[k*p.Stride+panel*PanelRows:][:PanelRows])
+		}
+	}
+}
+
+func packStrip[T Float](p *Pack[T]) {
+	for j := range portableWidth {
+		for k, v := range p.Src[j*p.Stride:][:p.Depth] {
+			p.Dst[k*p.Pitch+j] = v
+		}
 	}
 }
 

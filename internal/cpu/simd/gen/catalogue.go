@@ -12,8 +12,8 @@ import (
 var argumentFields = map[string]string{
 	"Tile[T]":    "X, Y, Z, Out, A, B, C, Acc []T; Rows, Cols, Stride int; Next, NextToo uintptr; NextSize int; K T",
 	"Drain[T]":   "Totals []float64; Acc []T; N int",
-	"Product[T]": "A, B, C, Init []T; Depth, Panels, ARow, BRow, CRow, InitRow int; Next uintptr",
-	"Pack[T]":    "Dst, Src []T; Depth, Panels, Stride int",
+	"Product[T]": "A, B, C, Init []T; Depth, Panels, ARow, BRow, CRow, InitRow, ADepth int; Next uintptr; NextStep int",
+	"Pack[T]":    "Dst, Src []T; Depth, Panels, Stride, Pitch int",
 	"Convert":    "Wide []float32; Stored []byte; Rows, Cols, WideStride, StoredStride, Ahead int",
 }
 
@@ -22,8 +22,6 @@ const (
 	drainStep   = 4
 	gemmRows    = 6
 	gemmUnroll  = 4
-	// Twelve sums, three rows and a column fill the registers of AVX2.
-	dotRows, dotColumns = 3, 4
 )
 
 // layout says which way a tile's lines run, and how Out is written.
@@ -33,15 +31,6 @@ const (
 	alongRows   layout = "Rows"
 	downColumns layout = "Columns"
 	streamRows  layout = "Stream"
-)
-
-// productForm names a field of simd.GEMM.
-type productForm string
-
-const (
-	plainProduct   productForm = "Multiply"
-	packedProduct  productForm = "MultiplyPacked"
-	inPlaceProduct productForm = "MultiplyInPlace"
 )
 
 // storage is a format that converts to float32.
@@ -76,9 +65,11 @@ type emitter[V any] interface {
 	line(k lineKernel[V], l layout, half halfFields)
 	drain()
 	convert(s storage, loads bool)
-	product(rows int, form productForm)
-	dots(rows int)
-	pack(width int)
+	product(rows int, form productForm, s storage)
+	dots(rows int, s storage)
+	stripStep(s storage) int
+	packStrip(s storage)
+	pack(width int, s storage)
 	packTransposed(width int)
 }
 
@@ -133,26 +124,6 @@ func (c catalogue[V]) variants(k lineKernel[V]) string {
 		fields += fmt.Sprintf(",\n%s: HalfKernels[float32]{%s}", s.name, strings.Join(halves, ", "))
 	}
 	return fields
-}
-
-func (c catalogue[V]) gemm() string {
-	width := c.isa.gemmVectors * c.lanes()
-	var fields strings.Builder
-	family := func(name string, most int, body func(rows int)) {
-		fmt.Fprintf(&fields, "%s: [...]func(*Product[%s]){\n", name, c.elem.name)
-		for rows := 1; rows <= most; rows++ {
-			fields.WriteString(c.routine(fmt.Sprint(name, rows), "Product[T]", func() { body(rows) }) + ",\n")
-		}
-		fields.WriteString("},\n")
-	}
-	for _, form := range []productForm{plainProduct, packedProduct, inPlaceProduct} {
-		family(string(form), gemmRows, func(rows int) { c.product(rows, form) })
-	}
-	family("Dots", dotRows, c.dots)
-	return fmt.Sprintf("GEMM[%s]{\nWidth: %d,\nDepth: %d,\n%sPackA: %s,\nPackB: %s,\nPackBT: %s,\n}", c.elem.name, width, c.isa.gemmDepth, &fields,
-		c.routine("PackA", "Pack[T]", func() { c.pack(gemmRows) }),
-		c.routine("PackB", "Pack[T]", func() { c.pack(width) }),
-		c.routine("PackBT", "Pack[T]", func() { c.packTransposed(width) }))
 }
 
 func (c catalogue[V]) codecs() string {

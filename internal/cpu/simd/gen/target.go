@@ -7,6 +7,7 @@ type isa struct {
 	bytes       int // of a vector
 	gemmVectors int // across a GEMM tile
 	gemmDepth   int // suits the second-level caches that come with it
+	dotSums     int // the registers that Dots can spare for sums
 }
 
 type element struct {
@@ -21,9 +22,9 @@ type element struct {
 }
 
 var (
-	avx2   = isa{"avx2", 32, 2, 256}
-	avx512 = isa{"avx512", 64, 4, 512}
-	neon   = isa{"neon", 16, 4, 512}
+	avx2   = isa{"avx2", 32, 2, 256, 6}
+	avx512 = isa{"avx512", 64, 4, 512, 12}
+	neon   = isa{"neon", 16, 4, 512, 12}
 
 	single = element{
 		name: "float32", bytes: 4, mantissa: 23, bias: 127,

@@ -47,7 +47,8 @@ func (a *assembler) text() ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return printer.NewGoAsm(printer.Config{Name: "gen"}).Print(file)
+	text, err := printer.NewGoAsm(printer.Config{Name: "gen"}).Print(file)
+	return encodeDotProducts(text), err
 }
 
 // field loads the struct's address anew, which saves keeping a register for it.

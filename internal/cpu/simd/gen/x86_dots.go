@@ -5,78 +5,203 @@ import (
 	"github.com/mmcloughlin/avo/reg"
 )
 
-func (a *assembler) dots(rows int) {
-	b, c, aRow, bRow := a.pointer("B"), a.pointer("C"), a.byteCount("ARow"), a.byteCount("BRow")
-	ahead := a.integer("Next")
-	a.SUBQ(b, ahead)
-	a.repeat(a.integer("Panels"), func() {
-		sums := make([][dotColumns]reg.VecVirtual, rows)
-		for i := range sums {
-			for j := range sums[i] {
-				sums[i][j] = a.vector()
-				a.VXORPS(sums[i][j], sums[i][j], sums[i][j])
-			}
-		}
-		left, right := rowsAt{first: a.pointer("A"), stride: aRow}, a.rowsAt(b, bRow)
-		steps := a.byteCount("Depth")
-		a.SHRQ(operand.Imm(map[isa]uint64{avx2: 5, avx512: 6}[a.isa]), steps)
-		a.repeat(steps, func() {
-			x := make([]reg.VecVirtual, rows)
-			for i := range x {
-				x[i] = a.vector()
-				a.VMOVUPS(left.row(i), x[i])
-			}
-			for j := range dotColumns {
-				y, at := a.vector(), a.GP64()
-				a.LEAQ(right.row(j), at)
-				a.VMOVUPS(operand.Mem{Base: at}, y)
-				a.PREFETCHT1(operand.Mem{Base: at, Index: ahead, Scale: 1})
-				for i := range x {
-					pick(a, a.VFMADD231PS, a.VFMADD231PD)(x[i], y, sums[i][j])
-				}
-			}
-			for _, r := range []reg.Register{left.first, right.first, right.fourth} {
-				a.ADDQ(operand.Imm(uint64(a.isa.bytes)), r)
-			}
-		})
-		to := rowsAt{first: c, stride: a.byteCount("CRow")}
-		for i := range sums {
-			a.addAcross(sums[i], to.row(i))
-		}
-		a.LEAQ(operand.Mem{Base: b, Index: bRow, Scale: dotColumns}, b)
-		a.ADDQ(operand.Imm(uint64(dotColumns*a.elem.bytes)), c)
-	})
+// transposeSquares transposes the squares, of 16 bytes a side, that lie side by side in some vectors.
+func (a *assembler) transposeSquares(rows []reg.VecVirtual, newVector func() reg.VecVirtual) []reg.VecVirtual {
+	weave := func(low, high instruction, x, y reg.VecVirtual) []reg.VecVirtual {
+		l, h := newVector(), newVector()
+		low(y, x, l)
+		high(y, x, h)
+		return []reg.VecVirtual{l, h}
+	}
+	if a.elem.bytes == 8 {
+		return weave(a.VUNPCKLPD, a.VUNPCKHPD, rows[0], rows[1])
+	}
+	top := weave(a.VUNPCKLPS, a.VUNPCKHPS, rows[0], rows[1])
+	bottom := weave(a.VUNPCKLPS, a.VUNPCKHPS, rows[2], rows[3])
+	return append(weave(a.VUNPCKLPD, a.VUNPCKHPD, top[0], bottom[0]), weave(a.VUNPCKLPD, a.VUNPCKHPD, top[1], bottom[1])...)
 }
 
-// addAcross adds the total of each of four vectors to an element at m.
-func (a *assembler) addAcross(sums [dotColumns]reg.VecVirtual, m operand.Mem) {
-	add, other := pick(a, a.VADDPS, a.VADDPD), a.vector()
-	for _, v := range sums {
-		if a.isa == avx512 {
-			a.VEXTRACTF64X4(operand.Imm(1), v, other.AsY())
-			add(other.AsY(), v.AsY(), v.AsY())
-			a.VEXTRACTF32X4(operand.Imm(1), v.AsY(), other.AsX())
-		} else {
-			a.VEXTRACTF128(operand.Imm(1), v, other.AsX())
+// stripStep is what half a vector holds of a stored row. Pairs of bfloat16 are transposed as one element, and parted afterwards.
+func (a *assembler) stripStep(s storage) int {
+	if s == asBFloat16 {
+		return a.lanes()
+	}
+	return a.lanes() / 2
+}
+
+// stripReader reads the rows of a transposed B, a step of each at a time, and gives their columns.
+type stripReader struct {
+	*assembler
+	stored         storage
+	stride, triple reg.Register
+	highHalves     reg.VecVirtual
+}
+
+func (a *assembler) newStripReader(s storage, stride string) stripReader {
+	r := stripReader{assembler: a, stored: s, stride: a.bytesOf(stride, s), triple: a.GP64()}
+	a.LEAQ(operand.Mem{Base: r.stride, Index: r.stride, Scale: 2}, r.triple)
+	if s == asBFloat16 {
+		r.highHalves = a.bits(0xffff)
+		a.VPSLLD(operand.Imm(16), r.highHalves, r.highHalves)
+	}
+	return r
+}
+
+// nextRows addresses a multiple of four rows from at, which it moves past them.
+func (r stripReader) nextRows(at reg.Register, n int) (rows []operand.Mem) {
+	for range n / 4 {
+		base := r.copyOf(at)
+		m := operand.Mem{Base: base}
+		rows = append(rows, m, m.Idx(r.stride, 1), m.Idx(r.stride, 2), m.Idx(r.triple, 1))
+		r.LEAQ(m.Idx(r.stride, 4), at)
+	}
+	return rows
+}
+
+func (a *assembler) copyOf(r reg.Register) reg.Register {
+	c := a.GP64()
+	a.MOVQ(r, c)
+	return c
+}
+
+func (r stripReader) advance(base reg.Register) {
+	r.ADDQ(operand.Imm(uint64(r.stripStep(r.stored)*r.stored.bytes)), base)
+}
+
+// halves loads each half of a vector from a row of its own, which saves a round of shuffles.
+func (r stripReader) halves(low, high operand.Mem) reg.VecVirtual {
+	v := r.vector()
+	switch {
+	case r.stored == asFloat16 && r.isa == avx512:
+		stored := r.YMM()
+		r.VBROADCASTF32X4(low, stored)
+		r.VINSERTF32X4(operand.Imm(1), high, stored, stored)
+		r.VCVTPH2PS(stored, v)
+	case r.stored == asFloat16:
+		stored := r.XMM()
+		r.VMOVSD(low, stored)
+		r.VMOVHPS(high, stored, stored)
+		r.VCVTPH2PS(stored, v)
+	case r.isa == avx512:
+		r.VBROADCASTF64X4(low, v)
+		r.VINSERTF64X4(operand.Imm(1), high, v, v)
+	default:
+		r.VBROADCASTF128(low, v)
+		r.VINSERTF128(operand.Imm(1), high, v, v)
+	}
+	return v
+}
+
+// columns calls use on each column of a step, in order, of a vector of rows. It moves at past those.
+func (r stripReader) columns(at reg.Register, use func(k int, column reg.VecVirtual)) {
+	side := 16 / r.elem.bytes
+	squares := func() []reg.VecVirtual {
+		var vectors []reg.VecVirtual
+		rows := r.nextRows(at, 2*side)
+		for i := range side {
+			vectors = append(vectors, r.halves(rows[i], rows[side+i]))
 		}
-		add(other.AsX(), v.AsX(), v.AsX())
+		return r.transposeSquares(vectors, r.vector)
 	}
-	// weave leaves in x the sums of the pairs that low and high make of x and y.
-	weave := func(low, high instruction, x, y reg.Register) {
-		high(y, x, other.AsX())
-		low(y, x, x)
-		add(other.AsX(), x, x)
+	top := squares()
+	if r.isa != avx512 {
+		for k, v := range top {
+			r.part(k, v, use)
+		}
+		return
 	}
-	low, high := pick(a, a.VUNPCKLPS, a.VUNPCKLPD), pick(a, a.VUNPCKHPS, a.VUNPCKHPD)
-	weave(low, high, sums[0].AsX(), sums[1].AsX())
-	weave(low, high, sums[2].AsX(), sums[3].AsX())
-	totals := []reg.Register{sums[0].AsX(), sums[2].AsX()}
-	if a.elem.bytes == 4 {
-		weave(a.VUNPCKLPD, a.VUNPCKHPD, totals[0], totals[1])
-		totals = totals[:1]
+	const evenQuarters, oddQuarters = 0x88, 0xdd
+	bottom := squares()
+	for half, quarters := range []uint64{evenQuarters, oddQuarters} {
+		for i := range side {
+			v := r.vector()
+			r.VSHUFF32X4(operand.Imm(quarters), bottom[i], top[i], v)
+			r.part(half*side+i, v, use)
+		}
 	}
-	for i, v := range totals {
-		add(m.Offset(16*i), v, v)
-		a.VMOVUPS(v, m.Offset(16*i))
+}
+
+// part passes on the k-th transposed vector, as two if it holds pairs.
+func (r stripReader) part(k int, v reg.VecVirtual, use func(k int, column reg.VecVirtual)) {
+	if r.stored != asBFloat16 {
+		use(k, v)
+		return
 	}
+	even := r.vector()
+	r.VPSLLD(operand.Imm(16), v, even)
+	use(2*k, even)
+	r.VANDPS(r.highHalves, v, v)
+	use(2*k+1, v)
+}
+
+func (a *assembler) dots(rows int, s storage) {
+	groups, step := a.groupsAtOnce(rows), a.stripStep(s)
+	columns := groups * a.lanes()
+	next, done, right := a.integer("Next"), a.GP64(), a.newStripReader(s, "BRow")
+	a.XORQ(done, done)
+	top := a.label()
+	a.Label(string(top))
+	sums := make([][]reg.VecVirtual, rows)
+	for i := range rows * groups {
+		sums[i/groups] = append(sums[i/groups], a.zero())
+	}
+	left, b, nextStep := a.rowsAt(a.pointer("A"), a.byteCount("ARow")), a.copyOf(done), a.integer("NextStep")
+	a.IMULQ(right.stride, b)
+	a.ADDQ(a.pointer("B"), b)
+	a.while(a.integer("Depth"), step, func() {
+		at := a.copyOf(b)
+		for group := range groups {
+			for range a.lanes() * step * s.bytes / cacheLine {
+				a.PREFETCHT1(operand.Mem{Base: next})
+				a.ADDQ(nextStep, next)
+			}
+			right.columns(at, func(k int, y reg.VecVirtual) {
+				for i := range sums {
+					a.multiplyAdd(s, a.broadcast(left.row(i).Offset(k*a.elem.bytes)), y, sums[i][group])
+				}
+			})
+		}
+		right.advance(b)
+		a.ADDQ(operand.Imm(uint64(step*a.elem.bytes)), left.first)
+		a.ADDQ(operand.Imm(uint64(step*a.elem.bytes)), left.fourth)
+	})
+	c, init := a.pointer("C"), a.pointer("Init")
+	a.LEAQ(operand.Mem{Base: c, Index: done, Scale: uint8(a.elem.bytes)}, c)
+	a.LEAQ(operand.Mem{Base: init, Index: done, Scale: uint8(a.elem.bytes)}, init)
+	a.storeSums(sums, c, init)
+	a.ADDQ(operand.Imm(uint64(columns)), done)
+	a.CMPQ(done, operand.Imm(uint64(a.dotColumns())))
+	a.JL(top)
+}
+
+// packStrip prefetches the next strip, a line of each row at a time.
+func (a *assembler) packStrip(s storage) {
+	step, src := a.stripStep(s), a.newStripReader(s, "Stride")
+	dst, base, depth, pitch := a.pointer("Dst"), a.pointer("Src"), a.integer("Depth"), a.byteCount("Pitch")
+	one := func() {
+		at, to := a.copyOf(base), a.GP64()
+		for group := range a.strip() / a.lanes() {
+			a.MOVQ(dst, to)
+			src.columns(at, func(_ int, v reg.VecVirtual) {
+				a.VMOVUPS(v, operand.Mem{Base: to, Disp: group * a.isa.bytes})
+				a.ADDQ(pitch, to)
+			})
+		}
+		src.advance(base)
+		a.MOVQ(to, dst)
+	}
+	steps := cacheLine / s.bytes / step
+	a.while(depth, steps*step, func() {
+		next := a.GP64()
+		a.IMUL3Q(operand.U32(a.strip()), src.stride, next)
+		a.ADDQ(base, next)
+		for range steps {
+			for range a.strip() / steps {
+				a.PREFETCHT1(operand.Mem{Base: next, Disp: cacheLine - 1})
+				a.ADDQ(src.stride, next)
+			}
+			one()
+		}
+	})
+	a.while(depth, step, one)
 }

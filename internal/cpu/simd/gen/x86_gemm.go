@@ -1,6 +1,8 @@
 package main
 
 import (
+	"math/bits"
+
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
 )
@@ -27,55 +29,123 @@ func (r rowsAt) row(i int) operand.Mem {
 	return operand.Mem{Base: base, Index: r.stride, Scale: uint8(i % 3)}
 }
 
+// bytesOf loads a count of stored elements as a count of bytes.
+func (a *assembler) bytesOf(field string, s storage) reg.Register {
+	r := a.integer(field)
+	a.SHLQ(operand.Imm(uint64(bits.TrailingZeros(uint(s.bytes)))), r)
+	return r
+}
+
+// loadStored loads a vector of the element type.
+func (a *assembler) loadStored(s storage, m operand.Mem) reg.VecVirtual {
+	v := a.vector()
+	if s.bytes == a.elem.bytes {
+		s = asFloat32
+	}
+	a.widen(s, m, v)
+	return v
+}
+
+func (a *assembler) zero() reg.VecVirtual {
+	v := a.vector()
+	a.VXORPS(v, v, v)
+	return v
+}
+
+// while runs body, and takes step from count, as long as that leaves no less than 0.
+func (a *assembler) while(count reg.Register, step int, body func()) {
+	top, done := a.label(), a.label()
+	a.CMPQ(count, operand.Imm(uint64(step)))
+	a.JL(done)
+	a.Label(string(top))
+	body()
+	a.SUBQ(operand.Imm(uint64(step)), count)
+	a.CMPQ(count, operand.Imm(uint64(step)))
+	a.JGE(top)
+	a.Label(string(done))
+}
+
+// storeSums writes a tile to c, after adding the one at init if that is not nil.
+func (a *assembler) storeSums(sums [][]reg.VecVirtual, c, init reg.Register) {
+	var from rowsAt
+	if init != nil {
+		from = a.rowsAt(init, a.byteCount("InitRow"))
+	}
+	to := a.rowsAt(c, a.byteCount("CRow"))
+	for i := range sums {
+		for j, v := range sums[i] {
+			at := j * a.isa.bytes
+			if init != nil {
+				pick(a, a.VADDPS, a.VADDPD)(from.row(i).Offset(at), v, v)
+			}
+			a.VMOVUPS(v, to.row(i).Offset(at))
+		}
+	}
+}
+
 // productLoop emits one form of the GEMM microkernel.
 type productLoop struct {
 	*assembler
-	form productForm
-	acc  [][]reg.VecVirtual
-	left rowsAt
-	// right is in B. In place, next is how far past it to prefetch; otherwise it is in the next A.
-	right, bRow, next reg.Register
+	productForm
+	stored storage
+	acc    [][]reg.VecVirtual
+	left   rowsAt
+	// right is in B. next is in the next A or, where B is prefetched instead, is how far past right.
+	right, bRow, aDepth, next reg.Register
 }
 
-func (a *assembler) product(rows int, form productForm) {
-	panelBytes := a.isa.gemmVectors * a.isa.bytes
-	l := productLoop{assembler: a, form: form, right: a.pointer("B")}
+func (a *assembler) product(rows int, form productForm, s storage) {
+	columns := form.vectors(a.target) * a.lanes()
+	l := productLoop{assembler: a, productForm: form, stored: s, right: a.pointer("B")}
 	c, init, aRow, skip := a.pointer("C"), a.pointer("Init"), a.byteCount("ARow"), a.GP64()
 	a.XORQ(skip, skip)
 	a.repeat(a.integer("Panels"), func() {
-		l.clearSums(rows, c)
+		if form.extends {
+			l.loadSums(rows, init)
+		} else {
+			l.clearSums(rows, c)
+		}
 		l.left, l.next = a.rowsAt(a.pointer("A"), aRow), a.integer("Next")
-		if form == inPlaceProduct {
-			l.right, l.bRow = a.pointer("B"), a.byteCount("BRow")
-			a.SUBQ(l.right, l.next)
+		if form.extends {
+			l.aDepth = a.byteCount("ADepth")
+		}
+		if form.inPlace {
+			l.right, l.bRow = a.pointer("B"), a.bytesOf("BRow", s)
+			if l.prefetchesB() {
+				a.SUBQ(l.right, l.next)
+			}
 			a.ADDQ(skip, l.right)
-			a.ADDQ(operand.U32(panelBytes), skip)
+			a.ADDQ(operand.U32(columns*s.bytes), skip)
 		} else {
 			a.ADDQ(skip, l.next)
 			a.LEAQ(operand.Mem{Base: skip, Index: aRow, Scale: 2}, skip)
 		}
-		depth := a.integer("Depth")
-		for _, unroll := range []int{gemmUnroll, 1} {
-			top, done := a.label(), a.label()
-			a.CMPQ(depth, operand.Imm(uint64(unroll)))
-			a.JL(done)
-			a.Label(string(top))
-			l.steps(unroll)
-			a.SUBQ(operand.Imm(uint64(unroll)), depth)
-			a.CMPQ(depth, operand.Imm(uint64(unroll)))
-			a.JGE(top)
-			a.Label(string(done))
+		depth, unroll := a.integer("Depth"), gemmUnroll
+		if form.oneVector {
+			unroll *= 2
 		}
-		from, to := a.rowsAt(init, a.byteCount("InitRow")), a.rowsAt(c, a.byteCount("CRow"))
-		for i := range l.acc {
-			for j, v := range l.acc[i] {
-				pick(a, a.VADDPS, a.VADDPD)(from.row(i).Offset(j*a.isa.bytes), v, v)
-				a.VMOVUPS(v, to.row(i).Offset(j*a.isa.bytes))
-			}
+		a.while(depth, unroll, func() { l.steps(unroll) })
+		a.while(depth, 1, func() { l.steps(1) })
+		if form.extends {
+			a.storeSums(l.acc, c, nil)
+		} else {
+			a.storeSums(l.acc, c, init)
 		}
-		a.ADDQ(operand.U32(panelBytes), c)
-		a.ADDQ(operand.U32(panelBytes), init)
+		a.ADDQ(operand.U32(columns*a.elem.bytes), c)
+		a.ADDQ(operand.U32(columns*a.elem.bytes), init)
 	})
+}
+
+func (l *productLoop) prefetchesB() bool { return l.inPlace && !l.oneVector }
+
+func (l *productLoop) loadSums(rows int, init reg.Register) {
+	from := l.rowsAt(init, l.byteCount("InitRow"))
+	l.acc = make([][]reg.VecVirtual, rows)
+	for i := range l.acc {
+		for j := range l.vectors(l.target) {
+			l.acc[i] = append(l.acc[i], l.loadStored(l.plain(), from.row(i).Offset(j*l.isa.bytes)))
+		}
+	}
 }
 
 // clearSums also prefetches C: this tile's, and for a shallow product, which soon gets there, the one below.
@@ -86,14 +156,12 @@ func (l *productLoop) clearSums(rows int, c reg.Register) {
 	tile, next := l.rowsAt(c, stride), l.rowsAt(below, stride)
 	l.acc = make([][]reg.VecVirtual, rows)
 	for i := range l.acc {
-		for j := range l.isa.gemmVectors {
-			v := l.vector()
-			l.VXORPS(v, v, v)
-			l.acc[i] = append(l.acc[i], v)
+		for j := range l.vectors(l.target) {
+			l.acc[i] = append(l.acc[i], l.zero())
 			at := j*l.isa.bytes + cacheLine - 1
-			if j*l.isa.bytes%cacheLine == 0 && l.form == packedProduct {
+			if j*l.isa.bytes%cacheLine == 0 && l.productForm == packedProduct {
 				l.PREFETCHT1(next.row(i).Offset(at))
-			} else if j*l.isa.bytes%cacheLine == 0 && l.form == plainProduct {
+			} else if j*l.isa.bytes%cacheLine == 0 && l.productForm == plainProduct {
 				l.PREFETCHT0(tile.row(i).Offset(at))
 			}
 		}
@@ -102,51 +170,71 @@ func (l *productLoop) clearSums(rows int, c reg.Register) {
 
 func (l *productLoop) steps(n int) {
 	aDepth, panelBytes := l.elem.bytes, l.isa.gemmVectors*l.isa.bytes
-	if l.form == packedProduct {
+	if l.packedA {
 		aDepth *= gemmRows
+	}
+	if l.extends {
+		aDepth = 0
 	}
 	for k := range n {
 		right := l.loadB(k * panelBytes)
 		for i := range l.acc {
 			at := l.left.row(i)
-			if l.form == packedProduct {
+			if l.packedA {
 				at = l.left.row(0).Offset(i * l.elem.bytes)
 			}
 			x := l.broadcast(at.Offset(k * aDepth))
 			for j, y := range right {
-				pick(l.assembler, l.VFMADD231PS, l.VFMADD231PD)(y, x, l.acc[i][j])
+				l.multiplyAdd(l.stored, x, y, l.acc[i][j])
 			}
 		}
+		if l.extends {
+			l.advanceA(l.aDepth)
+		}
 	}
-	l.ADDQ(operand.U32(n*aDepth), l.left.first)
-	if l.form != packedProduct {
-		l.ADDQ(operand.U32(n*aDepth), l.left.fourth)
+	if !l.extends {
+		l.advanceA(operand.U32(n * aDepth))
 	}
-	if l.form == plainProduct {
-		l.PREFETCHT1(operand.Mem{Base: l.next})
-		l.PREFETCHT1(operand.Mem{Base: l.next, Index: l.left.stride, Scale: 1})
+	if !l.packedA && !l.prefetchesB() {
+		l.prefetchA()
 		l.ADDQ(operand.U32(n*aDepth), l.next)
 	}
-	if l.form != inPlaceProduct {
+	if !l.inPlace {
 		l.ADDQ(operand.U32(n*panelBytes), l.right)
+	}
+}
+
+func (l *productLoop) advanceA(bytes operand.Op) {
+	l.ADDQ(bytes, l.left.first)
+	if !l.packedA {
+		l.ADDQ(bytes, l.left.fourth)
+	}
+}
+
+func (l *productLoop) prefetchA() {
+	rows, next := 2, rowsAt{first: l.next, stride: l.left.stride}
+	if l.oneVector {
+		rows, next = gemmRows, l.rowsAt(l.next, l.left.stride)
+	}
+	for i := range rows {
+		l.PREFETCHT1(next.row(i))
 	}
 }
 
 // loadB reads a row of B: at offset in a panel, or else the next in place.
 func (l *productLoop) loadB(offset int) (row []reg.VecVirtual) {
-	if l.form == inPlaceProduct {
+	if l.inPlace {
 		offset = 0
 		defer l.ADDQ(l.bRow, l.right)
 	}
-	for j := range l.isa.gemmVectors {
-		at := operand.Mem{Base: l.right, Disp: offset + j*l.isa.bytes}
-		row = append(row, l.vector())
-		l.VMOVUPS(at, row[j])
+	for j := range l.vectors(l.target) {
+		at := operand.Mem{Base: l.right, Disp: offset + j*l.lanes()*l.stored.bytes}
+		row = append(row, l.loadStored(l.stored, at))
 		switch {
 		case at.Disp%cacheLine != 0:
-		case l.form == inPlaceProduct:
+		case l.prefetchesB():
 			l.PREFETCHT1(at.Idx(l.next, 1))
-		case l.isa == avx512: // it takes B faster than the hardware fetches it
+		case l.isa == avx512 && !l.oneVector: // it takes B faster than the hardware fetches it
 			l.PREFETCHT0(at.Offset(2 * l.isa.gemmVectors * l.isa.bytes))
 		}
 	}
@@ -154,21 +242,29 @@ func (l *productLoop) loadB(offset int) (row []reg.VecVirtual) {
 }
 
 // pack reads Src row by row, which is the order that the hardware prefetches.
-func (a *assembler) pack(width int) {
-	bytes := width * a.elem.bytes
-	dst, src, stride := a.pointer("Dst"), a.pointer("Src"), a.byteCount("Stride")
-	panel := a.GP64()
-	a.IMUL3Q(operand.U32(bytes), a.integer("Depth"), panel)
+func (a *assembler) pack(width int, s storage) {
+	bytes, storedBytes := width*a.elem.bytes, width*s.bytes
+	dst, src, stride := a.pointer("Dst"), a.pointer("Src"), a.bytesOf("Stride", s)
+	panel := a.byteCount("Pitch")
+	if width != gemmRows {
+		a.IMUL3Q(operand.U32(bytes), a.integer("Depth"), panel)
+	}
 	a.repeat(a.integer("Depth"), func() {
 		from, to := a.GP64(), a.GP64()
 		a.MOVQ(src, from)
 		a.MOVQ(dst, to)
 		a.repeat(a.integer("Panels"), func() {
-			for at := 0; at < bytes; at += cacheLine {
+			for at := 0; at < storedBytes; at += cacheLine {
 				a.PREFETCHT1(operand.Mem{Base: from, Index: stride, Scale: 8, Disp: at})
 			}
-			a.copyBytes(operand.Mem{Base: from}, operand.Mem{Base: to}, bytes)
-			a.ADDQ(operand.U32(bytes), from)
+			if s == a.plain() {
+				a.copyBytes(operand.Mem{Base: from}, operand.Mem{Base: to}, bytes)
+			} else {
+				for j := 0; j < width; j += a.lanes() {
+					a.VMOVUPS(a.loadStored(s, operand.Mem{Base: from, Disp: j * s.bytes}), operand.Mem{Base: to, Disp: j * a.elem.bytes})
+				}
+			}
+			a.ADDQ(operand.U32(storedBytes), from)
 			a.ADDQ(panel, to)
 		})
 		a.ADDQ(stride, src)
@@ -212,7 +308,12 @@ func (a *assembler) packTransposed(width int) {
 				if columns == side {
 					a.PREFETCHT1(operand.Mem{Base: next})
 					a.ADDQ(operand.Imm(uint64(16*side)), next)
-					for i, v := range a.transposeSquare(from) {
+					var square []reg.VecVirtual
+					for i := range side {
+						square = append(square, a.XMM())
+						a.VMOVUPS(from.row(i), square[i])
+					}
+					for i, v := range a.transposeSquares(square, a.XMM) {
 						a.VMOVUPS(v, operand.Mem{Base: to, Disp: i * pitch})
 					}
 				} else {
@@ -235,24 +336,4 @@ func (a *assembler) packTransposed(width int) {
 		// to ended in the last strip of the row after this panel.
 		a.LEAQ(operand.Mem{Base: to, Disp: 16 - pitch}, dst)
 	})
-}
-
-func (a *assembler) transposeSquare(from rowsAt) []reg.Register {
-	load := func(i int) reg.Register {
-		v := a.XMM()
-		a.VMOVUPS(from.row(i), v)
-		return v
-	}
-	weave := func(low, high instruction, x, y reg.Register) []reg.Register {
-		l, h := a.XMM(), a.XMM()
-		low(y, x, l)
-		high(y, x, h)
-		return []reg.Register{l, h}
-	}
-	if a.elem.bytes == 8 {
-		return weave(a.VUNPCKLPD, a.VUNPCKHPD, load(0), load(1))
-	}
-	top := weave(a.VUNPCKLPS, a.VUNPCKHPS, load(0), load(1))
-	bottom := weave(a.VUNPCKLPS, a.VUNPCKHPS, load(2), load(3))
-	return append(weave(a.VUNPCKLPD, a.VUNPCKHPD, top[0], bottom[0]), weave(a.VUNPCKLPD, a.VUNPCKHPD, top[1], bottom[1])...)
 }
