@@ -16,11 +16,11 @@ import (
 )
 
 type config struct {
-	device, filter, gomlx            string
+	device, filter, gomlx, llama     string
 	pythons                          []string
 	native, plans, ranks, sweeps     bool
 	gpt, parity, rewritten, machines bool
-	profile                          bool
+	profile, generate                bool
 	vocabulary                       int
 	budget                           time.Duration
 }
@@ -47,6 +47,8 @@ func main() {
 	flag.BoolVar(&c.parity, "parity", false, "instead, check that a GPT's losses follow PyTorch's")
 	flag.BoolVar(&c.rewritten, "rewritten", false, "instead, time native graphs after fuse.Rewrite, beside the same in the fused ops")
 	flag.BoolVar(&c.machines, "machines", false, "instead, time fused chains of native ops, and a model under a memory limit")
+	flag.BoolVar(&c.generate, "generate", false, "instead, time the generation of tokens by a model of SmolLM2-135M's shape")
+	flag.StringVar(&c.llama, "llama", "", "with -generate, the folder of llama.cpp's programs, to time that too; the first -python needs the gguf package")
 	flag.DurationVar(&c.budget, "time", time.Second, "time to spend on each contender in each case")
 	flag.Parse()
 	if err := run(c, os.Stdout); err != nil {
@@ -80,6 +82,8 @@ func (s *suite) run(out io.Writer, filter *regexp.Regexp) (err error) {
 		return s.compareMachines(out)
 	case s.gpt:
 		return s.compareGPT(out)
+	case s.generate:
+		return s.compareGenerating(out, smolLM2, generations, filter)
 	case s.parity:
 		return s.checkParity(out)
 	}
