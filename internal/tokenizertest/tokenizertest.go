@@ -9,6 +9,8 @@ import (
 	"unicode"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/fusegrad/fusegrad/nn/tokenizer"
 )
 
 // Each byte is its own id, and these follow.
@@ -58,4 +60,32 @@ func Write(t testing.TB, folder string) {
 		require.NoError(t, err)
 		require.NoError(t, os.WriteFile(filepath.Join(folder, name), data, 0o600))
 	}
+}
+
+// Load returns the tokenizer that Write writes.
+func Load(t testing.TB) *tokenizer.Tokenizer {
+	t.Helper()
+	folder := t.TempDir()
+	Write(t, folder)
+	tok, err := tokenizer.Load(t.Context(), folder)
+	require.NoError(t, err)
+	return tok
+}
+
+// Trained returns the text of each run of tokens that an example trains on.
+func Trained(t testing.TB, tok *tokenizer.Tokenizer, example tokenizer.Example) (texts []string) {
+	t.Helper()
+	var run []int
+	for i, id := range example.IDs {
+		if !example.Train[i] {
+			continue
+		}
+		run = append(run, id)
+		if i+1 == len(example.IDs) || !example.Train[i+1] {
+			text, err := tok.Decode(run)
+			require.NoError(t, err)
+			texts, run = append(texts, text), nil
+		}
+	}
+	return texts
 }

@@ -14,7 +14,7 @@ import (
 type settings struct {
 	named     map[string]string // bos_token, eos_token and their like, which a chat template may write
 	ends      []int
-	templates map[string]string // the sources of the chat templates, by name
+	templates map[string]template // by name
 }
 
 // The names of the chat templates that are ever chosen.
@@ -105,12 +105,12 @@ func endsIn(file object) []int {
 }
 
 // readTemplates prefers templates in files of their own, as transformers does, to those in a configuration.
-func readTemplates(folder string, configurations ...object) (map[string]string, error) {
-	templates := map[string]string{}
+func readTemplates(folder string, configurations ...object) (map[string]template, error) {
+	templates := map[string]template{}
 	for name, file := range map[string]string{defaultTemplate: "chat_template.jinja", toolTemplate: "additional_chat_templates/tool_use.jinja"} {
 		data, err := readFile(filepath.Join(folder, file), maxSettingsBytes)
 		if err == nil {
-			templates[name] = string(data)
+			templates[name] = newTemplate(string(data))
 		} else if !errors.Is(err, fs.ErrNotExist) {
 			return nil, err
 		}
@@ -123,7 +123,7 @@ func readTemplates(folder string, configurations ...object) (map[string]string, 
 		var one string
 		if json.Unmarshal(value, &one) == nil {
 			if one != "" {
-				templates[defaultTemplate] = one
+				templates[defaultTemplate] = newTemplate(one)
 			}
 			continue
 		}
@@ -132,7 +132,7 @@ func readTemplates(folder string, configurations ...object) (map[string]string, 
 			return nil, fmt.Errorf("%s: chat_template is neither a string nor a list of named templates", folder)
 		}
 		for _, named := range several {
-			templates[named.Name] = named.Template
+			templates[named.Name] = newTemplate(named.Template)
 		}
 	}
 	return templates, nil
