@@ -12,14 +12,36 @@ import (
 // [..., H] and weight is [V, H]. It never holds all the logits, but works through
 // them in tiles, under [WithScratchLimit]. Ignored rows cost no product.
 //
-// labels are class indices. Every option of CrossEntropy applies, apart from
-// WithInPlaceBackward. The logits are rounded to the type of x, as a linear layer's
-// would be; the gradients of x, weight and any bias are each rounded once.
+// labels are class indices. Every option of CrossEntropy applies, apart from WithInPlaceBackward and
+// WithTargetGradient. On the CPU, a float32 x may go with a weight of a half type, which is read where it lies.
+// The logits are rounded to the type of x, as a linear layer's would be; the gradients of x, weight and
+// any bias are each rounded once. One that is not asked for costs no product.
 func LinearCrossEntropy(x, weight, labels *Node, opts ...LossOption) (*Node, error) {
-	o, err := newLossOptions(opts)
-	loss := op.LinearCrossEntropy{Loss: o.Attributes(), Bias: o.Bias != nil, ColumnWeights: o.ColumnWeights, ScratchLimit: o.ScratchLimit}
-	if err == nil && o.InPlace {
+	results, err := linearCrossEntropy(x, weight, labels, opts, false)
+	if err != nil {
+		return nil, err
+	}
+	return results[0], nil
+}
+
+// LinearCrossEntropyParts is [LinearCrossEntropy] with the further results of [CrossEntropyParts].
+func LinearCrossEntropyParts(x, weight, labels *Node, opts ...LossOption) (LossParts, error) {
+	results, err := linearCrossEntropy(x, weight, labels, opts, true)
+	if err != nil {
+		return LossParts{}, err
+	}
+	return partsOf(results)
+}
+
+func linearCrossEntropy(x, weight, labels *Node, opts []LossOption, parts bool) ([]*Node, error) {
+	o, attributes, err := crossEntropyOptions(opts, parts)
+	loss := op.LinearCrossEntropy{Loss: attributes, Bias: o.Bias != nil, ColumnWeights: o.ColumnWeights, ScratchLimit: o.ScratchLimit}
+	switch {
+	case err != nil:
+	case o.InPlace:
 		err = errors.New("WithInPlaceBackward does not apply, since the logits are never held")
+	case o.TargetGradient:
+		err = errors.New("WithTargetGradient does not apply, since probabilities would be as large as the logits")
 	}
 	if err != nil {
 		return nil, invalid(loss.Name(), err)
@@ -28,5 +50,5 @@ func LinearCrossEntropy(x, weight, labels *Node, opts ...LossOption) (*Node, err
 	if err != nil {
 		return nil, err
 	}
-	return adapter.ApplyOp(loss, slices.Concat([]*Node{x, labels}, given(classWeights, o.LSE), []*Node{weight}, given(o.Bias))...)
+	return adapter.ApplyAll(loss.Name(), loss, slices.Concat([]*Node{x, labels}, given(classWeights, o.LSE), []*Node{weight}, given(o.Bias))...)
 }

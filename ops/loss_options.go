@@ -141,7 +141,8 @@ func WithInPlaceBackward() LossOption {
 	})
 }
 
-// WithBias adds bias, one element for each class, to the logits of [LinearCrossEntropy].
+// WithBias adds bias, one element for each class, to the logits of [LinearCrossEntropy],
+// or to the student's in a linear divergence.
 func WithBias(bias *Node) LossOption {
 	return lossOption("WithBias", func(o *option.Loss) error {
 		o.Bias = bias
@@ -152,8 +153,48 @@ func WithBias(bias *Node) LossOption {
 	})
 }
 
-// WithScratchLimit bounds the working memory of [LinearCrossEntropy], in bytes. The
-// default is 32 MiB on the CPU, and 512 MiB on a GPU, whose products want larger tiles.
+// WithTeacherBias is [WithBias] for the teacher's logits in a linear divergence.
+func WithTeacherBias(bias *Node) LossOption {
+	return lossOption("WithTeacherBias", func(o *option.Loss) error {
+		o.TeacherBias = bias
+		if bias == nil {
+			return errors.New("the teacher's bias is nil")
+		}
+		return nil
+	})
+}
+
+// WithLabels gives a divergence the class labels that a cross-entropy would take, one for each row.
+// A row whose label is the ignore index then has no loss and no gradient, whatever it holds, and the
+// mean is over the others. Any other label must be in [0, V), and has no effect. It works only on the CPU.
+func WithLabels(labels *Node) LossOption {
+	return lossOption("WithLabels", func(o *option.Loss) error {
+		o.Labels = labels
+		if labels == nil {
+			return errors.New("the labels are nil")
+		}
+		return nil
+	})
+}
+
+// WithTargetGradient gives a gradient to the probabilities that [CrossEntropy] takes as labels, as PyTorch does.
+func WithTargetGradient() LossOption {
+	return lossOption("WithTargetGradient", func(o *option.Loss) error {
+		o.TargetGradient = true
+		return nil
+	})
+}
+
+// WithPredictions fills in Likeliest and Entropy of [LossParts]. It works only on the CPU.
+func WithPredictions() LossOption {
+	return lossOption("WithPredictions", func(o *option.Loss) error {
+		o.Predictions = true
+		return nil
+	})
+}
+
+// WithScratchLimit bounds the working memory of a linear loss, in bytes. For each model whose logits it
+// takes, the default is 32 MiB on the CPU, and 512 MiB on a GPU, whose products want larger tiles.
 func WithScratchLimit(bytes int) LossOption {
 	return lossOption("WithScratchLimit", func(o *option.Loss) error {
 		o.ScratchLimit = bytes

@@ -5,71 +5,305 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/parallel"
 )
 
-// distribution is a softmax whose terms are kept, not yet divided by their sums.
-type distribution[T any] struct {
-	logits, terms operand
-	shifts        []T
-	sums          []float64
-}
+// A divergence goes over its rows in blocks that stay in the first-level cache. Each block takes its
+// exponentials about its own peak, so the logits are read once, while there is arithmetic to hide that behind.
+// Later sweeps turn those terms into probabilities with one factor a block.
 
-func (g *group[T]) distribution(i int, logits kernel.Buffer, scale float64) distribution[T] {
-	d := distribution[T]{logits: g.loadResident(i, g.of(logits)), terms: g.scratchOperand(2 + i), shifts: g.area(4+i, g.count), sums: g.keptTotals[i][:g.count]}
-	shifts, sums := g.exponentials(logits, d.logits, d.terms, scale, g.prefetchNext(logits))
-	copy(d.shifts, shifts)
-	copy(d.sums, sums)
-	return d
-}
+// The two sides of a divergence, in the order of kernel.DivergenceStats.
+const (
+	student = iota
+	teacher
+	sides
+)
+
+// The areas of scratch memory that a divergence uses. Each is the first of one for each side.
+const (
+	termsArea = sides * iota
+	logsArea
+	summariesArea
+)
 
 func (e engine[T]) divergence(c kernel.Divergence) {
 	problem := writing(c.Lines, c.Student)
-	problem.Offline = true
-	if problem.Force == kernel.Online { // the terms are kept, which needs the maximum first
-		problem.Force = kernel.Auto
-	}
+	problem.Loss = c.Pitch > c.Length // only a group of one row allows for a pitch
 	forLines(e, problem, divergenceBody[T](c))
 }
 
 type divergenceBody[T simd.Float] kernel.Divergence
 
 func (c *divergenceBody[T]) RunGroup(g *group[T]) {
-	q, p := g.distribution(0, c.Student, c.Scale), g.distribution(1, c.Teacher, c.Scale)
-	// A row's gap is the teacher's mean of the difference between the shifted logits.
-	gaps := g.keptTotals[2][:g.count]
-	if c.Loss.Present() || c.OfTeacher {
-		copy(gaps, g.sum(pass[T]{kernel: &g.WeightedSum, x: p.logits, y: p.terms, a: p.shifts, next: g.prefetchNext(c.Teacher)}))
-		for i, sum := range g.sum(pass[T]{kernel: &g.WeightedSum, x: q.logits, y: p.terms, a: q.shifts, next: g.prefetchNext(c.Student)}) {
-			gaps[i] = (gaps[i]-sum)/p.sums[i] + 0*q.sums[i] // which passes on NaN
+	if g.count > 1 || !c.ignores(g.first) {
+		d := c.open(g)
+		d.run()
+	}
+	for i := 0; i < g.count && c.Labels.Present(); i++ {
+		if c.ignores(g.first + i) {
+			c.clearRow(g.first + i)
 		}
-	}
-	for i := 0; i < g.count && c.Loss.Present(); i++ {
-		g.perLine(c.Loss)[i] = T(c.Scale*gaps[i] + math.Log(q.sums[i]/p.sums[i]))
-	}
-	if c.Grad.Present() {
-		c.gradient(g, p, q, gaps)
 	}
 }
 
-func (c *divergenceBody[T]) gradient(g *group[T], p, q distribution[T], gaps []float64) {
-	for i := range g.count {
-		factor := c.Scale * c.Factor
-		if c.Upstream.Present() {
-			factor *= c.Upstream.Float((g.first + i) % c.Upstream.Len)
-		}
-		g.a[i], g.b[i] = T(factor/q.sums[i]), T(-factor/p.sums[i])
-		if c.OfTeacher {
-			g.b[i], g.c[i] = T(c.Scale*factor/p.sums[i]), T(-gaps[i])
+func (c *divergenceBody[T]) ignores(row int) bool {
+	return c.Labels.Present() && c.Labels.Index(row) == c.Ignore
+}
+
+func (c *divergenceBody[T]) clearRow(row int) {
+	if c.Loss.Present() {
+		c.Loss.SetFloat(c.Tile.Row(row), 0)
+	}
+	for _, grad := range [...]kernel.Buffer{c.Grad, c.TeacherGrad} {
+		if grad.Present() {
+			clear(kernel.Elements[byte](grad.Slice(row*max(c.Length, c.Pitch), c.Length)))
 		}
 	}
-	if !c.OfTeacher {
-		g.applyLast(pass[T]{kernel: &g.Combine, x: q.terms, y: p.terms, out: g.of(c.Grad), a: g.a[:], b: g.b[:], c: g.zeros[:], next: g.unlessStreaming(g.prefetchAhead(c.Grad))})
+}
+
+// divergenceSide is what a group knows of the student or of the teacher.
+type divergenceSide[T simd.Float] struct {
+	logits, terms operand
+	grad          operand // absent unless it is wanted
+	logs          operand // under a mixture m, this side's p·log(p/m)
+	share         float64 // of the loss that is this side's divergence from m
+
+	// For each block of each line: its peak, the sum of its terms, and its part of the mean.
+	blockPeaks, blockSums, blockMeans []T
+	// For each line, as in kernel.DivergenceStats. An empty block's factor is 0, so an empty line's sum is too.
+	peaks, sums, means []float64
+}
+
+// divergenceGroup is a group of a divergence's rows.
+type divergenceGroup[T simd.Float] struct {
+	*divergenceBody[T]
+	g      *group[T]
+	blocks int
+	side   [sides]divergenceSide[T]
+}
+
+func (c *divergenceBody[T]) open(g *group[T]) divergenceGroup[T] {
+	d := divergenceGroup[T]{divergenceBody: c, g: g, blocks: kernel.CeilDiv(g.length, chunk)}
+	logits, grads := [sides]kernel.Buffer{c.Student, c.Teacher}, [sides]kernel.Buffer{c.Grad, c.TeacherGrad}
+	// Under the KL divergence, one side's share is all and the other side is m itself.
+	shares := [sides]float64{1 - c.Beta, c.Beta}
+	if !d.mixes() {
+		shares = [sides]float64{c.Beta, 1 - c.Beta}
+	}
+	for i := range d.side {
+		s, n := &d.side[i], d.blocks*g.count
+		s.logits, s.terms, s.share = g.of(logits[i]), g.scratchOperand(termsArea+i), shares[i]
+		if grads[i].Present() {
+			s.grad = g.of(grads[i])
+		}
+		if d.mixes() || s.share != 0 && s.grad.Present() {
+			s.logs = g.scratchOperand(logsArea + i)
+		}
+		// The float64s come first, for their alignment.
+		wide := 3 * g.count * 8 / sizeOf[T]()
+		room := g.area(summariesArea+i, wide+3*n)
+		lines, blocks := kernel.Elements[float64](bufferOf(room[:wide])), room[wide:]
+		s.peaks, s.sums, s.means = lines[:g.count], lines[g.count:][:g.count], lines[2*g.count:]
+		s.blockPeaks, s.blockSums, s.blockMeans = blocks[:n], blocks[n:][:n], blocks[2*n:]
+	}
+	return d
+}
+
+// mixes reports whether m is a true mixture.
+func (c *divergenceBody[T]) mixes() bool { return c.Beta != 0 && c.Beta != 1 }
+
+// finds reports whether the call computes what a stage gives, which it otherwise reads.
+func (c *divergenceBody[T]) finds(stage kernel.DivergenceStage) bool { return c.Stage <= stage }
+
+func (d *divergenceGroup[T]) run() {
+	d.sweep(termsSweep)
+	d.mergePeaks()
+	d.share(kernel.DivergencePeaks, d.Stats.Peaks, d.side[student].peaks, d.side[teacher].peaks)
+	if d.Stage == kernel.DivergencePeaks {
 		return
 	}
-	ones, difference, shifted := g.constant(&g.acc, 1), q.terms, g.scratchOperand(6)
-	g.apply(pass[T]{kernel: &g.Affine, x: q.logits, out: difference, a: q.shifts, b: g.constant(&g.a, -1), c: g.c[:]})
-	g.apply(pass[T]{kernel: &g.Affine, x: p.logits, out: shifted, a: p.shifts, b: ones, c: g.zeros[:]})
-	g.apply(pass[T]{kernel: &g.Axpby, x: shifted, y: difference, out: difference, a: ones, b: ones})
-	g.apply(pass[T]{kernel: &g.KeptProduct, x: difference, y: p.terms, out: difference, a: g.zeros[:], k: 1})
-	g.applyLast(pass[T]{kernel: &g.Affine, x: difference, out: g.of(c.Grad), a: g.zeros[:], b: g.b[:], c: g.zeros[:]})
+	d.mergeSums()
+	d.share(kernel.DivergenceSums, d.Stats.Sums, d.side[student].sums, d.side[teacher].sums)
+	if d.Stage == kernel.DivergenceSums {
+		return
+	}
+	d.spreadNaN()
+	if d.mixes() {
+		d.sweep(mixtureSweep)
+	}
+	d.mergeMeans()
+	d.share(kernel.DivergenceMeans, d.Stats.Means, d.side[student].means, d.side[teacher].means)
+	if d.Stage == kernel.DivergenceMeans {
+		return
+	}
+	for i := 0; i < d.g.count && d.Loss.Present(); i++ {
+		d.Loss.SetFloat(d.Tile.Row(d.g.first+i), d.loss(i))
+	}
+	if d.Grad.Present() || d.TeacherGrad.Present() {
+		d.sweep(gradientSweep)
+	}
+}
+
+// share stores what the call has found for each side, or replaces that by what an earlier stage found for the whole rows.
+func (d *divergenceGroup[T]) share(stage kernel.DivergenceStage, stats kernel.Buffer, ofStudent, ofTeacher []float64) {
+	if !stats.Present() {
+		return
+	}
+	pairs := kernel.Elements[T](stats)[sides*d.g.first:]
+	for i := range d.g.count {
+		if d.finds(stage) {
+			pairs[sides*i+student], pairs[sides*i+teacher] = T(ofStudent[i]), T(ofTeacher[i])
+		} else {
+			ofStudent[i], ofTeacher[i] = float64(pairs[sides*i+student]), float64(pairs[sides*i+teacher])
+		}
+	}
+}
+
+func (d *divergenceGroup[T]) mergePeaks() {
+	for i := range d.side {
+		s := &d.side[i]
+		for line := range s.peaks {
+			s.peaks[line] = math.Inf(-1)
+			for at := line; at < len(s.blockPeaks); at += d.g.count {
+				s.peaks[line] = max(s.peaks[line], float64(s.blockPeaks[at]))
+			}
+		}
+	}
+}
+
+// rebase moves a block's terms from its own peak to that of the line.
+func (d *divergenceGroup[T]) rebase(s *divergenceSide[T], block, line int) float64 {
+	switch peak := float64(s.blockPeaks[block*d.g.count+line]); peak {
+	case math.Inf(-1):
+		return 0
+	case s.peaks[line]:
+		return 1
+	default:
+		return math.Exp(d.Scale * (peak - s.peaks[line]))
+	}
+}
+
+// factor turns a block's terms into probabilities.
+func (d *divergenceGroup[T]) factor(s *divergenceSide[T], block, line int) float64 {
+	return d.rebase(s, block, line) / s.sums[line]
+}
+
+func (d *divergenceGroup[T]) mergeSums() {
+	for i := range d.side {
+		s := &d.side[i]
+		clear(s.sums)
+		for at, sum := range s.blockSums {
+			block, line := at/d.g.count, at%d.g.count
+			s.sums[line] += d.rebase(s, block, line) * float64(sum)
+		}
+	}
+}
+
+// spreadNaN makes both sums NaN where either side has no softmax, from where that reaches every result.
+func (d *divergenceGroup[T]) spreadNaN() {
+	q, p := d.side[student].sums, d.side[teacher].sums
+	for line := range q {
+		if !(q[line] > 0 && p[line] > 0) {
+			q[line], p[line] = math.NaN(), math.NaN()
+		}
+	}
+}
+
+// needsGap reports whether the KL divergence's mean is to be found. The gradient of the side that is m does without it.
+func (d *divergenceGroup[T]) needsGap() bool {
+	if d.mixes() || d.Stage != 0 {
+		return !d.mixes() && d.Stage == kernel.DivergenceMeans
+	}
+	own, _ := d.roles()
+	return d.Loss.Present() || d.Stats.Means.Present() || own.grad.Present()
+}
+
+// roles gives the sides of KL(own ‖ other).
+func (d *divergenceGroup[T]) roles() (own, other *divergenceSide[T]) {
+	if d.Beta == 0 {
+		return &d.side[teacher], &d.side[student]
+	}
+	return &d.side[student], &d.side[teacher]
+}
+
+func (d *divergenceGroup[T]) mergeMeans() {
+	for i := range d.side {
+		s := &d.side[i]
+		clear(s.means)
+		for at := 0; at < len(s.blockMeans) && d.mixes(); at++ {
+			s.means[at%d.g.count] += float64(s.blockMeans[at])
+		}
+	}
+	if !d.needsGap() {
+		return
+	}
+	own, other := d.roles()
+	for at, gap := range own.blockMeans {
+		block, line := at/d.g.count, at%d.g.count
+		if factor := d.factor(own, block, line); T(factor) != 0 {
+			offset := (shiftOf(own.blockPeaks[at]) - own.peaks[line]) - (shiftOf(other.blockPeaks[at]) - other.peaks[line])
+			own.means[line] += d.Scale * factor * (float64(gap) + offset*float64(own.blockSums[at]))
+		}
+	}
+}
+
+// shiftOf is what a block with some peak subtracts from its logits.
+func shiftOf[T simd.Float](peak T) float64 {
+	if math.IsInf(float64(peak), -1) {
+		return 0
+	}
+	return float64(peak)
+}
+
+func (d *divergenceGroup[T]) loss(line int) float64 {
+	if d.mixes() {
+		q, p := &d.side[student], &d.side[teacher]
+		return q.share*q.means[line] + p.share*p.means[line]
+	}
+	own, other := d.roles()
+	return own.means[line] + math.Log(other.sums[line]/own.sums[line])
+}
+
+// sweepKind is some work that is done for each block by itself.
+type sweepKind int
+
+const (
+	termsSweep sweepKind = iota
+	mixtureSweep
+	gradientSweep
+)
+
+func (d *divergenceGroup[T]) sweep(kind sweepKind) {
+	if d.g.split {
+		parallel.Loop(d.blocks, grain/chunk, splitSweep[T]{*d, kind})
+		return
+	}
+	d.sweepBlocks(kind, 0, d.blocks)
+}
+
+type splitSweep[T simd.Float] struct {
+	row  divergenceGroup[T]
+	kind sweepKind
+}
+
+func (s *splitSweep[T]) Run(first, last int) {
+	d := s.row
+	d.g = d.g.fork()
+	defer d.g.release()
+	d.g.split = false
+	d.sweepBlocks(s.kind, first, last)
+}
+
+func (d *divergenceGroup[T]) sweepBlocks(kind sweepKind, first, last int) {
+	for i := first; i < last; i++ {
+		b := divergenceBlock[T]{d, i, i * chunk, min((i+1)*chunk, d.g.length)}
+		switch kind {
+		case termsSweep:
+			b.findTerms()
+		case mixtureSweep:
+			b.findLogs()
+		case gradientSweep:
+			b.writeGradients()
+		}
+	}
 }

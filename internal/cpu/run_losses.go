@@ -3,5 +3,13 @@ package cpu
 import "github.com/fusegrad/fusegrad/internal/kernel"
 
 func (e engine[T]) runLosses(call kernel.Call) error {
-	return e.runExperts(call)
+	switch c := call.(type) {
+	case kernel.Predictions:
+		e.predictions(c)
+	case kernel.PredictedClasses:
+		predictedClasses[T](c)
+	default:
+		return e.runExperts(call)
+	}
+	return nil
 }

@@ -146,6 +146,12 @@ type CrossEntropy struct {
 	Only     LossStage // or 0 for all
 }
 
+// CountKept sets kept to the number of rows that c does not ignore. It overwrites the state.
+func CountKept(c CrossEntropy, kept Buffer) Call {
+	c.SharesRows = true // so that the counts are left as they are
+	return Sequence{c.stage(LossBegin), Copy{Src: c.State.Slice(c.TotalAt(ZLossNorm), 1), Dst: kept}}
+}
+
 // CrossEntropyGrad is the backward pass of CrossEntropy. Upstream has one
 // element per row under ReduceNone, otherwise one. DX may be Logits.
 type CrossEntropyGrad struct {

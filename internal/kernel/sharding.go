@@ -77,3 +77,26 @@ func (s Sharding) EndLoss(c CrossEntropy) Call {
 	}
 	return calls
 }
+
+// Divergence is c for the whole rows. With SameRows, c must have Stats.
+func (s Sharding) Divergence(c Divergence) Call {
+	if s.SameRows == nil {
+		return c
+	}
+	return Sequence{
+		c.At(DivergencePeaks), s.SameRows.Max(c.Stats.Peaks),
+		c.At(DivergenceSums), s.SameRows.Sum(c.Stats.Sums),
+		c.At(DivergenceMeans), s.SameRows.Sum(c.Stats.Means),
+		c.At(DivergenceResults),
+	}
+}
+
+// BeginCounted is BeginLoss for a loss without class weights, whose labels the host has checked and counted.
+func (s Sharding) BeginCounted(c CrossEntropy, kept int) Call {
+	counts := c.State.Slice(c.TotalAt(LossNorm), 2)
+	calls := Sequence{Fill{Dst: counts, Value: float64(kept)}}
+	if c.SharesRows {
+		calls = append(calls, s.OtherRows.Sum(counts))
+	}
+	return append(calls, c.stage(LossInvert))
+}

@@ -1,5 +1,5 @@
-// Package linearloss is the cross-entropy of x·Wᵀ + b, made of a back end's
-// products and its loss, on tiles of the logits that fit a limit.
+// Package linearloss computes a loss of the logits x·Wᵀ + b of one model or two. It is made of a
+// back end's products and its loss, on tiles of the logits that fit a limit.
 package linearloss
 
 import (
@@ -7,29 +7,39 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// Call is a forward pass, a backward pass, or both. The gradients that are present are computed.
+// maxHeads is enough for a student and a teacher.
+const maxHeads = 2
+
+// Head is a model's last layer, its input, and their gradients. Those that are present are computed.
+type Head struct{ X, W, Bias, DX, DW, DBias kernel.Buffer }
+
+// Call is a forward pass, a backward pass, or both.
 type Call struct {
 	kernel.LossParams
 	kernel.LossInputs // without the logits
+	Objective         Objective
 	Sizes             Sizes
 	Sharding          kernel.Sharding
-	X, W, Bias, State kernel.Buffer
+	Heads             []Head
+	State             kernel.Buffer
 	// Upstream is as for kernel.CrossEntropyGrad. If it is absent, the call
 	// fills State, and any gradients are those for Constant.
-	Upstream      kernel.Buffer
-	Constant      float64
-	DX, DW, DBias kernel.Buffer
+	Upstream kernel.Buffer
+	Constant float64
+}
+
+// Objective is what a [Call] makes of the logits: a [CrossEntropy] or a [Divergence].
+type Objective interface {
+	// begin and end are the parts of the forward pass that come before and after its tiles.
+	begin(r *run)
+	end(r *run)
+	// evaluate takes a tile of each head's logits, and leaves in their place the gradients that the traversal wants.
+	evaluate(r *run, t kernel.LossTile, logits [maxHeads]kernel.Buffer)
 }
 
 // Procedure is c as a kernel call.
 func (c Call) Procedure() kernel.Call {
-	products := kernel.MatMul{M: c.Rows, N: c.Sizes.Classes, K: c.Sizes.Hidden, A: c.X}
-	for _, result := range []kernel.Buffer{c.State, c.DX, c.DW} {
-		if result.Present() {
-			products.Batch++
-		}
-	}
-	p := kernel.Procedure{Products: products, Run: func(w kernel.Executor, op string) error {
+	p := kernel.Procedure{Products: c.products(), Run: func(w kernel.Executor, op string) error {
 		return cpu.Backend{}.WithScratch(c.hostBytes(), func(host kernel.Buffer) error { return (&run{Call: c, host: host}).all(w, op) })
 	}}
 	if c.Sharding == (kernel.Sharding{}) { // an exchange is a procedure, and may want the scratch memory
@@ -38,12 +48,40 @@ func (c Call) Procedure() kernel.Call {
 	return p
 }
 
+// products has the arithmetic of c, if no row is ignored.
+func (c Call) products() kernel.Call {
+	products := kernel.MatMul{Batch: 1, M: c.Rows, N: c.Sizes.Classes, A: c.Heads[0].X}
+	for i, h := range c.Heads {
+		for _, result := range []kernel.Buffer{c.State, h.DX, h.DW} {
+			if result.Present() {
+				products.K += c.Sizes.Heads[i].Hidden
+			}
+		}
+	}
+	return products
+}
+
 // hostBytes is room for the labels, and for the numbers of the kept rows.
 func (c Call) hostBytes() int { return c.Rows * (kernel.Int64.Size() + kernel.Int32.Size()) }
 
-// AllLogits computes them, in out.
+// AllLogits computes those of the first head, in out.
 func (c Call) AllLogits(out kernel.Buffer) kernel.Call {
-	return kernel.MatMul{Batch: 1, M: c.Rows, N: c.Sizes.Classes, K: c.Sizes.Hidden, TransB: !c.Sizes.ColumnWeights, A: c.X, B: c.W, Bias: c.Bias, C: out}
+	h := c.Heads[0]
+	return kernel.MatMul{Batch: 1, M: c.Rows, N: c.Sizes.Classes, K: c.Sizes.Heads[0].Hidden, TransB: !c.Sizes.ColumnWeights, A: h.X, B: h.W, Bias: h.Bias, C: out}
+}
+
+// wanted is all that the traversals are to give.
+func (c Call) wanted() traversal {
+	want := traversal{loss: !c.Upstream.Present()}
+	for i, h := range c.Heads {
+		if h.DX.Present() {
+			want.dx |= 1 << i
+		}
+		if h.DW.Present() || h.DBias.Present() {
+			want.dw |= 1 << i
+		}
+	}
+	return want
 }
 
 // run is a Call under way, and its kernel.Planner. After an error it makes no more calls.
@@ -96,8 +134,7 @@ func (r *run) Plan(w kernel.Executor) (variant, scratchBytes int, err error) {
 	}
 	r.kept, r.traversals, r.scratchBytes = kept, nil, alignment
 	if kept > 0 {
-		want := traversal{loss: !r.Upstream.Present(), dx: r.DX.Present(), dw: r.DW.Present() || r.DBias.Present()}
-		r.traversals = r.Sizes.plan(want, kept, r.ids.Present(), r.X.Host == nil)
+		r.traversals = r.Sizes.plan(r.wanted(), kept, r.ids.Present(), r.Heads[0].X.Host == nil)
 	}
 	for _, s := range r.traversals {
 		r.scratchBytes = max(r.scratchBytes, r.Sizes.bytes(s, kept, r.ids.Present()))
@@ -124,11 +161,13 @@ func (r *run) begin(b kernel.Backend, op string) {
 	r.backend, r.op, r.err = b, op, nil
 	if !r.Upstream.Present() {
 		r.do(kernel.Fill{Dst: r.State})
-		r.do(r.Sharding.BeginLoss(r.rowsCall()))
+		r.Objective.begin(r)
 	}
-	r.clear(r.DX, r.kept < r.Rows)
-	r.clear(r.DW, r.kept == 0)
-	r.clear(r.DBias, r.kept == 0)
+	for _, h := range r.Heads {
+		r.clear(h.DX, r.kept < r.Rows)
+		r.clear(h.DW, r.kept == 0)
+		r.clear(h.DBias, r.kept == 0)
+	}
 }
 
 func (r *run) runTraversals(memory kernel.Buffer) {
@@ -139,7 +178,7 @@ func (r *run) runTraversals(memory kernel.Buffer) {
 
 func (r *run) end() error {
 	if !r.Upstream.Present() {
-		r.do(r.Sharding.EndLoss(r.rowsCall()))
+		r.Objective.end(r)
 	}
 	return r.err
 }
@@ -177,16 +216,19 @@ func (r *run) findKeptRows(w kernel.Executor) (kept int, err error) {
 	return kept, nil
 }
 
+// rowsCall is the cross-entropy's stage for the rows, without a tile.
 func (r *run) rowsCall() kernel.CrossEntropy {
 	c := kernel.CrossEntropy{LossParams: r.LossParams, LossInputs: r.LossInputs, State: r.State, Upstream: r.Constant, Only: kernel.LossRows}
-	c.Logits.Type = r.X.Type
+	c.Logits.Type = r.Sizes.Type
 	return c
 }
 
 func (r *run) runTraversal(memory kernel.Buffer) {
 	r.scratch = r.Sizes.layOut(&arena{memory: memory}, r.traversal, r.kept, r.ids.Present())
-	if r.traversal.dw && r.DBias.Present() {
-		r.do(kernel.Fill{Dst: r.ones, Value: 1})
+	for i, h := range r.Heads {
+		if r.dw.has(i) && h.DBias.Present() {
+			r.do(kernel.Fill{Dst: r.ones, Value: 1})
+		}
 	}
 	if r.Upstream.Present() {
 		r.upstream = r.Upstream
@@ -202,81 +244,5 @@ func (r *run) runTraversal(memory kernel.Buffer) {
 			}
 			r.runTile(tile)
 		}
-	}
-}
-
-// rowsOf is count rows of an optional matrix.
-func rowsOf(b kernel.Buffer, width, first, count int) kernel.Buffer {
-	if !b.Present() {
-		return b
-	}
-	return b.Slice(first*width, count*width)
-}
-
-func (r *run) runTile(t kernel.LossTile) {
-	hidden := r.Sizes.Hidden
-	t.Pitch = t.Classes
-	if r.Labels.Type.IsIndex() { // probabilities are packed, and the logits must lie like them
-		t.Pitch = pitchOf(t.Classes)
-	}
-	x, w, logits := rowsOf(r.X, hidden, t.FirstRow, t.Rows), rowsOf(r.W, hidden, t.FirstClass, t.Classes), r.logits.Slice(0, t.Rows*t.Pitch)
-	if t.RowIDs.Present() {
-		x = r.x.Slice(0, x.Len)
-		if t.FirstClass == 0 || t.Rows < r.kept {
-			r.do(kernel.Gather{Width: hidden, Table: r.X, IDs: t.RowIDs, Y: x})
-		}
-	}
-	r.do(kernel.MatMul{Batch: 1, M: t.Rows, N: t.Classes, K: hidden, TransB: !r.Sizes.ColumnWeights, A: x, B: w, Bias: rowsOf(r.Bias, 1, t.FirstClass, t.Classes), C: logits, StrideC: t.Pitch})
-
-	loss := r.rowsCall()
-	loss.Tile, loss.Logits = t, logits
-	if r.traversal.dx || r.traversal.dw {
-		loss.DX = logits
-	}
-	loss.Tile.FirstClass += r.Tile.FirstClass
-	if !r.Labels.Type.IsIndex() {
-		loss.Labels = rowsOf(r.Labels, t.Classes, t.FirstRow, t.Rows)
-	}
-	if r.loss {
-		r.do(loss)
-	} else {
-		r.do(kernel.CrossEntropyGrad{LossParams: loss.LossParams, LossInputs: loss.LossInputs, State: r.State, Upstream: r.upstream, DX: logits})
-	}
-
-	first, last := t.FirstRow == 0, t.FirstRow+t.Rows == r.kept
-	if r.traversal.dw && r.DW.Present() {
-		product := kernel.MatMul{M: t.Classes, N: hidden, K: t.Rows, TransA: true, A: logits, StrideA: t.Pitch, B: x}
-		if r.Sizes.ColumnWeights {
-			product = kernel.MatMul{M: hidden, N: t.Classes, K: t.Rows, TransA: true, A: x, B: logits, StrideB: t.Pitch}
-		}
-		r.sum(product, r.scratch.dw, rowsOf(r.DW, hidden, t.FirstClass, t.Classes), first, last)
-	}
-	if r.traversal.dw && r.DBias.Present() {
-		product := kernel.MatMul{M: 1, N: t.Classes, K: t.Rows, A: r.ones.Slice(0, t.Rows), B: logits, StrideB: t.Pitch}
-		r.sum(product, r.dBias, rowsOf(r.DBias, 1, t.FirstClass, t.Classes), first, last)
-	}
-	if !r.traversal.dx {
-		return
-	}
-	dx := rowsOf(r.DX, hidden, t.FirstRow, t.Rows)
-	if t.RowIDs.Present() {
-		dx = x // which no later tile reads, by the time it is written
-	}
-	last = t.FirstClass+t.Classes == r.Sizes.Classes
-	r.sum(kernel.MatMul{M: t.Rows, N: hidden, K: t.Classes, TransB: r.Sizes.ColumnWeights, A: logits, StrideA: t.Pitch, B: w}, r.scratch.dx, dx, t.FirstClass == 0, last)
-	if last && t.RowIDs.Present() {
-		r.do(kernel.Scatter{Width: hidden, Table: r.DX, IDs: t.RowIDs, Y: dx})
-	}
-}
-
-// sum adds a product to result, or if there are sums, to those, which are rounded into result at the last.
-func (r *run) sum(product kernel.MatMul, sums, result kernel.Buffer, first, last bool) {
-	product.Batch, product.Accumulate, product.C = 1, !first, result
-	if sums.Present() {
-		product.C = sums.Slice(0, result.Len)
-	}
-	r.do(product)
-	if last && sums.Present() {
-		r.do(kernel.Cast{Src: product.C, Dst: result})
 	}
 }

@@ -18,7 +18,7 @@ const (
 	widestAligned = 256
 )
 
-// The default limits. A GPU's products reach their speed only on far larger tiles than a CPU's.
+// The default limits, for each head. A GPU's products reach their speed only on far larger tiles than a CPU's.
 const (
 	cpuLimit = 32 << 20
 	gpuLimit = 512 << 20
@@ -26,11 +26,36 @@ const (
 
 // Sizes is all that a plan depends on, besides what is wanted of it.
 type Sizes struct {
-	Rows, Hidden, Classes int
-	Type                  kernel.Type
-	Limit                 int // bytes of scratch memory, or 0 for the default of the device
+	Rows, Classes int
+	Heads         []HeadSizes
+	Type          kernel.Type // of x and the logits
+	Limit         int         // bytes of scratch memory, or 0 for the default of the device
+	// WidestShard, if it is set, is the most classes that any process holds. All then cut the forward pass into the same rows.
+	WidestShard int
 	// ColumnWeights says that they are Hidden × Classes. Like probabilities, that is not for half types.
 	ColumnWeights bool
+}
+
+// HeadSizes describes a [Head].
+type HeadSizes struct {
+	Hidden  int
+	Weights kernel.Type
+}
+
+// headSet has a bit for each head.
+type headSet uint8
+
+func (s headSet) has(head int) bool { return s>>head&1 != 0 }
+
+// headSets is the set of those whose weights are of a half type, and that of all.
+func (s Sizes) headSets() (half, all headSet) {
+	for i, h := range s.Heads {
+		all |= 1 << i
+		if h.Weights.IsHalf() {
+			half |= 1 << i
+		}
+	}
+	return half, all
 }
 
 // A traversal goes over the logits tile by tile. By rows, each tile has all classes, so it can
@@ -40,15 +65,16 @@ type Sizes struct {
 type traversal struct {
 	byClasses     bool
 	rows, classes int // of a tile
-	loss, dx, dw  bool
+	loss          bool
+	dx, dw        headSet
 }
 
 // on settles the limit.
 func (s Sizes) on(gpu bool) Sizes {
 	if gpu {
-		s.Limit = cmp.Or(s.Limit, gpuLimit)
+		s.Limit = cmp.Or(s.Limit, len(s.Heads)*gpuLimit)
 	} else {
-		s.Limit = cmp.Or(s.Limit, cpuLimit)
+		s.Limit = cmp.Or(s.Limit, len(s.Heads)*cpuLimit)
 	}
 	return s
 }
@@ -59,8 +85,9 @@ func (s Sizes) Check() error {
 	if s.Rows > math.MaxInt32 {
 		return fmt.Errorf("x has %d rows; want at most %d", s.Rows, math.MaxInt32)
 	}
-	least := max(s.bytes(traversal{rows: 1, classes: s.Classes, dx: true, dw: !s.Type.IsHalf()}, s.Rows, true),
-		s.bytes(traversal{byClasses: true, rows: 1, classes: classStep, dw: true}, s.Rows, true))
+	half, all := s.headSets()
+	least := max(s.bytes(traversal{rows: 1, classes: max(s.Classes, s.WidestShard), dx: all, dw: all &^ half}, s.Rows, true),
+		s.bytes(traversal{byClasses: true, rows: 1, classes: classStep, dw: all}, s.Rows, true))
 	if least > s.budget() {
 		return fmt.Errorf("the scratch limit is %d bytes; %d rows of %d classes need %d or more", s.Limit, s.Rows, s.Classes, least*16/15+16)
 	}
@@ -111,8 +138,12 @@ func evenly(n, most, step int) int {
 
 func (s Sizes) byRows(w traversal, kept int, gathers bool) traversal {
 	w.classes = s.Classes
+	if w.loss {
+		w.classes = max(s.Classes, s.WidestShard)
+	}
 	w.rows = largest(kept, func(n int) bool { w.rows = n; return s.bytes(w, kept, gathers) <= s.budget() })
 	w.rows = evenly(kept, w.rows, map[bool]int{true: widestAligned, false: 1}[w.rows >= 4*widestAligned])
+	w.classes = s.Classes
 	return w
 }
 
@@ -129,17 +160,19 @@ func (s Sizes) plan(want traversal, kept int, gathers, onGPU bool) []traversal {
 	// With fewer rows than this, adding to float32 sums takes longer than another product.
 	fewestRows := map[bool]int{false: thinnest, true: 1024}[onGPU]
 	all := s.byRows(want, kept, gathers)
-	if !want.dw || all.rows >= min(kept, fewestRows) || all.rows > 0 && !s.Type.IsHalf() {
+	half, _ := s.headSets()
+	if want.dw == 0 || all.rows >= min(kept, fewestRows) || all.rows > 0 && want.dw&half == 0 {
 		return []traversal{all}
 	}
-	rest := s.byClasses(traversal{dx: want.dx, dw: true}, kept, kept, gathers)
+	rest := s.byClasses(traversal{dx: want.dx, dw: want.dw}, kept, kept, gathers)
 	for rows := kept; rest.classes < min(s.Classes, thinnest); rows = kernel.CeilDiv(rows, 2) {
-		rest = s.byClasses(traversal{dw: true}, rows, kept, gathers)
+		rest = s.byClasses(traversal{dw: want.dw}, rows, kept, gathers)
 		if rows == 1 {
 			break
 		}
 	}
-	if first := (traversal{loss: want.loss, dx: want.dx && !rest.dx}); first.loss || first.dx {
+	first := traversal{loss: want.loss, dx: want.dx &^ rest.dx}
+	if first.loss || first.dx != 0 {
 		return []traversal{s.byRows(first, kept, gathers), rest}
 	}
 	return []traversal{rest}
@@ -164,18 +197,29 @@ func (a *arena) take(needed bool, t kernel.Type, n int) (b kernel.Buffer) {
 
 // scratch is the memory of one traversal. What it does not need is absent.
 type scratch struct {
-	upstream, ids, ones, logits kernel.Buffer
-	x                           kernel.Buffer // a tile's kept rows of x, and then of its gradient
-	dx, dw, dBias               kernel.Buffer // sums
+	upstream, ids, ones kernel.Buffer
+	heads               [maxHeads]headScratch
 }
+
+type headScratch struct {
+	logits kernel.Buffer
+	x      kernel.Buffer // a tile's kept rows of x, and then of its gradient
+	sums   gradientSums
+}
+
+type gradientSums struct{ dx, dw, dBias kernel.Buffer }
 
 func (s Sizes) layOut(a *arena, w traversal, kept int, gathers bool) (m scratch) {
 	wide := s.Type.Compute()
 	m.upstream, m.ids = a.take(true, wide, 1), a.take(gathers, kernel.Int32, kept)
-	m.ones, m.logits = a.take(w.dw, s.Type, w.rows), a.take(true, s.Type, w.rows*pitchOf(w.classes))
-	m.x = a.take(gathers, s.Type, w.rows*s.Hidden)
-	m.dx = a.take(w.dx && w.byClasses && w.classes < s.Classes, wide, w.rows*s.Hidden)
-	sums := w.dw && w.rows < kept && s.Type.IsHalf()
-	m.dw, m.dBias = a.take(sums, wide, w.classes*s.Hidden), a.take(sums, wide, w.classes)
+	m.ones = a.take(w.dw != 0, s.Type, w.rows)
+	for i, sizes := range s.Heads {
+		h := &m.heads[i]
+		h.logits = a.take(true, s.Type, w.rows*pitchOf(w.classes))
+		h.x = a.take(gathers, s.Type, w.rows*sizes.Hidden)
+		h.sums.dx = a.take(w.dx.has(i) && w.byClasses && w.classes < s.Classes, wide, w.rows*sizes.Hidden)
+		sums := w.dw.has(i) && w.rows < kept && sizes.Weights.IsHalf()
+		h.sums.dw, h.sums.dBias = a.take(sums, wide, w.classes*sizes.Hidden), a.take(sums, wide, w.classes)
+	}
 	return m
 }

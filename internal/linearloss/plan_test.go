@@ -13,9 +13,9 @@ func TestTheDefaultLimitFollowsTheDevice(t *testing.T) {
 		onGPU         bool
 		given, wanted int
 	}{{false, 0, 32 << 20}, {true, 0, 512 << 20}, {true, 32 << 20, 32 << 20}} {
-		s := Sizes{Rows: 16384, Hidden: 768, Classes: 50257, Type: kernel.BFloat16, Limit: c.given}
+		s := Sizes{Rows: 16384, Heads: []HeadSizes{{Hidden: 768, Weights: kernel.BFloat16}}, Classes: 50257, Type: kernel.BFloat16, Limit: c.given}
 		require.NoError(t, s.Check())
-		for _, w := range s.plan(traversal{loss: true, dx: true, dw: true}, s.Rows, false, c.onGPU) {
+		for _, w := range s.plan(traversal{loss: true, dx: 1, dw: 1}, s.Rows, false, c.onGPU) {
 			used := s.bytes(w, s.Rows, false)
 			require.LessOrEqual(t, used, c.wanted, c)
 			require.Greater(t, used, c.wanted/4, c)

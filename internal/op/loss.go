@@ -1,6 +1,7 @@
 package op
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -20,21 +21,25 @@ type Loss struct {
 	Reduction                    kernel.Reduction
 	Factor                       float64 // of the loss
 	Weights, LSE                 bool
-	// Learnt gives probabilities a gradient. A rewrite cannot tell targets from a teacher that is trained too.
-	Learnt bool
-	Shard  Shard
+	Learnt                       bool // probabilities get a gradient
+	// Parts adds results: the z-loss, each row's log-sum-exp and the number of kept rows.
+	// Predictions then adds each row's entropy, and its class as in kernel.Predictions.
+	Parts, Predictions bool
+	Shard              Shard
 }
 
 // loss is a Loss on logits of some shape.
 type loss struct {
 	kernel.LossParams
-	rows             tensor.Shape
-	problem          *kernel.Problem
-	weightsAt, lseAt int // among the operands, or 0 for none
-	operands         int // how many there are, up to and with those
+	rows               tensor.Shape
+	problem            *kernel.Problem
+	weightsAt, lseAt   int // among the operands, or 0 for none
+	operands           int // how many there are, up to and with those
+	parts, predictions bool
 }
 
-func (o Loss) on(logits adapter.Operand, in adapter.Operands) (*loss, error) {
+// over is the loss without its other operands.
+func (o Loss) over(logits adapter.Operand) (*loss, error) {
 	last, err := logits.Axis(-1)
 	if err != nil {
 		return nil, err
@@ -49,7 +54,16 @@ func (o Loss) on(logits adapter.Operand, in adapter.Operands) (*loss, error) {
 		SharesClasses: o.Shard.SameRows != nil,
 		SharesRows:    o.Shard.OtherRows != nil && o.Reduction == kernel.ReduceMean,
 	}
-	if err := o.checkLabels(logits, in); err != nil {
+	l.parts, l.predictions = o.Parts, o.Predictions
+	return l, nil
+}
+
+func (o Loss) on(logits adapter.Operand, in adapter.Operands) (*loss, error) {
+	l, err := o.over(logits)
+	if err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(o.checkLabels(logits, in), o.checkPredictions(l)); err != nil {
 		return nil, err
 	}
 	if o.LSE && (o.Scale != 1 || o.Cap != 0) {
@@ -75,6 +89,8 @@ func (o Loss) checkLabels(logits adapter.Operand, in adapter.Operands) error {
 	switch {
 	case err != nil:
 		return err
+	case y.IsIndex() && o.Learnt:
+		return fmt.Errorf("WithTargetGradient needs probabilities, and labels have type %v", y.Dtype)
 	case y.IsIndex() && value.SameLayout(y.Shape, rows):
 		return nil
 	case !logits.GoesWith(y.Dtype) || !value.SameLayout(y.Shape, logits.Shape):
@@ -94,6 +110,9 @@ func (l *loss) locate(plane kernel.Plane, total kernel.Total) (offset int, shape
 	}
 	return l.TotalAt(total), nil
 }
+
+// state is the kernel's part of the op's output.
+func (l *loss) state(out kernel.Buffer) kernel.Buffer { return out.Slice(0, l.StateLen()) }
 
 // result is the loss itself.
 func (l *loss) result(factor float64) adapter.Result {
@@ -131,17 +150,29 @@ func (l *loss) early(call func(adapter.Args, float64) kernel.Call) func(adapter.
 	return call
 }
 
-// targetsGrad is −upstream·log p, for a loss that is summed or not reduced. logits may be grad.
-// If upstream is absent, it is constant.
-func (l *loss) targetsGrad(logits, upstream kernel.Buffer, constant float64, grad kernel.Buffer) kernel.Call {
-	return kernel.WithScratch(grad.Bytes(), func(scratch kernel.Buffer) kernel.Call {
-		logs := scratch.As(grad.Type)
-		calls := kernel.Sequence{kernel.SoftMax{Lines: kernel.Lines{Outer: l.Rows, Length: l.Classes, Inner: 1}, Scale: 1, Log: true, X: logits, Y: logs}}
-		if !upstream.Present() {
-			return append(calls, kernel.Axpby{A: -constant, X: logs, Out: grad})
-		}
-		return append(calls,
-			kernel.MatMul{Batch: upstream.Len, M: 1, K: 1, N: grad.Len / upstream.Len, A: upstream, B: logs, C: grad},
-			kernel.Axpby{A: -1, X: grad, Out: grad})
-	})
+// targetsGrad is the gradient for probabilities, which multiply −(1 − ε)·w·log p. logits may be grad.
+// If the upstream gradient is absent, it is known.
+func (l *loss) targetsGrad(a adapter.Args, logits kernel.Buffer, known float64, grad kernel.Buffer) kernel.Call {
+	var sources []laidOut
+	read := func(b kernel.Buffer, strides ...int) expr {
+		sources = append(sources, laidOut{b, kernel.Layout{Shape: []int{l.Rows, l.Tile.Classes}, Strides: strides}.Simplified()})
+		return element(len(sources) - 1)
+	}
+	plane := func(p kernel.Plane) expr { return read(a.Out.Slice(l.PlaneAt(p), l.Rows), 1, 0) }
+	t := read(logits, l.Tile.Classes, 1)
+	if l.Cap != 0 {
+		t = apply(kernel.Tanh, mul(t, constant(l.Scale/l.Cap)))
+	}
+	logP := sub(mul(sub(t, plane(kernel.RowShift)), constant(l.Gain())), apply(kernel.Log, plane(kernel.RowSum)))
+	upstream := constant(known)
+	if a.Upstream.Present() {
+		given := l.upstream(a)
+		upstream = read(given, min(given.Len-1, 1), 0)
+	}
+	factor := mul(mul(upstream, read(a.Out.Slice(l.TotalAt(kernel.LossNorm), 1), 0, 0)), constant(l.Smoothing-1))
+	if l.weightsAt > 0 {
+		factor = mul(factor, read(a.In[l.weightsAt].Slice(l.Tile.FirstClass, l.Tile.Classes), 0, 1))
+	}
+	// A pass takes a lone map to read whole values, and these are parts of some.
+	return kernel.Sequence{evaluate(grad, mul(factor, logP), sources...)}
 }

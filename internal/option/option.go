@@ -26,14 +26,15 @@ func Apply[Settings any, Option ~func(*Settings) error](s *Settings, opts []Opti
 
 // Loss is the settings of a loss.
 type Loss struct {
-	Scale, Cap, Smoothing, ZLoss float64
-	Ignore                       int64
-	Reduction                    kernel.Reduction
-	ScratchLimit                 int // 0 unless it is given
-	LSE, Weights, Bias           *adapter.Node
-	Given                        []string // the names of the options
-	InPlace                      bool
-	Shard                        Shard
+	Scale, Cap, Smoothing, ZLoss         float64
+	Ignore                               int64
+	Reduction                            kernel.Reduction
+	ScratchLimit                         int // 0 unless it is given
+	LSE, Weights, Bias                   *adapter.Node
+	Labels, TeacherBias                  *adapter.Node
+	Given                                []string // the names of the options
+	InPlace, Predictions, TargetGradient bool
+	Shard                                Shard
 	// Rewritten gives the probabilities a gradient, as they had in the native graph, and lets the linear form take them.
 	Rewritten     bool
 	Factor        float64 // of the result
@@ -45,7 +46,15 @@ func (l Loss) Attributes() op.Loss {
 	return op.Loss{
 		Scale: l.Scale, Cap: l.Cap, Smoothing: l.Smoothing, ZLoss: l.ZLoss, Reduction: l.Reduction, Factor: l.Factor,
 		Ignore: l.Ignore, IgnoreGiven: slices.Contains(l.Given, "WithIgnoreIndex"),
-		Weights: l.Weights != nil, LSE: l.LSE != nil, Learnt: l.Rewritten, Shard: l.Shard,
+		Weights: l.Weights != nil, LSE: l.LSE != nil, Learnt: l.Rewritten || l.TargetGradient, Predictions: l.Predictions, Shard: l.Shard,
+	}
+}
+
+// Comparison is what they come to for a KL divergence.
+func (l Loss) Comparison() op.Comparison {
+	return op.Comparison{
+		Scale: l.Scale, Reduction: l.Reduction, Labels: l.Labels != nil,
+		Ignore: l.Ignore, IgnoreGiven: slices.Contains(l.Given, "WithIgnoreIndex"),
 	}
 }
 

@@ -11788,6 +11788,1623 @@ l441:
 	VZEROUPPER
 	RET
 
+// func avx2Float32CombineStream(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, CMOV, FMA3, MMX+
+TEXT ·avx2Float32CombineStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 144(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 216(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 224(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l442:
+	XORQ         R12, R12
+	MOVQ         DX, R13
+	NEGQ         R13
+	ANDQ         $0x1f, R13
+	SHRQ         $0x02, R13
+	CMPQ         R13, R10
+	CMOVQGT      R10, R13
+	TESTQ        R13, R13
+	JZ           l443
+	LEAQ         masks<>+32(SB), R14
+	NEGQ         R13
+	VMOVUPS      (R14)(R13*4), Y0
+	NEGQ         R13
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	VMASKMOVPS   (CX)(R12*4), Y0, Y1
+	VBROADCASTSS (DI), Y2
+	VBROADCASTSS (SI), Y3
+	VFMADD213PS  Y2, Y3, Y1
+	VMASKMOVPS   (AX)(R12*4), Y0, Y2
+	VBROADCASTSS (BX), Y3
+	VFMADD213PS  Y1, Y3, Y2
+	VMASKMOVPS   Y2, Y0, (DX)(R12*4)
+	ADDQ         R13, R12
+
+l443:
+	MOVQ R10, R13
+	SUBQ $0x20, R13
+	CMPQ R12, R13
+	JG   l445
+
+l444:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   64(R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	PREFETCHT1   64(R9)(R14*1)
+	VMOVUPS      (CX)(R12*4), Y0
+	VBROADCASTSS (DI), Y1
+	VBROADCASTSS (SI), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VMOVUPS      32(CX)(R12*4), Y3
+	VFMADD213PS  Y1, Y2, Y3
+	VMOVUPS      64(CX)(R12*4), Y4
+	VFMADD213PS  Y1, Y2, Y4
+	VMOVUPS      96(CX)(R12*4), Y5
+	VFMADD213PS  Y1, Y2, Y5
+	VMOVUPS      (AX)(R12*4), Y1
+	VBROADCASTSS (BX), Y2
+	VFMADD213PS  Y0, Y2, Y1
+	VMOVUPS      32(AX)(R12*4), Y0
+	VFMADD213PS  Y3, Y2, Y0
+	VMOVUPS      64(AX)(R12*4), Y3
+	VFMADD213PS  Y4, Y2, Y3
+	VMOVUPS      96(AX)(R12*4), Y4
+	VFMADD213PS  Y5, Y2, Y4
+	VMOVNTPS     Y1, (DX)(R12*4)
+	VMOVNTPS     Y0, 32(DX)(R12*4)
+	VMOVNTPS     Y3, 64(DX)(R12*4)
+	VMOVNTPS     Y4, 96(DX)(R12*4)
+	ADDQ         $0x20, R12
+	CMPQ         R12, R13
+	JLE          l444
+
+l445:
+	MOVQ R10, R13
+	SUBQ $0x08, R13
+	CMPQ R12, R13
+	JG   l447
+
+l446:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPS      (CX)(R12*4), Y0
+	VBROADCASTSS (DI), Y1
+	VBROADCASTSS (SI), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VMOVUPS      (AX)(R12*4), Y1
+	VBROADCASTSS (BX), Y2
+	VFMADD213PS  Y0, Y2, Y1
+	VMOVNTPS     Y1, (DX)(R12*4)
+	ADDQ         $0x08, R12
+	CMPQ         R12, R13
+	JLE          l446
+
+l447:
+	MOVQ         R10, R13
+	SUBQ         R12, R13
+	TESTQ        R13, R13
+	JZ           l448
+	LEAQ         masks<>+32(SB), R14
+	NEGQ         R13
+	VMOVUPS      (R14)(R13*4), Y0
+	NEGQ         R13
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	VMASKMOVPS   (CX)(R12*4), Y0, Y1
+	VBROADCASTSS (DI), Y2
+	VBROADCASTSS (SI), Y3
+	VFMADD213PS  Y2, Y3, Y1
+	VMASKMOVPS   (AX)(R12*4), Y0, Y2
+	VBROADCASTSS (BX), Y3
+	VFMADD213PS  Y1, Y3, Y2
+	VMASKMOVPS   Y2, Y0, (DX)(R12*4)
+	ADDQ         R13, R12
+
+l448:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	LEAQ  (DX)(R12*4), DX
+	MOVQ  t+0(FP), R13
+	MOVQ  232(R13), R13
+	IMULQ R12, R13
+	ADDQ  R13, R8
+	ADDQ  R13, R9
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	ADDQ  $0x04, DI
+	DECQ  R11
+	JG    l442
+	VZEROUPPER
+	RET
+
+// func avx2Float32CombineRowsFloat16Out(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32CombineRowsFloat16Out(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 144(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 216(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 224(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l449:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x20, R13
+	CMPQ R12, R13
+	JG   l451
+
+l450:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPS      (CX)(R12*4), Y0
+	VBROADCASTSS (DI), Y1
+	VBROADCASTSS (SI), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VMOVUPS      32(CX)(R12*4), Y3
+	VFMADD213PS  Y1, Y2, Y3
+	VMOVUPS      64(CX)(R12*4), Y4
+	VFMADD213PS  Y1, Y2, Y4
+	VMOVUPS      96(CX)(R12*4), Y5
+	VFMADD213PS  Y1, Y2, Y5
+	VMOVUPS      (AX)(R12*4), Y1
+	VBROADCASTSS (BX), Y2
+	VFMADD213PS  Y0, Y2, Y1
+	VMOVUPS      32(AX)(R12*4), Y0
+	VFMADD213PS  Y3, Y2, Y0
+	VMOVUPS      64(AX)(R12*4), Y3
+	VFMADD213PS  Y4, Y2, Y3
+	VMOVUPS      96(AX)(R12*4), Y4
+	VFMADD213PS  Y5, Y2, Y4
+	VCVTPS2PH    $0x00, Y1, (DX)(R12*2)
+	VCVTPS2PH    $0x00, Y0, 16(DX)(R12*2)
+	VCVTPS2PH    $0x00, Y3, 32(DX)(R12*2)
+	VCVTPS2PH    $0x00, Y4, 48(DX)(R12*2)
+	ADDQ         $0x20, R12
+	CMPQ         R12, R13
+	JLE          l450
+
+l451:
+	MOVQ R10, R13
+	SUBQ $0x08, R13
+	CMPQ R12, R13
+	JG   l453
+
+l452:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPS      (CX)(R12*4), Y0
+	VBROADCASTSS (DI), Y1
+	VBROADCASTSS (SI), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VMOVUPS      (AX)(R12*4), Y1
+	VBROADCASTSS (BX), Y2
+	VFMADD213PS  Y0, Y2, Y1
+	VCVTPS2PH    $0x00, Y1, (DX)(R12*2)
+	ADDQ         $0x08, R12
+	CMPQ         R12, R13
+	JLE          l452
+
+l453:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	LEAQ  (DX)(R12*2), DX
+	MOVQ  t+0(FP), R13
+	MOVQ  232(R13), R13
+	IMULQ R12, R13
+	ADDQ  R13, R8
+	ADDQ  R13, R9
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	ADDQ  $0x04, DI
+	DECQ  R11
+	JG    l449
+	VZEROUPPER
+	RET
+
+// func avx2Float32CombineRowsBFloat16Out(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32CombineRowsBFloat16Out(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 144(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 216(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 224(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l454:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x20, R13
+	CMPQ R12, R13
+	JG   l456
+
+l455:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPS      (CX)(R12*4), Y0
+	VBROADCASTSS (DI), Y1
+	VBROADCASTSS (SI), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VMOVUPS      32(CX)(R12*4), Y3
+	VFMADD213PS  Y1, Y2, Y3
+	VMOVUPS      64(CX)(R12*4), Y4
+	VFMADD213PS  Y1, Y2, Y4
+	VMOVUPS      96(CX)(R12*4), Y5
+	VFMADD213PS  Y1, Y2, Y5
+	VMOVUPS      (AX)(R12*4), Y1
+	VBROADCASTSS (BX), Y2
+	VFMADD213PS  Y0, Y2, Y1
+	VMOVUPS      32(AX)(R12*4), Y0
+	VFMADD213PS  Y3, Y2, Y0
+	VMOVUPS      64(AX)(R12*4), Y3
+	VFMADD213PS  Y4, Y2, Y3
+	VMOVUPS      96(AX)(R12*4), Y4
+	VFMADD213PS  Y5, Y2, Y4
+	VPSRLD       $0x10, Y1, Y2
+	VBROADCASTSS c1<>+0(SB), Y5
+	VANDPS       Y5, Y2, Y2
+	VBROADCASTSS c7fff<>+0(SB), Y5
+	VPADDD       Y5, Y2, Y2
+	VPADDD       Y1, Y2, Y2
+	VBROADCASTSS c400000<>+0(SB), Y5
+	VCMPPS       $0x03, Y1, Y1, Y6
+	VORPS        Y5, Y1, Y1
+	VBLENDVPS    Y6, Y1, Y2, Y2
+	VPSRLD       $0x10, Y2, Y2
+	VEXTRACTI128 $0x01, Y2, X1
+	VPACKUSDW    X1, X2, X2
+	VMOVUPS      X2, (DX)(R12*2)
+	VPSRLD       $0x10, Y0, Y1
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y0, Y0, Y5
+	VORPS        Y2, Y0, Y0
+	VBLENDVPS    Y5, Y0, Y1, Y1
+	VPSRLD       $0x10, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X0
+	VPACKUSDW    X0, X1, X1
+	VMOVUPS      X1, 16(DX)(R12*2)
+	VPSRLD       $0x10, Y3, Y0
+	VBROADCASTSS c1<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y1
+	VPADDD       Y1, Y0, Y0
+	VPADDD       Y3, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y1
+	VCMPPS       $0x03, Y3, Y3, Y2
+	VORPS        Y1, Y3, Y3
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X3
+	VPACKUSDW    X3, X0, X0
+	VMOVUPS      X0, 32(DX)(R12*2)
+	VPSRLD       $0x10, Y4, Y0
+	VBROADCASTSS c1<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y1
+	VPADDD       Y1, Y0, Y0
+	VPADDD       Y4, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y1
+	VCMPPS       $0x03, Y4, Y4, Y2
+	VORPS        Y1, Y4, Y4
+	VBLENDVPS    Y2, Y4, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X4
+	VPACKUSDW    X4, X0, X0
+	VMOVUPS      X0, 48(DX)(R12*2)
+	ADDQ         $0x20, R12
+	CMPQ         R12, R13
+	JLE          l455
+
+l456:
+	MOVQ R10, R13
+	SUBQ $0x08, R13
+	CMPQ R12, R13
+	JG   l458
+
+l457:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPS      (CX)(R12*4), Y0
+	VBROADCASTSS (DI), Y1
+	VBROADCASTSS (SI), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VMOVUPS      (AX)(R12*4), Y1
+	VBROADCASTSS (BX), Y2
+	VFMADD213PS  Y0, Y2, Y1
+	VPSRLD       $0x10, Y1, Y0
+	VBROADCASTSS c1<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VBROADCASTSS c7fff<>+0(SB), Y2
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y1, Y0, Y0
+	VBROADCASTSS c400000<>+0(SB), Y2
+	VCMPPS       $0x03, Y1, Y1, Y3
+	VORPS        Y2, Y1, Y1
+	VBLENDVPS    Y3, Y1, Y0, Y0
+	VPSRLD       $0x10, Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X1
+	VPACKUSDW    X1, X0, X0
+	VMOVUPS      X0, (DX)(R12*2)
+	ADDQ         $0x08, R12
+	CMPQ         R12, R13
+	JLE          l457
+
+l458:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	LEAQ  (DX)(R12*2), DX
+	MOVQ  t+0(FP), R13
+	MOVQ  232(R13), R13
+	IMULQ R12, R13
+	ADDQ  R13, R8
+	ADDQ  R13, R9
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	ADDQ  $0x04, DI
+	DECQ  R11
+	JG    l454
+	VZEROUPPER
+	RET
+
+// func avx2Float32GapRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX
+TEXT ·avx2Float32GapRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l459:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l461
+
+l460:
+	VMOVUPS      (AX)(R10*4), Y0
+	VBROADCASTSS (SI), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y2
+	VSUBPS       Y1, Y2, Y1
+	VMOVUPS      (CX)(R10*4), Y2
+	VBROADCASTSS (DI), Y3
+	VSUBPS       Y3, Y2, Y2
+	VMOVUPS      32(CX)(R10*4), Y4
+	VSUBPS       Y3, Y4, Y3
+	VSUBPS       Y2, Y0, Y0
+	VSUBPS       Y3, Y1, Y1
+	VMOVUPS      (DX)(R10*4), Y2
+	VMULPS       Y2, Y0, Y0
+	VMOVUPS      32(DX)(R10*4), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMOVUPS      (DX)(R10*4), Y2
+	VCMPPS       $0x04, Y3, Y2, Y2
+	VANDPS       Y0, Y2, Y2
+	VMOVUPS      32(DX)(R10*4), Y0
+	VCMPPS       $0x04, Y3, Y0, Y0
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y2, (BX)(R10*4)
+	VMOVUPS      Y0, 32(BX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l460
+
+l461:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l463
+
+l462:
+	VMOVUPS      (AX)(R10*4), Y0
+	VBROADCASTSS (SI), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*4), Y1
+	VBROADCASTSS (DI), Y2
+	VSUBPS       Y2, Y1, Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      (DX)(R10*4), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (DX)(R10*4), Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VANDPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (BX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l462
+
+l463:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l464
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VBROADCASTSS (SI), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VBROADCASTSS (DI), Y3
+	VSUBPS       Y3, Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (DX)(R10*4), Y0, Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (DX)(R10*4), Y0, Y3
+	VCMPPS       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMASKMOVPS   Y2, Y0, (BX)(R10*4)
+	ADDQ         R11, R10
+
+l464:
+	MOVQ t+0(FP), R10
+	MOVQ 208(R10), R10
+	LEAQ (AX)(R10*4), AX
+	LEAQ (CX)(R10*4), CX
+	LEAQ (DX)(R10*4), DX
+	LEAQ (BX)(R10*4), BX
+	ADDQ $0x04, SI
+	ADDQ $0x04, DI
+	DECQ R9
+	JG   l459
+	VZEROUPPER
+	RET
+
+// func avx2Float32GapColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX
+TEXT ·avx2Float32GapColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l465:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l467
+
+l466:
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (SI)(R10*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y1
+	VMOVUPS      32(SI)(R10*4), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      (CX)(R10*4), Y2
+	VMOVUPS      (DI)(R10*4), Y3
+	VSUBPS       Y3, Y2, Y2
+	VMOVUPS      32(CX)(R10*4), Y3
+	VMOVUPS      32(DI)(R10*4), Y4
+	VSUBPS       Y4, Y3, Y3
+	VSUBPS       Y2, Y0, Y0
+	VSUBPS       Y3, Y1, Y1
+	VMOVUPS      (DX)(R10*4), Y2
+	VMULPS       Y2, Y0, Y0
+	VMOVUPS      32(DX)(R10*4), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMOVUPS      (DX)(R10*4), Y2
+	VCMPPS       $0x04, Y3, Y2, Y2
+	VANDPS       Y0, Y2, Y2
+	VMOVUPS      32(DX)(R10*4), Y0
+	VCMPPS       $0x04, Y3, Y0, Y0
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y2, (BX)(R10*4)
+	VMOVUPS      Y0, 32(BX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l466
+
+l467:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l469
+
+l468:
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (SI)(R10*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (DI)(R10*4), Y2
+	VSUBPS       Y2, Y1, Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      (DX)(R10*4), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (DX)(R10*4), Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VANDPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (BX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l468
+
+l469:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l470
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VMASKMOVPS   (SI)(R10*4), Y0, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMASKMOVPS   (DI)(R10*4), Y0, Y3
+	VSUBPS       Y3, Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (DX)(R10*4), Y0, Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (DX)(R10*4), Y0, Y3
+	VCMPPS       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMASKMOVPS   Y2, Y0, (BX)(R10*4)
+	ADDQ         R11, R10
+
+l470:
+	MOVQ t+0(FP), R10
+	MOVQ 208(R10), R10
+	LEAQ (AX)(R10*4), AX
+	LEAQ (CX)(R10*4), CX
+	LEAQ (DX)(R10*4), DX
+	LEAQ (BX)(R10*4), BX
+	DECQ R9
+	JG   l465
+	VZEROUPPER
+	RET
+
+// func avx2Float32GapSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX
+TEXT ·avx2Float32GapSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 168(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l471:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l473
+
+l472:
+	VMOVUPS      (AX)(R10*4), Y1
+	VBROADCASTSS (BX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R10*4), Y3
+	VSUBPS       Y2, Y3, Y2
+	VMOVUPS      (CX)(R10*4), Y3
+	VBROADCASTSS (SI), Y4
+	VSUBPS       Y4, Y3, Y3
+	VMOVUPS      32(CX)(R10*4), Y5
+	VSUBPS       Y4, Y5, Y4
+	VSUBPS       Y3, Y1, Y1
+	VSUBPS       Y4, Y2, Y2
+	VMOVUPS      (DX)(R10*4), Y3
+	VMULPS       Y3, Y1, Y1
+	VMOVUPS      32(DX)(R10*4), Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y4
+	VMOVUPS      (DX)(R10*4), Y3
+	VCMPPS       $0x04, Y4, Y3, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      32(DX)(R10*4), Y1
+	VCMPPS       $0x04, Y4, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VADDPS       Y1, Y3, Y3
+	VADDPS       Y0, Y3, Y0
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l472
+
+l473:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l475
+
+l474:
+	VMOVUPS      (AX)(R10*4), Y1
+	VBROADCASTSS (BX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      (CX)(R10*4), Y2
+	VBROADCASTSS (SI), Y3
+	VSUBPS       Y3, Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      (DX)(R10*4), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMOVUPS      (DX)(R10*4), Y3
+	VCMPPS       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VADDPS       Y0, Y2, Y0
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l474
+
+l475:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l476
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y1
+	NEGQ         R11
+	VMASKMOVPS   (AX)(R10*4), Y1, Y2
+	VBROADCASTSS (BX), Y3
+	VSUBPS       Y3, Y2, Y2
+	VMASKMOVPS   (CX)(R10*4), Y1, Y3
+	VBROADCASTSS (SI), Y4
+	VSUBPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y2, Y2
+	VMASKMOVPS   (DX)(R10*4), Y1, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMASKMOVPS   (DX)(R10*4), Y1, Y4
+	VCMPPS       $0x04, Y3, Y4, Y3
+	VANDPS       Y2, Y3, Y3
+	VBROADCASTSS c0<>+0(SB), Y2
+	VBLENDVPS    Y1, Y3, Y2, Y2
+	VADDPS       Y0, Y2, Y0
+	ADDQ         R11, R10
+
+l476:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (DI), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (DI)
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*4), AX
+	LEAQ         (CX)(R10*4), CX
+	LEAQ         (DX)(R10*4), DX
+	ADDQ         $0x04, BX
+	ADDQ         $0x04, SI
+	ADDQ         $0x04, DI
+	DECQ         R9
+	JG           l471
+	VZEROUPPER
+	RET
+
+// func avx2Float32GapSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX
+TEXT ·avx2Float32GapSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 168(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l477:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l479
+
+l478:
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (BX)(R10*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y1
+	VMOVUPS      32(BX)(R10*4), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      (CX)(R10*4), Y2
+	VMOVUPS      (SI)(R10*4), Y3
+	VSUBPS       Y3, Y2, Y2
+	VMOVUPS      32(CX)(R10*4), Y3
+	VMOVUPS      32(SI)(R10*4), Y4
+	VSUBPS       Y4, Y3, Y3
+	VSUBPS       Y2, Y0, Y0
+	VSUBPS       Y3, Y1, Y1
+	VMOVUPS      (DX)(R10*4), Y2
+	VMULPS       Y2, Y0, Y0
+	VMOVUPS      32(DX)(R10*4), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMOVUPS      (DX)(R10*4), Y2
+	VCMPPS       $0x04, Y3, Y2, Y2
+	VANDPS       Y0, Y2, Y2
+	VMOVUPS      32(DX)(R10*4), Y0
+	VCMPPS       $0x04, Y3, Y0, Y0
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      (DI)(R10*4), Y1
+	VADDPS       Y1, Y2, Y1
+	VMOVUPS      32(DI)(R10*4), Y2
+	VADDPS       Y2, Y0, Y0
+	VMOVUPS      Y1, (DI)(R10*4)
+	VMOVUPS      Y0, 32(DI)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l478
+
+l479:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l481
+
+l480:
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (BX)(R10*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (SI)(R10*4), Y2
+	VSUBPS       Y2, Y1, Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      (DX)(R10*4), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (DX)(R10*4), Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VANDPS       Y0, Y1, Y1
+	VMOVUPS      (DI)(R10*4), Y0
+	VADDPS       Y0, Y1, Y0
+	VMOVUPS      Y0, (DI)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l480
+
+l481:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l482
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VMASKMOVPS   (BX)(R10*4), Y0, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMASKMOVPS   (SI)(R10*4), Y0, Y3
+	VSUBPS       Y3, Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (DX)(R10*4), Y0, Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (DX)(R10*4), Y0, Y3
+	VCMPPS       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMASKMOVPS   (DI)(R10*4), Y0, Y1
+	VADDPS       Y1, Y2, Y1
+	VMASKMOVPS   Y1, Y0, (DI)(R10*4)
+	ADDQ         R11, R10
+
+l482:
+	MOVQ t+0(FP), R10
+	MOVQ 208(R10), R10
+	LEAQ (AX)(R10*4), AX
+	LEAQ (CX)(R10*4), CX
+	LEAQ (DX)(R10*4), DX
+	DECQ R9
+	JG   l477
+	VZEROUPPER
+	RET
+
+// func avx2Float32MixtureLogRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3
+TEXT ·avx2Float32MixtureLogRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 168(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l483:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l485
+
+l484:
+	VMOVUPS      (AX)(R10*4), Y1
+	VBROADCASTSS (BX), Y2
+	VMULPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R10*4), Y3
+	VMULPS       Y2, Y3, Y2
+	MOVQ         t+0(FP), R12
+	VMOVUPS      (CX)(R10*4), Y3
+	VBROADCASTSS (SI), Y4
+	VMULPS       Y4, Y3, Y3
+	VMOVUPS      32(CX)(R10*4), Y5
+	VMULPS       Y4, Y5, Y4
+	VBROADCASTSS 240(R12), Y5
+	VFMADD213PS  Y3, Y5, Y1
+	VFMADD213PS  Y4, Y5, Y2
+	VBROADCASTSS c1800000<>+0(SB), Y3
+	VMAXPS       Y1, Y3, Y1
+	VMAXPS       Y2, Y3, Y2
+	VMOVUPS      (AX)(R10*4), Y3
+	VBROADCASTSS (BX), Y4
+	VMULPS       Y4, Y3, Y3
+	VMOVUPS      32(AX)(R10*4), Y5
+	VMULPS       Y4, Y5, Y4
+	VBROADCASTSS c1800000<>+0(SB), Y5
+	VMAXPS       Y3, Y5, Y3
+	VMAXPS       Y4, Y5, Y4
+	VDIVPS       Y1, Y3, Y1
+	VDIVPS       Y2, Y4, Y2
+	VBROADCASTSS c800000<>+0(SB), Y4
+	VCMPPS       $0x0e, Y1, Y4, Y3
+	VBROADCASTSS c41b80000<>+0(SB), Y5
+	VANDPS       Y5, Y3, Y3
+	VCMPPS       $0x0e, Y2, Y4, Y4
+	VANDPS       Y5, Y4, Y4
+	VBROADCASTSS c4b40007f<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y6
+	VADDPS       Y5, Y4, Y5
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y5, Y5
+	VMULPS       Y6, Y1, Y1
+	VMULPS       Y5, Y2, Y2
+	VPSRLD       $0x17, Y1, Y5
+	VPSRLD       $0x17, Y2, Y6
+	VBROADCASTSS c4b000000<>+0(SB), Y7
+	VORPS        Y7, Y5, Y5
+	VORPS        Y7, Y6, Y6
+	VBROADCASTSS c4b00007f<>+0(SB), Y7
+	VSUBPS       Y7, Y5, Y5
+	VSUBPS       Y7, Y6, Y6
+	VSUBPS       Y3, Y5, Y3
+	VSUBPS       Y4, Y6, Y4
+	VBROADCASTSS c7fffff<>+0(SB), Y5
+	VANDPS       Y5, Y1, Y1
+	VANDPS       Y5, Y2, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y5
+	VORPS        Y5, Y1, Y1
+	VORPS        Y5, Y2, Y2
+	VBROADCASTSS c3fb504f3<>+0(SB), Y6
+	VCMPPS       $0x0e, Y6, Y1, Y5
+	VBROADCASTSS c3f800000<>+0(SB), Y7
+	VANDPS       Y7, Y5, Y5
+	VCMPPS       $0x0e, Y6, Y2, Y6
+	VANDPS       Y7, Y6, Y6
+	VADDPS       Y5, Y3, Y3
+	VADDPS       Y6, Y4, Y4
+	VBROADCASTSS c3f800000<>+0(SB), Y7
+	VBROADCASTSS c3f000000<>+0(SB), Y8
+	VFNMADD213PS Y7, Y8, Y5
+	VFNMADD213PS Y7, Y8, Y6
+	VBROADCASTSS cbf800000<>+0(SB), Y7
+	VFMADD213PS  Y7, Y5, Y1
+	VFMADD213PS  Y7, Y6, Y2
+	VBROADCASTSS c40000000<>+0(SB), Y5
+	VADDPS       Y5, Y1, Y6
+	VADDPS       Y5, Y2, Y5
+	VDIVPS       Y6, Y1, Y6
+	VDIVPS       Y5, Y2, Y5
+	VMULPS       Y6, Y6, Y7
+	VMULPS       Y5, Y5, Y8
+	VBROADCASTSS c3e638e39<>+0(SB), Y9
+	VBROADCASTSS c3e638e39<>+0(SB), Y10
+	VBROADCASTSS c3e924925<>+0(SB), Y11
+	VFMADD213PS  Y11, Y7, Y9
+	VFMADD213PS  Y11, Y8, Y10
+	VBROADCASTSS c3ecccccd<>+0(SB), Y11
+	VFMADD213PS  Y11, Y7, Y9
+	VFMADD213PS  Y11, Y8, Y10
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y11
+	VFMADD213PS  Y11, Y7, Y9
+	VFMADD213PS  Y11, Y8, Y10
+	VFNMADD213PS Y1, Y7, Y9
+	VFNMADD213PS Y2, Y8, Y10
+	VFNMADD213PS Y1, Y6, Y9
+	VFNMADD213PS Y2, Y5, Y10
+	VBROADCASTSS c3f317218<>+0(SB), Y1
+	VFMADD213PS  Y9, Y1, Y3
+	VFMADD213PS  Y10, Y1, Y4
+	VMOVUPS      (AX)(R10*4), Y1
+	VBROADCASTSS (BX), Y2
+	VMULPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R10*4), Y5
+	VMULPS       Y2, Y5, Y2
+	VMULPS       Y1, Y3, Y1
+	VMULPS       Y2, Y4, Y2
+	VMOVUPS      Y1, (DX)(R10*4)
+	VMOVUPS      Y2, 32(DX)(R10*4)
+	VADDPS       Y2, Y1, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l484
+
+l485:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l487
+
+l486:
+	VMOVUPS      (AX)(R10*4), Y1
+	VBROADCASTSS (BX), Y2
+	VMULPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VMOVUPS      (CX)(R10*4), Y2
+	VBROADCASTSS (SI), Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS 240(R12), Y3
+	VFMADD213PS  Y2, Y3, Y1
+	VBROADCASTSS c1800000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VMOVUPS      (AX)(R10*4), Y2
+	VBROADCASTSS (BX), Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS c1800000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VDIVPS       Y1, Y2, Y1
+	VBROADCASTSS c800000<>+0(SB), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y2
+	VBROADCASTSS c41b80000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSS c4b40007f<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VMULPS       Y3, Y1, Y1
+	VPSRLD       $0x17, Y1, Y3
+	VBROADCASTSS c4b000000<>+0(SB), Y4
+	VORPS        Y4, Y3, Y3
+	VBROADCASTSS c4b00007f<>+0(SB), Y4
+	VSUBPS       Y4, Y3, Y3
+	VSUBPS       Y2, Y3, Y2
+	VBROADCASTSS c7fffff<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VORPS        Y3, Y1, Y1
+	VBROADCASTSS c3fb504f3<>+0(SB), Y3
+	VCMPPS       $0x0e, Y3, Y1, Y3
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VBROADCASTSS c3f000000<>+0(SB), Y5
+	VFNMADD213PS Y4, Y5, Y3
+	VBROADCASTSS cbf800000<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y1
+	VBROADCASTSS c40000000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y3
+	VDIVPS       Y3, Y1, Y3
+	VMULPS       Y3, Y3, Y4
+	VBROADCASTSS c3e638e39<>+0(SB), Y5
+	VBROADCASTSS c3e924925<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS c3ecccccd<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VFNMADD213PS Y1, Y4, Y5
+	VFNMADD213PS Y1, Y3, Y5
+	VBROADCASTSS c3f317218<>+0(SB), Y1
+	VFMADD213PS  Y5, Y1, Y2
+	VMOVUPS      (AX)(R10*4), Y1
+	VBROADCASTSS (BX), Y3
+	VMULPS       Y3, Y1, Y1
+	VMULPS       Y1, Y2, Y1
+	VMOVUPS      Y1, (DX)(R10*4)
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l486
+
+l487:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l488
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y1
+	NEGQ         R11
+	VMASKMOVPS   (AX)(R10*4), Y1, Y2
+	VBROADCASTSS (BX), Y3
+	VMULPS       Y3, Y2, Y2
+	MOVQ         t+0(FP), R12
+	VMASKMOVPS   (CX)(R10*4), Y1, Y3
+	VBROADCASTSS (SI), Y4
+	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS 240(R12), Y4
+	VFMADD213PS  Y3, Y4, Y2
+	VBROADCASTSS c1800000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VMASKMOVPS   (AX)(R10*4), Y1, Y3
+	VBROADCASTSS (BX), Y4
+	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS c1800000<>+0(SB), Y4
+	VMAXPS       Y3, Y4, Y3
+	VDIVPS       Y2, Y3, Y2
+	VBROADCASTSS c800000<>+0(SB), Y3
+	VCMPPS       $0x0e, Y2, Y3, Y3
+	VBROADCASTSS c41b80000<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VBROADCASTSS c4b40007f<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y4
+	VPSLLD       $0x17, Y4, Y4
+	VMULPS       Y4, Y2, Y2
+	VPSRLD       $0x17, Y2, Y4
+	VBROADCASTSS c4b000000<>+0(SB), Y5
+	VORPS        Y5, Y4, Y4
+	VBROADCASTSS c4b00007f<>+0(SB), Y5
+	VSUBPS       Y5, Y4, Y4
+	VSUBPS       Y3, Y4, Y3
+	VBROADCASTSS c7fffff<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VORPS        Y4, Y2, Y2
+	VBROADCASTSS c3fb504f3<>+0(SB), Y4
+	VCMPPS       $0x0e, Y4, Y2, Y4
+	VBROADCASTSS c3f800000<>+0(SB), Y5
+	VANDPS       Y5, Y4, Y4
+	VADDPS       Y4, Y3, Y3
+	VBROADCASTSS c3f800000<>+0(SB), Y5
+	VBROADCASTSS c3f000000<>+0(SB), Y6
+	VFNMADD213PS Y5, Y6, Y4
+	VBROADCASTSS cbf800000<>+0(SB), Y5
+	VFMADD213PS  Y5, Y4, Y2
+	VBROADCASTSS c40000000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y4
+	VDIVPS       Y4, Y2, Y4
+	VMULPS       Y4, Y4, Y5
+	VBROADCASTSS c3e638e39<>+0(SB), Y6
+	VBROADCASTSS c3e924925<>+0(SB), Y7
+	VFMADD213PS  Y7, Y5, Y6
+	VBROADCASTSS c3ecccccd<>+0(SB), Y7
+	VFMADD213PS  Y7, Y5, Y6
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y7
+	VFMADD213PS  Y7, Y5, Y6
+	VFNMADD213PS Y2, Y5, Y6
+	VFNMADD213PS Y2, Y4, Y6
+	VBROADCASTSS c3f317218<>+0(SB), Y2
+	VFMADD213PS  Y6, Y2, Y3
+	VMASKMOVPS   (AX)(R10*4), Y1, Y2
+	VBROADCASTSS (BX), Y4
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y2, Y3, Y2
+	VMASKMOVPS   Y2, Y1, (DX)(R10*4)
+	VBROADCASTSS c0<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y3
+	VADDPS       Y0, Y3, Y0
+	ADDQ         R11, R10
+
+l488:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (DI), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (DI)
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*4), AX
+	LEAQ         (CX)(R10*4), CX
+	LEAQ         (DX)(R10*4), DX
+	ADDQ         $0x04, BX
+	ADDQ         $0x04, SI
+	ADDQ         $0x04, DI
+	DECQ         R9
+	JG           l483
+	VZEROUPPER
+	RET
+
+DATA c1800000<>+0(SB)/8, $0x0000000001800000
+GLOBL c1800000<>(SB), RODATA|NOPTR, $8
+
+DATA c800000<>+0(SB)/8, $0x0000000000800000
+GLOBL c800000<>(SB), RODATA|NOPTR, $8
+
+DATA c41b80000<>+0(SB)/8, $0x0000000041b80000
+GLOBL c41b80000<>(SB), RODATA|NOPTR, $8
+
+DATA c4b000000<>+0(SB)/8, $0x000000004b000000
+GLOBL c4b000000<>(SB), RODATA|NOPTR, $8
+
+DATA c4b00007f<>+0(SB)/8, $0x000000004b00007f
+GLOBL c4b00007f<>(SB), RODATA|NOPTR, $8
+
+DATA c7fffff<>+0(SB)/8, $0x00000000007fffff
+GLOBL c7fffff<>(SB), RODATA|NOPTR, $8
+
+DATA c3fb504f3<>+0(SB)/8, $0x000000003fb504f3
+GLOBL c3fb504f3<>(SB), RODATA|NOPTR, $8
+
+DATA c3f000000<>+0(SB)/8, $0x000000003f000000
+GLOBL c3f000000<>(SB), RODATA|NOPTR, $8
+
+DATA cbf800000<>+0(SB)/8, $0x00000000bf800000
+GLOBL cbf800000<>(SB), RODATA|NOPTR, $8
+
+DATA c3e638e39<>+0(SB)/8, $0x000000003e638e39
+GLOBL c3e638e39<>(SB), RODATA|NOPTR, $8
+
+DATA c3e924925<>+0(SB)/8, $0x000000003e924925
+GLOBL c3e924925<>(SB), RODATA|NOPTR, $8
+
+DATA c3ecccccd<>+0(SB)/8, $0x000000003ecccccd
+GLOBL c3ecccccd<>(SB), RODATA|NOPTR, $8
+
+DATA c3f2aaaab<>+0(SB)/8, $0x000000003f2aaaab
+GLOBL c3f2aaaab<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float32MixtureLogColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3
+TEXT ·avx2Float32MixtureLogColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 168(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l489:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l491
+
+l490:
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (BX)(R10*4), Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y1
+	VMOVUPS      32(BX)(R10*4), Y2
+	VMULPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VMOVUPS      (CX)(R10*4), Y2
+	VMOVUPS      (SI)(R10*4), Y3
+	VMULPS       Y3, Y2, Y2
+	VMOVUPS      32(CX)(R10*4), Y3
+	VMOVUPS      32(SI)(R10*4), Y4
+	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS 240(R12), Y4
+	VFMADD213PS  Y2, Y4, Y0
+	VFMADD213PS  Y3, Y4, Y1
+	VBROADCASTSS c1800000<>+0(SB), Y2
+	VMAXPS       Y0, Y2, Y0
+	VMAXPS       Y1, Y2, Y1
+	VMOVUPS      (AX)(R10*4), Y2
+	VMOVUPS      (BX)(R10*4), Y3
+	VMULPS       Y3, Y2, Y2
+	VMOVUPS      32(AX)(R10*4), Y3
+	VMOVUPS      32(BX)(R10*4), Y4
+	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS c1800000<>+0(SB), Y4
+	VMAXPS       Y2, Y4, Y2
+	VMAXPS       Y3, Y4, Y3
+	VDIVPS       Y0, Y2, Y0
+	VDIVPS       Y1, Y3, Y1
+	VBROADCASTSS c800000<>+0(SB), Y3
+	VCMPPS       $0x0e, Y0, Y3, Y2
+	VBROADCASTSS c41b80000<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y2
+	VCMPPS       $0x0e, Y1, Y3, Y3
+	VANDPS       Y4, Y3, Y3
+	VBROADCASTSS c4b40007f<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y5
+	VADDPS       Y4, Y3, Y4
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y4, Y4
+	VMULPS       Y5, Y0, Y0
+	VMULPS       Y4, Y1, Y1
+	VPSRLD       $0x17, Y0, Y4
+	VPSRLD       $0x17, Y1, Y5
+	VBROADCASTSS c4b000000<>+0(SB), Y6
+	VORPS        Y6, Y4, Y4
+	VORPS        Y6, Y5, Y5
+	VBROADCASTSS c4b00007f<>+0(SB), Y6
+	VSUBPS       Y6, Y4, Y4
+	VSUBPS       Y6, Y5, Y5
+	VSUBPS       Y2, Y4, Y2
+	VSUBPS       Y3, Y5, Y3
+	VBROADCASTSS c7fffff<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VANDPS       Y4, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VORPS        Y4, Y0, Y0
+	VORPS        Y4, Y1, Y1
+	VBROADCASTSS c3fb504f3<>+0(SB), Y5
+	VCMPPS       $0x0e, Y5, Y0, Y4
+	VBROADCASTSS c3f800000<>+0(SB), Y6
+	VANDPS       Y6, Y4, Y4
+	VCMPPS       $0x0e, Y5, Y1, Y5
+	VANDPS       Y6, Y5, Y5
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y5, Y3, Y3
+	VBROADCASTSS c3f800000<>+0(SB), Y6
+	VBROADCASTSS c3f000000<>+0(SB), Y7
+	VFNMADD213PS Y6, Y7, Y4
+	VFNMADD213PS Y6, Y7, Y5
+	VBROADCASTSS cbf800000<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y0
+	VFMADD213PS  Y6, Y5, Y1
+	VBROADCASTSS c40000000<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y5
+	VADDPS       Y4, Y1, Y4
+	VDIVPS       Y5, Y0, Y5
+	VDIVPS       Y4, Y1, Y4
+	VMULPS       Y5, Y5, Y6
+	VMULPS       Y4, Y4, Y7
+	VBROADCASTSS c3e638e39<>+0(SB), Y8
+	VBROADCASTSS c3e638e39<>+0(SB), Y9
+	VBROADCASTSS c3e924925<>+0(SB), Y10
+	VFMADD213PS  Y10, Y6, Y8
+	VFMADD213PS  Y10, Y7, Y9
+	VBROADCASTSS c3ecccccd<>+0(SB), Y10
+	VFMADD213PS  Y10, Y6, Y8
+	VFMADD213PS  Y10, Y7, Y9
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y10
+	VFMADD213PS  Y10, Y6, Y8
+	VFMADD213PS  Y10, Y7, Y9
+	VFNMADD213PS Y0, Y6, Y8
+	VFNMADD213PS Y1, Y7, Y9
+	VFNMADD213PS Y0, Y5, Y8
+	VFNMADD213PS Y1, Y4, Y9
+	VBROADCASTSS c3f317218<>+0(SB), Y0
+	VFMADD213PS  Y8, Y0, Y2
+	VFMADD213PS  Y9, Y0, Y3
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (BX)(R10*4), Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y1
+	VMOVUPS      32(BX)(R10*4), Y4
+	VMULPS       Y4, Y1, Y1
+	VMULPS       Y0, Y2, Y0
+	VMULPS       Y1, Y3, Y1
+	VMOVUPS      Y0, (DX)(R10*4)
+	VMOVUPS      Y1, 32(DX)(R10*4)
+	VMOVUPS      (DI)(R10*4), Y2
+	VADDPS       Y2, Y0, Y0
+	VMOVUPS      32(DI)(R10*4), Y2
+	VADDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (DI)(R10*4)
+	VMOVUPS      Y1, 32(DI)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l490
+
+l491:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l493
+
+l492:
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (BX)(R10*4), Y1
+	VMULPS       Y1, Y0, Y0
+	MOVQ         t+0(FP), R12
+	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (SI)(R10*4), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS 240(R12), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VBROADCASTSS c1800000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VMOVUPS      (AX)(R10*4), Y1
+	VMOVUPS      (BX)(R10*4), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS c1800000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VDIVPS       Y0, Y1, Y0
+	VBROADCASTSS c800000<>+0(SB), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y1
+	VBROADCASTSS c41b80000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y2
+	VPSLLD       $0x17, Y2, Y2
+	VMULPS       Y2, Y0, Y0
+	VPSRLD       $0x17, Y0, Y2
+	VBROADCASTSS c4b000000<>+0(SB), Y3
+	VORPS        Y3, Y2, Y2
+	VBROADCASTSS c4b00007f<>+0(SB), Y3
+	VSUBPS       Y3, Y2, Y2
+	VSUBPS       Y1, Y2, Y1
+	VBROADCASTSS c7fffff<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VORPS        Y2, Y0, Y0
+	VBROADCASTSS c3fb504f3<>+0(SB), Y2
+	VCMPPS       $0x0e, Y2, Y0, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VBROADCASTSS c3f000000<>+0(SB), Y4
+	VFNMADD213PS Y3, Y4, Y2
+	VBROADCASTSS cbf800000<>+0(SB), Y3
+	VFMADD213PS  Y3, Y2, Y0
+	VBROADCASTSS c40000000<>+0(SB), Y2
+	VADDPS       Y2, Y0, Y2
+	VDIVPS       Y2, Y0, Y2
+	VMULPS       Y2, Y2, Y3
+	VBROADCASTSS c3e638e39<>+0(SB), Y4
+	VBROADCASTSS c3e924925<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS c3ecccccd<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VFNMADD213PS Y0, Y3, Y4
+	VFNMADD213PS Y0, Y2, Y4
+	VBROADCASTSS c3f317218<>+0(SB), Y0
+	VFMADD213PS  Y4, Y0, Y1
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (BX)(R10*4), Y2
+	VMULPS       Y2, Y0, Y0
+	VMULPS       Y0, Y1, Y0
+	VMOVUPS      Y0, (DX)(R10*4)
+	VMOVUPS      (DI)(R10*4), Y1
+	VADDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DI)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l492
+
+l493:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l494
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VMASKMOVPS   (BX)(R10*4), Y0, Y2
+	VMULPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMASKMOVPS   (SI)(R10*4), Y0, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS 240(R12), Y3
+	VFMADD213PS  Y2, Y3, Y1
+	VBROADCASTSS c1800000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VMASKMOVPS   (AX)(R10*4), Y0, Y2
+	VMASKMOVPS   (BX)(R10*4), Y0, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS c1800000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VDIVPS       Y1, Y2, Y1
+	VBROADCASTSS c800000<>+0(SB), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y2
+	VBROADCASTSS c41b80000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSS c4b40007f<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VMULPS       Y3, Y1, Y1
+	VPSRLD       $0x17, Y1, Y3
+	VBROADCASTSS c4b000000<>+0(SB), Y4
+	VORPS        Y4, Y3, Y3
+	VBROADCASTSS c4b00007f<>+0(SB), Y4
+	VSUBPS       Y4, Y3, Y3
+	VSUBPS       Y2, Y3, Y2
+	VBROADCASTSS c7fffff<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VORPS        Y3, Y1, Y1
+	VBROADCASTSS c3fb504f3<>+0(SB), Y3
+	VCMPPS       $0x0e, Y3, Y1, Y3
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VBROADCASTSS c3f000000<>+0(SB), Y5
+	VFNMADD213PS Y4, Y5, Y3
+	VBROADCASTSS cbf800000<>+0(SB), Y4
+	VFMADD213PS  Y4, Y3, Y1
+	VBROADCASTSS c40000000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y3
+	VDIVPS       Y3, Y1, Y3
+	VMULPS       Y3, Y3, Y4
+	VBROADCASTSS c3e638e39<>+0(SB), Y5
+	VBROADCASTSS c3e924925<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS c3ecccccd<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS c3f2aaaab<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VFNMADD213PS Y1, Y4, Y5
+	VFNMADD213PS Y1, Y3, Y5
+	VBROADCASTSS c3f317218<>+0(SB), Y1
+	VFMADD213PS  Y5, Y1, Y2
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VMASKMOVPS   (BX)(R10*4), Y0, Y3
+	VMULPS       Y3, Y1, Y1
+	VMULPS       Y1, Y2, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
+	VMASKMOVPS   (DI)(R10*4), Y0, Y2
+	VADDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DI)(R10*4)
+	ADDQ         R11, R10
+
+l494:
+	MOVQ t+0(FP), R10
+	MOVQ 208(R10), R10
+	LEAQ (AX)(R10*4), AX
+	LEAQ (CX)(R10*4), CX
+	LEAQ (DX)(R10*4), DX
+	DECQ R9
+	JG   l489
+	VZEROUPPER
+	RET
+
 // func avx2Float32GELURows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·avx2Float32GELURows(SB), NOSPLIT, $0-8
@@ -11804,14 +13421,14 @@ TEXT ·avx2Float32GELURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l442:
+l495:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l444
+	JG   l497
 
-l443:
+l496:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -11914,15 +13531,15 @@ l443:
 	VMOVUPS      Y2, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l443
+	JLE          l496
 
-l444:
+l497:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l446
+	JG   l499
 
-l445:
+l498:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -11989,13 +13606,13 @@ l445:
 	VMOVUPS      Y1, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l445
+	JLE          l498
 
-l446:
+l499:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l447
+	JZ           l500
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -12066,7 +13683,7 @@ l446:
 	VMASKMOVPS   Y2, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l447:
+l500:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -12077,7 +13694,7 @@ l447:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l442
+	JG    l495
 	VZEROUPPER
 	RET
 
@@ -12086,9 +13703,6 @@ GLOBL cc4800000<>(SB), RODATA|NOPTR, $8
 
 DATA c40800000<>+0(SB)/8, $0x0000000040800000
 GLOBL c40800000<>(SB), RODATA|NOPTR, $8
-
-DATA c3f000000<>+0(SB)/8, $0x000000003f000000
-GLOBL c3f000000<>(SB), RODATA|NOPTR, $8
 
 DATA c3c7c0b82<>+0(SB)/8, $0x000000003c7c0b82
 GLOBL c3c7c0b82<>(SB), RODATA|NOPTR, $8
@@ -12139,14 +13753,14 @@ TEXT ·avx2Float32GELUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l448:
+l501:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l450
+	JG   l503
 
-l449:
+l502:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -12249,15 +13863,15 @@ l449:
 	VMOVUPS      Y2, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l449
+	JLE          l502
 
-l450:
+l503:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l452
+	JG   l505
 
-l451:
+l504:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -12324,13 +13938,13 @@ l451:
 	VMOVUPS      Y1, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l451
+	JLE          l504
 
-l452:
+l505:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l453
+	JZ           l506
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -12401,7 +14015,7 @@ l452:
 	VMASKMOVPS   Y2, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l453:
+l506:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -12412,7 +14026,7 @@ l453:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l448
+	JG    l501
 	VZEROUPPER
 	RET
 
@@ -12432,14 +14046,14 @@ TEXT ·avx2Float32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l454:
+l507:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l456
+	JG   l509
 
-l455:
+l508:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -12542,15 +14156,15 @@ l455:
 	VCVTPS2PH    $0x00, Y2, 16(CX)(R8*2)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l455
+	JLE          l508
 
-l456:
+l509:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l458
+	JG   l511
 
-l457:
+l510:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -12617,9 +14231,9 @@ l457:
 	VCVTPS2PH    $0x00, Y1, (CX)(R8*2)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l457
+	JLE          l510
 
-l458:
+l511:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*2), AX
@@ -12630,7 +14244,7 @@ l458:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l454
+	JG    l507
 	VZEROUPPER
 	RET
 
@@ -12650,14 +14264,14 @@ TEXT ·avx2Float32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l459:
+l512:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l461
+	JG   l514
 
-l460:
+l513:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -12790,15 +14404,15 @@ l460:
 	VMOVUPS      X0, 16(CX)(R8*2)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l460
+	JLE          l513
 
-l461:
+l514:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l463
+	JG   l516
 
-l462:
+l515:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -12880,9 +14494,9 @@ l462:
 	VMOVUPS      X0, (CX)(R8*2)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l462
+	JLE          l515
 
-l463:
+l516:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*2), AX
@@ -12893,7 +14507,7 @@ l463:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l459
+	JG    l512
 	VZEROUPPER
 	RET
 
@@ -12915,14 +14529,14 @@ TEXT ·avx2Float32GELUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l464:
+l517:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l466
+	JG   l519
 
-l465:
+l518:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13035,15 +14649,15 @@ l465:
 	VMOVUPS      Y1, 32(DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l465
+	JLE          l518
 
-l466:
+l519:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l468
+	JG   l521
 
-l467:
+l520:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13116,13 +14730,13 @@ l467:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l467
+	JLE          l520
 
-l468:
+l521:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l469
+	JZ           l522
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -13199,7 +14813,7 @@ l468:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l469:
+l522:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -13211,7 +14825,7 @@ l469:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l464
+	JG    l517
 	VZEROUPPER
 	RET
 
@@ -13236,14 +14850,14 @@ TEXT ·avx2Float32GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l470:
+l523:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l472
+	JG   l525
 
-l471:
+l524:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13356,15 +14970,15 @@ l471:
 	VMOVUPS      Y1, 32(DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l471
+	JLE          l524
 
-l472:
+l525:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l474
+	JG   l527
 
-l473:
+l526:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13437,13 +15051,13 @@ l473:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l473
+	JLE          l526
 
-l474:
+l527:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l475
+	JZ           l528
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -13520,7 +15134,7 @@ l474:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l475:
+l528:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -13532,7 +15146,7 @@ l475:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l470
+	JG    l523
 	VZEROUPPER
 	RET
 
@@ -13554,14 +15168,14 @@ TEXT ·avx2Float32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l476:
+l529:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l478
+	JG   l531
 
-l477:
+l530:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13674,15 +15288,15 @@ l477:
 	VCVTPS2PH    $0x00, Y1, 16(DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l477
+	JLE          l530
 
-l478:
+l531:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l480
+	JG   l533
 
-l479:
+l532:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13755,9 +15369,9 @@ l479:
 	VCVTPS2PH    $0x00, Y0, (DX)(R9*2)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l479
+	JLE          l532
 
-l480:
+l533:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -13769,7 +15383,7 @@ l480:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l476
+	JG    l529
 	VZEROUPPER
 	RET
 
@@ -13791,14 +15405,14 @@ TEXT ·avx2Float32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l481:
+l534:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l483
+	JG   l536
 
-l482:
+l535:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13943,15 +15557,15 @@ l482:
 	VMOVUPS      X0, 16(DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l482
+	JLE          l535
 
-l483:
+l536:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l485
+	JG   l538
 
-l484:
+l537:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14040,9 +15654,9 @@ l484:
 	VMOVUPS      X1, (DX)(R9*2)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l484
+	JLE          l537
 
-l485:
+l538:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -14054,7 +15668,7 @@ l485:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l481
+	JG    l534
 	VZEROUPPER
 	RET
 
@@ -14076,14 +15690,14 @@ TEXT ·avx2Float32SwiGLURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l486:
+l539:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l488
+	JG   l541
 
-l487:
+l540:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14154,15 +15768,15 @@ l487:
 	VMOVUPS      Y1, 32(DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l487
+	JLE          l540
 
-l488:
+l541:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l490
+	JG   l543
 
-l489:
+l542:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14208,13 +15822,13 @@ l489:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l489
+	JLE          l542
 
-l490:
+l543:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l491
+	JZ           l544
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -14264,7 +15878,7 @@ l490:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l491:
+l544:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -14276,7 +15890,7 @@ l491:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l486
+	JG    l539
 	VZEROUPPER
 	RET
 
@@ -14298,14 +15912,14 @@ TEXT ·avx2Float32SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l492:
+l545:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l494
+	JG   l547
 
-l493:
+l546:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14376,15 +15990,15 @@ l493:
 	VMOVUPS      Y1, 32(DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l493
+	JLE          l546
 
-l494:
+l547:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l496
+	JG   l549
 
-l495:
+l548:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14430,13 +16044,13 @@ l495:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l495
+	JLE          l548
 
-l496:
+l549:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l497
+	JZ           l550
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -14486,7 +16100,7 @@ l496:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l497:
+l550:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -14498,7 +16112,7 @@ l497:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l492
+	JG    l545
 	VZEROUPPER
 	RET
 
@@ -14520,14 +16134,14 @@ TEXT ·avx2Float32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l498:
+l551:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l500
+	JG   l553
 
-l499:
+l552:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14598,15 +16212,15 @@ l499:
 	VCVTPS2PH    $0x00, Y1, 16(DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l499
+	JLE          l552
 
-l500:
+l553:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l502
+	JG   l555
 
-l501:
+l554:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14652,9 +16266,9 @@ l501:
 	VCVTPS2PH    $0x00, Y0, (DX)(R9*2)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l501
+	JLE          l554
 
-l502:
+l555:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -14666,7 +16280,7 @@ l502:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l498
+	JG    l551
 	VZEROUPPER
 	RET
 
@@ -14688,14 +16302,14 @@ TEXT ·avx2Float32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l503:
+l556:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l505
+	JG   l558
 
-l504:
+l557:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14798,15 +16412,15 @@ l504:
 	VMOVUPS      X0, 16(DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l504
+	JLE          l557
 
-l505:
+l558:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l507
+	JG   l560
 
-l506:
+l559:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14868,9 +16482,9 @@ l506:
 	VMOVUPS      X1, (DX)(R9*2)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l506
+	JLE          l559
 
-l507:
+l560:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -14882,7 +16496,7 @@ l507:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l503
+	JG    l556
 	VZEROUPPER
 	RET
 
@@ -14906,14 +16520,14 @@ TEXT ·avx2Float32SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l508:
+l561:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l510
+	JG   l563
 
-l509:
+l562:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14996,15 +16610,15 @@ l509:
 	VMOVUPS      Y1, 32(BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l509
+	JLE          l562
 
-l510:
+l563:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l512
+	JG   l565
 
-l511:
+l564:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -15057,13 +16671,13 @@ l511:
 	VMOVUPS      Y0, (BX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l511
+	JLE          l564
 
-l512:
+l565:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l513
+	JZ           l566
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -15120,7 +16734,7 @@ l512:
 	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l513:
+l566:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -15133,7 +16747,7 @@ l513:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l508
+	JG    l561
 	VZEROUPPER
 	RET
 
@@ -15157,14 +16771,14 @@ TEXT ·avx2Float32SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l514:
+l567:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l516
+	JG   l569
 
-l515:
+l568:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -15247,15 +16861,15 @@ l515:
 	VMOVUPS      Y1, 32(BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l515
+	JLE          l568
 
-l516:
+l569:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l518
+	JG   l571
 
-l517:
+l570:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -15308,13 +16922,13 @@ l517:
 	VMOVUPS      Y0, (BX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l517
+	JLE          l570
 
-l518:
+l571:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l519
+	JZ           l572
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -15371,7 +16985,7 @@ l518:
 	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l519:
+l572:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -15384,7 +16998,7 @@ l519:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l514
+	JG    l567
 	VZEROUPPER
 	RET
 
@@ -15404,14 +17018,14 @@ TEXT ·avx2Float32FunctionAbs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l520:
+l573:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l522
+	JG   l575
 
-l521:
+l574:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15439,15 +17053,15 @@ l521:
 	VMOVUPS      Y1, 96(CX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l521
+	JLE          l574
 
-l522:
+l575:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l524
+	JG   l577
 
-l523:
+l576:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15461,13 +17075,13 @@ l523:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l523
+	JLE          l576
 
-l524:
+l577:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l525
+	JZ           l578
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -15485,7 +17099,7 @@ l524:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l525:
+l578:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -15496,7 +17110,7 @@ l525:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l520
+	JG    l573
 	VZEROUPPER
 	RET
 
@@ -15516,14 +17130,14 @@ TEXT ·avx2Float32FunctionSign(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l526:
+l579:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l528
+	JG   l581
 
-l527:
+l580:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15551,15 +17165,15 @@ l527:
 	VMOVUPS      Y1, 96(CX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l527
+	JLE          l580
 
-l528:
+l581:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l530
+	JG   l583
 
-l529:
+l582:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15573,13 +17187,13 @@ l529:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l529
+	JLE          l582
 
-l530:
+l583:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l531
+	JZ           l584
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -15597,7 +17211,7 @@ l530:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l531:
+l584:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -15608,7 +17222,7 @@ l531:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l526
+	JG    l579
 	VZEROUPPER
 	RET
 
@@ -15628,14 +17242,14 @@ TEXT ·avx2Float32FunctionCeil(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l532:
+l585:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l534
+	JG   l587
 
-l533:
+l586:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15687,15 +17301,15 @@ l533:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l533
+	JLE          l586
 
-l534:
+l587:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l536
+	JG   l589
 
-l535:
+l588:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15730,13 +17344,13 @@ l535:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l535
+	JLE          l588
 
-l536:
+l589:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l537
+	JZ           l590
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -15775,7 +17389,7 @@ l536:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l537:
+l590:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -15786,12 +17400,9 @@ l537:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l532
+	JG    l585
 	VZEROUPPER
 	RET
-
-DATA c4b000000<>+0(SB)/8, $0x000000004b000000
-GLOBL c4b000000<>(SB), RODATA|NOPTR, $8
 
 // func avx2Float32FunctionFloor(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, MMX+
@@ -15809,14 +17420,14 @@ TEXT ·avx2Float32FunctionFloor(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l538:
+l591:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l540
+	JG   l593
 
-l539:
+l592:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15868,15 +17479,15 @@ l539:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l539
+	JLE          l592
 
-l540:
+l593:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l542
+	JG   l595
 
-l541:
+l594:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15910,13 +17521,13 @@ l541:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l541
+	JLE          l594
 
-l542:
+l595:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l543
+	JZ           l596
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -15954,7 +17565,7 @@ l542:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l543:
+l596:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -15965,7 +17576,7 @@ l543:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l538
+	JG    l591
 	VZEROUPPER
 	RET
 
@@ -15985,14 +17596,14 @@ TEXT ·avx2Float32FunctionNeg(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l544:
+l597:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l546
+	JG   l599
 
-l545:
+l598:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16015,15 +17626,15 @@ l545:
 	VMOVUPS      Y1, 96(CX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l545
+	JLE          l598
 
-l546:
+l599:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l548
+	JG   l601
 
-l547:
+l600:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16035,13 +17646,13 @@ l547:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l547
+	JLE          l600
 
-l548:
+l601:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l549
+	JZ           l602
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -16057,7 +17668,7 @@ l548:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l549:
+l602:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -16068,7 +17679,7 @@ l549:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l544
+	JG    l597
 	VZEROUPPER
 	RET
 
@@ -16088,14 +17699,14 @@ TEXT ·avx2Float32FunctionSquare(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l550:
+l603:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l552
+	JG   l605
 
-l551:
+l604:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -16121,15 +17732,15 @@ l551:
 	VMOVUPS    Y3, 96(CX)(R8*4)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l551
+	JLE        l604
 
-l552:
+l605:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l554
+	JG   l607
 
-l553:
+l606:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -16141,13 +17752,13 @@ l553:
 	VMOVUPS    Y0, (CX)(R8*4)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l553
+	JLE        l606
 
-l554:
+l607:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l555
+	JZ         l608
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*4), Y0
@@ -16163,7 +17774,7 @@ l554:
 	VMASKMOVPS Y1, Y0, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l555:
+l608:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -16174,7 +17785,7 @@ l555:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l550
+	JG    l603
 	VZEROUPPER
 	RET
 
@@ -16194,14 +17805,14 @@ TEXT ·avx2Float32FunctionCube(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l556:
+l609:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l558
+	JG   l611
 
-l557:
+l610:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -16235,15 +17846,15 @@ l557:
 	VMOVUPS    Y3, 96(CX)(R8*4)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l557
+	JLE        l610
 
-l558:
+l611:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l560
+	JG   l613
 
-l559:
+l612:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -16257,13 +17868,13 @@ l559:
 	VMOVUPS    Y0, (CX)(R8*4)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l559
+	JLE        l612
 
-l560:
+l613:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l561
+	JZ         l614
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*4), Y0
@@ -16281,7 +17892,7 @@ l560:
 	VMASKMOVPS Y1, Y0, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l561:
+l614:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -16292,7 +17903,7 @@ l561:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l556
+	JG    l609
 	VZEROUPPER
 	RET
 
@@ -16312,14 +17923,14 @@ TEXT ·avx2Float32FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l562:
+l615:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l564
+	JG   l617
 
-l563:
+l616:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -16341,15 +17952,15 @@ l563:
 	VMOVUPS    Y3, 96(CX)(R8*4)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l563
+	JLE        l616
 
-l564:
+l617:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l566
+	JG   l619
 
-l565:
+l618:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -16360,13 +17971,13 @@ l565:
 	VMOVUPS    Y0, (CX)(R8*4)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l565
+	JLE        l618
 
-l566:
+l619:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l567
+	JZ         l620
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*4), Y0
@@ -16381,7 +17992,7 @@ l566:
 	VMASKMOVPS Y1, Y0, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l567:
+l620:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -16392,7 +18003,7 @@ l567:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l562
+	JG    l615
 	VZEROUPPER
 	RET
 
@@ -16412,14 +18023,14 @@ TEXT ·avx2Float32FunctionInverse(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l568:
+l621:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l570
+	JG   l623
 
-l569:
+l622:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16442,15 +18053,15 @@ l569:
 	VMOVUPS      Y0, 96(CX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l569
+	JLE          l622
 
-l570:
+l623:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l572
+	JG   l625
 
-l571:
+l624:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16462,13 +18073,13 @@ l571:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l571
+	JLE          l624
 
-l572:
+l625:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l573
+	JZ           l626
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -16484,7 +18095,7 @@ l572:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l573:
+l626:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -16495,7 +18106,7 @@ l573:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l568
+	JG    l621
 	VZEROUPPER
 	RET
 
@@ -16515,14 +18126,14 @@ TEXT ·avx2Float32FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l574:
+l627:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l576
+	JG   l629
 
-l575:
+l628:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16549,15 +18160,15 @@ l575:
 	VMOVUPS      Y3, 96(CX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l575
+	JLE          l628
 
-l576:
+l629:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l578
+	JG   l631
 
-l577:
+l630:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16570,13 +18181,13 @@ l577:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l577
+	JLE          l630
 
-l578:
+l631:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l579
+	JZ           l632
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -16593,7 +18204,7 @@ l578:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l579:
+l632:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -16604,7 +18215,7 @@ l579:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l574
+	JG    l627
 	VZEROUPPER
 	RET
 
@@ -16624,14 +18235,14 @@ TEXT ·avx2Float32FunctionExp(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l580:
+l633:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l582
+	JG   l635
 
-l581:
+l634:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16714,15 +18325,15 @@ l581:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l581
+	JLE          l634
 
-l582:
+l635:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l584
+	JG   l637
 
-l583:
+l636:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16775,13 +18386,13 @@ l583:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l583
+	JLE          l636
 
-l584:
+l637:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l585
+	JZ           l638
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -16838,7 +18449,7 @@ l584:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l585:
+l638:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -16849,7 +18460,7 @@ l585:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l580
+	JG    l633
 	VZEROUPPER
 	RET
 
@@ -16881,14 +18492,14 @@ TEXT ·avx2Float32FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l586:
+l639:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l588
+	JG   l641
 
-l587:
+l640:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16973,15 +18584,15 @@ l587:
 	VMOVUPS      Y0, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l587
+	JLE          l640
 
-l588:
+l641:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l590
+	JG   l643
 
-l589:
+l642:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17036,13 +18647,13 @@ l589:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l589
+	JLE          l642
 
-l590:
+l643:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l591
+	JZ           l644
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -17101,7 +18712,7 @@ l590:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l591:
+l644:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17112,7 +18723,7 @@ l591:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l586
+	JG    l639
 	VZEROUPPER
 	RET
 
@@ -17141,14 +18752,14 @@ TEXT ·avx2Float32FunctionLog(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l592:
+l645:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l594
+	JG   l647
 
-l593:
+l646:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17262,15 +18873,15 @@ l593:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l593
+	JLE          l646
 
-l594:
+l647:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l596
+	JG   l649
 
-l595:
+l648:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17342,13 +18953,13 @@ l595:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l595
+	JLE          l648
 
-l596:
+l649:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l597
+	JZ           l650
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -17424,7 +19035,7 @@ l596:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l597:
+l650:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17435,39 +19046,9 @@ l597:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l592
+	JG    l645
 	VZEROUPPER
 	RET
-
-DATA c800000<>+0(SB)/8, $0x0000000000800000
-GLOBL c800000<>(SB), RODATA|NOPTR, $8
-
-DATA c41b80000<>+0(SB)/8, $0x0000000041b80000
-GLOBL c41b80000<>(SB), RODATA|NOPTR, $8
-
-DATA c4b00007f<>+0(SB)/8, $0x000000004b00007f
-GLOBL c4b00007f<>(SB), RODATA|NOPTR, $8
-
-DATA c7fffff<>+0(SB)/8, $0x00000000007fffff
-GLOBL c7fffff<>(SB), RODATA|NOPTR, $8
-
-DATA c3fb504f3<>+0(SB)/8, $0x000000003fb504f3
-GLOBL c3fb504f3<>(SB), RODATA|NOPTR, $8
-
-DATA cbf800000<>+0(SB)/8, $0x00000000bf800000
-GLOBL cbf800000<>(SB), RODATA|NOPTR, $8
-
-DATA c3e638e39<>+0(SB)/8, $0x000000003e638e39
-GLOBL c3e638e39<>(SB), RODATA|NOPTR, $8
-
-DATA c3e924925<>+0(SB)/8, $0x000000003e924925
-GLOBL c3e924925<>(SB), RODATA|NOPTR, $8
-
-DATA c3ecccccd<>+0(SB)/8, $0x000000003ecccccd
-GLOBL c3ecccccd<>(SB), RODATA|NOPTR, $8
-
-DATA c3f2aaaab<>+0(SB)/8, $0x000000003f2aaaab
-GLOBL c3f2aaaab<>(SB), RODATA|NOPTR, $8
 
 DATA c7fc00000<>+0(SB)/8, $0x000000007fc00000
 GLOBL c7fc00000<>(SB), RODATA|NOPTR, $8
@@ -17488,14 +19069,14 @@ TEXT ·avx2Float32FunctionLog2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l598:
+l651:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l600
+	JG   l653
 
-l599:
+l652:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17609,15 +19190,15 @@ l599:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l599
+	JLE          l652
 
-l600:
+l653:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l602
+	JG   l655
 
-l601:
+l654:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17689,13 +19270,13 @@ l601:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l601
+	JLE          l654
 
-l602:
+l655:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l603
+	JZ           l656
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -17771,7 +19352,7 @@ l602:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l603:
+l656:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17782,7 +19363,7 @@ l603:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l598
+	JG    l651
 	VZEROUPPER
 	RET
 
@@ -17802,14 +19383,14 @@ TEXT ·avx2Float32FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l604:
+l657:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l606
+	JG   l659
 
-l605:
+l658:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17937,15 +19518,15 @@ l605:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l605
+	JLE          l658
 
-l606:
+l659:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l608
+	JG   l661
 
-l607:
+l660:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18026,13 +19607,13 @@ l607:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l607
+	JLE          l660
 
-l608:
+l661:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l609
+	JZ           l662
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -18117,7 +19698,7 @@ l608:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l609:
+l662:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18128,7 +19709,7 @@ l609:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l604
+	JG    l657
 	VZEROUPPER
 	RET
 
@@ -18148,14 +19729,14 @@ TEXT ·avx2Float32FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l610:
+l663:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l612
+	JG   l665
 
-l611:
+l664:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18251,15 +19832,15 @@ l611:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l611
+	JLE          l664
 
-l612:
+l665:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l614
+	JG   l667
 
-l613:
+l666:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18320,13 +19901,13 @@ l613:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l613
+	JLE          l666
 
-l614:
+l667:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l615
+	JZ           l668
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -18391,7 +19972,7 @@ l614:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l615:
+l668:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18402,7 +19983,7 @@ l615:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l610
+	JG    l663
 	VZEROUPPER
 	RET
 
@@ -18422,14 +20003,14 @@ TEXT ·avx2Float32FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l616:
+l669:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l618
+	JG   l671
 
-l617:
+l670:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18547,15 +20128,15 @@ l617:
 	VMOVUPS      Y0, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l617
+	JLE          l670
 
-l618:
+l671:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l620
+	JG   l673
 
-l619:
+l672:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18629,13 +20210,13 @@ l619:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l619
+	JLE          l672
 
-l620:
+l673:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l621
+	JZ           l674
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -18713,7 +20294,7 @@ l620:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l621:
+l674:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18724,7 +20305,7 @@ l621:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l616
+	JG    l669
 	VZEROUPPER
 	RET
 
@@ -18752,14 +20333,14 @@ TEXT ·avx2Float32FunctionSub(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l622:
+l675:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l624
+	JG   l677
 
-l623:
+l676:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -18785,15 +20366,15 @@ l623:
 	VMOVUPS    Y3, 96(DX)(R9*4)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l623
+	JLE        l676
 
-l624:
+l677:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l626
+	JG   l679
 
-l625:
+l678:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -18805,13 +20386,13 @@ l625:
 	VMOVUPS    Y0, (DX)(R9*4)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l625
+	JLE        l678
 
-l626:
+l679:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l627
+	JZ         l680
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
@@ -18827,7 +20408,7 @@ l626:
 	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l627:
+l680:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -18839,7 +20420,7 @@ l627:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l622
+	JG    l675
 	VZEROUPPER
 	RET
 
@@ -18861,14 +20442,14 @@ TEXT ·avx2Float32FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l628:
+l681:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l630
+	JG   l683
 
-l629:
+l682:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18891,15 +20472,15 @@ l629:
 	VMOVUPS      Y0, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l629
+	JLE          l682
 
-l630:
+l683:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l632
+	JG   l685
 
-l631:
+l684:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18911,13 +20492,13 @@ l631:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l631
+	JLE          l684
 
-l632:
+l685:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l633
+	JZ           l686
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -18933,7 +20514,7 @@ l632:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l633:
+l686:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -18945,7 +20526,7 @@ l633:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l628
+	JG    l681
 	VZEROUPPER
 	RET
 
@@ -18967,14 +20548,14 @@ TEXT ·avx2Float32FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l634:
+l687:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l636
+	JG   l689
 
-l635:
+l688:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18997,15 +20578,15 @@ l635:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l635
+	JLE          l688
 
-l636:
+l689:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l638
+	JG   l691
 
-l637:
+l690:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19017,13 +20598,13 @@ l637:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l637
+	JLE          l690
 
-l638:
+l691:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l639
+	JZ           l692
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -19039,7 +20620,7 @@ l638:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l639:
+l692:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -19051,7 +20632,7 @@ l639:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l634
+	JG    l687
 	VZEROUPPER
 	RET
 
@@ -19073,14 +20654,14 @@ TEXT ·avx2Float32FunctionDiv(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l640:
+l693:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l642
+	JG   l695
 
-l641:
+l694:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -19106,15 +20687,15 @@ l641:
 	VMOVUPS    Y3, 96(DX)(R9*4)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l641
+	JLE        l694
 
-l642:
+l695:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l644
+	JG   l697
 
-l643:
+l696:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -19126,13 +20707,13 @@ l643:
 	VMOVUPS    Y0, (DX)(R9*4)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l643
+	JLE        l696
 
-l644:
+l697:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l645
+	JZ         l698
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
@@ -19148,7 +20729,7 @@ l644:
 	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l645:
+l698:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -19160,7 +20741,7 @@ l645:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l640
+	JG    l693
 	VZEROUPPER
 	RET
 
@@ -19182,14 +20763,14 @@ TEXT ·avx2Float32FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l646:
+l699:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l648
+	JG   l701
 
-l647:
+l700:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19212,15 +20793,15 @@ l647:
 	VMOVUPS      Y0, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l647
+	JLE          l700
 
-l648:
+l701:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l650
+	JG   l703
 
-l649:
+l702:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19232,13 +20813,13 @@ l649:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l649
+	JLE          l702
 
-l650:
+l703:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l651
+	JZ           l704
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -19254,7 +20835,7 @@ l650:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l651:
+l704:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -19266,7 +20847,7 @@ l651:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l646
+	JG    l699
 	VZEROUPPER
 	RET
 
@@ -19288,14 +20869,14 @@ TEXT ·avx2Float32FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l652:
+l705:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l654
+	JG   l707
 
-l653:
+l706:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19318,15 +20899,15 @@ l653:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l653
+	JLE          l706
 
-l654:
+l707:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l656
+	JG   l709
 
-l655:
+l708:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19338,13 +20919,13 @@ l655:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l655
+	JLE          l708
 
-l656:
+l709:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l657
+	JZ           l710
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -19360,7 +20941,7 @@ l656:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l657:
+l710:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -19372,7 +20953,7 @@ l657:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l652
+	JG    l705
 	VZEROUPPER
 	RET
 
@@ -19394,14 +20975,14 @@ TEXT ·avx2Float32FunctionGreater(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l658:
+l711:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l660
+	JG   l713
 
-l659:
+l712:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19432,15 +21013,15 @@ l659:
 	VMOVUPS      Y4, 96(DX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l659
+	JLE          l712
 
-l660:
+l713:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l662
+	JG   l715
 
-l661:
+l714:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19454,13 +21035,13 @@ l661:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l661
+	JLE          l714
 
-l662:
+l715:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l663
+	JZ           l716
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -19478,7 +21059,7 @@ l662:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l663:
+l716:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -19490,7 +21071,7 @@ l663:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l658
+	JG    l711
 	VZEROUPPER
 	RET
 
@@ -19512,14 +21093,14 @@ TEXT ·avx2Float32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l664:
+l717:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l666
+	JG   l719
 
-l665:
+l718:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19547,15 +21128,15 @@ l665:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l665
+	JLE          l718
 
-l666:
+l719:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l668
+	JG   l721
 
-l667:
+l720:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19569,13 +21150,13 @@ l667:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l667
+	JLE          l720
 
-l668:
+l721:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l669
+	JZ           l722
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -19593,7 +21174,7 @@ l668:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l669:
+l722:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -19605,7 +21186,7 @@ l669:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l664
+	JG    l717
 	VZEROUPPER
 	RET
 
@@ -19627,14 +21208,14 @@ TEXT ·avx2Float32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l670:
+l723:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l672
+	JG   l725
 
-l671:
+l724:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19662,15 +21243,15 @@ l671:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l671
+	JLE          l724
 
-l672:
+l725:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l674
+	JG   l727
 
-l673:
+l726:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19684,13 +21265,13 @@ l673:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l673
+	JLE          l726
 
-l674:
+l727:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l675
+	JZ           l728
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -19708,7 +21289,7 @@ l674:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l675:
+l728:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -19720,7 +21301,7 @@ l675:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l670
+	JG    l723
 	VZEROUPPER
 	RET
 
@@ -19742,14 +21323,14 @@ TEXT ·avx2Float32FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l676:
+l729:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l678
+	JG   l731
 
-l677:
+l730:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19801,15 +21382,15 @@ l677:
 	VMOVUPS      Y3, 96(DX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l677
+	JLE          l730
 
-l678:
+l731:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l680
+	JG   l733
 
-l679:
+l732:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19829,13 +21410,13 @@ l679:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l679
+	JLE          l732
 
-l680:
+l733:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l681
+	JZ           l734
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -19859,7 +21440,7 @@ l680:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l681:
+l734:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -19871,7 +21452,7 @@ l681:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l676
+	JG    l729
 	VZEROUPPER
 	RET
 
@@ -19893,14 +21474,14 @@ TEXT ·avx2Float32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l682:
+l735:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l684
+	JG   l737
 
-l683:
+l736:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19946,15 +21527,15 @@ l683:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l683
+	JLE          l736
 
-l684:
+l737:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l686
+	JG   l739
 
-l685:
+l738:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19974,13 +21555,13 @@ l685:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l685
+	JLE          l738
 
-l686:
+l739:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l687
+	JZ           l740
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -20004,7 +21585,7 @@ l686:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l687:
+l740:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20016,7 +21597,7 @@ l687:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l682
+	JG    l735
 	VZEROUPPER
 	RET
 
@@ -20038,14 +21619,14 @@ TEXT ·avx2Float32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l688:
+l741:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l690
+	JG   l743
 
-l689:
+l742:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20091,15 +21672,15 @@ l689:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l689
+	JLE          l742
 
-l690:
+l743:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l692
+	JG   l745
 
-l691:
+l744:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20119,13 +21700,13 @@ l691:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l691
+	JLE          l744
 
-l692:
+l745:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l693
+	JZ           l746
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -20149,7 +21730,7 @@ l692:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l693:
+l746:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20161,7 +21742,7 @@ l693:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l688
+	JG    l741
 	VZEROUPPER
 	RET
 
@@ -20183,14 +21764,14 @@ TEXT ·avx2Float32FunctionAdd(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l694:
+l747:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l696
+	JG   l749
 
-l695:
+l748:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20216,15 +21797,15 @@ l695:
 	VMOVUPS    Y3, 96(DX)(R9*4)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l695
+	JLE        l748
 
-l696:
+l749:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l698
+	JG   l751
 
-l697:
+l750:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20236,13 +21817,13 @@ l697:
 	VMOVUPS    Y0, (DX)(R9*4)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l697
+	JLE        l750
 
-l698:
+l751:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l699
+	JZ         l752
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
@@ -20258,7 +21839,7 @@ l698:
 	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l699:
+l752:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20270,7 +21851,7 @@ l699:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l694
+	JG    l747
 	VZEROUPPER
 	RET
 
@@ -20292,14 +21873,14 @@ TEXT ·avx2Float32FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l700:
+l753:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l702
+	JG   l755
 
-l701:
+l754:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20322,15 +21903,15 @@ l701:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l701
+	JLE          l754
 
-l702:
+l755:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l704
+	JG   l757
 
-l703:
+l756:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20342,13 +21923,13 @@ l703:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l703
+	JLE          l756
 
-l704:
+l757:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l705
+	JZ           l758
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -20364,7 +21945,7 @@ l704:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l705:
+l758:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20376,7 +21957,7 @@ l705:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l700
+	JG    l753
 	VZEROUPPER
 	RET
 
@@ -20398,14 +21979,14 @@ TEXT ·avx2Float32FunctionMul(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l706:
+l759:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l708
+	JG   l761
 
-l707:
+l760:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20431,15 +22012,15 @@ l707:
 	VMOVUPS    Y3, 96(DX)(R9*4)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l707
+	JLE        l760
 
-l708:
+l761:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l710
+	JG   l763
 
-l709:
+l762:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20451,13 +22032,13 @@ l709:
 	VMOVUPS    Y0, (DX)(R9*4)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l709
+	JLE        l762
 
-l710:
+l763:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l711
+	JZ         l764
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
@@ -20473,7 +22054,7 @@ l710:
 	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l711:
+l764:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20485,7 +22066,7 @@ l711:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l706
+	JG    l759
 	VZEROUPPER
 	RET
 
@@ -20507,14 +22088,14 @@ TEXT ·avx2Float32FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l712:
+l765:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l714
+	JG   l767
 
-l713:
+l766:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20537,15 +22118,15 @@ l713:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l713
+	JLE          l766
 
-l714:
+l767:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l716
+	JG   l769
 
-l715:
+l768:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20557,13 +22138,13 @@ l715:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l715
+	JLE          l768
 
-l716:
+l769:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l717
+	JZ           l770
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -20579,7 +22160,7 @@ l716:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l717:
+l770:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20591,7 +22172,7 @@ l717:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l712
+	JG    l765
 	VZEROUPPER
 	RET
 
@@ -20613,14 +22194,14 @@ TEXT ·avx2Float32FunctionEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l718:
+l771:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l720
+	JG   l773
 
-l719:
+l772:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20651,15 +22232,15 @@ l719:
 	VMOVUPS      Y4, 96(DX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l719
+	JLE          l772
 
-l720:
+l773:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l722
+	JG   l775
 
-l721:
+l774:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20673,13 +22254,13 @@ l721:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l721
+	JLE          l774
 
-l722:
+l775:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l723
+	JZ           l776
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -20697,7 +22278,7 @@ l722:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l723:
+l776:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20709,7 +22290,7 @@ l723:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l718
+	JG    l771
 	VZEROUPPER
 	RET
 
@@ -20731,14 +22312,14 @@ TEXT ·avx2Float32FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l724:
+l777:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l726
+	JG   l779
 
-l725:
+l778:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20766,15 +22347,15 @@ l725:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l725
+	JLE          l778
 
-l726:
+l779:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l728
+	JG   l781
 
-l727:
+l780:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20788,13 +22369,13 @@ l727:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l727
+	JLE          l780
 
-l728:
+l781:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l729
+	JZ           l782
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -20812,7 +22393,7 @@ l728:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l729:
+l782:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20824,7 +22405,7 @@ l729:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l724
+	JG    l777
 	VZEROUPPER
 	RET
 
@@ -20846,14 +22427,14 @@ TEXT ·avx2Float32FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l730:
+l783:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l732
+	JG   l785
 
-l731:
+l784:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20884,15 +22465,15 @@ l731:
 	VMOVUPS      Y4, 96(DX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l731
+	JLE          l784
 
-l732:
+l785:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l734
+	JG   l787
 
-l733:
+l786:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20906,13 +22487,13 @@ l733:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l733
+	JLE          l786
 
-l734:
+l787:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l735
+	JZ           l788
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -20930,7 +22511,7 @@ l734:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l735:
+l788:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20942,7 +22523,7 @@ l735:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l730
+	JG    l783
 	VZEROUPPER
 	RET
 
@@ -20964,14 +22545,14 @@ TEXT ·avx2Float32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l736:
+l789:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l738
+	JG   l791
 
-l737:
+l790:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20999,15 +22580,15 @@ l737:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l737
+	JLE          l790
 
-l738:
+l791:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l740
+	JG   l793
 
-l739:
+l792:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21021,13 +22602,13 @@ l739:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l739
+	JLE          l792
 
-l740:
+l793:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l741
+	JZ           l794
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -21045,7 +22626,7 @@ l740:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l741:
+l794:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21057,7 +22638,7 @@ l741:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l736
+	JG    l789
 	VZEROUPPER
 	RET
 
@@ -21079,14 +22660,14 @@ TEXT ·avx2Float32FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l742:
+l795:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l744
+	JG   l797
 
-l743:
+l796:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21117,15 +22698,15 @@ l743:
 	VMOVUPS      Y1, 32(DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l743
+	JLE          l796
 
-l744:
+l797:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l746
+	JG   l799
 
-l745:
+l798:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21145,13 +22726,13 @@ l745:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l745
+	JLE          l798
 
-l746:
+l799:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l747
+	JZ           l800
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -21175,7 +22756,7 @@ l746:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l747:
+l800:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21187,7 +22768,7 @@ l747:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l742
+	JG    l795
 	VZEROUPPER
 	RET
 
@@ -21209,14 +22790,14 @@ TEXT ·avx2Float32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l748:
+l801:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l750
+	JG   l803
 
-l749:
+l802:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21245,15 +22826,15 @@ l749:
 	VMOVUPS      Y1, 32(CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l749
+	JLE          l802
 
-l750:
+l803:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l752
+	JG   l805
 
-l751:
+l804:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21273,13 +22854,13 @@ l751:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l751
+	JLE          l804
 
-l752:
+l805:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l753
+	JZ           l806
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -21303,7 +22884,7 @@ l752:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l753:
+l806:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21315,7 +22896,7 @@ l753:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l748
+	JG    l801
 	VZEROUPPER
 	RET
 
@@ -21337,14 +22918,14 @@ TEXT ·avx2Float32FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l754:
+l807:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l756
+	JG   l809
 
-l755:
+l808:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -21386,15 +22967,15 @@ l755:
 	VMOVUPS    Y3, 96(DX)(R9*4)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l755
+	JLE        l808
 
-l756:
+l809:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l758
+	JG   l811
 
-l757:
+l810:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -21410,13 +22991,13 @@ l757:
 	VMOVUPS    Y0, (DX)(R9*4)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l757
+	JLE        l810
 
-l758:
+l811:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l759
+	JZ         l812
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
@@ -21436,7 +23017,7 @@ l758:
 	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l759:
+l812:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21448,7 +23029,7 @@ l759:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l754
+	JG    l807
 	VZEROUPPER
 	RET
 
@@ -21470,14 +23051,14 @@ TEXT ·avx2Float32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l760:
+l813:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l762
+	JG   l815
 
-l761:
+l814:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21513,15 +23094,15 @@ l761:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l761
+	JLE          l814
 
-l762:
+l815:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l764
+	JG   l817
 
-l763:
+l816:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21537,13 +23118,13 @@ l763:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l763
+	JLE          l816
 
-l764:
+l817:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l765
+	JZ           l818
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -21563,7 +23144,7 @@ l764:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l765:
+l818:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21575,7 +23156,7 @@ l765:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l760
+	JG    l813
 	VZEROUPPER
 	RET
 
@@ -21599,14 +23180,14 @@ TEXT ·avx2Float32FunctionSelect(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l766:
+l819:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l768
+	JG   l821
 
-l767:
+l820:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -21658,15 +23239,15 @@ l767:
 	VMOVUPS      Y1, 96(BX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l767
+	JLE          l820
 
-l768:
+l821:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l770
+	JG   l823
 
-l769:
+l822:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -21686,13 +23267,13 @@ l769:
 	VMOVUPS      Y0, (BX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l769
+	JLE          l822
 
-l770:
+l823:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l771
+	JZ           l824
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -21716,7 +23297,7 @@ l770:
 	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l771:
+l824:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -21729,7 +23310,7 @@ l771:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l766
+	JG    l819
 	VZEROUPPER
 	RET
 
@@ -21753,14 +23334,14 @@ TEXT ·avx2Float32FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l772:
+l825:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l774
+	JG   l827
 
-l773:
+l826:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -21809,15 +23390,15 @@ l773:
 	VMOVUPS      Y1, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l773
+	JLE          l826
 
-l774:
+l827:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l776
+	JG   l829
 
-l775:
+l828:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -21837,13 +23418,13 @@ l775:
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l775
+	JLE          l828
 
-l776:
+l829:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l777
+	JZ           l830
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -21867,7 +23448,7 @@ l776:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l777:
+l830:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -21880,7 +23461,7 @@ l777:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l772
+	JG    l825
 	VZEROUPPER
 	RET
 
@@ -21904,14 +23485,14 @@ TEXT ·avx2Float32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l778:
+l831:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l780
+	JG   l833
 
-l779:
+l832:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -21960,15 +23541,15 @@ l779:
 	VMOVUPS      Y1, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l779
+	JLE          l832
 
-l780:
+l833:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l782
+	JG   l835
 
-l781:
+l834:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -21988,13 +23569,13 @@ l781:
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l781
+	JLE          l834
 
-l782:
+l835:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l783
+	JZ           l836
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -22018,7 +23599,7 @@ l782:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l783:
+l836:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -22031,7 +23612,7 @@ l783:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l778
+	JG    l831
 	VZEROUPPER
 	RET
 
@@ -22055,14 +23636,14 @@ TEXT ·avx2Float32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l784:
+l837:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l786
+	JG   l839
 
-l785:
+l838:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -22108,15 +23689,15 @@ l785:
 	VMOVUPS      Y1, 96(CX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l785
+	JLE          l838
 
-l786:
+l839:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l788
+	JG   l841
 
-l787:
+l840:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -22136,13 +23717,13 @@ l787:
 	VMOVUPS      Y0, (CX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l787
+	JLE          l840
 
-l788:
+l841:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l789
+	JZ           l842
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -22166,7 +23747,7 @@ l788:
 	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
 	ADDQ         R11, R10
 
-l789:
+l842:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -22179,7 +23760,7 @@ l789:
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l784
+	JG    l837
 	VZEROUPPER
 	RET
 
@@ -22195,14 +23776,14 @@ TEXT ·avx2Float32FunctionFill(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l790:
+l843:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x20, DI
 	CMPQ SI, DI
-	JG   l792
+	JG   l845
 
-l791:
+l844:
 	VBROADCASTSS (CX), Y0
 	VMOVUPS      Y0, (AX)(SI*4)
 	VMOVUPS      Y0, 32(AX)(SI*4)
@@ -22210,26 +23791,26 @@ l791:
 	VMOVUPS      Y0, 96(AX)(SI*4)
 	ADDQ         $0x20, SI
 	CMPQ         SI, DI
-	JLE          l791
+	JLE          l844
 
-l792:
+l845:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l794
+	JG   l847
 
-l793:
+l846:
 	VBROADCASTSS (CX), Y0
 	VMOVUPS      Y0, (AX)(SI*4)
 	ADDQ         $0x08, SI
 	CMPQ         SI, DI
-	JLE          l793
+	JLE          l846
 
-l794:
+l847:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l795
+	JZ           l848
 	LEAQ         masks<>+32(SB), R8
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*4), Y0
@@ -22238,13 +23819,13 @@ l794:
 	VMASKMOVPS   Y1, Y0, (AX)(SI*4)
 	ADDQ         DI, SI
 
-l795:
+l848:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*4), AX
 	ADDQ $0x04, CX
 	DECQ BX
-	JG   l790
+	JG   l843
 	VZEROUPPER
 	RET
 
@@ -22259,7 +23840,7 @@ TEXT ·avx2Float32Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l796:
+l849:
 	VCVTPS2PD (CX), Y1
 	VADDPD    (AX), Y1, Y1
 	VMOVUPD   Y1, (AX)
@@ -22267,7 +23848,7 @@ l796:
 	ADDQ      $0x20, AX
 	ADDQ      $0x10, CX
 	SUBQ      $0x04, DX
-	JG        l796
+	JG        l849
 	VZEROUPPER
 	RET
 
@@ -22290,13 +23871,13 @@ TEXT ·avx2Float32PackRowsPlain(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l797:
+l850:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l798:
+l851:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -22305,11 +23886,11 @@ l798:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l798
+	JG         l851
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l797
+	JG         l850
 	VZEROUPPER
 	RET
 
@@ -22330,9 +23911,9 @@ TEXT ·avx2Float32PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x02, DI
 	CMPQ SI, $0x10
-	JL   l800
+	JL   l853
 
-l799:
+l852:
 	IMUL3Q         $0x00000010, AX, R8
 	ADDQ           BX, R8
 	PREFETCHT1     63(R8)
@@ -22613,13 +24194,13 @@ l799:
 	MOVQ           R9, DX
 	SUBQ           $0x10, SI
 	CMPQ           SI, $0x10
-	JGE            l799
+	JGE            l852
 
-l800:
+l853:
 	CMPQ SI, $0x04
-	JL   l802
+	JL   l855
 
-l801:
+l854:
 	MOVQ           BX, R8
 	MOVQ           DX, R9
 	MOVQ           R8, R10
@@ -22683,9 +24264,9 @@ l801:
 	MOVQ           R9, DX
 	SUBQ           $0x04, SI
 	CMPQ           SI, $0x04
-	JGE            l801
+	JGE            l854
 
-l802:
+l855:
 	VZEROUPPER
 	RET
 
@@ -22705,13 +24286,13 @@ TEXT ·avx2Float32PackA(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l803:
+l856:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l804:
+l857:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -22720,11 +24301,11 @@ l804:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l804
+	JG         l857
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l803
+	JG         l856
 	VZEROUPPER
 	RET
 
@@ -22741,10 +24322,10 @@ TEXT ·avx2Float32PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l805:
+l858:
 	MOVQ $0x00000004, SI
 
-l806:
+l859:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -22753,9 +24334,9 @@ l806:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*8), R11
 
-l807:
+l860:
 	CMPQ       R10, $0x04
-	JL         l808
+	JL         l861
 	PREFETCHT1 (R11)
 	ADDQ       $0x40, R11
 	VMOVUPS    (R8), X0
@@ -22778,12 +24359,12 @@ l807:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000100, DI
 	SUBQ       $0x04, R10
-	JMP        l807
+	JMP        l860
 
-l808:
-l809:
+l861:
+l862:
 	CMPQ   R10, $0x01
-	JL     l810
+	JL     l863
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -22796,16 +24377,16 @@ l809:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l809
+	JMP    l862
 
-l810:
+l863:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l806
+	JG   l859
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l805
+	JG   l858
 	VZEROUPPER
 	RET
 
@@ -22825,7 +24406,7 @@ TEXT ·avx2Float32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l811:
+l864:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -22852,9 +24433,9 @@ l811:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l813
+	JL         l866
 
-l812:
+l865:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -22883,13 +24464,13 @@ l812:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l812
+	JGE          l865
 
-l813:
+l866:
 	CMPQ R11, $0x01
-	JL   l815
+	JL   l868
 
-l814:
+l867:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -22903,9 +24484,9 @@ l814:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l814
+	JGE          l867
 
-l815:
+l868:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -22925,7 +24506,7 @@ l815:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l811
+	JG      l864
 	VZEROUPPER
 	RET
 
@@ -22945,7 +24526,7 @@ TEXT ·avx2Float32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l816:
+l869:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -22975,9 +24556,9 @@ l816:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l818
+	JL         l871
 
-l817:
+l870:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -23018,13 +24599,13 @@ l817:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l817
+	JGE          l870
 
-l818:
+l871:
 	CMPQ R11, $0x01
-	JL   l820
+	JL   l873
 
-l819:
+l872:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -23041,9 +24622,9 @@ l819:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l819
+	JGE          l872
 
-l820:
+l873:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -23067,7 +24648,7 @@ l820:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l816
+	JG      l869
 	VZEROUPPER
 	RET
 
@@ -23087,7 +24668,7 @@ TEXT ·avx2Float32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l821:
+l874:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -23120,9 +24701,9 @@ l821:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l823
+	JL         l876
 
-l822:
+l875:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -23175,13 +24756,13 @@ l822:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l822
+	JGE          l875
 
-l823:
+l876:
 	CMPQ R11, $0x01
-	JL   l825
+	JL   l878
 
-l824:
+l877:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -23201,9 +24782,9 @@ l824:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l824
+	JGE          l877
 
-l825:
+l878:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -23231,7 +24812,7 @@ l825:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l821
+	JG      l874
 	VZEROUPPER
 	RET
 
@@ -23251,7 +24832,7 @@ TEXT ·avx2Float32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l826:
+l879:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -23287,9 +24868,9 @@ l826:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l828
+	JL         l881
 
-l827:
+l880:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -23354,13 +24935,13 @@ l827:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l827
+	JGE          l880
 
-l828:
+l881:
 	CMPQ R11, $0x01
-	JL   l830
+	JL   l883
 
-l829:
+l882:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -23383,9 +24964,9 @@ l829:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l829
+	JGE          l882
 
-l830:
+l883:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -23417,7 +24998,7 @@ l830:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l826
+	JG      l879
 	VZEROUPPER
 	RET
 
@@ -23437,7 +25018,7 @@ TEXT ·avx2Float32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l831:
+l884:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -23476,9 +25057,9 @@ l831:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l833
+	JL         l886
 
-l832:
+l885:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -23555,13 +25136,13 @@ l832:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l832
+	JGE          l885
 
-l833:
+l886:
 	CMPQ R11, $0x01
-	JL   l835
+	JL   l888
 
-l834:
+l887:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -23587,9 +25168,9 @@ l834:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l834
+	JGE          l887
 
-l835:
+l888:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -23625,7 +25206,7 @@ l835:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l831
+	JG      l884
 	VZEROUPPER
 	RET
 
@@ -23645,7 +25226,7 @@ TEXT ·avx2Float32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l836:
+l889:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -23687,9 +25268,9 @@ l836:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l838
+	JL         l891
 
-l837:
+l890:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -23778,13 +25359,13 @@ l837:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l837
+	JGE          l890
 
-l838:
+l891:
 	CMPQ R11, $0x01
-	JL   l840
+	JL   l893
 
-l839:
+l892:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -23813,9 +25394,9 @@ l839:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l839
+	JGE          l892
 
-l840:
+l893:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -23855,7 +25436,7 @@ l840:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l836
+	JG      l889
 	VZEROUPPER
 	RET
 
@@ -23875,7 +25456,7 @@ TEXT ·avx2Float32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l841:
+l894:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -23902,9 +25483,9 @@ l841:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l843
+	JL         l896
 
-l842:
+l895:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -23929,13 +25510,13 @@ l842:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l842
+	JGE          l895
 
-l843:
+l896:
 	CMPQ R8, $0x01
-	JL   l845
+	JL   l898
 
-l844:
+l897:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -23945,9 +25526,9 @@ l844:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l844
+	JGE          l897
 
-l845:
+l898:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -23967,7 +25548,7 @@ l845:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l841
+	JG      l894
 	VZEROUPPER
 	RET
 
@@ -23987,7 +25568,7 @@ TEXT ·avx2Float32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l846:
+l899:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24017,9 +25598,9 @@ l846:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l848
+	JL         l901
 
-l847:
+l900:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -24056,13 +25637,13 @@ l847:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l847
+	JGE          l900
 
-l848:
+l901:
 	CMPQ R8, $0x01
-	JL   l850
+	JL   l903
 
-l849:
+l902:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -24075,9 +25656,9 @@ l849:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l849
+	JGE          l902
 
-l850:
+l903:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24101,7 +25682,7 @@ l850:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l846
+	JG      l899
 	VZEROUPPER
 	RET
 
@@ -24121,7 +25702,7 @@ TEXT ·avx2Float32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l851:
+l904:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24154,9 +25735,9 @@ l851:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l853
+	JL         l906
 
-l852:
+l905:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -24205,13 +25786,13 @@ l852:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l852
+	JGE          l905
 
-l853:
+l906:
 	CMPQ R8, $0x01
-	JL   l855
+	JL   l908
 
-l854:
+l907:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -24227,9 +25808,9 @@ l854:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l854
+	JGE          l907
 
-l855:
+l908:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24257,7 +25838,7 @@ l855:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l851
+	JG      l904
 	VZEROUPPER
 	RET
 
@@ -24277,7 +25858,7 @@ TEXT ·avx2Float32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l856:
+l909:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24313,9 +25894,9 @@ l856:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l858
+	JL         l911
 
-l857:
+l910:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -24376,13 +25957,13 @@ l857:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l857
+	JGE          l910
 
-l858:
+l911:
 	CMPQ R8, $0x01
-	JL   l860
+	JL   l913
 
-l859:
+l912:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -24401,9 +25982,9 @@ l859:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l859
+	JGE          l912
 
-l860:
+l913:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24435,7 +26016,7 @@ l860:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l856
+	JG      l909
 	VZEROUPPER
 	RET
 
@@ -24455,7 +26036,7 @@ TEXT ·avx2Float32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l861:
+l914:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24494,9 +26075,9 @@ l861:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l863
+	JL         l916
 
-l862:
+l915:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -24569,13 +26150,13 @@ l862:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l862
+	JGE          l915
 
-l863:
+l916:
 	CMPQ R8, $0x01
-	JL   l865
+	JL   l918
 
-l864:
+l917:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -24597,9 +26178,9 @@ l864:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l864
+	JGE          l917
 
-l865:
+l918:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24635,7 +26216,7 @@ l865:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l861
+	JG      l914
 	VZEROUPPER
 	RET
 
@@ -24655,7 +26236,7 @@ TEXT ·avx2Float32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l866:
+l919:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24697,9 +26278,9 @@ l866:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l868
+	JL         l921
 
-l867:
+l920:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -24784,13 +26365,13 @@ l867:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l867
+	JGE          l920
 
-l868:
+l921:
 	CMPQ R8, $0x01
-	JL   l870
+	JL   l923
 
-l869:
+l922:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -24815,9 +26396,9 @@ l869:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l869
+	JGE          l922
 
-l870:
+l923:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24857,7 +26438,7 @@ l870:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l866
+	JG      l919
 	VZEROUPPER
 	RET
 
@@ -24877,7 +26458,7 @@ TEXT ·avx2Float32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l871:
+l924:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -24907,9 +26488,9 @@ l871:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l873
+	JL     l926
 
-l872:
+l925:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y2
@@ -24956,13 +26537,13 @@ l872:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l872
+	JGE          l925
 
-l873:
+l926:
 	CMPQ R12, $0x01
-	JL   l875
+	JL   l928
 
-l874:
+l927:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y2
@@ -24981,9 +26562,9 @@ l874:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l874
+	JGE          l927
 
-l875:
+l928:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -25001,7 +26582,7 @@ l875:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l871
+	JG      l924
 	VZEROUPPER
 	RET
 
@@ -25021,7 +26602,7 @@ TEXT ·avx2Float32Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l876:
+l929:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -25052,9 +26633,9 @@ l876:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l878
+	JL     l931
 
-l877:
+l930:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y3
@@ -25117,13 +26698,13 @@ l877:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l877
+	JGE          l930
 
-l878:
+l931:
 	CMPQ R12, $0x01
-	JL   l880
+	JL   l933
 
-l879:
+l932:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y3
@@ -25144,9 +26725,9 @@ l879:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l879
+	JGE          l932
 
-l880:
+l933:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -25166,7 +26747,7 @@ l880:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l876
+	JG      l929
 	VZEROUPPER
 	RET
 
@@ -25186,7 +26767,7 @@ TEXT ·avx2Float32Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l881:
+l934:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -25218,9 +26799,9 @@ l881:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l883
+	JL     l936
 
-l882:
+l935:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y4
@@ -25299,13 +26880,13 @@ l882:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l882
+	JGE          l935
 
-l883:
+l936:
 	CMPQ R12, $0x01
-	JL   l885
+	JL   l938
 
-l884:
+l937:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y4
@@ -25328,9 +26909,9 @@ l884:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l884
+	JGE          l937
 
-l885:
+l938:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -25352,7 +26933,7 @@ l885:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l881
+	JG      l934
 	VZEROUPPER
 	RET
 
@@ -25372,7 +26953,7 @@ TEXT ·avx2Float32Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l886:
+l939:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -25405,9 +26986,9 @@ l886:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l888
+	JL     l941
 
-l887:
+l940:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y5
@@ -25502,13 +27083,13 @@ l887:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l887
+	JGE          l940
 
-l888:
+l941:
 	CMPQ R12, $0x01
-	JL   l890
+	JL   l943
 
-l889:
+l942:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y5
@@ -25533,9 +27114,9 @@ l889:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l889
+	JGE          l942
 
-l890:
+l943:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -25559,7 +27140,7 @@ l890:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l886
+	JG      l939
 	VZEROUPPER
 	RET
 
@@ -25579,7 +27160,7 @@ TEXT ·avx2Float32Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l891:
+l944:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -25613,9 +27194,9 @@ l891:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l893
+	JL     l946
 
-l892:
+l945:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y6
@@ -25726,13 +27307,13 @@ l892:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l892
+	JGE          l945
 
-l893:
+l946:
 	CMPQ R12, $0x01
-	JL   l895
+	JL   l948
 
-l894:
+l947:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y6
@@ -25759,9 +27340,9 @@ l894:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l894
+	JGE          l947
 
-l895:
+l948:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -25787,7 +27368,7 @@ l895:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l891
+	JG      l944
 	VZEROUPPER
 	RET
 
@@ -25807,7 +27388,7 @@ TEXT ·avx2Float32Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l896:
+l949:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -25842,9 +27423,9 @@ l896:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l898
+	JL     l951
 
-l897:
+l950:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y7
@@ -25971,13 +27552,13 @@ l897:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l897
+	JGE          l950
 
-l898:
+l951:
 	CMPQ R12, $0x01
-	JL   l900
+	JL   l953
 
-l899:
+l952:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y7
@@ -26006,9 +27587,9 @@ l899:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l899
+	JGE          l952
 
-l900:
+l953:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -26036,7 +27617,7 @@ l900:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l896
+	JG      l949
 	VZEROUPPER
 	RET
 
@@ -26056,7 +27637,7 @@ TEXT ·avx2Float32NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l901:
+l954:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -26086,9 +27667,9 @@ l901:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l903
+	JL     l956
 
-l902:
+l955:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y2
@@ -26124,13 +27705,13 @@ l902:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l902
+	JGE          l955
 
-l903:
+l956:
 	CMPQ R10, $0x01
-	JL   l905
+	JL   l958
 
-l904:
+l957:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y2
@@ -26138,9 +27719,9 @@ l904:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l904
+	JGE          l957
 
-l905:
+l958:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -26158,7 +27739,7 @@ l905:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l901
+	JG      l954
 	VZEROUPPER
 	RET
 
@@ -26178,7 +27759,7 @@ TEXT ·avx2Float32NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l906:
+l959:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -26209,9 +27790,9 @@ l906:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l908
+	JL     l961
 
-l907:
+l960:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y3
@@ -26263,13 +27844,13 @@ l907:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l907
+	JGE          l960
 
-l908:
+l961:
 	CMPQ R10, $0x01
-	JL   l910
+	JL   l963
 
-l909:
+l962:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y3
@@ -26279,9 +27860,9 @@ l909:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l909
+	JGE          l962
 
-l910:
+l963:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -26301,7 +27882,7 @@ l910:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l906
+	JG      l959
 	VZEROUPPER
 	RET
 
@@ -26321,7 +27902,7 @@ TEXT ·avx2Float32NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l911:
+l964:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -26353,9 +27934,9 @@ l911:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l913
+	JL     l966
 
-l912:
+l965:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y4
@@ -26423,13 +28004,13 @@ l912:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l912
+	JGE          l965
 
-l913:
+l966:
 	CMPQ R10, $0x01
-	JL   l915
+	JL   l968
 
-l914:
+l967:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y4
@@ -26441,9 +28022,9 @@ l914:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l914
+	JGE          l967
 
-l915:
+l968:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -26465,7 +28046,7 @@ l915:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l911
+	JG      l964
 	VZEROUPPER
 	RET
 
@@ -26485,7 +28066,7 @@ TEXT ·avx2Float32NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l916:
+l969:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -26518,9 +28099,9 @@ l916:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l918
+	JL     l971
 
-l917:
+l970:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y5
@@ -26604,13 +28185,13 @@ l917:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l917
+	JGE          l970
 
-l918:
+l971:
 	CMPQ R10, $0x01
-	JL   l920
+	JL   l973
 
-l919:
+l972:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y5
@@ -26624,9 +28205,9 @@ l919:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l919
+	JGE          l972
 
-l920:
+l973:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -26650,7 +28231,7 @@ l920:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l916
+	JG      l969
 	VZEROUPPER
 	RET
 
@@ -26670,7 +28251,7 @@ TEXT ·avx2Float32NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l921:
+l974:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -26704,9 +28285,9 @@ l921:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l923
+	JL     l976
 
-l922:
+l975:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y6
@@ -26806,13 +28387,13 @@ l922:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l922
+	JGE          l975
 
-l923:
+l976:
 	CMPQ R10, $0x01
-	JL   l925
+	JL   l978
 
-l924:
+l977:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y6
@@ -26828,9 +28409,9 @@ l924:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l924
+	JGE          l977
 
-l925:
+l978:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -26856,7 +28437,7 @@ l925:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l921
+	JG      l974
 	VZEROUPPER
 	RET
 
@@ -26876,7 +28457,7 @@ TEXT ·avx2Float32NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l926:
+l979:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -26911,9 +28492,9 @@ l926:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l928
+	JL     l981
 
-l927:
+l980:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y7
@@ -27029,13 +28610,13 @@ l927:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l927
+	JGE          l980
 
-l928:
+l981:
 	CMPQ R10, $0x01
-	JL   l930
+	JL   l983
 
-l929:
+l982:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y7
@@ -27053,9 +28634,9 @@ l929:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l929
+	JGE          l982
 
-l930:
+l983:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27083,7 +28664,7 @@ l930:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l926
+	JG      l979
 	VZEROUPPER
 	RET
 
@@ -27103,7 +28684,7 @@ TEXT ·avx2Float32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l931:
+l984:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27135,9 +28716,9 @@ l931:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l933
+	JL     l986
 
-l932:
+l985:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -27170,13 +28751,13 @@ l932:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l932
+	JGE          l985
 
-l933:
+l986:
 	CMPQ R12, $0x01
-	JL   l935
+	JL   l988
 
-l934:
+l987:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -27188,9 +28769,9 @@ l934:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l934
+	JGE          l987
 
-l935:
+l988:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27210,7 +28791,7 @@ l935:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l931
+	JG      l984
 	VZEROUPPER
 	RET
 
@@ -27230,7 +28811,7 @@ TEXT ·avx2Float32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l936:
+l989:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27264,9 +28845,9 @@ l936:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l938
+	JL     l991
 
-l937:
+l990:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -27311,13 +28892,13 @@ l937:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l937
+	JGE          l990
 
-l938:
+l991:
 	CMPQ R12, $0x01
-	JL   l940
+	JL   l993
 
-l939:
+l992:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -27332,9 +28913,9 @@ l939:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l939
+	JGE          l992
 
-l940:
+l993:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27358,7 +28939,7 @@ l940:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l936
+	JG      l989
 	VZEROUPPER
 	RET
 
@@ -27378,7 +28959,7 @@ TEXT ·avx2Float32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l941:
+l994:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27414,9 +28995,9 @@ l941:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l943
+	JL     l996
 
-l942:
+l995:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -27473,13 +29054,13 @@ l942:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l942
+	JGE          l995
 
-l943:
+l996:
 	CMPQ R12, $0x01
-	JL   l945
+	JL   l998
 
-l944:
+l997:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -27497,9 +29078,9 @@ l944:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l944
+	JGE          l997
 
-l945:
+l998:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27527,7 +29108,7 @@ l945:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l941
+	JG      l994
 	VZEROUPPER
 	RET
 
@@ -27547,7 +29128,7 @@ TEXT ·avx2Float32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l946:
+l999:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27585,9 +29166,9 @@ l946:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l948
+	JL     l1001
 
-l947:
+l1000:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -27656,13 +29237,13 @@ l947:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l947
+	JGE          l1000
 
-l948:
+l1001:
 	CMPQ R12, $0x01
-	JL   l950
+	JL   l1003
 
-l949:
+l1002:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -27683,9 +29264,9 @@ l949:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l949
+	JGE          l1002
 
-l950:
+l1003:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27717,7 +29298,7 @@ l950:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l946
+	JG      l999
 	VZEROUPPER
 	RET
 
@@ -27737,7 +29318,7 @@ TEXT ·avx2Float32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l951:
+l1004:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27777,9 +29358,9 @@ l951:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l953
+	JL     l1006
 
-l952:
+l1005:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -27860,13 +29441,13 @@ l952:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l952
+	JGE          l1005
 
-l953:
+l1006:
 	CMPQ R12, $0x01
-	JL   l955
+	JL   l1008
 
-l954:
+l1007:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -27890,9 +29471,9 @@ l954:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l954
+	JGE          l1007
 
-l955:
+l1008:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27928,7 +29509,7 @@ l955:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l951
+	JG      l1004
 	VZEROUPPER
 	RET
 
@@ -27948,7 +29529,7 @@ TEXT ·avx2Float32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l956:
+l1009:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27990,9 +29571,9 @@ l956:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l958
+	JL     l1011
 
-l957:
+l1010:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -28085,13 +29666,13 @@ l957:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l957
+	JGE          l1010
 
-l958:
+l1011:
 	CMPQ R12, $0x01
-	JL   l960
+	JL   l1013
 
-l959:
+l1012:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -28118,9 +29699,9 @@ l959:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l959
+	JGE          l1012
 
-l960:
+l1013:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28160,7 +29741,7 @@ l960:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l956
+	JG      l1009
 	VZEROUPPER
 	RET
 
@@ -28175,7 +29756,7 @@ TEXT ·avx2Float32Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l961:
+l1014:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -28198,9 +29779,9 @@ l961:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x04
-	JL     l963
+	JL     l1016
 
-l962:
+l1015:
 	MOVQ           DI, R11
 	PREFETCHT1     (AX)
 	ADDQ           R9, AX
@@ -28335,9 +29916,9 @@ l962:
 	ADDQ           $0x10, SI
 	SUBQ           $0x04, R10
 	CMPQ           R10, $0x04
-	JGE            l962
+	JGE            l1015
 
-l963:
+l1016:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -28366,7 +29947,7 @@ l963:
 	VMOVUPS Y3, 96(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l961
+	JL      l1014
 	VZEROUPPER
 	RET
 
@@ -28381,7 +29962,7 @@ TEXT ·avx2Float32Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l964:
+l1017:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -28404,9 +29985,9 @@ l964:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l966
+	JL     l1019
 
-l965:
+l1018:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -28493,9 +30074,9 @@ l965:
 	ADDQ           $0x10, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l965
+	JGE            l1018
 
-l966:
+l1019:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -28524,7 +30105,7 @@ l966:
 	VMOVUPS Y3, 32(R10)(DI*1)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x20
-	JL      l964
+	JL      l1017
 	VZEROUPPER
 	RET
 
@@ -28539,7 +30120,7 @@ TEXT ·avx2Float32Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l967:
+l1020:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -28564,9 +30145,9 @@ l967:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l969
+	JL     l1022
 
-l968:
+l1021:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -28669,9 +30250,9 @@ l968:
 	ADDQ           $0x10, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l968
+	JGE            l1021
 
-l969:
+l1022:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -28704,7 +30285,7 @@ l969:
 	VMOVUPS Y5, 32(R10)(DI*2)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x20
-	JL      l967
+	JL      l1020
 	VZEROUPPER
 	RET
 
@@ -28719,7 +30300,7 @@ TEXT ·avx2Float32Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l970:
+l1023:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -28742,9 +30323,9 @@ l970:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l972
+	JL     l1025
 
-l971:
+l1024:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -28807,9 +30388,9 @@ l971:
 	ADDQ           $0x10, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l971
+	JGE            l1024
 
-l972:
+l1025:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -28838,7 +30419,7 @@ l972:
 	VMOVUPS Y3, (SI)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l970
+	JL      l1023
 	VZEROUPPER
 	RET
 
@@ -28853,7 +30434,7 @@ TEXT ·avx2Float32Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l973:
+l1026:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -28877,9 +30458,9 @@ l973:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l975
+	JL     l1028
 
-l974:
+l1027:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -28950,9 +30531,9 @@ l974:
 	ADDQ           $0x10, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l974
+	JGE            l1027
 
-l975:
+l1028:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -28983,7 +30564,7 @@ l975:
 	VMOVUPS Y4, (SI)(R10*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l973
+	JL      l1026
 	VZEROUPPER
 	RET
 
@@ -28998,7 +30579,7 @@ TEXT ·avx2Float32Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l976:
+l1029:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -29023,9 +30604,9 @@ l976:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l978
+	JL     l1031
 
-l977:
+l1030:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -29104,9 +30685,9 @@ l977:
 	ADDQ           $0x10, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l977
+	JGE            l1030
 
-l978:
+l1031:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -29139,7 +30720,7 @@ l978:
 	VMOVUPS Y5, (SI)(R10*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l976
+	JL      l1029
 	VZEROUPPER
 	RET
 
@@ -29159,7 +30740,7 @@ TEXT ·avx2Float32Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l979:
+l1032:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29189,9 +30770,9 @@ l979:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l981
+	JL      l1034
 
-l980:
+l1033:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -29230,13 +30811,13 @@ l980:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l980
+	JGE          l1033
 
-l981:
+l1034:
 	CMPQ R13, $0x01
-	JL   l983
+	JL   l1036
 
-l982:
+l1035:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -29248,9 +30829,9 @@ l982:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l982
+	JGE          l1035
 
-l983:
+l1036:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -29262,7 +30843,7 @@ l983:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l979
+	JG      l1032
 	VZEROUPPER
 	RET
 
@@ -29282,7 +30863,7 @@ TEXT ·avx2Float32Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l984:
+l1037:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29314,9 +30895,9 @@ l984:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l986
+	JL      l1039
 
-l985:
+l1038:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -29367,13 +30948,13 @@ l985:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l985
+	JGE          l1038
 
-l986:
+l1039:
 	CMPQ R13, $0x01
-	JL   l988
+	JL   l1041
 
-l987:
+l1040:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -29388,9 +30969,9 @@ l987:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l987
+	JGE          l1040
 
-l988:
+l1041:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -29404,7 +30985,7 @@ l988:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l984
+	JG      l1037
 	VZEROUPPER
 	RET
 
@@ -29424,7 +31005,7 @@ TEXT ·avx2Float32Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l989:
+l1042:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29458,9 +31039,9 @@ l989:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l991
+	JL      l1044
 
-l990:
+l1043:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -29523,13 +31104,13 @@ l990:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l990
+	JGE          l1043
 
-l991:
+l1044:
 	CMPQ R13, $0x01
-	JL   l993
+	JL   l1046
 
-l992:
+l1045:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -29547,9 +31128,9 @@ l992:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l992
+	JGE          l1045
 
-l993:
+l1046:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -29565,7 +31146,7 @@ l993:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l989
+	JG      l1042
 	VZEROUPPER
 	RET
 
@@ -29585,7 +31166,7 @@ TEXT ·avx2Float32Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l994:
+l1047:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29621,9 +31202,9 @@ l994:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l996
+	JL      l1049
 
-l995:
+l1048:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -29698,13 +31279,13 @@ l995:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l995
+	JGE          l1048
 
-l996:
+l1049:
 	CMPQ R13, $0x01
-	JL   l998
+	JL   l1051
 
-l997:
+l1050:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -29725,9 +31306,9 @@ l997:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l997
+	JGE          l1050
 
-l998:
+l1051:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -29745,7 +31326,7 @@ l998:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l994
+	JG      l1047
 	VZEROUPPER
 	RET
 
@@ -29765,7 +31346,7 @@ TEXT ·avx2Float32Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l999:
+l1052:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29803,9 +31384,9 @@ l999:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1001
+	JL      l1054
 
-l1000:
+l1053:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -29892,13 +31473,13 @@ l1000:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1000
+	JGE          l1053
 
-l1001:
+l1054:
 	CMPQ R13, $0x01
-	JL   l1003
+	JL   l1056
 
-l1002:
+l1055:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -29922,9 +31503,9 @@ l1002:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1002
+	JGE          l1055
 
-l1003:
+l1056:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -29944,7 +31525,7 @@ l1003:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l999
+	JG      l1052
 	VZEROUPPER
 	RET
 
@@ -29964,7 +31545,7 @@ TEXT ·avx2Float32Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1004:
+l1057:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30004,9 +31585,9 @@ l1004:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1006
+	JL      l1059
 
-l1005:
+l1058:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -30105,13 +31686,13 @@ l1005:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1005
+	JGE          l1058
 
-l1006:
+l1059:
 	CMPQ R13, $0x01
-	JL   l1008
+	JL   l1061
 
-l1007:
+l1060:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -30138,9 +31719,9 @@ l1007:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1007
+	JGE          l1060
 
-l1008:
+l1061:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -30162,7 +31743,7 @@ l1008:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1004
+	JG      l1057
 	VZEROUPPER
 	RET
 
@@ -30185,13 +31766,13 @@ TEXT ·avx2Float32PackRowsFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1009:
+l1062:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1010:
+l1063:
 	PREFETCHT1 (DI)(DX*8)
 	VCVTPH2PS  (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -30200,11 +31781,11 @@ l1010:
 	ADDQ       $0x00000020, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1010
+	JG         l1063
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l1009
+	JG         l1062
 	VZEROUPPER
 	RET
 
@@ -30225,9 +31806,9 @@ TEXT ·avx2Float32PackStripFloat16(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x02, DI
 	CMPQ SI, $0x20
-	JL   l1012
+	JL   l1065
 
-l1011:
+l1064:
 	IMUL3Q     $0x00000010, AX, R8
 	ADDQ       BX, R8
 	PREFETCHT1 63(R8)
@@ -30816,13 +32397,13 @@ l1011:
 	MOVQ       R9, DX
 	SUBQ       $0x20, SI
 	CMPQ       SI, $0x20
-	JGE        l1011
+	JGE        l1064
 
-l1012:
+l1065:
 	CMPQ SI, $0x04
-	JL   l1014
+	JL   l1067
 
-l1013:
+l1066:
 	MOVQ      BX, R8
 	MOVQ      DX, R9
 	MOVQ      R8, R10
@@ -30894,9 +32475,9 @@ l1013:
 	MOVQ      R9, DX
 	SUBQ      $0x04, SI
 	CMPQ      SI, $0x04
-	JGE       l1013
+	JGE       l1066
 
-l1014:
+l1067:
 	VZEROUPPER
 	RET
 
@@ -30911,7 +32492,7 @@ TEXT ·avx2Float32Dots1Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1015:
+l1068:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -30934,9 +32515,9 @@ l1015:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x04
-	JL     l1017
+	JL     l1070
 
-l1016:
+l1069:
 	MOVQ         DI, R11
 	PREFETCHT1   (AX)
 	ADDQ         R9, AX
@@ -31079,9 +32660,9 @@ l1016:
 	ADDQ         $0x10, SI
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l1016
+	JGE          l1069
 
-l1017:
+l1070:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -31110,7 +32691,7 @@ l1017:
 	VMOVUPS Y3, 96(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1015
+	JL      l1068
 	VZEROUPPER
 	RET
 
@@ -31125,7 +32706,7 @@ TEXT ·avx2Float32Dots2Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1018:
+l1071:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -31148,9 +32729,9 @@ l1018:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1020
+	JL     l1073
 
-l1019:
+l1072:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -31241,9 +32822,9 @@ l1019:
 	ADDQ         $0x10, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1019
+	JGE          l1072
 
-l1020:
+l1073:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -31272,7 +32853,7 @@ l1020:
 	VMOVUPS Y3, 32(R10)(DI*1)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x20
-	JL      l1018
+	JL      l1071
 	VZEROUPPER
 	RET
 
@@ -31287,7 +32868,7 @@ TEXT ·avx2Float32Dots3Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1021:
+l1074:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -31312,9 +32893,9 @@ l1021:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1023
+	JL     l1076
 
-l1022:
+l1075:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -31421,9 +33002,9 @@ l1022:
 	ADDQ         $0x10, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1022
+	JGE          l1075
 
-l1023:
+l1076:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -31456,7 +33037,7 @@ l1023:
 	VMOVUPS Y5, 32(R10)(DI*2)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x20
-	JL      l1021
+	JL      l1074
 	VZEROUPPER
 	RET
 
@@ -31471,7 +33052,7 @@ TEXT ·avx2Float32Dots4Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1024:
+l1077:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -31494,9 +33075,9 @@ l1024:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1026
+	JL     l1079
 
-l1025:
+l1078:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -31561,9 +33142,9 @@ l1025:
 	ADDQ         $0x10, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1025
+	JGE          l1078
 
-l1026:
+l1079:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -31592,7 +33173,7 @@ l1026:
 	VMOVUPS Y3, (SI)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l1024
+	JL      l1077
 	VZEROUPPER
 	RET
 
@@ -31607,7 +33188,7 @@ TEXT ·avx2Float32Dots5Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1027:
+l1080:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -31631,9 +33212,9 @@ l1027:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1029
+	JL     l1082
 
-l1028:
+l1081:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -31706,9 +33287,9 @@ l1028:
 	ADDQ         $0x10, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1028
+	JGE          l1081
 
-l1029:
+l1082:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -31739,7 +33320,7 @@ l1029:
 	VMOVUPS Y4, (SI)(R10*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l1027
+	JL      l1080
 	VZEROUPPER
 	RET
 
@@ -31754,7 +33335,7 @@ TEXT ·avx2Float32Dots6Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1030:
+l1083:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -31779,9 +33360,9 @@ l1030:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1032
+	JL     l1085
 
-l1031:
+l1084:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -31862,9 +33443,9 @@ l1031:
 	ADDQ         $0x10, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1031
+	JGE          l1084
 
-l1032:
+l1085:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -31897,7 +33478,7 @@ l1032:
 	VMOVUPS Y5, (SI)(R10*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l1030
+	JL      l1083
 	VZEROUPPER
 	RET
 
@@ -31917,7 +33498,7 @@ TEXT ·avx2Float32Extend1Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1033:
+l1086:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31947,9 +33528,9 @@ l1033:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1035
+	JL      l1088
 
-l1034:
+l1087:
 	VCVTPH2PS    (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y3
@@ -31988,13 +33569,13 @@ l1034:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1034
+	JGE          l1087
 
-l1035:
+l1088:
 	CMPQ R13, $0x01
-	JL   l1037
+	JL   l1090
 
-l1036:
+l1089:
 	VCVTPH2PS    (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y3
@@ -32006,9 +33587,9 @@ l1036:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1036
+	JGE          l1089
 
-l1037:
+l1090:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -32020,7 +33601,7 @@ l1037:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1033
+	JG      l1086
 	VZEROUPPER
 	RET
 
@@ -32040,7 +33621,7 @@ TEXT ·avx2Float32Extend2Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1038:
+l1091:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32072,9 +33653,9 @@ l1038:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1040
+	JL      l1093
 
-l1039:
+l1092:
 	VCVTPH2PS    (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y5
@@ -32125,13 +33706,13 @@ l1039:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1039
+	JGE          l1092
 
-l1040:
+l1093:
 	CMPQ R13, $0x01
-	JL   l1042
+	JL   l1095
 
-l1041:
+l1094:
 	VCVTPH2PS    (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y5
@@ -32146,9 +33727,9 @@ l1041:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1041
+	JGE          l1094
 
-l1042:
+l1095:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -32162,7 +33743,7 @@ l1042:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1038
+	JG      l1091
 	VZEROUPPER
 	RET
 
@@ -32182,7 +33763,7 @@ TEXT ·avx2Float32Extend3Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1043:
+l1096:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32216,9 +33797,9 @@ l1043:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1045
+	JL      l1098
 
-l1044:
+l1097:
 	VCVTPH2PS    (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y7
@@ -32281,13 +33862,13 @@ l1044:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1044
+	JGE          l1097
 
-l1045:
+l1098:
 	CMPQ R13, $0x01
-	JL   l1047
+	JL   l1100
 
-l1046:
+l1099:
 	VCVTPH2PS    (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y7
@@ -32305,9 +33886,9 @@ l1046:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1046
+	JGE          l1099
 
-l1047:
+l1100:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -32323,7 +33904,7 @@ l1047:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1043
+	JG      l1096
 	VZEROUPPER
 	RET
 
@@ -32343,7 +33924,7 @@ TEXT ·avx2Float32Extend4Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1048:
+l1101:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32379,9 +33960,9 @@ l1048:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1050
+	JL      l1103
 
-l1049:
+l1102:
 	VCVTPH2PS    (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y9
@@ -32456,13 +34037,13 @@ l1049:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1049
+	JGE          l1102
 
-l1050:
+l1103:
 	CMPQ R13, $0x01
-	JL   l1052
+	JL   l1105
 
-l1051:
+l1104:
 	VCVTPH2PS    (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y9
@@ -32483,9 +34064,9 @@ l1051:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1051
+	JGE          l1104
 
-l1052:
+l1105:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -32503,7 +34084,7 @@ l1052:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1048
+	JG      l1101
 	VZEROUPPER
 	RET
 
@@ -32523,7 +34104,7 @@ TEXT ·avx2Float32Extend5Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1053:
+l1106:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32561,9 +34142,9 @@ l1053:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1055
+	JL      l1108
 
-l1054:
+l1107:
 	VCVTPH2PS    (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y11
@@ -32650,13 +34231,13 @@ l1054:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1054
+	JGE          l1107
 
-l1055:
+l1108:
 	CMPQ R13, $0x01
-	JL   l1057
+	JL   l1110
 
-l1056:
+l1109:
 	VCVTPH2PS    (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y11
@@ -32680,9 +34261,9 @@ l1056:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1056
+	JGE          l1109
 
-l1057:
+l1110:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -32702,7 +34283,7 @@ l1057:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1053
+	JG      l1106
 	VZEROUPPER
 	RET
 
@@ -32722,7 +34303,7 @@ TEXT ·avx2Float32Extend6Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1058:
+l1111:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32762,9 +34343,9 @@ l1058:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1060
+	JL      l1113
 
-l1059:
+l1112:
 	VCVTPH2PS    (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y13
@@ -32863,13 +34444,13 @@ l1059:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1059
+	JGE          l1112
 
-l1060:
+l1113:
 	CMPQ R13, $0x01
-	JL   l1062
+	JL   l1115
 
-l1061:
+l1114:
 	VCVTPH2PS    (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y13
@@ -32896,9 +34477,9 @@ l1061:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1061
+	JGE          l1114
 
-l1062:
+l1115:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -32920,7 +34501,7 @@ l1062:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1058
+	JG      l1111
 	VZEROUPPER
 	RET
 
@@ -32943,13 +34524,13 @@ TEXT ·avx2Float32PackRowsBFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1063:
+l1116:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1064:
+l1117:
 	PREFETCHT1 (DI)(DX*8)
 	VPMOVZXWD  (DI), Y0
 	VPSLLD     $0x10, Y0, Y0
@@ -32960,11 +34541,11 @@ l1064:
 	ADDQ       $0x00000020, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1064
+	JG         l1117
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l1063
+	JG         l1116
 	VZEROUPPER
 	RET
 
@@ -32987,9 +34568,9 @@ TEXT ·avx2Float32PackStripBFloat16(SB), NOSPLIT, $0-8
 	MOVQ         72(DI), DI
 	SHLQ         $0x02, DI
 	CMPQ         SI, $0x20
-	JL           l1066
+	JL           l1119
 
-l1065:
+l1118:
 	IMUL3Q         $0x00000010, AX, R8
 	ADDQ           BX, R8
 	PREFETCHT1     63(R8)
@@ -33398,13 +34979,13 @@ l1065:
 	MOVQ           R9, DX
 	SUBQ           $0x20, SI
 	CMPQ           SI, $0x20
-	JGE            l1065
+	JGE            l1118
 
-l1066:
+l1119:
 	CMPQ SI, $0x08
-	JL   l1068
+	JL   l1121
 
-l1067:
+l1120:
 	MOVQ           BX, R8
 	MOVQ           DX, R9
 	MOVQ           R8, R10
@@ -33500,9 +35081,9 @@ l1067:
 	MOVQ           R9, DX
 	SUBQ           $0x08, SI
 	CMPQ           SI, $0x08
-	JGE            l1067
+	JGE            l1120
 
-l1068:
+l1121:
 	VZEROUPPER
 	RET
 
@@ -33522,7 +35103,7 @@ TEXT ·avx2Float32Dots1BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1069:
+l1122:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -33545,9 +35126,9 @@ l1069:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1071
+	JL     l1124
 
-l1070:
+l1123:
 	MOVQ           DI, R11
 	PREFETCHT1     (AX)
 	ADDQ           R9, AX
@@ -33746,9 +35327,9 @@ l1070:
 	ADDQ           $0x20, SI
 	SUBQ           $0x08, R10
 	CMPQ           R10, $0x08
-	JGE            l1070
+	JGE            l1123
 
-l1071:
+l1124:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33777,7 +35358,7 @@ l1071:
 	VMOVUPS Y4, 96(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1069
+	JL      l1122
 	VZEROUPPER
 	RET
 
@@ -33794,7 +35375,7 @@ TEXT ·avx2Float32Dots2BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1072:
+l1125:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -33817,9 +35398,9 @@ l1072:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1074
+	JL     l1127
 
-l1073:
+l1126:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -33954,9 +35535,9 @@ l1073:
 	ADDQ           $0x20, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1073
+	JGE            l1126
 
-l1074:
+l1127:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33985,7 +35566,7 @@ l1074:
 	VMOVUPS Y4, 32(R10)(DI*1)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x20
-	JL      l1072
+	JL      l1125
 	VZEROUPPER
 	RET
 
@@ -34002,7 +35583,7 @@ TEXT ·avx2Float32Dots3BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1075:
+l1128:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -34027,9 +35608,9 @@ l1075:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1077
+	JL     l1130
 
-l1076:
+l1129:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -34196,9 +35777,9 @@ l1076:
 	ADDQ           $0x20, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1076
+	JGE            l1129
 
-l1077:
+l1130:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -34231,7 +35812,7 @@ l1077:
 	VMOVUPS Y6, 32(R10)(DI*2)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x20
-	JL      l1075
+	JL      l1128
 	VZEROUPPER
 	RET
 
@@ -34248,7 +35829,7 @@ TEXT ·avx2Float32Dots4BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1078:
+l1131:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -34271,9 +35852,9 @@ l1078:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1080
+	JL     l1133
 
-l1079:
+l1132:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -34376,9 +35957,9 @@ l1079:
 	ADDQ           $0x20, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1079
+	JGE            l1132
 
-l1080:
+l1133:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -34407,7 +35988,7 @@ l1080:
 	VMOVUPS Y4, (SI)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l1078
+	JL      l1131
 	VZEROUPPER
 	RET
 
@@ -34424,7 +36005,7 @@ TEXT ·avx2Float32Dots5BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1081:
+l1134:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -34448,9 +36029,9 @@ l1081:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1083
+	JL     l1136
 
-l1082:
+l1135:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -34569,9 +36150,9 @@ l1082:
 	ADDQ           $0x20, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1082
+	JGE            l1135
 
-l1083:
+l1136:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -34602,7 +36183,7 @@ l1083:
 	VMOVUPS Y5, (SI)(R10*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l1081
+	JL      l1134
 	VZEROUPPER
 	RET
 
@@ -34619,7 +36200,7 @@ TEXT ·avx2Float32Dots6BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1084:
+l1137:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -34644,9 +36225,9 @@ l1084:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1086
+	JL     l1139
 
-l1085:
+l1138:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -34781,9 +36362,9 @@ l1085:
 	ADDQ           $0x20, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1085
+	JGE            l1138
 
-l1086:
+l1139:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -34816,7 +36397,7 @@ l1086:
 	VMOVUPS Y6, (SI)(R10*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l1084
+	JL      l1137
 	VZEROUPPER
 	RET
 
@@ -34836,7 +36417,7 @@ TEXT ·avx2Float32Extend1BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1087:
+l1140:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34866,9 +36447,9 @@ l1087:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1089
+	JL      l1142
 
-l1088:
+l1141:
 	VPMOVZXWD    (R11), Y2
 	VPSLLD       $0x10, Y2, Y2
 	PREFETCHT1   (R11)(R9*1)
@@ -34915,13 +36496,13 @@ l1088:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1088
+	JGE          l1141
 
-l1089:
+l1142:
 	CMPQ R13, $0x01
-	JL   l1091
+	JL   l1144
 
-l1090:
+l1143:
 	VPMOVZXWD    (R11), Y2
 	VPSLLD       $0x10, Y2, Y2
 	PREFETCHT1   (R11)(R9*1)
@@ -34935,9 +36516,9 @@ l1090:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1090
+	JGE          l1143
 
-l1091:
+l1144:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34949,7 +36530,7 @@ l1091:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1087
+	JG      l1140
 	VZEROUPPER
 	RET
 
@@ -34969,7 +36550,7 @@ TEXT ·avx2Float32Extend2BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1092:
+l1145:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -35001,9 +36582,9 @@ l1092:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1094
+	JL      l1147
 
-l1093:
+l1146:
 	VPMOVZXWD    (R11), Y4
 	VPSLLD       $0x10, Y4, Y4
 	PREFETCHT1   (R11)(R9*1)
@@ -35062,13 +36643,13 @@ l1093:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1093
+	JGE          l1146
 
-l1094:
+l1147:
 	CMPQ R13, $0x01
-	JL   l1096
+	JL   l1149
 
-l1095:
+l1148:
 	VPMOVZXWD    (R11), Y4
 	VPSLLD       $0x10, Y4, Y4
 	PREFETCHT1   (R11)(R9*1)
@@ -35085,9 +36666,9 @@ l1095:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1095
+	JGE          l1148
 
-l1096:
+l1149:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -35101,7 +36682,7 @@ l1096:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1092
+	JG      l1145
 	VZEROUPPER
 	RET
 
@@ -35121,7 +36702,7 @@ TEXT ·avx2Float32Extend3BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1097:
+l1150:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -35155,9 +36736,9 @@ l1097:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1099
+	JL      l1152
 
-l1098:
+l1151:
 	VPMOVZXWD    (R11), Y6
 	VPSLLD       $0x10, Y6, Y6
 	PREFETCHT1   (R11)(R9*1)
@@ -35228,13 +36809,13 @@ l1098:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1098
+	JGE          l1151
 
-l1099:
+l1152:
 	CMPQ R13, $0x01
-	JL   l1101
+	JL   l1154
 
-l1100:
+l1153:
 	VPMOVZXWD    (R11), Y6
 	VPSLLD       $0x10, Y6, Y6
 	PREFETCHT1   (R11)(R9*1)
@@ -35254,9 +36835,9 @@ l1100:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1100
+	JGE          l1153
 
-l1101:
+l1154:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -35272,7 +36853,7 @@ l1101:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1097
+	JG      l1150
 	VZEROUPPER
 	RET
 
@@ -35292,7 +36873,7 @@ TEXT ·avx2Float32Extend4BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1102:
+l1155:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -35328,9 +36909,9 @@ l1102:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1104
+	JL      l1157
 
-l1103:
+l1156:
 	VPMOVZXWD    (R11), Y8
 	VPSLLD       $0x10, Y8, Y8
 	PREFETCHT1   (R11)(R9*1)
@@ -35413,13 +36994,13 @@ l1103:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1103
+	JGE          l1156
 
-l1104:
+l1157:
 	CMPQ R13, $0x01
-	JL   l1106
+	JL   l1159
 
-l1105:
+l1158:
 	VPMOVZXWD    (R11), Y8
 	VPSLLD       $0x10, Y8, Y8
 	PREFETCHT1   (R11)(R9*1)
@@ -35442,9 +37023,9 @@ l1105:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1105
+	JGE          l1158
 
-l1106:
+l1159:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -35462,7 +37043,7 @@ l1106:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1102
+	JG      l1155
 	VZEROUPPER
 	RET
 
@@ -35482,7 +37063,7 @@ TEXT ·avx2Float32Extend5BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1107:
+l1160:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -35520,9 +37101,9 @@ l1107:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1109
+	JL      l1162
 
-l1108:
+l1161:
 	VPMOVZXWD    (R11), Y10
 	VPSLLD       $0x10, Y10, Y10
 	PREFETCHT1   (R11)(R9*1)
@@ -35617,13 +37198,13 @@ l1108:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1108
+	JGE          l1161
 
-l1109:
+l1162:
 	CMPQ R13, $0x01
-	JL   l1111
+	JL   l1164
 
-l1110:
+l1163:
 	VPMOVZXWD    (R11), Y10
 	VPSLLD       $0x10, Y10, Y10
 	PREFETCHT1   (R11)(R9*1)
@@ -35649,9 +37230,9 @@ l1110:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1110
+	JGE          l1163
 
-l1111:
+l1164:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -35671,7 +37252,7 @@ l1111:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1107
+	JG      l1160
 	VZEROUPPER
 	RET
 
@@ -35691,7 +37272,7 @@ TEXT ·avx2Float32Extend6BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1112:
+l1165:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -35731,9 +37312,9 @@ l1112:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1114
+	JL      l1167
 
-l1113:
+l1166:
 	VPMOVZXWD    (R11), Y12
 	VPSLLD       $0x10, Y12, Y12
 	PREFETCHT1   (R11)(R9*1)
@@ -35840,13 +37421,13 @@ l1113:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1113
+	JGE          l1166
 
-l1114:
+l1167:
 	CMPQ R13, $0x01
-	JL   l1116
+	JL   l1169
 
-l1115:
+l1168:
 	VPMOVZXWD    (R11), Y12
 	VPSLLD       $0x10, Y12, Y12
 	PREFETCHT1   (R11)(R9*1)
@@ -35875,9 +37456,9 @@ l1115:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1115
+	JGE          l1168
 
-l1116:
+l1169:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -35899,7 +37480,7 @@ l1116:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1112
+	JG      l1165
 	VZEROUPPER
 	RET
 
@@ -35918,14 +37499,14 @@ TEXT ·avx2Float32FromFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1117:
+l1170:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1119
+	JG   l1172
 
-l1118:
+l1171:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
@@ -35937,31 +37518,31 @@ l1118:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1118
+	JLE        l1171
 
-l1119:
+l1172:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1121
+	JG   l1174
 
-l1120:
+l1173:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1120
+	JLE        l1173
 
-l1121:
+l1174:
 	CMPQ       DI, DX
-	JE         l1122
+	JE         l1175
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1122:
+l1175:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -35972,7 +37553,7 @@ l1122:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1117
+	JG     l1170
 	VZEROUPPER
 	RET
 
@@ -35991,14 +37572,14 @@ TEXT ·avx2Float32ToFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1123:
+l1176:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1125
+	JG   l1178
 
-l1124:
+l1177:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
@@ -36010,31 +37591,31 @@ l1124:
 	VCVTPS2PH  $0x00, Y0, 48(CX)(DI*2)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1124
+	JLE        l1177
 
-l1125:
+l1178:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1127
+	JG   l1180
 
-l1126:
+l1179:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1126
+	JLE        l1179
 
-l1127:
+l1180:
 	CMPQ       DI, DX
-	JE         l1128
+	JE         l1181
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 
-l1128:
+l1181:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -36045,7 +37626,7 @@ l1128:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1123
+	JG     l1176
 	VZEROUPPER
 	RET
 
@@ -36064,14 +37645,14 @@ TEXT ·avx2Float32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1129:
+l1182:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1131
+	JG   l1184
 
-l1130:
+l1183:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
@@ -36087,33 +37668,33 @@ l1130:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1130
+	JLE        l1183
 
-l1131:
+l1184:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1133
+	JG   l1186
 
-l1132:
+l1185:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1132
+	JLE        l1185
 
-l1133:
+l1186:
 	CMPQ       DI, DX
-	JE         l1134
+	JE         l1187
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1134:
+l1187:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -36124,7 +37705,7 @@ l1134:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1129
+	JG     l1182
 	VZEROUPPER
 	RET
 
@@ -36143,14 +37724,14 @@ TEXT ·avx2Float32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1135:
+l1188:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1137
+	JG   l1190
 
-l1136:
+l1189:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -36214,15 +37795,15 @@ l1136:
 	VMOVUPS      X1, 48(CX)(DI*2)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l1136
+	JLE          l1189
 
-l1137:
+l1190:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1139
+	JG   l1192
 
-l1138:
+l1191:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -36241,11 +37822,11 @@ l1138:
 	VMOVUPS      X1, (CX)(DI*2)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l1138
+	JLE          l1191
 
-l1139:
+l1192:
 	CMPQ         DI, DX
-	JE           l1140
+	JE           l1193
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -36264,7 +37845,7 @@ l1139:
 	VPACKUSDW    X0, X1, X1
 	VMOVUPS      X1, (CX)(DI*2)
 
-l1140:
+l1193:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -36275,7 +37856,7 @@ l1140:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1135
+	JG     l1188
 	VZEROUPPER
 	RET
 
@@ -36294,14 +37875,14 @@ TEXT ·avx2Float32FromFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1141:
+l1194:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1143
+	JG   l1196
 
-l1142:
+l1195:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
@@ -36314,31 +37895,31 @@ l1142:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1142
+	JLE        l1195
 
-l1143:
+l1196:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1145
+	JG   l1198
 
-l1144:
+l1197:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1144
+	JLE        l1197
 
-l1145:
+l1198:
 	CMPQ       DI, DX
-	JE         l1146
+	JE         l1199
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1146:
+l1199:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -36349,7 +37930,7 @@ l1146:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1141
+	JG     l1194
 	VZEROUPPER
 	RET
 
@@ -36368,14 +37949,14 @@ TEXT ·avx2Float32ToFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1147:
+l1200:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1149
+	JG   l1202
 
-l1148:
+l1201:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
@@ -36388,31 +37969,31 @@ l1148:
 	VMOVUPS    Y0, 96(CX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1148
+	JLE        l1201
 
-l1149:
+l1202:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1151
+	JG   l1204
 
-l1150:
+l1203:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1150
+	JLE        l1203
 
-l1151:
+l1204:
 	CMPQ       DI, DX
-	JE         l1152
+	JE         l1205
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 
-l1152:
+l1205:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -36423,7 +38004,7 @@ l1152:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1147
+	JG     l1200
 	VZEROUPPER
 	RET
 
@@ -36442,14 +38023,14 @@ TEXT ·avx2Float32FromFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1153:
+l1206:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1155
+	JG   l1208
 
-l1154:
+l1207:
 	PREFETCHT1  (BX)(DI*8)
 	PREFETCHT1  64(BX)(DI*8)
 	PREFETCHT1  128(BX)(DI*8)
@@ -36472,15 +38053,15 @@ l1154:
 	VMOVUPS     Y3, 96(AX)(DI*4)
 	ADDQ        $0x20, DI
 	CMPQ        DI, R8
-	JLE         l1154
+	JLE         l1207
 
-l1155:
+l1208:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1157
+	JG   l1210
 
-l1156:
+l1209:
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X4
 	VCVTPD2PSY  32(CX)(DI*8), X0
@@ -36488,11 +38069,11 @@ l1156:
 	VMOVUPS     Y4, (AX)(DI*4)
 	ADDQ        $0x08, DI
 	CMPQ        DI, R8
-	JLE         l1156
+	JLE         l1209
 
-l1157:
+l1210:
 	CMPQ        DI, DX
-	JE          l1158
+	JE          l1211
 	LEAQ        -8(DX), DI
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X5
@@ -36500,7 +38081,7 @@ l1157:
 	VINSERTF128 $0x01, X0, Y5, Y5
 	VMOVUPS     Y5, (AX)(DI*4)
 
-l1158:
+l1211:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -36511,7 +38092,7 @@ l1158:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1153
+	JG     l1206
 	VZEROUPPER
 	RET
 
@@ -36530,14 +38111,14 @@ TEXT ·avx2Float32ToFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1159:
+l1212:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1161
+	JG   l1214
 
-l1160:
+l1213:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	PREFETCHT1   128(BX)(DI*8)
@@ -36568,15 +38149,15 @@ l1160:
 	VMOVUPS      Y1, 224(CX)(DI*8)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l1160
+	JLE          l1213
 
-l1161:
+l1214:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1163
+	JG   l1216
 
-l1162:
+l1215:
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
 	VEXTRACTF128 $0x01, Y0, X1
@@ -36586,11 +38167,11 @@ l1162:
 	VMOVUPS      Y1, 32(CX)(DI*8)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l1162
+	JLE          l1215
 
-l1163:
+l1216:
 	CMPQ         DI, DX
-	JE           l1164
+	JE           l1217
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -36600,7 +38181,7 @@ l1163:
 	VMOVUPS      Y0, (CX)(DI*8)
 	VMOVUPS      Y1, 32(CX)(DI*8)
 
-l1164:
+l1217:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -36611,7 +38192,7 @@ l1164:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1159
+	JG     l1212
 	VZEROUPPER
 	RET
 
@@ -36630,14 +38211,14 @@ TEXT ·avx2Float32FromUint8(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1165:
+l1218:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1167
+	JG   l1220
 
-l1166:
+l1219:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
@@ -36653,33 +38234,33 @@ l1166:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1166
+	JLE        l1219
 
-l1167:
+l1220:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1169
+	JG   l1222
 
-l1168:
+l1221:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1168
+	JLE        l1221
 
-l1169:
+l1222:
 	CMPQ       DI, DX
-	JE         l1170
+	JE         l1223
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1170:
+l1223:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -36690,6 +38271,6 @@ l1170:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1165
+	JG     l1218
 	VZEROUPPER
 	RET

@@ -11722,6 +11722,1888 @@ l441:
 	VZEROUPPER
 	RET
 
+// func avx512Float32CombineStream(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, CMOV, MMX+
+TEXT ·avx512Float32CombineStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 144(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 216(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 224(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l442:
+	XORQ         R12, R12
+	MOVQ         DX, R13
+	NEGQ         R13
+	ANDQ         $0x3f, R13
+	SHRQ         $0x02, R13
+	CMPQ         R13, R10
+	CMOVQGT      R10, R13
+	TESTQ        R13, R13
+	JZ           l443
+	MOVQ         $-1, R14
+	BZHIQ        R13, R14, R14
+	KMOVW        R14, K1
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPS.Z    (CX)(R12*4), K1, Z0
+	VBROADCASTSS (DI), Z1
+	VBROADCASTSS (SI), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VMOVUPS.Z    (AX)(R12*4), K1, Z1
+	VBROADCASTSS (BX), Z2
+	VFMADD213PS  Z0, Z2, Z1
+	VMOVUPS      Z1, K1, (DX)(R12*4)
+	ADDQ         R13, R12
+
+l443:
+	MOVQ R10, R13
+	SUBQ $0x40, R13
+	CMPQ R12, R13
+	JG   l445
+
+l444:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   64(R8)(R14*1)
+	PREFETCHT1   128(R8)(R14*1)
+	PREFETCHT1   192(R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	PREFETCHT1   64(R9)(R14*1)
+	PREFETCHT1   128(R9)(R14*1)
+	PREFETCHT1   192(R9)(R14*1)
+	VMOVUPS      (CX)(R12*4), Z0
+	VBROADCASTSS (DI), Z1
+	VBROADCASTSS (SI), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VMOVUPS      64(CX)(R12*4), Z3
+	VFMADD213PS  Z1, Z2, Z3
+	VMOVUPS      128(CX)(R12*4), Z4
+	VFMADD213PS  Z1, Z2, Z4
+	VMOVUPS      192(CX)(R12*4), Z5
+	VFMADD213PS  Z1, Z2, Z5
+	VMOVUPS      (AX)(R12*4), Z1
+	VBROADCASTSS (BX), Z2
+	VFMADD213PS  Z0, Z2, Z1
+	VMOVUPS      64(AX)(R12*4), Z0
+	VFMADD213PS  Z3, Z2, Z0
+	VMOVUPS      128(AX)(R12*4), Z3
+	VFMADD213PS  Z4, Z2, Z3
+	VMOVUPS      192(AX)(R12*4), Z4
+	VFMADD213PS  Z5, Z2, Z4
+	VMOVNTPS     Z1, (DX)(R12*4)
+	VMOVNTPS     Z0, 64(DX)(R12*4)
+	VMOVNTPS     Z3, 128(DX)(R12*4)
+	VMOVNTPS     Z4, 192(DX)(R12*4)
+	ADDQ         $0x40, R12
+	CMPQ         R12, R13
+	JLE          l444
+
+l445:
+	MOVQ R10, R13
+	SUBQ $0x10, R13
+	CMPQ R12, R13
+	JG   l447
+
+l446:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPS      (CX)(R12*4), Z0
+	VBROADCASTSS (DI), Z1
+	VBROADCASTSS (SI), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VMOVUPS      (AX)(R12*4), Z1
+	VBROADCASTSS (BX), Z2
+	VFMADD213PS  Z0, Z2, Z1
+	VMOVNTPS     Z1, (DX)(R12*4)
+	ADDQ         $0x10, R12
+	CMPQ         R12, R13
+	JLE          l446
+
+l447:
+	MOVQ         R10, R13
+	SUBQ         R12, R13
+	TESTQ        R13, R13
+	JZ           l448
+	MOVQ         $-1, R14
+	BZHIQ        R13, R14, R14
+	KMOVW        R14, K1
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPS.Z    (CX)(R12*4), K1, Z0
+	VBROADCASTSS (DI), Z1
+	VBROADCASTSS (SI), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VMOVUPS.Z    (AX)(R12*4), K1, Z1
+	VBROADCASTSS (BX), Z2
+	VFMADD213PS  Z0, Z2, Z1
+	VMOVUPS      Z1, K1, (DX)(R12*4)
+	ADDQ         R13, R12
+
+l448:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	LEAQ  (DX)(R12*4), DX
+	MOVQ  t+0(FP), R13
+	MOVQ  232(R13), R13
+	IMULQ R12, R13
+	ADDQ  R13, R8
+	ADDQ  R13, R9
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	ADDQ  $0x04, DI
+	DECQ  R11
+	JG    l442
+	VZEROUPPER
+	RET
+
+// func avx512Float32CombineRowsFloat16Out(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·avx512Float32CombineRowsFloat16Out(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 144(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 216(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 224(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l449:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x40, R13
+	CMPQ R12, R13
+	JG   l451
+
+l450:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   64(R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	PREFETCHT1   64(R9)(R14*1)
+	VMOVUPS      (CX)(R12*4), Z0
+	VBROADCASTSS (DI), Z1
+	VBROADCASTSS (SI), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VMOVUPS      64(CX)(R12*4), Z3
+	VFMADD213PS  Z1, Z2, Z3
+	VMOVUPS      128(CX)(R12*4), Z4
+	VFMADD213PS  Z1, Z2, Z4
+	VMOVUPS      192(CX)(R12*4), Z5
+	VFMADD213PS  Z1, Z2, Z5
+	VMOVUPS      (AX)(R12*4), Z1
+	VBROADCASTSS (BX), Z2
+	VFMADD213PS  Z0, Z2, Z1
+	VMOVUPS      64(AX)(R12*4), Z0
+	VFMADD213PS  Z3, Z2, Z0
+	VMOVUPS      128(AX)(R12*4), Z3
+	VFMADD213PS  Z4, Z2, Z3
+	VMOVUPS      192(AX)(R12*4), Z4
+	VFMADD213PS  Z5, Z2, Z4
+	VCVTPS2PH    $0x00, Z1, (DX)(R12*2)
+	VCVTPS2PH    $0x00, Z0, 32(DX)(R12*2)
+	VCVTPS2PH    $0x00, Z3, 64(DX)(R12*2)
+	VCVTPS2PH    $0x00, Z4, 96(DX)(R12*2)
+	ADDQ         $0x40, R12
+	CMPQ         R12, R13
+	JLE          l450
+
+l451:
+	MOVQ R10, R13
+	SUBQ $0x10, R13
+	CMPQ R12, R13
+	JG   l453
+
+l452:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPS      (CX)(R12*4), Z0
+	VBROADCASTSS (DI), Z1
+	VBROADCASTSS (SI), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VMOVUPS      (AX)(R12*4), Z1
+	VBROADCASTSS (BX), Z2
+	VFMADD213PS  Z0, Z2, Z1
+	VCVTPS2PH    $0x00, Z1, (DX)(R12*2)
+	ADDQ         $0x10, R12
+	CMPQ         R12, R13
+	JLE          l452
+
+l453:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	LEAQ  (DX)(R12*2), DX
+	MOVQ  t+0(FP), R13
+	MOVQ  232(R13), R13
+	IMULQ R12, R13
+	ADDQ  R13, R8
+	ADDQ  R13, R9
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	ADDQ  $0x04, DI
+	DECQ  R11
+	JG    l449
+	VZEROUPPER
+	RET
+
+// func avx512Float32CombineRowsBFloat16Out(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·avx512Float32CombineRowsBFloat16Out(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 144(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 216(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 224(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l454:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x40, R13
+	CMPQ R12, R13
+	JG   l456
+
+l455:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   64(R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	PREFETCHT1   64(R9)(R14*1)
+	VMOVUPS      (CX)(R12*4), Z0
+	VBROADCASTSS (DI), Z1
+	VBROADCASTSS (SI), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VMOVUPS      64(CX)(R12*4), Z3
+	VFMADD213PS  Z1, Z2, Z3
+	VMOVUPS      128(CX)(R12*4), Z4
+	VFMADD213PS  Z1, Z2, Z4
+	VMOVUPS      192(CX)(R12*4), Z5
+	VFMADD213PS  Z1, Z2, Z5
+	VMOVUPS      (AX)(R12*4), Z1
+	VBROADCASTSS (BX), Z2
+	VFMADD213PS  Z0, Z2, Z1
+	VMOVUPS      64(AX)(R12*4), Z0
+	VFMADD213PS  Z3, Z2, Z0
+	VMOVUPS      128(AX)(R12*4), Z3
+	VFMADD213PS  Z4, Z2, Z3
+	VMOVUPS      192(AX)(R12*4), Z4
+	VFMADD213PS  Z5, Z2, Z4
+	VPSRLD       $0x10, Z1, Z2
+	VBROADCASTSS c1<>+0(SB), Z5
+	VANDPS       Z5, Z2, Z2
+	VBROADCASTSS c7fff<>+0(SB), Z5
+	VPADDD       Z5, Z2, Z2
+	VPADDD       Z1, Z2, Z2
+	VBROADCASTSS c400000<>+0(SB), Z5
+	VCMPPS       $0x03, Z1, Z1, K1
+	VORPS        Z5, Z1, K1, Z2
+	VPSRLD       $0x10, Z2, Z2
+	VPMOVDW      Z2, (DX)(R12*2)
+	VPSRLD       $0x10, Z0, Z1
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z0, Z0, K1
+	VORPS        Z2, Z0, K1, Z1
+	VPSRLD       $0x10, Z1, Z1
+	VPMOVDW      Z1, 32(DX)(R12*2)
+	VPSRLD       $0x10, Z3, Z0
+	VBROADCASTSS c1<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z1
+	VPADDD       Z1, Z0, Z0
+	VPADDD       Z3, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z1
+	VCMPPS       $0x03, Z3, Z3, K1
+	VORPS        Z1, Z3, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 64(DX)(R12*2)
+	VPSRLD       $0x10, Z4, Z0
+	VBROADCASTSS c1<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z1
+	VPADDD       Z1, Z0, Z0
+	VPADDD       Z4, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z1
+	VCMPPS       $0x03, Z4, Z4, K1
+	VORPS        Z1, Z4, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, 96(DX)(R12*2)
+	ADDQ         $0x40, R12
+	CMPQ         R12, R13
+	JLE          l455
+
+l456:
+	MOVQ R10, R13
+	SUBQ $0x10, R13
+	CMPQ R12, R13
+	JG   l458
+
+l457:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R8)(R14*1)
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPS      (CX)(R12*4), Z0
+	VBROADCASTSS (DI), Z1
+	VBROADCASTSS (SI), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VMOVUPS      (AX)(R12*4), Z1
+	VBROADCASTSS (BX), Z2
+	VFMADD213PS  Z0, Z2, Z1
+	VPSRLD       $0x10, Z1, Z0
+	VBROADCASTSS c1<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z0
+	VBROADCASTSS c7fff<>+0(SB), Z2
+	VPADDD       Z2, Z0, Z0
+	VPADDD       Z1, Z0, Z0
+	VBROADCASTSS c400000<>+0(SB), Z2
+	VCMPPS       $0x03, Z1, Z1, K1
+	VORPS        Z2, Z1, K1, Z0
+	VPSRLD       $0x10, Z0, Z0
+	VPMOVDW      Z0, (DX)(R12*2)
+	ADDQ         $0x10, R12
+	CMPQ         R12, R13
+	JLE          l457
+
+l458:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	LEAQ  (DX)(R12*2), DX
+	MOVQ  t+0(FP), R13
+	MOVQ  232(R13), R13
+	IMULQ R12, R13
+	ADDQ  R13, R8
+	ADDQ  R13, R9
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	ADDQ  $0x04, DI
+	DECQ  R11
+	JG    l454
+	VZEROUPPER
+	RET
+
+// func avx512Float32GapRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2
+TEXT ·avx512Float32GapRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l459:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l461
+
+l460:
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (SI), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*4), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R10*4), Z3
+	VSUBPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R10*4), Z4
+	VSUBPS       Z1, Z4, Z1
+	VMOVUPS      (CX)(R10*4), Z4
+	VBROADCASTSS (DI), Z5
+	VSUBPS       Z5, Z4, Z4
+	VMOVUPS      64(CX)(R10*4), Z6
+	VSUBPS       Z5, Z6, Z6
+	VMOVUPS      128(CX)(R10*4), Z7
+	VSUBPS       Z5, Z7, Z7
+	VMOVUPS      192(CX)(R10*4), Z8
+	VSUBPS       Z5, Z8, Z5
+	VSUBPS       Z4, Z0, Z0
+	VSUBPS       Z6, Z2, Z2
+	VSUBPS       Z7, Z3, Z3
+	VSUBPS       Z5, Z1, Z1
+	VMOVUPS      (DX)(R10*4), Z4
+	VMULPS       Z4, Z0, Z0
+	VMOVUPS      64(DX)(R10*4), Z4
+	VMULPS       Z4, Z2, Z2
+	VMOVUPS      128(DX)(R10*4), Z4
+	VMULPS       Z4, Z3, Z3
+	VMOVUPS      192(DX)(R10*4), Z4
+	VMULPS       Z4, Z1, Z1
+	VBROADCASTSS c0<>+0(SB), Z4
+	VMOVUPS      (DX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      64(DX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      128(DX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VMOVUPS      192(DX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      Z0, (BX)(R10*4)
+	VMOVUPS      Z2, 64(BX)(R10*4)
+	VMOVUPS      Z3, 128(BX)(R10*4)
+	VMOVUPS      Z1, 192(BX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l460
+
+l461:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l463
+
+l462:
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (SI), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      (CX)(R10*4), Z1
+	VBROADCASTSS (DI), Z2
+	VSUBPS       Z2, Z1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      (DX)(R10*4), Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (DX)(R10*4), Z2
+	VCMPPS       $0x04, Z1, Z2, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (BX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l462
+
+l463:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l464
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VBROADCASTSS (SI), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VBROADCASTSS (DI), Z2
+	VSUBPS       Z2, Z1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (DX)(R10*4), K1, Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (DX)(R10*4), K1, Z2
+	VCMPPS       $0x04, Z1, Z2, K2
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (BX)(R10*4)
+	ADDQ         R11, R10
+
+l464:
+	MOVQ t+0(FP), R10
+	MOVQ 208(R10), R10
+	LEAQ (AX)(R10*4), AX
+	LEAQ (CX)(R10*4), CX
+	LEAQ (DX)(R10*4), DX
+	LEAQ (BX)(R10*4), BX
+	ADDQ $0x04, SI
+	ADDQ $0x04, DI
+	DECQ R9
+	JG   l459
+	VZEROUPPER
+	RET
+
+// func avx512Float32GapColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2
+TEXT ·avx512Float32GapColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l465:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l467
+
+l466:
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (SI)(R10*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*4), Z1
+	VMOVUPS      64(SI)(R10*4), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R10*4), Z2
+	VMOVUPS      128(SI)(R10*4), Z3
+	VSUBPS       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R10*4), Z3
+	VMOVUPS      192(SI)(R10*4), Z4
+	VSUBPS       Z4, Z3, Z3
+	VMOVUPS      (CX)(R10*4), Z4
+	VMOVUPS      (DI)(R10*4), Z5
+	VSUBPS       Z5, Z4, Z4
+	VMOVUPS      64(CX)(R10*4), Z5
+	VMOVUPS      64(DI)(R10*4), Z6
+	VSUBPS       Z6, Z5, Z5
+	VMOVUPS      128(CX)(R10*4), Z6
+	VMOVUPS      128(DI)(R10*4), Z7
+	VSUBPS       Z7, Z6, Z6
+	VMOVUPS      192(CX)(R10*4), Z7
+	VMOVUPS      192(DI)(R10*4), Z8
+	VSUBPS       Z8, Z7, Z7
+	VSUBPS       Z4, Z0, Z0
+	VSUBPS       Z5, Z1, Z1
+	VSUBPS       Z6, Z2, Z2
+	VSUBPS       Z7, Z3, Z3
+	VMOVUPS      (DX)(R10*4), Z4
+	VMULPS       Z4, Z0, Z0
+	VMOVUPS      64(DX)(R10*4), Z4
+	VMULPS       Z4, Z1, Z1
+	VMOVUPS      128(DX)(R10*4), Z4
+	VMULPS       Z4, Z2, Z2
+	VMOVUPS      192(DX)(R10*4), Z4
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS c0<>+0(SB), Z4
+	VMOVUPS      (DX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      64(DX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      128(DX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      192(DX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VMOVUPS      Z0, (BX)(R10*4)
+	VMOVUPS      Z1, 64(BX)(R10*4)
+	VMOVUPS      Z2, 128(BX)(R10*4)
+	VMOVUPS      Z3, 192(BX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l466
+
+l467:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l469
+
+l468:
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (SI)(R10*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      (CX)(R10*4), Z1
+	VMOVUPS      (DI)(R10*4), Z2
+	VSUBPS       Z2, Z1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      (DX)(R10*4), Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (DX)(R10*4), Z2
+	VCMPPS       $0x04, Z1, Z2, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (BX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l468
+
+l469:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l470
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (SI)(R10*4), K1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMOVUPS.Z    (DI)(R10*4), K1, Z2
+	VSUBPS       Z2, Z1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (DX)(R10*4), K1, Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (DX)(R10*4), K1, Z2
+	VCMPPS       $0x04, Z1, Z2, K2
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (BX)(R10*4)
+	ADDQ         R11, R10
+
+l470:
+	MOVQ t+0(FP), R10
+	MOVQ 208(R10), R10
+	LEAQ (AX)(R10*4), AX
+	LEAQ (CX)(R10*4), CX
+	LEAQ (DX)(R10*4), DX
+	LEAQ (BX)(R10*4), BX
+	DECQ R9
+	JG   l465
+	VZEROUPPER
+	RET
+
+// func avx512Float32GapSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, BMI2
+TEXT ·avx512Float32GapSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 168(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l471:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l473
+
+l472:
+	VMOVUPS      (AX)(R10*4), Z1
+	VBROADCASTSS (BX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      64(AX)(R10*4), Z3
+	VSUBPS       Z2, Z3, Z3
+	VMOVUPS      128(AX)(R10*4), Z4
+	VSUBPS       Z2, Z4, Z4
+	VMOVUPS      192(AX)(R10*4), Z5
+	VSUBPS       Z2, Z5, Z2
+	VMOVUPS      (CX)(R10*4), Z5
+	VBROADCASTSS (SI), Z6
+	VSUBPS       Z6, Z5, Z5
+	VMOVUPS      64(CX)(R10*4), Z7
+	VSUBPS       Z6, Z7, Z7
+	VMOVUPS      128(CX)(R10*4), Z8
+	VSUBPS       Z6, Z8, Z8
+	VMOVUPS      192(CX)(R10*4), Z9
+	VSUBPS       Z6, Z9, Z6
+	VSUBPS       Z5, Z1, Z1
+	VSUBPS       Z7, Z3, Z3
+	VSUBPS       Z8, Z4, Z4
+	VSUBPS       Z6, Z2, Z2
+	VMOVUPS      (DX)(R10*4), Z5
+	VMULPS       Z5, Z1, Z1
+	VMOVUPS      64(DX)(R10*4), Z5
+	VMULPS       Z5, Z3, Z3
+	VMOVUPS      128(DX)(R10*4), Z5
+	VMULPS       Z5, Z4, Z4
+	VMOVUPS      192(DX)(R10*4), Z5
+	VMULPS       Z5, Z2, Z2
+	VBROADCASTSS c0<>+0(SB), Z5
+	VMOVUPS      (DX)(R10*4), Z6
+	VCMPPS       $0x04, Z5, Z6, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      64(DX)(R10*4), Z6
+	VCMPPS       $0x04, Z5, Z6, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VMOVUPS      128(DX)(R10*4), Z6
+	VCMPPS       $0x04, Z5, Z6, K1
+	VMOVAPS.Z    Z4, K1, Z4
+	VMOVUPS      192(DX)(R10*4), Z6
+	VCMPPS       $0x04, Z5, Z6, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VADDPS       Z4, Z1, Z1
+	VADDPS       Z2, Z3, Z3
+	VADDPS       Z3, Z1, Z1
+	VADDPS       Z0, Z1, Z0
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l472
+
+l473:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l475
+
+l474:
+	VMOVUPS      (AX)(R10*4), Z1
+	VBROADCASTSS (BX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      (CX)(R10*4), Z2
+	VBROADCASTSS (SI), Z3
+	VSUBPS       Z3, Z2, Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      (DX)(R10*4), Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVUPS      (DX)(R10*4), Z3
+	VCMPPS       $0x04, Z2, Z3, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VADDPS       Z0, Z1, Z0
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l474
+
+l475:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l476
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
+	VBROADCASTSS (BX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VBROADCASTSS (SI), Z3
+	VSUBPS       Z3, Z2, Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS.Z    (DX)(R10*4), K1, Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVUPS.Z    (DX)(R10*4), K1, Z3
+	VCMPPS       $0x04, Z2, Z3, K2
+	VMOVAPS.Z    Z1, K2, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVAPS      Z1, K1, Z2
+	VADDPS       Z0, Z2, Z0
+	ADDQ         R11, R10
+
+l476:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (DI), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (DI)
+	MOVQ          t+0(FP), R10
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*4), AX
+	LEAQ          (CX)(R10*4), CX
+	LEAQ          (DX)(R10*4), DX
+	ADDQ          $0x04, BX
+	ADDQ          $0x04, SI
+	ADDQ          $0x04, DI
+	DECQ          R9
+	JG            l471
+	VZEROUPPER
+	RET
+
+// func avx512Float32GapSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2
+TEXT ·avx512Float32GapSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 168(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l477:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l479
+
+l478:
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (BX)(R10*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*4), Z1
+	VMOVUPS      64(BX)(R10*4), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R10*4), Z2
+	VMOVUPS      128(BX)(R10*4), Z3
+	VSUBPS       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R10*4), Z3
+	VMOVUPS      192(BX)(R10*4), Z4
+	VSUBPS       Z4, Z3, Z3
+	VMOVUPS      (CX)(R10*4), Z4
+	VMOVUPS      (SI)(R10*4), Z5
+	VSUBPS       Z5, Z4, Z4
+	VMOVUPS      64(CX)(R10*4), Z5
+	VMOVUPS      64(SI)(R10*4), Z6
+	VSUBPS       Z6, Z5, Z5
+	VMOVUPS      128(CX)(R10*4), Z6
+	VMOVUPS      128(SI)(R10*4), Z7
+	VSUBPS       Z7, Z6, Z6
+	VMOVUPS      192(CX)(R10*4), Z7
+	VMOVUPS      192(SI)(R10*4), Z8
+	VSUBPS       Z8, Z7, Z7
+	VSUBPS       Z4, Z0, Z0
+	VSUBPS       Z5, Z1, Z1
+	VSUBPS       Z6, Z2, Z2
+	VSUBPS       Z7, Z3, Z3
+	VMOVUPS      (DX)(R10*4), Z4
+	VMULPS       Z4, Z0, Z0
+	VMOVUPS      64(DX)(R10*4), Z4
+	VMULPS       Z4, Z1, Z1
+	VMOVUPS      128(DX)(R10*4), Z4
+	VMULPS       Z4, Z2, Z2
+	VMOVUPS      192(DX)(R10*4), Z4
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS c0<>+0(SB), Z4
+	VMOVUPS      (DX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      64(DX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      128(DX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      192(DX)(R10*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VMOVUPS      (DI)(R10*4), Z4
+	VADDPS       Z4, Z0, Z0
+	VMOVUPS      64(DI)(R10*4), Z4
+	VADDPS       Z4, Z1, Z1
+	VMOVUPS      128(DI)(R10*4), Z4
+	VADDPS       Z4, Z2, Z2
+	VMOVUPS      192(DI)(R10*4), Z4
+	VADDPS       Z4, Z3, Z3
+	VMOVUPS      Z0, (DI)(R10*4)
+	VMOVUPS      Z1, 64(DI)(R10*4)
+	VMOVUPS      Z2, 128(DI)(R10*4)
+	VMOVUPS      Z3, 192(DI)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l478
+
+l479:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l481
+
+l480:
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (BX)(R10*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      (CX)(R10*4), Z1
+	VMOVUPS      (SI)(R10*4), Z2
+	VSUBPS       Z2, Z1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      (DX)(R10*4), Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (DX)(R10*4), Z2
+	VCMPPS       $0x04, Z1, Z2, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      (DI)(R10*4), Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (DI)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l480
+
+l481:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l482
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (BX)(R10*4), K1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMOVUPS.Z    (SI)(R10*4), K1, Z2
+	VSUBPS       Z2, Z1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (DX)(R10*4), K1, Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (DX)(R10*4), K1, Z2
+	VCMPPS       $0x04, Z1, Z2, K2
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS.Z    (DI)(R10*4), K1, Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (DI)(R10*4)
+	ADDQ         R11, R10
+
+l482:
+	MOVQ t+0(FP), R10
+	MOVQ 208(R10), R10
+	LEAQ (AX)(R10*4), AX
+	LEAQ (CX)(R10*4), CX
+	LEAQ (DX)(R10*4), DX
+	DECQ R9
+	JG   l477
+	VZEROUPPER
+	RET
+
+// func avx512Float32MixtureLogRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VL, BMI2
+TEXT ·avx512Float32MixtureLogRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 168(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l483:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l485
+
+l484:
+	VMOVUPS      (AX)(R10*4), Z1
+	VBROADCASTSS (BX), Z2
+	VMULPS       Z2, Z1, Z1
+	VMOVUPS      64(AX)(R10*4), Z3
+	VMULPS       Z2, Z3, Z3
+	VMOVUPS      128(AX)(R10*4), Z4
+	VMULPS       Z2, Z4, Z4
+	VMOVUPS      192(AX)(R10*4), Z5
+	VMULPS       Z2, Z5, Z2
+	MOVQ         t+0(FP), R12
+	VMOVUPS      (CX)(R10*4), Z5
+	VBROADCASTSS (SI), Z6
+	VMULPS       Z6, Z5, Z5
+	VMOVUPS      64(CX)(R10*4), Z7
+	VMULPS       Z6, Z7, Z7
+	VMOVUPS      128(CX)(R10*4), Z8
+	VMULPS       Z6, Z8, Z8
+	VMOVUPS      192(CX)(R10*4), Z9
+	VMULPS       Z6, Z9, Z6
+	VBROADCASTSS 240(R12), Z9
+	VFMADD213PS  Z5, Z9, Z1
+	VFMADD213PS  Z7, Z9, Z3
+	VFMADD213PS  Z8, Z9, Z4
+	VFMADD213PS  Z6, Z9, Z2
+	VBROADCASTSS c1800000<>+0(SB), Z5
+	VMAXPS       Z1, Z5, Z1
+	VMAXPS       Z3, Z5, Z3
+	VMAXPS       Z4, Z5, Z4
+	VMAXPS       Z2, Z5, Z2
+	VMOVUPS      (AX)(R10*4), Z5
+	VBROADCASTSS (BX), Z6
+	VMULPS       Z6, Z5, Z5
+	VMOVUPS      64(AX)(R10*4), Z7
+	VMULPS       Z6, Z7, Z7
+	VMOVUPS      128(AX)(R10*4), Z8
+	VMULPS       Z6, Z8, Z8
+	VMOVUPS      192(AX)(R10*4), Z9
+	VMULPS       Z6, Z9, Z6
+	VBROADCASTSS c1800000<>+0(SB), Z9
+	VMAXPS       Z5, Z9, Z5
+	VMAXPS       Z7, Z9, Z7
+	VMAXPS       Z8, Z9, Z8
+	VMAXPS       Z6, Z9, Z6
+	VDIVPS       Z1, Z5, Z1
+	VDIVPS       Z3, Z7, Z3
+	VDIVPS       Z4, Z8, Z4
+	VDIVPS       Z2, Z6, Z2
+	VBROADCASTSS c800000<>+0(SB), Z6
+	VCMPPS       $0x0e, Z1, Z6, K1
+	VBROADCASTSS c41b80000<>+0(SB), Z7
+	VMOVAPS.Z    Z7, K1, Z5
+	VCMPPS       $0x0e, Z3, Z6, K1
+	VMOVAPS.Z    Z7, K1, Z8
+	VCMPPS       $0x0e, Z4, Z6, K1
+	VMOVAPS.Z    Z7, K1, Z9
+	VCMPPS       $0x0e, Z2, Z6, K1
+	VMOVAPS.Z    Z7, K1, Z6
+	VBROADCASTSS c4b40007f<>+0(SB), Z7
+	VADDPS       Z7, Z5, Z10
+	VADDPS       Z7, Z8, Z11
+	VADDPS       Z7, Z9, Z12
+	VADDPS       Z7, Z6, Z7
+	VPSLLD       $0x17, Z10, Z10
+	VPSLLD       $0x17, Z11, Z11
+	VPSLLD       $0x17, Z12, Z12
+	VPSLLD       $0x17, Z7, Z7
+	VMULPS       Z10, Z1, Z1
+	VMULPS       Z11, Z3, Z3
+	VMULPS       Z12, Z4, Z4
+	VMULPS       Z7, Z2, Z2
+	VPSRLD       $0x17, Z1, Z7
+	VPSRLD       $0x17, Z3, Z10
+	VPSRLD       $0x17, Z4, Z11
+	VPSRLD       $0x17, Z2, Z12
+	VBROADCASTSS c4b000000<>+0(SB), Z13
+	VORPS        Z13, Z7, Z7
+	VORPS        Z13, Z10, Z10
+	VORPS        Z13, Z11, Z11
+	VORPS        Z13, Z12, Z12
+	VBROADCASTSS c4b00007f<>+0(SB), Z13
+	VSUBPS       Z13, Z7, Z7
+	VSUBPS       Z13, Z10, Z10
+	VSUBPS       Z13, Z11, Z11
+	VSUBPS       Z13, Z12, Z12
+	VSUBPS       Z5, Z7, Z5
+	VSUBPS       Z8, Z10, Z7
+	VSUBPS       Z9, Z11, Z8
+	VSUBPS       Z6, Z12, Z6
+	VBROADCASTSS c7fffff<>+0(SB), Z9
+	VANDPS       Z9, Z1, Z1
+	VANDPS       Z9, Z3, Z3
+	VANDPS       Z9, Z4, Z4
+	VANDPS       Z9, Z2, Z2
+	VBROADCASTSS c3f800000<>+0(SB), Z9
+	VORPS        Z9, Z1, Z1
+	VORPS        Z9, Z3, Z3
+	VORPS        Z9, Z4, Z4
+	VORPS        Z9, Z2, Z2
+	VBROADCASTSS c3fb504f3<>+0(SB), Z10
+	VCMPPS       $0x0e, Z10, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z11
+	VMOVAPS.Z    Z11, K1, Z9
+	VCMPPS       $0x0e, Z10, Z3, K1
+	VMOVAPS.Z    Z11, K1, Z12
+	VCMPPS       $0x0e, Z10, Z4, K1
+	VMOVAPS.Z    Z11, K1, Z13
+	VCMPPS       $0x0e, Z10, Z2, K1
+	VMOVAPS.Z    Z11, K1, Z10
+	VADDPS       Z9, Z5, Z5
+	VADDPS       Z12, Z7, Z7
+	VADDPS       Z13, Z8, Z8
+	VADDPS       Z10, Z6, Z6
+	VBROADCASTSS c3f800000<>+0(SB), Z11
+	VBROADCASTSS c3f000000<>+0(SB), Z14
+	VFNMADD213PS Z11, Z14, Z9
+	VFNMADD213PS Z11, Z14, Z12
+	VFNMADD213PS Z11, Z14, Z13
+	VFNMADD213PS Z11, Z14, Z10
+	VBROADCASTSS cbf800000<>+0(SB), Z11
+	VFMADD213PS  Z11, Z9, Z1
+	VFMADD213PS  Z11, Z12, Z3
+	VFMADD213PS  Z11, Z13, Z4
+	VFMADD213PS  Z11, Z10, Z2
+	VBROADCASTSS c40000000<>+0(SB), Z9
+	VADDPS       Z9, Z1, Z10
+	VADDPS       Z9, Z3, Z11
+	VADDPS       Z9, Z4, Z12
+	VADDPS       Z9, Z2, Z9
+	VDIVPS       Z10, Z1, Z10
+	VDIVPS       Z11, Z3, Z11
+	VDIVPS       Z12, Z4, Z12
+	VDIVPS       Z9, Z2, Z9
+	VMULPS       Z10, Z10, Z13
+	VMULPS       Z11, Z11, Z14
+	VMULPS       Z12, Z12, Z15
+	VMULPS       Z9, Z9, Z16
+	VBROADCASTSS c3e638e39<>+0(SB), Z17
+	VBROADCASTSS c3e638e39<>+0(SB), Z18
+	VBROADCASTSS c3e638e39<>+0(SB), Z19
+	VBROADCASTSS c3e638e39<>+0(SB), Z20
+	VBROADCASTSS c3e924925<>+0(SB), Z21
+	VFMADD213PS  Z21, Z13, Z17
+	VFMADD213PS  Z21, Z14, Z18
+	VFMADD213PS  Z21, Z15, Z19
+	VFMADD213PS  Z21, Z16, Z20
+	VBROADCASTSS c3ecccccd<>+0(SB), Z21
+	VFMADD213PS  Z21, Z13, Z17
+	VFMADD213PS  Z21, Z14, Z18
+	VFMADD213PS  Z21, Z15, Z19
+	VFMADD213PS  Z21, Z16, Z20
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z21
+	VFMADD213PS  Z21, Z13, Z17
+	VFMADD213PS  Z21, Z14, Z18
+	VFMADD213PS  Z21, Z15, Z19
+	VFMADD213PS  Z21, Z16, Z20
+	VFNMADD213PS Z1, Z13, Z17
+	VFNMADD213PS Z3, Z14, Z18
+	VFNMADD213PS Z4, Z15, Z19
+	VFNMADD213PS Z2, Z16, Z20
+	VFNMADD213PS Z1, Z10, Z17
+	VFNMADD213PS Z3, Z11, Z18
+	VFNMADD213PS Z4, Z12, Z19
+	VFNMADD213PS Z2, Z9, Z20
+	VBROADCASTSS c3f317218<>+0(SB), Z1
+	VFMADD213PS  Z17, Z1, Z5
+	VFMADD213PS  Z18, Z1, Z7
+	VFMADD213PS  Z19, Z1, Z8
+	VFMADD213PS  Z20, Z1, Z6
+	VMOVUPS      (AX)(R10*4), Z1
+	VBROADCASTSS (BX), Z2
+	VMULPS       Z2, Z1, Z1
+	VMOVUPS      64(AX)(R10*4), Z3
+	VMULPS       Z2, Z3, Z3
+	VMOVUPS      128(AX)(R10*4), Z4
+	VMULPS       Z2, Z4, Z4
+	VMOVUPS      192(AX)(R10*4), Z9
+	VMULPS       Z2, Z9, Z2
+	VMULPS       Z1, Z5, Z1
+	VMULPS       Z3, Z7, Z3
+	VMULPS       Z4, Z8, Z4
+	VMULPS       Z2, Z6, Z2
+	VMOVUPS      Z1, (DX)(R10*4)
+	VMOVUPS      Z3, 64(DX)(R10*4)
+	VMOVUPS      Z4, 128(DX)(R10*4)
+	VMOVUPS      Z2, 192(DX)(R10*4)
+	VADDPS       Z4, Z1, Z1
+	VADDPS       Z2, Z3, Z3
+	VADDPS       Z3, Z1, Z1
+	VADDPS       Z0, Z1, Z0
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l484
+
+l485:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l487
+
+l486:
+	VMOVUPS      (AX)(R10*4), Z1
+	VBROADCASTSS (BX), Z2
+	VMULPS       Z2, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VMOVUPS      (CX)(R10*4), Z2
+	VBROADCASTSS (SI), Z3
+	VMULPS       Z3, Z2, Z2
+	VBROADCASTSS 240(R12), Z3
+	VFMADD213PS  Z2, Z3, Z1
+	VBROADCASTSS c1800000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VMOVUPS      (AX)(R10*4), Z2
+	VBROADCASTSS (BX), Z3
+	VMULPS       Z3, Z2, Z2
+	VBROADCASTSS c1800000<>+0(SB), Z3
+	VMAXPS       Z2, Z3, Z2
+	VDIVPS       Z1, Z2, Z1
+	VBROADCASTSS c800000<>+0(SB), Z2
+	VCMPPS       $0x0e, Z1, Z2, K1
+	VBROADCASTSS c41b80000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z2
+	VBROADCASTSS c4b40007f<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z3
+	VPSLLD       $0x17, Z3, Z3
+	VMULPS       Z3, Z1, Z1
+	VPSRLD       $0x17, Z1, Z3
+	VBROADCASTSS c4b000000<>+0(SB), Z4
+	VORPS        Z4, Z3, Z3
+	VBROADCASTSS c4b00007f<>+0(SB), Z4
+	VSUBPS       Z4, Z3, Z3
+	VSUBPS       Z2, Z3, Z2
+	VBROADCASTSS c7fffff<>+0(SB), Z3
+	VANDPS       Z3, Z1, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VORPS        Z3, Z1, Z1
+	VBROADCASTSS c3fb504f3<>+0(SB), Z3
+	VCMPPS       $0x0e, Z3, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VMOVAPS.Z    Z3, K1, Z3
+	VADDPS       Z3, Z2, Z2
+	VBROADCASTSS c3f800000<>+0(SB), Z4
+	VBROADCASTSS c3f000000<>+0(SB), Z5
+	VFNMADD213PS Z4, Z5, Z3
+	VBROADCASTSS cbf800000<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z1
+	VBROADCASTSS c40000000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z3
+	VDIVPS       Z3, Z1, Z3
+	VMULPS       Z3, Z3, Z4
+	VBROADCASTSS c3e638e39<>+0(SB), Z5
+	VBROADCASTSS c3e924925<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS c3ecccccd<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VFNMADD213PS Z1, Z4, Z5
+	VFNMADD213PS Z1, Z3, Z5
+	VBROADCASTSS c3f317218<>+0(SB), Z1
+	VFMADD213PS  Z5, Z1, Z2
+	VMOVUPS      (AX)(R10*4), Z1
+	VBROADCASTSS (BX), Z3
+	VMULPS       Z3, Z1, Z1
+	VMULPS       Z1, Z2, Z1
+	VMOVUPS      Z1, (DX)(R10*4)
+	VADDPS       Z0, Z1, Z0
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l486
+
+l487:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l488
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
+	VBROADCASTSS (BX), Z2
+	VMULPS       Z2, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VBROADCASTSS (SI), Z3
+	VMULPS       Z3, Z2, Z2
+	VBROADCASTSS 240(R12), Z3
+	VFMADD213PS  Z2, Z3, Z1
+	VBROADCASTSS c1800000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VMOVUPS.Z    (AX)(R10*4), K1, Z2
+	VBROADCASTSS (BX), Z3
+	VMULPS       Z3, Z2, Z2
+	VBROADCASTSS c1800000<>+0(SB), Z3
+	VMAXPS       Z2, Z3, Z2
+	VDIVPS       Z1, Z2, Z1
+	VBROADCASTSS c800000<>+0(SB), Z2
+	VCMPPS       $0x0e, Z1, Z2, K2
+	VBROADCASTSS c41b80000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K2, Z2
+	VBROADCASTSS c4b40007f<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z3
+	VPSLLD       $0x17, Z3, Z3
+	VMULPS       Z3, Z1, Z1
+	VPSRLD       $0x17, Z1, Z3
+	VBROADCASTSS c4b000000<>+0(SB), Z4
+	VORPS        Z4, Z3, Z3
+	VBROADCASTSS c4b00007f<>+0(SB), Z4
+	VSUBPS       Z4, Z3, Z3
+	VSUBPS       Z2, Z3, Z2
+	VBROADCASTSS c7fffff<>+0(SB), Z3
+	VANDPS       Z3, Z1, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VORPS        Z3, Z1, Z1
+	VBROADCASTSS c3fb504f3<>+0(SB), Z3
+	VCMPPS       $0x0e, Z3, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VMOVAPS.Z    Z3, K2, Z3
+	VADDPS       Z3, Z2, Z2
+	VBROADCASTSS c3f800000<>+0(SB), Z4
+	VBROADCASTSS c3f000000<>+0(SB), Z5
+	VFNMADD213PS Z4, Z5, Z3
+	VBROADCASTSS cbf800000<>+0(SB), Z4
+	VFMADD213PS  Z4, Z3, Z1
+	VBROADCASTSS c40000000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z3
+	VDIVPS       Z3, Z1, Z3
+	VMULPS       Z3, Z3, Z4
+	VBROADCASTSS c3e638e39<>+0(SB), Z5
+	VBROADCASTSS c3e924925<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS c3ecccccd<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z6
+	VFMADD213PS  Z6, Z4, Z5
+	VFNMADD213PS Z1, Z4, Z5
+	VFNMADD213PS Z1, Z3, Z5
+	VBROADCASTSS c3f317218<>+0(SB), Z1
+	VFMADD213PS  Z5, Z1, Z2
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
+	VBROADCASTSS (BX), Z3
+	VMULPS       Z3, Z1, Z1
+	VMULPS       Z1, Z2, Z1
+	VMOVUPS      Z1, K1, (DX)(R10*4)
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVAPS      Z1, K1, Z2
+	VADDPS       Z0, Z2, Z0
+	ADDQ         R11, R10
+
+l488:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (DI), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (DI)
+	MOVQ          t+0(FP), R10
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*4), AX
+	LEAQ          (CX)(R10*4), CX
+	LEAQ          (DX)(R10*4), DX
+	ADDQ          $0x04, BX
+	ADDQ          $0x04, SI
+	ADDQ          $0x04, DI
+	DECQ          R9
+	JG            l483
+	VZEROUPPER
+	RET
+
+DATA c1800000<>+0(SB)/8, $0x0000000001800000
+GLOBL c1800000<>(SB), RODATA|NOPTR, $8
+
+DATA c800000<>+0(SB)/8, $0x0000000000800000
+GLOBL c800000<>(SB), RODATA|NOPTR, $8
+
+DATA c41b80000<>+0(SB)/8, $0x0000000041b80000
+GLOBL c41b80000<>(SB), RODATA|NOPTR, $8
+
+DATA c4b000000<>+0(SB)/8, $0x000000004b000000
+GLOBL c4b000000<>(SB), RODATA|NOPTR, $8
+
+DATA c4b00007f<>+0(SB)/8, $0x000000004b00007f
+GLOBL c4b00007f<>(SB), RODATA|NOPTR, $8
+
+DATA c7fffff<>+0(SB)/8, $0x00000000007fffff
+GLOBL c7fffff<>(SB), RODATA|NOPTR, $8
+
+DATA c3fb504f3<>+0(SB)/8, $0x000000003fb504f3
+GLOBL c3fb504f3<>(SB), RODATA|NOPTR, $8
+
+DATA c3f000000<>+0(SB)/8, $0x000000003f000000
+GLOBL c3f000000<>(SB), RODATA|NOPTR, $8
+
+DATA cbf800000<>+0(SB)/8, $0x00000000bf800000
+GLOBL cbf800000<>(SB), RODATA|NOPTR, $8
+
+DATA c3e638e39<>+0(SB)/8, $0x000000003e638e39
+GLOBL c3e638e39<>(SB), RODATA|NOPTR, $8
+
+DATA c3e924925<>+0(SB)/8, $0x000000003e924925
+GLOBL c3e924925<>(SB), RODATA|NOPTR, $8
+
+DATA c3ecccccd<>+0(SB)/8, $0x000000003ecccccd
+GLOBL c3ecccccd<>(SB), RODATA|NOPTR, $8
+
+DATA c3f2aaaab<>+0(SB)/8, $0x000000003f2aaaab
+GLOBL c3f2aaaab<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float32MixtureLogColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2
+TEXT ·avx512Float32MixtureLogColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 168(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l489:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l491
+
+l490:
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (BX)(R10*4), Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*4), Z1
+	VMOVUPS      64(BX)(R10*4), Z2
+	VMULPS       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R10*4), Z2
+	VMOVUPS      128(BX)(R10*4), Z3
+	VMULPS       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R10*4), Z3
+	VMOVUPS      192(BX)(R10*4), Z4
+	VMULPS       Z4, Z3, Z3
+	MOVQ         t+0(FP), R12
+	VMOVUPS      (CX)(R10*4), Z4
+	VMOVUPS      (SI)(R10*4), Z5
+	VMULPS       Z5, Z4, Z4
+	VMOVUPS      64(CX)(R10*4), Z5
+	VMOVUPS      64(SI)(R10*4), Z6
+	VMULPS       Z6, Z5, Z5
+	VMOVUPS      128(CX)(R10*4), Z6
+	VMOVUPS      128(SI)(R10*4), Z7
+	VMULPS       Z7, Z6, Z6
+	VMOVUPS      192(CX)(R10*4), Z7
+	VMOVUPS      192(SI)(R10*4), Z8
+	VMULPS       Z8, Z7, Z7
+	VBROADCASTSS 240(R12), Z8
+	VFMADD213PS  Z4, Z8, Z0
+	VFMADD213PS  Z5, Z8, Z1
+	VFMADD213PS  Z6, Z8, Z2
+	VFMADD213PS  Z7, Z8, Z3
+	VBROADCASTSS c1800000<>+0(SB), Z4
+	VMAXPS       Z0, Z4, Z0
+	VMAXPS       Z1, Z4, Z1
+	VMAXPS       Z2, Z4, Z2
+	VMAXPS       Z3, Z4, Z3
+	VMOVUPS      (AX)(R10*4), Z4
+	VMOVUPS      (BX)(R10*4), Z5
+	VMULPS       Z5, Z4, Z4
+	VMOVUPS      64(AX)(R10*4), Z5
+	VMOVUPS      64(BX)(R10*4), Z6
+	VMULPS       Z6, Z5, Z5
+	VMOVUPS      128(AX)(R10*4), Z6
+	VMOVUPS      128(BX)(R10*4), Z7
+	VMULPS       Z7, Z6, Z6
+	VMOVUPS      192(AX)(R10*4), Z7
+	VMOVUPS      192(BX)(R10*4), Z8
+	VMULPS       Z8, Z7, Z7
+	VBROADCASTSS c1800000<>+0(SB), Z8
+	VMAXPS       Z4, Z8, Z4
+	VMAXPS       Z5, Z8, Z5
+	VMAXPS       Z6, Z8, Z6
+	VMAXPS       Z7, Z8, Z7
+	VDIVPS       Z0, Z4, Z0
+	VDIVPS       Z1, Z5, Z1
+	VDIVPS       Z2, Z6, Z2
+	VDIVPS       Z3, Z7, Z3
+	VBROADCASTSS c800000<>+0(SB), Z5
+	VCMPPS       $0x0e, Z0, Z5, K1
+	VBROADCASTSS c41b80000<>+0(SB), Z6
+	VMOVAPS.Z    Z6, K1, Z4
+	VCMPPS       $0x0e, Z1, Z5, K1
+	VMOVAPS.Z    Z6, K1, Z7
+	VCMPPS       $0x0e, Z2, Z5, K1
+	VMOVAPS.Z    Z6, K1, Z8
+	VCMPPS       $0x0e, Z3, Z5, K1
+	VMOVAPS.Z    Z6, K1, Z5
+	VBROADCASTSS c4b40007f<>+0(SB), Z6
+	VADDPS       Z6, Z4, Z9
+	VADDPS       Z6, Z7, Z10
+	VADDPS       Z6, Z8, Z11
+	VADDPS       Z6, Z5, Z6
+	VPSLLD       $0x17, Z9, Z9
+	VPSLLD       $0x17, Z10, Z10
+	VPSLLD       $0x17, Z11, Z11
+	VPSLLD       $0x17, Z6, Z6
+	VMULPS       Z9, Z0, Z0
+	VMULPS       Z10, Z1, Z1
+	VMULPS       Z11, Z2, Z2
+	VMULPS       Z6, Z3, Z3
+	VPSRLD       $0x17, Z0, Z6
+	VPSRLD       $0x17, Z1, Z9
+	VPSRLD       $0x17, Z2, Z10
+	VPSRLD       $0x17, Z3, Z11
+	VBROADCASTSS c4b000000<>+0(SB), Z12
+	VORPS        Z12, Z6, Z6
+	VORPS        Z12, Z9, Z9
+	VORPS        Z12, Z10, Z10
+	VORPS        Z12, Z11, Z11
+	VBROADCASTSS c4b00007f<>+0(SB), Z12
+	VSUBPS       Z12, Z6, Z6
+	VSUBPS       Z12, Z9, Z9
+	VSUBPS       Z12, Z10, Z10
+	VSUBPS       Z12, Z11, Z11
+	VSUBPS       Z4, Z6, Z4
+	VSUBPS       Z7, Z9, Z6
+	VSUBPS       Z8, Z10, Z7
+	VSUBPS       Z5, Z11, Z5
+	VBROADCASTSS c7fffff<>+0(SB), Z8
+	VANDPS       Z8, Z0, Z0
+	VANDPS       Z8, Z1, Z1
+	VANDPS       Z8, Z2, Z2
+	VANDPS       Z8, Z3, Z3
+	VBROADCASTSS c3f800000<>+0(SB), Z8
+	VORPS        Z8, Z0, Z0
+	VORPS        Z8, Z1, Z1
+	VORPS        Z8, Z2, Z2
+	VORPS        Z8, Z3, Z3
+	VBROADCASTSS c3fb504f3<>+0(SB), Z9
+	VCMPPS       $0x0e, Z9, Z0, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z10
+	VMOVAPS.Z    Z10, K1, Z8
+	VCMPPS       $0x0e, Z9, Z1, K1
+	VMOVAPS.Z    Z10, K1, Z11
+	VCMPPS       $0x0e, Z9, Z2, K1
+	VMOVAPS.Z    Z10, K1, Z12
+	VCMPPS       $0x0e, Z9, Z3, K1
+	VMOVAPS.Z    Z10, K1, Z9
+	VADDPS       Z8, Z4, Z4
+	VADDPS       Z11, Z6, Z6
+	VADDPS       Z12, Z7, Z7
+	VADDPS       Z9, Z5, Z5
+	VBROADCASTSS c3f800000<>+0(SB), Z10
+	VBROADCASTSS c3f000000<>+0(SB), Z13
+	VFNMADD213PS Z10, Z13, Z8
+	VFNMADD213PS Z10, Z13, Z11
+	VFNMADD213PS Z10, Z13, Z12
+	VFNMADD213PS Z10, Z13, Z9
+	VBROADCASTSS cbf800000<>+0(SB), Z10
+	VFMADD213PS  Z10, Z8, Z0
+	VFMADD213PS  Z10, Z11, Z1
+	VFMADD213PS  Z10, Z12, Z2
+	VFMADD213PS  Z10, Z9, Z3
+	VBROADCASTSS c40000000<>+0(SB), Z8
+	VADDPS       Z8, Z0, Z9
+	VADDPS       Z8, Z1, Z10
+	VADDPS       Z8, Z2, Z11
+	VADDPS       Z8, Z3, Z8
+	VDIVPS       Z9, Z0, Z9
+	VDIVPS       Z10, Z1, Z10
+	VDIVPS       Z11, Z2, Z11
+	VDIVPS       Z8, Z3, Z8
+	VMULPS       Z9, Z9, Z12
+	VMULPS       Z10, Z10, Z13
+	VMULPS       Z11, Z11, Z14
+	VMULPS       Z8, Z8, Z15
+	VBROADCASTSS c3e638e39<>+0(SB), Z16
+	VBROADCASTSS c3e638e39<>+0(SB), Z17
+	VBROADCASTSS c3e638e39<>+0(SB), Z18
+	VBROADCASTSS c3e638e39<>+0(SB), Z19
+	VBROADCASTSS c3e924925<>+0(SB), Z20
+	VFMADD213PS  Z20, Z12, Z16
+	VFMADD213PS  Z20, Z13, Z17
+	VFMADD213PS  Z20, Z14, Z18
+	VFMADD213PS  Z20, Z15, Z19
+	VBROADCASTSS c3ecccccd<>+0(SB), Z20
+	VFMADD213PS  Z20, Z12, Z16
+	VFMADD213PS  Z20, Z13, Z17
+	VFMADD213PS  Z20, Z14, Z18
+	VFMADD213PS  Z20, Z15, Z19
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z20
+	VFMADD213PS  Z20, Z12, Z16
+	VFMADD213PS  Z20, Z13, Z17
+	VFMADD213PS  Z20, Z14, Z18
+	VFMADD213PS  Z20, Z15, Z19
+	VFNMADD213PS Z0, Z12, Z16
+	VFNMADD213PS Z1, Z13, Z17
+	VFNMADD213PS Z2, Z14, Z18
+	VFNMADD213PS Z3, Z15, Z19
+	VFNMADD213PS Z0, Z9, Z16
+	VFNMADD213PS Z1, Z10, Z17
+	VFNMADD213PS Z2, Z11, Z18
+	VFNMADD213PS Z3, Z8, Z19
+	VBROADCASTSS c3f317218<>+0(SB), Z0
+	VFMADD213PS  Z16, Z0, Z4
+	VFMADD213PS  Z17, Z0, Z6
+	VFMADD213PS  Z18, Z0, Z7
+	VFMADD213PS  Z19, Z0, Z5
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (BX)(R10*4), Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*4), Z1
+	VMOVUPS      64(BX)(R10*4), Z2
+	VMULPS       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R10*4), Z2
+	VMOVUPS      128(BX)(R10*4), Z3
+	VMULPS       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R10*4), Z3
+	VMOVUPS      192(BX)(R10*4), Z8
+	VMULPS       Z8, Z3, Z3
+	VMULPS       Z0, Z4, Z0
+	VMULPS       Z1, Z6, Z1
+	VMULPS       Z2, Z7, Z2
+	VMULPS       Z3, Z5, Z3
+	VMOVUPS      Z0, (DX)(R10*4)
+	VMOVUPS      Z1, 64(DX)(R10*4)
+	VMOVUPS      Z2, 128(DX)(R10*4)
+	VMOVUPS      Z3, 192(DX)(R10*4)
+	VMOVUPS      (DI)(R10*4), Z4
+	VADDPS       Z4, Z0, Z0
+	VMOVUPS      64(DI)(R10*4), Z4
+	VADDPS       Z4, Z1, Z1
+	VMOVUPS      128(DI)(R10*4), Z4
+	VADDPS       Z4, Z2, Z2
+	VMOVUPS      192(DI)(R10*4), Z4
+	VADDPS       Z4, Z3, Z3
+	VMOVUPS      Z0, (DI)(R10*4)
+	VMOVUPS      Z1, 64(DI)(R10*4)
+	VMOVUPS      Z2, 128(DI)(R10*4)
+	VMOVUPS      Z3, 192(DI)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l490
+
+l491:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l493
+
+l492:
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (BX)(R10*4), Z1
+	VMULPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VMOVUPS      (CX)(R10*4), Z1
+	VMOVUPS      (SI)(R10*4), Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS 240(R12), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VBROADCASTSS c1800000<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VMOVUPS      (AX)(R10*4), Z1
+	VMOVUPS      (BX)(R10*4), Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS c1800000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VDIVPS       Z0, Z1, Z0
+	VBROADCASTSS c800000<>+0(SB), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c41b80000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VBROADCASTSS c4b40007f<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VMULPS       Z2, Z0, Z0
+	VPSRLD       $0x17, Z0, Z2
+	VBROADCASTSS c4b000000<>+0(SB), Z3
+	VORPS        Z3, Z2, Z2
+	VBROADCASTSS c4b00007f<>+0(SB), Z3
+	VSUBPS       Z3, Z2, Z2
+	VSUBPS       Z1, Z2, Z1
+	VBROADCASTSS c7fffff<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VORPS        Z2, Z0, Z0
+	VBROADCASTSS c3fb504f3<>+0(SB), Z2
+	VCMPPS       $0x0e, Z2, Z0, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z2
+	VADDPS       Z2, Z1, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VBROADCASTSS c3f000000<>+0(SB), Z4
+	VFNMADD213PS Z3, Z4, Z2
+	VBROADCASTSS cbf800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z2, Z0
+	VBROADCASTSS c40000000<>+0(SB), Z2
+	VADDPS       Z2, Z0, Z2
+	VDIVPS       Z2, Z0, Z2
+	VMULPS       Z2, Z2, Z3
+	VBROADCASTSS c3e638e39<>+0(SB), Z4
+	VBROADCASTSS c3e924925<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3ecccccd<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VFNMADD213PS Z0, Z3, Z4
+	VFNMADD213PS Z0, Z2, Z4
+	VBROADCASTSS c3f317218<>+0(SB), Z0
+	VFMADD213PS  Z4, Z0, Z1
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (BX)(R10*4), Z2
+	VMULPS       Z2, Z0, Z0
+	VMULPS       Z0, Z1, Z0
+	VMOVUPS      Z0, (DX)(R10*4)
+	VMOVUPS      (DI)(R10*4), Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (DI)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l492
+
+l493:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l494
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (BX)(R10*4), K1, Z1
+	VMULPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R12
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMOVUPS.Z    (SI)(R10*4), K1, Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS 240(R12), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VBROADCASTSS c1800000<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
+	VMOVUPS.Z    (BX)(R10*4), K1, Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS c1800000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VDIVPS       Z0, Z1, Z0
+	VBROADCASTSS c800000<>+0(SB), Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c41b80000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K2, Z1
+	VBROADCASTSS c4b40007f<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VMULPS       Z2, Z0, Z0
+	VPSRLD       $0x17, Z0, Z2
+	VBROADCASTSS c4b000000<>+0(SB), Z3
+	VORPS        Z3, Z2, Z2
+	VBROADCASTSS c4b00007f<>+0(SB), Z3
+	VSUBPS       Z3, Z2, Z2
+	VSUBPS       Z1, Z2, Z1
+	VBROADCASTSS c7fffff<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VORPS        Z2, Z0, Z0
+	VBROADCASTSS c3fb504f3<>+0(SB), Z2
+	VCMPPS       $0x0e, Z2, Z0, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K2, Z2
+	VADDPS       Z2, Z1, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VBROADCASTSS c3f000000<>+0(SB), Z4
+	VFNMADD213PS Z3, Z4, Z2
+	VBROADCASTSS cbf800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z2, Z0
+	VBROADCASTSS c40000000<>+0(SB), Z2
+	VADDPS       Z2, Z0, Z2
+	VDIVPS       Z2, Z0, Z2
+	VMULPS       Z2, Z2, Z3
+	VBROADCASTSS c3e638e39<>+0(SB), Z4
+	VBROADCASTSS c3e924925<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3ecccccd<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VBROADCASTSS c3f2aaaab<>+0(SB), Z5
+	VFMADD213PS  Z5, Z3, Z4
+	VFNMADD213PS Z0, Z3, Z4
+	VFNMADD213PS Z0, Z2, Z4
+	VBROADCASTSS c3f317218<>+0(SB), Z0
+	VFMADD213PS  Z4, Z0, Z1
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (BX)(R10*4), K1, Z2
+	VMULPS       Z2, Z0, Z0
+	VMULPS       Z0, Z1, Z0
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	VMOVUPS.Z    (DI)(R10*4), K1, Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (DI)(R10*4)
+	ADDQ         R11, R10
+
+l494:
+	MOVQ t+0(FP), R10
+	MOVQ 208(R10), R10
+	LEAQ (AX)(R10*4), AX
+	LEAQ (CX)(R10*4), CX
+	LEAQ (DX)(R10*4), DX
+	DECQ R9
+	JG   l489
+	VZEROUPPER
+	RET
+
 // func avx512Float32GELURows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·avx512Float32GELURows(SB), NOSPLIT, $0-8
@@ -11738,14 +13620,14 @@ TEXT ·avx512Float32GELURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l442:
+l495:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l444
+	JG   l497
 
-l443:
+l496:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -11922,15 +13804,15 @@ l443:
 	VMOVUPS      Z4, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l443
+	JLE          l496
 
-l444:
+l497:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l446
+	JG   l499
 
-l445:
+l498:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -11996,13 +13878,13 @@ l445:
 	VMOVUPS      Z1, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l445
+	JLE          l498
 
-l446:
+l499:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l447
+	JZ           l500
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -12071,7 +13953,7 @@ l446:
 	VMOVUPS      Z1, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l447:
+l500:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -12082,7 +13964,7 @@ l447:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l442
+	JG    l495
 	VZEROUPPER
 	RET
 
@@ -12091,9 +13973,6 @@ GLOBL cc4800000<>(SB), RODATA|NOPTR, $8
 
 DATA c40800000<>+0(SB)/8, $0x0000000040800000
 GLOBL c40800000<>(SB), RODATA|NOPTR, $8
-
-DATA c3f000000<>+0(SB)/8, $0x000000003f000000
-GLOBL c3f000000<>(SB), RODATA|NOPTR, $8
 
 DATA c3c7c0b82<>+0(SB)/8, $0x000000003c7c0b82
 GLOBL c3c7c0b82<>(SB), RODATA|NOPTR, $8
@@ -12144,14 +14023,14 @@ TEXT ·avx512Float32GELUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l448:
+l501:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l450
+	JG   l503
 
-l449:
+l502:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -12328,15 +14207,15 @@ l449:
 	VMOVUPS      Z4, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l449
+	JLE          l502
 
-l450:
+l503:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l452
+	JG   l505
 
-l451:
+l504:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -12402,13 +14281,13 @@ l451:
 	VMOVUPS      Z1, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l451
+	JLE          l504
 
-l452:
+l505:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l453
+	JZ           l506
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -12477,7 +14356,7 @@ l452:
 	VMOVUPS      Z1, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l453:
+l506:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -12488,7 +14367,7 @@ l453:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l448
+	JG    l501
 	VZEROUPPER
 	RET
 
@@ -12508,14 +14387,14 @@ TEXT ·avx512Float32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l454:
+l507:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l456
+	JG   l509
 
-l455:
+l508:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -12688,15 +14567,15 @@ l455:
 	VCVTPS2PH    $0x00, Z4, 96(CX)(R8*2)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l455
+	JLE          l508
 
-l456:
+l509:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l458
+	JG   l511
 
-l457:
+l510:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -12762,9 +14641,9 @@ l457:
 	VCVTPS2PH    $0x00, Z1, (CX)(R8*2)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l457
+	JLE          l510
 
-l458:
+l511:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*2), AX
@@ -12775,7 +14654,7 @@ l458:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l454
+	JG    l507
 	VZEROUPPER
 	RET
 
@@ -12795,14 +14674,14 @@ TEXT ·avx512Float32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l459:
+l512:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l461
+	JG   l514
 
-l460:
+l513:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13023,15 +14902,15 @@ l460:
 	VPMOVDW      Z0, 96(CX)(R8*2)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l460
+	JLE          l513
 
-l461:
+l514:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l463
+	JG   l516
 
-l462:
+l515:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13109,9 +14988,9 @@ l462:
 	VPMOVDW      Z0, (CX)(R8*2)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l462
+	JLE          l515
 
-l463:
+l516:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*2), AX
@@ -13122,7 +15001,7 @@ l463:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l459
+	JG    l512
 	VZEROUPPER
 	RET
 
@@ -13144,14 +15023,14 @@ TEXT ·avx512Float32GELUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l464:
+l517:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l466
+	JG   l519
 
-l465:
+l518:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13346,15 +15225,15 @@ l465:
 	VMOVUPS      Z1, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l465
+	JLE          l518
 
-l466:
+l519:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l468
+	JG   l521
 
-l467:
+l520:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13426,13 +15305,13 @@ l467:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l467
+	JLE          l520
 
-l468:
+l521:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l469
+	JZ           l522
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -13507,7 +15386,7 @@ l468:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l469:
+l522:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -13519,7 +15398,7 @@ l469:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l464
+	JG    l517
 	VZEROUPPER
 	RET
 
@@ -13544,14 +15423,14 @@ TEXT ·avx512Float32GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l470:
+l523:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l472
+	JG   l525
 
-l471:
+l524:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13746,15 +15625,15 @@ l471:
 	VMOVUPS      Z1, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l471
+	JLE          l524
 
-l472:
+l525:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l474
+	JG   l527
 
-l473:
+l526:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13826,13 +15705,13 @@ l473:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l473
+	JLE          l526
 
-l474:
+l527:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l475
+	JZ           l528
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -13907,7 +15786,7 @@ l474:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l475:
+l528:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -13919,7 +15798,7 @@ l475:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l470
+	JG    l523
 	VZEROUPPER
 	RET
 
@@ -13941,14 +15820,14 @@ TEXT ·avx512Float32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l476:
+l529:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l478
+	JG   l531
 
-l477:
+l530:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14139,15 +16018,15 @@ l477:
 	VCVTPS2PH    $0x00, Z1, 96(DX)(R9*2)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l477
+	JLE          l530
 
-l478:
+l531:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l480
+	JG   l533
 
-l479:
+l532:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14219,9 +16098,9 @@ l479:
 	VCVTPS2PH    $0x00, Z0, (DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l479
+	JLE          l532
 
-l480:
+l533:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -14233,7 +16112,7 @@ l480:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l476
+	JG    l529
 	VZEROUPPER
 	RET
 
@@ -14255,14 +16134,14 @@ TEXT ·avx512Float32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l481:
+l534:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l483
+	JG   l536
 
-l482:
+l535:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14505,15 +16384,15 @@ l482:
 	VPMOVDW      Z0, 96(DX)(R9*2)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l482
+	JLE          l535
 
-l483:
+l536:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l485
+	JG   l538
 
-l484:
+l537:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14598,9 +16477,9 @@ l484:
 	VPMOVDW      Z1, (DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l484
+	JLE          l537
 
-l485:
+l538:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -14612,7 +16491,7 @@ l485:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l481
+	JG    l534
 	VZEROUPPER
 	RET
 
@@ -14634,14 +16513,14 @@ TEXT ·avx512Float32SwiGLURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l486:
+l539:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l488
+	JG   l541
 
-l487:
+l540:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14764,15 +16643,15 @@ l487:
 	VMOVUPS      Z0, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l487
+	JLE          l540
 
-l488:
+l541:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l490
+	JG   l543
 
-l489:
+l542:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14817,13 +16696,13 @@ l489:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l489
+	JLE          l542
 
-l490:
+l543:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l491
+	JZ           l544
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -14871,7 +16750,7 @@ l490:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l491:
+l544:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -14883,7 +16762,7 @@ l491:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l486
+	JG    l539
 	VZEROUPPER
 	RET
 
@@ -14905,14 +16784,14 @@ TEXT ·avx512Float32SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l492:
+l545:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l494
+	JG   l547
 
-l493:
+l546:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15035,15 +16914,15 @@ l493:
 	VMOVUPS      Z0, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l493
+	JLE          l546
 
-l494:
+l547:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l496
+	JG   l549
 
-l495:
+l548:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15088,13 +16967,13 @@ l495:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l495
+	JLE          l548
 
-l496:
+l549:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l497
+	JZ           l550
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -15142,7 +17021,7 @@ l496:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l497:
+l550:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -15154,7 +17033,7 @@ l497:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l492
+	JG    l545
 	VZEROUPPER
 	RET
 
@@ -15176,14 +17055,14 @@ TEXT ·avx512Float32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l498:
+l551:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l500
+	JG   l553
 
-l499:
+l552:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15302,15 +17181,15 @@ l499:
 	VCVTPS2PH    $0x00, Z0, 96(DX)(R9*2)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l499
+	JLE          l552
 
-l500:
+l553:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l502
+	JG   l555
 
-l501:
+l554:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15355,9 +17234,9 @@ l501:
 	VCVTPS2PH    $0x00, Z0, (DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l501
+	JLE          l554
 
-l502:
+l555:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -15369,7 +17248,7 @@ l502:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l498
+	JG    l551
 	VZEROUPPER
 	RET
 
@@ -15391,14 +17270,14 @@ TEXT ·avx512Float32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l503:
+l556:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l505
+	JG   l558
 
-l504:
+l557:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15569,15 +17448,15 @@ l504:
 	VPMOVDW      Z1, 96(DX)(R9*2)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l504
+	JLE          l557
 
-l505:
+l558:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l507
+	JG   l560
 
-l506:
+l559:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15635,9 +17514,9 @@ l506:
 	VPMOVDW      Z1, (DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l506
+	JLE          l559
 
-l507:
+l560:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -15649,7 +17528,7 @@ l507:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l503
+	JG    l556
 	VZEROUPPER
 	RET
 
@@ -15673,14 +17552,14 @@ TEXT ·avx512Float32SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l508:
+l561:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l510
+	JG   l563
 
-l509:
+l562:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -15825,15 +17704,15 @@ l509:
 	VMOVUPS      Z0, 192(BX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l509
+	JLE          l562
 
-l510:
+l563:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l512
+	JG   l565
 
-l511:
+l564:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -15885,13 +17764,13 @@ l511:
 	VMOVUPS      Z0, (BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l511
+	JLE          l564
 
-l512:
+l565:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l513
+	JZ           l566
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -15946,7 +17825,7 @@ l512:
 	VMOVUPS      Z0, K1, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l513:
+l566:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -15959,7 +17838,7 @@ l513:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l508
+	JG    l561
 	VZEROUPPER
 	RET
 
@@ -15983,14 +17862,14 @@ TEXT ·avx512Float32SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l514:
+l567:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l516
+	JG   l569
 
-l515:
+l568:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -16135,15 +18014,15 @@ l515:
 	VMOVUPS      Z0, 192(BX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l515
+	JLE          l568
 
-l516:
+l569:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l518
+	JG   l571
 
-l517:
+l570:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -16195,13 +18074,13 @@ l517:
 	VMOVUPS      Z0, (BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l517
+	JLE          l570
 
-l518:
+l571:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l519
+	JZ           l572
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -16256,7 +18135,7 @@ l518:
 	VMOVUPS      Z0, K1, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l519:
+l572:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -16269,7 +18148,7 @@ l519:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l514
+	JG    l567
 	VZEROUPPER
 	RET
 
@@ -16289,14 +18168,14 @@ TEXT ·avx512Float32FunctionAbs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l520:
+l573:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l522
+	JG   l575
 
-l521:
+l574:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16328,15 +18207,15 @@ l521:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l521
+	JLE          l574
 
-l522:
+l575:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l524
+	JG   l577
 
-l523:
+l576:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16350,13 +18229,13 @@ l523:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l523
+	JLE          l576
 
-l524:
+l577:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l525
+	JZ           l578
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -16373,7 +18252,7 @@ l524:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l525:
+l578:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -16384,7 +18263,7 @@ l525:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l520
+	JG    l573
 	VZEROUPPER
 	RET
 
@@ -16404,14 +18283,14 @@ TEXT ·avx512Float32FunctionSign(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l526:
+l579:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l528
+	JG   l581
 
-l527:
+l580:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16443,15 +18322,15 @@ l527:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l527
+	JLE          l580
 
-l528:
+l581:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l530
+	JG   l583
 
-l529:
+l582:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16465,13 +18344,13 @@ l529:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l529
+	JLE          l582
 
-l530:
+l583:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l531
+	JZ           l584
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -16488,7 +18367,7 @@ l530:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l531:
+l584:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -16499,7 +18378,7 @@ l531:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l526
+	JG    l579
 	VZEROUPPER
 	RET
 
@@ -16519,14 +18398,14 @@ TEXT ·avx512Float32FunctionCeil(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l532:
+l585:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l534
+	JG   l587
 
-l533:
+l586:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16618,15 +18497,15 @@ l533:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l533
+	JLE          l586
 
-l534:
+l587:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l536
+	JG   l589
 
-l535:
+l588:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16661,13 +18540,13 @@ l535:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l535
+	JLE          l588
 
-l536:
+l589:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l537
+	JZ           l590
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -16705,7 +18584,7 @@ l536:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l537:
+l590:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -16716,12 +18595,9 @@ l537:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l532
+	JG    l585
 	VZEROUPPER
 	RET
-
-DATA c4b000000<>+0(SB)/8, $0x000000004b000000
-GLOBL c4b000000<>(SB), RODATA|NOPTR, $8
 
 // func avx512Float32FunctionFloor(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
@@ -16739,14 +18615,14 @@ TEXT ·avx512Float32FunctionFloor(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l538:
+l591:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l540
+	JG   l593
 
-l539:
+l592:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16840,15 +18716,15 @@ l539:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l539
+	JLE          l592
 
-l540:
+l593:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l542
+	JG   l595
 
-l541:
+l594:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16882,13 +18758,13 @@ l541:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l541
+	JLE          l594
 
-l542:
+l595:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l543
+	JZ           l596
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -16925,7 +18801,7 @@ l542:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l543:
+l596:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -16936,7 +18812,7 @@ l543:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l538
+	JG    l591
 	VZEROUPPER
 	RET
 
@@ -16956,14 +18832,14 @@ TEXT ·avx512Float32FunctionNeg(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l544:
+l597:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l546
+	JG   l599
 
-l545:
+l598:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16990,15 +18866,15 @@ l545:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l545
+	JLE          l598
 
-l546:
+l599:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l548
+	JG   l601
 
-l547:
+l600:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17010,13 +18886,13 @@ l547:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l547
+	JLE          l600
 
-l548:
+l601:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l549
+	JZ           l602
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -17031,7 +18907,7 @@ l548:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l549:
+l602:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17042,7 +18918,7 @@ l549:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l544
+	JG    l597
 	VZEROUPPER
 	RET
 
@@ -17062,14 +18938,14 @@ TEXT ·avx512Float32FunctionSquare(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l550:
+l603:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l552
+	JG   l605
 
-l551:
+l604:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -17099,15 +18975,15 @@ l551:
 	VMOVUPS    Z3, 192(CX)(R8*4)
 	ADDQ       $0x40, R8
 	CMPQ       R8, R9
-	JLE        l551
+	JLE        l604
 
-l552:
+l605:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l554
+	JG   l607
 
-l553:
+l606:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -17119,13 +18995,13 @@ l553:
 	VMOVUPS    Z0, (CX)(R8*4)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l553
+	JLE        l606
 
-l554:
+l607:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l555
+	JZ         l608
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -17140,7 +19016,7 @@ l554:
 	VMOVUPS    Z0, K1, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l555:
+l608:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17151,7 +19027,7 @@ l555:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l550
+	JG    l603
 	VZEROUPPER
 	RET
 
@@ -17171,14 +19047,14 @@ TEXT ·avx512Float32FunctionCube(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l556:
+l609:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l558
+	JG   l611
 
-l557:
+l610:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -17216,15 +19092,15 @@ l557:
 	VMOVUPS    Z3, 192(CX)(R8*4)
 	ADDQ       $0x40, R8
 	CMPQ       R8, R9
-	JLE        l557
+	JLE        l610
 
-l558:
+l611:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l560
+	JG   l613
 
-l559:
+l612:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -17238,13 +19114,13 @@ l559:
 	VMOVUPS    Z0, (CX)(R8*4)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l559
+	JLE        l612
 
-l560:
+l613:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l561
+	JZ         l614
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -17261,7 +19137,7 @@ l560:
 	VMOVUPS    Z0, K1, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l561:
+l614:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17272,7 +19148,7 @@ l561:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l556
+	JG    l609
 	VZEROUPPER
 	RET
 
@@ -17292,14 +19168,14 @@ TEXT ·avx512Float32FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l562:
+l615:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l564
+	JG   l617
 
-l563:
+l616:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -17325,15 +19201,15 @@ l563:
 	VMOVUPS    Z3, 192(CX)(R8*4)
 	ADDQ       $0x40, R8
 	CMPQ       R8, R9
-	JLE        l563
+	JLE        l616
 
-l564:
+l617:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l566
+	JG   l619
 
-l565:
+l618:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -17344,13 +19220,13 @@ l565:
 	VMOVUPS    Z0, (CX)(R8*4)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l565
+	JLE        l618
 
-l566:
+l619:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l567
+	JZ         l620
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -17364,7 +19240,7 @@ l566:
 	VMOVUPS    Z0, K1, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l567:
+l620:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17375,7 +19251,7 @@ l567:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l562
+	JG    l615
 	VZEROUPPER
 	RET
 
@@ -17395,14 +19271,14 @@ TEXT ·avx512Float32FunctionInverse(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l568:
+l621:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l570
+	JG   l623
 
-l569:
+l622:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17429,15 +19305,15 @@ l569:
 	VMOVUPS      Z0, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l569
+	JLE          l622
 
-l570:
+l623:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l572
+	JG   l625
 
-l571:
+l624:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17449,13 +19325,13 @@ l571:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l571
+	JLE          l624
 
-l572:
+l625:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l573
+	JZ           l626
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -17470,7 +19346,7 @@ l572:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l573:
+l626:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17481,7 +19357,7 @@ l573:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l568
+	JG    l621
 	VZEROUPPER
 	RET
 
@@ -17501,14 +19377,14 @@ TEXT ·avx512Float32FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l574:
+l627:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l576
+	JG   l629
 
-l575:
+l628:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17539,15 +19415,15 @@ l575:
 	VMOVUPS      Z3, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l575
+	JLE          l628
 
-l576:
+l629:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l578
+	JG   l631
 
-l577:
+l630:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17560,13 +19436,13 @@ l577:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l577
+	JLE          l630
 
-l578:
+l631:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l579
+	JZ           l632
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -17582,7 +19458,7 @@ l578:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l579:
+l632:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17593,7 +19469,7 @@ l579:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l574
+	JG    l627
 	VZEROUPPER
 	RET
 
@@ -17613,14 +19489,14 @@ TEXT ·avx512Float32FunctionExp(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l580:
+l633:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l582
+	JG   l635
 
-l581:
+l634:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17769,15 +19645,15 @@ l581:
 	VMOVUPS      Z3, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l581
+	JLE          l634
 
-l582:
+l635:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l584
+	JG   l637
 
-l583:
+l636:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17830,13 +19706,13 @@ l583:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l583
+	JLE          l636
 
-l584:
+l637:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l585
+	JZ           l638
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -17892,7 +19768,7 @@ l584:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l585:
+l638:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17903,7 +19779,7 @@ l585:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l580
+	JG    l633
 	VZEROUPPER
 	RET
 
@@ -17932,14 +19808,14 @@ TEXT ·avx512Float32FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l586:
+l639:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l588
+	JG   l641
 
-l587:
+l640:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18090,15 +19966,15 @@ l587:
 	VMOVUPS      Z0, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l587
+	JLE          l640
 
-l588:
+l641:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l590
+	JG   l643
 
-l589:
+l642:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18153,13 +20029,13 @@ l589:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l589
+	JLE          l642
 
-l590:
+l643:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l591
+	JZ           l644
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -18217,7 +20093,7 @@ l590:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l591:
+l644:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18228,7 +20104,7 @@ l591:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l586
+	JG    l639
 	VZEROUPPER
 	RET
 
@@ -18257,14 +20133,14 @@ TEXT ·avx512Float32FunctionLog(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l592:
+l645:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l594
+	JG   l647
 
-l593:
+l646:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18468,15 +20344,15 @@ l593:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l593
+	JLE          l646
 
-l594:
+l647:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l596
+	JG   l649
 
-l595:
+l648:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18548,13 +20424,13 @@ l595:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l595
+	JLE          l648
 
-l596:
+l649:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l597
+	JZ           l650
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -18629,7 +20505,7 @@ l596:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l597:
+l650:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18640,39 +20516,9 @@ l597:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l592
+	JG    l645
 	VZEROUPPER
 	RET
-
-DATA c800000<>+0(SB)/8, $0x0000000000800000
-GLOBL c800000<>(SB), RODATA|NOPTR, $8
-
-DATA c41b80000<>+0(SB)/8, $0x0000000041b80000
-GLOBL c41b80000<>(SB), RODATA|NOPTR, $8
-
-DATA c4b00007f<>+0(SB)/8, $0x000000004b00007f
-GLOBL c4b00007f<>(SB), RODATA|NOPTR, $8
-
-DATA c7fffff<>+0(SB)/8, $0x00000000007fffff
-GLOBL c7fffff<>(SB), RODATA|NOPTR, $8
-
-DATA c3fb504f3<>+0(SB)/8, $0x000000003fb504f3
-GLOBL c3fb504f3<>(SB), RODATA|NOPTR, $8
-
-DATA cbf800000<>+0(SB)/8, $0x00000000bf800000
-GLOBL cbf800000<>(SB), RODATA|NOPTR, $8
-
-DATA c3e638e39<>+0(SB)/8, $0x000000003e638e39
-GLOBL c3e638e39<>(SB), RODATA|NOPTR, $8
-
-DATA c3e924925<>+0(SB)/8, $0x000000003e924925
-GLOBL c3e924925<>(SB), RODATA|NOPTR, $8
-
-DATA c3ecccccd<>+0(SB)/8, $0x000000003ecccccd
-GLOBL c3ecccccd<>(SB), RODATA|NOPTR, $8
-
-DATA c3f2aaaab<>+0(SB)/8, $0x000000003f2aaaab
-GLOBL c3f2aaaab<>(SB), RODATA|NOPTR, $8
 
 DATA c7fc00000<>+0(SB)/8, $0x000000007fc00000
 GLOBL c7fc00000<>(SB), RODATA|NOPTR, $8
@@ -18693,14 +20539,14 @@ TEXT ·avx512Float32FunctionLog2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l598:
+l651:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l600
+	JG   l653
 
-l599:
+l652:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18904,15 +20750,15 @@ l599:
 	VMOVUPS      Z3, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l599
+	JLE          l652
 
-l600:
+l653:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l602
+	JG   l655
 
-l601:
+l654:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18984,13 +20830,13 @@ l601:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l601
+	JLE          l654
 
-l602:
+l655:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l603
+	JZ           l656
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -19065,7 +20911,7 @@ l602:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l603:
+l656:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19076,7 +20922,7 @@ l603:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l598
+	JG    l651
 	VZEROUPPER
 	RET
 
@@ -19096,14 +20942,14 @@ TEXT ·avx512Float32FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l604:
+l657:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l606
+	JG   l659
 
-l605:
+l658:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19331,15 +21177,15 @@ l605:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l605
+	JLE          l658
 
-l606:
+l659:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l608
+	JG   l661
 
-l607:
+l660:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19420,13 +21266,13 @@ l607:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l607
+	JLE          l660
 
-l608:
+l661:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l609
+	JZ           l662
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -19510,7 +21356,7 @@ l608:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l609:
+l662:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19521,7 +21367,7 @@ l609:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l604
+	JG    l657
 	VZEROUPPER
 	RET
 
@@ -19541,14 +21387,14 @@ TEXT ·avx512Float32FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l610:
+l663:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l612
+	JG   l665
 
-l611:
+l664:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19720,15 +21566,15 @@ l611:
 	VMOVUPS      Z3, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l611
+	JLE          l664
 
-l612:
+l665:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l614
+	JG   l667
 
-l613:
+l666:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19789,13 +21635,13 @@ l613:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l613
+	JLE          l666
 
-l614:
+l667:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l615
+	JZ           l668
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -19859,7 +21705,7 @@ l614:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l615:
+l668:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19870,7 +21716,7 @@ l615:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l610
+	JG    l663
 	VZEROUPPER
 	RET
 
@@ -19890,14 +21736,14 @@ TEXT ·avx512Float32FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l616:
+l669:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l618
+	JG   l671
 
-l617:
+l670:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20109,15 +21955,15 @@ l617:
 	VMOVUPS      Z0, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l617
+	JLE          l670
 
-l618:
+l671:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l620
+	JG   l673
 
-l619:
+l672:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20191,13 +22037,13 @@ l619:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l619
+	JLE          l672
 
-l620:
+l673:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l621
+	JZ           l674
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -20274,7 +22120,7 @@ l620:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l621:
+l674:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -20285,7 +22131,7 @@ l621:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l616
+	JG    l669
 	VZEROUPPER
 	RET
 
@@ -20313,14 +22159,14 @@ TEXT ·avx512Float32FunctionSub(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l622:
+l675:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l624
+	JG   l677
 
-l623:
+l676:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20350,15 +22196,15 @@ l623:
 	VMOVUPS    Z3, 192(DX)(R9*4)
 	ADDQ       $0x40, R9
 	CMPQ       R9, R10
-	JLE        l623
+	JLE        l676
 
-l624:
+l677:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l626
+	JG   l679
 
-l625:
+l678:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20370,13 +22216,13 @@ l625:
 	VMOVUPS    Z0, (DX)(R9*4)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l625
+	JLE        l678
 
-l626:
+l679:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l627
+	JZ         l680
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -20391,7 +22237,7 @@ l626:
 	VMOVUPS    Z0, K1, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l627:
+l680:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20403,7 +22249,7 @@ l627:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l622
+	JG    l675
 	VZEROUPPER
 	RET
 
@@ -20425,14 +22271,14 @@ TEXT ·avx512Float32FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l628:
+l681:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l630
+	JG   l683
 
-l629:
+l682:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20459,15 +22305,15 @@ l629:
 	VMOVUPS      Z0, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l629
+	JLE          l682
 
-l630:
+l683:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l632
+	JG   l685
 
-l631:
+l684:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20479,13 +22325,13 @@ l631:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l631
+	JLE          l684
 
-l632:
+l685:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l633
+	JZ           l686
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -20500,7 +22346,7 @@ l632:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l633:
+l686:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20512,7 +22358,7 @@ l633:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l628
+	JG    l681
 	VZEROUPPER
 	RET
 
@@ -20534,14 +22380,14 @@ TEXT ·avx512Float32FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l634:
+l687:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l636
+	JG   l689
 
-l635:
+l688:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20568,15 +22414,15 @@ l635:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l635
+	JLE          l688
 
-l636:
+l689:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l638
+	JG   l691
 
-l637:
+l690:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20588,13 +22434,13 @@ l637:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l637
+	JLE          l690
 
-l638:
+l691:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l639
+	JZ           l692
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -20609,7 +22455,7 @@ l638:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l639:
+l692:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20621,7 +22467,7 @@ l639:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l634
+	JG    l687
 	VZEROUPPER
 	RET
 
@@ -20643,14 +22489,14 @@ TEXT ·avx512Float32FunctionDiv(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l640:
+l693:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l642
+	JG   l695
 
-l641:
+l694:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20680,15 +22526,15 @@ l641:
 	VMOVUPS    Z3, 192(DX)(R9*4)
 	ADDQ       $0x40, R9
 	CMPQ       R9, R10
-	JLE        l641
+	JLE        l694
 
-l642:
+l695:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l644
+	JG   l697
 
-l643:
+l696:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20700,13 +22546,13 @@ l643:
 	VMOVUPS    Z0, (DX)(R9*4)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l643
+	JLE        l696
 
-l644:
+l697:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l645
+	JZ         l698
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -20721,7 +22567,7 @@ l644:
 	VMOVUPS    Z0, K1, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l645:
+l698:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20733,7 +22579,7 @@ l645:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l640
+	JG    l693
 	VZEROUPPER
 	RET
 
@@ -20755,14 +22601,14 @@ TEXT ·avx512Float32FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l646:
+l699:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l648
+	JG   l701
 
-l647:
+l700:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20789,15 +22635,15 @@ l647:
 	VMOVUPS      Z0, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l647
+	JLE          l700
 
-l648:
+l701:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l650
+	JG   l703
 
-l649:
+l702:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20809,13 +22655,13 @@ l649:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l649
+	JLE          l702
 
-l650:
+l703:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l651
+	JZ           l704
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -20830,7 +22676,7 @@ l650:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l651:
+l704:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20842,7 +22688,7 @@ l651:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l646
+	JG    l699
 	VZEROUPPER
 	RET
 
@@ -20864,14 +22710,14 @@ TEXT ·avx512Float32FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l652:
+l705:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l654
+	JG   l707
 
-l653:
+l706:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20898,15 +22744,15 @@ l653:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l653
+	JLE          l706
 
-l654:
+l707:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l656
+	JG   l709
 
-l655:
+l708:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20918,13 +22764,13 @@ l655:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l655
+	JLE          l708
 
-l656:
+l709:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l657
+	JZ           l710
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -20939,7 +22785,7 @@ l656:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l657:
+l710:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20951,7 +22797,7 @@ l657:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l652
+	JG    l705
 	VZEROUPPER
 	RET
 
@@ -20973,14 +22819,14 @@ TEXT ·avx512Float32FunctionGreater(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l658:
+l711:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l660
+	JG   l713
 
-l659:
+l712:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21015,15 +22861,15 @@ l659:
 	VMOVUPS      Z1, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l659
+	JLE          l712
 
-l660:
+l713:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l662
+	JG   l715
 
-l661:
+l714:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21037,13 +22883,13 @@ l661:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l661
+	JLE          l714
 
-l662:
+l715:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l663
+	JZ           l716
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21060,7 +22906,7 @@ l662:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l663:
+l716:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21072,7 +22918,7 @@ l663:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l658
+	JG    l711
 	VZEROUPPER
 	RET
 
@@ -21094,14 +22940,14 @@ TEXT ·avx512Float32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l664:
+l717:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l666
+	JG   l719
 
-l665:
+l718:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21133,15 +22979,15 @@ l665:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l665
+	JLE          l718
 
-l666:
+l719:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l668
+	JG   l721
 
-l667:
+l720:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21155,13 +23001,13 @@ l667:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l667
+	JLE          l720
 
-l668:
+l721:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l669
+	JZ           l722
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21178,7 +23024,7 @@ l668:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l669:
+l722:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21190,7 +23036,7 @@ l669:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l664
+	JG    l717
 	VZEROUPPER
 	RET
 
@@ -21212,14 +23058,14 @@ TEXT ·avx512Float32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l670:
+l723:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l672
+	JG   l725
 
-l671:
+l724:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21251,15 +23097,15 @@ l671:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l671
+	JLE          l724
 
-l672:
+l725:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l674
+	JG   l727
 
-l673:
+l726:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21273,13 +23119,13 @@ l673:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l673
+	JLE          l726
 
-l674:
+l727:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l675
+	JZ           l728
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21296,7 +23142,7 @@ l674:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l675:
+l728:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21308,7 +23154,7 @@ l675:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l670
+	JG    l723
 	VZEROUPPER
 	RET
 
@@ -21330,14 +23176,14 @@ TEXT ·avx512Float32FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l676:
+l729:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l678
+	JG   l731
 
-l677:
+l730:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21393,15 +23239,15 @@ l677:
 	VMOVUPS      Z1, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l677
+	JLE          l730
 
-l678:
+l731:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l680
+	JG   l733
 
-l679:
+l732:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21421,13 +23267,13 @@ l679:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l679
+	JLE          l732
 
-l680:
+l733:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l681
+	JZ           l734
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21450,7 +23296,7 @@ l680:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l681:
+l734:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21462,7 +23308,7 @@ l681:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l676
+	JG    l729
 	VZEROUPPER
 	RET
 
@@ -21484,14 +23330,14 @@ TEXT ·avx512Float32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l682:
+l735:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l684
+	JG   l737
 
-l683:
+l736:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21541,15 +23387,15 @@ l683:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l683
+	JLE          l736
 
-l684:
+l737:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l686
+	JG   l739
 
-l685:
+l738:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21569,13 +23415,13 @@ l685:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l685
+	JLE          l738
 
-l686:
+l739:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l687
+	JZ           l740
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21598,7 +23444,7 @@ l686:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l687:
+l740:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21610,7 +23456,7 @@ l687:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l682
+	JG    l735
 	VZEROUPPER
 	RET
 
@@ -21632,14 +23478,14 @@ TEXT ·avx512Float32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l688:
+l741:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l690
+	JG   l743
 
-l689:
+l742:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21689,15 +23535,15 @@ l689:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l689
+	JLE          l742
 
-l690:
+l743:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l692
+	JG   l745
 
-l691:
+l744:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21717,13 +23563,13 @@ l691:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l691
+	JLE          l744
 
-l692:
+l745:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l693
+	JZ           l746
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21746,7 +23592,7 @@ l692:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l693:
+l746:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21758,7 +23604,7 @@ l693:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l688
+	JG    l741
 	VZEROUPPER
 	RET
 
@@ -21780,14 +23626,14 @@ TEXT ·avx512Float32FunctionAdd(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l694:
+l747:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l696
+	JG   l749
 
-l695:
+l748:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -21817,15 +23663,15 @@ l695:
 	VMOVUPS    Z3, 192(DX)(R9*4)
 	ADDQ       $0x40, R9
 	CMPQ       R9, R10
-	JLE        l695
+	JLE        l748
 
-l696:
+l749:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l698
+	JG   l751
 
-l697:
+l750:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -21837,13 +23683,13 @@ l697:
 	VMOVUPS    Z0, (DX)(R9*4)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l697
+	JLE        l750
 
-l698:
+l751:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l699
+	JZ         l752
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -21858,7 +23704,7 @@ l698:
 	VMOVUPS    Z0, K1, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l699:
+l752:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21870,7 +23716,7 @@ l699:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l694
+	JG    l747
 	VZEROUPPER
 	RET
 
@@ -21892,14 +23738,14 @@ TEXT ·avx512Float32FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l700:
+l753:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l702
+	JG   l755
 
-l701:
+l754:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21926,15 +23772,15 @@ l701:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l701
+	JLE          l754
 
-l702:
+l755:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l704
+	JG   l757
 
-l703:
+l756:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21946,13 +23792,13 @@ l703:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l703
+	JLE          l756
 
-l704:
+l757:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l705
+	JZ           l758
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21967,7 +23813,7 @@ l704:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l705:
+l758:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21979,7 +23825,7 @@ l705:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l700
+	JG    l753
 	VZEROUPPER
 	RET
 
@@ -22001,14 +23847,14 @@ TEXT ·avx512Float32FunctionMul(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l706:
+l759:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l708
+	JG   l761
 
-l707:
+l760:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -22038,15 +23884,15 @@ l707:
 	VMOVUPS    Z3, 192(DX)(R9*4)
 	ADDQ       $0x40, R9
 	CMPQ       R9, R10
-	JLE        l707
+	JLE        l760
 
-l708:
+l761:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l710
+	JG   l763
 
-l709:
+l762:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -22058,13 +23904,13 @@ l709:
 	VMOVUPS    Z0, (DX)(R9*4)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l709
+	JLE        l762
 
-l710:
+l763:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l711
+	JZ         l764
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -22079,7 +23925,7 @@ l710:
 	VMOVUPS    Z0, K1, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l711:
+l764:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22091,7 +23937,7 @@ l711:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l706
+	JG    l759
 	VZEROUPPER
 	RET
 
@@ -22113,14 +23959,14 @@ TEXT ·avx512Float32FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l712:
+l765:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l714
+	JG   l767
 
-l713:
+l766:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22147,15 +23993,15 @@ l713:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l713
+	JLE          l766
 
-l714:
+l767:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l716
+	JG   l769
 
-l715:
+l768:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22167,13 +24013,13 @@ l715:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l715
+	JLE          l768
 
-l716:
+l769:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l717
+	JZ           l770
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -22188,7 +24034,7 @@ l716:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l717:
+l770:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22200,7 +24046,7 @@ l717:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l712
+	JG    l765
 	VZEROUPPER
 	RET
 
@@ -22222,14 +24068,14 @@ TEXT ·avx512Float32FunctionEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l718:
+l771:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l720
+	JG   l773
 
-l719:
+l772:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22264,15 +24110,15 @@ l719:
 	VMOVUPS      Z1, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l719
+	JLE          l772
 
-l720:
+l773:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l722
+	JG   l775
 
-l721:
+l774:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22286,13 +24132,13 @@ l721:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l721
+	JLE          l774
 
-l722:
+l775:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l723
+	JZ           l776
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -22309,7 +24155,7 @@ l722:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l723:
+l776:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22321,7 +24167,7 @@ l723:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l718
+	JG    l771
 	VZEROUPPER
 	RET
 
@@ -22343,14 +24189,14 @@ TEXT ·avx512Float32FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l724:
+l777:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l726
+	JG   l779
 
-l725:
+l778:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22382,15 +24228,15 @@ l725:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l725
+	JLE          l778
 
-l726:
+l779:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l728
+	JG   l781
 
-l727:
+l780:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22404,13 +24250,13 @@ l727:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l727
+	JLE          l780
 
-l728:
+l781:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l729
+	JZ           l782
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -22427,7 +24273,7 @@ l728:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l729:
+l782:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22439,7 +24285,7 @@ l729:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l724
+	JG    l777
 	VZEROUPPER
 	RET
 
@@ -22461,14 +24307,14 @@ TEXT ·avx512Float32FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l730:
+l783:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l732
+	JG   l785
 
-l731:
+l784:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22503,15 +24349,15 @@ l731:
 	VMOVUPS      Z1, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l731
+	JLE          l784
 
-l732:
+l785:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l734
+	JG   l787
 
-l733:
+l786:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22525,13 +24371,13 @@ l733:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l733
+	JLE          l786
 
-l734:
+l787:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l735
+	JZ           l788
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -22548,7 +24394,7 @@ l734:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l735:
+l788:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22560,7 +24406,7 @@ l735:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l730
+	JG    l783
 	VZEROUPPER
 	RET
 
@@ -22582,14 +24428,14 @@ TEXT ·avx512Float32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l736:
+l789:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l738
+	JG   l791
 
-l737:
+l790:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22621,15 +24467,15 @@ l737:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l737
+	JLE          l790
 
-l738:
+l791:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l740
+	JG   l793
 
-l739:
+l792:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22643,13 +24489,13 @@ l739:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l739
+	JLE          l792
 
-l740:
+l793:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l741
+	JZ           l794
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -22666,7 +24512,7 @@ l740:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l741:
+l794:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22678,7 +24524,7 @@ l741:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l736
+	JG    l789
 	VZEROUPPER
 	RET
 
@@ -22700,14 +24546,14 @@ TEXT ·avx512Float32FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l742:
+l795:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l744
+	JG   l797
 
-l743:
+l796:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22766,15 +24612,15 @@ l743:
 	VMOVUPS      Z3, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l743
+	JLE          l796
 
-l744:
+l797:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l746
+	JG   l799
 
-l745:
+l798:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22794,13 +24640,13 @@ l745:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l745
+	JLE          l798
 
-l746:
+l799:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l747
+	JZ           l800
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -22823,7 +24669,7 @@ l746:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l747:
+l800:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22835,7 +24681,7 @@ l747:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l742
+	JG    l795
 	VZEROUPPER
 	RET
 
@@ -22857,14 +24703,14 @@ TEXT ·avx512Float32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l748:
+l801:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l750
+	JG   l803
 
-l749:
+l802:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22917,15 +24763,15 @@ l749:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l749
+	JLE          l802
 
-l750:
+l803:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l752
+	JG   l805
 
-l751:
+l804:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22945,13 +24791,13 @@ l751:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l751
+	JLE          l804
 
-l752:
+l805:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l753
+	JZ           l806
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -22974,7 +24820,7 @@ l752:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l753:
+l806:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22986,7 +24832,7 @@ l753:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l748
+	JG    l801
 	VZEROUPPER
 	RET
 
@@ -23008,14 +24854,14 @@ TEXT ·avx512Float32FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l754:
+l807:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l756
+	JG   l809
 
-l755:
+l808:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -23061,15 +24907,15 @@ l755:
 	VMOVUPS    Z3, 192(DX)(R9*4)
 	ADDQ       $0x40, R9
 	CMPQ       R9, R10
-	JLE        l755
+	JLE        l808
 
-l756:
+l809:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l758
+	JG   l811
 
-l757:
+l810:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -23085,13 +24931,13 @@ l757:
 	VMOVUPS    Z0, (DX)(R9*4)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l757
+	JLE        l810
 
-l758:
+l811:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l759
+	JZ         l812
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -23110,7 +24956,7 @@ l758:
 	VMOVUPS    Z0, K1, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l759:
+l812:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -23122,7 +24968,7 @@ l759:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l754
+	JG    l807
 	VZEROUPPER
 	RET
 
@@ -23144,14 +24990,14 @@ TEXT ·avx512Float32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l760:
+l813:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l762
+	JG   l815
 
-l761:
+l814:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23191,15 +25037,15 @@ l761:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l761
+	JLE          l814
 
-l762:
+l815:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l764
+	JG   l817
 
-l763:
+l816:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23215,13 +25061,13 @@ l763:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l763
+	JLE          l816
 
-l764:
+l817:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l765
+	JZ           l818
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -23240,7 +25086,7 @@ l764:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l765:
+l818:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -23252,7 +25098,7 @@ l765:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l760
+	JG    l813
 	VZEROUPPER
 	RET
 
@@ -23276,14 +25122,14 @@ TEXT ·avx512Float32FunctionSelect(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l766:
+l819:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l768
+	JG   l821
 
-l767:
+l820:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23339,15 +25185,15 @@ l767:
 	VMOVUPS      Z1, 192(BX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l767
+	JLE          l820
 
-l768:
+l821:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l770
+	JG   l823
 
-l769:
+l822:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23367,13 +25213,13 @@ l769:
 	VMOVUPS      Z0, (BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l769
+	JLE          l822
 
-l770:
+l823:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l771
+	JZ           l824
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -23396,7 +25242,7 @@ l770:
 	VMOVUPS      Z0, K1, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l771:
+l824:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -23409,7 +25255,7 @@ l771:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l766
+	JG    l819
 	VZEROUPPER
 	RET
 
@@ -23433,14 +25279,14 @@ TEXT ·avx512Float32FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l772:
+l825:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l774
+	JG   l827
 
-l773:
+l826:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23493,15 +25339,15 @@ l773:
 	VMOVUPS      Z1, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l773
+	JLE          l826
 
-l774:
+l827:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l776
+	JG   l829
 
-l775:
+l828:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23521,13 +25367,13 @@ l775:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l775
+	JLE          l828
 
-l776:
+l829:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l777
+	JZ           l830
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -23550,7 +25396,7 @@ l776:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l777:
+l830:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -23563,7 +25409,7 @@ l777:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l772
+	JG    l825
 	VZEROUPPER
 	RET
 
@@ -23587,14 +25433,14 @@ TEXT ·avx512Float32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l778:
+l831:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l780
+	JG   l833
 
-l779:
+l832:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23647,15 +25493,15 @@ l779:
 	VMOVUPS      Z1, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l779
+	JLE          l832
 
-l780:
+l833:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l782
+	JG   l835
 
-l781:
+l834:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23675,13 +25521,13 @@ l781:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l781
+	JLE          l834
 
-l782:
+l835:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l783
+	JZ           l836
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -23704,7 +25550,7 @@ l782:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l783:
+l836:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -23717,7 +25563,7 @@ l783:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l778
+	JG    l831
 	VZEROUPPER
 	RET
 
@@ -23741,14 +25587,14 @@ TEXT ·avx512Float32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l784:
+l837:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l786
+	JG   l839
 
-l785:
+l838:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23798,15 +25644,15 @@ l785:
 	VMOVUPS      Z1, 192(CX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l785
+	JLE          l838
 
-l786:
+l839:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l788
+	JG   l841
 
-l787:
+l840:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23826,13 +25672,13 @@ l787:
 	VMOVUPS      Z0, (CX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l787
+	JLE          l840
 
-l788:
+l841:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l789
+	JZ           l842
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -23855,7 +25701,7 @@ l788:
 	VMOVUPS      Z0, K1, (CX)(R10*4)
 	ADDQ         R11, R10
 
-l789:
+l842:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -23868,7 +25714,7 @@ l789:
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l784
+	JG    l837
 	VZEROUPPER
 	RET
 
@@ -23884,14 +25730,14 @@ TEXT ·avx512Float32FunctionFill(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l790:
+l843:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x40, DI
 	CMPQ SI, DI
-	JG   l792
+	JG   l845
 
-l791:
+l844:
 	VBROADCASTSS (CX), Z0
 	VMOVUPS      Z0, (AX)(SI*4)
 	VMOVUPS      Z0, 64(AX)(SI*4)
@@ -23899,26 +25745,26 @@ l791:
 	VMOVUPS      Z0, 192(AX)(SI*4)
 	ADDQ         $0x40, SI
 	CMPQ         SI, DI
-	JLE          l791
+	JLE          l844
 
-l792:
+l845:
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l794
+	JG   l847
 
-l793:
+l846:
 	VBROADCASTSS (CX), Z0
 	VMOVUPS      Z0, (AX)(SI*4)
 	ADDQ         $0x10, SI
 	CMPQ         SI, DI
-	JLE          l793
+	JLE          l846
 
-l794:
+l847:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l795
+	JZ           l848
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
@@ -23926,13 +25772,13 @@ l794:
 	VMOVUPS      Z0, K1, (AX)(SI*4)
 	ADDQ         DI, SI
 
-l795:
+l848:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*4), AX
 	ADDQ $0x04, CX
 	DECQ BX
-	JG   l790
+	JG   l843
 	VZEROUPPER
 	RET
 
@@ -23947,7 +25793,7 @@ TEXT ·avx512Float32Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l796:
+l849:
 	VCVTPS2PD (CX), Y1
 	VADDPD    (AX), Y1, Y1
 	VMOVUPD   Y1, (AX)
@@ -23955,7 +25801,7 @@ l796:
 	ADDQ      $0x20, AX
 	ADDQ      $0x10, CX
 	SUBQ      $0x04, DX
-	JG        l796
+	JG        l849
 	VZEROUPPER
 	RET
 
@@ -23978,13 +25824,13 @@ TEXT ·avx512Float32PackRowsPlain(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l797:
+l850:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l798:
+l851:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	PREFETCHT1 128(DI)(DX*8)
@@ -24000,11 +25846,11 @@ l798:
 	ADDQ       $0x00000100, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l798
+	JG         l851
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l797
+	JG         l850
 	VZEROUPPER
 	RET
 
@@ -24025,9 +25871,9 @@ TEXT ·avx512Float32PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x02, DI
 	CMPQ SI, $0x10
-	JL   l800
+	JL   l853
 
-l799:
+l852:
 	IMUL3Q          $0x00000010, AX, R8
 	ADDQ            BX, R8
 	PREFETCHT1      63(R8)
@@ -24196,13 +26042,13 @@ l799:
 	ADDQ            $0x20, BX
 	SUBQ            $0x10, SI
 	CMPQ            SI, $0x10
-	JGE             l799
+	JGE             l852
 
-l800:
+l853:
 	CMPQ SI, $0x08
-	JL   l802
+	JL   l855
 
-l801:
+l854:
 	MOVQ            BX, R8
 	MOVQ            R8, R9
 	LEAQ            (R9)(AX*4), R8
@@ -24271,9 +26117,9 @@ l801:
 	ADDQ            $0x20, BX
 	SUBQ            $0x08, SI
 	CMPQ            SI, $0x08
-	JGE             l801
+	JGE             l854
 
-l802:
+l855:
 	VZEROUPPER
 	RET
 
@@ -24293,13 +26139,13 @@ TEXT ·avx512Float32PackA(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l803:
+l856:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l804:
+l857:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -24308,11 +26154,11 @@ l804:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l804
+	JG         l857
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l803
+	JG         l856
 	VZEROUPPER
 	RET
 
@@ -24329,10 +26175,10 @@ TEXT ·avx512Float32PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l805:
+l858:
 	MOVQ $0x00000010, SI
 
-l806:
+l859:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -24341,9 +26187,9 @@ l806:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*8), R11
 
-l807:
+l860:
 	CMPQ       R10, $0x04
-	JL         l808
+	JL         l861
 	PREFETCHT1 (R11)
 	ADDQ       $0x40, R11
 	VMOVUPS    (R8), X0
@@ -24366,12 +26212,12 @@ l807:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000400, DI
 	SUBQ       $0x04, R10
-	JMP        l807
+	JMP        l860
 
-l808:
-l809:
+l861:
+l862:
 	CMPQ   R10, $0x01
-	JL     l810
+	JL     l863
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -24384,16 +26230,16 @@ l809:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000100, DI
 	SUBQ   $0x01, R10
-	JMP    l809
+	JMP    l862
 
-l810:
+l863:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l806
+	JG   l859
 	LEAQ -240(DI), AX
 	DECQ BX
-	JG   l805
+	JG   l858
 	VZEROUPPER
 	RET
 
@@ -24413,7 +26259,7 @@ TEXT ·avx512Float32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l811:
+l864:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24445,9 +26291,9 @@ l811:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l813
+	JL         l866
 
-l812:
+l865:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -24508,13 +26354,13 @@ l812:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l812
+	JGE          l865
 
-l813:
+l866:
 	CMPQ R11, $0x01
-	JL   l815
+	JL   l868
 
-l814:
+l867:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -24536,9 +26382,9 @@ l814:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l814
+	JGE          l867
 
-l815:
+l868:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24562,7 +26408,7 @@ l815:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l811
+	JG      l864
 	VZEROUPPER
 	RET
 
@@ -24582,7 +26428,7 @@ TEXT ·avx512Float32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l816:
+l869:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24622,9 +26468,9 @@ l816:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l818
+	JL         l871
 
-l817:
+l870:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -24705,13 +26551,13 @@ l817:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l817
+	JGE          l870
 
-l818:
+l871:
 	CMPQ R11, $0x01
-	JL   l820
+	JL   l873
 
-l819:
+l872:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -24738,9 +26584,9 @@ l819:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l819
+	JGE          l872
 
-l820:
+l873:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24772,7 +26618,7 @@ l820:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l816
+	JG      l869
 	VZEROUPPER
 	RET
 
@@ -24792,7 +26638,7 @@ TEXT ·avx512Float32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l821:
+l874:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24840,9 +26686,9 @@ l821:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l823
+	JL         l876
 
-l822:
+l875:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -24943,13 +26789,13 @@ l822:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l822
+	JGE          l875
 
-l823:
+l876:
 	CMPQ R11, $0x01
-	JL   l825
+	JL   l878
 
-l824:
+l877:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -24981,9 +26827,9 @@ l824:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l824
+	JGE          l877
 
-l825:
+l878:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -25023,7 +26869,7 @@ l825:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l821
+	JG      l874
 	VZEROUPPER
 	RET
 
@@ -25043,7 +26889,7 @@ TEXT ·avx512Float32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l826:
+l879:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -25099,9 +26945,9 @@ l826:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l828
+	JL         l881
 
-l827:
+l880:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -25222,13 +27068,13 @@ l827:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l827
+	JGE          l880
 
-l828:
+l881:
 	CMPQ R11, $0x01
-	JL   l830
+	JL   l883
 
-l829:
+l882:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -25265,9 +27111,9 @@ l829:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l829
+	JGE          l882
 
-l830:
+l883:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -25315,7 +27161,7 @@ l830:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l826
+	JG      l879
 	VZEROUPPER
 	RET
 
@@ -25335,7 +27181,7 @@ TEXT ·avx512Float32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l831:
+l884:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -25399,9 +27245,9 @@ l831:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l833
+	JL         l886
 
-l832:
+l885:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -25542,13 +27388,13 @@ l832:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l832
+	JGE          l885
 
-l833:
+l886:
 	CMPQ R11, $0x01
-	JL   l835
+	JL   l888
 
-l834:
+l887:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -25590,9 +27436,9 @@ l834:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l834
+	JGE          l887
 
-l835:
+l888:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -25648,7 +27494,7 @@ l835:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l831
+	JG      l884
 	VZEROUPPER
 	RET
 
@@ -25668,7 +27514,7 @@ TEXT ·avx512Float32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l836:
+l889:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -25740,9 +27586,9 @@ l836:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l838
+	JL         l891
 
-l837:
+l890:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -25903,13 +27749,13 @@ l837:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l837
+	JGE          l890
 
-l838:
+l891:
 	CMPQ R11, $0x01
-	JL   l840
+	JL   l893
 
-l839:
+l892:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -25956,9 +27802,9 @@ l839:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l839
+	JGE          l892
 
-l840:
+l893:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26022,7 +27868,7 @@ l840:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l836
+	JG      l889
 	VZEROUPPER
 	RET
 
@@ -26042,7 +27888,7 @@ TEXT ·avx512Float32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l841:
+l894:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26074,9 +27920,9 @@ l841:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l843
+	JL         l896
 
-l842:
+l895:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -26133,13 +27979,13 @@ l842:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l842
+	JGE          l895
 
-l843:
+l896:
 	CMPQ R8, $0x01
-	JL   l845
+	JL   l898
 
-l844:
+l897:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -26157,9 +28003,9 @@ l844:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l844
+	JGE          l897
 
-l845:
+l898:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26183,7 +28029,7 @@ l845:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l841
+	JG      l894
 	VZEROUPPER
 	RET
 
@@ -26203,7 +28049,7 @@ TEXT ·avx512Float32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l846:
+l899:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26243,9 +28089,9 @@ l846:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l848
+	JL         l901
 
-l847:
+l900:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -26322,13 +28168,13 @@ l847:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l847
+	JGE          l900
 
-l848:
+l901:
 	CMPQ R8, $0x01
-	JL   l850
+	JL   l903
 
-l849:
+l902:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -26351,9 +28197,9 @@ l849:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l849
+	JGE          l902
 
-l850:
+l903:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26385,7 +28231,7 @@ l850:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l846
+	JG      l899
 	VZEROUPPER
 	RET
 
@@ -26405,7 +28251,7 @@ TEXT ·avx512Float32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l851:
+l904:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26453,9 +28299,9 @@ l851:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l853
+	JL         l906
 
-l852:
+l905:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -26552,13 +28398,13 @@ l852:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l852
+	JGE          l905
 
-l853:
+l906:
 	CMPQ R8, $0x01
-	JL   l855
+	JL   l908
 
-l854:
+l907:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -26586,9 +28432,9 @@ l854:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l854
+	JGE          l907
 
-l855:
+l908:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26628,7 +28474,7 @@ l855:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l851
+	JG      l904
 	VZEROUPPER
 	RET
 
@@ -26648,7 +28494,7 @@ TEXT ·avx512Float32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l856:
+l909:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26704,9 +28550,9 @@ l856:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l858
+	JL         l911
 
-l857:
+l910:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -26823,13 +28669,13 @@ l857:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l857
+	JGE          l910
 
-l858:
+l911:
 	CMPQ R8, $0x01
-	JL   l860
+	JL   l913
 
-l859:
+l912:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -26862,9 +28708,9 @@ l859:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l859
+	JGE          l912
 
-l860:
+l913:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26912,7 +28758,7 @@ l860:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l856
+	JG      l909
 	VZEROUPPER
 	RET
 
@@ -26932,7 +28778,7 @@ TEXT ·avx512Float32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l861:
+l914:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26996,9 +28842,9 @@ l861:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l863
+	JL         l916
 
-l862:
+l915:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -27135,13 +28981,13 @@ l862:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l862
+	JGE          l915
 
-l863:
+l916:
 	CMPQ R8, $0x01
-	JL   l865
+	JL   l918
 
-l864:
+l917:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -27179,9 +29025,9 @@ l864:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l864
+	JGE          l917
 
-l865:
+l918:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27237,7 +29083,7 @@ l865:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l861
+	JG      l914
 	VZEROUPPER
 	RET
 
@@ -27257,7 +29103,7 @@ TEXT ·avx512Float32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l866:
+l919:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27329,9 +29175,9 @@ l866:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l868
+	JL         l921
 
-l867:
+l920:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -27488,13 +29334,13 @@ l867:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l867
+	JGE          l920
 
-l868:
+l921:
 	CMPQ R8, $0x01
-	JL   l870
+	JL   l923
 
-l869:
+l922:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -27537,9 +29383,9 @@ l869:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l869
+	JGE          l922
 
-l870:
+l923:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27603,7 +29449,7 @@ l870:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l866
+	JG      l919
 	VZEROUPPER
 	RET
 
@@ -27623,7 +29469,7 @@ TEXT ·avx512Float32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l871:
+l924:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27653,9 +29499,9 @@ l871:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l873
+	JL     l926
 
-l872:
+l925:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -27702,13 +29548,13 @@ l872:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l872
+	JGE          l925
 
-l873:
+l926:
 	CMPQ R12, $0x01
-	JL   l875
+	JL   l928
 
-l874:
+l927:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -27727,9 +29573,9 @@ l874:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l874
+	JGE          l927
 
-l875:
+l928:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27747,7 +29593,7 @@ l875:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l871
+	JG      l924
 	VZEROUPPER
 	RET
 
@@ -27767,7 +29613,7 @@ TEXT ·avx512Float32Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l876:
+l929:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27798,9 +29644,9 @@ l876:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l878
+	JL     l931
 
-l877:
+l930:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -27863,13 +29709,13 @@ l877:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l877
+	JGE          l930
 
-l878:
+l931:
 	CMPQ R12, $0x01
-	JL   l880
+	JL   l933
 
-l879:
+l932:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -27890,9 +29736,9 @@ l879:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l879
+	JGE          l932
 
-l880:
+l933:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27912,7 +29758,7 @@ l880:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l876
+	JG      l929
 	VZEROUPPER
 	RET
 
@@ -27932,7 +29778,7 @@ TEXT ·avx512Float32Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l881:
+l934:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27964,9 +29810,9 @@ l881:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l883
+	JL     l936
 
-l882:
+l935:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -28045,13 +29891,13 @@ l882:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l882
+	JGE          l935
 
-l883:
+l936:
 	CMPQ R12, $0x01
-	JL   l885
+	JL   l938
 
-l884:
+l937:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -28074,9 +29920,9 @@ l884:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l884
+	JGE          l937
 
-l885:
+l938:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28098,7 +29944,7 @@ l885:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l881
+	JG      l934
 	VZEROUPPER
 	RET
 
@@ -28118,7 +29964,7 @@ TEXT ·avx512Float32Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l886:
+l939:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28151,9 +29997,9 @@ l886:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l888
+	JL     l941
 
-l887:
+l940:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -28248,13 +30094,13 @@ l887:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l887
+	JGE          l940
 
-l888:
+l941:
 	CMPQ R12, $0x01
-	JL   l890
+	JL   l943
 
-l889:
+l942:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -28279,9 +30125,9 @@ l889:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l889
+	JGE          l942
 
-l890:
+l943:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28305,7 +30151,7 @@ l890:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l886
+	JG      l939
 	VZEROUPPER
 	RET
 
@@ -28325,7 +30171,7 @@ TEXT ·avx512Float32Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l891:
+l944:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28359,9 +30205,9 @@ l891:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l893
+	JL     l946
 
-l892:
+l945:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -28472,13 +30318,13 @@ l892:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l892
+	JGE          l945
 
-l893:
+l946:
 	CMPQ R12, $0x01
-	JL   l895
+	JL   l948
 
-l894:
+l947:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -28505,9 +30351,9 @@ l894:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l894
+	JGE          l947
 
-l895:
+l948:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28533,7 +30379,7 @@ l895:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l891
+	JG      l944
 	VZEROUPPER
 	RET
 
@@ -28553,7 +30399,7 @@ TEXT ·avx512Float32Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l896:
+l949:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28588,9 +30434,9 @@ l896:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l898
+	JL     l951
 
-l897:
+l950:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -28717,13 +30563,13 @@ l897:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l897
+	JGE          l950
 
-l898:
+l951:
 	CMPQ R12, $0x01
-	JL   l900
+	JL   l953
 
-l899:
+l952:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -28752,9 +30598,9 @@ l899:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l899
+	JGE          l952
 
-l900:
+l953:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28782,7 +30628,7 @@ l900:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l896
+	JG      l949
 	VZEROUPPER
 	RET
 
@@ -28802,7 +30648,7 @@ TEXT ·avx512Float32NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l901:
+l954:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28832,9 +30678,9 @@ l901:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l903
+	JL     l956
 
-l902:
+l955:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -28870,13 +30716,13 @@ l902:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l902
+	JGE          l955
 
-l903:
+l956:
 	CMPQ R10, $0x01
-	JL   l905
+	JL   l958
 
-l904:
+l957:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -28884,9 +30730,9 @@ l904:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l904
+	JGE          l957
 
-l905:
+l958:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28904,7 +30750,7 @@ l905:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l901
+	JG      l954
 	VZEROUPPER
 	RET
 
@@ -28924,7 +30770,7 @@ TEXT ·avx512Float32NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l906:
+l959:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28955,9 +30801,9 @@ l906:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l908
+	JL     l961
 
-l907:
+l960:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -29009,13 +30855,13 @@ l907:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l907
+	JGE          l960
 
-l908:
+l961:
 	CMPQ R10, $0x01
-	JL   l910
+	JL   l963
 
-l909:
+l962:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -29025,9 +30871,9 @@ l909:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l909
+	JGE          l962
 
-l910:
+l963:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29047,7 +30893,7 @@ l910:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l906
+	JG      l959
 	VZEROUPPER
 	RET
 
@@ -29067,7 +30913,7 @@ TEXT ·avx512Float32NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l911:
+l964:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29099,9 +30945,9 @@ l911:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l913
+	JL     l966
 
-l912:
+l965:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -29169,13 +31015,13 @@ l912:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l912
+	JGE          l965
 
-l913:
+l966:
 	CMPQ R10, $0x01
-	JL   l915
+	JL   l968
 
-l914:
+l967:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -29187,9 +31033,9 @@ l914:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l914
+	JGE          l967
 
-l915:
+l968:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29211,7 +31057,7 @@ l915:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l911
+	JG      l964
 	VZEROUPPER
 	RET
 
@@ -29231,7 +31077,7 @@ TEXT ·avx512Float32NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l916:
+l969:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29264,9 +31110,9 @@ l916:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l918
+	JL     l971
 
-l917:
+l970:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -29350,13 +31196,13 @@ l917:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l917
+	JGE          l970
 
-l918:
+l971:
 	CMPQ R10, $0x01
-	JL   l920
+	JL   l973
 
-l919:
+l972:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -29370,9 +31216,9 @@ l919:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l919
+	JGE          l972
 
-l920:
+l973:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29396,7 +31242,7 @@ l920:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l916
+	JG      l969
 	VZEROUPPER
 	RET
 
@@ -29416,7 +31262,7 @@ TEXT ·avx512Float32NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l921:
+l974:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29450,9 +31296,9 @@ l921:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l923
+	JL     l976
 
-l922:
+l975:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -29552,13 +31398,13 @@ l922:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l922
+	JGE          l975
 
-l923:
+l976:
 	CMPQ R10, $0x01
-	JL   l925
+	JL   l978
 
-l924:
+l977:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -29574,9 +31420,9 @@ l924:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l924
+	JGE          l977
 
-l925:
+l978:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29602,7 +31448,7 @@ l925:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l921
+	JG      l974
 	VZEROUPPER
 	RET
 
@@ -29622,7 +31468,7 @@ TEXT ·avx512Float32NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l926:
+l979:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29657,9 +31503,9 @@ l926:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l928
+	JL     l981
 
-l927:
+l980:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -29775,13 +31621,13 @@ l927:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l927
+	JGE          l980
 
-l928:
+l981:
 	CMPQ R10, $0x01
-	JL   l930
+	JL   l983
 
-l929:
+l982:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -29799,9 +31645,9 @@ l929:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l929
+	JGE          l982
 
-l930:
+l983:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29829,7 +31675,7 @@ l930:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l926
+	JG      l979
 	VZEROUPPER
 	RET
 
@@ -29849,7 +31695,7 @@ TEXT ·avx512Float32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l931:
+l984:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29883,9 +31729,9 @@ l931:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l933
+	JL     l986
 
-l932:
+l985:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -29946,13 +31792,13 @@ l932:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l932
+	JGE          l985
 
-l933:
+l986:
 	CMPQ R12, $0x01
-	JL   l935
+	JL   l988
 
-l934:
+l987:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -29971,9 +31817,9 @@ l934:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l934
+	JGE          l987
 
-l935:
+l988:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29997,7 +31843,7 @@ l935:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l931
+	JG      l984
 	VZEROUPPER
 	RET
 
@@ -30017,7 +31863,7 @@ TEXT ·avx512Float32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l936:
+l989:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30055,9 +31901,9 @@ l936:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l938
+	JL     l991
 
-l937:
+l990:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -30138,13 +31984,13 @@ l937:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l937
+	JGE          l990
 
-l938:
+l991:
 	CMPQ R12, $0x01
-	JL   l940
+	JL   l993
 
-l939:
+l992:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -30168,9 +32014,9 @@ l939:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l939
+	JGE          l992
 
-l940:
+l993:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30202,7 +32048,7 @@ l940:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l936
+	JG      l989
 	VZEROUPPER
 	RET
 
@@ -30222,7 +32068,7 @@ TEXT ·avx512Float32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l941:
+l994:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30264,9 +32110,9 @@ l941:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l943
+	JL     l996
 
-l942:
+l995:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -30367,13 +32213,13 @@ l942:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l942
+	JGE          l995
 
-l943:
+l996:
 	CMPQ R12, $0x01
-	JL   l945
+	JL   l998
 
-l944:
+l997:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -30402,9 +32248,9 @@ l944:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l944
+	JGE          l997
 
-l945:
+l998:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30444,7 +32290,7 @@ l945:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l941
+	JG      l994
 	VZEROUPPER
 	RET
 
@@ -30464,7 +32310,7 @@ TEXT ·avx512Float32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l946:
+l999:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30510,9 +32356,9 @@ l946:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l948
+	JL     l1001
 
-l947:
+l1000:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -30633,13 +32479,13 @@ l947:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l947
+	JGE          l1000
 
-l948:
+l1001:
 	CMPQ R12, $0x01
-	JL   l950
+	JL   l1003
 
-l949:
+l1002:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -30673,9 +32519,9 @@ l949:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l949
+	JGE          l1002
 
-l950:
+l1003:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30723,7 +32569,7 @@ l950:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l946
+	JG      l999
 	VZEROUPPER
 	RET
 
@@ -30743,7 +32589,7 @@ TEXT ·avx512Float32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l951:
+l1004:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30793,9 +32639,9 @@ l951:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l953
+	JL     l1006
 
-l952:
+l1005:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -30936,13 +32782,13 @@ l952:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l952
+	JGE          l1005
 
-l953:
+l1006:
 	CMPQ R12, $0x01
-	JL   l955
+	JL   l1008
 
-l954:
+l1007:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -30981,9 +32827,9 @@ l954:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l954
+	JGE          l1007
 
-l955:
+l1008:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31039,7 +32885,7 @@ l955:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l951
+	JG      l1004
 	VZEROUPPER
 	RET
 
@@ -31059,7 +32905,7 @@ TEXT ·avx512Float32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l956:
+l1009:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31113,9 +32959,9 @@ l956:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l958
+	JL     l1011
 
-l957:
+l1010:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -31276,13 +33122,13 @@ l957:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l957
+	JGE          l1010
 
-l958:
+l1011:
 	CMPQ R12, $0x01
-	JL   l960
+	JL   l1013
 
-l959:
+l1012:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -31326,9 +33172,9 @@ l959:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l959
+	JGE          l1012
 
-l960:
+l1013:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31392,7 +33238,7 @@ l960:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l956
+	JG      l1009
 	VZEROUPPER
 	RET
 
@@ -31407,7 +33253,7 @@ TEXT ·avx512Float32Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l961:
+l1014:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	MOVQ   t+0(FP), SI
@@ -31428,9 +33274,9 @@ l961:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l963
+	JL     l1016
 
-l962:
+l1015:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -31597,9 +33443,9 @@ l962:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R10
 	CMPQ            R10, $0x08
-	JGE             l962
+	JGE             l1015
 
-l963:
+l1016:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -31624,7 +33470,7 @@ l963:
 	VMOVUPS Z1, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l961
+	JL      l1014
 	VZEROUPPER
 	RET
 
@@ -31639,7 +33485,7 @@ TEXT ·avx512Float32Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l964:
+l1017:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -31662,9 +33508,9 @@ l964:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l966
+	JL     l1019
 
-l965:
+l1018:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -31863,9 +33709,9 @@ l965:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l965
+	JGE             l1018
 
-l966:
+l1019:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -31894,7 +33740,7 @@ l966:
 	VMOVUPS Z3, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l964
+	JL      l1017
 	VZEROUPPER
 	RET
 
@@ -31909,7 +33755,7 @@ TEXT ·avx512Float32Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l967:
+l1020:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -31934,9 +33780,9 @@ l967:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l969
+	JL     l1022
 
-l968:
+l1021:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -32167,9 +34013,9 @@ l968:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l968
+	JGE             l1021
 
-l969:
+l1022:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -32202,7 +34048,7 @@ l969:
 	VMOVUPS Z5, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l967
+	JL      l1020
 	VZEROUPPER
 	RET
 
@@ -32217,7 +34063,7 @@ TEXT ·avx512Float32Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l970:
+l1023:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -32244,9 +34090,9 @@ l970:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l972
+	JL     l1025
 
-l971:
+l1024:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -32509,9 +34355,9 @@ l971:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l971
+	JGE             l1024
 
-l972:
+l1025:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -32548,7 +34394,7 @@ l972:
 	VMOVUPS Z7, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l970
+	JL      l1023
 	VZEROUPPER
 	RET
 
@@ -32563,7 +34409,7 @@ TEXT ·avx512Float32Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l973:
+l1026:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -32592,9 +34438,9 @@ l973:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l975
+	JL     l1028
 
-l974:
+l1027:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -32889,9 +34735,9 @@ l974:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l974
+	JGE             l1027
 
-l975:
+l1028:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -32932,7 +34778,7 @@ l975:
 	VMOVUPS Z9, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l973
+	JL      l1026
 	VZEROUPPER
 	RET
 
@@ -32947,7 +34793,7 @@ TEXT ·avx512Float32Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l976:
+l1029:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -32978,9 +34824,9 @@ l976:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l978
+	JL     l1031
 
-l977:
+l1030:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -33307,9 +35153,9 @@ l977:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l977
+	JGE             l1030
 
-l978:
+l1031:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33354,7 +35200,7 @@ l978:
 	VMOVUPS Z11, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l976
+	JL      l1029
 	VZEROUPPER
 	RET
 
@@ -33374,7 +35220,7 @@ TEXT ·avx512Float32Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l979:
+l1032:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33406,9 +35252,9 @@ l979:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l981
+	JL      l1034
 
-l980:
+l1033:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -33475,13 +35321,13 @@ l980:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l980
+	JGE          l1033
 
-l981:
+l1034:
 	CMPQ R13, $0x01
-	JL   l983
+	JL   l1036
 
-l982:
+l1035:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -33500,9 +35346,9 @@ l982:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l982
+	JGE          l1035
 
-l983:
+l1036:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -33516,7 +35362,7 @@ l983:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l979
+	JG      l1032
 	VZEROUPPER
 	RET
 
@@ -33536,7 +35382,7 @@ TEXT ·avx512Float32Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l984:
+l1037:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33572,9 +35418,9 @@ l984:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l986
+	JL      l1039
 
-l985:
+l1038:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -33661,13 +35507,13 @@ l985:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l985
+	JGE          l1038
 
-l986:
+l1039:
 	CMPQ R13, $0x01
-	JL   l988
+	JL   l1041
 
-l987:
+l1040:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -33691,9 +35537,9 @@ l987:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l987
+	JGE          l1040
 
-l988:
+l1041:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -33711,7 +35557,7 @@ l988:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l984
+	JG      l1037
 	VZEROUPPER
 	RET
 
@@ -33731,7 +35577,7 @@ TEXT ·avx512Float32Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l989:
+l1042:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33771,9 +35617,9 @@ l989:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l991
+	JL      l1044
 
-l990:
+l1043:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -33880,13 +35726,13 @@ l990:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l990
+	JGE          l1043
 
-l991:
+l1044:
 	CMPQ R13, $0x01
-	JL   l993
+	JL   l1046
 
-l992:
+l1045:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -33915,9 +35761,9 @@ l992:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l992
+	JGE          l1045
 
-l993:
+l1046:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -33939,7 +35785,7 @@ l993:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l989
+	JG      l1042
 	VZEROUPPER
 	RET
 
@@ -33959,7 +35805,7 @@ TEXT ·avx512Float32Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l994:
+l1047:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34003,9 +35849,9 @@ l994:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l996
+	JL      l1049
 
-l995:
+l1048:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -34132,13 +35978,13 @@ l995:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l995
+	JGE          l1048
 
-l996:
+l1049:
 	CMPQ R13, $0x01
-	JL   l998
+	JL   l1051
 
-l997:
+l1050:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -34172,9 +36018,9 @@ l997:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l997
+	JGE          l1050
 
-l998:
+l1051:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34200,7 +36046,7 @@ l998:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l994
+	JG      l1047
 	VZEROUPPER
 	RET
 
@@ -34220,7 +36066,7 @@ TEXT ·avx512Float32Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l999:
+l1052:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34268,9 +36114,9 @@ l999:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1001
+	JL      l1054
 
-l1000:
+l1053:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -34417,13 +36263,13 @@ l1000:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1000
+	JGE          l1053
 
-l1001:
+l1054:
 	CMPQ R13, $0x01
-	JL   l1003
+	JL   l1056
 
-l1002:
+l1055:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -34462,9 +36308,9 @@ l1002:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1002
+	JGE          l1055
 
-l1003:
+l1056:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34494,7 +36340,7 @@ l1003:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l999
+	JG      l1052
 	VZEROUPPER
 	RET
 
@@ -34514,7 +36360,7 @@ TEXT ·avx512Float32Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1004:
+l1057:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34566,9 +36412,9 @@ l1004:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1006
+	JL      l1059
 
-l1005:
+l1058:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -34735,13 +36581,13 @@ l1005:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1005
+	JGE          l1058
 
-l1006:
+l1059:
 	CMPQ R13, $0x01
-	JL   l1008
+	JL   l1061
 
-l1007:
+l1060:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -34785,9 +36631,9 @@ l1007:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1007
+	JGE          l1060
 
-l1008:
+l1061:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34821,7 +36667,7 @@ l1008:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1004
+	JG      l1057
 	VZEROUPPER
 	RET
 
@@ -34844,13 +36690,13 @@ TEXT ·avx512Float32PackRowsFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1009:
+l1062:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1010:
+l1063:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	VCVTPH2PS  (DI), Z0
@@ -34864,11 +36710,11 @@ l1010:
 	ADDQ       $0x00000080, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1010
+	JG         l1063
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l1009
+	JG         l1062
 	VZEROUPPER
 	RET
 
@@ -34889,9 +36735,9 @@ TEXT ·avx512Float32PackStripFloat16(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x02, DI
 	CMPQ SI, $0x20
-	JL   l1012
+	JL   l1065
 
-l1011:
+l1064:
 	IMUL3Q          $0x00000010, AX, R8
 	ADDQ            BX, R8
 	PREFETCHT1      63(R8)
@@ -35224,13 +37070,13 @@ l1011:
 	ADDQ            $0x10, BX
 	SUBQ            $0x20, SI
 	CMPQ            SI, $0x20
-	JGE             l1011
+	JGE             l1064
 
-l1012:
+l1065:
 	CMPQ SI, $0x08
-	JL   l1014
+	JL   l1067
 
-l1013:
+l1066:
 	MOVQ            BX, R8
 	MOVQ            R8, R9
 	LEAQ            (R9)(AX*4), R8
@@ -35307,9 +37153,9 @@ l1013:
 	ADDQ            $0x10, BX
 	SUBQ            $0x08, SI
 	CMPQ            SI, $0x08
-	JGE             l1013
+	JGE             l1066
 
-l1014:
+l1067:
 	VZEROUPPER
 	RET
 
@@ -35324,7 +37170,7 @@ TEXT ·avx512Float32Dots1Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1015:
+l1068:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	MOVQ   t+0(FP), SI
@@ -35345,9 +37191,9 @@ l1015:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1017
+	JL     l1070
 
-l1016:
+l1069:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -35514,9 +37360,9 @@ l1016:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R10
 	CMPQ            R10, $0x08
-	JGE             l1016
+	JGE             l1069
 
-l1017:
+l1070:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -35541,7 +37387,7 @@ l1017:
 	VMOVUPS Z1, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1015
+	JL      l1068
 	VZEROUPPER
 	RET
 
@@ -35556,7 +37402,7 @@ TEXT ·avx512Float32Dots2Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1018:
+l1071:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -35579,9 +37425,9 @@ l1018:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1020
+	JL     l1073
 
-l1019:
+l1072:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -35780,9 +37626,9 @@ l1019:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1019
+	JGE             l1072
 
-l1020:
+l1073:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -35811,7 +37657,7 @@ l1020:
 	VMOVUPS Z3, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1018
+	JL      l1071
 	VZEROUPPER
 	RET
 
@@ -35826,7 +37672,7 @@ TEXT ·avx512Float32Dots3Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1021:
+l1074:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -35851,9 +37697,9 @@ l1021:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1023
+	JL     l1076
 
-l1022:
+l1075:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -36084,9 +37930,9 @@ l1022:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1022
+	JGE             l1075
 
-l1023:
+l1076:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -36119,7 +37965,7 @@ l1023:
 	VMOVUPS Z5, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1021
+	JL      l1074
 	VZEROUPPER
 	RET
 
@@ -36134,7 +37980,7 @@ TEXT ·avx512Float32Dots4Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1024:
+l1077:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -36161,9 +38007,9 @@ l1024:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1026
+	JL     l1079
 
-l1025:
+l1078:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -36426,9 +38272,9 @@ l1025:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1025
+	JGE             l1078
 
-l1026:
+l1079:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -36465,7 +38311,7 @@ l1026:
 	VMOVUPS Z7, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1024
+	JL      l1077
 	VZEROUPPER
 	RET
 
@@ -36480,7 +38326,7 @@ TEXT ·avx512Float32Dots5Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1027:
+l1080:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -36509,9 +38355,9 @@ l1027:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1029
+	JL     l1082
 
-l1028:
+l1081:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -36806,9 +38652,9 @@ l1028:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1028
+	JGE             l1081
 
-l1029:
+l1082:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -36849,7 +38695,7 @@ l1029:
 	VMOVUPS Z9, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1027
+	JL      l1080
 	VZEROUPPER
 	RET
 
@@ -36864,7 +38710,7 @@ TEXT ·avx512Float32Dots6Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1030:
+l1083:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -36895,9 +38741,9 @@ l1030:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1032
+	JL     l1085
 
-l1031:
+l1084:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -37224,9 +39070,9 @@ l1031:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1031
+	JGE             l1084
 
-l1032:
+l1085:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -37271,7 +39117,7 @@ l1032:
 	VMOVUPS Z11, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1030
+	JL      l1083
 	VZEROUPPER
 	RET
 
@@ -37291,7 +39137,7 @@ TEXT ·avx512Float32Extend1Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1033:
+l1086:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -37323,9 +39169,9 @@ l1033:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1035
+	JL      l1088
 
-l1034:
+l1087:
 	VCVTPH2PS    (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z5
@@ -37384,13 +39230,13 @@ l1034:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1034
+	JGE          l1087
 
-l1035:
+l1088:
 	CMPQ R13, $0x01
-	JL   l1037
+	JL   l1090
 
-l1036:
+l1089:
 	VCVTPH2PS    (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z5
@@ -37407,9 +39253,9 @@ l1036:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1036
+	JGE          l1089
 
-l1037:
+l1090:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -37423,7 +39269,7 @@ l1037:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1033
+	JG      l1086
 	VZEROUPPER
 	RET
 
@@ -37443,7 +39289,7 @@ TEXT ·avx512Float32Extend2Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1038:
+l1091:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -37479,9 +39325,9 @@ l1038:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1040
+	JL      l1093
 
-l1039:
+l1092:
 	VCVTPH2PS    (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z9
@@ -37560,13 +39406,13 @@ l1039:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1039
+	JGE          l1092
 
-l1040:
+l1093:
 	CMPQ R13, $0x01
-	JL   l1042
+	JL   l1095
 
-l1041:
+l1094:
 	VCVTPH2PS    (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z9
@@ -37588,9 +39434,9 @@ l1041:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1041
+	JGE          l1094
 
-l1042:
+l1095:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -37608,7 +39454,7 @@ l1042:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1038
+	JG      l1091
 	VZEROUPPER
 	RET
 
@@ -37628,7 +39474,7 @@ TEXT ·avx512Float32Extend3Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1043:
+l1096:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -37668,9 +39514,9 @@ l1043:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1045
+	JL      l1098
 
-l1044:
+l1097:
 	VCVTPH2PS    (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z13
@@ -37769,13 +39615,13 @@ l1044:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1044
+	JGE          l1097
 
-l1045:
+l1098:
 	CMPQ R13, $0x01
-	JL   l1047
+	JL   l1100
 
-l1046:
+l1099:
 	VCVTPH2PS    (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z13
@@ -37802,9 +39648,9 @@ l1046:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1046
+	JGE          l1099
 
-l1047:
+l1100:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -37826,7 +39672,7 @@ l1047:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1043
+	JG      l1096
 	VZEROUPPER
 	RET
 
@@ -37846,7 +39692,7 @@ TEXT ·avx512Float32Extend4Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1048:
+l1101:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -37890,9 +39736,9 @@ l1048:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1050
+	JL      l1103
 
-l1049:
+l1102:
 	VCVTPH2PS    (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z17
@@ -38011,13 +39857,13 @@ l1049:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1049
+	JGE          l1102
 
-l1050:
+l1103:
 	CMPQ R13, $0x01
-	JL   l1052
+	JL   l1105
 
-l1051:
+l1104:
 	VCVTPH2PS    (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z17
@@ -38049,9 +39895,9 @@ l1051:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1051
+	JGE          l1104
 
-l1052:
+l1105:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38077,7 +39923,7 @@ l1052:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1048
+	JG      l1101
 	VZEROUPPER
 	RET
 
@@ -38097,7 +39943,7 @@ TEXT ·avx512Float32Extend5Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1053:
+l1106:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -38145,9 +39991,9 @@ l1053:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1055
+	JL      l1108
 
-l1054:
+l1107:
 	VCVTPH2PS    (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z21
@@ -38286,13 +40132,13 @@ l1054:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1054
+	JGE          l1107
 
-l1055:
+l1108:
 	CMPQ R13, $0x01
-	JL   l1057
+	JL   l1110
 
-l1056:
+l1109:
 	VCVTPH2PS    (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z21
@@ -38329,9 +40175,9 @@ l1056:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1056
+	JGE          l1109
 
-l1057:
+l1110:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38361,7 +40207,7 @@ l1057:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1053
+	JG      l1106
 	VZEROUPPER
 	RET
 
@@ -38381,7 +40227,7 @@ TEXT ·avx512Float32Extend6Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1058:
+l1111:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -38433,9 +40279,9 @@ l1058:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1060
+	JL      l1113
 
-l1059:
+l1112:
 	VCVTPH2PS    (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z25
@@ -38594,13 +40440,13 @@ l1059:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1059
+	JGE          l1112
 
-l1060:
+l1113:
 	CMPQ R13, $0x01
-	JL   l1062
+	JL   l1115
 
-l1061:
+l1114:
 	VCVTPH2PS    (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z25
@@ -38642,9 +40488,9 @@ l1061:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1061
+	JGE          l1114
 
-l1062:
+l1115:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38678,7 +40524,7 @@ l1062:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1058
+	JG      l1111
 	VZEROUPPER
 	RET
 
@@ -38701,13 +40547,13 @@ TEXT ·avx512Float32PackRowsBFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1063:
+l1116:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1064:
+l1117:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	VPMOVZXWD  (DI), Z0
@@ -38725,11 +40571,11 @@ l1064:
 	ADDQ       $0x00000080, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1064
+	JG         l1117
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l1063
+	JG         l1116
 	VZEROUPPER
 	RET
 
@@ -38752,9 +40598,9 @@ TEXT ·avx512Float32PackStripBFloat16(SB), NOSPLIT, $0-8
 	MOVQ         72(DI), DI
 	SHLQ         $0x02, DI
 	CMPQ         SI, $0x20
-	JL           l1066
+	JL           l1119
 
-l1065:
+l1118:
 	IMUL3Q          $0x00000010, AX, R8
 	ADDQ            BX, R8
 	PREFETCHT1      63(R8)
@@ -38987,13 +40833,13 @@ l1065:
 	ADDQ            $0x20, BX
 	SUBQ            $0x20, SI
 	CMPQ            SI, $0x20
-	JGE             l1065
+	JGE             l1118
 
-l1066:
+l1119:
 	CMPQ SI, $0x10
-	JL   l1068
+	JL   l1121
 
-l1067:
+l1120:
 	MOVQ            BX, R8
 	MOVQ            R8, R9
 	LEAQ            (R9)(AX*4), R8
@@ -39094,9 +40940,9 @@ l1067:
 	ADDQ            $0x20, BX
 	SUBQ            $0x10, SI
 	CMPQ            SI, $0x10
-	JGE             l1067
+	JGE             l1120
 
-l1068:
+l1121:
 	VZEROUPPER
 	RET
 
@@ -39116,7 +40962,7 @@ TEXT ·avx512Float32Dots1BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1069:
+l1122:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	MOVQ   t+0(FP), SI
@@ -39137,9 +40983,9 @@ l1069:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x10
-	JL     l1071
+	JL     l1124
 
-l1070:
+l1123:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -39370,9 +41216,9 @@ l1070:
 	ADDQ            $0x40, SI
 	SUBQ            $0x10, R10
 	CMPQ            R10, $0x10
-	JGE             l1070
+	JGE             l1123
 
-l1071:
+l1124:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -39397,7 +41243,7 @@ l1071:
 	VMOVUPS Z2, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1069
+	JL      l1122
 	VZEROUPPER
 	RET
 
@@ -39414,7 +41260,7 @@ TEXT ·avx512Float32Dots2BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1072:
+l1125:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -39437,9 +41283,9 @@ l1072:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1074
+	JL     l1127
 
-l1073:
+l1126:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -39734,9 +41580,9 @@ l1073:
 	ADDQ            $0x40, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1073
+	JGE             l1126
 
-l1074:
+l1127:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -39765,7 +41611,7 @@ l1074:
 	VMOVUPS Z4, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1072
+	JL      l1125
 	VZEROUPPER
 	RET
 
@@ -39782,7 +41628,7 @@ TEXT ·avx512Float32Dots3BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1075:
+l1128:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -39807,9 +41653,9 @@ l1075:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1077
+	JL     l1130
 
-l1076:
+l1129:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -40168,9 +42014,9 @@ l1076:
 	ADDQ            $0x40, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1076
+	JGE             l1129
 
-l1077:
+l1130:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -40203,7 +42049,7 @@ l1077:
 	VMOVUPS Z6, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1075
+	JL      l1128
 	VZEROUPPER
 	RET
 
@@ -40220,7 +42066,7 @@ TEXT ·avx512Float32Dots4BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1078:
+l1131:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -40247,9 +42093,9 @@ l1078:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1080
+	JL     l1133
 
-l1079:
+l1132:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -40672,9 +42518,9 @@ l1079:
 	ADDQ            $0x40, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1079
+	JGE             l1132
 
-l1080:
+l1133:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -40711,7 +42557,7 @@ l1080:
 	VMOVUPS Z8, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1078
+	JL      l1131
 	VZEROUPPER
 	RET
 
@@ -40728,7 +42574,7 @@ TEXT ·avx512Float32Dots5BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1081:
+l1134:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -40757,9 +42603,9 @@ l1081:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1083
+	JL     l1136
 
-l1082:
+l1135:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -41246,9 +43092,9 @@ l1082:
 	ADDQ            $0x40, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1082
+	JGE             l1135
 
-l1083:
+l1136:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -41289,7 +43135,7 @@ l1083:
 	VMOVUPS Z10, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1081
+	JL      l1134
 	VZEROUPPER
 	RET
 
@@ -41306,7 +43152,7 @@ TEXT ·avx512Float32Dots6BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1084:
+l1137:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -41337,9 +43183,9 @@ l1084:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1086
+	JL     l1139
 
-l1085:
+l1138:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -41890,9 +43736,9 @@ l1085:
 	ADDQ            $0x40, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1085
+	JGE             l1138
 
-l1086:
+l1139:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -41937,7 +43783,7 @@ l1086:
 	VMOVUPS Z12, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1084
+	JL      l1137
 	VZEROUPPER
 	RET
 
@@ -41957,7 +43803,7 @@ TEXT ·avx512Float32Extend1BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1087:
+l1140:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -41989,9 +43835,9 @@ l1087:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1089
+	JL      l1142
 
-l1088:
+l1141:
 	VPMOVZXWD    (R11), Z4
 	VPSLLD       $0x10, Z4, Z4
 	PREFETCHT1   (R11)(R9*1)
@@ -42066,13 +43912,13 @@ l1088:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1088
+	JGE          l1141
 
-l1089:
+l1142:
 	CMPQ R13, $0x01
-	JL   l1091
+	JL   l1144
 
-l1090:
+l1143:
 	VPMOVZXWD    (R11), Z4
 	VPSLLD       $0x10, Z4, Z4
 	PREFETCHT1   (R11)(R9*1)
@@ -42093,9 +43939,9 @@ l1090:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1090
+	JGE          l1143
 
-l1091:
+l1144:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -42109,7 +43955,7 @@ l1091:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1087
+	JG      l1140
 	VZEROUPPER
 	RET
 
@@ -42129,7 +43975,7 @@ TEXT ·avx512Float32Extend2BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1092:
+l1145:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -42165,9 +44011,9 @@ l1092:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1094
+	JL      l1147
 
-l1093:
+l1146:
 	VPMOVZXWD    (R11), Z8
 	VPSLLD       $0x10, Z8, Z8
 	PREFETCHT1   (R11)(R9*1)
@@ -42262,13 +44108,13 @@ l1093:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1093
+	JGE          l1146
 
-l1094:
+l1147:
 	CMPQ R13, $0x01
-	JL   l1096
+	JL   l1149
 
-l1095:
+l1148:
 	VPMOVZXWD    (R11), Z8
 	VPSLLD       $0x10, Z8, Z8
 	PREFETCHT1   (R11)(R9*1)
@@ -42294,9 +44140,9 @@ l1095:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1095
+	JGE          l1148
 
-l1096:
+l1149:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -42314,7 +44160,7 @@ l1096:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1092
+	JG      l1145
 	VZEROUPPER
 	RET
 
@@ -42334,7 +44180,7 @@ TEXT ·avx512Float32Extend3BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1097:
+l1150:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -42374,9 +44220,9 @@ l1097:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1099
+	JL      l1152
 
-l1098:
+l1151:
 	VPMOVZXWD    (R11), Z12
 	VPSLLD       $0x10, Z12, Z12
 	PREFETCHT1   (R11)(R9*1)
@@ -42491,13 +44337,13 @@ l1098:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1098
+	JGE          l1151
 
-l1099:
+l1152:
 	CMPQ R13, $0x01
-	JL   l1101
+	JL   l1154
 
-l1100:
+l1153:
 	VPMOVZXWD    (R11), Z12
 	VPSLLD       $0x10, Z12, Z12
 	PREFETCHT1   (R11)(R9*1)
@@ -42528,9 +44374,9 @@ l1100:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1100
+	JGE          l1153
 
-l1101:
+l1154:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -42552,7 +44398,7 @@ l1101:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1097
+	JG      l1150
 	VZEROUPPER
 	RET
 
@@ -42572,7 +44418,7 @@ TEXT ·avx512Float32Extend4BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1102:
+l1155:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -42616,9 +44462,9 @@ l1102:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1104
+	JL      l1157
 
-l1103:
+l1156:
 	VPMOVZXWD    (R11), Z16
 	VPSLLD       $0x10, Z16, Z16
 	PREFETCHT1   (R11)(R9*1)
@@ -42753,13 +44599,13 @@ l1103:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1103
+	JGE          l1156
 
-l1104:
+l1157:
 	CMPQ R13, $0x01
-	JL   l1106
+	JL   l1159
 
-l1105:
+l1158:
 	VPMOVZXWD    (R11), Z16
 	VPSLLD       $0x10, Z16, Z16
 	PREFETCHT1   (R11)(R9*1)
@@ -42795,9 +44641,9 @@ l1105:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1105
+	JGE          l1158
 
-l1106:
+l1159:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -42823,7 +44669,7 @@ l1106:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1102
+	JG      l1155
 	VZEROUPPER
 	RET
 
@@ -42843,7 +44689,7 @@ TEXT ·avx512Float32Extend5BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1107:
+l1160:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -42891,9 +44737,9 @@ l1107:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1109
+	JL      l1162
 
-l1108:
+l1161:
 	VPMOVZXWD    (R11), Z20
 	VPSLLD       $0x10, Z20, Z20
 	PREFETCHT1   (R11)(R9*1)
@@ -43048,13 +44894,13 @@ l1108:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1108
+	JGE          l1161
 
-l1109:
+l1162:
 	CMPQ R13, $0x01
-	JL   l1111
+	JL   l1164
 
-l1110:
+l1163:
 	VPMOVZXWD    (R11), Z20
 	VPSLLD       $0x10, Z20, Z20
 	PREFETCHT1   (R11)(R9*1)
@@ -43095,9 +44941,9 @@ l1110:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1110
+	JGE          l1163
 
-l1111:
+l1164:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43127,7 +44973,7 @@ l1111:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1107
+	JG      l1160
 	VZEROUPPER
 	RET
 
@@ -43147,7 +44993,7 @@ TEXT ·avx512Float32Extend6BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1112:
+l1165:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -43199,9 +45045,9 @@ l1112:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1114
+	JL      l1167
 
-l1113:
+l1166:
 	VPMOVZXWD    (R11), Z24
 	VPSLLD       $0x10, Z24, Z24
 	PREFETCHT1   (R11)(R9*1)
@@ -43376,13 +45222,13 @@ l1113:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1113
+	JGE          l1166
 
-l1114:
+l1167:
 	CMPQ R13, $0x01
-	JL   l1116
+	JL   l1169
 
-l1115:
+l1168:
 	VPMOVZXWD    (R11), Z24
 	VPSLLD       $0x10, Z24, Z24
 	PREFETCHT1   (R11)(R9*1)
@@ -43428,9 +45274,9 @@ l1115:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1115
+	JGE          l1168
 
-l1116:
+l1169:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43464,7 +45310,7 @@ l1116:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1112
+	JG      l1165
 	VZEROUPPER
 	RET
 
@@ -43484,7 +45330,7 @@ TEXT ·avx512Float32Multiply1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1117:
+l1170:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -43516,9 +45362,9 @@ l1117:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1119
+	JL         l1172
 
-l1118:
+l1171:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -43579,13 +45425,13 @@ l1118:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1118
+	JGE          l1171
 
-l1119:
+l1172:
 	CMPQ R11, $0x01
-	JL   l1121
+	JL   l1174
 
-l1120:
+l1173:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -43607,9 +45453,9 @@ l1120:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1120
+	JGE          l1173
 
-l1121:
+l1174:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -43633,7 +45479,7 @@ l1121:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1117
+	JG      l1170
 	VZEROUPPER
 	RET
 
@@ -43653,7 +45499,7 @@ TEXT ·avx512Float32Multiply2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1122:
+l1175:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -43693,9 +45539,9 @@ l1122:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1124
+	JL         l1177
 
-l1123:
+l1176:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -43776,13 +45622,13 @@ l1123:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1123
+	JGE          l1176
 
-l1124:
+l1177:
 	CMPQ R11, $0x01
-	JL   l1126
+	JL   l1179
 
-l1125:
+l1178:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -43809,9 +45655,9 @@ l1125:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1125
+	JGE          l1178
 
-l1126:
+l1179:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -43843,7 +45689,7 @@ l1126:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1122
+	JG      l1175
 	VZEROUPPER
 	RET
 
@@ -43863,7 +45709,7 @@ TEXT ·avx512Float32Multiply3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1127:
+l1180:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -43911,9 +45757,9 @@ l1127:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1129
+	JL         l1182
 
-l1128:
+l1181:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -44014,13 +45860,13 @@ l1128:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1128
+	JGE          l1181
 
-l1129:
+l1182:
 	CMPQ R11, $0x01
-	JL   l1131
+	JL   l1184
 
-l1130:
+l1183:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -44052,9 +45898,9 @@ l1130:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1130
+	JGE          l1183
 
-l1131:
+l1184:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -44094,7 +45940,7 @@ l1131:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1127
+	JG      l1180
 	VZEROUPPER
 	RET
 
@@ -44114,7 +45960,7 @@ TEXT ·avx512Float32Multiply4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1132:
+l1185:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -44170,9 +46016,9 @@ l1132:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1134
+	JL         l1187
 
-l1133:
+l1186:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -44293,13 +46139,13 @@ l1133:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1133
+	JGE          l1186
 
-l1134:
+l1187:
 	CMPQ R11, $0x01
-	JL   l1136
+	JL   l1189
 
-l1135:
+l1188:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -44336,9 +46182,9 @@ l1135:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1135
+	JGE          l1188
 
-l1136:
+l1189:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -44386,7 +46232,7 @@ l1136:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1132
+	JG      l1185
 	VZEROUPPER
 	RET
 
@@ -44406,7 +46252,7 @@ TEXT ·avx512Float32Multiply5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1137:
+l1190:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -44470,9 +46316,9 @@ l1137:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1139
+	JL         l1192
 
-l1138:
+l1191:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -44613,13 +46459,13 @@ l1138:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1138
+	JGE          l1191
 
-l1139:
+l1192:
 	CMPQ R11, $0x01
-	JL   l1141
+	JL   l1194
 
-l1140:
+l1193:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -44661,9 +46507,9 @@ l1140:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1140
+	JGE          l1193
 
-l1141:
+l1194:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -44719,7 +46565,7 @@ l1141:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1137
+	JG      l1190
 	VZEROUPPER
 	RET
 
@@ -44739,7 +46585,7 @@ TEXT ·avx512Float32Multiply6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1142:
+l1195:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -44811,9 +46657,9 @@ l1142:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1144
+	JL         l1197
 
-l1143:
+l1196:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -44974,13 +46820,13 @@ l1143:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1143
+	JGE          l1196
 
-l1144:
+l1197:
 	CMPQ R11, $0x01
-	JL   l1146
+	JL   l1199
 
-l1145:
+l1198:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -45027,9 +46873,9 @@ l1145:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1145
+	JGE          l1198
 
-l1146:
+l1199:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -45093,7 +46939,7 @@ l1146:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1142
+	JG      l1195
 	VZEROUPPER
 	RET
 
@@ -45113,7 +46959,7 @@ TEXT ·avx512Float32MultiplyPacked1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1147:
+l1200:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -45145,9 +46991,9 @@ l1147:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1149
+	JL         l1202
 
-l1148:
+l1201:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -45204,13 +47050,13 @@ l1148:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1148
+	JGE          l1201
 
-l1149:
+l1202:
 	CMPQ R8, $0x01
-	JL   l1151
+	JL   l1204
 
-l1150:
+l1203:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -45228,9 +47074,9 @@ l1150:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1150
+	JGE          l1203
 
-l1151:
+l1204:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -45254,7 +47100,7 @@ l1151:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1147
+	JG      l1200
 	VZEROUPPER
 	RET
 
@@ -45274,7 +47120,7 @@ TEXT ·avx512Float32MultiplyPacked2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1152:
+l1205:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -45314,9 +47160,9 @@ l1152:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1154
+	JL         l1207
 
-l1153:
+l1206:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -45393,13 +47239,13 @@ l1153:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1153
+	JGE          l1206
 
-l1154:
+l1207:
 	CMPQ R8, $0x01
-	JL   l1156
+	JL   l1209
 
-l1155:
+l1208:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -45422,9 +47268,9 @@ l1155:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1155
+	JGE          l1208
 
-l1156:
+l1209:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -45456,7 +47302,7 @@ l1156:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1152
+	JG      l1205
 	VZEROUPPER
 	RET
 
@@ -45476,7 +47322,7 @@ TEXT ·avx512Float32MultiplyPacked3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1157:
+l1210:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -45524,9 +47370,9 @@ l1157:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1159
+	JL         l1212
 
-l1158:
+l1211:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -45623,13 +47469,13 @@ l1158:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1158
+	JGE          l1211
 
-l1159:
+l1212:
 	CMPQ R8, $0x01
-	JL   l1161
+	JL   l1214
 
-l1160:
+l1213:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -45657,9 +47503,9 @@ l1160:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1160
+	JGE          l1213
 
-l1161:
+l1214:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -45699,7 +47545,7 @@ l1161:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1157
+	JG      l1210
 	VZEROUPPER
 	RET
 
@@ -45719,7 +47565,7 @@ TEXT ·avx512Float32MultiplyPacked4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1162:
+l1215:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -45775,9 +47621,9 @@ l1162:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1164
+	JL         l1217
 
-l1163:
+l1216:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -45894,13 +47740,13 @@ l1163:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1163
+	JGE          l1216
 
-l1164:
+l1217:
 	CMPQ R8, $0x01
-	JL   l1166
+	JL   l1219
 
-l1165:
+l1218:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -45933,9 +47779,9 @@ l1165:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1165
+	JGE          l1218
 
-l1166:
+l1219:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -45983,7 +47829,7 @@ l1166:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1162
+	JG      l1215
 	VZEROUPPER
 	RET
 
@@ -46003,7 +47849,7 @@ TEXT ·avx512Float32MultiplyPacked5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1167:
+l1220:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -46067,9 +47913,9 @@ l1167:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1169
+	JL         l1222
 
-l1168:
+l1221:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -46206,13 +48052,13 @@ l1168:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1168
+	JGE          l1221
 
-l1169:
+l1222:
 	CMPQ R8, $0x01
-	JL   l1171
+	JL   l1224
 
-l1170:
+l1223:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -46250,9 +48096,9 @@ l1170:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1170
+	JGE          l1223
 
-l1171:
+l1224:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -46308,7 +48154,7 @@ l1171:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1167
+	JG      l1220
 	VZEROUPPER
 	RET
 
@@ -46328,7 +48174,7 @@ TEXT ·avx512Float32MultiplyPacked6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1172:
+l1225:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -46400,9 +48246,9 @@ l1172:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1174
+	JL         l1227
 
-l1173:
+l1226:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -46559,13 +48405,13 @@ l1173:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1173
+	JGE          l1226
 
-l1174:
+l1227:
 	CMPQ R8, $0x01
-	JL   l1176
+	JL   l1229
 
-l1175:
+l1228:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -46608,9 +48454,9 @@ l1175:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1175
+	JGE          l1228
 
-l1176:
+l1229:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -46674,7 +48520,7 @@ l1176:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1172
+	JG      l1225
 	VZEROUPPER
 	RET
 
@@ -46694,7 +48540,7 @@ TEXT ·avx512Float32Narrow1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1177:
+l1230:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -46724,9 +48570,9 @@ l1177:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1179
+	JL     l1232
 
-l1178:
+l1231:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -46773,13 +48619,13 @@ l1178:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1178
+	JGE          l1231
 
-l1179:
+l1232:
 	CMPQ R12, $0x01
-	JL   l1181
+	JL   l1234
 
-l1180:
+l1233:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -46798,9 +48644,9 @@ l1180:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1180
+	JGE          l1233
 
-l1181:
+l1234:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -46818,7 +48664,7 @@ l1181:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1177
+	JG      l1230
 	VZEROUPPER
 	RET
 
@@ -46838,7 +48684,7 @@ TEXT ·avx512Float32Narrow2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1182:
+l1235:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -46869,9 +48715,9 @@ l1182:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1184
+	JL     l1237
 
-l1183:
+l1236:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -46934,13 +48780,13 @@ l1183:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1183
+	JGE          l1236
 
-l1184:
+l1237:
 	CMPQ R12, $0x01
-	JL   l1186
+	JL   l1239
 
-l1185:
+l1238:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -46961,9 +48807,9 @@ l1185:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1185
+	JGE          l1238
 
-l1186:
+l1239:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -46983,7 +48829,7 @@ l1186:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1182
+	JG      l1235
 	VZEROUPPER
 	RET
 
@@ -47003,7 +48849,7 @@ TEXT ·avx512Float32Narrow3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1187:
+l1240:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -47035,9 +48881,9 @@ l1187:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1189
+	JL     l1242
 
-l1188:
+l1241:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -47116,13 +48962,13 @@ l1188:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1188
+	JGE          l1241
 
-l1189:
+l1242:
 	CMPQ R12, $0x01
-	JL   l1191
+	JL   l1244
 
-l1190:
+l1243:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -47145,9 +48991,9 @@ l1190:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1190
+	JGE          l1243
 
-l1191:
+l1244:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -47169,7 +49015,7 @@ l1191:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1187
+	JG      l1240
 	VZEROUPPER
 	RET
 
@@ -47189,7 +49035,7 @@ TEXT ·avx512Float32Narrow4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1192:
+l1245:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -47222,9 +49068,9 @@ l1192:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1194
+	JL     l1247
 
-l1193:
+l1246:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -47319,13 +49165,13 @@ l1193:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1193
+	JGE          l1246
 
-l1194:
+l1247:
 	CMPQ R12, $0x01
-	JL   l1196
+	JL   l1249
 
-l1195:
+l1248:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -47350,9 +49196,9 @@ l1195:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1195
+	JGE          l1248
 
-l1196:
+l1249:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -47376,7 +49222,7 @@ l1196:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1192
+	JG      l1245
 	VZEROUPPER
 	RET
 
@@ -47396,7 +49242,7 @@ TEXT ·avx512Float32Narrow5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1197:
+l1250:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -47430,9 +49276,9 @@ l1197:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1199
+	JL     l1252
 
-l1198:
+l1251:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -47543,13 +49389,13 @@ l1198:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1198
+	JGE          l1251
 
-l1199:
+l1252:
 	CMPQ R12, $0x01
-	JL   l1201
+	JL   l1254
 
-l1200:
+l1253:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -47576,9 +49422,9 @@ l1200:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1200
+	JGE          l1253
 
-l1201:
+l1254:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -47604,7 +49450,7 @@ l1201:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1197
+	JG      l1250
 	VZEROUPPER
 	RET
 
@@ -47624,7 +49470,7 @@ TEXT ·avx512Float32Narrow6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1202:
+l1255:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -47659,9 +49505,9 @@ l1202:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1204
+	JL     l1257
 
-l1203:
+l1256:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -47788,13 +49634,13 @@ l1203:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1203
+	JGE          l1256
 
-l1204:
+l1257:
 	CMPQ R12, $0x01
-	JL   l1206
+	JL   l1259
 
-l1205:
+l1258:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -47823,9 +49669,9 @@ l1205:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1205
+	JGE          l1258
 
-l1206:
+l1259:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -47853,7 +49699,7 @@ l1206:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1202
+	JG      l1255
 	VZEROUPPER
 	RET
 
@@ -47873,7 +49719,7 @@ TEXT ·avx512Float32NarrowPacked1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1207:
+l1260:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -47903,9 +49749,9 @@ l1207:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1209
+	JL     l1262
 
-l1208:
+l1261:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -47941,13 +49787,13 @@ l1208:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1208
+	JGE          l1261
 
-l1209:
+l1262:
 	CMPQ R10, $0x01
-	JL   l1211
+	JL   l1264
 
-l1210:
+l1263:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -47955,9 +49801,9 @@ l1210:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1210
+	JGE          l1263
 
-l1211:
+l1264:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -47975,7 +49821,7 @@ l1211:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1207
+	JG      l1260
 	VZEROUPPER
 	RET
 
@@ -47995,7 +49841,7 @@ TEXT ·avx512Float32NarrowPacked2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1212:
+l1265:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -48026,9 +49872,9 @@ l1212:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1214
+	JL     l1267
 
-l1213:
+l1266:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -48080,13 +49926,13 @@ l1213:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1213
+	JGE          l1266
 
-l1214:
+l1267:
 	CMPQ R10, $0x01
-	JL   l1216
+	JL   l1269
 
-l1215:
+l1268:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -48096,9 +49942,9 @@ l1215:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1215
+	JGE          l1268
 
-l1216:
+l1269:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -48118,7 +49964,7 @@ l1216:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1212
+	JG      l1265
 	VZEROUPPER
 	RET
 
@@ -48138,7 +49984,7 @@ TEXT ·avx512Float32NarrowPacked3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1217:
+l1270:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -48170,9 +50016,9 @@ l1217:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1219
+	JL     l1272
 
-l1218:
+l1271:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -48240,13 +50086,13 @@ l1218:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1218
+	JGE          l1271
 
-l1219:
+l1272:
 	CMPQ R10, $0x01
-	JL   l1221
+	JL   l1274
 
-l1220:
+l1273:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -48258,9 +50104,9 @@ l1220:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1220
+	JGE          l1273
 
-l1221:
+l1274:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -48282,7 +50128,7 @@ l1221:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1217
+	JG      l1270
 	VZEROUPPER
 	RET
 
@@ -48302,7 +50148,7 @@ TEXT ·avx512Float32NarrowPacked4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1222:
+l1275:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -48335,9 +50181,9 @@ l1222:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1224
+	JL     l1277
 
-l1223:
+l1276:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -48421,13 +50267,13 @@ l1223:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1223
+	JGE          l1276
 
-l1224:
+l1277:
 	CMPQ R10, $0x01
-	JL   l1226
+	JL   l1279
 
-l1225:
+l1278:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -48441,9 +50287,9 @@ l1225:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1225
+	JGE          l1278
 
-l1226:
+l1279:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -48467,7 +50313,7 @@ l1226:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1222
+	JG      l1275
 	VZEROUPPER
 	RET
 
@@ -48487,7 +50333,7 @@ TEXT ·avx512Float32NarrowPacked5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1227:
+l1280:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -48521,9 +50367,9 @@ l1227:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1229
+	JL     l1282
 
-l1228:
+l1281:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -48623,13 +50469,13 @@ l1228:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1228
+	JGE          l1281
 
-l1229:
+l1282:
 	CMPQ R10, $0x01
-	JL   l1231
+	JL   l1284
 
-l1230:
+l1283:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -48645,9 +50491,9 @@ l1230:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1230
+	JGE          l1283
 
-l1231:
+l1284:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -48673,7 +50519,7 @@ l1231:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1227
+	JG      l1280
 	VZEROUPPER
 	RET
 
@@ -48693,7 +50539,7 @@ TEXT ·avx512Float32NarrowPacked6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1232:
+l1285:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -48728,9 +50574,9 @@ l1232:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1234
+	JL     l1287
 
-l1233:
+l1286:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -48846,13 +50692,13 @@ l1233:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1233
+	JGE          l1286
 
-l1234:
+l1287:
 	CMPQ R10, $0x01
-	JL   l1236
+	JL   l1289
 
-l1235:
+l1288:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -48870,9 +50716,9 @@ l1235:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1235
+	JGE          l1288
 
-l1236:
+l1289:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -48900,7 +50746,7 @@ l1236:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1232
+	JG      l1285
 	VZEROUPPER
 	RET
 
@@ -48915,7 +50761,7 @@ TEXT ·avx512Float32Dots1Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1237:
+l1290:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	MOVQ   t+0(FP), SI
@@ -48936,9 +50782,9 @@ l1237:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1239
+	JL     l1292
 
-l1238:
+l1291:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -49105,9 +50951,9 @@ l1238:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R10
 	CMPQ            R10, $0x08
-	JGE             l1238
+	JGE             l1291
 
-l1239:
+l1292:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -49132,7 +50978,7 @@ l1239:
 	VMOVUPS Z1, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1237
+	JL      l1290
 	VZEROUPPER
 	RET
 
@@ -49147,7 +50993,7 @@ TEXT ·avx512Float32Dots2Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1240:
+l1293:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -49170,9 +51016,9 @@ l1240:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1242
+	JL     l1295
 
-l1241:
+l1294:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -49371,9 +51217,9 @@ l1241:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1241
+	JGE             l1294
 
-l1242:
+l1295:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -49402,7 +51248,7 @@ l1242:
 	VMOVUPS Z3, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1240
+	JL      l1293
 	VZEROUPPER
 	RET
 
@@ -49417,7 +51263,7 @@ TEXT ·avx512Float32Dots3Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1243:
+l1296:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -49442,9 +51288,9 @@ l1243:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1245
+	JL     l1298
 
-l1244:
+l1297:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -49675,9 +51521,9 @@ l1244:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1244
+	JGE             l1297
 
-l1245:
+l1298:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -49710,7 +51556,7 @@ l1245:
 	VMOVUPS Z5, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1243
+	JL      l1296
 	VZEROUPPER
 	RET
 
@@ -49725,7 +51571,7 @@ TEXT ·avx512Float32Dots4Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1246:
+l1299:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -49752,9 +51598,9 @@ l1246:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1248
+	JL     l1301
 
-l1247:
+l1300:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -50017,9 +51863,9 @@ l1247:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1247
+	JGE             l1300
 
-l1248:
+l1301:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -50056,7 +51902,7 @@ l1248:
 	VMOVUPS Z7, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1246
+	JL      l1299
 	VZEROUPPER
 	RET
 
@@ -50071,7 +51917,7 @@ TEXT ·avx512Float32Dots5Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1249:
+l1302:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -50100,9 +51946,9 @@ l1249:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1251
+	JL     l1304
 
-l1250:
+l1303:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -50397,9 +52243,9 @@ l1250:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1250
+	JGE             l1303
 
-l1251:
+l1304:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -50440,7 +52286,7 @@ l1251:
 	VMOVUPS Z9, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1249
+	JL      l1302
 	VZEROUPPER
 	RET
 
@@ -50455,7 +52301,7 @@ TEXT ·avx512Float32Dots6Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1252:
+l1305:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -50486,9 +52332,9 @@ l1252:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1254
+	JL     l1307
 
-l1253:
+l1306:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -50815,9 +52661,9 @@ l1253:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1253
+	JGE             l1306
 
-l1254:
+l1307:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -50862,7 +52708,7 @@ l1254:
 	VMOVUPS Z11, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1252
+	JL      l1305
 	VZEROUPPER
 	RET
 
@@ -50882,7 +52728,7 @@ TEXT ·avx512Float32Extend1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1255:
+l1308:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -50914,9 +52760,9 @@ l1255:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1257
+	JL      l1310
 
-l1256:
+l1309:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -50983,13 +52829,13 @@ l1256:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1256
+	JGE          l1309
 
-l1257:
+l1310:
 	CMPQ R13, $0x01
-	JL   l1259
+	JL   l1312
 
-l1258:
+l1311:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -51008,9 +52854,9 @@ l1258:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1258
+	JGE          l1311
 
-l1259:
+l1312:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -51024,7 +52870,7 @@ l1259:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1255
+	JG      l1308
 	VZEROUPPER
 	RET
 
@@ -51044,7 +52890,7 @@ TEXT ·avx512Float32Extend2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1260:
+l1313:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -51080,9 +52926,9 @@ l1260:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1262
+	JL      l1315
 
-l1261:
+l1314:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -51169,13 +53015,13 @@ l1261:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1261
+	JGE          l1314
 
-l1262:
+l1315:
 	CMPQ R13, $0x01
-	JL   l1264
+	JL   l1317
 
-l1263:
+l1316:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -51199,9 +53045,9 @@ l1263:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1263
+	JGE          l1316
 
-l1264:
+l1317:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -51219,7 +53065,7 @@ l1264:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1260
+	JG      l1313
 	VZEROUPPER
 	RET
 
@@ -51239,7 +53085,7 @@ TEXT ·avx512Float32Extend3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1265:
+l1318:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -51279,9 +53125,9 @@ l1265:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1267
+	JL      l1320
 
-l1266:
+l1319:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -51388,13 +53234,13 @@ l1266:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1266
+	JGE          l1319
 
-l1267:
+l1320:
 	CMPQ R13, $0x01
-	JL   l1269
+	JL   l1322
 
-l1268:
+l1321:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -51423,9 +53269,9 @@ l1268:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1268
+	JGE          l1321
 
-l1269:
+l1322:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -51447,7 +53293,7 @@ l1269:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1265
+	JG      l1318
 	VZEROUPPER
 	RET
 
@@ -51467,7 +53313,7 @@ TEXT ·avx512Float32Extend4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1270:
+l1323:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -51511,9 +53357,9 @@ l1270:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1272
+	JL      l1325
 
-l1271:
+l1324:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -51640,13 +53486,13 @@ l1271:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1271
+	JGE          l1324
 
-l1272:
+l1325:
 	CMPQ R13, $0x01
-	JL   l1274
+	JL   l1327
 
-l1273:
+l1326:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -51680,9 +53526,9 @@ l1273:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1273
+	JGE          l1326
 
-l1274:
+l1327:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -51708,7 +53554,7 @@ l1274:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1270
+	JG      l1323
 	VZEROUPPER
 	RET
 
@@ -51728,7 +53574,7 @@ TEXT ·avx512Float32Extend5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1275:
+l1328:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -51776,9 +53622,9 @@ l1275:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1277
+	JL      l1330
 
-l1276:
+l1329:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -51925,13 +53771,13 @@ l1276:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1276
+	JGE          l1329
 
-l1277:
+l1330:
 	CMPQ R13, $0x01
-	JL   l1279
+	JL   l1332
 
-l1278:
+l1331:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -51970,9 +53816,9 @@ l1278:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1278
+	JGE          l1331
 
-l1279:
+l1332:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -52002,7 +53848,7 @@ l1279:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1275
+	JG      l1328
 	VZEROUPPER
 	RET
 
@@ -52022,7 +53868,7 @@ TEXT ·avx512Float32Extend6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1280:
+l1333:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -52074,9 +53920,9 @@ l1280:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1282
+	JL      l1335
 
-l1281:
+l1334:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -52243,13 +54089,13 @@ l1281:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1281
+	JGE          l1334
 
-l1282:
+l1335:
 	CMPQ R13, $0x01
-	JL   l1284
+	JL   l1337
 
-l1283:
+l1336:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -52293,9 +54139,9 @@ l1283:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1283
+	JGE          l1336
 
-l1284:
+l1337:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -52329,7 +54175,7 @@ l1284:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1280
+	JG      l1333
 	VZEROUPPER
 	RET
 
@@ -52349,13 +54195,13 @@ TEXT ·avx512Float32Interleave(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1285:
+l1338:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R10
 
-l1286:
+l1339:
 	VPMOVZXWD  (DI), Z0
 	VPMOVZXWD  (DI)(DX*1), Z1
 	VPSLLD     $0x10, Z1, Z1
@@ -52368,11 +54214,11 @@ l1286:
 	ADDQ       $0x20, DI
 	ADDQ       $0x40, R8
 	DECQ       R10
-	JG         l1286
+	JG         l1339
 	LEAQ       (CX)(DX*2), CX
 	ADDQ       BX, AX
 	DECQ       SI
-	JG         l1285
+	JG         l1338
 	VZEROUPPER
 	RET
 
@@ -52391,14 +54237,14 @@ TEXT ·avx512Float32FromFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1287:
+l1340:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1289
+	JG   l1342
 
-l1288:
+l1341:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
@@ -52411,31 +54257,31 @@ l1288:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1288
+	JLE        l1341
 
-l1289:
+l1342:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1291
+	JG   l1344
 
-l1290:
+l1343:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1290
+	JLE        l1343
 
-l1291:
+l1344:
 	CMPQ       DI, DX
-	JE         l1292
+	JE         l1345
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1292:
+l1345:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -52446,7 +54292,7 @@ l1292:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1287
+	JG     l1340
 	VZEROUPPER
 	RET
 
@@ -52465,14 +54311,14 @@ TEXT ·avx512Float32ToFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1293:
+l1346:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1295
+	JG   l1348
 
-l1294:
+l1347:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
@@ -52485,31 +54331,31 @@ l1294:
 	VCVTPS2PH  $0x00, Z0, 96(CX)(DI*2)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1294
+	JLE        l1347
 
-l1295:
+l1348:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1297
+	JG   l1350
 
-l1296:
+l1349:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
 	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1296
+	JLE        l1349
 
-l1297:
+l1350:
 	CMPQ       DI, DX
-	JE         l1298
+	JE         l1351
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
 	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
 
-l1298:
+l1351:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -52520,7 +54366,7 @@ l1298:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1293
+	JG     l1346
 	VZEROUPPER
 	RET
 
@@ -52539,14 +54385,14 @@ TEXT ·avx512Float32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1299:
+l1352:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1301
+	JG   l1354
 
-l1300:
+l1353:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
@@ -52563,33 +54409,33 @@ l1300:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1300
+	JLE        l1353
 
-l1301:
+l1354:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1303
+	JG   l1356
 
-l1302:
+l1355:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
 	VPSLLD     $0x10, Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1302
+	JLE        l1355
 
-l1303:
+l1356:
 	CMPQ       DI, DX
-	JE         l1304
+	JE         l1357
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
 	VPSLLD     $0x10, Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1304:
+l1357:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -52600,7 +54446,7 @@ l1304:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1299
+	JG     l1352
 	VZEROUPPER
 	RET
 
@@ -52619,14 +54465,14 @@ TEXT ·avx512Float32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1305:
+l1358:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1307
+	JG   l1360
 
-l1306:
+l1359:
 	PREFETCHT1   (BX)(DI*2)
 	PREFETCHT1   64(BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
@@ -52679,15 +54525,15 @@ l1306:
 	VPMOVDW      Z1, 96(CX)(DI*2)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l1306
+	JLE          l1359
 
-l1307:
+l1360:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1309
+	JG   l1362
 
-l1308:
+l1361:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
 	VPSRLD       $0x10, Z0, Z1
@@ -52703,11 +54549,11 @@ l1308:
 	VPMOVDW      Z1, (CX)(DI*2)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l1308
+	JLE          l1361
 
-l1309:
+l1362:
 	CMPQ         DI, DX
-	JE           l1310
+	JE           l1363
 	LEAQ         -16(DX), DI
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
@@ -52723,7 +54569,7 @@ l1309:
 	VPSRLD       $0x10, Z1, Z1
 	VPMOVDW      Z1, (CX)(DI*2)
 
-l1310:
+l1363:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -52734,7 +54580,7 @@ l1310:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1305
+	JG     l1358
 	VZEROUPPER
 	RET
 
@@ -52753,14 +54599,14 @@ TEXT ·avx512Float32FromFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1311:
+l1364:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1313
+	JG   l1366
 
-l1312:
+l1365:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	PREFETCHT1 128(BX)(DI*4)
@@ -52775,31 +54621,31 @@ l1312:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1312
+	JLE        l1365
 
-l1313:
+l1366:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1315
+	JG   l1368
 
-l1314:
+l1367:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1314
+	JLE        l1367
 
-l1315:
+l1368:
 	CMPQ       DI, DX
-	JE         l1316
+	JE         l1369
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1316:
+l1369:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -52810,7 +54656,7 @@ l1316:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1311
+	JG     l1364
 	VZEROUPPER
 	RET
 
@@ -52829,14 +54675,14 @@ TEXT ·avx512Float32ToFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1317:
+l1370:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1319
+	JG   l1372
 
-l1318:
+l1371:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	PREFETCHT1 128(BX)(DI*4)
@@ -52851,31 +54697,31 @@ l1318:
 	VMOVUPS    Z0, 192(CX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1318
+	JLE        l1371
 
-l1319:
+l1372:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1321
+	JG   l1374
 
-l1320:
+l1373:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Z0
 	VMOVUPS    Z0, (CX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1320
+	JLE        l1373
 
-l1321:
+l1374:
 	CMPQ       DI, DX
-	JE         l1322
+	JE         l1375
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Z0
 	VMOVUPS    Z0, (CX)(DI*4)
 
-l1322:
+l1375:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -52886,7 +54732,7 @@ l1322:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1317
+	JG     l1370
 	VZEROUPPER
 	RET
 
@@ -52905,14 +54751,14 @@ TEXT ·avx512Float32FromFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1323:
+l1376:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1325
+	JG   l1378
 
-l1324:
+l1377:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	PREFETCHT1   128(BX)(DI*8)
@@ -52939,15 +54785,15 @@ l1324:
 	VMOVUPS      Z3, 192(AX)(DI*4)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l1324
+	JLE          l1377
 
-l1325:
+l1378:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1327
+	JG   l1380
 
-l1326:
+l1379:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	VCVTPD2PS    (CX)(DI*8), Y4
@@ -52956,11 +54802,11 @@ l1326:
 	VMOVUPS      Z4, (AX)(DI*4)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l1326
+	JLE          l1379
 
-l1327:
+l1380:
 	CMPQ         DI, DX
-	JE           l1328
+	JE           l1381
 	LEAQ         -16(DX), DI
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
@@ -52969,7 +54815,7 @@ l1327:
 	VINSERTF64X4 $0x01, Y0, Z5, Z5
 	VMOVUPS      Z5, (AX)(DI*4)
 
-l1328:
+l1381:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -52980,7 +54826,7 @@ l1328:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1323
+	JG     l1376
 	VZEROUPPER
 	RET
 
@@ -52999,14 +54845,14 @@ TEXT ·avx512Float32ToFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1329:
+l1382:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1331
+	JG   l1384
 
-l1330:
+l1383:
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
 	PREFETCHT1    128(BX)(DI*8)
@@ -53041,15 +54887,15 @@ l1330:
 	VMOVUPS       Z1, 448(CX)(DI*8)
 	ADDQ          $0x40, DI
 	CMPQ          DI, R8
-	JLE           l1330
+	JLE           l1383
 
-l1331:
+l1384:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1333
+	JG   l1386
 
-l1332:
+l1385:
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
 	VMOVUPS       (AX)(DI*4), Z0
@@ -53060,11 +54906,11 @@ l1332:
 	VMOVUPS       Z1, 64(CX)(DI*8)
 	ADDQ          $0x10, DI
 	CMPQ          DI, R8
-	JLE           l1332
+	JLE           l1385
 
-l1333:
+l1386:
 	CMPQ          DI, DX
-	JE            l1334
+	JE            l1387
 	LEAQ          -16(DX), DI
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
@@ -53075,7 +54921,7 @@ l1333:
 	VMOVUPS       Z0, (CX)(DI*8)
 	VMOVUPS       Z1, 64(CX)(DI*8)
 
-l1334:
+l1387:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -53086,7 +54932,7 @@ l1334:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1329
+	JG     l1382
 	VZEROUPPER
 	RET
 
@@ -53105,14 +54951,14 @@ TEXT ·avx512Float32FromUint8(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1335:
+l1388:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1337
+	JG   l1390
 
-l1336:
+l1389:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
@@ -53128,33 +54974,33 @@ l1336:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1336
+	JLE        l1389
 
-l1337:
+l1390:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1339
+	JG   l1392
 
-l1338:
+l1391:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1338
+	JLE        l1391
 
-l1339:
+l1392:
 	CMPQ       DI, DX
-	JE         l1340
+	JE         l1393
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1340:
+l1393:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -53165,6 +55011,6 @@ l1340:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1335
+	JG     l1388
 	VZEROUPPER
 	RET

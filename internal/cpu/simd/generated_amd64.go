@@ -236,6 +236,33 @@ func avx2Float32CombineRows(t *Tile[float32])
 func avx2Float32CombineColumns(t *Tile[float32])
 
 //go:noescape
+func avx2Float32CombineStream(t *Tile[float32])
+
+//go:noescape
+func avx2Float32CombineRowsFloat16Out(t *Tile[float32])
+
+//go:noescape
+func avx2Float32CombineRowsBFloat16Out(t *Tile[float32])
+
+//go:noescape
+func avx2Float32GapRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32GapColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32GapSumRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32GapSumColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32MixtureLogRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32MixtureLogColumns(t *Tile[float32])
+
+//go:noescape
 func avx2Float32GELURows(t *Tile[float32])
 
 //go:noescape
@@ -714,7 +741,12 @@ var avx2Float32 = Set[float32]{
 	TanhGrad:     Kernel[float32]{Rows: avx2Float32TanhGradRows, Columns: avx2Float32TanhGradColumns},
 	SquareSum:    Kernel[float32]{Rows: avx2Float32SquareSumRows, Columns: avx2Float32SquareSumColumns},
 	MulAdd:       Kernel[float32]{Rows: avx2Float32MulAddRows, Columns: avx2Float32MulAddColumns},
-	Combine:      Kernel[float32]{Rows: avx2Float32CombineRows, Columns: avx2Float32CombineColumns},
+	Combine: Kernel[float32]{Rows: avx2Float32CombineRows, Columns: avx2Float32CombineColumns, Stream: avx2Float32CombineStream,
+		Float16:  HalfKernels[float32]{HalfOut: avx2Float32CombineRowsFloat16Out},
+		BFloat16: HalfKernels[float32]{HalfOut: avx2Float32CombineRowsBFloat16Out}},
+	Gap:        Kernel[float32]{Rows: avx2Float32GapRows, Columns: avx2Float32GapColumns},
+	GapSum:     Kernel[float32]{Rows: avx2Float32GapSumRows, Columns: avx2Float32GapSumColumns},
+	MixtureLog: Kernel[float32]{Rows: avx2Float32MixtureLogRows, Columns: avx2Float32MixtureLogColumns},
 	GELU: Kernel[float32]{Rows: avx2Float32GELURows, Columns: avx2Float32GELUColumns,
 		Float16:  HalfKernels[float32]{HalfX | HalfOut: avx2Float32GELURowsFloat16XOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfOut: avx2Float32GELURowsBFloat16XOut}},
@@ -1032,6 +1064,27 @@ func avx2Float64CombineRows(t *Tile[float64])
 
 //go:noescape
 func avx2Float64CombineColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64CombineStream(t *Tile[float64])
+
+//go:noescape
+func avx2Float64GapRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64GapColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64GapSumRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64GapSumColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64MixtureLogRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64MixtureLogColumns(t *Tile[float64])
 
 //go:noescape
 func avx2Float64GELURows(t *Tile[float64])
@@ -1359,7 +1412,10 @@ var avx2Float64 = Set[float64]{
 	TanhGrad:     Kernel[float64]{Rows: avx2Float64TanhGradRows, Columns: avx2Float64TanhGradColumns},
 	SquareSum:    Kernel[float64]{Rows: avx2Float64SquareSumRows, Columns: avx2Float64SquareSumColumns},
 	MulAdd:       Kernel[float64]{Rows: avx2Float64MulAddRows, Columns: avx2Float64MulAddColumns},
-	Combine:      Kernel[float64]{Rows: avx2Float64CombineRows, Columns: avx2Float64CombineColumns},
+	Combine:      Kernel[float64]{Rows: avx2Float64CombineRows, Columns: avx2Float64CombineColumns, Stream: avx2Float64CombineStream},
+	Gap:          Kernel[float64]{Rows: avx2Float64GapRows, Columns: avx2Float64GapColumns},
+	GapSum:       Kernel[float64]{Rows: avx2Float64GapSumRows, Columns: avx2Float64GapSumColumns},
+	MixtureLog:   Kernel[float64]{Rows: avx2Float64MixtureLogRows, Columns: avx2Float64MixtureLogColumns},
 	GELU:         Kernel[float64]{Rows: avx2Float64GELURows, Columns: avx2Float64GELUColumns},
 	GELUGrad:     Kernel[float64]{Rows: avx2Float64GELUGradRows, Columns: avx2Float64GELUGradColumns},
 	SwiGLU:       Kernel[float64]{Rows: avx2Float64SwiGLURows, Columns: avx2Float64SwiGLUColumns},
@@ -1698,6 +1754,33 @@ func avx512Float32CombineRows(t *Tile[float32])
 
 //go:noescape
 func avx512Float32CombineColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32CombineStream(t *Tile[float32])
+
+//go:noescape
+func avx512Float32CombineRowsFloat16Out(t *Tile[float32])
+
+//go:noescape
+func avx512Float32CombineRowsBFloat16Out(t *Tile[float32])
+
+//go:noescape
+func avx512Float32GapRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32GapColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32GapSumRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32GapSumColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32MixtureLogRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32MixtureLogColumns(t *Tile[float32])
 
 //go:noescape
 func avx512Float32GELURows(t *Tile[float32])
@@ -2353,7 +2436,12 @@ var avx512Float32 = Set[float32]{
 	TanhGrad:     Kernel[float32]{Rows: avx512Float32TanhGradRows, Columns: avx512Float32TanhGradColumns},
 	SquareSum:    Kernel[float32]{Rows: avx512Float32SquareSumRows, Columns: avx512Float32SquareSumColumns},
 	MulAdd:       Kernel[float32]{Rows: avx512Float32MulAddRows, Columns: avx512Float32MulAddColumns},
-	Combine:      Kernel[float32]{Rows: avx512Float32CombineRows, Columns: avx512Float32CombineColumns},
+	Combine: Kernel[float32]{Rows: avx512Float32CombineRows, Columns: avx512Float32CombineColumns, Stream: avx512Float32CombineStream,
+		Float16:  HalfKernels[float32]{HalfOut: avx512Float32CombineRowsFloat16Out},
+		BFloat16: HalfKernels[float32]{HalfOut: avx512Float32CombineRowsBFloat16Out}},
+	Gap:        Kernel[float32]{Rows: avx512Float32GapRows, Columns: avx512Float32GapColumns},
+	GapSum:     Kernel[float32]{Rows: avx512Float32GapSumRows, Columns: avx512Float32GapSumColumns},
+	MixtureLog: Kernel[float32]{Rows: avx512Float32MixtureLogRows, Columns: avx512Float32MixtureLogColumns},
 	GELU: Kernel[float32]{Rows: avx512Float32GELURows, Columns: avx512Float32GELUColumns,
 		Float16:  HalfKernels[float32]{HalfX | HalfOut: avx512Float32GELURowsFloat16XOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfOut: avx512Float32GELURowsBFloat16XOut}},
@@ -2671,6 +2759,27 @@ func avx512Float64CombineRows(t *Tile[float64])
 
 //go:noescape
 func avx512Float64CombineColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64CombineStream(t *Tile[float64])
+
+//go:noescape
+func avx512Float64GapRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64GapColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64GapSumRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64GapSumColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64MixtureLogRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64MixtureLogColumns(t *Tile[float64])
 
 //go:noescape
 func avx512Float64GELURows(t *Tile[float64])
@@ -2998,7 +3107,10 @@ var avx512Float64 = Set[float64]{
 	TanhGrad:     Kernel[float64]{Rows: avx512Float64TanhGradRows, Columns: avx512Float64TanhGradColumns},
 	SquareSum:    Kernel[float64]{Rows: avx512Float64SquareSumRows, Columns: avx512Float64SquareSumColumns},
 	MulAdd:       Kernel[float64]{Rows: avx512Float64MulAddRows, Columns: avx512Float64MulAddColumns},
-	Combine:      Kernel[float64]{Rows: avx512Float64CombineRows, Columns: avx512Float64CombineColumns},
+	Combine:      Kernel[float64]{Rows: avx512Float64CombineRows, Columns: avx512Float64CombineColumns, Stream: avx512Float64CombineStream},
+	Gap:          Kernel[float64]{Rows: avx512Float64GapRows, Columns: avx512Float64GapColumns},
+	GapSum:       Kernel[float64]{Rows: avx512Float64GapSumRows, Columns: avx512Float64GapSumColumns},
+	MixtureLog:   Kernel[float64]{Rows: avx512Float64MixtureLogRows, Columns: avx512Float64MixtureLogColumns},
 	GELU:         Kernel[float64]{Rows: avx512Float64GELURows, Columns: avx512Float64GELUColumns},
 	GELUGrad:     Kernel[float64]{Rows: avx512Float64GELUGradRows, Columns: avx512Float64GELUGradColumns},
 	SwiGLU:       Kernel[float64]{Rows: avx512Float64SwiGLURows, Columns: avx512Float64SwiGLUColumns},

@@ -221,6 +221,30 @@ func neonFloat32CombineRows(t *Tile[float32])
 func neonFloat32CombineColumns(t *Tile[float32])
 
 //go:noescape
+func neonFloat32CombineRowsFloat16Out(t *Tile[float32])
+
+//go:noescape
+func neonFloat32CombineRowsBFloat16Out(t *Tile[float32])
+
+//go:noescape
+func neonFloat32GapRows(t *Tile[float32])
+
+//go:noescape
+func neonFloat32GapColumns(t *Tile[float32])
+
+//go:noescape
+func neonFloat32GapSumRows(t *Tile[float32])
+
+//go:noescape
+func neonFloat32GapSumColumns(t *Tile[float32])
+
+//go:noescape
+func neonFloat32MixtureLogRows(t *Tile[float32])
+
+//go:noescape
+func neonFloat32MixtureLogColumns(t *Tile[float32])
+
+//go:noescape
 func neonFloat32GELURows(t *Tile[float32])
 
 //go:noescape
@@ -699,7 +723,12 @@ var neonFloat32 = Set[float32]{
 	TanhGrad:     Kernel[float32]{Rows: neonFloat32TanhGradRows, Columns: neonFloat32TanhGradColumns},
 	SquareSum:    Kernel[float32]{Rows: neonFloat32SquareSumRows, Columns: neonFloat32SquareSumColumns},
 	MulAdd:       Kernel[float32]{Rows: neonFloat32MulAddRows, Columns: neonFloat32MulAddColumns},
-	Combine:      Kernel[float32]{Rows: neonFloat32CombineRows, Columns: neonFloat32CombineColumns},
+	Combine: Kernel[float32]{Rows: neonFloat32CombineRows, Columns: neonFloat32CombineColumns,
+		Float16:  HalfKernels[float32]{HalfOut: neonFloat32CombineRowsFloat16Out},
+		BFloat16: HalfKernels[float32]{HalfOut: neonFloat32CombineRowsBFloat16Out}},
+	Gap:        Kernel[float32]{Rows: neonFloat32GapRows, Columns: neonFloat32GapColumns},
+	GapSum:     Kernel[float32]{Rows: neonFloat32GapSumRows, Columns: neonFloat32GapSumColumns},
+	MixtureLog: Kernel[float32]{Rows: neonFloat32MixtureLogRows, Columns: neonFloat32MixtureLogColumns},
 	GELU: Kernel[float32]{Rows: neonFloat32GELURows, Columns: neonFloat32GELUColumns,
 		Float16:  HalfKernels[float32]{HalfX | HalfOut: neonFloat32GELURowsFloat16XOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfOut: neonFloat32GELURowsBFloat16XOut}},
@@ -1002,6 +1031,24 @@ func neonFloat64CombineRows(t *Tile[float64])
 
 //go:noescape
 func neonFloat64CombineColumns(t *Tile[float64])
+
+//go:noescape
+func neonFloat64GapRows(t *Tile[float64])
+
+//go:noescape
+func neonFloat64GapColumns(t *Tile[float64])
+
+//go:noescape
+func neonFloat64GapSumRows(t *Tile[float64])
+
+//go:noescape
+func neonFloat64GapSumColumns(t *Tile[float64])
+
+//go:noescape
+func neonFloat64MixtureLogRows(t *Tile[float64])
+
+//go:noescape
+func neonFloat64MixtureLogColumns(t *Tile[float64])
 
 //go:noescape
 func neonFloat64GELURows(t *Tile[float64])
@@ -1330,6 +1377,9 @@ var neonFloat64 = Set[float64]{
 	SquareSum:    Kernel[float64]{Rows: neonFloat64SquareSumRows, Columns: neonFloat64SquareSumColumns},
 	MulAdd:       Kernel[float64]{Rows: neonFloat64MulAddRows, Columns: neonFloat64MulAddColumns},
 	Combine:      Kernel[float64]{Rows: neonFloat64CombineRows, Columns: neonFloat64CombineColumns},
+	Gap:          Kernel[float64]{Rows: neonFloat64GapRows, Columns: neonFloat64GapColumns},
+	GapSum:       Kernel[float64]{Rows: neonFloat64GapSumRows, Columns: neonFloat64GapSumColumns},
+	MixtureLog:   Kernel[float64]{Rows: neonFloat64MixtureLogRows, Columns: neonFloat64MixtureLogColumns},
 	GELU:         Kernel[float64]{Rows: neonFloat64GELURows, Columns: neonFloat64GELUColumns},
 	GELUGrad:     Kernel[float64]{Rows: neonFloat64GELUGradRows, Columns: neonFloat64GELUGradColumns},
 	SwiGLU:       Kernel[float64]{Rows: neonFloat64SwiGLURows, Columns: neonFloat64SwiGLUColumns},

@@ -9,6 +9,7 @@ import (
 	"reflect"
 	"runtime/debug"
 	"slices"
+	"strings"
 	"testing"
 	"unsafe"
 
@@ -90,6 +91,13 @@ func compareKernel[T Float](t *testing.T, name string, regions *[8]guarded, refe
 		// All on one side of 0, so that padding with 0 would show.
 		if low, isExtreme := map[string]float64{"Max ": -3, "Min ": 1}[name[:4]]; isExtreme {
 			before.X, before.Acc = draw[T](r, size, low), draw[T](r, lines, low)
+		}
+		if strings.HasPrefix(name, "MixtureLog") { // of probabilities
+			for _, values := range [][]T{before.X, before.Y, before.A, before.B} {
+				for i, v := range values {
+					values[i] = max(v, -v) / 2
+				}
+			}
 		}
 		want := before
 		want.Out, want.Acc = slices.Clone(before.Out), slices.Clone(before.Acc)

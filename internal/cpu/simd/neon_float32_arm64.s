@@ -48,79 +48,81 @@ DATA constants<>+320(SB)/8, $0x8000000080000000
 DATA constants<>+328(SB)/8, $0x8000000080000000
 DATA constants<>+336(SB)/8, $0x4000000040000000
 DATA constants<>+344(SB)/8, $0x4000000040000000
-DATA constants<>+352(SB)/8, $0xc4800000c4800000
-DATA constants<>+360(SB)/8, $0xc4800000c4800000
-DATA constants<>+368(SB)/8, $0x4080000040800000
-DATA constants<>+376(SB)/8, $0x4080000040800000
-DATA constants<>+384(SB)/8, $0x3f0000003f000000
-DATA constants<>+392(SB)/8, $0x3f0000003f000000
-DATA constants<>+400(SB)/8, $0x3c7c0b823c7c0b82
-DATA constants<>+408(SB)/8, $0x3c7c0b823c7c0b82
-DATA constants<>+416(SB)/8, $0x3c5309c93c5309c9
-DATA constants<>+424(SB)/8, $0x3c5309c93c5309c9
-DATA constants<>+432(SB)/8, $0xbd4e163cbd4e163c
-DATA constants<>+440(SB)/8, $0xbd4e163cbd4e163c
-DATA constants<>+448(SB)/8, $0xbd67178cbd67178c
-DATA constants<>+456(SB)/8, $0xbd67178cbd67178c
-DATA constants<>+464(SB)/8, $0x3d76b7ef3d76b7ef
-DATA constants<>+472(SB)/8, $0x3d76b7ef3d76b7ef
-DATA constants<>+480(SB)/8, $0x3e776d013e776d01
-DATA constants<>+488(SB)/8, $0x3e776d013e776d01
-DATA constants<>+496(SB)/8, $0x3ebeffce3ebeffce
-DATA constants<>+504(SB)/8, $0x3ebeffce3ebeffce
-DATA constants<>+512(SB)/8, $0x3ec636c83ec636c8
-DATA constants<>+520(SB)/8, $0x3ec636c83ec636c8
-DATA constants<>+528(SB)/8, $0x3e9b9f1d3e9b9f1d
-DATA constants<>+536(SB)/8, $0x3e9b9f1d3e9b9f1d
-DATA constants<>+544(SB)/8, $0x3e415a5e3e415a5e
-DATA constants<>+552(SB)/8, $0x3e415a5e3e415a5e
-DATA constants<>+560(SB)/8, $0xbf38aa3bbf38aa3b
-DATA constants<>+568(SB)/8, $0xbf38aa3bbf38aa3b
-DATA constants<>+576(SB)/8, $0x3ecc422a3ecc422a
-DATA constants<>+584(SB)/8, $0x3ecc422a3ecc422a
-DATA constants<>+592(SB)/8, $0x4b0000004b000000
-DATA constants<>+600(SB)/8, $0x4b0000004b000000
-DATA constants<>+608(SB)/8, $0x42b1cad142b1cad1
-DATA constants<>+616(SB)/8, $0x42b1cad142b1cad1
-DATA constants<>+624(SB)/8, $0xc2d15498c2d15498
-DATA constants<>+632(SB)/8, $0xc2d15498c2d15498
-DATA constants<>+640(SB)/8, $0x4b4000004b400000
-DATA constants<>+648(SB)/8, $0x4b4000004b400000
-DATA constants<>+656(SB)/8, $0x32a5706032a57060
-DATA constants<>+664(SB)/8, $0x32a5706032a57060
-DATA constants<>+672(SB)/8, $0xc1902cb3c1902cb3
-DATA constants<>+680(SB)/8, $0xc1902cb3c1902cb3
-DATA constants<>+688(SB)/8, $0x4b40007e4b40007e
-DATA constants<>+696(SB)/8, $0x4b40007e4b40007e
-DATA constants<>+704(SB)/8, $0x3380000033800000
-DATA constants<>+712(SB)/8, $0x3380000033800000
-DATA constants<>+720(SB)/8, $0x0080000000800000
-DATA constants<>+728(SB)/8, $0x0080000000800000
-DATA constants<>+736(SB)/8, $0x41b8000041b80000
-DATA constants<>+744(SB)/8, $0x41b8000041b80000
-DATA constants<>+752(SB)/8, $0x4b00007f4b00007f
-DATA constants<>+760(SB)/8, $0x4b00007f4b00007f
-DATA constants<>+768(SB)/8, $0x007fffff007fffff
-DATA constants<>+776(SB)/8, $0x007fffff007fffff
-DATA constants<>+784(SB)/8, $0x3fb504f33fb504f3
-DATA constants<>+792(SB)/8, $0x3fb504f33fb504f3
-DATA constants<>+800(SB)/8, $0xbf800000bf800000
-DATA constants<>+808(SB)/8, $0xbf800000bf800000
-DATA constants<>+816(SB)/8, $0x3e638e393e638e39
-DATA constants<>+824(SB)/8, $0x3e638e393e638e39
-DATA constants<>+832(SB)/8, $0x3e9249253e924925
-DATA constants<>+840(SB)/8, $0x3e9249253e924925
-DATA constants<>+848(SB)/8, $0x3ecccccd3ecccccd
-DATA constants<>+856(SB)/8, $0x3ecccccd3ecccccd
-DATA constants<>+864(SB)/8, $0x3f2aaaab3f2aaaab
-DATA constants<>+872(SB)/8, $0x3f2aaaab3f2aaaab
-DATA constants<>+880(SB)/8, $0x7fc000007fc00000
-DATA constants<>+888(SB)/8, $0x7fc000007fc00000
-DATA constants<>+896(SB)/8, $0x3e1d89d93e1d89d9
-DATA constants<>+904(SB)/8, $0x3e1d89d93e1d89d9
-DATA constants<>+912(SB)/8, $0x3e3a2e8c3e3a2e8c
-DATA constants<>+920(SB)/8, $0x3e3a2e8c3e3a2e8c
-GLOBL constants<>(SB), RODATA|NOPTR, $928
+DATA constants<>+352(SB)/8, $0x0180000001800000
+DATA constants<>+360(SB)/8, $0x0180000001800000
+DATA constants<>+368(SB)/8, $0x0080000000800000
+DATA constants<>+376(SB)/8, $0x0080000000800000
+DATA constants<>+384(SB)/8, $0x41b8000041b80000
+DATA constants<>+392(SB)/8, $0x41b8000041b80000
+DATA constants<>+400(SB)/8, $0x4b0000004b000000
+DATA constants<>+408(SB)/8, $0x4b0000004b000000
+DATA constants<>+416(SB)/8, $0x4b00007f4b00007f
+DATA constants<>+424(SB)/8, $0x4b00007f4b00007f
+DATA constants<>+432(SB)/8, $0x007fffff007fffff
+DATA constants<>+440(SB)/8, $0x007fffff007fffff
+DATA constants<>+448(SB)/8, $0x3fb504f33fb504f3
+DATA constants<>+456(SB)/8, $0x3fb504f33fb504f3
+DATA constants<>+464(SB)/8, $0x3f0000003f000000
+DATA constants<>+472(SB)/8, $0x3f0000003f000000
+DATA constants<>+480(SB)/8, $0xbf800000bf800000
+DATA constants<>+488(SB)/8, $0xbf800000bf800000
+DATA constants<>+496(SB)/8, $0x3e638e393e638e39
+DATA constants<>+504(SB)/8, $0x3e638e393e638e39
+DATA constants<>+512(SB)/8, $0x3e9249253e924925
+DATA constants<>+520(SB)/8, $0x3e9249253e924925
+DATA constants<>+528(SB)/8, $0x3ecccccd3ecccccd
+DATA constants<>+536(SB)/8, $0x3ecccccd3ecccccd
+DATA constants<>+544(SB)/8, $0x3f2aaaab3f2aaaab
+DATA constants<>+552(SB)/8, $0x3f2aaaab3f2aaaab
+DATA constants<>+560(SB)/8, $0xc4800000c4800000
+DATA constants<>+568(SB)/8, $0xc4800000c4800000
+DATA constants<>+576(SB)/8, $0x4080000040800000
+DATA constants<>+584(SB)/8, $0x4080000040800000
+DATA constants<>+592(SB)/8, $0x3c7c0b823c7c0b82
+DATA constants<>+600(SB)/8, $0x3c7c0b823c7c0b82
+DATA constants<>+608(SB)/8, $0x3c5309c93c5309c9
+DATA constants<>+616(SB)/8, $0x3c5309c93c5309c9
+DATA constants<>+624(SB)/8, $0xbd4e163cbd4e163c
+DATA constants<>+632(SB)/8, $0xbd4e163cbd4e163c
+DATA constants<>+640(SB)/8, $0xbd67178cbd67178c
+DATA constants<>+648(SB)/8, $0xbd67178cbd67178c
+DATA constants<>+656(SB)/8, $0x3d76b7ef3d76b7ef
+DATA constants<>+664(SB)/8, $0x3d76b7ef3d76b7ef
+DATA constants<>+672(SB)/8, $0x3e776d013e776d01
+DATA constants<>+680(SB)/8, $0x3e776d013e776d01
+DATA constants<>+688(SB)/8, $0x3ebeffce3ebeffce
+DATA constants<>+696(SB)/8, $0x3ebeffce3ebeffce
+DATA constants<>+704(SB)/8, $0x3ec636c83ec636c8
+DATA constants<>+712(SB)/8, $0x3ec636c83ec636c8
+DATA constants<>+720(SB)/8, $0x3e9b9f1d3e9b9f1d
+DATA constants<>+728(SB)/8, $0x3e9b9f1d3e9b9f1d
+DATA constants<>+736(SB)/8, $0x3e415a5e3e415a5e
+DATA constants<>+744(SB)/8, $0x3e415a5e3e415a5e
+DATA constants<>+752(SB)/8, $0xbf38aa3bbf38aa3b
+DATA constants<>+760(SB)/8, $0xbf38aa3bbf38aa3b
+DATA constants<>+768(SB)/8, $0x3ecc422a3ecc422a
+DATA constants<>+776(SB)/8, $0x3ecc422a3ecc422a
+DATA constants<>+784(SB)/8, $0x42b1cad142b1cad1
+DATA constants<>+792(SB)/8, $0x42b1cad142b1cad1
+DATA constants<>+800(SB)/8, $0xc2d15498c2d15498
+DATA constants<>+808(SB)/8, $0xc2d15498c2d15498
+DATA constants<>+816(SB)/8, $0x4b4000004b400000
+DATA constants<>+824(SB)/8, $0x4b4000004b400000
+DATA constants<>+832(SB)/8, $0x32a5706032a57060
+DATA constants<>+840(SB)/8, $0x32a5706032a57060
+DATA constants<>+848(SB)/8, $0xc1902cb3c1902cb3
+DATA constants<>+856(SB)/8, $0xc1902cb3c1902cb3
+DATA constants<>+864(SB)/8, $0x4b40007e4b40007e
+DATA constants<>+872(SB)/8, $0x4b40007e4b40007e
+DATA constants<>+880(SB)/8, $0x3380000033800000
+DATA constants<>+888(SB)/8, $0x3380000033800000
+DATA constants<>+896(SB)/8, $0x7fc000007fc00000
+DATA constants<>+904(SB)/8, $0x7fc000007fc00000
+DATA constants<>+912(SB)/8, $0x3e1d89d93e1d89d9
+DATA constants<>+920(SB)/8, $0x3e1d89d93e1d89d9
+DATA constants<>+928(SB)/8, $0x3e3a2e8c3e3a2e8c
+DATA constants<>+936(SB)/8, $0x3e3a2e8c3e3a2e8c
+GLOBL constants<>(SB), RODATA|NOPTR, $944
 
 TEXT ·neonFloat32MaxRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
@@ -8838,6 +8840,1650 @@ l472:
 l466:
 	RET
 
+TEXT ·neonFloat32CombineRowsFloat16Out(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 96(R0), R7
+	MOVD 120(R0), R8
+	MOVD 144(R0), R9
+	MOVD 208(R0), R10
+	MOVD 192(R0), R11
+	CMP $1, R11
+	BLT l474
+l473:
+	MOVD 200(R0), R12
+	MOVD $0, R3
+	CMP $16, R12
+	BLT l476
+l475:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R7), [V4.S4]
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	VLD1R (R8), [V9.S4]
+	VLD1R (R9), [V10.S4]
+	VMOV V10.B16, V11.B16
+	WORD $0x4e29ccab // fmla v11.4s, v5.4s, v9.4s
+	VMOV V10.B16, V5.B16
+	WORD $0x4e29ccc5 // fmla v5.4s, v6.4s, v9.4s
+	VMOV V10.B16, V6.B16
+	WORD $0x4e29cce6 // fmla v6.4s, v7.4s, v9.4s
+	WORD $0x4e29cd0a // fmla v10.4s, v8.4s, v9.4s
+	WORD $0x4e24cc0b // fmla v11.4s, v0.4s, v4.4s
+	WORD $0x4e24cc25 // fmla v5.4s, v1.4s, v4.4s
+	WORD $0x4e24cc46 // fmla v6.4s, v2.4s, v4.4s
+	WORD $0x4e24cc6a // fmla v10.4s, v3.4s, v4.4s
+	ADD R3<<1, R6, R1
+	WORD $0x0e216960 // fcvtn v0.4h, v11.4s
+	FMOVD F0, 0(R1)
+	WORD $0x0e2168a0 // fcvtn v0.4h, v5.4s
+	FMOVD F0, 8(R1)
+	WORD $0x0e2168c0 // fcvtn v0.4h, v6.4s
+	FMOVD F0, 16(R1)
+	WORD $0x0e216940 // fcvtn v0.4h, v10.4s
+	FMOVD F0, 24(R1)
+	ADD $16, R3
+	SUB $16, R12
+	CMP $16, R12
+	BGE l475
+l476:
+	ADD R10<<2, R4, R4
+	ADD R10<<2, R5, R5
+	ADD R10<<1, R6, R6
+	ADD $4, R7
+	ADD $4, R8
+	ADD $4, R9
+	SUB $1, R11
+	CMP $1, R11
+	BGE l473
+l474:
+	RET
+
+TEXT ·neonFloat32CombineRowsBFloat16Out(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 96(R0), R7
+	MOVD 120(R0), R8
+	MOVD 144(R0), R9
+	MOVD 208(R0), R10
+	MOVD 192(R0), R11
+	CMP $1, R11
+	BLT l478
+l477:
+	MOVD 200(R0), R12
+	MOVD $0, R3
+	CMP $16, R12
+	BLT l480
+l479:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R7), [V4.S4]
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	VLD1R (R8), [V9.S4]
+	VLD1R (R9), [V10.S4]
+	VMOV V10.B16, V11.B16
+	WORD $0x4e29ccab // fmla v11.4s, v5.4s, v9.4s
+	VMOV V10.B16, V5.B16
+	WORD $0x4e29ccc5 // fmla v5.4s, v6.4s, v9.4s
+	VMOV V10.B16, V6.B16
+	WORD $0x4e29cce6 // fmla v6.4s, v7.4s, v9.4s
+	WORD $0x4e29cd0a // fmla v10.4s, v8.4s, v9.4s
+	WORD $0x4e24cc0b // fmla v11.4s, v0.4s, v4.4s
+	WORD $0x4e24cc25 // fmla v5.4s, v1.4s, v4.4s
+	WORD $0x4e24cc46 // fmla v6.4s, v2.4s, v4.4s
+	WORD $0x4e24cc6a // fmla v10.4s, v3.4s, v4.4s
+	ADD R3<<1, R6, R1
+	WORD $0x6f300560 // ushr v0.4s, v11.4s, #16
+	FMOVQ 160(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	FMOVQ 176(R2), F1
+	WORD $0x4ea18561 // add v1.4s, v11.4s, v1.4s
+	WORD $0x4ea08420 // add v0.4s, v1.4s, v0.4s
+	FMOVQ 192(R2), F1
+	WORD $0x4ea11d61 // orr v1.16b, v11.16b, v1.16b
+	WORD $0x4e2be562 // fcmeq v2.4s, v11.4s, v11.4s
+	WORD $0x6e611c02 // bsl v2.16b, v0.16b, v1.16b
+	WORD $0x0f108440 // shrn v0.4h, v2.4s, #16
+	FMOVD F0, 0(R1)
+	WORD $0x6f3004a0 // ushr v0.4s, v5.4s, #16
+	FMOVQ 160(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	FMOVQ 176(R2), F1
+	WORD $0x4ea184a1 // add v1.4s, v5.4s, v1.4s
+	WORD $0x4ea08420 // add v0.4s, v1.4s, v0.4s
+	FMOVQ 192(R2), F1
+	WORD $0x4ea11ca1 // orr v1.16b, v5.16b, v1.16b
+	WORD $0x4e25e4a2 // fcmeq v2.4s, v5.4s, v5.4s
+	WORD $0x6e611c02 // bsl v2.16b, v0.16b, v1.16b
+	WORD $0x0f108440 // shrn v0.4h, v2.4s, #16
+	FMOVD F0, 8(R1)
+	WORD $0x6f3004c0 // ushr v0.4s, v6.4s, #16
+	FMOVQ 160(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	FMOVQ 176(R2), F1
+	WORD $0x4ea184c1 // add v1.4s, v6.4s, v1.4s
+	WORD $0x4ea08420 // add v0.4s, v1.4s, v0.4s
+	FMOVQ 192(R2), F1
+	WORD $0x4ea11cc1 // orr v1.16b, v6.16b, v1.16b
+	WORD $0x4e26e4c2 // fcmeq v2.4s, v6.4s, v6.4s
+	WORD $0x6e611c02 // bsl v2.16b, v0.16b, v1.16b
+	WORD $0x0f108440 // shrn v0.4h, v2.4s, #16
+	FMOVD F0, 16(R1)
+	WORD $0x6f300540 // ushr v0.4s, v10.4s, #16
+	FMOVQ 160(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	FMOVQ 176(R2), F1
+	WORD $0x4ea18541 // add v1.4s, v10.4s, v1.4s
+	WORD $0x4ea08420 // add v0.4s, v1.4s, v0.4s
+	FMOVQ 192(R2), F1
+	WORD $0x4ea11d41 // orr v1.16b, v10.16b, v1.16b
+	WORD $0x4e2ae542 // fcmeq v2.4s, v10.4s, v10.4s
+	WORD $0x6e611c02 // bsl v2.16b, v0.16b, v1.16b
+	WORD $0x0f108440 // shrn v0.4h, v2.4s, #16
+	FMOVD F0, 24(R1)
+	ADD $16, R3
+	SUB $16, R12
+	CMP $16, R12
+	BGE l479
+l480:
+	ADD R10<<2, R4, R4
+	ADD R10<<2, R5, R5
+	ADD R10<<1, R6, R6
+	ADD $4, R7
+	ADD $4, R8
+	ADD $4, R9
+	SUB $1, R11
+	CMP $1, R11
+	BGE l477
+l478:
+	RET
+
+TEXT ·neonFloat32GapRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 96(R0), R8
+	MOVD 120(R0), R9
+	MOVD 208(R0), R10
+	MOVD 192(R0), R11
+	CMP $1, R11
+	BLT l482
+l481:
+	MOVD 200(R0), R12
+	MOVD $0, R3
+	CMP $16, R12
+	BLT l484
+l483:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R8), [V4.S4]
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
+	WORD $0x4ea4d442 // fsub v2.4s, v2.4s, v4.4s
+	WORD $0x4ea4d463 // fsub v3.4s, v3.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	VLD1R (R9), [V8.S4]
+	WORD $0x4ea8d484 // fsub v4.4s, v4.4s, v8.4s
+	WORD $0x4ea8d4a5 // fsub v5.4s, v5.4s, v8.4s
+	WORD $0x4ea8d4c6 // fsub v6.4s, v6.4s, v8.4s
+	WORD $0x4ea8d4e7 // fsub v7.4s, v7.4s, v8.4s
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6d442 // fsub v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
+	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
+	WORD $0x6e2bdc42 // fmul v2.4s, v2.4s, v11.4s
+	WORD $0x6e2cdc63 // fmul v3.4s, v3.4s, v12.4s
+	WORD $0x4e28e484 // fcmeq v4.4s, v4.4s, v8.4s
+	WORD $0x4e28e4a5 // fcmeq v5.4s, v5.4s, v8.4s
+	WORD $0x4e28e4c6 // fcmeq v6.4s, v6.4s, v8.4s
+	WORD $0x4e28e4e7 // fcmeq v7.4s, v7.4s, v8.4s
+	WORD $0x4e641c00 // bic v0.16b, v0.16b, v4.16b
+	WORD $0x4e651c21 // bic v1.16b, v1.16b, v5.16b
+	WORD $0x4e661c42 // bic v2.16b, v2.16b, v6.16b
+	WORD $0x4e671c63 // bic v3.16b, v3.16b, v7.16b
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R12
+	CMP $16, R12
+	BGE l483
+l484:
+	CMP $4, R12
+	BLT l486
+l485:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R8), [V1.S4]
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R9), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F3
+	WORD $0x6e23dc00 // fmul v0.4s, v0.4s, v3.4s
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e611c00 // bic v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R12
+	CMP $4, R12
+	BGE l485
+l486:
+	CMP $1, R12
+	BLT l488
+l487:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	VLD1R (R8), [V1.S4]
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	VLD1R (R9), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x6e23dc00 // fmul v0.4s, v0.4s, v3.4s
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e611c00 // bic v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R7, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R12
+	CMP $1, R12
+	BGE l487
+l488:
+	ADD R10<<2, R4, R4
+	ADD R10<<2, R5, R5
+	ADD R10<<2, R6, R6
+	ADD R10<<2, R7, R7
+	ADD $4, R8
+	ADD $4, R9
+	SUB $1, R11
+	CMP $1, R11
+	BGE l481
+l482:
+	RET
+
+TEXT ·neonFloat32GapColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 96(R0), R8
+	MOVD 120(R0), R9
+	MOVD 208(R0), R10
+	MOVD 192(R0), R11
+	CMP $1, R11
+	BLT l490
+l489:
+	MOVD 200(R0), R12
+	MOVD $0, R3
+	CMP $16, R12
+	BLT l492
+l491:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R8, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6d442 // fsub v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<2, R9, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4ea8d484 // fsub v4.4s, v4.4s, v8.4s
+	WORD $0x4ea9d4a5 // fsub v5.4s, v5.4s, v9.4s
+	WORD $0x4eaad4c6 // fsub v6.4s, v6.4s, v10.4s
+	WORD $0x4eabd4e7 // fsub v7.4s, v7.4s, v11.4s
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6d442 // fsub v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
+	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
+	WORD $0x6e2bdc42 // fmul v2.4s, v2.4s, v11.4s
+	WORD $0x6e2cdc63 // fmul v3.4s, v3.4s, v12.4s
+	WORD $0x4e28e484 // fcmeq v4.4s, v4.4s, v8.4s
+	WORD $0x4e28e4a5 // fcmeq v5.4s, v5.4s, v8.4s
+	WORD $0x4e28e4c6 // fcmeq v6.4s, v6.4s, v8.4s
+	WORD $0x4e28e4e7 // fcmeq v7.4s, v7.4s, v8.4s
+	WORD $0x4e641c00 // bic v0.16b, v0.16b, v4.16b
+	WORD $0x4e651c21 // bic v1.16b, v1.16b, v5.16b
+	WORD $0x4e661c42 // bic v2.16b, v2.16b, v6.16b
+	WORD $0x4e671c63 // bic v3.16b, v3.16b, v7.16b
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R12
+	CMP $16, R12
+	BGE l491
+l492:
+	CMP $4, R12
+	BLT l494
+l493:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R8, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<2, R9, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F3
+	WORD $0x6e23dc00 // fmul v0.4s, v0.4s, v3.4s
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e611c00 // bic v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R12
+	CMP $4, R12
+	BGE l493
+l494:
+	CMP $1, R12
+	BLT l496
+l495:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R8, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	ADD R3<<2, R9, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x6e23dc00 // fmul v0.4s, v0.4s, v3.4s
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e611c00 // bic v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R7, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R12
+	CMP $1, R12
+	BGE l495
+l496:
+	ADD R10<<2, R4, R4
+	ADD R10<<2, R5, R5
+	ADD R10<<2, R6, R6
+	ADD R10<<2, R7, R7
+	SUB $1, R11
+	CMP $1, R11
+	BGE l489
+l490:
+	RET
+
+TEXT ·neonFloat32GapSumRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 96(R0), R7
+	MOVD 120(R0), R8
+	MOVD 168(R0), R9
+	MOVD 208(R0), R10
+	MOVD 192(R0), R11
+	CMP $1, R11
+	BLT l498
+l497:
+	MOVD 200(R0), R12
+	MOVD $0, R3
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	CMP $16, R12
+	BLT l500
+l499:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	VLD1R (R7), [V5.S4]
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea5d442 // fsub v2.4s, v2.4s, v5.4s
+	WORD $0x4ea5d463 // fsub v3.4s, v3.4s, v5.4s
+	WORD $0x4ea5d484 // fsub v4.4s, v4.4s, v5.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	VLD1R (R8), [V9.S4]
+	WORD $0x4ea9d4a5 // fsub v5.4s, v5.4s, v9.4s
+	WORD $0x4ea9d4c6 // fsub v6.4s, v6.4s, v9.4s
+	WORD $0x4ea9d4e7 // fsub v7.4s, v7.4s, v9.4s
+	WORD $0x4ea9d508 // fsub v8.4s, v8.4s, v9.4s
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6d442 // fsub v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	WORD $0x4ea8d484 // fsub v4.4s, v4.4s, v8.4s
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F10
+	FMOVQ 16(R1), F11
+	FMOVQ 32(R1), F12
+	FMOVQ 48(R1), F13
+	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
+	WORD $0x6e2bdc42 // fmul v2.4s, v2.4s, v11.4s
+	WORD $0x6e2cdc63 // fmul v3.4s, v3.4s, v12.4s
+	WORD $0x6e2ddc84 // fmul v4.4s, v4.4s, v13.4s
+	WORD $0x4e29e4a5 // fcmeq v5.4s, v5.4s, v9.4s
+	WORD $0x4e29e4c6 // fcmeq v6.4s, v6.4s, v9.4s
+	WORD $0x4e29e4e7 // fcmeq v7.4s, v7.4s, v9.4s
+	WORD $0x4e29e508 // fcmeq v8.4s, v8.4s, v9.4s
+	WORD $0x4e651c21 // bic v1.16b, v1.16b, v5.16b
+	WORD $0x4e661c42 // bic v2.16b, v2.16b, v6.16b
+	WORD $0x4e671c63 // bic v3.16b, v3.16b, v7.16b
+	WORD $0x4e681c84 // bic v4.16b, v4.16b, v8.16b
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $16, R3
+	SUB $16, R12
+	CMP $16, R12
+	BGE l499
+l500:
+	CMP $4, R12
+	BLT l502
+l501:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R7), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F2
+	VLD1R (R8), [V3.S4]
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F2
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F4
+	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
+	WORD $0x4e23e442 // fcmeq v2.4s, v2.4s, v3.4s
+	WORD $0x4e621c21 // bic v1.16b, v1.16b, v2.16b
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $4, R3
+	SUB $4, R12
+	CMP $4, R12
+	BGE l501
+l502:
+	CMP $1, R12
+	BLT l504
+l503:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	VLD1R (R7), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V2.S4]
+	VLD1R (R8), [V3.S4]
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V4.S4]
+	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
+	WORD $0x4e23e442 // fcmeq v2.4s, v2.4s, v3.4s
+	WORD $0x4e621c21 // bic v1.16b, v1.16b, v2.16b
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6e040422 // mov v2.s[0], v1.s[0]
+	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
+	ADD $1, R3
+	SUB $1, R12
+	CMP $1, R12
+	BGE l503
+l504:
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	FMOVS 0(R9), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	FMOVS F0, 0(R9)
+	ADD R10<<2, R4, R4
+	ADD R10<<2, R5, R5
+	ADD R10<<2, R6, R6
+	ADD $4, R7
+	ADD $4, R8
+	ADD $4, R9
+	SUB $1, R11
+	CMP $1, R11
+	BGE l497
+l498:
+	RET
+
+TEXT ·neonFloat32GapSumColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 96(R0), R7
+	MOVD 120(R0), R8
+	MOVD 168(R0), R9
+	MOVD 208(R0), R10
+	MOVD 192(R0), R11
+	CMP $1, R11
+	BLT l506
+l505:
+	MOVD 200(R0), R12
+	MOVD $0, R3
+	CMP $16, R12
+	BLT l508
+l507:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6d442 // fsub v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<2, R8, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4ea8d484 // fsub v4.4s, v4.4s, v8.4s
+	WORD $0x4ea9d4a5 // fsub v5.4s, v5.4s, v9.4s
+	WORD $0x4eaad4c6 // fsub v6.4s, v6.4s, v10.4s
+	WORD $0x4eabd4e7 // fsub v7.4s, v7.4s, v11.4s
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6d442 // fsub v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
+	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
+	WORD $0x6e2bdc42 // fmul v2.4s, v2.4s, v11.4s
+	WORD $0x6e2cdc63 // fmul v3.4s, v3.4s, v12.4s
+	WORD $0x4e28e484 // fcmeq v4.4s, v4.4s, v8.4s
+	WORD $0x4e28e4a5 // fcmeq v5.4s, v5.4s, v8.4s
+	WORD $0x4e28e4c6 // fcmeq v6.4s, v6.4s, v8.4s
+	WORD $0x4e28e4e7 // fcmeq v7.4s, v7.4s, v8.4s
+	WORD $0x4e641c00 // bic v0.16b, v0.16b, v4.16b
+	WORD $0x4e651c21 // bic v1.16b, v1.16b, v5.16b
+	WORD $0x4e661c42 // bic v2.16b, v2.16b, v6.16b
+	WORD $0x4e671c63 // bic v3.16b, v3.16b, v7.16b
+	ADD R3<<2, R9, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
+	WORD $0x4e25d421 // fadd v1.4s, v1.4s, v5.4s
+	WORD $0x4e26d442 // fadd v2.4s, v2.4s, v6.4s
+	WORD $0x4e27d463 // fadd v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R9, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R12
+	CMP $16, R12
+	BGE l507
+l508:
+	CMP $4, R12
+	BLT l510
+l509:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<2, R8, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F3
+	WORD $0x6e23dc00 // fmul v0.4s, v0.4s, v3.4s
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e611c00 // bic v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R9, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R9, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R12
+	CMP $4, R12
+	BGE l509
+l510:
+	CMP $1, R12
+	BLT l512
+l511:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R7, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	ADD R3<<2, R8, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x6e23dc00 // fmul v0.4s, v0.4s, v3.4s
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e611c00 // bic v0.16b, v0.16b, v1.16b
+	ADD R3<<2, R9, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R9, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R12
+	CMP $1, R12
+	BGE l511
+l512:
+	ADD R10<<2, R4, R4
+	ADD R10<<2, R5, R5
+	ADD R10<<2, R6, R6
+	SUB $1, R11
+	CMP $1, R11
+	BGE l505
+l506:
+	RET
+
+TEXT ·neonFloat32MixtureLogRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 96(R0), R7
+	MOVD 120(R0), R8
+	MOVD 168(R0), R9
+	MOVD 208(R0), R10
+	MOVD 192(R0), R11
+	CMP $1, R11
+	BLT l514
+l513:
+	MOVD 200(R0), R12
+	MOVD $0, R3
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	CMP $16, R12
+	BLT l516
+l515:
+	FMOVQ 352(R2), F1
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 16(R1), F3
+	FMOVQ 32(R1), F4
+	FMOVQ 48(R1), F5
+	VLD1R (R7), [V6.S4]
+	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
+	WORD $0x6e26dc63 // fmul v3.4s, v3.4s, v6.4s
+	WORD $0x6e26dc84 // fmul v4.4s, v4.4s, v6.4s
+	WORD $0x6e26dca5 // fmul v5.4s, v5.4s, v6.4s
+	ADD $240, R0, R1
+	VLD1R (R1), [V6.S4]
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F7
+	FMOVQ 16(R1), F8
+	FMOVQ 32(R1), F9
+	FMOVQ 48(R1), F10
+	VLD1R (R8), [V11.S4]
+	WORD $0x6e2bdce7 // fmul v7.4s, v7.4s, v11.4s
+	WORD $0x6e2bdd08 // fmul v8.4s, v8.4s, v11.4s
+	WORD $0x6e2bdd29 // fmul v9.4s, v9.4s, v11.4s
+	WORD $0x6e2bdd4a // fmul v10.4s, v10.4s, v11.4s
+	WORD $0x4e26cc47 // fmla v7.4s, v2.4s, v6.4s
+	WORD $0x4e26cc68 // fmla v8.4s, v3.4s, v6.4s
+	WORD $0x4e26cc89 // fmla v9.4s, v4.4s, v6.4s
+	WORD $0x4e26ccaa // fmla v10.4s, v5.4s, v6.4s
+	WORD $0x4e27f422 // fmax v2.4s, v1.4s, v7.4s
+	WORD $0x4e28f423 // fmax v3.4s, v1.4s, v8.4s
+	WORD $0x4e29f424 // fmax v4.4s, v1.4s, v9.4s
+	WORD $0x4e2af421 // fmax v1.4s, v1.4s, v10.4s
+	FMOVQ 352(R2), F5
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F6
+	FMOVQ 16(R1), F7
+	FMOVQ 32(R1), F8
+	FMOVQ 48(R1), F9
+	VLD1R (R7), [V10.S4]
+	WORD $0x6e2adcc6 // fmul v6.4s, v6.4s, v10.4s
+	WORD $0x6e2adce7 // fmul v7.4s, v7.4s, v10.4s
+	WORD $0x6e2add08 // fmul v8.4s, v8.4s, v10.4s
+	WORD $0x6e2add29 // fmul v9.4s, v9.4s, v10.4s
+	WORD $0x4e26f4a6 // fmax v6.4s, v5.4s, v6.4s
+	WORD $0x4e27f4a7 // fmax v7.4s, v5.4s, v7.4s
+	WORD $0x4e28f4a8 // fmax v8.4s, v5.4s, v8.4s
+	WORD $0x4e29f4a5 // fmax v5.4s, v5.4s, v9.4s
+	WORD $0x6e22fcc2 // fdiv v2.4s, v6.4s, v2.4s
+	WORD $0x6e23fce3 // fdiv v3.4s, v7.4s, v3.4s
+	WORD $0x6e24fd04 // fdiv v4.4s, v8.4s, v4.4s
+	WORD $0x6e21fca1 // fdiv v1.4s, v5.4s, v1.4s
+	FMOVQ 368(R2), F5
+	FMOVQ 384(R2), F6
+	WORD $0x6ea2e4a7 // fcmgt v7.4s, v5.4s, v2.4s
+	WORD $0x6ea3e4a8 // fcmgt v8.4s, v5.4s, v3.4s
+	WORD $0x6ea4e4a9 // fcmgt v9.4s, v5.4s, v4.4s
+	WORD $0x6ea1e4a5 // fcmgt v5.4s, v5.4s, v1.4s
+	WORD $0x4e271cc7 // and v7.16b, v6.16b, v7.16b
+	WORD $0x4e281cc8 // and v8.16b, v6.16b, v8.16b
+	WORD $0x4e291cc9 // and v9.16b, v6.16b, v9.16b
+	WORD $0x4e251cc5 // and v5.16b, v6.16b, v5.16b
+	FMOVQ 48(R2), F6
+	WORD $0x4e26d4ea // fadd v10.4s, v7.4s, v6.4s
+	WORD $0x4e26d50b // fadd v11.4s, v8.4s, v6.4s
+	WORD $0x4e26d52c // fadd v12.4s, v9.4s, v6.4s
+	WORD $0x4e26d4a6 // fadd v6.4s, v5.4s, v6.4s
+	WORD $0x4f37554a // shl v10.4s, v10.4s, #23
+	WORD $0x4f37556b // shl v11.4s, v11.4s, #23
+	WORD $0x4f37558c // shl v12.4s, v12.4s, #23
+	WORD $0x4f3754c6 // shl v6.4s, v6.4s, #23
+	WORD $0x6e2adc42 // fmul v2.4s, v2.4s, v10.4s
+	WORD $0x6e2bdc63 // fmul v3.4s, v3.4s, v11.4s
+	WORD $0x6e2cdc84 // fmul v4.4s, v4.4s, v12.4s
+	WORD $0x6e26dc21 // fmul v1.4s, v1.4s, v6.4s
+	WORD $0x6f290446 // ushr v6.4s, v2.4s, #23
+	WORD $0x6f29046a // ushr v10.4s, v3.4s, #23
+	WORD $0x6f29048b // ushr v11.4s, v4.4s, #23
+	WORD $0x6f29042c // ushr v12.4s, v1.4s, #23
+	FMOVQ 400(R2), F13
+	WORD $0x4ead1cc6 // orr v6.16b, v6.16b, v13.16b
+	WORD $0x4ead1d4a // orr v10.16b, v10.16b, v13.16b
+	WORD $0x4ead1d6b // orr v11.16b, v11.16b, v13.16b
+	WORD $0x4ead1d8c // orr v12.16b, v12.16b, v13.16b
+	FMOVQ 416(R2), F13
+	WORD $0x4eadd4c6 // fsub v6.4s, v6.4s, v13.4s
+	WORD $0x4eadd54a // fsub v10.4s, v10.4s, v13.4s
+	WORD $0x4eadd56b // fsub v11.4s, v11.4s, v13.4s
+	WORD $0x4eadd58c // fsub v12.4s, v12.4s, v13.4s
+	WORD $0x4ea7d4c6 // fsub v6.4s, v6.4s, v7.4s
+	WORD $0x4ea8d547 // fsub v7.4s, v10.4s, v8.4s
+	WORD $0x4ea9d568 // fsub v8.4s, v11.4s, v9.4s
+	WORD $0x4ea5d585 // fsub v5.4s, v12.4s, v5.4s
+	FMOVQ 432(R2), F9
+	WORD $0x4e291c42 // and v2.16b, v2.16b, v9.16b
+	WORD $0x4e291c63 // and v3.16b, v3.16b, v9.16b
+	WORD $0x4e291c84 // and v4.16b, v4.16b, v9.16b
+	WORD $0x4e291c21 // and v1.16b, v1.16b, v9.16b
+	FMOVQ 32(R2), F9
+	WORD $0x4ea91c42 // orr v2.16b, v2.16b, v9.16b
+	WORD $0x4ea91c63 // orr v3.16b, v3.16b, v9.16b
+	WORD $0x4ea91c84 // orr v4.16b, v4.16b, v9.16b
+	WORD $0x4ea91c21 // orr v1.16b, v1.16b, v9.16b
+	FMOVQ 448(R2), F9
+	FMOVQ 32(R2), F10
+	WORD $0x6ea9e44b // fcmgt v11.4s, v2.4s, v9.4s
+	WORD $0x6ea9e46c // fcmgt v12.4s, v3.4s, v9.4s
+	WORD $0x6ea9e48d // fcmgt v13.4s, v4.4s, v9.4s
+	WORD $0x6ea9e429 // fcmgt v9.4s, v1.4s, v9.4s
+	WORD $0x4e2b1d4b // and v11.16b, v10.16b, v11.16b
+	WORD $0x4e2c1d4c // and v12.16b, v10.16b, v12.16b
+	WORD $0x4e2d1d4d // and v13.16b, v10.16b, v13.16b
+	WORD $0x4e291d49 // and v9.16b, v10.16b, v9.16b
+	WORD $0x4e2bd4c6 // fadd v6.4s, v6.4s, v11.4s
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	WORD $0x4e2dd508 // fadd v8.4s, v8.4s, v13.4s
+	WORD $0x4e29d4a5 // fadd v5.4s, v5.4s, v9.4s
+	FMOVQ 464(R2), F10
+	FMOVQ 32(R2), F14
+	VMOV V14.B16, V15.B16
+	WORD $0x4eaacd6f // fmls v15.4s, v11.4s, v10.4s
+	VMOV V14.B16, V11.B16
+	WORD $0x4eaacd8b // fmls v11.4s, v12.4s, v10.4s
+	VMOV V14.B16, V12.B16
+	WORD $0x4eaacdac // fmls v12.4s, v13.4s, v10.4s
+	WORD $0x4eaacd2e // fmls v14.4s, v9.4s, v10.4s
+	FMOVQ 480(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e2fcc4a // fmla v10.4s, v2.4s, v15.4s
+	VMOV V9.B16, V2.B16
+	WORD $0x4e2bcc62 // fmla v2.4s, v3.4s, v11.4s
+	VMOV V9.B16, V3.B16
+	WORD $0x4e2ccc83 // fmla v3.4s, v4.4s, v12.4s
+	WORD $0x4e2ecc29 // fmla v9.4s, v1.4s, v14.4s
+	FMOVQ 336(R2), F1
+	WORD $0x4e21d544 // fadd v4.4s, v10.4s, v1.4s
+	WORD $0x4e21d44b // fadd v11.4s, v2.4s, v1.4s
+	WORD $0x4e21d46c // fadd v12.4s, v3.4s, v1.4s
+	WORD $0x4e21d521 // fadd v1.4s, v9.4s, v1.4s
+	WORD $0x6e24fd44 // fdiv v4.4s, v10.4s, v4.4s
+	WORD $0x6e2bfc4b // fdiv v11.4s, v2.4s, v11.4s
+	WORD $0x6e2cfc6c // fdiv v12.4s, v3.4s, v12.4s
+	WORD $0x6e21fd21 // fdiv v1.4s, v9.4s, v1.4s
+	WORD $0x6e24dc8d // fmul v13.4s, v4.4s, v4.4s
+	WORD $0x6e2bdd6e // fmul v14.4s, v11.4s, v11.4s
+	WORD $0x6e2cdd8f // fmul v15.4s, v12.4s, v12.4s
+	WORD $0x6e21dc30 // fmul v16.4s, v1.4s, v1.4s
+	FMOVQ 496(R2), F17
+	FMOVQ 512(R2), F18
+	VMOV V18.B16, V19.B16
+	WORD $0x4e2dce33 // fmla v19.4s, v17.4s, v13.4s
+	VMOV V18.B16, V20.B16
+	WORD $0x4e2ece34 // fmla v20.4s, v17.4s, v14.4s
+	VMOV V18.B16, V21.B16
+	WORD $0x4e2fce35 // fmla v21.4s, v17.4s, v15.4s
+	WORD $0x4e30ce32 // fmla v18.4s, v17.4s, v16.4s
+	FMOVQ 528(R2), F17
+	VMOV V17.B16, V22.B16
+	WORD $0x4e2dce76 // fmla v22.4s, v19.4s, v13.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e2ece93 // fmla v19.4s, v20.4s, v14.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2fceb4 // fmla v20.4s, v21.4s, v15.4s
+	WORD $0x4e30ce51 // fmla v17.4s, v18.4s, v16.4s
+	FMOVQ 544(R2), F18
+	VMOV V18.B16, V21.B16
+	WORD $0x4e2dced5 // fmla v21.4s, v22.4s, v13.4s
+	VMOV V18.B16, V22.B16
+	WORD $0x4e2ece76 // fmla v22.4s, v19.4s, v14.4s
+	VMOV V18.B16, V19.B16
+	WORD $0x4e2fce93 // fmla v19.4s, v20.4s, v15.4s
+	WORD $0x4e30ce32 // fmla v18.4s, v17.4s, v16.4s
+	VMOV V10.B16, V17.B16
+	WORD $0x4eadceb1 // fmls v17.4s, v21.4s, v13.4s
+	VMOV V2.B16, V13.B16
+	WORD $0x4eaececd // fmls v13.4s, v22.4s, v14.4s
+	VMOV V3.B16, V14.B16
+	WORD $0x4eafce6e // fmls v14.4s, v19.4s, v15.4s
+	VMOV V9.B16, V15.B16
+	WORD $0x4eb0ce4f // fmls v15.4s, v18.4s, v16.4s
+	WORD $0x4ea4ce2a // fmls v10.4s, v17.4s, v4.4s
+	WORD $0x4eabcda2 // fmls v2.4s, v13.4s, v11.4s
+	WORD $0x4eaccdc3 // fmls v3.4s, v14.4s, v12.4s
+	WORD $0x4ea1cde9 // fmls v9.4s, v15.4s, v1.4s
+	FMOVQ 304(R2), F1
+	WORD $0x4e21ccca // fmla v10.4s, v6.4s, v1.4s
+	WORD $0x4e21cce2 // fmla v2.4s, v7.4s, v1.4s
+	WORD $0x4e21cd03 // fmla v3.4s, v8.4s, v1.4s
+	WORD $0x4e21cca9 // fmla v9.4s, v5.4s, v1.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F4
+	FMOVQ 32(R1), F5
+	FMOVQ 48(R1), F6
+	VLD1R (R7), [V7.S4]
+	WORD $0x6e27dc21 // fmul v1.4s, v1.4s, v7.4s
+	WORD $0x6e27dc84 // fmul v4.4s, v4.4s, v7.4s
+	WORD $0x6e27dca5 // fmul v5.4s, v5.4s, v7.4s
+	WORD $0x6e27dcc6 // fmul v6.4s, v6.4s, v7.4s
+	WORD $0x6e21dd41 // fmul v1.4s, v10.4s, v1.4s
+	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
+	WORD $0x6e25dc63 // fmul v3.4s, v3.4s, v5.4s
+	WORD $0x6e26dd24 // fmul v4.4s, v9.4s, v6.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F4, 48(R1)
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $16, R3
+	SUB $16, R12
+	CMP $16, R12
+	BGE l515
+l516:
+	CMP $4, R12
+	BLT l518
+l517:
+	FMOVQ 352(R2), F1
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F2
+	VLD1R (R7), [V3.S4]
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	ADD $240, R0, R1
+	VLD1R (R1), [V3.S4]
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	VLD1R (R8), [V5.S4]
+	WORD $0x6e25dc84 // fmul v4.4s, v4.4s, v5.4s
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4e24f421 // fmax v1.4s, v1.4s, v4.4s
+	FMOVQ 352(R2), F2
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F3
+	VLD1R (R7), [V4.S4]
+	WORD $0x6e24dc63 // fmul v3.4s, v3.4s, v4.4s
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x6e21fc41 // fdiv v1.4s, v2.4s, v1.4s
+	FMOVQ 368(R2), F2
+	FMOVQ 384(R2), F3
+	WORD $0x6ea1e442 // fcmgt v2.4s, v2.4s, v1.4s
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	FMOVQ 48(R2), F3
+	WORD $0x4e23d443 // fadd v3.4s, v2.4s, v3.4s
+	WORD $0x4f375463 // shl v3.4s, v3.4s, #23
+	WORD $0x6e23dc21 // fmul v1.4s, v1.4s, v3.4s
+	WORD $0x6f290423 // ushr v3.4s, v1.4s, #23
+	FMOVQ 400(R2), F4
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 416(R2), F4
+	WORD $0x4ea4d463 // fsub v3.4s, v3.4s, v4.4s
+	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
+	FMOVQ 432(R2), F3
+	WORD $0x4e231c21 // and v1.16b, v1.16b, v3.16b
+	FMOVQ 32(R2), F3
+	WORD $0x4ea31c21 // orr v1.16b, v1.16b, v3.16b
+	FMOVQ 448(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x6ea3e423 // fcmgt v3.4s, v1.4s, v3.4s
+	WORD $0x4e231c83 // and v3.16b, v4.16b, v3.16b
+	WORD $0x4e23d442 // fadd v2.4s, v2.4s, v3.4s
+	FMOVQ 464(R2), F4
+	FMOVQ 32(R2), F5
+	WORD $0x4ea4cc65 // fmls v5.4s, v3.4s, v4.4s
+	FMOVQ 480(R2), F3
+	WORD $0x4e25cc23 // fmla v3.4s, v1.4s, v5.4s
+	FMOVQ 336(R2), F1
+	WORD $0x4e21d461 // fadd v1.4s, v3.4s, v1.4s
+	WORD $0x6e21fc61 // fdiv v1.4s, v3.4s, v1.4s
+	WORD $0x6e21dc24 // fmul v4.4s, v1.4s, v1.4s
+	FMOVQ 496(R2), F5
+	FMOVQ 512(R2), F6
+	WORD $0x4e24cca6 // fmla v6.4s, v5.4s, v4.4s
+	FMOVQ 528(R2), F5
+	WORD $0x4e24ccc5 // fmla v5.4s, v6.4s, v4.4s
+	FMOVQ 544(R2), F6
+	WORD $0x4e24cca6 // fmla v6.4s, v5.4s, v4.4s
+	VMOV V3.B16, V5.B16
+	WORD $0x4ea4ccc5 // fmls v5.4s, v6.4s, v4.4s
+	WORD $0x4ea1cca3 // fmls v3.4s, v5.4s, v1.4s
+	FMOVQ 304(R2), F1
+	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R7), [V2.S4]
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	WORD $0x6e21dc61 // fmul v1.4s, v3.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F1, 0(R1)
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $4, R3
+	SUB $4, R12
+	CMP $4, R12
+	BGE l517
+l518:
+	CMP $1, R12
+	BLT l520
+l519:
+	FMOVQ 352(R2), F1
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V2.S4]
+	VLD1R (R7), [V3.S4]
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	ADD $240, R0, R1
+	VLD1R (R1), [V3.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V4.S4]
+	VLD1R (R8), [V5.S4]
+	WORD $0x6e25dc84 // fmul v4.4s, v4.4s, v5.4s
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4e24f421 // fmax v1.4s, v1.4s, v4.4s
+	FMOVQ 352(R2), F2
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V3.S4]
+	VLD1R (R7), [V4.S4]
+	WORD $0x6e24dc63 // fmul v3.4s, v3.4s, v4.4s
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x6e21fc41 // fdiv v1.4s, v2.4s, v1.4s
+	FMOVQ 368(R2), F2
+	FMOVQ 384(R2), F3
+	WORD $0x6ea1e442 // fcmgt v2.4s, v2.4s, v1.4s
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	FMOVQ 48(R2), F3
+	WORD $0x4e23d443 // fadd v3.4s, v2.4s, v3.4s
+	WORD $0x4f375463 // shl v3.4s, v3.4s, #23
+	WORD $0x6e23dc21 // fmul v1.4s, v1.4s, v3.4s
+	WORD $0x6f290423 // ushr v3.4s, v1.4s, #23
+	FMOVQ 400(R2), F4
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 416(R2), F4
+	WORD $0x4ea4d463 // fsub v3.4s, v3.4s, v4.4s
+	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
+	FMOVQ 432(R2), F3
+	WORD $0x4e231c21 // and v1.16b, v1.16b, v3.16b
+	FMOVQ 32(R2), F3
+	WORD $0x4ea31c21 // orr v1.16b, v1.16b, v3.16b
+	FMOVQ 448(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x6ea3e423 // fcmgt v3.4s, v1.4s, v3.4s
+	WORD $0x4e231c83 // and v3.16b, v4.16b, v3.16b
+	WORD $0x4e23d442 // fadd v2.4s, v2.4s, v3.4s
+	FMOVQ 464(R2), F4
+	FMOVQ 32(R2), F5
+	WORD $0x4ea4cc65 // fmls v5.4s, v3.4s, v4.4s
+	FMOVQ 480(R2), F3
+	WORD $0x4e25cc23 // fmla v3.4s, v1.4s, v5.4s
+	FMOVQ 336(R2), F1
+	WORD $0x4e21d461 // fadd v1.4s, v3.4s, v1.4s
+	WORD $0x6e21fc61 // fdiv v1.4s, v3.4s, v1.4s
+	WORD $0x6e21dc24 // fmul v4.4s, v1.4s, v1.4s
+	FMOVQ 496(R2), F5
+	FMOVQ 512(R2), F6
+	WORD $0x4e24cca6 // fmla v6.4s, v5.4s, v4.4s
+	FMOVQ 528(R2), F5
+	WORD $0x4e24ccc5 // fmla v5.4s, v6.4s, v4.4s
+	FMOVQ 544(R2), F6
+	WORD $0x4e24cca6 // fmla v6.4s, v5.4s, v4.4s
+	VMOV V3.B16, V5.B16
+	WORD $0x4ea4ccc5 // fmls v5.4s, v6.4s, v4.4s
+	WORD $0x4ea1cca3 // fmls v3.4s, v5.4s, v1.4s
+	FMOVQ 304(R2), F1
+	WORD $0x4e21cc43 // fmla v3.4s, v2.4s, v1.4s
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	VLD1R (R7), [V2.S4]
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	WORD $0x6e21dc61 // fmul v1.4s, v3.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVS F1, 0(R1)
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6e040422 // mov v2.s[0], v1.s[0]
+	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
+	ADD $1, R3
+	SUB $1, R12
+	CMP $1, R12
+	BGE l519
+l520:
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	FMOVS 0(R9), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	FMOVS F0, 0(R9)
+	ADD R10<<2, R4, R4
+	ADD R10<<2, R5, R5
+	ADD R10<<2, R6, R6
+	ADD $4, R7
+	ADD $4, R8
+	ADD $4, R9
+	SUB $1, R11
+	CMP $1, R11
+	BGE l513
+l514:
+	RET
+
+TEXT ·neonFloat32MixtureLogColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 96(R0), R7
+	MOVD 120(R0), R8
+	MOVD 168(R0), R9
+	MOVD 208(R0), R10
+	MOVD 192(R0), R11
+	CMP $1, R11
+	BLT l522
+l521:
+	MOVD 200(R0), R12
+	MOVD $0, R3
+	CMP $16, R12
+	BLT l524
+l523:
+	FMOVQ 352(R2), F0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
+	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
+	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
+	ADD $240, R0, R1
+	VLD1R (R1), [V5.S4]
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F6
+	FMOVQ 16(R1), F7
+	FMOVQ 32(R1), F8
+	FMOVQ 48(R1), F9
+	ADD R3<<2, R8, R1
+	FMOVQ 0(R1), F10
+	FMOVQ 16(R1), F11
+	FMOVQ 32(R1), F12
+	FMOVQ 48(R1), F13
+	WORD $0x6e2adcc6 // fmul v6.4s, v6.4s, v10.4s
+	WORD $0x6e2bdce7 // fmul v7.4s, v7.4s, v11.4s
+	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x6e2ddd29 // fmul v9.4s, v9.4s, v13.4s
+	WORD $0x4e25cc26 // fmla v6.4s, v1.4s, v5.4s
+	WORD $0x4e25cc47 // fmla v7.4s, v2.4s, v5.4s
+	WORD $0x4e25cc68 // fmla v8.4s, v3.4s, v5.4s
+	WORD $0x4e25cc89 // fmla v9.4s, v4.4s, v5.4s
+	WORD $0x4e26f401 // fmax v1.4s, v0.4s, v6.4s
+	WORD $0x4e27f402 // fmax v2.4s, v0.4s, v7.4s
+	WORD $0x4e28f403 // fmax v3.4s, v0.4s, v8.4s
+	WORD $0x4e29f400 // fmax v0.4s, v0.4s, v9.4s
+	FMOVQ 352(R2), F4
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x6e29dca5 // fmul v5.4s, v5.4s, v9.4s
+	WORD $0x6e2adcc6 // fmul v6.4s, v6.4s, v10.4s
+	WORD $0x6e2bdce7 // fmul v7.4s, v7.4s, v11.4s
+	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x4e25f485 // fmax v5.4s, v4.4s, v5.4s
+	WORD $0x4e26f486 // fmax v6.4s, v4.4s, v6.4s
+	WORD $0x4e27f487 // fmax v7.4s, v4.4s, v7.4s
+	WORD $0x4e28f484 // fmax v4.4s, v4.4s, v8.4s
+	WORD $0x6e21fca1 // fdiv v1.4s, v5.4s, v1.4s
+	WORD $0x6e22fcc2 // fdiv v2.4s, v6.4s, v2.4s
+	WORD $0x6e23fce3 // fdiv v3.4s, v7.4s, v3.4s
+	WORD $0x6e20fc80 // fdiv v0.4s, v4.4s, v0.4s
+	FMOVQ 368(R2), F4
+	FMOVQ 384(R2), F5
+	WORD $0x6ea1e486 // fcmgt v6.4s, v4.4s, v1.4s
+	WORD $0x6ea2e487 // fcmgt v7.4s, v4.4s, v2.4s
+	WORD $0x6ea3e488 // fcmgt v8.4s, v4.4s, v3.4s
+	WORD $0x6ea0e484 // fcmgt v4.4s, v4.4s, v0.4s
+	WORD $0x4e261ca6 // and v6.16b, v5.16b, v6.16b
+	WORD $0x4e271ca7 // and v7.16b, v5.16b, v7.16b
+	WORD $0x4e281ca8 // and v8.16b, v5.16b, v8.16b
+	WORD $0x4e241ca4 // and v4.16b, v5.16b, v4.16b
+	FMOVQ 48(R2), F5
+	WORD $0x4e25d4c9 // fadd v9.4s, v6.4s, v5.4s
+	WORD $0x4e25d4ea // fadd v10.4s, v7.4s, v5.4s
+	WORD $0x4e25d50b // fadd v11.4s, v8.4s, v5.4s
+	WORD $0x4e25d485 // fadd v5.4s, v4.4s, v5.4s
+	WORD $0x4f375529 // shl v9.4s, v9.4s, #23
+	WORD $0x4f37554a // shl v10.4s, v10.4s, #23
+	WORD $0x4f37556b // shl v11.4s, v11.4s, #23
+	WORD $0x4f3754a5 // shl v5.4s, v5.4s, #23
+	WORD $0x6e29dc21 // fmul v1.4s, v1.4s, v9.4s
+	WORD $0x6e2adc42 // fmul v2.4s, v2.4s, v10.4s
+	WORD $0x6e2bdc63 // fmul v3.4s, v3.4s, v11.4s
+	WORD $0x6e25dc00 // fmul v0.4s, v0.4s, v5.4s
+	WORD $0x6f290425 // ushr v5.4s, v1.4s, #23
+	WORD $0x6f290449 // ushr v9.4s, v2.4s, #23
+	WORD $0x6f29046a // ushr v10.4s, v3.4s, #23
+	WORD $0x6f29040b // ushr v11.4s, v0.4s, #23
+	FMOVQ 400(R2), F12
+	WORD $0x4eac1ca5 // orr v5.16b, v5.16b, v12.16b
+	WORD $0x4eac1d29 // orr v9.16b, v9.16b, v12.16b
+	WORD $0x4eac1d4a // orr v10.16b, v10.16b, v12.16b
+	WORD $0x4eac1d6b // orr v11.16b, v11.16b, v12.16b
+	FMOVQ 416(R2), F12
+	WORD $0x4eacd4a5 // fsub v5.4s, v5.4s, v12.4s
+	WORD $0x4eacd529 // fsub v9.4s, v9.4s, v12.4s
+	WORD $0x4eacd54a // fsub v10.4s, v10.4s, v12.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4ea6d4a5 // fsub v5.4s, v5.4s, v6.4s
+	WORD $0x4ea7d526 // fsub v6.4s, v9.4s, v7.4s
+	WORD $0x4ea8d547 // fsub v7.4s, v10.4s, v8.4s
+	WORD $0x4ea4d564 // fsub v4.4s, v11.4s, v4.4s
+	FMOVQ 432(R2), F8
+	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
+	WORD $0x4e281c42 // and v2.16b, v2.16b, v8.16b
+	WORD $0x4e281c63 // and v3.16b, v3.16b, v8.16b
+	WORD $0x4e281c00 // and v0.16b, v0.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x4ea81c21 // orr v1.16b, v1.16b, v8.16b
+	WORD $0x4ea81c42 // orr v2.16b, v2.16b, v8.16b
+	WORD $0x4ea81c63 // orr v3.16b, v3.16b, v8.16b
+	WORD $0x4ea81c00 // orr v0.16b, v0.16b, v8.16b
+	FMOVQ 448(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x6ea8e42a // fcmgt v10.4s, v1.4s, v8.4s
+	WORD $0x6ea8e44b // fcmgt v11.4s, v2.4s, v8.4s
+	WORD $0x6ea8e46c // fcmgt v12.4s, v3.4s, v8.4s
+	WORD $0x6ea8e408 // fcmgt v8.4s, v0.4s, v8.4s
+	WORD $0x4e2a1d2a // and v10.16b, v9.16b, v10.16b
+	WORD $0x4e2b1d2b // and v11.16b, v9.16b, v11.16b
+	WORD $0x4e2c1d2c // and v12.16b, v9.16b, v12.16b
+	WORD $0x4e281d28 // and v8.16b, v9.16b, v8.16b
+	WORD $0x4e2ad4a5 // fadd v5.4s, v5.4s, v10.4s
+	WORD $0x4e2bd4c6 // fadd v6.4s, v6.4s, v11.4s
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 464(R2), F9
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4ea9cd4e // fmls v14.4s, v10.4s, v9.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4ea9cd6a // fmls v10.4s, v11.4s, v9.4s
+	VMOV V13.B16, V11.B16
+	WORD $0x4ea9cd8b // fmls v11.4s, v12.4s, v9.4s
+	WORD $0x4ea9cd0d // fmls v13.4s, v8.4s, v9.4s
+	FMOVQ 480(R2), F8
+	VMOV V8.B16, V9.B16
+	WORD $0x4e2ecc29 // fmla v9.4s, v1.4s, v14.4s
+	VMOV V8.B16, V1.B16
+	WORD $0x4e2acc41 // fmla v1.4s, v2.4s, v10.4s
+	VMOV V8.B16, V2.B16
+	WORD $0x4e2bcc62 // fmla v2.4s, v3.4s, v11.4s
+	WORD $0x4e2dcc08 // fmla v8.4s, v0.4s, v13.4s
+	FMOVQ 336(R2), F0
+	WORD $0x4e20d523 // fadd v3.4s, v9.4s, v0.4s
+	WORD $0x4e20d42a // fadd v10.4s, v1.4s, v0.4s
+	WORD $0x4e20d44b // fadd v11.4s, v2.4s, v0.4s
+	WORD $0x4e20d500 // fadd v0.4s, v8.4s, v0.4s
+	WORD $0x6e23fd23 // fdiv v3.4s, v9.4s, v3.4s
+	WORD $0x6e2afc2a // fdiv v10.4s, v1.4s, v10.4s
+	WORD $0x6e2bfc4b // fdiv v11.4s, v2.4s, v11.4s
+	WORD $0x6e20fd00 // fdiv v0.4s, v8.4s, v0.4s
+	WORD $0x6e23dc6c // fmul v12.4s, v3.4s, v3.4s
+	WORD $0x6e2add4d // fmul v13.4s, v10.4s, v10.4s
+	WORD $0x6e2bdd6e // fmul v14.4s, v11.4s, v11.4s
+	WORD $0x6e20dc0f // fmul v15.4s, v0.4s, v0.4s
+	FMOVQ 496(R2), F16
+	FMOVQ 512(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2cce12 // fmla v18.4s, v16.4s, v12.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e2dce13 // fmla v19.4s, v16.4s, v13.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ece14 // fmla v20.4s, v16.4s, v14.4s
+	WORD $0x4e2fce11 // fmla v17.4s, v16.4s, v15.4s
+	FMOVQ 528(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2cce55 // fmla v21.4s, v18.4s, v12.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e2dce72 // fmla v18.4s, v19.4s, v13.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ece93 // fmla v19.4s, v20.4s, v14.4s
+	WORD $0x4e2fce30 // fmla v16.4s, v17.4s, v15.4s
+	FMOVQ 544(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2cceb4 // fmla v20.4s, v21.4s, v12.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e2dce55 // fmla v21.4s, v18.4s, v13.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ece72 // fmla v18.4s, v19.4s, v14.4s
+	WORD $0x4e2fce11 // fmla v17.4s, v16.4s, v15.4s
+	VMOV V9.B16, V16.B16
+	WORD $0x4eacce90 // fmls v16.4s, v20.4s, v12.4s
+	VMOV V1.B16, V12.B16
+	WORD $0x4eadceac // fmls v12.4s, v21.4s, v13.4s
+	VMOV V2.B16, V13.B16
+	WORD $0x4eaece4d // fmls v13.4s, v18.4s, v14.4s
+	VMOV V8.B16, V14.B16
+	WORD $0x4eafce2e // fmls v14.4s, v17.4s, v15.4s
+	WORD $0x4ea3ce09 // fmls v9.4s, v16.4s, v3.4s
+	WORD $0x4eaacd81 // fmls v1.4s, v12.4s, v10.4s
+	WORD $0x4eabcda2 // fmls v2.4s, v13.4s, v11.4s
+	WORD $0x4ea0cdc8 // fmls v8.4s, v14.4s, v0.4s
+	FMOVQ 304(R2), F0
+	WORD $0x4e20cca9 // fmla v9.4s, v5.4s, v0.4s
+	WORD $0x4e20ccc1 // fmla v1.4s, v6.4s, v0.4s
+	WORD $0x4e20cce2 // fmla v2.4s, v7.4s, v0.4s
+	WORD $0x4e20cc88 // fmla v8.4s, v4.4s, v0.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F3
+	FMOVQ 32(R1), F4
+	FMOVQ 48(R1), F5
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F6
+	FMOVQ 16(R1), F7
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x6e26dc00 // fmul v0.4s, v0.4s, v6.4s
+	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	WORD $0x6e2adc84 // fmul v4.4s, v4.4s, v10.4s
+	WORD $0x6e2bdca5 // fmul v5.4s, v5.4s, v11.4s
+	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
+	WORD $0x6e23dc21 // fmul v1.4s, v1.4s, v3.4s
+	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
+	WORD $0x6e25dd03 // fmul v3.4s, v8.4s, v5.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD R3<<2, R9, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
+	WORD $0x4e25d421 // fadd v1.4s, v1.4s, v5.4s
+	WORD $0x4e26d442 // fadd v2.4s, v2.4s, v6.4s
+	WORD $0x4e27d463 // fadd v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R9, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R12
+	CMP $16, R12
+	BGE l523
+l524:
+	CMP $4, R12
+	BLT l526
+l525:
+	FMOVQ 352(R2), F0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F2
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	ADD $240, R0, R1
+	VLD1R (R1), [V2.S4]
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F3
+	ADD R3<<2, R8, R1
+	FMOVQ 0(R1), F4
+	WORD $0x6e24dc63 // fmul v3.4s, v3.4s, v4.4s
+	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
+	WORD $0x4e23f400 // fmax v0.4s, v0.4s, v3.4s
+	FMOVQ 352(R2), F1
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F2
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	WORD $0x4e22f421 // fmax v1.4s, v1.4s, v2.4s
+	WORD $0x6e20fc20 // fdiv v0.4s, v1.4s, v0.4s
+	FMOVQ 368(R2), F1
+	FMOVQ 384(R2), F2
+	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e22d422 // fadd v2.4s, v1.4s, v2.4s
+	WORD $0x4f375442 // shl v2.4s, v2.4s, #23
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	WORD $0x6f290402 // ushr v2.4s, v0.4s, #23
+	FMOVQ 400(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 416(R2), F3
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 432(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 448(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	FMOVQ 464(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ea3cc44 // fmls v4.4s, v2.4s, v3.4s
+	FMOVQ 480(R2), F2
+	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
+	FMOVQ 336(R2), F0
+	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
+	WORD $0x6e20fc40 // fdiv v0.4s, v2.4s, v0.4s
+	WORD $0x6e20dc03 // fmul v3.4s, v0.4s, v0.4s
+	FMOVQ 496(R2), F4
+	FMOVQ 512(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	FMOVQ 528(R2), F4
+	WORD $0x4e23cca4 // fmla v4.4s, v5.4s, v3.4s
+	FMOVQ 544(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	VMOV V2.B16, V4.B16
+	WORD $0x4ea3cca4 // fmls v4.4s, v5.4s, v3.4s
+	WORD $0x4ea0cc82 // fmls v2.4s, v4.4s, v0.4s
+	FMOVQ 304(R2), F0
+	WORD $0x4e20cc22 // fmla v2.4s, v1.4s, v0.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD R3<<2, R9, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R9, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R12
+	CMP $4, R12
+	BGE l525
+l526:
+	CMP $1, R12
+	BLT l528
+l527:
+	FMOVQ 352(R2), F0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	ADD R3<<2, R7, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	ADD $240, R0, R1
+	VLD1R (R1), [V2.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V3.S4]
+	ADD R3<<2, R8, R1
+	VLD1R (R1), [V4.S4]
+	WORD $0x6e24dc63 // fmul v3.4s, v3.4s, v4.4s
+	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
+	WORD $0x4e23f400 // fmax v0.4s, v0.4s, v3.4s
+	FMOVQ 352(R2), F1
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V2.S4]
+	ADD R3<<2, R7, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	WORD $0x4e22f421 // fmax v1.4s, v1.4s, v2.4s
+	WORD $0x6e20fc20 // fdiv v0.4s, v1.4s, v0.4s
+	FMOVQ 368(R2), F1
+	FMOVQ 384(R2), F2
+	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e22d422 // fadd v2.4s, v1.4s, v2.4s
+	WORD $0x4f375442 // shl v2.4s, v2.4s, #23
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	WORD $0x6f290402 // ushr v2.4s, v0.4s, #23
+	FMOVQ 400(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 416(R2), F3
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 432(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 448(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	FMOVQ 464(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ea3cc44 // fmls v4.4s, v2.4s, v3.4s
+	FMOVQ 480(R2), F2
+	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
+	FMOVQ 336(R2), F0
+	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
+	WORD $0x6e20fc40 // fdiv v0.4s, v2.4s, v0.4s
+	WORD $0x6e20dc03 // fmul v3.4s, v0.4s, v0.4s
+	FMOVQ 496(R2), F4
+	FMOVQ 512(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	FMOVQ 528(R2), F4
+	WORD $0x4e23cca4 // fmla v4.4s, v5.4s, v3.4s
+	FMOVQ 544(R2), F5
+	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
+	VMOV V2.B16, V4.B16
+	WORD $0x4ea3cca4 // fmls v4.4s, v5.4s, v3.4s
+	WORD $0x4ea0cc82 // fmls v2.4s, v4.4s, v0.4s
+	FMOVQ 304(R2), F0
+	WORD $0x4e20cc22 // fmla v2.4s, v1.4s, v0.4s
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R7, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD R3<<2, R9, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R9, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R12
+	CMP $1, R12
+	BGE l527
+l528:
+	ADD R10<<2, R4, R4
+	ADD R10<<2, R5, R5
+	ADD R10<<2, R6, R6
+	SUB $1, R11
+	CMP $1, R11
+	BGE l521
+l522:
+	RET
+
 TEXT ·neonFloat32GELURows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
@@ -8846,13 +10492,13 @@ TEXT ·neonFloat32GELURows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l474
-l473:
+	BLT l530
+l529:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l476
-l475:
+	BLT l532
+l531:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -8863,13 +10509,13 @@ l475:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 352(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
 	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
 	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
 	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
-	FMOVQ 368(R2), F4
-	FMOVQ 368(R2), F5
+	FMOVQ 576(R2), F4
+	FMOVQ 576(R2), F5
 	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
 	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
 	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
@@ -8878,13 +10524,13 @@ l475:
 	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
 	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
 	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	FMOVQ 384(R2), F5
+	FMOVQ 464(R2), F5
 	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
 	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
 	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
 	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
-	FMOVQ 400(R2), F12
-	FMOVQ 416(R2), F13
+	FMOVQ 592(R2), F12
+	FMOVQ 608(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -8892,7 +10538,7 @@ l475:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 432(R2), F12
+	FMOVQ 624(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -8900,7 +10546,7 @@ l475:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 448(R2), F13
+	FMOVQ 640(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -8908,7 +10554,7 @@ l475:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 464(R2), F12
+	FMOVQ 656(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -8916,7 +10562,7 @@ l475:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 480(R2), F13
+	FMOVQ 672(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -8924,7 +10570,7 @@ l475:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 496(R2), F12
+	FMOVQ 688(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -8932,7 +10578,7 @@ l475:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 512(R2), F13
+	FMOVQ 704(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -8940,7 +10586,7 @@ l475:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 528(R2), F12
+	FMOVQ 720(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -8948,7 +10594,7 @@ l475:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 544(R2), F13
+	FMOVQ 736(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V9.B16
@@ -8964,7 +10610,7 @@ l475:
 	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
 	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
 	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
-	FMOVQ 560(R2), F12
+	FMOVQ 752(R2), F12
 	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
 	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
 	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
@@ -9062,45 +10708,45 @@ l475:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l475
-l476:
+	BGE l531
+l532:
 	CMP $4, R8
-	BLT l478
-l477:
+	BLT l534
+l533:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 368(R2), F1
-	FMOVQ 368(R2), F2
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
 	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
 	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 384(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 400(R2), F3
-	FMOVQ 416(R2), F4
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 432(R2), F3
+	FMOVQ 624(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 448(R2), F4
+	FMOVQ 640(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 464(R2), F3
+	FMOVQ 656(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 480(R2), F4
+	FMOVQ 672(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 496(R2), F3
+	FMOVQ 688(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 512(R2), F4
+	FMOVQ 704(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 528(R2), F3
+	FMOVQ 720(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 544(R2), F4
+	FMOVQ 736(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
 	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 560(R2), F3
+	FMOVQ 752(R2), F3
 	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
 	FMOVQ 48(R2), F3
 	FMOVQ 64(R2), F4
@@ -9132,45 +10778,45 @@ l477:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l477
-l478:
+	BGE l533
+l534:
 	CMP $1, R8
-	BLT l480
-l479:
+	BLT l536
+l535:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 368(R2), F1
-	FMOVQ 368(R2), F2
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
 	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
 	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 384(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 400(R2), F3
-	FMOVQ 416(R2), F4
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 432(R2), F3
+	FMOVQ 624(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 448(R2), F4
+	FMOVQ 640(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 464(R2), F3
+	FMOVQ 656(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 480(R2), F4
+	FMOVQ 672(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 496(R2), F3
+	FMOVQ 688(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 512(R2), F4
+	FMOVQ 704(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 528(R2), F3
+	FMOVQ 720(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 544(R2), F4
+	FMOVQ 736(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
 	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 560(R2), F3
+	FMOVQ 752(R2), F3
 	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
 	FMOVQ 48(R2), F3
 	FMOVQ 64(R2), F4
@@ -9202,14 +10848,14 @@ l479:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l479
-l480:
+	BGE l535
+l536:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l473
-l474:
+	BGE l529
+l530:
 	RET
 
 TEXT ·neonFloat32GELUColumns(SB), NOSPLIT, $0-8
@@ -9220,13 +10866,13 @@ TEXT ·neonFloat32GELUColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l482
-l481:
+	BLT l538
+l537:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l484
-l483:
+	BLT l540
+l539:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -9237,13 +10883,13 @@ l483:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 352(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
 	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
 	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
 	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
-	FMOVQ 368(R2), F4
-	FMOVQ 368(R2), F5
+	FMOVQ 576(R2), F4
+	FMOVQ 576(R2), F5
 	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
 	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
 	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
@@ -9252,13 +10898,13 @@ l483:
 	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
 	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
 	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	FMOVQ 384(R2), F5
+	FMOVQ 464(R2), F5
 	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
 	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
 	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
 	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
-	FMOVQ 400(R2), F12
-	FMOVQ 416(R2), F13
+	FMOVQ 592(R2), F12
+	FMOVQ 608(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -9266,7 +10912,7 @@ l483:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 432(R2), F12
+	FMOVQ 624(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -9274,7 +10920,7 @@ l483:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 448(R2), F13
+	FMOVQ 640(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -9282,7 +10928,7 @@ l483:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 464(R2), F12
+	FMOVQ 656(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -9290,7 +10936,7 @@ l483:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 480(R2), F13
+	FMOVQ 672(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -9298,7 +10944,7 @@ l483:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 496(R2), F12
+	FMOVQ 688(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -9306,7 +10952,7 @@ l483:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 512(R2), F13
+	FMOVQ 704(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -9314,7 +10960,7 @@ l483:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 528(R2), F12
+	FMOVQ 720(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -9322,7 +10968,7 @@ l483:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 544(R2), F13
+	FMOVQ 736(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V9.B16
@@ -9338,7 +10984,7 @@ l483:
 	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
 	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
 	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
-	FMOVQ 560(R2), F12
+	FMOVQ 752(R2), F12
 	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
 	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
 	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
@@ -9436,45 +11082,45 @@ l483:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l483
-l484:
+	BGE l539
+l540:
 	CMP $4, R8
-	BLT l486
-l485:
+	BLT l542
+l541:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 368(R2), F1
-	FMOVQ 368(R2), F2
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
 	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
 	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 384(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 400(R2), F3
-	FMOVQ 416(R2), F4
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 432(R2), F3
+	FMOVQ 624(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 448(R2), F4
+	FMOVQ 640(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 464(R2), F3
+	FMOVQ 656(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 480(R2), F4
+	FMOVQ 672(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 496(R2), F3
+	FMOVQ 688(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 512(R2), F4
+	FMOVQ 704(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 528(R2), F3
+	FMOVQ 720(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 544(R2), F4
+	FMOVQ 736(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
 	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 560(R2), F3
+	FMOVQ 752(R2), F3
 	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
 	FMOVQ 48(R2), F3
 	FMOVQ 64(R2), F4
@@ -9506,45 +11152,45 @@ l485:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l485
-l486:
+	BGE l541
+l542:
 	CMP $1, R8
-	BLT l488
-l487:
+	BLT l544
+l543:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 368(R2), F1
-	FMOVQ 368(R2), F2
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
 	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
 	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 384(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 400(R2), F3
-	FMOVQ 416(R2), F4
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 432(R2), F3
+	FMOVQ 624(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 448(R2), F4
+	FMOVQ 640(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 464(R2), F3
+	FMOVQ 656(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 480(R2), F4
+	FMOVQ 672(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 496(R2), F3
+	FMOVQ 688(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 512(R2), F4
+	FMOVQ 704(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 528(R2), F3
+	FMOVQ 720(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 544(R2), F4
+	FMOVQ 736(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
 	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 560(R2), F3
+	FMOVQ 752(R2), F3
 	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
 	FMOVQ 48(R2), F3
 	FMOVQ 64(R2), F4
@@ -9576,14 +11222,14 @@ l487:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l487
-l488:
+	BGE l543
+l544:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l481
-l482:
+	BGE l537
+l538:
 	RET
 
 TEXT ·neonFloat32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
@@ -9594,13 +11240,13 @@ TEXT ·neonFloat32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l490
-l489:
+	BLT l546
+l545:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l492
-l491:
+	BLT l548
+l547:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
@@ -9615,13 +11261,13 @@ l491:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 352(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
 	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
 	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
 	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
-	FMOVQ 368(R2), F4
-	FMOVQ 368(R2), F5
+	FMOVQ 576(R2), F4
+	FMOVQ 576(R2), F5
 	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
 	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
 	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
@@ -9630,13 +11276,13 @@ l491:
 	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
 	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
 	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	FMOVQ 384(R2), F5
+	FMOVQ 464(R2), F5
 	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
 	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
 	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
 	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
-	FMOVQ 400(R2), F12
-	FMOVQ 416(R2), F13
+	FMOVQ 592(R2), F12
+	FMOVQ 608(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -9644,7 +11290,7 @@ l491:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 432(R2), F12
+	FMOVQ 624(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -9652,7 +11298,7 @@ l491:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 448(R2), F13
+	FMOVQ 640(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -9660,7 +11306,7 @@ l491:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 464(R2), F12
+	FMOVQ 656(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -9668,7 +11314,7 @@ l491:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 480(R2), F13
+	FMOVQ 672(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -9676,7 +11322,7 @@ l491:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 496(R2), F12
+	FMOVQ 688(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -9684,7 +11330,7 @@ l491:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 512(R2), F13
+	FMOVQ 704(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -9692,7 +11338,7 @@ l491:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 528(R2), F12
+	FMOVQ 720(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -9700,7 +11346,7 @@ l491:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 544(R2), F13
+	FMOVQ 736(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V9.B16
@@ -9716,7 +11362,7 @@ l491:
 	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
 	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
 	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
-	FMOVQ 560(R2), F12
+	FMOVQ 752(R2), F12
 	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
 	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
 	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
@@ -9822,14 +11468,14 @@ l491:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l491
-l492:
+	BGE l547
+l548:
 	ADD R6<<1, R4, R4
 	ADD R6<<1, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l489
-l490:
+	BGE l545
+l546:
 	RET
 
 TEXT ·neonFloat32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
@@ -9840,13 +11486,13 @@ TEXT ·neonFloat32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l494
-l493:
+	BLT l550
+l549:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l496
-l495:
+	BLT l552
+l551:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
@@ -9861,13 +11507,13 @@ l495:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 352(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
 	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
 	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
 	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
-	FMOVQ 368(R2), F4
-	FMOVQ 368(R2), F5
+	FMOVQ 576(R2), F4
+	FMOVQ 576(R2), F5
 	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
 	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
 	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
@@ -9876,13 +11522,13 @@ l495:
 	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
 	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
 	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	FMOVQ 384(R2), F5
+	FMOVQ 464(R2), F5
 	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
 	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
 	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
 	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
-	FMOVQ 400(R2), F12
-	FMOVQ 416(R2), F13
+	FMOVQ 592(R2), F12
+	FMOVQ 608(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -9890,7 +11536,7 @@ l495:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 432(R2), F12
+	FMOVQ 624(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -9898,7 +11544,7 @@ l495:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 448(R2), F13
+	FMOVQ 640(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -9906,7 +11552,7 @@ l495:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 464(R2), F12
+	FMOVQ 656(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -9914,7 +11560,7 @@ l495:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 480(R2), F13
+	FMOVQ 672(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -9922,7 +11568,7 @@ l495:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 496(R2), F12
+	FMOVQ 688(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -9930,7 +11576,7 @@ l495:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 512(R2), F13
+	FMOVQ 704(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -9938,7 +11584,7 @@ l495:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 528(R2), F12
+	FMOVQ 720(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -9946,7 +11592,7 @@ l495:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 544(R2), F13
+	FMOVQ 736(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V9.B16
@@ -9962,7 +11608,7 @@ l495:
 	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
 	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
 	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
-	FMOVQ 560(R2), F12
+	FMOVQ 752(R2), F12
 	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
 	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
 	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
@@ -10108,14 +11754,14 @@ l495:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l495
-l496:
+	BGE l551
+l552:
 	ADD R6<<1, R4, R4
 	ADD R6<<1, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l493
-l494:
+	BGE l549
+l550:
 	RET
 
 TEXT ·neonFloat32GELUGradRows(SB), NOSPLIT, $0-8
@@ -10127,13 +11773,13 @@ TEXT ·neonFloat32GELUGradRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l498
-l497:
+	BLT l554
+l553:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l500
-l499:
+	BLT l556
+l555:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -10144,13 +11790,13 @@ l499:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 352(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
 	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
 	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
 	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
-	FMOVQ 368(R2), F4
-	FMOVQ 368(R2), F5
+	FMOVQ 576(R2), F4
+	FMOVQ 576(R2), F5
 	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
 	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
 	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
@@ -10159,13 +11805,13 @@ l499:
 	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
 	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
 	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	FMOVQ 384(R2), F5
+	FMOVQ 464(R2), F5
 	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
 	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
 	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
 	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
-	FMOVQ 400(R2), F12
-	FMOVQ 416(R2), F13
+	FMOVQ 592(R2), F12
+	FMOVQ 608(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -10173,7 +11819,7 @@ l499:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 432(R2), F12
+	FMOVQ 624(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -10181,7 +11827,7 @@ l499:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 448(R2), F13
+	FMOVQ 640(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -10189,7 +11835,7 @@ l499:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 464(R2), F12
+	FMOVQ 656(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -10197,7 +11843,7 @@ l499:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 480(R2), F13
+	FMOVQ 672(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -10205,7 +11851,7 @@ l499:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 496(R2), F12
+	FMOVQ 688(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -10213,7 +11859,7 @@ l499:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 512(R2), F13
+	FMOVQ 704(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -10221,7 +11867,7 @@ l499:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 528(R2), F12
+	FMOVQ 720(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -10229,7 +11875,7 @@ l499:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 544(R2), F13
+	FMOVQ 736(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V9.B16
@@ -10245,7 +11891,7 @@ l499:
 	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
 	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
 	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
-	FMOVQ 560(R2), F12
+	FMOVQ 752(R2), F12
 	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
 	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
 	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
@@ -10317,7 +11963,7 @@ l499:
 	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
 	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
 	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
-	FMOVQ 576(R2), F12
+	FMOVQ 768(R2), F12
 	WORD $0x4e2ccc05 // fmla v5.4s, v0.4s, v12.4s
 	WORD $0x4e2ccc26 // fmla v6.4s, v1.4s, v12.4s
 	WORD $0x4e2ccc47 // fmla v7.4s, v2.4s, v12.4s
@@ -10362,45 +12008,45 @@ l499:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l499
-l500:
+	BGE l555
+l556:
 	CMP $4, R9
-	BLT l502
-l501:
+	BLT l558
+l557:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 368(R2), F1
-	FMOVQ 368(R2), F2
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
 	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
 	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 384(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 400(R2), F3
-	FMOVQ 416(R2), F4
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 432(R2), F3
+	FMOVQ 624(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 448(R2), F4
+	FMOVQ 640(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 464(R2), F3
+	FMOVQ 656(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 480(R2), F4
+	FMOVQ 672(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 496(R2), F3
+	FMOVQ 688(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 512(R2), F4
+	FMOVQ 704(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 528(R2), F3
+	FMOVQ 720(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 544(R2), F4
+	FMOVQ 736(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
 	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 560(R2), F3
+	FMOVQ 752(R2), F3
 	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
 	FMOVQ 48(R2), F3
 	FMOVQ 64(R2), F4
@@ -10421,7 +12067,7 @@ l501:
 	FMOVQ 32(R2), F5
 	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
 	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
-	FMOVQ 576(R2), F3
+	FMOVQ 768(R2), F3
 	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
 	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
 	ADD R3<<2, R4, R1
@@ -10439,45 +12085,45 @@ l501:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l501
-l502:
+	BGE l557
+l558:
 	CMP $1, R9
-	BLT l504
-l503:
+	BLT l560
+l559:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 368(R2), F1
-	FMOVQ 368(R2), F2
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
 	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
 	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 384(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 400(R2), F3
-	FMOVQ 416(R2), F4
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 432(R2), F3
+	FMOVQ 624(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 448(R2), F4
+	FMOVQ 640(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 464(R2), F3
+	FMOVQ 656(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 480(R2), F4
+	FMOVQ 672(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 496(R2), F3
+	FMOVQ 688(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 512(R2), F4
+	FMOVQ 704(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 528(R2), F3
+	FMOVQ 720(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 544(R2), F4
+	FMOVQ 736(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
 	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 560(R2), F3
+	FMOVQ 752(R2), F3
 	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
 	FMOVQ 48(R2), F3
 	FMOVQ 64(R2), F4
@@ -10498,7 +12144,7 @@ l503:
 	FMOVQ 32(R2), F5
 	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
 	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
-	FMOVQ 576(R2), F3
+	FMOVQ 768(R2), F3
 	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
 	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
 	ADD R3<<2, R4, R1
@@ -10516,15 +12162,15 @@ l503:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l503
-l504:
+	BGE l559
+l560:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l497
-l498:
+	BGE l553
+l554:
 	RET
 
 TEXT ·neonFloat32GELUGradColumns(SB), NOSPLIT, $0-8
@@ -10536,13 +12182,13 @@ TEXT ·neonFloat32GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l506
-l505:
+	BLT l562
+l561:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l508
-l507:
+	BLT l564
+l563:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -10553,13 +12199,13 @@ l507:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 352(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
 	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
 	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
 	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
-	FMOVQ 368(R2), F4
-	FMOVQ 368(R2), F5
+	FMOVQ 576(R2), F4
+	FMOVQ 576(R2), F5
 	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
 	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
 	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
@@ -10568,13 +12214,13 @@ l507:
 	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
 	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
 	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	FMOVQ 384(R2), F5
+	FMOVQ 464(R2), F5
 	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
 	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
 	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
 	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
-	FMOVQ 400(R2), F12
-	FMOVQ 416(R2), F13
+	FMOVQ 592(R2), F12
+	FMOVQ 608(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -10582,7 +12228,7 @@ l507:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 432(R2), F12
+	FMOVQ 624(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -10590,7 +12236,7 @@ l507:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 448(R2), F13
+	FMOVQ 640(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -10598,7 +12244,7 @@ l507:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 464(R2), F12
+	FMOVQ 656(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -10606,7 +12252,7 @@ l507:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 480(R2), F13
+	FMOVQ 672(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -10614,7 +12260,7 @@ l507:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 496(R2), F12
+	FMOVQ 688(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -10622,7 +12268,7 @@ l507:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 512(R2), F13
+	FMOVQ 704(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -10630,7 +12276,7 @@ l507:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 528(R2), F12
+	FMOVQ 720(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -10638,7 +12284,7 @@ l507:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 544(R2), F13
+	FMOVQ 736(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V9.B16
@@ -10654,7 +12300,7 @@ l507:
 	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
 	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
 	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
-	FMOVQ 560(R2), F12
+	FMOVQ 752(R2), F12
 	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
 	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
 	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
@@ -10726,7 +12372,7 @@ l507:
 	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
 	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
 	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
-	FMOVQ 576(R2), F12
+	FMOVQ 768(R2), F12
 	WORD $0x4e2ccc05 // fmla v5.4s, v0.4s, v12.4s
 	WORD $0x4e2ccc26 // fmla v6.4s, v1.4s, v12.4s
 	WORD $0x4e2ccc47 // fmla v7.4s, v2.4s, v12.4s
@@ -10771,45 +12417,45 @@ l507:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l507
-l508:
+	BGE l563
+l564:
 	CMP $4, R9
-	BLT l510
-l509:
+	BLT l566
+l565:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 368(R2), F1
-	FMOVQ 368(R2), F2
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
 	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
 	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 384(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 400(R2), F3
-	FMOVQ 416(R2), F4
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 432(R2), F3
+	FMOVQ 624(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 448(R2), F4
+	FMOVQ 640(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 464(R2), F3
+	FMOVQ 656(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 480(R2), F4
+	FMOVQ 672(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 496(R2), F3
+	FMOVQ 688(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 512(R2), F4
+	FMOVQ 704(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 528(R2), F3
+	FMOVQ 720(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 544(R2), F4
+	FMOVQ 736(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
 	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 560(R2), F3
+	FMOVQ 752(R2), F3
 	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
 	FMOVQ 48(R2), F3
 	FMOVQ 64(R2), F4
@@ -10830,7 +12476,7 @@ l509:
 	FMOVQ 32(R2), F5
 	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
 	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
-	FMOVQ 576(R2), F3
+	FMOVQ 768(R2), F3
 	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
 	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
 	ADD R3<<2, R4, R1
@@ -10848,45 +12494,45 @@ l509:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l509
-l510:
+	BGE l565
+l566:
 	CMP $1, R9
-	BLT l512
-l511:
+	BLT l568
+l567:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 368(R2), F1
-	FMOVQ 368(R2), F2
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
 	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
 	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 384(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 400(R2), F3
-	FMOVQ 416(R2), F4
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 432(R2), F3
+	FMOVQ 624(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 448(R2), F4
+	FMOVQ 640(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 464(R2), F3
+	FMOVQ 656(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 480(R2), F4
+	FMOVQ 672(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 496(R2), F3
+	FMOVQ 688(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 512(R2), F4
+	FMOVQ 704(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 528(R2), F3
+	FMOVQ 720(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 544(R2), F4
+	FMOVQ 736(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
 	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 560(R2), F3
+	FMOVQ 752(R2), F3
 	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
 	FMOVQ 48(R2), F3
 	FMOVQ 64(R2), F4
@@ -10907,7 +12553,7 @@ l511:
 	FMOVQ 32(R2), F5
 	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
 	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
-	FMOVQ 576(R2), F3
+	FMOVQ 768(R2), F3
 	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
 	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
 	ADD R3<<2, R4, R1
@@ -10925,15 +12571,15 @@ l511:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l511
-l512:
+	BGE l567
+l568:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l505
-l506:
+	BGE l561
+l562:
 	RET
 
 TEXT ·neonFloat32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
@@ -10945,13 +12591,13 @@ TEXT ·neonFloat32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l514
-l513:
+	BLT l570
+l569:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l516
-l515:
+	BLT l572
+l571:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
@@ -10966,13 +12612,13 @@ l515:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 352(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
 	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
 	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
 	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
-	FMOVQ 368(R2), F4
-	FMOVQ 368(R2), F5
+	FMOVQ 576(R2), F4
+	FMOVQ 576(R2), F5
 	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
 	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
 	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
@@ -10981,13 +12627,13 @@ l515:
 	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
 	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
 	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	FMOVQ 384(R2), F5
+	FMOVQ 464(R2), F5
 	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
 	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
 	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
 	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
-	FMOVQ 400(R2), F12
-	FMOVQ 416(R2), F13
+	FMOVQ 592(R2), F12
+	FMOVQ 608(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -10995,7 +12641,7 @@ l515:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 432(R2), F12
+	FMOVQ 624(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -11003,7 +12649,7 @@ l515:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 448(R2), F13
+	FMOVQ 640(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -11011,7 +12657,7 @@ l515:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 464(R2), F12
+	FMOVQ 656(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -11019,7 +12665,7 @@ l515:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 480(R2), F13
+	FMOVQ 672(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -11027,7 +12673,7 @@ l515:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 496(R2), F12
+	FMOVQ 688(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -11035,7 +12681,7 @@ l515:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 512(R2), F13
+	FMOVQ 704(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -11043,7 +12689,7 @@ l515:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 528(R2), F12
+	FMOVQ 720(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -11051,7 +12697,7 @@ l515:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 544(R2), F13
+	FMOVQ 736(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V9.B16
@@ -11067,7 +12713,7 @@ l515:
 	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
 	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
 	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
-	FMOVQ 560(R2), F12
+	FMOVQ 752(R2), F12
 	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
 	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
 	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
@@ -11139,7 +12785,7 @@ l515:
 	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
 	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
 	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
-	FMOVQ 576(R2), F12
+	FMOVQ 768(R2), F12
 	WORD $0x4e2ccc05 // fmla v5.4s, v0.4s, v12.4s
 	WORD $0x4e2ccc26 // fmla v6.4s, v1.4s, v12.4s
 	WORD $0x4e2ccc47 // fmla v7.4s, v2.4s, v12.4s
@@ -11196,15 +12842,15 @@ l515:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l515
-l516:
+	BGE l571
+l572:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l513
-l514:
+	BGE l569
+l570:
 	RET
 
 TEXT ·neonFloat32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
@@ -11216,13 +12862,13 @@ TEXT ·neonFloat32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l518
-l517:
+	BLT l574
+l573:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l520
-l519:
+	BLT l576
+l575:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
@@ -11237,13 +12883,13 @@ l519:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 352(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
 	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
 	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
 	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
-	FMOVQ 368(R2), F4
-	FMOVQ 368(R2), F5
+	FMOVQ 576(R2), F4
+	FMOVQ 576(R2), F5
 	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
 	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
 	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
@@ -11252,13 +12898,13 @@ l519:
 	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
 	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
 	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	FMOVQ 384(R2), F5
+	FMOVQ 464(R2), F5
 	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
 	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
 	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
 	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
-	FMOVQ 400(R2), F12
-	FMOVQ 416(R2), F13
+	FMOVQ 592(R2), F12
+	FMOVQ 608(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -11266,7 +12912,7 @@ l519:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 432(R2), F12
+	FMOVQ 624(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -11274,7 +12920,7 @@ l519:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 448(R2), F13
+	FMOVQ 640(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -11282,7 +12928,7 @@ l519:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 464(R2), F12
+	FMOVQ 656(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -11290,7 +12936,7 @@ l519:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 480(R2), F13
+	FMOVQ 672(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V15.B16
@@ -11298,7 +12944,7 @@ l519:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 496(R2), F12
+	FMOVQ 688(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
 	VMOV V12.B16, V14.B16
@@ -11306,7 +12952,7 @@ l519:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 512(R2), F13
+	FMOVQ 704(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
 	VMOV V13.B16, V17.B16
@@ -11314,7 +12960,7 @@ l519:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
 	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 528(R2), F12
+	FMOVQ 720(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
 	VMOV V12.B16, V16.B16
@@ -11322,7 +12968,7 @@ l519:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
 	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 544(R2), F13
+	FMOVQ 736(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
 	VMOV V13.B16, V9.B16
@@ -11338,7 +12984,7 @@ l519:
 	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
 	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
 	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
-	FMOVQ 560(R2), F12
+	FMOVQ 752(R2), F12
 	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
 	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
 	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
@@ -11410,7 +13056,7 @@ l519:
 	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
 	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
 	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
-	FMOVQ 576(R2), F12
+	FMOVQ 768(R2), F12
 	WORD $0x4e2ccc05 // fmla v5.4s, v0.4s, v12.4s
 	WORD $0x4e2ccc26 // fmla v6.4s, v1.4s, v12.4s
 	WORD $0x4e2ccc47 // fmla v7.4s, v2.4s, v12.4s
@@ -11507,15 +13153,15 @@ l519:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l519
-l520:
+	BGE l575
+l576:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l517
-l518:
+	BGE l573
+l574:
 	RET
 
 TEXT ·neonFloat32SwiGLURows(SB), NOSPLIT, $0-8
@@ -11527,13 +13173,13 @@ TEXT ·neonFloat32SwiGLURows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l522
-l521:
+	BLT l578
+l577:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l524
-l523:
+	BLT l580
+l579:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -11544,7 +13190,7 @@ l523:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 352(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
 	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
 	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
@@ -11666,16 +13312,16 @@ l523:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l523
-l524:
+	BGE l579
+l580:
 	CMP $4, R9
-	BLT l526
-l525:
+	BLT l582
+l581:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
@@ -11716,16 +13362,16 @@ l525:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l525
-l526:
+	BGE l581
+l582:
 	CMP $1, R9
-	BLT l528
-l527:
+	BLT l584
+l583:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
@@ -11766,15 +13412,15 @@ l527:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l527
-l528:
+	BGE l583
+l584:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l521
-l522:
+	BGE l577
+l578:
 	RET
 
 TEXT ·neonFloat32SwiGLUColumns(SB), NOSPLIT, $0-8
@@ -11786,13 +13432,13 @@ TEXT ·neonFloat32SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l530
-l529:
+	BLT l586
+l585:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l532
-l531:
+	BLT l588
+l587:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -11803,7 +13449,7 @@ l531:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 352(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
 	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
 	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
@@ -11925,16 +13571,16 @@ l531:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l531
-l532:
+	BGE l587
+l588:
 	CMP $4, R9
-	BLT l534
-l533:
+	BLT l590
+l589:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
@@ -11975,16 +13621,16 @@ l533:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l533
-l534:
+	BGE l589
+l590:
 	CMP $1, R9
-	BLT l536
-l535:
+	BLT l592
+l591:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
@@ -12025,15 +13671,15 @@ l535:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l535
-l536:
+	BGE l591
+l592:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l529
-l530:
+	BGE l585
+l586:
 	RET
 
 TEXT ·neonFloat32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
@@ -12045,13 +13691,13 @@ TEXT ·neonFloat32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l538
-l537:
+	BLT l594
+l593:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l540
-l539:
+	BLT l596
+l595:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
@@ -12066,7 +13712,7 @@ l539:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 352(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
 	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
 	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
@@ -12200,15 +13846,15 @@ l539:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l539
-l540:
+	BGE l595
+l596:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l537
-l538:
+	BGE l593
+l594:
 	RET
 
 TEXT ·neonFloat32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
@@ -12220,13 +13866,13 @@ TEXT ·neonFloat32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l542
-l541:
+	BLT l598
+l597:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l544
-l543:
+	BLT l600
+l599:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
@@ -12241,7 +13887,7 @@ l543:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 352(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
 	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
 	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
@@ -12415,15 +14061,15 @@ l543:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l543
-l544:
+	BGE l599
+l600:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l541
-l542:
+	BGE l597
+l598:
 	RET
 
 TEXT ·neonFloat32SwiGLUGradRows(SB), NOSPLIT, $0-8
@@ -12436,13 +14082,13 @@ TEXT ·neonFloat32SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l546
-l545:
+	BLT l602
+l601:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l548
-l547:
+	BLT l604
+l603:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -12453,7 +14099,7 @@ l547:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 352(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
 	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
 	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
@@ -12601,16 +14247,16 @@ l547:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l547
-l548:
+	BGE l603
+l604:
 	CMP $4, R10
-	BLT l550
-l549:
+	BLT l606
+l605:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
@@ -12659,16 +14305,16 @@ l549:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l549
-l550:
+	BGE l605
+l606:
 	CMP $1, R10
-	BLT l552
-l551:
+	BLT l608
+l607:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
@@ -12717,16 +14363,16 @@ l551:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l551
-l552:
+	BGE l607
+l608:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD R8<<2, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l545
-l546:
+	BGE l601
+l602:
 	RET
 
 TEXT ·neonFloat32SwiGLUGradColumns(SB), NOSPLIT, $0-8
@@ -12739,13 +14385,13 @@ TEXT ·neonFloat32SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l554
-l553:
+	BLT l610
+l609:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l556
-l555:
+	BLT l612
+l611:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -12756,7 +14402,7 @@ l555:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 352(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
 	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
 	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
@@ -12904,16 +14550,16 @@ l555:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l555
-l556:
+	BGE l611
+l612:
 	CMP $4, R10
-	BLT l558
-l557:
+	BLT l614
+l613:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
@@ -12962,16 +14608,16 @@ l557:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l557
-l558:
+	BGE l613
+l614:
 	CMP $1, R10
-	BLT l560
-l559:
+	BLT l616
+l615:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 352(R2), F1
+	FMOVQ 560(R2), F1
 	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
@@ -13020,16 +14666,16 @@ l559:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l559
-l560:
+	BGE l615
+l616:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD R8<<2, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l553
-l554:
+	BGE l609
+l610:
 	RET
 
 TEXT ·neonFloat32FunctionAbs(SB), NOSPLIT, $0-8
@@ -13040,13 +14686,13 @@ TEXT ·neonFloat32FunctionAbs(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l562
-l561:
+	BLT l618
+l617:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l564
-l563:
+	BLT l620
+l619:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -13070,11 +14716,11 @@ l563:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l563
-l564:
+	BGE l619
+l620:
 	CMP $4, R8
-	BLT l566
-l565:
+	BLT l622
+l621:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -13086,11 +14732,11 @@ l565:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l565
-l566:
+	BGE l621
+l622:
 	CMP $1, R8
-	BLT l568
-l567:
+	BLT l624
+l623:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -13102,14 +14748,14 @@ l567:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l567
-l568:
+	BGE l623
+l624:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l561
-l562:
+	BGE l617
+l618:
 	RET
 
 TEXT ·neonFloat32FunctionSign(SB), NOSPLIT, $0-8
@@ -13120,13 +14766,13 @@ TEXT ·neonFloat32FunctionSign(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l570
-l569:
+	BLT l626
+l625:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l572
-l571:
+	BLT l628
+l627:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -13150,11 +14796,11 @@ l571:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l571
-l572:
+	BGE l627
+l628:
 	CMP $4, R8
-	BLT l574
-l573:
+	BLT l630
+l629:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -13166,11 +14812,11 @@ l573:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l573
-l574:
+	BGE l629
+l630:
 	CMP $1, R8
-	BLT l576
-l575:
+	BLT l632
+l631:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -13182,14 +14828,14 @@ l575:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l575
-l576:
+	BGE l631
+l632:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l569
-l570:
+	BGE l625
+l626:
 	RET
 
 TEXT ·neonFloat32FunctionCeil(SB), NOSPLIT, $0-8
@@ -13200,13 +14846,13 @@ TEXT ·neonFloat32FunctionCeil(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l578
-l577:
+	BLT l634
+l633:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l580
-l579:
+	BLT l636
+l635:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -13217,7 +14863,7 @@ l579:
 	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
 	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
 	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
-	FMOVQ 592(R2), F4
+	FMOVQ 400(R2), F4
 	FMOVQ 320(R2), F5
 	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
 	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
@@ -13228,7 +14874,7 @@ l579:
 	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
 	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
 	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
-	FMOVQ 592(R2), F9
+	FMOVQ 400(R2), F9
 	WORD $0x6ea6e486 // fcmgt v6.4s, v4.4s, v6.4s
 	WORD $0x6ea7e487 // fcmgt v7.4s, v4.4s, v7.4s
 	WORD $0x6ea8e488 // fcmgt v8.4s, v4.4s, v8.4s
@@ -13290,21 +14936,21 @@ l579:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l579
-l580:
+	BGE l635
+l636:
 	CMP $4, R8
-	BLT l582
-l581:
+	BLT l638
+l637:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
-	FMOVQ 592(R2), F1
+	FMOVQ 400(R2), F1
 	FMOVQ 320(R2), F2
 	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
 	FMOVQ 320(R2), F3
 	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 592(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
 	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
 	FMOVQ 320(R2), F2
@@ -13327,21 +14973,21 @@ l581:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l581
-l582:
+	BGE l637
+l638:
 	CMP $1, R8
-	BLT l584
-l583:
+	BLT l640
+l639:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
 	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
-	FMOVQ 592(R2), F1
+	FMOVQ 400(R2), F1
 	FMOVQ 320(R2), F2
 	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
 	FMOVQ 320(R2), F3
 	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 592(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
 	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
 	FMOVQ 320(R2), F2
@@ -13364,14 +15010,14 @@ l583:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l583
-l584:
+	BGE l639
+l640:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l577
-l578:
+	BGE l633
+l634:
 	RET
 
 TEXT ·neonFloat32FunctionFloor(SB), NOSPLIT, $0-8
@@ -13382,19 +15028,19 @@ TEXT ·neonFloat32FunctionFloor(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l586
-l585:
+	BLT l642
+l641:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l588
-l587:
+	BLT l644
+l643:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	FMOVQ 592(R2), F4
+	FMOVQ 400(R2), F4
 	FMOVQ 320(R2), F5
 	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
 	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
@@ -13405,7 +15051,7 @@ l587:
 	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
 	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
 	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
-	FMOVQ 592(R2), F9
+	FMOVQ 400(R2), F9
 	WORD $0x6ea6e486 // fcmgt v6.4s, v4.4s, v6.4s
 	WORD $0x6ea7e487 // fcmgt v7.4s, v4.4s, v7.4s
 	WORD $0x6ea8e488 // fcmgt v8.4s, v4.4s, v8.4s
@@ -13462,19 +15108,19 @@ l587:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l587
-l588:
+	BGE l643
+l644:
 	CMP $4, R8
-	BLT l590
-l589:
+	BLT l646
+l645:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
-	FMOVQ 592(R2), F1
+	FMOVQ 400(R2), F1
 	FMOVQ 320(R2), F2
 	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
 	FMOVQ 320(R2), F3
 	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 592(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
 	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
 	FMOVQ 320(R2), F2
@@ -13495,19 +15141,19 @@ l589:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l589
-l590:
+	BGE l645
+l646:
 	CMP $1, R8
-	BLT l592
-l591:
+	BLT l648
+l647:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
-	FMOVQ 592(R2), F1
+	FMOVQ 400(R2), F1
 	FMOVQ 320(R2), F2
 	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
 	FMOVQ 320(R2), F3
 	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 592(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
 	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
 	FMOVQ 320(R2), F2
@@ -13528,14 +15174,14 @@ l591:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l591
-l592:
+	BGE l647
+l648:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l585
-l586:
+	BGE l641
+l642:
 	RET
 
 TEXT ·neonFloat32FunctionNeg(SB), NOSPLIT, $0-8
@@ -13546,13 +15192,13 @@ TEXT ·neonFloat32FunctionNeg(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l594
-l593:
+	BLT l650
+l649:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l596
-l595:
+	BLT l652
+l651:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -13571,11 +15217,11 @@ l595:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l595
-l596:
+	BGE l651
+l652:
 	CMP $4, R8
-	BLT l598
-l597:
+	BLT l654
+l653:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -13585,11 +15231,11 @@ l597:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l597
-l598:
+	BGE l653
+l654:
 	CMP $1, R8
-	BLT l600
-l599:
+	BLT l656
+l655:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -13599,14 +15245,14 @@ l599:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l599
-l600:
+	BGE l655
+l656:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l593
-l594:
+	BGE l649
+l650:
 	RET
 
 TEXT ·neonFloat32FunctionSquare(SB), NOSPLIT, $0-8
@@ -13617,13 +15263,13 @@ TEXT ·neonFloat32FunctionSquare(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l602
-l601:
+	BLT l658
+l657:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l604
-l603:
+	BLT l660
+l659:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -13646,11 +15292,11 @@ l603:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l603
-l604:
+	BGE l659
+l660:
 	CMP $4, R8
-	BLT l606
-l605:
+	BLT l662
+l661:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R4, R1
@@ -13661,11 +15307,11 @@ l605:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l605
-l606:
+	BGE l661
+l662:
 	CMP $1, R8
-	BLT l608
-l607:
+	BLT l664
+l663:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R4, R1
@@ -13676,14 +15322,14 @@ l607:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l607
-l608:
+	BGE l663
+l664:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l601
-l602:
+	BGE l657
+l658:
 	RET
 
 TEXT ·neonFloat32FunctionCube(SB), NOSPLIT, $0-8
@@ -13694,13 +15340,13 @@ TEXT ·neonFloat32FunctionCube(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l610
-l609:
+	BLT l666
+l665:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l612
-l611:
+	BLT l668
+l667:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -13732,11 +15378,11 @@ l611:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l611
-l612:
+	BGE l667
+l668:
 	CMP $4, R8
-	BLT l614
-l613:
+	BLT l670
+l669:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R4, R1
@@ -13750,11 +15396,11 @@ l613:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l613
-l614:
+	BGE l669
+l670:
 	CMP $1, R8
-	BLT l616
-l615:
+	BLT l672
+l671:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R4, R1
@@ -13768,14 +15414,14 @@ l615:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l615
-l616:
+	BGE l671
+l672:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l609
-l610:
+	BGE l665
+l666:
 	RET
 
 TEXT ·neonFloat32FunctionSqrt(SB), NOSPLIT, $0-8
@@ -13786,13 +15432,13 @@ TEXT ·neonFloat32FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l618
-l617:
+	BLT l674
+l673:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l620
-l619:
+	BLT l676
+l675:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -13810,11 +15456,11 @@ l619:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l619
-l620:
+	BGE l675
+l676:
 	CMP $4, R8
-	BLT l622
-l621:
+	BLT l678
+l677:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6ea1f800 // fsqrt v0.4s, v0.4s
@@ -13823,11 +15469,11 @@ l621:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l621
-l622:
+	BGE l677
+l678:
 	CMP $1, R8
-	BLT l624
-l623:
+	BLT l680
+l679:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6ea1f800 // fsqrt v0.4s, v0.4s
@@ -13836,14 +15482,14 @@ l623:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l623
-l624:
+	BGE l679
+l680:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l617
-l618:
+	BGE l673
+l674:
 	RET
 
 TEXT ·neonFloat32FunctionInverse(SB), NOSPLIT, $0-8
@@ -13854,13 +15500,13 @@ TEXT ·neonFloat32FunctionInverse(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l626
-l625:
+	BLT l682
+l681:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l628
-l627:
+	BLT l684
+l683:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -13879,11 +15525,11 @@ l627:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l627
-l628:
+	BGE l683
+l684:
 	CMP $4, R8
-	BLT l630
-l629:
+	BLT l686
+l685:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -13893,11 +15539,11 @@ l629:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l629
-l630:
+	BGE l685
+l686:
 	CMP $1, R8
-	BLT l632
-l631:
+	BLT l688
+l687:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -13907,14 +15553,14 @@ l631:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l631
-l632:
+	BGE l687
+l688:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l625
-l626:
+	BGE l681
+l682:
 	RET
 
 TEXT ·neonFloat32FunctionInverseSqrt(SB), NOSPLIT, $0-8
@@ -13925,13 +15571,13 @@ TEXT ·neonFloat32FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l634
-l633:
+	BLT l690
+l689:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l636
-l635:
+	BLT l692
+l691:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -13954,11 +15600,11 @@ l635:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l635
-l636:
+	BGE l691
+l692:
 	CMP $4, R8
-	BLT l638
-l637:
+	BLT l694
+l693:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -13969,11 +15615,11 @@ l637:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l637
-l638:
+	BGE l693
+l694:
 	CMP $1, R8
-	BLT l640
-l639:
+	BLT l696
+l695:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -13984,14 +15630,14 @@ l639:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l639
-l640:
+	BGE l695
+l696:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l633
-l634:
+	BGE l689
+l690:
 	RET
 
 TEXT ·neonFloat32FunctionExp(SB), NOSPLIT, $0-8
@@ -14002,29 +15648,29 @@ TEXT ·neonFloat32FunctionExp(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l642
-l641:
+	BLT l698
+l697:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l644
-l643:
+	BLT l700
+l699:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	FMOVQ 608(R2), F4
+	FMOVQ 784(R2), F4
 	WORD $0x4ea0f480 // fmin v0.4s, v4.4s, v0.4s
 	WORD $0x4ea1f481 // fmin v1.4s, v4.4s, v1.4s
 	WORD $0x4ea2f482 // fmin v2.4s, v4.4s, v2.4s
 	WORD $0x4ea3f483 // fmin v3.4s, v4.4s, v3.4s
-	FMOVQ 624(R2), F4
+	FMOVQ 800(R2), F4
 	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
 	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
 	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
 	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
-	FMOVQ 640(R2), F4
+	FMOVQ 816(R2), F4
 	FMOVQ 208(R2), F5
 	WORD $0x6e25dc06 // fmul v6.4s, v0.4s, v5.4s
 	WORD $0x6e25dc27 // fmul v7.4s, v1.4s, v5.4s
@@ -14056,7 +15702,7 @@ l643:
 	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
 	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
 	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
-	FMOVQ 656(R2), F12
+	FMOVQ 832(R2), F12
 	WORD $0x4e2cccae // fmla v14.4s, v5.4s, v12.4s
 	WORD $0x4e2ccd2f // fmla v15.4s, v9.4s, v12.4s
 	WORD $0x4e2ccd50 // fmla v16.4s, v10.4s, v12.4s
@@ -14111,7 +15757,7 @@ l643:
 	WORD $0x4ea71cee // orr v14.16b, v7.16b, v7.16b
 	WORD $0x4ea81d0f // orr v15.16b, v8.16b, v8.16b
 	WORD $0x4ea41c90 // orr v16.16b, v4.16b, v4.16b
-	FMOVQ 384(R2), F17
+	FMOVQ 464(R2), F17
 	VMOV V12.B16, V18.B16
 	WORD $0x4e31cdb2 // fmla v18.4s, v13.4s, v17.4s
 	VMOV V12.B16, V13.B16
@@ -14132,7 +15778,7 @@ l643:
 	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
 	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
 	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
-	FMOVQ 624(R2), F12
+	FMOVQ 800(R2), F12
 	WORD $0x4f375650 // shl v16.4s, v18.4s, #23
 	WORD $0x4f3755ad // shl v13.4s, v13.4s, #23
 	WORD $0x4f3755ce // shl v14.4s, v14.4s, #23
@@ -14169,18 +15815,18 @@ l643:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l643
-l644:
+	BGE l699
+l700:
 	CMP $4, R8
-	BLT l646
-l645:
+	BLT l702
+l701:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
-	FMOVQ 608(R2), F1
+	FMOVQ 784(R2), F1
 	WORD $0x4ea0f420 // fmin v0.4s, v1.4s, v0.4s
-	FMOVQ 624(R2), F1
+	FMOVQ 800(R2), F1
 	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 640(R2), F1
+	FMOVQ 816(R2), F1
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
 	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
@@ -14191,7 +15837,7 @@ l645:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
 	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
-	FMOVQ 656(R2), F3
+	FMOVQ 832(R2), F3
 	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
 	FMOVQ 224(R2), F2
 	FMOVQ 240(R2), F3
@@ -14207,13 +15853,13 @@ l645:
 	WORD $0x6e24dc62 // fmul v2.4s, v3.4s, v4.4s
 	FMOVQ 48(R2), F3
 	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
-	FMOVQ 384(R2), F5
+	FMOVQ 464(R2), F5
 	VMOV V3.B16, V6.B16
 	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
 	WORD $0x4ea3d4c4 // fsub v4.4s, v6.4s, v3.4s
 	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
 	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
-	FMOVQ 624(R2), F3
+	FMOVQ 800(R2), F3
 	WORD $0x4f3754c4 // shl v4.4s, v6.4s, #23
 	WORD $0x6ea3e400 // fcmgt v0.4s, v0.4s, v3.4s
 	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
@@ -14226,18 +15872,18 @@ l645:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l645
-l646:
+	BGE l701
+l702:
 	CMP $1, R8
-	BLT l648
-l647:
+	BLT l704
+l703:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
-	FMOVQ 608(R2), F1
+	FMOVQ 784(R2), F1
 	WORD $0x4ea0f420 // fmin v0.4s, v1.4s, v0.4s
-	FMOVQ 624(R2), F1
+	FMOVQ 800(R2), F1
 	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 640(R2), F1
+	FMOVQ 816(R2), F1
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
 	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
@@ -14248,7 +15894,7 @@ l647:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
 	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
-	FMOVQ 656(R2), F3
+	FMOVQ 832(R2), F3
 	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
 	FMOVQ 224(R2), F2
 	FMOVQ 240(R2), F3
@@ -14264,13 +15910,13 @@ l647:
 	WORD $0x6e24dc62 // fmul v2.4s, v3.4s, v4.4s
 	FMOVQ 48(R2), F3
 	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
-	FMOVQ 384(R2), F5
+	FMOVQ 464(R2), F5
 	VMOV V3.B16, V6.B16
 	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
 	WORD $0x4ea3d4c4 // fsub v4.4s, v6.4s, v3.4s
 	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
 	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
-	FMOVQ 624(R2), F3
+	FMOVQ 800(R2), F3
 	WORD $0x4f3754c4 // shl v4.4s, v6.4s, #23
 	WORD $0x6ea3e400 // fcmgt v0.4s, v0.4s, v3.4s
 	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
@@ -14283,14 +15929,14 @@ l647:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l647
-l648:
+	BGE l703
+l704:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l641
-l642:
+	BGE l697
+l698:
 	RET
 
 TEXT ·neonFloat32FunctionExpm1(SB), NOSPLIT, $0-8
@@ -14301,20 +15947,20 @@ TEXT ·neonFloat32FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l650
-l649:
+	BLT l706
+l705:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l652
-l651:
-	FMOVQ 672(R2), F0
+	BLT l708
+l707:
+	FMOVQ 848(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
 	FMOVQ 16(R1), F2
 	FMOVQ 32(R1), F3
 	FMOVQ 48(R1), F4
-	FMOVQ 608(R2), F5
+	FMOVQ 784(R2), F5
 	WORD $0x4ea1f4a1 // fmin v1.4s, v5.4s, v1.4s
 	WORD $0x4ea2f4a2 // fmin v2.4s, v5.4s, v2.4s
 	WORD $0x4ea3f4a3 // fmin v3.4s, v5.4s, v3.4s
@@ -14323,7 +15969,7 @@ l651:
 	WORD $0x4e22f402 // fmax v2.4s, v0.4s, v2.4s
 	WORD $0x4e23f403 // fmax v3.4s, v0.4s, v3.4s
 	WORD $0x4e24f400 // fmax v0.4s, v0.4s, v4.4s
-	FMOVQ 640(R2), F4
+	FMOVQ 816(R2), F4
 	FMOVQ 208(R2), F5
 	WORD $0x6e25dc26 // fmul v6.4s, v1.4s, v5.4s
 	WORD $0x6e25dc47 // fmul v7.4s, v2.4s, v5.4s
@@ -14355,7 +16001,7 @@ l651:
 	WORD $0x4ea21c42 // orr v2.16b, v2.16b, v2.16b
 	WORD $0x4ea31c63 // orr v3.16b, v3.16b, v3.16b
 	WORD $0x4ea01c00 // orr v0.16b, v0.16b, v0.16b
-	FMOVQ 656(R2), F5
+	FMOVQ 832(R2), F5
 	WORD $0x4e25cc2e // fmla v14.4s, v1.4s, v5.4s
 	WORD $0x4e25cc4f // fmla v15.4s, v2.4s, v5.4s
 	WORD $0x4e25cc70 // fmla v16.4s, v3.4s, v5.4s
@@ -14405,7 +16051,7 @@ l651:
 	WORD $0x6e2fdc62 // fmul v2.4s, v3.4s, v15.4s
 	WORD $0x6e30dca3 // fmul v3.4s, v5.4s, v16.4s
 	WORD $0x6e2ddc21 // fmul v1.4s, v1.4s, v13.4s
-	FMOVQ 688(R2), F5
+	FMOVQ 864(R2), F5
 	WORD $0x4e25d4c6 // fadd v6.4s, v6.4s, v5.4s
 	WORD $0x4e25d4e7 // fadd v7.4s, v7.4s, v5.4s
 	WORD $0x4e25d508 // fadd v8.4s, v8.4s, v5.4s
@@ -14414,7 +16060,7 @@ l651:
 	WORD $0x4f3754e6 // shl v6.4s, v7.4s, #23
 	WORD $0x4f375507 // shl v7.4s, v8.4s, #23
 	WORD $0x4f375484 // shl v4.4s, v4.4s, #23
-	FMOVQ 384(R2), F8
+	FMOVQ 464(R2), F8
 	WORD $0x4ea8d4a9 // fsub v9.4s, v5.4s, v8.4s
 	WORD $0x4ea8d4ca // fsub v10.4s, v6.4s, v8.4s
 	WORD $0x4ea8d4eb // fsub v11.4s, v7.4s, v8.4s
@@ -14427,7 +16073,7 @@ l651:
 	WORD $0x4e2ad541 // fadd v1.4s, v10.4s, v10.4s
 	WORD $0x4e2bd562 // fadd v2.4s, v11.4s, v11.4s
 	WORD $0x4e28d503 // fadd v3.4s, v8.4s, v8.4s
-	FMOVQ 704(R2), F4
+	FMOVQ 880(R2), F4
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F5
 	FMOVQ 16(R1), F6
@@ -14464,18 +16110,18 @@ l651:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l651
-l652:
+	BGE l707
+l708:
 	CMP $4, R8
-	BLT l654
-l653:
-	FMOVQ 672(R2), F0
+	BLT l710
+l709:
+	FMOVQ 848(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
-	FMOVQ 608(R2), F2
+	FMOVQ 784(R2), F2
 	WORD $0x4ea1f441 // fmin v1.4s, v2.4s, v1.4s
 	WORD $0x4e21f400 // fmax v0.4s, v0.4s, v1.4s
-	FMOVQ 640(R2), F1
+	FMOVQ 816(R2), F1
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
 	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
@@ -14486,7 +16132,7 @@ l653:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
 	WORD $0x4ea01c00 // orr v0.16b, v0.16b, v0.16b
-	FMOVQ 656(R2), F2
+	FMOVQ 832(R2), F2
 	WORD $0x4e22cc04 // fmla v4.4s, v0.4s, v2.4s
 	FMOVQ 224(R2), F0
 	FMOVQ 240(R2), F2
@@ -14500,14 +16146,14 @@ l653:
 	FMOVQ 304(R2), F2
 	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
 	WORD $0x6e24dc40 // fmul v0.4s, v2.4s, v4.4s
-	FMOVQ 688(R2), F2
+	FMOVQ 864(R2), F2
 	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
 	WORD $0x4f375421 // shl v1.4s, v1.4s, #23
-	FMOVQ 384(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
 	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
 	WORD $0x4e22d440 // fadd v0.4s, v2.4s, v2.4s
-	FMOVQ 704(R2), F1
+	FMOVQ 880(R2), F1
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F2
 	FMOVQ 320(R2), F3
@@ -14523,18 +16169,18 @@ l653:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l653
-l654:
+	BGE l709
+l710:
 	CMP $1, R8
-	BLT l656
-l655:
-	FMOVQ 672(R2), F0
+	BLT l712
+l711:
+	FMOVQ 848(R2), F0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
-	FMOVQ 608(R2), F2
+	FMOVQ 784(R2), F2
 	WORD $0x4ea1f441 // fmin v1.4s, v2.4s, v1.4s
 	WORD $0x4e21f400 // fmax v0.4s, v0.4s, v1.4s
-	FMOVQ 640(R2), F1
+	FMOVQ 816(R2), F1
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
 	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
@@ -14545,7 +16191,7 @@ l655:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
 	WORD $0x4ea01c00 // orr v0.16b, v0.16b, v0.16b
-	FMOVQ 656(R2), F2
+	FMOVQ 832(R2), F2
 	WORD $0x4e22cc04 // fmla v4.4s, v0.4s, v2.4s
 	FMOVQ 224(R2), F0
 	FMOVQ 240(R2), F2
@@ -14559,14 +16205,14 @@ l655:
 	FMOVQ 304(R2), F2
 	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
 	WORD $0x6e24dc40 // fmul v0.4s, v2.4s, v4.4s
-	FMOVQ 688(R2), F2
+	FMOVQ 864(R2), F2
 	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
 	WORD $0x4f375421 // shl v1.4s, v1.4s, #23
-	FMOVQ 384(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
 	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
 	WORD $0x4e22d440 // fadd v0.4s, v2.4s, v2.4s
-	FMOVQ 704(R2), F1
+	FMOVQ 880(R2), F1
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V2.S4]
 	FMOVQ 320(R2), F3
@@ -14582,14 +16228,14 @@ l655:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l655
-l656:
+	BGE l711
+l712:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l649
-l650:
+	BGE l705
+l706:
 	RET
 
 TEXT ·neonFloat32FunctionLog(SB), NOSPLIT, $0-8
@@ -14600,20 +16246,20 @@ TEXT ·neonFloat32FunctionLog(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l658
-l657:
+	BLT l714
+l713:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l660
-l659:
+	BLT l716
+l715:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	FMOVQ 720(R2), F4
-	FMOVQ 736(R2), F5
+	FMOVQ 368(R2), F4
+	FMOVQ 384(R2), F5
 	WORD $0x6ea0e486 // fcmgt v6.4s, v4.4s, v0.4s
 	WORD $0x6ea1e487 // fcmgt v7.4s, v4.4s, v1.4s
 	WORD $0x6ea2e488 // fcmgt v8.4s, v4.4s, v2.4s
@@ -14639,12 +16285,12 @@ l659:
 	WORD $0x6f290429 // ushr v9.4s, v1.4s, #23
 	WORD $0x6f29044a // ushr v10.4s, v2.4s, #23
 	WORD $0x6f29046b // ushr v11.4s, v3.4s, #23
-	FMOVQ 592(R2), F12
+	FMOVQ 400(R2), F12
 	WORD $0x4eac1ca5 // orr v5.16b, v5.16b, v12.16b
 	WORD $0x4eac1d29 // orr v9.16b, v9.16b, v12.16b
 	WORD $0x4eac1d4a // orr v10.16b, v10.16b, v12.16b
 	WORD $0x4eac1d6b // orr v11.16b, v11.16b, v12.16b
-	FMOVQ 752(R2), F12
+	FMOVQ 416(R2), F12
 	WORD $0x4eacd4a5 // fsub v5.4s, v5.4s, v12.4s
 	WORD $0x4eacd529 // fsub v9.4s, v9.4s, v12.4s
 	WORD $0x4eacd54a // fsub v10.4s, v10.4s, v12.4s
@@ -14653,7 +16299,7 @@ l659:
 	WORD $0x4ea7d526 // fsub v6.4s, v9.4s, v7.4s
 	WORD $0x4ea8d547 // fsub v7.4s, v10.4s, v8.4s
 	WORD $0x4ea4d564 // fsub v4.4s, v11.4s, v4.4s
-	FMOVQ 768(R2), F8
+	FMOVQ 432(R2), F8
 	WORD $0x4e281c00 // and v0.16b, v0.16b, v8.16b
 	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
 	WORD $0x4e281c42 // and v2.16b, v2.16b, v8.16b
@@ -14663,7 +16309,7 @@ l659:
 	WORD $0x4ea81c21 // orr v1.16b, v1.16b, v8.16b
 	WORD $0x4ea81c42 // orr v2.16b, v2.16b, v8.16b
 	WORD $0x4ea81c63 // orr v3.16b, v3.16b, v8.16b
-	FMOVQ 784(R2), F8
+	FMOVQ 448(R2), F8
 	FMOVQ 32(R2), F9
 	WORD $0x6ea8e40a // fcmgt v10.4s, v0.4s, v8.4s
 	WORD $0x6ea8e42b // fcmgt v11.4s, v1.4s, v8.4s
@@ -14677,7 +16323,7 @@ l659:
 	WORD $0x4e2bd4c6 // fadd v6.4s, v6.4s, v11.4s
 	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
 	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
-	FMOVQ 384(R2), F9
+	FMOVQ 464(R2), F9
 	FMOVQ 32(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4ea9cd4e // fmls v14.4s, v10.4s, v9.4s
@@ -14686,7 +16332,7 @@ l659:
 	VMOV V13.B16, V11.B16
 	WORD $0x4ea9cd8b // fmls v11.4s, v12.4s, v9.4s
 	WORD $0x4ea9cd0d // fmls v13.4s, v8.4s, v9.4s
-	FMOVQ 800(R2), F8
+	FMOVQ 480(R2), F8
 	VMOV V8.B16, V9.B16
 	WORD $0x4e2ecc09 // fmla v9.4s, v0.4s, v14.4s
 	VMOV V8.B16, V0.B16
@@ -14707,8 +16353,8 @@ l659:
 	WORD $0x6e2add4d // fmul v13.4s, v10.4s, v10.4s
 	WORD $0x6e2bdd6e // fmul v14.4s, v11.4s, v11.4s
 	WORD $0x6e22dc4f // fmul v15.4s, v2.4s, v2.4s
-	FMOVQ 816(R2), F16
-	FMOVQ 832(R2), F17
+	FMOVQ 496(R2), F16
+	FMOVQ 512(R2), F17
 	VMOV V17.B16, V18.B16
 	WORD $0x4e2cce12 // fmla v18.4s, v16.4s, v12.4s
 	VMOV V17.B16, V19.B16
@@ -14716,7 +16362,7 @@ l659:
 	VMOV V17.B16, V20.B16
 	WORD $0x4e2ece14 // fmla v20.4s, v16.4s, v14.4s
 	WORD $0x4e2fce11 // fmla v17.4s, v16.4s, v15.4s
-	FMOVQ 848(R2), F16
+	FMOVQ 528(R2), F16
 	VMOV V16.B16, V21.B16
 	WORD $0x4e2cce55 // fmla v21.4s, v18.4s, v12.4s
 	VMOV V16.B16, V18.B16
@@ -14724,7 +16370,7 @@ l659:
 	VMOV V16.B16, V19.B16
 	WORD $0x4e2ece93 // fmla v19.4s, v20.4s, v14.4s
 	WORD $0x4e2fce30 // fmla v16.4s, v17.4s, v15.4s
-	FMOVQ 864(R2), F17
+	FMOVQ 544(R2), F17
 	VMOV V17.B16, V20.B16
 	WORD $0x4e2cceb4 // fmla v20.4s, v21.4s, v12.4s
 	VMOV V17.B16, V21.B16
@@ -14778,7 +16424,7 @@ l659:
 	WORD $0x6e6f1c27 // bsl v7.16b, v1.16b, v15.16b
 	WORD $0x6e641c20 // bsl v0.16b, v1.16b, v4.16b
 	WORD $0x6f00e401 // movi v1.2d, #0x0
-	FMOVQ 880(R2), F4
+	FMOVQ 896(R2), F4
 	WORD $0x6ea2e422 // fcmgt v2.4s, v1.4s, v2.4s
 	WORD $0x6ea3e423 // fcmgt v3.4s, v1.4s, v3.4s
 	WORD $0x6eaae428 // fcmgt v8.4s, v1.4s, v10.4s
@@ -14799,15 +16445,15 @@ l659:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l659
-l660:
+	BGE l715
+l716:
 	CMP $4, R8
-	BLT l662
-l661:
+	BLT l718
+l717:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
-	FMOVQ 720(R2), F1
-	FMOVQ 736(R2), F2
+	FMOVQ 368(R2), F1
+	FMOVQ 384(R2), F2
 	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
 	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
 	FMOVQ 48(R2), F2
@@ -14815,35 +16461,35 @@ l661:
 	WORD $0x4f375442 // shl v2.4s, v2.4s, #23
 	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
 	WORD $0x6f290402 // ushr v2.4s, v0.4s, #23
-	FMOVQ 592(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
-	FMOVQ 752(R2), F3
+	FMOVQ 416(R2), F3
 	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
 	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	FMOVQ 768(R2), F2
+	FMOVQ 432(R2), F2
 	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
 	FMOVQ 32(R2), F2
 	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
-	FMOVQ 784(R2), F2
+	FMOVQ 448(R2), F2
 	FMOVQ 32(R2), F3
 	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
 	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
 	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
-	FMOVQ 384(R2), F3
+	FMOVQ 464(R2), F3
 	FMOVQ 32(R2), F4
 	WORD $0x4ea3cc44 // fmls v4.4s, v2.4s, v3.4s
-	FMOVQ 800(R2), F2
+	FMOVQ 480(R2), F2
 	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
 	FMOVQ 336(R2), F0
 	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
 	WORD $0x6e20fc40 // fdiv v0.4s, v2.4s, v0.4s
 	WORD $0x6e20dc03 // fmul v3.4s, v0.4s, v0.4s
-	FMOVQ 816(R2), F4
-	FMOVQ 832(R2), F5
+	FMOVQ 496(R2), F4
+	FMOVQ 512(R2), F5
 	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
-	FMOVQ 848(R2), F4
+	FMOVQ 528(R2), F4
 	WORD $0x4e23cca4 // fmla v4.4s, v5.4s, v3.4s
-	FMOVQ 864(R2), F5
+	FMOVQ 544(R2), F5
 	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
 	VMOV V2.B16, V4.B16
 	WORD $0x4ea3cca4 // fmls v4.4s, v5.4s, v3.4s
@@ -14861,7 +16507,7 @@ l661:
 	WORD $0x4e22e402 // fcmeq v2.4s, v0.4s, v2.4s
 	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
 	WORD $0x6f00e401 // movi v1.2d, #0x0
-	FMOVQ 880(R2), F3
+	FMOVQ 896(R2), F3
 	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
 	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
 	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
@@ -14870,15 +16516,15 @@ l661:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l661
-l662:
+	BGE l717
+l718:
 	CMP $1, R8
-	BLT l664
-l663:
+	BLT l720
+l719:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
-	FMOVQ 720(R2), F1
-	FMOVQ 736(R2), F2
+	FMOVQ 368(R2), F1
+	FMOVQ 384(R2), F2
 	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
 	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
 	FMOVQ 48(R2), F2
@@ -14886,35 +16532,35 @@ l663:
 	WORD $0x4f375442 // shl v2.4s, v2.4s, #23
 	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
 	WORD $0x6f290402 // ushr v2.4s, v0.4s, #23
-	FMOVQ 592(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
-	FMOVQ 752(R2), F3
+	FMOVQ 416(R2), F3
 	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
 	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	FMOVQ 768(R2), F2
+	FMOVQ 432(R2), F2
 	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
 	FMOVQ 32(R2), F2
 	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
-	FMOVQ 784(R2), F2
+	FMOVQ 448(R2), F2
 	FMOVQ 32(R2), F3
 	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
 	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
 	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
-	FMOVQ 384(R2), F3
+	FMOVQ 464(R2), F3
 	FMOVQ 32(R2), F4
 	WORD $0x4ea3cc44 // fmls v4.4s, v2.4s, v3.4s
-	FMOVQ 800(R2), F2
+	FMOVQ 480(R2), F2
 	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
 	FMOVQ 336(R2), F0
 	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
 	WORD $0x6e20fc40 // fdiv v0.4s, v2.4s, v0.4s
 	WORD $0x6e20dc03 // fmul v3.4s, v0.4s, v0.4s
-	FMOVQ 816(R2), F4
-	FMOVQ 832(R2), F5
+	FMOVQ 496(R2), F4
+	FMOVQ 512(R2), F5
 	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
-	FMOVQ 848(R2), F4
+	FMOVQ 528(R2), F4
 	WORD $0x4e23cca4 // fmla v4.4s, v5.4s, v3.4s
-	FMOVQ 864(R2), F5
+	FMOVQ 544(R2), F5
 	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
 	VMOV V2.B16, V4.B16
 	WORD $0x4ea3cca4 // fmls v4.4s, v5.4s, v3.4s
@@ -14932,7 +16578,7 @@ l663:
 	WORD $0x4e22e402 // fcmeq v2.4s, v0.4s, v2.4s
 	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
 	WORD $0x6f00e401 // movi v1.2d, #0x0
-	FMOVQ 880(R2), F3
+	FMOVQ 896(R2), F3
 	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
 	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
 	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
@@ -14941,14 +16587,14 @@ l663:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l663
-l664:
+	BGE l719
+l720:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l657
-l658:
+	BGE l713
+l714:
 	RET
 
 TEXT ·neonFloat32FunctionLog2(SB), NOSPLIT, $0-8
@@ -14959,20 +16605,20 @@ TEXT ·neonFloat32FunctionLog2(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l666
-l665:
+	BLT l722
+l721:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l668
-l667:
+	BLT l724
+l723:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	FMOVQ 720(R2), F4
-	FMOVQ 736(R2), F5
+	FMOVQ 368(R2), F4
+	FMOVQ 384(R2), F5
 	WORD $0x6ea0e486 // fcmgt v6.4s, v4.4s, v0.4s
 	WORD $0x6ea1e487 // fcmgt v7.4s, v4.4s, v1.4s
 	WORD $0x6ea2e488 // fcmgt v8.4s, v4.4s, v2.4s
@@ -14998,12 +16644,12 @@ l667:
 	WORD $0x6f290429 // ushr v9.4s, v1.4s, #23
 	WORD $0x6f29044a // ushr v10.4s, v2.4s, #23
 	WORD $0x6f29046b // ushr v11.4s, v3.4s, #23
-	FMOVQ 592(R2), F12
+	FMOVQ 400(R2), F12
 	WORD $0x4eac1ca5 // orr v5.16b, v5.16b, v12.16b
 	WORD $0x4eac1d29 // orr v9.16b, v9.16b, v12.16b
 	WORD $0x4eac1d4a // orr v10.16b, v10.16b, v12.16b
 	WORD $0x4eac1d6b // orr v11.16b, v11.16b, v12.16b
-	FMOVQ 752(R2), F12
+	FMOVQ 416(R2), F12
 	WORD $0x4eacd4a5 // fsub v5.4s, v5.4s, v12.4s
 	WORD $0x4eacd529 // fsub v9.4s, v9.4s, v12.4s
 	WORD $0x4eacd54a // fsub v10.4s, v10.4s, v12.4s
@@ -15012,7 +16658,7 @@ l667:
 	WORD $0x4ea7d526 // fsub v6.4s, v9.4s, v7.4s
 	WORD $0x4ea8d547 // fsub v7.4s, v10.4s, v8.4s
 	WORD $0x4ea4d564 // fsub v4.4s, v11.4s, v4.4s
-	FMOVQ 768(R2), F8
+	FMOVQ 432(R2), F8
 	WORD $0x4e281c00 // and v0.16b, v0.16b, v8.16b
 	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
 	WORD $0x4e281c42 // and v2.16b, v2.16b, v8.16b
@@ -15022,7 +16668,7 @@ l667:
 	WORD $0x4ea81c21 // orr v1.16b, v1.16b, v8.16b
 	WORD $0x4ea81c42 // orr v2.16b, v2.16b, v8.16b
 	WORD $0x4ea81c63 // orr v3.16b, v3.16b, v8.16b
-	FMOVQ 784(R2), F8
+	FMOVQ 448(R2), F8
 	FMOVQ 32(R2), F9
 	WORD $0x6ea8e40a // fcmgt v10.4s, v0.4s, v8.4s
 	WORD $0x6ea8e42b // fcmgt v11.4s, v1.4s, v8.4s
@@ -15036,7 +16682,7 @@ l667:
 	WORD $0x4e2bd4c6 // fadd v6.4s, v6.4s, v11.4s
 	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
 	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
-	FMOVQ 384(R2), F9
+	FMOVQ 464(R2), F9
 	FMOVQ 32(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4ea9cd4e // fmls v14.4s, v10.4s, v9.4s
@@ -15045,7 +16691,7 @@ l667:
 	VMOV V13.B16, V11.B16
 	WORD $0x4ea9cd8b // fmls v11.4s, v12.4s, v9.4s
 	WORD $0x4ea9cd0d // fmls v13.4s, v8.4s, v9.4s
-	FMOVQ 800(R2), F8
+	FMOVQ 480(R2), F8
 	VMOV V8.B16, V9.B16
 	WORD $0x4e2ecc09 // fmla v9.4s, v0.4s, v14.4s
 	VMOV V8.B16, V0.B16
@@ -15066,8 +16712,8 @@ l667:
 	WORD $0x6e2add4d // fmul v13.4s, v10.4s, v10.4s
 	WORD $0x6e2bdd6e // fmul v14.4s, v11.4s, v11.4s
 	WORD $0x6e22dc4f // fmul v15.4s, v2.4s, v2.4s
-	FMOVQ 816(R2), F16
-	FMOVQ 832(R2), F17
+	FMOVQ 496(R2), F16
+	FMOVQ 512(R2), F17
 	VMOV V17.B16, V18.B16
 	WORD $0x4e2cce12 // fmla v18.4s, v16.4s, v12.4s
 	VMOV V17.B16, V19.B16
@@ -15075,7 +16721,7 @@ l667:
 	VMOV V17.B16, V20.B16
 	WORD $0x4e2ece14 // fmla v20.4s, v16.4s, v14.4s
 	WORD $0x4e2fce11 // fmla v17.4s, v16.4s, v15.4s
-	FMOVQ 848(R2), F16
+	FMOVQ 528(R2), F16
 	VMOV V16.B16, V21.B16
 	WORD $0x4e2cce55 // fmla v21.4s, v18.4s, v12.4s
 	VMOV V16.B16, V18.B16
@@ -15083,7 +16729,7 @@ l667:
 	VMOV V16.B16, V19.B16
 	WORD $0x4e2ece93 // fmla v19.4s, v20.4s, v14.4s
 	WORD $0x4e2fce30 // fmla v16.4s, v17.4s, v15.4s
-	FMOVQ 864(R2), F17
+	FMOVQ 544(R2), F17
 	VMOV V17.B16, V20.B16
 	WORD $0x4e2cceb4 // fmla v20.4s, v21.4s, v12.4s
 	VMOV V17.B16, V21.B16
@@ -15137,7 +16783,7 @@ l667:
 	WORD $0x6e6f1c87 // bsl v7.16b, v4.16b, v15.16b
 	WORD $0x6e601c81 // bsl v1.16b, v4.16b, v0.16b
 	WORD $0x6f00e400 // movi v0.2d, #0x0
-	FMOVQ 880(R2), F4
+	FMOVQ 896(R2), F4
 	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
 	WORD $0x6ea3e403 // fcmgt v3.4s, v0.4s, v3.4s
 	WORD $0x6eaae408 // fcmgt v8.4s, v0.4s, v10.4s
@@ -15158,15 +16804,15 @@ l667:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l667
-l668:
+	BGE l723
+l724:
 	CMP $4, R8
-	BLT l670
-l669:
+	BLT l726
+l725:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
-	FMOVQ 720(R2), F1
-	FMOVQ 736(R2), F2
+	FMOVQ 368(R2), F1
+	FMOVQ 384(R2), F2
 	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
 	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
 	FMOVQ 48(R2), F2
@@ -15174,35 +16820,35 @@ l669:
 	WORD $0x4f375442 // shl v2.4s, v2.4s, #23
 	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
 	WORD $0x6f290402 // ushr v2.4s, v0.4s, #23
-	FMOVQ 592(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
-	FMOVQ 752(R2), F3
+	FMOVQ 416(R2), F3
 	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
 	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	FMOVQ 768(R2), F2
+	FMOVQ 432(R2), F2
 	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
 	FMOVQ 32(R2), F2
 	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
-	FMOVQ 784(R2), F2
+	FMOVQ 448(R2), F2
 	FMOVQ 32(R2), F3
 	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
 	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
 	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
-	FMOVQ 384(R2), F3
+	FMOVQ 464(R2), F3
 	FMOVQ 32(R2), F4
 	WORD $0x4ea3cc44 // fmls v4.4s, v2.4s, v3.4s
-	FMOVQ 800(R2), F2
+	FMOVQ 480(R2), F2
 	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
 	FMOVQ 336(R2), F0
 	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
 	WORD $0x6e20fc40 // fdiv v0.4s, v2.4s, v0.4s
 	WORD $0x6e20dc03 // fmul v3.4s, v0.4s, v0.4s
-	FMOVQ 816(R2), F4
-	FMOVQ 832(R2), F5
+	FMOVQ 496(R2), F4
+	FMOVQ 512(R2), F5
 	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
-	FMOVQ 848(R2), F4
+	FMOVQ 528(R2), F4
 	WORD $0x4e23cca4 // fmla v4.4s, v5.4s, v3.4s
-	FMOVQ 864(R2), F5
+	FMOVQ 544(R2), F5
 	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
 	VMOV V2.B16, V4.B16
 	WORD $0x4ea3cca4 // fmls v4.4s, v5.4s, v3.4s
@@ -15220,7 +16866,7 @@ l669:
 	WORD $0x4e21e401 // fcmeq v1.4s, v0.4s, v1.4s
 	WORD $0x6e621c61 // bsl v1.16b, v3.16b, v2.16b
 	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 880(R2), F3
+	FMOVQ 896(R2), F3
 	WORD $0x6ea0e440 // fcmgt v0.4s, v2.4s, v0.4s
 	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
 	WORD $0x4ea01c20 // orr v0.16b, v1.16b, v0.16b
@@ -15229,15 +16875,15 @@ l669:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l669
-l670:
+	BGE l725
+l726:
 	CMP $1, R8
-	BLT l672
-l671:
+	BLT l728
+l727:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
-	FMOVQ 720(R2), F1
-	FMOVQ 736(R2), F2
+	FMOVQ 368(R2), F1
+	FMOVQ 384(R2), F2
 	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
 	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
 	FMOVQ 48(R2), F2
@@ -15245,35 +16891,35 @@ l671:
 	WORD $0x4f375442 // shl v2.4s, v2.4s, #23
 	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
 	WORD $0x6f290402 // ushr v2.4s, v0.4s, #23
-	FMOVQ 592(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
-	FMOVQ 752(R2), F3
+	FMOVQ 416(R2), F3
 	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
 	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	FMOVQ 768(R2), F2
+	FMOVQ 432(R2), F2
 	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
 	FMOVQ 32(R2), F2
 	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
-	FMOVQ 784(R2), F2
+	FMOVQ 448(R2), F2
 	FMOVQ 32(R2), F3
 	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
 	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
 	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
-	FMOVQ 384(R2), F3
+	FMOVQ 464(R2), F3
 	FMOVQ 32(R2), F4
 	WORD $0x4ea3cc44 // fmls v4.4s, v2.4s, v3.4s
-	FMOVQ 800(R2), F2
+	FMOVQ 480(R2), F2
 	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
 	FMOVQ 336(R2), F0
 	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
 	WORD $0x6e20fc40 // fdiv v0.4s, v2.4s, v0.4s
 	WORD $0x6e20dc03 // fmul v3.4s, v0.4s, v0.4s
-	FMOVQ 816(R2), F4
-	FMOVQ 832(R2), F5
+	FMOVQ 496(R2), F4
+	FMOVQ 512(R2), F5
 	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
-	FMOVQ 848(R2), F4
+	FMOVQ 528(R2), F4
 	WORD $0x4e23cca4 // fmla v4.4s, v5.4s, v3.4s
-	FMOVQ 864(R2), F5
+	FMOVQ 544(R2), F5
 	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
 	VMOV V2.B16, V4.B16
 	WORD $0x4ea3cca4 // fmls v4.4s, v5.4s, v3.4s
@@ -15291,7 +16937,7 @@ l671:
 	WORD $0x4e21e401 // fcmeq v1.4s, v0.4s, v1.4s
 	WORD $0x6e621c61 // bsl v1.16b, v3.16b, v2.16b
 	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 880(R2), F3
+	FMOVQ 896(R2), F3
 	WORD $0x6ea0e440 // fcmgt v0.4s, v2.4s, v0.4s
 	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
 	WORD $0x4ea01c20 // orr v0.16b, v1.16b, v0.16b
@@ -15300,14 +16946,14 @@ l671:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l671
-l672:
+	BGE l727
+l728:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l665
-l666:
+	BGE l721
+l722:
 	RET
 
 TEXT ·neonFloat32FunctionLog1p(SB), NOSPLIT, $0-8
@@ -15318,13 +16964,13 @@ TEXT ·neonFloat32FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l674
-l673:
+	BLT l730
+l729:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l676
-l675:
+	BLT l732
+l731:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15335,8 +16981,8 @@ l675:
 	WORD $0x4e24d421 // fadd v1.4s, v1.4s, v4.4s
 	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
 	WORD $0x4e24d463 // fadd v3.4s, v3.4s, v4.4s
-	FMOVQ 720(R2), F4
-	FMOVQ 736(R2), F5
+	FMOVQ 368(R2), F4
+	FMOVQ 384(R2), F5
 	WORD $0x6ea0e486 // fcmgt v6.4s, v4.4s, v0.4s
 	WORD $0x6ea1e487 // fcmgt v7.4s, v4.4s, v1.4s
 	WORD $0x6ea2e488 // fcmgt v8.4s, v4.4s, v2.4s
@@ -15362,12 +17008,12 @@ l675:
 	WORD $0x6f290429 // ushr v9.4s, v1.4s, #23
 	WORD $0x6f29044a // ushr v10.4s, v2.4s, #23
 	WORD $0x6f29046b // ushr v11.4s, v3.4s, #23
-	FMOVQ 592(R2), F12
+	FMOVQ 400(R2), F12
 	WORD $0x4eac1ca5 // orr v5.16b, v5.16b, v12.16b
 	WORD $0x4eac1d29 // orr v9.16b, v9.16b, v12.16b
 	WORD $0x4eac1d4a // orr v10.16b, v10.16b, v12.16b
 	WORD $0x4eac1d6b // orr v11.16b, v11.16b, v12.16b
-	FMOVQ 752(R2), F12
+	FMOVQ 416(R2), F12
 	WORD $0x4eacd4a5 // fsub v5.4s, v5.4s, v12.4s
 	WORD $0x4eacd529 // fsub v9.4s, v9.4s, v12.4s
 	WORD $0x4eacd54a // fsub v10.4s, v10.4s, v12.4s
@@ -15376,7 +17022,7 @@ l675:
 	WORD $0x4ea7d526 // fsub v6.4s, v9.4s, v7.4s
 	WORD $0x4ea8d547 // fsub v7.4s, v10.4s, v8.4s
 	WORD $0x4ea4d564 // fsub v4.4s, v11.4s, v4.4s
-	FMOVQ 768(R2), F8
+	FMOVQ 432(R2), F8
 	WORD $0x4e281c00 // and v0.16b, v0.16b, v8.16b
 	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
 	WORD $0x4e281c42 // and v2.16b, v2.16b, v8.16b
@@ -15386,7 +17032,7 @@ l675:
 	WORD $0x4ea81c21 // orr v1.16b, v1.16b, v8.16b
 	WORD $0x4ea81c42 // orr v2.16b, v2.16b, v8.16b
 	WORD $0x4ea81c63 // orr v3.16b, v3.16b, v8.16b
-	FMOVQ 784(R2), F8
+	FMOVQ 448(R2), F8
 	FMOVQ 32(R2), F9
 	WORD $0x6ea8e40a // fcmgt v10.4s, v0.4s, v8.4s
 	WORD $0x6ea8e42b // fcmgt v11.4s, v1.4s, v8.4s
@@ -15400,7 +17046,7 @@ l675:
 	WORD $0x4e2bd4c6 // fadd v6.4s, v6.4s, v11.4s
 	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
 	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
-	FMOVQ 384(R2), F9
+	FMOVQ 464(R2), F9
 	FMOVQ 32(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4ea9cd4e // fmls v14.4s, v10.4s, v9.4s
@@ -15409,7 +17055,7 @@ l675:
 	VMOV V13.B16, V11.B16
 	WORD $0x4ea9cd8b // fmls v11.4s, v12.4s, v9.4s
 	WORD $0x4ea9cd0d // fmls v13.4s, v8.4s, v9.4s
-	FMOVQ 800(R2), F8
+	FMOVQ 480(R2), F8
 	VMOV V8.B16, V9.B16
 	WORD $0x4e2ecc09 // fmla v9.4s, v0.4s, v14.4s
 	VMOV V8.B16, V0.B16
@@ -15430,8 +17076,8 @@ l675:
 	WORD $0x6e2add4d // fmul v13.4s, v10.4s, v10.4s
 	WORD $0x6e2bdd6e // fmul v14.4s, v11.4s, v11.4s
 	WORD $0x6e22dc4f // fmul v15.4s, v2.4s, v2.4s
-	FMOVQ 816(R2), F16
-	FMOVQ 832(R2), F17
+	FMOVQ 496(R2), F16
+	FMOVQ 512(R2), F17
 	VMOV V17.B16, V18.B16
 	WORD $0x4e2cce12 // fmla v18.4s, v16.4s, v12.4s
 	VMOV V17.B16, V19.B16
@@ -15439,7 +17085,7 @@ l675:
 	VMOV V17.B16, V20.B16
 	WORD $0x4e2ece14 // fmla v20.4s, v16.4s, v14.4s
 	WORD $0x4e2fce11 // fmla v17.4s, v16.4s, v15.4s
-	FMOVQ 848(R2), F16
+	FMOVQ 528(R2), F16
 	VMOV V16.B16, V21.B16
 	WORD $0x4e2cce55 // fmla v21.4s, v18.4s, v12.4s
 	VMOV V16.B16, V18.B16
@@ -15447,7 +17093,7 @@ l675:
 	VMOV V16.B16, V19.B16
 	WORD $0x4e2ece93 // fmla v19.4s, v20.4s, v14.4s
 	WORD $0x4e2fce30 // fmla v16.4s, v17.4s, v15.4s
-	FMOVQ 864(R2), F17
+	FMOVQ 544(R2), F17
 	VMOV V17.B16, V20.B16
 	WORD $0x4e2cceb4 // fmla v20.4s, v21.4s, v12.4s
 	VMOV V17.B16, V21.B16
@@ -15528,7 +17174,7 @@ l675:
 	WORD $0x6e6f1c27 // bsl v7.16b, v1.16b, v15.16b
 	WORD $0x6e641c20 // bsl v0.16b, v1.16b, v4.16b
 	WORD $0x6f00e401 // movi v1.2d, #0x0
-	FMOVQ 880(R2), F4
+	FMOVQ 896(R2), F4
 	WORD $0x6ea2e422 // fcmgt v2.4s, v1.4s, v2.4s
 	WORD $0x6ea3e423 // fcmgt v3.4s, v1.4s, v3.4s
 	WORD $0x6eaae428 // fcmgt v8.4s, v1.4s, v10.4s
@@ -15563,17 +17209,17 @@ l675:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l675
-l676:
+	BGE l731
+l732:
 	CMP $4, R8
-	BLT l678
-l677:
+	BLT l734
+l733:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 32(R2), F1
 	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
-	FMOVQ 720(R2), F1
-	FMOVQ 736(R2), F2
+	FMOVQ 368(R2), F1
+	FMOVQ 384(R2), F2
 	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
 	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
 	FMOVQ 48(R2), F2
@@ -15581,35 +17227,35 @@ l677:
 	WORD $0x4f375442 // shl v2.4s, v2.4s, #23
 	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
 	WORD $0x6f290402 // ushr v2.4s, v0.4s, #23
-	FMOVQ 592(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
-	FMOVQ 752(R2), F3
+	FMOVQ 416(R2), F3
 	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
 	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	FMOVQ 768(R2), F2
+	FMOVQ 432(R2), F2
 	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
 	FMOVQ 32(R2), F2
 	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
-	FMOVQ 784(R2), F2
+	FMOVQ 448(R2), F2
 	FMOVQ 32(R2), F3
 	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
 	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
 	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
-	FMOVQ 384(R2), F3
+	FMOVQ 464(R2), F3
 	FMOVQ 32(R2), F4
 	WORD $0x4ea3cc44 // fmls v4.4s, v2.4s, v3.4s
-	FMOVQ 800(R2), F2
+	FMOVQ 480(R2), F2
 	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
 	FMOVQ 336(R2), F0
 	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
 	WORD $0x6e20fc40 // fdiv v0.4s, v2.4s, v0.4s
 	WORD $0x6e20dc03 // fmul v3.4s, v0.4s, v0.4s
-	FMOVQ 816(R2), F4
-	FMOVQ 832(R2), F5
+	FMOVQ 496(R2), F4
+	FMOVQ 512(R2), F5
 	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
-	FMOVQ 848(R2), F4
+	FMOVQ 528(R2), F4
 	WORD $0x4e23cca4 // fmla v4.4s, v5.4s, v3.4s
-	FMOVQ 864(R2), F5
+	FMOVQ 544(R2), F5
 	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
 	VMOV V2.B16, V4.B16
 	WORD $0x4ea3cca4 // fmls v4.4s, v5.4s, v3.4s
@@ -15636,7 +17282,7 @@ l677:
 	WORD $0x4e22e402 // fcmeq v2.4s, v0.4s, v2.4s
 	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
 	WORD $0x6f00e401 // movi v1.2d, #0x0
-	FMOVQ 880(R2), F3
+	FMOVQ 896(R2), F3
 	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
 	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
 	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
@@ -15650,17 +17296,17 @@ l677:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l677
-l678:
+	BGE l733
+l734:
 	CMP $1, R8
-	BLT l680
-l679:
+	BLT l736
+l735:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 32(R2), F1
 	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
-	FMOVQ 720(R2), F1
-	FMOVQ 736(R2), F2
+	FMOVQ 368(R2), F1
+	FMOVQ 384(R2), F2
 	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
 	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
 	FMOVQ 48(R2), F2
@@ -15668,35 +17314,35 @@ l679:
 	WORD $0x4f375442 // shl v2.4s, v2.4s, #23
 	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
 	WORD $0x6f290402 // ushr v2.4s, v0.4s, #23
-	FMOVQ 592(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
-	FMOVQ 752(R2), F3
+	FMOVQ 416(R2), F3
 	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
 	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	FMOVQ 768(R2), F2
+	FMOVQ 432(R2), F2
 	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
 	FMOVQ 32(R2), F2
 	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
-	FMOVQ 784(R2), F2
+	FMOVQ 448(R2), F2
 	FMOVQ 32(R2), F3
 	WORD $0x6ea2e402 // fcmgt v2.4s, v0.4s, v2.4s
 	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
 	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
-	FMOVQ 384(R2), F3
+	FMOVQ 464(R2), F3
 	FMOVQ 32(R2), F4
 	WORD $0x4ea3cc44 // fmls v4.4s, v2.4s, v3.4s
-	FMOVQ 800(R2), F2
+	FMOVQ 480(R2), F2
 	WORD $0x4e24cc02 // fmla v2.4s, v0.4s, v4.4s
 	FMOVQ 336(R2), F0
 	WORD $0x4e20d440 // fadd v0.4s, v2.4s, v0.4s
 	WORD $0x6e20fc40 // fdiv v0.4s, v2.4s, v0.4s
 	WORD $0x6e20dc03 // fmul v3.4s, v0.4s, v0.4s
-	FMOVQ 816(R2), F4
-	FMOVQ 832(R2), F5
+	FMOVQ 496(R2), F4
+	FMOVQ 512(R2), F5
 	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
-	FMOVQ 848(R2), F4
+	FMOVQ 528(R2), F4
 	WORD $0x4e23cca4 // fmla v4.4s, v5.4s, v3.4s
-	FMOVQ 864(R2), F5
+	FMOVQ 544(R2), F5
 	WORD $0x4e23cc85 // fmla v5.4s, v4.4s, v3.4s
 	VMOV V2.B16, V4.B16
 	WORD $0x4ea3cca4 // fmls v4.4s, v5.4s, v3.4s
@@ -15723,7 +17369,7 @@ l679:
 	WORD $0x4e22e402 // fcmeq v2.4s, v0.4s, v2.4s
 	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
 	WORD $0x6f00e401 // movi v1.2d, #0x0
-	FMOVQ 880(R2), F3
+	FMOVQ 896(R2), F3
 	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
 	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
 	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
@@ -15737,14 +17383,14 @@ l679:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l679
-l680:
+	BGE l735
+l736:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l673
-l674:
+	BGE l729
+l730:
 	RET
 
 TEXT ·neonFloat32FunctionSigmoid(SB), NOSPLIT, $0-8
@@ -15755,13 +17401,13 @@ TEXT ·neonFloat32FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l682
-l681:
+	BLT l738
+l737:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l684
-l683:
+	BLT l740
+l739:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15772,12 +17418,12 @@ l683:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 624(R2), F4
+	FMOVQ 800(R2), F4
 	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
 	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
 	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
 	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
-	FMOVQ 640(R2), F4
+	FMOVQ 816(R2), F4
 	FMOVQ 208(R2), F5
 	WORD $0x6e25dc06 // fmul v6.4s, v0.4s, v5.4s
 	WORD $0x6e25dc27 // fmul v7.4s, v1.4s, v5.4s
@@ -15809,7 +17455,7 @@ l683:
 	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
 	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
 	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
-	FMOVQ 656(R2), F12
+	FMOVQ 832(R2), F12
 	WORD $0x4e2cccae // fmla v14.4s, v5.4s, v12.4s
 	WORD $0x4e2ccd2f // fmla v15.4s, v9.4s, v12.4s
 	WORD $0x4e2ccd50 // fmla v16.4s, v10.4s, v12.4s
@@ -15864,7 +17510,7 @@ l683:
 	WORD $0x4ea71cee // orr v14.16b, v7.16b, v7.16b
 	WORD $0x4ea81d0f // orr v15.16b, v8.16b, v8.16b
 	WORD $0x4ea41c90 // orr v16.16b, v4.16b, v4.16b
-	FMOVQ 384(R2), F17
+	FMOVQ 464(R2), F17
 	VMOV V12.B16, V18.B16
 	WORD $0x4e31cdb2 // fmla v18.4s, v13.4s, v17.4s
 	VMOV V12.B16, V13.B16
@@ -15885,7 +17531,7 @@ l683:
 	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
 	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
 	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
-	FMOVQ 624(R2), F12
+	FMOVQ 800(R2), F12
 	WORD $0x4f375650 // shl v16.4s, v18.4s, #23
 	WORD $0x4f3755ad // shl v13.4s, v13.4s, #23
 	WORD $0x4f3755ce // shl v14.4s, v14.4s, #23
@@ -15946,18 +17592,18 @@ l683:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l683
-l684:
+	BGE l739
+l740:
 	CMP $4, R8
-	BLT l686
-l685:
+	BLT l742
+l741:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
+	FMOVQ 800(R2), F1
 	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 640(R2), F1
+	FMOVQ 816(R2), F1
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
 	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
@@ -15968,7 +17614,7 @@ l685:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
 	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
-	FMOVQ 656(R2), F3
+	FMOVQ 832(R2), F3
 	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
 	FMOVQ 224(R2), F2
 	FMOVQ 240(R2), F3
@@ -15984,13 +17630,13 @@ l685:
 	WORD $0x6e24dc62 // fmul v2.4s, v3.4s, v4.4s
 	FMOVQ 48(R2), F3
 	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
-	FMOVQ 384(R2), F5
+	FMOVQ 464(R2), F5
 	VMOV V3.B16, V6.B16
 	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
 	WORD $0x4ea3d4c4 // fsub v4.4s, v6.4s, v3.4s
 	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
 	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
-	FMOVQ 624(R2), F3
+	FMOVQ 800(R2), F3
 	WORD $0x4f3754c4 // shl v4.4s, v6.4s, #23
 	WORD $0x6ea3e400 // fcmgt v0.4s, v0.4s, v3.4s
 	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
@@ -16012,18 +17658,18 @@ l685:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l685
-l686:
+	BGE l741
+l742:
 	CMP $1, R8
-	BLT l688
-l687:
+	BLT l744
+l743:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
+	FMOVQ 800(R2), F1
 	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 640(R2), F1
+	FMOVQ 816(R2), F1
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
 	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
@@ -16034,7 +17680,7 @@ l687:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
 	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
-	FMOVQ 656(R2), F3
+	FMOVQ 832(R2), F3
 	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
 	FMOVQ 224(R2), F2
 	FMOVQ 240(R2), F3
@@ -16050,13 +17696,13 @@ l687:
 	WORD $0x6e24dc62 // fmul v2.4s, v3.4s, v4.4s
 	FMOVQ 48(R2), F3
 	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
-	FMOVQ 384(R2), F5
+	FMOVQ 464(R2), F5
 	VMOV V3.B16, V6.B16
 	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
 	WORD $0x4ea3d4c4 // fsub v4.4s, v6.4s, v3.4s
 	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
 	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
-	FMOVQ 624(R2), F3
+	FMOVQ 800(R2), F3
 	WORD $0x4f3754c4 // shl v4.4s, v6.4s, #23
 	WORD $0x6ea3e400 // fcmgt v0.4s, v0.4s, v3.4s
 	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
@@ -16078,14 +17724,14 @@ l687:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l687
-l688:
+	BGE l743
+l744:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l681
-l682:
+	BGE l737
+l738:
 	RET
 
 TEXT ·neonFloat32FunctionSoftplus(SB), NOSPLIT, $0-8
@@ -16096,13 +17742,13 @@ TEXT ·neonFloat32FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l690
-l689:
+	BLT l746
+l745:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l692
-l691:
+	BLT l748
+l747:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16113,12 +17759,12 @@ l691:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 624(R2), F4
+	FMOVQ 800(R2), F4
 	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
 	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
 	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
 	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
-	FMOVQ 640(R2), F4
+	FMOVQ 816(R2), F4
 	FMOVQ 208(R2), F5
 	WORD $0x6e25dc06 // fmul v6.4s, v0.4s, v5.4s
 	WORD $0x6e25dc27 // fmul v7.4s, v1.4s, v5.4s
@@ -16150,7 +17796,7 @@ l691:
 	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
 	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
 	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
-	FMOVQ 656(R2), F12
+	FMOVQ 832(R2), F12
 	WORD $0x4e2cccae // fmla v14.4s, v5.4s, v12.4s
 	WORD $0x4e2ccd2f // fmla v15.4s, v9.4s, v12.4s
 	WORD $0x4e2ccd50 // fmla v16.4s, v10.4s, v12.4s
@@ -16205,7 +17851,7 @@ l691:
 	WORD $0x4ea71cee // orr v14.16b, v7.16b, v7.16b
 	WORD $0x4ea81d0f // orr v15.16b, v8.16b, v8.16b
 	WORD $0x4ea41c90 // orr v16.16b, v4.16b, v4.16b
-	FMOVQ 384(R2), F17
+	FMOVQ 464(R2), F17
 	VMOV V12.B16, V18.B16
 	WORD $0x4e31cdb2 // fmla v18.4s, v13.4s, v17.4s
 	VMOV V12.B16, V13.B16
@@ -16226,7 +17872,7 @@ l691:
 	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
 	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
 	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
-	FMOVQ 624(R2), F12
+	FMOVQ 800(R2), F12
 	WORD $0x4f375650 // shl v16.4s, v18.4s, #23
 	WORD $0x4f3755ad // shl v13.4s, v13.4s, #23
 	WORD $0x4f3755ce // shl v14.4s, v14.4s, #23
@@ -16268,8 +17914,8 @@ l691:
 	WORD $0x6e26dcc9 // fmul v9.4s, v6.4s, v6.4s
 	WORD $0x6e27dcea // fmul v10.4s, v7.4s, v7.4s
 	WORD $0x6e24dc8b // fmul v11.4s, v4.4s, v4.4s
-	FMOVQ 896(R2), F12
-	FMOVQ 912(R2), F13
+	FMOVQ 912(R2), F12
+	FMOVQ 928(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e28cd8e // fmla v14.4s, v12.4s, v8.4s
 	VMOV V13.B16, V15.B16
@@ -16277,7 +17923,7 @@ l691:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e2acd90 // fmla v16.4s, v12.4s, v10.4s
 	WORD $0x4e2bcd8d // fmla v13.4s, v12.4s, v11.4s
-	FMOVQ 816(R2), F12
+	FMOVQ 496(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e28cdd1 // fmla v17.4s, v14.4s, v8.4s
 	VMOV V12.B16, V14.B16
@@ -16285,7 +17931,7 @@ l691:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
 	WORD $0x4e2bcdac // fmla v12.4s, v13.4s, v11.4s
-	FMOVQ 832(R2), F13
+	FMOVQ 512(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e28ce30 // fmla v16.4s, v17.4s, v8.4s
 	VMOV V13.B16, V17.B16
@@ -16293,7 +17939,7 @@ l691:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
 	WORD $0x4e2bcd8d // fmla v13.4s, v12.4s, v11.4s
-	FMOVQ 848(R2), F12
+	FMOVQ 528(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e28ce0f // fmla v15.4s, v16.4s, v8.4s
 	VMOV V12.B16, V16.B16
@@ -16301,7 +17947,7 @@ l691:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
 	WORD $0x4e2bcdac // fmla v12.4s, v13.4s, v11.4s
-	FMOVQ 864(R2), F13
+	FMOVQ 544(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e28cdee // fmla v14.4s, v15.4s, v8.4s
 	VMOV V13.B16, V15.B16
@@ -16343,18 +17989,18 @@ l691:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l691
-l692:
+	BGE l747
+l748:
 	CMP $4, R8
-	BLT l694
-l693:
+	BLT l750
+l749:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
+	FMOVQ 800(R2), F1
 	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 640(R2), F1
+	FMOVQ 816(R2), F1
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
 	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
@@ -16365,7 +18011,7 @@ l693:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
 	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
-	FMOVQ 656(R2), F3
+	FMOVQ 832(R2), F3
 	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
 	FMOVQ 224(R2), F2
 	FMOVQ 240(R2), F3
@@ -16381,13 +18027,13 @@ l693:
 	WORD $0x6e24dc62 // fmul v2.4s, v3.4s, v4.4s
 	FMOVQ 48(R2), F3
 	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
-	FMOVQ 384(R2), F5
+	FMOVQ 464(R2), F5
 	VMOV V3.B16, V6.B16
 	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
 	WORD $0x4ea3d4c4 // fsub v4.4s, v6.4s, v3.4s
 	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
 	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
-	FMOVQ 624(R2), F3
+	FMOVQ 800(R2), F3
 	WORD $0x4f3754c4 // shl v4.4s, v6.4s, #23
 	WORD $0x6ea3e400 // fcmgt v0.4s, v0.4s, v3.4s
 	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
@@ -16399,16 +18045,16 @@ l693:
 	WORD $0x4e21d401 // fadd v1.4s, v0.4s, v1.4s
 	WORD $0x6e21fc01 // fdiv v1.4s, v0.4s, v1.4s
 	WORD $0x6e21dc22 // fmul v2.4s, v1.4s, v1.4s
-	FMOVQ 896(R2), F3
-	FMOVQ 912(R2), F4
+	FMOVQ 912(R2), F3
+	FMOVQ 928(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 816(R2), F3
+	FMOVQ 496(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 832(R2), F4
+	FMOVQ 512(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 848(R2), F3
+	FMOVQ 528(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 864(R2), F4
+	FMOVQ 544(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	VMOV V0.B16, V3.B16
 	WORD $0x4ea2cc83 // fmls v3.4s, v4.4s, v2.4s
@@ -16423,18 +18069,18 @@ l693:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l693
-l694:
+	BGE l749
+l750:
 	CMP $1, R8
-	BLT l696
-l695:
+	BLT l752
+l751:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
+	FMOVQ 800(R2), F1
 	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 640(R2), F1
+	FMOVQ 816(R2), F1
 	FMOVQ 208(R2), F2
 	WORD $0x6e22dc02 // fmul v2.4s, v0.4s, v2.4s
 	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
@@ -16445,7 +18091,7 @@ l695:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
 	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
-	FMOVQ 656(R2), F3
+	FMOVQ 832(R2), F3
 	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
 	FMOVQ 224(R2), F2
 	FMOVQ 240(R2), F3
@@ -16461,13 +18107,13 @@ l695:
 	WORD $0x6e24dc62 // fmul v2.4s, v3.4s, v4.4s
 	FMOVQ 48(R2), F3
 	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
-	FMOVQ 384(R2), F5
+	FMOVQ 464(R2), F5
 	VMOV V3.B16, V6.B16
 	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
 	WORD $0x4ea3d4c4 // fsub v4.4s, v6.4s, v3.4s
 	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
 	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
-	FMOVQ 624(R2), F3
+	FMOVQ 800(R2), F3
 	WORD $0x4f3754c4 // shl v4.4s, v6.4s, #23
 	WORD $0x6ea3e400 // fcmgt v0.4s, v0.4s, v3.4s
 	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
@@ -16479,16 +18125,16 @@ l695:
 	WORD $0x4e21d401 // fadd v1.4s, v0.4s, v1.4s
 	WORD $0x6e21fc01 // fdiv v1.4s, v0.4s, v1.4s
 	WORD $0x6e21dc22 // fmul v2.4s, v1.4s, v1.4s
-	FMOVQ 896(R2), F3
-	FMOVQ 912(R2), F4
+	FMOVQ 912(R2), F3
+	FMOVQ 928(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 816(R2), F3
+	FMOVQ 496(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 832(R2), F4
+	FMOVQ 512(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 848(R2), F3
+	FMOVQ 528(R2), F3
 	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 864(R2), F4
+	FMOVQ 544(R2), F4
 	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
 	VMOV V0.B16, V3.B16
 	WORD $0x4ea2cc83 // fmls v3.4s, v4.4s, v2.4s
@@ -16503,14 +18149,14 @@ l695:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l695
-l696:
+	BGE l751
+l752:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l689
-l690:
+	BGE l745
+l746:
 	RET
 
 TEXT ·neonFloat32FunctionSub(SB), NOSPLIT, $0-8
@@ -16522,13 +18168,13 @@ TEXT ·neonFloat32FunctionSub(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l698
-l697:
+	BLT l754
+l753:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l700
-l699:
+	BLT l756
+l755:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16551,11 +18197,11 @@ l699:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l699
-l700:
+	BGE l755
+l756:
 	CMP $4, R9
-	BLT l702
-l701:
+	BLT l758
+l757:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -16566,11 +18212,11 @@ l701:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l701
-l702:
+	BGE l757
+l758:
 	CMP $1, R9
-	BLT l704
-l703:
+	BLT l760
+l759:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -16581,15 +18227,15 @@ l703:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l703
-l704:
+	BGE l759
+l760:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l697
-l698:
+	BGE l753
+l754:
 	RET
 
 TEXT ·neonFloat32FunctionSubScalarX(SB), NOSPLIT, $0-8
@@ -16601,13 +18247,13 @@ TEXT ·neonFloat32FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l706
-l705:
+	BLT l762
+l761:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l708
-l707:
+	BLT l764
+l763:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -16626,11 +18272,11 @@ l707:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l707
-l708:
+	BGE l763
+l764:
 	CMP $4, R9
-	BLT l710
-l709:
+	BLT l766
+l765:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -16640,11 +18286,11 @@ l709:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l709
-l710:
+	BGE l765
+l766:
 	CMP $1, R9
-	BLT l712
-l711:
+	BLT l768
+l767:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -16654,15 +18300,15 @@ l711:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l711
-l712:
+	BGE l767
+l768:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l705
-l706:
+	BGE l761
+l762:
 	RET
 
 TEXT ·neonFloat32FunctionSubScalarY(SB), NOSPLIT, $0-8
@@ -16674,13 +18320,13 @@ TEXT ·neonFloat32FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l714
-l713:
+	BLT l770
+l769:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l716
-l715:
+	BLT l772
+l771:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16699,11 +18345,11 @@ l715:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l715
-l716:
+	BGE l771
+l772:
 	CMP $4, R9
-	BLT l718
-l717:
+	BLT l774
+l773:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -16713,11 +18359,11 @@ l717:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l717
-l718:
+	BGE l773
+l774:
 	CMP $1, R9
-	BLT l720
-l719:
+	BLT l776
+l775:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -16727,15 +18373,15 @@ l719:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l719
-l720:
+	BGE l775
+l776:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l713
-l714:
+	BGE l769
+l770:
 	RET
 
 TEXT ·neonFloat32FunctionDiv(SB), NOSPLIT, $0-8
@@ -16747,13 +18393,13 @@ TEXT ·neonFloat32FunctionDiv(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l722
-l721:
+	BLT l778
+l777:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l724
-l723:
+	BLT l780
+l779:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16776,11 +18422,11 @@ l723:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l723
-l724:
+	BGE l779
+l780:
 	CMP $4, R9
-	BLT l726
-l725:
+	BLT l782
+l781:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -16791,11 +18437,11 @@ l725:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l725
-l726:
+	BGE l781
+l782:
 	CMP $1, R9
-	BLT l728
-l727:
+	BLT l784
+l783:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -16806,15 +18452,15 @@ l727:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l727
-l728:
+	BGE l783
+l784:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l721
-l722:
+	BGE l777
+l778:
 	RET
 
 TEXT ·neonFloat32FunctionDivScalarX(SB), NOSPLIT, $0-8
@@ -16826,13 +18472,13 @@ TEXT ·neonFloat32FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l730
-l729:
+	BLT l786
+l785:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l732
-l731:
+	BLT l788
+l787:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -16851,11 +18497,11 @@ l731:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l731
-l732:
+	BGE l787
+l788:
 	CMP $4, R9
-	BLT l734
-l733:
+	BLT l790
+l789:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -16865,11 +18511,11 @@ l733:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l733
-l734:
+	BGE l789
+l790:
 	CMP $1, R9
-	BLT l736
-l735:
+	BLT l792
+l791:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -16879,15 +18525,15 @@ l735:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l735
-l736:
+	BGE l791
+l792:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l729
-l730:
+	BGE l785
+l786:
 	RET
 
 TEXT ·neonFloat32FunctionDivScalarY(SB), NOSPLIT, $0-8
@@ -16899,13 +18545,13 @@ TEXT ·neonFloat32FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l738
-l737:
+	BLT l794
+l793:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l740
-l739:
+	BLT l796
+l795:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16924,11 +18570,11 @@ l739:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l739
-l740:
+	BGE l795
+l796:
 	CMP $4, R9
-	BLT l742
-l741:
+	BLT l798
+l797:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -16938,11 +18584,11 @@ l741:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l741
-l742:
+	BGE l797
+l798:
 	CMP $1, R9
-	BLT l744
-l743:
+	BLT l800
+l799:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -16952,15 +18598,15 @@ l743:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l743
-l744:
+	BGE l799
+l800:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l737
-l738:
+	BGE l793
+l794:
 	RET
 
 TEXT ·neonFloat32FunctionGreater(SB), NOSPLIT, $0-8
@@ -16972,13 +18618,13 @@ TEXT ·neonFloat32FunctionGreater(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l746
-l745:
+	BLT l802
+l801:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l748
-l747:
+	BLT l804
+l803:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17006,11 +18652,11 @@ l747:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l747
-l748:
+	BGE l803
+l804:
 	CMP $4, R9
-	BLT l750
-l749:
+	BLT l806
+l805:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -17023,11 +18669,11 @@ l749:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l749
-l750:
+	BGE l805
+l806:
 	CMP $1, R9
-	BLT l752
-l751:
+	BLT l808
+l807:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -17040,15 +18686,15 @@ l751:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l751
-l752:
+	BGE l807
+l808:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l745
-l746:
+	BGE l801
+l802:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
@@ -17060,13 +18706,13 @@ TEXT ·neonFloat32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l754
-l753:
+	BLT l810
+l809:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l756
-l755:
+	BLT l812
+l811:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -17090,11 +18736,11 @@ l755:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l755
-l756:
+	BGE l811
+l812:
 	CMP $4, R9
-	BLT l758
-l757:
+	BLT l814
+l813:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -17106,11 +18752,11 @@ l757:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l757
-l758:
+	BGE l813
+l814:
 	CMP $1, R9
-	BLT l760
-l759:
+	BLT l816
+l815:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -17122,15 +18768,15 @@ l759:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l759
-l760:
+	BGE l815
+l816:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l753
-l754:
+	BGE l809
+l810:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
@@ -17142,13 +18788,13 @@ TEXT ·neonFloat32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l762
-l761:
+	BLT l818
+l817:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l764
-l763:
+	BLT l820
+l819:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17172,11 +18818,11 @@ l763:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l763
-l764:
+	BGE l819
+l820:
 	CMP $4, R9
-	BLT l766
-l765:
+	BLT l822
+l821:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -17188,11 +18834,11 @@ l765:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l765
-l766:
+	BGE l821
+l822:
 	CMP $1, R9
-	BLT l768
-l767:
+	BLT l824
+l823:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -17204,15 +18850,15 @@ l767:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l767
-l768:
+	BGE l823
+l824:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l761
-l762:
+	BGE l817
+l818:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterEqual(SB), NOSPLIT, $0-8
@@ -17224,13 +18870,13 @@ TEXT ·neonFloat32FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l770
-l769:
+	BLT l826
+l825:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l772
-l771:
+	BLT l828
+l827:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17281,11 +18927,11 @@ l771:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l771
-l772:
+	BGE l827
+l828:
 	CMP $4, R9
-	BLT l774
-l773:
+	BLT l830
+l829:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -17306,11 +18952,11 @@ l773:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l773
-l774:
+	BGE l829
+l830:
 	CMP $1, R9
-	BLT l776
-l775:
+	BLT l832
+l831:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -17331,15 +18977,15 @@ l775:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l775
-l776:
+	BGE l831
+l832:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l769
-l770:
+	BGE l825
+l826:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
@@ -17351,13 +18997,13 @@ TEXT ·neonFloat32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l778
-l777:
+	BLT l834
+l833:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l780
-l779:
+	BLT l836
+l835:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -17400,11 +19046,11 @@ l779:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l779
-l780:
+	BGE l835
+l836:
 	CMP $4, R9
-	BLT l782
-l781:
+	BLT l838
+l837:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -17423,11 +19069,11 @@ l781:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l781
-l782:
+	BGE l837
+l838:
 	CMP $1, R9
-	BLT l784
-l783:
+	BLT l840
+l839:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -17446,15 +19092,15 @@ l783:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l783
-l784:
+	BGE l839
+l840:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l777
-l778:
+	BGE l833
+l834:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
@@ -17466,13 +19112,13 @@ TEXT ·neonFloat32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l786
-l785:
+	BLT l842
+l841:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l788
-l787:
+	BLT l844
+l843:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17515,11 +19161,11 @@ l787:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l787
-l788:
+	BGE l843
+l844:
 	CMP $4, R9
-	BLT l790
-l789:
+	BLT l846
+l845:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -17538,11 +19184,11 @@ l789:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l789
-l790:
+	BGE l845
+l846:
 	CMP $1, R9
-	BLT l792
-l791:
+	BLT l848
+l847:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -17561,15 +19207,15 @@ l791:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l791
-l792:
+	BGE l847
+l848:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l785
-l786:
+	BGE l841
+l842:
 	RET
 
 TEXT ·neonFloat32FunctionAdd(SB), NOSPLIT, $0-8
@@ -17581,13 +19227,13 @@ TEXT ·neonFloat32FunctionAdd(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l794
-l793:
+	BLT l850
+l849:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l796
-l795:
+	BLT l852
+l851:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17610,11 +19256,11 @@ l795:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l795
-l796:
+	BGE l851
+l852:
 	CMP $4, R9
-	BLT l798
-l797:
+	BLT l854
+l853:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -17625,11 +19271,11 @@ l797:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l797
-l798:
+	BGE l853
+l854:
 	CMP $1, R9
-	BLT l800
-l799:
+	BLT l856
+l855:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -17640,15 +19286,15 @@ l799:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l799
-l800:
+	BGE l855
+l856:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l793
-l794:
+	BGE l849
+l850:
 	RET
 
 TEXT ·neonFloat32FunctionAddScalarY(SB), NOSPLIT, $0-8
@@ -17660,13 +19306,13 @@ TEXT ·neonFloat32FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l802
-l801:
+	BLT l858
+l857:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l804
-l803:
+	BLT l860
+l859:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17685,11 +19331,11 @@ l803:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l803
-l804:
+	BGE l859
+l860:
 	CMP $4, R9
-	BLT l806
-l805:
+	BLT l862
+l861:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -17699,11 +19345,11 @@ l805:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l805
-l806:
+	BGE l861
+l862:
 	CMP $1, R9
-	BLT l808
-l807:
+	BLT l864
+l863:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -17713,15 +19359,15 @@ l807:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l807
-l808:
+	BGE l863
+l864:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l801
-l802:
+	BGE l857
+l858:
 	RET
 
 TEXT ·neonFloat32FunctionMul(SB), NOSPLIT, $0-8
@@ -17733,13 +19379,13 @@ TEXT ·neonFloat32FunctionMul(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l810
-l809:
+	BLT l866
+l865:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l812
-l811:
+	BLT l868
+l867:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17762,11 +19408,11 @@ l811:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l811
-l812:
+	BGE l867
+l868:
 	CMP $4, R9
-	BLT l814
-l813:
+	BLT l870
+l869:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -17777,11 +19423,11 @@ l813:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l813
-l814:
+	BGE l869
+l870:
 	CMP $1, R9
-	BLT l816
-l815:
+	BLT l872
+l871:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -17792,15 +19438,15 @@ l815:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l815
-l816:
+	BGE l871
+l872:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l809
-l810:
+	BGE l865
+l866:
 	RET
 
 TEXT ·neonFloat32FunctionMulScalarY(SB), NOSPLIT, $0-8
@@ -17812,13 +19458,13 @@ TEXT ·neonFloat32FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l818
-l817:
+	BLT l874
+l873:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l820
-l819:
+	BLT l876
+l875:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17837,11 +19483,11 @@ l819:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l819
-l820:
+	BGE l875
+l876:
 	CMP $4, R9
-	BLT l822
-l821:
+	BLT l878
+l877:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -17851,11 +19497,11 @@ l821:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l821
-l822:
+	BGE l877
+l878:
 	CMP $1, R9
-	BLT l824
-l823:
+	BLT l880
+l879:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -17865,15 +19511,15 @@ l823:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l823
-l824:
+	BGE l879
+l880:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l817
-l818:
+	BGE l873
+l874:
 	RET
 
 TEXT ·neonFloat32FunctionEqual(SB), NOSPLIT, $0-8
@@ -17885,13 +19531,13 @@ TEXT ·neonFloat32FunctionEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l826
-l825:
+	BLT l882
+l881:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l828
-l827:
+	BLT l884
+l883:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17919,11 +19565,11 @@ l827:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l827
-l828:
+	BGE l883
+l884:
 	CMP $4, R9
-	BLT l830
-l829:
+	BLT l886
+l885:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -17936,11 +19582,11 @@ l829:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l829
-l830:
+	BGE l885
+l886:
 	CMP $1, R9
-	BLT l832
-l831:
+	BLT l888
+l887:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -17953,15 +19599,15 @@ l831:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l831
-l832:
+	BGE l887
+l888:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l825
-l826:
+	BGE l881
+l882:
 	RET
 
 TEXT ·neonFloat32FunctionEqualScalarY(SB), NOSPLIT, $0-8
@@ -17973,13 +19619,13 @@ TEXT ·neonFloat32FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l834
-l833:
+	BLT l890
+l889:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l836
-l835:
+	BLT l892
+l891:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18003,11 +19649,11 @@ l835:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l835
-l836:
+	BGE l891
+l892:
 	CMP $4, R9
-	BLT l838
-l837:
+	BLT l894
+l893:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -18019,11 +19665,11 @@ l837:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l837
-l838:
+	BGE l893
+l894:
 	CMP $1, R9
-	BLT l840
-l839:
+	BLT l896
+l895:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -18035,15 +19681,15 @@ l839:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l839
-l840:
+	BGE l895
+l896:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l833
-l834:
+	BGE l889
+l890:
 	RET
 
 TEXT ·neonFloat32FunctionNotEqual(SB), NOSPLIT, $0-8
@@ -18055,13 +19701,13 @@ TEXT ·neonFloat32FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l842
-l841:
+	BLT l898
+l897:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l844
-l843:
+	BLT l900
+l899:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18089,11 +19735,11 @@ l843:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l843
-l844:
+	BGE l899
+l900:
 	CMP $4, R9
-	BLT l846
-l845:
+	BLT l902
+l901:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -18106,11 +19752,11 @@ l845:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l845
-l846:
+	BGE l901
+l902:
 	CMP $1, R9
-	BLT l848
-l847:
+	BLT l904
+l903:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -18123,15 +19769,15 @@ l847:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l847
-l848:
+	BGE l903
+l904:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l841
-l842:
+	BGE l897
+l898:
 	RET
 
 TEXT ·neonFloat32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
@@ -18143,13 +19789,13 @@ TEXT ·neonFloat32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l850
-l849:
+	BLT l906
+l905:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l852
-l851:
+	BLT l908
+l907:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18173,11 +19819,11 @@ l851:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l851
-l852:
+	BGE l907
+l908:
 	CMP $4, R9
-	BLT l854
-l853:
+	BLT l910
+l909:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -18189,11 +19835,11 @@ l853:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l853
-l854:
+	BGE l909
+l910:
 	CMP $1, R9
-	BLT l856
-l855:
+	BLT l912
+l911:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -18205,15 +19851,15 @@ l855:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l855
-l856:
+	BGE l911
+l912:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l849
-l850:
+	BGE l905
+l906:
 	RET
 
 TEXT ·neonFloat32FunctionMaximum(SB), NOSPLIT, $0-8
@@ -18225,13 +19871,13 @@ TEXT ·neonFloat32FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l858
-l857:
+	BLT l914
+l913:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l860
-l859:
+	BLT l916
+l915:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18285,11 +19931,11 @@ l859:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l859
-l860:
+	BGE l915
+l916:
 	CMP $4, R9
-	BLT l862
-l861:
+	BLT l918
+l917:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -18310,11 +19956,11 @@ l861:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l861
-l862:
+	BGE l917
+l918:
 	CMP $1, R9
-	BLT l864
-l863:
+	BLT l920
+l919:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -18335,15 +19981,15 @@ l863:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l863
-l864:
+	BGE l919
+l920:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l857
-l858:
+	BGE l913
+l914:
 	RET
 
 TEXT ·neonFloat32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
@@ -18355,13 +20001,13 @@ TEXT ·neonFloat32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l866
-l865:
+	BLT l922
+l921:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l868
-l867:
+	BLT l924
+l923:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18407,11 +20053,11 @@ l867:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l867
-l868:
+	BGE l923
+l924:
 	CMP $4, R9
-	BLT l870
-l869:
+	BLT l926
+l925:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -18430,11 +20076,11 @@ l869:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l869
-l870:
+	BGE l925
+l926:
 	CMP $1, R9
-	BLT l872
-l871:
+	BLT l928
+l927:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -18453,15 +20099,15 @@ l871:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l871
-l872:
+	BGE l927
+l928:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l865
-l866:
+	BGE l921
+l922:
 	RET
 
 TEXT ·neonFloat32FunctionMinimum(SB), NOSPLIT, $0-8
@@ -18473,13 +20119,13 @@ TEXT ·neonFloat32FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l874
-l873:
+	BLT l930
+l929:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l876
-l875:
+	BLT l932
+l931:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18520,11 +20166,11 @@ l875:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l875
-l876:
+	BGE l931
+l932:
 	CMP $4, R9
-	BLT l878
-l877:
+	BLT l934
+l933:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -18541,11 +20187,11 @@ l877:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l877
-l878:
+	BGE l933
+l934:
 	CMP $1, R9
-	BLT l880
-l879:
+	BLT l936
+l935:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -18562,15 +20208,15 @@ l879:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l879
-l880:
+	BGE l935
+l936:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l873
-l874:
+	BGE l929
+l930:
 	RET
 
 TEXT ·neonFloat32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
@@ -18582,13 +20228,13 @@ TEXT ·neonFloat32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l882
-l881:
+	BLT l938
+l937:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l884
-l883:
+	BLT l940
+l939:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18621,11 +20267,11 @@ l883:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l883
-l884:
+	BGE l939
+l940:
 	CMP $4, R9
-	BLT l886
-l885:
+	BLT l942
+l941:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -18640,11 +20286,11 @@ l885:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l885
-l886:
+	BGE l941
+l942:
 	CMP $1, R9
-	BLT l888
-l887:
+	BLT l944
+l943:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -18659,15 +20305,15 @@ l887:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l887
-l888:
+	BGE l943
+l944:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l881
-l882:
+	BGE l937
+l938:
 	RET
 
 TEXT ·neonFloat32FunctionSelect(SB), NOSPLIT, $0-8
@@ -18680,13 +20326,13 @@ TEXT ·neonFloat32FunctionSelect(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l890
-l889:
+	BLT l946
+l945:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l892
-l891:
+	BLT l948
+l947:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18737,11 +20383,11 @@ l891:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l891
-l892:
+	BGE l947
+l948:
 	CMP $4, R10
-	BLT l894
-l893:
+	BLT l950
+l949:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -18762,11 +20408,11 @@ l893:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l893
-l894:
+	BGE l949
+l950:
 	CMP $1, R10
-	BLT l896
-l895:
+	BLT l952
+l951:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -18787,16 +20433,16 @@ l895:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l895
-l896:
+	BGE l951
+l952:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD R8<<2, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l889
-l890:
+	BGE l945
+l946:
 	RET
 
 TEXT ·neonFloat32FunctionSelectScalarY(SB), NOSPLIT, $0-8
@@ -18809,13 +20455,13 @@ TEXT ·neonFloat32FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l898
-l897:
+	BLT l954
+l953:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l900
-l899:
+	BLT l956
+l955:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18862,11 +20508,11 @@ l899:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l899
-l900:
+	BGE l955
+l956:
 	CMP $4, R10
-	BLT l902
-l901:
+	BLT l958
+l957:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -18886,11 +20532,11 @@ l901:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l901
-l902:
+	BGE l957
+l958:
 	CMP $1, R10
-	BLT l904
-l903:
+	BLT l960
+l959:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -18910,16 +20556,16 @@ l903:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l903
-l904:
+	BGE l959
+l960:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l897
-l898:
+	BGE l953
+l954:
 	RET
 
 TEXT ·neonFloat32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
@@ -18932,13 +20578,13 @@ TEXT ·neonFloat32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l906
-l905:
+	BLT l962
+l961:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l908
-l907:
+	BLT l964
+l963:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18985,11 +20631,11 @@ l907:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l907
-l908:
+	BGE l963
+l964:
 	CMP $4, R10
-	BLT l910
-l909:
+	BLT l966
+l965:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -19009,11 +20655,11 @@ l909:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l909
-l910:
+	BGE l965
+l966:
 	CMP $1, R10
-	BLT l912
-l911:
+	BLT l968
+l967:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -19033,16 +20679,16 @@ l911:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l911
-l912:
+	BGE l967
+l968:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l905
-l906:
+	BGE l961
+l962:
 	RET
 
 TEXT ·neonFloat32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
@@ -19055,13 +20701,13 @@ TEXT ·neonFloat32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l914
-l913:
+	BLT l970
+l969:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l916
-l915:
+	BLT l972
+l971:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19104,11 +20750,11 @@ l915:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l915
-l916:
+	BGE l971
+l972:
 	CMP $4, R10
-	BLT l918
-l917:
+	BLT l974
+l973:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -19127,11 +20773,11 @@ l917:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l917
-l918:
+	BGE l973
+l974:
 	CMP $1, R10
-	BLT l920
-l919:
+	BLT l976
+l975:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -19150,16 +20796,16 @@ l919:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l919
-l920:
+	BGE l975
+l976:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD $4, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l913
-l914:
+	BGE l969
+l970:
 	RET
 
 TEXT ·neonFloat32FunctionFill(SB), NOSPLIT, $0-8
@@ -19170,13 +20816,13 @@ TEXT ·neonFloat32FunctionFill(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l922
-l921:
+	BLT l978
+l977:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l924
-l923:
+	BLT l980
+l979:
 	VLD1R (R5), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ F0, 0(R1)
@@ -19186,36 +20832,36 @@ l923:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l923
-l924:
+	BGE l979
+l980:
 	CMP $4, R8
-	BLT l926
-l925:
+	BLT l982
+l981:
 	VLD1R (R5), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l925
-l926:
+	BGE l981
+l982:
 	CMP $1, R8
-	BLT l928
-l927:
+	BLT l984
+l983:
 	VLD1R (R5), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l927
-l928:
+	BGE l983
+l984:
 	ADD R6<<2, R4, R4
 	ADD $4, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l921
-l922:
+	BGE l977
+l978:
 	RET
 
 TEXT ·neonFloat32Drain(SB), NOSPLIT, $0-8
@@ -19226,8 +20872,8 @@ TEXT ·neonFloat32Drain(SB), NOSPLIT, $0-8
 	MOVD 48(R0), R5
 	ADD $3, R5
 	CMP $4, R5
-	BLT l930
-l929:
+	BLT l986
+l985:
 	FMOVD 0(R4), F0
 	WORD $0x0e617800 // fcvtl v0.2d, v0.2s
 	FMOVQ 0(R3), F1
@@ -19246,8 +20892,8 @@ l929:
 	ADD $16, R4
 	SUB $4, R5
 	CMP $4, R5
-	BGE l929
-l930:
+	BGE l985
+l986:
 	RET
 
 TEXT ·neonFloat32PackRowsPlain(SB), NOSPLIT, $0-8
@@ -19261,14 +20907,14 @@ TEXT ·neonFloat32PackRowsPlain(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l932
-l931:
+	BLT l988
+l987:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l934
-l933:
+	BLT l990
+l989:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -19281,14 +20927,14 @@ l933:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l933
-l934:
+	BGE l989
+l990:
 	ADD R5<<2, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l931
-l932:
+	BGE l987
+l988:
 	RET
 
 TEXT ·neonFloat32PackStripPlain(SB), NOSPLIT, $0-8
@@ -19300,8 +20946,8 @@ TEXT ·neonFloat32PackStripPlain(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R8
 	CMP $4, R8
-	BLT l936
-l935:
+	BLT l992
+l991:
 	MOVD R4, R9
 	MOVD R3, R7
 	FMOVQ 0(R9), F0
@@ -19407,8 +21053,8 @@ l935:
 	MOVD R7, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l935
-l936:
+	BGE l991
+l992:
 	RET
 
 TEXT ·neonFloat32PackA(SB), NOSPLIT, $0-8
@@ -19423,14 +21069,14 @@ TEXT ·neonFloat32PackA(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R7
 	MOVD 48(R0), R8
 	CMP $1, R8
-	BLT l938
-l937:
+	BLT l994
+l993:
 	MOVD R4, R9
 	MOVD R3, R10
 	MOVD 56(R0), R11
 	CMP $1, R11
-	BLT l940
-l939:
+	BLT l996
+l995:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R10)
 	FMOVD 16(R9), F0
@@ -19439,14 +21085,14 @@ l939:
 	ADD R7<<2, R10, R10
 	SUB $1, R11
 	CMP $1, R11
-	BGE l939
-l940:
+	BGE l995
+l996:
 	ADD R5<<2, R4, R4
 	ADD $24, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l937
-l938:
+	BGE l993
+l994:
 	RET
 
 TEXT ·neonFloat32PackBT(SB), NOSPLIT, $0-8
@@ -19460,12 +21106,12 @@ TEXT ·neonFloat32PackBT(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 56(R0), R8
 	CMP $1, R8
-	BLT l942
-l941:
+	BLT l998
+l997:
 	MOVD $4, R7
 	CMP $1, R7
-	BLT l944
-l943:
+	BLT l1000
+l999:
 	MOVD R4, R9
 	ADD R5<<2, R9, R10
 	ADD R5<<2, R10, R11
@@ -19473,8 +21119,8 @@ l943:
 	MOVD R3, R13
 	MOVD 48(R0), R14
 	CMP $4, R14
-	BLT l946
-l945:
+	BLT l1002
+l1001:
 	FMOVQ 0(R9), F0
 	ADD $16, R9
 	FMOVQ 0(R10), F1
@@ -19498,11 +21144,11 @@ l945:
 	ADD $256, R13
 	SUB $4, R14
 	CMP $4, R14
-	BGE l945
-l946:
+	BGE l1001
+l1002:
 	CMP $1, R14
-	BLT l948
-l947:
+	BLT l1004
+l1003:
 	FMOVS 0(R9), F0
 	ADD $4, R9
 	FMOVS 0(R10), F1
@@ -19518,20 +21164,20 @@ l947:
 	ADD $64, R13
 	SUB $1, R14
 	CMP $1, R14
-	BGE l947
-l948:
+	BGE l1003
+l1004:
 	ADD R5<<4, R4, R4
 	ADD $16, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l943
-l944:
+	BGE l999
+l1000:
 	ADD R6<<0, R3, R3
 	ADD $-64, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l941
-l942:
+	BGE l997
+l998:
 	RET
 
 TEXT ·neonFloat32Multiply1Plain(SB), NOSPLIT, $0-8
@@ -19546,8 +21192,8 @@ TEXT ·neonFloat32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l950
-l949:
+	BLT l1006
+l1005:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19556,8 +21202,8 @@ l949:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l952
-l951:
+	BLT l1008
+l1007:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -19601,11 +21247,11 @@ l951:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l951
-l952:
+	BGE l1007
+l1008:
 	CMP $1, R11
-	BLT l954
-l953:
+	BLT l1010
+l1009:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -19619,8 +21265,8 @@ l953:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l953
-l954:
+	BGE l1009
+l1010:
 	MOVD R5, R14
 	FMOVQ 0(R14), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -19641,8 +21287,8 @@ l954:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l949
-l950:
+	BGE l1005
+l1006:
 	RET
 
 TEXT ·neonFloat32Multiply2Plain(SB), NOSPLIT, $0-8
@@ -19657,8 +21303,8 @@ TEXT ·neonFloat32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l956
-l955:
+	BLT l1012
+l1011:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19672,8 +21318,8 @@ l955:
 	MOVD R12, R13
 	ADD R6<<2, R13, R14
 	CMP $4, R11
-	BLT l958
-l957:
+	BLT l1014
+l1013:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -19738,11 +21384,11 @@ l957:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l957
-l958:
+	BGE l1013
+l1014:
 	CMP $1, R11
-	BLT l960
-l959:
+	BLT l1016
+l1015:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -19762,8 +21408,8 @@ l959:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l959
-l960:
+	BGE l1015
+l1016:
 	MOVD R5, R15
 	FMOVQ 0(R15), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -19798,8 +21444,8 @@ l960:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l955
-l956:
+	BGE l1011
+l1012:
 	RET
 
 TEXT ·neonFloat32Multiply3Plain(SB), NOSPLIT, $0-8
@@ -19814,8 +21460,8 @@ TEXT ·neonFloat32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l962
-l961:
+	BLT l1018
+l1017:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19834,8 +21480,8 @@ l961:
 	ADD R6<<2, R13, R14
 	ADD R6<<2, R14, R15
 	CMP $4, R11
-	BLT l964
-l963:
+	BLT l1020
+l1019:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -19921,11 +21567,11 @@ l963:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l963
-l964:
+	BGE l1019
+l1020:
 	CMP $1, R11
-	BLT l966
-l965:
+	BLT l1022
+l1021:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -19951,8 +21597,8 @@ l965:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l965
-l966:
+	BGE l1021
+l1022:
 	MOVD R5, R16
 	FMOVQ 0(R16), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -20001,8 +21647,8 @@ l966:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l961
-l962:
+	BGE l1017
+l1018:
 	RET
 
 TEXT ·neonFloat32Multiply4Plain(SB), NOSPLIT, $0-8
@@ -20017,8 +21663,8 @@ TEXT ·neonFloat32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l968
-l967:
+	BLT l1024
+l1023:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20042,8 +21688,8 @@ l967:
 	ADD R6<<2, R14, R15
 	ADD R6<<2, R15, R16
 	CMP $4, R11
-	BLT l970
-l969:
+	BLT l1026
+l1025:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -20150,11 +21796,11 @@ l969:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l969
-l970:
+	BGE l1025
+l1026:
 	CMP $1, R11
-	BLT l972
-l971:
+	BLT l1028
+l1027:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -20186,8 +21832,8 @@ l971:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l971
-l972:
+	BGE l1027
+l1028:
 	MOVD R5, R17
 	FMOVQ 0(R17), F16
 	WORD $0x4e30d400 // fadd v0.4s, v0.4s, v16.4s
@@ -20250,8 +21896,8 @@ l972:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l967
-l968:
+	BGE l1023
+l1024:
 	RET
 
 TEXT ·neonFloat32Multiply5Plain(SB), NOSPLIT, $0-8
@@ -20266,8 +21912,8 @@ TEXT ·neonFloat32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l974
-l973:
+	BLT l1030
+l1029:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20296,8 +21942,8 @@ l973:
 	ADD R6<<2, R15, R16
 	ADD R6<<2, R16, R17
 	CMP $4, R11
-	BLT l976
-l975:
+	BLT l1032
+l1031:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -20425,11 +22071,11 @@ l975:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l975
-l976:
+	BGE l1031
+l1032:
 	CMP $1, R11
-	BLT l978
-l977:
+	BLT l1034
+l1033:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -20467,8 +22113,8 @@ l977:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l977
-l978:
+	BGE l1033
+l1034:
 	MOVD R5, R19
 	FMOVQ 0(R19), F20
 	WORD $0x4e34d400 // fadd v0.4s, v0.4s, v20.4s
@@ -20545,8 +22191,8 @@ l978:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l973
-l974:
+	BGE l1029
+l1030:
 	RET
 
 TEXT ·neonFloat32Multiply6Plain(SB), NOSPLIT, $0-8
@@ -20561,8 +22207,8 @@ TEXT ·neonFloat32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l980
-l979:
+	BLT l1036
+l1035:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20596,8 +22242,8 @@ l979:
 	ADD R6<<2, R16, R17
 	ADD R6<<2, R17, R19
 	CMP $4, R11
-	BLT l982
-l981:
+	BLT l1038
+l1037:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -20746,11 +22392,11 @@ l981:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l981
-l982:
+	BGE l1037
+l1038:
 	CMP $1, R11
-	BLT l984
-l983:
+	BLT l1040
+l1039:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -20794,8 +22440,8 @@ l983:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l983
-l984:
+	BGE l1039
+l1040:
 	MOVD R5, R20
 	FMOVQ 0(R20), F24
 	WORD $0x4e38d400 // fadd v0.4s, v0.4s, v24.4s
@@ -20886,8 +22532,8 @@ l984:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l979
-l980:
+	BGE l1035
+l1036:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
@@ -20902,8 +22548,8 @@ TEXT ·neonFloat32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l986
-l985:
+	BLT l1042
+l1041:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20912,8 +22558,8 @@ l985:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l988
-l987:
+	BLT l1044
+l1043:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -20957,11 +22603,11 @@ l987:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l987
-l988:
+	BGE l1043
+l1044:
 	CMP $1, R11
-	BLT l990
-l989:
+	BLT l1046
+l1045:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -20975,8 +22621,8 @@ l989:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l989
-l990:
+	BGE l1045
+l1046:
 	MOVD R5, R14
 	FMOVQ 0(R14), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -20997,8 +22643,8 @@ l990:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l985
-l986:
+	BGE l1041
+l1042:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
@@ -21013,8 +22659,8 @@ TEXT ·neonFloat32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l992
-l991:
+	BLT l1048
+l1047:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21027,8 +22673,8 @@ l991:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l994
-l993:
+	BLT l1050
+l1049:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -21092,11 +22738,11 @@ l993:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l993
-l994:
+	BGE l1049
+l1050:
 	CMP $1, R11
-	BLT l996
-l995:
+	BLT l1052
+l1051:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -21115,8 +22761,8 @@ l995:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l995
-l996:
+	BGE l1051
+l1052:
 	MOVD R5, R14
 	FMOVQ 0(R14), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -21151,8 +22797,8 @@ l996:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l991
-l992:
+	BGE l1047
+l1048:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
@@ -21167,8 +22813,8 @@ TEXT ·neonFloat32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l998
-l997:
+	BLT l1054
+l1053:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21185,8 +22831,8 @@ l997:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1000
-l999:
+	BLT l1056
+l1055:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -21270,11 +22916,11 @@ l999:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l999
-l1000:
+	BGE l1055
+l1056:
 	CMP $1, R11
-	BLT l1002
-l1001:
+	BLT l1058
+l1057:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -21298,8 +22944,8 @@ l1001:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1001
-l1002:
+	BGE l1057
+l1058:
 	MOVD R5, R14
 	FMOVQ 0(R14), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -21348,8 +22994,8 @@ l1002:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l997
-l998:
+	BGE l1053
+l1054:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
@@ -21364,8 +23010,8 @@ TEXT ·neonFloat32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1004
-l1003:
+	BLT l1060
+l1059:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21386,8 +23032,8 @@ l1003:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1006
-l1005:
+	BLT l1062
+l1061:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -21491,11 +23137,11 @@ l1005:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1005
-l1006:
+	BGE l1061
+l1062:
 	CMP $1, R11
-	BLT l1008
-l1007:
+	BLT l1064
+l1063:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -21524,8 +23170,8 @@ l1007:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1007
-l1008:
+	BGE l1063
+l1064:
 	MOVD R5, R14
 	FMOVQ 0(R14), F16
 	WORD $0x4e30d400 // fadd v0.4s, v0.4s, v16.4s
@@ -21588,8 +23234,8 @@ l1008:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1003
-l1004:
+	BGE l1059
+l1060:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
@@ -21604,8 +23250,8 @@ TEXT ·neonFloat32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1010
-l1009:
+	BLT l1066
+l1065:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21630,8 +23276,8 @@ l1009:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1012
-l1011:
+	BLT l1068
+l1067:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -21755,11 +23401,11 @@ l1011:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1011
-l1012:
+	BGE l1067
+l1068:
 	CMP $1, R11
-	BLT l1014
-l1013:
+	BLT l1070
+l1069:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -21793,8 +23439,8 @@ l1013:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1013
-l1014:
+	BGE l1069
+l1070:
 	MOVD R5, R14
 	FMOVQ 0(R14), F20
 	WORD $0x4e34d400 // fadd v0.4s, v0.4s, v20.4s
@@ -21871,8 +23517,8 @@ l1014:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1009
-l1010:
+	BGE l1065
+l1066:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
@@ -21887,8 +23533,8 @@ TEXT ·neonFloat32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1016
-l1015:
+	BLT l1072
+l1071:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21917,8 +23563,8 @@ l1015:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1018
-l1017:
+	BLT l1074
+l1073:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -22062,11 +23708,11 @@ l1017:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1017
-l1018:
+	BGE l1073
+l1074:
 	CMP $1, R11
-	BLT l1020
-l1019:
+	BLT l1076
+l1075:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -22105,8 +23751,8 @@ l1019:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1019
-l1020:
+	BGE l1075
+l1076:
 	MOVD R5, R14
 	FMOVQ 0(R14), F24
 	WORD $0x4e38d400 // fadd v0.4s, v0.4s, v24.4s
@@ -22197,8 +23843,8 @@ l1020:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1015
-l1016:
+	BGE l1071
+l1072:
 	RET
 
 TEXT ·neonFloat32Narrow1Plain(SB), NOSPLIT, $0-8
@@ -22213,8 +23859,8 @@ TEXT ·neonFloat32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1022
-l1021:
+	BLT l1078
+l1077:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	MOVD 96(R0), R11
 	MOVD 0(R0), R12
@@ -22222,8 +23868,8 @@ l1021:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1024
-l1023:
+	BLT l1080
+l1079:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -22243,11 +23889,11 @@ l1023:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1023
-l1024:
+	BGE l1079
+l1080:
 	CMP $1, R11
-	BLT l1026
-l1025:
+	BLT l1082
+l1081:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -22255,8 +23901,8 @@ l1025:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1025
-l1026:
+	BGE l1081
+l1082:
 	MOVD R5, R15
 	FMOVQ 0(R15), F1
 	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
@@ -22268,8 +23914,8 @@ l1026:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1021
-l1022:
+	BGE l1077
+l1078:
 	RET
 
 TEXT ·neonFloat32Narrow2Plain(SB), NOSPLIT, $0-8
@@ -22284,8 +23930,8 @@ TEXT ·neonFloat32Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1028
-l1027:
+	BLT l1084
+l1083:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	MOVD 96(R0), R11
@@ -22295,8 +23941,8 @@ l1027:
 	MOVD R3, R15
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1030
-l1029:
+	BLT l1086
+l1085:
 	FMOVQ 0(R15), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -22325,11 +23971,11 @@ l1029:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1029
-l1030:
+	BGE l1085
+l1086:
 	CMP $1, R11
-	BLT l1032
-l1031:
+	BLT l1088
+l1087:
 	FMOVQ 0(R15), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -22340,8 +23986,8 @@ l1031:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1031
-l1032:
+	BGE l1087
+l1088:
 	MOVD R5, R16
 	FMOVQ 0(R16), F2
 	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
@@ -22358,8 +24004,8 @@ l1032:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1027
-l1028:
+	BGE l1083
+l1084:
 	RET
 
 TEXT ·neonFloat32Narrow3Plain(SB), NOSPLIT, $0-8
@@ -22374,8 +24020,8 @@ TEXT ·neonFloat32Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1034
-l1033:
+	BLT l1090
+l1089:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22387,8 +24033,8 @@ l1033:
 	MOVD R3, R16
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1036
-l1035:
+	BLT l1092
+l1091:
 	FMOVQ 0(R16), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -22426,11 +24072,11 @@ l1035:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1035
-l1036:
+	BGE l1091
+l1092:
 	CMP $1, R11
-	BLT l1038
-l1037:
+	BLT l1094
+l1093:
 	FMOVQ 0(R16), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -22444,8 +24090,8 @@ l1037:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1037
-l1038:
+	BGE l1093
+l1094:
 	MOVD R5, R17
 	FMOVQ 0(R17), F3
 	WORD $0x4e23d400 // fadd v0.4s, v0.4s, v3.4s
@@ -22467,8 +24113,8 @@ l1038:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1033
-l1034:
+	BGE l1089
+l1090:
 	RET
 
 TEXT ·neonFloat32Narrow4Plain(SB), NOSPLIT, $0-8
@@ -22483,8 +24129,8 @@ TEXT ·neonFloat32Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1040
-l1039:
+	BLT l1096
+l1095:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22498,8 +24144,8 @@ l1039:
 	MOVD R3, R17
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1042
-l1041:
+	BLT l1098
+l1097:
 	FMOVQ 0(R17), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -22546,11 +24192,11 @@ l1041:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1041
-l1042:
+	BGE l1097
+l1098:
 	CMP $1, R11
-	BLT l1044
-l1043:
+	BLT l1100
+l1099:
 	FMOVQ 0(R17), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -22567,8 +24213,8 @@ l1043:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1043
-l1044:
+	BGE l1099
+l1100:
 	MOVD R5, R19
 	FMOVQ 0(R19), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -22595,8 +24241,8 @@ l1044:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1039
-l1040:
+	BGE l1095
+l1096:
 	RET
 
 TEXT ·neonFloat32Narrow5Plain(SB), NOSPLIT, $0-8
@@ -22611,8 +24257,8 @@ TEXT ·neonFloat32Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1046
-l1045:
+	BLT l1102
+l1101:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22628,8 +24274,8 @@ l1045:
 	MOVD R3, R19
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1048
-l1047:
+	BLT l1104
+l1103:
 	FMOVQ 0(R19), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -22685,11 +24331,11 @@ l1047:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1047
-l1048:
+	BGE l1103
+l1104:
 	CMP $1, R11
-	BLT l1050
-l1049:
+	BLT l1106
+l1105:
 	FMOVQ 0(R19), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -22709,8 +24355,8 @@ l1049:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1049
-l1050:
+	BGE l1105
+l1106:
 	MOVD R5, R20
 	FMOVQ 0(R20), F5
 	WORD $0x4e25d400 // fadd v0.4s, v0.4s, v5.4s
@@ -22742,8 +24388,8 @@ l1050:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1045
-l1046:
+	BGE l1101
+l1102:
 	RET
 
 TEXT ·neonFloat32Narrow6Plain(SB), NOSPLIT, $0-8
@@ -22758,8 +24404,8 @@ TEXT ·neonFloat32Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1052
-l1051:
+	BLT l1108
+l1107:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22777,8 +24423,8 @@ l1051:
 	MOVD R3, R20
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1054
-l1053:
+	BLT l1110
+l1109:
 	FMOVQ 0(R20), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -22843,11 +24489,11 @@ l1053:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1053
-l1054:
+	BGE l1109
+l1110:
 	CMP $1, R11
-	BLT l1056
-l1055:
+	BLT l1112
+l1111:
 	FMOVQ 0(R20), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -22870,8 +24516,8 @@ l1055:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1055
-l1056:
+	BGE l1111
+l1112:
 	MOVD R5, R21
 	FMOVQ 0(R21), F6
 	WORD $0x4e26d400 // fadd v0.4s, v0.4s, v6.4s
@@ -22908,8 +24554,8 @@ l1056:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1051
-l1052:
+	BGE l1107
+l1108:
 	RET
 
 TEXT ·neonFloat32NarrowPacked1Plain(SB), NOSPLIT, $0-8
@@ -22924,8 +24570,8 @@ TEXT ·neonFloat32NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1058
-l1057:
+	BLT l1114
+l1113:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	MOVD 96(R0), R11
 	MOVD 0(R0), R12
@@ -22933,8 +24579,8 @@ l1057:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1060
-l1059:
+	BLT l1116
+l1115:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -22954,11 +24600,11 @@ l1059:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1059
-l1060:
+	BGE l1115
+l1116:
 	CMP $1, R11
-	BLT l1062
-l1061:
+	BLT l1118
+l1117:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -22966,8 +24612,8 @@ l1061:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1061
-l1062:
+	BGE l1117
+l1118:
 	MOVD R5, R15
 	FMOVQ 0(R15), F1
 	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
@@ -22979,8 +24625,8 @@ l1062:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1057
-l1058:
+	BGE l1113
+l1114:
 	RET
 
 TEXT ·neonFloat32NarrowPacked2Plain(SB), NOSPLIT, $0-8
@@ -22995,8 +24641,8 @@ TEXT ·neonFloat32NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1064
-l1063:
+	BLT l1120
+l1119:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	MOVD 96(R0), R11
@@ -23005,8 +24651,8 @@ l1063:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1066
-l1065:
+	BLT l1122
+l1121:
 	FMOVQ 0(R14), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -23034,11 +24680,11 @@ l1065:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1065
-l1066:
+	BGE l1121
+l1122:
 	CMP $1, R11
-	BLT l1068
-l1067:
+	BLT l1124
+l1123:
 	FMOVQ 0(R14), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -23048,8 +24694,8 @@ l1067:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1067
-l1068:
+	BGE l1123
+l1124:
 	MOVD R5, R15
 	FMOVQ 0(R15), F2
 	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
@@ -23066,8 +24712,8 @@ l1068:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1063
-l1064:
+	BGE l1119
+l1120:
 	RET
 
 TEXT ·neonFloat32NarrowPacked3Plain(SB), NOSPLIT, $0-8
@@ -23082,8 +24728,8 @@ TEXT ·neonFloat32NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1070
-l1069:
+	BLT l1126
+l1125:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23093,8 +24739,8 @@ l1069:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1072
-l1071:
+	BLT l1128
+l1127:
 	FMOVQ 0(R14), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -23130,11 +24776,11 @@ l1071:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1071
-l1072:
+	BGE l1127
+l1128:
 	CMP $1, R11
-	BLT l1074
-l1073:
+	BLT l1130
+l1129:
 	FMOVQ 0(R14), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -23146,8 +24792,8 @@ l1073:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1073
-l1074:
+	BGE l1129
+l1130:
 	MOVD R5, R15
 	FMOVQ 0(R15), F3
 	WORD $0x4e23d400 // fadd v0.4s, v0.4s, v3.4s
@@ -23169,8 +24815,8 @@ l1074:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1069
-l1070:
+	BGE l1125
+l1126:
 	RET
 
 TEXT ·neonFloat32NarrowPacked4Plain(SB), NOSPLIT, $0-8
@@ -23185,8 +24831,8 @@ TEXT ·neonFloat32NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1076
-l1075:
+	BLT l1132
+l1131:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23197,8 +24843,8 @@ l1075:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1078
-l1077:
+	BLT l1134
+l1133:
 	FMOVQ 0(R14), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -23242,11 +24888,11 @@ l1077:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1077
-l1078:
+	BGE l1133
+l1134:
 	CMP $1, R11
-	BLT l1080
-l1079:
+	BLT l1136
+l1135:
 	FMOVQ 0(R14), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -23260,8 +24906,8 @@ l1079:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1079
-l1080:
+	BGE l1135
+l1136:
 	MOVD R5, R15
 	FMOVQ 0(R15), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -23288,8 +24934,8 @@ l1080:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1075
-l1076:
+	BGE l1131
+l1132:
 	RET
 
 TEXT ·neonFloat32NarrowPacked5Plain(SB), NOSPLIT, $0-8
@@ -23304,8 +24950,8 @@ TEXT ·neonFloat32NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1082
-l1081:
+	BLT l1138
+l1137:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23317,8 +24963,8 @@ l1081:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1084
-l1083:
+	BLT l1140
+l1139:
 	FMOVQ 0(R14), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -23370,11 +25016,11 @@ l1083:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1083
-l1084:
+	BGE l1139
+l1140:
 	CMP $1, R11
-	BLT l1086
-l1085:
+	BLT l1142
+l1141:
 	FMOVQ 0(R14), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -23390,8 +25036,8 @@ l1085:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1085
-l1086:
+	BGE l1141
+l1142:
 	MOVD R5, R15
 	FMOVQ 0(R15), F5
 	WORD $0x4e25d400 // fadd v0.4s, v0.4s, v5.4s
@@ -23423,8 +25069,8 @@ l1086:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1081
-l1082:
+	BGE l1137
+l1138:
 	RET
 
 TEXT ·neonFloat32NarrowPacked6Plain(SB), NOSPLIT, $0-8
@@ -23439,8 +25085,8 @@ TEXT ·neonFloat32NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1088
-l1087:
+	BLT l1144
+l1143:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23453,8 +25099,8 @@ l1087:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1090
-l1089:
+	BLT l1146
+l1145:
 	FMOVQ 0(R14), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -23514,11 +25160,11 @@ l1089:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1089
-l1090:
+	BGE l1145
+l1146:
 	CMP $1, R11
-	BLT l1092
-l1091:
+	BLT l1148
+l1147:
 	FMOVQ 0(R14), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -23536,8 +25182,8 @@ l1091:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1091
-l1092:
+	BGE l1147
+l1148:
 	MOVD R5, R15
 	FMOVQ 0(R15), F6
 	WORD $0x4e26d400 // fadd v0.4s, v0.4s, v6.4s
@@ -23574,8 +25220,8 @@ l1092:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1087
-l1088:
+	BGE l1143
+l1144:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
@@ -23590,8 +25236,8 @@ TEXT ·neonFloat32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1094
-l1093:
+	BLT l1150
+l1149:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23602,8 +25248,8 @@ l1093:
 	MOVD R3, R14
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1096
-l1095:
+	BLT l1152
+l1151:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -23647,11 +25293,11 @@ l1095:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1095
-l1096:
+	BGE l1151
+l1152:
 	CMP $1, R11
-	BLT l1098
-l1097:
+	BLT l1154
+l1153:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -23665,8 +25311,8 @@ l1097:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1097
-l1098:
+	BGE l1153
+l1154:
 	MOVD R5, R15
 	FMOVQ 0(R15), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -23687,8 +25333,8 @@ l1098:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1093
-l1094:
+	BGE l1149
+l1150:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
@@ -23703,8 +25349,8 @@ TEXT ·neonFloat32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1100
-l1099:
+	BLT l1156
+l1155:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23720,8 +25366,8 @@ l1099:
 	MOVD R3, R15
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1102
-l1101:
+	BLT l1158
+l1157:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -23786,11 +25432,11 @@ l1101:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1101
-l1102:
+	BGE l1157
+l1158:
 	CMP $1, R11
-	BLT l1104
-l1103:
+	BLT l1160
+l1159:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -23810,8 +25456,8 @@ l1103:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1103
-l1104:
+	BGE l1159
+l1160:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -23846,8 +25492,8 @@ l1104:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1099
-l1100:
+	BGE l1155
+l1156:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
@@ -23862,8 +25508,8 @@ TEXT ·neonFloat32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1106
-l1105:
+	BLT l1162
+l1161:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23884,8 +25530,8 @@ l1105:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1108
-l1107:
+	BLT l1164
+l1163:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -23971,11 +25617,11 @@ l1107:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1107
-l1108:
+	BGE l1163
+l1164:
 	CMP $1, R11
-	BLT l1110
-l1109:
+	BLT l1166
+l1165:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -24001,8 +25647,8 @@ l1109:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1109
-l1110:
+	BGE l1165
+l1166:
 	MOVD R5, R17
 	FMOVQ 0(R17), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -24051,8 +25697,8 @@ l1110:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1105
-l1106:
+	BGE l1161
+l1162:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
@@ -24067,8 +25713,8 @@ TEXT ·neonFloat32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1112
-l1111:
+	BLT l1168
+l1167:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24094,8 +25740,8 @@ l1111:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1114
-l1113:
+	BLT l1170
+l1169:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -24202,11 +25848,11 @@ l1113:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1113
-l1114:
+	BGE l1169
+l1170:
 	CMP $1, R11
-	BLT l1116
-l1115:
+	BLT l1172
+l1171:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -24238,8 +25884,8 @@ l1115:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1115
-l1116:
+	BGE l1171
+l1172:
 	MOVD R5, R19
 	FMOVQ 0(R19), F16
 	WORD $0x4e30d400 // fadd v0.4s, v0.4s, v16.4s
@@ -24302,8 +25948,8 @@ l1116:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1111
-l1112:
+	BGE l1167
+l1168:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
@@ -24318,8 +25964,8 @@ TEXT ·neonFloat32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1118
-l1117:
+	BLT l1174
+l1173:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24350,8 +25996,8 @@ l1117:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1120
-l1119:
+	BLT l1176
+l1175:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -24479,11 +26125,11 @@ l1119:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1119
-l1120:
+	BGE l1175
+l1176:
 	CMP $1, R11
-	BLT l1122
-l1121:
+	BLT l1178
+l1177:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -24521,8 +26167,8 @@ l1121:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1121
-l1122:
+	BGE l1177
+l1178:
 	MOVD R5, R20
 	FMOVQ 0(R20), F20
 	WORD $0x4e34d400 // fadd v0.4s, v0.4s, v20.4s
@@ -24599,8 +26245,8 @@ l1122:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1117
-l1118:
+	BGE l1173
+l1174:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
@@ -24615,8 +26261,8 @@ TEXT ·neonFloat32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1124
-l1123:
+	BLT l1180
+l1179:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24652,8 +26298,8 @@ l1123:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1126
-l1125:
+	BLT l1182
+l1181:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -24802,11 +26448,11 @@ l1125:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1125
-l1126:
+	BGE l1181
+l1182:
 	CMP $1, R11
-	BLT l1128
-l1127:
+	BLT l1184
+l1183:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -24850,8 +26496,8 @@ l1127:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1127
-l1128:
+	BGE l1183
+l1184:
 	MOVD R5, R21
 	FMOVQ 0(R21), F24
 	WORD $0x4e38d400 // fadd v0.4s, v0.4s, v24.4s
@@ -24942,8 +26588,8 @@ l1128:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1123
-l1124:
+	BGE l1179
+l1180:
 	RET
 
 TEXT ·neonFloat32Dots1Plain(SB), NOSPLIT, $0-8
@@ -24958,8 +26604,8 @@ TEXT ·neonFloat32Dots1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $1, R10
 	CMP $1, R10
-	BLT l1130
-l1129:
+	BLT l1186
+l1185:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24973,8 +26619,8 @@ l1129:
 	MOVD R3, R11
 	MOVD 96(R0), R15
 	CMP $4, R15
-	BLT l1132
-l1131:
+	BLT l1188
+l1187:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	MOVD R11, R12
@@ -25141,8 +26787,8 @@ l1131:
 	ADD $16, R11
 	SUB $4, R15
 	CMP $4, R15
-	BGE l1131
-l1132:
+	BGE l1187
+l1188:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -25183,8 +26829,8 @@ l1132:
 	ADD $128, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1129
-l1130:
+	BGE l1185
+l1186:
 	RET
 
 TEXT ·neonFloat32Dots2Plain(SB), NOSPLIT, $0-8
@@ -25199,8 +26845,8 @@ TEXT ·neonFloat32Dots2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1134
-l1133:
+	BLT l1190
+l1189:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25215,8 +26861,8 @@ l1133:
 	MOVD R3, R11
 	MOVD 96(R0), R16
 	CMP $4, R16
-	BLT l1136
-l1135:
+	BLT l1192
+l1191:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -25321,8 +26967,8 @@ l1135:
 	ADD $16, R11
 	SUB $4, R16
 	CMP $4, R16
-	BGE l1135
-l1136:
+	BGE l1191
+l1192:
 	MOVD R5, R17
 	FMOVQ 0(R17), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -25361,8 +27007,8 @@ l1136:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1133
-l1134:
+	BGE l1189
+l1190:
 	RET
 
 TEXT ·neonFloat32Dots3Plain(SB), NOSPLIT, $0-8
@@ -25377,8 +27023,8 @@ TEXT ·neonFloat32Dots3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1138
-l1137:
+	BLT l1194
+l1193:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25398,8 +27044,8 @@ l1137:
 	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $4, R17
-	BLT l1140
-l1139:
+	BLT l1196
+l1195:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -25522,8 +27168,8 @@ l1139:
 	ADD $16, R11
 	SUB $4, R17
 	CMP $4, R17
-	BGE l1139
-l1140:
+	BGE l1195
+l1196:
 	MOVD R5, R19
 	FMOVQ 0(R19), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -25576,8 +27222,8 @@ l1140:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1137
-l1138:
+	BGE l1193
+l1194:
 	RET
 
 TEXT ·neonFloat32Dots4Plain(SB), NOSPLIT, $0-8
@@ -25592,8 +27238,8 @@ TEXT ·neonFloat32Dots4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1142
-l1141:
+	BLT l1198
+l1197:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25610,8 +27256,8 @@ l1141:
 	MOVD R3, R11
 	MOVD 96(R0), R19
 	CMP $4, R19
-	BLT l1144
-l1143:
+	BLT l1200
+l1199:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -25688,8 +27334,8 @@ l1143:
 	ADD $16, R11
 	SUB $4, R19
 	CMP $4, R19
-	BGE l1143
-l1144:
+	BGE l1199
+l1200:
 	MOVD R5, R20
 	FMOVQ 0(R20), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -25730,8 +27376,8 @@ l1144:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1141
-l1142:
+	BGE l1197
+l1198:
 	RET
 
 TEXT ·neonFloat32Dots5Plain(SB), NOSPLIT, $0-8
@@ -25746,8 +27392,8 @@ TEXT ·neonFloat32Dots5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1146
-l1145:
+	BLT l1202
+l1201:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25767,8 +27413,8 @@ l1145:
 	MOVD R3, R11
 	MOVD 96(R0), R20
 	CMP $4, R20
-	BLT l1148
-l1147:
+	BLT l1204
+l1203:
 	FMOVQ 0(R14), F10
 	ADD $16, R14
 	FMOVQ 0(R15), F11
@@ -25855,8 +27501,8 @@ l1147:
 	ADD $16, R11
 	SUB $4, R20
 	CMP $4, R20
-	BGE l1147
-l1148:
+	BGE l1203
+l1204:
 	MOVD R5, R21
 	FMOVQ 0(R21), F10
 	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
@@ -25905,8 +27551,8 @@ l1148:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1145
-l1146:
+	BGE l1201
+l1202:
 	RET
 
 TEXT ·neonFloat32Dots6Plain(SB), NOSPLIT, $0-8
@@ -25921,8 +27567,8 @@ TEXT ·neonFloat32Dots6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1150
-l1149:
+	BLT l1206
+l1205:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25945,8 +27591,8 @@ l1149:
 	MOVD R3, R11
 	MOVD 96(R0), R21
 	CMP $4, R21
-	BLT l1152
-l1151:
+	BLT l1208
+l1207:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -26043,8 +27689,8 @@ l1151:
 	ADD $16, R11
 	SUB $4, R21
 	CMP $4, R21
-	BGE l1151
-l1152:
+	BGE l1207
+l1208:
 	MOVD R5, R22
 	FMOVQ 0(R22), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -26101,8 +27747,8 @@ l1152:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1149
-l1150:
+	BGE l1205
+l1206:
 	RET
 
 TEXT ·neonFloat32Extend1Plain(SB), NOSPLIT, $0-8
@@ -26117,8 +27763,8 @@ TEXT ·neonFloat32Extend1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1154
-l1153:
+	BLT l1210
+l1209:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -26132,8 +27778,8 @@ l1153:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1156
-l1155:
+	BLT l1212
+l1211:
 	FMOVQ 0(R16), F4
 	FMOVQ 16(R16), F5
 	FMOVQ 32(R16), F6
@@ -26180,11 +27826,11 @@ l1155:
 	ADD R13<<2, R15, R15
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1155
-l1156:
+	BGE l1211
+l1212:
 	CMP $1, R12
-	BLT l1158
-l1157:
+	BLT l1214
+l1213:
 	FMOVQ 0(R16), F4
 	FMOVQ 16(R16), F5
 	FMOVQ 32(R16), F6
@@ -26198,8 +27844,8 @@ l1157:
 	ADD R13<<2, R15, R15
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1157
-l1158:
+	BGE l1213
+l1214:
 	MOVD R4, R17
 	FMOVQ F0, 0(R17)
 	FMOVQ F1, 16(R17)
@@ -26210,8 +27856,8 @@ l1158:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1153
-l1154:
+	BGE l1209
+l1210:
 	RET
 
 TEXT ·neonFloat32Extend2Plain(SB), NOSPLIT, $0-8
@@ -26226,8 +27872,8 @@ TEXT ·neonFloat32Extend2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1160
-l1159:
+	BLT l1216
+l1215:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -26247,8 +27893,8 @@ l1159:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1162
-l1161:
+	BLT l1218
+l1217:
 	FMOVQ 0(R17), F8
 	FMOVQ 16(R17), F9
 	FMOVQ 32(R17), F10
@@ -26319,11 +27965,11 @@ l1161:
 	ADD R13<<2, R16, R16
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1161
-l1162:
+	BGE l1217
+l1218:
 	CMP $1, R12
-	BLT l1164
-l1163:
+	BLT l1220
+l1219:
 	FMOVQ 0(R17), F8
 	FMOVQ 16(R17), F9
 	FMOVQ 32(R17), F10
@@ -26343,8 +27989,8 @@ l1163:
 	ADD R13<<2, R16, R16
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1163
-l1164:
+	BGE l1219
+l1220:
 	MOVD R4, R19
 	FMOVQ F0, 0(R19)
 	FMOVQ F1, 16(R19)
@@ -26360,8 +28006,8 @@ l1164:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1159
-l1160:
+	BGE l1215
+l1216:
 	RET
 
 TEXT ·neonFloat32Extend3Plain(SB), NOSPLIT, $0-8
@@ -26376,8 +28022,8 @@ TEXT ·neonFloat32Extend3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1166
-l1165:
+	BLT l1222
+l1221:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -26403,8 +28049,8 @@ l1165:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1168
-l1167:
+	BLT l1224
+l1223:
 	FMOVQ 0(R19), F12
 	FMOVQ 16(R19), F13
 	FMOVQ 32(R19), F14
@@ -26499,11 +28145,11 @@ l1167:
 	ADD R13<<2, R17, R17
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1167
-l1168:
+	BGE l1223
+l1224:
 	CMP $1, R12
-	BLT l1170
-l1169:
+	BLT l1226
+l1225:
 	FMOVQ 0(R19), F12
 	FMOVQ 16(R19), F13
 	FMOVQ 32(R19), F14
@@ -26529,8 +28175,8 @@ l1169:
 	ADD R13<<2, R17, R17
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1169
-l1170:
+	BGE l1225
+l1226:
 	MOVD R4, R20
 	FMOVQ F0, 0(R20)
 	FMOVQ F1, 16(R20)
@@ -26551,8 +28197,8 @@ l1170:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1165
-l1166:
+	BGE l1221
+l1222:
 	RET
 
 TEXT ·neonFloat32Extend4Plain(SB), NOSPLIT, $0-8
@@ -26567,8 +28213,8 @@ TEXT ·neonFloat32Extend4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1172
-l1171:
+	BLT l1228
+l1227:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -26600,8 +28246,8 @@ l1171:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1174
-l1173:
+	BLT l1230
+l1229:
 	FMOVQ 0(R20), F16
 	FMOVQ 16(R20), F17
 	FMOVQ 32(R20), F18
@@ -26720,11 +28366,11 @@ l1173:
 	ADD R13<<2, R19, R19
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1173
-l1174:
+	BGE l1229
+l1230:
 	CMP $1, R12
-	BLT l1176
-l1175:
+	BLT l1232
+l1231:
 	FMOVQ 0(R20), F16
 	FMOVQ 16(R20), F17
 	FMOVQ 32(R20), F18
@@ -26756,8 +28402,8 @@ l1175:
 	ADD R13<<2, R19, R19
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1175
-l1176:
+	BGE l1231
+l1232:
 	MOVD R4, R21
 	FMOVQ F0, 0(R21)
 	FMOVQ F1, 16(R21)
@@ -26783,8 +28429,8 @@ l1176:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1171
-l1172:
+	BGE l1227
+l1228:
 	RET
 
 TEXT ·neonFloat32Extend5Plain(SB), NOSPLIT, $0-8
@@ -26799,8 +28445,8 @@ TEXT ·neonFloat32Extend5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1178
-l1177:
+	BLT l1234
+l1233:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -26838,8 +28484,8 @@ l1177:
 	MOVD R3, R21
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1180
-l1179:
+	BLT l1236
+l1235:
 	FMOVQ 0(R21), F20
 	FMOVQ 16(R21), F21
 	FMOVQ 32(R21), F22
@@ -26982,11 +28628,11 @@ l1179:
 	ADD R13<<2, R20, R20
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1179
-l1180:
+	BGE l1235
+l1236:
 	CMP $1, R12
-	BLT l1182
-l1181:
+	BLT l1238
+l1237:
 	FMOVQ 0(R21), F20
 	FMOVQ 16(R21), F21
 	FMOVQ 32(R21), F22
@@ -27024,8 +28670,8 @@ l1181:
 	ADD R13<<2, R20, R20
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1181
-l1182:
+	BGE l1237
+l1238:
 	MOVD R4, R22
 	FMOVQ F0, 0(R22)
 	FMOVQ F1, 16(R22)
@@ -27056,8 +28702,8 @@ l1182:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1177
-l1178:
+	BGE l1233
+l1234:
 	RET
 
 TEXT ·neonFloat32Extend6Plain(SB), NOSPLIT, $0-8
@@ -27072,8 +28718,8 @@ TEXT ·neonFloat32Extend6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1184
-l1183:
+	BLT l1240
+l1239:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -27117,8 +28763,8 @@ l1183:
 	MOVD R3, R22
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1186
-l1185:
+	BLT l1242
+l1241:
 	FMOVQ 0(R22), F24
 	FMOVQ 16(R22), F25
 	FMOVQ 32(R22), F26
@@ -27285,11 +28931,11 @@ l1185:
 	ADD R13<<2, R21, R21
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1185
-l1186:
+	BGE l1241
+l1242:
 	CMP $1, R12
-	BLT l1188
-l1187:
+	BLT l1244
+l1243:
 	FMOVQ 0(R22), F24
 	FMOVQ 16(R22), F25
 	FMOVQ 32(R22), F26
@@ -27333,8 +28979,8 @@ l1187:
 	ADD R13<<2, R21, R21
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1187
-l1188:
+	BGE l1243
+l1244:
 	MOVD R4, R23
 	FMOVQ F0, 0(R23)
 	FMOVQ F1, 16(R23)
@@ -27370,8 +29016,8 @@ l1188:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1183
-l1184:
+	BGE l1239
+l1240:
 	RET
 
 TEXT ·neonFloat32PackRowsFloat16(SB), NOSPLIT, $0-8
@@ -27385,14 +29031,14 @@ TEXT ·neonFloat32PackRowsFloat16(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1190
-l1189:
+	BLT l1246
+l1245:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l1192
-l1191:
+	BLT l1248
+l1247:
 	FMOVD 0(R8), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R9)
@@ -27409,14 +29055,14 @@ l1191:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1191
-l1192:
+	BGE l1247
+l1248:
 	ADD R5<<1, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1189
-l1190:
+	BGE l1245
+l1246:
 	RET
 
 TEXT ·neonFloat32PackStripFloat16(SB), NOSPLIT, $0-8
@@ -27428,8 +29074,8 @@ TEXT ·neonFloat32PackStripFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R8
 	CMP $4, R8
-	BLT l1194
-l1193:
+	BLT l1250
+l1249:
 	MOVD R4, R9
 	MOVD R3, R7
 	FMOVD 0(R9), F0
@@ -27551,8 +29197,8 @@ l1193:
 	MOVD R7, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l1193
-l1194:
+	BGE l1249
+l1250:
 	RET
 
 TEXT ·neonFloat32Dots1Float16(SB), NOSPLIT, $0-8
@@ -27567,8 +29213,8 @@ TEXT ·neonFloat32Dots1Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $1, R10
 	CMP $1, R10
-	BLT l1196
-l1195:
+	BLT l1252
+l1251:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27582,8 +29228,8 @@ l1195:
 	MOVD R3, R11
 	MOVD 96(R0), R15
 	CMP $4, R15
-	BLT l1198
-l1197:
+	BLT l1254
+l1253:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	MOVD R11, R12
@@ -27782,8 +29428,8 @@ l1197:
 	ADD $8, R11
 	SUB $4, R15
 	CMP $4, R15
-	BGE l1197
-l1198:
+	BGE l1253
+l1254:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -27824,8 +29470,8 @@ l1198:
 	ADD $128, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1195
-l1196:
+	BGE l1251
+l1252:
 	RET
 
 TEXT ·neonFloat32Dots2Float16(SB), NOSPLIT, $0-8
@@ -27840,8 +29486,8 @@ TEXT ·neonFloat32Dots2Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1200
-l1199:
+	BLT l1256
+l1255:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27856,8 +29502,8 @@ l1199:
 	MOVD R3, R11
 	MOVD 96(R0), R16
 	CMP $4, R16
-	BLT l1202
-l1201:
+	BLT l1258
+l1257:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -27978,8 +29624,8 @@ l1201:
 	ADD $8, R11
 	SUB $4, R16
 	CMP $4, R16
-	BGE l1201
-l1202:
+	BGE l1257
+l1258:
 	MOVD R5, R17
 	FMOVQ 0(R17), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -28018,8 +29664,8 @@ l1202:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1199
-l1200:
+	BGE l1255
+l1256:
 	RET
 
 TEXT ·neonFloat32Dots3Float16(SB), NOSPLIT, $0-8
@@ -28034,8 +29680,8 @@ TEXT ·neonFloat32Dots3Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1204
-l1203:
+	BLT l1260
+l1259:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -28055,8 +29701,8 @@ l1203:
 	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $4, R17
-	BLT l1206
-l1205:
+	BLT l1262
+l1261:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -28195,8 +29841,8 @@ l1205:
 	ADD $8, R11
 	SUB $4, R17
 	CMP $4, R17
-	BGE l1205
-l1206:
+	BGE l1261
+l1262:
 	MOVD R5, R19
 	FMOVQ 0(R19), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -28249,8 +29895,8 @@ l1206:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1203
-l1204:
+	BGE l1259
+l1260:
 	RET
 
 TEXT ·neonFloat32Dots4Float16(SB), NOSPLIT, $0-8
@@ -28265,8 +29911,8 @@ TEXT ·neonFloat32Dots4Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1208
-l1207:
+	BLT l1264
+l1263:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -28283,8 +29929,8 @@ l1207:
 	MOVD R3, R11
 	MOVD 96(R0), R19
 	CMP $4, R19
-	BLT l1210
-l1209:
+	BLT l1266
+l1265:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -28369,8 +30015,8 @@ l1209:
 	ADD $8, R11
 	SUB $4, R19
 	CMP $4, R19
-	BGE l1209
-l1210:
+	BGE l1265
+l1266:
 	MOVD R5, R20
 	FMOVQ 0(R20), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -28411,8 +30057,8 @@ l1210:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1207
-l1208:
+	BGE l1263
+l1264:
 	RET
 
 TEXT ·neonFloat32Dots5Float16(SB), NOSPLIT, $0-8
@@ -28427,8 +30073,8 @@ TEXT ·neonFloat32Dots5Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1212
-l1211:
+	BLT l1268
+l1267:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -28448,8 +30094,8 @@ l1211:
 	MOVD R3, R11
 	MOVD 96(R0), R20
 	CMP $4, R20
-	BLT l1214
-l1213:
+	BLT l1270
+l1269:
 	FMOVQ 0(R14), F10
 	ADD $16, R14
 	FMOVQ 0(R15), F11
@@ -28544,8 +30190,8 @@ l1213:
 	ADD $8, R11
 	SUB $4, R20
 	CMP $4, R20
-	BGE l1213
-l1214:
+	BGE l1269
+l1270:
 	MOVD R5, R21
 	FMOVQ 0(R21), F10
 	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
@@ -28594,8 +30240,8 @@ l1214:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1211
-l1212:
+	BGE l1267
+l1268:
 	RET
 
 TEXT ·neonFloat32Dots6Float16(SB), NOSPLIT, $0-8
@@ -28610,8 +30256,8 @@ TEXT ·neonFloat32Dots6Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1216
-l1215:
+	BLT l1272
+l1271:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -28634,8 +30280,8 @@ l1215:
 	MOVD R3, R11
 	MOVD 96(R0), R21
 	CMP $4, R21
-	BLT l1218
-l1217:
+	BLT l1274
+l1273:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -28740,8 +30386,8 @@ l1217:
 	ADD $8, R11
 	SUB $4, R21
 	CMP $4, R21
-	BGE l1217
-l1218:
+	BGE l1273
+l1274:
 	MOVD R5, R22
 	FMOVQ 0(R22), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -28798,8 +30444,8 @@ l1218:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1215
-l1216:
+	BGE l1271
+l1272:
 	RET
 
 TEXT ·neonFloat32Extend1Float16(SB), NOSPLIT, $0-8
@@ -28814,8 +30460,8 @@ TEXT ·neonFloat32Extend1Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1220
-l1219:
+	BLT l1276
+l1275:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -28829,8 +30475,8 @@ l1219:
 	MOVD R3, R16
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1222
-l1221:
+	BLT l1278
+l1277:
 	FMOVD 0(R16), F4
 	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
 	FMOVD 8(R16), F5
@@ -28893,11 +30539,11 @@ l1221:
 	ADD R13<<2, R15, R15
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1221
-l1222:
+	BGE l1277
+l1278:
 	CMP $1, R12
-	BLT l1224
-l1223:
+	BLT l1280
+l1279:
 	FMOVD 0(R16), F4
 	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
 	FMOVD 8(R16), F5
@@ -28915,8 +30561,8 @@ l1223:
 	ADD R13<<2, R15, R15
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1223
-l1224:
+	BGE l1279
+l1280:
 	MOVD R4, R17
 	FMOVQ F0, 0(R17)
 	FMOVQ F1, 16(R17)
@@ -28927,8 +30573,8 @@ l1224:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1219
-l1220:
+	BGE l1275
+l1276:
 	RET
 
 TEXT ·neonFloat32Extend2Float16(SB), NOSPLIT, $0-8
@@ -28943,8 +30589,8 @@ TEXT ·neonFloat32Extend2Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1226
-l1225:
+	BLT l1282
+l1281:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -28964,8 +30610,8 @@ l1225:
 	MOVD R3, R17
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1228
-l1227:
+	BLT l1284
+l1283:
 	FMOVD 0(R17), F8
 	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
 	FMOVD 8(R17), F9
@@ -29052,11 +30698,11 @@ l1227:
 	ADD R13<<2, R16, R16
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1227
-l1228:
+	BGE l1283
+l1284:
 	CMP $1, R12
-	BLT l1230
-l1229:
+	BLT l1286
+l1285:
 	FMOVD 0(R17), F8
 	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
 	FMOVD 8(R17), F9
@@ -29080,8 +30726,8 @@ l1229:
 	ADD R13<<2, R16, R16
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1229
-l1230:
+	BGE l1285
+l1286:
 	MOVD R4, R19
 	FMOVQ F0, 0(R19)
 	FMOVQ F1, 16(R19)
@@ -29097,8 +30743,8 @@ l1230:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1225
-l1226:
+	BGE l1281
+l1282:
 	RET
 
 TEXT ·neonFloat32Extend3Float16(SB), NOSPLIT, $0-8
@@ -29113,8 +30759,8 @@ TEXT ·neonFloat32Extend3Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1232
-l1231:
+	BLT l1288
+l1287:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -29140,8 +30786,8 @@ l1231:
 	MOVD R3, R19
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1234
-l1233:
+	BLT l1290
+l1289:
 	FMOVD 0(R19), F12
 	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
 	FMOVD 8(R19), F13
@@ -29252,11 +30898,11 @@ l1233:
 	ADD R13<<2, R17, R17
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1233
-l1234:
+	BGE l1289
+l1290:
 	CMP $1, R12
-	BLT l1236
-l1235:
+	BLT l1292
+l1291:
 	FMOVD 0(R19), F12
 	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
 	FMOVD 8(R19), F13
@@ -29286,8 +30932,8 @@ l1235:
 	ADD R13<<2, R17, R17
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1235
-l1236:
+	BGE l1291
+l1292:
 	MOVD R4, R20
 	FMOVQ F0, 0(R20)
 	FMOVQ F1, 16(R20)
@@ -29308,8 +30954,8 @@ l1236:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1231
-l1232:
+	BGE l1287
+l1288:
 	RET
 
 TEXT ·neonFloat32Extend4Float16(SB), NOSPLIT, $0-8
@@ -29324,8 +30970,8 @@ TEXT ·neonFloat32Extend4Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1238
-l1237:
+	BLT l1294
+l1293:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -29357,8 +31003,8 @@ l1237:
 	MOVD R3, R20
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1240
-l1239:
+	BLT l1296
+l1295:
 	FMOVD 0(R20), F16
 	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
 	FMOVD 8(R20), F17
@@ -29493,11 +31139,11 @@ l1239:
 	ADD R13<<2, R19, R19
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1239
-l1240:
+	BGE l1295
+l1296:
 	CMP $1, R12
-	BLT l1242
-l1241:
+	BLT l1298
+l1297:
 	FMOVD 0(R20), F16
 	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
 	FMOVD 8(R20), F17
@@ -29533,8 +31179,8 @@ l1241:
 	ADD R13<<2, R19, R19
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1241
-l1242:
+	BGE l1297
+l1298:
 	MOVD R4, R21
 	FMOVQ F0, 0(R21)
 	FMOVQ F1, 16(R21)
@@ -29560,8 +31206,8 @@ l1242:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1237
-l1238:
+	BGE l1293
+l1294:
 	RET
 
 TEXT ·neonFloat32Extend5Float16(SB), NOSPLIT, $0-8
@@ -29576,8 +31222,8 @@ TEXT ·neonFloat32Extend5Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1244
-l1243:
+	BLT l1300
+l1299:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -29615,8 +31261,8 @@ l1243:
 	MOVD R3, R21
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1246
-l1245:
+	BLT l1302
+l1301:
 	FMOVD 0(R21), F20
 	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
 	FMOVD 8(R21), F21
@@ -29775,11 +31421,11 @@ l1245:
 	ADD R13<<2, R20, R20
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1245
-l1246:
+	BGE l1301
+l1302:
 	CMP $1, R12
-	BLT l1248
-l1247:
+	BLT l1304
+l1303:
 	FMOVD 0(R21), F20
 	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
 	FMOVD 8(R21), F21
@@ -29821,8 +31467,8 @@ l1247:
 	ADD R13<<2, R20, R20
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1247
-l1248:
+	BGE l1303
+l1304:
 	MOVD R4, R22
 	FMOVQ F0, 0(R22)
 	FMOVQ F1, 16(R22)
@@ -29853,8 +31499,8 @@ l1248:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1243
-l1244:
+	BGE l1299
+l1300:
 	RET
 
 TEXT ·neonFloat32Extend6Float16(SB), NOSPLIT, $0-8
@@ -29869,8 +31515,8 @@ TEXT ·neonFloat32Extend6Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1250
-l1249:
+	BLT l1306
+l1305:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -29914,8 +31560,8 @@ l1249:
 	MOVD R3, R22
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1252
-l1251:
+	BLT l1308
+l1307:
 	FMOVD 0(R22), F24
 	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
 	FMOVD 8(R22), F25
@@ -30098,11 +31744,11 @@ l1251:
 	ADD R13<<2, R21, R21
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1251
-l1252:
+	BGE l1307
+l1308:
 	CMP $1, R12
-	BLT l1254
-l1253:
+	BLT l1310
+l1309:
 	FMOVD 0(R22), F24
 	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
 	FMOVD 8(R22), F25
@@ -30150,8 +31796,8 @@ l1253:
 	ADD R13<<2, R21, R21
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1253
-l1254:
+	BGE l1309
+l1310:
 	MOVD R4, R23
 	FMOVQ F0, 0(R23)
 	FMOVQ F1, 16(R23)
@@ -30187,8 +31833,8 @@ l1254:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1249
-l1250:
+	BGE l1305
+l1306:
 	RET
 
 TEXT ·neonFloat32PackRowsBFloat16(SB), NOSPLIT, $0-8
@@ -30202,14 +31848,14 @@ TEXT ·neonFloat32PackRowsBFloat16(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1256
-l1255:
+	BLT l1312
+l1311:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l1258
-l1257:
+	BLT l1314
+l1313:
 	FMOVD 0(R8), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R9)
@@ -30226,14 +31872,14 @@ l1257:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1257
-l1258:
+	BGE l1313
+l1314:
 	ADD R5<<1, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1255
-l1256:
+	BGE l1311
+l1312:
 	RET
 
 TEXT ·neonFloat32PackStripBFloat16(SB), NOSPLIT, $0-8
@@ -30245,8 +31891,8 @@ TEXT ·neonFloat32PackStripBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R8
 	CMP $4, R8
-	BLT l1260
-l1259:
+	BLT l1316
+l1315:
 	MOVD R4, R9
 	MOVD R3, R7
 	FMOVD 0(R9), F0
@@ -30368,8 +32014,8 @@ l1259:
 	MOVD R7, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l1259
-l1260:
+	BGE l1315
+l1316:
 	RET
 
 TEXT ·neonFloat32Dots1BFloat16(SB), NOSPLIT, $0-8
@@ -30384,8 +32030,8 @@ TEXT ·neonFloat32Dots1BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $1, R10
 	CMP $1, R10
-	BLT l1262
-l1261:
+	BLT l1318
+l1317:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -30399,8 +32045,8 @@ l1261:
 	MOVD R3, R11
 	MOVD 96(R0), R15
 	CMP $4, R15
-	BLT l1264
-l1263:
+	BLT l1320
+l1319:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	MOVD R11, R12
@@ -30599,8 +32245,8 @@ l1263:
 	ADD $8, R11
 	SUB $4, R15
 	CMP $4, R15
-	BGE l1263
-l1264:
+	BGE l1319
+l1320:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -30641,8 +32287,8 @@ l1264:
 	ADD $128, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1261
-l1262:
+	BGE l1317
+l1318:
 	RET
 
 TEXT ·neonFloat32Dots2BFloat16(SB), NOSPLIT, $0-8
@@ -30657,8 +32303,8 @@ TEXT ·neonFloat32Dots2BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1266
-l1265:
+	BLT l1322
+l1321:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -30673,8 +32319,8 @@ l1265:
 	MOVD R3, R11
 	MOVD 96(R0), R16
 	CMP $4, R16
-	BLT l1268
-l1267:
+	BLT l1324
+l1323:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -30795,8 +32441,8 @@ l1267:
 	ADD $8, R11
 	SUB $4, R16
 	CMP $4, R16
-	BGE l1267
-l1268:
+	BGE l1323
+l1324:
 	MOVD R5, R17
 	FMOVQ 0(R17), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -30835,8 +32481,8 @@ l1268:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1265
-l1266:
+	BGE l1321
+l1322:
 	RET
 
 TEXT ·neonFloat32Dots3BFloat16(SB), NOSPLIT, $0-8
@@ -30851,8 +32497,8 @@ TEXT ·neonFloat32Dots3BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1270
-l1269:
+	BLT l1326
+l1325:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -30872,8 +32518,8 @@ l1269:
 	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $4, R17
-	BLT l1272
-l1271:
+	BLT l1328
+l1327:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -31012,8 +32658,8 @@ l1271:
 	ADD $8, R11
 	SUB $4, R17
 	CMP $4, R17
-	BGE l1271
-l1272:
+	BGE l1327
+l1328:
 	MOVD R5, R19
 	FMOVQ 0(R19), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -31066,8 +32712,8 @@ l1272:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1269
-l1270:
+	BGE l1325
+l1326:
 	RET
 
 TEXT ·neonFloat32Dots4BFloat16(SB), NOSPLIT, $0-8
@@ -31082,8 +32728,8 @@ TEXT ·neonFloat32Dots4BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1274
-l1273:
+	BLT l1330
+l1329:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -31100,8 +32746,8 @@ l1273:
 	MOVD R3, R11
 	MOVD 96(R0), R19
 	CMP $4, R19
-	BLT l1276
-l1275:
+	BLT l1332
+l1331:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -31186,8 +32832,8 @@ l1275:
 	ADD $8, R11
 	SUB $4, R19
 	CMP $4, R19
-	BGE l1275
-l1276:
+	BGE l1331
+l1332:
 	MOVD R5, R20
 	FMOVQ 0(R20), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -31228,8 +32874,8 @@ l1276:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1273
-l1274:
+	BGE l1329
+l1330:
 	RET
 
 TEXT ·neonFloat32Dots5BFloat16(SB), NOSPLIT, $0-8
@@ -31244,8 +32890,8 @@ TEXT ·neonFloat32Dots5BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1278
-l1277:
+	BLT l1334
+l1333:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -31265,8 +32911,8 @@ l1277:
 	MOVD R3, R11
 	MOVD 96(R0), R20
 	CMP $4, R20
-	BLT l1280
-l1279:
+	BLT l1336
+l1335:
 	FMOVQ 0(R14), F10
 	ADD $16, R14
 	FMOVQ 0(R15), F11
@@ -31361,8 +33007,8 @@ l1279:
 	ADD $8, R11
 	SUB $4, R20
 	CMP $4, R20
-	BGE l1279
-l1280:
+	BGE l1335
+l1336:
 	MOVD R5, R21
 	FMOVQ 0(R21), F10
 	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
@@ -31411,8 +33057,8 @@ l1280:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1277
-l1278:
+	BGE l1333
+l1334:
 	RET
 
 TEXT ·neonFloat32Dots6BFloat16(SB), NOSPLIT, $0-8
@@ -31427,8 +33073,8 @@ TEXT ·neonFloat32Dots6BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1282
-l1281:
+	BLT l1338
+l1337:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -31451,8 +33097,8 @@ l1281:
 	MOVD R3, R11
 	MOVD 96(R0), R21
 	CMP $4, R21
-	BLT l1284
-l1283:
+	BLT l1340
+l1339:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -31557,8 +33203,8 @@ l1283:
 	ADD $8, R11
 	SUB $4, R21
 	CMP $4, R21
-	BGE l1283
-l1284:
+	BGE l1339
+l1340:
 	MOVD R5, R22
 	FMOVQ 0(R22), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -31615,8 +33261,8 @@ l1284:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1281
-l1282:
+	BGE l1337
+l1338:
 	RET
 
 TEXT ·neonFloat32Extend1BFloat16(SB), NOSPLIT, $0-8
@@ -31631,8 +33277,8 @@ TEXT ·neonFloat32Extend1BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1286
-l1285:
+	BLT l1342
+l1341:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -31646,8 +33292,8 @@ l1285:
 	MOVD R3, R16
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1288
-l1287:
+	BLT l1344
+l1343:
 	FMOVD 0(R16), F4
 	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
 	FMOVD 8(R16), F5
@@ -31710,11 +33356,11 @@ l1287:
 	ADD R13<<2, R15, R15
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1287
-l1288:
+	BGE l1343
+l1344:
 	CMP $1, R12
-	BLT l1290
-l1289:
+	BLT l1346
+l1345:
 	FMOVD 0(R16), F4
 	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
 	FMOVD 8(R16), F5
@@ -31732,8 +33378,8 @@ l1289:
 	ADD R13<<2, R15, R15
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1289
-l1290:
+	BGE l1345
+l1346:
 	MOVD R4, R17
 	FMOVQ F0, 0(R17)
 	FMOVQ F1, 16(R17)
@@ -31744,8 +33390,8 @@ l1290:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1285
-l1286:
+	BGE l1341
+l1342:
 	RET
 
 TEXT ·neonFloat32Extend2BFloat16(SB), NOSPLIT, $0-8
@@ -31760,8 +33406,8 @@ TEXT ·neonFloat32Extend2BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1292
-l1291:
+	BLT l1348
+l1347:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -31781,8 +33427,8 @@ l1291:
 	MOVD R3, R17
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1294
-l1293:
+	BLT l1350
+l1349:
 	FMOVD 0(R17), F8
 	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
 	FMOVD 8(R17), F9
@@ -31869,11 +33515,11 @@ l1293:
 	ADD R13<<2, R16, R16
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1293
-l1294:
+	BGE l1349
+l1350:
 	CMP $1, R12
-	BLT l1296
-l1295:
+	BLT l1352
+l1351:
 	FMOVD 0(R17), F8
 	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
 	FMOVD 8(R17), F9
@@ -31897,8 +33543,8 @@ l1295:
 	ADD R13<<2, R16, R16
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1295
-l1296:
+	BGE l1351
+l1352:
 	MOVD R4, R19
 	FMOVQ F0, 0(R19)
 	FMOVQ F1, 16(R19)
@@ -31914,8 +33560,8 @@ l1296:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1291
-l1292:
+	BGE l1347
+l1348:
 	RET
 
 TEXT ·neonFloat32Extend3BFloat16(SB), NOSPLIT, $0-8
@@ -31930,8 +33576,8 @@ TEXT ·neonFloat32Extend3BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1298
-l1297:
+	BLT l1354
+l1353:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -31957,8 +33603,8 @@ l1297:
 	MOVD R3, R19
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1300
-l1299:
+	BLT l1356
+l1355:
 	FMOVD 0(R19), F12
 	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
 	FMOVD 8(R19), F13
@@ -32069,11 +33715,11 @@ l1299:
 	ADD R13<<2, R17, R17
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1299
-l1300:
+	BGE l1355
+l1356:
 	CMP $1, R12
-	BLT l1302
-l1301:
+	BLT l1358
+l1357:
 	FMOVD 0(R19), F12
 	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
 	FMOVD 8(R19), F13
@@ -32103,8 +33749,8 @@ l1301:
 	ADD R13<<2, R17, R17
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1301
-l1302:
+	BGE l1357
+l1358:
 	MOVD R4, R20
 	FMOVQ F0, 0(R20)
 	FMOVQ F1, 16(R20)
@@ -32125,8 +33771,8 @@ l1302:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1297
-l1298:
+	BGE l1353
+l1354:
 	RET
 
 TEXT ·neonFloat32Extend4BFloat16(SB), NOSPLIT, $0-8
@@ -32141,8 +33787,8 @@ TEXT ·neonFloat32Extend4BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1304
-l1303:
+	BLT l1360
+l1359:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -32174,8 +33820,8 @@ l1303:
 	MOVD R3, R20
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1306
-l1305:
+	BLT l1362
+l1361:
 	FMOVD 0(R20), F16
 	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
 	FMOVD 8(R20), F17
@@ -32310,11 +33956,11 @@ l1305:
 	ADD R13<<2, R19, R19
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1305
-l1306:
+	BGE l1361
+l1362:
 	CMP $1, R12
-	BLT l1308
-l1307:
+	BLT l1364
+l1363:
 	FMOVD 0(R20), F16
 	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
 	FMOVD 8(R20), F17
@@ -32350,8 +33996,8 @@ l1307:
 	ADD R13<<2, R19, R19
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1307
-l1308:
+	BGE l1363
+l1364:
 	MOVD R4, R21
 	FMOVQ F0, 0(R21)
 	FMOVQ F1, 16(R21)
@@ -32377,8 +34023,8 @@ l1308:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1303
-l1304:
+	BGE l1359
+l1360:
 	RET
 
 TEXT ·neonFloat32Extend5BFloat16(SB), NOSPLIT, $0-8
@@ -32393,8 +34039,8 @@ TEXT ·neonFloat32Extend5BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1310
-l1309:
+	BLT l1366
+l1365:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -32432,8 +34078,8 @@ l1309:
 	MOVD R3, R21
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1312
-l1311:
+	BLT l1368
+l1367:
 	FMOVD 0(R21), F20
 	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
 	FMOVD 8(R21), F21
@@ -32592,11 +34238,11 @@ l1311:
 	ADD R13<<2, R20, R20
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1311
-l1312:
+	BGE l1367
+l1368:
 	CMP $1, R12
-	BLT l1314
-l1313:
+	BLT l1370
+l1369:
 	FMOVD 0(R21), F20
 	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
 	FMOVD 8(R21), F21
@@ -32638,8 +34284,8 @@ l1313:
 	ADD R13<<2, R20, R20
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1313
-l1314:
+	BGE l1369
+l1370:
 	MOVD R4, R22
 	FMOVQ F0, 0(R22)
 	FMOVQ F1, 16(R22)
@@ -32670,8 +34316,8 @@ l1314:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1309
-l1310:
+	BGE l1365
+l1366:
 	RET
 
 TEXT ·neonFloat32Extend6BFloat16(SB), NOSPLIT, $0-8
@@ -32686,8 +34332,8 @@ TEXT ·neonFloat32Extend6BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1316
-l1315:
+	BLT l1372
+l1371:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -32731,8 +34377,8 @@ l1315:
 	MOVD R3, R22
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1318
-l1317:
+	BLT l1374
+l1373:
 	FMOVD 0(R22), F24
 	WORD $0x2e613b18 // shll v24.4s, v24.4h, #16
 	FMOVD 8(R22), F25
@@ -32915,11 +34561,11 @@ l1317:
 	ADD R13<<2, R21, R21
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1317
-l1318:
+	BGE l1373
+l1374:
 	CMP $1, R12
-	BLT l1320
-l1319:
+	BLT l1376
+l1375:
 	FMOVD 0(R22), F24
 	WORD $0x2e613b18 // shll v24.4s, v24.4h, #16
 	FMOVD 8(R22), F25
@@ -32967,8 +34613,8 @@ l1319:
 	ADD R13<<2, R21, R21
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1319
-l1320:
+	BGE l1375
+l1376:
 	MOVD R4, R23
 	FMOVQ F0, 0(R23)
 	FMOVQ F1, 16(R23)
@@ -33004,8 +34650,8 @@ l1320:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1315
-l1316:
+	BGE l1371
+l1372:
 	RET
 
 TEXT ·neonFloat32FromFloat16(SB), NOSPLIT, $0-8
@@ -33017,14 +34663,14 @@ TEXT ·neonFloat32FromFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1322
-l1321:
+	BLT l1378
+l1377:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1324
-l1323:
+	BLT l1380
+l1379:
 	FMOVD 0(R9), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R8)
@@ -33041,11 +34687,11 @@ l1323:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1323
-l1324:
+	BGE l1379
+l1380:
 	CMP $4, R10
-	BLT l1326
-l1325:
+	BLT l1382
+l1381:
 	FMOVD 0(R9), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R8)
@@ -33053,9 +34699,9 @@ l1325:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1325
-l1326:
-	CBZ R10, l1327
+	BGE l1381
+l1382:
+	CBZ R10, l1383
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -33064,13 +34710,13 @@ l1326:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $8, R9
-l1327:
+l1383:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1321
-l1322:
+	BGE l1377
+l1378:
 	RET
 
 TEXT ·neonFloat32ToFloat16(SB), NOSPLIT, $0-8
@@ -33082,14 +34728,14 @@ TEXT ·neonFloat32ToFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1329
-l1328:
+	BLT l1385
+l1384:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1331
-l1330:
+	BLT l1387
+l1386:
 	FMOVQ 0(R8), F0
 	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
 	FMOVD F0, 0(R9)
@@ -33106,11 +34752,11 @@ l1330:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1330
-l1331:
+	BGE l1386
+l1387:
 	CMP $4, R10
-	BLT l1333
-l1332:
+	BLT l1389
+l1388:
 	FMOVQ 0(R8), F0
 	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
 	FMOVD F0, 0(R9)
@@ -33118,9 +34764,9 @@ l1332:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1332
-l1333:
-	CBZ R10, l1334
+	BGE l1388
+l1389:
+	CBZ R10, l1390
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -33129,13 +34775,13 @@ l1333:
 	FMOVD F0, 0(R9)
 	ADD $16, R8
 	ADD $8, R9
-l1334:
+l1390:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1328
-l1329:
+	BGE l1384
+l1385:
 	RET
 
 TEXT ·neonFloat32FromBFloat16(SB), NOSPLIT, $0-8
@@ -33147,14 +34793,14 @@ TEXT ·neonFloat32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1336
-l1335:
+	BLT l1392
+l1391:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1338
-l1337:
+	BLT l1394
+l1393:
 	FMOVD 0(R9), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R8)
@@ -33171,11 +34817,11 @@ l1337:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1337
-l1338:
+	BGE l1393
+l1394:
 	CMP $4, R10
-	BLT l1340
-l1339:
+	BLT l1396
+l1395:
 	FMOVD 0(R9), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R8)
@@ -33183,9 +34829,9 @@ l1339:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1339
-l1340:
-	CBZ R10, l1341
+	BGE l1395
+l1396:
+	CBZ R10, l1397
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -33194,13 +34840,13 @@ l1340:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $8, R9
-l1341:
+l1397:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1335
-l1336:
+	BGE l1391
+l1392:
 	RET
 
 TEXT ·neonFloat32ToBFloat16(SB), NOSPLIT, $0-8
@@ -33212,14 +34858,14 @@ TEXT ·neonFloat32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1343
-l1342:
+	BLT l1399
+l1398:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1345
-l1344:
+	BLT l1401
+l1400:
 	FMOVQ 0(R8), F0
 	WORD $0x6f300401 // ushr v1.4s, v0.4s, #16
 	FMOVQ 160(R2), F2
@@ -33276,11 +34922,11 @@ l1344:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1344
-l1345:
+	BGE l1400
+l1401:
 	CMP $4, R10
-	BLT l1347
-l1346:
+	BLT l1403
+l1402:
 	FMOVQ 0(R8), F0
 	WORD $0x6f300401 // ushr v1.4s, v0.4s, #16
 	FMOVQ 160(R2), F2
@@ -33298,9 +34944,9 @@ l1346:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1346
-l1347:
-	CBZ R10, l1348
+	BGE l1402
+l1403:
+	CBZ R10, l1404
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -33319,13 +34965,13 @@ l1347:
 	FMOVD F0, 0(R9)
 	ADD $16, R8
 	ADD $8, R9
-l1348:
+l1404:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1342
-l1343:
+	BGE l1398
+l1399:
 	RET
 
 TEXT ·neonFloat32FromFloat32(SB), NOSPLIT, $0-8
@@ -33337,14 +34983,14 @@ TEXT ·neonFloat32FromFloat32(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1350
-l1349:
+	BLT l1406
+l1405:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1352
-l1351:
+	BLT l1408
+l1407:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R8)
 	FMOVQ 16(R9), F0
@@ -33357,20 +35003,20 @@ l1351:
 	ADD $64, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1351
-l1352:
+	BGE l1407
+l1408:
 	CMP $4, R10
-	BLT l1354
-l1353:
+	BLT l1410
+l1409:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $16, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1353
-l1354:
-	CBZ R10, l1355
+	BGE l1409
+l1410:
+	CBZ R10, l1411
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<2, R9, R9
@@ -33378,13 +35024,13 @@ l1354:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $16, R9
-l1355:
+l1411:
 	ADD R5<<2, R3, R3
 	ADD R6<<2, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1349
-l1350:
+	BGE l1405
+l1406:
 	RET
 
 TEXT ·neonFloat32ToFloat32(SB), NOSPLIT, $0-8
@@ -33396,14 +35042,14 @@ TEXT ·neonFloat32ToFloat32(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1357
-l1356:
+	BLT l1413
+l1412:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1359
-l1358:
+	BLT l1415
+l1414:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -33416,20 +35062,20 @@ l1358:
 	ADD $64, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1358
-l1359:
+	BGE l1414
+l1415:
 	CMP $4, R10
-	BLT l1361
-l1360:
+	BLT l1417
+l1416:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $16, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1360
-l1361:
-	CBZ R10, l1362
+	BGE l1416
+l1417:
+	CBZ R10, l1418
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<2, R9, R9
@@ -33437,13 +35083,13 @@ l1361:
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $16, R9
-l1362:
+l1418:
 	ADD R5<<2, R3, R3
 	ADD R6<<2, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1356
-l1357:
+	BGE l1412
+l1413:
 	RET
 
 TEXT ·neonFloat32FromFloat64(SB), NOSPLIT, $0-8
@@ -33455,14 +35101,14 @@ TEXT ·neonFloat32FromFloat64(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1364
-l1363:
+	BLT l1420
+l1419:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1366
-l1365:
+	BLT l1422
+l1421:
 	FMOVQ 0(R9), F0
 	WORD $0x0e616800 // fcvtn v0.2s, v0.2d
 	FMOVQ 16(R9), F1
@@ -33487,11 +35133,11 @@ l1365:
 	ADD $128, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1365
-l1366:
+	BGE l1421
+l1422:
 	CMP $4, R10
-	BLT l1368
-l1367:
+	BLT l1424
+l1423:
 	FMOVQ 0(R9), F0
 	WORD $0x0e616800 // fcvtn v0.2s, v0.2d
 	FMOVQ 16(R9), F1
@@ -33501,9 +35147,9 @@ l1367:
 	ADD $32, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1367
-l1368:
-	CBZ R10, l1369
+	BGE l1423
+l1424:
+	CBZ R10, l1425
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<3, R9, R9
@@ -33514,13 +35160,13 @@ l1368:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $32, R9
-l1369:
+l1425:
 	ADD R5<<2, R3, R3
 	ADD R6<<3, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1363
-l1364:
+	BGE l1419
+l1420:
 	RET
 
 TEXT ·neonFloat32ToFloat64(SB), NOSPLIT, $0-8
@@ -33532,14 +35178,14 @@ TEXT ·neonFloat32ToFloat64(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1371
-l1370:
+	BLT l1427
+l1426:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1373
-l1372:
+	BLT l1429
+l1428:
 	FMOVQ 0(R8), F0
 	WORD $0x4e617801 // fcvtl2 v1.2d, v0.4s
 	FMOVQ F1, 16(R9)
@@ -33564,11 +35210,11 @@ l1372:
 	ADD $128, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1372
-l1373:
+	BGE l1428
+l1429:
 	CMP $4, R10
-	BLT l1375
-l1374:
+	BLT l1431
+l1430:
 	FMOVQ 0(R8), F0
 	WORD $0x4e617801 // fcvtl2 v1.2d, v0.4s
 	FMOVQ F1, 16(R9)
@@ -33578,9 +35224,9 @@ l1374:
 	ADD $32, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1374
-l1375:
-	CBZ R10, l1376
+	BGE l1430
+l1431:
+	CBZ R10, l1432
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<3, R9, R9
@@ -33591,13 +35237,13 @@ l1375:
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $32, R9
-l1376:
+l1432:
 	ADD R5<<2, R3, R3
 	ADD R6<<3, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1370
-l1371:
+	BGE l1426
+l1427:
 	RET
 
 TEXT ·neonFloat32FromUint8(SB), NOSPLIT, $0-8
@@ -33609,14 +35255,14 @@ TEXT ·neonFloat32FromUint8(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1378
-l1377:
+	BLT l1434
+l1433:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1380
-l1379:
+	BLT l1436
+l1435:
 	FMOVS 0(R9), F0
 	WORD $0x2f08a400 // uxtl v0.8h, v0.8b
 	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
@@ -33641,11 +35287,11 @@ l1379:
 	ADD $16, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1379
-l1380:
+	BGE l1435
+l1436:
 	CMP $4, R10
-	BLT l1382
-l1381:
+	BLT l1438
+l1437:
 	FMOVS 0(R9), F0
 	WORD $0x2f08a400 // uxtl v0.8h, v0.8b
 	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
@@ -33655,9 +35301,9 @@ l1381:
 	ADD $4, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1381
-l1382:
-	CBZ R10, l1383
+	BGE l1437
+l1438:
+	CBZ R10, l1439
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<0, R9, R9
@@ -33668,11 +35314,11 @@ l1382:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $4, R9
-l1383:
+l1439:
 	ADD R5<<2, R3, R3
 	ADD R6<<0, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1377
-l1378:
+	BGE l1433
+l1434:
 	RET

@@ -46,123 +46,125 @@ DATA constants<>+304(SB)/8, $0x8000000000000000
 DATA constants<>+312(SB)/8, $0x8000000000000000
 DATA constants<>+320(SB)/8, $0x4000000000000000
 DATA constants<>+328(SB)/8, $0x4000000000000000
-DATA constants<>+336(SB)/8, $0xc090000000000000
-DATA constants<>+344(SB)/8, $0xc090000000000000
-DATA constants<>+352(SB)/8, $0x4010000000000000
-DATA constants<>+360(SB)/8, $0x4010000000000000
-DATA constants<>+368(SB)/8, $0x3fe0000000000000
-DATA constants<>+376(SB)/8, $0x3fe0000000000000
-DATA constants<>+384(SB)/8, $0xbf50959f1400a393
-DATA constants<>+392(SB)/8, $0xbf50959f1400a393
-DATA constants<>+400(SB)/8, $0xbf03fb7ce475a10c
-DATA constants<>+408(SB)/8, $0xbf03fb7ce475a10c
-DATA constants<>+416(SB)/8, $0x3f6de6d02a26289d
-DATA constants<>+424(SB)/8, $0x3f6de6d02a26289d
-DATA constants<>+432(SB)/8, $0xbf5f4eaa9c85bbb2
-DATA constants<>+440(SB)/8, $0xbf5f4eaa9c85bbb2
-DATA constants<>+448(SB)/8, $0xbf7480d99ae63529
-DATA constants<>+456(SB)/8, $0xbf7480d99ae63529
-DATA constants<>+464(SB)/8, $0x3f74b471811b0210
-DATA constants<>+472(SB)/8, $0x3f74b471811b0210
-DATA constants<>+480(SB)/8, $0x3f71b207d62865e8
-DATA constants<>+488(SB)/8, $0x3f71b207d62865e8
-DATA constants<>+496(SB)/8, $0xbf811c074ae9e33f
-DATA constants<>+504(SB)/8, $0xbf811c074ae9e33f
-DATA constants<>+512(SB)/8, $0xbf64f9d808db1d2f
-DATA constants<>+520(SB)/8, $0xbf64f9d808db1d2f
-DATA constants<>+528(SB)/8, $0x3f88d35cd874dc01
-DATA constants<>+536(SB)/8, $0x3f88d35cd874dc01
-DATA constants<>+544(SB)/8, $0x3f47fdd9eeeb883f
-DATA constants<>+552(SB)/8, $0x3f47fdd9eeeb883f
-DATA constants<>+560(SB)/8, $0xbf926cf8dea72ab1
-DATA constants<>+568(SB)/8, $0xbf926cf8dea72ab1
-DATA constants<>+576(SB)/8, $0xbf40011cb7c88079
-DATA constants<>+584(SB)/8, $0xbf40011cb7c88079
-DATA constants<>+592(SB)/8, $0x3f9e4a415fb8cca5
-DATA constants<>+600(SB)/8, $0x3f9e4a415fb8cca5
-DATA constants<>+608(SB)/8, $0x3f817a4a6b9505f7
-DATA constants<>+616(SB)/8, $0x3f817a4a6b9505f7
-DATA constants<>+624(SB)/8, $0xbfaab825f7e9996d
-DATA constants<>+632(SB)/8, $0xbfaab825f7e9996d
-DATA constants<>+640(SB)/8, $0xbfac81719cabcede
-DATA constants<>+648(SB)/8, $0xbfac81719cabcede
-DATA constants<>+656(SB)/8, $0x3faee2761034c407
-DATA constants<>+664(SB)/8, $0x3faee2761034c407
-DATA constants<>+672(SB)/8, $0x3fceec4cc3e4560c
-DATA constants<>+680(SB)/8, $0x3fceec4cc3e4560c
-DATA constants<>+688(SB)/8, $0x3fd7dff2bff6889a
-DATA constants<>+696(SB)/8, $0x3fd7dff2bff6889a
-DATA constants<>+704(SB)/8, $0x3fd8c6dbf2cfc2fd
-DATA constants<>+712(SB)/8, $0x3fd8c6dbf2cfc2fd
-DATA constants<>+720(SB)/8, $0x3fd373e3a893c287
-DATA constants<>+728(SB)/8, $0x3fd373e3a893c287
-DATA constants<>+736(SB)/8, $0x3fc82b4bb8c94dce
-DATA constants<>+744(SB)/8, $0x3fc82b4bb8c94dce
-DATA constants<>+752(SB)/8, $0xbfe71547652b82fe
-DATA constants<>+760(SB)/8, $0xbfe71547652b82fe
-DATA constants<>+768(SB)/8, $0x3fd9884533d43651
-DATA constants<>+776(SB)/8, $0x3fd9884533d43651
-DATA constants<>+784(SB)/8, $0x4330000000000000
-DATA constants<>+792(SB)/8, $0x4330000000000000
-DATA constants<>+800(SB)/8, $0x40862fa5e32a2993
-DATA constants<>+808(SB)/8, $0x40862fa5e32a2993
-DATA constants<>+816(SB)/8, $0xc0874e9c65eceee0
-DATA constants<>+824(SB)/8, $0xc0874e9c65eceee0
-DATA constants<>+832(SB)/8, $0x4338000000000000
-DATA constants<>+840(SB)/8, $0x4338000000000000
-DATA constants<>+848(SB)/8, $0x3c7777d0ffda0d24
-DATA constants<>+856(SB)/8, $0x3c7777d0ffda0d24
-DATA constants<>+864(SB)/8, $0xc0430fc1931f09c9
-DATA constants<>+872(SB)/8, $0xc0430fc1931f09c9
-DATA constants<>+880(SB)/8, $0x43380000000003fe
-DATA constants<>+888(SB)/8, $0x43380000000003fe
-DATA constants<>+896(SB)/8, $0x3ca0000000000000
-DATA constants<>+904(SB)/8, $0x3ca0000000000000
-DATA constants<>+912(SB)/8, $0x0010000000000000
-DATA constants<>+920(SB)/8, $0x0010000000000000
-DATA constants<>+928(SB)/8, $0x404a000000000000
-DATA constants<>+936(SB)/8, $0x404a000000000000
-DATA constants<>+944(SB)/8, $0x43300000000003ff
-DATA constants<>+952(SB)/8, $0x43300000000003ff
-DATA constants<>+960(SB)/8, $0x000fffffffffffff
-DATA constants<>+968(SB)/8, $0x000fffffffffffff
-DATA constants<>+976(SB)/8, $0x3ff6a09e667f3bcd
-DATA constants<>+984(SB)/8, $0x3ff6a09e667f3bcd
-DATA constants<>+992(SB)/8, $0xbff0000000000000
-DATA constants<>+1000(SB)/8, $0xbff0000000000000
-DATA constants<>+1008(SB)/8, $0x3fbaf286bca1af28
-DATA constants<>+1016(SB)/8, $0x3fbaf286bca1af28
-DATA constants<>+1024(SB)/8, $0x3fbe1e1e1e1e1e1e
-DATA constants<>+1032(SB)/8, $0x3fbe1e1e1e1e1e1e
-DATA constants<>+1040(SB)/8, $0x3fc1111111111111
-DATA constants<>+1048(SB)/8, $0x3fc1111111111111
-DATA constants<>+1056(SB)/8, $0x3fc3b13b13b13b14
-DATA constants<>+1064(SB)/8, $0x3fc3b13b13b13b14
-DATA constants<>+1072(SB)/8, $0x3fc745d1745d1746
-DATA constants<>+1080(SB)/8, $0x3fc745d1745d1746
-DATA constants<>+1088(SB)/8, $0x3fcc71c71c71c71c
-DATA constants<>+1096(SB)/8, $0x3fcc71c71c71c71c
-DATA constants<>+1104(SB)/8, $0x3fd2492492492492
-DATA constants<>+1112(SB)/8, $0x3fd2492492492492
-DATA constants<>+1120(SB)/8, $0x3fd999999999999a
-DATA constants<>+1128(SB)/8, $0x3fd999999999999a
-DATA constants<>+1136(SB)/8, $0x3fe5555555555555
-DATA constants<>+1144(SB)/8, $0x3fe5555555555555
-DATA constants<>+1152(SB)/8, $0x7ff8000000000001
-DATA constants<>+1160(SB)/8, $0x7ff8000000000001
-DATA constants<>+1168(SB)/8, $0x3fb0842108421084
-DATA constants<>+1176(SB)/8, $0x3fb0842108421084
-DATA constants<>+1184(SB)/8, $0x3fb1a7b9611a7b96
-DATA constants<>+1192(SB)/8, $0x3fb1a7b9611a7b96
-DATA constants<>+1200(SB)/8, $0x3fb2f684bda12f68
-DATA constants<>+1208(SB)/8, $0x3fb2f684bda12f68
-DATA constants<>+1216(SB)/8, $0x3fb47ae147ae147b
-DATA constants<>+1224(SB)/8, $0x3fb47ae147ae147b
-DATA constants<>+1232(SB)/8, $0x3fb642c8590b2164
-DATA constants<>+1240(SB)/8, $0x3fb642c8590b2164
-DATA constants<>+1248(SB)/8, $0x3fb8618618618618
-DATA constants<>+1256(SB)/8, $0x3fb8618618618618
-GLOBL constants<>(SB), RODATA|NOPTR, $1264
+DATA constants<>+336(SB)/8, $0x0030000000000000
+DATA constants<>+344(SB)/8, $0x0030000000000000
+DATA constants<>+352(SB)/8, $0x0010000000000000
+DATA constants<>+360(SB)/8, $0x0010000000000000
+DATA constants<>+368(SB)/8, $0x404a000000000000
+DATA constants<>+376(SB)/8, $0x404a000000000000
+DATA constants<>+384(SB)/8, $0x4330000000000000
+DATA constants<>+392(SB)/8, $0x4330000000000000
+DATA constants<>+400(SB)/8, $0x43300000000003ff
+DATA constants<>+408(SB)/8, $0x43300000000003ff
+DATA constants<>+416(SB)/8, $0x000fffffffffffff
+DATA constants<>+424(SB)/8, $0x000fffffffffffff
+DATA constants<>+432(SB)/8, $0x3ff6a09e667f3bcd
+DATA constants<>+440(SB)/8, $0x3ff6a09e667f3bcd
+DATA constants<>+448(SB)/8, $0x3fe0000000000000
+DATA constants<>+456(SB)/8, $0x3fe0000000000000
+DATA constants<>+464(SB)/8, $0xbff0000000000000
+DATA constants<>+472(SB)/8, $0xbff0000000000000
+DATA constants<>+480(SB)/8, $0x3fbaf286bca1af28
+DATA constants<>+488(SB)/8, $0x3fbaf286bca1af28
+DATA constants<>+496(SB)/8, $0x3fbe1e1e1e1e1e1e
+DATA constants<>+504(SB)/8, $0x3fbe1e1e1e1e1e1e
+DATA constants<>+512(SB)/8, $0x3fc1111111111111
+DATA constants<>+520(SB)/8, $0x3fc1111111111111
+DATA constants<>+528(SB)/8, $0x3fc3b13b13b13b14
+DATA constants<>+536(SB)/8, $0x3fc3b13b13b13b14
+DATA constants<>+544(SB)/8, $0x3fc745d1745d1746
+DATA constants<>+552(SB)/8, $0x3fc745d1745d1746
+DATA constants<>+560(SB)/8, $0x3fcc71c71c71c71c
+DATA constants<>+568(SB)/8, $0x3fcc71c71c71c71c
+DATA constants<>+576(SB)/8, $0x3fd2492492492492
+DATA constants<>+584(SB)/8, $0x3fd2492492492492
+DATA constants<>+592(SB)/8, $0x3fd999999999999a
+DATA constants<>+600(SB)/8, $0x3fd999999999999a
+DATA constants<>+608(SB)/8, $0x3fe5555555555555
+DATA constants<>+616(SB)/8, $0x3fe5555555555555
+DATA constants<>+624(SB)/8, $0xc090000000000000
+DATA constants<>+632(SB)/8, $0xc090000000000000
+DATA constants<>+640(SB)/8, $0x4010000000000000
+DATA constants<>+648(SB)/8, $0x4010000000000000
+DATA constants<>+656(SB)/8, $0xbf50959f1400a393
+DATA constants<>+664(SB)/8, $0xbf50959f1400a393
+DATA constants<>+672(SB)/8, $0xbf03fb7ce475a10c
+DATA constants<>+680(SB)/8, $0xbf03fb7ce475a10c
+DATA constants<>+688(SB)/8, $0x3f6de6d02a26289d
+DATA constants<>+696(SB)/8, $0x3f6de6d02a26289d
+DATA constants<>+704(SB)/8, $0xbf5f4eaa9c85bbb2
+DATA constants<>+712(SB)/8, $0xbf5f4eaa9c85bbb2
+DATA constants<>+720(SB)/8, $0xbf7480d99ae63529
+DATA constants<>+728(SB)/8, $0xbf7480d99ae63529
+DATA constants<>+736(SB)/8, $0x3f74b471811b0210
+DATA constants<>+744(SB)/8, $0x3f74b471811b0210
+DATA constants<>+752(SB)/8, $0x3f71b207d62865e8
+DATA constants<>+760(SB)/8, $0x3f71b207d62865e8
+DATA constants<>+768(SB)/8, $0xbf811c074ae9e33f
+DATA constants<>+776(SB)/8, $0xbf811c074ae9e33f
+DATA constants<>+784(SB)/8, $0xbf64f9d808db1d2f
+DATA constants<>+792(SB)/8, $0xbf64f9d808db1d2f
+DATA constants<>+800(SB)/8, $0x3f88d35cd874dc01
+DATA constants<>+808(SB)/8, $0x3f88d35cd874dc01
+DATA constants<>+816(SB)/8, $0x3f47fdd9eeeb883f
+DATA constants<>+824(SB)/8, $0x3f47fdd9eeeb883f
+DATA constants<>+832(SB)/8, $0xbf926cf8dea72ab1
+DATA constants<>+840(SB)/8, $0xbf926cf8dea72ab1
+DATA constants<>+848(SB)/8, $0xbf40011cb7c88079
+DATA constants<>+856(SB)/8, $0xbf40011cb7c88079
+DATA constants<>+864(SB)/8, $0x3f9e4a415fb8cca5
+DATA constants<>+872(SB)/8, $0x3f9e4a415fb8cca5
+DATA constants<>+880(SB)/8, $0x3f817a4a6b9505f7
+DATA constants<>+888(SB)/8, $0x3f817a4a6b9505f7
+DATA constants<>+896(SB)/8, $0xbfaab825f7e9996d
+DATA constants<>+904(SB)/8, $0xbfaab825f7e9996d
+DATA constants<>+912(SB)/8, $0xbfac81719cabcede
+DATA constants<>+920(SB)/8, $0xbfac81719cabcede
+DATA constants<>+928(SB)/8, $0x3faee2761034c407
+DATA constants<>+936(SB)/8, $0x3faee2761034c407
+DATA constants<>+944(SB)/8, $0x3fceec4cc3e4560c
+DATA constants<>+952(SB)/8, $0x3fceec4cc3e4560c
+DATA constants<>+960(SB)/8, $0x3fd7dff2bff6889a
+DATA constants<>+968(SB)/8, $0x3fd7dff2bff6889a
+DATA constants<>+976(SB)/8, $0x3fd8c6dbf2cfc2fd
+DATA constants<>+984(SB)/8, $0x3fd8c6dbf2cfc2fd
+DATA constants<>+992(SB)/8, $0x3fd373e3a893c287
+DATA constants<>+1000(SB)/8, $0x3fd373e3a893c287
+DATA constants<>+1008(SB)/8, $0x3fc82b4bb8c94dce
+DATA constants<>+1016(SB)/8, $0x3fc82b4bb8c94dce
+DATA constants<>+1024(SB)/8, $0xbfe71547652b82fe
+DATA constants<>+1032(SB)/8, $0xbfe71547652b82fe
+DATA constants<>+1040(SB)/8, $0x3fd9884533d43651
+DATA constants<>+1048(SB)/8, $0x3fd9884533d43651
+DATA constants<>+1056(SB)/8, $0x40862fa5e32a2993
+DATA constants<>+1064(SB)/8, $0x40862fa5e32a2993
+DATA constants<>+1072(SB)/8, $0xc0874e9c65eceee0
+DATA constants<>+1080(SB)/8, $0xc0874e9c65eceee0
+DATA constants<>+1088(SB)/8, $0x4338000000000000
+DATA constants<>+1096(SB)/8, $0x4338000000000000
+DATA constants<>+1104(SB)/8, $0x3c7777d0ffda0d24
+DATA constants<>+1112(SB)/8, $0x3c7777d0ffda0d24
+DATA constants<>+1120(SB)/8, $0xc0430fc1931f09c9
+DATA constants<>+1128(SB)/8, $0xc0430fc1931f09c9
+DATA constants<>+1136(SB)/8, $0x43380000000003fe
+DATA constants<>+1144(SB)/8, $0x43380000000003fe
+DATA constants<>+1152(SB)/8, $0x3ca0000000000000
+DATA constants<>+1160(SB)/8, $0x3ca0000000000000
+DATA constants<>+1168(SB)/8, $0x7ff8000000000001
+DATA constants<>+1176(SB)/8, $0x7ff8000000000001
+DATA constants<>+1184(SB)/8, $0x3fb0842108421084
+DATA constants<>+1192(SB)/8, $0x3fb0842108421084
+DATA constants<>+1200(SB)/8, $0x3fb1a7b9611a7b96
+DATA constants<>+1208(SB)/8, $0x3fb1a7b9611a7b96
+DATA constants<>+1216(SB)/8, $0x3fb2f684bda12f68
+DATA constants<>+1224(SB)/8, $0x3fb2f684bda12f68
+DATA constants<>+1232(SB)/8, $0x3fb47ae147ae147b
+DATA constants<>+1240(SB)/8, $0x3fb47ae147ae147b
+DATA constants<>+1248(SB)/8, $0x3fb642c8590b2164
+DATA constants<>+1256(SB)/8, $0x3fb642c8590b2164
+DATA constants<>+1264(SB)/8, $0x3fb8618618618618
+DATA constants<>+1272(SB)/8, $0x3fb8618618618618
+GLOBL constants<>(SB), RODATA|NOPTR, $1280
 
 TEXT ·neonFloat64MaxRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
@@ -7411,6 +7413,1590 @@ l368:
 l362:
 	RET
 
+TEXT ·neonFloat64GapRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 96(R0), R8
+	MOVD 120(R0), R9
+	MOVD 208(R0), R10
+	MOVD 192(R0), R11
+	CMP $1, R11
+	BLT l370
+l369:
+	MOVD 200(R0), R12
+	MOVD $0, R3
+	CMP $8, R12
+	BLT l372
+l371:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R8), [V4.D2]
+	WORD $0x4ee4d400 // fsub v0.2d, v0.2d, v4.2d
+	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
+	WORD $0x4ee4d442 // fsub v2.2d, v2.2d, v4.2d
+	WORD $0x4ee4d463 // fsub v3.2d, v3.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	VLD1R (R9), [V8.D2]
+	WORD $0x4ee8d484 // fsub v4.2d, v4.2d, v8.2d
+	WORD $0x4ee8d4a5 // fsub v5.2d, v5.2d, v8.2d
+	WORD $0x4ee8d4c6 // fsub v6.2d, v6.2d, v8.2d
+	WORD $0x4ee8d4e7 // fsub v7.2d, v7.2d, v8.2d
+	WORD $0x4ee4d400 // fsub v0.2d, v0.2d, v4.2d
+	WORD $0x4ee5d421 // fsub v1.2d, v1.2d, v5.2d
+	WORD $0x4ee6d442 // fsub v2.2d, v2.2d, v6.2d
+	WORD $0x4ee7d463 // fsub v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdc42 // fmul v2.2d, v2.2d, v11.2d
+	WORD $0x6e6cdc63 // fmul v3.2d, v3.2d, v12.2d
+	WORD $0x4e68e484 // fcmeq v4.2d, v4.2d, v8.2d
+	WORD $0x4e68e4a5 // fcmeq v5.2d, v5.2d, v8.2d
+	WORD $0x4e68e4c6 // fcmeq v6.2d, v6.2d, v8.2d
+	WORD $0x4e68e4e7 // fcmeq v7.2d, v7.2d, v8.2d
+	WORD $0x4e641c00 // bic v0.16b, v0.16b, v4.16b
+	WORD $0x4e651c21 // bic v1.16b, v1.16b, v5.16b
+	WORD $0x4e661c42 // bic v2.16b, v2.16b, v6.16b
+	WORD $0x4e671c63 // bic v3.16b, v3.16b, v7.16b
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R12
+	CMP $8, R12
+	BGE l371
+l372:
+	CMP $2, R12
+	BLT l374
+l373:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R8), [V1.D2]
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R9), [V2.D2]
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F3
+	WORD $0x6e63dc00 // fmul v0.2d, v0.2d, v3.2d
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e611c00 // bic v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R12
+	CMP $2, R12
+	BGE l373
+l374:
+	CMP $1, R12
+	BLT l376
+l375:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	VLD1R (R8), [V1.D2]
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	VLD1R (R9), [V2.D2]
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x6e63dc00 // fmul v0.2d, v0.2d, v3.2d
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e611c00 // bic v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R7, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R12
+	CMP $1, R12
+	BGE l375
+l376:
+	ADD R10<<3, R4, R4
+	ADD R10<<3, R5, R5
+	ADD R10<<3, R6, R6
+	ADD R10<<3, R7, R7
+	ADD $8, R8
+	ADD $8, R9
+	SUB $1, R11
+	CMP $1, R11
+	BGE l369
+l370:
+	RET
+
+TEXT ·neonFloat64GapColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 96(R0), R8
+	MOVD 120(R0), R9
+	MOVD 208(R0), R10
+	MOVD 192(R0), R11
+	CMP $1, R11
+	BLT l378
+l377:
+	MOVD 200(R0), R12
+	MOVD $0, R3
+	CMP $8, R12
+	BLT l380
+l379:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R8, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4ee4d400 // fsub v0.2d, v0.2d, v4.2d
+	WORD $0x4ee5d421 // fsub v1.2d, v1.2d, v5.2d
+	WORD $0x4ee6d442 // fsub v2.2d, v2.2d, v6.2d
+	WORD $0x4ee7d463 // fsub v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<3, R9, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4ee8d484 // fsub v4.2d, v4.2d, v8.2d
+	WORD $0x4ee9d4a5 // fsub v5.2d, v5.2d, v9.2d
+	WORD $0x4eead4c6 // fsub v6.2d, v6.2d, v10.2d
+	WORD $0x4eebd4e7 // fsub v7.2d, v7.2d, v11.2d
+	WORD $0x4ee4d400 // fsub v0.2d, v0.2d, v4.2d
+	WORD $0x4ee5d421 // fsub v1.2d, v1.2d, v5.2d
+	WORD $0x4ee6d442 // fsub v2.2d, v2.2d, v6.2d
+	WORD $0x4ee7d463 // fsub v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdc42 // fmul v2.2d, v2.2d, v11.2d
+	WORD $0x6e6cdc63 // fmul v3.2d, v3.2d, v12.2d
+	WORD $0x4e68e484 // fcmeq v4.2d, v4.2d, v8.2d
+	WORD $0x4e68e4a5 // fcmeq v5.2d, v5.2d, v8.2d
+	WORD $0x4e68e4c6 // fcmeq v6.2d, v6.2d, v8.2d
+	WORD $0x4e68e4e7 // fcmeq v7.2d, v7.2d, v8.2d
+	WORD $0x4e641c00 // bic v0.16b, v0.16b, v4.16b
+	WORD $0x4e651c21 // bic v1.16b, v1.16b, v5.16b
+	WORD $0x4e661c42 // bic v2.16b, v2.16b, v6.16b
+	WORD $0x4e671c63 // bic v3.16b, v3.16b, v7.16b
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R12
+	CMP $8, R12
+	BGE l379
+l380:
+	CMP $2, R12
+	BLT l382
+l381:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R8, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<3, R9, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F3
+	WORD $0x6e63dc00 // fmul v0.2d, v0.2d, v3.2d
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e611c00 // bic v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R12
+	CMP $2, R12
+	BGE l381
+l382:
+	CMP $1, R12
+	BLT l384
+l383:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R8, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	ADD R3<<3, R9, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x6e63dc00 // fmul v0.2d, v0.2d, v3.2d
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e611c00 // bic v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R7, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R12
+	CMP $1, R12
+	BGE l383
+l384:
+	ADD R10<<3, R4, R4
+	ADD R10<<3, R5, R5
+	ADD R10<<3, R6, R6
+	ADD R10<<3, R7, R7
+	SUB $1, R11
+	CMP $1, R11
+	BGE l377
+l378:
+	RET
+
+TEXT ·neonFloat64GapSumRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 96(R0), R7
+	MOVD 120(R0), R8
+	MOVD 168(R0), R9
+	MOVD 208(R0), R10
+	MOVD 192(R0), R11
+	CMP $1, R11
+	BLT l386
+l385:
+	MOVD 200(R0), R12
+	MOVD $0, R3
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	CMP $8, R12
+	BLT l388
+l387:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	VLD1R (R7), [V5.D2]
+	WORD $0x4ee5d421 // fsub v1.2d, v1.2d, v5.2d
+	WORD $0x4ee5d442 // fsub v2.2d, v2.2d, v5.2d
+	WORD $0x4ee5d463 // fsub v3.2d, v3.2d, v5.2d
+	WORD $0x4ee5d484 // fsub v4.2d, v4.2d, v5.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	VLD1R (R8), [V9.D2]
+	WORD $0x4ee9d4a5 // fsub v5.2d, v5.2d, v9.2d
+	WORD $0x4ee9d4c6 // fsub v6.2d, v6.2d, v9.2d
+	WORD $0x4ee9d4e7 // fsub v7.2d, v7.2d, v9.2d
+	WORD $0x4ee9d508 // fsub v8.2d, v8.2d, v9.2d
+	WORD $0x4ee5d421 // fsub v1.2d, v1.2d, v5.2d
+	WORD $0x4ee6d442 // fsub v2.2d, v2.2d, v6.2d
+	WORD $0x4ee7d463 // fsub v3.2d, v3.2d, v7.2d
+	WORD $0x4ee8d484 // fsub v4.2d, v4.2d, v8.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F10
+	FMOVQ 16(R1), F11
+	FMOVQ 32(R1), F12
+	FMOVQ 48(R1), F13
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdc42 // fmul v2.2d, v2.2d, v11.2d
+	WORD $0x6e6cdc63 // fmul v3.2d, v3.2d, v12.2d
+	WORD $0x6e6ddc84 // fmul v4.2d, v4.2d, v13.2d
+	WORD $0x4e69e4a5 // fcmeq v5.2d, v5.2d, v9.2d
+	WORD $0x4e69e4c6 // fcmeq v6.2d, v6.2d, v9.2d
+	WORD $0x4e69e4e7 // fcmeq v7.2d, v7.2d, v9.2d
+	WORD $0x4e69e508 // fcmeq v8.2d, v8.2d, v9.2d
+	WORD $0x4e651c21 // bic v1.16b, v1.16b, v5.16b
+	WORD $0x4e661c42 // bic v2.16b, v2.16b, v6.16b
+	WORD $0x4e671c63 // bic v3.16b, v3.16b, v7.16b
+	WORD $0x4e681c84 // bic v4.16b, v4.16b, v8.16b
+	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
+	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD $8, R3
+	SUB $8, R12
+	CMP $8, R12
+	BGE l387
+l388:
+	CMP $2, R12
+	BLT l390
+l389:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R7), [V2.D2]
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F2
+	VLD1R (R8), [V3.D2]
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F2
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F4
+	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
+	WORD $0x4e63e442 // fcmeq v2.2d, v2.2d, v3.2d
+	WORD $0x4e621c21 // bic v1.16b, v1.16b, v2.16b
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD $2, R3
+	SUB $2, R12
+	CMP $2, R12
+	BGE l389
+l390:
+	CMP $1, R12
+	BLT l392
+l391:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	VLD1R (R7), [V2.D2]
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V2.D2]
+	VLD1R (R8), [V3.D2]
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V4.D2]
+	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
+	WORD $0x4e63e442 // fcmeq v2.2d, v2.2d, v3.2d
+	WORD $0x4e621c21 // bic v1.16b, v1.16b, v2.16b
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6e080422 // mov v2.d[0], v1.d[0]
+	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
+	ADD $1, R3
+	SUB $1, R12
+	CMP $1, R12
+	BGE l391
+l392:
+	WORD $0x6e60d400 // faddp v0.2d, v0.2d, v0.2d
+	FMOVD 0(R9), F1
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	FMOVD F0, 0(R9)
+	ADD R10<<3, R4, R4
+	ADD R10<<3, R5, R5
+	ADD R10<<3, R6, R6
+	ADD $8, R7
+	ADD $8, R8
+	ADD $8, R9
+	SUB $1, R11
+	CMP $1, R11
+	BGE l385
+l386:
+	RET
+
+TEXT ·neonFloat64GapSumColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 96(R0), R7
+	MOVD 120(R0), R8
+	MOVD 168(R0), R9
+	MOVD 208(R0), R10
+	MOVD 192(R0), R11
+	CMP $1, R11
+	BLT l394
+l393:
+	MOVD 200(R0), R12
+	MOVD $0, R3
+	CMP $8, R12
+	BLT l396
+l395:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R7, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4ee4d400 // fsub v0.2d, v0.2d, v4.2d
+	WORD $0x4ee5d421 // fsub v1.2d, v1.2d, v5.2d
+	WORD $0x4ee6d442 // fsub v2.2d, v2.2d, v6.2d
+	WORD $0x4ee7d463 // fsub v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<3, R8, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4ee8d484 // fsub v4.2d, v4.2d, v8.2d
+	WORD $0x4ee9d4a5 // fsub v5.2d, v5.2d, v9.2d
+	WORD $0x4eead4c6 // fsub v6.2d, v6.2d, v10.2d
+	WORD $0x4eebd4e7 // fsub v7.2d, v7.2d, v11.2d
+	WORD $0x4ee4d400 // fsub v0.2d, v0.2d, v4.2d
+	WORD $0x4ee5d421 // fsub v1.2d, v1.2d, v5.2d
+	WORD $0x4ee6d442 // fsub v2.2d, v2.2d, v6.2d
+	WORD $0x4ee7d463 // fsub v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdc42 // fmul v2.2d, v2.2d, v11.2d
+	WORD $0x6e6cdc63 // fmul v3.2d, v3.2d, v12.2d
+	WORD $0x4e68e484 // fcmeq v4.2d, v4.2d, v8.2d
+	WORD $0x4e68e4a5 // fcmeq v5.2d, v5.2d, v8.2d
+	WORD $0x4e68e4c6 // fcmeq v6.2d, v6.2d, v8.2d
+	WORD $0x4e68e4e7 // fcmeq v7.2d, v7.2d, v8.2d
+	WORD $0x4e641c00 // bic v0.16b, v0.16b, v4.16b
+	WORD $0x4e651c21 // bic v1.16b, v1.16b, v5.16b
+	WORD $0x4e661c42 // bic v2.16b, v2.16b, v6.16b
+	WORD $0x4e671c63 // bic v3.16b, v3.16b, v7.16b
+	ADD R3<<3, R9, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
+	WORD $0x4e65d421 // fadd v1.2d, v1.2d, v5.2d
+	WORD $0x4e66d442 // fadd v2.2d, v2.2d, v6.2d
+	WORD $0x4e67d463 // fadd v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R9, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R12
+	CMP $8, R12
+	BGE l395
+l396:
+	CMP $2, R12
+	BLT l398
+l397:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R7, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<3, R8, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F3
+	WORD $0x6e63dc00 // fmul v0.2d, v0.2d, v3.2d
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e611c00 // bic v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R9, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R9, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R12
+	CMP $2, R12
+	BGE l397
+l398:
+	CMP $1, R12
+	BLT l400
+l399:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R7, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	ADD R3<<3, R8, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x6e63dc00 // fmul v0.2d, v0.2d, v3.2d
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e611c00 // bic v0.16b, v0.16b, v1.16b
+	ADD R3<<3, R9, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R9, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R12
+	CMP $1, R12
+	BGE l399
+l400:
+	ADD R10<<3, R4, R4
+	ADD R10<<3, R5, R5
+	ADD R10<<3, R6, R6
+	SUB $1, R11
+	CMP $1, R11
+	BGE l393
+l394:
+	RET
+
+TEXT ·neonFloat64MixtureLogRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 96(R0), R7
+	MOVD 120(R0), R8
+	MOVD 168(R0), R9
+	MOVD 208(R0), R10
+	MOVD 192(R0), R11
+	CMP $1, R11
+	BLT l402
+l401:
+	MOVD 200(R0), R12
+	MOVD $0, R3
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	CMP $8, R12
+	BLT l404
+l403:
+	FMOVQ 336(R2), F1
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 16(R1), F3
+	FMOVQ 32(R1), F4
+	FMOVQ 48(R1), F5
+	VLD1R (R7), [V6.D2]
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e66dc63 // fmul v3.2d, v3.2d, v6.2d
+	WORD $0x6e66dc84 // fmul v4.2d, v4.2d, v6.2d
+	WORD $0x6e66dca5 // fmul v5.2d, v5.2d, v6.2d
+	ADD $240, R0, R1
+	VLD1R (R1), [V6.D2]
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F7
+	FMOVQ 16(R1), F8
+	FMOVQ 32(R1), F9
+	FMOVQ 48(R1), F10
+	VLD1R (R8), [V11.D2]
+	WORD $0x6e6bdce7 // fmul v7.2d, v7.2d, v11.2d
+	WORD $0x6e6bdd08 // fmul v8.2d, v8.2d, v11.2d
+	WORD $0x6e6bdd29 // fmul v9.2d, v9.2d, v11.2d
+	WORD $0x6e6bdd4a // fmul v10.2d, v10.2d, v11.2d
+	WORD $0x4e66cc47 // fmla v7.2d, v2.2d, v6.2d
+	WORD $0x4e66cc68 // fmla v8.2d, v3.2d, v6.2d
+	WORD $0x4e66cc89 // fmla v9.2d, v4.2d, v6.2d
+	WORD $0x4e66ccaa // fmla v10.2d, v5.2d, v6.2d
+	WORD $0x4e67f422 // fmax v2.2d, v1.2d, v7.2d
+	WORD $0x4e68f423 // fmax v3.2d, v1.2d, v8.2d
+	WORD $0x4e69f424 // fmax v4.2d, v1.2d, v9.2d
+	WORD $0x4e6af421 // fmax v1.2d, v1.2d, v10.2d
+	FMOVQ 336(R2), F5
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F6
+	FMOVQ 16(R1), F7
+	FMOVQ 32(R1), F8
+	FMOVQ 48(R1), F9
+	VLD1R (R7), [V10.D2]
+	WORD $0x6e6adcc6 // fmul v6.2d, v6.2d, v10.2d
+	WORD $0x6e6adce7 // fmul v7.2d, v7.2d, v10.2d
+	WORD $0x6e6add08 // fmul v8.2d, v8.2d, v10.2d
+	WORD $0x6e6add29 // fmul v9.2d, v9.2d, v10.2d
+	WORD $0x4e66f4a6 // fmax v6.2d, v5.2d, v6.2d
+	WORD $0x4e67f4a7 // fmax v7.2d, v5.2d, v7.2d
+	WORD $0x4e68f4a8 // fmax v8.2d, v5.2d, v8.2d
+	WORD $0x4e69f4a5 // fmax v5.2d, v5.2d, v9.2d
+	WORD $0x6e62fcc2 // fdiv v2.2d, v6.2d, v2.2d
+	WORD $0x6e63fce3 // fdiv v3.2d, v7.2d, v3.2d
+	WORD $0x6e64fd04 // fdiv v4.2d, v8.2d, v4.2d
+	WORD $0x6e61fca1 // fdiv v1.2d, v5.2d, v1.2d
+	FMOVQ 352(R2), F5
+	FMOVQ 368(R2), F6
+	WORD $0x6ee2e4a7 // fcmgt v7.2d, v5.2d, v2.2d
+	WORD $0x6ee3e4a8 // fcmgt v8.2d, v5.2d, v3.2d
+	WORD $0x6ee4e4a9 // fcmgt v9.2d, v5.2d, v4.2d
+	WORD $0x6ee1e4a5 // fcmgt v5.2d, v5.2d, v1.2d
+	WORD $0x4e271cc7 // and v7.16b, v6.16b, v7.16b
+	WORD $0x4e281cc8 // and v8.16b, v6.16b, v8.16b
+	WORD $0x4e291cc9 // and v9.16b, v6.16b, v9.16b
+	WORD $0x4e251cc5 // and v5.16b, v6.16b, v5.16b
+	FMOVQ 48(R2), F6
+	WORD $0x4e66d4ea // fadd v10.2d, v7.2d, v6.2d
+	WORD $0x4e66d50b // fadd v11.2d, v8.2d, v6.2d
+	WORD $0x4e66d52c // fadd v12.2d, v9.2d, v6.2d
+	WORD $0x4e66d4a6 // fadd v6.2d, v5.2d, v6.2d
+	WORD $0x4f74554a // shl v10.2d, v10.2d, #52
+	WORD $0x4f74556b // shl v11.2d, v11.2d, #52
+	WORD $0x4f74558c // shl v12.2d, v12.2d, #52
+	WORD $0x4f7454c6 // shl v6.2d, v6.2d, #52
+	WORD $0x6e6adc42 // fmul v2.2d, v2.2d, v10.2d
+	WORD $0x6e6bdc63 // fmul v3.2d, v3.2d, v11.2d
+	WORD $0x6e6cdc84 // fmul v4.2d, v4.2d, v12.2d
+	WORD $0x6e66dc21 // fmul v1.2d, v1.2d, v6.2d
+	WORD $0x6f4c0446 // ushr v6.2d, v2.2d, #52
+	WORD $0x6f4c046a // ushr v10.2d, v3.2d, #52
+	WORD $0x6f4c048b // ushr v11.2d, v4.2d, #52
+	WORD $0x6f4c042c // ushr v12.2d, v1.2d, #52
+	FMOVQ 384(R2), F13
+	WORD $0x4ead1cc6 // orr v6.16b, v6.16b, v13.16b
+	WORD $0x4ead1d4a // orr v10.16b, v10.16b, v13.16b
+	WORD $0x4ead1d6b // orr v11.16b, v11.16b, v13.16b
+	WORD $0x4ead1d8c // orr v12.16b, v12.16b, v13.16b
+	FMOVQ 400(R2), F13
+	WORD $0x4eedd4c6 // fsub v6.2d, v6.2d, v13.2d
+	WORD $0x4eedd54a // fsub v10.2d, v10.2d, v13.2d
+	WORD $0x4eedd56b // fsub v11.2d, v11.2d, v13.2d
+	WORD $0x4eedd58c // fsub v12.2d, v12.2d, v13.2d
+	WORD $0x4ee7d4c6 // fsub v6.2d, v6.2d, v7.2d
+	WORD $0x4ee8d547 // fsub v7.2d, v10.2d, v8.2d
+	WORD $0x4ee9d568 // fsub v8.2d, v11.2d, v9.2d
+	WORD $0x4ee5d585 // fsub v5.2d, v12.2d, v5.2d
+	FMOVQ 416(R2), F9
+	WORD $0x4e291c42 // and v2.16b, v2.16b, v9.16b
+	WORD $0x4e291c63 // and v3.16b, v3.16b, v9.16b
+	WORD $0x4e291c84 // and v4.16b, v4.16b, v9.16b
+	WORD $0x4e291c21 // and v1.16b, v1.16b, v9.16b
+	FMOVQ 32(R2), F9
+	WORD $0x4ea91c42 // orr v2.16b, v2.16b, v9.16b
+	WORD $0x4ea91c63 // orr v3.16b, v3.16b, v9.16b
+	WORD $0x4ea91c84 // orr v4.16b, v4.16b, v9.16b
+	WORD $0x4ea91c21 // orr v1.16b, v1.16b, v9.16b
+	FMOVQ 432(R2), F9
+	FMOVQ 32(R2), F10
+	WORD $0x6ee9e44b // fcmgt v11.2d, v2.2d, v9.2d
+	WORD $0x6ee9e46c // fcmgt v12.2d, v3.2d, v9.2d
+	WORD $0x6ee9e48d // fcmgt v13.2d, v4.2d, v9.2d
+	WORD $0x6ee9e429 // fcmgt v9.2d, v1.2d, v9.2d
+	WORD $0x4e2b1d4b // and v11.16b, v10.16b, v11.16b
+	WORD $0x4e2c1d4c // and v12.16b, v10.16b, v12.16b
+	WORD $0x4e2d1d4d // and v13.16b, v10.16b, v13.16b
+	WORD $0x4e291d49 // and v9.16b, v10.16b, v9.16b
+	WORD $0x4e6bd4c6 // fadd v6.2d, v6.2d, v11.2d
+	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
+	WORD $0x4e6dd508 // fadd v8.2d, v8.2d, v13.2d
+	WORD $0x4e69d4a5 // fadd v5.2d, v5.2d, v9.2d
+	FMOVQ 448(R2), F10
+	FMOVQ 32(R2), F14
+	VMOV V14.B16, V15.B16
+	WORD $0x4eeacd6f // fmls v15.2d, v11.2d, v10.2d
+	VMOV V14.B16, V11.B16
+	WORD $0x4eeacd8b // fmls v11.2d, v12.2d, v10.2d
+	VMOV V14.B16, V12.B16
+	WORD $0x4eeacdac // fmls v12.2d, v13.2d, v10.2d
+	WORD $0x4eeacd2e // fmls v14.2d, v9.2d, v10.2d
+	FMOVQ 464(R2), F9
+	VMOV V9.B16, V10.B16
+	WORD $0x4e6fcc4a // fmla v10.2d, v2.2d, v15.2d
+	VMOV V9.B16, V2.B16
+	WORD $0x4e6bcc62 // fmla v2.2d, v3.2d, v11.2d
+	VMOV V9.B16, V3.B16
+	WORD $0x4e6ccc83 // fmla v3.2d, v4.2d, v12.2d
+	WORD $0x4e6ecc29 // fmla v9.2d, v1.2d, v14.2d
+	FMOVQ 320(R2), F1
+	WORD $0x4e61d544 // fadd v4.2d, v10.2d, v1.2d
+	WORD $0x4e61d44b // fadd v11.2d, v2.2d, v1.2d
+	WORD $0x4e61d46c // fadd v12.2d, v3.2d, v1.2d
+	WORD $0x4e61d521 // fadd v1.2d, v9.2d, v1.2d
+	WORD $0x6e64fd44 // fdiv v4.2d, v10.2d, v4.2d
+	WORD $0x6e6bfc4b // fdiv v11.2d, v2.2d, v11.2d
+	WORD $0x6e6cfc6c // fdiv v12.2d, v3.2d, v12.2d
+	WORD $0x6e61fd21 // fdiv v1.2d, v9.2d, v1.2d
+	WORD $0x6e64dc8d // fmul v13.2d, v4.2d, v4.2d
+	WORD $0x6e6bdd6e // fmul v14.2d, v11.2d, v11.2d
+	WORD $0x6e6cdd8f // fmul v15.2d, v12.2d, v12.2d
+	WORD $0x6e61dc30 // fmul v16.2d, v1.2d, v1.2d
+	FMOVQ 480(R2), F17
+	FMOVQ 496(R2), F18
+	VMOV V18.B16, V19.B16
+	WORD $0x4e6dce33 // fmla v19.2d, v17.2d, v13.2d
+	VMOV V18.B16, V20.B16
+	WORD $0x4e6ece34 // fmla v20.2d, v17.2d, v14.2d
+	VMOV V18.B16, V21.B16
+	WORD $0x4e6fce35 // fmla v21.2d, v17.2d, v15.2d
+	WORD $0x4e70ce32 // fmla v18.2d, v17.2d, v16.2d
+	FMOVQ 512(R2), F17
+	VMOV V17.B16, V22.B16
+	WORD $0x4e6dce76 // fmla v22.2d, v19.2d, v13.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6fceb4 // fmla v20.2d, v21.2d, v15.2d
+	WORD $0x4e70ce51 // fmla v17.2d, v18.2d, v16.2d
+	FMOVQ 528(R2), F18
+	VMOV V18.B16, V21.B16
+	WORD $0x4e6dced5 // fmla v21.2d, v22.2d, v13.2d
+	VMOV V18.B16, V22.B16
+	WORD $0x4e6ece76 // fmla v22.2d, v19.2d, v14.2d
+	VMOV V18.B16, V19.B16
+	WORD $0x4e6fce93 // fmla v19.2d, v20.2d, v15.2d
+	WORD $0x4e70ce32 // fmla v18.2d, v17.2d, v16.2d
+	FMOVQ 544(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6dceb4 // fmla v20.2d, v21.2d, v13.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e6eced5 // fmla v21.2d, v22.2d, v14.2d
+	VMOV V17.B16, V22.B16
+	WORD $0x4e6fce76 // fmla v22.2d, v19.2d, v15.2d
+	WORD $0x4e70ce51 // fmla v17.2d, v18.2d, v16.2d
+	FMOVQ 560(R2), F18
+	VMOV V18.B16, V19.B16
+	WORD $0x4e6dce93 // fmla v19.2d, v20.2d, v13.2d
+	VMOV V18.B16, V20.B16
+	WORD $0x4e6eceb4 // fmla v20.2d, v21.2d, v14.2d
+	VMOV V18.B16, V21.B16
+	WORD $0x4e6fced5 // fmla v21.2d, v22.2d, v15.2d
+	WORD $0x4e70ce32 // fmla v18.2d, v17.2d, v16.2d
+	FMOVQ 576(R2), F17
+	VMOV V17.B16, V22.B16
+	WORD $0x4e6dce76 // fmla v22.2d, v19.2d, v13.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6fceb4 // fmla v20.2d, v21.2d, v15.2d
+	WORD $0x4e70ce51 // fmla v17.2d, v18.2d, v16.2d
+	FMOVQ 592(R2), F18
+	VMOV V18.B16, V21.B16
+	WORD $0x4e6dced5 // fmla v21.2d, v22.2d, v13.2d
+	VMOV V18.B16, V22.B16
+	WORD $0x4e6ece76 // fmla v22.2d, v19.2d, v14.2d
+	VMOV V18.B16, V19.B16
+	WORD $0x4e6fce93 // fmla v19.2d, v20.2d, v15.2d
+	WORD $0x4e70ce32 // fmla v18.2d, v17.2d, v16.2d
+	FMOVQ 608(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6dceb4 // fmla v20.2d, v21.2d, v13.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e6eced5 // fmla v21.2d, v22.2d, v14.2d
+	VMOV V17.B16, V22.B16
+	WORD $0x4e6fce76 // fmla v22.2d, v19.2d, v15.2d
+	WORD $0x4e70ce51 // fmla v17.2d, v18.2d, v16.2d
+	VMOV V10.B16, V18.B16
+	WORD $0x4eedce92 // fmls v18.2d, v20.2d, v13.2d
+	VMOV V2.B16, V13.B16
+	WORD $0x4eeecead // fmls v13.2d, v21.2d, v14.2d
+	VMOV V3.B16, V14.B16
+	WORD $0x4eefcece // fmls v14.2d, v22.2d, v15.2d
+	VMOV V9.B16, V15.B16
+	WORD $0x4ef0ce2f // fmls v15.2d, v17.2d, v16.2d
+	WORD $0x4ee4ce4a // fmls v10.2d, v18.2d, v4.2d
+	WORD $0x4eebcda2 // fmls v2.2d, v13.2d, v11.2d
+	WORD $0x4eeccdc3 // fmls v3.2d, v14.2d, v12.2d
+	WORD $0x4ee1cde9 // fmls v9.2d, v15.2d, v1.2d
+	FMOVQ 272(R2), F1
+	WORD $0x4e61ccca // fmla v10.2d, v6.2d, v1.2d
+	WORD $0x4e61cce2 // fmla v2.2d, v7.2d, v1.2d
+	WORD $0x4e61cd03 // fmla v3.2d, v8.2d, v1.2d
+	WORD $0x4e61cca9 // fmla v9.2d, v5.2d, v1.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F4
+	FMOVQ 32(R1), F5
+	FMOVQ 48(R1), F6
+	VLD1R (R7), [V7.D2]
+	WORD $0x6e67dc21 // fmul v1.2d, v1.2d, v7.2d
+	WORD $0x6e67dc84 // fmul v4.2d, v4.2d, v7.2d
+	WORD $0x6e67dca5 // fmul v5.2d, v5.2d, v7.2d
+	WORD $0x6e67dcc6 // fmul v6.2d, v6.2d, v7.2d
+	WORD $0x6e61dd41 // fmul v1.2d, v10.2d, v1.2d
+	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
+	WORD $0x6e65dc63 // fmul v3.2d, v3.2d, v5.2d
+	WORD $0x6e66dd24 // fmul v4.2d, v9.2d, v6.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F4, 48(R1)
+	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
+	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD $8, R3
+	SUB $8, R12
+	CMP $8, R12
+	BGE l403
+l404:
+	CMP $2, R12
+	BLT l406
+l405:
+	FMOVQ 336(R2), F1
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F2
+	VLD1R (R7), [V3.D2]
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	ADD $240, R0, R1
+	VLD1R (R1), [V3.D2]
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	VLD1R (R8), [V5.D2]
+	WORD $0x6e65dc84 // fmul v4.2d, v4.2d, v5.2d
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	WORD $0x4e64f421 // fmax v1.2d, v1.2d, v4.2d
+	FMOVQ 336(R2), F2
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	VLD1R (R7), [V4.D2]
+	WORD $0x6e64dc63 // fmul v3.2d, v3.2d, v4.2d
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x6e61fc41 // fdiv v1.2d, v2.2d, v1.2d
+	FMOVQ 352(R2), F2
+	FMOVQ 368(R2), F3
+	WORD $0x6ee1e442 // fcmgt v2.2d, v2.2d, v1.2d
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	FMOVQ 48(R2), F3
+	WORD $0x4e63d443 // fadd v3.2d, v2.2d, v3.2d
+	WORD $0x4f745463 // shl v3.2d, v3.2d, #52
+	WORD $0x6e63dc21 // fmul v1.2d, v1.2d, v3.2d
+	WORD $0x6f4c0423 // ushr v3.2d, v1.2d, #52
+	FMOVQ 384(R2), F4
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 400(R2), F4
+	WORD $0x4ee4d463 // fsub v3.2d, v3.2d, v4.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	FMOVQ 416(R2), F3
+	WORD $0x4e231c21 // and v1.16b, v1.16b, v3.16b
+	FMOVQ 32(R2), F3
+	WORD $0x4ea31c21 // orr v1.16b, v1.16b, v3.16b
+	FMOVQ 432(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x6ee3e423 // fcmgt v3.2d, v1.2d, v3.2d
+	WORD $0x4e231c83 // and v3.16b, v4.16b, v3.16b
+	WORD $0x4e63d442 // fadd v2.2d, v2.2d, v3.2d
+	FMOVQ 448(R2), F4
+	FMOVQ 32(R2), F5
+	WORD $0x4ee4cc65 // fmls v5.2d, v3.2d, v4.2d
+	FMOVQ 464(R2), F3
+	WORD $0x4e65cc23 // fmla v3.2d, v1.2d, v5.2d
+	FMOVQ 320(R2), F1
+	WORD $0x4e61d461 // fadd v1.2d, v3.2d, v1.2d
+	WORD $0x6e61fc61 // fdiv v1.2d, v3.2d, v1.2d
+	WORD $0x6e61dc24 // fmul v4.2d, v1.2d, v1.2d
+	FMOVQ 480(R2), F5
+	FMOVQ 496(R2), F6
+	WORD $0x4e64cca6 // fmla v6.2d, v5.2d, v4.2d
+	FMOVQ 512(R2), F5
+	WORD $0x4e64ccc5 // fmla v5.2d, v6.2d, v4.2d
+	FMOVQ 528(R2), F6
+	WORD $0x4e64cca6 // fmla v6.2d, v5.2d, v4.2d
+	FMOVQ 544(R2), F5
+	WORD $0x4e64ccc5 // fmla v5.2d, v6.2d, v4.2d
+	FMOVQ 560(R2), F6
+	WORD $0x4e64cca6 // fmla v6.2d, v5.2d, v4.2d
+	FMOVQ 576(R2), F5
+	WORD $0x4e64ccc5 // fmla v5.2d, v6.2d, v4.2d
+	FMOVQ 592(R2), F6
+	WORD $0x4e64cca6 // fmla v6.2d, v5.2d, v4.2d
+	FMOVQ 608(R2), F5
+	WORD $0x4e64ccc5 // fmla v5.2d, v6.2d, v4.2d
+	VMOV V3.B16, V6.B16
+	WORD $0x4ee4cca6 // fmls v6.2d, v5.2d, v4.2d
+	WORD $0x4ee1ccc3 // fmls v3.2d, v6.2d, v1.2d
+	FMOVQ 272(R2), F1
+	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R7), [V2.D2]
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F1, 0(R1)
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD $2, R3
+	SUB $2, R12
+	CMP $2, R12
+	BGE l405
+l406:
+	CMP $1, R12
+	BLT l408
+l407:
+	FMOVQ 336(R2), F1
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V2.D2]
+	VLD1R (R7), [V3.D2]
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	ADD $240, R0, R1
+	VLD1R (R1), [V3.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V4.D2]
+	VLD1R (R8), [V5.D2]
+	WORD $0x6e65dc84 // fmul v4.2d, v4.2d, v5.2d
+	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
+	WORD $0x4e64f421 // fmax v1.2d, v1.2d, v4.2d
+	FMOVQ 336(R2), F2
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	VLD1R (R7), [V4.D2]
+	WORD $0x6e64dc63 // fmul v3.2d, v3.2d, v4.2d
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x6e61fc41 // fdiv v1.2d, v2.2d, v1.2d
+	FMOVQ 352(R2), F2
+	FMOVQ 368(R2), F3
+	WORD $0x6ee1e442 // fcmgt v2.2d, v2.2d, v1.2d
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	FMOVQ 48(R2), F3
+	WORD $0x4e63d443 // fadd v3.2d, v2.2d, v3.2d
+	WORD $0x4f745463 // shl v3.2d, v3.2d, #52
+	WORD $0x6e63dc21 // fmul v1.2d, v1.2d, v3.2d
+	WORD $0x6f4c0423 // ushr v3.2d, v1.2d, #52
+	FMOVQ 384(R2), F4
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 400(R2), F4
+	WORD $0x4ee4d463 // fsub v3.2d, v3.2d, v4.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	FMOVQ 416(R2), F3
+	WORD $0x4e231c21 // and v1.16b, v1.16b, v3.16b
+	FMOVQ 32(R2), F3
+	WORD $0x4ea31c21 // orr v1.16b, v1.16b, v3.16b
+	FMOVQ 432(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x6ee3e423 // fcmgt v3.2d, v1.2d, v3.2d
+	WORD $0x4e231c83 // and v3.16b, v4.16b, v3.16b
+	WORD $0x4e63d442 // fadd v2.2d, v2.2d, v3.2d
+	FMOVQ 448(R2), F4
+	FMOVQ 32(R2), F5
+	WORD $0x4ee4cc65 // fmls v5.2d, v3.2d, v4.2d
+	FMOVQ 464(R2), F3
+	WORD $0x4e65cc23 // fmla v3.2d, v1.2d, v5.2d
+	FMOVQ 320(R2), F1
+	WORD $0x4e61d461 // fadd v1.2d, v3.2d, v1.2d
+	WORD $0x6e61fc61 // fdiv v1.2d, v3.2d, v1.2d
+	WORD $0x6e61dc24 // fmul v4.2d, v1.2d, v1.2d
+	FMOVQ 480(R2), F5
+	FMOVQ 496(R2), F6
+	WORD $0x4e64cca6 // fmla v6.2d, v5.2d, v4.2d
+	FMOVQ 512(R2), F5
+	WORD $0x4e64ccc5 // fmla v5.2d, v6.2d, v4.2d
+	FMOVQ 528(R2), F6
+	WORD $0x4e64cca6 // fmla v6.2d, v5.2d, v4.2d
+	FMOVQ 544(R2), F5
+	WORD $0x4e64ccc5 // fmla v5.2d, v6.2d, v4.2d
+	FMOVQ 560(R2), F6
+	WORD $0x4e64cca6 // fmla v6.2d, v5.2d, v4.2d
+	FMOVQ 576(R2), F5
+	WORD $0x4e64ccc5 // fmla v5.2d, v6.2d, v4.2d
+	FMOVQ 592(R2), F6
+	WORD $0x4e64cca6 // fmla v6.2d, v5.2d, v4.2d
+	FMOVQ 608(R2), F5
+	WORD $0x4e64ccc5 // fmla v5.2d, v6.2d, v4.2d
+	VMOV V3.B16, V6.B16
+	WORD $0x4ee4cca6 // fmls v6.2d, v5.2d, v4.2d
+	WORD $0x4ee1ccc3 // fmls v3.2d, v6.2d, v1.2d
+	FMOVQ 272(R2), F1
+	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	VLD1R (R7), [V2.D2]
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVD F1, 0(R1)
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6e080422 // mov v2.d[0], v1.d[0]
+	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
+	ADD $1, R3
+	SUB $1, R12
+	CMP $1, R12
+	BGE l407
+l408:
+	WORD $0x6e60d400 // faddp v0.2d, v0.2d, v0.2d
+	FMOVD 0(R9), F1
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	FMOVD F0, 0(R9)
+	ADD R10<<3, R4, R4
+	ADD R10<<3, R5, R5
+	ADD R10<<3, R6, R6
+	ADD $8, R7
+	ADD $8, R8
+	ADD $8, R9
+	SUB $1, R11
+	CMP $1, R11
+	BGE l401
+l402:
+	RET
+
+TEXT ·neonFloat64MixtureLogColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 96(R0), R7
+	MOVD 120(R0), R8
+	MOVD 168(R0), R9
+	MOVD 208(R0), R10
+	MOVD 192(R0), R11
+	CMP $1, R11
+	BLT l410
+l409:
+	MOVD 200(R0), R12
+	MOVD $0, R3
+	CMP $8, R12
+	BLT l412
+l411:
+	FMOVQ 336(R2), F0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	ADD R3<<3, R7, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	WORD $0x6e68dc84 // fmul v4.2d, v4.2d, v8.2d
+	ADD $240, R0, R1
+	VLD1R (R1), [V5.D2]
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F6
+	FMOVQ 16(R1), F7
+	FMOVQ 32(R1), F8
+	FMOVQ 48(R1), F9
+	ADD R3<<3, R8, R1
+	FMOVQ 0(R1), F10
+	FMOVQ 16(R1), F11
+	FMOVQ 32(R1), F12
+	FMOVQ 48(R1), F13
+	WORD $0x6e6adcc6 // fmul v6.2d, v6.2d, v10.2d
+	WORD $0x6e6bdce7 // fmul v7.2d, v7.2d, v11.2d
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e6ddd29 // fmul v9.2d, v9.2d, v13.2d
+	WORD $0x4e65cc26 // fmla v6.2d, v1.2d, v5.2d
+	WORD $0x4e65cc47 // fmla v7.2d, v2.2d, v5.2d
+	WORD $0x4e65cc68 // fmla v8.2d, v3.2d, v5.2d
+	WORD $0x4e65cc89 // fmla v9.2d, v4.2d, v5.2d
+	WORD $0x4e66f401 // fmax v1.2d, v0.2d, v6.2d
+	WORD $0x4e67f402 // fmax v2.2d, v0.2d, v7.2d
+	WORD $0x4e68f403 // fmax v3.2d, v0.2d, v8.2d
+	WORD $0x4e69f400 // fmax v0.2d, v0.2d, v9.2d
+	FMOVQ 336(R2), F4
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	ADD R3<<3, R7, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x6e69dca5 // fmul v5.2d, v5.2d, v9.2d
+	WORD $0x6e6adcc6 // fmul v6.2d, v6.2d, v10.2d
+	WORD $0x6e6bdce7 // fmul v7.2d, v7.2d, v11.2d
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x4e65f485 // fmax v5.2d, v4.2d, v5.2d
+	WORD $0x4e66f486 // fmax v6.2d, v4.2d, v6.2d
+	WORD $0x4e67f487 // fmax v7.2d, v4.2d, v7.2d
+	WORD $0x4e68f484 // fmax v4.2d, v4.2d, v8.2d
+	WORD $0x6e61fca1 // fdiv v1.2d, v5.2d, v1.2d
+	WORD $0x6e62fcc2 // fdiv v2.2d, v6.2d, v2.2d
+	WORD $0x6e63fce3 // fdiv v3.2d, v7.2d, v3.2d
+	WORD $0x6e60fc80 // fdiv v0.2d, v4.2d, v0.2d
+	FMOVQ 352(R2), F4
+	FMOVQ 368(R2), F5
+	WORD $0x6ee1e486 // fcmgt v6.2d, v4.2d, v1.2d
+	WORD $0x6ee2e487 // fcmgt v7.2d, v4.2d, v2.2d
+	WORD $0x6ee3e488 // fcmgt v8.2d, v4.2d, v3.2d
+	WORD $0x6ee0e484 // fcmgt v4.2d, v4.2d, v0.2d
+	WORD $0x4e261ca6 // and v6.16b, v5.16b, v6.16b
+	WORD $0x4e271ca7 // and v7.16b, v5.16b, v7.16b
+	WORD $0x4e281ca8 // and v8.16b, v5.16b, v8.16b
+	WORD $0x4e241ca4 // and v4.16b, v5.16b, v4.16b
+	FMOVQ 48(R2), F5
+	WORD $0x4e65d4c9 // fadd v9.2d, v6.2d, v5.2d
+	WORD $0x4e65d4ea // fadd v10.2d, v7.2d, v5.2d
+	WORD $0x4e65d50b // fadd v11.2d, v8.2d, v5.2d
+	WORD $0x4e65d485 // fadd v5.2d, v4.2d, v5.2d
+	WORD $0x4f745529 // shl v9.2d, v9.2d, #52
+	WORD $0x4f74554a // shl v10.2d, v10.2d, #52
+	WORD $0x4f74556b // shl v11.2d, v11.2d, #52
+	WORD $0x4f7454a5 // shl v5.2d, v5.2d, #52
+	WORD $0x6e69dc21 // fmul v1.2d, v1.2d, v9.2d
+	WORD $0x6e6adc42 // fmul v2.2d, v2.2d, v10.2d
+	WORD $0x6e6bdc63 // fmul v3.2d, v3.2d, v11.2d
+	WORD $0x6e65dc00 // fmul v0.2d, v0.2d, v5.2d
+	WORD $0x6f4c0425 // ushr v5.2d, v1.2d, #52
+	WORD $0x6f4c0449 // ushr v9.2d, v2.2d, #52
+	WORD $0x6f4c046a // ushr v10.2d, v3.2d, #52
+	WORD $0x6f4c040b // ushr v11.2d, v0.2d, #52
+	FMOVQ 384(R2), F12
+	WORD $0x4eac1ca5 // orr v5.16b, v5.16b, v12.16b
+	WORD $0x4eac1d29 // orr v9.16b, v9.16b, v12.16b
+	WORD $0x4eac1d4a // orr v10.16b, v10.16b, v12.16b
+	WORD $0x4eac1d6b // orr v11.16b, v11.16b, v12.16b
+	FMOVQ 400(R2), F12
+	WORD $0x4eecd4a5 // fsub v5.2d, v5.2d, v12.2d
+	WORD $0x4eecd529 // fsub v9.2d, v9.2d, v12.2d
+	WORD $0x4eecd54a // fsub v10.2d, v10.2d, v12.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4ee6d4a5 // fsub v5.2d, v5.2d, v6.2d
+	WORD $0x4ee7d526 // fsub v6.2d, v9.2d, v7.2d
+	WORD $0x4ee8d547 // fsub v7.2d, v10.2d, v8.2d
+	WORD $0x4ee4d564 // fsub v4.2d, v11.2d, v4.2d
+	FMOVQ 416(R2), F8
+	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
+	WORD $0x4e281c42 // and v2.16b, v2.16b, v8.16b
+	WORD $0x4e281c63 // and v3.16b, v3.16b, v8.16b
+	WORD $0x4e281c00 // and v0.16b, v0.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x4ea81c21 // orr v1.16b, v1.16b, v8.16b
+	WORD $0x4ea81c42 // orr v2.16b, v2.16b, v8.16b
+	WORD $0x4ea81c63 // orr v3.16b, v3.16b, v8.16b
+	WORD $0x4ea81c00 // orr v0.16b, v0.16b, v8.16b
+	FMOVQ 432(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x6ee8e42a // fcmgt v10.2d, v1.2d, v8.2d
+	WORD $0x6ee8e44b // fcmgt v11.2d, v2.2d, v8.2d
+	WORD $0x6ee8e46c // fcmgt v12.2d, v3.2d, v8.2d
+	WORD $0x6ee8e408 // fcmgt v8.2d, v0.2d, v8.2d
+	WORD $0x4e2a1d2a // and v10.16b, v9.16b, v10.16b
+	WORD $0x4e2b1d2b // and v11.16b, v9.16b, v11.16b
+	WORD $0x4e2c1d2c // and v12.16b, v9.16b, v12.16b
+	WORD $0x4e281d28 // and v8.16b, v9.16b, v8.16b
+	WORD $0x4e6ad4a5 // fadd v5.2d, v5.2d, v10.2d
+	WORD $0x4e6bd4c6 // fadd v6.2d, v6.2d, v11.2d
+	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
+	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
+	FMOVQ 448(R2), F9
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4ee9cd4e // fmls v14.2d, v10.2d, v9.2d
+	VMOV V13.B16, V10.B16
+	WORD $0x4ee9cd6a // fmls v10.2d, v11.2d, v9.2d
+	VMOV V13.B16, V11.B16
+	WORD $0x4ee9cd8b // fmls v11.2d, v12.2d, v9.2d
+	WORD $0x4ee9cd0d // fmls v13.2d, v8.2d, v9.2d
+	FMOVQ 464(R2), F8
+	VMOV V8.B16, V9.B16
+	WORD $0x4e6ecc29 // fmla v9.2d, v1.2d, v14.2d
+	VMOV V8.B16, V1.B16
+	WORD $0x4e6acc41 // fmla v1.2d, v2.2d, v10.2d
+	VMOV V8.B16, V2.B16
+	WORD $0x4e6bcc62 // fmla v2.2d, v3.2d, v11.2d
+	WORD $0x4e6dcc08 // fmla v8.2d, v0.2d, v13.2d
+	FMOVQ 320(R2), F0
+	WORD $0x4e60d523 // fadd v3.2d, v9.2d, v0.2d
+	WORD $0x4e60d42a // fadd v10.2d, v1.2d, v0.2d
+	WORD $0x4e60d44b // fadd v11.2d, v2.2d, v0.2d
+	WORD $0x4e60d500 // fadd v0.2d, v8.2d, v0.2d
+	WORD $0x6e63fd23 // fdiv v3.2d, v9.2d, v3.2d
+	WORD $0x6e6afc2a // fdiv v10.2d, v1.2d, v10.2d
+	WORD $0x6e6bfc4b // fdiv v11.2d, v2.2d, v11.2d
+	WORD $0x6e60fd00 // fdiv v0.2d, v8.2d, v0.2d
+	WORD $0x6e63dc6c // fmul v12.2d, v3.2d, v3.2d
+	WORD $0x6e6add4d // fmul v13.2d, v10.2d, v10.2d
+	WORD $0x6e6bdd6e // fmul v14.2d, v11.2d, v11.2d
+	WORD $0x6e60dc0f // fmul v15.2d, v0.2d, v0.2d
+	FMOVQ 480(R2), F16
+	FMOVQ 496(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6cce12 // fmla v18.2d, v16.2d, v12.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e6dce13 // fmla v19.2d, v16.2d, v13.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ece14 // fmla v20.2d, v16.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 512(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6cce55 // fmla v21.2d, v18.2d, v12.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e6dce72 // fmla v18.2d, v19.2d, v13.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	FMOVQ 528(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6cceb4 // fmla v20.2d, v21.2d, v12.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e6dce55 // fmla v21.2d, v18.2d, v13.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ece72 // fmla v18.2d, v19.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 544(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6cce93 // fmla v19.2d, v20.2d, v12.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e6dceb4 // fmla v20.2d, v21.2d, v13.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ece55 // fmla v21.2d, v18.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	FMOVQ 560(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6cce72 // fmla v18.2d, v19.2d, v12.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e6dce93 // fmla v19.2d, v20.2d, v13.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6eceb4 // fmla v20.2d, v21.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 576(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6cce55 // fmla v21.2d, v18.2d, v12.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e6dce72 // fmla v18.2d, v19.2d, v13.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	FMOVQ 592(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6cceb4 // fmla v20.2d, v21.2d, v12.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e6dce55 // fmla v21.2d, v18.2d, v13.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ece72 // fmla v18.2d, v19.2d, v14.2d
+	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
+	FMOVQ 608(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6cce93 // fmla v19.2d, v20.2d, v12.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e6dceb4 // fmla v20.2d, v21.2d, v13.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ece55 // fmla v21.2d, v18.2d, v14.2d
+	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
+	VMOV V9.B16, V17.B16
+	WORD $0x4eecce71 // fmls v17.2d, v19.2d, v12.2d
+	VMOV V1.B16, V12.B16
+	WORD $0x4eedce8c // fmls v12.2d, v20.2d, v13.2d
+	VMOV V2.B16, V13.B16
+	WORD $0x4eeecead // fmls v13.2d, v21.2d, v14.2d
+	VMOV V8.B16, V14.B16
+	WORD $0x4eefce0e // fmls v14.2d, v16.2d, v15.2d
+	WORD $0x4ee3ce29 // fmls v9.2d, v17.2d, v3.2d
+	WORD $0x4eeacd81 // fmls v1.2d, v12.2d, v10.2d
+	WORD $0x4eebcda2 // fmls v2.2d, v13.2d, v11.2d
+	WORD $0x4ee0cdc8 // fmls v8.2d, v14.2d, v0.2d
+	FMOVQ 272(R2), F0
+	WORD $0x4e60cca9 // fmla v9.2d, v5.2d, v0.2d
+	WORD $0x4e60ccc1 // fmla v1.2d, v6.2d, v0.2d
+	WORD $0x4e60cce2 // fmla v2.2d, v7.2d, v0.2d
+	WORD $0x4e60cc88 // fmla v8.2d, v4.2d, v0.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F3
+	FMOVQ 32(R1), F4
+	FMOVQ 48(R1), F5
+	ADD R3<<3, R7, R1
+	FMOVQ 0(R1), F6
+	FMOVQ 16(R1), F7
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x6e66dc00 // fmul v0.2d, v0.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	WORD $0x6e6adc84 // fmul v4.2d, v4.2d, v10.2d
+	WORD $0x6e6bdca5 // fmul v5.2d, v5.2d, v11.2d
+	WORD $0x6e60dd20 // fmul v0.2d, v9.2d, v0.2d
+	WORD $0x6e63dc21 // fmul v1.2d, v1.2d, v3.2d
+	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
+	WORD $0x6e65dd03 // fmul v3.2d, v8.2d, v5.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD R3<<3, R9, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
+	WORD $0x4e65d421 // fadd v1.2d, v1.2d, v5.2d
+	WORD $0x4e66d442 // fadd v2.2d, v2.2d, v6.2d
+	WORD $0x4e67d463 // fadd v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R9, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R12
+	CMP $8, R12
+	BGE l411
+l412:
+	CMP $2, R12
+	BLT l414
+l413:
+	FMOVQ 336(R2), F0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<3, R7, R1
+	FMOVQ 0(R1), F2
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	ADD $240, R0, R1
+	VLD1R (R1), [V2.D2]
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F3
+	ADD R3<<3, R8, R1
+	FMOVQ 0(R1), F4
+	WORD $0x6e64dc63 // fmul v3.2d, v3.2d, v4.2d
+	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
+	WORD $0x4e63f400 // fmax v0.2d, v0.2d, v3.2d
+	FMOVQ 336(R2), F1
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F2
+	ADD R3<<3, R7, R1
+	FMOVQ 0(R1), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	WORD $0x4e62f421 // fmax v1.2d, v1.2d, v2.2d
+	WORD $0x6e60fc20 // fdiv v0.2d, v1.2d, v0.2d
+	FMOVQ 352(R2), F1
+	FMOVQ 368(R2), F2
+	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e62d422 // fadd v2.2d, v1.2d, v2.2d
+	WORD $0x4f745442 // shl v2.2d, v2.2d, #52
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	WORD $0x6f4c0402 // ushr v2.2d, v0.2d, #52
+	FMOVQ 384(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 400(R2), F3
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 416(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 432(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ee3cc44 // fmls v4.2d, v2.2d, v3.2d
+	FMOVQ 464(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 320(R2), F0
+	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
+	WORD $0x6e60fc40 // fdiv v0.2d, v2.2d, v0.2d
+	WORD $0x6e60dc03 // fmul v3.2d, v0.2d, v0.2d
+	FMOVQ 480(R2), F4
+	FMOVQ 496(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 512(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 528(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 544(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 560(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 576(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 592(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 608(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	VMOV V2.B16, V5.B16
+	WORD $0x4ee3cc85 // fmls v5.2d, v4.2d, v3.2d
+	WORD $0x4ee0cca2 // fmls v2.2d, v5.2d, v0.2d
+	FMOVQ 272(R2), F0
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R7, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD R3<<3, R9, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R9, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R12
+	CMP $2, R12
+	BGE l413
+l414:
+	CMP $1, R12
+	BLT l416
+l415:
+	FMOVQ 336(R2), F0
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	ADD R3<<3, R7, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	ADD $240, R0, R1
+	VLD1R (R1), [V2.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V3.D2]
+	ADD R3<<3, R8, R1
+	VLD1R (R1), [V4.D2]
+	WORD $0x6e64dc63 // fmul v3.2d, v3.2d, v4.2d
+	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
+	WORD $0x4e63f400 // fmax v0.2d, v0.2d, v3.2d
+	FMOVQ 336(R2), F1
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V2.D2]
+	ADD R3<<3, R7, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	WORD $0x4e62f421 // fmax v1.2d, v1.2d, v2.2d
+	WORD $0x6e60fc20 // fdiv v0.2d, v1.2d, v0.2d
+	FMOVQ 352(R2), F1
+	FMOVQ 368(R2), F2
+	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
+	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
+	FMOVQ 48(R2), F2
+	WORD $0x4e62d422 // fadd v2.2d, v1.2d, v2.2d
+	WORD $0x4f745442 // shl v2.2d, v2.2d, #52
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	WORD $0x6f4c0402 // ushr v2.2d, v0.2d, #52
+	FMOVQ 384(R2), F3
+	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
+	FMOVQ 400(R2), F3
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 416(R2), F2
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
+	FMOVQ 432(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
+	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F3
+	FMOVQ 32(R2), F4
+	WORD $0x4ee3cc44 // fmls v4.2d, v2.2d, v3.2d
+	FMOVQ 464(R2), F2
+	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
+	FMOVQ 320(R2), F0
+	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
+	WORD $0x6e60fc40 // fdiv v0.2d, v2.2d, v0.2d
+	WORD $0x6e60dc03 // fmul v3.2d, v0.2d, v0.2d
+	FMOVQ 480(R2), F4
+	FMOVQ 496(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 512(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 528(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 544(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 560(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 576(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	FMOVQ 592(R2), F5
+	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
+	FMOVQ 608(R2), F4
+	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
+	VMOV V2.B16, V5.B16
+	WORD $0x4ee3cc85 // fmls v5.2d, v4.2d, v3.2d
+	WORD $0x4ee0cca2 // fmls v2.2d, v5.2d, v0.2d
+	FMOVQ 272(R2), F0
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R7, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD R3<<3, R9, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R9, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R12
+	CMP $1, R12
+	BGE l415
+l416:
+	ADD R10<<3, R4, R4
+	ADD R10<<3, R5, R5
+	ADD R10<<3, R6, R6
+	SUB $1, R11
+	CMP $1, R11
+	BGE l409
+l410:
+	RET
+
 TEXT ·neonFloat64GELURows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
@@ -7419,3297 +9005,11 @@ TEXT ·neonFloat64GELURows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l370
-l369:
-	MOVD 200(R0), R8
-	MOVD $0, R3
-	CMP $8, R8
-	BLT l372
-l371:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 336(R2), F4
-	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
-	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
-	FMOVQ 352(R2), F4
-	FMOVQ 352(R2), F5
-	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
-	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
-	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
-	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
-	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
-	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
-	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
-	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
-	FMOVQ 368(R2), F5
-	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
-	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
-	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
-	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
-	FMOVQ 384(R2), F12
-	FMOVQ 400(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 416(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 432(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 448(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 464(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 480(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 496(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 512(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 528(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 544(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 560(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 576(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 592(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 608(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 624(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 640(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 656(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 672(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 688(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 704(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 720(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 736(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V9.B16
-	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
-	VMOV V12.B16, V10.B16
-	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
-	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
-	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
-	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
-	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
-	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
-	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
-	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
-	FMOVQ 752(R2), F12
-	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
-	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
-	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
-	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
-	FMOVQ 48(R2), F12
-	FMOVQ 64(R2), F13
-	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
-	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
-	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
-	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
-	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
-	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
-	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
-	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
-	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
-	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
-	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
-	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
-	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
-	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
-	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
-	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
-	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
-	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
-	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
-	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
-	FMOVQ 80(R2), F16
-	FMOVQ 96(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 112(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 128(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 144(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 160(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 176(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 192(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 208(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 224(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 240(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 256(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 272(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 32(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V8.B16
-	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
-	VMOV V17.B16, V9.B16
-	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
-	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
-	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
-	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
-	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
-	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
-	WORD $0x6e69dce7 // fmul v7.2d, v7.2d, v9.2d
-	WORD $0x6e6bdc84 // fmul v4.2d, v4.2d, v11.2d
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
-	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
-	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
-	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
-	WORD $0x4e60cca9 // fmla v9.2d, v5.2d, v0.2d
-	WORD $0x4e61ccca // fmla v10.2d, v6.2d, v1.2d
-	WORD $0x4e62cceb // fmla v11.2d, v7.2d, v2.2d
-	WORD $0x4e63cc88 // fmla v8.2d, v4.2d, v3.2d
-	ADD R3<<3, R5, R1
-	FMOVQ F9, 0(R1)
-	FMOVQ F10, 16(R1)
-	FMOVQ F11, 32(R1)
-	FMOVQ F8, 48(R1)
-	ADD $8, R3
-	SUB $8, R8
-	CMP $8, R8
-	BGE l371
-l372:
-	CMP $2, R8
-	BLT l374
-l373:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 352(R2), F1
-	FMOVQ 352(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 368(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 384(R2), F3
-	FMOVQ 400(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 416(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 432(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 448(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 464(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 480(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 496(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 512(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 528(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 544(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 560(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 576(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 592(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 608(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 624(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 640(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 656(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 672(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 688(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 704(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 720(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 736(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 752(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
-	ADD R3<<3, R5, R1
-	FMOVQ F2, 0(R1)
-	ADD $2, R3
-	SUB $2, R8
-	CMP $2, R8
-	BGE l373
-l374:
-	CMP $1, R8
-	BLT l376
-l375:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 352(R2), F1
-	FMOVQ 352(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 368(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 384(R2), F3
-	FMOVQ 400(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 416(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 432(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 448(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 464(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 480(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 496(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 512(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 528(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 544(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 560(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 576(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 592(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 608(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 624(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 640(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 656(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 672(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 688(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 704(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 720(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 736(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 752(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V3.D2]
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
-	ADD R3<<3, R5, R1
-	FMOVD F2, 0(R1)
-	ADD $1, R3
-	SUB $1, R8
-	CMP $1, R8
-	BGE l375
-l376:
-	ADD R6<<3, R4, R4
-	ADD R6<<3, R5, R5
-	SUB $1, R7
-	CMP $1, R7
-	BGE l369
-l370:
-	RET
-
-TEXT ·neonFloat64GELUColumns(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 72(R0), R5
-	MOVD 208(R0), R6
-	MOVD 192(R0), R7
-	CMP $1, R7
-	BLT l378
-l377:
-	MOVD 200(R0), R8
-	MOVD $0, R3
-	CMP $8, R8
-	BLT l380
-l379:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 336(R2), F4
-	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
-	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
-	FMOVQ 352(R2), F4
-	FMOVQ 352(R2), F5
-	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
-	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
-	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
-	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
-	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
-	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
-	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
-	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
-	FMOVQ 368(R2), F5
-	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
-	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
-	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
-	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
-	FMOVQ 384(R2), F12
-	FMOVQ 400(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 416(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 432(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 448(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 464(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 480(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 496(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 512(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 528(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 544(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 560(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 576(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 592(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 608(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 624(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 640(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 656(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 672(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 688(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 704(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 720(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 736(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V9.B16
-	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
-	VMOV V12.B16, V10.B16
-	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
-	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
-	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
-	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
-	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
-	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
-	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
-	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
-	FMOVQ 752(R2), F12
-	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
-	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
-	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
-	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
-	FMOVQ 48(R2), F12
-	FMOVQ 64(R2), F13
-	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
-	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
-	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
-	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
-	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
-	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
-	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
-	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
-	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
-	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
-	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
-	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
-	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
-	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
-	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
-	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
-	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
-	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
-	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
-	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
-	FMOVQ 80(R2), F16
-	FMOVQ 96(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 112(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 128(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 144(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 160(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 176(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 192(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 208(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 224(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 240(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 256(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 272(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 32(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V8.B16
-	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
-	VMOV V17.B16, V9.B16
-	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
-	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
-	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
-	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
-	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
-	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
-	WORD $0x6e69dce7 // fmul v7.2d, v7.2d, v9.2d
-	WORD $0x6e6bdc84 // fmul v4.2d, v4.2d, v11.2d
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
-	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
-	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
-	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
-	WORD $0x4e60cca9 // fmla v9.2d, v5.2d, v0.2d
-	WORD $0x4e61ccca // fmla v10.2d, v6.2d, v1.2d
-	WORD $0x4e62cceb // fmla v11.2d, v7.2d, v2.2d
-	WORD $0x4e63cc88 // fmla v8.2d, v4.2d, v3.2d
-	ADD R3<<3, R5, R1
-	FMOVQ F9, 0(R1)
-	FMOVQ F10, 16(R1)
-	FMOVQ F11, 32(R1)
-	FMOVQ F8, 48(R1)
-	ADD $8, R3
-	SUB $8, R8
-	CMP $8, R8
-	BGE l379
-l380:
-	CMP $2, R8
-	BLT l382
-l381:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 352(R2), F1
-	FMOVQ 352(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 368(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 384(R2), F3
-	FMOVQ 400(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 416(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 432(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 448(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 464(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 480(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 496(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 512(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 528(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 544(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 560(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 576(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 592(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 608(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 624(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 640(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 656(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 672(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 688(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 704(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 720(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 736(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 752(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
-	ADD R3<<3, R5, R1
-	FMOVQ F2, 0(R1)
-	ADD $2, R3
-	SUB $2, R8
-	CMP $2, R8
-	BGE l381
-l382:
-	CMP $1, R8
-	BLT l384
-l383:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 352(R2), F1
-	FMOVQ 352(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 368(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 384(R2), F3
-	FMOVQ 400(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 416(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 432(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 448(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 464(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 480(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 496(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 512(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 528(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 544(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 560(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 576(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 592(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 608(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 624(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 640(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 656(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 672(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 688(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 704(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 720(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 736(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 752(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V3.D2]
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
-	ADD R3<<3, R5, R1
-	FMOVD F2, 0(R1)
-	ADD $1, R3
-	SUB $1, R8
-	CMP $1, R8
-	BGE l383
-l384:
-	ADD R6<<3, R4, R4
-	ADD R6<<3, R5, R5
-	SUB $1, R7
-	CMP $1, R7
-	BGE l377
-l378:
-	RET
-
-TEXT ·neonFloat64GELUGradRows(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l386
-l385:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $8, R9
-	BLT l388
-l387:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 336(R2), F4
-	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
-	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
-	FMOVQ 352(R2), F4
-	FMOVQ 352(R2), F5
-	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
-	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
-	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
-	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
-	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
-	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
-	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
-	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
-	FMOVQ 368(R2), F5
-	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
-	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
-	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
-	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
-	FMOVQ 384(R2), F12
-	FMOVQ 400(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 416(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 432(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 448(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 464(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 480(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 496(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 512(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 528(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 544(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 560(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 576(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 592(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 608(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 624(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 640(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 656(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 672(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 688(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 704(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 720(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 736(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V9.B16
-	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
-	VMOV V12.B16, V10.B16
-	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
-	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
-	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
-	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
-	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
-	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
-	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
-	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
-	FMOVQ 752(R2), F12
-	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
-	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
-	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
-	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
-	FMOVQ 48(R2), F12
-	FMOVQ 64(R2), F13
-	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
-	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
-	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
-	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
-	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
-	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
-	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
-	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
-	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
-	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
-	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
-	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
-	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
-	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
-	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
-	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
-	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
-	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
-	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
-	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
-	FMOVQ 80(R2), F16
-	FMOVQ 96(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 112(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 128(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 144(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 160(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 176(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 192(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 208(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 224(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 240(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 256(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 272(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 32(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V8.B16
-	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
-	VMOV V17.B16, V9.B16
-	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
-	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
-	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
-	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
-	FMOVQ 768(R2), F12
-	WORD $0x4e6ccc05 // fmla v5.2d, v0.2d, v12.2d
-	WORD $0x4e6ccc26 // fmla v6.2d, v1.2d, v12.2d
-	WORD $0x4e6ccc47 // fmla v7.2d, v2.2d, v12.2d
-	WORD $0x4e6ccc64 // fmla v4.2d, v3.2d, v12.2d
-	WORD $0x6e6adca0 // fmul v0.2d, v5.2d, v10.2d
-	WORD $0x6e68dcc1 // fmul v1.2d, v6.2d, v8.2d
-	WORD $0x6e69dce2 // fmul v2.2d, v7.2d, v9.2d
-	WORD $0x6e6bdc83 // fmul v3.2d, v4.2d, v11.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ee0d52a // fsub v10.2d, v9.2d, v0.2d
-	WORD $0x4ee1d52b // fsub v11.2d, v9.2d, v1.2d
-	WORD $0x4ee2d52c // fsub v12.2d, v9.2d, v2.2d
-	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
-	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
-	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
-	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
-	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
-	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
-	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
-	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
-	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
-	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $8, R3
-	SUB $8, R9
-	CMP $8, R9
-	BGE l387
-l388:
-	CMP $2, R9
-	BLT l390
-l389:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 352(R2), F1
-	FMOVQ 352(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 368(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 384(R2), F3
-	FMOVQ 400(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 416(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 432(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 448(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 464(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 480(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 496(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 512(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 528(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 544(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 560(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 576(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 592(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 608(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 624(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 640(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 656(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 672(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 688(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 704(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 720(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 736(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 752(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	FMOVQ 768(R2), F3
-	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
-	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD $2, R3
-	SUB $2, R9
-	CMP $2, R9
-	BGE l389
-l390:
-	CMP $1, R9
-	BLT l392
-l391:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 352(R2), F1
-	FMOVQ 352(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 368(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 384(R2), F3
-	FMOVQ 400(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 416(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 432(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 448(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 464(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 480(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 496(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 512(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 528(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 544(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 560(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 576(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 592(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 608(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 624(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 640(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 656(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 672(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 688(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 704(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 720(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 736(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 752(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	FMOVQ 768(R2), F3
-	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
-	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
-	ADD R3<<3, R5, R1
-	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVD F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l391
-l392:
-	ADD R7<<3, R4, R4
-	ADD R7<<3, R5, R5
-	ADD R7<<3, R6, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l385
-l386:
-	RET
-
-TEXT ·neonFloat64GELUGradColumns(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l394
-l393:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $8, R9
-	BLT l396
-l395:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 336(R2), F4
-	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
-	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
-	FMOVQ 352(R2), F4
-	FMOVQ 352(R2), F5
-	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
-	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
-	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
-	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
-	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
-	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
-	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
-	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
-	FMOVQ 368(R2), F5
-	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
-	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
-	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
-	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
-	FMOVQ 384(R2), F12
-	FMOVQ 400(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 416(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 432(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 448(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 464(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 480(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 496(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 512(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 528(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 544(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 560(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 576(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 592(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 608(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 624(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 640(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 656(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 672(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 688(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 704(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 720(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 736(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V9.B16
-	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
-	VMOV V12.B16, V10.B16
-	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
-	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
-	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
-	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
-	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
-	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
-	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
-	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
-	FMOVQ 752(R2), F12
-	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
-	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
-	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
-	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
-	FMOVQ 48(R2), F12
-	FMOVQ 64(R2), F13
-	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
-	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
-	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
-	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
-	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
-	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
-	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
-	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
-	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
-	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
-	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
-	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
-	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
-	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
-	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
-	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
-	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
-	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
-	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
-	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
-	FMOVQ 80(R2), F16
-	FMOVQ 96(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 112(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 128(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 144(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 160(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 176(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 192(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 208(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 224(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 240(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 256(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 272(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 32(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V8.B16
-	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
-	VMOV V17.B16, V9.B16
-	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
-	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
-	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
-	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
-	FMOVQ 768(R2), F12
-	WORD $0x4e6ccc05 // fmla v5.2d, v0.2d, v12.2d
-	WORD $0x4e6ccc26 // fmla v6.2d, v1.2d, v12.2d
-	WORD $0x4e6ccc47 // fmla v7.2d, v2.2d, v12.2d
-	WORD $0x4e6ccc64 // fmla v4.2d, v3.2d, v12.2d
-	WORD $0x6e6adca0 // fmul v0.2d, v5.2d, v10.2d
-	WORD $0x6e68dcc1 // fmul v1.2d, v6.2d, v8.2d
-	WORD $0x6e69dce2 // fmul v2.2d, v7.2d, v9.2d
-	WORD $0x6e6bdc83 // fmul v3.2d, v4.2d, v11.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ee0d52a // fsub v10.2d, v9.2d, v0.2d
-	WORD $0x4ee1d52b // fsub v11.2d, v9.2d, v1.2d
-	WORD $0x4ee2d52c // fsub v12.2d, v9.2d, v2.2d
-	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
-	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
-	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
-	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
-	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
-	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
-	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
-	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
-	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
-	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $8, R3
-	SUB $8, R9
-	CMP $8, R9
-	BGE l395
-l396:
-	CMP $2, R9
-	BLT l398
-l397:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 352(R2), F1
-	FMOVQ 352(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 368(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 384(R2), F3
-	FMOVQ 400(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 416(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 432(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 448(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 464(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 480(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 496(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 512(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 528(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 544(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 560(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 576(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 592(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 608(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 624(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 640(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 656(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 672(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 688(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 704(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 720(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 736(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 752(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	FMOVQ 768(R2), F3
-	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
-	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD $2, R3
-	SUB $2, R9
-	CMP $2, R9
-	BGE l397
-l398:
-	CMP $1, R9
-	BLT l400
-l399:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 352(R2), F1
-	FMOVQ 352(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 368(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 384(R2), F3
-	FMOVQ 400(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 416(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 432(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 448(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 464(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 480(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 496(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 512(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 528(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 544(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 560(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 576(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 592(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 608(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 624(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 640(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 656(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 672(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 688(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 704(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 720(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 736(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 752(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	FMOVQ 768(R2), F3
-	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
-	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
-	ADD R3<<3, R5, R1
-	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVD F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l399
-l400:
-	ADD R7<<3, R4, R4
-	ADD R7<<3, R5, R5
-	ADD R7<<3, R6, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l393
-l394:
-	RET
-
-TEXT ·neonFloat64SwiGLURows(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l402
-l401:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $8, R9
-	BLT l404
-l403:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 336(R2), F4
-	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
-	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
-	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
-	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
-	FMOVQ 288(R2), F8
-	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
-	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
-	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
-	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
-	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
-	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
-	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
-	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
-	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
-	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
-	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
-	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
-	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
-	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
-	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
-	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
-	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
-	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
-	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
-	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
-	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
-	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
-	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 112(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 128(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 144(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 160(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 176(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 192(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 208(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 224(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 240(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 256(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 272(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 32(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V0.B16
-	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
-	VMOV V13.B16, V1.B16
-	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
-	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
-	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
-	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
-	FMOVQ 32(R2), F8
-	FMOVQ 32(R2), F9
-	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
-	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
-	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
-	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
-	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
-	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
-	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
-	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
-	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
-	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
-	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
-	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
-	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
-	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
-	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
-	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
-	WORD $0x4e66cc0a // fmla v10.2d, v0.2d, v6.2d
-	WORD $0x4e67cc2b // fmla v11.2d, v1.2d, v7.2d
-	WORD $0x4e64cc68 // fmla v8.2d, v3.2d, v4.2d
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	WORD $0x6e60dd20 // fmul v0.2d, v9.2d, v0.2d
-	WORD $0x6e61dd41 // fmul v1.2d, v10.2d, v1.2d
-	WORD $0x6e62dd62 // fmul v2.2d, v11.2d, v2.2d
-	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $8, R3
-	SUB $8, R9
-	CMP $8, R9
-	BGE l403
-l404:
-	CMP $2, R9
-	BLT l406
-l405:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
-	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
-	FMOVQ 288(R2), F2
-	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
-	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
-	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD $2, R3
-	SUB $2, R9
-	CMP $2, R9
-	BGE l405
-l406:
-	CMP $1, R9
-	BLT l408
-l407:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
-	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
-	FMOVQ 288(R2), F2
-	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
-	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
-	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V3.D2]
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
-	ADD R3<<3, R5, R1
-	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVD F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l407
-l408:
-	ADD R7<<3, R4, R4
-	ADD R7<<3, R5, R5
-	ADD R7<<3, R6, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l401
-l402:
-	RET
-
-TEXT ·neonFloat64SwiGLUColumns(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l410
-l409:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $8, R9
-	BLT l412
-l411:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 336(R2), F4
-	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
-	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
-	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
-	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
-	FMOVQ 288(R2), F8
-	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
-	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
-	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
-	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
-	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
-	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
-	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
-	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
-	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
-	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
-	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
-	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
-	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
-	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
-	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
-	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
-	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
-	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
-	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
-	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
-	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
-	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
-	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 112(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 128(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 144(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 160(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 176(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 192(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 208(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 224(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 240(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 256(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 272(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 32(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V0.B16
-	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
-	VMOV V13.B16, V1.B16
-	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
-	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
-	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
-	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
-	FMOVQ 32(R2), F8
-	FMOVQ 32(R2), F9
-	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
-	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
-	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
-	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
-	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
-	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
-	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
-	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
-	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
-	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
-	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
-	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
-	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
-	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
-	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
-	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
-	WORD $0x4e66cc0a // fmla v10.2d, v0.2d, v6.2d
-	WORD $0x4e67cc2b // fmla v11.2d, v1.2d, v7.2d
-	WORD $0x4e64cc68 // fmla v8.2d, v3.2d, v4.2d
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	WORD $0x6e60dd20 // fmul v0.2d, v9.2d, v0.2d
-	WORD $0x6e61dd41 // fmul v1.2d, v10.2d, v1.2d
-	WORD $0x6e62dd62 // fmul v2.2d, v11.2d, v2.2d
-	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $8, R3
-	SUB $8, R9
-	CMP $8, R9
-	BGE l411
-l412:
-	CMP $2, R9
-	BLT l414
-l413:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
-	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
-	FMOVQ 288(R2), F2
-	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
-	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
-	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD $2, R3
-	SUB $2, R9
-	CMP $2, R9
-	BGE l413
-l414:
-	CMP $1, R9
-	BLT l416
-l415:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
-	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
-	FMOVQ 288(R2), F2
-	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
-	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
-	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V3.D2]
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
-	ADD R3<<3, R5, R1
-	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVD F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l415
-l416:
-	ADD R7<<3, R4, R4
-	ADD R7<<3, R5, R5
-	ADD R7<<3, R6, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l409
-l410:
-	RET
-
-TEXT ·neonFloat64SwiGLUGradRows(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 48(R0), R6
-	MOVD 72(R0), R7
-	MOVD 208(R0), R8
-	MOVD 192(R0), R9
-	CMP $1, R9
 	BLT l418
 l417:
-	MOVD 200(R0), R10
+	MOVD 200(R0), R8
 	MOVD $0, R3
-	CMP $8, R10
+	CMP $8, R8
 	BLT l420
 l419:
 	ADD R3<<3, R4, R1
@@ -10722,393 +9022,620 @@ l419:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 336(R2), F4
-	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
-	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
-	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
-	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
-	FMOVQ 288(R2), F8
-	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
-	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
-	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
-	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
-	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
-	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
-	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
-	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
-	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
-	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
-	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
-	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
-	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
-	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
-	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
-	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
-	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
-	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
-	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
-	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
-	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
-	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
-	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
+	FMOVQ 624(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
+	FMOVQ 640(R2), F4
+	FMOVQ 640(R2), F5
+	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
+	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
+	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
+	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
+	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
+	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
+	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
+	FMOVQ 448(R2), F5
+	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
+	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
+	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
+	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
+	FMOVQ 656(R2), F12
+	FMOVQ 672(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
+	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
 	VMOV V13.B16, V15.B16
-	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
+	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
 	VMOV V13.B16, V16.B16
-	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 112(R2), F12
+	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 688(R2), F12
 	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
 	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
 	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 128(R2), F13
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 704(R2), F13
 	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
 	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
 	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 144(R2), F12
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 720(R2), F12
 	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
 	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
 	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 160(R2), F13
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 736(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
 	VMOV V13.B16, V15.B16
-	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
 	VMOV V13.B16, V16.B16
-	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 176(R2), F12
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 752(R2), F12
 	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
 	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
 	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 192(R2), F13
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 768(R2), F13
 	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
 	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
 	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 208(R2), F12
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 784(R2), F12
 	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
 	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
 	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 224(R2), F13
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 800(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
 	VMOV V13.B16, V15.B16
-	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
 	VMOV V13.B16, V16.B16
-	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 240(R2), F12
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 816(R2), F12
 	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
 	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
 	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 256(R2), F13
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 832(R2), F13
 	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
 	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
 	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 272(R2), F12
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 848(R2), F12
 	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
 	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
 	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 32(R2), F13
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 864(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V0.B16
-	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
-	VMOV V13.B16, V1.B16
-	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
-	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
-	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
-	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
-	FMOVQ 32(R2), F8
-	FMOVQ 32(R2), F9
-	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
-	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
-	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
-	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
-	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
-	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
-	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
-	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
-	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
-	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
-	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
-	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
-	FMOVQ 32(R2), F9
-	VMOV V9.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V9.B16, V5.B16
-	WORD $0x4e66cd65 // fmla v5.2d, v11.2d, v6.2d
-	VMOV V9.B16, V6.B16
-	WORD $0x4e67cd86 // fmla v6.2d, v12.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	WORD $0x6e62dda2 // fmul v2.2d, v13.2d, v2.2d
-	WORD $0x6e60dca0 // fmul v0.2d, v5.2d, v0.2d
-	WORD $0x6e61dcc1 // fmul v1.2d, v6.2d, v1.2d
-	WORD $0x6e63dd23 // fmul v3.2d, v9.2d, v3.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 880(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 896(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 912(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 928(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 944(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 960(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 976(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 992(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 1008(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V9.B16
+	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
+	VMOV V12.B16, V10.B16
+	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
+	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
+	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
+	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
+	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
+	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
+	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
+	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
+	FMOVQ 1024(R2), F12
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
+	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
+	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
+	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
+	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
+	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
+	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
+	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
+	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
+	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
+	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
+	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
+	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
+	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
+	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
+	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
+	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 160(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 176(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 192(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 208(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 224(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 240(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 256(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 272(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V8.B16
+	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
+	VMOV V17.B16, V9.B16
+	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
+	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
+	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
+	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
+	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
+	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
+	WORD $0x6e69dce7 // fmul v7.2d, v7.2d, v9.2d
+	WORD $0x6e6bdc84 // fmul v4.2d, v4.2d, v11.2d
 	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ee2d52a // fsub v10.2d, v9.2d, v2.2d
-	WORD $0x4ee0d52b // fsub v11.2d, v9.2d, v0.2d
-	WORD $0x4ee1d52c // fsub v12.2d, v9.2d, v1.2d
-	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
-	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
-	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
-	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
-	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
-	WORD $0x6e621d44 // bsl v4.16b, v10.16b, v2.16b
-	WORD $0x6e601d65 // bsl v5.16b, v11.16b, v0.16b
-	WORD $0x6e611d86 // bsl v6.16b, v12.16b, v1.16b
-	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e60cca9 // fmla v9.2d, v5.2d, v0.2d
+	WORD $0x4e61ccca // fmla v10.2d, v6.2d, v1.2d
+	WORD $0x4e62cceb // fmla v11.2d, v7.2d, v2.2d
+	WORD $0x4e63cc88 // fmla v8.2d, v4.2d, v3.2d
 	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
-	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
-	ADD R3<<3, R6, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
-	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
-	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
-	ADD R3<<3, R7, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
+	FMOVQ F9, 0(R1)
+	FMOVQ F10, 16(R1)
+	FMOVQ F11, 32(R1)
+	FMOVQ F8, 48(R1)
 	ADD $8, R3
-	SUB $8, R10
-	CMP $8, R10
+	SUB $8, R8
+	CMP $8, R8
 	BGE l419
 l420:
-	CMP $2, R10
+	CMP $2, R8
 	BLT l422
 l421:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
-	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
-	FMOVQ 288(R2), F2
-	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
-	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
-	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	FMOVQ 32(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
 	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
 	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R7, R1
-	FMOVQ F0, 0(R1)
+	FMOVQ F2, 0(R1)
 	ADD $2, R3
-	SUB $2, R10
-	CMP $2, R10
+	SUB $2, R8
+	CMP $2, R8
 	BGE l421
 l422:
-	CMP $1, R10
+	CMP $1, R8
 	BLT l424
 l423:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
-	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
-	FMOVQ 288(R2), F2
-	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
-	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
-	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	FMOVQ 32(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
 	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
 	ADD R3<<3, R5, R1
-	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R6, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R7, R1
-	FMOVD F0, 0(R1)
+	FMOVD F2, 0(R1)
 	ADD $1, R3
-	SUB $1, R10
-	CMP $1, R10
+	SUB $1, R8
+	CMP $1, R8
 	BGE l423
 l424:
-	ADD R8<<3, R4, R4
-	ADD R8<<3, R5, R5
-	ADD R8<<3, R6, R6
-	ADD R8<<3, R7, R7
-	SUB $1, R9
-	CMP $1, R9
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
 	BGE l417
 l418:
 	RET
 
-TEXT ·neonFloat64SwiGLUGradColumns(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64GELUColumns(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 48(R0), R6
-	MOVD 72(R0), R7
-	MOVD 208(R0), R8
-	MOVD 192(R0), R9
-	CMP $1, R9
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
 	BLT l426
 l425:
-	MOVD 200(R0), R10
+	MOVD 200(R0), R8
 	MOVD $0, R3
-	CMP $8, R10
+	CMP $8, R8
 	BLT l428
 l427:
 	ADD R3<<3, R4, R1
@@ -11121,7 +9648,2667 @@ l427:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 336(R2), F4
+	FMOVQ 624(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
+	FMOVQ 640(R2), F4
+	FMOVQ 640(R2), F5
+	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
+	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
+	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
+	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
+	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
+	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
+	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
+	FMOVQ 448(R2), F5
+	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
+	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
+	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
+	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
+	FMOVQ 656(R2), F12
+	FMOVQ 672(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 688(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 704(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 720(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 736(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 752(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 768(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 784(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 800(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 816(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 832(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 848(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 864(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 880(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 896(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 912(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 928(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 944(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 960(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 976(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 992(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 1008(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V9.B16
+	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
+	VMOV V12.B16, V10.B16
+	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
+	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
+	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
+	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
+	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
+	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
+	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
+	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
+	FMOVQ 1024(R2), F12
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
+	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
+	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
+	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
+	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
+	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
+	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
+	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
+	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
+	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
+	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
+	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
+	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
+	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
+	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
+	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
+	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 160(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 176(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 192(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 208(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 224(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 240(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 256(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 272(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V8.B16
+	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
+	VMOV V17.B16, V9.B16
+	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
+	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
+	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
+	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
+	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
+	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
+	WORD $0x6e69dce7 // fmul v7.2d, v7.2d, v9.2d
+	WORD $0x6e6bdc84 // fmul v4.2d, v4.2d, v11.2d
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e60cca9 // fmla v9.2d, v5.2d, v0.2d
+	WORD $0x4e61ccca // fmla v10.2d, v6.2d, v1.2d
+	WORD $0x4e62cceb // fmla v11.2d, v7.2d, v2.2d
+	WORD $0x4e63cc88 // fmla v8.2d, v4.2d, v3.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F9, 0(R1)
+	FMOVQ F10, 16(R1)
+	FMOVQ F11, 32(R1)
+	FMOVQ F8, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l427
+l428:
+	CMP $2, R8
+	BLT l430
+l429:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F2, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l429
+l430:
+	CMP $1, R8
+	BLT l432
+l431:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVD F2, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l431
+l432:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l425
+l426:
+	RET
+
+TEXT ·neonFloat64GELUGradRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l434
+l433:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l436
+l435:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
+	FMOVQ 640(R2), F4
+	FMOVQ 640(R2), F5
+	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
+	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
+	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
+	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
+	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
+	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
+	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
+	FMOVQ 448(R2), F5
+	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
+	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
+	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
+	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
+	FMOVQ 656(R2), F12
+	FMOVQ 672(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 688(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 704(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 720(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 736(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 752(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 768(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 784(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 800(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 816(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 832(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 848(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 864(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 880(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 896(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 912(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 928(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 944(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 960(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 976(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 992(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 1008(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V9.B16
+	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
+	VMOV V12.B16, V10.B16
+	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
+	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
+	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
+	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
+	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
+	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
+	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
+	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
+	FMOVQ 1024(R2), F12
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
+	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
+	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
+	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
+	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
+	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
+	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
+	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
+	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
+	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
+	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
+	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
+	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
+	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
+	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
+	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
+	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 160(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 176(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 192(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 208(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 224(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 240(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 256(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 272(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V8.B16
+	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
+	VMOV V17.B16, V9.B16
+	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
+	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
+	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
+	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
+	FMOVQ 1040(R2), F12
+	WORD $0x4e6ccc05 // fmla v5.2d, v0.2d, v12.2d
+	WORD $0x4e6ccc26 // fmla v6.2d, v1.2d, v12.2d
+	WORD $0x4e6ccc47 // fmla v7.2d, v2.2d, v12.2d
+	WORD $0x4e6ccc64 // fmla v4.2d, v3.2d, v12.2d
+	WORD $0x6e6adca0 // fmul v0.2d, v5.2d, v10.2d
+	WORD $0x6e68dcc1 // fmul v1.2d, v6.2d, v8.2d
+	WORD $0x6e69dce2 // fmul v2.2d, v7.2d, v9.2d
+	WORD $0x6e6bdc83 // fmul v3.2d, v4.2d, v11.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ee0d52a // fsub v10.2d, v9.2d, v0.2d
+	WORD $0x4ee1d52b // fsub v11.2d, v9.2d, v1.2d
+	WORD $0x4ee2d52c // fsub v12.2d, v9.2d, v2.2d
+	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
+	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
+	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
+	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
+	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
+	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
+	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
+	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
+	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
+	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l435
+l436:
+	CMP $2, R9
+	BLT l438
+l437:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	FMOVQ 1040(R2), F3
+	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
+	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l437
+l438:
+	CMP $1, R9
+	BLT l440
+l439:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	FMOVQ 1040(R2), F3
+	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
+	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l439
+l440:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l433
+l434:
+	RET
+
+TEXT ·neonFloat64GELUGradColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l442
+l441:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l444
+l443:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
+	FMOVQ 640(R2), F4
+	FMOVQ 640(R2), F5
+	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
+	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
+	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
+	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
+	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
+	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
+	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
+	FMOVQ 448(R2), F5
+	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
+	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
+	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
+	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
+	FMOVQ 656(R2), F12
+	FMOVQ 672(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 688(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 704(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 720(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 736(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 752(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 768(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 784(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 800(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 816(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 832(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 848(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 864(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 880(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 896(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 912(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 928(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 944(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 960(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 976(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 992(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 1008(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V9.B16
+	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
+	VMOV V12.B16, V10.B16
+	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
+	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
+	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
+	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
+	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
+	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
+	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
+	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
+	FMOVQ 1024(R2), F12
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
+	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
+	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
+	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
+	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
+	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
+	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
+	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
+	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
+	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
+	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
+	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
+	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
+	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
+	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
+	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
+	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 160(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 176(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 192(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 208(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 224(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 240(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 256(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 272(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V8.B16
+	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
+	VMOV V17.B16, V9.B16
+	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
+	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
+	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
+	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
+	FMOVQ 1040(R2), F12
+	WORD $0x4e6ccc05 // fmla v5.2d, v0.2d, v12.2d
+	WORD $0x4e6ccc26 // fmla v6.2d, v1.2d, v12.2d
+	WORD $0x4e6ccc47 // fmla v7.2d, v2.2d, v12.2d
+	WORD $0x4e6ccc64 // fmla v4.2d, v3.2d, v12.2d
+	WORD $0x6e6adca0 // fmul v0.2d, v5.2d, v10.2d
+	WORD $0x6e68dcc1 // fmul v1.2d, v6.2d, v8.2d
+	WORD $0x6e69dce2 // fmul v2.2d, v7.2d, v9.2d
+	WORD $0x6e6bdc83 // fmul v3.2d, v4.2d, v11.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ee0d52a // fsub v10.2d, v9.2d, v0.2d
+	WORD $0x4ee1d52b // fsub v11.2d, v9.2d, v1.2d
+	WORD $0x4ee2d52c // fsub v12.2d, v9.2d, v2.2d
+	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
+	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
+	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
+	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
+	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
+	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
+	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
+	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
+	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
+	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l443
+l444:
+	CMP $2, R9
+	BLT l446
+l445:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	FMOVQ 1040(R2), F3
+	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
+	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l445
+l446:
+	CMP $1, R9
+	BLT l448
+l447:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	FMOVQ 1040(R2), F3
+	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
+	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l447
+l448:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l441
+l442:
+	RET
+
+TEXT ·neonFloat64SwiGLURows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l450
+l449:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l452
+l451:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
+	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
+	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
+	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
+	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
+	FMOVQ 288(R2), F8
+	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
+	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
+	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
+	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
+	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
+	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
+	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
+	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
+	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
+	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
+	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
+	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
+	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
+	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
+	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
+	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
+	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
+	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
+	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
+	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
+	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
+	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
+	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 160(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 176(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 192(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 208(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 224(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 240(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 256(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 272(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V0.B16
+	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
+	VMOV V13.B16, V1.B16
+	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
+	FMOVQ 32(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
+	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
+	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
+	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
+	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
+	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
+	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
+	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
+	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
+	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
+	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
+	WORD $0x4e66cc0a // fmla v10.2d, v0.2d, v6.2d
+	WORD $0x4e67cc2b // fmla v11.2d, v1.2d, v7.2d
+	WORD $0x4e64cc68 // fmla v8.2d, v3.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6e60dd20 // fmul v0.2d, v9.2d, v0.2d
+	WORD $0x6e61dd41 // fmul v1.2d, v10.2d, v1.2d
+	WORD $0x6e62dd62 // fmul v2.2d, v11.2d, v2.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l451
+l452:
+	CMP $2, R9
+	BLT l454
+l453:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l453
+l454:
+	CMP $1, R9
+	BLT l456
+l455:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l455
+l456:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l449
+l450:
+	RET
+
+TEXT ·neonFloat64SwiGLUColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l458
+l457:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l460
+l459:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
+	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
+	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
+	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
+	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
+	FMOVQ 288(R2), F8
+	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
+	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
+	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
+	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
+	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
+	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
+	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
+	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
+	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
+	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
+	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
+	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
+	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
+	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
+	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
+	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
+	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
+	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
+	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
+	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
+	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
+	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
+	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 160(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 176(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 192(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 208(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 224(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 240(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 256(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 272(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V0.B16
+	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
+	VMOV V13.B16, V1.B16
+	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
+	FMOVQ 32(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
+	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
+	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
+	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
+	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
+	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
+	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
+	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
+	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
+	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
+	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
+	WORD $0x4e66cc0a // fmla v10.2d, v0.2d, v6.2d
+	WORD $0x4e67cc2b // fmla v11.2d, v1.2d, v7.2d
+	WORD $0x4e64cc68 // fmla v8.2d, v3.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6e60dd20 // fmul v0.2d, v9.2d, v0.2d
+	WORD $0x6e61dd41 // fmul v1.2d, v10.2d, v1.2d
+	WORD $0x6e62dd62 // fmul v2.2d, v11.2d, v2.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l459
+l460:
+	CMP $2, R9
+	BLT l462
+l461:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l461
+l462:
+	CMP $1, R9
+	BLT l464
+l463:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l463
+l464:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l457
+l458:
+	RET
+
+TEXT ·neonFloat64SwiGLUGradRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l466
+l465:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $8, R10
+	BLT l468
+l467:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
 	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
 	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
 	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
@@ -11333,16 +12520,16 @@ l427:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l427
-l428:
+	BGE l467
+l468:
 	CMP $2, R10
-	BLT l430
-l429:
+	BLT l470
+l469:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
+	FMOVQ 624(R2), F1
 	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
 	FMOVQ 288(R2), F2
 	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
@@ -11407,16 +12594,16 @@ l429:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l429
-l430:
+	BGE l469
+l470:
 	CMP $1, R10
-	BLT l432
-l431:
+	BLT l472
+l471:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 336(R2), F1
+	FMOVQ 624(R2), F1
 	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
 	FMOVQ 288(R2), F2
 	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
@@ -11481,16 +12668,415 @@ l431:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l431
-l432:
+	BGE l471
+l472:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	ADD R8<<3, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l425
-l426:
+	BGE l465
+l466:
+	RET
+
+TEXT ·neonFloat64SwiGLUGradColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l474
+l473:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $8, R10
+	BLT l476
+l475:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
+	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
+	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
+	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
+	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
+	FMOVQ 288(R2), F8
+	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
+	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
+	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
+	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
+	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
+	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
+	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
+	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
+	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
+	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
+	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
+	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
+	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
+	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
+	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
+	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
+	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
+	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
+	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
+	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
+	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
+	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
+	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 160(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 176(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 192(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 208(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 224(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 240(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 256(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 272(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V0.B16
+	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
+	VMOV V13.B16, V1.B16
+	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
+	FMOVQ 32(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
+	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
+	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
+	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
+	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
+	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
+	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
+	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
+	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
+	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
+	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	FMOVQ 32(R2), F9
+	VMOV V9.B16, V13.B16
+	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
+	VMOV V9.B16, V5.B16
+	WORD $0x4e66cd65 // fmla v5.2d, v11.2d, v6.2d
+	VMOV V9.B16, V6.B16
+	WORD $0x4e67cd86 // fmla v6.2d, v12.2d, v7.2d
+	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
+	WORD $0x6e62dda2 // fmul v2.2d, v13.2d, v2.2d
+	WORD $0x6e60dca0 // fmul v0.2d, v5.2d, v0.2d
+	WORD $0x6e61dcc1 // fmul v1.2d, v6.2d, v1.2d
+	WORD $0x6e63dd23 // fmul v3.2d, v9.2d, v3.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ee2d52a // fsub v10.2d, v9.2d, v2.2d
+	WORD $0x4ee0d52b // fsub v11.2d, v9.2d, v0.2d
+	WORD $0x4ee1d52c // fsub v12.2d, v9.2d, v1.2d
+	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
+	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
+	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
+	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
+	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
+	WORD $0x6e621d44 // bsl v4.16b, v10.16b, v2.16b
+	WORD $0x6e601d65 // bsl v5.16b, v11.16b, v0.16b
+	WORD $0x6e611d86 // bsl v6.16b, v12.16b, v1.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
+	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
+	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R10
+	CMP $8, R10
+	BGE l475
+l476:
+	CMP $2, R10
+	BLT l478
+l477:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R10
+	CMP $2, R10
+	BGE l477
+l478:
+	CMP $1, R10
+	BLT l480
+l479:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R7, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l479
+l480:
+	ADD R8<<3, R4, R4
+	ADD R8<<3, R5, R5
+	ADD R8<<3, R6, R6
+	ADD R8<<3, R7, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l473
+l474:
 	RET
 
 TEXT ·neonFloat64FunctionAbs(SB), NOSPLIT, $0-8
@@ -11501,13 +13087,13 @@ TEXT ·neonFloat64FunctionAbs(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l434
-l433:
+	BLT l482
+l481:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l436
-l435:
+	BLT l484
+l483:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -11531,11 +13117,11 @@ l435:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l435
-l436:
+	BGE l483
+l484:
 	CMP $2, R8
-	BLT l438
-l437:
+	BLT l486
+l485:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -11547,11 +13133,11 @@ l437:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l437
-l438:
+	BGE l485
+l486:
 	CMP $1, R8
-	BLT l440
-l439:
+	BLT l488
+l487:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -11563,14 +13149,14 @@ l439:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l439
-l440:
+	BGE l487
+l488:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l433
-l434:
+	BGE l481
+l482:
 	RET
 
 TEXT ·neonFloat64FunctionSign(SB), NOSPLIT, $0-8
@@ -11581,13 +13167,13 @@ TEXT ·neonFloat64FunctionSign(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l442
-l441:
+	BLT l490
+l489:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l444
-l443:
+	BLT l492
+l491:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -11611,11 +13197,11 @@ l443:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l443
-l444:
+	BGE l491
+l492:
 	CMP $2, R8
-	BLT l446
-l445:
+	BLT l494
+l493:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -11627,11 +13213,11 @@ l445:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l445
-l446:
+	BGE l493
+l494:
 	CMP $1, R8
-	BLT l448
-l447:
+	BLT l496
+l495:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -11643,14 +13229,14 @@ l447:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l447
-l448:
+	BGE l495
+l496:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l441
-l442:
+	BGE l489
+l490:
 	RET
 
 TEXT ·neonFloat64FunctionCeil(SB), NOSPLIT, $0-8
@@ -11661,13 +13247,13 @@ TEXT ·neonFloat64FunctionCeil(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l450
-l449:
+	BLT l498
+l497:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l452
-l451:
+	BLT l500
+l499:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -11678,7 +13264,7 @@ l451:
 	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
 	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
 	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
-	FMOVQ 784(R2), F4
+	FMOVQ 384(R2), F4
 	FMOVQ 304(R2), F5
 	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
 	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
@@ -11689,7 +13275,7 @@ l451:
 	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
 	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
 	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
-	FMOVQ 784(R2), F9
+	FMOVQ 384(R2), F9
 	WORD $0x6ee6e486 // fcmgt v6.2d, v4.2d, v6.2d
 	WORD $0x6ee7e487 // fcmgt v7.2d, v4.2d, v7.2d
 	WORD $0x6ee8e488 // fcmgt v8.2d, v4.2d, v8.2d
@@ -11751,21 +13337,21 @@ l451:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l451
-l452:
+	BGE l499
+l500:
 	CMP $2, R8
-	BLT l454
-l453:
+	BLT l502
+l501:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
 	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
-	FMOVQ 784(R2), F1
+	FMOVQ 384(R2), F1
 	FMOVQ 304(R2), F2
 	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
 	FMOVQ 304(R2), F3
 	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 784(R2), F3
+	FMOVQ 384(R2), F3
 	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
 	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
 	FMOVQ 304(R2), F2
@@ -11788,21 +13374,21 @@ l453:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l453
-l454:
+	BGE l501
+l502:
 	CMP $1, R8
-	BLT l456
-l455:
+	BLT l504
+l503:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
 	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
-	FMOVQ 784(R2), F1
+	FMOVQ 384(R2), F1
 	FMOVQ 304(R2), F2
 	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
 	FMOVQ 304(R2), F3
 	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 784(R2), F3
+	FMOVQ 384(R2), F3
 	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
 	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
 	FMOVQ 304(R2), F2
@@ -11825,14 +13411,14 @@ l455:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l455
-l456:
+	BGE l503
+l504:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l449
-l450:
+	BGE l497
+l498:
 	RET
 
 TEXT ·neonFloat64FunctionFloor(SB), NOSPLIT, $0-8
@@ -11843,19 +13429,19 @@ TEXT ·neonFloat64FunctionFloor(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l458
-l457:
+	BLT l506
+l505:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l460
-l459:
+	BLT l508
+l507:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	FMOVQ 784(R2), F4
+	FMOVQ 384(R2), F4
 	FMOVQ 304(R2), F5
 	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
 	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
@@ -11866,7 +13452,7 @@ l459:
 	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
 	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
 	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
-	FMOVQ 784(R2), F9
+	FMOVQ 384(R2), F9
 	WORD $0x6ee6e486 // fcmgt v6.2d, v4.2d, v6.2d
 	WORD $0x6ee7e487 // fcmgt v7.2d, v4.2d, v7.2d
 	WORD $0x6ee8e488 // fcmgt v8.2d, v4.2d, v8.2d
@@ -11923,19 +13509,19 @@ l459:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l459
-l460:
+	BGE l507
+l508:
 	CMP $2, R8
-	BLT l462
-l461:
+	BLT l510
+l509:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
-	FMOVQ 784(R2), F1
+	FMOVQ 384(R2), F1
 	FMOVQ 304(R2), F2
 	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
 	FMOVQ 304(R2), F3
 	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 784(R2), F3
+	FMOVQ 384(R2), F3
 	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
 	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
 	FMOVQ 304(R2), F2
@@ -11956,19 +13542,19 @@ l461:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l461
-l462:
+	BGE l509
+l510:
 	CMP $1, R8
-	BLT l464
-l463:
+	BLT l512
+l511:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
-	FMOVQ 784(R2), F1
+	FMOVQ 384(R2), F1
 	FMOVQ 304(R2), F2
 	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
 	FMOVQ 304(R2), F3
 	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 784(R2), F3
+	FMOVQ 384(R2), F3
 	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
 	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
 	FMOVQ 304(R2), F2
@@ -11989,14 +13575,14 @@ l463:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l463
-l464:
+	BGE l511
+l512:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l457
-l458:
+	BGE l505
+l506:
 	RET
 
 TEXT ·neonFloat64FunctionNeg(SB), NOSPLIT, $0-8
@@ -12007,13 +13593,13 @@ TEXT ·neonFloat64FunctionNeg(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l466
-l465:
+	BLT l514
+l513:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l468
-l467:
+	BLT l516
+l515:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -12032,11 +13618,11 @@ l467:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l467
-l468:
+	BGE l515
+l516:
 	CMP $2, R8
-	BLT l470
-l469:
+	BLT l518
+l517:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -12046,11 +13632,11 @@ l469:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l469
-l470:
+	BGE l517
+l518:
 	CMP $1, R8
-	BLT l472
-l471:
+	BLT l520
+l519:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -12060,14 +13646,14 @@ l471:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l471
-l472:
+	BGE l519
+l520:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l465
-l466:
+	BGE l513
+l514:
 	RET
 
 TEXT ·neonFloat64FunctionSquare(SB), NOSPLIT, $0-8
@@ -12078,13 +13664,13 @@ TEXT ·neonFloat64FunctionSquare(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l474
-l473:
+	BLT l522
+l521:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l476
-l475:
+	BLT l524
+l523:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -12107,11 +13693,11 @@ l475:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l475
-l476:
+	BGE l523
+l524:
 	CMP $2, R8
-	BLT l478
-l477:
+	BLT l526
+l525:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R4, R1
@@ -12122,11 +13708,11 @@ l477:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l477
-l478:
+	BGE l525
+l526:
 	CMP $1, R8
-	BLT l480
-l479:
+	BLT l528
+l527:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R4, R1
@@ -12137,14 +13723,14 @@ l479:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l479
-l480:
+	BGE l527
+l528:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l473
-l474:
+	BGE l521
+l522:
 	RET
 
 TEXT ·neonFloat64FunctionCube(SB), NOSPLIT, $0-8
@@ -12155,13 +13741,13 @@ TEXT ·neonFloat64FunctionCube(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l482
-l481:
+	BLT l530
+l529:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l484
-l483:
+	BLT l532
+l531:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -12193,11 +13779,11 @@ l483:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l483
-l484:
+	BGE l531
+l532:
 	CMP $2, R8
-	BLT l486
-l485:
+	BLT l534
+l533:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R4, R1
@@ -12211,11 +13797,11 @@ l485:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l485
-l486:
+	BGE l533
+l534:
 	CMP $1, R8
-	BLT l488
-l487:
+	BLT l536
+l535:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R4, R1
@@ -12229,14 +13815,14 @@ l487:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l487
-l488:
+	BGE l535
+l536:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l481
-l482:
+	BGE l529
+l530:
 	RET
 
 TEXT ·neonFloat64FunctionSqrt(SB), NOSPLIT, $0-8
@@ -12247,13 +13833,13 @@ TEXT ·neonFloat64FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l490
-l489:
+	BLT l538
+l537:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l492
-l491:
+	BLT l540
+l539:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -12271,11 +13857,11 @@ l491:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l491
-l492:
+	BGE l539
+l540:
 	CMP $2, R8
-	BLT l494
-l493:
+	BLT l542
+l541:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6ee1f800 // fsqrt v0.2d, v0.2d
@@ -12284,11 +13870,11 @@ l493:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l493
-l494:
+	BGE l541
+l542:
 	CMP $1, R8
-	BLT l496
-l495:
+	BLT l544
+l543:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6ee1f800 // fsqrt v0.2d, v0.2d
@@ -12297,14 +13883,14 @@ l495:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l495
-l496:
+	BGE l543
+l544:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l489
-l490:
+	BGE l537
+l538:
 	RET
 
 TEXT ·neonFloat64FunctionInverse(SB), NOSPLIT, $0-8
@@ -12315,13 +13901,13 @@ TEXT ·neonFloat64FunctionInverse(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l498
-l497:
+	BLT l546
+l545:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l500
-l499:
+	BLT l548
+l547:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -12340,11 +13926,11 @@ l499:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l499
-l500:
+	BGE l547
+l548:
 	CMP $2, R8
-	BLT l502
-l501:
+	BLT l550
+l549:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -12354,11 +13940,11 @@ l501:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l501
-l502:
+	BGE l549
+l550:
 	CMP $1, R8
-	BLT l504
-l503:
+	BLT l552
+l551:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -12368,14 +13954,14 @@ l503:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l503
-l504:
+	BGE l551
+l552:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l497
-l498:
+	BGE l545
+l546:
 	RET
 
 TEXT ·neonFloat64FunctionInverseSqrt(SB), NOSPLIT, $0-8
@@ -12386,13 +13972,13 @@ TEXT ·neonFloat64FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l506
-l505:
+	BLT l554
+l553:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l508
-l507:
+	BLT l556
+l555:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -12415,11 +14001,11 @@ l507:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l507
-l508:
+	BGE l555
+l556:
 	CMP $2, R8
-	BLT l510
-l509:
+	BLT l558
+l557:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -12430,11 +14016,11 @@ l509:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l509
-l510:
+	BGE l557
+l558:
 	CMP $1, R8
-	BLT l512
-l511:
+	BLT l560
+l559:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -12445,14 +14031,14 @@ l511:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l511
-l512:
+	BGE l559
+l560:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l505
-l506:
+	BGE l553
+l554:
 	RET
 
 TEXT ·neonFloat64FunctionExp(SB), NOSPLIT, $0-8
@@ -12463,29 +14049,29 @@ TEXT ·neonFloat64FunctionExp(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l514
-l513:
+	BLT l562
+l561:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l516
-l515:
+	BLT l564
+l563:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	FMOVQ 800(R2), F4
+	FMOVQ 1056(R2), F4
 	WORD $0x4ee0f480 // fmin v0.2d, v4.2d, v0.2d
 	WORD $0x4ee1f481 // fmin v1.2d, v4.2d, v1.2d
 	WORD $0x4ee2f482 // fmin v2.2d, v4.2d, v2.2d
 	WORD $0x4ee3f483 // fmin v3.2d, v4.2d, v3.2d
-	FMOVQ 816(R2), F4
+	FMOVQ 1072(R2), F4
 	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
 	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
 	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
 	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
-	FMOVQ 832(R2), F4
+	FMOVQ 1088(R2), F4
 	FMOVQ 288(R2), F5
 	WORD $0x6e65dc06 // fmul v6.2d, v0.2d, v5.2d
 	WORD $0x6e65dc27 // fmul v7.2d, v1.2d, v5.2d
@@ -12517,7 +14103,7 @@ l515:
 	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
 	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
 	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
-	FMOVQ 848(R2), F12
+	FMOVQ 1104(R2), F12
 	WORD $0x4e6cccae // fmla v14.2d, v5.2d, v12.2d
 	WORD $0x4e6ccd2f // fmla v15.2d, v9.2d, v12.2d
 	WORD $0x4e6ccd50 // fmla v16.2d, v10.2d, v12.2d
@@ -12628,7 +14214,7 @@ l515:
 	WORD $0x4ea71cee // orr v14.16b, v7.16b, v7.16b
 	WORD $0x4ea81d0f // orr v15.16b, v8.16b, v8.16b
 	WORD $0x4ea41c90 // orr v16.16b, v4.16b, v4.16b
-	FMOVQ 368(R2), F17
+	FMOVQ 448(R2), F17
 	VMOV V12.B16, V18.B16
 	WORD $0x4e71cdb2 // fmla v18.2d, v13.2d, v17.2d
 	VMOV V12.B16, V13.B16
@@ -12649,7 +14235,7 @@ l515:
 	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
 	WORD $0x4e6cd508 // fadd v8.2d, v8.2d, v12.2d
 	WORD $0x4e6cd484 // fadd v4.2d, v4.2d, v12.2d
-	FMOVQ 816(R2), F12
+	FMOVQ 1072(R2), F12
 	WORD $0x4f745650 // shl v16.2d, v18.2d, #52
 	WORD $0x4f7455ad // shl v13.2d, v13.2d, #52
 	WORD $0x4f7455ce // shl v14.2d, v14.2d, #52
@@ -12686,18 +14272,18 @@ l515:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l515
-l516:
+	BGE l563
+l564:
 	CMP $2, R8
-	BLT l518
-l517:
+	BLT l566
+l565:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
-	FMOVQ 800(R2), F1
+	FMOVQ 1056(R2), F1
 	WORD $0x4ee0f420 // fmin v0.2d, v1.2d, v0.2d
-	FMOVQ 816(R2), F1
+	FMOVQ 1072(R2), F1
 	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 832(R2), F1
+	FMOVQ 1088(R2), F1
 	FMOVQ 288(R2), F2
 	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
 	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
@@ -12708,7 +14294,7 @@ l517:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
 	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
-	FMOVQ 848(R2), F3
+	FMOVQ 1104(R2), F3
 	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
 	FMOVQ 80(R2), F2
 	FMOVQ 96(R2), F3
@@ -12738,13 +14324,13 @@ l517:
 	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
 	FMOVQ 48(R2), F3
 	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
-	FMOVQ 368(R2), F5
+	FMOVQ 448(R2), F5
 	VMOV V3.B16, V6.B16
 	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
 	WORD $0x4ee3d4c4 // fsub v4.2d, v6.2d, v3.2d
 	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
 	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
-	FMOVQ 816(R2), F3
+	FMOVQ 1072(R2), F3
 	WORD $0x4f7454c4 // shl v4.2d, v6.2d, #52
 	WORD $0x6ee3e400 // fcmgt v0.2d, v0.2d, v3.2d
 	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
@@ -12757,18 +14343,18 @@ l517:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l517
-l518:
+	BGE l565
+l566:
 	CMP $1, R8
-	BLT l520
-l519:
+	BLT l568
+l567:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
-	FMOVQ 800(R2), F1
+	FMOVQ 1056(R2), F1
 	WORD $0x4ee0f420 // fmin v0.2d, v1.2d, v0.2d
-	FMOVQ 816(R2), F1
+	FMOVQ 1072(R2), F1
 	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 832(R2), F1
+	FMOVQ 1088(R2), F1
 	FMOVQ 288(R2), F2
 	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
 	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
@@ -12779,7 +14365,7 @@ l519:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
 	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
-	FMOVQ 848(R2), F3
+	FMOVQ 1104(R2), F3
 	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
 	FMOVQ 80(R2), F2
 	FMOVQ 96(R2), F3
@@ -12809,13 +14395,13 @@ l519:
 	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
 	FMOVQ 48(R2), F3
 	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
-	FMOVQ 368(R2), F5
+	FMOVQ 448(R2), F5
 	VMOV V3.B16, V6.B16
 	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
 	WORD $0x4ee3d4c4 // fsub v4.2d, v6.2d, v3.2d
 	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
 	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
-	FMOVQ 816(R2), F3
+	FMOVQ 1072(R2), F3
 	WORD $0x4f7454c4 // shl v4.2d, v6.2d, #52
 	WORD $0x6ee3e400 // fcmgt v0.2d, v0.2d, v3.2d
 	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
@@ -12828,14 +14414,14 @@ l519:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l519
-l520:
+	BGE l567
+l568:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l513
-l514:
+	BGE l561
+l562:
 	RET
 
 TEXT ·neonFloat64FunctionExpm1(SB), NOSPLIT, $0-8
@@ -12846,20 +14432,20 @@ TEXT ·neonFloat64FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l522
-l521:
+	BLT l570
+l569:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l524
-l523:
-	FMOVQ 864(R2), F0
+	BLT l572
+l571:
+	FMOVQ 1120(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
 	FMOVQ 16(R1), F2
 	FMOVQ 32(R1), F3
 	FMOVQ 48(R1), F4
-	FMOVQ 800(R2), F5
+	FMOVQ 1056(R2), F5
 	WORD $0x4ee1f4a1 // fmin v1.2d, v5.2d, v1.2d
 	WORD $0x4ee2f4a2 // fmin v2.2d, v5.2d, v2.2d
 	WORD $0x4ee3f4a3 // fmin v3.2d, v5.2d, v3.2d
@@ -12868,7 +14454,7 @@ l523:
 	WORD $0x4e62f402 // fmax v2.2d, v0.2d, v2.2d
 	WORD $0x4e63f403 // fmax v3.2d, v0.2d, v3.2d
 	WORD $0x4e64f400 // fmax v0.2d, v0.2d, v4.2d
-	FMOVQ 832(R2), F4
+	FMOVQ 1088(R2), F4
 	FMOVQ 288(R2), F5
 	WORD $0x6e65dc26 // fmul v6.2d, v1.2d, v5.2d
 	WORD $0x6e65dc47 // fmul v7.2d, v2.2d, v5.2d
@@ -12900,7 +14486,7 @@ l523:
 	WORD $0x4ea21c42 // orr v2.16b, v2.16b, v2.16b
 	WORD $0x4ea31c63 // orr v3.16b, v3.16b, v3.16b
 	WORD $0x4ea01c00 // orr v0.16b, v0.16b, v0.16b
-	FMOVQ 848(R2), F5
+	FMOVQ 1104(R2), F5
 	WORD $0x4e65cc2e // fmla v14.2d, v1.2d, v5.2d
 	WORD $0x4e65cc4f // fmla v15.2d, v2.2d, v5.2d
 	WORD $0x4e65cc70 // fmla v16.2d, v3.2d, v5.2d
@@ -13006,7 +14592,7 @@ l523:
 	WORD $0x6e6fdca2 // fmul v2.2d, v5.2d, v15.2d
 	WORD $0x6e70dd23 // fmul v3.2d, v9.2d, v16.2d
 	WORD $0x6e6ddc00 // fmul v0.2d, v0.2d, v13.2d
-	FMOVQ 880(R2), F5
+	FMOVQ 1136(R2), F5
 	WORD $0x4e65d4c6 // fadd v6.2d, v6.2d, v5.2d
 	WORD $0x4e65d4e7 // fadd v7.2d, v7.2d, v5.2d
 	WORD $0x4e65d508 // fadd v8.2d, v8.2d, v5.2d
@@ -13015,7 +14601,7 @@ l523:
 	WORD $0x4f7454e6 // shl v6.2d, v7.2d, #52
 	WORD $0x4f745507 // shl v7.2d, v8.2d, #52
 	WORD $0x4f745484 // shl v4.2d, v4.2d, #52
-	FMOVQ 368(R2), F8
+	FMOVQ 448(R2), F8
 	WORD $0x4ee8d4a9 // fsub v9.2d, v5.2d, v8.2d
 	WORD $0x4ee8d4ca // fsub v10.2d, v6.2d, v8.2d
 	WORD $0x4ee8d4eb // fsub v11.2d, v7.2d, v8.2d
@@ -13028,7 +14614,7 @@ l523:
 	WORD $0x4e6ad541 // fadd v1.2d, v10.2d, v10.2d
 	WORD $0x4e6bd562 // fadd v2.2d, v11.2d, v11.2d
 	WORD $0x4e68d503 // fadd v3.2d, v8.2d, v8.2d
-	FMOVQ 896(R2), F4
+	FMOVQ 1152(R2), F4
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F5
 	FMOVQ 16(R1), F6
@@ -13065,18 +14651,18 @@ l523:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l523
-l524:
+	BGE l571
+l572:
 	CMP $2, R8
-	BLT l526
-l525:
-	FMOVQ 864(R2), F0
+	BLT l574
+l573:
+	FMOVQ 1120(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
-	FMOVQ 800(R2), F2
+	FMOVQ 1056(R2), F2
 	WORD $0x4ee1f441 // fmin v1.2d, v2.2d, v1.2d
 	WORD $0x4e61f400 // fmax v0.2d, v0.2d, v1.2d
-	FMOVQ 832(R2), F1
+	FMOVQ 1088(R2), F1
 	FMOVQ 288(R2), F2
 	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
 	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
@@ -13087,7 +14673,7 @@ l525:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
 	WORD $0x4ea01c00 // orr v0.16b, v0.16b, v0.16b
-	FMOVQ 848(R2), F2
+	FMOVQ 1104(R2), F2
 	WORD $0x4e62cc04 // fmla v4.2d, v0.2d, v2.2d
 	FMOVQ 80(R2), F0
 	FMOVQ 96(R2), F2
@@ -13115,14 +14701,14 @@ l525:
 	FMOVQ 272(R2), F0
 	WORD $0x4e64cc40 // fmla v0.2d, v2.2d, v4.2d
 	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	FMOVQ 880(R2), F2
+	FMOVQ 1136(R2), F2
 	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
 	WORD $0x4f745421 // shl v1.2d, v1.2d, #52
-	FMOVQ 368(R2), F2
+	FMOVQ 448(R2), F2
 	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
 	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
 	WORD $0x4e62d440 // fadd v0.2d, v2.2d, v2.2d
-	FMOVQ 896(R2), F1
+	FMOVQ 1152(R2), F1
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F2
 	FMOVQ 304(R2), F3
@@ -13138,18 +14724,18 @@ l525:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l525
-l526:
+	BGE l573
+l574:
 	CMP $1, R8
-	BLT l528
-l527:
-	FMOVQ 864(R2), F0
+	BLT l576
+l575:
+	FMOVQ 1120(R2), F0
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
-	FMOVQ 800(R2), F2
+	FMOVQ 1056(R2), F2
 	WORD $0x4ee1f441 // fmin v1.2d, v2.2d, v1.2d
 	WORD $0x4e61f400 // fmax v0.2d, v0.2d, v1.2d
-	FMOVQ 832(R2), F1
+	FMOVQ 1088(R2), F1
 	FMOVQ 288(R2), F2
 	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
 	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
@@ -13160,7 +14746,7 @@ l527:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
 	WORD $0x4ea01c00 // orr v0.16b, v0.16b, v0.16b
-	FMOVQ 848(R2), F2
+	FMOVQ 1104(R2), F2
 	WORD $0x4e62cc04 // fmla v4.2d, v0.2d, v2.2d
 	FMOVQ 80(R2), F0
 	FMOVQ 96(R2), F2
@@ -13188,14 +14774,14 @@ l527:
 	FMOVQ 272(R2), F0
 	WORD $0x4e64cc40 // fmla v0.2d, v2.2d, v4.2d
 	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	FMOVQ 880(R2), F2
+	FMOVQ 1136(R2), F2
 	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
 	WORD $0x4f745421 // shl v1.2d, v1.2d, #52
-	FMOVQ 368(R2), F2
+	FMOVQ 448(R2), F2
 	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
 	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
 	WORD $0x4e62d440 // fadd v0.2d, v2.2d, v2.2d
-	FMOVQ 896(R2), F1
+	FMOVQ 1152(R2), F1
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V2.D2]
 	FMOVQ 304(R2), F3
@@ -13211,14 +14797,14 @@ l527:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l527
-l528:
+	BGE l575
+l576:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l521
-l522:
+	BGE l569
+l570:
 	RET
 
 TEXT ·neonFloat64FunctionLog(SB), NOSPLIT, $0-8
@@ -13229,20 +14815,20 @@ TEXT ·neonFloat64FunctionLog(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l530
-l529:
+	BLT l578
+l577:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l532
-l531:
+	BLT l580
+l579:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	FMOVQ 912(R2), F4
-	FMOVQ 928(R2), F5
+	FMOVQ 352(R2), F4
+	FMOVQ 368(R2), F5
 	WORD $0x6ee0e486 // fcmgt v6.2d, v4.2d, v0.2d
 	WORD $0x6ee1e487 // fcmgt v7.2d, v4.2d, v1.2d
 	WORD $0x6ee2e488 // fcmgt v8.2d, v4.2d, v2.2d
@@ -13268,12 +14854,12 @@ l531:
 	WORD $0x6f4c0429 // ushr v9.2d, v1.2d, #52
 	WORD $0x6f4c044a // ushr v10.2d, v2.2d, #52
 	WORD $0x6f4c046b // ushr v11.2d, v3.2d, #52
-	FMOVQ 784(R2), F12
+	FMOVQ 384(R2), F12
 	WORD $0x4eac1ca5 // orr v5.16b, v5.16b, v12.16b
 	WORD $0x4eac1d29 // orr v9.16b, v9.16b, v12.16b
 	WORD $0x4eac1d4a // orr v10.16b, v10.16b, v12.16b
 	WORD $0x4eac1d6b // orr v11.16b, v11.16b, v12.16b
-	FMOVQ 944(R2), F12
+	FMOVQ 400(R2), F12
 	WORD $0x4eecd4a5 // fsub v5.2d, v5.2d, v12.2d
 	WORD $0x4eecd529 // fsub v9.2d, v9.2d, v12.2d
 	WORD $0x4eecd54a // fsub v10.2d, v10.2d, v12.2d
@@ -13282,7 +14868,7 @@ l531:
 	WORD $0x4ee7d526 // fsub v6.2d, v9.2d, v7.2d
 	WORD $0x4ee8d547 // fsub v7.2d, v10.2d, v8.2d
 	WORD $0x4ee4d564 // fsub v4.2d, v11.2d, v4.2d
-	FMOVQ 960(R2), F8
+	FMOVQ 416(R2), F8
 	WORD $0x4e281c00 // and v0.16b, v0.16b, v8.16b
 	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
 	WORD $0x4e281c42 // and v2.16b, v2.16b, v8.16b
@@ -13292,7 +14878,7 @@ l531:
 	WORD $0x4ea81c21 // orr v1.16b, v1.16b, v8.16b
 	WORD $0x4ea81c42 // orr v2.16b, v2.16b, v8.16b
 	WORD $0x4ea81c63 // orr v3.16b, v3.16b, v8.16b
-	FMOVQ 976(R2), F8
+	FMOVQ 432(R2), F8
 	FMOVQ 32(R2), F9
 	WORD $0x6ee8e40a // fcmgt v10.2d, v0.2d, v8.2d
 	WORD $0x6ee8e42b // fcmgt v11.2d, v1.2d, v8.2d
@@ -13306,7 +14892,7 @@ l531:
 	WORD $0x4e6bd4c6 // fadd v6.2d, v6.2d, v11.2d
 	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
 	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
-	FMOVQ 368(R2), F9
+	FMOVQ 448(R2), F9
 	FMOVQ 32(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4ee9cd4e // fmls v14.2d, v10.2d, v9.2d
@@ -13315,7 +14901,7 @@ l531:
 	VMOV V13.B16, V11.B16
 	WORD $0x4ee9cd8b // fmls v11.2d, v12.2d, v9.2d
 	WORD $0x4ee9cd0d // fmls v13.2d, v8.2d, v9.2d
-	FMOVQ 992(R2), F8
+	FMOVQ 464(R2), F8
 	VMOV V8.B16, V9.B16
 	WORD $0x4e6ecc09 // fmla v9.2d, v0.2d, v14.2d
 	VMOV V8.B16, V0.B16
@@ -13336,8 +14922,8 @@ l531:
 	WORD $0x6e6add4d // fmul v13.2d, v10.2d, v10.2d
 	WORD $0x6e6bdd6e // fmul v14.2d, v11.2d, v11.2d
 	WORD $0x6e62dc4f // fmul v15.2d, v2.2d, v2.2d
-	FMOVQ 1008(R2), F16
-	FMOVQ 1024(R2), F17
+	FMOVQ 480(R2), F16
+	FMOVQ 496(R2), F17
 	VMOV V17.B16, V18.B16
 	WORD $0x4e6cce12 // fmla v18.2d, v16.2d, v12.2d
 	VMOV V17.B16, V19.B16
@@ -13345,7 +14931,7 @@ l531:
 	VMOV V17.B16, V20.B16
 	WORD $0x4e6ece14 // fmla v20.2d, v16.2d, v14.2d
 	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
-	FMOVQ 1040(R2), F16
+	FMOVQ 512(R2), F16
 	VMOV V16.B16, V21.B16
 	WORD $0x4e6cce55 // fmla v21.2d, v18.2d, v12.2d
 	VMOV V16.B16, V18.B16
@@ -13353,7 +14939,7 @@ l531:
 	VMOV V16.B16, V19.B16
 	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
 	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
-	FMOVQ 1056(R2), F17
+	FMOVQ 528(R2), F17
 	VMOV V17.B16, V20.B16
 	WORD $0x4e6cceb4 // fmla v20.2d, v21.2d, v12.2d
 	VMOV V17.B16, V21.B16
@@ -13361,7 +14947,7 @@ l531:
 	VMOV V17.B16, V18.B16
 	WORD $0x4e6ece72 // fmla v18.2d, v19.2d, v14.2d
 	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
-	FMOVQ 1072(R2), F16
+	FMOVQ 544(R2), F16
 	VMOV V16.B16, V19.B16
 	WORD $0x4e6cce93 // fmla v19.2d, v20.2d, v12.2d
 	VMOV V16.B16, V20.B16
@@ -13369,7 +14955,7 @@ l531:
 	VMOV V16.B16, V21.B16
 	WORD $0x4e6ece55 // fmla v21.2d, v18.2d, v14.2d
 	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
-	FMOVQ 1088(R2), F17
+	FMOVQ 560(R2), F17
 	VMOV V17.B16, V18.B16
 	WORD $0x4e6cce72 // fmla v18.2d, v19.2d, v12.2d
 	VMOV V17.B16, V19.B16
@@ -13377,7 +14963,7 @@ l531:
 	VMOV V17.B16, V20.B16
 	WORD $0x4e6eceb4 // fmla v20.2d, v21.2d, v14.2d
 	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
-	FMOVQ 1104(R2), F16
+	FMOVQ 576(R2), F16
 	VMOV V16.B16, V21.B16
 	WORD $0x4e6cce55 // fmla v21.2d, v18.2d, v12.2d
 	VMOV V16.B16, V18.B16
@@ -13385,7 +14971,7 @@ l531:
 	VMOV V16.B16, V19.B16
 	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
 	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
-	FMOVQ 1120(R2), F17
+	FMOVQ 592(R2), F17
 	VMOV V17.B16, V20.B16
 	WORD $0x4e6cceb4 // fmla v20.2d, v21.2d, v12.2d
 	VMOV V17.B16, V21.B16
@@ -13393,7 +14979,7 @@ l531:
 	VMOV V17.B16, V18.B16
 	WORD $0x4e6ece72 // fmla v18.2d, v19.2d, v14.2d
 	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
-	FMOVQ 1136(R2), F16
+	FMOVQ 608(R2), F16
 	VMOV V16.B16, V19.B16
 	WORD $0x4e6cce93 // fmla v19.2d, v20.2d, v12.2d
 	VMOV V16.B16, V20.B16
@@ -13447,7 +15033,7 @@ l531:
 	WORD $0x6e6f1c27 // bsl v7.16b, v1.16b, v15.16b
 	WORD $0x6e641c20 // bsl v0.16b, v1.16b, v4.16b
 	WORD $0x6f00e401 // movi v1.2d, #0x0
-	FMOVQ 1152(R2), F4
+	FMOVQ 1168(R2), F4
 	WORD $0x6ee2e422 // fcmgt v2.2d, v1.2d, v2.2d
 	WORD $0x6ee3e423 // fcmgt v3.2d, v1.2d, v3.2d
 	WORD $0x6eeae428 // fcmgt v8.2d, v1.2d, v10.2d
@@ -13468,15 +15054,15 @@ l531:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l531
-l532:
+	BGE l579
+l580:
 	CMP $2, R8
-	BLT l534
-l533:
+	BLT l582
+l581:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
-	FMOVQ 912(R2), F1
-	FMOVQ 928(R2), F2
+	FMOVQ 352(R2), F1
+	FMOVQ 368(R2), F2
 	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
 	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
 	FMOVQ 48(R2), F2
@@ -13484,45 +15070,45 @@ l533:
 	WORD $0x4f745442 // shl v2.2d, v2.2d, #52
 	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
 	WORD $0x6f4c0402 // ushr v2.2d, v0.2d, #52
-	FMOVQ 784(R2), F3
+	FMOVQ 384(R2), F3
 	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
-	FMOVQ 944(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
 	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	FMOVQ 960(R2), F2
+	FMOVQ 416(R2), F2
 	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
 	FMOVQ 32(R2), F2
 	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
-	FMOVQ 976(R2), F2
+	FMOVQ 432(R2), F2
 	FMOVQ 32(R2), F3
 	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
 	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
 	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
-	FMOVQ 368(R2), F3
+	FMOVQ 448(R2), F3
 	FMOVQ 32(R2), F4
 	WORD $0x4ee3cc44 // fmls v4.2d, v2.2d, v3.2d
-	FMOVQ 992(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
 	FMOVQ 320(R2), F0
 	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
 	WORD $0x6e60fc40 // fdiv v0.2d, v2.2d, v0.2d
 	WORD $0x6e60dc03 // fmul v3.2d, v0.2d, v0.2d
-	FMOVQ 1008(R2), F4
-	FMOVQ 1024(R2), F5
+	FMOVQ 480(R2), F4
+	FMOVQ 496(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1040(R2), F4
+	FMOVQ 512(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1056(R2), F5
+	FMOVQ 528(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1072(R2), F4
+	FMOVQ 544(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1088(R2), F5
+	FMOVQ 560(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1104(R2), F4
+	FMOVQ 576(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1120(R2), F5
+	FMOVQ 592(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1136(R2), F4
+	FMOVQ 608(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
 	VMOV V2.B16, V5.B16
 	WORD $0x4ee3cc85 // fmls v5.2d, v4.2d, v3.2d
@@ -13540,7 +15126,7 @@ l533:
 	WORD $0x4e62e402 // fcmeq v2.2d, v0.2d, v2.2d
 	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
 	WORD $0x6f00e401 // movi v1.2d, #0x0
-	FMOVQ 1152(R2), F3
+	FMOVQ 1168(R2), F3
 	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
 	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
 	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
@@ -13549,15 +15135,15 @@ l533:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l533
-l534:
+	BGE l581
+l582:
 	CMP $1, R8
-	BLT l536
-l535:
+	BLT l584
+l583:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
-	FMOVQ 912(R2), F1
-	FMOVQ 928(R2), F2
+	FMOVQ 352(R2), F1
+	FMOVQ 368(R2), F2
 	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
 	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
 	FMOVQ 48(R2), F2
@@ -13565,45 +15151,45 @@ l535:
 	WORD $0x4f745442 // shl v2.2d, v2.2d, #52
 	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
 	WORD $0x6f4c0402 // ushr v2.2d, v0.2d, #52
-	FMOVQ 784(R2), F3
+	FMOVQ 384(R2), F3
 	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
-	FMOVQ 944(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
 	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	FMOVQ 960(R2), F2
+	FMOVQ 416(R2), F2
 	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
 	FMOVQ 32(R2), F2
 	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
-	FMOVQ 976(R2), F2
+	FMOVQ 432(R2), F2
 	FMOVQ 32(R2), F3
 	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
 	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
 	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
-	FMOVQ 368(R2), F3
+	FMOVQ 448(R2), F3
 	FMOVQ 32(R2), F4
 	WORD $0x4ee3cc44 // fmls v4.2d, v2.2d, v3.2d
-	FMOVQ 992(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
 	FMOVQ 320(R2), F0
 	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
 	WORD $0x6e60fc40 // fdiv v0.2d, v2.2d, v0.2d
 	WORD $0x6e60dc03 // fmul v3.2d, v0.2d, v0.2d
-	FMOVQ 1008(R2), F4
-	FMOVQ 1024(R2), F5
+	FMOVQ 480(R2), F4
+	FMOVQ 496(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1040(R2), F4
+	FMOVQ 512(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1056(R2), F5
+	FMOVQ 528(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1072(R2), F4
+	FMOVQ 544(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1088(R2), F5
+	FMOVQ 560(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1104(R2), F4
+	FMOVQ 576(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1120(R2), F5
+	FMOVQ 592(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1136(R2), F4
+	FMOVQ 608(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
 	VMOV V2.B16, V5.B16
 	WORD $0x4ee3cc85 // fmls v5.2d, v4.2d, v3.2d
@@ -13621,7 +15207,7 @@ l535:
 	WORD $0x4e62e402 // fcmeq v2.2d, v0.2d, v2.2d
 	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
 	WORD $0x6f00e401 // movi v1.2d, #0x0
-	FMOVQ 1152(R2), F3
+	FMOVQ 1168(R2), F3
 	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
 	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
 	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
@@ -13630,14 +15216,14 @@ l535:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l535
-l536:
+	BGE l583
+l584:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l529
-l530:
+	BGE l577
+l578:
 	RET
 
 TEXT ·neonFloat64FunctionLog2(SB), NOSPLIT, $0-8
@@ -13648,20 +15234,20 @@ TEXT ·neonFloat64FunctionLog2(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l538
-l537:
+	BLT l586
+l585:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l540
-l539:
+	BLT l588
+l587:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	FMOVQ 912(R2), F4
-	FMOVQ 928(R2), F5
+	FMOVQ 352(R2), F4
+	FMOVQ 368(R2), F5
 	WORD $0x6ee0e486 // fcmgt v6.2d, v4.2d, v0.2d
 	WORD $0x6ee1e487 // fcmgt v7.2d, v4.2d, v1.2d
 	WORD $0x6ee2e488 // fcmgt v8.2d, v4.2d, v2.2d
@@ -13687,12 +15273,12 @@ l539:
 	WORD $0x6f4c0429 // ushr v9.2d, v1.2d, #52
 	WORD $0x6f4c044a // ushr v10.2d, v2.2d, #52
 	WORD $0x6f4c046b // ushr v11.2d, v3.2d, #52
-	FMOVQ 784(R2), F12
+	FMOVQ 384(R2), F12
 	WORD $0x4eac1ca5 // orr v5.16b, v5.16b, v12.16b
 	WORD $0x4eac1d29 // orr v9.16b, v9.16b, v12.16b
 	WORD $0x4eac1d4a // orr v10.16b, v10.16b, v12.16b
 	WORD $0x4eac1d6b // orr v11.16b, v11.16b, v12.16b
-	FMOVQ 944(R2), F12
+	FMOVQ 400(R2), F12
 	WORD $0x4eecd4a5 // fsub v5.2d, v5.2d, v12.2d
 	WORD $0x4eecd529 // fsub v9.2d, v9.2d, v12.2d
 	WORD $0x4eecd54a // fsub v10.2d, v10.2d, v12.2d
@@ -13701,7 +15287,7 @@ l539:
 	WORD $0x4ee7d526 // fsub v6.2d, v9.2d, v7.2d
 	WORD $0x4ee8d547 // fsub v7.2d, v10.2d, v8.2d
 	WORD $0x4ee4d564 // fsub v4.2d, v11.2d, v4.2d
-	FMOVQ 960(R2), F8
+	FMOVQ 416(R2), F8
 	WORD $0x4e281c00 // and v0.16b, v0.16b, v8.16b
 	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
 	WORD $0x4e281c42 // and v2.16b, v2.16b, v8.16b
@@ -13711,7 +15297,7 @@ l539:
 	WORD $0x4ea81c21 // orr v1.16b, v1.16b, v8.16b
 	WORD $0x4ea81c42 // orr v2.16b, v2.16b, v8.16b
 	WORD $0x4ea81c63 // orr v3.16b, v3.16b, v8.16b
-	FMOVQ 976(R2), F8
+	FMOVQ 432(R2), F8
 	FMOVQ 32(R2), F9
 	WORD $0x6ee8e40a // fcmgt v10.2d, v0.2d, v8.2d
 	WORD $0x6ee8e42b // fcmgt v11.2d, v1.2d, v8.2d
@@ -13725,7 +15311,7 @@ l539:
 	WORD $0x4e6bd4c6 // fadd v6.2d, v6.2d, v11.2d
 	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
 	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
-	FMOVQ 368(R2), F9
+	FMOVQ 448(R2), F9
 	FMOVQ 32(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4ee9cd4e // fmls v14.2d, v10.2d, v9.2d
@@ -13734,7 +15320,7 @@ l539:
 	VMOV V13.B16, V11.B16
 	WORD $0x4ee9cd8b // fmls v11.2d, v12.2d, v9.2d
 	WORD $0x4ee9cd0d // fmls v13.2d, v8.2d, v9.2d
-	FMOVQ 992(R2), F8
+	FMOVQ 464(R2), F8
 	VMOV V8.B16, V9.B16
 	WORD $0x4e6ecc09 // fmla v9.2d, v0.2d, v14.2d
 	VMOV V8.B16, V0.B16
@@ -13755,8 +15341,8 @@ l539:
 	WORD $0x6e6add4d // fmul v13.2d, v10.2d, v10.2d
 	WORD $0x6e6bdd6e // fmul v14.2d, v11.2d, v11.2d
 	WORD $0x6e62dc4f // fmul v15.2d, v2.2d, v2.2d
-	FMOVQ 1008(R2), F16
-	FMOVQ 1024(R2), F17
+	FMOVQ 480(R2), F16
+	FMOVQ 496(R2), F17
 	VMOV V17.B16, V18.B16
 	WORD $0x4e6cce12 // fmla v18.2d, v16.2d, v12.2d
 	VMOV V17.B16, V19.B16
@@ -13764,7 +15350,7 @@ l539:
 	VMOV V17.B16, V20.B16
 	WORD $0x4e6ece14 // fmla v20.2d, v16.2d, v14.2d
 	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
-	FMOVQ 1040(R2), F16
+	FMOVQ 512(R2), F16
 	VMOV V16.B16, V21.B16
 	WORD $0x4e6cce55 // fmla v21.2d, v18.2d, v12.2d
 	VMOV V16.B16, V18.B16
@@ -13772,7 +15358,7 @@ l539:
 	VMOV V16.B16, V19.B16
 	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
 	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
-	FMOVQ 1056(R2), F17
+	FMOVQ 528(R2), F17
 	VMOV V17.B16, V20.B16
 	WORD $0x4e6cceb4 // fmla v20.2d, v21.2d, v12.2d
 	VMOV V17.B16, V21.B16
@@ -13780,7 +15366,7 @@ l539:
 	VMOV V17.B16, V18.B16
 	WORD $0x4e6ece72 // fmla v18.2d, v19.2d, v14.2d
 	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
-	FMOVQ 1072(R2), F16
+	FMOVQ 544(R2), F16
 	VMOV V16.B16, V19.B16
 	WORD $0x4e6cce93 // fmla v19.2d, v20.2d, v12.2d
 	VMOV V16.B16, V20.B16
@@ -13788,7 +15374,7 @@ l539:
 	VMOV V16.B16, V21.B16
 	WORD $0x4e6ece55 // fmla v21.2d, v18.2d, v14.2d
 	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
-	FMOVQ 1088(R2), F17
+	FMOVQ 560(R2), F17
 	VMOV V17.B16, V18.B16
 	WORD $0x4e6cce72 // fmla v18.2d, v19.2d, v12.2d
 	VMOV V17.B16, V19.B16
@@ -13796,7 +15382,7 @@ l539:
 	VMOV V17.B16, V20.B16
 	WORD $0x4e6eceb4 // fmla v20.2d, v21.2d, v14.2d
 	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
-	FMOVQ 1104(R2), F16
+	FMOVQ 576(R2), F16
 	VMOV V16.B16, V21.B16
 	WORD $0x4e6cce55 // fmla v21.2d, v18.2d, v12.2d
 	VMOV V16.B16, V18.B16
@@ -13804,7 +15390,7 @@ l539:
 	VMOV V16.B16, V19.B16
 	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
 	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
-	FMOVQ 1120(R2), F17
+	FMOVQ 592(R2), F17
 	VMOV V17.B16, V20.B16
 	WORD $0x4e6cceb4 // fmla v20.2d, v21.2d, v12.2d
 	VMOV V17.B16, V21.B16
@@ -13812,7 +15398,7 @@ l539:
 	VMOV V17.B16, V18.B16
 	WORD $0x4e6ece72 // fmla v18.2d, v19.2d, v14.2d
 	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
-	FMOVQ 1136(R2), F16
+	FMOVQ 608(R2), F16
 	VMOV V16.B16, V19.B16
 	WORD $0x4e6cce93 // fmla v19.2d, v20.2d, v12.2d
 	VMOV V16.B16, V20.B16
@@ -13866,7 +15452,7 @@ l539:
 	WORD $0x6e6f1c87 // bsl v7.16b, v4.16b, v15.16b
 	WORD $0x6e601c81 // bsl v1.16b, v4.16b, v0.16b
 	WORD $0x6f00e400 // movi v0.2d, #0x0
-	FMOVQ 1152(R2), F4
+	FMOVQ 1168(R2), F4
 	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
 	WORD $0x6ee3e403 // fcmgt v3.2d, v0.2d, v3.2d
 	WORD $0x6eeae408 // fcmgt v8.2d, v0.2d, v10.2d
@@ -13887,15 +15473,15 @@ l539:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l539
-l540:
+	BGE l587
+l588:
 	CMP $2, R8
-	BLT l542
-l541:
+	BLT l590
+l589:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
-	FMOVQ 912(R2), F1
-	FMOVQ 928(R2), F2
+	FMOVQ 352(R2), F1
+	FMOVQ 368(R2), F2
 	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
 	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
 	FMOVQ 48(R2), F2
@@ -13903,45 +15489,45 @@ l541:
 	WORD $0x4f745442 // shl v2.2d, v2.2d, #52
 	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
 	WORD $0x6f4c0402 // ushr v2.2d, v0.2d, #52
-	FMOVQ 784(R2), F3
+	FMOVQ 384(R2), F3
 	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
-	FMOVQ 944(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
 	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	FMOVQ 960(R2), F2
+	FMOVQ 416(R2), F2
 	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
 	FMOVQ 32(R2), F2
 	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
-	FMOVQ 976(R2), F2
+	FMOVQ 432(R2), F2
 	FMOVQ 32(R2), F3
 	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
 	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
 	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
-	FMOVQ 368(R2), F3
+	FMOVQ 448(R2), F3
 	FMOVQ 32(R2), F4
 	WORD $0x4ee3cc44 // fmls v4.2d, v2.2d, v3.2d
-	FMOVQ 992(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
 	FMOVQ 320(R2), F0
 	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
 	WORD $0x6e60fc40 // fdiv v0.2d, v2.2d, v0.2d
 	WORD $0x6e60dc03 // fmul v3.2d, v0.2d, v0.2d
-	FMOVQ 1008(R2), F4
-	FMOVQ 1024(R2), F5
+	FMOVQ 480(R2), F4
+	FMOVQ 496(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1040(R2), F4
+	FMOVQ 512(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1056(R2), F5
+	FMOVQ 528(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1072(R2), F4
+	FMOVQ 544(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1088(R2), F5
+	FMOVQ 560(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1104(R2), F4
+	FMOVQ 576(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1120(R2), F5
+	FMOVQ 592(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1136(R2), F4
+	FMOVQ 608(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
 	VMOV V2.B16, V5.B16
 	WORD $0x4ee3cc85 // fmls v5.2d, v4.2d, v3.2d
@@ -13959,7 +15545,7 @@ l541:
 	WORD $0x4e61e401 // fcmeq v1.2d, v0.2d, v1.2d
 	WORD $0x6e621c61 // bsl v1.16b, v3.16b, v2.16b
 	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 1152(R2), F3
+	FMOVQ 1168(R2), F3
 	WORD $0x6ee0e440 // fcmgt v0.2d, v2.2d, v0.2d
 	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
 	WORD $0x4ea01c20 // orr v0.16b, v1.16b, v0.16b
@@ -13968,15 +15554,15 @@ l541:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l541
-l542:
+	BGE l589
+l590:
 	CMP $1, R8
-	BLT l544
-l543:
+	BLT l592
+l591:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
-	FMOVQ 912(R2), F1
-	FMOVQ 928(R2), F2
+	FMOVQ 352(R2), F1
+	FMOVQ 368(R2), F2
 	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
 	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
 	FMOVQ 48(R2), F2
@@ -13984,45 +15570,45 @@ l543:
 	WORD $0x4f745442 // shl v2.2d, v2.2d, #52
 	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
 	WORD $0x6f4c0402 // ushr v2.2d, v0.2d, #52
-	FMOVQ 784(R2), F3
+	FMOVQ 384(R2), F3
 	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
-	FMOVQ 944(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
 	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	FMOVQ 960(R2), F2
+	FMOVQ 416(R2), F2
 	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
 	FMOVQ 32(R2), F2
 	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
-	FMOVQ 976(R2), F2
+	FMOVQ 432(R2), F2
 	FMOVQ 32(R2), F3
 	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
 	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
 	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
-	FMOVQ 368(R2), F3
+	FMOVQ 448(R2), F3
 	FMOVQ 32(R2), F4
 	WORD $0x4ee3cc44 // fmls v4.2d, v2.2d, v3.2d
-	FMOVQ 992(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
 	FMOVQ 320(R2), F0
 	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
 	WORD $0x6e60fc40 // fdiv v0.2d, v2.2d, v0.2d
 	WORD $0x6e60dc03 // fmul v3.2d, v0.2d, v0.2d
-	FMOVQ 1008(R2), F4
-	FMOVQ 1024(R2), F5
+	FMOVQ 480(R2), F4
+	FMOVQ 496(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1040(R2), F4
+	FMOVQ 512(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1056(R2), F5
+	FMOVQ 528(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1072(R2), F4
+	FMOVQ 544(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1088(R2), F5
+	FMOVQ 560(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1104(R2), F4
+	FMOVQ 576(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1120(R2), F5
+	FMOVQ 592(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1136(R2), F4
+	FMOVQ 608(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
 	VMOV V2.B16, V5.B16
 	WORD $0x4ee3cc85 // fmls v5.2d, v4.2d, v3.2d
@@ -14040,7 +15626,7 @@ l543:
 	WORD $0x4e61e401 // fcmeq v1.2d, v0.2d, v1.2d
 	WORD $0x6e621c61 // bsl v1.16b, v3.16b, v2.16b
 	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 1152(R2), F3
+	FMOVQ 1168(R2), F3
 	WORD $0x6ee0e440 // fcmgt v0.2d, v2.2d, v0.2d
 	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
 	WORD $0x4ea01c20 // orr v0.16b, v1.16b, v0.16b
@@ -14049,14 +15635,14 @@ l543:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l543
-l544:
+	BGE l591
+l592:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l537
-l538:
+	BGE l585
+l586:
 	RET
 
 TEXT ·neonFloat64FunctionLog1p(SB), NOSPLIT, $0-8
@@ -14067,13 +15653,13 @@ TEXT ·neonFloat64FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l546
-l545:
+	BLT l594
+l593:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l548
-l547:
+	BLT l596
+l595:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14084,8 +15670,8 @@ l547:
 	WORD $0x4e64d421 // fadd v1.2d, v1.2d, v4.2d
 	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
 	WORD $0x4e64d463 // fadd v3.2d, v3.2d, v4.2d
-	FMOVQ 912(R2), F4
-	FMOVQ 928(R2), F5
+	FMOVQ 352(R2), F4
+	FMOVQ 368(R2), F5
 	WORD $0x6ee0e486 // fcmgt v6.2d, v4.2d, v0.2d
 	WORD $0x6ee1e487 // fcmgt v7.2d, v4.2d, v1.2d
 	WORD $0x6ee2e488 // fcmgt v8.2d, v4.2d, v2.2d
@@ -14111,12 +15697,12 @@ l547:
 	WORD $0x6f4c0429 // ushr v9.2d, v1.2d, #52
 	WORD $0x6f4c044a // ushr v10.2d, v2.2d, #52
 	WORD $0x6f4c046b // ushr v11.2d, v3.2d, #52
-	FMOVQ 784(R2), F12
+	FMOVQ 384(R2), F12
 	WORD $0x4eac1ca5 // orr v5.16b, v5.16b, v12.16b
 	WORD $0x4eac1d29 // orr v9.16b, v9.16b, v12.16b
 	WORD $0x4eac1d4a // orr v10.16b, v10.16b, v12.16b
 	WORD $0x4eac1d6b // orr v11.16b, v11.16b, v12.16b
-	FMOVQ 944(R2), F12
+	FMOVQ 400(R2), F12
 	WORD $0x4eecd4a5 // fsub v5.2d, v5.2d, v12.2d
 	WORD $0x4eecd529 // fsub v9.2d, v9.2d, v12.2d
 	WORD $0x4eecd54a // fsub v10.2d, v10.2d, v12.2d
@@ -14125,7 +15711,7 @@ l547:
 	WORD $0x4ee7d526 // fsub v6.2d, v9.2d, v7.2d
 	WORD $0x4ee8d547 // fsub v7.2d, v10.2d, v8.2d
 	WORD $0x4ee4d564 // fsub v4.2d, v11.2d, v4.2d
-	FMOVQ 960(R2), F8
+	FMOVQ 416(R2), F8
 	WORD $0x4e281c00 // and v0.16b, v0.16b, v8.16b
 	WORD $0x4e281c21 // and v1.16b, v1.16b, v8.16b
 	WORD $0x4e281c42 // and v2.16b, v2.16b, v8.16b
@@ -14135,7 +15721,7 @@ l547:
 	WORD $0x4ea81c21 // orr v1.16b, v1.16b, v8.16b
 	WORD $0x4ea81c42 // orr v2.16b, v2.16b, v8.16b
 	WORD $0x4ea81c63 // orr v3.16b, v3.16b, v8.16b
-	FMOVQ 976(R2), F8
+	FMOVQ 432(R2), F8
 	FMOVQ 32(R2), F9
 	WORD $0x6ee8e40a // fcmgt v10.2d, v0.2d, v8.2d
 	WORD $0x6ee8e42b // fcmgt v11.2d, v1.2d, v8.2d
@@ -14149,7 +15735,7 @@ l547:
 	WORD $0x4e6bd4c6 // fadd v6.2d, v6.2d, v11.2d
 	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
 	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
-	FMOVQ 368(R2), F9
+	FMOVQ 448(R2), F9
 	FMOVQ 32(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4ee9cd4e // fmls v14.2d, v10.2d, v9.2d
@@ -14158,7 +15744,7 @@ l547:
 	VMOV V13.B16, V11.B16
 	WORD $0x4ee9cd8b // fmls v11.2d, v12.2d, v9.2d
 	WORD $0x4ee9cd0d // fmls v13.2d, v8.2d, v9.2d
-	FMOVQ 992(R2), F8
+	FMOVQ 464(R2), F8
 	VMOV V8.B16, V9.B16
 	WORD $0x4e6ecc09 // fmla v9.2d, v0.2d, v14.2d
 	VMOV V8.B16, V0.B16
@@ -14179,8 +15765,8 @@ l547:
 	WORD $0x6e6add4d // fmul v13.2d, v10.2d, v10.2d
 	WORD $0x6e6bdd6e // fmul v14.2d, v11.2d, v11.2d
 	WORD $0x6e62dc4f // fmul v15.2d, v2.2d, v2.2d
-	FMOVQ 1008(R2), F16
-	FMOVQ 1024(R2), F17
+	FMOVQ 480(R2), F16
+	FMOVQ 496(R2), F17
 	VMOV V17.B16, V18.B16
 	WORD $0x4e6cce12 // fmla v18.2d, v16.2d, v12.2d
 	VMOV V17.B16, V19.B16
@@ -14188,7 +15774,7 @@ l547:
 	VMOV V17.B16, V20.B16
 	WORD $0x4e6ece14 // fmla v20.2d, v16.2d, v14.2d
 	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
-	FMOVQ 1040(R2), F16
+	FMOVQ 512(R2), F16
 	VMOV V16.B16, V21.B16
 	WORD $0x4e6cce55 // fmla v21.2d, v18.2d, v12.2d
 	VMOV V16.B16, V18.B16
@@ -14196,7 +15782,7 @@ l547:
 	VMOV V16.B16, V19.B16
 	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
 	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
-	FMOVQ 1056(R2), F17
+	FMOVQ 528(R2), F17
 	VMOV V17.B16, V20.B16
 	WORD $0x4e6cceb4 // fmla v20.2d, v21.2d, v12.2d
 	VMOV V17.B16, V21.B16
@@ -14204,7 +15790,7 @@ l547:
 	VMOV V17.B16, V18.B16
 	WORD $0x4e6ece72 // fmla v18.2d, v19.2d, v14.2d
 	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
-	FMOVQ 1072(R2), F16
+	FMOVQ 544(R2), F16
 	VMOV V16.B16, V19.B16
 	WORD $0x4e6cce93 // fmla v19.2d, v20.2d, v12.2d
 	VMOV V16.B16, V20.B16
@@ -14212,7 +15798,7 @@ l547:
 	VMOV V16.B16, V21.B16
 	WORD $0x4e6ece55 // fmla v21.2d, v18.2d, v14.2d
 	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
-	FMOVQ 1088(R2), F17
+	FMOVQ 560(R2), F17
 	VMOV V17.B16, V18.B16
 	WORD $0x4e6cce72 // fmla v18.2d, v19.2d, v12.2d
 	VMOV V17.B16, V19.B16
@@ -14220,7 +15806,7 @@ l547:
 	VMOV V17.B16, V20.B16
 	WORD $0x4e6eceb4 // fmla v20.2d, v21.2d, v14.2d
 	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
-	FMOVQ 1104(R2), F16
+	FMOVQ 576(R2), F16
 	VMOV V16.B16, V21.B16
 	WORD $0x4e6cce55 // fmla v21.2d, v18.2d, v12.2d
 	VMOV V16.B16, V18.B16
@@ -14228,7 +15814,7 @@ l547:
 	VMOV V16.B16, V19.B16
 	WORD $0x4e6ece93 // fmla v19.2d, v20.2d, v14.2d
 	WORD $0x4e6fce30 // fmla v16.2d, v17.2d, v15.2d
-	FMOVQ 1120(R2), F17
+	FMOVQ 592(R2), F17
 	VMOV V17.B16, V20.B16
 	WORD $0x4e6cceb4 // fmla v20.2d, v21.2d, v12.2d
 	VMOV V17.B16, V21.B16
@@ -14236,7 +15822,7 @@ l547:
 	VMOV V17.B16, V18.B16
 	WORD $0x4e6ece72 // fmla v18.2d, v19.2d, v14.2d
 	WORD $0x4e6fce11 // fmla v17.2d, v16.2d, v15.2d
-	FMOVQ 1136(R2), F16
+	FMOVQ 608(R2), F16
 	VMOV V16.B16, V19.B16
 	WORD $0x4e6cce93 // fmla v19.2d, v20.2d, v12.2d
 	VMOV V16.B16, V20.B16
@@ -14317,7 +15903,7 @@ l547:
 	WORD $0x6e6f1c27 // bsl v7.16b, v1.16b, v15.16b
 	WORD $0x6e641c20 // bsl v0.16b, v1.16b, v4.16b
 	WORD $0x6f00e401 // movi v1.2d, #0x0
-	FMOVQ 1152(R2), F4
+	FMOVQ 1168(R2), F4
 	WORD $0x6ee2e422 // fcmgt v2.2d, v1.2d, v2.2d
 	WORD $0x6ee3e423 // fcmgt v3.2d, v1.2d, v3.2d
 	WORD $0x6eeae428 // fcmgt v8.2d, v1.2d, v10.2d
@@ -14352,17 +15938,17 @@ l547:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l547
-l548:
+	BGE l595
+l596:
 	CMP $2, R8
-	BLT l550
-l549:
+	BLT l598
+l597:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 32(R2), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
-	FMOVQ 912(R2), F1
-	FMOVQ 928(R2), F2
+	FMOVQ 352(R2), F1
+	FMOVQ 368(R2), F2
 	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
 	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
 	FMOVQ 48(R2), F2
@@ -14370,45 +15956,45 @@ l549:
 	WORD $0x4f745442 // shl v2.2d, v2.2d, #52
 	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
 	WORD $0x6f4c0402 // ushr v2.2d, v0.2d, #52
-	FMOVQ 784(R2), F3
+	FMOVQ 384(R2), F3
 	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
-	FMOVQ 944(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
 	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	FMOVQ 960(R2), F2
+	FMOVQ 416(R2), F2
 	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
 	FMOVQ 32(R2), F2
 	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
-	FMOVQ 976(R2), F2
+	FMOVQ 432(R2), F2
 	FMOVQ 32(R2), F3
 	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
 	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
 	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
-	FMOVQ 368(R2), F3
+	FMOVQ 448(R2), F3
 	FMOVQ 32(R2), F4
 	WORD $0x4ee3cc44 // fmls v4.2d, v2.2d, v3.2d
-	FMOVQ 992(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
 	FMOVQ 320(R2), F0
 	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
 	WORD $0x6e60fc40 // fdiv v0.2d, v2.2d, v0.2d
 	WORD $0x6e60dc03 // fmul v3.2d, v0.2d, v0.2d
-	FMOVQ 1008(R2), F4
-	FMOVQ 1024(R2), F5
+	FMOVQ 480(R2), F4
+	FMOVQ 496(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1040(R2), F4
+	FMOVQ 512(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1056(R2), F5
+	FMOVQ 528(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1072(R2), F4
+	FMOVQ 544(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1088(R2), F5
+	FMOVQ 560(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1104(R2), F4
+	FMOVQ 576(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1120(R2), F5
+	FMOVQ 592(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1136(R2), F4
+	FMOVQ 608(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
 	VMOV V2.B16, V5.B16
 	WORD $0x4ee3cc85 // fmls v5.2d, v4.2d, v3.2d
@@ -14435,7 +16021,7 @@ l549:
 	WORD $0x4e62e402 // fcmeq v2.2d, v0.2d, v2.2d
 	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
 	WORD $0x6f00e401 // movi v1.2d, #0x0
-	FMOVQ 1152(R2), F3
+	FMOVQ 1168(R2), F3
 	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
 	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
 	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
@@ -14449,17 +16035,17 @@ l549:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l549
-l550:
+	BGE l597
+l598:
 	CMP $1, R8
-	BLT l552
-l551:
+	BLT l600
+l599:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 32(R2), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
-	FMOVQ 912(R2), F1
-	FMOVQ 928(R2), F2
+	FMOVQ 352(R2), F1
+	FMOVQ 368(R2), F2
 	WORD $0x6ee0e421 // fcmgt v1.2d, v1.2d, v0.2d
 	WORD $0x4e211c41 // and v1.16b, v2.16b, v1.16b
 	FMOVQ 48(R2), F2
@@ -14467,45 +16053,45 @@ l551:
 	WORD $0x4f745442 // shl v2.2d, v2.2d, #52
 	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
 	WORD $0x6f4c0402 // ushr v2.2d, v0.2d, #52
-	FMOVQ 784(R2), F3
+	FMOVQ 384(R2), F3
 	WORD $0x4ea31c42 // orr v2.16b, v2.16b, v3.16b
-	FMOVQ 944(R2), F3
+	FMOVQ 400(R2), F3
 	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
 	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	FMOVQ 960(R2), F2
+	FMOVQ 416(R2), F2
 	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
 	FMOVQ 32(R2), F2
 	WORD $0x4ea21c00 // orr v0.16b, v0.16b, v2.16b
-	FMOVQ 976(R2), F2
+	FMOVQ 432(R2), F2
 	FMOVQ 32(R2), F3
 	WORD $0x6ee2e402 // fcmgt v2.2d, v0.2d, v2.2d
 	WORD $0x4e221c62 // and v2.16b, v3.16b, v2.16b
 	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
-	FMOVQ 368(R2), F3
+	FMOVQ 448(R2), F3
 	FMOVQ 32(R2), F4
 	WORD $0x4ee3cc44 // fmls v4.2d, v2.2d, v3.2d
-	FMOVQ 992(R2), F2
+	FMOVQ 464(R2), F2
 	WORD $0x4e64cc02 // fmla v2.2d, v0.2d, v4.2d
 	FMOVQ 320(R2), F0
 	WORD $0x4e60d440 // fadd v0.2d, v2.2d, v0.2d
 	WORD $0x6e60fc40 // fdiv v0.2d, v2.2d, v0.2d
 	WORD $0x6e60dc03 // fmul v3.2d, v0.2d, v0.2d
-	FMOVQ 1008(R2), F4
-	FMOVQ 1024(R2), F5
+	FMOVQ 480(R2), F4
+	FMOVQ 496(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1040(R2), F4
+	FMOVQ 512(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1056(R2), F5
+	FMOVQ 528(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1072(R2), F4
+	FMOVQ 544(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1088(R2), F5
+	FMOVQ 560(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1104(R2), F4
+	FMOVQ 576(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
-	FMOVQ 1120(R2), F5
+	FMOVQ 592(R2), F5
 	WORD $0x4e63cc85 // fmla v5.2d, v4.2d, v3.2d
-	FMOVQ 1136(R2), F4
+	FMOVQ 608(R2), F4
 	WORD $0x4e63cca4 // fmla v4.2d, v5.2d, v3.2d
 	VMOV V2.B16, V5.B16
 	WORD $0x4ee3cc85 // fmls v5.2d, v4.2d, v3.2d
@@ -14532,7 +16118,7 @@ l551:
 	WORD $0x4e62e402 // fcmeq v2.2d, v0.2d, v2.2d
 	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
 	WORD $0x6f00e401 // movi v1.2d, #0x0
-	FMOVQ 1152(R2), F3
+	FMOVQ 1168(R2), F3
 	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
 	WORD $0x4e201c60 // and v0.16b, v3.16b, v0.16b
 	WORD $0x4ea01c40 // orr v0.16b, v2.16b, v0.16b
@@ -14546,14 +16132,14 @@ l551:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l551
-l552:
+	BGE l599
+l600:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l545
-l546:
+	BGE l593
+l594:
 	RET
 
 TEXT ·neonFloat64FunctionSigmoid(SB), NOSPLIT, $0-8
@@ -14564,13 +16150,13 @@ TEXT ·neonFloat64FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l554
-l553:
+	BLT l602
+l601:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l556
-l555:
+	BLT l604
+l603:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14581,12 +16167,12 @@ l555:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 816(R2), F4
+	FMOVQ 1072(R2), F4
 	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
 	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
 	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
 	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
-	FMOVQ 832(R2), F4
+	FMOVQ 1088(R2), F4
 	FMOVQ 288(R2), F5
 	WORD $0x6e65dc06 // fmul v6.2d, v0.2d, v5.2d
 	WORD $0x6e65dc27 // fmul v7.2d, v1.2d, v5.2d
@@ -14618,7 +16204,7 @@ l555:
 	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
 	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
 	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
-	FMOVQ 848(R2), F12
+	FMOVQ 1104(R2), F12
 	WORD $0x4e6cccae // fmla v14.2d, v5.2d, v12.2d
 	WORD $0x4e6ccd2f // fmla v15.2d, v9.2d, v12.2d
 	WORD $0x4e6ccd50 // fmla v16.2d, v10.2d, v12.2d
@@ -14729,7 +16315,7 @@ l555:
 	WORD $0x4ea71cee // orr v14.16b, v7.16b, v7.16b
 	WORD $0x4ea81d0f // orr v15.16b, v8.16b, v8.16b
 	WORD $0x4ea41c90 // orr v16.16b, v4.16b, v4.16b
-	FMOVQ 368(R2), F17
+	FMOVQ 448(R2), F17
 	VMOV V12.B16, V18.B16
 	WORD $0x4e71cdb2 // fmla v18.2d, v13.2d, v17.2d
 	VMOV V12.B16, V13.B16
@@ -14750,7 +16336,7 @@ l555:
 	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
 	WORD $0x4e6cd508 // fadd v8.2d, v8.2d, v12.2d
 	WORD $0x4e6cd484 // fadd v4.2d, v4.2d, v12.2d
-	FMOVQ 816(R2), F12
+	FMOVQ 1072(R2), F12
 	WORD $0x4f745650 // shl v16.2d, v18.2d, #52
 	WORD $0x4f7455ad // shl v13.2d, v13.2d, #52
 	WORD $0x4f7455ce // shl v14.2d, v14.2d, #52
@@ -14811,18 +16397,18 @@ l555:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l555
-l556:
+	BGE l603
+l604:
 	CMP $2, R8
-	BLT l558
-l557:
+	BLT l606
+l605:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 816(R2), F1
+	FMOVQ 1072(R2), F1
 	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 832(R2), F1
+	FMOVQ 1088(R2), F1
 	FMOVQ 288(R2), F2
 	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
 	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
@@ -14833,7 +16419,7 @@ l557:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
 	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
-	FMOVQ 848(R2), F3
+	FMOVQ 1104(R2), F3
 	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
 	FMOVQ 80(R2), F2
 	FMOVQ 96(R2), F3
@@ -14863,13 +16449,13 @@ l557:
 	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
 	FMOVQ 48(R2), F3
 	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
-	FMOVQ 368(R2), F5
+	FMOVQ 448(R2), F5
 	VMOV V3.B16, V6.B16
 	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
 	WORD $0x4ee3d4c4 // fsub v4.2d, v6.2d, v3.2d
 	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
 	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
-	FMOVQ 816(R2), F3
+	FMOVQ 1072(R2), F3
 	WORD $0x4f7454c4 // shl v4.2d, v6.2d, #52
 	WORD $0x6ee3e400 // fcmgt v0.2d, v0.2d, v3.2d
 	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
@@ -14891,18 +16477,18 @@ l557:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l557
-l558:
+	BGE l605
+l606:
 	CMP $1, R8
-	BLT l560
-l559:
+	BLT l608
+l607:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 816(R2), F1
+	FMOVQ 1072(R2), F1
 	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 832(R2), F1
+	FMOVQ 1088(R2), F1
 	FMOVQ 288(R2), F2
 	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
 	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
@@ -14913,7 +16499,7 @@ l559:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
 	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
-	FMOVQ 848(R2), F3
+	FMOVQ 1104(R2), F3
 	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
 	FMOVQ 80(R2), F2
 	FMOVQ 96(R2), F3
@@ -14943,13 +16529,13 @@ l559:
 	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
 	FMOVQ 48(R2), F3
 	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
-	FMOVQ 368(R2), F5
+	FMOVQ 448(R2), F5
 	VMOV V3.B16, V6.B16
 	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
 	WORD $0x4ee3d4c4 // fsub v4.2d, v6.2d, v3.2d
 	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
 	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
-	FMOVQ 816(R2), F3
+	FMOVQ 1072(R2), F3
 	WORD $0x4f7454c4 // shl v4.2d, v6.2d, #52
 	WORD $0x6ee3e400 // fcmgt v0.2d, v0.2d, v3.2d
 	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
@@ -14971,14 +16557,14 @@ l559:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l559
-l560:
+	BGE l607
+l608:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l553
-l554:
+	BGE l601
+l602:
 	RET
 
 TEXT ·neonFloat64FunctionSoftplus(SB), NOSPLIT, $0-8
@@ -14989,13 +16575,13 @@ TEXT ·neonFloat64FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l562
-l561:
+	BLT l610
+l609:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l564
-l563:
+	BLT l612
+l611:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15006,12 +16592,12 @@ l563:
 	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 816(R2), F4
+	FMOVQ 1072(R2), F4
 	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
 	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
 	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
 	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
-	FMOVQ 832(R2), F4
+	FMOVQ 1088(R2), F4
 	FMOVQ 288(R2), F5
 	WORD $0x6e65dc06 // fmul v6.2d, v0.2d, v5.2d
 	WORD $0x6e65dc27 // fmul v7.2d, v1.2d, v5.2d
@@ -15043,7 +16629,7 @@ l563:
 	WORD $0x4ea11c29 // orr v9.16b, v1.16b, v1.16b
 	WORD $0x4ea21c4a // orr v10.16b, v2.16b, v2.16b
 	WORD $0x4ea31c6b // orr v11.16b, v3.16b, v3.16b
-	FMOVQ 848(R2), F12
+	FMOVQ 1104(R2), F12
 	WORD $0x4e6cccae // fmla v14.2d, v5.2d, v12.2d
 	WORD $0x4e6ccd2f // fmla v15.2d, v9.2d, v12.2d
 	WORD $0x4e6ccd50 // fmla v16.2d, v10.2d, v12.2d
@@ -15154,7 +16740,7 @@ l563:
 	WORD $0x4ea71cee // orr v14.16b, v7.16b, v7.16b
 	WORD $0x4ea81d0f // orr v15.16b, v8.16b, v8.16b
 	WORD $0x4ea41c90 // orr v16.16b, v4.16b, v4.16b
-	FMOVQ 368(R2), F17
+	FMOVQ 448(R2), F17
 	VMOV V12.B16, V18.B16
 	WORD $0x4e71cdb2 // fmla v18.2d, v13.2d, v17.2d
 	VMOV V12.B16, V13.B16
@@ -15175,7 +16761,7 @@ l563:
 	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
 	WORD $0x4e6cd508 // fadd v8.2d, v8.2d, v12.2d
 	WORD $0x4e6cd484 // fadd v4.2d, v4.2d, v12.2d
-	FMOVQ 816(R2), F12
+	FMOVQ 1072(R2), F12
 	WORD $0x4f745650 // shl v16.2d, v18.2d, #52
 	WORD $0x4f7455ad // shl v13.2d, v13.2d, #52
 	WORD $0x4f7455ce // shl v14.2d, v14.2d, #52
@@ -15217,8 +16803,8 @@ l563:
 	WORD $0x6e66dcc9 // fmul v9.2d, v6.2d, v6.2d
 	WORD $0x6e67dcea // fmul v10.2d, v7.2d, v7.2d
 	WORD $0x6e64dc8b // fmul v11.2d, v4.2d, v4.2d
-	FMOVQ 1168(R2), F12
-	FMOVQ 1184(R2), F13
+	FMOVQ 1184(R2), F12
+	FMOVQ 1200(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e68cd8e // fmla v14.2d, v12.2d, v8.2d
 	VMOV V13.B16, V15.B16
@@ -15226,7 +16812,7 @@ l563:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e6acd90 // fmla v16.2d, v12.2d, v10.2d
 	WORD $0x4e6bcd8d // fmla v13.2d, v12.2d, v11.2d
-	FMOVQ 1200(R2), F12
+	FMOVQ 1216(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e68cdd1 // fmla v17.2d, v14.2d, v8.2d
 	VMOV V12.B16, V14.B16
@@ -15234,7 +16820,7 @@ l563:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
 	WORD $0x4e6bcdac // fmla v12.2d, v13.2d, v11.2d
-	FMOVQ 1216(R2), F13
+	FMOVQ 1232(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e68ce30 // fmla v16.2d, v17.2d, v8.2d
 	VMOV V13.B16, V17.B16
@@ -15242,7 +16828,7 @@ l563:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
 	WORD $0x4e6bcd8d // fmla v13.2d, v12.2d, v11.2d
-	FMOVQ 1232(R2), F12
+	FMOVQ 1248(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e68ce0f // fmla v15.2d, v16.2d, v8.2d
 	VMOV V12.B16, V16.B16
@@ -15250,7 +16836,7 @@ l563:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
 	WORD $0x4e6bcdac // fmla v12.2d, v13.2d, v11.2d
-	FMOVQ 1248(R2), F13
+	FMOVQ 1264(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e68cdee // fmla v14.2d, v15.2d, v8.2d
 	VMOV V13.B16, V15.B16
@@ -15258,7 +16844,7 @@ l563:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
 	WORD $0x4e6bcd8d // fmla v13.2d, v12.2d, v11.2d
-	FMOVQ 1008(R2), F12
+	FMOVQ 480(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e68cdd1 // fmla v17.2d, v14.2d, v8.2d
 	VMOV V12.B16, V14.B16
@@ -15266,7 +16852,7 @@ l563:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
 	WORD $0x4e6bcdac // fmla v12.2d, v13.2d, v11.2d
-	FMOVQ 1024(R2), F13
+	FMOVQ 496(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e68ce30 // fmla v16.2d, v17.2d, v8.2d
 	VMOV V13.B16, V17.B16
@@ -15274,7 +16860,7 @@ l563:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
 	WORD $0x4e6bcd8d // fmla v13.2d, v12.2d, v11.2d
-	FMOVQ 1040(R2), F12
+	FMOVQ 512(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e68ce0f // fmla v15.2d, v16.2d, v8.2d
 	VMOV V12.B16, V16.B16
@@ -15282,7 +16868,7 @@ l563:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
 	WORD $0x4e6bcdac // fmla v12.2d, v13.2d, v11.2d
-	FMOVQ 1056(R2), F13
+	FMOVQ 528(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e68cdee // fmla v14.2d, v15.2d, v8.2d
 	VMOV V13.B16, V15.B16
@@ -15290,7 +16876,7 @@ l563:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
 	WORD $0x4e6bcd8d // fmla v13.2d, v12.2d, v11.2d
-	FMOVQ 1072(R2), F12
+	FMOVQ 544(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e68cdd1 // fmla v17.2d, v14.2d, v8.2d
 	VMOV V12.B16, V14.B16
@@ -15298,7 +16884,7 @@ l563:
 	VMOV V12.B16, V15.B16
 	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
 	WORD $0x4e6bcdac // fmla v12.2d, v13.2d, v11.2d
-	FMOVQ 1088(R2), F13
+	FMOVQ 560(R2), F13
 	VMOV V13.B16, V16.B16
 	WORD $0x4e68ce30 // fmla v16.2d, v17.2d, v8.2d
 	VMOV V13.B16, V17.B16
@@ -15306,7 +16892,7 @@ l563:
 	VMOV V13.B16, V14.B16
 	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
 	WORD $0x4e6bcd8d // fmla v13.2d, v12.2d, v11.2d
-	FMOVQ 1104(R2), F12
+	FMOVQ 576(R2), F12
 	VMOV V12.B16, V15.B16
 	WORD $0x4e68ce0f // fmla v15.2d, v16.2d, v8.2d
 	VMOV V12.B16, V16.B16
@@ -15314,7 +16900,7 @@ l563:
 	VMOV V12.B16, V17.B16
 	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
 	WORD $0x4e6bcdac // fmla v12.2d, v13.2d, v11.2d
-	FMOVQ 1120(R2), F13
+	FMOVQ 592(R2), F13
 	VMOV V13.B16, V14.B16
 	WORD $0x4e68cdee // fmla v14.2d, v15.2d, v8.2d
 	VMOV V13.B16, V15.B16
@@ -15322,7 +16908,7 @@ l563:
 	VMOV V13.B16, V16.B16
 	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
 	WORD $0x4e6bcd8d // fmla v13.2d, v12.2d, v11.2d
-	FMOVQ 1136(R2), F12
+	FMOVQ 608(R2), F12
 	VMOV V12.B16, V17.B16
 	WORD $0x4e68cdd1 // fmla v17.2d, v14.2d, v8.2d
 	VMOV V12.B16, V14.B16
@@ -15364,18 +16950,18 @@ l563:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l563
-l564:
+	BGE l611
+l612:
 	CMP $2, R8
-	BLT l566
-l565:
+	BLT l614
+l613:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 816(R2), F1
+	FMOVQ 1072(R2), F1
 	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 832(R2), F1
+	FMOVQ 1088(R2), F1
 	FMOVQ 288(R2), F2
 	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
 	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
@@ -15386,7 +16972,7 @@ l565:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
 	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
-	FMOVQ 848(R2), F3
+	FMOVQ 1104(R2), F3
 	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
 	FMOVQ 80(R2), F2
 	FMOVQ 96(R2), F3
@@ -15416,13 +17002,13 @@ l565:
 	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
 	FMOVQ 48(R2), F3
 	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
-	FMOVQ 368(R2), F5
+	FMOVQ 448(R2), F5
 	VMOV V3.B16, V6.B16
 	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
 	WORD $0x4ee3d4c4 // fsub v4.2d, v6.2d, v3.2d
 	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
 	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
-	FMOVQ 816(R2), F3
+	FMOVQ 1072(R2), F3
 	WORD $0x4f7454c4 // shl v4.2d, v6.2d, #52
 	WORD $0x6ee3e400 // fcmgt v0.2d, v0.2d, v3.2d
 	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
@@ -15434,34 +17020,34 @@ l565:
 	WORD $0x4e61d401 // fadd v1.2d, v0.2d, v1.2d
 	WORD $0x6e61fc01 // fdiv v1.2d, v0.2d, v1.2d
 	WORD $0x6e61dc22 // fmul v2.2d, v1.2d, v1.2d
-	FMOVQ 1168(R2), F3
-	FMOVQ 1184(R2), F4
+	FMOVQ 1184(R2), F3
+	FMOVQ 1200(R2), F4
 	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1200(R2), F3
+	FMOVQ 1216(R2), F3
 	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 1216(R2), F4
+	FMOVQ 1232(R2), F4
 	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1232(R2), F3
+	FMOVQ 1248(R2), F3
 	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 1248(R2), F4
+	FMOVQ 1264(R2), F4
 	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1008(R2), F3
+	FMOVQ 480(R2), F3
 	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 1024(R2), F4
+	FMOVQ 496(R2), F4
 	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1040(R2), F3
+	FMOVQ 512(R2), F3
 	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 1056(R2), F4
+	FMOVQ 528(R2), F4
 	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1072(R2), F3
+	FMOVQ 544(R2), F3
 	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 1088(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1104(R2), F3
+	FMOVQ 576(R2), F3
 	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 1120(R2), F4
+	FMOVQ 592(R2), F4
 	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1136(R2), F3
+	FMOVQ 608(R2), F3
 	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
 	VMOV V0.B16, V4.B16
 	WORD $0x4ee2cc64 // fmls v4.2d, v3.2d, v2.2d
@@ -15476,18 +17062,18 @@ l565:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l565
-l566:
+	BGE l613
+l614:
 	CMP $1, R8
-	BLT l568
-l567:
+	BLT l616
+l615:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 816(R2), F1
+	FMOVQ 1072(R2), F1
 	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 832(R2), F1
+	FMOVQ 1088(R2), F1
 	FMOVQ 288(R2), F2
 	WORD $0x6e62dc02 // fmul v2.2d, v0.2d, v2.2d
 	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
@@ -15498,7 +17084,7 @@ l567:
 	WORD $0x6e241c24 // eor v4.16b, v1.16b, v4.16b
 	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
 	WORD $0x4ea01c02 // orr v2.16b, v0.16b, v0.16b
-	FMOVQ 848(R2), F3
+	FMOVQ 1104(R2), F3
 	WORD $0x4e63cc44 // fmla v4.2d, v2.2d, v3.2d
 	FMOVQ 80(R2), F2
 	FMOVQ 96(R2), F3
@@ -15528,13 +17114,13 @@ l567:
 	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
 	FMOVQ 48(R2), F3
 	WORD $0x4ea11c24 // orr v4.16b, v1.16b, v1.16b
-	FMOVQ 368(R2), F5
+	FMOVQ 448(R2), F5
 	VMOV V3.B16, V6.B16
 	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
 	WORD $0x4ee3d4c4 // fsub v4.2d, v6.2d, v3.2d
 	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
 	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
-	FMOVQ 816(R2), F3
+	FMOVQ 1072(R2), F3
 	WORD $0x4f7454c4 // shl v4.2d, v6.2d, #52
 	WORD $0x6ee3e400 // fcmgt v0.2d, v0.2d, v3.2d
 	WORD $0x4e201c80 // and v0.16b, v4.16b, v0.16b
@@ -15546,34 +17132,34 @@ l567:
 	WORD $0x4e61d401 // fadd v1.2d, v0.2d, v1.2d
 	WORD $0x6e61fc01 // fdiv v1.2d, v0.2d, v1.2d
 	WORD $0x6e61dc22 // fmul v2.2d, v1.2d, v1.2d
-	FMOVQ 1168(R2), F3
-	FMOVQ 1184(R2), F4
+	FMOVQ 1184(R2), F3
+	FMOVQ 1200(R2), F4
 	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1200(R2), F3
+	FMOVQ 1216(R2), F3
 	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 1216(R2), F4
+	FMOVQ 1232(R2), F4
 	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1232(R2), F3
+	FMOVQ 1248(R2), F3
 	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 1248(R2), F4
+	FMOVQ 1264(R2), F4
 	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1008(R2), F3
+	FMOVQ 480(R2), F3
 	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 1024(R2), F4
+	FMOVQ 496(R2), F4
 	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1040(R2), F3
+	FMOVQ 512(R2), F3
 	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 1056(R2), F4
+	FMOVQ 528(R2), F4
 	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1072(R2), F3
+	FMOVQ 544(R2), F3
 	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 1088(R2), F4
+	FMOVQ 560(R2), F4
 	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1104(R2), F3
+	FMOVQ 576(R2), F3
 	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 1120(R2), F4
+	FMOVQ 592(R2), F4
 	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1136(R2), F3
+	FMOVQ 608(R2), F3
 	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
 	VMOV V0.B16, V4.B16
 	WORD $0x4ee2cc64 // fmls v4.2d, v3.2d, v2.2d
@@ -15588,14 +17174,14 @@ l567:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l567
-l568:
+	BGE l615
+l616:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l561
-l562:
+	BGE l609
+l610:
 	RET
 
 TEXT ·neonFloat64FunctionSub(SB), NOSPLIT, $0-8
@@ -15607,13 +17193,13 @@ TEXT ·neonFloat64FunctionSub(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l570
-l569:
+	BLT l618
+l617:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l572
-l571:
+	BLT l620
+l619:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15636,11 +17222,11 @@ l571:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l571
-l572:
+	BGE l619
+l620:
 	CMP $2, R9
-	BLT l574
-l573:
+	BLT l622
+l621:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -15651,11 +17237,11 @@ l573:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l573
-l574:
+	BGE l621
+l622:
 	CMP $1, R9
-	BLT l576
-l575:
+	BLT l624
+l623:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -15666,15 +17252,15 @@ l575:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l575
-l576:
+	BGE l623
+l624:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l569
-l570:
+	BGE l617
+l618:
 	RET
 
 TEXT ·neonFloat64FunctionSubScalarX(SB), NOSPLIT, $0-8
@@ -15686,13 +17272,13 @@ TEXT ·neonFloat64FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l578
-l577:
+	BLT l626
+l625:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l580
-l579:
+	BLT l628
+l627:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -15711,11 +17297,11 @@ l579:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l579
-l580:
+	BGE l627
+l628:
 	CMP $2, R9
-	BLT l582
-l581:
+	BLT l630
+l629:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -15725,11 +17311,11 @@ l581:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l581
-l582:
+	BGE l629
+l630:
 	CMP $1, R9
-	BLT l584
-l583:
+	BLT l632
+l631:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -15739,15 +17325,15 @@ l583:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l583
-l584:
+	BGE l631
+l632:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l577
-l578:
+	BGE l625
+l626:
 	RET
 
 TEXT ·neonFloat64FunctionSubScalarY(SB), NOSPLIT, $0-8
@@ -15759,13 +17345,13 @@ TEXT ·neonFloat64FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l586
-l585:
+	BLT l634
+l633:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l588
-l587:
+	BLT l636
+l635:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15784,11 +17370,11 @@ l587:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l587
-l588:
+	BGE l635
+l636:
 	CMP $2, R9
-	BLT l590
-l589:
+	BLT l638
+l637:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -15798,11 +17384,11 @@ l589:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l589
-l590:
+	BGE l637
+l638:
 	CMP $1, R9
-	BLT l592
-l591:
+	BLT l640
+l639:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -15812,15 +17398,15 @@ l591:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l591
-l592:
+	BGE l639
+l640:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l585
-l586:
+	BGE l633
+l634:
 	RET
 
 TEXT ·neonFloat64FunctionDiv(SB), NOSPLIT, $0-8
@@ -15832,13 +17418,13 @@ TEXT ·neonFloat64FunctionDiv(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l594
-l593:
+	BLT l642
+l641:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l596
-l595:
+	BLT l644
+l643:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15861,11 +17447,11 @@ l595:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l595
-l596:
+	BGE l643
+l644:
 	CMP $2, R9
-	BLT l598
-l597:
+	BLT l646
+l645:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -15876,11 +17462,11 @@ l597:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l597
-l598:
+	BGE l645
+l646:
 	CMP $1, R9
-	BLT l600
-l599:
+	BLT l648
+l647:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -15891,15 +17477,15 @@ l599:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l599
-l600:
+	BGE l647
+l648:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l593
-l594:
+	BGE l641
+l642:
 	RET
 
 TEXT ·neonFloat64FunctionDivScalarX(SB), NOSPLIT, $0-8
@@ -15911,13 +17497,13 @@ TEXT ·neonFloat64FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l602
-l601:
+	BLT l650
+l649:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l604
-l603:
+	BLT l652
+l651:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -15936,11 +17522,11 @@ l603:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l603
-l604:
+	BGE l651
+l652:
 	CMP $2, R9
-	BLT l606
-l605:
+	BLT l654
+l653:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -15950,11 +17536,11 @@ l605:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l605
-l606:
+	BGE l653
+l654:
 	CMP $1, R9
-	BLT l608
-l607:
+	BLT l656
+l655:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -15964,15 +17550,15 @@ l607:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l607
-l608:
+	BGE l655
+l656:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l601
-l602:
+	BGE l649
+l650:
 	RET
 
 TEXT ·neonFloat64FunctionDivScalarY(SB), NOSPLIT, $0-8
@@ -15984,13 +17570,13 @@ TEXT ·neonFloat64FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l610
-l609:
+	BLT l658
+l657:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l612
-l611:
+	BLT l660
+l659:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16009,11 +17595,11 @@ l611:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l611
-l612:
+	BGE l659
+l660:
 	CMP $2, R9
-	BLT l614
-l613:
+	BLT l662
+l661:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -16023,11 +17609,11 @@ l613:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l613
-l614:
+	BGE l661
+l662:
 	CMP $1, R9
-	BLT l616
-l615:
+	BLT l664
+l663:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -16037,15 +17623,15 @@ l615:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l615
-l616:
+	BGE l663
+l664:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l609
-l610:
+	BGE l657
+l658:
 	RET
 
 TEXT ·neonFloat64FunctionGreater(SB), NOSPLIT, $0-8
@@ -16057,13 +17643,13 @@ TEXT ·neonFloat64FunctionGreater(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l618
-l617:
+	BLT l666
+l665:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l620
-l619:
+	BLT l668
+l667:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16091,11 +17677,11 @@ l619:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l619
-l620:
+	BGE l667
+l668:
 	CMP $2, R9
-	BLT l622
-l621:
+	BLT l670
+l669:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -16108,11 +17694,11 @@ l621:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l621
-l622:
+	BGE l669
+l670:
 	CMP $1, R9
-	BLT l624
-l623:
+	BLT l672
+l671:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -16125,15 +17711,15 @@ l623:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l623
-l624:
+	BGE l671
+l672:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l617
-l618:
+	BGE l665
+l666:
 	RET
 
 TEXT ·neonFloat64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
@@ -16145,13 +17731,13 @@ TEXT ·neonFloat64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l626
-l625:
+	BLT l674
+l673:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l628
-l627:
+	BLT l676
+l675:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -16175,11 +17761,11 @@ l627:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l627
-l628:
+	BGE l675
+l676:
 	CMP $2, R9
-	BLT l630
-l629:
+	BLT l678
+l677:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -16191,11 +17777,11 @@ l629:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l629
-l630:
+	BGE l677
+l678:
 	CMP $1, R9
-	BLT l632
-l631:
+	BLT l680
+l679:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -16207,15 +17793,15 @@ l631:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l631
-l632:
+	BGE l679
+l680:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l625
-l626:
+	BGE l673
+l674:
 	RET
 
 TEXT ·neonFloat64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
@@ -16227,13 +17813,13 @@ TEXT ·neonFloat64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l634
-l633:
+	BLT l682
+l681:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l636
-l635:
+	BLT l684
+l683:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16257,11 +17843,11 @@ l635:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l635
-l636:
+	BGE l683
+l684:
 	CMP $2, R9
-	BLT l638
-l637:
+	BLT l686
+l685:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -16273,11 +17859,11 @@ l637:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l637
-l638:
+	BGE l685
+l686:
 	CMP $1, R9
-	BLT l640
-l639:
+	BLT l688
+l687:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -16289,15 +17875,15 @@ l639:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l639
-l640:
+	BGE l687
+l688:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l633
-l634:
+	BGE l681
+l682:
 	RET
 
 TEXT ·neonFloat64FunctionGreaterEqual(SB), NOSPLIT, $0-8
@@ -16309,13 +17895,13 @@ TEXT ·neonFloat64FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l642
-l641:
+	BLT l690
+l689:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l644
-l643:
+	BLT l692
+l691:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16366,11 +17952,11 @@ l643:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l643
-l644:
+	BGE l691
+l692:
 	CMP $2, R9
-	BLT l646
-l645:
+	BLT l694
+l693:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -16391,11 +17977,11 @@ l645:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l645
-l646:
+	BGE l693
+l694:
 	CMP $1, R9
-	BLT l648
-l647:
+	BLT l696
+l695:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -16416,15 +18002,15 @@ l647:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l647
-l648:
+	BGE l695
+l696:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l641
-l642:
+	BGE l689
+l690:
 	RET
 
 TEXT ·neonFloat64FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
@@ -16436,13 +18022,13 @@ TEXT ·neonFloat64FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l650
-l649:
+	BLT l698
+l697:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l652
-l651:
+	BLT l700
+l699:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -16485,11 +18071,11 @@ l651:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l651
-l652:
+	BGE l699
+l700:
 	CMP $2, R9
-	BLT l654
-l653:
+	BLT l702
+l701:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -16508,11 +18094,11 @@ l653:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l653
-l654:
+	BGE l701
+l702:
 	CMP $1, R9
-	BLT l656
-l655:
+	BLT l704
+l703:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -16531,15 +18117,15 @@ l655:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l655
-l656:
+	BGE l703
+l704:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l649
-l650:
+	BGE l697
+l698:
 	RET
 
 TEXT ·neonFloat64FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
@@ -16551,13 +18137,13 @@ TEXT ·neonFloat64FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l658
-l657:
+	BLT l706
+l705:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l660
-l659:
+	BLT l708
+l707:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16600,11 +18186,11 @@ l659:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l659
-l660:
+	BGE l707
+l708:
 	CMP $2, R9
-	BLT l662
-l661:
+	BLT l710
+l709:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -16623,11 +18209,11 @@ l661:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l661
-l662:
+	BGE l709
+l710:
 	CMP $1, R9
-	BLT l664
-l663:
+	BLT l712
+l711:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -16646,15 +18232,15 @@ l663:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l663
-l664:
+	BGE l711
+l712:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l657
-l658:
+	BGE l705
+l706:
 	RET
 
 TEXT ·neonFloat64FunctionAdd(SB), NOSPLIT, $0-8
@@ -16666,13 +18252,13 @@ TEXT ·neonFloat64FunctionAdd(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l666
-l665:
+	BLT l714
+l713:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l668
-l667:
+	BLT l716
+l715:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16695,11 +18281,11 @@ l667:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l667
-l668:
+	BGE l715
+l716:
 	CMP $2, R9
-	BLT l670
-l669:
+	BLT l718
+l717:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -16710,11 +18296,11 @@ l669:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l669
-l670:
+	BGE l717
+l718:
 	CMP $1, R9
-	BLT l672
-l671:
+	BLT l720
+l719:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -16725,15 +18311,15 @@ l671:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l671
-l672:
+	BGE l719
+l720:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l665
-l666:
+	BGE l713
+l714:
 	RET
 
 TEXT ·neonFloat64FunctionAddScalarY(SB), NOSPLIT, $0-8
@@ -16745,13 +18331,13 @@ TEXT ·neonFloat64FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l674
-l673:
+	BLT l722
+l721:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l676
-l675:
+	BLT l724
+l723:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16770,11 +18356,11 @@ l675:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l675
-l676:
+	BGE l723
+l724:
 	CMP $2, R9
-	BLT l678
-l677:
+	BLT l726
+l725:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -16784,11 +18370,11 @@ l677:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l677
-l678:
+	BGE l725
+l726:
 	CMP $1, R9
-	BLT l680
-l679:
+	BLT l728
+l727:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -16798,15 +18384,15 @@ l679:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l679
-l680:
+	BGE l727
+l728:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l673
-l674:
+	BGE l721
+l722:
 	RET
 
 TEXT ·neonFloat64FunctionMul(SB), NOSPLIT, $0-8
@@ -16818,13 +18404,13 @@ TEXT ·neonFloat64FunctionMul(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l682
-l681:
+	BLT l730
+l729:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l684
-l683:
+	BLT l732
+l731:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16847,11 +18433,11 @@ l683:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l683
-l684:
+	BGE l731
+l732:
 	CMP $2, R9
-	BLT l686
-l685:
+	BLT l734
+l733:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -16862,11 +18448,11 @@ l685:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l685
-l686:
+	BGE l733
+l734:
 	CMP $1, R9
-	BLT l688
-l687:
+	BLT l736
+l735:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -16877,15 +18463,15 @@ l687:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l687
-l688:
+	BGE l735
+l736:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l681
-l682:
+	BGE l729
+l730:
 	RET
 
 TEXT ·neonFloat64FunctionMulScalarY(SB), NOSPLIT, $0-8
@@ -16897,13 +18483,13 @@ TEXT ·neonFloat64FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l690
-l689:
+	BLT l738
+l737:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l692
-l691:
+	BLT l740
+l739:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16922,11 +18508,11 @@ l691:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l691
-l692:
+	BGE l739
+l740:
 	CMP $2, R9
-	BLT l694
-l693:
+	BLT l742
+l741:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -16936,11 +18522,11 @@ l693:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l693
-l694:
+	BGE l741
+l742:
 	CMP $1, R9
-	BLT l696
-l695:
+	BLT l744
+l743:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -16950,15 +18536,15 @@ l695:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l695
-l696:
+	BGE l743
+l744:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l689
-l690:
+	BGE l737
+l738:
 	RET
 
 TEXT ·neonFloat64FunctionEqual(SB), NOSPLIT, $0-8
@@ -16970,13 +18556,13 @@ TEXT ·neonFloat64FunctionEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l698
-l697:
+	BLT l746
+l745:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l700
-l699:
+	BLT l748
+l747:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17004,11 +18590,11 @@ l699:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l699
-l700:
+	BGE l747
+l748:
 	CMP $2, R9
-	BLT l702
-l701:
+	BLT l750
+l749:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -17021,11 +18607,11 @@ l701:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l701
-l702:
+	BGE l749
+l750:
 	CMP $1, R9
-	BLT l704
-l703:
+	BLT l752
+l751:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -17038,15 +18624,15 @@ l703:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l703
-l704:
+	BGE l751
+l752:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l697
-l698:
+	BGE l745
+l746:
 	RET
 
 TEXT ·neonFloat64FunctionEqualScalarY(SB), NOSPLIT, $0-8
@@ -17058,13 +18644,13 @@ TEXT ·neonFloat64FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l706
-l705:
+	BLT l754
+l753:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l708
-l707:
+	BLT l756
+l755:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17088,11 +18674,11 @@ l707:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l707
-l708:
+	BGE l755
+l756:
 	CMP $2, R9
-	BLT l710
-l709:
+	BLT l758
+l757:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -17104,11 +18690,11 @@ l709:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l709
-l710:
+	BGE l757
+l758:
 	CMP $1, R9
-	BLT l712
-l711:
+	BLT l760
+l759:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -17120,15 +18706,15 @@ l711:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l711
-l712:
+	BGE l759
+l760:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l705
-l706:
+	BGE l753
+l754:
 	RET
 
 TEXT ·neonFloat64FunctionNotEqual(SB), NOSPLIT, $0-8
@@ -17140,13 +18726,13 @@ TEXT ·neonFloat64FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l714
-l713:
+	BLT l762
+l761:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l716
-l715:
+	BLT l764
+l763:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17174,11 +18760,11 @@ l715:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l715
-l716:
+	BGE l763
+l764:
 	CMP $2, R9
-	BLT l718
-l717:
+	BLT l766
+l765:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -17191,11 +18777,11 @@ l717:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l717
-l718:
+	BGE l765
+l766:
 	CMP $1, R9
-	BLT l720
-l719:
+	BLT l768
+l767:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -17208,15 +18794,15 @@ l719:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l719
-l720:
+	BGE l767
+l768:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l713
-l714:
+	BGE l761
+l762:
 	RET
 
 TEXT ·neonFloat64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
@@ -17228,13 +18814,13 @@ TEXT ·neonFloat64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l722
-l721:
+	BLT l770
+l769:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l724
-l723:
+	BLT l772
+l771:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17258,11 +18844,11 @@ l723:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l723
-l724:
+	BGE l771
+l772:
 	CMP $2, R9
-	BLT l726
-l725:
+	BLT l774
+l773:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -17274,11 +18860,11 @@ l725:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l725
-l726:
+	BGE l773
+l774:
 	CMP $1, R9
-	BLT l728
-l727:
+	BLT l776
+l775:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -17290,15 +18876,15 @@ l727:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l727
-l728:
+	BGE l775
+l776:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l721
-l722:
+	BGE l769
+l770:
 	RET
 
 TEXT ·neonFloat64FunctionMaximum(SB), NOSPLIT, $0-8
@@ -17310,13 +18896,13 @@ TEXT ·neonFloat64FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l730
-l729:
+	BLT l778
+l777:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l732
-l731:
+	BLT l780
+l779:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17370,11 +18956,11 @@ l731:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l731
-l732:
+	BGE l779
+l780:
 	CMP $2, R9
-	BLT l734
-l733:
+	BLT l782
+l781:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -17395,11 +18981,11 @@ l733:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l733
-l734:
+	BGE l781
+l782:
 	CMP $1, R9
-	BLT l736
-l735:
+	BLT l784
+l783:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -17420,15 +19006,15 @@ l735:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l735
-l736:
+	BGE l783
+l784:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l729
-l730:
+	BGE l777
+l778:
 	RET
 
 TEXT ·neonFloat64FunctionMaximumScalarY(SB), NOSPLIT, $0-8
@@ -17440,13 +19026,13 @@ TEXT ·neonFloat64FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l738
-l737:
+	BLT l786
+l785:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l740
-l739:
+	BLT l788
+l787:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17492,11 +19078,11 @@ l739:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l739
-l740:
+	BGE l787
+l788:
 	CMP $2, R9
-	BLT l742
-l741:
+	BLT l790
+l789:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -17515,11 +19101,11 @@ l741:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l741
-l742:
+	BGE l789
+l790:
 	CMP $1, R9
-	BLT l744
-l743:
+	BLT l792
+l791:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -17538,15 +19124,15 @@ l743:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l743
-l744:
+	BGE l791
+l792:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l737
-l738:
+	BGE l785
+l786:
 	RET
 
 TEXT ·neonFloat64FunctionMinimum(SB), NOSPLIT, $0-8
@@ -17558,13 +19144,13 @@ TEXT ·neonFloat64FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l746
-l745:
+	BLT l794
+l793:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l748
-l747:
+	BLT l796
+l795:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17605,11 +19191,11 @@ l747:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l747
-l748:
+	BGE l795
+l796:
 	CMP $2, R9
-	BLT l750
-l749:
+	BLT l798
+l797:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -17626,11 +19212,11 @@ l749:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l749
-l750:
+	BGE l797
+l798:
 	CMP $1, R9
-	BLT l752
-l751:
+	BLT l800
+l799:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -17647,15 +19233,15 @@ l751:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l751
-l752:
+	BGE l799
+l800:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l745
-l746:
+	BGE l793
+l794:
 	RET
 
 TEXT ·neonFloat64FunctionMinimumScalarY(SB), NOSPLIT, $0-8
@@ -17667,13 +19253,13 @@ TEXT ·neonFloat64FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l754
-l753:
+	BLT l802
+l801:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l756
-l755:
+	BLT l804
+l803:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17706,11 +19292,11 @@ l755:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l755
-l756:
+	BGE l803
+l804:
 	CMP $2, R9
-	BLT l758
-l757:
+	BLT l806
+l805:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -17725,11 +19311,11 @@ l757:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l757
-l758:
+	BGE l805
+l806:
 	CMP $1, R9
-	BLT l760
-l759:
+	BLT l808
+l807:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -17744,15 +19330,15 @@ l759:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l759
-l760:
+	BGE l807
+l808:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l753
-l754:
+	BGE l801
+l802:
 	RET
 
 TEXT ·neonFloat64FunctionSelect(SB), NOSPLIT, $0-8
@@ -17765,13 +19351,13 @@ TEXT ·neonFloat64FunctionSelect(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l762
-l761:
+	BLT l810
+l809:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l764
-l763:
+	BLT l812
+l811:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17822,11 +19408,11 @@ l763:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l763
-l764:
+	BGE l811
+l812:
 	CMP $2, R10
-	BLT l766
-l765:
+	BLT l814
+l813:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -17847,11 +19433,11 @@ l765:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l765
-l766:
+	BGE l813
+l814:
 	CMP $1, R10
-	BLT l768
-l767:
+	BLT l816
+l815:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -17872,16 +19458,16 @@ l767:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l767
-l768:
+	BGE l815
+l816:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	ADD R8<<3, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l761
-l762:
+	BGE l809
+l810:
 	RET
 
 TEXT ·neonFloat64FunctionSelectScalarY(SB), NOSPLIT, $0-8
@@ -17894,13 +19480,13 @@ TEXT ·neonFloat64FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l770
-l769:
+	BLT l818
+l817:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l772
-l771:
+	BLT l820
+l819:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17947,11 +19533,11 @@ l771:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l771
-l772:
+	BGE l819
+l820:
 	CMP $2, R10
-	BLT l774
-l773:
+	BLT l822
+l821:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -17971,11 +19557,11 @@ l773:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l773
-l774:
+	BGE l821
+l822:
 	CMP $1, R10
-	BLT l776
-l775:
+	BLT l824
+l823:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -17995,16 +19581,16 @@ l775:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l775
-l776:
+	BGE l823
+l824:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l769
-l770:
+	BGE l817
+l818:
 	RET
 
 TEXT ·neonFloat64FunctionSelectScalarZ(SB), NOSPLIT, $0-8
@@ -18017,13 +19603,13 @@ TEXT ·neonFloat64FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l778
-l777:
+	BLT l826
+l825:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l780
-l779:
+	BLT l828
+l827:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18070,11 +19656,11 @@ l779:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l779
-l780:
+	BGE l827
+l828:
 	CMP $2, R10
-	BLT l782
-l781:
+	BLT l830
+l829:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -18094,11 +19680,11 @@ l781:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l781
-l782:
+	BGE l829
+l830:
 	CMP $1, R10
-	BLT l784
-l783:
+	BLT l832
+l831:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -18118,16 +19704,16 @@ l783:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l783
-l784:
+	BGE l831
+l832:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l777
-l778:
+	BGE l825
+l826:
 	RET
 
 TEXT ·neonFloat64FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
@@ -18140,13 +19726,13 @@ TEXT ·neonFloat64FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l786
-l785:
+	BLT l834
+l833:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l788
-l787:
+	BLT l836
+l835:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18189,11 +19775,11 @@ l787:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l787
-l788:
+	BGE l835
+l836:
 	CMP $2, R10
-	BLT l790
-l789:
+	BLT l838
+l837:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -18212,11 +19798,11 @@ l789:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l789
-l790:
+	BGE l837
+l838:
 	CMP $1, R10
-	BLT l792
-l791:
+	BLT l840
+l839:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -18235,16 +19821,16 @@ l791:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l791
-l792:
+	BGE l839
+l840:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD $8, R6
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l785
-l786:
+	BGE l833
+l834:
 	RET
 
 TEXT ·neonFloat64FunctionFill(SB), NOSPLIT, $0-8
@@ -18255,13 +19841,13 @@ TEXT ·neonFloat64FunctionFill(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l794
-l793:
+	BLT l842
+l841:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l796
-l795:
+	BLT l844
+l843:
 	VLD1R (R5), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ F0, 0(R1)
@@ -18271,36 +19857,36 @@ l795:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l795
-l796:
+	BGE l843
+l844:
 	CMP $2, R8
-	BLT l798
-l797:
+	BLT l846
+l845:
 	VLD1R (R5), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l797
-l798:
+	BGE l845
+l846:
 	CMP $1, R8
-	BLT l800
-l799:
+	BLT l848
+l847:
 	VLD1R (R5), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l799
-l800:
+	BGE l847
+l848:
 	ADD R6<<3, R4, R4
 	ADD $8, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l793
-l794:
+	BGE l841
+l842:
 	RET
 
 TEXT ·neonFloat64Drain(SB), NOSPLIT, $0-8
@@ -18311,8 +19897,8 @@ TEXT ·neonFloat64Drain(SB), NOSPLIT, $0-8
 	MOVD 48(R0), R5
 	ADD $3, R5
 	CMP $4, R5
-	BLT l802
-l801:
+	BLT l850
+l849:
 	FMOVQ 0(R4), F0
 	FMOVQ 0(R3), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -18329,8 +19915,8 @@ l801:
 	ADD $32, R4
 	SUB $4, R5
 	CMP $4, R5
-	BGE l801
-l802:
+	BGE l849
+l850:
 	RET
 
 TEXT ·neonFloat64PackRowsPlain(SB), NOSPLIT, $0-8
@@ -18344,14 +19930,14 @@ TEXT ·neonFloat64PackRowsPlain(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l804
-l803:
+	BLT l852
+l851:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l806
-l805:
+	BLT l854
+l853:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -18364,14 +19950,14 @@ l805:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l805
-l806:
+	BGE l853
+l854:
 	ADD R5<<3, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l803
-l804:
+	BGE l851
+l852:
 	RET
 
 TEXT ·neonFloat64PackStripPlain(SB), NOSPLIT, $0-8
@@ -18383,8 +19969,8 @@ TEXT ·neonFloat64PackStripPlain(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R8
 	CMP $2, R8
-	BLT l808
-l807:
+	BLT l856
+l855:
 	MOVD R4, R9
 	MOVD R3, R7
 	FMOVQ 0(R9), F0
@@ -18434,8 +20020,8 @@ l807:
 	MOVD R7, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l807
-l808:
+	BGE l855
+l856:
 	RET
 
 TEXT ·neonFloat64PackA(SB), NOSPLIT, $0-8
@@ -18450,14 +20036,14 @@ TEXT ·neonFloat64PackA(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R7
 	MOVD 48(R0), R8
 	CMP $1, R8
-	BLT l810
-l809:
+	BLT l858
+l857:
 	MOVD R4, R9
 	MOVD R3, R10
 	MOVD 56(R0), R11
 	CMP $1, R11
-	BLT l812
-l811:
+	BLT l860
+l859:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R10)
 	FMOVQ 16(R9), F0
@@ -18468,14 +20054,14 @@ l811:
 	ADD R7<<3, R10, R10
 	SUB $1, R11
 	CMP $1, R11
-	BGE l811
-l812:
+	BGE l859
+l860:
 	ADD R5<<3, R4, R4
 	ADD $48, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l809
-l810:
+	BGE l857
+l858:
 	RET
 
 TEXT ·neonFloat64PackBT(SB), NOSPLIT, $0-8
@@ -18489,19 +20075,19 @@ TEXT ·neonFloat64PackBT(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 56(R0), R8
 	CMP $1, R8
-	BLT l814
-l813:
+	BLT l862
+l861:
 	MOVD $4, R7
 	CMP $1, R7
-	BLT l816
-l815:
+	BLT l864
+l863:
 	MOVD R4, R9
 	ADD R5<<3, R9, R10
 	MOVD R3, R11
 	MOVD 48(R0), R12
 	CMP $2, R12
-	BLT l818
-l817:
+	BLT l866
+l865:
 	FMOVQ 0(R9), F0
 	ADD $16, R9
 	FMOVQ 0(R10), F1
@@ -18513,11 +20099,11 @@ l817:
 	ADD $128, R11
 	SUB $2, R12
 	CMP $2, R12
-	BGE l817
-l818:
+	BGE l865
+l866:
 	CMP $1, R12
-	BLT l820
-l819:
+	BLT l868
+l867:
 	FMOVD 0(R9), F0
 	ADD $8, R9
 	FMOVD 0(R10), F1
@@ -18527,20 +20113,20 @@ l819:
 	ADD $64, R11
 	SUB $1, R12
 	CMP $1, R12
-	BGE l819
-l820:
+	BGE l867
+l868:
 	ADD R5<<4, R4, R4
 	ADD $16, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l815
-l816:
+	BGE l863
+l864:
 	ADD R6<<0, R3, R3
 	ADD $-64, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l813
-l814:
+	BGE l861
+l862:
 	RET
 
 TEXT ·neonFloat64Multiply1Plain(SB), NOSPLIT, $0-8
@@ -18555,8 +20141,8 @@ TEXT ·neonFloat64Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l822
-l821:
+	BLT l870
+l869:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -18565,8 +20151,8 @@ l821:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l824
-l823:
+	BLT l872
+l871:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -18610,11 +20196,11 @@ l823:
 	ADD $32, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l823
-l824:
+	BGE l871
+l872:
 	CMP $1, R11
-	BLT l826
-l825:
+	BLT l874
+l873:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -18628,8 +20214,8 @@ l825:
 	ADD $8, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l825
-l826:
+	BGE l873
+l874:
 	MOVD R5, R14
 	FMOVQ 0(R14), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
@@ -18650,8 +20236,8 @@ l826:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l821
-l822:
+	BGE l869
+l870:
 	RET
 
 TEXT ·neonFloat64Multiply2Plain(SB), NOSPLIT, $0-8
@@ -18666,8 +20252,8 @@ TEXT ·neonFloat64Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l828
-l827:
+	BLT l876
+l875:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -18681,8 +20267,8 @@ l827:
 	MOVD R12, R13
 	ADD R6<<3, R13, R14
 	CMP $4, R11
-	BLT l830
-l829:
+	BLT l878
+l877:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -18747,11 +20333,11 @@ l829:
 	ADD $32, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l829
-l830:
+	BGE l877
+l878:
 	CMP $1, R11
-	BLT l832
-l831:
+	BLT l880
+l879:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -18771,8 +20357,8 @@ l831:
 	ADD $8, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l831
-l832:
+	BGE l879
+l880:
 	MOVD R5, R15
 	FMOVQ 0(R15), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -18807,8 +20393,8 @@ l832:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l827
-l828:
+	BGE l875
+l876:
 	RET
 
 TEXT ·neonFloat64Multiply3Plain(SB), NOSPLIT, $0-8
@@ -18823,8 +20409,8 @@ TEXT ·neonFloat64Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l834
-l833:
+	BLT l882
+l881:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -18843,8 +20429,8 @@ l833:
 	ADD R6<<3, R13, R14
 	ADD R6<<3, R14, R15
 	CMP $4, R11
-	BLT l836
-l835:
+	BLT l884
+l883:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -18930,11 +20516,11 @@ l835:
 	ADD $32, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l835
-l836:
+	BGE l883
+l884:
 	CMP $1, R11
-	BLT l838
-l837:
+	BLT l886
+l885:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -18960,8 +20546,8 @@ l837:
 	ADD $8, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l837
-l838:
+	BGE l885
+l886:
 	MOVD R5, R16
 	FMOVQ 0(R16), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -19010,8 +20596,8 @@ l838:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l833
-l834:
+	BGE l881
+l882:
 	RET
 
 TEXT ·neonFloat64Multiply4Plain(SB), NOSPLIT, $0-8
@@ -19026,8 +20612,8 @@ TEXT ·neonFloat64Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l840
-l839:
+	BLT l888
+l887:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19051,8 +20637,8 @@ l839:
 	ADD R6<<3, R14, R15
 	ADD R6<<3, R15, R16
 	CMP $4, R11
-	BLT l842
-l841:
+	BLT l890
+l889:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -19159,11 +20745,11 @@ l841:
 	ADD $32, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l841
-l842:
+	BGE l889
+l890:
 	CMP $1, R11
-	BLT l844
-l843:
+	BLT l892
+l891:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -19195,8 +20781,8 @@ l843:
 	ADD $8, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l843
-l844:
+	BGE l891
+l892:
 	MOVD R5, R17
 	FMOVQ 0(R17), F16
 	WORD $0x4e70d400 // fadd v0.2d, v0.2d, v16.2d
@@ -19259,8 +20845,8 @@ l844:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l839
-l840:
+	BGE l887
+l888:
 	RET
 
 TEXT ·neonFloat64Multiply5Plain(SB), NOSPLIT, $0-8
@@ -19275,8 +20861,8 @@ TEXT ·neonFloat64Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l846
-l845:
+	BLT l894
+l893:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19305,8 +20891,8 @@ l845:
 	ADD R6<<3, R15, R16
 	ADD R6<<3, R16, R17
 	CMP $4, R11
-	BLT l848
-l847:
+	BLT l896
+l895:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -19434,11 +21020,11 @@ l847:
 	ADD $32, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l847
-l848:
+	BGE l895
+l896:
 	CMP $1, R11
-	BLT l850
-l849:
+	BLT l898
+l897:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -19476,8 +21062,8 @@ l849:
 	ADD $8, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l849
-l850:
+	BGE l897
+l898:
 	MOVD R5, R19
 	FMOVQ 0(R19), F20
 	WORD $0x4e74d400 // fadd v0.2d, v0.2d, v20.2d
@@ -19554,8 +21140,8 @@ l850:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l845
-l846:
+	BGE l893
+l894:
 	RET
 
 TEXT ·neonFloat64Multiply6Plain(SB), NOSPLIT, $0-8
@@ -19570,8 +21156,8 @@ TEXT ·neonFloat64Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l852
-l851:
+	BLT l900
+l899:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19605,8 +21191,8 @@ l851:
 	ADD R6<<3, R16, R17
 	ADD R6<<3, R17, R19
 	CMP $4, R11
-	BLT l854
-l853:
+	BLT l902
+l901:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -19755,11 +21341,11 @@ l853:
 	ADD $32, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l853
-l854:
+	BGE l901
+l902:
 	CMP $1, R11
-	BLT l856
-l855:
+	BLT l904
+l903:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -19803,8 +21389,8 @@ l855:
 	ADD $8, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l855
-l856:
+	BGE l903
+l904:
 	MOVD R5, R20
 	FMOVQ 0(R20), F24
 	WORD $0x4e78d400 // fadd v0.2d, v0.2d, v24.2d
@@ -19895,8 +21481,8 @@ l856:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l851
-l852:
+	BGE l899
+l900:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
@@ -19911,8 +21497,8 @@ TEXT ·neonFloat64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l858
-l857:
+	BLT l906
+l905:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -19921,8 +21507,8 @@ l857:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l860
-l859:
+	BLT l908
+l907:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -19966,11 +21552,11 @@ l859:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l859
-l860:
+	BGE l907
+l908:
 	CMP $1, R11
-	BLT l862
-l861:
+	BLT l910
+l909:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -19984,8 +21570,8 @@ l861:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l861
-l862:
+	BGE l909
+l910:
 	MOVD R5, R14
 	FMOVQ 0(R14), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
@@ -20006,8 +21592,8 @@ l862:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l857
-l858:
+	BGE l905
+l906:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
@@ -20022,8 +21608,8 @@ TEXT ·neonFloat64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l864
-l863:
+	BLT l912
+l911:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20036,8 +21622,8 @@ l863:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l866
-l865:
+	BLT l914
+l913:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -20101,11 +21687,11 @@ l865:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l865
-l866:
+	BGE l913
+l914:
 	CMP $1, R11
-	BLT l868
-l867:
+	BLT l916
+l915:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -20124,8 +21710,8 @@ l867:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l867
-l868:
+	BGE l915
+l916:
 	MOVD R5, R14
 	FMOVQ 0(R14), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -20160,8 +21746,8 @@ l868:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l863
-l864:
+	BGE l911
+l912:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
@@ -20176,8 +21762,8 @@ TEXT ·neonFloat64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l870
-l869:
+	BLT l918
+l917:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20194,8 +21780,8 @@ l869:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l872
-l871:
+	BLT l920
+l919:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -20279,11 +21865,11 @@ l871:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l871
-l872:
+	BGE l919
+l920:
 	CMP $1, R11
-	BLT l874
-l873:
+	BLT l922
+l921:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -20307,8 +21893,8 @@ l873:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l873
-l874:
+	BGE l921
+l922:
 	MOVD R5, R14
 	FMOVQ 0(R14), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -20357,8 +21943,8 @@ l874:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l869
-l870:
+	BGE l917
+l918:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
@@ -20373,8 +21959,8 @@ TEXT ·neonFloat64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l876
-l875:
+	BLT l924
+l923:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20395,8 +21981,8 @@ l875:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l878
-l877:
+	BLT l926
+l925:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -20500,11 +22086,11 @@ l877:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l877
-l878:
+	BGE l925
+l926:
 	CMP $1, R11
-	BLT l880
-l879:
+	BLT l928
+l927:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -20533,8 +22119,8 @@ l879:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l879
-l880:
+	BGE l927
+l928:
 	MOVD R5, R14
 	FMOVQ 0(R14), F16
 	WORD $0x4e70d400 // fadd v0.2d, v0.2d, v16.2d
@@ -20597,8 +22183,8 @@ l880:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l875
-l876:
+	BGE l923
+l924:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
@@ -20613,8 +22199,8 @@ TEXT ·neonFloat64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l882
-l881:
+	BLT l930
+l929:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20639,8 +22225,8 @@ l881:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l884
-l883:
+	BLT l932
+l931:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -20764,11 +22350,11 @@ l883:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l883
-l884:
+	BGE l931
+l932:
 	CMP $1, R11
-	BLT l886
-l885:
+	BLT l934
+l933:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -20802,8 +22388,8 @@ l885:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l885
-l886:
+	BGE l933
+l934:
 	MOVD R5, R14
 	FMOVQ 0(R14), F20
 	WORD $0x4e74d400 // fadd v0.2d, v0.2d, v20.2d
@@ -20880,8 +22466,8 @@ l886:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l881
-l882:
+	BGE l929
+l930:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
@@ -20896,8 +22482,8 @@ TEXT ·neonFloat64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l888
-l887:
+	BLT l936
+l935:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -20926,8 +22512,8 @@ l887:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l890
-l889:
+	BLT l938
+l937:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -21071,11 +22657,11 @@ l889:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l889
-l890:
+	BGE l937
+l938:
 	CMP $1, R11
-	BLT l892
-l891:
+	BLT l940
+l939:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -21114,8 +22700,8 @@ l891:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l891
-l892:
+	BGE l939
+l940:
 	MOVD R5, R14
 	FMOVQ 0(R14), F24
 	WORD $0x4e78d400 // fadd v0.2d, v0.2d, v24.2d
@@ -21206,8 +22792,8 @@ l892:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l887
-l888:
+	BGE l935
+l936:
 	RET
 
 TEXT ·neonFloat64Narrow1Plain(SB), NOSPLIT, $0-8
@@ -21222,8 +22808,8 @@ TEXT ·neonFloat64Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l894
-l893:
+	BLT l942
+l941:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	MOVD 96(R0), R11
 	MOVD 0(R0), R12
@@ -21231,8 +22817,8 @@ l893:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l896
-l895:
+	BLT l944
+l943:
 	FMOVQ 0(R14), F1
 	FMOVD 0(R13), F2
 	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
@@ -21252,11 +22838,11 @@ l895:
 	ADD $32, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l895
-l896:
+	BGE l943
+l944:
 	CMP $1, R11
-	BLT l898
-l897:
+	BLT l946
+l945:
 	FMOVQ 0(R14), F1
 	FMOVD 0(R13), F2
 	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
@@ -21264,8 +22850,8 @@ l897:
 	ADD $8, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l897
-l898:
+	BGE l945
+l946:
 	MOVD R5, R15
 	FMOVQ 0(R15), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -21277,8 +22863,8 @@ l898:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l893
-l894:
+	BGE l941
+l942:
 	RET
 
 TEXT ·neonFloat64Narrow2Plain(SB), NOSPLIT, $0-8
@@ -21293,8 +22879,8 @@ TEXT ·neonFloat64Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l900
-l899:
+	BLT l948
+l947:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	MOVD 96(R0), R11
@@ -21304,8 +22890,8 @@ l899:
 	MOVD R3, R15
 	ADD $16, R3
 	CMP $4, R11
-	BLT l902
-l901:
+	BLT l950
+l949:
 	FMOVQ 0(R15), F2
 	FMOVD 0(R13), F3
 	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
@@ -21334,11 +22920,11 @@ l901:
 	ADD $32, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l901
-l902:
+	BGE l949
+l950:
 	CMP $1, R11
-	BLT l904
-l903:
+	BLT l952
+l951:
 	FMOVQ 0(R15), F2
 	FMOVD 0(R13), F3
 	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
@@ -21349,8 +22935,8 @@ l903:
 	ADD $8, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l903
-l904:
+	BGE l951
+l952:
 	MOVD R5, R16
 	FMOVQ 0(R16), F2
 	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
@@ -21367,8 +22953,8 @@ l904:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l899
-l900:
+	BGE l947
+l948:
 	RET
 
 TEXT ·neonFloat64Narrow3Plain(SB), NOSPLIT, $0-8
@@ -21383,8 +22969,8 @@ TEXT ·neonFloat64Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l906
-l905:
+	BLT l954
+l953:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21396,8 +22982,8 @@ l905:
 	MOVD R3, R16
 	ADD $16, R3
 	CMP $4, R11
-	BLT l908
-l907:
+	BLT l956
+l955:
 	FMOVQ 0(R16), F3
 	FMOVD 0(R13), F4
 	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
@@ -21435,11 +23021,11 @@ l907:
 	ADD $32, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l907
-l908:
+	BGE l955
+l956:
 	CMP $1, R11
-	BLT l910
-l909:
+	BLT l958
+l957:
 	FMOVQ 0(R16), F3
 	FMOVD 0(R13), F4
 	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
@@ -21453,8 +23039,8 @@ l909:
 	ADD $8, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l909
-l910:
+	BGE l957
+l958:
 	MOVD R5, R17
 	FMOVQ 0(R17), F3
 	WORD $0x4e63d400 // fadd v0.2d, v0.2d, v3.2d
@@ -21476,8 +23062,8 @@ l910:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l905
-l906:
+	BGE l953
+l954:
 	RET
 
 TEXT ·neonFloat64Narrow4Plain(SB), NOSPLIT, $0-8
@@ -21492,8 +23078,8 @@ TEXT ·neonFloat64Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l912
-l911:
+	BLT l960
+l959:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21507,8 +23093,8 @@ l911:
 	MOVD R3, R17
 	ADD $16, R3
 	CMP $4, R11
-	BLT l914
-l913:
+	BLT l962
+l961:
 	FMOVQ 0(R17), F4
 	FMOVD 0(R13), F5
 	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
@@ -21555,11 +23141,11 @@ l913:
 	ADD $32, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l913
-l914:
+	BGE l961
+l962:
 	CMP $1, R11
-	BLT l916
-l915:
+	BLT l964
+l963:
 	FMOVQ 0(R17), F4
 	FMOVD 0(R13), F5
 	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
@@ -21576,8 +23162,8 @@ l915:
 	ADD $8, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l915
-l916:
+	BGE l963
+l964:
 	MOVD R5, R19
 	FMOVQ 0(R19), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
@@ -21604,8 +23190,8 @@ l916:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l911
-l912:
+	BGE l959
+l960:
 	RET
 
 TEXT ·neonFloat64Narrow5Plain(SB), NOSPLIT, $0-8
@@ -21620,8 +23206,8 @@ TEXT ·neonFloat64Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l918
-l917:
+	BLT l966
+l965:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21637,8 +23223,8 @@ l917:
 	MOVD R3, R19
 	ADD $16, R3
 	CMP $4, R11
-	BLT l920
-l919:
+	BLT l968
+l967:
 	FMOVQ 0(R19), F5
 	FMOVD 0(R13), F6
 	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
@@ -21694,11 +23280,11 @@ l919:
 	ADD $32, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l919
-l920:
+	BGE l967
+l968:
 	CMP $1, R11
-	BLT l922
-l921:
+	BLT l970
+l969:
 	FMOVQ 0(R19), F5
 	FMOVD 0(R13), F6
 	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
@@ -21718,8 +23304,8 @@ l921:
 	ADD $8, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l921
-l922:
+	BGE l969
+l970:
 	MOVD R5, R20
 	FMOVQ 0(R20), F5
 	WORD $0x4e65d400 // fadd v0.2d, v0.2d, v5.2d
@@ -21751,8 +23337,8 @@ l922:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l917
-l918:
+	BGE l965
+l966:
 	RET
 
 TEXT ·neonFloat64Narrow6Plain(SB), NOSPLIT, $0-8
@@ -21767,8 +23353,8 @@ TEXT ·neonFloat64Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l924
-l923:
+	BLT l972
+l971:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21786,8 +23372,8 @@ l923:
 	MOVD R3, R20
 	ADD $16, R3
 	CMP $4, R11
-	BLT l926
-l925:
+	BLT l974
+l973:
 	FMOVQ 0(R20), F6
 	FMOVD 0(R13), F7
 	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
@@ -21852,11 +23438,11 @@ l925:
 	ADD $32, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l925
-l926:
+	BGE l973
+l974:
 	CMP $1, R11
-	BLT l928
-l927:
+	BLT l976
+l975:
 	FMOVQ 0(R20), F6
 	FMOVD 0(R13), F7
 	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
@@ -21879,8 +23465,8 @@ l927:
 	ADD $8, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l927
-l928:
+	BGE l975
+l976:
 	MOVD R5, R21
 	FMOVQ 0(R21), F6
 	WORD $0x4e66d400 // fadd v0.2d, v0.2d, v6.2d
@@ -21917,8 +23503,8 @@ l928:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l923
-l924:
+	BGE l971
+l972:
 	RET
 
 TEXT ·neonFloat64NarrowPacked1Plain(SB), NOSPLIT, $0-8
@@ -21933,8 +23519,8 @@ TEXT ·neonFloat64NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l930
-l929:
+	BLT l978
+l977:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	MOVD 96(R0), R11
 	MOVD 0(R0), R12
@@ -21942,8 +23528,8 @@ l929:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l932
-l931:
+	BLT l980
+l979:
 	FMOVQ 0(R14), F1
 	FMOVD 0(R13), F2
 	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
@@ -21963,11 +23549,11 @@ l931:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l931
-l932:
+	BGE l979
+l980:
 	CMP $1, R11
-	BLT l934
-l933:
+	BLT l982
+l981:
 	FMOVQ 0(R14), F1
 	FMOVD 0(R13), F2
 	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
@@ -21975,8 +23561,8 @@ l933:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l933
-l934:
+	BGE l981
+l982:
 	MOVD R5, R15
 	FMOVQ 0(R15), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -21988,8 +23574,8 @@ l934:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l929
-l930:
+	BGE l977
+l978:
 	RET
 
 TEXT ·neonFloat64NarrowPacked2Plain(SB), NOSPLIT, $0-8
@@ -22004,8 +23590,8 @@ TEXT ·neonFloat64NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l936
-l935:
+	BLT l984
+l983:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	MOVD 96(R0), R11
@@ -22014,8 +23600,8 @@ l935:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l938
-l937:
+	BLT l986
+l985:
 	FMOVQ 0(R14), F2
 	FMOVD 0(R13), F3
 	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
@@ -22043,11 +23629,11 @@ l937:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l937
-l938:
+	BGE l985
+l986:
 	CMP $1, R11
-	BLT l940
-l939:
+	BLT l988
+l987:
 	FMOVQ 0(R14), F2
 	FMOVD 0(R13), F3
 	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
@@ -22057,8 +23643,8 @@ l939:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l939
-l940:
+	BGE l987
+l988:
 	MOVD R5, R15
 	FMOVQ 0(R15), F2
 	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
@@ -22075,8 +23661,8 @@ l940:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l935
-l936:
+	BGE l983
+l984:
 	RET
 
 TEXT ·neonFloat64NarrowPacked3Plain(SB), NOSPLIT, $0-8
@@ -22091,8 +23677,8 @@ TEXT ·neonFloat64NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l942
-l941:
+	BLT l990
+l989:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22102,8 +23688,8 @@ l941:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l944
-l943:
+	BLT l992
+l991:
 	FMOVQ 0(R14), F3
 	FMOVD 0(R13), F4
 	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
@@ -22139,11 +23725,11 @@ l943:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l943
-l944:
+	BGE l991
+l992:
 	CMP $1, R11
-	BLT l946
-l945:
+	BLT l994
+l993:
 	FMOVQ 0(R14), F3
 	FMOVD 0(R13), F4
 	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
@@ -22155,8 +23741,8 @@ l945:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l945
-l946:
+	BGE l993
+l994:
 	MOVD R5, R15
 	FMOVQ 0(R15), F3
 	WORD $0x4e63d400 // fadd v0.2d, v0.2d, v3.2d
@@ -22178,8 +23764,8 @@ l946:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l941
-l942:
+	BGE l989
+l990:
 	RET
 
 TEXT ·neonFloat64NarrowPacked4Plain(SB), NOSPLIT, $0-8
@@ -22194,8 +23780,8 @@ TEXT ·neonFloat64NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l948
-l947:
+	BLT l996
+l995:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22206,8 +23792,8 @@ l947:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l950
-l949:
+	BLT l998
+l997:
 	FMOVQ 0(R14), F4
 	FMOVD 0(R13), F5
 	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
@@ -22251,11 +23837,11 @@ l949:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l949
-l950:
+	BGE l997
+l998:
 	CMP $1, R11
-	BLT l952
-l951:
+	BLT l1000
+l999:
 	FMOVQ 0(R14), F4
 	FMOVD 0(R13), F5
 	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
@@ -22269,8 +23855,8 @@ l951:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l951
-l952:
+	BGE l999
+l1000:
 	MOVD R5, R15
 	FMOVQ 0(R15), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
@@ -22297,8 +23883,8 @@ l952:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l947
-l948:
+	BGE l995
+l996:
 	RET
 
 TEXT ·neonFloat64NarrowPacked5Plain(SB), NOSPLIT, $0-8
@@ -22313,8 +23899,8 @@ TEXT ·neonFloat64NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l954
-l953:
+	BLT l1002
+l1001:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22326,8 +23912,8 @@ l953:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l956
-l955:
+	BLT l1004
+l1003:
 	FMOVQ 0(R14), F5
 	FMOVD 0(R13), F6
 	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
@@ -22379,11 +23965,11 @@ l955:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l955
-l956:
+	BGE l1003
+l1004:
 	CMP $1, R11
-	BLT l958
-l957:
+	BLT l1006
+l1005:
 	FMOVQ 0(R14), F5
 	FMOVD 0(R13), F6
 	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
@@ -22399,8 +23985,8 @@ l957:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l957
-l958:
+	BGE l1005
+l1006:
 	MOVD R5, R15
 	FMOVQ 0(R15), F5
 	WORD $0x4e65d400 // fadd v0.2d, v0.2d, v5.2d
@@ -22432,8 +24018,8 @@ l958:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l953
-l954:
+	BGE l1001
+l1002:
 	RET
 
 TEXT ·neonFloat64NarrowPacked6Plain(SB), NOSPLIT, $0-8
@@ -22448,8 +24034,8 @@ TEXT ·neonFloat64NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l960
-l959:
+	BLT l1008
+l1007:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22462,8 +24048,8 @@ l959:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l962
-l961:
+	BLT l1010
+l1009:
 	FMOVQ 0(R14), F6
 	FMOVD 0(R13), F7
 	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
@@ -22523,11 +24109,11 @@ l961:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l961
-l962:
+	BGE l1009
+l1010:
 	CMP $1, R11
-	BLT l964
-l963:
+	BLT l1012
+l1011:
 	FMOVQ 0(R14), F6
 	FMOVD 0(R13), F7
 	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
@@ -22545,8 +24131,8 @@ l963:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l963
-l964:
+	BGE l1011
+l1012:
 	MOVD R5, R15
 	FMOVQ 0(R15), F6
 	WORD $0x4e66d400 // fadd v0.2d, v0.2d, v6.2d
@@ -22583,8 +24169,8 @@ l964:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l959
-l960:
+	BGE l1007
+l1008:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
@@ -22599,8 +24185,8 @@ TEXT ·neonFloat64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l966
-l965:
+	BLT l1014
+l1013:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22611,8 +24197,8 @@ l965:
 	MOVD R3, R14
 	ADD $64, R3
 	CMP $4, R11
-	BLT l968
-l967:
+	BLT l1016
+l1015:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -22656,11 +24242,11 @@ l967:
 	ADD $32, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l967
-l968:
+	BGE l1015
+l1016:
 	CMP $1, R11
-	BLT l970
-l969:
+	BLT l1018
+l1017:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -22674,8 +24260,8 @@ l969:
 	ADD $8, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l969
-l970:
+	BGE l1017
+l1018:
 	MOVD R5, R15
 	FMOVQ 0(R15), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
@@ -22696,8 +24282,8 @@ l970:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l965
-l966:
+	BGE l1013
+l1014:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
@@ -22712,8 +24298,8 @@ TEXT ·neonFloat64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l972
-l971:
+	BLT l1020
+l1019:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22729,8 +24315,8 @@ l971:
 	MOVD R3, R15
 	ADD $64, R3
 	CMP $4, R11
-	BLT l974
-l973:
+	BLT l1022
+l1021:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -22795,11 +24381,11 @@ l973:
 	ADD $32, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l973
-l974:
+	BGE l1021
+l1022:
 	CMP $1, R11
-	BLT l976
-l975:
+	BLT l1024
+l1023:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -22819,8 +24405,8 @@ l975:
 	ADD $8, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l975
-l976:
+	BGE l1023
+l1024:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -22855,8 +24441,8 @@ l976:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l971
-l972:
+	BGE l1019
+l1020:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
@@ -22871,8 +24457,8 @@ TEXT ·neonFloat64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l978
-l977:
+	BLT l1026
+l1025:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22893,8 +24479,8 @@ l977:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R11
-	BLT l980
-l979:
+	BLT l1028
+l1027:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -22980,11 +24566,11 @@ l979:
 	ADD $32, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l979
-l980:
+	BGE l1027
+l1028:
 	CMP $1, R11
-	BLT l982
-l981:
+	BLT l1030
+l1029:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -23010,8 +24596,8 @@ l981:
 	ADD $8, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l981
-l982:
+	BGE l1029
+l1030:
 	MOVD R5, R17
 	FMOVQ 0(R17), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -23060,8 +24646,8 @@ l982:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l977
-l978:
+	BGE l1025
+l1026:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
@@ -23076,8 +24662,8 @@ TEXT ·neonFloat64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l984
-l983:
+	BLT l1032
+l1031:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23103,8 +24689,8 @@ l983:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R11
-	BLT l986
-l985:
+	BLT l1034
+l1033:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -23211,11 +24797,11 @@ l985:
 	ADD $32, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l985
-l986:
+	BGE l1033
+l1034:
 	CMP $1, R11
-	BLT l988
-l987:
+	BLT l1036
+l1035:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -23247,8 +24833,8 @@ l987:
 	ADD $8, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l987
-l988:
+	BGE l1035
+l1036:
 	MOVD R5, R19
 	FMOVQ 0(R19), F16
 	WORD $0x4e70d400 // fadd v0.2d, v0.2d, v16.2d
@@ -23311,8 +24897,8 @@ l988:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l983
-l984:
+	BGE l1031
+l1032:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
@@ -23327,8 +24913,8 @@ TEXT ·neonFloat64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l990
-l989:
+	BLT l1038
+l1037:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23359,8 +24945,8 @@ l989:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R11
-	BLT l992
-l991:
+	BLT l1040
+l1039:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -23488,11 +25074,11 @@ l991:
 	ADD $32, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l991
-l992:
+	BGE l1039
+l1040:
 	CMP $1, R11
-	BLT l994
-l993:
+	BLT l1042
+l1041:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -23530,8 +25116,8 @@ l993:
 	ADD $8, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l993
-l994:
+	BGE l1041
+l1042:
 	MOVD R5, R20
 	FMOVQ 0(R20), F20
 	WORD $0x4e74d400 // fadd v0.2d, v0.2d, v20.2d
@@ -23608,8 +25194,8 @@ l994:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l989
-l990:
+	BGE l1037
+l1038:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
@@ -23624,8 +25210,8 @@ TEXT ·neonFloat64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l996
-l995:
+	BLT l1044
+l1043:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23661,8 +25247,8 @@ l995:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R11
-	BLT l998
-l997:
+	BLT l1046
+l1045:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -23811,11 +25397,11 @@ l997:
 	ADD $32, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l997
-l998:
+	BGE l1045
+l1046:
 	CMP $1, R11
-	BLT l1000
-l999:
+	BLT l1048
+l1047:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -23859,8 +25445,8 @@ l999:
 	ADD $8, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l999
-l1000:
+	BGE l1047
+l1048:
 	MOVD R5, R21
 	FMOVQ 0(R21), F24
 	WORD $0x4e78d400 // fadd v0.2d, v0.2d, v24.2d
@@ -23951,8 +25537,8 @@ l1000:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l995
-l996:
+	BGE l1043
+l1044:
 	RET
 
 TEXT ·neonFloat64Dots1Plain(SB), NOSPLIT, $0-8
@@ -23967,8 +25553,8 @@ TEXT ·neonFloat64Dots1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $1, R10
 	CMP $1, R10
-	BLT l1002
-l1001:
+	BLT l1050
+l1049:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23982,8 +25568,8 @@ l1001:
 	MOVD R3, R11
 	MOVD 96(R0), R15
 	CMP $2, R15
-	BLT l1004
-l1003:
+	BLT l1052
+l1051:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	MOVD R11, R12
@@ -24054,8 +25640,8 @@ l1003:
 	ADD $16, R11
 	SUB $2, R15
 	CMP $2, R15
-	BGE l1003
-l1004:
+	BGE l1051
+l1052:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -24096,8 +25682,8 @@ l1004:
 	ADD $128, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1001
-l1002:
+	BGE l1049
+l1050:
 	RET
 
 TEXT ·neonFloat64Dots2Plain(SB), NOSPLIT, $0-8
@@ -24112,8 +25698,8 @@ TEXT ·neonFloat64Dots2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1006
-l1005:
+	BLT l1054
+l1053:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24128,8 +25714,8 @@ l1005:
 	MOVD R3, R11
 	MOVD 96(R0), R16
 	CMP $2, R16
-	BLT l1008
-l1007:
+	BLT l1056
+l1055:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -24178,8 +25764,8 @@ l1007:
 	ADD $16, R11
 	SUB $2, R16
 	CMP $2, R16
-	BGE l1007
-l1008:
+	BGE l1055
+l1056:
 	MOVD R5, R17
 	FMOVQ 0(R17), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -24218,8 +25804,8 @@ l1008:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1005
-l1006:
+	BGE l1053
+l1054:
 	RET
 
 TEXT ·neonFloat64Dots3Plain(SB), NOSPLIT, $0-8
@@ -24234,8 +25820,8 @@ TEXT ·neonFloat64Dots3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1010
-l1009:
+	BLT l1058
+l1057:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24255,8 +25841,8 @@ l1009:
 	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $2, R17
-	BLT l1012
-l1011:
+	BLT l1060
+l1059:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -24315,8 +25901,8 @@ l1011:
 	ADD $16, R11
 	SUB $2, R17
 	CMP $2, R17
-	BGE l1011
-l1012:
+	BGE l1059
+l1060:
 	MOVD R5, R19
 	FMOVQ 0(R19), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -24369,8 +25955,8 @@ l1012:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1009
-l1010:
+	BGE l1057
+l1058:
 	RET
 
 TEXT ·neonFloat64Dots4Plain(SB), NOSPLIT, $0-8
@@ -24385,8 +25971,8 @@ TEXT ·neonFloat64Dots4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1014
-l1013:
+	BLT l1062
+l1061:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24403,8 +25989,8 @@ l1013:
 	MOVD R3, R11
 	MOVD 96(R0), R19
 	CMP $2, R19
-	BLT l1016
-l1015:
+	BLT l1064
+l1063:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -24445,8 +26031,8 @@ l1015:
 	ADD $16, R11
 	SUB $2, R19
 	CMP $2, R19
-	BGE l1015
-l1016:
+	BGE l1063
+l1064:
 	MOVD R5, R20
 	FMOVQ 0(R20), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -24487,8 +26073,8 @@ l1016:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1013
-l1014:
+	BGE l1061
+l1062:
 	RET
 
 TEXT ·neonFloat64Dots5Plain(SB), NOSPLIT, $0-8
@@ -24503,8 +26089,8 @@ TEXT ·neonFloat64Dots5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1018
-l1017:
+	BLT l1066
+l1065:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24524,8 +26110,8 @@ l1017:
 	MOVD R3, R11
 	MOVD 96(R0), R20
 	CMP $2, R20
-	BLT l1020
-l1019:
+	BLT l1068
+l1067:
 	FMOVQ 0(R14), F10
 	ADD $16, R14
 	FMOVQ 0(R15), F11
@@ -24572,8 +26158,8 @@ l1019:
 	ADD $16, R11
 	SUB $2, R20
 	CMP $2, R20
-	BGE l1019
-l1020:
+	BGE l1067
+l1068:
 	MOVD R5, R21
 	FMOVQ 0(R21), F10
 	WORD $0x4e6ad400 // fadd v0.2d, v0.2d, v10.2d
@@ -24622,8 +26208,8 @@ l1020:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1017
-l1018:
+	BGE l1065
+l1066:
 	RET
 
 TEXT ·neonFloat64Dots6Plain(SB), NOSPLIT, $0-8
@@ -24638,8 +26224,8 @@ TEXT ·neonFloat64Dots6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1022
-l1021:
+	BLT l1070
+l1069:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24662,8 +26248,8 @@ l1021:
 	MOVD R3, R11
 	MOVD 96(R0), R21
 	CMP $2, R21
-	BLT l1024
-l1023:
+	BLT l1072
+l1071:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -24716,8 +26302,8 @@ l1023:
 	ADD $16, R11
 	SUB $2, R21
 	CMP $2, R21
-	BGE l1023
-l1024:
+	BGE l1071
+l1072:
 	MOVD R5, R22
 	FMOVQ 0(R22), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -24774,8 +26360,8 @@ l1024:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1021
-l1022:
+	BGE l1069
+l1070:
 	RET
 
 TEXT ·neonFloat64Extend1Plain(SB), NOSPLIT, $0-8
@@ -24790,8 +26376,8 @@ TEXT ·neonFloat64Extend1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1026
-l1025:
+	BLT l1074
+l1073:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -24805,8 +26391,8 @@ l1025:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1028
-l1027:
+	BLT l1076
+l1075:
 	FMOVQ 0(R16), F4
 	FMOVQ 16(R16), F5
 	FMOVQ 32(R16), F6
@@ -24853,11 +26439,11 @@ l1027:
 	ADD R13<<3, R15, R15
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1027
-l1028:
+	BGE l1075
+l1076:
 	CMP $1, R12
-	BLT l1030
-l1029:
+	BLT l1078
+l1077:
 	FMOVQ 0(R16), F4
 	FMOVQ 16(R16), F5
 	FMOVQ 32(R16), F6
@@ -24871,8 +26457,8 @@ l1029:
 	ADD R13<<3, R15, R15
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1029
-l1030:
+	BGE l1077
+l1078:
 	MOVD R4, R17
 	FMOVQ F0, 0(R17)
 	FMOVQ F1, 16(R17)
@@ -24883,8 +26469,8 @@ l1030:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1025
-l1026:
+	BGE l1073
+l1074:
 	RET
 
 TEXT ·neonFloat64Extend2Plain(SB), NOSPLIT, $0-8
@@ -24899,8 +26485,8 @@ TEXT ·neonFloat64Extend2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1032
-l1031:
+	BLT l1080
+l1079:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -24920,8 +26506,8 @@ l1031:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1034
-l1033:
+	BLT l1082
+l1081:
 	FMOVQ 0(R17), F8
 	FMOVQ 16(R17), F9
 	FMOVQ 32(R17), F10
@@ -24992,11 +26578,11 @@ l1033:
 	ADD R13<<3, R16, R16
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1033
-l1034:
+	BGE l1081
+l1082:
 	CMP $1, R12
-	BLT l1036
-l1035:
+	BLT l1084
+l1083:
 	FMOVQ 0(R17), F8
 	FMOVQ 16(R17), F9
 	FMOVQ 32(R17), F10
@@ -25016,8 +26602,8 @@ l1035:
 	ADD R13<<3, R16, R16
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1035
-l1036:
+	BGE l1083
+l1084:
 	MOVD R4, R19
 	FMOVQ F0, 0(R19)
 	FMOVQ F1, 16(R19)
@@ -25033,8 +26619,8 @@ l1036:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1031
-l1032:
+	BGE l1079
+l1080:
 	RET
 
 TEXT ·neonFloat64Extend3Plain(SB), NOSPLIT, $0-8
@@ -25049,8 +26635,8 @@ TEXT ·neonFloat64Extend3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1038
-l1037:
+	BLT l1086
+l1085:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -25076,8 +26662,8 @@ l1037:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1040
-l1039:
+	BLT l1088
+l1087:
 	FMOVQ 0(R19), F12
 	FMOVQ 16(R19), F13
 	FMOVQ 32(R19), F14
@@ -25172,11 +26758,11 @@ l1039:
 	ADD R13<<3, R17, R17
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1039
-l1040:
+	BGE l1087
+l1088:
 	CMP $1, R12
-	BLT l1042
-l1041:
+	BLT l1090
+l1089:
 	FMOVQ 0(R19), F12
 	FMOVQ 16(R19), F13
 	FMOVQ 32(R19), F14
@@ -25202,8 +26788,8 @@ l1041:
 	ADD R13<<3, R17, R17
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1041
-l1042:
+	BGE l1089
+l1090:
 	MOVD R4, R20
 	FMOVQ F0, 0(R20)
 	FMOVQ F1, 16(R20)
@@ -25224,8 +26810,8 @@ l1042:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1037
-l1038:
+	BGE l1085
+l1086:
 	RET
 
 TEXT ·neonFloat64Extend4Plain(SB), NOSPLIT, $0-8
@@ -25240,8 +26826,8 @@ TEXT ·neonFloat64Extend4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1044
-l1043:
+	BLT l1092
+l1091:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -25273,8 +26859,8 @@ l1043:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1046
-l1045:
+	BLT l1094
+l1093:
 	FMOVQ 0(R20), F16
 	FMOVQ 16(R20), F17
 	FMOVQ 32(R20), F18
@@ -25393,11 +26979,11 @@ l1045:
 	ADD R13<<3, R19, R19
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1045
-l1046:
+	BGE l1093
+l1094:
 	CMP $1, R12
-	BLT l1048
-l1047:
+	BLT l1096
+l1095:
 	FMOVQ 0(R20), F16
 	FMOVQ 16(R20), F17
 	FMOVQ 32(R20), F18
@@ -25429,8 +27015,8 @@ l1047:
 	ADD R13<<3, R19, R19
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1047
-l1048:
+	BGE l1095
+l1096:
 	MOVD R4, R21
 	FMOVQ F0, 0(R21)
 	FMOVQ F1, 16(R21)
@@ -25456,8 +27042,8 @@ l1048:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1043
-l1044:
+	BGE l1091
+l1092:
 	RET
 
 TEXT ·neonFloat64Extend5Plain(SB), NOSPLIT, $0-8
@@ -25472,8 +27058,8 @@ TEXT ·neonFloat64Extend5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1050
-l1049:
+	BLT l1098
+l1097:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -25511,8 +27097,8 @@ l1049:
 	MOVD R3, R21
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1052
-l1051:
+	BLT l1100
+l1099:
 	FMOVQ 0(R21), F20
 	FMOVQ 16(R21), F21
 	FMOVQ 32(R21), F22
@@ -25655,11 +27241,11 @@ l1051:
 	ADD R13<<3, R20, R20
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1051
-l1052:
+	BGE l1099
+l1100:
 	CMP $1, R12
-	BLT l1054
-l1053:
+	BLT l1102
+l1101:
 	FMOVQ 0(R21), F20
 	FMOVQ 16(R21), F21
 	FMOVQ 32(R21), F22
@@ -25697,8 +27283,8 @@ l1053:
 	ADD R13<<3, R20, R20
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1053
-l1054:
+	BGE l1101
+l1102:
 	MOVD R4, R22
 	FMOVQ F0, 0(R22)
 	FMOVQ F1, 16(R22)
@@ -25729,8 +27315,8 @@ l1054:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1049
-l1050:
+	BGE l1097
+l1098:
 	RET
 
 TEXT ·neonFloat64Extend6Plain(SB), NOSPLIT, $0-8
@@ -25745,8 +27331,8 @@ TEXT ·neonFloat64Extend6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1056
-l1055:
+	BLT l1104
+l1103:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -25790,8 +27376,8 @@ l1055:
 	MOVD R3, R22
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1058
-l1057:
+	BLT l1106
+l1105:
 	FMOVQ 0(R22), F24
 	FMOVQ 16(R22), F25
 	FMOVQ 32(R22), F26
@@ -25958,11 +27544,11 @@ l1057:
 	ADD R13<<3, R21, R21
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1057
-l1058:
+	BGE l1105
+l1106:
 	CMP $1, R12
-	BLT l1060
-l1059:
+	BLT l1108
+l1107:
 	FMOVQ 0(R22), F24
 	FMOVQ 16(R22), F25
 	FMOVQ 32(R22), F26
@@ -26006,8 +27592,8 @@ l1059:
 	ADD R13<<3, R21, R21
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1059
-l1060:
+	BGE l1107
+l1108:
 	MOVD R4, R23
 	FMOVQ F0, 0(R23)
 	FMOVQ F1, 16(R23)
@@ -26043,6 +27629,6 @@ l1060:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1055
-l1056:
+	BGE l1103
+l1104:
 	RET

@@ -7,6 +7,14 @@ type point struct{ x, y, z, a, b, c, k float64 }
 
 func (p point) exp() float64 { return math.Exp(p.k * math.Ln2 * (p.x - p.a)) }
 
+func (p point) gap() float64 { return indicator(p.z != 0, ((p.x-p.a)-(p.y-p.b))*p.z) }
+
+func (p point) mixtureLog() float64 {
+	const least = 0x1p-1020
+	own := p.x * p.a
+	return own * math.Log(max(own, least)/max(own*p.k+p.y*p.b, least))
+}
+
 func indicator(holds bool, v float64) float64 {
 	if holds {
 		return v
@@ -52,6 +60,9 @@ func portableSet[T Float]() Set[T] {
 		SquareSum:    sum(func(p point) float64 { return (p.x - p.a) * (p.x - p.a) }),
 		MulAdd:       out(func(p point) float64 { return p.x*p.y + p.z }),
 		Combine:      out(func(p point) float64 { return p.x*p.a + p.y*p.b + p.c }),
+		Gap:          out(point.gap),
+		GapSum:       sum(point.gap),
+		MixtureLog:   portableKernel[T](point.mixtureLog, add, true),
 		GELU:         out(func(p point) float64 { return times(p.x, normalBelow(p.x)) }),
 		GELUGrad: out(func(p point) float64 {
 			return p.y * (normalBelow(p.x) + times(p.x, math.Exp(-p.x*p.x/2))/math.Sqrt(2*math.Pi))

@@ -75,6 +75,10 @@ type Set[T Float] struct {
 	SquareSum    Kernel[T] // acc += (x − a)²
 	MulAdd       Kernel[T] // out = x·y + z
 	Combine      Kernel[T] // out = x·a + y·b + c
+	Gap          Kernel[T] // out = ((x − a) − (y − b))·z, but 0 where z = 0
+	GapSum       Kernel[T] // acc += the same
+	// MixtureLog is out = p·log(p/m), and acc += out, for p = x·a and m = p·K + y·b in [0, 1]. It is 0 where p is.
+	MixtureLog Kernel[T]
 	// These are as in kernel.Activation.
 	GELU, GELUGrad, SwiGLU, SwiGLUGrad Kernel[T]
 

@@ -111,9 +111,12 @@ func lineKernels[V any]() []lineKernel[V] {
 			return b.mul(d, d)
 		}},
 		{name: "MulAdd", fields: "X Y Z Out", prefetches: 1, formula: func(b algebra[V]) V { return b.mulAdd(b.in("X"), b.in("Y"), b.in("Z")) }},
-		{name: "Combine", fields: "X Y Out A B C", prefetches: 2, formula: func(b algebra[V]) V {
+		{name: "Combine", fields: "X Y Out A B C", prefetches: 2, streams: true, halves: []string{"Out"}, formula: func(b algebra[V]) V {
 			return b.mulAdd(b.in("X"), b.param("A"), b.mulAdd(b.in("Y"), b.param("B"), b.param("C")))
 		}},
+		{name: "Gap", fields: "X Y Z Out A B", narrow: true, formula: gap[V]},
+		{name: "GapSum", fields: "X Y Z A B", reduce: sum, narrow: true, formula: gap[V]},
+		{name: "MixtureLog", fields: "X Y Out A B", reduce: sum, narrow: true, formula: mixtureLog[V]},
 		{name: "GELU", fields: "X Out", narrow: true, prefetches: 2, halves: []string{"X Out"}, formula: func(b algebra[V]) V {
 			n := clamped(b, negativeMagnitude(b))
 			ratio, e := normalTail(b, n)
@@ -135,6 +138,21 @@ func lineKernels[V any]() []lineKernel[V] {
 			return b.mul(b.mul(reflected(b, slope), b.in("Y")), b.in("Z"))
 		}},
 	}
+}
+
+func gap[V any](b algebra[V]) V {
+	difference := b.sub(shifted(b), b.sub(b.in("Y"), b.param("B")))
+	return b.where(notEqual, b.in("Z"), b.number(0), b.mul(difference, b.in("Z")))
+}
+
+// mixtureLog keeps both sides of the ratio above 0, so that its logarithm is finite.
+func mixtureLog[V any](b algebra[V]) V {
+	least := math.Ldexp(1, 3-b.precision().bias)
+	own := func() V { return b.mul(b.in("X"), b.param("A")) }
+	mixture := b.max(b.number(least), b.mulAdd(own(), b.k(), b.mul(b.in("Y"), b.param("B"))))
+	ratio := b.div(b.max(b.number(least), own()), mixture)
+	exponent, rest := calculator[V]{functionAlgebra: b.(functionAlgebra[V])}.logParts(ratio)
+	return b.mul(b.mulAdd(exponent, b.number(math.Ln2), rest), own())
 }
 
 // An activation f is x times a distribution function that is symmetric about 0. So it is computed
