@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegrad/fusegrad/internal/adapter"
+	"github.com/fusegrad/fusegrad/internal/op"
 	"github.com/fusegrad/fusegrad/ops"
 )
 
@@ -28,15 +30,27 @@ type LinearCrossEntropyLoss struct {
 
 // Forward implements [Layer].
 func (l LinearCrossEntropyLoss) Forward(x *Node) (*Node, error) {
-	inputs, err := l.Output.inputs(x)
+	weight, bias, err := l.Output.asHead(x, ops.WithBias)
 	if err != nil {
 		return nil, fmt.Errorf("nn.LinearCrossEntropyLoss: %w", err)
 	}
-	opts := slices.Clone(l.Options)
-	if l.Output.Bias != nil {
-		opts = append(opts, ops.WithBias(inputs[2]))
+	return ops.LinearCrossEntropy(x, weight, l.Labels, slices.Concat(l.Options, bias)...)
+}
+
+// asHead gives l's parameters as a linear loss of x takes them: the weight as [out, in], and any bias as an option.
+func (l *Linear) asHead(x *Node, withBias func(*Node) ops.LossOption) (weight *Node, bias []ops.LossOption, err error) {
+	inputs, err := l.inputs(x)
+	if err != nil {
+		return nil, nil, err
 	}
-	return ops.LinearCrossEntropy(x, inputs[1], l.Labels, opts...)
+	weight = inputs[1]
+	if l.Bias != nil {
+		bias = append(bias, withBias(inputs[2]))
+	}
+	if l.Transposed {
+		weight, err = adapter.ApplyAs(linearName, op.Swap(weight.Shape(), 0, 1), weight)
+	}
+	return weight, bias, err
 }
 
 // KLDivergenceLoss is [ops.KLDivergence] as a layer. Its Teacher, which is logits, ties it to one graph.
@@ -48,4 +62,42 @@ type KLDivergenceLoss struct {
 // Forward implements [Layer].
 func (l KLDivergenceLoss) Forward(student *Node) (*Node, error) {
 	return ops.KLDivergence(student, l.Teacher, l.Options...)
+}
+
+// JSDivergenceLoss is [ops.JSDivergence] as a layer, like [KLDivergenceLoss].
+type JSDivergenceLoss struct {
+	Teacher *Node
+	Beta    float64
+	Options []ops.LossOption
+}
+
+// Forward implements [Layer].
+func (l JSDivergenceLoss) Forward(student *Node) (*Node, error) {
+	return ops.JSDivergence(student, l.Teacher, l.Beta, l.Options...)
+}
+
+// LinearDivergenceLoss is Output and then [JSDivergenceLoss] against the logits that TeacherOutput makes of
+// Teacher, as one [ops.LinearJSDivergence] that holds neither. With a Beta of 0 it is [ops.LinearKLDivergence].
+type LinearDivergenceLoss struct {
+	Output, TeacherOutput *Linear
+	Teacher               *Node // the teacher's hidden states, which tie the layer to one graph
+	Beta                  float64
+	Options               []ops.LossOption
+}
+
+// Forward implements [Layer].
+func (l LinearDivergenceLoss) Forward(x *Node) (*Node, error) {
+	weight, bias, err := l.Output.asHead(x, ops.WithBias)
+	if err != nil {
+		return nil, fmt.Errorf("nn.LinearDivergenceLoss: Output: %w", err)
+	}
+	teacherWeight, teacherBias, err := l.TeacherOutput.asHead(l.Teacher, ops.WithTeacherBias)
+	if err != nil {
+		return nil, fmt.Errorf("nn.LinearDivergenceLoss: TeacherOutput, on Teacher: %w", err)
+	}
+	opts := slices.Concat(l.Options, bias, teacherBias)
+	if l.Beta == 0 {
+		return ops.LinearKLDivergence(x, weight, l.Teacher, teacherWeight, opts...)
+	}
+	return ops.LinearJSDivergence(x, weight, l.Teacher, teacherWeight, l.Beta, opts...)
 }

@@ -194,18 +194,8 @@ func (a arithmetic) lossBounds(c lossCase) (outputs [3][]float64, dx []inexact) 
 // linearLossBounds is for the loss and the gradients of x, w and the bias. The logits are exact, and their gradient is stored.
 func (a arithmetic) linearLossBounds(c linearLossCase) [][]float64 {
 	outputs, dz := a.lossBounds(c.lossCase)
-	for i := range dz {
-		dz[i] = a.stored(dz[i])
-	}
-	rows, n, h := len(c.labels), c.classes(), c.hidden
-	dx := inexacts(rows*h, func(i int) inexact {
-		return a.sum(n, func(j int) inexact { return a.mul(dz[i/h*n+j], exactly(c.w[j*h+i%h])) })
-	})
-	dw := inexacts(n*h, func(i int) inexact {
-		return a.sum(rows, func(row int) inexact { return a.mul(dz[row*n+i/h], exactly(c.x[row*h+i%h])) })
-	})
-	dBias := inexacts(n, func(j int) inexact { return a.sum(rows, func(row int) inexact { return dz[row*n+j] }) })
-	return [][]float64{outputs[0], errorsOf(a.accumulated(dx)), errorsOf(a.accumulated(dw)), errorsOf(a.accumulated(dBias))}
+	head := headCase{rows: len(c.labels), classes: c.classes(), hidden: c.hidden, x: c.x, w: c.w, bias: c.bias}
+	return append(outputs[:1:1], a.headBounds(head, dz)...)
 }
 
 // accumulated doubles the bounds of sums on tensor cores, which truncate where other adders round.

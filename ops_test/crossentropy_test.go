@@ -46,8 +46,9 @@ func (c lossCase) classes() int { return c.logits.Shape()[c.logits.Shape().Dims(
 
 func (c lossCase) rowShape() []int { return c.logits.Shape()[:c.logits.Shape().Dims()-1] }
 
-func (c lossCase) build(in []*node) ([]*node, error) {
-	g, dt, opts := in[0].Graph(), in[0].Dtype(), c.options()
+// allOptions adds those that are nodes.
+func (c lossCase) allOptions(x *node) []ops.LossOption {
+	g, dt, opts := x.Graph(), x.Dtype(), c.options()
 	if c.weights != nil {
 		opts = append(opts, ops.WithClassWeights(leaf(g, "weights", valueOf(dt, c.weights, c.classes()))))
 	}
@@ -57,6 +58,11 @@ func (c lossCase) build(in []*node) ([]*node, error) {
 	if c.inPlace {
 		opts = append(opts, ops.WithInPlaceBackward())
 	}
+	return opts
+}
+
+func (c lossCase) build(in []*node) ([]*node, error) {
+	opts := c.allOptions(in[0])
 	if c.parts {
 		parts, err := ops.CrossEntropyParts(in[0], in[1], opts...)
 		return []*node{parts.Loss, parts.ZLoss, parts.LSE}, err

@@ -16,27 +16,49 @@ import (
 	"github.com/fusegrad/fusegrad/ops"
 )
 
-// divergenceReference gives each row's loss, and both gradients under a weight for each row.
+// divergenceReference gives each row's KL divergence, and both gradients under a weight for each row.
 func divergenceReference(student, teacher, weights []float64, scale float64) (losses, dStudent, dTeacher []float64) {
+	return mixedDivergenceReference(student, teacher, weights, scale, 0)
+}
+
+// mixedDivergenceReference is that for any beta of a Jensen–Shannon divergence.
+func mixedDivergenceReference(student, teacher, weights []float64, scale, beta float64) (losses, dStudent, dTeacher []float64) {
+	if beta == 1 {
+		losses, dTeacher, dStudent = mixedDivergenceReference(teacher, student, weights, scale, 0)
+		return losses, dStudent, dTeacher
+	}
 	classes := len(student) / len(weights)
 	for row, weight := range weights {
-		scaled := func(logits []float64) []float64 {
-			return mapped(logits[row*classes:][:classes], func(_ int, v float64) float64 { return scale * v })
+		softMax := func(logits []float64) (p, logP []float64) {
+			z := mapped(logits[row*classes:][:classes], func(_ int, v float64) float64 { return scale * v })
+			s := statsOf(z)
+			return s.p, mapped(z, func(_ int, v float64) float64 { return s.logP(v) })
 		}
-		x, t := scaled(student), scaled(teacher)
-		q, p := statsOf(x), statsOf(t)
-		weighted := func(less float64) []float64 {
-			return mapped(p.p, func(i int, v float64) float64 {
-				if v == 0 {
-					return 0
-				}
-				return v * (p.logP(t[i]) - q.logP(x[i]) - less)
-			})
+		q, logQ := softMax(student)
+		p, logP := softMax(teacher)
+		// from gives share·KL(p ‖ m), and its gradient for p's logits if m is held fixed.
+		from := func(p, logP, logM []float64, share float64) (float64, []float64) {
+			weighted := func(less float64) []float64 {
+				return mapped(p, func(i int, v float64) float64 {
+					if v == 0 {
+						return 0 * q[i] // which passes on NaN
+					}
+					return v * (logP[i] - logM[i] - less)
+				})
+			}
+			loss := total(weighted(0))
+			return share * loss, mapped(weighted(loss), func(_ int, v float64) float64 { return share * weight * scale * v })
 		}
-		loss := total(weighted(0))
-		losses = append(losses, loss)
-		dStudent = append(dStudent, mapped(q.p, func(i int, v float64) float64 { return weight * scale * (v - p.p[i]) })...)
-		dTeacher = append(dTeacher, mapped(weighted(loss), func(_ int, v float64) float64 { return weight * scale * v })...)
+		if beta == 0 {
+			loss, dP := from(p, logP, logQ, 1)
+			losses, dTeacher = append(losses, loss), append(dTeacher, dP...)
+			dStudent = append(dStudent, mapped(q, func(i int, v float64) float64 { return weight * scale * (v - p[i]) })...)
+			continue
+		}
+		logM := mapped(p, func(i int, v float64) float64 { return math.Log(beta*v + (1-beta)*q[i]) })
+		ofP, dP := from(p, logP, logM, beta)
+		ofQ, dQ := from(q, logQ, logM, 1-beta)
+		losses, dStudent, dTeacher = append(losses, ofP+ofQ), append(dStudent, dQ...), append(dTeacher, dP...)
 	}
 	return losses, dStudent, dTeacher
 }

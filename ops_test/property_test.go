@@ -90,7 +90,17 @@ func withBounds(got []gorgonia.Value, want, bounds [][]float64) (results []bound
 
 func (o outcome) results() []gorgonia.Value { return slices.Concat(o.outputs, o.grads) }
 
-// withoutRounding is a property whose results are exact, and which checks them itself.
+// withoutGPU is a property of an op that only the CPU has.
+func withoutGPU(property func(*testing.T, backend, dice) []bounded) func(*testing.T, backend, dice) []bounded {
+	return func(t *testing.T, b backend, d dice) []bounded {
+		if usesGPU(b) {
+			t.Skip("the GPU lacks this op")
+		}
+		return property(t, b, d)
+	}
+}
+
+// withoutRounding is a property that checks its results itself, since they are exact or take only a few steps.
 func withoutRounding(check func(t *testing.T, b backend, d dice)) func(*testing.T, backend, dice) []bounded {
 	return func(t *testing.T, b backend, d dice) []bounded {
 		check(t, b, d)
@@ -154,6 +164,12 @@ var properties = map[string]func(t *testing.T, b backend, d dice) []bounded{
 		bounds := arithmeticOf(d.dt, b).divergenceBounds(floats(student), floats(teacher), weights, scale)
 		return withBounds(o.results(), [][]float64{losses, dStudent, dTeacher}, bounds[:])
 	},
+	"divergence with options":    withoutGPU(divergenceProperty),
+	"linear divergence":          withoutGPU(linearDivergenceProperty),
+	"linear loss with its parts": withoutGPU(linearPartsProperty),
+	"target gradient":            withoutRounding(verifyTargetGradient),
+	"DPO":                        withoutRounding(verifyDPO),
+	"GRPO":                       withoutRounding(verifyGRPO),
 	"segments": withoutRounding(func(t *testing.T, b backend, d dice) {
 		randomSegments(d.Rand, d.dt, []int{0, d.size(70), d.size(70)}, []int{d.size(140), 1 + d.size(140)}).verify(t, []backend{b})
 	}),
@@ -266,7 +282,8 @@ func TestErrorBoundsCatchAKernelThatIsSlightlyWrong(t *testing.T) {
 		{"softmax family", "ExpStore"}, {"softmax family", "Product"}, {"softmax family", "ExpAffine"},
 		{"scaled softmax", "Affine"}, {"scaled softmax", "KeptProduct"},
 		{"cross-entropy", "Affine"}, {"cross-entropy", "Tanh"}, {"linear cross-entropy", "Affine"},
-		{"divergence", "Combine"}, {"divergence", "KeptProduct"}, {"attention", "ExpStore"}, {"attention", "ExpAffine"},
+		{"divergence", "Combine"}, {"divergence", "Gap"}, {"divergence with options", "Combine"}, {"linear divergence", "Combine"},
+		{"attention", "ExpStore"}, {"attention", "ExpAffine"},
 		{"block", "Affine"}, {"block", "GELU"}, {"block", "GELUGrad"}, {"block", "SwiGLU"}, {"block", "SwiGLUGrad"},
 	} {
 		for first, dt := range allTypes {
@@ -297,6 +314,10 @@ func TestEveryOpRunsOrRefusesAnyArguments(t *testing.T) {
 		"CrossEntropy":       func(a, b, _ *node, _ int) (*node, error) { return ops.CrossEntropy(a, b) },
 		"KLDivergence":       func(a, b, _ *node, _ int) (*node, error) { return ops.KLDivergence(a, b) },
 		"LinearCrossEntropy": func(a, b, c *node, _ int) (*node, error) { return ops.LinearCrossEntropy(a, b, c) },
+		"JSDivergence": func(a, b, c *node, n int) (*node, error) {
+			return ops.JSDivergence(a, b, float64(n)/2, ops.WithLabels(c))
+		},
+		"LinearJSDivergence": func(a, b, c *node, n int) (*node, error) { return ops.LinearJSDivergence(a, b, c, b, float64(n)/2) },
 		"SegmentMatMul":      func(a, b, c *node, _ int) (*node, error) { return ops.SegmentMatMul(a, b, c) },
 		"Attention":          func(a, b, c *node, _ int) (*node, error) { return ops.Attention(a, b, c) },
 		"LayerNorm":          func(a, b, c *node, n int) (*node, error) { return ops.LayerNorm(a, b, c, float64(n)) },

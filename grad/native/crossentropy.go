@@ -73,3 +73,13 @@ func KLDivergence(student, teacher *Node, scale float64) (loss *Node, err error)
 	logP, logQ := statisticsOf(scaled(asRows(teacher, -1).Node, scale)).logSoftMax(), statisticsOf(scaled(r.Node, scale)).logSoftMax()
 	return reshape(rowSum(mul(must(gorgonia.Exp(logP)), sub(logP, logQ))), r.others()...), nil
 }
+
+// JSDivergence is the reference for ops.JSDivergence under ops.ReduceNone, for beta in (0, 1). No probability may round to 0.
+func JSDivergence(student, teacher *Node, beta, scale float64) (loss *Node, err error) {
+	defer caught("JSDivergence", &err)
+	r := asRows(student, -1)
+	logP, logQ := statisticsOf(scaled(asRows(teacher, -1).Node, scale)).logSoftMax(), statisticsOf(scaled(r.Node, scale)).logSoftMax()
+	p, q := scaled(must(gorgonia.Exp(logP)), beta), scaled(must(gorgonia.Exp(logQ)), 1-beta)
+	logM := must(gorgonia.Log(add(p, q)))
+	return reshape(rowSum(add(mul(p, sub(logP, logM)), mul(q, sub(logQ, logM)))), r.others()...), nil
+}

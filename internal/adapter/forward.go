@@ -6,7 +6,6 @@ import (
 	"gorgonia.org/gorgonia"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
-	"github.com/fusegrad/fusegrad/internal/native"
 )
 
 // forward is the Gorgonia op of a Def. Its children are the inputs, then any markers.
@@ -170,22 +169,6 @@ func (f *forward) diff(inputs gorgonia.Nodes, output, upstream *Node) (grads gor
 		}
 	}
 	return grads, nil
-}
-
-// constantUpstream returns the upstream gradient of a packed op's one scalar part, if it is a constant.
-func constantUpstream(packGrad *Node) (float64, bool) {
-	b, ok := packGrad.Op().(*backward)
-	if !ok || !native.IsConstant(b.children[0]) {
-		return 0, false
-	}
-	switch v := b.children[0].Value().(type) {
-	case *gorgonia.F32:
-		return b.fwd.def.factor * float64(*v), true
-	case *gorgonia.F64:
-		return b.fwd.def.factor * float64(*v), true
-	default:
-		return 0, false
-	}
 }
 
 // armProbe lets the op tell an input from a parameter on its very first run.

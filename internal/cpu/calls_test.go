@@ -211,6 +211,23 @@ var calls = map[string]func(o *operands) kernel.Call{
 	"Divergence": func(o *operands) kernel.Call {
 		return kernel.Divergence{Lines: o.lines(kernel.Auto), Scale: 1, Factor: 1, Student: o.matrix(), Teacher: o.matrix(), Loss: o.perRow(), Grad: o.matrix()}
 	},
+	"Divergence/mixture": func(o *operands) kernel.Call {
+		room, loss := o.buffer(o.Compute(), kernel.DivergenceStatsLen(o.rows)), o.perRow()
+		return kernel.Sequence{
+			kernel.Divergence{
+				Lines: o.lines(kernel.Split), Scale: 1, Beta: 0.5, Factor: 1, Student: o.matrix(), Teacher: o.matrix(),
+				Loss: loss, Grad: o.matrix(), TeacherGrad: o.matrix(), Stats: kernel.DivergenceStatsIn(room),
+			},
+			kernel.DivergenceShards{Scale: 1, Beta: 0.5, Room: room, Loss: loss},
+		}
+	},
+	"Predictions": func(o *operands) kernel.Call {
+		c, class := o.loss(kernel.Auto), o.perRow()
+		return kernel.Sequence{
+			kernel.Predictions{LossParams: c.LossParams, LossInputs: c.LossInputs, Class: class, Entropy: o.perRow()},
+			kernel.PredictedClasses{Class: class, Indices: o.buffer(kernel.Int32, o.rows)},
+		}
+	},
 	"Reduce": func(o *operands) kernel.Call {
 		return kernel.Reduce{Lines: o.columns(), X: o.matrix(), Y: o.tensor(o.width)}
 	},

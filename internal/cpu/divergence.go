@@ -109,52 +109,48 @@ func (c *divergenceBody[T]) open(g *group[T]) divergenceGroup[T] {
 	return d
 }
 
-// mixes reports whether m is a true mixture.
-func (c *divergenceBody[T]) mixes() bool { return c.Beta != 0 && c.Beta != 1 }
-
-// finds reports whether the call computes what a stage gives, which it otherwise reads.
-func (c *divergenceBody[T]) finds(stage kernel.DivergenceStage) bool { return c.Stage <= stage }
+func (c *divergenceBody[T]) mixes() bool { return kernel.Mixes(c.Beta) }
 
 func (d *divergenceGroup[T]) run() {
+	q, p := &d.side[student], &d.side[teacher]
+	findsSums, findsMeans := d.Stage <= kernel.DivergenceShard, d.Stage != kernel.DivergenceGradients
 	d.sweep(termsSweep)
-	d.mergePeaks()
-	d.share(kernel.DivergencePeaks, d.Stats.Peaks, d.side[student].peaks, d.side[teacher].peaks)
-	if d.Stage == kernel.DivergencePeaks {
+	if findsSums {
+		d.mergePeaks()
+		d.mergeSums()
+	}
+	d.share(findsSums, d.Stats.Peaks, q.peaks, p.peaks)
+	d.share(findsSums, d.Stats.Sums, q.sums, p.sums)
+	if d.Stage != kernel.DivergenceShard {
+		for line := range q.sums {
+			q.sums[line], p.sums[line] = spreadNaN(q.sums[line], p.sums[line])
+		}
+	} else if d.mixes() {
 		return
 	}
-	d.mergeSums()
-	d.share(kernel.DivergenceSums, d.Stats.Sums, d.side[student].sums, d.side[teacher].sums)
-	if d.Stage == kernel.DivergenceSums {
-		return
-	}
-	d.spreadNaN()
 	if d.mixes() {
 		d.sweep(mixtureSweep)
 	}
-	d.mergeMeans()
-	d.share(kernel.DivergenceMeans, d.Stats.Means, d.side[student].means, d.side[teacher].means)
-	if d.Stage == kernel.DivergenceMeans {
-		return
+	if findsMeans {
+		d.mergeMeans()
 	}
-	for i := 0; i < d.g.count && d.Loss.Present(); i++ {
-		d.Loss.SetFloat(d.Tile.Row(d.g.first+i), d.loss(i))
+	d.share(findsMeans, d.Stats.Means, q.means, p.means)
+	for i := 0; i < d.g.count && d.Loss.Present() && d.Stage == 0; i++ {
+		d.Loss.SetFloat(d.Tile.Row(d.g.first+i), divergenceOf(d.Beta, [sides]float64{q.sums[i], p.sums[i]}, [sides]float64{q.means[i], p.means[i]}))
 	}
 	if d.Grad.Present() || d.TeacherGrad.Present() {
 		d.sweep(gradientSweep)
 	}
 }
 
-// share stores what the call has found for each side, or replaces that by what an earlier stage found for the whole rows.
-func (d *divergenceGroup[T]) share(stage kernel.DivergenceStage, stats kernel.Buffer, ofStudent, ofTeacher []float64) {
-	if !stats.Present() {
-		return
-	}
-	pairs := kernel.Elements[T](stats)[sides*d.g.first:]
-	for i := range d.g.count {
-		if d.finds(stage) {
-			pairs[sides*i+student], pairs[sides*i+teacher] = T(ofStudent[i]), T(ofTeacher[i])
+// share stores what the call has found for each side, or else loads what an earlier one found for the whole rows.
+func (d *divergenceGroup[T]) share(found bool, stats kernel.Buffer, ofStudent, ofTeacher []float64) {
+	for i := 0; i < d.g.count && stats.Present(); i++ {
+		pair := kernel.Elements[T](stats)[sides*d.Tile.Row(d.g.first+i):]
+		if found {
+			pair[student], pair[teacher] = T(ofStudent[i]), T(ofTeacher[i])
 		} else {
-			ofStudent[i], ofTeacher[i] = float64(pairs[sides*i+student]), float64(pairs[sides*i+teacher])
+			ofStudent[i], ofTeacher[i] = float64(pair[student]), float64(pair[teacher])
 		}
 	}
 }
@@ -199,31 +195,31 @@ func (d *divergenceGroup[T]) mergeSums() {
 	}
 }
 
-// spreadNaN makes both sums NaN where either side has no softmax, from where that reaches every result.
-func (d *divergenceGroup[T]) spreadNaN() {
-	q, p := d.side[student].sums, d.side[teacher].sums
-	for line := range q {
-		if !(q[line] > 0 && p[line] > 0) {
-			q[line], p[line] = math.NaN(), math.NaN()
-		}
+// spreadNaN makes both sums NaN if either side has no softmax, from where that reaches every result.
+func spreadNaN(q, p float64) (float64, float64) {
+	if q > 0 && p > 0 {
+		return q, p
 	}
+	return math.NaN(), math.NaN()
 }
 
-// needsGap reports whether the KL divergence's mean is to be found. The gradient of the side that is m does without it.
+// needsGap reports whether a KL divergence's mean is to be found. The gradient of the side that is m does without it.
 func (d *divergenceGroup[T]) needsGap() bool {
-	if d.mixes() || d.Stage != 0 {
-		return !d.mixes() && d.Stage == kernel.DivergenceMeans
-	}
 	own, _ := d.roles()
-	return d.Loss.Present() || d.Stats.Means.Present() || own.grad.Present()
+	return !d.mixes() && d.Stage != kernel.DivergenceGradients && (d.Loss.Present() || own.grad.Present())
 }
 
-// roles gives the sides of KL(own ‖ other).
-func (d *divergenceGroup[T]) roles() (own, other *divergenceSide[T]) {
-	if d.Beta == 0 {
-		return &d.side[teacher], &d.side[student]
+// klSides gives the sides of KL(own ‖ other), for a beta of 0 or 1.
+func klSides(beta float64) (own, other int) {
+	if beta == 0 {
+		return teacher, student
 	}
-	return &d.side[student], &d.side[teacher]
+	return student, teacher
+}
+
+func (d *divergenceGroup[T]) roles() (own, other *divergenceSide[T]) {
+	i, j := klSides(d.Beta)
+	return &d.side[i], &d.side[j]
 }
 
 func (d *divergenceGroup[T]) mergeMeans() {
@@ -240,28 +236,31 @@ func (d *divergenceGroup[T]) mergeMeans() {
 	own, other := d.roles()
 	for at, gap := range own.blockMeans {
 		block, line := at/d.g.count, at%d.g.count
-		if factor := d.factor(own, block, line); T(factor) != 0 {
-			offset := (shiftOf(own.blockPeaks[at]) - own.peaks[line]) - (shiftOf(other.blockPeaks[at]) - other.peaks[line])
+		if factor := d.factor(own, block, line); T(factor) != 0 && own.sums[line] != 0 {
+			offset := shiftBetween(float64(own.blockPeaks[at]), own.peaks[line]) - shiftBetween(float64(other.blockPeaks[at]), other.peaks[line])
 			own.means[line] += d.Scale * factor * (float64(gap) + offset*float64(own.blockSums[at]))
 		}
 	}
 }
 
-// shiftOf is what a block with some peak subtracts from its logits.
-func shiftOf[T simd.Float](peak T) float64 {
-	if math.IsInf(float64(peak), -1) {
+// shiftOf is what logits with some peak have subtracted from them.
+func shiftOf(peak float64) float64 {
+	if math.IsInf(peak, -1) {
 		return 0
 	}
-	return float64(peak)
+	return peak
 }
 
-func (d *divergenceGroup[T]) loss(line int) float64 {
-	if d.mixes() {
-		q, p := &d.side[student], &d.side[teacher]
-		return q.share*q.means[line] + p.share*p.means[line]
+// shiftBetween is what shifted logits gain when they are taken about another peak.
+func shiftBetween(from, to float64) float64 { return shiftOf(from) - shiftOf(to) }
+
+// divergenceOf is a row's loss, from its statistics.
+func divergenceOf(beta float64, sums, means [sides]float64) float64 {
+	if kernel.Mixes(beta) {
+		return (1-beta)*means[student] + beta*means[teacher]
 	}
-	own, other := d.roles()
-	return own.means[line] + math.Log(other.sums[line]/own.sums[line])
+	own, other := klSides(beta)
+	return means[own] + math.Log(sums[other]/sums[own])
 }
 
 // sweepKind is some work that is done for each block by itself.

@@ -48,11 +48,8 @@ func (b *divergenceBlock[T]) findTerms() {
 		peaks := b.of(s.blockPeaks)
 		fill(peaks, T(math.Inf(-1)))
 		g.run(&pass[T]{kernel: &g.Max, x: s.logits}, b.lo, b.hi, peaks)
-		if b.Stage == kernel.DivergencePeaks {
-			continue
-		}
 		for line, peak := range peaks {
-			shifts[i][line] = T(shiftOf(peak))
+			shifts[i][line] = T(shiftOf(float64(peak)))
 		}
 		b.sum(pass[T]{kernel: &g.ExpStore, x: s.logits, out: s.terms, a: shifts[i], k: b.Scale * math.Log2E, next: b.ahead(tensors[i])}, b.of(s.blockSums))
 	}
@@ -71,7 +68,7 @@ func (b *divergenceBlock[T]) findLogs() {
 	g := b.g
 	for i := range b.side {
 		own, other := &b.side[i], &b.side[sides-1-i]
-		if !own.grad.Present() && !b.finds(kernel.DivergenceMeans) {
+		if !own.grad.Present() && b.Stage == kernel.DivergenceGradients {
 			continue
 		}
 		for line := range g.count {

@@ -8,6 +8,8 @@ func (e engine[T]) runLosses(call kernel.Call) error {
 		e.predictions(c)
 	case kernel.PredictedClasses:
 		predictedClasses[T](c)
+	case kernel.DivergenceShards:
+		divergenceShards[T](c)
 	default:
 		return e.runExperts(call)
 	}

@@ -15,24 +15,28 @@ type Divergence struct {
 	// Labels is optional. A row whose label is Ignore has loss and gradients 0, whatever it holds.
 	Labels Buffer
 	Ignore int64
-	// Tile says which element of Loss and of Upstream each row has. Only its FirstRow and RowIDs count.
+	// Tile says which row of Loss, Upstream and Stats each row has. Only its FirstRow and RowIDs count.
 	Tile LossTile
 	// Stats is optional unless there is a Stage. The whole call, which has none, fills it.
 	Stats DivergenceStats
 	Stage DivergenceStage
 }
 
-// DivergenceStage is a step of a [Divergence] that sees only some of each row's classes. A stage reads what those before it
-// gave for the whole rows, and gives its own for these classes.
+// DivergenceStage is a step of a [Divergence] that sees only some of each row's classes.
 type DivergenceStage int
 
-// The stages, in order. All but the last give one of [DivergenceStats].
+// The stages, in order.
 const (
-	DivergencePeaks DivergenceStage = iota + 1
-	DivergenceSums
+	// DivergenceShard fills Stats as if these classes were all. Under a true mixture it leaves the means 0.
+	DivergenceShard DivergenceStage = iota + 1
+	// DivergenceMeans is for a true mixture. From the peaks and sums of the whole rows, it finds these classes' part of the means.
 	DivergenceMeans
-	DivergenceResults
+	// DivergenceGradients reads the Stats of the whole rows.
+	DivergenceGradients
 )
+
+// Mixes reports whether beta makes m a true mixture, and not one of the two softmaxes.
+func Mixes(beta float64) bool { return beta != 0 && beta != 1 }
 
 // DivergenceStats is all that the loss and the gradients need to know of the whole rows.
 // Each has two numbers a row: for q, and then for p.
@@ -44,19 +48,28 @@ type DivergenceStats struct {
 	Means Buffer
 }
 
-// DivergenceStatsLen is the room that the statistics of so many rows take.
-func DivergenceStatsLen(rows int) int { return 6 * rows }
+// DivergenceStatsLen is the room that [DivergenceShards] takes for so many rows.
+func DivergenceStatsLen(rows int) int { return 8 * rows }
 
-// DivergenceStatsIn lays out those of some rows in the room for all.
-func DivergenceStatsIn(room Buffer, first, rows int) DivergenceStats {
-	plane := func(i int) Buffer { return room.Slice(i*room.Len/3+2*first, 2*rows) }
-	return DivergenceStats{Peaks: plane(0), Sums: plane(1), Means: plane(2)}
+// DivergenceStatsIn lays them out in that room. Its last quarter is left.
+func DivergenceStatsIn(room Buffer) DivergenceStats {
+	n := room.Len / 4
+	return DivergenceStats{Peaks: room.Slice(0, n), Sums: room.Slice(n, n), Means: room.Slice(2*n, n)}
 }
 
-// At is c at some stage.
-func (c Divergence) At(stage DivergenceStage) Divergence {
-	c.Stage = stage
-	return c
+// DivergenceShards is a step in merging the statistics of rows whose classes lie in several processes.
+type DivergenceShards struct {
+	Scale, Beta float64
+	Room        Buffer // of the statistics
+	Labels      Buffer // optional, as in [Divergence]
+	Ignore      int64
+	// If Loss is absent, the call moves this process's sums and means from its OwnPeaks to those of the whole
+	// rows, so that they can be added up. Otherwise it completes the means from those totals, and fills Loss.
+	Loss Buffer
 }
 
-func (c Divergence) dataType() Type { return c.Student.Type }
+// OwnPeaks is the last quarter of the room.
+func (c DivergenceShards) OwnPeaks() Buffer { return c.Room.From(c.Room.Len / 4 * 3) }
+
+func (c Divergence) dataType() Type       { return c.Student.Type }
+func (c DivergenceShards) dataType() Type { return c.Room.Type }

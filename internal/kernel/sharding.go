@@ -78,17 +78,15 @@ func (s Sharding) EndLoss(c CrossEntropy) Call {
 	return calls
 }
 
-// Divergence is c for the whole rows. With SameRows, c must have Stats.
-func (s Sharding) Divergence(c Divergence) Call {
-	if s.SameRows == nil {
-		return c
+// MergeDivergenceSums follows the stage DivergenceShard. It gives every process the peaks and sums
+// of the whole rows, and unless there is a true mixture, the totals for their means.
+func (s Sharding) MergeDivergenceSums(c DivergenceShards) Call {
+	stats := DivergenceStatsIn(c.Room)
+	totals := stats.Sums
+	if !Mixes(c.Beta) { // the means follow the sums
+		totals = c.Room.Slice(stats.Peaks.Len, 2*totals.Len)
 	}
-	return Sequence{
-		c.At(DivergencePeaks), s.SameRows.Max(c.Stats.Peaks),
-		c.At(DivergenceSums), s.SameRows.Sum(c.Stats.Sums),
-		c.At(DivergenceMeans), s.SameRows.Sum(c.Stats.Means),
-		c.At(DivergenceResults),
-	}
+	return Sequence{Copy{Src: stats.Peaks, Dst: c.OwnPeaks()}, s.SameRows.Max(stats.Peaks), c, s.SameRows.Sum(totals)}
 }
 
 // BeginCounted is BeginLoss for a loss without class weights, whose labels the host has checked and counted.

@@ -28,7 +28,7 @@ type Call struct {
 	Constant float64
 }
 
-// Objective is what a [Call] makes of the logits: a [CrossEntropy] or a [Divergence].
+// Objective is what a [Call] makes of the logits: a [CrossEntropy], or a pass of a [Divergence].
 type Objective interface {
 	// begin and end are the parts of the forward pass that come before and after its tiles.
 	begin(r *run)

@@ -30,8 +30,6 @@ type Sizes struct {
 	Heads         []HeadSizes
 	Type          kernel.Type // of x and the logits
 	Limit         int         // bytes of scratch memory, or 0 for the default of the device
-	// WidestShard, if it is set, is the most classes that any process holds. All then cut the forward pass into the same rows.
-	WidestShard int
 	// ColumnWeights says that they are Hidden × Classes. Like probabilities, that is not for half types.
 	ColumnWeights bool
 }
@@ -86,7 +84,7 @@ func (s Sizes) Check() error {
 		return fmt.Errorf("x has %d rows; want at most %d", s.Rows, math.MaxInt32)
 	}
 	half, all := s.headSets()
-	least := max(s.bytes(traversal{rows: 1, classes: max(s.Classes, s.WidestShard), dx: all, dw: all &^ half}, s.Rows, true),
+	least := max(s.bytes(traversal{rows: 1, classes: s.Classes, dx: all, dw: all &^ half}, s.Rows, true),
 		s.bytes(traversal{byClasses: true, rows: 1, classes: classStep, dw: all}, s.Rows, true))
 	if least > s.budget() {
 		return fmt.Errorf("the scratch limit is %d bytes; %d rows of %d classes need %d or more", s.Limit, s.Rows, s.Classes, least*16/15+16)
@@ -138,12 +136,8 @@ func evenly(n, most, step int) int {
 
 func (s Sizes) byRows(w traversal, kept int, gathers bool) traversal {
 	w.classes = s.Classes
-	if w.loss {
-		w.classes = max(s.Classes, s.WidestShard)
-	}
 	w.rows = largest(kept, func(n int) bool { w.rows = n; return s.bytes(w, kept, gathers) <= s.budget() })
 	w.rows = evenly(kept, w.rows, map[bool]int{true: widestAligned, false: 1}[w.rows >= 4*widestAligned])
-	w.classes = s.Classes
 	return w
 }
 

@@ -52,14 +52,13 @@ func (o LinearDivergence) Define(in adapter.Operands) (adapter.Def, error) {
 		return adapter.Def{}, err
 	}
 	sizes := l.linearSizes(o.ScratchLimit, studentSizes, teacherSizes)
-	sizes.WidestShard = o.Shard.Widest
 	if err := sizes.Check(); err != nil {
 		return adapter.Def{}, err
 	}
 	call := func(a adapter.Args, constant float64) kernel.Call {
 		c := l.linearCall(a, constant, sizes, o.Shard, student, teacher)
-		c.Labels, c.Objective = o.labels(a), linearloss.Divergence{Beta: o.Beta, Stats: a.Out.From(l.StateLen())}
-		return c.Procedure()
+		c.Labels = o.labels(a)
+		return linearloss.Divergence{Beta: o.Beta, Stats: a.Out.From(l.StateLen())}.Procedure(c)
 	}
 	def := l.linearDef(in, append(student.operands(), teacher.operands()...), call)
 	def.Dtype, def.Shape = logits.Wide(), tensor.Shape{l.StateLen() + kernel.DivergenceStatsLen(l.Rows)}

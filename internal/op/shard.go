@@ -11,7 +11,6 @@ import (
 type Shard struct {
 	Op           string // the name of the sharded op
 	Whole, Start []int
-	Widest       int // the most of the last axis that a process holds, or 0 if that is whole
 	kernel.Sharding
 	Collective *adapter.Collective // nil if the op does not communicate
 }

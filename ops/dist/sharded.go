@@ -56,51 +56,33 @@ func given(nodes ...*Node) (is []bool) {
 // labels are those of this rank's rows, and count the classes of the whole; probabilities are cut
 // like the logits. Class weights are whole, and a precomputed LSE is that of the whole rows.
 func (p Partition) CrossEntropy(logits, labels *Node, opts ...ops.LossOption) (*Node, error) {
-	opts, err := p.lossOptions("dist.CrossEntropy", logits, p.shard, labels, opts)
+	const name = "dist.CrossEntropy"
+	kind, err := kindOf(name, labels)
+	if err == nil {
+		opts, err = p.lossOptions(name, logits, p.shard, kind, opts)
+	}
 	if err != nil {
 		return nil, err
 	}
 	return ops.CrossEntropy(logits, labels, opts...)
 }
 
-// LinearCrossEntropy is [ops.LinearCrossEntropy], where p cuts the logits as for [Partition.CrossEntropy].
-// x has this rank's rows, and weight and any bias its classes. The backward pass all-reduces the gradient of x.
-func (p Partition) LinearCrossEntropy(x, weight, labels *Node, opts ...ops.LossOption) (_ *Node, err error) {
-	const name = "dist.LinearCrossEntropy"
-	w, err := adapter.Describe("weight", weight)
-	if err == nil {
-		err = p.check()
-	}
-	last, shape := len(p.shard)-1, p.Shape()
-	if err == nil && (len(w.Shape) != 2 || w.Shape[0] != shape[last]) {
-		err = fmt.Errorf("weight has shape %v; for logits %v, this rank wants [%d H]", []int(w.Shape), p, shape[last])
-	}
+// kindOf says, for the ranks to compare, whether labels are indices.
+func kindOf(op string, labels *Node) (string, error) {
+	y, err := adapter.Describe("labels", labels)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
+		return "", fmt.Errorf("%s: %w", op, err)
 	}
-	shape[last] = w.Shape[1]
-	if opts, err = p.lossOptions(name, x, shape, labels, opts); err != nil {
-		return nil, err
-	}
-	if axes := p.lastAxis(); len(axes) > 0 {
-		if x, err = p.mesh.fork(name, x, axes); err != nil {
-			return nil, err
-		}
-	}
-	return ops.LinearCrossEntropy(x, weight, labels, opts...)
+	return fmt.Sprint(y.IsIndex()), nil
 }
 
 // lossOptions checks a loss against the other ranks, and adds the option that shards it.
-func (p Partition) lossOptions(op string, x *Node, shape []int, labels *Node, opts []ops.LossOption) ([]ops.LossOption, error) {
+func (p Partition) lossOptions(op string, x *Node, shape []int, arguments string, opts []ops.LossOption) ([]ops.LossOption, error) {
 	var o option.Loss
-	y, err := adapter.Describe("labels", labels)
-	if err == nil {
-		err = option.Apply(&o, opts)
-	}
-	if err != nil {
+	if err := option.Apply(&o, opts); err != nil {
 		return nil, fmt.Errorf("%s: %w", op, err)
 	}
-	settings := fmt.Sprint(" ", y.IsIndex(), o.Scale, o.Cap, o.Smoothing, o.ZLoss, o.Ignore, o.Reduction, given(o.Weights, o.LSE, o.Bias))
+	settings := fmt.Sprint(" ", arguments, " ", o.Scale, o.Cap, o.Smoothing, o.ZLoss, o.Ignore, o.Reduction, given(o.Weights, o.LSE, o.Bias, o.TeacherBias, o.Labels))
 	sameRows, err := p.open(op, x, shape, p.lastAxis(), settings)
 	if err != nil {
 		return nil, err
