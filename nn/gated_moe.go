@@ -185,8 +185,8 @@ func (l *GatedMoE) mix(x *Node, r gatedRouting) (*Node, error) {
 		weighing = Sequential{gatedPiece(op.Take{}, r.choice), r.byToken(), Func(rowSoftMax)}
 	}
 	weights, weightsErr := weighing.Forward(r.logits)
-	gateUp, gateUpErr := stackFor(l.GateUp, x)
-	down, downErr := stackFor(l.Down, x)
+	gateUp, gateUpErr := l.GateUp.nodeFor(x)
+	down, downErr := l.Down.nodeFor(x)
 	if err := cmp.Or(weightsErr, gateUpErr, downErr); err != nil {
 		return nil, fmt.Errorf("%s: %w", gatedMoEName, err)
 	}
@@ -195,14 +195,6 @@ func (l *GatedMoE) mix(x *Node, r gatedRouting) (*Node, error) {
 		return y, err
 	}
 	return Sequential{l.Shared, gatedPiece(op.Add{}, y)}.Forward(x)
-}
-
-// stackFor is nodeFor, but leaves weights of a half type as they are beside float32: the kernel widens those that it needs.
-func stackFor(p *Param, x *Node) (*Node, error) {
-	if x.Dtype() == tensor.Float32 {
-		return p.Node(x.Graph())
-	}
-	return p.nodeFor(x)
 }
 
 // rowSoftMax keeps to one plan, since the choice would depend on the number of tokens, and the last bits on that.

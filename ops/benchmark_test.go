@@ -65,6 +65,7 @@ func BenchmarkUnary(b *testing.B) {
 		{"Neg", ops.Neg}, {"Abs", ops.Abs}, {"Square", ops.Square}, {"Sqrt", ops.Sqrt}, {"InverseSqrt", ops.InverseSqrt},
 		{"Exp", ops.Exp}, {"Expm1", ops.Expm1}, {"Log", ops.Log}, {"Log1p", ops.Log1p}, {"Sin", ops.Sin}, {"Cos", ops.Cos},
 		{"Tanh", ops.Tanh}, {"Sigmoid", ops.Sigmoid}, {"ReLU", ops.ReLU}, {"SiLU", ops.SiLU}, {"GELU", ops.GELU}, {"Softplus", ops.Softplus},
+		{"GELUTanh", ops.GELUTanh},
 		{"Scale", func(x *gorgonia.Node) (*gorgonia.Node, error) { return ops.Scale(x, 2) }},
 		{"Detach", func(x *gorgonia.Node) (*gorgonia.Node, error) { return ops.Mul(x, gorgonia.Must(ops.Detach(x))) }},
 	} {
@@ -79,6 +80,21 @@ func BenchmarkBinary(b *testing.B) {
 	}{{"Add", ops.Add}, {"Sub", ops.Sub}, {"Mul", ops.Mul}, {"Div", ops.Div}} {
 		step(b, c.name, func(in *benchInputs) (*gorgonia.Node, error) { return c.op(in.matrix(), in.matrix()) })
 		step(b, c.name+"Row", func(in *benchInputs) (*gorgonia.Node, error) { return c.op(in.matrix(), in.float(benchWidth)) })
+	}
+}
+
+func BenchmarkGated(b *testing.B) {
+	step(b, "GeGLU", func(in *benchInputs) (*gorgonia.Node, error) { return ops.GeGLU(in.matrix(), in.matrix()) })
+	step(b, "GeGLUTanh", func(in *benchInputs) (*gorgonia.Node, error) { return ops.GeGLUTanh(in.matrix(), in.matrix()) })
+}
+
+func BenchmarkRotaryAt(b *testing.B) {
+	frequencies, err := ops.PlainFrequencies(64, 1e4)
+	require.NoError(b, err)
+	for name, opts := range map[string][]ops.RotaryOption{"Halves": nil, "Interleaved": {ops.WithInterleaved()}} {
+		step(b, name, func(in *benchInputs) (*gorgonia.Node, error) {
+			return ops.RotaryAt(in.float(1, benchWidth/64, benchRows, 64), in.ids(), gorgonia.NewConstant(tensor.New(tensor.WithBacking(frequencies))), opts...)
+		})
 	}
 }
 

@@ -211,7 +211,7 @@ func TestCachedAttentionAgainstTheNativeGraph(t *testing.T) {
 	onEach(t, []backend{plainTape, planned}, func(t *testing.T, b backend) {
 		cache := get(ops.NewKVCache(tensor.Float64, 5, heads, dim))
 		for _, piece := range [][2]int{{0, prompt}, {prompt, length}} {
-			g, n := gorgonia.NewGraph(), piece[1] - piece[0]
+			g, n := gorgonia.NewGraph(), piece[1]-piece[0]
 			q, k, v := leaf(g, "q", clone(qkv[0])), leaf(g, "k", clone(qkv[1])), leaf(g, "v", clone(qkv[2]))
 			cut := func(x *node) *node { return must(ops.Slice(x, 2, piece[0], piece[1])) }
 			positions := leaf(g, "positions", labelsOf(mappedInts(batch*n, func(i int) int { return piece[0] + i%n }), batch, n))

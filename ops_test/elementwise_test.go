@@ -46,6 +46,7 @@ var unaryOps = []unaryOp{
 	{layer: nn.ReLU{}, native: gorgonia.Rectify, value: func(x float64) float64 { return max(x, 0) }, slope: func(x float64) float64 { return truth(x > 0) }},
 	{layer: nn.SiLU{}, native: func(x *node) (*node, error) { return gorgonia.HadamardProd(x, must(gorgonia.Sigmoid(x))) },
 		value: func(x float64) float64 { return x * logistic(x) }, slope: func(x float64) float64 { return logistic(x) * (1 + x*logistic(-x)) }},
+	{layer: nn.GELUTanh{}, native: nativeGELUTanh, value: geluTanh, slope: geluTanhSlope},
 	{layer: nn.Softplus{}, native: gorgonia.Softplus, value: func(x float64) float64 { return math.Log1p(math.Exp(x)) }, slope: logistic},
 	{layer: nn.Scale{Factor: -0.3}, native: func(x *node) (*node, error) { return gorgonia.Mul(x, gorgonia.NewConstant(-0.3)) },
 		value: func(x float64) float64 { return -0.3 * x }, slope: func(float64) float64 { return -0.3 }},
@@ -161,6 +162,7 @@ func TestUnaryOpsAtZeroAndInTheTails(t *testing.T) {
 		nn.Tanh{}:        {{-1, -1, 0, 1, 1, nan}, {0, 0, 1, 0, 0, nan}},
 		nn.Sigmoid{}:     {{0, 0, 0.5, 1, 1, nan}, {0, 0, 0.25, 0, 0, nan}},
 		nn.Softplus{}:    {{0, 0, math.Ln2, 1000, inf, nan}, {0, 0, 0.5, 1, 1, nan}},
+		nn.GELUTanh{}:    {{0, 0, 0, 1000, inf, nan}, {0, 0, 0.5, 1, 1, nan}},
 		nn.SiLU{}:        {{0, 0, 0, 1000, inf, nan}, {0, 0, 0.5, 1, 1, nan}},
 	} {
 		onEach(t, kernelBackends(), func(t *testing.T, b backend) {

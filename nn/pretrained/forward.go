@@ -155,6 +155,11 @@ func (m *Model) newWiring(ids *Node, opts []ForwardOption) (*wiring, error) {
 	if err := option.Apply(pass, opts); err != nil {
 		return nil, err
 	}
+	if pass.Documents != nil {
+		if err := checkLike("the ids of WithDocuments", pass.Documents, ids); err != nil {
+			return nil, err
+		}
+	}
 	if (pass.Dtype == tensor.Float64) != (m.dtype == tensor.Float64) {
 		return nil, fmt.Errorf("weights of %v cannot compute in %v; load them WithDtype of that", m.dtype, pass.Dtype)
 	}

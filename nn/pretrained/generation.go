@@ -21,6 +21,8 @@ func (m *Model) Generation() Generation {
 	return g
 }
 
+const defaultTopK = 50 // of transformers
+
 // generationGiven is those settings as a file has them.
 type generationGiven struct {
 	EndTokens         oneOrMore[int] `json:"eos_token_id"`
@@ -35,7 +37,7 @@ type generationGiven struct {
 func parseGeneration(s *settings, files map[string][]byte) (Generation, error) {
 	given := s.generationGiven
 	if text, found := files[generationFile]; found {
-		given = generationGiven{}
+		given = generationGiven{TopK: new(defaultTopK)}
 		if err := decodeConfig(text, &given); err != nil {
 			return Generation{}, err
 		}
@@ -53,8 +55,7 @@ func parseGeneration(s *settings, files map[string][]byte) (Generation, error) {
 	if !given.Sample {
 		return g, nil
 	}
-	const defaultTopK = 50 // of transformers
-	g.Temperature, g.TopK, g.MinP = valueOr(given.Temperature, 1), max(valueOr(given.TopK, defaultTopK), 0), given.MinP
+	g.Temperature, g.TopK, g.MinP = valueOr(given.Temperature, 1), max(valueOr(given.TopK, 0), 0), given.MinP
 	if given.TopP < 1 {
 		g.TopP = given.TopP
 	}

@@ -73,7 +73,7 @@ func parseSettings(config []byte) (*settings, error) {
 	if f.isWrapper() && !isUnset(named.Text) {
 		layers = append(layers, named.Text)
 	}
-	s := &settings{family: f}
+	s := &settings{family: f, generationGiven: generationGiven{TopK: new(defaultTopK)}}
 	for _, layer := range layers {
 		ends := s.EndTokens
 		if err := cmp.Or(decodeConfig(layer, s), checkLacking(layer)); err != nil {

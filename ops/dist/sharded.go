@@ -31,7 +31,7 @@ func (p Partition) ScaledSoftMax(x *Node, scale float64, opts ...ops.MaskOption)
 	if err := option.Apply(&o, opts); err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
-	g, err := p.open(name, x, p.shard, p.lastAxis(), fmt.Sprint(", scale ", scale, ", causal ", o.Alignment, given(o.HideNode, o.AddNode)))
+	g, err := p.open(name, x, p.shard, p.lastAxis(), fmt.Sprint(", scale ", scale, ", causal ", o.Alignment, ", window ", o.Behind, " ", o.Ahead, ", cap ", o.Cap, given(o.HideNode, o.AddNode)))
 	if err != nil {
 		return nil, err
 	}

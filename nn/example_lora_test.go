@@ -1,0 +1,49 @@
+package nn_test
+
+import (
+	"fmt"
+	"log"
+
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/nn"
+	"github.com/fusegrad/fusegrad/ops"
+)
+
+func ExampleLoRA() {
+	frozen, trained := nn.NewParams(tensor.Float32, 1), nn.NewParams(tensor.Float32, 2)
+	base, err := nn.NewLinearWithoutBias(frozen, "projection", 512, 256)
+	if err != nil {
+		log.Fatal(err)
+	}
+	layer, err := nn.NewLoRA(trained, "projection", base, 4)
+	if err != nil {
+		log.Fatal(err)
+	}
+	g := gorgonia.NewGraph()
+	gorgonia.Must(layer.Forward(gorgonia.NewMatrix(g, tensor.Float32, gorgonia.WithShape(8, 512))))
+	for _, weight := range trained.Nodes(g) { // the ones to give gorgonia.Grad
+		fmt.Println(weight.Name(), weight.Shape())
+	}
+	// Output:
+	// projection.lora_A.weight (4, 512)
+	// projection.lora_B.weight (256, 4)
+}
+
+func ExampleSelfAttention_With() {
+	attention, err := nn.NewSelfAttention(nn.NewParams(tensor.Float32, 1), "attention", nn.AttentionConfig{
+		Width: 32, Heads: 4, HeadSize: 16, Norms: true, Position: nn.Rotary{}, Options: []ops.MaskOption{ops.WithCausal()},
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+	g := gorgonia.NewGraph()
+	x := gorgonia.NewTensor(g, tensor.Float32, 3, gorgonia.WithShape(2, 10, 32), gorgonia.WithName("x"))
+	documents := gorgonia.NewMatrix(g, tensor.Int, gorgonia.WithShape(2, 10), gorgonia.WithName("documents"))
+	packed := attention.With(nn.AttentionCall{
+		Positions: gorgonia.Must(ops.DocumentPositions(documents)), Options: []ops.MaskOption{ops.WithDocuments(documents)},
+	})
+	fmt.Println(gorgonia.Must(packed.Forward(x)).Shape())
+	// Output: (2, 10, 32)
+}

@@ -1,0 +1,49 @@
+package ops_test
+
+import (
+	"fmt"
+	"log"
+
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/ops"
+)
+
+func ExampleRotaryAt() {
+	x := matrix(1, 0, 1, 0)
+	positions := gorgonia.NodeFromAny(x.Graph(), tensor.New(tensor.WithBacking([]int{1, 1_000_000})), gorgonia.WithName("positions"))
+	show(gorgonia.Must(ops.RotaryAt(x, positions, beside(x, "frequencies", tensor.Shape{1}, 1))))
+	// Output: (2, 2) [0.540 0.841 0.937 -0.350]
+}
+
+func ExampleDocumentPositions() {
+	g := gorgonia.NewGraph()
+	ids := gorgonia.NodeFromAny(g, tensor.New(tensor.WithBacking([]int{4, 4, 4, 9, 9})))
+	positions := gorgonia.Must(ops.DocumentPositions(ids))
+	if err := gorgonia.NewTapeMachine(g).RunAll(); err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(positions.Value().Data())
+	// Output: [0 1 2 0 1]
+}
+
+func ExampleLlama3Frequencies() {
+	frequencies, err := ops.Llama3Frequencies(4, 1e8, ops.Llama3Scaling{Factor: 8, LowFrequencyFactor: 1, HighFrequencyFactor: 4, OriginalLength: 8192})
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Printf("%.3g\n", frequencies) // only the slow one is divided by 8
+	// Output: [1 1.25e-05]
+}
+
+func ExampleGELUTanh() {
+	show(gorgonia.Must(ops.GELUTanh(matrix(-1, 0, 1, 5))))
+	// Output: (2, 2) [-0.159 0.000 0.841 5.000]
+}
+
+func ExampleGeGLU() {
+	gate := matrix(-1, 0, 1, 5)
+	show(gorgonia.Must(ops.GeGLU(gate, beside(gate, "up", gate.Shape(), 2, 2, 2, 2))))
+	// Output: (2, 2) [-0.317 0.000 1.683 10.000]
+}
