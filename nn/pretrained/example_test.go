@@ -60,7 +60,8 @@ func Example() {
 	fmt.Println(must(model.LoadAdapter(context.Background(), folder)).Params().All()[0].Name())
 	_ = os.RemoveAll(folder)
 	// Output:
-	// 0
+	// 5.7
+	// 0.6
 	// base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight
 }
 
