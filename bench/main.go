@@ -20,7 +20,7 @@ type config struct {
 	pythons                          []string
 	native, plans, ranks, sweeps     bool
 	gpt, parity, rewritten, machines bool
-	profile, generate                bool
+	profile, generate, finetune      bool
 	vocabulary                       int
 	budget                           time.Duration
 }
@@ -42,7 +42,8 @@ func main() {
 	flag.BoolVar(&c.plans, "plans", false, "instead, time a softmax under every plan, at many row lengths")
 	flag.BoolVar(&c.ranks, "ranks", false, "instead, under mpirun, time the sharded ops on all the ranks and on one")
 	flag.BoolVar(&c.gpt, "gpt", false, "instead, time the training steps of a GPT")
-	flag.BoolVar(&c.profile, "profile", false, "with -gpt, train once without the peers, and print the time of a run by op")
+	flag.BoolVar(&c.finetune, "finetune", false, "instead, time LoRA steps on a model of SmolLM2-135M's shape; each -python needs peft")
+	flag.BoolVar(&c.profile, "profile", false, "with -gpt or -finetune, train once without the peers, and print the time of a run by op")
 	flag.IntVar(&c.vocabulary, "vocabulary", 50257, "of that GPT")
 	flag.BoolVar(&c.parity, "parity", false, "instead, check that a GPT's losses follow PyTorch's")
 	flag.BoolVar(&c.rewritten, "rewritten", false, "instead, time native graphs after fuse.Rewrite, beside the same in the fused ops")
@@ -82,6 +83,8 @@ func (s *suite) run(out io.Writer, filter *regexp.Regexp) (err error) {
 		return s.compareMachines(out)
 	case s.gpt:
 		return s.compareGPT(out)
+	case s.finetune:
+		return s.compareFinetuning(out, smolLM2, 512)
 	case s.generate:
 		return s.compareGenerating(out, smolLM2, generations, filter)
 	case s.parity:

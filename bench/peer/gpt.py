@@ -1,9 +1,6 @@
 """Trains the GPT of examples/gpt in PyTorch, tuned as its users would: one JSON request in, one reply out."""
 
 import contextlib
-import json
-import sys
-import time
 from dataclasses import dataclass
 
 import torch
@@ -12,8 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import cpu
-from protocol import reply
+from training import read_job, time_steps
 
 
 @dataclass
@@ -75,19 +71,9 @@ def load_weights(path: str, device: str, pad: bool) -> dict[str, Tensor]:
     return {name: w.clone().requires_grad_() for name, w in weights.items()}
 
 
-def peak_bytes(device: str) -> int:
-    if device == "cuda":
-        return torch.cuda.max_memory_allocated()
-    with open("/proc/self/status") as status:
-        return 1024 * int(status.read().split("VmHWM:")[1].split()[0])
-
-
 def train() -> None:
-    job = json.load(sys.stdin)
+    job = read_job()
     config, device = job["Config"], job["Device"]
-    torch.set_num_threads(job["Threads"])
-    if device == "cpu":
-        cpu.require_vectors(job["ISA"])
     weights = load_weights(job["Weights"], device, job["Padded"])
     dim = config["Width"] // config["Heads"]
     frequencies = 10000 ** (-torch.arange(0, dim, 2).double() / dim)
@@ -95,31 +81,8 @@ def train() -> None:
     dtype = getattr(torch, job["Dtype"])
     model = GPT(weights, config["Layers"], config["Heads"], config["Classic"], dtype, angles.cos().float(), angles.sin().float())
     loss_of = torch.compile(model.loss, dynamic=False) if job["Compiled"] else model.loss
-    groups = [
-        {"params": [w for w in weights.values() if w.dim() > 1], "weight_decay": 0.1},
-        {"params": [w for w in weights.values() if w.dim() == 1], "weight_decay": 0},
-    ]
-    solver = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
-    batches = torch.tensor(job["Batches"], device=device).unflatten(1, (-1, config["Context"] + 1))
-    wait = getattr(torch, device).synchronize
-    losses = []
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if dtype == torch.bfloat16 else contextlib.nullcontext():
-        for step, rate in enumerate(job["Rates"]):
-            if step == job["WarmUp"]:
-                wait()
-                start = time.perf_counter()
-            loss = loss_of(batches[step])
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(weights.values(), 1)
-            for group in solver.param_groups:
-                group["lr"] = rate
-            solver.step()
-            solver.zero_grad()
-            losses.append(loss.detach())
-    wait()
-    seconds = (time.perf_counter() - start) / (len(losses) - job["WarmUp"])
-    blas = cpu.blas() if device == "cpu" else ""
-    reply({"Losses": torch.stack(losses).tolist(), "Seconds": seconds, "Peak": peak_bytes(device), "BLAS": blas})
+        time_steps(job, loss_of, list(weights.values()))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ type opTotal struct {
 }
 
 // printProfile lists the ops of a run, the slowest first.
-func printProfile(out io.Writer, run gptRun) {
+func printProfile(out io.Writer, run trainingRun) {
 	const longestName = 90
 	totals := map[string]opTotal{}
 	var all time.Duration

@@ -20,12 +20,14 @@ import (
 	"github.com/fusegrad/fusegrad/ops/cuda"
 )
 
-// gptJob is some training steps. peer/gpt.py receives it as JSON.
-type gptJob struct {
+// trainingJob is some training steps. Its peer receives it as JSON.
+type trainingJob struct {
 	Config             model.Config
 	Dtype, Device, ISA string
 	Threads            int
-	Weights            string // the file of the first weights
+	Weights            string // the file of the first weights; with a Rank, the folder of the model and its adapter
+	Rank               int    // of a LoRA adapter on the model of pretrained; or 0 to train the GPT of Config
+	pretrained         string // the folder of a config.json
 	// How PyTorch is tuned. A padded vocabulary changes its loss a little.
 	Compiled, Padded bool
 	Batches          [][]int // passages of Context + 1 tokens
@@ -33,7 +35,7 @@ type gptJob struct {
 	WarmUp           int // the steps that are not timed
 }
 
-type gptRun struct {
+type trainingRun struct {
 	Losses  []float64
 	Seconds float64 // of a step, when they run back to back
 	Peak    int
@@ -45,11 +47,11 @@ type gptRun struct {
 	solverTime  time.Duration // of a Step by itself, under -profile
 }
 
-// newGPTJob draws passages in which each token depends on the one before, so that the loss falls.
-func (s *suite) newGPTJob(c model.Config, dtype string, batch, steps int) gptJob {
-	j := gptJob{Config: c, Dtype: dtype, Device: s.device, ISA: s.dev.isa, Threads: threads(), WarmUp: 2}
+// newTrainingJob draws passages in which each token depends on the one before, so that the loss falls.
+func (s *suite) newTrainingJob(c model.Config, dtype string, batch, steps int) trainingJob {
+	j := trainingJob{Config: c, Dtype: dtype, Device: s.device, ISA: s.dev.isa, Threads: threads(), WarmUp: 2}
 	if len(s.pythons) > 0 {
-		j.Weights = filepath.Join(s.folder, "weights.safetensors")
+		j.Weights = filepath.Join(s.folder, "weights")
 	}
 	r := rand.New(rand.NewPCG(1, 2))
 	for step := range steps {
@@ -62,42 +64,52 @@ func (s *suite) newGPTJob(c model.Config, dtype string, batch, steps int) gptJob
 	return j
 }
 
-// gptTrainer is a model, with the graph and the solver that train it.
-type gptTrainer struct {
+// trainer is a model, with the graph and the solver that train it.
+type trainer struct {
 	ids, labels []int
 	loss        *node
 	weights     gorgonia.Nodes
-	vm          gptMachine
+	vm          trainingMachine
 	begun       time.Time // when the machine began to be built
 }
 
-// gptMachine is an ops.Machine or a cuda.Machine.
-type gptMachine interface {
+// trainingMachine is an ops.Machine or a cuda.Machine.
+type trainingMachine interface {
 	gorgonia.VM
 	Train(gorgonia.Solver, []gorgonia.ValueGrad) error
 	Profile() (ops.Profile, error)
 }
 
-// newGPTTrainer also writes the first weights, if there is a file for them. gpu is nil for the CPU.
-func newGPTTrainer(j gptJob, gpu *cuda.Device) (*gptTrainer, error) {
+// gptLoss also writes the first weights, if there is a file for them.
+func (j trainingJob) gptLoss(ids, labels *node) (*node, *nn.Params, error) {
 	gpt, err := model.New(j.Config, tensor.Float32, 1)
 	if err == nil && j.Weights != "" {
 		err = (&nn.Checkpoint{Params: gpt.Params}).Save(j.Weights)
 	}
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
+	loss, err := nn.Sequential{gpt.Features(dtypes[j.Dtype], nil), nn.LinearCrossEntropyLoss{Output: gpt.Tokens.Tied(), Labels: labels}}.Forward(ids)
+	return loss, gpt.Params, err
+}
+
+// newTrainer takes a nil gpu for the CPU.
+func newTrainer(j trainingJob, gpu *cuda.Device) (*trainer, error) {
 	g, context := gorgonia.NewGraph(), j.Config.Context
 	batch := len(j.Batches[0]) / (context + 1)
-	t := &gptTrainer{ids: make([]int, batch*context), labels: make([]int, batch*context)}
+	t := &trainer{ids: make([]int, batch*context), labels: make([]int, batch*context)}
 	input := func(name string, ids []int) *node {
 		return gorgonia.NodeFromAny(g, tensor.New(tensor.WithShape(batch, context), tensor.WithBacking(ids)), gorgonia.WithName(name))
 	}
-	loss := nn.LinearCrossEntropyLoss{Output: gpt.Tokens.Tied(), Labels: input("labels", t.labels)}
-	if t.loss, err = (nn.Sequential{gpt.Features(dtypes[j.Dtype], nil), loss}).Forward(input("ids", t.ids)); err != nil {
+	build := j.gptLoss
+	if j.Rank > 0 {
+		build = j.adapterLoss
+	}
+	loss, params, err := build(input("ids", t.ids), input("labels", t.labels))
+	if err != nil {
 		return nil, err
 	}
-	t.weights = gpt.Params.Nodes(g)
+	t.loss, t.weights = loss, params.Nodes(g)
 	if _, err := gorgonia.Grad(t.loss, t.weights...); err != nil {
 		return nil, err
 	}
@@ -116,7 +128,7 @@ func allocations() uint64 {
 	return m.Mallocs
 }
 
-func (s *suite) trainGPT(j gptJob) (run gptRun, err error) {
+func (s *suite) train(j trainingJob) (run trainingRun, err error) {
 	var gpu *cuda.Device
 	if s.dev.gpu != nil {
 		if gpu, err = cuda.Open(0); err != nil {
@@ -124,7 +136,7 @@ func (s *suite) trainGPT(j gptJob) (run gptRun, err error) {
 		}
 		defer func() { err = errors.Join(err, gpu.Close()) }()
 	}
-	t, err := newGPTTrainer(j, gpu)
+	t, err := newTrainer(j, gpu)
 	if err != nil {
 		return run, err
 	}
@@ -180,17 +192,21 @@ func peakResident() int {
 	return kibibytes << 10
 }
 
-func (s *suite) trainGPTInTorch(python string, j gptJob, env ...string) (run gptRun, err error) {
+func (s *suite) trainInTorch(python string, j trainingJob, env ...string) (run trainingRun, err error) {
 	request, err := json.Marshal(j)
 	if err != nil {
 		return run, err
 	}
-	peer := s.script(python, "gpt.py")
+	script, needs := "gpt.py", "safetensors"
+	if j.Rank > 0 {
+		script, needs = "finetune.py", "peft"
+	}
+	peer := s.script(python, script)
 	peer.Stdin = bytes.NewReader(request)
 	peer.Env = append(peer.Env, env...)
 	reply, err := peer.Output()
 	if err != nil {
-		return run, fmt.Errorf("-python: %s cannot train the model; it needs PyTorch and safetensors: %w", python, err)
+		return run, fmt.Errorf("-python: %s cannot train the model; it needs PyTorch and %s: %w", python, needs, err)
 	}
 	return run, json.Unmarshal(reply, &run)
 }

@@ -17,12 +17,12 @@ func (s *suite) checkParity(out io.Writer) error {
 		return errors.New("-parity needs -python")
 	}
 	for _, classic := range []bool{false, true} {
-		j := s.newGPTJob(model.Config{Vocabulary: 5003, Context: 128, Width: 128, Heads: 4, Layers: 3, Classic: classic}, "float32", 8, steps)
-		ours, err := s.trainGPT(j)
+		j := s.newTrainingJob(model.Config{Vocabulary: 5003, Context: 128, Width: 128, Heads: 4, Layers: 3, Classic: classic}, "float32", 8, steps)
+		ours, err := s.train(j)
 		if err != nil {
 			return err
 		}
-		theirs, err := s.trainGPTInTorch(s.pythons[0], j)
+		theirs, err := s.trainInTorch(s.pythons[0], j)
 		if err != nil {
 			return err
 		}
@@ -38,20 +38,20 @@ func (s *suite) checkParity(out io.Writer) error {
 	return nil
 }
 
-// gptSide is one way to train, with what its turns gave.
-type gptSide struct {
+// trainingSide is one way to train, with what its turns gave.
+type trainingSide struct {
 	name    string
-	train   func() (gptRun, error)
-	first   gptRun
+	train   func() (trainingRun, error)
+	first   trainingRun
 	samples []float64
 }
 
-func (s *suite) gptSides(j gptJob) []*gptSide {
-	sides := []*gptSide{{name: "fusegrad", train: func() (gptRun, error) { return s.trainGPT(j) }}}
+func (s *suite) trainingSides(j trainingJob) []*trainingSide {
+	sides := []*trainingSide{{name: "fusegrad", train: func() (trainingRun, error) { return s.train(j) }}}
 	add := func(name, python string, compiled bool, env ...string) {
 		tuned := j
 		tuned.Compiled, tuned.Padded = compiled, true
-		sides = append(sides, &gptSide{name: name, train: func() (gptRun, error) { return s.trainGPTInTorch(python, tuned, env...) }})
+		sides = append(sides, &trainingSide{name: name, train: func() (trainingRun, error) { return s.trainInTorch(python, tuned, env...) }})
 	}
 	for i, python := range s.pythons {
 		add("PyTorch compiled", python, true, warmMemory...)
@@ -65,14 +65,17 @@ func (s *suite) gptSides(j gptJob) []*gptSide {
 
 // compareGPT times whole training steps.
 func (s *suite) compareGPT(out io.Writer) error {
-	turns := 2
 	c := model.Config{Vocabulary: s.vocabulary, Context: 256, Width: 256, Heads: 4, Layers: 4, Classic: true}
 	dtype, batch, steps := "float32", 8, 5
 	if s.dev.gpu != nil {
 		c = model.Config{Vocabulary: s.vocabulary, Context: 1024, Width: 768, Heads: 12, Layers: 12, Classic: true}
 		dtype, batch, steps = "bfloat16", 16, 32
 	}
-	sides := s.gptSides(s.newGPTJob(c, dtype, batch, steps))
+	return s.compareTraining(out, s.newTrainingJob(c, dtype, batch, steps))
+}
+
+func (s *suite) compareTraining(out io.Writer, j trainingJob) error {
+	sides, turns := s.trainingSides(j), 2
 	if s.profile {
 		sides, turns = sides[:1], 1
 	}
@@ -88,9 +91,11 @@ func (s *suite) compareGPT(out io.Writer) error {
 			side.samples = append(side.samples, run.Seconds)
 		}
 	}
+	c := j.Config
+	batch := len(j.Batches[0]) / (c.Context + 1)
 	_, _ = fmt.Fprintf(out, "%s; %d layers, width %d, context %d, batch %d, vocabulary %d, %s.\n\n",
-		s.dev.name, c.Layers, c.Width, c.Context, batch, c.Vocabulary, dtype)
-	printGPT(out, sides, batch*c.Context)
+		s.dev.name, c.Layers, c.Width, c.Context, batch, c.Vocabulary, j.Dtype)
+	printTraining(out, sides, batch*c.Context)
 	_, _ = fmt.Fprintf(out, "\nBuilding our machine and taking its first step take %.1f s.\n", sides[0].first.startUp.Seconds())
 	if s.profile {
 		printProfile(out, sides[0].first)
@@ -98,8 +103,8 @@ func (s *suite) compareGPT(out io.Writer) error {
 	return nil
 }
 
-// printGPT gives each side's better turn, and one ratio, against the fastest peer.
-func printGPT(out io.Writer, sides []*gptSide, tokens int) {
+// printTraining gives each side's better turn, and one ratio, against the fastest peer.
+func printTraining(out io.Writer, sides []*trainingSide, tokens int) {
 	printColumns(out, "", "step ms", "tokens a second", "peak MiB", "Go allocations a step", "last loss")
 	var seconds []float64
 	var libraries []string
