@@ -58,6 +58,9 @@ func (d *device) machine(g *graph) (gorgonia.VM, error) {
 	if g.rewritten {
 		part = fuse.Prune(part)
 	}
+	if d.gpu == nil && g.compiled {
+		return ops.Compile(part)
+	}
 	if d.gpu == nil {
 		return gorgonia.NewTapeMachine(part), nil
 	}

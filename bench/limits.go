@@ -123,8 +123,10 @@ func (w workload) flops() float64 {
 	switch w.Op {
 	case "linear", "blas", "linear-loss", "segments":
 		return 2 * size * w.products() * float64(100-w.Ignored) / 100
-	case "frozen": // no product for the weights' gradient
-		return 2 * size * min(w.products(), 2)
+	case "frozen", "frozen-loss": // no product for the weights' gradient
+		return 2 * size * min(w.products(), 2) * float64(100-w.Ignored) / 100
+	case "linear-divergence": // and the teacher's logits
+		return 2 * size * (w.products() + 1)
 	case "experts": // three matrices for each expert that a token takes
 		return 6 * size / float64(w.Shape[3]) * w.products()
 	case "attention": // two products of half the scores, and five more backward

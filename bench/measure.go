@@ -122,7 +122,7 @@ func (s *suite) alone(w workload, build func(*graph) (*node, error)) (result, er
 func (s *suite) compare(w workload) (r comparison, err error) {
 	const tiny = 1 << 10
 	recipe := recipes[w.Op]
-	if !s.timesNative() || recipe.native == nil || w.Dtype != "float32" {
+	if !s.timesNative() || recipe.native == nil || w.compiled || w.Dtype != "float32" {
 		return s.takeTurns(w, recipe.fused, nil)
 	}
 	if kernel.Product(w.Shape) <= tiny {

@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"math"
 	"slices"
 
 	"gorgonia.org/gorgonia"
@@ -59,15 +58,18 @@ var recipes = map[string]recipe{
 		},
 		2, 3,
 	},
-	"blas":        {fused: func(g *graph) (*node, error) { g.blas = blas.Implementation{}; return nativeLinear(g) }, native: nativeLinear},
-	"segments":    {fused: fusedSegments},
-	"grouped":     {fused: fusedSegments},
-	"ragged":      {fused: fusedSegments},
-	"experts":     {fused: fusedExperts},
-	"frozen":      {fused: fusedFrozen},
-	"linear-loss": {fused: fusedLinearLoss},
-	"attention":   {fused: fusedAttention},
-	"rms-norm":    ofOne(5, func(g *graph, x *node) (*node, error) { return ops.RMSNorm(x, g.variable("gain", g.Shape[1]), 1e-5) }),
+	"blas":              {fused: func(g *graph) (*node, error) { g.blas = blas.Implementation{}; return nativeLinear(g) }, native: nativeLinear},
+	"segments":          {fused: fusedSegments},
+	"grouped":           {fused: fusedSegments},
+	"ragged":            {fused: fusedSegments},
+	"experts":           {fused: fusedExperts},
+	"frozen":            {fused: fusedFrozen},
+	"linear-loss":       {fused: fusedLinearLoss},
+	"frozen-loss":       {fused: fusedFrozenLoss},
+	"linear-divergence": {fused: fusedLinearDivergence},
+	"js-divergence":     {fused: fusedJSDivergence, forwardPasses: 2, trainingPasses: 3},
+	"attention":         {fused: fusedAttention},
+	"rms-norm":          ofOne(5, func(g *graph, x *node) (*node, error) { return ops.RMSNorm(x, g.variable("gain", g.Shape[1]), 1e-5) }),
 	"layer-norm": ofOne(5, func(g *graph, x *node) (*node, error) {
 		return ops.LayerNorm(x, g.variable("gain", g.Shape[1]), g.variable("bias", g.Shape[1]), 1e-5)
 	}),
@@ -142,21 +144,6 @@ func fusedSegments(g *graph) (*node, error) {
 		lengths, opts = g.Lengths, append(opts, ops.WithWeightIndices(g.input("indices", tensor.New(tensor.WithBacking(g.Indices)))))
 	}
 	return ops.SegmentMatMul(g.variable("x", count*rows, in), g.variable("weights", count, in, out), g.input("lengths", tensor.New(tensor.WithBacking(lengths))), opts...)
-}
-
-// The shape of a linear loss is rows, inputs, classes. The weights are scaled to give logits of about 1.
-func fusedLinearLoss(g *graph) (*node, error) {
-	x := g.variable("x", g.Shape[:2]...)
-	g.deviation = 1 / math.Sqrt(float64(g.Shape[1]))
-	var opts []ops.LossOption
-	if g.scratchMiB != 0 {
-		opts = append(opts, ops.WithScratchLimit(g.scratchMiB<<20))
-	}
-	weight, labels := g.variable("weight", g.Shape[2], g.Shape[1]), g.labels()
-	for _, row := range g.random.Perm(len(labels))[:len(labels)*g.Ignored/100] {
-		labels[row] = -100
-	}
-	return ops.LinearCrossEntropy(x, weight, g.input("labels", tensor.New(tensor.WithBacking(labels))), opts...)
 }
 
 func fusedAttention(g *graph) (*node, error) {

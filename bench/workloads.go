@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strings"
 
 	"gorgonia.org/tensor"
@@ -23,7 +24,8 @@ type workload struct {
 	Documents  []int `json:"documents"` // the lengths of those in a packed row
 	Ignored    int   `json:"ignored"`   // the percentage of a loss's labels
 	backend    string
-	scratchMiB int // or 0 for the default
+	compiled   bool // on the CPU, it runs on our own machine and not on the tape machine
+	scratchMiB int  // or 0 for the default
 }
 
 var dtypes = map[string]tensor.Dtype{"float32": tensor.Float32, "float16": half.Float16, "bfloat16": half.BFloat16}
@@ -50,6 +52,7 @@ func blockWorkloads(dtype string, batch int) (all []workload) {
 func cpuWorkloads() []workload {
 	return append([]workload{
 		training("softmax", "float32", 2, 8),
+		training("softmax", "float32", 2, 8).onCompile(),
 		training("softmax", "float32", 1024, 2048),
 		training("softmax", "float32", 512, 50304),
 		training("softmax", "float32", 16384, 128),
@@ -79,7 +82,7 @@ func cpuWorkloads() []workload {
 		training("linear-loss", "float32", 5120, 256, 50257).ignoring(75),
 		training("attention", "float32", 4, 8, 1024, 64),
 		training("attention", "float32", 1, 8, 8192, 64).packed(),
-	}, append(productWorkloads(), blockWorkloads("float32", 2)...)...)
+	}, slices.Concat(productWorkloads(), lossWorkloads(), blockWorkloads("float32", 2))...)
 }
 
 // gpuWorkloads have inputs that do not fit the second-level cache.
@@ -153,6 +156,11 @@ func (w workload) ignoring(percent int) workload {
 	return w
 }
 
+func (w workload) onCompile() workload {
+	w.compiled = true
+	return w
+}
+
 func (w workload) along(axis int) workload {
 	w.Axis = axis
 	return w
@@ -174,6 +182,9 @@ func (w workload) String() string {
 	}
 	if w.scratchMiB != 0 {
 		name += fmt.Sprintf(" in %d MiB", w.scratchMiB)
+	}
+	if w.compiled {
+		name += " on ops.Compile"
 	}
 	if !w.Backward {
 		name += " forward"

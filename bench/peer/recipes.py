@@ -37,6 +37,9 @@ class Workload:
     def variable(self, *shape: int) -> Tensor:
         return self.constant(*shape).requires_grad_(self.backward)
 
+    def head(self) -> Tensor:
+        return self.constant(self.shape[2], self.shape[1]) * self.shape[1] ** -0.5
+
     def labels(self) -> Tensor:
         rows = self.shape[0]
         labels = torch.randint(self.shape[-1], (rows,), device=self.device)
@@ -68,9 +71,11 @@ def formula(w: Workload) -> tuple[Function, list[Tensor]]:
     op, shape = w.op, w.shape
     if op == "segments":
         return (lambda x, weights: torch.bmm(x, weights)), [w.variable(*shape[:3]), w.variable(shape[0], *shape[2:])]
-    if op == "linear-loss":
-        weight = (w.constant(shape[2], shape[1]) * shape[1] ** -0.5).requires_grad_(w.backward)
+    if op in ("linear-loss", "frozen-loss"):
+        weight = w.head().requires_grad_(w.backward and op == "linear-loss")
         return (lambda x, weight, y: F.cross_entropy(F.linear(x, weight), y)), [w.variable(*shape[:2]), weight, w.labels()]
+    if op == "linear-divergence":
+        return linear_divergence, [w.variable(*shape[:2]), w.head().requires_grad_(w.backward), w.constant(*shape[:2]), w.head()]
     if op in ("linear", "blas"):
         return (lambda x, weight: F.linear(x, weight)), [w.variable(*shape[:2]), w.variable(shape[2], shape[1])]
     if op == "frozen":
@@ -80,6 +85,8 @@ def formula(w: Workload) -> tuple[Function, list[Tensor]]:
         return (lambda x, y: F.cross_entropy(x, y)), [x, w.labels()]
     if op == "divergence":
         return divergence, [x, w.constant(*shape)]
+    if op == "js-divergence":
+        return js_divergence, [x, w.constant(*shape)]
     if op == "rms-norm":
         return (lambda x, gain: F.rms_norm(x, shape[1:], gain, 1e-5)), [x, w.variable(shape[1])]
     if op == "layer-norm":
@@ -109,6 +116,17 @@ def formula(w: Workload) -> tuple[Function, list[Tensor]]:
 
 def divergence(student: Tensor, teacher: Tensor) -> Tensor:
     return F.kl_div(student.log_softmax(-1), teacher.log_softmax(-1), reduction="batchmean", log_target=True)
+
+
+def linear_divergence(student: Tensor, weight: Tensor, teacher: Tensor, teacher_weight: Tensor) -> Tensor:
+    return divergence(F.linear(student, weight), F.linear(teacher, teacher_weight))
+
+
+def js_divergence(student: Tensor, teacher: Tensor) -> Tensor:
+    log_q, log_p = student.log_softmax(-1), teacher.log_softmax(-1)
+    q, p = log_q.exp(), log_p.exp()
+    log_m = ((p + q) / 2).log()
+    return (p * (log_p - log_m) + q * (log_q - log_m)).sum() / (2 * len(student))
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
