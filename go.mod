@@ -3,7 +3,6 @@ module github.com/fusegrad/fusegrad
 go 1.26.0
 
 require (
-	github.com/ardanlabs/jinja v1.8.0
 	github.com/chewxy/hm v1.0.0
 	github.com/dlclark/regexp2/v2 v2.15.0
 	github.com/ebitengine/purego v0.11.3

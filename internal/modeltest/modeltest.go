@@ -2,12 +2,16 @@
 package modeltest
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/fusegrad/fusegrad/internal/tokenizertest"
 	"github.com/fusegrad/fusegrad/nn/pretrained"
 )
 
@@ -49,6 +53,24 @@ var settings = map[string]string{
 // Config returns the text of a family's config.json.
 func Config(family string) string {
 	return `{"model_type": "` + family + `", ` + settings[family] + `}`
+}
+
+var contextSetting = regexp.MustCompile(`"(max_position_embeddings|n_positions)": \d+`)
+
+// WithContext is [Config] with another length of context.
+func WithContext(family string, tokens int) string {
+	return contextSetting.ReplaceAllString(Config(family), fmt.Sprint(`"$1": `, tokens))
+}
+
+// ChatFolder is [Folder] with the tokenizer of package tokenizertest, and a context of 256.
+func ChatFolder(tb testing.TB, family string) string {
+	tb.Helper()
+	folder := FolderOf(tb, strings.NewReplacer(
+		`"vocab_size": 96`, fmt.Sprint(`"vocab_size": `, tokenizertest.Size),
+		`"eos_token_id": 2`, fmt.Sprint(`"eos_token_id": `, tokenizertest.TurnEnd),
+	).Replace(WithContext(family, 256)))
+	tokenizertest.Write(tb, folder)
+	return folder
 }
 
 // Folder returns a folder with a family's model, in float32. Its weights are random, but always the same. It has no tokenizer.

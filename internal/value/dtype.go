@@ -24,6 +24,9 @@ func Name(dt tensor.Dtype) string {
 	if dt.Type == nil {
 		return "no type"
 	}
+	if t := TypeOf(dt); t.IsHalf() { // their Go types have the names of packages
+		return t.String()
+	}
 	return dt.String()
 }
 

@@ -1,0 +1,105 @@
+package finetune
+
+import (
+	"errors"
+	"slices"
+
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/nn/pretrained"
+	"github.com/fusegrad/fusegrad/ops"
+)
+
+// A lossGraph computes the mean loss of a batch.
+type lossGraph struct {
+	ids, targets    *gorgonia.Node
+	documents, seed *gorgonia.Node // nil where they are not needed
+	loss            *gorgonia.Node
+	trained         []gorgonia.ValueGrad
+	vm              gorgonia.VM
+}
+
+func (s *session) newLossGraph(training bool) (l *lossGraph, err error) {
+	g := gorgonia.NewGraph()
+	rows := min(s.Batch, ceilDiv(s.data.rowsPerStep, s.ranks.size))
+	matrix := func(name string) *gorgonia.Node {
+		return gorgonia.NewMatrix(g, tensor.Int, gorgonia.WithShape(rows, s.data.length), gorgonia.WithName(name))
+	}
+	l = &lossGraph{ids: matrix("ids"), targets: matrix("targets")}
+	opts := []pretrained.ForwardOption{pretrained.WithComputeDtype(s.Dtype), pretrained.WithAdapter(s.adapter)}
+	if !s.NoPacking {
+		l.documents = matrix("documents")
+		opts = append(opts, pretrained.WithDocuments(l.documents))
+	}
+	if training && s.Dropout > 0 {
+		l.seed = gorgonia.NewScalar(g, tensor.Int, gorgonia.WithName("seed"))
+		opts = append(opts, pretrained.WithDropout(l.seed))
+	}
+	if l.loss, err = s.model.Loss(l.ids, l.targets, opts...); err != nil {
+		return nil, err
+	}
+	if training {
+		if err := s.differentiate(l); err != nil {
+			return nil, err
+		}
+	}
+	if l.vm, err = s.compile(g); err != nil {
+		return nil, err
+	}
+	return l, nil
+}
+
+func (s *session) differentiate(l *lossGraph) (err error) {
+	cost, trained := l.loss, s.saved.Params.Nodes(l.loss.Graph())
+	if s.saved.Scaler != nil {
+		if cost, err = s.saved.Scaler.Scale(cost); err != nil {
+			return err
+		}
+	}
+	l.trained = gorgonia.NodesToValueGrads(trained)
+	_, err = gorgonia.Grad(cost, trained...)
+	return err
+}
+
+func (s *session) compile(g *gorgonia.ExprGraph) (gorgonia.VM, error) {
+	switch {
+	case s.Device != nil:
+		weights := s.model.Params().Nodes(g)
+		if s.adapter != nil {
+			weights = append(weights, s.adapter.Params().Nodes(g)...)
+		}
+		return s.Device.Compile(g, weights, s.MemoryLimit)
+	case s.MemoryLimit > 0:
+		return ops.Compile(g, ops.WithMemoryLimit(s.MemoryLimit))
+	}
+	return ops.Compile(g)
+}
+
+func (l *lossGraph) rows() int { return l.ids.Shape()[0] }
+
+// bind sets the inputs. There may be too few rows for a batch.
+func (l *lossGraph) bind(batch []row) error {
+	shape := l.ids.Shape()
+	ids, targets, documents := make([]int, shape.TotalSize()), make([]int, shape.TotalSize()), make([]int, shape.TotalSize())
+	for i := range l.rows() {
+		var r row
+		if i < len(batch) {
+			r = batch[i]
+		}
+		from, to := i*shape[1], (i+1)*shape[1]
+		r.write(ids[from:to], targets[from:to], documents[from:to])
+	}
+	let := func(n *gorgonia.Node, values []int) error {
+		if n == nil {
+			return nil
+		}
+		return gorgonia.Let(n, tensor.New(tensor.WithShape(shape...), tensor.WithBacking(values)))
+	}
+	return errors.Join(let(l.ids, ids), let(l.targets, targets), let(l.documents, documents))
+}
+
+// sum returns the last run's loss, added up over the targets of its batch.
+func (l *lossGraph) sum(batch []row) float64 {
+	return float64(l.loss.Value().Data().(float32)) * float64(slices.Concat(batch...).targets())
+}
