@@ -56,7 +56,14 @@ func (s *suite) newGenerating(config string) (*generating, error) {
 		return nil, err
 	}
 	model, err := pretrained.Load(context.Background(), s.folder, pretrained.WithRandomWeights(1), pretrained.WithDtype(half.BFloat16))
+	if err == nil {
+		err = model.Save(s.folder)
+	}
 	if err != nil {
+		return nil, err
+	}
+	// Mapped from a file, as a user's are, the weights lie in small pages, which are slower to read.
+	if model, err = pretrained.Load(context.Background(), s.folder); err != nil {
 		return nil, err
 	}
 	g := &generating{model: model, random: rand.New(rand.NewPCG(1, 2))}

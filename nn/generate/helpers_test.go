@@ -5,7 +5,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -37,8 +36,7 @@ func modelOf(t *testing.T, config string, opts ...pretrained.Option) *pretrained
 // tinyModel has a context of several pages.
 func tinyModel(t *testing.T, family string, opts ...pretrained.Option) *pretrained.Model {
 	t.Helper()
-	longer := strings.NewReplacer(`"max_position_embeddings": 64`, `"max_position_embeddings": 400`, `"n_positions": 64`, `"n_positions": 400`)
-	return modelOf(t, longer.Replace(modeltest.Config(family)), opts...)
+	return modelOf(t, modeltest.WithContext(family, testContext), opts...)
 }
 
 func newGenerator(t *testing.T, model *pretrained.Model, opts ...Option) *Generator {
