@@ -63,3 +63,15 @@ func TestChatTemplatesRenderAsInTransformers(t *testing.T) {
 		}
 	}
 }
+
+func TestTheInterpretersOwnCasesAreTrueOfJinja(t *testing.T) {
+	data, err := os.ReadFile("../internal/jinja/testdata/cases.json")
+	require.NoError(t, err)
+	var file struct{ Cases [][2]string }
+	require.NoError(t, json.Unmarshal(data, &file))
+	outputs := askPython[[]string](t, "jinja.py", json.RawMessage(data))
+	require.Len(t, outputs, len(file.Cases))
+	for i, pair := range file.Cases {
+		assert.Equal(t, outputs[i], pair[1], pair[0])
+	}
+}

@@ -4,9 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
-	"path/filepath"
 	"slices"
 
 	"golang.org/x/text/encoding/unicode"
@@ -109,17 +107,4 @@ func readFile(path string, limit int64) ([]byte, error) {
 		return nil, fmt.Errorf("%s has %d bytes, and the limit is %d", path, info.Size(), limit)
 	}
 	return io.ReadAll(transform.NewReader(io.LimitReader(file, limit), unicode.BOMOverride(transform.Nop)))
-}
-
-// explainMissing says what to do about a folder whose tokenizer is in an older format.
-func explainMissing(folder string, err error) error {
-	if !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	for _, name := range []string{"tokenizer.model", "vocab.json"} {
-		if _, statErr := os.Stat(filepath.Join(folder, name)); statErr == nil {
-			return fmt.Errorf("%w; %s is an older format: load it with AutoTokenizer in Python, and call save_pretrained", err, name)
-		}
-	}
-	return err
 }

@@ -36,7 +36,7 @@ func Load(ctx context.Context, source string) (*Tokenizer, error) {
 	path := filepath.Join(folder, "tokenizer.json")
 	data, err := readFile(path, maxTokenizerBytes)
 	if err != nil {
-		return nil, fmt.Errorf("tokenizer.Load: %w", explainMissing(folder, err))
+		return nil, fmt.Errorf("tokenizer.Load: %w", err)
 	}
 	t, err := parse(data)
 	if err != nil {
