@@ -141,8 +141,30 @@ func (e engine[T]) run(call kernel.Call) error {
 		e.fill(c)
 	case kernel.Reduce:
 		return e.reduce(c)
+	case kernel.RotaryAngles:
+		return e.rotaryAngles(c)
+	case kernel.DocumentPositions:
+		documentPositions(c)
+	case kernel.Predictions:
+		e.predictions(c)
+	case kernel.PredictedClasses:
+		predictedClasses[T](c)
+	case kernel.DivergenceShards:
+		divergenceShards[T](c)
+	case kernel.GatedExperts:
+		return e.gatedExperts(c)
+	case kernel.GatedExpertsGrad:
+		return e.gatedExpertsGrad(c)
+	case kernel.ExpertLoad:
+		expertLoad(c)
+	case kernel.MeanWeights:
+		meanWeights[T](c)
+	case kernel.CachedAttention:
+		return e.cachedAttention(c)
+	case kernel.Sample:
+		return e.sample(c)
 	default:
-		return e.runLayers(c)
+		return kernel.Unsupported(call)
 	}
 	return nil
 }
